@@ -1,0 +1,1 @@
+"""A file a command. Heavy imports stay inside the commands, so that --help is quick."""

@@ -1,0 +1,1 @@
+"""Rows in files become examples, steps and micro-batches."""

@@ -1,0 +1,66 @@
+"""What the working code tells the display and the logs. All text is plain: it may quote the user's own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a task outside the training steps has come. It is over when `done` reaches `total`."""
+
+    task: str
+    done: int
+    total: int
+    unit: Literal["bytes", "rows"] = "bytes"
+
+
+@dataclass(frozen=True)
+class TrainingStarted:
+    model: str
+    device: str
+    precision: str
+    parameters: int
+    total_steps: int
+    steps_done: int
+    device_budget_bytes: int | None
+    host_budget_bytes: int
+    link_h2d_gb_per_s: float | None
+    link_d2h_gb_per_s: float | None
+
+
+@dataclass(frozen=True)
+class StepFinished:
+    """One line of metrics.jsonl. What was not measured is None."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens: int
+    trained_tokens: int
+    seconds: float
+    tokens_per_second: float
+    tflops: float
+    h2d_gb_per_s: float | None
+    d2h_gb_per_s: float | None
+    link_utilization: float | None
+    device_peak_bytes: int | None
+    host_peak_bytes: int
+    # The part of `seconds` in which the device stood idle, by cause: optimizer, upload, download, data.
+    wait_seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TrainingEnded:
+    """The last step is done. Saving and export may follow."""
+
+
+Event = Notice | Progress | TrainingStarted | StepFinished | TrainingEnded
+Report = Callable[[Event], None]

@@ -1,0 +1,1 @@
+"""The device, its streams and their CPU twins, and host memory."""

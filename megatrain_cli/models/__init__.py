@@ -1,0 +1,1 @@
+"""A transformers model, cut into units that run one at a time."""

@@ -1,0 +1,1 @@
+"""Sizes and budgets in, a plan out."""

@@ -1,0 +1,15 @@
+"""Numbers as people read them."""
+
+MIB = 2**20
+GIB = 2**30
+
+
+def format_bytes(count: float) -> str:
+    for name, size in (("TiB", 2**40), ("GiB", GIB), ("MiB", MIB), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {name}"
+    return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

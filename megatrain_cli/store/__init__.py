@@ -1,0 +1,1 @@
+"""The model's state in host memory, and its files."""

@@ -1,0 +1,1 @@
+"""The terminal. It sees only events and plans."""
