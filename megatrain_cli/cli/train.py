@@ -1,0 +1,26 @@
+"""`megatrain train`."""
+
+from typing import Annotated
+
+import typer
+
+from megatrain_cli.cli.arguments import OverridesArgument, RecipeArgument
+
+
+def train(
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Discard the run that output.dir holds.")] = False,
+) -> None:
+    """Fine-tune a model as a recipe says."""
+    from megatrain_cli.recipe.load import load_recipe
+    from megatrain_cli.ui.display import open_display
+    from megatrain_cli.ui.text import printable
+
+    settings = load_recipe(recipe, overrides or [])
+    # After the recipe is read, so that its mistakes are reported without waiting for torch.
+    from megatrain_cli.train.run import run_training
+
+    with open_display() as report:
+        outcome = run_training(settings, report, restart=restart)
+    print(printable(outcome))
