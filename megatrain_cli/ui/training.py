@@ -1,0 +1,72 @@
+"""What the display remembers of a run. It takes the same memory however long the run is."""
+
+import math
+from collections import deque
+from itertools import pairwise
+from statistics import fmean
+
+from megatrain_cli.events import StepFinished, TrainingStarted
+
+_RECENT_STEPS = 50
+_TREND_POINTS = 512
+
+
+class Trend:
+    """A series of any length, as means over equal stretches that double in length when there are too many."""
+
+    def __init__(self) -> None:
+        self._means: list[float] = []
+        self._stretch = 1
+        self._in_last = 0
+
+    def add(self, value: float) -> None:
+        if not math.isfinite(value):
+            return
+        if self._in_last == 0:
+            if len(self._means) == _TREND_POINTS:
+                self._means = self.points(_TREND_POINTS // 2)
+                self._stretch *= 2
+            self._means.append(value)
+        else:
+            self._means[-1] += (value - self._means[-1]) / (self._in_last + 1)
+        self._in_last = (self._in_last + 1) % self._stretch
+
+    def points(self, at_most: int) -> list[float]:
+        length = len(self._means)
+        if length <= at_most:
+            return list(self._means)
+        edges = [index * length // at_most for index in range(at_most + 1)]
+        return [fmean(self._means[start:end]) for start, end in pairwise(edges)]
+
+
+class Training:
+    def __init__(self, run: TrainingStarted, now: float) -> None:
+        self.run = run
+        self.latest: StepFinished | None = None
+        self.first_loss = math.nan
+        self.losses = Trend()
+        self.started_at = now
+        self._latest_at = now
+        self._recent_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
+
+    @property
+    def steps_done(self) -> int:
+        return self.latest.step if self.latest else self.run.steps_done
+
+    def record(self, step: StepFinished, now: float) -> None:
+        # The first step, after a resume too, includes compiling and says little about the rest.
+        if self.latest is None:
+            self.first_loss = step.loss
+        elif math.isfinite(step.seconds):
+            self._recent_seconds.append(step.seconds)
+        self.losses.add(step.loss)
+        self.latest = step
+        self._latest_at = now
+
+    def seconds_left(self, now: float) -> float | None:
+        if not self._recent_seconds:
+            return None
+        pace = fmean(self._recent_seconds)
+        # A step that overruns does not shorten the ones after it.
+        spent_on_this_step = min(now - self._latest_at, pace)
+        return max(0.0, (self.run.total_steps - self.steps_done) * pace - spent_on_this_step)

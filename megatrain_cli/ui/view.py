@@ -1,0 +1,132 @@
+"""The lines of the live view, laid out for a terminal's width."""
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from megatrain_cli.events import StepFinished, TrainingStarted
+from megatrain_cli.ui import figures
+from megatrain_cli.ui.drawing import Pen
+from megatrain_cli.ui.tasks import Task
+from megatrain_cli.ui.text import single_line
+from megatrain_cli.ui.training import Training
+
+_LABEL_WIDTH = 15
+_WIDEST = 140
+_TWO_GAUGES_A_LINE_FROM = 120
+# Room is kept for figures at their longest, so that the bars hold still as the figures change.
+_GAUGE_FIGURES_WIDTH = 24
+_PROGRESS_FIGURES_WIDTH = 45
+_SHORTEST_BAR = 6
+
+
+def task_line(task: Task, now: float, width: int, pen: Pen) -> Text:
+    width = min(width, _WIDEST)
+    line = Text(f"{pen.shortened(task.name, width // 3)}  ")
+    bar_width = width - line.cell_len - _PROGRESS_FIGURES_WIDTH - 2
+    if bar_width >= _SHORTEST_BAR:
+        line += pen.bar(figures.share(task.latest.done, task.latest.total), bar_width) + "  "
+    return line + pen.listed(task.describe(now), width - line.cell_len)
+
+
+def training_lines(training: Training, now: float, width: int, pen: Pen, *, running: bool) -> list[Text]:
+    width = min(width, _WIDEST)
+    run, step = training.run, training.latest
+    lines = [Text(), _title(run, width, pen), _steps(training, width, pen), _time(training, now, width, pen, running)]
+    if step is None:
+        return lines
+    room = width - _LABEL_WIDTH
+    lines += [
+        _loss(training, step, room, pen),
+        _row("Update", pen.listed(figures.describe_update(step), room)),
+        _row("Speed", pen.listed(figures.describe_speed(step), room)),
+        *_gauges(run, step, width, pen),
+    ]
+    if waits := figures.describe_waits(run, step):
+        label, causes = waits
+        lines.append(_row(label, pen.listed(causes, room, "green" if causes == [figures.NOTHING] else "yellow")))
+    return lines
+
+
+def _row(label: str, content: Text) -> Text:
+    return Text.assemble((label.ljust(_LABEL_WIDTH), "dim"), content)
+
+
+def _title(run: TrainingStarted, width: int, pen: Pen) -> Text:
+    setup = pen.listed([pen.writable(part) for part in figures.describe_setup(run)], width * 2 // 3)
+    name = pen.shortened(single_line(run.model), width - setup.cell_len - len(pen.separator))
+    return Text.assemble((name, "bold"), (pen.separator, "dim"), setup)
+
+
+def _steps(training: Training, width: int, pen: Pen) -> Text:
+    done, total = training.steps_done, training.run.total_steps
+    count = Text.assemble((f"{done:,}", "bold"), f" of {total:,} ({figures.format_percent_done(done, total)})")
+    figures_width = max(_GAUGE_FIGURES_WIDTH, len(f"{total:,} of {total:,} (100%)"))
+    return _gauge("Steps", figures.share(done, total), count, width, pen, figures_width, "green")
+
+
+def _time(training: Training, now: float, width: int, pen: Pen, running: bool) -> Text:
+    parts = [f"{figures.format_duration(now - training.started_at)} elapsed"]
+    if running and training.steps_done < training.run.total_steps:
+        left = training.seconds_left(now)
+        if left is None:
+            parts.append(f"step {training.steps_done + 1:,} is running")
+        else:
+            parts.append(f"{figures.format_duration(left)} left")
+    room = width - _LABEL_WIDTH
+    if cell_len(pen.separator.join(parts)) > room:
+        parts[0] = parts[0].removesuffix(" elapsed")
+    return _row("Time", pen.listed(parts, room))
+
+
+def _loss(training: Training, step: StepFinished, room: int, pen: Pen) -> Text:
+    latest = Text(figures.format_loss(step.loss), "bold")
+    # A narrow terminal has no column of figures to line up with.
+    figures_width = _GAUGE_FIGURES_WIDTH if room >= 2 * _GAUGE_FIGURES_WIDTH else latest.cell_len
+    points = training.losses.points(max(room - figures_width - 2, 1))
+    if len(points) < 2:
+        return _row("Loss", latest)
+    line = pen.sparkline(points) + "  "
+    line = Text.assemble(line, latest)
+    origin = f" (from {figures.format_loss(training.first_loss)})"
+    if line.cell_len + len(origin) <= room:
+        line.append(origin)
+    return _row("Loss", line)
+
+
+def _gauges(run: TrainingStarted, step: StepFinished, width: int, pen: Pen) -> list[Text]:
+    paired = width >= _TWO_GAUGES_A_LINE_FROM
+    each = width // 2 if paired else width
+    links = [
+        _gauge(label, figures.share(rate, link or 0), Text(figures.format_transfer(rate, link)), each, pen)
+        for label, rate, link in (
+            ("PCIe up", step.h2d_gb_per_s, run.link_h2d_gb_per_s),
+            ("PCIe down", step.d2h_gb_per_s, run.link_d2h_gb_per_s),
+        )
+        if rate is not None
+    ]
+    memories = [
+        _gauge(label, figures.share(used, budget or 0), Text(figures.format_memory(used, budget)), each, pen)
+        for label, used, budget in (
+            ("GPU memory", step.device_peak_bytes, run.device_budget_bytes),
+            ("Host memory", step.host_peak_bytes, run.host_budget_bytes),
+        )
+        if used is not None
+    ]
+    if not paired or len(links) != len(memories):
+        return links + memories
+    return [link + " " * (each - link.cell_len) + memory for link, memory in zip(links, memories, strict=True)]
+
+
+def _gauge(
+    label: str,
+    fraction: float,
+    reading: Text,
+    width: int,
+    pen: Pen,
+    figures_width: int = _GAUGE_FIGURES_WIDTH,
+    style: str = "cyan",
+) -> Text:
+    bar_width = width - _LABEL_WIDTH - figures_width - 2
+    if bar_width < _SHORTEST_BAR:
+        return _row(label, reading)
+    return _row(label, Text.assemble(pen.bar(fraction, bar_width, "red" if fraction > 1 else style), "  ", reading))
