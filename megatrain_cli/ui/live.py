@@ -14,7 +14,7 @@ from megatrain_cli.ui.stream import is_terminal
 from megatrain_cli.ui.tasks import Task, track
 from megatrain_cli.ui.text import printable
 from megatrain_cli.ui.training import Training
-from megatrain_cli.ui.view import task_line, training_lines
+from megatrain_cli.ui.view import task_lines, training_lines
 
 _WORTH_SHOWING_SECONDS = 1.0
 
@@ -72,7 +72,7 @@ class LiveDisplay:
     def _task_lines(self, now: float) -> list[Text]:
         # A copy, because a signal handler may add a task meanwhile.
         tasks = [task for task in list(self._tasks.values()) if now - task.started_at >= _WORTH_SHOWING_SECONDS]
-        return [task_line(task, now, self._console.width, self._pen) for task in tasks]
+        return task_lines(tasks, now, self._console.width, self._pen)
 
     def _training_lines(self, now: float, *, running: bool) -> list[Text]:
         if self._training is None:

@@ -15,17 +15,21 @@ _WIDEST = 140
 _TWO_GAUGES_A_LINE_FROM = 120
 # Room is kept for figures at their longest, so that the bars hold still as the figures change.
 _GAUGE_FIGURES_WIDTH = 24
-_PROGRESS_FIGURES_WIDTH = 45
+_TASK_FIGURES_WIDTH = 45
 _SHORTEST_BAR = 6
 
 
-def task_line(task: Task, now: float, width: int, pen: Pen) -> Text:
+def task_lines(tasks: list[Task], now: float, width: int, pen: Pen) -> list[Text]:
     width = min(width, _WIDEST)
-    line = Text(f"{pen.shortened(task.name, width // 3)}  ")
-    bar_width = width - line.cell_len - _PROGRESS_FIGURES_WIDTH - 2
-    if bar_width >= _SHORTEST_BAR:
-        line += pen.bar(figures.share(task.latest.done, task.latest.total), bar_width) + "  "
-    return line + pen.listed(task.describe(now), width - line.cell_len)
+    lines = [Text(pen.shortened(task.name, width // 3)) for task in tasks]
+    name_width = max((line.cell_len for line in lines), default=0) + 2
+    bar_width = width - name_width - _TASK_FIGURES_WIDTH - 2
+    for task, line in zip(tasks, lines, strict=True):
+        line.align("left", name_width)
+        if bar_width >= _SHORTEST_BAR:
+            line.append(pen.bar(figures.share(task.latest.done, task.latest.total), bar_width) + "  ")
+        line.append(pen.listed(task.describe(now), width - line.cell_len))
+    return lines
 
 
 def training_lines(training: Training, now: float, width: int, pen: Pen, *, running: bool) -> list[Text]:
@@ -85,8 +89,7 @@ def _loss(training: Training, step: StepFinished, room: int, pen: Pen) -> Text:
     points = training.losses.points(max(room - figures_width - 2, 1))
     if len(points) < 2:
         return _row("Loss", latest)
-    line = pen.sparkline(points) + "  "
-    line = Text.assemble(line, latest)
+    line = Text.assemble(pen.sparkline(points), "  ", latest)
     origin = f" (from {figures.format_loss(training.first_loss)})"
     if line.cell_len + len(origin) <= room:
         line.append(origin)

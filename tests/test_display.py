@@ -1,0 +1,199 @@
+import io
+import math
+import os
+import pty
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from rich.cells import cell_len
+from rich.console import Console
+
+from megatrain_cli.events import Notice, Progress, StepFinished, TrainingEnded, TrainingStarted
+from megatrain_cli.quantities import GIB
+from megatrain_cli.ui.display import open_display
+from megatrain_cli.ui.drawing import pen_for
+from megatrain_cli.ui.live import LiveDisplay
+from megatrain_cli.ui.plain import PlainDisplay
+from megatrain_cli.ui.stream import ForgivingStream
+from megatrain_cli.ui.text import printable
+from megatrain_cli.ui.training import Training, Trend
+from megatrain_cli.ui.view import training_lines
+
+RUN = TrainingStarted("Qwen/Qwen2.5-7B", "NVIDIA H100", "bf16", 7_615_616_512, 1000, 0, 24 * GIB, 125 * GIB, 53.0, 52.0)
+STEP = StepFinished(1, 2.5, 0.82, 1e-5, 65536, 50000, 6.0, 10923.0, 470.0, 5.1, 2.5, 0.1, 22 * GIB, 106 * GIB, {})
+STEPS = [replace(STEP, step=n, loss=2.5 - n / 100) for n in range(1, 101)]
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def view(steps, run=RUN, width=80, now=0.0, encoding="utf-8"):
+    training = Training(run, 0.0)
+    for step in steps:
+        training.record(step, 0.0)
+    return "\n".join(line.plain for line in training_lines(training, now, width, pen_for(encoding), running=True))
+
+
+def test_printable_spells_out_controls_and_keeps_the_rest():
+    assert printable("\x1b[2J\r\x00\x7f\x9b\u202e\u2066\udc80") == r"\x1b[2J\r\x00\x7f\x9b\u202e\u2066\udc80"
+    assert printable("é 漢\t[bold]\\\n") == "é 漢\t[bold]\\\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+@pytest.mark.parametrize("width", [50, 80, 120, 160])
+def test_view_fits_with_every_figure_whole(width, encoding):
+    shown = view(STEPS, replace(RUN, model="/模型/" * 40 + "end"), width, encoding=encoding)
+    assert max(map(cell_len, shown.splitlines())) <= width
+    assert shown.isascii() == (encoding == "ascii")
+    for figure in (
+        *("end", "100 of 1,000 (10%)", "1h 30m 00s left", "1.5000", "grad norm 0.82", "lr 1.00e-05"),
+        *("10,923 tokens/s", "470 TFLOPS", "5.1 of 53 GB/s (10%)", "2.5 of 52 GB/s (5%)"),
+        *("22.0 of 24.0 GiB", "106.0 of 125.0 GiB", "GPU waits for  nothing"),
+    ):
+        assert figure in shown
+
+
+def test_cpu_view_leaves_out_what_was_not_measured():
+    run = replace(RUN, device="cpu", device_budget_bytes=None, link_h2d_gb_per_s=None, link_d2h_gb_per_s=None)
+    step = replace(STEP, tflops=0.08, tokens_per_second=90.2, h2d_gb_per_s=None, d2h_gb_per_s=None)
+    shown = view([replace(step, device_peak_bytes=None)], run)
+    assert "90 tokens/s · 0.08 TFLOPS" in shown
+    assert "GPU" not in shown and "PCIe" not in shown
+
+
+def test_waits_are_shares_of_the_step_largest_first():
+    assert view([replace(STEP, wait_seconds={"upload": 0.05, "data": 0.05})]).endswith("waits for  nothing")
+    waits = {"upload": 0.3, "optimizer": 1.5, "data": 0.001}
+    assert view([replace(STEP, wait_seconds=waits)]).endswith("waits for  optimizer 25% · upload 5%")
+
+
+def test_time_left_ignores_the_first_step_and_counts_down():
+    assert "1m 15s elapsed · step 41 is running" in view([], replace(RUN, steps_done=40), now=75)
+    compiling = replace(STEP, seconds=300.0)
+    assert "left" not in view([compiling])
+    assert "1h 39m 44s left" in view([compiling, STEPS[1]], now=4)
+    assert "1h 39m 42s left" in view([compiling, STEPS[1]], now=400)
+
+
+def test_trend_covers_the_whole_run_in_bounded_memory():
+    trend = Trend()
+    for value in range(2**16):
+        trend.add(value)
+    assert len(trend.points(10**6)) == 512
+    assert trend.points(2) == pytest.approx([16383.5, 49151.5])
+    assert "█▇▆▅▄▃▂▁  2.4200 (from 2.4900)" in view(STEPS[:8])
+
+
+@pytest.mark.parametrize(("value", "text"), [(0.0, "0"), (math.nan, "nan"), (math.inf, "inf")])
+def test_zero_and_non_finite_values_are_shown(value, text):
+    run = replace(RUN, total_steps=0, parameters=0, device_budget_bytes=0, link_h2d_gb_per_s=value)
+    fields = ("loss", "grad_norm", "lr", "seconds", "tokens_per_second", "tflops", "h2d_gb_per_s", "d2h_gb_per_s")
+    step = replace(STEP, **dict.fromkeys(fields, value), wait_seconds={"data": value})
+    assert f"{text} tokens/s · {text} TFLOPS" in view([step] * 3, run)
+
+
+def test_live_tasks_end_as_one_line_and_quick_ones_as_none():
+    screen, clock = Terminal(), Clock()
+    display = LiveDisplay(Console(file=screen, width=80, color_system=None, _environ={}), clock)
+    for event in (Progress("Quick", 0, 5, "rows"), Progress("Loading", 0, 8 * GIB)):
+        display.report(event)
+    display.draw()
+    display.report(Progress("Quick", 5, 5, "rows"))
+    clock.now = 2
+    display.report(Progress("Loading", 2 * GIB, 8 * GIB))
+    display.draw()
+    clock.now = 4
+    display.report(Progress("Loading", 8 * GIB, 8 * GIB))
+    display.close()
+    assert f"Loading  {'━' * 6}{'─' * 18}  2.0 of 8.0 GiB · 1.0 GiB/s · 6s left" in screen.getvalue()
+    assert screen.getvalue().endswith("\x1b[2KLoading: 8.0 GiB in 4s (2.0 GiB/s)\n")
+    assert "Quick" not in screen.getvalue()
+
+
+def test_an_exception_leaves_the_last_view_and_text_stays_text(monkeypatch):
+    screen = Terminal()
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    with pytest.raises(KeyboardInterrupt), open_display() as report:
+        for event in (Notice("[/bold] :smile: \x1b[2J", warning=True), RUN, STEP):
+            report(event)
+        raise KeyboardInterrupt
+    assert sys.stderr is screen
+    for text in ("warning: ", r"[/bold] :smile: \x1b[2J", "470 TFLOPS", "106.0 of 125.0 GiB"):
+        assert text in screen.getvalue()
+
+
+@pytest.mark.parametrize(("stream", "term"), [(io.StringIO, "xterm"), (Terminal, "dumb")])
+def test_plain_lines_appear_at_once(monkeypatch, stream, term):
+    monkeypatch.setattr(sys, "stderr", log := stream())
+    monkeypatch.setenv("TERM", term)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    with open_display() as report:
+        for event in (Notice("\x1b[2J", warning=True), RUN, *STEPS[:2], TrainingEnded()):
+            report(event)
+        lines = log.getvalue().splitlines()
+    assert lines[:2] == [
+        r"warning: \x1b[2J",
+        "Training Qwen/Qwen2.5-7B: 7.62B parameters, bf16 on NVIDIA H100, 1,000 steps",
+    ]
+    assert lines[3].startswith(
+        "step 2/1000 | loss 2.4800 | grad norm 0.82 | lr 1.00e-05 | 10,923 tokens/s | 470 TFLOPS | 6.0 s/step"
+        " | PCIe up 5.1 of 53 GB/s (10%) | PCIe down 2.5 of 52 GB/s (5%) | GPU 22.0 of 24.0 GiB"
+        " | host 106.0 of 125.0 GiB | GPU waits for nothing | 1h 39m 4"
+    )
+    assert lines[4].startswith("Trained 2 steps in ")
+
+
+def test_plain_progress_is_occasional():
+    log, clock = io.StringIO(), Clock()
+    display = PlainDisplay(ForgivingStream(log), clock)
+    display.report(Progress("Quick", 5, 5))
+    for second in range(26):
+        clock.now = second
+        display.report(Progress("Reading", second * 100, 2500, "rows"))
+    assert log.getvalue().splitlines() == [
+        "Reading: 1,000 of 2,500 rows, 15s left",
+        "Reading: 2,000 of 2,500 rows, 5s left",
+        "Reading: 2,500 rows in 25s",
+    ]
+
+
+def test_lines_from_several_threads_stay_whole_in_any_encoding(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", log := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    with open_display() as report, ThreadPoolExecutor(4) as pool:
+        list(pool.map(report, [Notice(f"é {n:03}") for n in range(200)]))
+    assert sorted(log.buffer.getvalue().splitlines()) == [rb"\xe9 %03d" % n for n in range(200)]
+
+
+@pytest.mark.parametrize("open_pair", [os.pipe, pty.openpty])
+def test_a_run_outlives_its_reader(open_pair):
+    program = (
+        "from megatrain_cli.events import Notice\n"
+        "from megatrain_cli.ui.display import open_display\n"
+        "with open_display() as report:\n"
+        "    print('open', flush=True)\n"
+        "    input()\n"
+        "    report(Notice('nobody is listening'))\n"
+        "print('finished')\n"
+    )
+    reader, writer = open_pair()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": writer}
+    with subprocess.Popen([sys.executable, "-c", program], env={**os.environ, "TERM": "xterm"}, **pipes) as child:
+        os.close(writer)
+        assert child.stdout.readline() == b"open\n"
+        os.close(reader)
+        assert child.communicate(b"\n")[0] == b"finished\n"
+    assert child.returncode == 0
