@@ -1,73 +1,114 @@
-"""The keys of a recipe."""
+"""The keys of a recipe, each as `name: Annotated[type, rule, help] = default`.
+
+The type's own words (a Literal) and None are accepted without a rule. `scripts/recipe_reference.py` copies all of
+this into docs/recipe.md.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from megatrain_cli.recipe.rules import (
+    BETAS,
+    DATA_FILE,
+    DEVICE,
+    FILE,
+    FLAG,
+    MAPPING,
+    MODEL,
+    NOT_NEGATIVE,
+    OUTPUT_FOLDER,
+    POSITIVE,
+    SIZE,
+    TEXT,
+    whole,
+)
+
+Auto = Literal["auto"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    path: str  # an absolute folder, or else a hub id
-    revision: str | None = None
-    init: Literal["pretrained", "random"] = "pretrained"
-    overrides: dict[str, Any] = field(default_factory=dict)
-    attention: Literal["auto", "eager"] = "auto"
+    # Once loaded: an absolute folder, or else a hub id.
+    path: Annotated[str, MODEL, "The Hugging Face model to start from."]
+    revision: Annotated[str | None, TEXT, "The branch, tag or commit of a hub id."] = None
+    init: Annotated[
+        Literal["pretrained", "random"], "`random` draws new weights and reads only config.json, for benchmarks."
+    ] = "pretrained"
+    overrides: Annotated[dict[str, Any], MAPPING, "Entries laid over the model's config.json."] = field(
+        default_factory=dict
+    )
+    attention: Annotated[Literal["auto", "eager"], "`eager` runs the model's reference arithmetic."] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    path: Path
-    format: Literal["auto", "messages", "text", "tokens"] = "auto"
-    chat_template: Path | None = None
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    max_length: int = 2048
-    too_long: Literal["truncate", "drop"] = "truncate"
-    bad_rows: Literal["error", "skip"] = "error"
-    packing: bool = True
-    shuffle: bool = True
+    path: Annotated[Path, DATA_FILE, "The training rows, as JSONL."]
+    format: Annotated[
+        Literal["auto", "messages", "text", "tokens"], "The kind of row. `auto` tells from the rows' fields."
+    ] = "auto"
+    chat_template: Annotated[Path | None, FILE, "A Jinja template to use in place of the model's own."] = None
+    train_on: Annotated[
+        Literal["assistant", "last", "all"], "What a chat trains: every answer, the last answer, or all its tokens."
+    ] = "assistant"
+    max_length: Annotated[int, whole(2), "The most tokens in one example."] = 2048
+    too_long: Annotated[
+        Literal["truncate", "drop"], "What happens to a longer example. A `text` row is split up instead."
+    ] = "truncate"
+    bad_rows: Annotated[Literal["error", "skip"], "Whether a bad row stops the run or is left out."] = "error"
+    packing: Annotated[bool, FLAG, "Lay examples end to end instead of padding them. None sees another."] = True
+    shuffle: Annotated[bool, FLAG, "Take the examples in random order, not the file's."] = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveSettings:
-    name: Literal["sft"] = "sft"
+    name: Annotated[Literal["sft"], "The loss. `sft` is the mean cross-entropy of a step's trained tokens."] = "sft"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    batch_size: int = 64
-    batch_tokens: int | None = None
-    epochs: int = 1
-    max_steps: int | None = None
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    seed: int = 0
+    batch_size: Annotated[int, whole(1), "Examples in one optimizer step. The last of an epoch may have fewer."] = 64
+    batch_tokens: Annotated[int | None, whole(1), "Fill each step up to this many tokens, not to `batch_size`."] = None
+    epochs: Annotated[int, whole(1), "Passes over the data."] = 1
+    max_steps: Annotated[int | None, whole(1), "Run exactly this many steps, whatever `epochs` says."] = None
+    precision: Annotated[
+        Literal["auto", "bf16", "fp32"], "Of the arithmetic. `auto` is bf16 where the device runs it natively."
+    ] = "auto"
+    seed: Annotated[int, whole(0), "Fixes the order of the data, dropout and random weights."] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    lr: float = 1e-5
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    weight_decay: float = 0.0
-    max_grad_norm: float | None = 1.0
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup_steps: int = 0
+    lr: Annotated[float, NOT_NEGATIVE, "AdamW's learning rate, at its peak."] = 1e-5
+    betas: Annotated[tuple[float, float], BETAS, "Decay rates of the first and second moments."] = (0.9, 0.999)
+    eps: Annotated[float, POSITIVE, "Added to the root of the second moment."] = 1e-8
+    weight_decay: Annotated[float, NOT_NEGATIVE, "Decoupled decay. One-dimensional parameters get none."] = 0.0
+    max_grad_norm: Annotated[float | None, POSITIVE, "Clip the whole model's gradient to this norm, if set."] = 1.0
+    schedule: Annotated[Literal["cosine", "linear", "constant"], "The rate's course after the warm-up."] = "cosine"
+    warmup_steps: Annotated[int, whole(0), "Steps over which the rate climbs to `lr`."] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceSettings:
-    device: str = "auto"
-    device_memory: int | Literal["auto"] = "auto"
-    host_memory: int | Literal["auto"] = "auto"
-    micro_batch_tokens: int | Literal["auto"] = "auto"
-    compile: bool | Literal["auto"] = "auto"
+    device: Annotated[str, DEVICE, "Where the layers run. `auto` takes a GPU if there is one."] = "auto"
+    device_memory: Annotated[int | Auto, SIZE, "Cap on the process's GPU memory, counting CUDA's context."] = "auto"
+    host_memory: Annotated[int | Auto, SIZE, "Cap on the process's RAM."] = "auto"
+    micro_batch_tokens: Annotated[
+        int | Auto, whole(1), "The most tokens that pass through a layer at once. Raised to the longest example."
+    ] = "auto"
+    compile: Annotated[
+        bool | Auto, FLAG, "`auto` compiles on a GPU where `torch.compile` works, or says so and runs eagerly."
+    ] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSettings:
-    dir: Path
-    export: bool = True
-    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    checkpoint_every: None = None
+    dir: Annotated[Path, OUTPUT_FOLDER, "The run folder."]
+    export: Annotated[bool, FLAG, "Write the trained model to `model/` in the run folder."] = True
+    dtype: Annotated[
+        Literal["auto", "bf16", "fp16", "fp32"], "Of the export. `auto` keeps each tensor's dtype in the source."
+    ] = "auto"
+    checkpoint_every: Annotated[None, "This version writes no checkpoints."] = None
 
 
 @dataclass(frozen=True, kw_only=True)

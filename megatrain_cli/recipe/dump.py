@@ -1,0 +1,45 @@
+"""A loaded recipe, written out with every value settled."""
+
+import copy
+import sys
+from typing import Any
+
+import yaml
+
+from megatrain_cli.recipe.keys import KEYS, SECTIONS
+from megatrain_cli.recipe.references import escape
+from megatrain_cli.recipe.scalars import looks_like_number, parse_flag
+from megatrain_cli.recipe.schema import Recipe
+
+
+def recipe_to_dict(recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """Values that JSON can hold. Paths and sizes are text, as in a recipe."""
+    sections: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for key in KEYS.values():
+        sections[key.section][key.name] = key.write(copy.deepcopy(getattr(getattr(recipe, key.section), key.name)))
+    return sections
+
+
+def recipe_to_yaml(recipe: Recipe) -> str:
+    """Text that loads as an equal recipe."""
+    plain = escape(recipe_to_dict(recipe))
+    return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize)
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
+    # PyYAML quotes what it would misread itself. This adds what the recipe's reader takes for something else.
+    needs_quotes = looks_like_number(text) or parse_flag(text) is not None or text == "???" or not text.isprintable()
+    is_key_like = ":" in text or "=" in text
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"' if needs_quotes or is_key_like else None)
+
+
+def _represent_list(dumper: _Dumper, items: list[Any]) -> yaml.Node:
+    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+
+
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(list, _represent_list)

@@ -1,0 +1,146 @@
+"""A file and its overrides become a Recipe, or one error that lists every mistake."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megatrain_cli.errors import InputError
+from megatrain_cli.recipe.bundled import bundled_recipes
+from megatrain_cli.recipe.keys import KEYS, SECTIONS, nearest_key_hint
+from megatrain_cli.recipe.paths import BadPathError
+from megatrain_cli.recipe.references import escape, resolve_references
+from megatrain_cli.recipe.rules import BadValueError, read_untyped
+from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.recipe.syntax import apply_override, read_file
+from megatrain_cli.recipe.tree import Mistake, Node, Place, shorten
+from megatrain_cli.recipe.unbuilt import NOT_AVAILABLE, UNBUILT_CHOICES, UNBUILT_COLLECTIONS, UNBUILT_KEYS
+
+_UNSET = "???"
+
+
+def load_recipe(recipe: str, overrides: Sequence[str]) -> Recipe:
+    """`recipe` is a file or a bundled name, and each override is `key=value`."""
+    file = _find_recipe(recipe)
+    mistakes: list[Mistake] = []
+    root = read_file(file, recipe, mistakes)
+    for override in overrides:
+        root = apply_override(root, override, mistakes)
+    settings = _defaults(file.stem, Place(recipe)) | _known_settings(root, mistakes)
+    unresolved = resolve_references(settings, mistakes)
+
+    values: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for name, node in settings.items():
+        if name in unresolved:
+            continue
+        if refusal := _refusal(name, node):
+            mistakes.append(Mistake(node.place, refusal))
+        elif key := KEYS.get(name):
+            values[key.section][key.name] = _read(name, node, file.parent, mistakes)
+    if mistakes:
+        raise InputError(_list_mistakes(mistakes))
+    return Recipe(**{section: SECTIONS[section](**chosen) for section, chosen in values.items()})
+
+
+def _find_recipe(recipe: str) -> Path:
+    # os.path answers False where pathlib raises, as for a name that is too long.
+    path = Path(os.path.expanduser(recipe))  # noqa: PTH111
+    is_folder = os.path.isdir(path)  # noqa: PTH112
+    if os.path.exists(path) and not is_folder:  # noqa: PTH110
+        return path
+    bundled = bundled_recipes()
+    if recipe in bundled:
+        return bundled[recipe]
+    problem = "is a folder, not a recipe" if is_folder else "is neither a file nor a bundled recipe"
+    raise InputError(f"{shorten(recipe)} {problem}. Give a YAML file, or one of: {', '.join(bundled)}.")
+
+
+def _defaults(recipe_name: str, place: Place) -> dict[str, Node]:
+    """As if they had been typed, so that a reference can lead to a key that the recipe leaves out."""
+    defaults = {
+        name: _UNSET if key.default is dataclasses.MISSING else key.write(key.default) for name, key in KEYS.items()
+    }
+    defaults["output.dir"] = escape(f"runs/{recipe_name}")
+    return {name: Node.of(value, place) for name, value in (defaults | UNBUILT_KEYS).items()}
+
+
+def _known_settings(root: Node, mistakes: list[Mistake]) -> dict[str, Node]:
+    assert isinstance(root.value, dict)
+    settings = {}
+    for section, body in root.value.items():
+        if section not in SECTIONS:
+            mistakes.append(Mistake(body.place, _unknown_section(section, body)))
+        elif isinstance(body.value, dict):
+            for name, node in body.value.items():
+                key = f"{section}.{name}"
+                if key in KEYS or key in UNBUILT_KEYS:
+                    settings[key] = node
+                else:
+                    hint = nearest_key_hint(key) or f"{section} has: {', '.join(_names_in(section))}."
+                    mistakes.append(Mistake(node.place, f"{shorten(key)} is an unknown key. {hint}"))
+        elif body.value is not None:
+            example = f"{section}.{_names_in(section)[0]}"
+            fix = f"Give it keys, such as {example}, each as `name: value` on an indented line."
+            mistakes.append(Mistake(body.place, f"{section} is a section, and cannot be {body.describe()}. {fix}"))
+    return settings
+
+
+def _names_in(section: str) -> list[str]:
+    return [key.name for key in KEYS.values() if key.section == section]
+
+
+def _unknown_section(typed: str, body: Node) -> str:
+    if typed in KEYS or typed in UNBUILT_KEYS:
+        section, name = typed.split(".")
+        return f"{typed} is how an override is written. In a file, indent `{name}:` under `{section}:`."
+    hint = nearest_key_hint(typed)
+    if not hint and isinstance(body.value, dict) and body.value:
+        hint = nearest_key_hint(f"{typed}.{next(iter(body.value))}")
+    return f"{shorten(typed)} is an unknown key. {hint or 'The sections are: ' + ', '.join(SECTIONS) + '.'}"
+
+
+def _refusal(name: str, node: Node) -> str | None:
+    """Why this setting asks for something that is not built, if it does."""
+    if name in UNBUILT_KEYS and not _asks_for_nothing(node, UNBUILT_KEYS[name]):
+        accepted = json.dumps(UNBUILT_KEYS[name]).strip('"')
+        return f"{name} {NOT_AVAILABLE}. Remove it, or set it to {accepted}."
+    if node.value in UNBUILT_CHOICES.get(name, ()):
+        return f"{name}: {node.value} {NOT_AVAILABLE}. Use {KEYS[name].expected}."
+    if name in UNBUILT_COLLECTIONS and isinstance(node.value, list | dict):
+        return f"{name} as a list or a mapping {NOT_AVAILABLE}. {UNBUILT_COLLECTIONS[name]}"
+    return None
+
+
+def _asks_for_nothing(node: Node, accepted: Any) -> bool:
+    try:
+        value = read_untyped(dataclasses.replace(node, quoted=False))
+    except BadValueError:
+        return False
+    return value is None or (value == accepted and isinstance(value, bool) == isinstance(accepted, bool))
+
+
+def _read(name: str, node: Node, recipe_folder: Path, mistakes: list[Mistake]) -> Any:
+    key = KEYS[name]
+    if node.value == _UNSET and not node.quoted:
+        fix = f"Set it to {key.expected}, in the recipe or as {name}=... after it."
+        mistakes.append(Mistake(node.place, f"{name} is required. {fix}"))
+        return None
+    try:
+        value = key.read(node)
+        return key.rule.locate(value, recipe_folder) if value and key.rule and key.rule.locate else value
+    except BadValueError as error:
+        text = f"{name}{error.path} must be {error.expected}, not {error.node.describe()}."
+        mistakes.append(Mistake(error.node.place, text))
+    except BadPathError as error:
+        mistakes.append(Mistake(node.place, f"{name}: {error}"))
+    except OSError as error:
+        mistakes.append(Mistake(node.place, f"{name}: {node.describe()} cannot be reached: {error.strerror}."))
+    return None
+
+
+def _list_mistakes(mistakes: list[Mistake]) -> str:
+    ordered = sorted(mistakes, key=lambda mistake: (mistake.place.line is None, mistake.place.line or 0))
+    lines = [f"{mistake.place}: {mistake.text}" for mistake in ordered]
+    return lines[0] if len(lines) == 1 else "\n  ".join([f"the recipe has {len(lines)} mistakes:", *lines])

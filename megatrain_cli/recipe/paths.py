@@ -1,0 +1,83 @@
+"""Where the paths in a recipe lead."""
+
+import re
+from pathlib import Path
+
+from megatrain_cli.recipe.bundled import bundled_folder
+from megatrain_cli.recipe.unbuilt import NOT_AVAILABLE, ONE_DATA_FILE
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class BadPathError(Exception):
+    """Its message follows the name of the key."""
+
+
+def find_model(text: str, recipe_folder: Path) -> str:
+    places = _places(text, recipe_folder)
+    if folder := next((place for place in places if place.is_dir()), None):
+        return str(folder)
+    if file := next((place for place in places if place.exists()), None):
+        raise BadPathError(f"{file} is a file. Give the model's folder, which holds config.json.")
+    if _HUB_ID.fullmatch(text):
+        return text
+    raise BadPathError(f"{_not_found('folder', text, places)} A hub id reads like org/name.")
+
+
+def find_file(text: str, recipe_folder: Path) -> Path:
+    places = _places(text, recipe_folder)
+    # The last place lets a copy of a bundled recipe, saved anywhere, find the data that ships with it.
+    bundled = [] if ".." in Path(text).parts else [bundled_folder() / text]
+    if file := next((place for place in places + bundled if place.is_file()), None):
+        return file
+    if other := next((place for place in places if place.exists()), None):
+        raise BadPathError(f"{other} is {'a folder' if other.is_dir() else 'a pipe or a device'}, not a file.")
+    raise BadPathError(_not_found("file", text, places))
+
+
+def find_data(text: str, recipe_folder: Path) -> Path:
+    try:
+        return find_file(text, recipe_folder)
+    except BadPathError as error:
+        if any(place.is_dir() for place in _places(text, recipe_folder)):
+            form = "A folder of data"
+        elif re.search(r"[*?[]", text):
+            form = "A glob"
+        elif _HUB_ID.fullmatch(text) and not Path(text).suffix[1:].isalpha():
+            form = "A data set from the hub"
+        else:
+            raise
+        raise BadPathError(f"{error} {form} {NOT_AVAILABLE}. {ONE_DATA_FILE}") from error
+
+
+def place_output(text: str, _recipe_folder: Path) -> Path:
+    folder = _absolute(_expand_home(text))
+    nearest = next(place for place in (folder, *folder.parents) if place.exists())
+    if not nearest.is_dir():
+        raise BadPathError(f"{nearest} is a file. Give a folder, or a name that is not taken.")
+    return folder
+
+
+def _places(text: str, recipe_folder: Path) -> list[Path]:
+    path = _expand_home(text)
+    return list(dict.fromkeys([_absolute(path), _absolute(recipe_folder / path)]))
+
+
+def _expand_home(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError as error:
+        raise BadPathError(f"{Path(text).parts[0]} is no known home folder. Write ~/ or the whole path.") from error
+
+
+def _absolute(path: Path) -> Path:
+    # Links are followed only to settle "..": in the hub's cache they lead to files that have lost their names.
+    if ".." not in path.parts:
+        return path.absolute()
+    return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
+
+
+def _not_found(kind: str, text: str, places: list[Path]) -> str:
+    looked = "" if Path(text).is_absolute() else f" (looked for {' and '.join(map(str, places))})"
+    fix = "Separate folders with /." if "\\" in text else "Check the path."
+    return f"there is no {kind} {text}{looked}. {fix}"

@@ -1,0 +1,91 @@
+"""What a key accepts. A rule turns what was typed into the key's value, and that value back into plain data."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatrain_cli.recipe import paths, scalars
+from megatrain_cli.recipe.tree import Node
+
+
+class BadValueError(Exception):
+    """A wrong value inside a mapping. `path` leads to it from the key, as in `.rope_scaling.factor`."""
+
+    def __init__(self, path: str, node: Node, expected: str) -> None:
+        super().__init__(expected)
+        self.path, self.node, self.expected = path, node, expected
+
+
+@dataclass(frozen=True)
+class Rule:
+    expected: str  # completes "must be ..."
+    read: Callable[[Node], Any]  # returns None for anything that is not as expected
+    write: Callable[[Any], Any] = lambda value: value
+    locate: Callable[[str, Path], Any] | None = None  # for a path: what was read, and the recipe's folder
+
+
+def _scalar(parse: Callable[[str], Any], allowed: Callable[[Any], object] = lambda _: True) -> Callable[[Node], Any]:
+    def read(node: Node) -> Any:
+        value = parse(node.value.strip()) if isinstance(node.value, str) else None
+        return value if value is not None and allowed(value) else None
+
+    return read
+
+
+def whole(at_least: int) -> Rule:
+    return Rule(f"a whole number, {at_least} or more", _scalar(scalars.parse_whole, lambda value: value >= at_least))
+
+
+def _read_text(node: Node) -> str | None:
+    return node.value if isinstance(node.value, str) and node.value.strip() and "\0" not in node.value else None
+
+
+def _read_betas(node: Node) -> tuple[float, ...] | None:
+    if not isinstance(node.value, list) or len(node.value) != 2:
+        return None
+    betas = tuple(map(_scalar(scalars.parse_number, lambda beta: 0 <= beta < 1), node.value))
+    return None if None in betas else betas
+
+
+def read_untyped(node: Node, path: str = "") -> Any:
+    """A value whose type no schema gives: its spelling decides, and quotes make it text."""
+    if isinstance(node.value, dict):
+        return {name: read_untyped(item, f"{path}.{name}") for name, item in node.value.items()}
+    if isinstance(node.value, list):
+        return [read_untyped(item, f"{path}.{index}") for index, item in enumerate(node.value)]
+    if node.value is None or node.quoted:
+        return node.value
+    if scalars.looks_like_number(node.value):
+        is_whole = re.fullmatch("[-+]?[0-9_]+", node.value)
+        number = scalars.parse_whole(node.value) if is_whole else scalars.parse_number(node.value)
+        if number is None:
+            raise BadValueError(path, node, "a finite number that fits in 64 bits, or text in quotes")
+        return number
+    flag = scalars.parse_flag(node.value)
+    return node.value if flag is None else flag
+
+
+def _read_mapping(node: Node) -> Any:
+    if node.value is None:  # what is left when its entries are commented out
+        return {}
+    return read_untyped(node) if isinstance(node.value, dict) else None
+
+
+TEXT = Rule("text", _read_text)
+FLAG = Rule("true or false", _scalar(scalars.parse_flag))
+POSITIVE = Rule("a number above 0", _scalar(scalars.parse_number, lambda value: value > 0))
+NOT_NEGATIVE = Rule("a number, 0 or more", _scalar(scalars.parse_number, lambda value: value >= 0))
+BETAS = Rule("two numbers, each from 0 to below 1, such as [0.9, 0.95]", _read_betas, list)
+SIZE = Rule(
+    "a size above 0 with its unit, such as 24GiB or 500MB",
+    _scalar(scalars.parse_size, lambda count: count > 0),
+    scalars.format_size,
+)
+DEVICE = Rule("auto, cpu, cuda or cuda:N", _scalar(str, re.compile("auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?").fullmatch))
+MAPPING = Rule("a mapping, such as {num_hidden_layers: 2}", _read_mapping)
+MODEL = Rule("a folder or a hub id", _read_text, locate=paths.find_model)
+DATA_FILE = Rule("the path of a file", _read_text, str, paths.find_data)
+FILE = Rule("the path of a file", _read_text, str, paths.find_file)
+OUTPUT_FOLDER = Rule("the path of a folder", _read_text, str, paths.place_output)

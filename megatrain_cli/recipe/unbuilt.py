@@ -1,0 +1,33 @@
+"""Keys and values that are planned but do nothing yet. To build one, remove it here and add it to the schema."""
+
+from typing import Any
+
+NOT_AVAILABLE = "is not available in this version"
+ONE_DATA_FILE = "Give one file."
+
+# Each is accepted only at the value given here, which asks for nothing.
+UNBUILT_KEYS: dict[str, Any] = {
+    "model.freeze": [],
+    "model.trust_remote_code": False,
+    "data.columns": {},
+    "data.eval_path": None,
+    "data.eval_fraction": 0.0,
+    "objective.beta": None,
+    "objective.rewards": [],
+    "objective.group_size": 8,
+    "objective.max_new_tokens": 256,
+    "objective.temperature": 1.0,
+    "train.eval_every": None,
+    "resources.disk_dir": None,
+    "output.checkpoint_every": None,
+    "output.keep": "auto",
+    "output.loggers": [],
+}
+
+UNBUILT_CHOICES = {
+    "data.format": ("sharegpt", "alpaca", "prompt_completion", "preference", "prompt"),
+    "objective.name": ("dpo", "grpo"),
+}
+
+# Keys that will take a list or a mapping as well as text, with what to write until then.
+UNBUILT_COLLECTIONS = {"data.path": ONE_DATA_FILE}
