@@ -1,6 +1,7 @@
 """A loaded recipe, written out with every value settled."""
 
 import copy
+import re
 import sys
 from typing import Any
 
@@ -31,10 +32,9 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
-    # PyYAML quotes what it would misread itself. This adds what the recipe's reader takes for something else.
-    needs_quotes = looks_like_number(text) or parse_flag(text) is not None or text == "???" or not text.isprintable()
-    is_key_like = ":" in text or "=" in text
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"' if needs_quotes or is_key_like else None)
+    # PyYAML quotes what it would misread itself. The recipe's reader sees more in unquoted text, such as 1e-5.
+    is_plain = re.fullmatch(r"[\w./ -]+", text) and not looks_like_number(text) and parse_flag(text) is None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_plain else '"')
 
 
 def _represent_list(dumper: _Dumper, items: list[Any]) -> yaml.Node:

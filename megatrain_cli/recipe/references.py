@@ -17,8 +17,9 @@ from megatrain_cli.recipe.keys import nearest_key_hint
 from megatrain_cli.recipe.limits import MAX_REFERENCE_CHARACTERS, MAX_REFERENCES
 from megatrain_cli.recipe.tree import Mistake, Node
 
-# A value that is not done yet holds a reference to this absent key, so that reading it fails in a way we know.
-_WAITING = "__waiting__"
+# A value that is not done, or never will be, holds a reference to an absent key, so that reading it fails and says why.
+_WAITING = "${__waiting__}"
+_BROKEN = "${__broken__}"
 
 
 @dataclass
@@ -59,12 +60,13 @@ def resolve_references(settings: dict[str, Node], mistakes: list[Mistake]) -> se
                     blocked.append(reference)
             except (OmegaConfBaseException, RecursionError, _TooLongError) as error:
                 broken.append(reference)
-                mistakes.append(_mistake(reference, _explain(error)))
+                _store(config, reference, _BROKEN)
+                if not _came_upon(_BROKEN, error):
+                    mistakes.append(_mistake(reference, _explain(error)))
         if len(blocked) == len(waiting):
             break
         waiting = blocked
-    if not broken:
-        mistakes.extend(_mistake(reference, "the references go round in a circle.") for reference in waiting)
+    mistakes.extend(_mistake(reference, "the references go round in a circle.") for reference in waiting)
     return {reference.key for reference in broken + waiting}
 
 
@@ -88,35 +90,41 @@ def _without_references(node: Node) -> Any:
         return {name: _without_references(item) for name, item in node.value.items()}
     if isinstance(node.value, list):
         return [_without_references(item) for item in node.value]
-    return f"${{{_WAITING}}}" if node.value is not None and "${" in node.value else node.value
+    return _WAITING if node.value is not None and "${" in node.value else node.value
 
 
 def _fill(config: DictConfig, reference: _Reference) -> bool:
     """Fill in one value, or return False if it has to wait for another."""
-    parent: Any = config
-    *parents, name = reference.path
-    for step in parents:
-        parent = parent[step]
     text = str(reference.node.value)
     try:
-        parent[name] = text
-        value = parent[name]
+        value = _store(config, reference, text)[reference.path[-1]]
         if isinstance(value, Container):
             value = OmegaConf.to_container(value, resolve=True)
     except OmegaConfBaseException as error:
-        if _WAITING in str(error):
-            return False
-        raise
-    finally:
-        parent[name] = f"${{{_WAITING}}}"
+        if not _came_upon(_WAITING, error):
+            raise
+        _store(config, reference, _WAITING)
+        return False
     if len(str(value)) > MAX_REFERENCE_CHARACTERS:
         raise _TooLongError(f"it grows past {MAX_REFERENCE_CHARACTERS:,} characters, the limit")
-    filled = Node.of(value, reference.node.place)
-    parent[name] = escape(value)
-    reference.node.value = filled.value
+    _store(config, reference, escape(value))
+    reference.node.value = Node.of(value, reference.node.place).value
     # Inside [...] and {...} a reference has to be quoted, so those quotes do not make it text.
     reference.node.quoted &= not (text.startswith("${") and text.endswith("}"))
     return True
+
+
+def _store(config: DictConfig, reference: _Reference, value: Any) -> Any:
+    """Returns the mapping or list that now holds the value."""
+    parent: Any = config
+    for step in reference.path[:-1]:
+        parent = parent[step]
+    parent[reference.path[-1]] = value
+    return parent
+
+
+def _came_upon(marker: str, error: Exception) -> bool:
+    return marker.strip("${}") in str(error)
 
 
 def _explain(error: Exception) -> str:

@@ -21,6 +21,12 @@ _UNQUOTED = "unquoted"
 _YAML_TAG = "tag:yaml.org,2002:"
 _KNOWN_TAGS = {_UNQUOTED} | {_YAML_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _NULLS = {"", "~", "null", "Null", "NULL"}
+# What comes along when a recipe is copied from a web page. YAML would blame another line, or another cause.
+_PASTE_MARKS = {
+    r"^ *(?:[\w.]+: *)?[\xa0\u2000-\u200b\u202f\u3000]": "a no-break or other special space. Retype the spaces.",
+    r"^ *[\w.]+: +[\u2018\u201c]": 'curly quotes, which YAML takes as part of the text. Use straight ones (").',
+    "^```": "a Markdown code fence. Remove the lines that start with ```.",
+}
 
 
 class _UnreadableError(Exception):
@@ -33,7 +39,9 @@ class _UnreadableError(Exception):
 
 def read_file(path: Path, label: str, mistakes: list[Mistake]) -> Node:
     try:
-        root = _parse(_read_text(path, label), lambda line: Place(label, line + 1), "", mistakes)
+        text = _read_text(path, label)
+        _refuse_paste_marks(text)
+        root = _parse(text, lambda line: Place(label, line + 1), "", mistakes)
     except _UnreadableError as error:
         raise InputError(f"{label}:{error.line + 1}: {error}") from error
     if root.value is None:
@@ -84,6 +92,12 @@ def _read_text(path: Path, label: str) -> str:
     except UnicodeDecodeError as error:
         line = content[: error.start].decode(encoding, "replace").count("\n")
         raise _UnreadableError(line, "this is not UTF-8 text. Save the recipe as UTF-8.") from error
+
+
+def _refuse_paste_marks(text: str) -> None:
+    for pattern, cause in _PASTE_MARKS.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            raise _UnreadableError(text.count("\n", 0, found.start()), f"this line holds {cause}")
 
 
 def _parse(text: str, place_of: Callable[[int], Place], key: str, mistakes: list[Mistake]) -> Node:
