@@ -1,0 +1,51 @@
+"""Rewrite the key tables at the end of docs/recipe.md from the schema."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from megatrain_cli.recipe.keys import KEYS, SECTIONS, Key
+from megatrain_cli.recipe.unbuilt import UNBUILT_CHOICES, UNBUILT_COLLECTIONS, UNBUILT_KEYS
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "recipe.md"
+MARKER = "<!-- The rest of this page is written by scripts/recipe_reference.py. -->"
+
+
+def _code(value: Any) -> str:
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def _default(name: str, key: Key) -> str:
+    if name == "output.dir":
+        return "`runs/<recipe name>`"
+    return "required" if key.default is dataclasses.MISSING else _code(key.write(key.default))
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _section(section: str) -> str:
+    rows = [
+        [_code(key.name), _default(name, key), key.expected, key.help]
+        for name, key in KEYS.items()
+        if key.section == section
+    ]
+    return f"### {section}\n\n{_table(['Key', 'Default', 'Accepts', 'Meaning'], rows)}"
+
+
+def _unbuilt() -> str:
+    rows = [[_code(name), f"anything but {_code(accepted)}"] for name, accepted in UNBUILT_KEYS.items()]
+    rows += [[_code(name), ", ".join(map(_code, choices))] for name, choices in UNBUILT_CHOICES.items()]
+    rows += [[_code(name), "a list, a mapping, a glob, a folder or a hub id"] for name in UNBUILT_COLLECTIONS]
+    return f"## Not available in this version\n\n{_table(['Key', 'Refused'], sorted(rows))}"
+
+
+def current_page() -> str:
+    prose, _ = PAGE.read_text(encoding="utf-8").split(MARKER)
+    return "\n\n".join([prose + MARKER, "## Keys", *map(_section, SECTIONS), _unbuilt()]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), encoding="utf-8")
