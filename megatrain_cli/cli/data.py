@@ -1,0 +1,56 @@
+"""`megatrain data`."""
+
+from typing import Annotated
+
+import typer
+
+from megatrain_cli.cli.arguments import OverridesArgument, RecipeArgument
+
+_EXAMPLES_SHOWN = 3
+
+
+def data(
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print input_ids and labels, a line an example.")] = False,
+    rows: Annotated[
+        int | None,
+        typer.Option(
+            "--rows", min=0, metavar="N", help=f"How many examples to show: {_EXAMPLES_SHOWN}, or all with --json."
+        ),
+    ] = None,
+) -> None:
+    """Show examples as the model will see them, with the trained tokens marked. Loads no weights."""
+    from megatrain_cli.recipe.load import load_recipe
+    from megatrain_cli.ui.display import open_display
+    from megatrain_cli.ui.text import printable
+
+    settings = load_recipe(recipe, overrides or [])
+    # After the recipe is read, so that its mistakes are reported without waiting for transformers.
+    from megatrain_cli.data.load import load_examples
+    from megatrain_cli.data.preview import json_lines, preview
+    from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
+    from megatrain_cli.models.source import locate_model
+
+    with open_display() as report:
+        source = locate_model(settings.model)
+        examples = load_examples(settings.data, source.folder, source.config.vocab_size, report)
+
+    if as_json:
+        for line in json_lines(examples, len(examples) if rows is None else rows):
+            typer.echo(line)
+        return
+    tokenizer = load_tokenizer(source.folder) if has_tokenizer(source.folder) else None
+    for text, is_trained in preview(examples, _EXAMPLES_SHOWN if rows is None else rows, tokenizer):
+        _show(printable(text), highlight=is_trained)
+
+
+def _show(text: str, *, highlight: bool) -> None:
+    import os
+    import sys
+
+    use_colour = highlight and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    encoding = sys.stdout.encoding
+    typer.secho(
+        text.encode(encoding, "backslashreplace").decode(encoding), fg="green" if use_colour else None, nl=False
+    )

@@ -1,0 +1,40 @@
+"""What is wrong with a row, said so that its author can find it."""
+
+import json
+from typing import Any
+
+Row = dict[str, Any]
+
+_SHOWN_CHARACTERS = 60
+
+
+class BadRowError(Exception):
+    """One row cannot be used. Whoever catches this knows the file and the line."""
+
+    def __init__(self, problem: str, field: str | None = None) -> None:
+        super().__init__(problem if field is None else f"{field}: {problem}")
+
+
+def shorten(text: str) -> str:
+    shown = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
+    # A lone surrogate could not be printed.
+    return shown.encode(errors="backslashreplace").decode()
+
+
+def describe(value: object) -> str:
+    if isinstance(value, dict):
+        return "an object"
+    if isinstance(value, list):
+        return "a list" if value else "an empty list"
+    return shorten(json.dumps(value, ensure_ascii=False))
+
+
+def require_text(value: object, field: str) -> str:
+    if not isinstance(value, str):
+        raise BadRowError(f"expected text in quotes, found {describe(value)}.", field)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        half = shorten(value[error.start])
+        raise BadRowError(f"{half} is half of a character (a lone surrogate). Remove it.", field) from None
+    return value
