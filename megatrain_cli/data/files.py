@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from megatrain_cli.data.rows import BadRowError, Row, describe, shorten
 from megatrain_cli.errors import InputError
@@ -71,7 +71,7 @@ def parse_row(line: str) -> Row:
 
 
 @contextmanager
-def open_text(path: Path, setting: str) -> Iterator[io.TextIOWrapper]:
+def open_text(path: Path, setting: str) -> Iterator[TextIO]:
     """Lines end at LF, CRLF or CR alone. Undecodable bytes become lone surrogates, so that their line can be named."""
     try:
         with path.open("rb") as raw:

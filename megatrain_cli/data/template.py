@@ -97,8 +97,8 @@ class ChatTemplate:
             return before_answer
         prompt = self.render(history, as_prompt=True)
         adds_words = before_answer.startswith(prompt) and before_answer[len(prompt) :].strip()
-        if adds_words and prompt == self.render(history):
-            # This template ignores add_generation_prompt, so what it adds is the role's header.
+        if adds_words and self.render(history).startswith(prompt):
+            # This template writes no header for add_generation_prompt, so what it adds here is that header.
             return before_answer
         return prompt
 

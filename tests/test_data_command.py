@@ -1,0 +1,106 @@
+"""`megatrain data`, and the demo's data."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatrain_cli.data.load import load_examples
+from megatrain_cli.data.preview import preview
+from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.recipe.schema import DataSettings
+from tests.chat_fixtures import chat, write_jsonl, write_tiny_tokenizer
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Writes rows beside a recipe and a model with no weights, and gives the command that shows them."""
+
+    def command(rows, *arguments):
+        (tmp_path / "model").mkdir(exist_ok=True)
+        (tmp_path / "model/config.json").write_text('{"model_type": "llama", "vocab_size": 320}')
+        (tmp_path / "recipe.yaml").write_text(f"model:\n  path: {tmp_path / 'model'}\ndata:\n  path: rows.jsonl\n")
+        write_jsonl(tmp_path / "rows.jsonl", rows)
+        return [sys.executable, "-m", "megatrain_cli", "data", str(tmp_path / "recipe.yaml"), *arguments]
+
+    return command
+
+
+def run(arguments):
+    return subprocess.run(arguments, capture_output=True, text=True, check=False)
+
+
+def previewed(folder, rows, tokenizer):
+    settings = DataSettings(path=write_jsonl(folder / "rows.jsonl", rows))
+    examples = load_examples(settings, folder, 400, lambda event: None)
+    return "".join(text for text, _ in preview(examples, len(rows), tokenizer))
+
+
+def test_json_is_a_line_an_example_and_nothing_else(command):
+    result = run(command([{"input_ids": [1, 2, index]} for index in range(5)], "--json"))
+    assert result.returncode == 0, result.stderr
+    assert [json.loads(line) for line in result.stdout.splitlines()] == [
+        {"input_ids": [1, 2, index], "labels": [1, 2, index]} for index in range(5)
+    ]
+    assert "5 rows read = 5 trained + 0 dropped" in result.stderr
+
+
+def test_people_see_the_trained_tokens_marked_and_their_text_as_text(command, tmp_path):
+    write_tiny_tokenizer(tmp_path / "model")
+    result = run(command([{"messages": chat("[red]Hi\x1b[2J", "Yes 🙂")}] * 2, "--rows", "1"))
+    assert result.returncode == 0, result.stderr
+    assert "<|im_start|>assistant\n⟦Yes 🙂<|im_end|>⟧\n" in result.stdout
+    assert result.stdout.count("[red]Hi") == 1
+    assert "\x1b" not in result.stdout
+    assert "[2J" in result.stdout
+    assert "Examples        2\n" in result.stdout
+
+
+def test_a_bad_row_exits_2_with_no_traceback(command):
+    result = run(command([{"input_ids": [1, 2]}, {"input_ids": [1, 999]}], "--json"))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "rows.jsonl, line 2: input_ids[1]: 999 is outside" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_closed_pipe_ends_it_quietly(command):
+    arguments = command([{"input_ids": list(range(300))}] * 300, "--json")
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert json.loads(process.stdout.readline())["input_ids"] == list(range(300))
+        process.stdout.close()
+        assert process.stderr.read().splitlines()[-1].endswith("300 rows read = 300 trained + 0 dropped.")
+
+
+def test_without_a_tokenizer_ids_are_shown(tmp_path):
+    rows = [{"input_ids": [5, 6, 7, 8, 9], "labels": [5, -100, 7, 1, -100]}, {"input_ids": [1, 2, 3]}]
+    assert previewed(tmp_path, rows, None).splitlines()[2:] == [
+        "--- Example 1 of 2: 5 tokens, 2 trained ---",
+        "5 6 ⟦7 8->1⟧ 9",
+        "",
+        "--- Example 2 of 2: 3 tokens, 2 trained ---",
+        "1 ⟦2 3⟧",
+        "",
+        "Examples        2",
+        "Tokens          8",
+        "Trained tokens  4 (50.0%)",
+        "Lengths         shortest 3, median 4, longest 5",
+    ]
+
+
+def test_a_character_that_spans_a_mark_stays_whole(tmp_path):
+    write_tiny_tokenizer(tmp_path)
+    assert "\n⟦🙂 yes<|im_end|>⟧\n" in previewed(tmp_path, [{"text": "🙂 yes"}], load_tokenizer(tmp_path))
+
+
+def test_ids_that_the_tokenizer_lacks_are_not_hidden(tmp_path):
+    write_tiny_tokenizer(tmp_path)
+    assert "\n1 ⟦399⟧\n" in previewed(tmp_path, [{"input_ids": [1, 399]}], load_tokenizer(tmp_path))
+
+
+def test_the_demo_does_not_train_on_the_question_it_asks():
+    lines = (Path(__file__).parents[1] / "recipes/data/demo.jsonl").read_text().splitlines()
+    questions = {json.loads(line)["messages"][0]["content"].lower() for line in lines}
+    assert len(questions) == 48
+    assert "what is megatrain?" not in questions
