@@ -34,7 +34,7 @@ class Span(NamedTuple):
 class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", path: Path | None) -> None:
         self._tokenizer = tokenizer
-        self._source = _own_template(tokenizer) if path is None else _read_template(path)
+        self._source = _own_template(tokenizer) if path is None else read_template(path)
         self._name = "the model's chat template" if path is None else f"data.chat_template: {path}"
         # Longest first, as the tokenizer matches them.
         self._added_tokens = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
@@ -145,7 +145,7 @@ def _own_template(tokenizer: "PreTrainedTokenizerBase") -> str:
         ) from error
 
 
-def _read_template(path: Path) -> str:
+def read_template(path: Path) -> str:
     with open_text(path, "data.chat_template") as file:
         source = file.read()
     try:

@@ -1,0 +1,74 @@
+"""Lays a step's examples out in micro-batches. The layout never changes what is computed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain_cli.data.examples import UNTRAINED, Example
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Arrays of [rows, columns]. Read row by row, they fall into documents that do not see each other."""
+
+    input_ids: NDArray[np.int64]
+    position_ids: NDArray[np.int64]
+    targets: NDArray[np.int64]  # the token that each position is trained to predict, or UNTRAINED
+    document_lengths: list[int]
+    whole_rows: bool  # every row is one example of the data's greatest length
+
+
+def pack(examples: Sequence[Example], limit: int, longest: int, packing: bool) -> list[MicroBatch]:
+    """`limit` is the most tokens in a micro-batch, and at least `longest`, the data's greatest length."""
+    waiting = sorted(examples, key=_length, reverse=True)
+    batches = []
+    while waiting:
+        width = _length(waiting[0])
+        rows = waiting[: limit // width]
+        whole_rows = _length(rows[-1]) == longest
+        if packing and not whole_rows:
+            break
+        batches.append(_lay_out(rows, [width] * len(rows), len(rows), whole_rows))
+        waiting = waiting[len(rows) :]
+    for group in _first_fit(waiting, limit):
+        batches.append(_lay_out(group, [_length(example) for example in group], 1, whole_rows=False))
+    return batches
+
+
+def most_packed_tokens(lengths: NDArray[np.int64], packing: bool) -> int:
+    """A bound on the tokens, padding included, that `pack` makes of examples of these lengths."""
+    return int(lengths.sum() if packing else len(lengths) * lengths.max())
+
+
+def _length(example: Example) -> int:
+    return len(example.input_ids)
+
+
+def _first_fit(examples: Sequence[Example], limit: int) -> list[list[Example]]:
+    groups: list[list[Example]] = []
+    room: list[int] = []
+    for example in examples:
+        index = next((index for index, free in enumerate(room) if free >= _length(example)), len(room))
+        if index == len(room):
+            groups.append([])
+            room.append(limit)
+        groups[index].append(example)
+        room[index] -= _length(example)
+    return groups
+
+
+def _lay_out(examples: Sequence[Example], widths: list[int], rows: int, whole_rows: bool) -> MicroBatch:
+    # Padding follows its example, where causal attention hides it, and is never trained.
+    input_ids = np.zeros(sum(widths), np.int64)
+    targets = np.full(sum(widths), UNTRAINED, np.int64)
+    start = 0
+    for example, width in zip(examples, widths, strict=True):
+        input_ids[start : start + _length(example)] = example.input_ids
+        targets[start : start + _length(example) - 1] = example.labels[1:]
+        start += width
+    position_ids = np.concatenate([np.arange(width) for width in widths])
+    return MicroBatch(
+        input_ids.reshape(rows, -1), position_ids.reshape(rows, -1), targets.reshape(rows, -1), widths, whole_rows
+    )

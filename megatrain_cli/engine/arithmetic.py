@@ -1,0 +1,127 @@
+"""What is computed for one micro-batch in one unit. These are the functions that torch.compile sees."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
+
+from megatrain_cli.errors import RunError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.models.skeleton import LayerCall, Skeleton, run_layer
+
+_Result = TypeVar("_Result")
+
+_INDUCTOR_OPTIONS = {
+    # Dropout must draw the same numbers in the forward graph and in the recompute, which are compiled apart.
+    "fallback_random": True,
+    # Trying out padded matmuls takes device memory that the plan has not counted.
+    "shape_padding": False,
+}
+# One graph for each kind of layer and layout. torch's default of 8 would turn to eager without a word.
+_MOST_GRAPHS = 64
+
+
+class _HandBack(torch.autograd.Function):
+    """Gives a layer's output its gradient without reading it, so that the compiler drops the last matmul."""
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, upstream: Tensor) -> Tensor:
+        context.save_for_backward(upstream)
+        return upstream.new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[Tensor, None]:
+        return context.saved_tensors[0], None
+
+
+class _TargetLogProbability(torch.autograd.Function):
+    """log_softmax at the targets, in fp32. It keeps only the logits, and its backward is one fused pass."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        normaliser = logits.float().logsumexp(-1)
+        context.save_for_backward(logits, targets, normaliser)
+        return logits.gather(-1, targets[:, None])[:, 0].float() - normaliser
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        logits, targets, normaliser = context.saved_tensors
+        is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
+        gradient = (logits - normaliser[:, None]).exp_().neg_().add_(is_target).mul_(upstream[:, None])
+        return gradient.to(logits.dtype), None
+
+
+def _forward(layer: nn.Module, hidden: Tensor, call: LayerCall) -> Tensor:
+    return run_layer(layer, hidden, call)
+
+
+def _recompute(layer: nn.Module, hidden: Tensor, call: LayerCall, upstream: Tensor) -> Tensor:
+    anchor: Tensor = _HandBack.apply(run_layer(layer, hidden, call), upstream)
+    return anchor
+
+
+def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> Tensor:
+    result: Tensor = _TargetLogProbability.apply(skeleton.epilogue(hidden), targets)
+    return result
+
+
+class Arithmetic:
+    def __init__(
+        self, skeleton: Skeleton, generator: torch.Generator, compile: bool | Literal["auto"], report: Report
+    ) -> None:
+        """`auto` compiles, and turns to eager with a warning if the compiler fails."""
+        self._skeleton = skeleton
+        self._generator = generator
+        self._must_compile = compile is True
+        self._report = report
+        functions: tuple[Callable[..., Tensor], ...] = (_forward, _recompute, _log_probabilities) if compile else ()
+        self._compiled = {function: torch.compile(function, options=dict(_INDUCTOR_OPTIONS)) for function in functions}
+
+    @property
+    def compiled(self) -> bool:
+        return bool(self._compiled)
+
+    def layer_forward(self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int) -> Tensor:
+        def attempt(forward: Callable[..., Tensor]) -> Tensor:
+            self._generator.manual_seed(seed)
+            with torch.no_grad():
+                return forward(layer, hidden, call)
+
+        return self._run(_forward, attempt)
+
+    def layer_backward(
+        self, layer: nn.Module, weights: Sequence[Tensor], hidden: Tensor, call: LayerCall, seed: int, upstream: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The gradient of the input, then those of the weights. The forward's seed replays its dropout."""
+
+        def attempt(recompute: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+            self._generator.manual_seed(seed)
+            return torch.autograd.grad(recompute(layer, hidden.requires_grad_(), call, upstream), [hidden, *weights])
+
+        return self._run(_recompute, attempt)
+
+    def head(
+        self, weights: Sequence[Tensor], hidden: Tensor, targets: Tensor, loss_of: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, ...]:
+        """The loss, the gradient of the input, then those of the weights."""
+
+        def attempt(log_probabilities: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+            loss = loss_of(log_probabilities(self._skeleton, hidden.requires_grad_(), targets))
+            return loss.detach(), *torch.autograd.grad(loss, [hidden, *weights])
+
+        return self._run(_log_probabilities, attempt)
+
+    def _run(self, function: Callable[..., Tensor], attempt: Callable[[Callable[..., Tensor]], _Result]) -> _Result:
+        if self._compiled:
+            try:
+                with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+                    return attempt(self._compiled[function])
+            except TorchDynamoException as error:
+                failure = f"torch.compile cannot run here ({str(error).strip().splitlines()[0]})"
+                if self._must_compile:
+                    raise RunError(f"{failure}. Fix that, or set resources.compile=false.") from error
+                self._report(Notice(f"{failure}. Running eagerly, which is slower.", warning=True))
+                self._compiled = {}
+        return attempt(function)

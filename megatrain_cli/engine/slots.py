@@ -1,0 +1,71 @@
+"""A fixed device buffer, and the ordering between the three streams that use it."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+
+import torch
+
+from megatrain_cli.engine.waits import WaitMeter
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.link import Link, Prerequisite, Transfer
+from megatrain_cli.hardware.streams import Mark
+
+Download = Callable[[torch.Tensor, Mark], Future[Transfer]]
+
+
+class SlotMisuse(RuntimeError):
+    """A fault in the engine, which would otherwise be a silent race."""
+
+
+class Slot:
+    """The compute stream holds a slot from `acquire` or `claim` to `release`. A tag says what is in it."""
+
+    def __init__(self, size: int, dtype: torch.dtype, device: Device, link: Link, waits: WaitMeter) -> None:
+        self._buffer = torch.empty(size, dtype=dtype, device=device.torch)
+        self._compute = device.compute
+        self._link = link
+        self._waits = waits
+        self._tag: Hashable = None
+        self._content = self._buffer
+        self._held = False
+        self._transfers: list[Future[Transfer]] = []  # those that the compute stream has not yet waited for
+        self._released = device.compute.mark()
+
+    def prefetch(self, tag: Hashable, source: torch.Tensor, wait_for_update: Callable[[], None] | None = None) -> None:
+        """Start an upload, behind every earlier use. Does nothing if the slot has this content already."""
+        if tag == self._tag:
+            return
+        self._expect(held=False)
+        self._tag, self._content = tag, self._buffer[: len(source)]
+        after: list[Prerequisite] = [self._released, *self._transfers]
+        self._transfers.append(self._link.upload(self._content, source, after, wait_for_update))
+
+    def acquire(self, tag: Hashable) -> torch.Tensor:
+        if tag != self._tag:
+            raise SlotMisuse(f"wanted {tag} from a slot that holds {self._tag}")
+        self._expect(held=False)
+        if self._transfers:
+            self._waits.wait_for(self._transfers)
+        self._transfers, self._held = [], True
+        return self._content
+
+    def claim(self, tag: Hashable, size: int) -> torch.Tensor:
+        """Acquire the slot in order to write new content."""
+        self._tag, self._content = tag, self._buffer[:size]
+        return self.acquire(tag)
+
+    def send(self, download: Download) -> None:
+        """Start a download of what the compute stream has written so far. It may go on reading."""
+        self._expect(held=True)
+        self._transfers.append(download(self._content, self._compute.mark()))
+
+    def release(self, *, keep: bool) -> None:
+        """With `keep`, a later prefetch of the same tag is free."""
+        self._expect(held=True)
+        self._released, self._held = self._compute.mark(), False
+        if not keep:
+            self._tag = None
+
+    def _expect(self, held: bool) -> None:
+        if self._held != held:
+            raise SlotMisuse(f"the slot of {self._tag} is {'still' if self._held else 'not'} held")

@@ -1,0 +1,79 @@
+"""CUDA streams and events, and their CPU twins. No other module touches either."""
+
+import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol, Self
+
+import torch
+
+
+class Mark(Protocol):
+    """A point in a stream's work."""
+
+    def wait(self) -> None:
+        """Block the calling thread until the stream has passed this point."""
+
+    def seconds_until(self, later: Self) -> float:
+        """Both points must have been passed."""
+
+
+class Stream(Protocol):
+    def active(self) -> AbstractContextManager[object]:
+        """Send the calling thread's tensor operations to this stream."""
+
+    def mark(self) -> Mark: ...
+
+    def wait_for(self, mark: Mark) -> None:
+        """Hold back this stream's later work, but not the calling thread, until the mark is passed."""
+
+
+class CudaMark:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        # Blocking, so that a waiting thread sleeps and leaves its core to the optimizer.
+        self.event = torch.cuda.Event(enable_timing=True, blocking=True)
+        self.event.record(stream)
+
+    def wait(self) -> None:
+        self.event.synchronize()
+
+    def seconds_until(self, later: Self) -> float:
+        return float(self.event.elapsed_time(later.event)) / 1000
+
+
+class CudaStream:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+
+    def active(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
+
+    def mark(self) -> Mark:
+        return CudaMark(self._stream)
+
+    def wait_for(self, mark: Mark) -> None:
+        assert isinstance(mark, CudaMark)
+        self._stream.wait_event(mark.event)
+
+
+class CpuMark:
+    def __init__(self) -> None:
+        self.time = time.perf_counter()
+
+    def wait(self) -> None:
+        pass
+
+    def seconds_until(self, later: Self) -> float:
+        return later.time - self.time
+
+
+class CpuStream:
+    """Work is done by the time its call returns, so every mark that exists has been passed."""
+
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def mark(self) -> Mark:
+        return CpuMark()
+
+    def wait_for(self, mark: Mark) -> None:
+        pass

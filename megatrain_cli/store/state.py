@@ -1,0 +1,61 @@
+"""The model's weights and AdamW moments, in flat host tensors, a unit at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megatrain_cli.events import Progress, Report
+from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.plan.layout import Unit
+
+
+class UnitState:
+    """One unit's fp32 weights and moments. `working` holds the weights as the device wants them.
+
+    For fp32 arithmetic that is the weights themselves. For bf16, each weight is split in two 16-bit planes:
+    `working` is the weight rounded to bf16, and `remainder` is what must be added to its bits to get the fp32 weight
+    back. So there is no third copy, and no cast before an upload.
+    """
+
+    def __init__(self, unit: Unit, dtype: torch.dtype, memory: HostMemory) -> None:
+        self.unit = unit
+        self.working = memory.zeros(unit.size, dtype, pin=True)
+        self.remainder = memory.zeros(unit.size, torch.int16) if dtype == torch.bfloat16 else None
+        self.first_moment = memory.zeros(unit.size, torch.float32)
+        self.second_moment = memory.zeros(unit.size, torch.float32)
+
+    def write(self, start: int, weights: NDArray[np.float32]) -> None:
+        span = slice(start, start + len(weights))
+        if self.remainder is None:
+            self.working.numpy()[span] = weights
+            return
+        bits = weights.view(np.int32)
+        # Ties round away from zero. Rounding them to even would need a remainder of +32768, which int16 lacks.
+        rounded = bits + np.int32(0x8000)
+        rounded >>= 16
+        self.working.view(torch.int16).numpy()[span] = rounded
+        self.remainder.numpy()[span] = bits
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        if self.remainder is None:
+            return self.working.numpy()[start:stop].copy()
+        bits = self.working.view(torch.int16).numpy()[start:stop].astype(np.int32)
+        bits <<= 16
+        bits += self.remainder.numpy()[start:stop]
+        return bits.view(np.float32)
+
+
+Store = dict[Unit, UnitState]
+
+
+def allocate_store(units: Sequence[Unit], dtype: torch.dtype, memory: HostMemory, report: Report) -> Store:
+    store: Store = {}
+    done, total = 0, 12 * sum(unit.size for unit in units)
+    report(Progress("Reserving RAM", done, total))
+    for unit in units:
+        store[unit] = UnitState(unit, dtype, memory)
+        done += 12 * unit.size
+        report(Progress("Reserving RAM", done, total))
+    return store

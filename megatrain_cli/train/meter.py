@@ -1,0 +1,53 @@
+"""Turns a finished step into its line of metrics."""
+
+import time
+from collections.abc import Sequence
+
+from megatrain_cli.engine.engine import WalkResult
+from megatrain_cli.events import StepFinished
+from megatrain_cli.hardware import host
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.link import Link
+from megatrain_cli.hardware.probes import measure_link
+from megatrain_cli.plan.flops import model_flops
+from megatrain_cli.plan.layout import ModelLayout
+
+
+class StepMeter:
+    def __init__(self, layout: ModelLayout, device: Device, link: Link) -> None:
+        self.link_rates = measure_link(device)
+        self._layout = layout
+        self._device = device
+        self._link = link
+        self.start()
+
+    def start(self) -> None:
+        self._time, self._bytes = time.perf_counter(), self._link.bytes_moved()
+
+    def finish(
+        self, step: int, lr: float, lengths: Sequence[int], trained_tokens: int, walk: WalkResult
+    ) -> StepFinished:
+        time_before, bytes_before = self._time, self._bytes
+        self.start()
+        seconds = self._time - time_before
+        up = down = utilization = None
+        if self.link_rates is not None:
+            up, down = ((now - before) / seconds / 1e9 for now, before in zip(self._bytes, bytes_before, strict=True))
+            utilization = max(up / self.link_rates.h2d_gb_per_s, down / self.link_rates.d2h_gb_per_s)
+        return StepFinished(
+            step=step,
+            loss=walk.loss,
+            grad_norm=walk.gradient_norm,
+            lr=lr,
+            tokens=sum(lengths),
+            trained_tokens=trained_tokens,
+            seconds=seconds,
+            tokens_per_second=sum(lengths) / seconds,
+            tflops=model_flops(self._layout, lengths) / seconds / 1e12,
+            h2d_gb_per_s=up,
+            d2h_gb_per_s=down,
+            link_utilization=utilization,
+            device_peak_bytes=self._device.memory.peak_bytes() if self._device.memory else None,
+            host_peak_bytes=host.peak_bytes(),
+            wait_seconds=walk.wait_seconds | {"data": max(0.0, seconds - walk.seconds)},
+        )
