@@ -69,7 +69,7 @@ def in_steps(rows, size):
 
 def write_recipe(folder, model, rows, settings=None):
     """`settings` has dotted keys."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     dotted = {
         "model.path": str(model),

@@ -53,17 +53,26 @@ class _TargetLogProbability(torch.autograd.Function):
         return gradient.to(logits.dtype), None
 
 
-def _forward(layer: nn.Module, hidden: Tensor, call: LayerCall) -> Tensor:
-    return run_layer(layer, hidden, call)
+def _mixed_precision(hidden: Tensor) -> torch.autocast:
+    """With an fp32 input, this leaves norms and residual sums in fp32 and runs the matmuls in the weights' bf16."""
+    return torch.autocast(hidden.device.type, torch.bfloat16, hidden.dtype == torch.bfloat16, cache_enabled=False)
+
+
+def _forward(layer: nn.Module, hidden: Tensor, call: LayerCall, unrounded: Tensor, output: Tensor) -> None:
+    # The layer sees its input as it was saved, just as the recompute will. What that rounding lost is added back, or
+    # it would pile up over the layers.
+    result = run_layer(layer, hidden.float(), call) + (unrounded - hidden)
+    unrounded.copy_(result)
+    output.copy_(result)
 
 
 def _recompute(layer: nn.Module, hidden: Tensor, call: LayerCall, upstream: Tensor) -> Tensor:
-    anchor: Tensor = _HandBack.apply(run_layer(layer, hidden, call), upstream)
+    anchor: Tensor = _HandBack.apply(run_layer(layer, hidden.float(), call).to(hidden.dtype), upstream)
     return anchor
 
 
 def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> Tensor:
-    result: Tensor = _TargetLogProbability.apply(skeleton.epilogue(hidden), targets)
+    result: Tensor = _TargetLogProbability.apply(skeleton.epilogue(hidden.float()), targets)
     return result
 
 
@@ -76,20 +85,24 @@ class Arithmetic:
         self._generator = generator
         self._must_compile = compile is True
         self._report = report
-        functions: tuple[Callable[..., Tensor], ...] = (_forward, _recompute, _log_probabilities) if compile else ()
+        functions: tuple[Callable[..., Any], ...] = (_forward, _recompute, _log_probabilities) if compile else ()
         self._compiled = {function: torch.compile(function, options=dict(_INDUCTOR_OPTIONS)) for function in functions}
 
     @property
     def compiled(self) -> bool:
         return bool(self._compiled)
 
-    def layer_forward(self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int) -> Tensor:
-        def attempt(forward: Callable[..., Tensor]) -> Tensor:
-            self._generator.manual_seed(seed)
-            with torch.no_grad():
-                return forward(layer, hidden, call)
+    def layer_forward(
+        self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, unrounded: Tensor, output: Tensor
+    ) -> None:
+        """`unrounded` is `hidden` in fp32, and becomes `output` in fp32."""
 
-        return self._run(_forward, attempt)
+        def attempt(forward: Callable[..., Any]) -> None:
+            self._generator.manual_seed(seed)
+            with torch.no_grad(), _mixed_precision(hidden):
+                forward(layer, hidden, call, unrounded, output)
+
+        self._run(_forward, attempt)
 
     def layer_backward(
         self, layer: nn.Module, weights: Sequence[Tensor], hidden: Tensor, call: LayerCall, seed: int, upstream: Tensor
@@ -98,7 +111,9 @@ class Arithmetic:
 
         def attempt(recompute: Callable[..., Tensor]) -> tuple[Tensor, ...]:
             self._generator.manual_seed(seed)
-            return torch.autograd.grad(recompute(layer, hidden.requires_grad_(), call, upstream), [hidden, *weights])
+            with _mixed_precision(hidden):
+                anchor = recompute(layer, hidden.requires_grad_(), call, upstream)
+            return torch.autograd.grad(anchor, [hidden, *weights])
 
         return self._run(_recompute, attempt)
 
@@ -108,12 +123,14 @@ class Arithmetic:
         """The loss, the gradient of the input, then those of the weights."""
 
         def attempt(log_probabilities: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-            loss = loss_of(log_probabilities(self._skeleton, hidden.requires_grad_(), targets))
+            with _mixed_precision(hidden):
+                scores = log_probabilities(self._skeleton, hidden.requires_grad_(), targets)
+            loss = loss_of(scores)
             return loss.detach(), *torch.autograd.grad(loss, [hidden, *weights])
 
         return self._run(_log_probabilities, attempt)
 
-    def _run(self, function: Callable[..., Tensor], attempt: Callable[[Callable[..., Tensor]], _Result]) -> _Result:
+    def _run(self, function: Callable[..., Any], attempt: Callable[[Callable[..., Any]], _Result]) -> _Result:
         if self._compiled:
             try:
                 with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):

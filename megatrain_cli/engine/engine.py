@@ -120,6 +120,7 @@ class Engine:
                 embedded, calls = self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents)
                 micro.remember(calls)
                 micro.of(hidden).copy_(embedded)
+        unrounded = hidden.to(torch.float32, copy=True)
         following = (*layout.layers[1:], layout.head)
         for index, layer in enumerate(self._skeleton.layers):
             weights.prefetch(following[index])
@@ -127,8 +128,9 @@ class Engine:
             output = inputs.create(index + 1)
             with weights.bound(layout.layers[index]):
                 for micro, seed in zip(batch.micro_batches, seeds[index], strict=True):
-                    result = self._arithmetic.layer_forward(layer, micro.of(hidden), micro.calls[index], seed)
-                    micro.of(output).copy_(result)
+                    self._arithmetic.layer_forward(
+                        layer, micro.of(hidden), micro.calls[index], seed, micro.of(unrounded), micro.of(output)
+                    )
             inputs.release(index)
             hidden = output
         return hidden

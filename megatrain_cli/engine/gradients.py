@@ -26,7 +26,8 @@ class GradientSum:
 
     def squared_norm(self) -> Tensor:
         # In two stages: over hundreds of millions of values, one fp32 sum loses digits.
-        return torch.linalg.vector_norm(self.flat.view(-1, ALIGNMENT), dim=1).double().square().sum()
+        row_norms: Tensor = torch.linalg.vector_norm(self.flat.view(-1, ALIGNMENT), dim=1)
+        return row_norms.double().square().sum()
 
 
 class RowLookups(TorchFunctionMode):

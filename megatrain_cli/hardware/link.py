@@ -12,6 +12,7 @@ from typing import Literal
 
 import torch
 
+from megatrain_cli.errors import RunError
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.hardware.pinned_pool import PinnedPool
@@ -57,17 +58,26 @@ class _Lane:
         self.thread = ThreadPoolExecutor(1, thread_name_prefix=direction)
         self._direction = direction
         self._stream = stream
+        self._failure: RunError | None = None
 
     def submit(
         self, job: Callable[[Transfer], None], after: Sequence[Prerequisite], paced_by_optimizer: bool = False
     ) -> Future[Transfer]:
         def run() -> Transfer:
             transfer = Transfer(self._direction, paced_by_optimizer)
-            with self._stream.active():
-                for earlier in after:
-                    self._stream.wait_for(earlier.result().end if isinstance(earlier, Future) else earlier)
-                job(transfer)
-            return transfer
+            try:
+                # A failed job may have lost a pool buffer, which a later one would wait for without end.
+                if self._failure is None:
+                    with self._stream.active():
+                        for earlier in after:
+                            self._stream.wait_for(earlier.result().end if isinstance(earlier, Future) else earlier)
+                        job(transfer)
+                    return transfer
+            except RunError as error:
+                self._failure = error
+            except Exception as error:
+                self._failure = RunError(f"A layer's {self._direction} failed: {error!r}")
+            raise self._failure
 
         return self.thread.submit(run)
 

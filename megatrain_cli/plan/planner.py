@@ -57,11 +57,7 @@ class Plan:
 
 def make_plan(job: Job, budgets: Budgets) -> Plan:
     """The fastest plan within the budgets."""
-    plans = [
-        _cost(job, budgets, micro_batch, head_chunk, saved_on_host)
-        for micro_batch, head_chunk in _batch_sizes(job, budgets)
-        for saved_on_host in range(len(job.layout.layers) + 1)
-    ]
+    plans = [plan for sizes in _batch_sizes(job, budgets) for plan in _placements(job, budgets, *sizes)]
     on_device = [plan for plan in plans if plan.device_bytes <= budgets.device_bytes]
     for plan in on_device:
         if plan.host_bytes <= budgets.host_bytes:
@@ -90,36 +86,45 @@ def _batch_sizes(job: Job, budgets: Budgets) -> Iterator[tuple[int, int]]:
         size //= 2
 
 
-def _cost(job: Job, budgets: Budgets, micro_batch: int, head_chunk: int, saved_on_host: int) -> Plan:
+def _placements(job: Job, budgets: Budgets, micro_batch: int, head_chunk: int) -> Iterator[Plan]:
+    """With more and more of the saved inputs on the host."""
     layout = job.layout
-    input_bytes = job.step_tokens * layout.hidden_size * job.element_bytes
-    # One more than the layers: the last layer's output, which then carries the gradient back.
-    inputs_on_device = len(layout.layers) + 1 - saved_on_host + min(saved_on_host, INPUT_SLOTS)
     slots = (min(LAYER_SLOTS, len(layout.layers)) * layout.layer_size + layout.end_size) * job.element_bytes
     # Token ids, positions and rotary tables stay for the whole step.
     step_arguments = job.step_tokens * (40 + 2 * layout.query_width // layout.attention_heads * job.element_bytes)
-    working = max(_layer_bytes(job, micro_batch), _head_bytes(job, head_chunk)) + step_arguments
-    device = slots + inputs_on_device * input_bytes + int(working * _FRAGMENTATION)
-    host = budgets.host_bytes_in_use + _state_bytes(job) + saved_on_host * input_bytes
+    # The forward walk carries the step's hidden states in fp32 as well.
+    forward = 4 * job.step_tokens * layout.hidden_size + _activation_bytes(job, micro_batch)
+    working = max(forward, _backward_bytes(job, micro_batch), _head_bytes(job, head_chunk)) + step_arguments
+    fixed_device = slots + int(working * _FRAGMENTATION)
+    fixed_host = (
+        budgets.host_bytes_in_use + _state_bytes(job) + _HOST_RUNTIME_GROWTH["gpu" if budgets.on_gpu else "cpu"]
+    )
     if budgets.on_gpu:
-        device += budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH
-        host += _HOST_RUNTIME_GROWTH["gpu"]
-    else:
-        host += device + _HOST_RUNTIME_GROWTH["cpu"]
-    return Plan(job.step_tokens, micro_batch, head_chunk, saved_on_host, device, host)
+        fixed_device += budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH
+    input_bytes = job.step_tokens * layout.hidden_size * job.element_bytes
+    for saved_on_host in range(len(layout.layers) + 1):
+        # One more than the layers: the last layer's output, which then carries the gradient back.
+        inputs_on_device = len(layout.layers) + 1 - saved_on_host + min(saved_on_host, INPUT_SLOTS)
+        device = fixed_device + inputs_on_device * input_bytes
+        host = fixed_host + saved_on_host * input_bytes + (0 if budgets.on_gpu else device)
+        yield Plan(job.step_tokens, micro_batch, head_chunk, saved_on_host, device, host)
 
 
-def _layer_bytes(job: Job, micro_batch: int) -> int:
-    """At the peak of a layer's backward: activations, this micro-batch's gradient and the fp32 sum."""
+def _activation_bytes(job: Job, micro_batch: int) -> int:
     layout = job.layout
     # Activations are close to one value for each input and output of each matrix; backward adds half as much.
     widths = max(sum(sum(t.shape) for t in layer.tensors if len(t.shape) == 2) for layer in layout.layers)
-    a_token = widths * job.element_bytes * (1.5 if job.compiled else 2.25)
+    a_token = widths * job.element_bytes * (1.5 if job.compiled else 2.75)
     if job.keeps_attention_scores:
         a_token += 20 * layout.attention_heads * job.longest_example
+    return int(micro_batch * a_token)
+
+
+def _backward_bytes(job: Job, micro_batch: int) -> int:
+    """A layer's activations, this micro-batch's gradient and the fp32 sum."""
     # A tied head's sum stays until the embedding has added its part.
-    tied_sum = 4 * layout.head.size if layout.tied else 0
-    return int(micro_batch * a_token) + layout.layer_size * (4 + job.element_bytes) + tied_sum
+    tied_sum = 4 * job.layout.head.size if job.layout.tied else 0
+    return _activation_bytes(job, micro_batch) + job.layout.layer_size * (4 + job.element_bytes) + tied_sum
 
 
 def _head_bytes(job: Job, chunk: int) -> int:

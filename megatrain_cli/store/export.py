@@ -70,7 +70,7 @@ def _write_shards(store: Store, tensors: Sequence[ExportedTensor], folder: Path,
 
     report(Progress("Writing the model", done, total))
     shards = _cut_into_shards(tensors)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         name = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         # Widest values first, so that every tensor is aligned for readers that map the file.

@@ -92,7 +92,7 @@ def _prepare_export(setup: Setup, weights: SourceWeights | None) -> tuple[list[E
     """Before training, so that the result does not depend on the source still being there days later."""
     dtype = DTYPES.get(setup.recipe.output.dtype)
     if dtype is None and weights is None:
-        dtype = setup.source.config.dtype if setup.source.config.dtype in DTYPES.values() else DTYPES["fp32"]
+        dtype = next((known for known in DTYPES.values() if known == setup.source.config.dtype), DTYPES["fp32"])
     template_path = setup.recipe.data.chat_template
     files = read_companions(setup.source, dtype, read_template(template_path) if template_path else None)
     return list_tensors(setup.skeleton.layout, weights, dtype), files

@@ -1,0 +1,152 @@
+"""Times `megatrain train` on a model's shape with random weights, and watches its memory from outside.
+
+    python scripts/benchmark.py qwen2.5-7b --tokens 65536 resources.device_memory=24GiB
+
+Any KEY=VALUE goes to the command. The first steps compile, so the figures come from the steps after them.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pynvml
+
+ROW_TOKENS = 2048
+WARM_UP_STEPS = 2
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Shape:
+    model_type: str
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    tie_word_embeddings: bool
+
+    def flops_a_token(self) -> int:
+        """Counted here as well as in the product, so that the two can be compared."""
+        query, key = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        layer = self.hidden_size * (2 * query + 2 * key + 3 * self.intermediate_size) + ROW_TOKENS * query
+        return 6 * (self.num_hidden_layers * layer + self.vocab_size * self.hidden_size)
+
+
+SHAPES = {
+    "qwen2.5-7b": Shape("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, tie_word_embeddings=False),
+    "qwen3-4b": Shape("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, tie_word_embeddings=True),
+    "tiny": Shape("llama", 64, 128, 2, 2, 1, 32, 256, tie_word_embeddings=False),
+}
+
+
+def write_recipe(folder: Path, shape: Shape, tokens: int, steps: int) -> Path:
+    (folder / "config.json").write_text(json.dumps(vars(shape) | {"dtype": "bfloat16"}))
+    rows = np.random.default_rng(0).integers(shape.vocab_size, size=(steps * tokens // ROW_TOKENS, ROW_TOKENS))
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
+    recipe = {
+        "model": {"path": str(folder), "init": "random"},
+        "data": {"path": str(folder / "rows.jsonl"), "max_length": ROW_TOKENS},
+        "train": {"batch_tokens": tokens},
+        "optimizer": {"max_grad_norm": 1.0},
+        "output": {"dir": str(folder / "run"), "export": False, "checkpoint_every": None},
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return folder / "recipe.yaml"
+
+
+def gpu_bytes_used() -> int:
+    """Over all cards, by NVML's count; 0 with no GPU."""
+    with contextlib.suppress(pynvml.NVMLError):
+        cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return sum(pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2).used for card in cards)
+    return 0
+
+
+def ram_bytes_used(process: psutil.Process) -> int:
+    """With the compiler's worker processes, whose shared pages count once between them."""
+    used = 0
+    with contextlib.suppress(psutil.Error):
+        used = process.memory_info().rss
+        used += sum(child.memory_full_info().pss for child in process.children(recursive=True))
+    return used
+
+
+def watch(command: list[str], metrics: Path) -> tuple[list[float], int, int]:
+    """Runs the command. Returns the seconds at which each step's line appeared, and the peaks of GPU memory and RAM."""
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+    gpu_before, start = gpu_bytes_used(), time.perf_counter()
+    process = psutil.Popen(command, stdout=sys.stderr)
+    line_times: list[float] = []
+    gpu_peak = ram_peak = 0
+
+    def sample() -> None:
+        nonlocal gpu_peak, ram_peak
+        while process.poll() is None:
+            gpu_peak = max(gpu_peak, gpu_bytes_used() - gpu_before)
+            ram_peak = max(ram_peak, ram_bytes_used(process))
+            time.sleep(0.5)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    running = True
+    while running:
+        running = sampler.is_alive()
+        lines = metrics.read_text().count("\n") if metrics.exists() else 0
+        line_times += [time.perf_counter() - start] * (lines - len(line_times))
+        time.sleep(0.01)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return line_times, gpu_peak, ram_peak
+
+
+def benchmark(shape: Shape, tokens: int, steps: int, overrides: list[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        run = Path(name) / "run"
+        recipe = write_recipe(Path(name), shape, tokens, WARM_UP_STEPS + steps)
+        command = [sys.executable, "-m", "megatrain_cli", "train", str(recipe), *overrides]
+        line_times, gpu_peak, ram_peak = watch(command, run / "metrics.jsonl")
+        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][WARM_UP_STEPS:]
+        summary = json.loads((run / "summary.json").read_text())
+    seconds = np.diff(line_times[WARM_UP_STEPS - 1 :])
+    return {
+        "device": summary["device"],
+        "tflops": tokens * shape.flops_a_token() / float(seconds.mean()) / 1e12,
+        "tflops_as_reported": statistics.harmonic_mean(line["tflops"] for line in lines),
+        "step_seconds": seconds.round(2).tolist(),
+        "seconds_to_first_line": line_times[0],
+        "gpu_peak_gib": gpu_peak / GIB,
+        "gpu_peak_gib_as_reported": (summary["device_peak_bytes"] or 0) / GIB,
+        "ram_peak_gib": max(ram_peak, summary["host_peak_bytes"]) / GIB,
+        "last_step": lines[-1],
+        "plan": summary["plan"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--tokens", type=int, default=65536, help="tokens a step, in rows of 2,048")
+    parser.add_argument("--steps", type=int, default=6, help="steps that are timed")
+    options = parser.parse_intermixed_args()
+    if options.tokens <= 0 or options.tokens % ROW_TOKENS or options.steps < 1:
+        parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, and --steps at least 1")
+    print(json.dumps(benchmark(SHAPES[options.shape], options.tokens, options.steps, options.overrides), indent=2))
+
+
+if __name__ == "__main__":
+    main()

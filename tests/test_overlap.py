@@ -1,0 +1,189 @@
+"""Whichever stream or worker falls behind or fails, no result changes and nothing hangs."""
+
+import mmap
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megatrain_cli.engine.arithmetic import Arithmetic
+from megatrain_cli.engine.engine import Engine
+from megatrain_cli.errors import RunError
+from megatrain_cli.events import Notice
+from megatrain_cli.hardware import link
+from megatrain_cli.hardware.device import CudaDevice, Device, open_device
+from megatrain_cli.optim import host_adamw, kernels
+from tests.tiny import assert_identical, random_rows, read_metrics, save_model, train
+
+ROWS = random_rows(12)
+STALL_SECONDS = 0.01
+clipped_and_not = pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """So that a tiny unit spans several tasks and pool buffers, and the pool runs dry."""
+    monkeypatch.setattr(link, "POOL_PIECE_BYTES", 2**14)
+    monkeypatch.setattr(link, "POOL_PIECES", 2)
+    monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3000)
+
+
+def run(folder, device, max_grad_norm, *, tied=False, events=None, **settings):
+    model = save_model(folder / "model", tie_word_embeddings=tied)
+    settings |= {
+        "resources.device": device,
+        "resources.micro_batch_tokens": 40,
+        "optimizer.max_grad_norm": max_grad_norm,
+        "model.attention": "eager",  # the fused kernels add in no fixed order
+    }
+    return train(folder, model, ROWS, settings, saved_on_host=4, events=events)
+
+
+def pause(device, length):
+    """Holds up the calling thread's stream, and on a GPU not the thread."""
+    if device == "cuda":
+        torch.cuda._sleep(int(length * STALL_SECONDS * 2e9))
+    else:
+        time.sleep(length * STALL_SECONDS)
+
+
+def stall(monkeypatch, part, device):
+    def after(delay, function):
+        def delayed(*arguments, **named):
+            delay()
+            return function(*arguments, **named)
+
+        return delayed
+
+    if part == "optimizer":
+        monkeypatch.setattr(kernels, "update", after(lambda: time.sleep(4 * STALL_SECONDS), kernels.update))
+    elif part == "compute":
+        for name in ("layer_forward", "layer_backward", "head"):
+            monkeypatch.setattr(Arithmetic, name, after(lambda: pause(device, 0.5), getattr(Arithmetic, name)))
+    else:
+        copy = link._Lane.copy
+
+        def slow_copy(lane, target, source, transfer):
+            slow_target = SimpleNamespace(copy_=after(lambda: pause(device, 2), target.copy_))
+            copy(lane, slow_target if lane._direction == part else target, source, transfer)
+
+        monkeypatch.setattr(link._Lane, "copy", slow_copy)
+
+
+def fail_to_pin(monkeypatch):
+    for kind in (Device, CudaDevice):
+        monkeypatch.setattr(kind, "pin", lambda *_: "out of luck")
+
+
+@clipped_and_not
+@pytest.mark.parametrize("part", ["upload", "compute", "download", "optimizer"])
+@pytest.mark.parametrize("variant", ["untied", "tied", "unpinned"])
+def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, max_grad_norm, part, variant):
+    expected = run(tmp_path / "plain", device, max_grad_norm, tied=variant == "tied")
+    stall(monkeypatch, part, device)
+    if variant == "unpinned":
+        fail_to_pin(monkeypatch)
+    assert_identical(run(tmp_path / "stalled", device, max_grad_norm, tied=variant == "tied"), expected)
+    if part != "compute" and variant == "untied" and max_grad_norm:
+        waits = read_metrics(tmp_path / "stalled" / "run")[-1]["wait_seconds"]
+        assert waits[part] > 2 * STALL_SECONDS
+
+
+def test_a_failure_to_pin_is_reported_once(tmp_path, monkeypatch):
+    fail_to_pin(monkeypatch)
+    events = []
+    run(tmp_path, "cpu", 0.5, events=events)
+    warnings = [event.text for event in events if isinstance(event, Notice) and event.warning]
+    assert len(warnings) == 1
+    assert "out of luck" in warnings[0] and "pinned pool" in warnings[0]
+
+
+@pytest.mark.gpu
+def test_cuda_works_on_after_it_refuses_to_pin():
+    gpu, _ = open_device("cuda")
+    tensor = torch.frombuffer(mmap.mmap(-1, 2**20, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    assert gpu.pin(tensor) is None and tensor.is_pinned()
+    assert "already mapped" in gpu.pin(tensor)
+    assert torch.ones(4, device="cuda").sum().item() == 4
+    gpu.unpin(tensor)
+    assert not tensor.is_pinned()
+
+
+@clipped_and_not
+@pytest.mark.parametrize("failing_step", [1, 3])
+def test_an_error_in_an_optimizer_thread_stops_the_run(tmp_path, monkeypatch, device, max_grad_norm, failing_step):
+    update, coefficients, doomed = kernels.update, kernels.coefficients, []
+
+    def note_step(settings, step, *rest, **named):
+        result = coefficients(settings, step, *rest, **named)
+        doomed.extend([result] * (step == failing_step))
+        return result
+
+    def failing(state, start, gradient, step_coefficients):
+        if state.unit.name == "layer 2" and step_coefficients in doomed:
+            raise ValueError("planted")
+        update(state, start, gradient, step_coefficients)
+
+    monkeypatch.setattr(kernels, "coefficients", note_step)
+    monkeypatch.setattr(kernels, "update", failing)
+    with pytest.raises(RunError, match=rf"Step {failing_step}: the update of layer 2 failed.*planted"):
+        run(tmp_path, device, max_grad_norm)
+    assert not (tmp_path / "run" / "model").exists()
+    assert_no_worker_is_left()
+
+
+@clipped_and_not
+@pytest.mark.parametrize("direction", ["upload", "download"])
+@pytest.mark.parametrize("after_copies", [0, 7, 24])
+def test_an_error_in_a_transfer_stops_the_run(tmp_path, monkeypatch, max_grad_norm, direction, after_copies):
+    copy, copies = link._Lane.copy, []
+
+    def failing(lane, *arguments):
+        copies.extend([lane] * (lane._direction == direction))
+        if lane._direction == direction and len(copies) > after_copies:
+            raise ValueError("planted")
+        copy(lane, *arguments)
+
+    monkeypatch.setattr(link._Lane, "copy", failing)
+    with pytest.raises(RunError, match=f"{direction} failed.*planted"):
+        run(tmp_path, "cpu", max_grad_norm)
+    assert_no_worker_is_left()
+
+
+def assert_no_worker_is_left():
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith(("adamw", "upload", "download"))]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+@clipped_and_not
+def test_the_walk_never_waits_for_the_gpu(tmp_path, monkeypatch, precision, max_grad_norm):
+    walk = Engine._walk
+
+    def strict(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return walk(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Engine, "_walk", strict)
+    settings = {"resources.device": "cuda", "train.precision": precision, "optimizer.max_grad_norm": max_grad_norm}
+    assert len(train(tmp_path, save_model(tmp_path / "model"), ROWS, settings, saved_on_host=4).losses) == 3
+
+
+@pytest.mark.gpu
+def test_link_figures_count_the_bytes_that_moved(tmp_path):
+    run(tmp_path, "cuda", 0.5)
+    line = read_metrics(tmp_path / "run")[0]
+    layer, table, norm = 2 * 1024 + 2 * 512 + 3 * 1792 + 9 * 128, 3200, 128  # padded to multiples of 128
+    saved_input = line["tokens"] * 32
+    # The last three layers and two saved inputs are still in their slots when the backward walk starts.
+    assert line["h2d_gb_per_s"] * line["seconds"] * 1e9 == pytest.approx(
+        4 * ((5 + 2) * layer + 3 * table + norm + 2 * saved_input)
+    )
+    total_down = 4 * (5 * layer + 2 * table + norm + 4 * saved_input)
+    assert line["d2h_gb_per_s"] * line["seconds"] * 1e9 == pytest.approx(total_down)
+    assert 0 < line["link_utilization"] < 1
