@@ -1,53 +1,65 @@
 """bf16 arithmetic: as close to fp32 as autocast is, on weights that stay true fp32."""
 
+import math
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch._dynamo.utils import counters
 
 from tests.oracle import train_plainly
-from tests.tiny import in_steps, optimizer_keys, random_rows, read_metrics, save_model, train
+from tests.tiny import in_steps, optimizer_keys, random_rows, save_model, train
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.04, "vocab_size": 512}
 # With so large an eps, an update is close to linear in the gradient, and shows the gradient's error.
-OPTIMIZER = {"lr": 1e-3, "eps": 1e-2, "max_grad_norm": 0.5}
+OPTIMIZER = {"lr": 1e-3, "eps": 1e-2, "weight_decay": 0.0, "max_grad_norm": 0.5}
 
 
-def distance(weights, others):
-    return sum((weights[name] - others[name]).double().square().sum() for name in weights).sqrt().item()
+def distances(run, exact):
+    weights = sum((run.weights[name] - weight).double().square().sum() for name, weight in exact.weights.items())
+    return {
+        "weights": weights.sqrt().item(),
+        "losses": math.dist(run.losses, exact.losses),
+        "norms": math.dist(run.norms, exact.norms),
+    }
 
 
 def assert_as_close_as_autocast(tmp_path, model, rows, device, settings):
-    steps = in_steps(rows, 4)
+    """Needs a few dozen steps: the error of a single loss is a matter of luck."""
+    steps = in_steps(rows, 2)
     exact = train_plainly(model, steps, **OPTIMIZER, device=device)
-    autocast = train_plainly(model, steps, **OPTIMIZER, device=device, autocast=True)
-    settings = {"train.precision": "bf16", "resources.device": device, "optimizer.weight_decay": 0.0, **settings}
-    ours = train(tmp_path, model, rows, settings | optimizer_keys(OPTIMIZER), saved_on_host=3)
-    ratio = distance(ours.weights, exact.weights) / distance(autocast.weights, exact.weights)
-    print(f"distance from fp32, over autocast's: {ratio:.2f}")
-    assert 0.1 < ratio < 2
-    # A single number's error is too much a matter of luck for a ratio. These are a fraction of a bf16 step, 2**-8.
-    assert ours.losses == pytest.approx(exact.losses, rel=1e-3)
-    assert ours.norms == pytest.approx(exact.norms, rel=4e-3)
+    autocast = distances(train_plainly(model, steps, **OPTIMIZER, device=device, autocast=True), exact)
+    settings |= {"train.precision": "bf16", "train.batch_size": 2, "resources.device": device}
+    ours = distances(train(tmp_path, model, rows, settings | optimizer_keys(OPTIMIZER), saved_on_host=3), exact)
+    ratios = {name: round(ours[name] / autocast[name], 2) for name in ours}
+    print(f"distance from fp32, over autocast's: {ratios}")
+    assert all(0.1 < ratio < 2 for ratio in ratios.values()), ratios
 
 
 def test_eager_on_a_deep_model(tmp_path, device):
     model = save_model(tmp_path / "model", "qwen3", dtype=torch.bfloat16, num_hidden_layers=24, initializer_range=0.04)
-    assert_as_close_as_autocast(tmp_path, model, random_rows(12, shortest=16), device, {})
+    assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {})
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("family", "changes"),
-    [("llama", {"num_hidden_layers": 24}), ("qwen3", {"sliding_window": 100, "tie_word_embeddings": True})],
-    ids=["llama", "qwen3-windowed-tied"],
+    ("family", "changes", "shortest"),
+    [
+        ("llama", {"num_hidden_layers": 24}, 384),
+        ("qwen2", {"num_hidden_layers": 24, "use_sliding_window": False}, 40),
+        ("qwen3", {"sliding_window": 100, "max_window_layers": 0, "tie_word_embeddings": True}, 40),
+    ],
+    ids=["whole-rows", "packed", "packed-windowed-tied"],
 )
-def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes):
-    """A step of whole rows, then packed steps, on rows longer than the window."""
+def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes, shortest):
     model = save_model(tmp_path / "model", family, dtype=torch.bfloat16, **WIDE, **changes)
-    rows = random_rows(4, 384, 384, vocabulary=512) + random_rows(15, 40, 380, vocabulary=512)
+    rows = random_rows(48, shortest, 384, vocabulary=512)
     settings = {"resources.compile": True, "resources.micro_batch_tokens": 768}
+    torch.compiler.reset()
+    counters.clear()
     assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings)
-    print([round(line["seconds"], 2) for line in read_metrics(tmp_path / "run")])
+    # The forward, the recompute and the head: once each, for all layers and lengths.
+    assert counters["stats"]["unique_graphs"] == 3
 
 
 @pytest.mark.gpu
@@ -55,7 +67,7 @@ def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes):
 def test_the_flash_kernel_has_the_exact_window(tmp_path, packing):
     """With a window this short, one key too many or too few is far outside rounding."""
     model = save_model(tmp_path / "model", "mistral", dtype=torch.bfloat16, **WIDE, sliding_window=4)
-    rows = random_rows(12, 40, 200, vocabulary=512)
+    rows = random_rows(48, 40, 200, vocabulary=512)
     assert_as_close_as_autocast(tmp_path, model, rows, "cuda", {"data.packing": packing})
 
 

@@ -27,7 +27,7 @@ def small_pieces(monkeypatch):
     """So that a tiny unit spans several tasks and pool buffers, and the pool runs dry."""
     monkeypatch.setattr(link, "POOL_PIECE_BYTES", 2**14)
     monkeypatch.setattr(link, "POOL_PIECES", 2)
-    monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3000)
+    monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3072)
 
 
 def run(folder, device, max_grad_norm, *, tied=False, events=None, **settings):

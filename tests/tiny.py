@@ -122,8 +122,8 @@ def assert_matches(outcome, oracle):
     assert outcome.losses == pytest.approx(oracle.losses, rel=1e-5)
     assert outcome.norms == pytest.approx(oracle.norms, rel=2e-5)
     assert outcome.rates == pytest.approx(oracle.rates, rel=1e-12)
-    # One step moves a weight by up to 1e-2.
-    torch.testing.assert_close(outcome.weights, oracle.weights, rtol=0, atol=1e-5)
+    # A step moves a weight by up to 1e-2. Near a gradient of zero, lr / eps magnifies its rounding a hundred times.
+    torch.testing.assert_close(outcome.weights, oracle.weights, rtol=0, atol=3e-5)
 
 
 def assert_identical(outcome, other):

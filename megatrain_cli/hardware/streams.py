@@ -32,9 +32,13 @@ class CudaMark:
         # Blocking, so that a waiting thread sleeps and leaves its core to the optimizer.
         self.event = torch.cuda.Event(enable_timing=True, blocking=True)
         self.event.record(stream)
+        self._passed = False
 
     def wait(self) -> None:
-        self.event.synchronize()
+        # Many tasks wait for one mark, and each call into CUDA means queueing for the GIL again.
+        if not self._passed:
+            self.event.synchronize()
+            self._passed = True
 
     def seconds_until(self, later: Self) -> float:
         return float(self.event.elapsed_time(later.event)) / 1000

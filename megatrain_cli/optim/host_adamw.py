@@ -3,6 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from megatrain_cli.errors import RunError
@@ -12,7 +13,7 @@ from megatrain_cli.hardware.streams import Mark
 from megatrain_cli.optim import kernels
 from megatrain_cli.plan.layout import Unit
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.store.state import Store
+from megatrain_cli.store.state import Store, as_array
 
 # Small enough that every worker shares in the unit that the device needs next.
 _TASK_SIZE = 2**22
@@ -70,7 +71,7 @@ class HostAdamW:
             coefficients = kernels.coefficients(self._settings, self._step, self._lr, gradient_scale=1.0)
 
             def consume(piece: Piece) -> None:
-                tasks.append(self._submit(unit, piece.start, piece.values, piece.landed, coefficients))
+                tasks.append(self._submit(unit, piece.start, as_array(piece.values), piece.landed, coefficients))
                 # Also runs if the task fails, so that the download never waits for a lost buffer.
                 tasks[-1].add_done_callback(lambda _: piece.release())
 
@@ -85,13 +86,13 @@ class HostAdamW:
         coefficients = kernels.coefficients(self._settings, self._step, self._lr, scale)
         for unit, gradient in self._gradients.items():
             update = self._updates[unit]
-            landed = update.download.result().end
+            landed, values = update.download.result().end, as_array(gradient)
             for start in range(0, unit.size, _TASK_SIZE):
-                piece = gradient[start : start + _TASK_SIZE]
+                piece = values[start : start + _TASK_SIZE]
                 update.tasks.append(self._submit(unit, start, piece, landed, coefficients))
 
     def _submit(
-        self, unit: Unit, start: int, gradient: torch.Tensor, landed: Mark, coefficients: kernels.Coefficients
+        self, unit: Unit, start: int, gradient: np.ndarray, landed: Mark, coefficients: kernels.Coefficients
     ) -> Future[None]:
         def task() -> None:
             landed.wait()

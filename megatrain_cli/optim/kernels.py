@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-import torch
-from numba.extending import intrinsic
 
+from megatrain_cli.optim.intrinsics import as_bits, as_float, prefetch
+from megatrain_cli.plan.layout import ALIGNMENT
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.store.state import UnitState
 
 # numpy's error model drops the check for division by zero, which would keep the loops from being vectorised.
 _compile = numba.njit(nogil=True, error_model="numpy")
+# In elements.
+_BLOCK = ALIGNMENT // 2
+_LOOK_AHEAD = 1024
 
 
 class Coefficients(NamedTuple):
@@ -43,18 +46,12 @@ def coefficients(settings: OptimizerSettings, step: int, lr: float, gradient_sca
     return Coefficients(*np.array(values, np.float32))
 
 
-def _bitcast(source: Any, target: Any) -> Any:
-    def typer(_context: Any, _value: Any) -> Any:
-        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-            return builder.bitcast(arguments[0], context.get_value_type(target))
-
-        return target(source), generate
-
-    return intrinsic(typer)
-
-
-_as_float = _bitcast(numba.int32, numba.float32)
-_as_bits = _bitcast(numba.float32, numba.int32)
+@numba.njit(inline="always")
+def _fetch_ahead(array: Any, start: int) -> None:
+    """Five streams a core are more than the hardware's prefetcher keeps up with. Asking gains about 15% on a Xeon."""
+    address = np.intp(array.ctypes.data) + (start + _LOOK_AHEAD) * array.itemsize
+    for line in range(0, _BLOCK * array.itemsize, 64):
+        prefetch(address + line)
 
 
 @numba.njit(inline="always")
@@ -68,36 +65,45 @@ def _adamw(weight: Any, gradient: Any, first: Any, second: Any, c: Coefficients)
 
 @_compile
 def _update_words(weights: Any, gradients: Any, firsts: Any, seconds: Any, c: Coefficients) -> None:
-    for i in range(len(gradients)):
-        weights[i], firsts[i], seconds[i] = _adamw(weights[i], gradients[i], firsts[i], seconds[i], c)
+    for start in range(0, len(gradients), _BLOCK):
+        _fetch_ahead(weights, start)
+        _fetch_ahead(gradients, start)
+        _fetch_ahead(firsts, start)
+        _fetch_ahead(seconds, start)
+        for offset in range(_BLOCK):
+            i = np.uintp(start + offset)  # unsigned, or numba checks it for Python's negative indexing
+            weights[i], firsts[i], seconds[i] = _adamw(weights[i], gradients[i], firsts[i], seconds[i], c)
 
 
 @_compile
 def _update_planes(rounded: Any, remainders: Any, gradients: Any, firsts: Any, seconds: Any, c: Coefficients) -> None:
     """Joins and splits the two planes as UnitState does."""
-    for i in range(len(gradients)):
-        weight = _as_float(np.int32((rounded[i] << 16) + remainders[i]))
-        gradient = _as_float(np.int32(gradients[i] << 16))
-        weight, firsts[i], seconds[i] = _adamw(weight, gradient, firsts[i], seconds[i], c)
-        bits = _as_bits(weight)
-        rounded[i] = np.int32(bits + 0x8000) >> 16
-        remainders[i] = bits
+    for start in range(0, len(gradients), _BLOCK):
+        _fetch_ahead(rounded, start)
+        _fetch_ahead(remainders, start)
+        _fetch_ahead(gradients, start)
+        _fetch_ahead(firsts, start)
+        _fetch_ahead(seconds, start)
+        for offset in range(_BLOCK):
+            i = np.uintp(start + offset)
+            weight = as_float(np.int32((rounded[i] << 16) + remainders[i]))
+            gradient = as_float(np.int32(gradients[i] << 16))
+            weight, firsts[i], seconds[i] = _adamw(weight, gradient, firsts[i], seconds[i], c)
+            bits = as_bits(weight)
+            rounded[i] = np.int32(bits + 0x8000) >> 16
+            remainders[i] = bits
 
 
-def update(state: UnitState, start: int, gradient: torch.Tensor, c: Coefficients) -> None:
+def update(state: UnitState, start: int, gradient: np.ndarray, c: Coefficients) -> None:
     """Update the weights from `start` that this piece of gradient covers."""
     stop = start + len(gradient)
+    assert start % _BLOCK == stop % _BLOCK == 0 and stop <= state.unit.size, "the kernels check no bounds"
     boundary = min(max(state.unit.decayed_size, start), stop)
     for span, span_c in ((slice(start, boundary), c), (slice(boundary, stop), c._replace(decay=np.float32(1)))):
         if span.start == span.stop:
             continue
-        part = _array(gradient)[span.start - start : span.stop - start]
-        moments = _array(state.first_moment)[span], _array(state.second_moment)[span]
+        rest = gradient[span.start - start : span.stop - start], state.first_moment[span], state.second_moment[span]
         if state.remainder is None:
-            _update_words(_array(state.working)[span], part, *moments, span_c)
+            _update_words(state.working_array[span], *rest, span_c)
         else:
-            _update_planes(_array(state.working)[span], _array(state.remainder)[span], part, *moments, span_c)
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+            _update_planes(state.working_array[span], state.remainder[span], *rest, span_c)

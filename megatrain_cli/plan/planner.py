@@ -19,7 +19,7 @@ _SMALLEST_HEAD_CHUNK = 128
 _FRAGMENTATION = 1.15
 # What the process adds after it is planned: kernels and library workspaces, the compiler, the pinned pools.
 DEVICE_RUNTIME_GROWTH = 512 * MIB
-_HOST_RUNTIME_GROWTH = {"gpu": 4 * GIB, "cpu": 512 * MIB}
+_HOST_RUNTIME_GROWTH = {"gpu": 8 * GIB, "cpu": 512 * MIB}
 
 
 @dataclass(frozen=True)

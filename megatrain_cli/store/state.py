@@ -22,29 +22,36 @@ class UnitState:
     def __init__(self, unit: Unit, dtype: torch.dtype, memory: HostMemory) -> None:
         self.unit = unit
         self.working = memory.zeros(unit.size, dtype, pin=True)
-        self.remainder = memory.zeros(unit.size, torch.int16) if dtype == torch.bfloat16 else None
-        self.first_moment = memory.zeros(unit.size, torch.float32)
-        self.second_moment = memory.zeros(unit.size, torch.float32)
+        # The host's threads use arrays: every torch call gives up the GIL, and may start threads of its own.
+        self.working_array = as_array(self.working)
+        self.remainder = as_array(memory.zeros(unit.size, torch.int16)) if dtype == torch.bfloat16 else None
+        self.first_moment = as_array(memory.zeros(unit.size, torch.float32))
+        self.second_moment = as_array(memory.zeros(unit.size, torch.float32))
 
     def write(self, start: int, weights: NDArray[np.float32]) -> None:
         span = slice(start, start + len(weights))
         if self.remainder is None:
-            self.working.numpy()[span] = weights
+            self.working_array[span] = weights
             return
         bits = weights.view(np.int32)
         # Ties round away from zero. Rounding them to even would need a remainder of +32768, which int16 lacks.
         rounded = bits + np.int32(0x8000)
         rounded >>= 16
-        self.working.view(torch.int16).numpy()[span] = rounded
-        self.remainder.numpy()[span] = bits
+        self.working_array[span] = rounded
+        self.remainder[span] = bits
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         if self.remainder is None:
-            return self.working.numpy()[start:stop].copy()
-        bits = self.working.view(torch.int16).numpy()[start:stop].astype(np.int32)
+            return self.working_array[start:stop].copy()
+        bits = self.working_array[start:stop].astype(np.int32)
         bits <<= 16
-        bits += self.remainder.numpy()[start:stop]
+        bits += self.remainder[start:stop]
         return bits.view(np.float32)
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """The same memory. numpy has no bf16, so that comes as its bits."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 Store = dict[Unit, UnitState]

@@ -1,5 +1,6 @@
 """The training loop, and the store, optimizer and engine that it drives."""
 
+import gc
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -35,11 +36,12 @@ class Trainer:
         memory = cleanup.enter_context(closing(HostMemory(device, report)))
         self.store = allocate_store(setup.skeleton.layout.units, DTYPES[setup.precision], memory, report)
         link = Link(device, memory)
-        # Two cores are left to the threads that feed the GPU: with every core busy, the update is slower.
-        threads = max(1, usable_cores() - 2) if device.is_gpu else usable_cores()
+        # One core is left to the threads that feed the GPU.
+        threads = max(1, usable_cores() - 1) if device.is_gpu else usable_cores()
         self._optimizer = HostAdamW(recipe.optimizer, self.store, memory, link, threads)
         cleanup.callback(self._optimizer.close)
         cleanup.callback(link.close)  # first, since its threads may be waiting for the optimizer's
+        cleanup.callback(gc.unfreeze)
         self.meter = StepMeter(setup.skeleton.layout, device, link)
         self.arithmetic = Arithmetic(setup.skeleton, device.generator, setup.compile, report)
         with _device_faults("Starting"):
@@ -71,6 +73,9 @@ class Trainer:
                 walk = self._engine.step(batches, SupervisedLoss(trained_tokens), (recipe.train.seed, step))
                 _check_finite(step, walk)
                 self._optimizer.finish_step(walk.gradient_norm)
+            if step == 1:
+                # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.
+                gc.freeze()
             yield self.meter.finish(step, lr, lengths[indices].tolist(), trained_tokens, walk)
         self._optimizer.wait()
 

@@ -1,0 +1,69 @@
+"""The two-plane weights and the AdamW kernels, against torch."""
+
+import numpy as np
+import pytest
+import torch
+
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.optim import kernels
+from megatrain_cli.plan.layout import lay_out
+from megatrain_cli.recipe.schema import OptimizerSettings
+from megatrain_cli.store.state import UnitState, as_array
+
+both_precisions = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+
+
+def new_state(dtype, matrix, vector=0):
+    unit = lay_out("unit", [(("vector",), (vector,)), (("matrix",), (1, matrix))])
+    return UnitState(unit, dtype, HostMemory(Device(), print))
+
+
+def test_the_planes_keep_every_bit():
+    rng = np.random.default_rng(0)
+    upper = np.arange(2**16, dtype=np.uint32) << 16
+    edges = np.concatenate([upper | low for low in (0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF)])
+    bits = np.concatenate([edges, rng.integers(2**32, size=2**18, dtype=np.uint32)])
+    state = new_state(torch.bfloat16, len(bits))
+    state.write(0, bits.view(np.float32))
+    np.testing.assert_array_equal(state.read(0, len(bits)).view(np.uint32), bits)
+    weights = torch.from_numpy(bits.view(np.float32))
+    no_tie = weights.isfinite() & torch.from_numpy(bits & 0xFFFF != 0x8000)
+    assert torch.equal(state.working[no_tie], weights.bfloat16()[no_tie])
+
+
+@both_precisions
+@pytest.mark.parametrize("seed", range(4))
+def test_updates_equal_torch(dtype, seed):
+    torch.manual_seed(seed)
+    settings = OptimizerSettings(betas=[(0.9, 0.999), (0.8, 0.95)][seed % 2], weight_decay=0.1)
+    matrix, vector = (torch.randn(size).half().float().requires_grad_() for size in (1280, 256))  # fp16 is full of ties
+    groups = [{"params": [matrix], "weight_decay": 0.1}, {"params": [vector], "weight_decay": 0.0}]
+    plain = torch.optim.AdamW(groups, lr=1e-2, betas=settings.betas)
+    state = new_state(dtype, 1280, 256)
+    state.write(0, torch.cat([matrix, vector]).detach().numpy())
+    for step in range(1, 31):
+        gradient = (torch.randn(1536) * 10.0 ** torch.randint(-10, 3, (1536,))).to(dtype)
+        matrix.grad, vector.grad = (gradient.float() * 0.7).split([1280, 256])
+        plain.step()
+        for start in range(0, 1536, 512):  # the last piece holds both tensors
+            piece = as_array(gradient)[start : start + 512]
+            kernels.update(state, start, piece, kernels.coefficients(settings, step, 1e-2, gradient_scale=0.7))
+    expected = torch.cat([matrix, vector]).detach()
+    torch.testing.assert_close(torch.from_numpy(state.read(0, 1536)), expected, rtol=1e-6, atol=1e-7)
+    torch.testing.assert_close(state.working.float(), expected, rtol=2**-8, atol=1e-7)
+
+
+def test_a_thousand_tiny_updates_add_up():
+    state = new_state(torch.bfloat16, 128)
+    state.write(0, np.ones(128, np.float32))
+    weight = torch.ones(128, requires_grad=True)
+    weight.grad = torch.full((128,), 0.5)
+    plain = torch.optim.AdamW([weight], lr=1e-5, weight_decay=0)
+    for step in range(1, 1001):
+        plain.step()
+        kernels.update(
+            state, 0, as_array(weight.grad.bfloat16()), kernels.coefficients(OptimizerSettings(), step, 1e-5, 1)
+        )
+    np.testing.assert_array_equal(state.read(0, 128), weight.detach().numpy())
+    assert weight[0].item() == pytest.approx(0.99, abs=1e-4)
