@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from megatrain_cli.engine.slots import Slot, SlotMisuse
+from megatrain_cli.engine.waits import WaitMeter
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.hardware.link import Link
+
+
+def test_a_slot_refuses_what_would_be_a_race():
+    device = Device()
+    link = Link(device, HostMemory(device, print))
+    slot = Slot(4, torch.float32, device, link, WaitMeter(device.compute))
+    slot.prefetch("layer 0", torch.arange(3.0))
+    with pytest.raises(SlotMisuse, match="wanted layer 1 from a slot that holds layer 0"):
+        slot.acquire("layer 1")
+    with pytest.raises(SlotMisuse, match="not held"):
+        slot.release(keep=True)
+    assert slot.acquire("layer 0").tolist() == [0, 1, 2]
+    with pytest.raises(SlotMisuse, match="still held"):
+        slot.prefetch("layer 1", torch.zeros(3))
+    slot.release(keep=True)
+    slot.prefetch("layer 0", torch.arange(3.0))
+    link.close()
+    assert link.bytes_moved() == (12, 0)
