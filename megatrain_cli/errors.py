@@ -19,3 +19,11 @@ class DoesNotFitError(MegatrainError):
     """The job exceeds this machine, or the limits in `resources`."""
 
     exit_status = 3
+
+
+class StoppedError(MegatrainError):
+    """A signal asked the run to stop, and it has."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal

@@ -64,3 +64,16 @@ class TrainingEnded:
 
 Event = Notice | Progress | TrainingStarted | StepFinished | TrainingEnded
 Report = Callable[[Event], None]
+
+
+def counter(report: Report, task: str, total: int) -> Callable[[int], None]:
+    """Starts a task, and returns a function that takes each further number of bytes done."""
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        report(Progress(task, done, total))
+
+    advance(0)
+    return advance

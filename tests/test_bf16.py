@@ -58,8 +58,8 @@ def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes, sho
     torch.compiler.reset()
     counters.clear()
     assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings)
-    # The forward, the recompute and the head: once each, for all layers and lengths.
-    assert counters["stats"]["unique_graphs"] == 3
+    # The probe, the forward, the recompute and the head: once each, for all layers and lengths.
+    assert counters["stats"]["unique_graphs"] == 4
 
 
 @pytest.mark.gpu

@@ -8,7 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.store import export, safetensors_file
+from megatrain_cli.models.source import locate_model
+from megatrain_cli.recipe.schema import ModelSettings
+from megatrain_cli.store import export, tensors
 from tests.chat_fixtures import CHATML, chat, write_tiny_tokenizer
 from tests.oracle import train_plainly
 from tests.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, save_model, train
@@ -22,9 +24,9 @@ def tensors_in(folder):
 
 
 def edit_tensors(model, edit):
-    tensors = tensors_in(model)
-    edit(tensors)
-    save_file(tensors, model / "model.safetensors")
+    edited = tensors_in(model)
+    edit(edited)
+    save_file(edited, model / "model.safetensors")
 
 
 def edit_config(model, **changes):
@@ -36,7 +38,7 @@ def edit_config(model, **changes):
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_untrained_weights_come_back_bit_for_bit(tmp_path, monkeypatch, dtype, precision, tied):
     monkeypatch.setattr(export, "MAX_SHARD_BYTES", 30_000)
-    monkeypatch.setattr(safetensors_file, "PIECE_SIZE", 1000)
+    monkeypatch.setattr(tensors, "PIECE_SIZE", 1000)
     model = save_model(tmp_path / "model", dtype=dtype, shard_size="20KB", tie_word_embeddings=tied)
     train(tmp_path, model, ROWS, UNCHANGED | {"train.precision": precision})
     result = tmp_path / "run" / "model"
@@ -64,9 +66,9 @@ def test_the_export_takes_the_chosen_dtype(tmp_path):
 def test_a_value_too_large_for_fp16_is_an_error(tmp_path):
     model = save_model(tmp_path / "model")
     edit_tensors(model, lambda t: t["model.embed_tokens.weight"][0].fill_(1e5))
-    with pytest.raises(RunError, match=r"embed_tokens.weight holds .* too large for torch.float16"):
+    with pytest.raises(RunError, match=r"embed_tokens.weight holds .* too large for float16"):
         train(tmp_path, model, ROWS, {"output.dtype": "fp16"})
-    assert not list((tmp_path / "run").glob("model*"))
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {"run.json", "recipe.yaml", "metrics.jsonl"}
 
 
 def test_overrides_change_the_model_and_its_exported_config(tmp_path):
@@ -78,6 +80,47 @@ def test_overrides_change_the_model_and_its_exported_config(tmp_path):
     assert (config["num_hidden_layers"], config["rope_parameters"]["rope_theta"]) == (3, 50)
     edit_config(model, **config)
     assert_matches(outcome, train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER))
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+NEW_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+OLD_ROPE = {"rope_theta": 1e6, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+
+
+@pytest.mark.parametrize(
+    ("written", "overrides", "expected"),
+    [
+        (NEW_ROPE, {"rope_scaling": {"type": "yarn", "factor": 4.0}}, YARN | {"rope_theta": 1e6}),
+        (NEW_ROPE, {"rope_parameters": YARN, "rope_theta": 5.0}, YARN | {"rope_theta": 5.0}),
+        (OLD_ROPE, {"rope_parameters": YARN}, YARN | {"rope_theta": 1e6}),
+        (OLD_ROPE, {"rope_parameters": {"rope_theta": 5.0}}, {"rope_type": "linear", "rope_theta": 5.0}),
+        (OLD_ROPE, {"rope_scaling": None}, {"rope_type": "default", "rope_theta": 1e6}),
+    ],
+)
+def test_rope_overrides_work_in_either_spelling(tmp_path, written, overrides, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2", **written}))
+    config = locate_model(ModelSettings(path=str(tmp_path), overrides=overrides)).config
+    assert config.rope_parameters.items() >= expected.items()
+
+
+def test_window_overrides_win_over_written_layer_types(tmp_path):
+    model = save_model(tmp_path, "qwen2", use_sliding_window=False)
+    overrides = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 4}
+    config = locate_model(ModelSettings(path=str(model), overrides=overrides)).config
+    assert config.layer_types == ["full_attention"] * 4 + ["sliding_attention"]
+
+
+def test_a_mistral_config_with_layer_types_is_read_as_transformers_reads_it(tmp_path):
+    model = save_model(tmp_path / "model", "mistral")
+    edit_config(model, layer_types=["full_attention", "sliding_attention"] * 2 + ["full_attention"])
+    assert_matches(train(tmp_path, model, ROWS), train_plainly(model, [ROWS], **OPTIMIZER))
+
+
+def test_a_model_saved_without_its_head_keeps_its_names(tmp_path):
+    model = save_model(tmp_path / "model", "qwen3", tie_word_embeddings=True)
+    edit_tensors(model, lambda t: t.update({name.removeprefix("model."): t.pop(name) for name in list(t)}))
+    assert_matches(train(tmp_path, model, ROWS), train_plainly(model, [ROWS], **OPTIMIZER))
+    assert tensors_in(tmp_path / "run" / "model").keys() == tensors_in(model).keys()
 
 
 @pytest.mark.parametrize("own_template", [False, True])

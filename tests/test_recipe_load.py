@@ -174,7 +174,7 @@ def test_unbuilt_keys_are_accepted_where_they_ask_for_nothing():
         objective: {beta: null, rewards: [], group_size: 8, max_new_tokens: 256, temperature: 1}
         train: {eval_every: null}
         resources: {disk_dir: null}
-        output: {checkpoint_every: null, keep: auto, loggers: []}
+        output: {checkpoint_every: auto, keep: auto, loggers: []}
         """
     more = ["model.freeze=[]", "model.trust_remote_code=false", "data.columns={}", "data.eval_fraction=0.0"]
     assert load(off, *more, "data.eval_path=null") == load()
@@ -196,8 +196,6 @@ def test_unbuilt_keys_are_accepted_where_they_ask_for_nothing():
         "data.path=org/name",
         "objective.name=dpo",
         "objective.group_size=4",
-        "output.checkpoint_every=auto",
-        "output.keep=2",
     ],
 )
 def test_unbuilt_settings_are_refused(override):

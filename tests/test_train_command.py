@@ -132,6 +132,7 @@ def test_a_compiler_that_cannot_run(tmp_path, model, device, compile):
     command = [sys.executable, "-c", prelude + "from megatrain_cli.cli.app import main; main()", "train", str(recipe)]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | broken | caches)
     assert result.stderr.count("torch.compile cannot run here") == 1 and "Traceback" not in result.stderr
+    assert result.stderr.index("torch.compile cannot") < (result.stderr + "Plan:").index("Plan:")
     if compile is True:
         assert result.returncode == 1 and "resources.compile=false" in result.stderr
     else:
@@ -164,7 +165,13 @@ def test_a_run_never_replaces_what_is_not_its_own(tmp_path, model):
     recipe = write_recipe(tmp_path, model, ROWS)
     with pytest.raises(InputError, match="was not written by a run"):
         start(recipe, f"output.dir={tmp_path}", restart=True)
+    (tmp_path / "run.json").write_text('{"written by": "another tool"}')
+    with pytest.raises(InputError, match="was not written by a run"):
+        start(recipe, f"output.dir={tmp_path}")
     start(recipe)
+    (tmp_path / "run" / "metrics.jsonl").unlink()
+    with pytest.raises(InputError, match="differs in"):
+        start(recipe, "optimizer.lr=1")
     with pytest.raises(InputError, match="would replace its own input"):
         start(recipe, f"model.path={tmp_path / 'run' / 'model'}", restart=True)
     with open_run_folder(tmp_path / "run"), pytest.raises(InputError, match="another run is using"):

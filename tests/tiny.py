@@ -33,6 +33,7 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers"
 QUIRKS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 6, "head_dim": 16},
+    "ministral": {"sliding_window": 6, "head_dim": 8},
     "qwen2": WINDOWED,
     "qwen3": {**WINDOWED, "head_dim": 16},
 }
@@ -81,6 +82,7 @@ def write_recipe(folder, model, rows, settings=None):
         "resources.compile": False,
         "output.dir": str(folder / "run"),
         "output.dtype": "fp32",
+        "output.checkpoint_every": None,
         **optimizer_keys(OPTIMIZER),
         **(settings or {}),
     }

@@ -1,5 +1,6 @@
 """The `megatrain` program: its commands, and how an error becomes an exit status."""
 
+import contextlib
 import os
 import sys
 from typing import Annotated
@@ -7,14 +8,15 @@ from typing import Annotated
 import typer
 
 from megatrain_cli import __version__
+from megatrain_cli.cli.convert import convert
 from megatrain_cli.cli.data import data
 from megatrain_cli.cli.recipes import recipes
 from megatrain_cli.cli.train import train
-from megatrain_cli.errors import MegatrainError
+from megatrain_cli.errors import MegatrainError, StoppedError
 from megatrain_cli.ui.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, data, recipes):
+for command in (train, convert, data, recipes):
     app.command()(command)
 
 
@@ -39,5 +41,7 @@ def main() -> None:
     try:
         app(prog_name="megatrain")
     except MegatrainError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        label = "" if isinstance(error, StoppedError) else "error: "
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            print(label + printable(str(error)), file=sys.stderr)
         sys.exit(error.exit_status)

@@ -14,13 +14,15 @@ def train(
 ) -> None:
     """Fine-tune a model as a recipe says."""
     from megatrain_cli.recipe.load import load_recipe
+    from megatrain_cli.train.signals import watch_signals
     from megatrain_cli.ui.display import open_display
     from megatrain_cli.ui.text import printable
 
     settings = load_recipe(recipe, overrides or [])
-    # After the recipe is read, so that its mistakes are reported without waiting for torch.
-    from megatrain_cli.train.run import run_training
-
     with open_display() as report:
-        outcome = run_training(settings, report, restart=restart)
+        stop = watch_signals(report)
+        # After the recipe is read, so that its mistakes are reported without waiting for torch.
+        from megatrain_cli.train.run import run_training
+
+        outcome = run_training(settings, report, restart=restart, stop=stop)
     print(printable(outcome))

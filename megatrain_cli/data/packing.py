@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import UNTRAINED, Example
 
+# Without packing, an example is padded to at most this many times its length.
+MOST_PADDED = 2
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -27,9 +30,10 @@ def pack(examples: Sequence[Example], limit: int, longest: int, packing: bool) -
     while waiting:
         width = _length(waiting[0])
         rows = waiting[: limit // width]
-        whole_rows = _length(rows[-1]) == longest
-        if packing and not whole_rows:
+        if packing and _length(rows[-1]) < longest:
             break
+        rows = [example for example in rows if MOST_PADDED * _length(example) >= width]
+        whole_rows = _length(rows[-1]) == longest
         batches.append(_lay_out(rows, [width] * len(rows), len(rows), whole_rows))
         waiting = waiting[len(rows) :]
     for group in _first_fit(waiting, limit):
@@ -39,7 +43,7 @@ def pack(examples: Sequence[Example], limit: int, longest: int, packing: bool) -
 
 def most_packed_tokens(lengths: NDArray[np.int64], packing: bool) -> int:
     """A bound on the tokens, padding included, that `pack` makes of examples of these lengths."""
-    return int(lengths.sum() if packing else len(lengths) * lengths.max())
+    return int(lengths.sum() if packing else min(len(lengths) * lengths.max(), MOST_PADDED * lengths.sum()))
 
 
 def _length(example: Example) -> int:

@@ -9,6 +9,7 @@ from torch._dynamo.exc import TorchDynamoException
 
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.skeleton import LayerCall, Skeleton, run_layer
 
 _Result = TypeVar("_Result")
@@ -76,17 +77,21 @@ def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> T
     return result
 
 
+def _probe(values: Tensor) -> Tensor:
+    return values.exp() + 1
+
+
 class Arithmetic:
-    def __init__(
-        self, skeleton: Skeleton, generator: torch.Generator, compile: bool | Literal["auto"], report: Report
-    ) -> None:
+    def __init__(self, skeleton: Skeleton, device: Device, compile: bool | Literal["auto"], report: Report) -> None:
         """`auto` compiles, and turns to eager with a warning if the compiler fails."""
         self._skeleton = skeleton
-        self._generator = generator
+        self._generator = device.generator
         self._must_compile = compile is True
         self._report = report
-        functions: tuple[Callable[..., Any], ...] = (_forward, _recompute, _log_probabilities) if compile else ()
+        functions: tuple[Callable[..., Any], ...] = (_probe, _forward, _recompute, _log_probabilities) * bool(compile)
         self._compiled = {function: torch.compile(function, options=dict(_INDUCTOR_OPTIONS)) for function in functions}
+        # Found out now, because the memory plan depends on it.
+        self._run(_probe, lambda probe: probe(torch.ones(8, device=device.torch)))
 
     @property
     def compiled(self) -> bool:

@@ -32,11 +32,13 @@ class CudaMark:
         # Blocking, so that a waiting thread sleeps and leaves its core to the optimizer.
         self.event = torch.cuda.Event(enable_timing=True, blocking=True)
         self.event.record(stream)
+        self._device = stream.device
         self._passed = False
 
     def wait(self) -> None:
         # Many tasks wait for one mark, and each call into CUDA means queueing for the GIL again.
         if not self._passed:
+            torch.cuda.set_device(self._device)
             self.event.synchronize()
             self._passed = True
 
@@ -49,6 +51,8 @@ class CudaStream:
         self._stream = stream
 
     def active(self) -> AbstractContextManager[object]:
+        # Each thread starts on GPU 0, and would make a context there.
+        torch.cuda.set_device(self._stream.device)
         return torch.cuda.stream(self._stream)
 
     def mark(self) -> Mark:

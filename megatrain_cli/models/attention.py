@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from megatrain_cli.plan.planner import WINDOW_BLOCK
+
 # cuDNN is the fastest, but prepares anew for each shape, so it gets only the shape that recurs: whole rows.
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _NO_CUDNN = _CUDNN_FIRST[1:]
@@ -97,30 +99,44 @@ def _each_document(
         query, key, value = (part.transpose(0, 1)[None] for part in parts)
         length = query.shape[2]
         if documents.reference:
-            visible = _visible(length, window, query.device)
+            visible = _visible(length, length, window, query.device)
             mask = query.new_zeros(1, 1, length, length).masked_fill_(~visible, torch.finfo(query.dtype).min)
             eager = sys.modules[type(module).__module__].eager_attention_forward
             outputs.append(eager(module, query, key, value, mask, scaling=scaling, dropout=dropout)[0][0])
         else:
-            within_window = _visible(length, window, query.device) if window is not None and window < length else None
             with sdpa_kernel(_NO_CUDNN):
-                output = _fused(query, key, value, within_window, scaling, dropout, documents.has_flash_kernel)
+                if window is None or window >= length:
+                    output = _fused(query, key, value, None, scaling, dropout, documents.has_flash_kernel)
+                else:
+                    output = _windowed(query, key, value, window, scaling, dropout)
             outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
 
 
-def _visible(length: int, window: int | None, device: torch.device) -> Tensor:
-    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril_()
-    return causal if window is None else causal.triu_(1 - window)
+def _windowed(query: Tensor, key: Tensor, value: Tensor, window: int, scaling: float, dropout: float) -> Tensor:
+    """A block of queries at a time, so that the mask does not grow with the square of the length."""
+    outputs = []
+    for start in range(0, query.shape[2], WINDOW_BLOCK):
+        stop = min(start + WINDOW_BLOCK, query.shape[2])
+        keys = slice(max(0, start - window + 1), stop)
+        mask = _visible(stop - start, stop - keys.start, window, query.device)
+        block = query[:, :, start:stop], key[:, :, keys], value[:, :, keys]
+        outputs.append(_fused(*block, mask, scaling, dropout, has_flash=False))
+    return torch.cat(outputs, dim=2)
+
+
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """The last query stands at the last key."""
+    causal = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
+    return causal if window is None else causal.triu_(keys - queries + 1 - window)
 
 
 def _fused(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, dropout: float, has_flash: bool
 ) -> Tensor:
     # Only flash and cuDNN take grouped queries. For the others torch would fall back to a square score matrix.
-    grouped = has_flash and mask is None
-    if not grouped:
+    if not has_flash:
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
     return scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=grouped
+        query, key, value, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=has_flash
     )

@@ -1,12 +1,9 @@
 """The small files that go with a model's weights: config, tokenizer, chat template and generation settings."""
 
 import json
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from megatrain_cli.models.source import ModelSource
+from megatrain_cli.models.location import Location
 
 _PATTERNS = (
     "generation_config.json",
@@ -22,27 +19,28 @@ _PATTERNS = (
 )
 
 
-def read_companions(source: ModelSource, dtype: torch.dtype | None, chat_template: str | None) -> dict[str, bytes]:
+def read_companions(source: Location, chat_template: str | None = None) -> dict[str, bytes]:
     """The source's files by name. They are copied, since saving them anew would rename keys that older readers need."""
-    paths = [path for pattern in _PATTERNS for path in source.folder.glob(pattern) if path.is_file()]
+    paths = [path for pattern in _PATTERNS for path in sorted(source.folder.glob(pattern)) if path.is_file()]
     files = {str(path.relative_to(source.folder)): path.read_bytes() for path in paths}
-    files["config.json"] = _config(source.folder / "config.json", source.config_json, dtype)
+    files["config.json"] = _changed((source.folder / "config.json").read_bytes(), source.config_json)
     if chat_template is not None:
         files = {name: content for name, content in files.items() if "chat_template" not in name}
         files["chat_template.jinja"] = chat_template.encode()
-        settings = json.loads(files.get("tokenizer_config.json", "{}"))
-        if "chat_template" in settings:
-            files["tokenizer_config.json"] = _encode({**settings, "chat_template": chat_template})
+        original = files.get("tokenizer_config.json", b"{}")
+        if "chat_template" in (settings := json.loads(original)):
+            files["tokenizer_config.json"] = _changed(original, settings | {"chat_template": chat_template})
     return files
 
 
-def _config(path: Path, config_json: dict[str, Any], dtype: torch.dtype | None) -> bytes:
-    if dtype is not None:
-        keys = [key for key in ("dtype", "torch_dtype") if key in config_json] or ["dtype"]
-        config_json = config_json | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
-    original = path.read_bytes()
-    return original if json.loads(original) == config_json else _encode(config_json)
+def with_dtype(files: dict[str, bytes], torch_name: str | None) -> dict[str, bytes]:
+    """The config says what the weights were rounded to, under the key that it already uses."""
+    if torch_name is None:
+        return files
+    config = json.loads(files["config.json"])
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+    return files | {"config.json": _changed(files["config.json"], config | dict.fromkeys(keys, torch_name))}
 
 
-def _encode(settings: dict[str, Any]) -> bytes:
-    return (json.dumps(settings, indent=2) + "\n").encode()
+def _changed(original: bytes, settings: dict[str, Any]) -> bytes:
+    return original if json.loads(original) == settings else (json.dumps(settings, indent=2) + "\n").encode()

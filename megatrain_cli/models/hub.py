@@ -1,31 +1,47 @@
 """Files from the Hugging Face hub."""
 
+import errno
+from contextlib import nullcontext
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from megatrain_cli.errors import InputError
+from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 
 
-def download(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    """Bring the top-level files that match into the hub's cache, and return their folder, named after its commit."""
+def download(repository: str, revision: str | None, patterns: list[str], *, first_contact: bool = False) -> Path:
+    """Bring the top-level files that match into the hub's cache, and return their folder, named after its commit.
+
+    `first_contact` is for the small files: it shows no bars, and a failure then may well be a misspelt name.
+    """
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        with disable_progress_bars() if first_contact else nullcontext():
+            return Path(
+                snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+            )
     except GatedRepoError as error:
         raise InputError(
-            f"model.path: {repository} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+            f"{repository} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
         ) from error
     except RevisionNotFoundError as error:
         raise InputError(f"model.revision: {repository} has no branch, tag or commit named {revision}.") from error
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise InputError(
-            f"model.path: {repository} is neither a folder nor a model on the hub. "
+            f"{repository} is neither a folder nor a model on the hub. "
             "Check the spelling; for a private model, run `hf auth login`."
         ) from error
-    except OSError as error:
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"model.path: {repository} is not a folder, and could not be fetched from the hub ({reason}). "
-            "Check the spelling and the network, or give the path of a local copy."
-        ) from error
+    except Exception as error:  # the HTTP client and the transfer library each have exceptions of their own
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DoesNotFitError(
+                f"The disk of the hub's cache filled up while {repository} was downloading. Make room, or set HF_HOME "
+                "to a folder on a larger disk."
+            ) from error
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        if first_contact:
+            raise InputError(
+                f"{repository} is not a folder, and could not be fetched from the hub ({reason}). "
+                "Check the spelling and the network, or give the path of a local copy."
+            ) from error
+        raise RunError(f"The download of {repository} broke off ({reason}). Run the command again.") from error

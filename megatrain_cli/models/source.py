@@ -1,58 +1,32 @@
-"""Where a model comes from, and its configuration. Nothing here reads a weight."""
+"""A model's configuration, with the recipe's overrides."""
 
 import difflib
 import json
+import tempfile
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.utils.tqdm import disable_progress_bars
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.models import hub
+from megatrain_cli.models.location import Location, locate
 from megatrain_cli.recipe.schema import ModelSettings
-
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer.model*"]
 
 
 @dataclass(frozen=True)
-class ModelSource:
-    folder: Path
-    hub_id: str | None
-    config_json: dict[str, Any]  # config.json as written, with model.overrides laid over it
-    config: PreTrainedConfig
+class ModelSource(Location):
+    """Here `config_json` has model.overrides laid over it."""
 
-    def fetch_weights(self, file_names: list[str]) -> None:
-        if self.hub_id is not None and not all((self.folder / name).exists() for name in file_names):
-            hub.download(self.hub_id, self.folder.name, file_names)
+    config: PreTrainedConfig
 
 
 def locate_model(settings: ModelSettings) -> ModelSource:
-    folder, hub_id = Path(settings.path), None
-    if not folder.is_absolute():
-        hub_id = settings.path
-        with disable_progress_bars():
-            folder = hub.download(hub_id, settings.revision, _SMALL_FILES)
-    elif settings.revision is not None:
-        raise InputError(f"model.revision applies to hub ids, and model.path is the folder {folder}. Remove it.")
-    written = _read_config(folder)
-    _check_override_names(settings.overrides, written, _parse_config(written, folder))
-    config_json = _apply_overrides(written, settings.overrides)
-    return ModelSource(folder, hub_id, config_json, _parse_config(config_json, folder))
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    if not path.is_file():
-        raise InputError(f"model.path: {folder} holds no config.json. Give a Hugging Face model's folder or hub id.")
-    try:
-        written = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read: {error}. Repair it, or copy the model again.") from error
-    if not isinstance(written, dict) or not isinstance(written.get("model_type"), str):
-        raise InputError(f"{path} names no model_type, so it is not the configuration of a transformers model.")
-    return written
+    found = locate(settings.path, settings.revision)
+    _check_override_names(settings.overrides, found.config_json, _parse_config(found.config_json, found.folder))
+    config_json = _apply_overrides(found.config_json, settings.overrides)
+    return ModelSource(found.folder, found.hub_id, config_json, _parse_config(config_json, found.folder))
 
 
 def _parse_config(config_json: dict[str, Any], folder: Path) -> PreTrainedConfig:
@@ -60,8 +34,11 @@ def _parse_config(config_json: dict[str, Any], folder: Path) -> PreTrainedConfig
     if model_type not in CONFIG_MAPPING:
         raise InputError(f"{folder / 'config.json'}: transformers knows no architecture named {model_type}.")
     try:
-        # Through JSON, because a config changes the nested mappings that it is given.
-        return CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(config_json)))
+        # By way of a file, as the export will be read: AutoConfig picks the class by more than model_type.
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "config.json").write_text(json.dumps(config_json))
+            config: PreTrainedConfig = AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+        return config
     except Exception as error:  # transformers validates with many kinds of exception
         reason = " ".join(str(error).split())
         raise InputError(f"{folder / 'config.json'}, with any model.overrides, is not valid: {reason}") from error
@@ -77,15 +54,31 @@ def _check_override_names(overrides: dict[str, Any], written: dict[str, Any], co
 
 
 def _apply_overrides(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    merged = {**written, **overrides}
-    for name, change in overrides.items():
-        if isinstance(change, dict) and isinstance(written.get(name), dict):
-            merged[name] = _apply_overrides(written[name], change)
-    if "rope_theta" in overrides and isinstance(merged.get("rope_parameters"), dict):
-        # Where a config has the newer key, the older one alone would be ignored.
-        merged["rope_parameters"] = {**merged["rope_parameters"], "rope_theta": overrides["rope_theta"]}
-    depth = overrides.get("num_hidden_layers")
-    if isinstance(depth, int) and written.get("layer_types") and "layer_types" not in overrides:
-        kinds = written["layer_types"]
-        merged["layer_types"] = [kinds[index % len(kinds)] for index in range(depth)]
+    merged = _merge(written, _in_spelling_of(written, overrides))
+    if written.get("layer_types") and "layer_types" not in overrides:
+        if overrides.keys() & {"use_sliding_window", "max_window_layers"}:
+            del merged["layer_types"]  # it is worked out from these, but wins over them where it is written
+        elif isinstance(depth := overrides.get("num_hidden_layers"), int):
+            merged["layer_types"] = list(islice(cycle(written["layer_types"]), max(depth, 0)))
     return merged
+
+
+def _merge(written: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    both = {name for name in changes if isinstance(changes[name], dict) and isinstance(written.get(name), dict)}
+    return written | {name: _merge(written[name], value) if name in both else value for name, value in changes.items()}
+
+
+def _in_spelling_of(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """RoPE has an older spelling and a newer one. In a config that mixes them, one silently undoes the other."""
+    overrides = dict(overrides)
+    if isinstance(written.get("rope_parameters"), dict):
+        rope = {"rope_theta": overrides.pop("rope_theta")} if "rope_theta" in overrides else {}
+        if isinstance(overrides.get("rope_scaling", ""), dict | None):
+            scaling = overrides.pop("rope_scaling") or {"rope_type": "default"}
+            rope |= {"rope_type" if name == "type" else name: value for name, value in scaling.items()}
+        return _merge({"rope_parameters": rope}, overrides) if rope else overrides
+    if isinstance(overrides.get("rope_parameters"), dict):
+        rope = dict(overrides.pop("rope_parameters"))
+        overrides |= {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
+        overrides |= {"rope_scaling": rope} if rope else {}
+    return overrides

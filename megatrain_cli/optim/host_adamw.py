@@ -1,5 +1,6 @@
 """Takes each unit's gradient off the device and updates the store in worker threads, while the device goes on."""
 
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -30,12 +31,27 @@ class Update:
     complete: bool = False
 
     def wait(self) -> None:
+        if self.complete:
+            return
         self.download.result()
         assert self.tasks, f"{self.unit.name} is wanted before its update has begun"
         for task in self.tasks:
             if (error := task.exception()) is not None:
                 raise RunError(f"Step {self.step}: the update of {self.unit.name} failed: {error!r}") from error
         self.complete = True
+
+
+@dataclass
+class Loan:
+    """A unit's state, held still for a reader. Its next update waits until `returned` is set."""
+
+    unit: Unit
+    update: Update
+    returned: threading.Event = field(default_factory=threading.Event)
+
+    def wait(self) -> None:
+        """Until the state is that of the step after which it was lent."""
+        self.update.wait()
 
 
 class HostAdamW:
@@ -50,6 +66,7 @@ class HostAdamW:
         self._store = store
         self._link = link
         self._updates: dict[Unit, Update] = {}
+        self._loans: dict[Unit, Loan] = {}
         self._gradients: dict[Unit, torch.Tensor] = {}
         if settings.max_grad_norm is not None:
             for unit, state in store.items():
@@ -65,13 +82,14 @@ class HostAdamW:
     def take_gradient(self, unit: Unit, gradient: torch.Tensor, ready: Mark) -> Future[Transfer]:
         """The device's copy may be overwritten once the returned transfer ends."""
         tasks: list[Future[None]] = []
+        loan = self._loans.get(unit)
         if self._gradients:
             download = self._link.download(self._gradients[unit], gradient, ready)
         else:
             coefficients = kernels.coefficients(self._settings, self._step, self._lr, gradient_scale=1.0)
 
             def consume(piece: Piece) -> None:
-                tasks.append(self._submit(unit, piece.start, as_array(piece.values), piece.landed, coefficients))
+                tasks.append(self._submit(unit, piece.start, as_array(piece.values), piece.landed, loan, coefficients))
                 # Also runs if the task fails, so that the download never waits for a lost buffer.
                 tasks[-1].add_done_callback(lambda _: piece.release())
 
@@ -89,13 +107,21 @@ class HostAdamW:
             landed, values = update.download.result().end, as_array(gradient)
             for start in range(0, unit.size, _TASK_SIZE):
                 piece = values[start : start + _TASK_SIZE]
-                update.tasks.append(self._submit(unit, start, piece, landed, coefficients))
+                update.tasks.append(self._submit(unit, start, piece, landed, self._loans.get(unit), coefficients))
 
     def _submit(
-        self, unit: Unit, start: int, gradient: np.ndarray, landed: Mark, coefficients: kernels.Coefficients
+        self,
+        unit: Unit,
+        start: int,
+        gradient: np.ndarray,
+        landed: Mark,
+        loan: Loan | None,
+        coefficients: kernels.Coefficients,
     ) -> Future[None]:
         def task() -> None:
             landed.wait()
+            if loan is not None:
+                loan.returned.wait()
             kernels.update(self._store[unit], start, gradient, coefficients)
 
         return self._workers.submit(task)
@@ -103,6 +129,11 @@ class HostAdamW:
     def latest_update(self, unit: Unit) -> Update | None:
         """What must be waited for before the unit's weights are read."""
         return self._updates.get(unit)
+
+    def lend_state(self) -> list[Loan]:
+        """Call between steps. The loans come in the order that the next step will want them back."""
+        self._loans = {unit: Loan(unit, self._updates[unit]) for unit in (self._gradients or self._updates)}
+        return list(self._loans.values())
 
     def wait(self) -> None:
         for update in self._updates.values():

@@ -11,6 +11,7 @@ LAYER_SLOTS = 3  # one uploading, one computing, one downloading
 INPUT_SLOTS = 2
 POOL_PIECE_BYTES = 16 * MIB
 POOL_PIECES = 32
+WINDOW_BLOCK = 1024  # queries that share a mask, where no kernel applies a sliding window itself
 
 # Larger micro-batches are no faster.
 _BEST_MICRO_BATCH = {"gpu": 16384, "cpu": 2048}
@@ -117,6 +118,8 @@ def _activation_bytes(job: Job, micro_batch: int) -> int:
     a_token = widths * job.element_bytes * (1.5 if job.compiled else 2.75)
     if job.keeps_attention_scores:
         a_token += 20 * layout.attention_heads * job.longest_example
+    if windows := [window for window in layout.windows if window is not None and window < job.longest_example]:
+        a_token += 5 * (max(windows) + WINDOW_BLOCK)
     return int(micro_batch * a_token)
 
 

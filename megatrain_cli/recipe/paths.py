@@ -6,7 +6,7 @@ from pathlib import Path
 from megatrain_cli.recipe.bundled import bundled_folder
 from megatrain_cli.recipe.unbuilt import NOT_AVAILABLE, ONE_DATA_FILE
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class BadPathError(Exception):
@@ -19,7 +19,7 @@ def find_model(text: str, recipe_folder: Path) -> str:
         return str(folder)
     if file := next((place for place in places if place.exists()), None):
         raise BadPathError(f"{file} is a file. Give the model's folder, which holds config.json.")
-    if _HUB_ID.fullmatch(text):
+    if HUB_ID.fullmatch(text):
         return text
     raise BadPathError(f"{_not_found('folder', text, places)} A hub id reads like org/name.")
 
@@ -43,7 +43,7 @@ def find_data(text: str, recipe_folder: Path) -> Path:
             form = "A folder of data"
         elif re.search(r"[*?[]", text):
             form = "A glob"
-        elif _HUB_ID.fullmatch(text) and not Path(text).suffix[1:].isalpha():
+        elif HUB_ID.fullmatch(text) and not Path(text).suffix[1:].isalpha():
             form = "A data set from the hub"
         else:
             raise

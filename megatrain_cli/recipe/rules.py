@@ -73,6 +73,13 @@ def _read_mapping(node: Node) -> Any:
     return read_untyped(node) if isinstance(node.value, dict) else None
 
 
+def _parse_interval(text: str) -> int | scalars.Seconds | None:
+    if (time := scalars.parse_time(text)) is not None:
+        return time if time.count > 0 else None
+    steps = scalars.parse_whole(text)
+    return steps if steps is not None and steps > 0 else None
+
+
 TEXT = Rule("text", _read_text)
 FLAG = Rule("true or false", _scalar(scalars.parse_flag))
 POSITIVE = Rule("a number above 0", _scalar(scalars.parse_number, lambda value: value > 0))
@@ -82,6 +89,11 @@ SIZE = Rule(
     "a size above 0 with its unit, such as 24GiB or 500MB",
     _scalar(scalars.parse_size, lambda count: count > 0),
     scalars.format_size,
+)
+INTERVAL = Rule(
+    "a number of steps, or a time such as 30min or 2h",
+    _scalar(_parse_interval),
+    lambda value: value if isinstance(value, int) else scalars.format_time(value),
 )
 DEVICE = Rule("auto, cpu, cuda or cuda:N", _scalar(str, re.compile("auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?").fullmatch))
 MAPPING = Rule("a mapping, such as {num_hidden_layers: 2}", _read_mapping)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import dataclass
 from decimal import Decimal
 
 _DIGITS = "[0-9]+(?:_[0-9]+)*"
@@ -19,6 +20,15 @@ _UNITS = {
     "KB": 10**3,
     "B": 1,
 }
+_TIME_UNITS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
+_TIME_SPELLINGS = {"d": "d|days?", "h": "h|hrs?|hours?", "min": "m|mins?|minutes?", "s": "s|secs?|seconds?"}
+
+
+@dataclass(frozen=True)
+class Seconds:
+    """A time, where a bare number would mean steps."""
+
+    count: float
 
 
 def parse_flag(text: str) -> bool | None:
@@ -55,3 +65,15 @@ def parse_size(text: str) -> int | None:
 def format_size(count: int) -> str:
     """Exact, in the largest unit that divides it."""
     return next(f"{count // size}{name}" for name, size in _UNITS.items() if count % size == 0)
+
+
+def parse_time(text: str) -> Seconds | None:
+    for unit, spellings in _TIME_SPELLINGS.items():
+        if len(text) <= 40 and (match := re.fullmatch(rf"({_DECIMAL})\s*(?i:{spellings})", text)):
+            return Seconds(float(Decimal(match[1]) * _TIME_UNITS[unit]))
+    return None
+
+
+def format_time(time: Seconds) -> str:
+    whole = (f"{int(time.count // size)}{name}" for name, size in _TIME_UNITS.items() if time.count % size == 0)
+    return next(whole, f"{Decimal(repr(time.count)):f}s")

@@ -14,6 +14,7 @@ from megatrain_cli.recipe.rules import (
     DEVICE,
     FILE,
     FLAG,
+    INTERVAL,
     MAPPING,
     MODEL,
     NOT_NEGATIVE,
@@ -23,6 +24,7 @@ from megatrain_cli.recipe.rules import (
     TEXT,
     whole,
 )
+from megatrain_cli.recipe.scalars import Seconds
 
 Auto = Literal["auto"]
 
@@ -30,7 +32,7 @@ Auto = Literal["auto"]
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     # Once loaded: an absolute folder, or else a hub id.
-    path: Annotated[str, MODEL, "The Hugging Face model to start from."]
+    path: Annotated[str, MODEL, "The model to start from: a hub id, Hugging Face folder, store or checkpoint."]
     revision: Annotated[str | None, TEXT, "The branch, tag or commit of a hub id."] = None
     init: Annotated[
         Literal["pretrained", "random"], "`random` draws new weights and reads only config.json, for benchmarks."
@@ -108,7 +110,12 @@ class OutputSettings:
     dtype: Annotated[
         Literal["auto", "bf16", "fp16", "fp32"], "Of the export. `auto` keeps each tensor's dtype in the source."
     ] = "auto"
-    checkpoint_every: Annotated[None, "This version writes no checkpoints."] = None
+    checkpoint_every: Annotated[
+        int | Seconds | Auto | None,
+        INTERVAL,
+        "`auto` saves for under 5% of the time, 15 minutes apart or more. The last step is saved too. null: never.",
+    ] = "auto"
+    keep: Annotated[int | Auto, whole(1), "Checkpoints to keep. `auto` is 2 if the disk has room, or else 1."] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)

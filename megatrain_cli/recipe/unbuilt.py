@@ -19,8 +19,6 @@ UNBUILT_KEYS: dict[str, Any] = {
     "objective.temperature": 1.0,
     "train.eval_every": None,
     "resources.disk_dir": None,
-    "output.checkpoint_every": None,
-    "output.keep": "auto",
     "output.loggers": [],
 }
 

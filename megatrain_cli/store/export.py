@@ -1,112 +1,66 @@
-"""Writes the store out as an ordinary Hugging Face folder, under the source's tensor names."""
+"""Writes tensors as an ordinary Hugging Face folder."""
 
 import json
-import shutil
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-import torch
+import numpy as np
 
-from megatrain_cli.errors import RunError
-from megatrain_cli.events import Progress, Report
-from megatrain_cli.plan.layout import ModelLayout, TensorLayout, Unit
-from megatrain_cli.store.safetensors_file import TensorHeader, float_header, pieces, write_file
-from megatrain_cli.store.source_weights import INDEX_FILE, SINGLE_FILE, SourceWeights
-from megatrain_cli.store.state import Store
+from megatrain_cli.store.disk import in_order, large_file, write_small_file
+from megatrain_cli.store.safetensors_file import encode_header
+from megatrain_cli.store.source_weights import SAFETENSORS, index_name
+from megatrain_cli.store.tensors import Tensor, spans
 
 MAX_SHARD_BYTES = 5 * 10**9
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_PIECE_BYTES = 2**22
 
 
-@dataclass(frozen=True)
-class ExportedTensor:
-    header: TensorHeader
-    origin: tuple[Unit, TensorLayout] | bytes  # a parameter, or a tensor that passes through unchanged
-
-
-def list_tensors(layout: ModelLayout, source: SourceWeights | None, dtype: torch.dtype | None) -> list[ExportedTensor]:
-    """With no `dtype`, each tensor keeps the source's. Reads all that is needed of the source, which may then go."""
-    chosen = next((name for name, candidate in DTYPES.items() if candidate == dtype), None)
-    tensors = []
-    for unit in layout.units:
-        for tensor in unit.tensors:
-            stored = (
-                {copy.name: copy.dtype for copy in source.parameters[tensor]} if source else {tensor.names[0]: "F32"}
-            )
-            headers = [float_header(name, chosen or own, tensor.shape) for name, own in stored.items()]
-            tensors += [ExportedTensor(header, (unit, tensor)) for header in headers]
-    unused = source.unused if source else []
-    return tensors + [ExportedTensor(tensor, tensor.read_bytes(0, tensor.byte_count)) for tensor in unused]
-
-
-def export(
-    store: Store, tensors: Sequence[ExportedTensor], files: dict[str, bytes], destination: Path, report: Report
+def write_model(
+    folder: Path,
+    tensors: Sequence[Tensor],
+    files: dict[str, bytes],
+    advance: Callable[[int], None],
+    max_shard_bytes: int | None = None,
 ) -> None:
-    """The folder gets its name only once it is complete."""
-    partial = destination.with_name(destination.name + ".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir()
-        for name, content in files.items():
-            (partial / name).parent.mkdir(exist_ok=True)
-            (partial / name).write_bytes(content)
-        _write_shards(store, tensors, partial, report)
-        partial.rename(destination)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _write_shards(store: Store, tensors: Sequence[ExportedTensor], folder: Path, report: Report) -> None:
-    done, total = 0, sum(tensor.header.byte_count for tensor in tensors)
-
-    def content(shard: list[ExportedTensor]) -> Iterator[memoryview]:
-        nonlocal done
-        for tensor in shard:
-            for piece in _content(store, tensor):
-                yield piece
-                done += piece.nbytes
-                report(Progress("Writing the model", done, total))
-
-    report(Progress("Writing the model", done, total))
-    shards = _cut_into_shards(tensors)
+    """A tensor larger than a shard gets one to itself. `advance` is told of the tensors' bytes as they are written."""
+    shards = _cut_into_shards(tensors, max_shard_bytes or MAX_SHARD_BYTES)
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
-        name = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        # Widest values first, so that every tensor is aligned for readers that map the file.
-        shard.sort(key=lambda tensor: -tensor.header.item_bytes)
-        write_file(folder / name, [tensor.header for tensor in shard], content(shard))
-        weight_map |= {tensor.header.name: name for tensor in shard}
+        name = SAFETENSORS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        _write_shard(folder / name, shard, advance)
+        weight_map |= {tensor.name: name for tensor in shard}
     if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+        index = {"metadata": {"total_size": sum(tensor.byte_count for tensor in tensors)}, "weight_map": weight_map}
+        files = {index_name(SAFETENSORS): (json.dumps(index, indent=2) + "\n").encode(), **files}
+    # Last, since nothing loads a folder that has no config.
+    for name in sorted(files, key=lambda name: name == "config.json"):
+        write_small_file(folder / name, files[name])
 
 
-def _cut_into_shards(tensors: Sequence[ExportedTensor]) -> list[list[ExportedTensor]]:
-    shards: list[list[ExportedTensor]] = []
+def _write_shard(path: Path, tensors: list[Tensor], advance: Callable[[int], None]) -> None:
+    # Widest values first, so that every tensor is aligned for readers that map the file.
+    tensors = sorted(tensors, key=lambda tensor: -tensor.byte_count // max(1, math.prod(tensor.array.shape)))
+    header = encode_header(tensors)
+    arrays = [tensor.rounded() for tensor in tensors]
+    jobs = (partial(array.read, *span) for array in arrays for span in spans(array.byte_count, _PIECE_BYTES))
+    size = len(header) + sum(array.byte_count for array in arrays)
+    with large_file(path, size) as write, in_order(jobs, threads=8) as pieces:
+        write(np.frombuffer(header, np.uint8))
+        for piece in pieces:
+            write(piece)
+            advance(len(piece))
+
+
+def _cut_into_shards(tensors: Sequence[Tensor], limit: int) -> list[list[Tensor]]:
+    shards: list[list[Tensor]] = []
     room = 0
     for tensor in tensors:
-        if not shards or tensor.header.byte_count > room:
+        needed = tensor.byte_count + len(encode_header([tensor]))  # the limit is on the file
+        if not shards or needed > room:
             shards.append([])
-            room = MAX_SHARD_BYTES
+            room = limit
         shards[-1].append(tensor)
-        room -= tensor.header.byte_count
+        room -= needed
     return shards
-
-
-def _content(store: Store, tensor: ExportedTensor) -> Iterator[memoryview]:
-    if isinstance(tensor.origin, bytes):
-        yield memoryview(tensor.origin)
-        return
-    unit, layout = tensor.origin
-    for start, stop in pieces(layout.size):
-        weights = torch.from_numpy(store[unit].read(layout.offset + start, layout.offset + stop))
-        rounded = weights.to(DTYPES[tensor.header.dtype])
-        if not rounded.isfinite().all():
-            if not weights.isfinite().all():
-                raise RunError(f"{tensor.header.name} is not finite after training. Lower optimizer.lr.")
-            raise RunError(
-                f"{tensor.header.name} holds {weights.abs().max():.6g}, which is too large for {rounded.dtype}. "
-                "Set output.dtype to bf16 or fp32."
-            )
-        yield rounded.view(torch.uint8).numpy().data

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from megatrain_cli.events import Progress, Report
+from megatrain_cli.events import Report, counter
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.plan.layout import Unit
 
@@ -59,10 +59,8 @@ Store = dict[Unit, UnitState]
 
 def allocate_store(units: Sequence[Unit], dtype: torch.dtype, memory: HostMemory, report: Report) -> Store:
     store: Store = {}
-    done, total = 0, 12 * sum(unit.size for unit in units)
-    report(Progress("Reserving RAM", done, total))
+    advance = counter(report, "Reserving RAM", 12 * sum(unit.size for unit in units))
     for unit in units:
         store[unit] = UnitState(unit, dtype, memory)
-        done += 12 * unit.size
-        report(Progress("Reserving RAM", done, total))
+        advance(12 * unit.size)
     return store

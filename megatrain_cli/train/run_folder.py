@@ -1,23 +1,27 @@
-"""The files of a run, and the lock that keeps two runs out of one folder."""
+"""The files of a run. Each change to them leaves a folder that the same command can go on from."""
 
-import fcntl
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from megatrain_cli.errors import DoesNotFitError, InputError
+from megatrain_cli.errors import InputError
 from megatrain_cli.events import StepFinished
-from megatrain_cli.quantities import format_bytes
+from megatrain_cli.store.archive import is_archive
+from megatrain_cli.store.checkpoint_folders import CHECKPOINTS, checkpoint_path, list_checkpoints
+from megatrain_cli.store.disk import bytes_under, locked, remove, staged_folder, sync_folder, write_small_file
 
+_FORMAT = "megatrain run"
 FORMAT_VERSION = 1
-# The record is written first and removed last, so it marks all the others as a run's own.
-_RECORD = "run.json"
-_RESULTS = ("summary.json", "model", "model.partial", "metrics.jsonl", "recipe.yaml")
+METRICS = "metrics.jsonl"
+_RECORD = "run.json"  # written first, so it marks the others as a run's own
+_SUMMARY = "summary.json"
+_STAGING = ".partial"
+_DISCARDED = ".discarded"
+_RESULTS = (_SUMMARY, "model", METRICS, "recipe.yaml", _STAGING, _DISCARDED)
 
 
 class RunFolder:
@@ -25,10 +29,13 @@ class RunFolder:
         self.path = path
         self.model = path / "model"
 
-    def earlier_identity(self) -> dict[str, Any] | None:
-        """None unless an earlier run got through a step here."""
-        metrics = self.path / "metrics.jsonl"
-        if not metrics.exists() or not metrics.stat().st_size:
+    def checkpoints(self) -> list[Path]:
+        return list_checkpoints(self.path)
+
+    def record(self) -> dict[str, Any] | None:
+        """What identifies the run here. None unless one got through a step."""
+        logged = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
+        if not (logged or self.model.exists() or (self.path / _SUMMARY).exists()):
             return None
         record = self._read(_RECORD)
         if record.get("format_version") != FORMAT_VERSION:
@@ -36,81 +43,109 @@ class RunFolder:
                 f"{self.path / _RECORD} has format version {record.get('format_version')}, and this megatrain knows "
                 f"version {FORMAT_VERSION}. Upgrade megatrain, or choose another output.dir."
             )
-        identity: dict[str, Any] = record["identity"]
-        return identity
+        return record
 
     def summary(self) -> dict[str, Any] | None:
         """None unless a run has finished here."""
-        return self._read("summary.json") if (self.path / "summary.json").exists() else None
+        return self._read(_SUMMARY) if (self.path / _SUMMARY).exists() else None
 
     def check_ours(self, inputs: Iterable[Path]) -> None:
         """Refuse if starting here would remove a file that no run wrote, or one that this run reads."""
-        for result in (self.path / name for name in _RESULTS):
-            if os.path.lexists(result) and not (self.path / _RECORD).exists():
+        is_run = any(map(is_archive, self.checkpoints()))
+        with suppress(InputError):
+            is_run = is_run or self._read(_RECORD).get("format") == _FORMAT
+        for result in (*(self.path / name for name in (_RECORD, *_RESULTS)), *self.checkpoints()):
+            if os.path.lexists(result) and not is_run:
                 raise InputError(f"output.dir: {result} was not written by a run. Move it, or choose another folder.")
             for path in inputs:
                 if path.resolve().is_relative_to(result.resolve()):
-                    raise InputError(
-                        f"output.dir: this run would replace its own input, {path}. Choose another folder."
-                    )
+                    raise InputError(f"output.dir: this run would replace its own input, {path}. Choose another.")
 
-    def check_room(self, export_bytes: int) -> None:
-        free = shutil.disk_usage(self.path).free + sum(file.stat().st_size for file in self.model.glob("*"))
-        if export_bytes > free:
-            raise DoesNotFitError(
-                f"The trained model takes {format_bytes(export_bytes)}, and the disk of {self.path} has "
-                f"{format_bytes(free)} free. Make room, or change output.dir, output.dtype or output.export."
-            )
+    def replaceable_bytes(self) -> int:
+        """What is on the disk now, and will give way to what this run writes."""
+        return bytes_under(self.model, self.path / _STAGING, self.path / _DISCARDED, *self.checkpoints())
 
-    def begin(self, identity: dict[str, Any], recipe_yaml: str) -> None:
-        """Removes what an earlier run wrote, and nothing else."""
-        for result in (self.path / name for name in _RESULTS):
-            if result.is_dir() and not result.is_symlink():
-                shutil.rmtree(result)
-            else:
-                result.unlink(missing_ok=True)
-        self._write(_RECORD, json.dumps({"format_version": FORMAT_VERSION, "identity": identity}, indent=2) + "\n")
-        self._write("recipe.yaml", recipe_yaml)
+    def begin(self, record: dict[str, Any], recipe_yaml: str, *, kept: list[Path], metrics: bytes) -> None:
+        """Removes what an earlier run wrote, and nothing else. With checkpoints to keep, its model stays too."""
+        for name in (_SUMMARY, _STAGING, _DISCARDED):
+            remove(self.path / name)
+        if not kept:
+            self.discard_model()
+        for stale in (path for path in reversed(self.checkpoints()) if path not in kept):
+            self._discard(stale)
+        remove(self.path / METRICS)
+        self._write(_RECORD, _encode({"format": _FORMAT, "format_version": FORMAT_VERSION} | record))
+        self._write("recipe.yaml", recipe_yaml.encode())
+        self._write(METRICS, metrics)
 
     def log(self, metrics: StepFinished) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
+        with (self.path / METRICS).open("a") as file:
             file.write(json.dumps(asdict(metrics)) + "\n")
 
+    def read_metrics(self) -> bytes:
+        return (self.path / METRICS).read_bytes()
+
+    @contextmanager
+    def new_checkpoint(self, step: int, keep: int) -> Iterator[tuple[Path, Path]]:
+        """Yields the folder to fill, and its final name. Older checkpoints go only once this one is on the disk."""
+        (self.path / CHECKPOINTS).mkdir(exist_ok=True)
+        sync_folder(self.path)
+        destination = checkpoint_path(self.path, step)
+        with staged_folder(destination, self.path / _STAGING):
+            yield self.path / _STAGING, destination
+        for older in self.checkpoints()[keep:]:
+            self._discard(older)
+
+    @contextmanager
+    def new_model(self) -> Iterator[Path]:
+        with staged_folder(self.model, self.path / _STAGING):
+            yield self.path / _STAGING
+
+    def discard_model(self) -> None:
+        self._discard(self.model)
+
     def finish(self, summary: dict[str, Any]) -> None:
-        self._write("summary.json", json.dumps(summary, indent=2) + "\n")
+        self._write(_SUMMARY, _encode(summary))
+
+    def _discard(self, path: Path) -> None:
+        # Moved aside first, or a kill would leave half a folder under a name that promises a whole one.
+        if os.path.lexists(path):
+            path.rename(self.path / _DISCARDED)
+            remove(self.path / _DISCARDED)
 
     def _read(self, name: str) -> dict[str, Any]:
         try:
             return dict(json.loads((self.path / name).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"{self.path / name} is damaged ({error}). Use --restart to discard that run.") from error
+            raise InputError(f"{self.path / name} is damaged ({error}). Restore or remove it.") from error
 
-    def _write(self, name: str, text: str) -> None:
+    def _write(self, name: str, content: bytes) -> None:
         partial = self.path / f".{name}.partial"
-        partial.write_text(text, encoding="utf-8")
+        write_small_file(partial, content)
         partial.replace(self.path / name)
+
+
+def _encode(values: dict[str, Any]) -> bytes:
+    return (json.dumps(values, indent=2) + "\n").encode()
 
 
 @contextmanager
 def open_run_folder(path: Path) -> Iterator[RunFolder]:
-    """The lock is the kernel's, on the folder itself, so a killed run leaves none behind."""
+    """Holds the lock that keeps a second run out."""
     created = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        raise InputError(f"output.dir: {path} cannot be used: {error.strerror}. Choose another folder.") from error
-    try:
-        if not os.access(path, os.W_OK):
-            raise InputError(f"output.dir: {path} cannot be written to. Choose another folder.")
+    with ExitStack() as stack:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            created = []
-            raise InputError(f"output.dir: another run is using {path}. Wait for it, or choose another.") from None
-        yield RunFolder(path)
-    finally:
-        with suppress(OSError):  # a run that was refused leaves no empty folder
-            for folder in created:
-                folder.rmdir()
-        os.close(descriptor)
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(
+                locked(path, f"output.dir: another run is using {path}. Wait for it, or choose another.")
+            )
+        except OSError as error:
+            raise InputError(f"output.dir: {path} cannot be used: {error.strerror}. Choose another folder.") from error
+        try:
+            if not os.access(path, os.W_OK):
+                raise InputError(f"output.dir: {path} cannot be written to. Choose another folder.")
+            yield RunFolder(path)
+        finally:
+            with suppress(OSError):  # a run that was refused leaves no empty folder
+                for folder in created:
+                    folder.rmdir()

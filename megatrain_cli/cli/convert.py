@@ -1,0 +1,38 @@
+"""`megatrain convert`."""
+
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Form = StrEnum("Form", ["store", "hf"])
+Dtype = StrEnum("Dtype", ["bf16", "fp16", "fp32"])
+
+
+def convert(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A hub id, or the folder of a model, store, checkpoint or run.")
+    ],
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A folder that does not exist yet.")],
+    to: Annotated[Form | None, typer.Option(help="Default: store for a Hugging Face model, otherwise hf.")] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the model's own.")] = None,
+    max_shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="For --to hf. Default: 5GB.")] = None,
+) -> None:
+    """Turn a Hugging Face model into a store, or a store, checkpoint or run into a Hugging Face model."""
+    from megatrain_cli.convert.conversion import convert_model
+    from megatrain_cli.errors import InputError
+    from megatrain_cli.recipe.scalars import parse_size
+    from megatrain_cli.ui.display import open_display
+    from megatrain_cli.ui.text import printable
+
+    shard_bytes = None if max_shard_size is None else parse_size(max_shard_size.strip())
+    if max_shard_size is not None and (shard_bytes is None or shard_bytes <= 0):
+        raise InputError(f"--max-shard-size must be a size with its unit, such as 5GB or 500MiB, not {max_shard_size}.")
+    # As an exception, so that the unfinished folder is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with open_display() as report:
+        outcome = convert_model(source, destination, to, dtype, shard_bytes, report)
+    print(printable(outcome))

@@ -1,0 +1,1 @@
+"""Turns a model in one form on disk into another."""

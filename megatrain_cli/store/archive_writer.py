@@ -1,0 +1,74 @@
+"""Writes stores and checkpoints: see docs/formats.md."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatrain_cli.store.archive import BLOCK_BYTES, FORMAT_VERSION, MANIFEST, checksum, seal
+from megatrain_cli.store.disk import in_order, large_file, padded, write_small_file
+from megatrain_cli.store.tensors import Array, Bytes, Tensor, spans
+
+_WEIGHTS, _MOMENTS = "weights.bin", "moments.bin"
+
+
+def write_archive(
+    folder: Path,
+    tensors: Sequence[Tensor],
+    files: dict[str, bytes],
+    advance: Callable[[int], None],
+    *,
+    moments: dict[Array, tuple[Array, Array]] | None = None,
+    training: dict[str, Any] | None = None,
+    copied: Callable[[Array], None] = lambda _: None,
+) -> None:
+    """Arrays go out in the tensors' order, each followed by its moments. `copied` hears of each one that is done."""
+    moments = moments or {}
+    entries: dict[Array, dict[str, Any]] = {}
+    sizes: dict[str, int] = {}
+    for values in dict.fromkeys(tensor.array for tensor in tensors):
+        for name, array in ((_WEIGHTS, values), *((_MOMENTS, moment) for moment in moments.get(values, ()))):
+            place = {"file": name, "offset": sizes.setdefault(name, 0), "bytes": array.byte_count}
+            entries[array] = place | {"dtype": array.dtype, "shape": array.shape, "checksums": []}
+            sizes[name] += padded(array.byte_count)
+    with ExitStack() as stack:
+        writers = {name: stack.enter_context(large_file(folder / name, size)) for name, size in sizes.items()}
+        for array, stop, block, block_checksum in stack.enter_context(in_order(_block_jobs(entries), threads=8)):
+            writers[entries[array]["file"]](block)
+            entries[array]["checksums"].append(block_checksum)
+            advance(stop - (stop - 1) // BLOCK_BYTES * BLOCK_BYTES)
+            if stop == array.byte_count:
+                copied(array)
+    for name, content in files.items():
+        write_small_file(folder / name, content)
+    number = {array: index for index, array in enumerate(entries)}
+    manifest = {
+        "format": "store" if training is None else "checkpoint",
+        "format_version": FORMAT_VERSION,
+        **({} if training is None else {"training": training}),
+        "files": {name: checksum(content) for name, content in files.items()},
+        "data_files": sizes,
+        "tensors": {
+            tensor.name: {"dtype": tensor.dtype, "array": number[tensor.array]}
+            | ({"moments": [number[moment] for moment in moments[tensor.array]]} if tensor.array in moments else {})
+            for tensor in tensors
+        },
+        "arrays": list(entries.values()),
+    }
+    rest = (",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items()) + "}\n").encode()
+    write_small_file(folder / MANIFEST, seal(rest) + rest)
+
+
+def _block_jobs(arrays: dict[Array, Any]) -> Iterator[Callable[[], tuple[Array, int, Bytes, str]]]:
+    return (partial(_block, array, *span) for array in arrays for span in spans(array.byte_count, BLOCK_BYTES))
+
+
+def _block(array: Array, start: int, stop: int) -> tuple[Array, int, Bytes, str]:
+    block = array.read(start, stop)
+    if padding := padded(len(block)) - len(block):
+        block = np.pad(block, (0, padding))
+    return array, stop, block, checksum(block)

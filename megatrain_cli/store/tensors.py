@@ -1,0 +1,139 @@
+"""Tensors that are read a piece at a time, wherever they lie. No torch here: `convert` should not wait for it."""
+
+import io
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain_cli.errors import InputError, RunError
+
+# Dtypes go by their safetensors names.
+FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+DTYPE_OF_SETTING = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
+TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+PIECE_SIZE = 2**21  # elements
+
+Bytes = NDArray[np.uint8]
+
+
+class DamagedError(InputError):
+    """A file is not as it was written."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"{fault}. Copy or download it again.")
+        self.fault = fault
+
+
+class OverflowingError(InputError):
+    """A value is too large for the dtype that was asked for."""
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    dtype: str
+    shape: tuple[int, ...]
+    byte_count: int
+    origin: str  # for messages
+    read: Callable[[int, int], Bytes]  # from one byte up to another
+
+    def read_floats(self, start: int, stop: int) -> NDArray[np.float32]:
+        width = FLOAT_BYTES[self.dtype]
+        content = self.read(start * width, stop * width)
+        if self.dtype == "BF16":
+            return np.left_shift(content.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return content.view(f"<f{width}").astype(np.float32, copy=False)
+
+    def in_memory(self) -> "Array":
+        content = self.read(0, self.byte_count).copy()
+        return replace(self, read=lambda start, stop: content[start:stop])
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`dtype` is what the model calls for. The array may be wider: during training it is fp32."""
+
+    name: str
+    dtype: str
+    array: Array
+
+    @property
+    def byte_count(self) -> int:
+        if self.dtype == self.array.dtype:
+            return self.array.byte_count
+        return self.array.byte_count // FLOAT_BYTES[self.array.dtype] * FLOAT_BYTES[self.dtype]
+
+    def rounded(self) -> Array:
+        """The values in `dtype`."""
+        if self.dtype == self.array.dtype:
+            return self.array
+        return replace(self.array, dtype=self.dtype, byte_count=self.byte_count, read=self._read_rounded)
+
+    def _read_rounded(self, start: int, stop: int) -> Bytes:
+        width = FLOAT_BYTES[self.dtype]
+        values = self.array.read_floats(start // width, stop // width)
+        if self.dtype == "F32":
+            return values.view(np.uint8)
+        with np.errstate(over="ignore", invalid="ignore"):
+            halves = _to_bf16(values) if self.dtype == "BF16" else values.astype(np.float16).view(np.uint16)
+        infinite = halves & 0x7FFF == (0x7F80 if self.dtype == "BF16" else 0x7C00)
+        if np.isfinite(too_large := values[infinite]).any():
+            raise OverflowingError(
+                f"{self.name} holds {too_large[np.isfinite(too_large)][0]:.6g}, which is too large for "
+                f"{TORCH_NAMES[self.dtype]}. Choose {'bf16 or ' * (self.dtype == 'F16')}fp32."
+            )
+        return halves.view(np.uint8)
+
+
+def _to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """To the nearest, ties to even, as torch rounds."""
+    bits = values.view(np.uint32)
+    halves: NDArray[np.uint16] = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+    halves[np.isnan(values)] = 0x7FC0
+    return halves
+
+
+def spans(size: int, step: int | None = None) -> Iterator[tuple[int, int]]:
+    step = step or PIECE_SIZE
+    return ((start, min(start + step, size)) for start in range(0, size, step))
+
+
+def read_file(path: Path, offset: int, start: int, stop: int) -> Bytes:
+    """Bytes `start` to `stop` of what begins at `offset`."""
+    content = np.empty(stop - start, np.uint8)
+    with _opened(path, offset + stop) as file:
+        file.seek(offset + start)
+        if file.readinto(content.data) != len(content):
+            raise _cut_short(path)
+    return content
+
+
+def map_file(path: Path, offset: int, start: int, stop: int) -> Bytes:
+    """The same with no copy. Only this piece is mapped, so the file never counts as the process's memory."""
+    if start == stop:
+        return np.empty(0, np.uint8)
+    slack = (offset + start) % mmap.ALLOCATIONGRANULARITY
+    with _opened(path, offset + stop) as file:
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        mapping = mmap.mmap(file.fileno(), slack + stop - start, flags, mmap.PROT_READ, offset=offset + start - slack)
+    return np.frombuffer(mapping, np.uint8, offset=slack)
+
+
+@contextmanager
+def _opened(path: Path, least_size: int) -> Iterator[io.BufferedReader]:
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size < least_size:
+                raise _cut_short(path)
+            yield file
+    except OSError as error:
+        raise RunError(f"{path} cannot be read: {error.strerror}. Check the file and its disk.") from error
+
+
+def _cut_short(path: Path) -> DamagedError:
+    return DamagedError(f"{path} is cut short")

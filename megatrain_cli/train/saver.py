@@ -1,0 +1,119 @@
+"""Decides when to checkpoint, and writes in the background, straight from the store."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from megatrain_cli.errors import MegatrainError, RunError
+from megatrain_cli.events import Notice, Report, counter
+from megatrain_cli.optim.host_adamw import HostAdamW, Loan
+from megatrain_cli.quantities import format_bytes
+from megatrain_cli.recipe.scalars import Seconds
+from megatrain_cli.recipe.schema import OutputSettings
+from megatrain_cli.store.archive_writer import write_archive
+from megatrain_cli.store.contents import Contents
+from megatrain_cli.store.state import Store
+from megatrain_cli.store.tensors import Array, Tensor
+from megatrain_cli.train.run_folder import METRICS, RunFolder
+
+_SHORTEST_AUTO_SECONDS = 15 * 60
+_MOST_AUTO_SHARE = 0.05
+_GUESSED_BYTES_A_SECOND = 500e6  # until a save has been timed
+
+
+def auto_interval(save_seconds: float) -> float:
+    return max(_SHORTEST_AUTO_SECONDS, save_seconds / _MOST_AUTO_SHARE)
+
+
+class Saver:
+    """A unit's next update waits until the unit has been copied out, so the next step runs while the disk is busy."""
+
+    def __init__(
+        self,
+        *,
+        settings: OutputSettings,
+        keep: int,
+        folder: RunFolder,
+        store: Store,
+        optimizer: HostAdamW,
+        contents: Contents,
+        files: dict[str, bytes],
+        report: Report,
+    ) -> None:
+        self._every = settings.checkpoint_every
+        self._keep = keep
+        self._folder = folder
+        self._store = store
+        self._optimizer = optimizer
+        self._contents = contents
+        self._files = files
+        self._report = report
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._saving: Future[Path] | None = None
+        self._saved_at = time.monotonic()
+        self._save_seconds = contents.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
+
+    def after_step(self, training: dict[str, Any], *, last: bool) -> None:
+        """Raises the error of a save that has failed."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+        if self._every is not None and (last or self._is_due(training["step"])):
+            self.wait()
+            files = self._files | {METRICS: self._folder.read_metrics()}
+            self._saving = self._thread.submit(self._write, self._optimizer.lend_state(), files, training)
+
+    def _is_due(self, step: int) -> bool:
+        if isinstance(self._every, int):
+            return step % self._every == 0
+        interval = self._every.count if isinstance(self._every, Seconds) else auto_interval(self._save_seconds)
+        return self._saving is None and time.monotonic() - self._saved_at >= interval
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
+    def close(self) -> None:
+        """When a later step has failed, the save under way is still of a sound state, so it is finished."""
+        try:
+            self.wait()
+        except MegatrainError as error:
+            self._report(Notice(str(error), warning=True))
+        self._thread.shutdown()
+
+    def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any]) -> Path:
+        started, step = time.monotonic(), training["step"]
+        try:
+            tensors: list[Tensor] = []
+            moments: dict[Array, tuple[Array, Array]] = {}
+            ends: dict[Array, Loan] = {}
+            for loan in loans:
+                own_tensors, own_moments = self._contents.tensors_of(self._store[loan.unit], before_reading=loan.wait)
+                tensors += own_tensors
+                moments |= own_moments
+                ends[own_moments[own_tensors[-1].array][-1]] = loan
+            tensors += self._contents.unused
+            total = 3 * sum(array.byte_count for array in moments) + sum(t.byte_count for t in self._contents.unused)
+            advance = counter(self._report, f"Saving step {step:,}", total)
+
+            def copied(array: Array) -> None:
+                if array in ends:
+                    ends[array].returned.set()
+
+            with self._folder.new_checkpoint(step, self._keep) as (staging, destination):
+                write_archive(staging, tensors, files, advance, moments=moments, training=training, copied=copied)
+        except MegatrainError:
+            raise
+        except Exception as error:
+            cause = (
+                f"{error.strerror}. Check the disk, and its free space" if isinstance(error, OSError) else repr(error)
+            )
+            raise RunError(f"The checkpoint of step {step:,} could not be written: {cause}.") from error
+        finally:
+            for loan in loans:
+                loan.returned.set()
+        self._saved_at = time.monotonic()
+        self._save_seconds = self._saved_at - started
+        self._report(Notice(f"Saved {destination.name}: {format_bytes(total)} in {self._save_seconds:.1f} s."))
+        return destination

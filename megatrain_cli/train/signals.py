@@ -1,0 +1,62 @@
+"""SIGINT, SIGTERM and SIGHUP. During the steps they ask for a checkpoint; at other times there is nothing to lose."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from megatrain_cli.events import Notice, Report
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self.deferred = False
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Within this, a signal is only noted."""
+        self.deferred = True
+        try:
+            yield
+        finally:
+            self.deferred = False
+
+
+def watch_signals(report: Report) -> StopRequest:
+    """For the rest of the process. A thread does the listening, because Python runs a handler only in the main thread,
+    and only once that is back from a call that may last a whole step."""
+    request = StopRequest()
+    receiver, sender = os.pipe()
+    os.set_blocking(sender, False)
+    signal.set_wakeup_fd(sender)
+    watched = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        watched.append(signal.SIGHUP)
+    for number in watched:
+        signal.signal(number, lambda *_: None)
+
+    def listen() -> None:
+        while True:
+            if (number := os.read(receiver, 1)[0]) not in watched:
+                continue
+            received = signal.Signals(number)
+            if not request.deferred or (request.signal is not None and received == signal.SIGINT):
+                _leave_at_once(received)
+            if request.signal is None:
+                request.signal = received
+                report(Notice(f"{received.name}: stopping after this step. Press Ctrl-C to leave at once."))
+
+    threading.Thread(target=listen, name="signals", daemon=True).start()
+    return request
+
+
+def _leave_at_once(received: signal.Signals) -> None:
+    """No cleaning up is needed: the run folder is made to survive a kill at any moment."""
+    show_cursor = "\x1b[?25h\n" if os.isatty(2) else ""
+    with suppress(OSError):
+        os.write(
+            2, f"{show_cursor}Stopped by {received.name}. The same command goes on from the last checkpoint.\n".encode()
+        )
+    os._exit(128 + received)

@@ -1,0 +1,74 @@
+"""The state that a run starts from: the source model, random weights, or its newest sound checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.store.archive import Archive
+from megatrain_cli.store.contents import Contents
+from megatrain_cli.store.fill import fill_from_checkpoint, fill_from_files, fill_randomly
+from megatrain_cli.store.source_weights import SourceWeights, match_weights
+from megatrain_cli.store.state import Store
+from megatrain_cli.store.tensors import TORCH_NAMES, DamagedError
+from megatrain_cli.train.history import History, none_is_sound, passed_over, step_of
+from megatrain_cli.train.run_folder import METRICS, RunFolder
+from megatrain_cli.train.setup import Setup
+
+
+@dataclass(frozen=True)
+class Start:
+    contents: Contents
+    step: int
+    metrics: bytes
+    checkpoints: list[Path]  # the one that was loaded, and those before it
+    source: dict[str, str] | None  # what identifies the starting weights, unless they are random
+
+
+class Starter:
+    """Making one finds the tensors and checks their names and shapes. `fill` reads their values."""
+
+    def __init__(self, setup: Setup, history: History) -> None:
+        self._setup = setup
+        self._history = history
+        self._weights: SourceWeights | None = None
+        if history.checkpoints:
+            self._weights = self._match(history.checkpoints[0])
+        elif setup.recipe.model.init == "pretrained":
+            self._weights = setup.open_weights()
+        if self._weights is not None:
+            self.contents = Contents.of(self._weights)
+        else:
+            own = (
+                name
+                for name, torch_name in TORCH_NAMES.items()
+                if str(setup.source.config.dtype) == f"torch.{torch_name}"
+            )
+            self.contents = Contents.of_new_model(setup.skeleton.layout, next(own, "F32"))
+
+    def fill(self, store: Store, folder: RunFolder, report: Report) -> Start:
+        setup = self._setup
+        if self._history.checkpoints:
+            return self._resume(store, folder, report)
+        if self._weights is None:
+            fill_randomly(store, setup.source.config.initializer_range or 0.02, setup.recipe.train.seed, report)
+            return Start(self.contents, 0, b"", [], None)
+        source = {"stamp": setup.source.stamp(), "fingerprint": fill_from_files(store, self._weights, report)}
+        return Start(self.contents.in_memory(), 0, b"", [], source)
+
+    def _resume(self, store: Store, folder: RunFolder, report: Report) -> Start:
+        for index, checkpoint in enumerate(self._history.checkpoints):
+            try:
+                weights = self._match(checkpoint)
+                contents = Contents.of(weights).in_memory()
+                fill_from_checkpoint(store, checkpoint, weights, report)
+            except DamagedError as error:
+                report(passed_over(checkpoint.folder, error))
+                continue
+            report(Notice(f"Resuming from {checkpoint.folder.name}."))
+            kept = [older.folder for older in self._history.checkpoints[index:]]
+            source = (checkpoint.training or {})["source"]
+            return Start(contents, step_of(checkpoint), checkpoint.files[METRICS], kept, source)
+        raise none_is_sound(folder)
+
+    def _match(self, checkpoint: Archive) -> SourceWeights:
+        return match_weights(checkpoint.tensors, self._setup.skeleton.layout, checkpoint.folder, overridden=False)
