@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from megatrain_cli.errors import InputError, RunError
@@ -13,24 +12,20 @@ from megatrain_cli.recipe.schema import ModelSettings
 from megatrain_cli.store import export, tensors
 from tests.chat_fixtures import CHATML, chat, write_tiny_tokenizer
 from tests.oracle import train_plainly
-from tests.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, save_model, train
+from tests.tiny import (
+    OPTIMIZER,
+    assert_matches,
+    edit_config,
+    edit_tensors,
+    in_steps,
+    random_rows,
+    save_model,
+    tensors_in,
+    train,
+)
 
 ROWS = random_rows(4)
 UNCHANGED = {"optimizer.lr": 0, "output.dtype": "auto"}
-
-
-def tensors_in(folder):
-    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
-
-
-def edit_tensors(model, edit):
-    edited = tensors_in(model)
-    edit(edited)
-    save_file(edited, model / "model.safetensors")
-
-
-def edit_config(model, **changes):
-    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | changes))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

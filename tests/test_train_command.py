@@ -122,15 +122,12 @@ def test_the_device_budget_sends_saved_inputs_to_the_host(tmp_path):
 
 @pytest.mark.parametrize("compile", ["auto", True])
 def test_a_compiler_that_cannot_run(tmp_path, model, device, compile):
-    if (device, compile) == ("cpu", "auto"):
-        prelude = "from megatrain_cli.train.setup import Setup; Setup.compile = 'auto'; "  # as on a GPU
-    else:
-        prelude = ""
+    as_on_a_gpu = "from megatrain_cli.train.setup import Setup; Setup.compile = 'auto'"
+    prelude = as_on_a_gpu if (device, compile) == ("cpu", "auto") else None
     recipe = write_recipe(tmp_path, model, ROWS, {"resources.device": device, "resources.compile": compile})
     broken = {"CC": "/no/cc", "CXX": "/no/c++", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
-    command = [sys.executable, "-c", prelude + "from megatrain_cli.cli.app import main; main()", "train", str(recipe)]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | broken | caches)
+    result = megatrain("train", recipe, prelude=prelude, env=os.environ | broken | caches)
     assert result.stderr.count("torch.compile cannot run here") == 1 and "Traceback" not in result.stderr
     assert result.stderr.index("torch.compile cannot") < (result.stderr + "Plan:").index("Plan:")
     if compile is True:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatrain_cli.recipe.load import load_recipe
@@ -50,6 +51,30 @@ def save_model(folder, family="llama", *, dtype=torch.float32, shard_size="5GB",
                 weight += 0.1 * torch.randn_like(weight)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def tensors_in(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def edit_tensors(model, edit):
+    edited = tensors_in(model)
+    edit(edited)
+    save_file(edited, model / "model.safetensors")
+
+
+def edit_config(model, **changes):
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | changes))
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def flip_bit(path, bit):
+    content = bytearray(path.read_bytes())
+    content[bit // 8] ^= 1 << bit % 8
+    path.write_bytes(content)
 
 
 def random_rows(count, shortest=2, longest=24, seed=0, vocabulary=VOCABULARY):
@@ -133,6 +158,12 @@ def assert_identical(outcome, other):
     torch.testing.assert_close(outcome.weights, other.weights, rtol=0, atol=0)
 
 
-def megatrain(*arguments, **options):
-    command = [sys.executable, "-m", "megatrain_cli", *map(str, arguments)]
+def megatrain_command(*arguments, prelude=None):
+    """`prelude` is Python that runs first, to plant a fault."""
+    start = ["-c", f"{prelude}\nfrom megatrain_cli.cli.app import main; main()"] if prelude else ["-m", "megatrain_cli"]
+    return [sys.executable, *start, *map(str, arguments)]
+
+
+def megatrain(*arguments, prelude=None, **options):
+    command = megatrain_command(*arguments, prelude=prelude)
     return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], **options)

@@ -1,5 +1,6 @@
 """`megatrain train`."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -22,7 +23,10 @@ def train(
     with open_display() as report:
         stop = watch_signals(report)
         # After the recipe is read, so that its mistakes are reported without waiting for torch.
+        gc.disable()  # a third of the time to import
         from megatrain_cli.train.run import run_training
 
+        gc.freeze()
+        gc.enable()
         outcome = run_training(settings, report, restart=restart, stop=stop)
     print(printable(outcome))

@@ -1,6 +1,7 @@
 """What tensors a model should have. Finding out takes seconds of importing, so another process does it meanwhile."""
 
 import contextlib
+import gc
 import multiprocessing
 import signal
 from multiprocessing.connection import Connection
@@ -41,6 +42,7 @@ class Architecture:
 
 def _describe(folder: Path, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    gc.disable()  # a third of the time to import, in a process that lives for seconds
     import torch
 
     from megatrain_cli.models.skeleton import Skeleton

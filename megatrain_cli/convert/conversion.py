@@ -1,8 +1,9 @@
 """`megatrain convert`: tensor by tensor, under the source's names."""
 
 import os
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -14,12 +15,20 @@ from megatrain_cli.models.location import Location, locate
 from megatrain_cli.quantities import counted, format_bytes
 from megatrain_cli.recipe.paths import HUB_ID
 from megatrain_cli.store.archive import is_archive, open_archive
-from megatrain_cli.store.archive_writer import write_archive
+from megatrain_cli.store.archive_writer import archived_bytes, write_archive
 from megatrain_cli.store.checkpoint_folders import list_checkpoints
-from megatrain_cli.store.disk import PAGE, bytes_under, free_bytes, staged_folder
+from megatrain_cli.store.disk import bytes_under, free_bytes, staged_folder
 from megatrain_cli.store.export import write_model
-from megatrain_cli.store.source_weights import SourceWeights, match_weights, open_tensors
+from megatrain_cli.store.source_weights import match_weights, open_tensors
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, Tensor
+
+
+@dataclass(frozen=True)
+class _Model:
+    tensors: list[Tensor]
+    files: dict[str, bytes]
+    # Raises if the tensors do not fit the architecture. Unless told to wait, it does so only once that is known.
+    check: Callable[[bool], object]
 
 
 def convert_model(
@@ -34,14 +43,14 @@ def convert_model(
         to = to or ("hf" if is_ours else "store")
         if to == "store" and max_shard_bytes is not None:
             raise InputError("--max-shard-size applies to Hugging Face folders. Add --to hf, or leave it out.")
-        with closing(Architecture(location.folder)) as architecture:
-            tensors = _copy(location, architecture, destination.resolve(), to, dtype, max_shard_bytes, report)
+        with _reading(location, DTYPE_OF_SETTING.get(dtype or "")) as model:
+            _write(model, destination.resolve(), to, max_shard_bytes, report)
     except OSError as error:
         where = error.filename or destination
         raise RunError(f"{where}: {error.strerror or error}. Check the disk, and its free space.") from error
-    size = format_bytes(sum(tensor.byte_count for tensor in tensors))
+    size = format_bytes(sum(tensor.byte_count for tensor in model.tensors))
     kind = "store" if to == "store" else "Hugging Face model"
-    return f"Wrote a {kind} of {counted(len(tensors), 'tensor')}, {size}, to {destination}"
+    return f"Wrote a {kind} of {counted(len(model.tensors), 'tensor')}, {size}, to {destination}"
 
 
 def _find(source: str, report: Report) -> tuple[Location, bool]:
@@ -64,33 +73,28 @@ def _find(source: str, report: Report) -> tuple[Location, bool]:
     return locate(str(path)), is_run or is_archive(path)
 
 
-def _copy(
-    source: Location,
-    architecture: Architecture,
-    destination: Path,
-    to: str,
-    dtype: str | None,
-    max_shard_bytes: int | None,
-    report: Report,
-) -> list[Tensor]:
-    if source.hub_id is not None:
-        architecture.layout()  # refuse before downloading
-    found = open_tensors(source.folder, source.fetch_weights)
+@contextmanager
+def _reading(source: Location, dtype: str | None) -> Iterator[_Model]:
+    files = read_companions(source)
+    if is_archive(source.folder) and dtype is None:  # it was checked when it was written
+        yield _Model(open_archive(source.folder).tensors, files, lambda _: None)
+        return
+    with closing(Architecture(source.folder)) as architecture:
+        if source.hub_id is not None:
+            architecture.layout()  # refuse before downloading
+        tensors = found = open_tensors(source.folder, source.fetch_weights)
+        match = cache(lambda: match_weights(found, architecture.layout(), source.folder, overridden=False))
+        if dtype is not None:
+            unused = {tensor.name for tensor in match().unused}
+            tensors = [tensor if tensor.name in unused else replace(tensor, dtype=dtype) for tensor in found]
+            files = with_dtype(files, TORCH_NAMES[dtype])
+        yield _Model(tensors, files, lambda wait: (wait or architecture.is_known()) and match())
 
-    @cache
-    def check() -> SourceWeights:
-        return match_weights(found, architecture.layout(), source.folder, overridden=False)
 
-    tensors, files = found, read_companions(source)
-    if dtype is not None:
-        unused = {tensor.name for tensor in check().unused}
-        tensors = [
-            tensor if tensor.name in unused else replace(tensor, dtype=DTYPE_OF_SETTING[dtype]) for tensor in found
-        ]
-        files = with_dtype(files, TORCH_NAMES[DTYPE_OF_SETTING[dtype]])
-    total = sum(tensor.byte_count for tensor in tensors)
+def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | None, report: Report) -> None:
+    total = sum(tensor.byte_count for tensor in model.tensors)
     staging = destination.with_name(f".{destination.name}.partial")
-    needed = total + total // 2**17 + 2 * PAGE * len(tensors) + sum(map(len, files.values()))
+    needed = sum(archived_bytes(tensor.byte_count) for tensor in model.tensors) + sum(map(len, model.files.values()))
     if needed > (free := free_bytes(destination) + bytes_under(staging)):
         raise DoesNotFitError(
             f"{destination} would take {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
@@ -100,16 +104,12 @@ def _copy(
 
     def advance(byte_count: int) -> None:
         count(byte_count)
-        # The copy has not waited for the architecture, but the last bytes do: nothing unchecked may look complete.
-        nonlocal total
-        total -= byte_count
-        if not total or architecture.is_known():
-            check()
+        model.check(False)
 
     with staged_folder(destination, staging):
         if to == "store":
-            write_archive(staging, [replace(tensor, array=tensor.rounded()) for tensor in tensors], files, advance)
+            rounded = [replace(tensor, array=tensor.rounded()) for tensor in model.tensors]
+            write_archive(staging, rounded, model.files, advance)
         else:
-            write_model(staging, tensors, files, advance, max_shard_bytes)
-        check()
-    return tensors
+            write_model(staging, model.tensors, model.files, advance, max_shard_bytes)
+        model.check(True)

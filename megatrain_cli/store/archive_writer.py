@@ -16,6 +16,11 @@ from megatrain_cli.store.tensors import Array, Bytes, Tensor, spans
 _WEIGHTS, _MOMENTS = "weights.bin", "moments.bin"
 
 
+def archived_bytes(byte_count: int) -> int:
+    """An upper bound on what an array takes, with its padding, its checksums and its entry in the manifest."""
+    return padded(byte_count) + 20 * (byte_count // BLOCK_BYTES) + 512
+
+
 def write_archive(
     folder: Path,
     tensors: Sequence[Tensor],

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.errors import RunError
 from megatrain_cli.plan.layout import ModelLayout, TensorLayout
-from megatrain_cli.store.disk import PAGE, padded
+from megatrain_cli.store.archive_writer import archived_bytes
 from megatrain_cli.store.source_weights import SourceWeights
 from megatrain_cli.store.state import UnitState
 from megatrain_cli.store.tensors import FLOAT_BYTES, Array, Bytes, Tensor
@@ -44,9 +44,8 @@ class Contents:
         return sum(sizes) + sum(tensor.byte_count for tensor in self.unused)
 
     def checkpoint_bytes(self) -> int:
-        """A page more for each array covers its padding and its entry in the manifest."""
         sizes = [4 * tensor.size for tensor in self.dtypes] * 3 + [tensor.byte_count for tensor in self.unused]
-        return sum(padded(size) + PAGE + size // 2**17 for size in sizes)
+        return sum(map(archived_bytes, sizes))
 
     def tensors_of(
         self, state: UnitState, dtype: str | None = None, before_reading: Callable[[], None] = lambda: None

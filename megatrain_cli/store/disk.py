@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import mmap
 import os
 import shutil
 from collections import deque
@@ -71,7 +70,7 @@ class _LargeFile:
     def _free_buffer(self) -> Bytes:
         if len(self._writes) >= _WRITES_IN_FLIGHT:
             return self._writes.popleft().result()
-        return np.frombuffer(mmap.mmap(-1, _BUFFER_BYTES, flags=mmap.MAP_PRIVATE), np.uint8)  # starts on a page
+        return page_buffer(_BUFFER_BYTES)
 
     def _send(self) -> None:
         self._writes.append(self._pool.submit(self._put, self._buffer, padded(self._filled), self.size - self._filled))
@@ -89,14 +88,25 @@ def large_file(path: Path, size: int) -> Iterator[Callable[[Bytes], None]]:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         _if_supported(lambda: os.posix_fallocate(descriptor, 0, size))
-        # Past the page cache, which would compete with the model for RAM.
-        _if_supported(lambda: fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT))
+        bypass_page_cache(descriptor)
         with ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="disk") as pool:
             file = _LargeFile(descriptor, pool)
             yield file.write
             file.finish()
     finally:
         os.close(descriptor)
+
+
+def bypass_page_cache(descriptor: int) -> None:
+    """The cache would compete with the model for RAM, and is slower. Transfers must then be of whole pages."""
+    _if_supported(lambda: fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT))
+
+
+def page_buffer(byte_count: int) -> Bytes:
+    """Memory that starts on a page."""
+    spare = np.empty(byte_count + PAGE, np.uint8)
+    start = -spare.ctypes.data % PAGE
+    return spare[start : start + byte_count]
 
 
 def _if_supported(call: Callable[[], object]) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from megatrain_cli.store.tensors import Array, DamagedError, Tensor, read_file
+from megatrain_cli.store.reading import read_file
+from megatrain_cli.store.tensors import Array, DamagedError, Tensor
 
 
 def read_safetensors(path: Path) -> list[Tensor]:

@@ -1,17 +1,12 @@
 """Tensors that are read a piece at a time, wherever they lie. No torch here: `convert` should not wait for it."""
 
-import io
-import mmap
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain_cli.errors import InputError, RunError
+from megatrain_cli.errors import InputError
 
 # Dtypes go by their safetensors names.
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
@@ -101,39 +96,3 @@ def _to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
 def spans(size: int, step: int | None = None) -> Iterator[tuple[int, int]]:
     step = step or PIECE_SIZE
     return ((start, min(start + step, size)) for start in range(0, size, step))
-
-
-def read_file(path: Path, offset: int, start: int, stop: int) -> Bytes:
-    """Bytes `start` to `stop` of what begins at `offset`."""
-    content = np.empty(stop - start, np.uint8)
-    with _opened(path, offset + stop) as file:
-        file.seek(offset + start)
-        if file.readinto(content.data) != len(content):
-            raise _cut_short(path)
-    return content
-
-
-def map_file(path: Path, offset: int, start: int, stop: int) -> Bytes:
-    """The same with no copy. Only this piece is mapped, so the file never counts as the process's memory."""
-    if start == stop:
-        return np.empty(0, np.uint8)
-    slack = (offset + start) % mmap.ALLOCATIONGRANULARITY
-    with _opened(path, offset + stop) as file:
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        mapping = mmap.mmap(file.fileno(), slack + stop - start, flags, mmap.PROT_READ, offset=offset + start - slack)
-    return np.frombuffer(mapping, np.uint8, offset=slack)
-
-
-@contextmanager
-def _opened(path: Path, least_size: int) -> Iterator[io.BufferedReader]:
-    try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size < least_size:
-                raise _cut_short(path)
-            yield file
-    except OSError as error:
-        raise RunError(f"{path} cannot be read: {error.strerror}. Check the file and its disk.") from error
-
-
-def _cut_short(path: Path) -> DamagedError:
-    return DamagedError(f"{path} is cut short")

@@ -1,8 +1,8 @@
 """Decides when to checkpoint, and writes in the background, straight from the store."""
 
-import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from megatrain_cli.errors import MegatrainError, RunError
@@ -51,7 +51,7 @@ class Saver:
         self._report = report
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[Path] | None = None
-        self._saved_at = time.monotonic()
+        self._saved_at = monotonic()
         self._save_seconds = contents.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
 
     def after_step(self, training: dict[str, Any], *, last: bool) -> None:
@@ -67,7 +67,7 @@ class Saver:
         if isinstance(self._every, int):
             return step % self._every == 0
         interval = self._every.count if isinstance(self._every, Seconds) else auto_interval(self._save_seconds)
-        return self._saving is None and time.monotonic() - self._saved_at >= interval
+        return self._saving is None and monotonic() - self._saved_at >= interval
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
@@ -83,7 +83,7 @@ class Saver:
         self._thread.shutdown()
 
     def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any]) -> Path:
-        started, step = time.monotonic(), training["step"]
+        started, step = monotonic(), training["step"]
         try:
             tensors: list[Tensor] = []
             moments: dict[Array, tuple[Array, Array]] = {}
@@ -113,7 +113,7 @@ class Saver:
         finally:
             for loan in loans:
                 loan.returned.set()
-        self._saved_at = time.monotonic()
+        self._saved_at = monotonic()
         self._save_seconds = self._saved_at - started
         self._report(Notice(f"Saved {destination.name}: {format_bytes(total)} in {self._save_seconds:.1f} s."))
         return destination
