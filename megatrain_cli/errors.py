@@ -1,5 +1,7 @@
 """Failures that the program expects. Each message names the cause and the fix, and is shown with no traceback."""
 
+import errno
+
 
 class MegatrainError(Exception):
     exit_status = 1
@@ -27,3 +29,13 @@ class StoppedError(MegatrainError):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal
+
+
+class DiskError(RunError):
+    """The system refused a read or a write."""
+
+    def __init__(self, what: str, error: OSError) -> None:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        where = f" ({error.filename})" if error.filename else ""
+        fix = "Make room on that disk" if full else "Check the path, its permissions and its disk"
+        super().__init__(f"{what}: {error.strerror or error}{where}. {fix}.")

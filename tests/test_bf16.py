@@ -58,8 +58,9 @@ def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes, sho
     torch.compiler.reset()
     counters.clear()
     assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings)
-    # The probe, the forward, the recompute and the head: once each, for all layers and lengths.
-    assert counters["stats"]["unique_graphs"] == 4
+    # The probe, the head, and a forward and a recompute for each layout, whatever the layers and lengths. Among
+    # packed rows, the longest is a whole row.
+    assert counters["stats"]["unique_graphs"] == (4 if shortest == 384 else 6)
 
 
 @pytest.mark.gpu

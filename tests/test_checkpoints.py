@@ -24,8 +24,9 @@ from megatrain_cli.recipe.schema import OutputSettings
 from megatrain_cli.store import archive_writer
 from megatrain_cli.store.archive import open_archive
 from megatrain_cli.store.disk import bytes_under
+from megatrain_cli.store.tensors import DamagedError
+from megatrain_cli.train import export, saver
 from megatrain_cli.train import run as run_module
-from megatrain_cli.train import saver
 from megatrain_cli.train.run import run_training
 from megatrain_cli.train.trainer import Trainer
 from tests.chat_fixtures import write_tiny_tokenizer
@@ -198,6 +199,53 @@ def test_the_earlier_model_outlasts_a_failed_extension(job):
     assert not (job.run / "summary.json").exists()
 
 
+def test_files_that_a_user_added_to_the_model_are_kept(job):
+    job.start()
+    (job.run / "model" / "README.md").write_text("mine")
+    job.start("train.epochs=3")
+    assert (job.run / "beside-earlier-model-1" / "README.md").read_text() == "mine"
+    assert names_in(job.run / "beside-earlier-model-1") == ["README.md"] and job.said("beside-earlier-model-1")
+
+
+def test_a_run_that_is_cut_short_says_so(job):
+    job.start("train.epochs=10", crash_after=5)
+    job.start()
+    assert job.said("was to have 30 steps and now has 6")
+
+
+def test_checkpoints_must_be_on_the_disk_of_the_run(job):
+    job.run.mkdir()
+    (job.run / "checkpoints").symlink_to("/proc")
+    with pytest.raises(InputError, match="must be a folder on the run's own disk"):
+        job.start()
+
+
+def test_a_resume_needs_no_source_weights(job):
+    expected = job.unbroken()
+    job.start(crash_after=3)
+    (job.model / "model.safetensors").unlink()
+    job.start()
+    assert job.said("are not compared")
+    assert_identical(read_outcome(job.run), expected)
+
+
+def test_the_model_is_exported_even_if_the_last_save_fails(job, monkeypatch):
+    monkeypatch.setattr(saver, "write_archive", raising(FULL))
+    with pytest.raises(RunError, match=r"Saving step 6 failed: No space left.*The trained model is in"):
+        job.start("output.checkpoint_every=auto")
+    assert_identical(read_outcome(job.run), job.unbroken())
+
+
+def test_no_flipped_bit_of_a_manifest_goes_unseen(job):
+    job.start(crash_after=3)
+    manifest = job.checkpoint(2) / "megatrain.json"
+    for bit in range(8 * manifest.read_bytes().index(b'"identity"')):  # the checksum and the version are in here
+        flip_bit(manifest, bit)
+        with pytest.raises(DamagedError):
+            open_archive(job.checkpoint(2))
+        flip_bit(manifest, bit)
+
+
 def test_another_dtype_exports_again_without_training(job):
     job.start()
     exact, metrics = read_outcome(job.run).weights, read_metrics(job.run)
@@ -310,7 +358,7 @@ def fail_from_step_5(job, monkeypatch, owner, name, fault):
 
 
 def raising(error):
-    def fault(*_):
+    def fault(*_, **__):
         raise error
 
     return fault
@@ -326,7 +374,7 @@ def poison(name):
 
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 FAULTS = {
-    "full disk": (os, "pwrite", raising(FULL), RunError, "checkpoint of step 6 could not be written: No space left"),
+    "full disk": (os, "pwrite", raising(FULL), RunError, "Saving step 6 failed: No space left"),
     "out of memory": (
         Arithmetic,
         "layer_backward",
@@ -412,7 +460,7 @@ def test_real_gpu_faults(job, fault, status, message):
 def test_a_failed_export_names_the_command_that_finishes_it(tmp_path, monkeypatch):
     job = Job(tmp_path / "it's here")
     with monkeypatch.context() as patch:
-        patch.setattr(run_module, "write_model", raising(FULL))
+        patch.setattr(export, "write_model", raising(FULL))
         with pytest.raises(RunError, match="The export failed: No space left") as failure:
             job.start()
     assert not (job.run / "model").exists()
@@ -443,6 +491,7 @@ def test_the_disk_is_checked_before_any_weight_is_read(job, monkeypatch):
         (50, 5, range(1, 101), 0, 210, 5),
         (50, 5, range(51, 102), 1, 310, 5),
         (None, "auto", range(1, 101), 0, 10, 2),
+        ("auto", 1, range(51, 101), 2, 200, 1),  # killed before the older one was removed
         ("auto", 1, range(101, 101), 1, 110, 1),  # only the export is left
     ],
 )

@@ -160,6 +160,16 @@ def test_a_run_or_its_checkpoint_becomes_the_exported_model(tmp_path, convert):
     assert_same_bits(train(tmp_path / "next", checkpoint, random_rows(4), {"optimizer.lr": 0}).weights, exact)
 
 
+def test_a_run_that_went_on_without_checkpoints_gives_its_last_model(tmp_path, convert):
+    model, rows, settings = save_model(tmp_path / "model"), random_rows(8), {"output.checkpoint_every": 1}
+    train(tmp_path, model, rows, settings)
+    flip_bit(tmp_path / "run" / "checkpoints" / "step-000002" / "weights.bin", 9)
+    with pytest.raises(InputError, match=r"checkpoint before it instead: .*step-000001"):
+        convert(tmp_path / "run", tmp_path / "result")
+    weights = train(tmp_path, model, rows, {"train.epochs": 2}).weights
+    assert_same_bits(tensors_in(convert(tmp_path / "run", tmp_path / "result")), weights)
+
+
 class RunsCode:
     def __init__(self, path):
         self.path = path
@@ -200,6 +210,7 @@ BROKEN = {
     "pytorch_model.bin is cut short": cut_pickle,
     "could run code": lambda model: pickle_model(model, {"weight": RunsCode(model.parent / "ran")}),
     "not a file in its own folder": point_index_outside,
+    "tokenizer.json is a git-lfs": lambda model: (model / "tokenizer.json").write_text("version https://git-lfs.g"),
     "gpt2 has not been shown": lambda model: (model / "config.json").write_text('{"model_type": "gpt2"}'),
 }
 
@@ -270,6 +281,8 @@ def test_it_never_overwrites_and_checks_the_space_first(tmp_path, convert, monke
     model = save_model(tmp_path / "model")
     with pytest.raises(InputError, match="never overwritten"):
         convert(model, model, "hf")
+    with pytest.raises(InputError, match="is not a folder that you may write to"):
+        convert(model, model / "config.json" / "store")
     monkeypatch.setattr(conversion, "free_bytes", lambda _: 100_000)
     with pytest.raises(DoesNotFitError, match=r"would take \d+.\d KiB, and its disk has 97.7 KiB free"):
         convert(model, tmp_path / "store")

@@ -20,7 +20,8 @@ def start_slowly(folder, seconds):
     prelude = (
         "import pathlib, time; from megatrain_cli.engine.engine import Engine; step = Engine.step\n"
         f"pause = lambda: (pathlib.Path({str(folder / 'begun')!r}).touch(), time.sleep({seconds}))\n"
-        "Engine.step = lambda *a: (a[3][1] == 2 and pause(), step(*a))[1]"
+        "Engine.step = lambda *a: (a[3][1] == 2 and pause(), step(*a))[1]\n"
+        "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # in case the tests run under nohup
     )
     process = subprocess.Popen(megatrain_command("train", recipe, prelude=prelude), stderr=subprocess.PIPE, text=True)
     while process.poll() is None and not (folder / "begun").exists():
@@ -28,10 +29,11 @@ def start_slowly(folder, seconds):
     return process
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)])
 def test_a_signal_finishes_the_step_and_saves(tmp_path, sent, status):
     process = start_slowly(tmp_path, seconds=1)
     process.send_signal(sent)
+    process.send_signal(sent)  # as `timeout` does
     errors = process.communicate()[1]
     assert process.returncode == status and f"Stopped by {sent.name} after step 2" in errors, errors
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-000002"]
@@ -45,12 +47,25 @@ def test_a_second_sigint_leaves_at_once(tmp_path):
     process = start_slowly(tmp_path, seconds=300)
     process.send_signal(signal.SIGINT)
     assert any("stopping after this step" in line for line in process.stderr)
+    time.sleep(0.3)
     process.send_signal(signal.SIGINT)
     assert process.wait(timeout=10) == 130
     assert not list(tmp_path.glob("run/checkpoints/*"))
+
+
+def test_a_signal_before_the_steps_leaves_at_once(tmp_path):
+    recipe = write_recipe(tmp_path, save_model(tmp_path / "model"), ROWS, SETTINGS)
+    prelude = "import time; from megatrain_cli.train.start import Starter; Starter.fill = lambda *_: time.sleep(300)"
+    command = megatrain_command("train", recipe, "--restart", prelude=prelude)
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    assert any("Plan:" in line for line in process.stderr)
+    process.terminate()
+    assert process.wait(timeout=10) == 143
+    assert "The same command, without --restart, goes on" in process.stderr.read()
 
 
 def test_a_few_kills():
     script = Path(__file__).parents[1] / "scripts" / "kill_test.py"
     result = subprocess.run([sys.executable, script, "--kills", "6", "--seed", "1"], capture_output=True, text=True)
     assert result.returncode == 0 and "6 kills, no difference" in result.stdout, result.stderr
+    assert "saving" in result.stdout

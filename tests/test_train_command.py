@@ -171,6 +171,6 @@ def test_a_run_never_replaces_what_is_not_its_own(tmp_path, model):
         start(recipe, "optimizer.lr=1")
     with pytest.raises(InputError, match="would replace its own input"):
         start(recipe, f"model.path={tmp_path / 'run' / 'model'}", restart=True)
-    with open_run_folder(tmp_path / "run"), pytest.raises(InputError, match="another run is using"):
+    with open_run_folder(tmp_path / "run", print), pytest.raises(InputError, match="another run is using"):
         start(recipe, restart=True)
     assert (model / "model.safetensors").exists() and (tmp_path / "run" / "model" / "model.safetensors").exists()

@@ -1,6 +1,7 @@
 """The `megatrain` program: its commands, and how an error becomes an exit status."""
 
 import contextlib
+import gc
 import os
 import sys
 from typing import Annotated
@@ -44,4 +45,7 @@ def main() -> None:
         label = "" if isinstance(error, StoppedError) else "error: "
         with contextlib.suppress(OSError):  # the terminal may be gone
             print(label + printable(str(error)), file=sys.stderr)
-        sys.exit(error.exit_status)
+        status = error.exit_status
+    # Outside the handler, so that what the traceback holds is released while its libraries can still do that.
+    gc.collect()
+    sys.exit(status)

@@ -15,13 +15,13 @@ def train(
 ) -> None:
     """Fine-tune a model as a recipe says."""
     from megatrain_cli.recipe.load import load_recipe
-    from megatrain_cli.train.signals import watch_signals
+    from megatrain_cli.train.signals import after_a_stop, watch_signals
     from megatrain_cli.ui.display import open_display
     from megatrain_cli.ui.text import printable
 
     settings = load_recipe(recipe, overrides or [])
     with open_display() as report:
-        stop = watch_signals(report)
+        stop = watch_signals(report, after_a_stop(settings.output, restart))
         # After the recipe is read, so that its mistakes are reported without waiting for torch.
         gc.disable()  # a third of the time to import
         from megatrain_cli.train.run import run_training

@@ -1,14 +1,15 @@
 """`megatrain convert`: tensor by tensor, under the source's names."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from megatrain_cli.convert.architecture import Architecture
-from megatrain_cli.errors import DoesNotFitError, InputError, RunError
+from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
 from megatrain_cli.events import Notice, Report, counter
 from megatrain_cli.models.companions import read_companions, with_dtype
 from megatrain_cli.models.location import Location, locate
@@ -16,11 +17,11 @@ from megatrain_cli.quantities import counted, format_bytes
 from megatrain_cli.recipe.paths import HUB_ID
 from megatrain_cli.store.archive import is_archive, open_archive
 from megatrain_cli.store.archive_writer import archived_bytes, write_archive
-from megatrain_cli.store.checkpoint_folders import list_checkpoints
 from megatrain_cli.store.disk import bytes_under, free_bytes, staged_folder
 from megatrain_cli.store.export import write_model
+from megatrain_cli.store.run_files import MODEL, RECORD, SUMMARY, list_checkpoints, step_in_name
 from megatrain_cli.store.source_weights import match_weights, open_tensors
-from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, Tensor
+from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor
 
 
 @dataclass(frozen=True)
@@ -37,20 +38,45 @@ def convert_model(
     """Returns a line that says what was written."""
     destination = destination.expanduser().absolute()
     try:
-        if os.path.lexists(destination) and (not destination.is_dir() or any(destination.iterdir())):
-            raise InputError(f"{destination} already exists, and is never overwritten. Remove it, or choose another.")
+        _check_destination(destination)
         location, is_ours = _find(source, report)
         to = to or ("hf" if is_ours else "store")
         if to == "store" and max_shard_bytes is not None:
             raise InputError("--max-shard-size applies to Hugging Face folders. Add --to hf, or leave it out.")
         with _reading(location, DTYPE_OF_SETTING.get(dtype or "")) as model:
             _write(model, destination.resolve(), to, max_shard_bytes, report)
+    except DamagedError as error:
+        if len(checkpoints := list_checkpoints(Path(source).expanduser())) > 1:
+            raise InputError(f"{error.fault}. Convert the checkpoint before it instead: {checkpoints[1]}") from error
+        raise
     except OSError as error:
-        where = error.filename or destination
-        raise RunError(f"{where}: {error.strerror or error}. Check the disk, and its free space.") from error
+        raise DiskError(f"{destination} was not written", error) from error
     size = format_bytes(sum(tensor.byte_count for tensor in model.tensors))
     kind = "store" if to == "store" else "Hugging Face model"
     return f"Wrote a {kind} of {counted(len(model.tensors), 'tensor')}, {size}, to {destination}"
+
+
+def _check_destination(path: Path) -> None:
+    if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists, and is never overwritten. Remove it, or choose another folder.")
+    if path.resolve().is_mount():
+        raise InputError(f"{path} is a mount point, which no finished folder can replace. Give {path / 'model'}.")
+    parent = next(folder for folder in path.resolve().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"{path} cannot be made: {parent} is not a folder that you may write to. Choose another.")
+
+
+def _result_of(run: Path) -> Path:
+    """Its newest checkpoint, which has every bit, unless the run went on with checkpoints off."""
+    checkpoints, finished_at = list_checkpoints(run), 0
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        summary = json.loads((run / SUMMARY).read_bytes())
+        finished_at = summary["steps"] if summary["dtype"] else 0
+    if checkpoints and step_in_name(checkpoints[0]) >= finished_at:
+        return checkpoints[0]
+    if not (run / MODEL).is_dir():
+        raise InputError(f"The run in {run} has no checkpoint or model of its latest step. Name the folder to convert.")
+    return run / MODEL
 
 
 def _find(source: str, report: Report) -> tuple[Location, bool]:
@@ -62,14 +88,12 @@ def _find(source: str, report: Report) -> tuple[Location, bool]:
         return locate(source), False
     if not path.is_dir():
         raise InputError(f"{path} is a file. Give the folder that holds the model's weights and its config.json.")
-    is_run = bool(checkpoints := list_checkpoints(path)) or (path / "run.json").exists()
+    is_run = bool(list_checkpoints(path)) or (path / RECORD).exists()
     if is_run:
-        if not checkpoints and not (path / "model").is_dir():
-            raise InputError(f"The run in {path} has no checkpoint or model yet. Let it train until it saves one.")
-        path = checkpoints[0] if checkpoints else path / "model"
+        path = _result_of(path)
         report(Notice(f"Converting {path}."))
-    if is_archive(path) or checkpoints:
-        open_archive(path)  # so that a damaged config is named as such
+    if is_archive(path) or (is_run and path.name != MODEL):
+        open_archive(path)  # before the config is parsed, so that damage to it is named as such
     return locate(str(path)), is_run or is_archive(path)
 
 

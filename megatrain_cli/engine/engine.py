@@ -73,7 +73,7 @@ class Engine:
 
         self._weights = StreamedWeights(skeleton, store, optimizer, new_slot)
         input_size = plan.step_tokens * layout.hidden_size
-        on_host = [memory.zeros(input_size, dtype, pin=True) for _ in range(plan.layers_saved_on_host)]
+        on_host = [memory.zeros(input_size, dtype, pin_from=0) for _ in range(plan.layers_saved_on_host)]
         self._inputs = SavedInputs(
             on_host, len(layout.layers) + 1, plan.step_tokens, layout.hidden_size, link, new_slot
         )
@@ -186,7 +186,7 @@ class Engine:
             for micro in batch.micro_batches:
                 with RowLookups() as lookups:
                     embedded, _ = self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents)
-                lookups.backward(embedded, micro.of(upstream), parameters, total)
+                lookups.backward(embedded, micro.of(upstream).float(), parameters, total)
 
 
 def dropout_seeds(seed: Sequence[int], layers: int, micro_batches: int) -> list[list[int]]:

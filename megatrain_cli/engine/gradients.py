@@ -10,15 +10,11 @@ from torch.overrides import TorchFunctionMode
 from megatrain_cli.plan.layout import ALIGNMENT, Unit
 
 
-def tensor_views(unit: Unit, flat: Tensor) -> list[Tensor]:
-    return [flat[tensor.offset : tensor.offset + tensor.size].view(tensor.shape) for tensor in unit.tensors]
-
-
 class GradientSum:
     def __init__(self, unit: Unit, device: torch.device) -> None:
         self.unit = unit
         self.flat = torch.zeros(unit.size, dtype=torch.float32, device=device)
-        self.tensors = tensor_views(unit, self.flat)
+        self.tensors = [self.flat[t.offset : t.offset + t.size].view(t.shape) for t in unit.tensors]
 
     def add(self, gradients: Sequence[Tensor]) -> None:
         for total, gradient in zip(self.tensors, gradients, strict=True):
@@ -45,7 +41,7 @@ class RowLookups(TorchFunctionMode):
         if func is not torch.nn.functional.embedding:
             return result
         ids, table = args
-        rows = result.detach().requires_grad_()
+        rows = result.detach().float().requires_grad_()
         self._lookups.append((table, ids, kwargs["padding_idx"], rows))
         return rows
 
@@ -54,7 +50,7 @@ class RowLookups(TorchFunctionMode):
         sums = dict(zip(tables, total.tensors, strict=True))
         gradients = torch.autograd.grad(output, [rows for *_, rows in self._lookups], upstream)
         for (table, ids, padding_id, _), gradient in zip(self._lookups, gradients, strict=True):
-            ids, gradient = ids.flatten(), gradient.flatten(0, -2).float()
+            ids, gradient = ids.flatten(), gradient.flatten(0, -2)
             if padding_id is not None:
                 gradient = gradient.masked_fill((ids == padding_id)[:, None], 0)
             # Each device gets the call that adds in a fixed order on it.

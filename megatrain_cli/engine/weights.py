@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import nn
 
-from megatrain_cli.engine.gradients import GradientSum, tensor_views
+from megatrain_cli.engine.gradients import GradientSum
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.optim.host_adamw import HostAdamW
 from megatrain_cli.plan.layout import Unit
 from megatrain_cli.plan.planner import LAYER_SLOTS
-from megatrain_cli.store.state import Store
+from megatrain_cli.store.state import Store, weights_in
 
 
 class StreamedWeights:
@@ -24,20 +24,24 @@ class StreamedWeights:
         self._store = store
         self._optimizer = optimizer
         layout = skeleton.layout
-        ring = [new_slot(layout.layer_size) for _ in layout.layers[:LAYER_SLOTS]]
+
+        def slot_for(*units: Unit) -> Slot:
+            return new_slot(max(len(store[unit].uploaded) for unit in units))
+
+        ring = [slot_for(*layout.layers) for _ in layout.layers[:LAYER_SLOTS]]
         self._slots = {unit: ring[index % LAYER_SLOTS] for index, unit in enumerate(layout.layers)}
-        self._slots |= dict.fromkeys((layout.embedding, layout.head), new_slot(layout.end_size))
+        self._slots |= dict.fromkeys((layout.embedding, layout.head), slot_for(layout.embedding, layout.head))
 
     def prefetch(self, unit: Unit) -> None:
         update = self._optimizer.latest_update(unit)
         wait_for_update = update.wait if update is not None and not update.complete else None
-        self._slots[unit].prefetch(self._tag(unit), self._store[unit].working, wait_for_update)
+        self._slots[unit].prefetch(self._tag(unit), self._store[unit].uploaded, wait_for_update)
 
     @contextmanager
     def bound(self, unit: Unit) -> Iterator[list[nn.Parameter]]:
         """The unit must have been prefetched."""
         slot = self._slots[unit]
-        with self._skeleton.bound(unit, tensor_views(unit, slot.acquire(self._tag(unit)))) as parameters:
+        with self._skeleton.bound(unit, weights_in(unit, slot.acquire(self._tag(unit)))) as parameters:
             yield parameters
         slot.release(keep=True)
 

@@ -18,7 +18,8 @@ class HostMemory:
         self._pinned: dict[int, torch.Tensor] = {}
         self._pinning_failed = False
 
-    def zeros(self, size: int, dtype: torch.dtype, *, pin: bool = False) -> torch.Tensor:
+    def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> torch.Tensor:
+        """With `pin_from`, the elements from there on are pinned, and only they may cross the link."""
         try:
             mapping = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         except OSError as error:
@@ -31,14 +32,14 @@ class HostMemory:
             mapping.madvise(mmap.MADV_HUGEPAGE)
         # Touched now, so that a shortage of RAM shows at the start and not in the middle of a step.
         tensor = torch.frombuffer(mapping, dtype=dtype).zero_()
-        if pin and not self._pinning_failed:
-            self._pin(tensor)
+        if pin_from is not None and not self._pinning_failed:
+            self._pin(tensor[pin_from:])
         return tensor
 
     def _pin(self, tensor: torch.Tensor) -> None:
         failure = self._device.pin(tensor)
         if failure is None:
-            self._pinned[tensor.data_ptr()] = tensor
+            self._pinned[tensor.untyped_storage().data_ptr()] = tensor
             return
         self._pinning_failed = True
         pinned = format_bytes(sum(tensor.nbytes for tensor in self._pinned.values()))

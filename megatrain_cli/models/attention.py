@@ -65,6 +65,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, columns, head size], and returns [rows, columns, heads, head size]."""
     rows, heads, columns, _head_size = query.shape
+    query, key = query.to(value.dtype), key.to(value.dtype)  # the rotation leaves them in fp32
     if documents.whole_rows and not documents.reference and (sliding_window is None or sliding_window >= columns):
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
             output = _fused(query, key, value, None, scaling, dropout, documents.has_flash_kernel)

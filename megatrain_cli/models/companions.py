@@ -1,8 +1,10 @@
 """The small files that go with a model's weights: config, tokenizer, chat template and generation settings."""
 
 import json
+from fnmatch import fnmatch
 from typing import Any
 
+from megatrain_cli.errors import InputError
 from megatrain_cli.models.location import Location
 
 _PATTERNS = (
@@ -19,10 +21,18 @@ _PATTERNS = (
 )
 
 
+def is_companion(name: str) -> bool:
+    """For a name at the top of a model's folder."""
+    return any(fnmatch(name, pattern.partition("/")[0]) for pattern in ("config.json", *_PATTERNS))
+
+
 def read_companions(source: Location, chat_template: str | None = None) -> dict[str, bytes]:
     """The source's files by name. They are copied, since saving them anew would rename keys that older readers need."""
     paths = [path for pattern in _PATTERNS for path in sorted(source.folder.glob(pattern)) if path.is_file()]
     files = {str(path.relative_to(source.folder)): path.read_bytes() for path in paths}
+    for name, content in files.items():
+        if content.startswith(b"version https://git-lfs"):
+            raise InputError(f"{source.folder / name} is a git-lfs pointer. Run `git lfs pull` in its folder.")
     files["config.json"] = _changed((source.folder / "config.json").read_bytes(), source.config_json)
     if chat_template is not None:
         files = {name: content for name, content in files.items() if "chat_template" not in name}

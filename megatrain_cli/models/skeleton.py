@@ -61,6 +61,8 @@ class Skeleton:
         self._relay = _Relay(len(self.layers))
         for layer in self.layers:
             layer.forward = self._relay.forward
+        # What the prologue derives from the embedding, such as the rotary tables, then comes in fp32 too.
+        self._model.get_input_embeddings().register_forward_hook(lambda _module, _inputs, rows: rows.float())
         self.layout = _cut_into_units(self._model, self.layers)
 
     @contextmanager

@@ -70,7 +70,7 @@ class HostAdamW:
         self._gradients: dict[Unit, torch.Tensor] = {}
         if settings.max_grad_norm is not None:
             for unit, state in store.items():
-                self._gradients[unit] = memory.zeros(unit.size, state.working.dtype, pin=True)
+                self._gradients[unit] = memory.zeros(unit.size, state.working.dtype, pin_from=0)
         # The moments of a rarely seen token decay to denormals, on which x86 is many times slower. The flag is the
         # thread's own, and moves no value by more than 1e-38.
         self._workers = ThreadPoolExecutor(threads, "adamw", initializer=torch.set_flush_denormal, initargs=(True,))

@@ -27,12 +27,17 @@ def checkpoints_to_keep(
     else:
         to_write = len(steps)
 
+    def left(keep: int) -> int:
+        """Of those that exist. Unless saving is off, any beyond `keep` go at the start."""
+        return existing if every is None else min(existing, keep)
+
     def most_at_once(keep: int) -> int:
-        # The new one is written before an old one goes.
-        return max(min(keep + 1, existing + to_write), existing + min(to_write, 1))
+        return (
+            min(keep + 1, left(keep) + to_write) if to_write else left(keep)
+        )  # a new one comes before an old one goes
 
     def needed(keep: int) -> int:
-        at_the_end = min(keep, existing + to_write) if to_write else existing
+        at_the_end = min(keep, existing + to_write) if to_write else left(keep)
         return max(most_at_once(keep) * checkpoint_bytes + held_bytes, at_the_end * checkpoint_bytes + export_bytes)
 
     choices = (2, 1) if settings.keep == "auto" else (settings.keep,)

@@ -92,7 +92,7 @@ def _placements(job: Job, budgets: Budgets, micro_batch: int, head_chunk: int) -
     layout = job.layout
     slots = (min(LAYER_SLOTS, len(layout.layers)) * layout.layer_size + layout.end_size) * job.element_bytes
     # Token ids, positions and rotary tables stay for the whole step.
-    step_arguments = job.step_tokens * (40 + 2 * layout.query_width // layout.attention_heads * job.element_bytes)
+    step_arguments = job.step_tokens * (40 + 8 * layout.query_width // layout.attention_heads)
     # The forward walk carries the step's hidden states in fp32 as well.
     forward = 4 * job.step_tokens * layout.hidden_size + _activation_bytes(job, micro_batch)
     working = max(forward, _backward_bytes(job, micro_batch), _head_bytes(job, head_chunk)) + step_arguments

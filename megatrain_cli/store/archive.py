@@ -63,15 +63,16 @@ def open_archive(folder: Path) -> Archive:
 def _read_manifest(path: Path) -> dict[str, Any]:
     content = path.read_bytes()
     manifest: dict[str, Any] = json.loads(content)
-    # Before the checksum, which a later version is free to work out in another way.
-    if manifest["format_version"] > FORMAT_VERSION:
+    first_line, _, rest = content.partition(b"\n")
+    sound, version = content == seal(rest) + rest, manifest["format_version"]
+    # Where the first line has the form of a checksum, it decides whether the version can be believed.
+    if version > FORMAT_VERSION and (sound or len(first_line) + 1 != len(seal(rest))):
         raise InputError(
-            f"{path} has format version {manifest['format_version']}, and megatrain {__version__} knows versions up "
-            f"to {FORMAT_VERSION}. Upgrade megatrain."
+            f"{path} has format version {version}, and megatrain {__version__} knows versions up to {FORMAT_VERSION}. "
+            "Upgrade megatrain."
         )
-    rest = content.partition(b"\n")[2]
-    if content != seal(rest) + rest:
-        raise _damaged(path, "does not match its checksum")
+    if not sound:
+        raise _damaged(path, "does not match its checksum" + f", and gives format version {version}" * (version != 1))
     return manifest
 
 

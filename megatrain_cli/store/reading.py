@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatrain_cli.errors import RunError
+from megatrain_cli.errors import DiskError
 from megatrain_cli.store.disk import PAGE, bypass_page_cache, padded, page_buffer
 from megatrain_cli.store.tensors import Bytes, DamagedError
 
@@ -49,4 +49,4 @@ def _opened(path: Path, least_size: int) -> Iterator[int]:
                 raise DamagedError(f"{path} is cut short")
             yield file.fileno()
     except OSError as error:
-        raise RunError(f"{path} cannot be read: {error.strerror}. Check the file and its disk.") from error
+        raise DiskError(f"{path} cannot be read", error) from error

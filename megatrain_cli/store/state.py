@@ -12,19 +12,25 @@ from megatrain_cli.plan.layout import Unit
 
 
 class UnitState:
-    """One unit's fp32 weights and moments. `working` holds the weights as the device wants them.
+    """One unit's fp32 weights and moments. `working` holds the weights in the arithmetic's dtype.
 
-    For fp32 arithmetic that is the weights themselves. For bf16, each weight is split in two 16-bit planes:
-    `working` is the weight rounded to bf16, and `remainder` is what must be added to its bits to get the fp32 weight
-    back. So there is no third copy, and no cast before an upload.
+    For fp32 that is the weights themselves. For bf16, each weight is split in two 16-bit planes: `working` is the
+    weight rounded to bf16, and `remainder` is what must be added to its bits to get the fp32 weight back. So there is
+    no third copy, and no cast before an upload.
+
+    `uploaded` is what the device gets. Norms and biases end a unit, and the remainders lie just before `working`, so
+    it can begin with theirs. In bf16, a norm's weight near 1 would show no update smaller than 0.4%.
     """
 
     def __init__(self, unit: Unit, dtype: torch.dtype, memory: HostMemory) -> None:
         self.unit = unit
-        self.working = memory.zeros(unit.size, dtype, pin=True)
+        split = dtype == torch.bfloat16
+        left_behind = unit.decayed_size if split else 0
+        planes = memory.zeros(unit.size * (1 + split), dtype, pin_from=left_behind)
+        self.uploaded, self.working = planes[left_behind:], planes[-unit.size :]
         # The host's threads use arrays: every torch call gives up the GIL, and may start threads of its own.
         self.working_array = as_array(self.working)
-        self.remainder = as_array(memory.zeros(unit.size, torch.int16)) if dtype == torch.bfloat16 else None
+        self.remainder = as_array(planes[: unit.size]) if split else None
         self.first_moment = as_array(memory.zeros(unit.size, torch.float32))
         self.second_moment = as_array(memory.zeros(unit.size, torch.float32))
 
@@ -47,6 +53,18 @@ class UnitState:
         bits <<= 16
         bits += self.remainder[start:stop]
         return bits.view(np.float32)
+
+
+def weights_in(unit: Unit, uploaded: torch.Tensor) -> list[torch.Tensor]:
+    """A unit's tensors, from a copy of `UnitState.uploaded`: matrices in the arithmetic's dtype, vectors in fp32."""
+    remainders, working = uploaded[: -unit.size], uploaded[-unit.size :]
+    vectors = working[unit.decayed_size :]
+    if len(remainders):
+        vectors = ((vectors.view(torch.int16).int() << 16) + remainders.view(torch.int16)).view(torch.float32)
+    return [
+        (working[t.offset :] if len(t.shape) >= 2 else vectors[t.offset - unit.decayed_size :])[: t.size].view(t.shape)
+        for t in unit.tensors
+    ]
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from megatrain_cli.errors import DoesNotFitError, RunError
+from megatrain_cli.errors import DiskError, DoesNotFitError, RunError
 
 # cuBLAS, cuDNN and Triton raise plain RuntimeErrors.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
@@ -17,8 +17,7 @@ def explaining_faults(when: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        raise RunError(f"{when}: {where}{error.strerror or error}. Check the disk, and its free space.") from error
+        raise DiskError(when, error) from error
     except RuntimeError as error:
         reason = str(error).strip().partition("\n")[0]
         if isinstance(error, torch.OutOfMemoryError) or any(sign in reason for sign in _OUT_OF_MEMORY):

@@ -30,7 +30,7 @@ _WAY_OUT = "Choose another output.dir, or use --restart to discard that run."
 @dataclass(frozen=True)
 class History:
     checkpoints: list[Archive]  # newest first; their arrays are not checked yet
-    record: dict[str, Any] | None  # `identity`, and `source`: the starting weights' stamp and fingerprint
+    record: dict[str, Any] | None  # `identity`, `source` and `total_steps`, as in docs/formats.md
     summary: dict[str, Any] | None
 
     @property
@@ -97,6 +97,12 @@ def is_finished(history: History, folder: RunFolder, setup: Setup, identity: dic
     if summary is not None and setup.total_steps == done and (exported or not output.export):
         return True
     if history.checkpoints:
+        if history.step < done:
+            text = f"The newest checkpoint is of step {history.step:,}, so the steps up to {done:,} are trained again."
+            report(Notice(text, warning=True))
+        if (planned := (history.record or {})["total_steps"]) != setup.total_steps:
+            text = f"The run was to have {planned:,} steps and now has {setup.total_steps:,}; the schedule follows."
+            report(Notice(text, warning=setup.total_steps < planned))
         return False
     if folder.checkpoints():
         raise none_is_sound(folder)
@@ -127,5 +133,8 @@ def _check_same_run(
 
 def _weights_differ(source: dict[str, str] | None, setup: Setup, report: Report) -> bool:
     if source is None or source["stamp"] == setup.source.stamp():
+        return False
+    if not setup.source.stamp():
+        report(Notice(f"{setup.source.folder} holds no weights now, so they are not compared.", warning=True))
         return False
     return fill_from_files(None, setup.open_weights(), report) != source["fingerprint"]

@@ -1,7 +1,6 @@
 """A run from end to end: check, plan, load or resume, train, export."""
 
 import json
-import shlex
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,26 +9,24 @@ from typing import Any
 from megatrain_cli import __version__
 from megatrain_cli.data.template import read_template
 from megatrain_cli.engine.arithmetic import Arithmetic
-from megatrain_cli.errors import MegatrainError, RunError, StoppedError
-from megatrain_cli.events import Report, TrainingEnded, TrainingStarted, counter
-from megatrain_cli.models.companions import read_companions, with_dtype
+from megatrain_cli.errors import DiskError, RunError, StoppedError
+from megatrain_cli.events import Notice, Report, TrainingEnded, TrainingStarted
+from megatrain_cli.models.companions import read_companions
 from megatrain_cli.plan.disk_space import checkpoints_to_keep
 from megatrain_cli.plan.planner import Budgets
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
-from megatrain_cli.store.checkpoint_folders import checkpoint_path
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.disk import bytes_under, free_bytes
-from megatrain_cli.store.export import write_model
-from megatrain_cli.store.state import Store
-from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError
+from megatrain_cli.store.tensors import DTYPE_OF_SETTING
+from megatrain_cli.train.export import export_model
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.history import History, identify, is_finished, read_history
 from megatrain_cli.train.run_folder import RunFolder, open_run_folder
 from megatrain_cli.train.saver import Saver
 from megatrain_cli.train.setup import Setup, plan_run, set_up
-from megatrain_cli.train.signals import StopRequest
+from megatrain_cli.train.signals import StopRequest, after_a_stop
 from megatrain_cli.train.start import Starter
 from megatrain_cli.train.trainer import Trainer
 
@@ -38,15 +35,22 @@ _METRICS_BYTES_A_STEP = 600
 
 def run_training(recipe: Recipe, report: Report, *, restart: bool = False, stop: StopRequest | None = None) -> str:
     """Returns a line that says how it ended."""
-    with open_run_folder(recipe.output.dir) as folder, explaining_faults("The run stopped"):
+    with open_run_folder(recipe.output.dir, report) as folder, explaining_faults("The run stopped"):
         inputs = (recipe.model.path, recipe.data.path, recipe.data.chat_template)
         folder.check_ours([Path(path) for path in inputs if path])
+        if restart and folder.checkpoints():
+            newest = folder.checkpoints()[0].name
+            report(Notice(f"--restart discards the run up to {newest}, once the model has loaded.", warning=True))
         history = History([], None, None) if restart else read_history(folder, report)
         setup = set_up(recipe, report, history.precision)
         identity = identify(setup)
         if not restart and is_finished(history, folder, setup, identity, report):
             return f"The run in {folder.path} is already finished. Use --restart to train it again."
-        summary = _run(folder, setup, history, identity, report, stop or StopRequest())
+        stop = stop or StopRequest()
+        summary = _run(folder, setup, history, identity, report, stop)
+        if stop.signal is not None:
+            text = f"Stopped by {stop.signal.name} after step {summary['steps']:,}."
+            raise StoppedError(f"{text} {after_a_stop(recipe.output, restart)}", stop.signal)
     result = f"The model is in {folder.model}" if recipe.output.export else f"The run is in {folder.path}"
     return f"Trained {counted(summary['steps'], 'step')} to a loss of {summary['final_loss']:.4f}. {result}"
 
@@ -66,10 +70,11 @@ def _run(
     with ExitStack() as cleanup:
         trainer = Trainer(setup, plan, arithmetic, report, cleanup)
         start = starter.fill(trainer.store, folder, report)
-        record = {"identity": identity, "source": start.source}
+        record = {"identity": identity, "source": start.source, "total_steps": setup.total_steps}
         resolved = recipe_to_yaml(replace(recipe, train=replace(recipe.train, precision=setup.precision)))
         # Only now, so that a start which fails costs no earlier run its files.
-        folder.begin(record, resolved, kept=start.checkpoints, metrics=start.metrics)
+        kept = start.checkpoints if recipe.output.checkpoint_every is None else start.checkpoints[:keep]
+        folder.begin(record, resolved, kept=kept, metrics=start.metrics)
         saver = Saver(
             settings=recipe.output,
             keep=keep,
@@ -83,28 +88,50 @@ def _run(
         started = _describe(setup, trainer, budgets, start.step)
         report(started)
         with stop.deferring(), closing(saver):
-            step = start.step
-            for metrics in trainer.steps(after=start.step):
-                step, stopping = metrics.step, stop.signal is not None
-                folder.log(metrics)
-                report(metrics)
-                saver.after_step(record | {"step": step}, last=stopping or step == setup.total_steps)
-                if stopping:
-                    break
-            trainer.optimizer.wait()
-            saver.wait()
+            unsaved = _train(trainer, saver, folder, record, start.step, stop, report)
         report(TrainingEnded())
-    if stop.signal is not None:
-        saved = "The same command goes on from there" if recipe.output.checkpoint_every else "Checkpoints are off"
-        raise StoppedError(f"Stopped by {stop.signal.name} after step {step:,}. {saved}.", stop.signal)
-    if recipe.output.export or step > start.step:
-        folder.discard_model()  # that of a shorter run, which has stayed until a newer state was safe
-    if recipe.output.export:
-        _export(folder, setup, trainer.store, start.contents, files, report)
-    summary = _summarise(folder, started) | {"dtype": recipe.output.dtype}
+    summary = _summarise(folder, started) | {"dtype": recipe.output.dtype if recipe.output.export else None}
     summary["plan"] = asdict(plan) | {"compiled": arithmetic.compiled, "checkpoints_kept": keep}
-    folder.finish(summary)
+    finished = stop.signal is None
+    try:
+        if finished and recipe.output.export:
+            export_model(folder, setup, trainer.store, start.contents, files, report)
+    except RunError as error:
+        raise RunError(f"{unsaved}\n{error}" if unsaved else str(error)) from error
+    if unsaved is not None:
+        rescued = f" The trained model is in {folder.model}." if finished and recipe.output.export else ""
+        raise RunError(f"{unsaved}{rescued}") from unsaved
+    if finished:
+        folder.finish(summary)
     return summary
+
+
+def _train(
+    trainer: Trainer,
+    saver: Saver,
+    folder: RunFolder,
+    record: dict[str, Any],
+    step: int,
+    stop: StopRequest,
+    report: Report,
+) -> DiskError | None:
+    """Returns the failure of a save after the last step, when an export may still rescue the result."""
+    try:
+        for metrics in trainer.steps(after=step):
+            step, stopping = metrics.step, stop.signal is not None
+            folder.log(metrics)
+            report(metrics)
+            saver.after_step(record | {"step": step}, last=stopping or step == record["total_steps"])
+            if stopping:
+                break
+        trainer.optimizer.wait()
+        saver.wait()
+    except DiskError as error:
+        if step < record["total_steps"]:
+            raise
+        trainer.optimizer.wait()
+        return error
+    return None
 
 
 def _check_disk(folder: RunFolder, setup: Setup, history: History, contents: Contents, files: dict[str, bytes]) -> int:
@@ -119,32 +146,6 @@ def _check_disk(folder: RunFolder, setup: Setup, history: History, contents: Con
         held_bytes=bytes_under(folder.model) if history.checkpoints else 0,
         room=max(0, free_bytes(folder.path) + folder.replaceable_bytes() - metrics),
     )
-
-
-def _export(
-    folder: RunFolder, setup: Setup, store: Store, contents: Contents, files: dict[str, bytes], report: Report
-) -> None:
-    setting = setup.recipe.output.dtype
-    dtype = DTYPE_OF_SETTING.get(setting)
-    tensors = [tensor for state in store.values() for tensor in contents.tensors_of(state, dtype)[0]] + contents.unused
-    advance = counter(report, "Writing the model", contents.export_bytes(dtype))
-    try:
-        with folder.new_model() as staging:
-            write_model(staging, tensors, with_dtype(files, dtype and TORCH_NAMES[dtype]), advance)
-    except (OSError, MegatrainError) as error:
-        cause = f"{error.strerror}. Check the disk, and its free space." if isinstance(error, OSError) else str(error)
-        checkpoint = checkpoint_path(folder.path, setup.total_steps)
-        if checkpoint.is_dir():
-            option = ["--dtype", "fp32" if isinstance(error, OverflowingError) else setting]
-            words = [
-                "megatrain",
-                "convert",
-                str(checkpoint),
-                str(folder.model),
-                *(option if option[1] != "auto" else []),
-            ]
-            cause += f"\nThe checkpoint is intact. This finishes the job:\n  {shlex.join(words)}"
-        raise RunError(f"The export failed: {cause}") from error
 
 
 def _describe(setup: Setup, trainer: Trainer, budgets: Budgets, steps_done: int) -> TrainingStarted:

@@ -5,29 +5,30 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.events import StepFinished
+from megatrain_cli.events import Notice, Report, StepFinished
+from megatrain_cli.models.companions import is_companion
 from megatrain_cli.store.archive import is_archive
-from megatrain_cli.store.checkpoint_folders import CHECKPOINTS, checkpoint_path, list_checkpoints
 from megatrain_cli.store.disk import bytes_under, locked, remove, staged_folder, sync_folder, write_small_file
+from megatrain_cli.store.run_files import CHECKPOINTS, MODEL, RECORD, SUMMARY, checkpoint_path, list_checkpoints
 
 _FORMAT = "megatrain run"
 FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
-_RECORD = "run.json"  # written first, so it marks the others as a run's own
-_SUMMARY = "summary.json"
 _STAGING = ".partial"
 _DISCARDED = ".discarded"
-_RESULTS = (_SUMMARY, "model", METRICS, "recipe.yaml", _STAGING, _DISCARDED)
+_RESULTS = (SUMMARY, MODEL, METRICS, "recipe.yaml", _STAGING, _DISCARDED)
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, report: Report) -> None:
+        self._report = report
         self.path = path
-        self.model = path / "model"
+        self.model = path / MODEL
 
     def checkpoints(self) -> list[Path]:
         return list_checkpoints(self.path)
@@ -35,26 +36,34 @@ class RunFolder:
     def record(self) -> dict[str, Any] | None:
         """What identifies the run here. None unless one got through a step."""
         logged = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
-        if not (logged or self.model.exists() or (self.path / _SUMMARY).exists()):
+        if not (logged or self.model.exists() or (self.path / SUMMARY).exists()):
             return None
-        record = self._read(_RECORD)
+        record = self._read(RECORD)
         if record.get("format_version") != FORMAT_VERSION:
             raise InputError(
-                f"{self.path / _RECORD} has format version {record.get('format_version')}, and this megatrain knows "
+                f"{self.path / RECORD} has format version {record.get('format_version')}, and this megatrain knows "
                 f"version {FORMAT_VERSION}. Upgrade megatrain, or choose another output.dir."
             )
         return record
 
     def summary(self) -> dict[str, Any] | None:
         """None unless a run has finished here."""
-        return self._read(_SUMMARY) if (self.path / _SUMMARY).exists() else None
+        return self._read(SUMMARY, "steps", "dtype") if (self.path / SUMMARY).exists() else None
 
     def check_ours(self, inputs: Iterable[Path]) -> None:
         """Refuse if starting here would remove a file that no run wrote, or one that this run reads."""
+        checkpoints = self.path / CHECKPOINTS
+        if os.path.lexists(checkpoints) and not (
+            checkpoints.is_dir() and checkpoints.stat().st_dev == self.path.stat().st_dev
+        ):
+            raise InputError(
+                f"output.dir: {checkpoints} must be a folder on the run's own disk, since checkpoints are renamed into "
+                "it. Remove it, and put output.dir on the disk that should hold them."
+            )
         is_run = any(map(is_archive, self.checkpoints()))
         with suppress(InputError):
-            is_run = is_run or self._read(_RECORD).get("format") == _FORMAT
-        for result in (*(self.path / name for name in (_RECORD, *_RESULTS)), *self.checkpoints()):
+            is_run = is_run or self._read(RECORD).get("format") == _FORMAT
+        for result in (*(self.path / name for name in (RECORD, *_RESULTS)), *self.checkpoints()):
             if os.path.lexists(result) and not is_run:
                 raise InputError(f"output.dir: {result} was not written by a run. Move it, or choose another folder.")
             for path in inputs:
@@ -67,14 +76,14 @@ class RunFolder:
 
     def begin(self, record: dict[str, Any], recipe_yaml: str, *, kept: list[Path], metrics: bytes) -> None:
         """Removes what an earlier run wrote, and nothing else. With checkpoints to keep, its model stays too."""
-        for name in (_SUMMARY, _STAGING, _DISCARDED):
+        for name in (SUMMARY, _STAGING, _DISCARDED):
             remove(self.path / name)
         if not kept:
             self.discard_model()
         for stale in (path for path in reversed(self.checkpoints()) if path not in kept):
             self._discard(stale)
         remove(self.path / METRICS)
-        self._write(_RECORD, _encode({"format": _FORMAT, "format_version": FORMAT_VERSION} | record))
+        self._write(RECORD, _encode({"format": _FORMAT, "format_version": FORMAT_VERSION} | record))
         self._write("recipe.yaml", recipe_yaml.encode())
         self._write(METRICS, metrics)
 
@@ -102,10 +111,20 @@ class RunFolder:
             yield self.path / _STAGING
 
     def discard_model(self) -> None:
+        """Files that a user has put beside the export are moved to a folder of their own."""
+        paths = list(self.model.iterdir()) if self.model.is_dir() and not self.model.is_symlink() else []
+        theirs = [path for path in paths if not (is_companion(path.name) or path.match("model*.safetensors*"))]
+        if theirs:
+            places = (self.path / f"beside-earlier-model-{number}" for number in count(1))
+            place = next(place for place in places if not os.path.lexists(place))
+            place.mkdir()
+            for path in theirs:
+                path.rename(place / path.name)
+            self._report(Notice(f"{self.model} is being replaced. The files that you added to it are now in {place}."))
         self._discard(self.model)
 
     def finish(self, summary: dict[str, Any]) -> None:
-        self._write(_SUMMARY, _encode(summary))
+        self._write(SUMMARY, _encode(summary))
 
     def _discard(self, path: Path) -> None:
         # Moved aside first, or a kill would leave half a folder under a name that promises a whole one.
@@ -113,11 +132,12 @@ class RunFolder:
             path.rename(self.path / _DISCARDED)
             remove(self.path / _DISCARDED)
 
-    def _read(self, name: str) -> dict[str, Any]:
+    def _read(self, name: str, *required: str) -> dict[str, Any]:
         try:
-            return dict(json.loads((self.path / name).read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"{self.path / name} is damaged ({error}). Restore or remove it.") from error
+            values = dict(json.loads((self.path / name).read_bytes()))
+            return values | {key: values[key] for key in required}
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise InputError(f"{self.path / name} is damaged ({error!r}). Restore or remove it.") from error
 
     def _write(self, name: str, content: bytes) -> None:
         partial = self.path / f".{name}.partial"
@@ -130,7 +150,7 @@ def _encode(values: dict[str, Any]) -> bytes:
 
 
 @contextmanager
-def open_run_folder(path: Path) -> Iterator[RunFolder]:
+def open_run_folder(path: Path, report: Report) -> Iterator[RunFolder]:
     """Holds the lock that keeps a second run out."""
     created = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
     with ExitStack() as stack:
@@ -144,7 +164,7 @@ def open_run_folder(path: Path) -> Iterator[RunFolder]:
         try:
             if not os.access(path, os.W_OK):
                 raise InputError(f"output.dir: {path} cannot be written to. Choose another folder.")
-            yield RunFolder(path)
+            yield RunFolder(path, report)
         finally:
             with suppress(OSError):  # a run that was refused leaves no empty folder
                 for folder in created:

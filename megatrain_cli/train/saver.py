@@ -1,11 +1,10 @@
 """Decides when to checkpoint, and writes in the background, straight from the store."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from megatrain_cli.errors import MegatrainError, RunError
+from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Report, counter
 from megatrain_cli.optim.host_adamw import HostAdamW, Loan
 from megatrain_cli.quantities import format_bytes
@@ -50,7 +49,7 @@ class Saver:
         self._files = files
         self._report = report
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._saving: Future[Path] | None = None
+        self._saving: Future[None] | None = None
         self._saved_at = monotonic()
         self._save_seconds = contents.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
 
@@ -82,7 +81,7 @@ class Saver:
             self._report(Notice(str(error), warning=True))
         self._thread.shutdown()
 
-    def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any]) -> Path:
+    def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any]) -> None:
         started, step = monotonic(), training["step"]
         try:
             tensors: list[Tensor] = []
@@ -105,15 +104,13 @@ class Saver:
                 write_archive(staging, tensors, files, advance, moments=moments, training=training, copied=copied)
         except MegatrainError:
             raise
+        except OSError as error:
+            raise DiskError(f"Saving step {step:,} failed", error) from error
         except Exception as error:
-            cause = (
-                f"{error.strerror}. Check the disk, and its free space" if isinstance(error, OSError) else repr(error)
-            )
-            raise RunError(f"The checkpoint of step {step:,} could not be written: {cause}.") from error
+            raise RunError(f"Saving step {step:,} failed: {error!r}") from error
         finally:
             for loan in loans:
                 loan.returned.set()
         self._saved_at = monotonic()
         self._save_seconds = self._saved_at - started
         self._report(Notice(f"Saved {destination.name}: {format_bytes(total)} in {self._save_seconds:.1f} s."))
-        return destination

@@ -3,10 +3,15 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.recipe.schema import OutputSettings
+
+# `timeout` and other wrappers deliver one signal twice: to the process, and to its group.
+_ECHO_SECONDS = 0.05
 
 
 class StopRequest:
@@ -24,7 +29,7 @@ class StopRequest:
             self.deferred = False
 
 
-def watch_signals(report: Report) -> StopRequest:
+def watch_signals(report: Report, what_next: str) -> StopRequest:
     """For the rest of the process. A thread does the listening, because Python runs a handler only in the main thread,
     and only once that is back from a call that may last a whole step."""
     request = StopRequest()
@@ -38,25 +43,33 @@ def watch_signals(report: Report) -> StopRequest:
         signal.signal(number, lambda *_: None)
 
     def listen() -> None:
+        asked_at = 0.0
         while True:
             if (number := os.read(receiver, 1)[0]) not in watched:
                 continue
             received = signal.Signals(number)
-            if not request.deferred or (request.signal is not None and received == signal.SIGINT):
-                _leave_at_once(received)
+            if not request.deferred:
+                _leave_at_once(received, what_next)
             if request.signal is None:
                 request.signal = received
                 report(Notice(f"{received.name}: stopping after this step. Press Ctrl-C to leave at once."))
+                asked_at = time.monotonic()
+            elif received == signal.SIGINT and time.monotonic() - asked_at > _ECHO_SECONDS:
+                _leave_at_once(received, what_next)
 
     threading.Thread(target=listen, name="signals", daemon=True).start()
     return request
 
 
-def _leave_at_once(received: signal.Signals) -> None:
+def _leave_at_once(received: signal.Signals, what_next: str) -> None:
     """No cleaning up is needed: the run folder is made to survive a kill at any moment."""
     show_cursor = "\x1b[?25h\n" if os.isatty(2) else ""
     with suppress(OSError):
-        os.write(
-            2, f"{show_cursor}Stopped by {received.name}. The same command goes on from the last checkpoint.\n".encode()
-        )
+        os.write(2, f"{show_cursor}Stopped by {received.name}. {what_next}\n".encode())
     os._exit(128 + received)
+
+
+def after_a_stop(settings: OutputSettings, restart: bool) -> str:
+    if settings.checkpoint_every is None:
+        return "output.checkpoint_every is null, so nothing was saved."
+    return f"The same command{', without --restart,' * restart} goes on from the last checkpoint."

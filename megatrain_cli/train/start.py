@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatrain_cli.errors import DiskError, RunError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.store.archive import Archive
 from megatrain_cli.store.contents import Contents
@@ -64,6 +65,9 @@ class Starter:
             except DamagedError as error:
                 report(passed_over(checkpoint.folder, error))
                 continue
+            except DiskError as error:
+                # It may be sound, and readable tomorrow, so only the user may give it up.
+                raise RunError(f"{error} To resume from the one before, move {checkpoint.folder} away.") from error
             report(Notice(f"Resuming from {checkpoint.folder.name}."))
             kept = [older.folder for older in self._history.checkpoints[index:]]
             source = (checkpoint.training or {})["source"]

@@ -84,5 +84,6 @@ def _check_finite(step: int, walk: WalkResult) -> None:
         if not math.isfinite(value):
             raise RunError(
                 f"The {name} is {value} at step {step}, so the run stops. "
-                "Lower optimizer.lr or add optimizer.warmup_steps, and train with --restart."
+                "Lower optimizer.lr or add optimizer.warmup_steps. Then train with --restart, or give a checkpoint as "
+                "model.path with a new output.dir."
             )
