@@ -197,6 +197,8 @@ def test_the_earlier_model_outlasts_a_failed_extension(job):
     job.start("train.epochs=3", crash_after=7)
     torch.testing.assert_close(tensors_in(job.run / "model"), model, rtol=0, atol=0)
     assert not (job.run / "summary.json").exists()
+    job.start("train.epochs=3", "output.export=false")
+    assert job.said("is still the earlier export")
 
 
 def test_files_that_a_user_added_to_the_model_are_kept(job):

@@ -1,7 +1,6 @@
 """The `megatrain` program: its commands, and how an error becomes an exit status."""
 
 import contextlib
-import gc
 import os
 import sys
 from typing import Annotated
@@ -45,7 +44,6 @@ def main() -> None:
         label = "" if isinstance(error, StoppedError) else "error: "
         with contextlib.suppress(OSError):  # the terminal may be gone
             print(label + printable(str(error)), file=sys.stderr)
-        status = error.exit_status
-    # Outside the handler, so that what the traceback holds is released while its libraries can still do that.
-    gc.collect()
-    sys.exit(status)
+        # A library that failed midway may trip over its own half-made objects at exit, and bury the message.
+        sys.unraisablehook = lambda _: None
+        sys.exit(error.exit_status)

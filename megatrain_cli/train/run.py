@@ -1,19 +1,16 @@
 """A run from end to end: check, plan, load or resume, train, export."""
 
-import json
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatrain_cli import __version__
 from megatrain_cli.data.template import read_template
 from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.errors import DiskError, RunError, StoppedError
-from megatrain_cli.events import Notice, Report, TrainingEnded, TrainingStarted
+from megatrain_cli.events import Notice, Report, TrainingEnded
 from megatrain_cli.models.companions import read_companions
 from megatrain_cli.plan.disk_space import checkpoints_to_keep
-from megatrain_cli.plan.planner import Budgets
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
@@ -28,6 +25,7 @@ from megatrain_cli.train.saver import Saver
 from megatrain_cli.train.setup import Setup, plan_run, set_up
 from megatrain_cli.train.signals import StopRequest, after_a_stop
 from megatrain_cli.train.start import Starter
+from megatrain_cli.train.summary import describe_start, summarise
 from megatrain_cli.train.trainer import Trainer
 
 _METRICS_BYTES_A_STEP = 600
@@ -72,8 +70,8 @@ def _run(
         start = starter.fill(trainer.store, folder, report)
         record = {"identity": identity, "source": start.source, "total_steps": setup.total_steps}
         resolved = recipe_to_yaml(replace(recipe, train=replace(recipe.train, precision=setup.precision)))
-        # Only now, so that a start which fails costs no earlier run its files.
         kept = start.checkpoints if recipe.output.checkpoint_every is None else start.checkpoints[:keep]
+        # Only now, so that a start which fails costs no earlier run its files.
         folder.begin(record, resolved, kept=kept, metrics=start.metrics)
         saver = Saver(
             settings=recipe.output,
@@ -85,12 +83,12 @@ def _run(
             files=files,
             report=report,
         )
-        started = _describe(setup, trainer, budgets, start.step)
+        started = describe_start(setup, trainer, budgets, start.step)
         report(started)
         with stop.deferring(), closing(saver):
             unsaved = _train(trainer, saver, folder, record, start.step, stop, report)
         report(TrainingEnded())
-    summary = _summarise(folder, started) | {"dtype": recipe.output.dtype if recipe.output.export else None}
+    summary = summarise(folder, started) | {"dtype": recipe.output.dtype if recipe.output.export else None}
     summary["plan"] = asdict(plan) | {"compiled": arithmetic.compiled, "checkpoints_kept": keep}
     finished = stop.signal is None
     try:
@@ -101,6 +99,8 @@ def _run(
     if unsaved is not None:
         rescued = f" The trained model is in {folder.model}." if finished and recipe.output.export else ""
         raise RunError(f"{unsaved}{rescued}") from unsaved
+    if finished and not recipe.output.export and folder.model.exists():
+        report(Notice(f"output.export is off, so {folder.model} is still the earlier export.", warning=True))
     if finished:
         folder.finish(summary)
     return summary
@@ -146,33 +146,3 @@ def _check_disk(folder: RunFolder, setup: Setup, history: History, contents: Con
         held_bytes=bytes_under(folder.model) if history.checkpoints else 0,
         room=max(0, free_bytes(folder.path) + folder.replaceable_bytes() - metrics),
     )
-
-
-def _describe(setup: Setup, trainer: Trainer, budgets: Budgets, steps_done: int) -> TrainingStarted:
-    rates = trainer.meter.link_rates
-    return TrainingStarted(
-        model=setup.source.hub_id or setup.source.folder.name,
-        device=setup.device.name,
-        precision=setup.precision,
-        parameters=setup.skeleton.layout.parameters,
-        total_steps=setup.total_steps,
-        steps_done=steps_done,
-        device_budget_bytes=budgets.device_bytes if budgets.on_gpu else None,
-        host_budget_bytes=budgets.host_bytes,
-        link_h2d_gb_per_s=rates.h2d_gb_per_s if rates else None,
-        link_d2h_gb_per_s=rates.d2h_gb_per_s if rates else None,
-    )
-
-
-def _summarise(folder: RunFolder, started: TrainingStarted) -> dict[str, Any]:
-    lines = [json.loads(line) for line in folder.read_metrics().splitlines()]
-    facts = ("model", "device", "precision", "parameters", "link_h2d_gb_per_s", "link_d2h_gb_per_s")
-    peaks = ("device_peak_bytes", "host_peak_bytes")
-    return {
-        "megatrain_version": __version__,
-        **{name: getattr(started, name) for name in facts},
-        "steps": lines[-1]["step"],
-        **{name: sum(line[name] for line in lines) for name in ("tokens", "trained_tokens", "seconds")},
-        "final_loss": lines[-1]["loss"],
-        **{name: max((line[name] for line in lines if line[name]), default=None) for name in peaks},
-    }

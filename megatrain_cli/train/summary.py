@@ -1,0 +1,41 @@
+"""What is said of a run as a whole: to the display at its start, and in summary.json at its end."""
+
+import json
+from typing import Any
+
+from megatrain_cli import __version__
+from megatrain_cli.events import TrainingStarted
+from megatrain_cli.plan.planner import Budgets
+from megatrain_cli.train.run_folder import RunFolder
+from megatrain_cli.train.setup import Setup
+from megatrain_cli.train.trainer import Trainer
+
+
+def describe_start(setup: Setup, trainer: Trainer, budgets: Budgets, steps_done: int) -> TrainingStarted:
+    rates = trainer.meter.link_rates
+    return TrainingStarted(
+        model=setup.source.hub_id or setup.source.folder.name,
+        device=setup.device.name,
+        precision=setup.precision,
+        parameters=setup.skeleton.layout.parameters,
+        total_steps=setup.total_steps,
+        steps_done=steps_done,
+        device_budget_bytes=budgets.device_bytes if budgets.on_gpu else None,
+        host_budget_bytes=budgets.host_bytes,
+        link_h2d_gb_per_s=rates.h2d_gb_per_s if rates else None,
+        link_d2h_gb_per_s=rates.d2h_gb_per_s if rates else None,
+    )
+
+
+def summarise(folder: RunFolder, started: TrainingStarted) -> dict[str, Any]:
+    lines = [json.loads(line) for line in folder.read_metrics().splitlines()]
+    facts = ("model", "device", "precision", "parameters", "link_h2d_gb_per_s", "link_d2h_gb_per_s")
+    peaks = ("device_peak_bytes", "host_peak_bytes")
+    return {
+        "megatrain_version": __version__,
+        **{name: getattr(started, name) for name in facts},
+        "steps": lines[-1]["step"],
+        **{name: sum(line[name] for line in lines) for name in ("tokens", "trained_tokens", "seconds")},
+        "final_loss": lines[-1]["loss"],
+        **{name: max((line[name] for line in lines if line[name]), default=None) for name in peaks},
+    }
