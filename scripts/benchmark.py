@@ -2,7 +2,7 @@
 
     python scripts/benchmark.py qwen2.5-7b --tokens 65536 resources.device_memory=24GiB
 
-Any KEY=VALUE goes to the command. The first steps compile, so the figures come from the steps after them.
+Each KEY=VALUE under `resources` or `optimizer` goes to the command. The first steps compile, and are not timed.
 """
 
 import argparse
@@ -145,6 +145,8 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     if options.tokens <= 0 or options.tokens % ROW_TOKENS or options.steps < 1:
         parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, and --steps at least 1")
+    if not all(override.startswith(("resources.", "optimizer.")) for override in options.overrides):
+        parser.error("only keys under resources and optimizer may be set: others could change the work that is counted")
     print(json.dumps(benchmark(SHAPES[options.shape], options.tokens, options.steps, options.overrides), indent=2))
 
 
