@@ -53,6 +53,15 @@ CASES = [
     Case("qwen2.5-3b", (50, 1500), 32768, "resources.device_memory=10GB resources.host_memory=64GB"),
     Case("llama-3.1-8b", (8192, 8192), 16384, "", layers=12),
     Case("qwen2.5-14b", (4096, 4096), 8192, f"resources.device_memory=20GiB {EAGER}", layers=8),
+    Case(
+        "mistral-large",
+        (1024, 1024),
+        8192,
+        f"resources.device_memory=24GiB resources.micro_batch_tokens=1024 {EAGER}",
+        layers=2,
+    ),
+    Case("llama-3.2-1b", (1024, 1024), 8192, f"train.precision=fp32 resources.device_memory=12GiB {EAGER}"),
+    Case("qwen3-4b", (200, 4000), 49152, "resources.device_memory=12GiB", layers=12),
 ]
 
 
