@@ -62,6 +62,11 @@ CASES = [
     ),
     Case("llama-3.2-1b", (1024, 1024), 8192, f"train.precision=fp32 resources.device_memory=12GiB {EAGER}"),
     Case("qwen3-4b", (200, 4000), 49152, "resources.device_memory=12GiB", layers=12),
+    Case("qwen2.5-3b", (2048, 2048), 8192, f"train.precision=fp32 resources.device_memory=10GB {EAGER}", layers=8),
+    Case("llama-3.1-8b", (4096, 4096), 32768, f"resources.device_memory=14GiB {EAGER}", layers=4),
+    Case(
+        "qwen2.5-7b", (512, 512), 24576, f"resources.device_memory=32GiB optimizer.max_grad_norm=null {EAGER}", layers=6
+    ),
 ]
 
 

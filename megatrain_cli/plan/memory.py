@@ -127,6 +127,7 @@ def head_bytes(job: Job, chunk: int) -> int:
         transient = e * logits + gradient + 3 * e * chunk * layout.hidden_size
     else:
         # The softmax makes two fp32 copies. The weights' gradient goes into the hole that they leave, or else past it.
-        transient = (11 - e // 2) * logits if gradient <= (8 - e) * logits else 9 * logits + gradient
+        hole = (6 if e == 2 else 5) * logits
+        transient = (11 - e // 2) * logits if gradient <= hole else 9 * logits + gradient
         transient += 14 * chunk * layout.hidden_size
     return transient + 4 * layout.head.size
