@@ -1,6 +1,6 @@
 """Trains a set of shapes on the GPU, and prints the planner's predictions beside what was measured from outside.
 
-    python scripts/check_plans.py          # all of them: ten minutes, and 128 GiB of RAM
+    python scripts/check_plans.py          # all of them: twenty minutes, and 128 GiB of RAM
     python scripts/check_plans.py 1 4      # by number
 
 Exits 1 if a peak is above its prediction or over 10% below it, or a step's time is over 15% off.
