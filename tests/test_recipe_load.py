@@ -183,10 +183,6 @@ def test_unbuilt_keys_are_accepted_where_they_ask_for_nothing():
 @pytest.mark.parametrize(
     "override",
     [
-        "model.freeze=[lm_head*]",
-        "model.trust_remote_code=true",
-        "data.eval_fraction=0.1",
-        "data.eval_fraction=false",
         "data.format=preference",
         "data.path={path: rows.jsonl, format: prompt}",
         "objective.name=dpo",
@@ -197,6 +193,38 @@ def test_unbuilt_settings_are_refused(override):
     message = refusal("", override)
     assert "is not available in this version" in message
     assert "unknown" not in message
+
+
+@pytest.mark.parametrize(
+    ("typed", "patterns"),
+    [("lm_head*", ("lm_head*",)), ("*.mlp.*", ("*.mlp.*",)), ("[a.*, 007]", ("a.*", "007")), ("null", ())],
+)
+def test_freeze_takes_one_pattern_or_several(typed, patterns):
+    assert load("", f"model.freeze={typed}").model.freeze == patterns
+
+
+def test_eval_path_takes_the_forms_of_data_path(folder):
+    assert load("", "data.eval_path=rows.jsonl", "train.eval_every=5").data.eval_path == folder / "rows.jsonl"
+    (source,) = load("", "data.eval_path={path: org/rows, split: test}").data.eval_path
+    assert (source.path, source.split) == ("org/rows", "test")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["data.eval_fraction=1"], "data.eval_fraction must be a number from 0 to below 1"),
+        (["data.eval_fraction=-0.1", "train.eval_every=2"], "data.eval_fraction must be"),
+        (["data.eval_fraction=0.1", "data.eval_path=rows.jsonl"], "are both set"),
+        (["train.eval_every=2"], "nothing to evaluate on"),
+        (["train.eval_every=0", "data.eval_fraction=0.1"], "train.eval_every must be"),
+        (["data.eval_path=gone.jsonl", "train.eval_every=2"], "data.eval_path: there is no file"),
+        (["model.freeze=[a, [b]]"], "model.freeze must be a glob pattern"),
+    ],
+)
+def test_a_mistake_in_evaluation_or_freezing_is_named_once(overrides, said):
+    message = refusal("", *overrides)
+    assert said in message
+    assert "mistakes" not in message
 
 
 def test_references_see_overrides_defaults_and_the_environment(folder, monkeypatch):

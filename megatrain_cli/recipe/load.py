@@ -39,6 +39,7 @@ def load_recipe(recipe: str, overrides: Sequence[str]) -> Recipe:
             mistakes.append(Mistake(node.place, refusal))
         elif key := KEYS.get(name):
             values[key.section][key.name] = _read(name, node, file.parent, mistakes)
+    mistakes += _evaluation_mistakes(values, settings)
     if mistakes:
         raise InputError(_list_mistakes(mistakes))
     return Recipe(**{section: SECTIONS[section](**chosen) for section, chosen in values.items()})
@@ -148,6 +149,18 @@ def _read(name: str, node: Node, recipe_folder: Path, mistakes: list[Mistake]) -
     except OSError as error:
         mistakes.append(Mistake(node.place, f"{name}: {node.describe()} cannot be reached: {error.strerror}."))
     return None
+
+
+def _evaluation_mistakes(values: dict[str, dict[str, Any]], settings: dict[str, Node]) -> list[Mistake]:
+    # A value that could not be read is None, and is listed as a mistake already.
+    has_path, fraction = settings["data.eval_path"].value is not None, values["data"].get("eval_fraction")
+    if has_path and fraction:
+        text = "data.eval_fraction and data.eval_path are both set, and evaluation takes one. Remove the other."
+        return [Mistake(settings["data.eval_fraction"].place, text)]
+    if values["train"].get("eval_every") and not has_path and fraction == 0:
+        text = "train.eval_every is set, but there is nothing to evaluate on. Set data.eval_path or data.eval_fraction."
+        return [Mistake(settings["train.eval_every"].place, text)]
+    return []
 
 
 def _list_mistakes(mistakes: list[Mistake]) -> str:

@@ -81,6 +81,13 @@ def _read_loggers(node: Node) -> tuple[str, ...] | None:
     return None if None in names else tuple(dict.fromkeys(names))
 
 
+def _read_patterns(node: Node) -> tuple[str, ...] | None:
+    if node.value is None:  # what is left when its entries are commented out
+        return ()
+    patterns = [_read_text(item) for item in (node.value if isinstance(node.value, list) else [node])]
+    return None if None in patterns else tuple(filter(None, patterns))
+
+
 def _parse_interval(text: str) -> int | scalars.Seconds | None:
     if (time := scalars.parse_time(text)) is not None:
         return time if time.count > 0 else None
@@ -92,6 +99,7 @@ TEXT = Rule("text", _read_text)
 FLAG = Rule("true or false", _scalar(scalars.parse_flag))
 POSITIVE = Rule("a number above 0", _scalar(scalars.parse_number, lambda value: value > 0))
 NOT_NEGATIVE = Rule("a number, 0 or more", _scalar(scalars.parse_number, lambda value: value >= 0))
+FRACTION = Rule("a number from 0 to below 1, such as 0.05", _scalar(scalars.parse_number, lambda value: 0 <= value < 1))
 BETAS = Rule("two numbers, each from 0 to below 1, such as [0.9, 0.95]", _read_betas, list)
 SIZE = Rule(
     "a size above 0 with its unit, such as 24GiB or 500MB",
@@ -105,6 +113,7 @@ INTERVAL = Rule(
 )
 DEVICE = Rule("auto, cpu, cuda or cuda:N", _scalar(str, re.compile("auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?").fullmatch))
 LOGGERS = Rule("tensorboard, wandb or a list of them", _read_loggers, list)
+PATTERNS = Rule("a glob pattern, or a list of them", _read_patterns, list)
 MAPPING = Rule("a mapping, such as {num_hidden_layers: 2}", _read_mapping)
 MODEL = Rule("a folder or a hub id", _read_text, locate=paths.find_model)
 FILE = Rule("the path of a file", _read_text, str, paths.find_file)

@@ -13,12 +13,14 @@ from megatrain_cli.recipe.rules import (
     DEVICE,
     FILE,
     FLAG,
+    FRACTION,
     INTERVAL,
     LOGGERS,
     MAPPING,
     MODEL,
     NOT_NEGATIVE,
     OUTPUT_FOLDER,
+    PATTERNS,
     POSITIVE,
     SIZE,
     TEXT,
@@ -41,7 +43,11 @@ class ModelSettings:
     overrides: Annotated[dict[str, Any], MAPPING, "Entries laid over the model's config.json."] = field(
         default_factory=dict
     )
+    freeze: Annotated[
+        tuple[str, ...], PATTERNS, "The parameters that are not trained, such as `*.embed_tokens.*`."
+    ] = ()
     attention: Annotated[Literal["auto", "eager"], "`eager` runs the model's reference arithmetic."] = "auto"
+    trust_remote_code: Annotated[bool, FLAG, "Run the Python code that comes with the model or its tokenizer."] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +71,8 @@ class DataSettings:
     bad_rows: Annotated[Literal["error", "skip"], "Whether a bad row stops the run or is left out."] = "error"
     packing: Annotated[bool, FLAG, "Lay examples end to end instead of padding them. None sees another."] = True
     shuffle: Annotated[bool, FLAG, "Take the examples in random order, not the file's."] = True
+    eval_path: Annotated[DataPath | None, DATA_PATH, "Rows to evaluate on, in the same forms as `path`."] = None
+    eval_fraction: Annotated[float, FRACTION, "The share of the rows of `path` to hold out and evaluate on."] = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +89,8 @@ class TrainSettings:
     precision: Annotated[
         Literal["auto", "bf16", "fp32"], "Of the arithmetic. `auto` is bf16 where the device runs it natively."
     ] = "auto"
-    seed: Annotated[int, whole(0), "Fixes the order of the data, dropout and random weights."] = 0
+    eval_every: Annotated[int | None, whole(1), "Steps between evaluations. The last step always has one."] = None
+    seed: Annotated[int, whole(0), "Fixes the order of the data, the held-out rows, dropout and random weights."] = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,16 +6,11 @@ NOT_AVAILABLE = "is not available in this version"
 
 # Each is accepted only at the value given here, which asks for nothing.
 UNBUILT_KEYS: dict[str, Any] = {
-    "model.freeze": [],
-    "model.trust_remote_code": False,
-    "data.eval_path": None,
-    "data.eval_fraction": 0.0,
     "objective.beta": None,
     "objective.rewards": [],
     "objective.group_size": 8,
     "objective.max_new_tokens": 256,
     "objective.temperature": 1.0,
-    "train.eval_every": None,
     "resources.disk_dir": None,
 }
 
