@@ -39,3 +39,9 @@ class DiskError(RunError):
         where = f" ({error.filename})" if error.filename else ""
         fix = "Make room on that disk" if full else "Check the path, its permissions and its disk"
         super().__init__(f"{what}: {error.strerror or error}{where}. {fix}.")
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's exception, to be quoted in a message."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:300]}{'...' * (len(text) > 300)}"

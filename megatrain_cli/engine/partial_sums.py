@@ -28,7 +28,7 @@ class PartialSums:
         self._first, self.last = first, last
 
     def prefetch(self, unit: Unit, start: int = 0) -> None:
-        if not self._first and unit not in self._resident:
+        if not self._first and unit in self._homes and unit not in self._resident:
             assert self._slot is not None
             self._slot.prefetch(self._tag(unit, start), self._homes[unit][start : start + self._size])
 
@@ -41,7 +41,7 @@ class PartialSums:
             self._add(total.flat, self._homes[unit])
             return
         assert self._slot is not None
-        for start in range(0, unit.size, self._size):
+        for start in range(0, unit.trained_size, self._size):
             own, tag = total.flat[start : start + self._size], self._tag(unit, start)
             self.prefetch(unit, start)
             self._add(own, self._slot.claim(tag, len(own)) if self._first else self._slot.acquire(tag))

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import nn
 
 from megatrain_cli.engine.gradients import GradientSum
 from megatrain_cli.engine.slots import Slot
@@ -44,7 +43,7 @@ class Weights:
             self._slots[unit].prefetch(self._tag(unit), self._streamed[unit].uploaded, wait_for_update)
 
     @contextmanager
-    def bound(self, unit: Unit, purpose: str) -> Iterator[list[nn.Parameter]]:
+    def bound(self, unit: Unit, purpose: str) -> Iterator[list[torch.Tensor]]:
         """The unit must have been prefetched."""
         slot = self._slots.get(unit)
         weights = (
@@ -59,7 +58,7 @@ class Weights:
         """Returns the squared norm. The weights are about to be out of date, so the gradient takes their place."""
         unit = gradient.unit
         if slot := self._slots.get(unit):
-            slot.claim(f"the gradient of {unit.name}", unit.size).copy_(gradient.flat)
+            slot.claim(f"the gradient of {unit.name}", unit.trained_size).copy_(gradient.flat)
             slot.send(partial(self._optimizer.download_gradient, unit))
             slot.release(keep=False)
         else:

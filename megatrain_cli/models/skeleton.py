@@ -1,149 +1,153 @@
 """A transformers model with no weights, run in three parts: prologue, layers and epilogue.
 
-All three are the model's own code. Each layer's `forward` is replaced by a relay, so a call of the whole model skips
-the layers: it either notes their arguments, or hands on a hidden state that was computed elsewhere.
+All three are the model's own code. Hidden states come and go as [rows, columns, width], whatever the model's shape.
 """
 
-import copy
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AttentionInterface, PreTrainedConfig
 
-from megatrain_cli.errors import InputError
+from megatrain_cli.models.anatomy import dissect, find_layers
 from megatrain_cli.models.attention import Documents, attend
-from megatrain_cli.models.support import check_supported
-from megatrain_cli.plan.layout import ModelLayout, Unit, lay_out
+from megatrain_cli.models.build import build_on_meta
+from megatrain_cli.models.method import Method
+from megatrain_cli.models.relay import LayerCall, PrologueOver, Relay
+from megatrain_cli.models.routers import tap_routers
+from megatrain_cli.models.sizes import is_recurrent
+from megatrain_cli.models.units import cut_into_units, weights_of
+from megatrain_cli.plan.layout import Unit
+
+_CPU = torch.device("cpu")
+_ANY_MODEL_BUILDS = Method()
 
 
-@dataclass(frozen=True)
-class LayerCall:
-    """The arguments that follow the hidden state."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-def run_layer(layer: nn.Module, hidden: Tensor, call: LayerCall) -> Tensor:
-    output: Tensor = type(layer).forward(layer, hidden, *call.args, **call.kwargs)
-    return output
-
-
-class _PrologueOver(Exception):
-    pass
-
-
-class _Relay:
-    def __init__(self, layer_count: int) -> None:
-        self.layer_count = layer_count
-        self.hidden: Tensor | None = None
-        self.calls: list[LayerCall] | None = None
-
-    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if self.calls is not None:
-            self.hidden = hidden
-            self.calls.append(LayerCall(args, kwargs))
-            if len(self.calls) == self.layer_count:
-                raise _PrologueOver
-        return self.hidden
+class LayerOutput(NamedTuple):
+    hidden: Tensor
+    written: dict[Any, Any]  # what the layer put into the shared mapping
+    router_logits: list[Tensor]
 
 
 class Skeleton:
-    def __init__(self, config: PreTrainedConfig, device: torch.device) -> None:
-        check_supported(config)
-        self._model = _build(config, device)
-        self.layers: list[nn.Module] = list(self._model.get_decoder().layers)
-        self._relay = _Relay(len(self.layers))
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        device: torch.device,
+        method: Method = _ANY_MODEL_BUILDS,
+        freeze: Sequence[str] = (),
+    ) -> None:
+        AttentionInterface.register("megatrain", attend)
+        self.method = method
+        self.model = model = build_on_meta(config, method.attention, "eager" if method.reference else None).train()
+        for own in (model.config, model.config.get_text_config()):
+            own.update({"output_attentions": False, "output_hidden_states": False, "return_dict": True})
+            own.output_router_logits = False  # the relayed layers have none to give
+        self.layers = find_layers(model)
+        # Their code loops over the sequence, which the compiler would unroll again for every length.
+        self.uncompiled = set(filter(is_recurrent, self.layers))
+        self._relay = Relay(len(self.layers))
         for layer in self.layers:
             layer.forward = self._relay.forward
-        # What the prologue derives from the embedding, such as the rotary tables, then comes in fp32 too.
-        self._model.get_input_embeddings().register_forward_hook(lambda _module, _inputs, rows: rows.float())
-        self.layout = _cut_into_units(self._model, self.layers)
+        _compute_buffers(model)
+        anatomy = dissect(model, self.layers, self._relay, self._stand_in(_CPU))
+        self.layout = cut_into_units(model, self.layers, anatomy, method.idle, freeze)
+        self._hidden = anatomy.hidden
+        self._router_logits: list[Tensor] = []
+        self.balancing = tap_routers(model, self.layers, self._note_router) if method.balancing else None
+        self._stand_in(device)
+        for module, name, buffer in _computed_buffers(model):
+            setattr(module, name, buffer.to(device))
+        self._any_token = torch.zeros(1, 1, dtype=torch.int64, device=device)
+
+    def _stand_in(self, device: torch.device) -> set[Tensor]:
+        """Outside the layers, a weight that is not bound is one zero, seen in its shape. The epilogue reads those."""
+        in_layers = {weight for layer in self.layers for weight in weights_of(layer)}
+        stand_ins = set()
+        for weight, names in weights_of(self.model).items():
+            if weight not in in_layers:
+                zeros = torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
+                stand_in = nn.Parameter(zeros) if isinstance(weight, nn.Parameter) else zeros
+                self._assign(names, stand_in)
+                stand_ins.add(stand_in)
+        return stand_ins
 
     @contextmanager
-    def bound(self, unit: Unit, weights: Sequence[Tensor]) -> Iterator[list[nn.Parameter]]:
-        """Lend the model a unit's weights, given in the order of `unit.tensors`."""
-        parameters = [nn.Parameter(weight) for weight in weights]
-        placeholders = [self._model.get_parameter(tensor.names[0]) for tensor in unit.tensors]
-        self._assign(unit, parameters)
+    def bound(self, unit: Unit, weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Lend the model a unit's weights, given in the order of `unit.tensors`. Yields those that are trained."""
+        lent = [nn.Parameter(weight, tensor.trained) for tensor, weight in zip(unit.tensors, weights, strict=True)]
+        before = [self._assign(tensor.names, weight) for tensor, weight in zip(unit.tensors, lent, strict=True)]
         try:
-            yield parameters
+            yield list(lent[: len(unit.trained_tensors)])
         finally:
-            self._assign(unit, placeholders)
+            for tensor, weight in zip(unit.tensors, before, strict=True):
+                self._assign(tensor.names, weight)
 
-    def _assign(self, unit: Unit, parameters: Sequence[nn.Parameter]) -> None:
-        for tensor, parameter in zip(unit.tensors, parameters, strict=True):
-            for name in tensor.names:
-                owner, _, attribute = name.rpartition(".")
-                self._model.get_submodule(owner).register_parameter(attribute, parameter)
+    def _assign(self, names: Sequence[str], weight: Tensor) -> Tensor:
+        """Returns what was there."""
+        for name in names:
+            path, _, attribute = name.rpartition(".")
+            owner = self.model.get_submodule(path)
+            places = owner._parameters if attribute in owner._parameters else owner._buffers
+            before: Tensor = places[attribute]
+            places[attribute] = weight
+        return before
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        try:
+            yield
+        finally:
+            self.model.train()
 
     def prologue(self, input_ids: Tensor, position_ids: Tensor, documents: Documents) -> tuple[Tensor, list[LayerCall]]:
         """The first layer's input and every layer's other arguments. Needs the embedding bound."""
         calls = self._relay.calls = []
-        with suppress(_PrologueOver):
-            self._model(input_ids=input_ids, position_ids=position_ids, use_cache=False, documents=documents)
+        ours = {"documents": documents} if self.method.attention == "megatrain" else {}
+        with suppress(PrologueOver):
+            self.model(input_ids=input_ids, position_ids=position_ids, use_cache=False, **ours)
         hidden, self._relay.hidden, self._relay.calls = self._relay.hidden, None, None
         assert hidden is not None
-        return hidden, calls
+        return self._hidden.to_engine(hidden), calls
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
+        shared = dict(call.shared)
+        kwargs = call.kwargs if call.shared_keyword is None else {**call.kwargs, call.shared_keyword: shared}
+        output = type(layer).forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)
+        written = {key: value for key, value in shared.items() if value is not call.shared.get(key)}
+        router_logits = []
+        if self.balancing is not None:
+            router_logits, self._router_logits = self._router_logits, []
+        hidden = output if isinstance(output, Tensor) else output[0]
+        return LayerOutput(self._hidden.to_engine(hidden), written, router_logits)
+
+    def _note_router(self, logits: Tensor) -> None:
+        self._router_logits.append(logits)
 
     def epilogue(self, hidden: Tensor) -> Tensor:
-        """Logits, [tokens, vocabulary], from any tokens of the last layer's output. Needs the head bound."""
-        self._relay.hidden = hidden[None]
-        logits: Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits
+        """Logits, [tokens, vocabulary], from any tokens of the last layer's output. Needs the head bound.
+
+        The only way to the model's tail is through its prologue, which gets one token, and whose result is dropped.
+        """
+        self._relay.hidden = self._hidden.to_model(hidden[None])
+        logits: Tensor = self.model(input_ids=self._any_token, use_cache=False).logits
         self._relay.hidden = None
-        return logits.squeeze(0)
+        return logits.reshape(len(hidden), logits.shape[-1])
 
 
-def _build(config: PreTrainedConfig, device: torch.device) -> Any:
-    AttentionInterface.register("megatrain", attend)
-    config = copy.deepcopy(config)
-    config.update({"output_attentions": False, "output_hidden_states": False, "return_dict": True})
-    try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, attn_implementation="megatrain", dtype=torch.float32)
-    except Exception as error:  # a bad size or name fails wherever the model's code first uses it
-        raise InputError(f"transformers cannot build the model that this config describes: {error!r}") from error
-    # Buffers such as the rotary frequencies are in no file. Left on the meta device they would give wrong numbers.
-    # They are computed on the CPU, as from_pretrained does, because a GPU's pow rounds differently.
-    buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
-    for module, name, buffer in buffers:
-        setattr(module, name, torch.full_like(buffer, torch.nan, device="cpu"))
+def _computed_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    buffers = ((module, *named) for module in model.modules() for named in module.named_buffers(recurse=False, remove_duplicate=False))
+    return [(module, name, buffer) for module, name, buffer in buffers if name in module._non_persistent_buffers_set]
+
+
+def _compute_buffers(model: Any) -> None:
+    """Buffers such as the rotary frequencies are in no file. Left on the meta device they would give wrong numbers.
+
+    They are computed on the CPU, as from_pretrained does, because a GPU's pow rounds differently.
+    """
+    for module, name, buffer in _computed_buffers(model):
+        setattr(module, name, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu"))
     model.initialize_weights()
-    for module, name, _ in buffers:
-        setattr(module, name, getattr(module, name).to(device))
-    return model.train()
-
-
-def _cut_into_units(model: Any, layers: Sequence[nn.Module]) -> ModelLayout:
-    names: dict[nn.Parameter, list[str]] = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[parameter].append(name)
-
-    def take(unit_name: str, parameters: Sequence[nn.Parameter]) -> Unit:
-        return lay_out(unit_name, [(tuple(names.pop(parameter)), tuple(parameter.shape)) for parameter in parameters])
-
-    layer_units = tuple(take(f"layer {index}", list(layer.parameters())) for index, layer in enumerate(layers))
-    table = model.get_input_embeddings().weight
-    if len(names[table]) > 1:
-        embedding = head = take("embedding and head", list(names))
-    else:
-        embedding = take("embedding", [table])
-        head = take("head", list(names))
-    config = model.config
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
-    return ModelLayout(
-        embedding=embedding,
-        layers=layer_units,
-        head=head,
-        hidden_size=config.hidden_size,
-        vocab_size=config.vocab_size,
-        attention_heads=config.num_attention_heads,
-        query_width=config.num_attention_heads * head_size,
-        windows=tuple(getattr(config, "sliding_window", None) if "sliding" in kind else None for kind in kinds),
-    )

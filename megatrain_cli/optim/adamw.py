@@ -47,8 +47,10 @@ class AdamW:
         self._gradients = gradients
         self._device = device
         self._compiler = compiler
-        self._on_host = {unit: state for unit, state in store.items() if isinstance(state, HostState)}
-        self._on_device = {unit: state for unit, state in store.items() if isinstance(state, DeviceState)}
+        trained = {unit: state for unit, state in store.items() if unit.trained_size}
+        self._on_host = {unit: state for unit, state in trained.items() if isinstance(state, HostState)}
+        self._on_device = {unit: state for unit, state in trained.items() if isinstance(state, DeviceState)}
+        self._frozen = [unit for unit in store if unit not in trained]
         self._host = HostAdamW(device, link)
         self._updates: dict[Unit, Update] = {}
         self._returned: dict[Unit, threading.Event] = {}
@@ -101,7 +103,7 @@ class AdamW:
         else:
             loans = on_device + [Loan(unit, self._updates[unit].wait) for unit in self._on_host]
         self._returned = {loan.unit: loan.returned for loan in loans}
-        return loans
+        return loans + [Loan(unit, lambda: None) for unit in self._frozen]
 
     def wait(self) -> None:
         for update in self._updates.values():

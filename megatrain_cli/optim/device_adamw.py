@@ -32,7 +32,7 @@ def _adamw(
 
 
 def update(state: DeviceState, gradient: Tensor, c: Coefficients, compiler: Compiler) -> None:
-    for span, span_c in by_decay(state.unit, 0, state.unit.size, c):
+    for span, span_c in by_decay(state.unit, 0, state.unit.trained_size, c):
         # As a tensor, or each step's values would be compiled in.
         on_device = torch.from_numpy(np.array(span_c)).to(gradient.device, non_blocking=True)
         compiler.run(_adamw, partial(_update_span, state, gradient, span, on_device))

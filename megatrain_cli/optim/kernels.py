@@ -98,7 +98,7 @@ def _update_planes(rounded: Any, remainders: Any, gradients: Any, firsts: Any, s
 def update(state: HostState, start: int, gradient: np.ndarray, c: Coefficients) -> None:
     """Update the weights from `start` that this piece of gradient covers."""
     stop = start + len(gradient)
-    assert start % _BLOCK == stop % _BLOCK == 0 and stop <= state.unit.size, "the kernels check no bounds"
+    assert start % _BLOCK == stop % _BLOCK == 0 and stop <= state.unit.trained_size, "the kernels check no bounds"
     for span, span_c in by_decay(state.unit, start, stop, c):
         rest = gradient[span.start - start : span.stop - start], state.first_moment[span], state.second_moment[span]
         if state.remainder is None:

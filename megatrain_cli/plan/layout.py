@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -16,6 +16,7 @@ class TensorLayout:
     names: tuple[str, ...]  # more than one where weights are tied
     shape: tuple[int, ...]
     offset: int
+    trained: bool = True  # not so a frozen parameter or a buffer
 
     @property
     def size(self) -> int:
@@ -24,23 +25,47 @@ class TensorLayout:
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """The parameters that travel together. Those before `decayed_size` take weight decay."""
+    """The tensors that travel together: trained matrices, trained vectors, frozen vectors, then frozen matrices."""
 
     name: str
     tensors: tuple[TensorLayout, ...]
-    size: int
+    # Where each of those four parts ends.
     decayed_size: int
+    trained_size: int
+    vectors_end: int
+    size: int
+
+    @cached_property
+    def trained_tensors(self) -> tuple[TensorLayout, ...]:
+        return tuple(tensor for tensor in self.tensors if tensor.trained)
 
 
-def lay_out(name: str, parameters: Iterable[tuple[tuple[str, ...], tuple[int, ...]]]) -> Unit:
-    """Place (names, shape) pairs one after another, those of two or more dimensions first."""
-    tensors, size, decayed_size = [], 0, 0
-    for names, shape in sorted(parameters, key=lambda parameter: len(parameter[1]) < 2):
-        tensors.append(TensorLayout(names, shape, size))
-        size += -(-math.prod(shape) // ALIGNMENT) * ALIGNMENT
-        if len(shape) >= 2:
-            decayed_size = size
-    return Unit(name, tuple(tensors), size, decayed_size)
+def lay_out(name: str, shapes: Iterable[tuple[tuple[str, ...], tuple[int, ...]]], frozen: Container[str] = ()) -> Unit:
+    """Place (names, shape) pairs one after another. A matrix is whatever has two or more dimensions."""
+    parts: list[list[tuple[tuple[str, ...], tuple[int, ...]]]] = [[], [], [], []]
+    for names, shape in shapes:
+        is_frozen = any(own in frozen for own in names)
+        parts[2 + (len(shape) >= 2) if is_frozen else len(shape) < 2].append((names, shape))
+    tensors, size, ends = [], 0, []
+    for index, part in enumerate(parts):
+        for names, shape in part:
+            tensors.append(TensorLayout(names, shape, size, trained=index < 2))
+            size += -(-math.prod(shape) // ALIGNMENT) * ALIGNMENT
+        ends.append(size)
+    return Unit(name, tuple(tensors), *ends)
+
+
+@dataclass(frozen=True)
+class Widths:
+    """Values for one token, in the layer that has most."""
+
+    query: int
+    matrices: int  # entering and leaving the matrices that the token passes through
+    widest: int  # the feed-forward block's
+    inner_norms: int  # passing through norms other than a layer's usual two, such as those of queries and keys
+    recurrent: int  # the channels of a convolution along the sequence, as linear attention has
+    state: int  # of the hidden state, which may be several streams of the hidden size
+    side: int  # reaching layers beside the hidden state and needing a gradient, over all layers
 
 
 @dataclass(frozen=True)
@@ -53,8 +78,16 @@ class ModelLayout:
     hidden_size: int
     vocab_size: int
     attention_heads: int
-    query_width: int
-    windows: tuple[int | None, ...]  # of each layer's attention
+    windows: tuple[int | None, ...]  # of each layer's attention; 0 where it has none
+    widths: Widths
+    # For each layer, the weights of the matrices that one token passes through: all, and those that are trained.
+    active_sizes: tuple[tuple[int, int], ...]
+    dense_expert_size: int  # of the experts that a layer runs on a token only to discard the result
+    embedding_trains: bool  # something that comes before the layers is trained
+    head_matrix_trains: bool
+    dense_embedding_size: int  # the weights that the embedding reads other than by rows
+    edits_scores: bool  # attention has a soft-cap or sinks, which the fused kernels lack
+    edits_logits: bool  # a soft-cap or a scale follows the head's matrix
 
     @property
     def tied(self) -> bool:
@@ -76,8 +109,18 @@ class ModelLayout:
     # The planner asks for the rest thousands of times.
 
     @cached_property
+    def backward_layers(self) -> range:
+        """Those with something trained in them or before them."""
+        trained = (index for index, layer in enumerate(self.layers) if self.embedding_trains or layer.trained_size)
+        return range(next(trained, len(self.layers)), len(self.layers))
+
+    @cached_property
     def size(self) -> int:
         return sum(unit.size for unit in self.units)
+
+    @cached_property
+    def trained_size(self) -> int:
+        return sum(unit.trained_size for unit in self.units)
 
     @cached_property
     def size_before(self) -> tuple[int, ...]:
@@ -85,29 +128,25 @@ class ModelLayout:
         return tuple(accumulate((layer.size for layer in self.layers), initial=0))
 
     @cached_property
+    def trained_size_before(self) -> tuple[int, ...]:
+        return tuple(accumulate((layer.trained_size for layer in self.layers), initial=0))
+
+    @cached_property
     def layer_size(self) -> int:
         return max(layer.size for layer in self.layers)
+
+    @cached_property
+    def trained_layer_size(self) -> int:
+        return max(layer.trained_size for layer in self.layers)
 
     @cached_property
     def largest_matrix(self) -> int:
         return max(tensor.size for layer in self.layers for tensor in layer.tensors)
 
     @cached_property
-    def matrix_widths(self) -> int:
-        """The values that enter and leave a layer's matrices for one token."""
-        return max(sum(sum(t.shape) for t in layer.tensors if len(t.shape) == 2) for layer in self.layers)
-
-    @cached_property
-    def widest(self) -> int:
-        """Of a layer's activations: the feed-forward block's."""
-        return max(max(tensor.shape) for layer in self.layers for tensor in layer.tensors)
-
-    @cached_property
-    def inner_norm_widths(self) -> int:
-        """About what passes through norms other than a layer's usual two, such as those of queries and keys."""
-        scales = (sum(len(t.shape) == 1 and "bias" not in t.names[0] for t in layer.tensors) for layer in self.layers)
-        return max(0, max(scales) - 2) * self.query_width * 3 // 4
+    def mean_active_sizes(self) -> tuple[float, float]:
+        return tuple(sum(sizes) / len(self.layers) for sizes in zip(*self.active_sizes, strict=True))  # type: ignore[return-value]
 
     @cached_property
     def layers_by_window(self) -> dict[int | None, int]:
-        return Counter(self.windows)
+        return Counter(window for window in self.windows if window != 0)

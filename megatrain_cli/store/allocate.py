@@ -35,19 +35,20 @@ def allocate(
     buffers = GradientBuffers({}, {})
     resident = plan.placement.resident_units(layout)
     buffer_dtype = torch.float32 if plan.splits_steps else dtype
-    advance = counter(report, "Reserving memory", 12 * layout.size)
+    advance = counter(report, "Reserving memory", 4 * layout.size + 8 * layout.trained_size)
     for unit in layout.units:
         buffer = None
         if unit in resident:
             store[unit] = DeviceState(unit, dtype, device)
-            buffer = torch.empty(unit.size, dtype=buffer_dtype, device=device.torch)
+            buffer = torch.empty(unit.trained_size, dtype=buffer_dtype, device=device.torch)
         else:
             store[unit] = HostState(unit, dtype, memory)
             if clipping or plan.splits_steps:
-                buffer = memory.zeros(unit.size, buffer_dtype, pin_from=0)
-        if buffer is not None and plan.splits_steps:
-            buffers.partial[unit] = buffer
-        if buffer is not None and (clipping or unit in resident):
-            buffers.whole[unit] = buffer.view(dtype)[: unit.size]
-        advance(12 * unit.size)
+                buffer = memory.zeros(unit.trained_size, buffer_dtype, pin_from=0)
+        if buffer is not None and unit.trained_size:
+            if plan.splits_steps:
+                buffers.partial[unit] = buffer
+            if clipping or unit in resident:
+                buffers.whole[unit] = buffer.view(dtype)[: unit.trained_size]
+        advance(4 * unit.size + 8 * unit.trained_size)
     return store, buffers

@@ -22,7 +22,7 @@ class UnitState:
 
     For fp32 that is the weights themselves. For bf16, each weight is split in two 16-bit planes: `working` is the
     weight rounded to bf16, and `remainder` is what must be added to its bits to get the fp32 weight back. So there is
-    no third copy, and no cast before the arithmetic.
+    no third copy, and no cast before the arithmetic. The moments end where the unit's trained part does.
     """
 
     unit: Unit
@@ -32,6 +32,10 @@ class UnitState:
     remainder: Values | None
     first_moment: Values
     second_moment: Values
+
+    def _remainder_of(self, span: slice) -> tuple[Values, slice]:
+        assert self.remainder is not None
+        return self.remainder, span
 
     def write(self, start: int, weights: NDArray[np.float32]) -> None:
         span = slice(start, start + len(weights))
@@ -43,14 +47,16 @@ class UnitState:
         rounded = bits + np.int32(0x8000)
         rounded >>= 16
         self.working_array[span] = rounded
-        self.remainder[span] = bits
+        remainder, place = self._remainder_of(span)
+        remainder[place] = bits
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         if self.remainder is None:
             return self.working_array[start:stop].copy()
         bits = self.working_array[start:stop].astype(np.int32)
         bits <<= 16
-        bits += self.remainder[start:stop]
+        remainder, place = self._remainder_of(slice(start, stop))
+        bits += remainder[place]
         return bits.view(np.float32)
 
 
@@ -66,12 +72,19 @@ class HostState(UnitState):
         self.unit = unit
         split = dtype == torch.bfloat16
         left_behind = unit.decayed_size if split else 0
-        planes = memory.zeros(unit.size * (1 + split), dtype, pin_from=left_behind)
+        planes = memory.zeros(unit.vectors_end * split + unit.size, dtype, pin_from=left_behind)
         self.uploaded, self.working = planes[left_behind:], planes[-unit.size :]
         self.working_array = as_array(self.working)
-        self.remainder = as_array(planes[: unit.size]) if split else None
-        self.first_moment = as_array(memory.zeros(unit.size, torch.float32))
-        self.second_moment = as_array(memory.zeros(unit.size, torch.float32))
+        self.remainder = as_array(planes[: unit.vectors_end]) if split else None
+        # Apart from the others, or they would lie within what is uploaded.
+        self._frozen_remainder = as_array(memory.zeros((unit.size - unit.vectors_end) * split, torch.int16))
+        self.first_moment = as_array(memory.zeros(unit.trained_size, torch.float32))
+        self.second_moment = as_array(memory.zeros(unit.trained_size, torch.float32))
+
+    def _remainder_of(self, span: slice) -> tuple[Values, slice]:
+        if span.start < (end := self.unit.vectors_end):
+            return super()._remainder_of(span)
+        return self._frozen_remainder, slice(span.start - end, span.stop - end)
 
     def weights(self, uploaded: torch.Tensor) -> list[torch.Tensor]:
         """From the device's copy of `uploaded`."""
@@ -106,25 +119,26 @@ class DeviceState(UnitState):
     second_moment: DeviceValues
 
     def __init__(self, unit: Unit, dtype: torch.dtype, device: Device) -> None:
-        def zeros(dtype: torch.dtype) -> torch.Tensor:
-            return torch.zeros(unit.size, dtype=dtype, device=device.torch)
+        def zeros(dtype: torch.dtype, size: int = unit.size) -> torch.Tensor:
+            return torch.zeros(size, dtype=dtype, device=device.torch)
 
         self.unit = unit
         self.working = zeros(dtype)
         self.working_array = DeviceValues(self.working, device)
         self.remainder = DeviceValues(zeros(torch.int16), device) if dtype == torch.bfloat16 else None
-        self.first_moment = DeviceValues(zeros(torch.float32), device)
-        self.second_moment = DeviceValues(zeros(torch.float32), device)
+        self.first_moment = DeviceValues(zeros(torch.float32, unit.trained_size), device)
+        self.second_moment = DeviceValues(zeros(torch.float32, unit.trained_size), device)
         device.synchronize()  # another stream fills them
 
     def weights(self) -> list[torch.Tensor]:
-        remainders = None if self.remainder is None else self.remainder.tensor[self.unit.decayed_size :]
+        vectors = slice(self.unit.decayed_size, self.unit.vectors_end)
+        remainders = None if self.remainder is None else self.remainder.tensor[vectors]
         return _weights(self.unit, self.working, remainders)
 
 
 def _weights(unit: Unit, working: torch.Tensor, vector_remainders: torch.Tensor | None) -> list[torch.Tensor]:
     """Matrices in the arithmetic's dtype, vectors in fp32: in bf16, a norm near 1 would show no update under 0.4%."""
-    vectors = working[unit.decayed_size :]
+    vectors = working[unit.decayed_size : unit.vectors_end]
     if vector_remainders is not None:
         vectors = join_planes(vectors.view(torch.int16), vector_remainders.view(torch.int16))
     return [

@@ -1,0 +1,42 @@
+"""Builds the class that transformers' own loaders would give for a config."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
+
+from megatrain_cli.errors import InputError, one_line
+
+
+def build(config: PreTrainedConfig, attention: str = "eager", experts: str | None = None) -> Any:
+    """In fp32, on the default device. A config keeps its `auto_map` only if the recipe trusts that code."""
+    remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    auto: Any = AutoModelForCausalLM
+    if not remote and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto = AutoModelForImageTextToText
+        if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+            raise InputError(f"A {config.model_type} model is not a causal language model. Choose one that is.")
+    try:
+        return auto.from_config(
+            copy.deepcopy(config),
+            attn_implementation=attention,
+            experts_implementation=experts,
+            dtype=torch.float32,
+            trust_remote_code=remote,
+        )
+    except ImportError as error:
+        raise InputError(f"This model needs a package that is not installed: {one_line(error)}") from error
+    except Exception as error:  # a bad size or name fails wherever the model's code first uses it
+        raise InputError(f"transformers cannot build the model that this config describes: {one_line(error)}") from error
+
+
+def build_on_meta(config: PreTrainedConfig, attention: str = "eager", experts: str | None = None) -> Any:
+    with torch.device("meta"):
+        return build(config, attention, experts)

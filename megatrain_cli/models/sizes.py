@@ -1,0 +1,93 @@
+"""What the planner needs to know of the layers, read off their weights and config. No result depends on it."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from megatrain_cli.models.anatomy import Anatomy
+from megatrain_cli.plan.layout import TensorLayout, Unit, Widths
+
+
+def is_recurrent(layer: nn.Module) -> bool:
+    """Linear attention, state spaces and short convolutions all convolve along the sequence."""
+    return any(isinstance(module, nn.Conv1d) for module in layer.modules())
+
+
+def setting(config: Any, *names: str) -> Any:
+    """The first that is set. Where it differs by layer, the largest."""
+    for name in names:
+        try:
+            value = getattr(config, name, None)
+        except RuntimeError:  # transformers' word for a setting that differs by layer
+            value = [getattr(own, name) for own in config.per_layer_config]
+        if value := max(value, default=None) if isinstance(value, list | tuple) else value:
+            return value
+    return None
+
+
+class LayerSizes:
+    def __init__(self, config: Any, layers: Sequence[nn.Module], units: Sequence[Unit], anatomy: Anatomy) -> None:
+        self._config, self._layers, self._units, self._anatomy = config, layers, units, anatomy
+        self.heads: int = setting(config, "num_attention_heads") or 1
+        self._query = self.heads * (setting(config, "qk_head_dim", "head_dim") or anatomy.hidden.after[-1] // self.heads)
+        self._experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts") or 1
+        self._chosen = setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
+        # Experts that take transformers' grouped matmul say so with this. The others may all run on every token.
+        self._grouped = any(hasattr(module, "is_transposed") for layer in layers for module in layer.modules())
+
+    def _matrices(self, unit: Unit, *, computed: bool = False) -> Iterator[tuple[TensorLayout, float]]:
+        """Each with how many of its kind one token passes through."""
+        for tensor in unit.tensors:
+            if len(tensor.shape) == 3 and tensor.shape[0] == self._experts:
+                yield tensor, self._experts if computed and not self._grouped else self._chosen
+            elif len(tensor.shape) == 2:
+                yield tensor, self._chosen / self._experts if re.search(r"experts\.\d+\.", tensor.names[0]) else 1
+
+    def _active_size(self, unit: Unit, *, computed: bool = False, trained: bool = False) -> int:
+        matrices = self._matrices(unit, computed=computed)
+        return round(sum(count * math.prod(t.shape[-2:]) for t, count in matrices if t.trained or not trained))
+
+    def active_sizes(self) -> tuple[tuple[int, int], ...]:
+        return tuple((self._active_size(unit), self._active_size(unit, trained=True)) for unit in self._units)
+
+    def dense_expert_size(self) -> int:
+        unchosen = sum(self._active_size(unit, computed=True) - self._active_size(unit) for unit in self._units)
+        return unchosen // len(self._units)
+
+    def widths(self) -> Widths:
+        hidden = self._anatomy.hidden
+        passed = [list(self._matrices(unit, computed=True)) for unit in self._units]
+        scales = (sum(len(t.shape) == 1 and "norm" in t.names[0] and "bias" not in t.names[0] for t in unit.tensors) for unit in self._units)
+        convolutions = (m for layer in self._layers for m in layer.modules() if isinstance(m, nn.Conv1d))
+        key = self._query * (setting(self._config, "num_key_value_heads") or self.heads) // self.heads
+        return Widths(
+            query=self._query,
+            matrices=round(max(sum(count * sum(t.shape[-2:]) for t, count in own) for own in passed)),
+            widest=round(max((count * max(t.shape[-2:]) for own in passed for t, count in own), default=0)),
+            # Norms with a scale for each head would count many times over.
+            inner_norms=min(4, max(0, max(scales) - 2)) * self._query * 3 // 4,
+            recurrent=max((convolution.in_channels for convolution in convolutions), default=0),
+            state=math.prod(hidden.before + hidden.after),
+            # Shared state is taken to be the keys and values of two layers.
+            side=self._anatomy.argument_width + 4 * key * self._anatomy.shares_state,
+        )
+
+    def windows(self) -> tuple[int | None, ...]:
+        kinds = getattr(self._config, "layer_types", None) or []
+        if len(kinds) != len(self._layers):
+            kinds = ["sliding_attention"] * len(self._layers)
+        lengths = {
+            "sliding_attention": setting(self._config, "sliding_window"),
+            "chunked_attention": setting(self._config, "attention_chunk_size"),
+            "linear_attention": 0,
+            "conv": 0,
+            "mamba": 0,
+        }
+        return tuple(lengths.get(kind) for kind in kinds)
+
+    def edits_scores(self) -> bool:
+        has_sinks = any("sink" in tensor.names[0] for unit in self._units for tensor in unit.tensors)
+        return has_sinks or bool(setting(self._config, "attn_logit_softcapping"))

@@ -1,0 +1,101 @@
+"""Cuts a model's weights into units, and says which of them train."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatrain_cli.errors import InputError
+from megatrain_cli.models.anatomy import Anatomy
+from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.models.sizes import LayerSizes
+from megatrain_cli.plan.layout import ModelLayout, Unit, lay_out
+
+
+def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
+    """The parameters and the buffers that are saved with them, each with all its names."""
+    names: dict[Tensor, list[str]] = defaultdict(list)
+    for path, owner in module.named_modules(remove_duplicate=False):
+        saved = {name: buffer for name, buffer in owner._buffers.items() if name not in owner._non_persistent_buffers_set}
+        for name, weight in (owner._parameters | saved).items():
+            if weight is not None:
+                names[weight].append(f"{path}.{name}".lstrip("."))
+    return dict(names)
+
+
+def cut_into_units(
+    model: Any, layers: Sequence[nn.Module], anatomy: Anatomy, idle: Iterable[str], freeze: Sequence[str]
+) -> ModelLayout:
+    """What no text passes through, such as a vision tower, is in no unit."""
+    names = weights_of(model)
+    frozen = {*idle, *_matching(freeze, [name for name, _ in model.named_parameters(remove_duplicate=False)])}
+    frozen |= {names[weight][0] for weight in _not_text(model, names)}
+    frozen |= {own[0] for weight, own in names.items() if not isinstance(weight, nn.Parameter)}
+    untaken = dict(names)
+
+    def take(unit_name: str, weights: Iterable[Tensor]) -> Unit:
+        shapes = []
+        for weight in weights:
+            if weight not in untaken:
+                raise UnsupportedError(f"its layers share the weight {names[weight][0]}")
+            if not weight.is_floating_point():
+                raise UnsupportedError(f"it keeps integers among its weights, in {names[weight][0]}")
+            shapes.append((tuple(untaken.pop(weight)), tuple(weight.shape)))
+        return lay_out(unit_name, shapes, frozen)
+
+    def trains(weight: Tensor) -> bool:
+        return frozen.isdisjoint(names[weight])
+
+    layer_units = tuple(take(f"layer {index}", weights_of(layer)) for index, layer in enumerate(layers))
+    prologue, epilogue = anatomy.prologue, anatomy.epilogue
+    if prologue & epilogue:
+        embedding = head = take("embedding and head", [weight for weight in names if weight in prologue | epilogue])
+    else:
+        embedding = take("embedding", [weight for weight in names if weight in prologue])
+        head = take("head", [weight for weight in names if weight in epilogue])
+    sizes = LayerSizes(model.config.get_text_config(), layers, layer_units, anatomy)
+    layout = ModelLayout(
+        embedding=embedding,
+        layers=layer_units,
+        head=head,
+        hidden_size=anatomy.hidden.after[-1],
+        vocab_size=min(anatomy.vocab_size, len(model.get_input_embeddings().weight)),
+        attention_heads=sizes.heads,
+        windows=sizes.windows(),
+        widths=sizes.widths(),
+        active_sizes=sizes.active_sizes(),
+        dense_expert_size=sizes.dense_expert_size(),
+        embedding_trains=any(map(trains, prologue)),
+        head_matrix_trains=any(trains(weight) for weight in epilogue if weight.ndim == 2),
+        dense_embedding_size=sum(weight.numel() for weight in anatomy.dense if trains(weight)),
+        edits_scores=sizes.edits_scores(),
+        edits_logits=anatomy.edits_logits,
+    )
+    if not layout.trained_size:
+        raise InputError("model.freeze leaves nothing to train. Narrow its patterns.")
+    return layout
+
+
+def _not_text(model: Any, weights: Iterable[Tensor]) -> set[Tensor]:
+    """The other senses of a multimodal model. Text may pass through some of them, to no effect."""
+    if model.config.get_text_config() is model.config:
+        return set()
+    parts = (model.get_decoder(), model.get_output_embeddings())
+    return set(weights) - {weight for part in parts if part is not None for weight in weights_of(part)}
+
+
+def _matching(patterns: Sequence[str], names: list[str]) -> set[str]:
+    matched = set()
+    for pattern in patterns:
+        if not (found := {name for name in names if fnmatchcase(name, pattern)}):
+            wider = (own for own in (f"{pattern}.*", f"*{pattern}*") if any(fnmatchcase(name, own) for name in names))
+            nearest = next(wider, None) or difflib.get_close_matches(pattern, names, n=1, cutoff=0)[0]
+            raise InputError(
+                f"model.freeze: {pattern} matches no parameter. Did you mean {nearest}? A pattern must match a whole "
+                f"name, as in named_parameters(): they run from {names[0]} to {names[-1]}."
+            )
+        matched |= found
+    return matched
