@@ -1,0 +1,251 @@
+"""A config small enough to run on the CPU in a moment, in which the real model's quirks still matter.
+
+The depth and every per-layer pattern are kept, so the parameters have the real model's names.
+"""
+
+import re
+from copy import deepcopy
+from functools import partial
+from itertools import chain, repeat
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from megatrain_cli.models.shrink_settings import Network, read_settings
+
+VOCABULARY = 128
+LONGEST_PROBE = 24
+
+_HIDDEN = ("hidden_size", "d_model", "n_embd", "n_embed", "emb_dim", "embed_dim", "dim")
+_MAIN_HEADS = ("num_attention_heads", "decoder_attention_heads", "n_heads?", "num_heads", "attention_heads")
+_HEADS = r".*_heads|n_head"
+_KEY_HEADS = r".*(key_value|kv_n|kv|key)_heads|n_head_kv|num_query_groups|multi_query_group_num"
+_OTHER_LAYERS_HEADS = r"num_attention_heads_per_layer|num_sliding_attention_heads"
+_HEAD_SIZE = r".*(head_?dim|head_size|d_head|dim_head)|kv_channels"
+_WIDTH = (
+    r".*(_size|_dims?|_width|rank|_d_state|_d_ssm|conv_channels)(_mlp|_global|_per_layer_input)?"
+    r"|(d|dim)_.*|dim|dff|n_inner|n_embe?d"
+)
+_NOT_WIDTH = rf"{_HEAD_SIZE}|.*(vocab|window|chunk|block_size|patch|image_size|batch|kernel|rotary).*|dim_model_base"
+_EXPAND = r"(mamba_)?expand"
+_GROUPS = r"n_group|num_expert_groups?"
+_EXPERTS = r"(moe_)?num_(local_|routed_)?experts|n_routed_experts"
+_TOP_K = r"(num_)?experts_per_tok(en)?|top_k_experts|moe_(k|top_?k)|num_selected_experts"
+
+_HEAD_COUNT, _SMALLEST_HEAD = 4, 16
+_EXPERT_COUNT, _EXPERT_GROUPS, _EXPERTS_PER_TOKEN = 12, 4, 3
+_KEPT_WIDTH = 16
+# None of them is a hidden size or a usual head size, so tensors of unlike shapes keep unlike shapes.
+_WIDTHS = (24, 40, 48, 56, 72, 80)
+
+_FIRST_PLACEHOLDER = 120  # probes use only the ids below it
+_TOKEN = r".*_token_(id|ids|index)|(bos|eos|pad|unk|mask)_index|im_\w+_id|.*suppress_tokens"
+_PLACEHOLDER = r".*(image|img|video|audio|vision|visual|patch).*|(im|[be]o[iav])_.*"
+_TOWER = re.compile(r"vis|audio|image|vq|speech|perceiver|qformer|protein|resampler")
+
+_LENGTH = (
+    r".*(window|chunk|context|max_position|seq_len|sequence_len|max_distance).*|.*_positions|n_ctx|model_max_length"
+    r"|block_size|local_attention|index_topk|indexer_budget|rel_extent|log_scaling_n_floor|(mem|reuse|clamp)_len"
+    r"|floor_scale|heavily_compressed_attention"
+)
+_NOT_LENGTH = r".*(layer|pattern|num_|image|video|audio|seconds|chunk_size_).*"
+# These act on the token that completes them, one token sooner than a window of the same length.
+_ACTS_WHEN_FULL = r"floor_scale|heavily_compressed_attention"
+# Sparse attention picks among blocks of this many tokens.
+_BLOCK = r"(index|sparse)_block_size|index_kpool|indexer_compress_ratio|compressed_sparse_attention"
+_SHORT_LENGTHS, _SHORT_BLOCK = (8, 10, 12), 2
+# These count their positions from the padding id on, so that their tables have rows that no token uses.
+_POSITIONS_AFTER_PADDING = re.compile(r".*roberta.*|camembert|data2vec-text|xmod")
+
+_CAP = r".*(soft_?cap|logit_cap|clip_qkv|qkv_clip|swiglu_limit).*"
+_RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
+_OTHER_HEADS = r"(classifier|summary)_.*"  # not part of a causal language model
+
+
+def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
+    """A length that the user's data reaches is reached by a short probe; any other is just enough for the longest."""
+    small = deepcopy(config)
+    whole = read_settings(small)
+    networks = dict(whole.walk())
+    text = next((networks[path] for path in networks if path.endswith("text_config")), whole)
+    hidden = _shrink_widths(text, {})
+    for path, network in networks.items():
+        if network is not text:
+            _shrink_widths(network, hidden)
+        network.change(_RANDOM, lambda real: type(real)(0))
+        _shrink_vocabularies(network)
+        if not _TOWER.search(path):
+            _shrink_lengths(network, longest_example)
+            network.change(_CAP, lambda real: min(real, type(real)(1)))
+    _move_tokens(list(networks.values()))
+    if _POSITIONS_AFTER_PADDING.fullmatch(config.model_type):
+        unused = config.pad_token_id + 1
+        enough = config.max_position_embeddings - unused >= longest_example
+        small.max_position_embeddings = small.pad_token_id + 1 + (LONGEST_PROBE if enough else _SHORT_LENGTHS[0])
+    return small
+
+
+def random_settings(config: PreTrainedConfig) -> dict[str, float]:
+    """The dropout, layerdrop and router jitter that training the language model would apply."""
+    settings = read_settings(config.get_text_config()).find(_RANDOM, unless=_OTHER_HEADS)
+    return {setting.key: float(max(setting.numbers)) for setting in settings if setting.numbers}
+
+
+def _shrink_widths(network: Network, known: dict[int, int]) -> dict[int, int]:
+    """`known` maps the language model's hidden size, for a projector into it. Returns that map for this network."""
+    hidden, heads = network.first(*_HIDDEN), network.first(*_MAIN_HEADS)
+    share = hidden / heads if hidden and heads else None
+    # Where the heads do not simply divide the hidden size, they must not do so afterwards.
+    divided = network.first("head_dim", "kv_channels") in (None, share)
+    own = {hidden: _HEAD_COUNT * _SMALLEST_HEAD // (1 if divided else 2)} if hidden else {}
+
+    _shrink_matrices(network, known | own, hidden)
+    _shrink_heads(network, heads)
+    sizes = _shrink_head_sizes(network, share if divided else None)
+    if hidden:
+        _fit_state_space_heads(network, own[hidden])
+    if head := network.first("head_dim", "kv_channels") or share:
+        _fit_rotary(network, head, sizes)
+        network.change("query_pre_attn_scalar", lambda value: max(1, round(value * sizes[head] / head)))
+    _shrink_experts(network)
+    return own
+
+
+def _shrink_matrices(network: Network, known: dict[int, int], hidden: int | None) -> None:
+    """Equal widths stay equal and unequal ones unequal: a family may add a projection only where two differ."""
+    widths = dict(known)
+    if hidden:
+        expand = network.first(_EXPAND) or 0
+        widths[expand * hidden] = int(expand * widths[hidden])
+    settings = network.find(_WIDTH, unless=_NOT_WIDTH)
+    others = {number for setting in settings for number in setting.numbers if number > _KEPT_WIDTH} - widths.keys()
+    widths |= {real: _WIDTHS[min(rank, len(_WIDTHS) - 1)] for rank, real in enumerate(sorted(others))}
+    for setting in settings:
+        setting.change(lambda real: widths.get(real, real))
+    network.change(r".*multiple_of", lambda real: min(real, 8))
+
+
+def _shrink_heads(network: Network, heads: int | None) -> None:
+    network.change(_HEADS, lambda _: _HEAD_COUNT)
+    network.change(_OTHER_LAYERS_HEADS, lambda real: _HEAD_COUNT if real == heads else 2 * _HEAD_COUNT)
+    for setting in network.find(_KEY_HEADS):
+        # Sliding layers, linear attention and indexers have heads of their own, under a prefix.
+        prefix = setting.key.partition("_")[0]
+        queries = network.first(f"(?!kv_){prefix}_(num_attention|num_value|n)_heads") or heads
+        setting.change(partial(_key_heads, queries))
+    network.change(r"(mamba_)?n_?groups|o_groups", lambda real: min(real, 2))
+
+
+def _key_heads(queries: int | None, keys: int) -> int:
+    """One for each query head, one for each group of them, or one for all: whichever it was."""
+    return _HEAD_COUNT if keys == queries else min(keys, 2)
+
+
+def _shrink_head_sizes(network: Network, share: float | None) -> dict[float, int]:
+    """`share` is the hidden size over the heads, where that is the size of a head."""
+    settings = network.find(_HEAD_SIZE)
+    rotary, plain = network.first("qk_rope_head_dim"), network.first("qk_nope_head_dim")
+    joined = rotary + plain if rotary and plain else None  # latent attention makes one head of the two
+    others = {number for setting in settings for number in setting.numbers} - {joined, share}
+    ordered = [share, *sorted(others)] if share else sorted(others)
+    sizes = {real: _SMALLEST_HEAD * min(rank + 1, 3) for rank, real in enumerate(ordered)}
+    if joined and joined != share:
+        sizes[joined] = sizes[rotary] + sizes[plain]
+    for setting in settings:
+        setting.change(sizes.__getitem__)
+    return sizes
+
+
+def _fit_state_space_heads(network: Network, hidden: int) -> None:
+    """Mamba's heads must fill its inner width exactly."""
+    if expand := network.first(_EXPAND):
+        inner = next((found.value for found in network.find("mamba_d_ssm") if found.numbers), int(expand * hidden))
+        for setting in network.find(r"mamba_(d_head|head_?dim)") or network.find("head_dim"):
+            setting.change(lambda _: inner // _HEAD_COUNT)
+
+
+def _fit_rotary(network: Network, head: float, sizes: dict[float, int]) -> None:
+    """A part of a head stays a part of it, and a list that counts frequencies counts the new ones."""
+    new_head = sizes[head]
+
+    def rotated(real: float) -> int:
+        if real == network.first("qk_rope_head_dim"):
+            return sizes[real]
+        return new_head if real >= head else min(max(2 * round(real / head * new_head / 2), 4), new_head - 2)
+
+    network.change("partial_rotary_factor|rotary_pct|rope_pct", lambda real: rotated(round(real * head)) / new_head)
+    network.change("rotary_dim", rotated)
+    for setting in network.find("(short|long)_factor"):
+        if factors := setting.numbers:
+            count = rotated(2 * len(factors)) // 2
+            setting.put([factors[index * len(factors) // count] for index in range(count)])
+    for setting in network.find(".*rope_section"):
+        if sections := setting.numbers:
+            each, spare = divmod(rotated(2 * sum(sections)) // 2, len(sections))
+            setting.put([each + (index < spare) for index in range(len(sections))])
+
+
+def _shrink_experts(network: Network) -> None:
+    experts = network.first(_EXPERTS)
+    if not experts or experts <= _EXPERT_COUNT:
+        return
+    network.change(_EXPERTS, lambda real: min(real, _EXPERT_COUNT))
+    network.change(_TOP_K, lambda real: min(real, _EXPERTS_PER_TOKEN))
+    network.change("zero_expert_num", lambda real: min(real, _EXPERT_COUNT // 2))
+    if groups := network.first(_GROUPS):
+        new_groups = min(groups, _EXPERT_GROUPS)  # any number up to four divides twelve
+        network.change(_GROUPS, lambda _: new_groups)
+        network.change("topk_group", lambda real: new_groups if real >= groups else min(real, new_groups // 2))
+
+
+def _shrink_vocabularies(network: Network) -> None:
+    vocabulary = network.first("vocab_size") or 0
+
+    def rule(real: int) -> int:
+        return VOCABULARY if real == vocabulary else min(real, _FIRST_PLACEHOLDER if real < vocabulary else VOCABULARY)
+
+    network.change(r".*vocab(_size.*)?", rule, unless=r".*divisible.*")
+
+
+def _move_tokens(networks: list[Network]) -> None:
+    settings = [setting for network in networks for setting in network.find(_TOKEN)]
+    ids = {number for setting in settings for number in setting.numbers}
+    placeholders = {number for setting in settings if setting.named(_PLACEHOLDER) for number in setting.numbers}
+    text = sorted(ids - placeholders)
+    free = (token for token in range(_FIRST_PLACEHOLDER - 1, 0, -1) if token not in ids)
+    reserved = chain(range(_FIRST_PLACEHOLDER, VOCABULARY), repeat(VOCABULARY - 1))
+    moved = {token: token if token < _FIRST_PLACEHOLDER else next(free, 0) for token in text}
+    moved |= dict(zip(sorted(placeholders), reserved, strict=False))
+    for setting in settings:
+        setting.change(moved.__getitem__)
+
+
+def _shrink_lengths(network: Network, longest: int) -> None:
+    settings = network.find(_LENGTH, unless=_NOT_LENGTH)
+    reached = sorted({number for setting in settings for number in setting.numbers if number < longest})
+
+    def length(real: Any) -> int:
+        if real >= longest:
+            return LONGEST_PROBE
+        # Unequal windows stay unequal, so that taking one for the other shows.
+        rank = sum(other < real for other in reached)
+        return int(min(real, _SHORT_LENGTHS[min(rank, len(_SHORT_LENGTHS) - 1)]))
+
+    def block(real: int) -> int:
+        return min(real, _SHORT_BLOCK) if real < longest else LONGEST_PROBE
+
+    for setting in settings:
+        setting.change(length)
+    network.change(
+        _ACTS_WHEN_FULL, lambda real: LONGEST_PROBE + 1 if real > longest else length(min(real, longest - 1))
+    )
+    network.change(_BLOCK, block)
+    for top_k, unit in ((".*_topk_blocks", "index_block_size"), ("index_topk", "compressed_sparse_attention")):
+        if (size := network.first(unit)) and (count := network.first(top_k)):
+            for setting in network.find(top_k):
+                setting.put(max(1, length(count * size) // block(size)))
+
+    # The ratio of these two scales attention in YaRN and longrope, whether or not the data reaches either.
+    original, extended = network.first("original_max_position_embeddings"), network.first("max_position_embeddings")
+    if original and extended and original < extended and length(original) == length(extended):
+        network.change("max_position_embeddings", lambda real: length(real) * 3 // 2)

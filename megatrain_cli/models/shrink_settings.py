@@ -1,0 +1,99 @@
+"""A config's settings, found by patterns of their names, however the family nests them."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+# Dictionaries whose keys look like settings of the architecture and are not.
+_FOREIGN = re.compile(r"id2label|label2id|auto_map|task_specific_params|vocabulary_map|quantization_config|.*_plan")
+# Sub-configs that describe a part of their parent's layers. Any other has a hidden size of its own.
+_PART = re.compile(r"attn|attention|ffn|mlp|moe|ssm|mamba|sparse")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`real` keeps the value that was found, so no rule sees what another has written."""
+
+    owner: dict[str, Any]
+    key: str
+    aliases: tuple[str, ...]
+    real: Any
+
+    def named(self, pattern: str) -> bool:
+        return any(re.fullmatch(pattern, name) for name in (self.key, *self.aliases))
+
+    @property
+    def numbers(self) -> list[Any]:
+        """The value, or each layer's. Zero, a negative number and None all mean that the setting is off."""
+        return [value for value in (self.real if isinstance(self.real, list | tuple) else [self.real]) if _on(value)]
+
+    @property
+    def value(self) -> Any:
+        return self.owner[self.key]
+
+    def put(self, value: Any) -> None:
+        self.owner[self.key] = value
+
+    def change(self, rule: Callable[[Any], Any]) -> None:
+        if isinstance(self.real, list | tuple):
+            self.put(type(self.real)(rule(value) if _on(value) else value for value in self.real))
+        elif _on(self.real):
+            self.put(rule(self.real))
+
+
+@dataclass
+class Network:
+    """The settings of one stack of layers: the language model, a tower, or the wrapper that holds them."""
+
+    settings: list[Setting] = field(default_factory=list)
+    inner: dict[str, "Network"] = field(default_factory=dict)
+
+    def find(self, pattern: str, *, unless: str = "") -> list[Setting]:
+        return [setting for setting in self.settings if setting.named(pattern) and not setting.named(unless)]
+
+    def first(self, *patterns: str) -> Any:
+        """The real value of the first of these that is on, or None."""
+        found = (number for pattern in patterns for setting in self.find(pattern) for number in setting.numbers)
+        return next(found, None)
+
+    def change(self, pattern: str, rule: Callable[[Any], Any], *, unless: str = "") -> None:
+        for setting in self.find(pattern, unless=unless):
+            setting.change(rule)
+
+    def walk(self, path: str = "") -> Iterator[tuple[str, "Network"]]:
+        yield path, self
+        for name, network in self.inner.items():
+            yield from network.walk(f"{path}.{name}")
+
+
+def read_settings(config: PreTrainedConfig | dict[str, Any]) -> Network:
+    """They write straight to the config's own dictionary: its validators would refuse a half-changed config."""
+    network = Network()
+    _collect(config, network)
+    return network
+
+
+def _collect(config: PreTrainedConfig | dict[str, Any], network: Network) -> None:
+    values, aliases = (config, {}) if isinstance(config, dict) else (vars(config), config.attribute_map)
+    nested = []
+    for key, value in values.items():
+        if not isinstance(key, str) or _FOREIGN.fullmatch(key):
+            continue
+        if key == "_heterogeneity_spec":
+            nested += value.per_layer_overrides.values()
+        elif not isinstance(value, PreTrainedConfig | dict):
+            names = tuple(alias for alias, target in aliases.items() if target == key)
+            network.settings.append(Setting(values, key, names, value))
+        elif (isinstance(value, PreTrainedConfig) or key.endswith("config")) and not _PART.search(key):
+            network.inner[key] = read_settings(value)
+        else:
+            nested.append(value)
+    for part in nested:  # last, so that `first` finds the global value before a layer's
+        _collect(part, network)
+
+
+def _on(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
