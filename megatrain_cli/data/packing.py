@@ -19,12 +19,16 @@ class MicroBatch:
     input_ids: NDArray[np.int64]
     position_ids: NDArray[np.int64]
     targets: NDArray[np.int64]  # the token that each position is trained to predict, or UNTRAINED
+    is_token: NDArray[np.bool_]  # as against padding
     document_lengths: list[int]
     whole_rows: bool  # every row is one example of the data's greatest length
 
 
-def pack(examples: Sequence[Example], limit: int, longest: int, packing: bool) -> list[MicroBatch]:
-    """`limit` is the most tokens in a micro-batch, and at least `longest`, the data's greatest length."""
+def pack(examples: Sequence[Example], limit: int, longest: int, packing: bool, padding: bool = True) -> list[MicroBatch]:
+    """`limit` is the most tokens in a micro-batch, and at least `longest`, the data's greatest length.
+
+    With neither packing nor padding, only examples of one length share a micro-batch.
+    """
     waiting = sorted(examples, key=_length, reverse=True)
     batches = []
     while waiting:
@@ -32,7 +36,7 @@ def pack(examples: Sequence[Example], limit: int, longest: int, packing: bool) -
         rows = waiting[: limit // width]
         if packing and _length(rows[-1]) < longest:
             break
-        rows = [example for example in rows if MOST_PADDED * _length(example) >= width]
+        rows = [example for example in rows if (MOST_PADDED if padding else 1) * _length(example) >= width]
         whole_rows = _length(rows[-1]) == longest
         batches.append(_lay_out(rows, [width] * len(rows), len(rows), whole_rows))
         waiting = waiting[len(rows) :]
@@ -84,6 +88,8 @@ def _lay_out(examples: Sequence[Example], widths: list[int], rows: int, whole_ro
         targets[start : start + _length(example) - 1] = example.labels[1:]
         start += width
     position_ids = np.concatenate([np.arange(width) for width in widths])
+    is_token = position_ids < np.repeat([_length(example) for example in examples], widths)
+    shape = rows, -1
     return MicroBatch(
-        input_ids.reshape(rows, -1), position_ids.reshape(rows, -1), targets.reshape(rows, -1), widths, whole_rows
+        input_ids.reshape(shape), position_ids.reshape(shape), targets.reshape(shape), is_token.reshape(shape), widths, whole_rows
     )

@@ -1,14 +1,18 @@
 """What is computed for one micro-batch in one unit. These are the functions that torch.compile sees."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatrain_cli.engine.device_batch import DeviceMicroBatch
+from megatrain_cli.engine.gradients import RowLookups, gradients_of
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.models.skeleton import LayerCall, Skeleton, run_layer
+from megatrain_cli.models.relay import LayerCall
+from megatrain_cli.models.skeleton import LayerOutput, Skeleton
 
 
 class _HandBack(torch.autograd.Function):
@@ -41,22 +45,16 @@ class _TargetLogProbability(torch.autograd.Function):
         return gradient.to(logits.dtype), None
 
 
-def _mixed_precision(hidden: Tensor) -> torch.autocast:
-    """With an fp32 input, this leaves norms and residual sums in fp32 and runs the matmuls in the weights' bf16."""
-    return torch.autocast(hidden.device.type, torch.bfloat16, hidden.dtype == torch.bfloat16, cache_enabled=False)
+def _forward(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, rounded: Tensor) -> LayerOutput:
+    output = skeleton.run_layer(layer, hidden, call)
+    hidden.copy_(output.hidden)
+    rounded.copy_(output.hidden)
+    return output._replace(hidden=hidden)
 
 
-def _forward(layer: nn.Module, hidden: Tensor, call: LayerCall, unrounded: Tensor, output: Tensor) -> None:
-    # The layer sees its input as it was saved, just as the recompute will. What that rounding lost is added back, or
-    # it would pile up over the layers.
-    result = run_layer(layer, hidden.float(), call) + (unrounded - hidden)
-    unrounded.copy_(result)
-    output.copy_(result)
-
-
-def _recompute(layer: nn.Module, hidden: Tensor, call: LayerCall, upstream: Tensor) -> Tensor:
-    anchor: Tensor = _HandBack.apply(run_layer(layer, hidden.float(), call).to(hidden.dtype), upstream)
-    return anchor
+def _recompute(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, upstream: Tensor) -> LayerOutput:
+    output = skeleton.run_layer(layer, hidden.float(), call)
+    return output._replace(hidden=_HandBack.apply(output.hidden.to(hidden.dtype), upstream))
 
 
 def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -65,45 +63,64 @@ def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> T
 
 
 class Arithmetic:
-    def __init__(self, skeleton: Skeleton, device: Device, compiler: Compiler) -> None:
+    """A seed decides the dropout, so that the recompute draws what the forward did."""
+
+    def __init__(self, skeleton: Skeleton, dtype: torch.dtype, device: Device, compiler: Compiler) -> None:
         self._skeleton = skeleton
         self._generator = device.generator
         self._compiler = compiler
+        # With an fp32 input, this leaves norms and residual sums in fp32 and runs the matmuls in the weights' bf16.
+        self._mixed_precision = partial(
+            torch.autocast, device.torch.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False
+        )
 
-    def layer_forward(
-        self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, unrounded: Tensor, output: Tensor
-    ) -> None:
-        """`unrounded` is `hidden` in fp32, and becomes `output` in fp32."""
+    def prologue(self, micro: DeviceMicroBatch, seed: int) -> tuple[Tensor, list[LayerCall], RowLookups]:
+        self._generator.manual_seed(seed)
+        with self._mixed_precision(), RowLookups() as lookups:
+            return *self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents), lookups
 
-        def attempt(forward: Callable[..., Any]) -> None:
+    def layer_forward(self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, rounded: Tensor) -> LayerOutput:
+        """The output overwrites `hidden`, which is fp32, or its rounding would pile up over the layers.
+
+        `rounded` gets a copy in the arithmetic's dtype, for the next layer's recompute.
+        """
+
+        def attempt(forward: Callable[..., LayerOutput]) -> LayerOutput:
             self._generator.manual_seed(seed)
-            with torch.no_grad(), _mixed_precision(hidden):
-                forward(layer, hidden, call, unrounded, output)
+            with torch.no_grad(), self._mixed_precision():
+                return forward(self._skeleton, layer, hidden, call, rounded)
 
-        self._compiler.run(_forward, attempt)
+        return attempt(_forward) if layer in self._skeleton.uncompiled else self._compiler.run(_forward, attempt)
 
     def layer_backward(
-        self, layer: nn.Module, weights: Sequence[Tensor], hidden: Tensor, call: LayerCall, seed: int, upstream: Tensor
-    ) -> tuple[Tensor, ...]:
-        """The gradient of the input, then those of the weights. The forward's seed replays its dropout."""
+        self,
+        layer: nn.Module,
+        inputs: Sequence[Tensor],
+        hidden: Tensor,
+        call: LayerCall,
+        seed: int,
+        upstream: Tensor,
+        other_upstreams: Callable[[LayerOutput], list[tuple[Tensor, Tensor]]],
+    ) -> tuple[Tensor | None, ...]:
+        """The gradient of `hidden`, then those of `inputs`. `other_upstreams` pairs other outputs with theirs."""
 
-        def attempt(recompute: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        def attempt(recompute: Callable[..., LayerOutput]) -> tuple[Tensor | None, ...]:
             self._generator.manual_seed(seed)
-            with _mixed_precision(hidden):
-                anchor = recompute(layer, hidden.requires_grad_(), call, upstream)
-            return torch.autograd.grad(anchor, [hidden, *weights])
+            with self._mixed_precision():
+                output = recompute(self._skeleton, layer, hidden.requires_grad_(), call, upstream)
+            return gradients_of([(output.hidden, None), *other_upstreams(output)], [hidden, *inputs])
 
-        return self._compiler.run(_recompute, attempt)
+        return attempt(_recompute) if layer in self._skeleton.uncompiled else self._compiler.run(_recompute, attempt)
 
     def head(
         self, weights: Sequence[Tensor], hidden: Tensor, targets: Tensor, loss_of: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, ...]:
-        """The loss, the gradient of the input, then those of the weights."""
+    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        """The loss. With it, the gradient of `hidden` and then those of the weights, unless autograd is off."""
 
-        def attempt(log_probabilities: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-            with _mixed_precision(hidden):
+        def attempt(log_probabilities: Callable[..., Tensor]) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+            with self._mixed_precision():
                 scores = log_probabilities(self._skeleton, hidden.requires_grad_(), targets)
             loss = loss_of(scores)
-            return loss.detach(), *torch.autograd.grad(loss, [hidden, *weights])
+            return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
 
         return self._compiler.run(_log_probabilities, attempt)

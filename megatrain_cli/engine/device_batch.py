@@ -6,46 +6,50 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from megatrain_cli.data.examples import UNTRAINED
 from megatrain_cli.data.packing import MicroBatch
+from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.hardware.compiler import vary
 from megatrain_cli.models.attention import Documents, describe_documents
-from megatrain_cli.models.skeleton import LayerCall
+from megatrain_cli.models.relay import LayerCall
 
 
 @dataclass
 class DeviceMicroBatch:
     input_ids: Tensor
     position_ids: Tensor
+    is_token: Tensor
     documents: Documents
+    seeds: Sequence[int]  # of the dropout in each layer, and last in the prologue
     span: slice  # of the walk's tokens
-    calls: list[LayerCall] = field(default_factory=list)
+    calls: LayerCalls = field(init=False)
 
     def of(self, walk_wide: Tensor) -> Tensor:
-        """This micro-batch's part of a [tokens, hidden size] tensor, in rows."""
+        """This micro-batch's part of a [tokens, width] tensor, in rows."""
         return self._vary_rows(walk_wide[self.span].view(*self.input_ids.shape, -1).detach())
 
     def remember(self, calls: list[LayerCall]) -> None:
-        self.calls = calls
-        arguments = {id(leaf): leaf for call in calls for leaf in tree_leaves((call.args, call.kwargs))}
-        for argument in arguments.values():
-            if isinstance(argument, Tensor) and argument.shape[:2] == self.input_ids.shape:
-                self._vary_rows(argument)
+        self.calls = LayerCalls(calls, self._vary_rows)
 
     def _vary_rows(self, tensor: Tensor) -> Tensor:
-        return vary(tensor, 0) if self.documents.whole_rows else vary(tensor, 0, 1)
+        """Tokens lie along the second axis, or after the heads along the third."""
+        rows, columns = self.input_ids.shape
+        axes = [axis for axis in (1, 2)[: max(1, tensor.ndim - 2)] if axis < tensor.ndim and tensor.shape[axis] == columns]
+        if not axes or len(tensor) != rows:
+            return tensor
+        return vary(tensor, 0) if self.documents.whole_rows else vary(tensor, 0, axes[-1])
 
 
 class DeviceBatch:
     def __init__(
         self,
         batches: Sequence[MicroBatch],
+        seeds: Sequence[Sequence[int]],
         device: torch.device,
         *,
         trained_before: int,
-        has_flash_kernel: bool,
+        widest_flash_head: int,
         reference: bool,
     ) -> None:
         def upload(array: np.ndarray) -> Tensor:
@@ -54,15 +58,15 @@ class DeviceBatch:
         self.micro_batches: list[DeviceMicroBatch] = []
         self.tokens = 0
         self._trained_before = trained_before
-        for batch in batches:
+        for batch, own_seeds in zip(batches, zip(*seeds, strict=True), strict=True):
             documents = describe_documents(
-                batch.document_lengths, batch.whole_rows, device, has_flash_kernel=has_flash_kernel, reference=reference
+                batch.document_lengths, batch.whole_rows, device, widest_flash_head=widest_flash_head, reference=reference
             )
             vary(documents.boundaries, 0)
             vary(documents.longest, 0)
             span = slice(self.tokens, self.tokens + batch.input_ids.size)
             self.micro_batches.append(
-                DeviceMicroBatch(upload(batch.input_ids), upload(batch.position_ids), documents, span)
+                DeviceMicroBatch(upload(batch.input_ids), upload(batch.position_ids), upload(batch.is_token), documents, own_seeds, span)
             )
             self.tokens = span.stop
         # Found on the host: on the device, counting them would mean waiting for it.

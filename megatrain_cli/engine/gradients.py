@@ -10,15 +10,25 @@ from torch.overrides import TorchFunctionMode
 from megatrain_cli.plan.layout import ALIGNMENT, Unit
 
 
+def gradients_of(pairs: Sequence[tuple[Tensor, Tensor | None]], inputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """From outputs and their gradients. An input that none of them depends on gets None."""
+    pairs = [(output, upstream) for output, upstream in pairs if output.requires_grad]
+    if not pairs:
+        return (None,) * len(inputs)
+    outputs, upstreams = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, inputs, upstreams, allow_unused=True)
+
+
 class GradientSum:
     def __init__(self, unit: Unit, device: torch.device) -> None:
         self.unit = unit
-        self.flat = torch.zeros(unit.size, dtype=torch.float32, device=device)
-        self.tensors = [self.flat[t.offset : t.offset + t.size].view(t.shape) for t in unit.tensors]
+        self.flat = torch.zeros(unit.trained_size, dtype=torch.float32, device=device)
+        self.tensors = [self.flat[t.offset : t.offset + t.size].view(t.shape) for t in unit.trained_tensors]
 
-    def add(self, gradients: Sequence[Tensor]) -> None:
+    def add(self, gradients: Sequence[Tensor | None]) -> None:
         for total, gradient in zip(self.tensors, gradients, strict=True):
-            total.add_(gradient)
+            if gradient is not None:
+                total.add_(gradient)
 
     def squared_norm(self) -> Tensor:
         # In two stages: over hundreds of millions of values, one fp32 sum loses digits.
@@ -41,15 +51,20 @@ class RowLookups(TorchFunctionMode):
         if func is not torch.nn.functional.embedding:
             return result
         ids, table = args
+        if not isinstance(table, torch.nn.Parameter) or not result.requires_grad:
+            return result.float()
         rows = result.detach().float().requires_grad_()
         self._lookups.append((table, ids, kwargs["padding_idx"], rows))
         return rows
 
-    def backward(self, output: Tensor, upstream: Tensor, tables: Sequence[Tensor], total: GradientSum) -> None:
-        """`tables` are the bound parameters of the unit that `total` belongs to."""
-        sums = dict(zip(tables, total.tensors, strict=True))
-        gradients = torch.autograd.grad(output, [rows for *_, rows in self._lookups], upstream)
-        for (table, ids, padding_id, _), gradient in zip(self._lookups, gradients, strict=True):
+    def backward(self, pairs: Sequence[tuple[Tensor, Tensor]], weights: Sequence[Tensor], total: GradientSum) -> None:
+        """`pairs` are outputs and their gradients. `weights` are the bound ones of the unit that `total` belongs to."""
+        sums = dict(zip(weights, total.tensors, strict=True))
+        gradients = gradients_of(pairs, [*weights, *(rows for *_, rows in self._lookups)])
+        total.add(gradients[: len(weights)])
+        for (table, ids, padding_id, _), gradient in zip(self._lookups, gradients[len(weights) :], strict=True):
+            if gradient is None:
+                continue
             ids, gradient = ids.flatten(), gradient.flatten(0, -2)
             if padding_id is not None:
                 gradient = gradient.masked_fill((ids == padding_id)[:, None], 0)

@@ -20,6 +20,8 @@ class HostMemory:
 
     def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> torch.Tensor:
         """With `pin_from`, the elements from there on are pinned, and only they may cross the link."""
+        if not size:
+            return torch.empty(0, dtype=dtype)
         try:
             mapping = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         except OSError as error:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
+from megatrain_cli.models.edited_scores import flex, in_full
 from megatrain_cli.plan.buffers import WINDOW_BLOCK
 
 # cuDNN is the fastest, but prepares anew for each shape, so it gets only the shape that recurs: whole rows.
@@ -30,24 +32,25 @@ class Documents:
     boundaries: Tensor
     longest: Tensor  # empty, and as long as the longest document: a compiled graph takes a size as a variable
     whole_rows: bool
-    has_flash_kernel: bool
+    widest_flash_head: int  # 0 where the device or the dtype has no flash kernel
     reference: bool  # use the model's own eager arithmetic
 
 
 def describe_documents(
-    lengths: list[int], whole_rows: bool, device: torch.device, *, has_flash_kernel: bool, reference: bool
+    lengths: list[int], whole_rows: bool, device: torch.device, *, widest_flash_head: int, reference: bool
 ) -> Documents:
     boundaries = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32).to(device, non_blocking=True)
     longest = torch.empty(max(lengths), 0, device=device)
-    return Documents(lengths, boundaries, longest, whole_rows, has_flash_kernel, reference)
+    return Documents(lengths, boundaries, longest, whole_rows, widest_flash_head, reference)
 
 
-def flash_kernel_runs(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    if device.type != "cuda" or head_size % 8:
-        return False
-    sample = torch.empty(1, 1, 8, head_size, device=device, dtype=dtype, requires_grad=True)
-    request = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, True, False)
-    return torch.backends.cuda.can_use_flash_attention(request)
+def widest_flash_head(device: torch.device, dtype: torch.dtype) -> int:
+    def runs(head_size: int) -> bool:
+        sample = torch.empty(1, 1, 8, head_size, device=device, dtype=dtype, requires_grad=True)
+        request = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, True, False)
+        return torch.backends.cuda.can_use_flash_attention(request)
+
+    return next(filter(runs, (256, 192, 128, 64)), 0) if device.type == "cuda" else 0
 
 
 def attend(
@@ -55,63 +58,85 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     documents: Documents,
-    scaling: float,
+    scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
-    **_: Any,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [rows, heads, columns, head size], and returns [rows, columns, heads, head size]."""
-    rows, heads, columns, _head_size = query.shape
-    query, key = query.to(value.dtype), key.to(value.dtype)  # the rotation leaves them in fp32
-    if documents.whole_rows and not documents.reference and (sliding_window is None or sliding_window >= columns):
+    """Takes [rows, heads, columns, head size], and returns [rows, columns, heads, head size]. `s_aux` is the sinks."""
+    assert attention_mask is None, "the model makes a mask of its own"
+    rows, heads, columns, head_size = query.shape
+    value_size, window = value.shape[-1], sliding_window
+    scaling = head_size**-0.5 if scaling is None else scaling
+    # A rotation or a norm leaves them in fp32.
+    dtype = torch.get_autocast_dtype(query.device.type) if torch.is_autocast_enabled(query.device.type) else value.dtype
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    plain = softcap is None and s_aux is None and not documents.reference
+    flash = plain and head_size % 8 == 0 and value_size <= head_size <= documents.widest_flash_head
+    if flash and value_size < head_size:
+        value = pad(value, (0, head_size - value_size))
+    if plain and documents.whole_rows and (window is None or window >= columns):
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-            output = _fused(query, key, value, None, scaling, dropout, documents.has_flash_kernel)
-        return output.transpose(1, 2), None
+            output = _fused(query, key, value, None, scaling, dropout, flash)
+        return output.transpose(1, 2)[..., :value_size].contiguous(), None
     query, key, value = (part.transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value))
-    if documents.has_flash_kernel and not documents.reference and dropout == 0:
+    if documents.reference:
+        others |= {"scaling": scaling, "dropout": dropout, "sliding_window": window, "softcap": softcap, "s_aux": s_aux}
+        packed = _each_document(_reference, query, key, value, documents, module, window, others)
+    elif flash and dropout == 0:
         bounds, longest = documents.boundaries, documents.longest.shape[0]
-        window = (-1 if sliding_window is None else sliding_window - 1, 0)
+        reach = (-1 if window is None else window - 1, 0)
         packed = varlen_attn(
-            query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=window, **_GROUPED_QUERIES
+            query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=reach, **_GROUPED_QUERIES
         )
+    elif plain:
+        packed = _each_document(_plain, query, key, value, documents, window, scaling, dropout, flash)
+    elif query.is_cuda and torch.compiler.is_compiling() and dropout == 0 and min(head_size, value_size) >= 16:
+        packed = flex(query, key, value, documents.boundaries, window, scaling, softcap, s_aux)
     else:
-        packed = _each_document(module, query, key, value, documents, scaling, dropout, sliding_window)
-    assert isinstance(packed, Tensor)
-    return packed.view(rows, columns, heads, -1), None
+        packed = _each_document(_edited, query, key, value, documents, window, scaling, dropout, softcap, s_aux)
+    return packed[..., :value_size].contiguous().view(rows, columns, heads, value_size), None
 
 
 # Compiled, this loop would be traced again for every list of lengths.
 @torch.compiler.disable
 def _each_document(
-    module: nn.Module,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    documents: Documents,
-    scaling: float,
-    dropout: float,
-    window: int | None,
+    attention: Callable[..., Tensor], queries: Tensor, keys: Tensor, values: Tensor, documents: Documents, *rest: Any
 ) -> Tensor:
+    """`attention` takes and returns [1, heads, tokens, head size]."""
     outputs = []
     for parts in zip(*(part.split(documents.lengths) for part in (queries, keys, values)), strict=True):
-        query, key, value = (part.transpose(0, 1)[None] for part in parts)
-        length = query.shape[2]
-        if documents.reference:
-            visible = _visible(length, length, window, query.device)
-            mask = query.new_zeros(1, 1, length, length).masked_fill_(~visible, torch.finfo(query.dtype).min)
-            eager = sys.modules[type(module).__module__].eager_attention_forward
-            outputs.append(eager(module, query, key, value, mask, scaling=scaling, dropout=dropout)[0][0])
-        else:
-            with sdpa_kernel(_NO_CUDNN):
-                if window is None or window >= length:
-                    output = _fused(query, key, value, None, scaling, dropout, documents.has_flash_kernel)
-                else:
-                    output = _windowed(query, key, value, window, scaling, dropout)
-            outputs.append(output[0].transpose(0, 1))
+        outputs.append(attention(*(part.transpose(0, 1)[None] for part in parts), *rest)[0].transpose(0, 1))
     return torch.cat(outputs)
+
+
+def _reference(
+    query: Tensor, key: Tensor, value: Tensor, module: nn.Module, window: int | None, arguments: dict[str, Any]
+) -> Tensor:
+    length = query.shape[2]
+    visible = _visible(length, length, window, query.device)
+    mask = query.new_zeros(1, 1, length, length).masked_fill_(~visible, torch.finfo(query.dtype).min)
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    output: Tensor = eager(module, query, key, value, mask, **arguments)[0]
+    return output.transpose(1, 2)
+
+
+def _edited(query: Tensor, key: Tensor, value: Tensor, window: int | None, *rest: Any) -> Tensor:
+    return in_full(query, key, value, _visible(query.shape[2], query.shape[2], window, query.device), *rest)
+
+
+def _plain(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, scaling: float, dropout: float, has_flash: bool
+) -> Tensor:
+    with sdpa_kernel(_NO_CUDNN):
+        if window is None or window >= query.shape[2]:
+            return _fused(query, key, value, None, scaling, dropout, has_flash)
+        return _windowed(query, key, value, window, scaling, dropout)
 
 
 def _windowed(query: Tensor, key: Tensor, value: Tensor, window: int, scaling: float, dropout: float) -> Tensor:

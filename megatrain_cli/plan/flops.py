@@ -6,13 +6,19 @@ from megatrain_cli.plan.layout import ModelLayout
 
 
 def model_flops(layout: ModelLayout, lengths: Sequence[int]) -> int:
-    """For one forward and one backward pass over examples of these lengths."""
-    matrices = sum(tensor.size for layer in layout.layers for tensor in layer.tensors if len(tensor.shape) >= 2)
-    matrices += layout.vocab_size * layout.hidden_size
-    # Twice the query-key pairs: a causal triangle, less the corner that a window cuts off.
-    scores = sum(
-        layers * (length**2 - max(0, length - (window or length)) ** 2)
-        for window, layers in layout.layers_by_window.items()
-        for length in lengths
-    )
-    return 6 * (matrices * sum(lengths) + layout.query_width * scores)
+    """For one forward and one backward pass over examples of these lengths.
+
+    A token earns only for the experts that it is routed to, and a frozen matrix not for its own gradient.
+    """
+    matrices = (2 + layout.head_matrix_trains) * layout.vocab_size * layout.hidden_size
+    scores, squares = 0, {window: _squares(lengths, window) for window in set(layout.windows)}
+    for index, ((active, trained), window) in enumerate(zip(layout.active_sizes, layout.windows, strict=True)):
+        backward = index in layout.backward_layers
+        matrices += (1 + backward) * active + trained
+        scores += (1 + 2 * backward) * squares[window]
+    return 2 * (matrices * sum(lengths) + layout.widths.query * scores)
+
+
+def _squares(lengths: Sequence[int], window: int | None) -> int:
+    """Twice the query-key pairs: a causal triangle, less the corner that a window cuts off."""
+    return sum(length**2 - (0 if window is None else max(0, length - window) ** 2) for length in lengths)

@@ -81,7 +81,9 @@ def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan
     step, steps = step_time(job, plan.placement, rates), max(1, len(disk.job.steps))
     waiting, finishing = saving_seconds(disk.job, step.seconds, disk_gb_per_s) if disk_gb_per_s else (0.0, 0.0)
     hiding_tokens = tokens_that_hide_streaming(job, budgets, rates) if budgets.on_gpu else None
-    return Pace(step, waiting / steps, steps * step.seconds + waiting + finishing, hiding_tokens, budgets.on_gpu)
+    # A forward walk is about a quarter of a step's work.
+    evaluating = job.workload.evaluated_tokens / job.workload.tokens * step.compute / 4
+    return Pace(step, waiting / steps, steps * step.seconds + evaluating + waiting + finishing, hiding_tokens, budgets.on_gpu)
 
 
 def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class Workload:
     trained_share: float
     example_length: float  # of the example that the average token is in
     whole_rows: bool  # nearly every example has the greatest length
+    evaluated_tokens: int = 0  # over the whole run
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,17 @@ class Job:
     unfused_dropout: bool  # of attention scores, outside the attention kernel
     micro_batch_tokens: int | None  # None: choose
     saves: bool  # a checkpoint or an export
+    own_masks: bool = False  # the model's attention runs with its own masks, which may be square
+    balancing: bool = False
+    passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
 
     @property
     def keeps_attention_scores(self) -> bool:
-        return self.eager_attention or self.unfused_dropout
+        return self.eager_attention or self.unfused_dropout or (self.layout.edits_scores and not self.compiled)
+
+    @property
+    def layers_compiled(self) -> bool:
+        return self.compiled and not self.layout.widths.recurrent
 
     def splits_steps(self, placement: "Placement") -> bool:
         return placement.walk_tokens < self.workload.most_tokens
@@ -91,6 +99,10 @@ class Placement:
 
     def resident_size(self, layout: ModelLayout) -> int:
         return layout.size_before[self.resident_layers] + sum(unit.size for unit in self.resident_ends(layout))
+
+    def resident_trained_size(self, layout: ModelLayout) -> int:
+        ends = sum(unit.trained_size for unit in self.resident_ends(layout))
+        return layout.trained_size_before[self.resident_layers] + ends
 
     def streamed_ends(self, layout: ModelLayout) -> list[Unit]:
         return [unit for unit in layout.ends if unit not in self.resident_ends(layout)]

@@ -140,12 +140,18 @@ class ModelLayout:
         return max(layer.trained_size for layer in self.layers)
 
     @cached_property
+    def sum_slot_size(self) -> int:
+        """Of the parts in which a gradient's sum crosses the link between walks."""
+        return self.trained_layer_size or self.layer_size
+
+    @cached_property
     def largest_matrix(self) -> int:
         return max(tensor.size for layer in self.layers for tensor in layer.tensors)
 
     @cached_property
     def mean_active_sizes(self) -> tuple[float, float]:
-        return tuple(sum(sizes) / len(self.layers) for sizes in zip(*self.active_sizes, strict=True))  # type: ignore[return-value]
+        every, trained = (sum(sizes) / len(self.layers) for sizes in zip(*self.active_sizes, strict=True))
+        return every, trained
 
     @cached_property
     def layers_by_window(self) -> dict[int | None, int]:

@@ -23,6 +23,7 @@ RUNTIME = "CUDA and its libraries"
 # Short-lived tensors leave holes between them: up to 3% has been seen on a GPU.
 _FRAGMENTATION = 1.07
 _CPU_FRAGMENTATION = 1.3
+_RECURRENT_BYTES = 64  # that transformers' plain linear attention keeps, for each token and channel
 _CUBLAS_WORKSPACE_BYTES = 40 * MIB
 # What the process adds outside torch's allocator after it is planned: kernels, and the libraries' own memory.
 _DEVICE_RUNTIME_GROWTH = 128 * MIB
@@ -32,18 +33,19 @@ BYTES_MAPPED = 512
 
 def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str, int]:
     layout, split = job.layout, job.splits_steps(placement)
-    resident = placement.resident_size(layout)
+    resident, trained = placement.resident_size(layout), placement.resident_trained_size(layout)
     slots = min(LAYER_SLOTS, len(layout.layers) - placement.resident_layers) * layout.layer_size
     slots += max((unit.size for unit in placement.streamed_ends(layout)), default=0)
-    sum_slot = layout.layer_size * (split and resident < layout.size)
+    sum_slot = layout.sum_slot_size * (split and trained < layout.trained_size)
     on_host, each_input = placement.layers_saved_on_host, input_bytes(job, placement.walk_tokens)
     # One more than the layers: the last layer's output, which then carries the gradient back.
     inputs = len(layout.layers) + 1 - on_host + min(on_host, INPUT_SLOTS)
-    pinned = (job.element_bytes + _host_gradient_bytes(job, placement)) * (layout.size - resident)
+    pinned = job.element_bytes * (layout.size - resident)
+    pinned += _host_gradient_bytes(job, placement) * (layout.trained_size - trained)
     page_tables = pinned // BYTES_MAPPED + on_host * (each_input // BYTES_MAPPED)
     return {
-        STATE: 12 * resident,
-        GRADIENTS: (4 if split else job.element_bytes) * resident,
+        STATE: 4 * resident + 8 * trained,
+        GRADIENTS: (4 if split else job.element_bytes) * trained,
         IN_TRANSIT: job.element_bytes * slots + 4 * sum_slot,
         SAVED_INPUTS: inputs * each_input,
         WORKING: _working_bytes(job, budgets, placement),
@@ -55,9 +57,10 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
 def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: int) -> dict[str, int]:
     layout, e = job.layout, job.element_bytes
     streamed = layout.size - placement.resident_size(layout)
+    trained = layout.trained_size - placement.resident_trained_size(layout)
     held = {
-        STATE: 12 * streamed,
-        GRADIENTS: _host_gradient_bytes(job, placement) * streamed,
+        STATE: 4 * streamed + 8 * trained + job.passed_through_bytes,
+        GRADIENTS: _host_gradient_bytes(job, placement) * trained,
         SAVED_INPUTS: placement.layers_saved_on_host * input_bytes(job, placement.walk_tokens),
         "the arithmetic": 0 if budgets.on_gpu else device_bytes,
     }
@@ -67,7 +70,7 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     loading = min(32 * MIB * min(budgets.cores, 32), 16 * layout.size)
     # On the CPU only the pages that are used count.
     piece = POOL_PIECE_BYTES if budgets.on_gpu else min(POOL_PIECE_BYTES, e * layout.layer_size)
-    pool = 0 if job.clipping or not streamed else POOL_PIECES * piece
+    pool = 0 if job.clipping or not trained else POOL_PIECES * piece
     saving = min(384 * MIB, 64 * MIB + 12 * layout.size) * job.saves
     # Libraries load when they are first used, and the compiler keeps its graphs.
     libraries = (1216 if budgets.on_gpu else 160) * MIB + (64 if budgets.on_gpu else 256) * MIB * job.compiled
@@ -80,19 +83,24 @@ def _host_gradient_bytes(job: Job, placement: Placement) -> int:
 
 
 def input_bytes(job: Job, tokens: int) -> int:
-    return tokens * job.layout.hidden_size * job.element_bytes
+    return tokens * job.layout.widths.state * job.element_bytes
 
 
 def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     """What comes and goes. The phases take turns, so the largest counts."""
-    layout, micro_batch = job.layout, placement.micro_batch_tokens
+    layout, micro_batch, widths = job.layout, placement.micro_batch_tokens, job.layout.widths
     # The forward walk carries its hidden states in fp32 as well.
-    forward = 4 * placement.walk_tokens * layout.hidden_size + _activation_bytes(job, micro_batch) // 2
-    embedding = 4 * layout.embedding.size + 12 * micro_batch * layout.hidden_size
-    updating = 20 * min(UPDATE_PIECE_SIZE, placement.resident_size(layout)) * (not job.compiled)
+    forward = 4 * placement.walk_tokens * widths.state + _activation_bytes(job, micro_batch) // 2
+    embedding = 4 * layout.embedding.trained_size + job.element_bytes * layout.dense_embedding_size
+    embedding += micro_batch * (12 * widths.state + 24 * widths.side)
+    updating = 20 * min(UPDATE_PIECE_SIZE, placement.resident_trained_size(layout)) * (not job.compiled)
     phases = (forward, head_bytes(job, placement.head_chunk_tokens), backward_bytes(job, micro_batch), embedding)
     # Token ids, positions and rotary tables stay for the whole walk.
-    arguments = placement.walk_tokens * (40 + 8 * layout.query_width // layout.attention_heads)
+    # So do the model's own masks, and any other arguments of the layers with their gradients.
+    kinds = len(layout.layers_by_window)
+    masks = kinds * job.workload.longest_example * (4 if job.eager_attention else 1) * job.own_masks
+    rotary = kinds * 8 * widths.query // layout.attention_heads
+    arguments = placement.walk_tokens * (40 + rotary + masks + 8 * widths.side)
     if not budgets.on_gpu:  # malloc holds on to what one phase frees, and often cannot use it for the next
         return int(_CPU_FRAGMENTATION * (arguments + sum(phases)))
     return int(_FRAGMENTATION * max(arguments + max(phases), updating, 2 * PROBE_BYTES)) + _CUBLAS_WORKSPACE_BYTES
@@ -101,9 +109,13 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
 def _activation_bytes(job: Job, micro_batch: int) -> int:
     """At the peak of a layer's backward, which is in the feed-forward block: six tensors of its width are alive."""
     layout, longest, e = job.layout, job.workload.longest_example, job.element_bytes
-    a_token = e * (layout.matrix_widths + 3 * (layout.widest - layout.hidden_size) + layout.inner_norm_widths)
-    if not job.compiled:  # the norms keep fp32 tensors
-        a_token += (34 - 6 * e) * layout.hidden_size + 4 * layout.inner_norm_widths
+    widths = layout.widths
+    a_token = e * (widths.matrices + 3 * (widths.widest - layout.hidden_size) + widths.inner_norms)
+    if not job.layers_compiled:  # the norms keep fp32 tensors
+        a_token += (34 - 6 * e) * layout.hidden_size + 4 * widths.inner_norms
+    a_token += _RECURRENT_BYTES * widths.recurrent + 32 * (widths.state - layout.hidden_size)
+    if job.own_masks:
+        a_token += e * longest
     if windows := [window for window in layout.layers_by_window if window is not None and window < longest]:
         a_token += 5 * (max(windows) + WINDOW_BLOCK)
     # Every example's scores are kept, and one example's have their gradient beside them.
@@ -114,20 +126,20 @@ def _activation_bytes(job: Job, micro_batch: int) -> int:
 def backward_bytes(job: Job, micro_batch: int) -> int:
     layout, e, activations = job.layout, job.element_bytes, _activation_bytes(job, micro_batch)
     # The weights' gradients come late, into what has been freed. Large ones may find no hole that is large enough.
-    gradients = e * layout.layer_size
-    peak = max(activations + e * layout.largest_matrix * (not job.compiled), gradients + min(activations, gradients))
+    gradients = e * layout.trained_layer_size
+    peak = max(activations + e * layout.largest_matrix * (not job.layers_compiled), gradients + min(activations, gradients))
     # A tied head's sum stays until the embedding has added its part.
-    return peak + 4 * layout.layer_size + 4 * layout.head.size * layout.tied
+    return peak + 4 * layout.trained_layer_size + 4 * layout.head.trained_size * layout.tied
 
 
 def head_bytes(job: Job, chunk: int) -> int:
     layout, e = job.layout, job.element_bytes
-    logits, gradient = chunk * layout.vocab_size, e * layout.head.size
+    logits, gradient = chunk * layout.vocab_size, e * layout.head.trained_size
     if job.compiled:  # the logits turn into their own gradient, in place
-        transient = e * logits + gradient + 3 * e * chunk * layout.hidden_size
+        transient = e * logits + gradient + 3 * e * chunk * layout.widths.state
     else:
         # The softmax makes two fp32 copies. The weights' gradient goes into the hole that they leave, or else past it.
         hole = (6 if e == 2 else 5) * logits
         transient = (11 - e // 2) * logits if gradient <= hole else 9 * logits + gradient
-        transient += 14 * chunk * layout.hidden_size
-    return transient + 4 * layout.head.size
+        transient += 14 * chunk * layout.widths.state
+    return transient + e * logits * layout.edits_logits + 4 * layout.head.trained_size

@@ -34,10 +34,12 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     tokens = job.workload.tokens / walks
     work = work_of(job, placement, rates, tokens)
     compute = work.between_steps + walks * (work.ends + len(layout.layers) * (work.forward + work.backward))
+    # The balancing loss needs the whole step's routing first.
+    compute += (walks - 1) * len(layout.layers) * work.forward * job.balancing
     if rates.link is None:
         # The same cores copy each unit in, twice, copy its gradient out and update it.
         copies = (2 * walks + 1) * layout.size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)
-        return StepTime(compute + copies, 0.0, layout.size / (rates.optimizer_gparams_per_second * 1e9), 0.0)
+        return StepTime(compute + copies, 0.0, layout.trained_size / (rates.optimizer_gparams_per_second * 1e9), 0.0)
     pipeline = _Pipeline(job, placement, rates, work, tokens, walks)
     streamed = max(compute, pipeline.seconds(with_optimizer=False))
     updated = max(streamed, pipeline.seconds(with_optimizer=True))
@@ -57,6 +59,9 @@ class _Pipeline:
         self._embedding, self._head = (unit.size * (unit in ends) for unit in (layout.embedding, layout.head))
         self._ends = sum(unit.size for unit in ends)
         depth, resident, saved = len(layout.layers), placement.resident_layers, placement.layers_saved_on_host
+        # Only this share of what is streamed has a gradient and an update.
+        streamed = layout.size - placement.resident_size(layout)
+        self._trained = (layout.trained_size - placement.resident_trained_size(layout)) / max(1, streamed)
         self._streamed, self._saved, self._starts_streamed = depth - resident, saved, resident == 0
         # How many layers stream their parameters, their input, both and neither.
         self._kinds = (
@@ -81,7 +86,7 @@ class _Pipeline:
         total = first_forward + (self._walks - 1) * (first_upload + forward) + self._walks * work.ends
         for first, last, count in self._walk_kinds():
             total += count * self._backward(first, last, with_optimizer and last and not job.clipping)
-        return total + self._crossing(0, e * self._embedding)
+        return total + self._crossing(0, e * self._embedding * self._trained)
 
     def _walk_kinds(self) -> list[tuple[bool, bool, int]]:
         """Whether a walk is the step's first, whether it is its last, and how many there are of that kind."""
@@ -92,10 +97,10 @@ class _Pipeline:
     def _backward(self, first: bool, last: bool, updating: bool) -> float:
         e = self._job.element_bytes
         # The sum that one walk leaves to the next goes both ways through a single slot.
-        sum_up, sum_down = 4 * (not first), 4 * (not last)
+        sum_up, sum_down = 4 * self._trained * (not first), 4 * self._trained * (not last)
         total = self._crossing(sum_up * self._ends, 0) + self._crossing(0, sum_down * self._ends)
         for count, size, input in self._kinds:
-            up, down = (e + sum_up) * size + input, (sum_down or e) * size
+            up, down = (e + sum_up) * size + input, (sum_down or e * self._trained) * size
             in_turn = self._crossing(sum_up * size, 0) + self._crossing(0, sum_down * size)
             total += count * max(self._work.backward, self._crossing(up, down), in_turn)
         if updating:
@@ -111,11 +116,12 @@ class _Pipeline:
         """The link and the optimizer share the host's memory."""
         alone, shared = self._rates.optimizer_gparams_per_second, self._rates.optimizer_gparams_per_second_link_busy
         link_seconds = bytes_crossing / (2e9 * self._link.duplex_gb_per_s)
-        return parameters / (alone * 1e9) + link_seconds * max(0.0, 1 - shared / alone)
+        return self._trained * parameters / (alone * 1e9) + link_seconds * max(0.0, 1 - shared / alone)
 
     def link_busy(self) -> float:
         e, walks = self._job.element_bytes, self._walks
         parameters = self._streamed * self._layer + self._ends
-        both_ways = walks * self._saved * self._input + 4 * (walks - 1) * parameters
+        both_ways = walks * self._saved * self._input + 4 * (walks - 1) * parameters * self._trained
         uploads = 2 * self._streamed * self._layer + self._ends + self._embedding * (not self._job.layout.tied)
-        return max(self._crossing(walks * e * uploads + both_ways, 0), self._crossing(0, e * parameters + both_ways))
+        up, down = walks * e * uploads + both_ways, e * parameters * self._trained + both_ways
+        return max(self._crossing(up, 0), self._crossing(0, down))

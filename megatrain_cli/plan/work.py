@@ -41,29 +41,35 @@ _STEP_LAUNCHES = 1500
 
 def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work:
     layout, load, e = job.layout, job.workload, job.element_bytes
-    costs = _COMPILED if job.compiled else _EAGER
+    costs, end_costs = (_COMPILED if compiled else _EAGER for compiled in (job.layers_compiled, job.compiled))
     flop, byte = 1e-12 / rates.matmul_tflops, 0.5e-9 / rates.device_copy_gb_per_s  # a copy reads and writes
     micro_batches = math.ceil(tokens / placement.micro_batch_tokens)
-    layer = layout.size_before[-1] / len(layout.layers)
+    depth, widths = len(layout.layers), layout.widths
+    active, active_trained = layout.mean_active_sizes
+    computed = active + layout.dense_expert_size
 
-    matmuls = 2 * tokens * layer * flop
-    # Compiled, the recompute leaves out the layer's last matmul.
-    recomputed = matmuls - 2 * tokens * layout.largest_matrix * flop * job.compiled
+    matmuls = 2 * tokens * computed * flop
+    # Compiled, the recompute leaves out the layer's last matmul, unless a router's weights need its result.
+    last = layout.largest_matrix * (job.layers_compiled and layout.largest_matrix < active)
+    recomputed = matmuls - 2 * tokens * last * flop
     attention = tokens * _attention_seconds(job, flop, byte)
-    normed_or_rotated = 2 * layout.hidden_size + layout.inner_norm_widths + 1.25 * layout.query_width
-    traffic = tokens * (costs.gate_bytes * layout.widest + costs.norm_or_rotation_bytes * normed_or_rotated) * byte
+    normed_or_rotated = 2 * widths.state + widths.inner_norms + 1.25 * widths.query
+    traffic = tokens * (costs.gate_bytes * widths.widest + costs.norm_or_rotation_bytes * normed_or_rotated) * byte
     # Each micro-batch's gradient is written, then added to the fp32 sum.
-    summing = (micro_batches * (8 + e) + 12 + e) * layer * byte
+    summing = (micro_batches * (8 + e) + 12 + e) * layout.trained_size_before[-1] / depth * byte
+    reached = len(layout.backward_layers) / depth
     forward = matmuls + attention + traffic / 4
-    backward = recomputed + 2 * matmuls + 3 * attention + 3 * traffic / 4 + summing
+    backward = reached * (recomputed + matmuls + 3 * attention + 3 * traffic / 4)
+    backward += matmuls * active_trained / max(1, active) + summing
 
     trained = tokens * load.trained_share
     chunks = math.ceil(trained / placement.head_chunk_tokens)
-    head = trained * layout.vocab_size * (6 * layout.hidden_size * flop + costs.logit_bytes * byte)
-    head += (chunks * (8 + e) + 2 * (12 + e)) * layout.head.size * byte
+    head_flops = (4 + 2 * layout.head_matrix_trains) * layout.hidden_size
+    head = trained * layout.vocab_size * (head_flops * flop + end_costs.logit_bytes * byte)
+    head += (chunks * (8 + e) + 2 * (12 + e)) * layout.head.trained_size * byte
     launch_forward = micro_batches * costs.forward_launches * rates.launch_seconds
-    launch_backward = micro_batches * costs.backward_launches * rates.launch_seconds
-    update = costs.update_bytes * placement.resident_size(layout) * byte
+    launch_backward = reached * micro_batches * costs.backward_launches * rates.launch_seconds
+    update = end_costs.update_bytes * placement.resident_trained_size(layout) * byte
     return Work(
         forward=max(forward, launch_forward),
         backward=max(backward, launch_backward),
@@ -80,6 +86,6 @@ def _attention_seconds(job: Job, flop: float, byte: float) -> float:
         fits_window = window is None or window >= job.workload.longest_example
         share = _WHOLE_ROW_ATTENTION if job.workload.whole_rows and fits_window else _PACKED_ATTENTION
         keys = length - max(0, length - (window or length)) ** 2 / length
-        seconds += layers * 2 * layout.query_width * (keys + _ROW_START) * flop / share
+        seconds += layers * 2 * layout.widths.query * (keys + _ROW_START) * flop / share
     scores = _SCORE_BYTES * layout.attention_heads * length * byte * job.keeps_attention_scores
     return seconds / len(layout.layers) + scores

@@ -1,0 +1,94 @@
+"""Attention with a soft-cap on its scores, or with sinks that take a share of them. No fused kernel has either."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+_BLOCK = 128
+
+
+def in_full(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor,
+    scaling: float,
+    dropout: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """For one document, as [1, heads, tokens, head size]. It holds the square of scores."""
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+    scores = query @ key.mT * scaling
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(value.dtype)
+    return torch.nn.functional.dropout(weights, dropout) @ value
+
+
+def flex(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Tensor,
+    window: int | None,
+    scaling: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """For documents end to end, as [tokens, heads, head size]. Only compiled does it avoid the square."""
+
+    def capped(score: Tensor, *_: Tensor) -> Tensor:
+        assert softcap is not None
+        return torch.tanh(score / softcap) * softcap
+
+    options: Any = {"BACKEND": "TRITON"}  # the kernel for decoding, which short rows would get, has no backward
+    output, extra = flex_attention(
+        query.transpose(0, 1)[None],
+        key.transpose(0, 1)[None],
+        value.transpose(0, 1)[None],
+        score_mod=None if softcap is None else capped,
+        block_mask=_block_mask(boundaries, query.shape[0], window),
+        scale=scaling,
+        enable_gqa=True,
+        kernel_options=options,
+        return_aux=AuxRequest(lse=True),
+    )
+    if sinks is not None:  # a sink adds to the softmax's denominator alone
+        output = (output * torch.sigmoid(extra.lse - sinks[:, None])[..., None]).to(value.dtype)
+    packed: Tensor = output[0].transpose(0, 1)
+    return packed
+
+
+def _block_mask(boundaries: Tensor, tokens: int, window: int | None) -> BlockMask:
+    """Each query sees the keys from some first one up to itself, and that first one never moves back."""
+    count = (tokens + _BLOCK - 1) // _BLOCK
+    positions = torch.arange(tokens, dtype=torch.int32, device=boundaries.device)
+    first = boundaries[torch.searchsorted(boundaries, positions, right=True) - 1]
+    if window is not None:
+        first = torch.maximum(first, positions - (window - 1))
+
+    def sees(_row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= first[query])
+
+    blocks = torch.arange(count, dtype=torch.int32, device=boundaries.device)
+    lowest = first[blocks * _BLOCK] // _BLOCK
+    readers = (lowest[None] <= blocks[:, None]).sum(1, dtype=torch.int32) - blocks
+    return BlockMask(
+        seq_lengths=(tokens, tokens),
+        kv_num_blocks=(blocks - lowest + 1)[None, None],
+        kv_indices=(lowest[:, None] + blocks).clamp(max=count - 1)[None, None],
+        q_num_blocks=readers[None, None],
+        q_indices=(blocks[:, None] + blocks).clamp(max=count - 1)[None, None],
+        full_kv_num_blocks=None,
+        full_kv_indices=None,
+        full_q_num_blocks=None,
+        full_q_indices=None,
+        BLOCK_SIZE=(_BLOCK, _BLOCK),
+        mask_mod=sees,
+    )
