@@ -60,7 +60,10 @@ def test_token_rows_are_kept_as_given_and_need_no_tokenizer(load, tmp_path, even
     assert examples.input_ids.tolist() == [1, 2, 3, 4, 5, 6, 7, 8, 0]
     assert examples.labels.tolist() == [1, 2, 3, -100, 9, -100, 7, 8, -100]
     assert examples.offsets.tolist() == [0, 3, 6, 9]
-    assert notices(events) == ["Reading rows.jsonl as `tokens` rows.", "3 rows read = 3 trained + 0 dropped."]
+    assert notices(events) == [
+        "Reading rows.jsonl as `tokens` rows.",
+        "3 rows read = 3 trained + 0 held out + 0 dropped.",
+    ]
 
 
 @pytest.mark.parametrize("row", [TEXT, CHAT])
@@ -91,7 +94,7 @@ def test_long_rows_are_truncated_or_dropped(load, events):
     rows = [TOKENS, {"input_ids": [4, 5, 6, 7]}, {"input_ids": [4, 5, 6, 7], "labels": [4, -100, -100, 7]}]
     assert ids_of(load(rows, max_length=3)) == [[1, 2, 3], [4, 5, 6]]
     assert notices(events)[1:] == [
-        "3 rows read = 2 trained + 1 dropped.",
+        "3 rows read = 2 trained + 0 held out + 1 dropped.",
         "Dropped 1 row with nothing to train within data.max_length: line 3.",
         "Truncated 1 row to 3 tokens (data.max_length): line 2.",
     ]
@@ -119,7 +122,7 @@ def test_a_truncated_answer_gets_no_terminator(load, model):
 def test_a_row_with_nothing_to_train_is_dropped_and_named(load, events, good, empty):
     assert len(load([good, "", empty])) == 1
     assert notices(events)[1:] == [
-        "2 rows read = 1 trained + 1 dropped.",
+        "2 rows read = 1 trained + 0 held out + 1 dropped.",
         "Dropped 1 row with nothing to train: line 3.",
     ]
     with pytest.raises(InputError, match=r"no row left to train on\.\n.*lines 1, .*, 10 and 2 more"):
@@ -160,7 +163,7 @@ def test_files_as_people_save_them(load, model, save):
         (TEXT, {"text": 7}, "text: expected text in quotes, found 7"),
         (TEXT, {"text": None}, "text: expected text in quotes, found null"),
         (TEXT, {"text": "a\ud83d"}, "text: \\ud83d is half of a character"),
-        (TEXT, CHAT, "this is a messages row, after text rows"),
+        (TEXT, CHAT, "this is a messages row, among text rows"),
         (CHAT, {"messages": "Hi"}, "messages: expected a list"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]: expected an object"),
         (CHAT, answered(content=None), "messages[1].content: expected text in quotes, found null"),
@@ -185,7 +188,7 @@ def test_a_bad_row_is_named_and_may_be_skipped(load, events, good, bad, complain
         load([good, "", bad, good])
     assert f"rows.jsonl, line 3: {complaint}" in str(refusal.value)
     assert ids_of(load([good, "", bad, good], bad_rows="skip")) == ids_of(load([good, good]))
-    assert "3 rows read = 2 trained + 1 dropped." in notices(events)
+    assert "3 rows read = 2 trained + 0 held out + 1 dropped." in notices(events)
     assert "Dropped 1 row skipped as bad (data.bad_rows): line 3." in notices(events)
 
 

@@ -44,7 +44,7 @@ def test_json_is_a_line_an_example_and_nothing_else(command):
     assert [json.loads(line) for line in result.stdout.splitlines()] == [
         {"input_ids": [1, 2, index], "labels": [1, 2, index]} for index in range(5)
     ]
-    assert "5 rows read = 5 trained + 0 dropped" in result.stderr
+    assert "5 rows read = 5 trained + 0 held out + 0 dropped" in result.stderr
 
 
 def test_people_see_the_trained_tokens_marked_and_their_text_as_text(command, tmp_path):
@@ -70,7 +70,7 @@ def test_a_closed_pipe_ends_it_quietly(command):
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert json.loads(process.stdout.readline())["input_ids"] == list(range(300))
         process.stdout.close()
-        assert process.stderr.read().splitlines()[-1].endswith("300 rows read = 300 trained + 0 dropped.")
+        assert process.stderr.read().splitlines()[-1].endswith("300 rows read = 300 trained + 0 held out + 0 dropped.")
 
 
 def test_without_a_tokenizer_ids_are_shown(tmp_path):

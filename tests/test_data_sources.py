@@ -111,7 +111,7 @@ def test_each_entry_has_its_own_columns_and_dropped_rows_name_their_file(folder)
     data = settings("[a, {path: b/rows.json, format: tokens, columns: {}}]", "data.columns.input_ids=ids")
     assert load_examples(data, folder, 9, events.append).input_ids.tolist() == [1, 2, 3, 4]
     assert [event.text for event in events[-2:]] == [
-        "5 rows read = 2 trained + 3 dropped.",
+        "5 rows read = 2 trained + 0 held out + 3 dropped.",
         "Dropped 3 rows with nothing to train: a/rows.jsonl, lines 2, 3; b/rows.json, row 1.",
     ]
 
@@ -128,7 +128,7 @@ def test_a_row_of_several_examples_is_counted_once(folder, monkeypatch):
         == 1
     )
     assert [event.text for event in events[-2:]] == [
-        "1 row read = 1 trained + 0 dropped.",
+        "1 row read = 1 trained + 0 held out + 0 dropped.",
         "Left out answers of 1 row past 3 tokens (data.max_length): line 1.",
     ]
 

@@ -164,7 +164,7 @@ def test_a_prompt_that_opens_the_think_block_which_the_template_cuts(tmp_path):
     template = TEMPLATES["deepseek"] + "{{ '<think>\\n' if add_generation_prompt }}"
     messages = chat("One", "<think>\nHmm</think>two", "three", "<think>Ah</think>four")
     assert trained(tmp_path, template, messages) == [["Hmm</think>two</s>"], ["Ah</think>four</s>"]]
-    with pytest.raises(BadRowError, match="the answer needs reasoning"):
+    with pytest.raises(BadRowError, match="has no reasoning.*an empty such block"):
         trained(tmp_path, template, chat("One", "two"))
 
 

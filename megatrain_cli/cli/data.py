@@ -5,6 +5,8 @@ from typing import Annotated
 import typer
 
 from megatrain_cli.cli.arguments import OverridesArgument, RecipeArgument
+from megatrain_cli.cli.imports import importing_quickly
+from megatrain_cli.errors import InputError
 
 _EXAMPLES_SHOWN = 3
 
@@ -19,6 +21,9 @@ def data(
             "--rows", min=0, metavar="N", help=f"How many examples to show: {_EXAMPLES_SHOWN}, or all with --json."
         ),
     ] = None,
+    held_out: Annotated[
+        bool, typer.Option("--held-out", help="Show the examples that are evaluated, not those that are trained.")
+    ] = False,
 ) -> None:
     """Show examples as the model will see them, with the trained tokens marked. Loads no weights."""
     from megatrain_cli.recipe.load import load_recipe
@@ -26,21 +31,27 @@ def data(
     from megatrain_cli.ui.text import printable
 
     settings = load_recipe(recipe, overrides or [])
+    if held_out and settings.data.eval_path is None and not settings.data.eval_fraction:
+        raise InputError("--held-out: this recipe holds nothing out. Set data.eval_path or data.eval_fraction.")
     # After the recipe is read, so that its mistakes are reported without waiting for transformers.
-    from megatrain_cli.data.load import load_examples
-    from megatrain_cli.data.preview import json_lines, preview
-    from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
-    from megatrain_cli.models.source import locate_model
+    with importing_quickly():
+        from megatrain_cli.data.load import load_data
+        from megatrain_cli.data.preview import json_lines, preview
+        from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
+        from megatrain_cli.models.source import locate_model
 
     with open_display() as report:
         source = locate_model(settings.model)
-        examples = load_examples(settings.data, source.folder, source.config.vocab_size, report)
+        loaded = load_data(settings, source.folder, source.config.vocab_size, report)
+    examples = loaded.held_out if held_out and loaded.held_out is not None else loaded.train
 
     if as_json:
         for line in json_lines(examples, len(examples) if rows is None else rows):
             typer.echo(line)
         return
-    tokenizer = load_tokenizer(source.folder) if has_tokenizer(source.folder) else None
+    tokenizer = (
+        load_tokenizer(source.folder, settings.model.trust_remote_code) if has_tokenizer(source.folder) else None
+    )
     for text, is_trained in preview(examples, _EXAMPLES_SHOWN if rows is None else rows, tokenizer):
         _show(printable(text), highlight=is_trained)
 

@@ -38,6 +38,7 @@ class Passage(NamedTuple):
 
     text: str
     answers: list[Span]
+    has_empty_answer: bool = False
 
 
 class AnswerFinder:
@@ -49,20 +50,27 @@ class AnswerFinder:
     def system_tool_keys(self) -> list[str]:
         return self._habits.system_tool_keys
 
-    def whole(self, chat: Chat) -> str:
+    @property
+    def plain_terminator(self) -> str | None:
+        return self._habits.plain_terminator()
+
+    def whole(self, chat: Chat) -> Passage:
         """The chat as the template writes it, closed even where the next turn would do that."""
         chat = self._tidied(chat)
         text = self._render(chat)
         self._check_context_is_shown(chat, text, as_prompt=False)
         last = chat.messages[-1]
         ending = self._habits.ending(last) if last["role"] == "assistant" else None
-        return text.removesuffix(ending.written) + ending.terminator if ending and ending.is_borrowed else text
+        if ending and ending.is_borrowed:
+            text = text.removesuffix(ending.written) + ending.terminator
+        return Passage(text, [], any(map(_is_empty_answer, chat.messages)))
 
     def passages(self, chat: Chat, answers: list[int]) -> list[Passage]:
         """Answers share a passage for as long as each prompt goes on from the answer before."""
         chat = self._tidied(chat)
         passages: list[Passage] = []
         so_far: str | None = None
+        has_empty_answer = any(_is_empty_answer(chat.messages[index]) for index in answers)
         for index in answers:
             turn = chat.before(index + 1)
             closed = self._render(turn)
@@ -73,7 +81,7 @@ class AnswerFinder:
             spans = passages.pop().answers if so_far is not None and prompt.startswith(so_far) else []
             so_far = prompt + self._answer(turn, prompt, closed, ending) + ending.terminator
             trailer = "" if ending.is_borrowed else ending.trailer
-            passages.append(Passage(so_far + trailer, [*spans, Span(len(prompt), len(so_far))]))
+            passages.append(Passage(so_far + trailer, [*spans, Span(len(prompt), len(so_far))], has_empty_answer))
         return passages
 
     def _tidied(self, chat: Chat) -> Chat:
@@ -138,6 +146,13 @@ class AnswerFinder:
             if opened.strip() == THINK:
                 thought = content.removeprefix(THINK)
                 return (thought if opened.endswith(THINK) else thought.lstrip("\n")) + ending.written
+        if not reasons and prompt.rstrip().endswith(THINK):
+            raise BadRowError(
+                f"the chat template's prompt opens {THINK}, and this answer has no reasoning to close it. Open the "
+                f"answer with its reasoning between {THINK} and {END_THINK}, or with an empty such block. Or set "
+                f"data.chat_template to a copy of the template whose prompt does not open {THINK}.",
+                turn.fields[-1],
+            )
         raise BadRowError(
             f"the chat template's prompt ends in {prompt[-30:]!r}, and it does not write this answer after that, so "
             "the model would learn from a prompt that it is never given. If that opens a think block, the answer needs "
@@ -203,6 +218,10 @@ class _Marks:
         for mark, (what, field) in self._places.items():
             if mark not in text:
                 raise _left_out(what, field)
+
+
+def _is_empty_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and not message["content"].strip() and "tool_calls" not in message
 
 
 def _left_out(what: str, field: str) -> BadRowError:

@@ -1,6 +1,7 @@
 """Lists that a row holds as JSON text, as a table must and other files may."""
 
 import json
+import math
 import re
 
 from megatrain_cli.data.json_rows import parse_json
@@ -19,6 +20,10 @@ _NAMES_SPEECH = re.compile(rf"""["']({"|".join(_SPEECH_KEYS)})["']\s*:""", re.IG
 def with_lists(row: Row, *, is_table: bool) -> Row:
     texts = {key: value.strip() for key, value in row.items() if isinstance(value, str)}
     changes: Row = {key: None for key in _TOOL_COLUMNS if texts.get(key) in ("[]", "null")}
+    # pandas writes NaN for nothing.
+    changes |= {
+        key: None for key in (*_OPTIONAL_COLUMNS, "input") if isinstance(row.get(key), float) and math.isnan(row[key])
+    }
     if is_table:  # which has no other way to hold nothing
         changes |= {key: None for key in _OPTIONAL_COLUMNS if texts.get(key) == ""}
     for key in _LIST_COLUMNS:

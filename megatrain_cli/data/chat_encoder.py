@@ -1,5 +1,6 @@
 """Chats become token ids and labels."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from megatrain_cli.data.rows import Row
 from megatrain_cli.data.template import ChatTemplate
 from megatrain_cli.data.tokenizer import WHOLE_TEXT
 from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 class ChatEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", model_folder: Path, settings: DataSettings) -> None:
         self._tokenizer = tokenizer
-        template = ChatTemplate(self._tokenizer, settings.chat_template)
+        self._template = template = ChatTemplate(self._tokenizer, settings.chat_template, settings.template_date)
         self._finders = {with_tools: AnswerFinder(template, with_tools=with_tools) for with_tools in (False, True)}
         self._train_on = settings.train_on
         self._added_ids = set(self._tokenizer.get_added_vocab().values())
@@ -31,11 +33,26 @@ class ChatEncoder:
                 "so the answers cannot be found. Add the model's tokenizer.json."
             )
 
+    @cached_property
+    def notices(self) -> list[Notice]:
+        """What there is to say of the template."""
+        notices = []
+        if self._template.prints_date:
+            notices.append(Notice(f"The chat template takes {self._template.day} for today (data.template_date)."))
+        if (terminator := self._finders[False].plain_terminator) is not None:
+            text = (
+                f"The chat template ends an answer with {terminator!r}, which is no special token, so generation will "
+                "not stop there by itself. Give it to your inference engine as a stop string, or set "
+                "data.chat_template to a template that ends answers with {{ eos_token }}."
+            )
+            notices.append(Notice(text, warning=True))
+        return notices
+
     def prepare(self, row: Row) -> list[Passage] | None:
         chat = read_chat(row, self._finders[True].system_tool_keys)
         finder = self._finders[bool(chat.tools)]
         if self._train_on == "all":
-            return [Passage(finder.whole(chat), [])] if chat.messages else None
+            return [finder.whole(chat)] if chat.messages else None
         answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         return finder.passages(chat, answers[-1:] if self._train_on == "last" else answers) or None
 

@@ -65,6 +65,13 @@ def read_chat(row: Row, system_tool_keys: Collection[str] = ()) -> Chat:
     return Chat(messages, tools, list(by_field))
 
 
+def makes_calls(given: Row) -> bool:
+    """Of a message as the row has it."""
+    return str(given.get("role")).strip().lower() in _CALLING_ROLES or any(
+        given.get(key) and given[key] not in ("[]", "null") for key in _CALL_KEYS
+    )
+
+
 def _take_tools(row: Row, by_field: dict[str, Message], system_tool_keys: Collection[str]) -> list[Tool]:
     """The row's tools and those in its messages, where most templates would pass over them."""
     tools = [tool for key in TOOL_KEYS for tool in read_tools(row.get(key), key)]

@@ -17,7 +17,7 @@ from megatrain_cli.data.prompts import as_exchange, as_pair, is_text
 from megatrain_cli.data.rows import BadRowError, Row
 from megatrain_cli.data.tokenizer import WHOLE_TEXT, end_at_eos, load_tokenizer
 from megatrain_cli.errors import InputError
-from megatrain_cli.events import Notice, Report
+from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
 from megatrain_cli.recipe.sources import Layout
 
@@ -33,13 +33,26 @@ class Encoder(Protocol):
 class Draft(NamedTuple):
     encoder: Encoder
     content: Any
+    has_empty_answer: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """All that it takes to turn a row into examples."""
+
+    settings: DataSettings
+    model_folder: Path
+    vocab_size: int
+    trust_remote_code: bool
 
 
 class RowEncoder:
     """Two stages, so that a fault belongs to one row while the tokenizer still gets many at a time."""
 
-    def __init__(self, settings: DataSettings, model_folder: Path, vocab_size: int, report: Report) -> None:
-        self._settings, self._model_folder, self._vocab_size = settings, model_folder, vocab_size
+    def __init__(self, encoding: Encoding, report: Callable[[Notice], None]) -> None:
+        """A notice is reported with every row that it applies to."""
+        self._settings, self._model_folder = encoding.settings, encoding.model_folder
+        self._vocab_size, self._trust_remote_code = encoding.vocab_size, encoding.trust_remote_code
         self._report = report
         self._tokens = _TokensEncoder()
         self._chat_encoders: dict[str, ChatEncoder] = {}
@@ -54,7 +67,9 @@ class RowEncoder:
         if layout in ("messages", "sharegpt"):
             return self._prepare_chat(as_chat(row, layout), lambda field: chat_field(field, row, layout))
         if is_text(layout, row):
-            if not self._makes_chats:
+            makes_chats, notice = self._prompt_style
+            self._report(notice)
+            if not makes_chats:
                 pair = as_pair(layout, row)
                 return None if pair is None else Draft(self._pairs, pair)
             self._refuse_templated(row, "instruction" if layout == "alpaca" else "prompt")
@@ -87,7 +102,11 @@ class RowEncoder:
             content = encoder.prepare(chat)
         except BadRowError as error:
             raise BadRowError(error.problem, error.field and own_field(error.field)) from error
-        return None if content is None else Draft(encoder, content)
+        if content is None:
+            return None
+        for notice in encoder.notices:
+            self._report(notice)
+        return Draft(encoder, content, any(passage.has_empty_answer for passage in content))
 
     def _without_eos(self, row: Row, key: str) -> Row:
         """The template closes the answer itself."""
@@ -109,19 +128,18 @@ class RowEncoder:
             )
 
     @functools.cached_property
-    def _makes_chats(self) -> bool:
+    def _prompt_style(self) -> tuple[bool, Notice]:
+        """Whether prompts make chats."""
         style = self._settings.prompt_style
         has_template = self._settings.chat_template is not None or bool(self._tokenizer.chat_template)
         if style == "chat" or (style == "auto" and has_template):
-            self._report(Notice("Prompts become user turns in the chat template (data.prompt_style)."))
-            return True
+            return True, Notice("Prompts become user turns in the chat template (data.prompt_style).")
         why = "data.prompt_style" if style == "plain" else "the model has none"
-        self._report(Notice(f"Prompts are plain text, with no chat template ({why})."))
-        return False
+        return False, Notice(f"Prompts are plain text, with no chat template ({why}).")
 
     @functools.cached_property
     def _tokenizer(self) -> "PreTrainedTokenizerBase":
-        return load_tokenizer(self._model_folder)
+        return load_tokenizer(self._model_folder, self._trust_remote_code)
 
     @functools.cached_property
     def _special_tokens(self) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ _SUFFIXES: dict[str, Kind] = {
     ".zip": "zip",
 }
 _ARROW = re.compile(rb"PAR1[\x00-\x08\x0e-\x1f]|ARROW1\0|\xff\xff\xff\xff")
+# A line that JSON cannot begin so, or one with words after its last brace and quote.
+_PROSE = re.compile(r"""\s*(?!true\b|false\b|null\b|NaN\b)[^\s\ufeff{}\[\]",\d-]|\{.*\}[ .,:]+\w[^"{}]*$""")
 _UNREAD = {
     rb"version https://git-lfs": "a Git LFS pointer. Fetch its data with `git lfs pull`",
     rb"(?s).{257}ustar(\x0000|  \0)": "a tar archive. Unpack it, and give the folder",
@@ -32,8 +34,8 @@ def kind_by_name(name: str) -> Kind | None:
     return _SUFFIXES.get((path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix)
 
 
-def detect_kind(head: bytes, name: str) -> Kind:
-    """`head` is the start of the file, decompressed."""
+def detect_kind(head: bytes, name: str, text_column: str | None = None) -> Kind:
+    """`head` is the start of the file, decompressed. `text_column` is given where data.format asks for documents."""
     if _ARROW.match(head):
         return "arrow"
     for signature, what in _UNREAD.items():
@@ -43,9 +45,18 @@ def detect_kind(head: bytes, name: str) -> Kind:
     named = kind_by_name(name)
     if named in ("table", "text") and not re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
         return named
+    if named == "text" and (_is_mostly_prose(text) or (text_column and f'"{text_column.lower()}"' not in text.lower())):
+        return named
     if named == "arrow" and head and not text.startswith(("[", "{")):
         return named
     return "json_values" if text.startswith("[") or _opens_spread_object(text) else "json_lines"
+
+
+def _is_mostly_prose(text: str) -> bool:
+    """Of text that opens with JSON. Rows that were saved as .txt stay rows, even with a stray line among them."""
+    lines = text.split("\n")
+    prose = sum(bool(_PROSE.match(line)) for line in lines)
+    return prose > 0 and prose >= sum(line.startswith("{") and not _PROSE.match(line) for line in lines)
 
 
 def _opens_spread_object(text: str) -> bool:

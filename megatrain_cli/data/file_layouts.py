@@ -1,10 +1,12 @@
 """The layout of each file of a source, and what the user is told of it."""
 
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
-from megatrain_cli.data.layouts import detect_layout
+from megatrain_cli.data.layouts import detect_layout, main_keys
 from megatrain_cli.data.records import Place
-from megatrain_cli.data.rows import BadRowError, Row, shorten
+from megatrain_cli.data.rows import BadRowError, Row, is_filled, shorten
 from megatrain_cli.data.sources import Source
 from megatrain_cli.data.unread import doubts, unread_columns
 from megatrain_cli.events import Notice, Report
@@ -26,11 +28,13 @@ class FileLayouts:
         self._named: set[str] = set()
         self._doubted: set[str] = set()
 
-    def layout_of(self, row: Row, file: str) -> Layout:
-        settled = self._layout if file == self._file else None
+    def settled(self, file: str) -> Layout | None:
+        return self._layout if file == self._file else None
+
+    def layout_of(self, row: Row, settled: Layout | None) -> Layout:
         layout = detect_layout(row, self.renamed, settled) if self._format == "auto" else self._format
         if settled not in (None, layout):
-            raise BadRowError(f"this is a {layout} row, after {settled} rows. Keep to one layout in a file.")
+            raise BadRowError(f"this is a {layout} row, among {settled} rows. Keep to one layout in a file.")
         return layout
 
     def accept(self, row: Row, place: Place, layout: Layout) -> None:
@@ -58,3 +62,15 @@ class FileLayouts:
         if layout in ("text", "tokens") and (settings.chat_template is not None or settings.train_on == "last"):
             unused = "data.chat_template" if settings.chat_template is not None else "data.train_on"
             self._report(Notice(f"{unused} applies to chats, and changes nothing here.", warning=True))
+
+
+def prevailing_layout(rows: list[Row | BadRowError], layouts: FileLayouts) -> Layout | None:
+    """Where the rows differ in layout, the one that more of them have than any other."""
+    counts: Counter[Layout] = Counter()
+    for row in rows:
+        with suppress(BadRowError):
+            if not isinstance(row, BadRowError):
+                layout = layouts.layout_of(row, None)
+                counts[layout] += is_filled(row.get(main_keys(layout)[-1]))
+    commonest = counts.most_common(2)
+    return commonest[0][0] if len(commonest) == 2 and commonest[0][1] > commonest[1][1] else None

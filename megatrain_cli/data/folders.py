@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from megatrain_cli.data.file_kinds import kind_by_name
 from megatrain_cli.data.files import open_text
-from megatrain_cli.data.splits import of_split, some, warn_of_mixing
+from megatrain_cli.data.splits import FOR_EVALUATION, for_evaluation, of_split, some, warn_of_mixing
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 
@@ -20,7 +20,7 @@ def files_in_folder(folder: Path, split: str | None, report: Report) -> list[Pat
         splits = _listed(folder / "dataset_dict.json", "splits")
         return files_in_folder(folder / choose_split(splits, split, str(folder), report), None, report)
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        if split not in (None, "train", folder.name):
+        if split not in (None, "train", FOR_EVALUATION, folder.name):
             raise InputError(f"data.path: {folder} holds a single split. Remove `split`.")
         # `save_to_disk` lists its shards. Other Arrow files beside them are caches of the same rows.
         return [folder / name for name in _listed(folder / "state.json", "_data_files")]
@@ -29,6 +29,9 @@ def files_in_folder(folder: Path, split: str | None, report: Report) -> list[Pat
 
 def choose_split(splits: list[str], split: str | None, where: str, report: Report) -> str:
     chosen = split or "train"
+    if split == FOR_EVALUATION:
+        fitting = for_evaluation(splits) or splits
+        chosen = fitting[0] if len(fitting) == 1 else "validation"
     if chosen not in splits:
         raise InputError(
             f"data.path: {where} has no split `{chosen}`, but has {some(splits)}. "
@@ -53,7 +56,7 @@ def choose_files(names: list[str], split: str | None, where: str, report: Report
         )
     chosen = of_split(data, split, where)
     if others := sorted(set(visible) - set(chosen)):
-        report(Notice(f"Passed over in {where}: {some(others)}.", warning=split is None))
+        report(Notice(f"Passed over in {where}: {some(others)}.", warning=split in (None, FOR_EVALUATION)))
     warn_of_mixing(chosen, where, report)
     return chosen
 
@@ -62,10 +65,11 @@ def files_of_glob(pattern: Path, matches: list[Path], split: str | None, report:
     """Without `split`, a glob is the user's own choice of files."""
     folder = next(parent for parent in pattern.parents if not re.search(r"[*?\[]", str(parent)))
     names = [str(match.relative_to(folder)) for match in matches]
-    chosen = names if split is None else of_split(names, split, str(pattern))
+    chosen = names if split in (None, FOR_EVALUATION) else of_split(names, split, str(pattern))
     if others := sorted(set(names) - set(chosen)):
         report(Notice(f"Passed over in {pattern}: {some(others)}."))
-    warn_of_mixing(chosen, str(pattern), report)
+    if split != FOR_EVALUATION:
+        warn_of_mixing(chosen, str(pattern), report)
     return [folder / name for name in chosen]
 
 

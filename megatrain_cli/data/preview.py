@@ -78,9 +78,7 @@ def _decode_runs(ids: list[int], labels: list[int], tokenizer: "PreTrainedTokeni
 
 
 def _counts(examples: Examples) -> str:
-    lengths, is_trained = examples.lengths, examples.labels != UNTRAINED
-    tokens = len(examples.input_ids)
-    trained = np.count_nonzero(is_trained) - np.count_nonzero(is_trained[examples.offsets[:-1]])
+    lengths, tokens, trained = examples.lengths, len(examples.input_ids), examples.summary.trained_tokens
     return (
         f"Examples        {len(examples):,}\n"
         f"Tokens          {tokens:,}\n"

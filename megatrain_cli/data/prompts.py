@@ -1,7 +1,9 @@
 """Alpaca and prompt-completion rows: as chats, or as a plain prompt and its completion."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+from megatrain_cli.data.chats import makes_calls
 from megatrain_cli.data.layouts import main_field, rename_turn
 from megatrain_cli.data.rows import BadRowError, Row, describe, require_text
 from megatrain_cli.recipe.sources import Layout
@@ -76,12 +78,18 @@ def _completion_exchange(row: Row) -> Exchange | None:
     has_earlier_answers = not all(map(asks, prompt))
     if has_earlier_answers and not asks(prompt[-1]):
         raise BadRowError("a prompt cannot end with an answer. Move it into the completion.", prompt_fields[-1])
-    if has_earlier_answers and sum(not asks(message) for message in completion) > 1:
+    if has_earlier_answers and _count_answers(completion) > 1:
         raise BadRowError(
             "after a prompt that holds answers, a completion can hold only one. Give each answer a row of its own.",
             "completion",
         )
     return Exchange(prompt + completion, prompt_fields + completion_fields, has_earlier_answers)
+
+
+def _count_answers(messages: list[Row]) -> int:
+    """Calls belong to the answer directly before them."""
+    joined = sum(not asks(before) and not asks(after) and makes_calls(after) for before, after in pairwise(messages))
+    return sum(not asks(message) for message in messages) - joined
 
 
 def _turns(row: Row, key: str, role: str) -> tuple[list[Any], list[str]]:

@@ -32,6 +32,7 @@ class FileReader:
     columns: Columns
     text_rows: Literal["file", "paragraph", "line"]
     split: str | None  # of a zip archive
+    wants_text: bool  # data.format says so
     report: Report
 
     def read(self, stream: io.BufferedReader, name: str, wrappings: int = 0) -> Iterator[Record]:
@@ -39,12 +40,13 @@ class FileReader:
             raise InputError(f"data.path: {name} is compressed more than {_MOST_WRAPPINGS} times over. Unpack it.")
         head = stream.peek(BUFFER_BYTES)
         compression = detect_compression(head)
+        text_column = self.columns.renamed.get("text", "text") if self.wants_text else None
         if compression == "zip":
             yield from self._read_zip(stream, name, wrappings)
         elif compression is not None:
             with decompressed(stream, compression, name) as unpacked:
                 yield from self.read(unpacked, name, wrappings + 1)
-        elif (kind := detect_kind(head, name)) == "arrow":
+        elif (kind := detect_kind(head, name, text_column)) == "arrow":
             from megatrain_cli.data.arrow_rows import read_arrow  # pyarrow takes memory that other files can spare
 
             with _seekable(stream, wrappings) as file:

@@ -1,8 +1,12 @@
-"""Every record that `data.path` leads to, in order."""
+"""Every record that `data.path` or `data.eval_path` leads to, in order."""
 
 import functools
+import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from megatrain_cli.data.columns import Columns
@@ -12,6 +16,7 @@ from megatrain_cli.data.folders import files_in_folder, files_of_glob
 from megatrain_cli.data.hub import download_split
 from megatrain_cli.data.readers import FileReader
 from megatrain_cli.data.records import Record
+from megatrain_cli.data.splits import FOR_EVALUATION, some
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.quantities import counted
@@ -29,50 +34,97 @@ class Source:
         self.format: Format = entry.format or settings.format
         self.columns = Columns(settings.columns if entry.columns is None else entry.columns)
         self.files = _find_files(entry, report)
-        self._path, self._report = entry.path, report
-        # A folder of many files would repeat what is said of each.
-        report_once = functools.cache(report)
-        self._reader = FileReader(self.columns, settings.text_rows, entry.split if self._is_file else None, report_once)
+        self._path, self._text_rows, self._report = entry.path, settings.text_rows, report
+        self.split = entry.split if self._is_file or entry.split == FOR_EVALUATION else None  # within a zip archive
 
     @property
     def _is_file(self) -> bool:
         return self.files == [self._path]
 
-    def records(self) -> Iterator[Record]:
+    def records(self, report: Report | None = None) -> Iterator[Record]:
+        report = report or self._report
+        # A folder of many files would repeat what is said of each.
+        report_once = functools.cache(report)
+        reader = FileReader(self.columns, self._text_rows, self.split, self.format == "text", report_once)
         if not self._is_file:
-            self._report(Notice(f"Found {counted(len(self.files), 'file')} for {self._path}."))
+            report(Notice(f"Found {counted(len(self.files), 'file')} for {self._path}."))
         with explaining_read_errors(f"data.path: a file of {self._path}"):
             sizes = [path.stat().st_size for path in self.files]
-        task, total = f"Reading {Path(self._path).name}", sum(sizes)
+        task, total = f"Tokenising {Path(self._path).name}", sum(sizes)
         empty, before, reported, unreported = [], 0, 0, 0
         for path, size in zip(self.files, sizes, strict=True):
             record = None
             with explaining_read_errors(f"data.path: {path}"), buffered(path.open("rb", buffering=0)) as stream:
-                for record in self._reader.read(stream, str(path)):
+                for record in reader.read(stream, str(path)):
                     yield record
                     unreported += record.size
                     if unreported >= _PROGRESS_CHARACTERS and reported < (done := before + stream.tell()) < total:
-                        self._report(Progress(task, done, total))
+                        report(Progress(task, done, total))
                         reported, unreported = done, 0
             before += size
             if record is None:
                 empty.append(path)
         if total:
-            self._report(Progress(task, total, total))
+            report(Progress(task, total, total))
         if len(empty) == len(self.files):
             raise InputError(f"data.path: {self._path} holds no rows.")
         if empty:
-            self._report(Notice(f"No rows in {counted(len(empty), 'file')}, such as {empty[0]}.", warning=True))
+            report(Notice(f"No rows in {counted(len(empty), 'file')}, such as {empty[0]}.", warning=True))
 
 
 def open_sources(settings: DataSettings, report: Report) -> list[Source]:
     """All at once, so that a mistake in the last is found before the first has been tokenised."""
-    return [Source(entry, settings, report) for entry in as_sources(settings.path)]
+    return _open(as_sources(settings.path), settings, report)
+
+
+def open_eval_sources(settings: DataSettings, report: Report) -> list[Source]:
+    with naming_eval_path():
+        return _open(_eval_entries(settings), settings, report)
 
 
 def local_files(settings: DataSettings) -> list[Path]:
-    entries = [entry for entry in as_sources(settings.path) if isinstance(entry.path, Path)]
-    return [file for entry in entries for file in _find_files(entry, lambda _: None)]
+    def files_of(entries: tuple[DataSource, ...]) -> list[Path]:
+        on_disk = [entry for entry in entries if isinstance(entry.path, Path)]
+        return [file for entry in on_disk for file in _find_files(entry, lambda _: None)]
+
+    files = files_of(as_sources(settings.path))
+    with naming_eval_path():
+        return files + files_of(_eval_entries(settings))
+
+
+def warn_of_overlap(trained: list[Source], held_out: list[Source], report: Report) -> None:
+    if held_out and (shared := set(_readings(trained)) & set(_readings(held_out))):
+        names = some(sorted(name for name, *_ in shared))
+        report(Notice(f"data.path and data.eval_path both read {names}, so trained rows are evaluated.", warning=True))
+
+
+@contextmanager
+def naming_eval_path() -> Iterator[None]:
+    """The readers blame `data.path`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(re.sub(r"^data\.path|(?<=entries of )data\.path", "data.eval_path", str(error))) from error
+
+
+def _eval_entries(settings: DataSettings) -> tuple[DataSource, ...]:
+    entries = () if settings.eval_path is None else as_sources(settings.eval_path)
+    return tuple(replace(entry, split=entry.split or FOR_EVALUATION) for entry in entries)
+
+
+def _open(entries: tuple[DataSource, ...], settings: DataSettings, report: Report) -> list[Source]:
+    sources = [Source(entry, settings, report) for entry in entries]
+    if repeated := [name for (name, *_), count in Counter(_readings(sources)).items() if count > 1]:
+        report(Notice(f"Listed more than once, and so read more than once: {some(repeated)}.", warning=True))
+    return sources
+
+
+def _readings(sources: list[Source]) -> Iterator[tuple[str, str | None, str]]:
+    """Another split of an archive, or other columns of a file, are other rows."""
+    for source in sources:
+        for path in source.files:
+            split = source.split if source.split and zipfile.is_zipfile(path) else None
+            yield str(path.resolve()), split, str(sorted(source.columns.renamed.items()))
 
 
 def _find_files(entry: DataSource, report: Report) -> list[Path]:
@@ -84,7 +136,7 @@ def _find_files(entry: DataSource, report: Report) -> list[Path]:
     if path.is_dir():
         return files_in_folder(path, entry.split, report)
     if path.exists():
-        if entry.split not in (None, "train") and not zipfile.is_zipfile(path):
+        if entry.split not in (None, "train", FOR_EVALUATION) and not zipfile.is_zipfile(path):
             raise InputError(f"data.path: {path} is a single file, which has no splits. Remove `split`.")
         return [path]
     if matches := expand_glob(path):

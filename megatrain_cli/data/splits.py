@@ -9,6 +9,9 @@ from megatrain_cli.data.file_kinds import kind_by_name
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 
+# The split of an entry of data.eval_path that names none. No recipe can hold this text.
+FOR_EVALUATION = "\0evaluation"
+
 _SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
@@ -23,6 +26,8 @@ _NAMES_SHOWN = 5
 
 def of_split(names: list[str], split: str | None, where: str) -> list[str]:
     """`names` are relative paths. Rows that were set aside for testing are never trained by default."""
+    if split == FOR_EVALUATION:
+        return for_evaluation(names) or names
     # A folder that holds all the files, as in an archive of `test-run/`, says nothing about any one of them.
     shared = "" if split else _shared_folder(names)
     train, held_out = _named(names, _TRAIN, shared), _named(names, _HELD_OUT, shared)
@@ -38,6 +43,14 @@ def of_split(names: list[str], split: str | None, where: str) -> list[str]:
         f"data.path: {where} holds {some(held_out)}, which by name is not for training, and it is not clear which "
         "files are. Give a glob or a list of the files to read, or choose with {path: ..., split: NAME}."
     )
+
+
+def for_evaluation(names: list[str]) -> list[str]:
+    """Those named for validation, or else for testing."""
+    shared = _shared_folder(names)
+    train = _named(names, _TRAIN, shared)
+    kinds = (_named(names, words, shared) for words in _SPLIT_WORDS.values())
+    return next(filter(None, ([name for name in named if name not in train] for named in kinds)), [])
 
 
 def warn_of_mixing(names: list[str], where: str, report: Report) -> None:

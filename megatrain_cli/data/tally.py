@@ -1,4 +1,4 @@
-"""The account of the rows: read = trained + dropped."""
+"""The account of the rows that were dropped, cut or doubted."""
 
 import os
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ BAD = "skipped as bad (data.bad_rows)"
 NOTHING_TO_TRAIN = "with nothing to train"
 TOO_LONG = "longer than data.max_length"
 CUT_TO_NOTHING = "with nothing to train within data.max_length"
+SPLIT, TRUNCATED, THINNED = "split", "truncated", "thinned"
 
 
 @dataclass
@@ -45,23 +46,35 @@ class Places:
 class Tally:
     files: set[str] = field(default_factory=set)
     read: int = 0
-    trained: int = 0
     split: int = 0
     pieces: int = 0
     truncated: Places = field(default_factory=Places)
     thinned: Places = field(default_factory=Places)  # made several examples, of which some were dropped
+    empty: Places = field(default_factory=Places)
     dropped: dict[str, Places] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
-    def drop(self, place: Place, reason: str) -> None:
+    def count(self, place: Place, fate: str | None, examples: int, has_empty_answer: bool) -> None:
+        """A row is counted once, however many examples it made."""
+        if fate == SPLIT:
+            self.split += 1
+            self.pieces += examples
+        elif fate in (TRUNCATED, THINNED):
+            (self.truncated if fate == TRUNCATED else self.thinned).add(place)
+        elif fate is not None:
+            self._drop(place, fate)
+        if examples and has_empty_answer:
+            self.empty.add(place)
+
+    def _drop(self, place: Place, reason: str) -> None:
         self.dropped.setdefault(reason, Places()).add(place)
 
     def skip(self, place: Place, problem: str) -> None:
-        self.drop(place, BAD)
+        self._drop(place, BAD)
         if len(self.problems) < _PROBLEMS_QUOTED:
             self.problems.append(problem)
 
-    def reasons(self) -> list[str]:
+    def _reasons(self) -> list[str]:
         drops = [f"Dropped {counted(at.count, 'row')} {why}: {self._name(at)}." for why, at in self.dropped.items()]
         return drops + self.problems
 
@@ -69,9 +82,11 @@ class Tally:
         return places.describe(os.path.commonpath(list(self.files)) if len(self.files) > 1 else None)
 
     def notices(self, max_length: int) -> list[Notice]:
-        dropped = sum(places.count for places in self.dropped.values())
-        notices = [Notice(f"{counted(self.read, 'row')} read = {self.trained:,} trained + {dropped:,} dropped.")]
-        notices += [Notice(reason, warning=True) for reason in self.reasons()]
+        notices = [Notice(reason, warning=True) for reason in self._reasons()]
+        if self.empty.count:
+            rows = counted(self.empty.count, "row")
+            text = f"An empty answer in {rows} teaches the model to say nothing: {self._name(self.empty)}."
+            notices.append(Notice(f"{text} If that is not meant, remove it.", warning=True))
         limit = f"{max_length:,} tokens (data.max_length)"
         if self.truncated.count:
             rows = counted(self.truncated.count, "row")

@@ -1,6 +1,6 @@
 """A chat template: where it comes from, and the text that it makes of a chat."""
 
-from datetime import datetime
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,21 +11,25 @@ from megatrain_cli.data.files import open_text
 from megatrain_cli.data.rows import BadRowError, require_text
 from megatrain_cli.data.tool_use import Tool
 from megatrain_cli.errors import InputError
+from megatrain_cli.recipe.schema import DataSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", path: Path | None) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", path: Path | None, day: date = DataSettings.template_date
+    ) -> None:
         self.tokenizer = tokenizer
         if path is None:
             _require_own_template(tokenizer)
         # Given None, transformers chooses among the model's templates: some have a second one for tools.
         self._source = None if path is None else read_template(path)
         self._name = "the model's chat template" if path is None else f"data.chat_template: {path}"
-        # Some templates print the date, and the renderings of one chat must agree even at midnight.
-        self._now = datetime.now()
+        # Some templates print the date. With the clock's, a run could not be resumed after midnight.
+        self.day = day
+        self.prints_date = "strftime_now" in str(self._source or tokenizer.chat_template)
 
     def render(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
         try:
@@ -35,7 +39,7 @@ class ChatTemplate:
                 chat_template=self._source,
                 tokenize=False,
                 add_generation_prompt=as_prompt,
-                strftime_now=self._now.strftime,
+                strftime_now=self.day.strftime,
             )
         except TemplateSyntaxError as error:
             raise InputError(f"{self._name}, line {error.lineno}, is not valid Jinja: {error.message}") from error

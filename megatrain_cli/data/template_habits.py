@@ -96,6 +96,13 @@ class TemplateHabits:
         """None where nothing would teach the model to stop."""
         return self._call_ending if "tool_calls" in answer else self._text_ending
 
+    def plain_terminator(self) -> str | None:
+        """The terminator, if it has no token of its own at which generation could stop."""
+        with suppress(BadRowError):
+            if (ending := self._text_ending) and not any(map(ending.terminator.endswith, self._added)):
+                return ending.terminator
+        return None
+
     @cached_property
     def unprompted_header(self) -> str:
         """The assistant's header, in a template that ignores add_generation_prompt."""
@@ -226,11 +233,11 @@ class TemplateHabits:
         )
 
 
-def find_stop_ids(model_folder: Path, template_path: Path) -> list[int]:
+def find_stop_ids(model_folder: Path, template_path: Path, trust_remote_code: bool = False) -> list[int]:
     """The special tokens that the template's answers and calls are trained to end in."""
     if not has_tokenizer(model_folder):
         return []
-    tokenizer = load_tokenizer(model_folder)
+    tokenizer = load_tokenizer(model_folder, trust_remote_code)
     template, ids = ChatTemplate(tokenizer, template_path), tokenizer.get_added_vocab()
     endings = []
     for with_tools in (False, True):

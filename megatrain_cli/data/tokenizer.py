@@ -1,7 +1,12 @@
 """The model's own tokenizer."""
 
+import functools
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from megatrain_cli.errors import InputError
 
@@ -9,6 +14,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+_DECIDING_FILES = (
+    *("config.json", "*token*", "*vocab*", "*merges*", "tekken.json", "*.model", "*.spm", "*bpe*", "*.py"),
+    *("chat_template*", "additional_chat_templates/*"),
+)
 _FIX = "Copy the model's tokenizer files there, or give rows of `input_ids`, which need none."
 
 # Without `verbose`, transformers warns of each text that is longer than the model's context, before it is cut.
@@ -19,14 +28,38 @@ def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
 
 
-def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
+def tokenizer_digest(folder: Path) -> str:
+    """Of the files that a tokenizer and its templates are made from."""
+    digest = xxhash.xxh3_128()
+    for path in sorted({path for pattern in _DECIDING_FILES for path in folder.glob(pattern)}):
+        with suppress(OSError), path.open("rb") as file:  # loading says what is wrong, if the file matters
+            digest.update(ascii((path.name, path.stat().st_size)).encode())
+            while content := file.read(2**23):
+                digest.update(content)
+    return digest.hexdigest()
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
+    """Shared among its callers, so none may change it."""
     # From config.json alone, transformers builds a tokenizer with no words, which turns any text into nothing.
     if not has_tokenizer(folder):
         raise InputError(f"model.path: {folder} holds no tokenizer, and the data is text. {_FIX}")
+    return _load(folder, trust_remote_code, tokenizer_digest(folder))
+
+
+@functools.lru_cache(maxsize=1)
+def _load(folder: Path, trust_remote_code: bool, _digest: str) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer  # takes seconds, which rows of token ids need not wait for
 
+    if not trust_remote_code and _needs_own_code(folder):
+        raise InputError(
+            f"model.path: the tokenizer in {folder} is Python code that comes with the model. Read that code, and if "
+            "you trust it, set model.trust_remote_code=true."
+        )
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=trust_remote_code
+        )
     except Exception as error:  # tokenizers raises the base class
         reason = " ".join(str(error).split())
         raise InputError(f"model.path: the tokenizer in {folder} cannot be loaded ({reason}). {_FIX}") from error
@@ -34,6 +67,19 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
         raise InputError(f"model.path: the tokenizer in {folder} has no vocabulary. {_FIX}")
     loaded: PreTrainedTokenizerBase = tokenizer
     return loaded
+
+
+def _needs_own_code(folder: Path) -> bool:
+    """Denied that code, transformers puts a class of its own in its place without a word, and tokens may differ."""
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    try:
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+        classes, name = config["auto_map"], config.get("tokenizer_class")
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    has_code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
+    return bool(has_code) and not (isinstance(name, str) and tokenizer_class_from_name(name.removesuffix("Fast")))
 
 
 def end_at_eos(text: str, tokenizer: "PreTrainedTokenizerBase") -> str:

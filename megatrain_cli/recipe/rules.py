@@ -111,6 +111,7 @@ INTERVAL = Rule(
     _scalar(_parse_interval),
     lambda value: value if isinstance(value, int) else scalars.format_time(value),
 )
+DATE = Rule("a date, such as 2025-01-31", _scalar(scalars.parse_date), str)
 DEVICE = Rule("auto, cpu, cuda or cuda:N", _scalar(str, re.compile("auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?").fullmatch))
 LOGGERS = Rule("tensorboard, wandb or a list of them", _read_loggers, list)
 PATTERNS = Rule("a glob pattern, or a list of them", _read_patterns, list)

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from datetime import date
 from decimal import Decimal
 
 _DIGITS = "[0-9]+(?:_[0-9]+)*"
@@ -65,6 +66,13 @@ def parse_size(text: str) -> int | None:
 def format_size(count: int) -> str:
     """Exact, in the largest unit that divides it."""
     return next(f"{count // size}{name}" for name, size in _UNITS.items() if count % size == 0)
+
+
+def parse_date(text: str) -> date | None:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        return None
 
 
 def parse_time(text: str) -> Seconds | None:

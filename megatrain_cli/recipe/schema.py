@@ -5,11 +5,13 @@ this into docs/recipe.md.
 """
 
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from megatrain_cli.recipe.rules import (
     BETAS,
+    DATE,
     DEVICE,
     FILE,
     FLAG,
@@ -61,6 +63,9 @@ class DataSettings:
         "Whether a prompt that is text goes through the chat template. `auto`: if there is one.",
     ] = "auto"
     chat_template: Annotated[Path | None, FILE, "A Jinja template to use in place of the model's own."] = None
+    template_date: Annotated[date, DATE, "What a chat template that prints the date takes for today."] = date(
+        2026, 1, 1
+    )
     train_on: Annotated[
         Literal["assistant", "last", "all"], "What a chat trains: every answer, the last answer, or all its tokens."
     ] = "assistant"

@@ -1,0 +1,84 @@
+"""Arrays that live in files, and do not stay in the process's memory once they have been read."""
+
+import mmap
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK_ITEMS = 2**21
+
+_BUFFER_BYTES = 2**23
+# Touching one page may map all that share its page table.
+_MAPPED_TOGETHER = 2**21
+
+Item = TypeVar("Item", bound=np.generic)
+
+
+def map_file(file: IO[bytes]) -> NDArray[np.uint8]:
+    """Stays valid after the file is closed, replaced or deleted."""
+    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=np.uint8)
+
+
+def take(array: NDArray[Item], start: int, stop: int) -> NDArray[Item]:
+    """Mapped pages count as the process's own, so an epoch would otherwise outgrow the plan by the size of the data."""
+    part, root = array[start:stop], array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    mapping = getattr(root.base, "obj", None)
+    if not isinstance(mapping, mmap.mmap) or not len(part):
+        return part
+    copy, origin, address = part.copy(), root.ctypes.data, part.ctypes.data
+    first = max(origin, address - address % _MAPPED_TOGETHER)
+    end = address + part.nbytes
+    mapping.madvise(mmap.MADV_DONTNEED, first - origin, end + -end % _MAPPED_TOGETHER - first)
+    return copy
+
+
+def blocks(array: NDArray[Item]) -> Iterator[NDArray[Item]]:
+    return (take(array, start, start + BLOCK_ITEMS) for start in range(0, len(array), BLOCK_ITEMS))
+
+
+class Spool:
+    """Token ids that pile up in a nameless file in `folder`, or in memory from when that fails."""
+
+    def __init__(self, folder: Path | None, failed: Callable[[OSError], None]) -> None:
+        self._folder, self._failed = folder, failed
+        self._file: IO[bytes] | None = None
+        self._written = 0
+        self._buffer = bytearray()
+
+    def add(self, content: bytes) -> None:
+        self._buffer += content
+        if self._folder is not None and len(self._buffer) >= _BUFFER_BYTES:
+            self._flush()
+
+    def finish(self) -> NDArray[np.int32]:
+        if self._file is not None:
+            self._flush()
+        held: Any = self._buffer if self._file is None else map_file(self._file)
+        self.close()
+        return np.frombuffer(held, dtype=np.int32)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _flush(self) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+            done = 0
+            while done < len(self._buffer):
+                done += self._file.write(self._buffer[done:])
+        except OSError as error:
+            self._failed(error)
+            if self._file is not None and self._written:
+                self._buffer[:0] = map_file(self._file)[: self._written].data
+            self.close()
+            self._folder = self._file = None
+        else:
+            self._written += len(self._buffer)
+            self._buffer.clear()

@@ -1,0 +1,114 @@
+"""From sources to examples. Whichever process tokenised a row, it is judged and counted here, in file order."""
+
+import re
+from array import array
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+
+import numpy as np
+
+from megatrain_cli.data.batches import Batch, Pending, batches
+from megatrain_cli.data.cache import TokenCache
+from megatrain_cli.data.encoders import Encoding
+from megatrain_cli.data.outcomes import Outcome, RowTokeniser
+from megatrain_cli.data.records import Place
+from megatrain_cli.data.rows import BadRowError
+from megatrain_cli.data.sources import Source
+from megatrain_cli.data.tally import Tally
+from megatrain_cli.data.tokenised import ExamplesWriter, Tokenised
+from megatrain_cli.data.workers import Workers
+from megatrain_cli.errors import InputError, MegatrainError
+from megatrain_cli.events import Event, Notice, Report
+
+# Huge rows are tokenised one or two at a time, since each takes a hundred times its size.
+_MOST_CHARACTERS_AHEAD = 2**23
+
+
+def tokenise(sources: list[Source], encoding: Encoding, cache: TokenCache, report: Report) -> Tokenised:
+    with closing(Workers(encoding)) as workers, closing(ExamplesWriter(cache)) as writer:
+        collector = _Collector(encoding, workers.here, writer, report)
+        waiting: deque[tuple[Batch, Callable[[], list[Outcome]]]] = deque()
+        for batch in batches(sources, encoding.settings, collector.say):
+            waiting.append((batch, workers.submit(batch.jobs, batch.characters)))
+            while (
+                len(waiting) > workers.batches_ahead
+                or sum(ahead.characters for ahead, _ in waiting) > _MOST_CHARACTERS_AHEAD
+            ):
+                collector.add(*waiting.popleft())
+        while waiting:
+            collector.add(*waiting.popleft())
+        return collector.finish()
+
+
+class _Collector:
+    def __init__(self, encoding: Encoding, here: RowTokeniser, writer: ExamplesWriter, report: Report) -> None:
+        self._settings, self._here, self._writer, self._report = encoding.settings, here, writer, report
+        self._tally = Tally()
+        self._examples_a_row = array("q")
+        self._said: list[Notice] = []
+        self._said_of_rows: set[Notice] = set()
+
+    def say(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            self._said.append(event)
+        self._report(event)
+
+    def add(self, batch: Batch, wait: Callable[[], list[Outcome]]) -> None:
+        outcomes = iter(wait())
+        for item in batch.items:
+            if isinstance(item, Pending):
+                self._add_row(item, None if item.layout is None else next(outcomes, None))
+            elif isinstance(item, MegatrainError):
+                raise item
+            else:
+                self.say(item)
+
+    def finish(self) -> Tokenised:
+        examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
+        remarks = self._tally.notices(self._settings.max_length)
+        return Tokenised([self._writer.finish()], examples_a_row, self._tally.read, self._said, remarks)
+
+    def _add_row(self, pending: Pending, outcome: Outcome | None) -> None:
+        (place, row, _), layouts, layout = pending.record, pending.layouts, pending.layout
+        self._tally.read += 1
+        self._tally.files.add(place.file)
+        if isinstance(row, BadRowError):
+            self._reject(place, row)
+            return
+        settled = layouts.settled(place.file) or pending.prevailing
+        if layout is None or settled != pending.guess:
+            try:
+                layout = layouts.layout_of(row, settled)
+            except BadRowError as problem:
+                self._reject(place, _in_their_names(problem, layouts.renamed))
+                return
+        if outcome is None or layout != pending.layout:
+            (outcome,) = self._here.run([(layout, row)])
+        for notice in outcome.notices:
+            if notice not in self._said_of_rows:
+                self._said_of_rows.add(notice)
+                self.say(notice)
+        if outcome.fits_layout:
+            layouts.accept(row, place, layout)
+        if isinstance(outcome.problem, BadRowError):
+            self._reject(place, _in_their_names(outcome.problem, layouts.renamed))
+        elif outcome.problem is not None:
+            raise outcome.problem
+        else:
+            self._tally.count(place, outcome.fate, len(outcome.lengths), outcome.has_empty_answer)
+            if outcome.lengths:
+                self._writer.add(outcome.input_ids, outcome.labels, outcome.lengths)
+                self._examples_a_row.append(len(outcome.lengths))
+
+    def _reject(self, place: Place, problem: BadRowError) -> None:
+        message = f"{place}: {problem}"
+        if self._settings.bad_rows == "error":
+            raise InputError(f"{message}\nTo leave out such rows instead, set data.bad_rows=skip.") from problem
+        self._tally.skip(place, message)
+
+
+def _in_their_names(problem: BadRowError, renamed: dict[str, str]) -> BadRowError:
+    if problem.field is None:
+        return problem
+    return BadRowError(problem.problem, re.sub(r"^\w+", lambda ours: renamed.get(ours[0], ours[0]), problem.field))

@@ -1,0 +1,64 @@
+"""Data with all its rows tokenised, and its form in the cache."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain_cli.data.cache import TokenCache
+from megatrain_cli.data.cache_file import Entry
+from megatrain_cli.data.examples import Examples, Summary
+from megatrain_cli.events import Notice
+
+_ARRAYS = ("input_ids", "labels", "offsets")
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    parts: list[Examples]  # all the examples, or those to train on and those held out
+    examples_a_row: NDArray[np.int64]  # of each row that was not dropped
+    rows_read: int
+    said_while_reading: list[Notice]
+    said_after_sum: list[Notice]
+
+    def as_entry(self) -> Entry:
+        arrays: dict[str, NDArray[np.generic]] = {"examples_a_row": self.examples_a_row}
+        for index, part in enumerate(self.parts):
+            arrays |= {f"{index}.{name}": getattr(part, name) for name in _ARRAYS}
+            arrays[f"{index}.distinct_ids"] = part.summary.distinct_ids
+        facts = {
+            "parts": [(part.summary.fingerprint, part.summary.trained_tokens) for part in self.parts],
+            "rows_read": self.rows_read,
+            "said": [list(map(vars, notices)) for notices in (self.said_while_reading, self.said_after_sum)],
+        }
+        return Entry(arrays, facts)
+
+    @classmethod
+    def of_entry(cls, entry: Entry) -> Self:
+        arrays, facts = entry
+        parts = []
+        for index, (fingerprint, trained_tokens) in enumerate(facts["parts"]):
+            input_ids, labels, offsets = (arrays[f"{index}.{name}"] for name in _ARRAYS)
+            summary = Summary(fingerprint, trained_tokens, arrays[f"{index}.distinct_ids"])
+            parts.append(Examples(input_ids, labels, offsets.copy(), summary))
+        while_reading, after_sum = ([Notice(**fields) for fields in notices] for notices in facts["said"])
+        return cls(parts, arrays["examples_a_row"], facts["rows_read"], while_reading, after_sum)
+
+
+class ExamplesWriter:
+    def __init__(self, cache: TokenCache) -> None:
+        self._input_ids, self._labels, self._lengths = cache.spool(), cache.spool(), array("q", [0])
+
+    def add(self, input_ids: bytes, labels: bytes, lengths: tuple[int, ...] | list[int]) -> None:
+        self._input_ids.add(input_ids)
+        self._labels.add(labels)
+        self._lengths.extend(lengths)
+
+    def finish(self) -> Examples:
+        return Examples(self._input_ids.finish(), self._labels.finish(), np.cumsum(self._lengths, dtype=np.int64))
+
+    def close(self) -> None:
+        self._input_ids.close()
+        self._labels.close()
