@@ -9,7 +9,7 @@ from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress
 from megatrain_cli.recipe.schema import DataSettings
-from tests.chat_fixtures import chat, trained_texts, write_jsonl, write_tiny_tokenizer
+from tests.chat_fixtures import CHATML, chat, trained_texts, write_jsonl, write_tiny_tokenizer
 
 VOCAB_SIZE = 320
 CHAT = {"messages": chat("Hi", "Yes")}
@@ -253,3 +253,49 @@ def test_an_eos_before_a_last_line_break_is_not_doubled(load, row, key):
     rows = [row | {key: text} for text in ("Yes", "Yes<|im_end|>\n", "Yes\n")]
     bare, closed, broken = ids_of(load(rows, prompt_style="plain"))
     assert bare == closed != broken
+
+
+def test_a_stray_first_row_does_not_cost_the_file_its_other_rows(load, events):
+    assert ids_of(load([TEXT, TOKENS, TOKENS], bad_rows="skip")) == [[1, 2, 3]] * 2
+    assert "line 1: this is a text row, among tokens rows" in notices(events)[-1]
+
+
+@pytest.mark.parametrize("key", ["input", "system", "history"])
+def test_the_nan_that_pandas_writes_is_nothing(load, key):
+    row = {"instruction": "Hi", "output": "Yes"}
+    assert ids_of(load([row | {key: float("nan")}])) == ids_of(load([row]))
+
+
+@pytest.mark.parametrize(
+    ("train_on", "lines"), [("assistant", "lines 2, 3"), ("all", "lines 2, 3"), ("last", "line 2")]
+)
+def test_an_empty_answer_is_pointed_out(load, events, train_on, lines):
+    load([CHAT, {"messages": chat("Hi", " ")}, {"messages": chat("Hi", "", "So?", "Yes")}], train_on=train_on)
+    assert events[-1].warning
+    assert f"teaches the model to say nothing: {lines}." in events[-1].text
+
+
+def test_a_terminator_that_is_plain_text_is_pointed_out_once(load, events, tmp_path):
+    (tmp_path / "mine.jinja").write_text(CHATML.replace("<|im_end|>", "[end]"))
+    load([CHAT, CHAT], chat_template=tmp_path / "mine.jinja")
+    (warning,) = [event.text for event in events if isinstance(event, Notice) and event.warning]
+    assert "ends an answer with '[end]', which is no special token" in warning
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        ('{"debug": true}\n\nThat is the whole file of settings.', {}),
+        ('{"text": "a"} is a row.', {}),
+        ('{\n  "a": 1\n}\nSo it goes.', {}),
+        ('{"debug": true}', {"format": "text"}),
+    ],
+)
+def test_a_document_may_open_with_json(load, text, settings):
+    assert ids_of(load(text.encode(), "notes.txt", **settings)) == ids_of(load([{"text": text}]))
+
+
+def test_rows_that_were_saved_as_txt_stay_rows(load):
+    assert ids_of(load([TEXT, TEXT], "rows.txt", format="text")) == ids_of(load([TEXT, TEXT]))
+    with pytest.raises(InputError, match="line 2"):
+        load([TEXT, "oops", TEXT], "rows.txt")

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from megatrain_cli.cli.app import app
 from megatrain_cli.data.load import load_examples
 from megatrain_cli.data.preview import preview
 from megatrain_cli.data.tokenizer import load_tokenizer
@@ -104,3 +106,15 @@ def test_the_demo_does_not_train_on_the_question_it_asks():
     questions = {json.loads(line)["messages"][0]["content"].lower() for line in lines}
     assert len(questions) == 48
     assert "what is megatrain?" not in questions
+
+
+def test_held_out_rows_are_shown_only_when_asked_for(command):
+    rows = [{"input_ids": [1, index], "labels": [1, index]} for index in range(5)]
+    arguments = command(rows, "data.eval_fraction=0.4", "--json")[3:]
+    trained, held = (
+        list(map(json.loads, CliRunner().invoke(app, arguments + more).stdout.splitlines()))
+        for more in ([], ["--held-out"])
+    )
+    assert len(held) == 2
+    assert trained == [row for row in rows if row not in held]
+    assert "holds nothing out" in str(CliRunner().invoke(app, command(rows, "--held-out")[3:]).exception)

@@ -14,6 +14,7 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
 from tests.chat_fixtures import chat, trained_texts, write_jsonl, write_tiny_tokenizer
+from tests.tool_templates import TEMPLATES, write_family_tokenizer
 
 QUESTION, ANSWER = chat("Hi", "Yes")
 TURNS = [{"from": "user", "value": "Hi"}, {"from": "assistant", "value": "Yes"}]
@@ -237,3 +238,13 @@ def test_a_later_row_without_its_answer_names_the_field(load):
 
 def test_a_completion_that_spells_out_its_eos_is_closed_once_in_a_chat(load):
     assert load(PAIR | {"completion": "Yes<|im_end|>\n"}) == load(PAIR)
+
+
+def test_text_and_its_call_in_a_completion_are_one_answer(load, tmp_path):
+    write_family_tokenizer(tmp_path / "model", TEMPLATES["glm"])
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "look", "arguments": {"key": "a"}}]}
+    prompt, model = [QUESTION, ANSWER, QUESTION], tmp_path / "model"
+    joined = load({"prompt": prompt, "completion": [call | {"content": "Yes"}]}, model=model)
+    assert load({"prompt": prompt, "completion": [ANSWER, call]}, model=model) == joined
+    with pytest.raises(InputError, match="can hold only one"):
+        load({"prompt": prompt, "completion": [ANSWER, QUESTION, call]}, model=model)

@@ -11,7 +11,7 @@ import pytest
 from megatrain_cli.data.encoders import RowEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.load import load_examples
-from megatrain_cli.data.sources import local_files, open_sources
+from megatrain_cli.data.sources import local_files, open_eval_sources, open_sources
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.load import load_recipe
@@ -208,3 +208,27 @@ def test_alternatives_that_are_read_together_are_pointed_out():
     assert "different training sets" in warnings_of("a")
     assert "hold the same rows" in warnings_of("b")
     assert not warnings_of("[c, {path: a, split: train_sft}]")
+
+
+def test_a_file_that_is_listed_twice_is_pointed_out(folder):
+    write("a.jsonl", "b.jsonl")
+    Path("link.txt").symlink_to("b.jsonl")
+    assert warnings_of("[a.jsonl, '*.jsonl', link.txt]").endswith(f"once: {folder}/a.jsonl, {folder}/b.jsonl.")
+    assert not warnings_of("[a.jsonl, b.jsonl]")
+
+
+def test_a_hub_id_that_was_downloaded_is_read_without_the_hub(datasets, monkeypatch):
+    def unreachable(*_):
+        raise ConnectionError("no network")
+
+    write("hub/org/kept/train.csv", "hub/org/kept/test.csv", "hub/org/other/train.csv")
+    assert texts("org/kept") == ["hub/org/kept/train.csv"]
+    (source,) = open_eval_sources(settings("org/kept", "data.eval_path=org/kept"), lambda _: None)
+    assert [file.name for file in source.files] == ["test.csv"]
+    monkeypatch.setattr(datasets, "load_dataset_builder", unreachable)
+    assert texts("org/kept") == ["hub/org/kept/train.csv"]
+    assert "read as it was last downloaded" in warnings_of("org/kept")
+    Path("hub/org/kept/train.csv").unlink()
+    for path in ("org/kept", "org/other"):
+        with pytest.raises(InputError, match="no network"):
+            texts(path)

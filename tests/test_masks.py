@@ -218,7 +218,7 @@ def test_qwen3_trains_earlier_reasoning_in_an_example_of_its_own(tmp_path):
         (turns("{{ m.content | replace('Yes', 'No') }}</s>"), "leaves out or rewrites"),
         (
             turns("{{ m.role }}:{{ m.content }}</s>", "assistant:<think>"),
-            "prompt opens <think>, and this answer has no reasoning",
+            "this answer has no reasoning",
         ),
     ],
 )

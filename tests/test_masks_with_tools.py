@@ -164,8 +164,9 @@ def test_a_prompt_that_opens_the_think_block_which_the_template_cuts(tmp_path):
     template = TEMPLATES["deepseek"] + "{{ '<think>\\n' if add_generation_prompt }}"
     messages = chat("One", "<think>\nHmm</think>two", "three", "<think>Ah</think>four")
     assert trained(tmp_path, template, messages) == [["Hmm</think>two</s>"], ["Ah</think>four</s>"]]
-    with pytest.raises(BadRowError, match="has no reasoning.*an empty such block"):
+    with pytest.raises(BadRowError, match=r"has no reasoning.*an empty such block"):
         trained(tmp_path, template, chat("One", "two"))
+    assert trained(tmp_path, template, chat("One", "<think></think>two")) == [["</think>two</s>"]]
 
 
 def test_a_models_template_for_tools_is_used_for_rows_with_tools(tmp_path):

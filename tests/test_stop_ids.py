@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from megatrain_cli.data.template_habits import find_stop_ids
 from megatrain_cli.data.tokenizer import load_tokenizer
@@ -72,3 +72,11 @@ def test_a_generation_config_that_is_not_json_is_refused_before_training(tmp_pat
     with pytest.raises(InputError, match=r"generation_config\.json is not a JSON object"):
         train_base_model(tmp_path, '{"eos_token_id": 1,')
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+def test_finding_stop_ids_does_not_load_the_tokenizer_again(tmp_path, monkeypatch):
+    write_family_tokenizer(tmp_path, None)
+    (tmp_path / "mine.jinja").write_text(CHATML)
+    stop_id = load_tokenizer(tmp_path).convert_tokens_to_ids("<|im_end|>")
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", None)
+    assert find_stop_ids(tmp_path, tmp_path / "mine.jinja") == [stop_id]

@@ -3,6 +3,7 @@
 multiprocessing would either fork a process that has threads and perhaps CUDA, or import the whole program again.
 """
 
+import fcntl
 import os
 import pickle
 import signal
@@ -76,6 +77,9 @@ class _Worker:
             raise RunError(f"A process to tokenise the data cannot be started ({error.strerror}). {_FEWER}") from error
         assert self._process.stdin is not None and self._process.stdout is not None
         self._jobs, self._answers = self._process.stdin, self._process.stdout
+        for pipe in (self._jobs, self._answers):
+            with suppress(OSError):  # a pipe that holds a whole batch only saves waiting
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2**20)
 
     def send(self, message: object) -> None:
         with suppress(BrokenPipeError):  # `receive` says why, after the rows before these have had their turn
