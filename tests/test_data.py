@@ -291,8 +291,11 @@ def test_a_terminator_that_is_plain_text_is_pointed_out_once(load, events, tmp_p
         ('{"debug": true}', {"format": "text"}),
     ],
 )
-def test_a_document_may_open_with_json(load, text, settings):
-    assert ids_of(load(text.encode(), "notes.txt", **settings)) == ids_of(load([{"text": text}]))
+@pytest.mark.parametrize("line_end", ["\n", "\r"])
+def test_a_document_may_open_with_json(load, text, settings, line_end):
+    assert ids_of(load(text.replace("\n", line_end).encode(), "notes.txt", **settings)) == ids_of(
+        load([{"text": text}])
+    )
 
 
 def test_rows_that_were_saved_as_txt_stay_rows(load):

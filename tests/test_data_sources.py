@@ -217,9 +217,10 @@ def test_a_file_that_is_listed_twice_is_pointed_out(folder):
     assert not warnings_of("[a.jsonl, b.jsonl]")
 
 
-def test_a_hub_id_that_was_downloaded_is_read_without_the_hub(datasets, monkeypatch):
+@pytest.mark.parametrize("fault", [ConnectionError, FileNotFoundError])
+def test_a_hub_id_that_was_downloaded_is_read_without_the_hub(datasets, monkeypatch, fault):
     def unreachable(*_):
-        raise ConnectionError("no network")
+        raise fault("no network")
 
     write("hub/org/kept/train.csv", "hub/org/kept/test.csv", "hub/org/other/train.csv")
     assert texts("org/kept") == ["hub/org/kept/train.csv"]

@@ -218,10 +218,11 @@ def test_eval_path_takes_the_forms_of_data_path(folder):
         (["train.eval_every=2"], "nothing to evaluate on"),
         (["train.eval_every=0", "data.eval_fraction=0.1"], "train.eval_every must be"),
         (["data.eval_path=gone.jsonl", "train.eval_every=2"], "data.eval_path: there is no file"),
+        (["data.template_date=14/03/2025"], "data.template_date must be a date"),
         (["model.freeze=[a, [b]]"], "model.freeze must be a glob pattern"),
     ],
 )
-def test_a_mistake_in_evaluation_or_freezing_is_named_once(overrides, said):
+def test_a_mistake_is_named_once(overrides, said):
     message = refusal("", *overrides)
     assert said in message
     assert "mistakes" not in message

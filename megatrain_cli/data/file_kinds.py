@@ -54,7 +54,7 @@ def detect_kind(head: bytes, name: str, text_column: str | None = None) -> Kind:
 
 def _is_mostly_prose(text: str) -> bool:
     """Of text that opens with JSON. Rows that were saved as .txt stay rows, even with a stray line among them."""
-    lines = text.split("\n")
+    lines = re.split("[\r\n]", text)
     prose = sum(bool(_PROSE.match(line)) for line in lines)
     return prose > 0 and prose >= sum(line.startswith("{") and not _PROSE.match(line) for line in lines)
 

@@ -61,7 +61,8 @@ def _download(repository: str, name: str | None, split: str | None, report: Repo
     try:
         files = datasets.load_dataset_builder(repository, name).config.data_files
     except Exception as error:  # datasets, the hub's library and the HTTP client each have exceptions of their own
-        is_refusal = isinstance(error, FileNotFoundError | ValueError)
+        # A plain FileNotFoundError is how datasets reports a hub that is down.
+        is_refusal = isinstance(error, datasets.exceptions.FileNotFoundDatasetsError | ValueError)
         raise (InputError if is_refusal else _UnreachableError)(
             f"data.path: {repository} is not on disk, and could not be opened on the hub ({_reason(error)}). Check the "
             "spelling and the network. A gated or private set needs `hf auth login`, and one with several subsets "

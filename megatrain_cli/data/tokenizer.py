@@ -42,7 +42,7 @@ def tokenizer_digest(folder: Path) -> str:
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
     """Shared among its callers, so none may change it."""
     # From config.json alone, transformers builds a tokenizer with no words, which turns any text into nothing.
-    if not has_tokenizer(folder):
+    if not has_tokenizer(folder) and not _needs_own_code(folder):
         raise InputError(f"model.path: {folder} holds no tokenizer, and the data is text. {_FIX}")
     return _load(folder, trust_remote_code, tokenizer_digest(folder))
 
@@ -71,13 +71,13 @@ def _load(folder: Path, trust_remote_code: bool, _digest: str) -> "PreTrainedTok
 
 def _needs_own_code(folder: Path) -> bool:
     """Denied that code, transformers puts a class of its own in its place without a word, and tokens may differ."""
-    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
-
     try:
         config = json.loads((folder / "tokenizer_config.json").read_bytes())
         classes, name = config["auto_map"], config.get("tokenizer_class")
     except (OSError, ValueError, LookupError, TypeError):
         return False
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
     has_code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
     return bool(has_code) and not (isinstance(name, str) and tokenizer_class_from_name(name.removesuffix("Fast")))
 
