@@ -9,7 +9,7 @@ from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress
 from megatrain_cli.recipe.schema import DataSettings
-from tests.chat_fixtures import chat, trained_texts, write_jsonl, write_tiny_tokenizer
+from tests.chat_fixtures import CHATML, chat, trained_texts, write_jsonl, write_tiny_tokenizer
 
 VOCAB_SIZE = 320
 CHAT = {"messages": chat("Hi", "Yes")}
@@ -60,7 +60,10 @@ def test_token_rows_are_kept_as_given_and_need_no_tokenizer(load, tmp_path, even
     assert examples.input_ids.tolist() == [1, 2, 3, 4, 5, 6, 7, 8, 0]
     assert examples.labels.tolist() == [1, 2, 3, -100, 9, -100, 7, 8, -100]
     assert examples.offsets.tolist() == [0, 3, 6, 9]
-    assert notices(events) == ["Reading rows.jsonl as `tokens` rows.", "3 rows read = 3 trained + 0 dropped."]
+    assert notices(events) == [
+        "Reading rows.jsonl as `tokens` rows.",
+        "3 rows read = 3 trained + 0 held out + 0 dropped.",
+    ]
 
 
 @pytest.mark.parametrize("row", [TEXT, CHAT])
@@ -91,7 +94,7 @@ def test_long_rows_are_truncated_or_dropped(load, events):
     rows = [TOKENS, {"input_ids": [4, 5, 6, 7]}, {"input_ids": [4, 5, 6, 7], "labels": [4, -100, -100, 7]}]
     assert ids_of(load(rows, max_length=3)) == [[1, 2, 3], [4, 5, 6]]
     assert notices(events)[1:] == [
-        "3 rows read = 2 trained + 1 dropped.",
+        "3 rows read = 2 trained + 0 held out + 1 dropped.",
         "Dropped 1 row with nothing to train within data.max_length: line 3.",
         "Truncated 1 row to 3 tokens (data.max_length): line 2.",
     ]
@@ -119,7 +122,7 @@ def test_a_truncated_answer_gets_no_terminator(load, model):
 def test_a_row_with_nothing_to_train_is_dropped_and_named(load, events, good, empty):
     assert len(load([good, "", empty])) == 1
     assert notices(events)[1:] == [
-        "2 rows read = 1 trained + 1 dropped.",
+        "2 rows read = 1 trained + 0 held out + 1 dropped.",
         "Dropped 1 row with nothing to train: line 3.",
     ]
     with pytest.raises(InputError, match=r"no row left to train on\.\n.*lines 1, .*, 10 and 2 more"):
@@ -160,7 +163,7 @@ def test_files_as_people_save_them(load, model, save):
         (TEXT, {"text": 7}, "text: expected text in quotes, found 7"),
         (TEXT, {"text": None}, "text: expected text in quotes, found null"),
         (TEXT, {"text": "a\ud83d"}, "text: \\ud83d is half of a character"),
-        (TEXT, CHAT, "this is a messages row, after text rows"),
+        (TEXT, CHAT, "this is a messages row, among text rows"),
         (CHAT, {"messages": "Hi"}, "messages: expected a list"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]: expected an object"),
         (CHAT, answered(content=None), "messages[1].content: expected text in quotes, found null"),
@@ -185,7 +188,7 @@ def test_a_bad_row_is_named_and_may_be_skipped(load, events, good, bad, complain
         load([good, "", bad, good])
     assert f"rows.jsonl, line 3: {complaint}" in str(refusal.value)
     assert ids_of(load([good, "", bad, good], bad_rows="skip")) == ids_of(load([good, good]))
-    assert "3 rows read = 2 trained + 1 dropped." in notices(events)
+    assert "3 rows read = 2 trained + 0 held out + 1 dropped." in notices(events)
     assert "Dropped 1 row skipped as bad (data.bad_rows): line 3." in notices(events)
 
 
@@ -250,3 +253,52 @@ def test_an_eos_before_a_last_line_break_is_not_doubled(load, row, key):
     rows = [row | {key: text} for text in ("Yes", "Yes<|im_end|>\n", "Yes\n")]
     bare, closed, broken = ids_of(load(rows, prompt_style="plain"))
     assert bare == closed != broken
+
+
+def test_a_stray_first_row_does_not_cost_the_file_its_other_rows(load, events):
+    assert ids_of(load([TEXT, TOKENS, TOKENS], bad_rows="skip")) == [[1, 2, 3]] * 2
+    assert "line 1: this is a text row, among tokens rows" in notices(events)[-1]
+
+
+@pytest.mark.parametrize("key", ["input", "system", "history"])
+def test_the_nan_that_pandas_writes_is_nothing(load, key):
+    row = {"instruction": "Hi", "output": "Yes"}
+    assert ids_of(load([row | {key: float("nan")}])) == ids_of(load([row]))
+
+
+@pytest.mark.parametrize(
+    ("train_on", "lines"), [("assistant", "lines 2, 3"), ("all", "lines 2, 3"), ("last", "line 2")]
+)
+def test_an_empty_answer_is_pointed_out(load, events, train_on, lines):
+    load([CHAT, {"messages": chat("Hi", " ")}, {"messages": chat("Hi", "", "So?", "Yes")}], train_on=train_on)
+    assert events[-1].warning
+    assert f"teaches the model to say nothing: {lines}." in events[-1].text
+
+
+def test_a_terminator_that_is_plain_text_is_pointed_out_once(load, events, tmp_path):
+    (tmp_path / "mine.jinja").write_text(CHATML.replace("<|im_end|>", "[end]"))
+    load([CHAT, CHAT], chat_template=tmp_path / "mine.jinja")
+    (warning,) = [event.text for event in events if isinstance(event, Notice) and event.warning]
+    assert "ends an answer with '[end]', which is no special token" in warning
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        ('{"debug": true}\n\nThat is the whole file of settings.', {}),
+        ('{"text": "a"} is a row.', {}),
+        ('{\n  "a": 1\n}\nSo it goes.', {}),
+        ('{"debug": true}', {"format": "text"}),
+    ],
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r"])
+def test_a_document_may_open_with_json(load, text, settings, line_end):
+    assert ids_of(load(text.replace("\n", line_end).encode(), "notes.txt", **settings)) == ids_of(
+        load([{"text": text}])
+    )
+
+
+def test_rows_that_were_saved_as_txt_stay_rows(load):
+    assert ids_of(load([TEXT, TEXT], "rows.txt", format="text")) == ids_of(load([TEXT, TEXT]))
+    with pytest.raises(InputError, match="line 2"):
+        load([TEXT, "oops", TEXT], "rows.txt")
