@@ -1,8 +1,8 @@
 """What the working code tells the display and the logs. All text is plain: it may quote the user's own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,11 @@ class StepFinished:
     host_peak_bytes: int
     # The part of `seconds` in which the device stood idle, by cause: optimizer, upload, download, data.
     wait_seconds: dict[str, float]
+    eval_loss: float | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """Only a step with an evaluation has its field."""
+        return {name: value for name, value in asdict(self).items() if value is not None or name != "eval_loss"}
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,10 @@ class Data:
     train: Examples
     held_out: Examples | None
 
+    @property
+    def longest(self) -> int:
+        return max(int(part.lengths.max()) for part in (self.train, self.held_out) if part is not None)
+
 
 def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Report) -> Data:
     def report_of_eval(event: Event) -> None:

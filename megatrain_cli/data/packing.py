@@ -24,8 +24,10 @@ class MicroBatch:
     whole_rows: bool  # every row is one example of the data's greatest length
 
 
-def pack(examples: Sequence[Example], limit: int, longest: int, packing: bool, padding: bool = True) -> list[MicroBatch]:
-    """`limit` is the most tokens in a micro-batch, and at least `longest`, the data's greatest length.
+def pack(
+    examples: Sequence[Example], limit: int, longest: int, packing: bool, padding: bool = True
+) -> list[MicroBatch]:
+    """`limit` is the most tokens in a micro-batch, and at least any example's. `longest` is the training data's.
 
     With neither packing nor padding, only examples of one length share a micro-batch.
     """
@@ -34,10 +36,10 @@ def pack(examples: Sequence[Example], limit: int, longest: int, packing: bool, p
     while waiting:
         width = _length(waiting[0])
         rows = waiting[: limit // width]
-        if packing and _length(rows[-1]) < longest:
+        if packing and _length(rows[-1]) < max(longest, width):
             break
         rows = [example for example in rows if (MOST_PADDED if padding else 1) * _length(example) >= width]
-        whole_rows = _length(rows[-1]) == longest
+        whole_rows = _length(rows[-1]) == width == longest
         batches.append(_lay_out(rows, [width] * len(rows), len(rows), whole_rows))
         waiting = waiting[len(rows) :]
     for group in _first_fit(waiting, limit):
@@ -91,5 +93,10 @@ def _lay_out(examples: Sequence[Example], widths: list[int], rows: int, whole_ro
     is_token = position_ids < np.repeat([_length(example) for example in examples], widths)
     shape = rows, -1
     return MicroBatch(
-        input_ids.reshape(shape), position_ids.reshape(shape), targets.reshape(shape), is_token.reshape(shape), widths, whole_rows
+        input_ids.reshape(shape),
+        position_ids.reshape(shape),
+        targets.reshape(shape),
+        is_token.reshape(shape),
+        widths,
+        whole_rows,
     )

@@ -79,7 +79,9 @@ class Arithmetic:
         with self._mixed_precision(), RowLookups() as lookups:
             return *self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents), lookups
 
-    def layer_forward(self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, rounded: Tensor) -> LayerOutput:
+    def layer_forward(
+        self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, rounded: Tensor
+    ) -> LayerOutput:
         """The output overwrites `hidden`, which is fp32, or its rounding would pile up over the layers.
 
         `rounded` gets a copy in the arithmetic's dtype, for the next layer's recompute.

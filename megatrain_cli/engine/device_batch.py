@@ -35,7 +35,9 @@ class DeviceMicroBatch:
     def _vary_rows(self, tensor: Tensor) -> Tensor:
         """Tokens lie along the second axis, or after the heads along the third."""
         rows, columns = self.input_ids.shape
-        axes = [axis for axis in (1, 2)[: max(1, tensor.ndim - 2)] if axis < tensor.ndim and tensor.shape[axis] == columns]
+        axes = [
+            axis for axis in (1, 2)[: max(1, tensor.ndim - 2)] if axis < tensor.ndim and tensor.shape[axis] == columns
+        ]
         if not axes or len(tensor) != rows:
             return tensor
         return vary(tensor, 0) if self.documents.whole_rows else vary(tensor, 0, axes[-1])
@@ -60,13 +62,24 @@ class DeviceBatch:
         self._trained_before = trained_before
         for batch, own_seeds in zip(batches, zip(*seeds, strict=True), strict=True):
             documents = describe_documents(
-                batch.document_lengths, batch.whole_rows, device, widest_flash_head=widest_flash_head, reference=reference
+                batch.document_lengths,
+                batch.whole_rows,
+                device,
+                widest_flash_head=widest_flash_head,
+                reference=reference,
             )
             vary(documents.boundaries, 0)
             vary(documents.longest, 0)
             span = slice(self.tokens, self.tokens + batch.input_ids.size)
             self.micro_batches.append(
-                DeviceMicroBatch(upload(batch.input_ids), upload(batch.position_ids), upload(batch.is_token), documents, own_seeds, span)
+                DeviceMicroBatch(
+                    upload(batch.input_ids),
+                    upload(batch.position_ids),
+                    upload(batch.is_token),
+                    documents,
+                    own_seeds,
+                    span,
+                )
             )
             self.tokens = span.stop
         # Found on the host: on the device, counting them would mean waiting for it.

@@ -124,7 +124,9 @@ class Engine:
         self._waits.collect()  # they are not the next step's
         return loss
 
-    def _on_device(self, batches: Sequence[MicroBatch], walks: Iterable[slice], seed: Sequence[int]) -> Iterator[DeviceBatch]:
+    def _on_device(
+        self, batches: Sequence[MicroBatch], walks: Iterable[slice], seed: Sequence[int]
+    ) -> Iterator[DeviceBatch]:
         """One walk at a time: each is emptied before the next, which needs its memory."""
         seeds = dropout_seeds(seed, len(self._layout.layers) + 1, len(batches))
         trained_before = 0
@@ -245,7 +247,13 @@ class Engine:
             del total
 
     def _layer_backward(
-        self, index: int, micro: DeviceMicroBatch, weights: list[Tensor], hidden: Tensor, upstream: Tensor, total: GradientSum
+        self,
+        index: int,
+        micro: DeviceMicroBatch,
+        weights: list[Tensor],
+        hidden: Tensor,
+        upstream: Tensor,
+        total: GradientSum,
     ) -> None:
         def other_upstreams(output: LayerOutput) -> list[tuple[Tensor, Tensor]]:
             balancing = self._balance.upstreams(output.router_logits, micro.is_token) if self._balance else []

@@ -19,11 +19,15 @@ def gradients_of(pairs: Sequence[tuple[Tensor, Tensor | None]], inputs: Sequence
     return torch.autograd.grad(outputs, inputs, upstreams, allow_unused=True)
 
 
+def tensors_in(flat: Tensor, unit: Unit) -> list[Tensor]:
+    return [flat[t.offset : t.offset + t.size].view(t.shape) for t in unit.trained_tensors]
+
+
 class GradientSum:
     def __init__(self, unit: Unit, device: torch.device) -> None:
         self.unit = unit
         self.flat = torch.zeros(unit.trained_size, dtype=torch.float32, device=device)
-        self.tensors = [self.flat[t.offset : t.offset + t.size].view(t.shape) for t in unit.trained_tensors]
+        self.tensors = tensors_in(self.flat, unit)
 
     def add(self, gradients: Sequence[Tensor | None]) -> None:
         for total, gradient in zip(self.tensors, gradients, strict=True):

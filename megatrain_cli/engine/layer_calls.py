@@ -57,7 +57,9 @@ class LayerCalls:
         """Pairs what a layer's recompute wrote with the gradients of what its forward did."""
         if not rewritten:
             return []
-        return self._pair(*([t for t in tree_leaves(own) if isinstance(t, Tensor)] for own in (rewritten, self._written[index])))
+        return self._pair(
+            *([t for t in tree_leaves(own) if isinstance(t, Tensor)] for own in (rewritten, self._written[index]))
+        )
 
     def upstreams_of_prologue(self, calls: list[LayerCall]) -> list[tuple[Tensor, Tensor]]:
         """Likewise for a second run of the prologue."""

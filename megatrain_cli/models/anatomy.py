@@ -105,7 +105,9 @@ def _watch(model: Any, layers: Sequence[nn.Module], relay: Relay, weights: set[T
                 raise UnsupportedError("it changes the hidden state between its layers")
             relay.hidden = hidden
             called.append(layer)
-            arguments.extend(value for value in (*args[1:], *kwargs.values()) if value is not kwargs.get("hidden_states"))
+            arguments.extend(
+                value for value in (*args[1:], *kwargs.values()) if value is not kwargs.get("hidden_states")
+            )
             if len(called) == len(layers):
                 watching.close()
                 watching.enter_context(after)

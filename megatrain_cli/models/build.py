@@ -1,12 +1,15 @@
 """Builds the class that transformers' own loaders would give for a config."""
 
 import copy
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedConfig,
@@ -23,20 +26,28 @@ def build(config: PreTrainedConfig, attention: str = "eager", experts: str | Non
         auto = AutoModelForImageTextToText
         if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
             raise InputError(f"A {config.model_type} model is not a causal language model. Choose one that is.")
+    options = {"attn_implementation": attention, "experts_implementation": experts, "trust_remote_code": remote}
     try:
-        return auto.from_config(
-            copy.deepcopy(config),
-            attn_implementation=attention,
-            experts_implementation=experts,
-            dtype=torch.float32,
-            trust_remote_code=remote,
-        )
+        with _without_timm():
+            return auto.from_config(copy.deepcopy(config), dtype=torch.float32, **options)
     except ImportError as error:
         raise InputError(f"This model needs a package that is not installed: {one_line(error)}") from error
     except Exception as error:  # a bad size or name fails wherever the model's code first uses it
-        raise InputError(f"transformers cannot build the model that this config describes: {one_line(error)}") from error
+        raise InputError(
+            f"transformers cannot build the model that this config describes: {one_line(error)}"
+        ) from error
 
 
 def build_on_meta(config: PreTrainedConfig, attention: str = "eager", experts: str | None = None) -> Any:
     with torch.device("meta"):
         return build(config, attention, experts)
+
+
+def _without_timm() -> AbstractContextManager[Any]:
+    """Empties the towers that come from timm. Text needs none, timm may be missing, and they cannot be shrunk."""
+    from_config = AutoModel.from_config
+
+    def tower_or_nothing(config: PreTrainedConfig, **options: Any) -> Any:
+        return torch.nn.Module() if hasattr(config, "model_args") else from_config(config, **options)
+
+    return mock.patch.object(AutoModel, "from_config", tower_or_nothing)

@@ -13,3 +13,14 @@ class Method:
     padding: bool = True  # rows of unequal length may share a micro-batch
     balancing: bool = False  # the loss has a term that balances the experts
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone
+
+    def costs(self, *, asked_for_packing: bool) -> list[str]:
+        """Where this is slower than the recipe would lead one to expect."""
+        texts = []
+        if not self.padding:
+            texts.append("Examples of unequal length affect each other in this model, so none share a micro-batch.")
+        elif asked_for_packing and not self.packing:
+            texts.append("This model does not keep packed examples apart, so each gets a row of its own.")
+        if self.attention != "megatrain" and not self.reference:
+            texts.append(f"This model needs its own {self.attention} attention, which can be slower on long rows.")
+        return texts

@@ -34,7 +34,9 @@ class Relay:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.calls is not None:
             self.hidden = args[0] if args else kwargs.pop("hidden_states")
-            shared = next((key for key, value in kwargs.items() if isinstance(value, MutableMapping) and not value), None)
+            shared = next(
+                (key for key, value in kwargs.items() if isinstance(value, MutableMapping) and not value), None
+            )
             self.calls.append(LayerCall(args[1:], {key: kwargs[key] for key in kwargs if key != shared}, shared))
             if len(self.calls) == self.layer_count:
                 raise PrologueOver

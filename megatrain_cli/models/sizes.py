@@ -32,7 +32,9 @@ class LayerSizes:
     def __init__(self, config: Any, layers: Sequence[nn.Module], units: Sequence[Unit], anatomy: Anatomy) -> None:
         self._config, self._layers, self._units, self._anatomy = config, layers, units, anatomy
         self.heads: int = setting(config, "num_attention_heads") or 1
-        self._query = self.heads * (setting(config, "qk_head_dim", "head_dim") or anatomy.hidden.after[-1] // self.heads)
+        self._query = self.heads * (
+            setting(config, "qk_head_dim", "head_dim") or anatomy.hidden.after[-1] // self.heads
+        )
         self._experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts") or 1
         self._chosen = setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
         # Experts that take transformers' grouped matmul say so with this. The others may all run on every token.
@@ -60,7 +62,10 @@ class LayerSizes:
     def widths(self) -> Widths:
         hidden = self._anatomy.hidden
         passed = [list(self._matrices(unit, computed=True)) for unit in self._units]
-        scales = (sum(len(t.shape) == 1 and "norm" in t.names[0] and "bias" not in t.names[0] for t in unit.tensors) for unit in self._units)
+        scales = (
+            sum(len(t.shape) == 1 and "norm" in t.names[0] and "bias" not in t.names[0] for t in unit.tensors)
+            for unit in self._units
+        )
         convolutions = (m for layer in self._layers for m in layer.modules() if isinstance(m, nn.Conv1d))
         key = self._query * (setting(self._config, "num_key_value_heads") or self.heads) // self.heads
         return Widths(

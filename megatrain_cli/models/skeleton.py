@@ -139,7 +139,11 @@ class Skeleton:
 
 
 def _computed_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-    buffers = ((module, *named) for module in model.modules() for named in module.named_buffers(recurse=False, remove_duplicate=False))
+    buffers = (
+        (module, *named)
+        for module in model.modules()
+        for named in module.named_buffers(recurse=False, remove_duplicate=False)
+    )
     return [(module, name, buffer) for module, name, buffer in buffers if name in module._non_persistent_buffers_set]
 
 

@@ -19,7 +19,9 @@ def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
     """The parameters and the buffers that are saved with them, each with all its names."""
     names: dict[Tensor, list[str]] = defaultdict(list)
     for path, owner in module.named_modules(remove_duplicate=False):
-        saved = {name: buffer for name, buffer in owner._buffers.items() if name not in owner._non_persistent_buffers_set}
+        saved = {
+            name: buffer for name, buffer in owner._buffers.items() if name not in owner._non_persistent_buffers_set
+        }
         for name, weight in (owner._parameters | saved).items():
             if weight is not None:
                 names[weight].append(f"{path}.{name}".lstrip("."))

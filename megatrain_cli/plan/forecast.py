@@ -83,7 +83,9 @@ def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan
     hiding_tokens = tokens_that_hide_streaming(job, budgets, rates) if budgets.on_gpu else None
     # A forward walk is about a quarter of a step's work.
     evaluating = job.workload.evaluated_tokens / job.workload.tokens * step.compute / 4
-    return Pace(step, waiting / steps, steps * step.seconds + evaluating + waiting + finishing, hiding_tokens, budgets.on_gpu)
+    return Pace(
+        step, waiting / steps, steps * step.seconds + evaluating + waiting + finishing, hiding_tokens, budgets.on_gpu
+    )
 
 
 def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]:

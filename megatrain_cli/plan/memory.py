@@ -127,7 +127,9 @@ def backward_bytes(job: Job, micro_batch: int) -> int:
     layout, e, activations = job.layout, job.element_bytes, _activation_bytes(job, micro_batch)
     # The weights' gradients come late, into what has been freed. Large ones may find no hole that is large enough.
     gradients = e * layout.trained_layer_size
-    peak = max(activations + e * layout.largest_matrix * (not job.layers_compiled), gradients + min(activations, gradients))
+    peak = max(
+        activations + e * layout.largest_matrix * (not job.layers_compiled), gradients + min(activations, gradients)
+    )
     # A tied head's sum stays until the embedding has added its part.
     return peak + 4 * layout.trained_layer_size + 4 * layout.head.trained_size * layout.tied
 

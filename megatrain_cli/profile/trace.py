@@ -24,7 +24,7 @@ _WARM_UP_STEPS, _TRACED_STEPS = 2, 3
 def trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates, path: Path, report: Report) -> None:
     device, count = setup.device, _WARM_UP_STEPS + _TRACED_STEPS
     _check_this_machine(setup, outlook)
-    setup = replace(setup, total_steps=max(setup.total_steps, count))
+    setup = replace(setup, held_out=None, total_steps=max(setup.total_steps, count))
     seconds = []
     with ExitStack() as cleanup:
         trainer = Trainer(setup, Planned(outlook.budgets, outlook.plan, rates, outlook.pace), compiler, report, cleanup)

@@ -1,6 +1,5 @@
 """What a run folder holds already, and whether this start may go on from it."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from megatrain_cli.train.setup import Setup
 
 # With the config, the weights and the tokens, these decide the result. Paths do not: files may move.
 _KEYS = {
-    "model": ("init", "overrides", "attention"),
+    "model": ("init", "overrides", "attention", "freeze", "trust_remote_code"),
     "data": ("shuffle",),
     "objective": ("name",),
     "train": ("batch_size", "batch_tokens", "seed"),
@@ -69,14 +68,11 @@ def none_is_sound(folder: RunFolder) -> InputError:
 
 def identify(setup: Setup) -> dict[str, Any]:
     recipe = recipe_to_dict(setup.recipe)
-    tokens = hashlib.sha256()
-    for array in (setup.examples.input_ids, setup.examples.labels, setup.examples.offsets):
-        tokens.update(array.data)
     return {
         **{f"{section}.{key}": recipe[section][key] for section, keys in _KEYS.items() for key in keys},
         "train.precision": setup.precision,
         "config": setup.source.config_json,
-        "tokens": tokens.hexdigest(),
+        "tokens": setup.examples.summary.fingerprint,
     }
 
 

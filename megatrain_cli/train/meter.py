@@ -11,6 +11,7 @@ from megatrain_cli.hardware.link import Link
 from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.job import LinkRates
 from megatrain_cli.plan.layout import ModelLayout
+from megatrain_cli.train.evaluation import Evaluation
 
 
 class StepMeter:
@@ -32,6 +33,7 @@ class StepMeter:
         trained_tokens: int,
         result: StepResult,
         update_seconds: float,
+        evaluation: Evaluation | None,
     ) -> StepFinished:
         time_before, bytes_before = self._time, self._bytes
         self.start()
@@ -40,7 +42,8 @@ class StepMeter:
         if self._link_rates is not None:
             up, down = ((now - before) / seconds / 1e9 for now, before in zip(self._bytes, bytes_before, strict=True))
             utilization = max(up / self._link_rates.h2d_gb_per_s, down / self._link_rates.d2h_gb_per_s)
-        waits = result.wait_seconds | {"data": max(0.0, seconds - result.seconds - update_seconds)}
+        training = seconds - (evaluation.seconds if evaluation else 0)
+        waits = result.wait_seconds | {"data": max(0.0, training - result.seconds - update_seconds)}
         waits["optimizer"] += update_seconds
         return StepFinished(
             step=step,
@@ -58,4 +61,5 @@ class StepMeter:
             device_peak_bytes=self._device.memory.peak_bytes() if self._device.memory else None,
             host_peak_bytes=host.peak_bytes(),
             wait_seconds=waits,
+            eval_loss=evaluation.loss if evaluation else None,
         )

@@ -1,12 +1,14 @@
 """Puts a run and this machine to the planner."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware import host
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.models.shrink import random_settings
 from megatrain_cli.plan.disk_space import DiskJob, DiskPlan, plan_disk
 from megatrain_cli.plan.forecast import Pace, Shortage, disk_shortage, memory_shortage, pace_of
 from megatrain_cli.plan.job import Budgets, Job, Plan, Rates
@@ -35,13 +37,20 @@ class Planned:
     pace: Pace | None
 
 
-def plan_run(setup: Setup, compiled: bool, disk: DiskPlan, report: Report) -> Planned:
-    """Refuses a run that does not fit before it allocates anything, even for a probe."""
-    job = job_of(setup, compiled, setup.device.is_gpu)
-    budgets = budgets_of(setup.recipe.resources, setup.device, report)
-    plan, rates, pace = make_plan(job, budgets), None, None
-    resuming = disk.job.existing > 0
-    refuse_if_short(memory_shortage(job, budgets, plan, resuming=resuming), disk_shortage(disk))
+def check_fit(setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets) -> tuple[Job, Plan]:
+    """Refuses a run that does not fit. It allocates nothing, even for a probe."""
+    passed_through = sum(tensor.byte_count for tensor in contents.unused)
+    job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=passed_through)
+    plan = make_plan(job, budgets)
+    refuse_if_short(memory_shortage(job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk))
+    return job, plan
+
+
+def plan_run(
+    setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets, report: Report
+) -> Planned:
+    job, plan = check_fit(setup, compiled, disk, contents, budgets)
+    rates, pace, resuming = None, None, disk.job.existing > 0
     if budgets.on_gpu:
         rates = measure_rates(setup.device, DTYPES[setup.precision], lambda _: None)  # the run reports a failure to pin
         plan = make_plan(job, budgets, rates)
@@ -64,19 +73,22 @@ def refuse_if_short(*shortages: Shortage | None) -> None:
 
 
 def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
-    recipe = setup.recipe
-    micro_batch, eager_attention = recipe.resources.micro_batch_tokens, recipe.model.attention == "eager"
+    recipe, method, layout = setup.recipe, setup.skeleton.method, setup.skeleton.layout
+    micro_batch, eager_attention = recipe.resources.micro_batch_tokens, method.reference or method.attention == "eager"
+    dropout = any(re.search("att(entio)?n", name) for name in random_settings(setup.source.config))
     return Job(
-        layout=setup.skeleton.layout,
+        layout=layout,
         workload=setup.workload,
         element_bytes=DTYPES[setup.precision].itemsize,
         native_bf16=setup.device.native_bf16 or on_gpu != setup.device.is_gpu,
         clipping=recipe.optimizer.max_grad_norm is not None,
         compiled=compiled,
         eager_attention=eager_attention,
-        unfused_dropout=bool(setup.source.config.attention_dropout) and (eager_attention or not on_gpu),
+        unfused_dropout=dropout and (eager_attention or not on_gpu or layout.edits_scores),
         micro_batch_tokens=None if micro_batch == "auto" else micro_batch,
         saves=recipe.output.export or recipe.output.checkpoint_every is not None,
+        own_masks=method.attention != "megatrain",
+        balancing=method.balancing,
     )
 
 

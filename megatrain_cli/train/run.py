@@ -11,14 +11,14 @@ from megatrain_cli.errors import DiskError, RunError, StoppedError
 from megatrain_cli.events import Notice, Report, TrainingEnded
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import open_device
-from megatrain_cli.plan.forecast import disk_shortage, plan_fields
+from megatrain_cli.plan.forecast import plan_fields
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.train.export import export_model
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.history import History, identify, is_finished, read_history
-from megatrain_cli.train.planning import disk_plan_of, plan_run, refuse_if_short
+from megatrain_cli.train.planning import budgets_of, check_fit, disk_plan_of, plan_run
 from megatrain_cli.train.run_folder import RunFolder, open_run_folder
 from megatrain_cli.train.saver import Saver
 from megatrain_cli.train.setup import Setup, set_up
@@ -60,11 +60,11 @@ def _run(
     compiler = Compiler(setup.device, setup.compile, report)
     files = setup.companion_files()
     # Going by the config first, so that nothing is downloaded for a run that cannot fit.
-    disk = disk_plan_of(setup, folder, history, setup.contents_by_config(), files)
-    planned = plan_run(setup, compiler.enabled, disk, report)
+    budgets, expected = budgets_of(recipe.resources, setup.device, report), setup.contents_by_config()
+    check_fit(setup, compiler.enabled, disk_plan_of(setup, folder, history, expected, files), expected, budgets)
     starter = Starter(setup, history)
     disk = disk_plan_of(setup, folder, history, starter.contents, files)
-    refuse_if_short(disk_shortage(disk))
+    planned = plan_run(setup, compiler.enabled, disk, starter.contents, budgets, report)
     keep = disk.keep
     with ExitStack() as cleanup:
         trainer = Trainer(setup, planned, compiler, report, cleanup)

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -99,7 +98,7 @@ class RunFolder:
 
     def log(self, metrics: StepFinished) -> None:
         with (self.path / METRICS).open("a") as file:
-            file.write(json.dumps(asdict(metrics)) + "\n")
+            file.write(json.dumps(metrics.fields()) + "\n")
 
     def read_metrics(self) -> bytes:
         return (self.path / METRICS).read_bytes()

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.load import load_examples
+from megatrain_cli.data.load import load_data
 from megatrain_cli.data.steps import step_indices
 from megatrain_cli.data.template import read_template
 from megatrain_cli.data.template_habits import find_stop_ids
@@ -22,6 +22,7 @@ from megatrain_cli.models.source import ModelSource, locate_model
 from megatrain_cli.plan.job import Workload
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.selfcheck.check import Request, choose_method
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.source_weights import SourceWeights, match_weights, open_tensors
 from megatrain_cli.store.tensors import TORCH_NAMES
@@ -36,6 +37,7 @@ class Setup:
     source: ModelSource
     skeleton: Skeleton
     examples: Examples
+    held_out: Examples | None
     device: Device
     precision: Precision
     total_steps: int
@@ -69,18 +71,23 @@ class Setup:
 def set_up(recipe: Recipe, device: Device, report: Report, settled_precision: Precision | None) -> Setup:
     """`settled_precision` is what `auto` stands for, where that is decided already."""
     source = locate_model(recipe.model)
-    skeleton = Skeleton(source.config, device.torch)
+    layout = Skeleton(source.config, torch.device("cpu"), freeze=recipe.model.freeze).layout
     precision = recipe.train.precision
     if precision == "auto":
         precision = settled_precision or native_precision(device, report)
-    examples = load_examples(recipe.data, source.folder, skeleton.layout.vocab_size, report)
-    total_steps, workload = measure_steps(examples, recipe)
+    data = load_data(recipe, source.folder, layout.vocab_size, report)
+    request = Request(data.longest, recipe.data.packing, recipe.model.attention == "eager", DTYPES[precision])
+    method = choose_method(source.config, layout, request)
+    for text in method.costs(asked_for_packing=recipe.data.packing):
+        report(Notice(text))
+    skeleton = Skeleton(source.config, device.torch, method, recipe.model.freeze)
+    total_steps, workload = measure_steps(data, recipe, method.packing)
     if recipe.optimizer.warmup_steps >= total_steps:
         text = (
             f"optimizer.warmup_steps covers all {counted(total_steps, 'step')}, so the rate never reaches optimizer.lr."
         )
         report(Notice(text, warning=True))
-    return Setup(recipe, source, skeleton, examples, device, precision, total_steps, workload)
+    return Setup(recipe, source, skeleton, data.train, data.held_out, device, precision, total_steps, workload)
 
 
 def native_precision(device: Device, report: Report) -> Precision:

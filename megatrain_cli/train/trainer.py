@@ -3,15 +3,14 @@
 import gc
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain_cli.data.examples import UNTRAINED
-from megatrain_cli.data.packing import pack
-from megatrain_cli.engine.arithmetic import Arithmetic
+from megatrain_cli.data.examples import UNTRAINED, Example
+from megatrain_cli.data.packing import MicroBatch, pack
 from megatrain_cli.engine.engine import Engine, StepResult
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Report, StepFinished
@@ -23,6 +22,7 @@ from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.optim.schedule import learning_rate
 from megatrain_cli.plan.memory import RUNTIME
 from megatrain_cli.store.allocate import allocate
+from megatrain_cli.train.evaluation import evaluate
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.meter import StepMeter
 from megatrain_cli.train.planning import Planned
@@ -34,7 +34,9 @@ class Trainer:
 
     def __init__(self, setup: Setup, planned: Planned, compiler: Compiler, report: Report, cleanup: ExitStack) -> None:
         self._setup = setup
+        self._report = report
         self._placement = planned.plan.placement
+        self._longest = int(setup.examples.lengths.max())
         device, recipe, layout = setup.device, setup.recipe, setup.skeleton.layout
         if device.memory is not None:
             device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
@@ -51,7 +53,7 @@ class Trainer:
         self._meter = StepMeter(layout, device, link, planned.rates.link if planned.rates else None)
         self._engine = Engine(
             skeleton=setup.skeleton,
-            arithmetic=Arithmetic(setup.skeleton, device, compiler),
+            compiler=compiler,
             store=self.store,
             partial_sums=gradients.partial,
             optimizer=self.optimizer,
@@ -59,7 +61,6 @@ class Trainer:
             device=device,
             memory=memory,
             link=link,
-            reference_attention=recipe.model.attention == "eager",
         )
 
     def steps(self, order: Iterable[NDArray[np.int64]], first: int) -> Iterator[StepFinished]:
@@ -68,12 +69,10 @@ class Trainer:
         Each step's update runs on behind the next step. The store has them all after `optimizer.wait`.
         """
         setup, recipe = self._setup, self._setup.recipe
-        lengths = setup.examples.lengths
+        lengths, eval_every = setup.examples.lengths, recipe.train.eval_every or setup.total_steps
         self._meter.start()
         for step, indices in enumerate(order, first):
-            examples = [setup.examples[index] for index in indices]
-            limit, longest = self._placement.micro_batch_tokens, setup.workload.longest_example
-            batches = pack(examples, limit, longest, recipe.data.packing)
+            batches = self._pack([setup.examples[index] for index in indices])
             trained_tokens = sum(int((batch.targets != UNTRAINED).sum()) for batch in batches)
             lr = learning_rate(recipe.optimizer, step, setup.total_steps)
             self.optimizer.begin_step(step, lr)
@@ -83,10 +82,21 @@ class Trainer:
                 updating = time.perf_counter()
                 self.optimizer.finish_step(result.gradient_norm)
                 update_seconds = time.perf_counter() - updating
+                evaluation = None
+                if setup.held_out is not None and (step % eval_every == 0 or step == setup.total_steps):
+                    evaluation = evaluate(
+                        self._engine, setup.held_out, self._placement.walk_tokens, self._pack, self._report
+                    )
             if step == first:
                 # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.
                 gc.freeze()
-            yield self._meter.finish(step, lr, lengths[indices].tolist(), trained_tokens, result, update_seconds)
+            yield self._meter.finish(
+                step, lr, lengths[indices].tolist(), trained_tokens, result, update_seconds, evaluation
+            )
+
+    def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
+        method = self._setup.skeleton.method
+        return pack(examples, self._placement.micro_batch_tokens, self._longest, method.packing, method.padding)
 
 
 def _check_finite(step: int, result: StepResult) -> None:

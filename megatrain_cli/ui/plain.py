@@ -70,6 +70,7 @@ def _step_line(run: TrainingStarted, step: StepFinished, seconds_left: float | N
     parts = [
         f"step {step.step}/{run.total_steps}",
         f"loss {figures.format_loss(step.loss)}",
+        *([] if step.eval_loss is None else [f"eval loss {figures.format_loss(step.eval_loss)}"]),
         *figures.describe_update(step),
         *figures.describe_speed(step),
     ]

@@ -107,7 +107,7 @@ class _Feed:
     def _write(self, pipe: IO[bytes]) -> None:
         with suppress(OSError), pipe:  # the listener says why the process went
             for message in iter(self._unsent.get, None):
-                values = {"metrics": asdict(message)} if isinstance(message, StepFinished) else message
+                values = {"metrics": message.fields()} if isinstance(message, StepFinished) else message
                 pipe.write(json.dumps(values).encode() + b"\n")
                 pipe.flush()
 

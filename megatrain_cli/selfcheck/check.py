@@ -1,0 +1,197 @@
+"""Finds the fastest way to run a model that gives plain transformers' logits, loss and gradients, or refuses it."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import torch
+from transformers import PreTrainedConfig, logging
+from transformers.integrations import hub_kernels
+
+from megatrain_cli.errors import InputError, one_line
+from megatrain_cli.models.build import build_on_meta
+from megatrain_cli.models.method import Method
+from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.models.routers import COEFFICIENTS
+from megatrain_cli.models.shrink import random_settings, shrink
+from megatrain_cli.models.sizes import setting
+from megatrain_cli.plan.layout import ModelLayout
+from megatrain_cli.selfcheck.plain import Plain, Results, run_plainly
+from megatrain_cli.selfcheck.trial import Trial
+
+# Relative. Rounding in fp32 stays far below these even through a hundred layers.
+_LOGITS_TOLERANCE, _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 2e-4, 2e-5, 2e-3
+_BF16_LOSS_TOLERANCE = 0.1
+_MOST_PARAMETERS = 50_000_000
+
+
+@dataclass(frozen=True)
+class Request:
+    longest_example: int
+    packing: bool
+    reference: bool
+    dtype: torch.dtype
+
+
+class _Mismatch(UnsupportedError):
+    pass
+
+
+def choose_method(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> Method:
+    _refuse_what_no_probe_shows(config, request.longest_example)
+    with _quietly():
+        small = _shrunk(config, request.longest_example)
+        try:
+            return _first_exact(_plain(small, config, request, seed=0), small, layout, request)
+        except _Mismatch:
+            # A router may have stood at a tie, which rounding broke the other way. A fault shows on any weights.
+            return _first_exact(_plain(small, config, request, seed=1), small, layout, request)
+
+
+def _refuse_what_no_probe_shows(config: PreTrainedConfig, longest: int) -> None:
+    for name, value in random_settings(config).items():
+        if "layerdrop" in name:
+            raise UnsupportedError(f"it skips layers at random. Set {name} to 0 under model.overrides")
+        if not 0 <= value < 1:
+            raise InputError(f"The config's {name} must be a number from 0 to below 1.")
+    text = config.get_text_config()
+    positions = setting(text, "max_position_embeddings") or longest
+    if "dynamic" in str(getattr(text, "rope_parameters", None)) and longest > positions:
+        raise UnsupportedError(
+            f"past {positions:,} tokens, its dynamic RoPE depends on the examples that came before. "
+            f"Set data.max_length={positions}"
+        )
+
+
+def _shrunk(config: PreTrainedConfig, longest: int) -> PreTrainedConfig:
+    try:
+        small = shrink(config, longest)
+        parameters = build_on_meta(small).num_parameters()
+    except Exception as error:  # the config's own validation, or the model's
+        raise UnsupportedError(f"it cannot be shrunk for the self-check ({one_line(error)})") from error
+    if parameters > _MOST_PARAMETERS:
+        raise UnsupportedError(f"shrunk for the self-check, it still has {parameters:,} parameters")
+    for name in COEFFICIENTS:  # at its usual size, a fault in the balancing loss would hide in the rounding
+        if getattr(small.get_text_config(), name, None):
+            setattr(small.get_text_config(), name, 0.5)
+    return small
+
+
+def _plain(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, seed: int) -> Plain:
+    try:
+        return run_plainly(small, seed)
+    except InputError:
+        raise
+    except Exception as error:
+        positions = setting(config.get_text_config(), "max_position_embeddings", "max_seq_len", "max_target_positions")
+        if positions and positions < request.longest_example and _runs(shrink(config, positions)):
+            raise InputError(
+                f"The model has {positions:,} positions, and the data has an example of {request.longest_example:,} "
+                f"tokens. Set data.max_length={positions}."
+            ) from error
+        raise UnsupportedError(
+            f"shrunk for the self-check, plain transformers fails on it ({one_line(error)})"
+        ) from error
+
+
+def _runs(small: PreTrainedConfig) -> bool:
+    try:
+        run_plainly(small, 0)
+    except Exception:
+        return False
+    return True
+
+
+def _candidates(plain: Plain, request: Request) -> Iterator[Method]:
+    """From the fastest."""
+    # An expert that is a module of its own gets no gradient whenever no token happens to choose it.
+    idle = frozenset(
+        name for name in plain.weights.keys() - plain.results.gradients.keys() if not _has_inner_number(name)
+    )
+    ours = Method("megatrain", request.reference, balancing=plain.balancing, idle=idle)
+    if request.packing:
+        yield replace(ours, packing=True)
+    for attention in ("megatrain", "eager") if request.reference else ("megatrain", "sdpa", "eager"):
+        for padding in (True, False):
+            yield replace(ours, attention=attention, padding=padding)
+
+
+def _first_exact(plain: Plain, small: PreTrainedConfig, layout: ModelLayout, request: Request) -> Method:
+    failure: UnsupportedError | None = None
+    for method in _candidates(plain, request):
+        try:
+            trial = Trial(small, method, plain.weights)
+            _compare(
+                "logits", (trial.logits(plain.unequal) - plain.logits).norm() / plain.logits.norm(), _LOGITS_TOLERANCE
+            )
+            _compare_results(trial.step(plain.equal, torch.float32), plain.results)
+        except UnsupportedError as error:
+            failure = error
+        except Exception as error:  # the model's code, run in a way that it does not allow
+            failure = UnsupportedError(f"it fails when run a layer at a time ({one_line(error)})")
+            failure.__cause__ = error
+        else:
+            if unchecked := _kinds_of_weight(layout) ^ _kinds_of_weight(trial.skeleton.layout):
+                raise UnsupportedError(
+                    f"shrunk for the self-check, it is another model: one of the two lacks {min(unchecked)}"
+                )
+            if request.dtype != torch.float32:
+                _try_bf16(trial, plain)
+            return method
+    assert failure is not None
+    raise failure  # of the most cautious way
+
+
+def _compare(what: str, error: torch.Tensor | float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise _Mismatch(f"in the self-check, its {what} and plain transformers' differ by {error:.2%}")
+
+
+def _compare_results(ours: Results, plain: Results) -> None:
+    _compare("loss", abs(ours.loss / plain.loss - 1), _LOSS_TOLERANCE)
+    # Some gradients are zero but for rounding, such as that of a key's bias.
+    floor = 0.01 * torch.stack([gradient.norm() for gradient in plain.gradients.values()]).median()
+    for name in ours.gradients | plain.gradients:
+        own, expected = (results.gradients.get(name, torch.zeros(())) for results in (ours, plain))
+        _compare(f"gradient of {name}", (own - expected).norm() / (expected.norm() + floor), _GRADIENT_TOLERANCE)
+
+
+def _try_bf16(trial: Trial, plain: Plain) -> None:
+    """Some models' code fails on mixed dtypes."""
+    try:
+        results = trial.step(plain.equal, torch.bfloat16)
+    except Exception as error:
+        raise UnsupportedError(f"it fails in bf16 ({one_line(error)}). Set train.precision=fp32") from error
+    finite = all(gradient.isfinite().all() for gradient in results.gradients.values())
+    if not finite or not math.isclose(results.loss, plain.results.loss, rel_tol=_BF16_LOSS_TOLERANCE):
+        raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
+
+
+def _has_inner_number(name: str) -> bool:
+    return len(re.findall(r"\.\d+(?=\.)", name)) > 1
+
+
+def _kinds_of_weight(layout: ModelLayout) -> set[str]:
+    """Their names, with a layer's experts or heads as one."""
+    names: Iterable[str] = (tensor.names[0] for unit in layout.units for tensor in unit.tensors)
+    return {re.sub(r"(\.\d+\..*?)\.\d+(?=\.)", r"\1.N", name) for name in names}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Advice about the shrunken model would puzzle the user. Optional GPU kernels must stand aside too."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.random.fork_rng(devices=[]),
+            mock.patch.object(hub_kernels, "is_torchdynamo_exporting", return_value=True),
+        ):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
