@@ -20,11 +20,10 @@ from megatrain_cli.models.routers import COEFFICIENTS
 from megatrain_cli.models.shrink import random_settings, shrink
 from megatrain_cli.models.sizes import setting
 from megatrain_cli.plan.layout import ModelLayout
-from megatrain_cli.selfcheck.plain import Plain, Results, run_plainly
+from megatrain_cli.selfcheck.compare import Mismatch, compare_logits, compare_steps
+from megatrain_cli.selfcheck.plain import Plain
 from megatrain_cli.selfcheck.trial import Trial
 
-# Relative. Rounding in fp32 stays far below these even through a hundred layers.
-_LOGITS_TOLERANCE, _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 2e-4, 2e-5, 2e-3
 _BF16_LOSS_TOLERANCE = 0.1
 _MOST_PARAMETERS = 50_000_000
 
@@ -37,17 +36,13 @@ class Request:
     dtype: torch.dtype
 
 
-class _Mismatch(UnsupportedError):
-    pass
-
-
 def choose_method(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> Method:
     _refuse_what_no_probe_shows(config, request.longest_example)
     with _quietly():
         small = _shrunk(config, request.longest_example)
         try:
             return _first_exact(_plain(small, config, request, seed=0), small, layout, request)
-        except _Mismatch:
+        except Mismatch:
             # A router may have stood at a tie, which rounding broke the other way. A fault shows on any weights.
             return _first_exact(_plain(small, config, request, seed=1), small, layout, request)
 
@@ -83,7 +78,7 @@ def _shrunk(config: PreTrainedConfig, longest: int) -> PreTrainedConfig:
 
 def _plain(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, seed: int) -> Plain:
     try:
-        return run_plainly(small, seed)
+        return Plain(small, seed)
     except InputError:
         raise
     except Exception as error:
@@ -100,7 +95,7 @@ def _plain(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, 
 
 def _runs(small: PreTrainedConfig) -> bool:
     try:
-        run_plainly(small, 0)
+        Plain(small, 0)
     except Exception:
         return False
     return True
@@ -110,7 +105,7 @@ def _candidates(plain: Plain, request: Request) -> Iterator[Method]:
     """From the fastest."""
     # An expert that is a module of its own gets no gradient whenever no token happens to choose it.
     idle = frozenset(
-        name for name in plain.weights.keys() - plain.results.gradients.keys() if not _has_inner_number(name)
+        name for name in plain.weights.keys() - plain.step.gradients.keys() if not _has_inner_number(name)
     )
     ours = Method("megatrain", request.reference, balancing=plain.balancing, idle=idle)
     if request.packing:
@@ -125,10 +120,8 @@ def _first_exact(plain: Plain, small: PreTrainedConfig, layout: ModelLayout, req
     for method in _candidates(plain, request):
         try:
             trial = Trial(small, method, plain.weights)
-            _compare(
-                "logits", (trial.logits(plain.unequal) - plain.logits).norm() / plain.logits.norm(), _LOGITS_TOLERANCE
-            )
-            _compare_results(trial.step(plain.equal, torch.float32), plain.results)
+            compare_logits(trial.logits(plain.unequal), plain.logits)
+            compare_steps(trial.step(plain.equal, torch.float32), plain.step)
         except UnsupportedError as error:
             failure = error
         except Exception as error:  # the model's code, run in a way that it does not allow
@@ -146,20 +139,6 @@ def _first_exact(plain: Plain, small: PreTrainedConfig, layout: ModelLayout, req
     raise failure  # of the most cautious way
 
 
-def _compare(what: str, error: torch.Tensor | float, tolerance: float) -> None:
-    if not error <= tolerance:
-        raise _Mismatch(f"in the self-check, its {what} and plain transformers' differ by {error:.2%}")
-
-
-def _compare_results(ours: Results, plain: Results) -> None:
-    _compare("loss", abs(ours.loss / plain.loss - 1), _LOSS_TOLERANCE)
-    # Some gradients are zero but for rounding, such as that of a key's bias.
-    floor = 0.01 * torch.stack([gradient.norm() for gradient in plain.gradients.values()]).median()
-    for name in ours.gradients | plain.gradients:
-        own, expected = (results.gradients.get(name, torch.zeros(())) for results in (ours, plain))
-        _compare(f"gradient of {name}", (own - expected).norm() / (expected.norm() + floor), _GRADIENT_TOLERANCE)
-
-
 def _try_bf16(trial: Trial, plain: Plain) -> None:
     """Some models' code fails on mixed dtypes."""
     try:
@@ -167,7 +146,7 @@ def _try_bf16(trial: Trial, plain: Plain) -> None:
     except Exception as error:
         raise UnsupportedError(f"it fails in bf16 ({one_line(error)}). Set train.precision=fp32") from error
     finite = all(gradient.isfinite().all() for gradient in results.gradients.values())
-    if not finite or not math.isclose(results.loss, plain.results.loss, rel_tol=_BF16_LOSS_TOLERANCE):
+    if not finite or not math.isclose(results.loss, plain.step.loss, rel_tol=_BF16_LOSS_TOLERANCE):
         raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
 
 

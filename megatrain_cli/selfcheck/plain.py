@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain_cli.data.examples import Example
+from megatrain_cli.models.anatomy import find_layers
 from megatrain_cli.models.build import build
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.shrink import LONGEST_PROBE
@@ -16,54 +17,52 @@ from megatrain_cli.models.units import weights_of
 
 _FIRST_ID, _LAST_ID = 8, 100  # clear of the special tokens of a shrunken config
 _COMMON_START = 10
+_UNDAMPED_DEPTH = 4
 
 
 @dataclass(frozen=True)
-class Results:
+class Step:
     loss: float
     gradients: dict[str, Tensor]
 
 
-@dataclass(frozen=True)
 class Plain:
-    weights: dict[str, Tensor]
-    # Groups of examples that could share a micro-batch. Each was run alone, and all but its last token has logits.
-    unequal: list[list[Example]]
-    logits: Tensor
-    # Examples of one length, so that the model's own loss can take them as one batch with no padding.
-    equal: list[Example]
-    results: Results
-    balancing: bool
+    def __init__(self, config: PreTrainedConfig, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        self._model = build(config, "eager", "eager")
+        self.weights = _randomise(self._model)
+        ids = torch.randint(_FIRST_ID, _LAST_ID, (4, LONGEST_PROBE))
+        ids[1, :_COMMON_START] = ids[0, :_COMMON_START]
+        # Groups that could share a micro-batch, each from its longest, as they are packed. Of any length that the
+        # config sets, the second has one example on each side.
+        self._groups = [[ids[0], ids[1], ids[2, :17]], [ids[3, :14], ids[2, -7:]]]
+        self.unequal = [[_example(row) for row in rows] for rows in self._groups]
+        # Of one length, so that the model's own loss can take them as one batch with no padding.
+        self._batch = ids[2:]
+        self.equal = [_example(row) for row in self._batch]
+        self.logits = self._logits()
+        if not self.logits.isfinite().all():
+            raise UnsupportedError("shrunk for the self-check, it gives values that are not finite")
+        first, second = self.logits[:_COMMON_START], self.logits[LONGEST_PROBE - 1 :][:_COMMON_START]
+        if (first - second).norm() > 1e-3 * first.norm():
+            raise UnsupportedError("its tokens see later ones, so it is not a causal language model")
+        self.step, self.balancing = self._step()
+        for weight, names in weights_of(self._model).items():
+            if not torch.equal(weight, self.weights[names[0]]):
+                raise UnsupportedError(f"its forward pass changes {names[0]}")
 
+    @torch.no_grad()
+    def _logits(self) -> Tensor:
+        """Of each unequal example alone, but for its last token."""
+        model, rows = self._model.eval(), [row for rows in self._groups for row in rows]
+        return torch.cat([model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
 
-def run_plainly(config: PreTrainedConfig, seed: int) -> Plain:
-    torch.default_generator.manual_seed(seed)
-    model = build(config, "eager", "eager")
-    weights = _randomise(model)
-    ids = torch.randint(_FIRST_ID, _LAST_ID, (4, LONGEST_PROBE))
-    ids[1, :_COMMON_START] = ids[0, :_COMMON_START]
-    # From the longest, as they are packed. Of a length that the config sets, one in the second group is on each side.
-    groups = [[ids[0], ids[1], ids[2, :17]], [ids[3, :14], ids[2, -7:]]]
-    with torch.no_grad():
-        logits = [model.eval()(input_ids=row[None], use_cache=False).logits[0, :-1] for rows in groups for row in rows]
-    if not all(own.isfinite().all() for own in logits):
-        raise UnsupportedError("shrunk for the self-check, it gives values that are not finite")
-    if (logits[0] - logits[1])[:_COMMON_START].norm() > 1e-3 * logits[0][:_COMMON_START].norm():
-        raise UnsupportedError("its tokens see later ones, so it is not a causal language model")
-    output = model.train()(input_ids=ids[2:], labels=ids[2:], use_cache=False)
-    output.loss.backward()
-    for weight, names in weights_of(model).items():
-        if not torch.equal(weight, weights[names[0]]):
-            raise UnsupportedError(f"its forward pass changes {names[0]}")
-    gradients = {name: own.grad for name, own in model.named_parameters() if own.grad is not None}
-    return Plain(
-        weights=weights,
-        unequal=[[_example(row) for row in rows] for rows in groups],
-        logits=torch.cat(logits),
-        equal=[_example(row) for row in ids[2:]],
-        results=Results(output.loss.item(), gradients),
-        balancing=isinstance(getattr(output, "aux_loss", None), Tensor),
-    )
+    def _step(self) -> tuple[Step, bool]:
+        """Also returns whether the loss has a balancing term."""
+        output = self._model.train()(input_ids=self._batch, labels=self._batch, use_cache=False)
+        output.loss.backward()
+        gradients = {name: own.grad for name, own in self._model.named_parameters() if own.grad is not None}
+        return Step(output.loss.item(), gradients), isinstance(getattr(output, "aux_loss", None), Tensor)
 
 
 @torch.no_grad()
@@ -74,6 +73,13 @@ def _randomise(model: Any) -> dict[str, Tensor]:
             weight.normal_(std=weight.shape[-1] ** -0.5)
         elif weight.is_floating_point():
             weight += 0.1 * torch.randn_like(weight)
+    # At full strength, the layers of a deep model would magnify rounding until it hid any fault. The first few keep
+    # theirs, so that caps still bite.
+    layers = find_layers(model)
+    damping = 1 - len(layers) ** -0.5
+    for module in (module for layer in layers[_UNDAMPED_DEPTH:] for module in layer.modules()):
+        if "Norm" in type(module).__name__ and getattr(module, "weight", None) is not None:
+            module.weight -= damping  # whether the scale is the weight, or one more
     return {names[0]: weight.detach().clone() for weight, names in weights_of(model).items()}
 
 

@@ -22,7 +22,7 @@ from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.job import Placement, Plan
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.selfcheck.plain import Results
+from megatrain_cli.selfcheck.plain import Step
 from megatrain_cli.store.allocate import allocate
 
 _ROOM = 128  # tokens: for all the examples in one micro-batch
@@ -47,10 +47,10 @@ class Trial:
             engine.evaluate([batch for examples in groups for batch in self._pack(examples)], SupervisedLoss(1))
         return self.skeleton.logits
 
-    def step(self, examples: Sequence[Example], dtype: torch.dtype) -> Results:
+    def step(self, examples: Sequence[Example], dtype: torch.dtype) -> Step:
         trained = sum(len(example.input_ids) - 1 for example in examples)
         with self._engine(dtype) as (engine, gradients):
-            return Results(engine.step(self._pack(examples), SupervisedLoss(trained), [0]).loss, gradients)
+            return Step(engine.step(self._pack(examples), SupervisedLoss(trained), [0]).loss, gradients)
 
     def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         method = self.skeleton.method

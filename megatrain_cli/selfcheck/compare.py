@@ -1,0 +1,32 @@
+"""Whether the engine's results differ from plain transformers' by more than rounding."""
+
+import torch
+from torch import Tensor
+
+from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.selfcheck.plain import Step
+
+# Relative errors. Rounding stays several times below them, even through a hundred layers.
+_LOGITS, _LOSS, _GRADIENT = 1e-4, 1e-5, 2e-3
+
+
+class Mismatch(UnsupportedError):
+    pass
+
+
+def compare_logits(ours: Tensor, plain: Tensor) -> None:
+    _judge("logits", float((ours - plain).norm() / plain.norm()), _LOGITS)
+
+
+def compare_steps(ours: Step, plain: Step) -> None:
+    _judge("loss", abs(ours.loss / plain.loss - 1), _LOSS)
+    # Some gradients are zero but for rounding, such as that of a key's bias.
+    floor = 0.1 * torch.stack([gradient.norm() for gradient in plain.gradients.values()]).median()
+    for name in ours.gradients | plain.gradients:
+        own, expected = (step.gradients.get(name, torch.zeros(())) for step in (ours, plain))
+        _judge(f"gradient of {name}", float((own - expected).norm() / (expected.norm() + floor)), _GRADIENT)
+
+
+def _judge(what: str, error: float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise Mismatch(f"in the self-check, its {what} and plain transformers' differ by {100 * error:.2g}%")
