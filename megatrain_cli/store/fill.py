@@ -1,11 +1,13 @@
 """Gives a store its state, a small piece at a time on every core."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Report, counter
@@ -13,6 +15,7 @@ from megatrain_cli.hardware.host import usable_cores
 from megatrain_cli.plan.layout import TensorLayout
 from megatrain_cli.store.archive import Archive
 from megatrain_cli.store.disk import in_order
+from megatrain_cli.store.patchwork import Floats
 from megatrain_cli.store.source_weights import SourceWeights
 from megatrain_cli.store.state import Store
 from megatrain_cli.store.tensors import spans
@@ -23,64 +26,95 @@ _Result = TypeVar("_Result")
 def fill_from_files(store: Store | None, source: SourceWeights, report: Report) -> str:
     """Returns a fingerprint of the weights' values, whatever files they are in. With no store, does only that."""
     states = {tensor: state for state in (store or {}).values() for tensor in state.unit.tensors}
+    values = {tensor: source.values(tensor) for unit in source.layout.units for tensor in unit.tensors}
 
     def load(tensor: TensorLayout, start: int, stop: int) -> bytes:
-        stored = source.parameters[tensor][0]
-        weights = stored.array.read_floats(start, stop)
-        if not np.isfinite(weights).all():
-            raise InputError(f"{stored.array.origin}: {stored.name} holds NaN or infinite values. Use a sound copy.")
+        weights = values[tensor](start, stop)
+        # A buffer may well be infinite, as a bound that is not in use.
+        if not np.isfinite(weights).all() and (tensor.names[0] not in source.naming.buffers or np.isnan(weights).any()):
+            raise _not_finite(source, tensor)
         if states:
             states[tensor].write(tensor.offset + start, weights)
         return xxhash.xxh3_64_digest(weights.data)
 
-    by_name = sorted(source.parameters, key=lambda tensor: tensor.names[0])
-    digests = _each_piece(by_name, load, "Loading weights" if store else "Comparing weights", 4, report)
+    by_name = sorted(values, key=lambda tensor: tensor.names[0])
+    digests = _each_piece(by_name, load, "Loading weights" if store else "Comparing weights", report)
     return xxhash.xxh3_128_hexdigest(b"".join(digests))
 
 
-def fill_randomly(store: Store, deviation: float, seed: int, report: Report) -> None:
-    """Normal matrices, zero biases and unit scales. The values depend on the seed, and not on the number of cores."""
+def _not_finite(source: SourceWeights, tensor: TensorLayout) -> InputError:
+    stored = next(
+        stored
+        for stored in (source.used[patch.stored.name] for patch in source.naming.copies[tensor.names[0]][0])
+        for span in spans(math.prod(stored.array.shape))
+        if not np.isfinite(stored.array.read_floats(*span)).all()
+    )
+    return InputError(f"{stored.array.origin}: {stored.name} holds NaN or infinite values. Use a sound copy.")
+
+
+def fill_randomly(
+    store: Store, deviation: float, seed: int, given: dict[str, NDArray[np.float32]], report: Report
+) -> None:
+    """Normal matrices, zero biases and unit scales, but for what is `given`. The number of cores changes nothing."""
     states = {tensor: state for state in store.values() for tensor in state.unit.tensors}
 
     def draw(tensor: TensorLayout, start: int, stop: int) -> None:
         name = tensor.names[0]
-        if len(tensor.shape) < 2:
+        if name in given:
+            weights = given[name][start:stop]
+        elif len(tensor.shape) < 2:
             weights = np.full(stop - start, 0 if name.endswith("bias") else 1, np.float32)
         else:
             weights = np.random.default_rng([seed, start, *name.encode()]).standard_normal(stop - start, np.float32)
             weights *= deviation
         states[tensor].write(tensor.offset + start, weights)
 
-    _each_piece(states, draw, "Drawing weights", 4, report)
+    _each_piece(states, draw, "Drawing weights", report)
 
 
 def fill_from_checkpoint(store: Store, checkpoint: Archive, source: SourceWeights, report: Report) -> None:
     """`source` is the checkpoint's own tensors, matched to the model."""
     states = {tensor: state for state in store.values() for tensor in state.unit.tensors}
 
-    def load(tensor: TensorLayout, start: int, stop: int) -> None:
-        stored, state = source.parameters[tensor][0], states[tensor]
-        state.write(tensor.offset + start, stored.array.read_floats(start, stop))
-        for moment, saved in zip(
-            (state.first_moment, state.second_moment), checkpoint.moments[stored.name], strict=True
-        ):
-            moment[tensor.offset + start : tensor.offset + stop] = saved.read_floats(start, stop)
+    def moment(which: int, name: str) -> Floats:
+        if name not in checkpoint.moments:
+            raise InputError(
+                f"{checkpoint.folder} has no moments for {name}, which was frozen then. Restore model.freeze, or use "
+                "--restart."
+            )
+        return checkpoint.moments[name][which].read_floats
 
-    _each_piece(states, load, f"Loading {checkpoint.folder.name}", 12, report)
+    values = {tensor: source.values(tensor) for tensor in states}
+    moments = {
+        tensor: [source.values(tensor, partial(moment, which)) for which in (0, 1)]
+        for tensor in states
+        if tensor.trained
+    }
+
+    def load(tensor: TensorLayout, start: int, stop: int) -> None:
+        state = states[tensor]
+        state.write(tensor.offset + start, values[tensor](start, stop))
+        if tensor.trained:
+            for held, saved in zip((state.first_moment, state.second_moment), moments[tensor], strict=True):
+                held[tensor.offset + start : tensor.offset + stop] = saved(start, stop)
+
+    _each_piece(states, load, f"Loading {checkpoint.folder.name}", report, with_moments=True)
 
 
 def _each_piece(
     tensors: Iterable[TensorLayout],
     work: Callable[[TensorLayout, int, int], _Result],
     task: str,
-    bytes_a_value: int,
     report: Report,
+    *,
+    with_moments: bool = False,
 ) -> list[_Result]:
     pieces = [(tensor, *span) for tensor in tensors for span in spans(tensor.size)]
-    advance = counter(report, task, bytes_a_value * sum(stop - start for _, start, stop in pieces))
+    sizes = [(12 if with_moments and tensor.trained else 4) * (stop - start) for tensor, start, stop in pieces]
+    advance = counter(report, task, sum(sizes))
     results = []
     with in_order((partial(work, *piece) for piece in pieces), min(usable_cores(), 32)) as outcomes:
-        for (_, start, stop), result in zip(pieces, outcomes, strict=True):
+        for size, result in zip(sizes, outcomes, strict=True):
             results.append(result)
-            advance(bytes_a_value * (stop - start))
+            advance(size)
     return results

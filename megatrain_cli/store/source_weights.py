@@ -1,7 +1,6 @@
 """Finds a model's tensors, in any of the forms it comes in, and matches them to its architecture's parameters."""
 
 import json
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +9,11 @@ import numpy as np
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.plan.layout import ModelLayout, TensorLayout
+from megatrain_cli.plan.naming import Header, Naming, Patch
+from megatrain_cli.store.patchwork import Floats, patchwork
 from megatrain_cli.store.archive import is_archive, open_archive
 from megatrain_cli.store.safetensors_file import read_safetensors
-from megatrain_cli.store.tensors import FLOAT_BYTES, Tensor, spans
+from megatrain_cli.store.tensors import FLOAT_BYTES, WHOLE_NUMBERS, Tensor, spans
 
 SAFETENSORS = "model.safetensors"
 _PICKLE = "pytorch_model.bin"
@@ -20,8 +21,17 @@ _PICKLE = "pytorch_model.bin"
 
 @dataclass(frozen=True)
 class SourceWeights:
-    parameters: dict[TensorLayout, list[Tensor]]  # a tied weight may be stored under each of its names
+    layout: ModelLayout
+    naming: Naming
+    used: dict[str, Tensor]
     unused: list[Tensor]
+
+    def values(self, tensor: TensorLayout, source: Callable[[str], Floats] | None = None) -> Floats:
+        """As the module holds them. `source` stands in for the stored tensors, to give their moments."""
+        return _assembled(self.naming.copies[tensor.names[0]][0], source or self.stored_values)
+
+    def stored_values(self, name: str) -> Floats:
+        return self.used[name].array.read_floats
 
 
 def index_name(single_file: str) -> str:
@@ -80,45 +90,41 @@ def _each_once(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list(by_name.values())
 
 
-def match_weights(tensors: list[Tensor], layout: ModelLayout, folder: Path, overridden: bool) -> SourceWeights:
+def headers_of(tensors: list[Tensor]) -> dict[str, Header]:
+    return {tensor.name: Header(tensor.array.shape, tensor.array.origin) for tensor in tensors}
+
+
+def match_weights(tensors: list[Tensor], layout: ModelLayout, naming: Naming) -> SourceWeights:
     """Reads values only for a tied weight that is stored twice."""
-    stored = {tensor.name: tensor for tensor in tensors}
-    fix = "Check model.overrides." if overridden else "The weights and config.json must come from the same model."
-    parameters = {}
-    for parameter in (parameter for unit in layout.units for parameter in unit.tensors):
-        # A model that was saved without its head lacks the prefix.
-        names = (*parameter.names, *(name.removeprefix("model.") for name in parameter.names))
-        copies = [stored.pop(name) for name in names if name in stored]
-        if not copies:
-            raise InputError(f"The weights in {folder} lack the tensor {parameter.names[0]}. {fix}")
-        _check(parameter, copies, fix)
-        parameters[parameter] = copies
-    # A layer that the overrides cut off is no part of this model.
-    unused = [tensor for tensor in stored.values() if not overridden or _layer_number(tensor.name) < len(layout.layers)]
-    return SourceWeights(parameters, unused)
-
-
-def _layer_number(name: str) -> int:
-    match = re.search(r"\blayers\.(\d+)\.", name)
-    return int(match[1]) if match else -1
-
-
-def _check(parameter: TensorLayout, copies: list[Tensor], fix: str) -> None:
-    for copy in copies:
-        if copy.dtype not in FLOAT_BYTES:
+    names = {patch.stored.name for copies in naming.copies.values() for copy in copies for patch in copy}
+    used = {tensor.name: tensor for tensor in tensors if tensor.name in names}
+    unused = [tensor for tensor in tensors if tensor.name not in names and tensor.name not in naming.cut_off]
+    buffers = naming.stored_buffers()
+    for name, tensor in used.items():
+        if tensor.dtype not in FLOAT_BYTES and not (tensor.dtype in WHOLE_NUMBERS and name in buffers):
             raise InputError(
-                f"{copy.array.origin}: {copy.name} is {copy.dtype}. Use the unquantised model, in bf16, fp16 or fp32."
+                f"{tensor.array.origin}: {name} is {tensor.dtype}. Use the unquantised model, in bf16, fp16 or fp32."
             )
-        if copy.array.shape != parameter.shape:
+    source = SourceWeights(layout, naming, used, unused)
+    for held in (held for unit in layout.units for held in unit.tensors):
+        _check_copies(source, held)
+    return source
+
+
+def _check_copies(source: SourceWeights, tensor: TensorLayout) -> None:
+    first, *others = source.naming.copies[tensor.names[0]]
+    for copy in others:
+        one, other = (source.used[patches[0].stored.name] for patches in (first, copy))
+        if one.array is other.array:
+            continue
+        ours, theirs = (_assembled(patches, source.stored_values) for patches in (first, copy))
+        if not all(np.array_equal(ours(*span), theirs(*span), equal_nan=True) for span in spans(tensor.size)):
+            fix = "Set tie_word_embeddings=false, in config.json or under model.overrides."
             raise InputError(
-                f"{copy.array.origin}: {copy.name} has shape {list(copy.array.shape)}, but the config gives "
-                f"{list(parameter.shape)}. {fix}"
+                f"The config ties {one.name} to {other.name}, but {other.array.origin} holds different values for "
+                f"them. {fix if len(tensor.names) > 1 else 'Remove one of them.'}"
             )
-    first, *others = copies
-    for other in (other for other in others if other.array is not first.array):
-        pairs = ((first.array.read_floats(*span), other.array.read_floats(*span)) for span in spans(parameter.size))
-        if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
-            raise InputError(
-                f"The config ties {first.name} to {other.name}, but {other.array.origin} holds different values for "
-                "them. Set tie_word_embeddings=false, in config.json or under model.overrides."
-            )
+
+
+def _assembled(patches: tuple[Patch, ...], source: Callable[[str], Floats]) -> Floats:
+    return patchwork(((patch.shape, patch.held, patch.stored) for patch in patches), source)

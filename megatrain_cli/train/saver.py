@@ -83,13 +83,19 @@ class Saver:
             tensors: list[Tensor] = []
             moments: dict[Array, tuple[Array, Array]] = {}
             ends: dict[Array, Loan] = {}
-            for loan in loans:
-                own_tensors, own_moments = self._contents.tensors_of(self._store[loan.unit], before_reading=loan.wait)
+            lent = {loan.unit: loan for loan in loans}
+            # A unit that is never updated needs no loan, and can wait.
+            for unit in dict.fromkeys([*lent, *self._store]):
+                loan = lent.get(unit) or Loan(unit, lambda: None)
+                own_tensors, own_moments = self._contents.tensors_of(self._store[unit], before_reading=loan.wait)
                 tensors += own_tensors
                 moments |= own_moments
-                ends[own_moments[own_tensors[-1].array][-1]] = loan
+                if arrays := [tensor.array for tensor in own_tensors if tensor.array.byte_count]:
+                    ends[own_moments.get(arrays[-1], arrays)[-1]] = loan
+                else:
+                    loan.returned.set()
             tensors += self._contents.unused
-            total = 3 * sum(array.byte_count for array in moments) + sum(t.byte_count for t in self._contents.unused)
+            total = sum(array.byte_count * (3 if array in moments else 1) for array in {t.array for t in tensors})
             advance = counter(self._report, f"Saving step {step:,}", total)
 
             def copied(array: Array) -> None:
