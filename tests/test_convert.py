@@ -18,12 +18,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from megatrain_cli.convert import conversion
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.models import hub
-from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.models.source import locate_model
 from megatrain_cli.recipe.schema import ModelSettings
 from megatrain_cli.store import archive, disk
 from megatrain_cli.store.tensors import Array, Tensor
 from tests.chat_fixtures import write_tiny_tokenizer
+from tests.converting import assert_same_bits, convert
 from tests.tiny import (
     assert_identical,
     edit_config,
@@ -36,33 +36,6 @@ from tests.tiny import (
     tensors_in,
     train,
 )
-
-
-class ArchitectureInThisProcess:
-    """Saves the seconds that a new process takes to import transformers."""
-
-    def __init__(self, folder):
-        self.layout = lambda: Skeleton(locate_model(ModelSettings(path=str(folder))).config, torch.device("cpu")).layout
-        self.is_known = self.close = lambda: False
-
-
-@pytest.fixture
-def convert(monkeypatch):
-    monkeypatch.setattr(conversion, "Architecture", ArchitectureInThisProcess)
-
-    def run(source, destination, to=None, dtype=None, shard_bytes=None):
-        conversion.convert_model(str(source), destination, to, dtype, shard_bytes, lambda _: None)
-        return destination
-
-    return run
-
-
-def assert_same_bits(tensors, others):
-    assert {name: (t.dtype, t.shape) for name, t in tensors.items()} == {
-        n: (t.dtype, t.shape) for n, t in others.items()
-    }
-    for name, tensor in tensors.items():
-        assert torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (tensor, others[name]))), name
 
 
 def small_files(folder):
@@ -84,7 +57,7 @@ def pickle_model(model, tensors, shards=1, **options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize("form", ["one file", "shards", "pickle", "pickled shards", "old pickle"])
-def test_there_and_back_is_bit_identical(tmp_path, convert, dtype, tied, form):
+def test_there_and_back_is_bit_identical(tmp_path, dtype, tied, form):
     model = save_model(
         tmp_path / "model", dtype=dtype, tie_word_embeddings=tied, shard_size="20KB" if form == "shards" else "1GB"
     )
@@ -105,13 +78,13 @@ def test_there_and_back_is_bit_identical(tmp_path, convert, dtype, tied, form):
     assert small_files(result) == files
 
 
-def test_tensors_of_many_blocks(tmp_path, convert):
+def test_tensors_of_many_blocks(tmp_path):
     model = save_model(tmp_path / "model", vocab_size=140_001, num_hidden_layers=1, tie_word_embeddings=True)
     assert_same_bits(tensors_in(convert(convert(model, tmp_path / "store"), tmp_path / "result")), tensors_in(model))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
-def test_training_from_a_store_equals_training_from_its_source(tmp_path, convert, precision):
+def test_training_from_a_store_equals_training_from_its_source(tmp_path, precision):
     model = save_model(tmp_path / "model", dtype=torch.float16)
     store = convert(model, tmp_path / "store")
     before = {path: path.read_bytes() for path in store.iterdir()}
@@ -124,7 +97,7 @@ def test_training_from_a_store_equals_training_from_its_source(tmp_path, convert
 @pytest.mark.parametrize(
     ("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16), ("fp32", torch.float32)]
 )
-def test_a_chosen_dtype_and_shard_size(tmp_path, convert, to, name, dtype):
+def test_a_chosen_dtype_and_shard_size(tmp_path, to, name, dtype):
     model = save_model(tmp_path / "model", dtype=torch.float16 if name == "fp32" else torch.float32)
     source = convert(model, tmp_path / "store", dtype=name) if to == "store" else model
     result = convert(source, tmp_path / "result", "hf", None if to == "store" else name, shard_bytes=30_000)
@@ -147,7 +120,7 @@ def test_rounding_equals_torch(name, dtype):
     torch.testing.assert_close(rounded, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_run_or_its_checkpoint_becomes_the_exported_model(tmp_path, convert):
+def test_a_run_or_its_checkpoint_becomes_the_exported_model(tmp_path):
     model = save_model(tmp_path / "model", dtype=torch.bfloat16, tie_word_embeddings=True)
     write_tiny_tokenizer(model)
     exact = train(tmp_path, model, random_rows(12), {"output.checkpoint_every": 2, "train.precision": "bf16"}).weights
@@ -160,7 +133,7 @@ def test_a_run_or_its_checkpoint_becomes_the_exported_model(tmp_path, convert):
     assert_same_bits(train(tmp_path / "next", checkpoint, random_rows(4), {"optimizer.lr": 0}).weights, exact)
 
 
-def test_a_run_that_went_on_without_checkpoints_gives_its_last_model(tmp_path, convert):
+def test_a_run_that_went_on_without_checkpoints_gives_its_last_model(tmp_path):
     model, rows, settings = save_model(tmp_path / "model"), random_rows(8), {"output.checkpoint_every": 1}
     train(tmp_path, model, rows, settings)
     flip_bit(tmp_path / "run" / "checkpoints" / "step-000002" / "weights.bin", 9)
@@ -211,12 +184,12 @@ BROKEN = {
     "could run code": lambda model: pickle_model(model, {"weight": RunsCode(model.parent / "ran")}),
     "not a file in its own folder": point_index_outside,
     "tokenizer.json is a git-lfs": lambda model: (model / "tokenizer.json").write_text("version https://git-lfs.g"),
-    "gpt2 has not been shown": lambda model: (model / "config.json").write_text('{"model_type": "gpt2"}'),
+    "no architecture named gpt9": lambda model: edit_config(model, model_type="gpt9"),
 }
 
 
 @pytest.mark.parametrize("message", BROKEN)
-def test_a_bad_source_is_named_and_leaves_nothing(tmp_path, convert, message):
+def test_a_bad_source_is_named_and_leaves_nothing(tmp_path, message):
     model = save_model(tmp_path / "model", shard_size="20KB")
     BROKEN[message](model)
     with pytest.raises(InputError, match=message):
@@ -224,7 +197,7 @@ def test_a_bad_source_is_named_and_leaves_nothing(tmp_path, convert, message):
     assert names_in(tmp_path) == ["model"]
 
 
-def test_a_value_that_overflows_fp16(tmp_path, convert):
+def test_a_value_that_overflows_fp16(tmp_path):
     model = save_model(tmp_path / "model")
     edit_tensors(model, lambda tensors: tensors["lm_head.weight"][7].fill_(-70000))
     with pytest.raises(InputError, match=r"lm_head.weight holds -70000, which is too large for float16. Choose bf16"):
@@ -235,7 +208,7 @@ def test_a_value_that_overflows_fp16(tmp_path, convert):
 @pytest.mark.parametrize(
     ("kind", "message"), [(GatedRepoError, "is gated. Accept"), (RepositoryNotFoundError, "nor a model on the hub")]
 )
-def test_what_the_hub_refuses(tmp_path, convert, monkeypatch, kind, message):
+def test_what_the_hub_refuses(tmp_path, monkeypatch, kind, message):
     def refuse(*_, **__):
         raise kind("no", response=httpx.Response(401, request=httpx.Request("GET", "http://localhost")))
 
@@ -244,7 +217,7 @@ def test_what_the_hub_refuses(tmp_path, convert, monkeypatch, kind, message):
         convert("some/model", tmp_path / "store")
 
 
-def test_a_download_that_breaks_off(tmp_path, convert, monkeypatch):
+def test_a_download_that_breaks_off(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model")
     (model / "model.safetensors").unlink()
 
@@ -258,7 +231,7 @@ def test_a_download_that_breaks_off(tmp_path, convert, monkeypatch):
         convert("some/model", tmp_path / "store")
 
 
-def test_a_damaged_store_is_named(tmp_path, convert):
+def test_a_damaged_store_is_named(tmp_path):
     store = convert(save_model(tmp_path / "model"), tmp_path / "store")
     flip_bit(store / "weights.bin", 100)
     with pytest.raises(InputError, match=r"weights.bin does not match its checksum"):
@@ -268,7 +241,7 @@ def test_a_damaged_store_is_named(tmp_path, convert):
 
 
 @pytest.mark.parametrize("name", ["weights.bin", "generation_config.json"])
-def test_no_name_in_a_manifest_leads_outside(tmp_path, convert, name):
+def test_no_name_in_a_manifest_leads_outside(tmp_path, name):
     store = convert(save_model(tmp_path / "model"), tmp_path / "store")
     (store / name).rename(tmp_path / name)
     rest = (store / "megatrain.json").read_bytes().partition(b"\n")[2].replace(name.encode(), f"../{name}".encode())
@@ -277,7 +250,7 @@ def test_no_name_in_a_manifest_leads_outside(tmp_path, convert, name):
         convert(store, tmp_path / "result")
 
 
-def test_it_never_overwrites_and_checks_the_space_first(tmp_path, convert, monkeypatch):
+def test_it_never_overwrites_and_checks_the_space_first(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model")
     with pytest.raises(InputError, match="never overwritten"):
         convert(model, model, "hf")
@@ -289,7 +262,7 @@ def test_it_never_overwrites_and_checks_the_space_first(tmp_path, convert, monke
     assert names_in(tmp_path) == ["model"]
 
 
-def test_a_disk_that_fills_up_leaves_nothing(tmp_path, convert, monkeypatch):
+def test_a_disk_that_fills_up_leaves_nothing(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model")
 
     def full(*_):
@@ -302,7 +275,7 @@ def test_a_disk_that_fills_up_leaves_nothing(tmp_path, convert, monkeypatch):
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_an_interrupted_conversion_leaves_no_result(tmp_path, convert, sent, status):
+def test_an_interrupted_conversion_leaves_no_result(tmp_path, sent, status):
     model, store = save_model(tmp_path / "model"), tmp_path / "store"
     process = subprocess.Popen(
         [sys.executable, "-m", "megatrain_cli", "convert", model, store],

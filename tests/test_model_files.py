@@ -8,8 +8,10 @@ from transformers import AutoTokenizer
 
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.models.source import locate_model
+from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import ModelSettings
 from megatrain_cli.store import export, tensors
+from megatrain_cli.train.run import run_training
 from tests.chat_fixtures import CHATML, chat, write_tiny_tokenizer
 from tests.oracle import train_plainly
 from tests.tiny import (
@@ -22,6 +24,7 @@ from tests.tiny import (
     save_model,
     tensors_in,
     train,
+    write_recipe,
 )
 
 ROWS = random_rows(4)
@@ -148,6 +151,15 @@ def test_random_weights_need_only_a_config(tmp_path):
     assert (first["model.norm.weight"] == 1).all() and (first[f"{up}.bias"] == 0).all()
 
 
+@pytest.mark.parametrize("settings", ['{"do_sample": false, "top_p": 0.5, "max_new_tokens": -1}', '{"top_p": '])
+def test_an_invalid_generation_config_is_copied_and_costs_no_weights(tmp_path, settings):
+    model = save_model(tmp_path / "model")
+    (model / "generation_config.json").write_text(settings)
+    run_training(load_recipe(str(write_recipe(tmp_path, model, ROWS)), []), lambda _: None)
+    assert tensors_in(tmp_path / "run" / "model").keys() == tensors_in(model).keys()
+    assert (tmp_path / "run" / "model" / "generation_config.json").read_text() == settings
+
+
 def cut_short(path):
     path.write_bytes(path.read_bytes()[:-10])
 
@@ -155,11 +167,9 @@ def cut_short(path):
 BROKEN_MODELS = {
     "holds no config.json": lambda model: (model / "config.json").unlink(),
     "config.json cannot be read": lambda model: cut_short(model / "config.json"),
-    "architecture gemma2 has not been shown": lambda model: edit_config(model, model_type="gemma2"),
     "no architecture named llama9": lambda model: edit_config(model, model_type="llama9"),
     "quantised": lambda model: edit_config(model, quantization_config={"quant_method": "awq"}),
-    "code of its own": lambda model: edit_config(model, auto_map={"AutoModelForCausalLM": "mine.Model"}),
-    "RoPE of type dynamic": lambda model: edit_config(model, rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
+    "code of its own": lambda model: edit_config(model, model_type="mine", auto_map={"AutoConfig": "mine.Config"}),
     "is not valid.*hidden_size": lambda model: edit_config(model, hidden_size="32"),
     "holds no model.safetensors": lambda model: (model / "model.safetensors").unlink(),
     "cut short or damaged": lambda model: cut_short(model / "model.safetensors"),

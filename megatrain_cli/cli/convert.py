@@ -20,6 +20,9 @@ def convert(
     to: Annotated[Form | None, typer.Option(help="Default: store for a Hugging Face model, otherwise hf.")] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the model's own.")] = None,
     max_shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="For --to hf. Default: 5GB.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python code that the model brings, and copy it.")
+    ] = False,
 ) -> None:
     """Turn a Hugging Face model into a store, or a store, checkpoint or run into a Hugging Face model."""
     from megatrain_cli.convert.conversion import convert_model
@@ -34,5 +37,7 @@ def convert(
     # As an exception, so that the unfinished folder is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with open_display() as report:
-        outcome = convert_model(source, destination, to, dtype, shard_bytes, report)
+        outcome = convert_model(
+            source, destination, to, dtype, shard_bytes, report, trust_remote_code=trust_remote_code
+        )
     print(printable(outcome))

@@ -4,55 +4,69 @@ import contextlib
 import gc
 import multiprocessing
 import signal
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.plan.layout import ModelLayout
+from megatrain_cli.plan.naming import Header, Naming
 
 
 class Architecture:
-    def __init__(self, folder: Path) -> None:
+    """Its futures raise if the model is refused."""
+
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         context = multiprocessing.get_context("spawn")
-        self._answer, sender = context.Pipe(duplex=False)
-        self._process = context.Process(target=_describe, args=(folder, sender), daemon=True)
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(folder, trust_remote_code, theirs), daemon=True)
         self._process.start()
-        sender.close()
-        self._layout: ModelLayout | None = None
+        theirs.close()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="architecture")
+        self.layout: Future[ModelLayout] = self._thread.submit(self._ask, None)
 
-    def is_known(self) -> bool:
-        return self._layout is not None or self._answer.poll()
-
-    def layout(self) -> ModelLayout:
-        """Waits for it. Raises if the model is refused."""
-        if self._layout is None:
-            try:
-                answer = self._answer.recv()
-            except EOFError:
-                raise RunError("The process that reads the model's architecture ended with no answer.") from None
-            if isinstance(answer, MegatrainError):
-                raise answer
-            self._layout = answer
-        return self._layout
+    def match(self, headers: dict[str, Header]) -> Future[Naming]:
+        return self._thread.submit(lambda: self.layout.result() and self._ask(headers))
 
     def close(self) -> None:
         self._process.kill()
         self._process.join()
+        self._thread.shutdown()
+
+    def _ask(self, question: object) -> Any:
+        try:
+            if question is not None:
+                self._pipe.send(question)
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            raise RunError("The process that reads the model's architecture ended with no answer.") from None
+        if isinstance(answer, MegatrainError):
+            raise answer
+        return answer
 
 
-def _describe(folder: Path, sender: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
-    gc.disable()  # a third of the time to import, in a process that lives for seconds
+def describe(folder: Path, trust_remote_code: bool) -> tuple[ModelLayout, Callable[[dict[str, Header]], Naming]]:
     import torch
 
+    from megatrain_cli.models.names import match_names
     from megatrain_cli.models.skeleton import Skeleton
     from megatrain_cli.models.source import locate_model
     from megatrain_cli.recipe.schema import ModelSettings
 
-    answer: ModelLayout | MegatrainError
-    try:
-        answer = Skeleton(locate_model(ModelSettings(path=str(folder))).config, torch.device("cpu")).layout
-    except MegatrainError as error:
-        answer = error
-    with contextlib.suppress(BrokenPipeError):  # the parent was killed
-        sender.send(answer)
+    settings = ModelSettings(path=str(folder), trust_remote_code=trust_remote_code)
+    skeleton = Skeleton(locate_model(settings, "add --trust-remote-code").config, torch.device("cpu"))
+    return skeleton.layout, lambda headers: match_names(skeleton.model, skeleton.layout, headers, folder)
+
+
+def _serve(folder: Path, trust_remote_code: bool, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    gc.disable()  # a third of the time to import, in a process that lives for seconds
+    with contextlib.suppress(ConnectionError, EOFError):  # the parent was killed
+        try:
+            layout, match = describe(folder, trust_remote_code)
+            pipe.send(layout)
+            pipe.send(match(pipe.recv()))
+        except MegatrainError as error:
+            pipe.send(error)

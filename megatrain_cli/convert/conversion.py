@@ -20,8 +20,8 @@ from megatrain_cli.store.archive_writer import archived_bytes, write_archive
 from megatrain_cli.store.disk import bytes_under, free_bytes, nearest_existing, staged_folder
 from megatrain_cli.store.export import write_model
 from megatrain_cli.store.run_files import MODEL, RECORD, SUMMARY, list_checkpoints, step_in_name
-from megatrain_cli.store.source_weights import match_weights, open_tensors
-from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor
+from megatrain_cli.store.source_weights import headers_of, match_weights, open_tensors
+from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor, dtype_for
 
 
 @dataclass(frozen=True)
@@ -33,17 +33,24 @@ class _Model:
 
 
 def convert_model(
-    source: str, destination: Path, to: str | None, dtype: str | None, max_shard_bytes: int | None, report: Report
+    source: str,
+    destination: Path,
+    to: str | None,
+    dtype: str | None,
+    max_shard_bytes: int | None,
+    report: Report,
+    *,
+    trust_remote_code: bool = False,
 ) -> str:
     """Returns a line that says what was written."""
     destination = destination.expanduser().absolute()
     try:
         _check_destination(destination)
-        location, is_ours = _find(source, report)
+        location, is_ours = _find(source, trust_remote_code, report)
         to = to or ("hf" if is_ours else "store")
         if to == "store" and max_shard_bytes is not None:
             raise InputError("--max-shard-size applies to Hugging Face folders. Add --to hf, or leave it out.")
-        with _reading(location, DTYPE_OF_SETTING.get(dtype or "")) as model:
+        with _reading(location, DTYPE_OF_SETTING.get(dtype or ""), trust_remote_code) as model:
             _write(model, destination.resolve(), to, max_shard_bytes, report)
     except DamagedError as error:
         if len(checkpoints := list_checkpoints(Path(source).expanduser())) > 1:
@@ -79,13 +86,13 @@ def _result_of(run: Path) -> Path:
     return run / MODEL
 
 
-def _find(source: str, report: Report) -> tuple[Location, bool]:
+def _find(source: str, trust_remote_code: bool, report: Report) -> tuple[Location, bool]:
     """Also returns whether it is a store, a checkpoint or a run."""
     path = Path(source).expanduser().absolute()
     if not path.exists():
         if not HUB_ID.fullmatch(source):
             raise InputError(f"{source} is neither a folder nor a hub id. Check the spelling.")
-        return locate(source), False
+        return locate(source, with_code=trust_remote_code), False
     if not path.is_dir():
         raise InputError(f"{path} is a file. Give the folder that holds the model's weights and its config.json.")
     is_run = bool(list_checkpoints(path)) or (path / RECORD).exists()
@@ -94,25 +101,30 @@ def _find(source: str, report: Report) -> tuple[Location, bool]:
         report(Notice(f"Converting {path}."))
     if is_archive(path) or (is_run and path.name != MODEL):
         open_archive(path)  # before the config is parsed, so that damage to it is named as such
-    return locate(str(path)), is_run or is_archive(path)
+    is_ours = is_run or is_archive(path)
+    # Code that was trusted once travels on. Copying it runs none of it.
+    return locate(str(path), with_code=trust_remote_code or is_ours), is_ours
 
 
 @contextmanager
-def _reading(source: Location, dtype: str | None) -> Iterator[_Model]:
+def _reading(source: Location, dtype: str | None, trust_remote_code: bool) -> Iterator[_Model]:
     files = read_companions(source)
     if is_archive(source.folder) and dtype is None:  # it was checked when it was written
         yield _Model(open_archive(source.folder).tensors, files, lambda _: None)
         return
-    with closing(Architecture(source.folder)) as architecture:
+    with closing(Architecture(source.folder, trust_remote_code)) as architecture:
         if source.hub_id is not None:
-            architecture.layout()  # refuse before downloading
+            architecture.layout.result()  # refuse before downloading
         tensors = found = open_tensors(source.folder, source.fetch_weights)
-        match = cache(lambda: match_weights(found, architecture.layout(), source.folder, overridden=False))
+        naming = architecture.match(headers_of(found))
+        match = cache(lambda: match_weights(found, architecture.layout.result(), naming.result()))
         if dtype is not None:
-            unused = {tensor.name for tensor in match().unused}
-            tensors = [tensor if tensor.name in unused else replace(tensor, dtype=dtype) for tensor in found]
+            used, buffers = match().used, naming.result().stored_buffers()
+            tensors = [
+                replace(t, dtype=dtype_for(t.dtype, dtype, t.name in buffers)) if t.name in used else t for t in found
+            ]
             files = with_dtype(files, TORCH_NAMES[dtype])
-        yield _Model(tensors, files, lambda wait: (wait or architecture.is_known()) and match())
+        yield _Model(tensors, files, lambda wait: (wait or naming.done()) and match())
 
 
 def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | None, report: Report) -> None:

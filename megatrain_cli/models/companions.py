@@ -1,4 +1,4 @@
-"""The small files that go with a model's weights: config, tokenizer, chat template and generation settings."""
+"""The small files beside a model's weights: config, tokenizer, processors, template, generation settings, code."""
 
 import json
 from fnmatch import fnmatch
@@ -9,6 +9,7 @@ from megatrain_cli.models.location import Location
 
 _GENERATION = "generation_config.json"
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_DTYPE_KEYS = {"dtype", "torch_dtype"}
 _PATTERNS = (
     _GENERATION,
     "tokenizer*",
@@ -18,6 +19,8 @@ _PATTERNS = (
     "special_tokens_map.json",
     "tekken.json",
     "*.tiktoken",
+    "*.model",
+    "*processor_config.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
@@ -30,7 +33,8 @@ def is_companion(name: str) -> bool:
 
 def read_companions(source: Location, chat_template: str | None = None) -> dict[str, bytes]:
     """The source's files by name. They are copied, since saving them anew would rename keys that older readers need."""
-    paths = [path for pattern in _PATTERNS for path in sorted(source.folder.glob(pattern)) if path.is_file()]
+    patterns = (*_PATTERNS, "*.py") if source.with_code else _PATTERNS
+    paths = [path for pattern in patterns for path in sorted(source.folder.glob(pattern)) if path.is_file()]
     files = {str(path.relative_to(source.folder)): path.read_bytes() for path in paths}
     for name, content in files.items():
         if content.startswith(b"version https://git-lfs"):
@@ -39,9 +43,9 @@ def read_companions(source: Location, chat_template: str | None = None) -> dict[
     if chat_template is not None:
         files = {name: content for name, content in files.items() if "chat_template" not in name}
         files["chat_template.jinja"] = chat_template.encode()
-        original = files.get("tokenizer_config.json", b"{}")
-        if "chat_template" in (settings := json.loads(original)):
-            files["tokenizer_config.json"] = _changed(original, settings | {"chat_template": chat_template})
+        for name in files.keys() & {"tokenizer_config.json", "processor_config.json"}:
+            if "chat_template" in (settings := json.loads(files[name])):
+                files[name] = _changed(files[name], settings | {"chat_template": chat_template})
     return files
 
 
@@ -76,8 +80,16 @@ def with_dtype(files: dict[str, bytes], torch_name: str | None) -> dict[str, byt
     if torch_name is None:
         return files
     config = json.loads(files["config.json"])
-    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-    return files | {"config.json": _changed(files["config.json"], config | dict.fromkeys(keys, torch_name))}
+    if not config.keys() & _DTYPE_KEYS:
+        config["dtype"] = torch_name
+    return files | {"config.json": _changed(files["config.json"], _with_dtype(config, torch_name))}
+
+
+def _with_dtype(config: dict[str, Any], torch_name: str) -> dict[str, Any]:
+    """In the configs inside it too, so that every part of the model loads in one dtype."""
+    parts = {name: part for name, part in config.items() if name.endswith("_config") and isinstance(part, dict)}
+    changed = {name: _with_dtype(part, torch_name) for name, part in parts.items()}
+    return config | changed | dict.fromkeys(config.keys() & _DTYPE_KEYS, torch_name)
 
 
 def _changed(original: bytes, settings: dict[str, Any]) -> bytes:

@@ -1,7 +1,7 @@
 """Where a model's files are. Nothing here reads a weight, or waits for transformers to load."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ class Location:
     folder: Path
     hub_id: str | None
     config_json: dict[str, Any]
+    with_code: bool = field(default=False, kw_only=True)  # whether its .py files count as part of the model
 
     @property
     def name(self) -> str:
@@ -43,16 +44,16 @@ class Location:
         )
 
 
-def locate(path: str, revision: str | None = None) -> Location:
+def locate(path: str, revision: str | None = None, *, with_code: bool = False) -> Location:
     """`path` is an absolute folder, or else a hub id."""
     folder, hub_id = Path(path), None
     if not folder.is_absolute():
         from megatrain_cli.models import hub
 
-        folder, hub_id = hub.download(path, revision, _SMALL_FILES, first_contact=True), path
+        folder, hub_id = hub.download(path, revision, _SMALL_FILES + ["*.py"] * with_code, first_contact=True), path
     elif revision is not None:
         raise InputError(f"model.revision applies to hub ids, and model.path is the folder {folder}. Remove it.")
-    return Location(folder, hub_id, _read_config(folder))
+    return Location(folder, hub_id, _read_config(folder), with_code=with_code)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -73,6 +74,9 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read: {error}. Repair it, or copy the model again.") from error
     if not isinstance(written, dict) or not isinstance(written.get("model_type"), str):
         raise InputError(f"{path} names no model_type, so it is not the configuration of a transformers model.")
-    if written.get("quantization_config"):
+    if not isinstance(written.get("auto_map") or {}, dict):
+        raise InputError(f"{path}: auto_map must be an object that names the model's classes. Correct it.")
+    text = written.get("text_config")
+    if written.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config")):
         raise InputError(f"{path} has a quantization_config: the model is quantised. Use its unquantised original.")
     return written

@@ -1,17 +1,17 @@
-"""A model's configuration, with the recipe's overrides."""
+"""A model's configuration, with the recipe's overrides. Whether the model's own code may run is decided here."""
 
-import difflib
 import json
 import tempfile
 from dataclasses import dataclass
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.location import Location, locate
+from megatrain_cli.models.overrides import apply_overrides, depth_of
 from megatrain_cli.recipe.schema import ModelSettings
 
 
@@ -20,65 +20,64 @@ class ModelSource(Location):
     """Here `config_json` has model.overrides laid over it."""
 
     config: PreTrainedConfig
+    written_depth: int  # the text model's layers, before model.overrides
 
 
-def locate_model(settings: ModelSettings) -> ModelSource:
-    found = locate(settings.path, settings.revision)
-    _check_override_names(settings.overrides, found.config_json, _parse_config(found.config_json, found.folder))
-    config_json = _apply_overrides(found.config_json, settings.overrides)
-    return ModelSource(found.folder, found.hub_id, config_json, _parse_config(config_json, found.folder))
+def locate_model(settings: ModelSettings, how_to_trust: str = "set model.trust_remote_code=true") -> ModelSource:
+    found = locate(settings.path, settings.revision, with_code=settings.trust_remote_code)
+    written = _parse_config(found.config_json, found, how_to_trust)
+    config_json = apply_overrides(found.config_json, settings.overrides, written)
+    config = _parse_config(config_json, found, how_to_trust) if settings.overrides else written
+    _check_depth(settings.overrides, config)
+    return ModelSource(found.folder, found.hub_id, config_json, config, depth_of(written), with_code=found.with_code)
 
 
-def _parse_config(config_json: dict[str, Any], folder: Path) -> PreTrainedConfig:
-    model_type = config_json["model_type"]
-    if model_type not in CONFIG_MAPPING:
-        raise InputError(f"{folder / 'config.json'}: transformers knows no architecture named {model_type}.")
+def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: str) -> PreTrainedConfig:
+    path, model_type, code = found.folder / "config.json", config_json["model_type"], config_json.get("auto_map")
+    own_class = _own_class(code["AutoConfig"], found) if found.with_code and "AutoConfig" in (code or ()) else None
+    if own_class is None and model_type not in CONFIG_MAPPING:
+        way_out = f" The model brings code of its own (auto_map). If you trust that code, {how_to_trust}."
+        raise InputError(
+            f"{path}: transformers knows no architecture named {model_type}."
+            + way_out * (bool(code) and not found.with_code)
+        )
     try:
         # By way of a file, as the export will be read: AutoConfig picks the class by more than model_type.
         with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "config.json").write_text(json.dumps(config_json))
-            config: PreTrainedConfig = AutoConfig.from_pretrained(scratch, trust_remote_code=False)
-        return config
+            Path(scratch, path.name).write_text(json.dumps(config_json if found.with_code else _no_code(config_json)))
+            config: PreTrainedConfig = (
+                own_class.from_pretrained(scratch)
+                if own_class
+                else AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+            )
     except Exception as error:  # transformers validates with many kinds of exception
         reason = " ".join(str(error).split())
-        raise InputError(f"{folder / 'config.json'}, with any model.overrides, is not valid: {reason}") from error
+        raise InputError(f"{path}, with any model.overrides, is not valid: {reason}") from error
+    config.name_or_path = str(found.folder)
+    return config
 
 
-def _check_override_names(overrides: dict[str, Any], written: dict[str, Any], config: PreTrainedConfig) -> None:
-    # transformers keeps an unknown key and never reads it. The two RoPE keys are older spellings that it still reads.
-    known = {*written, *config.to_dict(), "rope_theta", "rope_scaling"}
-    for name in overrides.keys() - known:
-        nearest = difflib.get_close_matches(name, known, n=1)
-        hint = f" Did you mean {nearest[0]}?" if nearest else ""
-        raise InputError(f"model.overrides.{name} is not a setting of {config.model_type} models.{hint}")
+def _own_class(reference: str, found: Location) -> Any:
+    try:
+        return get_class_from_dynamic_module(reference, found.folder)
+    except Exception as error:  # anything that the model's code raises
+        reason = " ".join(str(error).split())
+        raise InputError(
+            f"The model's own code, {reference} in {found.folder}, does not load: {type(error).__name__}: {reason} "
+            "It needs all of its .py files and the packages that they import, and must suit this transformers version."
+        ) from error
 
 
-def _apply_overrides(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    merged = _merge(written, _in_spelling_of(written, overrides))
-    if written.get("layer_types") and "layer_types" not in overrides:
-        if overrides.keys() & {"use_sliding_window", "max_window_layers"}:
-            del merged["layer_types"]  # it is worked out from these, but wins over them where it is written
-        elif isinstance(depth := overrides.get("num_hidden_layers"), int):
-            merged["layer_types"] = list(islice(cycle(written["layer_types"]), max(depth, 0)))
-    return merged
+def _no_code(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in settings.items() if name != "auto_map"}
+    return {name: _no_code(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
-def _merge(written: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    both = {name for name in changes if isinstance(changes[name], dict) and isinstance(written.get(name), dict)}
-    return written | {name: _merge(written[name], value) if name in both else value for name, value in changes.items()}
-
-
-def _in_spelling_of(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """RoPE has an older spelling and a newer one. In a config that mixes them, one silently undoes the other."""
-    overrides = dict(overrides)
-    if isinstance(written.get("rope_parameters"), dict):
-        rope = {"rope_theta": overrides.pop("rope_theta")} if "rope_theta" in overrides else {}
-        if isinstance(overrides.get("rope_scaling", ""), dict | None):
-            scaling = overrides.pop("rope_scaling") or {"rope_type": "default"}
-            rope |= {"rope_type" if name == "type" else name: value for name, value in scaling.items()}
-        return _merge({"rope_parameters": rope}, overrides) if rope else overrides
-    if isinstance(overrides.get("rope_parameters"), dict):
-        rope = dict(overrides.pop("rope_parameters"))
-        overrides |= {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
-        overrides |= {"rope_scaling": rope} if rope else {}
-    return overrides
+def _check_depth(overrides: dict[str, Any], config: PreTrainedConfig) -> None:
+    inner = overrides.get("text_config")
+    wanted = ((inner if isinstance(inner, dict) else {}) | overrides).get("num_hidden_layers")
+    if wanted is not None and wanted != depth_of(config):
+        raise InputError(
+            f"model.overrides asks for {wanted} layers, but {config.model_type} models take their depth from other "
+            "settings. Override the one in config.json that lists or counts the layers."
+        )

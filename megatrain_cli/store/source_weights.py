@@ -10,8 +10,8 @@ import numpy as np
 from megatrain_cli.errors import InputError
 from megatrain_cli.plan.layout import ModelLayout, TensorLayout
 from megatrain_cli.plan.naming import Header, Naming, Patch
-from megatrain_cli.store.patchwork import Floats, patchwork
 from megatrain_cli.store.archive import is_archive, open_archive
+from megatrain_cli.store.patchwork import Floats, patchwork
 from megatrain_cli.store.safetensors_file import read_safetensors
 from megatrain_cli.store.tensors import FLOAT_BYTES, WHOLE_NUMBERS, Tensor, spans
 

@@ -38,6 +38,7 @@ def export_model(
                 str(checkpoint),
                 str(folder.model),
                 *["--dtype", wanted] * (wanted != "auto"),
+                *["--trust-remote-code"] * (wanted != "auto" and setup.source.with_code),
             ]
             message += f"\nThe checkpoint is intact. This finishes the job:\n  {shlex.join(command)}"
         raise RunError(message) from error

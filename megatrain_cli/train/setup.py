@@ -17,13 +17,14 @@ from megatrain_cli.data.workload import measure_steps
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.companions import read_companions, with_stop_ids
+from megatrain_cli.models.names import match_names, own_names, saved_names
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.models.source import ModelSource, locate_model
 from megatrain_cli.plan.job import Workload
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.source_weights import SourceWeights, match_weights, open_tensors
+from megatrain_cli.store.source_weights import SourceWeights, headers_of, match_weights, open_tensors
 from megatrain_cli.store.tensors import TORCH_NAMES
 
 Precision = Literal["bf16", "fp32"]
@@ -42,8 +43,17 @@ class Setup:
     workload: Workload
 
     def open_weights(self) -> SourceWeights:
-        tensors = open_tensors(self.source.folder, self.source.fetch_weights)
-        return match_weights(tensors, self.skeleton.layout, self.source.folder, bool(self.recipe.model.overrides))
+        source, layout = self.source, self.skeleton.layout
+        tensors = open_tensors(source.folder, source.fetch_weights)
+        naming = match_names(
+            self.skeleton.model,
+            layout,
+            headers_of(tensors),
+            source.folder,
+            overridden=bool(self.recipe.model.overrides),
+            written_depth=source.written_depth,
+        )
+        return match_weights(tensors, layout, naming)
 
     def step_order(self) -> Iterator[NDArray[np.int64]]:
         return step_indices(self.examples.lengths, self.recipe.train, self.recipe.data.shuffle)
@@ -57,8 +67,13 @@ class Setup:
 
     def contents_by_config(self) -> Contents:
         """What the model's files hold, going by config.json alone."""
-        own = (name for name, in_torch in TORCH_NAMES.items() if str(self.source.config.dtype) == f"torch.{in_torch}")
-        return Contents.of_new_model(self.skeleton.layout, next(own, "F32"))
+        config, model, layout = self.source.config, self.skeleton.model, self.skeleton.layout
+        dtype = str(config.dtype or config.get_text_config(decoder=True).dtype)
+        own = (name for name, in_torch in TORCH_NAMES.items() if dtype == f"torch.{in_torch}")
+        # Unless the weights are drawn, only the sizes matter.
+        drawn = self.recipe.model.init == "random"
+        shapes, naming = saved_names(model, layout, self.source.folder) if drawn else own_names(model, layout)
+        return Contents.of_new_model(layout, shapes, naming, next(own, "F32"))
 
     @property
     def compile(self) -> bool | Literal["auto"]:

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from megatrain_cli.errors import DiskError, RunError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.models.initial import deviation_of, small_tensors
+from megatrain_cli.models.names import match_names
 from megatrain_cli.store.archive import Archive
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.fill import fill_from_checkpoint, fill_from_files, fill_randomly
 from megatrain_cli.store.run_files import METRICS
-from megatrain_cli.store.source_weights import SourceWeights, match_weights
+from megatrain_cli.store.source_weights import SourceWeights, headers_of, match_weights
 from megatrain_cli.store.state import Store
 from megatrain_cli.store.tensors import DamagedError
 from megatrain_cli.train.history import History, none_is_sound, passed_over, step_of
@@ -27,7 +29,8 @@ class Start:
 
 
 def draw_weights(setup: Setup, store: Store, report: Report) -> None:
-    fill_randomly(store, setup.source.config.initializer_range or 0.02, setup.recipe.train.seed, report)
+    config, seed = setup.source.config, setup.recipe.train.seed
+    fill_randomly(store, deviation_of(config), seed, small_tensors(config, setup.skeleton.layout, seed), report)
 
 
 class Starter:
@@ -48,6 +51,8 @@ class Starter:
         if self._history.checkpoints:
             return self._resume(store, folder, report)
         if self._weights is None:
+            if any(name.endswith(("vision_config", "audio_config")) for name in setup.source.config_json):
+                report(Notice("model.init=random draws the text model alone, so the export has no towers."))
             draw_weights(setup, store, report)
             return Start(self.contents, 0, b"", [], None)
         source = {"stamp": setup.source.stamp(), "fingerprint": fill_from_files(store, self._weights, report)}
@@ -72,4 +77,6 @@ class Starter:
         raise none_is_sound(folder)
 
     def _match(self, checkpoint: Archive) -> SourceWeights:
-        return match_weights(checkpoint.tensors, self._setup.skeleton.layout, checkpoint.folder, overridden=False)
+        model, layout = self._setup.skeleton.model, self._setup.skeleton.layout
+        naming = match_names(model, layout, headers_of(checkpoint.tensors), checkpoint.folder)
+        return match_weights(checkpoint.tensors, layout, naming)

@@ -1,0 +1,38 @@
+"""`megatrain convert` in this process, which saves the seconds that a new one takes to import transformers."""
+
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+from megatrain_cli.convert import conversion
+from megatrain_cli.convert.architecture import describe
+
+
+class ArchitectureInThisProcess:
+    def __init__(self, folder, trust_remote_code):
+        layout, match = describe(folder, trust_remote_code)
+        self.layout = finished(layout)
+        self.match = lambda headers: finished(match(headers))
+        self.close = lambda: None
+
+
+def finished(result):
+    future = Future()
+    future.set_result(result)
+    return future
+
+
+def convert(source, destination, to=None, dtype=None, shard_bytes=None, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(conversion, "Architecture", ArchitectureInThisProcess)
+        conversion.convert_model(str(source), destination, to, dtype, shard_bytes, lambda _: None, **options)
+    return destination
+
+
+def assert_same_bits(tensors, others):
+    assert {name: (t.dtype, t.shape) for name, t in tensors.items()} == {
+        n: (t.dtype, t.shape) for n, t in others.items()
+    }
+    for name, tensor in tensors.items():
+        assert torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (tensor, others[name]))), name
