@@ -174,7 +174,7 @@ BROKEN = {
     r"00001-of-\d+.safetensors is cut short.*download it again": lambda model: os.truncate(shard(model), 5000),
     r"00001-of-\d+.safetensors cannot be read: No such file": lambda model: shard(model).unlink(),
     r"00001-of-\d+.safetensors is a git-lfs": lambda model: shard(model).write_text("version https://git-lfs.github"),
-    r"safetensors: .* has shape \[56, 32\], but the config gives": lambda model: edit_config(
+    r"safetensors: .* has shape \[32, 56\], but the config gives": lambda model: edit_config(
         model, intermediate_size=8
     ),
     "lack the tensor model.layers.5": lambda model: edit_config(model, num_hidden_layers=6),

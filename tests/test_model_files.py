@@ -177,7 +177,7 @@ BROKEN_MODELS = {
         "version https://git-lfs.github.com/spec/v1"
     ),
     "lack the tensor model.norm.weight": lambda model: edit_tensors(model, lambda t: t.pop("model.norm.weight")),
-    r"shape \[56, 32\], but the config gives \[64, 32\]": lambda model: edit_config(model, intermediate_size=64),
+    r"shape \[32, 56\], but the config gives \[32, 64\]": lambda model: edit_config(model, intermediate_size=64),
     "tie_word_embeddings=false": lambda model: edit_config(model, tie_word_embeddings=True),
     "lm_head.weight holds NaN": lambda model: edit_tensors(model, lambda t: t["lm_head.weight"][5].fill_(torch.nan)),
 }

@@ -1,6 +1,7 @@
 """`model.overrides` and the small files, for configs of every form."""
 
 import json
+import re
 
 import pytest
 from megatrain_cli.models.build import build_on_meta
@@ -32,8 +33,8 @@ def test_every_family_takes_another_depth(tmp_path, key, depth):
     unshared = {"num_kv_shared_layers": 0} if hasattr(config_of(key).get_text_config(), "num_kv_shared_layers") else {}
     config = overridden(tmp_path, key, {"num_hidden_layers": depth} | unshared)
     names = [name for name in build_on_meta(config).state_dict() if "vis" not in name and "audio" not in name]
-    assert max(int(part) for name in names for part in name.split(".") if part.isdigit()) >= depth - 1
-    assert not [name for name in names if f".{depth}." in name and "altup" not in name]
+    numbers = {int(match[2]) for name in names if (match := re.search(r"\b(layers|h)\.(\d+)\.", name))}
+    assert numbers == set(range(depth))
     if "vision_config" in FAMILIES[key].settings:
         assert config.vision_config.to_dict() | {"_name_or_path": ""} == config_of(key).vision_config.to_dict()
 

@@ -28,7 +28,11 @@ class Architecture:
         self.layout: Future[ModelLayout] = self._thread.submit(self._ask, None)
 
     def match(self, headers: dict[str, Header]) -> Future[Naming]:
-        return self._thread.submit(lambda: self.layout.result() and self._ask(headers))
+        def ask() -> Any:
+            self.layout.result()  # if that failed, no one is listening
+            return self._ask(headers)
+
+        return self._thread.submit(ask)
 
     def close(self) -> None:
         self._process.kill()

@@ -110,7 +110,7 @@ def _per_layer_settings(settings: Settings, before: int, depth: int, config: Pre
     by_layer = {int(layer): own for layer, own in settings[_PER_LAYER].items()}
     old_kinds = getattr(config, "layer_types", None) or [None] * before
     kinds = _derived("layer_types", settings, config, _PER_LAYER) or [None] * depth
-    fitted = {}
+    fitted: Settings = {}
     for layer, kind in enumerate(kinds):
         like = old_kinds.index(kind) if kind in old_kinds and kind != old_kinds[layer % before] else layer % before
         fitted |= {str(layer): by_layer[like]} if like in by_layer else {}

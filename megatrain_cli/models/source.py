@@ -33,8 +33,8 @@ def locate_model(settings: ModelSettings, how_to_trust: str = "set model.trust_r
 
 
 def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: str) -> PreTrainedConfig:
-    path, model_type, code = found.folder / "config.json", config_json["model_type"], config_json.get("auto_map")
-    own_class = _own_class(code["AutoConfig"], found) if found.with_code and "AutoConfig" in (code or ()) else None
+    path, model_type, code = found.folder / "config.json", config_json["model_type"], config_json.get("auto_map") or {}
+    own_class = _own_class(code["AutoConfig"], found) if found.with_code and "AutoConfig" in code else None
     if own_class is None and model_type not in CONFIG_MAPPING:
         way_out = f" The model brings code of its own (auto_map). If you trust that code, {how_to_trust}."
         raise InputError(
