@@ -14,7 +14,7 @@ from tests.converting import assert_same_bits, convert
 from tests.tiny import edit_tensors, force_placement, megatrain, random_rows, tensors_in, write_recipe
 
 FROZEN = ("layers.1.", "embed_tokens.", "q_proj.")
-SETTINGS = {"output.checkpoint_every": 1, "output.keep_checkpoints": 3, "output.dtype": "auto"}
+SETTINGS = {"output.checkpoint_every": 1, "output.keep": 3, "output.dtype": "auto"}
 
 
 def run(folder, model, settings):

@@ -15,6 +15,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from megatrain_cli.errors import InputError
 from megatrain_cli.models.mosaic import Mosaic
 from megatrain_cli.plan.naming import Shape
 
@@ -63,4 +64,11 @@ def as_saved(model: PreTrainedModel, shapes: dict[str, Shape], rules: list[Any] 
     model = copy.copy(model)
     vars(model)["_weight_conversions"] = rules
     tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, tensors).items()}
+    try:
+        saved = revert_weight_conversion(model, tensors)
+    except ValueError as error:  # a rule that also needs a tensor which the text model does not use
+        raise InputError(
+            f"The files of {model.config.model_type} models mix the text model's tensors with others ({error}). Use "
+            "pretrained weights, as save_pretrained(save_original_format=False) writes them."
+        ) from error
+    return {name: tuple(tensor.shape) for name, tensor in saved.items()}
