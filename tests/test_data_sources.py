@@ -11,7 +11,7 @@ import pytest
 from megatrain_cli.data.encoders import RowEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.load import load_examples
-from megatrain_cli.data.sources import local_files, open_sources
+from megatrain_cli.data.sources import local_files, open_eval_sources, open_sources
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.load import load_recipe
@@ -111,7 +111,7 @@ def test_each_entry_has_its_own_columns_and_dropped_rows_name_their_file(folder)
     data = settings("[a, {path: b/rows.json, format: tokens, columns: {}}]", "data.columns.input_ids=ids")
     assert load_examples(data, folder, 9, events.append).input_ids.tolist() == [1, 2, 3, 4]
     assert [event.text for event in events[-2:]] == [
-        "5 rows read = 2 trained + 3 dropped.",
+        "5 rows read = 2 trained + 0 held out + 3 dropped.",
         "Dropped 3 rows with nothing to train: a/rows.jsonl, lines 2, 3; b/rows.json, row 1.",
     ]
 
@@ -128,7 +128,7 @@ def test_a_row_of_several_examples_is_counted_once(folder, monkeypatch):
         == 1
     )
     assert [event.text for event in events[-2:]] == [
-        "1 row read = 1 trained + 0 dropped.",
+        "1 row read = 1 trained + 0 held out + 0 dropped.",
         "Left out answers of 1 row past 3 tokens (data.max_length): line 1.",
     ]
 
@@ -208,3 +208,28 @@ def test_alternatives_that_are_read_together_are_pointed_out():
     assert "different training sets" in warnings_of("a")
     assert "hold the same rows" in warnings_of("b")
     assert not warnings_of("[c, {path: a, split: train_sft}]")
+
+
+def test_a_file_that_is_listed_twice_is_pointed_out(folder):
+    write("a.jsonl", "b.jsonl")
+    Path("link.txt").symlink_to("b.jsonl")
+    assert warnings_of("[a.jsonl, '*.jsonl', link.txt]").endswith(f"once: {folder}/a.jsonl, {folder}/b.jsonl.")
+    assert not warnings_of("[a.jsonl, b.jsonl]")
+
+
+@pytest.mark.parametrize("fault", [ConnectionError, FileNotFoundError])
+def test_a_hub_id_that_was_downloaded_is_read_without_the_hub(datasets, monkeypatch, fault):
+    def unreachable(*_):
+        raise fault("no network")
+
+    write("hub/org/kept/train.csv", "hub/org/kept/test.csv", "hub/org/other/train.csv")
+    assert texts("org/kept") == ["hub/org/kept/train.csv"]
+    (source,) = open_eval_sources(settings("org/kept", "data.eval_path=org/kept"), lambda _: None)
+    assert [file.name for file in source.files] == ["test.csv"]
+    monkeypatch.setattr(datasets, "load_dataset_builder", unreachable)
+    assert texts("org/kept") == ["hub/org/kept/train.csv"]
+    assert "read as it was last downloaded" in warnings_of("org/kept")
+    Path("hub/org/kept/train.csv").unlink()
+    for path in ("org/kept", "org/other"):
+        with pytest.raises(InputError, match="no network"):
+            texts(path)
