@@ -1,6 +1,5 @@
 """Checkpoints of models with fused experts, buffers, frozen tensors and towers."""
 
-
 import pytest
 import torch
 

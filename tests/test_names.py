@@ -299,15 +299,3 @@ def test_a_chosen_dtype_spares_fp32_buffers_and_what_the_model_does_not_use(tmp_
     expected = {name: tensor if name.endswith(spared) else tensor.half() for name, tensor in tensors_in(model).items()}
     assert_same_bits(Loaded(model).read().export(tmp_path / "export", "F16"), expected)
     assert_same_bits(tensors_in(convert(model, tmp_path / "converted", "hf", "fp16")), expected)
-
-
-def test_buffers_of_integers_survive_if_fp32_holds_them(tmp_path):
-    model = families.save("deepseek_v3", tmp_path / "model")
-    name = "model.layers.1.mlp.gate.e_score_correction_bias"
-    edit_tensors(model, lambda held: held.update({name: torch.arange(12) * 1000}))
-    assert_same_bits(
-        {name: Loaded(model).read().export(tmp_path / "export", "BF16")[name]}, {name: torch.arange(12) * 1000}
-    )
-    edit_tensors(model, lambda held: held[name].fill_(2**24 + 1))
-    with pytest.raises(InputError, match="integers that fp32 cannot hold"):
-        Loaded(model).read()

@@ -27,8 +27,9 @@ _PATTERNS = (
 
 
 def is_companion(name: str) -> bool:
-    """For a name at the top of a model's folder."""
-    return any(fnmatch(name, pattern.partition("/")[0]) for pattern in ("config.json", *_PATTERNS))
+    """For a name at the top of a model's folder. Other .py files than these may well be the user's."""
+    code = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
+    return any(fnmatch(name, pattern.partition("/")[0]) for pattern in ("config.json", *_PATTERNS, *code))
 
 
 def read_companions(source: Location, chat_template: str | None = None) -> dict[str, bytes]:

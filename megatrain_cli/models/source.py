@@ -9,7 +9,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from megatrain_cli.errors import InputError
+from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models.location import Location, locate
 from megatrain_cli.models.overrides import apply_overrides, depth_of
 from megatrain_cli.recipe.schema import ModelSettings
@@ -51,8 +51,7 @@ def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: st
                 else AutoConfig.from_pretrained(scratch, trust_remote_code=False)
             )
     except Exception as error:  # transformers validates with many kinds of exception
-        reason = " ".join(str(error).split())
-        raise InputError(f"{path}, with any model.overrides, is not valid: {reason}") from error
+        raise InputError(f"{path}, with any model.overrides, is not valid: {one_line(error)}") from error
     config.name_or_path = str(found.folder)
     return config
 
@@ -61,9 +60,8 @@ def _own_class(reference: str, found: Location) -> Any:
     try:
         return get_class_from_dynamic_module(reference, found.folder)
     except Exception as error:  # anything that the model's code raises
-        reason = " ".join(str(error).split())
         raise InputError(
-            f"The model's own code, {reference} in {found.folder}, does not load: {type(error).__name__}: {reason} "
+            f"The model's own code, {reference} in {found.folder}, does not load: {type(error).__name__}: {one_line(error)} "
             "It needs all of its .py files and the packages that they import, and must suit this transformers version."
         ) from error
 

@@ -16,7 +16,7 @@ from megatrain_cli.store.archive_writer import archived_bytes
 from megatrain_cli.store.patchwork import Floats, patchwork
 from megatrain_cli.store.source_weights import SourceWeights
 from megatrain_cli.store.state import UnitState, Values
-from megatrain_cli.store.tensors import VALUE_BYTES, Array, Bytes, Tensor, dtype_for
+from megatrain_cli.store.tensors import FLOAT_BYTES, Array, Bytes, Tensor, dtype_for
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Contents:
         return sum(tensor.byte_count for tensor in self.unused)
 
     def export_bytes(self, dtype: str | None) -> int:
-        sizes = (entry.size * VALUE_BYTES[own] for entry in self._all() for own in entry.dtypes_for(dtype).values())
+        sizes = (entry.size * FLOAT_BYTES[own] for entry in self._all() for own in entry.dtypes_for(dtype).values())
         return sum(sizes) + self.unused_bytes()
 
     def checkpoint_bytes(self) -> int:

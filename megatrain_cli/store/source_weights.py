@@ -13,7 +13,7 @@ from megatrain_cli.plan.naming import Header, Naming, Patch
 from megatrain_cli.store.archive import is_archive, open_archive
 from megatrain_cli.store.patchwork import Floats, patchwork
 from megatrain_cli.store.safetensors_file import read_safetensors
-from megatrain_cli.store.tensors import FLOAT_BYTES, WHOLE_NUMBERS, Tensor, spans
+from megatrain_cli.store.tensors import FLOAT_BYTES, Tensor, spans
 
 SAFETENSORS = "model.safetensors"
 _PICKLE = "pytorch_model.bin"
@@ -99,9 +99,8 @@ def match_weights(tensors: list[Tensor], layout: ModelLayout, naming: Naming) ->
     names = {patch.stored.name for copies in naming.copies.values() for copy in copies for patch in copy}
     used = {tensor.name: tensor for tensor in tensors if tensor.name in names}
     unused = [tensor for tensor in tensors if tensor.name not in names and tensor.name not in naming.cut_off]
-    buffers = naming.stored_buffers()
     for name, tensor in used.items():
-        if tensor.dtype not in FLOAT_BYTES and not (tensor.dtype in WHOLE_NUMBERS and name in buffers):
+        if tensor.dtype not in FLOAT_BYTES:
             raise InputError(
                 f"{tensor.array.origin}: {name} is {tensor.dtype}. Use the unquantised model, in bf16, fp16 or fp32."
             )

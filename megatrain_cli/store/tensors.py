@@ -10,9 +10,6 @@ from megatrain_cli.errors import InputError
 
 # Dtypes go by their safetensors names.
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
-# Only a buffer may have one of these. In training it is held as fp32, like every other tensor.
-WHOLE_NUMBERS = {"BOOL": "?", "U8": "u1", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
-VALUE_BYTES = FLOAT_BYTES | {dtype: np.dtype(code).itemsize for dtype, code in WHOLE_NUMBERS.items()}
 DTYPE_OF_SETTING = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
 TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 PIECE_SIZE = 2**21  # elements
@@ -41,13 +38,8 @@ class Array:
     read: Callable[[int, int], Bytes]  # from one byte up to another
 
     def read_floats(self, start: int, stop: int) -> NDArray[np.float32]:
-        width = VALUE_BYTES[self.dtype]
+        width = FLOAT_BYTES[self.dtype]
         content = self.read(start * width, stop * width)
-        if self.dtype in WHOLE_NUMBERS:
-            numbers = content.view(WHOLE_NUMBERS[self.dtype])
-            if not np.array_equal(values := numbers.astype(np.float32), numbers.astype(np.longdouble)):
-                raise InputError(f"{self.origin} has a buffer of integers that fp32 cannot hold. Use another model.")
-            return values
         if self.dtype == "BF16":
             return np.left_shift(content.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         return content.view(f"<f{width}").astype(np.float32, copy=False)
@@ -69,7 +61,7 @@ class Tensor:
     def byte_count(self) -> int:
         if self.dtype == self.array.dtype:
             return self.array.byte_count
-        return self.array.byte_count // VALUE_BYTES[self.array.dtype] * VALUE_BYTES[self.dtype]
+        return self.array.byte_count // FLOAT_BYTES[self.array.dtype] * FLOAT_BYTES[self.dtype]
 
     def rounded(self) -> Array:
         """The values in `dtype`."""
@@ -78,10 +70,8 @@ class Tensor:
         return replace(self.array, dtype=self.dtype, byte_count=self.byte_count, read=self._read_rounded)
 
     def _read_rounded(self, start: int, stop: int) -> Bytes:
-        width = VALUE_BYTES[self.dtype]
+        width = FLOAT_BYTES[self.dtype]
         values = self.array.read_floats(start // width, stop // width)
-        if self.dtype in WHOLE_NUMBERS:
-            return values.astype(WHOLE_NUMBERS[self.dtype]).view(np.uint8)
         if self.dtype == "F32":
             return values.view(np.uint8)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -97,7 +87,7 @@ class Tensor:
 
 def dtype_for(own: str, wanted: str | None, is_buffer: bool) -> str:
     """A buffer is in fp32 for a reason: rounding a router's bias changes which experts it picks."""
-    return own if wanted is None or (is_buffer and own not in ("BF16", "F16")) else wanted
+    return own if wanted is None or (is_buffer and own == "F32") else wanted
 
 
 def _to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
