@@ -61,7 +61,7 @@ def _own_class(reference: str, found: Location) -> Any:
         return get_class_from_dynamic_module(reference, found.folder)
     except Exception as error:  # anything that the model's code raises
         raise InputError(
-            f"The model's own code, {reference} in {found.folder}, does not load: {type(error).__name__}: {one_line(error)} "
+            f"The model's own code, {reference} in {found.folder}, does not load: {one_line(error)} "
             "It needs all of its .py files and the packages that they import, and must suit this transformers version."
         ) from error
 
