@@ -85,6 +85,11 @@ class Tensor:
         return halves.view(np.uint8)
 
 
+def dtype_for(own: str, wanted: str | None, is_buffer: bool) -> str:
+    """A buffer is in fp32 for a reason: rounding a router's bias changes which experts it picks."""
+    return own if wanted is None or (is_buffer and own == "F32") else wanted
+
+
 def _to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     """To the nearest, ties to even, as torch rounds."""
     bits = values.view(np.uint32)
