@@ -5,6 +5,10 @@ from megatrain_cli.plan import reference
 from megatrain_cli.train import planning
 
 
+def pytest_addoption(parser):
+    parser.addoption("--write-docs", action="store_true", help="rewrite the table of families in docs/models.md")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -1,9 +1,10 @@
 """Plain transformers and torch.optim, one example at a time. It shares no code with the product."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 import torch
-from transformers import AutoModelForCausalLM, get_scheduler
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, get_scheduler
 
 
 @dataclass
@@ -12,6 +13,47 @@ class Outcome:
     norms: list
     rates: list
     weights: dict
+
+
+def load_plainly(folder, **options):
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"} | options
+    try:
+        return AutoModelForCausalLM.from_pretrained(folder, **options)
+    except ValueError as error:
+        if "Unrecognized configuration class" not in str(error):
+            raise
+        return AutoModelForImageTextToText.from_pretrained(folder, **options)
+
+
+def has_balancing_loss(model):
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        output = model(input_ids=torch.tensor([[5, 6]], device=model.device), use_cache=False)
+    return isinstance(getattr(output, "aux_loss", None), torch.Tensor)
+
+
+def padded(rows):
+    def column(values, filler):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(own) for own in values], True, filler)
+
+    batch = {
+        "input_ids": column([row["input_ids"] for row in rows], 0),
+        "labels": column([row.get("labels", row["input_ids"]) for row in rows], -100),
+    }
+    return batch | ({"attention_mask": column([[1] * len(row["input_ids"]) for row in rows], 0)} if rows[1:] else {})
+
+
+def trained_tokens(rows):
+    return sum(label != -100 for row in rows for label in row.get("labels", row["input_ids"])[1:])
+
+
+def evaluate_plainly(model, rows):
+    """The mean cross-entropy of the trained tokens."""
+    total = 0.0
+    for batch in map(padded, ([row] for row in rows)):
+        with torch.no_grad():
+            logits = model.eval()(input_ids=batch["input_ids"].to(model.device), use_cache=False).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits.cpu(), batch["labels"][0, 1:], reduction="sum").item()
+    return total / trained_tokens(rows)
 
 
 def train_plainly(
@@ -28,10 +70,17 @@ def train_plainly(
     device="cpu",
     autocast=False,
     before_example=None,
+    after_step=None,
+    freeze=(),
+    **loading,
 ):
     """`steps` is a list of rows for each step."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    model.to(device).train()
+    model = load_plainly(folder, **loading).to(device).train()
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if any(fnmatchcase(name, pattern) for pattern in freeze):
+            weight.requires_grad_(False)
+    # A balancing loss pools over a batch, so then the whole step is one.
+    as_one_batch = has_balancing_loss(model)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": weight_decay},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
@@ -41,19 +90,13 @@ def train_plainly(
     scheduler = get_scheduler(name, optimizer, num_warmup_steps=warmup_steps, num_training_steps=len(steps))
     outcome = Outcome([], [], [], {})
     for step, rows in enumerate(steps, start=1):
-        labels = [row.get("labels", row["input_ids"]) for row in rows]
-        trained = sum(label != -100 for row in labels for label in row[1:])
         total = 0.0
-        for number, row in enumerate(rows):
+        for number, batch in enumerate([rows] if as_one_batch else [[row] for row in rows]):
             if before_example:
                 before_example(model, step, number)
             with torch.autocast(device, torch.bfloat16, enabled=autocast):
-                loss = model(
-                    input_ids=torch.tensor([row["input_ids"]], device=device),
-                    labels=torch.tensor([labels[number]], device=device),
-                    num_items_in_batch=trained,
-                    use_cache=False,
-                ).loss
+                loss = model(**{name: values.to(device) for name, values in padded(batch).items()}, use_cache=False).loss
+            loss = loss * (trained_tokens(batch) / trained_tokens(rows))
             loss.backward()
             total += loss.item()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm or float("inf"))
@@ -63,5 +106,8 @@ def train_plainly(
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
+        if after_step:
+            after_step(model)
+            model.train()
     outcome.weights = {name: weight.detach().cpu() for name, weight in model.named_parameters()}
     return outcome

@@ -7,19 +7,18 @@ import torch
 
 from megatrain_cli.engine.engine import dropout_seeds
 from megatrain_cli.models import attention
-from megatrain_cli.models.support import FAMILIES
 from megatrain_cli.objectives.sft import SupervisedLoss
 from tests.oracle import train_plainly
-from tests.tiny import OPTIMIZER, assert_matches, in_steps, optimizer_keys, random_rows, save_model, train
+from tests.tiny import OPTIMIZER, QUIRKS, assert_matches, in_steps, optimizer_keys, random_rows, save_model, train
 
 ROWS = random_rows(14)  # three steps of four, and a short one
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", QUIRKS)
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
 @pytest.mark.parametrize("packing", [True, False], ids=["packed", "padded"])
-def test_every_family(tmp_path, device, family, tied, max_grad_norm, packing):
+def test_tied_clipped_and_packed_or_not(tmp_path, device, family, tied, max_grad_norm, packing):
     model = save_model(tmp_path / "model", family, tie_word_embeddings=tied)
     optimizer = OPTIMIZER | {"max_grad_norm": max_grad_norm}
     settings = {"resources.device": device, "data.packing": packing, "resources.micro_batch_tokens": 48}
@@ -63,7 +62,7 @@ def test_every_placement(tmp_path, device, placement, tied, max_grad_norm):
 def test_random_recipes(tmp_path, device, seed):
     rng = random.Random(seed)
     layers, batch_size, longest = rng.randint(1, 7), rng.randint(1, 6), rng.randint(2, 20)
-    family, tied = rng.choice(list(FAMILIES)), rng.random() < 0.5
+    family, tied = rng.choice(list(QUIRKS)), rng.random() < 0.5
     model = save_model(tmp_path / "model", family, num_hidden_layers=layers, tie_word_embeddings=tied)
     rows = random_rows(rng.randint(batch_size + 1, 3 * batch_size), rng.choice([2, longest]), longest, seed)
     optimizer = OPTIMIZER | {

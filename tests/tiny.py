@@ -16,7 +16,7 @@ from megatrain_cli.plan.planner import make_plan, plan_of
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train import planning
 from megatrain_cli.train.run import run_training
-from tests.oracle import Outcome
+from tests.oracle import Outcome, load_plainly
 
 VOCABULARY = 97
 SHAPE = {
@@ -148,7 +148,7 @@ def read_metrics(run):
 
 
 def read_outcome(run):
-    model, loading = AutoModelForCausalLM.from_pretrained(run / "model", output_loading_info=True)
+    model, loading = load_plainly(run / "model", output_loading_info=True)
     assert not loading["missing_keys"] and not loading["mismatched_keys"]
     columns = ([line[name] for line in read_metrics(run)] for name in ("loss", "grad_norm", "lr"))
     return Outcome(*columns, {name: weight.detach() for name, weight in model.named_parameters()})

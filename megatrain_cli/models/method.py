@@ -14,6 +14,11 @@ class Method:
     balancing: bool = False  # the loss has a term that balances the experts
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone
 
+    def fields(self) -> dict[str, str | bool]:
+        """For summary.json."""
+        rows = "packed" if self.packing else "padded" if self.padding else "equal"
+        return {"attention": self.attention, "rows": rows, "balancing_loss": self.balancing}
+
     def costs(self, *, asked_for_packing: bool) -> list[str]:
         """Where this is slower than the recipe would lead one to expect."""
         texts = []

@@ -91,6 +91,7 @@ def _run(
         report(TrainingEnded())
     summary = summarise(folder, started) | {"dtype": recipe.output.dtype if recipe.output.export else None}
     summary["plan"] = plan_fields(planned.plan, disk, planned.pace) | {"compiled": compiler.enabled}
+    summary["method"] = setup.skeleton.method.fields()
     summary["rates"] = asdict(planned.rates) if planned.rates else None
     finished = stop.signal is None
     try:
