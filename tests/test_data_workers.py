@@ -105,6 +105,14 @@ def test_a_worker_has_no_torch_and_its_death_is_explained(tmp_path, monkeypatch,
     assert not any("libtorch" in line for line in maps)
 
 
+def test_a_worker_that_cannot_start_says_why(tmp_path, monkeypatch, started):
+    monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "1")
+    (tmp_path / "numpy.py").write_text("raise ImportError('a broken install')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RunError, match=r"failed \(ImportError: a broken install\)"):
+        load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(50)), tmp_path)
+
+
 def test_the_number_of_workers_must_be_a_number(tmp_path, monkeypatch):
     monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "many")
     with pytest.raises(InputError, match="MEGATRAIN_DATA_WORKERS must be a whole number"):

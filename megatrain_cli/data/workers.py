@@ -9,6 +9,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -59,11 +60,10 @@ class Workers:
 
 class _Worker:
     def __init__(self) -> None:
-        # Unlike a pipe, this cannot fill up, and unlike a file, it needs no disk.
-        self._errors = os.fdopen(os.memfd_create("worker errors"), "rb")
         one_thread = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         quiet = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
         try:
+            self._errors = tempfile.TemporaryFile()  # noqa: SIM115  # a pipe that nobody reads could fill up
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "megatrain_cli.data.worker"],
                 stdin=subprocess.PIPE,
@@ -73,7 +73,6 @@ class _Worker:
                 process_group=0,  # Ctrl-C is for the parent to answer
             )
         except OSError as error:
-            self._errors.close()
             raise RunError(f"A process to tokenise the data cannot be started ({error.strerror}). {_FEWER}") from error
         assert self._process.stdin is not None and self._process.stdout is not None
         self._jobs, self._answers = self._process.stdin, self._process.stdout
