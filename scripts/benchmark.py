@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,23 @@ class Shape:
     def flops_a_token(self) -> int:
         """Counted here as well as in the product, so that the two can be compared."""
         query, key = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        layer = self.hidden_size * (2 * query + 2 * key + 3 * self.intermediate_size) + ROW_TOKENS * query
+        layer = self.hidden_size * (2 * query + 2 * key + self.feed_forward_widths()) + ROW_TOKENS * query
         return 6 * (self.num_hidden_layers * layer + self.vocab_size * self.hidden_size)
+
+    def feed_forward_widths(self) -> int:
+        return 3 * self.intermediate_size
+
+
+@dataclass(frozen=True)
+class Mixture(Shape):
+    num_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    norm_topk_prob: bool = True
+
+    def feed_forward_widths(self) -> int:
+        """The router, and the experts that it chooses."""
+        return self.num_experts + 3 * self.num_experts_per_tok * self.moe_intermediate_size
 
 
 SHAPES = {
@@ -54,6 +69,7 @@ SHAPES = {
     "llama-3.2-1b": Shape("llama", 2048, 8192, 16, 32, 8, 64, 128256, tie_word_embeddings=True),
     "llama-3.1-8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, tie_word_embeddings=False),
     "mistral-large": Shape("mistral", 12288, 28672, 88, 96, 8, 128, 32768, tie_word_embeddings=False),
+    "qwen3-30b-a3b": Mixture("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, False, 128, 8, 768),
     "tiny": Shape("llama", 64, 128, 2, 2, 1, 32, 256, tie_word_embeddings=False),
 }
 
@@ -169,12 +185,14 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--tokens", type=int, default=65536, help="tokens a step, in rows of 2,048")
     parser.add_argument("--steps", type=int, default=6, help="steps that are timed")
+    parser.add_argument("--layers", type=int, help="cut the model to this depth")
     options = parser.parse_intermixed_args()
     if options.tokens <= 0 or options.tokens % ROW_TOKENS or options.steps < 1:
         parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, and --steps at least 1")
     if not all(override.startswith(("resources.", "optimizer.")) for override in options.overrides):
         parser.error("only keys under resources and optimizer may be set: others could change the work that is counted")
     shape = SHAPES[options.shape]
+    shape = replace(shape, num_hidden_layers=options.layers or shape.num_hidden_layers)
     run = measure(shape, options.tokens, options.steps, options.overrides)
     print(json.dumps(figures(shape, options.tokens, run), indent=2))
 

@@ -95,7 +95,9 @@ def train_plainly(
             if before_example:
                 before_example(model, step, number)
             with torch.autocast(device, torch.bfloat16, enabled=autocast):
-                loss = model(**{name: values.to(device) for name, values in padded(batch).items()}, use_cache=False).loss
+                loss = model(
+                    **{name: values.to(device) for name, values in padded(batch).items()}, use_cache=False
+                ).loss
             loss = loss * (trained_tokens(batch) / trained_tokens(rows))
             loss.backward()
             total += loss.item()

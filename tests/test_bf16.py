@@ -1,12 +1,15 @@
 """bf16 arithmetic: as close to fp32 as autocast is, on weights that stay true fp32."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 
+from megatrain_cli.events import TrainingEnded, TrainingStarted
+from tests import families
 from tests.oracle import train_plainly
 from tests.tiny import in_steps, optimizer_keys, random_rows, save_model, train
 
@@ -24,13 +27,16 @@ def distances(run, exact):
     }
 
 
-def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, **placement):
+def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, unreached=(), **placement):
     """Needs a few dozen steps: the error of a single loss is a matter of luck."""
     steps = in_steps(rows, 2)
     exact = train_plainly(model, steps, **OPTIMIZER, device=device)
     autocast = distances(train_plainly(model, steps, **OPTIMIZER, device=device, autocast=True), exact)
     settings |= {"train.precision": "bf16", "train.batch_size": 2, "resources.device": device}
-    outcome = train(tmp_path, model, rows, settings | optimizer_keys(OPTIMIZER), saved_on_host=3, **placement)
+    settings |= {"train.max_steps": len(steps)}
+    outcome = train(
+        tmp_path, model, [*rows, *unreached], settings | optimizer_keys(OPTIMIZER), saved_on_host=3, **placement
+    )
     ours = distances(outcome, exact)
     ratios = {name: round(ours[name] / autocast[name], 2) for name in ours}
     print(f"distance from fp32, over autocast's: {ratios}")
@@ -82,6 +88,58 @@ def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes, sho
     # The probe, the head, the update, and a forward and a recompute for each layout, whatever the layers and
     # lengths. Among packed rows, the longest is a whole row.
     assert counters["stats"]["unique_graphs"] == (5 if shortest == 384 else 7)
+
+
+KINDS = {
+    "soft-cap": "gemma2",
+    "sinks-and-experts": "gpt_oss",
+    "latent": "deepseek_v3",
+    "chunked": "llama4",
+    "linear": "qwen3_5",
+    "convolution": "lfm2",
+    "its-own": "falcon",
+    "shared-keys": "gemma4",
+    "streams": "gemma3n",
+    "learned-positions": "gpt2",
+    "experts": "qwen3_moe",
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_compiled_for_each_kind_of_attention(tmp_path, kind):
+    """The windows are 8 tokens, and the rows reach over several of a kernel's blocks."""
+    model = families.save(KINDS[kind], tmp_path / "model")
+    rows = random_rows(48, 100, 300)
+    settings = {"resources.compile": True, "resources.micro_batch_tokens": 600}
+    torch.compiler.reset()
+    counters.clear()
+    # The longest row is a whole row, with graphs of its own. For most kinds, one that is never reached saves those.
+    longer = [] if kind in ("latent", "soft-cap") else random_rows(1, 301, 301)
+    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, longer)
+    print(f"{kind}: {counters['stats']['unique_graphs']} graphs, {sum(counters['graph_break'].values())} breaks")
+    assert counters["stats"]["unique_graphs"] < 24, "the rows come in 24 sizes, and must not each be compiled"
+
+
+def test_experts_share_one_matmul(tmp_path, device):
+    class ProfiledSteps(list):
+        def append(self, event):
+            if isinstance(event, TrainingStarted | TrainingEnded):
+                (profiler.start if isinstance(event, TrainingStarted) else profiler.stop)()
+
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    settings = {"train.precision": "bf16", "resources.device": device}
+    model = families.save("qwen3_moe", tmp_path / "model")
+    train(tmp_path, model, random_rows(4, 20, 20), settings, events=ProfiledSteps())
+    calls = Counter(event.name for event in profiler.events())
+    # In two layers, two projections: forward, the recompute, and the gradients of the input and the weights.
+    assert calls["aten::_grouped_mm"] == 2 * 2 * 4
+
+
+@pytest.mark.parametrize("kind", ["sinks-and-experts", "linear", "shared-keys", "streams"])
+def test_eager_for_unusual_layers(tmp_path, device, kind):
+    model = families.save(KINDS[kind], tmp_path / "model")
+    assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {})
 
 
 @pytest.mark.gpu

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests import families
+from tests import families, tiny
 from tests.oracle import train_plainly
-from tests.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, tensors_in, train
+from tests.tiny import assert_matches, in_steps, optimizer_keys, random_rows, tensors_in, train
 
 # Each step has rows on both sides of every window, and short ones that could share a micro-batch with longer.
 ROWS = [random_rows(1, length, length, seed=length)[0] for length in (40, 22, 13, 7, 31, 19, 12, 5)]
+# With a smaller eps, Gemma 4's second step differs as much between transformers' own two attentions as is allowed here.
+OPTIMIZER = tiny.OPTIMIZER | {"eps": 1e-3}
+SETTINGS = optimizer_keys(OPTIMIZER)
 DOCS = Path(__file__).parents[1] / "docs" / "models.md"
 TABLE = re.compile(r"(?<=<!-- families -->\n).*?(?=<!-- end -->)", re.DOTALL)
 HEADER = "| Family | What the test turns on | Rows | Attention |\n|---|---|---|---|\n"
@@ -36,7 +39,7 @@ def test_two_steps_packed_and_not(tmp_path, device, key, document):
     oracle = train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER)
     for packing in (False, True):
         folder = tmp_path / f"packing {packing}"
-        settings = {"resources.device": device, "data.packing": packing, "resources.micro_batch_tokens": 64}
+        settings = SETTINGS | {"resources.device": device, "data.packing": packing, "resources.micro_batch_tokens": 64}
         assert_matches(train(folder, model, ROWS, settings, saved_on_host=2), oracle)
     shapes = [{name: tensor.shape for name, tensor in tensors_in(own).items()} for own in (model, folder / "run/model")]
     assert shapes[0] == shapes[1]
@@ -54,7 +57,7 @@ def test_the_table_has_no_other_family():
 def test_in_several_walks_with_state_on_the_device(tmp_path, device, key):
     """The balancing loss still pools over the whole step, and shared keys stay with their micro-batch."""
     model = families.save(key, tmp_path / "model")
-    settings = {"resources.device": device, "resources.micro_batch_tokens": 40}
+    settings = SETTINGS | {"resources.device": device, "resources.micro_batch_tokens": 40}
     outcome = train(tmp_path, model, ROWS, settings, walk_tokens=40, saved_on_host=3, resident_layers=1)
     assert_matches(outcome, train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER))
 
@@ -62,5 +65,5 @@ def test_in_several_walks_with_state_on_the_device(tmp_path, device, key):
 @pytest.mark.parametrize("key", ["gemma2", "gpt_oss", "deepseek_v3", "gpt2", "falcon", "llama4"])
 def test_with_the_reference_arithmetic(tmp_path, key):
     model = families.save(key, tmp_path / "model")
-    outcome = train(tmp_path, model, ROWS, {"model.attention": "eager"})
+    outcome = train(tmp_path, model, ROWS, SETTINGS | {"model.attention": "eager"})
     assert_matches(outcome, train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER))

@@ -95,7 +95,7 @@ class Engine:
         start = self._device.compute.mark()
         walks = list(in_walks(batches, self._placement.walk_tokens))
         balancing = self._skeleton.balancing
-        self._balance, self._squared_norms, losses = balancing and Balance(balancing), [], []
+        self._balance, self._squared_norms, losses = Balance(balancing) if balancing else None, [], []
         if self._balance is not None:  # the first walk's backward needs the routing of the whole step
             for batch in self._on_device(batches, walks[1:], seed):
                 self._forward(batch, saving=False)

@@ -60,6 +60,7 @@ def flex(
         return_aux=AuxRequest(lse=True),
     )
     if sinks is not None:  # a sink adds to the softmax's denominator alone
+        assert extra.lse is not None
         output = (output * torch.sigmoid(extra.lse - sinks[:, None])[..., None]).to(value.dtype)
     packed: Tensor = output[0].transpose(0, 1)
     return packed
