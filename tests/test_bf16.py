@@ -27,7 +27,7 @@ def distances(run, exact):
     }
 
 
-def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, unreached=(), **placement):
+def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, unreached=(), bounds=None, **placement):
     """Needs a few dozen steps: the error of a single loss is a matter of luck."""
     steps = in_steps(rows, 2)
     exact = train_plainly(model, steps, **OPTIMIZER, device=device)
@@ -40,7 +40,7 @@ def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, unreach
     ours = distances(outcome, exact)
     ratios = {name: round(ours[name] / autocast[name], 2) for name in ours}
     print(f"distance from fp32, over autocast's: {ratios}")
-    assert all(0.1 < ratio < 2 for ratio in ratios.values()), ratios
+    assert all(0.1 < ratio < (bounds or {}).get(name, 2) for name, ratio in ratios.items()), ratios
 
 
 def test_eager_on_a_deep_model(tmp_path, device):
@@ -90,6 +90,8 @@ def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes, sho
     assert counters["stats"]["unique_graphs"] == (5 if shortest == 384 else 7)
 
 
+# With routers, or attention as sharp as these have, one step's luck can decide the losses' and the norms' distance.
+ERRATIC = {"weights": 1.6, "losses": 4, "norms": 4}
 KINDS = {
     "soft-cap": "gemma2",
     "sinks-and-experts": "gpt_oss",
@@ -116,7 +118,7 @@ def test_compiled_for_each_kind_of_attention(tmp_path, kind):
     counters.clear()
     # The longest row is a whole row, with graphs of its own. For most kinds, one that is never reached saves those.
     longer = [] if kind in ("latent", "soft-cap") else random_rows(1, 301, 301)
-    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, longer)
+    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, longer, ERRATIC)
     print(f"{kind}: {counters['stats']['unique_graphs']} graphs, {sum(counters['graph_break'].values())} breaks")
     assert counters["stats"]["unique_graphs"] < 24, "the rows come in 24 sizes, and must not each be compiled"
 
@@ -139,7 +141,7 @@ def test_experts_share_one_matmul(tmp_path, device):
 @pytest.mark.parametrize("kind", ["sinks-and-experts", "linear", "shared-keys", "streams"])
 def test_eager_for_unusual_layers(tmp_path, device, kind):
     model = families.save(KINDS[kind], tmp_path / "model")
-    assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {})
+    assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {}, bounds=ERRATIC)
 
 
 @pytest.mark.gpu

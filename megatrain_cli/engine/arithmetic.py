@@ -49,12 +49,13 @@ def _forward(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCa
     output = skeleton.run_layer(layer, hidden, call)
     hidden.copy_(output.hidden)
     rounded.copy_(output.hidden)
-    return output._replace(hidden=hidden)
+    return LayerOutput(hidden, output.written, output.router_logits)
 
 
 def _recompute(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, upstream: Tensor) -> LayerOutput:
     output = skeleton.run_layer(layer, hidden.float(), call)
-    return output._replace(hidden=_HandBack.apply(output.hidden.to(hidden.dtype), upstream))
+    anchor = _HandBack.apply(output.hidden.to(hidden.dtype), upstream)
+    return LayerOutput(anchor, output.written, output.router_logits)
 
 
 def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> Tensor:
