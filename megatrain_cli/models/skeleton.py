@@ -77,7 +77,8 @@ class Skeleton:
     @contextmanager
     def bound(self, unit: Unit, weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         """Lend the model a unit's weights, given in the order of `unit.tensors`. Yields those that are trained."""
-        lent = [nn.Parameter(weight, tensor.trained) for tensor, weight in zip(unit.tensors, weights, strict=True)]
+        # As `data`, each has a version of its own. Gemma 3n clamps one in place, which would outdate the whole slot.
+        lent = [nn.Parameter(own.data, tensor.trained) for tensor, own in zip(unit.tensors, weights, strict=True)]
         before = [self._assign(tensor.names, weight) for tensor, weight in zip(unit.tensors, lent, strict=True)]
         try:
             yield list(lent[: len(unit.trained_tensors)])
