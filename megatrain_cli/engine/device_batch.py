@@ -33,14 +33,12 @@ class DeviceMicroBatch:
         self.calls = LayerCalls(calls, self._vary_rows)
 
     def _vary_rows(self, tensor: Tensor) -> Tensor:
-        """Tokens lie along the second axis, or after the heads along the third."""
+        """Tokens lie along the second axis. With four axes they lie along the third, and in a mask the fourth too."""
         rows, columns = self.input_ids.shape
-        axes = [
-            axis for axis in (1, 2)[: max(1, tensor.ndim - 2)] if axis < tensor.ndim and tensor.shape[axis] == columns
-        ]
-        if not axes or len(tensor) != rows:
+        axes = (1,) if tensor.ndim < 4 else (2, 3) if tensor.shape[1:] == (1, columns, columns) else (2,)
+        if tensor.ndim < 2 or len(tensor) != rows or tensor.shape[axes[0]] != columns:
             return tensor
-        return vary(tensor, 0) if self.documents.whole_rows else vary(tensor, 0, axes[-1])
+        return vary(tensor, 0) if self.documents.whole_rows else vary(tensor, 0, *axes)
 
 
 class DeviceBatch:
@@ -68,8 +66,8 @@ class DeviceBatch:
                 widest_flash_head=widest_flash_head,
                 reference=reference,
             )
-            vary(documents.boundaries, 0)
-            vary(documents.longest, 0)
+            for varying in (documents.boundaries, documents.starts, documents.longest):
+                vary(varying, 0)
             span = slice(self.tokens, self.tokens + batch.input_ids.size)
             self.micro_batches.append(
                 DeviceMicroBatch(

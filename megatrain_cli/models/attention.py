@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -30,6 +31,7 @@ class Documents:
 
     lengths: list[int]
     boundaries: Tensor
+    starts: Tensor  # for each token, the boundary before it
     longest: Tensor  # empty, and as long as the longest document: a compiled graph takes a size as a variable
     whole_rows: bool
     widest_flash_head: int  # 0 where the device or the dtype has no flash kernel
@@ -39,9 +41,12 @@ class Documents:
 def describe_documents(
     lengths: list[int], whole_rows: bool, device: torch.device, *, widest_flash_head: int, reference: bool
 ) -> Documents:
-    boundaries = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32).to(device, non_blocking=True)
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    boundaries, starts = (
+        torch.from_numpy(own).to(device, non_blocking=True) for own in (offsets, offsets[:-1].repeat(lengths))
+    )
     longest = torch.empty(max(lengths), 0, device=device)
-    return Documents(lengths, boundaries, longest, whole_rows, widest_flash_head, reference)
+    return Documents(lengths, boundaries, starts, longest, whole_rows, widest_flash_head, reference)
 
 
 def widest_flash_head(device: torch.device, dtype: torch.dtype) -> int:
@@ -97,7 +102,7 @@ def attend(
     elif plain:
         packed = _each_document(_plain, query, key, value, documents, window, scaling, dropout, flash)
     elif query.is_cuda and torch.compiler.is_compiling() and dropout == 0 and min(head_size, value_size) >= 16:
-        packed = flex(query, key, value, documents.boundaries, window, scaling, softcap, s_aux)
+        packed = flex(query, key, value, documents.starts, window, scaling, softcap, s_aux)
     else:
         packed = _each_document(_edited, query, key, value, documents, window, scaling, dropout, softcap, s_aux)
     return packed[..., :value_size].contiguous().view(rows, columns, heads, value_size), None

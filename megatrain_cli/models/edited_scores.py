@@ -35,13 +35,16 @@ def flex(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    boundaries: Tensor,
+    starts: Tensor,
     window: int | None,
     scaling: float,
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """For documents end to end, as [tokens, heads, head size]. Only compiled does it avoid the square."""
+    """For documents end to end, as [tokens, heads, head size]. Only compiled does it avoid the square.
+
+    `starts` has, for each token, where its document starts.
+    """
 
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         assert softcap is not None
@@ -53,7 +56,7 @@ def flex(
         key.transpose(0, 1)[None],
         value.transpose(0, 1)[None],
         score_mod=None if softcap is None else capped,
-        block_mask=_block_mask(boundaries, query.shape[0], window),
+        block_mask=_block_mask(starts, query.shape[0], window),
         scale=scaling,
         enable_gqa=True,
         kernel_options=options,
@@ -66,19 +69,18 @@ def flex(
     return packed
 
 
-def _block_mask(boundaries: Tensor, tokens: int, window: int | None) -> BlockMask:
+def _block_mask(starts: Tensor, tokens: int, window: int | None) -> BlockMask:
     """Each query sees the keys from some first one up to itself, and that first one never moves back."""
-    count = (tokens + _BLOCK - 1) // _BLOCK
-    positions = torch.arange(tokens, dtype=torch.int32, device=boundaries.device)
-    first = boundaries[torch.searchsorted(boundaries, positions, right=True) - 1]
-    if window is not None:
-        first = torch.maximum(first, positions - (window - 1))
 
+    # torch 2.11 fails to compile this if it reads a tensor that was made within the graph.
     def sees(_row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key >= first[query])
+        in_document = (key <= query) & (key >= starts[query])
+        return in_document if window is None else in_document & (query - key < window)
 
-    blocks = torch.arange(count, dtype=torch.int32, device=boundaries.device)
-    lowest = first[blocks * _BLOCK] // _BLOCK
+    count = (tokens + _BLOCK - 1) // _BLOCK
+    blocks = torch.arange(count, dtype=torch.int32, device=starts.device)
+    first = starts[blocks * _BLOCK]
+    lowest = (first if window is None else torch.maximum(first, blocks * _BLOCK - (window - 1))) // _BLOCK
     readers = (lowest[None] <= blocks[:, None]).sum(1, dtype=torch.int32) - blocks
     return BlockMask(
         seq_lengths=(tokens, tokens),

@@ -154,5 +154,10 @@ class ModelLayout:
         return every, trained
 
     @cached_property
+    def has_experts(self) -> bool:
+        """Their weights are one tensor, which is larger than all that a token passes through."""
+        return self.largest_matrix > max(active for active, _ in self.active_sizes)
+
+    @cached_property
     def layers_by_window(self) -> dict[int | None, int]:
         return Counter(window for window in self.windows if window != 0)

@@ -130,6 +130,8 @@ def backward_bytes(job: Job, micro_batch: int) -> int:
     peak = max(
         activations + e * layout.largest_matrix * (not job.layers_compiled), gradients + min(activations, gradients)
     )
+    if layout.has_experts:  # theirs come first
+        peak = activations + gradients
     # A tied head's sum stays until the embedding has added its part.
     return peak + 4 * layout.trained_layer_size + 4 * layout.head.trained_size * layout.tied
 

@@ -50,7 +50,7 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
 
     matmuls = 2 * tokens * computed * flop
     # Compiled, the recompute leaves out the layer's last matmul, unless a router's weights need its result.
-    last = layout.largest_matrix * (job.layers_compiled and layout.largest_matrix < active)
+    last = layout.largest_matrix * (job.layers_compiled and not layout.has_experts)
     recomputed = matmuls - 2 * tokens * last * flop
     attention = tokens * _attention_seconds(job, flop, byte)
     normed_or_rotated = 2 * widths.state + widths.inner_norms + 1.25 * widths.query

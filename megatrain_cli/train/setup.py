@@ -65,7 +65,9 @@ class Setup:
         if template is None:
             return read_companions(self.source)
         files = read_companions(self.source, read_template(template))
-        return with_stop_ids(files, find_stop_ids(self.source.folder, template, self.recipe.model.trust_remote_code), self.source)
+        return with_stop_ids(
+            files, find_stop_ids(self.source.folder, template, self.recipe.model.trust_remote_code), self.source
+        )
 
     def contents_by_config(self) -> Contents:
         """What the model's files hold, going by config.json alone."""

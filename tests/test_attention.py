@@ -1,0 +1,55 @@
+"""The GPU's kernels at real head sizes, against attention written out in float64."""
+
+import pytest
+import torch
+
+from megatrain_cli.hardware.compiler import Compiler, vary
+from megatrain_cli.hardware.device import open_device
+from megatrain_cli.models.attention import attend, describe_documents, widest_flash_head
+
+CASES = {
+    "gemma2": {"head": 256, "sliding_window": 200, "softcap": 2.0},
+    "gpt-oss": {"head": 64, "sliding_window": 128, "sinks": True},
+    "deepseek": {"head": 192, "value_head": 128},
+    "gemma4": {"head": 512},
+}
+
+
+def written_out(query, key, value, sinks, lengths, window, softcap):
+    document = torch.repeat_interleave(torch.tensor(lengths)).to(query.device)
+    position = torch.arange(len(document), device=query.device)
+    behind = position[:, None] - position
+    visible = (document[:, None] == document) & (behind >= 0) & (behind < (window or len(document)))
+    scores = query @ key.repeat_interleave(2, 1).mT / query.shape[-1] ** 0.5
+    weights = (softcap * torch.tanh(scores / softcap) if softcap else scores).exp() * visible
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return (weights / total @ value.repeat_interleave(2, 1)).transpose(1, 2)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_outputs_and_gradients_compiled_on_a_gpu(device, name):
+    case, device = CASES[name], open_device(device)[0]
+    window, softcap = case.get("sliding_window"), case.get("softcap")
+    compiler, widest = Compiler(device, device.is_gpu, print), widest_flash_head(device.torch, torch.bfloat16)
+    torch.manual_seed(0)
+    for lengths in ([300, 1, 130, 45], [129, 400, 250]):
+        sizes = [(4, case["head"]), (2, case["head"]), (2, case.get("value_head", case["head"]))]
+        inputs = [torch.randn(1, heads, sum(lengths), size, device=device.torch).bfloat16() for heads, size in sizes]
+        inputs += [2 + torch.randn(4, device=device.torch)] * ("sinks" in case)
+        ours, exact = (
+            [own.to(dtype or own.dtype, copy=True).requires_grad_() for own in inputs]
+            for dtype in (None, torch.float64)
+        )
+        documents = describe_documents(lengths, False, device.torch, widest_flash_head=widest, reference=False)
+        for varying in (documents.boundaries, documents.starts, documents.longest):
+            vary(varying, 0)
+        arguments = (None, *(vary(own, 2) for own in ours[:3]), None)
+        options = {"documents": documents, "sliding_window": window, "softcap": softcap, "s_aux": [*ours, None][3]}
+        output = compiler.run(attend, lambda function, given=(arguments, options): function(*given[0], **given[1]))[0]
+        expected = written_out(*[*exact, None][:4], lengths, window, softcap)
+        upstream = torch.randn_like(output)
+        results = (output, *torch.autograd.grad(output, ours, upstream))
+        for own, right in zip(
+            results, (expected, *torch.autograd.grad(expected, exact, upstream.double())), strict=True
+        ):
+            assert (own - right).norm() < 0.02 * right.norm()
