@@ -73,6 +73,11 @@ def test_cpu_view_leaves_out_what_was_not_measured():
     assert "GPU" not in shown and "PCIe" not in shown
 
 
+def test_the_latest_evaluation_stays_in_view():
+    assert "Eval" not in view([STEP])
+    assert "Eval loss      2.2500 at step 1\n" in view([replace(STEP, eval_loss=2.25), replace(STEP, step=2)])
+
+
 def test_waits_are_shares_of_the_step_largest_first():
     assert view([replace(STEP, wait_seconds={"upload": 0.05, "data": 0.05})]).endswith("waits for  nothing")
     waits = {"upload": 0.3, "optimizer": 1.5, "data": 0.001}

@@ -148,7 +148,7 @@ def read_metrics(run):
 
 
 def read_outcome(run):
-    model, loading = load_plainly(run / "model", output_loading_info=True)
+    model, loading = load_plainly(run / "model", dtype="auto", output_loading_info=True)
     assert not loading["missing_keys"] and not loading["mismatched_keys"]
     columns = ([line[name] for line in read_metrics(run)] for name in ("loss", "grad_norm", "lr"))
     return Outcome(*columns, {name: weight.detach() for name, weight in model.named_parameters()})

@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import fmean
 
 from megatrain_cli.events import StepFinished, TrainingStarted
+from megatrain_cli.ui.figures import format_loss
 
 _RECENT_STEPS = 50
 _TREND_POINTS = 512
@@ -45,6 +46,7 @@ class Training:
         self.latest: StepFinished | None = None
         self.first_loss = math.nan
         self.losses = Trend()
+        self.evaluation: str | None = None
         self.started_at = now
         self._latest_at = now
         self._recent_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
@@ -60,6 +62,8 @@ class Training:
         elif math.isfinite(step.seconds):
             self._recent_seconds.append(step.seconds)
         self.losses.add(step.loss)
+        if step.eval_loss is not None:
+            self.evaluation = f"{format_loss(step.eval_loss)} at step {step.step:,}"
         self.latest = step
         self._latest_at = now
 

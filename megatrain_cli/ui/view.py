@@ -41,6 +41,7 @@ def training_lines(training: Training, now: float, width: int, pen: Pen, *, runn
     room = width - _LABEL_WIDTH
     lines += [
         _loss(training, step, room, pen),
+        *([_row("Eval loss", Text(training.evaluation))] if training.evaluation else []),
         _row("Update", pen.listed(figures.describe_update(step), room)),
         _row("Speed", pen.listed(figures.describe_speed(step), room)),
         *_gauges(run, step, width, pen),
