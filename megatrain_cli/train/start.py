@@ -17,6 +17,7 @@ from megatrain_cli.store.tensors import DamagedError
 from megatrain_cli.train.history import History, none_is_sound, passed_over, step_of
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import Setup
+from megatrain_cli.train.untrained_tokens import warn_of_untrained_tokens
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Starter:
             draw_weights(setup, store, report)
             return Start(self.contents, 0, b"", [], None)
         source = {"stamp": setup.source.stamp(), "fingerprint": fill_from_files(store, self._weights, report)}
+        warn_of_untrained_tokens(setup, store, report)
         return Start(self.contents.in_memory(), 0, b"", [], source)
 
     def _resume(self, store: Store, folder: RunFolder, report: Report) -> Start:
