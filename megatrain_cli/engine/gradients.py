@@ -59,7 +59,7 @@ class RowLookups(TorchFunctionMode):
             return result.float()
         rows = result.detach().float().requires_grad_()
         self._lookups.append((table, ids, kwargs["padding_idx"], rows))
-        return rows
+        return rows.clone()  # some models scale it in place, which a leaf does not allow
 
     def backward(self, pairs: Sequence[tuple[Tensor, Tensor]], weights: Sequence[Tensor], total: GradientSum) -> None:
         """`pairs` are outputs and their gradients. `weights` are the bound ones of the unit that `total` belongs to."""
