@@ -49,6 +49,7 @@ class Anatomy:
     shares_state: bool
     vocab_size: int
     edits_logits: bool
+    reshapes_to_input: bool  # after the layers, so that it takes only as many tokens as it was given ids
 
 
 def find_layers(model: Any) -> list[nn.Module]:
@@ -133,4 +134,13 @@ def _watch(model: Any, layers: Sequence[nn.Module], relay: Relay, weights: set[T
         shares_state=any(hasattr(argument, "keys") and not argument for argument in arguments),
         vocab_size=logits.shape[-1],
         edits_logits=after.last_product is None or logits.data_ptr() != after.last_product.data_ptr(),
+        reshapes_to_input=_reshapes_to_input(model, ids[:, :1]),
     )
+
+
+def _reshapes_to_input(model: Any, fewer_ids: Tensor) -> bool:
+    try:
+        with _Watcher(set()), torch.random.fork_rng(devices=[]):
+            return bool(model(input_ids=fewer_ids, use_cache=False).logits.shape[:-1].numel() != _ROWS * _COLUMNS)
+    except RuntimeError:
+        return True

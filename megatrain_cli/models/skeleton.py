@@ -54,7 +54,7 @@ class Skeleton:
         _compute_buffers(model)
         anatomy = dissect(model, self.layers, self._relay, self._stand_in(_CPU))
         self.layout = cut_into_units(model, self.layers, anatomy, method.idle, freeze)
-        self._hidden = anatomy.hidden
+        self._hidden, self._reshapes_to_input = anatomy.hidden, anatomy.reshapes_to_input
         self._router_logits: list[Tensor] = []
         self.balancing = tap_routers(model, self.layers, self._note_router) if method.balancing else None
         self._stand_in(device)
@@ -132,8 +132,11 @@ class Skeleton:
 
         The only way to the model's tail is through its prologue, which gets one token, and whose result is dropped.
         """
-        self._relay.hidden = self._hidden.to_model(hidden[None])
-        logits: Tensor = self.model(input_ids=self._any_token, use_cache=False).logits
+        rows, ids = hidden[None], self._any_token
+        if self._reshapes_to_input:  # a row for each token, which needs no positions and no square mask
+            rows, ids = hidden[:, None], ids.expand(len(hidden), 1)
+        self._relay.hidden = self._hidden.to_model(rows)
+        logits: Tensor = self.model(input_ids=ids, use_cache=False).logits
         self._relay.hidden = None
         return logits.reshape(len(hidden), logits.shape[-1])
 
