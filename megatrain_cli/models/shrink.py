@@ -21,6 +21,7 @@ _MAIN_HEADS = ("num_attention_heads", "decoder_attention_heads", "n_heads?", "nu
 _HEADS = r".*_heads|n_head"
 _KEY_HEADS = r".*(key_value|kv_n|kv|key)_heads|n_head_kv|num_query_groups|multi_query_group_num"
 _OTHER_LAYERS_HEADS = r"num_attention_heads_per_layer|num_sliding_attention_heads"
+_INDEXER_HEADS = r"index(er)?_(n|num)_heads"
 _HEAD_SIZE = r".*(head_?dim|head_size|d_head|dim_head)|kv_channels"
 _WIDTH = (
     r".*(_size|_dims?|_width|rank|_d_state|_d_ssm|conv_channels)(_mlp|_global|_per_layer_input)?"
@@ -33,6 +34,8 @@ _EXPERTS = r"(moe_)?num_(local_|routed_)?experts|n_routed_experts"
 _TOP_K = r"(num_)?experts_per_tok(en)?|top_k_experts|moe_(k|top_?k)|num_selected_experts"
 
 _HEAD_COUNT, _SMALLEST_HEAD = 4, 16
+# An indexer ranks tokens by a sum of ReLUs, one for each head. With few heads, many tokens would tie at zero.
+_INDEXER_HEAD_COUNT = 32
 _EXPERT_COUNT, _EXPERT_GROUPS, _EXPERTS_PER_TOKEN = 12, 4, 3
 _KEPT_WIDTH = 16
 # None of them is a hidden size or a usual head size, so tensors of unlike shapes keep unlike shapes.
@@ -127,6 +130,7 @@ def _shrink_matrices(network: Network, known: dict[int, int], hidden: int | None
 
 def _shrink_heads(network: Network, heads: int | None) -> None:
     network.change(_HEADS, lambda _: _HEAD_COUNT)
+    network.change(_INDEXER_HEADS, lambda real: min(real, _INDEXER_HEAD_COUNT))
     network.change(_OTHER_LAYERS_HEADS, lambda real: _HEAD_COUNT if real == heads else 2 * _HEAD_COUNT)
     for setting in network.find(_KEY_HEADS):
         # Sliding layers, linear attention and indexers have heads of their own, under a prefix.

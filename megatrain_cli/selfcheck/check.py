@@ -104,9 +104,8 @@ def _runs(small: PreTrainedConfig) -> bool:
 def _candidates(plain: Plain, request: Request) -> Iterator[Method]:
     """From the fastest."""
     # An expert that is a module of its own gets no gradient whenever no token happens to choose it.
-    idle = frozenset(
-        name for name in plain.weights.keys() - plain.step.gradients.keys() if not _has_inner_number(name)
-    )
+    unused = plain.weights.keys() - plain.step.gradients.keys()
+    idle = frozenset(name for name in unused if not (plain.may_have_experts and _has_inner_number(name)))
     ours = Method("megatrain", request.reference, balancing=plain.balancing, idle=idle)
     if request.packing:
         yield replace(ours, packing=True)

@@ -1,11 +1,13 @@
 """What plain transformers gives for a few examples, on random weights."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers import PreTrainedConfig
 
 from megatrain_cli.data.examples import Example
@@ -31,6 +33,7 @@ class Plain:
         torch.default_generator.manual_seed(seed)
         self._model = build(config, "eager", "eager")
         self.weights = _randomise(self._model)
+        self.may_have_experts = bool(re.search("expert|moe", f"{config.to_dict()} {list(self.weights)}"))
         ids = torch.randint(_FIRST_ID, _LAST_ID, (4, LONGEST_PROBE))
         ids[1, :_COMMON_START] = ids[0, :_COMMON_START]
         # Groups that could share a micro-batch, each from its longest, as they are packed. Of any length that the
@@ -45,7 +48,8 @@ class Plain:
             raise UnsupportedError("shrunk for the self-check, it gives values that are not finite")
         first, second = self.logits[:_COMMON_START], self.logits[LONGEST_PROBE - 1 :][:_COMMON_START]
         if (first - second).norm() > 1e-3 * first.norm():
-            raise UnsupportedError("its tokens see later ones, so it is not a causal language model")
+            cause = " (is_decoder is false in its config)" * (getattr(config, "is_decoder", None) is False)
+            raise UnsupportedError(f"its tokens see later ones, so it is not a causal language model{cause}")
         self.step, self.balancing = self._step()
         for weight, names in weights_of(self._model).items():
             if not torch.equal(weight, self.weights[names[0]]):
@@ -62,13 +66,19 @@ class Plain:
         output = self._model.train()(input_ids=self._batch, labels=self._batch, use_cache=False)
         output.loss.backward()
         gradients = {name: own.grad for name, own in self._model.named_parameters() if own.grad is not None}
-        return Step(output.loss.item(), gradients), isinstance(getattr(output, "aux_loss", None), Tensor)
+        balancing = isinstance(getattr(output, "aux_loss", None), Tensor)
+        next_token = cross_entropy(output.logits[:, :-1].flatten(0, 1), self._batch[:, 1:].flatten())
+        if not balancing and not torch.isclose(output.loss, next_token.to(output.loss.dtype), rtol=1e-4):
+            raise UnsupportedError("its own loss is not the cross-entropy of each next token")
+        return Step(output.loss.item(), gradients), balancing
 
 
 @torch.no_grad()
 def _randomise(model: Any) -> dict[str, Tensor]:
     """As built, matrices are too small for a cap to bite, and scales of one and biases of zero hide mix-ups."""
     for weight in weights_of(model):
+        if weight.ndim >= 2 and not isinstance(weight, torch.nn.Parameter):
+            continue  # a table that the model computes, which may hold its causal mask
         if weight.is_floating_point() and weight.ndim >= 2:
             weight.normal_(std=weight.shape[-1] ** -0.5)
         elif weight.is_floating_point():
