@@ -6,6 +6,7 @@ Run it from the repository's root: python -m scripts.check_architectures [--jobs
 import argparse
 import gc
 import json
+import logging
 import math
 import multiprocessing
 import re
@@ -228,7 +229,7 @@ def check(case: str) -> Result:
                 return Result(CRASH, one_line(error))
             if not _magnifies_rounding(model, oracle):
                 break
-    return Result(WRONG, difference)
+    return Result(WRONG, str(difference))
 
 
 def _work(job: Callable[[str], Result], case: str, answer: Connection) -> None:
@@ -270,7 +271,8 @@ def tables(groups: dict[str, list[str]], results: dict[str, Result]) -> str:
             lines.append(f"| {title} | {counts.total()} | {' | '.join(str(counts[own]) for own in OUTCOMES)} |")
     alike = defaultdict(list)
     for case, result in sorted(results.items()):
-        alike[OUTCOMES.index(result.outcome), result.detail.replace("|", r"\|")].append(case)
+        detail = "" if result.outcome == NOT_SHRINKABLE else re.sub(r" by [\d.e+]+%", "", result.detail)
+        alike[OUTCOMES.index(result.outcome), detail.replace("|", r"\|")].append(case)
     lines += ["", "| Outcome | Method or reason | Types |", "|---|---|---|"]
     for (rank, detail), names in sorted(alike.items(), key=lambda item: (item[0][0], -len(item[1]))):
         lines.append(f"| {OUTCOMES[rank]} | {detail} | {', '.join(names)} |")
@@ -283,7 +285,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     groups = cases()

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from megatrain_cli.data.load import load_data
+from megatrain_cli.recipe.schema import ModelSettings, OutputSettings, Recipe
+
 BOS, EOS = "<s>", "</s>"
 SPECIAL_TOKENS = [
     BOS,
@@ -135,3 +138,8 @@ def trained_texts(tokenizer, example):
             runs[-1].append(label)
         previous = label
     return [tokenizer.decode(run) for run in runs]
+
+
+def load_examples(settings, model_folder, vocab_size, report):
+    recipe = Recipe(model=ModelSettings(path=str(model_folder)), data=settings, output=OutputSettings(dir=model_folder))
+    return load_data(recipe, model_folder, vocab_size, report).train

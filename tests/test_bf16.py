@@ -123,6 +123,16 @@ def test_compiled_for_each_kind_of_attention(tmp_path, kind):
     assert counters["stats"]["unique_graphs"] < 24, "the rows come in 24 sizes, and must not each be compiled"
 
 
+def test_an_experts_bias_sums_thousands_of_tokens(tmp_path, device):
+    """In bf16, a sum stops growing once it is 256 times its terms."""
+    model, rows = families.save("gpt_oss", tmp_path / "model"), random_rows(200, 40, 40)
+    settings = {"train.precision": "bf16", "train.batch_size": 200, "resources.micro_batch_tokens": 8000}
+    ours = train(tmp_path, model, rows, settings | {"resources.device": device} | optimizer_keys(OPTIMIZER)).weights
+    exact, before = train_plainly(model, [rows], **OPTIMIZER).weights, families.build("gpt_oss").state_dict()
+    for name in (f"model.layers.{index}.mlp.experts.down_proj_bias" for index in range(3)):
+        assert (ours[name] - exact[name]).norm() < 0.06 * (exact[name] - before[name]).norm()
+
+
 def test_experts_share_one_matmul(tmp_path, device):
     class ProfiledSteps(list):
         def append(self, event):

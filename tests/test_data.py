@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from megatrain_cli.data.load import load_examples
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress
 from megatrain_cli.recipe.schema import DataSettings
-from tests.chat_fixtures import CHATML, chat, trained_texts, write_jsonl, write_tiny_tokenizer
+from tests.chat_fixtures import CHATML, chat, load_examples, trained_texts, write_jsonl, write_tiny_tokenizer
 
 VOCAB_SIZE = 320
 CHAT = {"messages": chat("Hi", "Yes")}

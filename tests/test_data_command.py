@@ -9,11 +9,10 @@ import pytest
 from typer.testing import CliRunner
 
 from megatrain_cli.cli.app import app
-from megatrain_cli.data.load import load_examples
 from megatrain_cli.data.preview import preview
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
-from tests.chat_fixtures import chat, write_jsonl, write_tiny_tokenizer
+from tests.chat_fixtures import chat, load_examples, write_jsonl, write_tiny_tokenizer
 
 
 @pytest.fixture

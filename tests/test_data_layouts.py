@@ -6,14 +6,13 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from megatrain_cli.data.load import load_examples
 from megatrain_cli.data.pair_encoder import PairEncoder
 from megatrain_cli.data.prompts import Pair
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
-from tests.chat_fixtures import chat, trained_texts, write_jsonl, write_tiny_tokenizer
+from tests.chat_fixtures import chat, load_examples, trained_texts, write_jsonl, write_tiny_tokenizer
 from tests.tool_templates import TEMPLATES, write_family_tokenizer
 
 QUESTION, ANSWER = chat("Hi", "Yes")

@@ -10,12 +10,12 @@ import pytest
 
 from megatrain_cli.data.encoders import RowEncoder
 from megatrain_cli.data.examples import Example
-from megatrain_cli.data.load import load_examples
 from megatrain_cli.data.sources import local_files, open_eval_sources, open_sources
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.run import run_training
+from tests.chat_fixtures import load_examples
 from tests.tiny import random_rows, save_model, write_recipe
 
 

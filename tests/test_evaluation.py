@@ -1,9 +1,16 @@
 """The held-out loss is the oracle's, weighted by token, and changes nothing in training."""
 
 import json
+import signal
 
 import pytest
+import torch
 
+from megatrain_cli.engine.engine import Engine
+from megatrain_cli.errors import MegatrainError, StoppedError
+from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.train.run import run_training
+from megatrain_cli.train.signals import StopRequest
 from tests import families
 from tests.oracle import evaluate_plainly, load_plainly, train_plainly
 from tests.tiny import (
@@ -12,9 +19,11 @@ from tests.tiny import (
     assert_matches,
     in_steps,
     megatrain,
+    names_in,
     optimizer_keys,
     random_rows,
     read_metrics,
+    read_outcome,
     save_model,
     train,
     write_recipe,
@@ -51,9 +60,11 @@ def test_after_each_due_update_and_the_last(tmp_path, device, max_grad_norm, pac
 def test_it_has_no_dropout_and_leaves_every_bit_of_training(tmp_path):
     model = families.save("gpt2", tmp_path / "model")
     settings = {"model.overrides": {"embd_pdrop": 0.2, "attn_pdrop": 0.2, "resid_pdrop": 0.2}}
-    evaluated = train(tmp_path, model, ROWS, settings | eval_file(tmp_path) | {"train.eval_every": 1})
+    settings |= {"resources.micro_batch_tokens": 24}
+    held_out = [*HELD_OUT, *random_rows(1, 100, 100)]
+    evaluated = train(tmp_path, model, ROWS, settings | eval_file(tmp_path, held_out) | {"train.eval_every": 1})
     assert_identical(evaluated, train(tmp_path / "without", model, ROWS, settings))
-    expected = evaluate_plainly(load_plainly(tmp_path / "run/model"), HELD_OUT)
+    expected = evaluate_plainly(load_plainly(tmp_path / "run/model"), held_out)
     assert eval_losses(tmp_path)[5] == pytest.approx(expected, rel=1e-5)
 
 
@@ -73,3 +84,42 @@ def test_a_fraction_through_the_command(tmp_path):
     expected = evaluate_plainly(load_plainly(tmp_path / "run/model"), held_out)
     assert eval_losses(tmp_path) == pytest.approx({4: expected}, rel=1e-5)
     assert f"eval loss {eval_losses(tmp_path)[4]:.4f}" in result.stderr
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("planted")
+
+
+@pytest.mark.parametrize(("fault", "message"), [(out_of_memory, "ran out of memory"), (lambda *_: torch.nan, "is nan")])
+@pytest.mark.parametrize("step", [2, 5])
+def test_a_failure_costs_no_training(tmp_path, monkeypatch, fault, message, step):
+    model = save_model(tmp_path / "model")
+    expected = train(tmp_path / "plain", model, ROWS)
+    settings = eval_file(tmp_path) | {"train.eval_every": step, "output.checkpoint_every": "auto"}
+    with monkeypatch.context() as patch, pytest.raises(MegatrainError, match=f"The evaluation.*{message}"):
+        patch.setattr(Engine, "evaluate", failing_on_the_real_model(fault))
+        train(tmp_path, model, ROWS, settings)
+    assert names_in(tmp_path / "run/checkpoints") == [f"step-{step:06}"]
+    assert_identical(read_outcome(tmp_path / "run") if step == 5 else train(tmp_path, model, ROWS, settings), expected)
+
+
+def failing_on_the_real_model(fault):
+    """The self-check evaluates too, with the loss left as a sum."""
+    evaluate = Engine.evaluate
+    return lambda engine, batches, loss: (evaluate if loss.trained_tokens == 1 else fault)(engine, batches, loss)
+
+
+def test_a_signal_cuts_it_short(tmp_path, monkeypatch):
+    stop, walks = StopRequest(), []
+
+    def signalled(*_):
+        stop.signal = signal.SIGTERM
+        walks.append(1)
+        return 1.0
+
+    monkeypatch.setattr(Engine, "evaluate", failing_on_the_real_model(signalled))
+    settings = eval_file(tmp_path) | {"train.eval_every": 2, "output.checkpoint_every": "auto"}
+    recipe = load_recipe(str(write_recipe(tmp_path, save_model(tmp_path / "model"), ROWS, settings)), [])
+    with pytest.raises(StoppedError, match="after step 2"):
+        run_training(recipe, lambda _: None, stop=stop)
+    assert walks == [1] and not eval_losses(tmp_path) and names_in(tmp_path / "run/checkpoints") == ["step-000002"]

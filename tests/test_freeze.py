@@ -10,7 +10,7 @@ from megatrain_cli.hardware.link import Link
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.job import Budgets, Job, Placement, Workload
-from megatrain_cli.plan.memory import GRADIENTS, STATE
+from megatrain_cli.plan.memory import GRADIENTS, SAVED_INPUTS, STATE
 from megatrain_cli.plan.planner import plan_of
 from tests import families
 from tests.oracle import train_plainly
@@ -83,6 +83,20 @@ def test_the_plan_and_the_flops_leave_out_what_is_frozen():
     frozen = 3 * 3 * 48 * 96
     saved = [whole - part for whole, part in zip(held(layout_of([])), held(layout_of(["*mlp*"])), strict=True)]
     assert saved == [8 * frozen, 2 * frozen, 2 * frozen]
+
+
+def test_inputs_that_backward_never_reaches_are_not_kept():
+    job = Job(
+        layout_of(["*embed*", "*layers.*"]),
+        Workload(64, 1, 64, 64, 64, 1.0, 64, True),
+        2,
+        *[True] * 2,
+        *[False] * 3,
+        None,
+        False,
+    )
+    plan = plan_of(job, Budgets(True, 2**40, 0, 2**40, 0, 4), Placement(64, 64, 64, 3, 0, False, False))
+    assert (plan.host_memory[SAVED_INPUTS], plan.device_memory[SAVED_INPUTS]) == (0, 3 * 64 * 48 * 2)
 
 
 @pytest.mark.parametrize(

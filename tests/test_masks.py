@@ -8,7 +8,6 @@ import pytest
 from huggingface_hub import snapshot_download
 from transformers import LlamaTokenizer
 
-from megatrain_cli.data.load import load_examples
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.schema import DataSettings
@@ -20,6 +19,7 @@ from tests.chat_fixtures import (
     QWEN2,
     QWEN3,
     chat,
+    load_examples,
     trained_texts,
     write_jsonl,
     write_tiny_tokenizer,

@@ -15,6 +15,7 @@ from megatrain_cli.events import Notice
 from megatrain_cli.hardware import link
 from megatrain_cli.hardware.device import CudaDevice, Device, open_device
 from megatrain_cli.optim import host_adamw, kernels
+from tests import families
 from tests.tiny import assert_identical, random_rows, read_metrics, save_model, train
 
 ROWS = random_rows(12)
@@ -90,6 +91,22 @@ def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, max_grad_norm, p
     if part != "compute" and variant == "untied" and max_grad_norm:
         waits = read_metrics(tmp_path / "stalled" / "run")[-1]["wait_seconds"]
         assert waits[part] > 2 * STALL_SECONDS
+
+
+@pytest.mark.parametrize("part", ["upload", "compute", "download", "optimizer"])
+@pytest.mark.parametrize("frozen", [[], ["*embed*", "*layers.0.*", "*layers.2.*"]], ids=["whole", "frozen"])
+def test_nor_does_one_around_forward_walks(tmp_path, monkeypatch, device, part, frozen):
+    """Evaluations and the balancing loss's first pass come between steps and walks, with checkpoints under way."""
+    model = families.save("mixtral", tmp_path / "model")
+    settings = {"resources.device": device, "resources.micro_batch_tokens": 40, "model.attention": "eager"}
+    settings |= {"model.freeze": frozen, "data.eval_fraction": 0.3, "train.eval_every": 1, "output.checkpoint_every": 1}
+    results = []
+    for folder in (tmp_path / "plain", tmp_path / "stalled"):
+        outcome = train(folder, model, ROWS, settings, saved_on_host=3, walk_tokens=40)
+        results.append((outcome, [line["eval_loss"] for line in read_metrics(folder / "run")]))
+        stall(monkeypatch, part, device)
+    assert_identical(results[0][0], results[1][0])
+    assert results[0][1] == results[1][1]
 
 
 def test_a_failure_to_pin_is_reported_once(tmp_path, monkeypatch):

@@ -4,10 +4,10 @@ import json
 import re
 
 import pytest
-from megatrain_cli.models.build import build_on_meta
 from transformers import AutoConfig
 
 from megatrain_cli.errors import InputError
+from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.companions import read_companions, with_dtype
 from megatrain_cli.models.location import locate
 from megatrain_cli.models.source import locate_model

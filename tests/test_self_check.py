@@ -16,14 +16,18 @@ from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.selfcheck.check import Request, choose_method
 from tests import families
 from tests.oracle import train_plainly
-from tests.tiny import OPTIMIZER, assert_matches, in_steps, megatrain, random_rows, train, write_recipe
+from tests.tiny import OPTIMIZER, assert_matches, edit_config, in_steps, megatrain, random_rows, train, write_recipe
 
 
-def method_of(key, longest=2048, **changes):
+def chosen(key, longest=2048, **changes):
     config = families.config_of(key)
     config.update(changes)
     layout = Skeleton(config, torch.device("cpu")).layout
-    return choose_method(config, layout, Request(longest, True, False, torch.float32)).fields()
+    return choose_method(config, layout, Request(longest, True, False, torch.float32))
+
+
+def method_of(*arguments, **changes):
+    return chosen(*arguments, **changes).fields()
 
 
 def scaled(owner, name, factor):
@@ -98,6 +102,18 @@ def test_the_run_says_when_it_cannot_pack(tmp_path, key, packing, said):
 def test_refusals_name_the_cause(key, changes, message):
     with pytest.raises(InputError, match=message):
         method_of(key, **changes)
+
+
+def test_shared_keys_are_kept_only_where_a_layer_reads_them():
+    assert chosen("gemma4").sharing and not chosen("gemma4_moe").sharing
+
+
+def test_a_quantised_models_config_serves_for_random_weights(tmp_path):
+    model = families.save("gpt_oss", tmp_path / "model")
+    edit_config(model, quantization_config={"quant_method": "mxfp4"})
+    with pytest.raises(InputError, match="use a bf16 copy"):
+        train(tmp_path, model, random_rows(4))
+    assert len(train(tmp_path, model, random_rows(4), {"model.init": "random"}).losses) == 1
 
 
 def test_dynamic_rope_trains_within_its_positions():

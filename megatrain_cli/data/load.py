@@ -15,7 +15,7 @@ from megatrain_cli.data.tokenised import Tokenised
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
 from megatrain_cli.quantities import counted
-from megatrain_cli.recipe.schema import DataSettings, Recipe
+from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.recipe.sources import as_sources
 
 
@@ -48,14 +48,6 @@ def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Repor
         held_out = _Loader(eval_sources, of_eval, cache, report_of_eval, purpose="evaluate").load()
     _report_sum(held_out, len(held_out.examples_a_row), report_of_eval)
     return Data(data.parts[0], held_out.parts[0])
-
-
-def load_examples(settings: DataSettings, model_folder: Path, vocab_size: int, report: Report) -> Examples:
-    """All the examples of `settings.path`, with none held out."""
-    encoding = Encoding(settings, model_folder, vocab_size, trust_remote_code=False)
-    data = _Loader(open_sources(settings, report), encoding, TokenCache(report), report).load()
-    _report_sum(data, 0, report)
-    return data.parts[0]
 
 
 class _Loader:

@@ -76,9 +76,10 @@ class Engine:
 
         self._weights = Weights(skeleton, store, optimizer, new_slot, device.timeline)
         input_size = placement.walk_tokens * layout.widths.state
-        on_host = [memory.zeros(input_size, dtype, pin_from=0) for _ in range(placement.layers_saved_on_host)]
+        saved = placement.inputs_on_host(layout)
+        on_host = {index: memory.zeros(input_size, dtype, pin_from=0) for index in saved}
         self._inputs = SavedInputs(
-            on_host, len(layout.layers) + 1, placement.walk_tokens, layout.widths.state, link, new_slot
+            on_host, saved.stop, len(layout.layers) + 1, placement.walk_tokens, layout.widths.state, link, new_slot
         )
         self._sums = PartialSums(
             partial_sums,
@@ -189,7 +190,7 @@ class Engine:
         following = (*layout.layers[1:], layout.head)
         for index, layer in enumerate(self._skeleton.layers):
             weights.prefetch(following[index])
-            if saving and index in layout.backward_layers:
+            if saving:
                 inputs.save(index)
             rounded = inputs.create(index + 1)
             with weights.bound(layout.layers[index], "forward"):

@@ -13,12 +13,13 @@ from megatrain_cli.plan.buffers import INPUT_SLOTS
 class SavedInputs:
     """Input i feeds layer i; the one after the last layer feeds the head. All are [tokens, hidden size].
 
-    Inputs that live on the host pass through two slots. Each of the others has a slot to itself.
+    The first `passing` go through two slots, to the host or nowhere. Each of the others has a slot to itself.
     """
 
     def __init__(
         self,
-        on_host: list[torch.Tensor],
+        on_host: dict[int, torch.Tensor],
+        passing: int,
         count: int,
         most_tokens: int,
         hidden_size: int,
@@ -28,9 +29,9 @@ class SavedInputs:
         self._on_host = on_host
         self._hidden_size = hidden_size
         self._link = link
-        ring = [new_slot(most_tokens * hidden_size) for _ in on_host[:INPUT_SLOTS]]
-        self._slots = [ring[index % INPUT_SLOTS] for index in range(len(on_host))]
-        self._slots += [new_slot(most_tokens * hidden_size) for _ in range(count - len(on_host))]
+        ring = [new_slot(most_tokens * hidden_size) for _ in range(min(passing, INPUT_SLOTS))]
+        self._slots = [ring[index % INPUT_SLOTS] for index in range(passing)]
+        self._slots += [new_slot(most_tokens * hidden_size) for _ in range(count - passing)]
         self._walk = 0
         self._size = 0
 
@@ -43,11 +44,11 @@ class SavedInputs:
 
     def save(self, index: int) -> None:
         """Call once the input is written. It can still be read until it is released."""
-        if index < len(self._on_host):
+        if index in self._on_host:
             self._slots[index].send(partial(self._link.download, self._on_host[index][: self._size]))
 
     def prefetch(self, index: int) -> None:
-        if index < len(self._on_host):
+        if index in self._on_host:
             self._slots[index].prefetch(self._tag(index), self._on_host[index][: self._size])
 
     def acquire(self, index: int) -> torch.Tensor:

@@ -29,7 +29,7 @@ class HiddenShape:
         if not self.before and len(self.after) == 1:
             return hidden
         axis = len(self.before)
-        return hidden.unflatten(2, self.before + self.after).movedim((0, 1), (axis, axis + 1)).contiguous()
+        return hidden.view(*hidden.shape[:2], *self.before, *self.after).movedim((0, 1), (axis, axis + 1)).contiguous()
 
     def to_engine(self, hidden: Tensor) -> Tensor:
         if not self.before and len(self.after) == 1:

@@ -44,7 +44,7 @@ class Location:
         )
 
 
-def locate(path: str, revision: str | None = None, *, with_code: bool = False) -> Location:
+def locate(path: str, revision: str | None = None, *, with_code: bool = False, for_weights: bool = True) -> Location:
     """`path` is an absolute folder, or else a hub id."""
     folder, hub_id = Path(path), None
     if not folder.is_absolute():
@@ -53,7 +53,17 @@ def locate(path: str, revision: str | None = None, *, with_code: bool = False) -
         folder, hub_id = hub.download(path, revision, _SMALL_FILES + ["*.py"] * with_code, first_contact=True), path
     elif revision is not None:
         raise InputError(f"model.revision applies to hub ids, and model.path is the folder {folder}. Remove it.")
-    return Location(folder, hub_id, _read_config(folder), with_code=with_code)
+    config = _read_config(folder)
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and part.get("quantization_config"):
+            del part["quantization_config"]
+            if for_weights:
+                raise InputError(
+                    f"{folder / 'config.json'} has a quantization_config: the model is quantised. Use its unquantised "
+                    "original. Where there is none, as for gpt-oss and DeepSeek-V3, use a bf16 copy: load it in "
+                    "transformers with dequantize=True in its quantisation config, and call save_pretrained."
+                )
+    return Location(folder, hub_id, config, with_code=with_code)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -76,7 +86,4 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} names no model_type, so it is not the configuration of a transformers model.")
     if not isinstance(written.get("auto_map") or {}, dict):
         raise InputError(f"{path}: auto_map must be an object that names the model's classes. Correct it.")
-    text = written.get("text_config")
-    if written.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config")):
-        raise InputError(f"{path} has a quantization_config: the model is quantised. Use its unquantised original.")
     return written

@@ -12,6 +12,7 @@ class Method:
     packing: bool = False
     padding: bool = True  # rows of unequal length may share a micro-batch
     balancing: bool = False  # the loss has a term that balances the experts
+    sharing: bool = True  # some layer may read what an earlier one leaves in a shared mapping
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone
 
     def fields(self) -> dict[str, str | bool]:

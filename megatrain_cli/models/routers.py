@@ -20,7 +20,7 @@ class Balancing:
 def tap_routers(model: Any, layers: Sequence[nn.Module], note: Callable[[Tensor], None]) -> Balancing:
     """From now on `note` gets the logits of each router that runs. The model declares where they come from."""
     config = model.config.get_text_config()
-    recorder = (model.get_decoder()._can_record_outputs or {}).get("router_logits")
+    recorder: Any = (model.get_decoder()._can_record_outputs or {}).get("router_logits")
     coefficient = next((getattr(config, name) for name in COEFFICIENTS if hasattr(config, name)), None)
     if getattr(recorder, "target_class", None) is None or coefficient is None:
         raise UnsupportedError("its balancing loss is of an unknown kind. Set output_router_logits=false to do without")

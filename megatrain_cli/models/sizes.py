@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from statistics import mode
 from typing import Any
 
 from torch import nn
@@ -17,13 +18,13 @@ def is_recurrent(layer: nn.Module) -> bool:
 
 
 def setting(config: Any, *names: str) -> Any:
-    """The first that is set. Where it differs by layer, the largest."""
+    """The first that is set. Where it differs by layer, the commonest."""
     for name in names:
         try:
             value = getattr(config, name, None)
         except RuntimeError:  # transformers' word for a setting that differs by layer
             value = [getattr(own, name) for own in config.per_layer_config]
-        if value := max(value, default=None) if isinstance(value, list | tuple) else value:
+        if value := mode(value) if value and isinstance(value, list | tuple) else value:
             return value
     return None
 
@@ -32,9 +33,8 @@ class LayerSizes:
     def __init__(self, config: Any, layers: Sequence[nn.Module], units: Sequence[Unit], anatomy: Anatomy) -> None:
         self._config, self._layers, self._units, self._anatomy = config, layers, units, anatomy
         self.heads: int = setting(config, "num_attention_heads") or 1
-        self._query = self.heads * (
-            setting(config, "qk_head_dim", "head_dim") or anatomy.hidden.after[-1] // self.heads
-        )
+        head_size = setting(config, "qk_head_dim", "head_dim") or anatomy.hidden.after[-1] // self.heads
+        self._query = self.heads * head_size
         self._experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts") or 1
         self._chosen = setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
         # Experts that take transformers' grouped matmul say so with this. The others may all run on every token.
@@ -45,7 +45,7 @@ class LayerSizes:
         for tensor in unit.tensors:
             if len(tensor.shape) == 3 and tensor.shape[0] == self._experts:
                 yield tensor, self._experts if computed and not self._grouped else self._chosen
-            elif len(tensor.shape) == 2:
+            elif len(tensor.shape) == 2 and not tensor.is_bias:
                 yield tensor, self._chosen / self._experts if re.search(r"experts\.\d+\.", tensor.names[0]) else 1
 
     def _active_size(self, unit: Unit, *, computed: bool = False, trained: bool = False) -> int:
@@ -68,16 +68,19 @@ class LayerSizes:
         )
         convolutions = (m for layer in self._layers for m in layer.modules() if isinstance(m, nn.Conv1d))
         key = self._query * (setting(self._config, "num_key_value_heads") or self.heads) // self.heads
+        # In fp32, so each value counts twice.
+        biases = max(sum(t.shape[1] for t in unit.tensors if t.is_bias and len(t.shape) == 2) for unit in self._units)
         return Widths(
             query=self._query,
-            matrices=round(max(sum(count * sum(t.shape[-2:]) for t, count in own) for own in passed)),
+            matrices=round(max(sum(count * sum(t.shape[-2:]) for t, count in own) for own in passed))
+            + 2 * self._chosen * biases,
             widest=round(max((count * max(t.shape[-2:]) for own in passed for t, count in own), default=0)),
             # Norms with a scale for each head would count many times over.
             inner_norms=min(4, max(0, max(scales) - 2)) * self._query * 3 // 4,
             recurrent=max((convolution.in_channels for convolution in convolutions), default=0),
             state=math.prod(hidden.before + hidden.after),
-            # Shared state is taken to be the keys and values of two layers.
-            side=self._anatomy.argument_width + 4 * key * self._anatomy.shares_state,
+            from_prologue=self._anatomy.argument_width,
+            shared=4 * key * self._anatomy.shares_state,  # taken to be the keys and values of two layers
         )
 
     def windows(self) -> tuple[int | None, ...]:

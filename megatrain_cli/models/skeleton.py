@@ -5,6 +5,7 @@ All three are the model's own code. Hidden states come and go as [rows, columns,
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,7 @@ class Skeleton:
             layer.forward = self._relay.forward
         _compute_buffers(model)
         anatomy = dissect(model, self.layers, self._relay, self._stand_in(_CPU))
+        anatomy = replace(anatomy, shares_state=anatomy.shares_state and method.sharing)
         self.layout = cut_into_units(model, self.layers, anatomy, method.idle, freeze)
         self._hidden, self._reshapes_to_input = anatomy.hidden, anatomy.reshapes_to_input
         self._router_logits: list[Tensor] = []
@@ -119,6 +121,7 @@ class Skeleton:
         kwargs = call.kwargs if call.shared_keyword is None else {**call.kwargs, call.shared_keyword: shared}
         output = type(layer).forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)
         written = {key: value for key, value in shared.items() if value is not call.shared.get(key)}
+        written = written if self.method.sharing else {}
         router_logits = []
         if self.balancing is not None:
             router_logits, self._router_logits = self._router_logits, []

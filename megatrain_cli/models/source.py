@@ -24,7 +24,9 @@ class ModelSource(Location):
 
 
 def locate_model(settings: ModelSettings, how_to_trust: str = "set model.trust_remote_code=true") -> ModelSource:
-    found = locate(settings.path, settings.revision, with_code=settings.trust_remote_code)
+    found = locate(
+        settings.path, settings.revision, with_code=settings.trust_remote_code, for_weights=settings.init != "random"
+    )
     written = _parse_config(found.config_json, found, how_to_trust)
     config_json = apply_overrides(found.config_json, settings.overrides, written)
     config = _parse_config(config_json, found, how_to_trust) if settings.overrides else written

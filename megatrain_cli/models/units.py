@@ -73,6 +73,7 @@ def cut_into_units(
         embedding_trains=any(map(trains, prologue)),
         head_matrix_trains=any(trains(weight) for weight in epilogue if weight.ndim == 2),
         dense_embedding_size=sum(weight.numel() for weight in anatomy.dense if trains(weight)),
+        dense_head_size=sum(weight.numel() for weight in epilogue if trains(weight)),
         edits_scores=sizes.edits_scores(),
         edits_logits=anatomy.edits_logits,
     )

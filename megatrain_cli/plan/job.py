@@ -91,6 +91,11 @@ class Placement:
     resident_embedding: bool
     resident_head: bool  # not read where the head is tied to the embedding
 
+    def inputs_on_host(self, layout: ModelLayout) -> range:
+        """Those before these are not saved at all, since backward never comes to them."""
+        start = layout.backward_layers.start
+        return range(start, max(start, self.layers_saved_on_host))
+
     def resident_ends(self, layout: ModelLayout) -> list[Unit]:
         return [layout.embedding] * self.resident_embedding + [layout.head] * (self.resident_head and not layout.tied)
 

@@ -22,6 +22,10 @@ class TensorLayout:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_bias(self) -> bool:
+        return self.names[0].endswith("bias")
+
 
 @dataclass(frozen=True, eq=False)
 class Unit:
@@ -65,7 +69,9 @@ class Widths:
     inner_norms: int  # passing through norms other than a layer's usual two, such as those of queries and keys
     recurrent: int  # the channels of a convolution along the sequence, as linear attention has
     state: int  # of the hidden state, which may be several streams of the hidden size
-    side: int  # reaching layers beside the hidden state and needing a gradient, over all layers
+    # Over all layers, of what reaches them beside the hidden state and needs a gradient.
+    from_prologue: int
+    shared: int
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,7 @@ class ModelLayout:
     embedding_trains: bool  # something that comes before the layers is trained
     head_matrix_trains: bool
     dense_embedding_size: int  # the weights that the embedding reads other than by rows
+    dense_head_size: int  # a tied unit may also hold large tables that the head never reads
     edits_scores: bool  # attention has a soft-cap or sinks, which the fused kernels lack
     edits_logits: bool  # a soft-cap or a scale follows the head's matrix
 

@@ -23,7 +23,8 @@ RUNTIME = "CUDA and its libraries"
 # Short-lived tensors leave holes between them: up to 3% has been seen on a GPU.
 _FRAGMENTATION = 1.07
 _CPU_FRAGMENTATION = 1.3
-_RECURRENT_BYTES = 64  # that transformers' plain linear attention keeps, for each token and channel
+# What transformers' plain linear attention keeps for each token and channel: 51 on long rows, 118 on rows of 20 tokens.
+_RECURRENT_BYTES = 128
 _CUBLAS_WORKSPACE_BYTES = 40 * MIB
 # What the process adds outside torch's allocator after it is planned: kernels, and the libraries' own memory.
 _DEVICE_RUNTIME_GROWTH = 128 * MIB
@@ -37,12 +38,12 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
     slots = min(LAYER_SLOTS, len(layout.layers) - placement.resident_layers) * layout.layer_size
     slots += max((unit.size for unit in placement.streamed_ends(layout)), default=0)
     sum_slot = layout.sum_slot_size * (split and trained < layout.trained_size)
-    on_host, each_input = placement.layers_saved_on_host, input_bytes(job, placement.walk_tokens)
+    on_host, each_input = placement.inputs_on_host(layout), input_bytes(job, placement.walk_tokens)
     # One more than the layers: the last layer's output, which then carries the gradient back.
-    inputs = len(layout.layers) + 1 - on_host + min(on_host, INPUT_SLOTS)
+    inputs = len(layout.layers) + 1 - on_host.stop + min(on_host.stop, INPUT_SLOTS)
     pinned = job.element_bytes * (layout.size - resident)
     pinned += _host_gradient_bytes(job, placement) * (layout.trained_size - trained)
-    page_tables = pinned // BYTES_MAPPED + on_host * (each_input // BYTES_MAPPED)
+    page_tables = pinned // BYTES_MAPPED + len(on_host) * (each_input // BYTES_MAPPED)
     return {
         STATE: 4 * resident + 8 * trained,
         GRADIENTS: (4 if split else job.element_bytes) * trained,
@@ -61,7 +62,7 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     held = {
         STATE: 4 * streamed + 8 * trained + job.passed_through_bytes,
         GRADIENTS: _host_gradient_bytes(job, placement) * trained,
-        SAVED_INPUTS: placement.layers_saved_on_host * input_bytes(job, placement.walk_tokens),
+        SAVED_INPUTS: len(placement.inputs_on_host(layout)) * input_bytes(job, placement.walk_tokens),
         "the arithmetic": 0 if budgets.on_gpu else device_bytes,
     }
     total = sum(held.values())
@@ -92,7 +93,7 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     # The forward walk carries its hidden states in fp32 as well.
     forward = 4 * placement.walk_tokens * widths.state + _activation_bytes(job, micro_batch) // 2
     embedding = 4 * layout.embedding.trained_size + job.element_bytes * layout.dense_embedding_size
-    embedding += micro_batch * (12 * widths.state + 24 * widths.side)
+    embedding += micro_batch * (12 * widths.state + 24 * widths.from_prologue)
     updating = 20 * min(UPDATE_PIECE_SIZE, placement.resident_trained_size(layout)) * (not job.compiled)
     phases = (forward, head_bytes(job, placement.head_chunk_tokens), backward_bytes(job, micro_batch), embedding)
     # Token ids, positions and rotary tables stay for the whole walk.
@@ -100,7 +101,7 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     kinds = len(layout.layers_by_window)
     masks = kinds * job.workload.longest_example * (4 if job.eager_attention else 1) * job.own_masks
     rotary = kinds * 8 * widths.query // layout.attention_heads
-    arguments = placement.walk_tokens * (40 + rotary + masks + 8 * widths.side)
+    arguments = placement.walk_tokens * (40 + rotary + masks + 8 * (widths.from_prologue + widths.shared))
     if not budgets.on_gpu:  # malloc holds on to what one phase frees, and often cannot use it for the next
         return int(_CPU_FRAGMENTATION * (arguments + sum(phases)))
     return int(_FRAGMENTATION * max(arguments + max(phases), updating, 2 * PROBE_BYTES)) + _CUBLAS_WORKSPACE_BYTES
@@ -138,7 +139,7 @@ def backward_bytes(job: Job, micro_batch: int) -> int:
 
 def head_bytes(job: Job, chunk: int) -> int:
     layout, e = job.layout, job.element_bytes
-    logits, gradient = chunk * layout.vocab_size, e * layout.head.trained_size
+    logits, gradient = chunk * layout.vocab_size, e * layout.dense_head_size
     if job.compiled:  # the logits turn into their own gradient, in place
         transient = e * logits + gradient + 3 * e * chunk * layout.widths.state
     else:

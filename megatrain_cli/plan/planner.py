@@ -150,7 +150,8 @@ def _with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list
         if excess <= 0 or depth <= INPUT_SLOTS:
             return 0
         # The first to leave only pay for the slots that they pass through.
-        return min(depth, math.ceil((excess + INPUT_SLOTS * each) / freed_by_each))
+        unsaved = job.layout.backward_layers.start
+        return min(depth, unsaved + math.ceil((excess + max(0, INPUT_SLOTS - unsaved) * each) / freed_by_each))
 
     counts = fewest(budgets.device_bytes - _margin(all_on_device, budgets)), fewest(budgets.device_bytes)
     return [plan_of(job, budgets, replace(placement, layers_saved_on_host=count)) for count in dict.fromkeys(counts)]

@@ -58,7 +58,7 @@ class _Pipeline:
         ends = placement.streamed_ends(layout)
         self._embedding, self._head = (unit.size * (unit in ends) for unit in (layout.embedding, layout.head))
         self._ends = sum(unit.size for unit in ends)
-        depth, resident, saved = len(layout.layers), placement.resident_layers, placement.layers_saved_on_host
+        depth, resident, saved = len(layout.layers), placement.resident_layers, len(placement.inputs_on_host(layout))
         # Only this share of what is streamed has a gradient and an update.
         streamed = layout.size - placement.resident_size(layout)
         self._trained = (layout.trained_size - placement.resident_trained_size(layout)) / max(1, streamed)

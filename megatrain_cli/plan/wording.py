@@ -8,7 +8,7 @@ from megatrain_cli.quantities import counted
 
 def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
     layout, placement = job.layout, plan.placement
-    depth, resident, saved = len(layout.layers), placement.resident_layers, placement.layers_saved_on_host
+    depth, resident, saved = len(layout.layers), placement.resident_layers, len(placement.inputs_on_host(layout))
     on_device = [f"the {unit.name}" for unit in placement.resident_ends(layout)]
     on_device += [f"{resident} of {counted(depth, 'layer')}"] * bool(resident)
     if placement.resident_size(layout) == layout.size:

@@ -101,22 +101,24 @@ def _runs(small: PreTrainedConfig) -> bool:
     return True
 
 
-def _candidates(plain: Plain, request: Request) -> Iterator[Method]:
+def _candidates(plain: Plain, layout: ModelLayout, request: Request) -> Iterator[Method]:
     """From the fastest."""
     # An expert that is a module of its own gets no gradient whenever no token happens to choose it.
     unused = plain.weights.keys() - plain.step.gradients.keys()
     idle = frozenset(name for name in unused if not (plain.may_have_experts and _has_inner_number(name)))
     ours = Method("megatrain", request.reference, balancing=plain.balancing, idle=idle)
-    if request.packing:
-        yield replace(ours, packing=True)
+    ways = [replace(ours, packing=True)] * request.packing
     for attention in ("megatrain", "eager") if request.reference else ("megatrain", "sdpa", "eager"):
-        for padding in (True, False):
-            yield replace(ours, attention=attention, padding=padding)
+        ways += [replace(ours, attention=attention, padding=padding) for padding in (True, False)]
+    for way in ways:
+        if layout.widths.shared:  # what no layer reads need not be kept
+            yield replace(way, sharing=False)
+        yield way
 
 
 def _first_exact(plain: Plain, small: PreTrainedConfig, layout: ModelLayout, request: Request) -> Method:
     failure: UnsupportedError | None = None
-    for method in _candidates(plain, request):
+    for method in _candidates(plain, layout, request):
         try:
             trial = Trial(small, method, plain.weights)
             compare_logits(trial.logits(plain.unequal), plain.logits)

@@ -17,6 +17,7 @@ from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.hardware.link import Link
 from megatrain_cli.models.method import Method
+from megatrain_cli.models.shrink import LONGEST_PROBE
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.optim.adamw import AdamW
@@ -54,7 +55,7 @@ class Trial:
 
     def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         method = self.skeleton.method
-        return pack(examples, _ROOM, _ROOM, method.packing, method.padding)
+        return pack(examples, _ROOM, LONGEST_PROBE, method.packing, method.padding)
 
     @contextmanager
     def _engine(self, dtype: torch.dtype) -> Iterator[tuple[Engine, dict[str, Tensor]]]:

@@ -141,10 +141,12 @@ def _weights(unit: Unit, working: torch.Tensor, vector_remainders: torch.Tensor 
     vectors = working[unit.decayed_size : unit.vectors_end]
     if vector_remainders is not None:
         vectors = join_planes(vectors.view(torch.int16), vector_remainders.view(torch.int16))
-    return [
-        (working[t.offset :] if len(t.shape) >= 2 else vectors[t.offset - unit.decayed_size :])[: t.size].view(t.shape)
-        for t in unit.tensors
-    ]
+    weights = []
+    for t in unit.tensors:
+        flat = working[t.offset :] if len(t.shape) >= 2 else vectors[t.offset - unit.decayed_size :]
+        # Experts' biases are picked out for each token, and the gradient of that is a sum in the table's own dtype.
+        weights.append(flat[: t.size].view(t.shape).to(torch.float32 if t.is_bias else flat.dtype))
+    return weights
 
 
 def join_planes(rounded: torch.Tensor, remainders: torch.Tensor) -> torch.Tensor:

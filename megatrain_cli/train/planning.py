@@ -39,8 +39,7 @@ class Planned:
 
 def check_fit(setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets) -> tuple[Job, Plan]:
     """Refuses a run that does not fit. It allocates nothing, even for a probe."""
-    passed_through = sum(tensor.byte_count for tensor in contents.unused)
-    job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=passed_through)
+    job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=contents.unused_bytes())
     plan = make_plan(job, budgets)
     refuse_if_short(memory_shortage(job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk))
     return job, plan

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_cli.data.sources import local_files
-from megatrain_cli.errors import DiskError, RunError, StoppedError
+from megatrain_cli.errors import DiskError, MegatrainError, RunError, StoppedError
 from megatrain_cli.events import Notice, Report, TrainingEnded
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import open_device
@@ -87,7 +87,7 @@ def _run(
         started = describe_start(setup, planned, start.step)
         report(started)
         with stop.deferring(), closing(saver):
-            unsaved = _train(setup, trainer, saver, folder, record, start.step, stop, report)
+            late_failure = _train(setup, trainer, saver, folder, record, start.step, stop, report)
         report(TrainingEnded())
     summary = summarise(folder, started) | {"dtype": recipe.output.dtype if recipe.output.export else None}
     summary["plan"] = plan_fields(planned.plan, disk, planned.pace) | {"compiled": compiler.enabled}
@@ -98,10 +98,10 @@ def _run(
         if finished and recipe.output.export:
             export_model(folder, setup, trainer.store, start.contents, files, report)
     except RunError as error:
-        raise RunError(f"{unsaved}\n{error}" if unsaved else str(error)) from error
-    if unsaved is not None:
+        raise RunError(f"{late_failure}\n{error}" if late_failure else str(error)) from error
+    if late_failure is not None:
         rescued = f" The trained model is in {folder.model}." if finished and recipe.output.export else ""
-        raise RunError(f"{unsaved}{rescued}") from unsaved
+        raise RunError(f"{late_failure}{rescued}") from late_failure
     if finished and not recipe.output.export and folder.model.exists():
         report(Notice(f"output.export is off, so {folder.model} is still the earlier export.", warning=True))
     if finished:
@@ -118,11 +118,12 @@ def _train(
     step: int,
     stop: StopRequest,
     report: Report,
-) -> DiskError | None:
-    """Returns the failure of a save after the last step, when an export may still rescue the result."""
+) -> MegatrainError | None:
+    """Returns a failure that comes after the last step's update, when an export may still rescue the result."""
+    order = islice(setup.step_order(), step, None)
     try:
-        for metrics in trainer.steps(islice(setup.step_order(), step, None), first=step + 1):
-            step, stopping = metrics.step, stop.signal is not None
+        for metrics in trainer.steps(order, step + 1, lambda: stop.signal is not None):
+            step, stopping = metrics.step, stop.signal is not None or trainer.evaluation_failure is not None
             folder.log(metrics)
             report(metrics)
             saver.after_step(record | {"step": step}, last=stopping or step == record["total_steps"])
@@ -135,4 +136,6 @@ def _train(
             raise
         trainer.optimizer.wait()
         return error
-    return None
+    if trainer.evaluation_failure is not None and step < record["total_steps"]:
+        raise trainer.evaluation_failure
+    return trainer.evaluation_failure

@@ -83,11 +83,8 @@ class Saver:
             tensors: list[Tensor] = []
             moments: dict[Array, tuple[Array, Array]] = {}
             ends: dict[Array, Loan] = {}
-            lent = {loan.unit: loan for loan in loans}
-            # A unit that is never updated needs no loan, and can wait.
-            for unit in dict.fromkeys([*lent, *self._store]):
-                loan = lent.get(unit) or Loan(unit, lambda: None)
-                own_tensors, own_moments = self._contents.tensors_of(self._store[unit], before_reading=loan.wait)
+            for loan in loans:
+                own_tensors, own_moments = self._contents.tensors_of(self._store[loan.unit], before_reading=loan.wait)
                 tensors += own_tensors
                 moments |= own_moments
                 if arrays := [tensor.array for tensor in own_tensors if tensor.array.byte_count]:

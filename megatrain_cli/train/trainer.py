@@ -3,8 +3,9 @@
 import gc
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.packing import MicroBatch, pack
 from megatrain_cli.engine.engine import Engine, StepResult
-from megatrain_cli.errors import RunError
+from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.events import Report, StepFinished
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.host_memory import HostMemory
@@ -35,6 +36,7 @@ class Trainer:
     def __init__(self, setup: Setup, planned: Planned, compiler: Compiler, report: Report, cleanup: ExitStack) -> None:
         self._setup = setup
         self._report = report
+        self.evaluation_failure: MegatrainError | None = None
         self._placement = planned.plan.placement
         self._longest = int(setup.examples.lengths.max())
         device, recipe, layout = setup.device, setup.recipe, setup.skeleton.layout
@@ -63,16 +65,22 @@ class Trainer:
             link=link,
         )
 
-    def steps(self, order: Iterable[NDArray[np.int64]], first: int) -> Iterator[StepFinished]:
+    def steps(
+        self, order: Iterable[NDArray[np.int64]], first: int, stopping: Callable[[], bool] = lambda: False
+    ) -> Iterator[StepFinished]:
         """`order` has the examples of each step from `first` on.
 
-        Each step's update runs on behind the next step. The store has them all after `optimizer.wait`.
+        Each step's update runs on behind the next step. The store has them all after `optimizer.wait`. No step
+        may follow one that has set `evaluation_failure`.
         """
         setup, recipe = self._setup, self._setup.recipe
         lengths, eval_every = setup.examples.lengths, recipe.train.eval_every or setup.total_steps
+        limit = self._placement.micro_batch_tokens
+        if recipe.resources.micro_batch_tokens != "auto":  # a longer held-out example must not raise it for training
+            limit = min(limit, max(recipe.resources.micro_batch_tokens, self._longest))
         self._meter.start()
         for step, indices in enumerate(order, first):
-            batches = self._pack([setup.examples[index] for index in indices])
+            batches = self._pack([setup.examples[index] for index in indices], limit)
             trained_tokens = sum(int((batch.targets != UNTRAINED).sum()) for batch in batches)
             lr = learning_rate(recipe.optimizer, step, setup.total_steps)
             self.optimizer.begin_step(step, lr)
@@ -82,11 +90,14 @@ class Trainer:
                 updating = time.perf_counter()
                 self.optimizer.finish_step(result.gradient_norm)
                 update_seconds = time.perf_counter() - updating
-                evaluation = None
-                if setup.held_out is not None and (step % eval_every == 0 or step == setup.total_steps):
-                    evaluation = evaluate(
-                        self._engine, setup.held_out, self._placement.walk_tokens, self._pack, self._report
-                    )
+            evaluation = None
+            if setup.held_out is not None and (step % eval_every == 0 or step == setup.total_steps):
+                packer, walk = (
+                    partial(self._pack, limit=self._placement.micro_batch_tokens),
+                    self._placement.walk_tokens,
+                )
+                evaluation = evaluate(self._engine, setup.held_out, walk, packer, stopping, self._report)
+                self.evaluation_failure = evaluation.failure
             if step == first:
                 # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.
                 gc.freeze()
@@ -94,9 +105,9 @@ class Trainer:
                 step, lr, lengths[indices].tolist(), trained_tokens, result, update_seconds, evaluation
             )
 
-    def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
+    def _pack(self, examples: Sequence[Example], limit: int) -> list[MicroBatch]:
         method = self._setup.skeleton.method
-        return pack(examples, self._placement.micro_batch_tokens, self._longest, method.packing, method.padding)
+        return pack(examples, limit, self._longest, method.packing, method.padding)
 
 
 def _check_finite(step: int, result: StepResult) -> None:
