@@ -124,8 +124,8 @@ def test_compiled_for_each_kind_of_attention(tmp_path, kind):
 
 
 def test_an_experts_bias_sums_thousands_of_tokens(tmp_path, device):
-    """In bf16, a sum stops growing once it is 256 times its terms."""
-    model, rows = families.save("gpt_oss", tmp_path / "model"), random_rows(200, 40, 40)
+    """In bf16, a sum stops growing once it is 256 times its terms. With few kinds of token, the terms do not cancel."""
+    model, rows = families.save("gpt_oss", tmp_path / "model"), random_rows(200, 40, 40, vocabulary=4)
     settings = {"train.precision": "bf16", "train.batch_size": 200, "resources.micro_batch_tokens": 8000}
     ours = train(tmp_path, model, rows, settings | {"resources.device": device} | optimizer_keys(OPTIMIZER)).weights
     exact, before = train_plainly(model, [rows], **OPTIMIZER).weights, families.build("gpt_oss").state_dict()

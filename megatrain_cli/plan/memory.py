@@ -93,7 +93,7 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     # The forward walk carries its hidden states in fp32 as well.
     forward = 4 * placement.walk_tokens * widths.state + _activation_bytes(job, micro_batch) // 2
     embedding = 4 * layout.embedding.trained_size + job.element_bytes * layout.dense_embedding_size
-    embedding += micro_batch * (12 * widths.state + 24 * widths.from_prologue)
+    embedding += micro_batch * (16 * widths.state + 24 * widths.from_prologue)
     updating = 20 * min(UPDATE_PIECE_SIZE, placement.resident_trained_size(layout)) * (not job.compiled)
     phases = (forward, head_bytes(job, placement.head_chunk_tokens), backward_bytes(job, micro_batch), embedding)
     # Token ids, positions and rotary tables stay for the whole walk.
