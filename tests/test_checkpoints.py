@@ -157,9 +157,9 @@ def test_the_restored_state_is_bit_identical(job, device, monkeypatch, precision
         arrays = [getattr(state, name) for state in trainer.store.values() for name in names]
         return [array[:].tobytes() for array in arrays if array is not None]
 
-    def noting(trainer, order, first):
+    def noting(trainer, order, first, stopping):
         trainers.append((trainer, snapshot(trainer)))
-        return steps(trainer, order, first)
+        return steps(trainer, order, first, stopping)
 
     monkeypatch.setattr(Trainer, "steps", noting)
     settings = f"resources.device={device}", f"train.precision={precision}"
@@ -477,8 +477,8 @@ def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch,
 )
 def test_real_gpu_faults(job, fault, status, message):
     prelude = (
-        "import pathlib, torch; from megatrain_cli.engine.arithmetic import Arithmetic as A; head = A.head\n"
-        f"A.head = lambda *a: (pathlib.Path({str(job.checkpoint(4))!r}).exists() and [{fault}], head(*a))[1]"
+        "import torch; from megatrain_cli.engine.arithmetic import Arithmetic as A; head = A.head\n"
+        f"A.head = lambda *a: (a[2].is_cuda and [{fault}], head(*a))[1]"  # the self-check is on the CPU
     )
     job.start("resources.device=cuda", crash_after=5)
     result = megatrain("train", job.recipe, "resources.device=cuda", prelude=prelude)
