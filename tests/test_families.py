@@ -48,6 +48,12 @@ def test_two_steps_packed_and_not(tmp_path, device, key, document):
     document(f"| {family.title} | {family.quirks} | {method['rows']} | {attention} |\n")
 
 
+def test_the_data_command_takes_a_multimodal_config(tmp_path):
+    recipe = tiny.write_recipe(tmp_path, families.save("gemma3_multimodal", tmp_path / "model"), ROWS)
+    lines = tiny.megatrain("data", recipe, "--json").stdout.splitlines()
+    assert [json.loads(line)["input_ids"] for line in lines] == [row["input_ids"] for row in ROWS]
+
+
 def test_the_table_has_no_other_family():
     lines = TABLE.search(DOCS.read_text())[0].removeprefix(HEADER).splitlines()
     assert [line.split(" | ")[0] for line in lines] == [f"| {family.title}" for family in families.FAMILIES.values()]

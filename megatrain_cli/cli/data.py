@@ -42,7 +42,7 @@ def data(
 
     with open_display() as report:
         source = locate_model(settings.model)
-        loaded = load_data(settings, source.folder, source.config.vocab_size, report)
+        loaded = load_data(settings, source.folder, source.config.get_text_config().vocab_size, report)
     examples = loaded.held_out if held_out and loaded.held_out is not None else loaded.train
 
     if as_json:

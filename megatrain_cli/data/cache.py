@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from megatrain_cli.data.cache_file import Advance, Entry, is_sound, map_entry, write_entry
+from megatrain_cli.data.cache_file import Entry, is_sound, map_entry, write_entry
+from megatrain_cli.data.digest import Advance
 from megatrain_cli.data.mapped import Spool
 from megatrain_cli.events import Notice, Report, counter
 

@@ -2,19 +2,15 @@
 
 import json
 import os
-from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
-import xxhash
 from numpy.typing import NDArray
 
+from megatrain_cli.data.digest import Advance, digest_of
 from megatrain_cli.data.mapped import blocks, map_file
 
 _CHECKSUM_BYTES = 16
 _LENGTH_BYTES = 8
-_READ_BYTES = 2**23
-
-Advance = Callable[[int], None]
 
 
 class Entry(NamedTuple):
@@ -23,33 +19,25 @@ class Entry(NamedTuple):
 
 
 def write_entry(file: IO[bytes], entry: Entry, advance: Advance) -> None:
-    checksum, places = xxhash.xxh3_128(), {}
-
-    def write(content: bytes | memoryview) -> None:
-        checksum.update(content)
-        file.write(content)
-
+    places = {}
     for name, array in entry.arrays.items():
         places[name] = array.dtype.str, file.tell(), array.nbytes
         for block in blocks(array):
-            write(block.data)
+            file.write(block.data)
             advance(block.nbytes)
-        write(bytes(-array.nbytes % 8))
+        file.write(bytes(-array.nbytes % 8))
     index = json.dumps({"arrays": places, "facts": entry.facts}).encode()
-    write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
-    file.write(checksum.digest())
+    file.write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
+    file.flush()
+    file.write(digest_of(file, file.tell()))
     file.flush()
 
 
 def is_sound(file: IO[bytes], advance: Advance) -> bool:
-    checksum, left = xxhash.xxh3_128(), os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
-    while left > 0 and (content := file.read(min(left, _READ_BYTES))):
-        checksum.update(content)
-        left -= len(content)
-        advance(len(content))
-    stored = file.read()
+    size = max(0, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES)
+    digest, stored = digest_of(file, size, advance), os.pread(file.fileno(), _CHECKSUM_BYTES, size)
     advance(len(stored))
-    return stored == checksum.digest()
+    return stored == digest
 
 
 def map_entry(file: IO[bytes]) -> Entry:

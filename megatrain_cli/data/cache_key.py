@@ -10,6 +10,7 @@ import xxhash
 
 from megatrain_cli import __version__
 from megatrain_cli.data.cache import progress_if_large
+from megatrain_cli.data.digest import digest_of
 from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.files import explaining_read_errors
 from megatrain_cli.data.sources import Source
@@ -19,7 +20,6 @@ from megatrain_cli.events import Report
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "pyarrow")
 # A setting that is not named here is part of the key, so a new one cannot be forgotten.
 _WITHOUT_EFFECT = ("packing", "shuffle", "eval_path", "eval_fraction")
-_READ_BYTES = 2**23
 
 
 def cache_key(sources: list[Source], encoding: Encoding, report: Report) -> str:
@@ -29,12 +29,8 @@ def cache_key(sources: list[Source], encoding: Encoding, report: Report) -> str:
     advance = progress_if_large(report, "Looking for cached tokens", sum(size for size, *_ in stamps(sources)))
     contents = []
     for path in files:
-        digest = xxhash.xxh3_128()
         with explaining_read_errors(f"data.path: {path}"), path.open("rb") as file:
-            while content := file.read(_READ_BYTES):
-                digest.update(content)
-                advance(len(content))
-        contents.append(digest.hexdigest())
+            contents.append(digest_of(file, path.stat().st_size, advance))
     template = None
     if (template_path := encoding.settings.chat_template) is not None:
         with explaining_read_errors(f"data.chat_template: {template_path}"):
