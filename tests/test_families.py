@@ -5,7 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoConfig
 
+from megatrain_cli.events import Notice
+from megatrain_cli.models.build import build
+from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.train.run import run_training
 from tests import families, tiny
 from tests.oracle import train_plainly
 from tests.tiny import assert_matches, in_steps, optimizer_keys, random_rows, tensors_in, train
@@ -52,6 +58,45 @@ def test_the_data_command_takes_a_multimodal_config(tmp_path):
     recipe = tiny.write_recipe(tmp_path, families.save("gemma3_multimodal", tmp_path / "model"), ROWS)
     lines = tiny.megatrain("data", recipe, "--json").stdout.splitlines()
     assert [json.loads(line)["input_ids"] for line in lines] == [row["input_ids"] for row in ROWS]
+
+
+def test_gemma_3n_as_it_is_published_needs_no_timm(tmp_path):
+    """Its text side equals the text-only model with the same weights, and its vision tower passes through."""
+    senses = {"vocab_size": 4, "hidden_size": 32}
+    audio = senses | {"vocab_offset": 124, "conf_num_hidden_layers": 1, "conf_num_attention_heads": 2}
+    parts = {
+        "text_config": dict(families.GEMMA3N),
+        "vision_config": senses | {"vocab_offset": 120},
+        "audio_config": audio,
+    }
+    whole = build(AutoConfig.for_model("gemma3n", **parts, image_token_id=121, audio_token_id=125))
+    whole.model.language_model.load_state_dict(families.build("gemma3n").model.state_dict())
+    whole.save_pretrained(tmp_path / "model")
+    tower = {"model.vision_tower.timm_model.conv_stem.conv.weight": torch.randn(4, 3, 3, 3)}
+    tiny.edit_tensors(tmp_path / "model", lambda tensors: tensors.update(tower))
+    run_training(load_recipe(str(tiny.write_recipe(tmp_path, tmp_path / "model", ROWS, SETTINGS)), []), lambda _: None)
+    oracle = train_plainly(families.save("gemma3n", tmp_path / "text"), in_steps(ROWS, 4), **OPTIMIZER)
+    assert [line["loss"] for line in tiny.read_metrics(tmp_path / "run")] == pytest.approx(oracle.losses, rel=1e-5)
+    assert all(torch.equal(tensors_in(tmp_path / "run/model")[name], tensor) for name, tensor in tower.items())
+
+
+def test_a_head_that_the_config_ties_by_default_can_be_untied(tmp_path):
+    """As in Mistral Small 3."""
+    model = families.save("mistral3", tmp_path / "model")
+    oracle = train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER)
+    config = json.loads((model / "config.json").read_text())
+    del config["tie_word_embeddings"]
+    (model / "config.json").write_text(json.dumps(config))
+    assert_matches(train(tmp_path, model, ROWS, SETTINGS | {"model.overrides": {"tie_word_embeddings": False}}), oracle)
+
+
+@pytest.mark.parametrize(("key", "changes", "warning"), [("mistral3", {}, False), ("llama", {"mlp_bias": False}, True)])
+def test_tensors_that_are_not_used_are_named(tmp_path, key, changes, warning):
+    model, events = families.save(key, tmp_path / "model"), []
+    tiny.edit_config(model, **changes)
+    train(tmp_path, model, ROWS[:2], events=events)
+    said = [event for event in events if isinstance(event, Notice) and "exported unchanged" in event.text]
+    assert [(notice.warning, "_proj.bias" in notice.text) for notice in said] == [(warning, warning)]
 
 
 def test_the_table_has_no_other_family():

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.models.companions import read_companions, with_dtype
+from megatrain_cli.models.companions import is_companion, read_companions, with_dtype
 from megatrain_cli.models.location import locate
 from megatrain_cli.models.source import locate_model
 from megatrain_cli.recipe.schema import ModelSettings
@@ -123,3 +123,55 @@ def test_a_new_dtype_reaches_nested_configs():
     changed = json.loads(with_dtype({"config.json": json.dumps(written).encode()}, "bfloat16")["config.json"])
     nested = {"text_config": {"torch_dtype": "bfloat16"}, "vision_config": {"dtype": "bfloat16"}, "audio_config": {}}
     assert changed == nested | {"dtype": "bfloat16"}
+
+
+LLAMA3 = FAMILIES["llama"].settings["rope_parameters"]
+OLD_LLAMA = {
+    "model_type": "llama",
+    "rope_theta": 5e5,
+    "rope_scaling": {k: v for k, v in LLAMA3.items() if k != "rope_theta"},
+}
+LINEAR = {"type": "linear", "factor": 8.0}
+
+
+def written(folder, config):
+    if isinstance(config, dict):
+        (folder / "config.json").write_text(json.dumps(config))
+    return None if isinstance(config, dict) else config
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "expected"),
+    [
+        (OLD_LLAMA, {"rope_scaling": LINEAR}, {"rope_type": "linear", "factor": 8.0}),
+        (OLD_LLAMA | {"rope_scaling": LINEAR}, {"rope_scaling": {"rope_type": "yarn"}}, {"rope_type": "yarn"}),
+        ("llama", {"rope_parameters": LINEAR}, {"rope_type": "linear"}),
+        ("phi", {"partial_rotary_factor": 0.25}, {"partial_rotary_factor": 0.25}),
+    ],
+)
+def test_rope_in_any_spelling(tmp_path, config, overrides, expected):
+    assert overridden(tmp_path, written(tmp_path, config), overrides).rope_parameters.items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "message"),
+    [
+        (
+            {"model_type": "gpt_neox", "rotary_emb_base": 10000},
+            {"rope_theta": 5e5},
+            "no effect.*it has rotary_emb_base",
+        ),
+        ({"model_type": "gemma3_text", "rope_theta": 1e6}, {"rope_parameters": {FULL: {"rope_theta": 5}}}, "no effect"),
+        ("gemma3", {"rope_theta": 5.0}, "Name the kind, as in rope_parameters.full_attention.rope_theta"),
+        ("llama", {"rope_parameters": {"rope_thetta": 5.0}}, "Did you mean rope_theta"),
+    ],
+)
+def test_rope_that_would_be_ignored_is_refused(tmp_path, config, overrides, message):
+    with pytest.raises(InputError, match=message):
+        overridden(tmp_path, written(tmp_path, config), overrides)
+
+
+def test_code_is_the_exports_only_if_its_config_names_it(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"auto_map": {"AutoConfig": "configuration_x.XConfig"}}))
+    names = ("configuration_x.py", "preprocessing_data.py", "modeling_notes.py")
+    assert [is_companion(tmp_path / name) for name in names] == [True, False, False]

@@ -93,12 +93,12 @@ def test_untrusted_code_is_neither_fetched_nor_run(tmp_path, fetched):
     assert fetched.keys() == {"config.json", "generation_config.json"} and not (tmp_path / "ran").exists()
 
 
-def test_a_known_architecture_uses_transformers_code_and_keeps_its_config(tmp_path, model):
+def test_a_known_architecture_uses_transformers_code_and_exports_no_auto_map(tmp_path, model):
     edit_config(model, model_type="llama")
     config = locate_model(ModelSettings(path=str(model))).config
     assert type(config) is LlamaConfig and not hasattr(config, "auto_map")
     train(tmp_path, model, ROWS)
-    assert json.loads((tmp_path / "run" / "model" / "config.json").read_text())["auto_map"] == AUTO_MAP
+    assert "auto_map" not in json.loads((tmp_path / "run" / "model" / "config.json").read_text())
     assert not (tmp_path / "ran").exists() and not code_in(tmp_path / "run" / "model")
 
 

@@ -1,5 +1,6 @@
 """`megatrain data`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -41,8 +42,10 @@ def data(
         from megatrain_cli.models.source import locate_model
 
     with open_display() as report:
-        source = locate_model(settings.model)
-        loaded = load_data(settings, source.folder, source.config.get_text_config().vocab_size, report)
+        source = locate_model(replace(settings.model, init="random"))  # so that a quantised model's config serves too
+        if not (vocab_size := getattr(source.config.get_text_config(), "vocab_size", None)):
+            raise InputError(f"{source.folder / 'config.json'} has no vocab_size. Give a causal language model.")
+        loaded = load_data(settings, source.folder, vocab_size, report)
     examples = loaded.held_out if held_out and loaded.held_out is not None else loaded.train
 
     if as_json:

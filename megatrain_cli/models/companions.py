@@ -2,6 +2,7 @@
 
 import json
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
 from megatrain_cli.errors import InputError
@@ -26,10 +27,12 @@ _PATTERNS = (
 )
 
 
-def is_companion(name: str) -> bool:
-    """For a name at the top of a model's folder. Other .py files than these may well be the user's."""
-    code = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
-    return any(fnmatch(name, pattern.partition("/")[0]) for pattern in ("config.json", *_PATTERNS, *code))
+def is_companion(path: Path) -> bool:
+    """For a path at the top of a model's folder. Code that no auto_map there names may well be the user's."""
+    if path.suffix == ".py":
+        configs = (config for config in path.parent.glob("*config.json") if config.is_file())
+        return any(f'"{path.stem}.'.encode(errors="replace") in config.read_bytes() for config in configs)
+    return any(fnmatch(path.name, pattern.partition("/")[0]) for pattern in ("config.json", *_PATTERNS))
 
 
 def read_companions(source: Location, chat_template: str | None = None) -> dict[str, bytes]:
@@ -40,7 +43,9 @@ def read_companions(source: Location, chat_template: str | None = None) -> dict[
     for name, content in files.items():
         if content.startswith(b"version https://git-lfs"):
             raise InputError(f"{source.folder / name} is a git-lfs pointer. Run `git lfs pull` in its folder.")
-    files["config.json"] = _changed((source.folder / "config.json").read_bytes(), source.config_json)
+    # Without its code, an auto_map would fail whoever loads the result with trust_remote_code=True.
+    config = {key: value for key, value in source.config_json.items() if key != "auto_map" or source.with_code}
+    files["config.json"] = _changed((source.folder / "config.json").read_bytes(), config)
     if chat_template is not None:
         files = {name: content for name, content in files.items() if "chat_template" not in name}
         files["chat_template.jinja"] = chat_template.encode()

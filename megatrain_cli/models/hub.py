@@ -2,6 +2,7 @@
 
 import errno
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -14,13 +15,16 @@ from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 def download(repository: str, revision: str | None, patterns: list[str], *, first_contact: bool = False) -> Path:
     """Bring the top-level files that match into the hub's cache, and return their folder, named after its commit.
 
-    `first_contact` is for the small files: it shows no bars, and a failure then may well be a misspelt name.
+    `first_contact` is for the small files: it adds the folder of further chat templates and shows no bars, and a
+    failure then may well be a misspelt name.
     """
     try:
         with disable_progress_bars() if first_contact else nullcontext():
-            return Path(
-                snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-            )
+            fetch = partial(snapshot_download, repository)
+            folder = Path(fetch(revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+            if first_contact:
+                fetch(revision=folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
+            return folder
     except GatedRepoError as error:
         raise InputError(
             f"{repository} is gated. Accept its terms on huggingface.co, then run `hf auth login`."

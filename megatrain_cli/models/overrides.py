@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from megatrain_cli.errors import InputError
+from megatrain_cli.models.rope_overrides import in_spelling_of, merge
 
 Settings = dict[str, Any]
 
@@ -22,7 +23,7 @@ def apply_overrides(
         return written
     parts = {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
     own, nested = _sort_out(written, overrides, config, parts, key)
-    merged = _merge(written, _in_spelling_of(written, own))
+    merged = merge(written, in_spelling_of(written, own, key))
     for name, changes in nested.items():
         before = written[name] if isinstance(written.get(name), dict) else parts[name].to_dict()
         merged[name] = apply_overrides(before, changes, parts[name], f"{key}.{name}")
@@ -131,24 +132,3 @@ def _derived(name: str, settings: Settings, config: PreTrainedConfig, left_out: 
         return getattr(type(config).from_dict(rest), name)
     except Exception:  # it cannot be left out, or the overrides are invalid, which the caller finds and reports
         return None
-
-
-def _merge(written: Settings, changes: Settings) -> Settings:
-    both = {name for name in changes if isinstance(changes[name], dict) and isinstance(written.get(name), dict)}
-    return written | {name: _merge(written[name], value) if name in both else value for name, value in changes.items()}
-
-
-def _in_spelling_of(written: Settings, overrides: Settings) -> Settings:
-    """RoPE has an older spelling and a newer one. In a config that mixes them, one silently undoes the other."""
-    overrides = dict(overrides)
-    if isinstance(written.get("rope_parameters"), dict):
-        rope = {"rope_theta": overrides.pop("rope_theta")} if "rope_theta" in overrides else {}
-        if isinstance(overrides.get("rope_scaling", ""), dict | None):
-            scaling = overrides.pop("rope_scaling") or {"rope_type": "default"}
-            rope |= {"rope_type" if name == "type" else name: value for name, value in scaling.items()}
-        return _merge({"rope_parameters": rope}, overrides) if rope else overrides
-    if isinstance(overrides.get("rope_parameters"), dict):
-        rope = dict(overrides.pop("rope_parameters"))
-        overrides |= {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
-        overrides |= {"rope_scaling": rope} if rope else {}
-    return overrides

@@ -12,6 +12,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models.location import Location, locate
 from megatrain_cli.models.overrides import apply_overrides, depth_of
+from megatrain_cli.models.rope_overrides import check_rope
 from megatrain_cli.recipe.schema import ModelSettings
 
 
@@ -31,6 +32,7 @@ def locate_model(settings: ModelSettings, how_to_trust: str = "set model.trust_r
     config_json = apply_overrides(found.config_json, settings.overrides, written)
     config = _parse_config(config_json, found, how_to_trust) if settings.overrides else written
     _check_depth(settings.overrides, config)
+    check_rope(settings.overrides, found.config_json, config)
     return ModelSource(found.folder, found.hub_id, config_json, config, depth_of(written), with_code=found.with_code)
 
 

@@ -122,7 +122,7 @@ class RunFolder:
     def discard_model(self) -> None:
         """Files that a user has put beside the export are moved to a folder of their own."""
         paths = list(self.model.iterdir()) if self.model.is_dir() and not self.model.is_symlink() else []
-        theirs = [path for path in paths if not (is_companion(path.name) or path.match("model*.safetensors*"))]
+        theirs = [path for path in paths if not (is_companion(path) or path.match("model*.safetensors*"))]
         if theirs:
             places = (self.path / f"beside-earlier-model-{number}" for number in count(1))
             place = next(place for place in places if not os.path.lexists(place))

@@ -1,5 +1,6 @@
 """The state that a run starts from: the source model, random weights, or its newest sound checkpoint."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from megatrain_cli.errors import DiskError, RunError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.models.initial import deviation_of, small_tensors
 from megatrain_cli.models.names import match_names
+from megatrain_cli.quantities import counted
 from megatrain_cli.store.archive import Archive
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.fill import fill_from_checkpoint, fill_from_files, fill_randomly
@@ -18,6 +20,9 @@ from megatrain_cli.train.history import History, none_is_sound, passed_over, ste
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import Setup
 from megatrain_cli.train.untrained_tokens import warn_of_untrained_tokens
+
+# Towers, and buffers that older versions of transformers saved.
+_EXPECTED_UNUSED = re.compile(r"vis|audio|projector|mtp|inv_freq$|masked_bias$|att(entio)?n\.bias$")
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,14 @@ class Start:
 def draw_weights(setup: Setup, store: Store, report: Report) -> None:
     config, seed = setup.source.config, setup.recipe.train.seed
     fill_randomly(store, deviation_of(config), seed, small_tensors(config, setup.skeleton.layout, seed), report)
+
+
+def _passed_through(names: list[str]) -> Notice:
+    suspects = [name for name in names if re.search(r"\.\d+\.", name) and not _EXPECTED_UNUSED.search(name)]
+    text = f"Not used by the text model, and exported unchanged: {counted(len(names), 'tensor')}"
+    text += f", such as {(suspects or names)[0]}."
+    doubt = " Unless such layers predict further tokens, check that config.json belongs to these weights."
+    return Notice(text + doubt * bool(suspects), warning=bool(suspects))
 
 
 class Starter:
@@ -53,9 +66,12 @@ class Starter:
             return self._resume(store, folder, report)
         if self._weights is None:
             if any(name.endswith(("vision_config", "audio_config")) for name in setup.source.config_json):
-                report(Notice("model.init=random draws the text model alone, so the export has no towers."))
+                text = "model.init=random draws the text model alone, so the export has no towers."
+                report(Notice(f"{text} Load it as a {type(setup.skeleton.model).__name__}."))
             draw_weights(setup, store, report)
             return Start(self.contents, 0, b"", [], None)
+        if self.contents.unused:
+            report(_passed_through([tensor.name for tensor in self.contents.unused]))
         source = {"stamp": setup.source.stamp(), "fingerprint": fill_from_files(store, self._weights, report)}
         warn_of_untrained_tokens(setup, store, report)
         return Start(self.contents.in_memory(), 0, b"", [], source)
