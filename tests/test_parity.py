@@ -121,11 +121,12 @@ def test_a_window_in_blocks_of_queries(tmp_path, monkeypatch, device, block):
 def test_the_objective_is_told_where_each_chunk_lies_in_the_step(tmp_path, monkeypatch):
     spans, loss = [], SupervisedLoss.__call__
     monkeypatch.setattr(
-        SupervisedLoss, "__call__", lambda own, scores, span: spans.append(span) or loss(own, scores, span)
+        SupervisedLoss, "__call__", lambda own, scores, span: spans.append((own, span)) or loss(own, scores, span)
     )
     settings = {"train.batch_size": len(ROWS), "resources.micro_batch_tokens": 24}
     train(tmp_path, save_model(tmp_path / "model"), ROWS, settings, walk_tokens=48, head_chunk_tokens=5)
     trained = sum(label != -100 for row in ROWS for label in row["labels"][1:])
+    spans = [span for own, span in spans if own.trained_tokens == trained]  # the others are the self-check's
     assert [index for span in spans for index in range(span.start, span.stop)] == list(range(trained))
 
 

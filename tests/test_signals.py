@@ -20,7 +20,7 @@ def start_slowly(folder, seconds):
     prelude = (
         "import pathlib, time; from megatrain_cli.engine.engine import Engine; step = Engine.step\n"
         f"pause = lambda: (pathlib.Path({str(folder / 'begun')!r}).touch(), time.sleep({seconds}))\n"
-        "Engine.step = lambda *a: (a[3][1] == 2 and pause(), step(*a))[1]\n"
+        "Engine.step = lambda *a: (a[3][-1] == 2 and pause(), step(*a))[1]\n"
         "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # in case the tests run under nohup
     )
     process = subprocess.Popen(megatrain_command("train", recipe, prelude=prelude), stderr=subprocess.PIPE, text=True)
