@@ -67,5 +67,6 @@ def test_a_checkpoint_of_fused_experts_converts_without_transformers(tmp_path):
 def test_random_weights_of_a_multimodal_model_come_with_a_notice(tmp_path):
     families.config_of("gemma3_multimodal").save_pretrained(tmp_path / "model")
     result, notices = run(tmp_path, tmp_path / "model", SETTINGS | {"model.init": "random"})
-    assert "model.init=random draws the text model alone, so the export has no towers." in notices
+    said = "model.init=random draws the text model alone, so the export has no towers."
+    assert f"{said} Load it as a Gemma3ForConditionalGeneration." in notices
     assert result and all(name.startswith("language_model.model.") for name in result)

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import resource
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
@@ -11,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from megatrain_cli.data import cache, mapped
+from megatrain_cli.data import cache, cache_key, mapped
 from megatrain_cli.data import load as loading
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.special_tokens import special_tokens_used
@@ -57,6 +58,25 @@ def test_a_second_start_says_and_gives_the_same_without_tokenising(path, model, 
     assert notices(said[0], only_warnings=True) == notices(said[1], only_warnings=True) != []
     load(path, model, eval_fraction=0.2, seed=3, shuffle=False, packing=False)
     assert len(builds) == 1
+
+
+def test_large_data_is_hashed_once_until_it_is_written_to(path, model, builds, monkeypatch):
+    hashed, digest_of = [], cache_key.digest_of
+    monkeypatch.setattr(cache_key, "digest_of", lambda *arguments: hashed.append(1) or digest_of(*arguments))
+    monkeypatch.setattr(cache_key, "_BYTES_WORTH_REMEMBERING", 0)
+
+    def counts_after_two_starts(tick):
+        monkeypatch.setattr(cache_key, "_CLOCK_TICK", tick)
+        load(path, model), load(path, model)
+        return len(hashed), len(builds)
+
+    assert counts_after_two_starts(tick=1000) == (2, 1), "the times of a file just written prove nothing"
+    assert counts_after_two_starts(tick=0) == (3, 1)
+    stat = path.stat()
+    path.write_text(path.read_text().replace("Yes", "Yet"))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    time.sleep(0.02)
+    assert counts_after_two_starts(tick=0) == (4, 2)
 
 
 def test_whatever_decides_the_tokens_is_in_the_key(path, model, builds, tmp_path):

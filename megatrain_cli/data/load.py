@@ -59,7 +59,7 @@ class _Loader:
         self._stamps = stamps(sources)
 
     def load(self, fraction: float = 0.0, seed: int = 0) -> Tokenised:
-        key = cache_key(self._sources, self._encoding, self._report)
+        key = cache_key(self._sources, self._encoding, self._cache, self._report)
         if not fraction:
             return self._cached(key, self._tokenise)
         # An entry of its own, so that another fraction or seed does not tokenise again.
