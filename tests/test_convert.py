@@ -222,7 +222,7 @@ def test_a_download_that_breaks_off(tmp_path, monkeypatch):
     (model / "model.safetensors").unlink()
 
     def download(*_, allow_patterns, **__):
-        if "*.json" not in allow_patterns:
+        if "model.safetensors" in allow_patterns:
             raise httpx.RemoteProtocolError("peer closed connection")
         return model
 
