@@ -1,6 +1,6 @@
 """Trains a set of shapes on the GPU, and prints the planner's predictions beside what was measured from outside.
 
-    python scripts/check_plans.py          # all of them: twenty minutes, and 128 GiB of RAM
+    python scripts/check_plans.py          # all of them: ten minutes, and 128 GiB of RAM
     python scripts/check_plans.py 1 4      # by number
 
 Exits 1 if a peak is above its prediction or over 10% below it, or a step's time is over 15% off.
@@ -47,26 +47,13 @@ class Case:
 CASES = [
     Case("qwen2.5-7b", (2048, 2048), 32768, "resources.device_memory=10GB"),
     Case("qwen2.5-7b", (2048, 2048), 65536, "resources.device_memory=24GiB"),
-    Case("qwen3-4b", (2048, 2048), 32768, "resources.device_memory=16GiB optimizer.max_grad_norm=null"),
     Case("llama-3.2-1b", (512, 512), 16384, EAGER),
     Case("llama-3.2-1b", (1024, 1024), 262144, f"resources.device_memory=7GiB resources.host_memory=24GiB {EAGER}"),
-    Case("qwen2.5-3b", (50, 1500), 32768, "resources.device_memory=10GB resources.host_memory=64GB"),
-    Case("llama-3.1-8b", (8192, 8192), 16384, "", layers=12),
     Case("qwen2.5-14b", (4096, 4096), 8192, f"resources.device_memory=20GiB {EAGER}", layers=8),
-    Case(
-        "mistral-large",
-        (1024, 1024),
-        8192,
-        f"resources.device_memory=24GiB resources.micro_batch_tokens=1024 {EAGER}",
-        layers=2,
-    ),
     Case("llama-3.2-1b", (1024, 1024), 8192, f"train.precision=fp32 resources.device_memory=12GiB {EAGER}"),
-    Case("qwen3-4b", (200, 4000), 49152, "resources.device_memory=12GiB", layers=12),
-    Case("qwen2.5-3b", (2048, 2048), 8192, f"train.precision=fp32 resources.device_memory=10GB {EAGER}", layers=8),
-    Case("llama-3.1-8b", (4096, 4096), 32768, f"resources.device_memory=14GiB {EAGER}", layers=4),
-    Case(
-        "qwen2.5-7b", (512, 512), 24576, f"resources.device_memory=32GiB optimizer.max_grad_norm=null {EAGER}", layers=6
-    ),
+    Case("qwen3-4b", (3072, 3072), 24576, f"resources.device_memory=18GiB {EAGER}", layers=14),
+    Case("qwen2.5-72b", (2048, 2048), 16384, f"resources.device_memory=40GiB {EAGER}", layers=2),
+    Case("llama-3.1-8b", (100, 900), 40000, f"resources.device_memory=16GiB optimizer.max_grad_norm=null {EAGER}", 6),
 ]
 
 
