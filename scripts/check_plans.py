@@ -1,6 +1,6 @@
 """Trains a set of shapes on the GPU, and prints the planner's predictions beside what was measured from outside.
 
-    python scripts/check_plans.py          # all of them: ten minutes, and 128 GiB of RAM
+    python scripts/check_plans.py          # all of them: eight minutes, and 128 GiB of RAM
     python scripts/check_plans.py 1 4      # by number
 
 Exits 1 if a peak is above its prediction or over 10% below it, or a step's time is over 15% off.
@@ -48,12 +48,11 @@ CASES = [
     Case("qwen2.5-7b", (2048, 2048), 32768, "resources.device_memory=10GB"),
     Case("qwen2.5-7b", (2048, 2048), 65536, "resources.device_memory=24GiB"),
     Case("llama-3.2-1b", (512, 512), 16384, EAGER),
-    Case("llama-3.2-1b", (1024, 1024), 262144, f"resources.device_memory=7GiB resources.host_memory=24GiB {EAGER}"),
     Case("qwen2.5-14b", (4096, 4096), 8192, f"resources.device_memory=20GiB {EAGER}", layers=8),
     Case("llama-3.2-1b", (1024, 1024), 8192, f"train.precision=fp32 resources.device_memory=12GiB {EAGER}"),
-    Case("qwen3-4b", (3072, 3072), 24576, f"resources.device_memory=18GiB {EAGER}", layers=14),
-    Case("qwen2.5-72b", (2048, 2048), 16384, f"resources.device_memory=40GiB {EAGER}", layers=2),
-    Case("llama-3.1-8b", (100, 900), 40000, f"resources.device_memory=16GiB optimizer.max_grad_norm=null {EAGER}", 6),
+    Case("qwen3-4b", (1536, 1536), 61440, "resources.device_memory=9GiB", layers=10),
+    Case("qwen2.5-3b", (1024, 1024), 131072, f"resources.device_memory=6GiB resources.host_memory=15GiB {EAGER}", 6),
+    Case("qwen2.5-14b", (200, 1800), 30000, f"resources.device_memory=15GiB optimizer.max_grad_norm=null {EAGER}", 4),
 ]
 
 

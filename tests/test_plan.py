@@ -18,7 +18,7 @@ from megatrain_cli.plan.advice import settings_that_fit, tokens_that_hide_stream
 from megatrain_cli.plan.disk_space import DiskJob, plan_disk
 from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.forecast import memory_shortage, pace_of
-from megatrain_cli.plan.job import Budgets, Job, LinkRates, Workload
+from megatrain_cli.plan.job import Budgets, Job, LinkRates, Placement, Workload
 from megatrain_cli.plan.planner import make_plan, plan_of
 from megatrain_cli.plan.wording import warn_of_small_steps
 from megatrain_cli.recipe.scalars import parse_size
@@ -75,6 +75,13 @@ def test_what_leaves_the_gpu_as_its_budget_shrinks():
     assert 0 < tight.resident_size(job.layout) < job.layout.size / 4 and tight.layers_saved_on_host > 0
     assert tighter.resident_size(job.layout) == 0
     assert roomy.micro_batch_tokens == tight.micro_batch_tokens > tighter.micro_batch_tokens
+
+
+def test_the_hole_that_the_forward_walk_leaves_is_counted():
+    measured = 8797 * 2**20  # on an H200, by NVML
+    limits = replace(budgets(10, 125), device_bytes_in_use=682 * 2**20)
+    plan = plan_of(job_of(tokens=32768), limits, Placement(32768, 8192, 4096, 28, 0, False, False))
+    assert 0.9 * plan.device_bytes < measured < plan.device_bytes
 
 
 def test_state_that_ram_cannot_hold_goes_to_the_gpu():

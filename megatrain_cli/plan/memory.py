@@ -91,11 +91,15 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     """What comes and goes. The phases take turns, so the largest counts."""
     layout, micro_batch, widths = job.layout, placement.micro_batch_tokens, job.layout.widths
     # The forward walk carries its hidden states in fp32 as well.
-    forward = 4 * placement.walk_tokens * widths.state + _activation_bytes(job, micro_batch) // 2
-    embedding = 4 * layout.embedding.trained_size + job.element_bytes * layout.dense_embedding_size
+    stream = 4 * placement.walk_tokens * widths.state
+    forward = stream + _activation_bytes(job, micro_batch) // 2
+    # The walk's rotary tables lie after them, so they leave a hole, which the sum of an end is too large for.
+    hole = min(stream, 4 * max(unit.size for unit in layout.ends)) * budgets.on_gpu
+    head = hole + head_bytes(job, placement.head_chunk_tokens)
+    embedding = hole + 4 * layout.embedding.trained_size + job.element_bytes * layout.dense_embedding_size
     embedding += micro_batch * (16 * widths.state + 24 * widths.from_prologue)
     updating = 20 * min(UPDATE_PIECE_SIZE, placement.resident_trained_size(layout)) * (not job.compiled)
-    phases = (forward, head_bytes(job, placement.head_chunk_tokens), backward_bytes(job, micro_batch), embedding)
+    phases = (forward, head, backward_bytes(job, micro_batch), embedding)
     # Token ids, positions and rotary tables stay for the whole walk.
     # So do the model's own masks, and any other arguments of the layers with their gradients.
     kinds = len(layout.layers_by_window)
