@@ -52,7 +52,9 @@ CASES = [
     Case("llama-3.2-1b", (1024, 1024), 8192, f"train.precision=fp32 resources.device_memory=12GiB {EAGER}"),
     Case("qwen3-4b", (1536, 1536), 61440, "resources.device_memory=9GiB", layers=10),
     Case("qwen2.5-3b", (1024, 1024), 131072, f"resources.device_memory=6GiB resources.host_memory=15GiB {EAGER}", 6),
-    Case("qwen2.5-14b", (200, 1800), 30000, f"resources.device_memory=15GiB optimizer.max_grad_norm=null {EAGER}", 4),
+    Case("llama-3.2-1b", (2048, 2048), 98304, f"resources.device_memory=8GiB {EAGER}", layers=8),
+    Case("qwen2.5-7b", (300, 3000), 20000, f"resources.device_memory=26GiB {EAGER}", layers=4),
+    Case("llama-3.1-8b", (8192, 8192), 32768, f"resources.device_memory=20GiB optimizer.max_grad_norm=null {EAGER}", 3),
 ]
 
 

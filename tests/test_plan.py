@@ -77,11 +77,18 @@ def test_what_leaves_the_gpu_as_its_budget_shrinks():
     assert roomy.micro_batch_tokens == tight.micro_batch_tokens > tighter.micro_batch_tokens
 
 
-def test_the_hole_that_the_forward_walk_leaves_is_counted():
-    measured = 8797 * 2**20  # on an H200, by NVML
+@pytest.mark.parametrize(
+    ("shape", "layers", "changes", "placement", "measured_mib"),  # on an H200, by NVML
+    [
+        ("qwen2.5-7b", 28, {"workload": steps_of(32768)}, (32768, 8192, 4096, 28), 8797),
+        ("qwen2.5-3b", 6, {"workload": steps_of(131072, 1024), "compiled": False}, (32768, 8192, 1024, 6), 6005),
+    ],
+)
+def test_the_hole_that_the_forward_walk_leaves_is_counted(shape, layers, changes, placement, measured_mib):
+    job = job_of(layout=layout_of(shape, num_hidden_layers=layers), **changes)
     limits = replace(budgets(10, 125), device_bytes_in_use=682 * 2**20)
-    plan = plan_of(job_of(tokens=32768), limits, Placement(32768, 8192, 4096, 28, 0, False, False))
-    assert 0.9 * plan.device_bytes < measured < plan.device_bytes
+    plan = plan_of(job, limits, Placement(*placement, 0, False, False))
+    assert 0.9 * plan.device_bytes < measured_mib * 2**20 < plan.device_bytes
 
 
 def test_state_that_ram_cannot_hold_goes_to_the_gpu():

@@ -96,10 +96,13 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     # The walk's rotary tables lie after them, so they leave a hole, which the sum of an end is too large for.
     hole = min(stream, 4 * max(unit.size for unit in layout.ends)) * budgets.on_gpu
     head = hole + head_bytes(job, placement.head_chunk_tokens)
+    # Uncompiled, a layer's tensors come in many sizes, and may leave as much of the hole as their widest takes.
+    unfilled = min(stream, job.element_bytes * micro_batch * widths.widest) * budgets.on_gpu
+    backward = unfilled * (not job.layers_compiled) + backward_bytes(job, micro_batch)
     embedding = hole + 4 * layout.embedding.trained_size + job.element_bytes * layout.dense_embedding_size
     embedding += micro_batch * (16 * widths.state + 24 * widths.from_prologue)
     updating = 20 * min(UPDATE_PIECE_SIZE, placement.resident_trained_size(layout)) * (not job.compiled)
-    phases = (forward, head, backward_bytes(job, micro_batch), embedding)
+    phases = (forward, head, backward, embedding)
     # Token ids, positions and rotary tables stay for the whole walk.
     # So do the model's own masks, and any other arguments of the layers with their gradients.
     kinds = len(layout.layers_by_window)
