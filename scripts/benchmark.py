@@ -8,14 +8,16 @@ Each KEY=VALUE under `resources` or `optimizer` goes to the command. The first s
 import argparse
 import contextlib
 import json
+import math
 import statistics
 import sys
 import tempfile
 import threading
 import time
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import psutil
@@ -111,20 +113,39 @@ def ram_bytes_used(process: psutil.Process) -> int:
     return used
 
 
-def watch(command: list[str], metrics: Path) -> tuple[list[float], int, int]:
-    """Runs the command. Returns the seconds at which each step's line appeared, and the peaks of GPU memory and RAM."""
+@dataclass(frozen=True)
+class Watched:
+    exit_status: int
+    timed_out: bool
+    line_times: list[float]  # the seconds at which each step's line appeared
+    gpu_peak: int
+    ram_peak: int
+    # The greatest fall in the machine's available RAM. It would show pinned memory that no process is charged for.
+    machine_ram_peak: int
+
+    def step_seconds(self) -> list[float]:
+        return [end - start for start, end in pairwise(self.line_times[WARM_UP_STEPS - 1 :])]
+
+
+def watch(command: list[str], metrics: Path, log: IO[str] | None = None, timeout: float = math.inf) -> Watched:
+    """Runs the command, and times it and samples its memory from outside. It prints to `log`, or else to stderr."""
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-    gpu_before, start = gpu_bytes_used(), time.perf_counter()
-    process = psutil.Popen(command, stdout=sys.stderr)
+    gpu_before, available_before, start = gpu_bytes_used(), psutil.virtual_memory().available, time.perf_counter()
+    process = psutil.Popen(command, stdout=log or sys.stderr, stderr=log)
     line_times: list[float] = []
-    gpu_peak = ram_peak = 0
+    gpu_peak = ram_peak = machine_ram_peak = 0
+    timed_out = False
 
     def sample() -> None:
-        nonlocal gpu_peak, ram_peak
+        nonlocal gpu_peak, ram_peak, machine_ram_peak, timed_out
         while process.poll() is None:
             gpu_peak = max(gpu_peak, gpu_bytes_used() - gpu_before)
             ram_peak = max(ram_peak, ram_bytes_used(process))
+            machine_ram_peak = max(machine_ram_peak, available_before - psutil.virtual_memory().available)
+            if time.perf_counter() - start > timeout:
+                timed_out = True
+                process.kill()
             time.sleep(0.5)
 
     sampler = threading.Thread(target=sample)
@@ -135,9 +156,7 @@ def watch(command: list[str], metrics: Path) -> tuple[list[float], int, int]:
         lines = metrics.read_text().count("\n") if metrics.exists() else 0
         line_times += [time.perf_counter() - start] * (lines - len(line_times))
         time.sleep(0.01)
-    if process.returncode:
-        sys.exit(process.returncode)
-    return line_times, gpu_peak, ram_peak
+    return Watched(process.returncode, timed_out, line_times, gpu_peak, ram_peak, machine_ram_peak)
 
 
 @dataclass(frozen=True)
@@ -157,11 +176,13 @@ def measure(
         run = Path(name) / "run"
         recipe = write_recipe(Path(name), shape, tokens, WARM_UP_STEPS + steps, lengths)
         command = [sys.executable, "-m", "megatrain_cli", "train", str(recipe), *overrides]
-        line_times, gpu_peak, ram_peak = watch(command, run / "metrics.jsonl")
+        watched = watch(command, run / "metrics.jsonl")
+        if watched.exit_status:
+            sys.exit(watched.exit_status)
         lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][WARM_UP_STEPS:]
         summary = json.loads((run / "summary.json").read_text())
-    seconds = np.diff(line_times[WARM_UP_STEPS - 1 :]).tolist()
-    return Measured(seconds, line_times[0], gpu_peak, max(ram_peak, summary["host_peak_bytes"]), lines, summary)
+    ram_peak = max(watched.ram_peak, summary["host_peak_bytes"])
+    return Measured(watched.step_seconds(), watched.line_times[0], watched.gpu_peak, ram_peak, lines, summary)
 
 
 def figures(shape: Shape, tokens: int, run: Measured) -> dict[str, Any]:
