@@ -11,21 +11,21 @@ from megatrain_cli.engine.device_batch import DeviceMicroBatch
 from megatrain_cli.engine.gradients import RowLookups, gradients_of
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.models.projections import Kept
 from megatrain_cli.models.relay import LayerCall
 from megatrain_cli.models.skeleton import LayerOutput, Skeleton
 
 
 class _HandBack(torch.autograd.Function):
-    """Gives a layer's output its gradient without reading it, so that the compiler drops the last matmul."""
+    """Stands for a layer's output without reading it, so that the compiler drops the last matmul."""
 
     @staticmethod
-    def forward(context: Any, output: Tensor, upstream: Tensor) -> Tensor:
-        context.save_for_backward(upstream)
-        return upstream.new_zeros(())
+    def forward(context: Any, output: Tensor, alike: Tensor) -> Tensor:
+        return torch.empty_like(alike)
 
     @staticmethod
-    def backward(context: Any, _: Tensor) -> tuple[Tensor, None]:
-        return context.saved_tensors[0], None
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
 
 
 class _TargetLogProbability(torch.autograd.Function):
@@ -45,16 +45,18 @@ class _TargetLogProbability(torch.autograd.Function):
         return gradient.to(logits.dtype), None
 
 
-def _forward(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, rounded: Tensor) -> LayerOutput:
-    output = skeleton.run_layer(layer, hidden, call)
+def _forward(
+    skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept, rounded: Tensor
+) -> LayerOutput:
+    output = skeleton.run_layer(layer, hidden, call, kept)
     hidden.copy_(output.hidden)
     rounded.copy_(output.hidden)
     return LayerOutput(hidden, output.written, output.router_logits)
 
 
-def _recompute(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, upstream: Tensor) -> LayerOutput:
-    output = skeleton.run_layer(layer, hidden.float(), call)
-    anchor = _HandBack.apply(output.hidden.to(hidden.dtype), upstream)
+def _recompute(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept) -> LayerOutput:
+    output = skeleton.run_layer(layer, hidden.float(), call, kept)
+    anchor = _HandBack.apply(output.hidden.to(hidden.dtype), hidden.detach())
     return LayerOutput(anchor, output.written, output.router_logits)
 
 
@@ -81,17 +83,18 @@ class Arithmetic:
             return *self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents), lookups
 
     def layer_forward(
-        self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, rounded: Tensor
+        self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, kept: dict[str, Tensor], rounded: Tensor
     ) -> LayerOutput:
         """The output overwrites `hidden`, which is fp32, or its rounding would pile up over the layers.
 
-        `rounded` gets a copy in the arithmetic's dtype, for the next layer's recompute.
+        `rounded` gets a copy in the arithmetic's dtype, for the next layer's recompute. `kept` has buffers for
+        the outputs of projections.
         """
 
         def attempt(forward: Callable[..., LayerOutput]) -> LayerOutput:
             self._generator.manual_seed(seed)
             with torch.no_grad(), self._mixed_precision():
-                return forward(self._skeleton, layer, hidden, call, rounded)
+                return forward(self._skeleton, layer, hidden, call, Kept(kept), rounded)
 
         return attempt(_forward) if layer in self._skeleton.uncompiled else self._compiler.run(_forward, attempt)
 
@@ -102,6 +105,7 @@ class Arithmetic:
         hidden: Tensor,
         call: LayerCall,
         seed: int,
+        kept: dict[str, Tensor],
         upstream: Tensor,
         other_upstreams: Callable[[LayerOutput], list[tuple[Tensor, Tensor]]],
     ) -> tuple[Tensor | None, ...]:
@@ -110,8 +114,8 @@ class Arithmetic:
         def attempt(recompute: Callable[..., LayerOutput]) -> tuple[Tensor | None, ...]:
             self._generator.manual_seed(seed)
             with self._mixed_precision():
-                output = recompute(self._skeleton, layer, hidden.requires_grad_(), call, upstream)
-            return gradients_of([(output.hidden, None), *other_upstreams(output)], [hidden, *inputs])
+                output = recompute(self._skeleton, layer, hidden.requires_grad_(), call, Kept(kept, filled=True))
+            return gradients_of([(output.hidden, upstream), *other_upstreams(output)], [hidden, *inputs])
 
         return attempt(_recompute) if layer in self._skeleton.uncompiled else self._compiler.run(_recompute, attempt)
 

@@ -18,6 +18,7 @@ from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.engine.balance import Balance
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients import GradientSum
+from megatrain_cli.engine.kept_outputs import KeptOutputs
 from megatrain_cli.engine.partial_sums import PartialSums
 from megatrain_cli.engine.saved_inputs import SavedInputs
 from megatrain_cli.engine.slots import Slot
@@ -81,6 +82,7 @@ class Engine:
         self._inputs = SavedInputs(
             on_host, saved.stop, len(layout.layers) + 1, placement.walk_tokens, layout.widths.state, link, new_slot
         )
+        self._kept = KeptOutputs(skeleton, placement, dtype, device.torch)
         self._sums = PartialSums(
             partial_sums,
             placement.resident_units(layout),
@@ -195,8 +197,10 @@ class Engine:
             rounded = inputs.create(index + 1)
             with weights.bound(layout.layers[index], "forward"):
                 for micro in batch.micro_batches:
+                    # Filled even where nothing is saved: without them, the layer would be compiled again.
+                    kept = self._kept.of(index, micro)
                     output = self._arithmetic.layer_forward(
-                        layer, micro.of(hidden), micro.calls[index], micro.seeds[index], micro.of(rounded)
+                        layer, micro.of(hidden), micro.calls[index], micro.seeds[index], kept, micro.of(rounded)
                     )
                     micro.calls.note_written(index, output.written)
                     if self._balance is not None:
@@ -210,7 +214,7 @@ class Engine:
         chunks = -(-count // self._placement.head_chunk_tokens)
         loss = torch.zeros((), dtype=torch.float64, device=hidden.device)
         hidden.index_fill_(0, batch.untrained, 0)
-        with self._weights.bound(self._layout.head, "loss") as parameters:
+        with self._weights.bound(self._layout.head, "loss", total) as parameters:
             for chunk in range(chunks):
                 span = slice(count * chunk // chunks, count * (chunk + 1) // chunks)
                 positions = batch.trained[span]
@@ -240,7 +244,7 @@ class Engine:
             self._sums.prefetch(layout.layers[index])
             hidden = inputs.acquire(index)
             total = GradientSum(layout.layers[index], self._device.torch)
-            with weights.bound(total.unit, "backward") as parameters:
+            with weights.bound(total.unit, "backward", total) as parameters:
                 for micro in batch.micro_batches:
                     self._layer_backward(index, micro, parameters, micro.of(hidden), micro.of(upstream), total)
             inputs.release(index)
@@ -261,8 +265,9 @@ class Engine:
             return [*micro.calls.upstreams_of_written(index, output.written), *balancing]
 
         layer, arguments = self._skeleton.layers[index], micro.calls.needing_gradients(index)
+        call, seed, kept = micro.calls[index], micro.seeds[index], self._kept.of(index, micro)
         hidden_gradient, *gradients = self._arithmetic.layer_backward(
-            layer, [*weights, *arguments], hidden, micro.calls[index], micro.seeds[index], upstream, other_upstreams
+            layer, [*weights, *arguments], hidden, call, seed, kept, upstream, other_upstreams
         )
         assert hidden_gradient is not None
         upstream.copy_(hidden_gradient)
@@ -270,7 +275,7 @@ class Engine:
         micro.calls.add_gradients(arguments, gradients[len(weights) :])
 
     def _embedding_backward(self, batch: DeviceBatch, upstream: Tensor, total: GradientSum) -> None:
-        with self._weights.bound(total.unit, "backward") as parameters:
+        with self._weights.bound(total.unit, "backward", total) as parameters:
             for micro in batch.micro_batches:
                 embedded, calls, lookups = self._arithmetic.prologue(micro, micro.seeds[-1])
                 pairs = [(embedded, micro.of(upstream).to(embedded.dtype)), *micro.calls.upstreams_of_prologue(calls)]

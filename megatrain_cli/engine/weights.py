@@ -43,14 +43,18 @@ class Weights:
             self._slots[unit].prefetch(self._tag(unit), self._streamed[unit].uploaded, wait_for_update)
 
     @contextmanager
-    def bound(self, unit: Unit, purpose: str) -> Iterator[list[torch.Tensor]]:
-        """The unit must have been prefetched."""
+    def bound(self, unit: Unit, purpose: str, total: GradientSum | None = None) -> Iterator[list[torch.Tensor]]:
+        """The unit must have been prefetched. Its projections add their gradients to `total`."""
         slot = self._slots.get(unit)
         weights = (
             self._streamed[unit].weights(slot.acquire(self._tag(unit))) if slot else self._resident[unit].weights()
         )
-        with self._timeline.computing(f"{purpose} of {unit.name}"), self._skeleton.bound(unit, weights) as parameters:
-            yield parameters
+        sums = total.tensors if total else []
+        with (
+            self._timeline.computing(f"{purpose} of {unit.name}"),
+            self._skeleton.bound(unit, weights, sums) as trained,
+        ):
+            yield trained
         if slot:
             slot.release(keep=True)
 

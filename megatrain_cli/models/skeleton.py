@@ -16,11 +16,12 @@ from megatrain_cli.models.anatomy import dissect, find_layers
 from megatrain_cli.models.attention import Documents, attend
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.method import Method
+from megatrain_cli.models.projections import Kept, Projection, take_over
 from megatrain_cli.models.relay import LayerCall, PrologueOver, Relay
 from megatrain_cli.models.routers import tap_routers
 from megatrain_cli.models.sizes import is_recurrent
 from megatrain_cli.models.units import cut_into_units, weights_of
-from megatrain_cli.plan.layout import Unit
+from megatrain_cli.plan.layout import TensorLayout, Unit
 
 _CPU = torch.device("cpu")
 _ANY_MODEL_BUILDS = Method()
@@ -59,6 +60,8 @@ class Skeleton:
         self._hidden, self._reshapes_to_input = anatomy.hidden, anatomy.reshapes_to_input
         self._router_logits: list[Tensor] = []
         self.balancing = tap_routers(model, self.layers, self._note_router) if method.balancing else None
+        self._kept = Kept()
+        take_over(model, self.layers, self._kept)
         self._stand_in(device)
         for module, name, buffer in _computed_buffers(model):
             setattr(module, name, buffer.to(device))
@@ -77,16 +80,32 @@ class Skeleton:
         return stand_ins
 
     @contextmanager
-    def bound(self, unit: Unit, weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Lend the model a unit's weights, given in the order of `unit.tensors`. Yields those that are trained."""
+    def bound(self, unit: Unit, weights: Sequence[Tensor], sums: Sequence[Tensor] = ()) -> Iterator[list[Tensor]]:
+        """Lend the model a unit's weights, given in the order of `unit.tensors`. Yields those that are trained.
+
+        With `sums`, one for each of those, projections add their weights' gradients there, and autograd gives none.
+        """
         # As `data`, each has a version of its own. Gemma 3n clamps one in place, which would outdate the whole slot.
         lent = [nn.Parameter(own.data, tensor.trained) for tensor, own in zip(unit.tensors, weights, strict=True)]
         before = [self._assign(tensor.names, weight) for tensor, weight in zip(unit.tensors, lent, strict=True)]
+        summing = [
+            (projection, total.data)
+            for tensor, total in zip(unit.trained_tensors, sums, strict=False)
+            for projection in self._projections_of(tensor)
+        ]
+        for projection, total in summing:
+            projection.gradient_sum = total
         try:
             yield list(lent[: len(unit.trained_tensors)])
         finally:
+            for projection, _ in summing:
+                projection.gradient_sum = None
             for tensor, weight in zip(unit.tensors, before, strict=True):
                 self._assign(tensor.names, weight)
+
+    def _projections_of(self, tensor: TensorLayout) -> list[Projection]:
+        paths = (name.removesuffix(".weight") for name in tensor.names if name.endswith(".weight"))
+        return [owner for owner in map(self.model.get_submodule, paths) if isinstance(owner, Projection)]
 
     def _assign(self, names: Sequence[str], weight: Tensor) -> Tensor:
         """Returns what was there."""
@@ -116,7 +135,8 @@ class Skeleton:
         assert hidden is not None
         return self._hidden.to_engine(hidden), calls
 
-    def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
+    def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept) -> LayerOutput:
+        self._kept.buffers, self._kept.filled = dict(kept.buffers), kept.filled
         shared = dict(call.shared)
         kwargs = call.kwargs if call.shared_keyword is None else {**call.kwargs, call.shared_keyword: shared}
         output = type(layer).forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.anatomy import Anatomy
+from megatrain_cli.models.projections import plain_linears, worth_keeping
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.sizes import LayerSizes
 from megatrain_cli.plan.layout import ModelLayout, Unit, lay_out
@@ -51,6 +52,10 @@ def cut_into_units(
     def trains(weight: Tensor) -> bool:
         return frozen.isdisjoint(names[weight])
 
+    def direct_size(weights: Iterable[Tensor]) -> int:
+        return sum(weight.numel() for weight in weights if weight in direct and trains(weight))
+
+    direct = {own.weight for own in plain_linears(model).values()}
     layer_units = tuple(take(f"layer {index}", weights_of(layer)) for index, layer in enumerate(layers))
     prologue, epilogue = anatomy.prologue, anatomy.epilogue
     if prologue & epilogue:
@@ -59,6 +64,8 @@ def cut_into_units(
         embedding = take("embedding", [weight for weight in names if weight in prologue])
         head = take("head", [weight for weight in names if weight in epilogue])
     sizes = LayerSizes(model.config.get_text_config(), layers, layer_units, anatomy)
+    indirect = (unit.trained_size - direct_size(weights_of(own)) for own, unit in zip(layers, layer_units, strict=True))
+    keepable = (worth_keeping(layer, anatomy.hidden.after[-1]).values() for layer in layers)
     layout = ModelLayout(
         embedding=embedding,
         layers=layer_units,
@@ -69,6 +76,9 @@ def cut_into_units(
         windows=sizes.windows(),
         widths=sizes.widths(),
         active_sizes=sizes.active_sizes(),
+        keepable=tuple((sum(p.out_features for p in own), sum(p.weight.numel() for p in own)) for own in keepable),
+        direct_layer_size=max(unit.trained_size for unit in layer_units) - max(indirect),
+        direct_head_size=direct_size(epilogue),
         dense_expert_size=sizes.dense_expert_size(),
         embedding_trains=any(map(trains, prologue)),
         head_matrix_trains=any(trains(weight) for weight in epilogue if weight.ndim == 2),

@@ -34,6 +34,7 @@ class Job:
     saves: bool  # a checkpoint or an export
     own_masks: bool = False  # the model's attention runs with its own masks, which may be square
     balancing: bool = False
+    direct_sums: bool = True  # the device has a matmul that adds to an fp32 sum
     passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
 
     @property
@@ -90,6 +91,14 @@ class Placement:
     resident_layers: int
     resident_embedding: bool
     resident_head: bool  # not read where the head is tied to the embedding
+    kept_layers: int = 0  # the last layers, whose projections' outputs stay on the device in place of being recomputed
+
+    def layers_kept(self, layout: ModelLayout) -> range:
+        return layout.backward_layers[max(0, len(layout.backward_layers) - self.kept_layers) :]
+
+    def kept_sizes(self, layout: ModelLayout) -> tuple[int, int]:
+        """Over those layers: the outputs for one token, and the weights that the recompute skips."""
+        return layout.keepable_in_last[len(self.layers_kept(layout))]
 
     def inputs_on_host(self, layout: ModelLayout) -> range:
         """Those before these are not saved at all, since backward never comes to them."""

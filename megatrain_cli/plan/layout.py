@@ -88,6 +88,11 @@ class ModelLayout:
     widths: Widths
     # For each layer, the weights of the matrices that one token passes through: all, and those that are trained.
     active_sizes: tuple[tuple[int, int], ...]
+    # For each layer, of the projections whose outputs can be kept: those outputs for one token, and the weights.
+    keepable: tuple[tuple[int, int], ...]
+    # Trained weights of projections, whose gradients go straight into the sum.
+    direct_layer_size: int  # what that takes off the largest gradient of a layer
+    direct_head_size: int
     dense_expert_size: int  # of the experts that a layer runs on a token only to discard the result
     embedding_trains: bool  # something that comes before the layers is trained
     head_matrix_trains: bool
@@ -137,6 +142,12 @@ class ModelLayout:
     @cached_property
     def trained_size_before(self) -> tuple[int, ...]:
         return tuple(accumulate((layer.trained_size for layer in self.layers), initial=0))
+
+    @cached_property
+    def keepable_in_last(self) -> tuple[tuple[int, int], ...]:
+        """Entry i is `keepable` summed over the last i layers that backward comes to."""
+        own = [self.keepable[index] for index in reversed(self.backward_layers)]
+        return tuple(accumulate(own, lambda a, b: (a[0] + b[0], a[1] + b[1]), initial=(0, 0)))
 
     @cached_property
     def layer_size(self) -> int:

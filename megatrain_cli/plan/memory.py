@@ -16,6 +16,7 @@ from megatrain_cli.quantities import MIB
 STATE = "weights and moments"
 GRADIENTS = "gradients"
 SAVED_INPUTS = "saved layer inputs"
+KEPT = "activations kept"
 IN_TRANSIT = "units in transit"
 WORKING = "activations and gradient sums"
 RUNTIME = "CUDA and its libraries"
@@ -49,6 +50,7 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
         GRADIENTS: (4 if split else job.element_bytes) * trained,
         IN_TRANSIT: job.element_bytes * slots + 4 * sum_slot,
         SAVED_INPUTS: inputs * each_input,
+        KEPT: kept_bytes(job, placement),
         WORKING: _working_bytes(job, budgets, placement),
         RUNTIME: (budgets.device_bytes_in_use + _DEVICE_RUNTIME_GROWTH + page_tables) * budgets.on_gpu,
         "reserve": budgets.device_reserve * budgets.on_gpu,
@@ -85,6 +87,10 @@ def _host_gradient_bytes(job: Job, placement: Placement) -> int:
 
 def input_bytes(job: Job, tokens: int) -> int:
     return tokens * job.layout.widths.state * job.element_bytes
+
+
+def kept_bytes(job: Job, placement: Placement) -> int:
+    return placement.walk_tokens * placement.kept_sizes(job.layout)[0] * job.element_bytes
 
 
 def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
@@ -134,10 +140,9 @@ def _activation_bytes(job: Job, micro_batch: int) -> int:
 def backward_bytes(job: Job, micro_batch: int) -> int:
     layout, e, activations = job.layout, job.element_bytes, _activation_bytes(job, micro_batch)
     # The weights' gradients come late, into what has been freed. Large ones may find no hole that is large enough.
-    gradients = e * layout.trained_layer_size
-    peak = max(
-        activations + e * layout.largest_matrix * (not job.layers_compiled), gradients + min(activations, gradients)
-    )
+    gradients = e * (layout.trained_layer_size - layout.direct_layer_size * job.direct_sums)
+    early = min(gradients, e * layout.largest_matrix) * (not job.layers_compiled)
+    peak = max(activations + early, gradients + min(activations, gradients))
     if layout.has_experts:  # theirs come first
         peak = activations + gradients
     # A tied head's sum stays until the embedding has added its part.
@@ -146,7 +151,10 @@ def backward_bytes(job: Job, micro_batch: int) -> int:
 
 def head_bytes(job: Job, chunk: int) -> int:
     layout, e = job.layout, job.element_bytes
-    logits, gradient = chunk * layout.vocab_size, e * layout.dense_head_size
+    logits, gradient = (
+        chunk * layout.vocab_size,
+        e * (layout.dense_head_size - layout.direct_head_size * job.direct_sums),
+    )
     if job.compiled:  # the logits turn into their own gradient, in place
         transient = e * logits + gradient + 3 * e * chunk * layout.widths.state
     else:

@@ -1,6 +1,7 @@
 """Chooses a placement. A pure function of the sizes, the budgets and the rates."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,12 +16,14 @@ from megatrain_cli.plan.memory import (
     head_bytes,
     host_memory,
     input_bytes,
+    kept_bytes,
 )
 from megatrain_cli.plan.timing import step_time
 
 # Larger micro-batches are no faster.
 _BEST_MICRO_BATCH = {True: 16384, False: 2048}  # on a GPU, on the CPU
 _SMALLEST_HEAD_CHUNK = 128
+_SMALLEST_BESIDE_KEPT = 4096
 # The working memory is the one part that is estimated. The larger of these shares, of it and of the budget, stays free
 # unless smaller batches would cost more speed than the margin is worth.
 _MARGIN_OF_WORKING, _MARGIN_OF_BUDGET = 0.15, 0.03
@@ -44,8 +47,11 @@ def make_plan(job: Job, budgets: Budgets, rates: Rates | None = None) -> Plan:
                 fitting.append(plan)
             elif closest is None or _shortfall(plan, budgets) < _shortfall(closest, budgets):
                 closest = plan
-        # Shorter walks cost transfers, and can only pay by making room for larger batches.
-        if any(_batch_of(plan.placement) == _batch_sizes(job, budgets, walk_tokens)[0] for plan in fitting):
+        # Shorter walks cost transfers, and can only pay by making room for larger batches or for more to be kept.
+        best = _batch_sizes(job, budgets, walk_tokens)[0]
+        kept = [plan.placement.kept_layers for plan in fitting if _batch_of(plan.placement) == best]
+        could_keep_more = budgets.on_gpu and walk_tokens > best[0] and len(job.layout.backward_layers) not in kept
+        if kept and not could_keep_more:
             break
     if not fitting:
         assert closest is not None
@@ -119,7 +125,7 @@ def _largest_half(size: int, limit: int) -> int:
 
 
 def _plans(job: Job, budgets: Budgets, walk_tokens: int) -> Iterator[Plan]:
-    """In order of preference: larger batches, then more state on the device."""
+    """In order of preference: larger batches, then nothing kept, then more state on the device."""
     # On the CPU, state that moves to the "device" saves nothing.
     ends = [(False, False), (True, False), (True, True)][: 1 + len(job.layout.ends) * budgets.on_gpu]
     for micro_batch, chunk in _batch_sizes(job, budgets, walk_tokens):
@@ -134,9 +140,35 @@ def _plans(job: Job, budgets: Budgets, walk_tokens: int) -> Iterator[Plan]:
                     break
         fitting = [plan for plan in plans if plan.fits]
         if roomy := [plan for plan in fitting if _leaves_margin(plan, budgets)]:
-            yield from sorted(roomy, key=lambda plan: -plan.placement.resident_size(job.layout))
+            roomy.sort(key=lambda plan: -plan.placement.resident_size(job.layout))
+            yield from roomy
+            # Not beside small batches, which the memory would serve better.
+            if budgets.on_gpu and micro_batch >= min(job.micro_batch_tokens or walk_tokens, _SMALLEST_BESIDE_KEPT):
+                for plan in roomy:
+                    yield from _with_layers_kept(job, budgets, plan)
         else:
             yield from sorted(fitting, key=lambda plan: plan.device_bytes)[:1] or plans
+
+
+def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
+    """As many as the spare memory holds, and as many as it would if saved inputs made room."""
+    layout, placement = job.layout, plan.placement
+    counts = range(1, len(layout.backward_layers) + 1)
+    spare = budgets.device_bytes - plan.device_bytes - _margin(plan.device_memory, budgets)
+    leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, INPUT_SLOTS)
+    freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), budgets.host_bytes - plan.host_bytes)
+
+    def most_within(room: int) -> int:
+        return bisect_right(counts, room, key=lambda count: kept_bytes(job, replace(placement, kept_layers=count)))
+
+    fewest, most = most_within(spare), most_within(spare + freed)
+    if fewest:
+        yield plan_of(job, budgets, replace(placement, kept_layers=fewest))
+    for count in range(most, fewest, -1):
+        own = _with_saved_inputs(job, budgets, replace(placement, layers_saved_on_host=0, kept_layers=count))[0]
+        if own.fits and _leaves_margin(own, budgets):
+            yield own
+            return
 
 
 def _with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[Plan]:

@@ -52,11 +52,12 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
     # Compiled, the recompute leaves out the layer's last matmul, unless a router's weights need its result.
     last = layout.largest_matrix * (job.layers_compiled and not layout.has_experts)
     recomputed = matmuls - 2 * tokens * last * flop
+    recomputed -= 2 * tokens * placement.kept_sizes(layout)[1] / max(1, len(layout.backward_layers)) * flop
     attention = tokens * _attention_seconds(job, flop, byte)
     normed_or_rotated = 2 * widths.state + widths.inner_norms + 1.25 * widths.query
     traffic = tokens * (costs.gate_bytes * widths.widest + costs.norm_or_rotation_bytes * normed_or_rotated) * byte
-    # Each micro-batch's gradient is written, then added to the fp32 sum.
-    summing = (micro_batches * (8 + e) + 12 + e) * layout.trained_size_before[-1] / depth * byte
+    size, direct = layout.trained_size_before[-1] / depth, layout.direct_layer_size / max(1, layout.trained_layer_size)
+    summing = (micro_batches * _summing_bytes(job, direct) + 12 + e) * size * byte
     reached = len(layout.backward_layers) / depth
     forward = matmuls + attention + traffic / 4
     backward = reached * (recomputed + matmuls + 3 * attention + 3 * traffic / 4)
@@ -66,7 +67,8 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
     chunks = math.ceil(trained / placement.head_chunk_tokens)
     head_flops = (4 + 2 * layout.head_matrix_trains) * layout.hidden_size
     head = trained * layout.vocab_size * (head_flops * flop + end_costs.logit_bytes * byte)
-    head += (chunks * (8 + e) + 2 * (12 + e)) * layout.head.trained_size * byte
+    direct = layout.direct_head_size / max(1, layout.head.trained_size)
+    head += (chunks * _summing_bytes(job, direct) + 2 * (12 + e)) * layout.head.trained_size * byte
     launch_forward = micro_batches * costs.forward_launches * rates.launch_seconds
     launch_backward = reached * micro_batches * costs.backward_launches * rates.launch_seconds
     update = end_costs.update_bytes * placement.resident_trained_size(layout) * byte
@@ -76,6 +78,11 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
         ends=max(head, chunks * costs.forward_launches * rates.launch_seconds) + launch_forward,
         between_steps=_STEP_LAUNCHES * rates.launch_seconds + update,
     )
+
+
+def _summing_bytes(job: Job, direct_share: float) -> float:
+    """A gradient is written and then added to the fp32 sum, unless its matmul adds it, which hides part of that."""
+    return (8 + job.element_bytes) * (1 - 0.6 * direct_share * job.direct_sums)
 
 
 def _attention_seconds(job: Job, flop: float, byte: float) -> float:

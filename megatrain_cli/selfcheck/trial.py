@@ -61,7 +61,11 @@ class Trial:
     def _engine(self, dtype: torch.dtype) -> Iterator[tuple[Engine, dict[str, Tensor]]]:
         """Also yields where the gradients will be."""
         device, layout = self._device, self.skeleton.layout
-        placement = Placement(_ROOM, _ROOM, _ROOM, 0, len(layout.layers), resident_embedding=True, resident_head=True)
+        # Keeping is the less plain of the two ways, and a kept layer still recomputes some projections.
+        depth = len(layout.layers)
+        placement = Placement(
+            _ROOM, _ROOM, _ROOM, 0, depth, resident_embedding=True, resident_head=True, kept_layers=depth
+        )
         memory, compiler = HostMemory(device, _ignore), Compiler(device, False, _ignore)
         store, buffers = allocate(layout, Plan(placement, _ROOM, True, {}, {}), dtype, True, device, memory, _ignore)
         for unit, state in store.items():

@@ -75,11 +75,12 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
     recipe, method, layout = setup.recipe, setup.skeleton.method, setup.skeleton.layout
     micro_batch, eager_attention = recipe.resources.micro_batch_tokens, method.reference or method.attention == "eager"
     dropout = any(re.search("att(entio)?n", name) for name in random_settings(setup.source.config))
+    native_bf16 = setup.device.native_bf16 or on_gpu != setup.device.is_gpu
     return Job(
         layout=layout,
         workload=setup.workload,
         element_bytes=DTYPES[setup.precision].itemsize,
-        native_bf16=setup.device.native_bf16 or on_gpu != setup.device.is_gpu,
+        native_bf16=native_bf16,
         clipping=recipe.optimizer.max_grad_norm is not None,
         compiled=compiled,
         eager_attention=eager_attention,
@@ -88,6 +89,7 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         saves=recipe.output.export or recipe.output.checkpoint_every is not None,
         own_masks=method.attention != "megatrain",
         balancing=method.balancing,
+        direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
     )
 
 

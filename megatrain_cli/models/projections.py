@@ -1,0 +1,113 @@
+"""Takes over a model's plain linear modules, where nearly all of its arithmetic is.
+
+A projection adds its weight's gradient straight to the fp32 sum. In a layer it can also leave its output in a buffer,
+which the recompute then reads in place of doing the matmul again.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+
+@torch.library.custom_op("megatrain::add_weight_gradient", mutates_args=("total",))
+def _add_weight_gradient(total: Tensor, upstream: Tensor, inputs: Tensor) -> None:
+    left, right = upstream.t(), inputs
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:  # no kernel mixes the two dtypes
+        total.add_(left @ right)
+
+
+@torch.library.custom_op("megatrain::linear_into", mutates_args=("output",))
+def _linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    rows, target = inputs.reshape(-1, weight.shape[1]), output.view(-1, len(weight))
+    if bias is None:
+        torch.mm(rows, weight.t(), out=target)
+    else:
+        torch.addmm(bias, rows, weight.t(), out=target)
+
+
+class _Linear(torch.autograd.Function):
+    """`total` takes the weight's gradient, and is None if the weight is frozen. `known` is the output, if kept."""
+
+    @staticmethod
+    def forward(
+        context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None, known: Tensor | None
+    ) -> Tensor:
+        context.save_for_backward(None if total is None else inputs, weight, total)
+        if known is not None:
+            return _as_output(known, inputs)
+        return linear(inputs, weight, None if bias is None else bias.to(weight.dtype))
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, total = context.saved_tensors
+        rows = upstream.reshape(-1, len(weight))
+        # In this order, or the compiler would write `rows` out once for each matmul.
+        of_inputs = (rows @ weight).view(*upstream.shape[:-1], weight.shape[1]) if context.needs_input_grad[0] else None
+        if total is not None:
+            _add_weight_gradient(total, rows, inputs.reshape(-1, weight.shape[1]))
+        of_bias = rows.sum(0, dtype=torch.float32) if context.needs_input_grad[2] else None
+        return of_inputs, None, of_bias, None, None
+
+
+def _as_output(kept: Tensor, inputs: Tensor) -> Tensor:
+    """A copy, since the model may change it in place. The compiler leaves the copy out."""
+    return kept.view(*inputs.shape[:-1], kept.shape[-1]).clone()
+
+
+@dataclass
+class Kept:
+    """The running layer's buffers, by projection. Each is taken by its projection's first call."""
+
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    filled: bool = False
+
+
+class Projection(nn.Linear):
+    name: str  # within its layer, so that layers of a kind share their compiled graphs
+    kept: Kept
+    gradient_sum: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        buffer = self.kept.buffers.pop(self.name, None)
+        if buffer is not None and buffer.numel() // self.out_features != input.numel() // self.in_features:
+            buffer = None  # it does not run once for each token
+        if buffer is None and self.gradient_sum is None:
+            return linear(input, self.weight, self.bias)
+        inputs = input.to(self.weight.dtype) if torch.is_autocast_enabled(input.device.type) else input
+        if buffer is None or self.kept.filled:
+            output: Tensor = _Linear.apply(inputs, self.weight, self.bias, self.gradient_sum, buffer)
+            return output
+        _linear_into(buffer, inputs, self.weight, None if self.bias is None else self.bias.to(buffer.dtype))
+        return _as_output(buffer, inputs)
+
+
+def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
+    """A subclass may compute something else."""
+    named = module.named_modules()
+    return {name: own for name, own in named if isinstance(own, nn.Linear) and type(own) in (nn.Linear, Projection)}
+
+
+def worth_keeping(layer: nn.Module, hidden_size: int) -> dict[str, nn.Linear]:
+    """Not an expert, which sees only some tokens, nor the feed-forward block's output, which backward seldom reads."""
+    return {
+        name: own
+        for name, own in plain_linears(layer).items()
+        if "expert" not in name
+        and (re.search("att(entio)?n", name) or not own.in_features > own.out_features == hidden_size)
+    }
+
+
+def take_over(model: nn.Module, layers: list[nn.Module], kept: Kept) -> None:
+    names = {own: name for layer in layers for name, own in plain_linears(layer).items()}
+    for own in plain_linears(model).values():
+        own.__class__ = Projection
+        assert isinstance(own, Projection)
+        own.name, own.kept, own.gradient_sum = names.get(own, ""), kept, None
