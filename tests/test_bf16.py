@@ -27,25 +27,24 @@ def distances(run, exact):
     }
 
 
-def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, unreached=(), bounds=None, **placement):
+def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, bounds=None, **placement):
     """Needs a few dozen steps: the error of a single loss is a matter of luck."""
     steps = in_steps(rows, 2)
     exact = train_plainly(model, steps, **OPTIMIZER, device=device)
     autocast = distances(train_plainly(model, steps, **OPTIMIZER, device=device, autocast=True), exact)
     settings |= {"train.precision": "bf16", "train.batch_size": 2, "resources.device": device}
     settings |= {"train.max_steps": len(steps)}
-    outcome = train(
-        tmp_path, model, [*rows, *unreached], settings | optimizer_keys(OPTIMIZER), saved_on_host=3, **placement
-    )
+    outcome = train(tmp_path, model, rows, settings | optimizer_keys(OPTIMIZER), saved_on_host=3, **placement)
     ours = distances(outcome, exact)
     ratios = {name: round(ours[name] / autocast[name], 2) for name in ours}
     print(f"distance from fp32, over autocast's: {ratios}")
     assert all(0.1 < ratio < (bounds or {}).get(name, 2) for name, ratio in ratios.items()), ratios
 
 
-def test_eager_on_a_deep_model(tmp_path, device):
+@pytest.mark.parametrize("kept_layers", [0, 24])
+def test_eager_on_a_deep_model(tmp_path, device, kept_layers):
     model = save_model(tmp_path / "model", "qwen3", dtype=torch.bfloat16, num_hidden_layers=24, initializer_range=0.04)
-    assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {})
+    assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {}, kept_layers=kept_layers)
 
 
 @pytest.mark.parametrize(
@@ -84,10 +83,9 @@ def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes, sho
     settings = {"resources.compile": True, "resources.micro_batch_tokens": 768}
     torch.compiler.reset()
     counters.clear()
-    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, resident_layers=2)
-    # The probe, the head, the update, and a forward and a recompute for each layout, whatever the layers and
-    # lengths. Among packed rows, the longest is a whole row.
-    assert counters["stats"]["unique_graphs"] == (5 if shortest == 384 else 7)
+    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, resident_layers=2, kept_layers=2)
+    # The probe, the head, the update, and a forward and a recompute for a kept layer and another, whatever the lengths.
+    assert counters["stats"]["unique_graphs"] == 7
 
 
 # With routers, or attention as sharp as these have, one step's luck can decide the losses' and the norms' distance.
@@ -113,12 +111,12 @@ def test_compiled_for_each_kind_of_attention(tmp_path, kind):
     """The windows are 8 tokens, and the rows reach over several of a kernel's blocks."""
     model = families.save(KINDS[kind], tmp_path / "model")
     rows = random_rows(48, 100, 300)
+    if kind in ("latent", "soft-cap"):  # whole rows take another path, with graphs of its own
+        rows[:12] = random_rows(12, 300, 300)
     settings = {"resources.compile": True, "resources.micro_batch_tokens": 600}
     torch.compiler.reset()
     counters.clear()
-    # The longest row is a whole row, with graphs of its own. For most kinds, one that is never reached saves those.
-    longer = [] if kind in ("latent", "soft-cap") else random_rows(1, 301, 301)
-    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, longer, ERRATIC)
+    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, ERRATIC, kept_layers=99)
     print(f"{kind}: {counters['stats']['unique_graphs']} graphs, {sum(counters['graph_break'].values())} breaks")
     assert counters["stats"]["unique_graphs"] < 24, "the rows come in 24 sizes, and must not each be compiled"
 

@@ -44,7 +44,9 @@ def eval_losses(folder):
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
 @pytest.mark.parametrize("packing", [True, False], ids=["packed", "padded"])
 @pytest.mark.parametrize(
-    "placement", [{"saved_on_host": 4}, {"walk_tokens": 24, "resident_layers": 2}], ids=["streamed", "walks"]
+    "placement",
+    [{"saved_on_host": 4}, {"walk_tokens": 24, "resident_layers": 2, "kept_layers": 3}],
+    ids=["streamed", "walks"],
 )
 def test_after_each_due_update_and_the_last(tmp_path, device, max_grad_norm, packing, placement):
     model, optimizer, expected = save_model(tmp_path / "model"), OPTIMIZER | {"max_grad_norm": max_grad_norm}, []

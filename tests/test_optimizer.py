@@ -56,6 +56,22 @@ def test_updates_equal_torch(dtype, seed):
 
 
 @both_precisions
+def test_two_passes_give_the_bits_of_one(dtype):
+    torch.manual_seed(0)
+    once, twice, weights = new_state(dtype, 1280, 256), new_state(dtype, 1280, 256), torch.randn(1536).numpy()
+    for state in (once, twice):
+        state.write(0, weights)
+    for step in range(1, 11):
+        gradient = as_array((torch.randn(1536) * 10.0 ** torch.randint(-10, 3, (1536,))).to(dtype))
+        coefficients = kernels.coefficients(OptimizerSettings(weight_decay=0.1), step, 1e-2, gradient_scale=0.7)
+        kernels.update(once, 0, gradient, coefficients)
+        kernels.update(twice, 0, gradient, coefficients, moments=False)
+        kernels.update(twice, 0, gradient, coefficients, weights=False)
+    np.testing.assert_array_equal(twice.read(0, 1536), once.read(0, 1536))
+    np.testing.assert_array_equal([twice.first_moment, twice.second_moment], [once.first_moment, once.second_moment])
+
+
+@both_precisions
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_the_device_updates_as_the_host_does(monkeypatch, device, dtype, compile):
     """Bit for bit on a GPU, uncompiled. The compiler fuses operations, and torch's CPU sqrt may be a bit off."""

@@ -29,6 +29,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(link, "POOL_PIECE_BYTES", 2**14)
     monkeypatch.setattr(link, "POOL_PIECES", 2)
     monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3072)
+    monkeypatch.setattr(host_adamw, "_MOMENTS_TASK_SIZE", 4096)
 
 
 def run(folder, device, max_grad_norm, *, tied=False, events=None, **placement):
@@ -109,6 +110,20 @@ def test_nor_does_one_around_forward_walks(tmp_path, monkeypatch, device, part, 
     assert results[0][1] == results[1][1]
 
 
+@pytest.mark.parametrize("options", [{}, {"tied": True}, {"walk_tokens": 40}], ids=["untied", "tied", "walks"])
+@pytest.mark.parametrize("late", ["weights", "moments"])
+def test_nor_does_one_in_either_pass_of_the_update(tmp_path, monkeypatch, device, options, late):
+    """The moments must wait for the weights, and the next gradient for the moments."""
+    expected, update = run(tmp_path / "plain", device, 0.5, **options), kernels.update
+
+    def delayed(state, start, *rest, **parts):
+        time.sleep(0.5 * (parts.get(late, True) and start == 0 and state.unit.name == "layer 4"))
+        update(state, start, *rest, **parts)
+
+    monkeypatch.setattr(kernels, "update", delayed)
+    assert_identical(run(tmp_path / "stalled", device, 0.5, **options), expected)
+
+
 def test_a_failure_to_pin_is_reported_once(tmp_path, monkeypatch):
     fail_to_pin(monkeypatch)
     events = []
@@ -131,7 +146,10 @@ def test_cuda_works_on_after_it_refuses_to_pin():
 
 @clipped_and_not
 @pytest.mark.parametrize("failing_step", [1, 3])
-def test_an_error_in_an_optimizer_thread_stops_the_run(tmp_path, monkeypatch, device, max_grad_norm, failing_step):
+@pytest.mark.parametrize("part", ["weights", "moments"])
+def test_an_error_in_an_optimizer_thread_stops_the_run(
+    tmp_path, monkeypatch, device, max_grad_norm, failing_step, part
+):
     update, coefficients, doomed = kernels.update, kernels.coefficients, []
 
     def note_step(settings, step, *rest, **named):
@@ -139,10 +157,10 @@ def test_an_error_in_an_optimizer_thread_stops_the_run(tmp_path, monkeypatch, de
         doomed.extend([result] * (step == failing_step))
         return result
 
-    def failing(state, start, gradient, step_coefficients):
-        if state.unit.name == "layer 2" and step_coefficients in doomed:
+    def failing(state, start, gradient, step_coefficients, **parts):
+        if state.unit.name == "layer 2" and step_coefficients in doomed and parts.get(part, True):
             raise ValueError("planted")
-        update(state, start, gradient, step_coefficients)
+        update(state, start, gradient, step_coefficients, **parts)
 
     monkeypatch.setattr(kernels, "coefficients", note_step)
     monkeypatch.setattr(kernels, "update", failing)

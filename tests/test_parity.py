@@ -43,6 +43,8 @@ PLACEMENTS = {
     "everything": {"resident_layers": 5, "resident_embedding": True, "resident_head": True},
     "walks": {"walk_tokens": 24, "saved_on_host": 4},
     "walks-and-residents": {"walk_tokens": 48, "resident_layers": 1, "resident_embedding": True},
+    "kept": {"kept_layers": 2, "saved_on_host": 4},
+    "walks-all-kept": {"walk_tokens": 48, "kept_layers": 5, "resident_layers": 2},
 }
 
 
@@ -85,6 +87,7 @@ def test_random_recipes(tmp_path, device, seed):
         "resident_embedding": rng.random() < 0.5,
         "resident_head": rng.random() < 0.5,
         "walk_tokens": max(longest, settings["resources.micro_batch_tokens"]) * rng.choice([1, 2, 100]),
+        "kept_layers": rng.randint(0, layers),
     }
     outcome = train(tmp_path, model, rows, settings | optimizer_keys(optimizer), **placement)
     assert_matches(outcome, train_plainly(model, 2 * in_steps(rows, batch_size), **optimizer))
@@ -154,15 +157,15 @@ def test_dropout_is_replayed_in_the_recompute(tmp_path, device, compile):
         "resources.micro_batch_tokens": 12,
         "model.attention": "eager",
     }
-    assert_matches(train(tmp_path, model, rows, settings), oracle)
+    assert_matches(train(tmp_path, model, rows, settings, kept_layers=1), oracle)
     without = train(tmp_path / "without", model, rows, {"model.overrides": {"attention_dropout": 0.0}})
     assert without.losses[0] != pytest.approx(oracle.losses[0], rel=1e-4)
 
 
 def test_compiled(tmp_path, device):
-    """Whole rows and packed ones, layers with a window and without, state on the device and on the host."""
+    """Whole rows and packed ones, layers with a window and without, kept and not, with state on either side."""
     model = save_model(tmp_path / "model", "qwen2", tie_word_embeddings=True)
     rows = random_rows(4, shortest=24, longest=24) + ROWS
     settings = {"resources.device": device, "resources.compile": True, "resources.micro_batch_tokens": 48}
-    outcome = train(tmp_path, model, rows, settings, resident_layers=2, walk_tokens=48)
+    outcome = train(tmp_path, model, rows, settings, resident_layers=2, walk_tokens=48, kept_layers=2)
     assert_matches(outcome, train_plainly(model, in_steps(rows, 4), **OPTIMIZER))

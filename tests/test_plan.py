@@ -91,6 +91,14 @@ def test_the_hole_that_the_forward_walk_leaves_is_counted(shape, layers, changes
     assert 0.9 * plan.device_bytes < measured_mib * 2**20 < plan.device_bytes
 
 
+@pytest.mark.parametrize(("shape", "tokens"), [("qwen2.5-7b", 65536), ("qwen3-4b", 32768), ("qwen3-4b", 131072)])
+def test_a_whole_card_keeps_most_layers_activations(shape, tokens):
+    job = job_of(shape, tokens)
+    placement = make_plan(job, budgets(139, 124), H200).placement
+    assert placement.kept_layers > len(job.layout.layers) / 2
+    assert make_plan(job, budgets(139, 124, on_gpu=False)).placement.kept_layers == 0
+
+
 def test_state_that_ram_cannot_hold_goes_to_the_gpu():
     job = job_of("qwen2.5-14b")
     assert not make_plan(job, budgets(60, 120)).fits

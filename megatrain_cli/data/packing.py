@@ -10,6 +10,8 @@ from megatrain_cli.data.examples import UNTRAINED, Example
 
 # Without packing, an example is padded to at most this many times its length.
 MOST_PADDED = 2
+# Whole rows get a faster kernel, and graphs of their own. Below this share of the tokens, that is not worth compiling.
+_LEAST_IN_WHOLE_ROWS = 0.2
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,19 @@ class MicroBatch:
 
 
 def pack(
-    examples: Sequence[Example], limit: int, longest: int, packing: bool, padding: bool = True
+    examples: Sequence[Example], limit: int, longest: int | None, packing: bool, padding: bool = True
 ) -> list[MicroBatch]:
-    """`limit` is the most tokens in a micro-batch, and at least any example's. `longest` is the training data's.
+    """`limit` is the most tokens in a micro-batch, and at least any example's.
 
-    With neither packing nor padding, only examples of one length share a micro-batch.
+    `longest` is the length of a whole row, if the data has them. With neither packing nor padding, only examples of one
+    length share a micro-batch.
     """
     waiting = sorted(examples, key=_length, reverse=True)
     batches = []
     while waiting:
         width = _length(waiting[0])
         rows = waiting[: limit // width]
-        if packing and _length(rows[-1]) < max(longest, width):
+        if packing and (longest is None or _length(rows[-1]) < max(longest, width)):
             break
         rows = [example for example in rows if (MOST_PADDED if padding else 1) * _length(example) >= width]
         whole_rows = _length(rows[-1]) == width == longest
@@ -45,6 +48,11 @@ def pack(
     for group in _first_fit(waiting, limit):
         batches.append(_lay_out(group, [_length(example) for example in group], 1, whole_rows=False))
     return batches
+
+
+def whole_row_length(lengths: NDArray[np.int64]) -> int | None:
+    longest = int(lengths.max())
+    return longest if lengths[lengths == longest].sum() >= _LEAST_IN_WHOLE_ROWS * lengths.sum() else None
 
 
 def in_walks(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:

@@ -87,7 +87,7 @@ class Engine:
             partial_sums,
             placement.resident_units(layout),
             layout.sum_slot_size,
-            link,
+            optimizer,
             partial(new_slot, dtype=torch.float32),
         )
         self._squared_norms: list[Tensor] = []

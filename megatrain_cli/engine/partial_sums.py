@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatrain_cli.engine.gradients import GradientSum
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware.link import Link
+from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.layout import Unit
 
 
@@ -15,12 +15,17 @@ class PartialSums:
     """Sums that live on the host pass through one slot of a layer's size. A larger unit takes several turns."""
 
     def __init__(
-        self, homes: dict[Unit, Tensor], resident: set[Unit], size: int, link: Link, new_slot: Callable[[int], Slot]
+        self,
+        homes: dict[Unit, Tensor],
+        resident: set[Unit],
+        size: int,
+        optimizer: AdamW,
+        new_slot: Callable[[int], Slot],
     ) -> None:
         self._homes = homes
         self._resident = resident
         self._size = size
-        self._link = link
+        self._optimizer = optimizer
         self._slot = new_slot(size) if homes.keys() - resident else None
         self._first = self.last = True
 
@@ -46,7 +51,9 @@ class PartialSums:
             self.prefetch(unit, start)
             self._add(own, self._slot.claim(tag, len(own)) if self._first else self._slot.acquire(tag))
             if not self.last:
-                self._slot.send(partial(self._link.download, self._homes[unit][start : start + self._size]))
+                self._slot.send(
+                    partial(self._optimizer.download_to_home, unit, self._homes[unit][start : start + self._size])
+                )
             self._slot.release(keep=False)
 
     def _add(self, own: Tensor, carried: Tensor) -> None:

@@ -39,7 +39,7 @@ class Weights:
     def prefetch(self, unit: Unit) -> None:
         if unit in self._streamed:
             update = self._optimizer.latest_update(unit)
-            wait_for_update = update.wait if update is not None and not update.complete else None
+            wait_for_update = update.wait_for_weights if update is not None and not update.has_weights else None
             self._slots[unit].prefetch(self._tag(unit), self._streamed[unit].uploaded, wait_for_update)
 
     @contextmanager

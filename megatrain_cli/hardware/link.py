@@ -120,13 +120,17 @@ class Link:
 
         return self._up.submit(job, after, paced_by_optimizer=wait_for_update is not None)
 
-    def download(self, target: torch.Tensor, source: torch.Tensor, after: Mark) -> Future[Transfer]:
+    def download(
+        self, target: torch.Tensor, source: torch.Tensor, after: Mark, wait_for_update: Callable[[], None] | None = None
+    ) -> Future[Transfer]:
         def unstage(piece: Piece) -> None:
             piece.landed.wait()
             target[piece.start : piece.start + len(piece.values)].copy_(piece.values)
             piece.release()
 
         def job(transfer: Transfer) -> None:
+            if wait_for_update is not None:
+                wait_for_update()
             if self._memory.is_pinned(target):
                 self._down.copy(target, source, transfer)
                 return
@@ -138,7 +142,7 @@ class Link:
                 previous = piece
             unstage(previous)
 
-        return self._down.submit(job, [after])
+        return self._down.submit(job, [after], paced_by_optimizer=wait_for_update is not None)
 
     def download_to_optimizer(
         self, consume: Callable[[Piece], None], source: torch.Tensor, after: Mark

@@ -31,7 +31,8 @@ class AdamW:
     """A step is `begin_step`, then `download_gradient` or `keep_gradient` for each unit, then `finish_step`.
 
     Clipping needs the whole model's norm first, so gradients wait, and `finish_step` starts the host's updates in the
-    order that the next forward walk needs them. Without clipping, the host applies each piece as it lands.
+    order that the next forward walk needs them. The walk waits only for the weights, so the moments are written after
+    all of those, behind its backward half. Without clipping, the host applies each piece as it lands.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class AdamW:
         self._on_host = {unit: state for unit, state in trained.items() if isinstance(state, HostState)}
         self._on_device = {unit: state for unit, state in trained.items() if isinstance(state, DeviceState)}
         self._frozen = [unit for unit in store if unit not in trained]
+        self._link = link
         self._host = HostAdamW(device, link)
         self._updates: dict[Unit, Update] = {}
         self._returned: dict[Unit, threading.Event] = {}
@@ -63,11 +65,16 @@ class AdamW:
         """The device's copy may be overwritten once the returned transfer ends."""
         update = Update(self._on_host[unit], self._step, self._returned.get(unit))
         if unit in self._gradients:
-            self._host.download(update, gradient, ready, self._gradients[unit])
+            update.download = self.download_to_home(unit, self._gradients[unit], gradient, ready)
         else:
             self._host.apply_as_it_lands(update, gradient, ready, self._coefficients(gradient_scale=1.0))
         self._updates[unit] = update
         return update.download
+
+    def download_to_home(self, unit: Unit, home: torch.Tensor, source: torch.Tensor, ready: Mark) -> Future[Transfer]:
+        """Into the memory of a unit's gradient, which the last step's update may still be reading."""
+        last = self._updates.get(unit)
+        return self._link.download(home, source, ready, last.wait if last is not None and not last.complete else None)
 
     def keep_gradient(self, unit: Unit, gradient: torch.Tensor) -> None:
         """For a unit on the device. The gradient is rounded as a downloaded one is."""
@@ -78,9 +85,11 @@ class AdamW:
         limit = self._settings.max_grad_norm
         # As in clip_grad_norm_.
         coefficients = self._coefficients(1.0 if limit is None else min(1.0, limit / (gradient_norm + 1e-6)))
-        for unit in self._on_host:
-            if unit in self._gradients:
-                self._host.apply(self._updates[unit], self._gradients[unit], coefficients)
+        waiting = [unit for unit in self._on_host if unit in self._gradients]
+        for unit in waiting:
+            self._host.apply_to_weights(self._updates[unit], self._gradients[unit], coefficients)
+        for unit in reversed(waiting):  # the order in which the next gradients need their memory
+            self._host.apply_to_moments(self._updates[unit], self._gradients[unit], coefficients)
         for unit, state in self._on_device.items():
             if unit in self._returned:
                 self._returned[unit].wait()

@@ -1,7 +1,11 @@
-"""AdamW in one vectorised pass over memory, with the arithmetic of torch.optim.AdamW. numba compiles it in memory."""
+"""AdamW with the arithmetic of torch.optim.AdamW, vectorised by numba, which compiles it in memory.
+
+It is one pass over memory, or two that give the same bits: first the weights, which are wanted soon, then the moments.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numba
@@ -56,55 +60,54 @@ def _fetch_ahead(array: Any, start: int) -> None:
 
 
 @numba.njit(inline="always")
-def _adamw(weight: Any, gradient: Any, first: Any, second: Any, c: Coefficients) -> tuple[Any, Any, Any]:
+def _moments(gradient: Any, first: Any, second: Any, c: Coefficients) -> tuple[Any, Any]:
     gradient = gradient * c.gradient_scale
-    first = first + (gradient - first) * c.one_less_beta1
-    second = second * c.beta2 + c.one_less_beta2 * gradient * gradient
-    weight = weight * c.decay - c.step_size * first / (np.sqrt(second) * c.second_correction + c.eps)
-    return weight, first, second
+    return first + (gradient - first) * c.one_less_beta1, second * c.beta2 + c.one_less_beta2 * gradient * gradient
 
 
-@_compile
-def _update_words(weights: Any, gradients: Any, firsts: Any, seconds: Any, c: Coefficients) -> None:
-    for start in range(0, len(gradients), _BLOCK):
-        _fetch_ahead(weights, start)
-        _fetch_ahead(gradients, start)
-        _fetch_ahead(firsts, start)
-        _fetch_ahead(seconds, start)
-        for offset in range(_BLOCK):
-            i = np.uintp(start + offset)  # unsigned, or numba checks it for Python's negative indexing
-            weights[i], firsts[i], seconds[i] = _adamw(weights[i], gradients[i], firsts[i], seconds[i], c)
+@cache
+def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[..., None]:
+    """The flags are constants to the compiler. Planes are joined and split as UnitState does it."""
+
+    def run(working: Any, remainders: Any, gradients: Any, firsts: Any, seconds: Any, c: Coefficients) -> None:
+        for start in range(0, len(gradients), _BLOCK):
+            if of_weights:
+                _fetch_ahead(working, start)
+                if in_planes:
+                    _fetch_ahead(remainders, start)
+            _fetch_ahead(gradients, start)
+            _fetch_ahead(firsts, start)
+            _fetch_ahead(seconds, start)
+            for offset in range(_BLOCK):
+                i = np.uintp(start + offset)  # unsigned, or numba checks it for Python's negative indexing
+                gradient = as_float(np.int32(gradients[i] << 16)) if in_planes else gradients[i]
+                first, second = _moments(gradient, firsts[i], seconds[i], c)
+                if of_moments:
+                    firsts[i], seconds[i] = first, second
+                if of_weights:
+                    change = c.step_size * first / (np.sqrt(second) * c.second_correction + c.eps)
+                    if in_planes:
+                        bits = as_bits(as_float(np.int32((working[i] << 16) + remainders[i])) * c.decay - change)
+                        working[i] = np.int32(bits + 0x8000) >> 16
+                        remainders[i] = bits
+                    else:
+                        working[i] = working[i] * c.decay - change
+
+    compiled: Callable[..., None] = _compile(run)
+    return compiled
 
 
-@_compile
-def _update_planes(rounded: Any, remainders: Any, gradients: Any, firsts: Any, seconds: Any, c: Coefficients) -> None:
-    """Joins and splits the two planes as UnitState does."""
-    for start in range(0, len(gradients), _BLOCK):
-        _fetch_ahead(rounded, start)
-        _fetch_ahead(remainders, start)
-        _fetch_ahead(gradients, start)
-        _fetch_ahead(firsts, start)
-        _fetch_ahead(seconds, start)
-        for offset in range(_BLOCK):
-            i = np.uintp(start + offset)
-            weight = as_float(np.int32((rounded[i] << 16) + remainders[i]))
-            gradient = as_float(np.int32(gradients[i] << 16))
-            weight, firsts[i], seconds[i] = _adamw(weight, gradient, firsts[i], seconds[i], c)
-            bits = as_bits(weight)
-            rounded[i] = np.int32(bits + 0x8000) >> 16
-            remainders[i] = bits
-
-
-def update(state: HostState, start: int, gradient: np.ndarray, c: Coefficients) -> None:
-    """Update the weights from `start` that this piece of gradient covers."""
+def update(
+    state: HostState, start: int, gradient: np.ndarray, c: Coefficients, *, weights: bool = True, moments: bool = True
+) -> None:
+    """Update the state from `start` that this piece of gradient covers. The weights must go before the moments."""
     stop = start + len(gradient)
     assert start % _BLOCK == stop % _BLOCK == 0 and stop <= state.unit.trained_size, "the kernels check no bounds"
+    kernel = _kernel(state.remainder is not None, weights, moments)
     for span, span_c in by_decay(state.unit, start, stop, c):
+        remainder = None if state.remainder is None else state.remainder[span]
         rest = gradient[span.start - start : span.stop - start], state.first_moment[span], state.second_moment[span]
-        if state.remainder is None:
-            _update_words(state.working_array[span], *rest, span_c)
-        else:
-            _update_planes(state.working_array[span], state.remainder[span], *rest, span_c)
+        kernel(state.working_array[span], remainder, *rest, span_c)
 
 
 def by_decay(unit: Unit, start: int, stop: int, c: Coefficients) -> Iterator[tuple[slice, Coefficients]]:

@@ -9,6 +9,8 @@ from megatrain_cli.plan.work import Work, work_of
 
 # A step that idles for more of its time than this is limited by what it waits for.
 NOTICEABLE_WAIT = 0.1
+# With clipping the host updates in two passes, each of which takes about this share of a single one's time.
+_PASS_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     if rates.link is None:
         # The same cores copy each unit in, twice, copy its gradient out and update it.
         copies = (2 * walks + 1) * layout.size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)
-        return StepTime(compute + copies, 0.0, layout.trained_size / (rates.optimizer_gparams_per_second * 1e9), 0.0)
+        updated = layout.trained_size * (2 * _PASS_SHARE if job.clipping else 1)
+        return StepTime(compute + copies, 0.0, updated / (rates.optimizer_gparams_per_second * 1e9), 0.0)
     pipeline = _Pipeline(job, placement, rates, work, tokens, walks)
     streamed = max(compute, pipeline.seconds(with_optimizer=False))
     updated = max(streamed, pipeline.seconds(with_optimizer=True))
@@ -85,7 +88,11 @@ class _Pipeline:
             first_forward = max(first_forward, paced + self._crossing(e * self._head, 0))
         total = first_forward + (self._walks - 1) * (first_upload + forward) + self._walks * work.ends
         for first, last, count in self._walk_kinds():
-            total += count * self._backward(first, last, with_optimizer and last and not job.clipping)
+            backward = self._backward(first, last, with_optimizer and last and not job.clipping)
+            if first and job.clipping:  # the moments follow the weights, and must be ahead of the first downloads
+                moments = update(parameters, 2 * e * parameters + self._saved * self._input)
+                backward = max(backward, paced + moments - first_forward - work.ends)
+            total += count * backward
         return total + self._crossing(0, e * self._embedding * self._trained)
 
     def _walk_kinds(self) -> list[tuple[bool, bool, int]]:
@@ -116,6 +123,7 @@ class _Pipeline:
         """The link and the optimizer share the host's memory."""
         alone, shared = self._rates.optimizer_gparams_per_second, self._rates.optimizer_gparams_per_second_link_busy
         link_seconds = bytes_crossing / (2e9 * self._link.duplex_gb_per_s)
+        parameters *= _PASS_SHARE if self._job.clipping else 1
         return self._trained * parameters / (alone * 1e9) + link_seconds * max(0.0, 1 - shared / alone)
 
     def link_busy(self) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import UNTRAINED, Example
-from megatrain_cli.data.packing import MicroBatch, pack
+from megatrain_cli.data.packing import MicroBatch, pack, whole_row_length
 from megatrain_cli.engine.engine import Engine, StepResult
 from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.events import Report, StepFinished
@@ -39,6 +39,7 @@ class Trainer:
         self.evaluation_failure: MegatrainError | None = None
         self._placement = planned.plan.placement
         self._longest = int(setup.examples.lengths.max())
+        self._whole_row = whole_row_length(setup.examples.lengths)
         device, recipe, layout = setup.device, setup.recipe, setup.skeleton.layout
         if device.memory is not None:
             device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
@@ -107,7 +108,7 @@ class Trainer:
 
     def _pack(self, examples: Sequence[Example], limit: int) -> list[MicroBatch]:
         method = self._setup.skeleton.method
-        return pack(examples, limit, self._longest, method.packing, method.padding)
+        return pack(examples, limit, self._whole_row, method.packing, method.padding)
 
 
 def _check_finite(step: int, result: StepResult) -> None:
