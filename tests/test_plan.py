@@ -70,8 +70,8 @@ def test_keys_outside_the_window_earn_nothing():
 
 def test_what_leaves_the_gpu_as_its_budget_shrinks():
     job = job_of()
-    roomy, tight, tighter = (make_plan(job, budgets(size, 500), H200).placement for size in (139, 24, 9))
-    assert roomy.resident_size(job.layout) == job.layout.size and roomy.layers_saved_on_host == 0
+    roomy, tight, tighter = (make_plan(job, budgets(size, 500), H200).placement for size in (500, 24, 9))
+    assert roomy.layers_saved_on_host == 0 and roomy.kept_layers == len(job.layout.layers)
     assert 0 < tight.resident_size(job.layout) < job.layout.size / 4 and tight.layers_saved_on_host > 0
     assert tighter.resident_size(job.layout) == 0
     assert roomy.micro_batch_tokens == tight.micro_batch_tokens > tighter.micro_batch_tokens
@@ -85,7 +85,7 @@ def test_what_leaves_the_gpu_as_its_budget_shrinks():
     ],
 )
 def test_the_hole_that_the_forward_walk_leaves_is_counted(shape, layers, changes, placement, measured_mib):
-    job = job_of(layout=layout_of(shape, num_hidden_layers=layers), **changes)
+    job = job_of(layout=layout_of(shape, num_hidden_layers=layers), direct_sums=False, **changes)
     limits = replace(budgets(10, 125), device_bytes_in_use=682 * 2**20)
     plan = plan_of(job, limits, Placement(*placement, 0, False, False))
     assert 0.9 * plan.device_bytes < measured_mib * 2**20 < plan.device_bytes
@@ -106,9 +106,11 @@ def test_state_that_ram_cannot_hold_goes_to_the_gpu():
     assert plan.fits and plan.device_memory["weights and moments"] > 60 * GIB
 
 
-def test_a_step_is_split_only_where_its_activations_fit_nowhere():
+def test_a_step_is_split_where_its_activations_fit_nowhere_or_to_keep_them():
     job = job_of(tokens=2**20)
-    assert not make_plan(job, budgets(80, 500), H200).splits_steps
+    assert not make_plan(job, budgets(80, 500)).splits_steps
+    fastest = make_plan(job, budgets(80, 500), H200)
+    assert fastest.splits_steps and fastest.placement.kept_layers
     plan = make_plan(job, budgets(24, 128), H200)
     assert plan.fits and plan.splits_steps
 

@@ -55,15 +55,19 @@ def test_the_plan_counts_the_buffers(key):
     ],
     ids=["changed-in-place", "called-twice", "several-streams", "constant-input"],
 )
-def test_odd_uses_of_a_kept_projection(use):
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+def test_odd_uses_of_a_kept_projection(use, compile):
     torch.manual_seed(0)
     layer, x = torch.nn.Sequential(torch.nn.Linear(4, 4)), torch.randn(2, 3, 4, requires_grad=True)
     linear, kept, buffer = layer[0], Kept(), torch.empty(2, 3, 4)
-    expected = torch.autograd.grad(use(linear, x).square().sum(), [x, linear.bias, linear.weight])
+    inputs = x, linear.bias, linear.weight
+    expected = torch.autograd.grad(use(linear, x).square().sum(), inputs)
     take_over(layer, [layer], kept)
+    use = torch.compile(use, fullgraph=True) if compile else use
     with torch.no_grad():
         kept.buffers = {"0": buffer}
         use(linear, x)
     kept.buffers, kept.filled, linear.gradient_sum = {"0": buffer}, True, torch.ones(4, 4)
-    gradients = torch.autograd.grad(use(linear, x).square().sum(), [x, linear.bias])
+    *gradients, of_weight = torch.autograd.grad(use(linear, x).square().sum(), inputs, allow_unused=True)
+    assert of_weight is None
     torch.testing.assert_close([*gradients, linear.gradient_sum - 1], list(expected))

@@ -40,14 +40,15 @@ class _Linear(torch.autograd.Function):
     def forward(
         context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None, known: Tensor | None
     ) -> Tensor:
-        context.save_for_backward(None if total is None else inputs, weight, total)
+        context.save_for_backward(None if total is None else inputs, weight)
+        context.total = total  # not saved, or autograd would object when a second call of the module has added to it
         if known is not None:
             return _as_output(known, inputs)
         return linear(inputs, weight, None if bias is None else bias.to(weight.dtype))
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, total = context.saved_tensors
+        (inputs, weight), total = context.saved_tensors, context.total
         rows = upstream.reshape(-1, len(weight))
         # In this order, or the compiler would write `rows` out once for each matmul.
         of_inputs = (rows @ weight).view(*upstream.shape[:-1], weight.shape[1]) if context.needs_input_grad[0] else None
