@@ -18,9 +18,9 @@ def start_slowly(folder, seconds):
     """Returns once step 2 is under way."""
     recipe = write_recipe(folder, save_model(folder / "model"), ROWS, SETTINGS)
     prelude = (
-        "import pathlib, time; from megatrain_cli.engine.engine import Engine; step = Engine.step\n"
+        "import pathlib, time; from megatrain_cli.engine.engine import Engine; step = Engine.queue_step\n"
         f"pause = lambda: (pathlib.Path({str(folder / 'begun')!r}).touch(), time.sleep({seconds}))\n"
-        "Engine.step = lambda *a: (a[3][-1] == 2 and pause(), step(*a))[1]\n"
+        "Engine.queue_step = lambda *a: (a[3][-1] == 2 and pause(), step(*a))[1]\n"
         "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # in case the tests run under nohup
     )
     process = subprocess.Popen(megatrain_command("train", recipe, prelude=prelude), stderr=subprocess.PIPE, text=True)

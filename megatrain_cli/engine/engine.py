@@ -4,7 +4,7 @@ Every micro-batch passes through a unit while that unit is on the device. The wa
 nothing from the device until the step is over. A step whose activations fit nowhere takes several walks.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -28,6 +28,7 @@ from megatrain_cli.hardware.compiler import Compiler, vary
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.hardware.link import Link
+from megatrain_cli.hardware.streams import Mark
 from megatrain_cli.models.attention import widest_flash_head
 from megatrain_cli.models.skeleton import LayerOutput, Skeleton
 from megatrain_cli.optim.adamw import AdamW
@@ -93,8 +94,10 @@ class Engine:
         self._squared_norms: list[Tensor] = []
         self._balance: Balance | None = None
 
-    def step(self, batches: Sequence[MicroBatch], objective: Objective, seed: Sequence[int]) -> StepResult:
-        """Hands every unit's gradient to the optimizer. `seed` decides the dropout."""
+    def queue_step(
+        self, batches: Sequence[MicroBatch], objective: Objective, seed: Sequence[int]
+    ) -> Callable[[], StepResult]:
+        """Hands every unit's gradient to the optimizer. `seed` decides the dropout. Call the result to wait for it."""
         start = self._device.compute.mark()
         walks = list(in_walks(batches, self._placement.walk_tokens))
         balancing = self._skeleton.balancing
@@ -111,7 +114,9 @@ class Engine:
         if self._balance is not None:
             losses.append(self._balance.loss())
         totals = torch.stack([torch.stack(losses).sum(), torch.stack(self._squared_norms).sum()])
-        end = self._device.compute.mark()
+        return partial(self._result, totals, start, self._device.compute.mark())
+
+    def _result(self, totals: Tensor, start: Mark, end: Mark) -> StepResult:
         end.wait()
         loss, squared_norm = totals.tolist()
         return StepResult(loss, squared_norm**0.5, start.seconds_until(end), self._waits.collect())

@@ -37,8 +37,11 @@ class GpuMemory:
     def bytes_possible(self) -> int:
         return self.bytes_in_use() + torch.cuda.mem_get_info(self._index)[0]
 
-    def peak_bytes(self) -> int:
+    def sample(self) -> None:
+        """Of what lies outside torch's allocator, `peak_bytes` knows only what this has seen. It asks the driver."""
         self._most_outside_torch = max(self._most_outside_torch, self._outside_torch())
+
+    def peak_bytes(self) -> int:
         return self._most_outside_torch + torch.cuda.max_memory_reserved(self._index)
 
     def cap(self, allowed: int) -> None:

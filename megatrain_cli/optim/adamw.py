@@ -28,11 +28,11 @@ class Loan:
 
 
 class AdamW:
-    """A step is `begin_step`, then `download_gradient` or `keep_gradient` for each unit, then `finish_step`.
+    """A step is `begin_step`, `download_gradient` or `keep_gradient` for each unit, `queue_updates` and `finish_step`.
 
-    Clipping needs the whole model's norm first, so gradients wait, and `finish_step` starts the host's updates in the
-    order that the next forward walk needs them. The walk waits only for the weights, so the moments are written after
-    all of those, behind its backward half. Without clipping, the host applies each piece as it lands.
+    Clipping needs the whole model's norm first, so gradients wait, and the host's updates run in the order that the
+    next forward walk needs them. The walk waits only for the weights, so the moments are written after all of those,
+    behind its backward half. Without clipping, the host applies each piece as it lands.
     """
 
     def __init__(
@@ -57,17 +57,20 @@ class AdamW:
         self._updates: dict[Unit, Update] = {}
         self._returned: dict[Unit, threading.Event] = {}
         self._step, self._lr = 0, 0.0
+        self._coefficients: Future[kernels.Coefficients] = Future()
 
     def begin_step(self, step: int, lr: float) -> None:
-        self._step, self._lr = step, lr
+        self._step, self._lr, self._coefficients = step, lr, Future()
+        if self._settings.max_grad_norm is None:
+            self._settle(gradient_scale=1.0)
 
     def download_gradient(self, unit: Unit, gradient: torch.Tensor, ready: Mark) -> Future[Transfer]:
         """The device's copy may be overwritten once the returned transfer ends."""
-        update = Update(self._on_host[unit], self._step, self._returned.get(unit))
+        update = Update(self._on_host[unit], self._step, self._returned.get(unit), self._coefficients)
         if unit in self._gradients:
             update.download = self.download_to_home(unit, self._gradients[unit], gradient, ready)
         else:
-            self._host.apply_as_it_lands(update, gradient, ready, self._coefficients(gradient_scale=1.0))
+            self._host.apply_as_it_lands(update, gradient, ready)
         self._updates[unit] = update
         return update.download
 
@@ -80,16 +83,19 @@ class AdamW:
         """For a unit on the device. The gradient is rounded as a downloaded one is."""
         self._gradients[unit].copy_(gradient)
 
-    def finish_step(self, gradient_norm: float) -> None:
-        """Returns when the device's units are updated. The host's updates go on behind the next step."""
-        limit = self._settings.max_grad_norm
-        # As in clip_grad_norm_.
-        coefficients = self._coefficients(1.0 if limit is None else min(1.0, limit / (gradient_norm + 1e-6)))
+    def queue_updates(self) -> None:
+        """They begin with `finish_step`. Queueing takes long enough to be worth doing while the device is busy."""
         waiting = [unit for unit in self._on_host if unit in self._gradients]
         for unit in waiting:
-            self._host.apply_to_weights(self._updates[unit], self._gradients[unit], coefficients)
+            self._host.apply_to_weights(self._updates[unit], self._gradients[unit])
         for unit in reversed(waiting):  # the order in which the next gradients need their memory
-            self._host.apply_to_moments(self._updates[unit], self._gradients[unit], coefficients)
+            self._host.apply_to_moments(self._updates[unit], self._gradients[unit])
+
+    def finish_step(self, gradient_norm: float) -> None:
+        """Returns when the device's units are updated. The host's updates go on behind the next step."""
+        if (limit := self._settings.max_grad_norm) is not None:
+            self._settle(min(1.0, limit / (gradient_norm + 1e-6)))  # as in clip_grad_norm_
+        coefficients = self._coefficients.result()
         for unit, state in self._on_device.items():
             if unit in self._returned:
                 self._returned[unit].wait()
@@ -97,8 +103,8 @@ class AdamW:
                 device_adamw.update(state, self._gradients[unit], coefficients, self._compiler)
         self._device.compute.mark().wait()
 
-    def _coefficients(self, gradient_scale: float) -> kernels.Coefficients:
-        return kernels.coefficients(self._settings, self._step, self._lr, gradient_scale)
+    def _settle(self, gradient_scale: float) -> None:
+        self._coefficients.set_result(kernels.coefficients(self._settings, self._step, self._lr, gradient_scale))
 
     def latest_update(self, unit: Unit) -> Update | None:
         """What must be waited for before a host unit's weights are read."""
@@ -119,4 +125,5 @@ class AdamW:
             update.wait()
 
     def close(self) -> None:
+        self._coefficients.cancel()  # a step that failed leaves its updates waiting
         self._host.close()

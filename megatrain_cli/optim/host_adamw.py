@@ -27,6 +27,7 @@ class Update:
     state: HostState
     step: int
     may_begin: threading.Event | None  # set once a reader is done with the state
+    coefficients: Future[kernels.Coefficients]  # with clipping, they wait for the norm
     download: Future[Transfer] = field(init=False)
     tasks: list[Future[None]] = field(default_factory=list)
     later_tasks: list[Future[None]] = field(default_factory=list)  # for the moments, where `tasks` leave them out
@@ -62,43 +63,32 @@ class HostAdamW:
             device.optimizer_threads, "adamw", initializer=torch.set_flush_denormal, initargs=(True,)
         )
 
-    def apply_to_weights(self, update: Update, home: torch.Tensor, coefficients: kernels.Coefficients) -> None:
+    def apply_to_weights(self, update: Update, home: torch.Tensor) -> None:
         landed, values = update.download.result().end, as_array(home)
         for start in range(0, len(values), _TASK_SIZE):
-            self._submit(update, start, values[start : start + _TASK_SIZE], landed, coefficients, moments=False)
+            self._submit(update, start, values[start : start + _TASK_SIZE], landed, moments=False)
 
-    def apply_to_moments(self, update: Update, home: torch.Tensor, coefficients: kernels.Coefficients) -> None:
+    def apply_to_moments(self, update: Update, home: torch.Tensor) -> None:
         def task(start: int) -> None:
             update.wait_for_weights()  # which read the old moments
+            gradient = values[start : start + _MOMENTS_TASK_SIZE]
             with self._timeline.on_this_thread(f"moments of {update.state.unit.name}"):
-                kernels.update(
-                    update.state, start, values[start : start + _MOMENTS_TASK_SIZE], coefficients, weights=False
-                )
+                kernels.update(update.state, start, gradient, update.coefficients.result(), weights=False)
 
         values = as_array(home)
         update.later_tasks += [self._workers.submit(task, start) for start in range(0, len(values), _MOMENTS_TASK_SIZE)]
 
-    def apply_as_it_lands(
-        self, update: Update, gradient: torch.Tensor, ready: Mark, coefficients: kernels.Coefficients
-    ) -> None:
+    def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: Mark) -> None:
         def consume(piece: Piece) -> None:
-            self._submit(update, piece.start, as_array(piece.values), piece.landed, coefficients, moments=True)
+            self._submit(update, piece.start, as_array(piece.values), piece.landed, moments=True)
             # Also runs if the task fails, so that the download never waits for a lost buffer.
             update.tasks[-1].add_done_callback(lambda _: piece.release())
 
         update.download = self._link.download_to_optimizer(consume, gradient, ready)
 
-    def _submit(
-        self,
-        update: Update,
-        start: int,
-        gradient: np.ndarray,
-        landed: Mark,
-        coefficients: kernels.Coefficients,
-        *,
-        moments: bool,
-    ) -> None:
+    def _submit(self, update: Update, start: int, gradient: np.ndarray, landed: Mark, *, moments: bool) -> None:
         def task() -> None:
+            coefficients = update.coefficients.result()
             landed.wait()
             if update.may_begin is not None:
                 update.may_begin.wait()

@@ -51,7 +51,8 @@ class Trial:
     def step(self, examples: Sequence[Example], dtype: torch.dtype) -> Step:
         trained = sum(len(example.input_ids) - 1 for example in examples)
         with self._engine(dtype) as (engine, gradients):
-            return Step(engine.step(self._pack(examples), SupervisedLoss(trained), [0]).loss, gradients)
+            wait = engine.queue_step(self._pack(examples), SupervisedLoss(trained), [0])
+            return Step(wait().loss, gradients)
 
     def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         method = self.skeleton.method

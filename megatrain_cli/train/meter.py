@@ -25,6 +25,10 @@ class StepMeter:
     def start(self) -> None:
         self._time, self._bytes = time.perf_counter(), self._link.bytes_moved()
 
+    def sample_memory(self) -> None:
+        if self._device.memory is not None:
+            self._device.memory.sample()
+
     def finish(
         self,
         step: int,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,13 +81,22 @@ class Trainer:
         if recipe.resources.micro_batch_tokens != "auto":  # a longer held-out example must not raise it for training
             limit = min(limit, max(recipe.resources.micro_batch_tokens, self._longest))
         self._meter.start()
-        for step, indices in enumerate(order, first):
-            batches = self._pack([setup.examples[index] for index in indices], limit)
+        packed = ((indices, self._pack([setup.examples[index] for index in indices], limit)) for indices in order)
+        upcoming = next(packed, None)
+        for step in count(first):
+            if upcoming is None:
+                return
+            indices, batches = upcoming
             trained_tokens = sum(int((batch.targets != UNTRAINED).sum()) for batch in batches)
             lr = learning_rate(recipe.optimizer, step, setup.total_steps)
             self.optimizer.begin_step(step, lr)
             with explaining_faults(f"Step {step}"):
-                result = self._engine.step(batches, SupervisedLoss(trained_tokens), (recipe.train.seed, step))
+                wait = self._engine.queue_step(batches, SupervisedLoss(trained_tokens), (recipe.train.seed, step))
+                # While the device finishes, so that it does not wait for any of this between steps.
+                upcoming = next(packed, None)
+                self._meter.sample_memory()
+                self.optimizer.queue_updates()
+                result = wait()
                 _check_finite(step, result)
                 updating = time.perf_counter()
                 self.optimizer.finish_step(result.gradient_norm)
