@@ -7,6 +7,7 @@ import shlex
 import shutil
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -380,8 +381,8 @@ def test_with_no_sound_checkpoint_nothing_is_deleted(job, name):
 def fail_from_step_5(job, monkeypatch, owner, name, fault):
     original = getattr(owner, name)
 
-    def failing(*arguments):
-        return fault(original, *arguments) if job.checkpoint(4).exists() else original(*arguments)
+    def failing(*arguments, **named):
+        return (partial(fault, original) if job.checkpoint(4).exists() else original)(*arguments, **named)
 
     monkeypatch.setattr(owner, name, failing)
 
@@ -394,8 +395,8 @@ def raising(error):
 
 
 def poison(name):
-    def fault(update, state, *arguments):
-        update(state, *arguments)
+    def fault(update, state, *arguments, **named):
+        update(state, *arguments, **named)
         getattr(state, name)[0] = float("nan" if name == "working_array" else "inf")
 
     return fault
