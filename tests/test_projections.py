@@ -2,15 +2,20 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain_cli.engine import kept_outputs
 from megatrain_cli.engine.arithmetic import Arithmetic
-from megatrain_cli.models.projections import Kept, take_over
+from megatrain_cli.models.projections import keeping, take_over
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.job import Placement
+from megatrain_cli.train.setup import Setup
 from tests import families
-from tests.tiny import random_rows, save_model, train
+from tests.oracle import train_plainly
+from tests.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, save_model, train
 
 
 class Matmuls(TorchDispatchMode):
@@ -59,15 +64,66 @@ def test_the_plan_counts_the_buffers(key):
 def test_odd_uses_of_a_kept_projection(use, compile):
     torch.manual_seed(0)
     layer, x = torch.nn.Sequential(torch.nn.Linear(4, 4)), torch.randn(2, 3, 4, requires_grad=True)
-    linear, kept, buffer = layer[0], Kept(), torch.empty(2, 3, 4)
+    linear, kept = layer[0], {layer[0]: torch.empty(2, 3, 4)}
     inputs = x, linear.bias, linear.weight
     expected = torch.autograd.grad(use(linear, x).square().sum(), inputs)
-    take_over(layer, [layer], kept)
+    take_over(layer)
     use = torch.compile(use, fullgraph=True) if compile else use
-    with torch.no_grad():
-        kept.buffers = {"0": buffer}
+    with torch.no_grad(), keeping(kept, filled=False):
         use(linear, x)
-    kept.buffers, kept.filled, linear.gradient_sum = {"0": buffer}, True, torch.ones(4, 4)
-    *gradients, of_weight = torch.autograd.grad(use(linear, x).square().sum(), inputs, allow_unused=True)
+    linear.gradient_sum = torch.ones(4, 4)
+    with keeping(kept, filled=True):
+        *gradients, of_weight = torch.autograd.grad(use(linear, x).square().sum(), inputs, allow_unused=True)
     assert of_weight is None
     torch.testing.assert_close([*gradients, linear.gradient_sum - 1], list(expected))
+
+
+def compile_without_kernels(monkeypatch, of_backward=lambda graph: None):
+    """Tracing is what these tests are about, and generating kernels would take minutes."""
+
+    def forward(graph, _):
+        return make_boxed_func(graph.forward)
+
+    def backward(graph, _):
+        of_backward(graph)
+        return make_boxed_func(graph.forward)
+
+    compile, backend = (
+        torch.compile,
+        aot_autograd(fw_compiler=forward, bw_compiler=backward, keep_inference_input_mutations=True),
+    )
+    monkeypatch.setattr(torch, "compile", lambda function, options: compile(function, backend=backend))
+    torch.compiler.reset()
+    counters.clear()
+
+
+def test_layers_with_different_projections_and_a_break_in_their_graphs(tmp_path, monkeypatch):
+    compile_without_kernels(monkeypatch)
+    model, rows = families.save("deepseek_v3", tmp_path / "model"), random_rows(4)
+    outcome = train(tmp_path, model, rows, {"resources.compile": True}, kept_layers=99)
+    assert counters["graph_break"]
+    assert_matches(outcome, train_plainly(model, [rows], **OPTIMIZER))
+
+
+def test_the_buffers_of_another_size_compile_nothing(tmp_path, monkeypatch):
+    compile_without_kernels(monkeypatch)
+    settings = {"resources.compile": True, "train.batch_size": 9, "resources.micro_batch_tokens": 40}
+    train(tmp_path, save_model(tmp_path / "model"), random_rows(12, 8, 8), settings, kept_layers=99)
+    assert counters["stats"]["unique_graphs"] == 4  # the probe, the forward, the head and the recompute
+
+
+def test_a_late_failure_to_compile_adds_no_gradient_twice(tmp_path, monkeypatch):
+    def fail_for_queries_keys_and_values(graph):
+        if (
+            graph.code.count("megatrain.add_weight_gradient") == 3
+            and "silu" not in graph.code
+            and "sigmoid" not in graph.code
+        ):
+            raise RuntimeError("planted")
+
+    compile_without_kernels(monkeypatch, fail_for_queries_keys_and_values)
+    monkeypatch.setattr(Setup, "compile", "auto")
+    model, rows, events = save_model(tmp_path / "model"), random_rows(8), []
+    outcome = train(tmp_path, model, rows, events=events)
+    assert any("Running eagerly" in getattr(event, "text", "") for event in events)
+    assert_matches(outcome, train_plainly(model, in_steps(rows, 4), **OPTIMIZER))

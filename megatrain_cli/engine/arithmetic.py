@@ -11,7 +11,7 @@ from megatrain_cli.engine.device_batch import DeviceMicroBatch
 from megatrain_cli.engine.gradients import RowLookups, gradients_of
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.models.projections import Kept
+from megatrain_cli.models.projections import Kept, keeping
 from megatrain_cli.models.relay import LayerCall
 from megatrain_cli.models.skeleton import LayerOutput, Skeleton
 
@@ -45,17 +45,15 @@ class _TargetLogProbability(torch.autograd.Function):
         return gradient.to(logits.dtype), None
 
 
-def _forward(
-    skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept, rounded: Tensor
-) -> LayerOutput:
-    output = skeleton.run_layer(layer, hidden, call, kept)
+def _forward(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, rounded: Tensor) -> LayerOutput:
+    output = skeleton.run_layer(layer, hidden, call)
     hidden.copy_(output.hidden)
     rounded.copy_(output.hidden)
     return LayerOutput(hidden, output.written, output.router_logits)
 
 
-def _recompute(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept) -> LayerOutput:
-    output = skeleton.run_layer(layer, hidden.float(), call, kept)
+def _recompute(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
+    output = skeleton.run_layer(layer, hidden.float(), call)
     anchor = _HandBack.apply(output.hidden.to(hidden.dtype), hidden.detach())
     return LayerOutput(anchor, output.written, output.router_logits)
 
@@ -83,7 +81,7 @@ class Arithmetic:
             return *self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents), lookups
 
     def layer_forward(
-        self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, kept: dict[str, Tensor], rounded: Tensor
+        self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, kept: Kept, rounded: Tensor
     ) -> LayerOutput:
         """The output overwrites `hidden`, which is fp32, or its rounding would pile up over the layers.
 
@@ -93,8 +91,8 @@ class Arithmetic:
 
         def attempt(forward: Callable[..., LayerOutput]) -> LayerOutput:
             self._generator.manual_seed(seed)
-            with torch.no_grad(), self._mixed_precision():
-                return forward(self._skeleton, layer, hidden, call, Kept(kept), rounded)
+            with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False):
+                return forward(self._skeleton, layer, hidden, call, rounded)
 
         return attempt(_forward) if layer in self._skeleton.uncompiled else self._compiler.run(_forward, attempt)
 
@@ -105,29 +103,29 @@ class Arithmetic:
         hidden: Tensor,
         call: LayerCall,
         seed: int,
-        kept: dict[str, Tensor],
+        kept: Kept,
         upstream: Tensor,
         other_upstreams: Callable[[LayerOutput], list[tuple[Tensor, Tensor]]],
     ) -> tuple[Tensor | None, ...]:
         """The gradient of `hidden`, then those of `inputs`. `other_upstreams` pairs other outputs with theirs."""
 
-        def attempt(recompute: Callable[..., LayerOutput]) -> tuple[Tensor | None, ...]:
+        def attempt(recompute: Callable[..., LayerOutput]) -> LayerOutput:
             self._generator.manual_seed(seed)
-            with self._mixed_precision():
-                output = recompute(self._skeleton, layer, hidden.requires_grad_(), call, Kept(kept, filled=True))
-            return gradients_of([(output.hidden, upstream), *other_upstreams(output)], [hidden, *inputs])
+            with self._mixed_precision(), keeping(kept, filled=True):
+                return recompute(self._skeleton, layer, hidden.requires_grad_(), call)
 
-        return attempt(_recompute) if layer in self._skeleton.uncompiled else self._compiler.run(_recompute, attempt)
+        output = attempt(_recompute) if layer in self._skeleton.uncompiled else self._compiler.run(_recompute, attempt)
+        # Not part of the attempt: it adds to the sums, so it must never be tried twice.
+        return gradients_of([(output.hidden, upstream), *other_upstreams(output)], [hidden, *inputs])
 
     def head(
         self, weights: Sequence[Tensor], hidden: Tensor, targets: Tensor, loss_of: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """The loss. With it, the gradient of `hidden` and then those of the weights, unless autograd is off."""
 
-        def attempt(log_probabilities: Callable[..., Tensor]) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        def attempt(log_probabilities: Callable[..., Tensor]) -> Tensor:
             with self._mixed_precision():
-                scores = log_probabilities(self._skeleton, hidden.requires_grad_(), targets)
-            loss = loss_of(scores)
-            return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
+                return log_probabilities(self._skeleton, hidden.requires_grad_(), targets)
 
-        return self._compiler.run(_log_probabilities, attempt)
+        loss = loss_of(self._compiler.run(_log_probabilities, attempt))
+        return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch._dynamo.exc import TorchDynamoException
+from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
 
 from megatrain_cli.errors import RunError
@@ -51,7 +52,11 @@ class Compiler:
             if function not in self._compiled:
                 self._compiled[function] = torch.compile(function, options=dict(_INDUCTOR_OPTIONS))
             try:
-                with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+                # A backward is compiled with its forward, so that a failure comes while there is still a way back.
+                with (
+                    torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
+                    functorch_config.patch(force_non_lazy_backward_lowering=True),
+                ):
                     return attempt(self._compiled[function])
             except TorchDynamoException as error:
                 failure = f"torch.compile cannot run here ({str(error).strip().splitlines()[0]})"

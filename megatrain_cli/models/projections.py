@@ -5,7 +5,8 @@ which the recompute then reads in place of doing the matmul again.
 """
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,27 +64,19 @@ def _as_output(kept: Tensor, inputs: Tensor) -> Tensor:
     return kept.view(*inputs.shape[:-1], kept.shape[-1]).clone()
 
 
-@dataclass
-class Kept:
-    """The running layer's buffers, by projection. Each is taken by its projection's first call."""
-
-    buffers: dict[str, Tensor] = field(default_factory=dict)
-    filled: bool = False
-
-
 class Projection(nn.Linear):
-    name: str  # within its layer, so that layers of a kind share their compiled graphs
-    kept: Kept
     gradient_sum: Tensor | None
+    buffer: Tensor | None  # for the output of its next call alone
+    filled: bool
 
     def forward(self, input: Tensor) -> Tensor:
-        buffer = self.kept.buffers.pop(self.name, None)
+        buffer, self.buffer = self.buffer, None
         if buffer is not None and buffer.numel() // self.out_features != input.numel() // self.in_features:
             buffer = None  # it does not run once for each token
         if buffer is None and self.gradient_sum is None:
             return linear(input, self.weight, self.bias)
         inputs = input.to(self.weight.dtype) if torch.is_autocast_enabled(input.device.type) else input
-        if buffer is None or self.kept.filled:
+        if buffer is None or self.filled:
             output: Tensor = _Linear.apply(inputs, self.weight, self.bias, self.gradient_sum, buffer)
             return output
         _linear_into(buffer, inputs, self.weight, None if self.bias is None else self.bias.to(buffer.dtype))
@@ -96,19 +89,32 @@ def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
     return {name: own for name, own in named if isinstance(own, nn.Linear) and type(own) in (nn.Linear, Projection)}
 
 
-def worth_keeping(layer: nn.Module, hidden_size: int) -> dict[str, nn.Linear]:
+def worth_keeping(layer: nn.Module, hidden_size: int) -> list[nn.Linear]:
     """Not an expert, which sees only some tokens, nor the feed-forward block's output, which backward seldom reads."""
-    return {
-        name: own
+    return [
+        own
         for name, own in plain_linears(layer).items()
         if "expert" not in name
         and (re.search("att(entio)?n", name) or not own.in_features > own.out_features == hidden_size)
-    }
+    ]
 
 
-def take_over(model: nn.Module, layers: list[nn.Module], kept: Kept) -> None:
-    names = {own: name for layer in layers for name, own in plain_linears(layer).items()}
+def take_over(model: nn.Module) -> None:
     for own in plain_linears(model).values():
         own.__class__ = Projection
-        assert isinstance(own, Projection)
-        own.name, own.kept, own.gradient_sum = names.get(own, ""), kept, None
+        vars(own).update(gradient_sum=None, buffer=None, filled=False)
+
+
+Kept = dict[nn.Linear, Tensor]
+
+
+@contextmanager
+def keeping(buffers: Kept, *, filled: bool) -> Iterator[None]:
+    """For one call of a layer. Its projections write their outputs to these buffers, or if `filled` read them."""
+    for projection, buffer in buffers.items():
+        vars(projection).update(buffer=buffer, filled=filled)
+    try:
+        yield
+    finally:
+        for projection in buffers:
+            vars(projection).update(buffer=None, filled=False)

@@ -16,7 +16,7 @@ from megatrain_cli.models.anatomy import dissect, find_layers
 from megatrain_cli.models.attention import Documents, attend
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.method import Method
-from megatrain_cli.models.projections import Kept, Projection, take_over
+from megatrain_cli.models.projections import Projection, take_over
 from megatrain_cli.models.relay import LayerCall, PrologueOver, Relay
 from megatrain_cli.models.routers import tap_routers
 from megatrain_cli.models.sizes import is_recurrent
@@ -60,8 +60,7 @@ class Skeleton:
         self._hidden, self._reshapes_to_input = anatomy.hidden, anatomy.reshapes_to_input
         self._router_logits: list[Tensor] = []
         self.balancing = tap_routers(model, self.layers, self._note_router) if method.balancing else None
-        self._kept = Kept()
-        take_over(model, self.layers, self._kept)
+        take_over(model)
         self._stand_in(device)
         for module, name, buffer in _computed_buffers(model):
             setattr(module, name, buffer.to(device))
@@ -135,8 +134,7 @@ class Skeleton:
         assert hidden is not None
         return self._hidden.to_engine(hidden), calls
 
-    def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept) -> LayerOutput:
-        self._kept.buffers, self._kept.filled = dict(kept.buffers), kept.filled
+    def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
         shared = dict(call.shared)
         kwargs = call.kwargs if call.shared_keyword is None else {**call.kwargs, call.shared_keyword: shared}
         output = type(layer).forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)

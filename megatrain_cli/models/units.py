@@ -65,7 +65,7 @@ def cut_into_units(
         head = take("head", [weight for weight in names if weight in epilogue])
     sizes = LayerSizes(model.config.get_text_config(), layers, layer_units, anatomy)
     indirect = (unit.trained_size - direct_size(weights_of(own)) for own, unit in zip(layers, layer_units, strict=True))
-    keepable = (worth_keeping(layer, anatomy.hidden.after[-1]).values() for layer in layers)
+    keepable = (worth_keeping(layer, anatomy.hidden.after[-1]) for layer in layers)
     layout = ModelLayout(
         embedding=embedding,
         layers=layer_units,
