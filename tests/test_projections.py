@@ -53,7 +53,7 @@ def test_the_plan_counts_the_buffers(key):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda linear, x: linear(x).mul_(3),
+        lambda linear, x: linear(x).mul_(3) + linear(x.cos()).mul_(2),
         lambda linear, x: linear(linear(x).tanh()),
         lambda linear, x: linear(torch.stack([x, x.sin()])).sum(0),
         lambda linear, x: linear(x.detach()) * x,

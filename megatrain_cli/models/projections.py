@@ -26,8 +26,8 @@ def _add_weight_gradient(total: Tensor, upstream: Tensor, inputs: Tensor) -> Non
 
 
 @torch.library.custom_op("megatrain::linear_into", mutates_args=("output",))
-def _linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    rows, target = inputs.reshape(-1, weight.shape[1]), output.view(-1, len(weight))
+def _linear_into(output: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    target = output.view(-1, len(weight))
     if bias is None:
         torch.mm(rows, weight.t(), out=target)
     else:
@@ -35,7 +35,10 @@ def _linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | 
 
 
 class _Linear(torch.autograd.Function):
-    """`total` takes the weight's gradient, and is None if the weight is frozen. `known` is the output, if kept."""
+    """`total` takes the weight's gradient, and is None if the weight is frozen. `known` is the output, if kept.
+
+    It works on matrices: a model may change the output in place, which autograd forbids of a view made in here.
+    """
 
     @staticmethod
     def forward(
@@ -44,24 +47,23 @@ class _Linear(torch.autograd.Function):
         context.save_for_backward(None if total is None else inputs, weight)
         context.total = total  # not saved, or autograd would object when a second call of the module has added to it
         if known is not None:
-            return _as_output(known, inputs)
+            return _copy_of(known)
         return linear(inputs, weight, None if bias is None else bias.to(weight.dtype))
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), total = context.saved_tensors, context.total
-        rows = upstream.reshape(-1, len(weight))
-        # In this order, or the compiler would write `rows` out once for each matmul.
-        of_inputs = (rows @ weight).view(*upstream.shape[:-1], weight.shape[1]) if context.needs_input_grad[0] else None
+        # In this order, or the compiler would write `upstream` out once for each matmul.
+        of_inputs = upstream @ weight if context.needs_input_grad[0] else None
         if total is not None:
-            _add_weight_gradient(total, rows, inputs.reshape(-1, weight.shape[1]))
-        of_bias = rows.sum(0, dtype=torch.float32) if context.needs_input_grad[2] else None
+            _add_weight_gradient(total, upstream, inputs)
+        of_bias = upstream.sum(0, dtype=torch.float32) if context.needs_input_grad[2] else None
         return of_inputs, None, of_bias, None, None
 
 
-def _as_output(kept: Tensor, inputs: Tensor) -> Tensor:
-    """A copy, since the model may change it in place. The compiler leaves the copy out."""
-    return kept.view(*inputs.shape[:-1], kept.shape[-1]).clone()
+def _copy_of(kept: Tensor) -> Tensor:
+    """The model may change it in place. The compiler leaves the copy out."""
+    return kept.view(-1, kept.shape[-1]).clone()
 
 
 class Projection(nn.Linear):
@@ -75,12 +77,14 @@ class Projection(nn.Linear):
             buffer = None  # it does not run once for each token
         if buffer is None and self.gradient_sum is None:
             return linear(input, self.weight, self.bias)
-        inputs = input.to(self.weight.dtype) if torch.is_autocast_enabled(input.device.type) else input
+        rows = input.to(self.weight.dtype) if torch.is_autocast_enabled(input.device.type) else input
+        rows = rows.reshape(-1, self.in_features)
         if buffer is None or self.filled:
-            output: Tensor = _Linear.apply(inputs, self.weight, self.bias, self.gradient_sum, buffer)
-            return output
-        _linear_into(buffer, inputs, self.weight, None if self.bias is None else self.bias.to(buffer.dtype))
-        return _as_output(buffer, inputs)
+            output: Tensor = _Linear.apply(rows, self.weight, self.bias, self.gradient_sum, buffer)
+        else:
+            _linear_into(buffer, rows, self.weight, None if self.bias is None else self.bias.to(buffer.dtype))
+            output = _copy_of(buffer)
+        return output.view(*input.shape[:-1], self.out_features)
 
 
 def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
