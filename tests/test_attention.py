@@ -6,6 +6,7 @@ import torch
 from megatrain_cli.hardware.compiler import Compiler, vary
 from megatrain_cli.hardware.device import open_device
 from megatrain_cli.models.attention import attend, describe_documents, widest_flash_head
+from megatrain_cli.models.projections import keeping
 
 CASES = {
     "gemma2": {"head": 256, "sliding_window": 200, "softcap": 2.0},
@@ -53,3 +54,30 @@ def test_outputs_and_gradients_compiled_on_a_gpu(device, name):
             results, (expected, *torch.autograd.grad(expected, exact, upstream.double())), strict=True
         ):
             assert (own - right).norm() < 0.02 * right.norm()
+
+
+@pytest.mark.parametrize(
+    ("head", "value_head", "window"), [(128, 128, None), (64, 64, 3), (192, 128, None), (256, 256, 200)]
+)
+@pytest.mark.parametrize("lengths", [[300, 1, 130, 45], [192] * 3, [192]], ids=["packed", "whole-rows", "one-row"])
+def test_backward_from_a_kept_output(device, head, value_head, window, lengths):
+    device, whole_rows = open_device(device)[0].torch, len(set(lengths)) == 1
+    widest, rows = widest_flash_head(device, torch.bfloat16), len(lengths) if whole_rows else 1
+    documents = describe_documents(lengths, whole_rows, device, widest_flash_head=widest, reference=False)
+    torch.manual_seed(0)
+    sizes = [(4, head), (2, head), (2, value_head)]
+    ours = [torch.randn(1, sum(lengths), *size, device=device).bfloat16().requires_grad_() for size in sizes]
+    in_rows = [own.view(rows, -1, *own.shape[2:]).transpose(1, 2) for own in ours]
+    kept = {documents.kept: ours[0].new_full((sum(lengths), 4 * (head + 2)), torch.nan)}
+    with torch.no_grad(), keeping(kept, filled=False):
+        first, _ = attend(None, *in_rows, None, documents=documents, sliding_window=window)
+    assert not kept[documents.kept].view(-1)[: ours[0].numel()].isnan().any()
+    with keeping(kept, filled=True):
+        output, _ = attend(None, *in_rows, None, documents=documents, sliding_window=window)
+    assert torch.equal(first, output)
+    exact = [own.detach().double().requires_grad_() for own in ours]
+    expected = written_out(*(own.transpose(1, 2) for own in exact), None, lengths, window, None).reshape(output.shape)
+    upstream = torch.randn_like(output)
+    results = (output, *torch.autograd.grad(output, ours, upstream))
+    for own, right in zip(results, (expected, *torch.autograd.grad(expected, exact, upstream.double())), strict=True):
+        assert (own - right).norm() < 0.02 * right.norm()

@@ -41,10 +41,10 @@ def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, bounds=
     assert all(0.1 < ratio < (bounds or {}).get(name, 2) for name, ratio in ratios.items()), ratios
 
 
-@pytest.mark.parametrize("kept_layers", [0, 24])
-def test_eager_on_a_deep_model(tmp_path, device, kept_layers):
+@pytest.mark.parametrize("kept", [{}, {"kept_layers": 12, "layers_kept_on_host": 12}], ids=["recomputed", "kept"])
+def test_eager_on_a_deep_model(tmp_path, device, kept):
     model = save_model(tmp_path / "model", "qwen3", dtype=torch.bfloat16, num_hidden_layers=24, initializer_range=0.04)
-    assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {}, kept_layers=kept_layers)
+    assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {}, **kept)
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,10 @@ def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes, sho
     settings = {"resources.compile": True, "resources.micro_batch_tokens": 768}
     torch.compiler.reset()
     counters.clear()
-    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, resident_layers=2, kept_layers=2)
-    # The probe, the head, the update, and a forward and a recompute for a kept layer and another, whatever the lengths.
-    assert counters["stats"]["unique_graphs"] == 7
+    placement = {"resident_layers": 2, "kept_layers": 1, "layers_kept_on_host": 3}
+    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, **placement)
+    # The probe, the head, the update, and a forward and a recompute for each way of keeping, whatever the lengths.
+    assert counters["stats"]["unique_graphs"] == 9
 
 
 # With routers, or attention as sharp as these have, one step's luck can decide the losses' and the norms' distance.
@@ -154,11 +155,12 @@ def test_eager_for_unusual_layers(tmp_path, device, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("packing", [True, False], ids=["packed", "padded"])
-def test_the_flash_kernel_has_the_exact_window(tmp_path, packing):
+@pytest.mark.parametrize("kept_layers", [0, 5])
+def test_the_flash_kernel_has_the_exact_window(tmp_path, packing, kept_layers):
     """With a window this short, one key too many or too few is far outside rounding."""
     model = save_model(tmp_path / "model", "mistral", dtype=torch.bfloat16, **WIDE, sliding_window=4)
     rows = random_rows(48, 40, 200, vocabulary=512)
-    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", {"data.packing": packing})
+    assert_as_close_as_autocast(tmp_path, model, rows, "cuda", {"data.packing": packing}, kept_layers=kept_layers)
 
 
 @pytest.mark.parametrize("max_grad_norm", [1.0, None], ids=["clipped", "unclipped"])

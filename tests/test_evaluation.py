@@ -45,7 +45,7 @@ def eval_losses(folder):
 @pytest.mark.parametrize("packing", [True, False], ids=["packed", "padded"])
 @pytest.mark.parametrize(
     "placement",
-    [{"saved_on_host": 4}, {"walk_tokens": 24, "resident_layers": 2, "kept_layers": 3}],
+    [{"saved_on_host": 4, "layers_kept_on_host": 4}, {"walk_tokens": 24, "resident_layers": 2, "kept_layers": 3}],
     ids=["streamed", "walks"],
 )
 def test_after_each_due_update_and_the_last(tmp_path, device, max_grad_norm, packing, placement):

@@ -110,6 +110,19 @@ def test_nor_does_one_around_forward_walks(tmp_path, monkeypatch, device, part, 
     assert results[0][1] == results[1][1]
 
 
+@pytest.mark.parametrize("part", ["upload", "compute", "download"])
+@pytest.mark.parametrize("walk_tokens", [40, 100])
+def test_nor_does_one_while_attention_is_kept_on_the_host(tmp_path, monkeypatch, device, part, walk_tokens):
+    """These rows fit one block of a fused kernel, so that it adds in a fixed order."""
+    model = save_model(tmp_path / "model")
+    settings = {"resources.device": device, "resources.micro_batch_tokens": 40, "train.precision": "bf16"}
+    settings |= {"data.eval_fraction": 0.2, "train.eval_every": 1}
+    placement = {"layers_kept_on_host": 5, "walk_tokens": walk_tokens}
+    expected = train(tmp_path / "plain", model, ROWS, settings, **placement)
+    stall(monkeypatch, part, device)
+    assert_identical(train(tmp_path / "stalled", model, ROWS, settings, **placement), expected)
+
+
 @pytest.mark.parametrize("options", [{}, {"tied": True}, {"walk_tokens": 40}], ids=["untied", "tied", "walks"])
 @pytest.mark.parametrize("late", ["weights", "moments"])
 def test_nor_does_one_in_either_pass_of_the_update(tmp_path, monkeypatch, device, options, late):

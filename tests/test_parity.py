@@ -44,6 +44,7 @@ PLACEMENTS = {
     "walks": {"walk_tokens": 24, "saved_on_host": 4},
     "walks-and-residents": {"walk_tokens": 48, "resident_layers": 1, "resident_embedding": True},
     "kept": {"kept_layers": 2, "saved_on_host": 4},
+    "kept-on-host": {"kept_layers": 1, "layers_kept_on_host": 4, "walk_tokens": 48},
     "walks-all-kept": {"walk_tokens": 48, "kept_layers": 5, "resident_layers": 2},
 }
 
@@ -88,6 +89,7 @@ def test_random_recipes(tmp_path, device, seed):
         "resident_head": rng.random() < 0.5,
         "walk_tokens": max(longest, settings["resources.micro_batch_tokens"]) * rng.choice([1, 2, 100]),
         "kept_layers": rng.randint(0, layers),
+        "layers_kept_on_host": rng.randint(0, layers),
     }
     outcome = train(tmp_path, model, rows, settings | optimizer_keys(optimizer), **placement)
     assert_matches(outcome, train_plainly(model, 2 * in_steps(rows, batch_size), **optimizer))

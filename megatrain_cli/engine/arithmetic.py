@@ -86,7 +86,7 @@ class Arithmetic:
         """The output overwrites `hidden`, which is fp32, or its rounding would pile up over the layers.
 
         `rounded` gets a copy in the arithmetic's dtype, for the next layer's recompute. `kept` has buffers for
-        the outputs of projections.
+        the outputs of projections and attention.
         """
 
         def attempt(forward: Callable[..., LayerOutput]) -> LayerOutput:

@@ -18,9 +18,9 @@ from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.engine.balance import Balance
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients import GradientSum
-from megatrain_cli.engine.kept_outputs import KeptOutputs
+from megatrain_cli.engine.kept_outputs import KeptFor, KeptOutputs
 from megatrain_cli.engine.partial_sums import PartialSums
-from megatrain_cli.engine.saved_inputs import SavedInputs
+from megatrain_cli.engine.saved_tensors import SavedTensors
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.engine.waits import WaitMeter
 from megatrain_cli.engine.weights import Weights
@@ -77,13 +77,18 @@ class Engine:
             return Slot(size, dtype, device, link, self._waits)
 
         self._weights = Weights(skeleton, store, optimizer, new_slot, device.timeline)
-        input_size = placement.walk_tokens * layout.widths.state
-        saved = placement.inputs_on_host(layout)
-        on_host = {index: memory.zeros(input_size, dtype, pin_from=0) for index in saved}
-        self._inputs = SavedInputs(
-            on_host, saved.stop, len(layout.layers) + 1, placement.walk_tokens, layout.widths.state, link, new_slot
+        saved, width = placement.inputs_on_host(layout), layout.widths.state
+        self._inputs = SavedTensors(
+            "input",
+            passing=range(saved.stop),
+            staying=range(saved.stop, len(layout.layers) + 1),  # the last feeds the head
+            on_host={index: memory.zeros(placement.walk_tokens * width, dtype, pin_from=0) for index in saved},
+            most_tokens=placement.walk_tokens,
+            width=width,
+            link=link,
+            new_slot=new_slot,
         )
-        self._kept = KeptOutputs(skeleton, placement, dtype, device.torch)
+        self._kept = KeptOutputs(skeleton, placement, dtype, device.torch, memory, link, new_slot)
         self._sums = PartialSums(
             partial_sums,
             placement.resident_units(layout),
@@ -185,6 +190,7 @@ class Engine:
         weights.prefetch(layout.embedding)
         weights.prefetch(layout.layers[0])
         inputs.begin_walk(batch.tokens)
+        self._kept.begin_walk(batch.tokens)
         rounded = inputs.create(0)
         hidden = torch.empty_like(rounded, dtype=torch.float32)
         with weights.bound(layout.embedding, "forward"):
@@ -200,12 +206,10 @@ class Engine:
             if saving:
                 inputs.save(index)
             rounded = inputs.create(index + 1)
-            with weights.bound(layout.layers[index], "forward"):
+            with weights.bound(layout.layers[index], "forward"), self._kept.writing(index, saving=saving) as kept:
                 for micro in batch.micro_batches:
-                    # Filled even where nothing is saved: without them, the layer would be compiled again.
-                    kept = self._kept.of(index, micro)
                     output = self._arithmetic.layer_forward(
-                        layer, micro.of(hidden), micro.calls[index], micro.seeds[index], kept, micro.of(rounded)
+                        layer, micro.of(hidden), micro.calls[index], micro.seeds[index], kept(micro), micro.of(rounded)
                     )
                     micro.calls.note_written(index, output.written)
                     if self._balance is not None:
@@ -244,14 +248,15 @@ class Engine:
             if index - 1 in layout.backward_layers:
                 weights.prefetch(layout.layers[index - 1])
                 inputs.prefetch(index - 1)
+                self._kept.prefetch(index - 1)
             elif layout.embedding_trains:
                 weights.prefetch(layout.embedding)
             self._sums.prefetch(layout.layers[index])
             hidden = inputs.acquire(index)
             total = GradientSum(layout.layers[index], self._device.torch)
-            with weights.bound(total.unit, "backward", total) as parameters:
+            with weights.bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
                 for micro in batch.micro_batches:
-                    self._layer_backward(index, micro, parameters, micro.of(hidden), micro.of(upstream), total)
+                    self._layer_backward(index, micro, parameters, micro.of(hidden), kept, micro.of(upstream), total)
             inputs.release(index)
             self._hand_on(total)
             del total
@@ -262,6 +267,7 @@ class Engine:
         micro: DeviceMicroBatch,
         weights: list[Tensor],
         hidden: Tensor,
+        kept: KeptFor,
         upstream: Tensor,
         total: GradientSum,
     ) -> None:
@@ -270,9 +276,9 @@ class Engine:
             return [*micro.calls.upstreams_of_written(index, output.written), *balancing]
 
         layer, arguments = self._skeleton.layers[index], micro.calls.needing_gradients(index)
-        call, seed, kept = micro.calls[index], micro.seeds[index], self._kept.of(index, micro)
+        call, seed = micro.calls[index], micro.seeds[index]
         hidden_gradient, *gradients = self._arithmetic.layer_backward(
-            layer, [*weights, *arguments], hidden, call, seed, kept, upstream, other_upstreams
+            layer, [*weights, *arguments], hidden, call, seed, kept(micro), upstream, other_upstreams
         )
         assert hidden_gradient is not None
         upstream.copy_(hidden_gradient)

@@ -1,24 +1,82 @@
-"""The outputs of the last layers' projections, kept through a walk so that their recompute skips those matmuls."""
+"""The outputs of the last layers' projections and attention, kept through a walk so that the recompute skips them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 
 from megatrain_cli.engine.device_batch import DeviceMicroBatch
+from megatrain_cli.engine.saved_tensors import SavedTensors
+from megatrain_cli.engine.slots import Slot
+from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.hardware.link import Link
 from megatrain_cli.models.projections import Kept, worth_keeping
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.job import Placement
+
+KeptFor = Callable[[DeviceMicroBatch], Kept]
 
 
 class KeptOutputs:
     """Allocated once: tensors that came and went among a layer's short-lived ones would leave holes."""
 
-    def __init__(self, skeleton: Skeleton, placement: Placement, dtype: torch.dtype, device: torch.device) -> None:
-        self._buffers = {
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        placement: Placement,
+        dtype: torch.dtype,
+        device: torch.device,
+        memory: HostMemory,
+        link: Link,
+        new_slot: Callable[[int], Slot],
+    ) -> None:
+        layout, tokens = skeleton.layout, placement.walk_tokens
+        self._projections = {
             index: {
-                projection: torch.empty(placement.walk_tokens, projection.out_features, dtype=dtype, device=device)
-                for projection in worth_keeping(skeleton.layers[index], skeleton.layout.hidden_size)
+                projection: torch.empty(tokens, projection.out_features, dtype=dtype, device=device)
+                for projection in worth_keeping(skeleton.layers[index], layout.hidden_size)
             }
-            for index in placement.layers_kept(skeleton.layout)
+            for index in placement.layers_kept(layout)
         }
+        on_host, on_device = placement.attention_kept(layout)
+        width = layout.kept_attention_width
+        self._attention = SavedTensors(
+            "attention",
+            passing=on_host,
+            staying=on_device,
+            on_host={index: memory.zeros(tokens * width, dtype, pin_from=0) for index in on_host},
+            most_tokens=tokens,
+            width=width,
+            link=link,
+            new_slot=new_slot,
+        )
 
-    def of(self, index: int, micro: DeviceMicroBatch) -> Kept:
-        return {projection: micro.of(buffer) for projection, buffer in self._buffers.get(index, {}).items()}
+    def begin_walk(self, tokens: int) -> None:
+        self._attention.begin_walk(tokens)
+
+    @contextmanager
+    def writing(self, index: int, *, saving: bool) -> Iterator[KeptFor]:
+        """The buffers are filled even where nothing is saved: without them, the layer would be compiled again."""
+        attention = self._attention.create(index) if index in self._attention else None
+        yield partial(self._of, index, attention)
+        if attention is not None:
+            if saving:
+                self._attention.save(index)
+            self._attention.release(index)
+
+    def prefetch(self, index: int) -> None:
+        self._attention.prefetch(index)
+
+    @contextmanager
+    def reading(self, index: int) -> Iterator[KeptFor]:
+        attention = self._attention.acquire(index) if index in self._attention else None
+        yield partial(self._of, index, attention)
+        if attention is not None:
+            self._attention.release(index)
+
+    def _of(self, index: int, attention: torch.Tensor | None, micro: DeviceMicroBatch) -> Kept:
+        kept: Kept = {projection: micro.of(buffer) for projection, buffer in self._projections.get(index, {}).items()}
+        if attention is not None:
+            kept[micro.documents.kept] = micro.of(attention)
+        return kept

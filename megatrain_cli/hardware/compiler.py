@@ -23,6 +23,8 @@ _INDUCTOR_OPTIONS = {
     "shape_padding": False,
     "triton.autotune_pointwise": False,
     "deterministic": True,
+    # Otherwise a choice between kernels hangs on the number of tokens, and a short micro-batch is compiled again.
+    "triton.mix_order_reduction_non_strict_mode": True,
 }
 # One graph for each kind of layer and layout. torch's default of 8 would turn to eager without a word.
 _MOST_GRAPHS = 64

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megatrain_cli.models.edited_scores import flex, in_full
+from megatrain_cli.models.kept_attention import AttentionBuffer, attend_keeping
 from megatrain_cli.plan.buffers import WINDOW_BLOCK
 
 # cuDNN is the fastest, but prepares anew for each shape, so it gets only the shape that recurs: whole rows.
@@ -36,6 +37,7 @@ class Documents:
     whole_rows: bool
     widest_flash_head: int  # 0 where the device or the dtype has no flash kernel
     reference: bool  # use the model's own eager arithmetic
+    kept: AttentionBuffer = field(default_factory=AttentionBuffer)
 
 
 def describe_documents(
@@ -83,14 +85,32 @@ def attend(
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     plain = softcap is None and s_aux is None and not documents.reference
     flash = plain and head_size % 8 == 0 and value_size <= head_size <= documents.widest_flash_head
-    if flash and value_size < head_size:
+    buffer = documents.kept.take(rows * columns, heads, head_size)
+    if dropout or not (flash if query.is_cuda else plain and head_size % 2 == 0 and value_size <= head_size):
+        buffer = None
+    if (flash or buffer is not None) and value_size < head_size:
         value = pad(value, (0, head_size - value_size))
-    if plain and documents.whole_rows and (window is None or window >= columns):
+    whole_rows = documents.whole_rows and (window is None or window >= columns)
+    if plain and whole_rows and buffer is None:
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
             output = _fused(query, key, value, None, scaling, dropout, flash)
         return output.transpose(1, 2)[..., :value_size].contiguous(), None
     query, key, value = (part.transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value))
-    if documents.reference:
+    packed: Any
+    if buffer is not None:
+        packed = attend_keeping(
+            query,
+            key,
+            value,
+            buffer,
+            documents.boundaries,
+            filled=documents.kept.filled,
+            longest=documents.longest.shape[0],
+            whole_rows=whole_rows,
+            window=window,
+            scaling=scaling,
+        )
+    elif documents.reference:
         others |= {"scaling": scaling, "dropout": dropout, "sliding_window": window, "softcap": softcap, "s_aux": s_aux}
         packed = _each_document(_reference, query, key, value, documents, module, window, others)
     elif flash and dropout == 0:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from megatrain_cli.models.kept_attention import AttentionBuffer
+
 
 @torch.library.custom_op("megatrain::add_weight_gradient", mutates_args=("total",))
 def _add_weight_gradient(total: Tensor, upstream: Tensor, inputs: Tensor) -> None:
@@ -109,16 +111,16 @@ def take_over(model: nn.Module) -> None:
         vars(own).update(gradient_sum=None, buffer=None, filled=False)
 
 
-Kept = dict[nn.Linear, Tensor]
+Kept = dict[nn.Linear | AttentionBuffer, Tensor]
 
 
 @contextmanager
 def keeping(buffers: Kept, *, filled: bool) -> Iterator[None]:
-    """For one call of a layer. Its projections write their outputs to these buffers, or if `filled` read them."""
-    for projection, buffer in buffers.items():
-        vars(projection).update(buffer=buffer, filled=filled)
+    """For one call of a layer. Its parts write their outputs to these buffers, or if `filled` read them."""
+    for part, buffer in buffers.items():
+        vars(part).update(buffer=buffer, filled=filled)
     try:
         yield
     finally:
-        for projection in buffers:
-            vars(projection).update(buffer=None, filled=False)
+        for part in buffers:
+            vars(part).update(buffer=None, filled=False)

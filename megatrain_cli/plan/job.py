@@ -1,5 +1,6 @@
 """What the planner is given, and what it chooses."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from megatrain_cli.plan.layout import ModelLayout, Unit
@@ -33,6 +34,7 @@ class Job:
     micro_batch_tokens: int | None  # None: choose
     saves: bool  # a checkpoint or an export
     own_masks: bool = False  # the model's attention runs with its own masks, which may be square
+    attention_dropout: bool = False
     balancing: bool = False
     direct_sums: bool = True  # the device has a matmul that adds to an fp32 sum
     passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
@@ -40,6 +42,13 @@ class Job:
     @property
     def keeps_attention_scores(self) -> bool:
         return self.eager_attention or self.unfused_dropout or (self.layout.edits_scores and not self.compiled)
+
+    @property
+    def can_keep_attention(self) -> bool:
+        """On a GPU it takes a flash kernel."""
+        layout, head_size = self.layout, self.layout.widths.query / self.layout.attention_heads
+        plain = not (self.eager_attention or self.attention_dropout or self.own_masks or layout.edits_scores)
+        return plain and self.element_bytes == 2 and self.native_bf16 and head_size % 8 == 0 and head_size <= 256
 
     @property
     def layers_compiled(self) -> bool:
@@ -92,12 +101,20 @@ class Placement:
     resident_embedding: bool
     resident_head: bool  # not read where the head is tied to the embedding
     kept_layers: int = 0  # the last layers, whose projections' outputs stay on the device in place of being recomputed
+    keeps_attention: bool = False  # so does their attention's
+    layers_kept_on_host: int = 0  # the layers with attention before those, whose attention's output goes to the host
 
     def layers_kept(self, layout: ModelLayout) -> range:
         return layout.backward_layers[max(0, len(layout.backward_layers) - self.kept_layers) :]
 
+    def attention_kept(self, layout: ModelLayout) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The layers whose attention's output is kept on the host, and on the device."""
+        layers = layout.attending_layers if self.keeps_attention else ()
+        split = bisect_left(layers, len(layout.layers) - self.kept_layers)
+        return layers[max(0, split - self.layers_kept_on_host) : split], layers[split:]
+
     def kept_sizes(self, layout: ModelLayout) -> tuple[int, int]:
-        """Over those layers: the outputs for one token, and the weights that the recompute skips."""
+        """Of the kept projections: the outputs for one token, and the weights that the recompute skips."""
         return layout.keepable_in_last[len(self.layers_kept(layout))]
 
     def inputs_on_host(self, layout: ModelLayout) -> range:

@@ -150,6 +150,16 @@ class ModelLayout:
         return tuple(accumulate(own, lambda a, b: (a[0] + b[0], a[1] + b[1]), initial=(0, 0)))
 
     @cached_property
+    def kept_attention_width(self) -> int:
+        """Attention's output for one token, and a softmax's normaliser in fp32 for each head."""
+        return -(-(self.widths.query + 2 * self.attention_heads) // 64) * 64
+
+    @cached_property
+    def attending_layers(self) -> tuple[int, ...]:
+        """Among those that backward comes to."""
+        return tuple(index for index in self.backward_layers if self.windows[index] != 0)
+
+    @cached_property
     def layer_size(self) -> int:
         return max(layer.size for layer in self.layers)
 

@@ -1,12 +1,12 @@
 """The memory that a placement takes at the run's peak, by purpose. docs/planning.md checks it against real runs."""
 
 from megatrain_cli.plan.buffers import (
-    INPUT_SLOTS,
     LAYER_SLOTS,
     POOL_PIECE_BYTES,
     POOL_PIECES,
     PROBE_BYTES,
     PROBE_PARAMETERS,
+    SAVED_SLOTS,
     UPDATE_PIECE_SIZE,
     WINDOW_BLOCK,
 )
@@ -41,10 +41,11 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
     sum_slot = layout.sum_slot_size * (split and trained < layout.trained_size)
     on_host, each_input = placement.inputs_on_host(layout), input_bytes(job, placement.walk_tokens)
     # One more than the layers: the last layer's output, which then carries the gradient back.
-    inputs = len(layout.layers) + 1 - on_host.stop + min(on_host.stop, INPUT_SLOTS)
+    inputs = len(layout.layers) + 1 - on_host.stop + min(on_host.stop, SAVED_SLOTS)
     pinned = job.element_bytes * (layout.size - resident)
     pinned += _host_gradient_bytes(job, placement) * (layout.trained_size - trained)
     page_tables = pinned // BYTES_MAPPED + len(on_host) * (each_input // BYTES_MAPPED)
+    page_tables += _kept_on_host_bytes(job, placement) // BYTES_MAPPED
     return {
         STATE: 4 * resident + 8 * trained,
         GRADIENTS: (4 if split else job.element_bytes) * trained,
@@ -65,6 +66,7 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
         STATE: 4 * streamed + 8 * trained + job.passed_through_bytes,
         GRADIENTS: _host_gradient_bytes(job, placement) * trained,
         SAVED_INPUTS: len(placement.inputs_on_host(layout)) * input_bytes(job, placement.walk_tokens),
+        KEPT: _kept_on_host_bytes(job, placement),
         "the arithmetic": 0 if budgets.on_gpu else device_bytes,
     }
     total = sum(held.values())
@@ -89,8 +91,19 @@ def input_bytes(job: Job, tokens: int) -> int:
     return tokens * job.layout.widths.state * job.element_bytes
 
 
+def attention_bytes(job: Job, tokens: int) -> int:
+    return tokens * job.layout.kept_attention_width * job.element_bytes
+
+
 def kept_bytes(job: Job, placement: Placement) -> int:
-    return placement.walk_tokens * placement.kept_sizes(job.layout)[0] * job.element_bytes
+    """On the device."""
+    on_host, on_device = placement.attention_kept(job.layout)
+    attention = (len(on_device) + min(len(on_host), SAVED_SLOTS)) * attention_bytes(job, placement.walk_tokens)
+    return attention + placement.walk_tokens * placement.kept_sizes(job.layout)[0] * job.element_bytes
+
+
+def _kept_on_host_bytes(job: Job, placement: Placement) -> int:
+    return len(placement.attention_kept(job.layout)[0]) * attention_bytes(job, placement.walk_tokens)
 
 
 def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:

@@ -5,12 +5,14 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 
-from megatrain_cli.plan.buffers import INPUT_SLOTS
+from megatrain_cli.plan.buffers import SAVED_SLOTS
 from megatrain_cli.plan.job import Budgets, Job, Placement, Plan, Rates
 from megatrain_cli.plan.memory import (
     BYTES_MAPPED,
     IN_TRANSIT,
+    KEPT,
     WORKING,
+    attention_bytes,
     backward_bytes,
     device_memory,
     head_bytes,
@@ -28,6 +30,8 @@ _SMALLEST_BESIDE_KEPT = 4096
 # unless smaller batches would cost more speed than the margin is worth.
 _MARGIN_OF_WORKING, _MARGIN_OF_BUDGET = 0.15, 0.03
 _WORTH_THE_MARGIN = 1.05
+# RAM that only makes a run faster is taken up to this share of the budget.
+_SPARE_RAM_UP_TO = 0.9
 # Plans this close in speed count as equal, so that noise in the rates seldom changes the choice.
 _AS_FAST = 1.01
 
@@ -125,7 +129,7 @@ def _largest_half(size: int, limit: int) -> int:
 
 
 def _plans(job: Job, budgets: Budgets, walk_tokens: int) -> Iterator[Plan]:
-    """In order of preference: larger batches, then nothing kept, then more state on the device."""
+    """In order of preference: larger batches, then nothing kept, nothing kept in RAM, and more state on the device."""
     # On the CPU, state that moves to the "device" saves nothing.
     ends = [(False, False), (True, False), (True, True)][: 1 + len(job.layout.ends) * budgets.on_gpu]
     for micro_batch, chunk in _batch_sizes(job, budgets, walk_tokens):
@@ -144,28 +148,59 @@ def _plans(job: Job, budgets: Budgets, walk_tokens: int) -> Iterator[Plan]:
             yield from roomy
             # Not beside small batches, which the memory would serve better.
             if budgets.on_gpu and micro_batch >= min(job.micro_batch_tokens or walk_tokens, _SMALLEST_BESIDE_KEPT):
-                for plan in roomy:
-                    yield from _with_layers_kept(job, budgets, plan)
+                yield from _with_outputs_kept(job, budgets, roomy)
         else:
             yield from sorted(fitting, key=lambda plan: plan.device_bytes)[:1] or plans
 
 
+def _with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator[Plan]:
+    for plan in plans:
+        yield from _with_layers_kept(job, budgets, plan)
+    for plan in plans * job.can_keep_attention:
+        if using_ram := _with_attention_on_host(job, budgets, plan):
+            yield using_ram
+            yield from _with_layers_kept(job, budgets, using_ram)
+
+
+def _spare_ram(plan: Plan, budgets: Budgets) -> int:
+    return max(0, int(_SPARE_RAM_UP_TO * budgets.host_bytes) - plan.host_bytes)
+
+
+def _with_attention_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None:
+    """That of as many layers as the spare RAM holds, once saved inputs have made room for its slots."""
+
+    def with_layers(count: int) -> Plan:
+        placement = replace(plan.placement, layers_saved_on_host=0, keeps_attention=True, layers_kept_on_host=count)
+        return _with_saved_inputs(job, budgets, placement)[0]
+
+    more = _spare_ram(with_layers(SAVED_SLOTS), budgets) // attention_bytes(job, plan.placement.walk_tokens)
+    count = min(SAVED_SLOTS + more, len(job.layout.attending_layers))
+    if count <= SAVED_SLOTS:
+        return None
+    own = with_layers(count)
+    return own if own.fits and _leaves_margin(own, budgets) else None
+
+
 def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     """As many as the spare memory holds, and as many as it would if saved inputs made room."""
-    layout, placement = job.layout, plan.placement
+    layout, placement = job.layout, replace(plan.placement, keeps_attention=job.can_keep_attention)
     counts = range(1, len(layout.backward_layers) + 1)
-    spare = budgets.device_bytes - plan.device_bytes - _margin(plan.device_memory, budgets)
-    leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, INPUT_SLOTS)
-    freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), budgets.host_bytes - plan.host_bytes)
+    spare = budgets.device_bytes - plan.device_bytes - _margin(plan.device_memory, budgets) + plan.device_memory[KEPT]
+    leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
+    freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), _spare_ram(plan, budgets))
+
+    def keeping(count: int) -> Placement:
+        own = replace(placement, kept_layers=count)
+        return replace(own, layers_kept_on_host=len(own.attention_kept(layout)[0]))
 
     def most_within(room: int) -> int:
         return bisect_right(counts, room, key=lambda count: kept_bytes(job, replace(placement, kept_layers=count)))
 
     fewest, most = most_within(spare), most_within(spare + freed)
     if fewest:
-        yield plan_of(job, budgets, replace(placement, kept_layers=fewest))
+        yield plan_of(job, budgets, keeping(fewest))
     for count in range(most, fewest, -1):
-        own = _with_saved_inputs(job, budgets, replace(placement, layers_saved_on_host=0, kept_layers=count))[0]
+        own = _with_saved_inputs(job, budgets, replace(keeping(count), layers_saved_on_host=0))[0]
         if own.fits and _leaves_margin(own, budgets):
             yield own
             return
@@ -179,11 +214,11 @@ def _with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list
 
     def fewest(limit: int) -> int:
         excess = sum(all_on_device.values()) - limit
-        if excess <= 0 or depth <= INPUT_SLOTS:
+        if excess <= 0 or depth <= SAVED_SLOTS:
             return 0
         # The first to leave only pay for the slots that they pass through.
         unsaved = job.layout.backward_layers.start
-        return min(depth, unsaved + math.ceil((excess + max(0, INPUT_SLOTS - unsaved) * each) / freed_by_each))
+        return min(depth, unsaved + math.ceil((excess + max(0, SAVED_SLOTS - unsaved) * each) / freed_by_each))
 
     counts = fewest(budgets.device_bytes - _margin(all_on_device, budgets)), fewest(budgets.device_bytes)
     return [plan_of(job, budgets, replace(placement, layers_saved_on_host=count)) for count in dict.fromkeys(counts)]

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 from megatrain_cli.plan.job import Job, Placement, Rates
-from megatrain_cli.plan.memory import input_bytes
+from megatrain_cli.plan.memory import attention_bytes, input_bytes
 from megatrain_cli.plan.work import Work, work_of
 
 # A step that idles for more of its time than this is limited by what it waits for.
@@ -56,41 +57,47 @@ class _Pipeline:
         assert rates.link is not None
         layout = job.layout
         self._job, self._rates, self._link, self._work, self._walks = job, rates, rates.link, work, walks
-        self._input = input_bytes(job, int(tokens))
         self._layer = layout.size_before[-1] / len(layout.layers)
         ends = placement.streamed_ends(layout)
         self._embedding, self._head = (unit.size * (unit in ends) for unit in (layout.embedding, layout.head))
         self._ends = sum(unit.size for unit in ends)
-        depth, resident, saved = len(layout.layers), placement.resident_layers, len(placement.inputs_on_host(layout))
+        depth, resident = len(layout.layers), placement.resident_layers
         # Only this share of what is streamed has a gradient and an update.
         streamed = layout.size - placement.resident_size(layout)
         self._trained = (layout.trained_size - placement.resident_trained_size(layout)) / max(1, streamed)
-        self._streamed, self._saved, self._starts_streamed = depth - resident, saved, resident == 0
-        # How many layers stream their parameters, their input, both and neither.
-        self._kinds = (
-            (depth - max(resident, saved), self._layer, 0),
-            (min(resident, saved), 0.0, self._input),
-            (max(0, saved - resident), self._layer, self._input),
-            (max(0, resident - saved), 0.0, 0),
-        )
+        self._streamed, self._starts_streamed = depth - resident, resident == 0
+        inputs, attending = placement.inputs_on_host(layout), placement.attention_kept(layout)[0]
+        kept = range(attending[0], attending[-1] + 1) if attending else range(0)
+        each_input = input_bytes(job, int(tokens))
+        each_kept = attention_bytes(job, int(tokens)) * len(attending) / max(1, len(kept))
+        # Runs of layers that are alike: how many, the parameters that each streams, and the bytes that each saves.
+        self._kinds = [
+            (
+                stop - start,
+                self._layer * (start >= resident),
+                each_input * (start in inputs) + each_kept * (start in kept),
+            )
+            for start, stop in pairwise(sorted({0, depth, resident, inputs.start, inputs.stop, kept.start, kept.stop}))
+        ]
+        self._saved = sum(count * saved for count, _, saved in self._kinds)
 
     def seconds(self, with_optimizer: bool) -> float:
         job, work, e = self._job, self._work, self._job.element_bytes
         update = self._update if with_optimizer else lambda *_: 0.0
-        forward = sum(count * max(work.forward, self._crossing(e * size, input)) for count, size, input in self._kinds)
+        forward = sum(count * max(work.forward, self._crossing(e * size, saved)) for count, size, saved in self._kinds)
         # Nothing hides the first upload of a walk, nor the last download.
         first_upload = self._crossing(e * self._embedding, 0)
         start = max(work.between_steps, update(self._embedding + self._layer * self._starts_streamed, 0))
         first_forward = start + first_upload + forward
         if job.clipping:
             parameters = self._streamed * self._layer + self._ends
-            paced = update(parameters, e * parameters + self._saved * self._input)
+            paced = update(parameters, e * parameters + self._saved)
             first_forward = max(first_forward, paced + self._crossing(e * self._head, 0))
         total = first_forward + (self._walks - 1) * (first_upload + forward) + self._walks * work.ends
         for first, last, count in self._walk_kinds():
             backward = self._backward(first, last, with_optimizer and last and not job.clipping)
             if first and job.clipping:  # the moments follow the weights, and must be ahead of the first downloads
-                moments = update(parameters, 2 * e * parameters + self._saved * self._input)
+                moments = update(parameters, 2 * e * parameters + self._saved)
                 backward = max(backward, paced + moments - first_forward - work.ends)
             total += count * backward
         return total + self._crossing(0, e * self._embedding * self._trained)
@@ -106,13 +113,13 @@ class _Pipeline:
         # The sum that one walk leaves to the next goes both ways through a single slot.
         sum_up, sum_down = 4 * self._trained * (not first), 4 * self._trained * (not last)
         total = self._crossing(sum_up * self._ends, 0) + self._crossing(0, sum_down * self._ends)
-        for count, size, input in self._kinds:
-            up, down = (e + sum_up) * size + input, (sum_down or e * self._trained) * size
+        for count, size, saved in self._kinds:
+            up, down = (e + sum_up) * size + saved, (sum_down or e * self._trained) * size
             in_turn = self._crossing(sum_up * size, 0) + self._crossing(0, sum_down * size)
             total += count * max(self._work.backward, self._crossing(up, down), in_turn)
         if updating:
             parameters = self._streamed * self._layer + self._ends - self._embedding
-            total = max(total, self._update(parameters, 2 * e * parameters + self._saved * self._input))
+            total = max(total, self._update(parameters, 2 * e * parameters + self._saved))
         return total
 
     def _crossing(self, up: float, down: float) -> float:
@@ -129,7 +136,7 @@ class _Pipeline:
     def link_busy(self) -> float:
         e, walks = self._job.element_bytes, self._walks
         parameters = self._streamed * self._layer + self._ends
-        both_ways = walks * self._saved * self._input + 4 * (walks - 1) * parameters * self._trained
+        both_ways = walks * self._saved + 4 * (walks - 1) * parameters * self._trained
         uploads = 2 * self._streamed * self._layer + self._ends + self._embedding * (not self._job.layout.tied)
         up, down = walks * e * uploads + both_ways, e * parameters * self._trained + both_ways
         return max(self._crossing(up, 0), self._crossing(0, down))

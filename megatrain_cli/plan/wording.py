@@ -15,13 +15,15 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         state = "all on the GPU"
     else:
         state = f"{', '.join(on_device)} on the GPU; the rest in RAM" if on_device else "all in RAM"
-    kept = len(placement.layers_kept(layout))
+    kept, on_host = len(placement.layers_kept(layout)), len(placement.attention_kept(layout)[0])
+    activations = [f"kept in {kept} of {counted(depth, 'layer')}"] * bool(kept)
+    activations += [f"attention's kept on the host for {on_host} of {counted(depth, 'layer')}"] * bool(on_host)
     batches = f"{placement.micro_batch_tokens:,} tokens, and {placement.head_chunk_tokens:,} in the head"
     return {
         "state": state,
         "micro-batches": batches + f", in walks of {placement.walk_tokens:,}" * plan.splits_steps,
         "saved inputs": f"{saved} of {counted(depth, 'layer')} on the host" if saved else "all on the device",
-    } | ({"activations": f"kept in {kept} of {counted(depth, 'layer')}"} if kept else {})
+    } | ({"activations": "; ".join(activations)} if activations else {})
 
 
 def describe_shortage(shortage: Shortage) -> str:

@@ -59,8 +59,11 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
     size, direct = layout.trained_size_before[-1] / depth, layout.direct_layer_size / max(1, layout.trained_layer_size)
     summing = (micro_batches * _summing_bytes(job, direct) + 12 + e) * size * byte
     reached = len(layout.backward_layers) / depth
-    forward = matmuls + attention + traffic / 4
-    backward = reached * (recomputed + matmuls + 3 * attention + 3 * traffic / 4)
+    attention_kept = sum(map(len, placement.attention_kept(layout)))
+    copying = 2 * attention_kept / depth * tokens * widths.query * e * byte  # into its buffer
+    recomputed += attention * (1 - attention_kept / max(1, len(layout.attending_layers)))
+    forward = matmuls + attention + copying + traffic / 4
+    backward = reached * (recomputed + matmuls + 2 * attention + 3 * traffic / 4)
     backward += matmuls * active_trained / max(1, active) + summing
 
     trained = tokens * load.trained_share

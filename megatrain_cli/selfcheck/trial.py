@@ -64,9 +64,7 @@ class Trial:
         device, layout = self._device, self.skeleton.layout
         # Keeping is the less plain of the two ways, and a kept layer still recomputes some projections.
         depth = len(layout.layers)
-        placement = Placement(
-            _ROOM, _ROOM, _ROOM, 0, depth, resident_embedding=True, resident_head=True, kept_layers=depth
-        )
+        placement = Placement(_ROOM, _ROOM, _ROOM, 0, depth, True, True, kept_layers=depth, keeps_attention=True)
         memory, compiler = HostMemory(device, _ignore), Compiler(device, False, _ignore)
         store, buffers = allocate(layout, Plan(placement, _ROOM, True, {}, {}), dtype, True, device, memory, _ignore)
         for unit, state in store.items():

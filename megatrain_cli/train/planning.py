@@ -88,6 +88,7 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         micro_batch_tokens=None if micro_batch == "auto" else micro_batch,
         saves=recipe.output.export or recipe.output.checkpoint_every is not None,
         own_masks=method.attention != "megatrain",
+        attention_dropout=dropout,
         balancing=method.balancing,
         direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
     )

@@ -1,5 +1,7 @@
 """What keeping saves, and that the plan counts it. test_parity.py has the arithmetic."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from functorch.compile import make_boxed_func
@@ -7,47 +9,59 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatrain_cli.engine import kept_outputs
 from megatrain_cli.engine.arithmetic import Arithmetic
+from megatrain_cli.engine.kept_outputs import KeptOutputs
 from megatrain_cli.models.projections import keeping, take_over
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.job import Placement
+from megatrain_cli.plan.memory import KEPT
+from megatrain_cli.plan.planner import plan_of
 from megatrain_cli.train.setup import Setup
 from tests import families
 from tests.oracle import train_plainly
+from tests.test_plan import budgets, job_of
 from tests.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, save_model, train
 
 
-class Matmuls(TorchDispatchMode):
-    count = 0
+def calls_in_each_backward(monkeypatch, *operations):
+    backward, counts = Arithmetic.layer_backward, []
 
-    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
-        self.count += operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-        return operation(*arguments, **(named or {}))
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+            counts[-1] += operation.overloadpacket in operations
+            return operation(*arguments, **(named or {}))
+
+    def counting(*arguments):
+        counts.append(0)
+        with Counting():
+            return backward(*arguments)
+
+    monkeypatch.setattr(Arithmetic, "layer_backward", counting)
+    return counts
 
 
 def test_a_kept_layer_recomputes_only_its_last_matmul(tmp_path, monkeypatch):
-    backward, counts = Arithmetic.layer_backward, []
-
-    def counting(*arguments):
-        with Matmuls() as matmuls:
-            gradients = backward(*arguments)
-        counts.append(matmuls.count)
-        return gradients
-
-    monkeypatch.setattr(Arithmetic, "layer_backward", counting)
+    counts = calls_in_each_backward(monkeypatch, torch.ops.aten.mm, torch.ops.aten.addmm)
     train(tmp_path, save_model(tmp_path / "model"), random_rows(4), kept_layers=2)
     # Each of the seven projections has one for its input's gradient.
     assert counts[-5:] == [7 + 1] * 2 + [7 + 7] * 3
 
 
+def test_kept_attention_is_not_recomputed(tmp_path, monkeypatch):
+    counts = calls_in_each_backward(monkeypatch, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu)
+    train(tmp_path, save_model(tmp_path / "model"), random_rows(4, 8, 8), kept_layers=1, layers_kept_on_host=3)
+    assert counts[-5:] == [0, 0, 0, 0, 1]
+
+
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_the_plan_counts_the_buffers(key):
-    skeleton = Skeleton(families.config_of(key), torch.device("cpu"))
-    placement = Placement(10, 10, 10, 0, 0, False, False, kept_layers=2)
-    buffers = kept_outputs.KeptOutputs(skeleton, placement, torch.bfloat16, torch.device("cpu"))._buffers
-    size = sum(buffer.numel() for own in buffers.values() for buffer in own.values())
-    assert len(buffers) == 2 and size == 10 * placement.kept_sizes(skeleton.layout)[0]
+    skeleton, device, slots, on_host = Skeleton(families.config_of(key), torch.device("cpu")), "cpu", [], []
+    placement = Placement(10, 10, 10, 0, 0, False, False, kept_layers=1, keeps_attention=True, layers_kept_on_host=3)
+    memory = SimpleNamespace(zeros=lambda size, *_, **__: on_host.append(size))
+    kept = KeptOutputs(skeleton, placement, torch.bfloat16, device, memory, None, slots.append)
+    projections = sum(buffer.numel() for own in kept._projections.values() for buffer in own.values())
+    plan = plan_of(job_of(layout=skeleton.layout), budgets(10, 10), placement)
+    assert (plan.device_memory[KEPT], plan.host_memory[KEPT]) == (2 * (projections + sum(slots)), 2 * sum(on_host))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +114,7 @@ def compile_without_kernels(monkeypatch, of_backward=lambda graph: None):
 def test_layers_with_different_projections_and_a_break_in_their_graphs(tmp_path, monkeypatch):
     compile_without_kernels(monkeypatch)
     model, rows = families.save("deepseek_v3", tmp_path / "model"), random_rows(4)
-    outcome = train(tmp_path, model, rows, {"resources.compile": True}, kept_layers=99)
+    outcome = train(tmp_path, model, rows, {"resources.compile": True}, kept_layers=99, keeps_attention=False)
     assert counters["graph_break"]
     assert_matches(outcome, train_plainly(model, [rows], **OPTIMIZER))
 

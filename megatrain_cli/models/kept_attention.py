@@ -1,0 +1,184 @@
+"""Attention that leaves its output in a buffer, from which backward works without computing it again.
+
+Backward also needs each softmax's normaliser, which torch's public functions do not give, so this calls the kernels
+behind them. Queries, keys and values are [tokens, heads, head size].
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_aten = torch.ops.aten
+
+
+class AttentionBuffer:
+    """As with a projection, `buffer` is for the next call alone, which writes it or if `filled` reads it."""
+
+    def __init__(self) -> None:
+        self.buffer: Tensor | None = None
+        self.filled = False
+
+    def take(self, tokens: int, heads: int, head_size: int) -> Tensor | None:
+        buffer, self.buffer = self.buffer, None
+        return buffer if buffer is not None and buffer.numel() >= tokens * heads * (head_size + 2) else None
+
+
+def attend_keeping(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    buffer: Tensor,
+    boundaries: Tensor,
+    *,
+    filled: bool,
+    longest: int,
+    whole_rows: bool,
+    window: int | None,
+    scaling: float,
+) -> Tensor:
+    settings = longest, whole_rows, -1 if window is None else window - 1, scaling
+    if filled:
+        output: Tensor = _Known.apply(query, key, value, buffer, boundaries, *settings)
+        return output
+    _attention_into(buffer, query, key, value, boundaries, *settings)
+    return _output_in(buffer, query).clone()  # the model may change it in place. The compiler leaves the copy out
+
+
+class _Known(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, buffer: Tensor, boundaries: Tensor, *settings: Any
+    ) -> Tensor:
+        context.save_for_backward(buffer, query, key, value, boundaries)
+        context.settings = settings
+        return _output_in(buffer, query).clone()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _attention_gradients(upstream.contiguous(), *context.saved_tensors, *context.settings)
+        return *gradients, *[None] * (2 + len(context.settings))
+
+
+def _output_in(buffer: Tensor, query: Tensor) -> Tensor:
+    return buffer.view(-1)[: query.numel()].view(query.shape)
+
+
+def _normalisers_in(buffer: Tensor, query: Tensor) -> Tensor:
+    """Their logarithms, as [heads, tokens]."""
+    tokens, heads, _ = query.shape
+    return buffer.view(-1)[query.numel() :][: 2 * heads * tokens].view(torch.float32)[: heads * tokens].view(heads, -1)
+
+
+@torch.library.custom_op("megatrain::attention_into", mutates_args=("buffer",))
+def _attention_into(
+    buffer: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Tensor,
+    longest: int,
+    whole_rows: bool,
+    reach: int,
+    scale: float,
+) -> None:
+    """A query sees `reach` keys before its own, or with -1 all of its document's."""
+    output, normalisers = _output_in(buffer, query), _normalisers_in(buffer, query)
+    if not query.is_cuda:
+        for span, mask in _documents(boundaries, reach, query.dtype):
+            parts = (_in_rows(part[span]) for part in (query, key, value))
+            own, logs = _aten._scaled_dot_product_flash_attention_for_cpu(
+                *parts, is_causal=mask is None, attn_mask=mask, scale=scale
+            )
+            output[span], normalisers[:, span] = _packed(own), logs[0]
+    elif whole_rows and _cudnn_takes(*(rows := [_in_rows(part, longest) for part in (query, key, value)])):
+        own, logs, *_ = _aten._scaled_dot_product_cudnn_attention(*rows, None, True, 0.0, True, scale=scale)
+        _in_rows(output, longest).copy_(own)
+        _by_row(normalisers, longest).copy_(logs)
+    else:
+        sizes = boundaries, boundaries, longest, longest
+        own, logs, *_ = _aten._flash_attention_forward(
+            query, key, value, *sizes, 0.0, True, False, scale=scale, window_size_left=reach, window_size_right=0
+        )
+        output.copy_(own)
+        normalisers.copy_(logs)
+
+
+@torch.library.custom_op("megatrain::attention_gradients", mutates_args=())
+def _attention_gradients(
+    upstream: Tensor,
+    buffer: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Tensor,
+    longest: int,
+    whole_rows: bool,
+    reach: int,
+    scale: float,
+) -> list[Tensor]:
+    tensors, normalisers = (upstream, query, key, value, _output_in(buffer, query)), _normalisers_in(buffer, query)
+    no_dropout = query.new_empty(2, dtype=torch.int64)  # in place of the generator's state
+    if not query.is_cuda:
+        by_document = (
+            _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *(_in_rows(part[span]) for part in tensors),
+                normalisers[None, :, span],
+                0.0,
+                mask is None,
+                attn_mask=mask,
+                scale=scale,
+            )
+            for span, mask in _documents(boundaries, reach, query.dtype)
+        )
+        gradients = [torch.cat([_packed(part) for part in own]) for own in zip(*by_document, strict=True)]
+    elif whole_rows and _cudnn_takes(*(rows := [_in_rows(part, longest) for part in tensors])[1:4]):
+        logs, no_mask_or_lengths = _by_row(normalisers, longest).contiguous(), (None, None, None)
+        in_rows = _aten._scaled_dot_product_cudnn_attention_backward(
+            *rows, logs, *no_dropout, *no_mask_or_lengths, longest, longest, 0.0, True, scale=scale
+        )
+        gradients = [_packed(part) for part in in_rows]
+    else:
+        sizes, state = (boundaries, boundaries, longest, longest), (no_dropout.view(torch.uint64), query.new_empty(0))
+        gradients = _aten._flash_attention_backward(
+            *tensors, normalisers, *sizes, 0.0, True, *state, scale=scale, window_size_left=reach, window_size_right=0
+        )
+    return [gradient.contiguous() for gradient in gradients]
+
+
+@_attention_gradients.register_fake
+def _shapes_of_gradients(upstream: Tensor, buffer: Tensor, *others: Any) -> list[Tensor]:
+    return [part.new_empty(part.shape) for part in others[:3]]
+
+
+def _in_rows(packed: Tensor, columns: int = -1) -> Tensor:
+    """As [rows, heads, columns, head size]. By default in one row."""
+    return packed.view(1 if columns < 0 else -1, columns, *packed.shape[1:]).transpose(1, 2)
+
+
+def _packed(rows: Tensor) -> Tensor:
+    return rows.transpose(1, 2).flatten(0, 1)
+
+
+def _by_row(normalisers: Tensor, columns: int) -> Tensor:
+    return normalisers.view(len(normalisers), -1, columns, 1).transpose(0, 1)
+
+
+def _cudnn_takes(*parts: Tensor) -> bool:
+    """Forward and backward alike."""
+    query, key, value = (part.detach().requires_grad_() for part in parts)
+    with torch.enable_grad():
+        request = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, True)
+        return torch.backends.cuda.can_use_cudnn_attention(request)
+
+
+def _documents(boundaries: Tensor, reach: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | None]]:
+    """Each with a mask, if it is longer than the window."""
+    for start, stop in pairwise(boundaries.tolist()):
+        mask = None
+        if 0 <= reach < stop - start:
+            visible = torch.ones(stop - start, stop - start, dtype=torch.bool).tril_().triu_(-reach)
+            mask = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        yield slice(start, stop), mask
