@@ -76,6 +76,10 @@ SHAPES = {
 }
 
 
+def shape_of(name: str, layers: int | None) -> Shape:
+    return replace(SHAPES[name], num_hidden_layers=layers or SHAPES[name].num_hidden_layers)
+
+
 def write_recipe(
     folder: Path, shape: Shape, tokens: int, steps: int, lengths: tuple[int, int] = (ROW_TOKENS, ROW_TOKENS)
 ) -> Path:
@@ -185,10 +189,12 @@ def measure(
     return Measured(watched.step_seconds(), watched.line_times[0], watched.gpu_peak, ram_peak, lines, summary)
 
 
-def figures(shape: Shape, tokens: int, run: Measured) -> dict[str, Any]:
+def figures(shape: Shape, run: Measured, whole_rows: bool) -> dict[str, Any]:
+    tokens_a_second = sum(line["tokens"] for line in run.lines) / sum(run.step_seconds)
     return {
         "device": run.summary["device"],
-        "tflops": tokens * shape.flops_a_token() / statistics.mean(run.step_seconds) / 1e12,
+        "tokens_a_second": tokens_a_second,
+        "tflops": tokens_a_second * shape.flops_a_token() / 1e12 if whole_rows else None,
         "tflops_as_reported": statistics.harmonic_mean(line["tflops"] for line in run.lines),
         "step_seconds": [round(seconds, 2) for seconds in run.step_seconds],
         "seconds_to_first_line": run.seconds_to_first_line,
@@ -207,15 +213,18 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=65536, help="tokens a step, in rows of 2,048")
     parser.add_argument("--steps", type=int, default=6, help="steps that are timed")
     parser.add_argument("--layers", type=int, help="cut the model to this depth")
+    parser.add_argument("--lengths", type=int, nargs=2, metavar=("SHORTEST", "LONGEST"), help="rows of any such length")
     options = parser.parse_intermixed_args()
+    lengths = tuple(options.lengths or (ROW_TOKENS, ROW_TOKENS))
+    if not 2 <= lengths[0] <= lengths[1] <= options.tokens:
+        parser.error("a row must have at least 2 tokens and at most --tokens, and --lengths takes the shorter first")
     if options.tokens <= 0 or options.tokens % ROW_TOKENS or options.steps < 1:
         parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, and --steps at least 1")
     if not all(override.startswith(("resources.", "optimizer.")) for override in options.overrides):
         parser.error("only keys under resources and optimizer may be set: others could change the work that is counted")
-    shape = SHAPES[options.shape]
-    shape = replace(shape, num_hidden_layers=options.layers or shape.num_hidden_layers)
-    run = measure(shape, options.tokens, options.steps, options.overrides)
-    print(json.dumps(figures(shape, options.tokens, run), indent=2))
+    shape = shape_of(options.shape, options.layers)
+    run = measure(shape, options.tokens, options.steps, options.overrides, lengths)
+    print(json.dumps(figures(shape, run, whole_rows=options.lengths is None), indent=2))
 
 
 if __name__ == "__main__":

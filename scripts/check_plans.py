@@ -1,6 +1,6 @@
 """Trains a set of shapes on the GPU, and prints the planner's predictions beside what was measured from outside.
 
-    python scripts/check_plans.py          # all of them: eight minutes, and 128 GiB of RAM
+    python scripts/check_plans.py          # all of them: a quarter of an hour, and 128 GiB of RAM
     python scripts/check_plans.py 1 4      # by number
 
 Exits 1 if a peak is above its prediction or over 10% below it, or a step's time is over 15% off.
@@ -10,10 +10,10 @@ import argparse
 import json
 import statistics
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from benchmark import GIB, SHAPES, Measured, measure
+from benchmark import GIB, Measured, measure, shape_of
 
 from megatrain_cli.quantities import counted
 
@@ -30,8 +30,7 @@ class Case:
     layers: int | None = None
 
     def run(self) -> Measured:
-        shape = SHAPES[self.shape]
-        shape = replace(shape, num_hidden_layers=self.layers or shape.num_hidden_layers)
+        shape = shape_of(self.shape, self.layers)
         return measure(shape, self.tokens, TIMED_STEPS, self.settings.split(), self.lengths)
 
     def cells(self) -> list[str]:
@@ -47,14 +46,14 @@ class Case:
 CASES = [
     Case("qwen2.5-7b", (2048, 2048), 32768, "resources.device_memory=10GB"),
     Case("qwen2.5-7b", (2048, 2048), 65536, "resources.device_memory=24GiB"),
-    Case("llama-3.2-1b", (512, 512), 16384, EAGER),
-    Case("qwen2.5-14b", (4096, 4096), 8192, f"resources.device_memory=20GiB {EAGER}", layers=8),
+    Case("qwen2.5-7b", (2048, 2048), 65536, ""),
+    Case("qwen3-4b", (2048, 2048), 32768, "resources.device_memory=16GiB"),
+    Case("qwen3-4b", (2048, 2048), 32768, ""),
+    Case("qwen3-4b", (2048, 2048), 131072, "resources.device_memory=16GiB"),
+    Case("qwen3-4b", (2048, 2048), 131072, ""),
     Case("llama-3.2-1b", (1024, 1024), 8192, f"train.precision=fp32 resources.device_memory=12GiB {EAGER}"),
-    Case("qwen3-4b", (1536, 1536), 61440, "resources.device_memory=9GiB", layers=10),
     Case("qwen2.5-3b", (1024, 1024), 131072, f"resources.device_memory=6GiB resources.host_memory=15GiB {EAGER}", 6),
-    Case("llama-3.2-1b", (2048, 2048), 98304, f"resources.device_memory=8GiB {EAGER}", layers=8),
-    Case("qwen2.5-7b", (300, 3000), 20000, f"resources.device_memory=26GiB {EAGER}", layers=4),
-    Case("llama-3.1-8b", (8192, 8192), 32768, f"resources.device_memory=20GiB optimizer.max_grad_norm=null {EAGER}", 3),
+    Case("qwen3-4b", (50, 1500), 32768, "resources.device_memory=16GiB"),
 ]
 
 

@@ -21,7 +21,7 @@ import signal
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,7 +29,7 @@ from typing import Any
 
 import psutil
 import pynvml
-from benchmark import GIB, ROW_TOKENS, SHAPES, WARM_UP_STEPS, Mixture, Shape, Watched, watch, write_recipe
+from benchmark import GIB, ROW_TOKENS, SHAPES, WARM_UP_STEPS, Mixture, Shape, Watched, shape_of, watch, write_recipe
 
 PEERS = {
     "zero3": "DeepSpeed ZeRO-3 offload",
@@ -214,8 +214,7 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    shape = SHAPES[options.shape]
-    shape = replace(shape, num_hidden_layers=options.layers or shape.num_hidden_layers)
+    shape = shape_of(options.shape, options.layers)
     results: list[Result] = []
     record = {"shape": options.shape, "layers": options.layers, "tokens": options.tokens, "results": results}
     record |= {"overrides": options.overrides, "machine": describe_machine()}
