@@ -215,15 +215,15 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="cut the model to this depth")
     parser.add_argument("--lengths", type=int, nargs=2, metavar=("SHORTEST", "LONGEST"), help="rows of any such length")
     options = parser.parse_intermixed_args()
-    lengths = tuple(options.lengths or (ROW_TOKENS, ROW_TOKENS))
-    if not 2 <= lengths[0] <= lengths[1] <= options.tokens:
+    shortest, longest = options.lengths or (ROW_TOKENS, ROW_TOKENS)
+    if not 2 <= shortest <= longest <= options.tokens:
         parser.error("a row must have at least 2 tokens and at most --tokens, and --lengths takes the shorter first")
     if options.tokens <= 0 or options.tokens % ROW_TOKENS or options.steps < 1:
         parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, and --steps at least 1")
     if not all(override.startswith(("resources.", "optimizer.")) for override in options.overrides):
         parser.error("only keys under resources and optimizer may be set: others could change the work that is counted")
     shape = shape_of(options.shape, options.layers)
-    run = measure(shape, options.tokens, options.steps, options.overrides, lengths)
+    run = measure(shape, options.tokens, options.steps, options.overrides, (shortest, longest))
     print(json.dumps(figures(shape, run, whole_rows=options.lengths is None), indent=2))
 
 

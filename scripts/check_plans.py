@@ -63,7 +63,8 @@ def describe_placement(plan: dict[str, Any]) -> str:
     parts = [f"{resident} on the GPU"] * bool(resident)
     parts += [f"{plan['layers_saved_on_host']} inputs in RAM"] * bool(plan["layers_saved_on_host"])
     parts += [f"{counted(plan['kept_layers'], 'layer')} kept"] * bool(plan["kept_layers"])
-    parts += [f"{plan['layers_kept_on_host']} attention outputs in RAM"] * bool(plan["layers_kept_on_host"])
+    parts += [f"{plan['layers_kept_on_host']} outputs in RAM"] * bool(plan["layers_kept_on_host"])
+    parts += ["with attention"] * plan["keeps_attention"]
     parts += [f"walks of {plan['walk_tokens']:,}"] * (plan["walk_tokens"] < plan["step_tokens"])
     return ", ".join([*parts, f"micro-batch {plan['micro_batch_tokens']:,}"])
 

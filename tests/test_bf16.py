@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from megatrain_cli.events import TrainingEnded, TrainingStarted
 from tests import families
 from tests.oracle import train_plainly
-from tests.tiny import in_steps, optimizer_keys, random_rows, save_model, train
+from tests.tiny import edit_tensors, in_steps, optimizer_keys, random_rows, save_model, train
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.04, "vocab_size": 512}
 # With so large an eps, an update is close to linear in the gradient, and shows the gradient's error.
@@ -45,6 +45,20 @@ def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, bounds=
 def test_eager_on_a_deep_model(tmp_path, device, kept):
     model = save_model(tmp_path / "model", "qwen3", dtype=torch.bfloat16, num_hidden_layers=24, initializer_range=0.04)
     assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {}, **kept)
+
+
+def test_kept_attention_with_a_large_key_bias(tmp_path, device):
+    """Scores in the thousands move by whole units if the recompute rounds a query otherwise than the forward did."""
+
+    def enlarge(tensors):
+        tensors["model.layers.3.self_attn.q_proj.bias"][[15, 47]] = 10
+        tensors["model.layers.3.self_attn.k_proj.bias"][15] = 400
+
+    shape = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "use_sliding_window": False}
+    slow_rotation = {"rope_type": "default", "rope_theta": 1e6}
+    model = save_model(tmp_path / "model", "qwen2", dtype=torch.bfloat16, **shape, rope_parameters=slow_rotation)
+    edit_tensors(model, enlarge)
+    assert_as_close_as_autocast(tmp_path, model, random_rows(48, 48, 48), device, {}, ERRATIC, layers_kept_on_host=5)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +97,7 @@ def test_compiled_with_the_fast_attention_kernels(tmp_path, family, changes, sho
     settings = {"resources.compile": True, "resources.micro_batch_tokens": 768}
     torch.compiler.reset()
     counters.clear()
-    placement = {"resident_layers": 2, "kept_layers": 1, "layers_kept_on_host": 3}
+    placement = {"resident_layers": 2, "kept_layers": 1, "layers_kept_on_host": 3, "keeps_attention": family != "qwen2"}
     assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, **placement)
     # The probe, the head, the update, and a forward and a recompute for each way of keeping, whatever the lengths.
     assert counters["stats"]["unique_graphs"] == 9

@@ -109,7 +109,7 @@ def test_in_several_walks_with_state_on_the_device(tmp_path, device, key):
     """The balancing loss still pools over the whole step, and shared keys stay with their micro-batch."""
     model = families.save(key, tmp_path / "model")
     settings = SETTINGS | {"resources.device": device, "resources.micro_batch_tokens": 40}
-    kept = {"kept_layers": 1, "layers_kept_on_host": 1}
+    kept = {"kept_layers": 1, "layers_kept_on_host": 1, "keeps_attention": key != "gemma3n"}
     outcome = train(tmp_path, model, ROWS, settings, walk_tokens=40, saved_on_host=3, resident_layers=1, **kept)
     assert_matches(outcome, train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER))
 

@@ -43,6 +43,7 @@ def test_equals_plain_pytorch(tmp_path, device, name, tied):
         "walk_tokens": rng.choice([24, 100]),
         "kept_layers": rng.randint(0, 5),
         "layers_kept_on_host": rng.randint(0, 5),
+        "keeps_attention": rng.random() < 0.5,
     }
     outcome = train(tmp_path, model, ROWS, settings | optimizer_keys(optimizer), **placement)
     assert_matches(outcome, train_plainly(model, in_steps(ROWS, 4), **optimizer, freeze=PATTERNS[name]))

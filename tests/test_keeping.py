@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.engine.kept_outputs import KeptOutputs
+from megatrain_cli.models.kept_attention import AttentionBuffer
 from megatrain_cli.models.projections import keeping, take_over
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.job import Placement
@@ -40,11 +41,12 @@ def calls_in_each_backward(monkeypatch, *operations):
     return counts
 
 
-def test_a_kept_layer_recomputes_only_its_last_matmul(tmp_path, monkeypatch):
+def test_kept_projections_are_not_recomputed(tmp_path, monkeypatch):
     counts = calls_in_each_backward(monkeypatch, torch.ops.aten.mm, torch.ops.aten.addmm)
-    train(tmp_path, save_model(tmp_path / "model"), random_rows(4), kept_layers=2)
+    placement = {"kept_layers": 2, "layers_kept_on_host": 2, "keeps_attention": False}
+    train(tmp_path, save_model(tmp_path / "model"), random_rows(4), **placement)
     # Each of the seven projections has one for its input's gradient.
-    assert counts[-5:] == [7 + 1] * 2 + [7 + 7] * 3
+    assert counts[-5:] == [7 + 1] * 2 + [7 + 6] * 2 + [7 + 7]
 
 
 def test_kept_attention_is_not_recomputed(tmp_path, monkeypatch):
@@ -53,10 +55,27 @@ def test_kept_attention_is_not_recomputed(tmp_path, monkeypatch):
     assert counts[-5:] == [0, 0, 0, 0, 1]
 
 
+@pytest.mark.parametrize("key", ["qwen3", "gemma4", "deepseek_v3", "lfm2"])
+def test_attention_fits_the_buffers_that_are_planned_for_it(tmp_path, monkeypatch, key):
+    take, taken = AttentionBuffer.take, []
+
+    def noting(holder, tokens, *sizes):
+        offered, buffer = holder.buffer, take(holder, tokens, *sizes)
+        taken.extend([buffer is offered] * (offered is not None))
+        return buffer
+
+    monkeypatch.setattr(AttentionBuffer, "take", noting)
+    train(tmp_path, families.save(key, tmp_path / "model"), random_rows(4), layers_kept_on_host=99)
+    assert taken and all(taken)
+
+
 @pytest.mark.parametrize("key", families.FAMILIES)
-def test_the_plan_counts_the_buffers(key):
+@pytest.mark.parametrize("attention", [False, True])
+def test_the_plan_counts_the_buffers(key, attention):
     skeleton, device, slots, on_host = Skeleton(families.config_of(key), torch.device("cpu")), "cpu", [], []
-    placement = Placement(10, 10, 10, 0, 0, False, False, kept_layers=1, keeps_attention=True, layers_kept_on_host=3)
+    placement = Placement(
+        10, 10, 10, 0, 0, False, False, kept_layers=1, keeps_attention=attention, layers_kept_on_host=3
+    )
     memory = SimpleNamespace(zeros=lambda size, *_, **__: on_host.append(size))
     kept = KeptOutputs(skeleton, placement, torch.bfloat16, device, memory, None, slots.append)
     projections = sum(buffer.numel() for own in kept._projections.values() for buffer in own.values())

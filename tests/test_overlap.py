@@ -111,13 +111,13 @@ def test_nor_does_one_around_forward_walks(tmp_path, monkeypatch, device, part, 
 
 
 @pytest.mark.parametrize("part", ["upload", "compute", "download"])
-@pytest.mark.parametrize("walk_tokens", [40, 100])
-def test_nor_does_one_while_attention_is_kept_on_the_host(tmp_path, monkeypatch, device, part, walk_tokens):
+@pytest.mark.parametrize(("walk_tokens", "attention"), [(40, True), (100, True), (100, False)])
+def test_nor_does_one_while_outputs_are_kept_on_the_host(tmp_path, monkeypatch, device, part, walk_tokens, attention):
     """These rows fit one block of a fused kernel, so that it adds in a fixed order."""
     model = save_model(tmp_path / "model")
     settings = {"resources.device": device, "resources.micro_batch_tokens": 40, "train.precision": "bf16"}
     settings |= {"data.eval_fraction": 0.2, "train.eval_every": 1}
-    placement = {"layers_kept_on_host": 5, "walk_tokens": walk_tokens}
+    placement = {"layers_kept_on_host": 5, "walk_tokens": walk_tokens, "keeps_attention": attention}
     expected = train(tmp_path / "plain", model, ROWS, settings, **placement)
     stall(monkeypatch, part, device)
     assert_identical(train(tmp_path / "stalled", model, ROWS, settings, **placement), expected)

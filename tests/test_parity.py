@@ -45,6 +45,7 @@ PLACEMENTS = {
     "walks-and-residents": {"walk_tokens": 48, "resident_layers": 1, "resident_embedding": True},
     "kept": {"kept_layers": 2, "saved_on_host": 4},
     "kept-on-host": {"kept_layers": 1, "layers_kept_on_host": 4, "walk_tokens": 48},
+    "projections-on-host": {"kept_layers": 1, "layers_kept_on_host": 3, "keeps_attention": False},
     "walks-all-kept": {"walk_tokens": 48, "kept_layers": 5, "resident_layers": 2},
 }
 
@@ -90,6 +91,7 @@ def test_random_recipes(tmp_path, device, seed):
         "walk_tokens": max(longest, settings["resources.micro_batch_tokens"]) * rng.choice([1, 2, 100]),
         "kept_layers": rng.randint(0, layers),
         "layers_kept_on_host": rng.randint(0, layers),
+        "keeps_attention": rng.random() < 0.5,
     }
     outcome = train(tmp_path, model, rows, settings | optimizer_keys(optimizer), **placement)
     assert_matches(outcome, train_plainly(model, 2 * in_steps(rows, batch_size), **optimizer))

@@ -100,18 +100,20 @@ def test_a_whole_card_keeps_most_layers_activations(shape, tokens):
 
 
 @pytest.mark.parametrize("host_gib", [56, 64, 70, 90, 500])
-def test_spare_ram_keeps_attention_on_long_rows(host_gib):
+def test_what_is_kept_in_ram_leaves_a_tenth_of_it(host_gib):
     job, limits = job_of("qwen3-4b", 65536, row=16384), budgets(16, host_gib)
     plan = make_plan(job, limits, H200)
     assert plan.host_bytes < 0.9 * limits.host_bytes or not plan.placement.layers_kept_on_host
-    assert (plan.placement.layers_kept_on_host == 36) == (host_gib >= 70)
+
+
+def test_spare_ram_keeps_attention_on_long_rows_and_a_projection_on_short_ones():
+    long, short, limits = job_of("qwen3-4b", 65536, row=16384), job_of("qwen3-4b", 131072), budgets(16, 500)
+    for job, attention in ((long, True), (short, False)):
+        placement = make_plan(job, limits, H200).placement
+        assert (placement.layers_kept_on_host > 30, placement.keeps_attention) == (True, attention)
     for change in ({"attention_dropout": True}, {"element_bytes": 4}, {"own_masks": True}):
-        assert not make_plan(replace(job, **change), budgets(40, 500), H200).placement.keeps_attention
-
-
-def test_a_slow_link_carries_no_attention():
-    slow = replace(H200, link=LinkRates(6, 6, 5))
-    assert not make_plan(job_of("qwen3-4b", 131072), budgets(16, 500), slow).placement.layers_kept_on_host
+        assert not make_plan(replace(long, **change), budgets(40, 500), H200).placement.keeps_attention
+    assert not make_plan(short, limits, replace(H200, link=LinkRates(6, 6, 5))).placement.layers_kept_on_host
 
 
 def test_state_that_ram_cannot_hold_goes_to_the_gpu():

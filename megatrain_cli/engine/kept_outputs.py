@@ -11,7 +11,7 @@ from megatrain_cli.engine.saved_tensors import SavedTensors
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.hardware.link import Link
-from megatrain_cli.models.projections import Kept, worth_keeping
+from megatrain_cli.models.projections import Kept, dearest, worth_keeping
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.job import Placement
 
@@ -39,12 +39,16 @@ class KeptOutputs:
             }
             for index in placement.layers_kept(layout)
         }
-        on_host, on_device = placement.attention_kept(layout)
-        width = layout.kept_attention_width
-        self._attention = SavedTensors(
-            "attention",
+        on_host, width = placement.kept_on_host(layout), placement.kept_width(layout)
+        self._dearest = {
+            index: dearest(skeleton.layers[index], layout.hidden_size)
+            for index in on_host
+            if not placement.keeps_attention
+        }
+        self._in_slots = SavedTensors(
+            "kept output",
             passing=on_host,
-            staying=on_device,
+            staying=placement.attention_on_device(layout),
             on_host={index: memory.zeros(tokens * width, dtype, pin_from=0) for index in on_host},
             most_tokens=tokens,
             width=width,
@@ -53,30 +57,30 @@ class KeptOutputs:
         )
 
     def begin_walk(self, tokens: int) -> None:
-        self._attention.begin_walk(tokens)
+        self._in_slots.begin_walk(tokens)
 
     @contextmanager
     def writing(self, index: int, *, saving: bool) -> Iterator[KeptFor]:
         """The buffers are filled even where nothing is saved: without them, the layer would be compiled again."""
-        attention = self._attention.create(index) if index in self._attention else None
-        yield partial(self._of, index, attention)
-        if attention is not None:
+        in_slot = self._in_slots.create(index) if index in self._in_slots else None
+        yield partial(self._of, index, in_slot)
+        if in_slot is not None:
             if saving:
-                self._attention.save(index)
-            self._attention.release(index)
+                self._in_slots.save(index)
+            self._in_slots.release(index)
 
     def prefetch(self, index: int) -> None:
-        self._attention.prefetch(index)
+        self._in_slots.prefetch(index)
 
     @contextmanager
     def reading(self, index: int) -> Iterator[KeptFor]:
-        attention = self._attention.acquire(index) if index in self._attention else None
-        yield partial(self._of, index, attention)
-        if attention is not None:
-            self._attention.release(index)
+        in_slot = self._in_slots.acquire(index) if index in self._in_slots else None
+        yield partial(self._of, index, in_slot)
+        if in_slot is not None:
+            self._in_slots.release(index)
 
-    def _of(self, index: int, attention: torch.Tensor | None, micro: DeviceMicroBatch) -> Kept:
+    def _of(self, index: int, in_slot: torch.Tensor | None, micro: DeviceMicroBatch) -> Kept:
         kept: Kept = {projection: micro.of(buffer) for projection, buffer in self._projections.get(index, {}).items()}
-        if attention is not None:
-            kept[micro.documents.kept] = micro.of(attention)
+        if in_slot is not None:
+            kept[self._dearest.get(index) or micro.documents.kept] = micro.of(in_slot)
         return kept

@@ -85,7 +85,7 @@ def attend(
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     plain = softcap is None and s_aux is None and not documents.reference
     flash = plain and head_size % 8 == 0 and value_size <= head_size <= documents.widest_flash_head
-    buffer = documents.kept.take(rows * columns, heads, head_size)
+    buffer = documents.kept.take(rows * columns, heads, key.shape[1], head_size)
     if dropout or not (flash if query.is_cuda else plain and head_size % 2 == 0 and value_size <= head_size):
         buffer = None
     if (flash or buffer is not None) and value_size < head_size:

@@ -1,12 +1,13 @@
 """Attention that leaves its output in a buffer, from which backward works without computing it again.
 
 Backward also needs each softmax's normaliser, which torch's public functions do not give, so this calls the kernels
-behind them. Queries, keys and values are [tokens, heads, head size].
+behind them. And it needs the very queries and keys that those came from: recomputed ones may be rounded otherwise,
+which with a large key bias would scale a gradient many times over. Tensors are [tokens, heads, head size].
 """
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,9 +22,10 @@ class AttentionBuffer:
         self.buffer: Tensor | None = None
         self.filled = False
 
-    def take(self, tokens: int, heads: int, head_size: int) -> Tensor | None:
+    def take(self, tokens: int, heads: int, key_heads: int, head_size: int) -> Tensor | None:
         buffer, self.buffer = self.buffer, None
-        return buffer if buffer is not None and buffer.numel() >= tokens * heads * (head_size + 2) else None
+        size = tokens * ((2 * heads + key_heads) * head_size + 2 * heads)
+        return buffer if buffer is not None and buffer.numel() >= size else None
 
 
 def attend_keeping(
@@ -52,7 +54,7 @@ class _Known(torch.autograd.Function):
     def forward(
         context: Any, query: Tensor, key: Tensor, value: Tensor, buffer: Tensor, boundaries: Tensor, *settings: Any
     ) -> Tensor:
-        context.save_for_backward(buffer, query, key, value, boundaries)
+        context.save_for_backward(buffer, value, boundaries)
         context.settings = settings
         return _output_in(buffer, query).clone()
 
@@ -66,10 +68,19 @@ def _output_in(buffer: Tensor, query: Tensor) -> Tensor:
     return buffer.view(-1)[: query.numel()].view(query.shape)
 
 
-def _normalisers_in(buffer: Tensor, query: Tensor) -> Tensor:
-    """Their logarithms, as [heads, tokens]."""
-    tokens, heads, _ = query.shape
-    return buffer.view(-1)[query.numel() :][: 2 * heads * tokens].view(torch.float32)[: heads * tokens].view(heads, -1)
+class _Contents(NamedTuple):
+    output: Tensor
+    query: Tensor
+    key: Tensor
+    normalisers: Tensor  # their logarithms, as [heads, tokens]
+
+
+def _contents(buffer: Tensor, like_query: Tensor, like_key: Tensor) -> _Contents:
+    shapes, (tokens, heads, _) = (like_query.shape, like_query.shape, like_key.shape), like_query.shape
+    sizes = [*(shape.numel() for shape in shapes), heads * tokens * 4 // buffer.itemsize]
+    *parts, logs = buffer.view(-1)[: sum(sizes)].split(sizes)
+    output, query, key = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
+    return _Contents(output, query, key, logs.view(torch.float32).view(heads, tokens))
 
 
 @torch.library.custom_op("megatrain::attention_into", mutates_args=("buffer",))
@@ -85,7 +96,9 @@ def _attention_into(
     scale: float,
 ) -> None:
     """A query sees `reach` keys before its own, or with -1 all of its document's."""
-    output, normalisers = _output_in(buffer, query), _normalisers_in(buffer, query)
+    output, kept_query, kept_key, normalisers = _contents(buffer, query, key)
+    kept_query.copy_(query)
+    kept_key.copy_(key)
     if not query.is_cuda:
         for span, mask in _documents(boundaries, reach, query.dtype):
             parts = (_in_rows(part[span]) for part in (query, key, value))
@@ -110,8 +123,6 @@ def _attention_into(
 def _attention_gradients(
     upstream: Tensor,
     buffer: Tensor,
-    query: Tensor,
-    key: Tensor,
     value: Tensor,
     boundaries: Tensor,
     longest: int,
@@ -119,7 +130,8 @@ def _attention_gradients(
     reach: int,
     scale: float,
 ) -> list[Tensor]:
-    tensors, normalisers = (upstream, query, key, value, _output_in(buffer, query)), _normalisers_in(buffer, query)
+    output, query, key, normalisers = _contents(buffer, upstream, value)
+    tensors = upstream, query, key, value, output
     no_dropout = query.new_empty(2, dtype=torch.int64)  # in place of the generator's state
     if not query.is_cuda:
         by_document = (
@@ -135,7 +147,8 @@ def _attention_gradients(
         )
         gradients = [torch.cat([_packed(part) for part in own]) for own in zip(*by_document, strict=True)]
     elif whole_rows and _cudnn_takes(*(rows := [_in_rows(part, longest) for part in tensors])[1:4]):
-        logs, no_mask_or_lengths = _by_row(normalisers, longest).contiguous(), (None, None, None)
+        logs = _by_row(normalisers, longest).clone(memory_format=torch.contiguous_format)  # even with one row
+        no_mask_or_lengths = None, None, None
         in_rows = _aten._scaled_dot_product_cudnn_attention_backward(
             *rows, logs, *no_dropout, *no_mask_or_lengths, longest, longest, 0.0, True, scale=scale
         )
@@ -149,8 +162,8 @@ def _attention_gradients(
 
 
 @_attention_gradients.register_fake
-def _shapes_of_gradients(upstream: Tensor, buffer: Tensor, *others: Any) -> list[Tensor]:
-    return [part.new_empty(part.shape) for part in others[:3]]
+def _shapes_of_gradients(upstream: Tensor, buffer: Tensor, value: Tensor, *others: Any) -> list[Tensor]:
+    return [part.new_empty(part.shape) for part in (upstream, value, value)]
 
 
 def _in_rows(packed: Tensor, columns: int = -1) -> Tensor:

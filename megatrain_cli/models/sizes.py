@@ -72,6 +72,7 @@ class LayerSizes:
         biases = max(sum(t.shape[1] for t in unit.tensors if t.is_bias and len(t.shape) == 2) for unit in self._units)
         return Widths(
             query=self._query,
+            key=key,
             matrices=round(max(sum(count * sum(t.shape[-2:]) for t, count in own) for own in passed))
             + 2 * self._chosen * biases,
             widest=round(max((count * max(t.shape[-2:]) for own in passed for t, count in own), default=0)),
@@ -95,6 +96,10 @@ class LayerSizes:
             "mamba": 0,
         }
         return tuple(lengths.get(kind) for kind in kinds)
+
+    def layers_with_wider_heads(self) -> frozenset[int]:
+        sizes = (setting(own, "qk_head_dim", "head_dim") or 0 for own in getattr(self._config, "per_layer_config", ()))
+        return frozenset(index for index, size in enumerate(sizes) if size * self.heads > self._query)
 
     def edits_scores(self) -> bool:
         has_sinks = any("sink" in tensor.names[0] for unit in self._units for tensor in unit.tensors)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.anatomy import Anatomy
-from megatrain_cli.models.projections import plain_linears, worth_keeping
+from megatrain_cli.models.projections import dearest, plain_linears, worth_keeping
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.sizes import LayerSizes
 from megatrain_cli.plan.layout import ModelLayout, Unit, lay_out
@@ -66,6 +66,7 @@ def cut_into_units(
     sizes = LayerSizes(model.config.get_text_config(), layers, layer_units, anatomy)
     indirect = (unit.trained_size - direct_size(weights_of(own)) for own, unit in zip(layers, layer_units, strict=True))
     keepable = (worth_keeping(layer, anatomy.hidden.after[-1]) for layer in layers)
+    ending = (dearest(layer, anatomy.hidden.after[-1]) for layer in layers)
     layout = ModelLayout(
         embedding=embedding,
         layers=layer_units,
@@ -77,6 +78,8 @@ def cut_into_units(
         widths=sizes.widths(),
         active_sizes=sizes.active_sizes(),
         keepable=tuple((sum(p.out_features for p in own), sum(p.weight.numel() for p in own)) for own in keepable),
+        dearest_sizes=tuple(0 if own is None else own.weight.numel() for own in ending),
+        wide_heads=sizes.layers_with_wider_heads(),
         direct_layer_size=max(unit.trained_size for unit in layer_units) - max(indirect),
         direct_head_size=direct_size(epilogue),
         dense_expert_size=sizes.dense_expert_size(),

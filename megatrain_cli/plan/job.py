@@ -102,19 +102,27 @@ class Placement:
     resident_head: bool  # not read where the head is tied to the embedding
     kept_layers: int = 0  # the last layers, whose projections' outputs stay on the device in place of being recomputed
     keeps_attention: bool = False  # so does their attention's
-    layers_kept_on_host: int = 0  # the layers with attention before those, whose attention's output goes to the host
+    # The layers before those, which keep one output on the host: attention's, or else the dearest projection's.
+    layers_kept_on_host: int = 0
 
     def layers_kept(self, layout: ModelLayout) -> range:
         return layout.backward_layers[max(0, len(layout.backward_layers) - self.kept_layers) :]
 
-    def attention_kept(self, layout: ModelLayout) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The layers whose attention's output is kept on the host, and on the device."""
-        layers = layout.attending_layers if self.keeps_attention else ()
-        split = bisect_left(layers, len(layout.layers) - self.kept_layers)
-        return layers[max(0, split - self.layers_kept_on_host) : split], layers[split:]
+    def kept_on_host(self, layout: ModelLayout) -> tuple[int, ...]:
+        layers = layout.layers_to_keep_attention if self.keeps_attention else layout.layers_to_keep_dearest
+        stop = bisect_left(layers, len(layout.layers) - self.kept_layers)
+        return layers[max(0, stop - self.layers_kept_on_host) : stop]
+
+    def attention_on_device(self, layout: ModelLayout) -> tuple[int, ...]:
+        layers = layout.layers_to_keep_attention if self.keeps_attention else ()
+        return layers[bisect_left(layers, len(layout.layers) - self.kept_layers) :]
+
+    def kept_width(self, layout: ModelLayout) -> int:
+        """What each layer of those two kinds keeps for one token."""
+        return layout.kept_attention_width if self.keeps_attention else layout.hidden_size
 
     def kept_sizes(self, layout: ModelLayout) -> tuple[int, int]:
-        """Of the kept projections: the outputs for one token, and the weights that the recompute skips."""
+        """Of the projections kept on the device: their outputs for one token, and their weights."""
         return layout.keepable_in_last[len(self.layers_kept(layout))]
 
     def inputs_on_host(self, layout: ModelLayout) -> range:

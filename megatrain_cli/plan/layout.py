@@ -64,6 +64,7 @@ class Widths:
     """Values for one token, in the layer that has most."""
 
     query: int
+    key: int
     matrices: int  # entering and leaving the matrices that the token passes through
     widest: int  # the feed-forward block's
     inner_norms: int  # passing through norms other than a layer's usual two, such as those of queries and keys
@@ -90,6 +91,8 @@ class ModelLayout:
     active_sizes: tuple[tuple[int, int], ...]
     # For each layer, of the projections whose outputs can be kept: those outputs for one token, and the weights.
     keepable: tuple[tuple[int, int], ...]
+    dearest_sizes: tuple[int, ...]  # the weights of the one among them that ends attention, or 0
+    wide_heads: frozenset[int]  # layers whose attention is wider than `widths` says
     # Trained weights of projections, whose gradients go straight into the sum.
     direct_layer_size: int  # what that takes off the largest gradient of a layer
     direct_head_size: int
@@ -151,13 +154,18 @@ class ModelLayout:
 
     @cached_property
     def kept_attention_width(self) -> int:
-        """Attention's output for one token, and a softmax's normaliser in fp32 for each head."""
-        return -(-(self.widths.query + 2 * self.attention_heads) // 64) * 64
+        """For one token: attention's output, query and key, and a softmax's normaliser in fp32 for each head."""
+        return -(-(2 * self.widths.query + self.widths.key + 2 * self.attention_heads) // 64) * 64
 
     @cached_property
-    def attending_layers(self) -> tuple[int, ...]:
-        """Among those that backward comes to."""
-        return tuple(index for index in self.backward_layers if self.windows[index] != 0)
+    def layers_to_keep_attention(self) -> tuple[int, ...]:
+        return tuple(
+            index for index in self.backward_layers if self.windows[index] != 0 and index not in self.wide_heads
+        )
+
+    @cached_property
+    def layers_to_keep_dearest(self) -> tuple[int, ...]:
+        return tuple(index for index in self.backward_layers if self.dearest_sizes[index])
 
     @cached_property
     def layer_size(self) -> int:

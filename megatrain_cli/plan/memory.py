@@ -91,19 +91,23 @@ def input_bytes(job: Job, tokens: int) -> int:
     return tokens * job.layout.widths.state * job.element_bytes
 
 
-def attention_bytes(job: Job, tokens: int) -> int:
-    return tokens * job.layout.kept_attention_width * job.element_bytes
+def output_bytes(job: Job, placement: Placement) -> int:
+    """Of the one output that a layer keeps on the host, or of its attention's on the device."""
+    return placement.walk_tokens * placement.kept_width(job.layout) * job.element_bytes
 
 
 def kept_bytes(job: Job, placement: Placement) -> int:
     """On the device."""
-    on_host, on_device = placement.attention_kept(job.layout)
-    attention = (len(on_device) + min(len(on_host), SAVED_SLOTS)) * attention_bytes(job, placement.walk_tokens)
-    return attention + placement.walk_tokens * placement.kept_sizes(job.layout)[0] * job.element_bytes
+    layout = job.layout
+    outputs = len(placement.attention_on_device(layout)) + min(len(placement.kept_on_host(layout)), SAVED_SLOTS)
+    return (
+        outputs * output_bytes(job, placement)
+        + placement.walk_tokens * placement.kept_sizes(layout)[0] * job.element_bytes
+    )
 
 
 def _kept_on_host_bytes(job: Job, placement: Placement) -> int:
-    return len(placement.attention_kept(job.layout)[0]) * attention_bytes(job, placement.walk_tokens)
+    return len(placement.kept_on_host(job.layout)) * output_bytes(job, placement)
 
 
 def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:

@@ -12,13 +12,13 @@ from megatrain_cli.plan.memory import (
     IN_TRANSIT,
     KEPT,
     WORKING,
-    attention_bytes,
     backward_bytes,
     device_memory,
     head_bytes,
     host_memory,
     input_bytes,
     kept_bytes,
+    output_bytes,
 )
 from megatrain_cli.plan.timing import step_time
 
@@ -30,10 +30,12 @@ _SMALLEST_BESIDE_KEPT = 4096
 # unless smaller batches would cost more speed than the margin is worth.
 _MARGIN_OF_WORKING, _MARGIN_OF_BUDGET = 0.15, 0.03
 _WORTH_THE_MARGIN = 1.05
+# Once the working memory is below this share of the budget, smaller batches would free too little to be faster.
+_NOT_WORTH_SHRINKING = 0.1
 # RAM that only makes a run faster is taken up to this share of the budget.
 _SPARE_RAM_UP_TO = 0.9
 # Plans this close in speed count as equal, so that noise in the rates seldom changes the choice.
-_AS_FAST = 1.01
+_AS_FAST = 1.005
 
 
 def make_plan(job: Job, budgets: Budgets, rates: Rates | None = None) -> Plan:
@@ -149,15 +151,22 @@ def _plans(job: Job, budgets: Budgets, walk_tokens: int) -> Iterator[Plan]:
             # Not beside small batches, which the memory would serve better.
             if budgets.on_gpu and micro_batch >= min(job.micro_batch_tokens or walk_tokens, _SMALLEST_BESIDE_KEPT):
                 yield from _with_outputs_kept(job, budgets, roomy)
+            if roomy[0].device_memory[WORKING] < _NOT_WORTH_SHRINKING * budgets.device_bytes:
+                return
         else:
             yield from sorted(fitting, key=lambda plan: plan.device_bytes)[:1] or plans
 
 
 def _with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator[Plan]:
-    for plan in plans:
+    kinds = [
+        replace(plan, placement=replace(plan.placement, keeps_attention=attention))
+        for attention in (False, True)[: 1 + job.can_keep_attention]
+        for plan in plans
+    ]
+    for plan in kinds:
         yield from _with_layers_kept(job, budgets, plan)
-    for plan in plans * job.can_keep_attention:
-        if using_ram := _with_attention_on_host(job, budgets, plan):
+    for plan in kinds:
+        if using_ram := _with_outputs_on_host(job, budgets, plan):
             yield using_ram
             yield from _with_layers_kept(job, budgets, using_ram)
 
@@ -166,15 +175,15 @@ def _spare_ram(plan: Plan, budgets: Budgets) -> int:
     return max(0, int(_SPARE_RAM_UP_TO * budgets.host_bytes) - plan.host_bytes)
 
 
-def _with_attention_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None:
-    """That of as many layers as the spare RAM holds, once saved inputs have made room for its slots."""
+def _with_outputs_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None:
+    """Those of as many layers as the spare RAM holds, once saved inputs have made room for their slots."""
 
     def with_layers(count: int) -> Plan:
-        placement = replace(plan.placement, layers_saved_on_host=0, keeps_attention=True, layers_kept_on_host=count)
+        placement = replace(plan.placement, layers_saved_on_host=0, layers_kept_on_host=count)
         return _with_saved_inputs(job, budgets, placement)[0]
 
-    more = _spare_ram(with_layers(SAVED_SLOTS), budgets) // attention_bytes(job, plan.placement.walk_tokens)
-    count = min(SAVED_SLOTS + more, len(job.layout.attending_layers))
+    most = SAVED_SLOTS + _spare_ram(with_layers(SAVED_SLOTS), budgets) // output_bytes(job, plan.placement)
+    count = len(replace(plan.placement, layers_kept_on_host=most).kept_on_host(job.layout))
     if count <= SAVED_SLOTS:
         return None
     own = with_layers(count)
@@ -183,7 +192,7 @@ def _with_attention_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | No
 
 def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     """As many as the spare memory holds, and as many as it would if saved inputs made room."""
-    layout, placement = job.layout, replace(plan.placement, keeps_attention=job.can_keep_attention)
+    layout, placement = job.layout, plan.placement
     counts = range(1, len(layout.backward_layers) + 1)
     spare = budgets.device_bytes - plan.device_bytes - _margin(plan.device_memory, budgets) + plan.device_memory[KEPT]
     leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
@@ -191,7 +200,7 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
 
     def keeping(count: int) -> Placement:
         own = replace(placement, kept_layers=count)
-        return replace(own, layers_kept_on_host=len(own.attention_kept(layout)[0]))
+        return replace(own, layers_kept_on_host=len(own.kept_on_host(layout)))
 
     def most_within(room: int) -> int:
         return bisect_right(counts, room, key=lambda count: kept_bytes(job, replace(placement, kept_layers=count)))

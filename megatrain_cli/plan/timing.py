@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from megatrain_cli.plan.job import Job, Placement, Rates
-from megatrain_cli.plan.memory import attention_bytes, input_bytes
+from megatrain_cli.plan.memory import input_bytes
 from megatrain_cli.plan.work import Work, work_of
 
 # A step that idles for more of its time than this is limited by what it waits for.
@@ -66,10 +66,10 @@ class _Pipeline:
         streamed = layout.size - placement.resident_size(layout)
         self._trained = (layout.trained_size - placement.resident_trained_size(layout)) / max(1, streamed)
         self._streamed, self._starts_streamed = depth - resident, resident == 0
-        inputs, attending = placement.inputs_on_host(layout), placement.attention_kept(layout)[0]
-        kept = range(attending[0], attending[-1] + 1) if attending else range(0)
+        inputs, keeping = placement.inputs_on_host(layout), placement.kept_on_host(layout)
+        kept = range(keeping[0], keeping[-1] + 1) if keeping else range(0)
         each_input = input_bytes(job, int(tokens))
-        each_kept = attention_bytes(job, int(tokens)) * len(attending) / max(1, len(kept))
+        each_kept = tokens * placement.kept_width(layout) * job.element_bytes * len(keeping) / max(1, len(kept))
         # Runs of layers that are alike: how many, the parameters that each streams, and the bytes that each saves.
         self._kinds = [
             (

@@ -15,9 +15,9 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         state = "all on the GPU"
     else:
         state = f"{', '.join(on_device)} on the GPU; the rest in RAM" if on_device else "all in RAM"
-    kept, on_host = len(placement.layers_kept(layout)), len(placement.attention_kept(layout)[0])
+    kept, on_host = len(placement.layers_kept(layout)), len(placement.kept_on_host(layout))
     activations = [f"kept in {kept} of {counted(depth, 'layer')}"] * bool(kept)
-    activations += [f"attention's kept on the host for {on_host} of {counted(depth, 'layer')}"] * bool(on_host)
+    activations += [f"the dearest kept on the host for {on_host} of {counted(depth, 'layer')}"] * bool(on_host)
     batches = f"{placement.micro_batch_tokens:,} tokens, and {placement.head_chunk_tokens:,} in the head"
     return {
         "state": state,

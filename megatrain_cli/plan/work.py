@@ -52,16 +52,20 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
     # Compiled, the recompute leaves out the layer's last matmul, unless a router's weights need its result.
     last = layout.largest_matrix * (job.layers_compiled and not layout.has_experts)
     recomputed = matmuls - 2 * tokens * last * flop
-    recomputed -= 2 * tokens * placement.kept_sizes(layout)[1] / max(1, len(layout.backward_layers)) * flop
+    on_host = placement.kept_on_host(layout)
+    skipped = placement.kept_sizes(layout)[1]
+    skipped += 0 if placement.keeps_attention else sum(layout.dearest_sizes[index] for index in on_host)
+    recomputed -= 2 * tokens * skipped / max(1, len(layout.backward_layers)) * flop
     attention = tokens * _attention_seconds(job, flop, byte)
     normed_or_rotated = 2 * widths.state + widths.inner_norms + 1.25 * widths.query
     traffic = tokens * (costs.gate_bytes * widths.widest + costs.norm_or_rotation_bytes * normed_or_rotated) * byte
     size, direct = layout.trained_size_before[-1] / depth, layout.direct_layer_size / max(1, layout.trained_layer_size)
     summing = (micro_batches * _summing_bytes(job, direct) + 12 + e) * size * byte
     reached = len(layout.backward_layers) / depth
-    attention_kept = sum(map(len, placement.attention_kept(layout)))
-    copying = 2 * attention_kept / depth * tokens * widths.query * e * byte  # into its buffer
-    recomputed += attention * (1 - attention_kept / max(1, len(layout.attending_layers)))
+    attention_kept = (len(on_host) + len(placement.attention_on_device(layout))) * placement.keeps_attention
+    copying = 2 * attention_kept / depth * tokens * placement.kept_width(layout) * e * byte  # into its buffer
+    attending = sum(layout.layers_by_window.values()) * reached
+    recomputed += attention * max(0.0, 1 - attention_kept / max(1, attending))
     forward = matmuls + attention + copying + traffic / 4
     backward = reached * (recomputed + matmuls + 2 * attention + 3 * traffic / 4)
     backward += matmuls * active_trained / max(1, active) + summing
