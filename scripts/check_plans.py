@@ -54,6 +54,8 @@ CASES = [
     Case("llama-3.2-1b", (1024, 1024), 8192, f"train.precision=fp32 resources.device_memory=12GiB {EAGER}"),
     Case("qwen2.5-3b", (1024, 1024), 131072, f"resources.device_memory=6GiB resources.host_memory=15GiB {EAGER}", 6),
     Case("qwen3-4b", (50, 1500), 32768, "resources.device_memory=16GiB"),
+    Case("llama-3.1-8b", (16384, 16384), 49152, "resources.device_memory=22GiB optimizer.max_grad_norm=null", 7),
+    Case("qwen2.5-14b", (200, 2500), 24000, f"resources.device_memory=44GiB {EAGER}", layers=5),
 ]
 
 

@@ -31,12 +31,14 @@ class _Costs:
     backward_launches: float
 
 
-_COMPILED = _Costs(16, 30, 4, 32, 130, 350)
+_COMPILED = _Costs(17, 24, 4, 32, 130, 350)
 _EAGER = _Costs(50, 270, 102, 270, 260, 640)
 # Attention's share of the matmul rate on a long row. A row costs as much as if it were _ROW_START tokens longer.
 _WHOLE_ROW_ATTENTION, _PACKED_ATTENTION, _ROW_START = 0.73, 0.43, 800
 _SCORE_BYTES = 40
 _STEP_LAUNCHES = 1500
+# Of a micro-batch in a layer, whatever its size: the gaps between kernels, and their underfilled ends.
+_GAP_SECONDS = 3e-4
 
 
 def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work:
@@ -61,6 +63,7 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
     traffic = tokens * (costs.gate_bytes * widths.widest + costs.norm_or_rotation_bytes * normed_or_rotated) * byte
     size, direct = layout.trained_size_before[-1] / depth, layout.direct_layer_size / max(1, layout.trained_layer_size)
     summing = (micro_batches * _summing_bytes(job, direct) + 12 + e) * size * byte
+    traffic += micro_batches * _GAP_SECONDS * (rates.link is not None)
     reached = len(layout.backward_layers) / depth
     attention_kept = (len(on_host) + len(placement.attention_on_device(layout))) * placement.keeps_attention
     copying = 2 * attention_kept / depth * tokens * placement.kept_width(layout) * e * byte  # into its buffer
