@@ -7,8 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
+from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
 
 from megatrain_cli.events import TrainingEnded, TrainingStarted
+from megatrain_cli.hardware.compiler import TOKEN_BLOCK, Compiler, vary
+from megatrain_cli.hardware.device import open_device
 from tests import families
 from tests.oracle import train_plainly
 from tests.tiny import edit_tensors, in_steps, optimizer_keys, random_rows, save_model, train
@@ -134,6 +137,18 @@ def test_compiled_for_each_kind_of_attention(tmp_path, kind):
     assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, ERRATIC, kept_layers=99)
     print(f"{kind}: {counters['stats']['unique_graphs']} graphs, {sum(counters['graph_break'].values())} breaks")
     assert counters["stats"]["unique_graphs"] < 24, "the rows come in 24 sizes, and must not each be compiled"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [10_001, 10_000 + TOKEN_BLOCK])
+def test_a_compiled_norm_reads_no_token_past_the_last(tokens):
+    torch.manual_seed(0)
+    norm, values = Gemma4RMSNorm(128).cuda(), torch.randn(1, tokens, 5, 128, device="cuda", requires_grad=True)
+    upstream, inputs = torch.randn_like(values), [values, norm.weight]
+    expected = torch.autograd.grad(norm(values), inputs, upstream)
+    compiler, in_blocks = Compiler(open_device("cuda")[0], True, print), tokens % TOKEN_BLOCK == 0
+    output = compiler.run(Gemma4RMSNorm.forward, lambda forward: forward(norm, vary(values, 1)), in_blocks=in_blocks)
+    torch.testing.assert_close(torch.autograd.grad(output, inputs, upstream), expected, rtol=1e-3, atol=1e-2)
 
 
 def test_an_experts_bias_sums_thousands_of_tokens(tmp_path, device):

@@ -106,6 +106,7 @@ class Arithmetic:
         kept: Kept,
         upstream: Tensor,
         other_upstreams: Callable[[LayerOutput], list[tuple[Tensor, Tensor]]],
+        in_blocks: bool,
     ) -> tuple[Tensor | None, ...]:
         """The gradient of `hidden`, then those of `inputs`. `other_upstreams` pairs other outputs with theirs."""
 
@@ -114,7 +115,10 @@ class Arithmetic:
             with self._mixed_precision(), keeping(kept, filled=True):
                 return recompute(self._skeleton, layer, hidden.requires_grad_(), call)
 
-        output = attempt(_recompute) if layer in self._skeleton.uncompiled else self._compiler.run(_recompute, attempt)
+        if layer in self._skeleton.uncompiled:
+            output = attempt(_recompute)
+        else:
+            output = self._compiler.run(_recompute, attempt, in_blocks=in_blocks)
         # Not part of the attempt: it adds to the sums, so it must never be tried twice.
         return gradients_of([(output.hidden, upstream), *other_upstreams(output)], [hidden, *inputs])
 

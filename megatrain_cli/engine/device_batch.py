@@ -10,7 +10,7 @@ from torch import Tensor
 from megatrain_cli.data.examples import UNTRAINED
 from megatrain_cli.data.packing import MicroBatch
 from megatrain_cli.engine.layer_calls import LayerCalls
-from megatrain_cli.hardware.compiler import vary
+from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary
 from megatrain_cli.models.attention import Documents, describe_documents
 from megatrain_cli.models.relay import LayerCall
 
@@ -24,6 +24,11 @@ class DeviceMicroBatch:
     seeds: Sequence[int]  # of the dropout in each layer, and last in the prologue
     span: slice  # of the walk's tokens
     calls: LayerCalls = field(init=False)
+
+    @property
+    def in_blocks(self) -> bool:
+        """Only whole rows count, so that the answer is the same for all that share a compiled graph."""
+        return self.documents.whole_rows and self.input_ids.shape[1] % TOKEN_BLOCK == 0
 
     def of(self, walk_wide: Tensor) -> Tensor:
         """This micro-batch's part of a [tokens, width] tensor, in rows."""

@@ -278,7 +278,7 @@ class Engine:
         layer, arguments = self._skeleton.layers[index], micro.calls.needing_gradients(index)
         call, seed = micro.calls[index], micro.seeds[index]
         hidden_gradient, *gradients = self._arithmetic.layer_backward(
-            layer, [*weights, *arguments], hidden, call, seed, kept(micro), upstream, other_upstreams
+            layer, [*weights, *arguments], hidden, call, seed, kept(micro), upstream, other_upstreams, micro.in_blocks
         )
         assert hidden_gradient is not None
         upstream.copy_(hidden_gradient)

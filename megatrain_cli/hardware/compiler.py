@@ -15,7 +15,7 @@ from megatrain_cli.hardware.device import Device
 
 _Result = TypeVar("_Result")
 
-_INDUCTOR_OPTIONS = {
+_INDUCTOR_OPTIONS: dict[str, Any] = {
     # Dropout must draw the same numbers in the forward graph and in the recompute, which are compiled apart.
     "fallback_random": True,
     # Trying out variants of a kernel copies its operands, on the device or to gigabytes of pinned RAM that are never
@@ -26,6 +26,9 @@ _INDUCTOR_OPTIONS = {
     # Otherwise a choice between kernels hangs on the number of tokens, and a short micro-batch is compiled again.
     "triton.mix_order_reduction_non_strict_mode": True,
 }
+# Inductor can do both sums of a norm's backward in one kernel, in blocks of up to this many tokens. It does not mask
+# the rest of the last block, where Gemma 4's norm gives NaN.
+TOKEN_BLOCK = 16
 # One graph for each kind of layer and layout. torch's default of 8 would turn to eager without a word.
 _MOST_GRAPHS = 64
 
@@ -40,7 +43,7 @@ class Compiler:
         self.enabled = bool(setting)
         self._required = setting is True
         self._report = report
-        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._compiled: dict[tuple[Callable[..., Any], bool], Callable[..., Any]] = {}
         if self.enabled:
             # With so few kernels, worker processes gain little, and would hold their RAM for the whole run.
             inductor_config.compile_threads = 1
@@ -48,18 +51,24 @@ class Compiler:
         # Found out now, because the plan depends on it.
         self.run(_probe, lambda probe: probe(torch.ones(8, device=device.torch)))
 
-    def run(self, function: Callable[..., Any], attempt: Callable[[Callable[..., Any]], _Result]) -> _Result:
-        """Calls `attempt` with the compiled function, or failing that with the function itself."""
+    def run(
+        self, function: Callable[..., Any], attempt: Callable[[Callable[..., Any]], _Result], *, in_blocks: bool = False
+    ) -> _Result:
+        """Calls `attempt` with the compiled function, or failing that with the function itself.
+
+        `in_blocks` promises that the tokens come in a multiple of TOKEN_BLOCK.
+        """
         if self.enabled:
-            if function not in self._compiled:
-                self._compiled[function] = torch.compile(function, options=dict(_INDUCTOR_OPTIONS))
+            if (function, in_blocks) not in self._compiled:
+                options = _INDUCTOR_OPTIONS | {"triton.mix_order_reduction": in_blocks}
+                self._compiled[function, in_blocks] = torch.compile(function, options=options)
             try:
                 # A backward is compiled with its forward, so that a failure comes while there is still a way back.
                 with (
                     torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
                     functorch_config.patch(force_non_lazy_backward_lowering=True),
                 ):
-                    return attempt(self._compiled[function])
+                    return attempt(self._compiled[function, in_blocks])
             except TorchDynamoException as error:
                 failure = f"torch.compile cannot run here ({str(error).strip().splitlines()[0]})"
                 if self._required:
