@@ -69,7 +69,7 @@ def test_backward_from_a_kept_output(device, head, value_head, window, lengths):
     sizes = [(4, head), (2, head), (2, value_head)]
     ours = [torch.randn(1, sum(lengths), *size, device=device).bfloat16().requires_grad_() for size in sizes]
     in_rows = [own.view(rows, -1, *own.shape[2:]).transpose(1, 2) for own in ours]
-    kept = {documents.kept: ours[0].new_full((sum(lengths), 10 * head + 8), torch.nan)}
+    kept = {documents.kept: ours[0].new_full((sum(lengths), 12 * head + 8), torch.nan)}
     with torch.no_grad(), keeping(kept, filled=False), profile(activities=[ProfilerActivity.CPU]) as calls:
         first, _ = attend(None, *in_rows, None, documents=documents, sliding_window=window)
     if device.type == "cuda" and head == 128 and torch.cuda.get_device_capability() >= (9, 0):

@@ -50,11 +50,13 @@ def test_eager_on_a_deep_model(tmp_path, device, kept):
     assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {}, **kept)
 
 
-def test_kept_attention_with_a_large_key_bias(tmp_path, device):
-    """Scores in the thousands move by whole units if the recompute rounds a query otherwise than the forward did."""
+@pytest.mark.parametrize("query_channels", [[15, 47], [0, 1, 2, 32, 33, 34]], ids=["large-scores", "sharp"])
+def test_kept_attention_with_a_large_key_bias(tmp_path, device, query_channels):
+    """Such keys magnify any difference between what the forward attended with and what its backward is given."""
 
     def enlarge(tensors):
-        tensors["model.layers.3.self_attn.q_proj.bias"][[15, 47]] = 10
+        tensors["model.layers.3.self_attn.q_proj.bias"][query_channels] = 10
+        tensors["model.layers.3.self_attn.k_proj.bias"][query_channels[:-3]] = 30
         tensors["model.layers.3.self_attn.k_proj.bias"][15] = 400
 
     shape = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "use_sliding_window": False}

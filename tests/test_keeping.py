@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.engine.kept_outputs import KeptOutputs
 from megatrain_cli.models.kept_attention import AttentionBuffer
-from megatrain_cli.models.projections import keeping, take_over
+from megatrain_cli.models.projections import dearest, keeping, take_over
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.job import Placement
 from megatrain_cli.plan.memory import KEPT
@@ -67,6 +67,25 @@ def test_attention_fits_the_buffers_that_are_planned_for_it(tmp_path, monkeypatc
     monkeypatch.setattr(AttentionBuffer, "take", noting)
     train(tmp_path, families.save(key, tmp_path / "model"), random_rows(4), layers_kept_on_host=99)
     assert taken and all(taken)
+
+
+@pytest.mark.parametrize("key", ["llama", "qwen3", "gemma3n", "gemma4"])
+def test_the_dearest_projection_is_the_one_that_ends_attention(key):
+    skeleton = Skeleton(families.config_of(key), torch.device("cpu"))
+    assert all(dearest(layer, skeleton.layout.hidden_size) is layer.self_attn.o_proj for layer in skeleton.layers)
+
+
+@pytest.mark.parametrize(("shortest", "longest", "fused"), [(16, 16, True), (24, 24, False), (8, 9, False)])
+def test_a_norms_sums_are_fused_only_on_whole_blocks_of_tokens(tmp_path, monkeypatch, shortest, longest, fused):
+    seen = {}
+
+    def noting(function, options):
+        seen.setdefault(function.__name__, set()).add(options["triton.mix_order_reduction"])
+        return function
+
+    monkeypatch.setattr(torch, "compile", noting)
+    train(tmp_path, save_model(tmp_path / "model"), random_rows(8, shortest, longest), {"resources.compile": True})
+    assert (seen["_recompute"], seen["_log_probabilities"]) == ({fused}, {False})
 
 
 @pytest.mark.parametrize("key", families.FAMILIES)

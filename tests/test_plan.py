@@ -20,7 +20,7 @@ from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.forecast import memory_shortage, pace_of
 from megatrain_cli.plan.job import Budgets, Job, LinkRates, Placement, Workload
 from megatrain_cli.plan.planner import make_plan, plan_of
-from megatrain_cli.plan.wording import warn_of_small_steps
+from megatrain_cli.plan.wording import describe_placement, warn_of_small_steps
 from megatrain_cli.recipe.scalars import parse_size
 from megatrain_cli.recipe.schema import OutputSettings
 from scripts.benchmark import SHAPES
@@ -99,11 +99,12 @@ def test_a_whole_card_keeps_most_layers_activations(shape, tokens):
     assert make_plan(job, budgets(139, 124, on_gpu=False)).placement.kept_layers == 0
 
 
-@pytest.mark.parametrize("host_gib", [56, 64, 70, 90, 500])
+@pytest.mark.parametrize("host_gib", [70, 80, 90])
 def test_what_is_kept_in_ram_leaves_a_tenth_of_it(host_gib):
     job, limits = job_of("qwen3-4b", 65536, row=16384), budgets(16, host_gib)
     plan = make_plan(job, limits, H200)
-    assert plan.host_bytes < 0.9 * limits.host_bytes or not plan.placement.layers_kept_on_host
+    assert plan.fits and plan.placement.layers_kept_on_host and plan.host_bytes < 0.9 * limits.host_bytes
+    assert "attention's output on the host for" in describe_placement(job, plan)["activations"]
 
 
 def test_spare_ram_keeps_attention_on_long_rows_and_a_projection_on_short_ones():

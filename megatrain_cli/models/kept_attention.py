@@ -1,8 +1,8 @@
 """Attention that leaves its output in a buffer, from which backward works without computing it again.
 
 Backward also needs each softmax's normaliser, which torch's public functions do not give, so this calls the kernels
-behind them. And it needs the very queries and keys that those came from: recomputed ones may be rounded otherwise,
-which with a large key bias would scale a gradient many times over. Tensors are [tokens, heads, head size].
+behind them. And it needs the very queries, keys and values that gave those: recomputed ones may be rounded otherwise,
+which with large keys would put a gradient out many times over. Tensors are [tokens, heads, head size].
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class AttentionBuffer:
 
     def take(self, tokens: int, heads: int, key_heads: int, head_size: int) -> Tensor | None:
         buffer, self.buffer = self.buffer, None
-        size = tokens * ((2 * heads + key_heads) * head_size + 2 * heads)
+        size = 2 * tokens * ((heads + key_heads) * head_size + heads)
         return buffer if buffer is not None and buffer.numel() >= size else None
 
 
@@ -54,14 +54,14 @@ class _Known(torch.autograd.Function):
     def forward(
         context: Any, query: Tensor, key: Tensor, value: Tensor, buffer: Tensor, boundaries: Tensor, *settings: Any
     ) -> Tensor:
-        context.save_for_backward(buffer, value, boundaries)
-        context.settings = settings
+        context.save_for_backward(buffer, boundaries)
+        context.settings = key.shape[1], *settings
         return _output_in(buffer, query).clone()
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = _attention_gradients(upstream.contiguous(), *context.saved_tensors, *context.settings)
-        return *gradients, *[None] * (2 + len(context.settings))
+        return *gradients, *[None] * (1 + len(context.settings))
 
 
 def _output_in(buffer: Tensor, query: Tensor) -> Tensor:
@@ -72,15 +72,17 @@ class _Contents(NamedTuple):
     output: Tensor
     query: Tensor
     key: Tensor
+    value: Tensor
     normalisers: Tensor  # their logarithms, as [heads, tokens]
 
 
-def _contents(buffer: Tensor, like_query: Tensor, like_key: Tensor) -> _Contents:
-    shapes, (tokens, heads, _) = (like_query.shape, like_query.shape, like_key.shape), like_query.shape
-    sizes = [*(shape.numel() for shape in shapes), heads * tokens * 4 // buffer.itemsize]
+def _contents(buffer: Tensor, like_query: Tensor, key_heads: int) -> _Contents:
+    tokens, heads, head_size = like_query.shape
+    sizes = [tokens * own * head_size for own in (heads, heads, key_heads, key_heads)]
+    sizes.append(heads * tokens * 4 // buffer.itemsize)
     *parts, logs = buffer.view(-1)[: sum(sizes)].split(sizes)
-    output, query, key = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
-    return _Contents(output, query, key, logs.view(torch.float32).view(heads, tokens))
+    output, query, key, value = (part.view(tokens, -1, head_size) for part in parts)
+    return _Contents(output, query, key, value, logs.view(torch.float32).view(heads, tokens))
 
 
 @torch.library.custom_op("megatrain::attention_into", mutates_args=("buffer",))
@@ -96,9 +98,9 @@ def _attention_into(
     scale: float,
 ) -> None:
     """A query sees `reach` keys before its own, or with -1 all of its document's."""
-    output, kept_query, kept_key, normalisers = _contents(buffer, query, key)
-    kept_query.copy_(query)
-    kept_key.copy_(key)
+    output, *inputs, normalisers = _contents(buffer, query, key.shape[1])
+    for kept, given in zip(inputs, (query, key, value), strict=True):
+        kept.copy_(given)
     if not query.is_cuda:
         for span, mask in _documents(boundaries, reach, query.dtype):
             parts = (_in_rows(part[span]) for part in (query, key, value))
@@ -123,14 +125,14 @@ def _attention_into(
 def _attention_gradients(
     upstream: Tensor,
     buffer: Tensor,
-    value: Tensor,
     boundaries: Tensor,
+    key_heads: int,
     longest: int,
     whole_rows: bool,
     reach: int,
     scale: float,
 ) -> list[Tensor]:
-    output, query, key, normalisers = _contents(buffer, upstream, value)
+    output, query, key, value, normalisers = _contents(buffer, upstream, key_heads)
     tensors = upstream, query, key, value, output
     no_dropout = query.new_empty(2, dtype=torch.int64)  # in place of the generator's state
     if not query.is_cuda:
@@ -162,8 +164,9 @@ def _attention_gradients(
 
 
 @_attention_gradients.register_fake
-def _shapes_of_gradients(upstream: Tensor, buffer: Tensor, value: Tensor, *others: Any) -> list[Tensor]:
-    return [part.new_empty(part.shape) for part in (upstream, value, value)]
+def _shapes_of_gradients(upstream: Tensor, buffer: Tensor, boundaries: Tensor, key_heads: int, *_: Any) -> list[Tensor]:
+    tokens, heads, head_size = upstream.shape
+    return [upstream.new_empty(tokens, own, head_size) for own in (heads, key_heads, key_heads)]
 
 
 def _in_rows(packed: Tensor, columns: int = -1) -> Tensor:

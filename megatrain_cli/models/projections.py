@@ -107,7 +107,8 @@ def worth_keeping(layer: nn.Module, hidden_size: int) -> list[nn.Linear]:
 
 def dearest(layer: nn.Module, hidden_size: int) -> nn.Linear | None:
     """The one that ends attention. No other saves more arithmetic for the size of its output."""
-    return next((own for own in reversed(worth_keeping(layer, hidden_size)) if own.out_features == hidden_size), None)
+    narrow = [own for own in worth_keeping(layer, hidden_size) if own.out_features == hidden_size]
+    return max(reversed(narrow), key=lambda own: own.in_features, default=None)
 
 
 def take_over(model: nn.Module) -> None:

@@ -154,8 +154,8 @@ class ModelLayout:
 
     @cached_property
     def kept_attention_width(self) -> int:
-        """For one token: attention's output, query and key, and a softmax's normaliser in fp32 for each head."""
-        return -(-(2 * self.widths.query + self.widths.key + 2 * self.attention_heads) // 64) * 64
+        """For one token: attention's output, query, key and value, and a softmax's normaliser in fp32 for each head."""
+        return -(-2 * (self.widths.query + self.widths.key + self.attention_heads) // 64) * 64
 
     @cached_property
     def layers_to_keep_attention(self) -> tuple[int, ...]:

@@ -17,7 +17,8 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         state = f"{', '.join(on_device)} on the GPU; the rest in RAM" if on_device else "all in RAM"
     kept, on_host = len(placement.layers_kept(layout)), len(placement.kept_on_host(layout))
     activations = [f"kept in {kept} of {counted(depth, 'layer')}"] * bool(kept)
-    activations += [f"the dearest kept on the host for {on_host} of {counted(depth, 'layer')}"] * bool(on_host)
+    output = "attention's output" if placement.keeps_attention else "one projection's output"
+    activations += [f"{output} on the host for {on_host} of {counted(depth, 'layer')}"] * bool(on_host)
     batches = f"{placement.micro_batch_tokens:,} tokens, and {placement.head_chunk_tokens:,} in the head"
     return {
         "state": state,
