@@ -116,7 +116,7 @@ def test_the_plan_counts_the_buffers(key, attention):
 def test_odd_uses_of_a_kept_projection(use, compile):
     torch.manual_seed(0)
     layer, x = torch.nn.Sequential(torch.nn.Linear(4, 4)), torch.randn(2, 3, 4, requires_grad=True)
-    linear, kept = layer[0], {layer[0]: torch.empty(2, 3, 4)}
+    linear, kept = layer[0], {layer[0]: torch.empty(6, 4)}
     inputs = x, linear.bias, linear.weight
     expected = torch.autograd.grad(use(linear, x).square().sum(), inputs)
     take_over(layer)
@@ -162,6 +162,15 @@ def test_the_buffers_of_another_size_compile_nothing(tmp_path, monkeypatch):
     settings = {"resources.compile": True, "train.batch_size": 9, "resources.micro_batch_tokens": 40}
     train(tmp_path, save_model(tmp_path / "model"), random_rows(12, 8, 8), settings, kept_layers=99)
     assert counters["stats"]["unique_graphs"] == 4  # the probe, the forward, the head and the recompute
+
+
+def test_kept_buffers_bring_no_quotients_of_sizes_into_a_graph(tmp_path, monkeypatch):
+    """With two variable sizes, as padded rows have, simplifying those took most of the time to compile."""
+    graphs = []
+    compile_without_kernels(monkeypatch, lambda graph: graphs.append(graph.print_readable(print_output=False)))
+    settings = {"resources.compile": True, "data.packing": False}
+    train(tmp_path, save_model(tmp_path / "model"), random_rows(4, 13, 23), settings, kept_layers=99)
+    assert graphs and not any("//s" in graph for graph in graphs)
 
 
 def test_a_late_failure_to_compile_adds_no_gradient_twice(tmp_path, monkeypatch):

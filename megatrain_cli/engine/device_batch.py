@@ -34,6 +34,10 @@ class DeviceMicroBatch:
         """This micro-batch's part of a [tokens, width] tensor, in rows."""
         return self._vary_rows(walk_wide[self.span].view(*self.input_ids.shape, -1).detach())
 
+    def tokens_of(self, walk_wide: Tensor) -> Tensor:
+        """The same as a matrix. In rows, its sizes would take the compiler minutes to relate to the input's."""
+        return vary(walk_wide[self.span].detach(), 0)
+
     def remember(self, calls: list[LayerCall]) -> None:
         self.calls = LayerCalls(calls, self._vary_rows)
 

@@ -80,7 +80,9 @@ class KeptOutputs:
             self._in_slots.release(index)
 
     def _of(self, index: int, in_slot: torch.Tensor | None, micro: DeviceMicroBatch) -> Kept:
-        kept: Kept = {projection: micro.of(buffer) for projection, buffer in self._projections.get(index, {}).items()}
+        kept: Kept = {
+            projection: micro.tokens_of(buffer) for projection, buffer in self._projections.get(index, {}).items()
+        }
         if in_slot is not None:
-            kept[self._dearest.get(index) or micro.documents.kept] = micro.of(in_slot)
+            kept[self._dearest.get(index) or micro.documents.kept] = micro.tokens_of(in_slot)
         return kept

@@ -29,11 +29,10 @@ def _add_weight_gradient(total: Tensor, upstream: Tensor, inputs: Tensor) -> Non
 
 @torch.library.custom_op("megatrain::linear_into", mutates_args=("output",))
 def _linear_into(output: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    target = output.view(-1, len(weight))
     if bias is None:
-        torch.mm(rows, weight.t(), out=target)
+        torch.mm(rows, weight.t(), out=output)
     else:
-        torch.addmm(bias, rows, weight.t(), out=target)
+        torch.addmm(bias, rows, weight.t(), out=output)
 
 
 class _Linear(torch.autograd.Function):
@@ -49,7 +48,7 @@ class _Linear(torch.autograd.Function):
         context.save_for_backward(None if total is None else inputs, weight)
         context.total = total  # not saved, or autograd would object when a second call of the module has added to it
         if known is not None:
-            return _copy_of(known)
+            return known.clone()  # the model may change it in place. The compiler leaves the copy out
         return linear(inputs, weight, None if bias is None else bias.to(weight.dtype))
 
     @staticmethod
@@ -63,19 +62,14 @@ class _Linear(torch.autograd.Function):
         return of_inputs, None, of_bias, None, None
 
 
-def _copy_of(kept: Tensor) -> Tensor:
-    """The model may change it in place. The compiler leaves the copy out."""
-    return kept.view(-1, kept.shape[-1]).clone()
-
-
 class Projection(nn.Linear):
     gradient_sum: Tensor | None
-    buffer: Tensor | None  # for the output of its next call alone
+    buffer: Tensor | None  # [tokens, width], for the output of its next call alone
     filled: bool
 
     def forward(self, input: Tensor) -> Tensor:
         buffer, self.buffer = self.buffer, None
-        if buffer is not None and buffer.numel() // self.out_features != input.numel() // self.in_features:
+        if buffer is not None and buffer.shape[0] != input.shape[:-1].numel():
             buffer = None  # it does not run once for each token
         if buffer is None and self.gradient_sum is None:
             return linear(input, self.weight, self.bias)
@@ -85,7 +79,7 @@ class Projection(nn.Linear):
             output: Tensor = _Linear.apply(rows, self.weight, self.bias, self.gradient_sum, buffer)
         else:
             _linear_into(buffer, rows, self.weight, None if self.bias is None else self.bias.to(buffer.dtype))
-            output = _copy_of(buffer)
+            output = buffer.clone()
         return output.view(*input.shape[:-1], self.out_features)
 
 
