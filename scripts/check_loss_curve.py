@@ -13,6 +13,7 @@ Each KEY=VALUE under `resources` goes to megatrain. It shares the device with th
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -135,8 +136,10 @@ def start_megatrain(training: Training, folder: Path, overrides: list[str]) -> s
 
 
 def finish_megatrain(process: subprocess.Popen[bytes], folder: Path) -> Curves:
-    if process.wait():
-        sys.exit(f"megatrain train failed:\n{(folder / 'log.txt').read_text()[-3000:]}")
+    failed, log = process.wait(), (folder / "log.txt").read_text()
+    if failed:
+        sys.exit(f"megatrain train failed:\n{log[-3000:]}")
+    print(*re.findall(r"^Plan: .*(?:\n  .*)*", log, re.MULTILINE))
     lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     return Curves([line["loss"] for line in lines], [line["eval_loss"] for line in lines if "eval_loss" in line])
 
