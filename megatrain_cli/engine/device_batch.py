@@ -75,7 +75,7 @@ class DeviceBatch:
                 widest_flash_head=widest_flash_head,
                 reference=reference,
             )
-            for varying in (documents.boundaries, documents.starts, documents.longest):
+            for varying in (documents.boundaries, documents.boundaries_on_host, documents.starts, documents.longest):
                 vary(varying, 0)
             span = slice(self.tokens, self.tokens + batch.input_ids.size)
             self.micro_batches.append(

@@ -30,8 +30,8 @@ _GROUPED_QUERIES: dict[str, Any] = (
 class Documents:
     """How a micro-batch's tokens, read row by row, fall into documents."""
 
-    lengths: list[int]
     boundaries: Tensor
+    boundaries_on_host: Tensor  # as a list, each count of documents would be compiled apart
     starts: Tensor  # for each token, the boundary before it
     longest: Tensor  # empty, and as long as the longest document: a compiled graph takes a size as a variable
     whole_rows: bool
@@ -48,7 +48,7 @@ def describe_documents(
         torch.from_numpy(own).to(device, non_blocking=True) for own in (offsets, offsets[:-1].repeat(lengths))
     )
     longest = torch.empty(max(lengths), 0, device=device)
-    return Documents(lengths, boundaries, starts, longest, whole_rows, widest_flash_head, reference)
+    return Documents(boundaries, torch.from_numpy(offsets), starts, longest, whole_rows, widest_flash_head, reference)
 
 
 def widest_flash_head(device: torch.device, dtype: torch.dtype) -> int:
@@ -134,8 +134,8 @@ def _each_document(
     attention: Callable[..., Tensor], queries: Tensor, keys: Tensor, values: Tensor, documents: Documents, *rest: Any
 ) -> Tensor:
     """`attention` takes and returns [1, heads, tokens, head size]."""
-    outputs = []
-    for parts in zip(*(part.split(documents.lengths) for part in (queries, keys, values)), strict=True):
+    outputs, lengths = [], documents.boundaries_on_host.diff().tolist()
+    for parts in zip(*(part.split(lengths) for part in (queries, keys, values)), strict=True):
         outputs.append(attention(*(part.transpose(0, 1)[None] for part in parts), *rest)[0].transpose(0, 1))
     return torch.cat(outputs)
 
