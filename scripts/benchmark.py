@@ -40,10 +40,10 @@ class Shape:
     vocab_size: int
     tie_word_embeddings: bool
 
-    def flops_a_token(self) -> int:
+    def flops_a_token(self, row_tokens: int = ROW_TOKENS) -> int:
         """Counted here as well as in the product, so that the two can be compared."""
         query, key = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        layer = self.hidden_size * (2 * query + 2 * key + self.feed_forward_widths()) + ROW_TOKENS * query
+        layer = self.hidden_size * (2 * query + 2 * key + self.feed_forward_widths()) + row_tokens * query
         return 6 * (self.num_hidden_layers * layer + self.vocab_size * self.hidden_size)
 
     def feed_forward_widths(self) -> int:
@@ -72,6 +72,7 @@ SHAPES = {
     "llama-3.1-8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, tie_word_embeddings=False),
     "mistral-large": Shape("mistral", 12288, 28672, 88, 96, 8, 128, 32768, tie_word_embeddings=False),
     "qwen3-30b-a3b": Mixture("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, False, 128, 8, 768),
+    "deep": Shape("llama", 1536, 6144, 180, 12, 12, 128, 32768, tie_word_embeddings=False),
     "tiny": Shape("llama", 64, 128, 2, 2, 1, 32, 256, tie_word_embeddings=False),
 }
 
@@ -84,7 +85,8 @@ def write_recipe(
     folder: Path, shape: Shape, tokens: int, steps: int, lengths: tuple[int, int] = (ROW_TOKENS, ROW_TOKENS)
 ) -> Path:
     """`lengths` are those of the shortest and the longest row."""
-    (folder / "config.json").write_text(json.dumps(vars(shape) | {"sliding_window": None, "dtype": "bfloat16"}))
+    rest = {"sliding_window": None, "dtype": "bfloat16", "max_position_embeddings": max(lengths[1], ROW_TOKENS)}
+    (folder / "config.json").write_text(json.dumps(vars(shape) | rest))
     rng = np.random.default_rng(0)
     sizes = rng.integers(*lengths, endpoint=True, size=steps * tokens // lengths[0])
     rows = (rng.integers(shape.vocab_size, size=size).tolist() for size in sizes[sizes.cumsum() <= steps * tokens])
@@ -127,8 +129,8 @@ class Watched:
     # The greatest fall in the machine's available RAM. It would show pinned memory that no process is charged for.
     machine_ram_peak: int
 
-    def step_seconds(self) -> list[float]:
-        return [end - start for start, end in pairwise(self.line_times[WARM_UP_STEPS - 1 :])]
+    def step_seconds(self, warm_up: int = WARM_UP_STEPS) -> list[float]:
+        return [end - start for start, end in pairwise(self.line_times[warm_up - 1 :])]
 
 
 def watch(command: list[str], metrics: Path, log: IO[str] | None = None, timeout: float = math.inf) -> Watched:
@@ -174,27 +176,35 @@ class Measured:
 
 
 def measure(
-    shape: Shape, tokens: int, steps: int, overrides: list[str], lengths: tuple[int, int] = (ROW_TOKENS, ROW_TOKENS)
+    shape: Shape,
+    tokens: int,
+    steps: int,
+    overrides: list[str],
+    lengths: tuple[int, int] = (ROW_TOKENS, ROW_TOKENS),
+    warm_up: int = WARM_UP_STEPS,
 ) -> Measured:
+    """With no step to warm up, the first has no line before it, so the times are the run's own."""
     with tempfile.TemporaryDirectory() as name:
         run = Path(name) / "run"
-        recipe = write_recipe(Path(name), shape, tokens, WARM_UP_STEPS + steps, lengths)
+        recipe = write_recipe(Path(name), shape, tokens, warm_up + steps, lengths)
         command = [sys.executable, "-m", "megatrain_cli", "train", str(recipe), *overrides]
         watched = watch(command, run / "metrics.jsonl")
         if watched.exit_status:
             sys.exit(watched.exit_status)
-        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][WARM_UP_STEPS:]
+        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][warm_up:]
         summary = json.loads((run / "summary.json").read_text())
     ram_peak = max(watched.ram_peak, summary["host_peak_bytes"])
-    return Measured(watched.step_seconds(), watched.line_times[0], watched.gpu_peak, ram_peak, lines, summary)
+    seconds = watched.step_seconds(warm_up) if warm_up else [line["seconds"] for line in lines]
+    return Measured(seconds, watched.line_times[0], watched.gpu_peak, ram_peak, lines, summary)
 
 
-def figures(shape: Shape, run: Measured, whole_rows: bool) -> dict[str, Any]:
+def figures(shape: Shape, run: Measured, row_tokens: int | None) -> dict[str, Any]:
+    """`row_tokens` is None where the rows differ."""
     tokens_a_second = sum(line["tokens"] for line in run.lines) / sum(run.step_seconds)
     return {
         "device": run.summary["device"],
         "tokens_a_second": tokens_a_second,
-        "tflops": tokens_a_second * shape.flops_a_token() / 1e12 if whole_rows else None,
+        "tflops": tokens_a_second * shape.flops_a_token(row_tokens) / 1e12 if row_tokens else None,
         "tflops_as_reported": statistics.harmonic_mean(line["tflops"] for line in run.lines),
         "step_seconds": [round(seconds, 2) for seconds in run.step_seconds],
         "seconds_to_first_line": run.seconds_to_first_line,
@@ -210,7 +220,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--tokens", type=int, default=65536, help="tokens a step, in rows of 2,048")
+    parser.add_argument(
+        "--tokens", type=int, default=65536, help="tokens a step, in rows of 2,048 unless --lengths is given"
+    )
+    parser.add_argument("--warm-up", type=int, default=WARM_UP_STEPS, help="steps before those that are timed")
     parser.add_argument("--steps", type=int, default=6, help="steps that are timed")
     parser.add_argument("--layers", type=int, help="cut the model to this depth")
     parser.add_argument("--lengths", type=int, nargs=2, metavar=("SHORTEST", "LONGEST"), help="rows of any such length")
@@ -218,13 +231,13 @@ def main() -> None:
     shortest, longest = options.lengths or (ROW_TOKENS, ROW_TOKENS)
     if not 2 <= shortest <= longest <= options.tokens:
         parser.error("a row must have at least 2 tokens and at most --tokens, and --lengths takes the shorter first")
-    if options.tokens <= 0 or options.tokens % ROW_TOKENS or options.steps < 1:
-        parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, and --steps at least 1")
+    if options.tokens <= 0 or options.tokens % ROW_TOKENS or options.steps < 1 or options.warm_up < 0:
+        parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, --steps at least 1, and --warm-up at least 0")
     if not all(override.startswith(("resources.", "optimizer.")) for override in options.overrides):
         parser.error("only keys under resources and optimizer may be set: others could change the work that is counted")
     shape = shape_of(options.shape, options.layers)
-    run = measure(shape, options.tokens, options.steps, options.overrides, (shortest, longest))
-    print(json.dumps(figures(shape, run, whole_rows=options.lengths is None), indent=2))
+    run = measure(shape, options.tokens, options.steps, options.overrides, (shortest, longest), options.warm_up)
+    print(json.dumps(figures(shape, run, longest if shortest == longest else None), indent=2))
 
 
 if __name__ == "__main__":

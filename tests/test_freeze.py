@@ -11,7 +11,7 @@ from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.job import Budgets, Job, Placement, Workload
 from megatrain_cli.plan.memory import GRADIENTS, SAVED_INPUTS, STATE
-from megatrain_cli.plan.planner import plan_of
+from megatrain_cli.plan.placing import plan_of
 from tests import families
 from tests.oracle import train_plainly
 from tests.tiny import OPTIMIZER, assert_matches, in_steps, optimizer_keys, random_rows, save_model, tensors_in, train

@@ -16,7 +16,7 @@ from megatrain_cli.models.projections import dearest, keeping, take_over
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.job import Placement
 from megatrain_cli.plan.memory import KEPT
-from megatrain_cli.plan.planner import plan_of
+from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.train.setup import Setup
 from tests import families
 from tests.oracle import train_plainly

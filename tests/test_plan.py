@@ -19,7 +19,8 @@ from megatrain_cli.plan.disk_space import DiskJob, plan_disk
 from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.forecast import memory_shortage, pace_of
 from megatrain_cli.plan.job import Budgets, Job, LinkRates, Placement, Workload
-from megatrain_cli.plan.planner import make_plan, plan_of
+from megatrain_cli.plan.placing import plan_of
+from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.wording import describe_placement, warn_of_small_steps
 from megatrain_cli.recipe.scalars import parse_size
 from megatrain_cli.recipe.schema import OutputSettings

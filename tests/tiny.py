@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from megatrain_cli.plan.planner import make_plan, plan_of
+from megatrain_cli.plan.placing import plan_of
+from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train import planning
 from megatrain_cli.train.run import run_training

@@ -15,6 +15,15 @@ _LEAST_IN_WHOLE_ROWS = 0.2
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Where a micro-batch lies in an example that is too long for one."""
+
+    start: int
+    size: int  # of all its pieces but the last
+    row_length: int
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     """Arrays of [rows, columns]. Read row by row, they fall into documents that do not see each other."""
 
@@ -24,18 +33,20 @@ class MicroBatch:
     is_token: NDArray[np.bool_]  # as against padding
     document_lengths: list[int]
     whole_rows: bool  # every row is one example of the data's greatest length
+    cut: Cut | None = None
 
 
 def pack(
     examples: Sequence[Example], limit: int, longest: int | None, packing: bool, padding: bool = True
 ) -> list[MicroBatch]:
-    """`limit` is the most tokens in a micro-batch, and at least any example's.
+    """`limit` is the most tokens in a micro-batch, and a longer example is cut into several, in order.
 
     `longest` is the length of a whole row, if the data has them. With neither packing nor padding, only examples of one
     length share a micro-batch.
     """
     waiting = sorted(examples, key=_length, reverse=True)
-    batches = []
+    batches = [piece for example in waiting if _length(example) > limit for piece in _pieces(example, limit)]
+    waiting = [example for example in waiting if _length(example) <= limit]
     while waiting:
         width = _length(waiting[0])
         rows = waiting[: limit // width]
@@ -56,10 +67,10 @@ def whole_row_length(lengths: NDArray[np.int64]) -> int | None:
 
 
 def in_walks(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:
-    """Runs of micro-batches, each of at most `limit` tokens."""
+    """Runs of micro-batches, each of at most `limit` tokens. The pieces of an example stay together."""
     start = tokens = 0
     for index, batch in enumerate(batches):
-        if tokens + batch.input_ids.size > limit:
+        if tokens + (batch.cut.row_length - batch.cut.start if batch.cut else batch.input_ids.size) > limit:
             yield slice(start, index)
             start, tokens = index, 0
         tokens += batch.input_ids.size
@@ -73,6 +84,15 @@ def most_packed_tokens(lengths: NDArray[np.int64], packing: bool) -> int:
 
 def _length(example: Example) -> int:
     return len(example.input_ids)
+
+
+def _pieces(example: Example, size: int) -> Iterator[MicroBatch]:
+    length = _length(example)
+    row = _lay_out([example], [length], 1, whole_rows=False)
+    for start in range(0, length, size):
+        own = slice(None), slice(start, start + size)
+        arrays = row.input_ids[own], row.position_ids[own], row.targets[own], row.is_token[own]
+        yield MicroBatch(*arrays, [min(size, length - start)], False, Cut(start, size, length))
 
 
 def _first_fit(examples: Sequence[Example], limit: int) -> list[list[Example]]:

@@ -1,6 +1,7 @@
 """What is computed for one micro-batch in one unit. These are the functions that torch.compile sees."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from megatrain_cli.engine.device_batch import DeviceMicroBatch
-from megatrain_cli.engine.gradients import RowLookups, gradients_of
+from megatrain_cli.engine.gradients import gradients_of
+from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.models.long_rows import KeysNoted, RowKeys
 from megatrain_cli.models.projections import Kept, keeping
 from megatrain_cli.models.relay import LayerCall
 from megatrain_cli.models.skeleton import LayerOutput, Skeleton
@@ -45,6 +48,24 @@ class _TargetLogProbability(torch.autograd.Function):
         return gradient.to(logits.dtype), None
 
 
+class _PartOfSoftmax(torch.autograd.Function):
+    """For some of the logits: their normaliser's logarithm, and the target's logit, or 0 if it is not among them."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        normaliser, width = logits.float().logsumexp(-1), logits.shape[-1]
+        context.save_for_backward(logits, targets, normaliser)
+        found = logits.gather(-1, targets.clamp(0, width - 1)[:, None])[:, 0].float()
+        return normaliser, found.where((targets >= 0) & (targets < width), 0)
+
+    @staticmethod
+    def backward(context: Any, of_normaliser: Tensor, of_target: Tensor) -> tuple[Tensor, None]:
+        logits, targets, normaliser = context.saved_tensors
+        is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
+        gradient = (logits - normaliser[:, None]).exp_().mul_(of_normaliser[:, None])
+        return gradient.addcmul_(is_target, of_target[:, None]).to(logits.dtype), None
+
+
 def _forward(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, rounded: Tensor) -> LayerOutput:
     output = skeleton.run_layer(layer, hidden, call)
     hidden.copy_(output.hidden)
@@ -63,6 +84,11 @@ def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> T
     return result
 
 
+def _part_of_softmax(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    result: tuple[Tensor, Tensor] = _PartOfSoftmax.apply(skeleton.epilogue(hidden.float()), targets)
+    return result
+
+
 class Arithmetic:
     """A seed decides the dropout, so that the recompute draws what the forward did."""
 
@@ -75,10 +101,10 @@ class Arithmetic:
             torch.autocast, device.torch.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False
         )
 
-    def prologue(self, micro: DeviceMicroBatch, seed: int) -> tuple[Tensor, list[LayerCall], RowLookups]:
-        self._generator.manual_seed(seed)
-        with self._mixed_precision(), RowLookups() as lookups:
-            return *self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents), lookups
+    def prologue(self, micro: DeviceMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
+        self._generator.manual_seed(micro.seeds[-1])
+        with self._mixed_precision(), lookups:
+            return self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents)
 
     def layer_forward(
         self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, kept: Kept, rounded: Tensor
@@ -95,6 +121,13 @@ class Arithmetic:
                 return forward(self._skeleton, layer, hidden, call, rounded)
 
         return attempt(_forward) if layer in self._skeleton.uncompiled else self._compiler.run(_forward, attempt)
+
+    def note_keys(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept, row: RowKeys) -> None:
+        """Runs a piece of a row as far as its attention, for the later pieces' backward."""
+        row.noting = True
+        with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=True), suppress(KeysNoted):
+            self._skeleton.run_layer(layer, hidden.to(torch.float32, copy=True), call)
+        row.noting = False
 
     def layer_backward(
         self,
@@ -133,3 +166,13 @@ class Arithmetic:
 
         loss = loss_of(self._compiler.run(_log_probabilities, attempt))
         return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
+
+    def part_of_head(self, hidden: Tensor, targets: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        """With some rows of the head's matrix bound, from the first of which `targets` count."""
+
+        def attempt(part_of_softmax: Callable[..., tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+            self._generator.manual_seed(seed)
+            with self._mixed_precision():
+                return part_of_softmax(self._skeleton, hidden.requires_grad_(), targets)
+
+        return self._compiler.run(_part_of_softmax, attempt)

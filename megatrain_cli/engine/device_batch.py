@@ -12,6 +12,7 @@ from megatrain_cli.data.packing import MicroBatch
 from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary
 from megatrain_cli.models.attention import Documents, describe_documents
+from megatrain_cli.models.long_rows import Piece, RowKeys
 from megatrain_cli.models.relay import LayerCall
 
 
@@ -60,12 +61,14 @@ class DeviceBatch:
         trained_before: int,
         widest_flash_head: int,
         reference: bool,
+        row_keys: RowKeys,
     ) -> None:
         def upload(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(device, non_blocking=True)
 
         self.micro_batches: list[DeviceMicroBatch] = []
         self.tokens = 0
+        self.head_seed = seeds[-1][0] ^ seeds[0][0]
         self._trained_before = trained_before
         for batch, own_seeds in zip(batches, zip(*seeds, strict=True), strict=True):
             documents = describe_documents(
@@ -74,6 +77,7 @@ class DeviceBatch:
                 device,
                 widest_flash_head=widest_flash_head,
                 reference=reference,
+                piece=Piece(**vars(batch.cut), row=row_keys) if batch.cut else None,
             )
             for varying in (documents.boundaries, documents.boundaries_on_host, documents.starts, documents.longest):
                 vary(varying, 0)
@@ -94,6 +98,15 @@ class DeviceBatch:
         self.trained = upload(np.flatnonzero(targets != UNTRAINED))
         self.untrained = upload(np.flatnonzero(targets == UNTRAINED))
         self.targets = upload(targets[targets != UNTRAINED])
+
+    def in_rows(self) -> list[list[DeviceMicroBatch]]:
+        """The pieces of each row that is cut, and each other micro-batch alone."""
+        groups: list[list[DeviceMicroBatch]] = []
+        for micro in self.micro_batches:
+            if micro.documents.piece is None or micro.documents.piece.start == 0:
+                groups.append([])
+            groups[-1].append(micro)
+        return groups
 
     def in_step(self, span: slice) -> slice:
         """Where a span of this walk's trained tokens lies among the step's."""

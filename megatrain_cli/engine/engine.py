@@ -7,7 +7,6 @@ nothing from the device until the step is over. A step whose activations fit now
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from megatrain_cli.data.packing import MicroBatch, in_walks
 from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.engine.balance import Balance
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
+from megatrain_cli.engine.ends import Ends, Objective
 from megatrain_cli.engine.gradients import GradientSum
 from megatrain_cli.engine.kept_outputs import KeptFor, KeptOutputs
 from megatrain_cli.engine.partial_sums import PartialSums
@@ -24,22 +24,19 @@ from megatrain_cli.engine.saved_tensors import SavedTensors
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.engine.waits import WaitMeter
 from megatrain_cli.engine.weights import Weights
-from megatrain_cli.hardware.compiler import Compiler, vary
+from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.disk_memory import Home
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.hardware.link import Link
 from megatrain_cli.hardware.streams import Mark
 from megatrain_cli.models.attention import widest_flash_head
+from megatrain_cli.models.long_rows import RowKeys
 from megatrain_cli.models.skeleton import LayerOutput, Skeleton
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.job import Placement
 from megatrain_cli.plan.layout import Unit
 from megatrain_cli.store.state import Store
-
-
-class Objective(Protocol):
-    def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
-        """The part of the step's loss that comes from this span of its trained tokens."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class Engine:
         skeleton: Skeleton,
         compiler: Compiler,
         store: Store,
-        partial_sums: dict[Unit, Tensor],
+        partial_sums: dict[Unit, Home],
         optimizer: AdamW,
         placement: Placement,
         device: Device,
@@ -65,7 +62,7 @@ class Engine:
         link: Link,
     ) -> None:
         layout = self._layout = skeleton.layout
-        dtype = store[layout.head].working.dtype
+        dtype = store[layout.head].dtype
         self._skeleton = skeleton
         self._arithmetic = Arithmetic(skeleton, dtype, device, compiler)
         self._device = device
@@ -77,6 +74,7 @@ class Engine:
             return Slot(size, dtype, device, link, self._waits)
 
         self._weights = Weights(skeleton, store, optimizer, new_slot, device.timeline)
+        self._ends = Ends(skeleton, store, self._weights, self._arithmetic, self._hand_on, placement.head_chunk_tokens)
         saved, width = placement.inputs_on_host(layout), layout.widths.state
         self._inputs = SavedTensors(
             "input",
@@ -89,6 +87,7 @@ class Engine:
             new_slot=new_slot,
         )
         self._kept = KeptOutputs(skeleton, placement, dtype, device.torch, memory, link, new_slot)
+        self._row_keys = RowKeys(placement.longest_cut_row, layout.widths.widest_key, dtype, device.torch)
         self._sums = PartialSums(
             partial_sums,
             placement.resident_units(layout),
@@ -131,7 +130,7 @@ class Engine:
         self._balance, losses = None, []
         with self._skeleton.evaluating(), torch.no_grad():
             for batch in self._on_device(batches, in_walks(batches, self._placement.walk_tokens), [0]):
-                losses.append(self._head(batch, self._forward(batch, saving=False), objective, None))
+                losses.append(self._ends.loss(batch, self._forward(batch, saving=False), objective, None))
                 self._inputs.release(len(self._layout.layers))
         loss = float(torch.stack(losses).sum())
         self._waits.collect()  # they are not the next step's
@@ -151,6 +150,7 @@ class Engine:
                 trained_before=trained_before,
                 widest_flash_head=self._widest_flash_head,
                 reference=self._skeleton.method.reference,
+                row_keys=self._row_keys,
             )
             yield batch
             trained_before += len(batch.trained)
@@ -162,8 +162,8 @@ class Engine:
         hidden = self._forward(batch, saving=True)
         if self._balance is not None:
             self._balance.close()
-        end_sum = GradientSum(layout.head, self._device.torch)
-        loss = self._head(batch, hidden, objective, end_sum)
+        end_sum = GradientSum(self._ends.head, self._device.torch)
+        loss = self._ends.loss(batch, hidden, objective, end_sum)
         shares_sum = layout.tied and layout.embedding_trains
         if not shares_sum:
             self._hand_on(end_sum)
@@ -171,36 +171,29 @@ class Engine:
         self._backward(batch, hidden)
         if layout.embedding_trains:
             if not shares_sum:
-                end_sum = GradientSum(layout.embedding, self._device.torch)
-            self._embedding_backward(batch, hidden, end_sum)
+                end_sum = GradientSum(self._ends.embedding, self._device.torch)
+            self._ends.embedding_backward(batch, hidden, end_sum)
             self._hand_on(end_sum)
         self._inputs.release(len(layout.layers))
         return loss
 
-    def _hand_on(self, total: GradientSum) -> None:
+    def _hand_on(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
         """To the step's next walk, or from its last to the optimizer."""
-        if total.unit.trained_size:
-            self._sums.merge(total)
-            if self._sums.last:
-                self._squared_norms.append(self._weights.send_gradient(total))
+        if total.unit.trained_size and self._sums.merge(total, first=first, last=last):
+            self._squared_norms.append(self._weights.send_gradient(total))
 
     def _forward(self, batch: DeviceBatch, *, saving: bool) -> Tensor:
         """Returns the last layer's output."""
         layout, weights, inputs = self._layout, self._weights, self._inputs
-        weights.prefetch(layout.embedding)
+        weights.prefetch(self._ends.embedding)
         weights.prefetch(layout.layers[0])
         inputs.begin_walk(batch.tokens)
         self._kept.begin_walk(batch.tokens)
         rounded = inputs.create(0)
         hidden = torch.empty_like(rounded, dtype=torch.float32)
-        with weights.bound(layout.embedding, "forward"):
-            for micro in batch.micro_batches:
-                embedded, calls, _ = self._arithmetic.prologue(micro, micro.seeds[-1])
-                micro.remember(calls)
-                micro.of(hidden).copy_(embedded.detach())
-                del embedded, calls, _
+        self._ends.embed(batch, hidden)
         rounded.copy_(hidden)
-        following = (*layout.layers[1:], layout.head)
+        following = (*layout.layers[1:], self._ends.head)
         for index, layer in enumerate(self._skeleton.layers):
             weights.prefetch(following[index])
             if saving:
@@ -217,30 +210,6 @@ class Engine:
             inputs.release(index)
         return rounded
 
-    def _head(self, batch: DeviceBatch, hidden: Tensor, objective: Objective, total: GradientSum | None) -> Tensor:
-        """Returns the loss. With `total`, overwrites `hidden` with its gradient. Only a chunk's logits ever exist."""
-        count = len(batch.trained)
-        chunks = -(-count // self._placement.head_chunk_tokens)
-        loss = torch.zeros((), dtype=torch.float64, device=hidden.device)
-        hidden.index_fill_(0, batch.untrained, 0)
-        with self._weights.bound(self._layout.head, "loss", total) as parameters:
-            for chunk in range(chunks):
-                span = slice(count * chunk // chunks, count * (chunk + 1) // chunks)
-                positions = batch.trained[span]
-                part, (hidden_gradient, *gradients) = self._arithmetic.head(
-                    parameters,
-                    vary(hidden.index_select(0, positions), 0),
-                    vary(batch.targets[span].clone(), 0),
-                    partial(objective, span=batch.in_step(span)),
-                )
-                loss += part
-                if total is not None:
-                    assert hidden_gradient is not None
-                    hidden.index_copy_(0, positions, hidden_gradient)
-                    total.add(gradients)
-                del part, hidden_gradient, gradients  # or two chunks' would be alive at once
-        return loss
-
     def _backward(self, batch: DeviceBatch, upstream: Tensor) -> None:
         """Carries `upstream` back, in place, as far as anything is trained."""
         layout, weights, inputs = self._layout, self._weights, self._inputs
@@ -250,13 +219,18 @@ class Engine:
                 inputs.prefetch(index - 1)
                 self._kept.prefetch(index - 1)
             elif layout.embedding_trains:
-                weights.prefetch(layout.embedding)
+                weights.prefetch(self._ends.embedding)
             self._sums.prefetch(layout.layers[index])
             hidden = inputs.acquire(index)
             total = GradientSum(layout.layers[index], self._device.torch)
             with weights.bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
-                for micro in batch.micro_batches:
-                    self._layer_backward(index, micro, parameters, micro.of(hidden), kept, micro.of(upstream), total)
+                for pieces in batch.in_rows():
+                    for micro in pieces[:-1]:
+                        layer, call = self._skeleton.layers[index], micro.calls[index]
+                        self._arithmetic.note_keys(layer, micro.of(hidden), call, kept(micro), self._row_keys)
+                    for micro in reversed(pieces):
+                        own, own_upstream = micro.of(hidden), micro.of(upstream)
+                        self._layer_backward(index, micro, parameters, own, kept, own_upstream, total)
             inputs.release(index)
             self._hand_on(total)
             del total
@@ -284,14 +258,6 @@ class Engine:
         upstream.copy_(hidden_gradient)
         total.add(gradients[: len(weights)])
         micro.calls.add_gradients(arguments, gradients[len(weights) :])
-
-    def _embedding_backward(self, batch: DeviceBatch, upstream: Tensor, total: GradientSum) -> None:
-        with self._weights.bound(total.unit, "backward", total) as parameters:
-            for micro in batch.micro_batches:
-                embedded, calls, lookups = self._arithmetic.prologue(micro, micro.seeds[-1])
-                pairs = [(embedded, micro.of(upstream).to(embedded.dtype)), *micro.calls.upstreams_of_prologue(calls)]
-                lookups.backward(pairs, parameters, total)
-                del embedded, calls, lookups, pairs
 
 
 def dropout_seeds(seed: Sequence[int], units: int, micro_batches: int) -> list[list[int]]:

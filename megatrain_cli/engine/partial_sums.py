@@ -1,12 +1,14 @@
-"""Carries each unit's fp32 gradient from one walk of a step to the next."""
+"""Carries each unit's fp32 gradient from one walk of a step to the next, and a tied table's from the head on."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 
 from megatrain_cli.engine.gradients import GradientSum
 from megatrain_cli.engine.slots import Slot
+from megatrain_cli.hardware.disk_memory import Home
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.layout import Unit
 
@@ -16,7 +18,7 @@ class PartialSums:
 
     def __init__(
         self,
-        homes: dict[Unit, Tensor],
+        homes: dict[Unit, Home],
         resident: set[Unit],
         size: int,
         optimizer: AdamW,
@@ -27,42 +29,51 @@ class PartialSums:
         self._size = size
         self._optimizer = optimizer
         self._slot = new_slot(size) if homes.keys() - resident else None
-        self._first = self.last = True
+        self._first_walk = self._last_walk = True
 
     def begin_walk(self, *, first: bool, last: bool) -> None:
-        self._first, self.last = first, last
+        self._first_walk, self._last_walk = first, last
 
-    def prefetch(self, unit: Unit, start: int = 0) -> None:
-        if not self._first and unit in self._homes and unit not in self._resident:
-            assert self._slot is not None
-            self._slot.prefetch(self._tag(unit, start), self._homes[unit][start : start + self._size])
+    def prefetch(self, unit: Unit) -> None:
+        if not self._first_walk and unit in self._homes and unit not in self._resident:
+            self._prefetch(unit, 0)
 
-    def merge(self, total: GradientSum) -> None:
-        """Adds the earlier walks' sum to this one's, and unless this is the last, keeps the result."""
-        unit = total.unit
-        if self._first and self.last:
-            return
+    def _prefetch(self, unit: Unit, start: int) -> None:
+        assert self._slot is not None
+        self._slot.prefetch(self._tag(unit, start), self._homes[unit][start : start + self._size])
+
+    def merge(self, total: GradientSum, *, first: bool, last: bool) -> bool:
+        """Adds the earlier shares to this one. Returns whether that is all, and otherwise keeps the result.
+
+        The flags are of the shares that one walk gives this unit.
+        """
+        unit, first, last = total.unit, first and self._first_walk, last and self._last_walk
+        if first and last:
+            return True
         if unit in self._resident:
-            self._add(total.flat, self._homes[unit])
-            return
+            _add(total.flat, cast(Tensor, self._homes[unit]), first, last)
+            return last
         assert self._slot is not None
         for start in range(0, unit.trained_size, self._size):
             own, tag = total.flat[start : start + self._size], self._tag(unit, start)
-            self.prefetch(unit, start)
-            self._add(own, self._slot.claim(tag, len(own)) if self._first else self._slot.acquire(tag))
-            if not self.last:
+            if not first:
+                self._prefetch(unit, start)
+            _add(own, self._slot.claim(tag, len(own)) if first else self._slot.acquire(tag), first, last)
+            if not last:
                 self._slot.send(
                     partial(self._optimizer.download_to_home, unit, self._homes[unit][start : start + self._size])
                 )
             self._slot.release(keep=False)
-
-    def _add(self, own: Tensor, carried: Tensor) -> None:
-        if self._first:
-            carried.copy_(own)
-        elif self.last:
-            own += carried
-        else:
-            carried += own
+        return last
 
     def _tag(self, unit: Unit, start: int) -> str:
         return f"part {start // self._size + 1} of the sum of {unit.name}"
+
+
+def _add(own: Tensor, carried: Tensor, first: bool, last: bool) -> None:
+    if first:
+        carried.copy_(own)
+    elif last:
+        own += carried
+    else:
+        carried += own

@@ -8,6 +8,7 @@ import torch
 
 from megatrain_cli.engine.waits import WaitMeter
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.disk_memory import Home
 from megatrain_cli.hardware.link import Link, Prerequisite, Transfer
 from megatrain_cli.hardware.streams import Mark
 
@@ -33,7 +34,7 @@ class Slot:
         self._transfers: list[Future[Transfer]] = []  # those that the compute stream has not yet waited for
         self._released = device.compute.mark()
 
-    def prefetch(self, tag: Hashable, source: torch.Tensor, wait_for_update: Callable[[], None] | None = None) -> None:
+    def prefetch(self, tag: Hashable, source: Home, wait_for_update: Callable[[], None] | None = None) -> None:
         """Start an upload, behind every earlier use. Does nothing if the slot has this content already."""
         if tag == self._tag:
             return

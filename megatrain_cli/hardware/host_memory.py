@@ -2,20 +2,31 @@
 
 import contextlib
 import mmap
+from itertools import pairwise
 
 import torch
 
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.quantities import format_bytes
+from megatrain_cli.quantities import GIB, format_bytes
+
+# So that no size which the driver sees comes near 2^31.
+_PINNED_PIECE_BYTES = GIB
+
+
+def pinned_pieces(tensor: torch.Tensor) -> list[slice]:
+    """Cuts a part of a mapping where its registrations meet, which no one copy may cross."""
+    size, start = _PINNED_PIECE_BYTES // tensor.itemsize, int(tensor.storage_offset())
+    cuts = range(size - start % size, len(tensor), size)
+    return [slice(*ends) for ends in pairwise([0, *cuts, len(tensor)])]
 
 
 class HostMemory:
     def __init__(self, device: Device, report: Report) -> None:
         self._device = device
         self._report = report
-        self._pinned: dict[int, torch.Tensor] = {}
+        self._pinned: dict[int, list[torch.Tensor]] = {}
         self._pinning_failed = False
 
     def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> torch.Tensor:
@@ -39,12 +50,16 @@ class HostMemory:
         return tensor
 
     def _pin(self, tensor: torch.Tensor) -> None:
-        failure = self._device.pin(tensor)
-        if failure is None:
-            self._pinned[tensor.untyped_storage().data_ptr()] = tensor
+        pieces = [tensor[span] for span in pinned_pieces(tensor)]
+        for count, piece in enumerate(pieces):
+            if (failure := self._device.pin(piece)) is not None:
+                self._unpin(pieces[:count])
+                break
+        else:
+            self._pinned[tensor.untyped_storage().data_ptr()] = pieces
             return
         self._pinning_failed = True
-        pinned = format_bytes(sum(tensor.nbytes for tensor in self._pinned.values()))
+        pinned = format_bytes(sum(piece.nbytes for own in self._pinned.values() for piece in own))
         text = f"Could not pin host memory beyond {pinned} ({failure}). The rest goes through a small pinned pool, "
         self._report(Notice(text + "which is slower. A higher `ulimit -l` may help.", warning=True))
 
@@ -56,4 +71,8 @@ class HostMemory:
         with contextlib.suppress(RuntimeError):
             self._device.synchronize()
         while self._pinned:
-            self._device.unpin(self._pinned.popitem()[1])
+            self._unpin(self._pinned.popitem()[1])
+
+    def _unpin(self, pieces: list[torch.Tensor]) -> None:
+        for piece in pieces:
+            self._device.unpin(piece)

@@ -14,10 +14,11 @@ import torch
 
 from megatrain_cli.errors import RunError
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.hardware.disk_memory import DiskTensor, Home
+from megatrain_cli.hardware.host_memory import HostMemory, pinned_pieces
 from megatrain_cli.hardware.pinned_pool import PinnedPool
 from megatrain_cli.hardware.streams import Mark, Stream
-from megatrain_cli.plan.buffers import POOL_PIECE_BYTES, POOL_PIECES
+from megatrain_cli.plan.buffers import POOL_PIECE_BYTES, POOL_PIECES, UPLOAD_POOL_PIECES
 
 Direction = Literal["upload", "download"]
 
@@ -93,7 +94,7 @@ class Link:
 
     def __init__(self, device: Device, memory: HostMemory) -> None:
         self._memory = memory
-        self._up = _Lane("upload", device.upload, PinnedPool(device, 4, POOL_PIECE_BYTES))
+        self._up = _Lane("upload", device.upload, PinnedPool(device, UPLOAD_POOL_PIECES, POOL_PIECE_BYTES))
         self._down = _Lane("download", device.download, PinnedPool(device, POOL_PIECES, POOL_PIECE_BYTES))
 
     def bytes_moved(self) -> tuple[int, int]:
@@ -103,25 +104,29 @@ class Link:
     def upload(
         self,
         target: torch.Tensor,
-        source: torch.Tensor,
+        source: Home,
         after: Sequence[Prerequisite],
         wait_for_update: Callable[[], None] | None = None,
     ) -> Future[Transfer]:
         def job(transfer: Transfer) -> None:
             if wait_for_update is not None:
                 wait_for_update()
-            if self._memory.is_pinned(source):
-                self._up.copy(target, source, transfer)
+            if isinstance(source, torch.Tensor) and self._memory.is_pinned(source):
+                for span in pinned_pieces(source):
+                    self._up.copy(target[span], source[span], transfer)
                 return
-            for span, buffer, staged in _stage(source, self._up.pool):
-                staged.copy_(source[span])
+            for span, buffer, staged in _stage(target, self._up.pool):
+                if isinstance(source, DiskTensor):
+                    source[span].read_into(staged)
+                else:
+                    staged.copy_(source[span])
                 self._up.copy(target[span], staged, transfer)
                 self._up.pool.give_back(buffer, transfer.end)
 
         return self._up.submit(job, after, paced_by_optimizer=wait_for_update is not None)
 
     def download(
-        self, target: torch.Tensor, source: torch.Tensor, after: Mark, wait_for_update: Callable[[], None] | None = None
+        self, target: Home, source: torch.Tensor, after: Mark, wait_for_update: Callable[[], None] | None = None
     ) -> Future[Transfer]:
         def unstage(piece: Piece) -> None:
             piece.landed.wait()
@@ -131,8 +136,9 @@ class Link:
         def job(transfer: Transfer) -> None:
             if wait_for_update is not None:
                 wait_for_update()
-            if self._memory.is_pinned(target):
-                self._down.copy(target, source, transfer)
+            if isinstance(target, torch.Tensor) and self._memory.is_pinned(target):
+                for span in pinned_pieces(target):
+                    self._down.copy(target[span], source[span], transfer)
                 return
             # One piece behind, so that the next crosses the link while this one is copied out.
             pieces = self._pieces(source, transfer)

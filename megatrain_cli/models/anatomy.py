@@ -74,6 +74,14 @@ def dissect(model: Any, layers: Sequence[nn.Module], relay: Relay, weights: set[
     raise UnsupportedError(f"it does not run without its layers ({one_line(failures[0])})") from failures[0]
 
 
+def reads_one_row(func: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """As `table[7, :]`, which is how Gemma 4 gets its padding's embedding."""
+    if func is not Tensor.__getitem__ or not isinstance(args[0], nn.Parameter) or args[0].ndim != 2:
+        return False
+    index = args[1]
+    return type(index) is tuple and list(map(type, index)) == [int, slice] and index[0] >= 0 and index[1] == slice(None)
+
+
 class _Watcher(TorchFunctionMode):
     def __init__(self, weights: set[Tensor]) -> None:
         super().__init__()
@@ -90,7 +98,7 @@ class _Watcher(TorchFunctionMode):
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # asking for a dtype is no use of a weight
             read = {leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)} & self._weights
             self.read |= read
-            self.dense |= set() if func is nn.functional.embedding else read
+            self.dense |= set() if func is nn.functional.embedding or reads_one_row(func, args) else read
         return result
 
 

@@ -13,8 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from megatrain_cli.hardware.compiler import vary
 from megatrain_cli.models.edited_scores import flex, in_full
 from megatrain_cli.models.kept_attention import AttentionBuffer, attend_keeping
+from megatrain_cli.models.long_rows import Piece, Scoring, attend_in_pieces
 from megatrain_cli.plan.buffers import WINDOW_BLOCK
 
 # cuDNN is the fastest, but prepares anew for each shape, so it gets only the shape that recurs: whole rows.
@@ -37,18 +39,26 @@ class Documents:
     whole_rows: bool
     widest_flash_head: int  # 0 where the device or the dtype has no flash kernel
     reference: bool  # use the model's own eager arithmetic
+    piece: Piece | None = None  # if the one document is part of a longer row
     kept: AttentionBuffer = field(default_factory=AttentionBuffer)
 
 
 def describe_documents(
-    lengths: list[int], whole_rows: bool, device: torch.device, *, widest_flash_head: int, reference: bool
+    lengths: list[int],
+    whole_rows: bool,
+    device: torch.device,
+    *,
+    widest_flash_head: int,
+    reference: bool,
+    piece: Piece | None = None,
 ) -> Documents:
     offsets = np.cumsum([0, *lengths], dtype=np.int32)
     boundaries, starts = (
         torch.from_numpy(own).to(device, non_blocking=True) for own in (offsets, offsets[:-1].repeat(lengths))
     )
     longest = torch.empty(max(lengths), 0, device=device)
-    return Documents(boundaries, torch.from_numpy(offsets), starts, longest, whole_rows, widest_flash_head, reference)
+    on_host = torch.from_numpy(offsets)
+    return Documents(boundaries, on_host, starts, longest, whole_rows, widest_flash_head, reference, piece)
 
 
 def widest_flash_head(device: torch.device, dtype: torch.dtype) -> int:
@@ -83,8 +93,12 @@ def attend(
     # A rotation or a norm leaves them in fp32.
     dtype = torch.get_autocast_dtype(query.device.type) if torch.is_autocast_enabled(query.device.type) else value.dtype
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    fusable = head_size % 8 == 0 and value_size <= head_size <= documents.widest_flash_head
+    if documents.piece is not None:
+        assert dropout == 0 and not documents.reference
+        return _in_pieces(query, key, value, s_aux, documents, window, scaling, softcap, fusable), None
     plain = softcap is None and s_aux is None and not documents.reference
-    flash = plain and head_size % 8 == 0 and value_size <= head_size <= documents.widest_flash_head
+    flash = plain and fusable
     buffer = documents.kept.take(rows * columns, heads, key.shape[1], head_size)
     if dropout or not (flash if query.is_cuda else plain and head_size % 2 == 0 and value_size <= head_size):
         buffer = None
@@ -126,6 +140,23 @@ def attend(
     else:
         packed = _each_document(_edited, query, key, value, documents, window, scaling, dropout, softcap, s_aux)
     return packed[..., :value_size].contiguous().view(rows, columns, heads, value_size), None
+
+
+# Its time is all in a few large kernels, and compiled it would be traced again for every piece.
+@torch.compiler.disable
+def _in_pieces(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, documents: Documents, *scoring: Any
+) -> Tensor:
+    assert documents.piece is not None
+    (_, heads, tokens, head_size), value_size = query.shape, value.shape[-1]
+    buffer = documents.kept.take(tokens, heads, key.shape[1], head_size)
+    if value_size < head_size:
+        value = pad(value, (0, head_size - value_size))
+    elif value_size > head_size or head_size % 2:
+        buffer = None
+    inputs = [part[0].transpose(0, 1).contiguous() for part in (query, key, value)]
+    output = attend_in_pieces(inputs, sinks, documents.piece, Scoring(*scoring), buffer, documents.kept.filled)
+    return vary(output[None, ..., :value_size].contiguous(), 1)
 
 
 # Compiled, this loop would be traced again for every list of lengths.

@@ -1,8 +1,8 @@
 """Attention that leaves its output in a buffer, from which backward works without computing it again.
 
-Backward also needs each softmax's normaliser, which torch's public functions do not give, so this calls the kernels
-behind them. And it needs the very queries, keys and values that gave those: recomputed ones may be rounded otherwise,
-which with large keys would put a gradient out many times over. Tensors are [tokens, heads, head size].
+Backward also needs each softmax's normaliser, and the very queries, keys and values that gave it: recomputed ones may
+be rounded otherwise, which with large keys would put a gradient out many times over. Tensors are [tokens, heads, head
+size].
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from megatrain_cli.models import attention_kernels as kernels
+from megatrain_cli.models.attention_kernels import in_rows, packed
 
 _aten = torch.ops.aten
 
@@ -68,7 +71,7 @@ def _output_in(buffer: Tensor, query: Tensor) -> Tensor:
     return buffer.view(-1)[: query.numel()].view(query.shape)
 
 
-class _Contents(NamedTuple):
+class Contents(NamedTuple):
     output: Tensor
     query: Tensor
     key: Tensor
@@ -76,13 +79,13 @@ class _Contents(NamedTuple):
     normalisers: Tensor  # their logarithms, as [heads, tokens]
 
 
-def _contents(buffer: Tensor, like_query: Tensor, key_heads: int) -> _Contents:
+def contents_of(buffer: Tensor, like_query: Tensor, key_heads: int) -> Contents:
     tokens, heads, head_size = like_query.shape
     sizes = [tokens * own * head_size for own in (heads, heads, key_heads, key_heads)]
     sizes.append(heads * tokens * 4 // buffer.itemsize)
     *parts, logs = buffer.view(-1)[: sum(sizes)].split(sizes)
     output, query, key, value = (part.view(tokens, -1, head_size) for part in parts)
-    return _Contents(output, query, key, value, logs.view(torch.float32).view(heads, tokens))
+    return Contents(output, query, key, value, logs.view(torch.float32).view(heads, tokens))
 
 
 @torch.library.custom_op("megatrain::attention_into", mutates_args=("buffer",))
@@ -98,27 +101,25 @@ def _attention_into(
     scale: float,
 ) -> None:
     """A query sees `reach` keys before its own, or with -1 all of its document's."""
-    output, *inputs, normalisers = _contents(buffer, query, key.shape[1])
+    output, *inputs, normalisers = contents_of(buffer, query, key.shape[1])
     for kept, given in zip(inputs, (query, key, value), strict=True):
         kept.copy_(given)
     if not query.is_cuda:
         for span, mask in _documents(boundaries, reach, query.dtype):
-            parts = (_in_rows(part[span]) for part in (query, key, value))
+            parts = (in_rows(part[span]) for part in (query, key, value))
             own, logs = _aten._scaled_dot_product_flash_attention_for_cpu(
                 *parts, is_causal=mask is None, attn_mask=mask, scale=scale
             )
-            output[span], normalisers[:, span] = _packed(own), logs[0]
-    elif whole_rows and _cudnn_takes(*(rows := [_in_rows(part, longest) for part in (query, key, value)])):
-        own, logs, *_ = _aten._scaled_dot_product_cudnn_attention(*rows, None, True, 0.0, True, scale=scale)
-        _in_rows(output, longest).copy_(own)
-        _by_row(normalisers, longest).copy_(logs)
+            output[span], normalisers[:, span] = packed(own), logs[0]
+        return
+    rows = len(query) // longest
+    if whole_rows and kernels.cudnn_takes([query, key, value], rows, True):
+        own, logs = kernels.cudnn_forward([query, key, value], rows, True, scale)
     else:
         sizes = boundaries, boundaries, longest, longest
-        own, logs, *_ = _aten._flash_attention_forward(
-            query, key, value, *sizes, 0.0, True, False, scale=scale, window_size_left=reach, window_size_right=0
-        )
-        output.copy_(own)
-        normalisers.copy_(logs)
+        own, logs = kernels.flash_forward([query, key, value], sizes, True, reach, scale)
+    output.copy_(own)
+    normalisers.copy_(logs)
 
 
 @torch.library.custom_op("megatrain::attention_gradients", mutates_args=())
@@ -132,13 +133,12 @@ def _attention_gradients(
     reach: int,
     scale: float,
 ) -> list[Tensor]:
-    output, query, key, value, normalisers = _contents(buffer, upstream, key_heads)
+    output, query, key, value, normalisers = contents_of(buffer, upstream, key_heads)
     tensors = upstream, query, key, value, output
-    no_dropout = query.new_empty(2, dtype=torch.int64)  # in place of the generator's state
     if not query.is_cuda:
         by_document = (
             _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(_in_rows(part[span]) for part in tensors),
+                *(in_rows(part[span]) for part in tensors),
                 normalisers[None, :, span],
                 0.0,
                 mask is None,
@@ -147,19 +147,12 @@ def _attention_gradients(
             )
             for span, mask in _documents(boundaries, reach, query.dtype)
         )
-        gradients = [torch.cat([_packed(part) for part in own]) for own in zip(*by_document, strict=True)]
-    elif whole_rows and _cudnn_takes(*(rows := [_in_rows(part, longest) for part in tensors])[1:4]):
-        logs = _by_row(normalisers, longest).clone(memory_format=torch.contiguous_format)  # even with one row
-        no_mask_or_lengths = None, None, None
-        in_rows = _aten._scaled_dot_product_cudnn_attention_backward(
-            *rows, logs, *no_dropout, *no_mask_or_lengths, longest, longest, 0.0, True, scale=scale
-        )
-        gradients = [_packed(part) for part in in_rows]
+        gradients = [torch.cat([packed(part) for part in own]) for own in zip(*by_document, strict=True)]
+    elif whole_rows and kernels.cudnn_takes(tensors[1:4], len(query) // longest, True):
+        gradients = kernels.cudnn_backward(tensors, normalisers, len(query) // longest, True, scale)
     else:
-        sizes, state = (boundaries, boundaries, longest, longest), (no_dropout.view(torch.uint64), query.new_empty(0))
-        gradients = _aten._flash_attention_backward(
-            *tensors, normalisers, *sizes, 0.0, True, *state, scale=scale, window_size_left=reach, window_size_right=0
-        )
+        sizes = boundaries, boundaries, longest, longest
+        gradients = kernels.flash_backward(tensors, normalisers, sizes, True, reach, scale)
     return [gradient.contiguous() for gradient in gradients]
 
 
@@ -167,27 +160,6 @@ def _attention_gradients(
 def _shapes_of_gradients(upstream: Tensor, buffer: Tensor, boundaries: Tensor, key_heads: int, *_: Any) -> list[Tensor]:
     tokens, heads, head_size = upstream.shape
     return [upstream.new_empty(tokens, own, head_size) for own in (heads, key_heads, key_heads)]
-
-
-def _in_rows(packed: Tensor, columns: int = -1) -> Tensor:
-    """As [rows, heads, columns, head size]. By default in one row."""
-    return packed.view(1 if columns < 0 else -1, columns, *packed.shape[1:]).transpose(1, 2)
-
-
-def _packed(rows: Tensor) -> Tensor:
-    return rows.transpose(1, 2).flatten(0, 1)
-
-
-def _by_row(normalisers: Tensor, columns: int) -> Tensor:
-    return normalisers.view(len(normalisers), -1, columns, 1).transpose(0, 1)
-
-
-def _cudnn_takes(*parts: Tensor) -> bool:
-    """Forward and backward alike."""
-    query, key, value = (part.detach().requires_grad_() for part in parts)
-    with torch.enable_grad():
-        request = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, True)
-        return torch.backends.cuda.can_use_cudnn_attention(request)
 
 
 def _documents(boundaries: Tensor, reach: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | None]]:

@@ -11,6 +11,8 @@ class Method:
     reference: bool = False  # the recipe asks for the model's reference arithmetic
     packing: bool = False
     padding: bool = True  # rows of unequal length may share a micro-batch
+    cutting: bool = False  # a long row may be cut into micro-batches. Not looked into where no row is long
+    dividing: bool = False  # the embedding and the head may travel in parts. Likewise, where they are small
     balancing: bool = False  # the loss has a term that balances the experts
     sharing: bool = True  # some layer may read what an earlier one leaves in a shared mapping
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone

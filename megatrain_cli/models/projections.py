@@ -80,7 +80,7 @@ class Projection(nn.Linear):
         else:
             _linear_into(buffer, rows, self.weight, None if self.bias is None else self.bias.to(buffer.dtype))
             output = buffer.clone()
-        return output.view(*input.shape[:-1], self.out_features)
+        return output.view(*input.shape[:-1], len(self.weight))  # of a head in parts, fewer than out_features
 
 
 def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:

@@ -29,6 +29,11 @@ def setting(config: Any, *names: str) -> Any:
     return None
 
 
+def _key_width(config: Any) -> int:
+    heads = setting(config, "num_key_value_heads", "num_attention_heads") or 0
+    return int(heads * (setting(config, "qk_head_dim", "head_dim") or 0))
+
+
 class LayerSizes:
     def __init__(self, config: Any, layers: Sequence[nn.Module], units: Sequence[Unit], anatomy: Anatomy) -> None:
         self._config, self._layers, self._units, self._anatomy = config, layers, units, anatomy
@@ -73,6 +78,7 @@ class LayerSizes:
         return Widths(
             query=self._query,
             key=key,
+            widest_key=max([key, *map(_key_width, getattr(self._config, "per_layer_config", ()))]),
             matrices=round(max(sum(count * sum(t.shape[-2:]) for t, count in own) for own in passed))
             + 2 * self._chosen * biases,
             widest=round(max((count * max(t.shape[-2:]) for own in passed for t, count in own), default=0)),
@@ -103,4 +109,7 @@ class LayerSizes:
 
     def edits_scores(self) -> bool:
         has_sinks = any("sink" in tensor.names[0] for unit in self._units for tensor in unit.tensors)
-        return has_sinks or bool(setting(self._config, "attn_logit_softcapping"))
+        return has_sinks or self.caps_scores()
+
+    def caps_scores(self) -> bool:
+        return bool(setting(self._config, "attn_logit_softcapping"))

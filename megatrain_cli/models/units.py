@@ -13,7 +13,7 @@ from megatrain_cli.models.anatomy import Anatomy
 from megatrain_cli.models.projections import dearest, plain_linears, worth_keeping
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.sizes import LayerSizes
-from megatrain_cli.plan.layout import ModelLayout, Unit, lay_out
+from megatrain_cli.plan.layout import ModelLayout, Table, TensorLayout, Unit, lay_out
 
 
 def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
@@ -88,11 +88,29 @@ def cut_into_units(
         dense_embedding_size=sum(weight.numel() for weight in anatomy.dense if trains(weight)),
         dense_head_size=sum(weight.numel() for weight in epilogue if trains(weight)),
         edits_scores=sizes.edits_scores(),
+        caps_scores=sizes.caps_scores(),
+        tables=_tables(model, anatomy, names, [*embedding.tensors, *head.tensors]),
         edits_logits=anatomy.edits_logits,
     )
     if not layout.trained_size:
         raise InputError("model.freeze leaves nothing to train. Narrow its patterns.")
     return layout
+
+
+def _tables(
+    model: Any, anatomy: Anatomy, names: dict[Tensor, list[str]], tensors: Sequence[TensorLayout]
+) -> tuple[Table, ...]:
+    held = {tensor.names[0]: tensor for tensor in tensors}
+    looked_up = {own for own in anatomy.prologue - anatomy.dense if isinstance(own, nn.Parameter) and own.ndim == 2}
+    only_looked_up = (names[weight][0] for weight in names if weight in looked_up - anatomy.epilogue)
+    tables = [Table((held[name],), (name,), looked_up=True, is_head=False) for name in only_looked_up]
+    for path, head in plain_linears(model).items():
+        weights = dict(head.named_parameters(path))
+        gives_all_logits = head is model.get_output_embeddings() and head.out_features == anatomy.vocab_size
+        if gives_all_logits and all(own in anatomy.epilogue - anatomy.dense for own in weights.values()):
+            own_tensors = tuple(held[names[weight][0]] for weight in weights.values())
+            tables.append(Table(own_tensors, tuple(weights), looked_up=head.weight in looked_up, is_head=True))
+    return tuple(tables)
 
 
 def _not_text(model: Any, weights: Iterable[Tensor]) -> set[Tensor]:

@@ -1,20 +1,24 @@
 """One optimizer over the whole model. Each unit is updated where its state lives."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
+from typing import cast
 
 import torch
 
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.disk_memory import Home
 from megatrain_cli.hardware.link import Link, Transfer
 from megatrain_cli.hardware.streams import Mark
 from megatrain_cli.optim import device_adamw, kernels
 from megatrain_cli.optim.host_adamw import HostAdamW, Update
 from megatrain_cli.plan.layout import Unit
 from megatrain_cli.recipe.schema import OptimizerSettings
+from megatrain_cli.store.divided import as_it_travels, parts_of
 from megatrain_cli.store.state import DeviceState, HostState, Store
 
 
@@ -32,26 +36,30 @@ class AdamW:
 
     Clipping needs the whole model's norm first, so gradients wait, and the host's updates run in the order that the
     next forward walk needs them. The walk waits only for the weights, so the moments are written after all of those,
-    behind its backward half. Without clipping, the host applies each piece as it lands.
+    behind its backward half. For state on disk that means reading them twice, so the plan decides. Without clipping,
+    the host applies each piece as it lands.
     """
 
     def __init__(
         self,
         settings: OptimizerSettings,
         store: Store,
-        gradients: dict[Unit, torch.Tensor],
+        gradients: dict[Unit, Home],
         device: Device,
         link: Link,
         compiler: Compiler,
+        *,
+        rereads_moments: bool = False,
     ) -> None:
         self._settings = settings
         self._gradients = gradients
         self._device = device
         self._compiler = compiler
-        trained = {unit: state for unit, state in store.items() if unit.trained_size}
+        trained = {unit: state for unit, state in as_it_travels(store).items() if unit.trained_size}
         self._on_host = {unit: state for unit, state in trained.items() if isinstance(state, HostState)}
         self._on_device = {unit: state for unit, state in trained.items() if isinstance(state, DeviceState)}
-        self._frozen = [unit for unit in store if unit not in trained]
+        self._in_one_pass = {unit for unit, state in self._on_host.items() if state.on_disk and not rereads_moments}
+        self._wholes = {part: unit for unit, state in store.items() for part in parts_of(state)}
         self._link = link
         self._host = HostAdamW(device, link)
         self._updates: dict[Unit, Update] = {}
@@ -74,7 +82,7 @@ class AdamW:
         self._updates[unit] = update
         return update.download
 
-    def download_to_home(self, unit: Unit, home: torch.Tensor, source: torch.Tensor, ready: Mark) -> Future[Transfer]:
+    def download_to_home(self, unit: Unit, home: Home, source: torch.Tensor, ready: Mark) -> Future[Transfer]:
         """Into the memory of a unit's gradient, which the last step's update may still be reading."""
         last = self._updates.get(unit)
         return self._link.download(home, source, ready, last.wait if last is not None and not last.complete else None)
@@ -87,9 +95,10 @@ class AdamW:
         """They begin with `finish_step`. Queueing takes long enough to be worth doing while the device is busy."""
         waiting = [unit for unit in self._on_host if unit in self._gradients]
         for unit in waiting:
-            self._host.apply_to_weights(self._updates[unit], self._gradients[unit])
+            self._host.apply_to_weights(self._updates[unit], self._gradients[unit], moments=unit in self._in_one_pass)
         for unit in reversed(waiting):  # the order in which the next gradients need their memory
-            self._host.apply_to_moments(self._updates[unit], self._gradients[unit])
+            if unit not in self._in_one_pass:
+                self._host.apply_to_moments(self._updates[unit], self._gradients[unit])
 
     def finish_step(self, gradient_norm: float) -> None:
         """Returns when the device's units are updated. The host's updates go on behind the next step."""
@@ -100,7 +109,7 @@ class AdamW:
             if unit in self._returned:
                 self._returned[unit].wait()
             with self._device.timeline.computing(f"update of {unit.name}"):
-                device_adamw.update(state, self._gradients[unit], coefficients, self._compiler)
+                device_adamw.update(state, cast(torch.Tensor, self._gradients[unit]), coefficients, self._compiler)
         self._device.compute.mark().wait()
 
     def _settle(self, gradient_scale: float) -> None:
@@ -112,18 +121,23 @@ class AdamW:
 
     def lend_state(self) -> list[Loan]:
         """Call between steps. The loans come in the order that the next step will want them back."""
-        on_device = [Loan(unit, lambda: None) for unit in self._on_device]
-        if self._settings.max_grad_norm is None:
-            loans = [Loan(unit, update.wait) for unit, update in self._updates.items()] + on_device
-        else:
-            loans = on_device + [Loan(unit, self._updates[unit].wait) for unit in self._on_host]
-        self._returned = {loan.unit: loan.returned for loan in loans}
-        return loans + [Loan(unit, lambda: None) for unit in self._frozen]
+        clipping = self._settings.max_grad_norm is not None
+        order = [*self._on_device, *self._on_host] if clipping else [*self._updates, *self._on_device]
+        updates: dict[Unit, list[Update]] = {self._wholes[part]: [] for part in (*order, *self._wholes)}
+        for part, update in self._updates.items():
+            updates[self._wholes[part]].append(update)
+        loans = {unit: Loan(unit, partial(_wait_for, own)) for unit, own in updates.items()}
+        self._returned = {part: loans[unit].returned for part, unit in self._wholes.items()}
+        return list(loans.values())
 
     def wait(self) -> None:
-        for update in self._updates.values():
-            update.wait()
+        _wait_for(self._updates.values())
 
     def close(self) -> None:
         self._coefficients.cancel()  # a step that failed leaves its updates waiting
         self._host.close()
+
+
+def _wait_for(updates: Iterable[Update]) -> None:
+    for update in updates:
+        update.wait()

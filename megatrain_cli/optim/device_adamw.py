@@ -12,6 +12,8 @@ from megatrain_cli.optim.kernels import Coefficients, by_decay
 from megatrain_cli.plan.buffers import UPDATE_PIECE_SIZE
 from megatrain_cli.store.state import DeviceState, join_planes
 
+_COMPILED_PIECE_SIZE = 2**30  # within the 32-bit indices that the kernel is compiled with
+
 
 def _adamw(
     working: Tensor, remainder: Tensor | None, gradient: Tensor, first: Tensor, second: Tensor, c: Tensor
@@ -41,7 +43,7 @@ def update(state: DeviceState, gradient: Tensor, c: Coefficients, compiler: Comp
 def _update_span(state: DeviceState, gradient: Tensor, span: slice, c: Tensor, adamw: Callable[..., None]) -> None:
     remainder = None if state.remainder is None else state.remainder.tensor
     wholes = (state.working_array.tensor, remainder, gradient, state.first_moment.tensor, state.second_moment.tensor)
-    size = UPDATE_PIECE_SIZE if adamw is _adamw else state.unit.size  # uncompiled, each operation makes a temporary
+    size = UPDATE_PIECE_SIZE if adamw is _adamw else _COMPILED_PIECE_SIZE  # uncompiled, each step makes a temporary
     for start in range(span.start, span.stop, size):
         piece = slice(start, min(start + size, span.stop))
         # Detached, or the compiler would also look at the size of the tensor that each is a view of.

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
-from megatrain_cli.errors import RunError
+from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.disk_memory import Home
 from megatrain_cli.hardware.link import Link, Piece, Transfer
 from megatrain_cli.hardware.streams import Mark
 from megatrain_cli.optim import kernels
-from megatrain_cli.store.state import HostState, as_array
+from megatrain_cli.plan.buffers import DISK_PIECE_SIZE, DISK_THREADS
+from megatrain_cli.store.state import HostState, Values, as_array
+from megatrain_cli.store.tensors import spans
 
 # Small enough that every worker shares in the unit that the device needs next.
 _TASK_SIZE = 2**22
@@ -50,52 +52,70 @@ class Update:
     def _wait_for(self, tasks: Sequence[Future[None]]) -> None:
         for task in tasks:
             if (error := task.exception()) is not None:
-                raise RunError(f"Step {self.step}: the update of {self.state.unit.name} failed: {error!r}") from error
+                cause = error if isinstance(error, MegatrainError) else repr(error)
+                raise RunError(f"Step {self.step}: the update of {self.state.unit.name} failed: {cause}") from error
 
 
 class HostAdamW:
+    """State on disk has threads of its own, which mostly wait, and run ahead of the units in RAM."""
+
     def __init__(self, device: Device, link: Link) -> None:
         self._link = link
         self._timeline = device.timeline
         # The moments of a rarely seen token decay to denormals, on which x86 is many times slower. The flag is the
         # thread's own, and moves no value by more than 1e-38.
-        self._workers = ThreadPoolExecutor(
-            device.optimizer_threads, "adamw", initializer=torch.set_flush_denormal, initargs=(True,)
-        )
+        self._workers = {
+            on_disk: ThreadPoolExecutor(count, name, initializer=torch.set_flush_denormal, initargs=(True,))
+            for on_disk, count, name in ((False, device.optimizer_threads, "adamw"), (True, DISK_THREADS, "adamw-disk"))
+        }
 
-    def apply_to_weights(self, update: Update, home: torch.Tensor) -> None:
+    def apply_to_weights(self, update: Update, home: Home, *, moments: bool) -> None:
         landed, values = update.download.result().end, as_array(home)
-        for start in range(0, len(values), _TASK_SIZE):
-            self._submit(update, start, values[start : start + _TASK_SIZE], landed, moments=False)
+        for span in spans(len(home), _TASK_SIZE):
+            self._submit(update, values, 0, span, landed, moments=moments)
 
-    def apply_to_moments(self, update: Update, home: torch.Tensor) -> None:
-        def task(start: int) -> None:
+    def apply_to_moments(self, update: Update, home: Home) -> None:
+        def task(span: tuple[int, int]) -> None:
             update.wait_for_weights()  # which read the old moments
-            gradient = values[start : start + _MOMENTS_TASK_SIZE]
             with self._timeline.on_this_thread(f"moments of {update.state.unit.name}"):
-                kernels.update(update.state, start, gradient, update.coefficients.result(), weights=False)
+                _apply(update, values, 0, span, weights=False)
 
-        values = as_array(home)
-        update.later_tasks += [self._workers.submit(task, start) for start in range(0, len(values), _MOMENTS_TASK_SIZE)]
+        values, workers = as_array(home), self._workers[update.state.on_disk]
+        size = _TASK_SIZE if update.state.on_disk else _MOMENTS_TASK_SIZE
+        update.later_tasks += [workers.submit(task, span) for span in spans(len(home), size)]
 
     def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: Mark) -> None:
         def consume(piece: Piece) -> None:
-            self._submit(update, piece.start, as_array(piece.values), piece.landed, moments=True)
+            whole = 0, len(piece.values)
+            self._submit(update, as_array(piece.values), piece.start, whole, piece.landed, moments=True)
             # Also runs if the task fails, so that the download never waits for a lost buffer.
             update.tasks[-1].add_done_callback(lambda _: piece.release())
 
         update.download = self._link.download_to_optimizer(consume, gradient, ready)
 
-    def _submit(self, update: Update, start: int, gradient: np.ndarray, landed: Mark, *, moments: bool) -> None:
+    def _submit(
+        self, update: Update, gradient: Values, origin: int, span: tuple[int, int], landed: Mark, *, moments: bool
+    ) -> None:
         def task() -> None:
-            coefficients = update.coefficients.result()
+            update.coefficients.result()
             landed.wait()
             if update.may_begin is not None:
                 update.may_begin.wait()
             with self._timeline.on_this_thread(f"update of {update.state.unit.name}"):
-                kernels.update(update.state, start, gradient, coefficients, moments=moments)
+                _apply(update, gradient, origin, span, moments=moments)
 
-        update.tasks.append(self._workers.submit(task))
+        update.tasks.append(self._workers[update.state.on_disk].submit(task))
 
     def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+        for wait in (False, True):
+            for workers in self._workers.values():
+                workers.shutdown(wait=wait, cancel_futures=True)
+
+
+def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int], **parts: bool) -> None:
+    """`span` is of `gradient`, which begins at `origin` in the unit."""
+    start, stop = span
+    size = DISK_PIECE_SIZE if update.state.on_disk else stop - start
+    for first in range(start, stop, size):
+        piece = gradient[first : min(first + size, stop)]
+        kernels.update(update.state, origin + first, piece, update.coefficients.result(), **parts)

@@ -105,9 +105,17 @@ def update(
     assert start % _BLOCK == stop % _BLOCK == 0 and stop <= state.unit.trained_size, "the kernels check no bounds"
     kernel = _kernel(state.remainder is not None, weights, moments)
     for span, span_c in by_decay(state.unit, start, stop, c):
-        remainder = None if state.remainder is None else state.remainder[span]
-        rest = gradient[span.start - start : span.stop - start], state.first_moment[span], state.second_moment[span]
-        kernel(state.working_array[span], remainder, *rest, span_c)
+        working = state.working_array[span] if weights else gradient[:0]  # not read, and of the same dtype
+        remainder = None if state.remainder is None else state.remainder[span] if weights else working
+        first, second = state.first_moment[span], state.second_moment[span]
+        kernel(working, remainder, gradient[span.start - start : span.stop - start], first, second, span_c)
+        # What came from the disk is a copy. numpy skips an assignment of memory to itself.
+        if weights:
+            state.working_array[span] = working
+            if state.remainder is not None and remainder is not None:
+                state.remainder[span] = remainder
+        if moments:
+            state.first_moment[span], state.second_moment[span] = first, second
 
 
 def by_decay(unit: Unit, start: int, stop: int, c: Coefficients) -> Iterator[tuple[slice, Coefficients]]:

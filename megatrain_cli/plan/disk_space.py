@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from megatrain_cli.quantities import MIB
 from megatrain_cli.recipe.schema import OutputSettings
+
+# Beside the state on disk, for the padding of its arrays and the file system's own records.
+SPARE_DISK_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class DiskPlan:
 def plan_disk(job: DiskJob) -> DiskPlan:
     plans = [_keeping(job, keep) for keep in ((2, 1) if job.settings.keep == "auto" else (job.settings.keep,))]
     return next((plan for plan in plans if plan.fits), plans[-1])
+
+
+def least_bytes(job: DiskJob) -> int:
+    return _keeping(job, 1 if job.settings.keep == "auto" else job.settings.keep).byte_count
 
 
 def _keeping(job: DiskJob, keep: int) -> DiskPlan:

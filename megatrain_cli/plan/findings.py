@@ -5,7 +5,7 @@ from typing import Any
 
 from megatrain_cli.plan.disk_space import DiskPlan
 from megatrain_cli.plan.forecast import Pace, Shortage, plan_fields
-from megatrain_cli.plan.job import Budgets, Job, Plan
+from megatrain_cli.plan.job import Budgets, DiskRates, Job, Plan
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Outlook:
     pace: Pace
     tflops: float
     shortages: list[Shortage]
+    state_disk: DiskRates | None  # measured where state goes there
     stand_in: str | None  # the machine whose rates were used, if not this one
 
     def fields(self) -> dict[str, Any]:
@@ -65,6 +66,8 @@ class Outlook:
             "steps": len(self.disk.job.steps),
             "run_seconds": self.pace.run_seconds,
             "tflops": self.tflops,
+            "state_disk_write_gb_per_s": self.state_disk and self.state_disk.write_gb_per_s,
+            "state_disk_read_gb_per_s": self.state_disk and self.state_disk.read_gb_per_s,
             "timed_on": self.stand_in or "this machine",
             "shortages": [asdict(shortage) for shortage in self.shortages],
         }

@@ -1,15 +1,19 @@
 """All that is said of a run before it starts."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from megatrain_cli.plan.advice import settings_that_fit, tokens_that_hide_streaming
-from megatrain_cli.plan.disk_space import DiskPlan, disk_settings_that_fit
+from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, disk_settings_that_fit
 from megatrain_cli.plan.job import Budgets, Job, Plan, Rates
 from megatrain_cli.plan.memory import GRADIENTS, STATE
+from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.saving import saving_seconds
 from megatrain_cli.plan.timing import NOTICEABLE_WAIT, StepTime, step_time
 from megatrain_cli.quantities import format_bytes
+
+_ANY_DISK = 2**62
+_DAY_SECONDS = 86400
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,11 @@ def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = 
     raised, *others = settings_that_fit(job, budgets, plan)
     if resuming:  # any other key would make it a different run
         others = [fix for fix in others if all(setting.startswith("resources.") for setting in fix.split())]
+    if (spilling := make_plan(job, replace(budgets, disk_bytes=_ANY_DISK))).fits:
+        room = format_bytes(spilling.disk_bytes + SPARE_DISK_BYTES)
+        others.append(f"resources.disk_dir=FOLDER, on a fast disk with room for {room} of the state, which is slower")
+    if plan.disk_bytes:
+        sentences.append(f"That is with {format_bytes(plan.disk_bytes)} more of the state in resources.disk_dir.")
     return Shortage(" ".join(sentences), [f"{raised}, on a machine that has it", *others])
 
 
@@ -59,7 +68,12 @@ class Pace:
 
     @property
     def waits(self) -> dict[str, float]:
-        return {"link": self.step.link_wait, "host optimizer": self.step.optimizer_wait, "disk": self.disk_wait}
+        step = self.step
+        return {"link": step.link_wait, "host optimizer": step.optimizer_wait, "disk": step.disk_wait + self.disk_wait}
+
+    @property
+    def state_bytes_written_a_day(self) -> int:
+        return round(self.step.disk_traffic.written * _DAY_SECONDS / (self.step.seconds + self.disk_wait))
 
     @property
     def bottleneck(self) -> str:
@@ -93,7 +107,10 @@ def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]
     return {
         "device_bytes": plan.device_bytes,
         "host_bytes": plan.host_bytes,
-        "disk_bytes": disk.byte_count,
+        "disk_bytes": disk.byte_count + plan.disk_bytes,
+        "state_disk_bytes": plan.disk_bytes,
+        "state_disk_seconds": pace and pace.step.disk_wait,
+        "state_bytes_written_a_day": pace and pace.state_bytes_written_a_day,
         "step_seconds": pace and pace.step.seconds,
         "bottleneck": pace and pace.bottleneck,
         "link_headroom": pace and pace.link_headroom,
@@ -103,5 +120,5 @@ def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]
         "checkpoints_kept": disk.keep,
         "device_bytes_by_purpose": plan.device_memory,
         "host_bytes_by_purpose": plan.host_memory,
-        "disk_bytes_by_purpose": disk.by_purpose,
+        "disk_bytes_by_purpose": disk.by_purpose | plan.disk_memory,
     }

@@ -1,9 +1,10 @@
 """What the planner is given, and what it chooses."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megatrain_cli.plan.layout import ModelLayout, Unit
+from megatrain_cli.plan.parts import EndSizes, end_sizes
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Job:
     own_masks: bool = False  # the model's attention runs with its own masks, which may be square
     attention_dropout: bool = False
     balancing: bool = False
+    cutting: bool = False  # a row may be longer than a micro-batch
+    dividing: bool = False  # the embedding and the head may travel in parts
     direct_sums: bool = True  # the device has a matmul that adds to an fp32 sum
     passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
 
@@ -44,11 +47,15 @@ class Job:
         return self.eager_attention or self.unfused_dropout or (self.layout.edits_scores and not self.compiled)
 
     @property
+    def has_flash(self) -> bool:
+        head_size = self.layout.widths.query / self.layout.attention_heads
+        return self.element_bytes == 2 and self.native_bf16 and head_size % 8 == 0 and head_size <= 256
+
+    @property
     def can_keep_attention(self) -> bool:
         """On a GPU it takes a flash kernel."""
-        layout, head_size = self.layout, self.layout.widths.query / self.layout.attention_heads
-        plain = not (self.eager_attention or self.attention_dropout or self.own_masks or layout.edits_scores)
-        return plain and self.element_bytes == 2 and self.native_bf16 and head_size % 8 == 0 and head_size <= 256
+        special = self.eager_attention or self.attention_dropout or self.own_masks or self.layout.edits_scores
+        return self.has_flash and not special
 
     @property
     def layers_compiled(self) -> bool:
@@ -69,6 +76,7 @@ class Budgets:
     host_bytes_in_use: int
     cores: int
     device_reserve: int = 0
+    disk_bytes: int = 0  # the room for state in resources.disk_dir
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,12 @@ class LinkRates:
     h2d_gb_per_s: float
     d2h_gb_per_s: float
     duplex_gb_per_s: float  # each way, while both are busy
+
+
+@dataclass(frozen=True)
+class DiskRates:
+    write_gb_per_s: float
+    read_gb_per_s: float
 
 
 @dataclass(frozen=True)
@@ -88,6 +102,7 @@ class Rates:
     launch_seconds: float  # the host's, for one trivial kernel
     optimizer_gparams_per_second: float
     optimizer_gparams_per_second_link_busy: float
+    disk: DiskRates | None = None  # of resources.disk_dir, where state goes there
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,12 @@ class Placement:
     keeps_attention: bool = False  # so does their attention's
     # The layers before those, which keep one output on the host: attention's, or else the dearest projection's.
     layers_kept_on_host: int = 0
+    longest_cut_row: int = 0  # where some are longer than a micro-batch
+    part_size: int = 0  # of the parts in which the embedding and the head travel, if they do. Neither is resident then
+    # Numbers of units, counted from the one that a forward walk needs last. A gradient lives where its weights do.
+    moments_on_disk: int = 0
+    weights_on_disk: int = 0
+    rereads_moments: bool = False  # those on disk are written in a second pass, as those in RAM are with clipping
 
     def layers_kept(self, layout: ModelLayout) -> range:
         return layout.backward_layers[max(0, len(layout.backward_layers) - self.kept_layers) :]
@@ -146,6 +167,21 @@ class Placement:
     def streamed_ends(self, layout: ModelLayout) -> list[Unit]:
         return [unit for unit in layout.ends if unit not in self.resident_ends(layout)]
 
+    def end_sizes(self, layout: ModelLayout) -> EndSizes:
+        return end_sizes(layout, self.streamed_ends(layout), self.part_size)
+
+    def coldest_units(self, layout: ModelLayout) -> list[Unit]:
+        """Those off the device, in the order in which they go to disk."""
+        ends, layers = self.streamed_ends(layout), layout.layers[self.resident_layers :]
+        head = [layout.head] * (layout.head in ends and not layout.tied)
+        return [*head, *reversed(layers), *[layout.embedding] * (layout.embedding in ends)]
+
+    def units_with_moments_on_disk(self, layout: ModelLayout) -> list[Unit]:
+        return self.coldest_units(layout)[: self.moments_on_disk] if self.moments_on_disk else []
+
+    def units_with_weights_on_disk(self, layout: ModelLayout) -> list[Unit]:
+        return self.coldest_units(layout)[: self.weights_on_disk] if self.weights_on_disk else []
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -155,6 +191,7 @@ class Plan:
     # Bytes by purpose, at the run's peak.
     device_memory: dict[str, int]
     host_memory: dict[str, int]
+    disk_memory: dict[str, int] = field(default_factory=dict)
 
     @property
     def device_bytes(self) -> int:
@@ -163,6 +200,10 @@ class Plan:
     @property
     def host_bytes(self) -> int:
         return sum(self.host_memory.values())
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(self.disk_memory.values())
 
     @property
     def splits_steps(self) -> bool:

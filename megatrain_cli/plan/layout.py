@@ -59,12 +59,35 @@ def lay_out(name: str, shapes: Iterable[tuple[tuple[str, ...], tuple[int, ...]]]
     return Unit(name, tuple(tensors), *ends)
 
 
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A matrix with a row for each id, which is only looked up, or gives the logits, or both."""
+
+    tensors: tuple[TensorLayout, ...]  # the matrix, and any bias of the head's
+    names: tuple[str, ...]  # one for each: the head's, if it has them
+    looked_up: bool
+    is_head: bool
+
+    @property
+    def height(self) -> int:
+        return self.tensors[0].shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.tensors[0].shape[1]
+
+    @property
+    def tied(self) -> bool:
+        return self.looked_up and self.is_head
+
+
 @dataclass(frozen=True)
 class Widths:
     """Values for one token, in the layer that has most."""
 
     query: int
     key: int
+    widest_key: int  # where some layers' heads are wider than the rest
     matrices: int  # entering and leaving the matrices that the token passes through
     widest: int  # the feed-forward block's
     inner_norms: int  # passing through norms other than a layer's usual two, such as those of queries and keys
@@ -102,6 +125,8 @@ class ModelLayout:
     dense_embedding_size: int  # the weights that the embedding reads other than by rows
     dense_head_size: int  # a tied unit may also hold large tables that the head never reads
     edits_scores: bool  # attention has a soft-cap or sinks, which the fused kernels lack
+    caps_scores: bool
+    tables: tuple[Table, ...]
     edits_logits: bool  # a soft-cap or a scale follows the head's matrix
 
     @property

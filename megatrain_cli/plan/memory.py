@@ -1,16 +1,25 @@
 """The memory that a placement takes at the run's peak, by purpose. docs/planning.md checks it against real runs."""
 
 from megatrain_cli.plan.buffers import (
+    DISK_PIECE_SIZE,
+    DISK_THREADS,
+    KEY_BLOCK,
     LAYER_SLOTS,
+    PART_SLOTS,
     POOL_PIECE_BYTES,
     POOL_PIECES,
     PROBE_BYTES,
     PROBE_PARAMETERS,
     SAVED_SLOTS,
+    SCORE_TILE,
     UPDATE_PIECE_SIZE,
+    UPLOAD_POOL_PIECES,
     WINDOW_BLOCK,
 )
 from megatrain_cli.plan.job import Budgets, Job, Placement
+from megatrain_cli.plan.layout import Unit
+from megatrain_cli.plan.parts import EndSizes
+from megatrain_cli.plan.spill import spill_of
 from megatrain_cli.quantities import MIB
 
 STATE = "weights and moments"
@@ -18,6 +27,7 @@ GRADIENTS = "gradients"
 SAVED_INPUTS = "saved layer inputs"
 KEPT = "activations kept"
 IN_TRANSIT = "units in transit"
+ROW_KEYS = "a long row's keys and values"
 WORKING = "activations and gradient sums"
 RUNTIME = "CUDA and its libraries"
 
@@ -34,16 +44,17 @@ BYTES_MAPPED = 512
 
 
 def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str, int]:
-    layout, split = job.layout, job.splits_steps(placement)
+    layout, split, ends = job.layout, job.splits_steps(placement), placement.end_sizes(job.layout)
     resident, trained = placement.resident_size(layout), placement.resident_trained_size(layout)
     slots = min(LAYER_SLOTS, len(layout.layers) - placement.resident_layers) * layout.layer_size
-    slots += max((unit.size for unit in placement.streamed_ends(layout)), default=0)
-    sum_slot = layout.sum_slot_size * (split and trained < layout.trained_size)
+    slots += ends.slot + PART_SLOTS * ends.part
+    sum_slot = layout.sum_slot_size * ((split and trained < layout.trained_size) or ends.waiting_sum > 0)
     on_host, each_input = placement.inputs_on_host(layout), input_bytes(job, placement.walk_tokens)
     # One more than the layers: the last layer's output, which then carries the gradient back.
     inputs = len(layout.layers) + 1 - on_host.stop + min(on_host.stop, SAVED_SLOTS)
+    # Also for what is on disk, so that moving it there changes nothing on the device.
     pinned = job.element_bytes * (layout.size - resident)
-    pinned += _host_gradient_bytes(job, placement) * (layout.trained_size - trained)
+    pinned += _host_gradient_bytes(job, placement) * (layout.trained_size - trained) + _waiting_bytes(job, placement)
     page_tables = pinned // BYTES_MAPPED + len(on_host) * (each_input // BYTES_MAPPED)
     page_tables += _kept_on_host_bytes(job, placement) // BYTES_MAPPED
     return {
@@ -52,7 +63,8 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
         IN_TRANSIT: job.element_bytes * slots + 4 * sum_slot,
         SAVED_INPUTS: inputs * each_input,
         KEPT: kept_bytes(job, placement),
-        WORKING: _working_bytes(job, budgets, placement),
+        ROW_KEYS: 2 * placement.longest_cut_row * layout.widths.widest_key * (job.element_bytes + 4),
+        WORKING: _working_bytes(job, budgets, placement, ends),
         RUNTIME: (budgets.device_bytes_in_use + _DEVICE_RUNTIME_GROWTH + page_tables) * budgets.on_gpu,
         "reserve": budgets.device_reserve * budgets.on_gpu,
     }
@@ -62,9 +74,10 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     layout, e = job.layout, job.element_bytes
     streamed = layout.size - placement.resident_size(layout)
     trained = layout.trained_size - placement.resident_trained_size(layout)
+    on_disk = disk_memory(job, placement)
     held = {
-        STATE: 4 * streamed + 8 * trained + job.passed_through_bytes,
-        GRADIENTS: _host_gradient_bytes(job, placement) * trained,
+        STATE: 4 * streamed + 8 * trained + job.passed_through_bytes - on_disk[STATE],
+        GRADIENTS: _host_gradient_bytes(job, placement) * trained + _waiting_bytes(job, placement) - on_disk[GRADIENTS],
         SAVED_INPUTS: len(placement.inputs_on_host(layout)) * input_bytes(job, placement.walk_tokens),
         KEPT: _kept_on_host_bytes(job, placement),
         "the arithmetic": 0 if budgets.on_gpu else device_bytes,
@@ -76,6 +89,11 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     # On the CPU only the pages that are used count.
     piece = POOL_PIECE_BYTES if budgets.on_gpu else min(POOL_PIECE_BYTES, e * layout.layer_size)
     pool = 0 if job.clipping or not trained else POOL_PIECES * piece
+    if placement.weights_on_disk:
+        pool = (POOL_PIECES + UPLOAD_POOL_PIECES) * piece + 2 * POOL_PIECE_BYTES
+    # Twice over, for what malloc holds on to.
+    updating = 2 * (8 * bool(placement.moments_on_disk) + (4 + e) * bool(placement.weights_on_disk))
+    pool += updating * min(DISK_THREADS * DISK_PIECE_SIZE, trained)
     saving = min(384 * MIB, 64 * MIB + 12 * layout.size) * job.saves
     # Libraries load when they are first used, and the compiler keeps its graphs.
     libraries = (1216 if budgets.on_gpu else 160) * MIB + (64 if budgets.on_gpu else 256) * MIB * job.compiled
@@ -83,8 +101,27 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     return held | {"the program, its data and buffers": program}
 
 
+def disk_memory(job: Job, placement: Placement) -> dict[str, int]:
+    spill = spill_of(job, placement)
+    gradients = sum(gradient_bytes(job, placement, unit) for unit in placement.units_with_weights_on_disk(job.layout))
+    return {STATE: 4 * spill.weights + 8 * spill.moments, GRADIENTS: gradients}
+
+
+def gradient_bytes(job: Job, placement: Placement, unit: Unit) -> int:
+    """For a unit off the device."""
+    waiting = _waiting_bytes(job, placement) if unit is job.layout.embedding else 0
+    return _host_gradient_bytes(job, placement) * unit.trained_size + waiting
+
+
 def _host_gradient_bytes(job: Job, placement: Placement) -> int:
     return 4 if job.splits_steps(placement) else job.element_bytes * job.clipping
+
+
+def _waiting_bytes(job: Job, placement: Placement) -> int:
+    """What a tied table in parts takes beyond that, for the head's share of its gradient."""
+    if not placement.part_size:
+        return 0
+    return (4 - _host_gradient_bytes(job, placement)) * placement.end_sizes(job.layout).waiting_sum
 
 
 def input_bytes(job: Job, tokens: int) -> int:
@@ -110,19 +147,21 @@ def _kept_on_host_bytes(job: Job, placement: Placement) -> int:
     return len(placement.kept_on_host(job.layout)) * output_bytes(job, placement)
 
 
-def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
+def _working_bytes(job: Job, budgets: Budgets, placement: Placement, ends: EndSizes) -> int:
     """What comes and goes. The phases take turns, so the largest counts."""
     layout, micro_batch, widths = job.layout, placement.micro_batch_tokens, job.layout.widths
     # The forward walk carries its hidden states in fp32 as well.
     stream = 4 * placement.walk_tokens * widths.state
-    forward = stream + _activation_bytes(job, micro_batch) // 2
+    looked_up = placement.walk_tokens * ends.looked_up
+    forward = stream + max(_activation_bytes(job, micro_batch) // 2, job.element_bytes * looked_up * 2)
     # The walk's rotary tables lie after them, so they leave a hole, which the sum of an end is too large for.
     hole = min(stream, 4 * max(unit.size for unit in layout.ends)) * budgets.on_gpu
-    head = hole + head_bytes(job, placement.head_chunk_tokens)
+    # In parts, the head adds up its input's gradient in fp32.
+    head = max(hole, stream * bool(ends.part)) + head_bytes(job, placement.head_chunk_tokens, ends)
     # Uncompiled, a layer's tensors come in many sizes, and may leave as much of the hole as their widest takes.
     unfilled = min(stream, job.element_bytes * micro_batch * widths.widest) * budgets.on_gpu
-    backward = unfilled * (not job.layers_compiled) + backward_bytes(job, micro_batch)
-    embedding = hole + 4 * layout.embedding.trained_size + job.element_bytes * layout.dense_embedding_size
+    backward = unfilled * (not job.layers_compiled) + backward_bytes(job, micro_batch, ends)
+    embedding = hole + 4 * ends.embedding_sum + 4 * looked_up + job.element_bytes * layout.dense_embedding_size
     embedding += micro_batch * (16 * widths.state + 24 * widths.from_prologue)
     updating = 20 * min(UPDATE_PIECE_SIZE, placement.resident_trained_size(layout)) * (not job.compiled)
     phases = (forward, head, backward, embedding)
@@ -139,7 +178,7 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
 
 def _activation_bytes(job: Job, micro_batch: int) -> int:
     """At the peak of a layer's backward, which is in the feed-forward block: six tensors of its width are alive."""
-    layout, longest, e = job.layout, job.workload.longest_example, job.element_bytes
+    layout, longest, e = job.layout, min(job.workload.longest_example, micro_batch), job.element_bytes
     widths = layout.widths
     a_token = e * (widths.matrices + 3 * (widths.widest - layout.hidden_size) + widths.inner_norms)
     if not job.layers_compiled:  # the norms keep fp32 tensors
@@ -151,10 +190,22 @@ def _activation_bytes(job: Job, micro_batch: int) -> int:
         a_token += 5 * (max(windows) + WINDOW_BLOCK)
     # Every example's scores are kept, and one example's have their gradient beside them.
     scores = layout.attention_heads * longest * ((6 + 6 * job.unfused_dropout) * micro_batch + 10 * longest)
-    return micro_batch * a_token + scores * job.keeps_attention_scores
+    return micro_batch * a_token + scores * job.keeps_attention_scores + _cut_row_bytes(job, micro_batch)
 
 
-def backward_bytes(job: Job, micro_batch: int) -> int:
+def _cut_row_bytes(job: Job, micro_batch: int) -> int:
+    """Attention's inputs and output, which outlive it there, and its workspace."""
+    layout, longest, e = job.layout, job.workload.longest_example, job.element_bytes
+    if longest <= micro_batch:
+        return 0
+    keys = min(longest, max([KEY_BLOCK, *(own + micro_batch for own in layout.layers_by_window if own is not None)]))
+    # The fused kernels give the keys' and values' gradients for each query head, and only then add those of a group.
+    fused = 2 * e * keys * layout.widths.query
+    tiled = 8 * keys * layout.widths.widest_key + 20 * layout.attention_heads * min(SCORE_TILE, micro_batch) ** 2
+    return 2 * e * micro_batch * layout.widths.query + max(fused * job.has_flash, tiled)
+
+
+def backward_bytes(job: Job, micro_batch: int, ends: EndSizes) -> int:
     layout, e, activations = job.layout, job.element_bytes, _activation_bytes(job, micro_batch)
     # The weights' gradients come late, into what has been freed. Large ones may find no hole that is large enough.
     gradients = e * (layout.trained_layer_size - layout.direct_layer_size * job.direct_sums)
@@ -163,15 +214,12 @@ def backward_bytes(job: Job, micro_batch: int) -> int:
     if layout.has_experts:  # theirs come first
         peak = activations + gradients
     # A tied head's sum stays until the embedding has added its part.
-    return peak + 4 * layout.trained_layer_size + 4 * layout.head.trained_size * layout.tied
+    return peak + 4 * layout.trained_layer_size + 4 * ends.tied_sum
 
 
-def head_bytes(job: Job, chunk: int) -> int:
-    layout, e = job.layout, job.element_bytes
-    logits, gradient = (
-        chunk * layout.vocab_size,
-        e * (layout.dense_head_size - layout.direct_head_size * job.direct_sums),
-    )
+def head_bytes(job: Job, chunk: int, ends: EndSizes) -> int:
+    layout, e, logits = job.layout, job.element_bytes, chunk * ends.logits
+    gradient = e * min(ends.head_sum, layout.dense_head_size - layout.direct_head_size * job.direct_sums)
     if job.compiled:  # the logits turn into their own gradient, in place
         transient = e * logits + gradient + 3 * e * chunk * layout.widths.state
     else:
@@ -179,4 +227,4 @@ def head_bytes(job: Job, chunk: int) -> int:
         hole = (6 if e == 2 else 5) * logits
         transient = (11 - e // 2) * logits if gradient <= hole else 9 * logits + gradient
         transient += 14 * chunk * layout.widths.state
-    return transient + e * logits * layout.edits_logits + 4 * layout.head.trained_size
+    return transient + e * logits * layout.edits_logits + 4 * ends.head_sum

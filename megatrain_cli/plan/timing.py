@@ -1,11 +1,12 @@
 """How long the average step takes under a placement. docs/planning.md checks it against real runs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from megatrain_cli.plan.job import Job, Placement, Rates
 from megatrain_cli.plan.memory import input_bytes
+from megatrain_cli.plan.spill import DiskSteps, Traffic
 from megatrain_cli.plan.work import Work, work_of
 
 # A step that idles for more of its time than this is limited by what it waits for.
@@ -21,10 +22,12 @@ class StepTime:
     link_wait: float
     optimizer_wait: float
     link_busy: float  # in the busier direction, hidden or not
+    disk_wait: float = 0.0  # for the state that lives there
+    disk_traffic: Traffic = field(default_factory=Traffic)
 
     @property
     def seconds(self) -> float:
-        return self.compute + self.link_wait + self.optimizer_wait
+        return self.compute + self.link_wait + self.optimizer_wait + self.disk_wait
 
     @property
     def idle_share(self) -> float:
@@ -32,10 +35,20 @@ class StepTime:
 
 
 def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
-    layout = job.layout
+    """With no rates for the disk, no time is counted for it."""
     walks = math.ceil(job.workload.tokens / placement.walk_tokens)
-    tokens = job.workload.tokens / walks
-    work = work_of(job, placement, rates, tokens)
+    work = work_of(job, placement, rates, job.workload.tokens / walks)
+    step = _without_disk(job, placement, rates, work, walks)
+    if not placement.moments_on_disk + placement.weights_on_disk:
+        return step
+    disk, depth = DiskSteps(job, placement, walks), len(job.layout.layers)
+    forward = depth * work.forward + step.optimizer_wait * job.clipping
+    wait = disk.wait(rates.disk, step.seconds, forward, work.ends + depth * work.backward) if rates.disk else 0.0
+    return replace(step, disk_wait=wait, disk_traffic=disk.traffic)
+
+
+def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, walks: int) -> StepTime:
+    layout, tokens = job.layout, job.workload.tokens / walks
     compute = work.between_steps + walks * (work.ends + len(layout.layers) * (work.forward + work.backward))
     # The balancing loss needs the whole step's routing first.
     compute += (walks - 1) * len(layout.layers) * work.forward * job.balancing
@@ -61,6 +74,10 @@ class _Pipeline:
         ends = placement.streamed_ends(layout)
         self._embedding, self._head = (unit.size * (unit in ends) for unit in (layout.embedding, layout.head))
         self._ends = sum(unit.size for unit in ends)
+        # In parts, nothing hides the embedding's second upload, nor the sum that a tied head leaves for it.
+        self._in_parts = (job.element_bytes * self._embedding + 4 * placement.end_sizes(layout).waiting_sum) * bool(
+            placement.part_size
+        )
         depth, resident = len(layout.layers), placement.resident_layers
         # Only this share of what is streamed has a gradient and an update.
         streamed = layout.size - placement.resident_size(layout)
@@ -100,6 +117,7 @@ class _Pipeline:
                 moments = update(parameters, 2 * e * parameters + self._saved)
                 backward = max(backward, paced + moments - first_forward - work.ends)
             total += count * backward
+        total += self._walks * self._crossing(self._in_parts, 0)
         return total + self._crossing(0, e * self._embedding * self._trained)
 
     def _walk_kinds(self) -> list[tuple[bool, bool, int]]:

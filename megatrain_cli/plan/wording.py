@@ -3,7 +3,7 @@
 from megatrain_cli.plan.forecast import Pace, Shortage
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.plan.timing import NOTICEABLE_WAIT
-from megatrain_cli.quantities import counted
+from megatrain_cli.quantities import counted, format_bytes
 
 
 def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
@@ -15,16 +15,22 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         state = "all on the GPU"
     else:
         state = f"{', '.join(on_device)} on the GPU; the rest in RAM" if on_device else "all in RAM"
+    if plan.disk_bytes:
+        kinds = "moments" + " and weights" * bool(placement.weights_on_disk)
+        on_gpu = f"{', '.join(on_device)} on the GPU; " * bool(on_device)
+        state = f"{on_gpu}{format_bytes(plan.disk_bytes)} of {kinds} on disk; the rest in RAM"
     kept, on_host = len(placement.layers_kept(layout)), len(placement.kept_on_host(layout))
     activations = [f"kept in {kept} of {counted(depth, 'layer')}"] * bool(kept)
     output = "attention's output" if placement.keeps_attention else "one projection's output"
     activations += [f"{output} on the host for {on_host} of {counted(depth, 'layer')}"] * bool(on_host)
     batches = f"{placement.micro_batch_tokens:,} tokens, and {placement.head_chunk_tokens:,} in the head"
+    in_parts = ["long rows"] * bool(placement.longest_cut_row) + ["the embedding and head"] * bool(placement.part_size)
+    others = {"activations": "; ".join(activations), "in parts": "; ".join(in_parts)}
     return {
         "state": state,
         "micro-batches": batches + f", in walks of {placement.walk_tokens:,}" * plan.splits_steps,
         "saved inputs": f"{saved} of {counted(depth, 'layer')} on the host" if saved else "all on the device",
-    } | ({"activations": "; ".join(activations)} if activations else {})
+    } | {name: text for name, text in others.items() if text}
 
 
 def describe_shortage(shortage: Shortage) -> str:
@@ -36,7 +42,8 @@ def warn_of_small_steps(job: Job, pace: Pace) -> str | None:
     step = pace.step
     if step.idle_share <= NOTICEABLE_WAIT or not step.link_busy:
         return None
-    cause = "the link" if step.link_wait > step.optimizer_wait else "the host's optimizer"
+    waits = {"the host's optimizer": step.optimizer_wait, "the link": step.link_wait, "the disk": step.disk_wait}
+    cause = max(waits, key=waits.__getitem__)
     tokens = f"{job.workload.tokens:,.0f} tokens a step"
     text = f"With {tokens}, the GPU will wait for {cause} {step.idle_share:.0%} of the time."
     if pace.hiding_tokens is None:

@@ -36,6 +36,7 @@ _EAGER = _Costs(50, 270, 102, 270, 260, 640)
 # Attention's share of the matmul rate on a long row. A row costs as much as if it were _ROW_START tokens longer.
 _WHOLE_ROW_ATTENTION, _PACKED_ATTENTION, _ROW_START = 0.73, 0.43, 800
 _SCORE_BYTES = 40
+_TILED_ATTENTION = 0.04  # of a bf16 matmul's rate, since it runs in fp32
 _STEP_LAUNCHES = 1500
 # Of a micro-batch in a layer, whatever its size: the gaps between kernels, and their underfilled ends.
 _GAP_SECONDS = 3e-4
@@ -52,13 +53,16 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
 
     matmuls = 2 * tokens * computed * flop
     # Compiled, the recompute leaves out the layer's last matmul, unless a router's weights need its result.
-    last = layout.largest_matrix * (job.layers_compiled and not layout.has_experts)
+    cut = placement.micro_batch_tokens < load.example_length
+    last = layout.largest_matrix * (job.layers_compiled and not layout.has_experts and not cut)
     recomputed = matmuls - 2 * tokens * last * flop
     on_host = placement.kept_on_host(layout)
     skipped = placement.kept_sizes(layout)[1]
     skipped += 0 if placement.keeps_attention else sum(layout.dearest_sizes[index] for index in on_host)
     recomputed -= 2 * tokens * skipped / max(1, len(layout.backward_layers)) * flop
-    attention = tokens * _attention_seconds(job, flop, byte)
+    if cut:  # first the row's keys and values are made again, uncompiled
+        recomputed += tokens * (widths.query + 2 * widths.key) * (2 * layout.hidden_size * flop + 80 * byte)
+    attention = tokens * _attention_seconds(job, flop, byte, cut)
     normed_or_rotated = 2 * widths.state + widths.inner_norms + 1.25 * widths.query
     traffic = tokens * (costs.gate_bytes * widths.widest + costs.norm_or_rotation_bytes * normed_or_rotated) * byte
     size, direct = layout.trained_size_before[-1] / depth, layout.direct_layer_size / max(1, layout.trained_layer_size)
@@ -75,7 +79,7 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
 
     trained = tokens * load.trained_share
     chunks = math.ceil(trained / placement.head_chunk_tokens)
-    head_flops = (4 + 2 * layout.head_matrix_trains) * layout.hidden_size
+    head_flops = (4 + 2 * layout.head_matrix_trains + 2 * bool(placement.part_size)) * layout.hidden_size
     head = trained * layout.vocab_size * (head_flops * flop + end_costs.logit_bytes * byte)
     direct = layout.direct_head_size / max(1, layout.head.trained_size)
     head += (chunks * _summing_bytes(job, direct) + 2 * (12 + e)) * layout.head.trained_size * byte
@@ -95,14 +99,16 @@ def _summing_bytes(job: Job, direct_share: float) -> float:
     return (8 + job.element_bytes) * (1 - 0.6 * direct_share * job.direct_sums)
 
 
-def _attention_seconds(job: Job, flop: float, byte: float) -> float:
+def _attention_seconds(job: Job, flop: float, byte: float, cut: bool) -> float:
     """For one token's forward in the average layer."""
     layout, length = job.layout, job.workload.example_length
-    seconds = 0.0
+    seconds, tiled = 0.0, cut and (layout.caps_scores or not job.has_flash)
     for window, layers in layout.layers_by_window.items():
         fits_window = window is None or window >= job.workload.longest_example
-        share = _WHOLE_ROW_ATTENTION if job.workload.whole_rows and fits_window else _PACKED_ATTENTION
+        share = _WHOLE_ROW_ATTENTION if (job.workload.whole_rows or cut) and fits_window else _PACKED_ATTENTION
+        if cut and job.element_bytes == 2 and (tiled or (layout.wide_heads and window is None)):
+            share = _TILED_ATTENTION
         keys = length - max(0, length - (window or length)) ** 2 / length
         seconds += layers * 2 * layout.widths.query * (keys + _ROW_START) * flop / share
-    scores = _SCORE_BYTES * layout.attention_heads * length * byte * job.keeps_attention_scores
+    scores = _SCORE_BYTES * layout.attention_heads * length * byte * (job.keeps_attention_scores or tiled)
     return seconds / len(layout.layers) + scores

@@ -1,12 +1,20 @@
-"""The disk, written and read as checkpoints are."""
+"""The disk, written and read as checkpoints are, or as the state that lives there is."""
 
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from megatrain_cli.hardware.direct_io import page_buffer
+from megatrain_cli.hardware.disk_memory import DiskMemory
+from megatrain_cli.plan.buffers import DISK_PIECE_SIZE, DISK_THREADS
+from megatrain_cli.plan.job import DiskRates
 from megatrain_cli.quantities import GIB, MIB
 from megatrain_cli.store.disk import free_bytes, in_order, large_file
 from megatrain_cli.store.reading import read_file
@@ -35,3 +43,23 @@ def disk_gb_per_s(folder: Path) -> tuple[float, float]:
                 if time.perf_counter() - start > _SECONDS:
                     break
             return written / writing / 1e9, read / (time.perf_counter() - start) / 1e9
+
+
+def state_disk_rates(folder: Path) -> DiskRates:
+    """With the pieces and the threads that the optimizer uses."""
+    piece = page_buffer(4 * DISK_PIECE_SIZE)
+    piece[:] = np.frombuffer(np.random.default_rng(0).bytes(len(piece)), np.uint8)
+    size = max(len(piece), min(_MOST_BYTES, free_bytes(folder) // 4))
+    with closing(DiskMemory(folder)) as disk:
+        disk.zeros(size, torch.uint8)
+
+        def timed(move: Callable[[int], object], byte_count: int) -> tuple[int, float]:
+            start = time.perf_counter()
+            offsets = range(0, byte_count - len(piece) + 1, len(piece))
+            in_time = takewhile(lambda offset: not offset or time.perf_counter() - start < _SECONDS, offsets)
+            with in_order((partial(move, offset) for offset in in_time), DISK_THREADS) as results:
+                moved = len(piece) * sum(1 for _ in results)
+            return moved, moved / (time.perf_counter() - start) / 1e9
+
+        written, writing = timed(lambda offset: disk.write(offset, piece), size)
+        return DiskRates(writing, timed(lambda offset: len(disk.read(offset, len(piece))), written)[1])

@@ -15,14 +15,17 @@ from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.forecast import disk_shortage, memory_shortage, pace_of
 from megatrain_cli.plan.job import Budgets
 from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.profile.machine import measure_machine
 from megatrain_cli.profile.trace import trace_steps
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
+from megatrain_cli.store.disk import nearest_existing
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.history import History
 from megatrain_cli.train.planning import budgets_of, disk_plan_of, job_of
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import native_precision, set_up
+from megatrain_cli.train.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,15 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report) -> Profil
         hardware, rates = measure_machine(device, precision, recipe.output.dir, report)
         if imagined:
             budgets, rates = _with_a_gpu(budgets, recipe.resources), reference.RATES[job.element_bytes]
-        plan = make_plan(job, budgets, rates if budgets.on_gpu else None)
         folder, fresh = RunFolder(recipe.output.dir, report), History([], None, None)
         disk = disk_plan_of(setup, folder, fresh, setup.contents_by_config(), setup.companion_files())
+        disk_dir = recipe.resources.disk_dir
+        budgets = with_room_for_state(budgets, disk_dir, disk)
+        if disk_dir is not None and make_plan(job, budgets).disk_bytes:
+            warn_of_a_disk_in_ram(disk_dir, report)
+            rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
+        plan = make_plan(job, budgets, rates if budgets.on_gpu else None)
+        disk = beside_state(disk, disk_dir, plan)
         pace = pace_of(job, budgets, plan, rates, disk, hardware.disk_write_gb_per_s)
         lengths = setup.examples.lengths
         flops = model_flops(job.layout, lengths.tolist()) * job.workload.tokens / int(lengths.sum())
@@ -72,6 +81,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report) -> Profil
             pace=pace,
             tflops=flops / pace.step.seconds / 1e12,
             shortages=[found for found in (memory_shortage(job, budgets, plan), disk_shortage(disk)) if found],
+            state_disk=rates.disk,
             stand_in=reference.NAME if imagined else None,
         )
         if trace is not None and plan.fits:

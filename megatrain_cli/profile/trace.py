@@ -27,7 +27,8 @@ def trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates
     setup = replace(setup, held_out=None, total_steps=max(setup.total_steps, count))
     seconds = []
     with ExitStack() as cleanup:
-        trainer = Trainer(setup, Planned(outlook.budgets, outlook.plan, rates, outlook.pace), compiler, report, cleanup)
+        planned = Planned(outlook.budgets, outlook.plan, outlook.disk, rates, outlook.pace)
+        trainer = Trainer(setup, planned, compiler, report, cleanup)
         draw_weights(setup, trainer.store, report)
         report(Progress("Tracing", 0, count, unit="steps"))
         # A shorter run's steps are repeated: a further epoch might hold a larger one than was planned for.

@@ -117,8 +117,13 @@ class ResourceSettings:
         int | None, SIZE, "GPU memory within that cap which the plan leaves unused. For when a run has run out."
     ] = None
     host_memory: Annotated[int | Auto, SIZE, "Cap on the process's RAM."] = "auto"
+    disk_dir: Annotated[
+        Path | None, OUTPUT_FOLDER, "A folder on a fast disk, for the state that fits in neither of those."
+    ] = None
     micro_batch_tokens: Annotated[
-        int | Auto, whole(1), "The most tokens that pass through a layer at once. Raised to the longest example."
+        int | Auto,
+        whole(1),
+        "The most tokens in a layer at once. A longer row goes in pieces, if it can.",
     ] = "auto"
     compile: Annotated[
         bool | Auto, FLAG, "`auto` compiles on a GPU where `torch.compile` works, or says so and runs eagerly."

@@ -11,7 +11,6 @@ UNBUILT_KEYS: dict[str, Any] = {
     "objective.group_size": 8,
     "objective.max_new_tokens": 256,
     "objective.temperature": 1.0,
-    "resources.disk_dir": None,
 }
 
 UNBUILT_CHOICES = {

@@ -26,6 +26,9 @@ from megatrain_cli.selfcheck.trial import Trial
 
 _BF16_LOSS_TOLERANCE = 0.1
 _MOST_PARAMETERS = 50_000_000
+# So that a probe and a table each have a first part, a middle one and a shorter last.
+# A first piece is also shorter than any length in a shrunken config, which then acts only on later ones.
+_PIECE_TOKENS, _PART_ROWS = 7, 48
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,17 @@ class Request:
     packing: bool
     reference: bool
     dtype: torch.dtype
+    # Whether some row is long enough, and some table large enough, to look into taking them in parts.
+    cutting: bool = False
+    dividing: bool = False
 
 
 def choose_method(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> Method:
     _refuse_what_no_probe_shows(config, request.longest_example)
     with _quietly():
         small = _shrunk(config, request.longest_example)
+        # The trial has no dropout, and attention in pieces could not replay it.
+        request = replace(request, cutting=request.cutting and not request.reference and not random_settings(config))
         try:
             return _first_exact(_plain(small, config, request, seed=0), small, layout, request)
         except Mismatch:
@@ -135,9 +143,31 @@ def _first_exact(plain: Plain, small: PreTrainedConfig, layout: ModelLayout, req
                 )
             if request.dtype != torch.float32:
                 _try_bf16(trial, plain)
-            return method
+            return _with_parts(method, trial, plain, request)
     assert failure is not None
     raise failure  # of the most cautious way
+
+
+def _with_parts(method: Method, whole: Trial, plain: Plain, request: Request) -> Method:
+    def exact(trial: Trial, *, by_logits: bool) -> bool:
+        try:
+            if by_logits:
+                compare_logits(trial.logits(plain.unequal), plain.logits)
+            compare_steps(trial.step(plain.equal, torch.float32), plain.step)
+            if request.dtype != torch.float32:
+                _try_bf16(trial, plain)
+        except Exception:  # a mismatch, or the model's code, run in a way that it does not allow
+            return False
+        return True
+
+    cut = whole.placed(micro_batch_tokens=_PIECE_TOKENS)
+    part_size = _PART_ROWS * whole.skeleton.layout.hidden_size
+    divided = whole.placed(part_size=part_size, resident_embedding=False, resident_head=False)
+    return replace(
+        method,
+        cutting=request.cutting and method.attention == "megatrain" and exact(cut, by_logits=True),
+        dividing=request.dividing and exact(divided, by_logits=False),
+    )
 
 
 def _try_bf16(trial: Trial, plain: Plain) -> None:

@@ -1,7 +1,10 @@
 """The engine that trains, on the CPU and with the weights of the plain run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from copy import copy
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ from megatrain_cli.engine.gradients import tensors_in
 from megatrain_cli.events import Event
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.disk_memory import Home
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.hardware.link import Link
 from megatrain_cli.models.method import Method
@@ -22,9 +26,12 @@ from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.job import Placement, Plan
+from megatrain_cli.plan.layout import Unit
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.selfcheck.plain import Step
 from megatrain_cli.store.allocate import allocate
+from megatrain_cli.store.divided import DividedState
+from megatrain_cli.store.state import UnitState
 
 _ROOM = 128  # tokens: for all the examples in one micro-batch
 
@@ -42,6 +49,14 @@ class Trial:
         self._device = Device()
         self._weights = weights
         self.skeleton = _WatchedSkeleton(config, self._device.torch, method)
+        # Keeping is the less plain of the two ways, and a kept layer still recomputes some projections.
+        depth = len(self.skeleton.layers)
+        self._placement = Placement(_ROOM, _ROOM, _ROOM, 0, depth, True, True, kept_layers=depth, keeps_attention=True)
+
+    def placed(self, **changes: Any) -> "Trial":
+        other = copy(self)
+        other._placement = replace(self._placement, **changes)
+        return other
 
     def logits(self, groups: Sequence[Sequence[Example]]) -> Tensor:
         with self._engine(torch.float32) as (engine, _):
@@ -52,29 +67,32 @@ class Trial:
         trained = sum(len(example.input_ids) - 1 for example in examples)
         with self._engine(dtype) as (engine, gradients):
             wait = engine.queue_step(self._pack(examples), SupervisedLoss(trained), [0])
-            return Step(wait().loss, gradients)
+            return Step(wait().loss, gradients())
 
     def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         method = self.skeleton.method
-        return pack(examples, _ROOM, LONGEST_PROBE, method.packing, method.padding)
+        return pack(examples, self._placement.micro_batch_tokens, LONGEST_PROBE, method.packing, method.padding)
 
     @contextmanager
-    def _engine(self, dtype: torch.dtype) -> Iterator[tuple[Engine, dict[str, Tensor]]]:
-        """Also yields where the gradients will be."""
-        device, layout = self._device, self.skeleton.layout
-        # Keeping is the less plain of the two ways, and a kept layer still recomputes some projections.
-        depth = len(layout.layers)
-        placement = Placement(_ROOM, _ROOM, _ROOM, 0, depth, True, True, kept_layers=depth, keeps_attention=True)
+    def _engine(self, dtype: torch.dtype) -> Iterator[tuple[Engine, Callable[[], dict[str, Tensor]]]]:
+        """Also yields a function that gives the gradients, after a step."""
+        device, layout, placement = self._device, self.skeleton.layout, self._placement
         memory, compiler = HostMemory(device, _ignore), Compiler(device, False, _ignore)
         store, buffers = allocate(layout, Plan(placement, _ROOM, True, {}, {}), dtype, True, device, memory, _ignore)
         for unit, state in store.items():
             for tensor in unit.tensors:
                 state.write(tensor.offset, self._weights[tensor.names[0]].flatten().numpy())
-        gradients = {
-            tensor.names[0]: gradient
-            for unit, flat in buffers.whole.items()
-            for tensor, gradient in zip(unit.trained_tensors, tensors_in(flat, unit), strict=True)
-        }
+
+        def gradients() -> dict[str, Tensor]:
+            for update in filter(None, map(optimizer.latest_update, buffers.whole)):
+                update.download.result()
+            flats = {unit: _joined(state, buffers.whole) for unit, state in store.items() if unit.trained_size}
+            return {
+                tensor.names[0]: gradient
+                for unit, flat in flats.items()
+                for tensor, gradient in zip(unit.trained_tensors, tensors_in(flat, unit), strict=True)
+            }
+
         with (
             closing(Link(device, memory)) as link,
             closing(AdamW(OptimizerSettings(), store, buffers.whole, device, link, compiler)) as optimizer,
@@ -83,7 +101,7 @@ class Trial:
                 skeleton=self.skeleton,
                 compiler=compiler,
                 store=store,
-                partial_sums={},
+                partial_sums=buffers.partial,
                 optimizer=optimizer,
                 placement=placement,
                 device=device,
@@ -91,6 +109,15 @@ class Trial:
                 link=link,
             )
             yield engine, gradients
+
+
+def _joined(state: UnitState, gradients: dict[Unit, Home]) -> Tensor:
+    if not isinstance(state, DividedState):
+        return cast(Tensor, gradients[state.unit])
+    flat = torch.zeros(state.unit.trained_size)
+    for part, own, wanted in state.overlaps(0, len(flat)):
+        flat[wanted] = cast(Tensor, gradients[part.unit])[own]
+    return flat
 
 
 def _ignore(_: Event) -> None:

@@ -13,7 +13,7 @@ import xxhash
 
 from megatrain_cli import __version__
 from megatrain_cli.errors import InputError
-from megatrain_cli.store.disk import padded
+from megatrain_cli.hardware.direct_io import padded
 from megatrain_cli.store.reading import map_file, read_file
 from megatrain_cli.store.tensors import FLOAT_BYTES, Array, Bytes, DamagedError, Tensor
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from megatrain_cli.hardware.direct_io import padded
 from megatrain_cli.store.archive import BLOCK_BYTES, FORMAT_VERSION, MANIFEST, checksum, seal
-from megatrain_cli.store.disk import in_order, large_file, padded, write_small_file
+from megatrain_cli.store.disk import in_order, large_file, write_small_file
 from megatrain_cli.store.tensors import Array, Bytes, Tensor, spans
 
 _WEIGHTS, _MOMENTS = "weights.bin", "moments.bin"

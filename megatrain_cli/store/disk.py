@@ -1,6 +1,5 @@
 """Writing large files quickly, in bounded memory, and folders that appear whole or not at all."""
 
-import errno
 import fcntl
 import os
 import shutil
@@ -11,14 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
-
 from megatrain_cli.errors import InputError
+from megatrain_cli.hardware.direct_io import bypass_page_cache, if_supported, padded, page_buffer, write_all
 from megatrain_cli.store.tensors import Bytes
 
 _Result = TypeVar("_Result")
 
-PAGE = 4096
 _BUFFER_BYTES = 16 * 2**20
 _WRITES_IN_FLIGHT = 4
 
@@ -76,9 +73,7 @@ class _LargeFile:
         self._writes.append(self._pool.submit(self._put, self._buffer, padded(self._filled), self.size - self._filled))
 
     def _put(self, buffer: Bytes, count: int, offset: int) -> Bytes:
-        done = 0
-        while done < count:
-            done += os.pwrite(self._descriptor, buffer[done:count].data, offset + done)
+        write_all(self._descriptor, buffer[:count], offset)
         return buffer
 
 
@@ -87,7 +82,7 @@ def large_file(path: Path, size: int) -> Iterator[Callable[[Bytes], None]]:
     """Yields a function that appends. On leaving, the file is on the disk."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        _if_supported(lambda: os.posix_fallocate(descriptor, 0, size))
+        if_supported(lambda: os.posix_fallocate(descriptor, 0, size))
         bypass_page_cache(descriptor)
         with ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="disk") as pool:
             file = _LargeFile(descriptor, pool)
@@ -95,30 +90,6 @@ def large_file(path: Path, size: int) -> Iterator[Callable[[Bytes], None]]:
             file.finish()
     finally:
         os.close(descriptor)
-
-
-def bypass_page_cache(descriptor: int) -> None:
-    """The cache would compete with the model for RAM, and is slower. Transfers must then be of whole pages."""
-    _if_supported(lambda: fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT))
-
-
-def page_buffer(byte_count: int) -> Bytes:
-    """Memory that starts on a page."""
-    spare = np.empty(byte_count + PAGE, np.uint8)
-    start = -spare.ctypes.data % PAGE
-    return spare[start : start + byte_count]
-
-
-def _if_supported(call: Callable[[], object]) -> None:
-    try:
-        call()
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-            raise
-
-
-def padded(byte_count: int) -> int:
-    return -(-byte_count // PAGE) * PAGE
 
 
 def write_small_file(path: Path, content: bytes) -> None:
@@ -131,7 +102,7 @@ def write_small_file(path: Path, content: bytes) -> None:
 
 def sync_folder(path: Path) -> None:
     with _opened(path) as descriptor:
-        _if_supported(lambda: os.fsync(descriptor))
+        if_supported(lambda: os.fsync(descriptor))
 
 
 @contextmanager

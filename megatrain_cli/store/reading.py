@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from megatrain_cli.errors import DiskError
-from megatrain_cli.store.disk import PAGE, bypass_page_cache, padded, page_buffer
+from megatrain_cli.hardware.direct_io import PAGE, bypass_page_cache, padded, page_buffer
 from megatrain_cli.store.tensors import Bytes, DamagedError
 
 

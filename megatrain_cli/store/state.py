@@ -7,8 +7,11 @@ import torch
 from numpy.typing import NDArray
 
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.disk_memory import DiskMemory, DiskTensor, Home
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.plan.layout import Unit
+
+Memory = HostMemory | DiskMemory
 
 
 class Values(Protocol):
@@ -26,7 +29,7 @@ class UnitState:
     """
 
     unit: Unit
-    working: torch.Tensor
+    dtype: torch.dtype
     # The host's threads use arrays: every torch call gives up the GIL, and may start threads of its own.
     working_array: Values
     remainder: Values | None
@@ -63,13 +66,9 @@ class UnitState:
 class HostState(UnitState):
     """`uploaded` is what the device gets: `working`, and just before it the remainders of the norms and biases."""
 
-    working_array: np.ndarray
-    remainder: np.ndarray | None
-    first_moment: np.ndarray
-    second_moment: np.ndarray
-
-    def __init__(self, unit: Unit, dtype: torch.dtype, memory: HostMemory) -> None:
-        self.unit = unit
+    def __init__(self, unit: Unit, dtype: torch.dtype, memory: Memory, of_moments: Memory | None = None) -> None:
+        self.unit, self.dtype, of_moments = unit, dtype, of_moments or memory
+        self.on_disk = isinstance(memory, DiskMemory) or isinstance(of_moments, DiskMemory)  # in any part
         split = dtype == torch.bfloat16
         left_behind = unit.decayed_size if split else 0
         planes = memory.zeros(unit.vectors_end * split + unit.size, dtype, pin_from=left_behind)
@@ -78,8 +77,8 @@ class HostState(UnitState):
         self.remainder = as_array(planes[: unit.vectors_end]) if split else None
         # Apart from the others, or they would lie within what is uploaded.
         self._frozen_remainder = as_array(memory.zeros((unit.size - unit.vectors_end) * split, torch.int16))
-        self.first_moment = as_array(memory.zeros(unit.trained_size, torch.float32))
-        self.second_moment = as_array(memory.zeros(unit.trained_size, torch.float32))
+        self.first_moment = as_array(of_moments.zeros(unit.trained_size, torch.float32))
+        self.second_moment = as_array(of_moments.zeros(unit.trained_size, torch.float32))
 
     def _remainder_of(self, span: slice) -> tuple[Values, slice]:
         if span.start < (end := self.unit.vectors_end):
@@ -122,7 +121,7 @@ class DeviceState(UnitState):
         def zeros(dtype: torch.dtype, size: int = unit.size) -> torch.Tensor:
             return torch.zeros(size, dtype=dtype, device=device.torch)
 
-        self.unit = unit
+        self.unit, self.dtype = unit, dtype
         self.working = zeros(dtype)
         self.working_array = DeviceValues(self.working, device)
         self.remainder = DeviceValues(zeros(torch.int16), device) if dtype == torch.bfloat16 else None
@@ -153,8 +152,27 @@ def join_planes(rounded: torch.Tensor, remainders: torch.Tensor) -> torch.Tensor
     return ((rounded.int() << 16) + remainders).view(torch.float32)
 
 
-def as_array(tensor: torch.Tensor) -> np.ndarray:
+class DiskValues:
+    """Reading gives a copy, so a change must be written back."""
+
+    def __init__(self, tensor: DiskTensor) -> None:
+        self._tensor = tensor
+        self._dtype = np.float32 if tensor.dtype == torch.float32 else np.int16
+
+    def __getitem__(self, span: slice, /) -> NDArray[Any]:
+        part = self._tensor[span]
+        return part.memory.read(part.offset, len(part) * part.dtype.itemsize).view(self._dtype)
+
+    def __setitem__(self, span: slice, values: NDArray[Any], /) -> None:
+        part = self._tensor[span]
+        assert len(values) == len(part)
+        part.memory.write(part.offset, np.ascontiguousarray(values, self._dtype).view(np.uint8))
+
+
+def as_array(tensor: Home) -> Values:
     """The same memory. numpy has no bf16, so that comes as its bits."""
+    if isinstance(tensor, DiskTensor):
+        return DiskValues(tensor)
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 

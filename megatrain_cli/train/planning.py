@@ -14,15 +14,17 @@ from megatrain_cli.plan.forecast import Pace, Shortage, disk_shortage, memory_sh
 from megatrain_cli.plan.job import Budgets, Job, Plan, Rates
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.wording import describe_placement, describe_shortage, warn_of_small_steps
+from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import ResourceSettings
 from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.disk import bytes_under, free_bytes, same_disk
+from megatrain_cli.store.disk import bytes_under, free_bytes, nearest_existing, same_disk
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING
 from megatrain_cli.train.history import History
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import DTYPES, Setup
+from megatrain_cli.train.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
 
 _METRICS_BYTES_A_STEP = 600
 _UNLIMITED = 2**62
@@ -32,38 +34,47 @@ _UNLIMITED = 2**62
 class Planned:
     budgets: Budgets
     plan: Plan
+    disk: DiskPlan
     # On the CPU, a plan has no choice that depends on a rate, so none is measured.
     rates: Rates | None
     pace: Pace | None
 
 
-def check_fit(setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets) -> tuple[Job, Plan]:
+def check_fit(
+    setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets
+) -> tuple[Job, Budgets, Plan]:
     """Refuses a run that does not fit. It allocates nothing, even for a probe."""
     job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=contents.unused_bytes())
+    budgets = with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)
     plan = make_plan(job, budgets)
     refuse_if_short(memory_shortage(job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk))
-    return job, plan
+    return job, budgets, plan
 
 
 def plan_run(
     setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets, report: Report
 ) -> Planned:
-    job, plan = check_fit(setup, compiled, disk, contents, budgets)
+    job, budgets, plan = check_fit(setup, compiled, disk, contents, budgets)
     rates, pace, resuming = None, None, disk.job.existing > 0
+    disk_dir = setup.recipe.resources.disk_dir if plan.disk_bytes else None
+    if disk_dir is not None:
+        warn_of_a_disk_in_ram(disk_dir, report)
     if budgets.on_gpu:
         rates = measure_rates(setup.device, DTYPES[setup.precision], lambda _: None)  # the run reports a failure to pin
+        rates = rates if disk_dir is None else replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
         plan = make_plan(job, budgets, rates)
         pace = pace_of(job, budgets, plan, rates, disk, disk_gb_per_s=None)
-    if job.micro_batch_tokens is not None and job.micro_batch_tokens < job.workload.longest_example:
+    if job.micro_batch_tokens is not None and job.micro_batch_tokens < job.workload.longest_example and not job.cutting:
         longest = job.workload.longest_example
-        report(Notice(f"resources.micro_batch_tokens is raised to the longest example, {longest:,}."))
+        text = f"resources.micro_batch_tokens is raised to the longest example, {longest:,}"
+        report(Notice(f"{text}: with this model and these settings, a row cannot go through a layer in pieces."))
     memory = f"{format_bytes(plan.device_bytes)} of GPU memory and " * budgets.on_gpu + format_bytes(plan.host_bytes)
     speed = f"; about {pace.step.seconds:.3g} s a step, limited by {pace.bottleneck}" if pace else ""
     details = [f"{name}: {text}" for name, text in describe_placement(job, plan).items()]
     report(Notice("\n  ".join([f"Plan: up to {memory} of RAM{speed}.", *details])))
     if pace and not resuming and (warning := warn_of_small_steps(job, pace)):
         report(Notice(warning, warning=True))
-    return Planned(budgets, plan, rates, pace)
+    return Planned(budgets, plan, beside_state(disk, disk_dir, plan), rates, pace)
 
 
 def refuse_if_short(*shortages: Shortage | None) -> None:
@@ -90,6 +101,8 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         own_masks=method.attention != "megatrain",
         attention_dropout=dropout,
         balancing=method.balancing,
+        cutting=method.cutting,
+        dividing=method.dividing,
         direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
     )
 

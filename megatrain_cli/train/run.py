@@ -65,7 +65,7 @@ def _run(
     starter = Starter(setup, history)
     disk = disk_plan_of(setup, folder, history, starter.contents, files)
     planned = plan_run(setup, compiler.enabled, disk, starter.contents, budgets, report)
-    keep = disk.keep
+    keep = planned.disk.keep
     with ExitStack() as cleanup:
         trainer = Trainer(setup, planned, compiler, report, cleanup)
         start = starter.fill(trainer.store, folder, report)
@@ -90,7 +90,7 @@ def _run(
             late_failure = _train(setup, trainer, saver, folder, record, start.step, stop, report)
         report(TrainingEnded())
     summary = summarise(folder, started) | {"dtype": recipe.output.dtype if recipe.output.export else None}
-    summary["plan"] = plan_fields(planned.plan, disk, planned.pace) | {"compiled": compiler.enabled}
+    summary["plan"] = plan_fields(planned.plan, planned.disk, planned.pace) | {"compiled": compiler.enabled}
     summary["method"] = setup.skeleton.method.fields()
     summary["rates"] = asdict(planned.rates) if planned.rates else None
     finished = stop.signal is None

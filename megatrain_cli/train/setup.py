@@ -18,8 +18,10 @@ from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.companions import read_companions, with_stop_ids
 from megatrain_cli.models.names import match_names, own_names, saved_names
+from megatrain_cli.models.positions import warn_of_positions
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.models.source import ModelSource, locate_model
+from megatrain_cli.plan.buffers import PART_SIZE, SHORTEST_CUT
 from megatrain_cli.plan.job import Workload
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.schema import Recipe
@@ -93,8 +95,18 @@ def set_up(recipe: Recipe, device: Device, report: Report, settled_precision: Pr
     if precision == "auto":
         precision = settled_precision or native_precision(device, report)
     data = load_data(recipe, source.folder, layout.vocab_size, report)
-    request = Request(data.longest, recipe.data.packing, recipe.model.attention == "eager", DTYPES[precision])
+    micro_batch = recipe.resources.micro_batch_tokens
+    request = Request(
+        data.longest,
+        recipe.data.packing,
+        recipe.model.attention == "eager",
+        DTYPES[precision],
+        cutting=data.longest > (SHORTEST_CUT if micro_batch == "auto" else micro_batch),
+        dividing=any(table.height * table.width > PART_SIZE for table in layout.tables),
+    )
     method = choose_method(source.config, layout, request)
+    if warning := warn_of_positions(source.config, data.longest):
+        report(Notice(warning, warning=True))
     for text in method.costs(asked_for_packing=recipe.data.packing):
         report(Notice(text))
     skeleton = Skeleton(source.config, device.torch, method, recipe.model.freeze)

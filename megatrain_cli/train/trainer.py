@@ -29,6 +29,7 @@ from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.meter import StepMeter
 from megatrain_cli.train.planning import Planned
 from megatrain_cli.train.setup import DTYPES, Setup
+from megatrain_cli.train.state_disk import open_state_disk
 
 
 class Trainer:
@@ -46,11 +47,15 @@ class Trainer:
             device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
         memory = cleanup.enter_context(closing(HostMemory(device, report)))
         clipping = recipe.optimizer.max_grad_norm is not None
+        disk_dir = recipe.resources.disk_dir
+        disk = open_state_disk(disk_dir) if disk_dir is not None and planned.plan.disk_bytes else None
         self.store, gradients = allocate(
-            layout, planned.plan, DTYPES[setup.precision], clipping, device, memory, report
+            layout, planned.plan, DTYPES[setup.precision], clipping, device, memory, report, disk
         )
-        link = Link(device, memory)
-        self.optimizer = AdamW(recipe.optimizer, self.store, gradients.whole, device, link, compiler)
+        link, rereads = Link(device, memory), self._placement.rereads_moments
+        self.optimizer = AdamW(
+            recipe.optimizer, self.store, gradients.whole, device, link, compiler, rereads_moments=rereads
+        )
         cleanup.callback(self.optimizer.close)
         cleanup.callback(link.close)  # first, since its threads may be waiting for the optimizer's
         cleanup.callback(gc.unfreeze)

@@ -91,6 +91,8 @@ def _memory(outlook: Outlook) -> Table:
         "RAM": (plan.host_memory, budgets.host_bytes),
         "disk": (outlook.disk.by_purpose, outlook.disk.job.room),
     }
+    if plan.disk_bytes:
+        places["disk_dir"] = plan.disk_memory, budgets.disk_bytes
     if not budgets.on_gpu:
         del places["GPU"]
     table = Table(box=None, pad_edge=False, padding=(0, 2))
@@ -117,6 +119,12 @@ def _speed(outlook: Outlook) -> _Rows:
     shares = [(cause, wait / (seconds + pace.disk_wait)) for cause, wait in pace.waits.items()]
     waits = ", ".join(f"{cause} {share:.0%}" for cause, share in shares if share >= 0.005)
     yield "bottleneck", pace.bottleneck + (f" (waits: {waits})" if waits else "")
+    if (disk := outlook.state_disk) is not None:
+        traffic = pace.step.disk_traffic
+        read = f"reads {format_bytes(int(traffic.read))} at {format_number(disk.read_gb_per_s)} GB/s"
+        written = f"writes {format_bytes(int(traffic.written))} at {format_number(disk.write_gb_per_s)}"
+        yield "state on disk", f"adds {format_number(pace.step.disk_wait)} s to a step, which {read} and {written}"
+        yield "  wear", f"{format_number(pace.state_bytes_written_a_day / 1e12)} TB written a day, checkpoints aside"
     if pace.link_headroom is not None:
         yield "link headroom", f"{format_number(pace.link_headroom)} times what the arithmetic needs"
     if outlook.budgets.on_gpu and outlook.plan.fits:

@@ -1,0 +1,149 @@
+"""Tensors in a file, for the state that RAM has no room for.
+
+The file has no name, so the kernel takes it back when the process ends, however it ends. It is read and written, never
+mapped: a mapping would count as the process's RAM, and a fault under it would be a SIGBUS.
+"""
+
+import errno
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
+from megatrain_cli.hardware.direct_io import PAGE, bypass_page_cache, if_supported, padded, page_buffer, write_all
+from megatrain_cli.quantities import MIB, format_bytes
+
+Bytes = NDArray[np.uint8]
+
+
+class DiskMemory:
+    """Any threads may read and write at once, as long as no byte that one writes is another's."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            with tempfile.TemporaryFile(dir=folder, prefix=".megatrain-") as file:
+                self._descriptor = os.dup(file.fileno())
+        except OSError as error:
+            raise InputError(
+                f"resources.disk_dir: no file can be made in {folder} ({error.strerror}). Choose another folder."
+            ) from error
+        self.close = weakref.finalize(self, os.close, self._descriptor)
+        bypass_page_cache(self._descriptor)
+        self._size = 0
+        self._shared_pages = threading.Lock()
+
+    def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> "DiskTensor":
+        """The space is reserved now. The element `pin_from` starts a page, so that the link's copies need no other."""
+        start = self._size + -(pin_from or 0) * dtype.itemsize % PAGE
+        end = padded(start + size * dtype.itemsize)
+        with self._explaining("cannot be given room"):
+            try:
+                self._reserve(end)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+                raise DoesNotFitError(
+                    f"resources.disk_dir: {self._folder} took only {format_bytes(self._size)} of the model's state "
+                    f"({error.strerror}). Make room there, or choose another disk."
+                ) from error
+        return DiskTensor(self, start, size, dtype)
+
+    def _reserve(self, end: int) -> None:
+        start = self._size
+        if end > start and not if_supported(lambda: os.posix_fallocate(self._descriptor, start, end - start)):
+            zeros = page_buffer(16 * MIB)
+            zeros.fill(0)
+            for offset in range(start, end, len(zeros)):
+                write_all(self._descriptor, zeros[: end - offset], offset)
+        self._size = end
+
+    def read(self, offset: int, count: int) -> Bytes:
+        slack = offset % PAGE
+        pages = page_buffer(padded(slack + count))
+        self._read_pages(offset - slack, pages)
+        return pages[slack : slack + count]
+
+    def read_into(self, offset: int, target: Bytes) -> None:
+        if offset % PAGE or len(target) % PAGE or target.ctypes.data % PAGE:
+            target[:] = self.read(offset, len(target))
+        else:
+            self._read_pages(offset, target)
+
+    def write(self, offset: int, content: Bytes) -> None:
+        first = min(-offset % PAGE, len(content))
+        last = first + (len(content) - first) // PAGE * PAGE
+        pages = content[first:last]
+        if pages.ctypes.data % PAGE:
+            pages = page_buffer(last - first)
+            pages[:] = content[first:last]
+        self._write_pages(offset + first, pages)
+        for start, edge in ((offset, content[:first]), (offset + last, content[last:])):
+            if len(edge):
+                with self._shared_pages:
+                    page = self.read(start - start % PAGE, PAGE)
+                    page[start % PAGE :][: len(edge)] = edge
+                    self._write_pages(start - start % PAGE, page)
+
+    def _read_pages(self, offset: int, pages: Bytes) -> None:
+        done = 0
+        with self._explaining("cannot be read"):
+            while done < len(pages):
+                count = os.preadv(self._descriptor, [pages[done:].data], offset + done)
+                if not count:
+                    raise OSError(errno.EIO, "its file is cut short")
+                done += count
+
+    def _write_pages(self, offset: int, pages: Bytes) -> None:
+        with self._explaining("cannot be written"):
+            write_all(self._descriptor, pages, offset)
+
+    @contextmanager
+    def _explaining(self, fault: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DiskError(f"The state in {self._folder} (resources.disk_dir) {fault}", error) from error
+
+
+@dataclass(frozen=True)
+class DiskTensor:
+    """Flat. As with torch's, a slice or a view is the same memory."""
+
+    memory: DiskMemory
+    offset: int
+    size: int
+    dtype: torch.dtype
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, span: slice) -> "DiskTensor":
+        own = range(self.size)[span]
+        return replace(self, offset=self.offset + own.start * self.dtype.itemsize, size=len(own))
+
+    def view(self, dtype: torch.dtype) -> "DiskTensor":
+        return replace(self, size=self.size * self.dtype.itemsize // dtype.itemsize, dtype=dtype)
+
+    def read_into(self, target: torch.Tensor) -> None:
+        self.memory.read_into(self.offset, self._bytes_of(target))
+
+    def copy_(self, source: torch.Tensor) -> None:
+        self.memory.write(self.offset, self._bytes_of(source))
+
+    def _bytes_of(self, alike: torch.Tensor) -> Bytes:
+        assert (len(alike), alike.dtype) == (self.size, self.dtype)
+        return alike.view(torch.uint8).numpy()
+
+
+# Where a tensor lives, off the device.
+Home = torch.Tensor | DiskTensor

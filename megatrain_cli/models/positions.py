@@ -1,0 +1,19 @@
+"""How far a model's positions reach."""
+
+from transformers import PreTrainedConfig
+
+from megatrain_cli.models.sizes import setting
+
+
+def warn_of_positions(config: PreTrainedConfig, longest: int) -> str | None:
+    text = config.get_text_config()
+    reach, rope = setting(text, "max_position_embeddings"), getattr(text, "rope_parameters", None) or {}
+    if reach and rope.get("rope_type") in ("yarn", "linear"):  # their configs may keep the unscaled length
+        reach = max(reach, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or reach)))
+    if not reach or longest <= reach:
+        return None
+    return (
+        f"The longest example has {longest:,} tokens, and the model's positions reach {reach:,}. It has not learnt to "
+        f"use later ones. Set data.max_length={reach}, or scale its RoPE and raise max_position_embeddings under "
+        "model.overrides."
+    )

@@ -1,0 +1,147 @@
+"""Given the batches and the state on the device: where the rest goes, and what spare memory keeps."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import accumulate
+
+from megatrain_cli.plan.buffers import SAVED_SLOTS
+from megatrain_cli.plan.job import Budgets, Job, Placement, Plan
+from megatrain_cli.plan.memory import (
+    BYTES_MAPPED,
+    KEPT,
+    WORKING,
+    device_memory,
+    disk_memory,
+    gradient_bytes,
+    host_memory,
+    input_bytes,
+    kept_bytes,
+    output_bytes,
+)
+from megatrain_cli.quantities import GIB
+
+# The working memory is the one part that is estimated. The larger of these shares, of it and of the budget, stays free.
+_MARGIN_OF_WORKING, _MARGIN_OF_BUDGET = 0.15, 0.03
+# RAM that only makes a run faster is taken up to this share of the budget.
+_SPARE_RAM_UP_TO = 0.9
+# State goes to disk until this much RAM is free: the lesser of a share of the budget and a size.
+_FREE_RAM_SHARE, _FREE_RAM_BYTES = 0.05, 4 * GIB
+
+
+def plan_of(job: Job, budgets: Budgets, placement: Placement) -> Plan:
+    device = device_memory(job, budgets, placement)
+    host = host_memory(job, budgets, placement, sum(device.values()))
+    disk = disk_memory(job, placement)
+    places = (device, budgets.device_bytes), (host, budgets.host_bytes), (disk, budgets.disk_bytes)
+    fits = all(sum(sizes.values()) <= budget for sizes, budget in places)
+    return Plan(placement, job.workload.most_tokens, fits, device, host, disk)
+
+
+def _margin(device: dict[str, int], budgets: Budgets) -> int:
+    return int(max(_MARGIN_OF_WORKING * device[WORKING], _MARGIN_OF_BUDGET * budgets.device_bytes)) * budgets.on_gpu
+
+
+def leaves_margin(plan: Plan, budgets: Budgets) -> bool:
+    return plan.device_bytes + _margin(plan.device_memory, budgets) <= budgets.device_bytes
+
+
+def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator[Plan]:
+    kinds = [
+        replace(plan, placement=replace(plan.placement, keeps_attention=attention))
+        for attention in (False, True)[: 1 + job.can_keep_attention]
+        for plan in plans
+    ]
+    for plan in kinds:
+        yield from _with_layers_kept(job, budgets, plan)
+    for plan in kinds:
+        if using_ram := _with_outputs_on_host(job, budgets, plan):
+            yield using_ram
+            yield from _with_layers_kept(job, budgets, using_ram)
+
+
+def _spare_ram(plan: Plan, budgets: Budgets) -> int:
+    return max(0, int(_SPARE_RAM_UP_TO * budgets.host_bytes) - plan.host_bytes)
+
+
+def _with_outputs_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None:
+    """Those of as many layers as the spare RAM holds, once saved inputs have made room for their slots."""
+
+    def with_layers(count: int) -> Plan:
+        placement = replace(plan.placement, layers_saved_on_host=0, layers_kept_on_host=count)
+        return with_saved_inputs(job, budgets, placement)[0]
+
+    most = SAVED_SLOTS + _spare_ram(with_layers(SAVED_SLOTS), budgets) // output_bytes(job, plan.placement)
+    count = len(replace(plan.placement, layers_kept_on_host=most).kept_on_host(job.layout))
+    if count <= SAVED_SLOTS:
+        return None
+    own = with_layers(count)
+    return own if own.fits and leaves_margin(own, budgets) else None
+
+
+def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
+    """As many as the spare memory holds, and as many as it would if saved inputs made room."""
+    layout, placement = job.layout, plan.placement
+    counts = range(1, len(layout.backward_layers) + 1)
+    spare = budgets.device_bytes - plan.device_bytes - _margin(plan.device_memory, budgets) + plan.device_memory[KEPT]
+    leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
+    freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), _spare_ram(plan, budgets))
+
+    def keeping(count: int) -> Placement:
+        own = replace(placement, kept_layers=count)
+        return replace(own, layers_kept_on_host=len(own.kept_on_host(layout)))
+
+    def most_within(room: int) -> int:
+        return bisect_right(counts, room, key=lambda count: kept_bytes(job, replace(placement, kept_layers=count)))
+
+    fewest, most = most_within(spare), most_within(spare + freed)
+    if fewest:
+        yield plan_of(job, budgets, keeping(fewest))
+    for count in range(most, fewest, -1):
+        own = with_saved_inputs(job, budgets, replace(keeping(count), layers_saved_on_host=0))[0]
+        if own.fits and leaves_margin(own, budgets):
+            yield own
+            return
+
+
+def with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[Plan]:
+    """With as few of them on the host as leave the margin free, and as few as fit at all."""
+    depth, each = len(job.layout.layers), input_bytes(job, placement.walk_tokens)
+    freed_by_each = each - each // BYTES_MAPPED * budgets.on_gpu
+    all_on_device = device_memory(job, budgets, placement)
+
+    def fewest(limit: int) -> int:
+        excess = sum(all_on_device.values()) - limit
+        if excess <= 0 or depth <= SAVED_SLOTS:
+            return 0
+        # The first to leave only pay for the slots that they pass through.
+        unsaved = job.layout.backward_layers.start
+        return min(depth, unsaved + math.ceil((excess + max(0, SAVED_SLOTS - unsaved) * each) / freed_by_each))
+
+    counts = fewest(budgets.device_bytes - _margin(all_on_device, budgets)), fewest(budgets.device_bytes)
+    in_ram = (replace(placement, layers_saved_on_host=own, moments_on_disk=0, weights_on_disk=0) for own in counts)
+    return [_with_state_on_disk(job, budgets, plan_of(job, budgets, own)) for own in dict.fromkeys(in_ram)]
+
+
+def _with_state_on_disk(job: Job, budgets: Budgets, plan: Plan) -> Plan:
+    """As little as makes the rest fit in RAM, or else as much as the disk takes. Moments go first."""
+    if not budgets.disk_bytes:
+        return plan
+    units = plan.placement.coldest_units(job.layout)
+    with_gradients = (4 * unit.size + gradient_bytes(job, plan.placement, unit) for unit in units)
+    target = budgets.host_bytes - min(_FREE_RAM_SHARE * budgets.host_bytes, _FREE_RAM_BYTES)
+    tiers: list[tuple[Callable[[Placement, int], Placement], Iterable[int]]] = [
+        (lambda own, count: replace(own, moments_on_disk=count), (8 * unit.trained_size for unit in units)),
+        (lambda own, count: replace(own, weights_on_disk=count), with_gradients),
+    ]
+    for spilling, sizes in tiers:
+        totals = list(accumulate(sizes))
+        most = bisect_right(totals, budgets.disk_bytes - plan.disk_bytes)
+        if plan.host_bytes > budgets.host_bytes and most:
+            # With one unit there, the disk's buffers are counted.
+            excess = plan_of(job, budgets, spilling(plan.placement, 1)).host_bytes + totals[0] - target
+            count = min(most, bisect_left(totals, excess) + 1)
+            spilled = plan_of(job, budgets, spilling(plan.placement, count))
+            plan = min(plan, spilled, key=lambda own: own.host_bytes)
+    return plan

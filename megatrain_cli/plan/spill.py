@@ -1,0 +1,71 @@
+"""The state that lives on disk: how much it is, and what a step waits for it."""
+
+from dataclasses import dataclass
+
+from megatrain_cli.plan.job import DiskRates, Job, Placement
+
+
+@dataclass(frozen=True)
+class Spill:
+    """Counts of parameters."""
+
+    moments: int
+    weights: int
+    gradients: int  # the trained among those weights
+
+
+def spill_of(job: Job, placement: Placement) -> Spill:
+    with_weights = placement.units_with_weights_on_disk(job.layout)
+    return Spill(
+        sum(unit.trained_size for unit in placement.units_with_moments_on_disk(job.layout)),
+        sum(unit.size for unit in with_weights),
+        sum(unit.trained_size for unit in with_weights),
+    )
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """In bytes."""
+
+    read: float = 0.0
+    written: float = 0.0
+
+    def __add__(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.read + other.read, self.written + other.written)
+
+    def seconds(self, rates: DiskRates) -> float:
+        return (self.read / rates.read_gb_per_s + self.written / rates.write_gb_per_s) / 1e9
+
+
+class DiskSteps:
+    """A step's traffic, by the part of the step that it falls in."""
+
+    def __init__(self, job: Job, placement: Placement, walks: int) -> None:
+        spill, e = spill_of(job, placement), job.element_bytes
+        gradients, sums = e * spill.gradients * job.clipping, 4 * spill.gradients * (walks - 1)
+        reading = Traffic(read=8 * spill.moments + gradients)
+        moments = Traffic(written=8 * spill.moments)
+        self._update = reading + Traffic(4 * spill.gradients, 4 * spill.gradients)
+        self._second_pass = Traffic()
+        if placement.rereads_moments:
+            self._second_pass = reading + moments
+        else:
+            self._update += moments
+        self._first_uploads = Traffic(read=e * spill.weights)
+        self._other_transfers = Traffic((2 * walks - 1) * e * spill.weights + sums, gradients + sums)
+        self._job, self._spill, self._walks = job, spill, walks
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._update + self._second_pass + self._first_uploads + self._other_transfers
+
+    def wait(self, rates: DiskRates, step: float, forward: float, backward: float) -> float:
+        """The times are without the disk: of the step, and of the two halves of its first walk."""
+        layout, spill = self._job.layout, self._spill
+        transfers = self._other_transfers.seconds(rates)
+        # A transfer runs one unit ahead, so only the arithmetic of the units on disk hides it.
+        wait = max(0.0, transfers - (step - forward) * spill.weights / layout.size)
+        # With clipping, the disk works from the step's start towards its last units. Without, it paces their backward.
+        beside = forward if self._job.clipping else backward * spill.moments / layout.trained_size
+        wait += max(0.0, (self._update + self._first_uploads).seconds(rates) - beside)
+        return wait + max(0.0, self._second_pass.seconds(rates) - max(0.0, backward - transfers / self._walks))
