@@ -67,6 +67,8 @@ def describe_placement(plan: dict[str, Any]) -> str:
     parts += [f"{counted(plan['kept_layers'], 'layer')} kept"] * bool(plan["kept_layers"])
     parts += [f"{plan['layers_kept_on_host']} outputs in RAM"] * bool(plan["layers_kept_on_host"])
     parts += ["with attention"] * plan["keeps_attention"]
+    parts += ["tables in parts"] * bool(plan["part_size"])
+    parts += [f"{plan['state_disk_bytes'] / GIB:.1f} GiB on disk"] * bool(plan["state_disk_bytes"])
     parts += [f"walks of {plan['walk_tokens']:,}"] * (plan["walk_tokens"] < plan["step_tokens"])
     return ", ".join([*parts, f"micro-batch {plan['micro_batch_tokens']:,}"])
 

@@ -1,6 +1,7 @@
 """Kills `megatrain train` at random moments, and checks that the same command ends where an unbroken run does.
 
     python scripts/kill_test.py --kills 100
+    python scripts/kill_test.py --kills 20 --disk    # a larger model, with state in resources.disk_dir
 
 Runs on the CPU, with shuffling, warm-up and dropout on. Exits 1 at the first difference.
 """
@@ -25,9 +26,11 @@ STEPS = 12
 VOCABULARY = 4096
 
 
-def write_job(folder: Path, clipping: bool) -> Path:
+def write_job(folder: Path, clipping: bool, on_disk: bool) -> Path:
     torch.manual_seed(0)
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
+    if on_disk:  # the state must outweigh the buffers that the disk takes
+        shape |= {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
     config = AutoConfig.for_model("llama", vocab_size=VOCABULARY, attention_dropout=0.1, **shape)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "source")
     rng = random.Random(0)
@@ -42,6 +45,16 @@ def write_job(folder: Path, clipping: bool) -> Path:
         "output": {"checkpoint_every": 2},
     }
     (folder / "job.yaml").write_text(json.dumps(recipe))
+    if on_disk:
+        command = [sys.executable, "-m", "megatrain_cli", "profile", str(folder / "job.yaml"), "--json"]
+        plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["plan"]
+        too_little = plan["host_bytes"] - plan["device_bytes"]
+        recipe["resources"] = {
+            "device": "cpu",
+            "host_memory": f"{too_little >> 20}MiB",
+            "disk_dir": str(folder / "state"),
+        }
+        (folder / "job.yaml").write_text(json.dumps(recipe))
     return folder / "job.yaml"
 
 
@@ -103,7 +116,7 @@ def outcome(run: Path) -> dict[str, Any]:
     }
 
 
-def kill_test(folder: Path, kills: int, seed: int) -> Counter[str]:
+def kill_test(folder: Path, kills: int, seed: int, on_disk: bool) -> Counter[str]:
     rng = random.Random(seed)
     phases: Counter[str] = Counter()
     unbroken = {}
@@ -113,7 +126,7 @@ def kill_test(folder: Path, kills: int, seed: int) -> Counter[str]:
         job = folder / ("clipped", "unclipped")[number % 2]
         if job not in unbroken:
             job.mkdir()
-            Attempt(write_job(job, clipping=job.name == "clipped"), job / "unbroken").finish()
+            Attempt(write_job(job, clipping=job.name == "clipped", on_disk=on_disk), job / "unbroken").finish()
             unbroken[job] = outcome(job / "unbroken")
         run = job / f"run-{number}"
         moments = [*rng.sample(["load", "step", "step", "save", "save"], k=5), "export"]
@@ -126,6 +139,8 @@ def kill_test(folder: Path, kills: int, seed: int) -> Counter[str]:
         Attempt(job / "job.yaml", run).finish()
         if differing := [name for name, value in outcome(run).items() if value != unbroken[job][name]]:
             sys.exit(f"Run {number} differs from the unbroken run in its {' and '.join(differing)}.")
+        if on_disk and (" on disk" not in run.with_suffix(".log").read_text() or any((job / "state").iterdir())):
+            sys.exit(f"Run {number} had no state on disk, or left some there.")
         shutil.rmtree(run)
         print(f"run {number} ({job.name}) equals the unbroken run; {phases.total()} kills so far", flush=True)
     return phases
@@ -135,9 +150,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--disk", action="store_true", help="hold RAM so low that state goes to disk")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        phases = kill_test(Path(folder), options.kills, options.seed)
+        phases = kill_test(Path(folder), options.kills, options.seed, options.disk)
     print(f"{phases.total()} kills, no difference: {dict(phases)}")
 
 

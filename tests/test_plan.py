@@ -196,9 +196,12 @@ def random_case(rng):
         compiled=rng.random() < 0.5,
         eager_attention=rng.random() < 0.1,
         micro_batch_tokens=rng.choice([None, None, None, rng.randint(1, 30_000)]),
+        cutting=rng.random() < 0.3,
+        dividing=rng.random() < 0.3,
     )
     state_gib = 14 * job.layout.size / GIB
     limits = budgets(2 ** rng.uniform(0.5, 7), 3 + state_gib * rng.uniform(0.5, 1.6), on_gpu=rng.random() < 0.8)
+    limits = replace(limits, disk_bytes=int(GIB * state_gib * rng.choice([0, 0, 0, 0, rng.random()])))
     link = LinkRates(*(rate * rng.uniform(0.05, 1) for rate in (50, 50)), duplex_gb_per_s=rng.uniform(2, 40))
     rates = replace(
         H200, link=link, matmul_tflops=rng.uniform(30, 900), optimizer_gparams_per_second=rng.uniform(0.5, 9)
@@ -216,7 +219,9 @@ def test_a_plan_keeps_to_its_budgets_and_more_memory_never_refuses(seed):
         assert plan.fits == make_plan(job, limits).fits, "the rates must not decide it"
         assert not plan.fits or (plan.device_bytes <= limits.device_bytes and plan.host_bytes <= limits.host_bytes)
         placement, load = plan.placement, job.workload
-        assert load.longest_example <= placement.micro_batch_tokens <= placement.walk_tokens <= load.most_tokens
+        assert plan.disk_bytes <= limits.disk_bytes
+        assert max(load.longest_example, placement.micro_batch_tokens) <= placement.walk_tokens <= load.most_tokens
+        assert (load.longest_example > placement.micro_batch_tokens) == bool(placement.longest_cut_row) <= job.cutting
         fitted += plan.fits
         # From the very least that this plan needs, whether or not it fitted.
         least = replace(limits, device_bytes=plan.device_bytes, host_bytes=plan.host_bytes)

@@ -116,15 +116,24 @@ def test_train_uses_the_plan_that_profile_shows(tmp_path, device):
 @without_a_gpu
 @pytest.mark.parametrize(
     ("name", "shape", "disk_gb"),
-    [("gpu-10gb", "qwen2.5-3b", 85), ("gpu-24gb", "qwen2.5-7b", 200), ("h200", "qwen2.5-72b", 1900)],
+    [
+        ("gpu-10gb", "qwen2.5-3b", 85),
+        ("gpu-24gb", "qwen2.5-7b", 200),
+        ("h200", "qwen2.5-72b", 1900),
+        ("qwen2.5-14b", "qwen2.5-14b", 400),
+        ("qwen2.5-72b", "qwen2.5-72b", 1900),
+        ("mistral-large", "mistral-large", 3200),
+        ("qwen2.5-7b-512k", "qwen2.5-7b", 200),
+    ],
 )
 def test_a_bundled_recipe_fits_its_machine(tmp_path, monkeypatch, quick_probes, name, shape, disk_gb):
-    benchmark.write_recipe(tmp_path, benchmark.SHAPES[shape], 131072, steps=2)
+    row = 2**19 if "512k" in name else 2048
+    benchmark.write_recipe(tmp_path, benchmark.SHAPES[shape], max(row, 131072), steps=2, lengths=(row, row))
     monkeypatch.setattr(hub, "download", lambda *_, **__: tmp_path)
     monkeypatch.setattr(planning, "free_bytes", lambda _: disk_gb * 10**9)
     outlook = profile(name, f"data.path={tmp_path / 'rows.jsonl'}", f"output.dir={tmp_path / 'run'}").outlook
     assert shape in outlook.model.lower() and outlook.disk.by_purpose["download"] == 2 * outlook.job.layout.parameters
-    assert not outlook.shortages and outlook.budgets.on_gpu and not outlook.plan.splits_steps
+    assert not outlook.shortages and outlook.budgets.on_gpu and outlook.job.workload.longest_example == row
 
 
 @pytest.mark.parametrize("short_of", ["RAM", "disk"])

@@ -64,8 +64,9 @@ def test_a_signal_before_the_steps_leaves_at_once(tmp_path):
     assert "The same command, without --restart, goes on" in process.stderr.read()
 
 
-def test_a_few_kills():
+@pytest.mark.parametrize("options", [["--kills", "6"], ["--kills", "3", "--disk"]], ids=["in-ram", "on-disk"])
+def test_a_few_kills(options):
     script = Path(__file__).parents[1] / "scripts" / "kill_test.py"
-    result = subprocess.run([sys.executable, script, "--kills", "6", "--seed", "1"], capture_output=True, text=True)
-    assert result.returncode == 0 and "6 kills, no difference" in result.stdout, result.stderr
+    result = subprocess.run([sys.executable, script, *options, "--seed", "1"], capture_output=True, text=True)
+    assert result.returncode == 0 and f"{options[1]} kills, no difference" in result.stdout, result.stderr
     assert "saving" in result.stdout

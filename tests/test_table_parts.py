@@ -128,7 +128,7 @@ def test_no_slot_holds_a_table(tmp_path, monkeypatch, tied):
 def test_the_parts_cover_a_unit_once_and_are_counted(key):
     layout, rng = Skeleton(families.config_of(key), torch.device("cpu")).layout, random.Random(0)
     for size in (1, *(rng.randint(30, 20_000) for _ in range(5))):
-        counted = end_sizes(layout, list(layout.ends), size)
+        counted = end_sizes(layout, layout.ends, size)
         for unit in layout.ends:
             division = divide(layout, unit, size)
             covered = sorted(at for own in division.places for at in range(own.start, own.start + own.size))

@@ -1,8 +1,10 @@
 """What to change, found by planning again with the change made."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from megatrain_cli.plan.job import Budgets, Job, Plan, Rates
@@ -82,11 +84,15 @@ def tokens_that_hide_streaming(job: Job, budgets: Budgets, rates: Rates) -> int 
     """The least tokens a step at which the device hardly waits. None if no step that fits is so large."""
     longest = job.workload.longest_example
     sizes = (size for power in range(8, _MOST_TOKENS_SUGGESTED.bit_length()) for size in (3 << power - 2, 1 << power))
-    for tokens in (longest, *(size for size in sizes if size > longest)):
+    steps = [longest, *(size for size in sizes if size > longest)]
+
+    @cache
+    def hides(tokens: int) -> bool | None:
         resized = _with_steps_of(job, tokens)
         plan = make_plan(resized, budgets, rates)
-        if not plan.fits:
-            return None
-        if step_time(resized, plan.placement, rates).idle_share <= NOTICEABLE_WAIT:
-            return tokens
-    return None
+        return step_time(resized, plan.placement, rates).idle_share <= NOTICEABLE_WAIT if plan.fits else None
+
+    if rates.disk is not None:  # such plans take too long to make for every size
+        steps = steps[bisect_left(steps, True, key=lambda tokens: hides(tokens) is not False) :]
+    least = next((tokens for tokens in steps if hides(tokens) is not False), None)
+    return least if least is not None and hides(least) else None

@@ -168,7 +168,7 @@ class Placement:
         return [unit for unit in layout.ends if unit not in self.resident_ends(layout)]
 
     def end_sizes(self, layout: ModelLayout) -> EndSizes:
-        return end_sizes(layout, self.streamed_ends(layout), self.part_size)
+        return end_sizes(layout, tuple(self.streamed_ends(layout)), self.part_size)
 
     def coldest_units(self, layout: ModelLayout) -> list[Unit]:
         """Those off the device, in the order in which they go to disk."""

@@ -98,7 +98,7 @@ class Widths:
     shared: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelLayout:
     """Where the embedding and the head share a weight, they are one unit."""
 

@@ -102,6 +102,8 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
 
 
 def disk_memory(job: Job, placement: Placement) -> dict[str, int]:
+    if not placement.moments_on_disk + placement.weights_on_disk:
+        return {STATE: 0, GRADIENTS: 0}
     spill = spill_of(job, placement)
     gradients = sum(gradient_bytes(job, placement, unit) for unit in placement.units_with_weights_on_disk(job.layout))
     return {STATE: 4 * spill.weights + 8 * spill.moments, GRADIENTS: gradients}

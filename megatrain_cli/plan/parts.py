@@ -1,6 +1,7 @@
 """An embedding or a head that travels in parts: runs of its tables' rows, and one unit for all the rest."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from megatrain_cli.plan.layout import ALIGNMENT, ModelLayout, Table, Unit, lay_out
 
@@ -79,7 +80,8 @@ class EndSizes:
     waiting_sum: int  # off the device
 
 
-def end_sizes(layout: ModelLayout, streamed: list[Unit], part_size: int) -> EndSizes:
+@lru_cache(16)  # the planner asks thousands of times
+def end_sizes(layout: ModelLayout, streamed: tuple[Unit, ...], part_size: int) -> EndSizes:
     tables = layout.tables if part_size else ()
 
     def rest(unit: Unit, *, trained: bool) -> int:
