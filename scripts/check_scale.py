@@ -1,9 +1,10 @@
-"""Trains each dimension of scale at its true size, and prints the table in docs/scale.md.
+"""Trains each dimension of scale at its true size, and prints a table of the plans beside the measurements.
 
     python scripts/check_scale.py                 # all of them: half an hour on an H200 with 128 GiB of RAM
     python scripts/check_scale.py 14b disk        # by name
 
-The disk run keeps 25 GB of state in the temporary folder, which TMPDIR sets.
+The disk run keeps 25 GB of state in the temporary folder, which TMPDIR sets. For the ratio to ZeRO-3 at a width,
+use compare_peers.py with --layers.
 """
 
 import argparse

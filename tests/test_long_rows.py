@@ -19,6 +19,8 @@ from megatrain_cli.models import long_rows, tiled_attention
 from megatrain_cli.models.edited_scores import in_full
 from megatrain_cli.models.long_rows import Piece, RowKeys, Scoring, attend_in_pieces
 from megatrain_cli.models.positions import warn_of_positions
+from megatrain_cli.models.skeleton import Skeleton
+from megatrain_cli.selfcheck.check import Request, choose_method
 from tests import families
 from tests.oracle import evaluate_plainly, load_plainly, train_plainly
 from tests.test_bf16 import ERRATIC, WIDE, assert_as_close_as_autocast
@@ -157,6 +159,15 @@ def test_each_family_in_pieces_or_whole_with_a_notice(tmp_path, monkeypatch, key
     assert all(fitted), "the plan must count the row's keys"
 
 
+def test_keys_that_are_wider_than_the_config_says_are_counted():
+    """JetMoE repeats them for each expert that a token attends with."""
+    config = AutoConfig.for_model("jetmoe", num_hidden_layers=2)
+    layout = Skeleton(config, torch.device("cpu")).layout
+    method = choose_method(config, layout, Request(4096, True, False, torch.float32, cutting=True))
+    counted = Skeleton(config, torch.device("cpu"), method).layout.widths.widest_key
+    assert counted >= config.num_experts_per_tok * config.num_key_value_heads * config.kv_channels
+
+
 @pytest.mark.parametrize("change", [{"model.overrides": {"attention_dropout": 0.1}}, {"model.attention": "eager"}])
 def test_dropout_and_eager_attention_keep_a_row_whole(tmp_path, change):
     train(tmp_path, save_model(tmp_path / "model"), ROWS, {"resources.micro_batch_tokens": 16} | change)
@@ -249,6 +260,7 @@ def test_a_rows_pieces_are_in_order_and_in_one_walk(seed):
     [
         ({}, 100, None),
         ({}, 101, 100),
+        ({"rope_type": "linear", "factor": 4.0}, 300, 100),
         ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100}, 400, None),
         ({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 100}, 400, 200),
     ],

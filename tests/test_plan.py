@@ -196,7 +196,7 @@ def random_case(rng):
         compiled=rng.random() < 0.5,
         eager_attention=rng.random() < 0.1,
         micro_batch_tokens=rng.choice([None, None, None, rng.randint(1, 30_000)]),
-        cutting=rng.random() < 0.3,
+        why_whole=None if rng.random() < 0.3 else "of chance",
         dividing=rng.random() < 0.3,
     )
     state_gib = 14 * job.layout.size / GIB

@@ -154,16 +154,21 @@ def test_nor_does_the_least_that_a_gpu_must_have_but_for_page_tables():
 def test_a_row_of_512k_fits_where_it_can_be_cut():
     job, limits = job_of(tokens=2**19, row=2**19), budgets(96, 447)
     assert not make_plan(job, limits).fits
-    placement = make_plan(replace(job, cutting=True), limits, H200).placement
+    placement = make_plan(replace(job, why_whole=None), limits, H200).placement
     assert placement.micro_batch_tokens == 16384 and placement.keeps_attention and placement.layers_kept_on_host > 20
 
 
 def test_rows_and_tables_stay_whole_where_there_is_room():
-    job = job_of(row=32768, cutting=True, dividing=True)
+    job = job_of(row=32768, why_whole=None, dividing=True)
     roomy, tight = (make_plan(job, budgets(size, 500), H200) for size in (80, 6.5))
     assert (roomy.placement.longest_cut_row, roomy.placement.part_size) == (0, 0)
     assert tight.fits and tight.placement.longest_cut_row == 32768 and tight.placement.part_size
-    assert not any(make_plan(replace(job, **{off: False}), budgets(6.5, 500)).fits for off in ("cutting", "dividing"))
+    assert not make_plan(replace(job, dividing=False), budgets(6.5, 500)).fits
+    whole = replace(job, why_whole="of this")
+    assert (
+        "stay whole, since of this."
+        in memory_shortage(whole, budgets(6.5, 500), make_plan(whole, budgets(6.5, 500))).text
+    )
 
 
 def with_disk(device_gib, host_gib, disk_gib):
@@ -189,8 +194,8 @@ def test_a_fast_disk_is_read_twice_to_hide_its_writes():
 
 @pytest.mark.parametrize("disk_gib", [0, 5])
 def test_a_refusal_names_the_disk_that_would_do(disk_gib):
-    job, limits = job_of("qwen3-4b"), with_disk(16, 32, disk_gib)
+    job, limits = job_of("qwen3-4b"), replace(with_disk(16, 32, disk_gib), disk_note="it is small" * bool(disk_gib))
     shortage = memory_shortage(job, limits, make_plan(job, limits))
-    assert ("in resources.disk_dir" in shortage.text) == bool(disk_gib)
+    assert shortage.text.endswith("on disk: it is small.") == bool(disk_gib)
     room = float(shortage.fixes[-1].partition("room for ")[2].partition(" GiB")[0])
     assert make_plan(job, with_disk(16, 32, room)).fits

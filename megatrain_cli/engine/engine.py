@@ -87,7 +87,7 @@ class Engine:
             new_slot=new_slot,
         )
         self._kept = KeptOutputs(skeleton, placement, dtype, device.torch, memory, link, new_slot)
-        self._row_keys = RowKeys(placement.longest_cut_row, layout.widths.widest_key, dtype, device.torch)
+        self.row_keys = RowKeys(placement.longest_cut_row, layout.widths.widest_key, dtype, device.torch)
         self._sums = PartialSums(
             partial_sums,
             placement.resident_units(layout),
@@ -150,7 +150,7 @@ class Engine:
                 trained_before=trained_before,
                 widest_flash_head=self._widest_flash_head,
                 reference=self._skeleton.method.reference,
-                row_keys=self._row_keys,
+                row_keys=self.row_keys,
             )
             yield batch
             trained_before += len(batch.trained)
@@ -227,7 +227,7 @@ class Engine:
                 for pieces in batch.in_rows():
                     for micro in pieces[:-1]:
                         layer, call = self._skeleton.layers[index], micro.calls[index]
-                        self._arithmetic.note_keys(layer, micro.of(hidden), call, kept(micro), self._row_keys)
+                        self._arithmetic.note_keys(layer, micro.of(hidden), call, kept(micro), self.row_keys)
                     for micro in reversed(pieces):
                         own, own_upstream = micro.of(hidden), micro.of(upstream)
                         self._layer_backward(index, micro, parameters, own, kept, own_upstream, total)

@@ -27,14 +27,17 @@ class RowKeys:
 
     def __init__(self, tokens: int, key_width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.noting = False  # a call is only to leave its keys and values here
+        self._tokens, self.key_width = tokens, key_width
         self._values = torch.empty(2 * tokens * key_width, dtype=dtype, device=device)
         self._gradients = torch.empty_like(self._values, dtype=torch.float32)
 
     def of(self, length: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         """Keys, values and the gradients of each, for a row of this length whose pieces give such keys and values."""
         sizes = [length * part[0].numel() for part in (key, value)]
-        if sum(sizes) > len(self._values):  # the model's config did not tell
-            self._values, self._gradients = (own.new_empty(sum(sizes)) for own in (self._values, self._gradients))
+        if sum(sizes) > len(self._values):  # the model's config did not tell. The self-check notes it for the plan
+            self.key_width = max(self.key_width, -(-sum(sizes) // (2 * length)))
+            size = 2 * max(self._tokens, length) * self.key_width
+            self._values, self._gradients = (own.new_empty(size) for own in (self._values, self._gradients))
         return tuple(
             flat.view(length, *like.shape[1:])
             for whole in (self._values, self._gradients)

@@ -11,7 +11,9 @@ class Method:
     reference: bool = False  # the recipe asks for the model's reference arithmetic
     packing: bool = False
     padding: bool = True  # rows of unequal length may share a micro-batch
-    cutting: bool = False  # a long row may be cut into micro-batches. Not looked into where no row is long
+    # Why a long row may not be cut into micro-batches, or None if it may. Not looked into where no row is long.
+    why_whole: str | None = "none is long"
+    key_factor: int = 1  # such a row's keys are this many times as wide as the config says
     dividing: bool = False  # the embedding and the head may travel in parts. Likewise, where they are small
     balancing: bool = False  # the loss has a term that balances the experts
     sharing: bool = True  # some layer may read what an earlier one leaves in a shared mapping

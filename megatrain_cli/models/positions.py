@@ -8,8 +8,10 @@ from megatrain_cli.models.sizes import setting
 def warn_of_positions(config: PreTrainedConfig, longest: int) -> str | None:
     text = config.get_text_config()
     reach, rope = setting(text, "max_position_embeddings"), getattr(text, "rope_parameters", None) or {}
-    if reach and rope.get("rope_type") in ("yarn", "linear"):  # their configs may keep the unscaled length
-        reach = max(reach, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or reach)))
+    # YaRN's configs may keep the unscaled length.
+    unscaled = rope.get("original_max_position_embeddings") or (reach if rope.get("rope_type") == "yarn" else None)
+    if reach and unscaled and rope.get("rope_type") in ("yarn", "linear"):
+        reach = max(reach, int((rope.get("factor") or 1) * unscaled))
     if not reach or longest <= reach:
         return None
     return (

@@ -56,7 +56,9 @@ class Skeleton:
         _compute_buffers(model)
         anatomy = dissect(model, self.layers, self._relay, self._stand_in(_CPU))
         anatomy = replace(anatomy, shares_state=anatomy.shares_state and method.sharing)
-        self.layout = cut_into_units(model, self.layers, anatomy, method.idle, freeze)
+        layout = cut_into_units(model, self.layers, anatomy, method.idle, freeze)
+        widths = replace(layout.widths, widest_key=method.key_factor * layout.widths.widest_key)
+        self.layout = replace(layout, widths=widths)
         self._hidden, self._reshapes_to_input = anatomy.hidden, anatomy.reshapes_to_input
         self._router_logits: list[Tensor] = []
         self.balancing = tap_routers(model, self.layers, self._note_router) if method.balancing else None

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from megatrain_cli.plan.advice import settings_that_fit, tokens_that_hide_streaming
+from megatrain_cli.plan.buffers import SHORTEST_CUT
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, disk_settings_that_fit
 from megatrain_cli.plan.job import Budgets, Job, Plan, Rates
 from megatrain_cli.plan.memory import GRADIENTS, STATE
@@ -41,8 +42,12 @@ def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = 
     if (spilling := make_plan(job, replace(budgets, disk_bytes=_ANY_DISK))).fits:
         room = format_bytes(spilling.disk_bytes + SPARE_DISK_BYTES)
         others.append(f"resources.disk_dir=FOLDER, on a fast disk with room for {room} of the state, which is slower")
-    if plan.disk_bytes:
-        sentences.append(f"That is with {format_bytes(plan.disk_bytes)} more of the state in resources.disk_dir.")
+        if budgets.disk_note:
+            sentences.append(f"That is with {format_bytes(plan.disk_bytes)} of it on disk: {budgets.disk_note}.")
+    if not job.cutting and job.workload.longest_example > SHORTEST_CUT:
+        in_pieces = replace(job, why_whole=None, eager_attention=False, unfused_dropout=False, own_masks=False)
+        if make_plan(in_pieces, budgets).fits:
+            sentences.append(f"Its long rows would fit in pieces, but must stay whole, since {job.why_whole}.")
     return Shortage(" ".join(sentences), [f"{raised}, on a machine that has it", *others])
 
 

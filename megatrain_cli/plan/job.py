@@ -37,7 +37,7 @@ class Job:
     own_masks: bool = False  # the model's attention runs with its own masks, which may be square
     attention_dropout: bool = False
     balancing: bool = False
-    cutting: bool = False  # a row may be longer than a micro-batch
+    why_whole: str | None = "none is long"  # why no row may be longer than a micro-batch
     dividing: bool = False  # the embedding and the head may travel in parts
     direct_sums: bool = True  # the device has a matmul that adds to an fp32 sum
     passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
@@ -45,6 +45,10 @@ class Job:
     @property
     def keeps_attention_scores(self) -> bool:
         return self.eager_attention or self.unfused_dropout or (self.layout.edits_scores and not self.compiled)
+
+    @property
+    def cutting(self) -> bool:
+        return self.why_whole is None
 
     @property
     def has_flash(self) -> bool:
@@ -77,6 +81,7 @@ class Budgets:
     cores: int
     device_reserve: int = 0
     disk_bytes: int = 0  # the room for state in resources.disk_dir
+    disk_note: str = ""  # how that comes about, if one is set
 
 
 @dataclass(frozen=True)

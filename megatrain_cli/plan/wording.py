@@ -24,7 +24,10 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
     output = "attention's output" if placement.keeps_attention else "one projection's output"
     activations += [f"{output} on the host for {on_host} of {counted(depth, 'layer')}"] * bool(on_host)
     batches = f"{placement.micro_batch_tokens:,} tokens, and {placement.head_chunk_tokens:,} in the head"
-    in_parts = ["long rows"] * bool(placement.longest_cut_row) + ["the embedding and head"] * bool(placement.part_size)
+    tiled = layout.caps_scores or bool(layout.wide_heads) or not job.has_flash
+    in_parts = ["long rows" + ", with slow attention in fp32" * tiled] * bool(placement.longest_cut_row) + [
+        "the embedding and head"
+    ] * bool(placement.part_size)
     others = {"activations": "; ".join(activations), "in parts": "; ".join(in_parts)}
     return {
         "state": state,

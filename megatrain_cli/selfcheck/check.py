@@ -43,11 +43,13 @@ class Request:
 
 
 def choose_method(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> Method:
+    # The trial has no dropout, and attention in pieces could not replay it.
+    if request.cutting and (request.reference or (dropout := random_settings(config))):
+        why = "model.attention is eager" if request.reference else f"{min(dropout)} is not 0 (see model.overrides)"
+        return replace(choose_method(config, layout, replace(request, cutting=False)), why_whole=why)
     _refuse_what_no_probe_shows(config, request.longest_example)
     with _quietly():
         small = _shrunk(config, request.longest_example)
-        # The trial has no dropout, and attention in pieces could not replay it.
-        request = replace(request, cutting=request.cutting and not request.reference and not random_settings(config))
         try:
             return _first_exact(_plain(small, config, request, seed=0), small, layout, request)
         except Mismatch:
@@ -163,11 +165,12 @@ def _with_parts(method: Method, whole: Trial, plain: Plain, request: Request) ->
     cut = whole.placed(micro_batch_tokens=_PIECE_TOKENS)
     part_size = _PART_ROWS * whole.skeleton.layout.hidden_size
     divided = whole.placed(part_size=part_size, resident_embedding=False, resident_head=False)
-    return replace(
-        method,
-        cutting=request.cutting and method.attention == "megatrain" and exact(cut, by_logits=True),
-        dividing=request.dividing and exact(divided, by_logits=False),
-    )
+    method = replace(method, dividing=request.dividing and exact(divided, by_logits=False))
+    if not request.cutting:
+        return method
+    if method.attention != "megatrain" or not exact(cut, by_logits=True):
+        return replace(method, why_whole="this model's results would differ")
+    return replace(method, why_whole=None, key_factor=-(-cut.key_width // whole.skeleton.layout.widths.widest_key))
 
 
 def _try_bf16(trial: Trial, plain: Plain) -> None:

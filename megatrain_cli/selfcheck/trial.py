@@ -45,6 +45,8 @@ class _WatchedSkeleton(Skeleton):
 
 
 class Trial:
+    key_width: int  # the most that a row in pieces needed
+
     def __init__(self, config: PreTrainedConfig, method: Method, weights: dict[str, Tensor]) -> None:
         self._device = Device()
         self._weights = weights
@@ -109,6 +111,7 @@ class Trial:
                 link=link,
             )
             yield engine, gradients
+            self.key_width = engine.row_keys.key_width
 
 
 def _joined(state: UnitState, gradients: dict[Unit, Home]) -> Tensor:

@@ -67,7 +67,7 @@ def plan_run(
     if job.micro_batch_tokens is not None and job.micro_batch_tokens < job.workload.longest_example and not job.cutting:
         longest = job.workload.longest_example
         text = f"resources.micro_batch_tokens is raised to the longest example, {longest:,}"
-        report(Notice(f"{text}: with this model and these settings, a row cannot go through a layer in pieces."))
+        report(Notice(f"{text}. A row cannot go through a layer in pieces, since {job.why_whole}."))
     memory = f"{format_bytes(plan.device_bytes)} of GPU memory and " * budgets.on_gpu + format_bytes(plan.host_bytes)
     speed = f"; about {pace.step.seconds:.3g} s a step, limited by {pace.bottleneck}" if pace else ""
     details = [f"{name}: {text}" for name, text in describe_placement(job, plan).items()]
@@ -101,7 +101,7 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         own_masks=method.attention != "megatrain",
         attention_dropout=dropout,
         balancing=method.balancing,
-        cutting=method.cutting,
+        why_whole=method.why_whole,
         dividing=method.dividing,
         direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
     )

@@ -101,7 +101,7 @@ def set_up(recipe: Recipe, device: Device, report: Report, settled_precision: Pr
         recipe.data.packing,
         recipe.model.attention == "eager",
         DTYPES[precision],
-        cutting=data.longest > (SHORTEST_CUT if micro_batch == "auto" else micro_batch),
+        cutting=data.longest > (SHORTEST_CUT if micro_batch == "auto" else min(micro_batch, SHORTEST_CUT)),
         dividing=any(table.height * table.width > PART_SIZE for table in layout.tables),
     )
     method = choose_method(source.config, layout, request)

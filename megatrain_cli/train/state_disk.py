@@ -10,16 +10,19 @@ from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.disk_memory import DiskMemory
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, least_bytes, plan_disk
 from megatrain_cli.plan.job import Budgets, Plan
+from megatrain_cli.quantities import format_bytes
 from megatrain_cli.store.disk import free_bytes, nearest_existing, same_disk
 
 
 def with_room_for_state(budgets: Budgets, folder: Path | None, output: DiskPlan) -> Budgets:
     if folder is None:
         return budgets
-    room = free_bytes(folder)  # an earlier run's files go only after the state has its place
+    room = free = free_bytes(folder)  # an earlier run's files go only after the state has its place
     if same_disk(folder, output.job.settings.dir):
-        room = min(room, output.job.room - least_bytes(output.job))
-    return replace(budgets, disk_bytes=max(0, room - SPARE_DISK_BYTES))
+        room = max(0, min(free, output.job.room - least_bytes(output.job)))
+    note = f"{folder} (resources.disk_dir) has {format_bytes(free)} free"
+    note += f", and the run's own files need {format_bytes(free - room)} of that" * (room < free)
+    return replace(budgets, disk_bytes=max(0, room - SPARE_DISK_BYTES), disk_note=note)
 
 
 def beside_state(output: DiskPlan, folder: Path | None, plan: Plan) -> DiskPlan:
