@@ -33,18 +33,25 @@ class MicroBatch:
     is_token: NDArray[np.bool_]  # as against padding
     document_lengths: list[int]
     whole_rows: bool  # every row is one example of the data's greatest length
+    examples: list[int]  # each document's, by its place among those that were packed
     cut: Cut | None = None
 
 
+@dataclass(frozen=True)
+class _Numbered(Example):
+    number: int
+
+
 def pack(
-    examples: Sequence[Example], limit: int, longest: int | None, packing: bool, padding: bool = True
+    examples: Sequence[Example], limit: int, longest: int | None, packing: bool, padding: bool = True, first: int = 0
 ) -> list[MicroBatch]:
     """`limit` is the most tokens in a micro-batch, and a longer example is cut into several, in order.
 
     `longest` is the length of a whole row, if the data has them. With neither packing nor padding, only examples of one
-    length share a micro-batch.
+    length share a micro-batch. They are numbered from `first`.
     """
-    waiting = sorted(examples, key=_length, reverse=True)
+    numbered = (_Numbered(own.input_ids, own.labels, number) for number, own in enumerate(examples, first))
+    waiting = sorted(numbered, key=_length, reverse=True)
     batches = [piece for example in waiting if _length(example) > limit for piece in _pieces(example, limit)]
     waiting = [example for example in waiting if _length(example) <= limit]
     while waiting:
@@ -77,6 +84,11 @@ def in_walks(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:
     yield slice(start, len(batches))
 
 
+def examples_of_trained_tokens(batches: Sequence[MicroBatch]) -> NDArray[np.int64]:
+    owners = (np.repeat(own.examples, own.document_lengths)[own.targets.ravel() != UNTRAINED] for own in batches)
+    return np.concatenate(list(owners))
+
+
 def most_packed_tokens(lengths: NDArray[np.int64], packing: bool) -> int:
     """A bound on the tokens, padding included, that `pack` makes of examples of these lengths."""
     return int(lengths.sum() if packing else min(len(lengths) * lengths.max(), MOST_PADDED * lengths.sum()))
@@ -86,17 +98,17 @@ def _length(example: Example) -> int:
     return len(example.input_ids)
 
 
-def _pieces(example: Example, size: int) -> Iterator[MicroBatch]:
+def _pieces(example: _Numbered, size: int) -> Iterator[MicroBatch]:
     length = _length(example)
     row = _lay_out([example], [length], 1, whole_rows=False)
     for start in range(0, length, size):
         own = slice(None), slice(start, start + size)
         arrays = row.input_ids[own], row.position_ids[own], row.targets[own], row.is_token[own]
-        yield MicroBatch(*arrays, [min(size, length - start)], False, Cut(start, size, length))
+        yield MicroBatch(*arrays, [min(size, length - start)], False, row.examples, Cut(start, size, length))
 
 
-def _first_fit(examples: Sequence[Example], limit: int) -> list[list[Example]]:
-    groups: list[list[Example]] = []
+def _first_fit(examples: Sequence[_Numbered], limit: int) -> list[list[_Numbered]]:
+    groups: list[list[_Numbered]] = []
     room: list[int] = []
     for example in examples:
         index = next((index for index, free in enumerate(room) if free >= _length(example)), len(room))
@@ -108,7 +120,7 @@ def _first_fit(examples: Sequence[Example], limit: int) -> list[list[Example]]:
     return groups
 
 
-def _lay_out(examples: Sequence[Example], widths: list[int], rows: int, whole_rows: bool) -> MicroBatch:
+def _lay_out(examples: Sequence[_Numbered], widths: list[int], rows: int, whole_rows: bool) -> MicroBatch:
     # Padding follows its example, where causal attention hides it, and is never trained.
     input_ids = np.zeros(sum(widths), np.int64)
     targets = np.full(sum(widths), UNTRAINED, np.int64)
@@ -127,4 +139,5 @@ def _lay_out(examples: Sequence[Example], widths: list[int], rows: int, whole_ro
         is_token.reshape(shape),
         widths,
         whole_rows,
+        [example.number for example in examples],
     )

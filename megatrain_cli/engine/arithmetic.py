@@ -79,14 +79,24 @@ def _recompute(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: Layer
     return LayerOutput(anchor, output.written, output.router_logits)
 
 
-def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> Tensor:
-    result: Tensor = _TargetLogProbability.apply(skeleton.epilogue(hidden.float()), targets)
+def _logits(skeleton: Skeleton, hidden: Tensor, temperature: float) -> Tensor:
+    logits = skeleton.epilogue(hidden.float())
+    return logits if temperature == 1 else logits.float() / temperature
+
+
+def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    result: Tensor = _TargetLogProbability.apply(_logits(skeleton, hidden, temperature), targets)
     return result
 
 
-def _part_of_softmax(skeleton: Skeleton, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    result: tuple[Tensor, Tensor] = _PartOfSoftmax.apply(skeleton.epilogue(hidden.float()), targets)
+def _part_of_softmax(skeleton: Skeleton, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    result: tuple[Tensor, Tensor] = _PartOfSoftmax.apply(_logits(skeleton, hidden, temperature), targets)
     return result
+
+
+def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """With an fp32 input, this leaves norms and residual sums in fp32 and runs the matmuls in the weights' bf16."""
+    return torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False)
 
 
 class Arithmetic:
@@ -96,10 +106,7 @@ class Arithmetic:
         self._skeleton = skeleton
         self._generator = device.generator
         self._compiler = compiler
-        # With an fp32 input, this leaves norms and residual sums in fp32 and runs the matmuls in the weights' bf16.
-        self._mixed_precision = partial(
-            torch.autocast, device.torch.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False
-        )
+        self._mixed_precision = partial(mixed_precision, device.torch, dtype)
 
     def prologue(self, micro: DeviceMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
         self._generator.manual_seed(micro.seeds[-1])
@@ -156,23 +163,28 @@ class Arithmetic:
         return gradients_of([(output.hidden, upstream), *other_upstreams(output)], [hidden, *inputs])
 
     def head(
-        self, weights: Sequence[Tensor], hidden: Tensor, targets: Tensor, loss_of: Callable[[Tensor], Tensor]
+        self,
+        weights: Sequence[Tensor],
+        hidden: Tensor,
+        targets: Tensor,
+        loss_of: Callable[[Tensor], Tensor],
+        temperature: float,
     ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """The loss. With it, the gradient of `hidden` and then those of the weights, unless autograd is off."""
 
         def attempt(log_probabilities: Callable[..., Tensor]) -> Tensor:
             with self._mixed_precision():
-                return log_probabilities(self._skeleton, hidden.requires_grad_(), targets)
+                return log_probabilities(self._skeleton, hidden.requires_grad_(), targets, temperature)
 
         loss = loss_of(self._compiler.run(_log_probabilities, attempt))
         return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
 
-    def part_of_head(self, hidden: Tensor, targets: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    def part_of_head(self, hidden: Tensor, targets: Tensor, seed: int, temperature: float) -> tuple[Tensor, Tensor]:
         """With some rows of the head's matrix bound, from the first of which `targets` count."""
 
         def attempt(part_of_softmax: Callable[..., tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
             self._generator.manual_seed(seed)
             with self._mixed_precision():
-                return part_of_softmax(self._skeleton, hidden.requires_grad_(), targets)
+                return part_of_softmax(self._skeleton, hidden.requires_grad_(), targets, temperature)
 
         return self._compiler.run(_part_of_softmax, attempt)

@@ -8,21 +8,17 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.engine.arithmetic import Arithmetic
-from megatrain_cli.engine.device_batch import DeviceBatch
+from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients import GradientSum, gradients_of
 from megatrain_cli.engine.lookups import Lookup, RowLookups, add_rows
+from megatrain_cli.engine.objective import Objective
+from megatrain_cli.engine.tables import Tables, within
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.compiler import vary
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.layout import Table
 from megatrain_cli.plan.parts import Part
-from megatrain_cli.store.divided import DividedState
 from megatrain_cli.store.state import Store
-
-
-class Objective(Protocol):
-    def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
-        """The part of the step's loss that comes from this span of its trained tokens."""
 
 
 class HandOn(Protocol):
@@ -31,8 +27,6 @@ class HandOn(Protocol):
 
 
 class Ends:
-    """`embedding` and `head` are the units, less the tables that travel in parts."""
-
     def __init__(
         self,
         skeleton: Skeleton,
@@ -42,70 +36,40 @@ class Ends:
         hand_on: HandOn,
         chunk_tokens: int,
     ) -> None:
-        self._weights, self._arithmetic, self._hand_on, self._chunk_tokens = weights, arithmetic, hand_on, chunk_tokens
-        layout = skeleton.layout
-        divisions = {unit: own.division for unit in layout.ends if isinstance(own := store[unit], DividedState)}
-        self.embedding, self.head = (
-            divisions[unit].rest if unit in divisions else unit for unit in (layout.embedding, layout.head)
-        )
-        self._parts = {table: own for division in divisions.values() for table, own in division.parts.items()}
-        self._head_table = next((table for table in self._parts if table.is_head), None)
-        # While a table is not bound, the model holds a stand-in for it.
-        self._looked_up: dict[Tensor, Table] = {
-            skeleton.model.get_parameter(table.names[0]): table for table in self._parts if table.looked_up
-        }
-        self._embedding_trains = layout.embedding_trains
-        self._dtype = store[layout.head].dtype
+        self._arithmetic, self._hand_on, self._chunk_tokens = arithmetic, hand_on, chunk_tokens
+        self._bound, self._tables = partial(weights.bound, skeleton), Tables(skeleton, skeleton.layout, store, weights)
+        self.embedding, self.head = self._tables.embedding, self._tables.head
+        self._embedding_trains = skeleton.layout.embedding_trains
+
+    def _with_lookups(self, batch: DeviceBatch) -> Iterator[tuple[DeviceMicroBatch, RowLookups]]:
+        prologues = [partial(self._arithmetic.prologue, micro) for micro in batch.micro_batches]
+        lookups = self._tables.lookups(prologues)
+        return ((micro, next(lookups)) for micro in batch.micro_batches)
 
     def embed(self, batch: DeviceBatch, hidden: Tensor) -> None:
-        with self._weights.bound(self.embedding, "forward"):
-            for micro, rows in zip(batch.micro_batches, self._gather(batch), strict=True):
-                embedded, calls = self._arithmetic.prologue(micro, RowLookups(self._looked_up, rows))
+        with self._bound(self.embedding, "forward"):
+            for micro, lookups in self._with_lookups(batch):
+                embedded, calls = self._arithmetic.prologue(micro, lookups)
                 micro.remember(calls)
                 micro.of(hidden).copy_(embedded.detach())
-                del embedded, calls
+                del embedded, calls, lookups
 
     def embedding_backward(self, batch: DeviceBatch, upstream: Tensor, total: GradientSum) -> None:
         of_rows: list[Lookup] = []
-        with self._weights.bound(total.unit, "backward", total) as parameters:
-            for micro, rows in zip(batch.micro_batches, self._gather(batch), strict=True):
-                lookups = RowLookups(self._looked_up, rows)
+        with self._bound(total.unit, "backward", total) as parameters:
+            for micro, lookups in self._with_lookups(batch):
                 embedded, calls = self._arithmetic.prologue(micro, lookups)
                 pairs = [(embedded, micro.of(upstream).to(embedded.dtype)), *micro.calls.upstreams_of_prologue(calls)]
                 of_rows += lookups.backward(pairs, parameters, total)
                 del embedded, calls, lookups, pairs
-        for stand_in, table in self._looked_up.items():
-            for part in self._parts[table]:
+        for stand_in, table in self._tables.looked_up.items():
+            for part in self._tables.parts[table]:
                 own = GradientSum(part.unit, upstream.device)
                 for lookup in (each for each in of_rows if each.table is stand_in and table.tensors[0].trained):
-                    places, inside = _within(part, lookup.ids)
+                    places, inside = within(part, lookup.ids)
                     add_rows(own.tensors[0], places, lookup.rows.where(inside[:, None], 0))
                 self._hand_on(own, first=not table.tied)
                 del own
-
-    def _gather(self, batch: DeviceBatch) -> list[list[Tensor]]:
-        """For each micro-batch, the rows of each lookup in a table that travels in parts."""
-        if not self._looked_up:
-            return [[] for _ in batch.micro_batches]
-        wanted = []
-        for micro in batch.micro_batches:  # a dry run, since the model may change the ids first
-            self._arithmetic.prologue(micro, noted := RowLookups(self._looked_up, None, self._dtype))
-            wanted.append(noted.wanted)
-        for stand_in, table in self._looked_up.items():
-            for part in self._in_turn(table):
-                with self._weights.acquired(part.unit, "lookup") as weights:
-                    matrix = next(own for own in weights if own.ndim == 2)
-                    for lookup in (each for own in wanted for each in own if each.table is stand_in):
-                        places, inside = _within(part, lookup.ids)
-                        torch.where(inside[:, None], matrix[places], lookup.rows, out=lookup.rows)
-        return [[lookup.rows for lookup in own] for own in wanted]
-
-    def _in_turn(self, table: Table) -> Iterator[Part]:
-        parts = self._parts[table]
-        for index, part in enumerate(parts):
-            for soon in parts[index : index + 2]:
-                self._weights.prefetch(soon.unit)
-            yield part
 
     def loss(self, batch: DeviceBatch, hidden: Tensor, objective: Objective, total: GradientSum | None) -> Tensor:
         """With `total`, overwrites `hidden` with its gradient. Only a chunk's logits ever exist."""
@@ -113,8 +77,12 @@ class Ends:
         chunks = -(-count // self._chunk_tokens)
         spans = [slice(count * chunk // chunks, count * (chunk + 1) // chunks) for chunk in range(chunks)]
         hidden.index_fill_(0, batch.untrained, 0)
-        head = self._whole_head if self._head_table is None else partial(self._head_in_parts, self._head_table)
-        with self._weights.bound(self.head, "loss", total) as parameters:
+        table = self._tables.of_head
+        head = self._whole_head if table is None else partial(self._head_in_parts, table)
+        with self._bound(self.head, "loss", total) as parameters:
+            if objective.preview is not None:
+                with torch.no_grad():
+                    head(batch, spans, hidden, objective.preview, parameters, None)
             losses = head(batch, spans, hidden, objective, parameters, total)
         return sum(losses, torch.zeros((), dtype=torch.float64, device=hidden.device))
 
@@ -135,6 +103,7 @@ class Ends:
                 vary(hidden.index_select(0, positions), 0),
                 vary(batch.targets[span].clone(), 0),
                 partial(objective, span=batch.in_step(span)),
+                objective.temperature,
             )
             losses.append(loss)
             if total is not None:
@@ -161,11 +130,13 @@ class Ends:
 
         def each_chunk(part: Part, use: Callable[..., None]) -> GradientSum | None:
             own = None if total is None else GradientSum(part.unit, hidden.device)
-            with self._weights.bound(part.unit, "logits", own) as own_parameters:
+            with self._bound(part.unit, "logits", own) as own_parameters:
                 for number, span in enumerate(spans):
                     rows = vary(hidden.index_select(0, batch.trained[span]), 0)
                     targets, seed = vary(batch.targets[span] - part.rows.start, 0), batch.head_seed ^ number
-                    use(span, self._arithmetic.part_of_head(rows, targets, seed), [rows, *own_parameters], own)
+                    scores = self._arithmetic.part_of_head(rows, targets, seed, objective.temperature)
+                    use(span, scores, [rows, *own_parameters], own)
+                    del scores  # its graph holds the logits
             return own
 
         normalisers = hidden.new_full(batch.targets.shape, -torch.inf, dtype=torch.float32)
@@ -175,7 +146,7 @@ class Ends:
             normalisers[span] = torch.logaddexp(normalisers[span], scores[0].detach())
             logits[span] += scores[1].detach()
 
-        for part in self._in_turn(table):
+        for part in self._tables.in_turn(table):
             each_chunk(part, add_to_softmax)
         log_probabilities = (logits - normalisers).requires_grad_()
         losses = [objective(log_probabilities[span], span=batch.in_step(span)) for span in spans]
@@ -194,7 +165,7 @@ class Ends:
             own.add(gradients[: len(own.tensors)])
             total.add(gradients[len(own.tensors) :])
 
-        for part in self._in_turn(table):
+        for part in self._tables.in_turn(table):
             own = each_chunk(part, backward)
             assert own is not None
             self._hand_on(own, last=not (table.tied and self._embedding_trains))
@@ -202,9 +173,3 @@ class Ends:
         for span in spans:
             hidden.index_copy_(0, batch.trained[span], of_hidden[span].to(hidden.dtype))
         return [loss.detach() for loss in losses]
-
-
-def _within(part: Part, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each id's row of the part, and whether it has one. The rest are spread out: adding to one row is slow."""
-    places = ids - part.rows.start
-    return places % len(part.rows), (places >= 0) & (places < len(part.rows))

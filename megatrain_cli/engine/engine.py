@@ -16,13 +16,13 @@ from megatrain_cli.data.packing import MicroBatch, in_walks
 from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.engine.balance import Balance
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
-from megatrain_cli.engine.ends import Ends, Objective
+from megatrain_cli.engine.ends import Ends
 from megatrain_cli.engine.gradients import GradientSum
 from megatrain_cli.engine.kept_outputs import KeptFor, KeptOutputs
+from megatrain_cli.engine.objective import Objective
 from megatrain_cli.engine.partial_sums import PartialSums
 from megatrain_cli.engine.saved_tensors import SavedTensors
-from megatrain_cli.engine.slots import Slot
-from megatrain_cli.engine.waits import WaitMeter
+from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
@@ -68,13 +68,11 @@ class Engine:
         self._device = device
         self._placement = placement
         self._widest_flash_head = widest_flash_head(device.torch, dtype)
-        self._waits = WaitMeter(device.compute)
-
-        def new_slot(size: int, dtype: torch.dtype = dtype) -> Slot:
-            return Slot(size, dtype, device, link, self._waits)
-
-        self._weights = Weights(skeleton, store, optimizer, new_slot, device.timeline)
-        self._ends = Ends(skeleton, store, self._weights, self._arithmetic, self._hand_on, placement.head_chunk_tokens)
+        self.slots = new_slot = SlotMaker(dtype, device, link)
+        self._waits = new_slot.waits
+        self.weights = Weights(layout, store, optimizer, new_slot)
+        self._bound = partial(self.weights.bound, skeleton)
+        self._ends = Ends(skeleton, store, self.weights, self._arithmetic, self._hand_on, placement.head_chunk_tokens)
         saved, width = placement.inputs_on_host(layout), layout.widths.state
         self._inputs = SavedTensors(
             "input",
@@ -99,11 +97,14 @@ class Engine:
         self._balance: Balance | None = None
 
     def queue_step(
-        self, batches: Sequence[MicroBatch], objective: Objective, seed: Sequence[int]
+        self, batches: Sequence[MicroBatch], objective: Objective, seed: Sequence[int], walks: Sequence[slice] = ()
     ) -> Callable[[], StepResult]:
-        """Hands every unit's gradient to the optimizer. `seed` decides the dropout. Call the result to wait for it."""
+        """Hands every unit's gradient to the optimizer. Call the result to wait for it.
+
+        `seed` decides the dropout. `walks` are runs of the micro-batches, for where it matters which share one.
+        """
         start = self._device.compute.mark()
-        walks = list(in_walks(batches, self._placement.walk_tokens))
+        walks = walks or list(in_walks(batches, self._placement.walk_tokens))
         balancing = self._skeleton.balancing
         self._balance, self._squared_norms, losses = Balance(balancing) if balancing else None, [], []
         if self._balance is not None:  # the first walk's backward needs the routing of the whole step
@@ -180,11 +181,11 @@ class Engine:
     def _hand_on(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
         """To the step's next walk, or from its last to the optimizer."""
         if total.unit.trained_size and self._sums.merge(total, first=first, last=last):
-            self._squared_norms.append(self._weights.send_gradient(total))
+            self._squared_norms.append(self.weights.send_gradient(total))
 
     def _forward(self, batch: DeviceBatch, *, saving: bool) -> Tensor:
         """Returns the last layer's output."""
-        layout, weights, inputs = self._layout, self._weights, self._inputs
+        layout, weights, inputs = self._layout, self.weights, self._inputs
         weights.prefetch(self._ends.embedding)
         weights.prefetch(layout.layers[0])
         inputs.begin_walk(batch.tokens)
@@ -199,7 +200,7 @@ class Engine:
             if saving:
                 inputs.save(index)
             rounded = inputs.create(index + 1)
-            with weights.bound(layout.layers[index], "forward"), self._kept.writing(index, saving=saving) as kept:
+            with self._bound(layout.layers[index], "forward"), self._kept.writing(index, saving=saving) as kept:
                 for micro in batch.micro_batches:
                     output = self._arithmetic.layer_forward(
                         layer, micro.of(hidden), micro.calls[index], micro.seeds[index], kept(micro), micro.of(rounded)
@@ -212,7 +213,7 @@ class Engine:
 
     def _backward(self, batch: DeviceBatch, upstream: Tensor) -> None:
         """Carries `upstream` back, in place, as far as anything is trained."""
-        layout, weights, inputs = self._layout, self._weights, self._inputs
+        layout, weights, inputs = self._layout, self.weights, self._inputs
         for index in reversed(layout.backward_layers):
             if index - 1 in layout.backward_layers:
                 weights.prefetch(layout.layers[index - 1])
@@ -223,7 +224,7 @@ class Engine:
             self._sums.prefetch(layout.layers[index])
             hidden = inputs.acquire(index)
             total = GradientSum(layout.layers[index], self._device.torch)
-            with weights.bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
+            with self._bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
                 for pieces in batch.in_rows():
                     for micro in pieces[:-1]:
                         layer, call = self._skeleton.layers[index], micro.calls[index]

@@ -69,6 +69,11 @@ class Slot:
         if not keep:
             self._tag = None
 
+    def drain(self) -> None:
+        """Call before the slot is dropped: the compute stream may then use its memory."""
+        self._tag = None
+        self.acquire(None)
+
     def _begin(self, transfer: Future[Transfer]) -> None:
         self._transfers.append(transfer)
         if self._timeline.recording:
@@ -82,3 +87,14 @@ class Slot:
     def _expect(self, held: bool) -> None:
         if self._held != held:
             raise SlotMisuse(f"the slot of {self._tag} is {'still' if self._held else 'not'} held")
+
+
+class SlotMaker:
+    """Makes slots, in the arithmetic's dtype unless told. With `timed`, `waits` must be collected now and then."""
+
+    def __init__(self, dtype: torch.dtype, device: Device, link: Link, *, timed: bool = True) -> None:
+        self._dtype, self.device, self.link = dtype, device, link
+        self.waits = WaitMeter(device.compute, timed)
+
+    def __call__(self, size: int, dtype: torch.dtype | None = None) -> Slot:
+        return Slot(size, dtype or self._dtype, self.device, self.link, self.waits)

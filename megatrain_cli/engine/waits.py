@@ -8,8 +8,8 @@ from megatrain_cli.hardware.streams import Mark, Stream
 
 
 class WaitMeter:
-    def __init__(self, compute: Stream) -> None:
-        self._compute = compute
+    def __init__(self, compute: Stream, timed: bool = True) -> None:
+        self._compute, self.timed = compute, timed
         self._waits: list[tuple[Mark, Mark, list[Transfer]]] = []
 
     def wait_for(self, pending: Sequence[Future[Transfer]]) -> None:
@@ -18,7 +18,8 @@ class WaitMeter:
         transfers = [future.result() for future in pending]
         for transfer in transfers:
             self._compute.wait_for(transfer.end)
-        self._waits.append((before, self._compute.mark(), transfers))
+        if self.timed:
+            self._waits.append((before, self._compute.mark(), transfers))
 
     def collect(self) -> dict[str, float]:
         """Idle seconds by cause since the last call. The compute stream must have caught up."""

@@ -1,20 +1,19 @@
 """Brings each unit's weights to the device, and sends its gradient back from the same slot."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from megatrain_cli.engine.gradients import GradientSum
-from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware.timeline import Timeline
+from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.buffers import LAYER_SLOTS, PART_SLOTS
-from megatrain_cli.plan.layout import Unit
+from megatrain_cli.plan.layout import ModelLayout, Unit
 from megatrain_cli.store.divided import DividedState, as_it_travels
-from megatrain_cli.store.state import DeviceState, HostState, Store
+from megatrain_cli.store.state import Store
 
 
 class Weights:
@@ -24,50 +23,90 @@ class Weights:
     needs no slot.
     """
 
-    def __init__(
-        self, skeleton: Skeleton, store: Store, optimizer: AdamW, new_slot: Callable[[int], Slot], timeline: Timeline
-    ) -> None:
-        self._skeleton = skeleton
-        self._optimizer = optimizer
-        self._timeline = timeline
-        self._streamed = {unit: state for unit, state in as_it_travels(store).items() if isinstance(state, HostState)}
-        self._resident = {unit: state for unit, state in store.items() if isinstance(state, DeviceState)}
-        self._slots: dict[Unit, Slot] = {}
+    def __init__(self, layout: ModelLayout, store: Store, optimizer: AdamW | None, new_slot: SlotMaker) -> None:
+        self._states, self._optimizer, self._new_slot = as_it_travels(store), optimizer, new_slot
+        self._edition = 0  # of the weights that are being read
+        self._sizes = {unit: len(own.uploaded) for unit, own in self._states.items() if own.uploaded is not None}
         divisions = [state.division for state in store.values() if isinstance(state, DividedState)]
-        ends = [division.rest for division in divisions] or skeleton.layout.ends
+        ends = [division.rest for division in divisions] or layout.ends
         parts = [unit for division in divisions for unit in division.units[1:]]
-        for group, count in ((skeleton.layout.layers, LAYER_SLOTS), (ends, 1), (parts, PART_SLOTS)):
-            units = [unit for unit in group if unit in self._streamed]
-            ring = [new_slot(max(len(self._streamed[unit].uploaded) for unit in units)) for _ in units[:count]]
-            self._slots |= {unit: ring[index % count] for index, unit in enumerate(units)}
+        self._rings: list[tuple[list[Unit], list[Slot]]] = []
+        for group, count in ((layout.layers, LAYER_SLOTS), (ends, 1), (parts, PART_SLOTS)):
+            units = [unit for unit in group if unit in self._sizes]
+            self._rings.append((units, [new_slot(max(map(self._sizes.__getitem__, units))) for _ in units[:count]]))
+        self._share_out({})
+
+    def _share_out(self, own_slots: dict[Unit, Slot]) -> None:
+        self._slots = dict(own_slots)
+        for units, ring in self._rings:
+            sharing = (unit for unit in units if unit not in own_slots)
+            self._slots |= {unit: ring[index % len(ring)] for index, unit in enumerate(sharing)}
+
+    @property
+    def streamed(self) -> list[Unit]:
+        return list(self._sizes)
+
+    @contextmanager
+    def holding(self, units: Iterable[Unit]) -> Iterator[None]:
+        """Gives each of these a slot of its own for a while, so that it crosses the link once."""
+        own_slots = {unit: self._new_slot(self._sizes[unit]) for unit in units}
+        self._share_out(own_slots)
+        yield
+        for slot in own_slots.values():
+            slot.drain()
+        self._share_out({})
+
+    @contextmanager
+    def reading(self, others: Store) -> Iterator[None]:
+        """Has the walks use weights that never change, and that lie where the trained ones do."""
+        own = self._states, self._optimizer
+        self._states, self._optimizer = as_it_travels(others), None
+        self.forget()
+        yield
+        self._states, self._optimizer = own
+        self.forget()
+
+    def forget(self) -> None:
+        """Call when the weights have changed other than by a step."""
+        self._edition += 1
 
     def prefetch(self, unit: Unit) -> None:
-        if unit in self._streamed:
-            update = self._optimizer.latest_update(unit)
-            wait_for_update = update.wait_for_weights if update is not None and not update.has_weights else None
-            self._slots[unit].prefetch(self._tag(unit), self._streamed[unit].uploaded, wait_for_update)
+        if (source := self._states[unit].uploaded) is not None:
+            update = self._optimizer and self._optimizer.latest_update(unit)
+            wait_for_update = update.wait_for_weights if update and not update.has_weights else None
+            self._slots[unit].prefetch(self._tag(unit), source, wait_for_update)
+
+    def prefetch_ahead(self, units: Iterable[Unit]) -> None:
+        """In the order of their use, as far as they have slots."""
+        taken = set()
+        for unit in (own for own in units if own in self._slots):
+            if self._slots[unit] in taken:
+                return
+            taken.add(self._slots[unit])
+            self.prefetch(unit)
 
     @contextmanager
     def acquired(self, unit: Unit, purpose: str) -> Iterator[list[torch.Tensor]]:
         """The unit must have been prefetched. Yields its weights, in the order of `unit.tensors`."""
         slot = self._slots.get(unit)
-        weights = (
-            self._streamed[unit].weights(slot.acquire(self._tag(unit))) if slot else self._resident[unit].weights()
-        )
-        with self._timeline.computing(f"{purpose} of {unit.name}"):
+        weights = self._states[unit].weights(slot.acquire(self._tag(unit)) if slot else None)
+        with self._new_slot.device.timeline.computing(f"{purpose} of {unit.name}"):
             yield weights
         if slot:
             slot.release(keep=True)
 
     @contextmanager
-    def bound(self, unit: Unit, purpose: str, total: GradientSum | None = None) -> Iterator[list[torch.Tensor]]:
+    def bound(
+        self, skeleton: Skeleton, unit: Unit, purpose: str, total: GradientSum | None = None
+    ) -> Iterator[list[torch.Tensor]]:
         """Lends them to the model, and yields those that are trained. Projections add their gradients to `total`."""
         sums = total.tensors if total else []
-        with self.acquired(unit, purpose) as weights, self._skeleton.bound(unit, weights, sums) as trained:
+        with self.acquired(unit, purpose) as weights, skeleton.bound(unit, weights, sums) as trained:
             yield trained
 
     def send_gradient(self, gradient: GradientSum) -> torch.Tensor:
         """Returns the squared norm. The weights are about to be out of date, so the gradient takes their place."""
+        assert self._optimizer is not None
         unit = gradient.unit
         if slot := self._slots.get(unit):
             slot.claim(f"the gradient of {unit.name}", unit.trained_size).copy_(gradient.flat)
@@ -78,5 +117,6 @@ class Weights:
         return gradient.squared_norm()
 
     def _tag(self, unit: Unit) -> str:
-        update = self._optimizer.latest_update(unit)
-        return f"{unit.name} after step {update.step if update else 0}"
+        update = self._optimizer and self._optimizer.latest_update(unit)
+        edition = f", edition {self._edition}" * bool(self._edition)
+        return f"{unit.name} after step {update.step if update else 0}{edition}"

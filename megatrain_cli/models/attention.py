@@ -21,7 +21,7 @@ from megatrain_cli.plan.buffers import WINDOW_BLOCK
 
 # cuDNN is the fastest, but prepares anew for each shape, so it gets only the shape that recurs: whole rows.
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_NO_CUDNN = _CUDNN_FIRST[1:]
+NO_CUDNN = _CUDNN_FIRST[1:]
 # torch 2.11 takes grouped queries as they come. Later versions must be told.
 _GROUPED_QUERIES: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -189,7 +189,7 @@ def _edited(query: Tensor, key: Tensor, value: Tensor, window: int | None, *rest
 def _plain(
     query: Tensor, key: Tensor, value: Tensor, window: int | None, scaling: float, dropout: float, has_flash: bool
 ) -> Tensor:
-    with sdpa_kernel(_NO_CUDNN):
+    with sdpa_kernel(NO_CUDNN):
         if window is None or window >= query.shape[2]:
             return _fused(query, key, value, None, scaling, dropout, has_flash)
         return _windowed(query, key, value, window, scaling, dropout)

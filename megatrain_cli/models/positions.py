@@ -5,7 +5,9 @@ from transformers import PreTrainedConfig
 from megatrain_cli.models.sizes import setting
 
 
-def warn_of_positions(config: PreTrainedConfig, longest: int) -> str | None:
+def warn_of_positions(
+    config: PreTrainedConfig, longest: int, how_to_shorten: str = "Set data.max_length={}"
+) -> str | None:
     text = config.get_text_config()
     reach, rope = setting(text, "max_position_embeddings"), getattr(text, "rope_parameters", None) or {}
     # YaRN's configs may keep the unscaled length.
@@ -16,6 +18,6 @@ def warn_of_positions(config: PreTrainedConfig, longest: int) -> str | None:
         return None
     return (
         f"The longest example has {longest:,} tokens, and the model's positions reach {reach:,}. It has not learnt to "
-        f"use later ones. Set data.max_length={reach}, or scale its RoPE and raise max_position_embeddings under "
+        f"use later ones. {how_to_shorten.format(reach)}, or scale its RoPE and raise max_position_embeddings under "
         "model.overrides."
     )

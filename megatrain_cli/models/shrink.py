@@ -94,6 +94,13 @@ def random_settings(config: PreTrainedConfig) -> dict[str, float]:
     return {setting.key: float(max(setting.numbers)) for setting in settings if setting.numbers}
 
 
+def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
+    steady = deepcopy(config)
+    for _, network in read_settings(steady).walk():
+        network.change(_RANDOM, lambda real: type(real)(0))
+    return steady
+
+
 def _shrink_widths(network: Network, known: dict[int, int]) -> dict[int, int]:
     """`known` maps the language model's hidden size, for a projector into it. Returns that map for this network."""
     hidden, heads = network.first(*_HIDDEN), network.first(*_MAIN_HEADS)

@@ -11,6 +11,8 @@ from torch import nn
 from megatrain_cli.models.anatomy import Anatomy
 from megatrain_cli.plan.layout import TensorLayout, Unit, Widths
 
+_STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
+
 
 def is_recurrent(layer: nn.Module) -> bool:
     """Linear attention, state spaces and short convolutions all convolve along the sequence."""
@@ -72,6 +74,7 @@ class LayerSizes:
             for unit in self._units
         )
         convolutions = (m for layer in self._layers for m in layer.modules() if isinstance(m, nn.Conv1d))
+        channels = max((convolution.in_channels for convolution in convolutions), default=0)
         key = self._query * (setting(self._config, "num_key_value_heads") or self.heads) // self.heads
         # In fp32, so each value counts twice.
         biases = max(sum(t.shape[1] for t in unit.tensors if t.is_bias and len(t.shape) == 2) for unit in self._units)
@@ -84,7 +87,8 @@ class LayerSizes:
             widest=round(max((count * max(t.shape[-2:]) for own in passed for t, count in own), default=0)),
             # Norms with a scale for each head would count many times over.
             inner_norms=min(4, max(0, max(scales) - 2)) * self._query * 3 // 4,
-            recurrent=max((convolution.in_channels for convolution in convolutions), default=0),
+            recurrent=channels,
+            recurrent_state=channels * (8 + (setting(self._config, *_STATE_SIZES) or 0)),
             state=math.prod(hidden.before + hidden.after),
             from_prologue=self._anatomy.argument_width,
             shared=4 * key * self._anatomy.shares_state,  # taken to be the keys and values of two layers

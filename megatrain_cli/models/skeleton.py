@@ -126,12 +126,14 @@ class Skeleton:
         finally:
             self.model.train()
 
-    def prologue(self, input_ids: Tensor, position_ids: Tensor, documents: Documents) -> tuple[Tensor, list[LayerCall]]:
+    def prologue(
+        self, input_ids: Tensor, position_ids: Tensor, documents: Documents | None, **others: Any
+    ) -> tuple[Tensor, list[LayerCall]]:
         """The first layer's input and every layer's other arguments. Needs the embedding bound."""
         calls = self._relay.calls = []
         ours = {"documents": documents} if self.method.attention == "megatrain" else {}
         with suppress(PrologueOver):
-            self.model(input_ids=input_ids, position_ids=position_ids, use_cache=False, **ours)
+            self.model(input_ids=input_ids, position_ids=position_ids, **{"use_cache": False, **ours, **others})
         hidden, self._relay.hidden, self._relay.calls = self._relay.hidden, None, None
         assert hidden is not None
         return self._hidden.to_engine(hidden), calls

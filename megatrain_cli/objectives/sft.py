@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from megatrain_cli.engine.objective import Objective
+
 
 @dataclass(frozen=True)
-class SupervisedLoss:
+class SupervisedLoss(Objective):
     trained_tokens: int  # in the whole step, so that no micro-batch or chunk weighs more than its tokens
 
     def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:

@@ -59,6 +59,8 @@ def _switches(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
 def _smaller_steps(job: Job, budgets: Budgets) -> str | None:
     """Fewer tokens a step, and if one example is too many, shorter examples."""
     load = job.workload
+    if job.sampling is not None:  # its sequences' length is not data.max_length alone
+        return None
     powers = (2**power for power in range(load.most_tokens.bit_length(), 6, -1))
     sizes = sorted({size for size in (*powers, load.longest_example) if size < load.most_tokens}, reverse=True)
     if not sizes or not make_plan(_with_steps_of(job, sizes[-1]), budgets).fits:
@@ -70,9 +72,11 @@ def _smaller_steps(job: Job, budgets: Budgets) -> str | None:
 def _with_steps_of(job: Job, tokens: int) -> Job:
     load = job.workload
     longest = min(load.longest_example, tokens)
+    least_walk = min(load.least_walk, 2 * longest)
     changed = replace(
         load,
-        most_tokens=tokens * load.most_padded,
+        most_tokens=max(tokens * load.most_padded, least_walk),
+        least_walk=least_walk,
         tokens=tokens,
         longest_example=longest,
         example_length=min(load.example_length, longest),

@@ -16,7 +16,7 @@ def walk_sizes(job: Job) -> Iterator[int]:
     """The whole step, then powers of two times the smallest micro-batch, so that micro-batches fill them."""
     load = job.workload
     yield load.most_tokens
-    smallest = max(load.longest_example, job.micro_batch_tokens or 0)
+    smallest = max(load.longest_example, load.least_walk, job.micro_batch_tokens or 0)
     sizes = (smallest << shift for shift in reversed(range(load.most_tokens.bit_length())))
     yield from (size for size in sizes if size < load.most_tokens)
 

@@ -83,6 +83,8 @@ class Pace:
     @property
     def bottleneck(self) -> str:
         waits = self.waits
+        if self.step.sampling > self.step.seconds / 2:
+            return "sampling"
         # A GPU should not wait at all. On the CPU the parts take turns, and the longest is the one to name.
         noticeable = sum(waits.values()) > (NOTICEABLE_WAIT if self.on_gpu else 0.5) * (
             self.step.seconds + self.disk_wait
@@ -99,9 +101,9 @@ def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan
     """With no rate for the disk, saving is left out."""
     step, steps = step_time(job, plan.placement, rates), max(1, len(disk.job.steps))
     waiting, finishing = saving_seconds(disk.job, step.seconds, disk_gb_per_s) if disk_gb_per_s else (0.0, 0.0)
-    hiding_tokens = tokens_that_hide_streaming(job, budgets, rates) if budgets.on_gpu else None
+    hiding_tokens = tokens_that_hide_streaming(job, budgets, rates) if budgets.on_gpu and not job.sampling else None
     # A forward walk is about a quarter of a step's work.
-    evaluating = job.workload.evaluated_tokens / job.workload.tokens * step.compute / 4
+    evaluating = job.workload.evaluated_tokens / job.workload.tokens * (step.sampling or step.compute / 4)
     return Pace(
         step, waiting / steps, steps * step.seconds + evaluating + waiting + finishing, hiding_tokens, budgets.on_gpu
     )
@@ -117,6 +119,7 @@ def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]
         "state_disk_seconds": pace and pace.step.disk_wait,
         "state_bytes_written_a_day": pace and pace.state_bytes_written_a_day,
         "step_seconds": pace and pace.step.seconds,
+        "sampling_seconds": pace and pace.step.sampling,
         "bottleneck": pace and pace.bottleneck,
         "link_headroom": pace and pace.link_headroom,
         "tokens_that_hide_streaming": pace and pace.hiding_tokens,

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from typing import Literal
 
 from megatrain_cli.plan.layout import ModelLayout, Unit
 from megatrain_cli.plan.parts import EndSizes, end_sizes
@@ -19,7 +20,38 @@ class Workload:
     trained_share: float
     example_length: float  # of the example that the average token is in
     whole_rows: bool  # nearly every example has the greatest length
-    evaluated_tokens: int = 0  # over the whole run
+    evaluated_tokens: int = 0  # over the whole run, by forward walks alone
+    least_walk: int = 0  # where several examples must share one
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a model generates. The self-check finds the fastest way that is exact."""
+
+    attention: Literal["sdpa", "eager"]
+    cached: bool
+    padding: bool  # prompts of unequal length may share a call
+    reference: bool = False
+
+    def costs(self) -> list[str]:
+        if not self.cached:
+            return ["At this length the model cannot use a cache exactly, so each token reruns its sequence, slowly."]
+        return ["Padding changes this model's results, so only prompts of one length share a call."] * (
+            not self.padding
+        )
+
+
+@dataclass(frozen=True)
+class Decoder:
+    layout: ModelLayout
+    element_bytes: int
+    way: Decoding
+    max_new_tokens: int
+    group_tokens: int  # in one call of a layer, unless a single prompt has more
+
+    @property
+    def cached(self) -> bool:
+        return self.way.cached
 
 
 @dataclass(frozen=True)
@@ -39,6 +71,9 @@ class Job:
     balancing: bool = False
     why_whole: str | None = "none is long"  # why no row may be longer than a micro-batch
     dividing: bool = False  # the embedding and the head may travel in parts
+    previews: bool = False  # the objective has the head run twice
+    reference_copy: bool = False  # the starting weights are kept, and score every step
+    sampling: Decoder | None = None  # each step begins by generating its examples
     direct_sums: bool = True  # the device has a matmul that adds to an fp32 sum
     passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
 
@@ -126,6 +161,9 @@ class Placement:
     layers_kept_on_host: int = 0
     longest_cut_row: int = 0  # where some are longer than a micro-batch
     part_size: int = 0  # of the parts in which the embedding and the head travel, if they do. Neither is resident then
+    # For the caches and the weights held while sampling: on the device, in turn with the activations, and in RAM.
+    sampling_bytes: int = 0
+    sampling_host_bytes: int = 0
     # Numbers of units, counted from the one that a forward walk needs last. A gradient lives where its weights do.
     moments_on_disk: int = 0
     weights_on_disk: int = 0

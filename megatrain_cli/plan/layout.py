@@ -92,6 +92,7 @@ class Widths:
     widest: int  # the feed-forward block's
     inner_norms: int  # passing through norms other than a layer's usual two, such as those of queries and keys
     recurrent: int  # the channels of a convolution along the sequence, as linear attention has
+    recurrent_state: int  # for one sequence, while such a layer generates
     state: int  # of the hidden state, which may be several streams of the hidden size
     # Over all layers, of what reaches them beside the hidden state and needs a gradient.
     from_prologue: int

@@ -26,6 +26,8 @@ STATE = "weights and moments"
 GRADIENTS = "gradients"
 SAVED_INPUTS = "saved layer inputs"
 KEPT = "activations kept"
+REFERENCE = "the starting weights"
+SAMPLING = "sampling"
 IN_TRANSIT = "units in transit"
 ROW_KEYS = "a long row's keys and values"
 WORKING = "activations and gradient sums"
@@ -38,7 +40,7 @@ _CPU_FRAGMENTATION = 1.3
 _RECURRENT_BYTES = 128
 _CUBLAS_WORKSPACE_BYTES = 40 * MIB
 # What the process adds outside torch's allocator after it is planned: kernels, and the libraries' own memory.
-_DEVICE_RUNTIME_GROWTH = 128 * MIB
+DEVICE_RUNTIME_GROWTH = 128 * MIB
 # A page table takes a byte for this many. The GPU has one for all host memory that is pinned.
 BYTES_MAPPED = 512
 
@@ -57,6 +59,8 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
     pinned += _host_gradient_bytes(job, placement) * (layout.trained_size - trained) + _waiting_bytes(job, placement)
     page_tables = pinned // BYTES_MAPPED + len(on_host) * (each_input // BYTES_MAPPED)
     page_tables += _kept_on_host_bytes(job, placement) // BYTES_MAPPED
+    page_tables += (_reference_bytes(job, layout.size - resident) + placement.sampling_host_bytes) // BYTES_MAPPED
+    working = _working_bytes(job, budgets, placement, ends)
     return {
         STATE: 4 * resident + 8 * trained,
         GRADIENTS: (4 if split else job.element_bytes) * trained,
@@ -64,8 +68,10 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
         SAVED_INPUTS: inputs * each_input,
         KEPT: kept_bytes(job, placement),
         ROW_KEYS: 2 * placement.longest_cut_row * layout.widths.widest_key * (job.element_bytes + 4),
-        WORKING: _working_bytes(job, budgets, placement, ends),
-        RUNTIME: (budgets.device_bytes_in_use + _DEVICE_RUNTIME_GROWTH + page_tables) * budgets.on_gpu,
+        WORKING: working,
+        REFERENCE: _reference_bytes(job, resident),
+        SAMPLING: max(0, placement.sampling_bytes - working * budgets.on_gpu),
+        RUNTIME: (budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH + page_tables) * budgets.on_gpu,
         "reserve": budgets.device_reserve * budgets.on_gpu,
     }
 
@@ -80,6 +86,8 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
         GRADIENTS: _host_gradient_bytes(job, placement) * trained + _waiting_bytes(job, placement) - on_disk[GRADIENTS],
         SAVED_INPUTS: len(placement.inputs_on_host(layout)) * input_bytes(job, placement.walk_tokens),
         KEPT: _kept_on_host_bytes(job, placement),
+        REFERENCE: _reference_bytes(job, streamed) - on_disk[REFERENCE],
+        SAMPLING: placement.sampling_host_bytes,
         "the arithmetic": 0 if budgets.on_gpu else device_bytes,
     }
     total = sum(held.values())
@@ -95,18 +103,30 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     updating = 2 * (8 * bool(placement.moments_on_disk) + (4 + e) * bool(placement.weights_on_disk))
     pool += updating * min(DISK_THREADS * DISK_PIECE_SIZE, trained)
     saving = min(384 * MIB, 64 * MIB + 12 * layout.size) * job.saves
-    # Libraries load when they are first used, and the compiler keeps its graphs.
-    libraries = (1216 if budgets.on_gpu else 160) * MIB + (64 if budgets.on_gpu else 256) * MIB * job.compiled
+    libraries = library_bytes(budgets, job.compiled)
     program = budgets.host_bytes_in_use + total // BYTES_MAPPED + max(probing, loading, libraries + pool + saving)
     return held | {"the program, its data and buffers": program}
 
 
+def library_bytes(budgets: Budgets, compiled: bool = False) -> int:
+    """Libraries load when they are first used, and the compiler keeps its graphs."""
+    return (1216 if budgets.on_gpu else 160) * MIB + (64 if budgets.on_gpu else 256) * MIB * compiled
+
+
+def _reference_bytes(job: Job, size: int) -> int:
+    return job.element_bytes * size * job.reference_copy
+
+
 def disk_memory(job: Job, placement: Placement) -> dict[str, int]:
     if not placement.moments_on_disk + placement.weights_on_disk:
-        return {STATE: 0, GRADIENTS: 0}
+        return {STATE: 0, GRADIENTS: 0, REFERENCE: 0}
     spill = spill_of(job, placement)
     gradients = sum(gradient_bytes(job, placement, unit) for unit in placement.units_with_weights_on_disk(job.layout))
-    return {STATE: 4 * spill.weights + 8 * spill.moments, GRADIENTS: gradients}
+    return {
+        STATE: 4 * spill.weights + 8 * spill.moments,
+        GRADIENTS: gradients,
+        REFERENCE: _reference_bytes(job, spill.weights),
+    }
 
 
 def gradient_bytes(job: Job, placement: Placement, unit: Unit) -> int:

@@ -61,7 +61,7 @@ def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator
             yield from _with_layers_kept(job, budgets, using_ram)
 
 
-def _spare_ram(plan: Plan, budgets: Budgets) -> int:
+def spare_ram(plan: Plan, budgets: Budgets) -> int:
     return max(0, int(_SPARE_RAM_UP_TO * budgets.host_bytes) - plan.host_bytes)
 
 
@@ -72,7 +72,7 @@ def _with_outputs_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None
         placement = replace(plan.placement, layers_saved_on_host=0, layers_kept_on_host=count)
         return with_saved_inputs(job, budgets, placement)[0]
 
-    most = SAVED_SLOTS + _spare_ram(with_layers(SAVED_SLOTS), budgets) // output_bytes(job, plan.placement)
+    most = SAVED_SLOTS + spare_ram(with_layers(SAVED_SLOTS), budgets) // output_bytes(job, plan.placement)
     count = len(replace(plan.placement, layers_kept_on_host=most).kept_on_host(job.layout))
     if count <= SAVED_SLOTS:
         return None
@@ -86,7 +86,7 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     counts = range(1, len(layout.backward_layers) + 1)
     spare = budgets.device_bytes - plan.device_bytes - _margin(plan.device_memory, budgets) + plan.device_memory[KEPT]
     leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
-    freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), _spare_ram(plan, budgets))
+    freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), spare_ram(plan, budgets))
 
     def keeping(count: int) -> Placement:
         own = replace(placement, kept_layers=count)
@@ -129,7 +129,10 @@ def _with_state_on_disk(job: Job, budgets: Budgets, plan: Plan) -> Plan:
     if not budgets.disk_bytes:
         return plan
     units = plan.placement.coldest_units(job.layout)
-    with_gradients = (4 * unit.size + gradient_bytes(job, plan.placement, unit) for unit in units)
+    with_gradients = (
+        (4 + job.element_bytes * job.reference_copy) * unit.size + gradient_bytes(job, plan.placement, unit)
+        for unit in units
+    )
     target = budgets.host_bytes - min(_FREE_RAM_SHARE * budgets.host_bytes, _FREE_RAM_BYTES)
     tiers: list[tuple[Callable[[Placement, int], Placement], Iterable[int]]] = [
         (lambda own, count: replace(own, moments_on_disk=count), (8 * unit.trained_size for unit in units)),

@@ -7,7 +7,8 @@ from megatrain_cli.plan.batch_sizes import batch_sizes, walk_sizes
 from megatrain_cli.plan.buffers import PART_SIZE
 from megatrain_cli.plan.job import Budgets, Job, Placement, Plan, Rates
 from megatrain_cli.plan.memory import IN_TRANSIT, WORKING
-from megatrain_cli.plan.placing import leaves_margin, with_outputs_kept, with_saved_inputs
+from megatrain_cli.plan.placing import leaves_margin, plan_of, spare_ram, with_outputs_kept, with_saved_inputs
+from megatrain_cli.plan.sampling import sampling_rooms, with_cache_on_host
 from megatrain_cli.plan.timing import step_time
 
 # Below this micro-batch, or a quarter of it in the head, memory serves larger batches better than anything else.
@@ -25,14 +26,31 @@ def make_plan(job: Job, budgets: Budgets, rates: Rates | None = None) -> Plan:
 
     The rates never decide whether a job fits. The disk is used only where no plan fits without it.
     """
-    plan = _best_plan(job, replace(budgets, disk_bytes=0), rates)
-    return plan if plan.fits or not budgets.disk_bytes else _best_plan(job, budgets, rates)
+    plan = _with_room_to_sample(job, replace(budgets, disk_bytes=0), rates)
+    return plan if plan.fits or not budgets.disk_bytes else _with_room_to_sample(job, budgets, rates)
 
 
-def _best_plan(job: Job, budgets: Budgets, rates: Rates | None) -> Plan:
+def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None) -> Plan:
+    if job.sampling is None:
+        return _best_plan(job, budgets, rates, 0)
+    fitting = []
+    for room in sampling_rooms(job, min(budgets.device_bytes, budgets.host_bytes if not budgets.on_gpu else 2**62)):
+        if (plan := _best_plan(job, budgets, rates, room)).fits:
+            if rates is None:
+                return plan
+            with_cache = plan_of(job, budgets, with_cache_on_host(job, plan.placement, spare_ram(plan, budgets)))
+            fitting.append(with_cache if with_cache.fits else plan)
+    if not fitting or rates is None:
+        return plan
+    return min(fitting, key=lambda plan: step_time(job, plan.placement, rates).seconds)
+
+
+def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: int) -> Plan:
     plans: list[Plan] = []
     for part_size in (0, PART_SIZE)[: 1 + job.dividing]:
-        for plan in _plans(job, budgets, part_size):
+        for plan in _plans(
+            job, budgets, Placement(0, 0, 0, 0, 0, False, False, part_size=part_size, sampling_bytes=sampling_bytes)
+        ):
             if plan.fits and rates is None:
                 return plan
             plans.append(plan)
@@ -62,11 +80,12 @@ def _shortfall(plan: Plan, budgets: Budgets) -> tuple[int, int]:
     return (device, host) if budgets.on_gpu else (host, device)
 
 
-def _plans(job: Job, budgets: Budgets, part_size: int) -> Iterator[Plan]:
+def _plans(job: Job, budgets: Budgets, given: Placement) -> Iterator[Plan]:
+    """Of `given`, the part size and the room for sampling count."""
     kept: set[tuple[int, int, int]] = set()
     for walk_tokens in walk_sizes(job):
-        sizes = batch_sizes(job, budgets, walk_tokens, part_size)
-        for plan in _plans_of_a_walk(job, budgets, walk_tokens, sizes, part_size):
+        sizes = batch_sizes(job, budgets, walk_tokens, given.part_size)
+        for plan in _plans_of_a_walk(job, budgets, replace(given, walk_tokens=walk_tokens), sizes):
             yield plan
             if plan.fits:
                 own = plan.placement
@@ -79,31 +98,24 @@ def _plans(job: Job, budgets: Budgets, part_size: int) -> Iterator[Plan]:
             return
 
 
-def _plans_of_a_walk(
-    job: Job, budgets: Budgets, walk_tokens: int, sizes: list[tuple[int, int]], part_size: int
-) -> Iterator[Plan]:
+def _plans_of_a_walk(job: Job, budgets: Budgets, given: Placement, sizes: list[tuple[int, int]]) -> Iterator[Plan]:
     """In order of preference: larger batches, then nothing kept, nothing kept in RAM, and more state on the device."""
     # On the CPU, state that moves to the "device" saves nothing.
     ends = [(False, False), (True, False), (True, True)][
-        : 1 + len(job.layout.ends) * (budgets.on_gpu and not part_size)
+        : 1 + len(job.layout.ends) * (budgets.on_gpu and not given.part_size)
     ]
     longest = job.workload.longest_example
     for micro_batch, chunk in sizes:
         plans: list[Plan] = []
-        cut = longest * (longest > micro_batch)
+        sized = replace(
+            given,
+            micro_batch_tokens=micro_batch,
+            head_chunk_tokens=chunk,
+            longest_cut_row=longest * (longest > micro_batch),
+        )
         for embedding, head in ends:
             for layers in range(len(job.layout.layers) * budgets.on_gpu + 1):
-                own = Placement(
-                    walk_tokens,
-                    micro_batch,
-                    chunk,
-                    0,
-                    layers,
-                    embedding,
-                    head,
-                    longest_cut_row=cut,
-                    part_size=part_size,
-                )
+                own = replace(sized, resident_layers=layers, resident_embedding=embedding, resident_head=head)
                 plans += with_saved_inputs(job, budgets, own)
                 # Each further layer takes more, but for the slots that the last few free.
                 if plans[-1].device_bytes - plans[-1].device_memory[IN_TRANSIT] > budgets.device_bytes:
@@ -112,7 +124,7 @@ def _plans_of_a_walk(
         if roomy := [plan for plan in fitting if leaves_margin(plan, budgets)]:
             roomy.sort(key=lambda plan: -plan.placement.resident_size(job.layout))
             yield from roomy
-            if budgets.on_gpu and micro_batch >= min(job.micro_batch_tokens or walk_tokens, _SMALL_BATCH):
+            if budgets.on_gpu and micro_batch >= min(job.micro_batch_tokens or given.walk_tokens, _SMALL_BATCH):
                 yield from with_outputs_kept(job, budgets, roomy)
             if roomy[0].device_memory[WORKING] < _NOT_WORTH_SHRINKING * budgets.device_bytes:
                 return

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from megatrain_cli.plan.job import Job, Placement, Rates
 from megatrain_cli.plan.memory import input_bytes
+from megatrain_cli.plan.sampling import sampling_seconds
 from megatrain_cli.plan.spill import DiskSteps, Traffic
 from megatrain_cli.plan.work import Work, work_of
 
@@ -24,14 +25,15 @@ class StepTime:
     link_busy: float  # in the busier direction, hidden or not
     disk_wait: float = 0.0  # for the state that lives there
     disk_traffic: Traffic = field(default_factory=Traffic)
+    sampling: float = 0.0
 
     @property
     def seconds(self) -> float:
-        return self.compute + self.link_wait + self.optimizer_wait + self.disk_wait
+        return self.compute + self.link_wait + self.optimizer_wait + self.disk_wait + self.sampling
 
     @property
     def idle_share(self) -> float:
-        return 1 - self.compute / self.seconds
+        return 1 - (self.compute + self.sampling) / self.seconds
 
 
 def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
@@ -39,12 +41,13 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     walks = math.ceil(job.workload.tokens / placement.walk_tokens)
     work = work_of(job, placement, rates, job.workload.tokens / walks)
     step = _without_disk(job, placement, rates, work, walks)
+    sampling = sampling_seconds(job, placement, rates)
     if not placement.moments_on_disk + placement.weights_on_disk:
-        return step
+        return replace(step, sampling=sampling) if sampling else step
     disk, depth = DiskSteps(job, placement, walks), len(job.layout.layers)
     forward = depth * work.forward + step.optimizer_wait * job.clipping
     wait = disk.wait(rates.disk, step.seconds, forward, work.ends + depth * work.backward) if rates.disk else 0.0
-    return replace(step, disk_wait=wait, disk_traffic=disk.traffic)
+    return replace(step, disk_wait=wait, disk_traffic=disk.traffic, sampling=sampling)
 
 
 def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, walks: int) -> StepTime:
@@ -52,6 +55,7 @@ def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, walk
     compute = work.between_steps + walks * (work.ends + len(layout.layers) * (work.forward + work.backward))
     # The balancing loss needs the whole step's routing first.
     compute += (walks - 1) * len(layout.layers) * work.forward * job.balancing
+    compute += walks * (len(layout.layers) * work.forward + work.ends / 3) * job.reference_copy
     if rates.link is None:
         # The same cores copy each unit in, twice, copy its gradient out and update it.
         copies = (2 * walks + 1) * layout.size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)

@@ -43,7 +43,7 @@ def describe_shortage(shortage: Shortage) -> str:
 
 def warn_of_small_steps(job: Job, pace: Pace) -> str | None:
     step = pace.step
-    if step.idle_share <= NOTICEABLE_WAIT or not step.link_busy:
+    if step.idle_share <= NOTICEABLE_WAIT or not step.link_busy or job.sampling:
         return None
     waits = {"the host's optimizer": step.optimizer_wait, "the link": step.link_wait, "the disk": step.disk_wait}
     cause = max(waits, key=waits.__getitem__)

@@ -79,7 +79,9 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
 
     trained = tokens * load.trained_share
     chunks = math.ceil(trained / placement.head_chunk_tokens)
-    head_flops = (4 + 2 * layout.head_matrix_trains + 2 * bool(placement.part_size)) * layout.hidden_size
+    head_flops = (
+        4 + 2 * layout.head_matrix_trains + 2 * bool(placement.part_size) + 2 * job.previews
+    ) * layout.hidden_size
     head = trained * layout.vocab_size * (head_flops * flop + end_costs.logit_bytes * byte)
     direct = layout.direct_head_size / max(1, layout.head.trained_size)
     head += (chunks * _summing_bytes(job, direct) + 2 * (12 + e)) * layout.head.trained_size * byte

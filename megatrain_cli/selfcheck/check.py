@@ -3,9 +3,10 @@
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 from unittest import mock
 
 import torch
@@ -24,6 +25,8 @@ from megatrain_cli.selfcheck.compare import Mismatch, compare_logits, compare_st
 from megatrain_cli.selfcheck.plain import Plain
 from megatrain_cli.selfcheck.trial import Trial
 
+_Found = TypeVar("_Found")
+
 _BF16_LOSS_TOLERANCE = 0.1
 _MOST_PARAMETERS = 50_000_000
 # So that a probe and a table each have a first part, a middle one and a shorter last.
@@ -40,6 +43,7 @@ class Request:
     # Whether some row is long enough, and some table large enough, to look into taking them in parts.
     cutting: bool = False
     dividing: bool = False
+    how_to_shorten: str = "Set data.max_length={}"
 
 
 def choose_method(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> Method:
@@ -47,17 +51,24 @@ def choose_method(config: PreTrainedConfig, layout: ModelLayout, request: Reques
     if request.cutting and (request.reference or (dropout := random_settings(config))):
         why = "model.attention is eager" if request.reference else f"{min(dropout)} is not 0 (see model.overrides)"
         return replace(choose_method(config, layout, replace(request, cutting=False)), why_whole=why)
-    _refuse_what_no_probe_shows(config, request.longest_example)
+    return on_a_shrunken_model(config, request, lambda plain, small: _first_exact(plain, small, layout, request))
+
+
+def on_a_shrunken_model(
+    config: PreTrainedConfig, request: Request, find: Callable[[Plain, PreTrainedConfig], _Found]
+) -> _Found:
+    _refuse_what_no_probe_shows(config, request)
     with _quietly():
         small = _shrunk(config, request.longest_example)
         try:
-            return _first_exact(_plain(small, config, request, seed=0), small, layout, request)
+            return find(_plain(small, config, request, seed=0), small)
         except Mismatch:
             # A router may have stood at a tie, which rounding broke the other way. A fault shows on any weights.
-            return _first_exact(_plain(small, config, request, seed=1), small, layout, request)
+            return find(_plain(small, config, request, seed=1), small)
 
 
-def _refuse_what_no_probe_shows(config: PreTrainedConfig, longest: int) -> None:
+def _refuse_what_no_probe_shows(config: PreTrainedConfig, request: Request) -> None:
+    longest = request.longest_example
     for name, value in random_settings(config).items():
         if "layerdrop" in name:
             raise UnsupportedError(f"it skips layers at random. Set {name} to 0 under model.overrides")
@@ -68,7 +79,7 @@ def _refuse_what_no_probe_shows(config: PreTrainedConfig, longest: int) -> None:
     if "dynamic" in str(getattr(text, "rope_parameters", None)) and longest > positions:
         raise UnsupportedError(
             f"past {positions:,} tokens, its dynamic RoPE depends on the examples that came before. "
-            f"Set data.max_length={positions}"
+            + request.how_to_shorten.format(positions)
         )
 
 
@@ -96,7 +107,7 @@ def _plain(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, 
         if positions and positions < request.longest_example and _runs(shrink(config, positions)):
             raise InputError(
                 f"The model has {positions:,} positions, and the data has an example of {request.longest_example:,} "
-                f"tokens. Set data.max_length={positions}."
+                f"tokens. {request.how_to_shorten.format(positions)}."
             ) from error
         raise UnsupportedError(
             f"shrunk for the self-check, plain transformers fails on it ({one_line(error)})"

@@ -61,6 +61,11 @@ class Plain:
         model, rows = self._model.eval(), [row for rows in self._groups for row in rows]
         return torch.cat([model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
 
+    @torch.no_grad()
+    def next_logits(self, ids: np.ndarray) -> Tensor:
+        logits: Tensor = self._model.eval()(input_ids=torch.from_numpy(ids).long()[None], use_cache=False).logits
+        return logits[0, -1]
+
     def _step(self) -> tuple[Step, bool]:
         """Also returns whether the loss has a balancing term."""
         output = self._model.train()(input_ids=self._batch, labels=self._batch, use_cache=False)

@@ -1,6 +1,6 @@
 """The state of a unit that travels in parts. Each part is a unit of its own, and files see them as one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 
 from megatrain_cli.plan.layout import Unit
 from megatrain_cli.plan.parts import Division
-from megatrain_cli.store.state import HostState, Store, UnitState, Values
+from megatrain_cli.store.state import Store, UnitState, Values
 
 
 class DividedState(UnitState):
-    def __init__(self, unit: Unit, division: Division, states: dict[Unit, HostState]) -> None:
+    def __init__(self, unit: Unit, division: Division, states: Mapping[Unit, UnitState]) -> None:
         self.unit, self.dtype = unit, states[division.rest].dtype
         self.division, self.states = division, states
         self.first_moment = _Joined(self, lambda state: state.first_moment)
         self.second_moment = _Joined(self, lambda state: state.second_moment)
 
-    def overlaps(self, start: int, stop: int) -> Iterator[tuple[HostState, slice, slice]]:
+    def overlaps(self, start: int, stop: int) -> Iterator[tuple[UnitState, slice, slice]]:
         """Each part with its span, and the matching span of values that begin at `start`."""
         for place in self.division.places:
             first, last = max(start, place.start), min(stop, place.start + place.size)
@@ -38,7 +38,7 @@ class DividedState(UnitState):
 
 
 class _Joined:
-    def __init__(self, whole: DividedState, of: Callable[[HostState], Values]) -> None:
+    def __init__(self, whole: DividedState, of: Callable[[UnitState], Values]) -> None:
         self._whole, self._of = whole, of
 
     def __getitem__(self, span: slice, /) -> NDArray[Any]:

@@ -30,6 +30,7 @@ class UnitState:
 
     unit: Unit
     dtype: torch.dtype
+    uploaded: Home | None = None  # what the device gets, unless the state lives there
     # The host's threads use arrays: every torch call gives up the GIL, and may start threads of its own.
     working_array: Values
     remainder: Values | None
@@ -39,6 +40,10 @@ class UnitState:
     def _remainder_of(self, span: slice) -> tuple[Values, slice]:
         assert self.remainder is not None
         return self.remainder, span
+
+    def weights(self, uploaded: torch.Tensor | None) -> list[torch.Tensor]:
+        """On the device, in the order of `unit.tensors`. Takes its copy of `uploaded`, if there is one."""
+        raise NotImplementedError
 
     def write(self, start: int, weights: NDArray[np.float32]) -> None:
         span = slice(start, start + len(weights))
@@ -67,7 +72,7 @@ class HostState(UnitState):
     """`uploaded` is what the device gets: `working`, and just before it the remainders of the norms and biases."""
 
     def __init__(self, unit: Unit, dtype: torch.dtype, memory: Memory, of_moments: Memory | None = None) -> None:
-        self.unit, self.dtype, of_moments = unit, dtype, of_moments or memory
+        self.unit, self.dtype, self.memory, of_moments = unit, dtype, memory, of_moments or memory
         self.on_disk = isinstance(memory, DiskMemory) or isinstance(of_moments, DiskMemory)  # in any part
         split = dtype == torch.bfloat16
         left_behind = unit.decayed_size if split else 0
@@ -85,10 +90,10 @@ class HostState(UnitState):
             return super()._remainder_of(span)
         return self._frozen_remainder, slice(span.start - end, span.stop - end)
 
-    def weights(self, uploaded: torch.Tensor) -> list[torch.Tensor]:
-        """From the device's copy of `uploaded`."""
+    def weights(self, uploaded: torch.Tensor | None) -> list[torch.Tensor]:
+        assert uploaded is not None
         size = self.unit.size
-        return _weights(self.unit, uploaded[-size:], uploaded[:-size] if self.remainder is not None else None)
+        return weights_in(self.unit, uploaded[-size:], uploaded[:-size] if self.remainder is not None else None)
 
 
 class DeviceValues:
@@ -129,13 +134,13 @@ class DeviceState(UnitState):
         self.second_moment = DeviceValues(zeros(torch.float32, unit.trained_size), device)
         device.synchronize()  # another stream fills them
 
-    def weights(self) -> list[torch.Tensor]:
+    def weights(self, uploaded: torch.Tensor | None) -> list[torch.Tensor]:
         vectors = slice(self.unit.decayed_size, self.unit.vectors_end)
         remainders = None if self.remainder is None else self.remainder.tensor[vectors]
-        return _weights(self.unit, self.working, remainders)
+        return weights_in(self.unit, self.working, remainders)
 
 
-def _weights(unit: Unit, working: torch.Tensor, vector_remainders: torch.Tensor | None) -> list[torch.Tensor]:
+def weights_in(unit: Unit, working: torch.Tensor, vector_remainders: torch.Tensor | None) -> list[torch.Tensor]:
     """Matrices in the arithmetic's dtype, vectors in fp32: in bf16, a norm near 1 would show no update under 0.4%."""
     vectors = working[unit.decayed_size : unit.vectors_end]
     if vector_remainders is not None:

@@ -115,6 +115,8 @@ def _speed(outlook: Outlook) -> _Rows:
     seconds, steps = pace.step.seconds, len(outlook.disk.job.steps)
     rates = f"{format_number(tokens / seconds)} tokens/s, {format_number(outlook.tflops)} TFLOPS"
     yield "a step", f"{format_number(seconds)} s for {tokens:,.0f} tokens: {rates}"
+    if pace.step.sampling:
+        yield "  sampling", f"{format_number(pace.step.sampling)} s of that, if every completion runs to its end"
     yield "the run", f"{format_duration(pace.run_seconds)} for {counted(steps, 'step')}, with saving, after loading"
     shares = [(cause, wait / (seconds + pace.disk_wait)) for cause, wait in pace.waits.items()]
     waits = ", ".join(f"{cause} {share:.0%}" for cause, share in shares if share >= 0.005)
@@ -127,6 +129,6 @@ def _speed(outlook: Outlook) -> _Rows:
         yield "  wear", f"{format_number(pace.state_bytes_written_a_day / 1e12)} TB written a day, checkpoints aside"
     if pace.link_headroom is not None:
         yield "link headroom", f"{format_number(pace.link_headroom)} times what the arithmetic needs"
-    if outlook.budgets.on_gpu and outlook.plan.fits:
+    if outlook.budgets.on_gpu and outlook.plan.fits and not outlook.job.sampling:
         hidden = f"from {pace.hiding_tokens:,} tokens a step" if pace.hiding_tokens else "at no step size that fits"
         yield "streaming hidden", hidden

@@ -1,0 +1,1 @@
+"""Generation, with the layers streaming through the engine's slots."""

@@ -1,0 +1,43 @@
+"""From logits to tokens."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Choose(Protocol):
+    def __call__(self, logits: Tensor, sequences: Sequence[int]) -> Tensor:
+        """The next token of each of these sequences, or -1 where its logits give no distribution."""
+
+
+class Choice:
+    """Each sequence draws from a stream of its own, so that its tokens do not depend on which share its batch."""
+
+    def __init__(self, temperature: float, top_p: float, seed: Sequence[int]) -> None:
+        self._temperature, self._top_p, self._seed = temperature, top_p, seed
+        self._streams: dict[int, np.random.PCG64] = {}
+
+    def __call__(self, logits: Tensor, sequences: Sequence[int]) -> Tensor:
+        highest, tokens = logits.max(-1)
+        if self._temperature:
+            # In fp64: over a large vocabulary, fp32's running sum would skip the rare tokens.
+            weights = (logits.double() - highest[:, None]).div_(self._temperature).exp_()
+            order = None
+            if self._top_p < 1:
+                weights, order = weights.sort(descending=True, stable=True)
+                reached = weights.cumsum(-1)
+                weights.masked_fill_(reached - weights >= self._top_p * reached[:, -1:], 0)
+            reached = weights.cumsum_(-1)
+            draws = torch.tensor([self._draw(own) for own in sequences], dtype=torch.float64).to(logits.device)
+            places = torch.searchsorted(reached, draws[:, None] * reached[:, -1:]).clamp_(max=logits.shape[1] - 1)
+            tokens = (places if order is None else order.gather(1, places))[:, 0]
+        return tokens.where(highest.isfinite(), -1)
+
+    def _draw(self, sequence: int) -> float:
+        """Above 0, and at most 1. numpy promises that a bit generator's raw output never changes."""
+        if sequence not in self._streams:
+            self._streams[sequence] = np.random.PCG64([*self._seed, sequence])
+        return ((int(self._streams[sequence].random_raw()) >> 11) + 1) / 2**53

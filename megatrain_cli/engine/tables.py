@@ -1,0 +1,62 @@
+"""The tables of an embedding and a head that travel in parts."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from megatrain_cli.engine.lookups import RowLookups
+from megatrain_cli.engine.weights import Weights
+from megatrain_cli.models.skeleton import Skeleton
+from megatrain_cli.plan.layout import ModelLayout, Table
+from megatrain_cli.plan.parts import Part
+from megatrain_cli.store.divided import DividedState
+from megatrain_cli.store.state import Store
+
+
+class Tables:
+    """`embedding` and `head` are the units, less those tables. Where the ends travel whole, there are none."""
+
+    def __init__(self, skeleton: Skeleton, layout: ModelLayout, store: Store, weights: Weights) -> None:
+        self._weights, self._dtype = weights, store[layout.head].dtype
+        divisions = {unit: own.division for unit in layout.ends if isinstance(own := store[unit], DividedState)}
+        self.embedding, self.head = (
+            divisions[unit].rest if unit in divisions else unit for unit in (layout.embedding, layout.head)
+        )
+        self.parts = {table: own for division in divisions.values() for table, own in division.parts.items()}
+        self.of_head = next((table for table in self.parts if table.is_head), None)
+        # While a table is not bound, the model holds a stand-in for it.
+        self.looked_up: dict[Tensor, Table] = {
+            skeleton.model.get_parameter(table.names[0]): table for table in self.parts if table.looked_up
+        }
+
+    def in_turn(self, table: Table) -> Iterator[Part]:
+        parts = self.parts[table]
+        for index, part in enumerate(parts):
+            for soon in parts[index : index + 2]:
+                self._weights.prefetch(soon.unit)
+            yield part
+
+    def lookups(self, prologues: Sequence[Callable[[RowLookups], object]]) -> Iterator[RowLookups]:
+        """One for each prologue, with the rows that it will ask for. Needs the embedding bound."""
+        wanted = []
+        for prologue in prologues:
+            noted = RowLookups(self.looked_up, None, self._dtype)
+            if self.looked_up:  # a dry run, since the model may change the ids first
+                prologue(noted)
+            wanted.append(noted.wanted)
+        for stand_in, table in self.looked_up.items():
+            for part in self.in_turn(table):
+                with self._weights.acquired(part.unit, "lookup") as weights:
+                    matrix = next(own for own in weights if own.ndim == 2)
+                    for lookup in (each for own in wanted for each in own if each.table is stand_in):
+                        places, inside = within(part, lookup.ids)
+                        torch.where(inside[:, None], matrix[places], lookup.rows, out=lookup.rows)
+        while wanted:
+            yield RowLookups(self.looked_up, [lookup.rows for lookup in wanted.pop(0)])
+
+
+def within(part: Part, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id's row of the part, and whether it has one. The rest are spread out: adding to one row is slow."""
+    places = ids - part.rows.start
+    return places % len(part.rows), (places >= 0) & (places < len(part.rows))

@@ -1,0 +1,94 @@
+"""Where a model's weights live while it only generates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from megatrain_cli.errors import DoesNotFitError
+from megatrain_cli.plan.buffers import LAYER_SLOTS
+from megatrain_cli.plan.job import Budgets, Decoder
+from megatrain_cli.plan.layout import ModelLayout, Unit
+from megatrain_cli.plan.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, library_bytes
+from megatrain_cli.plan.waves import Wave, plan_waves
+from megatrain_cli.quantities import MIB, format_bytes
+
+_USED_SHARE = 0.97
+_LOADING_BYTES = 512 * MIB
+_SMALLEST_GROUP = 256
+
+
+@dataclass(frozen=True)
+class GenerationPlan:
+    decoder: Decoder
+    waves: list[Wave]
+    resident: list[Unit]
+    on_disk: list[Unit]
+    runtime_bytes: int  # on the GPU, outside torch's allocator
+
+
+def weight_bytes(units: Sequence[Unit], element_bytes: int) -> int:
+    """In bf16, the vectors have their remainders too."""
+    return sum(
+        element_bytes * own.size + 2 * (own.vectors_end - own.decayed_size) * (element_bytes == 2) for own in units
+    )
+
+
+def units_within(layout: ModelLayout, candidates: Sequence[Unit], element_bytes: int, room: int) -> list[Unit]:
+    """The ends, and then layers evenly spaced, so that the link is busy while these compute."""
+    chosen = []
+    for unit in (own for own in reversed(layout.ends) if own in candidates):
+        if weight_bytes([unit], element_bytes) <= room:
+            chosen.append(unit)
+            room -= weight_bytes([unit], element_bytes)
+    layers = [unit for unit in candidates if unit not in layout.ends]
+    largest = max((weight_bytes([unit], element_bytes) for unit in layers), default=1)
+    count = len(layers) if weight_bytes(layers, element_bytes) <= room else max(0, room) // largest
+    return chosen + [layers[number * len(layers) // count] for number in range(count)]
+
+
+def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> GenerationPlan:
+    """The cache comes first on the device, and the weights take what is left. On the CPU, the device is all of RAM."""
+    layout, e = job.layout, job.element_bytes
+    weights = weight_bytes(layout.units, e)
+    program = budgets.host_bytes_in_use + library_bytes(budgets) + _LOADING_BYTES + weights // BYTES_MAPPED
+    ram = int(_USED_SHARE * budgets.host_bytes) - program
+    runtime = budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH + 2 * weights // BYTES_MAPPED
+    device, host = (int(_USED_SHARE * budgets.device_bytes) - runtime - budgets.device_reserve, ram)
+    if not budgets.on_gpu:
+        device, host = ram, 0
+    largest = max(weight_bytes([unit], e) for unit in layout.units)
+    slots = LAYER_SLOTS * e * layout.layer_size + max(weight_bytes([unit], e) for unit in layout.ends)
+    overflow = min(weights, weights - host + largest) if weights > host else 0
+    # Each is the device's room for the waves, and the room on disk.
+    ways = [(max(device - slots - overflow, device - weights), 0), (device - slots, budgets.disk_bytes)]
+    for room, disk in ways[: 1 + bool(budgets.disk_bytes)]:
+        own = job
+        while True:
+            waves = plan_waves(own, lengths, room, max(0, host - weights))
+            used, cached = max(wave.device_bytes for wave in waves), max(wave.host_bytes for wave in waves)
+            if used <= room or own.group_tokens <= _SMALLEST_GROUP:
+                break
+            own = replace(own, group_tokens=own.group_tokens // 2)
+        resident = list(layout.units)
+        if weights > device - used:
+            resident = units_within(layout, resident, e, device - used - slots)
+        streamed, on_disk = [unit for unit in layout.units if unit not in resident], []
+        while disk and streamed and weight_bytes(streamed, e) + cached > host:
+            on_disk.append(streamed.pop())
+        if used <= room and weight_bytes(streamed, e) + cached <= host and weight_bytes(on_disk, e) <= disk:
+            return GenerationPlan(own, waves, resident, on_disk, runtime)
+    raise DoesNotFitError(_shortage(budgets, weights, device - slots - used, host + device - used))
+
+
+def _shortage(budgets: Budgets, weights: int, spare: int, room_for_weights: int) -> str:
+    shorter = "Or use shorter prompts, or a lower --max-new-tokens."
+    if spare < 0 and budgets.on_gpu:
+        return (
+            f"Generating needs {format_bytes(-spare)} more GPU memory than the {format_bytes(budgets.device_bytes)} "
+            f"that it may take. Raise resources.device_memory, on a machine that has it. {shorter}"
+        )
+    where = "GPU memory and RAM" if budgets.on_gpu else "RAM"
+    return (
+        f"The weights take {format_bytes(weights)}, and beside the sequences, {where} have room for "
+        f"{format_bytes(max(0, room_for_weights))}, less what their buffers take. Raise resources.host_memory, on a "
+        f"machine that has it, or give a resources.disk_dir with room for the rest, which is slow. {shorter}"
+    )

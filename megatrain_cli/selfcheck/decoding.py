@@ -1,0 +1,92 @@
+"""Finds the fastest way to generate that gives the logits of plain transformers, run on each sequence alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from megatrain_cli.decoding.standalone import decoding_skeleton, open_sampler
+from megatrain_cli.errors import one_line
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.plan.generation import GenerationPlan
+from megatrain_cli.plan.job import Decoder, Decoding
+from megatrain_cli.plan.waves import wave_of
+from megatrain_cli.selfcheck.check import Request, on_a_shrunken_model
+from megatrain_cli.selfcheck.compare import compare_logits
+from megatrain_cli.selfcheck.plain import Plain
+from megatrain_cli.store.state import Store
+
+# Each prompt's length, and how many tokens follow. Some start past every length in a shrunken config, and some pass
+# those on the way. Two can share a call even with no padding, and one of them ends early.
+_SEQUENCES = ((15, 4), (6, 9), (6, 3), (9, 6))
+_STOP_ID = 7
+_BF16_TOLERANCE = 0.5
+
+
+def choose_decoding(config: PreTrainedConfig, request: Request) -> Decoding:
+    return on_a_shrunken_model(config, request, lambda plain, small: _first_exact(plain, small, request))
+
+
+def _candidates(request: Request) -> Iterator[Decoding]:
+    for cached, padding in ((True, True), (True, False), (False, False)):
+        for attention in ("eager",) if request.reference else ("sdpa", "eager"):
+            yield Decoding(attention, cached, padding, request.reference)
+
+
+def _first_exact(plain: Plain, small: PreTrainedConfig, request: Request) -> Decoding:
+    rng = np.random.default_rng(0)
+    rows = [np.append(rng.integers(8, 100, prompt + new - 1), _STOP_ID).astype(np.int32) for prompt, new in _SEQUENCES]
+    beginnings = (
+        row[:end] for row, (prompt, _) in zip(rows, _SEQUENCES, strict=True) for end in range(prompt, len(row))
+    )
+    expected = torch.stack([plain.next_logits(beginning) for beginning in beginnings])
+    failure: UnsupportedError | None = None
+    for way in _candidates(request):
+        try:
+            compare_logits(own := _logits(plain, small, way, rows, torch.float32), expected[:, : own.shape[1]])
+            if request.dtype != torch.float32:
+                error = (_logits(plain, small, way, rows, request.dtype) - own).norm() / own.norm()
+                if not math.isfinite(error) or error > _BF16_TOLERANCE:
+                    raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
+        except UnsupportedError as error:
+            failure = error
+        except Exception as error:  # the model's code, run in a way that it does not allow
+            failure = UnsupportedError(f"it fails when it generates a layer at a time ({one_line(error)})")
+            failure.__cause__ = error
+        else:
+            return way
+    assert failure is not None
+    raise failure
+
+
+def _logits(plain: Plain, small: PreTrainedConfig, way: Decoding, rows: list[np.ndarray], dtype: torch.dtype) -> Tensor:
+    """Before each token that follows a prompt. Half of the layers keep their cache on the host."""
+    device, seen = Device(), [list[Tensor]() for _ in rows]
+    skeleton, lengths = decoding_skeleton(small, way, device), [prompt for prompt, _ in _SEQUENCES]
+    job = Decoder(skeleton.layout, dtype.itemsize, way, max(new for _, new in _SEQUENCES), group_tokens=128)
+    wave = wave_of(job, lengths, range(len(rows)), 2**62)
+    wave = replace(wave, layers_on_host=(len(skeleton.layers) + 1) // 2)
+
+    def fill(store: Store) -> None:
+        for unit, state in store.items():
+            for tensor in unit.tensors:
+                state.write(tensor.offset, plain.weights[tensor.names[0]].flatten().numpy())
+
+    def as_written(logits: Tensor, sequences: Sequence[int]) -> Tensor:
+        for sequence, own in zip(sequences, logits, strict=True):
+            seen[sequence].append(own.float())
+        return torch.tensor([rows[own][lengths[own] + len(seen[own]) - 1] for own in sequences])
+
+    with ExitStack() as cleanup:
+        plan = GenerationPlan(job, [wave], list(job.layout.units), [], 0)
+        sampler = open_sampler(skeleton, plan, dtype, device, fill, lambda _: None, cleanup)
+        sampler.complete(
+            [row[:length] for row, length in zip(rows, lengths, strict=True)], wave, as_written, {_STOP_ID}
+        )
+    return torch.stack([logits for own in seen for logits in own])

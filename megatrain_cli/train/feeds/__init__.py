@@ -1,0 +1,1 @@
+"""What each objective gives the training loop."""
