@@ -10,6 +10,7 @@ import typer
 from megatrain_cli import __version__
 from megatrain_cli.cli.convert import convert
 from megatrain_cli.cli.data import data
+from megatrain_cli.cli.generate import generate
 from megatrain_cli.cli.profile import profile
 from megatrain_cli.cli.recipes import recipes
 from megatrain_cli.cli.report import report
@@ -18,7 +19,7 @@ from megatrain_cli.errors import MegatrainError, StoppedError
 from megatrain_cli.ui.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, profile, convert, data, report, recipes):
+for command in (train, profile, generate, convert, data, report, recipes):
     app.command()(command)
 
 

@@ -1,9 +1,8 @@
 """`megatrain convert`: tensor by tensor, under the source's names."""
 
-import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -19,7 +18,7 @@ from megatrain_cli.store.archive import is_archive, open_archive
 from megatrain_cli.store.archive_writer import archived_bytes, write_archive
 from megatrain_cli.store.disk import bytes_under, free_bytes, nearest_existing, staged_folder
 from megatrain_cli.store.export import write_model
-from megatrain_cli.store.run_files import MODEL, RECORD, SUMMARY, list_checkpoints, step_in_name
+from megatrain_cli.store.run_files import MODEL, is_run, result_of
 from megatrain_cli.store.source_weights import headers_of, match_weights, open_tensors
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor, dtype_for
 
@@ -73,19 +72,6 @@ def _check_destination(path: Path) -> None:
         raise InputError(f"{path} cannot be made: {parent} is not a folder that you may write to. Choose another.")
 
 
-def _result_of(run: Path) -> Path:
-    """Its newest checkpoint, which has every bit, unless the run went on with checkpoints off."""
-    checkpoints, finished_at = list_checkpoints(run), 0
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        summary = json.loads((run / SUMMARY).read_bytes())
-        finished_at = summary["steps"] if summary["dtype"] else 0
-    if checkpoints and step_in_name(checkpoints[0]) >= finished_at:
-        return checkpoints[0]
-    if not (run / MODEL).is_dir():
-        raise InputError(f"The run in {run} has no checkpoint or model of its latest step. Name the folder to convert.")
-    return run / MODEL
-
-
 def _find(source: str, trust_remote_code: bool, report: Report) -> tuple[Location, bool]:
     """Also returns whether it is a store, a checkpoint or a run."""
     path = Path(source).expanduser().absolute()
@@ -95,13 +81,13 @@ def _find(source: str, trust_remote_code: bool, report: Report) -> tuple[Locatio
         return locate(source, with_code=trust_remote_code), False
     if not path.is_dir():
         raise InputError(f"{path} is a file. Give the folder that holds the model's weights and its config.json.")
-    is_run = bool(list_checkpoints(path)) or (path / RECORD).exists()
-    if is_run:
-        path = _result_of(path)
+    of_a_run = is_run(path)
+    if of_a_run:
+        path = result_of(path)
         report(Notice(f"Converting {path}."))
-    if is_archive(path) or (is_run and path.name != MODEL):
+    if is_archive(path) or (of_a_run and path.name != MODEL):
         open_archive(path)  # before the config is parsed, so that damage to it is named as such
-    is_ours = is_run or is_archive(path)
+    is_ours = of_a_run or is_archive(path)
     # Code that was trusted once travels on. Copying it runs none of it.
     return locate(str(path), with_code=trust_remote_code or is_ours), is_ours
 

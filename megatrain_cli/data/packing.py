@@ -84,6 +84,10 @@ def in_walks(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:
     yield slice(start, len(batches))
 
 
+def count_trained(batches: Sequence[MicroBatch]) -> int:
+    return sum(int((batch.targets != UNTRAINED).sum()) for batch in batches)
+
+
 def examples_of_trained_tokens(batches: Sequence[MicroBatch]) -> NDArray[np.int64]:
     owners = (np.repeat(own.examples, own.document_lengths)[own.targets.ravel() != UNTRAINED] for own in batches)
     return np.concatenate(list(owners))

@@ -3,42 +3,65 @@
 from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
+from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.load import Data
 from megatrain_cli.data.packing import MOST_PADDED, most_packed_tokens
 from megatrain_cli.data.steps import step_indices
 from megatrain_cli.plan.job import Workload
-from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.recipe.schema import ObjectiveSettings, Recipe
 
 # Past this, going through the steps would delay the start, and the worst that could occur is taken instead.
 _MOST_STEPS_LISTED = 20_000
 
 
+def item_lengths(examples: Examples, objective: ObjectiveSettings) -> NDArray[np.int64]:
+    """A row for each example, pair or prompt, with the length of each sequence that it trains, at the most."""
+    if objective.name == "grpo":
+        return np.broadcast_to(
+            examples.lengths[:, None] + objective.max_new_tokens, (len(examples), objective.group_size)
+        )
+    return examples.lengths.reshape(-1, 2 if objective.name == "dpo" else 1)
+
+
+def longest_sequence(data: Data, objective: ObjectiveSettings) -> int:
+    return data.longest + objective.max_new_tokens * (objective.name == "grpo")
+
+
 def measure_steps(data: Data, recipe: Recipe, packing: bool) -> tuple[int, Workload]:
     """Also returns how many there are."""
-    lengths, settings = data.train.lengths, recipe.train
-    longest, most_padded = int(lengths.max()), 1 if packing else MOST_PADDED
+    settings, objective = recipe.train, recipe.objective
+    items, sampled = item_lengths(data.train, objective), objective.name == "grpo"
+    of_items, lengths = items.sum(1), items.ravel()
+    longest, most_padded, tokens = int(lengths.max()), 1 if packing else MOST_PADDED, int(lengths.sum())
     too_many = settings.max_steps is not None and settings.max_steps > _MOST_STEPS_LISTED
-    steps = islice(step_indices(lengths, settings, recipe.data.shuffle), _MOST_STEPS_LISTED if too_many else None)
-    sizes = np.array([(lengths[step].sum(), most_packed_tokens(lengths[step], packing)) for step in steps])
+    steps = islice(step_indices(of_items, settings, recipe.data.shuffle), _MOST_STEPS_LISTED if too_many else None)
+    sizes = np.array([(of_items[step].sum(), most_packed_tokens(items[step].ravel(), packing)) for step in steps])
     if not too_many:
         most_tokens = int(sizes[:, 1].max())
     elif settings.batch_tokens is None:
-        most_tokens = most_packed_tokens(np.sort(lengths)[-settings.batch_size :], packing)
+        most_tokens = most_packed_tokens(np.sort(lengths)[-settings.batch_size * items.shape[1] :], packing)
     else:
-        most_tokens = min(max(settings.batch_tokens, longest), int(lengths.sum())) * most_padded
-    tokens = int(lengths.sum())
+        most_tokens = min(max(settings.batch_tokens, int(of_items.max())), tokens) * most_padded
     total_steps = settings.max_steps or len(sizes)
     evaluations = -(-total_steps // (settings.eval_every or total_steps))
+    held_out = 0
+    if data.held_out is not None:
+        held_out = int(item_lengths(data.held_out, objective)[:, : 1 if sampled else None].sum())
+    is_dpo = objective.name == "dpo"
+    least_walk = (int(of_items.max()) if packing else 2 * longest) * is_dpo
     workload = Workload(
-        most_tokens=max(most_tokens, data.longest),
+        most_tokens=max(most_tokens, longest_sequence(data, objective), least_walk),
         most_padded=most_padded,
-        longest_example=data.longest,
+        longest_example=longest_sequence(data, objective),
         tokens=float(sizes[:, 0].mean()),
         epoch_tokens=tokens,
-        trained_share=data.train.summary.trained_tokens / tokens,
+        trained_share=(len(lengths) * objective.max_new_tokens if sampled else data.train.summary.trained_tokens)
+        / tokens,
         example_length=float(np.square(lengths, dtype=float).sum()) / tokens,
-        whole_rows=bool(lengths[lengths == longest].sum() > 0.9 * tokens),
-        evaluated_tokens=0 if data.held_out is None else evaluations * int(data.held_out.lengths.sum()),
+        whole_rows=bool(lengths[lengths == longest].sum() > 0.9 * tokens) and not sampled,
+        evaluated_tokens=evaluations * held_out + (tokens + held_out) * is_dpo,
+        least_walk=least_walk,
     )
     return total_steps, workload

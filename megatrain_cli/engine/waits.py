@@ -1,7 +1,8 @@
 """Makes the compute stream wait for transfers, and works out afterwards how long it stood idle and why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 from megatrain_cli.hardware.link import Transfer
 from megatrain_cli.hardware.streams import Mark, Stream
@@ -9,7 +10,7 @@ from megatrain_cli.hardware.streams import Mark, Stream
 
 class WaitMeter:
     def __init__(self, compute: Stream, timed: bool = True) -> None:
-        self._compute, self.timed = compute, timed
+        self._compute, self._timed = compute, timed
         self._waits: list[tuple[Mark, Mark, list[Transfer]]] = []
 
     def wait_for(self, pending: Sequence[Future[Transfer]]) -> None:
@@ -18,8 +19,14 @@ class WaitMeter:
         transfers = [future.result() for future in pending]
         for transfer in transfers:
             self._compute.wait_for(transfer.end)
-        if self.timed:
+        if self._timed:
             self._waits.append((before, self._compute.mark(), transfers))
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        before, self._timed = self._timed, False
+        yield
+        self._timed = before
 
     def collect(self) -> dict[str, float]:
         """Idle seconds by cause since the last call. The compute stream must have caught up."""

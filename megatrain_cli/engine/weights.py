@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,14 @@ from megatrain_cli.plan.buffers import LAYER_SLOTS, PART_SLOTS
 from megatrain_cli.plan.layout import ModelLayout, Unit
 from megatrain_cli.store.divided import DividedState, as_it_travels
 from megatrain_cli.store.state import Store
+
+
+class _Tag(NamedTuple):
+    name: str
+    edition: int
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Weights:
@@ -116,7 +125,6 @@ class Weights:
             self._optimizer.keep_gradient(unit, gradient.flat)
         return gradient.squared_norm()
 
-    def _tag(self, unit: Unit) -> str:
+    def _tag(self, unit: Unit) -> _Tag:
         update = self._optimizer and self._optimizer.latest_update(unit)
-        edition = f", edition {self._edition}" * bool(self._edition)
-        return f"{unit.name} after step {update.step if update else 0}{edition}"
+        return _Tag(f"{unit.name} after step {update.step if update else 0}", self._edition)

@@ -9,7 +9,7 @@ from megatrain_cli.plan.job import Budgets, Decoder
 from megatrain_cli.plan.layout import ModelLayout, Unit
 from megatrain_cli.plan.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, library_bytes
 from megatrain_cli.plan.waves import Wave, plan_waves
-from megatrain_cli.quantities import MIB, format_bytes
+from megatrain_cli.quantities import MIB, counted, format_bytes
 
 _USED_SHARE = 0.97
 _LOADING_BYTES = 512 * MIB
@@ -77,6 +77,20 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
         if used <= room and weight_bytes(streamed, e) + cached <= host and weight_bytes(on_disk, e) <= disk:
             return GenerationPlan(own, waves, resident, on_disk, runtime)
     raise DoesNotFitError(_shortage(budgets, weights, device - slots - used, host + device - used))
+
+
+def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
+    layout, e = plan.decoder.layout, plan.decoder.element_bytes
+    streamed = [unit for unit in layout.units if unit not in (*plan.resident, *plan.on_disk)]
+    places = {
+        "on the GPU" if on_gpu else "in RAM": plan.resident,
+        "streamed from RAM": streamed,
+        "on disk": plan.on_disk,
+    }
+    weights = ", ".join(f"{format_bytes(weight_bytes(units, e))} {place}" for place, units in places.items() if units)
+    most, cached = max(sum(map(len, wave.groups)) for wave in plan.waves), max(wave.host_bytes for wave in plan.waves)
+    cache = f", with {format_bytes(cached)} of cache in RAM" * bool(cached)
+    return f"Weights: {weights}. Up to {counted(most, 'sequence')} at a time{cache}."
 
 
 def _shortage(budgets: Budgets, weights: int, spare: int, room_for_weights: int) -> str:

@@ -249,4 +249,5 @@ def head_bytes(job: Job, chunk: int, ends: EndSizes) -> int:
         hole = (6 if e == 2 else 5) * logits
         transient = (11 - e // 2) * logits if gradient <= hole else 9 * logits + gradient
         transient += 14 * chunk * layout.widths.state
+    transient += 6 * logits * (job.sampling is not None)  # a temperature is applied in fp32
     return transient + e * logits * layout.edits_logits + 4 * ends.head_sum

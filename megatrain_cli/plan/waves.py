@@ -35,6 +35,11 @@ class Wave:
         return max(map(max, self.cache_bytes[: self.layers_on_host]), default=0)
 
 
+def group_tokens_of(setting: int | str, on_gpu: bool) -> int:
+    """From resources.micro_batch_tokens."""
+    return setting if isinstance(setting, int) else 16384 if on_gpu else 4096
+
+
 def plan_waves(job: Decoder, lengths: Sequence[int], device_bytes: int, host_bytes: int) -> list[Wave]:
     """In the prompts' order. A sequence that does not fit even alone gets a wave all the same."""
     # Past the size of the weights, a cache that crosses the link costs more than a further wave would.

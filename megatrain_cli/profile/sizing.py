@@ -69,7 +69,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report) -> Profil
         plan = make_plan(job, budgets, rates if budgets.on_gpu else None)
         disk = beside_state(disk, disk_dir, plan)
         pace = pace_of(job, budgets, plan, rates, disk, hardware.disk_write_gb_per_s)
-        lengths = setup.examples.lengths
+        lengths = setup.lengths.ravel()
         flops = model_flops(job.layout, lengths.tolist()) * job.workload.tokens / int(lengths.sum())
         outlook = Outlook(
             model=setup.source.name,

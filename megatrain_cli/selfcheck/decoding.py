@@ -35,8 +35,9 @@ def choose_decoding(config: PreTrainedConfig, request: Request) -> Decoding:
 
 def _candidates(request: Request) -> Iterator[Decoding]:
     for cached, padding in ((True, True), (True, False), (False, False)):
-        for attention in ("eager",) if request.reference else ("sdpa", "eager"):
-            yield Decoding(attention, cached, padding, request.reference)
+        if not request.reference:
+            yield Decoding("sdpa", cached, padding)
+        yield Decoding("eager", cached, padding, request.reference)
 
 
 def _first_exact(plain: Plain, small: PreTrainedConfig, request: Request) -> Decoding:

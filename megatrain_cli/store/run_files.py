@@ -1,12 +1,18 @@
 """Where a run keeps what other commands read."""
 
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
+from megatrain_cli.errors import InputError
+
 CHECKPOINTS = "checkpoints"
+COMPLETIONS = "completions.jsonl"
 METRICS = "metrics.jsonl"
 MODEL = "model"
 RECORD = "run.json"  # written first, so it marks the other files as a run's own
+REFERENCE_SCORES = "reference-scores.bin"
 SUMMARY = "summary.json"
 
 
@@ -22,3 +28,20 @@ def list_checkpoints(run: Path) -> list[Path]:
     """The newest first. Whatever else a user keeps there is left alone."""
     found = [path for path in (run / CHECKPOINTS).glob("step-*") if re.fullmatch(r"step-[0-9]{6,}", path.name)]
     return sorted((path for path in found if path.is_dir()), key=step_in_name, reverse=True)
+
+
+def is_run(folder: Path) -> bool:
+    return bool(list_checkpoints(folder)) or (folder / RECORD).exists()
+
+
+def result_of(run: Path) -> Path:
+    """Its newest checkpoint, which has every bit, unless the run went on with checkpoints off."""
+    checkpoints, finished_at = list_checkpoints(run), 0
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        summary = json.loads((run / SUMMARY).read_bytes())
+        finished_at = summary["steps"] if summary["dtype"] else 0
+    if checkpoints and step_in_name(checkpoints[0]) >= finished_at:
+        return checkpoints[0]
+    if not (run / MODEL).is_dir():
+        raise InputError(f"The run in {run} has no checkpoint or model of its latest step. Name the folder to use.")
+    return run / MODEL

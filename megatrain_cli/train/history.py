@@ -1,6 +1,7 @@
 """What a run folder holds already, and whether this start may go on from it."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,15 @@ def none_is_sound(folder: RunFolder) -> InputError:
 
 def identify(setup: Setup) -> dict[str, Any]:
     recipe = recipe_to_dict(setup.recipe)
+    settings = setup.recipe.objective
+    objective: dict[str, Any] = {}
+    if settings.name != "sft":
+        objective = {"beta": settings.effective_beta}
+    if setup.sampling is not None:  # a reward by its name alone, so that one which failed can be mended
+        objective |= {key: recipe["objective"][key] for key in ("group_size", "max_new_tokens", "temperature")}
+        objective |= {"rewards": [re.sub(r"^/.*/(?=[^/]*$)", "", spec) for spec in settings.rewards]}
     return {
+        **{f"objective.{key}": value for key, value in objective.items()},
         **{f"{section}.{key}": recipe[section][key] for section, keys in _KEYS.items() for key in keys},
         "train.precision": setup.precision,
         "config": setup.source.config_json,

@@ -1,8 +1,8 @@
 """Turns a finished step into its line of metrics."""
 
 import time
-from collections.abc import Sequence
 
+from megatrain_cli.data.packing import count_trained
 from megatrain_cli.engine.engine import StepResult
 from megatrain_cli.events import StepFinished
 from megatrain_cli.hardware import host
@@ -12,6 +12,7 @@ from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.job import LinkRates
 from megatrain_cli.plan.layout import ModelLayout
 from megatrain_cli.train.evaluation import Evaluation
+from megatrain_cli.train.feeds.base import Lesson
 
 
 class StepMeter:
@@ -33,8 +34,8 @@ class StepMeter:
         self,
         step: int,
         lr: float,
-        lengths: Sequence[int],
-        trained_tokens: int,
+        lesson: Lesson,
+        results: dict[str, float],
         result: StepResult,
         update_seconds: float,
         evaluation: Evaluation | None,
@@ -46,7 +47,8 @@ class StepMeter:
         if self._link_rates is not None:
             up, down = ((now - before) / seconds / 1e9 for now, before in zip(self._bytes, bytes_before, strict=True))
             utilization = max(up / self._link_rates.h2d_gb_per_s, down / self._link_rates.d2h_gb_per_s)
-        training = seconds - (evaluation.seconds if evaluation else 0)
+        lengths, results = lesson.lengths, results | (evaluation.results if evaluation else {})
+        training = seconds - lesson.seconds - (evaluation.seconds if evaluation else 0)
         waits = result.wait_seconds | {"data": max(0.0, training - result.seconds - update_seconds)}
         waits["optimizer"] += update_seconds
         return StepFinished(
@@ -55,7 +57,7 @@ class StepMeter:
             grad_norm=result.gradient_norm,
             lr=lr,
             tokens=sum(lengths),
-            trained_tokens=trained_tokens,
+            trained_tokens=count_trained(lesson.batches),
             seconds=seconds,
             tokens_per_second=sum(lengths) / seconds,
             tflops=model_flops(self._layout, lengths) / seconds / 1e12,
@@ -65,5 +67,6 @@ class StepMeter:
             device_peak_bytes=self._device.memory.peak_bytes() if self._device.memory else None,
             host_peak_bytes=host.peak_bytes(),
             wait_seconds=waits,
-            eval_loss=evaluation.loss if evaluation else None,
+            eval_loss=results.pop("eval_loss", None),
+            results=results,
         )

@@ -50,7 +50,8 @@ def run_training(recipe: Recipe, report: Report, *, restart: bool = False, stop:
             text = f"Stopped by {stop.signal.name} after step {summary['steps']:,}."
             raise StoppedError(f"{text} {after_a_stop(recipe.output, restart)}", stop.signal)
     result = f"The model is in {folder.model}" if recipe.output.export else f"The run is in {folder.path}"
-    return f"Trained {counted(summary['steps'], 'step')} to a loss of {summary['final_loss']:.4f}. {result}"
+    measure = "loss" if setup.sampling is None else "reward"
+    return f"Trained {counted(summary['steps'], 'step')} to a {measure} of {summary[f'final_{measure}']:.4f}. {result}"
 
 
 def _run(
@@ -68,12 +69,17 @@ def _run(
     keep = planned.disk.keep
     with ExitStack() as cleanup:
         trainer = Trainer(setup, planned, compiler, report, cleanup)
+        if history.checkpoints:
+            trainer.meet(starter.origin((history.record or {})["source"], report), folder)
         start = starter.fill(trainer.store, folder, report)
         record = {"identity": identity, "source": start.source, "total_steps": setup.total_steps}
         resolved = recipe_to_yaml(replace(recipe, train=replace(recipe.train, precision=setup.precision)))
         kept = start.checkpoints if recipe.output.checkpoint_every is None else start.checkpoints[:keep]
         # Only now, so that a start which fails costs no earlier run its files.
         folder.begin(record, resolved, kept=kept, metrics=start.metrics)
+        if not history.checkpoints:
+            trainer.meet(starter.origin(start.source, report), folder)
+        trainer.feed.resume_after(start.step, folder)
         saver = Saver(
             settings=recipe.output,
             keep=keep,

@@ -16,9 +16,11 @@ from megatrain_cli.store.curve_files import curve_files
 from megatrain_cli.store.disk import bytes_under, locked, remove, staged_folder, sync_folder, write_small_file
 from megatrain_cli.store.run_files import (
     CHECKPOINTS,
+    COMPLETIONS,
     METRICS,
     MODEL,
     RECORD,
+    REFERENCE_SCORES,
     SUMMARY,
     checkpoint_path,
     list_checkpoints,
@@ -28,7 +30,7 @@ _FORMAT = "megatrain run"
 FORMAT_VERSION = 1
 _STAGING = ".partial"
 _DISCARDED = ".discarded"
-_RESULTS = (SUMMARY, MODEL, METRICS, "recipe.yaml", _STAGING, _DISCARDED)
+_RESULTS = (SUMMARY, MODEL, METRICS, COMPLETIONS, REFERENCE_SCORES, "recipe.yaml", _STAGING, _DISCARDED)
 
 
 class RunFolder:
@@ -87,18 +89,23 @@ class RunFolder:
             remove(self.path / name)
         if not kept:
             self.discard_model()
-            for path in curve_files(self.path):
+            # The scores carry a fingerprint, and may have taken hours.
+            scores = [self.path / REFERENCE_SCORES] * (record["identity"]["objective.name"] != "dpo")
+            for path in (*curve_files(self.path), self.path / COMPLETIONS, *scores):
                 remove(path)
         for stale in (path for path in reversed(self.checkpoints()) if path not in kept):
             self._discard(stale)
         remove(self.path / METRICS)
-        self._write(RECORD, _encode({"format": _FORMAT, "format_version": FORMAT_VERSION} | record))
-        self._write("recipe.yaml", recipe_yaml.encode())
-        self._write(METRICS, metrics)
+        self.write(RECORD, _encode({"format": _FORMAT, "format_version": FORMAT_VERSION} | record))
+        self.write("recipe.yaml", recipe_yaml.encode())
+        self.write(METRICS, metrics)
 
     def log(self, metrics: StepFinished) -> None:
-        with (self.path / METRICS).open("a") as file:
-            file.write(json.dumps(metrics.fields()) + "\n")
+        self.append(METRICS, json.dumps(metrics.fields()))
+
+    def append(self, name: str, line: str) -> None:
+        with (self.path / name).open("a") as file:
+            file.write(line + "\n")
 
     def read_metrics(self) -> bytes:
         return (self.path / METRICS).read_bytes()
@@ -133,7 +140,7 @@ class RunFolder:
         self._discard(self.model)
 
     def finish(self, summary: dict[str, Any]) -> None:
-        self._write(SUMMARY, _encode(summary))
+        self.write(SUMMARY, _encode(summary))
 
     def _discard(self, path: Path) -> None:
         # Moved aside first, or a kill would leave half a folder under a name that promises a whole one.
@@ -148,7 +155,7 @@ class RunFolder:
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise InputError(f"{self.path / name} is damaged ({error!r}). Restore or remove it.") from error
 
-    def _write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes) -> None:
         partial = self.path / f".{name}.partial"
         write_small_file(partial, content)
         partial.replace(self.path / name)

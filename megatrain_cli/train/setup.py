@@ -1,7 +1,8 @@
 """What is settled before a run is planned: the model's shape, the data, the device and the precision."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -9,29 +10,44 @@ import torch
 from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.load import load_data
+from megatrain_cli.data.load import Data, load_data
 from megatrain_cli.data.steps import step_indices
 from megatrain_cli.data.template import read_template
 from megatrain_cli.data.template_habits import find_stop_ids
-from megatrain_cli.data.workload import measure_steps
+from megatrain_cli.data.workload import item_lengths, longest_sequence, measure_steps
+from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.companions import read_companions, with_stop_ids
 from megatrain_cli.models.names import match_names, own_names, saved_names
 from megatrain_cli.models.positions import warn_of_positions
+from megatrain_cli.models.shrink import without_dropout
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.models.source import ModelSource, locate_model
+from megatrain_cli.objectives.rewards import Rewards
 from megatrain_cli.plan.buffers import PART_SIZE, SHORTEST_CUT
-from megatrain_cli.plan.job import Workload
+from megatrain_cli.plan.job import Decoder, Decoding, Workload
+from megatrain_cli.plan.waves import group_tokens_of
 from megatrain_cli.quantities import counted
-from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.recipe.schema import ModelSettings, Recipe
 from megatrain_cli.selfcheck.check import Request, choose_method
+from megatrain_cli.selfcheck.decoding import choose_decoding
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.source_weights import SourceWeights, headers_of, match_weights, open_tensors
 from megatrain_cli.store.tensors import TORCH_NAMES
 
 Precision = Literal["bf16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+_SAMPLED_TOO_LONG = "Keep data.max_length and objective.max_new_tokens within {} together"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    way: Decoding
+    ending: Ending
+    rewards: Rewards
 
 
 @dataclass(frozen=True)
@@ -45,31 +61,27 @@ class Setup:
     precision: Precision
     total_steps: int
     workload: Workload
+    sampling: Sampling | None = None
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        """As `item_lengths` gives them."""
+        return item_lengths(self.examples, self.recipe.objective)
 
     def open_weights(self) -> SourceWeights:
-        source, layout = self.source, self.skeleton.layout
-        tensors = open_tensors(source.folder, source.fetch_weights)
-        naming = match_names(
-            self.skeleton.model,
-            layout,
-            headers_of(tensors),
-            source.folder,
-            overridden=bool(self.recipe.model.overrides),
-            written_depth=source.written_depth,
-        )
-        return match_weights(tensors, layout, naming)
+        return open_weights(self.source, self.skeleton, self.recipe.model)
 
     def step_order(self) -> Iterator[NDArray[np.int64]]:
-        return step_indices(self.examples.lengths, self.recipe.train, self.recipe.data.shuffle)
+        return step_indices(self.lengths.sum(1), self.recipe.train, self.recipe.data.shuffle)
 
     def companion_files(self) -> dict[str, bytes]:
-        template = self.recipe.data.chat_template
-        if template is None:
-            return read_companions(self.source)
-        files = read_companions(self.source, read_template(template))
-        return with_stop_ids(
-            files, find_stop_ids(self.source.folder, template, self.recipe.model.trust_remote_code), self.source
-        )
+        return _companion_files(self.source, self.recipe)
+
+    def decoder(self, on_gpu: bool) -> Decoder:
+        assert self.sampling is not None
+        new_tokens, asked = self.recipe.objective.max_new_tokens, self.recipe.resources.micro_batch_tokens
+        layout, e = self.skeleton.layout, DTYPES[self.precision].itemsize
+        return Decoder(layout, e, self.sampling.way, new_tokens, group_tokens_of(asked, on_gpu))
 
     def contents_by_config(self) -> Contents:
         """What the model's files hold, going by config.json alone."""
@@ -89,23 +101,30 @@ class Setup:
 
 def set_up(recipe: Recipe, device: Device, report: Report, settled_precision: Precision | None) -> Setup:
     """`settled_precision` is what `auto` stands for, where that is decided already."""
-    source = locate_model(recipe.model)
+    source, objective = locate_model(recipe.model), recipe.objective
+    if objective.name != "sft":  # the loss compares a sequence's scores from several calls. The export keeps its own
+        source = replace(source, config=without_dropout(source.config))
     layout = Skeleton(source.config, torch.device("cpu"), freeze=recipe.model.freeze).layout
     precision = recipe.train.precision
     if precision == "auto":
         precision = settled_precision or native_precision(device, report)
     data = load_data(recipe, source.folder, layout.vocab_size, report)
-    micro_batch = recipe.resources.micro_batch_tokens
+    longest, micro_batch = longest_sequence(data, objective), recipe.resources.micro_batch_tokens
     request = Request(
-        data.longest,
+        longest,
         recipe.data.packing,
         recipe.model.attention == "eager",
         DTYPES[precision],
-        cutting=data.longest > (SHORTEST_CUT if micro_batch == "auto" else min(micro_batch, SHORTEST_CUT)),
+        cutting=longest > (SHORTEST_CUT if micro_batch == "auto" else min(micro_batch, SHORTEST_CUT)),
         dividing=any(table.height * table.width > PART_SIZE for table in layout.tables),
     )
+    sampling = None
+    if objective.name == "grpo":
+        request = replace(request, how_to_shorten=_SAMPLED_TOO_LONG)
+        sampling = _set_up_sampling(recipe, source, data, request, report)
     method = choose_method(source.config, layout, request)
-    if warning := warn_of_positions(source.config, data.longest):
+    method = replace(method, balancing=method.balancing and objective.name == "sft")
+    if warning := warn_of_positions(source.config, longest, request.how_to_shorten):
         report(Notice(warning, warning=True))
     for text in method.costs(asked_for_packing=recipe.data.packing):
         report(Notice(text))
@@ -116,7 +135,40 @@ def set_up(recipe: Recipe, device: Device, report: Report, settled_precision: Pr
             f"optimizer.warmup_steps covers all {counted(total_steps, 'step')}, so the rate never reaches optimizer.lr."
         )
         report(Notice(text, warning=True))
-    return Setup(recipe, source, skeleton, data.train, data.held_out, device, precision, total_steps, workload)
+    return Setup(
+        recipe, source, skeleton, data.train, data.held_out, device, precision, total_steps, workload, sampling
+    )
+
+
+def _set_up_sampling(recipe: Recipe, source: ModelSource, data: Data, request: Request, report: Report) -> Sampling:
+    rewards = Rewards(recipe.objective.rewards, data.train.column_names)
+    parts = (part for part in (data.train, data.held_out) if part is not None)
+    rewards.check(part.prompt_row(index) for part in parts for index in range(len(part)))
+    way = choose_decoding(source.config, request)
+    for text in way.costs():
+        report(Notice(text))
+    return Sampling(way, Ending(source, _companion_files(source, recipe), recipe.model.trust_remote_code), rewards)
+
+
+def open_weights(source: ModelSource, skeleton: Skeleton, settings: ModelSettings) -> SourceWeights:
+    tensors = open_tensors(source.folder, source.fetch_weights)
+    naming = match_names(
+        skeleton.model,
+        skeleton.layout,
+        headers_of(tensors),
+        source.folder,
+        overridden=bool(settings.overrides),
+        written_depth=source.written_depth,
+    )
+    return match_weights(tensors, skeleton.layout, naming)
+
+
+def _companion_files(source: ModelSource, recipe: Recipe) -> dict[str, bytes]:
+    template = recipe.data.chat_template
+    if template is None:
+        return read_companions(source)
+    files = read_companions(source, read_template(template))
+    return with_stop_ids(files, find_stop_ids(source.folder, template, recipe.model.trust_remote_code), source)
 
 
 def native_precision(device: Device, report: Report) -> Precision:

@@ -1,13 +1,18 @@
 """The state that a run starts from: the source model, random weights, or its newest sound checkpoint."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from megatrain_cli.errors import DiskError, RunError
+from transformers import PreTrainedConfig
+
+from megatrain_cli.errors import DiskError, InputError, RunError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.models.initial import deviation_of, small_tensors
 from megatrain_cli.models.names import match_names
+from megatrain_cli.plan.layout import ModelLayout
 from megatrain_cli.quantities import counted
 from megatrain_cli.store.archive import Archive
 from megatrain_cli.store.contents import Contents
@@ -34,9 +39,17 @@ class Start:
     source: dict[str, str] | None  # what identifies the starting weights, unless they are random
 
 
-def draw_weights(setup: Setup, store: Store, report: Report) -> None:
-    config, seed = setup.source.config, setup.recipe.train.seed
-    fill_randomly(store, deviation_of(config), seed, small_tensors(config, setup.skeleton.layout, seed), report)
+@dataclass(frozen=True)
+class Origin:
+    """The weights that a run began with."""
+
+    identity: dict[str, Any]  # with all else that decides what they compute
+    is_loaded: bool  # in the run's store, which has not trained yet
+    load: Callable[[Store, str], None]  # also takes why they are needed
+
+
+def draw_weights(config: PreTrainedConfig, layout: ModelLayout, seed: int, store: Store, report: Report) -> None:
+    fill_randomly(store, deviation_of(config), seed, small_tensors(config, layout, seed), report)
 
 
 def _passed_through(names: list[str]) -> Notice:
@@ -68,13 +81,38 @@ class Starter:
             if any(name.endswith(("vision_config", "audio_config")) for name in setup.source.config_json):
                 text = "model.init=random draws the text model alone, so the export has no towers."
                 report(Notice(f"{text} Load it as a {type(setup.skeleton.model).__name__}."))
-            draw_weights(setup, store, report)
+            self._draw(store, report)
             return Start(self.contents, 0, b"", [], None)
         if self.contents.unused:
             report(_passed_through([tensor.name for tensor in self.contents.unused]))
         source = {"stamp": setup.source.stamp(), "fingerprint": fill_from_files(store, self._weights, report)}
         warn_of_untrained_tokens(setup, store, report)
         return Start(self.contents.in_memory(), 0, b"", [], source)
+
+    def _draw(self, store: Store, report: Report) -> None:
+        draw_weights(
+            self._setup.source.config, self._setup.skeleton.layout, self._setup.recipe.train.seed, store, report
+        )
+
+    def origin(self, source: dict[str, str] | None, report: Report) -> Origin:
+        """`source` is as in `Start`."""
+        setup = self._setup
+
+        def load(store: Store, why: str) -> None:
+            if source is None:
+                self._draw(store, report)
+            elif not setup.source.stamp():
+                raise InputError(f"{why}, and {setup.source.folder} holds no weights now. Put them back.")
+            elif fill_from_files(store, setup.open_weights(), report) != source["fingerprint"]:
+                raise InputError(f"{why}, and those in {setup.source.folder} have changed. Put them back.")
+
+        identity = {
+            "weights": setup.recipe.train.seed if source is None else source["fingerprint"],
+            "config": setup.source.config_json,
+            "precision": setup.precision,
+            "attention": setup.recipe.model.attention,
+        }
+        return Origin(identity, not self._history.checkpoints, load)
 
     def _resume(self, store: Store, folder: RunFolder, report: Report) -> Start:
         for index, checkpoint in enumerate(self._history.checkpoints):

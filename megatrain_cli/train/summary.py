@@ -23,6 +23,7 @@ def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingS
         host_budget_bytes=budgets.host_bytes,
         link_h2d_gb_per_s=rates.h2d_gb_per_s if rates else None,
         link_d2h_gb_per_s=rates.d2h_gb_per_s if rates else None,
+        objective=setup.recipe.objective.name,
     )
 
 
@@ -36,5 +37,6 @@ def summarise(folder: RunFolder, started: TrainingStarted) -> dict[str, Any]:
         "steps": lines[-1]["step"],
         **{name: sum(line[name] for line in lines) for name in ("tokens", "trained_tokens", "seconds")},
         "final_loss": lines[-1]["loss"],
+        **{f"final_{name}": lines[-1][name] for name in ("accuracy", "margin", "reward") if name in lines[-1]},
         **{name: max((line[name] for line in lines if line[name]), default=None) for name in peaks},
     }

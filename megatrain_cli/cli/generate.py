@@ -1,0 +1,106 @@
+"""`megatrain generate`."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megatrain_cli.cli.imports import importing_quickly
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Progress, Report
+from megatrain_cli.quantities import counted
+
+if TYPE_CHECKING:
+    from megatrain_cli.generate.run import Completion, Generation
+
+
+def generate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub id, or the folder of a model, store, checkpoint or run.")
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as resources.device_memory=24GiB.", show_default=False),
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="One prompt.")] = None,
+    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Many, each answered in a line of JSON.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens in an answer.")] = 256,
+    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(metavar="P", help="Draw from the likeliest tokens that make up P.")] = 1.0,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Fixes the draws.")] = 0,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print text, token_ids and finish.")] = False,
+) -> None:
+    """Answer from a model of any size."""
+    from megatrain_cli.recipe.load import load_generation
+    from megatrain_cli.ui.display import open_display
+
+    source = prompts if prompt is None else prompt
+    if source is None or None not in (prompt, prompts):
+        raise InputError("Give either --prompt TEXT or --prompts FILE.")
+    if not 0 <= temperature < math.inf or not 0 < top_p <= 1:
+        raise InputError("--temperature must be 0 or more, and --top-p above 0 and at most 1.")
+    if top_p < 1 and not temperature:
+        raise InputError("--top-p has no effect on greedy decoding. Give a --temperature above 0 as well.")
+    settings = load_generation(model, overrides or [])
+    with importing_quickly():
+        from megatrain_cli.generate.run import Asked, Generation
+        from megatrain_cli.train.faults import explaining_faults
+
+    with explaining_faults("Generating stopped"), ExitStack() as cleanup, ExitStack() as displaying:
+        report = displaying.enter_context(open_display())
+        generation = Generation(settings, Asked(source, raw, max_new_tokens, temperature, top_p, seed), report, cleanup)
+        if prompts is None or sys.stdout.isatty():  # the answers need the terminal
+            displaying.close()
+            report = lambda _: None  # noqa: E731
+        started = time.perf_counter()
+        completions = _as_json(generation, max_new_tokens, report) if as_json or prompts else _as_it_comes(generation)
+        counts = [(len(own.token_ids), own.finish == "length") for own in completions]
+        seconds = time.perf_counter() - started
+    tokens, cut_off = map(sum, zip(*counts, strict=True))
+    unfinished = f" {counted(cut_off, 'answer')} reached --max-new-tokens." * bool(cut_off)
+    print(
+        f"{counted(tokens, 'token')} in {seconds:.1f} s: {tokens / seconds:,.1f} a second.{unfinished}", file=sys.stderr
+    )
+
+
+def _as_json(generation: "Generation", max_new_tokens: int, report: Report) -> Iterator["Completion"]:
+    def progress(so_far: dict[int, list[int]], left: int) -> None:
+        total = len(generation.prompts) * max_new_tokens
+        report(Progress("Generating", (max(so_far) + 1) * max_new_tokens - left, total, unit="tokens"))
+
+    for completion in generation.completions(progress):
+        _write(json.dumps(asdict(completion)) + "\n")
+        yield completion
+
+
+def _as_it_comes(generation: "Generation") -> Iterator["Completion"]:
+    from megatrain_cli.ui.text import printable
+
+    shown = 0
+
+    def show(so_far: dict[int, list[int]], left: int) -> None:
+        nonlocal shown
+        # Decoded from the start: a token alone may lack its opening space, or be half of a character.
+        text = generation.ending.text_of(so_far[0])
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}") if left else text + "\n"
+        _write(printable(text[shown:]))
+        shown = max(shown, len(text))
+
+    return generation.completions(show)
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    except BrokenPipeError:  # as under `head`
+        sys.stdout = None  # or Python would flush it again at exit
+        raise typer.Exit(1) from None

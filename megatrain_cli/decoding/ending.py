@@ -1,0 +1,38 @@
+"""Where a completion stops, and how it reads."""
+
+import json
+from collections.abc import Sequence
+
+from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
+from megatrain_cli.errors import InputError
+from megatrain_cli.models.source import ModelSource
+
+_GENERATION = "generation_config.json"
+
+
+class Ending:
+    def __init__(self, source: ModelSource, files: dict[str, bytes], trust_remote_code: bool) -> None:
+        """`files` are those beside the weights. As in transformers, the generation config comes before the config."""
+        self._tokenizer = load_tokenizer(source.folder, trust_remote_code) if has_tokenizer(source.folder) else None
+        try:
+            own = json.loads(files.get(_GENERATION, "{}")).get("eos_token_id")
+        except (ValueError, AttributeError) as error:
+            raise InputError(
+                f"{source.folder / _GENERATION} is not a JSON object. Correct it, or delete it."
+            ) from error
+        others = (source.config, source.config.get_text_config(), self._tokenizer)
+        found = (own, *(getattr(other, "eos_token_id", None) for other in others))
+        ids = next((ids for ids in found if ids is not None), [])
+        if not all(type(one) is int for one in (ids if isinstance(ids, list) else [ids])):
+            raise InputError(
+                f"The eos_token_id in {source.folder} must be a token's id, or a list of them. Correct it."
+            )
+        self.stop_ids = frozenset(ids if isinstance(ids, list) else [ids])
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """Without the stop id or other special tokens. With no tokenizer, it is the ids themselves."""
+        tokens = list(tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens)
+        if self._tokenizer is None:
+            return " ".join(map(str, tokens))
+        known = [token for token in tokens if token < len(self._tokenizer)]  # the vocabulary may be padded
+        return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))

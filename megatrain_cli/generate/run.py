@@ -1,0 +1,131 @@
+"""From a model's name and some prompts to completions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megatrain_cli.data.prompting import encode_prompt, load_prompts
+from megatrain_cli.decoding.choice import Choice
+from megatrain_cli.decoding.ending import Ending
+from megatrain_cli.decoding.sampler import Prompts
+from megatrain_cli.decoding.standalone import decoding_skeleton, open_sampler
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.hardware.device import Device, open_device
+from megatrain_cli.models.companions import read_companions
+from megatrain_cli.models.positions import warn_of_positions
+from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.models.skeleton import Skeleton
+from megatrain_cli.models.source import ModelSource, locate_model
+from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES
+from megatrain_cli.plan.generation import GenerationPlan, describe_generation, plan_generation
+from megatrain_cli.plan.job import Decoder, Decoding
+from megatrain_cli.plan.waves import group_tokens_of
+from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings
+from megatrain_cli.selfcheck.check import Request
+from megatrain_cli.selfcheck.decoding import choose_decoding
+from megatrain_cli.store.disk import free_bytes
+from megatrain_cli.store.fill import fill_from_files
+from megatrain_cli.store.run_files import is_run, result_of
+from megatrain_cli.store.state import Store
+from megatrain_cli.train.planning import budgets_of
+from megatrain_cli.train.setup import DTYPES, native_precision, open_weights
+from megatrain_cli.train.start import draw_weights
+from megatrain_cli.train.state_disk import open_state_disk, warn_of_a_disk_in_ram
+
+_HOW_TO_SHORTEN = "Keep a prompt's tokens and --max-new-tokens within {} together"
+
+
+@dataclass(frozen=True)
+class Asked:
+    prompt: str | Path  # the text of one, or a file of them
+    raw: bool
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    finish: str  # stop, or length
+
+
+class Generation:
+    """Making one checks, plans and loads. `cleanup` stops the threads and unpins the memory."""
+
+    def __init__(self, settings: GenerationSettings, asked: Asked, report: Report, cleanup: ExitStack) -> None:
+        self._asked, self._model = asked, _of_a_run(settings.model, report)
+        device, why_no_gpu = open_device(settings.resources.device)
+        if why_no_gpu is not None:
+            report(Notice(f"Generating on the CPU: {why_no_gpu}."))
+        source = locate_model(self._model)
+        dtype = DTYPES[native_precision(device, report) if settings.precision == "auto" else settings.precision]
+        try:
+            self.prompts = self._read_prompts(source, report)
+            longest = max(map(len, self.prompts)) + asked.max_new_tokens
+            request = Request(longest, False, self._model.attention == "eager", dtype, how_to_shorten=_HOW_TO_SHORTEN)
+            way = choose_decoding(source.config, request)
+            skeleton = decoding_skeleton(source.config, way, device)
+        except UnsupportedError as error:
+            raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error
+        for text in way.costs():
+            report(Notice(text))
+        if warning := warn_of_positions(source.config, longest, _HOW_TO_SHORTEN):
+            report(Notice(warning, warning=True))
+        self.ending = Ending(source, read_companions(source), self._model.trust_remote_code)
+        self._plan = plan = self._make_plan(settings, skeleton, way, dtype.itemsize, device, report)
+        disk = None
+        if plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
+            warn_of_a_disk_in_ram(disk_dir, report)
+            disk = open_state_disk(disk_dir)
+
+        def fill(store: Store) -> None:
+            if self._model.init == "random":
+                draw_weights(source.config, skeleton.layout, 0, store, report)
+            else:
+                fill_from_files(store, open_weights(source, skeleton, self._model), report)
+
+        self._sampler = open_sampler(skeleton, plan, dtype, device, fill, report, cleanup, disk)
+
+    def _read_prompts(self, source: ModelSource, report: Report) -> Prompts:
+        prompt, raw, trusted = self._asked.prompt, self._asked.raw, self._model.trust_remote_code
+        model = source.folder, Skeleton(source.config, Device().torch).layout.vocab_size
+        if isinstance(prompt, str):
+            return [encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)]
+        examples = load_prompts(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
+        return [examples[index].input_ids for index in range(len(examples))]
+
+    def _make_plan(
+        self, settings: GenerationSettings, skeleton: Skeleton, way: Decoding, e: int, device: Device, report: Report
+    ) -> GenerationPlan:
+        resources = settings.resources
+        budgets = budgets_of(resources, device, report)
+        if resources.disk_dir is not None:
+            budgets = replace(budgets, disk_bytes=max(0, free_bytes(resources.disk_dir) - SPARE_DISK_BYTES))
+        group_tokens = group_tokens_of(resources.micro_batch_tokens, device.is_gpu)
+        job = Decoder(skeleton.layout, e, way, self._asked.max_new_tokens, group_tokens)
+        plan = plan_generation(job, list(map(len, self.prompts)), budgets)
+        report(Notice(describe_generation(plan, device.is_gpu)))
+        if device.memory is not None:
+            device.memory.cap(budgets.device_bytes - plan.runtime_bytes)
+        return plan
+
+    def completions(self, progress: Callable[[dict[int, list[int]], int], None]) -> Iterator[Completion]:
+        """In the prompts' order, a wave at a time. `progress` is as for `Sampler.complete`."""
+        asked, stop_ids = self._asked, self.ending.stop_ids
+        for wave in self._plan.waves:
+            choice = Choice(asked.temperature, asked.top_p, [asked.seed])
+            for tokens in self._sampler.complete(self.prompts, wave, choice, stop_ids, progress).values():
+                yield Completion(self.ending.text_of(tokens), tokens, "stop" if tokens[-1] in stop_ids else "length")
+
+
+def _of_a_run(model: ModelSettings, report: Report) -> ModelSettings:
+    if not Path(model.path).is_absolute() or not is_run(Path(model.path)):
+        return model
+    result = result_of(Path(model.path))
+    report(Notice(f"Generating from {result}."))
+    return replace(model, path=str(result))

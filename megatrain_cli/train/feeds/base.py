@@ -1,0 +1,62 @@
+"""What all feeds share. An item is what a step takes a number of: an example, a pair or a prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain_cli.data.examples import Example
+from megatrain_cli.data.packing import MicroBatch, pack, whole_row_length
+from megatrain_cli.engine.engine import Engine
+from megatrain_cli.engine.objective import Objective
+from megatrain_cli.events import Report
+from megatrain_cli.plan.job import Placement
+from megatrain_cli.store.state import Store
+from megatrain_cli.train.run_folder import RunFolder
+from megatrain_cli.train.setup import Setup
+from megatrain_cli.train.start import Origin
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What one step trains on."""
+
+    batches: list[MicroBatch]
+    objective: Objective
+    lengths: list[int]
+    walks: Sequence[slice] = ()
+    results: Callable[[], dict[str, float]] = dict  # called once the step is done
+    seconds: float = 0.0  # that the device worked to make it
+
+
+class Feed(ABC):
+    def __init__(self, setup: Setup, placement: Placement, engine: Engine, store: Store, report: Report) -> None:
+        self._setup, self._placement, self._engine, self._store, self._report = setup, placement, engine, store, report
+        self._settings = setup.recipe.objective
+        self._whole_row = whole_row_length(setup.examples.lengths) if setup.sampling is None else None
+        self._limit, asked = placement.micro_batch_tokens, setup.recipe.resources.micro_batch_tokens
+        if asked != "auto":  # a longer held-out example must not raise it for training
+            self._limit = min(self._limit, max(asked, int(setup.lengths.max())))
+        self.evaluation_tokens = placement.walk_tokens
+
+    def meet(self, origin: Origin, folder: RunFolder) -> None:  # noqa: B027
+        """Called once, before the first step and before any checkpoint is loaded."""
+
+    def resume_after(self, step: int, folder: RunFolder) -> None:  # noqa: B027
+        """Called once the folder has been cut back to this step, which may be 0."""
+
+    @abstractmethod
+    def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
+        """Does what the host can while the step before is still running. The result takes the step's number."""
+
+    @abstractmethod
+    def evaluate(self, indices: Indices) -> dict[str, float]:
+        """These held-out items' shares of the loss, and of any other results."""
+
+    def _pack(self, examples: Sequence[Example], *, held_out: bool = False, first: int = 0) -> list[MicroBatch]:
+        method, limit = self._setup.skeleton.method, self._placement.micro_batch_tokens if held_out else self._limit
+        return pack(examples, limit, self._whole_row, method.packing, method.padding, first)

@@ -1,0 +1,98 @@
+"""DPO: pairs, and their scores under the starting weights."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megatrain_cli.data.examples import Example, Examples
+from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens, most_packed_tokens
+from megatrain_cli.data.steps import step_indices
+from megatrain_cli.errors import RunError
+from megatrain_cli.events import Notice, Progress
+from megatrain_cli.objectives.dpo import PreferenceLoss, margins_of, sums_of
+from megatrain_cli.objectives.scores import ExampleScores
+from megatrain_cli.recipe.schema import TrainSettings
+from megatrain_cli.train.feeds.base import Feed, Indices, Lesson
+from megatrain_cli.train.reference_scores import fingerprint_of, read_scores, write_scores
+from megatrain_cli.train.run_folder import RunFolder
+from megatrain_cli.train.start import Origin
+
+Scores = NDArray[np.float64]
+
+
+class PreferenceFeed(Feed):
+    # Of the training pairs, then of any that are held out. Only a trace goes without.
+    _references: tuple[Scores, ...] = ()
+
+    def meet(self, origin: Origin, folder: RunFolder) -> None:
+        parts = [own for own in (self._setup.examples, self._setup.held_out) if own is not None]
+        keys = [fingerprint_of(origin.identity, part) for part in parts]
+        known = read_scores(folder, self._report)
+        if known.keys() >= set(keys):
+            self._report(Notice("Reusing the pairs' scores under the starting weights."))
+        else:
+            if not origin.is_loaded:
+                origin.load(self._store, "Some pairs have no score under the starting weights in this run's folder")
+            for key, part in zip(keys, parts, strict=True):
+                if key not in known:
+                    known[key] = self._score_all(part, held_out=part is not parts[0])
+                    write_scores(folder, {own: known[own] for own in keys if own in known})
+        self._references = tuple(known[key] for key in keys)
+
+    def _score_all(self, examples: Examples, *, held_out: bool) -> Scores:
+        task, lengths = f"Scoring {'held-out ' * held_out}pairs", examples.lengths.reshape(-1, 2).sum(1)
+        scores = np.empty(len(examples))
+        self._report(Progress(task, 0, len(lengths), unit="pairs"))
+        for pairs in step_indices(lengths, TrainSettings(batch_tokens=self.evaluation_tokens), shuffle=False):
+            scores[_halves(pairs)] = self._score(examples, pairs, held_out=held_out)
+            self._report(Progress(task, int(pairs[-1]) + 1, len(lengths), unit="pairs"))
+        if not np.isfinite(scores).all():
+            pair = np.flatnonzero(~np.isfinite(scores))[0] // 2 + 1
+            raise RunError(f"Pair {pair:,} has no finite score. Check the weights, or set train.precision=fp32.")
+        return scores
+
+    def _score(self, examples: Examples, pairs: Indices, *, held_out: bool) -> Scores:
+        batches = self._pack([examples[index] for index in _halves(pairs)], held_out=held_out)
+        scores = ExampleScores(examples_of_trained_tokens(batches), self._setup.device.torch)
+        self._engine.evaluate(batches, scores)
+        return scores.sums.cpu().numpy()
+
+    def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
+        examples, halves = self._setup.examples, _halves(indices)
+        batches, walks = self._pack_in_walks([examples[index] for index in halves], examples.lengths[halves])
+        owners = examples_of_trained_tokens(batches)
+        reference = self._references[0][halves] if self._references else np.zeros(len(halves))
+
+        def lesson(_: int) -> Lesson:
+            def results() -> dict[str, float]:
+                return {name: own / len(indices) for name, own in sums_of(loss.margins()).items() if name != "loss"}
+
+            loss = PreferenceLoss(owners, reference, self._settings.effective_beta, self._setup.device.torch)
+            return Lesson(batches, loss, examples.lengths[halves].tolist(), walks, results)
+
+        return lesson
+
+    def _pack_in_walks(self, examples: list[Example], lengths: Indices) -> tuple[list[MicroBatch], list[slice]]:
+        """No pair is split between two."""
+        batches: list[MicroBatch] = []
+        walks, start, packing = [], 0, self._setup.skeleton.method.packing
+        for stop in range(2, len(examples) + 1, 2):
+            with_next = lengths[start : stop + 2]
+            if stop == len(examples) or most_packed_tokens(with_next, packing) > self._placement.walk_tokens:
+                own = self._pack(examples[start:stop], first=start)
+                walks.append(slice(len(batches), len(batches) + len(own)))
+                batches, start = batches + own, stop
+        return batches, walks
+
+    def evaluate(self, indices: Indices) -> dict[str, float]:
+        examples = self._setup.held_out
+        assert examples is not None
+        scores, reference = self._score(examples, indices, held_out=True), self._references[1][_halves(indices)]
+        margins = margins_of(torch.from_numpy(scores), torch.from_numpy(reference), self._settings.effective_beta)
+        return {name: own / (len(examples) // 2) for name, own in sums_of(margins).items()}
+
+
+def _halves(pairs: Indices) -> Indices:
+    return np.stack([2 * pairs, 2 * pairs + 1], axis=1).ravel()

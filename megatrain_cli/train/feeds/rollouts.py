@@ -1,0 +1,159 @@
+"""GRPO: completions sampled from the current weights, and their rewards."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megatrain_cli.data.examples import UNTRAINED, Example, Examples
+from megatrain_cli.data.packing import examples_of_trained_tokens
+from megatrain_cli.decoding.choice import Choice
+from megatrain_cli.decoding.sampler import Prompts, Sampler
+from megatrain_cli.decoding.standalone import decoding_skeleton
+from megatrain_cli.engine.engine import Engine
+from megatrain_cli.events import Progress, Report
+from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.objectives.grpo import PolicyLoss, advantages_of, are_equal
+from megatrain_cli.objectives.scores import TokenScores
+from megatrain_cli.plan.generation import units_within
+from megatrain_cli.plan.job import Placement
+from megatrain_cli.plan.waves import plan_waves
+from megatrain_cli.store.run_files import COMPLETIONS
+from megatrain_cli.store.state import Store
+from megatrain_cli.store.weights_only import room_for_a_copy
+from megatrain_cli.train.feeds.base import Feed, Indices, Lesson
+from megatrain_cli.train.run_folder import RunFolder
+from megatrain_cli.train.setup import Setup
+from megatrain_cli.train.start import Origin
+
+# The second word of a seed, so that these streams are unrelated to each other and to the data's order.
+_TRAINING, _EVALUATING = 2**32 - 2, 2**32 - 3
+
+
+class _Rollouts(NamedTuple):
+    completions: list[list[int]]  # prompt by prompt
+    texts: list[list[str]]
+    rewards: NDArray[np.float64]  # [rewards, prompts, completions]
+    sampling_seconds: float
+
+
+class RolloutFeed(Feed):
+    def __init__(
+        self, setup: Setup, placement: Placement, engine: Engine, store: Store, report: Report, memory: HostMemory
+    ) -> None:
+        super().__init__(setup, placement, engine, store, report)
+        assert setup.sampling is not None
+        self._sampling, self._job = setup.sampling, setup.decoder(setup.device.is_gpu)
+        self._reference = room_for_a_copy(store, setup.device) if self._settings.effective_beta else None
+        self._sampler = Sampler(
+            self._job,
+            decoding_skeleton(setup.source.config, self._job.way, setup.device),
+            store,
+            engine.weights,
+            engine.slots,
+            memory.zeros(placement.sampling_host_bytes, torch.uint8, pin_from=0),
+        )
+        self._folder: RunFolder | None = None
+        self.evaluation_tokens = setup.workload.most_tokens * self._settings.group_size  # it samples one of each
+
+    def meet(self, origin: Origin, folder: RunFolder) -> None:
+        if self._reference is not None:
+            origin.load(self._reference, "The KL term (objective.beta) needs the starting weights")
+
+    def resume_after(self, step: int, folder: RunFolder) -> None:
+        path, self._folder = folder.path / COMPLETIONS, folder
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        wanted = {f'{{"step": {own},'.encode() for own in range(1, step + 1)}
+        folder.write(COMPLETIONS, b"".join(line for line in lines if line[: line.find(b",") + 1] in wanted))
+
+    def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
+        return partial(self._lesson, indices)
+
+    def _lesson(self, indices: Indices, step: int) -> Lesson:
+        started, settings, examples = time.perf_counter(), self._settings, self._setup.examples
+        rollouts = self._roll_out(examples, indices, settings.group_size, (_TRAINING, step))
+        rewards, device = rollouts.rewards.sum(0), self._setup.device.torch
+        self._note(step, examples, int(indices[0]), rollouts)
+        prompts = (examples[index].input_ids for index in indices.repeat(settings.group_size))
+        trained = list(map(_example, prompts, rollouts.completions))
+        batches = self._pack(trained)
+        advantages = advantages_of(rewards).ravel()[examples_of_trained_tokens(batches)]
+        reference = None
+        if self._reference is not None:
+            with self._engine.weights.reading(self._reference):
+                self._engine.evaluate(batches, scores := TokenScores(len(advantages), settings.temperature, device))
+            reference = scores.values
+        loss = PolicyLoss(
+            torch.from_numpy(advantages).float().to(device), reference, settings.effective_beta, settings.temperature
+        )
+        ready = time.perf_counter()
+
+        def results() -> dict[str, float]:
+            times = {"sampling_seconds": rollouts.sampling_seconds, "update_seconds": time.perf_counter() - ready}
+            times["scoring_seconds"] = ready - started - rollouts.sampling_seconds
+            return self._describe(rollouts) | ({} if reference is None else {"kl": float(loss.divergence)}) | times
+
+        return Lesson(batches, loss, [len(own.input_ids) for own in trained], (), results, ready - started)
+
+    def _describe(self, rollouts: _Rollouts) -> dict[str, float]:
+        rewards, names, stop_ids = rollouts.rewards.sum(0), self._sampling.rewards.names, self._sampling.ending.stop_ids
+        each = {f"reward/{name}": own.mean() for name, own in zip(names, rollouts.rewards, strict=True)}
+        results = {
+            "reward": rewards.mean(),
+            "reward_std": rewards.std(1, ddof=1).mean(),
+            "equal_groups": are_equal(rewards).mean(),
+            "cut_off": np.mean([own[-1] not in stop_ids for own in rollouts.completions]),
+            "completion_tokens": np.mean([len(own) for own in rollouts.completions]),
+        }
+        return {name: float(value) for name, value in (results | (each if len(each) > 1 else {})).items()}
+
+    def evaluate(self, indices: Indices) -> dict[str, float]:
+        examples = self._setup.held_out
+        assert examples is not None
+        reward = float(self._roll_out(examples, indices, 1, (_EVALUATING, int(indices[0]))).rewards.sum())
+        return {"loss": -reward / len(examples), "reward": reward / len(examples)}
+
+    def _roll_out(self, examples: Examples, indices: Indices, each: int, stream: Sequence[int]) -> _Rollouts:
+        started = time.perf_counter()
+        prompts = [prompt for index in indices for prompt in [examples[index].input_ids] * each]
+        completions = self._sample(prompts, (self._setup.recipe.train.seed, *stream))
+        seconds = time.perf_counter() - started
+        texts = list(map(self._sampling.ending.text_of, completions))
+        groups = [texts[start : start + each] for start in range(0, len(texts), each)]
+        rewards = self._sampling.rewards.score([examples.prompt_row(index) for index in indices], groups)
+        return _Rollouts(completions, groups, rewards, seconds)
+
+    def _sample(self, prompts: Prompts, seed: Sequence[int]) -> list[list[int]]:
+        job, room, weights = self._job, self._placement.sampling_bytes, self._engine.weights
+        waves = plan_waves(job, list(map(len, prompts)), room, self._placement.sampling_host_bytes)
+        streamed = [unit for unit in job.layout.units if unit in weights.streamed]
+        held = units_within(job.layout, streamed, job.element_bytes, room - max(wave.device_bytes for wave in waves))
+        choice, total = Choice(self._settings.temperature, 1.0, seed), len(prompts) * job.max_new_tokens
+        completions: dict[int, list[int]] = {}
+
+        def progress(so_far: dict[int, list[int]], left: int) -> None:
+            done = (len(completions) + len(so_far)) * job.max_new_tokens - left
+            self._report(Progress("Sampling", done, total, unit="tokens"))
+
+        with weights.holding(held), self._engine.slots.waits.untimed():
+            for wave in waves:
+                completions |= self._sampler.complete(prompts, wave, choice, self._sampling.ending.stop_ids, progress)
+        return list(completions.values())
+
+    def _note(self, step: int, examples: Examples, index: int, rollouts: _Rollouts) -> None:
+        if self._folder is not None:
+            row, rewards = examples.prompt_row(index), rollouts.rewards.sum(0)[0].tolist()
+            line = {"step": step, "row": row.place, "prompt": row.prompt, "completions": rollouts.texts[0]}
+            self._folder.append(COMPLETIONS, json.dumps(line | {"rewards": rewards}))
+
+
+def _example(prompt: NDArray[np.int32], completion: list[int]) -> Example:
+    ids = np.concatenate([prompt, completion]).astype(np.int32)
+    labels = ids.copy()
+    labels[: len(prompt)] = UNTRAINED
+    return Example(ids, labels)
