@@ -18,7 +18,7 @@ from megatrain_cli.store.archive import is_archive, open_archive
 from megatrain_cli.store.archive_writer import archived_bytes, write_archive
 from megatrain_cli.store.disk import bytes_under, free_bytes, nearest_existing, staged_folder
 from megatrain_cli.store.export import write_model
-from megatrain_cli.store.run_files import MODEL, is_run, result_of
+from megatrain_cli.store.run_files import MODEL, is_run, list_checkpoints, result_of
 from megatrain_cli.store.source_weights import headers_of, match_weights, open_tensors
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor, dtype_for
 
