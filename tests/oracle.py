@@ -113,3 +113,58 @@ def train_plainly(
             model.train()
     outcome.weights = {name: weight.detach().cpu() for name, weight in model.named_parameters()}
     return outcome
+
+
+def token_log_probabilities(model, row, temperature=1.0):
+    ids, labels = (torch.tensor(row[name], device=model.device) for name in ("input_ids", "labels"))
+    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float() / temperature
+    return -torch.nn.functional.cross_entropy(logits, labels[1:], reduction="none")[labels[1:] != -100]
+
+
+def descend_plainly(folder, steps, loss_of, *, lr, eps, weight_decay, max_grad_norm, device="cpu"):
+    """`loss_of` takes the model, an untouched copy of it and a step's data. Dropout is off."""
+    model, reference = (load_plainly(folder).to(device).eval() for _ in range(2))
+    reference.requires_grad_(False)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=lr, eps=eps)
+    scheduler = get_scheduler("cosine", optimizer, num_warmup_steps=0, num_training_steps=len(steps))
+    outcome = Outcome([], [], [], {})
+    for step in steps:
+        loss = loss_of(model, reference, step)
+        loss.backward()
+        outcome.losses.append(loss.item())
+        outcome.norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm or float("inf")).item())
+        outcome.rates.append(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    outcome.weights = {name: weight.detach().cpu() for name, weight in model.named_parameters()}
+    return outcome
+
+
+def dpo_margins(model, reference, pairs, beta):
+    def gain(row):
+        return token_log_probabilities(model, row).sum() - token_log_probabilities(reference, row).sum()
+
+    return torch.stack([beta * (gain(pair["chosen"]) - gain(pair["rejected"])) for pair in pairs])
+
+
+def grpo_loss(model, reference, groups, beta, temperature):
+    """Each group is a list of rows with a `reward`."""
+    terms = []
+    for group in groups:
+        rewards = torch.tensor([row["reward"] for row in group], dtype=torch.float64)
+        for row, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
+            own, start = (token_log_probabilities(each, row, temperature) for each in (model, reference))
+            divergence = torch.exp(start - own) - (start - own) - 1
+            terms.append(-advantage.item() * torch.exp(own - own.detach()) + beta * divergence)
+    return torch.cat(terms).mean()
+
+
+def generate_plainly(model, prompt, max_new_tokens, **options):
+    ids = torch.tensor([prompt], device=model.device)
+    options = {"do_sample": False, "attention_mask": torch.ones_like(ids), "pad_token_id": 0} | options
+    return model.eval().generate(input_ids=ids, max_new_tokens=max_new_tokens, **options)[0, len(prompt) :].tolist()

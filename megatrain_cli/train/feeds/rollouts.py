@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -76,7 +76,7 @@ class RolloutFeed(Feed):
 
     def _lesson(self, indices: Indices, step: int) -> Lesson:
         started, settings, examples = time.perf_counter(), self._settings, self._setup.examples
-        rollouts = self._roll_out(examples, indices, settings.group_size, (_TRAINING, step))
+        rollouts = self._roll_out(examples, indices, settings.group_size, self._choice(_TRAINING, step))
         rewards, device = rollouts.rewards.sum(0), self._setup.device.torch
         self._note(step, examples, int(indices[0]), rollouts)
         prompts = (examples[index].input_ids for index in indices.repeat(settings.group_size))
@@ -115,25 +115,30 @@ class RolloutFeed(Feed):
     def evaluate(self, indices: Indices) -> dict[str, float]:
         examples = self._setup.held_out
         assert examples is not None
-        reward = float(self._roll_out(examples, indices, 1, (_EVALUATING, int(indices[0]))).rewards.sum())
+        reward = float(
+            self._roll_out(examples, indices, 1, self._choice(_EVALUATING, first=int(indices[0]))).rewards.sum()
+        )
         return {"loss": -reward / len(examples), "reward": reward / len(examples)}
 
-    def _roll_out(self, examples: Examples, indices: Indices, each: int, stream: Sequence[int]) -> _Rollouts:
+    def _choice(self, *stream: int, first: int = 0) -> Choice:
+        return Choice(self._settings.temperature, 1.0, (self._setup.recipe.train.seed, *stream), first)
+
+    def _roll_out(self, examples: Examples, indices: Indices, each: int, choice: Choice) -> _Rollouts:
         started = time.perf_counter()
         prompts = [prompt for index in indices for prompt in [examples[index].input_ids] * each]
-        completions = self._sample(prompts, (self._setup.recipe.train.seed, *stream))
+        completions = self._sample(prompts, choice)
         seconds = time.perf_counter() - started
         texts = list(map(self._sampling.ending.text_of, completions))
         groups = [texts[start : start + each] for start in range(0, len(texts), each)]
         rewards = self._sampling.rewards.score([examples.prompt_row(index) for index in indices], groups)
         return _Rollouts(completions, groups, rewards, seconds)
 
-    def _sample(self, prompts: Prompts, seed: Sequence[int]) -> list[list[int]]:
+    def _sample(self, prompts: Prompts, choice: Choice) -> list[list[int]]:
         job, room, weights = self._job, self._placement.sampling_bytes, self._engine.weights
         waves = plan_waves(job, list(map(len, prompts)), room, self._placement.sampling_host_bytes)
         streamed = [unit for unit in job.layout.units if unit in weights.streamed]
         held = units_within(job.layout, streamed, job.element_bytes, room - max(wave.device_bytes for wave in waves))
-        choice, total = Choice(self._settings.temperature, 1.0, seed), len(prompts) * job.max_new_tokens
+        total = len(prompts) * job.max_new_tokens
         completions: dict[int, list[int]] = {}
 
         def progress(so_far: dict[int, list[int]], left: int) -> None:
