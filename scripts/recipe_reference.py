@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_cli.recipe.keys import KEYS, SECTIONS, Key
-from megatrain_cli.recipe.unbuilt import UNBUILT_CHOICES, UNBUILT_KEYS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "recipe.md"
 MARKER = "<!-- The rest of this page is written by scripts/recipe_reference.py. -->"
@@ -35,15 +34,9 @@ def _section(section: str) -> str:
     return f"### {section}\n\n{_table(['Key', 'Default', 'Accepts', 'Meaning'], rows)}"
 
 
-def _unbuilt() -> str:
-    rows = [[_code(name), f"anything but {_code(accepted)}"] for name, accepted in UNBUILT_KEYS.items()]
-    rows += [[_code(name), ", ".join(map(_code, choices))] for name, choices in UNBUILT_CHOICES.items()]
-    return f"## Not available in this version\n\n{_table(['Key', 'Refused'], sorted(rows))}"
-
-
 def current_page() -> str:
     prose, _ = PAGE.read_text(encoding="utf-8").split(MARKER)
-    return "\n\n".join([prose + MARKER, "## Keys", *map(_section, SECTIONS), _unbuilt()]) + "\n"
+    return "\n\n".join([prose + MARKER, "## Keys", *map(_section, SECTIONS)]) + "\n"
 
 
 if __name__ == "__main__":

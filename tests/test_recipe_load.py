@@ -154,7 +154,7 @@ def test_every_mistake_is_listed_at_once():
     [
         ("epochs: 2", "Did you mean train.epochs?"),
         ("train: {learning_rate: 1}", "Did you mean optimizer.lr?"),
-        ("objective: {zzz: 1}", "objective has: name."),
+        ("objective: {zzz: 1}", "objective has: name, beta,"),
         ("trainer_settings: {epochs: 2}", "Did you mean train.epochs?"),
         ("train.epochs: 2", "indent `epochs:` under `train:`"),
     ],
@@ -169,7 +169,7 @@ def test_question_marks_leave_a_key_to_an_override():
     assert load("", "model.path=gpt2", start=start).model.path == "gpt2"
 
 
-def test_unbuilt_keys_are_accepted_where_they_ask_for_nothing():
+def test_keys_are_accepted_where_they_ask_for_nothing():
     off = """\
         objective: {beta: null, rewards: [], group_size: 8, max_new_tokens: 256, temperature: 1}
         train: {eval_every: null}
@@ -178,21 +178,6 @@ def test_unbuilt_keys_are_accepted_where_they_ask_for_nothing():
         """
     more = ["model.freeze=[]", "model.trust_remote_code=false", "data.columns={}", "data.eval_fraction=0.0"]
     assert load(off, *more, "data.eval_path=null") == load()
-
-
-@pytest.mark.parametrize(
-    "override",
-    [
-        "data.format=preference",
-        "data.path={path: rows.jsonl, format: prompt}",
-        "objective.name=dpo",
-        "objective.group_size=4",
-    ],
-)
-def test_unbuilt_settings_are_refused(override):
-    message = refusal("", override)
-    assert "is not available in this version" in message
-    assert "unknown" not in message
 
 
 @pytest.mark.parametrize(

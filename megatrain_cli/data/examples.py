@@ -1,9 +1,11 @@
 """Tokenised examples, end to end in flat arrays."""
 
 import hashlib
+import json
+import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,17 +23,40 @@ class Example:
     labels: NDArray[np.int32]
 
 
+class PromptRow(NamedTuple):
+    """What a reward is told of a prompt."""
+
+    place: str  # such as "rows.jsonl, line 7"
+    prompt: str  # of messages, the last user turn's text. Empty for a row of token ids
+    columns: dict[str, Any]  # the row's others, under the names of data.columns
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """Prompt rows end to end. Row i spans `offsets[i]:offsets[i + 1]`: its place, a NUL, and the rest as JSON."""
+
+    content: NDArray[np.uint8]
+    offsets: NDArray[np.int64]
+
+    def __getitem__(self, index: int) -> tuple[bytes, bytes]:
+        place, _, rest = take(self.content, self.offsets[index], self.offsets[index + 1]).tobytes().partition(b"\0")
+        return place, rest
+
+
 class Summary(NamedTuple):
     """What takes a pass over every token to learn."""
 
-    fingerprint: str  # SHA-256 of input_ids, labels and offsets. Run folders record it
+    fingerprint: str  # SHA-256 of input_ids, labels, offsets, and any prompts and their columns. Run folders record it
     trained_tokens: int
     distinct_ids: NDArray[np.int64]  # of input_ids, in order
+    column_names: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Example i spans `offsets[i]:offsets[i + 1]`. Each has at least one trained token.
+    """Example i spans `offsets[i]:offsets[i + 1]`.
+
+    Each has at least one trained token, except that a prompt has none. Pair i is examples 2i (chosen) and 2i + 1.
 
     `input_ids` and `labels` may be read-only maps of a file that is larger than memory. Go by `summary` or an index.
     """
@@ -40,6 +65,7 @@ class Examples:
     labels: NDArray[np.int32]
     offsets: NDArray[np.int64]
     cached_summary: Summary | None = None
+    rows: PackedRows | None = None  # of prompts
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -48,6 +74,16 @@ class Examples:
     @cached_property
     def summary(self) -> Summary:
         return self.cached_summary or self._summarise()
+
+    @property
+    def column_names(self) -> frozenset[str]:
+        """Those that any prompt's row has."""
+        return self.summary.column_names
+
+    def prompt_row(self, index: int) -> PromptRow:
+        assert self.rows is not None, "only prompts keep their rows"
+        place, rest = self.rows[index]
+        return PromptRow(os.fsdecode(place), *json.loads(rest))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -70,4 +106,10 @@ class Examples:
             trained += int(np.count_nonzero(is_trained))
             start += len(labels)
         digest.update(self.offsets.data)
-        return Summary(digest.hexdigest(), trained, seen)
+        names: set[str] = set()
+        if self.rows is not None:
+            for index in range(len(self)):
+                _, rest = self.rows[index]  # without the place, so that a run resumes from data that has moved
+                digest.update(rest)
+                names.update(json.loads(rest)[1])
+        return Summary(digest.hexdigest(), trained, seen, frozenset(names))

@@ -9,7 +9,6 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from megatrain_cli.recipe.rules import BadValueError, Rule
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.recipe.tree import Node
-from megatrain_cli.recipe.unbuilt import UNBUILT_KEYS
 
 
 @dataclass(frozen=True)
@@ -66,17 +65,20 @@ KEYS = {
 _OTHER_NAMES = {
     "learning_rate": "optimizer.lr",
     "lr_scheduler_type": "optimizer.schedule",
+    "max_completion_length": "objective.max_new_tokens",
     "max_seq_length": "data.max_length",
     "model_name_or_path": "model.path",
+    "num_generations": "objective.group_size",
     "num_train_epochs": "train.epochs",
     "output_dir": "output.dir",
+    "reward_funcs": "objective.rewards",
 }
 
 
 def nearest_key_hint(typed: str) -> str:
     """A "Did you mean" for a key that is misspelt, in the wrong section or in none. Empty if nothing is near."""
     section, _, name = typed.lower().rpartition(".")
-    known = {key: key.partition(".")[2] for key in (*KEYS, *UNBUILT_KEYS)}
+    known = {key: key.partition(".")[2] for key in KEYS}
     if name in _OTHER_NAMES:
         return f"Did you mean {_OTHER_NAMES[name]}?"
     if not section:

@@ -1,7 +1,6 @@
 """A file and its overrides become a Recipe, or one error that lists every mistake."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,15 +9,20 @@ from typing import Any
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.bundled import bundled_recipes
 from megatrain_cli.recipe.keys import KEYS, SECTIONS, nearest_key_hint
-from megatrain_cli.recipe.paths import BadPathError
+from megatrain_cli.recipe.objectives import blank_and_unread, objective_mistakes
+from megatrain_cli.recipe.paths import BadPathError, find_model
 from megatrain_cli.recipe.references import escape, resolve_references
-from megatrain_cli.recipe.rules import DEVICE, BadValueError, read_untyped
-from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.recipe.rules import DEVICE, TEXT, BadValueError
+from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings, Recipe, ResourceSettings
 from megatrain_cli.recipe.syntax import apply_override, read_file
 from megatrain_cli.recipe.tree import Mistake, Node, Place, shorten
-from megatrain_cli.recipe.unbuilt import NOT_AVAILABLE, UNBUILT_CHOICES, UNBUILT_KEYS
 
 _UNSET = "???"
+_GENERATION_KEYS = (
+    *("model.revision", "model.init", "model.overrides", "model.attention", "model.trust_remote_code"),
+    *("resources.device", "resources.device_memory", "resources.device_reserve", "resources.host_memory"),
+    *("resources.disk_dir", "resources.micro_batch_tokens", "train.precision"),
+)
 
 
 def load_recipe(recipe: str, overrides: Sequence[str]) -> Recipe:
@@ -29,20 +33,37 @@ def load_recipe(recipe: str, overrides: Sequence[str]) -> Recipe:
     for override in overrides:
         root = apply_override(root, override, mistakes)
     settings = _defaults(file.stem, Place(recipe)) | _known_settings(root, mistakes)
-    unresolved = resolve_references(settings, mistakes)
-
-    values: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
-    for name, node in settings.items():
-        if name in unresolved:
-            continue
-        if refusal := _refusal(name, node):
-            mistakes.append(Mistake(node.place, refusal))
-        elif key := KEYS.get(name):
-            values[key.section][key.name] = _read(name, node, file.parent, mistakes)
-    mistakes += _evaluation_mistakes(values, settings)
+    values = _read_settings(settings, file.parent, mistakes)
+    mistakes += _evaluation_mistakes(values, settings) + objective_mistakes(values, settings)
     if mistakes:
         raise InputError(_list_mistakes(mistakes))
     return Recipe(**{section: SECTIONS[section](**chosen) for section, chosen in values.items()})
+
+
+def load_generation(model: str, overrides: Sequence[str]) -> GenerationSettings:
+    """For `megatrain generate`, which has no recipe. `model` is what model.path would be, with no references."""
+    place = Place("MODEL")
+    if TEXT.read(Node(model, place)) is None:
+        raise InputError("MODEL is empty. Give a folder or a hub id.")
+    try:
+        path = find_model(model, Path())
+    except BadPathError as error:
+        raise InputError(f"MODEL: {error}") from error
+    except OSError as error:
+        raise InputError(f"MODEL: {shorten(model)} cannot be reached: {error.strerror}.") from error
+    mistakes: list[Mistake] = []
+    root = Node({}, place)
+    for override in overrides:
+        root = apply_override(root, override, mistakes)
+    defaults = {name: node for name, node in _defaults("", place).items() if name in _GENERATION_KEYS}
+    values = _read_settings(defaults | _generation_settings(root, mistakes), Path(), mistakes)
+    if mistakes:
+        raise InputError(_list_mistakes(mistakes, "the command"))
+    return GenerationSettings(
+        model=ModelSettings(path=path, **values["model"]),
+        resources=ResourceSettings(**values["resources"]),
+        precision=values["train"]["precision"],
+    )
 
 
 def load_device(overrides: Sequence[str]) -> str:
@@ -76,7 +97,7 @@ def _defaults(recipe_name: str, place: Place) -> dict[str, Node]:
         name: _UNSET if key.default is dataclasses.MISSING else key.write(key.default) for name, key in KEYS.items()
     }
     defaults["output.dir"] = escape(f"runs/{recipe_name}")
-    return {name: Node.of(value, place) for name, value in (defaults | UNBUILT_KEYS).items()}
+    return {name: Node.of(value, place) for name, value in defaults.items()}
 
 
 def _known_settings(root: Node, mistakes: list[Mistake]) -> dict[str, Node]:
@@ -88,7 +109,7 @@ def _known_settings(root: Node, mistakes: list[Mistake]) -> dict[str, Node]:
         elif isinstance(body.value, dict):
             for name, node in body.value.items():
                 key = f"{section}.{name}"
-                if key in KEYS or key in UNBUILT_KEYS:
+                if key in KEYS:
                     settings[key] = node
                 else:
                     hint = nearest_key_hint(key) or f"{section} has: {', '.join(_names_in(section))}."
@@ -100,12 +121,25 @@ def _known_settings(root: Node, mistakes: list[Mistake]) -> dict[str, Node]:
     return settings
 
 
+def _generation_settings(root: Node, mistakes: list[Mistake]) -> dict[str, Node]:
+    assert isinstance(root.value, dict)
+    given: dict[str, Node] = {}
+    for section, body in root.value.items():
+        entries = body.value if isinstance(body.value, dict) else {}
+        given |= {f"{section}.{name}": node for name, node in entries.items()} or {section: body}
+    for key, node in given.items():
+        if key not in _GENERATION_KEYS:
+            fix = f"It takes {', '.join(_GENERATION_KEYS)}; `megatrain generate --help` lists its options."
+            mistakes.append(Mistake(node.place, f"{shorten(key)} is not a setting of generate. {fix}"))
+    return {key: node for key, node in given.items() if key in _GENERATION_KEYS}
+
+
 def _names_in(section: str) -> list[str]:
     return [key.name for key in KEYS.values() if key.section == section]
 
 
 def _unknown_section(typed: str, body: Node) -> str:
-    if typed in KEYS or typed in UNBUILT_KEYS:
+    if typed in KEYS:
         section, name = typed.split(".")
         return f"{typed} is how an override is written. In a file, indent `{name}:` under `{section}:`."
     hint = nearest_key_hint(typed)
@@ -114,22 +148,13 @@ def _unknown_section(typed: str, body: Node) -> str:
     return f"{shorten(typed)} is an unknown key. {hint or 'The sections are: ' + ', '.join(SECTIONS) + '.'}"
 
 
-def _refusal(name: str, node: Node) -> str | None:
-    """Why this setting asks for something that is not built, if it does."""
-    if name in UNBUILT_KEYS and not _asks_for_nothing(node, UNBUILT_KEYS[name]):
-        accepted = json.dumps(UNBUILT_KEYS[name]).strip('"')
-        return f"{name} {NOT_AVAILABLE}. Remove it, or set it to {accepted}."
-    if node.value in UNBUILT_CHOICES.get(name, ()):
-        return f"{name}: {node.value} {NOT_AVAILABLE}. Use {KEYS[name].expected}."
-    return None
-
-
-def _asks_for_nothing(node: Node, accepted: Any) -> bool:
-    try:
-        value = read_untyped(dataclasses.replace(node, quoted=False))
-    except BadValueError:
-        return False
-    return value is None or (value == accepted and isinstance(value, bool) == isinstance(accepted, bool))
+def _read_settings(settings: dict[str, Node], folder: Path, mistakes: list[Mistake]) -> dict[str, dict[str, Any]]:
+    left_out = resolve_references(settings, mistakes) | blank_and_unread(settings)
+    values: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for name, node in settings.items():
+        if name not in left_out:
+            values[KEYS[name].section][KEYS[name].name] = _read(name, node, folder, mistakes)
+    return values
 
 
 def _read(name: str, node: Node, recipe_folder: Path, mistakes: list[Mistake]) -> Any:
@@ -163,7 +188,7 @@ def _evaluation_mistakes(values: dict[str, dict[str, Any]], settings: dict[str, 
     return []
 
 
-def _list_mistakes(mistakes: list[Mistake]) -> str:
+def _list_mistakes(mistakes: list[Mistake], holder: str = "the recipe") -> str:
     ordered = sorted(mistakes, key=lambda mistake: (mistake.place.line is None, mistake.place.line or 0))
     lines = [f"{mistake.place}: {mistake.text}" for mistake in ordered]
-    return lines[0] if len(lines) == 1 else "\n  ".join([f"the recipe has {len(lines)} mistakes:", *lines])
+    return lines[0] if len(lines) == 1 else "\n  ".join([f"{holder} has {len(lines)} mistakes:", *lines])

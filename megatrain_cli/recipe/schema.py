@@ -9,6 +9,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from megatrain_cli.recipe.rewards import REWARDS
 from megatrain_cli.recipe.rules import (
     BETAS,
     DATE,
@@ -32,6 +33,7 @@ from megatrain_cli.recipe.scalars import Seconds
 from megatrain_cli.recipe.sources import COLUMNS, DATA_PATH, DataPath, Format
 
 Auto = Literal["auto"]
+ObjectiveName = Literal["sft", "dpo", "grpo"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,12 +84,30 @@ class DataSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveSettings:
-    name: Annotated[Literal["sft"], "The loss. `sft` is the mean cross-entropy of a step's trained tokens."] = "sft"
+    name: Annotated[
+        ObjectiveName, "`sft` learns from answers or text, `dpo` from pairs of answers, and `grpo` from rewards."
+    ] = "sft"
+    beta: Annotated[
+        float | None, NOT_NEGATIVE, "How closely to keep to the starting weights. null: 0.1 for `dpo`, 0 for `grpo`."
+    ] = None
+    # Once loaded, a user's function reads /absolute/file.py:function.
+    rewards: Annotated[tuple[str, ...], REWARDS, "`grpo`: what scores a completion."] = ()
+    group_size: Annotated[int, whole(2), "`grpo`: completions sampled for each prompt."] = 8
+    max_new_tokens: Annotated[int, whole(1), "`grpo`: the most tokens in one completion."] = 256
+    temperature: Annotated[float, POSITIVE, "`grpo`: the temperature that completions are sampled at."] = 1.0
+
+    @property
+    def effective_beta(self) -> float:
+        if self.beta is not None:
+            return self.beta
+        return 0.1 if self.name == "dpo" else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    batch_size: Annotated[int, whole(1), "Examples in one optimizer step. The last of an epoch may have fewer."] = 64
+    batch_size: Annotated[
+        int, whole(1), "Examples, pairs or prompts in one optimizer step. The last of an epoch may have fewer."
+    ] = 64
     batch_tokens: Annotated[int | None, whole(1), "Fill each step up to this many tokens, not to `batch_size`."] = None
     epochs: Annotated[int, whole(1), "Passes over the data."] = 1
     max_steps: Annotated[int | None, whole(1), "Run exactly this many steps, whatever `epochs` says."] = None
@@ -155,3 +175,12 @@ class Recipe:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     resources: ResourceSettings = field(default_factory=ResourceSettings)
     output: OutputSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationSettings:
+    """What `megatrain generate` takes in place of a recipe."""
+
+    model: ModelSettings
+    resources: ResourceSettings = field(default_factory=ResourceSettings)
+    precision: Literal["auto", "bf16", "fp32"] = "auto"

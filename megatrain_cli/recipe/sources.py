@@ -8,9 +8,8 @@ from typing import Any, Literal, get_args
 from megatrain_cli.recipe.paths import find_data
 from megatrain_cli.recipe.rules import TEXT, BadValueError, Rule
 from megatrain_cli.recipe.tree import Node
-from megatrain_cli.recipe.unbuilt import NOT_AVAILABLE, UNBUILT_CHOICES
 
-Layout = Literal["messages", "sharegpt", "alpaca", "prompt_completion", "text", "tokens"]
+Layout = Literal["messages", "sharegpt", "alpaca", "prompt_completion", "text", "tokens", "preference", "prompt"]
 Format = Literal["auto", Layout]
 
 COLUMN_NAMES = (
@@ -18,6 +17,7 @@ COLUMN_NAMES = (
     *("instruction", "input", "output", "history"),
     *("prompt", "completion", "text"),
     *("input_ids", "labels", "attention_mask"),
+    *("chosen", "rejected", "answer"),
 )
 
 _ONE_SOURCE = "a file, folder, glob or hub id"
@@ -68,8 +68,7 @@ def _read_format(node: Node, where: str) -> Format:
     formats: tuple[Format, ...] = get_args(Format)
     if found := next((name for name in formats if name == node.value), None):
         return found
-    unbuilt = f" ({node.value} {NOT_AVAILABLE})" if node.value in UNBUILT_CHOICES["data.format"] else ""
-    raise BadValueError(where, node, f"one of {', '.join(formats)}{unbuilt}")
+    raise BadValueError(where, node, f"one of {', '.join(formats)}")
 
 
 def _read_columns(node: Node, where: str = "") -> dict[str, str]:
