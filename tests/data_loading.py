@@ -4,13 +4,21 @@ from pathlib import Path
 
 from megatrain_cli.data.load import load_data
 from megatrain_cli.events import Notice
-from megatrain_cli.recipe.schema import DataSettings, ModelSettings, OutputSettings, Recipe, TrainSettings
+from megatrain_cli.recipe.schema import (
+    DataSettings,
+    ModelSettings,
+    ObjectiveSettings,
+    OutputSettings,
+    Recipe,
+    TrainSettings,
+)
 
 
-def load(path, model, events=None, *, seed=0, vocab_size=320, trust_remote_code=False, **settings):
+def load(path, model, events=None, *, seed=0, vocab_size=320, trust_remote_code=False, objective="sft", **settings):
     recipe = Recipe(
         model=ModelSettings(path=str(model), trust_remote_code=trust_remote_code),
         data=DataSettings(path=path, **settings),
+        objective=ObjectiveSettings(name=objective),
         train=TrainSettings(seed=seed),
         output=OutputSettings(dir=Path("unused")),
     )

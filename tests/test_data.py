@@ -206,7 +206,11 @@ def test_a_tokenizer_larger_than_the_model_is_caught(load):
     [
         ("a.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}], "the preference layout"),
         ("a.jsonl", [{"conversations": [], "chosen": {}, "rejected": {}}], "the preference layout"),
-        ("a.jsonl", [{"prompt": "a", "answer": "b"}], "the prompt layout, which is not supported.*data.columns"),
+        (
+            "a.jsonl",
+            [{"prompt": "a", "answer": "b"}],
+            "the prompt layout, which needs objective.name=grpo.*data.columns",
+        ),
         ("a.json", [{"data": [TEXT]}], "the rows seem to be inside `data`"),
         ("a.jsonl", [{"question": "a"}], "this row has `question`. A row needs `messages`"),
         ("a.jsonl", '{"text": "café"}'.encode("cp1252"), "line 1: column 14 is not valid Unicode"),

@@ -43,9 +43,9 @@ def test_beta_is_kept_as_given_and_defaults_by_objective(overrides, given, effec
 def test_a_reward_file_is_found_from_the_working_folder_then_beside_the_recipe(folder):
     for name in ("both.py", "recipes/both.py", "recipes/beside.py"):
         Path(name).write_text("raise SystemExit")
-    recipe = load(*GRPO, r"objective.rewards=[both.py:f, beside.py:g, final_number, 'pattern:^a\${2}.py:b ']")
+    recipe = load(*GRPO, r"objective.rewards=[both.py:f, beside.py:g, final_number, 'pattern:^a\${x}.py:b ']")
     assert recipe.objective.rewards[:3] == (f"{folder}/both.py:f", f"{folder}/recipes/beside.py:g", "final_number")
-    assert recipe.objective.rewards[3] == "pattern:^a${2}.py:b "
+    assert recipe.objective.rewards[3] == "pattern:^a${x}.py:b "
     Path("again.yaml").write_text(recipe_to_yaml(recipe))
     assert load_recipe("again.yaml", []) == recipe
 

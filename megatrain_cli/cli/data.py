@@ -15,11 +15,16 @@ _EXAMPLES_SHOWN = 3
 def data(
     recipe: RecipeArgument,
     overrides: OverridesArgument = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print input_ids and labels, a line an example.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print input_ids and labels, a line an example or pair.")
+    ] = False,
     rows: Annotated[
         int | None,
         typer.Option(
-            "--rows", min=0, metavar="N", help=f"How many examples to show: {_EXAMPLES_SHOWN}, or all with --json."
+            "--rows",
+            min=0,
+            metavar="N",
+            help=f"How many examples, pairs or prompts to show: {_EXAMPLES_SHOWN}, or all with --json.",
         ),
     ] = None,
     held_out: Annotated[
@@ -47,15 +52,16 @@ def data(
             raise InputError(f"{source.folder / 'config.json'} has no vocab_size. Give a causal language model.")
         loaded = load_data(settings, source.folder, vocab_size, report)
     examples = loaded.held_out if held_out and loaded.held_out is not None else loaded.train
+    objective = settings.objective.name
 
     if as_json:
-        for line in json_lines(examples, len(examples) if rows is None else rows):
+        for line in json_lines(examples, len(examples) if rows is None else rows, objective):
             typer.echo(line)
         return
     tokenizer = (
         load_tokenizer(source.folder, settings.model.trust_remote_code) if has_tokenizer(source.folder) else None
     )
-    for text, is_trained in preview(examples, _EXAMPLES_SHOWN if rows is None else rows, tokenizer):
+    for text, is_trained in preview(examples, _EXAMPLES_SHOWN if rows is None else rows, tokenizer, objective):
         _show(printable(text), highlight=is_trained)
 
 

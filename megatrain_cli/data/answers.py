@@ -65,6 +65,13 @@ class AnswerFinder:
             text = text.removesuffix(ending.written) + ending.terminator
         return Passage(text, [], any(map(_is_empty_answer, chat.messages)))
 
+    def question(self, chat: Chat) -> str:
+        """The chat as the template writes it for the model to answer."""
+        chat = self._tidied(chat)
+        text = self._render(chat, as_prompt=True)
+        self._check_context_is_shown(chat, text, as_prompt=True)
+        return text
+
     def passages(self, chat: Chat, answers: list[int]) -> list[Passage]:
         """Answers share a passage for as long as each prompt goes on from the answer before."""
         chat = self._tidied(chat)

@@ -6,6 +6,7 @@ import re
 
 from megatrain_cli.data.json_rows import parse_json
 from megatrain_cli.data.rows import BadRowError, Row
+from megatrain_cli.data.tasks import ANSWER_KEYS, KNOWN_COLUMNS, Task
 
 _LIST_COLUMNS = ("messages", "conversations", "history", "input_ids", "labels", "attention_mask")
 _TOOL_COLUMNS = ("tools", "functions")
@@ -17,7 +18,13 @@ _SPEECH_KEYS = ("content", "value", "tool_calls", "function_call")
 _NAMES_SPEECH = re.compile(rf"""["']({"|".join(_SPEECH_KEYS)})["']\s*:""", re.IGNORECASE)
 
 
-def with_lists(row: Row, *, is_table: bool) -> Row:
+def with_lists(row: Row, task: Task, *, is_table: bool) -> Row:
+    """Only in the columns that the task reads. A reward gets the others as they are."""
+    known = KNOWN_COLUMNS[task] + (("labels", "attention_mask") if "input_ids" in row else ())
+    return row | _changes({key: value for key, value in row.items() if key in known}, is_table=is_table)
+
+
+def _changes(row: Row, *, is_table: bool) -> Row:
     texts = {key: value.strip() for key, value in row.items() if isinstance(value, str)}
     changes: Row = {key: None for key in _TOOL_COLUMNS if texts.get(key) in ("[]", "null")}
     # pandas writes NaN for nothing.
@@ -34,13 +41,13 @@ def with_lists(row: Row, *, is_table: bool) -> Row:
             except BadRowError:
                 if key != "history":
                     raise
-    for key in ("prompt", "completion"):
+    for key in ("prompt", "completion", *ANSWER_KEYS):
         value = _parse(texts[key], key) if key in texts and spells_messages(texts[key]) else row.get(key)
         if isinstance(value, list):
             changes[key] = value
         elif _is_message(value):
             changes[key] = [value]
-    return row | changes
+    return changes
 
 
 def spells_messages(text: str) -> bool:

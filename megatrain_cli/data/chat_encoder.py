@@ -36,9 +36,7 @@ class ChatEncoder:
     @cached_property
     def notices(self) -> list[Notice]:
         """What there is to say of the template."""
-        notices = []
-        if self._template.prints_date:
-            notices.append(Notice(f"The chat template takes {self._template.day} for today (data.template_date)."))
+        notices = self._template.notices
         if (terminator := self._finders[False].plain_terminator) is not None:
             text = (
                 f"The chat template ends an answer with {terminator!r}, which is no special token, so generation will "

@@ -3,20 +3,20 @@
 import re
 
 from megatrain_cli.data.rows import BadRowError, Row, shorten
-from megatrain_cli.recipe.sources import COLUMN_NAMES
+from megatrain_cli.data.tasks import KNOWN_COLUMNS, Task
 
-_KNOWN_NAMES = (*COLUMN_NAMES, "functions")  # the older name for `tools`
 _MOST_SHAPES_KEPT = 1000
 
 
 class Columns:
     """Names match whatever their case, and the space around them. An exact match comes first."""
 
-    def __init__(self, renamed: dict[str, str]) -> None:
-        self.renamed = renamed
+    def __init__(self, renamed: dict[str, str], task: Task = "sft") -> None:
+        self.renamed, self.task = renamed, task
+        self._known = (*KNOWN_COLUMNS[task], *renamed)
         # A column that has been given a meaning no longer has that of its own name.
         taken = set(map(fold_name, renamed.values()))
-        self._wanted = {name: name for name in _KNOWN_NAMES if name not in taken} | renamed
+        self._wanted = {name: name for name in self._known if name not in taken} | renamed
         self._shapes: dict[tuple[str, ...], dict[str, str]] = {}
 
     def our_names(self, theirs: str) -> list[str]:
@@ -45,7 +45,7 @@ class Columns:
                 )
             if matches:
                 found[ours] = matches[0]
-        return found | {key: key for key in keys if key not in _KNOWN_NAMES and key not in found.values()}
+        return found | {key: key for key in keys if key not in self._known and key not in found.values()}
 
 
 def fold_name(name: str) -> str:

@@ -8,9 +8,10 @@ from typing import NamedTuple, TextIO
 
 from megatrain_cli.data.columns import Columns
 from megatrain_cli.data.files import bounded_lines, find_undecoded
-from megatrain_cli.data.layouts import WHAT_IS_READ, count_layout_keys
+from megatrain_cli.data.layouts import count_layout_keys
 from megatrain_cli.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Place, Record
 from megatrain_cli.data.rows import BadRowError, Row, list_keys, shorten
+from megatrain_cli.data.tasks import WHAT_IS_READ
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.quantities import counted
@@ -107,7 +108,7 @@ def _find_header(top: list[str], name: str, columns: Columns) -> _Header:
     wanted = f" data.columns asks for {', '.join(columns.renamed.values())}." if columns.renamed else ""
     raise InputError(
         f"{name}: no header with the columns of a layout was found. Line {widest.line} has {found}.{wanted} "
-        f"{WHAT_IS_READ}"
+        f"{WHAT_IS_READ[columns.task]}"
     )
 
 
@@ -135,7 +136,7 @@ def _filled(header: _Header) -> int:
 
 def _known(header: _Header, columns: Columns) -> int:
     others = {name.lower() for name in header.names} & {"chosen", "rejected"}
-    return count_layout_keys(others | {ours for name in header.names for ours in columns.our_names(name)})
+    return count_layout_keys(others | {ours for name in header.names for ours in columns.our_names(name)}, columns.task)
 
 
 def _check_repeats(header: _Header, name: str, columns: Columns) -> None:

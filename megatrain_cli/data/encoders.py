@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -13,8 +14,19 @@ from megatrain_cli.data.chat_encoder import ChatEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.layouts import as_chat, chat_field, read_text, read_tokens
 from megatrain_cli.data.pair_encoder import PairEncoder
-from megatrain_cli.data.prompts import as_exchange, as_pair, is_text
-from megatrain_cli.data.rows import BadRowError, Row
+from megatrain_cli.data.preferences import (
+    as_exchanges,
+    as_plain_pairs,
+    as_token_examples,
+    holds_texts,
+    holds_tokens,
+    pair_prompt_key,
+)
+from megatrain_cli.data.prompt_encoders import ChatPromptEncoder, PlainPromptEncoder, RawPromptEncoder
+from megatrain_cli.data.prompt_rows import as_question, as_token_prompt, pack_row, prompt_key
+from megatrain_cli.data.prompts import Exchange, as_exchange, as_pair, is_text, refuse_chat_columns
+from megatrain_cli.data.rows import BadRowError, Row, is_filled
+from megatrain_cli.data.tasks import CHAT_KEYS, PROMPT_TASKS, Task
 from megatrain_cli.data.tokenizer import WHOLE_TEXT, end_at_eos, load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
@@ -34,6 +46,7 @@ class Draft(NamedTuple):
     encoder: Encoder
     content: Any
     has_empty_answer: bool = False
+    packed_row: bytes | None = None  # of a prompt
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +57,7 @@ class Encoding:
     model_folder: Path
     vocab_size: int
     trust_remote_code: bool
+    task: Task = "sft"
 
 
 class RowEncoder:
@@ -53,12 +67,16 @@ class RowEncoder:
         """A notice is reported with every row that it applies to."""
         self._settings, self._model_folder = encoding.settings, encoding.model_folder
         self._vocab_size, self._trust_remote_code = encoding.vocab_size, encoding.trust_remote_code
-        self._report = report
+        self._task, self._report = encoding.task, report
         self._tokens = _TokensEncoder()
         self._chat_encoders: dict[str, ChatEncoder] = {}
 
     def prepare(self, layout: Layout, row: Row) -> Draft | None:
         """None if the row holds nothing to train. Raises BadRowError."""
+        if self._task in PROMPT_TASKS:
+            return self._prepare_prompt(layout, row)
+        if layout == "preference":
+            return self._prepare_preference(row)
         if layout == "tokens":
             return Draft(self._tokens, read_tokens(row, self._vocab_size))
         if layout == "text":
@@ -76,18 +94,77 @@ class RowEncoder:
         row = self._without_eos(row, "output" if layout == "alpaca" else "completion")
         if (exchange := as_exchange(layout, row)) is None:
             return None
+        return self._prepare_exchange(row, exchange)
+
+    def encode(self, drafts: list[Draft]) -> list[list[Example]]:
+        encoded = {
+            encoder: iter(encoder.encode([draft.content for draft in drafts if draft.encoder == encoder]))
+            for encoder in dict.fromkeys(draft.encoder for draft in drafts)
+        }
+        return [next(encoded[draft.encoder]) for draft in drafts]
+
+    def _prepare_preference(self, row: Row) -> Draft:
+        if holds_tokens(row):
+            return Draft(_BothAnswers(self._tokens), as_token_examples(row, self._vocab_size))
+        if holds_texts(row):
+            makes_chats, notice = self._prompt_style
+            key = pair_prompt_key(row)
+            if key is None:
+                makes_chats = self._settings.prompt_style == "chat"
+                how = "a user turn in the chat template" if makes_chats else "plain text, with no chat template"
+                notice = Notice(f"With no `prompt`, the text that opens both answers is the prompt, as {how}.")
+            self._report(notice)
+            if not makes_chats:
+                pairs = as_plain_pairs(row)
+                return Draft(_BothAnswers(self._pairs), pairs, not all(pair.completion.strip() for pair in pairs))
+            self._refuse_templated(row, key or "prompt")
+        row = self._without_eos(self._without_eos(row, "chosen"), "rejected")
+        chosen, rejected = (self._prepare_exchange(row, exchange) for exchange in as_exchanges(row))
+        assert chosen is not None and rejected is not None, "each exchange ends with an answer"
+        prompts = {passage.text[: passage.answers[0].start] for passage in chosen.content + rejected.content}
+        if len(prompts) > 1:
+            raise BadRowError(
+                "this differs from chosen before its last answer, and only last answers are compared. End both at "
+                "the first answer in which they differ.",
+                "rejected",
+            )
+        has_empty_answer = chosen.has_empty_answer or rejected.has_empty_answer
+        return Draft(_BothAnswers(chosen.encoder), [chosen.content, rejected.content], has_empty_answer)
+
+    def _prepare_prompt(self, layout: Layout, row: Row) -> Draft | None:
+        key, is_trained = prompt_key(row, layout), self._task == "grpo"
+        if key == "input_ids":
+            example = as_token_prompt(row, self._vocab_size, self._task)
+            return Draft(self._tokens, example, packed_row=pack_row("", row, layout))
+        question = as_question(row, key, self._task)
+        if is_trained and not is_filled(row[key]):
+            return None
+        if isinstance(row[key], str):
+            makes_chats, notice = self._prompt_style
+            self._report(notice)
+            if not makes_chats:
+                refuse_chat_columns(row, CHAT_KEYS)
+                return Draft(self._plain_prompts, row[key], packed_row=pack_row(row[key], row, layout))
+            if is_trained:
+                self._refuse_templated(row, key)
+        elif not is_trained and not self._prompt_style[0]:
+            why = "--raw skips" if self._settings.prompt_style == "plain" else "the model lacks"
+            raise BadRowError(f"messages need the chat template, which {why}. Give the prompt as text.", key)
+        encoder = self._chat_prompts
+        with _naming_fields(lambda field: _exchange_field(field, question.fields)):
+            prepared = encoder.prepare(row | {"messages": question.messages})
+        if prepared is None:
+            raise BadRowError("there is no message to answer.", key)
+        for notice in encoder.template.notices:
+            self._report(notice)
+        return Draft(encoder, prepared[0], packed_row=pack_row(prepared[1], row, layout))
+
+    def _prepare_exchange(self, row: Row, exchange: Exchange) -> Draft | None:
         return self._prepare_chat(
             row | {"messages": exchange.messages},
             lambda field: _exchange_field(field, exchange.fields),
             last_answer_only=exchange.last_answer_only,
         )
-
-    def encode(self, drafts: list[Draft]) -> list[list[Example]]:
-        encoded = {
-            encoder: iter(encoder.encode([draft.content for draft in drafts if draft.encoder is encoder]))
-            for encoder in dict.fromkeys(draft.encoder for draft in drafts)
-        }
-        return [next(encoded[draft.encoder]) for draft in drafts]
 
     def _prepare_chat(
         self, chat: Row, own_field: Callable[[str], str], *, last_answer_only: bool = False
@@ -98,10 +175,8 @@ class RowEncoder:
         if settings.train_on not in self._chat_encoders:
             self._chat_encoders[settings.train_on] = ChatEncoder(self._tokenizer, self._model_folder, settings)
         encoder = self._chat_encoders[settings.train_on]
-        try:
+        with _naming_fields(own_field):
             content = encoder.prepare(chat)
-        except BadRowError as error:
-            raise BadRowError(error.problem, error.field and own_field(error.field)) from error
         if content is None:
             return None
         for notice in encoder.notices:
@@ -135,7 +210,8 @@ class RowEncoder:
         if style == "chat" or (style == "auto" and has_template):
             return True, Notice("Prompts become user turns in the chat template (data.prompt_style).")
         why = "data.prompt_style" if style == "plain" else "the model has none"
-        return False, Notice(f"Prompts are plain text, with no chat template ({why}).")
+        is_unasked = self._task == "generate" and style == "auto"
+        return False, Notice(f"Prompts are plain text, with no chat template ({why}).", warning=is_unasked)
 
     @functools.cached_property
     def _tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -153,6 +229,14 @@ class RowEncoder:
     def _pairs(self) -> Encoder:
         return PairEncoder(self._tokenizer_with_eos(), train_prompt=self._settings.train_on == "all")
 
+    @functools.cached_property
+    def _chat_prompts(self) -> ChatPromptEncoder:
+        return ChatPromptEncoder(self._tokenizer, self._settings)
+
+    @functools.cached_property
+    def _plain_prompts(self) -> Encoder:
+        return PlainPromptEncoder(self._tokenizer) if self._task == "grpo" else RawPromptEncoder(self._tokenizer)
+
     def _tokenizer_with_eos(self) -> "PreTrainedTokenizerBase":
         if self._tokenizer.eos_token_id is None:
             raise InputError(
@@ -162,6 +246,14 @@ class RowEncoder:
         return self._tokenizer
 
 
+@contextmanager
+def _naming_fields(own_field: Callable[[str], str]) -> Iterator[None]:
+    try:
+        yield
+    except BadRowError as error:
+        raise BadRowError(error.problem, error.field and own_field(error.field)) from error
+
+
 def _exchange_field(field: str, origins: list[str]) -> str:
     found = re.match(r"messages(?:\[(\d+)\])?", field)
     if found is None:
@@ -169,7 +261,18 @@ def _exchange_field(field: str, origins: list[str]) -> str:
     if found[1] is None or int(found[1]) >= len(origins):
         return " and ".join(dict.fromkeys(origin.partition("[")[0] for origin in origins))
     origin = origins[int(found[1])]
-    return origin + field[found.end() :] if re.match(r"(prompt|completion)\[", origin) else origin
+    return origin + field[found.end() :] if re.fullmatch(r"\w+\[\d+\]", origin) else origin
+
+
+@dataclasses.dataclass(frozen=True)
+class _BothAnswers:
+    """Equal for the same encoder, so that pairs too are tokenised many at a time."""
+
+    of_one: Encoder
+
+    def encode(self, drafts: list[list[Any]]) -> list[list[Example]]:
+        halves = self.of_one.encode([half for draft in drafts for half in draft])
+        return [chosen + rejected for chosen, rejected in zip(halves[::2], halves[1::2], strict=True)]
 
 
 class _TokensEncoder:

@@ -4,7 +4,8 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from megatrain_cli.data.layouts import detect_layout, main_keys
+from megatrain_cli.data.layouts import detect_layout, main_keys, sole_layout
+from megatrain_cli.data.prompt_rows import other_columns
 from megatrain_cli.data.records import Place
 from megatrain_cli.data.rows import BadRowError, Row, is_filled, shorten
 from megatrain_cli.data.sources import Source
@@ -22,7 +23,7 @@ class FileLayouts:
 
     def __init__(self, source: Source, settings: DataSettings, report: Report) -> None:
         self._format, self._settings, self._report = source.format, settings, report
-        self.renamed = source.columns.renamed
+        self.renamed, self._task = source.columns.renamed, source.columns.task
         self._file: str | None = None
         self._layout: Layout | None = None
         self._named: set[str] = set()
@@ -32,6 +33,8 @@ class FileLayouts:
         return self._layout if file == self._file else None
 
     def layout_of(self, row: Row, settled: Layout | None) -> Layout:
+        if self._task != "sft":
+            return "tokens" if self._format == "tokens" else sole_layout(row, self.renamed, self._task)
         layout = detect_layout(row, self.renamed, settled) if self._format == "auto" else self._format
         if settled not in (None, layout):
             raise BadRowError(f"this is a {layout} row, among {settled} rows. Keep to one layout in a file.")
@@ -50,11 +53,13 @@ class FileLayouts:
                 self._report(Notice(f"{place}: `{self.renamed.get(key, key)}` {doubt}", warning=True))
 
     def _name_unread(self, row: Row, layout: Layout) -> str:
-        new = [key for key in unread_columns(row, layout) if key not in self._named]
+        for_rewards = self._task == "grpo"
+        new = [key for key in (other_columns if for_rewards else unread_columns)(row, layout) if key not in self._named]
         shown = new[: _MOST_COLUMNS_NAMED - len(self._named)]
         self._named.update(shown)
-        names = ", ".join(f"`{shorten(self.renamed.get(key, key))}`" for key in shown)
-        return f" Columns not read: {names}{' and more' * (len(new) > len(shown))}." if shown else ""
+        names = ", ".join(f"`{shorten(key if for_rewards else self.renamed.get(key, key))}`" for key in shown)
+        what = "for the rewards" if for_rewards else "not read"
+        return f" Columns {what}: {names}{' and more' * (len(new) > len(shown))}." if shown else ""
 
     def _announce(self, layout: Layout, file: str, unread: str) -> None:
         settings = self._settings

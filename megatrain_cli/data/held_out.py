@@ -47,4 +47,7 @@ def _select(examples: Examples, chosen: NDArray[np.bool_], cache: TokenCache) ->
                 take(array, offsets[low], offsets[high])[by_token] for array in (examples.input_ids, examples.labels)
             )
             writer.add(input_ids.tobytes(), labels.tobytes(), lengths[chosen[low:high]].tolist())
+        if examples.rows is not None:
+            for index in np.flatnonzero(chosen).tolist():
+                writer.add_row(*examples.rows[index])
         return writer.finish()

@@ -8,12 +8,8 @@ from numpy.typing import NDArray
 from megatrain_cli.data.columns import fold_name
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.rows import BadRowError, Row, describe, is_filled, list_keys, require_text, shorten
+from megatrain_cli.data.tasks import ANSWER_KEYS, PROMPT_KEYS, PROMPT_TASKS, WHAT_IS_READ, Task
 from megatrain_cli.recipe.sources import Layout
-
-WHAT_IS_READ = (
-    "A row needs `messages`, `conversations`, `instruction` and `output`, `prompt` and `completion`, `text`, or "
-    "`input_ids`. For other names, set data.columns, such as {prompt: question, completion: answer}."
-)
 
 _KEYS: dict[Layout, tuple[str, ...]] = {
     "messages": ("messages",),
@@ -23,13 +19,14 @@ _KEYS: dict[Layout, tuple[str, ...]] = {
     "text": ("text",),
     "tokens": ("input_ids",),
 }
-_PREFERENCE_KEYS = {"chosen", "rejected"}
+_OTHER_KEYS: dict[Layout, tuple[str, ...]] = {"preference": ANSWER_KEYS, "prompt": ("prompt",)}
+_PREFERENCE_KEYS = set(ANSWER_KEYS)
 _SHAREGPT_NAMES = {"from": "role", "value": "content"}
 _TOKEN_MASK = re.compile(r"(loss|labels?|completion|assistant|response|train)_masks?")
 
 
 def detect_layout(row: Row, renamed: dict[str, str], settled: Layout | None) -> Layout:
-    """`renamed` is data.columns, and `settled` is the layout of the file's earlier rows."""
+    """For SFT. `renamed` is data.columns, and `settled` is the layout of the file's earlier rows."""
     keys = _filled_keys(row)
     found = [layout for layout, needed in _KEYS.items() if keys.issuperset(needed)]
     asked_for = [layout for layout, needed in _KEYS.items() if any(key in renamed for key in needed)]
@@ -51,9 +48,7 @@ def detect_layout(row: Row, renamed: dict[str, str], settled: Layout | None) -> 
         if len(with_nulls) == 1:
             return with_nulls[0]
     if not found:
-        missing = [theirs for ours, theirs in renamed.items() if ours not in row]
-        asked = f", and data.columns asks for `{missing[0]}`" if missing else ""
-        raise BadRowError(f"{_describe_keys(row)}{asked}. {WHAT_IS_READ}")
+        raise _fits_no_layout(row, renamed, "sft")
     if len(found) == 2 and found[0] in ("alpaca", "prompt_completion") and found[1] == "text":
         # Alpaca sets add a `text` that spells out the other columns. Reading that would train the prompts too.
         answer, text = row[_KEYS[found[0]][1]], row["text"]
@@ -67,13 +62,31 @@ def detect_layout(row: Row, renamed: dict[str, str], settled: Layout | None) -> 
     return found[0]
 
 
+def sole_layout(row: Row, renamed: dict[str, str], task: Task) -> Layout:
+    """Every task but SFT has one layout, in several forms."""
+    if task == "dpo" and row.keys() >= _PREFERENCE_KEYS:
+        return "preference"
+    if task in PROMPT_TASKS and not row.keys().isdisjoint(PROMPT_KEYS):
+        return "prompt"
+    raise _fits_no_layout(row, renamed, task)
+
+
+def _fits_no_layout(row: Row, renamed: dict[str, str], task: Task) -> BadRowError:
+    missing = [theirs for ours, theirs in renamed.items() if ours not in row]
+    asked = f", and data.columns asks for `{missing[0]}`" if missing else ""
+    return BadRowError(f"{_describe_keys(row, task)}{asked}. {WHAT_IS_READ[task]}")
+
+
 def main_keys(layout: Layout) -> tuple[str, ...]:
-    return _KEYS[layout]
+    return _KEYS.get(layout) or _OTHER_KEYS[layout]
 
 
-def count_layout_keys(keys: set[str]) -> int:
-    """How many of these make up a layout, built or not. 0 if they fit none."""
-    return max((len(needed) for needed in (*_KEYS.values(), _PREFERENCE_KEYS) if keys.issuperset(needed)), default=0)
+def count_layout_keys(keys: set[str], task: Task = "sft") -> int:
+    """How many of these make up a layout. 0 if they fit none."""
+    if task in PROMPT_TASKS:
+        return 0 if keys.isdisjoint(PROMPT_KEYS) else len(keys)
+    layouts = [ANSWER_KEYS] if task == "dpo" else [*_KEYS.values(), ANSWER_KEYS]
+    return max((len(needed) for needed in layouts if keys.issuperset(needed)), default=0)
 
 
 def read_text(row: Row) -> str:
@@ -158,7 +171,8 @@ def _check_attention_mask(mask: object, labels: NDArray[np.int32]) -> None:
 
 def main_field(row: Row, key: str, layout: Layout) -> object:
     if key not in row:
-        raise BadRowError(f"missing, and rows are read as {layout} (data.format): {_describe_keys(row)}.", key)
+        has = _describe_keys(row, "sft" if layout in _KEYS else "generate")
+        raise BadRowError(f"missing, and rows are read as {layout} (data.format): {has}.", key)
     return row[key]
 
 
@@ -166,13 +180,13 @@ def _filled_keys(row: Row) -> set[str]:
     return {key for key, value in row.items() if value is not None}
 
 
-def _describe_keys(row: Row) -> str:
+def _describe_keys(row: Row, task: Task = "sft") -> str:
     keys, has = _filled_keys(row), f"this row has {list_keys(row)}"
-    if keys >= _PREFERENCE_KEYS:
-        return f"{has}, the preference layout, which is not supported"
-    if "prompt" in keys and "completion" not in row:
-        return f"{has}: with no completion that is the prompt layout, which is not supported"
+    if task in ("sft", "grpo") and keys >= _PREFERENCE_KEYS:
+        return f"{has}, the preference layout, which needs objective.name=dpo"
+    if task in ("sft", "dpo") and "prompt" in keys and row.keys().isdisjoint(("completion", *ANSWER_KEYS)):
+        return f"{has}: with no completion that is the prompt layout, which needs objective.name=grpo"
     for key, value in row.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict) and count_layout_keys(set(value[0])):
+        if isinstance(value, list) and value and isinstance(value[0], dict) and count_layout_keys(set(value[0]), task):
             return f"{has}, and the rows seem to be inside `{shorten(key)}`. Save that list as the whole file"
     return has

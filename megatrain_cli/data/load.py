@@ -10,6 +10,7 @@ from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.held_out import hold_out, rows_held_out
 from megatrain_cli.data.sources import Source, naming_eval_path, open_eval_sources, open_sources, warn_of_overlap
+from megatrain_cli.data.tally import NOTHING_TO_TRAIN
 from megatrain_cli.data.tokenise import tokenise
 from megatrain_cli.data.tokenised import Tokenised
 from megatrain_cli.errors import InputError
@@ -21,7 +22,7 @@ from megatrain_cli.recipe.sources import as_sources
 
 @dataclass(frozen=True)
 class Data:
-    """Both are in file order, and each example has a trained token after its first."""
+    """Both are in file order, and each example but a prompt has a trained token after its first."""
 
     train: Examples
     held_out: Examples | None
@@ -35,9 +36,9 @@ def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Repor
     def report_of_eval(event: Event) -> None:
         report(replace(event, text=f"data.eval_path: {event.text}") if isinstance(event, Notice) else event)
 
-    settings, cache = recipe.data, TokenCache(report)
-    encoding = Encoding(settings, model_folder, vocab_size, recipe.model.trust_remote_code)
-    sources, eval_sources = open_sources(settings, report), open_eval_sources(settings, report_of_eval)
+    settings, task, cache = recipe.data, recipe.objective.name, TokenCache(report)
+    encoding = Encoding(settings, model_folder, vocab_size, recipe.model.trust_remote_code, task)
+    sources, eval_sources = open_sources(settings, report, task), open_eval_sources(settings, report_of_eval, task)
     warn_of_overlap(sources, eval_sources, report)
     data = _Loader(sources, encoding, cache, report).load(settings.eval_fraction, recipe.train.seed)
     _report_sum(data, rows_held_out(len(data.examples_a_row), settings.eval_fraction), report)
@@ -84,6 +85,8 @@ class _Loader:
             raise InputError(f"{what} changed while it was being read. Start again once nothing writes to it.")
         if not len(data.examples_a_row):
             reasons = [notice.text for notice in data.said_after_sum]
+            if self._encoding.task == "sft" and any(f"{NOTHING_TO_TRAIN}:" in reason for reason in reasons):
+                reasons.append("If the rows are prompts alone, set objective.name to grpo.")
             raise InputError("\n".join([f"{what} has no row left to {self._purpose} on.", *reasons]))
         return data
 

@@ -43,7 +43,7 @@ def blocks(array: NDArray[Item]) -> Iterator[NDArray[Item]]:
 
 
 class Spool:
-    """Token ids that pile up in a nameless file in `folder`, or in memory from when that fails."""
+    """Bytes that pile up in a nameless file in `folder`, or in memory from when that fails."""
 
     def __init__(self, folder: Path | None, failed: Callable[[OSError], None]) -> None:
         self._folder, self._failed = folder, failed
@@ -56,12 +56,12 @@ class Spool:
         if self._folder is not None and len(self._buffer) >= _BUFFER_BYTES:
             self._flush()
 
-    def finish(self) -> NDArray[np.int32]:
+    def finish(self, dtype: type[Item]) -> NDArray[Item]:
         if self._file is not None:
             self._flush()
         held: Any = self._buffer if self._file is None else map_file(self._file)
         self.close()
-        return np.frombuffer(held, dtype=np.int32)
+        return np.frombuffer(held, dtype=dtype)
 
     def close(self) -> None:
         if self._file is not None:

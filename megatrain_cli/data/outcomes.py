@@ -1,12 +1,13 @@
 """What becomes of a row. That depends on no other row, so any process can work it out."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 from megatrain_cli.data.encoders import Draft, Encoding, RowEncoder
-from megatrain_cli.data.examples import UNTRAINED, Example
+from megatrain_cli.data.examples import Example
+from megatrain_cli.data.fitting import Fitted, fit_examples, fit_pair, fit_prompt
 from megatrain_cli.data.rows import BadRowError, Row
-from megatrain_cli.data.tally import CUT_TO_NOTHING, NOTHING_TO_TRAIN, SPLIT, THINNED, TOO_LONG, TRUNCATED
+from megatrain_cli.data.tally import EMPTY_PROMPT, NOTHING_TO_TRAIN
+from megatrain_cli.data.tasks import PROMPT_TASKS
 from megatrain_cli.data.unread import refuse_unread
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
@@ -26,11 +27,12 @@ class Outcome(NamedTuple):
     lengths: tuple[int, ...] = ()
     input_ids: bytes = b""
     labels: bytes = b""
+    packed_row: bytes | None = None  # of a prompt
 
 
 class RowTokeniser:
     def __init__(self, encoding: Encoding) -> None:
-        self._settings, self._vocab_size = encoding.settings, encoding.vocab_size
+        self._settings, self._vocab_size, self._task = encoding.settings, encoding.vocab_size, encoding.task
         self._notices: list[Notice] = []
         self._encoder = RowEncoder(encoding, self._notices.append)
 
@@ -38,13 +40,14 @@ class RowTokeniser:
         """Ends early at a fault that is not the row's own, such as a missing tokenizer."""
         outcomes: list[Outcome] = []
         drafts: dict[int, Draft] = {}
+        if_empty = EMPTY_PROMPT if self._task in PROMPT_TASKS else NOTHING_TO_TRAIN
         for layout, row in jobs:
             self._notices.clear()
             try:
                 refuse_unread(row, layout)
                 if (draft := self._encoder.prepare(layout, row)) is not None:
                     drafts[len(outcomes)] = draft
-                outcomes.append(Outcome(tuple(self._notices), fate=NOTHING_TO_TRAIN))
+                outcomes.append(Outcome(tuple(self._notices), fate=if_empty))
             except (BadRowError, InputError) as problem:
                 outcomes.append(Outcome(tuple(self._notices), problem))
                 if isinstance(problem, InputError):
@@ -64,11 +67,11 @@ class RowTokeniser:
                 lengths=tuple(len(example.input_ids) for example in kept),
                 input_ids=b"".join(example.input_ids.tobytes() for example in kept),
                 labels=b"".join(example.labels.tobytes() for example in kept),
+                packed_row=draft.packed_row,
             )
         return outcomes
 
-    def _fit(self, layout: Layout, examples_of_row: list[Example]) -> tuple[str | None, list[Example]]:
-        """What is left of a row within max_length."""
+    def _fit(self, layout: Layout, examples_of_row: list[Example]) -> Fitted:
         highest = max((example.input_ids.max(initial=0) for example in examples_of_row), default=0)
         if highest >= self._vocab_size:
             raise BadRowError(
@@ -76,34 +79,10 @@ class RowTokeniser:
                 "Use the tokenizer that belongs to this model.",
                 layout,
             )
-        limit, examples = self._settings.max_length, list(filter(_trains_something, examples_of_row))
-        if not examples:
-            return NOTHING_TO_TRAIN, []
-        if all(len(example.input_ids) <= limit for example in examples):
-            return None, examples
-        if layout == "text":
-            return SPLIT, [piece for example in examples for piece in _split(example, limit)]
-        if self._settings.too_long == "drop":
-            kept = [example for example in examples if len(example.input_ids) <= limit]
-            return THINNED if kept else TOO_LONG, kept
-        kept = list(filter(_trains_something, (_part(example, 0, limit) for example in examples)))
-        return TRUNCATED if kept else CUT_TO_NOTHING, kept
-
-
-def _trains_something(example: Example) -> bool:
-    return bool((example.labels[1:] != UNTRAINED).any())
-
-
-def _part(example: Example, start: int, end: int) -> Example:
-    return Example(example.input_ids[start:end], example.labels[start:end])
-
-
-def _split(document: Example, limit: int) -> list[Example]:
-    length = len(document.input_ids)
-    cuts = [*range(0, length, limit), length]
-    if cuts[-1] - cuts[-2] == 1:
-        # Alone in its piece, the EOS would have nothing to be predicted from.
-        if limit < 3:
-            raise InputError(f"data.max_length: {limit} is too short to split a document. Set it to 3 or more.")
-        cuts[-2] -= 1
-    return [_part(document, start, end) for start, end in pairwise(cuts)]
+        if self._task == "generate" and not len(examples_of_row[0].input_ids):
+            raise BadRowError("this prompt has no tokens, so the model has nothing to go on from. Give it some text.")
+        if self._task in PROMPT_TASKS:
+            return fit_prompt(examples_of_row[0], self._settings)
+        if layout == "preference":
+            return fit_pair(examples_of_row, self._settings)
+        return fit_examples(examples_of_row, self._settings, is_document=layout == "text")

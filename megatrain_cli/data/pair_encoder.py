@@ -13,11 +13,16 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
+def opening_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """The BOS, if the tokenizer adds one."""
+    marked, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    return list(marked[: marked.index(bare[0])])
+
+
 class PairEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", *, train_prompt: bool) -> None:
         self._tokenizer, self._train_prompt = tokenizer, train_prompt
-        marked, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-        self._opening = marked[: marked.index(bare[0])]  # the BOS, if the tokenizer adds one
+        self._opening = opening_ids(tokenizer)
 
     def encode(self, drafts: list[Pair]) -> list[list[Example]]:
         drafts = [Pair(prompt, end_at_eos(completion, self._tokenizer)) for prompt, completion in drafts]

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from megatrain_cli.data.examples import UNTRAINED, Example, Examples
+from megatrain_cli.data.rows import shorten
+from megatrain_cli.data.tasks import ANSWER_KEYS
 from megatrain_cli.quantities import counted
+from megatrain_cli.recipe.schema import ObjectiveName
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -19,24 +22,45 @@ _OPEN, _CLOSE = "⟦", "⟧"
 Fragment = tuple[str, bool]
 
 
-def json_lines(examples: Examples, count: int) -> Iterator[str]:
-    for index in range(min(count, len(examples))):
+def json_lines(examples: Examples, count: int, objective: ObjectiveName = "sft") -> Iterator[str]:
+    def as_row(index: int) -> dict[str, list[int]]:
         example = examples[index]
-        yield json.dumps({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()})
+        return {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
+
+    if objective == "dpo":
+        for pair in range(min(count, len(examples) // 2)):
+            yield json.dumps({"chosen": as_row(2 * pair), "rejected": as_row(2 * pair + 1)})
+    else:
+        yield from (json.dumps(as_row(index)) for index in range(min(count, len(examples))))
 
 
-def preview(examples: Examples, count: int, tokenizer: "PreTrainedTokenizerBase | None") -> Iterator[Fragment]:
-    """The first examples, as text or else as ids, and then the counts of them all."""
-    if count:
+def preview(
+    examples: Examples, count: int, tokenizer: "PreTrainedTokenizerBase | None", objective: ObjectiveName = "sft"
+) -> Iterator[Fragment]:
+    """The first examples, pairs or prompts, as text or else as ids, and then the counts of them all."""
+    if count and objective != "grpo":
         yield f"Trained tokens are {_OPEN}between these marks{_CLOSE}.\n\n", False
-    for index in range(min(count, len(examples))):
-        example = examples[index]
-        trained = np.count_nonzero(example.labels[1:] != UNTRAINED)
-        size = f"{counted(len(example.input_ids), 'token')}, {trained:,} trained"
-        yield f"--- Example {index + 1:,} of {len(examples):,}: {size} ---\n", False
-        yield from _fragments(example, tokenizer)
+    for index in range(min(2 * count if objective == "dpo" else count, len(examples))):
+        yield f"--- {_title(examples, index, objective)} ---\n", False
+        yield from _fragments(examples[index], tokenizer)
+        if objective == "grpo" and (columns := examples.prompt_row(index).columns):
+            cells = (
+                f"{shorten(name)}={shorten(json.dumps(cell, ensure_ascii=False))}" for name, cell in columns.items()
+            )
+            yield f"\n--- For the rewards: {', '.join(cells)} ---", False
         yield "\n\n", False
-    yield _counts(examples), False
+    yield _counts(examples, objective), False
+
+
+def _title(examples: Examples, index: int, objective: ObjectiveName) -> str:
+    example = examples[index]
+    tokens = counted(len(example.input_ids), "token")
+    if objective == "grpo":
+        return f"Prompt {index + 1:,} of {len(examples):,} ({examples.prompt_row(index).place}): {tokens}"
+    size = f"{tokens}, {np.count_nonzero(example.labels[1:] != UNTRAINED):,} trained"
+    if objective == "dpo":
+        return f"Pair {index // 2 + 1:,} of {len(examples) // 2:,}, {ANSWER_KEYS[index % 2]}: {size}"
+    return f"Example {index + 1:,} of {len(examples):,}: {size}"
 
 
 def _fragments(example: Example, tokenizer: "PreTrainedTokenizerBase | None") -> Iterator[Fragment]:
@@ -77,11 +101,15 @@ def _decode_runs(ids: list[int], labels: list[int], tokenizer: "PreTrainedTokeni
         done = max(done, len(text))
 
 
-def _counts(examples: Examples) -> str:
+def _counts(examples: Examples, objective: ObjectiveName) -> str:
     lengths, tokens, trained = examples.lengths, len(examples.input_ids), examples.summary.trained_tokens
-    return (
-        f"Examples        {len(examples):,}\n"
-        f"Tokens          {tokens:,}\n"
-        f"Trained tokens  {trained:,} ({trained / tokens:.1%})\n"
-        f"Lengths         shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}\n"
-    )
+    unit, size = {"sft": ("Examples", 1), "dpo": ("Pairs", 2), "grpo": ("Prompts", 1)}[objective]
+    counts = {unit: f"{len(examples) // size:,}", "Tokens": f"{tokens:,}"}
+    if objective != "grpo":
+        counts["Trained tokens"] = f"{trained:,} ({trained / tokens:.1%})"
+    counts["Lengths"] = f"shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
+    if objective == "dpo":  # where one side is mostly the longer, the model may learn little but length
+        counts["Chosen longer"] = f"{np.mean(lengths[::2] > lengths[1::2]):.1%} of pairs"
+    if objective == "grpo":
+        counts["Columns"] = ", ".join(map(shorten, sorted(examples.column_names))) or "none"
+    return "".join(f"{name:<16}{value}\n" for name, value in counts.items())

@@ -1,21 +1,95 @@
-"""The prompts of `megatrain generate`."""
+"""The prompts of `megatrain generate`, which has flags where training has a recipe."""
 
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatrain_cli.data.cache import TokenCache
+from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.events import Report
+from megatrain_cli.data.outcomes import RowTokeniser
+from megatrain_cli.data.rows import BadRowError
+from megatrain_cli.data.sources import open_sources
+from megatrain_cli.data.tokenise import tokenise
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Event, Notice, Report
+from megatrain_cli.recipe.schema import DataSettings
+
+_KEY = r"(?<=[ (])data\.(?:columns|format|chat_template|prompt_style|template_date|text_rows|bad_rows)\b"
+# The readers advise on a recipe's keys, none of which can be set here.
+_REWORDED = {
+    r"^data\.path": "--prompts",
+    r"^model\.path": "MODEL",
+    rf" \({_KEY}\)": "",
+    rf", or \w+ [a-z ]*{_KEY}.*?(?=\.(?: |$))": "",
+    rf"(?<=\.)\s[A-Z][^.]*{_KEY}.*?\.(?= |$)": "",
+}
 
 
 def encode_prompt(
     text: str, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool, report: Report
 ) -> NDArray[np.int32]:
-    raise NotImplementedError
+    encoding = _encoding(Path(), model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
+    with _without_recipe_keys():
+        (outcome,) = RowTokeniser(encoding).run([("prompt", {"prompt": text})])
+        for notice in outcome.notices:
+            _report_warnings(report, notice)
+        if isinstance(outcome.problem, BadRowError):
+            raise InputError(f"--prompt: {outcome.problem.problem}") from outcome.problem
+        if outcome.problem is not None:
+            raise outcome.problem
+    return np.frombuffer(outcome.input_ids, dtype=np.int32).copy()
 
 
 def load_prompts(
     path: Path, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool, report: Report
 ) -> Examples:
-    raise NotImplementedError
+    """An example for every row, in order."""
+
+    def say(event: Event) -> None:
+        _report_warnings(report, event)
+
+    encoding = _encoding(path, model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
+    with _without_recipe_keys():
+        sources = open_sources(encoding.settings, say, "generate")
+        return tokenise(sources, encoding, TokenCache(report), say).parts[0]
+
+
+def _encoding(path: Path, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool) -> Encoding:
+    settings = DataSettings(
+        path=path,
+        format="prompt",
+        prompt_style="plain" if raw else "auto",
+        template_date=date.today(),  # as in transformers. Nothing is resumed, so it need not stand still
+        max_length=sys.maxsize,
+    )
+    return Encoding(settings, model_folder, vocab_size, trust_remote_code, "generate")
+
+
+def _report_warnings(report: Report, event: Event) -> None:
+    """How a file was read is of little interest beside its answers."""
+    if not isinstance(event, Notice):
+        report(event)
+    elif event.warning:
+        report(replace(event, text=_reworded(event.text)))
+
+
+@contextmanager
+def _without_recipe_keys() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(_reworded(str(error))) from error
+
+
+def _reworded(text: str) -> str:
+    for pattern, replacement in _REWORDED.items():
+        text = re.sub(pattern, replacement, text)
+    return text

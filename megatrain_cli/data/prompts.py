@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from megatrain_cli.data.chats import makes_calls
 from megatrain_cli.data.layouts import main_field, rename_turn
 from megatrain_cli.data.rows import BadRowError, Row, describe, require_text
+from megatrain_cli.data.tasks import CHAT_KEYS
 from megatrain_cli.recipe.sources import Layout
 
 _ASKING_ROLES = ("system", "developer", "user", "human", "tool", "observation", "function", "ipython")
@@ -34,16 +35,24 @@ def is_text(layout: Layout, row: Row) -> bool:
 
 def as_pair(layout: Layout, row: Row) -> Pair | None:
     """None where there is no answer."""
-    for key in ("system", "tools", "functions", "history"):
-        if row.get(key):
-            raise BadRowError("a plain prompt has no place for this. Set data.chat_template, or remove it.", key)
+    refuse_chat_columns(row)
     if layout == "alpaca":
-        instruction, context, answer = _alpaca_texts(row)
-        parts = [_ALPACA.format(_ALPACA_INPUT if context else ""), f"### Instruction:\n{instruction}"]
-        prompt = "\n\n".join([*parts, *([f"### Input:\n{context}"] if context else []), "### Response:\n"])
+        prompt, answer = alpaca_prompt(row), _text(row, "output", layout)
     else:
         prompt, answer = _text(row, "prompt", layout), _text(row, "completion", layout)
     return Pair(prompt, answer) if answer.strip() else None
+
+
+def refuse_chat_columns(row: Row, keys: tuple[str, ...] = (*CHAT_KEYS, "history")) -> None:
+    for key in keys:
+        if row.get(key):
+            raise BadRowError("a plain prompt has no place for this. Remove it, or set data.chat_template.", key)
+
+
+def alpaca_prompt(row: Row) -> str:
+    instruction, context = _alpaca_texts(row)
+    parts = [_ALPACA.format(_ALPACA_INPUT if context else ""), f"### Instruction:\n{instruction}"]
+    return "\n\n".join([*parts, *([f"### Input:\n{context}"] if context else []), "### Response:\n"])
 
 
 def as_exchange(layout: Layout, row: Row) -> Exchange | None:
@@ -52,25 +61,33 @@ def as_exchange(layout: Layout, row: Row) -> Exchange | None:
 
 
 def _alpaca_exchange(row: Row) -> Exchange | None:
-    instruction, context, answer = _alpaca_texts(row)
+    (messages, fields), answer = alpaca_turns(row), _text(row, "output", "alpaca")
+    if not answer.strip():
+        return None
+    return Exchange([*messages, {"role": "assistant", "content": answer}], [*fields, "output"])
+
+
+def alpaca_turns(row: Row) -> tuple[list[Any], list[str]]:
+    """Those before the answer, and the field of each."""
+    instruction, context = _alpaca_texts(row)
     history = row.get("history") or []
     if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
         raise BadRowError("expected a list of [question, answer] pairs.", "history")
     fields = [f"history[{index}][{side}]" for index in range(len(history)) for side in (0, 1)]
     texts = list(map(require_text, (text for pair in history for text in pair), fields))
-    texts += ["\n\n".join(filter(None, [instruction, context])), answer]
+    texts.append("\n\n".join(filter(None, [instruction, context])))
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    return Exchange(messages, [*fields, "instruction", "output"]) if answer.strip() else None
+    return messages, [*fields, "instruction"]
 
 
-def _alpaca_texts(row: Row) -> tuple[str, str, str]:
+def _alpaca_texts(row: Row) -> tuple[str, str]:
     context = "" if row.get("input") is None else require_text(row["input"], "input")
-    return _text(row, "instruction", "alpaca"), context if context.strip() else "", _text(row, "output", "alpaca")
+    return _text(row, "instruction", "alpaca"), context if context.strip() else ""
 
 
 def _completion_exchange(row: Row) -> Exchange | None:
-    prompt, prompt_fields = _turns(row, "prompt", "user")
-    completion, completion_fields = _turns(row, "completion", "assistant")
+    prompt, prompt_fields = read_turns(row, "prompt", "user", "prompt_completion")
+    completion, completion_fields = read_turns(row, "completion", "assistant", "prompt_completion")
     if not completion or (isinstance(row["completion"], str) and not row["completion"].strip()):
         return None
     if asks(completion[-1]):
@@ -92,9 +109,14 @@ def _count_answers(messages: list[Row]) -> int:
     return sum(not asks(message) for message in messages) - joined
 
 
-def _turns(row: Row, key: str, role: str) -> tuple[list[Any], list[str]]:
-    value = main_field(row, key, "prompt_completion")
+def read_turns(row: Row, key: str, role: str, layout: Layout) -> tuple[list[Any], list[str]]:
+    """The messages of a column, and the field of each. Text is one turn of `role`."""
+    value = main_field(row, key, layout)
+    if isinstance(value, dict) and layout == "preference":
+        return [rename_turn(value)], [key]
     if not isinstance(value, list):
+        if key in ("messages", "conversations"):
+            raise BadRowError(f"expected a list of messages, found {describe(value)}.", key)
         return [{"role": role, "content": require_text(value, key)}], [key]
     messages, fields = list(map(rename_turn, value)), [f"{key}[{index}]" for index in range(len(value))]
     for message, field in zip(messages, fields, strict=True):

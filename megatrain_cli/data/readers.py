@@ -21,6 +21,7 @@ from megatrain_cli.data.rows import BadRowError
 from megatrain_cli.data.text_rows import read_plain_text
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.recipe.sources import Format
 
 _MOST_WRAPPINGS = 3
 
@@ -32,7 +33,7 @@ class FileReader:
     columns: Columns
     text_rows: Literal["file", "paragraph", "line"]
     split: str | None  # of a zip archive
-    wants_text: bool  # data.format says so
+    format: Format
     report: Report
 
     def read(self, stream: io.BufferedReader, name: str, wrappings: int = 0) -> Iterator[Record]:
@@ -40,7 +41,7 @@ class FileReader:
             raise InputError(f"data.path: {name} is compressed more than {_MOST_WRAPPINGS} times over. Unpack it.")
         head = stream.peek(BUFFER_BYTES)
         compression = detect_compression(head)
-        text_column = self.columns.renamed.get("text", "text") if self.wants_text else None
+        text_column = self.columns.renamed.get("text", "text") if self.format == "text" else None
         if compression == "zip":
             yield from self._read_zip(stream, name, wrappings)
         elif compression is not None:
@@ -53,7 +54,11 @@ class FileReader:
                 yield from self._renamed(read_arrow(file, name), name)
         else:
             with as_text(stream) as text:
-                if kind == "text":
+                if kind == "text" and self.format == "prompt":
+                    unit: Literal["paragraph", "line"] = "paragraph" if self.text_rows == "paragraph" else "line"
+                    self.report(Notice(f"Each {unit} of plain text is one prompt (data.text_rows)."))
+                    yield from read_plain_text(text, name, unit, "prompt")
+                elif kind == "text":
                     self._explain_plain_text()
                     yield from read_plain_text(text, name, self.text_rows)
                 elif kind == "table":
@@ -88,7 +93,7 @@ class FileReader:
                     row = self.columns.rename(record.row)
                     has_rows = True
                     unseen = unseen and {ours: theirs for ours, theirs in unseen.items() if ours not in row}
-                    record = Record(record.place, with_lists(row, is_table=is_table), record.size)
+                    record = Record(record.place, with_lists(row, self.columns.task, is_table=is_table), record.size)
                 except BadRowError as problem:
                     record = Record(record.place, problem)
             yield record

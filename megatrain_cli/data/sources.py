@@ -17,6 +17,7 @@ from megatrain_cli.data.hub import download_split
 from megatrain_cli.data.readers import FileReader
 from megatrain_cli.data.records import Record
 from megatrain_cli.data.splits import FOR_EVALUATION, some
+from megatrain_cli.data.tasks import Task
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.quantities import counted
@@ -30,9 +31,9 @@ _PROGRESS_CHARACTERS = 2**18
 class Source:
     """An entry of `data.path`, with its files found."""
 
-    def __init__(self, entry: DataSource, settings: DataSettings, report: Report) -> None:
+    def __init__(self, entry: DataSource, settings: DataSettings, report: Report, task: Task = "sft") -> None:
         self.format: Format = entry.format or settings.format
-        self.columns = Columns(settings.columns if entry.columns is None else entry.columns)
+        self.columns = Columns(settings.columns if entry.columns is None else entry.columns, task)
         self.files = _find_files(entry, report)
         self._path, self._text_rows, self._report = entry.path, settings.text_rows, report
         self.split = entry.split if self._is_file or entry.split == FOR_EVALUATION else None  # within a zip archive
@@ -45,7 +46,7 @@ class Source:
         report = report or self._report
         # A folder of many files would repeat what is said of each.
         report_once = functools.cache(report)
-        reader = FileReader(self.columns, self._text_rows, self.split, self.format == "text", report_once)
+        reader = FileReader(self.columns, self._text_rows, self.split, self.format, report_once)
         if not self._is_file:
             report(Notice(f"Found {counted(len(self.files), 'file')} for {self._path}."))
         with explaining_read_errors(f"data.path: a file of {self._path}"):
@@ -58,7 +59,8 @@ class Source:
                 for record in reader.read(stream, str(path)):
                     yield record
                     unreported += record.size
-                    if unreported >= _PROGRESS_CHARACTERS and reported < (done := before + stream.tell()) < total:
+                    is_due = size and unreported >= _PROGRESS_CHARACTERS  # a pipe has neither a size nor a position
+                    if is_due and reported < (done := before + stream.tell()) < total:
                         report(Progress(task, done, total))
                         reported, unreported = done, 0
             before += size
@@ -72,14 +74,14 @@ class Source:
             report(Notice(f"No rows in {counted(len(empty), 'file')}, such as {empty[0]}.", warning=True))
 
 
-def open_sources(settings: DataSettings, report: Report) -> list[Source]:
+def open_sources(settings: DataSettings, report: Report, task: Task = "sft") -> list[Source]:
     """All at once, so that a mistake in the last is found before the first has been tokenised."""
-    return _open(as_sources(settings.path), settings, report)
+    return _open(as_sources(settings.path), settings, report, task)
 
 
-def open_eval_sources(settings: DataSettings, report: Report) -> list[Source]:
+def open_eval_sources(settings: DataSettings, report: Report, task: Task = "sft") -> list[Source]:
     with naming_eval_path():
-        return _open(_eval_entries(settings), settings, report)
+        return _open(_eval_entries(settings), settings, report, task)
 
 
 def local_files(settings: DataSettings) -> list[Path]:
@@ -112,8 +114,8 @@ def _eval_entries(settings: DataSettings) -> tuple[DataSource, ...]:
     return tuple(replace(entry, split=entry.split or FOR_EVALUATION) for entry in entries)
 
 
-def _open(entries: tuple[DataSource, ...], settings: DataSettings, report: Report) -> list[Source]:
-    sources = [Source(entry, settings, report) for entry in entries]
+def _open(entries: tuple[DataSource, ...], settings: DataSettings, report: Report, task: Task) -> list[Source]:
+    sources = [Source(entry, settings, report, task) for entry in entries]
     if repeated := [name for (name, *_), count in Counter(_readings(sources)).items() if count > 1]:
         report(Notice(f"Listed more than once, and so read more than once: {some(repeated)}.", warning=True))
     return sources

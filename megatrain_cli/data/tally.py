@@ -16,6 +16,9 @@ BAD = "skipped as bad (data.bad_rows)"
 NOTHING_TO_TRAIN = "with nothing to train"
 TOO_LONG = "longer than data.max_length"
 CUT_TO_NOTHING = "with nothing to train within data.max_length"
+SAME_ANSWERS = "with the same answer chosen and rejected"
+CUT_TO_SAME = "whose answers differ only past data.max_length"
+EMPTY_PROMPT = "with an empty prompt"
 SPLIT, TRUNCATED, THINNED = "split", "truncated", "thinned"
 
 
@@ -81,11 +84,12 @@ class Tally:
     def _name(self, places: Places) -> str:
         return places.describe(os.path.commonpath(list(self.files)) if len(self.files) > 1 else None)
 
-    def notices(self, max_length: int) -> list[Notice]:
+    def notices(self, max_length: int, *, of_pairs: bool) -> list[Notice]:
         notices = [Notice(reason, warning=True) for reason in self._reasons()]
         if self.empty.count:
             rows = counted(self.empty.count, "row")
-            text = f"An empty answer in {rows} teaches the model to say nothing: {self._name(self.empty)}."
+            effect = "is scored by its terminator alone" if of_pairs else "teaches the model to say nothing"
+            text = f"An empty answer in {rows} {effect}: {self._name(self.empty)}."
             notices.append(Notice(f"{text} If that is not meant, remove it.", warning=True))
         limit = f"{max_length:,} tokens (data.max_length)"
         if self.truncated.count:

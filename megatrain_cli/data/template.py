@@ -11,6 +11,7 @@ from megatrain_cli.data.files import open_text
 from megatrain_cli.data.rows import BadRowError, require_text
 from megatrain_cli.data.tool_use import Tool
 from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
 
 if TYPE_CHECKING:
@@ -30,6 +31,10 @@ class ChatTemplate:
         # Some templates print the date. With the clock's, a run could not be resumed after midnight.
         self.day = day
         self.prints_date = "strftime_now" in str(self._source or tokenizer.chat_template)
+
+    @property
+    def notices(self) -> list[Notice]:
+        return [Notice(f"The chat template takes {self.day} for today (data.template_date).")] * self.prints_date
 
     def render(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
         try:

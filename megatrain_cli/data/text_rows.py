@@ -9,7 +9,9 @@ from megatrain_cli.data.rows import BadRowError
 from megatrain_cli.errors import InputError
 
 
-def read_plain_text(file: TextIO, name: str, unit: Literal["file", "paragraph", "line"]) -> Iterator[Record]:
+def read_plain_text(
+    file: TextIO, name: str, unit: Literal["file", "paragraph", "line"], column: str = "text"
+) -> Iterator[Record]:
     lines: list[str] = []
     first = size = 0
     for number, line in enumerate(bounded_lines(file), start=1):
@@ -17,7 +19,7 @@ def read_plain_text(file: TextIO, name: str, unit: Literal["file", "paragraph", 
         line = line.lstrip("\ufeff")
         is_blank = not line.strip()
         if lines and (unit == "line" or (unit == "paragraph" and is_blank)):
-            yield _document(name, first, lines)
+            yield _document(name, first, lines, column)
             lines, size = [], 0
         if lines or not is_blank:
             first = first if lines else number
@@ -29,10 +31,10 @@ def read_plain_text(file: TextIO, name: str, unit: Literal["file", "paragraph", 
                 "document. Split it up, or choose smaller documents with data.text_rows."
             )
     if lines:
-        yield _document(name, first, lines)
+        yield _document(name, first, lines, column)
 
 
-def _document(name: str, first: int, lines: list[str]) -> Record:
+def _document(name: str, first: int, lines: list[str], column: str) -> Record:
     for number, line in enumerate(lines, start=first):
         if "\0" in line:
             return Record(Place(name, number), BadRowError("this holds a NUL character. Remove it, and save as UTF-8."))
@@ -42,4 +44,4 @@ def _document(name: str, first: int, lines: list[str]) -> Record:
     while not lines[-1].strip():
         lines.pop()
     text = "".join(lines).removesuffix("\n")
-    return Record(Place(name, first), {"text": text}, len(text))
+    return Record(Place(name, first), {column: text}, len(text))

@@ -1,5 +1,6 @@
 """From sources to examples. Whichever process tokenised a row, it is judged and counted here, in file order."""
 
+import os
 import re
 from array import array
 from collections import deque
@@ -27,7 +28,7 @@ _MOST_CHARACTERS_AHEAD = 2**23
 
 def tokenise(sources: list[Source], encoding: Encoding, cache: TokenCache, report: Report) -> Tokenised:
     with closing(Workers(encoding)) as workers, closing(ExamplesWriter(cache)) as writer:
-        collector = _Collector(encoding, workers.here, writer, report)
+        collector = _Collector(encoding, workers.here, writer, _shared_folder(sources), report)
         waiting: deque[tuple[Batch, Callable[[], list[Outcome]]]] = deque()
         for batch in batches(sources, encoding.settings, collector.say):
             waiting.append((batch, workers.submit(batch.jobs, batch.characters)))
@@ -41,9 +42,18 @@ def tokenise(sources: list[Source], encoding: Encoding, cache: TokenCache, repor
         return collector.finish()
 
 
+def _shared_folder(sources: list[Source]) -> str:
+    """With its last slash. Rows are placed from there."""
+    folders = [file.absolute().parent for source in sources for file in source.files]
+    return os.path.commonpath(folders).removesuffix("/") + "/"
+
+
 class _Collector:
-    def __init__(self, encoding: Encoding, here: RowTokeniser, writer: ExamplesWriter, report: Report) -> None:
+    def __init__(
+        self, encoding: Encoding, here: RowTokeniser, writer: ExamplesWriter, folder: str, report: Report
+    ) -> None:
         self._settings, self._here, self._writer, self._report = encoding.settings, here, writer, report
+        self._task, self._folder = encoding.task, folder
         self._tally = Tally()
         self._examples_a_row = array("q")
         self._said: list[Notice] = []
@@ -66,7 +76,7 @@ class _Collector:
 
     def finish(self) -> Tokenised:
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
-        remarks = self._tally.notices(self._settings.max_length)
+        remarks = self._tally.notices(self._settings.max_length, of_pairs=self._task == "dpo")
         return Tokenised([self._writer.finish()], examples_a_row, self._tally.read, self._said, remarks)
 
     def _add_row(self, pending: Pending, outcome: Outcome | None) -> None:
@@ -100,6 +110,8 @@ class _Collector:
             if outcome.lengths:
                 self._writer.add(outcome.input_ids, outcome.labels, outcome.lengths)
                 self._examples_a_row.append(len(outcome.lengths))
+                if outcome.packed_row is not None:
+                    self._writer.add_row(os.fsencode(str(place).removeprefix(self._folder)), outcome.packed_row)
 
     def _reject(self, place: Place, problem: BadRowError) -> None:
         message = f"{place}: {problem}"

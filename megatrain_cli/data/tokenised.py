@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.data.cache import TokenCache
 from megatrain_cli.data.cache_file import Entry
-from megatrain_cli.data.examples import Examples, Summary
+from megatrain_cli.data.examples import Examples, PackedRows, Summary
 from megatrain_cli.events import Notice
 
 _ARRAYS = ("input_ids", "labels", "offsets")
@@ -28,8 +28,13 @@ class Tokenised:
         for index, part in enumerate(self.parts):
             arrays |= {f"{index}.{name}": getattr(part, name) for name in _ARRAYS}
             arrays[f"{index}.distinct_ids"] = part.summary.distinct_ids
+            if part.rows is not None:
+                arrays |= {f"{index}.rows": part.rows.content, f"{index}.row_offsets": part.rows.offsets}
         facts = {
-            "parts": [(part.summary.fingerprint, part.summary.trained_tokens) for part in self.parts],
+            "parts": [
+                (part.summary.fingerprint, part.summary.trained_tokens, sorted(part.column_names))
+                for part in self.parts
+            ],
             "rows_read": self.rows_read,
             "said": [list(map(vars, notices)) for notices in (self.said_while_reading, self.said_after_sum)],
         }
@@ -39,10 +44,13 @@ class Tokenised:
     def of_entry(cls, entry: Entry) -> Self:
         arrays, facts = entry
         parts = []
-        for index, (fingerprint, trained_tokens) in enumerate(facts["parts"]):
+        for index, (fingerprint, trained_tokens, columns) in enumerate(facts["parts"]):
             input_ids, labels, offsets = (arrays[f"{index}.{name}"] for name in _ARRAYS)
-            summary = Summary(fingerprint, trained_tokens, arrays[f"{index}.distinct_ids"])
-            parts.append(Examples(input_ids, labels, offsets.copy(), summary))
+            summary = Summary(fingerprint, trained_tokens, arrays[f"{index}.distinct_ids"], frozenset(columns))
+            rows = None
+            if f"{index}.rows" in arrays:
+                rows = PackedRows(arrays[f"{index}.rows"], arrays[f"{index}.row_offsets"].copy())
+            parts.append(Examples(input_ids, labels, offsets.copy(), summary, rows))
         while_reading, after_sum = ([Notice(**fields) for fields in notices] for notices in facts["said"])
         return cls(parts, arrays["examples_a_row"], facts["rows_read"], while_reading, after_sum)
 
@@ -50,15 +58,26 @@ class Tokenised:
 class ExamplesWriter:
     def __init__(self, cache: TokenCache) -> None:
         self._input_ids, self._labels, self._lengths = cache.spool(), cache.spool(), array("q", [0])
+        self._rows, self._row_offsets = cache.spool(), array("q", [0])
 
     def add(self, input_ids: bytes, labels: bytes, lengths: tuple[int, ...] | list[int]) -> None:
         self._input_ids.add(input_ids)
         self._labels.add(labels)
         self._lengths.extend(lengths)
 
+    def add_row(self, place: bytes, rest: bytes) -> None:
+        """One for each prompt."""
+        self._rows.add(place + b"\0" + rest)
+        self._row_offsets.append(self._row_offsets[-1] + len(place) + 1 + len(rest))
+
     def finish(self) -> Examples:
-        return Examples(self._input_ids.finish(), self._labels.finish(), np.cumsum(self._lengths, dtype=np.int64))
+        rows = None
+        if len(self._row_offsets) > 1:
+            rows = PackedRows(self._rows.finish(np.uint8), np.array(self._row_offsets, dtype=np.int64))
+        offsets = np.cumsum(self._lengths, dtype=np.int64)
+        return Examples(self._input_ids.finish(np.int32), self._labels.finish(np.int32), offsets, rows=rows)
 
     def close(self) -> None:
         self._input_ids.close()
         self._labels.close()
+        self._rows.close()

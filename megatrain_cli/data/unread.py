@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from megatrain_cli.data.cells import spells_messages
 from megatrain_cli.data.columns import fold_name
 from megatrain_cli.data.layouts import main_keys, rename_turn
+from megatrain_cli.data.preferences import pair_prompt_key
+from megatrain_cli.data.prompt_rows import other_columns
 from megatrain_cli.data.prompts import asks
 from megatrain_cli.data.rows import BadRowError, Row, is_filled
+from megatrain_cli.data.tasks import ANSWER_KEYS, CHAT_KEYS, PAIR_PROMPT_KEYS
 from megatrain_cli.recipe.sources import Layout
 
-_CHAT_KEYS = ("system", "tools", "functions")
 _OPTIONAL_KEYS: dict[Layout, tuple[str, ...]] = {
-    "alpaca": (*_CHAT_KEYS, "input", "history"),
+    "alpaca": (*CHAT_KEYS, "input", "history"),
     "text": (),
     "tokens": ("labels", "attention_mask"),
 }
@@ -20,10 +22,21 @@ _ANSWERS = ("completion", "chosen", "rejected", "output", "response", "answer")
 _AS_INPUT = "To put it in the prompt, read the rows as Alpaca's: name instruction, input and output in data.columns."
 _AS_SYSTEM = "To use it as the system prompt, name it in data.columns.system."
 _CONTEXT = {"input": _AS_INPUT, "context": _AS_INPUT, "system_prompt": _AS_SYSTEM, "system_message": _AS_SYSTEM}
+_INTO_PROMPT = "If the model needs it, move it into the prompt."
+_OTHER_CONTEXT: dict[Layout, dict[str, str]] = {
+    "preference": _CONTEXT | dict.fromkeys(("input", "context", *PAIR_PROMPT_KEYS), _INTO_PROMPT),
+    "prompt": _CONTEXT | dict.fromkeys(("input", "context", "history"), _INTO_PROMPT),
+}
 
 
 def unread_columns(row: Row, layout: Layout) -> list[str]:
-    read = (*main_keys(layout), *_OPTIONAL_KEYS.get(layout, _CHAT_KEYS))
+    if layout == "prompt":
+        return [key for key in other_columns(row, layout) if key not in CHAT_KEYS]
+    if layout == "preference":
+        asked = pair_prompt_key(row)
+        others = _OPTIONAL_KEYS["alpaca"] if asked == "instruction" else CHAT_KEYS
+        return [key for key in row if key not in (asked, *ANSWER_KEYS, *others)]
+    read = (*main_keys(layout), *_OPTIONAL_KEYS.get(layout, CHAT_KEYS))
     return [key for key in row if key not in read]
 
 
@@ -32,31 +45,51 @@ def refuse_unread(row: Row, layout: Layout) -> None:
     for key, name, value in _filled_beside_answer(row, layout):
         if name in _MEDIA:
             raise BadRowError("only text is trained, so the model would answer without this. Remove the column.", key)
+        if layout == "prompt":  # its other columns are for the rewards
+            continue
         if name == "history" and not _is_repeated(value, row, layout):
             raise BadRowError("only Alpaca rows have their history read. Put these turns in a list of messages.", key)
-        if _marks_bad(name, value) and not _answers_false(row, layout):
+        if layout != "preference" and _marks_bad(name, value) and not _answers_false(row, layout):
             raise BadRowError(
                 "false marks a completion that the model should not learn. Remove the row or the key.", key
             )
         if name in _ANSWERS and _ends_unanswered(row, layout):
-            turns = main_keys(layout)[0]
+            turns, objective = main_keys(layout)[0], "dpo" if name in ANSWER_KEYS else "grpo"
             raise BadRowError(
                 "the messages do not end in an answer, and this column is not read. Add the answer to them, or name "
-                f"both columns in data.columns, as in {{prompt: {turns}, completion: {key}}}.",
+                f"both columns in data.columns, as in {{prompt: {turns}, completion: {key}}}. Or set "
+                f"objective.name to {objective}.",
                 key,
             )
 
 
 def doubts(row: Row, layout: Layout) -> Iterator[tuple[str, str]]:
     """Columns that may be a mistake and may be ordinary, each with what to say of it."""
+    context = _OTHER_CONTEXT.get(layout, _CONTEXT)
     for key, name, value in _filled_beside_answer(row, layout):
-        if name == "label" and _word(value) in ("0", "0.0", "-1"):
+        if name == "label" and layout not in _OTHER_CONTEXT and _word(value) in ("0", "0.0", "-1"):
             yield key, f"is {_word(value)}. If that marks a bad answer, remove such rows: they are trained."
-        elif name in _CONTEXT and not _is_repeated(value, row, layout):
-            yield key, f"is not read, so the model answers without it. {_CONTEXT[name]}"
+        elif name in context and not _is_repeated(value, row, layout):
+            yield key, f"is not read, so the model answers without it. {context[name]}"
+        elif layout == "prompt" and name in ("messages", "conversations") and _says_more(value, row):
+            yield key, "is not read, since the row has `prompt`. If these turns are the prompt, remove that column."
+    if layout == "preference" and _answers_repeat_prompt(row):
+        yield "prompt", "opens both answers too, so the model sees it twice. If they are whole texts, remove it."
     for key in main_keys(layout):
         if isinstance(row.get(key), str) and spells_messages(row[key]):
             yield key, "holds messages as JSON, and is read as text. For a chat, name it in data.columns.messages."
+
+
+def _says_more(turns: object, row: Row) -> bool:
+    """Than the row's prompt, leaving aside an answer at their end."""
+    last = rename_turn(turns[-1]) if isinstance(turns, list) else None
+    return isinstance(last, dict) and asks(last) and not _is_repeated(turns, row, "prompt")
+
+
+def _answers_repeat_prompt(row: Row) -> bool:
+    prompt, *answers = (row.get(key) for key in ("prompt", *ANSWER_KEYS))
+    is_text = isinstance(prompt, str) and is_filled(prompt)
+    return is_text and all(isinstance(answer, str) and answer.startswith(str(prompt)) for answer in answers)
 
 
 def _filled_beside_answer(row: Row, layout: Layout) -> list[tuple[str, str, object]]:
