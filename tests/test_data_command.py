@@ -117,3 +117,29 @@ def test_held_out_rows_are_shown_only_when_asked_for(command):
     assert len(held) == 2
     assert trained == [row for row in rows if row not in held]
     assert "holds nothing out" in str(CliRunner().invoke(app, command(rows, "--held-out")[3:]).exception)
+
+
+def test_rows_counts_pairs_which_are_shown_side_by_side(command, tmp_path):
+    write_tiny_tokenizer(tmp_path / "model")
+    rows = [{"prompt": "Hi", "chosen": "Yes, hello", "rejected": "No"}] * 3
+    arguments = command(rows, "objective.name=dpo", "--rows", "2")[3:]
+    shown = CliRunner().invoke(app, arguments).stdout
+    assert "--- Pair 2 of 3, rejected: " in shown and "Pair 3" not in shown
+    assert shown.count("⟦No<|im_end|>⟧") == 2
+    assert "Pairs           3\n" in shown and "Chosen longer   100.0% of pairs\n" in shown
+    first, second = map(json.loads, CliRunner().invoke(app, [*arguments, "--json"]).stdout.splitlines())
+    assert first == second
+    assert {side: list(half) for side, half in first.items()} == {
+        side: ["input_ids", "labels"] for side in ("chosen", "rejected")
+    }
+
+
+def test_a_prompt_is_shown_with_what_the_rewards_get(command):
+    arguments = command([{"input_ids": [1, 2], "answer": "3"}], "objective.name=grpo", "objective.rewards=exact_match")
+    shown = CliRunner().invoke(app, arguments[3:]).stdout
+    assert shown.startswith(
+        '--- Prompt 1 of 1 (rows.jsonl, line 1): 2 tokens ---\n1 2\n--- For the rewards: answer="3"'
+    )
+    assert "Prompts         1\n" in shown and "Columns         answer\n" in shown
+    as_json = CliRunner().invoke(app, [*arguments[3:], "--json"]).stdout
+    assert json.loads(as_json) == {"input_ids": [1, 2], "labels": [-100, -100]}

@@ -56,8 +56,7 @@ def pack_row(prompt: str, row: Row, layout: Layout) -> bytes:
         try:
             cells.append(f"{json.dumps(name)}: {json.dumps(row[name], default=_as_text)}")
         except (TypeError, ValueError) as error:
-            problem = "a reward cannot be given this, which is neither text nor JSON. Remove the column."
-            raise BadRowError(problem, shorten(name)) from error
+            raise BadRowError("this is neither text nor JSON. Remove the column.", shorten(name)) from error
     return f"[{json.dumps(prompt)}, {{{', '.join(cells)}}}]".encode()
 
 
