@@ -214,3 +214,11 @@ def test_a_fault_in_a_file_of_prompts_names_no_recipe_key(model, tmp_path, name,
     with pytest.raises(InputError, match=said) as caught:
         many(tmp_path / name, model, raw=True)
     assert "data." not in str(caught.value) and "objective." not in str(caught.value)
+
+
+def test_a_blank_prompt_in_a_file_is_answered_with_a_warning(model, tmp_path):
+    events = []
+    assert len(many(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}, {"prompt": ""}]), model, events=events)) == 2
+    (warning,) = notices(events, only_warnings=True)
+    assert "line 2: `prompt` is blank" in warning
+    assert not any("data." in notice for notice in notices(events))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatrain_cli.data.layouts import detect_layout, main_keys, sole_layout
-from megatrain_cli.data.prompt_rows import other_columns
+from megatrain_cli.data.prompt_rows import other_columns, prompt_key
 from megatrain_cli.data.records import Place
 from megatrain_cli.data.rows import BadRowError, Row, is_filled, shorten
 from megatrain_cli.data.sources import Source
@@ -47,7 +47,10 @@ class FileLayouts:
         elif unread := self._name_unread(row, layout):
             self._report(Notice(f"{place}:{unread}"))
         self._file, self._layout = place.file, layout
-        for key, doubt in doubts(row, layout):
+        found = list(doubts(row, layout))
+        if self._task == "generate" and not is_filled(row[key := prompt_key(row, layout)]):
+            found.append((key, "is blank. Such rows are answered like the others."))
+        for key, doubt in found:
             if key not in self._doubted:
                 self._doubted.add(key)
                 self._report(Notice(f"{place}: `{self.renamed.get(key, key)}` {doubt}", warning=True))

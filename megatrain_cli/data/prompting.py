@@ -40,7 +40,8 @@ def encode_prompt(
     with _without_recipe_keys():
         (outcome,) = RowTokeniser(encoding).run([("prompt", {"prompt": text})])
         for notice in outcome.notices:
-            _report_warnings(report, notice)
+            if notice.warning:  # the rest would only repeat the flags
+                report(replace(notice, text=_reworded(notice.text)))
         if isinstance(outcome.problem, BadRowError):
             raise InputError(f"--prompt: {outcome.problem.problem}") from outcome.problem
         if outcome.problem is not None:
@@ -54,7 +55,7 @@ def load_prompts(
     """An example for every row, in order."""
 
     def say(event: Event) -> None:
-        _report_warnings(report, event)
+        report(replace(event, text=_reworded(event.text)) if isinstance(event, Notice) else event)
 
     encoding = _encoding(path, model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
     with _without_recipe_keys():
@@ -71,14 +72,6 @@ def _encoding(path: Path, model_folder: Path, vocab_size: int, *, raw: bool, tru
         max_length=sys.maxsize,
     )
     return Encoding(settings, model_folder, vocab_size, trust_remote_code, "generate")
-
-
-def _report_warnings(report: Report, event: Event) -> None:
-    """How a file was read is of little interest beside its answers."""
-    if not isinstance(event, Notice):
-        report(event)
-    elif event.warning:
-        report(replace(event, text=_reworded(event.text)))
 
 
 @contextmanager
