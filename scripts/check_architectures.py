@@ -1,6 +1,6 @@
 """Trains a small random model of every language model type in transformers, and compares with plain transformers.
 
-Run it from the repository's root: python -m scripts.check_architectures [--jobs N] [TYPE ...]
+Run it from the repository's root: python -m scripts.check_architectures [--jobs N] [--generate] [TYPE ...]
 """
 
 import argparse
@@ -37,7 +37,8 @@ from megatrain_cli.models.shrink import LONGEST_PROBE, shrink
 from megatrain_cli.models.shrink_settings import read_settings
 from megatrain_cli.models.sizes import setting
 from tests.families import auto_class, randomise
-from tests.oracle import Outcome, train_plainly
+from tests.oracle import Outcome, generate_plainly, load_plainly, train_plainly
+from tests.test_generation import generate
 from tests.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, train
 
 EXACT, REFUSED, NOT_SHRINKABLE, WRONG, CRASH = OUTCOMES = ("exact", "refused", "not shrinkable", "WRONG", "CRASH")
@@ -46,6 +47,7 @@ AS_DECODER = "+is_decoder"
 COMPLETIONS = json.loads(Path(__file__).with_name("architecture_settings.json").read_text())
 
 _SECONDS_A_TYPE = 300
+_NEW_TOKENS = 10
 _MOST_PARAMETERS = 50_000_000
 _SETTINGS = {"data.packing": True, "resources.micro_batch_tokens": 64}
 _STRENGTHS = (1, 0.5, 0.25)
@@ -232,6 +234,33 @@ def check(case: str) -> Result:
     return Result(WRONG, str(difference))
 
 
+def check_generation(case: str) -> Result:
+    """Greedy tokens, with the cache in RAM, against each prompt alone in transformers' `generate`."""
+    prompts = [row["input_ids"][:length] for row, length in zip(ROWS, (14, 6, 6, 2), strict=False)]
+    with tempfile.TemporaryDirectory() as scratch:
+        model = Path(scratch, "model")
+        try:
+            prepare(case, model, _STRENGTHS[1])
+            (model / "generation_config.json").write_text('{"eos_token_id": []}')
+            plain = load_plainly(model)
+            expected = [
+                generate_plainly(plain, own, _NEW_TOKENS, eos_token_id=None, use_cache=False) for own in prompts
+            ]
+        except Exception as error:
+            return Result(NOT_SHRINKABLE, one_line(error).replace(scratch, ""))
+        try:
+            events: list[Any] = []
+            own = generate(model, prompts, cache_on_host=True, max_new_tokens=_NEW_TOKENS, events=events)
+        except InputError as error:
+            return Result(REFUSED, getattr(error.__cause__, "reason", str(error)).replace(scratch, ""))
+        except Exception as error:
+            traceback.print_exc()
+            return Result(CRASH, one_line(error))
+    said = " ".join(getattr(event, "text", "") for event in events)
+    way = "no cache" if "use a cache" in said else "equal prompts together" if "Padding" in said else "cached, padded"
+    return Result(EXACT, way) if own == expected else Result(WRONG, f"{own} for {expected}")
+
+
 def _work(job: Callable[[str], Result], case: str, answer: Connection) -> None:
     answer.send(job(case))
 
@@ -283,6 +312,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help=f"such as llama or bert{AS_DECODER}; all of them by default")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--generate", action="store_true", help="compare greedy tokens, not training")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
@@ -294,10 +324,11 @@ def main() -> int:
         parser.error(f"unknown types: {', '.join(sorted(unknown))}")
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
-    check("llama")  # so that the workers inherit what it imports and compiles
+    job = check_generation if arguments.generate else check
+    job("llama")  # so that the workers inherit what it imports and compiles
     gc.freeze()  # or each worker's collector would copy every page
     results, start = {}, time.monotonic()
-    for case, result in in_workers(check, arguments.types or known, arguments.jobs):
+    for case, result in in_workers(job, arguments.types or known, arguments.jobs):
         results[case] = result
         print(f"{time.monotonic() - start:4.0f} s  {case}: {result.outcome}: {result.detail}", file=sys.stderr)
     print(tables(groups, results))

@@ -2,6 +2,7 @@
 
     python scripts/kill_test.py --kills 100
     python scripts/kill_test.py --kills 20 --disk    # a larger model, with state in resources.disk_dir
+    python scripts/kill_test.py --kills 20 --objective grpo
 
 Runs on the CPU, with shuffling, warm-up and dropout on. Exits 1 at the first difference.
 """
@@ -24,9 +25,20 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 STEPS = 12
 VOCABULARY = 4096
+OBJECTIVES: dict[str, dict[str, Any]] = {
+    "sft": {},
+    "dpo": {},
+    "grpo": {"rewards": ["pattern:^[12]"], "group_size": 4, "max_new_tokens": 6, "beta": 0.1},
+}
 
 
-def write_job(folder: Path, clipping: bool, on_disk: bool) -> Path:
+def as_pair(row: dict[str, Any]) -> dict[str, Any]:
+    prompt, answer = row["input_ids"][:4], row["input_ids"][4:]
+    answers = {"chosen": answer, "rejected": answer[:0:-1]}
+    return {name: {"input_ids": prompt + own, "labels": [-100] * 4 + own} for name, own in answers.items()}
+
+
+def write_job(folder: Path, clipping: bool, on_disk: bool, objective: str) -> Path:
     torch.manual_seed(0)
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
     if on_disk:  # the state must outweigh the buffers that the disk takes
@@ -35,10 +47,12 @@ def write_job(folder: Path, clipping: bool, on_disk: bool) -> Path:
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "source")
     rng = random.Random(0)
     rows = [{"input_ids": rng.choices(range(VOCABULARY), k=rng.randint(8, 40))} for _ in range(STEPS // 2 * 3 - 1)]
+    rows = list(map(as_pair, rows)) if objective == "dpo" else rows
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     recipe = {
         "model": {"path": str(folder / "source")},
         "data": {"path": str(folder / "rows.jsonl"), "shuffle": True},
+        "objective": {"name": objective, **OBJECTIVES[objective]},
         "train": {"batch_size": 3, "epochs": 2},
         "optimizer": {"lr": 1e-3, "warmup_steps": 4, "weight_decay": 0.1, "max_grad_norm": 1.0 if clipping else None},
         "resources": {"device": "cpu"},
@@ -116,7 +130,7 @@ def outcome(run: Path) -> dict[str, Any]:
     }
 
 
-def kill_test(folder: Path, kills: int, seed: int, on_disk: bool) -> Counter[str]:
+def kill_test(folder: Path, kills: int, seed: int, on_disk: bool, objective: str) -> Counter[str]:
     rng = random.Random(seed)
     phases: Counter[str] = Counter()
     unbroken = {}
@@ -126,7 +140,7 @@ def kill_test(folder: Path, kills: int, seed: int, on_disk: bool) -> Counter[str
         job = folder / ("clipped", "unclipped")[number % 2]
         if job not in unbroken:
             job.mkdir()
-            Attempt(write_job(job, clipping=job.name == "clipped", on_disk=on_disk), job / "unbroken").finish()
+            Attempt(write_job(job, job.name == "clipped", on_disk, objective), job / "unbroken").finish()
             unbroken[job] = outcome(job / "unbroken")
         run = job / f"run-{number}"
         moments = [*rng.sample(["load", "step", "step", "save", "save"], k=5), "export"]
@@ -151,9 +165,10 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--disk", action="store_true", help="hold RAM so low that state goes to disk")
+    parser.add_argument("--objective", choices=OBJECTIVES, default="sft")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        phases = kill_test(Path(folder), options.kills, options.seed, options.disk)
+        phases = kill_test(Path(folder), options.kills, options.seed, options.disk, options.objective)
     print(f"{phases.total()} kills, no difference: {dict(phases)}")
 
 

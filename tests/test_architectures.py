@@ -26,6 +26,11 @@ def test_a_type(case, expected):
     assert survey.check(case) == expected
 
 
+@pytest.mark.parametrize(("case", "way"), [("bloom", "cached, padded"), ("openai-gpt", "no cache")])
+def test_a_type_generates(case, way):
+    assert survey.check_generation(case) == Result(EXACT, way)
+
+
 def test_the_refusal_of_an_encoder_names_the_setting():
     result = survey.check("bert")
     assert result.outcome == REFUSED

@@ -34,7 +34,9 @@ PROMPTS = [random.Random(seed).choices(range(8, 90), k=size) for seed, size in e
 NEW = 14
 
 
-def generate(folder, prompts=PROMPTS, *overrides, cache_on_host=False, wave_size=None, streamed=True, **asked):
+def generate(
+    folder, prompts=PROMPTS, *overrides, cache_on_host=False, wave_size=None, streamed=True, events=None, **asked
+):
     """Left to itself, the planner would keep all of a tiny model on the device."""
 
     def forced(job, lengths, limits):
@@ -48,7 +50,12 @@ def generate(folder, prompts=PROMPTS, *overrides, cache_on_host=False, wave_size
     asked = {"raw": True, "max_new_tokens": NEW, "temperature": 0.0, "top_p": 1.0, "seed": 0} | asked
     with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
         patch.setattr(run, "plan_generation", forced)
-        generation = Generation(settings, Asked(folder.parent / "prompts.jsonl", **asked), lambda _: None, cleanup)
+        generation = Generation(
+            settings,
+            Asked(folder.parent / "prompts.jsonl", **asked),
+            ([] if events is None else events).append,
+            cleanup,
+        )
         return [completion.token_ids for completion in generation.completions(lambda *_: None)]
 
 

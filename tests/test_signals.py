@@ -64,7 +64,11 @@ def test_a_signal_before_the_steps_leaves_at_once(tmp_path):
     assert "The same command, without --restart, goes on" in process.stderr.read()
 
 
-@pytest.mark.parametrize("options", [["--kills", "6"], ["--kills", "3", "--disk"]], ids=["in-ram", "on-disk"])
+@pytest.mark.parametrize(
+    "options",
+    [["--kills", "6"], *(["--kills", "3", own] for own in ("--disk", "--objective=dpo", "--objective=grpo"))],
+    ids=["in-ram", "on-disk", "dpo", "grpo"],
+)
 def test_a_few_kills(options):
     script = Path(__file__).parents[1] / "scripts" / "kill_test.py"
     result = subprocess.run([sys.executable, script, *options, "--seed", "1"], capture_output=True, text=True)

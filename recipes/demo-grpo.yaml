@@ -1,0 +1,17 @@
+# GRPO: reward a 135M chat model for getting sums right, in about ten minutes on a CPU.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: data/demo-grpo.jsonl  # 160 sums, made by a program
+  eval_fraction: 0.25
+objective:
+  name: grpo
+  rewards: [final_number]
+  group_size: 8
+  max_new_tokens: 16
+train:
+  batch_size: 6
+optimizer:
+  lr: 2e-5
+output:
+  dtype: fp32  # bf16 would round away much of so short a run
