@@ -1,7 +1,7 @@
 """What the working code tells the display and the logs. All text is plain: it may quote the user's own."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 
@@ -18,7 +18,7 @@ class Progress:
     task: str
     done: int
     total: int
-    unit: Literal["bytes", "rows", "steps", "parts"] = "bytes"
+    unit: Literal["bytes", "rows", "steps", "parts", "pairs", "tokens"] = "bytes"
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class TrainingStarted:
     host_budget_bytes: int
     link_h2d_gb_per_s: float | None
     link_d2h_gb_per_s: float | None
+    objective: str = "sft"
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,14 @@ class StepFinished:
     # The part of `seconds` in which the device stood idle, by cause: optimizer, upload, download, data.
     wait_seconds: dict[str, float]
     eval_loss: float | None = None
+    # What the objective adds, such as DPO's `accuracy` or GRPO's `reward`. docs/following.md lists the names.
+    results: dict[str, float] = field(default_factory=dict)
 
     def fields(self) -> dict[str, Any]:
-        """Only a step with an evaluation has its field."""
-        return {name: value for name, value in asdict(self).items() if value is not None or name != "eval_loss"}
+        """Only a step with an evaluation has its field, and each result is a field of its own."""
+        line = {name: value for name, value in asdict(self).items() if value is not None or name != "eval_loss"}
+        del line["results"]
+        return line | self.results
 
 
 @dataclass(frozen=True)

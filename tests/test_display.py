@@ -25,6 +25,13 @@ from megatrain_cli.ui.view import training_lines
 RUN = TrainingStarted("Qwen/Qwen2.5-7B", "NVIDIA H100", "bf16", 7_615_616_512, 1000, 0, 24 * GIB, 125 * GIB, 53.0, 52.0)
 STEP = StepFinished(1, 2.5, 0.82, 1e-5, 65536, 50000, 6.0, 10923.0, 470.0, 5.1, 2.5, 0.1, 22 * GIB, 106 * GIB, {})
 STEPS = [replace(STEP, step=n, loss=2.5 - n / 100) for n in range(1, 101)]
+PREFERENCES = {"accuracy": 0.75, "margin": -0.125}
+REWARDS = {"reward": 1.25, "reward_std": 0.5, "equal_groups": 0.25, "cut_off": 0.5, "completion_tokens": 143.2}
+REWARDS |= {"kl": 0.02, "sampling_seconds": 4.5, "scoring_seconds": 0.02, "update_seconds": 1.4}
+REWARDS |= {"reward/right": 1.0, "reward/\x1b": 0.25}
+DPO_STEP = replace(STEP, eval_loss=0.5, results=PREFERENCES | {"eval_accuracy": 0.625, "eval_margin": 0.25})
+GRPO_STEP = replace(STEP, loss=-0.002, eval_loss=-1.5, results=REWARDS | {"eval_reward": 1.5})
+GRPO_RUN = replace(RUN, objective="grpo")
 
 
 class Terminal(io.StringIO):
@@ -76,6 +83,96 @@ def test_cpu_view_leaves_out_what_was_not_measured():
 def test_the_latest_evaluation_stays_in_view():
     assert "Eval" not in view([STEP])
     assert "Eval loss      2.2500 at step 1\n" in view([replace(STEP, eval_loss=2.25), replace(STEP, step=2)])
+
+
+def test_results_become_fields_of_the_line():
+    plain = STEP.fields()
+    assert list(plain)[-2:] == ["host_peak_bytes", "wait_seconds"]
+    assert replace(STEP, results=REWARDS).fields() == plain | REWARDS
+
+
+def test_dpo_view_follows_accuracy_and_margin():
+    later = replace(STEP, step=2, loss=2.0, results={"accuracy": 1.0, "margin": 0.5})
+    lines = view([DPO_STEP, later], replace(RUN, objective="dpo")).splitlines()
+    assert lines[1].startswith("Qwen/Qwen2.5-7B · DPO · ")
+    assert lines[4:10] == [
+        "Loss           █▁  2.0000 (from 2.5000)",
+        "Accuracy       ▁█  100% (from 75%)",
+        "Margin         ▁█  0.500 (from -0.125)",
+        "Eval loss      0.5000 at step 1",
+        "Eval accuracy  62% at step 1",
+        "Eval margin    0.250 at step 1",
+    ]
+
+
+def test_grpo_view_leads_with_the_reward():
+    later = replace(STEP, step=2, loss=-0.0, results=REWARDS | {"reward": 2.0, "cut_off": 0.0})
+    assert view([GRPO_STEP, later], GRPO_RUN).splitlines()[5:14] == [
+        "Reward         ▁█  2.000 (from 1.250)",
+        "Equal groups   ▄▄  25% (from 25%)",
+        "Cut off        █▁  0% (from 50%)",
+        "Eval reward    1.500 at step 1",
+        r"Each reward    right 1.000 · \x1b 0.250",
+        "Completions    mean length 143 tokens · reward std 0.500",
+        "Update         grad norm 0.82 · lr 1.00e-05 · loss 0.0000 · KL 0.0200",
+        "Speed          10,923 tokens/s · 470 TFLOPS · 6.0 s/step",
+        "Step time      sampling 4.5 s · scoring 0.02 s · update 1.4 s",
+    ]
+
+
+@pytest.mark.parametrize("width", [50, 80, 120])
+@pytest.mark.parametrize("step", [DPO_STEP, GRPO_STEP], ids=["dpo", "grpo"])
+def test_every_objective_fits(step, width):
+    shown = view([replace(step, step=n) for n in range(1, 200)], GRPO_RUN, width, encoding="ascii")
+    assert shown.isascii() and max(map(cell_len, shown.splitlines())) <= width
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (
+            DPO_STEP,
+            "loss 2.5000 | accuracy 75% | margin -0.125 | eval loss 0.5000 | eval accuracy 62% | eval margin 0.2",
+        ),
+        (
+            GRPO_STEP,
+            r"reward 1.250 | equal groups 25% | cut off 50% | eval reward 1.500 | right 1.000 | \x1b 0.250"
+            " | mean length 143 tokens | reward std 0.500 | loss -0.0020 | KL 0.0200 | grad norm 0.82 | lr 1.00e-05"
+            " | 10,923 tokens/s | 470 TFLOPS | 6.0 s/step | sampling 4.5 s | scoring 0.02 s | update 1.4 s | PCIe",
+        ),
+    ],
+    ids=["dpo", "grpo"],
+)
+def test_plain_lines_carry_the_results(step, expected):
+    display = PlainDisplay(ForgivingStream(log := io.StringIO()), Clock())
+    display.report(RUN)
+    display.report(step)
+    assert log.getvalue().splitlines()[1].startswith(f"step 1/1000 | {expected}")
+
+
+def test_sampling_within_a_step_stays_in_place_and_out_of_the_log():
+    screen, log, clock = Terminal(), io.StringIO(), Clock()
+    live = LiveDisplay(Console(file=screen, width=80, color_system=None, _environ={}), clock)
+    plain = PlainDisplay(ForgivingStream(log), clock)
+
+    def frame(event):
+        """What is written for it, a minute after the last."""
+        clock.now += 60
+        live.report(event), plain.report(event)
+        start = screen.tell()
+        live.draw()
+        return screen.getvalue()[start:]
+
+    frame(GRPO_RUN), frame(GRPO_STEP)
+    frames = [frame(Progress("Sampling", done, 4096, "tokens")) for done in (0, 1024, 4096)]
+    frames.append(frame(replace(GRPO_STEP, step=2)))
+    assert f"Sampling       {'━' * 10}{'─' * 29}  1,024 of 4,096 tokens" in frames[1]
+    assert "4,096" not in frames[3] and len({each.count("\n") for each in frames}) == 1
+    assert [line.split()[0] for line in log.getvalue().splitlines()] == ["Training", "step", "step"]
+
+    frame(TrainingEnded()), frame(Progress("Sampling", 0, 9, "tokens"))
+    assert "Sampling: 9 tokens in 1m 00s" in frame(Progress("Sampling", 9, 9, "tokens"))
+    assert log.getvalue().endswith("Sampling: 9 tokens in 1m 00s\n")
 
 
 def test_waits_are_shares_of_the_step_largest_first():

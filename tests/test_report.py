@@ -98,6 +98,39 @@ def test_fields_that_only_some_runs_have(tmp_path):
     assert [drawn.points(label) for label in ("accuracy", "margin", "reward")] == [[(3, 0.5)], [(3, -0.25)], [(3, 2)]]
 
 
+def test_a_dpo_run_has_its_evaluation_beside_each_curve(tmp_path):
+    lines = [line | {"accuracy": 0.5, "margin": line["step"] - 2} for line in gpu_lines(3)]
+    lines[1] |= {"eval_loss": 0.6, "eval_accuracy": 0.75, "eval_margin": -0.5}
+    drawn = Drawn(write_run(tmp_path, lines))
+    assert list(drawn.panels)[:4] == ["Loss", "Accuracy", "Margin", "Gradient norm, before clipping"]
+    assert drawn.points("margin") == [(1, -1), (2, 0), (3, 1)]
+    for label, value in {"evaluation": 0.6, "eval accuracy": 0.75, "eval margin": -0.5}.items():
+        assert drawn.points(label) == [(2, value)]
+
+
+@pytest.mark.parametrize("losses", [[0.0, -0.002, 1e-9], [0.0, -0.0, 0.0]])
+def test_a_grpo_run_leads_with_the_reward_and_its_loss_may_be_zero_or_negative(tmp_path, losses):
+    labels = {"reward": "reward", "reward_std": "standard deviation", "equal_groups": "equal groups", "kl": "kl"}
+    labels |= {"cut_off": "cut off", "completion_tokens": "mean length", "reward/_a": "reward/_a"}
+    phases = {f"{phase}_seconds": phase for phase in ("sampling", "scoring", "update")}
+    lines = list(gpu_lines(3))
+    for line, loss in zip(lines, losses, strict=True):
+        line |= {field: line["step"] / (4 + index) for index, field in enumerate(labels | phases)}
+        line |= {"loss": loss, "grad_norm": abs(loss), "reward/訓$": 0}
+    lines[1] |= {"eval_reward": 0.75, "eval_loss": -0.75}
+    drawn = Drawn(write_run(tmp_path, lines))
+    assert next(iter(drawn.panels)) == "Reward" and drawn.figure.get_suptitle().endswith("last reward 0.750")
+    for field, label in (labels | {"loss": "training"}).items():
+        assert drawn.points(label) == [(line["step"], line[field]) for line in lines]
+    for field, label in phases.items():
+        assert drawn.points(label) == [(line["step"], line[field]) for line in lines[1:]]
+    assert drawn.points("eval reward") == [(2, 0.75)] and "evaluation" not in drawn.lines
+    assert drawn.panels["Each reward"].get_legend_handles_labels()[1] == ["reward/_a", r"reward/\u8a13$"]
+    low, high = drawn.panels["Loss"].get_ylim()
+    assert low < min(losses) <= max(losses) < high
+    assert imread(write_report(tmp_path)).std() > 0
+
+
 def test_a_long_run_takes_few_points_and_keeps_its_spike(tmp_path):
     lines = list(gpu_lines(10_000))
     lines[5_432] |= {"loss": 50.0, "grad_norm": 300.0}
@@ -144,7 +177,11 @@ def test_a_cpu_run_is_drawn_resumed_and_restarted(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ['{"step": 3, "lo', "[]", '{"loss": 1}', '{"step": 3, "loss": "low"}', "\0\0\0", '{"step": 3}']
+    "line",
+    [
+        *('{"step": 3, "lo', "[]", '{"loss": 1}', '{"step": 3, "loss": "low"}', "\0\0\0", '{"step": 3}'),
+        '{"step": 3, "loss": 0, "reward": "high"}',
+    ],
 )
 def test_a_damaged_line_is_named(tmp_path, line):
     write_run(tmp_path, gpu_lines(2), tail=f"{line}\n")

@@ -74,7 +74,7 @@ def train(recipe, *overrides, fail_after=None, restart=False):
         run_training(settings, report, restart=restart)
 
 
-def follow(recipe, logger, steps):
+def follow(recipe, logger, steps, **changes):
     """Returns the warnings, and the seconds for which the steps were held up."""
     events = []
     (recipe.parent / "run").mkdir(exist_ok=True)
@@ -82,7 +82,7 @@ def follow(recipe, logger, steps):
         began = time.monotonic()
         report(STARTED)
         for step in range(1, steps + 1):
-            report(replace(STEP, step=step))
+            report(replace(STEP, step=step, **changes))
         seconds = time.monotonic() - began
     assert sum(isinstance(event, StepFinished) for event in events) == steps
     return [event.text for event in events if isinstance(event, Notice) and event.warning], seconds
@@ -143,6 +143,15 @@ def test_a_resume_goes_on_with_the_curve_and_a_restart_begins_another(recipe, tm
     train(recipe, "train.max_steps=2", "output.loggers=wandb")
     records = in_wandb(run)
     assert records["run"][0]["run_id"] != first_id and len(records["history"]) == 1
+
+
+def test_both_get_the_results_of_the_objective(recipe, tmp_path):
+    results = {"reward": 1.5, "reward/final_number": 0.5, "equal_groups": 0.0, "eval_reward": -0.25}
+    assert follow(recipe, "[tensorboard, wandb]", 2, results=results)[0] == []
+    board, history = in_tensorboard(tmp_path / "run"), in_wandb(tmp_path / "run")["history"]
+    for name, value in results.items():
+        assert board[name] == [(1, value), (2, value)]
+        assert [each["item"][name] for each in history] == [value, value]
 
 
 def test_a_refused_run_starts_no_tracker(recipe, tmp_path):

@@ -21,7 +21,7 @@ def format_number(value: float) -> str:
 
 
 def format_loss(loss: float) -> str:
-    return f"{loss:.4f}" if loss == 0 or 0.001 <= abs(loss) < 1000 else f"{loss:.2e}"
+    return f"{loss:z.4f}" if loss == 0 or 0.001 <= abs(loss) < 1000 else f"{loss:.2e}"
 
 
 def format_duration(seconds: float) -> str:
@@ -62,7 +62,11 @@ def format_transfer(gb_per_s: float, link_gb_per_s: float | None) -> str:
 
 def describe_setup(run: TrainingStarted) -> list[str]:
     size, suffix = next((s for s in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if run.parameters >= s[0]), (1, ""))
-    return [f"{run.parameters / size:.3g}{suffix} parameters", single_line(f"{run.precision} on {run.device}")]
+    return [
+        *([] if run.objective == "sft" else [run.objective.upper()]),
+        f"{run.parameters / size:.3g}{suffix} parameters",
+        single_line(f"{run.precision} on {run.device}"),
+    ]
 
 
 def describe_update(step: StepFinished) -> list[str]:

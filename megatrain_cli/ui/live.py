@@ -41,6 +41,8 @@ class LiveDisplay:
                 case Notice():
                     mark = ("warning: " if event.warning else "", "bold yellow")
                     self._unprinted.append(Text.assemble(mark, printable(event.text)))
+                case Progress(unit="tokens") if self._training:
+                    self._training.sampling = event
                 case Progress():
                     task = track(self._tasks, event, now)
                     if task.finished and now - task.started_at >= _WORTH_SHOWING_SECONDS:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from megatrain_cli.events import Event, Notice, Progress, StepFinished, TrainingEnded, TrainingStarted
 from megatrain_cli.quantities import counted
-from megatrain_cli.ui import figures
+from megatrain_cli.ui import figures, results
 from megatrain_cli.ui.stream import ForgivingStream
 from megatrain_cli.ui.tasks import Task, track
 from megatrain_cli.ui.text import printable, single_line
@@ -35,6 +35,8 @@ class PlainDisplay:
         match event:
             case Notice():
                 return f"{'warning: ' if event.warning else ''}{printable(event.text)}"
+            case Progress(unit="tokens") if self._training:
+                return None  # every step samples, and its own line says for how long
             case Progress():
                 return self._progress_line(track(self._tasks, event, now), now)
             case TrainingStarted():
@@ -69,10 +71,14 @@ def _opening_line(run: TrainingStarted) -> str:
 def _step_line(run: TrainingStarted, step: StepFinished, seconds_left: float | None) -> str:
     parts = [
         f"step {step.step}/{run.total_steps}",
-        f"loss {figures.format_loss(step.loss)}",
-        *([] if step.eval_loss is None else [f"eval loss {figures.format_loss(step.eval_loss)}"]),
+        *results.describe_headlines(results.headlines(step)),
+        *results.describe_headlines(results.evaluated(step), "eval "),
+        *results.describe_each_reward(step),
+        *results.describe_completions(step),
+        *results.describe_policy(step),
         *figures.describe_update(step),
         *figures.describe_speed(step),
+        *results.describe_phases(step),
     ]
     if step.h2d_gb_per_s is not None:
         parts.append(f"PCIe up {figures.format_transfer(step.h2d_gb_per_s, run.link_h2d_gb_per_s)}")

@@ -1,12 +1,12 @@
 """What the display remembers of a run. It takes the same memory however long the run is."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from itertools import pairwise
 from statistics import fmean
 
-from megatrain_cli.events import StepFinished, TrainingStarted
-from megatrain_cli.ui.figures import format_loss
+from megatrain_cli.events import Progress, StepFinished, TrainingStarted
+from megatrain_cli.ui.results import evaluated, headlines
 
 _RECENT_STEPS = 50
 _TREND_POINTS = 512
@@ -44,9 +44,11 @@ class Training:
     def __init__(self, run: TrainingStarted, now: float) -> None:
         self.run = run
         self.latest: StepFinished | None = None
-        self.first_loss = math.nan
-        self.losses = Trend()
-        self.evaluation: str | None = None
+        self.first_values: dict[str, float] = {}
+        self.trends: defaultdict[str, Trend] = defaultdict(Trend)
+        self.evaluation: dict[str, float] = {}
+        self.evaluated_step = 0
+        self.sampling: Progress | None = None  # within the step under way
         self.started_at = now
         self._latest_at = now
         self._recent_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
@@ -57,13 +59,14 @@ class Training:
 
     def record(self, step: StepFinished, now: float) -> None:
         # The first step, after a resume too, includes compiling and says little about the rest.
-        if self.latest is None:
-            self.first_loss = step.loss
-        elif math.isfinite(step.seconds):
+        if self.latest is not None and math.isfinite(step.seconds):
             self._recent_seconds.append(step.seconds)
-        self.losses.add(step.loss)
-        if step.eval_loss is not None:
-            self.evaluation = f"{format_loss(step.eval_loss)} at step {step.step:,}"
+        for field, value in headlines(step).items():
+            self.first_values.setdefault(field, value)
+            self.trends[field].add(value)
+        if evaluation := evaluated(step):
+            self.evaluation, self.evaluated_step = evaluation, step.step
+        self.sampling = None
         self.latest = step
         self._latest_at = now
 

@@ -3,8 +3,8 @@
 from rich.cells import cell_len
 from rich.text import Text
 
-from megatrain_cli.events import StepFinished, TrainingStarted
-from megatrain_cli.ui import figures
+from megatrain_cli.events import Progress, StepFinished, TrainingStarted
+from megatrain_cli.ui import figures, results
 from megatrain_cli.ui.drawing import Pen
 from megatrain_cli.ui.tasks import Task
 from megatrain_cli.ui.text import single_line
@@ -16,6 +16,7 @@ _TWO_GAUGES_A_LINE_FROM = 120
 # Room is kept for figures at their longest, so that the bars hold still as the figures change.
 _GAUGE_FIGURES_WIDTH = 24
 _TASK_FIGURES_WIDTH = 45
+_HEADLINE_WIDTH = 6
 _SHORTEST_BAR = 6
 
 
@@ -36,16 +37,25 @@ def training_lines(training: Training, now: float, width: int, pen: Pen, *, runn
     width = min(width, _WIDEST)
     run, step = training.run, training.latest
     lines = [Text(), _title(run, width, pen), _steps(training, width, pen), _time(training, now, width, pen, running)]
+    if running and run.objective == "grpo":
+        lines.append(_sampling(training.sampling, width, pen))
     if step is None:
         return lines
     room = width - _LABEL_WIDTH
-    lines += [
-        _loss(training, step, room, pen),
-        *([_row("Eval loss", Text(training.evaluation))] if training.evaluation else []),
-        _row("Update", pen.listed(figures.describe_update(step), room)),
-        _row("Speed", pen.listed(figures.describe_speed(step), room)),
-        *_gauges(run, step, width, pen),
-    ]
+    lines += [_headline(training, field, value, room, pen) for field, value in results.headlines(step).items()]
+    for field, value in training.evaluation.items():
+        reading = f"{results.format_headline(field, value)} at step {training.evaluated_step:,}"
+        lines.append(_row(f"Eval {results.name_of(field)}", Text(reading)))
+    for label, parts in (
+        ("Each reward", [pen.writable(part) for part in results.describe_each_reward(step)]),
+        ("Completions", results.describe_completions(step)),
+        ("Update", figures.describe_update(step) + results.describe_policy(step)),
+        ("Speed", figures.describe_speed(step)),
+        ("Step time", results.describe_phases(step)),
+    ):
+        if parts:
+            lines.append(_row(label, pen.listed(parts, room)))
+    lines += _gauges(run, step, width, pen)
     if waits := figures.describe_waits(run, step):
         label, causes = waits
         lines.append(_row(label, pen.listed(causes, room, "green" if causes == [figures.NOTHING] else "yellow")))
@@ -83,18 +93,29 @@ def _time(training: Training, now: float, width: int, pen: Pen, running: bool) -
     return _row("Time", pen.listed(parts, room))
 
 
-def _loss(training: Training, step: StepFinished, room: int, pen: Pen) -> Text:
-    latest = Text(figures.format_loss(step.loss), "bold")
+def _sampling(progress: Progress | None, width: int, pen: Pen) -> Text:
+    """Keeps its row between steps, so that the view holds still."""
+    if progress is None:
+        return _gauge("Sampling", 0, Text(), width, pen)
+    done, total = progress.done, progress.total
+    figures_width = max(_GAUGE_FIGURES_WIDTH, len(f"{total:,} of {total:,} tokens"))
+    reading = Text(f"{done:,} of {total:,} tokens")
+    return _gauge("Sampling", figures.share(done, total), reading, width, pen, figures_width)
+
+
+def _headline(training: Training, field: str, value: float, room: int, pen: Pen) -> Text:
+    label = results.name_of(field).capitalize()
+    latest = Text(results.format_headline(field, value), "bold")
     # A narrow terminal has no column of figures to line up with.
-    figures_width = _GAUGE_FIGURES_WIDTH if room >= 2 * _GAUGE_FIGURES_WIDTH else latest.cell_len
-    points = training.losses.points(max(room - figures_width - 2, 1))
+    figures_width = _GAUGE_FIGURES_WIDTH if room >= 2 * _GAUGE_FIGURES_WIDTH else max(latest.cell_len, _HEADLINE_WIDTH)
+    points = training.trends[field].points(max(room - figures_width - 2, 1))
     if len(points) < 2:
-        return _row("Loss", latest)
+        return _row(label, latest)
     line = Text.assemble(pen.sparkline(points), "  ", latest)
-    origin = f" (from {figures.format_loss(training.first_loss)})"
+    origin = f" (from {results.format_headline(field, training.first_values[field])})"
     if line.cell_len + len(origin) <= room:
         line.append(origin)
-    return _row("Loss", line)
+    return _row(label, line)
 
 
 def _gauges(run: TrainingStarted, step: StepFinished, width: int, pen: Pen) -> list[Text]:

@@ -15,13 +15,20 @@ from numpy.typing import NDArray
 from megatrain_cli.errors import InputError
 from megatrain_cli.store.archive import MANIFEST
 from megatrain_cli.store.run_files import METRICS, RECORD
+from megatrain_cli.ui.results import EACH_REWARD
 
 Column = NDArray[np.float64]
 
 _FIELDS = (
     *("step", "loss", "grad_norm", "lr", "tokens", "seconds", "tokens_per_second", "tflops"),
-    *("h2d_gb_per_s", "d2h_gb_per_s", "link_utilization", "eval_loss", "accuracy", "margin", "reward"),
+    *("h2d_gb_per_s", "d2h_gb_per_s", "link_utilization", "eval_loss"),
 )
+# These have a column only in a run that logs them, as does each of several rewards.
+_RESULTS = {
+    *("accuracy", "margin", "eval_accuracy", "eval_margin"),
+    *("reward", "eval_reward", "reward_std", "equal_groups", "cut_off", "completion_tokens", "kl"),
+    *("sampling_seconds", "scoring_seconds", "update_seconds"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Curves:
     wait_seconds: dict[str, Column]
 
     def has(self, field: str) -> bool:
-        return not np.isnan(self.columns[field]).all()
+        return field in self.columns and not np.isnan(self.columns[field]).all()
 
 
 def read_curves(run: Path) -> Curves:
@@ -60,6 +67,7 @@ def _parse(lines: Iterable[bytes], path: Path) -> Curves:
     # Flat arrays, since a million lines would take gigabytes as Python objects.
     table = array("d")
     waits: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    results: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for index, line in enumerate(lines):
         if not (line.endswith(b"\n") or _is_json(line)):
             break  # still being written, or cut off by a kill
@@ -70,12 +78,16 @@ def _parse(lines: Iterable[bytes], path: Path) -> Curves:
             table.extend([math.nan if value is None else value for value in map(values.get, _FIELDS)])
             for cause, seconds in (values.get("wait_seconds") or {}).items():
                 _pad(waits[cause], index).append(seconds or 0.0)
+            for field, value in values.items():
+                if value is not None and (field in _RESULTS or field.startswith(EACH_REWARD)):
+                    _pad(results[field], index, math.nan).append(value)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             raise InputError(
                 f"{path}:{index + 1} is damaged: it is not the metrics of a step. Repair or remove that line."
             ) from None
     rows = _finite(table).reshape(-1, len(_FIELDS))
     columns = dict(zip(_FIELDS, rows.T, strict=True))
+    columns |= {field: _finite(_pad(column, len(rows), math.nan)) for field, column in results.items()}
     return Curves(columns, {cause: _finite(_pad(seconds, len(rows))) for cause, seconds in waits.items()})
 
 
@@ -87,9 +99,9 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-def _pad(values: "array[float]", length: int) -> "array[float]":
+def _pad(values: "array[float]", length: int, filler: float = 0.0) -> "array[float]":
     if len(values) < length:
-        values.extend([0.0] * (length - len(values)))
+        values.extend([filler] * (length - len(values)))
     return values
 
 

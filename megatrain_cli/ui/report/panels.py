@@ -2,30 +2,47 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
 from numpy.typing import ArrayLike
 
 from megatrain_cli.ui.figures import format_number
 from megatrain_cli.ui.report.curves import Column, Curves
 from megatrain_cli.ui.report.marks import draw_line, drawable, means, say_instead, stretch
+from megatrain_cli.ui.results import EACH_REWARD
 
 Panel = Callable[[Axes, Curves], None]
+Several = Callable[[dict[str, str], Axes, Curves], None]  # takes each field's label first
 
 _BLUE, _ORANGE, _GREEN = "tab:blue", "tab:orange", "tab:green"
-_OBJECTIVES = {"accuracy": "Accuracy", "margin": "Margin", "reward": "Reward"}
 _SLOW_START = 2  # times the usual step
 _WIDE_RANGE = 30  # greatest over least, from which an axis is logarithmic
 
 
 def panels_for(curves: Curves) -> list[tuple[str, Panel]]:
+    def optional(title: str, labels: dict[str, str], draw: Several = _several) -> list[tuple[str, Panel]]:
+        return [(title, partial(draw, labels))] if any(map(curves.has, labels)) else []
+
+    each_reward = {field: drawable(field) for field in curves.columns if field.startswith(EACH_REWARD)}
+    phases = {f"{phase}_seconds": phase for phase in ("sampling", "scoring", "update")}
     return [
+        *optional("Reward", {"reward": "reward", "eval_reward": "eval reward", "reward_std": "standard deviation"}),
+        *optional("Each reward", each_reward),
+        *optional(
+            "Equal groups and cut-off completions", {"equal_groups": "equal groups", "cut_off": "cut off"}, _parts
+        ),
+        *optional("Completion length, in tokens", {"completion_tokens": "mean length"}),
+        *optional("KL from the starting weights", {"kl": "kl"}),
         ("Loss", _loss),
-        *((title, partial(_single, field)) for field, title in _OBJECTIVES.items() if curves.has(field)),
+        *optional("Accuracy", {"accuracy": "accuracy", "eval_accuracy": "eval accuracy"}, _parts),
+        *optional("Margin", {"margin": "margin", "eval_margin": "eval margin"}),
         ("Gradient norm, before clipping", _gradient_norm),
         ("Learning rate", _learning_rate),
+        *optional("Step time", phases, _phases),
         ("Throughput", _throughput),
         ("Link use", _link),
         ("GPU waits for" if curves.has("h2d_gb_per_s") else "CPU waits for", _waits),
@@ -38,9 +55,34 @@ def _single(field: str, axes: Axes, curves: Curves) -> None:
         say_instead(axes, "Not measured")
 
 
+def _several(labels: dict[str, str], axes: Axes, curves: Curves, shown: slice = slice(None)) -> None:
+    for (field, label), colour in zip(labels.items(), cycle(TABLEAU_COLORS)):
+        if curves.has(field):
+            draw_line(axes, curves.columns["step"][shown], curves.columns[field][shown], colour, label)
+    if len(labels) > 1 and axes.lines:
+        # These curves rise, into the legend's corner.
+        low, high = axes.get_ylim()
+        axes.set_ylim(low, high + 0.15 * (high - low))
+        _legend(axes)
+
+
+def _parts(labels: dict[str, str], axes: Axes, curves: Curves) -> None:
+    _several(labels, axes, curves)
+    axes.set_ylim(-0.03, 1.2)
+    axes.set_yticks(np.linspace(0, 1, 6))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _phases(labels: dict[str, str], axes: Axes, curves: Curves) -> None:
+    _several(labels, axes, curves, _timed_steps(axes, curves))
+    axes.set_ylabel("seconds")
+    _from_zero(axes, 1.25)
+
+
 def _loss(axes: Axes, curves: Curves) -> None:
     draw_line(axes, curves.columns["step"], curves.columns["loss"], _BLUE, "training")
-    if curves.has("eval_loss"):
+    # With rewards, eval_loss is minus eval_reward, and would flatten a loss that stays near zero.
+    if curves.has("eval_loss") and not curves.has("eval_reward"):
         draw_line(axes, curves.columns["step"], curves.columns["eval_loss"], _ORANGE, "evaluation")
         _legend(axes)
 

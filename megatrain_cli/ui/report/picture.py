@@ -15,10 +15,11 @@ from megatrain_cli.quantities import counted
 from megatrain_cli.store.curve_files import REPORT, REPORT_MARK
 from megatrain_cli.store.disk import write_small_file
 from megatrain_cli.ui.drawing import pen_for
-from megatrain_cli.ui.figures import format_duration, format_loss
+from megatrain_cli.ui.figures import format_duration
 from megatrain_cli.ui.report.curves import Curves, read_curves
 from megatrain_cli.ui.report.marks import drawable, stretch
 from megatrain_cli.ui.report.panels import panels_for
+from megatrain_cli.ui.results import format_headline
 
 _COLUMNS = 3
 _PANEL_INCHES = (5.4, 3.7)
@@ -82,4 +83,5 @@ def _describe(curves: Curves) -> str:
         parts.append(counted(int(np.nansum(columns["tokens"])), "token"))
     if curves.has("seconds"):
         parts.append(format_duration(np.nansum(columns["seconds"])))
-    return " · ".join([*parts, f"last loss {format_loss(columns['loss'][-1])}"])
+    lead = "reward" if curves.has("reward") else "loss"
+    return " · ".join([*parts, f"last {lead} {format_headline(lead, columns[lead][-1])}"])
