@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatrain_cli.objectives.rewards import Rewards
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from megatrain_cli.data.examples import UNTRAINED, Examples
 from megatrain_cli.data.load import load_data
 from megatrain_cli.models.source import locate_model
+from megatrain_cli.objectives.rewards import Rewards
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import ObjectiveSettings
 

@@ -37,8 +37,8 @@ from megatrain_cli.models.shrink import LONGEST_PROBE, shrink
 from megatrain_cli.models.shrink_settings import read_settings
 from megatrain_cli.models.sizes import setting
 from tests.families import auto_class, randomise
+from tests.generating import generate
 from tests.oracle import Outcome, generate_plainly, load_plainly, train_plainly
-from tests.test_generation import generate
 from tests.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, train
 
 EXACT, REFUSED, NOT_SHRINKABLE, WRONG, CRASH = OUTCOMES = ("exact", "refused", "not shrinkable", "WRONG", "CRASH")

@@ -20,52 +20,24 @@ from megatrain_cli.generate.run import Asked, Generation
 from megatrain_cli.hardware import link
 from megatrain_cli.plan.generation import plan_generation, weight_bytes
 from megatrain_cli.plan.job import Decoder, Decoding
-from megatrain_cli.plan.waves import wave_of
 from megatrain_cli.recipe.load import load_generation
 from megatrain_cli.ui.text import printable
 from tests import families
 from tests.chat_fixtures import write_jsonl, write_tiny_tokenizer
+from tests.generating import NEW, PROMPTS, generate
 from tests.oracle import generate_plainly, load_plainly
 from tests.test_overlap import fail_to_pin, stall
 from tests.test_plan import GIB, budgets, layout_of
 from tests.tiny import edit_tensors, megatrain, random_rows, save_model, train
 
-PROMPTS = [random.Random(seed).choices(range(8, 90), k=size) for seed, size in enumerate((5, 19, 1, 12, 12, 26, 7))]
-NEW = 14
 
-
-def generate(
-    folder, prompts=PROMPTS, *overrides, cache_on_host=False, wave_size=None, streamed=True, events=None, **asked
-):
-    """Left to itself, the planner would keep all of a tiny model on the device."""
-
-    def forced(job, lengths, limits):
-        plan, depth, size = plan_generation(job, lengths, limits), len(job.layout.layers), wave_size or len(lengths)
-        spans = (range(len(lengths))[start : start + size] for start in range(0, len(lengths), size))
-        waves = [replace(wave_of(job, lengths, span, 2**60), layers_on_host=depth * cache_on_host) for span in spans]
-        return replace(plan, waves=waves, resident=[job.layout.layers[0]] if streamed else plan.resident)
-
-    write_jsonl(folder.parent / "prompts.jsonl", [{"input_ids": prompt} for prompt in prompts])
-    settings = load_generation(str(folder), ["resources.device=cpu", "train.precision=fp32", *overrides])
-    asked = {"raw": True, "max_new_tokens": NEW, "temperature": 0.0, "top_p": 1.0, "seed": 0} | asked
-    with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
-        patch.setattr(run, "plan_generation", forced)
-        generation = Generation(
-            settings,
-            Asked(folder.parent / "prompts.jsonl", **asked),
-            ([] if events is None else events).append,
-            cleanup,
-        )
-        return [completion.token_ids for completion in generation.completions(lambda *_: None)]
-
-
-def with_stops(folder):
+def with_stops(folder, **options):
     """Gives the model stop ids at which some sequences end early, and returns what transformers generates."""
     model = load_plainly(folder)
-    free = [generate_plainly(model, prompt, NEW, eos_token_id=None) for prompt in PROMPTS[:4]]
+    free = [generate_plainly(model, prompt, NEW, eos_token_id=None, **options) for prompt in PROMPTS[:4]]
     stop_ids = [free[0][3], free[3][8]]
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
-    return [generate_plainly(model, prompt, NEW, eos_token_id=stop_ids) for prompt in PROMPTS]
+    return [generate_plainly(model, prompt, NEW, eos_token_id=stop_ids, **options) for prompt in PROMPTS]
 
 
 @pytest.mark.parametrize("key", families.FAMILIES)
@@ -74,7 +46,8 @@ def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
     stow, stowed = Caches._stow, set()
     monkeypatch.setattr(Caches, "_stow", lambda own, turn, *rest: stowed.add(turn[0]) or stow(own, turn, *rest))
     model = families.save(key, tmp_path / "model")
-    expected = with_stops(model)
+    # Past longrope's original length, transformers drops its cache but goes on feeding one token at a time.
+    expected = with_stops(model, use_cache=key != "phi3_longrope")
     assert len(set(map(len, expected))) > 1
     assert generate(model, PROMPTS, f"resources.device={device}", streamed=False) == expected
     stowed.clear()

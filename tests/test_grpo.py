@@ -190,3 +190,14 @@ def test_profile_times_the_sampling(tmp_path):
     plan = json.loads(megatrain("profile", recipe, "--json", "--trace", tmp_path / "trace.json").stdout)["plan"]
     assert plan["step_tokens"] == GROUP * (10 + 12 + 2 * NEW) and 0 < plan["sampling_seconds"] < plan["step_seconds"]
     assert "sampling of layer 0" in (tmp_path / "trace.json").read_text()
+
+
+def test_a_reward_may_terminate_a_process_that_it_forks(tmp_path):
+    recipe = write_recipe(tmp_path, save_model(tmp_path / "model", num_hidden_layers=1), ROWS, settings_in(tmp_path))
+    forking = (
+        "    child = multiprocessing.get_context('fork').Process(target=time.sleep, args=[60])\n"
+        "    child.start(); child.terminate(); child.join(); assert child.exitcode == -15\n    return ["
+    )
+    (tmp_path / "rewards.py").write_text("import multiprocessing, time" + REWARDS.replace("    return [", forking))
+    result = megatrain("train", recipe)
+    assert result.returncode == 0 and "Trained 3 steps to a reward of" in result.stdout, result.stderr

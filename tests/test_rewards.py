@@ -108,7 +108,6 @@ def test_a_built_in_pays_for_the_right_completion(spec, answer, right, wrong):
     rewards, rows = Rewards([spec], ["answer"]), rows_of({"answer": answer})
     rewards.check(rows)
     assert rewards.score(rows, [[wrong, right]]).tolist() == [[[0, 1]]]
-    assert rewards.fingerprints == [spec]
 
 
 def test_scores_go_by_reward_then_row_then_completion(write):
@@ -228,12 +227,10 @@ def test_a_sibling_that_would_lose_to_another_module_is_refused(write):
         Rewards([write(source, "a/mine.py"), write(source, "b/mine.py")], [])
 
 
-def test_a_fingerprint_follows_the_content_and_not_the_path(write):
+def test_files_and_functions_of_one_name_stay_apart(write):
     source = "def judge(completions): return [1]\nother = judge"
     specs = [write(source, "a/mine.py"), write(source, "b/moved.py"), write(source.replace("1", "2"), "c/mine.py")]
     rewards = Rewards([*specs, specs[0].replace(":judge", ":other")], [])
-    first, moved, edited, other = rewards.fingerprints
-    assert first == moved and len({first, edited, other}) == 3
     assert rewards.names == ["judge_1", "judge_2", "judge_3", "other"]
     assert rewards.score(ROWS[:1], [["a"]]).ravel().tolist() == [1, 1, 2, 1]
 

@@ -51,7 +51,6 @@ class Rewards:
         files: dict[Path, _File] = {}
         self._rewards = [_reward(spec, sorted(column_names), files) for spec in specs]
         self.names = _distinct([reward.name for reward in self._rewards])
-        self.fingerprints = [reward.fingerprint for reward in self._rewards]
         for reward, name in zip(self._rewards, self.names, strict=True):
             reward.name = name
 
@@ -72,7 +71,6 @@ class Rewards:
 
 class _Reward(Protocol):
     name: str
-    fingerprint: str
 
     def score(self, rows: Sequence[Prompt], groups: Groups) -> Sequence[float]:
         """One for each completion, row after row."""
@@ -114,7 +112,7 @@ class _Answer:
                 f"The reward {spec} needs an `{ANSWER}` column. {_describe_columns(column_names)}. "
                 f"Name the one that holds the answers in data.columns, as in data.columns.{ANSWER}=solution."
             )
-        self.name = self.fingerprint = spec
+        self.name = spec
         self._builtin = ANSWER_REWARDS[spec]
 
     def accepted(self, row: Prompt) -> Collection[object]:
@@ -136,7 +134,7 @@ class _Answer:
 
 class _Pattern:
     def __init__(self, spec: str) -> None:
-        self.name, self.fingerprint = "pattern", spec
+        self.name = "pattern"
         if not (regex := spec.partition(":")[2]):
             raise InputError(f"{_KEY}: `{spec}` has no regular expression. Write it as pattern:REGEX.")
         try:
@@ -155,7 +153,6 @@ class _Pattern:
 class _File:
     path: Path
     module: ModuleType
-    digest: str
 
 
 def _import(path: Path) -> _File:
@@ -177,14 +174,14 @@ def _import(path: Path) -> _File:
     try:
         tree = ast.parse(source, path)
         _check_siblings(tree, path)
-        # The very bytes that are hashed. The usual loader trusts a cache that misses an edit within the same second.
+        # The usual loader trusts a cache that misses an edit within the same second.
         exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
     except (InputError, KeyboardInterrupt):
         raise
     except BaseException as error:
         fix = "Install what it imports, or repair it" if isinstance(error, ImportError) else "Repair it"
         raise InputError(f"{_KEY}: importing {path} raised {_describe_exception(error, path)}\n{fix}.") from error
-    return _File(path, module, xxhash.xxh3_128_hexdigest(source))
+    return _File(path, module)
 
 
 def _origin(module: str) -> str | None:
@@ -227,7 +224,7 @@ class _CallError(Exception):
 
 class _Function:
     def __init__(self, file: _File, name: str, column_names: list[str]) -> None:
-        self.name, self.fingerprint = name, f"{name}:{file.digest}"
+        self.name = name
         self._path = file.path
         self._function = _find_function(file, name)
         self._arguments = _arguments_for(self._function, f"{_KEY}: `{name}` in {file.path}", column_names)

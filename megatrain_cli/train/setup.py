@@ -141,8 +141,8 @@ def set_up(recipe: Recipe, device: Device, report: Report, settled_precision: Pr
 
 
 def _set_up_sampling(recipe: Recipe, source: ModelSource, data: Data, request: Request, report: Report) -> Sampling:
-    rewards = Rewards(recipe.objective.rewards, data.train.column_names)
-    parts = (part for part in (data.train, data.held_out) if part is not None)
+    parts = [part for part in (data.train, data.held_out) if part is not None]
+    rewards = Rewards(recipe.objective.rewards, {name for part in parts for name in part.column_names})
     rewards.check(part.prompt_row(index) for part in parts for index in range(len(part)))
     way = choose_decoding(source.config, request)
     for text in way.costs():

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.schema import OutputSettings
@@ -41,6 +42,7 @@ def watch_signals(report: Report, what_next: str) -> StopRequest:
         watched.append(signal.SIGHUP)
     for number in watched:
         signal.signal(number, lambda *_: None)
+    _spare_forked_children()
 
     def listen() -> None:
         asked_at = 0.0
@@ -59,6 +61,20 @@ def watch_signals(report: Report, what_next: str) -> StopRequest:
 
     threading.Thread(target=listen, name="signals", daemon=True).start()
     return request
+
+
+def _spare_forked_children() -> None:
+    """A reward may fork and then terminate its child, which would otherwise live on and report the signal as ours."""
+
+    def in_child() -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        allow()
+
+    hold, allow = (
+        partial(signal.pthread_sigmask, how, [signal.SIGTERM]) for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
+    )
+    os.register_at_fork(before=hold, after_in_parent=allow, after_in_child=in_child)
 
 
 def _leave_at_once(received: signal.Signals, what_next: str) -> None:
