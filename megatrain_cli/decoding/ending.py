@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
 from megatrain_cli.errors import InputError
@@ -22,7 +23,7 @@ class Ending:
             ) from error
         others = (source.config, source.config.get_text_config(), self._tokenizer)
         found = (own, *(getattr(other, "eos_token_id", None) for other in others))
-        ids = next((ids for ids in found if ids is not None), [])
+        ids: Any = next((ids for ids in found if ids is not None), [])
         if not all(type(one) is int for one in (ids if isinstance(ids, list) else [ids])):
             raise InputError(
                 f"The eos_token_id in {source.folder} must be a token's id, or a list of them. Correct it."

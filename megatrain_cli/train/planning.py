@@ -105,7 +105,7 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         dividing=method.dividing,
         previews=recipe.objective.name == "dpo",
         reference_copy=setup.sampling is not None and recipe.objective.effective_beta > 0,
-        sampling=setup.sampling and setup.decoder(on_gpu),
+        sampling=setup.decoder(on_gpu) if setup.sampling else None,
         direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
     )
 

@@ -79,7 +79,7 @@ class RolloutFeed(Feed):
         rollouts = self._roll_out(examples, indices, settings.group_size, self._choice(_TRAINING, step))
         rewards, device = rollouts.rewards.sum(0), self._setup.device.torch
         self._note(step, examples, int(indices[0]), rollouts)
-        prompts = (examples[index].input_ids for index in indices.repeat(settings.group_size))
+        prompts = (examples[index].input_ids for index in indices.repeat(settings.group_size).tolist())
         trained = list(map(_example, prompts, rollouts.completions))
         batches = self._pack(trained)
         advantages = advantages_of(rewards).ravel()[examples_of_trained_tokens(batches)]
