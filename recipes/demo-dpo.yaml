@@ -7,9 +7,10 @@ data:
 objective:
   name: dpo
 train:
+  precision: fp32  # these updates are small beside bf16's rounding of this model's weights
   batch_size: 8
   epochs: 2
 optimizer:
-  lr: 1e-5
+  lr: 5e-6
 output:
-  dtype: fp32  # bf16 would round away much of so short a run
+  dtype: fp32

@@ -10,8 +10,9 @@ objective:
   group_size: 8
   max_new_tokens: 16
 train:
+  precision: fp32  # these updates are small beside bf16's rounding of this model's weights
   batch_size: 6
 optimizer:
-  lr: 2e-5
+  lr: 1e-5
 output:
-  dtype: fp32  # bf16 would round away much of so short a run
+  dtype: fp32
