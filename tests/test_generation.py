@@ -105,6 +105,19 @@ def test_a_seed_fixes_each_sequence_whatever_its_batch(tmp_path):
     assert generate(model, prompts, temperature=1.0, top_p=0.9, seed=1) != sampled
 
 
+def test_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):
+    walk, held = Sampler._walk, []
+
+    def noting(sampler, groups, caches):
+        hidden = walk(sampler, groups, caches)
+        held.append(groups[0].cache.layers[0].keys.untyped_storage().nbytes())
+        return hidden
+
+    monkeypatch.setattr(Sampler, "_walk", noting)
+    generate(save_model(tmp_path / "model", "mistral", sliding_window=40), [list(range(10, 80))], max_new_tokens=1)
+    assert held[-1] <= 40 * 2 * 16 * 4
+
+
 def test_logits_that_are_not_finite_stop_it(tmp_path):
     model = save_model(tmp_path / "model")
     edit_tensors(model, lambda tensors: tensors["lm_head.weight"].fill_(3e38))

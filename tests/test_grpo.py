@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +10,19 @@ import pytest
 import torch
 
 from megatrain_cli.decoding.choice import Choice
-from megatrain_cli.errors import InputError, RunError
+from megatrain_cli.errors import InputError, RunError, StoppedError
+from megatrain_cli.events import Progress, StepFinished
 from megatrain_cli.objectives.grpo import advantages_of
 from megatrain_cli.plan.job import Decoder, Decoding
 from megatrain_cli.plan.memory import REFERENCE
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.timing import step_time
+from megatrain_cli.plan.waves import plan_waves
+from megatrain_cli.plan.wording import warn_of_waves
+from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.feeds.rollouts import RolloutFeed
+from megatrain_cli.train.run import run_training
+from megatrain_cli.train.signals import StopRequest
 from tests import families
 from tests.chat_fixtures import write_jsonl
 from tests.oracle import descend_plainly, grpo_loss
@@ -161,7 +168,7 @@ def test_a_failing_reward_stops_the_run_and_can_be_mended(tmp_path, fault):
     late = f"    CALLS.append(1)\n    if len(CALLS) > 2: {fault}\n    return ["
     (tmp_path / "rewards.py").write_text("CALLS = []" + REWARDS.replace("    return [", late))
     with pytest.raises(RunError, match=r"(?s)(?=.*parity_of_ids)(?=.*rows\.jsonl, line \d)"):
-        job.start(restart=True)
+        job.start(*["output.checkpoint_every=auto"] * ("raise" in fault), restart=True)
     assert names_in(job.run / "checkpoints") == ["step-000002"]
     (tmp_path / "rewards.py").write_text(REWARDS)
     with pytest.raises(InputError, match=r"objective\.temperature"):
@@ -171,6 +178,7 @@ def test_a_failing_reward_stops_the_run_and_can_be_mended(tmp_path, fault):
 
 def grpo_job(**changes):
     job = job_of(tokens=512 * 384, row=384)
+    job = replace(job, workload=replace(job.workload, prompts=(128,) * 512))
     return replace(job, sampling=Decoder(job.layout, 2, Decoding("sdpa", True, True), 256, 16384), **changes)
 
 
@@ -201,3 +209,36 @@ def test_a_reward_may_terminate_a_process_that_it_forks(tmp_path):
     (tmp_path / "rewards.py").write_text("import multiprocessing, time" + REWARDS.replace("    return [", forking))
     result = megatrain("train", recipe)
     assert result.returncode == 0 and "Trained 3 steps to a reward of" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_a_signal_cuts_the_sampling_short_and_saves_the_step_before(tmp_path, step):
+    job = Job(tmp_path, stopping(save_model(tmp_path / "model", num_hidden_layers=1)), ROWS, settings_in(tmp_path))
+    expected, stop, finished = job.start(), StopRequest(), []
+
+    def report(event):
+        finished.extend([event] * isinstance(event, StepFinished))
+        if isinstance(event, Progress) and event.task == "Sampling" and len(finished) == step - 1:
+            stop.signal = signal.SIGTERM
+
+    with pytest.raises(StoppedError, match="before the first step" if step == 1 else f"after step {step - 1}"):
+        run_training(load_recipe(str(job.recipe), []), report, restart=True, stop=stop)
+    assert [path.name for path in job.run.glob("checkpoints/*")] == [f"step-{step - 1:06d}"] * (step > 1)
+    assert_identical(job.start(), expected)
+
+
+def test_steps_of_unequal_prompts_take_the_waves_that_were_planned():
+    rng, job = np.random.default_rng(0), grpo_job()
+    steps = [tuple(rng.lognormal(4.7, 0.5, 64).astype(int).repeat(8).tolist()) for _ in range(20)]
+    longest = max(map(max, steps)) + 256
+    job = replace(job, workload=replace(job.workload, prompts=max(steps, key=sum), longest_example=longest))
+    placement = make_plan(job, budgets(24, 200), H200).placement
+    rooms = placement.sampling_bytes, placement.sampling_host_bytes
+    assert {len(plan_waves(job.sampling, step, *rooms)) for step in steps} == {1}
+
+
+def test_a_plan_with_hardly_any_room_to_sample_is_warned_of():
+    job = grpo_job()
+    plan = make_plan(job, budgets(24, 200), H200)
+    cramped = replace(plan, placement=replace(plan.placement, sampling_bytes=2**30, sampling_host_bytes=0))
+    assert warn_of_waves(job, plan) is None and "waves" in warn_of_waves(job, cramped)

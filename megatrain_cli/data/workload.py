@@ -37,7 +37,11 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool) -> tuple[int, Workl
     longest, most_padded, tokens = int(lengths.max()), 1 if packing else MOST_PADDED, int(lengths.sum())
     too_many = settings.max_steps is not None and settings.max_steps > _MOST_STEPS_LISTED
     steps = islice(step_indices(of_items, settings, recipe.data.shuffle), _MOST_STEPS_LISTED if too_many else None)
-    sizes = np.array([(of_items[step].sum(), most_packed_tokens(items[step].ravel(), packing)) for step in steps])
+    listed, heaviest = [], items[:0]
+    for step in steps:
+        listed.append((of_items[step].sum(), most_packed_tokens(items[step].ravel(), packing)))
+        heaviest = items[step] if sampled and listed[-1][0] > heaviest.sum() else heaviest
+    sizes = np.array(listed)
     if not too_many:
         most_tokens = int(sizes[:, 1].max())
     elif settings.batch_tokens is None:
@@ -62,6 +66,7 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool) -> tuple[int, Workl
         example_length=float(np.square(lengths, dtype=float).sum()) / tokens,
         whole_rows=bool(lengths[lengths == longest].sum() > 0.9 * tokens) and not sampled,
         evaluated_tokens=evaluations * held_out + (tokens + held_out) * is_dpo,
+        prompts=tuple((heaviest.ravel() - objective.max_new_tokens).tolist()),
         least_walk=least_walk,
     )
     return total_steps, workload

@@ -29,8 +29,8 @@ class _Stowed:
 class Caches:
     """While its values are away, a cache holds one zero in each tensor's shape, which is all that the masks need."""
 
-    def __init__(self, wave: Wave, ram: Tensor, device: torch.device, link: Link, new_slot: Callable[[int], Slot]):
-        self._device, self._link = device, link
+    def __init__(self, wave: Wave, ram: Tensor, link: Link, new_slot: Callable[[int], Slot]):
+        self._link = link
         sizes = {
             (layer, number): size
             for layer in range(wave.layers_on_host)
@@ -70,14 +70,14 @@ class Caches:
             for holder, name, view in _laid_out(own, slot.acquire(self._tag(turn))):
                 holder[name] = view
         if group.survivors is not None:
-            own.reorder_cache(torch.tensor(group.survivors, device=self._device))  # type: ignore[arg-type]
+            own.reorder_cache(group.survivors)  # type: ignore[arg-type]
         yield
         size = sum(_aligned(holder[name]) for holder, name in _tensors_of(own))
         if turn in self._homes and 0 < size <= len(self._homes[turn]):
             self._stow(turn, own, self._homes[turn][:size])
         else:
             for holder, name in _tensors_of(own):  # a window's keys are a view of the whole prompt's
-                if slot is not None or holder[name].untyped_storage().nbytes() > 2 * holder[name].nbytes:
+                if slot is not None or holder[name].untyped_storage().nbytes() > 1.05 * holder[name].nbytes:
                     holder[name] = holder[name].clone()
         if slot is not None:
             slot.release(keep=False)

@@ -37,7 +37,7 @@ class Group:
         self._padding = np.array([width - len(prompt) for prompt in prompts.values()])
         rows = [np.pad(prompt, (width - len(prompt), 0), "edge") for prompt in prompts.values()]
         self._unread = np.stack(rows).astype(np.int64)
-        self.survivors: list[int] | None = None  # the rows that each layer's cache has yet to be cut down to
+        self.survivors: Tensor | None = None  # the rows that each layer's cache has yet to be cut down to
 
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The ids, their positions, and the model's other arguments."""
@@ -48,10 +48,10 @@ class Group:
         positions = positions[:, -self._unread.shape[1] :].clip(0)
         return torch.from_numpy(self._unread).to(device), torch.from_numpy(positions).to(device), others
 
-    def advance(self, tokens: dict[int, int]) -> None:
+    def advance(self, tokens: dict[int, int], device: torch.device) -> None:
         """Sequences that get no token drop out."""
         rows = [row for row, sequence in enumerate(self.sequences) if sequence in tokens]
-        self.survivors = rows if len(rows) < len(self.sequences) else None
+        self.survivors = torch.tensor(rows, device=device) if len(rows) < len(self.sequences) else None
         self.sequences, self._padding = _at(self.sequences, rows), self._padding[rows]
         latest = np.array([tokens[sequence] for sequence in self.sequences], np.int64)[:, None]
         self._unread = latest if self.cache is not None else np.hstack([self._unread[rows], latest])

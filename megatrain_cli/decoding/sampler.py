@@ -1,16 +1,18 @@
 """A token for every sequence of a wave from one forward walk, in which they share each upload."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
+from unittest import mock
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
+from transformers.integrations import sdpa_attention
 
 from megatrain_cli.decoding.caches import Caches
 from megatrain_cli.decoding.choice import Choose
@@ -21,7 +23,7 @@ from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.tables import Tables
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.errors import RunError
-from megatrain_cli.models.attention import NO_CUDNN
+from megatrain_cli.models.attention import NO_CUDNN, widest_flash_head
 from megatrain_cli.models.relay import LayerCall
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.plan.job import Decoder
@@ -41,6 +43,9 @@ class Sampler:
         self._device, self._dtype = slots.device.torch, store[job.layout.head].dtype
         self._tables = Tables(skeleton, job.layout, store, weights)
         self._order = [self._tables.embedding, *job.layout.layers, self._tables.head]
+        # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
+        flash = widest_flash_head(self._device, self._dtype) >= job.layout.widths.query / job.layout.attention_heads
+        self._repeats_keys = slots.device.is_gpu and not flash
         skeleton.model.eval()
 
     def complete(
@@ -60,12 +65,11 @@ class Sampler:
             Group(number, {own: prompts[own] for own in group}, config, self._dtype)
             for number, group in enumerate(wave.groups)
         ]
-        caches = Caches(wave, self._ram, self._device, self._slots.link, partial(self._slots, dtype=torch.uint8))
+        caches = Caches(wave, self._ram, self._slots.link, partial(self._slots, dtype=torch.uint8))
         completions: dict[int, list[int]] = {sequence: [] for group in wave.groups for sequence in group}
         for left in reversed(range(self._job.max_new_tokens)):
             sequences = [sequence for group in groups for sequence in group.sequences]
-            # cuDNN would prepare anew for every length.
-            with torch.no_grad(), mixed_precision(self._device, self._dtype), sdpa_kernel(NO_CUDNN):
+            with torch.no_grad(), mixed_precision(self._device, self._dtype), self._attention_kernels():
                 logits = self._logits(self._walk(groups, caches))
             spans = (slice(start, start + CHOICE_ROWS) for start in range(0, len(sequences), CHOICE_ROWS))
             tokens = torch.cat([choose(logits[span], sequences[span]) for span in spans]).tolist()
@@ -77,11 +81,19 @@ class Sampler:
             going_on = {own: token for own, token in zip(sequences, tokens, strict=True) if token not in stop_ids}
             progress(completions, left * len(going_on))
             for group in groups:
-                group.advance(going_on)
+                group.advance(going_on, self._device)
             if not (groups := [group for group in groups if group.sequences]):
                 break
         caches.finish()
         return dict(sorted(completions.items()))
+
+    @contextmanager
+    def _attention_kernels(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(sdpa_kernel(NO_CUDNN))  # which would prepare anew for every length
+            if self._repeats_keys:
+                stack.enter_context(mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *_: False))
+            yield
 
     @contextmanager
     def _bound(self, place: int) -> Iterator[None]:

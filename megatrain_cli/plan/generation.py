@@ -95,14 +95,19 @@ def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
 
 def _shortage(budgets: Budgets, weights: int, spare: int, room_for_weights: int) -> str:
     shorter = "Or use shorter prompts, or a lower --max-new-tokens."
-    if spare < 0 and budgets.on_gpu:
+    if spare < 0 or room_for_weights < 0:
+        on_gpu = budgets.on_gpu and spare < 0
+        name, key, budget = (
+            ("GPU memory", "device", budgets.device_bytes) if on_gpu else ("RAM", "host", budgets.host_bytes)
+        )
+        lacking = format_bytes(-(spare if spare < 0 else room_for_weights))
         return (
-            f"Generating needs {format_bytes(-spare)} more GPU memory than the {format_bytes(budgets.device_bytes)} "
-            f"that it may take. Raise resources.device_memory, on a machine that has it. {shorter}"
+            f"Even before the weights, generating needs {lacking} more {name} than the {format_bytes(budget)} that it "
+            f"may take. Raise resources.{key}_memory, on a machine that has it. {shorter}"
         )
     where = "GPU memory and RAM" if budgets.on_gpu else "RAM"
     return (
         f"The weights take {format_bytes(weights)}, and beside the sequences, {where} have room for "
-        f"{format_bytes(max(0, room_for_weights))}, less what their buffers take. Raise resources.host_memory, on a "
+        f"{format_bytes(room_for_weights)}, less what their buffers take. Raise resources.host_memory, on a "
         f"machine that has it, or give a resources.disk_dir with room for the rest, which is slow. {shorter}"
     )

@@ -21,6 +21,7 @@ class Workload:
     example_length: float  # of the example that the average token is in
     whole_rows: bool  # nearly every example has the greatest length
     evaluated_tokens: int = 0  # over the whole run, by forward walks alone
+    prompts: tuple[int, ...] = ()  # the lengths of those that the step with the most of them samples from
     least_walk: int = 0  # where several examples must share one
 
 

@@ -38,8 +38,10 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None) -> Pla
         if (plan := _best_plan(job, budgets, rates, room)).fits:
             if rates is None:
                 return plan
-            with_cache = plan_of(job, budgets, with_cache_on_host(job, plan.placement, spare_ram(plan, budgets)))
-            fitting.append(with_cache if with_cache.fits else plan)
+            # The activations' memory is idle meanwhile.
+            roomier = replace(plan.placement, sampling_bytes=max(room, plan.device_memory[WORKING]))
+            with_cache = plan_of(job, budgets, with_cache_on_host(job, roomier, spare_ram(plan, budgets)))
+            fitting.append(with_cache if with_cache.fits else plan_of(job, budgets, roomier))
     if not fitting or rates is None:
         return plan
     return min(fitting, key=lambda plan: step_time(job, plan.placement, rates).seconds)

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate
 
 from megatrain_cli.plan.job import Decoder, Rates
@@ -42,12 +41,13 @@ def group_tokens_of(setting: int | str, on_gpu: bool) -> int:
 
 def plan_waves(job: Decoder, lengths: Sequence[int], device_bytes: int, host_bytes: int) -> list[Wave]:
     """In the prompts' order. A sequence that does not fit even alone gets a wave all the same."""
-    # Past the size of the weights, a cache that crosses the link costs more than a further wave would.
-    worth_sending = min(host_bytes, job.element_bytes * job.layout.size)
+    # Much past the size of the weights, a cache that crosses the link costs more than a further wave would.
+    weights = job.element_bytes * job.layout.size
     waves, start = [], 0
 
     def too_many(count: int) -> bool:
         wave = wave_of(job, lengths, range(start, start + count), device_bytes)
+        worth_sending = min(host_bytes, weights * (4 if start + count == len(lengths) else 2))
         return wave.device_bytes > device_bytes or wave.host_bytes > worth_sending
 
     while start < len(lengths):
@@ -120,12 +120,7 @@ def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
     return held + max(passing, choosing)
 
 
-@lru_cache(64)
-def waves_of_like_prompts(job: Decoder, count: int, length: int, device_bytes: int, host_bytes: int) -> list[Wave]:
-    return plan_waves(job, [length] * count, device_bytes, host_bytes)
-
-
-def seconds_to_generate(job: Decoder, wave: Wave, prompt: int, streamed_bytes: int, rates: Rates) -> float:
+def seconds_to_generate(job: Decoder, wave: Wave, prompt: float, streamed_bytes: int, rates: Rates) -> float:
     """If every sequence runs to its end. The constants are estimates."""
     layout, e, new = job.layout, job.element_bytes, job.max_new_tokens
     sequences, depth = sum(map(len, wave.groups)), len(layout.layers)

@@ -2,6 +2,7 @@
 
 from megatrain_cli.plan.forecast import Pace, Shortage
 from megatrain_cli.plan.job import Job, Plan
+from megatrain_cli.plan.sampling import waves_of
 from megatrain_cli.plan.timing import NOTICEABLE_WAIT
 from megatrain_cli.quantities import counted, format_bytes
 
@@ -29,6 +30,10 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         "the embedding and head"
     ] * bool(placement.part_size)
     others = {"activations": "; ".join(activations), "in parts": "; ".join(in_parts)}
+    if job.sampling is not None:
+        waves = waves_of(job, placement)
+        most = max(sum(map(len, wave.groups)) for wave in waves)
+        others["sampling"] = f"up to {counted(most, 'sequence')} at a time, in {counted(len(waves), 'wave')}"
     return {
         "state": state,
         "micro-batches": batches + f", in walks of {placement.walk_tokens:,}" * plan.splits_steps,
@@ -39,6 +44,16 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
 def describe_shortage(shortage: Shortage) -> str:
     lead = "It would fit with" + (" any one of these:" if len(shortage.fixes) > 1 else ":")
     return "\n  ".join([f"{shortage.text} {lead}", *shortage.fixes])
+
+
+def warn_of_waves(job: Job, plan: Plan) -> str | None:
+    waves = waves_of(job, plan.placement) if job.sampling else []
+    if len(waves) <= 2 or len(job.workload.prompts) / len(waves) > 256:
+        return None
+    return (
+        f"There is so little memory for sampling that a step takes {len(waves):,} waves, each of which streams the "
+        "weights for every token. More GPU memory or RAM would make it many times faster."
+    )
 
 
 def warn_of_small_steps(job: Job, pace: Pace) -> str | None:

@@ -15,6 +15,7 @@ from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.forecast import disk_shortage, memory_shortage, pace_of
 from megatrain_cli.plan.job import Budgets
 from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.plan.wording import warn_of_waves
 from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.profile.machine import measure_machine
 from megatrain_cli.profile.trace import trace_steps
@@ -68,6 +69,8 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report) -> Profil
             rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
         plan = make_plan(job, budgets, rates if budgets.on_gpu else None)
         disk = beside_state(disk, disk_dir, plan)
+        if plan.fits and (warning := warn_of_waves(job, plan)):
+            report(Notice(warning, warning=True))
         pace = pace_of(job, budgets, plan, rates, disk, hardware.disk_write_gb_per_s)
         lengths = setup.lengths.ravel()
         flops = model_flops(job.layout, lengths.tolist()) * job.workload.tokens / int(lengths.sum())

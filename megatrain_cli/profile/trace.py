@@ -1,7 +1,8 @@
 """`profile --trace`: a few real steps, on random weights, with the timeline recording."""
 
 import json
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.plan.findings import Outlook
 from megatrain_cli.plan.job import Rates
 from megatrain_cli.quantities import format_bytes
+from megatrain_cli.train.feeds.base import Abandoned
 from megatrain_cli.train.planning import Planned
 from megatrain_cli.train.setup import Setup
 from megatrain_cli.train.start import draw_weights
@@ -26,7 +28,7 @@ def trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates
     _check_this_machine(setup, outlook)
     setup = replace(setup, held_out=None, total_steps=max(setup.total_steps, count))
     seconds = []
-    with ExitStack() as cleanup:
+    with _failing_plainly(), ExitStack() as cleanup:
         planned = Planned(outlook.budgets, outlook.plan, outlook.disk, rates, outlook.pace)
         trainer = Trainer(setup, planned, compiler, report, cleanup)
         draw_weights(setup.source.config, setup.skeleton.layout, setup.recipe.train.seed, trainer.store, report)
@@ -41,6 +43,15 @@ def trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates
     path.write_text(json.dumps(device.timeline.trace()))
     mean = sum(seconds[_WARM_UP_STEPS:]) / _TRACED_STEPS
     report(Notice(f"Wrote {_TRACED_STEPS} steps, of {mean:.3g} s on average, to {path}. Open it at ui.perfetto.dev."))
+
+
+@contextmanager
+def _failing_plainly() -> Iterator[None]:
+    try:
+        yield
+    except Abandoned as abandoned:
+        assert abandoned.failure is not None
+        raise abandoned.failure from None
 
 
 def _check_this_machine(setup: Setup, outlook: Outlook) -> None:

@@ -3,7 +3,6 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple
 
 from megatrain_cli.data.steps import step_indices
@@ -11,7 +10,7 @@ from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.recipe.schema import TrainSettings
 from megatrain_cli.train.faults import explaining_faults
-from megatrain_cli.train.feeds.base import Feed, Indices
+from megatrain_cli.train.feeds.base import Abandoned, Feed, Indices
 
 
 class Evaluation(NamedTuple):
@@ -20,22 +19,25 @@ class Evaluation(NamedTuple):
     failure: MegatrainError | None = None  # not raised, since the training so far must be saved first
 
 
-def evaluate(feed: Feed, lengths: Indices, stopping: Callable[[], bool], report: Report) -> Evaluation:
+def evaluate(feed: Feed, lengths: Indices, report: Report) -> Evaluation:
     """`lengths` has the tokens of each held-out item."""
     start, done = time.perf_counter(), 0
     totals: dict[str, float] = defaultdict(float)
     try:
         with explaining_faults("The evaluation stopped"):
             for indices in step_indices(lengths, TrainSettings(batch_tokens=feed.evaluation_tokens), shuffle=False):
-                if stopping():
-                    report(Notice("The evaluation is left out, so that the run can stop at once.", warning=True))
-                    return Evaluation(time.perf_counter() - start, {})
+                if feed.stopping():
+                    raise Abandoned
                 report(Progress("Evaluating", done, len(lengths), unit="rows"))
                 for name, share in feed.evaluate(indices).items():
                     totals[f"eval_{name}"] += share
                 done += len(indices)
         if not math.isfinite(loss := totals["eval_loss"]):
             raise RunError(f"The evaluation's loss is {loss}. Check the held-out rows, or lower optimizer.lr.")
+    except Abandoned as abandoned:
+        if abandoned.failure is None:
+            report(Notice("The evaluation is left out, so that the run can stop at once.", warning=True))
+        return Evaluation(time.perf_counter() - start, {}, abandoned.failure)
     except MegatrainError as error:
         return Evaluation(time.perf_counter() - start, {}, error)
     report(Progress("Evaluating", done, len(lengths), unit="rows"))

@@ -13,7 +13,7 @@ from megatrain_cli.plan.disk_space import DiskJob, DiskPlan, plan_disk
 from megatrain_cli.plan.forecast import Pace, Shortage, disk_shortage, memory_shortage, pace_of
 from megatrain_cli.plan.job import Budgets, Job, Plan, Rates
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.wording import describe_placement, describe_shortage, warn_of_small_steps
+from megatrain_cli.plan.wording import describe_placement, describe_shortage, warn_of_small_steps, warn_of_waves
 from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.quantities import format_bytes
@@ -73,6 +73,8 @@ def plan_run(
     details = [f"{name}: {text}" for name, text in describe_placement(job, plan).items()]
     report(Notice("\n  ".join([f"Plan: up to {memory} of RAM{speed}.", *details])))
     if pace and not resuming and (warning := warn_of_small_steps(job, pace)):
+        report(Notice(warning, warning=True))
+    if warning := warn_of_waves(job, plan):
         report(Notice(warning, warning=True))
     return Planned(budgets, plan, beside_state(disk, disk_dir, plan), rates, pace)
 

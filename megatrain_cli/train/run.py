@@ -17,6 +17,7 @@ from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.train.export import export_model
 from megatrain_cli.train.faults import explaining_faults
+from megatrain_cli.train.feeds.base import Abandoned
 from megatrain_cli.train.history import History, identify, is_finished, read_history
 from megatrain_cli.train.planning import budgets_of, check_fit, disk_plan_of, plan_run
 from megatrain_cli.train.run_folder import RunFolder, open_run_folder
@@ -126,7 +127,7 @@ def _train(
     report: Report,
 ) -> MegatrainError | None:
     """Returns a failure that comes after the last step's update, when an export may still rescue the result."""
-    order = islice(setup.step_order(), step, None)
+    order, first = islice(setup.step_order(), step, None), step
     try:
         for metrics in trainer.steps(order, step + 1, lambda: stop.signal is not None):
             step, stopping = metrics.step, stop.signal is not None or trainer.evaluation_failure is not None
@@ -137,6 +138,15 @@ def _train(
                 break
         trainer.optimizer.wait()
         saver.wait()
+    except Abandoned as abandoned:
+        if step > first:
+            saver.after_step(record | {"step": step}, last=True)
+        trainer.optimizer.wait()
+        saver.wait()
+        if abandoned.failure is not None:
+            raise abandoned.failure from None
+        if not step and stop.signal is not None:
+            raise StoppedError(f"Stopped by {stop.signal.name} before the first step.", stop.signal) from None
     except DiskError as error:
         if step < record["total_steps"]:
             raise

@@ -46,6 +46,7 @@ class Saver:
         self._report = report
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
+        self._latest: int | None = None  # the step that was last saved, or begun to be
         self._saved_at = monotonic()
         self._save_seconds = contents.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
 
@@ -53,8 +54,10 @@ class Saver:
         """Raises the error of a save that has failed."""
         if self._saving is not None and self._saving.done():
             self.wait()
-        if self._every is not None and (last or self._is_due(training["step"])):
+        step = training["step"]
+        if self._every is not None and step != self._latest and (last or self._is_due(step)):
             self.wait()
+            self._latest = step
             files = self._files | {METRICS: self._folder.read_metrics()}
             self._saving = self._thread.submit(self._write, self._optimizer.lend_state(), files, training)
 

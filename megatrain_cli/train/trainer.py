@@ -90,10 +90,11 @@ class Trainer:
         """`order` has the items of each step from `first` on.
 
         Each step's update runs on behind the next step. The store has them all after `optimizer.wait`. No step
-        may follow one that has set `evaluation_failure`.
+        may follow one that has set `evaluation_failure`. If the feed abandons a step, that is raised.
         """
         setup, recipe = self._setup, self._setup.recipe
         eval_every = recipe.train.eval_every or setup.total_steps
+        self.feed.stopping = stopping
         self._meter.start()
         prepared = map(self.feed.prepare, order)
         upcoming = next(prepared, None)
@@ -119,7 +120,7 @@ class Trainer:
             evaluation = None
             if setup.held_out is not None and (step % eval_every == 0 or step == setup.total_steps):
                 lengths = item_lengths(setup.held_out, recipe.objective).sum(1)
-                evaluation = evaluate(self.feed, lengths, stopping, self._report)
+                evaluation = evaluate(self.feed, lengths, self._report)
                 self.evaluation_failure = evaluation.failure
             if step == first:
                 # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.

@@ -11,6 +11,7 @@ from megatrain_cli.data.examples import Example
 from megatrain_cli.data.packing import MicroBatch, pack, whole_row_length
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.engine.objective import Objective
+from megatrain_cli.errors import MegatrainError
 from megatrain_cli.events import Report
 from megatrain_cli.plan.job import Placement
 from megatrain_cli.store.state import Store
@@ -19,6 +20,13 @@ from megatrain_cli.train.setup import Setup
 from megatrain_cli.train.start import Origin
 
 Indices = NDArray[np.int64]
+
+
+class Abandoned(Exception):
+    """A feed gave up before it had changed anything, for a signal or for this failure. The state is sound."""
+
+    def __init__(self, failure: MegatrainError | None = None) -> None:
+        self.failure = failure
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class Feed(ABC):
         if asked != "auto":  # a longer held-out example must not raise it for training
             self._limit = min(self._limit, max(asked, int(setup.lengths.max())))
         self.evaluation_tokens = placement.walk_tokens
+        self.stopping: Callable[[], bool] = lambda: False
 
     def meet(self, origin: Origin, folder: RunFolder) -> None:  # noqa: B027
         """Called once, before the first step and before any checkpoint is loaded."""

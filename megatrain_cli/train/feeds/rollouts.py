@@ -16,6 +16,7 @@ from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.decoding.sampler import Prompts, Sampler
 from megatrain_cli.decoding.standalone import decoding_skeleton
 from megatrain_cli.engine.engine import Engine
+from megatrain_cli.errors import RunError
 from megatrain_cli.events import Progress, Report
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.objectives.grpo import PolicyLoss, advantages_of, are_equal
@@ -26,7 +27,7 @@ from megatrain_cli.plan.waves import plan_waves
 from megatrain_cli.store.run_files import COMPLETIONS
 from megatrain_cli.store.state import Store
 from megatrain_cli.store.weights_only import room_for_a_copy
-from megatrain_cli.train.feeds.base import Feed, Indices, Lesson
+from megatrain_cli.train.feeds.base import Abandoned, Feed, Indices, Lesson
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import Setup
 from megatrain_cli.train.start import Origin
@@ -130,7 +131,10 @@ class RolloutFeed(Feed):
         seconds = time.perf_counter() - started
         texts = list(map(self._sampling.ending.text_of, completions))
         groups = [texts[start : start + each] for start in range(0, len(texts), each)]
-        rewards = self._sampling.rewards.score([examples.prompt_row(index) for index in indices], groups)
+        try:
+            rewards = self._sampling.rewards.score([examples.prompt_row(index) for index in indices], groups)
+        except RunError as error:
+            raise Abandoned(error) from error
         return _Rollouts(completions, groups, rewards, seconds)
 
     def _sample(self, prompts: Prompts, choice: Choice) -> list[list[int]]:
@@ -142,6 +146,8 @@ class RolloutFeed(Feed):
         completions: dict[int, list[int]] = {}
 
         def progress(so_far: dict[int, list[int]], left: int) -> None:
+            if self.stopping():  # a step may outlast the time that a scheduler allows
+                raise Abandoned
             done = (len(completions) + len(so_far)) * job.max_new_tokens - left
             self._report(Progress("Sampling", done, total, unit="tokens"))
 
