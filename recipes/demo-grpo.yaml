@@ -1,4 +1,4 @@
-# GRPO: reward a 135M chat model for getting sums right, in about ten minutes on a CPU.
+# GRPO: reward a 135M chat model for getting sums right, in about 20 minutes on one CPU core.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
