@@ -1,10 +1,19 @@
 """Failures that the program expects. Each message names the cause and the fix, and is shown with no traceback."""
 
 import errno
+from typing import Any
 
 
 class MegatrainError(Exception):
     exit_status = 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For sending to other ranks. pickle's own way would give a subclass's constructor the wrong arguments."""
+        return _blank, (type(self),), {"args": self.args, **vars(self)}
+
+
+def _blank(kind: type[MegatrainError]) -> MegatrainError:
+    return Exception.__new__(kind)
 
 
 class RunError(MegatrainError):

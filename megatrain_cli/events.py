@@ -34,6 +34,8 @@ class TrainingStarted:
     link_h2d_gb_per_s: float | None
     link_d2h_gb_per_s: float | None
     objective: str = "sft"
+    ranks: int = 1
+    machines: int = 1
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class StepFinished:
     link_utilization: float | None
     device_peak_bytes: int | None
     host_peak_bytes: int
-    # The part of `seconds` in which the device stood idle, by cause: optimizer, upload, download, data.
+    # The part of `seconds` in which the device stood idle, by cause: optimizer, upload, download, data, ranks.
     wait_seconds: dict[str, float]
     eval_loss: float | None = None
     # What the objective adds, such as DPO's `accuracy` or GRPO's `reward`. docs/following.md lists the names.

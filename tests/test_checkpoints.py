@@ -260,7 +260,7 @@ def test_a_resume_needs_no_source_weights(job):
 
 
 def test_the_model_is_exported_even_if_the_last_save_fails(job, monkeypatch):
-    monkeypatch.setattr(saver, "write_archive", raising(FULL))
+    monkeypatch.setattr(saver, "write_arrays", raising(FULL))
     with pytest.raises(RunError, match=r"Saving step 6 failed: No space left.*The trained model is in"):
         job.start("output.checkpoint_every=auto")
     assert_identical(read_outcome(job.run), job.unbroken())
@@ -491,7 +491,7 @@ def test_real_gpu_faults(job, fault, status, message):
 def test_a_failed_export_names_the_command_that_finishes_it(tmp_path, monkeypatch):
     job = Job(tmp_path / "it's here")
     with monkeypatch.context() as patch:
-        patch.setattr(export, "write_model", raising(FULL))
+        patch.setattr(export, "write_shards", raising(FULL))
         with pytest.raises(RunError, match="The export failed: No space left") as failure:
             job.start()
     assert not (job.run / "model").exists()

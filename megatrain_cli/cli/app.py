@@ -1,6 +1,5 @@
 """The `megatrain` program: its commands, and how an error becomes an exit status."""
 
-import contextlib
 import os
 import sys
 from typing import Annotated
@@ -10,13 +9,13 @@ import typer
 from megatrain_cli import __version__
 from megatrain_cli.cli.convert import convert
 from megatrain_cli.cli.data import data
+from megatrain_cli.cli.failure import show_failure
 from megatrain_cli.cli.generate import generate
 from megatrain_cli.cli.profile import profile
 from megatrain_cli.cli.recipes import recipes
 from megatrain_cli.cli.report import report
 from megatrain_cli.cli.train import train
-from megatrain_cli.errors import MegatrainError, StoppedError
-from megatrain_cli.ui.text import printable
+from megatrain_cli.errors import MegatrainError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (train, profile, generate, convert, data, report, recipes):
@@ -44,9 +43,7 @@ def main() -> None:
     try:
         app(prog_name="megatrain")
     except MegatrainError as error:
-        label = "" if isinstance(error, StoppedError) else "error: "
-        with contextlib.suppress(OSError):  # the terminal may be gone
-            print(label + printable(str(error)), file=sys.stderr)
+        show_failure(error)
         # A library that failed midway may trip over its own half-made objects at exit, and bury the message.
         sys.unraisablehook = lambda _: None
         sys.exit(error.exit_status)

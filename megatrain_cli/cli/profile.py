@@ -24,9 +24,18 @@ def profile(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Run a few steps, and write a timeline that Perfetto opens.")
     ] = None,
+    gpus: Annotated[int, typer.Option(metavar="N", min=1, max=1024, help="Project for N GPUs in each machine.")] = 1,
+    machines: Annotated[int, typer.Option(metavar="N", min=1, max=1024, help="Project for N machines.")] = 1,
+    network: Annotated[
+        str | None, typer.Option(metavar="RATE", help="Each machine's network, such as 100Gbit/s or 12.5GB/s.")
+    ] = None,
+    gpu_link: Annotated[
+        str | None, typer.Option(metavar="RATE", help="Between a machine's GPUs. Unless given, that of PCIe.")
+    ] = None,
 ) -> None:
     """Measure this machine. With a recipe: whether it fits, how fast it will go, and what limits it."""
     from megatrain_cli.events import Notice
+    from megatrain_cli.plan.projection import read_projection
     from megatrain_cli.plan.wording import describe_shortage, warn_of_small_steps
     from megatrain_cli.recipe.load import load_device, load_recipe
     from megatrain_cli.ui.display import open_display
@@ -36,6 +45,9 @@ def profile(
     if recipe is not None and re.match(r"\w+\.\w+=", recipe) and not os.path.exists(recipe):  # noqa: PTH110
         overrides, recipe = [recipe, *overrides], None
     settings = load_device(overrides) if recipe is None else load_recipe(recipe, overrides)
+    projection = read_projection(gpus, machines, network, gpu_link)
+    if projection.team.size > 1 and (recipe is None or trace is not None):
+        raise InputError("--gpus and --machines project a recipe's plan. Give a RECIPE, and leave out --trace.")
     if trace is not None:
         trace = trace.expanduser()
         _check_trace(trace, has_recipe=recipe is not None)
@@ -43,7 +55,9 @@ def profile(
         with importing_quickly():
             from megatrain_cli.profile.sizing import profile_machine, profile_recipe
         found = (
-            profile_machine(settings, report) if isinstance(settings, str) else profile_recipe(settings, trace, report)
+            profile_machine(settings, report)
+            if isinstance(settings, str)
+            else profile_recipe(settings, trace, report, projection)
         )
         outlook = found.outlook
         small_steps = outlook and not outlook.shortages and warn_of_small_steps(outlook.job, outlook.pace)

@@ -1,11 +1,16 @@
 """`megatrain train`."""
 
-from typing import Annotated
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from megatrain_cli.cli.arguments import OverridesArgument, RecipeArgument
+from megatrain_cli.cli.failure import show_failure_over_the_display
 from megatrain_cli.cli.imports import importing_quickly
+
+if TYPE_CHECKING:
+    from megatrain_cli.ranks.ranks import Ranks
 
 
 def train(
@@ -13,18 +18,37 @@ def train(
     overrides: OverridesArgument = None,
     restart: Annotated[bool, typer.Option("--restart", help="Discard the run that output.dir holds.")] = False,
 ) -> None:
-    """Fine-tune a model as a recipe says."""
+    """Fine-tune a model as a recipe says. For several GPUs: torchrun -m megatrain_cli train RECIPE."""
+    from megatrain_cli.ranks.launch import read_launch
+
+    if (launch := read_launch()) is None:
+        _train(recipe, overrides or [], restart, None)
+        return
+    with importing_quickly():
+        from megatrain_cli.ranks.launched import launched_ranks
+    # Before the recipe is read, so that a mistake on one machine stops the others too.
+    with launched_ranks(launch, show_failure_over_the_display) as ranks:
+        _train(recipe, overrides or [], restart, ranks)
+
+
+def _train(recipe: str, overrides: list[str], restart: bool, ranks: "Ranks | None") -> None:
     from megatrain_cli.recipe.load import load_recipe
     from megatrain_cli.train.signals import after_a_stop, watch_signals
     from megatrain_cli.ui.display import open_display
     from megatrain_cli.ui.text import printable
     from megatrain_cli.ui.trackers.feed import open_trackers
 
-    settings = load_recipe(recipe, overrides or [])
-    with open_display() as display, open_trackers(settings, display) as report:
+    settings, leads = load_recipe(recipe, overrides), ranks is None or ranks.leads
+    with ExitStack() as stack:
+        report = stack.enter_context(open_trackers(settings, stack.enter_context(open_display()))) if leads else _ignore
         stop = watch_signals(report, after_a_stop(settings.output, restart))
         # After the recipe is read, so that its mistakes are reported without waiting for torch.
         with importing_quickly():
             from megatrain_cli.train.run import run_training
-        outcome = run_training(settings, report, restart=restart, stop=stop)
-    print(printable(outcome))
+        outcome = run_training(settings, report, restart=restart, stop=stop, ranks=ranks)
+    if leads:
+        print(printable(outcome))
+
+
+def _ignore(_: object) -> None:
+    pass

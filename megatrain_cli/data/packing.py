@@ -1,7 +1,7 @@
 """Lays a step's examples out in micro-batches. The layout never changes what is computed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,7 +81,13 @@ def in_walks(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:
             yield slice(start, index)
             start, tokens = index, 0
         tokens += batch.input_ids.size
-    yield slice(start, len(batches))
+    if batches:
+        yield slice(start, len(batches))
+
+
+def silenced(batch: MicroBatch) -> MicroBatch:
+    """The same work, with no part in any loss."""
+    return replace(batch, targets=np.full_like(batch.targets, UNTRAINED), is_token=np.zeros_like(batch.is_token))
 
 
 def count_trained(batches: Sequence[MicroBatch]) -> int:
@@ -90,7 +96,7 @@ def count_trained(batches: Sequence[MicroBatch]) -> int:
 
 def examples_of_trained_tokens(batches: Sequence[MicroBatch]) -> NDArray[np.int64]:
     owners = (np.repeat(own.examples, own.document_lengths)[own.targets.ravel() != UNTRAINED] for own in batches)
-    return np.concatenate(list(owners))
+    return np.concatenate([np.empty(0, np.int64), *owners])
 
 
 def most_packed_tokens(lengths: NDArray[np.int64], packing: bool) -> int:

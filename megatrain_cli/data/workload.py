@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.load import Data
 from megatrain_cli.data.packing import MOST_PADDED, most_packed_tokens
+from megatrain_cli.data.shares import share_out
 from megatrain_cli.data.steps import step_indices
 from megatrain_cli.plan.job import Workload
 from megatrain_cli.recipe.schema import ObjectiveSettings, Recipe
@@ -29,7 +30,7 @@ def longest_sequence(data: Data, objective: ObjectiveSettings) -> int:
     return data.longest + objective.max_new_tokens * (objective.name == "grpo")
 
 
-def measure_steps(data: Data, recipe: Recipe, packing: bool) -> tuple[int, Workload]:
+def measure_steps(data: Data, recipe: Recipe, packing: bool, ranks: int) -> tuple[int, Workload]:
     """Also returns how many there are."""
     settings, objective = recipe.train, recipe.objective
     items, sampled = item_lengths(data.train, objective), objective.name == "grpo"
@@ -39,8 +40,11 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool) -> tuple[int, Workl
     steps = islice(step_indices(of_items, settings, recipe.data.shuffle), _MOST_STEPS_LISTED if too_many else None)
     listed, heaviest = [], items[:0]
     for step in steps:
-        listed.append((of_items[step].sum(), most_packed_tokens(items[step].ravel(), packing)))
-        heaviest = items[step] if sampled and listed[-1][0] > heaviest.sum() else heaviest
+        shares = [items[step[own]] for own in share_out(of_items[step], ranks) if len(own)]
+        largest = max(shares, key=np.sum)
+        packed = max(most_packed_tokens(own.ravel(), packing) for own in shares)
+        listed.append((largest.sum(), packed, of_items[step].sum()))
+        heaviest = largest if sampled and largest.sum() > heaviest.sum() else heaviest
     sizes = np.array(listed)
     if not too_many:
         most_tokens = int(sizes[:, 1].max())
@@ -48,6 +52,8 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool) -> tuple[int, Workl
         most_tokens = most_packed_tokens(np.sort(lengths)[-settings.batch_size * items.shape[1] :], packing)
     else:
         most_tokens = min(max(settings.batch_tokens, int(of_items.max())), tokens) * most_padded
+    if too_many and ranks > 1:  # a share exceeds the mean by less than an item
+        most_tokens = min(most_tokens, (most_tokens // ranks + int(of_items.max())) * most_padded)
     total_steps = settings.max_steps or len(sizes)
     evaluations = -(-total_steps // (settings.eval_every or total_steps))
     held_out = 0
@@ -65,8 +71,9 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool) -> tuple[int, Workl
         / tokens,
         example_length=float(np.square(lengths, dtype=float).sum()) / tokens,
         whole_rows=bool(lengths[lengths == longest].sum() > 0.9 * tokens) and not sampled,
-        evaluated_tokens=evaluations * held_out + (tokens + held_out) * is_dpo,
+        evaluated_tokens=(evaluations * held_out + (tokens + held_out) * is_dpo) // ranks,
         prompts=tuple((heaviest.ravel() - objective.max_new_tokens).tolist()),
         least_walk=least_walk,
+        others_tokens=float((sizes[:, 2] - sizes[:, 0]).mean()),
     )
     return total_steps, workload

@@ -16,9 +16,9 @@ class Choose(Protocol):
 class Choice:
     """Each sequence draws from a stream of its own, so that its tokens do not depend on which share its batch."""
 
-    def __init__(self, temperature: float, top_p: float, seed: Sequence[int], first: int = 0) -> None:
-        """`first` is the stream of sequence 0."""
-        self._temperature, self._top_p, self._seed, self._first = temperature, top_p, seed, first
+    def __init__(self, temperature: float, top_p: float, seed: Sequence[int], numbers: Sequence[int] = ()) -> None:
+        """`numbers` has each sequence's stream, where these are only some of the sequences."""
+        self._temperature, self._top_p, self._seed, self._numbers = temperature, top_p, seed, numbers
         self._streams: dict[int, np.random.PCG64] = {}
 
     def __call__(self, logits: Tensor, sequences: Sequence[int]) -> Tensor:
@@ -40,5 +40,6 @@ class Choice:
     def _draw(self, sequence: int) -> float:
         """Above 0, and at most 1. numpy promises that a bit generator's raw output never changes."""
         if sequence not in self._streams:
-            self._streams[sequence] = np.random.PCG64([*self._seed, self._first + sequence])
+            number = self._numbers[sequence] if self._numbers else sequence
+            self._streams[sequence] = np.random.PCG64([*self._seed, number])
         return ((int(self._streams[sequence].random_raw()) >> 11) + 1) / 2**53

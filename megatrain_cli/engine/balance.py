@@ -3,7 +3,7 @@
 Over all routers and tokens, it is coefficient x experts x sum(an expert's share of choices x its mean probability).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,9 +29,11 @@ class Balance:
             totals = torch.stack([choices.sum(0), probabilities.sum(0)]).double()
             self._totals = totals if self._totals is None else self._totals + totals
 
-    def close(self) -> None:
+    def close(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
         assert self._totals is not None, "no router has run"
-        choices = self._totals[0]
+        if self._weights is not None:
+            return
+        choices = sum_over_ranks(self._totals[0])
         routed = choices.sum() / self._settings.experts_per_token
         self._weights = self._settings.coefficient * len(choices) * choices / routed**2
 
@@ -41,6 +43,7 @@ class Balance:
         return [(_probabilities(logits, is_token).sum(0), self._weights.float()) for logits in router_logits]
 
     def loss(self) -> Tensor:
+        """This rank's share."""
         assert self._totals is not None and self._weights is not None
         return (self._weights * self._totals[1]).sum()
 

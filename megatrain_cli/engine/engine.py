@@ -4,6 +4,7 @@ Every micro-batch passes through a unit while that unit is on the device. The wa
 nothing from the device until the step is over. A step whose activations fit nowhere takes several walks.
 """
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from megatrain_cli.engine.balance import Balance
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.ends import Ends
 from megatrain_cli.engine.gradients import GradientSum
+from megatrain_cli.engine.hand_over import HandOver
 from megatrain_cli.engine.kept_outputs import KeptFor, KeptOutputs
 from megatrain_cli.engine.objective import Objective
 from megatrain_cli.engine.partial_sums import PartialSums
@@ -36,6 +38,8 @@ from megatrain_cli.models.skeleton import LayerOutput, Skeleton
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.job import Placement
 from megatrain_cli.plan.layout import Unit
+from megatrain_cli.ranks.ranks import Ranks
+from megatrain_cli.ranks.reducer import Reducer
 from megatrain_cli.store.state import Store
 
 
@@ -60,19 +64,20 @@ class Engine:
         device: Device,
         memory: HostMemory,
         link: Link,
+        ranks: Ranks,
+        reducer: Reducer,
     ) -> None:
         layout = self._layout = skeleton.layout
         dtype = store[layout.head].dtype
         self._skeleton = skeleton
         self._arithmetic = Arithmetic(skeleton, dtype, device, compiler)
-        self._device = device
+        self._device, self._ranks = device, ranks
         self._placement = placement
         self._widest_flash_head = widest_flash_head(device.torch, dtype)
         self.slots = new_slot = SlotMaker(dtype, device, link)
         self._waits = new_slot.waits
         self.weights = Weights(layout, store, optimizer, new_slot)
         self._bound = partial(self.weights.bound, skeleton)
-        self._ends = Ends(skeleton, store, self.weights, self._arithmetic, self._hand_on, placement.head_chunk_tokens)
         saved, width = placement.inputs_on_host(layout), layout.widths.state
         self._inputs = SavedTensors(
             "input",
@@ -93,7 +98,8 @@ class Engine:
             optimizer,
             partial(new_slot, dtype=torch.float32),
         )
-        self._squared_norms: list[Tensor] = []
+        self._hand_on = HandOver(store, self.weights, self._sums, self._waits, ranks, reducer)
+        self._ends = Ends(skeleton, store, self.weights, self._arithmetic, self._hand_on, placement.head_chunk_tokens)
         self._balance: Balance | None = None
 
     def queue_step(
@@ -101,12 +107,13 @@ class Engine:
     ) -> Callable[[], StepResult]:
         """Hands every unit's gradient to the optimizer. Call the result to wait for it.
 
-        `seed` decides the dropout. `walks` are runs of the micro-batches, for where it matters which share one.
+        `seed` decides the dropout. `walks` are runs of the micro-batches, for where it matters which share one. All
+        ranks must have equally many.
         """
         start = self._device.compute.mark()
         walks = walks or list(in_walks(batches, self._placement.walk_tokens))
         balancing = self._skeleton.balancing
-        self._balance, self._squared_norms, losses = Balance(balancing) if balancing else None, [], []
+        self._balance, losses = Balance(balancing) if balancing else None, []
         if self._balance is not None:  # the first walk's backward needs the routing of the whole step
             for batch in self._on_device(batches, walks[1:], seed):
                 self._forward(batch, saving=False)
@@ -118,16 +125,20 @@ class Engine:
                 losses.append(self._walk(batch, objective))
         if self._balance is not None:
             losses.append(self._balance.loss())
-        totals = torch.stack([torch.stack(losses).sum(), torch.stack(self._squared_norms).sum()])
+        totals = torch.stack([torch.stack(losses).sum(), self._hand_on.take_squared_norm()])
         return partial(self._result, totals, start, self._device.compute.mark())
 
     def _result(self, totals: Tensor, start: Mark, end: Mark) -> StepResult:
         end.wait()
-        loss, squared_norm = totals.tolist()
-        return StepResult(loss, squared_norm**0.5, start.seconds_until(end), self._waits.collect())
+        seconds, waits, arrived = start.seconds_until(end), self._waits.collect(), time.perf_counter()
+        loss, squared_norm = map(sum, zip(*self._ranks.main.gather(totals.tolist()), strict=True))
+        if self._ranks.team.size > 1:
+            waited = time.perf_counter() - arrived
+            seconds, waits["ranks"] = seconds + waited, waits["ranks"] + waited
+        return StepResult(loss, squared_norm**0.5, seconds, waits)
 
     def evaluate(self, batches: Sequence[MicroBatch], objective: Objective) -> float:
-        """The objective's loss, by forward walks alone and with no dropout."""
+        """The objective's loss, by forward walks alone and with no dropout. The other ranks take no part."""
         self._balance, losses = None, []
         with self._skeleton.evaluating(), torch.no_grad():
             for batch in self._on_device(batches, in_walks(batches, self._placement.walk_tokens), [0]):
@@ -162,7 +173,7 @@ class Engine:
         layout = self._layout
         hidden = self._forward(batch, saving=True)
         if self._balance is not None:
-            self._balance.close()
+            self._balance.close(self._hand_on.sum_over_ranks)
         end_sum = GradientSum(self._ends.head, self._device.torch)
         loss = self._ends.loss(batch, hidden, objective, end_sum)
         shares_sum = layout.tied and layout.embedding_trains
@@ -177,11 +188,6 @@ class Engine:
             self._hand_on(end_sum)
         self._inputs.release(len(layout.layers))
         return loss
-
-    def _hand_on(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
-        """To the step's next walk, or from its last to the optimizer."""
-        if total.unit.trained_size and self._sums.merge(total, first=first, last=last):
-            self._squared_norms.append(self.weights.send_gradient(total))
 
     def _forward(self, batch: DeviceBatch, *, saving: bool) -> Tensor:
         """Returns the last layer's output."""
@@ -221,7 +227,7 @@ class Engine:
                 self._kept.prefetch(index - 1)
             elif layout.embedding_trains:
                 weights.prefetch(self._ends.embedding)
-            self._sums.prefetch(layout.layers[index])
+            self._hand_on.expect(layout.layers[index])
             hidden = inputs.acquire(index)
             total = GradientSum(layout.layers[index], self._device.torch)
             with self._bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
@@ -233,8 +239,9 @@ class Engine:
                         own, own_upstream = micro.of(hidden), micro.of(upstream)
                         self._layer_backward(index, micro, parameters, own, kept, own_upstream, total)
             inputs.release(index)
-            self._hand_on(total)
+            self._hand_on.begin(total)
             del total
+        self._hand_on.finish()
 
     def _layer_backward(
         self,

@@ -32,7 +32,8 @@ class GradientSum:
             if gradient is not None:
                 total.add_(gradient)
 
-    def squared_norm(self) -> Tensor:
-        # In two stages: over hundreds of millions of values, one fp32 sum loses digits.
-        row_norms: Tensor = torch.linalg.vector_norm(self.flat.view(-1, ALIGNMENT), dim=1)
-        return row_norms.double().square().sum()
+
+def squared_norm(flat: Tensor) -> Tensor:
+    # In two stages: over hundreds of millions of values, one fp32 sum loses digits.
+    row_norms: Tensor = torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1)
+    return row_norms.double().square().sum()

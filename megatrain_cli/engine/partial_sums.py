@@ -6,7 +6,6 @@ from typing import cast
 
 from torch import Tensor
 
-from megatrain_cli.engine.gradients import GradientSum
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.hardware.disk_memory import Home
 from megatrain_cli.optim.adamw import AdamW
@@ -42,20 +41,20 @@ class PartialSums:
         assert self._slot is not None
         self._slot.prefetch(self._tag(unit, start), self._homes[unit][start : start + self._size])
 
-    def merge(self, total: GradientSum, *, first: bool, last: bool) -> bool:
+    def merge(self, unit: Unit, total: Tensor, *, first: bool, last: bool) -> bool:
         """Adds the earlier shares to this one. Returns whether that is all, and otherwise keeps the result.
 
         The flags are of the shares that one walk gives this unit.
         """
-        unit, first, last = total.unit, first and self._first_walk, last and self._last_walk
-        if first and last:
-            return True
+        first, last = first and self._first_walk, last and self._last_walk
+        if (first and last) or not len(total):
+            return last
         if unit in self._resident:
-            _add(total.flat, cast(Tensor, self._homes[unit]), first, last)
+            _add(total, cast(Tensor, self._homes[unit]), first, last)
             return last
         assert self._slot is not None
-        for start in range(0, unit.trained_size, self._size):
-            own, tag = total.flat[start : start + self._size], self._tag(unit, start)
+        for start in range(0, len(total), self._size):
+            own, tag = total[start : start + self._size], self._tag(unit, start)
             if not first:
                 self._prefetch(unit, start)
             _add(own, self._slot.claim(tag, len(own)) if first else self._slot.acquire(tag), first, last)

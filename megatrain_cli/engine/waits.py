@@ -36,7 +36,7 @@ class WaitMeter:
             # Backwards from the end of the wait: first the copies themselves, then whatever held them up.
             for transfer in reversed(transfers):
                 copying = min(idle, transfer.copy_seconds())
-                seconds[transfer.direction] += copying
+                seconds[transfer.direction] = seconds.get(transfer.direction, 0.0) + copying
                 idle -= copying
                 if transfer.paced_by_optimizer:
                     seconds["optimizer"] += idle

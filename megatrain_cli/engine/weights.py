@@ -9,6 +9,7 @@ import torch
 
 from megatrain_cli.engine.gradients import GradientSum
 from megatrain_cli.engine.slots import Slot, SlotMaker
+from megatrain_cli.hardware import pulse
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.buffers import LAYER_SLOTS, PART_SLOTS
@@ -101,6 +102,7 @@ class Weights:
         weights = self._states[unit].weights(slot.acquire(self._tag(unit)) if slot else None)
         with self._new_slot.device.timeline.computing(f"{purpose} of {unit.name}"):
             yield weights
+        pulse.beat()
         if slot:
             slot.release(keep=True)
 
@@ -113,17 +115,17 @@ class Weights:
         with self.acquired(unit, purpose) as weights, skeleton.bound(unit, weights, sums) as trained:
             yield trained
 
-    def send_gradient(self, gradient: GradientSum) -> torch.Tensor:
-        """Returns the squared norm. The weights are about to be out of date, so the gradient takes their place."""
+    def send_gradient(self, unit: Unit, gradient: torch.Tensor) -> None:
+        """The weights are about to be out of date, so the gradient of this rank's slice takes their place."""
         assert self._optimizer is not None
-        unit = gradient.unit
-        if slot := self._slots.get(unit):
-            slot.claim(f"the gradient of {unit.name}", unit.trained_size).copy_(gradient.flat)
+        if not len(gradient):
+            self._optimizer.leave_to_others(unit)
+        elif slot := self._slots.get(unit):
+            slot.claim(f"the gradient of {unit.name}", len(gradient)).copy_(gradient)
             slot.send(partial(self._optimizer.download_gradient, unit))
             slot.release(keep=False)
         else:
-            self._optimizer.keep_gradient(unit, gradient.flat)
-        return gradient.squared_norm()
+            self._optimizer.keep_gradient(unit, gradient)
 
     def _tag(self, unit: Unit) -> _Tag:
         update = self._optimizer and self._optimizer.latest_update(unit)

@@ -22,6 +22,7 @@ from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES
 from megatrain_cli.plan.generation import GenerationPlan, describe_generation, plan_generation
 from megatrain_cli.plan.job import Decoder, Decoding
 from megatrain_cli.plan.waves import group_tokens_of
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings
 from megatrain_cli.selfcheck.check import Request
 from megatrain_cli.selfcheck.decoding import choose_decoding
@@ -81,7 +82,7 @@ class Generation:
         disk = None
         if plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
             warn_of_a_disk_in_ram(disk_dir, report)
-            disk = open_state_disk(disk_dir)
+            disk = open_state_disk(disk_dir, Ranks())
 
         def fill(store: Store) -> None:
             if self._model.init == "random":
@@ -103,7 +104,7 @@ class Generation:
         self, settings: GenerationSettings, skeleton: Skeleton, way: Decoding, e: int, device: Device, report: Report
     ) -> GenerationPlan:
         resources = settings.resources
-        budgets = budgets_of(resources, device, report)
+        budgets = budgets_of(resources, device, report, Ranks())
         if resources.disk_dir is not None:
             budgets = replace(budgets, disk_bytes=max(0, free_bytes(resources.disk_dir) - SPARE_DISK_BYTES))
         group_tokens = group_tokens_of(resources.micro_batch_tokens, device.is_gpu)

@@ -23,9 +23,10 @@ class Device:
         self.compute: Stream = CpuStream()
         self.upload: Stream = CpuStream()
         self.download: Stream = CpuStream()
+        self.exchange: Stream = CpuStream()  # with other ranks
         self.files: Stream = CpuStream()  # to and from the state on the device, behind no step's work
         self.timeline = Timeline(self.compute)
-        self.optimizer_threads = usable_cores()
+        self.take_cores(usable_cores())
         self.generator = torch.default_generator
         capabilities = torch.cpu.get_capabilities()
         self.native_bf16 = any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
@@ -33,6 +34,9 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.torch.type == "cuda"
+
+    def take_cores(self, cores: int) -> None:
+        self.optimizer_threads = max(1, cores - self.is_gpu)  # one is left to the threads that feed a GPU
 
     def pin(self, tensor: torch.Tensor) -> str | None:
         """Let the device copy to and from this host tensor by itself. Returns the reason if it cannot."""
@@ -57,9 +61,10 @@ class CudaDevice(Device):
         self.compute = CudaStream(torch.cuda.current_stream())
         self.upload = CudaStream(torch.cuda.Stream())
         self.download = CudaStream(torch.cuda.Stream())
+        self.exchange = CudaStream(torch.cuda.Stream(priority=-1))  # or it would wait behind every matmul
         self.files = CudaStream(torch.cuda.Stream())
         self.timeline = Timeline(self.compute)
-        self.optimizer_threads = max(1, usable_cores() - 1)  # one core is left to the threads that feed the GPU
+        self.take_cores(usable_cores())
         self.generator = torch.cuda.default_generators[index]
         self.native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -84,7 +89,7 @@ class CudaDevice(Device):
         torch.cuda.empty_cache()
 
 
-def open_device(requested: str, *, or_cpu: bool = False) -> tuple[Device, str | None]:
+def open_device(requested: str, *, or_cpu: bool = False, local_rank: int = 0) -> tuple[Device, str | None]:
     """Also returns why there is no GPU, where `auto` or `or_cpu` lets the CPU stand in."""
     if requested == "cpu":
         return Device(), None
@@ -97,7 +102,7 @@ def open_device(requested: str, *, or_cpu: bool = False) -> tuple[Device, str | 
         if requested == "auto" or or_cpu:
             return Device(), reason
         raise InputError(f"resources.device is {requested}, but {reason}. Fix that, or set resources.device=cpu.")
-    index = int(requested.partition(":")[2] or 0)
+    index = int(requested.partition(":")[2] or local_rank % count)
     if index >= count:
         raise InputError(f"resources.device is {requested}, but the last GPU here is cuda:{count - 1}.")
     if "PYTORCH_ALLOC_CONF" not in os.environ:

@@ -5,6 +5,7 @@ mapped: a mapping would count as the process's RAM, and a fault under it would b
 """
 
 import errno
+import fcntl
 import os
 import tempfile
 import threading
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
 from megatrain_cli.hardware.direct_io import PAGE, bypass_page_cache, if_supported, padded, page_buffer, write_all
+from megatrain_cli.hardware.shared_memory import ShareFile
 from megatrain_cli.quantities import MIB, format_bytes
 
 Bytes = NDArray[np.uint8]
@@ -28,11 +30,16 @@ Bytes = NDArray[np.uint8]
 class DiskMemory:
     """Any threads may read and write at once, as long as no byte that one writes is another's."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        try:
+    def __init__(self, folder: Path, share: ShareFile | None = None) -> None:
+        """With `share`, all the ranks of a machine use one file, and must reserve the same tensors in it."""
+
+        def create() -> int:
             with tempfile.TemporaryFile(dir=folder, prefix=".megatrain-") as file:
-                self._descriptor = os.dup(file.fileno())
+                return os.dup(file.fileno())
+
+        self._folder, self._is_shared = folder, share is not None
+        try:
+            self._descriptor = share(create) if share else create()
         except OSError as error:
             raise InputError(
                 f"resources.disk_dir: no file can be made in {folder} ({error.strerror}). Choose another folder."
@@ -89,10 +96,23 @@ class DiskMemory:
         self._write_pages(offset + first, pages)
         for start, edge in ((offset, content[:first]), (offset + last, content[last:])):
             if len(edge):
-                with self._shared_pages:
+                with self._shared_pages, self._kept_from_other_ranks(start):
                     page = self.read(start - start % PAGE, PAGE)
                     page[start % PAGE :][: len(edge)] = edge
                     self._write_pages(start - start % PAGE, page)
+
+    @contextmanager
+    def _kept_from_other_ranks(self, offset: int) -> Iterator[None]:
+        def lock(how: int) -> None:
+            if self._is_shared:
+                with self._explaining("cannot be locked"):
+                    fcntl.lockf(self._descriptor, how, PAGE, offset - offset % PAGE)
+
+        lock(fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            lock(fcntl.LOCK_UN)
 
     def _read_pages(self, offset: int, pages: Bytes) -> None:
         done = 0

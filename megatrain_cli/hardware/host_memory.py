@@ -1,6 +1,7 @@
 """Large host tensors, each in an anonymous mapping of its own, pinned where the device reads or writes them."""
 
 import contextlib
+import errno
 import mmap
 from itertools import pairwise
 
@@ -22,6 +23,14 @@ def pinned_pieces(tensor: torch.Tensor) -> list[slice]:
     return [slice(*ends) for ends in pairwise([0, *cuts, len(tensor)])]
 
 
+def refused(byte_count: int, error: OSError) -> DoesNotFitError:
+    limit = "-f" if error.errno == errno.EFBIG else "-v"  # memory that ranks share counts as a file
+    return DoesNotFitError(
+        f"The system refused {format_bytes(byte_count)} more of RAM ({error.strerror}). "
+        f"Free some memory, or raise the limit that `ulimit {limit}` shows."
+    )
+
+
 class HostMemory:
     def __init__(self, device: Device, report: Report) -> None:
         self._device = device
@@ -36,18 +45,18 @@ class HostMemory:
         try:
             mapping = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         except OSError as error:
-            raise DoesNotFitError(
-                f"The system refused {format_bytes(size * dtype.itemsize)} more of RAM ({error.strerror}). "
-                "Free some memory, or raise the limit that `ulimit -v` shows."
-            ) from error
+            raise refused(size * dtype.itemsize, error) from error
         # Huge pages are several times quicker to touch and to pin. Not every kernel has them.
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
         # Touched now, so that a shortage of RAM shows at the start and not in the middle of a step.
         tensor = torch.frombuffer(mapping, dtype=dtype).zero_()
-        if pin_from is not None and not self._pinning_failed:
-            self._pin(tensor[pin_from:])
+        self.pin(tensor, pin_from)
         return tensor
+
+    def pin(self, tensor: torch.Tensor, start: int | None) -> None:
+        if start is not None and not self._pinning_failed:
+            self._pin(tensor[start:])
 
     def _pin(self, tensor: torch.Tensor) -> None:
         pieces = [tensor[span] for span in pinned_pieces(tensor)]

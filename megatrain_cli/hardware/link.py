@@ -20,7 +20,7 @@ from megatrain_cli.hardware.pinned_pool import PinnedPool
 from megatrain_cli.hardware.streams import Mark, Stream
 from megatrain_cli.plan.buffers import POOL_PIECE_BYTES, POOL_PIECES, UPLOAD_POOL_PIECES
 
-Direction = Literal["upload", "download"]
+Direction = Literal["upload", "download", "ranks"]
 
 
 @dataclass

@@ -29,9 +29,10 @@ class PreferenceLoss(Objective):
     preview: ExampleScores
 
     def __init__(
-        self, owners: NDArray[np.int64], reference: NDArray[np.float64], beta: float, device: torch.device
+        self, owners: NDArray[np.int64], reference: NDArray[np.float64], beta: float, pairs: int, device: torch.device
     ) -> None:
-        self.preview, self._beta = ExampleScores(owners, device), beta
+        """`pairs` counts those of all ranks."""
+        self.preview, self._beta, self._pairs = ExampleScores(owners, device), beta, pairs
         self._reference, self._pair_tokens = (
             torch.from_numpy(own).to(device, non_blocking=True) for own in (reference, np.bincount(owners // 2))
         )
@@ -45,4 +46,4 @@ class PreferenceLoss(Objective):
         pairs, signs = owners // 2, 2 * (owners % 2) - 1
         shares = -logsigmoid(margins) / self._pair_tokens
         slopes = signs * self._beta * torch.sigmoid(-margins)[pairs]
-        return (shares[pairs] + slopes * (log_probabilities - log_probabilities.detach())).sum() / len(margins)
+        return (shares[pairs] + slopes * (log_probabilities - log_probabilities.detach())).sum() / self._pairs

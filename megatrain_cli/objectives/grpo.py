@@ -22,19 +22,22 @@ def are_equal(rewards: NDArray[np.float64]) -> NDArray[np.bool_]:
 
 
 class PolicyLoss(Objective):
-    """`advantages` and `reference` have a value for each trained token."""
+    """`advantages` and `reference` have a value for each of this rank's trained tokens. `tokens` counts all ranks'."""
 
-    def __init__(self, advantages: Tensor, reference: Tensor | None, beta: float, temperature: float) -> None:
+    def __init__(
+        self, advantages: Tensor, reference: Tensor | None, tokens: int, beta: float, temperature: float
+    ) -> None:
         self._advantages, self._reference, self._beta, self.temperature = advantages, reference, beta, temperature
+        self._tokens = tokens
         self.divergence = torch.zeros((), dtype=torch.float64, device=advantages.device)
 
     def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
         # The weights that sampled are the ones being trained, so the ratio is 1, and only its gradient counts.
         ratios = (log_probabilities - log_probabilities.detach()).exp()
-        loss = -(self._advantages[span] * ratios).sum() / len(self._advantages)
+        loss = -(self._advantages[span] * ratios).sum() / self._tokens
         if self._reference is None:
             return loss
         gaps = self._reference[span] - log_probabilities
-        divergence = (gaps.expm1() - gaps).sum() / len(self._advantages)
+        divergence = (gaps.expm1() - gaps).sum() / self._tokens
         self.divergence += divergence.detach()
         return loss + self._beta * divergence

@@ -23,7 +23,7 @@ class ExampleScores(Objective):
 
     def __init__(self, owners: NDArray[np.int64], device: torch.device) -> None:
         self.owners = torch.from_numpy(owners).to(device, non_blocking=True)
-        self.sums = torch.zeros(int(owners.max()) + 1, dtype=torch.float64, device=device)
+        self.sums = torch.zeros(int(owners.max(initial=-1)) + 1, dtype=torch.float64, device=device)
 
     def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
         self.sums.index_add_(0, self.owners[span], log_probabilities.detach().double())

@@ -16,10 +16,12 @@ from megatrain_cli.hardware.link import Link, Transfer
 from megatrain_cli.hardware.streams import Mark
 from megatrain_cli.optim import device_adamw, kernels
 from megatrain_cli.optim.host_adamw import HostAdamW, Update
+from megatrain_cli.optim.publisher import Publisher
 from megatrain_cli.plan.layout import Unit
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.store.divided import as_it_travels, parts_of
-from megatrain_cli.store.state import DeviceState, HostState, Store
+from megatrain_cli.store.state import DeviceState, Store
 
 
 @dataclass
@@ -48,6 +50,7 @@ class AdamW:
         device: Device,
         link: Link,
         compiler: Compiler,
+        ranks: Ranks,
         *,
         rereads_moments: bool = False,
     ) -> None:
@@ -56,12 +59,13 @@ class AdamW:
         self._device = device
         self._compiler = compiler
         trained = {unit: state for unit, state in as_it_travels(store).items() if unit.trained_size}
-        self._on_host = {unit: state for unit, state in trained.items() if isinstance(state, HostState)}
+        self._on_host = {unit: state for unit, state in trained.items() if state.uploaded is not None}
         self._on_device = {unit: state for unit, state in trained.items() if isinstance(state, DeviceState)}
         self._in_one_pass = {unit for unit, state in self._on_host.items() if state.on_disk and not rereads_moments}
         self._wholes = {part: unit for unit, state in store.items() for part in parts_of(state)}
         self._link = link
         self._host = HostAdamW(device, link)
+        self._ranks, self._publisher = ranks, Publisher(ranks)
         self._updates: dict[Unit, Update] = {}
         self._returned: dict[Unit, threading.Event] = {}
         self._step, self._lr = 0, 0.0
@@ -73,14 +77,28 @@ class AdamW:
             self._settle(gradient_scale=1.0)
 
     def download_gradient(self, unit: Unit, gradient: torch.Tensor, ready: Mark) -> Future[Transfer]:
-        """The device's copy may be overwritten once the returned transfer ends."""
-        update = Update(self._on_host[unit], self._step, self._returned.get(unit), self._coefficients)
+        """Of this rank's slice. The device's copy may be overwritten once the returned transfer ends."""
+        update = self._new_update(unit)
         if unit in self._gradients:
             update.download = self.download_to_home(unit, self._gradients[unit], gradient, ready)
         else:
-            self._host.apply_as_it_lands(update, gradient, ready)
-        self._updates[unit] = update
+            update.download = self._host.apply_as_it_lands(update, gradient, ready)
+        self._begin(update)
         return update.download
+
+    def leave_to_others(self, unit: Unit) -> None:
+        """In place of a download, where this rank has no slice."""
+        self._begin(self._new_update(unit))
+
+    def _new_update(self, unit: Unit) -> Update:
+        state = self._on_host[unit]
+        start = self._ranks.slice_of(unit.trained_size, state.keeper).start
+        return Update(state, start, self._step, self._returned.get(unit), self._coefficients)
+
+    def _begin(self, update: Update) -> None:
+        self._updates[update.state.unit] = update
+        if self._settings.max_grad_norm is None:
+            self._publisher.publish(update)
 
     def download_to_home(self, unit: Unit, home: Home, source: torch.Tensor, ready: Mark) -> Future[Transfer]:
         """Into the memory of a unit's gradient, which the last step's update may still be reading."""
@@ -99,6 +117,9 @@ class AdamW:
         for unit in reversed(waiting):  # the order in which the next gradients need their memory
             if unit not in self._in_one_pass:
                 self._host.apply_to_moments(self._updates[unit], self._gradients[unit])
+        if self._settings.max_grad_norm is not None:
+            for unit in self._on_host:
+                self._publisher.publish(self._updates[unit])
 
     def finish_step(self, gradient_norm: float) -> None:
         """Returns when the device's units are updated. The host's updates go on behind the next step."""
@@ -136,6 +157,7 @@ class AdamW:
     def close(self) -> None:
         self._coefficients.cancel()  # a step that failed leaves its updates waiting
         self._host.close()
+        self._publisher.close()
 
 
 def _wait_for(updates: Iterable[Update]) -> None:

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 import torch
 
 from megatrain_cli.errors import MegatrainError, RunError
+from megatrain_cli.hardware import pulse
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.disk_memory import Home
 from megatrain_cli.hardware.link import Link, Piece, Transfer
 from megatrain_cli.hardware.streams import Mark
 from megatrain_cli.optim import kernels
 from megatrain_cli.plan.buffers import DISK_PIECE_SIZE, DISK_THREADS
-from megatrain_cli.store.state import HostState, Values, as_array
+from megatrain_cli.store.state import UnitState, Values, as_array
 from megatrain_cli.store.tensors import spans
 
 # Small enough that every worker shares in the unit that the device needs next.
@@ -24,24 +25,33 @@ _MOMENTS_TASK_SIZE = 2**24
 
 @dataclass
 class Update:
-    """One unit's update for one step."""
+    """One unit's update for one step. The tasks cover this rank's slice, which may be empty."""
 
-    state: HostState
+    state: UnitState
+    start: int  # of that slice
     step: int
     may_begin: threading.Event | None  # set once a reader is done with the state
     coefficients: Future[kernels.Coefficients]  # with clipping, they wait for the norm
-    download: Future[Transfer] = field(init=False)
+    download: Future[Transfer] | None = None
     tasks: list[Future[None]] = field(default_factory=list)
     later_tasks: list[Future[None]] = field(default_factory=list)  # for the moments, where `tasks` leave them out
+    published: Future[None] | None = None  # done when the other ranks' slices are here too
+    has_slice: bool = False
     has_weights: bool = False
     complete: bool = False
 
-    def wait_for_weights(self) -> None:
-        if not self.has_weights:
+    def wait_for_slice(self) -> None:
+        if not self.has_slice and self.download is not None:
             self.download.result()
             assert self.tasks, f"{self.state.unit.name} is wanted before its update has begun"
             self._wait_for(self.tasks)
-            self.has_weights = True
+            self.has_slice = True
+
+    def wait_for_weights(self) -> None:
+        self.wait_for_slice()
+        if self.published is not None:
+            self.published.result()
+        self.has_weights = True
 
     def wait(self) -> None:
         if not self.complete:
@@ -70,13 +80,14 @@ class HostAdamW:
         }
 
     def apply_to_weights(self, update: Update, home: Home, *, moments: bool) -> None:
+        assert update.download is not None
         landed, values = update.download.result().end, as_array(home)
         for span in spans(len(home), _TASK_SIZE):
             self._submit(update, values, 0, span, landed, moments=moments)
 
     def apply_to_moments(self, update: Update, home: Home) -> None:
         def task(span: tuple[int, int]) -> None:
-            update.wait_for_weights()  # which read the old moments
+            update.wait_for_slice()  # which read the old moments
             with self._timeline.on_this_thread(f"moments of {update.state.unit.name}"):
                 _apply(update, values, 0, span, weights=False)
 
@@ -84,14 +95,14 @@ class HostAdamW:
         size = _TASK_SIZE if update.state.on_disk else _MOMENTS_TASK_SIZE
         update.later_tasks += [workers.submit(task, span) for span in spans(len(home), size)]
 
-    def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: Mark) -> None:
+    def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: Mark) -> Future[Transfer]:
         def consume(piece: Piece) -> None:
             whole = 0, len(piece.values)
             self._submit(update, as_array(piece.values), piece.start, whole, piece.landed, moments=True)
             # Also runs if the task fails, so that the download never waits for a lost buffer.
             update.tasks[-1].add_done_callback(lambda _: piece.release())
 
-        update.download = self._link.download_to_optimizer(consume, gradient, ready)
+        return self._link.download_to_optimizer(consume, gradient, ready)
 
     def _submit(
         self, update: Update, gradient: Values, origin: int, span: tuple[int, int], landed: Mark, *, moments: bool
@@ -113,9 +124,10 @@ class HostAdamW:
 
 
 def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int], **parts: bool) -> None:
-    """`span` is of `gradient`, which begins at `origin` in the unit."""
+    """`span` is of `gradient`, which begins at `origin` in the rank's slice."""
     start, stop = span
     size = DISK_PIECE_SIZE if update.state.on_disk else stop - start
     for first in range(start, stop, size):
         piece = gradient[first : min(first + size, stop)]
-        kernels.update(update.state, origin + first, piece, update.coefficients.result(), **parts)
+        kernels.update(update.state, update.start + origin + first, piece, update.coefficients.result(), **parts)
+    pulse.beat()

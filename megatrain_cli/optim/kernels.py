@@ -14,7 +14,7 @@ import numpy as np
 from megatrain_cli.optim.intrinsics import as_bits, as_float, prefetch
 from megatrain_cli.plan.layout import ALIGNMENT, Unit
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.store.state import HostState
+from megatrain_cli.store.state import UnitState
 
 # numpy's error model drops the check for division by zero, which would keep the loops from being vectorised.
 _compile = numba.njit(nogil=True, error_model="numpy")
@@ -98,7 +98,7 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
 
 
 def update(
-    state: HostState, start: int, gradient: np.ndarray, c: Coefficients, *, weights: bool = True, moments: bool = True
+    state: UnitState, start: int, gradient: np.ndarray, c: Coefficients, *, weights: bool = True, moments: bool = True
 ) -> None:
     """Update the state from `start` that this piece of gradient covers. The weights must go before the moments."""
     stop = start + len(gradient)

@@ -16,6 +16,7 @@ WINDOW_BLOCK = 1024  # queries that share a mask, where no kernel applies a slid
 KEY_BLOCK = 32768  # keys that a fused kernel gets at once, where a row is cut into pieces
 SCORE_TILE = 512  # queries and keys at once, where no fused kernel takes such a row
 SHORTEST_CUT = 2048  # the planner cuts no row into smaller pieces
+EXCHANGE_PIECE_BYTES = 32 * MIB  # of new weights, on their way to other machines
 UPDATE_PIECE_SIZE = 2**24  # parameters that the device updates at once, uncompiled
 
 # Larger than any cache, so that the probes time the memory behind it.

@@ -60,6 +60,8 @@ class Outlook:
             "fits": not self.shortages,
             "parameters": self.job.layout.parameters,
             **plan_fields(self.plan, self.disk, self.pace),
+            "ranks": self.job.team.size,
+            "machines": self.job.team.machines,
             "on_gpu": self.budgets.on_gpu,
             "precision": self.precision,
             "compiled": self.job.compiled,

@@ -27,12 +27,13 @@ def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = 
     if plan.fits:
         return None
     state = plan.host_memory[STATE] + plan.host_memory[GRADIENTS]
+    ram = "RAM" + " on each machine" * (job.team.machines > 1)
     sentences = [
         f"This run needs {format_bytes(need)} of {name}{detail} and may take {format_bytes(budget)}, "
         f"which is {format_bytes(need - budget)} too little."
         for name, detail, need, budget in (
             ("GPU memory" if budgets.on_gpu else "device memory", "", plan.device_bytes, budgets.device_bytes),
-            ("RAM", f", {format_bytes(state)} of it for the model's state,", plan.host_bytes, budgets.host_bytes),
+            (ram, f", {format_bytes(state)} of it for the model's state,", plan.host_bytes, budgets.host_bytes),
         )
         if need > budget
     ]
@@ -74,7 +75,12 @@ class Pace:
     @property
     def waits(self) -> dict[str, float]:
         step = self.step
-        return {"link": step.link_wait, "host optimizer": step.optimizer_wait, "disk": step.disk_wait + self.disk_wait}
+        return {
+            "link": step.link_wait,
+            "host optimizer": step.optimizer_wait,
+            "disk": step.disk_wait + self.disk_wait,
+            "ranks": step.rank_wait,
+        }
 
     @property
     def state_bytes_written_a_day(self) -> int:
@@ -120,6 +126,7 @@ def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]
         "state_bytes_written_a_day": pace and pace.state_bytes_written_a_day,
         "step_seconds": pace and pace.step.seconds,
         "sampling_seconds": pace and pace.step.sampling,
+        "exchange_seconds": pace and pace.step.rank_wait,
         "bottleneck": pace and pace.bottleneck,
         "link_headroom": pace and pace.link_headroom,
         "tokens_that_hide_streaming": pace and pace.hiding_tokens,

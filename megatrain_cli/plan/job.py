@@ -6,11 +6,12 @@ from typing import Literal
 
 from megatrain_cli.plan.layout import ModelLayout, Unit
 from megatrain_cli.plan.parts import EndSizes, end_sizes
+from megatrain_cli.plan.team import Team
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The steps of a run. The largest decides the memory, and the average the time."""
+    """The steps of a run, for its busiest rank. The largest decides the memory, and the average the time."""
 
     most_tokens: int  # in any step, padding included
     most_padded: int  # padding makes a step at most this many times larger
@@ -23,6 +24,11 @@ class Workload:
     evaluated_tokens: int = 0  # over the whole run, by forward walks alone
     prompts: tuple[int, ...] = ()  # the lengths of those that the step with the most of them samples from
     least_walk: int = 0  # where several examples must share one
+    others_tokens: float = 0.0  # the other ranks', in the average step
+
+    @property
+    def all_tokens(self) -> float:
+        return self.tokens + self.others_tokens
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,7 @@ class Job:
     sampling: Decoder | None = None  # each step begins by generating its examples
     direct_sums: bool = True  # the device has a matmul that adds to an fp32 sum
     passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
+    team: Team = field(default_factory=Team)
 
     @property
     def keeps_attention_scores(self) -> bool:
@@ -107,7 +114,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Budgets:
-    """Limits for the whole process, and what it holds already. On the CPU, the device's bytes are RAM too."""
+    """Limits for the whole process, and what it holds already. On the CPU, the device's bytes are RAM too.
+
+    With several ranks, the device's are for each, and the host's for all of a machine together.
+    """
 
     on_gpu: bool
     device_bytes: int
@@ -134,6 +144,16 @@ class DiskRates:
 
 
 @dataclass(frozen=True)
+class ExchangeRates:
+    """Each way. None where nothing goes that way."""
+
+    gpu_link_gb_per_s: float | None  # for each GPU, to the others of its machine
+    # For each machine: of gradients, from GPU to GPU, and of weights, from RAM to RAM.
+    network_gb_per_s: float | None
+    weights_gb_per_s: float | None
+
+
+@dataclass(frozen=True)
 class Rates:
     """What the time of a step depends on. The CPU has no link."""
 
@@ -144,6 +164,7 @@ class Rates:
     optimizer_gparams_per_second: float
     optimizer_gparams_per_second_link_busy: float
     disk: DiskRates | None = None  # of resources.disk_dir, where state goes there
+    exchange: ExchangeRates | None = None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """The memory that a placement takes at the run's peak, by purpose. docs/planning.md checks it against real runs."""
 
+from collections.abc import Iterable
+
 from megatrain_cli.plan.buffers import (
     DISK_PIECE_SIZE,
     DISK_THREADS,
+    EXCHANGE_PIECE_BYTES,
     KEY_BLOCK,
     LAYER_SLOTS,
     PART_SLOTS,
@@ -19,7 +22,7 @@ from megatrain_cli.plan.buffers import (
 from megatrain_cli.plan.job import Budgets, Job, Placement
 from megatrain_cli.plan.layout import Unit
 from megatrain_cli.plan.parts import EndSizes
-from megatrain_cli.plan.spill import spill_of
+from megatrain_cli.plan.team import Holding, holdings_of
 from megatrain_cli.quantities import MIB
 
 STATE = "weights and moments"
@@ -69,6 +72,7 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
         KEPT: kept_bytes(job, placement),
         ROW_KEYS: 2 * placement.longest_cut_row * layout.widths.widest_key * (job.element_bytes + 4),
         WORKING: working,
+        "copies for Gloo": 4 * max(layout.trained_layer_size, ends.head_sum, ends.embedding_sum) * job.team.over_gloo,
         REFERENCE: _reference_bytes(job, resident),
         SAMPLING: max(0, placement.sampling_bytes - working * budgets.on_gpu),
         RUNTIME: (budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH + page_tables) * budgets.on_gpu,
@@ -77,22 +81,22 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
 
 
 def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: int) -> dict[str, int]:
-    layout, e = job.layout, job.element_bytes
-    streamed = layout.size - placement.resident_size(layout)
+    """Of the machine that holds the most, with all its ranks."""
+    layout, e, ranks = job.layout, job.element_bytes, job.team.per_machine
     trained = layout.trained_size - placement.resident_trained_size(layout)
-    on_disk = disk_memory(job, placement)
+    state = _fullest(_state_in_ram(job, placement, own) for own in holdings_of(layout, job.team.machines))
     held = {
-        STATE: 4 * streamed + 8 * trained + job.passed_through_bytes - on_disk[STATE],
-        GRADIENTS: _host_gradient_bytes(job, placement) * trained + _waiting_bytes(job, placement) - on_disk[GRADIENTS],
-        SAVED_INPUTS: len(placement.inputs_on_host(layout)) * input_bytes(job, placement.walk_tokens),
-        KEPT: _kept_on_host_bytes(job, placement),
-        REFERENCE: _reference_bytes(job, streamed) - on_disk[REFERENCE],
-        SAMPLING: placement.sampling_host_bytes,
-        "the arithmetic": 0 if budgets.on_gpu else device_bytes,
+        STATE: state[STATE] + job.passed_through_bytes,
+        GRADIENTS: state[GRADIENTS],
+        SAVED_INPUTS: ranks * len(placement.inputs_on_host(layout)) * input_bytes(job, placement.walk_tokens),
+        KEPT: ranks * _kept_on_host_bytes(job, placement),
+        REFERENCE: state[REFERENCE],
+        SAMPLING: ranks * placement.sampling_host_bytes,
+        "the arithmetic": 0 if budgets.on_gpu else ranks * device_bytes,
     }
     total = sum(held.values())
     # The probes are over before anything else is allocated. Loading is over before the first step.
-    probing = ((12 + e) * PROBE_PARAMETERS + 3 * PROBE_BYTES) * budgets.on_gpu - total
+    probing = ranks * ((12 + e) * PROBE_PARAMETERS + 3 * PROBE_BYTES) * budgets.on_gpu - total
     loading = min(32 * MIB * min(budgets.cores, 32), 16 * layout.size)
     # On the CPU only the pages that are used count.
     piece = POOL_PIECE_BYTES if budgets.on_gpu else min(POOL_PIECE_BYTES, e * layout.layer_size)
@@ -104,8 +108,35 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     pool += updating * min(DISK_THREADS * DISK_PIECE_SIZE, trained)
     saving = min(384 * MIB, 64 * MIB + 12 * layout.size) * job.saves
     libraries = library_bytes(budgets, job.compiled)
-    program = budgets.host_bytes_in_use + total // BYTES_MAPPED + max(probing, loading, libraries + pool + saving)
+    pool += _exchange_bytes(job, budgets, placement)
+    # Each rank has page tables of its own for what they share.
+    tables = (total + (ranks - 1) * (state[STATE] + state[REFERENCE])) // BYTES_MAPPED
+    program = budgets.host_bytes_in_use + tables + max(probing, loading, ranks * (libraries + pool) + saving)
     return held | {"the program, its data and buffers": program}
+
+
+def _fullest(machines: Iterable[dict[str, int]]) -> dict[str, int]:
+    return max(machines, key=lambda sizes: sum(sizes.values()))
+
+
+def _state_in_ram(job: Job, placement: Placement, holding: Holding) -> dict[str, int]:
+    layout, on_disk = job.layout, _state_on_disk(job, placement, holding)
+    streamed = layout.size - placement.resident_size(layout)
+    kept, trained = holding.sizes(placement.resident_layers, placement.streamed_ends(layout))
+    waiting = _waiting_bytes(job, placement) * (layout.embedding in holding.units)
+    return {
+        STATE: 4 * kept + 8 * trained + job.element_bytes * (streamed - kept) - on_disk[STATE],
+        GRADIENTS: _host_gradient_bytes(job, placement) * trained + waiting - on_disk[GRADIENTS],
+        REFERENCE: _reference_bytes(job, streamed) - on_disk[REFERENCE],
+    }
+
+
+def _exchange_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
+    """For each rank. Gloo takes a GPU's gradients through pinned buffers, which come in powers of two and stay."""
+    ends = placement.end_sizes(job.layout)
+    staged = 2 * 4 * (job.layout.trained_layer_size + max(ends.head_sum, ends.embedding_sum))
+    from_disk = EXCHANGE_PIECE_BYTES * (job.team.machines > 1 and placement.weights_on_disk > 0)
+    return staged * (job.team.over_gloo and budgets.on_gpu) + from_disk
 
 
 def library_bytes(budgets: Budgets, compiled: bool = False) -> int:
@@ -118,18 +149,36 @@ def _reference_bytes(job: Job, size: int) -> int:
 
 
 def disk_memory(job: Job, placement: Placement) -> dict[str, int]:
+    return _fullest(_state_on_disk(job, placement, own) for own in holdings_of(job.layout, job.team.machines))
+
+
+def _state_on_disk(job: Job, placement: Placement, holding: Holding) -> dict[str, int]:
     if not placement.moments_on_disk + placement.weights_on_disk:
         return {STATE: 0, GRADIENTS: 0, REFERENCE: 0}
-    spill = spill_of(job, placement)
-    gradients = sum(gradient_bytes(job, placement, unit) for unit in placement.units_with_weights_on_disk(job.layout))
+    units = placement.units_with_weights_on_disk(job.layout)
+    moments = sum(moment_bytes(holding, unit) for unit in placement.units_with_moments_on_disk(job.layout))
     return {
-        STATE: 4 * spill.weights + 8 * spill.moments,
-        GRADIENTS: gradients,
-        REFERENCE: _reference_bytes(job, spill.weights),
+        STATE: moments + sum(_weight_bytes(job, holding, unit) for unit in units),
+        GRADIENTS: sum(_gradient_bytes(job, placement, unit) for unit in units if unit in holding.units),
+        REFERENCE: _reference_bytes(job, sum(unit.size for unit in units)),
     }
 
 
-def gradient_bytes(job: Job, placement: Placement, unit: Unit) -> int:
+def moment_bytes(holding: Holding, unit: Unit) -> int:
+    return 8 * unit.trained_size * (unit in holding.units)
+
+
+def bytes_beside_moments(job: Job, placement: Placement, holding: Holding, unit: Unit) -> int:
+    """The weights, and all that lies where they do."""
+    gradients = _gradient_bytes(job, placement, unit) * (unit in holding.units)
+    return _weight_bytes(job, holding, unit) + _reference_bytes(job, unit.size) + gradients
+
+
+def _weight_bytes(job: Job, holding: Holding, unit: Unit) -> int:
+    return unit.size * (4 if unit in holding.units else job.element_bytes)
+
+
+def _gradient_bytes(job: Job, placement: Placement, unit: Unit) -> int:
     """For a unit off the device."""
     waiting = _waiting_bytes(job, placement) if unit is job.layout.embedding else 0
     return _host_gradient_bytes(job, placement) * unit.trained_size + waiting
@@ -183,6 +232,7 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement, ends: EndSi
     # Uncompiled, a layer's tensors come in many sizes, and may leave as much of the hole as their widest takes.
     unfilled = min(stream, job.element_bytes * micro_batch * widths.widest) * budgets.on_gpu
     backward = unfilled * (not job.layers_compiled) + backward_bytes(job, micro_batch, ends)
+    backward += 4 * layout.trained_layer_size * (job.team.size > 1)  # the layer before, which the ranks are summing
     embedding = hole + 4 * ends.embedding_sum + 4 * looked_up + job.element_bytes * layout.dense_embedding_size
     embedding += micro_batch * (16 * widths.state + 24 * widths.from_prologue)
     updating = 20 * min(UPDATE_PIECE_SIZE, placement.resident_trained_size(layout)) * (not job.compiled)

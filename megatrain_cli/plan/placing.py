@@ -2,24 +2,28 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from megatrain_cli.plan.buffers import SAVED_SLOTS
 from megatrain_cli.plan.job import Budgets, Job, Placement, Plan
+from megatrain_cli.plan.layout import Unit
 from megatrain_cli.plan.memory import (
     BYTES_MAPPED,
     KEPT,
     WORKING,
+    bytes_beside_moments,
     device_memory,
     disk_memory,
-    gradient_bytes,
     host_memory,
     input_bytes,
     kept_bytes,
+    moment_bytes,
     output_bytes,
 )
+from megatrain_cli.plan.team import Holding, holdings_of
 from megatrain_cli.quantities import GIB
 
 # The working memory is the one part that is estimated. The larger of these shares, of it and of the budget, stays free.
@@ -61,8 +65,9 @@ def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator
             yield from _with_layers_kept(job, budgets, using_ram)
 
 
-def spare_ram(plan: Plan, budgets: Budgets) -> int:
-    return max(0, int(_SPARE_RAM_UP_TO * budgets.host_bytes) - plan.host_bytes)
+def spare_ram(job: Job, plan: Plan, budgets: Budgets) -> int:
+    """For each rank."""
+    return max(0, int(_SPARE_RAM_UP_TO * budgets.host_bytes) - plan.host_bytes) // job.team.per_machine
 
 
 def _with_outputs_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None:
@@ -72,7 +77,7 @@ def _with_outputs_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None
         placement = replace(plan.placement, layers_saved_on_host=0, layers_kept_on_host=count)
         return with_saved_inputs(job, budgets, placement)[0]
 
-    most = SAVED_SLOTS + spare_ram(with_layers(SAVED_SLOTS), budgets) // output_bytes(job, plan.placement)
+    most = SAVED_SLOTS + spare_ram(job, with_layers(SAVED_SLOTS), budgets) // output_bytes(job, plan.placement)
     count = len(replace(plan.placement, layers_kept_on_host=most).kept_on_host(job.layout))
     if count <= SAVED_SLOTS:
         return None
@@ -86,7 +91,7 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     counts = range(1, len(layout.backward_layers) + 1)
     spare = budgets.device_bytes - plan.device_bytes - _margin(plan.device_memory, budgets) + plan.device_memory[KEPT]
     leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
-    freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), spare_ram(plan, budgets))
+    freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), spare_ram(job, plan, budgets))
 
     def keeping(count: int) -> Placement:
         own = replace(placement, kept_layers=count)
@@ -129,18 +134,16 @@ def _with_state_on_disk(job: Job, budgets: Budgets, plan: Plan) -> Plan:
     if not budgets.disk_bytes:
         return plan
     units = plan.placement.coldest_units(job.layout)
-    with_gradients = (
-        (4 + job.element_bytes * job.reference_copy) * unit.size + gradient_bytes(job, plan.placement, unit)
-        for unit in units
-    )
     target = budgets.host_bytes - min(_FREE_RAM_SHARE * budgets.host_bytes, _FREE_RAM_BYTES)
-    tiers: list[tuple[Callable[[Placement, int], Placement], Iterable[int]]] = [
-        (lambda own, count: replace(own, moments_on_disk=count), (8 * unit.trained_size for unit in units)),
-        (lambda own, count: replace(own, weights_on_disk=count), with_gradients),
+    tiers: list[tuple[Callable[[Placement, int], Placement], Callable[[Holding, Unit], int]]] = [
+        (lambda own, count: replace(own, moments_on_disk=count), moment_bytes),
+        (lambda own, count: replace(own, weights_on_disk=count), partial(bytes_beside_moments, job, plan.placement)),
     ]
-    for spilling, sizes in tiers:
-        totals = list(accumulate(sizes))
-        most = bisect_right(totals, budgets.disk_bytes - plan.disk_bytes)
+    for spilling, size_of in tiers:
+        holdings = holdings_of(job.layout, job.team.machines)
+        by_machine = [list(accumulate(map(partial(size_of, own), units))) for own in holdings]
+        totals = [min(own) for own in zip(*by_machine, strict=True)]
+        most = min(bisect_right(own, budgets.disk_bytes - plan.disk_bytes) for own in by_machine)
         if plan.host_bytes > budgets.host_bytes and most:
             # With one unit there, the disk's buffers are counted.
             excess = plan_of(job, budgets, spilling(plan.placement, 1)).host_bytes + totals[0] - target

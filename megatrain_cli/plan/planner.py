@@ -33,14 +33,14 @@ def make_plan(job: Job, budgets: Budgets, rates: Rates | None = None) -> Plan:
 def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None) -> Plan:
     if job.sampling is None:
         return _best_plan(job, budgets, rates, 0)
-    fitting = []
-    for room in sampling_rooms(job, min(budgets.device_bytes, budgets.host_bytes if not budgets.on_gpu else 2**62)):
+    fitting, ram = [], budgets.host_bytes // job.team.per_machine
+    for room in sampling_rooms(job, budgets.device_bytes if budgets.on_gpu else min(budgets.device_bytes, ram)):
         if (plan := _best_plan(job, budgets, rates, room)).fits:
             if rates is None:
                 return plan
             # The activations' memory is idle meanwhile.
             roomier = replace(plan.placement, sampling_bytes=max(room, plan.device_memory[WORKING]))
-            with_cache = plan_of(job, budgets, with_cache_on_host(job, roomier, spare_ram(plan, budgets)))
+            with_cache = plan_of(job, budgets, with_cache_on_host(job, roomier, spare_ram(job, plan, budgets)))
             fitting.append(with_cache if with_cache.fits else plan_of(job, budgets, roomier))
     if not fitting or rates is None:
         return plan

@@ -6,6 +6,7 @@ from megatrain_cli.quantities import GIB, MIB
 NAME = "an H200 on PCIe 5 with 16 Xeon cores"
 DEVICE_BYTES = 139 * GIB
 CORES = 16
+HOST_COPY_GB_PER_S = 41
 # What CUDA adds to a process that has not yet trained.
 CUDA_DEVICE_BYTES = 700 * MIB
 CUDA_HOST_BYTES = 700 * MIB

@@ -7,7 +7,7 @@ from megatrain_cli.plan.job import DiskRates, Job, Placement
 
 @dataclass(frozen=True)
 class Spill:
-    """Counts of parameters."""
+    """Counts of parameters, for the average machine."""
 
     moments: int
     weights: int
@@ -17,9 +17,9 @@ class Spill:
 def spill_of(job: Job, placement: Placement) -> Spill:
     with_weights = placement.units_with_weights_on_disk(job.layout)
     return Spill(
-        sum(unit.trained_size for unit in placement.units_with_moments_on_disk(job.layout)),
+        sum(unit.trained_size for unit in placement.units_with_moments_on_disk(job.layout)) // job.team.machines,
         sum(unit.size for unit in with_weights),
-        sum(unit.trained_size for unit in with_weights),
+        sum(unit.trained_size for unit in with_weights) // job.team.machines,
     )
 
 
@@ -51,8 +51,10 @@ class DiskSteps:
             self._second_pass = reading + moments
         else:
             self._update += moments
-        self._first_uploads = Traffic(read=e * spill.weights)
-        self._other_transfers = Traffic((2 * walks - 1) * e * spill.weights + sums, gradients + sums)
+        # Each rank reads the weights for itself, and those from other machines are written first.
+        uploads, received = e * spill.weights * job.team.per_machine, e * spill.gradients * (job.team.machines - 1)
+        self._first_uploads = Traffic(uploads + received, received)
+        self._other_transfers = Traffic((2 * walks - 1) * uploads + sums, gradients + sums)
         self._job, self._spill, self._walks = job, spill, walks
 
     @property

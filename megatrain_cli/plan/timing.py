@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from megatrain_cli.plan.exchange import exchange_wait
 from megatrain_cli.plan.job import Job, Placement, Rates
 from megatrain_cli.plan.memory import input_bytes
 from megatrain_cli.plan.sampling import sampling_seconds
 from megatrain_cli.plan.spill import DiskSteps, Traffic
+from megatrain_cli.plan.team import holdings_of
 from megatrain_cli.plan.work import Work, work_of
 
 # A step that idles for more of its time than this is limited by what it waits for.
@@ -26,10 +28,11 @@ class StepTime:
     disk_wait: float = 0.0  # for the state that lives there
     disk_traffic: Traffic = field(default_factory=Traffic)
     sampling: float = 0.0
+    rank_wait: float = 0.0  # for the exchange of gradients and weights
 
     @property
     def seconds(self) -> float:
-        return self.compute + self.link_wait + self.optimizer_wait + self.disk_wait + self.sampling
+        return self.compute + self.link_wait + self.optimizer_wait + self.disk_wait + self.rank_wait + self.sampling
 
     @property
     def idle_share(self) -> float:
@@ -40,7 +43,9 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     """With no rates for the disk, no time is counted for it."""
     walks = math.ceil(job.workload.tokens / placement.walk_tokens)
     work = work_of(job, placement, rates, job.workload.tokens / walks)
-    step = _without_disk(job, placement, rates, work, walks)
+    step = _without_disk(job, placement, _over_all_machines(job, placement, rates), work, walks)
+    if rates.exchange is not None:
+        step = replace(step, rank_wait=exchange_wait(job, placement, rates.exchange, work, walks, step.optimizer_wait))
     sampling = sampling_seconds(job, placement, rates)
     if not placement.moments_on_disk + placement.weights_on_disk:
         return replace(step, sampling=sampling) if sampling else step
@@ -48,6 +53,20 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     forward = depth * work.forward + step.optimizer_wait * job.clipping
     wait = disk.wait(rates.disk, step.seconds, forward, work.ends + depth * work.backward) if rates.disk else 0.0
     return replace(step, disk_wait=wait, disk_traffic=disk.traffic, sampling=sampling)
+
+
+def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
+    """Each updates the units that it keeps, and the one with the most sets the pace."""
+    if job.team.machines == 1:
+        return rates
+    ends, holdings = placement.streamed_ends(job.layout), holdings_of(job.layout, job.team.machines)
+    shares = [own.sizes(placement.resident_layers, ends)[1] for own in holdings]
+    gain = sum(shares) / max(shares) if any(shares) else 1
+    return replace(
+        rates,
+        optimizer_gparams_per_second=gain * rates.optimizer_gparams_per_second,
+        optimizer_gparams_per_second_link_busy=gain * rates.optimizer_gparams_per_second_link_busy,
+    )
 
 
 def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, walks: int) -> StepTime:

@@ -30,6 +30,8 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         "the embedding and head"
     ] * bool(placement.part_size)
     others = {"activations": "; ".join(activations), "in parts": "; ".join(in_parts)}
+    if job.team.size > 1:
+        others["ranks"] = f"{job.team}; GPU memory is for each rank, and RAM for each machine"
     if job.sampling is not None:
         waves = waves_of(job, placement)
         most = max(sum(map(len, wave.groups)) for wave in waves)
@@ -58,11 +60,12 @@ def warn_of_waves(job: Job, plan: Plan) -> str | None:
 
 def warn_of_small_steps(job: Job, pace: Pace) -> str | None:
     step = pace.step
-    if step.idle_share <= NOTICEABLE_WAIT or not step.link_busy or job.sampling:
+    if step.idle_share <= NOTICEABLE_WAIT or not step.link_busy + step.rank_wait or job.sampling:
         return None
     waits = {"the host's optimizer": step.optimizer_wait, "the link": step.link_wait, "the disk": step.disk_wait}
+    waits["the other ranks"] = step.rank_wait
     cause = max(waits, key=waits.__getitem__)
-    tokens = f"{job.workload.tokens:,.0f} tokens a step"
+    tokens = f"{job.workload.all_tokens:,.0f} tokens a step"
     text = f"With {tokens}, the GPU will wait for {cause} {step.idle_share:.0%} of the time."
     if pace.hiding_tokens is None:
         return f"{text} No step that fits these budgets is large enough to hide that."

@@ -15,10 +15,12 @@ from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.forecast import disk_shortage, memory_shortage, pace_of
 from megatrain_cli.plan.job import Budgets
 from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.plan.projection import Projection
 from megatrain_cli.plan.wording import warn_of_waves
 from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.profile.machine import measure_machine
 from megatrain_cli.profile.trace import trace_steps
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.store.disk import nearest_existing
 from megatrain_cli.train.faults import explaining_faults
@@ -43,23 +45,29 @@ def profile_machine(requested_device: str, report: Report) -> Profile:
         return Profile(measure_machine(device, native_precision(device, report), Path.cwd(), report)[0], None)
 
 
-def profile_recipe(recipe: Recipe, trace: Path | None, report: Report) -> Profile:
-    device, imagined = _open_device(recipe.resources, report)
+def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projection: Projection | None = None) -> Profile:
+    projection = projection or Projection()
+    device, imagined = _open_device(recipe.resources, report, several=projection.team.size > 1)
+    team = replace(projection.team, over_gloo=projection.team.size > 1 and not (imagined or device.is_gpu))
     if trace is not None and imagined:
         raise InputError(
             "--trace runs real steps, and there is no GPU here. To trace the CPU, set resources.device=cpu."
         )
     with explaining_faults("Profiling stopped"):
-        setup = set_up(recipe, device, report, "bf16" if imagined else None)
+        setup = set_up(recipe, device, report, "bf16" if imagined else None, Ranks(), team)
         compiler = Compiler(device, not imagined and setup.compile, report)
         job = job_of(
             setup, recipe.resources.compile is not False if imagined else compiler.enabled, imagined or device.is_gpu
         )
-        budgets = budgets_of(recipe.resources, device, report, as_asked=True)
+        budgets = budgets_of(recipe.resources, device, report, setup.ranks, as_asked=True)
         precision = native_precision(device, report) if imagined else setup.precision
         hardware, rates = measure_machine(device, precision, recipe.output.dir, report)
         if imagined:
             budgets, rates = _with_a_gpu(budgets, recipe.resources), reference.RATES[job.element_bytes]
+        if team.size > 1:
+            host_copy = reference.HOST_COPY_GB_PER_S if imagined else hardware.host_copy_gb_per_s
+            budgets = replace(budgets, host_bytes_in_use=team.per_machine * budgets.host_bytes_in_use)
+            rates = projection.rates_of_a_rank(rates, host_copy)
         folder, fresh = RunFolder(recipe.output.dir, report), History([], None, None)
         disk = disk_plan_of(setup, folder, fresh, setup.contents_by_config(), setup.companion_files())
         disk_dir = recipe.resources.disk_dir
@@ -73,7 +81,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report) -> Profil
             report(Notice(warning, warning=True))
         pace = pace_of(job, budgets, plan, rates, disk, hardware.disk_write_gb_per_s)
         lengths = setup.lengths.ravel()
-        flops = model_flops(job.layout, lengths.tolist()) * job.workload.tokens / int(lengths.sum())
+        flops = model_flops(job.layout, lengths.tolist()) * job.workload.all_tokens / int(lengths.sum())
         outlook = Outlook(
             model=setup.source.name,
             precision=setup.precision,
@@ -94,11 +102,13 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report) -> Profil
     return Profile(hardware, outlook)
 
 
-def _open_device(settings: ResourceSettings, report: Report) -> tuple[Device, bool]:
+def _open_device(settings: ResourceSettings, report: Report, *, several: bool) -> tuple[Device, bool]:
     """Also returns whether the recipe describes a GPU, or a larger machine, and this one has no GPU."""
     device, why_no_gpu = open_device(settings.device, or_cpu=True)
     elsewhere = settings.host_memory != "auto" and settings.host_memory > psutil.virtual_memory().total
-    imagined = why_no_gpu is not None and (settings.device != "auto" or settings.device_memory != "auto" or elsewhere)
+    imagined = why_no_gpu is not None and (
+        settings.device != "auto" or settings.device_memory != "auto" or elsewhere or several
+    )
     if imagined:
         text = f"Sizing for a GPU that is not here ({why_no_gpu}). For a plan on the CPU, set resources.device=cpu."
         report(Notice(text))

@@ -9,6 +9,8 @@ from typing import Any
 from megatrain_cli.recipe import paths, scalars
 from megatrain_cli.recipe.tree import Node
 
+LEAST_TIMEOUT_SECONDS = 10
+
 
 class BadValueError(Exception):
     """A wrong value inside a mapping. `path` leads to it from the key, as in `.rope_scaling.factor`."""
@@ -110,6 +112,11 @@ INTERVAL = Rule(
     "a number of steps, or a time such as 30min or 2h",
     _scalar(_parse_interval),
     lambda value: value if isinstance(value, int) else scalars.format_time(value),
+)
+TIMEOUT = Rule(
+    f"a time of {LEAST_TIMEOUT_SECONDS}s or more, such as 30min",
+    _scalar(scalars.parse_time, lambda time: time.count >= LEAST_TIMEOUT_SECONDS),
+    scalars.format_time,
 )
 DATE = Rule("a date, such as 2025-01-31", _scalar(scalars.parse_date), str)
 DEVICE = Rule("auto, cpu, cuda or cuda:N", _scalar(str, re.compile("auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?").fullmatch))

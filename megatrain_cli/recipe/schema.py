@@ -27,6 +27,7 @@ from megatrain_cli.recipe.rules import (
     POSITIVE,
     SIZE,
     TEXT,
+    TIMEOUT,
     whole,
 )
 from megatrain_cli.recipe.scalars import Seconds
@@ -34,6 +35,7 @@ from megatrain_cli.recipe.sources import COLUMNS, DATA_PATH, DataPath, Format
 
 Auto = Literal["auto"]
 ObjectiveName = Literal["sft", "dpo", "grpo"]
+_TEN_MINUTES = Seconds(600)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +138,9 @@ class ResourceSettings:
     device_reserve: Annotated[
         int | None, SIZE, "GPU memory within that cap which the plan leaves unused. For when a run has run out."
     ] = None
-    host_memory: Annotated[int | Auto, SIZE, "Cap on the process's RAM."] = "auto"
+    host_memory: Annotated[int | Auto, SIZE, "Cap on the process's RAM, or on that of a machine's ranks together."] = (
+        "auto"
+    )
     disk_dir: Annotated[
         Path | None, OUTPUT_FOLDER, "A folder on a fast disk, for the state that fits in neither of those."
     ] = None
@@ -148,6 +152,9 @@ class ResourceSettings:
     compile: Annotated[
         bool | Auto, FLAG, "`auto` compiles on a GPU where `torch.compile` works, or says so and runs eagerly."
     ] = "auto"
+    rank_timeout: Annotated[Seconds, TIMEOUT, "Several ranks give up when none has made progress for this long."] = (
+        _TEN_MINUTES
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,8 @@ from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.job import Placement, Plan
 from megatrain_cli.plan.layout import Unit
+from megatrain_cli.ranks.ranks import Ranks
+from megatrain_cli.ranks.reducer import Reducer
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.selfcheck.plain import Step
 from megatrain_cli.store.allocate import allocate
@@ -80,13 +82,15 @@ class Trial:
         """Also yields a function that gives the gradients, after a step."""
         device, layout, placement = self._device, self.skeleton.layout, self._placement
         memory, compiler = HostMemory(device, _ignore), Compiler(device, False, _ignore)
-        store, buffers = allocate(layout, Plan(placement, _ROOM, True, {}, {}), dtype, True, device, memory, _ignore)
+        plan, alone = Plan(placement, _ROOM, True, {}, {}), Ranks()
+        store, buffers = allocate(layout, plan, dtype, True, device, memory, _ignore, None, alone)
         for unit, state in store.items():
             for tensor in unit.tensors:
                 state.write(tensor.offset, self._weights[tensor.names[0]].flatten().numpy())
 
         def gradients() -> dict[str, Tensor]:
             for update in filter(None, map(optimizer.latest_update, buffers.whole)):
+                assert update.download is not None
                 update.download.result()
             flats = {unit: _joined(state, buffers.whole) for unit, state in store.items() if unit.trained_size}
             return {
@@ -97,7 +101,7 @@ class Trial:
 
         with (
             closing(Link(device, memory)) as link,
-            closing(AdamW(OptimizerSettings(), store, buffers.whole, device, link, compiler)) as optimizer,
+            closing(AdamW(OptimizerSettings(), store, buffers.whole, device, link, compiler, alone)) as optimizer,
         ):
             engine = Engine(
                 skeleton=self.skeleton,
@@ -109,6 +113,8 @@ class Trial:
                 device=device,
                 memory=memory,
                 link=link,
+                ranks=alone,
+                reducer=Reducer(alone, device),
             )
             yield engine, gradients
             self.key_width = engine.row_keys.key_width

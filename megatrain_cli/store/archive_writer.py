@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,14 @@ from megatrain_cli.store.archive import BLOCK_BYTES, FORMAT_VERSION, MANIFEST, c
 from megatrain_cli.store.disk import in_order, large_file, write_small_file
 from megatrain_cli.store.tensors import Array, Bytes, Tensor, spans
 
-_WEIGHTS, _MOMENTS = "weights.bin", "moments.bin"
+
+@dataclass(frozen=True)
+class Written:
+    """What one writer has put in the folder, in the manifest's terms."""
+
+    data_files: dict[str, int]
+    tensors: dict[str, dict[str, Any]]
+    arrays: list[dict[str, Any]]
 
 
 def archived_bytes(byte_count: int) -> int:
@@ -28,16 +36,27 @@ def write_archive(
     files: dict[str, bytes],
     advance: Callable[[int], None],
     *,
-    moments: dict[Array, tuple[Array, Array]] | None = None,
     training: dict[str, Any] | None = None,
-    copied: Callable[[Array], None] = lambda _: None,
 ) -> None:
+    write_manifest(folder, [write_arrays(folder, tensors, advance)], files, training)
+
+
+def write_arrays(
+    folder: Path,
+    tensors: Sequence[Tensor],
+    advance: Callable[[int], None],
+    *,
+    moments: dict[Array, tuple[Array, Array]] | None = None,
+    copied: Callable[[Array], None] = lambda _: None,
+    machine: int = 0,
+) -> Written:
     """Arrays go out in the tensors' order, each followed by its moments. `copied` hears of each one that is done."""
     moments = moments or {}
+    of_weights, of_moments = (f"{kind}{f'-{machine}' * bool(machine)}.bin" for kind in ("weights", "moments"))
     entries: dict[Array, dict[str, Any]] = {}
     sizes: dict[str, int] = {}
     for values in dict.fromkeys(tensor.array for tensor in tensors):
-        for name, array in ((_WEIGHTS, values), *((_MOMENTS, moment) for moment in moments.get(values, ()))):
+        for name, array in ((of_weights, values), *((of_moments, moment) for moment in moments.get(values, ()))):
             place = {"file": name, "offset": sizes.setdefault(name, 0), "bytes": array.byte_count}
             entries[array] = place | {"dtype": array.dtype, "shape": array.shape, "checksums": []}
             sizes[name] += padded(array.byte_count)
@@ -49,21 +68,36 @@ def write_archive(
             advance(stop - (stop - 1) // BLOCK_BYTES * BLOCK_BYTES)
             if stop == array.byte_count:
                 copied(array)
+    number = {array: index for index, array in enumerate(entries)}
+    listed = {
+        tensor.name: {"dtype": tensor.dtype, "array": number[tensor.array]}
+        | ({"moments": [number[moment] for moment in moments[tensor.array]]} if tensor.array in moments else {})
+        for tensor in tensors
+    }
+    return Written(sizes, listed, list(entries.values()))
+
+
+def write_manifest(
+    folder: Path, parts: Sequence[Written], files: dict[str, bytes], training: dict[str, Any] | None
+) -> None:
     for name, content in files.items():
         write_small_file(folder / name, content)
-    number = {array: index for index, array in enumerate(entries)}
+    tensors: dict[str, dict[str, Any]] = {}
+    arrays: list[dict[str, Any]] = []
+    for part in parts:
+        for name, entry in part.tensors.items():
+            tensors[name] = entry | {"array": len(arrays) + entry["array"]}
+            if "moments" in entry:
+                tensors[name]["moments"] = [len(arrays) + number for number in entry["moments"]]
+        arrays += part.arrays
     manifest = {
         "format": "store" if training is None else "checkpoint",
         "format_version": FORMAT_VERSION,
         **({} if training is None else {"training": training}),
         "files": {name: checksum(content) for name, content in files.items()},
-        "data_files": sizes,
-        "tensors": {
-            tensor.name: {"dtype": tensor.dtype, "array": number[tensor.array]}
-            | ({"moments": [number[moment] for moment in moments[tensor.array]]} if tensor.array in moments else {})
-            for tensor in tensors
-        },
-        "arrays": list(entries.values()),
+        "data_files": {name: size for part in parts for name, size in part.data_files.items()},
+        "tensors": tensors,
+        "arrays": arrays,
     }
     rest = (",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items()) + "}\n").encode()
     write_small_file(folder / MANIFEST, seal(rest) + rest)

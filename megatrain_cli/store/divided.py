@@ -15,6 +15,7 @@ class DividedState(UnitState):
     def __init__(self, unit: Unit, division: Division, states: Mapping[Unit, UnitState]) -> None:
         self.unit, self.dtype = unit, states[division.rest].dtype
         self.division, self.states = division, states
+        self.keeper, self.has_moments = states[division.rest].keeper, states[division.rest].has_moments
         self.first_moment = _Joined(self, lambda state: state.first_moment)
         self.second_moment = _Joined(self, lambda state: state.second_moment)
 
@@ -54,6 +55,10 @@ class _Joined:
 
 def parts_of(state: UnitState) -> Store:
     return dict(state.states) if isinstance(state, DividedState) else {state.unit: state}
+
+
+def on_the_device(store: Store) -> Store:
+    return {unit: own for unit, own in store.items() if own.uploaded is None and not isinstance(own, DividedState)}
 
 
 def as_it_travels(store: Store) -> Store:

@@ -16,6 +16,8 @@ from megatrain_cli.store.tensors import Tensor, spans
 MAX_SHARD_BYTES = 5 * 10**9
 _PIECE_BYTES = 2**22
 
+Listing = dict[str, dict[str, int]]  # each file's tensors, with their bytes
+
 
 def write_model(
     folder: Path,
@@ -25,14 +27,29 @@ def write_model(
     max_shard_bytes: int | None = None,
 ) -> None:
     """A tensor larger than a shard gets one to itself. `advance` is told of the tensors' bytes as they are written."""
-    shards = _cut_into_shards(tensors, max_shard_bytes or MAX_SHARD_BYTES)
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, start=1):
-        name = SAFETENSORS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+    shards = cut_into_shards(tensors, max_shard_bytes)
+    write_index(folder, write_shards(folder, shards, 0, len(shards), advance), files)
+
+
+def write_shards(
+    folder: Path, shards: list[list[Tensor]], before: int, total: int, advance: Callable[[int], None]
+) -> Listing:
+    """Other writers have `before` shards that come ahead of these."""
+    listing: Listing = {}
+    for number, shard in enumerate(shards, start=before + 1):
+        name = SAFETENSORS if total == 1 else f"model-{number:05d}-of-{total:05d}.safetensors"
         _write_shard(folder / name, shard, advance)
-        weight_map |= {tensor.name: name for tensor in shard}
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(tensor.byte_count for tensor in tensors)}, "weight_map": weight_map}
+        listing[name] = {tensor.name: tensor.byte_count for tensor in shard}
+    return listing
+
+
+def write_index(folder: Path, listing: Listing, files: dict[str, bytes]) -> None:
+    if len(listing) > 1:
+        weight_map = {name: shard for shard, sizes in listing.items() for name in sizes}
+        index = {
+            "metadata": {"total_size": sum(sum(own.values()) for own in listing.values())},
+            "weight_map": weight_map,
+        }
         files = {index_name(SAFETENSORS): (json.dumps(index, indent=2) + "\n").encode(), **files}
     # Last, since nothing loads a folder that has no config.
     for name in sorted(files, key=lambda name: name == "config.json"):
@@ -53,14 +70,14 @@ def _write_shard(path: Path, tensors: list[Tensor], advance: Callable[[int], Non
             advance(len(piece))
 
 
-def _cut_into_shards(tensors: Sequence[Tensor], limit: int) -> list[list[Tensor]]:
+def cut_into_shards(tensors: Sequence[Tensor], limit: int | None = None) -> list[list[Tensor]]:
     shards: list[list[Tensor]] = []
     room = 0
     for tensor in tensors:
         needed = tensor.byte_count + len(encode_header([tensor]))  # the limit is on the file
         if not shards or needed > room:
             shards.append([])
-            room = limit
+            room = limit or MAX_SHARD_BYTES
         shards[-1].append(tensor)
         room -= needed
     return shards

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Report, counter
+from megatrain_cli.hardware import pulse
 from megatrain_cli.hardware.host import usable_cores
 from megatrain_cli.plan.layout import TensorLayout
 from megatrain_cli.store.archive import Archive
@@ -52,6 +53,17 @@ def _not_finite(source: SourceWeights, tensor: TensorLayout) -> InputError:
     return InputError(f"{stored.array.origin}: {stored.name} holds NaN or infinite values. Use a sound copy.")
 
 
+def fill_some_from_files(store: Store, source: SourceWeights) -> None:
+    """Only the units that this store has, and with no checks: those are for whoever loads the whole."""
+    states = {tensor: state for state in store.values() for tensor in state.unit.tensors}
+    values = {tensor: source.values(tensor) for tensor in states}
+
+    def load(tensor: TensorLayout, start: int, stop: int) -> None:
+        states[tensor].write(tensor.offset + start, values[tensor](start, stop))
+
+    _each_piece(states, load, "Loading weights", lambda _: None)
+
+
 def fill_randomly(
     store: Store, deviation: float, seed: int, given: dict[str, NDArray[np.float32]], report: Report
 ) -> None:
@@ -88,13 +100,13 @@ def fill_from_checkpoint(store: Store, checkpoint: Archive, source: SourceWeight
     moments = {
         tensor: [source.values(tensor, partial(moment, which)) for which in (0, 1)]
         for tensor in states
-        if tensor.trained
+        if tensor.trained and states[tensor].has_moments
     }
 
     def load(tensor: TensorLayout, start: int, stop: int) -> None:
         state = states[tensor]
         state.write(tensor.offset + start, values[tensor](start, stop))
-        if tensor.trained:
+        if tensor in moments:
             for held, saved in zip((state.first_moment, state.second_moment), moments[tensor], strict=True):
                 held[tensor.offset + start : tensor.offset + stop] = saved(start, stop)
 
@@ -117,4 +129,5 @@ def _each_piece(
         for size, result in zip(sizes, outcomes, strict=True):
             results.append(result)
             advance(size)
+            pulse.beat()
     return results

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.disk_memory import DiskMemory, DiskTensor, Home
 from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.hardware.shared_memory import SharedMemory
 from megatrain_cli.plan.layout import Unit
 
-Memory = HostMemory | DiskMemory
+Memory = HostMemory | SharedMemory | DiskMemory
 
 
 class Values(Protocol):
@@ -31,6 +32,10 @@ class UnitState:
     unit: Unit
     dtype: torch.dtype
     uploaded: Home | None = None  # what the device gets, unless the state lives there
+    memory: Memory | None = None  # which that lies in
+    on_disk = False  # in any part
+    keeper = 0  # the machine that saves the unit, and off the device updates it
+    has_moments = True
     # The host's threads use arrays: every torch call gives up the GIL, and may start threads of its own.
     working_array: Values
     remainder: Values | None
@@ -73,7 +78,7 @@ class HostState(UnitState):
 
     def __init__(self, unit: Unit, dtype: torch.dtype, memory: Memory, of_moments: Memory | None = None) -> None:
         self.unit, self.dtype, self.memory, of_moments = unit, dtype, memory, of_moments or memory
-        self.on_disk = isinstance(memory, DiskMemory) or isinstance(of_moments, DiskMemory)  # in any part
+        self.on_disk = isinstance(memory, DiskMemory) or isinstance(of_moments, DiskMemory)
         split = dtype == torch.bfloat16
         left_behind = unit.decayed_size if split else 0
         planes = memory.zeros(unit.vectors_end * split + unit.size, dtype, pin_from=left_behind)

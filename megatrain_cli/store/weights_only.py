@@ -1,4 +1,4 @@
-"""Weights that are never updated: in the arithmetic's dtype alone, with no moments."""
+"""Weights that this machine never updates: in the arithmetic's dtype alone, with no moments."""
 
 from typing import Any
 
@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.plan.layout import Unit
 from megatrain_cli.store.divided import DividedState
-from megatrain_cli.store.state import DeviceValues, HostState, Memory, Store, UnitState, Values, as_array, weights_in
+from megatrain_cli.store.state import DeviceValues, Memory, Store, UnitState, Values, as_array, weights_in
 
 
 class WeightsOnly(UnitState):
     """It is laid out as `HostState.uploaded` is. Of the matrices, bf16 keeps only the rounded values."""
+
+    has_moments = False
 
     def __init__(self, unit: Unit, dtype: torch.dtype, place: Memory | Device) -> None:
         self.unit, self.dtype = unit, dtype
@@ -23,6 +25,7 @@ class WeightsOnly(UnitState):
             self.working_array = DeviceValues(self._resident[vectors:], place)
             remainders: Values = DeviceValues(self._resident[:vectors], place)
         else:
+            self.memory = place
             self.uploaded = place.zeros(vectors + unit.size, dtype, pin_from=0)
             self.working_array, remainders = as_array(self.uploaded[vectors:]), as_array(self.uploaded[:vectors])
         self.remainder = remainders if dtype == torch.bfloat16 else None
@@ -52,6 +55,6 @@ def room_for_a_copy(store: Store, device: Device) -> Store:
     def copy_of(state: UnitState) -> UnitState:
         if isinstance(state, DividedState):
             return DividedState(state.unit, state.division, {unit: copy_of(own) for unit, own in state.states.items()})
-        return WeightsOnly(state.unit, state.dtype, state.memory if isinstance(state, HostState) else device)
+        return WeightsOnly(state.unit, state.dtype, state.memory or device)
 
     return {unit: copy_of(state) for unit, state in store.items()}

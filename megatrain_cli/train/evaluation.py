@@ -3,12 +3,13 @@
 import math
 import time
 from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
-from megatrain_cli.data.steps import step_indices
 from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.events import Notice, Progress, Report
-from megatrain_cli.recipe.schema import TrainSettings
+from megatrain_cli.ranks.channel import add_up
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.feeds.base import Abandoned, Feed, Indices
 
@@ -19,19 +20,11 @@ class Evaluation(NamedTuple):
     failure: MegatrainError | None = None  # not raised, since the training so far must be saved first
 
 
-def evaluate(feed: Feed, lengths: Indices, report: Report) -> Evaluation:
-    """`lengths` has the tokens of each held-out item."""
-    start, done = time.perf_counter(), 0
-    totals: dict[str, float] = defaultdict(float)
+def evaluate(feed: Feed, lengths: Indices, ranks: Ranks, report: Report) -> Evaluation:
+    """`lengths` has the tokens of each held-out item. Every rank gets the same results."""
+    start = time.perf_counter()
     try:
-        with explaining_faults("The evaluation stopped"):
-            for indices in step_indices(lengths, TrainSettings(batch_tokens=feed.evaluation_tokens), shuffle=False):
-                if feed.stopping():
-                    raise Abandoned
-                report(Progress("Evaluating", done, len(lengths), unit="rows"))
-                for name, share in feed.evaluate(indices).items():
-                    totals[f"eval_{name}"] += share
-                done += len(indices)
+        totals = add_up(ranks.main.together(partial(_own_share, feed, lengths, report), Abandoned))
         if not math.isfinite(loss := totals["eval_loss"]):
             raise RunError(f"The evaluation's loss is {loss}. Check the held-out rows, or lower optimizer.lr.")
     except Abandoned as abandoned:
@@ -40,5 +33,17 @@ def evaluate(feed: Feed, lengths: Indices, report: Report) -> Evaluation:
         return Evaluation(time.perf_counter() - start, {}, abandoned.failure)
     except MegatrainError as error:
         return Evaluation(time.perf_counter() - start, {}, error)
-    report(Progress("Evaluating", done, len(lengths), unit="rows"))
-    return Evaluation(time.perf_counter() - start, dict(totals))
+    report(Progress("Evaluating", len(lengths), len(lengths), unit="rows"))
+    return Evaluation(time.perf_counter() - start, totals)
+
+
+def _own_share(feed: Feed, lengths: Indices, report: Report) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    with explaining_faults("The evaluation stopped"):
+        for done, own in feed.in_rounds(lengths):
+            if feed.stopping():
+                raise Abandoned
+            report(Progress("Evaluating", done, len(lengths), unit="rows"))
+            for name, share in feed.evaluate(own).items():
+                totals[f"eval_{name}"] += share
+    return totals

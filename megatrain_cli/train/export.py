@@ -6,12 +6,13 @@ from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Report, counter
 from megatrain_cli.models.companions import with_dtype
 from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.export import write_model
+from megatrain_cli.store.export import Listing, cut_into_shards, write_index, write_shards
 from megatrain_cli.store.run_files import checkpoint_path
 from megatrain_cli.store.state import Store
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import Setup
+from megatrain_cli.train.shared_folder import write_together
 
 
 def export_model(
@@ -19,12 +20,22 @@ def export_model(
 ) -> None:
     setting = setup.recipe.output.dtype
     dtype = DTYPE_OF_SETTING.get(setting)
-    tensors = [tensor for state in store.values() for tensor in contents.tensors_of(state, dtype)[0]] + contents.unused
+    ranks = setup.ranks
+    states = [state for state in store.values() if ranks.writes(state.keeper)]
+    tensors = [tensor for state in states for tensor in contents.tensors_of(state, dtype)[0]] + contents.unused
+    shards = cut_into_shards(tensors)
+    counts = ranks.main.gather(len(shards))
+
+    def write_part() -> Listing:
+        advance = counter(report, "Writing the model", sum(tensor.byte_count for tensor in tensors))
+        return write_shards(folder.staging, shards, sum(counts[: ranks.rank]), sum(counts), advance)
+
+    def complete(parts: list[Listing]) -> None:
+        listing = {name: sizes for part in parts for name, sizes in part.items()}
+        write_index(folder.staging, listing, with_dtype(files, dtype and TORCH_NAMES[dtype]))
+
     try:
-        folder.discard_model()  # an earlier one, which has stayed until now
-        with folder.new_model() as staging:
-            advance = counter(report, "Writing the model", contents.export_bytes(dtype))
-            write_model(staging, tensors, with_dtype(files, dtype and TORCH_NAMES[dtype]), advance)
+        write_together(ranks, ranks.main, folder, folder.new_model, write_part, complete)
     except (OSError, MegatrainError) as error:
         message = (
             str(DiskError("The export failed", error)) if isinstance(error, OSError) else f"The export failed: {error}"

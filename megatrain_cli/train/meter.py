@@ -1,6 +1,7 @@
 """Turns a finished step into its line of metrics."""
 
 import time
+from typing import NamedTuple
 
 from megatrain_cli.data.packing import count_trained
 from megatrain_cli.engine.engine import StepResult
@@ -11,12 +12,35 @@ from megatrain_cli.hardware.link import Link
 from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.job import LinkRates
 from megatrain_cli.plan.layout import ModelLayout
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.train.evaluation import Evaluation
 from megatrain_cli.train.feeds.base import Lesson
 
 
+class _Tally(NamedTuple):
+    """One rank's."""
+
+    tokens: int
+    trained_tokens: int
+    flops: float
+    bytes_moved: list[int]  # up and down
+    device_peak: int | None
+    host_peak: int
+    shared_bytes: int
+
+
+def _machine_peak(tallies: list[_Tally]) -> int:
+    """What the ranks share counts once. The first has loaded all of it."""
+    return tallies[0].host_peak + sum(own.host_peak - own.shared_bytes for own in tallies[1:])
+
+
 class StepMeter:
-    def __init__(self, layout: ModelLayout, device: Device, link: Link, link_rates: LinkRates | None) -> None:
+    """Counts and rates are the ranks' totals. A peak is the fullest GPU's or machine's, and the waits this rank's."""
+
+    def __init__(
+        self, layout: ModelLayout, device: Device, link: Link, link_rates: LinkRates | None, ranks: Ranks
+    ) -> None:
+        self._ranks = ranks
         self._link_rates = link_rates
         self._layout = layout
         self._device = device
@@ -43,11 +67,23 @@ class StepMeter:
         time_before, bytes_before = self._time, self._bytes
         self.start()
         seconds = self._time - time_before
+        machines = self._ranks.by_machine(
+            _Tally(
+                sum(lesson.lengths),
+                count_trained(lesson.batches),
+                model_flops(self._layout, lesson.lengths),
+                [now - before for now, before in zip(self._bytes, bytes_before, strict=True)],
+                self._device.memory.peak_bytes() if self._device.memory else None,
+                host.peak_bytes(),
+                0 if self._ranks.is_first_here else host.shared_bytes(),
+            )
+        )
+        tallies = [own for machine in machines for own in machine]
         up = down = utilization = None
         if self._link_rates is not None:
-            up, down = ((now - before) / seconds / 1e9 for now, before in zip(self._bytes, bytes_before, strict=True))
-            utilization = max(up / self._link_rates.h2d_gb_per_s, down / self._link_rates.d2h_gb_per_s)
-        lengths, results = lesson.lengths, results | (evaluation.results if evaluation else {})
+            up, down = (sum(own.bytes_moved[way] for own in tallies) / seconds / 1e9 for way in (0, 1))
+            utilization = max(up / self._link_rates.h2d_gb_per_s, down / self._link_rates.d2h_gb_per_s) / len(tallies)
+        tokens, results = sum(own.tokens for own in tallies), results | (evaluation.results if evaluation else {})
         training = seconds - lesson.seconds - (evaluation.seconds if evaluation else 0)
         waits = result.wait_seconds | {"data": max(0.0, training - result.seconds - update_seconds)}
         waits["optimizer"] += update_seconds
@@ -56,16 +92,16 @@ class StepMeter:
             loss=result.loss,
             grad_norm=result.gradient_norm,
             lr=lr,
-            tokens=sum(lengths),
-            trained_tokens=count_trained(lesson.batches),
+            tokens=tokens,
+            trained_tokens=sum(own.trained_tokens for own in tallies),
             seconds=seconds,
-            tokens_per_second=sum(lengths) / seconds,
-            tflops=model_flops(self._layout, lengths) / seconds / 1e12,
+            tokens_per_second=tokens / seconds,
+            tflops=sum(own.flops for own in tallies) / seconds / 1e12,
             h2d_gb_per_s=up,
             d2h_gb_per_s=down,
             link_utilization=utilization,
-            device_peak_bytes=self._device.memory.peak_bytes() if self._device.memory else None,
-            host_peak_bytes=host.peak_bytes(),
+            device_peak_bytes=max(own.device_peak or 0 for own in tallies) or None,
+            host_peak_bytes=max(map(_machine_peak, machines)),
             wait_seconds=waits,
             eval_loss=results.pop("eval_loss", None),
             results=results,

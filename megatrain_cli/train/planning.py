@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
 from typing import Literal
 
 from megatrain_cli.errors import DoesNotFitError
@@ -17,6 +19,7 @@ from megatrain_cli.plan.wording import describe_placement, describe_shortage, wa
 from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.quantities import format_bytes
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.schema import ResourceSettings
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.disk import bytes_under, free_bytes, nearest_existing, same_disk
@@ -45,7 +48,7 @@ def check_fit(
 ) -> tuple[Job, Budgets, Plan]:
     """Refuses a run that does not fit. It allocates nothing, even for a probe."""
     job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=contents.unused_bytes())
-    budgets = with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)
+    budgets = _least(setup.ranks.main.gather(with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)))
     plan = make_plan(job, budgets)
     refuse_if_short(memory_shortage(job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk))
     return job, budgets, plan
@@ -60,8 +63,7 @@ def plan_run(
     if disk_dir is not None:
         warn_of_a_disk_in_ram(disk_dir, report)
     if budgets.on_gpu:
-        rates = measure_rates(setup.device, DTYPES[setup.precision], lambda _: None)  # the run reports a failure to pin
-        rates = rates if disk_dir is None else replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
+        rates = _measure_together(setup, disk_dir)
         plan = make_plan(job, budgets, rates)
         pace = pace_of(job, budgets, plan, rates, disk, disk_gb_per_s=None)
     if job.micro_batch_tokens is not None and job.micro_batch_tokens < job.workload.longest_example and not job.cutting:
@@ -76,7 +78,39 @@ def plan_run(
         report(Notice(warning, warning=True))
     if warning := warn_of_waves(job, plan):
         report(Notice(warning, warning=True))
-    return Planned(budgets, plan, beside_state(disk, disk_dir, plan), rates, pace)
+    return setup.ranks.main.of_first(Planned(budgets, plan, beside_state(disk, disk_dir, plan), rates, pace))
+
+
+def _least(budgets: list[Budgets]) -> Budgets:
+    """One plan serves all ranks, so it must fit the one with the least room of each kind."""
+    device = min(budgets, key=lambda own: own.device_bytes - own.device_bytes_in_use - own.device_reserve)
+    ram = min(budgets, key=lambda own: own.host_bytes - own.host_bytes_in_use)
+    disk = min(budgets, key=lambda own: own.disk_bytes)
+    return replace(
+        device,
+        host_bytes=ram.host_bytes,
+        host_bytes_in_use=ram.host_bytes_in_use,
+        disk_bytes=disk.disk_bytes,
+        disk_note=disk.disk_note,
+    )
+
+
+def _measure_together(setup: Setup, disk_dir: Path | None) -> Rates:
+    """All ranks at once, as they will compete for the host's memory. The slowest sets the pace."""
+    ranks = setup.ranks
+    rates = measure_rates(setup.device, DTYPES[setup.precision], lambda _: None)  # the run reports a failure to pin
+    if disk_dir is not None and ranks.leads:
+        rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
+    machines = ranks.by_machine(rates)
+    return replace(
+        min(chain(*machines), key=lambda own: own.matmul_tflops),
+        optimizer_gparams_per_second=min(sum(own.optimizer_gparams_per_second for own in each) for each in machines),
+        optimizer_gparams_per_second_link_busy=min(
+            sum(own.optimizer_gparams_per_second_link_busy for own in each) for each in machines
+        ),
+        disk=machines[0][0].disk,
+        exchange=ranks.rates if ranks.team.size > 1 else None,
+    )
 
 
 def refuse_if_short(*shortages: Shortage | None) -> None:
@@ -109,10 +143,13 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         reference_copy=setup.sampling is not None and recipe.objective.effective_beta > 0,
         sampling=setup.decoder(on_gpu) if setup.sampling else None,
         direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
+        team=setup.team,
     )
 
 
-def budgets_of(settings: ResourceSettings, device: Device, report: Report, *, as_asked: bool = False) -> Budgets:
+def budgets_of(
+    settings: ResourceSettings, device: Device, report: Report, ranks: Ranks, *, as_asked: bool = False
+) -> Budgets:
     """With `as_asked`, a limit in the recipe counts even where this machine has less."""
 
     def within(key: str, asked: int | Literal["auto"], possible: int) -> int:
@@ -122,13 +159,18 @@ def budgets_of(settings: ResourceSettings, device: Device, report: Report, *, as
             report(Notice(f"resources.{key} is {format_bytes(asked)}, but only {format_bytes(possible)} is free here."))
         return asked if as_asked else min(asked, possible)
 
-    memory = device.memory
+    memory, on_device, free = device.memory, 0, _UNLIMITED
+    here = ranks.by_machine((host.bytes_in_use(), host.bytes_held()))[ranks.machine]
+    if memory is not None:
+        on_device = memory.bytes_in_use()
+        free = (memory.bytes_possible() - on_device) // ranks.sharing_the_gpu
+    others = sum(held for place, (_, held) in enumerate(here) if place != ranks.local_rank)
     return Budgets(
         on_gpu=device.is_gpu,
-        device_bytes=within("device_memory", settings.device_memory, memory.bytes_possible() if memory else _UNLIMITED),
-        device_bytes_in_use=memory.bytes_in_use() if memory else 0,
-        host_bytes=within("host_memory", settings.host_memory, host.bytes_possible()),
-        host_bytes_in_use=host.bytes_in_use(),
+        device_bytes=within("device_memory", settings.device_memory, on_device + free),
+        device_bytes_in_use=on_device,
+        host_bytes=within("host_memory", settings.host_memory, host.bytes_possible(others)),
+        host_bytes_in_use=sum(in_use for in_use, _ in here),
         cores=host.usable_cores(),
         device_reserve=settings.device_reserve or 0,
     )

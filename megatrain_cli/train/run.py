@@ -4,71 +4,89 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 from megatrain_cli.data.sources import local_files
 from megatrain_cli.errors import DiskError, MegatrainError, RunError, StoppedError
 from megatrain_cli.events import Notice, Report, TrainingEnded
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.device import open_device
 from megatrain_cli.plan.forecast import plan_fields
 from megatrain_cli.quantities import counted
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.train.agreement import check_same, check_same_recipe, check_same_setup
 from megatrain_cli.train.export import export_model
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.feeds.base import Abandoned
 from megatrain_cli.train.history import History, identify, is_finished, read_history
 from megatrain_cli.train.planning import budgets_of, check_fit, disk_plan_of, plan_run
-from megatrain_cli.train.run_folder import RunFolder, open_run_folder
+from megatrain_cli.train.rank_device import open_rank_device
+from megatrain_cli.train.rank_notices import RankNotices
+from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.saver import Saver
 from megatrain_cli.train.setup import Setup, set_up
+from megatrain_cli.train.shared_folder import open_shared_folder
 from megatrain_cli.train.signals import StopRequest, after_a_stop
 from megatrain_cli.train.start import Starter
 from megatrain_cli.train.summary import describe_start, summarise
 from megatrain_cli.train.trainer import Trainer
 
 
-def run_training(recipe: Recipe, report: Report, *, restart: bool = False, stop: StopRequest | None = None) -> str:
+def run_training(
+    recipe: Recipe,
+    display: Report,
+    *,
+    restart: bool = False,
+    stop: StopRequest | None = None,
+    ranks: Ranks | None = None,
+) -> str:
     """Returns a line that says how it ended."""
-    with open_run_folder(recipe.output.dir, report) as folder, explaining_faults("The run stopped"):
+    ranks, stop = ranks or Ranks(), stop or StopRequest()
+    ranks.watch(recipe.resources.rank_timeout.count, stop.relay)
+    report = RankNotices(display, ranks)
+    check_same_recipe(ranks, recipe, restart)
+    discarding = restart and ranks.may_discard()
+    with open_shared_folder(recipe.output.dir, report, ranks) as folder, explaining_faults("The run stopped"):
         inputs = (recipe.model.path, *local_files(recipe.data), recipe.data.chat_template)
         folder.check_ours([Path(path) for path in inputs if path])
-        if restart and folder.checkpoints():
+        if discarding and folder.checkpoints():
             newest = folder.checkpoints()[0].name
             report(Notice(f"--restart discards the run up to {newest}, once the model has loaded.", warning=True))
-        history = History([], None, None) if restart else read_history(folder, report)
-        device, why_no_gpu = open_device(recipe.resources.device)
-        if why_no_gpu is not None:
-            report(Notice(f"Training on the CPU: {why_no_gpu}."))
-        setup = set_up(recipe, device, report, history.precision)
+        history = History([], None, None) if discarding else read_history(folder, report)
+        check_same(ranks, {"the checkpoints that it can read": [own.folder.name for own in history.checkpoints]})
+        device = open_rank_device(recipe.resources.device, ranks, report)
+        setup = set_up(recipe, device, report, history.precision, ranks, ranks.team)
         identity = identify(setup)
-        if not restart and is_finished(history, folder, setup, identity, report):
+        check_same_setup(ranks, setup, identity)
+        if not discarding and ranks.leader_does(lambda: is_finished(history, folder, setup, identity, report)):
             return f"The run in {folder.path} is already finished. Use --restart to train it again."
-        stop = stop or StopRequest()
-        summary = _run(folder, setup, history, identity, report, stop)
-        if stop.signal is not None:
-            text = f"Stopped by {stop.signal.name} after step {summary['steps']:,}."
-            raise StoppedError(f"{text} {after_a_stop(recipe.output, restart)}", stop.signal)
+        summary, signal = _run(folder, setup, history, identity, report, stop)
+        if signal is not None:
+            text = f"Stopped by {signal.name} after step {summary['steps']:,}."
+            raise StoppedError(f"{text} {after_a_stop(recipe.output, restart)}", signal)
     result = f"The model is in {folder.model}" if recipe.output.export else f"The run is in {folder.path}"
     measure = "loss" if setup.sampling is None else "reward"
     return f"Trained {counted(summary['steps'], 'step')} to a {measure} of {summary[f'final_{measure}']:.4f}. {result}"
 
 
 def _run(
-    folder: RunFolder, setup: Setup, history: History, identity: dict[str, Any], report: Report, stop: StopRequest
-) -> dict[str, Any]:
-    recipe = setup.recipe
+    folder: RunFolder, setup: Setup, history: History, identity: dict[str, Any], report: RankNotices, stop: StopRequest
+) -> tuple[dict[str, Any], Signals | None]:
+    """Returns the summary, and the signal that stopped the run if one did."""
+    recipe, ranks = setup.recipe, setup.ranks
     compiler = Compiler(setup.device, setup.compile, report)
+    check_same(ranks, {"whether torch.compile works": compiler.enabled})
     files = setup.companion_files()
     # Going by the config first, so that nothing is downloaded for a run that cannot fit.
-    budgets, expected = budgets_of(recipe.resources, setup.device, report), setup.contents_by_config()
+    budgets, expected = budgets_of(recipe.resources, setup.device, report, ranks), setup.contents_by_config()
     check_fit(setup, compiler.enabled, disk_plan_of(setup, folder, history, expected, files), expected, budgets)
     starter = Starter(setup, history)
     disk = disk_plan_of(setup, folder, history, starter.contents, files)
     planned = plan_run(setup, compiler.enabled, disk, starter.contents, budgets, report)
     keep = planned.disk.keep
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, ranks.leaving_on_failure(), explaining_faults("The run stopped"):
         trainer = Trainer(setup, planned, compiler, report, cleanup)
         if history.checkpoints:
             trainer.meet(starter.origin((history.record or {})["source"], report), folder)
@@ -78,6 +96,7 @@ def _run(
         kept = start.checkpoints if recipe.output.checkpoint_every is None else start.checkpoints[:keep]
         # Only now, so that a start which fails costs no earlier run its files.
         folder.begin(record, resolved, kept=kept, metrics=start.metrics)
+        ranks.leader_does(ranks.note_discarded)
         if not history.checkpoints:
             trainer.meet(starter.origin(start.source, report), folder)
         trainer.feed.resume_after(start.step, folder)
@@ -90,17 +109,21 @@ def _run(
             contents=start.contents,
             files=files,
             report=report,
+            ranks=ranks,
         )
         started = describe_start(setup, planned, start.step)
+        report.pass_on()
         report(started)
-        with stop.deferring(), closing(saver):
+        with stop.deferring(), ranks.leaving_on_failure(), explaining_faults("The run stopped"), closing(saver):
             late_failure = _train(setup, trainer, saver, folder, record, start.step, stop, report)
         report(TrainingEnded())
-    summary = summarise(folder, started) | {"dtype": recipe.output.dtype if recipe.output.export else None}
+    signal = stop.agree(ranks.main.gather)
+    summary = ranks.leader_does(lambda: summarise(folder, started))
+    summary["dtype"] = recipe.output.dtype if recipe.output.export else None
     summary["plan"] = plan_fields(planned.plan, planned.disk, planned.pace) | {"compiled": compiler.enabled}
     summary["method"] = setup.skeleton.method.fields()
     summary["rates"] = asdict(planned.rates) if planned.rates else None
-    finished = stop.signal is None
+    finished = signal is None
     try:
         if finished and recipe.output.export:
             export_model(folder, setup, trainer.store, start.contents, files, report)
@@ -113,7 +136,7 @@ def _run(
         report(Notice(f"output.export is off, so {folder.model} is still the earlier export.", warning=True))
     if finished:
         folder.finish(summary)
-    return summary
+    return summary, signal
 
 
 def _train(
@@ -124,15 +147,16 @@ def _train(
     record: dict[str, Any],
     step: int,
     stop: StopRequest,
-    report: Report,
+    report: RankNotices,
 ) -> MegatrainError | None:
     """Returns a failure that comes after the last step's update, when an export may still rescue the result."""
-    order, first = islice(setup.step_order(), step, None), step
+    order, first, gather = islice(setup.step_order(), step, None), step, setup.ranks.main.gather
     try:
-        for metrics in trainer.steps(order, step + 1, lambda: stop.signal is not None):
-            step, stopping = metrics.step, stop.signal is not None or trainer.evaluation_failure is not None
+        for metrics in trainer.steps(order, step + 1, stop.is_asked):
+            step, stopping = metrics.step, stop.agree(gather) is not None or trainer.evaluation_failure is not None
             folder.log(metrics)
             report(metrics)
+            report.pass_on()
             saver.after_step(record | {"step": step}, last=stopping or step == record["total_steps"])
             if stopping:
                 break
@@ -145,8 +169,8 @@ def _train(
         saver.wait()
         if abandoned.failure is not None:
             raise abandoned.failure from None
-        if not step and stop.signal is not None:
-            raise StoppedError(f"Stopped by {stop.signal.name} before the first step.", stop.signal) from None
+        if not step and (signal := stop.agree(gather)) is not None:
+            raise StoppedError(f"Stopped by {signal.name} before the first step.", signal) from None
     except DiskError as error:
         if step < record["total_steps"]:
             raise

@@ -38,6 +38,7 @@ class RunFolder:
         self._report = report
         self.path = path
         self.model = path / MODEL
+        self.staging = path / _STAGING
 
     def checkpoints(self) -> list[Path]:
         return list_checkpoints(self.path)
@@ -81,7 +82,7 @@ class RunFolder:
 
     def replaceable_bytes(self) -> int:
         """What is on the disk now, and will give way to what this run writes."""
-        return bytes_under(self.model, self.path / _STAGING, self.path / _DISCARDED, *self.checkpoints())
+        return bytes_under(self.model, self.staging, self.path / _DISCARDED, *self.checkpoints())
 
     def begin(self, record: dict[str, Any], recipe_yaml: str, *, kept: list[Path], metrics: bytes) -> None:
         """Removes what an earlier run wrote, and nothing else. With checkpoints to keep, its model stays too."""
@@ -111,20 +112,21 @@ class RunFolder:
         return (self.path / METRICS).read_bytes()
 
     @contextmanager
-    def new_checkpoint(self, step: int, keep: int) -> Iterator[tuple[Path, Path]]:
-        """Yields the folder to fill, and its final name. Older checkpoints go only once this one is on the disk."""
+    def new_checkpoint(self, step: int, keep: int) -> Iterator[None]:
+        """Fill `staging`. Older checkpoints go only once this one is on the disk."""
         (self.path / CHECKPOINTS).mkdir(exist_ok=True)
         sync_folder(self.path)
-        destination = checkpoint_path(self.path, step)
-        with staged_folder(destination, self.path / _STAGING):
-            yield self.path / _STAGING, destination
+        with staged_folder(checkpoint_path(self.path, step), self.staging):
+            yield
         for older in self.checkpoints()[keep:]:
             self._discard(older)
 
     @contextmanager
-    def new_model(self) -> Iterator[Path]:
-        with staged_folder(self.model, self.path / _STAGING):
-            yield self.path / _STAGING
+    def new_model(self) -> Iterator[None]:
+        """Fill `staging`."""
+        self.discard_model()  # an earlier one, which has stayed until now
+        with staged_folder(self.model, self.staging):
+            yield
 
     def discard_model(self) -> None:
         """Files that a user has put beside the export are moved to a folder of their own."""

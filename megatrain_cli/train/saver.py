@@ -1,6 +1,7 @@
 """Decides when to checkpoint, and writes in the background, straight from the store."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -9,14 +10,16 @@ from megatrain_cli.events import Notice, Report, counter
 from megatrain_cli.optim.adamw import AdamW, Loan
 from megatrain_cli.plan.saving import auto_interval
 from megatrain_cli.quantities import format_bytes
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.scalars import Seconds
 from megatrain_cli.recipe.schema import OutputSettings
-from megatrain_cli.store.archive_writer import write_archive
+from megatrain_cli.store.archive_writer import Written, write_arrays, write_manifest
 from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.run_files import METRICS
+from megatrain_cli.store.run_files import METRICS, checkpoint_path
 from megatrain_cli.store.state import Store
 from megatrain_cli.store.tensors import Array, Tensor
 from megatrain_cli.train.run_folder import RunFolder
+from megatrain_cli.train.shared_folder import write_together
 
 _GUESSED_BYTES_A_SECOND = 500e6  # until a save has been timed
 
@@ -35,6 +38,7 @@ class Saver:
         contents: Contents,
         files: dict[str, bytes],
         report: Report,
+        ranks: Ranks,
     ) -> None:
         self._every = settings.checkpoint_every
         self._keep = keep
@@ -44,7 +48,8 @@ class Saver:
         self._contents = contents
         self._files = files
         self._report = report
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._ranks = ranks
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
         self._latest: int | None = None  # the step that was last saved, or begun to be
         self._saved_at = monotonic()
@@ -52,20 +57,22 @@ class Saver:
 
     def after_step(self, training: dict[str, Any], *, last: bool) -> None:
         """Raises the error of a save that has failed."""
+        step = training["step"]
+        # By rank 0's clock.
+        is_due = self._ranks.main.of_first(self._every is not None and (last or self._is_due(step)))
         if self._saving is not None and self._saving.done():
             self.wait()
-        step = training["step"]
-        if self._every is not None and step != self._latest and (last or self._is_due(step)):
+        if is_due and step != self._latest:
             self.wait()
             self._latest = step
-            files = self._files | {METRICS: self._folder.read_metrics()}
-            self._saving = self._thread.submit(self._write, self._optimizer.lend_state(), files, training)
+            files = self._files | {METRICS: self._folder.read_metrics()} if self._ranks.leads else {}
+            self._saving = self._threads.submit(self._write, self._optimizer.lend_state(), files, training)
 
     def _is_due(self, step: int) -> bool:
         if isinstance(self._every, int):
             return step % self._every == 0
         interval = self._every.count if isinstance(self._every, Seconds) else auto_interval(self._save_seconds)
-        return self._saving is None and monotonic() - self._saved_at >= interval
+        return (self._saving is None or self._saving.done()) and monotonic() - self._saved_at >= interval
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
@@ -78,32 +85,25 @@ class Saver:
             self.wait()
         except MegatrainError as error:
             self._report(Notice(str(error), warning=True))
-        self._thread.shutdown()
+        self._threads.shutdown()
 
     def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any]) -> None:
-        started, step = monotonic(), training["step"]
+        started, step, folder, ranks = monotonic(), training["step"], self._folder, self._ranks
+        passing_on = None
         try:
-            tensors: list[Tensor] = []
-            moments: dict[Array, tuple[Array, Array]] = {}
-            ends: dict[Array, Loan] = {}
-            for loan in loans:
-                own_tensors, own_moments = self._contents.tensors_of(self._store[loan.unit], before_reading=loan.wait)
-                tensors += own_tensors
-                moments |= own_moments
-                if arrays := [tensor.array for tensor in own_tensors if tensor.array.byte_count]:
-                    ends[own_moments.get(arrays[-1], arrays)[-1]] = loan
-                else:
-                    loan.returned.set()
-            tensors += self._contents.unused
-            total = sum(array.byte_count * (3 if array in moments else 1) for array in {t.array for t in tensors})
-            advance = counter(self._report, f"Saving step {step:,}", total)
-
-            def copied(array: Array) -> None:
-                if array in ends:
-                    ends[array].returned.set()
-
-            with self._folder.new_checkpoint(step, self._keep) as (staging, destination):
-                write_archive(staging, tensors, files, advance, moments=moments, training=training, copied=copied)
+            if ranks.team.per_machine > 1:
+                for loan in loans:
+                    loan.wait()
+                ranks.lending.barrier()  # the writer reads every rank's slice
+                passing_on = self._threads.submit(self._pass_on, loans)
+            parts = write_together(
+                ranks,
+                ranks.saving,
+                folder,
+                partial(folder.new_checkpoint, step, self._keep),
+                partial(self._write_part, loans, step),
+                partial(write_manifest, folder.staging, files=files, training=training),
+            )
         except MegatrainError:
             raise
         except OSError as error:
@@ -113,6 +113,45 @@ class Saver:
         finally:
             for loan in loans:
                 loan.returned.set()
+            if passing_on is not None:
+                passing_on.result()
         self._saved_at = monotonic()
         self._save_seconds = self._saved_at - started
-        self._report(Notice(f"Saved {destination.name}: {format_bytes(total)} in {self._save_seconds:.1f} s."))
+        size = format_bytes(sum(array["bytes"] for part in parts for array in part.arrays))
+        self._report(Notice(f"Saved {checkpoint_path(folder.path, step).name}: {size} in {self._save_seconds:.1f} s."))
+
+    def _write_part(self, loans: list[Loan], step: int) -> Written:
+        if not self._ranks.is_first_here:
+            return Written({}, {}, [])
+        tensors: list[Tensor] = []
+        moments: dict[Array, tuple[Array, Array]] = {}
+        ends: dict[Array, Loan] = {}
+        for loan in loans:
+            state, arrays = self._store[loan.unit], []
+            if self._ranks.writes(state.keeper):
+                own_tensors, own_moments = self._contents.tensors_of(state, before_reading=loan.wait)
+                tensors += own_tensors
+                moments |= own_moments
+                arrays = [tensor.array for tensor in own_tensors if tensor.array.byte_count]
+            if arrays:
+                ends[moments.get(arrays[-1], arrays)[-1]] = loan
+            else:
+                loan.returned.set()
+        tensors += self._contents.unused
+        total = sum(array.byte_count * (3 if array in moments else 1) for array in {own.array for own in tensors})
+        advance = counter(self._report, f"Saving step {step:,}", total)
+
+        def copied(array: Array) -> None:
+            if array in ends:
+                ends[array].returned.set()
+
+        staging, machine = self._folder.staging, self._ranks.machine
+        return write_arrays(staging, tensors, advance, moments=moments, copied=copied, machine=machine)
+
+    def _pass_on(self, loans: list[Loan]) -> None:
+        """The machine's other ranks get each unit back when its writer does."""
+        for loan in loans:
+            if self._ranks.is_first_here:
+                loan.returned.wait()
+            self._ranks.lending.barrier()
+            loan.returned.set()

@@ -27,8 +27,10 @@ from megatrain_cli.models.source import ModelSource, locate_model
 from megatrain_cli.objectives.rewards import Rewards
 from megatrain_cli.plan.buffers import PART_SIZE, SHORTEST_CUT
 from megatrain_cli.plan.job import Decoder, Decoding, Workload
+from megatrain_cli.plan.team import Team
 from megatrain_cli.plan.waves import group_tokens_of
 from megatrain_cli.quantities import counted
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.schema import ModelSettings, Recipe
 from megatrain_cli.selfcheck.check import Request, choose_method
 from megatrain_cli.selfcheck.decoding import choose_decoding
@@ -61,6 +63,8 @@ class Setup:
     precision: Precision
     total_steps: int
     workload: Workload
+    ranks: Ranks
+    team: Team  # that of the ranks, or the one that `profile` is to project
     sampling: Sampling | None = None
 
     @cached_property
@@ -99,16 +103,20 @@ class Setup:
         return False if wanted == "auto" and not self.device.is_gpu else wanted
 
 
-def set_up(recipe: Recipe, device: Device, report: Report, settled_precision: Precision | None) -> Setup:
+def set_up(
+    recipe: Recipe, device: Device, report: Report, settled_precision: Precision | None, ranks: Ranks, team: Team
+) -> Setup:
     """`settled_precision` is what `auto` stands for, where that is decided already."""
-    source, objective = locate_model(recipe.model), recipe.objective
+    with ranks.fetching():
+        source, objective = locate_model(recipe.model), recipe.objective
     if objective.name != "sft":  # the loss compares a sequence's scores from several calls. The export keeps its own
         source = replace(source, config=without_dropout(source.config))
     layout = Skeleton(source.config, torch.device("cpu"), freeze=recipe.model.freeze).layout
     precision = recipe.train.precision
     if precision == "auto":
         precision = settled_precision or native_precision(device, report)
-    data = load_data(recipe, source.folder, layout.vocab_size, report)
+    with ranks.fetching():
+        data = load_data(recipe, source.folder, layout.vocab_size, report)
     longest, micro_batch = longest_sequence(data, objective), recipe.resources.micro_batch_tokens
     request = Request(
         longest,
@@ -129,14 +137,25 @@ def set_up(recipe: Recipe, device: Device, report: Report, settled_precision: Pr
     for text in method.costs(asked_for_packing=recipe.data.packing):
         report(Notice(text))
     skeleton = Skeleton(source.config, device.torch, method, recipe.model.freeze)
-    total_steps, workload = measure_steps(data, recipe, method.packing)
+    total_steps, workload = measure_steps(data, recipe, method.packing, team.size)
     if recipe.optimizer.warmup_steps >= total_steps:
         text = (
             f"optimizer.warmup_steps covers all {counted(total_steps, 'step')}, so the rate never reaches optimizer.lr."
         )
         report(Notice(text, warning=True))
     return Setup(
-        recipe, source, skeleton, data.train, data.held_out, device, precision, total_steps, workload, sampling
+        recipe,
+        source,
+        skeleton,
+        data.train,
+        data.held_out,
+        device,
+        precision,
+        total_steps,
+        workload,
+        ranks,
+        team,
+        sampling,
     )
 
 

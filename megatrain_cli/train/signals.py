@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -19,6 +19,20 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
         self.deferred = False
+        self._elsewhere = 0
+
+    def is_asked(self) -> bool:
+        """Of any rank, as far as this one has heard."""
+        return bool(self.signal or self._elsewhere)
+
+    def relay(self, elsewhere: int) -> int:
+        self._elsewhere = elsewhere
+        return self.signal or 0
+
+    def agree(self, gather: Callable[[int], list[int]]) -> "signal.Signals | None":
+        """The same answer on every rank."""
+        number = max(gather(self.signal or 0))
+        return signal.Signals(number) if number else None
 
     @contextmanager
     def deferring(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,13 @@ from megatrain_cli.plan.layout import ModelLayout
 from megatrain_cli.quantities import counted
 from megatrain_cli.store.archive import Archive
 from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.fill import fill_from_checkpoint, fill_from_files, fill_randomly
+from megatrain_cli.store.divided import on_the_device
+from megatrain_cli.store.fill import fill_from_checkpoint, fill_from_files, fill_randomly, fill_some_from_files
 from megatrain_cli.store.run_files import METRICS
 from megatrain_cli.store.source_weights import SourceWeights, headers_of, match_weights
 from megatrain_cli.store.state import Store
 from megatrain_cli.store.tensors import DamagedError
+from megatrain_cli.train.agreement import check_same
 from megatrain_cli.train.history import History, none_is_sound, passed_over, step_of
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import Setup
@@ -70,7 +72,8 @@ class Starter:
         if history.checkpoints:
             self._weights = self._match(history.checkpoints[0])
         elif setup.recipe.model.init == "pretrained":
-            self._weights = setup.open_weights()
+            with setup.ranks.fetching():
+                self._weights = setup.open_weights()
         self.contents = setup.contents_by_config() if self._weights is None else Contents.of(self._weights)
 
     def fill(self, store: Store, folder: RunFolder, report: Report) -> Start:
@@ -85,14 +88,33 @@ class Starter:
             return Start(self.contents, 0, b"", [], None)
         if self.contents.unused:
             report(_passed_through([tensor.name for tensor in self.contents.unused]))
-        source = {"stamp": setup.source.stamp(), "fingerprint": fill_from_files(store, self._weights, report)}
-        warn_of_untrained_tokens(setup, store, report)
-        return Start(self.contents.in_memory(), 0, b"", [], source)
+        source = {"stamp": setup.source.stamp(), "fingerprint": self._load(store, self._weights, report)}
+        if setup.ranks.leads:
+            warn_of_untrained_tokens(setup, store, report)
+        return Start(self._to_write(self.contents), 0, b"", [], setup.ranks.main.of_first(source))
+
+    def _to_write(self, contents: Contents) -> Contents:
+        return contents.in_memory() if self._setup.ranks.leads else replace(contents, unused=[])
+
+    def _to_fill(self, store: Store) -> Store:
+        """A machine's first rank fills all that they share, so none may still be using that."""
+        self._setup.ranks.main.barrier()
+        return store if self._setup.ranks.is_first_here else on_the_device(store)
 
     def _draw(self, store: Store, report: Report) -> None:
-        draw_weights(
-            self._setup.source.config, self._setup.skeleton.layout, self._setup.recipe.train.seed, store, report
-        )
+        setup = self._setup
+        draw_weights(setup.source.config, setup.skeleton.layout, setup.recipe.train.seed, self._to_fill(store), report)
+        setup.ranks.main.barrier()
+
+    def _load(self, store: Store, weights: SourceWeights, report: Report) -> str:
+        """Returns their fingerprint."""
+        ranks, own, fingerprint = self._setup.ranks, self._to_fill(store), ""
+        if ranks.is_first_here:
+            fingerprint = fill_from_files(own, weights, report)
+        else:
+            fill_some_from_files(own, weights)
+        check_same(ranks, {"the model's weights": fingerprint} if fingerprint else {})
+        return ranks.main.of_first(fingerprint)
 
     def origin(self, source: dict[str, str] | None, report: Report) -> Origin:
         """`source` is as in `Start`."""
@@ -103,7 +125,7 @@ class Starter:
                 self._draw(store, report)
             elif not setup.source.stamp():
                 raise InputError(f"{why}, and {setup.source.folder} holds no weights now. Put them back.")
-            elif fill_from_files(store, setup.open_weights(), report) != source["fingerprint"]:
+            elif self._load(store, setup.open_weights(), report) != source["fingerprint"]:
                 raise InputError(f"{why}, and those in {setup.source.folder} have changed. Put them back.")
 
         identity = {
@@ -116,16 +138,20 @@ class Starter:
 
     def _resume(self, store: Store, folder: RunFolder, report: Report) -> Start:
         for index, checkpoint in enumerate(self._history.checkpoints):
+            own, damage = self._to_fill(store), None
             try:
                 weights = self._match(checkpoint)
-                contents = Contents.of(weights).in_memory()
-                fill_from_checkpoint(store, checkpoint, weights, report)
+                contents = self._to_write(Contents.of(weights))
+                fill_from_checkpoint(own, checkpoint, weights, report)
             except DamagedError as error:
-                report(passed_over(checkpoint.folder, error))
-                continue
+                damage = passed_over(checkpoint.folder, error)
             except DiskError as error:
                 # It may be sound, and readable tomorrow, so only the user may give it up.
                 raise RunError(f"{error} To resume from the one before, move {checkpoint.folder} away.") from error
+            # Each machine has read only its own moments.
+            if damage := next(filter(None, self._setup.ranks.main.gather(damage)), None):
+                report(damage)
+                continue
             report(Notice(f"Resuming from {checkpoint.folder.name}."))
             kept = [older.folder for older in self._history.checkpoints[index:]]
             source = (checkpoint.training or {})["source"]

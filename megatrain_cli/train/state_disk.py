@@ -11,6 +11,7 @@ from megatrain_cli.hardware.disk_memory import DiskMemory
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, least_bytes, plan_disk
 from megatrain_cli.plan.job import Budgets, Plan
 from megatrain_cli.quantities import format_bytes
+from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.store.disk import free_bytes, nearest_existing, same_disk
 
 
@@ -41,9 +42,9 @@ def warn_of_a_disk_in_ram(folder: Path, report: Report) -> None:
         report(Notice(f"{text} Choose a folder on a real disk.", warning=True))
 
 
-def open_state_disk(folder: Path) -> DiskMemory:
+def open_state_disk(folder: Path, ranks: Ranks) -> DiskMemory:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"resources.disk_dir: {folder} cannot be made ({error.strerror}). Choose another.") from error
-    return DiskMemory(folder)
+    return DiskMemory(folder, ranks.share_file if ranks.team.per_machine > 1 else None)

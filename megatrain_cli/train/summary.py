@@ -21,15 +21,26 @@ def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingS
         steps_done=steps_done,
         device_budget_bytes=budgets.device_bytes if budgets.on_gpu else None,
         host_budget_bytes=budgets.host_bytes,
-        link_h2d_gb_per_s=rates.h2d_gb_per_s if rates else None,
-        link_d2h_gb_per_s=rates.d2h_gb_per_s if rates else None,
+        link_h2d_gb_per_s=setup.team.size * rates.h2d_gb_per_s if rates else None,
+        link_d2h_gb_per_s=setup.team.size * rates.d2h_gb_per_s if rates else None,
         objective=setup.recipe.objective.name,
+        ranks=setup.team.size,
+        machines=setup.team.machines,
     )
 
 
 def summarise(folder: RunFolder, started: TrainingStarted) -> dict[str, Any]:
     lines = [json.loads(line) for line in folder.read_metrics().splitlines()]
-    facts = ("model", "device", "precision", "parameters", "link_h2d_gb_per_s", "link_d2h_gb_per_s")
+    facts = (
+        "model",
+        "device",
+        "precision",
+        "parameters",
+        "link_h2d_gb_per_s",
+        "link_d2h_gb_per_s",
+        "ranks",
+        "machines",
+    )
     peaks = ("device_peak_bytes", "host_peak_bytes")
     return {
         "megatrain_version": __version__,

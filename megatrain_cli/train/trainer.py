@@ -20,6 +20,7 @@ from megatrain_cli.hardware.link import Link
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.optim.schedule import learning_rate
 from megatrain_cli.plan.memory import RUNTIME
+from megatrain_cli.ranks.reducer import Reducer
 from megatrain_cli.store.allocate import allocate
 from megatrain_cli.train.evaluation import evaluate
 from megatrain_cli.train.faults import explaining_faults
@@ -43,24 +44,24 @@ class Trainer:
         self._report = report
         self.evaluation_failure: MegatrainError | None = None
         placement = planned.plan.placement
-        device, recipe, layout = setup.device, setup.recipe, setup.skeleton.layout
+        device, recipe, layout, ranks = setup.device, setup.recipe, setup.skeleton.layout, setup.ranks
         if device.memory is not None:
             device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
         memory = cleanup.enter_context(closing(HostMemory(device, report)))
         clipping = recipe.optimizer.max_grad_norm is not None
         disk_dir = recipe.resources.disk_dir
-        disk = open_state_disk(disk_dir) if disk_dir is not None and planned.plan.disk_bytes else None
+        disk = open_state_disk(disk_dir, ranks) if disk_dir is not None and planned.plan.disk_bytes else None
         self.store, gradients = allocate(
-            layout, planned.plan, DTYPES[setup.precision], clipping, device, memory, report, disk
+            layout, planned.plan, DTYPES[setup.precision], clipping, device, memory, report, disk, ranks
         )
         link, rereads = Link(device, memory), placement.rereads_moments
         self.optimizer = AdamW(
-            recipe.optimizer, self.store, gradients.whole, device, link, compiler, rereads_moments=rereads
+            recipe.optimizer, self.store, gradients.whole, device, link, compiler, ranks, rereads_moments=rereads
         )
         cleanup.callback(self.optimizer.close)
         cleanup.callback(link.close)  # first, since its threads may be waiting for the optimizer's
         cleanup.callback(gc.unfreeze)
-        self._meter = StepMeter(layout, device, link, planned.rates.link if planned.rates else None)
+        self._meter = StepMeter(layout, device, link, planned.rates.link if planned.rates else None, ranks)
         self._engine = Engine(
             skeleton=setup.skeleton,
             compiler=compiler,
@@ -71,6 +72,8 @@ class Trainer:
             device=device,
             memory=memory,
             link=link,
+            ranks=ranks,
+            reducer=cleanup.enter_context(closing(Reducer(ranks, device))),
         )
         shared = setup, placement, self._engine, self.store, report
         self.feed: Feed
@@ -105,9 +108,8 @@ class Trainer:
             with explaining_faults(f"Step {step}"):
                 lesson = upcoming(step)
                 self.optimizer.begin_step(step, lr)
-                wait = self._engine.queue_step(
-                    lesson.batches, lesson.objective, (recipe.train.seed, step), lesson.walks
-                )
+                seed = (recipe.train.seed, step) + (setup.ranks.rank,) * (not setup.ranks.leads)
+                wait = self._engine.queue_step(lesson.batches, lesson.objective, seed, lesson.walks)
                 # While the device finishes, so that it does not wait for any of this between steps.
                 upcoming = next(prepared, None)
                 self._meter.sample_memory()
@@ -120,7 +122,7 @@ class Trainer:
             evaluation = None
             if setup.held_out is not None and (step % eval_every == 0 or step == setup.total_steps):
                 lengths = item_lengths(setup.held_out, recipe.objective).sum(1)
-                evaluation = evaluate(self.feed, lengths, self._report)
+                evaluation = evaluate(self.feed, lengths, setup.ranks, self._report)
                 self.evaluation_failure = evaluation.failure
             if step == first:
                 # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.

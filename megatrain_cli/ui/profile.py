@@ -32,6 +32,8 @@ def print_profile(hardware: Hardware, outlook: Outlook | None) -> None:
     console.print()
     _print(console, _memory(outlook))
     timed = f"Speed, projected for {outlook.stand_in}" if outlook.stand_in else "Speed"
+    if job.team.size > 1:
+        timed = f"Speed, projected for {job.team} from {outlook.stand_in or 'this machine'}"
     _section(console, Text(f"\n{timed}{', if it did fit' * bool(outlook.shortages)}", "bold"), _speed(outlook))
 
 
@@ -111,7 +113,7 @@ def _memory(outlook: Outlook) -> Table:
 
 
 def _speed(outlook: Outlook) -> _Rows:
-    pace, tokens = outlook.pace, outlook.job.workload.tokens
+    pace, tokens = outlook.pace, outlook.job.workload.all_tokens
     seconds, steps = pace.step.seconds, len(outlook.disk.job.steps)
     rates = f"{format_number(tokens / seconds)} tokens/s, {format_number(outlook.tflops)} TFLOPS"
     yield "a step", f"{format_number(seconds)} s for {tokens:,.0f} tokens: {rates}"

@@ -1,6 +1,7 @@
 """DPO: pairs, and their scores under the starting weights."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import numpy as np
 import torch
@@ -8,12 +9,11 @@ from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import Example, Examples
 from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens, most_packed_tokens
-from megatrain_cli.data.steps import step_indices
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice, Progress
 from megatrain_cli.objectives.dpo import PreferenceLoss, margins_of, sums_of
 from megatrain_cli.objectives.scores import ExampleScores
-from megatrain_cli.recipe.schema import TrainSettings
+from megatrain_cli.ranks.channel import add_up
 from megatrain_cli.train.feeds.base import Feed, Indices, Lesson
 from megatrain_cli.train.reference_scores import fingerprint_of, read_scores, write_scores
 from megatrain_cli.train.run_folder import RunFolder
@@ -29,7 +29,7 @@ class PreferenceFeed(Feed):
     def meet(self, origin: Origin, folder: RunFolder) -> None:
         parts = [own for own in (self._setup.examples, self._setup.held_out) if own is not None]
         keys = [fingerprint_of(origin.identity, part) for part in parts]
-        known = read_scores(folder, self._report)
+        known = self._ranks.leader_does(lambda: read_scores(folder, self._report))
         if known.keys() >= set(keys):
             self._report(Notice("Reusing the pairs' scores under the starting weights."))
         else:
@@ -43,11 +43,13 @@ class PreferenceFeed(Feed):
 
     def _score_all(self, examples: Examples, *, held_out: bool) -> Scores:
         task, lengths = f"Scoring {'held-out ' * held_out}pairs", examples.lengths.reshape(-1, 2).sum(1)
-        scores = np.empty(len(examples))
-        self._report(Progress(task, 0, len(lengths), unit="pairs"))
-        for pairs in step_indices(lengths, TrainSettings(batch_tokens=self.evaluation_tokens), shuffle=False):
-            scores[_halves(pairs)] = self._score(examples, pairs, held_out=held_out)
-            self._report(Progress(task, int(pairs[-1]) + 1, len(lengths), unit="pairs"))
+        scores, found = np.empty(len(examples)), []
+        for done, pairs in self.in_rounds(lengths):
+            self._report(Progress(task, done, len(lengths), unit="pairs"))
+            found.append((_halves(pairs), self._score(examples, pairs, held_out=held_out)))
+        for places, values in chain(*self._ranks.main.gather(found)):
+            scores[places] = values
+        self._report(Progress(task, len(lengths), len(lengths), unit="pairs"))
         if not np.isfinite(scores).all():
             pair = np.flatnonzero(~np.isfinite(scores))[0] // 2 + 1
             raise RunError(f"Pair {pair:,} has no finite score. Check the weights, or set train.precision=fp32.")
@@ -60,16 +62,19 @@ class PreferenceFeed(Feed):
         return scores.sums.cpu().numpy()
 
     def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
-        examples, halves = self._setup.examples, _halves(indices)
-        batches, walks = self._pack_in_walks([examples[index] for index in halves], examples.lengths[halves])
-        owners = examples_of_trained_tokens(batches)
+        examples, halves = self._setup.examples, _halves(indices[self._own_places(indices)])
+        packed, own_walks = self._pack_in_walks([examples[index] for index in halves], examples.lengths[halves])
+        owners = examples_of_trained_tokens(packed)
         reference = self._references[0][halves] if self._references else np.zeros(len(halves))
 
         def lesson(_: int) -> Lesson:
             def results() -> dict[str, float]:
-                return {name: own / len(indices) for name, own in sums_of(loss.margins()).items() if name != "loss"}
+                totals = add_up(self._ranks.main.gather(sums_of(loss.margins())))
+                return {name: own / len(indices) for name, own in totals.items() if name != "loss"}
 
-            loss = PreferenceLoss(owners, reference, self._settings.effective_beta, self._setup.device.torch)
+            batches, walks = self._in_even_walks(packed, self._shortest(_halves(indices)), own_walks)
+            beta, device = self._settings.effective_beta, self._setup.device.torch
+            loss = PreferenceLoss(owners, reference, beta, len(indices), device)
             return Lesson(batches, loss, examples.lengths[halves].tolist(), walks, results)
 
         return lesson

@@ -67,6 +67,8 @@ class RolloutFeed(Feed):
             origin.load(self._reference, "The KL term (objective.beta) needs the starting weights")
 
     def resume_after(self, step: int, folder: RunFolder) -> None:
+        if not self._ranks.leads:
+            return
         path, self._folder = folder.path / COMPLETIONS, folder
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         wanted = {f'{{"step": {own},'.encode() for own in range(1, step + 1)}
@@ -77,29 +79,37 @@ class RolloutFeed(Feed):
 
     def _lesson(self, indices: Indices, step: int) -> Lesson:
         started, settings, examples = time.perf_counter(), self._settings, self._setup.examples
-        rollouts = self._roll_out(examples, indices, settings.group_size, self._choice(_TRAINING, step))
-        rewards, device = rollouts.rewards.sum(0), self._setup.device.torch
+        places, each, device = self._own_places(indices), settings.group_size, self._setup.device.torch
+        sequences = _sequences_of(places, each)
+        own = partial(self._roll_out, examples, indices[places], each, self._choice(sequences, _TRAINING, step))
+        rollouts = _joined(self._ranks.main.together(lambda: (places, own() if len(places) else None), Abandoned), each)
         self._note(step, examples, int(indices[0]), rollouts)
-        prompts = (examples[index].input_ids for index in indices.repeat(settings.group_size).tolist())
-        trained = list(map(_example, prompts, rollouts.completions))
+
+        def example(sequence: int) -> Example:
+            return _example(examples[int(indices[sequence // each])].input_ids, rollouts.completions[sequence])
+
+        trained = list(map(example, sequences))
         batches = self._pack(trained)
-        advantages = advantages_of(rewards).ravel()[examples_of_trained_tokens(batches)]
+        advantages = advantages_of(rollouts.rewards.sum(0))[places].ravel()[examples_of_trained_tokens(batches)]
         reference = None
-        if self._reference is not None:
+        if self._reference is not None and batches:
             with self._engine.weights.reading(self._reference):
                 self._engine.evaluate(batches, scores := TokenScores(len(advantages), settings.temperature, device))
             reference = scores.values
+        tokens, beta = sum(map(len, rollouts.completions)), settings.effective_beta
         loss = PolicyLoss(
-            torch.from_numpy(advantages).float().to(device), reference, settings.effective_beta, settings.temperature
+            torch.from_numpy(advantages).float().to(device), reference, tokens, beta, settings.temperature
         )
+        batches, walks = self._in_even_walks(batches, example(0))
         ready = time.perf_counter()
 
         def results() -> dict[str, float]:
             times = {"sampling_seconds": rollouts.sampling_seconds, "update_seconds": time.perf_counter() - ready}
             times["scoring_seconds"] = ready - started - rollouts.sampling_seconds
-            return self._describe(rollouts) | ({} if reference is None else {"kl": float(loss.divergence)}) | times
+            divergence = {"kl": sum(self._ranks.main.gather(float(loss.divergence)))} if beta else {}
+            return self._describe(rollouts) | divergence | times
 
-        return Lesson(batches, loss, [len(own.input_ids) for own in trained], (), results, ready - started)
+        return Lesson(batches, loss, [len(own.input_ids) for own in trained], walks, results, ready - started)
 
     def _describe(self, rollouts: _Rollouts) -> dict[str, float]:
         rewards, names, stop_ids = rollouts.rewards.sum(0), self._sampling.rewards.names, self._sampling.ending.stop_ids
@@ -116,13 +126,11 @@ class RolloutFeed(Feed):
     def evaluate(self, indices: Indices) -> dict[str, float]:
         examples = self._setup.held_out
         assert examples is not None
-        reward = float(
-            self._roll_out(examples, indices, 1, self._choice(_EVALUATING, first=int(indices[0]))).rewards.sum()
-        )
+        reward = float(self._roll_out(examples, indices, 1, self._choice(indices.tolist(), _EVALUATING)).rewards.sum())
         return {"loss": -reward / len(examples), "reward": reward / len(examples)}
 
-    def _choice(self, *stream: int, first: int = 0) -> Choice:
-        return Choice(self._settings.temperature, 1.0, (self._setup.recipe.train.seed, *stream), first)
+    def _choice(self, sequences: list[int], *stream: int) -> Choice:
+        return Choice(self._settings.temperature, 1.0, (self._setup.recipe.train.seed, *stream), sequences)
 
     def _roll_out(self, examples: Examples, indices: Indices, each: int, choice: Choice) -> _Rollouts:
         started = time.perf_counter()
@@ -161,6 +169,23 @@ class RolloutFeed(Feed):
             row, rewards = examples.prompt_row(index), rollouts.rewards.sum(0)[0].tolist()
             line = {"step": step, "row": row.place, "prompt": row.prompt, "completions": rollouts.texts[0]}
             self._folder.append(COMPLETIONS, json.dumps(line | {"rewards": rewards}))
+
+
+def _sequences_of(places: Indices, each: int) -> list[int]:
+    return [place * each + number for place in places.tolist() for number in range(each)]
+
+
+def _joined(shares: list[tuple[Indices, _Rollouts | None]], each: int) -> _Rollouts:
+    """In the step's order, from each rank's prompts and what came of them."""
+    order, parts = np.concatenate([places for places, _ in shares]).argsort(), [own for _, own in shares if own]
+    completions = [completion for part in parts for completion in part.completions]
+    texts = [group for part in parts for group in part.texts]
+    return _Rollouts(
+        [completions[sequence] for sequence in _sequences_of(order, each)],
+        [texts[place] for place in order],
+        np.concatenate([part.rewards for part in parts], axis=1)[:, order],
+        max(part.sampling_seconds for part in parts),
+    )
 
 
 def _example(prompt: NDArray[np.int32], completion: list[int]) -> Example:

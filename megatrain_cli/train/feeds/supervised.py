@@ -9,10 +9,16 @@ from megatrain_cli.train.feeds.base import Feed, Indices, Lesson
 
 class SupervisedFeed(Feed):
     def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
-        examples = self._setup.examples
-        batches = self._pack([examples[index] for index in indices])
-        lesson = Lesson(batches, SupervisedLoss(count_trained(batches)), examples.lengths[indices].tolist())
-        return lambda _: lesson
+        examples, own = self._setup.examples, indices[self._own_places(indices)]
+        packed = self._pack([examples[index] for index in own])
+        trained, filler = count_trained(packed), self._shortest(indices)
+
+        def lesson(_: int) -> Lesson:
+            batches, walks = self._in_even_walks(packed, filler)
+            loss = SupervisedLoss(sum(self._ranks.main.gather(trained)))
+            return Lesson(batches, loss, examples.lengths[own].tolist(), walks)
+
+        return lesson
 
     def evaluate(self, indices: Indices) -> dict[str, float]:
         examples = self._setup.held_out

@@ -1,0 +1,47 @@
+"""How fast the ranks exchange gradients and weights, with all of them at it."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+import numpy as np
+import torch
+
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.plan.buffers import EXCHANGE_PIECE_BYTES, PROBE_BYTES
+from megatrain_cli.plan.exchange import rounds_of_a_broadcast
+from megatrain_cli.plan.job import ExchangeRates
+from megatrain_cli.ranks.channel import collective
+from megatrain_cli.ranks.ranks import Ranks
+from megatrain_cli.ranks.reducer import Reducer
+
+_CPU_PROBE_BYTES = 2**20
+
+
+def measure_exchange(ranks: Ranks, device: Device) -> ExchangeRates:
+    """NCCL also takes its buffers now, before the GPU's free memory is read."""
+    team = ranks.team
+    values = torch.zeros((PROBE_BYTES if device.is_gpu else _CPU_PROBE_BYTES) // 4, device=device.torch)
+    weights = np.zeros(min(values.nbytes, EXCHANGE_PIECE_BYTES), np.uint8)
+
+    def gb_per_s(byte_count: float, exchange: Callable[[], None]) -> float | None:
+        if not byte_count:
+            return None
+        for _ in range(2):  # the first connects
+            ranks.main.barrier()
+            start = time.perf_counter()
+            with collective():
+                exchange()
+            device.synchronize()
+        return byte_count / max(ranks.main.gather(time.perf_counter() - start)) / 1e9
+
+    with closing(Reducer(ranks, device)) as reducer:
+        reducer.to_all(values).result().end.wait()
+        return ExchangeRates(
+            gb_per_s(values.nbytes * (1 - 1 / team.per_machine), lambda: reducer.within_machine(values)),
+            gb_per_s(values.nbytes * (team.machines > 1), lambda: reducer.across_machines(values, 0)),
+            gb_per_s(
+                weights.nbytes * team.per_machine * rounds_of_a_broadcast(team),
+                lambda: ranks.sending.broadcast(weights, 0),
+            ),
+        )

@@ -1,0 +1,96 @@
+"""Collectives on the host, over Gloo. A channel of one rank needs no process group, and its calls do nothing."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from megatrain_cli.errors import MegatrainError, RunError, one_line
+
+_Value = TypeVar("_Value")
+
+_waiting_threads: set[int] = set()
+
+
+class LostRankError(RunError):
+    """A collective broke off. The cause lies with another rank, or with the network."""
+
+
+def is_waiting() -> bool:
+    """For another rank, in any thread."""
+    return bool(_waiting_threads)
+
+
+@contextmanager
+def collective() -> Iterator[None]:
+    _waiting_threads.add(threading.get_ident())
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise LostRankError(
+            f"The ranks cannot reach each other ({one_line(error)}). Check the network. If a machine has several "
+            "interfaces, name the right one in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+        ) from error
+    finally:
+        _waiting_threads.discard(threading.get_ident())
+
+
+def add_up(gathered: list[dict[str, float]]) -> dict[str, float]:
+    """A rank may leave out any key."""
+    totals: dict[str, float] = {}
+    for own in gathered:
+        totals |= {name: totals.get(name, 0.0) + value for name, value in own.items()}
+    return totals
+
+
+class Channel:
+    """All its ranks must make the same calls in the same order, so each thread has channels of its own."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, names: Sequence[str] = ("",)) -> None:
+        self._group, self._names = group, names
+
+    def gather(self, value: _Value) -> list[_Value]:
+        """Every rank's, in the ranks' order."""
+        values = [value] * len(self._names)
+        if self._group is not None:
+            with collective():
+                dist.all_gather_object(values, value, self._group)
+        return values
+
+    def of_first(self, value: _Value) -> _Value:
+        return self.gather(value)[0]
+
+    def barrier(self) -> None:
+        if self._group is not None:
+            with collective():
+                dist.all_reduce(torch.zeros(1), group=self._group)  # dist.barrier would look for a GPU
+
+    def broadcast(self, values: NDArray[Any], source: int) -> None:
+        """In place. `source` is a place in this channel."""
+        if self._group is not None:
+            with collective():
+                dist.broadcast(torch.from_numpy(values.view(np.uint8)), group=self._group, group_src=source)
+
+    def together(self, action: Callable[[], _Value], *expected: type[Exception]) -> list[_Value]:
+        """Runs it and gathers the results. The first rank's expected error, if any has one, is raised on all."""
+        kinds: tuple[type[Exception], ...] = (MegatrainError, OSError, *expected)
+        try:
+            outcome: Any = action()
+        except LostRankError:
+            raise
+        except kinds as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for place, own in enumerate(outcomes):
+            if isinstance(own, MegatrainError) and place:
+                own.args = (f"On {self._names[place]}: {own}",)
+            if isinstance(own, Exception):
+                raise own
+        return outcomes

@@ -1,0 +1,32 @@
+"""Rank 0 alone has a display. It also shows the warnings that only other ranks have."""
+
+from queue import SimpleQueue
+
+from megatrain_cli.events import Event, Notice, Report
+from megatrain_cli.hardware import pulse
+from megatrain_cli.ranks.ranks import Ranks
+
+
+class RankNotices:
+    """A `Report`."""
+
+    def __init__(self, display: Report, ranks: Ranks) -> None:
+        self._display, self._ranks = display, ranks
+        self._waiting: SimpleQueue[str] = SimpleQueue()
+        self._shown: set[str] = set()
+
+    def __call__(self, event: Event) -> None:
+        pulse.beat()
+        if isinstance(event, Notice) and event.warning:
+            self._waiting.put(event.text)
+        if self._ranks.leads:
+            self._display(event)
+
+    def pass_on(self) -> None:
+        """All ranks call this together."""
+        own = [self._waiting.get() for _ in range(self._waiting.qsize())]
+        for rank, texts in enumerate(self._ranks.main.gather(own)):
+            for text in texts:
+                if rank and self._ranks.leads and text not in self._shown:
+                    self._display(Notice(f"On {self._ranks.names[rank]}: {text}", warning=True))
+                self._shown.add(text)
