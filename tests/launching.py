@@ -1,0 +1,90 @@
+"""Starts torchrun: an agent for each machine, all on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.tiny import read_metrics
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Launch:
+    """Each machine is a number of ranks and the arguments of their module. Use it in a `with`."""
+
+    def __init__(self, folder, *machines, module="megatrain_cli", options=(), environment=None):
+        port = free_port()
+        self._logs, self.agents, self._seen = [], [], set()
+        for number, (ranks, arguments) in enumerate(machines):
+            place = {"nnodes": len(machines), "node-rank": number, "nproc-per-node": ranks, "master-port": port}
+            command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", *options]
+            command += [*(f"--{name}={value}" for name, value in place.items()), "-m", module, *map(str, arguments)]
+            self._logs.append([folder / f"{port}-{number}.{stream}" for stream in ("out", "err")])
+            with self._logs[-1][0].open("wb") as out, self._logs[-1][1].open("wb") as err:
+                variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (environment or {})
+                self.agents.append(
+                    subprocess.Popen(command, stdout=out, stderr=err, cwd=Path(__file__).parents[1], env=variables)
+                )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in (*self.workers().values(), *self._seen, *self.agents):
+            with suppress(psutil.Error):
+                process.kill()
+        for agent in self.agents:
+            agent.wait()
+
+    def workers(self):
+        """By rank."""
+        found = {}
+        for agent in self.agents:
+            with suppress(psutil.Error, KeyError):
+                found |= {int(own.environ()["RANK"]): own for own in psutil.Process(agent.pid).children()}
+        self._seen |= set(found.values())
+        return found
+
+    def output(self, machine=0):
+        return self._logs[machine][0].read_text()
+
+    def errors(self, machine=0):
+        return self._logs[machine][1].read_text()
+
+    def own_errors(self, machine=0):
+        """Without torchrun's own report."""
+        return [line for line in self.errors(machine).splitlines() if line.startswith("error: ")]
+
+    def wait_until(self, condition):
+        while not condition():
+            assert any(agent.poll() is None for agent in self.agents), self.errors()
+            time.sleep(0.02)
+
+    def wait_for_step(self, run, step):
+        def reached():
+            with suppress(OSError, ValueError):
+                return len(read_metrics(run)) >= step
+
+        self.wait_until(reached)
+
+    def wait(self, timeout=550):
+        return [agent.wait(timeout) for agent in self.agents]
+
+    def succeed(self):
+        assert not any(self.wait()), "\n".join(map(self.errors, range(len(self.agents))))
+        return self
+
+
+def run_ranks(folder, machines, ranks, *arguments, **options):
+    with Launch(folder, *[(ranks, arguments)] * machines, **options) as launch:
+        return launch.succeed()

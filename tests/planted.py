@@ -1,0 +1,52 @@
+"""The command, in which one rank meets a fault as a step begins. It springs once, and leaves a file to say so."""
+
+import errno
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+from megatrain_cli.cli.app import main
+from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.train import saver
+
+
+def raising(error):
+    def fault(*_, **__):
+        raise error
+
+    return fault
+
+
+FAULTS = {
+    "kill": lambda: signal.raise_signal(signal.SIGKILL),
+    "freeze": lambda: signal.raise_signal(signal.SIGSTOP),
+    "hang": lambda: time.sleep(600),
+    "pause": lambda: time.sleep(2),
+    "sigterm": lambda: signal.raise_signal(signal.SIGTERM) or time.sleep(0.5),
+    "run out of memory": raising(torch.OutOfMemoryError("CUDA out of memory")),
+    "fill the disk": lambda: setattr(saver, "write_arrays", raising(OSError(errno.ENOSPC, "No space left"))),
+}
+
+
+def plant(sprung, rank, step, fault):
+    begin = AdamW.begin_step
+
+    def faulty(optimizer, number, lr):
+        if (int(os.environ["RANK"]), number) == (rank, step) and not sprung.exists():
+            while not (sprung.parent / "run/checkpoints/step-000002").exists():
+                time.sleep(0.05)
+            sprung.touch()
+            FAULTS[fault]()
+        begin(optimizer, number, lr)
+
+    AdamW.begin_step = faulty
+
+
+if __name__ == "__main__":
+    path, *rest = json.loads(os.environ["PLANTED"])
+    plant(Path(path), *rest)
+    main()

@@ -1,0 +1,56 @@
+"""Under torchrun: trains a list of recipes in one launch, which saves importing torch for each.
+
+Ranks are slowed unevenly, so that one which does not wait for another reads or writes too early.
+"""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from megatrain_cli.cli.failure import show_failure
+from megatrain_cli.optim import host_adamw, kernels, publisher
+from megatrain_cli.plan import reference
+from megatrain_cli.ranks.launch import read_launch
+from megatrain_cli.ranks.launched import launched_ranks
+from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.store import archive_writer
+from megatrain_cli.train import planning, setup
+from megatrain_cli.train.run import run_training
+from tests.tiny import force_placement
+
+
+def slowed(function, seconds):
+    return lambda *given, **named: time.sleep(seconds()) or function(*given, **named)
+
+
+def checking_once(choose):
+    methods = {}
+
+    def checked(config, layout, request):
+        key = config.to_json_string(), request
+        return methods.get(key) or methods.setdefault(key, choose(config, layout, request))
+
+    return checked
+
+
+def main(jobs):
+    setup.choose_method = checking_once(setup.choose_method)
+    planning.measure_rates = lambda _, dtype, _report: reference.RATES[dtype.itemsize]
+    host_adamw._TASK_SIZE, host_adamw.DISK_PIECE_SIZE, publisher.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
+    with launched_ranks(read_launch(), show_failure) as ranks:
+        rng = random.Random(ranks.rank)
+        kernels.update = slowed(kernels.update, lambda: 0.05 * (rng.random() < 0.1))
+        archive_writer._block = slowed(archive_writer._block, lambda: 0.02)
+        for recipe, placement in jobs:
+            with pytest.MonkeyPatch.context() as patch:
+                force_placement(patch, **placement)
+                print(recipe, file=sys.stderr)
+                run_training(load_recipe(recipe, []), lambda _: None, ranks=ranks)
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))
