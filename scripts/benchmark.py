@@ -133,7 +133,9 @@ class Watched:
         return [end - start for start, end in pairwise(self.line_times[warm_up - 1 :])]
 
 
-def watch(command: list[str], metrics: Path, log: IO[str] | None = None, timeout: float = math.inf) -> Watched:
+def watch(
+    command: list[str], metrics: Path, log: IO[str] | None = None, timeout: float = math.inf, *, ram: bool = True
+) -> Watched:
     """Runs the command, and times it and samples its memory from outside. It prints to `log`, or else to stderr."""
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
@@ -147,7 +149,7 @@ def watch(command: list[str], metrics: Path, log: IO[str] | None = None, timeout
         nonlocal gpu_peak, ram_peak, machine_ram_peak, timed_out
         while process.poll() is None:
             gpu_peak = max(gpu_peak, gpu_bytes_used() - gpu_before)
-            ram_peak = max(ram_peak, ram_bytes_used(process))
+            ram_peak = max(ram_peak, ram_bytes_used(process) if ram else 0)
             machine_ram_peak = max(machine_ram_peak, available_before - psutil.virtual_memory().available)
             if time.perf_counter() - start > timeout:
                 timed_out = True
@@ -182,13 +184,16 @@ def measure(
     overrides: list[str],
     lengths: tuple[int, int] = (ROW_TOKENS, ROW_TOKENS),
     warm_up: int = WARM_UP_STEPS,
+    ranks: int | None = None,
 ) -> Measured:
     """With no step to warm up, the first has no line before it, so the times are the run's own."""
     with tempfile.TemporaryDirectory() as name:
         run = Path(name) / "run"
         recipe = write_recipe(Path(name), shape, tokens, warm_up + steps, lengths)
-        command = [sys.executable, "-m", "megatrain_cli", "train", str(recipe), *overrides]
-        watched = watch(command, run / "metrics.jsonl")
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks else []
+        command = [sys.executable, *launcher, "-m", "megatrain_cli", "train", str(recipe), *overrides]
+        # Counting a rank's shared pages walks all its page tables, which would slow it. The run's own peak serves.
+        watched = watch(command, run / "metrics.jsonl", ram=not ranks)
         if watched.exit_status:
             sys.exit(watched.exit_status)
         lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][warm_up:]
@@ -203,6 +208,7 @@ def figures(shape: Shape, run: Measured, row_tokens: int | None) -> dict[str, An
     tokens_a_second = sum(line["tokens"] for line in run.lines) / sum(run.step_seconds)
     return {
         "device": run.summary["device"],
+        "ranks": run.summary["ranks"],
         "tokens_a_second": tokens_a_second,
         "tflops": tokens_a_second * shape.flops_a_token(row_tokens) / 1e12 if row_tokens else None,
         "tflops_as_reported": statistics.harmonic_mean(line["tflops"] for line in run.lines),
@@ -227,7 +233,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6, help="steps that are timed")
     parser.add_argument("--layers", type=int, help="cut the model to this depth")
     parser.add_argument("--lengths", type=int, nargs=2, metavar=("SHORTEST", "LONGEST"), help="rows of any such length")
+    parser.add_argument("--ranks", type=int, help="run under torchrun, with this many processes")
     options = parser.parse_intermixed_args()
+    if options.ranks is not None and options.ranks < 1:
+        parser.error("--ranks must be at least 1")
     shortest, longest = options.lengths or (ROW_TOKENS, ROW_TOKENS)
     if not 2 <= shortest <= longest <= options.tokens:
         parser.error("a row must have at least 2 tokens and at most --tokens, and --lengths takes the shorter first")
@@ -236,7 +245,8 @@ def main() -> None:
     if not all(override.startswith(("resources.", "optimizer.")) for override in options.overrides):
         parser.error("only keys under resources and optimizer may be set: others could change the work that is counted")
     shape = shape_of(options.shape, options.layers)
-    run = measure(shape, options.tokens, options.steps, options.overrides, (shortest, longest), options.warm_up)
+    lengths = shortest, longest
+    run = measure(shape, options.tokens, options.steps, options.overrides, lengths, options.warm_up, options.ranks)
     print(json.dumps(figures(shape, run, longest if shortest == longest else None), indent=2))
 
 
