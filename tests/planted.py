@@ -11,6 +11,7 @@ import torch
 
 from megatrain_cli.cli.app import main
 from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.recipe import load as recipes
 from megatrain_cli.train import saver
 
 
@@ -33,7 +34,14 @@ FAULTS = {
 
 
 def plant(sprung, rank, step, fault):
-    begin = AdamW.begin_step
+    """Step 0 is the reading of the recipe."""
+    begin, load = AdamW.begin_step, recipes.load_recipe
+
+    def faulty_load(*arguments):
+        if (int(os.environ["RANK"]), 0) == (rank, step) and not sprung.exists():
+            sprung.touch()
+            FAULTS[fault]()
+        return load(*arguments)
 
     def faulty(optimizer, number, lr):
         if (int(os.environ["RANK"]), number) == (rank, step) and not sprung.exists():
@@ -43,7 +51,7 @@ def plant(sprung, rank, step, fault):
             FAULTS[fault]()
         begin(optimizer, number, lr)
 
-    AdamW.begin_step = faulty
+    AdamW.begin_step, recipes.load_recipe = faulty, faulty_load
 
 
 if __name__ == "__main__":

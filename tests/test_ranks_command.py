@@ -1,6 +1,7 @@
 """`torchrun -m megatrain_cli train`: its output, its memory, and how it stops, fails and resumes."""
 
 import json
+import math
 import re
 import shutil
 import signal
@@ -11,6 +12,12 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from megatrain_cli.events import Notice
+from megatrain_cli.ranks.launch import seconds_to_stop
+from megatrain_cli.ranks.ranks import Ranks
+from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.train.run import run_training
+from tests import test_grpo
 from tests.launching import Launch, run_ranks
 from tests.test_checkpoints import state_in
 from tests.tiny import (
@@ -91,7 +98,8 @@ def copy_of(killed, folder):
 def test_killing_one_rank_ends_the_other(killed):
     job, launch, statuses, seconds = killed
     (error,) = launch.own_errors(0)
-    assert all(statuses) and seconds < 15 and "No word from rank 1" in error and "checkpoint is intact" in error
+    assert all(statuses) and seconds < 15 and "No word from rank 1" in error and "rank_timeout" not in error
+    assert error.endswith("The same command goes on from the last checkpoint.")
     assert job.saved_steps() == [2] and state_in(job.run / "checkpoints/step-000002")
 
 
@@ -115,7 +123,35 @@ def test_torchrun_restarts_it_by_itself_and_discards_only_once(unbroken, tmp_pat
     with job.launch(1, 2, "--restart", plant=(1, 4, "kill"), options=["--max-restarts=1"]) as launch:
         errors = launch.succeed().errors()
     assert "error: No word from rank 1" in errors and "Resuming from step-000002" in errors
+    assert "The same command, without --restart, goes on" in errors and "--restart discards nothing" in errors
     assert_identical(read_outcome(job.run), read_outcome(unbroken[0].run))
+
+
+def test_restart_still_discards_after_a_start_that_failed_before_it_did(killed, tmp_path):
+    job = copy_of(killed, tmp_path)
+    with job.launch(1, 2, "--restart", plant=(1, 0, "kill"), options=["--max-restarts=1"]) as launch:
+        errors = launch.succeed().errors()
+    assert job.sprung() and "--restart discards the run up to step-000002" in errors and "Resuming" not in errors
+
+
+def test_a_run_may_last_longer_than_any_timeout(tmp_path):
+    environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "77"}
+    assert run_ranks(tmp_path, 1, 2, module="tests.idle_ranks", environment=environment).output() == "77\n"
+
+
+@pytest.mark.parametrize(("seconds", "warns"), [(math.inf, False), (30, False), (0, True)])
+def test_it_warns_if_torchrun_would_kill_it_before_it_has_saved(tmp_path, seconds, warns):
+    events = []
+    run_training(load_recipe(str(Job(tmp_path).recipe), []), events.append, ranks=Ranks(seconds_to_stop=seconds))
+    assert any("--shutdown-timeout" in own.text for own in events if isinstance(own, Notice)) == warns
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds"), [((), 30), (("--shutdown-timeout", "840"), 840), (("--shutdown_timeout=9",), 9)]
+)
+def test_torchrun_s_flag_for_that_is_read(monkeypatch, flags, seconds):
+    monkeypatch.setattr(psutil.Process, "cmdline", lambda _: ["python", "torchrun", *flags, "-m", "megatrain_cli"])
+    assert seconds_to_stop() == seconds
 
 
 @pytest.mark.parametrize(
@@ -126,7 +162,7 @@ def test_a_rank_that_hangs_ends_the_others_in_the_stated_time(tmp_path, fault, m
     job = Job(tmp_path, {"resources.rank_timeout": "30s"})
     with job.launch(2, 1, plant=(1, 4, fault)) as launch:
         launch.wait_until(job.sprung)
-        assert launch.agents[0].wait({"freeze": 10, "hang": 30}[fault] + 15)
+        assert launch.agents[0].wait(30 + 15)
         assert message in launch.own_errors(0)[0] and job.saved_steps() == [2]
 
 
@@ -145,7 +181,7 @@ def test_a_checkpoint_commits_only_with_every_part(tmp_path):
     job = Job(tmp_path)
     with job.launch(2, 1, plant=(1, 4, "fill the disk")) as launch:
         assert all(launch.wait())
-    assert "Saving step 4 failed: No space left" in launch.own_errors(0)[0]
+    assert "Saving step 4 failed: No space left, on rank 1" in launch.own_errors(0)[0]
     assert job.saved_steps() == [2] and not (job.run / ".partial").exists()
 
 
@@ -184,6 +220,12 @@ def other_weights(job):
     return f"model.path={job.folder / 'other'}"
 
 
+def other_reward(job):
+    job.recipe = write_recipe(job.folder, job.model, test_grpo.ROWS, test_grpo.settings_in(job.folder))
+    (job.folder / "other.py").write_text(test_grpo.REWARDS + "SCALE = 2\n")
+    return f"objective.rewards=['{job.folder / 'other.py'}:parity_of_ids']"
+
+
 def other_folder(job):
     (job.folder / "other").mkdir()
     return f"output.dir={job.folder / 'other'}"
@@ -195,11 +237,12 @@ def other_folder(job):
         (1, lambda _: "optimizer.lr=0.5", r"rank 1 .* differs from rank 0 in: optimizer.lr \(0.5, against 0.01\)"),
         (1, other_rows, "differs from rank 0 in: the data's tokens"),
         (1, other_weights, "differs from rank 0 in: the model's weights"),
+        (1, other_reward, "differs from rank 0 in: .*the rewards' files"),
         (1, other_folder, "a file that rank 1 .* wrote does not appear in .* storage that they share"),
         (1, lambda _: "optimizer.lt=1", "On rank 1 .*optimizer.lt"),
         (2, lambda _: "train.seed=0", "different numbers of ranks: 1 on .*, 2 on "),
     ],
-    ids=["recipe", "data", "weights", "storage", "mistake", "ranks"],
+    ids=["recipe", "data", "weights", "reward", "storage", "mistake", "ranks"],
 )
 def test_machines_that_differ_refuse_to_start(tmp_path, ranks, change, message):
     job = Job(tmp_path)

@@ -76,7 +76,7 @@ class Engine:
         self._widest_flash_head = widest_flash_head(device.torch, dtype)
         self.slots = new_slot = SlotMaker(dtype, device, link)
         self._waits = new_slot.waits
-        self.weights = Weights(layout, store, optimizer, new_slot)
+        self.weights = Weights(layout, store, optimizer, new_slot, ranks.team.layer_slots)
         self._bound = partial(self.weights.bound, skeleton)
         saved, width = placement.inputs_on_host(layout), layout.widths.state
         self._inputs = SavedTensors(

@@ -27,13 +27,20 @@ class _Tag(NamedTuple):
 
 
 class Weights:
-    """Layers take turns in three slots. The embedding and the head, which are larger, share a fourth.
+    """Layers take turns in a few slots. The embedding and the head, which are larger, share another.
 
     The parts of their tables, if they travel so, take turns in two more. A unit whose state lives on the device
     needs no slot.
     """
 
-    def __init__(self, layout: ModelLayout, store: Store, optimizer: AdamW | None, new_slot: SlotMaker) -> None:
+    def __init__(
+        self,
+        layout: ModelLayout,
+        store: Store,
+        optimizer: AdamW | None,
+        new_slot: SlotMaker,
+        layer_slots: int = LAYER_SLOTS,
+    ) -> None:
         self._states, self._optimizer, self._new_slot = as_it_travels(store), optimizer, new_slot
         self._edition = 0  # of the weights that are being read
         self._sizes = {unit: len(own.uploaded) for unit, own in self._states.items() if own.uploaded is not None}
@@ -41,7 +48,7 @@ class Weights:
         ends = [division.rest for division in divisions] or layout.ends
         parts = [unit for division in divisions for unit in division.units[1:]]
         self._rings: list[tuple[list[Unit], list[Slot]]] = []
-        for group, count in ((layout.layers, LAYER_SLOTS), (ends, 1), (parts, PART_SLOTS)):
+        for group, count in ((layout.layers, layer_slots), (ends, 1), (parts, PART_SLOTS)):
             units = [unit for unit in group if unit in self._sizes]
             self._rings.append((units, [new_slot(max(map(self._sizes.__getitem__, units))) for _ in units[:count]]))
         self._share_out({})

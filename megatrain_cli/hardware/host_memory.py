@@ -37,6 +37,7 @@ class HostMemory:
         self._report = report
         self._pinned: dict[int, list[torch.Tensor]] = {}
         self._pinning_failed = False
+        self.shared_bytes = 0  # taken together with the machine's other ranks
 
     def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> torch.Tensor:
         """With `pin_from`, the elements from there on are pinned, and only they may cross the link."""

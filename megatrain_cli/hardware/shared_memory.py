@@ -39,7 +39,8 @@ class SharedMemory:
             return torch.empty(0, dtype=dtype)
         tensor = torch.frombuffer(self._mapping, dtype=dtype, count=size, offset=self._used)
         self._used += padded(tensor.nbytes)
-        # Each rank touches the part that it will update, which puts those pages on its own NUMA node.
+        self._own.shared_bytes += tensor.nbytes
+        # Each rank touches a part, so that the pages are spread over the ranks' NUMA nodes.
         tensor.tensor_split(self._ranks)[self._local_rank].zero_()
         self._own.pin(tensor, pin_from)
         return tensor

@@ -53,6 +53,7 @@ class Rewards:
         self.names = _distinct([reward.name for reward in self._rewards])
         for reward, name in zip(self._rewards, self.names, strict=True):
             reward.name = name
+        self.file_hashes = [file.hash for file in files.values()]
 
     def check(self, rows: Iterable[Prompt]) -> None:
         """Finds a row that a built-in reward cannot use now, and not hours into the run."""
@@ -153,6 +154,7 @@ class _Pattern:
 class _File:
     path: Path
     module: ModuleType
+    hash: str
 
 
 def _import(path: Path) -> _File:
@@ -181,7 +183,7 @@ def _import(path: Path) -> _File:
     except BaseException as error:
         fix = "Install what it imports, or repair it" if isinstance(error, ImportError) else "Repair it"
         raise InputError(f"{_KEY}: importing {path} raised {_describe_exception(error, path)}\n{fix}.") from error
-    return _File(path, module)
+    return _File(path, module, xxhash.xxh3_128_hexdigest(source))
 
 
 def _origin(module: str) -> str | None:

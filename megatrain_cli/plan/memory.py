@@ -7,7 +7,6 @@ from megatrain_cli.plan.buffers import (
     DISK_THREADS,
     EXCHANGE_PIECE_BYTES,
     KEY_BLOCK,
-    LAYER_SLOTS,
     PART_SLOTS,
     POOL_PIECE_BYTES,
     POOL_PIECES,
@@ -51,7 +50,7 @@ BYTES_MAPPED = 512
 def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str, int]:
     layout, split, ends = job.layout, job.splits_steps(placement), placement.end_sizes(job.layout)
     resident, trained = placement.resident_size(layout), placement.resident_trained_size(layout)
-    slots = min(LAYER_SLOTS, len(layout.layers) - placement.resident_layers) * layout.layer_size
+    slots = min(job.team.layer_slots, len(layout.layers) - placement.resident_layers) * layout.layer_size
     slots += ends.slot + PART_SLOTS * ends.part
     sum_slot = layout.sum_slot_size * ((split and trained < layout.trained_size) or ends.waiting_sum > 0)
     on_host, each_input = placement.inputs_on_host(layout), input_bytes(job, placement.walk_tokens)

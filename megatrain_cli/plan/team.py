@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 
+from megatrain_cli.plan.buffers import LAYER_SLOTS
 from megatrain_cli.plan.layout import ALIGNMENT, ModelLayout, Unit
 from megatrain_cli.quantities import counted
 
@@ -20,6 +21,11 @@ class Team:
 
     def __str__(self) -> str:
         return f"{counted(self.size, 'rank')} on {counted(self.machines, 'machine')}"
+
+    @property
+    def layer_slots(self) -> int:
+        """A gradient leaves one layer later where ranks sum it first, and would hold up an upload."""
+        return LAYER_SLOTS + (self.size > 1)
 
     def slice_size(self, size: int) -> int:
         return size // (ALIGNMENT * self.per_machine) * ALIGNMENT

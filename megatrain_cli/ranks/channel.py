@@ -91,6 +91,8 @@ class Channel:
         for place, own in enumerate(outcomes):
             if isinstance(own, MegatrainError) and place:
                 own.args = (f"On {self._names[place]}: {own}",)
+            elif isinstance(own, OSError) and place:
+                own.strerror = f"{own.strerror or own}, on {self._names[place]}"
             if isinstance(own, Exception):
                 raise own
         return outcomes

@@ -1,11 +1,17 @@
 """What torchrun tells a process through its environment. No torch here."""
 
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+
+import psutil
 
 from megatrain_cli.errors import InputError
 
 _NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+_DEFAULT_SECONDS_TO_STOP = 30
 
 
 @dataclass(frozen=True)
@@ -26,3 +32,13 @@ def read_launch() -> Launch | None:
         if not value.isdecimal():
             raise InputError(f"{name} is `{value}`, which is not a number. Unset it, or leave it to torchrun.")
     return Launch(*map(int, values.values()))
+
+
+def seconds_to_stop() -> float:
+    """How long torchrun lets its ranks live after a signal. It does not pass its flag on, so that is read here."""
+    arguments = ""
+    with suppress(psutil.Error):
+        arguments = " ".join(psutil.Process(os.getppid()).cmdline())
+    flag = re.search(r" --shutdown[-_]timeout[ =](\d+)", arguments)
+    stated = flag[1] if flag else os.environ.get("PET_SHUTDOWN_TIMEOUT", os.environ.get(_SHUTDOWN_VARIABLE, ""))
+    return int(stated) if stated.isdecimal() else _DEFAULT_SECONDS_TO_STOP

@@ -17,13 +17,14 @@ from megatrain_cli.errors import InputError, MegatrainError, RunError, StoppedEr
 from megatrain_cli.hardware import pulse
 from megatrain_cli.plan.team import Team
 from megatrain_cli.ranks.channel import Channel, LostRankError, collective
-from megatrain_cli.ranks.launch import Launch
+from megatrain_cli.ranks.launch import Launch, seconds_to_stop
 from megatrain_cli.ranks.meeting import meet
 from megatrain_cli.ranks.ranks import DeviceGroups, Ranks
 from megatrain_cli.ranks.watchdog import Watchdog
 
 # A rank may rightly wait hours for another that loads or saves. The watchdog decides what is too long.
 _NO_TIMEOUT = timedelta(days=20)
+_LONGER_THAN_ANY_RUN = timedelta(days=3650)
 _DISCARDING = "discarding"
 
 
@@ -32,7 +33,11 @@ class LaunchedRanks(Ranks):
         """`tell` shows a failure to the user."""
         self._meeting, self._tell = meet(launch), tell
         team = Team(launch.per_machine, launch.size // launch.per_machine)
-        super().__init__(team, launch.rank, self._meeting.names)
+        super().__init__(team, launch.rank, self._meeting.names, seconds_to_stop=seconds_to_stop())
+        if self.leads:
+            # A store that is new after a restart has lost the mark, and then it is safer not to discard.
+            restarted = any(member.restarts for member in self._meeting.members)
+            self._meeting.lasting.compare_set(_DISCARDING, "", "done" if restarted else "pending")
         self._watchdog = Watchdog(self._meeting.store("status"), self.rank, self.names, team.per_machine, tell)
         everyone, each = list(range(team.size)), team.per_machine
         self._everyone = [everyone]
@@ -59,7 +64,9 @@ class LaunchedRanks(Ranks):
         """The rank before sends one message, at its end. If it dies, this fails at once, whatever else is waiting."""
         if self.team.size > 1:
             try:
-                dist.recv(torch.zeros(1), (self.rank - 1) % self.team.size)
+                message = dist.irecv(torch.zeros(1), (self.rank - 1) % self.team.size)
+                assert message is not None
+                message.wait(_LONGER_THAN_ANY_RUN)
             except RuntimeError:
                 self._watchdog.note(LostRankError(f"The connection to {self.names[self.rank - 1]} has closed."))
 
@@ -80,10 +87,10 @@ class LaunchedRanks(Ranks):
             across = everyone if len(self._machines) == len(gpus) > 1 else self._group(self._counterparts, backend)
         self.groups = DeviceGroups(everyone, within, across)
 
-    def watch(self, timeout_seconds: float, relay: Callable[[int], int]) -> None:
+    def watch(self, timeout_seconds: float, relay: Callable[[int], int], what_next: str) -> None:
         # A rank alone keeps nobody waiting.
         self._watchdog.timeout_seconds = timeout_seconds if self.team.size > 1 else float("inf")
-        self._watchdog.relay = relay
+        self._watchdog.relay, self._watchdog.what_next = relay, what_next
 
     @contextmanager
     def _patiently(self) -> Iterator[None]:
@@ -104,13 +111,7 @@ class LaunchedRanks(Ranks):
             self._watchdog.fail(RunError(f"An unexpected error: {one_line(error)}"))
 
     def may_discard(self) -> bool:
-        def decide() -> bool:
-            # A store that is new after a restart has lost the mark.
-            first_attempt = not any(member.restarts for member in self._meeting.members)
-            mark = self._meeting.lasting.compare_set(_DISCARDING, "", "pending" if first_attempt else "done")
-            return bool(mark == b"pending")
-
-        return self.leader_does(decide)
+        return self.leader_does(lambda: self._meeting.lasting.get(_DISCARDING) == b"pending")
 
     def note_discarded(self) -> None:
         self._meeting.lasting.set(_DISCARDING, "done")

@@ -40,6 +40,7 @@ class Ranks:
     groups: DeviceGroups = field(default_factory=DeviceGroups)
     rates: ExchangeRates | None = None
     sharing_the_gpu: int = 1
+    seconds_to_stop: float = float("inf")  # from a signal until the launcher kills the ranks
 
     @property
     def machine(self) -> int:
@@ -76,7 +77,7 @@ class Ranks:
 
     @contextmanager
     def fetching(self) -> Iterator[None]:
-        """For what may download, or fill a cache: the machine's first rank goes first, and may take any time."""
+        """For what may download, or fill a cache: the machine's first rank goes first, and may take very long."""
         if not self.is_first_here:
             self.main.barrier()
         with self._patiently():
@@ -110,8 +111,11 @@ class Ranks:
         """A failure within ends all ranks before any cleaning up, which could wait for a collective without end."""
         yield
 
-    def watch(self, timeout_seconds: float, relay: Callable[[int], int]) -> None:
-        """`relay` is called a few times a second with any rank's signal or 0, and returns this rank's."""
+    def watch(self, timeout_seconds: float, relay: Callable[[int], int], what_next: str) -> None:
+        """`relay` is called a few times a second with any rank's signal or 0, and returns this rank's.
+
+        `what_next` is said when a rank is lost.
+        """
 
     def open_device_groups(self, gpu: str | None) -> None:
         """`gpu` is the UUID of this rank's."""

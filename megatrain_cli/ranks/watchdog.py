@@ -17,12 +17,12 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from megatrain_cli.errors import MegatrainError, RunError, one_line
 from megatrain_cli.hardware import pulse
 from megatrain_cli.ranks.channel import LostRankError, is_waiting
-from megatrain_cli.recipe.rules import LEAST_TIMEOUT_SECONDS
 from megatrain_cli.recipe.schema import ResourceSettings
 
 _TICK_SECONDS = 0.2
 _GRACE_SECONDS = 2.0  # to hear the others' account of a failure
-_HOW_TO_GO_ON = "The last checkpoint is intact, and the same command goes on from it."
+_PATIENCE = 30  # timeouts, for work that shows no progress
+_IF_SLOW = "If the work is only slow, raise resources.rank_timeout."
 
 
 @dataclass
@@ -53,6 +53,7 @@ class Watchdog:
         self.own = Status()
         self.timeout_seconds = ResourceSettings().rank_timeout.count
         self.relay: Callable[[int], int] = lambda signal: 0  # takes another rank's signal, and returns this one's
+        self.what_next = ""
         self._store, self._rank, self._names, self._tell = store, rank, names, tell
         self._neighbours = range(rank - rank % per_machine, rank - rank % per_machine + per_machine)
         self._posted = [Status() for _ in names]
@@ -108,22 +109,22 @@ class Watchdog:
         self._idle_seconds += _TICK_SECONDS
         for seen, status in zip(self._seen, self._posted, strict=True):
             seen.silent_seconds = seen.silent_seconds + _TICK_SECONDS if status.tick == seen.status.tick else 0.0
-            if status.patient or status.work != seen.status.work:
+            if (status.patient, status.work) != (seen.status.patient, seen.status.work):
                 self._idle_seconds = 0.0
             seen.status = status
 
     def _verdict(self) -> str | None:
-        longest_silence = max(self.timeout_seconds / 10, LEAST_TIMEOUT_SECONDS)
-        if self._silent(longest_silence):
-            return f"The torchrun that hosts the rendezvous has not answered for {longest_silence:g} s."
-        if self._idle_seconds < self.timeout_seconds:
+        # No sooner, since a sound rank is silent too while a library holds its GIL.
+        if self._silent(self.timeout_seconds):
+            return f"A rank has been silent for {self.timeout_seconds:g} s. {_IF_SLOW}"
+        patient = any(own.patient for own in self._posted)
+        limit = self.timeout_seconds * (_PATIENCE if patient else 1)
+        if self._idle_seconds < limit:
             return None
         busy = [rank for rank, own in enumerate(self._posted) if not own.waiting]
         blame = f", and the others wait for {self._name(busy)}" if 0 < len(busy) < len(self._names) else ""
-        return (
-            f"No rank has made progress for {self.timeout_seconds:g} s{blame}. Check for a hung GPU, disk or reward "
-            "function. If the work is only slow, raise resources.rank_timeout."
-        )
+        suspects = "download or disk" if patient else "GPU, disk or reward function"
+        return f"No rank has made progress for {limit:g} s{blame}. Check for a hung {suspects}. {_IF_SLOW}"
 
     def _silent(self, seconds: float) -> list[int]:
         return [rank for rank, own in enumerate(self._seen) if own.silent_seconds > seconds and not own.status.leaving]
@@ -158,8 +159,12 @@ class Watchdog:
                 error = RunError(f"On {self._names[rank]}: " * bool(rank) + status.failure)
                 error.exit_status = status.exit_status
                 return error
+        timed_out = bool(self._silent(self.timeout_seconds / 2))
         if silent and self._rank not in silent:  # its own post comes back unless the store is lost
             text = f"No word from {self._name(silent)}: killed, frozen or cut off. Check that machine and its log."
+            text += f" {_IF_SLOW}" * timed_out
+        elif timed_out:
+            text = "The torchrun that hosts the rendezvous has stopped answering. Check that machine and the network."
         else:
             text = next(own.failure for own in statuses if own.failure)
-        return RunError(f"{text} {_HOW_TO_GO_ON}")
+        return RunError(f"{text} {self.what_next}".rstrip())

@@ -31,6 +31,7 @@ def check_same_setup(ranks: Ranks, setup: Setup, identity: dict[str, Any]) -> No
         "the data's tokens": identity["tokens"],
         "the held-out tokens": setup.held_out.summary.fingerprint if setup.held_out is not None else None,
         "objective.rewards": identity.get("objective.rewards"),
+        "the rewards' files": setup.sampling.rewards.file_hashes if setup.sampling else None,
         "the precision that the device allows": setup.precision,
         "what the self-check allows": setup.skeleton.method.fields(),
     }

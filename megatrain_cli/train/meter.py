@@ -8,6 +8,7 @@ from megatrain_cli.engine.engine import StepResult
 from megatrain_cli.events import StepFinished
 from megatrain_cli.hardware import host
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.hardware.link import Link
 from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.job import LinkRates
@@ -27,20 +28,29 @@ class _Tally(NamedTuple):
     device_peak: int | None
     host_peak: int
     shared_bytes: int
+    shared_bytes_touched: int
 
 
 def _machine_peak(tallies: list[_Tally]) -> int:
-    """What the ranks share counts once. The first has loaded all of it."""
-    return tallies[0].host_peak + sum(own.host_peak - own.shared_bytes for own in tallies[1:])
+    """What the ranks share counts once. A rank's own peak has only the part that it has touched."""
+    counted_again = sum(own.shared_bytes_touched for own in tallies) - tallies[0].shared_bytes
+    return sum(own.host_peak for own in tallies) - max(0, counted_again)
 
 
 class StepMeter:
     """Counts and rates are the ranks' totals. A peak is the fullest GPU's or machine's, and the waits this rank's."""
 
     def __init__(
-        self, layout: ModelLayout, device: Device, link: Link, link_rates: LinkRates | None, ranks: Ranks
+        self,
+        layout: ModelLayout,
+        device: Device,
+        memory: HostMemory,
+        link: Link,
+        link_rates: LinkRates | None,
+        ranks: Ranks,
     ) -> None:
         self._ranks = ranks
+        self._memory = memory
         self._link_rates = link_rates
         self._layout = layout
         self._device = device
@@ -75,7 +85,8 @@ class StepMeter:
                 [now - before for now, before in zip(self._bytes, bytes_before, strict=True)],
                 self._device.memory.peak_bytes() if self._device.memory else None,
                 host.peak_bytes(),
-                0 if self._ranks.is_first_here else host.shared_bytes(),
+                self._memory.shared_bytes,
+                min(host.shared_bytes(), self._memory.shared_bytes),
             )
         )
         tallies = [own for machine in machines for own in machine]

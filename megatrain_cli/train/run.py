@@ -44,10 +44,12 @@ def run_training(
 ) -> str:
     """Returns a line that says how it ended."""
     ranks, stop = ranks or Ranks(), stop or StopRequest()
-    ranks.watch(recipe.resources.rank_timeout.count, stop.relay)
+    ranks.watch(recipe.resources.rank_timeout.count, stop.relay, after_a_stop(recipe.output, restart))
     report = RankNotices(display, ranks)
     check_same_recipe(ranks, recipe, restart)
     discarding = restart and ranks.may_discard()
+    if restart and not discarding:
+        report(Notice("torchrun has restarted the ranks, so --restart discards nothing this time.", warning=True))
     with open_shared_folder(recipe.output.dir, report, ranks) as folder, explaining_faults("The run stopped"):
         inputs = (recipe.model.path, *local_files(recipe.data), recipe.data.chat_template)
         folder.check_ours([Path(path) for path in inputs if path])
@@ -111,6 +113,7 @@ def _run(
             report=report,
             ranks=ranks,
         )
+        saver.warn_of_a_hasty_launcher(planned.pace.step.seconds if planned.pace else 0)
         started = describe_start(setup, planned, start.step)
         report.pass_on()
         report(started)

@@ -55,6 +55,15 @@ class Saver:
         self._saved_at = monotonic()
         self._save_seconds = contents.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
 
+    def warn_of_a_hasty_launcher(self, step_seconds: float) -> None:
+        needed, allowed = step_seconds + self._save_seconds, self._ranks.seconds_to_stop
+        if self._every is not None and needed > allowed:
+            text = (
+                f"torchrun kills its ranks {allowed:g} s after a signal, but finishing a step and saving it may take "
+                f"{needed:.0f} s. Give it --shutdown-timeout {2 * needed:.0f}, or signal the ranks themselves."
+            )
+            self._report(Notice(text, warning=True))
+
     def after_step(self, training: dict[str, Any], *, last: bool) -> None:
         """Raises the error of a save that has failed."""
         step = training["step"]

@@ -51,8 +51,11 @@ def _check_shared(path: Path, ranks: Ranks) -> None:
         )
 
     def write() -> None:
+        # An NFS client remembers that a folder was missing, until it opens the folder above.
+        for folder in reversed(own.absolute().parents):
+            with suppress(OSError):
+                os.scandir(folder).close()
         try:
-            os.listdir(path)  # noqa: PTH208
             write_small_file(own, b"")
         except OSError as error:
             raise refusal(f"{path} cannot be written to ({error.strerror})") from error

@@ -61,7 +61,7 @@ class Trainer:
         cleanup.callback(self.optimizer.close)
         cleanup.callback(link.close)  # first, since its threads may be waiting for the optimizer's
         cleanup.callback(gc.unfreeze)
-        self._meter = StepMeter(layout, device, link, planned.rates.link if planned.rates else None, ranks)
+        self._meter = StepMeter(layout, device, memory, link, planned.rates.link if planned.rates else None, ranks)
         self._engine = Engine(
             skeleton=setup.skeleton,
             compiler=compiler,

@@ -1,0 +1,15 @@
+"""Under torchrun: ranks that outlast their process groups' timeout, and print how long torchrun would let them stop."""
+
+import time
+from datetime import timedelta
+
+from megatrain_cli.cli.failure import show_failure
+from megatrain_cli.ranks import launched
+from megatrain_cli.ranks.launch import read_launch
+
+if __name__ == "__main__":
+    launched._NO_TIMEOUT = timedelta(seconds=5)
+    with launched.launched_ranks(read_launch(), show_failure) as ranks:
+        time.sleep(8)
+        if ranks.leads:
+            print(ranks.seconds_to_stop)
