@@ -14,6 +14,7 @@ import pytest
 from megatrain_cli.cli.failure import show_failure
 from megatrain_cli.optim import host_adamw, kernels, publisher
 from megatrain_cli.plan import reference
+from megatrain_cli.ranks import reducer
 from megatrain_cli.ranks.launch import read_launch
 from megatrain_cli.ranks.launched import launched_ranks
 from megatrain_cli.recipe.load import load_recipe
@@ -42,6 +43,8 @@ def main(jobs):
     planning.measure_rates = lambda _, dtype, _report: reference.RATES[dtype.itemsize]
     host_adamw._TASK_SIZE, host_adamw.DISK_PIECE_SIZE, publisher.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
     with launched_ranks(read_launch(), show_failure) as ranks:
+        if ranks.team.size > 2:  # as under NCCL, which no test can run on several ranks
+            reducer._scatters = lambda _: True
         rng = random.Random(ranks.rank)
         kernels.update = slowed(kernels.update, lambda: 0.05 * (rng.random() < 0.1))
         archive_writer._block = slowed(archive_writer._block, lambda: 0.02)

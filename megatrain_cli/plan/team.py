@@ -13,7 +13,7 @@ from megatrain_cli.quantities import counted
 class Team:
     per_machine: int = 1
     machines: int = 1
-    over_gloo: bool = False  # which sums a copy of each gradient, where NCCL sums it in place
+    over_gloo: bool = False  # which sums in RAM, where NCCL sums on the GPUs
 
     @property
     def size(self) -> int:

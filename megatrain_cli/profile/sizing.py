@@ -47,8 +47,8 @@ def profile_machine(requested_device: str, report: Report) -> Profile:
 
 def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projection: Projection | None = None) -> Profile:
     projection = projection or Projection()
-    device, imagined = _open_device(recipe.resources, report, several=projection.team.size > 1)
-    team = replace(projection.team, over_gloo=projection.team.size > 1 and not (imagined or device.is_gpu))
+    team = projection.team
+    device, imagined = _open_device(recipe.resources, report, several=team.size > 1)
     if trace is not None and imagined:
         raise InputError(
             "--trace runs real steps, and there is no GPU here. To trace the CPU, set resources.device=cpu."

@@ -13,6 +13,11 @@ from megatrain_cli.ranks.channel import collective
 from megatrain_cli.ranks.ranks import Ranks
 
 
+def _scatters(group: dist.ProcessGroup) -> bool:
+    """Gloo's reduce-scatter is an all-reduce of a copy, so one in place costs less."""
+    return dist.get_backend(group) != "gloo"
+
+
 class Reducer:
     """One thread makes every call, so that all ranks make them in one order, as NCCL needs.
 
@@ -34,7 +39,7 @@ class Reducer:
         team, group = self._ranks.team, self._ranks.groups.machine
         if group is None:
             return
-        each = team.slice_size(len(values))
+        each = team.slice_size(len(values)) if _scatters(group) else 0
         even, left_over = values[: each * team.per_machine], values[each * team.per_machine :]
         if each:
             # torch 2.13 renamed it.
