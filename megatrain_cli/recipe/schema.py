@@ -35,7 +35,7 @@ from megatrain_cli.recipe.sources import COLUMNS, DATA_PATH, DataPath, Format
 
 Auto = Literal["auto"]
 ObjectiveName = Literal["sft", "dpo", "grpo"]
-_TEN_MINUTES = Seconds(600)
+_TEN_MINUTES = Seconds(600.0)
 
 
 @dataclass(frozen=True, kw_only=True)
