@@ -1,4 +1,4 @@
-"""What torchrun tells a process through its environment. No torch here."""
+"""What torchrun tells a process through its environment. Reading that imports no torch."""
 
 import os
 import re
@@ -34,8 +34,17 @@ def read_launch() -> Launch | None:
     return Launch(*map(int, values.values()))
 
 
+def has_shutdown_timeout() -> bool:
+    """torch 2.11 has neither the flag nor its variable."""
+    from torch.distributed.launcher.api import LaunchConfig
+
+    return hasattr(LaunchConfig, "shutdown_timeout")
+
+
 def seconds_to_stop() -> float:
     """How long torchrun lets its ranks live after a signal. It does not pass its flag on, so that is read here."""
+    if not has_shutdown_timeout():
+        return _DEFAULT_SECONDS_TO_STOP
     arguments = ""
     with suppress(psutil.Error):
         arguments = " ".join(psutil.Process(os.getppid()).cmdline())

@@ -10,6 +10,7 @@ from megatrain_cli.events import Notice, Report, counter
 from megatrain_cli.optim.adamw import AdamW, Loan
 from megatrain_cli.plan.saving import auto_interval
 from megatrain_cli.quantities import format_bytes
+from megatrain_cli.ranks.launch import has_shutdown_timeout
 from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.scalars import Seconds
 from megatrain_cli.recipe.schema import OutputSettings
@@ -58,9 +59,11 @@ class Saver:
     def warn_of_a_hasty_launcher(self, step_seconds: float) -> None:
         needed, allowed = step_seconds + self._save_seconds, self._ranks.seconds_to_stop
         if self._every is not None and needed > allowed:
+            longer = f"Give it --shutdown-timeout {2 * needed:.0f}"
+            longer += "" if has_shutdown_timeout() else ", which needs a later torch"
             text = (
                 f"torchrun kills its ranks {allowed:g} s after a signal, but finishing a step and saving it may take "
-                f"{needed:.0f} s. Give it --shutdown-timeout {2 * needed:.0f}, or signal the ranks themselves."
+                f"{needed:.0f} s. {longer}, or signal the ranks themselves."
             )
             self._report(Notice(text, warning=True))
 
