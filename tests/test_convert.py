@@ -212,7 +212,7 @@ def test_what_the_hub_refuses(tmp_path, monkeypatch, kind, message):
     def refuse(*_, **__):
         raise kind("no", response=httpx.Response(401, request=httpx.Request("GET", "http://localhost")))
 
-    monkeypatch.setattr(hub, "snapshot_download", refuse)
+    monkeypatch.setattr(hub, "hf_hub_download", refuse)
     with pytest.raises(InputError, match=f"some/model .*{message}"):
         convert("some/model", tmp_path / "store")
 
@@ -226,6 +226,7 @@ def test_a_download_that_breaks_off(tmp_path, monkeypatch):
             raise httpx.RemoteProtocolError("peer closed connection")
         return model
 
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: model / "config.json")
     monkeypatch.setattr(hub, "snapshot_download", download)
     with pytest.raises(RunError, match=r"broke off \(peer closed connection\). Run the command again"):
         convert("some/model", tmp_path / "store")

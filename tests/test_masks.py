@@ -2,14 +2,13 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import LlamaTokenizer
 
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.errors import InputError
+from megatrain_cli.models.location import locate
 from megatrain_cli.recipe.schema import DataSettings
 from tests.chat_fixtures import (
     CHATML,
@@ -101,7 +100,7 @@ def test_an_answer_that_ends_in_the_terminator_trains_one(tmp_path, family, trai
 
 
 def test_the_real_smollm2_tokenizer(tmp_path):
-    folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt"]))
+    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct").folder
     tokenizer = load_tokenizer(folder)
     messages = chat("Hi", "Hi", "What is 2+2?", "It is 4.")
     path = write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages}])

@@ -77,6 +77,7 @@ def fetched(model, monkeypatch):
                 revisions[path.name] = revision
         return snapshot
 
+    monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, revision: download(_, revision, [name]) / name)
     monkeypatch.setattr(hub, "snapshot_download", download)
     return revisions
 
@@ -106,7 +107,7 @@ def test_trusted_code_trains_and_travels(tmp_path, model, fetched):
     settings = {"model.trust_remote_code": True, "model.revision": "v2", "output.checkpoint_every": 1}
     recipe = write_recipe(tmp_path, "some/model", ROWS, settings | {"model.overrides": {"boost": 3.0}})
     run_training(load_recipe(str(recipe), []), lambda _: None)
-    assert [fetched[name] for name in ("config.json", *CODE, "model.safetensors")] == ["v2", "v2", "v2", "c0ffee"]
+    assert [fetched[name] for name in ("config.json", *CODE, "model.safetensors")] == ["v2", *["c0ffee"] * 3]
     result, converted = tmp_path / "run" / "model", convert(tmp_path / "run", tmp_path / "converted")
     assert code_in(result) == code_in(converted) == code_in(model)
     assert not tensors_in(result)["model.norm.gain"].equal(tensors_in(model)["model.norm.gain"])

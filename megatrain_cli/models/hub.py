@@ -5,8 +5,14 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
@@ -20,7 +26,10 @@ def download(repository: str, revision: str | None, patterns: list[str], *, firs
     """
     try:
         with disable_progress_bars() if first_contact else nullcontext():
-            fetch = partial(snapshot_download, repository)
+            # Offline, a model that transformers has cached has all its files and no listing of them.
+            fetch = partial(snapshot_download, repository, local_files_only=first_contact and constants.HF_HUB_OFFLINE)
+            if first_contact:
+                revision = _commit_of(repository, revision) or revision
             folder = Path(fetch(revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
             if first_contact:
                 fetch(revision=folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
@@ -49,3 +58,11 @@ def download(repository: str, revision: str | None, patterns: list[str], *, firs
                 "Check the spelling and the network, or give the path of a local copy."
             ) from error
         raise RunError(f"The download of {repository} broke off ({reason}). Run the command again.") from error
+
+
+def _commit_of(repository: str, revision: str | None) -> str | None:
+    """By config.json, as transformers finds it: a mirror may list a newer commit than it has the files of."""
+    try:
+        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
+    except EntryNotFoundError:  # the other files tell what it is instead, or their download says what is wrong
+        return None

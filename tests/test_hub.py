@@ -1,0 +1,85 @@
+"""Hub ids through the real client: against a small hub on loopback, and offline."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.converting import assert_same_bits
+from tests.tiny import save_model, tensors_in
+
+SERVED, NEWER = "a" * 40, "b" * 40
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_model(tmp_path / "model")
+
+
+@pytest.fixture
+def environment(tmp_path, model):
+    """Of a mirror that has the files of one commit, and names a newer one as the model's."""
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path, content = self.path.partition("?")[0], None
+            file = re.fullmatch(f"/some/model/resolve/(main|{SERVED})/(.+)", path)
+            if file and (model / file[2]).is_file():
+                content = (model / file[2]).read_bytes()
+            elif path.startswith(f"/api/models/some/model/tree/{SERVED}"):
+                files = [{"path": own.name, "size": own.stat().st_size} for own in model.iterdir()]
+                content = json.dumps([own | {"type": "file", "oid": "0"} for own in files]).encode()
+            elif revision := re.fullmatch(f"/api/models/some/model(/revision/(main|{SERVED}))?", path):
+                siblings = [{"rfilename": own.name} for own in model.iterdir()]
+                commit = SERVED if revision[2] == SERVED else NEWER
+                content = json.dumps({"id": "some/model", "sha": commit, "siblings": siblings}).encode()
+            self.send_response(404 if content is None else 200)
+            if file and content is None:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("X-Repo-Commit", SERVED)
+            self.send_header("ETag", hashlib.sha256(content or b"").hexdigest())
+            self.send_header("Content-Length", str(len(content or b"")))
+            self.end_headers()
+            self.wfile.write((content or b"") * (self.command == "GET"))
+
+        def do_HEAD(self):
+            self.do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        yield os.environ | own | {"HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+        server.shutdown()
+
+
+def convert(environment, *arguments):
+    command = [sys.executable, "-m", "megatrain_cli", "convert", "some/model", *arguments, "--to", "hf"]
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+def test_a_mirror_that_lists_a_newer_commit_than_it_serves(tmp_path, model, environment):
+    result = convert(environment, tmp_path / "result")
+    assert result.returncode == 0, result.stderr
+    assert_same_bits(tensors_in(tmp_path / "result"), tensors_in(model))
+
+
+def test_offline_it_takes_what_transformers_has_cached(tmp_path, model, environment):
+    offline = environment | {"HF_HUB_OFFLINE": "1"}
+    result = convert(offline, tmp_path / "result")
+    assert result.returncode == 2 and "could not be fetched from the hub" in result.stderr
+
+    files = [own.name for own in model.iterdir()]
+    one_by_one = f"import huggingface_hub as hub\nfor name in {files}: hub.hf_hub_download('some/model', name)"
+    subprocess.run([sys.executable, "-c", one_by_one], env=environment, check=True)
+    result = convert(offline, tmp_path / "result")
+    assert result.returncode == 0, result.stderr
+    assert_same_bits(tensors_in(tmp_path / "result"), tensors_in(model))
