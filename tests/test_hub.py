@@ -70,16 +70,21 @@ def test_a_mirror_that_lists_a_newer_commit_than_it_serves(tmp_path, model, envi
     result = convert(environment, tmp_path / "result")
     assert result.returncode == 0, result.stderr
     assert_same_bits(tensors_in(tmp_path / "result"), tensors_in(model))
+    again = convert(environment | {"HF_HUB_OFFLINE": "1"}, tmp_path / "offline")
+    assert again.returncode == 0, again.stderr
 
 
-def test_offline_it_takes_what_transformers_has_cached(tmp_path, model, environment):
-    offline = environment | {"HF_HUB_OFFLINE": "1"}
-    result = convert(offline, tmp_path / "result")
-    assert result.returncode == 2 and "could not be fetched from the hub" in result.stderr
+def test_offline_it_takes_what_transformers_has_cached_once_that_is_whole(tmp_path, model, environment):
+    def after_caching(name):
+        # The client marks a file that the model lacks, and then raises.
+        one_file = f"import huggingface_hub as hub; hub.hf_hub_download('some/model', {name!r})"
+        subprocess.run([sys.executable, "-c", one_file], env=environment, capture_output=True)
+        return convert(environment | {"HF_HUB_OFFLINE": "1"}, tmp_path / "result")
 
-    files = [own.name for own in model.iterdir()]
-    one_by_one = f"import huggingface_hub as hub\nfor name in {files}: hub.hf_hub_download('some/model', name)"
-    subprocess.run([sys.executable, "-c", one_by_one], env=environment, check=True)
-    result = convert(offline, tmp_path / "result")
+    assert not (model / "tokenizer_config.json").exists()
+    for name in ("README.md", "config.json", "model.safetensors", "generation_config.json"):
+        result = after_caching(name)
+        assert result.returncode == 2 and "cache does not hold all of some/model" in result.stderr, name
+    result = after_caching("tokenizer_config.json")
     assert result.returncode == 0, result.stderr
     assert_same_bits(tensors_in(tmp_path / "result"), tensors_in(model))

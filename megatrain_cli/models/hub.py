@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
@@ -26,10 +26,11 @@ def download(repository: str, revision: str | None, patterns: list[str], *, firs
     """
     try:
         with disable_progress_bars() if first_contact else nullcontext():
-            # Offline, a model that transformers has cached has all its files and no listing of them.
-            fetch = partial(snapshot_download, repository, local_files_only=first_contact and constants.HF_HUB_OFFLINE)
-            if first_contact:
-                revision = _commit_of(repository, revision) or revision
+            if first_contact and (folder := _folder_of_config(repository, revision)):
+                revision = folder.name
+                if constants.HF_HUB_OFFLINE and _was_loaded_by_transformers(repository, revision):
+                    return folder  # whole, but with no listing of its files, which the client would ask for
+            fetch = partial(snapshot_download, repository)
             folder = Path(fetch(revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
             if first_contact:
                 fetch(revision=folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
@@ -51,18 +52,30 @@ def download(repository: str, revision: str | None, patterns: list[str], *, firs
                 f"The disk of the hub's cache filled up while {repository} was downloading. Make room, or set HF_HOME "
                 "to a folder on a larger disk."
             ) from error
+        if constants.HF_HUB_OFFLINE:
+            raise InputError(
+                f"HF_HUB_OFFLINE is set, and the hub's cache does not hold all of {repository}. Run once without it, "
+                "or give the path of a local copy."
+            ) from error
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         if first_contact:
             raise InputError(
                 f"{repository} is not a folder, and could not be fetched from the hub ({reason}). "
-                "Check the spelling and the network, or give the path of a local copy."
+                "Check the spelling and the network, give the path of a local copy, or set HF_HUB_OFFLINE=1 to use a "
+                "cached one."
             ) from error
         raise RunError(f"The download of {repository} broke off ({reason}). Run the command again.") from error
 
 
-def _commit_of(repository: str, revision: str | None) -> str | None:
-    """By config.json, as transformers finds it: a mirror may list a newer commit than it has the files of."""
+def _folder_of_config(repository: str, revision: str | None) -> Path | None:
+    """Its commit is the one that transformers takes: a mirror may list a newer one than it has the files of."""
     try:
-        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
+        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent
     except EntryNotFoundError:  # the other files tell what it is instead, or their download says what is wrong
         return None
+
+
+def _was_loaded_by_transformers(repository: str, commit: str) -> bool:
+    """Loading the tokenizer and the model leaves each of these in the cache, or a mark that there is none."""
+    names = "tokenizer_config.json", "generation_config.json"
+    return all(try_to_load_from_cache(repository, name, revision=commit) is not None for name in names)
