@@ -146,6 +146,9 @@ def kill_test(folder: Path, kills: int, seed: int, on_disk: bool, objective: str
         moments = [*rng.sample(["load", "step", "step", "save", "save"], k=5), "export"]
         for moment in moments[-(kills - phases.total()) :]:
             condition, longest = MOMENTS[moment]
+            # On a fast disk a save is over before most delays are, and a short test would never interrupt one.
+            if not phases["saving"] and (moment == "save" or phases.total() == kills - 1):
+                condition, longest = MOMENTS["save"][0], 0.0
             phase = Attempt(job / "job.yaml", run).kill_after(condition, rng.uniform(0, longest))
             if phase is None:
                 break
