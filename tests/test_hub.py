@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.converting import assert_same_bits
-from tests.tiny import save_model, tensors_in
+from tests.tiny import megatrain, save_model, tensors_in
 
 SERVED, NEWER = "a" * 40, "b" * 40
 
@@ -62,8 +62,7 @@ def environment(tmp_path, model):
 
 
 def convert(environment, *arguments):
-    command = [sys.executable, "-m", "megatrain_cli", "convert", "some/model", *arguments, "--to", "hf"]
-    return subprocess.run(command, capture_output=True, text=True, env=environment)
+    return megatrain("convert", "some/model", *arguments, "--to", "hf", env=environment)
 
 
 def test_a_mirror_that_lists_a_newer_commit_than_it_serves(tmp_path, model, environment):
