@@ -87,3 +87,12 @@ def test_offline_it_takes_what_transformers_has_cached_once_that_is_whole(tmp_pa
     result = after_caching("tokenizer_config.json")
     assert result.returncode == 0, result.stderr
     assert_same_bits(tensors_in(tmp_path / "result"), tensors_in(model))
+
+
+def test_offline_it_refuses_a_download_that_lacks_a_listed_file(tmp_path, model, environment):
+    for name in ("tokenizer_config.json", "chat_template.jinja"):
+        (model / name).write_text("{}")
+    assert convert(environment, tmp_path / "online").returncode == 0
+    next((tmp_path / "cache").glob(f"*/snapshots/{SERVED}/chat_template.jinja")).unlink()
+    result = convert(environment | {"HF_HUB_OFFLINE": "1"}, tmp_path / "result")
+    assert result.returncode == 2 and "cache does not hold all of some/model" in result.stderr

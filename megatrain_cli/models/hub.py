@@ -10,6 +10,7 @@ from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
     HFValidationError,
+    OfflineModeIsEnabled,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -26,12 +27,15 @@ def download(repository: str, revision: str | None, patterns: list[str], *, firs
     """
     try:
         with disable_progress_bars() if first_contact else nullcontext():
-            if first_contact and (folder := _folder_of_config(repository, revision)):
-                revision = folder.name
-                if constants.HF_HUB_OFFLINE and _was_loaded_by_transformers(repository, revision):
-                    return folder  # whole, but with no listing of its files, which the client would ask for
+            cached = _folder_of_config(repository, revision) if first_contact else None
+            revision = cached.name if cached else revision
             fetch = partial(snapshot_download, repository)
-            folder = Path(fetch(revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+            try:
+                folder = Path(fetch(revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+            except OfflineModeIsEnabled:  # the cache has no listing to check its files by, as transformers leaves none
+                if cached and _was_loaded_by_transformers(repository, cached.name):
+                    return cached
+                raise
             if first_contact:
                 fetch(revision=folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
             return folder
