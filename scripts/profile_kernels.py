@@ -13,18 +13,16 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
+import pytest
 import torch
 from benchmark import ROW_TOKENS, SHAPES, WARM_UP_STEPS, shape_of, write_recipe
 from torch.profiler import ProfilerActivity, profile
 
 from megatrain_cli.events import Event, StepFinished
-from megatrain_cli.plan.job import Budgets, Job, Plan, Rates
-from megatrain_cli.plan.placing import plan_of
-from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.run import run_training
+from tests.tiny import force_placement
 
 RECORDED_STEPS, VOCABULARY, MICRO_BATCH_TOKENS, LISTED_KERNELS = 2, 1024, 16384, 30
 KINDS = {
@@ -37,7 +35,6 @@ KINDS = {
 
 def placement(keep: str, layers: int, tokens: int) -> dict[str, Any]:
     return {
-        "resident_layers": 0,
         "resident_embedding": True,
         "resident_head": True,
         "kept_layers": layers * (keep == "matmuls"),
@@ -57,16 +54,14 @@ def milliseconds_by_kernel(recipe: Path, choices: dict[str, Any]) -> dict[str, f
     profiler = profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU])
     switches = {WARM_UP_STEPS: profiler.start, WARM_UP_STEPS + RECORDED_STEPS: profiler.stop}
 
-    def forced(job: Job, budgets: Budgets, rates: Rates | None = None) -> Plan:
-        return plan_of(job, budgets, replace(make_plan(job, budgets, rates).placement, **choices))
-
     def report(event: Event) -> None:
         if isinstance(event, StepFinished) and event.step in switches:
             if on_gpu:
                 torch.cuda.synchronize()
             switches[event.step]()
 
-    with patch("megatrain_cli.train.planning.make_plan", forced):
+    with pytest.MonkeyPatch.context() as patch:
+        force_placement(patch, **choices)
         run_training(load_recipe(str(recipe), []), report)
     return {
         own.key: (own.self_device_time_total if on_gpu else own.self_cpu_time_total) / 1e3 / RECORDED_STEPS
