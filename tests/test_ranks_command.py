@@ -143,6 +143,12 @@ def test_a_run_may_last_longer_than_any_timeout(tmp_path):
     assert run_ranks(tmp_path, 1, 2, module="tests.idle_ranks", environment=environment).output() == expected
 
 
+@pytest.mark.parametrize(("machines", "ranks", "threads"), [(1, 3, 4), (2, 1, 12)])
+def test_a_machine_s_twelve_cores_are_shared_out_among_its_ranks(tmp_path, machines, ranks, threads):
+    launch = run_ranks(tmp_path, machines, ranks, module="tests.counting_threads")
+    assert json.loads(launch.output()) == [threads] * machines * ranks
+
+
 @pytest.mark.parametrize(("seconds", "warns"), [(math.inf, False), (30, False), (0, True)])
 def test_it_warns_if_torchrun_would_kill_it_before_it_has_saved(tmp_path, seconds, warns):
     events = []
@@ -212,6 +218,7 @@ def test_sigterm_to_torchrun_saves_a_checkpoint(tmp_path):
         launch.agents[0].send_signal(signal.SIGTERM)
         launch.wait()
     assert launch.errors().count("Stopped by SIGTERM after step 3.") == 1 and job.saved_steps() == [2, 3]
+    assert "stopping after this step" in launch.errors() and "Ctrl-C" not in launch.errors()
 
 
 def other_rows(job):

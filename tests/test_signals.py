@@ -46,7 +46,7 @@ def test_a_signal_finishes_the_step_and_saves(tmp_path, sent, status):
 def test_a_second_sigint_leaves_at_once(tmp_path):
     process = start_slowly(tmp_path, seconds=300)
     process.send_signal(signal.SIGINT)
-    assert any("stopping after this step" in line for line in process.stderr)
+    assert any("stopping after this step. Press Ctrl-C to leave at once." in line for line in process.stderr)
     time.sleep(0.3)
     process.send_signal(signal.SIGINT)
     assert process.wait(timeout=10) == 130

@@ -32,6 +32,7 @@ def train(
 
 
 def _train(recipe: str, overrides: list[str], restart: bool, ranks: "Ranks | None") -> None:
+    from megatrain_cli.hardware.forks import guard_forks
     from megatrain_cli.recipe.load import load_recipe
     from megatrain_cli.train.signals import after_a_stop, watch_signals
     from megatrain_cli.ui.display import open_display
@@ -41,7 +42,8 @@ def _train(recipe: str, overrides: list[str], restart: bool, ranks: "Ranks | Non
     settings, leads = load_recipe(recipe, overrides), ranks is None or ranks.leads
     with ExitStack() as stack:
         report = stack.enter_context(open_trackers(settings, stack.enter_context(open_display()))) if leads else _ignore
-        stop = watch_signals(report, after_a_stop(settings.output, restart))
+        stop = watch_signals(report, after_a_stop(settings.output, restart), launched=ranks is not None)
+        guard_forks()
         # After the recipe is read, so that its mistakes are reported without waiting for torch.
         with importing_quickly():
             from megatrain_cli.train.run import run_training

@@ -10,6 +10,7 @@ import torch
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.forks import withhold_from_forks
 from megatrain_cli.quantities import GIB, format_bytes
 
 # So that no size which the driver sees comes near 2^31.
@@ -47,6 +48,7 @@ class HostMemory:
             mapping = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         except OSError as error:
             raise refused(size * dtype.itemsize, error) from error
+        withhold_from_forks(mapping)
         # Huge pages are several times quicker to touch and to pin. Not every kernel has them.
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)

@@ -44,7 +44,7 @@ class StopRequest:
             self.deferred = False
 
 
-def watch_signals(report: Report, what_next: str) -> StopRequest:
+def watch_signals(report: Report, what_next: str, *, launched: bool = False) -> StopRequest:
     """For the rest of the process. A thread does the listening, because Python runs a handler only in the main thread,
     and only once that is back from a call that may last a whole step."""
     request = StopRequest()
@@ -57,6 +57,8 @@ def watch_signals(report: Report, what_next: str) -> StopRequest:
     for number in watched:
         signal.signal(number, lambda *_: None)
     _spare_forked_children()
+    # The terminal's Ctrl-C reaches only torchrun, which passes a second one on as SIGTERM.
+    way_out = "" if launched else " Press Ctrl-C to leave at once."
 
     def listen() -> None:
         asked_at = 0.0
@@ -68,7 +70,7 @@ def watch_signals(report: Report, what_next: str) -> StopRequest:
                 _leave_at_once(received, what_next)
             if request.signal is None:
                 request.signal = received
-                report(Notice(f"{received.name}: stopping after this step. Press Ctrl-C to leave at once."))
+                report(Notice(f"{received.name}: stopping after this step.{way_out}"))
                 asked_at = time.monotonic()
             elif received == signal.SIGINT and time.monotonic() - asked_at > _ECHO_SECONDS:
                 _leave_at_once(received, what_next)

@@ -1,0 +1,45 @@
+"""A user's reward may fork. Its children must not keep a copy of the state, nor outlive the run with its files open."""
+
+import ctypes
+import mmap
+import os
+import signal
+import threading
+from contextlib import suppress
+from weakref import WeakSet
+
+_PR_SET_PDEATHSIG, _MADV_WIPEONFORK = 1, 18
+_withheld: WeakSet[mmap.mmap] = WeakSet()
+
+
+def withhold_from_forks(mapping: mmap.mmap) -> None:
+    """A child sees zeros there. Otherwise each page that the run then wrote would be in RAM twice."""
+    _withheld.add(mapping)
+
+
+def guard_forks() -> None:
+    """For the rest of the process. An orphan would hold the run folder's lock, the GPU and the ranks' connections."""
+    prctl, forking = ctypes.CDLL(None).prctl, threading.local()
+
+    def before() -> None:
+        forking.parent, forking.lasts = os.getpid(), threading.current_thread() is threading.main_thread()
+        for mapping in list(_withheld):
+            with suppress(OSError):  # not every kernel has it
+                mapping.madvise(_MADV_WIPEONFORK)
+
+    def in_child() -> None:
+        parent = forking.parent
+
+        def die_if_orphaned(*_: object) -> None:
+            if os.getppid() != parent:
+                signal.raise_signal(signal.SIGKILL)
+
+        # The kernel sends this when the thread that forked ends. Only the main thread's end is sure to be the run's,
+        # so another's child gets a signal that is harmless by itself, and looks.
+        number = signal.SIGKILL if forking.lasts else signal.SIGURG
+        if not forking.lasts:
+            signal.signal(number, die_if_orphaned)
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+        die_if_orphaned()
+
+    os.register_at_fork(before=before, after_in_child=in_child)

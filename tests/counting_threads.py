@@ -1,0 +1,13 @@
+"""Prints how many threads each rank's optimizer gets, on machines of twelve cores."""
+
+from megatrain_cli.hardware import device, host
+from megatrain_cli.ranks.launch import read_launch
+from megatrain_cli.ranks.launched import launched_ranks
+from megatrain_cli.train.rank_device import open_rank_device
+
+if __name__ == "__main__":
+    host.usable_cores = device.usable_cores = lambda *_: 12
+    with launched_ranks(read_launch(), print) as ranks:
+        threads = ranks.main.gather(open_rank_device("cpu", ranks, print).optimizer_threads)
+        if ranks.leads:
+            print(threads)
