@@ -249,12 +249,13 @@ def test_a_folder_in_ram_is_warned_of(tmp_path, monkeypatch, kind, warns):
 
 
 class Larger:
-    """A model of 170M parameters, whose 2 GB of weights and moments are more than its cap."""
+    """A model of 208M parameters, whose 2.3 GiB of weights and moments are more than its cap."""
 
-    CAP = 1700 * MIB
+    # The program and its buffers are planned at 1.8 GiB. The rest is room for libraries that take more elsewhere.
+    CAP = 2200 * MIB
 
     def __init__(self, folder):
-        shape = replace(benchmark.SHAPES["tiny"], hidden_size=512, intermediate_size=2048, num_hidden_layers=50)
+        shape = replace(benchmark.SHAPES["tiny"], hidden_size=512, intermediate_size=2048, num_hidden_layers=64)
         recipe = benchmark.write_recipe(folder, shape, 64, steps=3, lengths=(32, 32))
         self.folder, self.state = folder, folder / "state"
         self.free = recipe, "resources.device=cpu", "optimizer.lr=1e-3"

@@ -305,7 +305,8 @@ def test_a_machine_has_one_copy_of_the_state_and_its_share_of_the_moments(tmp_pa
     runtime, one = alone(tiny), alone(large)
     (two, parameters), (apart, _) = launched(1, 2), launched(2, 1)
     print(f"MiB: a tiny run {runtime // MIB}, one process {one // MIB}, two ranks {two // MIB}, apart {apart // MIB}")
-    buffers = 8 * 4 * parameters // 32
+    # What malloc holds on to varies, from three layers' worth to eight. A second copy of any state would be 32 more.
+    buffers = 12 * 4 * parameters // 32
     assert one > 16 * parameters > 2 * (runtime + buffers)
     assert two < one + runtime + buffers
     # In fp32, a machine spares 12 of the 16 bytes for half of the parameters.
