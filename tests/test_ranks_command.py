@@ -305,9 +305,10 @@ def test_a_machine_has_one_copy_of_the_state_and_its_share_of_the_moments(tmp_pa
     runtime, one = alone(tiny), alone(large)
     (two, parameters), (apart, _) = launched(1, 2), launched(2, 1)
     print(f"MiB: a tiny run {runtime // MIB}, one process {one // MIB}, two ranks {two // MIB}, apart {apart // MIB}")
-    # What malloc holds on to varies, from three layers' worth to eight. A second copy of any state would be 32 more.
-    buffers = 12 * 4 * parameters // 32
+    layer = 4 * parameters // 32
+    # A second rank has taken three to six layers' worth beyond its runtime. A copy of the weights would be 32 more.
+    buffers = 12 * layer
     assert one > 16 * parameters > 2 * (runtime + buffers)
     assert two < one + runtime + buffers
     # In fp32, a machine spares 12 of the 16 bytes for half of the parameters.
-    assert apart < one - 5 * parameters + buffers
+    assert apart < one - 5 * parameters + 8 * layer
