@@ -58,6 +58,16 @@ def reward(completions):
     return [len(text) for text in completions]
 """
 
+ASKING_A_POOL = """
+import multiprocessing
+
+def reward(completions):
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        return pool.map(len, completions)
+"""
+FORKING_NOTHING = "def reward(completions): return [len(text) for text in completions]"
+STREAMING_ALL = "import pytest; from tests.tiny import force_placement; force_placement(pytest.MonkeyPatch())"
+
 
 def recipe_with(folder, source, **shape):
     folder.mkdir(exist_ok=True)
@@ -105,3 +115,16 @@ def test_a_child_has_no_copy_of_the_state(tmp_path):
 
     spared = bytes_spared(tmp_path / "wide", 2**17) - bytes_spared(tmp_path / "narrow", 64)
     assert spared > 12 * json.loads((tmp_path / "wide/run/summary.json").read_text())["parameters"]
+
+
+def test_forking_leaves_the_run_s_own_state_whole(tmp_path, device):
+    """On a GPU, the pages that a child is denied are pinned."""
+
+    def steps(folder, source):
+        result = megatrain("train", recipe_with(folder, source), f"resources.device={device}", prelude=STREAMING_ALL)
+        assert result.returncode == 0, result.stderr
+        return [line[name] for line in read_metrics(folder / "run") for name in ("reward", "grad_norm")]
+
+    expected = steps(tmp_path / "plain", FORKING_NOTHING)
+    assert len(expected) == 6 and all(expected)
+    assert steps(tmp_path / "forking", ASKING_A_POOL) == pytest.approx(expected, rel=1e-5)
