@@ -67,7 +67,15 @@ def test_the_machine_alone():
     assert all(found[name] is None for name in LINK)
     rates = ("host_copy_gb_per_s", "optimizer_gparams_per_second", "matmul_tflops", "disk_write_gb_per_s")
     assert all(0.001 < found[name] < 1000 for name in rates)
-    assert not list(Path(found["disk_folder"]).glob(".megatrain-probe-*"))
+
+
+def test_a_killed_profile_leaves_nothing_on_the_disk(tmp_path):
+    dying = (
+        f"import os; os.chdir({str(tmp_path)!r}); from megatrain_cli.probes import disk\n"
+        "disk.read_file = lambda *_: os.kill(os.getpid(), 9)"
+    )
+    assert megatrain("profile", prelude=dying, env=NO_GPU).returncode == -9
+    assert not list(tmp_path.iterdir())
 
 
 def test_mistral_large_is_sized_from_its_config_and_refused_by_train(tmp_path):

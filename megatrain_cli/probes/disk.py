@@ -16,7 +16,7 @@ from megatrain_cli.hardware.disk_memory import DiskMemory
 from megatrain_cli.plan.buffers import DISK_PIECE_SIZE, DISK_THREADS
 from megatrain_cli.plan.job import DiskRates
 from megatrain_cli.quantities import GIB, MIB
-from megatrain_cli.store.disk import free_bytes, in_order, large_file
+from megatrain_cli.store.disk import filling, free_bytes, in_order
 from megatrain_cli.store.reading import read_file
 from megatrain_cli.store.tensors import spans
 
@@ -30,9 +30,9 @@ def disk_gb_per_s(folder: Path) -> tuple[float, float]:
     most = max(_PIECE_BYTES, min(_MOST_BYTES, free_bytes(folder) // 4))
     # Random, or a disk that compresses would hardly be used.
     piece = np.frombuffer(np.random.default_rng(0).bytes(_PIECE_BYTES), np.uint8)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".megatrain-probe-") as scratch:
-        path, written, start = Path(scratch, "probe"), 0, time.perf_counter()
-        with large_file(path, most) as write:
+    with tempfile.TemporaryFile(dir=folder, prefix=".megatrain-") as file:  # it has no name, so a kill leaves nothing
+        path, written, start = Path(f"/proc/self/fd/{file.fileno()}"), 0, time.perf_counter()
+        with filling(file.fileno(), most) as write:
             while written + _PIECE_BYTES <= most and (not written or time.perf_counter() - start < _SECONDS):
                 write(piece)
                 written += _PIECE_BYTES

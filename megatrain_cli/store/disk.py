@@ -82,14 +82,21 @@ def large_file(path: Path, size: int) -> Iterator[Callable[[Bytes], None]]:
     """Yields a function that appends. On leaving, the file is on the disk."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        if_supported(lambda: os.posix_fallocate(descriptor, 0, size))
-        bypass_page_cache(descriptor)
-        with ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="disk") as pool:
-            file = _LargeFile(descriptor, pool)
-            yield file.write
-            file.finish()
+        with filling(descriptor, size) as write:
+            yield write
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def filling(descriptor: int, size: int) -> Iterator[Callable[[Bytes], None]]:
+    """As `large_file`, for an empty file that is already open."""
+    if_supported(lambda: os.posix_fallocate(descriptor, 0, size))
+    bypass_page_cache(descriptor)
+    with ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="disk") as pool:
+        file = _LargeFile(descriptor, pool)
+        yield file.write
+        file.finish()
 
 
 def write_small_file(path: Path, content: bytes) -> None:
