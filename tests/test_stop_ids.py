@@ -1,17 +1,21 @@
-"""A model that is given a chat template stops where the template's answers end."""
+"""A model that is trained on chats stops where the template's answers end."""
 
 import json
 
 import pytest
+import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from megatrain_cli.data.template_habits import find_stop_ids
 from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice
 from megatrain_cli.models.companions import with_stop_ids
 from megatrain_cli.models.location import Location
 from tests.chat_fixtures import CHATML, LLAMA2, chat
-from tests.tiny import save_model, train
+from tests.generating import generate
+from tests.tiny import read_metrics, save_model, train
 from tests.tool_templates import TEMPLATES, write_family_tokenizer
 
 NAME = "generation_config.json"
@@ -80,3 +84,35 @@ def test_finding_stop_ids_does_not_load_the_tokenizer_again(tmp_path, monkeypatc
     stop_id = load_tokenizer(tmp_path).convert_tokens_to_ids("<|im_end|>")
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", None)
     assert find_stop_ids(tmp_path, tmp_path / "mine.jinja") == [stop_id]
+
+
+@pytest.fixture
+def base_with_template(tmp_path):
+    model = tmp_path / "model"
+    save_model(model, vocab_size=write_family_tokenizer(model, CHATML), num_hidden_layers=1)
+    (model / NAME).write_text('{"eos_token_id": 1}')
+    return model
+
+
+def said(events, text):
+    return any(text in event.text for event in events if isinstance(event, Notice))
+
+
+@pytest.mark.parametrize("row", [{"messages": chat("Hi", "Yes")}, {"text": "Hi there"}], ids=["chats", "text"])
+def test_the_models_own_terminator_is_added_if_the_data_holds_it(tmp_path, base_with_template, row):
+    train(tmp_path, base_with_template, [row], events=(events := []))
+    export, is_chat = tmp_path / "run" / "model", "messages" in row
+    terminator = load_tokenizer(export).convert_tokens_to_ids("<|im_end|>")
+    assert GenerationConfig.from_pretrained(export).eos_token_id == ([1, terminator] if is_chat else 1)
+    assert said(events, "added to them") == is_chat
+    for raw in (False, True):
+        generate(export, [[9]], raw=raw, max_new_tokens=1, events=(events := []))
+        assert said(events, "may run on") == (not raw and not is_chat)
+
+
+def test_grpo_stops_at_the_models_own_terminator(tmp_path, monkeypatch, base_with_template):
+    terminator = load_tokenizer(base_with_template).convert_tokens_to_ids("<|im_end|>")
+    monkeypatch.setattr(Choice, "__call__", lambda _, logits, _sequences: torch.full([len(logits)], terminator))
+    settings = {"objective.name": "grpo", "objective.rewards": ["pattern:a"], "objective.max_new_tokens": 5}
+    train(tmp_path, base_with_template, [{"prompt": "Hi"}], settings)
+    assert [(line["completion_tokens"], line["cut_off"]) for line in read_metrics(tmp_path / "run")] == [(1, 0)]

@@ -233,8 +233,8 @@ class TemplateHabits:
         )
 
 
-def find_stop_ids(model_folder: Path, template_path: Path, trust_remote_code: bool = False) -> list[int]:
-    """The special tokens that the template's answers and calls are trained to end in."""
+def find_stop_ids(model_folder: Path, template_path: Path | None, trust_remote_code: bool = False) -> list[int]:
+    """The special tokens that the template's answers and calls are trained to end in. None is the model's own."""
     if not has_tokenizer(model_folder):
         return []
     tokenizer = load_tokenizer(model_folder, trust_remote_code)

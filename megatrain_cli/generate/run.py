@@ -1,11 +1,12 @@
 """From a model's name and some prompts to completions."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatrain_cli.data.prompting import encode_prompt, load_prompts
+from megatrain_cli.data.template_habits import find_stop_ids
 from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.decoding.sampler import Prompts
@@ -13,7 +14,7 @@ from megatrain_cli.decoding.standalone import decoding_skeleton, open_sampler
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device, open_device
-from megatrain_cli.models.companions import read_companions
+from megatrain_cli.models.companions import has_chat_template, read_companions
 from megatrain_cli.models.positions import warn_of_positions
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.skeleton import Skeleton
@@ -77,7 +78,9 @@ class Generation:
             report(Notice(text))
         if warning := warn_of_positions(source.config, longest, _HOW_TO_SHORTEN):
             report(Notice(warning, warning=True))
-        self.ending = Ending(source, read_companions(source), self._model.trust_remote_code)
+        self.ending = Ending(source, files := read_companions(source), self._model.trust_remote_code)
+        if not asked.raw and has_chat_template(files):
+            self._warn_of_running_on(source, report)
         self._plan = plan = self._make_plan(settings, skeleton, way, dtype.itemsize, device, report)
         disk = None
         if plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
@@ -99,6 +102,16 @@ class Generation:
             return [encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)]
         examples = load_prompts(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
         return [examples[index].input_ids for index in range(len(examples))]
+
+    def _warn_of_running_on(self, source: ModelSource, report: Report) -> None:
+        with suppress(InputError):  # prompts that need the template have reported its faults
+            terminators = find_stop_ids(source.folder, None, self._model.trust_remote_code)
+            if terminators and terminators[0] not in self.ending.stop_ids:
+                text = (
+                    f"The chat template ends an answer with token {terminators[0]}, which is not a stop id, so answers "
+                    "may run on. Add it to eos_token_id in generation_config.json, or give a base model --raw."
+                )
+                report(Notice(text, warning=True))
 
     def _make_plan(
         self, settings: GenerationSettings, skeleton: Skeleton, way: Decoding, e: int, device: Device, report: Report

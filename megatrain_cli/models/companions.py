@@ -55,6 +55,13 @@ def read_companions(source: Location, chat_template: str | None = None) -> dict[
     return files
 
 
+def has_chat_template(files: dict[str, bytes]) -> bool:
+    """Quicker than loading the tokenizer, and may say yes to a template that is null."""
+    return any("chat_template" in name for name in files) or b'"chat_template"' in files.get(
+        "tokenizer_config.json", b""
+    )
+
+
 def with_stop_ids(files: dict[str, bytes], stop_ids: list[int], source: Location) -> dict[str, bytes]:
     """Edited as plain JSON, since transformers refuses to save settings that it loads, such as an unused top_p."""
     if not stop_ids:

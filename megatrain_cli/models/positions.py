@@ -21,3 +21,20 @@ def warn_of_positions(
         f"use later ones. {how_to_shorten.format(reach)}, or scale its RoPE and raise max_position_embeddings under "
         "model.overrides."
     )
+
+
+def warn_of_rope_switching(config: PreTrainedConfig, longest: int, how_to_shorten: str) -> str | None:
+    """For sampled rows. Some kinds of RoPE turn every position differently once the row is past some length."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    switches = {
+        "longrope": rope.get("original_max_position_embeddings"),
+        "dynamic": setting(text, "max_position_embeddings"),
+    }
+    switch = switches.get(rope.get("rope_type", ""))
+    if not switch or longest <= switch:
+        return None
+    return (
+        f"This model's RoPE changes for a whole sequence once that is over {switch:,} tokens. A completion that ends "
+        f"past there is trained with other probabilities than those that sampled it. {how_to_shorten.format(switch)}."
+    )

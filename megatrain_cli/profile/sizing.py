@@ -69,7 +69,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
             budgets = replace(budgets, host_bytes_in_use=team.per_machine * budgets.host_bytes_in_use)
             rates = projection.rates_of_a_rank(rates, host_copy)
         folder, fresh = RunFolder(recipe.output.dir, report), History([], None, None)
-        disk = disk_plan_of(setup, folder, fresh, setup.contents_by_config(), setup.companion_files())
+        disk = disk_plan_of(setup, folder, fresh, setup.contents_by_config(), setup.companions)
         disk_dir = recipe.resources.disk_dir
         budgets = with_room_for_state(budgets, disk_dir, disk)
         if disk_dir is not None and make_plan(job, budgets).disk_bytes:

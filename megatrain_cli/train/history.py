@@ -23,7 +23,7 @@ _KEYS = {
     "train": ("batch_size", "batch_tokens", "seed"),
     "optimizer": ("lr", "betas", "eps", "weight_decay", "max_grad_norm", "schedule", "warmup_steps"),
 }
-_BY_CONTENT = {"config": "the model's config.json", "tokens": "the data's tokens"}
+_BY_CONTENT = {"config": "the model's config.json", "tokens": "the data's tokens", "stop_ids": "the model's stop ids"}
 _WAY_OUT = "Choose another output.dir, or use --restart to discard that run."
 
 
@@ -77,6 +77,7 @@ def identify(setup: Setup) -> dict[str, Any]:
         objective |= {key: recipe["objective"][key] for key in ("group_size", "max_new_tokens", "temperature")}
         objective |= {"rewards": [re.sub(r"^/.*/(?=[^/]*$)", "", spec) for spec in settings.rewards]}
     return {
+        **({"stop_ids": sorted(setup.sampling.ending.stop_ids)} if setup.sampling else {}),
         **{f"objective.{key}": value for key, value in objective.items()},
         **{f"{section}.{key}": recipe[section][key] for section, keys in _KEYS.items() for key in keys},
         "train.precision": setup.precision,

@@ -80,7 +80,7 @@ def _run(
     recipe, ranks = setup.recipe, setup.ranks
     compiler = Compiler(setup.device, setup.compile, report)
     check_same(ranks, {"whether torch.compile works": compiler.enabled})
-    files = setup.companion_files()
+    files = setup.companions
     # Going by the config first, so that nothing is downloaded for a run that cannot fit.
     budgets, expected = budgets_of(recipe.resources, setup.device, report, ranks), setup.contents_by_config()
     check_fit(setup, compiler.enabled, disk_plan_of(setup, folder, history, expected, files), expected, budgets)

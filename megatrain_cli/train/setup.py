@@ -12,15 +12,12 @@ from numpy.typing import NDArray
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.load import Data, load_data
 from megatrain_cli.data.steps import step_indices
-from megatrain_cli.data.template import read_template
-from megatrain_cli.data.template_habits import find_stop_ids
 from megatrain_cli.data.workload import item_lengths, longest_sequence, measure_steps
 from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.models.companions import read_companions, with_stop_ids
 from megatrain_cli.models.names import match_names, own_names, saved_names
-from megatrain_cli.models.positions import warn_of_positions
+from megatrain_cli.models.positions import warn_of_positions, warn_of_rope_switching
 from megatrain_cli.models.shrink import without_dropout
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.models.source import ModelSource, locate_model
@@ -37,6 +34,7 @@ from megatrain_cli.selfcheck.decoding import choose_decoding
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.source_weights import SourceWeights, headers_of, match_weights, open_tensors
 from megatrain_cli.store.tensors import TORCH_NAMES
+from megatrain_cli.train.stop_ids import companions_that_stop
 
 Precision = Literal["bf16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -56,6 +54,7 @@ class Sampling:
 class Setup:
     recipe: Recipe
     source: ModelSource
+    companions: dict[str, bytes]  # the files beside the trained weights
     skeleton: Skeleton
     examples: Examples
     held_out: Examples | None
@@ -77,9 +76,6 @@ class Setup:
 
     def step_order(self) -> Iterator[NDArray[np.int64]]:
         return step_indices(self.lengths.sum(1), self.recipe.train, self.recipe.data.shuffle)
-
-    def companion_files(self) -> dict[str, bytes]:
-        return _companion_files(self.source, self.recipe)
 
     def decoder(self, on_gpu: bool) -> Decoder:
         assert self.sampling is not None
@@ -126,10 +122,10 @@ def set_up(
         cutting=longest > (SHORTEST_CUT if micro_batch == "auto" else min(micro_batch, SHORTEST_CUT)),
         dividing=any(table.height * table.width > PART_SIZE for table in layout.tables),
     )
-    sampling = None
+    sampling, companions = None, companions_that_stop(source, recipe, data.train, report)
     if objective.name == "grpo":
         request = replace(request, how_to_shorten=_SAMPLED_TOO_LONG)
-        sampling = _set_up_sampling(recipe, source, data, request, report)
+        sampling = _set_up_sampling(recipe, source, companions, data, request, report)
     method = choose_method(source.config, layout, request)
     method = replace(method, balancing=method.balancing and objective.name == "sft")
     if warning := warn_of_positions(source.config, longest, request.how_to_shorten):
@@ -146,6 +142,7 @@ def set_up(
     return Setup(
         recipe,
         source,
+        companions,
         skeleton,
         data.train,
         data.held_out,
@@ -159,14 +156,18 @@ def set_up(
     )
 
 
-def _set_up_sampling(recipe: Recipe, source: ModelSource, data: Data, request: Request, report: Report) -> Sampling:
+def _set_up_sampling(
+    recipe: Recipe, source: ModelSource, companions: dict[str, bytes], data: Data, request: Request, report: Report
+) -> Sampling:
     parts = [part for part in (data.train, data.held_out) if part is not None]
     rewards = Rewards(recipe.objective.rewards, {name for part in parts for name in part.column_names})
     rewards.check(part.prompt_row(index) for part in parts for index in range(len(part)))
     way = choose_decoding(source.config, request)
     for text in way.costs():
         report(Notice(text))
-    return Sampling(way, Ending(source, _companion_files(source, recipe), recipe.model.trust_remote_code), rewards)
+    if warning := warn_of_rope_switching(source.config, longest_sequence(data, recipe.objective), _SAMPLED_TOO_LONG):
+        report(Notice(warning, warning=True))
+    return Sampling(way, Ending(source, companions, recipe.model.trust_remote_code), rewards)
 
 
 def open_weights(source: ModelSource, skeleton: Skeleton, settings: ModelSettings) -> SourceWeights:
@@ -180,14 +181,6 @@ def open_weights(source: ModelSource, skeleton: Skeleton, settings: ModelSetting
         written_depth=source.written_depth,
     )
     return match_weights(tensors, skeleton.layout, naming)
-
-
-def _companion_files(source: ModelSource, recipe: Recipe) -> dict[str, bytes]:
-    template = recipe.data.chat_template
-    if template is None:
-        return read_companions(source)
-    files = read_companions(source, read_template(template))
-    return with_stop_ids(files, find_stop_ids(source.folder, template, recipe.model.trust_remote_code), source)
 
 
 def native_precision(device: Device, report: Report) -> Precision:
