@@ -1,6 +1,7 @@
 """GRPO, against plain PyTorch on the completions that it sampled."""
 
 import json
+import os
 import random
 import signal
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 
 from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.errors import InputError, RunError, StoppedError
-from megatrain_cli.events import Progress, StepFinished
+from megatrain_cli.events import Notice, Progress, StepFinished
 from megatrain_cli.objectives.grpo import advantages_of
 from megatrain_cli.plan.job import Decoder, Decoding
 from megatrain_cli.plan.memory import REFERENCE
@@ -225,6 +226,45 @@ def test_a_signal_cuts_the_sampling_short_and_saves_the_step_before(tmp_path, st
         run_training(load_recipe(str(job.recipe), []), report, restart=True, stop=stop)
     assert [path.name for path in job.run.glob("checkpoints/*")] == [f"step-{step - 1:06d}"] * (step > 1)
     assert_identical(job.start(), expected)
+
+
+# Its second call has the run and its subprocess signalled together, as Ctrl-C and schedulers do.
+RUNNING_A_PROGRAM = """
+import os, subprocess
+CALLS = []
+
+def parity_of_ids(completions):
+    CALLS.append(1)
+    signalling = len(CALLS) == 2 and "SIGNAL" in os.environ
+    passed = not subprocess.run(f"kill {{os.getpid()}} $$" if signalling else "true", shell=True, check={}).returncode
+    return [passed * len(text) for text in completions]
+"""
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_signal_that_kills_a_rewards_subprocess_drops_the_step(tmp_path, raises):
+    job = Job(tmp_path, stopping(save_model(tmp_path / "model", num_hidden_layers=1)), ROWS, settings_in(tmp_path))
+    (tmp_path / "rewards.py").write_text(RUNNING_A_PROGRAM.format(raises))
+    expected = job.start()
+    result = megatrain("train", job.recipe, "--restart", env=os.environ | {"SIGNAL": "1"})
+    assert result.returncode == 143 and "after step 1" in result.stderr, result.stderr
+    assert_identical(job.start(), expected)
+
+
+def test_a_run_does_not_go_on_with_other_stop_ids(tmp_path):
+    job = Job(tmp_path, stopping(save_model(tmp_path / "model", num_hidden_layers=1)), ROWS, settings_in(tmp_path))
+    job.start(crash_after=3)
+    (tmp_path / "model" / "generation_config.json").write_text('{"eos_token_id": 2}')
+    with pytest.raises(InputError, match="the model's stop ids"):
+        job.start()
+
+
+@pytest.mark.parametrize("new", [14, 15])
+def test_completions_that_may_switch_the_rope_are_warned_of(tmp_path, new):
+    model, events = families.save("phi3_longrope", tmp_path / "model"), []
+    train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=new), events=events)
+    warnings = [event.text for event in events if isinstance(event, Notice) and event.warning]
+    assert any("over 16 tokens" in text for text in warnings) == (len(ROWS[0]["input_ids"]) + new > 16)
 
 
 def test_steps_of_unequal_prompts_take_the_waves_that_were_planned():

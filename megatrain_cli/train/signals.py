@@ -1,4 +1,4 @@
-"""SIGINT, SIGTERM and SIGHUP. During the steps they ask for a checkpoint; at other times there is nothing to lose."""
+"""SIGINT, SIGTERM and SIGHUP. During the steps they ask for a checkpoint; at other times they end the process."""
 
 import os
 import signal
@@ -54,8 +54,14 @@ def watch_signals(report: Report, what_next: str, *, launched: bool = False) -> 
     watched = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         watched.append(signal.SIGHUP)
+
+    def note(number: int, *_: object) -> None:
+        """The main thread does this too, since it may see a child die of the signal before the listener wakes."""
+        if request.deferred and request.signal is None:
+            request.signal = signal.Signals(number)
+
     for number in watched:
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, note)
     _spare_forked_children()
     # The terminal's Ctrl-C reaches only torchrun, which passes a second one on as SIGTERM.
     way_out = "" if launched else " Press Ctrl-C to leave at once."
@@ -68,8 +74,8 @@ def watch_signals(report: Report, what_next: str, *, launched: bool = False) -> 
             received = signal.Signals(number)
             if not request.deferred:
                 _leave_at_once(received, what_next)
-            if request.signal is None:
-                request.signal = received
+            if not asked_at:
+                note(received)
                 report(Notice(f"{received.name}: stopping after this step.{way_out}"))
                 asked_at = time.monotonic()
             elif received == signal.SIGINT and time.monotonic() - asked_at > _ECHO_SECONDS:

@@ -142,7 +142,9 @@ class RolloutFeed(Feed):
         try:
             rewards = self._sampling.rewards.score([examples.prompt_row(index) for index in indices], groups)
         except RunError as error:
-            raise Abandoned(error) from error
+            raise Abandoned(None if self.stopping() else error) from error
+        if self.stopping():  # the signal may have killed a reward's subprocesses too, and so changed its values
+            raise Abandoned
         return _Rollouts(completions, groups, rewards, seconds)
 
     def _sample(self, prompts: Prompts, choice: Choice) -> list[list[int]]:
