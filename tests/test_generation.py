@@ -15,6 +15,7 @@ from megatrain_cli.decoding.caches import Caches
 from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.decoding.sampler import Sampler
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
+from megatrain_cli.events import Notice
 from megatrain_cli.generate import run
 from megatrain_cli.generate.run import Asked, Generation
 from megatrain_cli.hardware import link
@@ -29,6 +30,8 @@ from tests.oracle import generate_plainly, load_plainly
 from tests.test_overlap import fail_to_pin, stall
 from tests.test_plan import GIB, budgets, layout_of
 from tests.tiny import edit_tensors, megatrain, random_rows, save_model, train
+
+UNPADDED = {"lfm2", "llama4", "llama4_multimodal"}
 
 
 def with_stops(folder, **options):
@@ -49,7 +52,11 @@ def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
     # Past longrope's original length, transformers drops its cache but goes on feeding one token at a time.
     expected = with_stops(model, use_cache=key != "phi3_longrope")
     assert len(set(map(len, expected))) > 1
-    assert generate(model, PROMPTS, f"resources.device={device}", streamed=False) == expected
+    events = []
+    assert generate(model, PROMPTS, f"resources.device={device}", streamed=False, events=events) == expected
+    # A fault in the padding or the cache would only send the self-check on to a slower way.
+    said = " ".join(event.text for event in events if isinstance(event, Notice))
+    assert ("Padding changes" in said, "cannot use a cache" in said) == (key in UNPADDED, key == "phi3_longrope")
     stowed.clear()
     assert generate(model, PROMPTS, f"resources.device={device}", cache_on_host=True) == expected
     text = families.config_of(key).get_text_config()
@@ -123,6 +130,13 @@ def test_logits_that_are_not_finite_stop_it(tmp_path):
     edit_tensors(model, lambda tensors: tensors["lm_head.weight"].fill_(3e38))
     with pytest.raises(RunError, match="not finite"):
         generate(model)
+
+
+def test_a_model_that_no_way_generates_exactly_is_refused(tmp_path, monkeypatch):
+    logits = Sampler._logits
+    monkeypatch.setattr(Sampler, "_logits", lambda own, hidden: 1.1 * logits(own, hidden))
+    with pytest.raises(InputError, match="cannot generate exactly"):
+        generate(save_model(tmp_path / "model"))
 
 
 def test_more_tokens_than_positions_are_refused(tmp_path):
