@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress, StepFinished
 from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.train.feeds import preferences
 from megatrain_cli.train.run import run_training
 from tests import families
 from tests.chat_fixtures import write_jsonl, write_tiny_tokenizer
@@ -184,6 +186,23 @@ def test_a_resumed_run_never_scores_with_trained_weights(tmp_path, monkeypatch, 
     assert (
         job.said("Resuming") and bool(job.scored) == (mishap != "none") and job.said("damaged") == (mishap == "damaged")
     )
+
+
+def test_scoring_that_is_cut_short_goes_on_where_it_was(tmp_path, monkeypatch):
+    monkeypatch.setattr(preferences, "_SAVING_SECONDS", 0)
+    job = Job(tmp_path, chat_model(tmp_path, num_hidden_layers=1), PAIRS, SETTINGS | {"train.batch_size": 2})
+    expected, reached = job.start(), []
+    shutil.rmtree(job.run)
+
+    def report(event):
+        if isinstance(event, Progress) and event.unit == "pairs" and event.done >= 5:
+            reached.append(event.done)
+            raise Crash
+
+    with pytest.raises(Crash):
+        run_training(load_recipe(str(job.recipe), []), report)
+    assert_identical(job.start(), expected)
+    assert next(own.done for own in job.events if isinstance(own, Progress) and own.unit == "pairs") == reached[0] < 10
 
 
 def test_what_is_scored_again_and_what_is_refused(tmp_path):

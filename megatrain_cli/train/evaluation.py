@@ -44,6 +44,6 @@ def _own_share(feed: Feed, lengths: Indices, report: Report) -> dict[str, float]
             if feed.stopping():
                 raise Abandoned
             report(Progress("Evaluating", done, len(lengths), unit="rows"))
-            for name, share in feed.evaluate(own).items():
+            for name, share in (feed.evaluate(own) if len(own) else {}).items():
                 totals[f"eval_{name}"] += share
     return totals

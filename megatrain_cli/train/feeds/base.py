@@ -74,11 +74,10 @@ class Feed(ABC):
         """These held-out items' shares of the loss, and of any other results."""
 
     def in_rounds(self, lengths: Indices) -> Iterator[tuple[int, Indices]]:
-        """For forward walks over all items: how many the ranks have done so far, and this rank's next."""
+        """For forward walks over all items: how many the ranks have done so far, and this rank's next, if any."""
         settings = TrainSettings(batch_tokens=self.evaluation_tokens * self._ranks.team.size)
         for indices in step_indices(lengths, settings, shuffle=False):
-            if len(own := indices[share_out(lengths[indices], self._ranks.team.size)[self._ranks.rank]]):
-                yield int(indices[0]), own
+            yield int(indices[0]), indices[share_out(lengths[indices], self._ranks.team.size)[self._ranks.rank]]
 
     def _own_places(self, indices: Indices) -> Indices:
         """Of this rank's items among a step's."""

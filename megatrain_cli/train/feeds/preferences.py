@@ -1,7 +1,7 @@
 """DPO: pairs, and their scores under the starting weights."""
 
-from collections.abc import Callable
-from itertools import chain
+import time
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from megatrain_cli.train.start import Origin
 
 Scores = NDArray[np.float64]
 
+_SAVING_SECONDS = 60
+
 
 class PreferenceFeed(Feed):
     # Of the training pairs, then of any that are held out. Only a trace goes without.
@@ -30,30 +32,38 @@ class PreferenceFeed(Feed):
         parts = [own for own in (self._setup.examples, self._setup.held_out) if own is not None]
         keys = [fingerprint_of(origin.identity, part) for part in parts]
         known = self._ranks.leader_does(lambda: read_scores(folder, self._report))
-        if known.keys() >= set(keys):
+        known = {key: known.get(key, np.empty(0)) for key in keys}
+        lacking = {key: part for key, part in zip(keys, parts, strict=True) if len(known[key]) < len(part)}
+        if not lacking:
             self._report(Notice("Reusing the pairs' scores under the starting weights."))
-        else:
-            if not origin.is_loaded:
-                origin.load(self._store, "Some pairs have no score under the starting weights in this run's folder")
-            for key, part in zip(keys, parts, strict=True):
-                if key not in known:
-                    known[key] = self._score_all(part, held_out=part is not parts[0])
-                    write_scores(folder, {own: known[own] for own in keys if own in known})
+        elif not origin.is_loaded:
+            origin.load(self._store, "Some pairs have no score under the starting weights in this run's folder")
+        for key, part in lacking.items():
+            for so_far in self._score_the_rest(part, known[key], held_out=part is not parts[0]):
+                known[key] = so_far
+                write_scores(folder, known)
         self._references = tuple(known[key] for key in keys)
 
-    def _score_all(self, examples: Examples, *, held_out: bool) -> Scores:
+    def _score_the_rest(self, examples: Examples, known: Scores, *, held_out: bool) -> Iterator[Scores]:
+        """Yields those so far now and then, since this may outlast the time that a scheduler allows, and then all."""
         task, lengths = f"Scoring {'held-out ' * held_out}pairs", examples.lengths.reshape(-1, 2).sum(1)
-        scores, found = np.empty(len(examples)), []
-        for done, pairs in self.in_rounds(lengths):
-            self._report(Progress(task, done, len(lengths), unit="pairs"))
-            found.append((_halves(pairs), self._score(examples, pairs, held_out=held_out)))
-        for places, values in chain(*self._ranks.main.gather(found)):
-            scores[places] = values
+        scores, first, saved_at = np.empty(len(examples)), len(known) // 2, time.monotonic()
+        scores[: len(known)] = known
+        for done, own in self.in_rounds(lengths[first:]):
+            if done and time.monotonic() - saved_at > _SAVING_SECONDS:
+                yield scores[: 2 * (first + done)]
+                saved_at = time.monotonic()
+            self._report(Progress(task, first + done, len(lengths), unit="pairs"))
+            found = self._score(examples, first + own, held_out=held_out) if len(own) else np.empty(0)
+            for places, values in self._ranks.main.gather((_halves(first + own), found)):
+                if not np.isfinite(values).all():
+                    pair = places[~np.isfinite(values)][0] // 2 + 1
+                    raise RunError(
+                        f"Pair {pair:,} has no finite score. Check the weights, or set train.precision=fp32."
+                    )
+                scores[places] = values
         self._report(Progress(task, len(lengths), len(lengths), unit="pairs"))
-        if not np.isfinite(scores).all():
-            pair = np.flatnonzero(~np.isfinite(scores))[0] // 2 + 1
-            raise RunError(f"Pair {pair:,} has no finite score. Check the weights, or set train.precision=fp32.")
-        return scores
+        yield scores
 
     def _score(self, examples: Examples, pairs: Indices, *, held_out: bool) -> Scores:
         batches = self._pack([examples[index] for index in _halves(pairs)], held_out=held_out)
