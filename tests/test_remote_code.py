@@ -53,6 +53,8 @@ def model(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:  # from another cache
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr("builtins.input", lambda _: pytest.fail("It prompted."))
     folder = save_model(tmp_path / "model", num_hidden_layers=2)
     edit_config(folder, model_type="mine", auto_map=AUTO_MAP, boost=2.0)
