@@ -1,6 +1,7 @@
 """A tokenizer that comes with Python code of its own."""
 
 import json
+import sys
 
 import pytest
 from transformers import dynamic_module_utils
@@ -31,6 +32,7 @@ def write_model(folder, tokenizer_class):
 
 def test_its_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
     path = write_model(tmp_path, "Shouting")
     ((ids, _),) = listed(load(path, tmp_path, trust_remote_code=True).train)
     assert load_tokenizer(tmp_path, True).decode(ids) == "HELLO<|im_end|>"

@@ -15,7 +15,7 @@ from megatrain_cli.models.companions import with_stop_ids
 from megatrain_cli.models.location import Location
 from tests.chat_fixtures import CHATML, LLAMA2, chat
 from tests.generating import generate
-from tests.tiny import read_metrics, save_model, train
+from tests.tiny import edit_config, read_metrics, save_model, train
 from tests.tool_templates import TEMPLATES, write_family_tokenizer
 
 NAME = "generation_config.json"
@@ -104,10 +104,21 @@ def test_the_models_own_terminator_is_added_if_the_data_holds_it(tmp_path, base_
     export, is_chat = tmp_path / "run" / "model", "messages" in row
     terminator = load_tokenizer(export).convert_tokens_to_ids("<|im_end|>")
     assert GenerationConfig.from_pretrained(export).eos_token_id == ([1, terminator] if is_chat else 1)
-    assert said(events, "added to them") == is_chat
+    assert said(events, "so it is added") == is_chat
     for raw in (False, True):
         generate(export, [[9]], raw=raw, max_new_tokens=1, events=(events := []))
         assert said(events, "may run on") == (not raw and not is_chat)
+
+
+@pytest.mark.parametrize("in_config", [None, "<|im_end|>"])
+def test_stop_ids_from_the_config_or_the_tokenizer_count(tmp_path, base_with_template, in_config):
+    ids = load_tokenizer(base_with_template).get_vocab()
+    (base_with_template / NAME).write_text("{}")
+    edit_config(base_with_template, eos_token_id=ids.get(in_config))
+    train(tmp_path, base_with_template, [{"messages": chat("Hi", "Yes")}], events=(events := []))
+    written = json.loads((tmp_path / "run" / "model" / NAME).read_text())
+    assert written.get("eos_token_id") == (None if in_config else [ids["</s>"], ids["<|im_end|>"]])
+    assert said(events, "so it is added") == (not in_config)
 
 
 def test_grpo_stops_at_the_models_own_terminator(tmp_path, monkeypatch, base_with_template):

@@ -30,6 +30,7 @@ def check_same_setup(ranks: Ranks, setup: Setup, identity: dict[str, Any]) -> No
         "the model's config.json": identity["config"],
         "the data's tokens": identity["tokens"],
         "the held-out tokens": setup.held_out.summary.fingerprint if setup.held_out is not None else None,
+        "the model's stop ids": identity.get("stop_ids"),
         "objective.rewards": identity.get("objective.rewards"),
         "the rewards' files": setup.sampling.rewards.file_hashes if setup.sampling else None,
         "the precision that the device allows": setup.precision,
