@@ -15,7 +15,6 @@ from megatrain_cli.decoding.caches import Caches
 from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.decoding.sampler import Sampler
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
-from megatrain_cli.events import Notice
 from megatrain_cli.generate import run
 from megatrain_cli.generate.run import Asked, Generation
 from megatrain_cli.hardware import link
@@ -25,6 +24,7 @@ from megatrain_cli.recipe.load import load_generation
 from megatrain_cli.ui.text import printable
 from tests import families
 from tests.chat_fixtures import write_jsonl, write_tiny_tokenizer
+from tests.data_loading import notices
 from tests.generating import NEW, PROMPTS, generate
 from tests.oracle import generate_plainly, load_plainly
 from tests.test_overlap import fail_to_pin, stall
@@ -55,7 +55,7 @@ def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
     events = []
     assert generate(model, PROMPTS, f"resources.device={device}", streamed=False, events=events) == expected
     # A fault in the padding or the cache would only send the self-check on to a slower way.
-    said = " ".join(event.text for event in events if isinstance(event, Notice))
+    said = " ".join(notices(events))
     assert ("Padding changes" in said, "cannot use a cache" in said) == (key in UNPADDED, key == "phi3_longrope")
     stowed.clear()
     assert generate(model, PROMPTS, f"resources.device={device}", cache_on_host=True) == expected

@@ -12,7 +12,7 @@ import torch
 
 from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.errors import InputError, RunError, StoppedError
-from megatrain_cli.events import Notice, Progress, StepFinished
+from megatrain_cli.events import Progress, StepFinished
 from megatrain_cli.objectives.grpo import advantages_of
 from megatrain_cli.plan.job import Decoder, Decoding
 from megatrain_cli.plan.memory import REFERENCE
@@ -26,6 +26,7 @@ from megatrain_cli.train.run import run_training
 from megatrain_cli.train.signals import StopRequest
 from tests import families
 from tests.chat_fixtures import write_jsonl
+from tests.data_loading import notices
 from tests.oracle import descend_plainly, grpo_loss
 from tests.test_dpo import Job
 from tests.test_plan import H200, budgets, job_of
@@ -263,7 +264,7 @@ def test_a_run_does_not_go_on_with_other_stop_ids(tmp_path):
 def test_completions_that_may_switch_the_rope_are_warned_of(tmp_path, new):
     model, events = families.save("phi3_longrope", tmp_path / "model"), []
     train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=new), events=events)
-    warnings = [event.text for event in events if isinstance(event, Notice) and event.warning]
+    warnings = notices(events, only_warnings=True)
     assert any("over 16 tokens" in text for text in warnings) == (len(ROWS[0]["input_ids"]) + new > 16)
 
 

@@ -67,6 +67,7 @@ def test_the_machine_alone():
     assert all(found[name] is None for name in LINK)
     rates = ("host_copy_gb_per_s", "optimizer_gparams_per_second", "matmul_tflops", "disk_write_gb_per_s")
     assert all(0.001 < found[name] < 1000 for name in rates)
+    assert not list(Path(found["disk_folder"]).glob(".megatrain-*"))
 
 
 def test_a_killed_profile_leaves_nothing_on_the_disk(tmp_path):

@@ -10,10 +10,10 @@ from megatrain_cli.data.template_habits import find_stop_ids
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.errors import InputError
-from megatrain_cli.events import Notice
 from megatrain_cli.models.companions import with_stop_ids
 from megatrain_cli.models.location import Location
 from tests.chat_fixtures import CHATML, LLAMA2, chat
+from tests.data_loading import notices
 from tests.generating import generate
 from tests.tiny import edit_config, read_metrics, save_model, train
 from tests.tool_templates import TEMPLATES, write_family_tokenizer
@@ -95,7 +95,7 @@ def base_with_template(tmp_path):
 
 
 def said(events, text):
-    return any(text in event.text for event in events if isinstance(event, Notice))
+    return any(text in notice for notice in notices(events))
 
 
 @pytest.mark.parametrize("row", [{"messages": chat("Hi", "Yes")}, {"text": "Hi there"}], ids=["chats", "text"])
