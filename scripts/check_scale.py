@@ -3,7 +3,7 @@
     python scripts/check_scale.py                 # all of them: half an hour on an H200 with 128 GiB of RAM
     python scripts/check_scale.py 14b disk        # by name
 
-The disk run keeps 25 GB of state in the temporary folder, which TMPDIR sets. For the ratio to ZeRO-3 at a width,
+The disk run keeps 21 GB of state in the temporary folder, which TMPDIR sets. For the ratio to ZeRO-3 at a width,
 use compare_peers.py with --layers.
 """
 
