@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import numpy as np
-
 from megatrain_cli.data.chat_encoder import ChatEncoder
+from megatrain_cli.data.documents import DocumentEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.layouts import as_chat, chat_field, read_text, read_tokens
 from megatrain_cli.data.pair_encoder import PairEncoder
@@ -27,7 +26,7 @@ from megatrain_cli.data.prompt_rows import as_question, as_token_prompt, pack_ro
 from megatrain_cli.data.prompts import Exchange, as_exchange, as_pair, is_text, refuse_chat_columns
 from megatrain_cli.data.rows import BadRowError, Row, is_filled
 from megatrain_cli.data.tasks import CHAT_KEYS, PROMPT_TASKS, Task
-from megatrain_cli.data.tokenizer import WHOLE_TEXT, end_at_eos, load_tokenizer
+from megatrain_cli.data.tokenizer import end_at_eos, load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
@@ -223,7 +222,7 @@ class RowEncoder:
 
     @functools.cached_property
     def _documents(self) -> Encoder:
-        return _TextEncoder(self._tokenizer_with_eos())
+        return DocumentEncoder(self._tokenizer_with_eos())
 
     @functools.cached_property
     def _pairs(self) -> Encoder:
@@ -278,22 +277,3 @@ class _BothAnswers:
 class _TokensEncoder:
     def encode(self, drafts: list[Example]) -> list[list[Example]]:
         return [[draft] for draft in drafts]
-
-
-class _TextEncoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._tokenizer = tokenizer
-
-    def encode(self, drafts: list[str]) -> list[list[Example]]:
-        texts = [end_at_eos(text, self._tokenizer) for text in drafts]
-        return [[self._close(ids)] for ids in self._tokenizer(texts, **WHOLE_TEXT)["input_ids"]]
-
-    def _close(self, ids: list[int]) -> Example:
-        """The text may spell out a BOS or an EOS that the tokenizer adds as well."""
-        bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
-        if ids[:2] == [bos, bos]:
-            del ids[0]
-        while ids and ids[-1] == eos:
-            ids.pop()
-        input_ids = np.array([*ids, eos], dtype=np.int32)
-        return Example(input_ids, input_ids)
