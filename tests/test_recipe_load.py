@@ -225,10 +225,10 @@ def test_references_see_overrides_defaults_and_the_environment(folder, monkeypat
           max_steps: ${.batch_size}
           batch_tokens: ${oc.env:NOT_SET_ANYWHERE,null}
         """
-    recipe = load(more, "optimizer.lr=2.0e-5", 'model.overrides={beta: 0.5, length: "${data.max_length}"}')
+    recipe = load(more, "optimizer.lr=2.0e-5", 'model.overrides={beta: 0.5, length: "${train.batch_size}"}')
     assert recipe.output.dir == folder / "007/2.0e-5-64-${kept}"
     assert (recipe.train.max_steps, recipe.train.batch_tokens, recipe.optimizer.betas) == (64, None, (0.5, 0.5))
-    assert recipe.model.overrides == {"beta": 0.5, "length": 2048}
+    assert recipe.model.overrides == {"beta": 0.5, "length": 64}
 
 
 @pytest.mark.parametrize(

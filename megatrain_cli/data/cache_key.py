@@ -76,5 +76,5 @@ def _stat(path: Path) -> os.stat_result:
 @functools.cache
 def _code() -> str:
     """The source itself, so that no change to a reader or to the entries' format needs a number raised by hand."""
-    source = [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    source = [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in sorted(Path(__file__).parent.rglob("*.py"))]
     return key_of(__version__, source, sys.version_info[:2], [metadata.version(name) for name in _LIBRARIES])

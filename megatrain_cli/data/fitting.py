@@ -1,5 +1,6 @@
 """What is left of a row's examples within data.max_length."""
 
+import sys
 from itertools import pairwise
 
 import numpy as np
@@ -24,8 +25,14 @@ from megatrain_cli.recipe.schema import DataSettings
 Fitted = tuple[str | None, list[Example]]
 
 
+def length_limit(settings: DataSettings, *, is_document: bool = False) -> int:
+    if settings.max_length != "auto":
+        return settings.max_length
+    return 2048 if is_document else sys.maxsize
+
+
 def fit_examples(examples_of_row: list[Example], settings: DataSettings, *, is_document: bool) -> Fitted:
-    limit, examples = settings.max_length, list(filter(_trains_something, examples_of_row))
+    limit, examples = length_limit(settings, is_document=is_document), list(filter(_trains_something, examples_of_row))
     if not examples:
         return NOTHING_TO_TRAIN, []
     if all(len(example.input_ids) <= limit for example in examples):
@@ -46,11 +53,11 @@ def fit_pair(pair: list[Example], settings: DataSettings) -> Fitted:
     if _are_alike(*pair):
         return SAME_ANSWERS, []
     pair = _with_one_prompt(pair)
-    if all(len(half.input_ids) <= settings.max_length for half in pair):
+    if all(len(half.input_ids) <= length_limit(settings) for half in pair):
         return None, pair
     if settings.too_long == "drop":
         return TOO_LONG, []
-    pair = [_part(half, 0, settings.max_length) for half in pair]
+    pair = [_part(half, 0, length_limit(settings)) for half in pair]
     if not all(map(_trains_something, pair)):
         return CUT_TO_NOTHING, []
     return (CUT_TO_SAME, []) if _are_alike(*pair) else (TRUNCATED, pair)
@@ -60,7 +67,7 @@ def fit_prompt(prompt: Example, settings: DataSettings) -> Fitted:
     """Cut at either end, it would ask something else."""
     if not len(prompt.input_ids):
         return EMPTY_PROMPT, []
-    return (None, [prompt]) if len(prompt.input_ids) <= settings.max_length else (TOO_LONG, [])
+    return (None, [prompt]) if len(prompt.input_ids) <= length_limit(settings) else (TOO_LONG, [])
 
 
 def _with_one_prompt(pair: list[Example]) -> list[Example]:

@@ -12,6 +12,7 @@ import numpy as np
 from megatrain_cli.data.batches import Batch, Pending, batches
 from megatrain_cli.data.cache import TokenCache
 from megatrain_cli.data.encoders import Encoding
+from megatrain_cli.data.fitting import length_limit
 from megatrain_cli.data.outcomes import Outcome, RowTokeniser
 from megatrain_cli.data.records import Place
 from megatrain_cli.data.rows import BadRowError
@@ -76,7 +77,7 @@ class _Collector:
 
     def finish(self) -> Tokenised:
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
-        remarks = self._tally.notices(self._settings.max_length, of_pairs=self._task == "dpo")
+        remarks = self._tally.notices(length_limit(self._settings, is_document=True), of_pairs=self._task == "dpo")
         return Tokenised([self._writer.finish()], examples_a_row, self._tally.read, self._said, remarks)
 
     def _add_row(self, pending: Pending, outcome: Outcome | None) -> None:

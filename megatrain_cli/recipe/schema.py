@@ -21,6 +21,7 @@ from megatrain_cli.recipe.rules import (
     LOGGERS,
     MAPPING,
     MODEL,
+    NAMES,
     NOT_NEGATIVE,
     OUTPUT_FOLDER,
     PATTERNS,
@@ -32,6 +33,7 @@ from megatrain_cli.recipe.rules import (
 )
 from megatrain_cli.recipe.scalars import Seconds
 from megatrain_cli.recipe.sources import COLUMNS, DATA_PATH, DataPath, Format
+from megatrain_cli.recipe.suspicions import ALLOWED, Suspicion
 
 Auto = Literal["auto"]
 ObjectiveName = Literal["sft", "dpo", "grpo"]
@@ -61,6 +63,9 @@ class DataSettings:
     path: Annotated[DataPath, DATA_PATH, "The training rows. An entry may be `{path, name, split, format, columns}`."]
     format: Annotated[Format, "The kind of row. `auto` tells from the rows' fields."] = "auto"
     columns: Annotated[dict[str, str], COLUMNS, "Where the columns have other names."] = field(default_factory=dict)
+    ignore_columns: Annotated[tuple[str, ...], NAMES, "Columns that the model is not meant to see."] = ()
+    allow: Annotated[tuple[Suspicion, ...], ALLOWED, "What looks like a mistake in the data, but is meant."] = ()
+    quoted_cells: Annotated[bool, FLAG, "Whether quotes enclose a table's cells. If false, they are text."] = True
     text_rows: Annotated[Literal["file", "paragraph", "line"], "What makes one document in plain text."] = "file"
     prompt_style: Annotated[
         Literal["auto", "chat", "plain"],
@@ -73,10 +78,16 @@ class DataSettings:
     train_on: Annotated[
         Literal["assistant", "last", "all"], "What a chat trains: every answer, the last answer, or all its tokens."
     ] = "assistant"
-    max_length: Annotated[int, whole(2), "The most tokens in one example."] = 2048
+    max_length: Annotated[
+        int | Auto,
+        whole(2),
+        "The most tokens in one example. `auto` keeps examples whole, and splits documents into pieces of 2,048.",
+    ] = "auto"
     too_long: Annotated[
-        Literal["truncate", "drop"], "What happens to a longer example. A `text` row is split up instead."
-    ] = "truncate"
+        Literal["auto", "truncate", "drop"],
+        "What happens to a longer example. `auto` truncates to a `max_length` that is a number, and otherwise refuses "
+        "an example past the model's positions.",
+    ] = "auto"
     bad_rows: Annotated[Literal["error", "skip"], "Whether a bad row stops the run or is left out."] = "error"
     packing: Annotated[bool, FLAG, "Lay examples end to end instead of padding them. None sees another."] = True
     shuffle: Annotated[bool, FLAG, "Take the examples in random order, not the file's."] = True
