@@ -54,7 +54,7 @@ def _describe_key(section: str, field: dataclasses.Field[Any]) -> Key:
     )
 
 
-SECTIONS: dict[str, Any] = get_type_hints(Recipe)
+SECTIONS: dict[str, Any] = {name: hint for name, hint in get_type_hints(Recipe).items() if name != "provenance"}
 KEYS = {
     f"{section}.{field.name}": _describe_key(section, field)
     for section, settings in SECTIONS.items()
