@@ -36,6 +36,8 @@ def test_what_is_not_trained_has_no_moments_and_a_run_resumes_exactly(tmp_path, 
     settings = SETTINGS | {"train.precision": precision, "optimizer.max_grad_norm": clip}
     settings["model.freeze"] = [f"*{part}*" for part in FROZEN]
     source, (result, _) = tensors_in(model), run(tmp_path, model, settings)
+    if precision == "fp32":
+        source = {n: t if "vision_tower" in n or "projector" in n else t.float() for n, t in source.items()}
     untrained = (*FROZEN, "e_score_correction_bias", "vision_tower", "projector")
     fixed = {name: tensor for name, tensor in source.items() if any(part in name for part in untrained)}
     assert_same_bits({name: result[name] for name in fixed}, fixed)

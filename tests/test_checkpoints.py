@@ -540,7 +540,7 @@ def test_the_disk_that_a_run_needs(tmp_path, every, keep, steps, existing, neede
     [
         (250, ["output.keep=1", "output.checkpoint_every=null"]),
         (100, ["output.checkpoint_every=null"]),
-        (29, ["output.checkpoint_every=null output.export=false"]),
+        (29, []),
         (19, []),
     ],
 )

@@ -40,17 +40,20 @@ def test_untrained_weights_come_back_bit_for_bit(tmp_path, monkeypatch, dtype, p
     model = save_model(tmp_path / "model", dtype=dtype, shard_size="20KB", tie_word_embeddings=tied)
     train(tmp_path, model, ROWS, UNCHANGED | {"train.precision": precision})
     result = tmp_path / "run" / "model"
-    torch.testing.assert_close(tensors_in(result), tensors_in(model), rtol=0, atol=0)
+    exported = torch.float32 if precision == "fp32" else dtype
+    expected = {name: tensor.to(exported) for name, tensor in tensors_in(model).items()}
+    torch.testing.assert_close(tensors_in(result), expected, rtol=0, atol=0)
     assert len(list(result.glob("*.safetensors"))) > 2
     for name in ("config.json", "generation_config.json"):
-        assert (result / name).read_bytes() == (model / name).read_bytes()
+        original = (model / name).read_text()
+        assert (result / name).read_text() == original.replace(*(str(each)[6:] for each in (dtype, exported)))
 
 
 def test_unused_tensors_and_a_second_copy_of_a_tied_weight_pass_through(tmp_path):
     model = save_model(tmp_path / "model", dtype=torch.bfloat16, tie_word_embeddings=True)
     extra = {"a.count": torch.tensor([1, 2, 3], dtype=torch.int8), "b.scale": torch.tensor(0.1, dtype=torch.float64)}
     edit_tensors(model, lambda t: t.update(extra, **{"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
-    train(tmp_path, model, ROWS, UNCHANGED)
+    train(tmp_path, model, ROWS, UNCHANGED | {"train.precision": "bf16"})
     torch.testing.assert_close(tensors_in(tmp_path / "run" / "model"), tensors_in(model), rtol=0, atol=0)
 
 
@@ -144,7 +147,7 @@ def test_random_weights_need_only_a_config(tmp_path):
     )
     torch.testing.assert_close(first, again, rtol=0, atol=0)
     up = "model.layers.0.mlp.up_proj"
-    assert first[f"{up}.weight"].dtype == torch.bfloat16
+    assert first[f"{up}.weight"].dtype == torch.float32
     assert first[f"{up}.weight"].float().std().item() == pytest.approx(0.1, rel=0.1)
     assert not torch.equal(first[f"{up}.weight"], other[f"{up}.weight"])
     assert not torch.equal(first[f"{up}.weight"], first["model.layers.1.mlp.up_proj.weight"])

@@ -95,13 +95,19 @@ def _find(source: str, trust_remote_code: bool, report: Report) -> tuple[Locatio
 @contextmanager
 def _reading(source: Location, dtype: str | None, trust_remote_code: bool) -> Iterator[_Model]:
     files = read_companions(source)
-    if is_archive(source.folder) and dtype is None:  # it was checked when it was written
-        yield _Model(open_archive(source.folder).tensors, files, lambda _: None)
+    archive = open_archive(source.folder) if is_archive(source.folder) else None
+    if archive is not None and dtype is None:  # it was checked when it was written
+        tensors = archive.model_tensors()
+        # A checkpoint's text model is held in fp32, and its config is the source's.
+        if archive.training is not None and all(tensor.dtype == tensor.array.dtype for tensor in tensors):
+            files = with_dtype(files, TORCH_NAMES["F32"])
+        yield _Model(tensors, files, lambda _: None)
         return
     with closing(Architecture(source.folder, trust_remote_code)) as architecture:
         if source.hub_id is not None:
             architecture.layout.result()  # refuse before downloading
-        tensors = found = open_tensors(source.folder, source.fetch_weights)
+        found = archive.tensors if archive is not None else open_tensors(source.folder, source.fetch_weights)
+        tensors = found
         naming = architecture.match(headers_of(found))
         match = cache(lambda: match_weights(found, architecture.layout.result(), naming.result()))
         if dtype is not None:

@@ -13,6 +13,7 @@ from megatrain_cli.decoding.sampler import Prompts
 from megatrain_cli.decoding.standalone import decoding_skeleton, open_sampler
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.generate.precision import as_exported, needs_fp32
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.models.companions import has_chat_template, read_companions
 from megatrain_cli.models.positions import warn_of_positions
@@ -65,7 +66,7 @@ class Generation:
         if why_no_gpu is not None:
             report(Notice(f"Generating on the CPU: {why_no_gpu}."))
         source = locate_model(self._model)
-        dtype = DTYPES[native_precision(device, report) if settings.precision == "auto" else settings.precision]
+        dtype = DTYPES[self._precision(settings, source, device, report)]
         try:
             self.prompts = self._read_prompts(source, report)
             longest = max(map(len, self.prompts)) + asked.max_new_tokens
@@ -91,9 +92,21 @@ class Generation:
             if self._model.init == "random":
                 draw_weights(source.config, skeleton.layout, 0, store, report)
             else:
-                fill_from_files(store, open_weights(source, skeleton, self._model), report)
+                weights = open_weights(source, skeleton, self._model)
+                if settings.precision == "auto" and dtype == DTYPES["fp32"]:
+                    weights = as_exported(weights)
+                fill_from_files(store, weights, report)
 
         self._sampler = open_sampler(skeleton, plan, dtype, device, fill, report, cleanup, disk)
+
+    def _precision(self, settings: GenerationSettings, source: ModelSource, device: Device, report: Report) -> str:
+        if settings.precision != "auto":
+            return settings.precision
+        if device.native_bf16 and self._model.init == "pretrained" and needs_fp32(source):
+            text = "The weights are fp32, so the arithmetic is too. train.precision=bf16 halves them, by rounding."
+            report(Notice(text))
+            return "fp32"
+        return native_precision(device, report)
 
     def _read_prompts(self, source: ModelSource, report: Report) -> Prompts:
         prompt, raw, trusted = self._asked.prompt, self._asked.raw, self._model.trust_remote_code

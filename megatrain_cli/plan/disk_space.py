@@ -68,14 +68,19 @@ def _keeping(job: DiskJob, keep: int) -> DiskPlan:
 
 
 def disk_settings_that_fit(job: DiskJob) -> list[str]:
-    """Each is enough by itself."""
+    """Each is enough by itself, and leaves the run an export or a checkpoint."""
     changes = {
         "output.keep=1": replace(job.settings, keep=1),
         "output.export=false": replace(job.settings, export=False),
         "output.checkpoint_every=null": replace(job.settings, checkpoint_every=None),
     }
-    found = [name for name, settings in changes.items() if plan_disk(replace(job, settings=settings)).fits]
-    neither = replace(job.settings, export=False, checkpoint_every=None)
-    if not found and plan_disk(replace(job, settings=neither)).fits:
-        return ["output.checkpoint_every=null output.export=false"]
-    return found
+    if not job.settings.export:
+        changes["output.checkpoint_every=null output.export=true"] = replace(
+            job.settings, checkpoint_every=None, export=True
+        )
+    return [
+        name
+        for name, settings in changes.items()
+        if (settings.export or settings.checkpoint_every is not None)
+        and plan_disk(replace(job, settings=settings)).fits
+    ]

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -31,6 +31,17 @@ class Archive:
     moments: dict[str, tuple[Array, Array]]  # by tensor name; none in a store
     files: dict[str, bytes]
     training: dict[str, Any] | None  # None in a store
+
+    @property
+    def precision(self) -> str | None:
+        """The arithmetic of the run that wrote this checkpoint. None for a store."""
+        return None if self.training is None else str(self.training["identity"]["train.precision"])
+
+    def model_tensors(self) -> list[Tensor]:
+        """The tensors in the dtypes of a default export: the source's, or fp32 after fp32 arithmetic."""
+        if self.precision != "fp32":
+            return self.tensors
+        return [replace(tensor, dtype=tensor.array.dtype) for tensor in self.tensors]
 
 
 def checksum(content: Bytes | bytes) -> str:

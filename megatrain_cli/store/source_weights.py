@@ -41,7 +41,7 @@ def index_name(single_file: str) -> str:
 def open_tensors(folder: Path, fetch: Callable[[list[str]], None]) -> list[Tensor]:
     """Reads no values. `fetch` brings the named files into the folder, where there is a hub to get them from."""
     if is_archive(folder):
-        return open_archive(folder).tensors
+        return open_archive(folder).model_tensors()
     for single in (SAFETENSORS, _PICKLE):
         sharded = (folder / index_name(single)).exists() and not (folder / single).exists()
         names = _shard_names(folder / index_name(single)) if sharded else [single]

@@ -10,6 +10,7 @@ from megatrain_cli.store.export import Listing, cut_into_shards, write_index, wr
 from megatrain_cli.store.run_files import checkpoint_path
 from megatrain_cli.store.state import Store
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError
+from megatrain_cli.train.export_dtype import export_dtype
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import Setup
 from megatrain_cli.train.shared_folder import write_together
@@ -19,7 +20,9 @@ def export_model(
     folder: RunFolder, setup: Setup, store: Store, contents: Contents, files: dict[str, bytes], report: Report
 ) -> None:
     setting = setup.recipe.output.dtype
-    dtype = DTYPE_OF_SETTING.get(setting)
+    dtype = DTYPE_OF_SETTING.get(export_dtype(setup))
+    if dtype is None and contents.export_bytes(None) == contents.export_bytes("F32"):
+        dtype = "F32"  # for the config: where the source is an fp32 run's checkpoint, that names a narrower one
     ranks = setup.ranks
     states = [state for state in store.values() if ranks.writes(state.keeper)]
     tensors = [tensor for state in states for tensor in contents.tensors_of(state, dtype)[0]] + contents.unused

@@ -24,6 +24,7 @@ from megatrain_cli.recipe.schema import ResourceSettings
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.disk import bytes_under, free_bytes, nearest_existing, same_disk
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING
+from megatrain_cli.train.export_dtype import export_dtype
 from megatrain_cli.train.history import History
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import DTYPES, Setup
@@ -187,7 +188,7 @@ def disk_plan_of(
         settings=output,
         steps=range(history.step + 1, setup.total_steps + 1),
         checkpoint_bytes=contents.checkpoint_bytes() + small_files + metrics,
-        export_bytes=contents.export_bytes(DTYPE_OF_SETTING.get(output.dtype)) + small_files,
+        export_bytes=contents.export_bytes(DTYPE_OF_SETTING.get(export_dtype(setup))) + small_files,
         download_bytes=max(0, missing) * same_disk(source.folder, folder.path),
         existing=len(history.checkpoints),
         held_bytes=bytes_under(folder.model) if history.checkpoints else 0,

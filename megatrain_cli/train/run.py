@@ -18,6 +18,7 @@ from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.train.agreement import check_same, check_same_recipe, check_same_setup
 from megatrain_cli.train.export import export_model
+from megatrain_cli.train.export_dtype import export_dtype
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.feeds.base import Abandoned
 from megatrain_cli.train.history import History, identify, is_finished, read_history
@@ -122,7 +123,7 @@ def _run(
         report(TrainingEnded())
     signal = stop.agree(ranks.main.gather)
     summary = ranks.leader_does(lambda: summarise(folder, started))
-    summary["dtype"] = recipe.output.dtype if recipe.output.export else None
+    summary["dtype"] = export_dtype(setup) if recipe.output.export else None
     summary["plan"] = plan_fields(planned.plan, planned.disk, planned.pace) | {"compiled": compiler.enabled}
     summary["method"] = setup.skeleton.method.fields()
     summary["rates"] = asdict(planned.rates) if planned.rates else None
