@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import Example
-from megatrain_cli.data.tokenizer import WHOLE_TEXT, end_at_eos
+from megatrain_cli.data.long_texts import token_ids
+from megatrain_cli.data.tokenizer import end_at_eos
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -17,14 +19,15 @@ class DocumentEncoder:
 
     def encode(self, drafts: list[str]) -> list[list[Example]]:
         texts = [end_at_eos(text, self._tokenizer) for text in drafts]
-        return [[self._close(ids)] for ids in self._tokenizer(texts, **WHOLE_TEXT)["input_ids"]]
+        return [[self._close(ids)] for ids in token_ids(self._tokenizer, texts, add_special_tokens=True)]
 
-    def _close(self, ids: list[int]) -> Example:
+    def _close(self, ids: NDArray[np.int32]) -> Example:
         """The text may spell out a BOS or an EOS that the tokenizer adds as well."""
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
-        if ids[:2] == [bos, bos]:
-            del ids[0]
-        while ids and ids[-1] == eos:
-            ids.pop()
-        input_ids = np.array([*ids, eos], dtype=np.int32)
+        if ids[:2].tolist() == [bos, bos]:
+            ids = ids[1:]
+        end = len(ids)
+        while end and ids[end - 1] == eos:
+            end -= 1
+        input_ids = np.append(ids[:end], np.int32(eos))
         return Example(input_ids, input_ids)

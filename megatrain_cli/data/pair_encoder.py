@@ -1,16 +1,21 @@
 """A plain prompt and its completion become token ids and labels, with no chat template."""
 
-from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import UNTRAINED, Example
+from megatrain_cli.data.long_texts import token_ids
 from megatrain_cli.data.prompts import Pair
-from megatrain_cli.data.tokenizer import WHOLE_TEXT, end_at_eos
+from megatrain_cli.data.tokenizer import end_at_eos
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+Ids = NDArray[np.int32]
+
+_CONTEXT_TOKENS = 64
 
 
 def opening_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
@@ -22,38 +27,47 @@ def opening_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
 class PairEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", *, train_prompt: bool) -> None:
         self._tokenizer, self._train_prompt = tokenizer, train_prompt
-        self._opening = opening_ids(tokenizer)
+        self._opening = np.array(opening_ids(tokenizer), dtype=np.int32)
 
     def encode(self, drafts: list[Pair]) -> list[list[Example]]:
         drafts = [Pair(prompt, end_at_eos(completion, self._tokenizer)) for prompt, completion in drafts]
-        prompts = self._tokenize([pair.prompt for pair in drafts])
-        wholes = self._tokenize([pair.prompt + pair.completion for pair in drafts])
+        prompts = token_ids(self._tokenizer, [pair.prompt for pair in drafts])
+        wholes = token_ids(self._tokenizer, [pair.prompt + pair.completion for pair in drafts])
         return [[self._example(*parts)] for parts in zip(drafts, prompts, wholes, strict=True)]
 
-    def _example(self, pair: Pair, prompt: list[int], whole: list[int]) -> Example:
+    def _example(self, pair: Pair, prompt: Ids, whole: Ids) -> Example:
         prompt, completion = self._divide(pair, prompt, whole)
-        if prompt[: len(self._opening)] != self._opening:
-            prompt = self._opening + prompt
+        if not np.array_equal(prompt[: len(self._opening)], self._opening):
+            prompt = np.concatenate([self._opening, prompt])
         eos = self._tokenizer.eos_token_id
-        while completion and completion[-1] == eos:
-            completion.pop()
-        input_ids = np.array([*prompt, *completion, eos], dtype=np.int32)
+        while len(completion) and completion[-1] == eos:
+            completion = completion[:-1]
+        input_ids = np.concatenate([prompt, completion, [eos]], dtype=np.int32)
         labels = input_ids.copy()
         if not self._train_prompt:
             labels[: len(prompt)] = UNTRAINED
         return Example(input_ids, labels)
 
-    def _divide(self, pair: Pair, prompt: list[int], whole: list[int]) -> tuple[list[int], list[int]]:
+    def _divide(self, pair: Pair, prompt: Ids, whole: Ids) -> tuple[Ids, Ids]:
         """Where it can, the prompt keeps the tokens that it has alone, since inference will give the model those."""
-        if whole[: len(prompt)] == prompt:
-            return prompt, whole[len(prompt) :]
-        completion = self._tokenize([pair.completion])[0]
-        if self._tokenizer.decode(prompt + completion) == self._tokenizer.decode(whole):
+        shared = _shared_length(prompt, whole)
+        if shared == len(prompt):
+            return prompt, whole[shared:]
+        (completion,) = token_ids(self._tokenizer, [pair.completion])
+        if self._read_alike(np.concatenate([prompt, completion]), whole):
             return prompt, completion
         # This tokenizer puts a space before a text of its own. The token that spans the boundary is trained instead.
-        shared = len(list(takewhile(lambda ids: ids[0] == ids[1], zip(prompt, whole, strict=False))))
         return whole[:shared], whole[shared:]
 
-    def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        ids: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, **WHOLE_TEXT)["input_ids"]
-        return ids
+    def _read_alike(self, one: Ids, other: Ids) -> bool:
+        """Only the tokens around those that differ are decoded, since a row may have millions."""
+        start = max(0, _shared_length(one, other) - _CONTEXT_TOKENS)
+        tail = max(0, _shared_length(one[start:][::-1], other[start:][::-1]) - _CONTEXT_TOKENS)
+        texts = [self._tokenizer.decode(ids[start : len(ids) - tail].tolist()) for ids in (one, other)]
+        return texts[0] == texts[1]
+
+
+def _shared_length(one: Ids, other: Ids) -> int:
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    return int(differs.argmax()) if differs.any() else length

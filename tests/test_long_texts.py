@@ -1,0 +1,90 @@
+"""A long text is tokenised a window at a time, and gets the tokens of the whole."""
+
+import random
+
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from megatrain_cli.data import long_texts
+from megatrain_cli.data.long_texts import token_ids, tokens_with_offsets
+from megatrain_cli.data.tokenizer import load_tokenizer
+from tests.chat_fixtures import write_jsonl
+from tests.data_loading import load
+from tests.small_tokenizers import KINDS, random_text, small_tokenizer, write_tokenizer
+
+WINDOW = 600
+TEXTS = {
+    "prose": random_text(1, 5000),
+    "no spaces": random_text(2, 5000, gaps=[""]),
+    "one letter": "b" + "a" * 3001,
+    "digits": "x" + "7" * 3001,
+    "spaces": "the" + " " * 3001 + "tide",
+    "special tokens": random_text(3, 5000, gaps=[" ", "</s>", "<s> ", "\n"]),
+}
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    monkeypatch.setattr(long_texts, "WINDOW_CHARACTERS", WINDOW)
+    monkeypatch.setattr(long_texts, "_SEAM_CHARACTERS", 64)
+    monkeypatch.setattr(long_texts, "_STARTS_TRIED", 32)
+
+
+def watch_lengths(monkeypatch):
+    """The length of each text that any tokenizer is given from now on."""
+    lengths = []
+    call = PreTrainedTokenizerFast.__call__
+
+    def watched(self, texts, **options):
+        lengths.extend(map(len, [texts] if isinstance(texts, str) else texts))
+        return call(self, texts, **options)
+
+    monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", watched)
+    return lengths
+
+
+def patchwork(seed):
+    rng = random.Random(seed)
+    return "".join(rng.choice(list(TEXTS.values()))[rng.randrange(9) : rng.randrange(400)] for _ in range(15))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_tokens_are_those_of_the_whole_text(small_windows, kind):
+    whole = small_tokenizer(kind)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=whole)
+    texts = ["short", *TEXTS.values(), *map(patchwork, range(10)), ""]
+    assert [ids.tolist() for ids in token_ids(tokenizer, texts, add_special_tokens=True)] == [
+        whole.encode(text).ids for text in texts
+    ]
+    for text, tokens in zip(texts, tokens_with_offsets(tokenizer, texts), strict=True):
+        expected = whole.encode(text, add_special_tokens=False)
+        assert tokens.ids.tolist() == expected.ids
+        assert list(map(tuple, tokens.offsets.tolist())) == expected.offsets
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "mistral"])
+def test_the_window_stays_small_whatever_the_text(small_windows, monkeypatch, kind):
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=small_tokenizer(kind))
+    lengths = watch_lengths(monkeypatch)
+    token_ids(tokenizer, list(TEXTS.values()))
+    assert max(lengths) == WINDOW
+
+
+def test_a_long_file_never_reaches_the_tokenizer_whole(tmp_path, monkeypatch):
+    whole = write_tokenizer(tmp_path, "llama3")
+    text = random_text(0, 150_000).strip()
+    (tmp_path / "book.txt").write_text(text)
+    lengths = watch_lengths(monkeypatch)
+    examples = load(tmp_path / "book.txt", tmp_path).train
+    assert examples.input_ids.tolist() == [*whole.encode(text).ids, load_tokenizer(tmp_path).eos_token_id]
+    assert max(lengths) <= 2**16
+
+
+def test_nor_does_a_long_completion(tmp_path, monkeypatch):
+    whole = write_tokenizer(tmp_path, "llama3")
+    completion = " " + random_text(0, 150_000)
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "the", "completion": completion}])
+    lengths = watch_lengths(monkeypatch)
+    examples = load(path, tmp_path, max_length=100, too_long="truncate").train
+    assert examples.input_ids.tolist() == whole.encode("the" + completion).ids[:100]
+    assert max(lengths) <= 2**16
