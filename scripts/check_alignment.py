@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from megatrain_cli.data.examples import UNTRAINED, Examples
 from megatrain_cli.data.load import load_data
+from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.models.source import locate_model
+from megatrain_cli.objectives.completions import read_completion
 from megatrain_cli.objectives.rewards import Rewards
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import ObjectiveSettings
@@ -30,7 +32,12 @@ def answer_scores(model: Any, examples: Examples) -> torch.Tensor:
     return torch.stack(scores)
 
 
-def mean_reward(model: Any, tokenizer: Any, examples: Examples, settings: ObjectiveSettings) -> float:
+def without_padding(tokens: list[int], ending: Ending) -> list[int]:
+    stops = (index + 1 for index, token in enumerate(tokens) if token in ending.stop_ids)
+    return tokens[: next(stops, len(tokens))]
+
+
+def mean_reward(model: Any, ending: Ending, examples: Examples, settings: ObjectiveSettings) -> float:
     torch.manual_seed(0)
     options = {"do_sample": True, "temperature": settings.temperature, "top_k": 0, "top_p": 1.0}
     groups = []
@@ -39,7 +46,8 @@ def mean_reward(model: Any, tokenizer: Any, examples: Examples, settings: Object
         tokens = model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=settings.max_new_tokens, **options
         )
-        groups.append(tokenizer.batch_decode(tokens[:, ids.shape[1] :], skip_special_tokens=True))
+        completions = [without_padding(row, ending) for row in tokens[:, ids.shape[1] :].tolist()]
+        groups.append([read_completion(examples[index].input_ids, row, ending) for row in completions])
     rows = [examples.prompt_row(index) for index in range(len(examples))]
     return float(Rewards(settings.rewards, examples.column_names).score(rows, groups).sum(0).mean())
 
@@ -66,8 +74,9 @@ def main() -> None:
         )
         print(f"It has gained on the rejected one in {float((gaps[1] > gaps[0]).float().mean()):.0%}.")
     else:
-        tokenizer = AutoTokenizer.from_pretrained(run / "model")
-        before, after = (mean_reward(model, tokenizer, examples, recipe.objective) for model in models)
+        files = {path.name: path.read_bytes() for path in (run / "model").glob("generation_config.json")}
+        ending = Ending(source, files, recipe.model.trust_remote_code)
+        before, after = (mean_reward(model, ending, examples, recipe.objective) for model in models)
         count = len(examples) * recipe.objective.group_size
         print(f"Over {count} completions, the mean reward is {before:.3f} before and {after:.3f} after.")
     sys.exit(after <= before)

@@ -4,16 +4,21 @@ import math
 import sys
 import textwrap
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 import pytest
 
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.objectives.builtin_rewards import final_number
+from megatrain_cli.objectives.completions import Completion
 from megatrain_cli.objectives.rewards import Rewards
 
-GROUPS = [["a", "bb"], ["ccc", "{0} [/b] %s"], ["e", ""]]
+
+def finished(*groups):
+    return [[Completion(text, text, text, is_cut_off=False) for text in group] for group in groups]
+
+
+TEXTS = [["a", "bb"], ["ccc", "{0} [/b] %s"], ["e", ""]]
+GROUPS = finished(*TEXTS)
 
 
 @dataclass(frozen=True)
@@ -51,45 +56,6 @@ def write(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "number"),
-    [
-        ("3 and 4 make 7.", 7),
-        ("It costs $1,234,567.50.", "1234567.5"),
-        ("1,2,3", 3),
-        ("12,3456", 3456),
-        ("So x = -5", -5),
-        ("x=\N{MINUS SIGN}5", -5),
-        ("a loss of -$1,200", -1200),
-        ("pages 10-15", 15),
-        ("(2)-3", 3),
-        ("- 5", 5),
-        ("about .5", "1/2"),
-        ("wait...5", 5),
-        ("**-3/4**.", "-3/4"),
-        ("1.25e3", 1250),
-        ("12 eggs, or 50%", 50),
-        ("9007199254740993", 2**53 + 1),
-        (r"\boxed{1}, no: $\boxed{-\dfrac{1}{2}}$ after 3 tries", "-1/2"),
-        (r"\boxed{\text{about } 1{,}000} in 3", 1000),
-        (r"\boxed{10,\!000}", 10000),
-        (r"7 goes in \boxed{}", 7),
-        (r"\boxed{1 or 2", 2),
-        (r"2 gives \boxed{x}", None),
-        ("She sold 48/2 = <<48/2=24>>24 clips.\n#### 1,072", 1072),
-        ("#### 1\n#### 72 clips in 2 months\n#### Notes\nChecked 3 times", 72),
-        ("####\n-72.\nChecked 3 times", -72),
-        ("#### Step 1\n3 + 4 = 7", 7),
-        ("#### 2. Add them\n3 + 4 = 7", 7),
-        ("no idea", None),
-        ("1/0", None),
-        pytest.param("9" * 5000, None, id="endless digits"),
-    ],
-)
-def test_the_final_number(text, number):
-    assert final_number(text) == (None if number is None else Fraction(number))
-
-
-@pytest.mark.parametrize(
     ("spec", "answer", "right", "wrong"),
     [
         ("exact_match", "Paris\n", " Paris ", "paris"),
@@ -107,7 +73,7 @@ def test_the_final_number(text, number):
 def test_a_built_in_pays_for_the_right_completion(spec, answer, right, wrong):
     rewards, rows = Rewards([spec], ["answer"]), rows_of({"answer": answer})
     rewards.check(rows)
-    assert rewards.score(rows, [[wrong, right]]).tolist() == [[[0, 1]]]
+    assert rewards.score(rows, finished([wrong, right])).tolist() == [[[0, 1]]]
 
 
 def test_scores_go_by_reward_then_row_then_completion(write):
@@ -195,7 +161,7 @@ def test_a_function_gets_copies_of_the_columns_that_it_takes(write):
     rows = rows_of({"tests": ["x"], "level": 7}, {"tests": ["yy"]})
     rewards = Rewards([spec, spec.replace(":judge", ":picky")], {"tests", "level"})
     assert rewards.score(rows, GROUPS[:2]).tolist() == [[[1, 1], [2, 2]], [[70, 70], [30, 110]]]
-    expected = {"prompts": ["prompt 1"] * 2 + ["prompt 2"] * 2, "completions": GROUPS[0] + GROUPS[1]}
+    expected = {"prompts": ["prompt 1"] * 2 + ["prompt 2"] * 2, "completions": TEXTS[0] + TEXTS[1]}
     expected |= {"level": [7, 7, None, None], "tests": [["x"], ["x"], ["yy"], ["yy"]]}
     assert sys.modules["mine"].calls == [repr(expected)]
     assert rows[0].columns["tests"] == ["x"]
@@ -217,7 +183,7 @@ def test_a_file_imports_its_siblings_and_displaces_no_library(write, name):
             verdict = pickle.loads(pickle.dumps(Verdict(json.loads("3"))))
             return [WEIGHT * verdict.score + imported_late.BONUS]
         """
-    assert Rewards([write(source, name)], []).score(ROWS[:1], [["a"]]).item() == 7
+    assert Rewards([write(source, name)], []).score(ROWS[:1], finished(["a"])).item() == 7
 
 
 def test_a_sibling_that_would_lose_to_another_module_is_refused(write):
@@ -232,7 +198,7 @@ def test_files_and_functions_of_one_name_stay_apart(write):
     specs = [write(source, "a/mine.py"), write(source, "b/moved.py"), write(source.replace("1", "2"), "c/mine.py")]
     rewards = Rewards([*specs, specs[0].replace(":judge", ":other")], [])
     assert rewards.names == ["judge_1", "judge_2", "judge_3", "other"]
-    assert rewards.score(ROWS[:1], [["a"]]).ravel().tolist() == [1, 1, 2, 1]
+    assert rewards.score(ROWS[:1], finished(["a"])).ravel().tolist() == [1, 1, 2, 1]
 
 
 @pytest.mark.parametrize(

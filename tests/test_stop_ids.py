@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from megatrain_cli.data.template_habits import find_stop_ids
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.decoding.choice import Choice
-from megatrain_cli.errors import InputError
+from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.models.companions import with_stop_ids
 from megatrain_cli.models.location import Location
 from tests.chat_fixtures import CHATML, LLAMA2, chat
@@ -125,5 +125,6 @@ def test_grpo_stops_at_the_models_own_terminator(tmp_path, monkeypatch, base_wit
     terminator = load_tokenizer(base_with_template).convert_tokens_to_ids("<|im_end|>")
     monkeypatch.setattr(Choice, "__call__", lambda _, logits, _sequences: torch.full([len(logits)], terminator))
     settings = {"objective.name": "grpo", "objective.rewards": ["pattern:a"], "objective.max_new_tokens": 5}
-    train(tmp_path, base_with_template, [{"prompt": "Hi"}], settings)
+    with pytest.raises(RunError, match="unequal rewards"):  # every completion is the same
+        train(tmp_path, base_with_template, [{"prompt": "Hi"}], settings)
     assert [(line["completion_tokens"], line["cut_off"]) for line in read_metrics(tmp_path / "run")] == [(1, 0)]

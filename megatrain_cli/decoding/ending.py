@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
@@ -31,9 +32,23 @@ class Ending:
         self.stop_ids = frozenset(ids if isinstance(ids, list) else [ids])
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        """Without the stop id or other special tokens. With no tokenizer, it is the ids themselves."""
-        tokens = list(tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens)
+        """A completion's text, without the stop id or other special tokens."""
+        stopped = len(tokens) > 0 and tokens[-1] in self.stop_ids
+        return self.decode(tokens[:-1] if stopped else tokens, keep_special=False)
+
+    def decode(self, tokens: Sequence[int], *, keep_special: bool) -> str:
+        """The text of any tokens. With no tokenizer, it is the ids themselves."""
         if self._tokenizer is None:
             return " ".join(map(str, tokens))
-        known = [token for token in tokens if token < len(self._tokenizer)]  # the vocabulary may be padded
-        return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        size = len(self._tokenizer)
+        known = [token for token in tokens if token < size]  # the vocabulary may be padded
+        text = self._tokenizer.decode(known, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+        return str(text)
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The text of each id that the tokenizer marks as special."""
+        if self._tokenizer is None:
+            return {}
+        added = self._tokenizer.added_tokens_decoder
+        return {token_id: token.content for token_id, token in added.items() if token.special}

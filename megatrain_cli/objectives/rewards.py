@@ -23,13 +23,14 @@ from numpy.typing import NDArray
 from megatrain_cli.data.rows import BadRowError, list_keys, shorten
 from megatrain_cli.errors import InputError, RunError, one_line
 from megatrain_cli.objectives.builtin_rewards import ANSWER, ANSWER_REWARDS
+from megatrain_cli.objectives.completions import Completion
 from megatrain_cli.quantities import counted
 
 _KEY = "objective.rewards"
 _CHOICES = f"{', '.join(ANSWER_REWARDS)}, pattern:REGEX or path/to/file.py:function"
 _ALWAYS_GIVEN = ("prompts", "completions")
 
-Groups = Sequence[Sequence[str]]  # each row's completions
+Groups = Sequence[Sequence[Completion]]  # each row's completions
 
 
 class Prompt(Protocol):
@@ -127,7 +128,7 @@ class _Answer:
 
     def score(self, rows: Sequence[Prompt], groups: Groups) -> Sequence[float]:
         return [
-            self._builtin.read(completion) in accepted
+            self._builtin.pays(completion, accepted)
             for accepted, group in zip(map(self.accepted, rows), groups, strict=True)
             for completion in group
         ]
@@ -147,7 +148,7 @@ class _Pattern:
             ) from None
 
     def score(self, rows: Sequence[Prompt], groups: Groups) -> Sequence[float]:
-        return [bool(self._regex.search(completion)) for group in groups for completion in group]
+        return [bool(self._regex.search(completion.whole_turn)) for group in groups for completion in group]
 
 
 @dataclass(frozen=True)
@@ -236,12 +237,15 @@ class _Function:
             values = self._call(rows, groups)
         except _CallError as failure:
             raise self._blame(failure, rows, groups) from failure
-        owners = [(row, completion) for row, group in zip(rows, groups, strict=True) for completion in group]
+        owners = [(row, completion.text) for row, group in zip(rows, groups, strict=True) for completion in group]
         return [self._number(value, *owner) for value, owner in zip(values, owners, strict=True)]
 
     def _call(self, rows: Sequence[Prompt], groups: Groups) -> Sequence[object]:
         owners = [row for row, group in zip(rows, groups, strict=True) for _ in group]
-        texts = {"prompts": [row.prompt for row in owners], "completions": [text for group in groups for text in group]}
+        texts = {
+            "prompts": [row.prompt for row in owners],
+            "completions": [completion.text for group in groups for completion in group],
+        }
         arguments = {
             name: texts[name] if name in texts else [deepcopy(row.columns.get(name)) for row in owners]
             for name in self._arguments
@@ -270,7 +274,7 @@ class _Function:
             f"{rows[0].place}. {failure.fix}."
         )
 
-    def _failure_of(self, row: Prompt, group: Sequence[str]) -> _CallError | None:
+    def _failure_of(self, row: Prompt, group: Sequence[Completion]) -> _CallError | None:
         try:
             self._call([row], [group])
         except _CallError as failure:

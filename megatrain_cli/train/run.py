@@ -1,5 +1,6 @@
 """A run from end to end: check, plan, load or resume, train, export."""
 
+import json
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from itertools import islice
@@ -17,6 +18,7 @@ from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.train.agreement import check_same, check_same_recipe, check_same_setup
+from megatrain_cli.train.equal_rewards import EqualRewardsWatch
 from megatrain_cli.train.export import export_model
 from megatrain_cli.train.export_dtype import export_dtype
 from megatrain_cli.train.faults import explaining_faults
@@ -30,7 +32,7 @@ from megatrain_cli.train.saver import Saver
 from megatrain_cli.train.setup import Setup, set_up
 from megatrain_cli.train.shared_folder import open_shared_folder
 from megatrain_cli.train.signals import StopRequest, after_a_stop
-from megatrain_cli.train.start import Starter
+from megatrain_cli.train.start import Start, Starter
 from megatrain_cli.train.summary import describe_start, summarise
 from megatrain_cli.train.trainer import Trainer
 
@@ -119,7 +121,7 @@ def _run(
         report.pass_on()
         report(started)
         with stop.deferring(), ranks.leaving_on_failure(), explaining_faults("The run stopped"), closing(saver):
-            late_failure = _train(setup, trainer, saver, folder, record, start.step, stop, report)
+            late_failure = _train(setup, trainer, saver, folder, record, start, stop, report)
         report(TrainingEnded())
     signal = stop.agree(ranks.main.gather)
     summary = ranks.leader_does(lambda: summarise(folder, started))
@@ -149,25 +151,31 @@ def _train(
     saver: Saver,
     folder: RunFolder,
     record: dict[str, Any],
-    step: int,
+    start: Start,
     stop: StopRequest,
     report: RankNotices,
 ) -> MegatrainError | None:
     """Returns a failure that comes after the last step's update, when an export may still rescue the result."""
-    order, first, gather = islice(setup.step_order(), step, None), step, setup.ranks.main.gather
+    step = start.step
+    order, gather = islice(setup.step_order(), step, None), setup.ranks.main.gather
+    rewards = EqualRewardsWatch(map(json.loads, start.metrics.splitlines()), folder.path)
     try:
         for metrics in trainer.steps(order, step + 1, stop.is_asked):
             step, stopping = metrics.step, stop.agree(gather) is not None or trainer.evaluation_failure is not None
             folder.log(metrics)
             report(metrics)
             report.pass_on()
+            rewards.note(metrics.fields())
+            if rewards.must_stop(at_the_end=step == setup.total_steps):
+                break  # unsaved, since nothing was learnt
             saver.after_step(record | {"step": step}, last=stopping or step == record["total_steps"])
             if stopping:
                 break
         trainer.optimizer.wait()
         saver.wait()
+        rewards.check(at_the_end=step == setup.total_steps)
     except Abandoned as abandoned:
-        if step > first:
+        if step > start.step:
             saver.after_step(record | {"step": step}, last=True)
         trainer.optimizer.wait()
         saver.wait()

@@ -19,6 +19,7 @@ from megatrain_cli.engine.engine import Engine
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Progress, Report
 from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.objectives.completions import read_completion
 from megatrain_cli.objectives.grpo import PolicyLoss, advantages_of, are_equal
 from megatrain_cli.objectives.scores import TokenScores
 from megatrain_cli.plan.generation import units_within
@@ -137,15 +138,17 @@ class RolloutFeed(Feed):
         prompts = [prompt for index in indices for prompt in [examples[index].input_ids] * each]
         completions = self._sample(prompts, choice)
         seconds = time.perf_counter() - started
-        texts = list(map(self._sampling.ending.text_of, completions))
-        groups = [texts[start : start + each] for start in range(0, len(texts), each)]
+        ending = self._sampling.ending
+        read = [read_completion(prompt, tokens, ending) for prompt, tokens in zip(prompts, completions, strict=True)]
+        groups = [read[start : start + each] for start in range(0, len(read), each)]
         try:
             rewards = self._sampling.rewards.score([examples.prompt_row(index) for index in indices], groups)
         except RunError as error:
             raise Abandoned(None if self.stopping() else error) from error
         if self.stopping():  # the signal may have killed a reward's subprocesses too, and so changed its values
             raise Abandoned
-        return _Rollouts(completions, groups, rewards, seconds)
+        texts = [[completion.text for completion in group] for group in groups]
+        return _Rollouts(completions, texts, rewards, seconds)
 
     def _sample(self, prompts: Prompts, choice: Choice) -> list[list[int]]:
         job, room, weights = self._job, self._placement.sampling_bytes, self._engine.weights
