@@ -183,4 +183,6 @@ def _compute_buffers(model: Any) -> None:
     """
     for module, name, buffer in _computed_buffers(model):
         setattr(module, name, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu"))
+    for weight in model.parameters():  # drawing on the meta device yields nothing, and takes a millisecond a tensor
+        weight._is_hf_initialized = True
     model.initialize_weights()
