@@ -1,8 +1,19 @@
+import os
+
 import pytest
 import torch
 
 from megatrain_cli.plan import reference
-from megatrain_cli.train import planning
+from megatrain_cli.train import planning, setup
+from tests.remembering import remembering
+
+_METHODS = {}
+
+
+def pytest_configure():
+    # With a test on each core, more threads would only wait for each other. The variable is for child processes.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
@@ -40,3 +51,9 @@ def whole_gpu():
 def unmeasured_rates(monkeypatch):
     """Measuring would add seconds to each run on a GPU. A run in a process of its own still measures."""
     monkeypatch.setattr(planning, "measure_rates", lambda _, dtype, _report: reference.RATES[dtype.itemsize])
+
+
+@pytest.fixture(autouse=True)
+def remembered_self_check(monkeypatch):
+    """A test that plants a fault for the self-check to find must call it directly, or run the command."""
+    monkeypatch.setattr(setup, "choose_method", remembering(setup.choose_method, _METHODS))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from tests import warm
 from tests.tiny import read_metrics
 
 
@@ -20,27 +21,30 @@ def free_port():
 
 
 class Launch:
-    """Each machine is a number of ranks and the arguments of their module. Use it in a `with`."""
+    """Each machine is a number of ranks and the arguments of their module. Use it in a `with`.
 
-    def __init__(self, folder, *machines, module="megatrain_cli", options=(), environment=None):
+    `cold` starts new interpreters in place of forks. Only then does `workers` know their ranks.
+    """
+
+    def __init__(self, folder, *machines, module="megatrain_cli", options=(), environment=None, cold=False):
+        torchrun = ["-m", "torch.distributed.run"] if cold else ["-c", "from tests import warm; warm.torchrun()"]
+        start = subprocess.Popen if cold else warm.Popen
         port = free_port()
         self._logs, self.agents, self._seen = [], [], set()
         for number, (ranks, arguments) in enumerate(machines):
             place = {"nnodes": len(machines), "node-rank": number, "nproc-per-node": ranks, "master-port": port}
-            command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", *options]
+            command = [sys.executable, *torchrun, "--master-addr=127.0.0.1", *options]
             command += [*(f"--{name}={value}" for name, value in place.items()), "-m", module, *map(str, arguments)]
             self._logs.append([folder / f"{port}-{number}.{stream}" for stream in ("out", "err")])
             with self._logs[-1][0].open("wb") as out, self._logs[-1][1].open("wb") as err:
                 variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (environment or {})
-                self.agents.append(
-                    subprocess.Popen(command, stdout=out, stderr=err, cwd=Path(__file__).parents[1], env=variables)
-                )
+                self.agents.append(start(command, stdout=out, stderr=err, cwd=Path(__file__).parents[1], env=variables))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for process in (*self.workers().values(), *self._seen, *self.agents):
+        for process in (*self._children(), *self._seen, *self.agents):
             with suppress(psutil.Error):
                 process.kill()
         for agent in self.agents:
@@ -49,11 +53,18 @@ class Launch:
     def workers(self):
         """By rank."""
         found = {}
-        for agent in self.agents:
+        for child in self._children():
             with suppress(psutil.Error, KeyError):
-                found |= {int(own.environ()["RANK"]): own for own in psutil.Process(agent.pid).children()}
-        self._seen |= set(found.values())
+                found[int(child.environ()["RANK"])] = child
         return found
+
+    def _children(self):
+        children = []
+        for agent in self.agents:
+            with suppress(psutil.Error):
+                children += psutil.Process(agent.pid).children()
+        self._seen.update(children)
+        return children
 
     def output(self, machine=0):
         return self._logs[machine][0].read_text()

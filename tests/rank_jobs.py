@@ -21,6 +21,7 @@ from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.store import archive_writer
 from megatrain_cli.train import planning, setup
 from megatrain_cli.train.run import run_training
+from tests.remembering import remembering
 from tests.tiny import force_placement
 
 
@@ -28,18 +29,8 @@ def slowed(function, seconds):
     return lambda *given, **named: time.sleep(seconds()) or function(*given, **named)
 
 
-def checking_once(choose):
-    methods = {}
-
-    def checked(config, layout, request):
-        key = config.to_json_string(), request
-        return methods.get(key) or methods.setdefault(key, choose(config, layout, request))
-
-    return checked
-
-
 def main(jobs):
-    setup.choose_method = checking_once(setup.choose_method)
+    setup.choose_method = remembering(setup.choose_method, {})
     planning.measure_rates = lambda _, dtype, _report: reference.RATES[dtype.itemsize]
     host_adamw._TASK_SIZE, host_adamw.DISK_PIECE_SIZE, publisher.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
     with launched_ranks(read_launch(), show_failure) as ranks:

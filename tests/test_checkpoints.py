@@ -22,12 +22,11 @@ from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.scalars import Seconds
 from megatrain_cli.recipe.schema import OutputSettings
-from megatrain_cli.selfcheck.check import choose_method
 from megatrain_cli.store import archive_writer
 from megatrain_cli.store.archive import open_archive
 from megatrain_cli.store.disk import bytes_under
 from megatrain_cli.store.tensors import DamagedError
-from megatrain_cli.train import export, planning, saver, setup
+from megatrain_cli.train import export, planning, saver
 from megatrain_cli.train.run import run_training
 from megatrain_cli.train.trainer import Trainer
 from tests.chat_fixtures import write_tiny_tokenizer
@@ -98,20 +97,8 @@ class Job:
         return any(text in notice for notice in self.notices)
 
 
-METHODS = {}
-
-
-def checked_once(config, layout, request):
-    """The self-check runs the engine too, and would meet the faults that are planted for a later run."""
-    key = config.to_json_string(), request
-    if key not in METHODS:
-        METHODS[key] = choose_method(config, layout, request)
-    return METHODS[key]
-
-
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    monkeypatch.setattr(setup, "choose_method", checked_once)
     force_placement(monkeypatch, resident_layers=1)
     return Job(tmp_path)
 

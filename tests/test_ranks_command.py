@@ -55,8 +55,8 @@ class Job:
             self.folder, *[(ranks, command)] * machines, module="tests.planted", environment=environment, **options
         )
 
-    def finish(self, machines, ranks):
-        return run_ranks(self.folder, machines, ranks, "train", self.recipe)
+    def finish(self, machines, ranks, cold=False):
+        return run_ranks(self.folder, machines, ranks, "train", self.recipe, cold=cold)
 
     def sprung(self):
         return (self.folder / "sprung").exists()
@@ -68,7 +68,7 @@ class Job:
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("unbroken"))
-    return job, job.finish(1, 2)
+    return job, job.finish(1, 2, cold=True)
 
 
 def test_rank_0_alone_displays_and_logs_with_totals(unbroken):
@@ -302,7 +302,7 @@ def test_a_machine_has_one_copy_of_the_state_and_its_share_of_the_moments(tmp_pa
             workers = launch.workers().items()
             return {own: [each for rank, each in workers if rank // ranks == own] for own in range(machines)}
 
-        with Launch(tmp_path, *[(ranks, ("train", large.recipe, "--restart"))] * machines) as launch:
+        with Launch(tmp_path, *[(ranks, ("train", large.recipe, "--restart"))] * machines, cold=True) as launch:
             peaks = peak_share_of_ram(by_machine, lambda: launch.agents[0].poll() is None)
             launch.succeed()
         summary = json.loads((large.run / "summary.json").read_text())

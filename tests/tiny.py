@@ -17,6 +17,7 @@ from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train import planning
 from megatrain_cli.train.run import run_training
+from tests import warm
 from tests.oracle import Outcome, load_plainly
 
 VOCABULARY = 97
@@ -175,6 +176,8 @@ def megatrain_command(*arguments, prelude=None):
     return [sys.executable, *start, *map(str, arguments)]
 
 
-def megatrain(*arguments, prelude=None, **options):
+def megatrain(*arguments, prelude=None, cold=False, **options):
+    """Runs the command. `cold` starts a new interpreter, for tests of imports or memory."""
     command = megatrain_command(*arguments, prelude=prelude)
-    return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], **options)
+    run = subprocess.run if cold else warm.run
+    return run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], **options)
