@@ -20,6 +20,10 @@ class RunError(MegatrainError):
     """Something failed while running."""
 
 
+class NotFiniteError(RunError):
+    """The model computed a NaN or an infinity."""
+
+
 class InputError(MegatrainError):
     """A bad recipe, data file, model or argument."""
 

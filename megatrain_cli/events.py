@@ -61,11 +61,14 @@ class StepFinished:
     eval_loss: float | None = None
     # What the objective adds, such as DPO's `accuracy` or GRPO's `reward`. docs/following.md lists the names.
     results: dict[str, float] = field(default_factory=dict)
+    skipped: bool = False  # by train.skip_steps. Then `loss` and `grad_norm` are NaN here, and null in the file
 
     def fields(self) -> dict[str, Any]:
         """Only a step with an evaluation has its field, and each result is a field of its own."""
         line = {name: value for name, value in asdict(self).items() if value is not None or name != "eval_loss"}
-        del line["results"]
+        del line["results"], line["skipped"]
+        if self.skipped:
+            line |= {"loss": None, "grad_norm": None, "skipped": True}
         return line | self.results
 
 

@@ -22,7 +22,7 @@ from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.tables import Tables
 from megatrain_cli.engine.weights import Weights
-from megatrain_cli.errors import RunError
+from megatrain_cli.errors import NotFiniteError
 from megatrain_cli.models.attention import NO_CUDNN, widest_flash_head
 from megatrain_cli.models.relay import LayerCall
 from megatrain_cli.models.skeleton import Skeleton
@@ -75,7 +75,9 @@ class Sampler:
             tokens = torch.cat([choose(logits[span], sequences[span]) for span in spans]).tolist()
             del logits
             if min(tokens) < 0:
-                raise RunError("The model's logits are not finite. Check its weights, or set train.precision=fp32.")
+                raise NotFiniteError(
+                    "The model's logits are not finite. Check its weights, or set train.precision=fp32."
+                )
             for sequence, token in zip(sequences, tokens, strict=True):
                 completions[sequence].append(token)
             going_on = {own: token for own, token in zip(sequences, tokens, strict=True) if token not in stop_ids}

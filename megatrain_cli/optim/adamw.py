@@ -69,7 +69,12 @@ class AdamW:
         self._updates: dict[Unit, Update] = {}
         self._returned: dict[Unit, threading.Event] = {}
         self._step, self._lr = 0, 0.0
-        self._coefficients: Future[kernels.Coefficients] = Future()
+        self._skipped_steps = 0
+        self._coefficients: Future[kernels.Coefficients | None] = Future()
+
+    def skip_steps(self, count: int) -> None:
+        """Notes steps that make no update. As in torch.optim, the moments' bias correction counts only updates."""
+        self._skipped_steps += count
 
     def begin_step(self, step: int, lr: float) -> None:
         self._step, self._lr, self._coefficients = step, lr, Future()
@@ -126,6 +131,7 @@ class AdamW:
         if (limit := self._settings.max_grad_norm) is not None:
             self._settle(min(1.0, limit / (gradient_norm + 1e-6)))  # as in clip_grad_norm_
         coefficients = self._coefficients.result()
+        assert coefficients is not None
         for unit, state in self._on_device.items():
             if unit in self._returned:
                 self._returned[unit].wait()
@@ -133,8 +139,17 @@ class AdamW:
                 device_adamw.update(state, cast(torch.Tensor, self._gradients[unit]), coefficients, self._compiler)
         self._device.compute.mark().wait()
 
+    def cancel_step(self) -> bool:
+        """Takes the place of `finish_step`. Returns whether the state is still that of the step before."""
+        if self._settings.max_grad_norm is None:
+            return not self._on_host  # the host has applied its gradients as they landed
+        # The queued updates still run, and change nothing, so that the ranks' exchanges stay in step.
+        self._coefficients.set_result(None)
+        return True
+
     def _settle(self, gradient_scale: float) -> None:
-        self._coefficients.set_result(kernels.coefficients(self._settings, self._step, self._lr, gradient_scale))
+        updates = self._step - self._skipped_steps
+        self._coefficients.set_result(kernels.coefficients(self._settings, updates, self._lr, gradient_scale))
 
     def latest_update(self, unit: Unit) -> Update | None:
         """What must be waited for before a host unit's weights are read."""

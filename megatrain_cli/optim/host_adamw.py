@@ -31,7 +31,7 @@ class Update:
     start: int  # of that slice
     step: int
     may_begin: threading.Event | None  # set once a reader is done with the state
-    coefficients: Future[kernels.Coefficients]  # with clipping, they wait for the norm
+    coefficients: Future[kernels.Coefficients | None]  # with clipping, they wait for the norm. None cancels the step
     download: Future[Transfer] | None = None
     tasks: list[Future[None]] = field(default_factory=list)
     later_tasks: list[Future[None]] = field(default_factory=list)  # for the moments, where `tasks` leave them out
@@ -125,9 +125,12 @@ class HostAdamW:
 
 def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int], **parts: bool) -> None:
     """`span` is of `gradient`, which begins at `origin` in the rank's slice."""
+    coefficients = update.coefficients.result()
+    if coefficients is None:
+        return
     start, stop = span
     size = DISK_PIECE_SIZE if update.state.on_disk else stop - start
     for first in range(start, stop, size):
         piece = gradient[first : min(first + size, stop)]
-        kernels.update(update.state, update.start + origin + first, piece, update.coefficients.result(), **parts)
+        kernels.update(update.state, update.start + origin + first, piece, coefficients, **parts)
     pulse.beat()

@@ -90,6 +90,13 @@ def _read_patterns(node: Node) -> tuple[str, ...] | None:
     return None if None in patterns else tuple(filter(None, patterns))
 
 
+def _read_steps(node: Node) -> tuple[int, ...] | None:
+    if node.value is None:  # what is left when its entries are commented out
+        return ()
+    steps = [whole(1).read(item) for item in (node.value if isinstance(node.value, list) else [node])]
+    return None if None in steps else tuple(sorted(set(steps)))
+
+
 def _parse_interval(text: str) -> int | scalars.Seconds | None:
     if (time := scalars.parse_time(text)) is not None:
         return time if time.count > 0 else None
@@ -123,6 +130,7 @@ DEVICE = Rule("auto, cpu, cuda or cuda:N", _scalar(str, re.compile("auto|cpu|cud
 LOGGERS = Rule("tensorboard, wandb or a list of them", _read_loggers, list)
 PATTERNS = Rule("a glob pattern, or a list of them", _read_patterns, list)
 NAMES = Rule("a name, or a list of them", _read_patterns, list)
+STEPS = Rule("a step's number, 1 or more, or a list of them", _read_steps, list)
 MAPPING = Rule("a mapping, such as {num_hidden_layers: 2}", _read_mapping)
 MODEL = Rule("a folder or a hub id", _read_text, locate=paths.find_model)
 FILE = Rule("the path of a file", _read_text, str, paths.find_file)

@@ -27,6 +27,7 @@ from megatrain_cli.recipe.rules import (
     PATTERNS,
     POSITIVE,
     SIZE,
+    STEPS,
     TEXT,
     TIMEOUT,
     whole,
@@ -124,6 +125,9 @@ class TrainSettings:
     batch_tokens: Annotated[int | None, whole(1), "Fill each step up to this many tokens, not to `batch_size`."] = None
     epochs: Annotated[int, whole(1), "Passes over the data."] = 1
     max_steps: Annotated[int | None, whole(1), "Run exactly this many steps, whatever `epochs` says."] = None
+    skip_steps: Annotated[
+        tuple[int, ...], STEPS, "Steps to pass over, such as one whose loss is not finite. It may change on a resume."
+    ] = ()
     precision: Annotated[
         Literal["auto", "bf16", "fp32"], "Of the arithmetic. `auto` is bf16 where the device runs it natively."
     ] = "auto"

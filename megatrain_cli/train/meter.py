@@ -1,6 +1,8 @@
 """Turns a finished step into its line of metrics."""
 
+import math
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from megatrain_cli.data.packing import count_trained
@@ -10,6 +12,7 @@ from megatrain_cli.hardware import host
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.host_memory import HostMemory
 from megatrain_cli.hardware.link import Link
+from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.plan.flops import model_flops
 from megatrain_cli.plan.job import LinkRates
 from megatrain_cli.plan.layout import ModelLayout
@@ -63,6 +66,11 @@ class StepMeter:
     def sample_memory(self) -> None:
         if self._device.memory is not None:
             self._device.memory.sample()
+
+    def finish_skipped(self, step: int, lr: float, evaluation: Evaluation | None) -> StepFinished:
+        no_lesson = Lesson(batches=[], objective=SupervisedLoss(0), lengths=[], walks=[])
+        no_result = StepResult(loss=math.nan, gradient_norm=math.nan, seconds=0.0, wait_seconds={"optimizer": 0.0})
+        return replace(self.finish(step, lr, no_lesson, {}, no_result, 0.0, evaluation), wait_seconds={}, skipped=True)
 
     def finish(
         self,

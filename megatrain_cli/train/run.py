@@ -9,7 +9,7 @@ from signal import Signals
 from typing import Any
 
 from megatrain_cli.data.sources import local_files
-from megatrain_cli.errors import DiskError, MegatrainError, RunError, StoppedError
+from megatrain_cli.errors import DiskError, MegatrainError, NotFiniteError, RunError, StoppedError
 from megatrain_cli.events import Notice, Report, TrainingEnded
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.plan.forecast import plan_fields
@@ -32,6 +32,7 @@ from megatrain_cli.train.saver import Saver
 from megatrain_cli.train.setup import Setup, set_up
 from megatrain_cli.train.shared_folder import open_shared_folder
 from megatrain_cli.train.signals import StopRequest, after_a_stop
+from megatrain_cli.train.skipping import check_a_step_is_left, skipped_steps
 from megatrain_cli.train.start import Start, Starter
 from megatrain_cli.train.summary import describe_start, summarise
 from megatrain_cli.train.trainer import Trainer
@@ -63,6 +64,7 @@ def run_training(
         check_same(ranks, {"the checkpoints that it can read": [own.folder.name for own in history.checkpoints]})
         device = open_rank_device(recipe.resources.device, ranks, report)
         setup = set_up(recipe, device, report, history.precision, ranks, ranks.team)
+        check_a_step_is_left(setup)
         identity = identify(setup)
         check_same_setup(ranks, setup, identity)
         if not discarding and ranks.leader_does(lambda: is_finished(history, folder, setup, identity, report)):
@@ -160,7 +162,7 @@ def _train(
     order, gather = islice(setup.step_order(), step, None), setup.ranks.main.gather
     rewards = EqualRewardsWatch(map(json.loads, start.metrics.splitlines()), folder.path)
     try:
-        for metrics in trainer.steps(order, step + 1, stop.is_asked):
+        for metrics in trainer.steps(order, step + 1, stop.is_asked, skipped_steps(setup, start, report)):
             step, stopping = metrics.step, stop.agree(gather) is not None or trainer.evaluation_failure is not None
             folder.log(metrics)
             report(metrics)
@@ -175,10 +177,17 @@ def _train(
         saver.wait()
         rewards.check(at_the_end=step == setup.total_steps)
     except Abandoned as abandoned:
-        if step > start.step:
-            saver.after_step(record | {"step": step}, last=True)
-        trainer.optimizer.wait()
-        saver.wait()
+        try:
+            if step > start.step:
+                # If the run has diverged, the weights that gave the failed step are huge, though still finite.
+                in_doubt = isinstance(abandoned.failure, NotFiniteError)
+                saver.after_step(record | {"step": step}, last=True, in_doubt=in_doubt)
+            trainer.optimizer.wait()
+            saver.wait()
+        except RunError as error:
+            if abandoned.failure is None:
+                raise
+            raise RunError(f"{abandoned.failure}\n{error}") from error
         if abandoned.failure is not None:
             raise abandoned.failure from None
         if not step and (signal := stop.agree(gather)) is not None:

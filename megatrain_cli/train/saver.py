@@ -67,8 +67,8 @@ class Saver:
             )
             self._report(Notice(text, warning=True))
 
-    def after_step(self, training: dict[str, Any], *, last: bool) -> None:
-        """Raises the error of a save that has failed."""
+    def after_step(self, training: dict[str, Any], *, last: bool, in_doubt: bool = False) -> None:
+        """Raises the error of a save that has failed. A state that is `in_doubt` displaces no older checkpoint."""
         step = training["step"]
         # By rank 0's clock.
         is_due = self._ranks.main.of_first(self._every is not None and (last or self._is_due(step)))
@@ -78,7 +78,8 @@ class Saver:
             self.wait()
             self._latest = step
             files = self._files | {METRICS: self._folder.read_metrics()} if self._ranks.leads else {}
-            self._saving = self._threads.submit(self._write, self._optimizer.lend_state(), files, training)
+            keep = self._keep + 1 if in_doubt else self._keep  # the disk has room for one more than it keeps
+            self._saving = self._threads.submit(self._write, self._optimizer.lend_state(), files, training, keep)
 
     def _is_due(self, step: int) -> bool:
         if isinstance(self._every, int):
@@ -99,7 +100,7 @@ class Saver:
             self._report(Notice(str(error), warning=True))
         self._threads.shutdown()
 
-    def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any]) -> None:
+    def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any], keep: int) -> None:
         started, step, folder, ranks = monotonic(), training["step"], self._folder, self._ranks
         passing_on = None
         try:
@@ -112,7 +113,7 @@ class Saver:
                 ranks,
                 ranks.saving,
                 folder,
-                partial(folder.new_checkpoint, step, self._keep),
+                partial(folder.new_checkpoint, step, keep),
                 partial(self._write_part, loans, step),
                 partial(write_manifest, folder.staging, files=files, training=training),
             )

@@ -31,6 +31,7 @@ def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingS
 
 def summarise(folder: RunFolder, started: TrainingStarted) -> dict[str, Any]:
     lines = [json.loads(line) for line in folder.read_metrics().splitlines()]
+    last_trained = next((line for line in reversed(lines) if not line.get("skipped")), lines[-1])
     facts = (
         "model",
         "device",
@@ -47,7 +48,7 @@ def summarise(folder: RunFolder, started: TrainingStarted) -> dict[str, Any]:
         **{name: getattr(started, name) for name in facts},
         "steps": lines[-1]["step"],
         **{name: sum(line[name] for line in lines) for name in ("tokens", "trained_tokens", "seconds")},
-        "final_loss": lines[-1]["loss"],
-        **{f"final_{name}": lines[-1][name] for name in ("accuracy", "margin", "reward") if name in lines[-1]},
+        "final_loss": last_trained["loss"],
+        **{f"final_{name}": last_trained[name] for name in ("accuracy", "margin", "reward") if name in last_trained},
         **{name: max((line[name] for line in lines if line[name]), default=None) for name in peaks},
     }

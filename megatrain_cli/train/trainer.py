@@ -1,18 +1,14 @@
 """The training loop, and the store, optimizer and engine that it drives."""
 
 import gc
-import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import count
 
-import numpy as np
-from numpy.typing import NDArray
-
 from megatrain_cli.data.workload import item_lengths
-from megatrain_cli.engine.engine import Engine, StepResult
-from megatrain_cli.errors import MegatrainError, RunError
+from megatrain_cli.engine.engine import Engine
+from megatrain_cli.errors import MegatrainError, NotFiniteError
 from megatrain_cli.events import Report, StepFinished
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.host_memory import HostMemory
@@ -22,13 +18,14 @@ from megatrain_cli.optim.schedule import learning_rate
 from megatrain_cli.plan.memory import RUNTIME
 from megatrain_cli.ranks.reducer import Reducer
 from megatrain_cli.store.allocate import allocate
-from megatrain_cli.train.evaluation import evaluate
+from megatrain_cli.train.evaluation import Evaluation, evaluate
 from megatrain_cli.train.faults import explaining_faults
-from megatrain_cli.train.feeds.base import Feed
+from megatrain_cli.train.feeds.base import Abandoned, Feed, Indices
 from megatrain_cli.train.feeds.preferences import PreferenceFeed
 from megatrain_cli.train.feeds.rollouts import RolloutFeed
 from megatrain_cli.train.feeds.supervised import SupervisedFeed
 from megatrain_cli.train.meter import StepMeter
+from megatrain_cli.train.non_finite import non_finite_step, what_is_not_finite
 from megatrain_cli.train.planning import Planned
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import DTYPES, Setup
@@ -88,25 +85,39 @@ class Trainer:
         self._engine.weights.forget()
 
     def steps(
-        self, order: Iterable[NDArray[np.int64]], first: int, stopping: Callable[[], bool] = lambda: False
+        self,
+        order: Iterable[Indices],
+        first: int,
+        stopping: Callable[[], bool] = lambda: False,
+        skipped: Collection[int] = (),
     ) -> Iterator[StepFinished]:
-        """`order` has the items of each step from `first` on.
+        """`order` has the items of each step from `first` on. `skipped` has the run's earlier skipped steps too.
 
         Each step's update runs on behind the next step. The store has them all after `optimizer.wait`. No step
-        may follow one that has set `evaluation_failure`. If the feed abandons a step, that is raised.
+        may follow one that has set `evaluation_failure`. `Abandoned` is raised for a step that changed nothing.
         """
         setup, recipe = self._setup, self._setup.recipe
-        eval_every = recipe.train.eval_every or setup.total_steps
         self.feed.stopping = stopping
+        self.optimizer.skip_steps(sum(step < first for step in skipped))
         self._meter.start()
-        prepared = map(self.feed.prepare, order)
+        prepared = ((indices, self.feed.prepare(indices)) for indices in order)
         upcoming = next(prepared, None)
+        has_trained = False
         for step in count(first):
             if upcoming is None:
                 return
+            indices, make_lesson = upcoming
             lr = learning_rate(recipe.optimizer, step, setup.total_steps)
+            if step in skipped:
+                self.optimizer.skip_steps(1)
+                upcoming = next(prepared, None)
+                yield self._meter.finish_skipped(step, lr, self._evaluate_if_due(step))
+                continue
             with explaining_faults(f"Step {step}"):
-                lesson = upcoming(step)
+                try:
+                    lesson = make_lesson(step)
+                except NotFiniteError as error:
+                    raise Abandoned(non_finite_step(setup, step, indices, "The logits are not finite")) from error
                 self.optimizer.begin_step(step, lr)
                 seed = (recipe.train.seed, step) + (setup.ranks.rank,) * (not setup.ranks.leads)
                 wait = self._engine.queue_step(lesson.batches, lesson.objective, seed, lesson.walks)
@@ -115,26 +126,26 @@ class Trainer:
                 self._meter.sample_memory()
                 self.optimizer.queue_updates()
                 result = wait()
-                _check_finite(step, result)
+                if problem := what_is_not_finite(result):  # the same on every rank
+                    if self.optimizer.cancel_step():
+                        raise Abandoned(non_finite_step(setup, step, indices, problem))
+                    raise non_finite_step(setup, step, indices, problem, is_state_sound=False)
                 updating = time.perf_counter()
                 self.optimizer.finish_step(result.gradient_norm)
                 update_seconds, results = time.perf_counter() - updating, lesson.results()
-            evaluation = None
-            if setup.held_out is not None and (step % eval_every == 0 or step == setup.total_steps):
-                lengths = item_lengths(setup.held_out, recipe.objective).sum(1)
-                evaluation = evaluate(self.feed, lengths, setup.ranks, self._report)
-                self.evaluation_failure = evaluation.failure
-            if step == first:
+            evaluation = self._evaluate_if_due(step)
+            if not has_trained:
                 # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.
                 gc.freeze()
+                has_trained = True
             yield self._meter.finish(step, lr, lesson, results, result, update_seconds, evaluation)
 
-
-def _check_finite(step: int, result: StepResult) -> None:
-    for name, value in (("loss", result.loss), ("gradient norm", result.gradient_norm)):
-        if not math.isfinite(value):
-            raise RunError(
-                f"The {name} is {value} at step {step}, so the run stops. "
-                "Lower optimizer.lr or add optimizer.warmup_steps. Then train with --restart, or give a checkpoint as "
-                "model.path with a new output.dir."
-            )
+    def _evaluate_if_due(self, step: int) -> Evaluation | None:
+        setup = self._setup
+        eval_every = setup.recipe.train.eval_every or setup.total_steps
+        if setup.held_out is None or (step % eval_every != 0 and step != setup.total_steps):
+            return None
+        lengths = item_lengths(setup.held_out, setup.recipe.objective).sum(1)
+        evaluation = evaluate(self.feed, lengths, setup.ranks, self._report)
+        self.evaluation_failure = evaluation.failure
+        return evaluation

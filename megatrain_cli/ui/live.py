@@ -51,6 +51,8 @@ class LiveDisplay:
                     self._training = Training(event, now)
                 case StepFinished() if self._training:
                     self._training.record(event, now)
+                    if event.skipped:
+                        self._unprinted.append(Text(f"Step {event.step:,} is skipped."))
                 case TrainingEnded() if self._training:
                     self._unprinted.append(_block([*self._training_lines(now, running=False), Text()]))
                     self._training = None

@@ -69,10 +69,14 @@ def _opening_line(run: TrainingStarted) -> str:
 
 
 def _step_line(run: TrainingStarted, step: StepFinished, seconds_left: float | None) -> str:
+    number = f"step {step.step}/{run.total_steps}"
+    evaluation = results.describe_headlines(results.evaluated(step), "eval ")
+    if step.skipped:
+        return " | ".join([number, "skipped", *evaluation])
     parts = [
-        f"step {step.step}/{run.total_steps}",
+        number,
         *results.describe_headlines(results.headlines(step)),
-        *results.describe_headlines(results.evaluated(step), "eval "),
+        *evaluation,
         *results.describe_each_reward(step),
         *results.describe_completions(step),
         *results.describe_policy(step),

@@ -43,7 +43,8 @@ class Trend:
 class Training:
     def __init__(self, run: TrainingStarted, now: float) -> None:
         self.run = run
-        self.latest: StepFinished | None = None
+        self.steps_done = run.steps_done
+        self.latest: StepFinished | None = None  # that was not skipped
         self.first_values: dict[str, float] = {}
         self.trends: defaultdict[str, Trend] = defaultdict(Trend)
         self.evaluation: dict[str, float] = {}
@@ -53,22 +54,21 @@ class Training:
         self._latest_at = now
         self._recent_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
 
-    @property
-    def steps_done(self) -> int:
-        return self.latest.step if self.latest else self.run.steps_done
-
     def record(self, step: StepFinished, now: float) -> None:
+        self.steps_done = step.step
+        self._latest_at = now
+        if evaluation := evaluated(step):
+            self.evaluation, self.evaluated_step = evaluation, step.step
+        if step.skipped:
+            return
         # The first step, after a resume too, includes compiling and says little about the rest.
         if self.latest is not None and math.isfinite(step.seconds):
             self._recent_seconds.append(step.seconds)
         for field, value in headlines(step).items():
             self.first_values.setdefault(field, value)
             self.trends[field].add(value)
-        if evaluation := evaluated(step):
-            self.evaluation, self.evaluated_step = evaluation, step.step
         self.sampling = None
         self.latest = step
-        self._latest_at = now
 
     def seconds_left(self, now: float) -> float | None:
         if not self._recent_seconds:

@@ -1,0 +1,56 @@
+"""What a run says when a step gives values that are not finite."""
+
+import math
+from collections import defaultdict
+from itertools import groupby
+
+from megatrain_cli.data.records import Place
+from megatrain_cli.engine.engine import StepResult
+from megatrain_cli.errors import NotFiniteError
+from megatrain_cli.train.feeds.base import Indices
+from megatrain_cli.train.setup import Setup
+
+
+def what_is_not_finite(result: StepResult) -> str | None:
+    for name, value in (("loss", result.loss), ("gradient norm", result.gradient_norm)):
+        if not math.isfinite(value):
+            return f"The {name} is {value}"
+    return None
+
+
+def non_finite_step(
+    setup: Setup, step: int, items: Indices, problem: str, *, is_state_sound: bool = True
+) -> NotFiniteError:
+    """The failure of a step that took these examples, pairs or prompts."""
+    recipe = setup.recipe
+    lines = [f"{problem} at step {step}, so the run stops."]
+    if not is_state_sound and recipe.output.checkpoint_every is not None:
+        lines.append(
+            "With no optimizer.max_grad_norm, this step has changed the weights already, so they are not saved."
+        )
+    skip_steps = ",".join(map(str, sorted({*recipe.train.skip_steps, step})))
+    lines += [
+        f"To pass over this step, run the same command with 'train.skip_steps=[{skip_steps}]' and without --restart.",
+        "If the steps after it fail too, lower optimizer.lr or add optimizer.warmup_steps. Then train with --restart, "
+        "or give an earlier checkpoint as model.path with a new output.dir.",
+    ]
+    return NotFiniteError("\n".join(lines))
+
+
+def describe_places(places: list[Place]) -> str:
+    """The rows, file by file, as in "a.jsonl, lines 1-3, 7; b.parquet, row 2"."""
+    numbers: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for place in places:
+        numbers[place.file, place.unit].add(place.number)
+    return "; ".join(
+        f"{file}, {unit if len(in_file) == 1 else unit + 's'} {_as_ranges(sorted(in_file))}"
+        for (file, unit), in_file in sorted(numbers.items())
+    )
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    ranges = []
+    for _, pairs in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        first, *others = (number for _, number in pairs)
+        ranges.append(f"{first}-{others[-1]}" if others else str(first))
+    return ", ".join(ranges)
