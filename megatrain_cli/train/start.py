@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,10 @@ from megatrain_cli.store.state import Store
 from megatrain_cli.store.tensors import DamagedError
 from megatrain_cli.train.agreement import check_same
 from megatrain_cli.train.history import History, none_is_sound, passed_over, step_of
+from megatrain_cli.train.new_rows import NewRows, write_new_rows
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import Setup
-from megatrain_cli.train.untrained_tokens import warn_of_untrained_tokens
+from megatrain_cli.train.untrained_tokens import choose_new_rows
 
 # Towers, and buffers that older versions of transformers saved.
 _EXPECTED_UNUSED = re.compile(r"vis|audio|projector|mtp|inv_freq$|masked_bias$|att(entio)?n\.bias$")
@@ -38,7 +40,7 @@ class Start:
     step: int
     metrics: bytes
     checkpoints: list[Path]  # the one that was loaded, and those before it
-    source: dict[str, str] | None  # what identifies the starting weights, unless they are random
+    source: dict[str, Any] | None  # what identifies the starting weights, unless they are random
 
 
 @dataclass(frozen=True)
@@ -88,9 +90,11 @@ class Starter:
             return Start(self.contents, 0, b"", [], None)
         if self.contents.unused:
             report(_passed_through([tensor.name for tensor in self.contents.unused]))
-        source = {"stamp": setup.source.stamp(), "fingerprint": self._load(store, self._weights, report)}
-        if setup.ranks.leads:
-            warn_of_untrained_tokens(setup, store, report)
+        new_rows = setup.ranks.leader_does(partial(choose_new_rows, setup, self._weights, report))
+        fingerprint = self._load(store, self._weights, new_rows, report)
+        source: dict[str, Any] = {"stamp": setup.source.stamp(), "fingerprint": fingerprint}
+        if new_rows:
+            source["new_rows"] = new_rows
         return Start(self._to_write(self.contents), 0, b"", [], setup.ranks.main.of_first(source))
 
     def _to_write(self, contents: Contents) -> Contents:
@@ -106,34 +110,38 @@ class Starter:
         draw_weights(setup.source.config, setup.skeleton.layout, setup.recipe.train.seed, self._to_fill(store), report)
         setup.ranks.main.barrier()
 
-    def _load(self, store: Store, weights: SourceWeights, report: Report) -> str:
-        """Returns their fingerprint."""
+    def _load(self, store: Store, weights: SourceWeights, new_rows: dict[str, NewRows], report: Report) -> str:
+        """Returns the fingerprint of the weights as their files have them."""
         ranks, own, fingerprint = self._setup.ranks, self._to_fill(store), ""
         if ranks.is_first_here:
             fingerprint = fill_from_files(own, weights, report)
         else:
             fill_some_from_files(own, weights)
+        write_new_rows(own, weights, new_rows)
         check_same(ranks, {"the model's weights": fingerprint} if fingerprint else {})
         return ranks.main.of_first(fingerprint)
 
-    def origin(self, source: dict[str, str] | None, report: Report) -> Origin:
+    def origin(self, source: dict[str, Any] | None, report: Report) -> Origin:
         """`source` is as in `Start`."""
         setup = self._setup
+        new_rows = (source or {}).get("new_rows", {})
 
         def load(store: Store, why: str) -> None:
             if source is None:
                 self._draw(store, report)
             elif not setup.source.stamp():
                 raise InputError(f"{why}, and {setup.source.folder} holds no weights now. Put them back.")
-            elif self._load(store, setup.open_weights(), report) != source["fingerprint"]:
+            elif self._load(store, setup.open_weights(), new_rows, report) != source["fingerprint"]:
                 raise InputError(f"{why}, and those in {setup.source.folder} have changed. Put them back.")
 
-        identity = {
+        identity: dict[str, Any] = {
             "weights": setup.recipe.train.seed if source is None else source["fingerprint"],
             "config": setup.source.config_json,
             "precision": setup.precision,
             "attention": setup.recipe.model.attention,
         }
+        if new_rows:
+            identity["new_rows"] = new_rows
         return Origin(identity, not self._history.checkpoints, load)
 
     def _resume(self, store: Store, folder: RunFolder, report: Report) -> Start:
