@@ -18,9 +18,11 @@ from megatrain_cli.store.archive import is_archive, open_archive
 from megatrain_cli.store.archive_writer import archived_bytes, write_archive
 from megatrain_cli.store.disk import bytes_under, free_bytes, nearest_existing, staged_folder
 from megatrain_cli.store.export import write_model
+from megatrain_cli.store.folder_lock import lock_file
 from megatrain_cli.store.run_files import MODEL, is_run, list_checkpoints, result_of
 from megatrain_cli.store.source_weights import headers_of, match_weights, open_tensors
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor, dtype_for
+from megatrain_cli.store.written_files import names_weights
 
 
 @dataclass(frozen=True)
@@ -134,10 +136,29 @@ def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | Non
         count(byte_count)
         model.check(False)
 
-    with staged_folder(destination, staging):
-        if to == "store":
-            rounded = [replace(tensor, array=tensor.rounded()) for tensor in model.tensors]
-            write_archive(staging, rounded, model.files, advance)
-        else:
-            write_model(staging, model.tensors, model.files, advance, max_shard_bytes)
-        model.check(True)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if_taken = f"Another process is writing {destination}. Wait for it, or choose another folder."
+    with lock_file(destination.with_name(f".{destination.name}.megatrain-lock"), if_taken, report):
+        _check_staging(staging, model)
+        with staged_folder(destination, staging):
+            if to == "store":
+                rounded = [replace(tensor, array=tensor.rounded()) for tensor in model.tensors]
+                write_archive(staging, rounded, model.files, advance)
+            else:
+                write_model(staging, model.tensors, model.files, advance, max_shard_bytes)
+            model.check(True)
+
+
+def _check_staging(staging: Path, model: _Model) -> None:
+    """The folder is about to be cleared, so it may hold only what a killed conversion leaves."""
+    if not os.path.lexists(staging):
+        return
+    foreign = [staging]
+    if staging.is_dir() and not staging.is_symlink():
+        names = {Path(name).parts[0] for name in model.files}
+        foreign = [path for path in staging.iterdir() if path.name not in names and not names_weights(path.name)]
+    if foreign:
+        raise InputError(
+            f"The conversion works in {staging}, and would delete {foreign[0]}, which it does not write. Move that "
+            "away, or choose another folder."
+        )

@@ -7,6 +7,7 @@ from megatrain_cli.events import Report, counter
 from megatrain_cli.models.companions import with_dtype
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.export import Listing, cut_into_shards, write_index, write_shards
+from megatrain_cli.store.folder_lock import FolderLostError
 from megatrain_cli.store.run_files import checkpoint_path
 from megatrain_cli.store.state import Store
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError
@@ -31,14 +32,20 @@ def export_model(
 
     def write_part() -> Listing:
         advance = counter(report, "Writing the model", sum(tensor.byte_count for tensor in tensors))
-        return write_shards(folder.staging, shards, sum(counts[: ranks.rank]), sum(counts), advance)
+        listing: Listing = {}
+        for before, shard in enumerate(shards, start=sum(counts[: ranks.rank])):
+            folder.check_held()
+            listing |= write_shards(folder.staging, [shard], before, sum(counts), advance)
+        return listing
 
     def complete(parts: list[Listing]) -> None:
-        listing = {name: sizes for part in parts for name, sizes in part.items()}
-        write_index(folder.staging, listing, with_dtype(files, dtype and TORCH_NAMES[dtype]))
+        listing = {name: shard for part in parts for name, shard in part.items()}
+        folder.record_model(write_index(folder.staging, listing, with_dtype(files, dtype and TORCH_NAMES[dtype])))
 
     try:
         write_together(ranks, ranks.main, folder, folder.new_model, write_part, complete)
+    except FolderLostError:
+        raise
     except (OSError, MegatrainError) as error:
         message = (
             str(DiskError("The export failed", error)) if isinstance(error, OSError) else f"The export failed: {error}"
@@ -46,13 +53,10 @@ def export_model(
         checkpoint = checkpoint_path(folder.path, setup.total_steps)
         if checkpoint.is_dir():
             wanted = "fp32" if isinstance(error, OverflowingError) else setting
-            command = [
-                "megatrain",
-                "convert",
-                str(checkpoint),
-                str(folder.model),
-                *["--dtype", wanted] * (wanted != "auto"),
-                *["--trust-remote-code"] * (wanted != "auto" and setup.source.with_code),
-            ]
+            command = ["megatrain", "convert", str(checkpoint), str(folder.model)]
+            if wanted != "auto":
+                command += ["--dtype", wanted]
+                if setup.source.with_code:
+                    command.append("--trust-remote-code")
             message += f"\nThe checkpoint is intact. This finishes the job:\n  {shlex.join(command)}"
         raise RunError(message) from error

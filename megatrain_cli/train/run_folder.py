@@ -8,12 +8,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from megatrain_cli.errors import InputError
+from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report, StepFinished
-from megatrain_cli.models.companions import is_companion
-from megatrain_cli.store.archive import is_archive
+from megatrain_cli.store.archive import checksum, is_archive
 from megatrain_cli.store.curve_files import curve_files
-from megatrain_cli.store.disk import bytes_under, locked, remove, staged_folder, sync_folder, write_small_file
+from megatrain_cli.store.disk import bytes_under, remove, sync_folder, write_small_file
+from megatrain_cli.store.folder_lock import FolderLostError, HeldFolder, hold_folder
 from megatrain_cli.store.run_files import (
     CHECKPOINTS,
     COMPLETIONS,
@@ -25,20 +25,39 @@ from megatrain_cli.store.run_files import (
     checkpoint_path,
     list_checkpoints,
 )
+from megatrain_cli.store.written_files import (
+    checkpoint_files,
+    file_checksum,
+    files_in,
+    names_weights,
+    remove_files,
+    unchanged_files,
+)
+from megatrain_cli.train.line_log import LineLog
+from megatrain_cli.train.own_files import reproducible_files, unfinished_files
 
 _FORMAT = "megatrain run"
 FORMAT_VERSION = 1
+_RECIPE = "recipe.yaml"
 _STAGING = ".partial"
 _DISCARDED = ".discarded"
-_RESULTS = (SUMMARY, MODEL, METRICS, COMPLETIONS, REFERENCE_SCORES, "recipe.yaml", _STAGING, _DISCARDED)
+_RESULTS = (SUMMARY, MODEL, METRICS, COMPLETIONS, REFERENCE_SCORES, _RECIPE, _STAGING, _DISCARDED)
 
 
 class RunFolder:
-    def __init__(self, path: Path, report: Report) -> None:
+    """`path` and `model` are for reading and for messages. Changes go by way of the held folder's anchor."""
+
+    def __init__(self, path: Path, report: Report, held: HeldFolder | None = None) -> None:
         self._report = report
         self.path = path
         self.model = path / MODEL
-        self.staging = path / _STAGING
+        self.held = held
+        self._root = held.anchor if held else path
+        self.staging = self._root / _STAGING
+        self._logs: dict[str, LineLog] = {}
+        # Both as of `begin` and since.
+        self._record: dict[str, Any] = {}
+        self._metrics: bytearray | None = None
 
     def checkpoints(self) -> list[Path]:
         return list_checkpoints(self.path)
@@ -80,75 +99,209 @@ class RunFolder:
                 if path.resolve().is_relative_to(result.resolve()):
                     raise InputError(f"output.dir: this run would replace its own input, {path}. Choose another.")
 
+    def model_bytes(self) -> int:
+        """What replacing the model should free. It goes by names, and so reads no weights."""
+        recorded = self._recorded_model()
+        has_checkpoints = bool(self.checkpoints())
+        return sum(
+            path.stat().st_size
+            for name, path in files_in(self.model).items()
+            if name in recorded or (not recorded and has_checkpoints and names_weights(name))
+        )
+
     def replaceable_bytes(self) -> int:
         """What is on the disk now, and will give way to what this run writes."""
-        return bytes_under(self.model, self.staging, self.path / _DISCARDED, *self.checkpoints())
+        return self.model_bytes() + bytes_under(self.staging, self.path / _DISCARDED, *self.checkpoints())
+
+    def check_held(self) -> None:
+        if self.held is not None and not self.held.is_held():
+            raise FolderLostError(
+                f"{self.path} was moved, removed or taken over by another run, so this run stops and writes nothing "
+                "more there. If you moved the folder, give its new place as output.dir to go on."
+            )
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Guards a change to the folder, and words its errors with the path that the user knows."""
+        self.check_held()
+        try:
+            yield
+        except OSError as error:
+            self.check_held()
+            if error.filename and Path(str(error.filename)).is_relative_to(self._root):
+                error.filename = str(self.path / Path(error.filename).relative_to(self._root))
+            raise
 
     def begin(self, record: dict[str, Any], recipe_yaml: str, *, kept: list[Path], metrics: bytes) -> None:
         """Removes what an earlier run wrote, and nothing else. With checkpoints to keep, its model stays too."""
-        for name in (SUMMARY, _STAGING, _DISCARDED):
-            remove(self.path / name)
-        if not kept:
-            self.discard_model()
-            # The scores carry a fingerprint, and may have taken hours.
-            scores = [self.path / REFERENCE_SCORES] * (record["identity"]["objective.name"] != "dpo")
-            for path in (*curve_files(self.path), self.path / COMPLETIONS, *scores):
-                remove(path)
-        for stale in (path for path in reversed(self.checkpoints()) if path not in kept):
-            self._discard(stale)
-        remove(self.path / METRICS)
-        self.write(RECORD, _encode({"format": _FORMAT, "format_version": FORMAT_VERSION} | record))
-        self.write("recipe.yaml", recipe_yaml.encode())
+        root = self._root
+        with self.writing():
+            remove(root / SUMMARY)
+            self._empty_discarded()
+            self._discard(self.staging)
+            if not kept:
+                self._discard(root / MODEL)
+                # DPO's scores carry a fingerprint, and may have taken hours.
+                if record["identity"]["objective.name"] != "dpo":
+                    remove(root / REFERENCE_SCORES)
+                for path in (*curve_files(root), root / COMPLETIONS):
+                    remove(path)
+            model_files = self._model_checksums(root / MODEL) if kept else {}  # while all checkpoints are there
+            kept_names = {path.name for path in kept}
+            for checkpoint in reversed(list_checkpoints(root)):
+                if checkpoint.name not in kept_names:
+                    self._discard(checkpoint)
+            self.check_held()
+            self._keep_edited_recipe(recipe_yaml.encode())
+            remove(root / METRICS)
+        written = {"recipe": checksum(recipe_yaml.encode()), "model": model_files}
+        self._record = {"format": _FORMAT, "format_version": FORMAT_VERSION} | record | {"written": written}
+        self.write(RECORD, _encode(self._record))
+        self.write(_RECIPE, recipe_yaml.encode())
         self.write(METRICS, metrics)
+        self._metrics = bytearray(metrics)
 
     def log(self, metrics: StepFinished) -> None:
-        self.append(METRICS, json.dumps(metrics.fields()))
+        line = json.dumps(metrics.fields())
+        if self._metrics is not None:
+            self._metrics += f"{line}\n".encode()
+        self.append(METRICS, line)
 
     def append(self, name: str, line: str) -> None:
-        with (self.path / name).open("a") as file:
-            file.write(line + "\n")
+        """A line that the disk refuses is written later, so that it costs no training."""
+        log = self._logs.setdefault(name, LineLog(self._root / name))
+        was_behind = log.is_behind
+        log.add(line)
+        try:
+            with self.writing():
+                log.flush()
+        except OSError as error:
+            if not was_behind:
+                failure = DiskError(f"{name} cannot be written", error)
+                text = f"{failure} Training goes on and keeps the lines, but the next checkpoint needs that disk too."
+                self._report(Notice(text, warning=True))
 
     def read_metrics(self) -> bytes:
-        return (self.path / METRICS).read_bytes()
+        """Every step's line, also those that the disk has not taken yet."""
+        return (self._root / METRICS).read_bytes() if self._metrics is None else bytes(self._metrics)
 
     @contextmanager
     def new_checkpoint(self, step: int, keep: int) -> Iterator[None]:
         """Fill `staging`. Older checkpoints go only once this one is on the disk."""
-        (self.path / CHECKPOINTS).mkdir(exist_ok=True)
-        sync_folder(self.path)
-        with staged_folder(checkpoint_path(self.path, step), self.staging):
-            yield
-        for older in self.checkpoints()[keep:]:
-            self._discard(older)
+        with self.writing():
+            (self._root / CHECKPOINTS).mkdir(exist_ok=True)
+            sync_folder(self._root)
+            with self._staged(checkpoint_path(self._root, step)):
+                yield
+            for older in list_checkpoints(self._root)[keep:]:
+                self._discard(older)
 
     @contextmanager
     def new_model(self) -> Iterator[None]:
-        """Fill `staging`."""
-        self.discard_model()  # an earlier one, which has stayed until now
-        with staged_folder(self.model, self.staging):
-            yield
+        """Fill `staging`, and call `record_model`."""
+        with self.writing():
+            if os.path.lexists(self._root / MODEL):  # an earlier one, which has stayed until now
+                self._discard(self._root / MODEL)
+                self.record_model({})
+            with self._staged(self._root / MODEL):
+                yield
 
-    def discard_model(self) -> None:
-        """Files that a user has put beside the export are moved to a folder of their own."""
-        paths = list(self.model.iterdir()) if self.model.is_dir() and not self.model.is_symlink() else []
-        theirs = [path for path in paths if not (is_companion(path) or path.match("model*.safetensors*"))]
-        if theirs:
-            places = (self.path / f"beside-earlier-model-{number}" for number in count(1))
-            place = next(place for place in places if not os.path.lexists(place))
-            place.mkdir()
-            for path in theirs:
-                path.rename(place / path.name)
-            self._report(Notice(f"{self.model} is being replaced. The files that you added to it are now in {place}."))
-        self._discard(self.model)
+    def record_model(self, checksums: dict[str, str]) -> None:
+        """Notes what the export wrote, which is all that a later one may remove."""
+        self._record["written"]["model"] = checksums
+        self.write(RECORD, _encode(self._record))
 
     def finish(self, summary: dict[str, Any]) -> None:
+        try:
+            if METRICS in self._logs and self._logs[METRICS].is_behind:
+                self.write(METRICS, self.read_metrics())
+                del self._logs[METRICS]
+            with self.writing():
+                for log in self._logs.values():
+                    log.flush()
+        except OSError as error:
+            # With no summary, the same command restores the metrics from the last checkpoint.
+            if not checkpoint_path(self._root, summary["steps"]).is_dir():
+                self.write(SUMMARY, _encode(summary))
+            raise DiskError("Every step is trained and saved as asked, but the logs lack lines", error) from error
         self.write(SUMMARY, _encode(summary))
 
-    def _discard(self, path: Path) -> None:
-        # Moved aside first, or a kill would leave half a folder under a name that promises a whole one.
-        if os.path.lexists(path):
-            path.rename(self.path / _DISCARDED)
-            remove(self.path / _DISCARDED)
+    def flush_logs(self) -> None:
+        """The last try, for a run that stops early."""
+        for log in self._logs.values():
+            with suppress(OSError, FolderLostError), self.writing():
+                log.flush()
+
+    @contextmanager
+    def _staged(self, destination: Path) -> Iterator[None]:
+        """Fill `staging`, which becomes `destination` once all of it is on the disk."""
+        self._discard(self.staging)
+        self.staging.mkdir()
+        try:
+            yield
+            for folder, _, _ in os.walk(self.staging):
+                sync_folder(Path(folder))
+            self.check_held()
+            self.staging.rename(destination)
+        except BaseException:
+            with suppress(OSError):
+                if self.held is None or self.held.is_owned():  # or else it is another run's by now
+                    remove(self.staging)
+            raise
+        sync_folder(destination.parent)
+
+    def _discard(self, folder: Path) -> None:
+        self.check_held()
+        if os.path.lexists(folder):
+            # Moved aside first, or a kill would leave half a folder under a name that promises a whole one.
+            (self._root / _DISCARDED).mkdir(exist_ok=True)
+            folder.rename(self._root / _DISCARDED / folder.name)
+            self._empty_discarded()
+
+    def _empty_discarded(self) -> None:
+        """Also finishes the work of a process that was killed in here."""
+        discarded = self._root / _DISCARDED
+        for folder in list(discarded.iterdir()) if discarded.is_dir() and not discarded.is_symlink() else []:
+            if folder.name == MODEL:
+                names = unchanged_files(folder, self._model_checksums(folder))
+            elif folder.name == _STAGING:
+                names = unfinished_files(folder)
+            elif folder.name.startswith("step-"):
+                names = checkpoint_files(folder)
+            else:
+                continue  # an earlier release was killed while it removed this
+            self.check_held()
+            remove_files(folder, names)
+            if os.path.lexists(folder):
+                self._set_aside(folder)
+        remove(discarded)
+
+    def _keep_edited_recipe(self, new_content: bytes) -> None:
+        path = self._root / _RECIPE
+        if path.is_file() and file_checksum(path) not in (checksum(new_content), self._written().get("recipe")):
+            self._set_aside(path)
+
+    def _set_aside(self, path: Path) -> None:
+        names = (f"beside-earlier-{path.stem.lstrip('.')}-{number}{path.suffix}" for number in count(1))
+        name = next(name for name in names if not os.path.lexists(self._root / name))
+        path.rename(self._root / name)
+        text = f"What you may have added to or changed in the earlier {path.name} is kept in {self.path / name}."
+        self._report(Notice(text))
+
+    def _written(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return dict(json.loads((self._root / RECORD).read_bytes())["written"])
+        return {}
+
+    def _recorded_model(self) -> dict[str, str]:
+        recorded = self._written().get("model")
+        return recorded if isinstance(recorded, dict) else {}
+
+    def _model_checksums(self, model: Path) -> dict[str, str]:
+        """The checksums of the files that an export wrote to this folder."""
+        if recorded := self._recorded_model():
+            return recorded
+        return {name: file_checksum(model / name) for name in reproducible_files(model, list_checkpoints(self._root))}
 
     def _read(self, name: str, *required: str) -> dict[str, Any]:
         try:
@@ -158,9 +311,11 @@ class RunFolder:
             raise InputError(f"{self.path / name} is damaged ({error!r}). Restore or remove it.") from error
 
     def write(self, name: str, content: bytes) -> None:
-        partial = self.path / f".{name}.partial"
-        write_small_file(partial, content)
-        partial.replace(self.path / name)
+        partial = self._root / f".{name}.partial"
+        with self.writing():
+            write_small_file(partial, content)
+            self.check_held()
+            partial.replace(self._root / name)
 
 
 def _encode(values: dict[str, Any]) -> bytes:
@@ -171,19 +326,22 @@ def _encode(values: dict[str, Any]) -> bytes:
 def open_run_folder(path: Path, report: Report) -> Iterator[RunFolder]:
     """Holds the lock that keeps a second run out."""
     created = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
+
+    def remove_created() -> None:
+        with suppress(OSError):
+            for folder in created:
+                folder.rmdir()
+
     with ExitStack() as stack:
+        stack.callback(remove_created)  # a run that was refused leaves no empty folder
         try:
             path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(
-                locked(path, f"output.dir: another run is using {path}. Wait for it, or choose another.")
-            )
-        except OSError as error:
-            raise InputError(f"output.dir: {path} cannot be used: {error.strerror}. Choose another folder.") from error
-        try:
             if not os.access(path, os.W_OK):
                 raise InputError(f"output.dir: {path} cannot be written to. Choose another folder.")
-            yield RunFolder(path, report)
-        finally:
-            with suppress(OSError):  # a run that was refused leaves no empty folder
-                for folder in created:
-                    folder.rmdir()
+            if_taken = f"output.dir: another run is using {path}. Wait for it, or choose another."
+            held = stack.enter_context(hold_folder(path, if_taken, report))
+        except OSError as error:
+            raise InputError(f"output.dir: {path} cannot be used: {error.strerror}. Choose another folder.") from error
+        run_folder = RunFolder(path, report, held)
+        stack.callback(run_folder.flush_logs)
+        yield run_folder

@@ -12,6 +12,7 @@ from megatrain_cli.events import Report
 from megatrain_cli.ranks.channel import Channel
 from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.store.disk import write_small_file
+from megatrain_cli.store.folder_lock import HeldFolder, anchored
 from megatrain_cli.train.run_folder import RunFolder, open_run_folder
 
 _Part = TypeVar("_Part")
@@ -33,9 +34,12 @@ class _OthersFolder(RunFolder):
 @contextmanager
 def open_shared_folder(path: Path, report: Report, ranks: Ranks) -> Iterator[RunFolder]:
     with ExitStack() as stack:
-        folder = stack.enter_context(open_run_folder(path, report)) if ranks.leads else _OthersFolder(path, report)
+        folder = stack.enter_context(open_run_folder(path, report)) if ranks.leads else None
         if ranks.team.size > 1:
             _check_shared(path, ranks)
+        owner_file = ranks.main.of_first(folder.held.owner_file if folder and folder.held else "")
+        if folder is None:
+            folder = _OthersFolder(path, report, HeldFolder(path, stack.enter_context(anchored(path)), owner_file))
         yield folder
 
 
@@ -85,8 +89,9 @@ def write_together(
     """Rank 0 enters `staged`, and leaves it, which commits, only once every rank's part is on the disk."""
 
     def write() -> _Part:
-        os.listdir(folder.path)  # noqa: PTH208  or an NFS client may take the last staging folder for this one
-        return write_part()
+        with folder.writing():
+            os.listdir(folder.staging.parent)  # noqa: PTH208  or NFS may take the last staging folder for this one
+            return write_part()
 
     def begin() -> None:
         if ranks.leads:
@@ -94,7 +99,8 @@ def write_together(
 
     def commit() -> None:
         if ranks.leads:
-            complete(parts)
+            with folder.writing():
+                complete(parts)
             stack.close()
 
     with ExitStack() as stack:
