@@ -12,6 +12,7 @@ from megatrain_cli.recipe.dump import recipe_to_dict
 from megatrain_cli.store.archive import Archive, open_archive
 from megatrain_cli.store.fill import fill_from_files
 from megatrain_cli.store.tensors import DamagedError
+from megatrain_cli.train.export_dtype import is_exported_as_asked
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import Setup
 
@@ -99,7 +100,9 @@ def is_finished(history: History, folder: RunFolder, setup: Setup, identity: dic
         raise InputError(
             f"{folder.path} has trained {done:,} steps, and the recipe asks for {setup.total_steps:,}. {_WAY_OUT}"
         )
-    exported = summary is not None and folder.model.is_dir() and summary["dtype"] == output.dtype
+    exported = (
+        summary is not None and folder.model.is_dir() and is_exported_as_asked(summary, setup, history.checkpoints)
+    )
     if summary is not None and setup.total_steps == done and (exported or not output.export):
         return True
     if history.checkpoints:
