@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from megatrain_cli.recipe.bundled import bundled_folder
+from megatrain_cli.recipe.run_outputs import is_run_output
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -14,7 +15,7 @@ class BadPathError(Exception):
 
 
 def find_model(text: str, recipe_folder: Path) -> str:
-    places = _places(text, recipe_folder)
+    places = places_of(text, recipe_folder)
     if folder := next((place for place in places if place.is_dir()), None):
         return str(folder)
     if file := next((place for place in places if place.exists()), None):
@@ -25,7 +26,7 @@ def find_model(text: str, recipe_folder: Path) -> str:
 
 
 def find_file(text: str, recipe_folder: Path) -> Path:
-    places = _places(text, recipe_folder)
+    places = places_of(text, recipe_folder)
     # The last place lets a copy of a bundled recipe, saved anywhere, find the data that ships with it.
     bundled = [] if ".." in Path(text).parts else [bundled_folder() / text]
     if file := next((place for place in places + bundled if place.is_file()), None):
@@ -37,7 +38,7 @@ def find_file(text: str, recipe_folder: Path) -> Path:
 
 def find_data(text: str, recipe_folder: Path) -> Path | str:
     """A file, a folder or a glob, or else the text itself as a hub id."""
-    places = _places(text, recipe_folder)
+    places = places_of(text, recipe_folder)
     if found := next((place for place in places if place.is_file() or place.is_dir()), None):
         return found
     if re.search(r"[*?[]", text):
@@ -58,20 +59,22 @@ def find_data(text: str, recipe_folder: Path) -> Path | str:
 def expand_glob(pattern: Path) -> list[Path]:
     # Path.glob takes no absolute pattern, and lets * match hidden files.
     matches = map(Path, sorted(glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
-    return [path for path in matches if not path.is_dir()]
+    files = [path for path in matches if not path.is_dir()]
+    # A pattern that matches nothing else asks for what runs wrote, as `runs/*/completions.jsonl` does.
+    return [path for path in files if not is_run_output(path)] or files
 
 
 def place_output(text: str, _recipe_folder: Path) -> Path:
-    folder = _absolute(_expand_home(text))
+    folder = absolute(_expand_home(text))
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
     if not nearest.is_dir():
         raise BadPathError(f"{nearest} is a file. Give a folder, or a name that is not taken.")
     return folder
 
 
-def _places(text: str, recipe_folder: Path) -> list[Path]:
+def places_of(text: str, recipe_folder: Path) -> list[Path]:
     path = _expand_home(text)
-    return list(dict.fromkeys([_absolute(path), _absolute(recipe_folder / path)]))
+    return list(dict.fromkeys([absolute(path), absolute(recipe_folder / path)]))
 
 
 def _expand_home(text: str) -> Path:
@@ -81,7 +84,7 @@ def _expand_home(text: str) -> Path:
         raise BadPathError(f"{Path(text).parts[0]} is no known home folder. Write ~/ or the whole path.") from error
 
 
-def _absolute(path: Path) -> Path:
+def absolute(path: Path) -> Path:
     # Links are followed only to settle "..": in the hub's cache they lead to files that have lost their names.
     if ".." not in path.parts:
         return path.absolute()
