@@ -18,7 +18,7 @@ def convert(
     ],
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A folder that does not exist yet.")],
     to: Annotated[Form | None, typer.Option(help="Default: store for a Hugging Face model, otherwise hf.")] = None,
-    dtype: Annotated[Dtype | None, typer.Option(help="Default: the model's own.")] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the model's own, or fp32 for an fp32 run.")] = None,
     max_shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="For --to hf. Default: 5GB.")] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the Python code that the model brings, and copy it.")
