@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import time
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -38,7 +39,11 @@ def cache_key(sources: list[Source], encoding: Encoding, cache: TokenCache, repo
             template = template_path.read_bytes()
     model = [getattr(encoding, field.name) for field in dataclasses.fields(encoding) if field.name != "settings"]
     splits = [source.split for source in sources]
-    return key_of(_code(), settings, splits, files, contents, template, model, tokenizer_digest(encoding.model_folder))
+    generation = b""  # its stop ids decide where an answer ends
+    with suppress(OSError):
+        generation = (encoding.model_folder / "generation_config.json").read_bytes()
+    tokenizer = tokenizer_digest(encoding.model_folder)
+    return key_of(_code(), settings, splits, files, contents, template, model, tokenizer, generation)
 
 
 def _contents(files: list[Path], cache: TokenCache, report: Report) -> list[str]:

@@ -28,6 +28,7 @@ from megatrain_cli.recipe.rules import (
     POSITIVE,
     SIZE,
     STEPS,
+    TEMPLATE_ARGUMENTS,
     TEXT,
     TIMEOUT,
     whole,
@@ -73,6 +74,9 @@ class DataSettings:
         "Whether a prompt that is text goes through the chat template. `auto`: if there is one.",
     ] = "auto"
     chat_template: Annotated[Path | None, FILE, "A Jinja template to use in place of the model's own."] = None
+    template_arguments: Annotated[
+        dict[str, Any], TEMPLATE_ARGUMENTS, "Variables for the chat template. The trained model keeps them as defaults."
+    ] = field(default_factory=dict)
     template_date: Annotated[date, DATE, "What a chat template that prints the date takes for today."] = date(
         2026, 1, 1
     )
