@@ -20,6 +20,11 @@ def pytest_addoption(parser):
     parser.addoption("--write-docs", action="store_true", help="rewrite the table of families in docs/models.md")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time, and every worker must give a test the same name."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -11,8 +11,11 @@ import torch
 
 from megatrain_cli.cli.app import main
 from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.ranks.watchdog import Watchdog
 from megatrain_cli.recipe import load as recipes
-from megatrain_cli.train import saver
+from megatrain_cli.train import saver, signals
+
+_STOP_REQUESTS = []
 
 
 def raising(error):
@@ -22,12 +25,40 @@ def raising(error):
     return fault
 
 
+def note_stop_requests():
+    watch = signals.watch_signals
+
+    def noting(*arguments, **named):
+        _STOP_REQUESTS.append(watch(*arguments, **named))
+        return _STOP_REQUESTS[0]
+
+    signals.watch_signals = noting
+
+
+def wait_for_a_signal():
+    while not _STOP_REQUESTS[0].signal:
+        time.sleep(0.01)
+
+
+def hurry_the_watchdog(sprung):
+    """A timeout that is short from the start could run out while a busy machine starts the ranks."""
+    judge, hurried = Watchdog._verdict, set()
+
+    def verdict(watchdog):
+        if sprung.exists() and watchdog not in hurried:
+            hurried.add(watchdog)
+            watchdog.timeout_seconds /= 100
+        return judge(watchdog)
+
+    Watchdog._verdict = verdict
+
+
 FAULTS = {
     "kill": lambda: signal.raise_signal(signal.SIGKILL),
     "freeze": lambda: signal.raise_signal(signal.SIGSTOP),
     "hang": lambda: time.sleep(600),
-    "pause": lambda: time.sleep(2),
-    "sigterm": lambda: signal.raise_signal(signal.SIGTERM) or time.sleep(0.5),
+    "wait for a signal": wait_for_a_signal,
+    "sigterm": lambda: signal.raise_signal(signal.SIGTERM) or wait_for_a_signal(),
     "run out of memory": raising(torch.OutOfMemoryError("CUDA out of memory")),
     "fill the disk": lambda: setattr(saver, "write_arrays", raising(OSError(errno.ENOSPC, "No space left"))),
 }
@@ -52,6 +83,9 @@ def plant(sprung, rank, step, fault):
         begin(optimizer, number, lr)
 
     AdamW.begin_step, recipes.load_recipe = faulty, faulty_load
+    note_stop_requests()
+    if fault in ("freeze", "hang"):
+        hurry_the_watchdog(sprung)
 
 
 if __name__ == "__main__":

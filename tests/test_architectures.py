@@ -54,12 +54,13 @@ def test_a_worker_that_dies_or_hangs_is_a_crash():
     def job(case):
         if case == "dies":
             os._exit(1)
-        time.sleep(60 if case == "hangs" else 0)
+        time.sleep(600 if case == "hangs" else 0)
         return Result(EXACT, case)
 
-    results = dict(survey.in_workers(job, ["dies", "hangs", "ends"], jobs=3, seconds=2))
+    results = dict(survey.in_workers(job, ["dies", "ends"], jobs=2, seconds=300))
+    results |= survey.in_workers(job, ["hangs"], jobs=1, seconds=1)
     assert results == {
         "dies": Result(CRASH, "its process died"),
-        "hangs": Result(CRASH, "no result in 2 s"),
+        "hangs": Result(CRASH, "no result in 1 s"),
         "ends": Result(EXACT, "ends"),
     }

@@ -12,6 +12,7 @@ from megatrain_cli.cli.app import app
 from megatrain_cli.data.preview import preview
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
+from tests import warm
 from tests.chat_fixtures import chat, load_examples, write_jsonl, write_tiny_tokenizer
 
 
@@ -30,7 +31,7 @@ def command(tmp_path):
 
 
 def run(arguments):
-    return subprocess.run(arguments, capture_output=True, text=True, check=False)
+    return warm.run(arguments, capture_output=True, text=True, check=False)
 
 
 def previewed(folder, rows, tokenizer):
@@ -68,7 +69,7 @@ def test_a_bad_row_exits_2_with_no_traceback(command):
 
 def test_a_closed_pipe_ends_it_quietly(command):
     arguments = command([{"input_ids": list(range(300))}] * 300, "--json")
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with warm.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert json.loads(process.stdout.readline())["input_ids"] == list(range(300))
         process.stdout.close()
         assert process.stderr.read().splitlines()[-1].endswith("300 rows read = 300 trained + 0 held out + 0 dropped.")

@@ -322,7 +322,7 @@ def test_a_model_larger_than_its_ram(tmp_path):
     refused = megatrain("train", *larger.capped)
     assert refused.returncode == 3 and "resources.disk_dir=FOLDER" in refused.stderr, refused.stderr
     assert megatrain("train", *larger.free, f"output.dir={tmp_path / 'free'}").returncode == 0
-    status, _, errors, _, peak = watched("train", *larger.spilling, "output.checkpoint_every=3", "output.export=true")
+    status, _, errors, peak = watched("train", *larger.spilling, "output.checkpoint_every=3", "output.export=true")
     assert status == 0 and "on disk" in errors, errors
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert peak <= summary["plan"]["host_bytes"] <= larger.CAP < 12 * summary["parameters"]

@@ -3,12 +3,11 @@
 import json
 import time
 from contextlib import suppress
-from subprocess import Popen
 
 import psutil
 import pytest
 
-from tests import test_grpo
+from tests import test_grpo, warm
 from tests.launching import Launch
 from tests.tiny import megatrain, megatrain_command, read_metrics, save_model, write_recipe
 
@@ -79,7 +78,7 @@ def recipe_with(folder, source, **shape):
 def outlived_the_run(folder):
     """Kills the child if it did."""
     with suppress(psutil.NoSuchProcess):
-        child, deadline = psutil.Process(int((folder / "child").read_text())), time.monotonic() + 5
+        child, deadline = psutil.Process(int((folder / "child").read_text())), time.monotonic() + 60
         while child.status() != psutil.STATUS_ZOMBIE:
             if time.monotonic() > deadline:
                 child.kill()
@@ -92,7 +91,7 @@ def outlived_the_run(folder):
 def test_a_child_lasts_as_long_as_the_run_and_no_longer(tmp_path, how):
     recipe = recipe_with(tmp_path, LEAVING_A_CHILD.format(how=how))
     # With no pipes, which an orphan would hold open.
-    assert Popen(megatrain_command("train", recipe)).wait() == -9
+    assert warm.Popen(megatrain_command("train", recipe)).wait() == -9
     assert not outlived_the_run(tmp_path)
 
 

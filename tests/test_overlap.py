@@ -3,6 +3,8 @@
 import mmap
 import threading
 import time
+from concurrent import futures
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +12,10 @@ import torch
 
 from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.engine.engine import Engine
+from megatrain_cli.engine.waits import WaitMeter
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice
-from megatrain_cli.hardware import link
+from megatrain_cli.hardware import link, streams
 from megatrain_cli.hardware.device import CudaDevice, Device, open_device
 from megatrain_cli.optim import host_adamw, kernels
 from tests import families
@@ -41,6 +44,12 @@ def run(folder, device, max_grad_norm, *, tied=False, events=None, **placement):
         "model.attention": "eager",  # the fused kernels add in no fixed order
     }
     return train(folder, model, ROWS, settings, saved_on_host=4, events=events, **placement)
+
+
+@pytest.fixture(scope="module")
+def unstalled(tmp_path_factory):
+    """Gives the outcome of a run that nothing holds up, which is trained once for each set of arguments."""
+    return cache(lambda *arguments, **options: run(tmp_path_factory.mktemp("unstalled"), *arguments, **options))
 
 
 def pause(device, length):
@@ -82,16 +91,59 @@ def fail_to_pin(monkeypatch):
 @clipped_and_not
 @pytest.mark.parametrize("part", ["upload", "compute", "download", "optimizer"])
 @pytest.mark.parametrize("variant", ["untied", "tied", "unpinned", "walks", "walks-unpinned"])
-def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, max_grad_norm, part, variant):
+def test_a_stall_changes_nothing(tmp_path, monkeypatch, unstalled, device, max_grad_norm, part, variant):
     options = {"walk_tokens": 40, "resident_layers": 1} if "walks" in variant else {"tied": variant == "tied"}
-    expected = run(tmp_path / "plain", device, max_grad_norm, **options)
+    expected = unstalled(device, max_grad_norm, **options)
     stall(monkeypatch, part, device)
     if "unpinned" in variant:
         fail_to_pin(monkeypatch)
     assert_identical(run(tmp_path / "stalled", device, max_grad_norm, **options), expected)
-    if part != "compute" and variant == "untied" and max_grad_norm:
-        waits = read_metrics(tmp_path / "stalled" / "run")[-1]["wait_seconds"]
-        assert waits[part] > 2 * STALL_SECONDS
+
+
+@pytest.mark.parametrize("part", ["upload", "download", "optimizer"])
+def test_a_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, unstalled, part):
+    """The part is held until compute waits for it. The streams' clock then jumps an hour."""
+    unstalled("cpu", 0.5)  # so that the self-check, which waits too, is done
+    clock = SimpleNamespace(ahead=0)
+    held, released = threading.Event(), threading.Event()
+    wait_for, copy, update = WaitMeter.wait_for, link._Lane.copy, kernels.update
+
+    def hold():
+        held.set()
+        released.wait()
+
+    def result_of(future):
+        while not futures.wait([future], timeout=1).done:
+            if held.is_set() and not released.is_set():
+                clock.ahead = 3600
+                released.set()
+        return future.result()
+
+    def holding_copy(lane, target, source, transfer):
+        held_target = SimpleNamespace(copy_=lambda *given, **named: (hold(), target.copy_(*given, **named)))
+        copy(lane, held_target if lane._direction == part else target, source, transfer)
+
+    def watching(meter, pending):
+        wait_for(meter, [SimpleNamespace(result=partial(result_of, future)) for future in pending])
+
+    monkeypatch.setattr(streams, "time", SimpleNamespace(perf_counter=lambda: time.perf_counter() + clock.ahead))
+    monkeypatch.setattr(WaitMeter, "wait_for", watching)
+    monkeypatch.setattr(link._Lane, "copy", holding_copy)
+    if part == "optimizer":
+        monkeypatch.setattr(kernels, "update", lambda *given, **named: (hold(), update(*given, **named)))
+    run(tmp_path, "cpu", 0.5)
+    waits = [line["wait_seconds"] for line in read_metrics(tmp_path / "run")]
+    assert [cause for of_step in waits for cause, seconds in of_step.items() if seconds > 1800] == [part]
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_tier
+@pytest.mark.parametrize("part", ["upload", "download", "optimizer"])
+def test_a_gpu_s_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, part):
+    """CUDA's events keep their own time, so this stall is real."""
+    stall(monkeypatch, part, "cuda")
+    run(tmp_path, "cuda", 0.5)
+    assert read_metrics(tmp_path / "run")[-1]["wait_seconds"][part] > 2 * STALL_SECONDS
 
 
 @pytest.mark.parametrize("part", ["upload", "compute", "download", "optimizer"])
@@ -125,9 +177,9 @@ def test_nor_does_one_while_outputs_are_kept_on_the_host(tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("options", [{}, {"tied": True}, {"walk_tokens": 40}], ids=["untied", "tied", "walks"])
 @pytest.mark.parametrize("late", ["weights", "moments"])
-def test_nor_does_one_in_either_pass_of_the_update(tmp_path, monkeypatch, device, options, late):
+def test_nor_does_one_in_either_pass_of_the_update(tmp_path, monkeypatch, unstalled, device, options, late):
     """The moments must wait for the weights, and the next gradient for the moments."""
-    expected, update = run(tmp_path / "plain", device, 0.5, **options), kernels.update
+    expected, update = unstalled(device, 0.5, **options), kernels.update
 
     def delayed(state, start, *rest, **parts):
         time.sleep(0.5 * (parts.get(late, True) and start == 0 and state.unit.name == "layer 4"))

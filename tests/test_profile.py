@@ -45,8 +45,7 @@ def profile(recipe, *overrides, trace=None):
 
 
 def watched(*arguments):
-    """The exit status, both outputs, the seconds and the peak of RAM."""
-    start = time.perf_counter()
+    """The exit status, both outputs and the peak of RAM."""
     command, pipe = megatrain_command(*arguments), subprocess.PIPE
     with subprocess.Popen(
         command, stdout=pipe, stderr=pipe, text=True, env=NO_GPU, cwd=Path(__file__).parents[1]
@@ -57,11 +56,11 @@ def watched(*arguments):
             status = Path(f"/proc/{run.pid}/status").read_text()
             peak = max([peak, *(1024 * int(line.split()[1]) for line in status.splitlines() if "VmHWM" in line)])
             time.sleep(0.05)
-        return run.returncode, run.stdout.read(), run.stderr.read(), time.perf_counter() - start, peak
+        return run.returncode, run.stdout.read(), run.stderr.read(), peak
 
 
 def test_the_machine_alone():
-    status, output, errors, _, _ = watched("profile", "--json")
+    status, output, errors, _ = watched("profile", "--json")
     assert status == 0 and "without a GPU" in errors
     (found,) = json.loads(output).values()
     assert all(found[name] is None for name in LINK)
@@ -82,12 +81,12 @@ def test_a_killed_profile_leaves_nothing_on_the_disk(tmp_path):
 def test_mistral_large_is_sized_from_its_config_and_refused_by_train(tmp_path):
     recipe = benchmark.write_recipe(tmp_path, benchmark.SHAPES["mistral-large"], 65536, steps=2)
     settings = "optimizer.max_grad_norm=null", "resources.host_memory=1.5TiB"
-    status, output, errors, seconds, peak = watched("profile", recipe, *settings, "--json")
+    status, output, errors, peak = watched("profile", recipe, *settings, "--json")
     plan = json.loads(output)["plan"]
     assert (status, plan["fits"], plan["parameters"], plan["disk_bytes"]) == (0, True, 122_610_069_504, 0), errors
     assert 12 * plan["parameters"] < plan["host_bytes"] < 1.5 * 2**40 and peak < 2 * GIB
-    status, _, errors, refusing, peak = watched("train", recipe, *settings)
-    assert status == 3 and "too little" in errors and peak < GIB and refusing < seconds
+    status, _, errors, peak = watched("train", recipe, *settings)
+    assert status == 3 and "too little" in errors and peak < GIB and "Plan:" not in errors
     assert not (tmp_path / "run").exists()
 
 

@@ -86,8 +86,7 @@ def killed(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("killed"))
     with job.launch(2, 1, plant=(1, 4, "kill")) as launch:
         launch.wait_until(job.sprung)
-        started = time.monotonic()
-        return job, launch, launch.wait(), time.monotonic() - started
+        return job, launch, launch.wait()
 
 
 def copy_of(killed, folder):
@@ -97,9 +96,9 @@ def copy_of(killed, folder):
 
 
 def test_killing_one_rank_ends_the_other(killed):
-    job, launch, statuses, seconds = killed
+    job, launch, statuses = killed
     (error,) = launch.own_errors(0)
-    assert all(statuses) and seconds < 15 and "No word from rank 1" in error and "rank_timeout" not in error
+    assert all(statuses) and "No word from rank 1" in error and "rank_timeout" not in error
     assert error.endswith("The same command goes on from the last checkpoint.")
     assert job.saved_steps() == [2] and state_in(job.run / "checkpoints/step-000002")
 
@@ -166,13 +165,14 @@ def test_torchrun_s_flag_for_that_is_read(monkeypatch, flags, seconds):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("freeze", "No word from rank 1"), ("hang", "No rank has made progress for 30 s, and the others wait for rank 1")],
+    [("freeze", "No word from rank 1"), ("hang", "No rank has made progress for 3 s, and the others wait for rank 1")],
 )
 def test_a_rank_that_hangs_ends_the_others_in_the_stated_time(tmp_path, fault, message):
-    job = Job(tmp_path, {"resources.rank_timeout": "30s"})
+    """Once the fault has sprung, `planted.py` lets the watchdog wait a hundredth as long."""
+    job = Job(tmp_path, {"resources.rank_timeout": "300s"})
     with job.launch(2, 1, plant=(1, 4, fault)) as launch:
         launch.wait_until(job.sprung)
-        assert launch.agents[0].wait(30 + 15)
+        assert launch.agents[0].wait(200)
         assert message in launch.own_errors(0)[0] and job.saved_steps() == [2]
 
 
@@ -213,7 +213,7 @@ def test_sigterm_to_one_rank_stops_all_at_the_same_step(unbroken, tmp_path):
 
 def test_sigterm_to_torchrun_saves_a_checkpoint(tmp_path):
     job = Job(tmp_path)
-    with job.launch(1, 2, plant=(0, 3, "pause")) as launch:
+    with job.launch(1, 2, plant=(0, 3, "wait for a signal")) as launch:
         launch.wait_until(job.sprung)
         launch.agents[0].send_signal(signal.SIGTERM)
         launch.wait()

@@ -2,28 +2,38 @@
 
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
+from scripts.kill_test import kill_test
+from tests import warm
 from tests.tiny import assert_identical, megatrain_command, random_rows, read_metrics, save_model, train, write_recipe
 
 ROWS = random_rows(24)
 SETTINGS = {"output.checkpoint_every": "auto"}
 
 
-def start_slowly(folder, seconds):
-    """Returns once step 2 is under way."""
+def start_and_hold(folder, echo_seconds):
+    """Returns once step 2 has begun. That step goes on when the file `go` exists.
+
+    A second SIGINT within `echo_seconds` of the first counts as the same one.
+    """
     recipe = write_recipe(folder, save_model(folder / "model"), ROWS, SETTINGS)
-    prelude = (
-        "import pathlib, time; from megatrain_cli.engine.engine import Engine; step = Engine.queue_step\n"
-        f"pause = lambda: (pathlib.Path({str(folder / 'begun')!r}).touch(), time.sleep({seconds}))\n"
-        "Engine.queue_step = lambda *a: (a[3][-1] == 2 and pause(), step(*a))[1]\n"
-        "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # in case the tests run under nohup
-    )
-    process = subprocess.Popen(megatrain_command("train", recipe, prelude=prelude), stderr=subprocess.PIPE, text=True)
+    prelude = f"""if True:
+        import pathlib, signal, time
+        from megatrain_cli.engine.engine import Engine
+        from megatrain_cli.train import signals
+        folder, queue_step = pathlib.Path({str(folder)!r}), Engine.queue_step
+        def held(*arguments):
+            while arguments[3][-1] == 2 and not (folder / "go").exists():
+                (folder / "begun").touch()
+                time.sleep(0.01)
+            return queue_step(*arguments)
+        Engine.queue_step = held
+        signals._ECHO_SECONDS = {echo_seconds}
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup"""
+    process = warm.Popen(megatrain_command("train", recipe, prelude=prelude), stderr=subprocess.PIPE, text=True)
     while process.poll() is None and not (folder / "begun").exists():
         time.sleep(0.01)
     return process
@@ -31,11 +41,13 @@ def start_slowly(folder, seconds):
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)])
 def test_a_signal_finishes_the_step_and_saves(tmp_path, sent, status):
-    process = start_slowly(tmp_path, seconds=1)
+    process = start_and_hold(tmp_path, echo_seconds=600)
     process.send_signal(sent)
+    assert any("stopping after this step" in line for line in process.stderr)
     process.send_signal(sent)  # as `timeout` does
-    errors = process.communicate()[1]
-    assert process.returncode == status and f"Stopped by {sent.name} after step 2" in errors, errors
+    (tmp_path / "go").touch()
+    errors = process.stderr.read()
+    assert process.wait() == status and f"Stopped by {sent.name} after step 2" in errors, errors
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-000002"]
     assert len(read_metrics(tmp_path / "run")) == 2 and not (tmp_path / "run" / "model").exists()
     assert_identical(
@@ -44,33 +56,31 @@ def test_a_signal_finishes_the_step_and_saves(tmp_path, sent, status):
 
 
 def test_a_second_sigint_leaves_at_once(tmp_path):
-    process = start_slowly(tmp_path, seconds=300)
+    process = start_and_hold(tmp_path, echo_seconds=-1)
     process.send_signal(signal.SIGINT)
     assert any("stopping after this step. Press Ctrl-C to leave at once." in line for line in process.stderr)
-    time.sleep(0.3)
     process.send_signal(signal.SIGINT)
-    assert process.wait(timeout=10) == 130
+    assert process.wait() == 130
     assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
 def test_a_signal_before_the_steps_leaves_at_once(tmp_path):
     recipe = write_recipe(tmp_path, save_model(tmp_path / "model"), ROWS, SETTINGS)
-    prelude = "import time; from megatrain_cli.train.start import Starter; Starter.fill = lambda *_: time.sleep(300)"
+    prelude = "import time; from megatrain_cli.train.start import Starter; Starter.fill = lambda *_: time.sleep(3600)"
     command = megatrain_command("train", recipe, "--restart", prelude=prelude)
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    process = warm.Popen(command, stderr=subprocess.PIPE, text=True)
     assert any("Plan:" in line for line in process.stderr)
     process.terminate()
-    assert process.wait(timeout=10) == 143
+    assert process.wait() == 143
     assert "The same command, without --restart, goes on" in process.stderr.read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "options",
-    [["--kills", "6"], *(["--kills", "3", own] for own in ("--disk", "--objective=dpo", "--objective=grpo"))],
-    ids=["in-ram", "on-disk", "dpo", "grpo"],
+    ("kills", "on_disk", "objective"), [(6, False, "sft"), (3, True, "sft"), (3, False, "dpo"), (3, False, "grpo")]
 )
-def test_a_few_kills(options):
-    script = Path(__file__).parents[1] / "scripts" / "kill_test.py"
-    result = subprocess.run([sys.executable, script, *options, "--seed", "1"], capture_output=True, text=True)
-    assert result.returncode == 0 and f"{options[1]} kills, no difference" in result.stdout, result.stderr
-    assert "saving" in result.stdout
+def test_a_few_kills(tmp_path, kills, on_disk, objective):
+    """`kill_test` exits at the first difference from an unbroken run."""
+    with warm.forking():
+        phases = kill_test(tmp_path, kills, 1, on_disk, objective)
+    assert phases.total() == kills and phases["saving"]

@@ -75,17 +75,15 @@ def train(recipe, *overrides, fail_after=None, restart=False):
 
 
 def follow(recipe, logger, steps, **changes):
-    """Returns the warnings, and the seconds for which the steps were held up."""
+    """Returns the warnings."""
     events = []
     (recipe.parent / "run").mkdir(exist_ok=True)
     with open_trackers(load_recipe(str(recipe), [f"output.loggers={logger}"]), events.append) as report:
-        began = time.monotonic()
         report(STARTED)
         for step in range(1, steps + 1):
             report(replace(STEP, step=step, **changes))
-        seconds = time.monotonic() - began
     assert sum(isinstance(event, StepFinished) for event in events) == steps
-    return [event.text for event in events if isinstance(event, Notice) and event.warning], seconds
+    return [event.text for event in events if isinstance(event, Notice) and event.warning]
 
 
 def in_tensorboard(run):
@@ -147,7 +145,7 @@ def test_a_resume_goes_on_with_the_curve_and_a_restart_begins_another(recipe, tm
 
 def test_both_get_the_results_of_the_objective(recipe, tmp_path):
     results = {"reward": 1.5, "reward/final_number": 0.5, "equal_groups": 0.0, "eval_reward": -0.25}
-    assert follow(recipe, "[tensorboard, wandb]", 2, results=results)[0] == []
+    assert follow(recipe, "[tensorboard, wandb]", 2, results=results) == []
     board, history = in_tensorboard(tmp_path / "run"), in_wandb(tmp_path / "run")["history"]
     for name, value in results.items():
         assert board[name] == [(1, value), (2, value)]
@@ -199,7 +197,7 @@ def test_the_recipe_key(recipe):
 def test_a_tracker_that_fails_warns_once(recipe, stand_in, capfd, init, cause):
     stand_in(init)
     capfd.readouterr()
-    (warning,), _ = follow(recipe, "wandb", 1000)
+    (warning,) = follow(recipe, "wandb", 1000)
     assert warning.startswith("Logging to wandb stopped") and cause in warning
     assert capfd.readouterr() == ("", "")
 
@@ -208,11 +206,11 @@ def test_a_tracker_that_fails_warns_once(recipe, stand_in, capfd, init, cause):
 def test_a_tracker_that_hangs_holds_up_neither_the_steps_nor_the_exit(
     recipe, stand_in, monkeypatch, most_behind, cause
 ):
-    stand_in("time.sleep(600)")
+    stand_in("signal.pause()")  # for ever, so a step that waited for it would never end
     monkeypatch.setattr(feed, "_FINISH_SECONDS", 1.0)
     monkeypatch.setattr(feed, "_MOST_STEPS_BEHIND", most_behind)
-    (warning,), seconds = follow(recipe, "wandb", 2000)  # more than a pipe holds
-    assert cause in warning and seconds < 5
+    (warning,) = follow(recipe, "wandb", 2000)  # more than a pipe holds
+    assert cause in warning
     workers = [child for child in psutil.Process().children() if is_tracker(child)]
     assert not psutil.wait_procs(workers, timeout=10)[1]
 
@@ -227,7 +225,7 @@ def is_tracker(process):
 def test_one_tracker_fails_and_the_other_goes_on(recipe, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "wandb").touch()
-    (warning,), _ = follow(recipe, "[wandb, tensorboard]", 3)
+    (warning,) = follow(recipe, "[wandb, tensorboard]", 3)
     assert "wandb stopped: FileExistsError" in warning
     assert in_tensorboard(tmp_path / "run")["loss"] == [(1, 2.5), (2, 2.5), (3, 2.5)]
 
@@ -236,14 +234,21 @@ def test_a_killed_run_loses_no_step_and_leaves_no_tracker_behind(recipe, stand_i
     stand_in("time.sleep(600)")
     (tmp_path / "run").mkdir()
     program = f"""if True:
-        import time
-        from megatrain_cli.events import StepFinished, TrainingStarted
+        import queue, time
+        from megatrain_cli.events import Notice, StepFinished, TrainingStarted
         from megatrain_cli.recipe.load import load_recipe
         from megatrain_cli.ui.trackers import feed
         feed._FINISH_SECONDS = 2
-        with feed.open_trackers(load_recipe({str(recipe)!r}, [{BOTH!r}]), lambda _: None) as report:
-            report({STARTED!r}), report({STEP!r})
-            time.sleep(0.5), print(flush=True), time.sleep(600)"""
+        shown, sent = queue.SimpleQueue(), queue.SimpleQueue()
+        class Unsendable(StepFinished):
+            def fields(self):
+                sent.put("the step before"), time.sleep(600)
+        with feed.open_trackers(load_recipe({str(recipe)!r}, [{BOTH!r}]), shown.put) as report:
+            report({STARTED!r})
+            while not isinstance(shown.get(), Notice):  # TensorBoard says where it logs once it has started
+                pass
+            report({STEP!r}), report(Unsendable(**vars({STEP!r})))
+            sent.get(), sent.get(), print(flush=True), time.sleep(600)"""
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as run:
         run.stdout.readline()
         workers = [child for child in psutil.Process(run.pid).children() if is_tracker(child)]

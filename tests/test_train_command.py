@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +12,7 @@ from megatrain_cli import __version__
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.events import StepFinished
 from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.train import meter
 from megatrain_cli.train.run import run_training
 from megatrain_cli.train.run_folder import open_run_folder
 from tests.oracle import train_plainly
@@ -82,18 +83,23 @@ def test_help_and_version_load_nothing_heavy(option):
     assert "typer" in imported and not imported & {"torch", "transformers", "numpy", "omegaconf"}
 
 
-def test_each_line_is_written_as_its_step_ends_and_the_lines_add_up(tmp_path, model):
-    seen = []
+def test_each_line_is_written_as_its_step_ends_and_the_lines_add_up(tmp_path, model, monkeypatch):
+    """The time that the display takes over one step is part of the next."""
+    clock, lines_seen = SimpleNamespace(now=0.0), []
+
+    def read_clock():
+        clock.now += 1
+        return clock.now
 
     def report(event):
         if isinstance(event, StepFinished):
-            seen.append((len(read_metrics(tmp_path / "run")), time.perf_counter()))
-            time.sleep(0.2)
+            lines_seen.append(len(read_metrics(tmp_path / "run")))
+            clock.now += 100
 
+    monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=read_clock))
     run_training(load_recipe(str(write_recipe(tmp_path, model, ROWS)), []), report)
-    assert [count for count, _ in seen] == [1, 2, 3]
-    later_lines = sum(line["seconds"] for line in read_metrics(tmp_path / "run")[1:])
-    assert later_lines == pytest.approx(seen[-1][1] - seen[0][1], abs=0.1)
+    assert lines_seen == [1, 2, 3]
+    assert [line["seconds"] for line in read_metrics(tmp_path / "run")] == [1, 101, 101]
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.5, None])
