@@ -285,6 +285,8 @@ def test_a_run_outlives_its_reader(open_pair):
     program = (
         "from megatrain_cli.events import Notice\n"
         "from megatrain_cli.ui.display import open_display\n"
+        "from megatrain_cli.cli.streams import guard_standard_streams\n"
+        "guard_standard_streams()\n"
         "with open_display() as report:\n"
         "    print('open', flush=True)\n"
         "    input()\n"

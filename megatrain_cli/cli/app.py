@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -14,12 +15,16 @@ from megatrain_cli.cli.generate import generate
 from megatrain_cli.cli.profile import profile
 from megatrain_cli.cli.recipes import recipes
 from megatrain_cli.cli.report import report
+from megatrain_cli.cli.streams import ReaderGoneError, guard_standard_streams
 from megatrain_cli.cli.train import train
 from megatrain_cli.errors import MegatrainError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (train, profile, generate, convert, data, report, recipes):
     app.command()(command)
+
+# What these make is on the disk, and they print only a line about it.
+_WRITING_FILES = ("train", "convert", "report")
 
 
 def _print_version(wanted: bool) -> None:
@@ -30,19 +35,31 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Fine-tune every weight of a language model, at full precision, on one GPU that is too small to hold it."""
+    if context.obj is not None and context.invoked_subcommand in _WRITING_FILES:
+        context.obj.carries_the_result = False
 
 
 def main() -> None:
     # Read when transformers is imported. Its advice is for its own callers, and would break up the display.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    output = guard_standard_streams()
     try:
-        app(prog_name="megatrain")
+        try:
+            app(prog_name="megatrain", obj=output)
+        except SystemExit:
+            sys.stdout.flush()  # while a failure can still be explained
+            raise
+    except ReaderGoneError as error:
+        sys.exit(error.exit_status)
     except MegatrainError as error:
+        with suppress(MegatrainError):  # the first failure is the one to show
+            sys.stdout.flush()
         show_failure(error)
         # A library that failed midway may trip over its own half-made objects at exit, and bury the message.
         sys.unraisablehook = lambda _: None

@@ -77,7 +77,7 @@ def _as_json(generation: "Generation", max_new_tokens: int, report: Report) -> I
         report(Progress("Generating", (max(so_far) + 1) * max_new_tokens - left, total, unit="tokens"))
 
     for completion in generation.completions(progress):
-        _write(json.dumps(asdict(completion)) + "\n")
+        print(json.dumps(asdict(completion)), flush=True)
         yield completion
 
 
@@ -91,16 +91,7 @@ def _as_it_comes(generation: "Generation") -> Iterator["Completion"]:
         # Decoded from the start: a token alone may lack its opening space, or be half of a character.
         text = generation.ending.text_of(so_far[0])
         text = text.rstrip("\N{REPLACEMENT CHARACTER}") if left else text + "\n"
-        _write(printable(text[shown:]))
+        print(printable(text[shown:]), end="", flush=True)
         shown = max(shown, len(text))
 
     return generation.completions(show)
-
-
-def _write(text: str) -> None:
-    encoding = sys.stdout.encoding
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
-    except BrokenPipeError:  # as under `head`
-        sys.stdout = None  # or Python would flush it again at exit
-        raise typer.Exit(1) from None

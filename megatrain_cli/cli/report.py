@@ -1,7 +1,6 @@
 """`megatrain report`."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +12,6 @@ def report(run: Annotated[Path, typer.Argument(metavar="RUN", readable=False, he
     # Read when matplotlib is imported, which fails on a backend that it lacks, such as the one a notebook passes on.
     os.environ["MPLBACKEND"] = "agg"
     from megatrain_cli.ui.report.picture import write_report
-    from megatrain_cli.ui.stream import ForgivingStream
     from megatrain_cli.ui.text import single_line
 
-    print(single_line(str(write_report(run))), file=ForgivingStream(sys.stdout))
+    print(single_line(str(write_report(run))))
