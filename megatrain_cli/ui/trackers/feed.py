@@ -17,6 +17,7 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report, StepFinished, TrainingStarted
 from megatrain_cli.recipe.dump import recipe_to_dict
 from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.store.folder_lock import FolderLostError
 
 _FINISH_SECONDS = 30.0
 _WORTH_MENTIONING_SECONDS = 5.0
@@ -42,6 +43,10 @@ def open_trackers(recipe: Recipe, display: Report) -> Iterator[Report]:
     try:
         yield report
         succeeded = True
+    except FolderLostError:
+        for feed in feeds:
+            feed.abandon()
+        raise
     finally:
         for feed in feeds:
             feed.end(succeeded)
@@ -59,6 +64,22 @@ def _check_installed(names: tuple[str, ...]) -> None:
         )
 
 
+def _start_worker(name: str, folder: int) -> subprocess.Popen[bytes]:
+    """Hands the descriptor `folder` over to the new process."""
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "megatrain_cli.ui.trackers.worker", name],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[folder],
+            start_new_session=True,  # so it has no terminal to prompt on, and Ctrl-C does not reach it
+        )
+    finally:
+        os.close(folder)
+
+
 class _Feed:
     """Speaks lines of JSON with `worker`. After the first failure, it warns and sends no more."""
 
@@ -66,19 +87,14 @@ class _Feed:
         self._name = name
         self._display = display
         self._unsent: SimpleQueue[StepFinished | dict[str, Any] | None] = SimpleQueue()
-        self._unsent.put(opening)
         self._failed = threading.Lock()  # taken once and for good
         self._over = threading.Event()
         self._process: subprocess.Popen[bytes] | None = None
         try:
-            self._process = process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "megatrain_cli.ui.trackers.worker", name],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # so it has no terminal to prompt on, and Ctrl-C does not reach it
-            )
+            # The tracker writes by way of this, so never into another folder that is later given the same path.
+            folder = os.open(opening["recipe"]["output"]["dir"], os.O_RDONLY | os.O_DIRECTORY)
+            self._unsent.put(opening | {"folder_descriptor": folder})
+            self._process = process = _start_worker(name, folder)
         except OSError as error:
             self._give_up(f"its process did not start: {error.strerror}")
             self._over.set()
@@ -91,6 +107,11 @@ class _Feed:
             self._give_up(f"it fell {_MOST_STEPS_BEHIND:,} steps behind")
         if not self._failed.locked():
             self._unsent.put(step)
+
+    def abandon(self) -> None:
+        """Ends the tracker before it can write anything more."""
+        if self._failed.acquire(blocking=False) and self._process is not None:
+            self._process.kill()
 
     def end(self, succeeded: bool) -> None:
         self._unsent.put({"succeeded": succeeded})

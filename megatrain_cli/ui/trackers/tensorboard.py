@@ -13,15 +13,15 @@ from megatrain_cli.store.curve_files import EVENTS_NAME, TENSORBOARD
 
 
 class TensorBoard:
-    def __init__(self, run: Path, started: TrainingStarted) -> None:
-        folder = run / TENSORBOARD
+    def __init__(self, run: Path, anchor: Path, started: TrainingStarted) -> None:
+        folder = anchor / TENSORBOARD
         folder.mkdir(exist_ok=True)
         # TensorBoard reads the files in the order of their names.
         self._writer = RecordWriter((folder / EVENTS_NAME.format(time.time_ns())).open("xb"))
         self._write(file_version="brain.Event:2")
         # On reading this, TensorBoard forgets the steps from here on, which a resumed run trains again.
         self._write(step=started.steps_done + 1, session_log=SessionLog(status=SessionLog.START))
-        self.whereabouts = f"Logging to TensorBoard in {folder}"
+        self.whereabouts = f"Logging to TensorBoard in {run / TENSORBOARD}"
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]

@@ -14,11 +14,11 @@ _LAST_STEP = "megatrain-last-step"
 
 
 class WeightsAndBiases:
-    def __init__(self, run: Path, started: TrainingStarted, recipe: dict[str, Any]) -> None:
-        folder = run / WANDB
+    def __init__(self, run: Path, anchor: Path, started: TrainingStarted, recipe: dict[str, Any]) -> None:
+        folder = anchor / WANDB
         run_id = _run_id(folder)
         self._run = wandb.init(
-            dir=run,
+            dir=anchor,
             id=run_id,
             resume="allow",
             project=os.environ.get("WANDB_PROJECT") or "megatrain",
@@ -34,7 +34,7 @@ class WeightsAndBiases:
         if self._run.disabled:
             self.whereabouts = "wandb is disabled by its own settings, and logs nothing."
         elif self._run.offline:
-            self.whereabouts = f"Logging to wandb offline, in {folder}"
+            self.whereabouts = f"Logging to wandb offline, in {run / WANDB}"
         else:
             self.whereabouts = f"Logging to wandb at {self._run.url}"
 

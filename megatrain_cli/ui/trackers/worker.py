@@ -47,7 +47,8 @@ def main(name: str) -> None:
 def _follow(name: str, messages: TextIO, reply: Callable[[str, str], None]) -> None:
     opening = json.loads(messages.readline())
     threading.Thread(target=_leave_after_the_run, args=(messages, opening["finish_seconds"]), daemon=True).start()
-    tracker = _start(name, opening["recipe"], TrainingStarted(**opening["started"]))
+    anchor = Path(f"/proc/{os.getpid()}/fd/{opening['folder_descriptor']}")  # wandb's own process must reach it too
+    tracker = _start(name, anchor, opening["recipe"], TrainingStarted(**opening["started"]))
     reply("notice", tracker.whereabouts)
     succeeded = False
     for message in (json.loads(line) for line in messages if line.endswith("\n")):
@@ -58,15 +59,16 @@ def _follow(name: str, messages: TextIO, reply: Callable[[str, str], None]) -> N
     tracker.finish(succeeded)
 
 
-def _start(name: str, recipe: dict[str, Any], started: TrainingStarted) -> Tracker:
+def _start(name: str, anchor: Path, recipe: dict[str, Any], started: TrainingStarted) -> Tracker:
+    """`anchor` leads to the run's folder, wherever that lies by now."""
     run = Path(recipe["output"]["dir"])
     if name == "tensorboard":
         from megatrain_cli.ui.trackers.tensorboard import TensorBoard
 
-        return TensorBoard(run, started)
+        return TensorBoard(run, anchor, started)
     from megatrain_cli.ui.trackers.wandb import WeightsAndBiases
 
-    return WeightsAndBiases(run, started, recipe)
+    return WeightsAndBiases(run, anchor, started, recipe)
 
 
 def _scalars(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
