@@ -1,7 +1,6 @@
 """Lays model.overrides over a config.json, so that each one takes effect or is refused."""
 
 import copy
-import difflib
 import re
 from typing import Any
 
@@ -9,6 +8,7 @@ from transformers import PreTrainedConfig
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.rope_overrides import in_spelling_of, merge
+from megatrain_cli.recipe.hints import respelt
 
 Settings = dict[str, Any]
 
@@ -50,8 +50,8 @@ def _sort_out(
             continue
         if name not in known | known_in_text:  # transformers would keep it, and never read it
             elsewhere = [f"{place}.{name}" for place, part in parts.items() if name in part.to_dict()]
-            nearest = elsewhere or difflib.get_close_matches(name, known | known_in_text, n=1)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            nearest = elsewhere[0] if elsewhere else respelt(name, known | known_in_text)
+            hint = f" Did you mean {nearest}?" if nearest else ""
             raise InputError(f"{key}.{name} is not a setting of {config.model_type} models.{hint}")
         if text_key and name in known_in_text and name not in ("model_type", "architectures"):
             _set_once(nested.setdefault(text_key, {}), name, value, f"{key}.{text_key}")

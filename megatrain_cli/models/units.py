@@ -1,6 +1,5 @@
 """Cuts a model's weights into units, and says which of them train."""
 
-import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -14,6 +13,7 @@ from megatrain_cli.models.projections import dearest, plain_linears, worth_keepi
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.sizes import LayerSizes
 from megatrain_cli.plan.layout import ModelLayout, Table, TensorLayout, Unit, lay_out
+from megatrain_cli.recipe.hints import respelt
 
 
 def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
@@ -126,9 +126,10 @@ def _matching(patterns: Sequence[str], names: list[str]) -> set[str]:
     for pattern in patterns:
         if not (found := {name for name in names if fnmatchcase(name, pattern)}):
             wider = (own for own in (f"{pattern}.*", f"*{pattern}*") if any(fnmatchcase(name, own) for name in names))
-            nearest = next(wider, None) or difflib.get_close_matches(pattern, names, n=1, cutoff=0)[0]
+            nearest = next(wider, None) or respelt(pattern, names)
+            hint = f" Did you mean {nearest}?" if nearest else ""
             raise InputError(
-                f"model.freeze: {pattern} matches no parameter. Did you mean {nearest}? A pattern must match a whole "
+                f"model.freeze: {pattern} matches no parameter.{hint} A pattern must match a whole "
                 f"name, as in named_parameters(): they run from {names[0]} to {names[-1]}."
             )
         matched |= found

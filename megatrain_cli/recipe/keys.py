@@ -1,11 +1,11 @@
 """The schema as a table of keys, for reading, writing and documenting recipes."""
 
 import dataclasses
-import difflib
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from megatrain_cli.recipe.hints import key_hint
 from megatrain_cli.recipe.rules import BadValueError, Rule
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.recipe.tree import Node
@@ -61,33 +61,6 @@ KEYS = {
     for field in dataclasses.fields(settings)
 }
 
-# What other trainers call these keys, where spelling alone would not find them.
-_OTHER_NAMES = {
-    "learning_rate": "optimizer.lr",
-    "lr_scheduler_type": "optimizer.schedule",
-    "max_completion_length": "objective.max_new_tokens",
-    "max_seq_length": "data.max_length",
-    "model_name_or_path": "model.path",
-    "num_generations": "objective.group_size",
-    "num_train_epochs": "train.epochs",
-    "output_dir": "output.dir",
-    "reward_funcs": "objective.rewards",
-}
-
 
 def nearest_key_hint(typed: str) -> str:
-    """A "Did you mean" for a key that is misspelt, in the wrong section or in none. Empty if nothing is near."""
-    section, _, name = typed.lower().rpartition(".")
-    known = {key: key.partition(".")[2] for key in KEYS}
-    if name in _OTHER_NAMES:
-        return f"Did you mean {_OTHER_NAMES[name]}?"
-    if not section:
-        known |= {title: title for title in SECTIONS}
-
-    def likeness(key: str) -> float:
-        same_section = difflib.SequenceMatcher(None, section, key.partition(".")[0]).ratio() > 0.7
-        return difflib.SequenceMatcher(None, name[:100], known[key]).ratio() + 0.1 * same_section
-
-    best = max(map(likeness, known))
-    nearest = [key for key in known if likeness(key) == best]
-    return f"Did you mean {' or '.join(nearest)}?" if best >= 0.7 else ""
+    return key_hint(typed, KEYS)
