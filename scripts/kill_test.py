@@ -99,7 +99,7 @@ class Attempt:
             return None
         if not self.said("Training "):
             return "loading" if self.said("Plan:") else "starting"
-        if self.writes("weights.bin") or (self.run / ".discarded").exists():
+        if self.writes("weights.bin") or any(self.run.glob(".discarded-*")):
             return "saving"
         if (self.run / "summary.json").exists():
             return "exiting"

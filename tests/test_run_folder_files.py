@@ -24,11 +24,14 @@ from megatrain_cli.train.run import run_training
 from megatrain_cli.train.run_folder import open_run_folder
 from tests.converting import convert
 from tests.tiny import (
+    edit_config,
+    edit_tensors,
     names_in,
     random_rows,
     read_metrics,
     read_outcome,
     save_model,
+    tensors_in,
     write_recipe,
 )
 
@@ -213,6 +216,22 @@ def test_convert_clears_no_folder_of_the_users(run, tmp_path):
     with pytest.raises(InputError, match=r"would delete .*notes.txt"):
         convert(run, tmp_path / "result")
     assert contents(tmp_path / ".result.partial") == {"notes.txt": b"mine"}
+
+
+def test_an_earlier_export_that_was_rounded_is_written_again(recipe, run, finished):
+    def as_earlier():
+        forget_checksums(run)
+        edit_json(run / "summary.json", lambda summary: summary.update(dtype="auto"))
+        edit_tensors(run / "model", lambda held: held.update({name: each.bfloat16() for name, each in held.items()}))
+        edit_config(run / "model", dtype="bfloat16")
+
+    as_earlier()
+    start(recipe, run, "output.dtype=auto")
+    torch.testing.assert_close(tensors_in(run / "model"), tensors_in(finished / "model"), rtol=0, atol=0)
+    assert "already finished" in start(recipe, run, "output.dtype=auto")
+    as_earlier()
+    shutil.rmtree(run / "checkpoints")
+    assert "already finished" in start(recipe, run, "output.dtype=auto")
 
 
 @pytest.fixture

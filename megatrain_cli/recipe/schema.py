@@ -181,7 +181,8 @@ class OutputSettings:
     dir: Annotated[Path, OUTPUT_FOLDER, "The run folder."]
     export: Annotated[bool, FLAG, "Write the trained model to `model/` in the run folder."] = True
     dtype: Annotated[
-        Literal["auto", "bf16", "fp16", "fp32"], "Of the export. `auto` keeps each tensor's dtype in the source."
+        Literal["auto", "bf16", "fp16", "fp32"],
+        "Of the export. `auto` is fp32 after fp32 arithmetic, or else the source's.",
     ] = "auto"
     checkpoint_every: Annotated[
         int | Seconds | Auto | None,

@@ -111,7 +111,8 @@ class RunFolder:
 
     def replaceable_bytes(self) -> int:
         """What is on the disk now, and will give way to what this run writes."""
-        return self.model_bytes() + bytes_under(self.staging, self.path / _DISCARDED, *self.checkpoints())
+        leftovers = (self.staging, *self.path.glob(f"{_DISCARDED}*"))
+        return self.model_bytes() + bytes_under(*leftovers, *self.checkpoints())
 
     def check_held(self) -> None:
         if self.held is not None and not self.held.is_held():
@@ -137,7 +138,9 @@ class RunFolder:
         root = self._root
         with self.writing():
             remove(root / SUMMARY)
-            self._empty_discarded()
+            remove(root / _DISCARDED)  # what an earlier release was removing when it was killed
+            for discarded in list(root.glob(f"{_DISCARDED}-*")):
+                self._empty(discarded)
             self._discard(self.staging)
             if not kept:
                 self._discard(root / MODEL)
@@ -254,38 +257,34 @@ class RunFolder:
         self.check_held()
         if os.path.lexists(folder):
             # Moved aside first, or a kill would leave half a folder under a name that promises a whole one.
-            (self._root / _DISCARDED).mkdir(exist_ok=True)
-            folder.rename(self._root / _DISCARDED / folder.name)
-            self._empty_discarded()
+            self._empty(folder.rename(self._root / f"{_DISCARDED}-{folder.name}"))
 
-    def _empty_discarded(self) -> None:
-        """Also finishes the work of a process that was killed in here."""
-        discarded = self._root / _DISCARDED
-        for folder in list(discarded.iterdir()) if discarded.is_dir() and not discarded.is_symlink() else []:
-            if folder.name == MODEL:
-                names = unchanged_files(folder, self._model_checksums(folder))
-            elif folder.name == _STAGING:
-                names = unfinished_files(folder)
-            elif folder.name.startswith("step-"):
-                names = checkpoint_files(folder)
-            else:
-                continue  # an earlier release was killed while it removed this
-            self.check_held()
-            remove_files(folder, names)
-            if os.path.lexists(folder):
-                self._set_aside(folder)
-        remove(discarded)
+    def _empty(self, discarded: Path) -> None:
+        """Removes the run's files from a discarded folder, and keeps the rest. It may be repeated after a kill."""
+        name = discarded.name.removeprefix(f"{_DISCARDED}-")
+        if name == MODEL:
+            removable = unchanged_files(discarded, self._model_checksums(discarded))
+        elif name == _STAGING:
+            removable = unfinished_files(discarded)
+        elif name.startswith("step-"):
+            removable = checkpoint_files(discarded)
+        else:
+            return
+        self.check_held()
+        remove_files(discarded, removable)
+        if os.path.lexists(discarded):
+            self._set_aside(discarded, Path(name))
 
     def _keep_edited_recipe(self, new_content: bytes) -> None:
         path = self._root / _RECIPE
         if path.is_file() and file_checksum(path) not in (checksum(new_content), self._written().get("recipe")):
-            self._set_aside(path)
+            self._set_aside(path, Path(_RECIPE))
 
-    def _set_aside(self, path: Path) -> None:
-        names = (f"beside-earlier-{path.stem.lstrip('.')}-{number}{path.suffix}" for number in count(1))
+    def _set_aside(self, path: Path, original: Path) -> None:
+        names = (f"beside-earlier-{original.stem.lstrip('.')}-{number}{original.suffix}" for number in count(1))
         name = next(name for name in names if not os.path.lexists(self._root / name))
         path.rename(self._root / name)
-        text = f"What you may have added to or changed in the earlier {path.name} is kept in {self.path / name}."
+        text = f"What you may have added to or changed in the earlier {original} is kept in {self.path / name}."
         self._report(Notice(text))
 
     def _written(self) -> dict[str, Any]:
@@ -313,7 +312,11 @@ class RunFolder:
     def write(self, name: str, content: bytes) -> None:
         partial = self._root / f".{name}.partial"
         with self.writing():
-            write_small_file(partial, content)
+            try:
+                write_small_file(partial, content)
+            except OSError:
+                partial.unlink(missing_ok=True)  # it would hold room on a disk that has none
+                raise
             self.check_held()
             partial.replace(self._root / name)
 
