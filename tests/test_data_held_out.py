@@ -49,9 +49,9 @@ def test_each_side_gets_a_row(tmp_path, fraction, sizes):
 def test_eval_path_has_the_same_masks_and_counts_of_its_own(tmp_path):
     write_tiny_tokenizer(tmp_path)
     path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat("Hi", "Yes")}])
-    (other := tmp_path / "other.csv").write_text("prompt,completion\nHi,Yes\nHi,\n")
+    (other := tmp_path / "other.csv").write_text("prompt,completion\nHo,Yes\nHi,\n")
     data = load(path, tmp_path, events := [], eval_path=other)
-    assert listed(data.held_out) == listed(data.train)
+    assert listed(data.held_out) == listed(load(write_jsonl(path, [{"messages": chat("Ho", "Yes")}]), tmp_path).train)
     assert [text for text in notices(events) if " read = " in text] == [
         "1 row read = 1 trained + 0 held out + 0 dropped.",
         "data.eval_path: 2 rows read = 0 trained + 1 held out + 1 dropped.",
@@ -79,11 +79,3 @@ def test_eval_path_takes_the_split_that_is_meant_for_it(tmp_path, splits):
         data = load(path, tmp_path, events := [], eval_path=path)
         assert (numbers(data.train), numbers(data.held_out)) == ([0], [1])
         assert not any("both read" in text for text in notices(events))
-
-
-def test_evaluating_on_trained_rows_is_pointed_out(tmp_path):
-    path = write_jsonl(tmp_path / "rows.jsonl", numbered_rows(2))
-    load(path, tmp_path, events := [], eval_path=path)
-    assert notices(events, only_warnings=True) == [
-        f"data.path and data.eval_path both read {path}, so trained rows are evaluated."
-    ]

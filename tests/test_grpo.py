@@ -26,7 +26,6 @@ from megatrain_cli.train.run import run_training
 from megatrain_cli.train.signals import StopRequest
 from tests import families
 from tests.chat_fixtures import write_jsonl
-from tests.data_loading import notices
 from tests.oracle import descend_plainly, grpo_loss
 from tests.test_dpo import Job
 from tests.test_plan import H200, budgets, job_of
@@ -151,7 +150,7 @@ def test_equal_rewards_give_no_advantage():
 )
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, beta, more):
     force_placement(monkeypatch, resident_layers=1)
-    write_jsonl(tmp_path / "held.jsonl", ROWS[:3])
+    write_jsonl(tmp_path / "held.jsonl", [row | {"input_ids": [*row["input_ids"], 5]} for row in ROWS[:3]])
     settings = settings_in(tmp_path, beta=beta) | more | {"data.eval_path": str(tmp_path / "held.jsonl")}
     job = Job(tmp_path, stopping(save_model(tmp_path / "model", num_hidden_layers=3)), ROWS, settings)
     expected, shown = job.start(), (job.run / "completions.jsonl").read_text()
@@ -260,18 +259,17 @@ def test_a_run_does_not_go_on_with_other_stop_ids(tmp_path):
         job.start()
 
 
-@pytest.mark.parametrize("new", [14, 15])
-def test_completions_that_may_switch_the_rope_are_warned_of(tmp_path, new):
-    model, events = families.save("phi3_longrope", tmp_path / "model"), []
-    train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=new), events=events)
-    warnings = notices(events, only_warnings=True)
-    assert any("over 16 tokens" in text for text in warnings) == (len(ROWS[0]["input_ids"]) + new > 16)
+def test_completions_that_may_switch_the_rope_are_refused(tmp_path):
+    model = families.save("phi3_longrope", tmp_path / "model")
+    with pytest.raises(InputError, match=r"line 1: .*longrope.*over 16 tokens"):
+        train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=15))
+    assert len(train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=14)).losses) == 1
 
 
 def test_completions_that_may_outgrow_a_dynamic_rope_are_refused(tmp_path):
     rope = families.rope("dynamic", factor=2.0)
     model = save_model(tmp_path / "model", max_position_embeddings=16, rope_parameters=rope)
-    with pytest.raises(InputError, match=r"dynamic RoPE.*objective\.max_new_tokens within 16"):
+    with pytest.raises(InputError, match=r"16 positions.*objective\.max_new_tokens=14"):
         train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=15))
     assert len(train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=14)).losses) == 1
 

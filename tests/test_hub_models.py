@@ -26,5 +26,5 @@ def test_gpt2_trains_from_its_hub_id_as_in_plain_transformers(tmp_path):
 
 
 def test_gpt2_refuses_an_example_longer_than_its_positions(tmp_path):
-    with pytest.raises(InputError, match=r"1,024 positions.* 1,025 tokens\. Set data\.max_length=1024"):
+    with pytest.raises(InputError, match=r"1,025 tokens.* 1,024 positions.*data\.max_length=1024"):
         train(tmp_path, GPT2, [{"input_ids": [5] * 1025}])

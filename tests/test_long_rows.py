@@ -18,7 +18,6 @@ from megatrain_cli.events import Notice
 from megatrain_cli.models import long_rows, tiled_attention
 from megatrain_cli.models.edited_scores import in_full
 from megatrain_cli.models.long_rows import Piece, RowKeys, Scoring, attend_in_pieces
-from megatrain_cli.models.positions import warn_of_positions
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.selfcheck.check import Request, choose_method
 from tests import families
@@ -253,25 +252,3 @@ def test_a_rows_pieces_are_in_order_and_in_one_walk(seed):
         assert ((targets[:-1] == ids[1:]) == (positions[1:] > 0)).all() and targets[-1] == -100
         seen += ids.tolist()
     assert sorted(seen) == [token for example in examples for token in example.input_ids]
-
-
-@pytest.mark.parametrize(
-    ("rope", "longest", "reach"),
-    [
-        ({}, 100, None),
-        ({}, 101, 100),
-        ({"rope_type": "linear", "factor": 4.0}, 300, 100),
-        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100}, 400, None),
-        ({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 100}, 400, 200),
-    ],
-)
-def test_how_far_positions_reach(rope, longest, reach):
-    config = AutoConfig.for_model("qwen2", max_position_embeddings=100, rope_parameters={"rope_theta": 1e4, **rope})
-    warning = warn_of_positions(config, longest)
-    assert warning is None if reach is None else f"data.max_length={reach}," in warning
-
-
-def test_a_run_warns_of_rows_past_the_positions(tmp_path):
-    events = []
-    train(tmp_path, save_model(tmp_path / "model", max_position_embeddings=32), ROWS[:4], events=events)
-    assert any("positions reach 32" in event.text and event.warning for event in events if isinstance(event, Notice))

@@ -12,6 +12,7 @@ from megatrain_cli.data.chat_encoder import ChatEncoder
 from megatrain_cli.data.documents import DocumentEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.layouts import as_chat, chat_field, read_text, read_tokens
+from megatrain_cli.data.limits import Limits
 from megatrain_cli.data.pair_encoder import PairEncoder
 from megatrain_cli.data.preferences import (
     as_exchanges,
@@ -29,6 +30,7 @@ from megatrain_cli.data.tasks import CHAT_KEYS, PROMPT_TASKS, Task
 from megatrain_cli.data.tokenizer import end_at_eos, load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
+from megatrain_cli.plan.reach import Reach
 from megatrain_cli.recipe.schema import DataSettings
 from megatrain_cli.recipe.sources import Layout
 
@@ -57,6 +59,12 @@ class Encoding:
     vocab_size: int
     trust_remote_code: bool
     task: Task = "sft"
+    reach: Reach = dataclasses.field(default_factory=Reach)
+    new_tokens: int = 0  # those that GRPO samples after a prompt
+
+    @property
+    def limits(self) -> Limits:
+        return Limits.of(self.settings, self.reach, self.new_tokens)
 
 
 class RowEncoder:

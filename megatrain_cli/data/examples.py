@@ -5,12 +5,13 @@ import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.data.mapped import blocks, take
+from megatrain_cli.data.records import Place
 
 UNTRAINED = -100
 
@@ -43,6 +44,26 @@ class PackedRows:
         return place, rest
 
 
+# A file's name, and what its rows are numbered by.
+OriginFile = tuple[str, Literal["line", "row"]]
+
+
+@dataclass(frozen=True)
+class Origins:
+    """The row that each example was made of, as three numbers: its index in `files`, its number, and any line or 0."""
+
+    files: list[OriginFile]
+    numbers: NDArray[np.int64]
+
+    def between(self, low: int, high: int) -> NDArray[np.int64]:
+        return take(self.numbers, 3 * low, 3 * high).reshape(-1, 3)
+
+    def __getitem__(self, index: int) -> Place:
+        file, number, line = self.between(index, index + 1)[0].tolist()
+        name, unit = self.files[file]
+        return Place(name, number, unit, line or None)
+
+
 class Summary(NamedTuple):
     """What takes a pass over every token to learn."""
 
@@ -66,6 +87,7 @@ class Examples:
     offsets: NDArray[np.int64]
     cached_summary: Summary | None = None
     rows: PackedRows | None = None  # of prompts
+    origins: Origins | None = None
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -79,6 +101,10 @@ class Examples:
     def column_names(self) -> frozenset[str]:
         """Those that any prompt's row has."""
         return self.summary.column_names
+
+    def place(self, index: int) -> str:
+        """Where the example's row stands, such as "rows.jsonl, line 7"."""
+        return f"example {index + 1:,}" if self.origins is None else str(self.origins[index])
 
     def prompt_row(self, index: int) -> PromptRow:
         assert self.rows is not None, "only prompts keep their rows"

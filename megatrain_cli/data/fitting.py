@@ -1,13 +1,14 @@
-"""What is left of a row's examples within data.max_length."""
+"""What is left of a row's examples within the limits on their length."""
 
-import sys
 from itertools import pairwise
 
 import numpy as np
 
 from megatrain_cli.data.examples import UNTRAINED, Example
+from megatrain_cli.data.limits import Limits
 from megatrain_cli.data.rows import BadRowError
 from megatrain_cli.data.tally import (
+    ACROSS_SWITCH,
     CUT_TO_NOTHING,
     CUT_TO_SAME,
     EMPTY_PROMPT,
@@ -19,55 +20,51 @@ from megatrain_cli.data.tally import (
     TRUNCATED,
 )
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.schema import DataSettings
 
 # Why the row was dropped or how it was cut, and the examples that are kept.
 Fitted = tuple[str | None, list[Example]]
 
 
-def length_limit(settings: DataSettings, *, is_document: bool = False) -> int:
-    if settings.max_length != "auto":
-        return settings.max_length
-    return 2048 if is_document else sys.maxsize
-
-
-def fit_examples(examples_of_row: list[Example], settings: DataSettings, *, is_document: bool) -> Fitted:
-    limit, examples = length_limit(settings, is_document=is_document), list(filter(_trains_something, examples_of_row))
+def fit_examples(examples_of_row: list[Example], limits: Limits, *, is_document: bool) -> Fitted:
+    limit = limits.piece if is_document else limits.example
+    examples = list(filter(_trains_something, examples_of_row))
     if not examples:
         return NOTHING_TO_TRAIN, []
     if all(len(example.input_ids) <= limit for example in examples):
         return None, examples
     if is_document:
         return SPLIT, [piece for example in examples for piece in _split(example, limit)]
-    if settings.too_long == "drop":
+    if limits.drops:
         kept = [example for example in examples if len(example.input_ids) <= limit]
         return THINNED if kept else TOO_LONG, kept
     kept = list(filter(_trains_something, (_part(example, 0, limit) for example in examples)))
     return TRUNCATED if kept else CUT_TO_NOTHING, kept
 
 
-def fit_pair(pair: list[Example], settings: DataSettings) -> Fitted:
+def fit_pair(pair: list[Example], limits: Limits) -> Fitted:
     """Both halves or neither. Two that are alike have no gradient, and would count as wrong in the accuracy."""
     if not all(map(_trains_something, pair)):
         return NOTHING_TO_TRAIN, []
     if _are_alike(*pair):
         return SAME_ANSWERS, []
     pair = _with_one_prompt(pair)
-    if all(len(half.input_ids) <= length_limit(settings) for half in pair):
+    if all(len(half.input_ids) <= limits.example for half in pair):
         return None, pair
-    if settings.too_long == "drop":
+    if limits.drops:
         return TOO_LONG, []
-    pair = [_part(half, 0, length_limit(settings)) for half in pair]
+    pair = [_part(half, 0, limits.example) for half in pair]
     if not all(map(_trains_something, pair)):
         return CUT_TO_NOTHING, []
     return (CUT_TO_SAME, []) if _are_alike(*pair) else (TRUNCATED, pair)
 
 
-def fit_prompt(prompt: Example, settings: DataSettings) -> Fitted:
+def fit_prompt(prompt: Example, limits: Limits) -> Fitted:
     """Cut at either end, it would ask something else."""
     if not len(prompt.input_ids):
         return EMPTY_PROMPT, []
-    return (None, [prompt]) if len(prompt.input_ids) <= length_limit(settings) else (TOO_LONG, [])
+    if limits.is_reach and limits.crosses_switch(len(prompt.input_ids)):
+        return ACROSS_SWITCH, []
+    return (None, [prompt]) if len(prompt.input_ids) <= limits.example else (TOO_LONG, [])
 
 
 def _with_one_prompt(pair: list[Example]) -> list[Example]:
@@ -81,7 +78,7 @@ def _with_one_prompt(pair: list[Example]) -> list[Example]:
         np.concatenate([half.labels[:shared], half.input_ids[shared:start], half.labels[start:]])
         for half, start in zip(pair, starts, strict=True)
     ]
-    return [Example(half.input_ids, own) for half, own in zip(pair, labels, strict=True)]
+    return [Example(half.input_ids, scored) for half, scored in zip(pair, labels, strict=True)]
 
 
 def _are_alike(one: Example, other: Example) -> bool:

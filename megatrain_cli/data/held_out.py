@@ -1,10 +1,11 @@
-"""data.eval_fraction: whole rows, set aside by the seed."""
+"""The rows that are evaluated. No example of theirs equals a trained one."""
 
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from megatrain_cli.data.cache import TokenCache
@@ -12,42 +13,126 @@ from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.mapped import BLOCK_ITEMS, take
 from megatrain_cli.data.tokenised import ExamplesWriter, Tokenised
 from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice
+from megatrain_cli.quantities import counted
 
 # No epoch has this number, so the choice is unrelated to any epoch's order.
 _STREAM = 2**32 - 1
 
 
-def rows_held_out(rows: int, fraction: float) -> int:
-    return min(max(round(rows * fraction), 1), rows - 1) if fraction else 0
-
-
-def hold_out(data: Tokenised, fraction: float, seed: int, cache: TokenCache) -> Tokenised:
-    rows = len(data.examples_a_row)
-    if rows < 2:
+def hold_out(data: Tokenised, fraction: float, seed: int, cache: TokenCache, *, of_pairs: bool) -> Tokenised:
+    """Sets whole rows aside by the seed. Equal rows stay on one side."""
+    (examples,) = data.parts
+    hashes = _hashes(examples, of_pairs=of_pairs)
+    is_held_row = _choose_rows(np.add.reduceat(hashes, _first_examples(data)), fraction, seed)
+    is_held = np.repeat(is_held_row, data.examples_a_row)
+    # Rows that differ may still share an example, such as a chat's first exchange. Keeping those rows together too
+    # could chain all of the data into one group.
+    is_copy = is_held & np.isin(hashes, hashes[~is_held])
+    if np.array_equal(is_copy, is_held):
         raise InputError(
-            "data.eval_fraction needs a row to train on and a row to hold out, and the data has only one that can be "
-            "used. Add rows, or give data.eval_path instead. For plain text, data.text_rows makes more rows of a file."
+            "data.eval_fraction holds out only examples that other rows train too. Raise it, choose another "
+            "train.seed, or give data.eval_path instead."
+        )
+    parts = [_select(examples, chosen, cache) for chosen in (~is_held, is_held & ~is_copy)]
+    return _without_copies(data, parts, is_held_row, is_copy, of_pairs=of_pairs)
+
+
+def without_trained(data: Tokenised, trained: Examples, cache: TokenCache, *, of_pairs: bool) -> Tokenised:
+    """The rows of data.eval_path, less the examples that are trained too."""
+    (examples,) = data.parts
+    is_copy = np.isin(_hashes(examples, of_pairs=of_pairs), _hashes(trained, of_pairs=of_pairs))
+    if is_copy.all():
+        raise InputError(
+            "data.eval_path has no row left to evaluate on, since data.path trains them all. Take them out of "
+            "data.path, or set data.eval_fraction in place of data.eval_path."
+        )
+    is_held_row = np.ones(len(data.examples_a_row), dtype=bool)
+    return _without_copies(data, [_select(examples, ~is_copy, cache)], is_held_row, is_copy, of_pairs=of_pairs)
+
+
+def _without_copies(
+    data: Tokenised,
+    parts: list[Examples],
+    is_held_row: NDArray[np.bool_],
+    is_copy: NDArray[np.bool_],
+    *,
+    of_pairs: bool,
+) -> Tokenised:
+    """`data` with its new `parts`, and with the copies counted."""
+    left = data.examples_a_row - np.add.reduceat(is_copy, _first_examples(data), dtype=np.int64)
+    said = list(data.said_after_sum)
+    if is_copy.any():
+        copies = np.flatnonzero(is_copy)
+        what = counted(len(copies) // 2, "held-out pair") if of_pairs else counted(len(copies), "held-out example")
+        first = data.parts[0].place(int(copies[0]))
+        said.append(Notice(f"Dropped {what} that the training data has too. The first is of {first}.", warning=True))
+    rows_held_out = int(np.count_nonzero(left[is_held_row]))
+    return replace(data, parts=parts, examples_a_row=left[left > 0], rows_held_out=rows_held_out, said_after_sum=said)
+
+
+def _choose_rows(row_hashes: NDArray[np.uint64], fraction: float, seed: int) -> NDArray[np.bool_]:
+    rows = len(row_hashes)
+    _, first_rows, group_of_row, sizes = np.unique(
+        row_hashes, return_index=True, return_inverse=True, return_counts=True
+    )
+    if len(sizes) < 2:
+        found = "only one that can be used" if rows == 1 else f"only one, repeated {rows:,} times"
+        raise InputError(
+            f"data.eval_fraction needs a row to train on and a row to hold out, and the data has {found}. Add rows, or "
+            "give data.eval_path instead. For plain text, data.text_rows makes more rows of a file."
         )
     # numpy promises that a bit generator's raw output never changes. It makes no such promise for `choice`.
-    order = np.random.PCG64([seed, _STREAM]).random_raw(rows).argsort(kind="stable")
-    is_held = np.zeros(rows, dtype=bool)
-    is_held[order[: rows_held_out(rows, fraction)]] = True
-    by_example = np.repeat(is_held, data.examples_a_row)
-    return replace(data, parts=[_select(data.parts[0], chosen, cache) for chosen in (~by_example, by_example)])
+    draws = np.random.PCG64([seed, _STREAM]).random_raw(rows)
+    order = draws[first_rows].argsort(kind="stable")
+    room = min(max(round(rows * fraction), 1), rows - 1)
+    is_held = np.zeros(len(sizes), dtype=bool)
+    for group in order:
+        if sizes[group] <= room:
+            is_held[group] = True
+            room -= sizes[group]
+        if not room:
+            break
+    if not is_held.any():  # every row is repeated more often than there is room for
+        is_held[order[sizes[order].argmin()]] = True
+    return is_held[group_of_row]
+
+
+def _first_examples(data: Tokenised) -> NDArray[np.int64]:
+    """The index of each row's first example."""
+    return np.cumsum(data.examples_a_row) - data.examples_a_row
+
+
+def _hashes(examples: Examples, *, of_pairs: bool) -> NDArray[np.uint64]:
+    """A hash of each example's tokens, whatever its labels. Both halves of a pair get the pair's."""
+    hashes = np.empty(len(examples), dtype=np.uint64)
+    for low, high in _blocks(examples):
+        offsets = examples.offsets[low : high + 1]
+        tokens = take(examples.input_ids, offsets[0], offsets[-1]).data
+        spans = pairwise((offsets - offsets[0]).tolist())
+        hashes[low:high] = [xxhash.xxh3_64_intdigest(tokens[start:stop]) for start, stop in spans]
+    return np.repeat(hashes[::2] + hashes[1::2], 2) if of_pairs else hashes
+
+
+def _blocks(examples: Examples) -> list[tuple[int, int]]:
+    """Ranges of examples whose tokens take little memory."""
+    cuts = np.searchsorted(examples.offsets, np.arange(0, examples.offsets[-1], BLOCK_ITEMS))
+    return list(pairwise([*cuts.tolist(), len(examples)]))
 
 
 def _select(examples: Examples, chosen: NDArray[np.bool_], cache: TokenCache) -> Examples:
-    offsets = examples.offsets
-    cuts = np.searchsorted(offsets, np.arange(0, offsets[-1], BLOCK_ITEMS))
+    offsets, origins = examples.offsets, examples.origins
+    assert origins is not None, "tokenised examples know their rows"
     with closing(ExamplesWriter(cache)) as writer:
-        for low, high in pairwise([*cuts, len(examples)]):
+        for low, high in _blocks(examples):
             lengths = examples.lengths[low:high]
             by_token = np.repeat(chosen[low:high], lengths)
             input_ids, labels = (
                 take(array, offsets[low], offsets[high])[by_token] for array in (examples.input_ids, examples.labels)
             )
             writer.add(input_ids.tobytes(), labels.tobytes(), lengths[chosen[low:high]].tolist())
+            writer.add_origins(origins.between(low, high)[chosen[low:high]].tobytes())
         if examples.rows is not None:
             for index in np.flatnonzero(chosen).tolist():
                 writer.add_row(*examples.rows[index])
-        return writer.finish()
+        return writer.finish(origins.files)

@@ -8,13 +8,14 @@ from megatrain_cli.data.cache import TokenCache
 from megatrain_cli.data.cache_key import cache_key, key_of, stamps
 from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.held_out import hold_out, rows_held_out
+from megatrain_cli.data.held_out import hold_out, without_trained
 from megatrain_cli.data.sources import Source, naming_eval_path, open_eval_sources, open_sources, warn_of_overlap
 from megatrain_cli.data.tally import NOTHING_TO_TRAIN
 from megatrain_cli.data.tokenise import tokenise
 from megatrain_cli.data.tokenised import Tokenised
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
+from megatrain_cli.plan.reach import Reach
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.recipe.sources import as_sources
@@ -32,22 +33,26 @@ class Data:
         return max(int(part.lengths.max()) for part in (self.train, self.held_out) if part is not None)
 
 
-def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Report) -> Data:
+def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Report, reach: Reach | None = None) -> Data:
+    """`reach` is the model's. Without it, no example is too long for the model."""
+
     def report_of_eval(event: Event) -> None:
         report(replace(event, text=f"data.eval_path: {event.text}") if isinstance(event, Notice) else event)
 
     settings, task, cache = recipe.data, recipe.objective.name, TokenCache(report)
-    encoding = Encoding(settings, model_folder, vocab_size, recipe.model.trust_remote_code, task)
+    new_tokens = recipe.objective.max_new_tokens if task == "grpo" else 0
+    trusted = recipe.model.trust_remote_code
+    encoding = Encoding(settings, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
     sources, eval_sources = open_sources(settings, report, task), open_eval_sources(settings, report_of_eval, task)
     warn_of_overlap(sources, eval_sources, report)
     data = _Loader(sources, encoding, cache, report).load(settings.eval_fraction, recipe.train.seed)
-    _report_sum(data, rows_held_out(len(data.examples_a_row), settings.eval_fraction), report)
+    _report_sum(data, report)
     if settings.eval_path is None:
         return Data(data.parts[0], data.parts[1] if settings.eval_fraction else None)
     of_eval = replace(encoding, settings=replace(settings, path=settings.eval_path))
     with naming_eval_path():
-        held_out = _Loader(eval_sources, of_eval, cache, report_of_eval, purpose="evaluate").load()
-    _report_sum(held_out, len(held_out.examples_a_row), report_of_eval)
+        held_out = _Loader(eval_sources, of_eval, cache, report_of_eval, purpose="evaluate").load_beside(data.parts[0])
+    _report_sum(held_out, report_of_eval)
     return Data(data.parts[0], held_out.parts[0])
 
 
@@ -58,15 +63,24 @@ class _Loader:
         self._sources, self._encoding, self._cache, self._report = sources, encoding, cache, report
         self._purpose = purpose
         self._stamps = stamps(sources)
+        self._of_pairs = encoding.task == "dpo"
 
-    def load(self, fraction: float = 0.0, seed: int = 0) -> Tokenised:
+    def load(self, fraction: float, seed: int) -> Tokenised:
         key = cache_key(self._sources, self._encoding, self._cache, self._report)
         if not fraction:
             return self._cached(key, self._tokenise)
         # An entry of its own, so that another fraction or seed does not tokenise again.
         return self._cached(
             key_of(key, fraction, seed),
-            lambda: hold_out(self._cached(key, self._tokenise), fraction, seed, self._cache),
+            lambda: hold_out(self._cached(key, self._tokenise), fraction, seed, self._cache, of_pairs=self._of_pairs),
+        )
+
+    def load_beside(self, trained: Examples) -> Tokenised:
+        """The rows to evaluate on, less those that are among `trained`."""
+        key = cache_key(self._sources, self._encoding, self._cache, self._report)
+        return self._cached(
+            key_of(key, trained.summary.fingerprint),
+            lambda: without_trained(self._cached(key, self._tokenise), trained, self._cache, of_pairs=self._of_pairs),
         )
 
     def _cached(self, key: str, make: Callable[[], Tokenised]) -> Tokenised:
@@ -91,8 +105,8 @@ class _Loader:
         return data
 
 
-def _report_sum(data: Tokenised, held_out: int, report: Report) -> None:
-    kept = len(data.examples_a_row)
+def _report_sum(data: Tokenised, report: Report) -> None:
+    kept, held_out = len(data.examples_a_row), data.rows_held_out
     parts = f"{kept - held_out:,} trained + {held_out:,} held out + {data.rows_read - kept:,} dropped"
     for notice in (Notice(f"{counted(data.rows_read, 'row')} read = {parts}."), *data.said_after_sum):
         report(notice)

@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
 class RowTokeniser:
     def __init__(self, encoding: Encoding) -> None:
         self._settings, self._vocab_size, self._task = encoding.settings, encoding.vocab_size, encoding.task
+        self._limits = encoding.limits
         self._notices: list[Notice] = []
         self._encoder = RowEncoder(encoding, self._notices.append)
 
@@ -82,7 +83,12 @@ class RowTokeniser:
         if self._task == "generate" and not len(examples_of_row[0].input_ids):
             raise BadRowError("this prompt has no tokens, so the model has nothing to go on from. Give it some text.")
         if self._task in PROMPT_TASKS:
-            return fit_prompt(examples_of_row[0], self._settings)
-        if layout == "preference":
-            return fit_pair(examples_of_row, self._settings)
-        return fit_examples(examples_of_row, self._settings, is_document=layout == "text")
+            fate, kept = fit_prompt(examples_of_row[0], self._limits)
+        elif layout == "preference":
+            fate, kept = fit_pair(examples_of_row, self._limits)
+        else:
+            fate, kept = fit_examples(examples_of_row, self._limits, is_document=layout == "text")
+        if kept:
+            longest = max(len(example.input_ids) for example in kept)
+            self._limits.refuse_past_reach(longest, is_document=layout == "text")
+        return fate, kept

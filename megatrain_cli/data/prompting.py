@@ -1,7 +1,6 @@
 """The prompts of `megatrain generate`, which has flags where training has a recipe."""
 
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -69,7 +68,6 @@ def _encoding(path: Path, model_folder: Path, vocab_size: int, *, raw: bool, tru
         format="prompt",
         prompt_style="plain" if raw else "auto",
         template_date=date.today(),  # as in transformers. Nothing is resumed, so it need not stand still
-        max_length=sys.maxsize,
     )
     return Encoding(settings, model_folder, vocab_size, trust_remote_code, "generate")
 

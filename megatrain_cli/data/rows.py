@@ -17,6 +17,10 @@ class BadRowError(Exception):
         self.problem, self.field = problem, field
 
 
+class RefusedRowError(BadRowError):
+    """A row that stops the run until the recipe says what to do with it. data.bad_rows=skip does not say that."""
+
+
 def shorten(text: str) -> str:
     shown = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
     # A lone surrogate could not be printed.

@@ -97,7 +97,11 @@ def local_files(settings: DataSettings) -> list[Path]:
 def warn_of_overlap(trained: list[Source], held_out: list[Source], report: Report) -> None:
     if held_out and (shared := set(_readings(trained)) & set(_readings(held_out))):
         names = some(sorted(name for name, *_ in shared))
-        report(Notice(f"data.path and data.eval_path both read {names}, so trained rows are evaluated.", warning=True))
+        report(
+            Notice(
+                f"data.path and data.eval_path both read {names}, so its rows are trained, not evaluated.", warning=True
+            )
+        )
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import PurePath
 
+from megatrain_cli.data.limits import Limits
 from megatrain_cli.data.records import Place
 from megatrain_cli.events import Notice
 from megatrain_cli.quantities import counted
@@ -14,10 +15,11 @@ _PROBLEMS_QUOTED = 3
 
 BAD = "skipped as bad (data.bad_rows)"
 NOTHING_TO_TRAIN = "with nothing to train"
-TOO_LONG = "longer than data.max_length"
-CUT_TO_NOTHING = "with nothing to train within data.max_length"
+TOO_LONG = "longer than {limit}"
+CUT_TO_NOTHING = "with nothing to train within {limit}"
 SAME_ANSWERS = "with the same answer chosen and rejected"
-CUT_TO_SAME = "whose answers differ only past data.max_length"
+CUT_TO_SAME = "whose answers differ only past {limit}"
+ACROSS_SWITCH = "whose completion could cross the switch of `longrope`"
 EMPTY_PROMPT = "with an empty prompt"
 SPLIT, TRUNCATED, THINNED = "split", "truncated", "thinned"
 
@@ -77,21 +79,24 @@ class Tally:
         if len(self.problems) < _PROBLEMS_QUOTED:
             self.problems.append(problem)
 
-    def _reasons(self) -> list[str]:
-        drops = [f"Dropped {counted(at.count, 'row')} {why}: {self._name(at)}." for why, at in self.dropped.items()]
+    def _reasons(self, limits: Limits) -> list[str]:
+        drops = [
+            f"Dropped {counted(places.count, 'row')} {why.format(limit=limits.name)}: {self._name(places)}."
+            for why, places in self.dropped.items()
+        ]
         return drops + self.problems
 
     def _name(self, places: Places) -> str:
         return places.describe(os.path.commonpath(list(self.files)) if len(self.files) > 1 else None)
 
-    def notices(self, max_length: int, *, of_pairs: bool) -> list[Notice]:
-        notices = [Notice(reason, warning=True) for reason in self._reasons()]
+    def notices(self, limits: Limits, *, of_pairs: bool) -> list[Notice]:
+        notices = [Notice(reason, warning=True) for reason in self._reasons(limits)]
         if self.empty.count:
             rows = counted(self.empty.count, "row")
             effect = "is scored by its terminator alone" if of_pairs else "teaches the model to say nothing"
             text = f"An empty answer in {rows} {effect}: {self._name(self.empty)}."
             notices.append(Notice(f"{text} If that is not meant, remove it.", warning=True))
-        limit = f"{max_length:,} tokens (data.max_length)"
+        limit = f"{limits.example:,} tokens ({limits.name})"
         if self.truncated.count:
             rows = counted(self.truncated.count, "row")
             notices.append(Notice(f"Truncated {rows} to {limit}: {self._name(self.truncated)}.", warning=True))
@@ -102,5 +107,6 @@ class Tally:
             )
         if self.split:
             documents = counted(self.split, "document")
-            notices.append(Notice(f"Split {documents} into {self.pieces:,} pieces of at most {limit}."))
+            pieces = f"{self.pieces:,} pieces of at most {limits.piece:,} tokens (data.max_length)"
+            notices.append(Notice(f"Split {documents} into {pieces}."))
         return notices

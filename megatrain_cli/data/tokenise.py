@@ -12,10 +12,10 @@ import numpy as np
 from megatrain_cli.data.batches import Batch, Pending, batches
 from megatrain_cli.data.cache import TokenCache
 from megatrain_cli.data.encoders import Encoding
-from megatrain_cli.data.fitting import length_limit
+from megatrain_cli.data.examples import OriginFile
 from megatrain_cli.data.outcomes import Outcome, RowTokeniser
 from megatrain_cli.data.records import Place
-from megatrain_cli.data.rows import BadRowError
+from megatrain_cli.data.rows import BadRowError, RefusedRowError
 from megatrain_cli.data.sources import Source
 from megatrain_cli.data.tally import Tally
 from megatrain_cli.data.tokenised import ExamplesWriter, Tokenised
@@ -55,6 +55,8 @@ class _Collector:
     ) -> None:
         self._settings, self._here, self._writer, self._report = encoding.settings, here, writer, report
         self._task, self._folder = encoding.task, folder
+        self._limits = encoding.limits
+        self._files: dict[OriginFile, int] = {}
         self._tally = Tally()
         self._examples_a_row = array("q")
         self._said: list[Notice] = []
@@ -77,8 +79,9 @@ class _Collector:
 
     def finish(self) -> Tokenised:
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
-        remarks = self._tally.notices(length_limit(self._settings, is_document=True), of_pairs=self._task == "dpo")
-        return Tokenised([self._writer.finish()], examples_a_row, self._tally.read, self._said, remarks)
+        remarks = self._tally.notices(self._limits, of_pairs=self._task == "dpo")
+        examples = self._writer.finish(list(self._files))
+        return Tokenised([examples], examples_a_row, self._tally.read, self._said, remarks)
 
     def _add_row(self, pending: Pending, outcome: Outcome | None) -> None:
         (place, row, _), layouts, layout = pending.record, pending.layouts, pending.layout
@@ -110,12 +113,19 @@ class _Collector:
             self._tally.count(place, outcome.fate, len(outcome.lengths), outcome.has_empty_answer)
             if outcome.lengths:
                 self._writer.add(outcome.input_ids, outcome.labels, outcome.lengths)
+                self._writer.add_origins(self._origin(place) * len(outcome.lengths))
                 self._examples_a_row.append(len(outcome.lengths))
                 if outcome.packed_row is not None:
                     self._writer.add_row(os.fsencode(str(place).removeprefix(self._folder)), outcome.packed_row)
 
+    def _origin(self, place: Place) -> bytes:
+        file = self._files.setdefault((place.file.removeprefix(self._folder), place.unit), len(self._files))
+        return array("q", [file, place.number, place.line or 0]).tobytes()
+
     def _reject(self, place: Place, problem: BadRowError) -> None:
         message = f"{place}: {problem}"
+        if isinstance(problem, RefusedRowError):
+            raise InputError(message) from problem
         if self._settings.bad_rows == "error":
             raise InputError(f"{message}\nTo leave out such rows instead, set data.bad_rows=skip.") from problem
         self._tally.skip(place, message)
@@ -124,4 +134,4 @@ class _Collector:
 def _in_their_names(problem: BadRowError, renamed: dict[str, str]) -> BadRowError:
     if problem.field is None:
         return problem
-    return BadRowError(problem.problem, re.sub(r"^\w+", lambda ours: renamed.get(ours[0], ours[0]), problem.field))
+    return type(problem)(problem.problem, re.sub(r"^\w+", lambda ours: renamed.get(ours[0], ours[0]), problem.field))

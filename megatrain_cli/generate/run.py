@@ -16,7 +16,7 @@ from megatrain_cli.events import Notice, Report
 from megatrain_cli.generate.precision import as_exported, needs_fp32
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.models.companions import has_chat_template, read_companions
-from megatrain_cli.models.positions import warn_of_positions
+from megatrain_cli.models.positions import reach_of
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.models.source import ModelSource, locate_model
@@ -77,8 +77,6 @@ class Generation:
             raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error
         for text in way.costs():
             report(Notice(text))
-        if warning := warn_of_positions(source.config, longest, _HOW_TO_SHORTEN):
-            report(Notice(warning, warning=True))
         self.ending = Ending(source, files := read_companions(source), self._model.trust_remote_code)
         if not asked.raw and has_chat_template(files):
             self._warn_of_running_on(source, report)
@@ -112,9 +110,21 @@ class Generation:
         prompt, raw, trusted = self._asked.prompt, self._asked.raw, self._model.trust_remote_code
         model = source.folder, Skeleton(source.config, Device().torch).layout.vocab_size
         if isinstance(prompt, str):
-            return [encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)]
+            ids = encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
+            self._refuse_past_positions(source, "--prompt", len(ids))
+            return [ids]
         examples = load_prompts(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
+        longest = int(examples.lengths.argmax())
+        self._refuse_past_positions(source, examples.place(longest), int(examples.lengths[longest]))
         return [examples[index].input_ids for index in range(len(examples))]
+
+    def _refuse_past_positions(self, source: ModelSource, place: str, length: int) -> None:
+        reach, new_tokens = reach_of(source.config), self._asked.max_new_tokens
+        if reach.positions is not None and length + new_tokens > reach.positions:
+            raise InputError(
+                f"{place}: this prompt and --max-new-tokens make {length:,} + {new_tokens:,} tokens, and the model has "
+                f"{reach.positions:,} positions. {_HOW_TO_SHORTEN.format(reach.positions)}.{reach.or_extend()}"
+            )
 
     def _warn_of_running_on(self, source: ModelSource, report: Report) -> None:
         with suppress(InputError):  # prompts that need the template have reported its faults

@@ -2,39 +2,22 @@
 
 from transformers import PreTrainedConfig
 
+from megatrain_cli.models.shrink import POSITIONS_AFTER_PADDING
 from megatrain_cli.models.sizes import setting
+from megatrain_cli.plan.reach import Reach
 
 
-def warn_of_positions(
-    config: PreTrainedConfig, longest: int, how_to_shorten: str = "Set data.max_length={}"
-) -> str | None:
+def reach_of(config: PreTrainedConfig) -> Reach:
     text = config.get_text_config()
-    reach, rope = setting(text, "max_position_embeddings"), getattr(text, "rope_parameters", None) or {}
-    # YaRN's configs may keep the unscaled length.
-    unscaled = rope.get("original_max_position_embeddings") or (reach if rope.get("rope_type") == "yarn" else None)
-    if reach and unscaled and rope.get("rope_type") in ("yarn", "linear"):
-        reach = max(reach, int((rope.get("factor") or 1) * unscaled))
-    if not reach or longest <= reach:
-        return None
-    return (
-        f"The longest example has {longest:,} tokens, and the model's positions reach {reach:,}. It has not learnt to "
-        f"use later ones. {how_to_shorten.format(reach)}, or scale its RoPE and raise max_position_embeddings under "
-        "model.overrides."
-    )
-
-
-def warn_of_rope_switching(config: PreTrainedConfig, longest: int, how_to_shorten: str) -> str | None:
-    """For sampled rows. Some kinds of RoPE turn every position differently once the row is past some length."""
-    text = config.get_text_config()
+    positions = setting(text, "max_position_embeddings", "max_seq_len", "max_target_positions")
+    if not isinstance(positions, int) or positions < 1:  # XLNet writes -1 for no limit
+        positions = None
     rope = getattr(text, "rope_parameters", None) or {}
-    switches = {
-        "longrope": rope.get("original_max_position_embeddings"),
-        "dynamic": setting(text, "max_position_embeddings"),
-    }
-    switch = switches.get(rope.get("rope_type", ""))
-    if not switch or longest <= switch:
-        return None
-    return (
-        f"This model's RoPE changes for a whole sequence once that is over {switch:,} tokens. A completion that ends "
-        f"past there is trained with other probabilities than those that sampled it. {how_to_shorten.format(switch)}."
-    )
+    kind, unscaled = rope.get("rope_type"), rope.get("original_max_position_embeddings")
+    if positions and kind == "yarn":  # its configs may keep the unscaled length
+        unscaled = unscaled or positions
+    if positions and unscaled and kind in ("yarn", "linear"):
+        positions = max(positions, int((rope.get("factor") or 1) * unscaled))
+    if positions and POSITIONS_AFTER_PADDING.fullmatch(config.model_type):
+        positions -= config.pad_token_id + 1
+    return Reach(positions, has_rope=bool(rope), rope_switch=unscaled if kind == "longrope" else None)

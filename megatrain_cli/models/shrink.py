@@ -58,7 +58,7 @@ _ACTS_WHEN_FULL = r"floor_scale|heavily_compressed_attention"
 _BLOCK = r"(index|sparse)_block_size|index_kpool|indexer_compress_ratio|compressed_sparse_attention"
 _SHORT_LENGTHS, _SHORT_BLOCK = (8, 10, 12), 2
 # These count their positions from the padding id on, so that their tables have rows that no token uses.
-_POSITIONS_AFTER_PADDING = re.compile(r".*roberta.*|camembert|data2vec-text|xmod")
+POSITIONS_AFTER_PADDING = re.compile(r".*roberta.*|camembert|data2vec-text|xmod")
 
 _CAP = r".*(soft_?cap|logit_cap|clip_qkv|qkv_clip|swiglu_limit).*"
 _RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
@@ -81,7 +81,7 @@ def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
             _shrink_lengths(network, longest_example)
             network.change(_CAP, lambda real: min(real, type(real)(1)))
     _move_tokens(list(networks.values()))
-    if _POSITIONS_AFTER_PADDING.fullmatch(config.model_type):
+    if POSITIONS_AFTER_PADDING.fullmatch(config.model_type):
         unused = config.pad_token_id + 1
         enough = config.max_position_embeddings - unused >= longest_example
         small.max_position_embeddings = small.pad_token_id + 1 + (LONGEST_PROBE if enough else _SHORT_LENGTHS[0])

@@ -12,7 +12,7 @@ from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.plan import reference
 from megatrain_cli.plan.findings import Hardware, Outlook
 from megatrain_cli.plan.flops import model_flops
-from megatrain_cli.plan.forecast import disk_shortage, memory_shortage, pace_of
+from megatrain_cli.plan.forecast import disk_shortage, pace_of
 from megatrain_cli.plan.job import Budgets
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.projection import Projection
@@ -25,6 +25,7 @@ from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.store.disk import nearest_existing
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.history import History
+from megatrain_cli.train.huge_rows import explain_shortage
 from megatrain_cli.train.planning import budgets_of, disk_plan_of, job_of
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import native_precision, set_up
@@ -91,7 +92,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
             disk=disk,
             pace=pace,
             tflops=flops / pace.step.seconds / 1e12,
-            shortages=[found for found in (memory_shortage(job, budgets, plan), disk_shortage(disk)) if found],
+            shortages=[found for found in (explain_shortage(setup, job, budgets, plan), disk_shortage(disk)) if found],
             state_disk=rates.disk,
             stand_in=reference.NAME if imagined else None,
         )

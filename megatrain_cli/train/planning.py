@@ -12,7 +12,7 @@ from megatrain_cli.hardware import host
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.shrink import random_settings
 from megatrain_cli.plan.disk_space import DiskJob, DiskPlan, plan_disk
-from megatrain_cli.plan.forecast import Pace, Shortage, disk_shortage, memory_shortage, pace_of
+from megatrain_cli.plan.forecast import Pace, Shortage, disk_shortage, pace_of
 from megatrain_cli.plan.job import Budgets, Job, Plan, Rates
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.wording import describe_placement, describe_shortage, warn_of_small_steps, warn_of_waves
@@ -26,6 +26,7 @@ from megatrain_cli.store.disk import bytes_under, free_bytes, nearest_existing, 
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING
 from megatrain_cli.train.export_dtype import export_dtype
 from megatrain_cli.train.history import History
+from megatrain_cli.train.huge_rows import explain_shortage
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import DTYPES, Setup
 from megatrain_cli.train.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
@@ -51,7 +52,7 @@ def check_fit(
     job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=contents.unused_bytes())
     budgets = _least(setup.ranks.main.gather(with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)))
     plan = make_plan(job, budgets)
-    refuse_if_short(memory_shortage(job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk))
+    refuse_if_short(explain_shortage(setup, job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk))
     return job, budgets, plan
 
 

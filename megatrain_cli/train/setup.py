@@ -17,7 +17,7 @@ from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.names import match_names, own_names, saved_names
-from megatrain_cli.models.positions import warn_of_positions, warn_of_rope_switching
+from megatrain_cli.models.positions import reach_of
 from megatrain_cli.models.shrink import without_dropout
 from megatrain_cli.models.skeleton import Skeleton
 from megatrain_cli.models.source import ModelSource, locate_model
@@ -112,7 +112,7 @@ def set_up(
     if precision == "auto":
         precision = settled_precision or native_precision(device, report)
     with ranks.fetching():
-        data = load_data(recipe, source.folder, layout.vocab_size, report)
+        data = load_data(recipe, source.folder, layout.vocab_size, report, reach_of(source.config))
     longest, micro_batch = longest_sequence(data, objective), recipe.resources.micro_batch_tokens
     request = Request(
         longest,
@@ -128,8 +128,6 @@ def set_up(
         sampling = _set_up_sampling(recipe, source, companions, data, request, report)
     method = choose_method(source.config, layout, request)
     method = replace(method, balancing=method.balancing and objective.name == "sft")
-    if warning := warn_of_positions(source.config, longest, request.how_to_shorten):
-        report(Notice(warning, warning=True))
     for text in method.costs(asked_for_packing=recipe.data.packing):
         report(Notice(text))
     skeleton = Skeleton(source.config, device.torch, method, recipe.model.freeze)
@@ -165,8 +163,6 @@ def _set_up_sampling(
     way = choose_decoding(source.config, request)
     for text in way.costs():
         report(Notice(text))
-    if warning := warn_of_rope_switching(source.config, longest_sequence(data, recipe.objective), _SAMPLED_TOO_LONG):
-        report(Notice(warning, warning=True))
     return Sampling(way, Ending(source, companions, recipe.model.trust_remote_code), rewards)
 
 
