@@ -1,63 +1,86 @@
 """Rows from Parquet and Arrow files."""
 
+import struct
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from megatrain_cli.data.arrow_sizes import (
+    characters_of_rows,
+    check_compressed_arrow,
+    check_parquet,
+    is_read_ahead,
+    parquet_rows_at_once,
+)
+from megatrain_cli.data.expansion import Allowance
 from megatrain_cli.data.json_rows import parse_json
 from megatrain_cli.data.records import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LARGE, Place, Record
 from megatrain_cli.data.rows import BadRowError, Row, shorten
 from megatrain_cli.errors import InputError
 
 _ROWS_AT_ONCE = 128
+_SIGNATURE_BYTES = 8  # of an Arrow file, whose messages follow
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 Restore = Callable[[Any], Any]
 
 
-def read_arrow(file: IO[bytes], name: str) -> Iterator[Record]:
+def read_arrow(file: IO[bytes], name: str, allowance: Allowance) -> Iterator[Record]:
     """`file` can seek."""
     number = 0
     try:
-        for batch in _batches(file):
+        if is_read_ahead(allowance):
+            for total in accumulate(map(characters_of_rows, _batches(file, allowance))):
+                allowance.check(total)
+        for batch in _batches(file, allowance):
             if len(set(batch.schema.names)) < batch.num_columns:
                 raise InputError(f"data.path: {name} has two columns of one name. Rename one.")
+            allowance.spend(characters_of_rows(batch))
             restorers = {field.name: restore for field in batch.schema if (restore := _restorer(field.type, name))}
             for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
                 for row, size in _rows(batch.slice(start, _ROWS_AT_ONCE)):
                     number += 1
                     yield Record(Place(name, number, "row"), _restore_row(row, restorers), size)
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError, IndexError, struct.error) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
             f"data.path: {name} cannot be read as Parquet or Arrow ({reason}). Copy or export it again."
         ) from error
 
 
-def _batches(file: IO[bytes]) -> Iterator[Any]:
+def _batches(file: IO[bytes], allowance: Allowance) -> Iterator[Any]:
+    file.seek(0)
     head = file.read(6)
     file.seek(0)
     if head.startswith(b"PAR1"):
         # With a buffer, a column is read a part at a time, however large its row group is.
         parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        yield from parquet.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        check_parquet(file, parquet.metadata, allowance)
+        for group in range(parquet.num_row_groups):
+            rows = parquet_rows_at_once(parquet.metadata, group, allowance, _ROWS_AT_ONCE)
+            yield from parquet.iter_batches(rows, row_groups=[group], use_threads=False)
     elif head == b"ARROW1":
         reader = pa.ipc.open_file(file)
+        file.seek(_SIGNATURE_BYTES)
+        check_compressed_arrow(file, allowance, reader.num_record_batches)
         yield from map(reader.get_batch, range(reader.num_record_batches))
     else:
+        check_compressed_arrow(file, allowance)
+        file.seek(0)
         yield from pa.ipc.open_stream(file)
 
 
 def _rows(batch: Any) -> Iterator[tuple[Row | None, int]]:
     """Each with its share of the bytes. None stands for a row that is too large."""
-    size = batch.nbytes
+    size = max(batch.nbytes, characters_of_rows(batch))
     if size <= MAX_ROW_CHARACTERS:
         for row in batch.to_pylist():
             yield row, size // batch.num_rows
     elif batch.num_rows == 1:
-        yield None, 0
+        yield None, size
     else:
         for index in range(batch.num_rows):
             yield from _rows(batch.slice(index, 1))
@@ -91,8 +114,8 @@ def _restorer(kind: Any, name: str, depth: int = 1) -> Restore | None:
         # A struct has every key that any row has, so a tool call would get the arguments of all other tools, as nulls.
         # Only a message's own null content is meant.
         kept = ("content", "value") if depth == 2 and ("role" in fields or "from" in fields) else ()
-        return lambda struct: {
-            key: _apply(fields[key], item) for key, item in struct.items() if item is not None or key in kept
+        return lambda value: {
+            key: _apply(fields[key], item) for key, item in value.items() if item is not None or key in kept
         }
     return None
 

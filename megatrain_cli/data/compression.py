@@ -8,15 +8,18 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from megatrain_cli.data.expansion import Allowance, Metered
 from megatrain_cli.errors import InputError
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 # Enough for the first look at a file to get past any blank lines.
 BUFFER_BYTES = 2**16
+MOST_WRAPPINGS = 3
 
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
@@ -31,9 +34,22 @@ def detect_compression(head: bytes) -> str | None:
 
 
 @contextmanager
-def decompressed(stream: io.BufferedReader, kind: str, name: str) -> Iterator[io.BufferedReader]:
-    with explaining_damage(kind, name), buffered(_open(stream, kind)) as unpacked:
+def decompressed(stream: io.BufferedReader, kind: str, name: str, allowance: Allowance) -> Iterator[io.BufferedReader]:
+    with explaining_damage(kind, name), buffered(Metered(_open(stream, kind), allowance)) as unpacked:
         yield unpacked
+
+
+def check_first_bytes(head: bytes, name: str) -> None:
+    """Refuses a file whose start expands too far, before any time goes into its rows. Only that start is unpacked."""
+    allowance = Allowance(name, len(head))
+    stream = buffered(io.BytesIO(head))
+    with suppress(*_DAMAGE):  # it is cut off, after all. Reading the file reports true damage
+        for _ in range(MOST_WRAPPINGS):
+            kind = detect_compression(stream.peek(BUFFER_BYTES))
+            if kind is not None and kind != "zip":
+                stream = buffered(Metered(_open(stream, kind), allowance))
+        while stream.read(BUFFER_BYTES):
+            pass
 
 
 def buffered(stream: Any) -> io.BufferedReader:
@@ -45,7 +61,7 @@ def buffered(stream: Any) -> io.BufferedReader:
 def explaining_damage(kind: str, name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise InputError(
             f"data.path: {name} is cut off or damaged ({kind}: {error}). Copy or download it again."
         ) from error

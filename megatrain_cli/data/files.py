@@ -2,12 +2,14 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from megatrain_cli.data.records import MAX_ROW_CHARACTERS
+from megatrain_cli.data.expansion import Blanks
+from megatrain_cli.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Place
 from megatrain_cli.errors import InputError
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
@@ -15,6 +17,9 @@ _BYTE_ORDER_MARKS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
+# A table's empty row still has its separators.
+_CONTENT = re.compile(r'[^\s\ufeff,;|"]')
+_LONGEST_LINE_SKIPPED = 4 * MAX_ROW_CHARACTERS
 
 
 @contextmanager
@@ -54,12 +59,23 @@ def detect_encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def bounded_lines(file: TextIO) -> Iterator[str]:
+def bounded_lines(file: TextIO, name: str = "data.path") -> Iterator[str]:
     """A line that is over MAX_ROW_CHARACTERS is cut just past that, and the rest is read only if more is asked for."""
+    blanks = Blanks(name)
+    number = 0
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
+        number += 1
+        if _CONTENT.search(line):
+            blanks.saw_content()
+        else:
+            blanks.passed_over(1, len(line), number)
         yield line
+        length = len(line)
         while line and not line.endswith("\n"):
             line = file.readline(2**20)
+            length += len(line)
+            if length > _LONGEST_LINE_SKIPPED:
+                raise InputError(f"{Place(name, number)}: {TOO_LARGE} It is too long even to skip.")
 
 
 def find_undecoded(text: str) -> int | None:

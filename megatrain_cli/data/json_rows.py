@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from megatrain_cli.data.expansion import Blanks
 from megatrain_cli.data.files import bounded_lines, find_undecoded
 from megatrain_cli.data.records import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Place, Record
 from megatrain_cli.data.rows import BadRowError, Row, describe, shorten
@@ -21,9 +22,9 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def read_json_lines(file: TextIO, name: str) -> Iterator[Record]:
-    for number, line in enumerate(bounded_lines(file), start=1):
+    for number, line in enumerate(bounded_lines(file, name), start=1):
         if len(line) > MAX_ROW_CHARACTERS:
-            yield Record(Place(name, number), BadRowError(TOO_LARGE))
+            yield Record(Place(name, number), BadRowError(TOO_LARGE), len(line))
         # Files that were joined with `cat` each bring their byte-order mark.
         elif line := line.lstrip("\ufeff").strip():
             yield _record(Place(name, number), line)
@@ -113,15 +114,21 @@ class _Scanner:
         self._file, self._name = file, name
         self._text, self._position = "", 0
         self.line = 1
+        self._blanks = Blanks(name)
 
     def next_mark(self) -> str:
         """Moves to the next character that is not white space, and returns it. Empty at the end of the file."""
         while not (found := _NOT_SPACE.search(self._text, self._position)):
-            self.advance(len(self._text) - self._position)
+            self._pass_over(len(self._text) - self._position)
             if not self._read_more():
                 return ""
-        self.advance(found.start() - self._position)
+        self._pass_over(found.start() - self._position)
         return found.group()
+
+    def _pass_over(self, count: int) -> None:
+        self.advance(count)
+        # Looking for a mark counts as a line, so that empty arrays without end are refused too.
+        self._blanks.passed_over(1, count, self.line)
 
     def advance(self, count: int) -> None:
         self.line += self._text.count("\n", self._position, self._position + count)
@@ -133,6 +140,7 @@ class _Scanner:
             raise self.fault(TOO_LARGE)
         text = self._text[self._position : self._position + length]
         self.advance(length)
+        self._blanks.saw_content()
         return text
 
     def fault(self, problem: str) -> InputError:

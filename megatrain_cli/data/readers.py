@@ -10,8 +10,17 @@ from typing import IO, Literal
 
 from megatrain_cli.data.cells import with_lists
 from megatrain_cli.data.columns import Columns
-from megatrain_cli.data.compression import BUFFER_BYTES, buffered, decompressed, detect_compression, explaining_damage
+from megatrain_cli.data.compression import (
+    BUFFER_BYTES,
+    MOST_WRAPPINGS,
+    buffered,
+    check_first_bytes,
+    decompressed,
+    detect_compression,
+    explaining_damage,
+)
 from megatrain_cli.data.csv_rows import read_table
+from megatrain_cli.data.expansion import MOST_EXPANSION_ON_DISK, Allowance, Metered
 from megatrain_cli.data.file_kinds import detect_kind
 from megatrain_cli.data.files import as_text
 from megatrain_cli.data.folders import choose_files
@@ -23,7 +32,7 @@ from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.sources import Format
 
-_MOST_WRAPPINGS = 3
+_BYTES_TRIED = 2**19
 
 
 @dataclass(frozen=True)
@@ -36,22 +45,31 @@ class FileReader:
     format: Format
     report: Report
 
-    def read(self, stream: io.BufferedReader, name: str, wrappings: int = 0) -> Iterator[Record]:
-        if wrappings > _MOST_WRAPPINGS:
-            raise InputError(f"data.path: {name} is compressed more than {_MOST_WRAPPINGS} times over. Unpack it.")
+    def read(self, stream: io.BufferedReader, name: str) -> Iterator[Record]:
+        size = None
+        if stream.seekable():
+            if detect_compression(stream.peek(BUFFER_BYTES)) is not None:
+                check_first_bytes(stream.read(_BYTES_TRIED), name)
+            size = stream.seek(0, io.SEEK_END)
+            stream.seek(0)
+        yield from self._read(stream, name, 0, Allowance(name, size))
+
+    def _read(self, stream: io.BufferedReader, name: str, wrappings: int, allowance: Allowance) -> Iterator[Record]:
+        if wrappings > MOST_WRAPPINGS:
+            raise InputError(f"data.path: {name} is compressed more than {MOST_WRAPPINGS} times over. Unpack it.")
         head = stream.peek(BUFFER_BYTES)
         compression = detect_compression(head)
         text_column = self.columns.renamed.get("text", "text") if self.format == "text" else None
         if compression == "zip":
-            yield from self._read_zip(stream, name, wrappings)
+            yield from self._read_zip(stream, name, wrappings, allowance)
         elif compression is not None:
-            with decompressed(stream, compression, name) as unpacked:
-                yield from self.read(unpacked, name, wrappings + 1)
+            with decompressed(stream, compression, name, allowance) as unpacked:
+                yield from self._read(unpacked, name, wrappings + 1, allowance)
         elif (kind := detect_kind(head, name, text_column)) == "arrow":
             from megatrain_cli.data.arrow_rows import read_arrow  # pyarrow takes memory that other files can spare
 
-            with _seekable(stream, wrappings) as file:
-                yield from self._renamed(read_arrow(file, name), name)
+            with _seekable(stream, wrappings, allowance) as file:
+                yield from self._renamed(read_arrow(file, name, allowance), name)
         else:
             with as_text(stream) as text:
                 if kind == "text" and self.format == "prompt":
@@ -70,20 +88,26 @@ class FileReader:
     def _explain_plain_text(self) -> None:
         self.report(Notice(f"Each {self.text_rows} of plain text is one document (data.text_rows)."))
 
-    def _read_zip(self, stream: io.BufferedReader, name: str, wrappings: int) -> Iterator[Record]:
-        with explaining_damage("zip", name), _seekable(stream, wrappings) as file, zipfile.ZipFile(file) as archive:
+    def _read_zip(self, stream: io.BufferedReader, name: str, wrappings: int, allowance: Allowance) -> Iterator[Record]:
+        with (
+            explaining_damage("zip", name),
+            _seekable(stream, wrappings, allowance) as file,
+            zipfile.ZipFile(file) as archive,
+        ):
             members = [member.filename for member in archive.infolist() if not member.is_dir()]
             if "[Content_Types].xml" in members or "mimetype" in members:
                 raise InputError(
                     f"data.path: {name} is a spreadsheet or a document. Save it as CSV UTF-8, or as plain text."
                 )
-            for member in choose_files(members, self.split, name, self.report):
+            chosen = choose_files(members, self.split, name, self.report)
+            allowance.check(sum(archive.getinfo(member).file_size for member in chosen))
+            for member in chosen:
                 try:
                     packed = archive.open(member)
                 except RuntimeError as error:  # a password, or a method that Python lacks
                     raise InputError(f"data.path: {name} cannot be unpacked ({error}). Unpack it first.") from error
-                with buffered(packed) as unpacked:
-                    yield from self.read(unpacked, f"{name}/{member}", wrappings + 1)
+                with buffered(Metered(packed, allowance)) as unpacked:
+                    yield from self._read(unpacked, f"{name}/{member}", wrappings + 1, allowance)
 
     def _renamed(self, records: Iterator[Record], name: str, *, is_table: bool = False) -> Iterator[Record]:
         unseen, has_rows = dict(self.columns.renamed), False
@@ -106,13 +130,15 @@ class FileReader:
 
 
 @contextmanager
-def _seekable(stream: io.BufferedReader, wrappings: int) -> Iterator[IO[bytes]]:
+def _seekable(stream: io.BufferedReader, wrappings: int, allowance: Allowance) -> Iterator[IO[bytes]]:
     """Parquet and zip are read from the end, which a stream that is being decompressed cannot reach cheaply."""
     if not wrappings:
         yield stream
         return
+    on_disk = Allowance(allowance.name, allowance.file_bytes, MOST_EXPANSION_ON_DISK)
     with tempfile.TemporaryFile() as copy:
         while chunk := stream.read(BUFFER_BYTES):
+            on_disk.spend(len(chunk))
             try:
                 copy.write(chunk)
             except OSError as error:
