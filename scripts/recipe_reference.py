@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from megatrain_cli.recipe.defaults import todays_defaults
 from megatrain_cli.recipe.keys import KEYS, SECTIONS, Key
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "recipe.md"
@@ -18,6 +19,8 @@ def _code(value: Any) -> str:
 def _default(name: str, key: Key) -> str:
     if name == "output.dir":
         return "`runs/<recipe name>`"
+    if name == "optimizer.lr":
+        return f"{_code(key.default)}, or {_code(todays_defaults('dpo')[name])} for `dpo` and `grpo`"
     return "required" if key.default is dataclasses.MISSING else _code(key.write(key.default))
 
 

@@ -32,7 +32,7 @@ def datasets(folder, monkeypatch):
     library = pytest.importorskip("datasets")
     open_builder = library.load_dataset_builder
 
-    def open_locally(repository, name):
+    def open_locally(repository, name, revision):
         if not (folder / "hub" / repository).is_dir():
             raise library.exceptions.DatasetNotFoundError(f"Dataset '{repository}' doesn't exist")
         return open_builder(str(folder / "hub" / repository), name, cache_dir=str(folder / "cache"))
@@ -219,7 +219,7 @@ def test_a_file_that_is_listed_twice_is_pointed_out(folder):
 
 @pytest.mark.parametrize("fault", [ConnectionError, FileNotFoundError])
 def test_a_hub_id_that_was_downloaded_is_read_without_the_hub(datasets, monkeypatch, fault):
-    def unreachable(*_):
+    def unreachable(*_, **__):
         raise fault("no network")
 
     write("hub/org/kept/train.csv", "hub/org/kept/test.csv", "hub/org/other/train.csv")

@@ -286,7 +286,10 @@ def test_a_linked_file_keeps_its_name(folder):
         ("data.path=[rows.jsonl, gone.csv]", "there is no file gone.csv"),
         ("data.path=[]", "data.path must be a file, folder, glob or hub id, or a list of them, not []"),
         ("data.path=[rows.jsonl, {split: a}]", "data.path.1.path must be a file"),
-        ("data.path={path: rows.jsonl, splt: a}", "keys are among path, name, split, format, columns, not 'splt'"),
+        (
+            "data.path={path: rows.jsonl, splt: a}",
+            "keys are among path, name, revision, split, format, columns, not 'splt'",
+        ),
         ("data.columns.question=prompt", "data.columns must be a mapping whose keys are among messages"),
         ("output.dir=rows.jsonl/run", "rows.jsonl is a file"),
     ],

@@ -45,10 +45,12 @@ def data(
         from megatrain_cli.data.preview import json_lines, preview
         from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
         from megatrain_cli.models.positions import reach_of
-        from megatrain_cli.models.source import locate_model
+        from megatrain_cli.train.inputs import open_inputs
 
     with open_display() as report:
-        source = locate_model(replace(settings.model, init="random"))  # so that a quantised model's config serves too
+        # With random weights, a quantised model's config serves too.
+        inputs = open_inputs(replace(settings, model=replace(settings.model, init="random")), report)
+        settings, source = inputs.recipe, inputs.source
         if not (vocab_size := getattr(source.config.get_text_config(), "vocab_size", None)):
             raise InputError(f"{source.folder / 'config.json'} has no vocab_size. Give a causal language model.")
         loaded = load_data(settings, source.folder, vocab_size, report, reach_of(source.config))

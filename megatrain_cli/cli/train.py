@@ -39,7 +39,9 @@ def _train(recipe: str, overrides: list[str], restart: bool, ranks: "Ranks | Non
     from megatrain_cli.ui.text import printable
     from megatrain_cli.ui.trackers.feed import open_trackers
 
-    settings, leads = load_recipe(recipe, overrides), ranks is None or ranks.leads
+    leads = ranks is None or ranks.leads
+    may_discard = ranks is None or ranks.may_discard()  # every rank asks, whatever its arguments
+    settings = load_recipe(recipe, overrides, restart=restart and may_discard)
     with ExitStack() as stack:
         report = stack.enter_context(open_trackers(settings, stack.enter_context(open_display()))) if leads else _ignore
         stop = watch_signals(report, after_a_stop(settings.output, restart), launched=ranks is not None)

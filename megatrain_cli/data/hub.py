@@ -7,6 +7,8 @@ JSON rows.
 import errno
 import json
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -15,42 +17,63 @@ from megatrain_cli.data.cache import cache_folder
 from megatrain_cli.data.folders import choose_split
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.recipe.sources import DataSource
+
+_SNAPSHOT = re.compile("/snapshots/([0-9a-f]{40})/")
 
 
 class _UnreachableError(InputError):
     """The hub gave no answer, as opposed to a refusal."""
 
 
-def download_split(repository: str, name: str | None, split: str | None, report: Report) -> list[Path]:
-    # The hub's own cache cannot tell a whole split from the part of one that some download got through.
-    listing = cache_folder() / "hub" / f"{xxhash.xxh3_128_hexdigest(ascii((repository, name, split)).encode())}.json"
+def download_split(entry: DataSource, report: Report) -> list[Path]:
+    """The files of an entry whose path is a hub id."""
+    recalled = last_download(entry)
+    if recalled and entry.revision is not None and commit_of(recalled) == entry.revision:
+        return recalled  # a commit never changes
     try:
-        files = _download(repository, name, split, report)
+        files = _download(str(entry.path), entry.name, entry.split, entry.revision, report)
     except _UnreachableError:
-        if not (files := _recall(listing)):
+        if not recalled:
             raise
-        report(Notice(f"The hub cannot be reached, so {repository} is read as it was last downloaded.", warning=True))
-        return files
+        report(Notice(f"The hub cannot be reached, so {entry.path} is read as it was last downloaded.", warning=True))
+        files = recalled
+    listings = {_listing(entry), _listing(replace(entry, revision=commit_of(files) or entry.revision))}
     try:
-        listing.parent.mkdir(parents=True, exist_ok=True)
-        partial = listing.with_suffix(f".{os.getpid()}")
-        partial.write_text(json.dumps(list(map(str, files))))
-        partial.replace(listing)
+        for listing in listings:
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            partial = listing.with_suffix(f".{os.getpid()}")
+            partial.write_text(json.dumps(list(map(str, files))))
+            partial.replace(listing)
     except OSError as error:
-        text = f"{listing.parent} cannot be written ({error.strerror}), so {repository} will need the hub next time."
+        text = f"{listing.parent} cannot be written ({error.strerror}), so {entry.path} will need the hub next time."
         report(Notice(text, warning=True))
     return files
 
 
-def _recall(listing: Path) -> list[Path]:
+def last_download(entry: DataSource) -> list[Path]:
+    """Empty unless all its files are still in the hub's cache."""
     try:
-        files = list(map(Path, json.loads(listing.read_bytes())))
+        files = list(map(Path, json.loads(_listing(entry).read_bytes())))
         return files if all(map(Path.is_file, files)) else []
     except (OSError, ValueError, TypeError):
         return []
 
 
-def _download(repository: str, name: str | None, split: str | None, report: Report) -> list[Path]:
+def commit_of(files: list[Path]) -> str | None:
+    """The hub's cache keeps a commit's files in a folder of that name. None for files from elsewhere."""
+    commits = {found[1] if (found := _SNAPSHOT.search(str(file))) else None for file in files}
+    return commits.pop() if len(commits) == 1 else None
+
+
+def _listing(entry: DataSource) -> Path:
+    # The hub's own cache cannot tell a whole split from the part of one that some download got through.
+    choice = (entry.path, entry.name, entry.split)
+    key = choice if entry.revision is None else (*choice, entry.revision)
+    return cache_folder() / "hub" / f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.json"
+
+
+def _download(repository: str, name: str | None, split: str | None, revision: str | None, report: Report) -> list[Path]:
     try:
         import datasets
     except ImportError as error:
@@ -59,7 +82,7 @@ def _download(repository: str, name: str | None, split: str | None, report: Repo
         ) from error
     local_copy = f"Or fetch it with `hf download {repository} --repo-type dataset --local-dir DIR`, and give DIR."
     try:
-        files = datasets.load_dataset_builder(repository, name).config.data_files
+        files = datasets.load_dataset_builder(repository, name, revision=revision).config.data_files
     except Exception as error:  # datasets, the hub's library and the HTTP client each have exceptions of their own
         # A plain FileNotFoundError is how datasets reports a hub that is down.
         is_refusal = isinstance(error, datasets.exceptions.FileNotFoundDatasetsError | ValueError)

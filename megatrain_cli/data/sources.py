@@ -136,7 +136,9 @@ def _readings(sources: list[Source]) -> Iterator[tuple[str, str | None, str]]:
 def _find_files(entry: DataSource, report: Report) -> list[Path]:
     path = entry.path
     if isinstance(path, str):
-        return download_split(path, entry.name, entry.split, report)
+        return download_split(entry, report)
+    if entry.revision is not None:
+        raise InputError(f"data.path: `revision` chooses a commit of a hub id, and {path} is on disk. Remove it.")
     if entry.name is not None:
         raise InputError(f"data.path: `name` chooses a subset of a hub id, and {path} is on disk. Give its own folder.")
     if path.is_dir():

@@ -15,6 +15,8 @@ from megatrain_cli.models.overrides import apply_overrides, depth_of
 from megatrain_cli.models.rope_overrides import check_rope
 from megatrain_cli.recipe.schema import ModelSettings
 
+_HOW_TO_TRUST = "set model.trust_remote_code=true"
+
 
 @dataclass(frozen=True)
 class ModelSource(Location):
@@ -24,7 +26,19 @@ class ModelSource(Location):
     written_depth: int  # the text model's layers, before model.overrides
 
 
-def locate_model(settings: ModelSettings, how_to_trust: str = "set model.trust_remote_code=true") -> ModelSource:
+@dataclass(frozen=True)
+class _SavedCopy(ModelSource):
+    original: str  # model.path
+
+    @property
+    def name(self) -> str:
+        return Path(self.original).name if Path(self.original).is_absolute() else self.original
+
+    def stamp(self) -> str:
+        return ""  # the weights here have been trained, so they are not the model's
+
+
+def locate_model(settings: ModelSettings, how_to_trust: str = _HOW_TO_TRUST) -> ModelSource:
     found = locate(
         settings.path, settings.revision, with_code=settings.trust_remote_code, for_weights=settings.init != "random"
     )
@@ -34,6 +48,13 @@ def locate_model(settings: ModelSettings, how_to_trust: str = "set model.trust_r
     _check_depth(settings.overrides, config)
     check_rope(settings.overrides, found.config_json, config)
     return ModelSource(found.folder, found.hub_id, config_json, config, depth_of(written), with_code=found.with_code)
+
+
+def saved_copy(settings: ModelSettings, folder: Path, config_json: dict[str, Any]) -> ModelSource:
+    """Stand in for a model that is gone, with the files that a run saved and the config that it recorded."""
+    found = Location(folder, None, config_json, with_code=settings.trust_remote_code)
+    config = _parse_config(config_json, found, _HOW_TO_TRUST)
+    return _SavedCopy(folder, None, config_json, config, depth_of(config), settings.path, with_code=found.with_code)
 
 
 def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: str) -> PreTrainedConfig:

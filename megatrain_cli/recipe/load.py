@@ -1,23 +1,27 @@
 """A file and its overrides become a Recipe, or one error that lists every mistake."""
 
-import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.bundled import bundled_recipes
+from megatrain_cli.recipe.defaults import UNSET, Defaults, as_if_typed, todays_defaults
+from megatrain_cli.recipe.earlier_run import EarlierRun
 from megatrain_cli.recipe.keys import KEYS, SECTIONS, nearest_key_hint
 from megatrain_cli.recipe.objectives import blank_and_unread, objective_mistakes
 from megatrain_cli.recipe.paths import BadPathError, find_model
+from megatrain_cli.recipe.provenance import Provenance
 from megatrain_cli.recipe.references import escape, resolve_references
 from megatrain_cli.recipe.rules import DEVICE, TEXT, BadValueError
+from megatrain_cli.recipe.run_paths import LOCATED_AGAIN, folder_of, follow_the_run, locate_again
 from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings, Recipe, ResourceSettings
 from megatrain_cli.recipe.syntax import apply_override, read_file
 from megatrain_cli.recipe.tree import Mistake, Node, Place, shorten
 
-_UNSET = "???"
+_Locate = Callable[[str, Any], Any]  # takes a key's name, and its value with the paths as they were typed
 _GENERATION_KEYS = (
     *("model.revision", "model.init", "model.overrides", "model.attention", "model.trust_remote_code"),
     *("resources.device", "resources.device_memory", "resources.device_reserve", "resources.host_memory"),
@@ -25,19 +29,32 @@ _GENERATION_KEYS = (
 )
 
 
-def load_recipe(recipe: str, overrides: Sequence[str]) -> Recipe:
-    """`recipe` is a file or a bundled name, and each override is `key=value`."""
+def load_recipe(recipe: str, overrides: Sequence[str], *, restart: bool = False) -> Recipe:
+    """`recipe` is a file or a bundled name, and each override is `key=value`.
+
+    Where output.dir holds a run, the recipe takes that run's defaults, unless `restart` is to discard it.
+    """
     file = _find_recipe(recipe)
     mistakes: list[Mistake] = []
     root = read_file(file, recipe, mistakes)
+    former_folder = follow_the_run(root, file)
     for override in overrides:
         root = apply_override(root, override, mistakes)
-    settings = _defaults(file.stem, Place(recipe)) | _known_settings(root, mistakes)
-    values = _read_settings(settings, file.parent, mistakes)
+    written = _known_settings(root, mistakes)
+    defaults = Defaults(written, file.stem, Place(recipe), restart=restart)
+    settings, run = defaults.settings(), defaults.run_in_folder()
+    locate = partial(_locate, recipe_folder=file.parent, run=run, resuming=defaults.resumed is not None)
+    values = _read_settings(settings, locate, mistakes)
     mistakes += _evaluation_mistakes(values, settings) + objective_mistakes(values, settings)
     if mistakes:
         raise InputError(_list_mistakes(mistakes))
-    return Recipe(**{section: SECTIONS[section](**chosen) for section, chosen in values.items()})
+    run_folder, notices = values["output"]["dir"], defaults.notices()
+    if former_folder is not None and run_folder == folder_of(file):
+        notices.append(f"The run was copied or moved from {former_folder}, and goes on in {run_folder}.")
+    folders = dict.fromkeys([*(run.folders if run else []), escape(str(run_folder))])
+    provenance = Provenance(tuple(written), defaults.values, tuple(folders), defaults.resumed, tuple(notices))
+    sections = {section: SECTIONS[section](**chosen) for section, chosen in values.items()}
+    return Recipe(**sections, provenance=provenance)
 
 
 def load_generation(model: str, overrides: Sequence[str]) -> GenerationSettings:
@@ -55,8 +72,11 @@ def load_generation(model: str, overrides: Sequence[str]) -> GenerationSettings:
     root = Node({}, place)
     for override in overrides:
         root = apply_override(root, override, mistakes)
-    defaults = {name: node for name, node in _defaults("", place).items() if name in _GENERATION_KEYS}
-    values = _read_settings(defaults | _generation_settings(root, mistakes), Path(), mistakes)
+    defaults = {
+        name: node for name, node in as_if_typed(todays_defaults(), "", place).items() if name in _GENERATION_KEYS
+    }
+    settings = defaults | _generation_settings(root, mistakes)
+    values = _read_settings(settings, partial(_locate, recipe_folder=Path()), mistakes)
     if mistakes:
         raise InputError(_list_mistakes(mistakes, "the command"))
     return GenerationSettings(
@@ -89,15 +109,6 @@ def _find_recipe(recipe: str) -> Path:
         return bundled[recipe]
     problem = "is a folder, not a recipe" if is_folder else "is neither a file nor a bundled recipe"
     raise InputError(f"{shorten(recipe)} {problem}. Give a YAML file, or one of: {', '.join(bundled)}.")
-
-
-def _defaults(recipe_name: str, place: Place) -> dict[str, Node]:
-    """As if they had been typed, so that a reference can lead to a key that the recipe leaves out."""
-    defaults = {
-        name: _UNSET if key.default is dataclasses.MISSING else key.write(key.default) for name, key in KEYS.items()
-    }
-    defaults["output.dir"] = escape(f"runs/{recipe_name}")
-    return {name: Node.of(value, place) for name, value in defaults.items()}
 
 
 def _known_settings(root: Node, mistakes: list[Mistake]) -> dict[str, Node]:
@@ -148,24 +159,24 @@ def _unknown_section(typed: str, body: Node) -> str:
     return f"{shorten(typed)} is an unknown key. {hint or 'The sections are: ' + ', '.join(SECTIONS) + '.'}"
 
 
-def _read_settings(settings: dict[str, Node], folder: Path, mistakes: list[Mistake]) -> dict[str, dict[str, Any]]:
+def _read_settings(settings: dict[str, Node], locate: _Locate, mistakes: list[Mistake]) -> dict[str, dict[str, Any]]:
     left_out = resolve_references(settings, mistakes) | blank_and_unread(settings)
     values: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
     for name, node in settings.items():
         if name not in left_out:
-            values[KEYS[name].section][KEYS[name].name] = _read(name, node, folder, mistakes)
+            values[KEYS[name].section][KEYS[name].name] = _read(name, node, locate, mistakes)
     return values
 
 
-def _read(name: str, node: Node, recipe_folder: Path, mistakes: list[Mistake]) -> Any:
+def _read(name: str, node: Node, locate: _Locate, mistakes: list[Mistake]) -> Any:
     key = KEYS[name]
-    if node.value == _UNSET and not node.quoted:
+    if node.value == UNSET and not node.quoted:
         fix = f"Set it to {key.expected}, in the recipe or as {name}=... after it."
         mistakes.append(Mistake(node.place, f"{name} is required. {fix}"))
         return None
     try:
         value = key.read(node)
-        return key.rule.locate(value, recipe_folder) if value and key.rule and key.rule.locate else value
+        return locate(name, value) if value else value
     except BadValueError as error:
         text = f"{name}{error.path} must be {error.expected}, not {error.node.describe()}."
         mistakes.append(Mistake(error.node.place, text))
@@ -174,6 +185,13 @@ def _read(name: str, node: Node, recipe_folder: Path, mistakes: list[Mistake]) -
     except OSError as error:
         mistakes.append(Mistake(node.place, f"{name}: {node.describe()} cannot be reached: {error.strerror}."))
     return None
+
+
+def _locate(name: str, value: Any, recipe_folder: Path, run: EarlierRun | None = None, resuming: bool = False) -> Any:
+    if run is not None and name in LOCATED_AGAIN:
+        return locate_again(name, value, recipe_folder, run, resuming=resuming)
+    rule = KEYS[name].rule
+    return rule.locate(value, recipe_folder) if rule and rule.locate else value
 
 
 def _evaluation_mistakes(values: dict[str, dict[str, Any]], settings: dict[str, Node]) -> list[Mistake]:

@@ -8,7 +8,7 @@ RECIPE = "recipe.yaml"
 
 _OUTPUT_NAME = re.compile(
     r"run\.json|recipe\.yaml|summary\.json|metrics\.jsonl|completions\.jsonl|reference-scores\.bin|report\.png"
-    r"|checkpoints|model|tensorboard|wandb|beside-earlier-model-[0-9]+"
+    r"|checkpoints|model|tensorboard|wandb|beside-earlier-.+"
 )
 
 

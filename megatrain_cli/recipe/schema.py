@@ -9,6 +9,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from megatrain_cli.recipe.provenance import Provenance
 from megatrain_cli.recipe.rewards import REWARDS
 from megatrain_cli.recipe.rules import (
     BETAS,
@@ -62,7 +63,9 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    path: Annotated[DataPath, DATA_PATH, "The training rows. An entry may be `{path, name, split, format, columns}`."]
+    path: Annotated[
+        DataPath, DATA_PATH, "The training rows. An entry may be `{path, name, revision, split, format, columns}`."
+    ]
     format: Annotated[Format, "The kind of row. `auto` tells from the rows' fields."] = "auto"
     columns: Annotated[dict[str, str], COLUMNS, "Where the columns have other names."] = field(default_factory=dict)
     ignore_columns: Annotated[tuple[str, ...], NAMES, "Columns that the model is not meant to see."] = ()
@@ -202,6 +205,7 @@ class Recipe:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     resources: ResourceSettings = field(default_factory=ResourceSettings)
     output: OutputSettings
+    provenance: Provenance = field(default_factory=Provenance, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

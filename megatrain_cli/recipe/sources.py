@@ -1,6 +1,7 @@
 """What `data.path` and `data.columns` accept."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -29,6 +30,7 @@ class DataSource:
 
     path: Path | str  # once located: an absolute file, folder or glob, or else a hub id
     name: str | None = None
+    revision: str | None = None
     split: str | None = None
     format: Format | None = None
     columns: dict[str, str] | None = None
@@ -58,6 +60,7 @@ def _read_source(node: Node, where: str) -> DataSource:
     return DataSource(
         path=_require_text(given.get("path", Node(None, node.place)), f"{where}.path", _ONE_SOURCE),
         name=_require_text(given["name"], f"{where}.name") if "name" in given else None,
+        revision=_require_text(given["revision"], f"{where}.revision") if "revision" in given else None,
         split=_require_text(given["split"], f"{where}.split") if "split" in given else None,
         format=_read_format(given["format"], f"{where}.format") if "format" in given else None,
         columns=_read_columns(given["columns"], f"{where}.columns") if "columns" in given else None,
@@ -94,7 +97,11 @@ def _require_text(node: Node, where: str, expected: str = "text") -> str:
 
 
 def _locate(sources: tuple[DataSource, ...], recipe_folder: Path) -> DataPath:
-    found = tuple(dataclasses.replace(source, path=find_data(str(source.path), recipe_folder)) for source in sources)
+    return locate_sources(sources, lambda text: find_data(text, recipe_folder))
+
+
+def locate_sources(sources: tuple[DataSource, ...], find: Callable[[str], Path | str]) -> DataPath:
+    found = tuple(dataclasses.replace(source, path=find(str(source.path))) for source in sources)
     first = found[0].path
     return first if isinstance(first, Path) and found == as_sources(first) else found
 

@@ -1,37 +1,27 @@
 """What a run folder holds already, and whether this start may go on from it."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.recipe.dump import recipe_to_dict
 from megatrain_cli.store.archive import Archive, open_archive
 from megatrain_cli.store.fill import fill_from_files
 from megatrain_cli.store.tensors import DamagedError
 from megatrain_cli.train.export_dtype import is_exported_as_asked
+from megatrain_cli.train.identity import HARMLESS, STOP_IDS, TOKENS, differences
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.setup import Setup
 
-# With the config, the weights and the tokens, these decide the result. Paths do not: files may move.
-_KEYS = {
-    "model": ("init", "overrides", "attention", "freeze", "trust_remote_code"),
-    "data": ("shuffle",),
-    "objective": ("name",),
-    "train": ("batch_size", "batch_tokens", "seed"),
-    "optimizer": ("lr", "betas", "eps", "weight_decay", "max_grad_norm", "schedule", "warmup_steps"),
-}
-_BY_CONTENT = {"config": "the model's config.json", "tokens": "the data's tokens", "stop_ids": "the model's stop ids"}
 _WAY_OUT = "Choose another output.dir, or use --restart to discard that run."
 
 
 @dataclass(frozen=True)
 class History:
     checkpoints: list[Archive]  # newest first; their arrays are not checked yet
-    record: dict[str, Any] | None  # `identity`, `source` and `total_steps`, as in docs/formats.md
+    record: dict[str, Any] | None  # as `record_of` gives it. An earlier version wrote only its first three keys
     summary: dict[str, Any] | None
 
     @property
@@ -68,29 +58,23 @@ def none_is_sound(folder: RunFolder) -> InputError:
     )
 
 
-def identify(setup: Setup) -> dict[str, Any]:
-    recipe = recipe_to_dict(setup.recipe)
-    settings = setup.recipe.objective
-    objective: dict[str, Any] = {}
-    if settings.name != "sft":
-        objective = {"beta": settings.effective_beta}
-    if setup.sampling is not None:  # a reward by its name alone, so that one which failed can be mended
-        objective |= {key: recipe["objective"][key] for key in ("group_size", "max_new_tokens", "temperature")}
-        objective |= {"rewards": [re.sub(r"^/.*/(?=[^/]*$)", "", spec) for spec in settings.rewards]}
+def record_of(setup: Setup, identity: dict[str, Any], source: dict[str, str] | None) -> dict[str, Any]:
+    """What run.json and each checkpoint say of the run: see docs/formats.md."""
+    provenance = setup.recipe.provenance
     return {
-        **({"stop_ids": sorted(setup.sampling.ending.stop_ids)} if setup.sampling else {}),
-        **{f"objective.{key}": value for key, value in objective.items()},
-        **{f"{section}.{key}": recipe[section][key] for section, keys in _KEYS.items() for key in keys},
-        "train.precision": setup.precision,
-        "config": setup.source.config_json,
-        "tokens": setup.examples.summary.fingerprint,
+        "identity": identity,
+        "source": source,
+        "total_steps": setup.total_steps,
+        "written_keys": sorted(provenance.written),
+        "defaults": provenance.defaults,
+        "commits": setup.commits,
+        "folders": list(provenance.folders),
     }
 
 
 def is_finished(history: History, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report) -> bool:
     """Raises unless this start is the same run as the one in the folder, and can do what is asked."""
-    if history.record is not None:
-        _check_same_run(history.record, folder, setup, identity, report)
+    _check_same_run(history, folder, setup, identity, report)
     summary, output = history.summary, setup.recipe.output
     if summary is None and not folder.checkpoints() and folder.model.exists():
         # Killed between the export and the summary.
@@ -126,24 +110,52 @@ def is_finished(history: History, folder: RunFolder, setup: Setup, identity: dic
 
 
 def _check_same_run(
-    record: dict[str, Any], folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report
+    history: History, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report
 ) -> None:
-    before = record["identity"]
-    changed = [
-        _BY_CONTENT.get(name) or f"{name} ({json.dumps(before[name])}, now {json.dumps(value)})"
-        for name, value in identity.items()
-        if before.get(name, value) != value
-    ]
+    if (record := history.record) is None:
+        return
+    changed = differences(record["identity"], identity)
+    is_from_an_earlier_version = "defaults" not in record
+    if is_from_an_earlier_version and STOP_IDS not in changed and _saved_stop_ids_differ(history, setup):
+        changed.append(STOP_IDS)
     if not changed and _weights_differ(record["source"], setup, report):
         changed.append(f"the model's weights (now those of {setup.recipe.model.path})")
-    if changed:
-        raise InputError(f"{folder.path} holds a run that differs in: {'; '.join(changed)}.\n{_WAY_OUT}")
+    if not changed:
+        return
+    lines = [f"{folder.path} holds a run that differs in: {'; '.join(changed)}."]
+    left_out = set(record.get("written_keys", [])) - set(setup.recipe.provenance.written) - HARMLESS
+    if left_out:
+        lines.append(f"Its last start set {', '.join(sorted(left_out))}, which this one leaves out.")
+    if is_from_an_earlier_version and {TOKENS, STOP_IDS} & set(changed):
+        lines.append(
+            "An earlier version of megatrain began it. If you changed nothing, then a fix since has changed its "
+            "tokens or stop ids (see CHANGELOG.md), and it cannot go on."
+        )
+    if history.checkpoints:
+        lines.append(
+            f"Its training is kept in {history.checkpoints[0].folder}, which `megatrain convert` exports, and which "
+            "can be the model.path of a new run."
+        )
+    raise InputError("\n".join([*lines, _WAY_OUT]))
+
+
+def _saved_stop_ids_differ(history: History, setup: Setup) -> bool:
+    """Only GRPO's identity has stop ids, but every checkpoint has the generation config that it was saved with."""
+
+    def stop_ids(files: dict[str, bytes]) -> set[int]:
+        try:
+            ids = json.loads(files["generation_config.json"])["eos_token_id"]
+            return set(ids if isinstance(ids, list) else [ids])
+        except (ValueError, LookupError, TypeError):
+            return set()
+
+    return bool(history.checkpoints) and stop_ids(history.checkpoints[0].files) != stop_ids(setup.companions)
 
 
 def _weights_differ(source: dict[str, str] | None, setup: Setup, report: Report) -> bool:
     if source is None or source["stamp"] == setup.source.stamp():
         return False
     if not setup.source.stamp():
-        report(Notice(f"{setup.source.folder} holds no weights now, so they are not compared.", warning=True))
+        report(Notice(f"{setup.recipe.model.path} holds no weights now, so they are not compared.", warning=True))
         return False
     return fill_from_files(None, setup.open_weights(), report) != source["fingerprint"]

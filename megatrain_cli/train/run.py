@@ -18,12 +18,14 @@ from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.train.agreement import check_same, check_same_recipe, check_same_setup
+from megatrain_cli.train.data_beside_run import check_data_stays_visible
 from megatrain_cli.train.equal_rewards import EqualRewardsWatch
 from megatrain_cli.train.export import export_model
 from megatrain_cli.train.export_dtype import export_dtype
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.feeds.base import Abandoned
-from megatrain_cli.train.history import History, identify, is_finished, read_history
+from megatrain_cli.train.history import History, is_finished, read_history, record_of
+from megatrain_cli.train.identity import identify
 from megatrain_cli.train.planning import budgets_of, check_fit, disk_plan_of, plan_run
 from megatrain_cli.train.rank_device import open_rank_device
 from megatrain_cli.train.rank_notices import RankNotices
@@ -57,6 +59,7 @@ def run_training(
     with open_shared_folder(recipe.output.dir, report, ranks) as folder, explaining_faults("The run stopped"):
         inputs = (recipe.model.path, *local_files(recipe.data), recipe.data.chat_template)
         folder.check_ours([Path(path) for path in inputs if path])
+        check_data_stays_visible(recipe)
         if discarding and folder.checkpoints():
             newest = folder.checkpoints()[0].name
             report(Notice(f"--restart discards the run up to {newest}, once the model has loaded.", warning=True))
@@ -69,7 +72,8 @@ def run_training(
         check_same_setup(ranks, setup, identity)
         if not discarding and ranks.leader_does(lambda: is_finished(history, folder, setup, identity, report)):
             return f"The run in {folder.path} is already finished. Use --restart to train it again."
-        summary, signal = _run(folder, setup, history, identity, report, stop)
+        resolved = recipe_to_yaml(replace(recipe, train=replace(recipe.train, precision=setup.precision)))
+        summary, signal = _run(folder, setup, history, identity, resolved, report, stop)
         if signal is not None:
             text = f"Stopped by {signal.name} after step {summary['steps']:,}."
             raise StoppedError(f"{text} {after_a_stop(recipe.output, restart)}", signal)
@@ -79,7 +83,13 @@ def run_training(
 
 
 def _run(
-    folder: RunFolder, setup: Setup, history: History, identity: dict[str, Any], report: RankNotices, stop: StopRequest
+    folder: RunFolder,
+    setup: Setup,
+    history: History,
+    identity: dict[str, Any],
+    recipe_yaml: str,
+    report: RankNotices,
+    stop: StopRequest,
 ) -> tuple[dict[str, Any], Signals | None]:
     """Returns the summary, and the signal that stopped the run if one did."""
     recipe, ranks = setup.recipe, setup.ranks
@@ -98,11 +108,10 @@ def _run(
         if history.checkpoints:
             trainer.meet(starter.origin((history.record or {})["source"], report), folder)
         start = starter.fill(trainer.store, folder, report)
-        record = {"identity": identity, "source": start.source, "total_steps": setup.total_steps}
-        resolved = recipe_to_yaml(replace(recipe, train=replace(recipe.train, precision=setup.precision)))
+        record = record_of(setup, identity, start.source)
         kept = start.checkpoints if recipe.output.checkpoint_every is None else start.checkpoints[:keep]
         # Only now, so that a start which fails costs no earlier run its files.
-        folder.begin(record, resolved, kept=kept, metrics=start.metrics)
+        folder.begin(record, recipe_yaml, kept=kept, metrics=start.metrics)
         ranks.leader_does(ranks.note_discarded)
         if not history.checkpoints:
             trainer.meet(starter.origin(start.source, report), folder)

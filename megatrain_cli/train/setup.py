@@ -1,7 +1,7 @@
 """What is settled before a run is planned: the model's shape, the data, the device and the precision."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -20,7 +20,7 @@ from megatrain_cli.models.names import match_names, own_names, saved_names
 from megatrain_cli.models.positions import reach_of
 from megatrain_cli.models.shrink import without_dropout
 from megatrain_cli.models.skeleton import Skeleton
-from megatrain_cli.models.source import ModelSource, locate_model
+from megatrain_cli.models.source import ModelSource
 from megatrain_cli.objectives.rewards import Rewards
 from megatrain_cli.plan.buffers import PART_SIZE, SHORTEST_CUT
 from megatrain_cli.plan.job import Decoder, Decoding, Workload
@@ -34,6 +34,7 @@ from megatrain_cli.selfcheck.decoding import choose_decoding
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.source_weights import SourceWeights, headers_of, match_weights, open_tensors
 from megatrain_cli.store.tensors import TORCH_NAMES
+from megatrain_cli.train.inputs import open_inputs
 from megatrain_cli.train.stop_ids import companions_that_stop
 
 Precision = Literal["bf16", "fp32"]
@@ -65,6 +66,7 @@ class Setup:
     ranks: Ranks
     team: Team  # that of the ranks, or the one that `profile` is to project
     sampling: Sampling | None = None
+    commits: dict[str, str] = field(default_factory=dict, kw_only=True)  # of the hub's model and data
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -104,7 +106,8 @@ def set_up(
 ) -> Setup:
     """`settled_precision` is what `auto` stands for, where that is decided already."""
     with ranks.fetching():
-        source, objective = locate_model(recipe.model), recipe.objective
+        inputs = open_inputs(recipe, report)
+    recipe, source, objective = inputs.recipe, inputs.source, recipe.objective
     if objective.name != "sft":  # the loss compares a sequence's scores from several calls. The export keeps its own
         source = replace(source, config=without_dropout(source.config))
     layout = Skeleton(source.config, torch.device("cpu"), freeze=recipe.model.freeze).layout
@@ -151,6 +154,7 @@ def set_up(
         ranks,
         team,
         sampling,
+        commits=inputs.commits,
     )
 
 

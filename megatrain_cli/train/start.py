@@ -130,7 +130,7 @@ class Starter:
             if source is None:
                 self._draw(store, report)
             elif not setup.source.stamp():
-                raise InputError(f"{why}, and {setup.source.folder} holds no weights now. Put them back.")
+                raise InputError(f"{why}, and {setup.recipe.model.path} holds no weights now. Put them back.")
             elif self._load(store, setup.open_weights(), new_rows, report) != source["fingerprint"]:
                 raise InputError(f"{why}, and those in {setup.source.folder} have changed. Put them back.")
 

@@ -1,0 +1,117 @@
+"""What a run folder says of how its run began: see docs/formats.md.
+
+This is read before the folder is locked, and only to fill in a recipe. `train.history` decides whether the run may go
+on, and reports what is damaged.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
+from megatrain_cli.recipe.run_outputs import RECIPE, RECORD
+
+_FIELD_TYPES: dict[str, Any] = {"defaults": dict, "commits": dict, "folders": list, "source": dict | None}
+
+
+def hub_reference(repository: str, revision: str | None) -> str:
+    """The name under which a run records the commit that a branch or tag led to."""
+    return f"{repository}@{revision or 'main'}"
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    folder: Path
+    record: dict[str, Any]
+    settings: dict[str, Any]  # those of its recipe.yaml, by key. Empty if that is gone
+    has_trained: bool  # a run that never got through a step binds the next start to nothing
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        recorded: dict[str, Any] = self.record.get("defaults", {})
+        return FIRST_DEFAULTS | recorded
+
+    @property
+    def records_commits(self) -> bool:
+        return "commits" in self.record
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """By `hub_reference`. An older record has only the model's, in the stamp of its weights."""
+        if self.records_commits:
+            return dict(self.record["commits"])
+        stamp = (self.record.get("source") or {}).get("stamp")
+        if found := re.fullmatch(r"(.+)@([0-9a-f]{40})", str(stamp)):
+            return {hub_reference(found[1], self.settings.get("model.revision")): found[2]}
+        return {}
+
+    @property
+    def folders(self) -> list[str]:
+        """Each output.dir that the run has written into its recipe.yaml, as it is spelt there."""
+        folders = self.record.get("folders", self.paths("output.dir"))
+        return [folder for folder in map(str, folders) if Path(folder).is_absolute()]
+
+    def paths(self, key: str) -> list[str]:
+        """Where a key's paths led at the last start, as recipe.yaml spells them."""
+        value = self.settings.get(key)
+        entries = value if isinstance(value, list) else [value]
+        paths = [entry.get("path") if isinstance(entry, dict) else entry for entry in entries]
+        return [path for path in paths if isinstance(path, str)]
+
+    def copies_of_the_model(self) -> list[Path]:
+        """The folders that hold the model's config, tokenizer and template. The newest checkpoint comes first."""
+        return [folder for folder in (*_checkpoints(self.folder), self.folder / "model") if folder.is_dir()]
+
+
+def read_earlier_run(folder: Path) -> EarlierRun | None:
+    """None if the folder holds no record that can be read."""
+    with suppress(OSError):
+        for record in filter(_is_record, _candidate_records(folder)):
+            return EarlierRun(folder, record, _settings(folder / RECIPE), _has_trained(folder))
+    return None
+
+
+def _candidate_records(folder: Path) -> Iterator[Any]:
+    yield _json_object(folder / RECORD)
+    # Checkpoints may have been copied without the rest of their run.
+    for checkpoint in _checkpoints(folder):
+        yield _json_object(checkpoint / "megatrain.json").get("training")
+
+
+def _is_record(record: Any) -> bool:
+    if not isinstance(record, dict) or not isinstance(record.get("identity"), dict):
+        return False
+    return all(isinstance(record[name], kind) for name, kind in _FIELD_TYPES.items() if name in record)
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError):
+        return {}
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    try:
+        sections = yaml.safe_load(path.read_bytes())
+        return {f"{section}.{name}": value for section, body in sections.items() for name, value in body.items()}
+    except (OSError, ValueError, AttributeError, RecursionError, yaml.YAMLError):
+        return {}
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("checkpoints/step-*") if re.fullmatch("step-[0-9]{6,}", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
+
+
+def _has_trained(folder: Path) -> bool:
+    metrics = folder / "metrics.jsonl"
+    if metrics.exists() and metrics.stat().st_size:
+        return True
+    return bool(_checkpoints(folder)) or (folder / "model").exists() or (folder / "summary.json").exists()
