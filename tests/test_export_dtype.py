@@ -10,6 +10,7 @@ from megatrain_cli.generate import run as generating
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.plan.disk_space import DiskJob, disk_settings_that_fit
 from megatrain_cli.recipe.schema import OutputSettings
+from megatrain_cli.train import planning
 from tests.converting import assert_same_bits, convert
 from tests.generating import generate
 from tests.oracle import train_plainly
@@ -70,11 +71,16 @@ def test_an_earlier_fp32_checkpoint_converts_to_fp32_by_way_of_a_store_too(tmp_p
     assert dtypes_of(convert(run, tmp_path / "rounded", dtype="bf16"))[1] == "bfloat16"
 
 
-def test_an_fp32_checkpoint_as_the_source_of_a_bf16_run_is_not_rounded(runs, tmp_path):
+def test_an_fp32_checkpoint_as_the_source_of_a_bf16_run_is_not_rounded(runs, tmp_path, monkeypatch):
+    planned = []
+    plan_disk = planning.plan_disk
+    monkeypatch.setattr(planning, "plan_disk", lambda job: planned.append(job.export_bytes) or plan_disk(job))
     train(tmp_path, runs / "fp32/run" / LAST, ROWS, DEFAULTS | {"train.precision": "bf16", "optimizer.lr": 0})
     for result in (tmp_path / "run/model", convert(tmp_path / "run", tmp_path / "converted")):
         assert_same_bits(tensors_in(result), tensors_in(runs / "fp32/run/model"))
         assert dtypes_of(result) == FP32
+    by_config, by_files = planned  # `profile` makes only the first
+    assert by_config == by_files
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from megatrain_cli.quantities import format_bytes
 from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.schema import ResourceSettings
 from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.disk import bytes_under, free_bytes, nearest_existing, same_disk
+from megatrain_cli.store.disk import free_bytes, nearest_existing, same_disk
 from megatrain_cli.store.tensors import DTYPE_OF_SETTING
 from megatrain_cli.train.export_dtype import export_dtype
 from megatrain_cli.train.history import History
@@ -192,7 +192,7 @@ def disk_plan_of(
         export_bytes=contents.export_bytes(DTYPE_OF_SETTING.get(export_dtype(setup))) + small_files,
         download_bytes=max(0, missing) * same_disk(source.folder, folder.path),
         existing=len(history.checkpoints),
-        held_bytes=bytes_under(folder.model) if history.checkpoints else 0,
+        held_bytes=folder.model_bytes() if history.checkpoints else 0,
         room=max(0, free_bytes(folder.path) + folder.replaceable_bytes() - metrics),
     )
     return plan_disk(job)

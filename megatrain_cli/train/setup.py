@@ -1,6 +1,7 @@
 """What is settled before a run is planned: the model's shape, the data, the device and the precision."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -14,6 +15,7 @@ from megatrain_cli.data.load import Data, load_data
 from megatrain_cli.data.steps import step_indices
 from megatrain_cli.data.workload import item_lengths, longest_sequence, measure_steps
 from megatrain_cli.decoding.ending import Ending
+from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.names import match_names, own_names, saved_names
@@ -31,6 +33,7 @@ from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.schema import ModelSettings, Recipe
 from megatrain_cli.selfcheck.check import Request, choose_method
 from megatrain_cli.selfcheck.decoding import choose_decoding
+from megatrain_cli.store.archive import open_archive
 from megatrain_cli.store.contents import Contents
 from megatrain_cli.store.source_weights import SourceWeights, headers_of, match_weights, open_tensors
 from megatrain_cli.store.tensors import TORCH_NAMES
@@ -89,6 +92,9 @@ class Setup:
         """What the model's files hold, going by config.json alone."""
         config, model, layout = self.source.config, self.skeleton.model, self.skeleton.layout
         dtype = str(config.dtype or config.get_text_config(decoder=True).dtype)
+        with suppress(InputError):  # most models are no checkpoint, and loading names any damage
+            if open_archive(self.source.folder).precision == "fp32":
+                dtype = str(torch.float32)
         own = (name for name, in_torch in TORCH_NAMES.items() if dtype == f"torch.{in_torch}")
         # Unless the weights are drawn, only the sizes matter.
         drawn = self.recipe.model.init == "random"
