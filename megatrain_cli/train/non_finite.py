@@ -22,8 +22,11 @@ def non_finite_step(
     setup: Setup, step: int, items: Indices, problem: str, *, is_state_sound: bool = True
 ) -> NotFiniteError:
     """The failure of a step that took these examples, pairs or prompts."""
-    recipe = setup.recipe
-    lines = [f"{problem} at step {step}, so the run stops."]
+    recipe, origins = setup.recipe, setup.examples.origins
+    assert origins is not None, "examples that were read from files know their rows"
+    examples = 2 * items if recipe.objective.name == "dpo" else items
+    rows = describe_places([origins[index] for index in examples.tolist()])
+    lines = [f"{problem} at step {step}, so the run stops. The step's rows: {rows}."]
     if not is_state_sound and recipe.output.checkpoint_every is not None:
         lines.append(
             "With no optimizer.max_grad_norm, this step has changed the weights already, so they are not saved."

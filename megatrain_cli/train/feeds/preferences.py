@@ -57,9 +57,10 @@ class PreferenceFeed(Feed):
             found = self._score(examples, first + own, held_out=held_out) if len(own) else np.empty(0)
             for places, values in self._ranks.main.gather((_halves(first + own), found)):
                 if not np.isfinite(values).all():
-                    pair = places[~np.isfinite(values)][0] // 2 + 1
+                    row = examples.place(int(places[~np.isfinite(values)][0]))
                     raise RunError(
-                        f"Pair {pair:,} has no finite score. Check the weights, or set train.precision=fp32."
+                        f"{row}: this pair has no finite score under the starting weights. Remove the row, check the "
+                        "weights, or set train.precision=fp32."
                     )
                 scores[places] = values
         self._report(Progress(task, len(lengths), len(lengths), unit="pairs"))
