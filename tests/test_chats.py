@@ -136,13 +136,12 @@ def test_a_result_becomes_text(content, text):
             ".tool_calls[0].arguments: empty, while `input` is not",
         ),
         (said("gpt", "", tool_calls=[7]), ".tool_calls[0]: expected an object"),
-        (said("gpt", "Hi", tool_responses=[{}]), ".tool_responses: results inside an answer would be trained"),
+        (said("gpt", "Hi", tool_responses=[{}]), ".tool_responses[0]: expected an object with the tool's"),
         (said("gpt", "", function_calls="f(a=1)"), '.function_calls: "f(a=1)" is not valid JSON'),
         (said("gpt", "Yes", refusal="No"), ".refusal: this answer has other text"),
         (said("gpt", " ", parts=["Yes"]), ".content: empty, and `parts` is not read"),
         (said("gpt", "Hi", tools=[FUNCTION]), ".tools: tools cannot be added once the answers begin"),
-        (said("gpt", "Hi", weight=0), ".weight: answers cannot be weighted"),
-        (said("gpt", "Hi", mask=True), ".mask: answers cannot be weighted"),
+        (said("gpt", "Hi", weight=0.5), ".weight: expected 0, 1, true or false, found 0.5"),
     ],
 )
 def test_a_bad_message_is_named(message, complaint):

@@ -167,7 +167,7 @@ def test_files_as_people_save_them(load, model, save):
         (CHAT, {"messages": ["Hi"]}, "messages[0]: expected an object"),
         (CHAT, answered(content=None), "messages[1].content: expected text in quotes, found null"),
         (CHAT, answered(content="\udc00"), "messages[1].content: \\udc00 is half"),
-        (CHAT, answered(weight=0), "messages[1].weight: answers cannot be weighted"),
+        (CHAT, answered(weight=2), "messages[1].weight: expected 0, 1"),
         (TOKENS, {"input_ids": "1 2"}, "input_ids: expected a list"),
         (TOKENS, {"input_ids": [1, 320]}, "input_ids[1]: 320 is outside the model's vocabulary"),
         (TOKENS, {"input_ids": [1, 2**32 + 1]}, "input_ids[1]: 4294967297 is outside"),
@@ -278,11 +278,11 @@ def test_an_empty_answer_is_pointed_out(load, events, train_on, lines):
     assert f"teaches the model to say nothing: {lines}." in events[-1].text
 
 
-def test_a_terminator_that_is_plain_text_is_pointed_out_once(load, events, tmp_path):
+def test_a_terminator_that_is_plain_text_gets_an_eos_and_one_notice(load, events, tmp_path):
     (tmp_path / "mine.jinja").write_text(CHATML.replace("<|im_end|>", "[end]"))
     load([CHAT, CHAT], chat_template=tmp_path / "mine.jinja")
-    (warning,) = [event.text for event in events if isinstance(event, Notice) and event.warning]
-    assert "ends an answer with '[end]', which is no special token" in warning
+    added = [event.text for event in events if isinstance(event, Notice) and "is added" in event.text]
+    assert added == ["The chat template ends answers with no token to stop at, so <|im_end|> is added to each."]
 
 
 @pytest.mark.parametrize(

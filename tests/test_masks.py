@@ -38,7 +38,9 @@ FAMILIES = {
 
 def load_chats(folder, chats, **settings):
     path = write_jsonl(folder / "chats.jsonl", [{"messages": messages} for messages in chats])
-    return load_examples(DataSettings(path=path, **settings), folder, 512, lambda event: None)
+    return load_examples(
+        DataSettings(path=path, allow=("empty_answers", "empty_prompts"), **settings), folder, 512, lambda event: None
+    )
 
 
 def trained(folder, template, messages, **settings):
@@ -65,9 +67,8 @@ def test_random_chats_train_their_answers_and_nothing_else(tmp_path, family):
         return "".join(rng.choices(words, k=rng.randrange(5))).lstrip(" \n")
 
     def answer(question):
-        # So has a closing terminator.
-        chosen = rng.choice([question, text()])
-        return chosen + "." * chosen.rstrip().endswith(">")
+        # So has a terminator.
+        return rng.choice([question, text()]).replace("<|im_end|>", "<s>").replace("</s>", "<s>")
 
     chats = []
     for _ in range(80):
@@ -164,7 +165,10 @@ def test_a_token_shared_by_header_and_answer_is_trained(tmp_path):
 
 
 def test_a_header_token_that_swallows_white_space_is_not_trained(tmp_path):
-    write_tiny_tokenizer(tmp_path, turns("<|start_header_id|>{{ m.role }}<|end_header_id|> {{ m.content }}</s>"))
+    header = "<|start_header_id|>{}<|end_header_id|>"
+    write_tiny_tokenizer(
+        tmp_path, turns(header.format("{{ m.role }}") + " {{ m.content }}</s>", header.format("assistant"))
+    )
     saved = json.loads((tmp_path / "tokenizer.json").read_text())
     for token in saved["added_tokens"]:
         token["rstrip"] = token["content"] == "<|end_header_id|>"
@@ -175,10 +179,8 @@ def test_a_header_token_that_swallows_white_space_is_not_trained(tmp_path):
 @pytest.mark.parametrize(
     ("template", "terminator"),
     [
-        pytest.param(turns("[{{ m.role }}]{{ m.content }}</s>"), "</s>", id="no generation prompt"),
         pytest.param(turns("[{{ m.role }}]{{ m.content }}</s>") + "[assistant]", "</s>", id="always a prompt"),
         pytest.param(CHATML + "{{ '' if add_generation_prompt else '</s>' }}", "<|im_end|>", id="EOS after the chat"),
-        pytest.param(turns("[{{ m.role }}]{{ m.content }}[end]\n", "[assistant]"), "[end]", id="plain terminator"),
         pytest.param("{{ strftime_now('%f') }}" + CHATML, "<|im_end|>", id="prints the time"),
     ],
 )
@@ -208,17 +210,12 @@ def test_qwen3_trains_earlier_reasoning_in_an_example_of_its_own(tmp_path):
 @pytest.mark.parametrize(
     ("template", "complaint"),
     [
-        (turns("{{ m.role }}: {{ m.content }}\n", "assistant:"), "would not learn to stop"),
-        (turns("<|im_start|>{{ m.content }}") + "<|im_start|>", "would not learn to stop"),
-        (turns("<|im_start|>{{ m.role }}{{ m.content }}", "<|im_start|>assistant"), "would not learn to stop"),
+        (turns("{{ m.content if m.role == 'assistant' }}</s>"), "leaves out the question"),
         (turns("{{ m.content }}{{ m.content }}</s>"), "writes an answer 2 times"),
         (turns("{{ m.role }}</s>"), "writes an answer 0 times"),
         (turns("{{ m.content }}</s>{{ m.content | length }}"), "cannot be found for certain"),
         (turns("{{ m.content | replace('Yes', 'No') }}</s>"), "leaves out or rewrites"),
-        (
-            turns("{{ m.role }}:{{ m.content }}</s>", "assistant:<think>"),
-            "this answer has no reasoning",
-        ),
+        (turns("{{ m.role }}:{{ m.content }}</s>", "bot:"), "a prompt that it is never given"),
     ],
 )
 def test_an_answer_that_cannot_be_placed_is_refused(tmp_path, template, complaint):

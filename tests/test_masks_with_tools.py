@@ -69,12 +69,11 @@ def random_chat(rng, family):
     """A row as people write it, its messages as the template needs them, and what is written for each answer."""
 
     def text():
-        return "".join(rng.choices(["Hello", "a b", "user", "None", "é🙂", "</s>", "<|user|>"], k=rng.randrange(4)))
+        return "".join(rng.choices(["Hello", "a b", "user", "None", "é🙂", "<s>", "<|system|>"], k=rng.randrange(4)))
 
     given, native, written = [], [], {}
 
     def answer(content, cities):
-        content += "." * content.endswith(">")  # a closing terminator would be dropped
         thought = rng.choice(["", "Hmm" + text()]) if family in ("qwen3", "glm", "gpt-oss") else ""
         written[len(native)] = model_writes(family, content, thought, cities)
         ours = {"role": "assistant", "content": content, "thinking": thought, "reasoning_content": thought}
@@ -164,8 +163,7 @@ def test_a_prompt_that_opens_the_think_block_which_the_template_cuts(tmp_path):
     template = TEMPLATES["deepseek"] + "{{ '<think>\\n' if add_generation_prompt }}"
     messages = chat("One", "<think>\nHmm</think>two", "three", "<think>Ah</think>four")
     assert trained(tmp_path, template, messages) == [["Hmm</think>two</s>"], ["Ah</think>four</s>"]]
-    with pytest.raises(BadRowError, match=r"has no reasoning.*an empty such block"):
-        trained(tmp_path, template, chat("One", "two"))
+    assert trained(tmp_path, template, chat("One", "two")) == [["</think>two</s>"]]
     assert trained(tmp_path, template, chat("One", "<think></think>two")) == [["</think>two</s>"]]
 
 
@@ -210,7 +208,7 @@ def test_what_a_template_drops_is_refused(tmp_path, template, row, complaint, tr
         ),
         (CHATML, {"role": "assistant", "content": "Yes", "thinking": "Yes"}, r"\[1\].thinking: .* this reasoning"),
         (TEMPLATES["deepseek"], {"role": "assistant", "content": "<think>Hm</think>Yes"}, "leaves out or rewrites"),
-        (TEMPLATES["gemma"], {"role": "assistant", "content": "<think>Hm</think>Yes"}, "the answer can have none"),
+        (TEMPLATES["gemma"], {"role": "assistant", "content": "<think>Hm</think>Yes"}, "switches thinking off"),
         (
             CHATML.replace("m.content", "('</think>' if m.role == 'assistant' else '') + m.content"),
             {"role": "assistant", "content": "<think>Hm</think>Yes"},

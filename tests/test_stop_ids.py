@@ -27,7 +27,7 @@ NAME = "generation_config.json"
         (CHATML, ["<|im_end|>"]),
         (LLAMA2, ["</s>"]),
         (CHATML.replace("<|im_end|>", "<|end|></s>"), ["</s>"]),
-        (CHATML.replace("<|im_end|>", "[end]"), []),
+        (CHATML.replace("<|im_end|>", "[end]"), ["</s>"]),
         (TEMPLATES["glm"], ["<|user|>", "<|observation|>"]),
         (TEMPLATES["gpt-oss"], ["<|return|>", "<|call|>"]),
     ],
@@ -70,6 +70,17 @@ def test_the_export_stops_at_the_terminator_even_with_settings_that_transformers
     assert (export / "model.safetensors").exists()
     with pytest.raises(ValueError, match="top_p"):
         settings.save_pretrained(tmp_path / "again")
+
+
+def test_another_template_keeps_an_eos_that_only_the_tokenizer_names(tmp_path):
+    model = tmp_path / "model"
+    save_model(model, vocab_size=write_family_tokenizer(model, None), num_hidden_layers=1)
+    (model / NAME).write_text("{}")
+    edit_config(model, eos_token_id=None)
+    (tmp_path / "mine.jinja").write_text(CHATML)
+    train(tmp_path, model, [{"messages": chat("Hi", "Yes")}], {"data.chat_template": str(tmp_path / "mine.jinja")})
+    stop_ids = GenerationConfig.from_pretrained(tmp_path / "run" / "model").eos_token_id
+    assert load_tokenizer(model).convert_ids_to_tokens(stop_ids) == ["</s>", "<|im_end|>"]
 
 
 def test_a_generation_config_that_is_not_json_is_refused_before_training(tmp_path):

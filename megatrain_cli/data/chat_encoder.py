@@ -1,19 +1,19 @@
 """Chats become token ids and labels."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
-from megatrain_cli.data.answers import AnswerFinder, Passage, Span
-from megatrain_cli.data.chats import read_chat
+from megatrain_cli.data.chats import Chat, read_chat
 from megatrain_cli.data.examples import UNTRAINED, Example
-from megatrain_cli.data.rows import Row
+from megatrain_cli.data.long_texts import token_ids, tokens_with_offsets
+from megatrain_cli.data.marks import Span
+from megatrain_cli.data.passages import ChatWriter, Passage
+from megatrain_cli.data.rows import BadRowError, Row
 from megatrain_cli.data.template import ChatTemplate
-from megatrain_cli.data.tokenizer import WHOLE_TEXT
 from megatrain_cli.errors import InputError
-from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class ChatEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", model_folder: Path, settings: DataSettings) -> None:
         self._tokenizer = tokenizer
-        self._template = template = ChatTemplate(self._tokenizer, settings.chat_template, settings.template_date)
-        self._finders = {with_tools: AnswerFinder(template, with_tools=with_tools) for with_tools in (False, True)}
+        self.template = ChatTemplate.of_settings(tokenizer, model_folder, settings)
+        self.writer = ChatWriter(self.template)
         self._train_on = settings.train_on
         self._added_ids = set(self._tokenizer.get_added_vocab().values())
         if self._train_on != "all" and not self._tokenizer.is_fast:
@@ -33,46 +33,56 @@ class ChatEncoder:
                 "so the answers cannot be found. Add the model's tokenizer.json."
             )
 
-    @cached_property
-    def notices(self) -> list[Notice]:
-        """What there is to say of the template."""
-        notices = self._template.notices
-        if (terminator := self._finders[False].plain_terminator) is not None:
-            text = (
-                f"The chat template ends an answer with {terminator!r}, which is no special token, so generation will "
-                "not stop there by itself. Give it to your inference engine as a stop string, or set "
-                "data.chat_template to a template that ends answers with {{ eos_token }}."
-            )
-            notices.append(Notice(text, warning=True))
-        return notices
-
     def prepare(self, row: Row) -> list[Passage] | None:
-        chat = read_chat(row, self._finders[True].system_tool_keys)
-        finder = self._finders[bool(chat.tools)]
+        chat = read_chat(row, self.writer.system_tool_keys)
+        self._check_marks(chat)
         if self._train_on == "all":
-            return [finder.whole(chat)] if chat.messages else None
+            return [self.writer.whole(chat)] if chat.messages else None
         answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        return finder.passages(chat, answers[-1:] if self._train_on == "last" else answers) or None
+        if self._train_on == "last":
+            answers = answers[-1:]
+        trained = [index for index in answers if chat.marks[index].is_trained is not False]
+        return self.writer.passages(chat, trained) or None
+
+    def _check_marks(self, chat: Chat) -> None:
+        for message, mark in zip(chat.messages, chat.marks, strict=True):
+            if self._train_on == "all" and (mark.is_trained is False or mark.has_parts):
+                raise BadRowError(
+                    "this marks text as untrained, and data.train_on=all trains every token. Set data.train_on to "
+                    "assistant, or remove the mark.",
+                    mark.field,
+                )
+            if self._train_on != "all" and mark.is_trained and message["role"] != "assistant":
+                raise BadRowError(
+                    f"this asks to train a {message['role']} message, and only answers are trained. Remove the mark, "
+                    "or set data.train_on to all.",
+                    mark.field,
+                )
 
     def encode(self, drafts: list[list[Passage]]) -> list[list[Example]]:
         passages = [passage for draft in drafts for passage in draft]
         # The template has written the special tokens, BOS included.
-        batch = self._tokenizer([passage.text for passage in passages], add_special_tokens=False, **WHOLE_TEXT)
-        rows = [np.array(ids, dtype=np.int32) for ids in batch["input_ids"]]
+        texts = [passage.text for passage in passages]
         if self._train_on == "all":
-            return [[Example(ids, ids)] for ids in rows]
-        examples = [Example(ids, np.full_like(ids, UNTRAINED)) for ids in rows]
-        for example, encoding, passage in zip(examples, batch.encodings, passages, strict=True):
-            self._label_answers(example, encoding.offsets, passage.answers)
-        in_order = iter(examples)
-        return [[next(in_order) for _ in draft] for draft in drafts]
+            return [[Example(ids, ids)] for ids in token_ids(self._tokenizer, texts)]
+        encoded = zip(tokens_with_offsets(self._tokenizer, texts), passages, strict=True)
+        examples = (self._labelled(tokens.ids, tokens.offsets, passage) for tokens, passage in encoded)
+        return [[next(examples) for _ in draft] for draft in drafts]
 
-    def _label_answers(self, example: Example, offsets: list[tuple[int, int]], answers: list[Span]) -> None:
+    def _labelled(self, ids: NDArray[np.int32], offsets: NDArray[np.int64], passage: Passage) -> Example:
         """A token is trained if it holds any of an answer, as when a header's last space joins the first word."""
-        starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-        for answer in answers:
-            inside = np.flatnonzero((ends > answer.start) & (starts < answer.end))
+        starts, ends = np.ascontiguousarray(offsets.T)
+
+        def tokens_of(span: Span) -> slice:
+            return slice(ends.searchsorted(span.start, "right"), starts.searchsorted(span.end, "left"))
+
+        labels = np.full_like(ids, UNTRAINED)
+        for answer in passage.answers:
+            inside = tokens_of(answer)
             # A header's special token can swallow the white space that an answer opens with. It is still the header.
-            if len(inside) and starts[inside[0]] < answer.start and example.input_ids[inside[0]] in self._added_ids:
-                inside = inside[1:]
-            example.labels[inside] = example.input_ids[inside]
+            if starts[inside.start] < answer.start and ids[inside.start] in self._added_ids:
+                inside = slice(inside.start + 1, inside.stop)
+            labels[inside] = ids[inside]
+        for part in passage.untrained:
+            labels[tokens_of(part)] = UNTRAINED
+        return Example(ids, labels)

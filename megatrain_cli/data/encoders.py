@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from megatrain_cli.data.chat_encoder import ChatEncoder
+from megatrain_cli.data.chats import ARGUMENTS_KEY, read_arguments
 from megatrain_cli.data.documents import DocumentEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.layouts import as_chat, chat_field, read_text, read_tokens
@@ -26,7 +27,7 @@ from megatrain_cli.data.prompt_encoders import ChatPromptEncoder, PlainPromptEnc
 from megatrain_cli.data.prompt_rows import as_question, as_token_prompt, pack_row, prompt_key
 from megatrain_cli.data.prompts import Exchange, as_exchange, as_pair, is_text, refuse_chat_columns
 from megatrain_cli.data.rows import BadRowError, Row, is_filled
-from megatrain_cli.data.tasks import CHAT_KEYS, PROMPT_TASKS, Task
+from megatrain_cli.data.tasks import ANSWER_KEYS, CHAT_KEYS, PROMPT_TASKS, Task
 from megatrain_cli.data.tokenizer import end_at_eos, load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
@@ -126,10 +127,12 @@ class RowEncoder:
                 return Draft(_BothAnswers(self._pairs), pairs, not all(pair.completion.strip() for pair in pairs))
             self._refuse_templated(row, key or "prompt")
         row = self._without_eos(self._without_eos(row, "chosen"), "rejected")
-        chosen, rejected = (self._prepare_exchange(row, exchange) for exchange in as_exchanges(row))
-        assert chosen is not None and rejected is not None, "each exchange ends with an answer"
-        prompts = {passage.text[: passage.answers[0].start] for passage in chosen.content + rejected.content}
-        if len(prompts) > 1:
+        chosen, rejected = self._prepare_both_answers(row)
+        if not _share_prompt(chosen, rejected):
+            # If only one answer has reasoning, the template's switch may have been set differently for each.
+            arguments = self._chat_encoder(last_answer_only=True).writer.thinking_on | read_arguments(row)
+            chosen, rejected = self._prepare_both_answers(row | {ARGUMENTS_KEY: arguments})
+        if not _share_prompt(chosen, rejected):
             raise BadRowError(
                 "this differs from chosen before its last answer, and only last answers are compared. End both at "
                 "the first answer in which they differ.",
@@ -137,6 +140,15 @@ class RowEncoder:
             )
         has_empty_answer = chosen.has_empty_answer or rejected.has_empty_answer
         return Draft(_BothAnswers(chosen.encoder), [chosen.content, rejected.content], has_empty_answer)
+
+    def _prepare_both_answers(self, row: Row) -> list[Draft]:
+        drafts = []
+        for key, exchange in zip(ANSWER_KEYS, as_exchanges(row), strict=True):
+            draft = self._prepare_exchange(row, exchange)
+            if draft is None:
+                raise BadRowError("this answer is marked as untrained, and a pair needs both. Remove the mark.", key)
+            drafts.append(draft)
+        return drafts
 
     def _prepare_prompt(self, layout: Layout, row: Row) -> Draft | None:
         key, is_trained = prompt_key(row, layout), self._task == "grpo"
@@ -176,19 +188,22 @@ class RowEncoder:
     def _prepare_chat(
         self, chat: Row, own_field: Callable[[str], str], *, last_answer_only: bool = False
     ) -> Draft | None:
+        encoder = self._chat_encoder(last_answer_only=last_answer_only)
+        with _naming_fields(own_field):
+            content = encoder.prepare(chat)
+        if content is None:
+            return None
+        for notice in (*encoder.template.notices, *content[0].notices):
+            self._report(notice)
+        return Draft(encoder, content, any(passage.has_empty_answer for passage in content))
+
+    def _chat_encoder(self, *, last_answer_only: bool) -> ChatEncoder:
         settings = self._settings
         if last_answer_only and settings.train_on == "assistant":
             settings = dataclasses.replace(settings, train_on="last")
         if settings.train_on not in self._chat_encoders:
             self._chat_encoders[settings.train_on] = ChatEncoder(self._tokenizer, self._model_folder, settings)
-        encoder = self._chat_encoders[settings.train_on]
-        with _naming_fields(own_field):
-            content = encoder.prepare(chat)
-        if content is None:
-            return None
-        for notice in encoder.notices:
-            self._report(notice)
-        return Draft(encoder, content, any(passage.has_empty_answer for passage in content))
+        return self._chat_encoders[settings.train_on]
 
     def _without_eos(self, row: Row, key: str) -> Row:
         """The template closes the answer itself."""
@@ -238,7 +253,7 @@ class RowEncoder:
 
     @functools.cached_property
     def _chat_prompts(self) -> ChatPromptEncoder:
-        return ChatPromptEncoder(self._tokenizer, self._settings)
+        return ChatPromptEncoder(self._tokenizer, self._model_folder, self._settings)
 
     @functools.cached_property
     def _plain_prompts(self) -> Encoder:
@@ -251,6 +266,10 @@ class RowEncoder:
                 "Set eos_token in its tokenizer_config.json."
             )
         return self._tokenizer
+
+
+def _share_prompt(chosen: Draft, rejected: Draft) -> bool:
+    return len({passage.text[: passage.answers[0].start] for passage in chosen.content + rejected.content}) == 1
 
 
 @contextmanager

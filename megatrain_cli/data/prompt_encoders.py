@@ -1,16 +1,18 @@
 """A prompt alone becomes token ids, none of them trained."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
-from megatrain_cli.data.answers import AnswerFinder
 from megatrain_cli.data.chats import read_chat
 from megatrain_cli.data.examples import UNTRAINED, Example
+from megatrain_cli.data.long_texts import token_ids
 from megatrain_cli.data.pair_encoder import opening_ids
+from megatrain_cli.data.passages import ChatWriter
 from megatrain_cli.data.rows import Row
 from megatrain_cli.data.template import ChatTemplate
-from megatrain_cli.data.tokenizer import WHOLE_TEXT
 from megatrain_cli.recipe.schema import DataSettings
 
 if TYPE_CHECKING:
@@ -18,21 +20,21 @@ if TYPE_CHECKING:
 
 
 class ChatPromptEncoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: DataSettings) -> None:
-        self.template = template = ChatTemplate(tokenizer, settings.chat_template, settings.template_date)
-        self._finders = {with_tools: AnswerFinder(template, with_tools=with_tools) for with_tools in (False, True)}
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", model_folder: Path, settings: DataSettings) -> None:
+        self.template = ChatTemplate.of_settings(tokenizer, model_folder, settings)
+        self._writer = ChatWriter(self.template)
 
     def prepare(self, row: Row) -> tuple[str, str] | None:
         """What the template writes, and the last user turn's text. None where there are no messages."""
-        chat = read_chat(row, self._finders[True].system_tool_keys)
+        chat = read_chat(row, self._writer.system_tool_keys)
         if not chat.messages:
             return None
         asked = [message["content"] for message in chat.messages if message["role"] == "user"]
-        return self._finders[bool(chat.tools)].question(chat), asked[-1] if asked else ""
+        return self._writer.question(chat), asked[-1] if asked else ""
 
     def encode(self, drafts: list[str]) -> list[list[Example]]:
         # The template has written the special tokens, BOS included.
-        return _untrained(self.template.tokenizer(drafts, add_special_tokens=False, **WHOLE_TEXT)["input_ids"])
+        return _untrained(token_ids(self.template.tokenizer, drafts))
 
 
 class PlainPromptEncoder:
@@ -42,8 +44,11 @@ class PlainPromptEncoder:
         self._tokenizer, self._opening = tokenizer, opening_ids(tokenizer)
 
     def encode(self, drafts: list[str]) -> list[list[Example]]:
-        rows, opening = self._tokenizer(drafts, add_special_tokens=False, **WHOLE_TEXT)["input_ids"], self._opening
-        return _untrained([ids if ids[: len(opening)] == opening else opening + ids for ids in rows])
+        opening = np.array(self._opening, dtype=np.int32)
+        rows = token_ids(self._tokenizer, drafts)
+        return _untrained(
+            [ids if np.array_equal(ids[: len(opening)], opening) else np.r_[opening, ids] for ids in rows]
+        )
 
 
 class RawPromptEncoder:
@@ -53,8 +58,8 @@ class RawPromptEncoder:
         self._tokenizer = tokenizer
 
     def encode(self, drafts: list[str]) -> list[list[Example]]:
-        return _untrained(self._tokenizer(drafts, **WHOLE_TEXT)["input_ids"])
+        return _untrained(token_ids(self._tokenizer, drafts, add_special_tokens=True))
 
 
-def _untrained(rows: list[list[int]]) -> list[list[Example]]:
-    return [[Example(np.array(ids, dtype=np.int32), np.full(len(ids), UNTRAINED, dtype=np.int32))] for ids in rows]
+def _untrained(rows: list[NDArray[np.int32]]) -> list[list[Example]]:
+    return [[Example(ids, np.full_like(ids, UNTRAINED))] for ids in rows]

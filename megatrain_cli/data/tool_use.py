@@ -16,12 +16,12 @@ _EMPTY: tuple[object, ...] = (None, "", "{}", {})
 
 
 def read_tools(value: object, field: str) -> list[Tool]:
-    return [_read_tool(item, f"{field}[{index}]") for index, item in enumerate(_as_list(value, field))]
+    return [_read_tool(item, f"{field}[{index}]") for index, item in enumerate(as_list(value, field))]
 
 
 def read_calls(value: object, field: str) -> list[Call]:
     """Their arguments are JSON text, which stays as the row has it for templates that take text."""
-    return [_read_call(item, f"{field}[{index}]") for index, item in enumerate(_as_list(value, field))]
+    return [_read_call(item, f"{field}[{index}]") for index, item in enumerate(as_list(value, field))]
 
 
 def as_json(value: object, field: str) -> str:
@@ -116,7 +116,7 @@ def _with_outer(entry: dict[str, Any], function: dict[str, Any], keys: tuple[str
     return function | outer
 
 
-def _as_list(value: object, field: str) -> list[object]:
+def as_list(value: object, field: str) -> list[object]:
     if isinstance(value, str):
         value = _parse(value, field) if value.strip() else None
     if value is None:

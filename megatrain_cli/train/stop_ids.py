@@ -1,12 +1,15 @@
-"""The files that go beside the trained weights, with a stop id for each way that the data's answers end."""
+"""The files that go beside the trained weights, so that the model is prompted and stopped as it was trained."""
 
+import json
 from contextlib import suppress
 
 import numpy as np
 
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.template import read_template
+from megatrain_cli.data.template import ChatTemplate, read_template
+from megatrain_cli.data.template_defaults import trained_switch, with_template_defaults
 from megatrain_cli.data.template_habits import find_stop_ids
+from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
 from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
@@ -16,17 +19,35 @@ from megatrain_cli.recipe.schema import Recipe
 
 
 def companions_that_stop(source: ModelSource, recipe: Recipe, examples: Examples, report: Report) -> dict[str, bytes]:
-    template, trusted = recipe.data.chat_template, recipe.model.trust_remote_code
-    if template is not None:
-        files = read_companions(source, read_template(template))
-        return with_stop_ids(files, find_stop_ids(source.folder, template, trusted), source)
+    path = recipe.data.chat_template
+    if path is not None:
+        return _as_trained(read_companions(source, read_template(path)), source, recipe, examples, report)
     files = read_companions(source)
-    # A base model may have a template, and stop only at the end of a document.
     if has_chat_template(files):
+        if recipe.data.template_arguments:
+            return _as_trained(files, source, recipe, examples, report)
         with suppress(InputError):  # data that needs the tokenizer or the template has reported their faults
-            terminators, known = find_stop_ids(source.folder, None, trusted), Ending(source, files, trusted).stop_ids
-            lacking = [own for own in terminators if own not in known]
-            if lacking and np.isin(terminators, examples.summary.distinct_ids).any():
-                files = with_stop_ids(files, [*sorted(known), *lacking], source)
-                report(Notice("The chat template's terminator is not among the model's stop ids, so it is added."))
+            return _as_trained(files, source, recipe, examples, report)
     return files
+
+
+def _as_trained(
+    files: dict[str, bytes], source: ModelSource, recipe: Recipe, examples: Examples, report: Report
+) -> dict[str, bytes]:
+    if not has_tokenizer(source.folder):
+        return files
+    settings, trusted = recipe.data, recipe.model.trust_remote_code
+    terminators = find_stop_ids(source.folder, settings.chat_template, trusted, settings.template_arguments)
+    known = sorted(Ending(source, files, trusted).stop_ids)
+    lacking = [stop_id for stop_id in terminators if stop_id not in known]
+    if settings.chat_template is not None:
+        files = with_stop_ids(files, [*known, *lacking], source)
+    elif lacking and np.isin(terminators, examples.summary.distinct_ids).any():
+        # A base model may have a template, and stop only at the end of a document.
+        files = with_stop_ids(files, [*known, *lacking], source)
+        report(Notice("The chat template's terminator is not among the model's stop ids, so it is added."))
+    template = ChatTemplate.of_settings(load_tokenizer(source.folder, trusted), source.folder, settings)
+    arguments = settings.template_arguments | trained_switch(template, examples)
+    if arguments:
+        report(Notice(f"The trained model's chat template takes {json.dumps(arguments)} by default."))
+    return with_template_defaults(files, arguments)
