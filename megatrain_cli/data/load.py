@@ -9,6 +9,7 @@ from megatrain_cli.data.cache_key import cache_key, key_of, stamps
 from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.held_out import hold_out, without_trained
+from megatrain_cli.data.round_trip import check_sample
 from megatrain_cli.data.sources import Source, naming_eval_path, open_eval_sources, open_sources, warn_of_overlap
 from megatrain_cli.data.tally import NOTHING_TO_TRAIN
 from megatrain_cli.data.tokenise import tokenise
@@ -66,6 +67,7 @@ class _Loader:
         self._of_pairs = encoding.task == "dpo"
 
     def load(self, fraction: float, seed: int) -> Tokenised:
+        check_sample(self._sources, self._encoding.model_folder, self._encoding.trust_remote_code)
         key = cache_key(self._sources, self._encoding, self._cache, self._report)
         if not fraction:
             return self._cached(key, self._tokenise)

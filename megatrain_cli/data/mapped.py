@@ -52,9 +52,10 @@ class Spool:
         self._buffer = bytearray()
 
     def add(self, content: bytes) -> None:
-        self._buffer += content
-        if self._folder is not None and len(self._buffer) >= _BUFFER_BYTES:
-            self._flush()
+        for start in range(0, len(content), _BUFFER_BYTES):  # so that a long document is not held twice
+            self._buffer += content[start : start + _BUFFER_BYTES]
+            if self._folder is not None and len(self._buffer) >= _BUFFER_BYTES:
+                self._flush()
 
     def finish(self, dtype: type[Item]) -> NDArray[Item]:
         if self._file is not None:

@@ -60,14 +60,18 @@ class RowTokeniser:
             except (BadRowError, InputError) as problem:
                 outcomes[index] = Outcome(notices, problem, fits_layout=True)
                 continue
+            input_ids = b"".join(example.input_ids.data for example in kept)
+            # A document's labels are its ids, and a long one's are not held twice.
+            is_document = jobs[index][0] == "text" and self._task == "sft"
+            labels = input_ids if is_document else b"".join(example.labels.data for example in kept)
             outcomes[index] = Outcome(
                 notices,
                 fits_layout=True,
                 fate=fate,
                 has_empty_answer=draft.has_empty_answer,
                 lengths=tuple(len(example.input_ids) for example in kept),
-                input_ids=b"".join(example.input_ids.tobytes() for example in kept),
-                labels=b"".join(example.labels.tobytes() for example in kept),
+                input_ids=input_ids,
+                labels=labels,
                 packed_row=draft.packed_row,
             )
         return outcomes

@@ -14,6 +14,7 @@ from megatrain_cli.data.cache import TokenCache
 from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.outcomes import RowTokeniser
+from megatrain_cli.data.round_trip import check_sample, check_texts
 from megatrain_cli.data.rows import BadRowError
 from megatrain_cli.data.sources import open_sources
 from megatrain_cli.data.tokenise import tokenise
@@ -37,6 +38,7 @@ def encode_prompt(
 ) -> NDArray[np.int32]:
     encoding = _encoding(Path(), model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
     with _without_recipe_keys():
+        check_texts([text], model_folder, trust_remote_code)
         (outcome,) = RowTokeniser(encoding).run([("prompt", {"prompt": text})])
         for notice in outcome.notices:
             if notice.warning:  # the rest would only repeat the flags
@@ -59,6 +61,7 @@ def load_prompts(
     encoding = _encoding(path, model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
     with _without_recipe_keys():
         sources = open_sources(encoding.settings, say, "generate")
+        check_sample(sources, model_folder, trust_remote_code)
         return tokenise(sources, encoding, TokenCache(report), say).parts[0]
 
 

@@ -11,11 +11,20 @@ from megatrain_cli.models.location import Location
 _GENERATION = "generation_config.json"
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _DTYPE_KEYS = {"dtype", "torch_dtype"}
+_SETTINGS_WITH_A_TEMPLATE = {"tokenizer_config.json", "processor_config.json"}
 _PATTERNS = (
     _GENERATION,
     "tokenizer*",
     "vocab.*",
+    "*_vocab.json",
+    "vocab-*.json",
     "merges.txt",
+    "bpe.codes",
+    "*.bpe",
+    "dict.txt",
+    "emoji.json",
+    "normalizer.json",
+    "*.spm",
     "added_tokens.json",
     "special_tokens_map.json",
     "tekken.json",
@@ -49,7 +58,7 @@ def read_companions(source: Location, chat_template: str | None = None) -> dict[
     if chat_template is not None:
         files = {name: content for name, content in files.items() if "chat_template" not in name}
         files["chat_template.jinja"] = chat_template.encode()
-        for name in files.keys() & {"tokenizer_config.json", "processor_config.json"}:
+        for name in files.keys() & _SETTINGS_WITH_A_TEMPLATE:
             if "chat_template" in (settings := json.loads(files[name])):
                 files[name] = _changed(files[name], settings | {"chat_template": chat_template})
     return files
@@ -57,9 +66,8 @@ def read_companions(source: Location, chat_template: str | None = None) -> dict[
 
 def has_chat_template(files: dict[str, bytes]) -> bool:
     """Quicker than loading the tokenizer, and may say yes to a template that is null."""
-    return any("chat_template" in name for name in files) or b'"chat_template"' in files.get(
-        "tokenizer_config.json", b""
-    )
+    in_settings = any(b'"chat_template"' in files.get(name, b"") for name in _SETTINGS_WITH_A_TEMPLATE)
+    return in_settings or any("chat_template" in name for name in files)
 
 
 def with_stop_ids(files: dict[str, bytes], stop_ids: list[int], source: Location) -> dict[str, bytes]:
