@@ -12,6 +12,7 @@ from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import StepFinished, TrainingStarted
 from megatrain_cli.objectives.dpo import PreferenceLoss
+from megatrain_cli.train import trainer
 from megatrain_cli.train.non_finite import describe_places
 from megatrain_cli.ui.plain import PlainDisplay
 from megatrain_cli.ui.report.curves import read_curves
@@ -112,12 +113,16 @@ def test_a_resume_goes_by_the_steps_that_were_skipped_and_not_by_the_list(tmp_pa
         job.start("train.skip_steps=[1,2]", "train.max_steps=2", restart=True)
 
 
-def test_the_state_of_a_diverging_run_displaces_no_checkpoint(tmp_path):
+def test_the_state_of_a_diverging_run_displaces_no_checkpoint(tmp_path, monkeypatch):
     job, *_ = poisoned_job(tmp_path)
     settings = (*IN_ORDER, "output.keep=1")
     job.start(*settings, "output.checkpoint_every=1", crash_after=2)
     with pytest.raises(RunError, match="at step 3"):
         job.start(*settings)
+    assert names_in(job.run / "checkpoints") == ["step-000001", "step-000002"]
+    monkeypatch.setattr(trainer, "what_is_not_finite", lambda _: "The loss is nan")
+    with pytest.raises(RunError, match="at step 4"):
+        job.start(*IN_ORDER, "train.skip_steps=3")
     assert names_in(job.run / "checkpoints") == ["step-000001", "step-000002"]
 
 

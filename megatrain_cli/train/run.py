@@ -170,9 +170,11 @@ def _train(
     step = start.step
     order, gather = islice(setup.step_order(), step, None), setup.ranks.main.gather
     rewards = EqualRewardsWatch(map(json.loads, start.metrics.splitlines()), folder.path)
+    has_trained = False
     try:
         for metrics in trainer.steps(order, step + 1, stop.is_asked, skipped_steps(setup, start, report)):
             step, stopping = metrics.step, stop.agree(gather) is not None or trainer.evaluation_failure is not None
+            has_trained = has_trained or not metrics.skipped
             folder.log(metrics)
             report(metrics)
             report.pass_on()
@@ -187,7 +189,7 @@ def _train(
         rewards.check(at_the_end=step == setup.total_steps)
     except Abandoned as abandoned:
         try:
-            if step > start.step:
+            if has_trained:  # or a copy of the newest checkpoint would in time displace an older one
                 # If the run has diverged, the weights that gave the failed step are huge, though still finite.
                 in_doubt = isinstance(abandoned.failure, NotFiniteError)
                 saver.after_step(record | {"step": step}, last=True, in_doubt=in_doubt)
