@@ -1,7 +1,5 @@
 """What a run's steps add up to, for the planner."""
 
-from itertools import islice
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,12 +7,15 @@ from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.load import Data
 from megatrain_cli.data.packing import MOST_PADDED, most_packed_tokens
 from megatrain_cli.data.shares import share_out
-from megatrain_cli.data.steps import step_indices
+from megatrain_cli.data.steps import count_steps, step_indices
 from megatrain_cli.plan.job import Workload
 from megatrain_cli.recipe.schema import ObjectiveSettings, Recipe
 
-# Past this, going through the steps would delay the start, and the worst that could occur is taken instead.
+# Past these, going through the steps would delay the start, and the worst that could occur is taken instead.
 _MOST_STEPS_LISTED = 20_000
+_MOST_SEQUENCES_LISTED = 20_000_000
+# Listing a few epochs takes less time than loading their data did.
+_EPOCHS_ALWAYS_LISTED = 10
 
 
 def item_lengths(examples: Examples, objective: ObjectiveSettings) -> NDArray[np.int64]:
@@ -36,16 +37,22 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool, ranks: int) -> tupl
     items, sampled = item_lengths(data.train, objective), objective.name == "grpo"
     of_items, lengths = items.sum(1), items.ravel()
     longest, most_padded, tokens = int(lengths.max()), 1 if packing else MOST_PADDED, int(lengths.sum())
-    too_many = settings.max_steps is not None and settings.max_steps > _MOST_STEPS_LISTED
-    steps = islice(step_indices(of_items, settings, recipe.data.shuffle), _MOST_STEPS_LISTED if too_many else None)
-    listed, heaviest = [], items[:0]
-    for step in steps:
+    total_steps = count_steps(of_items, settings, recipe.data.shuffle)
+    lists_all = settings.max_steps is None and settings.epochs <= _EPOCHS_ALWAYS_LISTED
+    listed: list[tuple[int, int, int]] = []
+    heaviest = items[:0]
+    sequences = 0
+    for step in step_indices(of_items, settings, recipe.data.shuffle):
+        if not lists_all and (len(listed) >= _MOST_STEPS_LISTED or sequences >= _MOST_SEQUENCES_LISTED):
+            break
+        sequences += len(step) * items.shape[1]
         shares = [items[step[own]] for own in share_out(of_items[step], ranks) if len(own)]
         largest = max(shares, key=np.sum)
         packed = max(most_packed_tokens(own.ravel(), packing) for own in shares)
         listed.append((largest.sum(), packed, of_items[step].sum()))
         heaviest = largest if sampled and largest.sum() > heaviest.sum() else heaviest
     sizes = np.array(listed)
+    too_many = len(listed) < total_steps
     if not too_many:
         most_tokens = int(sizes[:, 1].max())
     elif settings.batch_tokens is None:
@@ -54,7 +61,6 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool, ranks: int) -> tupl
         most_tokens = min(max(settings.batch_tokens, int(of_items.max())), tokens) * most_padded
     if too_many and ranks > 1:  # a share exceeds the mean by less than an item
         most_tokens = min(most_tokens, (most_tokens // ranks + int(of_items.max())) * most_padded)
-    total_steps = settings.max_steps or len(sizes)
     evaluations = -(-total_steps // (settings.eval_every or total_steps))
     held_out = 0
     if data.held_out is not None:

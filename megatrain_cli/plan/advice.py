@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from megatrain_cli.plan.job import Budgets, Job, Plan, Rates
@@ -95,13 +94,19 @@ def tokens_that_hide_streaming(job: Job, budgets: Budgets, rates: Rates) -> int 
     sizes = (size for power in range(8, _MOST_TOKENS_SUGGESTED.bit_length()) for size in (3 << power - 2, 1 << power))
     steps = [longest, *(size for size in sizes if size > longest)]
 
-    @cache
-    def hides(tokens: int) -> bool | None:
+    def hides(tokens: int, *, roughly: bool) -> bool | None:
         resized = _with_steps_of(job, tokens)
-        plan = make_plan(resized, budgets, rates)
+        plan = make_plan(resized, budgets, rates, roughly=roughly)
         return step_time(resized, plan.placement, rates).idle_share <= NOTICEABLE_WAIT if plan.fits else None
 
+    def is_large_enough(tokens: int) -> bool:
+        return hides(tokens, roughly=True) is not False
+
     if rates.disk is not None:  # such plans take too long to make for every size
-        steps = steps[bisect_left(steps, True, key=lambda tokens: hides(tokens) is not False) :]
-    least = next((tokens for tokens in steps if hides(tokens) is not False), None)
-    return least if least is not None and hides(least) else None
+        first = bisect_left(steps, True, key=is_large_enough)
+    else:
+        first = next((index for index, tokens in enumerate(steps) if is_large_enough(tokens)), len(steps))
+    for tokens in steps[first:]:
+        if (found := hides(tokens, roughly=False)) is not False:
+            return tokens if found else None
+    return None

@@ -19,8 +19,8 @@ from megatrain_cli.plan.buffers import (
     WINDOW_BLOCK,
 )
 from megatrain_cli.plan.job import Budgets, Job, Placement
-from megatrain_cli.plan.layout import Unit
 from megatrain_cli.plan.parts import EndSizes
+from megatrain_cli.plan.spill import ColdestUnits
 from megatrain_cli.plan.team import Holding, holdings_of
 from megatrain_cli.quantities import MIB
 
@@ -153,33 +153,36 @@ def disk_memory(job: Job, placement: Placement) -> dict[str, int]:
 def _state_on_disk(job: Job, placement: Placement, holding: Holding) -> dict[str, int]:
     if not placement.moments_on_disk + placement.weights_on_disk:
         return {STATE: 0, GRADIENTS: 0, REFERENCE: 0}
-    units = placement.units_with_weights_on_disk(job.layout)
-    moments = sum(moment_bytes(holding, unit) for unit in placement.units_with_moments_on_disk(job.layout))
+    coldest = ColdestUnits(job.layout, placement)
+    sizes = _weights_by_purpose(job, placement, holding, coldest, placement.weights_on_disk)
+    sizes[STATE] += moment_bytes(holding, coldest, placement.moments_on_disk)
+    return sizes
+
+
+def moment_bytes(holding: Holding, coldest: ColdestUnits, count: int) -> int:
+    """The moments that one machine keeps of the `count` coldest units."""
+    return 8 * holding.sizes(*coldest.first(count))[1]
+
+
+def bytes_beside_moments(job: Job, placement: Placement, holding: Holding, coldest: ColdestUnits, count: int) -> int:
+    """The weights of the `count` coldest units on one machine, and all that lies where they do."""
+    return sum(_weights_by_purpose(job, placement, holding, coldest, count).values())
+
+
+def _weights_by_purpose(
+    job: Job, placement: Placement, holding: Holding, coldest: ColdestUnits, count: int
+) -> dict[str, int]:
+    first_layer, ends = coldest.first(count)
+    size = coldest.sizes(count)[0]
+    kept, trained = holding.sizes(first_layer, ends)
+    gradients = _host_gradient_bytes(job, placement) * trained
+    if job.layout.embedding in ends and job.layout.embedding in holding.units:
+        gradients += _waiting_bytes(job, placement)
     return {
-        STATE: moments + sum(_weight_bytes(job, holding, unit) for unit in units),
-        GRADIENTS: sum(_gradient_bytes(job, placement, unit) for unit in units if unit in holding.units),
-        REFERENCE: _reference_bytes(job, sum(unit.size for unit in units)),
+        STATE: 4 * kept + job.element_bytes * (size - kept),
+        GRADIENTS: gradients,
+        REFERENCE: _reference_bytes(job, size),
     }
-
-
-def moment_bytes(holding: Holding, unit: Unit) -> int:
-    return 8 * unit.trained_size * (unit in holding.units)
-
-
-def bytes_beside_moments(job: Job, placement: Placement, holding: Holding, unit: Unit) -> int:
-    """The weights, and all that lies where they do."""
-    gradients = _gradient_bytes(job, placement, unit) * (unit in holding.units)
-    return _weight_bytes(job, holding, unit) + _reference_bytes(job, unit.size) + gradients
-
-
-def _weight_bytes(job: Job, holding: Holding, unit: Unit) -> int:
-    return unit.size * (4 if unit in holding.units else job.element_bytes)
-
-
-def _gradient_bytes(job: Job, placement: Placement, unit: Unit) -> int:
-    """For a unit off the device."""
-    waiting = _waiting_bytes(job, placement) if unit is job.layout.embedding else 0
-    return _host_gradient_bytes(job, placement) * unit.trained_size + waiting
 
 
 def _host_gradient_bytes(job: Job, placement: Placement) -> int:

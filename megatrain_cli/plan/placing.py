@@ -5,11 +5,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 
 from megatrain_cli.plan.buffers import SAVED_SLOTS
 from megatrain_cli.plan.job import Budgets, Job, Placement, Plan
-from megatrain_cli.plan.layout import Unit
 from megatrain_cli.plan.memory import (
     BYTES_MAPPED,
     KEPT,
@@ -23,6 +21,7 @@ from megatrain_cli.plan.memory import (
     moment_bytes,
     output_bytes,
 )
+from megatrain_cli.plan.spill import ColdestUnits
 from megatrain_cli.plan.team import Holding, holdings_of
 from megatrain_cli.quantities import GIB
 
@@ -35,7 +34,10 @@ _FREE_RAM_SHARE, _FREE_RAM_BYTES = 0.05, 4 * GIB
 
 
 def plan_of(job: Job, budgets: Budgets, placement: Placement) -> Plan:
-    device = device_memory(job, budgets, placement)
+    return _plan_with(job, budgets, placement, device_memory(job, budgets, placement))
+
+
+def _plan_with(job: Job, budgets: Budgets, placement: Placement, device: dict[str, int]) -> Plan:
     host = host_memory(job, budgets, placement, sum(device.values()))
     disk = disk_memory(job, placement)
     places = (device, budgets.device_bytes), (host, budgets.host_bytes), (disk, budgets.disk_bytes)
@@ -43,12 +45,12 @@ def plan_of(job: Job, budgets: Budgets, placement: Placement) -> Plan:
     return Plan(placement, job.workload.most_tokens, fits, device, host, disk)
 
 
-def _margin(device: dict[str, int], budgets: Budgets) -> int:
+def margin_bytes(device: dict[str, int], budgets: Budgets) -> int:
     return int(max(_MARGIN_OF_WORKING * device[WORKING], _MARGIN_OF_BUDGET * budgets.device_bytes)) * budgets.on_gpu
 
 
 def leaves_margin(plan: Plan, budgets: Budgets) -> bool:
-    return plan.device_bytes + _margin(plan.device_memory, budgets) <= budgets.device_bytes
+    return plan.device_bytes + margin_bytes(plan.device_memory, budgets) <= budgets.device_bytes
 
 
 def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator[Plan]:
@@ -89,7 +91,9 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     """As many as the spare memory holds, and as many as it would if saved inputs made room."""
     layout, placement = job.layout, plan.placement
     counts = range(1, len(layout.backward_layers) + 1)
-    spare = budgets.device_bytes - plan.device_bytes - _margin(plan.device_memory, budgets) + plan.device_memory[KEPT]
+    spare = (
+        budgets.device_bytes - plan.device_bytes - margin_bytes(plan.device_memory, budgets) + plan.device_memory[KEPT]
+    )
     leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
     freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), spare_ram(job, plan, budgets))
 
@@ -124,7 +128,7 @@ def with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[
         unsaved = job.layout.backward_layers.start
         return min(depth, unsaved + math.ceil((excess + max(0, SAVED_SLOTS - unsaved) * each) / freed_by_each))
 
-    counts = fewest(budgets.device_bytes - _margin(all_on_device, budgets)), fewest(budgets.device_bytes)
+    counts = fewest(budgets.device_bytes - margin_bytes(all_on_device, budgets)), fewest(budgets.device_bytes)
     in_ram = (replace(placement, layers_saved_on_host=own, moments_on_disk=0, weights_on_disk=0) for own in counts)
     return [_with_state_on_disk(job, budgets, plan_of(job, budgets, own)) for own in dict.fromkeys(in_ram)]
 
@@ -133,21 +137,42 @@ def _with_state_on_disk(job: Job, budgets: Budgets, plan: Plan) -> Plan:
     """As little as makes the rest fit in RAM, or else as much as the disk takes. Moments go first."""
     if not budgets.disk_bytes:
         return plan
-    units = plan.placement.coldest_units(job.layout)
+    plan = _spilled(
+        job, budgets, plan, lambda placement, count: replace(placement, moments_on_disk=count), moment_bytes
+    )
+    weight_bytes = partial(bytes_beside_moments, job, plan.placement)
+    return _spilled(
+        job, budgets, plan, lambda placement, count: replace(placement, weights_on_disk=count), weight_bytes
+    )
+
+
+def _spilled(
+    job: Job,
+    budgets: Budgets,
+    plan: Plan,
+    spilling: Callable[[Placement, int], Placement],
+    size_of: Callable[[Holding, ColdestUnits, int], int],
+) -> Plan:
+    """The plan with one kind of state on disk, if RAM is short."""
+    if plan.host_bytes <= budgets.host_bytes:
+        return plan
+    coldest = ColdestUnits(job.layout, plan.placement)
+    holdings = holdings_of(job.layout, job.team.machines)
+
+    def by_machine(count: int) -> list[int]:
+        return [size_of(holding, coldest, count) for holding in holdings]
+
+    counts = range(1, len(coldest) + 1)
+    room = budgets.disk_bytes - plan.disk_bytes
+    most = len(counts)
+    if max(by_machine(most)) > room:
+        most = bisect_right(counts, room, key=lambda count: max(by_machine(count)))
+    if not most:
+        return plan
+    # With one unit there, the disk's buffers are counted.
+    with_one = host_memory(job, budgets, spilling(plan.placement, 1), plan.device_bytes)
     target = budgets.host_bytes - min(_FREE_RAM_SHARE * budgets.host_bytes, _FREE_RAM_BYTES)
-    tiers: list[tuple[Callable[[Placement, int], Placement], Callable[[Holding, Unit], int]]] = [
-        (lambda own, count: replace(own, moments_on_disk=count), moment_bytes),
-        (lambda own, count: replace(own, weights_on_disk=count), partial(bytes_beside_moments, job, plan.placement)),
-    ]
-    for spilling, size_of in tiers:
-        holdings = holdings_of(job.layout, job.team.machines)
-        by_machine = [list(accumulate(map(partial(size_of, own), units))) for own in holdings]
-        totals = [min(own) for own in zip(*by_machine, strict=True)]
-        most = min(bisect_right(own, budgets.disk_bytes - plan.disk_bytes) for own in by_machine)
-        if plan.host_bytes > budgets.host_bytes and most:
-            # With one unit there, the disk's buffers are counted.
-            excess = plan_of(job, budgets, spilling(plan.placement, 1)).host_bytes + totals[0] - target
-            count = min(most, bisect_left(totals, excess) + 1)
-            spilled = plan_of(job, budgets, spilling(plan.placement, count))
-            plan = min(plan, spilled, key=lambda own: own.host_bytes)
-    return plan
+    excess = sum(with_one.values()) + min(by_machine(1)) - target
+    count = min(most, 1 + bisect_left(counts, excess, key=lambda count: min(by_machine(count))))
+    spilled = _plan_with(job, budgets, spilling(plan.placement, count), plan.device_memory)
+    return spilled if spilled.host_bytes < plan.host_bytes else plan

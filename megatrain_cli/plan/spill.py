@@ -3,6 +3,42 @@
 from dataclasses import dataclass
 
 from megatrain_cli.plan.job import DiskRates, Job, Placement
+from megatrain_cli.plan.layout import ModelLayout, Unit
+
+
+class ColdestUnits:
+    """Sums over the start of `Placement.coldest_units`, at a cost that does not grow with the depth."""
+
+    def __init__(self, layout: ModelLayout, placement: Placement) -> None:
+        streamed = placement.streamed_ends(layout)
+        self._layout = layout
+        self._before_layers = [unit for unit in streamed if unit is not layout.embedding]
+        self._ends = streamed
+        self._layers = len(layout.layers) - placement.resident_layers
+
+    def __len__(self) -> int:
+        return self._layers + len(self._ends)
+
+    def first(self, count: int) -> tuple[int, list[Unit]]:
+        """The first `count` units: the layers from the returned index on, and the returned ends."""
+        depth = len(self._layout.layers)
+        if not count:
+            return depth, []
+        layers = count - len(self._before_layers)
+        if layers <= self._layers:
+            return depth - layers, self._before_layers
+        return depth - self._layers, self._ends
+
+    def sizes(self, count: int) -> tuple[int, int]:
+        """The values in the first `count` units: all, and those that are trained."""
+        layout = self._layout
+        first_layer, ends = self.first(count)
+        size = layout.size_before[-1] - layout.size_before[first_layer]
+        trained = layout.trained_size_before[-1] - layout.trained_size_before[first_layer]
+        for unit in ends:
+            size += unit.size
+            trained += unit.trained_size
+        return size, trained
 
 
 @dataclass(frozen=True)
@@ -15,12 +51,10 @@ class Spill:
 
 
 def spill_of(job: Job, placement: Placement) -> Spill:
-    with_weights = placement.units_with_weights_on_disk(job.layout)
-    return Spill(
-        sum(unit.trained_size for unit in placement.units_with_moments_on_disk(job.layout)) // job.team.machines,
-        sum(unit.size for unit in with_weights),
-        sum(unit.trained_size for unit in with_weights) // job.team.machines,
-    )
+    coldest = ColdestUnits(job.layout, placement)
+    moments = coldest.sizes(placement.moments_on_disk)[1]
+    weights, gradients = coldest.sizes(placement.weights_on_disk)
+    return Spill(moments // job.team.machines, weights, gradients // job.team.machines)
 
 
 @dataclass(frozen=True)

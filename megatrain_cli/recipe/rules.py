@@ -36,6 +36,11 @@ def _scalar(parse: Callable[[str], Any], allowed: Callable[[Any], object] = lamb
     return read
 
 
+def whole_between(at_least: int, at_most: int) -> Rule:
+    expected = f"a whole number from {at_least} to {at_most:,}"
+    return Rule(expected, _scalar(scalars.parse_whole, lambda value: at_least <= value <= at_most))
+
+
 def whole(at_least: int) -> Rule:
     return Rule(f"a whole number, {at_least} or more", _scalar(scalars.parse_whole, lambda value: value >= at_least))
 

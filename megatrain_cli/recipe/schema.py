@@ -33,6 +33,7 @@ from megatrain_cli.recipe.rules import (
     TEXT,
     TIMEOUT,
     whole,
+    whole_between,
 )
 from megatrain_cli.recipe.scalars import Seconds
 from megatrain_cli.recipe.sources import COLUMNS, DATA_PATH, DataPath, Format
@@ -113,8 +114,8 @@ class ObjectiveSettings:
     ] = None
     # Once loaded, a user's function reads /absolute/file.py:function.
     rewards: Annotated[tuple[str, ...], REWARDS, "`grpo`: what scores a completion."] = ()
-    group_size: Annotated[int, whole(2), "`grpo`: completions sampled for each prompt."] = 8
-    max_new_tokens: Annotated[int, whole(1), "`grpo`: the most tokens in one completion."] = 256
+    group_size: Annotated[int, whole_between(2, 1024), "`grpo`: completions sampled for each prompt."] = 8
+    max_new_tokens: Annotated[int, whole_between(1, 2**24), "`grpo`: the most tokens in one completion."] = 256
     temperature: Annotated[float, POSITIVE, "`grpo`: the temperature that completions are sampled at."] = 1.0
 
     @property
