@@ -1,7 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A test on each core. A worker takes gigabytes of RAM, and on a GPU a context of its own.
+PYTEST ?= $(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal --durations 10
 
-.PHONY: setup demo test lint
+# The tests start hundreds of processes, and each would compile the package's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo lint test test-slow test-all test-gpu
 
 setup: .venv/installed
 
@@ -21,4 +26,13 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -q
+	$(PYTEST) -m 'not slow and not gpu'
+
+test-slow: setup
+	$(PYTEST) -m 'slow and not gpu'
+
+test-all: test test-slow
+
+test-gpu: setup
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU.")'
+	$(PYTEST) -m 'gpu and gpu_tier'

@@ -9,6 +9,8 @@ from megatrain_cli.hardware.device import open_device
 from megatrain_cli.models.attention import attend, describe_documents, widest_flash_head
 from megatrain_cli.models.projections import keeping
 
+pytestmark = pytest.mark.gpu_tier
+
 CASES = {
     "gemma2": {"head": 256, "sliding_window": 200, "softcap": 2.0},
     "gpt-oss": {"head": 64, "sliding_window": 128, "sinks": True},
@@ -29,7 +31,8 @@ def written_out(query, key, value, sinks, lengths, window, softcap):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_outputs_and_gradients_compiled_on_a_gpu(device, name):
+def test_outputs_and_gradients(device, name):
+    """Compiled on a GPU, and eager on the CPU."""
     case, device = CASES[name], open_device(device)[0]
     window, softcap = case.get("sliding_window"), case.get("softcap")
     compiler, widest = Compiler(device, device.is_gpu, print), widest_flash_head(device.torch, torch.bfloat16)

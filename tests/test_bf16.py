@@ -86,6 +86,7 @@ def test_a_placement_adds_no_rounding(tmp_path, device, placement):
     assert placed.norms == pytest.approx(plain.norms, rel=1e-6)
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "changes", "shortest"),
@@ -141,6 +142,7 @@ def test_compiled_for_each_kind_of_attention(tmp_path, kind):
     assert counters["stats"]["unique_graphs"] < 24, "the rows come in 24 sizes, and must not each be compiled"
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [10_001, 10_000 + TOKEN_BLOCK])
 def test_a_compiled_norm_reads_no_token_past_the_last(tokens):
@@ -153,6 +155,7 @@ def test_a_compiled_norm_reads_no_token_past_the_last(tokens):
     torch.testing.assert_close(torch.autograd.grad(output, inputs, upstream), expected, rtol=1e-3, atol=1e-2)
 
 
+@pytest.mark.gpu_tier
 def test_an_experts_bias_sums_thousands_of_tokens(tmp_path, device):
     """In bf16, a sum stops growing once it is 256 times its terms. With few kinds of token, the terms do not cancel."""
     model, rows = families.save("gpt_oss", tmp_path / "model"), random_rows(200, 40, 40, vocabulary=4)
@@ -163,6 +166,7 @@ def test_an_experts_bias_sums_thousands_of_tokens(tmp_path, device):
         assert (ours[name] - exact[name]).norm() < 0.06 * (exact[name] - before[name]).norm()
 
 
+@pytest.mark.gpu_tier
 def test_experts_share_one_matmul(tmp_path, device):
     class ProfiledSteps(list):
         def append(self, event):
@@ -184,6 +188,7 @@ def test_eager_for_unusual_layers(tmp_path, device, kind):
     assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {}, bounds=ERRATIC)
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.gpu
 @pytest.mark.parametrize("packing", [True, False], ids=["packed", "padded"])
 @pytest.mark.parametrize("kept_layers", [0, 5])
@@ -194,6 +199,7 @@ def test_the_flash_kernel_has_the_exact_window(tmp_path, packing, kept_layers):
     assert_as_close_as_autocast(tmp_path, model, rows, "cuda", {"data.packing": packing}, kept_layers=kept_layers)
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.parametrize("max_grad_norm", [1.0, None], ids=["clipped", "unclipped"])
 def test_tiny_updates_move_a_weight_of_one(tmp_path, device, max_grad_norm):
     """In bf16 the next value after 1.0 is 1.0078, so a bf16 weight would never move."""

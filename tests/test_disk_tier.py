@@ -82,6 +82,7 @@ def on_disk(folder, model, settings=None, **placement):
     return train(folder, model, ROWS, settings, **placement)
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])

@@ -86,6 +86,7 @@ def plain(tmp_path_factory):
     return model, max(len(pair["chosen"]["input_ids"]) + len(pair["rejected"]["input_ids"]) for pair in pairs), pairs
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.parametrize(
     ("micro_batch", "packing", "placement"),
     [

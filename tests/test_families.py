@@ -104,6 +104,7 @@ def test_the_table_has_no_other_family():
     assert [line.split(" | ")[0] for line in lines] == [f"| {family.title}" for family in families.FAMILIES.values()]
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.parametrize("key", ["mixtral", "qwen3_next", "gemma3n", "gemma4", "opt"])
 def test_in_several_walks_with_state_on_the_device(tmp_path, device, key):
     """The balancing loss still pools over the whole step, and shared keys stay with their micro-batch."""

@@ -64,6 +64,7 @@ def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
     assert len(stowed) == with_caches or key == "phi3_longrope", "the plan must count each layer's cache"
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.parametrize("part", ["upload", "download", "unpinned"])
 def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, part):
     model = save_model(tmp_path / "model", "qwen3", num_hidden_layers=4)
@@ -84,6 +85,7 @@ def test_sequences_share_each_upload_and_drop_out(tmp_path, monkeypatch):
     assert NEW <= sizes.count(layer) <= 4 * NEW + 3
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.parametrize("key", ["llama", "gemma4", "qwen3_5", "gpt_oss"])
 def test_in_bf16_each_token_is_about_the_likeliest(tmp_path, device, key):
     model = families.save(key, tmp_path / "model")

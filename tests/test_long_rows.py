@@ -94,6 +94,7 @@ def test_attention_in_pieces_equals_the_square(small_blocks, seed):
     torch.testing.assert_close(ours, whole(inputs, sinks, upstream, scoring), rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.gpu
 @pytest.mark.parametrize(("length", "window"), [(2048, None), (1793, None), (1900, None), (1900, 300), (1900, 700)])
 @pytest.mark.parametrize("with_sinks", [False, True])

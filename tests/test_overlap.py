@@ -21,6 +21,8 @@ from megatrain_cli.optim import host_adamw, kernels
 from tests import families
 from tests.tiny import assert_identical, random_rows, read_metrics, save_model, train
 
+pytestmark = pytest.mark.gpu_tier
+
 ROWS = random_rows(12)
 STALL_SECONDS = 0.01
 clipped_and_not = pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
@@ -137,7 +139,6 @@ def test_a_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, unstalled, part)
 
 
 @pytest.mark.gpu
-@pytest.mark.gpu_tier
 @pytest.mark.parametrize("part", ["upload", "download", "optimizer"])
 def test_a_gpu_s_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, part):
     """CUDA's events keep their own time, so this stall is real."""

@@ -50,6 +50,7 @@ PLACEMENTS = {
 }
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
@@ -62,6 +63,7 @@ def test_every_placement(tmp_path, device, placement, tied, max_grad_norm):
     assert_matches(outcome, train_plainly(model, in_steps(ROWS, 4), **optimizer))
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.parametrize("seed", range(12))
 def test_random_recipes(tmp_path, device, seed):
     rng = random.Random(seed)
@@ -143,6 +145,7 @@ def test_labels_need_not_be_the_tokens(tmp_path):
     assert_matches(train(tmp_path, model, rows), train_plainly(model, in_steps(rows, 4), **OPTIMIZER))
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_dropout_is_replayed_in_the_recompute(tmp_path, device, compile):
     """With an example to a micro-batch and the same seeds, the oracle draws the same masks, and keeps them."""
@@ -166,6 +169,7 @@ def test_dropout_is_replayed_in_the_recompute(tmp_path, device, compile):
     assert without.losses[0] != pytest.approx(oracle.losses[0], rel=1e-4)
 
 
+@pytest.mark.gpu_tier
 def test_compiled(tmp_path, device):
     """Whole rows and packed ones, layers with a window and without, kept and not, with state on either side."""
     model = save_model(tmp_path / "model", "qwen2", tie_word_embeddings=True)

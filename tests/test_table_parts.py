@@ -33,6 +33,7 @@ PARTS = {"part_size": 32 * 40, "head_chunk_tokens": 20}  # of 97 rows: 40, 40 an
 tied_and_not = pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 
 
+@pytest.mark.gpu_tier
 @tied_and_not
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
 @pytest.mark.parametrize("placement", [{}, {"walk_tokens": 24, "resident_layers": 2}], ids=["one-walk", "walks"])
