@@ -62,6 +62,21 @@ def test_reasoning_goes_in_the_block_that_the_prompt_opens(tmp_path, said, reaso
     assert targets(tmp_path, source, question(), reasoned) == ["<|ask|>Q<|tell|><think>⟦R</think>A</s>⟧"]
 
 
+@pytest.mark.parametrize(
+    ("switch", "expected"),
+    [
+        ("{{ '\n</think>' if enable_thinking is false }}", "<think>\n\n</think>⟦A</s>⟧"),
+        ("", "<think>\n⟦</think>A</s>⟧"),
+    ],
+    ids=["switch", "none"],
+)
+def test_an_empty_think_block_shares_no_token_with_the_prompt(tmp_path, switch, expected):
+    source = template(
+        "<|tell|><think>\n{{ m.reasoning }}\n</think>{{ m.content }}</s>", "<|tell|><think>{{ '\n' }}" + switch
+    )
+    assert targets(tmp_path, source, question(), answer()) == [f"<|ask|>Q<|tell|>{expected}"]
+
+
 def test_what_follows_a_header_that_is_always_written_is_trained(tmp_path):
     source = (
         "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}"

@@ -49,6 +49,9 @@ class AnswerFinder:
         written = self._after_prompt(turn, prompt, closed)
         if written is None:
             raise _does_not_follow(turn, prompt)
+        # Such as "<think>\n" and "\n</think>". In tokens, that is the prompt with thinking off, and never this one.
+        if thinking.starts_with_closer(written) and self.habits.share_a_token(prompt, written):
+            raise _does_not_follow(turn, prompt)
         answer = Answer(prompt, _before_ending(written, ending, turn), ending)
         self._verify(answer, turn, turn)
         return answer

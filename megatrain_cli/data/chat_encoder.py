@@ -69,9 +69,9 @@ class ChatEncoder:
         examples = (self._labelled(tokens.ids, tokens.offsets, passage) for tokens, passage in encoded)
         return [[next(examples) for _ in draft] for draft in drafts]
 
-    def _labelled(self, ids: NDArray[np.int32], offsets: NDArray[np.int64], passage: Passage) -> Example:
+    def _labelled(self, ids: NDArray[np.int32], offsets: NDArray[np.int32], passage: Passage) -> Example:
         """A token is trained if it holds any of an answer, as when a header's last space joins the first word."""
-        starts, ends = np.ascontiguousarray(offsets.T)
+        starts, ends = np.ascontiguousarray(offsets.T, dtype=np.int64)  # or each search would convert them
 
         def tokens_of(span: Span) -> slice:
             return slice(ends.searchsorted(span.start, "right"), starts.searchsorted(span.end, "left"))

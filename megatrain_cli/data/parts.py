@@ -32,7 +32,9 @@ def read_text(content: object, field: str, kinds: tuple[str, ...] = TEXT_PARTS) 
     """Text, or parts of these kinds, which are joined with nothing between them."""
     if not isinstance(content, list):
         return Text(require_text(content, field))
-    pieces, untrained, marks = [], [], {}
+    pieces = []
+    untrained = []
+    marks: dict[bool | None, str] = {}
     length = 0
     for index, part in enumerate(content):
         place = f"{field}[{index}]"
@@ -96,7 +98,7 @@ def split_turn(turn: object, field: str, first_only: tuple[str, ...]) -> list[tu
         if kind_of(part) in _RESULT_PARTS:
             end_message()
             messages.append(_result(part, f"{field}.content[{index}]"))
-        elif kind_of(part) in _CALL_PARTS:
+        elif isinstance(part, dict) and kind_of(part) in _CALL_PARTS:
             calls.append(_call(part, f"{field}.content[{index}]"))
         else:
             said[index] = part

@@ -62,7 +62,7 @@ class ChatTemplate:
         return cls(tokenizer, model_folder, settings.chat_template, settings.template_date, settings.template_arguments)
 
     def reads(self, name: str) -> bool:
-        return name in self._words
+        return name.isidentifier() and name in self._words
 
     def supplies(self, name: str) -> bool:
         """Whether the name is taken: by the chat, a special token or an option of apply_chat_template."""

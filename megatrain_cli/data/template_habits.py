@@ -156,6 +156,15 @@ class TemplateHabits:
                 return prompt[len(before) :]
         return ""
 
+    def share_a_token(self, prompt: str, answer: str) -> bool:
+        """Whether the white space that ends the prompt and that which opens the answer join in one token."""
+        before = prompt[len(prompt.rstrip()) :]
+        after = answer[: len(answer) - len(answer.lstrip())]
+        if not before or not after:
+            return False
+        alone, joined = self._template.tokenizer([before, before + after], add_special_tokens=False)["input_ids"]
+        return bool(joined[: len(alone)] != alone)
+
     def header(self) -> str:
         """How the prompt ends, after the question."""
         return self._render(as_prompt=True).rpartition(_QUESTION["content"])[2]
