@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.load import Data, load_data
 from megatrain_cli.data.steps import step_indices
+from megatrain_cli.data.tokenizer_export import with_faithful_tokenizer
 from megatrain_cli.data.workload import item_lengths, longest_sequence, measure_steps
 from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.errors import InputError
@@ -132,6 +133,7 @@ def set_up(
         dividing=any(table.height * table.width > PART_SIZE for table in layout.tables),
     )
     sampling, companions = None, companions_that_stop(source, recipe, data.train, report)
+    companions = with_faithful_tokenizer(companions, source.folder, recipe.model.trust_remote_code, report)
     if objective.name == "grpo":
         request = replace(request, how_to_shorten=_SAMPLED_TOO_LONG)
         sampling = _set_up_sampling(recipe, source, companions, data, request, report)
