@@ -9,12 +9,13 @@ import pytest
 
 from megatrain_cli.convert.conversion import convert_model
 from megatrain_cli.errors import InputError
+from megatrain_cli.profile import sizing
 from megatrain_cli.recipe import defaults
 from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
 from megatrain_cli.recipe.keys import KEYS
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.tree import Node, Place
-from megatrain_cli.train import identity
+from megatrain_cli.train import identity, setup
 from tests.resuming import PROJECT, add_old_runs, contents_of, enter_project, start
 from tests.tiny import megatrain, read_metrics, tensors_in
 
@@ -67,10 +68,27 @@ def test_other_commands_see_what_the_resumed_run_trains(old_runs):
     assert longest() > 2500
 
 
+def test_profile_plans_what_the_resumed_run_trains(old_runs, monkeypatch):
+    class Planned(Exception):
+        pass
+
+    def stop(setup, *_):
+        raise Planned(setup.precision, int(setup.lengths.max()))
+
+    monkeypatch.setattr(sizing, "job_of", stop)
+    monkeypatch.setattr(setup, "native_precision", lambda *_: "bf16")
+    with pytest.raises(Planned) as planned:
+        sizing.profile_recipe(load_recipe("sft.yaml", []), None, lambda _: None)
+    assert planned.value.args == ("fp32", 2048)
+
+
 @pytest.mark.parametrize("left", ["run.json", "checkpoints"])
 def test_either_record_gives_the_defaults(old_runs, left):
     run = old_runs / "sft"
-    shutil.rmtree(run / "checkpoints") if left == "run.json" else (run / "run.json").unlink()
+    if left == "run.json":
+        shutil.rmtree(run / "checkpoints")
+    else:
+        (run / "run.json").unlink()
     recipe = load_recipe("sft.yaml", ["train.batch_tokens=${data.max_length}"])
     assert (recipe.data.max_length, recipe.data.too_long, recipe.train.batch_tokens) == (2048, "truncate", 2048)
 

@@ -57,6 +57,15 @@ def test_an_output_dir_that_the_user_chose_still_holds(project):
     assert load_recipe("copy/recipe.yaml", []).output.dir == project / "edited"
 
 
+def test_a_project_that_moved_as_a_whole_goes_on(old_runs, project, tmp_path):
+    recipe = old_runs / "dpo-1e-05" / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace("pairs.jsonl", "pair*.jsonl"), encoding="utf-16")
+    moved = project.rename(tmp_path / "renamed")
+    loaded = load_recipe(str(moved / recipe.relative_to(project)), [])
+    assert (loaded.model.path, loaded.data.path) == (str(moved / "base"), moved / "pair*.jsonl")
+    assert loaded.output.dir == moved / "runs" / "dpo-1e-05"
+
+
 def test_inputs_inside_a_moved_run_have_moved_with_it():
     pairs_in("d")
     Path("base").rename("d/base")
@@ -69,6 +78,8 @@ def test_inputs_inside_a_moved_run_have_moved_with_it():
 @pytest.mark.parametrize(
     "layout",
     [
+        "data.path=d output.dir=d",
+        "data.eval_path=e output.dir=e",
         "data.path=d/*.jsonl output.dir=d",
         "data.path=d/**/*.json* output.dir=d/runs/a",
         "data.path=d output.dir=d/runs/a",

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
 from megatrain_cli.recipe.run_outputs import RECIPE, RECORD
+from megatrain_cli.recipe.syntax import read_file
+from megatrain_cli.recipe.tree import Node
 
 _FIELD_TYPES: dict[str, Any] = {"defaults": dict, "commits": dict, "folders": list, "source": dict | None}
 
@@ -29,13 +30,17 @@ def hub_reference(repository: str, revision: str | None) -> str:
 class EarlierRun:
     folder: Path
     record: dict[str, Any]
-    settings: dict[str, Any]  # those of its recipe.yaml, by key. Empty if that is gone
+    settings: dict[str, Any]  # those of its recipe.yaml, by key and as text. Empty if that is gone
     has_trained: bool  # a run that never got through a step binds the next start to nothing
 
     @property
     def defaults(self) -> dict[str, Any]:
         recorded: dict[str, Any] = self.record.get("defaults", {})
         return FIRST_DEFAULTS | recorded
+
+    @property
+    def precision(self) -> Any:
+        return self.record["identity"].get("train.precision")
 
     @property
     def records_commits(self) -> bool:
@@ -99,10 +104,17 @@ def _json_object(path: Path) -> dict[str, Any]:
 
 def _settings(path: Path) -> dict[str, Any]:
     try:
-        sections = yaml.safe_load(path.read_bytes())
-        return {f"{section}.{name}": value for section, body in sections.items() for name, value in body.items()}
-    except (OSError, ValueError, AttributeError, RecursionError, yaml.YAMLError):
+        sections = _plain(read_file(path, str(path), []))
+    except InputError:
         return {}
+    bodies = {section: body for section, body in sections.items() if isinstance(body, dict)}
+    return {f"{section}.{name}": value for section, body in bodies.items() for name, value in body.items()}
+
+
+def _plain(node: Node) -> Any:
+    if isinstance(node.value, dict):
+        return {name: _plain(item) for name, item in node.value.items()}
+    return list(map(_plain, node.value)) if isinstance(node.value, list) else node.value
 
 
 def _checkpoints(folder: Path) -> list[Path]:

@@ -1,11 +1,12 @@
 """Where a recipe's paths lead once its run exists: the run may have moved, hide an input, or outlive its model."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from megatrain_cli.recipe.earlier_run import EarlierRun, read_earlier_run
-from megatrain_cli.recipe.paths import HUB_ID, absolute, find_data, find_file, find_model, places_of
+from megatrain_cli.recipe.paths import HUB_ID, absolute, expand_glob, find_data, find_file, find_model, places_of
 from megatrain_cli.recipe.references import escape
 from megatrain_cli.recipe.sources import locate_sources
 from megatrain_cli.recipe.tree import Node
@@ -30,19 +31,34 @@ def follow_the_run(root: Node, recipe_file: Path) -> str | None:
     run = read_earlier_run(folder)
     if run is None or former not in run.folders or os.path.realpath(former) == os.path.realpath(folder):
         return None
-    _move_paths(root, former, escape(str(folder)))
+    _move_paths(root, Path(former), Path(escape(str(folder))))
     return former
 
 
-def _move_paths(node: Node, former: str, present: str) -> None:
-    """Data, a model or a reward that lay in the run folder has gone along with it, unless it is only found there."""
+def _move_paths(node: Node, former: Path, present: Path) -> None:
     if isinstance(node.value, dict | list):
         for item in node.value.values() if isinstance(node.value, dict) else node.value:
             _move_paths(item, former, present)
-    elif node.value is not None and f"{node.value}/".startswith(f"{former}/"):
-        moved = present + node.value.removeprefix(former)
-        if node.value == former or os.path.lexists(moved) or not os.path.lexists(node.value):
-            node.value = moved
+    elif node.value is not None and node.value.startswith("/"):
+        node.value = str(_moved(Path(node.value), former, present))
+
+
+def _moved(path: Path, former: Path, present: Path) -> Path:
+    """An input inside the run folder has gone along with it. One outside may have too, if a whole project moved."""
+    if path.is_relative_to(former):
+        moved = present / path.relative_to(former)
+        return moved if path == former or _exists(moved) or not _exists(path) else path
+    if _exists(path):
+        return path
+    parents = zip(former.parents, present.parents, strict=False)
+    places = (now / path.relative_to(before) for before, now in parents if path.is_relative_to(before))
+    return next(filter(_exists, places), path)
+
+
+def _exists(path: Path) -> bool:
+    """`path` may also be a glob, or a reward's file.py:function."""
+    file = re.sub(r"(?<=\.py):\w+$", "", str(path))
+    return os.path.lexists(file) or bool(expand_glob(path))
 
 
 def locate_again(key: str, value: Any, recipe_folder: Path, run: EarlierRun, *, resuming: bool) -> Any:
