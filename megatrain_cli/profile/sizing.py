@@ -55,7 +55,9 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
             "--trace runs real steps, and there is no GPU here. To trace the CPU, set resources.device=cpu."
         )
     with explaining_faults("Profiling stopped"):
-        setup = set_up(recipe, device, report, "bf16" if imagined else None, Ranks(), team)
+        resumed = recipe.provenance.resumed
+        settled_precision = resumed.precision if resumed else "bf16" if imagined else None
+        setup = set_up(recipe, device, report, settled_precision, Ranks(), team)
         compiler = Compiler(device, not imagined and setup.compile, report)
         job = job_of(
             setup, recipe.resources.compile is not False if imagined else compiler.enabled, imagined or device.is_gpu
