@@ -68,11 +68,11 @@ def plant(sprung, rank, step, fault):
     """Step 0 is the reading of the recipe."""
     begin, load = AdamW.begin_step, recipes.load_recipe
 
-    def faulty_load(*arguments):
+    def faulty_load(*arguments, **options):
         if (int(os.environ["RANK"]), 0) == (rank, step) and not sprung.exists():
             sprung.touch()
             FAULTS[fault]()
-        return load(*arguments)
+        return load(*arguments, **options)
 
     def faulty(optimizer, number, lr):
         if (int(os.environ["RANK"]), number) == (rank, step) and not sprung.exists():
