@@ -273,7 +273,11 @@ def test_the_nan_that_pandas_writes_is_nothing(load, key):
     ("train_on", "lines"), [("assistant", "lines 2, 3"), ("all", "lines 2, 3"), ("last", "line 2")]
 )
 def test_an_empty_answer_is_pointed_out(load, events, train_on, lines):
-    load([CHAT, {"messages": chat("Hi", " ")}, {"messages": chat("Hi", "", "So?", "Yes")}], train_on=train_on)
+    load(
+        [CHAT, {"messages": chat("Hi", " ")}, {"messages": chat("Hi", "", "So?", "Yes")}],
+        train_on=train_on,
+        allow=("empty_answers",),
+    )
     assert events[-1].warning
     assert f"teaches the model to say nothing: {lines}." in events[-1].text
 

@@ -136,7 +136,7 @@ def test_random_cells_come_back_unchanged(read, monkeypatch):
         texts = ["x" + "".join(rng.choices(PIECES, k=rng.randrange(6))) for _ in range(8)]
         names = rng.choice([["text"], ["prompt", "completion"], ["id", "text"]])
         rows = [{name: rng.choice(texts)[:: rng.choice([1, -1])] for name in names} for _ in range(4)]
-        assert read("a.csv", as_csv(rows, delimiter=rng.choice(",;\t|"))) == rows
+        assert read("a.csv", as_csv(rows, delimiter=rng.choice(",;\t|")), allow=("multiline_cells",)) == rows
         # Small chunks put an edge inside every kind of value.
         monkeypatch.setattr(json_rows, "_CHUNK_CHARACTERS", rng.randrange(1, 40))
         rows = [row | {"n": rng.choice([-1.5e-7, None, True, [[], {}]])} for row in rows]
@@ -280,6 +280,6 @@ def test_messages_as_json_text_are_read_in_each_column_by_itself(read, name, sav
 def test_a_stray_quote_that_merges_rows_of_a_tsv_is_pointed_out(tmp_path):
     (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nq0\t"a\nb"\nq1\t"Yes\nq2\tNo\nq3\tIt is 5"\n')
     events = []
-    list(open_sources(DataSettings(path=path), events.append)[0].records())
+    list(open_sources(DataSettings(path=path, allow=("multiline_cells",)), events.append)[0].records())
     (warning,) = [event.text for event in events if isinstance(event, Notice) and event.warning]
-    assert "line 4: a quoted cell holds tabs and line breaks" in warning
+    assert "line 4: a quoted cell runs on to line 6" in warning

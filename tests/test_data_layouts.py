@@ -196,15 +196,15 @@ def test_harmless_columns_are_neither_refused_nor_warned_of(load, events, row, s
 @pytest.mark.parametrize(
     ("row", "warning"),
     [
-        (PAIR | {"label": "0"}, "`label` is 0. If that marks a bad answer"),
+        (PAIR | {"label": "0"}, "`label` is 0, which may be a class"),
         (PAIR | {"input": "1 2"}, "`input` is not read"),
-        ({"instruction": "a", "Context": "b", "output": "c"}, "`Context` is not read"),
-        (PAIR | {"system_prompt": "Be kind."}, "`system_prompt` is not read"),
+        (PAIR | {"Context": "b"}, "`Context` is not read"),
+        (PAIR | {"system": "Be brief.", "system_prompt": "Be kind."}, "`system_prompt` is not read"),
         ({"text": '[{"role": "user", "content": "Hi"}]'}, "`text` holds messages as JSON"),
     ],
 )
-def test_a_doubtful_column_is_warned_of_once(load, events, row, warning):
-    assert len(load(row, row)) == 2
+def test_a_doubtful_column_that_is_allowed_is_warned_of_once(load, events, row, warning):
+    assert len(load(row, row, allow=("json_text", "unread_columns"))) == 2
     assert said(events, only_warnings=True).count(warning) == 1
 
 

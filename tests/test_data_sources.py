@@ -98,10 +98,10 @@ def test_an_unclear_choice_of_files_is_refused(names, path, complaint):
 
 
 def test_globs_and_lists_keep_their_order(folder):
-    write("x/b.jsonl", "x/a.jsonl", "x/y/test.jsonl", "[x].jsonl")
-    assert texts("x/**/*.jsonl") == ["x/a.jsonl", "x/b.jsonl", "x/y/test.jsonl"]
-    assert texts("['[x].jsonl', x/b.jsonl, 'x/?.jsonl']") == ["[x].jsonl", "x/b.jsonl", "x/a.jsonl", "x/b.jsonl"]
-    assert local_files(settings("[x/y, 'x/a*', org/set]")) == [folder / "x/y/test.jsonl", folder / "x/a.jsonl"]
+    write("x/b.jsonl", "x/a.jsonl", "x/y/c.jsonl", "[x].jsonl")
+    assert texts("x/**/*.jsonl") == ["x/a.jsonl", "x/b.jsonl", "x/y/c.jsonl"]
+    assert texts("['[x].jsonl', x/y/c.jsonl, 'x/?.jsonl']") == ["[x].jsonl", "x/y/c.jsonl", "x/a.jsonl", "x/b.jsonl"]
+    assert local_files(settings("[x/y, 'x/a*', org/set]")) == [folder / "x/y/c.jsonl", folder / "x/a.jsonl"]
 
 
 def test_each_entry_has_its_own_columns_and_dropped_rows_name_their_file(folder):
@@ -177,7 +177,7 @@ def test_a_run_trains_on_a_folder_that_holds_it_and_never_replaces_its_input(fol
 
 def warnings_of(path):
     events = []
-    texts(path, events.append)
+    open_sources(settings(path, "data.allow=mixed_files"), events.append)
     return " ".join(event.text for event in events if isinstance(event, Notice) and event.warning)
 
 
@@ -197,7 +197,7 @@ def test_a_glob_keeps_to_its_split_and_warns_without_one():
     write("set/train.jsonl", "set/test.jsonl")
     for split in ("train", "test"):
         assert texts(f"{{path: 'set/*.jsonl', split: {split}}}") == [f"set/{split}.jsonl"]
-    assert "Reading test.jsonl of" in warnings_of("set/*.jsonl")
+    assert "holds test.jsonl, which" in warnings_of("set/*.jsonl")
     with pytest.raises(InputError, match="not for training"):
         texts("{path: 'set/te*.jsonl', split: train}")
 

@@ -14,6 +14,7 @@ import pytest
 from megatrain_cli.data import batches, workers
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import Progress
+from megatrain_cli.recipe.suspicions import SUSPICIONS
 from tests.chat_fixtures import QWEN3, chat, write_jsonl, write_tiny_tokenizer
 from tests.data_loading import listed, load, numbered_rows
 from tests.tiny import megatrain_command
@@ -40,7 +41,8 @@ def outcome(monkeypatch, folder, count, settings):
     monkeypatch.setenv("MEGATRAIN_CACHE", str(folder / f"cache-{count}"))
     events = []
     try:
-        return listed(load(folder / "set", folder / "model", events, max_length=64, **settings).train), events
+        data = load(folder / "set", folder / "model", events, max_length=64, allow=SUSPICIONS, **settings)
+        return listed(data.train), events
     except InputError as error:
         return str(error), events
 

@@ -175,7 +175,7 @@ def test_what_is_dropped_or_doubted_is_counted_by_the_pair(pairs):
         ROW | {"rejected": None},
     ]
     events = []
-    assert len(pairs(rows, events, max_length=40, bad_rows="skip")) == 6
+    assert len(pairs(rows, events, max_length=40, bad_rows="skip", allow=("empty_answers",))) == 6
     for expected in [
         "7 rows read = 3 trained + 0 held out + 4 dropped",
         "the same answer chosen and rejected: line 2",
@@ -234,9 +234,9 @@ def test_a_bad_pair_is_named(pairs, row, said):
         (ROW | {"context": "France"}, "`context` is not read"),
     ],
 )
-def test_a_column_that_may_be_misread_gets_a_warning(pairs, row, said):
+def test_a_column_that_may_be_misread_gets_a_warning_where_it_is_allowed(pairs, row, said):
     events = []
-    pairs([row], events)
+    pairs([row], events, allow=("repeated_prompts", "unread_columns"))
     assert said in notices(events, only_warnings=True)[0]
 
 

@@ -89,7 +89,8 @@ def test_token_rows_need_no_tokenizer(tmp_path):
 
 def test_other_columns_are_kept_as_they_are_under_our_names(prompts):
     others = {"Text": "[a", "history": "[1]", "tests": [{"in": 1.5, "out": None}], "label": False}
-    examples = prompts([{"Q": "a", "A": 4} | others, {"Q": "b"}], columns={"prompt": "q", "answer": "a"})
+    rows = [{"Q": "a", "A": 4} | others, {"Q": "b"}]
+    examples = prompts(rows, columns={"prompt": "q", "answer": "a"}, ignore_columns=("history",))
     assert [row.columns for row in rows_of(examples)] == [{"answer": 4} | others, {}]
     assert examples.column_names == {"answer", *others}
 

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import NamedTuple, TextIO
 
 from megatrain_cli.data.columns import Columns
+from megatrain_cli.data.doubts import Doubt
 from megatrain_cli.data.files import bounded_lines, find_undecoded
 from megatrain_cli.data.layouts import count_layout_keys
 from megatrain_cli.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Place, Record
@@ -21,6 +22,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _LINES_SEARCHED = 30
 _HOW_TO_QUOTE = 'Put a cell in "quotes" if it holds the separator, a line break or a quote, and double its own quotes.'
+_IF_TEXT = "If the table's quotes are ordinary text, set data.quoted_cells=false."
 
 
 class _Header(NamedTuple):
@@ -30,7 +32,7 @@ class _Header(NamedTuple):
     is_spaced: bool  # typed as `a, b`
 
 
-def read_table(file: TextIO, name: str, columns: Columns, report: Report) -> Iterator[Record]:
+def read_table(file: TextIO, name: str, columns: Columns, report: Report, *, quoted_cells: bool) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _lines(file, name)
     top = list(islice(lines, _LINES_SEARCHED))
@@ -42,9 +44,13 @@ def read_table(file: TextIO, name: str, columns: Columns, report: Report) -> Ite
     if titles:
         report(Notice(f"The header of {name} is on line {header.line}. Passed over above it: {shorten(titles[0])}"))
     reader = csv.reader(
-        chain(top[header.line :], lines), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+        chain(top[header.line :], lines),
+        delimiter=header.delimiter,
+        skipinitialspace=header.is_spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted_cells else csv.QUOTE_NONE,
+        strict=True,
     )
-    has_warned = False
+    looks_for_merges = True
     while True:
         place = Place(name, header.line + reader.line_num + 1)
         try:
@@ -53,19 +59,42 @@ def read_table(file: TextIO, name: str, columns: Columns, report: Report) -> Ite
             return
         except csv.Error as error:
             # Not a row to skip: the reader would go on from the middle of a cell.
-            problem = TOO_LARGE if "limit" in str(error) else f"a cell's quotes do not pair up. {_HOW_TO_QUOTE}"
+            unpaired = f"a cell's quotes do not pair up. {_HOW_TO_QUOTE} {_IF_TEXT}"
+            problem = TOO_LARGE if "limit" in str(error) else unpaired
             raise InputError(f"{place}: {problem}") from None
-        if header.delimiter == "\t" and not has_warned and any("\t" in cell and "\n" in cell for cell in cells):
-            has_warned = True
-            problem = "a quoted cell holds tabs and line breaks, so a stray quote may have merged several rows."
-            report(Notice(f"{place}: {problem} {_HOW_TO_QUOTE}", warning=True))
+        last_line = header.line + reader.line_num
+        if looks_for_merges and last_line > place.number:
+            is_merged = _seems_merged(cells, header)
+            if is_merged:
+                text = f"{place}: a quoted cell runs on to line {last_line}, so a stray quote may have merged rows."
+                report(Doubt(text, kind="multiline_cells", ways_out=f"{_HOW_TO_QUOTE} {_IF_TEXT}"))
+            # A CSV that has one real cell of several lines was written by something that quotes.
+            looks_for_merges = not is_merged and header.delimiter == "\t"
         # Files that were joined bring their headers along.
         if (names := _names(cells)) and names != header.names:
             yield Record(place, _row(cells, header), sum(map(len, cells)))
 
 
+def _seems_merged(cells: list[str], header: _Header) -> bool:
+    """Whether a row of several lines is rather several rows, between two stray quotes."""
+    delimiter, width = header.delimiter, len(header.names)
+    if delimiter == "\t":
+        return any("\t" in cell and "\n" in cell for cell in cells)
+    if width == 1 or any('"' in cell for cell in cells if "\n" in cell):  # its writer doubled those quotes
+        return False
+    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
+    # In prose, a comma has a space after it, or parts a number's thousands.
+    is_prose = re.compile(r"(?<=\d),\d{3}\b" if header.is_spaced else r"[,;] |(?<=\d),\d{3}\b")
+    breaks_inside = [cell for cell in cells if "\n" in cell]
+    return (
+        len(lines) > 1
+        and all(line.count(delimiter) == width - 1 for line in lines)
+        and not any(delimiter in found for cell in breaks_inside for found in is_prose.findall(cell))
+    )
+
+
 def _lines(file: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(bounded_lines(file), start=1):
+    for number, line in enumerate(bounded_lines(file, name), start=1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{Place(name, number)}: {TOO_LARGE}")
         yield line.lstrip("\ufeff")

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from megatrain_cli.data.doubts import judging
 from megatrain_cli.data.layouts import detect_layout, main_keys, sole_layout
 from megatrain_cli.data.prompt_rows import other_columns, prompt_key
 from megatrain_cli.data.records import Place
@@ -22,12 +24,13 @@ class FileLayouts:
     """The first row of a file that can be trained settles the layout for that file."""
 
     def __init__(self, source: Source, settings: DataSettings, report: Report) -> None:
-        self._format, self._settings, self._report = source.format, settings, report
+        self._format, self._settings, self._report = source.format, settings, judging(report, settings.allow)
+        self._ignored = source.columns.ignored
         self.renamed, self._task = source.columns.renamed, source.columns.task
         self._file: str | None = None
         self._layout: Layout | None = None
         self._named: set[str] = set()
-        self._doubted: set[str] = set()
+        self._said_once: set[str] = set()
 
     def settled(self, file: str) -> Layout | None:
         return self._layout if file == self._file else None
@@ -40,20 +43,25 @@ class FileLayouts:
             raise BadRowError(f"this is a {layout} row, among {settled} rows. Keep to one layout in a file.")
         return layout
 
-    def accept(self, row: Row, place: Place, layout: Layout) -> None:
+    def accept(self, row: Row, place: Place, layout: Layout, meanings: dict[str, str]) -> None:
+        """`meanings` are the row's columns that were read under another name, as `plain_meanings` gives them."""
+        if meanings:
+            others = {key: value for key, value in row.items() if key not in meanings.values()}
+            row = (row if self._task == "grpo" else others) | {ours: row[key] for ours, key in meanings.items()}
         if layout != self._layout:
             self._named.clear()
             self._announce(layout, place.file, self._name_unread(row, layout))
         elif unread := self._name_unread(row, layout):
             self._report(Notice(f"{place}:{unread}"))
         self._file, self._layout = place.file, layout
-        found = list(doubts(row, layout))
+        found = [Notice(f"`{shorten(key)}` is read as `{ours}`.") for ours, key in meanings.items()]
+        found += doubts(row, layout, self._ignored, self.renamed)
         if self._task == "generate" and not is_filled(row[key := prompt_key(row, layout)]):
-            found.append((key, "is blank. Such rows are answered like the others."))
-        for key, doubt in found:
-            if key not in self._doubted:
-                self._doubted.add(key)
-                self._report(Notice(f"{place}: `{self.renamed.get(key, key)}` {doubt}", warning=True))
+            found.append(Notice(f"`{key}` is blank. Such rows are answered like the others.", warning=True))
+        for notice in found:
+            if notice.text not in self._said_once:
+                self._said_once.add(notice.text)
+                self._report(replace(notice, text=f"{place}: {notice.text}"))
 
     def _name_unread(self, row: Row, layout: Layout) -> str:
         for_rewards = self._task == "grpo"

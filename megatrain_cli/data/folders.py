@@ -7,9 +7,10 @@ from pathlib import Path, PurePosixPath
 
 from megatrain_cli.data.file_kinds import kind_by_name
 from megatrain_cli.data.files import open_text
-from megatrain_cli.data.splits import FOR_EVALUATION, for_evaluation, of_split, some, warn_of_mixing
+from megatrain_cli.data.splits import FOR_EVALUATION, doubt_mixing, for_evaluation, of_split, some
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.recipe.run_outputs import RECORD, is_output_name
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _MODEL_OR_RUN_FILES = {"config.json", "run.json"}
@@ -57,7 +58,7 @@ def choose_files(names: list[str], split: str | None, where: str, report: Report
     chosen = of_split(data, split, where)
     if others := sorted(set(visible) - set(chosen)):
         report(Notice(f"Passed over in {where}: {some(others)}.", warning=split in (None, FOR_EVALUATION)))
-    warn_of_mixing(chosen, where, report)
+    doubt_mixing(chosen, where, report)
     return chosen
 
 
@@ -69,7 +70,7 @@ def files_of_glob(pattern: Path, matches: list[Path], split: str | None, report:
     if others := sorted(set(names) - set(chosen)):
         report(Notice(f"Passed over in {pattern}: {some(others)}."))
     if split != FOR_EVALUATION:
-        warn_of_mixing(chosen, str(pattern), report)
+        doubt_mixing(chosen, str(pattern), report, is_glob=True)
     return [folder / name for name in chosen]
 
 
@@ -87,8 +88,10 @@ def _walk(folder: Path, report: Report) -> list[str]:
             folders.clear()
             continue
         seen.add(here.resolve())
-        folders[:] = sorted(name for name in folders if not _is_hidden(name))
-        names += [str(here.relative_to(folder) / name) for name in files]
+        # A run may lie beside its data.
+        outputs = set(filter(is_output_name, [*folders, *files])) if RECORD in files else set()
+        folders[:] = sorted(name for name in folders if not _is_hidden(name) and name not in outputs)
+        names += [str(here.relative_to(folder) / name) for name in files if name not in outputs]
     return names
 
 

@@ -2,13 +2,16 @@
 
 from typing import NamedTuple
 
+from megatrain_cli.data.columns import fold_name
+from megatrain_cli.data.doubts import how_to_allow
+from megatrain_cli.data.empty_prompts import empty_prompt_key
 from megatrain_cli.data.encoders import Draft, Encoding, RowEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.fitting import Fitted, fit_examples, fit_pair, fit_prompt
 from megatrain_cli.data.rows import BadRowError, Row
 from megatrain_cli.data.tally import EMPTY_PROMPT, NOTHING_TO_TRAIN
 from megatrain_cli.data.tasks import PROMPT_TASKS
-from megatrain_cli.data.unread import refuse_unread
+from megatrain_cli.data.unread import plain_meanings, refuse_unread
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.sources import Layout
@@ -28,12 +31,14 @@ class Outcome(NamedTuple):
     input_ids: bytes = b""
     labels: bytes = b""
     packed_row: bytes | None = None  # of a prompt
+    meanings: dict[str, str] | None = None  # the columns that were read under another name
 
 
 class RowTokeniser:
     def __init__(self, encoding: Encoding) -> None:
         self._settings, self._vocab_size, self._task = encoding.settings, encoding.vocab_size, encoding.task
         self._limits = encoding.limits
+        self._ignored = frozenset(map(fold_name, encoding.settings.ignore_columns))
         self._notices: list[Notice] = []
         self._encoder = RowEncoder(encoding, self._notices.append)
 
@@ -45,20 +50,24 @@ class RowTokeniser:
         for layout, row in jobs:
             self._notices.clear()
             try:
-                refuse_unread(row, layout)
-                if (draft := self._encoder.prepare(layout, row)) is not None:
+                refuse_unread(row, layout, self._ignored)
+                draft, meanings = self._prepare(layout, row, plain_meanings(row, layout, self._ignored))
+                if draft is not None:
                     drafts[len(outcomes)] = draft
-                outcomes.append(Outcome(tuple(self._notices), fate=if_empty))
+                outcomes.append(Outcome(tuple(self._notices), fate=if_empty, meanings=meanings))
             except (BadRowError, InputError) as problem:
                 outcomes.append(Outcome(tuple(self._notices), problem))
                 if isinstance(problem, InputError):
                     break
         for (index, draft), examples in zip(drafts.items(), self._encoder.encode([*drafts.values()]), strict=True):
-            notices = outcomes[index].notices
+            notices, meanings = outcomes[index].notices, outcomes[index].meanings or {}
+            layout, row = jobs[index]
             try:
-                fate, kept = self._fit(jobs[index][0], examples)
+                fate, kept = self._fit(layout, examples)
+                if kept:
+                    self._refuse_empty(layout, _with_meanings(row, meanings), draft)
             except (BadRowError, InputError) as problem:
-                outcomes[index] = Outcome(notices, problem, fits_layout=True)
+                outcomes[index] = Outcome(notices, problem, fits_layout=True, meanings=meanings)
                 continue
             input_ids = b"".join(example.input_ids.data for example in kept)
             # A document's labels are its ids, and a long one's are not held twice.
@@ -73,8 +82,30 @@ class RowTokeniser:
                 input_ids=input_ids,
                 labels=labels,
                 packed_row=draft.packed_row,
+                meanings=meanings,
             )
         return outcomes
+
+    def _prepare(self, layout: Layout, row: Row, meanings: dict[str, str]) -> tuple[Draft | None, dict[str, str]]:
+        """Also returns those of `meanings` that the row has a place for. The others stay unread columns."""
+        try:
+            return self._encoder.prepare(layout, _with_meanings(row, meanings)), meanings
+        except BadRowError as problem:
+            if problem.field not in meanings:
+                raise
+            return self._prepare(layout, row, {ours: key for ours, key in meanings.items() if ours != problem.field})
+
+    def _refuse_empty(self, layout: Layout, row: Row, draft: Draft) -> None:
+        allowed = self._settings.allow
+        if draft.has_empty_answer and "empty_answers" not in allowed:
+            effect = "is scored by its terminator alone" if self._task == "dpo" else "teaches the model to say nothing"
+            raise BadRowError(f"an empty answer {effect}. Fill it in. {how_to_allow('empty_answers')}")
+        if "empty_prompts" not in allowed and (key := empty_prompt_key(row, layout)):
+            raise BadRowError(
+                "the prompt is empty, which teaches the model to answer nothing in particular. Fill it in, or name "
+                f"the right column in data.columns. {how_to_allow('empty_prompts')}",
+                key,
+            )
 
     def _fit(self, layout: Layout, examples_of_row: list[Example]) -> Fitted:
         highest = max((example.input_ids.max(initial=0) for example in examples_of_row), default=0)
@@ -96,3 +127,7 @@ class RowTokeniser:
             longest = max(len(example.input_ids) for example in kept)
             self._limits.refuse_past_reach(longest, is_document=layout == "text")
         return fate, kept
+
+
+def _with_meanings(row: Row, meanings: dict[str, str]) -> Row:
+    return row | {ours: row[key] for ours, key in meanings.items()}

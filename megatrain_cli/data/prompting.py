@@ -21,8 +21,12 @@ from megatrain_cli.data.tokenise import tokenise
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
 from megatrain_cli.recipe.schema import DataSettings
+from megatrain_cli.recipe.suspicions import SUSPICIONS
 
-_KEY = r"(?<=[ (])data\.(?:columns|format|chat_template|prompt_style|template_date|text_rows|bad_rows)\b"
+_KEY = (
+    r"(?<=[ (])data\.(?:columns|format|chat_template|prompt_style|template_date|text_rows|bad_rows"
+    r"|ignore_columns|quoted_cells)\b"
+)
 # The readers advise on a recipe's keys, none of which can be set here.
 _REWORDED = {
     r"^data\.path": "--prompts",
@@ -69,6 +73,7 @@ def _encoding(path: Path, model_folder: Path, vocab_size: int, *, raw: bool, tru
     settings = DataSettings(
         path=path,
         format="prompt",
+        allow=SUSPICIONS,  # nothing is trained, and there is no recipe that could allow them
         prompt_style="plain" if raw else "auto",
         template_date=date.today(),  # as in transformers. Nothing is resumed, so it need not stand still
     )

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from megatrain_cli.data.chats import makes_calls
+from megatrain_cli.data.chats import makes_calls, split_turns
 from megatrain_cli.data.layouts import main_field, rename_turn
 from megatrain_cli.data.rows import BadRowError, Row, describe, require_text
 from megatrain_cli.data.tasks import CHAT_KEYS
@@ -105,6 +105,7 @@ def _completion_exchange(row: Row) -> Exchange | None:
 
 def _count_answers(messages: list[Row]) -> int:
     """Calls belong to the answer directly before them."""
+    messages = [message for _, message in split_turns(messages, "completion")]
     joined = sum(not asks(before) and not asks(after) and makes_calls(after) for before, after in pairwise(messages))
     return sum(not asks(message) for message in messages) - joined
 

@@ -44,6 +44,7 @@ class FileReader:
     split: str | None  # of a zip archive
     format: Format
     report: Report
+    quoted_cells: bool = True
 
     def read(self, stream: io.BufferedReader, name: str) -> Iterator[Record]:
         size = None
@@ -80,7 +81,8 @@ class FileReader:
                     self._explain_plain_text()
                     yield from read_plain_text(text, name, self.text_rows)
                 elif kind == "table":
-                    yield from self._renamed(read_table(text, name, self.columns, self.report), name, is_table=True)
+                    records = read_table(text, name, self.columns, self.report, quoted_cells=self.quoted_cells)
+                    yield from self._renamed(records, name, is_table=True)
                 else:
                     read_json = read_json_lines if kind == "json_lines" else read_json_values
                     yield from self._renamed(read_json(text, name), name)

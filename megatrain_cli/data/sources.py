@@ -11,6 +11,7 @@ from pathlib import Path
 
 from megatrain_cli.data.columns import Columns
 from megatrain_cli.data.compression import buffered
+from megatrain_cli.data.doubts import Doubt, judging
 from megatrain_cli.data.files import explaining_read_errors
 from megatrain_cli.data.folders import files_in_folder, files_of_glob
 from megatrain_cli.data.hub import download_split
@@ -33,8 +34,11 @@ class Source:
 
     def __init__(self, entry: DataSource, settings: DataSettings, report: Report, task: Task = "sft") -> None:
         self.format: Format = entry.format or settings.format
-        self.columns = Columns(settings.columns if entry.columns is None else entry.columns, task)
-        self.files = _find_files(entry, report)
+        self.columns = Columns(
+            settings.columns if entry.columns is None else entry.columns, task, settings.ignore_columns
+        )
+        self._allowed, self._quoted_cells = settings.allow, settings.quoted_cells
+        self.files = _find_files(entry, judging(report, settings.allow))
         self._path, self._text_rows, self._report = entry.path, settings.text_rows, report
         self.split = entry.split if self._is_file or entry.split == FOR_EVALUATION else None  # within a zip archive
 
@@ -45,8 +49,8 @@ class Source:
     def records(self, report: Report | None = None) -> Iterator[Record]:
         report = report or self._report
         # A folder of many files would repeat what is said of each.
-        report_once = functools.cache(report)
-        reader = FileReader(self.columns, self._text_rows, self.split, self.format, report_once)
+        report_once = functools.cache(judging(report, self._allowed))
+        reader = FileReader(self.columns, self._text_rows, self.split, self.format, report_once, self._quoted_cells)
         if not self._is_file:
             report(Notice(f"Found {counted(len(self.files), 'file')} for {self._path}."))
         with explaining_read_errors(f"data.path: a file of {self._path}"):
@@ -97,11 +101,8 @@ def local_files(settings: DataSettings) -> list[Path]:
 def warn_of_overlap(trained: list[Source], held_out: list[Source], report: Report) -> None:
     if held_out and (shared := set(_readings(trained)) & set(_readings(held_out))):
         names = some(sorted(name for name, *_ in shared))
-        report(
-            Notice(
-                f"data.path and data.eval_path both read {names}, so its rows are trained, not evaluated.", warning=True
-            )
-        )
+        text = f"data.path and data.eval_path both read {names}, so those rows are trained, and not evaluated."
+        report(Notice(text, warning=True))
 
 
 @contextmanager
@@ -121,7 +122,14 @@ def _eval_entries(settings: DataSettings) -> tuple[DataSource, ...]:
 def _open(entries: tuple[DataSource, ...], settings: DataSettings, report: Report, task: Task) -> list[Source]:
     sources = [Source(entry, settings, report, task) for entry in entries]
     if repeated := [name for (name, *_), count in Counter(_readings(sources)).items() if count > 1]:
-        report(Notice(f"Listed more than once, and so read more than once: {some(repeated)}.", warning=True))
+        text = f"Listed more than once, and so read more than once: {some(repeated)}."
+        # An entry that is written twice asks for its rows twice. Entries that differ may overlap by mistake.
+        distinct = {repr(entry): source for entry, source in zip(entries, sources, strict=True)}
+        if max(Counter(_readings(list(distinct.values()))).values()) > 1:
+            doubt = Doubt(text, kind="mixed_files", ways_out="Give entries that do not overlap.")
+            judging(report, settings.allow)(doubt)
+        else:
+            report(Notice(text, warning=True))
     return sources
 
 

@@ -5,9 +5,10 @@ import re
 from pathlib import PurePosixPath
 
 from megatrain_cli.data.compression import COMPRESSED_SUFFIXES
+from megatrain_cli.data.doubts import Doubt
 from megatrain_cli.data.file_kinds import kind_by_name
 from megatrain_cli.errors import InputError
-from megatrain_cli.events import Notice, Report
+from megatrain_cli.events import Report
 
 # The split of an entry of data.eval_path that names none. No recipe can hold this text.
 FOR_EVALUATION = "\0evaluation"
@@ -21,6 +22,8 @@ _SPLIT_WORDS = {
 _TRAIN = _SPLIT_WORDS["train"]
 _HELD_OUT = "|".join(words for split, words in _SPLIT_WORDS.items() if split != "train")
 _SHARD_NUMBER = re.compile(r"[-_. ]*(\d+-of-\d+(-[0-9a-f]+)?|\d+)")
+# What a copy in another format may add to a name: a folder for the format, or the number of a shard.
+_FORMAT_MARKS = re.compile(r"(?<![^/])(jsonl?|csv|tsv|parquet|arrow)/|-\d+-of-\d+(-[0-9a-f]+)?$", re.IGNORECASE)
 _NAMES_SHOWN = 5
 
 
@@ -53,24 +56,43 @@ def for_evaluation(names: list[str]) -> list[str]:
     return next(filter(None, ([name for name in named if name not in train] for named in kinds)), [])
 
 
-def warn_of_mixing(names: list[str], where: str, report: Report) -> None:
-    """Of files that are read together, though their names suggest that they are alternatives."""
+def doubt_mixing(names: list[str], where: str, report: Report, *, is_glob: bool = False) -> None:
+    """Reports files that are read together, though their names suggest that they are alternatives."""
 
-    def warn(files: list[str], why: str) -> None:
-        report(Notice(f"Reading {some(files)} of {where}, {why}. If that is not meant, give fewer files.", True))
+    def doubt(files: list[str], why: str) -> None:
+        ways_out = "Give the files to read as a list, or as a glob that matches no others."
+        report(Doubt(f"{where} holds {some(files)}, {why}.", kind="mixed_files", ways_out=ways_out))
 
     shared = _shared_folder(names)
     held_out, train = _named(names, _HELD_OUT, shared), _named(names, _TRAIN, shared)
     if held_out and len(held_out) < len(names):
-        warn(held_out, "which by name is not for training")
+        doubt(held_out, "which by name is not for training")
     by_stem: dict[str, list[str]] = {}
     for name in names:
-        by_stem.setdefault(_stem(name), []).append(name)
-    if copies := [name for alike in by_stem.values() if len(alike) > 1 for name in alike]:
-        warn(copies, "which by name hold the same rows")
-    variants = {_SHARD_NUMBER.sub("", _stem(name)): name for name in reversed(train)}
-    if len(variants) > 1:
-        warn(sorted(variants.values()), "which by name are different training sets")
+        by_stem.setdefault(_FORMAT_MARKS.sub("", _stem(name)), []).append(name)
+    in_several_formats = (alike for alike in by_stem.values() if len(set(map(_suffixes, alike))) > 1)
+    if copies := [name for alike in in_several_formats for name in alike]:
+        doubt(copies, "which by name hold the same rows")
+    variants = {_training_set(name, shared): name for name in reversed(train)}
+    # A glob that spells out `train` has chosen its sets.
+    if len(variants) > 1 and not (is_glob and _named([where.removeprefix(_before_pattern(where))], _TRAIN)):
+        doubt(sorted(variants.values()), "which by name are different training sets")
+
+
+def _before_pattern(glob: str) -> str:
+    """The folders above the first part of a glob that holds a wildcard."""
+    return re.split(r"[*?\[]", glob)[0].rpartition("/")[0]
+
+
+def _training_set(name: str, shared: str) -> str:
+    """A file's path as far as the part that names it for training. The files of a folder `train` are one set."""
+    parts = PurePosixPath(_stem(name).removeprefix(shared)).parts
+    last = next((index for index, part in enumerate(parts) if _named([part], _TRAIN)), len(parts))
+    return _SHARD_NUMBER.sub("", "/".join(parts[: last + 1]))
+
+
+def _suffixes(name: str) -> str:
+    return name.removeprefix(_stem(name))
 
 
 def some(names: list[str]) -> str:

@@ -95,7 +95,7 @@ class Tally:
             rows = counted(self.empty.count, "row")
             effect = "is scored by its terminator alone" if of_pairs else "teaches the model to say nothing"
             text = f"An empty answer in {rows} {effect}: {self._name(self.empty)}."
-            notices.append(Notice(f"{text} If that is not meant, remove it.", warning=True))
+            notices.append(Notice(text, warning=True))
         limit = f"{limits.example:,} tokens ({limits.name})"
         if self.truncated.count:
             rows = counted(self.truncated.count, "row")

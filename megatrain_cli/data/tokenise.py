@@ -11,11 +11,12 @@ import numpy as np
 
 from megatrain_cli.data.batches import Batch, Pending, batches
 from megatrain_cli.data.cache import TokenCache
+from megatrain_cli.data.columns import fold_name
 from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.examples import OriginFile
 from megatrain_cli.data.outcomes import Outcome, RowTokeniser
 from megatrain_cli.data.records import Place
-from megatrain_cli.data.rows import BadRowError, RefusedRowError
+from megatrain_cli.data.rows import BadRowError, RefusedRowError, shorten
 from megatrain_cli.data.sources import Source
 from megatrain_cli.data.tally import Tally
 from megatrain_cli.data.tokenised import ExamplesWriter, Tokenised
@@ -40,7 +41,14 @@ def tokenise(sources: list[Source], encoding: Encoding, cache: TokenCache, repor
                 collector.add(*waiting.popleft())
         while waiting:
             collector.add(*waiting.popleft())
+        if unseen := _ignored_and_unseen(sources, encoding):
+            collector.say(Notice(f"No row has `{shorten(unseen[0])}` (data.ignore_columns).", warning=True))
         return collector.finish()
+
+
+def _ignored_and_unseen(sources: list[Source], encoding: Encoding) -> list[str]:
+    seen = {name for source in sources for name in source.columns.ignored_and_seen}
+    return [name for name in encoding.settings.ignore_columns if fold_name(name) not in seen]
 
 
 def _shared_folder(sources: list[Source]) -> str:
@@ -104,7 +112,7 @@ class _Collector:
                 self._said_of_rows.add(notice)
                 self.say(notice)
         if outcome.fits_layout:
-            layouts.accept(row, place, layout)
+            layouts.accept(row, place, layout, outcome.meanings or {})
         if isinstance(outcome.problem, BadRowError):
             self._reject(place, _in_their_names(outcome.problem, layouts.renamed))
         elif outcome.problem is not None:

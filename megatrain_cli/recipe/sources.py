@@ -18,7 +18,7 @@ COLUMN_NAMES = (
     *("instruction", "input", "output", "history"),
     *("prompt", "completion", "text"),
     *("input_ids", "labels", "attention_mask"),
-    *("chosen", "rejected", "answer"),
+    *("chosen", "rejected", "answer", "kto_tag"),
 )
 
 _ONE_SOURCE = "a file, folder, glob or hub id"
