@@ -51,7 +51,7 @@ def convert_model(
         to = to or ("hf" if is_ours else "store")
         if to == "store" and max_shard_bytes is not None:
             raise InputError("--max-shard-size applies to Hugging Face folders. Add --to hf, or leave it out.")
-        with _reading(location, DTYPE_OF_SETTING.get(dtype or ""), trust_remote_code) as model:
+        with _reading(location, DTYPE_OF_SETTING.get(dtype or ""), trust_remote_code, report) as model:
             _write(model, destination.resolve(), to, max_shard_bytes, report)
     except DamagedError as error:
         if len(checkpoints := list_checkpoints(Path(source).expanduser())) > 1:
@@ -95,7 +95,7 @@ def _find(source: str, trust_remote_code: bool, report: Report) -> tuple[Locatio
 
 
 @contextmanager
-def _reading(source: Location, dtype: str | None, trust_remote_code: bool) -> Iterator[_Model]:
+def _reading(source: Location, dtype: str | None, trust_remote_code: bool, report: Report) -> Iterator[_Model]:
     files = read_companions(source)
     archive = open_archive(source.folder) if is_archive(source.folder) else None
     if archive is not None and dtype is None:  # it was checked when it was written
@@ -108,6 +108,10 @@ def _reading(source: Location, dtype: str | None, trust_remote_code: bool) -> It
     with closing(Architecture(source.folder, trust_remote_code)) as architecture:
         if source.hub_id is not None:
             architecture.layout.result()  # refuse before downloading
+            from megatrain_cli.data.tokenizer_export import with_faithful_tokenizer  # slow, and only a hub id needs it
+
+            # transformers corrects some tokenizers by their hub id, which a folder no longer has.
+            files = with_faithful_tokenizer(files, source.folder, trust_remote_code, report)
         found = archive.tensors if archive is not None else open_tensors(source.folder, source.fetch_weights)
         tensors = found
         naming = architecture.match(headers_of(found))
