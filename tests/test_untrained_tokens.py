@@ -55,12 +55,6 @@ def test_the_row_that_others_were_copied_from_is_trained(table):
     assert found_in(table, ADDED[:3], document_ends=ADDED[:1]) == ADDED[1:3]
 
 
-def test_a_row_that_has_moved_a_little_from_equal_twins_is_trained(table):
-    table[ADDED] = table.mean(axis=0)
-    table[ADDED[1]] += 0.02 * table[5]
-    assert found_in(table, ADDED[:3]) == [ADDED[0], ADDED[2]]
-
-
 def test_the_rows_read_are_bounded(table):
     asked = []
     untrained_rows(lambda ids: asked.extend(ids) or table[list(ids)], len(table), [7], range(10_000))
@@ -72,11 +66,12 @@ def test_every_used_row_is_judged(table):
     assert found_in(table, range(3000)) == [2500]
 
 
-def test_a_real_chat_model_trained_its_chat_tokens_and_not_the_others():
-    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+@pytest.mark.parametrize(("model", "untrained"), [("SmolLM2-135M", [1, 2, 7]), ("SmolLM2-135M-Instruct", [7])])
+def test_a_real_chat_model_trained_its_chat_tokens_and_its_base_did_not(model, untrained):
+    path = hf_hub_download(f"HuggingFaceTB/{model}", "model.safetensors")
     table = load_file(path)["model.embed_tokens.weight"].float().numpy()
     end_of_text, start, end, gh_stars = 0, 1, 2, 7
-    assert found_in(table, [end_of_text, start, end, gh_stars], range(17)) == [gh_stars]
+    assert found_in(table, [end_of_text, start, end, gh_stars], range(17)) == untrained
 
 
 def make_model(folder, zeroed, in_head=(), **changes):
@@ -119,6 +114,9 @@ def test_the_new_rows_are_distinct_and_the_same_wherever_the_state_lives(tmp_pat
     assert found_in(weights[EMBEDDING].numpy(), [START, END, UNUSED], range(8)) == [UNUSED]
     settings = {"train.precision": "bf16", "train.seed": 5, "resources.device": device}
     other = starting_weights(tmp_path / "other", model, settings, resident_embedding=True, resident_head=True)
+    assert torch.equal(other[EMBEDDING][[START, END]], weights[EMBEDDING][[START, END]])
+    on_disk = {"moments_on_disk": 9, "weights_on_disk": 9, "part_size": 1280}
+    other = starting_weights(tmp_path / "disk", model, {"resources.disk_dir": str(tmp_path / "state")}, **on_disk)
     assert torch.equal(other[EMBEDDING][[START, END]], weights[EMBEDDING][[START, END]])
 
 

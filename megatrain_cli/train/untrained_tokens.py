@@ -24,9 +24,6 @@ _MOST_NAMED = 8
 _ZERO = 1e-3
 # SmolLM2-135M's chat tokens are up to 0.03 from its unused rows in the base model, and 0.17 or more in the chat model.
 _NEAR = 0.07
-# A row that is this many times as far from its twins as they are from each other has been trained away from them.
-_MOVED = 4
-_TWINS_COMPARED = 16
 
 
 def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dict[str, NewRows]:
@@ -103,11 +100,7 @@ def untrained_rows(
             near = _NEAR * min(length, spread)
             twins = np.flatnonzero((gaps <= near) & (other_ids != id_))
             twins = twins[np.argsort(gaps[twins])]
-            if length <= _ZERO * spread:
-                found.append(id_)
-            elif len(twins) and gaps[twins[0]] > max(_MOVED * _usual_gap(others[twins]), _ZERO * spread):
-                continue
-            elif np.linalg.norm(row - mean) <= near:
+            if length <= _ZERO * spread or np.linalg.norm(row - mean) <= near:
                 found.append(id_)
             elif len(twins):
                 # New tokens come last, and are often made as copies of a trained one, most often of the EOS.
@@ -121,13 +114,6 @@ def _distances(rows: Rows, others: Rows) -> Rows:
     squared = np.square(rows).sum(axis=1)[:, None] + np.square(others).sum(axis=1) - 2 * rows @ others.T
     distances: Rows = np.sqrt(np.maximum(squared, 0))
     return distances
-
-
-def _usual_gap(twins: Rows) -> float:
-    """From one of these to its nearest. Infinite if there is only one."""
-    gaps = _distances(twins[:_TWINS_COMPARED], twins[:_TWINS_COMPARED])
-    np.fill_diagonal(gaps, np.inf)
-    return float(np.median(gaps.min(axis=1)))
 
 
 def _tensor_of(setup: Setup, module: Any, parameter: str) -> TensorLayout | None:
