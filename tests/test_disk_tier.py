@@ -26,7 +26,7 @@ import torch
 
 from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
-from megatrain_cli.hardware import link
+from megatrain_cli.hardware import direct_io, disk_memory, host_memory
 from megatrain_cli.hardware.disk_memory import DiskMemory
 from megatrain_cli.optim import host_adamw
 from megatrain_cli.plan import reference
@@ -71,8 +71,8 @@ TIERS = {
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that a tiny unit spans several, and tasks share pages."""
-    monkeypatch.setattr(link, "POOL_PIECE_BYTES", 2**13)
-    monkeypatch.setattr(link, "POOL_PIECES", 2)
+    monkeypatch.setattr(host_memory, "POOL_PIECE_BYTES", 2**13)
+    monkeypatch.setattr(host_memory, "POOL_PIECES", 2)
     monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3200)
     monkeypatch.setattr(host_adamw, "DISK_PIECE_SIZE", 1408)
 
@@ -247,7 +247,7 @@ def test_threads_that_share_pages_lose_nothing(tmp_path, seed):
 @pytest.mark.parametrize("supported", [True, False])
 def test_the_space_is_taken_at_once_and_given_back(tmp_path, monkeypatch, supported):
     if not supported:
-        monkeypatch.setattr(os, "posix_fallocate", lambda *_: fail(errno.EOPNOTSUPP))
+        monkeypatch.setattr(direct_io, "_fallocate", lambda *_: fail(errno.EOPNOTSUPP))
     disk = DiskMemory(tmp_path)
     tensor, descriptor = disk.zeros(10 * MIB, torch.float32), disk._descriptor
     assert os.fstat(descriptor).st_blocks * 512 >= 40 * MIB and os.fstat(descriptor).st_nlink == 0
@@ -262,7 +262,7 @@ def fail(number):
 
 def test_a_disk_that_fills_first_is_refused_before_anything_is_lost(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model")
-    monkeypatch.setattr(os, "posix_fallocate", lambda *_: fail(errno.ENOSPC))
+    monkeypatch.setattr(disk_memory, "reserve_space", lambda *_: fail(errno.ENOSPC))
     with pytest.raises(DoesNotFitError, match=r"resources\.disk_dir.*No space left.*Make room"):
         on_disk(tmp_path, model, moments_on_disk=3)
     assert not (tmp_path / "run").exists()

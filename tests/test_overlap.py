@@ -15,7 +15,7 @@ from megatrain_cli.engine.engine import Engine
 from megatrain_cli.engine.waits import WaitMeter
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice
-from megatrain_cli.hardware import link, streams
+from megatrain_cli.hardware import host_memory, link, streams
 from megatrain_cli.hardware.device import CudaDevice, Device, open_device
 from megatrain_cli.optim import host_adamw, kernels
 from tests import families
@@ -31,8 +31,8 @@ clipped_and_not = pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["cl
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that a tiny unit spans several tasks and pool buffers, and the pool runs dry."""
-    monkeypatch.setattr(link, "POOL_PIECE_BYTES", 2**14)
-    monkeypatch.setattr(link, "POOL_PIECES", 2)
+    monkeypatch.setattr(host_memory, "POOL_PIECE_BYTES", 2**14)
+    monkeypatch.setattr(host_memory, "POOL_PIECES", 2)
     monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3072)
     monkeypatch.setattr(host_adamw, "_MOMENTS_TASK_SIZE", 4096)
 

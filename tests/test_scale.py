@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware import host_memory, link
+from megatrain_cli.hardware import direct_io, host_memory, link
 from megatrain_cli.hardware.device import CudaDevice, Device
 from megatrain_cli.hardware.disk_memory import DiskMemory
 from megatrain_cli.models.names import own_names
@@ -71,7 +71,7 @@ def test_no_copy_crosses_from_one_registration_to_the_next(tmp_path, monkeypatch
 @pytest.mark.parametrize("in_parts", [False, True])
 def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in_parts):
     """The file is sparse, so only what is written takes room."""
-    monkeypatch.setattr(os, "posix_fallocate", lambda file, start, size: os.ftruncate(file, start + size))
+    monkeypatch.setattr(direct_io, "_fallocate", lambda file, mode, start, size: os.ftruncate(file, start + size))
     config = families.config_of("llama")
     config.vocab_size = 2**32 // config.hidden_size + 1000
     skeleton, disk = Skeleton(config, torch.device("cpu")), DiskMemory(tmp_path)

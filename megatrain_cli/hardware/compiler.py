@@ -43,6 +43,8 @@ class Compiler:
         self.enabled = bool(setting)
         self._required = setting is True
         self._report = report
+        # Is told of a failure that comes after the plan was made, and may raise.
+        self.before_running_eagerly: Callable[[str], None] = lambda failure: None
         self._compiled: dict[tuple[Callable[..., Any], bool], Callable[..., Any]] = {}
         if self.enabled:
             # With so few kernels, worker processes gain little, and would hold their RAM for the whole run.
@@ -73,11 +75,8 @@ class Compiler:
                 failure = f"torch.compile cannot run here ({str(error).strip().splitlines()[0]})"
                 if self._required:
                     raise RunError(f"{failure}. Fix that, or set resources.compile=false.") from error
-                unplanned = (
-                    " It also takes more memory than was planned: if that runs out, set resources.compile=false."
-                )
-                text = f"{failure}. Running eagerly, which is slower.{unplanned * (function is not _probe)}"
-                self._report(Notice(text, warning=True))
+                self.before_running_eagerly(failure)
+                self._report(Notice(f"{failure}. Running eagerly, which is slower.", warning=True))
                 self.enabled = False
         return attempt(function)
 

@@ -6,11 +6,14 @@ import warnings
 
 import torch
 
-from megatrain_cli.errors import InputError
+from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.hardware.gpu_memory import GpuMemory
 from megatrain_cli.hardware.host import usable_cores
 from megatrain_cli.hardware.streams import CpuStream, CudaStream, Stream
 from megatrain_cli.hardware.timeline import Timeline
+from megatrain_cli.hardware.unusable_gpu import failed_to_start, refuse_if_a_gpu_is_present, refuse_rocm
+
+_CPU_KERNELS_KEPT = 16  # those of one layer, forward and backward
 
 
 class Device:
@@ -88,24 +91,70 @@ class CudaDevice(Device):
     def free_cache(self) -> None:
         torch.cuda.empty_cache()
 
+    def try_a_kernel(self) -> None:
+        torch.ones(1, device=self.torch).add_(1).item()
+        self.free_cache()
+
 
 def open_device(requested: str, *, or_cpu: bool = False, local_rank: int = 0) -> tuple[Device, str | None]:
-    """Also returns why there is no GPU, where `auto` or `or_cpu` lets the CPU stand in."""
+    """Also returns why there is no GPU, where the CPU stands in.
+
+    With `auto` it does so only on a machine that has no GPU. With `or_cpu` it also does for one that cannot be used.
+    """
+    _limit_cpu_kernel_caches()
     if requested == "cpu":
         return Device(), None
-    with warnings.catch_warnings(record=True) as driver_warnings:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if count == 0:
+        complaints = [str(warning.message) for warning in caught if "CUDA initialization" in str(warning.message)]
         reason = "no GPU is visible" if torch.version.cuda else "this build of PyTorch has no CUDA"
-        reason = str(driver_warnings[0].message) if driver_warnings else reason
+        if complaints:  # the rest is advice that names no build
+            reason = complaints[0].partition(". ")[0]
+        if not or_cpu:
+            refuse_if_a_gpu_is_present(reason, driver_failed=bool(complaints))
         if requested == "auto" or or_cpu:
             return Device(), reason
         raise InputError(f"resources.device is {requested}, but {reason}. Fix that, or set resources.device=cpu.")
     index = int(requested.partition(":")[2] or local_rank % count)
     if index >= count:
         raise InputError(f"resources.device is {requested}, but the last GPU here is cuda:{count - 1}.")
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        # The head and the layers take turns with very different tensors, which fixed segments would not share.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    return CudaDevice(index), None
+    try:
+        return _start_gpu(index), None
+    except InputError:
+        if not or_cpu:
+            raise
+        return Device(), "PyTorch cannot use this machine's GPU"
+
+
+def _start_gpu(index: int) -> CudaDevice:
+    refuse_rocm()
+    # The head and the layers take turns with very different tensors, which fixed segments would not share.
+    expanding = "PYTORCH_ALLOC_CONF" not in os.environ and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
+    if expanding:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    try:
+        device = CudaDevice(index)
+        try:
+            device.try_a_kernel()
+        except RuntimeError as error:
+            # Expandable segments take the driver's calls for virtual memory, which a vGPU may lack.
+            if not expanding or "CUDA driver error" not in str(error):
+                raise
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+            device.try_a_kernel()
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise DoesNotFitError(f"GPU {index} has no memory free. See what holds it with nvidia-smi.") from error
+        raise failed_to_start(index, error) from error
+    return device
+
+
+def _limit_cpu_kernel_caches() -> None:
+    """oneDNN, which does the CPU's bf16 matmuls, builds a kernel for each shape, and ragged rows have many.
+
+    It keeps 1,024 by default, and torch's wrapper as many, which no plan counts. Both read the limit at first use.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CPU_KERNELS_KEPT))

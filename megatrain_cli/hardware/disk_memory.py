@@ -20,7 +20,15 @@ import torch
 from numpy.typing import NDArray
 
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
-from megatrain_cli.hardware.direct_io import PAGE, bypass_page_cache, if_supported, padded, page_buffer, write_all
+from megatrain_cli.hardware.direct_io import (
+    bypass_page_cache,
+    page_buffer,
+    page_size,
+    read_some,
+    reserve_space,
+    whole_pages,
+    write_all,
+)
 from megatrain_cli.hardware.shared_memory import ShareFile
 from megatrain_cli.quantities import MIB, format_bytes
 
@@ -46,13 +54,14 @@ class DiskMemory:
             ) from error
         self.close = weakref.finalize(self, os.close, self._descriptor)
         bypass_page_cache(self._descriptor)
+        self._page = page_size()
         self._size = 0
         self._shared_pages = threading.Lock()
 
     def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> "DiskTensor":
         """The space is reserved now. The element `pin_from` starts a page, so that the link's copies need no other."""
-        start = self._size + -(pin_from or 0) * dtype.itemsize % PAGE
-        end = padded(start + size * dtype.itemsize)
+        start = self._size + -(pin_from or 0) * dtype.itemsize % self._page
+        end = whole_pages(start + size * dtype.itemsize)
         with self._explaining("cannot be given room"):
             try:
                 self._reserve(end)
@@ -67,7 +76,7 @@ class DiskMemory:
 
     def _reserve(self, end: int) -> None:
         start = self._size
-        if end > start and not if_supported(lambda: os.posix_fallocate(self._descriptor, start, end - start)):
+        if end > start and not reserve_space(self._descriptor, start, end - start):
             zeros = page_buffer(16 * MIB)
             zeros.fill(0)
             for offset in range(start, end, len(zeros)):
@@ -75,38 +84,38 @@ class DiskMemory:
         self._size = end
 
     def read(self, offset: int, count: int) -> Bytes:
-        slack = offset % PAGE
-        pages = page_buffer(padded(slack + count))
+        slack = offset % self._page
+        pages = page_buffer(whole_pages(slack + count))
         self._read_pages(offset - slack, pages)
         return pages[slack : slack + count]
 
     def read_into(self, offset: int, target: Bytes) -> None:
-        if offset % PAGE or len(target) % PAGE or target.ctypes.data % PAGE:
+        if offset % self._page or len(target) % self._page or target.ctypes.data % self._page:
             target[:] = self.read(offset, len(target))
         else:
             self._read_pages(offset, target)
 
     def write(self, offset: int, content: Bytes) -> None:
-        first = min(-offset % PAGE, len(content))
-        last = first + (len(content) - first) // PAGE * PAGE
+        first = min(-offset % self._page, len(content))
+        last = first + (len(content) - first) // self._page * self._page
         pages = content[first:last]
-        if pages.ctypes.data % PAGE:
+        if pages.ctypes.data % self._page:
             pages = page_buffer(last - first)
             pages[:] = content[first:last]
         self._write_pages(offset + first, pages)
         for start, edge in ((offset, content[:first]), (offset + last, content[last:])):
             if len(edge):
                 with self._shared_pages, self._kept_from_other_ranks(start):
-                    page = self.read(start - start % PAGE, PAGE)
-                    page[start % PAGE :][: len(edge)] = edge
-                    self._write_pages(start - start % PAGE, page)
+                    page = self.read(start - start % self._page, self._page)
+                    page[start % self._page :][: len(edge)] = edge
+                    self._write_pages(start - start % self._page, page)
 
     @contextmanager
     def _kept_from_other_ranks(self, offset: int) -> Iterator[None]:
         def lock(how: int) -> None:
             if self._is_shared:
                 with self._explaining("cannot be locked"):
-                    fcntl.lockf(self._descriptor, how, PAGE, offset - offset % PAGE)
+                    fcntl.lockf(self._descriptor, how, self._page, offset - offset % self._page)
 
         lock(fcntl.LOCK_EX)
         try:
@@ -118,7 +127,7 @@ class DiskMemory:
         done = 0
         with self._explaining("cannot be read"):
             while done < len(pages):
-                count = os.preadv(self._descriptor, [pages[done:].data], offset + done)
+                count = read_some(self._descriptor, pages[done:], offset + done)
                 if not count:
                     raise OSError(errno.EIO, "its file is cut short")
                 done += count

@@ -6,13 +6,17 @@ import os
 import pynvml
 import torch
 
+from megatrain_cli.hardware import host
+
 
 class GpuMemory:
     """Make this before CUDA's context exists, so that the context can be told from other processes' memory."""
 
     def __init__(self, index: int) -> None:
         self._index = index
-        self.uuid = f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+        properties = torch.cuda.get_device_properties(index)
+        self.uuid = f"GPU-{properties.uuid}"
+        self.is_unified = bool(properties.is_integrated)  # it is the machine's RAM, as on a DGX Spark
         self._handle = None
         self._held_by_others = 0
         self._most_outside_torch = 0
@@ -25,6 +29,8 @@ class GpuMemory:
         torch.cuda.reset_peak_memory_stats(index)
 
     def bytes_in_use(self) -> int:
+        if self.is_unified:  # CUDA's figures are then the whole machine's, with the page cache counted as used
+            return torch.cuda.memory_reserved(self._index)
         free, total = torch.cuda.mem_get_info(self._index)
         if self._handle is not None:
             with contextlib.suppress(pynvml.NVMLError):
@@ -35,6 +41,8 @@ class GpuMemory:
         return max(total - free - self._held_by_others, torch.cuda.memory_reserved(self._index))
 
     def bytes_possible(self) -> int:
+        if self.is_unified:
+            return self.bytes_in_use() + host.bytes_possible() - host.bytes_held()
         return self.bytes_in_use() + torch.cuda.mem_get_info(self._index)[0]
 
     def sample(self) -> None:

@@ -11,6 +11,8 @@ from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.forks import withhold_from_forks
+from megatrain_cli.hardware.pinned_pool import PinnedPool
+from megatrain_cli.plan.buffers import POOL_PIECE_BYTES, POOL_PIECES, UPLOAD_POOL_PIECES
 from megatrain_cli.quantities import GIB, format_bytes
 
 # So that no size which the driver sees comes near 2^31.
@@ -39,6 +41,9 @@ class HostMemory:
         self._pinned: dict[int, list[torch.Tensor]] = {}
         self._pinning_failed = False
         self.shared_bytes = 0  # taken together with the machine's other ranks
+        # For the link's copies of whatever is not pinned.
+        self.upload_pool = PinnedPool(device, UPLOAD_POOL_PIECES, POOL_PIECE_BYTES)
+        self.download_pool = PinnedPool(device, POOL_PIECES, POOL_PIECE_BYTES)
 
     def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> torch.Tensor:
         """With `pin_from`, the elements from there on are pinned, and only they may cross the link."""
@@ -59,6 +64,9 @@ class HostMemory:
 
     def pin(self, tensor: torch.Tensor, start: int | None) -> None:
         if start is not None and not self._pinning_failed:
+            # First, since they are needed exactly when no more can be pinned.
+            self.upload_pool.reserve()
+            self.download_pool.reserve()
             self._pin(tensor[start:])
 
     def _pin(self, tensor: torch.Tensor) -> None:

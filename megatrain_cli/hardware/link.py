@@ -18,7 +18,6 @@ from megatrain_cli.hardware.disk_memory import DiskTensor, Home
 from megatrain_cli.hardware.host_memory import HostMemory, pinned_pieces
 from megatrain_cli.hardware.pinned_pool import PinnedPool
 from megatrain_cli.hardware.streams import Mark, Stream
-from megatrain_cli.plan.buffers import POOL_PIECE_BYTES, POOL_PIECES, UPLOAD_POOL_PIECES
 
 Direction = Literal["upload", "download", "ranks"]
 
@@ -94,8 +93,8 @@ class Link:
 
     def __init__(self, device: Device, memory: HostMemory) -> None:
         self._memory = memory
-        self._up = _Lane("upload", device.upload, PinnedPool(device, UPLOAD_POOL_PIECES, POOL_PIECE_BYTES))
-        self._down = _Lane("download", device.download, PinnedPool(device, POOL_PIECES, POOL_PIECE_BYTES))
+        self._up = _Lane("upload", device.upload, memory.upload_pool)
+        self._down = _Lane("download", device.download, memory.download_pool)
 
     def bytes_moved(self) -> tuple[int, int]:
         """Up and down, since the start."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from megatrain_cli.hardware.direct_io import padded
+from megatrain_cli.hardware.direct_io import whole_pages
 from megatrain_cli.hardware.host_memory import HostMemory, refused
 
 # Has one rank of the machine open a file, and gives each a descriptor of it.
@@ -38,7 +38,7 @@ class SharedMemory:
         if not size:
             return torch.empty(0, dtype=dtype)
         tensor = torch.frombuffer(self._mapping, dtype=dtype, count=size, offset=self._used)
-        self._used += padded(tensor.nbytes)
+        self._used += whole_pages(tensor.nbytes)
         self._own.shared_bytes += tensor.nbytes
         # Each rank touches a part, so that the pages are spread over the ranks' NUMA nodes.
         tensor.tensor_split(self._ranks)[self._local_rank].zero_()

@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megatrain_cli.hardware.compiler import vary
-from megatrain_cli.models.edited_scores import flex, in_full
+from megatrain_cli.models.edited_scores import flex, in_full, needs_small_blocks
 from megatrain_cli.models.kept_attention import AttentionBuffer, attend_keeping
 from megatrain_cli.models.long_rows import Piece, Scoring, attend_in_pieces
 from megatrain_cli.plan.buffers import WINDOW_BLOCK
@@ -41,6 +41,7 @@ class Documents:
     reference: bool  # use the model's own eager arithmetic
     piece: Piece | None = None  # if the one document is part of a longer row
     kept: AttentionBuffer = field(default_factory=AttentionBuffer)
+    small_blocks: bool = False  # flex attention must spare the device's shared memory
 
 
 def describe_documents(
@@ -58,7 +59,10 @@ def describe_documents(
     )
     longest = torch.empty(max(lengths), 0, device=device)
     on_host = torch.from_numpy(offsets)
-    return Documents(boundaries, on_host, starts, longest, whole_rows, widest_flash_head, reference, piece)
+    small_blocks = needs_small_blocks(device)
+    return Documents(
+        boundaries, on_host, starts, longest, whole_rows, widest_flash_head, reference, piece, small_blocks=small_blocks
+    )
 
 
 def widest_flash_head(device: torch.device, dtype: torch.dtype) -> int:
@@ -136,7 +140,7 @@ def attend(
     elif plain:
         packed = _each_document(_plain, query, key, value, documents, window, scaling, dropout, flash)
     elif query.is_cuda and torch.compiler.is_compiling() and dropout == 0 and min(head_size, value_size) >= 16:
-        packed = flex(query, key, value, documents.starts, window, scaling, softcap, s_aux)
+        packed = flex(query, key, value, documents.starts, window, scaling, softcap, s_aux, documents.small_blocks)
     else:
         packed = _each_document(_edited, query, key, value, documents, window, scaling, dropout, softcap, s_aux)
     return packed[..., :value_size].contiguous().view(rows, columns, heads, value_size), None

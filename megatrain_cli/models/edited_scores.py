@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 _BLOCK = 128
+# Compute capabilities with 163 KiB of shared memory or more, for which torch chooses its blocks: A100, H100, B200.
+_LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))
 
 
 def in_full(
@@ -40,6 +42,7 @@ def flex(
     scaling: float,
     softcap: float | None,
     sinks: Tensor | None,
+    small_blocks: bool,
 ) -> Tensor:
     """For documents end to end, as [tokens, heads, head size]. Only compiled does it avoid the square.
 
@@ -51,6 +54,8 @@ def flex(
         return torch.tanh(score / softcap) * softcap
 
     options: Any = {"BACKEND": "TRITON"}  # the kernel for decoding, which short rows would get, has no backward
+    if small_blocks:
+        options.update(small_block_options(max(query.shape[-1], value.shape[-1]), query.dtype))
     output, extra = flex_attention(
         query.transpose(0, 1)[None],
         key.transpose(0, 1)[None],
@@ -67,6 +72,33 @@ def flex(
         output = (output * torch.sigmoid(extra.lse - sinks[:, None])[..., None]).to(value.dtype)
     packed: Tensor = output[0].transpose(0, 1)
     return packed
+
+
+def needs_small_blocks(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) not in _LARGE_SHARED_MEMORY
+
+
+def small_block_options(head_size: int, dtype: torch.dtype) -> dict[str, int]:
+    """Kernel options under which flex attention's blocks fit the 99 KiB of shared memory that RTX cards have."""
+    if dtype == torch.float32 or head_size > 256:
+        outer, inner = (32, 16) if head_size <= 64 else (16, 16)
+    elif head_size > 128:
+        outer, inner = 32, 16
+    elif head_size > 64:
+        outer, inner = 64, 32
+    else:
+        return {}
+    # Each kernel holds an outer block and loops over inner ones. Every further stage would hold another inner block.
+    return {
+        "BLOCK_M": outer,
+        "BLOCK_N": inner,
+        "BLOCK_N1": outer,
+        "BLOCK_M1": inner,
+        "BLOCK_M2": outer,
+        "BLOCK_N2": inner,
+        "num_stages": 1,
+        "num_warps": 4,
+    }
 
 
 def _block_mask(starts: Tensor, tokens: int, window: int | None) -> BlockMask:

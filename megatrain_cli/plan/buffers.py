@@ -9,6 +9,7 @@ SAVED_SLOTS = 2  # for the layers' inputs on their way to the host and back, and
 POOL_PIECE_BYTES = 16 * MIB
 POOL_PIECES = 32
 UPLOAD_POOL_PIECES = 4
+LEAST_POOL_PIECES = 2  # each way, made before anything is pinned: one is copied out while the next crosses the link
 # Each thread reads a piece of state, updates it and writes it back, so the disk always has a queue.
 DISK_THREADS = 16
 DISK_PIECE_SIZE = 2**19

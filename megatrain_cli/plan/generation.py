@@ -55,6 +55,9 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
     device, host = (int(_USED_SHARE * budgets.device_bytes) - runtime - budgets.device_reserve, ram)
     if not budgets.on_gpu:
         device, host = ram, 0
+    elif budgets.unified:
+        device = min(device, ram - runtime - budgets.device_reserve)
+        host = ram - runtime - budgets.device_reserve - device
     largest = max(weight_bytes([unit], e) for unit in layout.units)
     slots = LAYER_SLOTS * e * layout.layer_size + max(weight_bytes([unit], e) for unit in layout.ends)
     overflow = min(weights, weights - host + largest) if weights > host else 0
@@ -96,7 +99,7 @@ def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
 def _shortage(budgets: Budgets, weights: int, spare: int, room_for_weights: int) -> str:
     shorter = "Or use shorter prompts, or a lower --max-new-tokens."
     if spare < 0 or room_for_weights < 0:
-        on_gpu = budgets.on_gpu and spare < 0
+        on_gpu = not budgets.device_is_ram and spare < 0
         name, key, budget = (
             ("GPU memory", "device", budgets.device_bytes) if on_gpu else ("RAM", "host", budgets.host_bytes)
         )
@@ -105,7 +108,7 @@ def _shortage(budgets: Budgets, weights: int, spare: int, room_for_weights: int)
             f"Even before the weights, generating needs {lacking} more {name} than the {format_bytes(budget)} that it "
             f"may take. Raise resources.{key}_memory, on a machine that has it. {shorter}"
         )
-    where = "GPU memory and RAM" if budgets.on_gpu else "RAM"
+    where = "RAM" if budgets.device_is_ram else "GPU memory and RAM"
     return (
         f"The weights take {format_bytes(weights)}, and beside the sequences, {where} have room for "
         f"{format_bytes(room_for_weights)}, less what their buffers take. Raise resources.host_memory, on a "

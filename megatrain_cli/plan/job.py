@@ -128,6 +128,11 @@ class Budgets:
     device_reserve: int = 0
     disk_bytes: int = 0  # the room for state in resources.disk_dir
     disk_note: str = ""  # how that comes about, if one is set
+    unified: bool = False  # the GPU has no memory but the machine's RAM
+
+    @property
+    def device_is_ram(self) -> bool:
+        return self.unified or not self.on_gpu
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from megatrain_cli.plan.buffers import (
     DISK_THREADS,
     EXCHANGE_PIECE_BYTES,
     KEY_BLOCK,
+    LEAST_POOL_PIECES,
     PART_SLOTS,
     POOL_PIECE_BYTES,
     POOL_PIECES,
@@ -90,7 +91,7 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
         KEPT: ranks * _kept_on_host_bytes(job, placement),
         REFERENCE: state[REFERENCE],
         SAMPLING: ranks * placement.sampling_host_bytes,
-        "the arithmetic": 0 if budgets.on_gpu else ranks * device_bytes,
+        "the arithmetic": ranks * device_bytes if budgets.device_is_ram else 0,
     }
     total = sum(held.values())
     # The probes are over before anything else is allocated. Loading is over before the first step.
@@ -101,6 +102,8 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     pool = 0 if job.clipping or not trained else POOL_PIECES * piece
     if placement.weights_on_disk:
         pool = (POOL_PIECES + UPLOAD_POOL_PIECES) * piece + 2 * POOL_PIECE_BYTES
+    if budgets.on_gpu:
+        pool = max(pool, 2 * LEAST_POOL_PIECES * POOL_PIECE_BYTES)
     # Twice over, for what malloc holds on to.
     updating = 2 * (8 * bool(placement.moments_on_disk) + (4 + e) * bool(placement.weights_on_disk))
     pool += updating * min(DISK_THREADS * DISK_PIECE_SIZE, trained)

@@ -50,7 +50,15 @@ def margin_bytes(device: dict[str, int], budgets: Budgets) -> int:
 
 
 def leaves_margin(plan: Plan, budgets: Budgets) -> bool:
-    return plan.device_bytes + margin_bytes(plan.device_memory, budgets) <= budgets.device_bytes
+    return _spare_device_bytes(plan, budgets) >= 0
+
+
+def _spare_device_bytes(plan: Plan, budgets: Budgets) -> int:
+    """What the device has left beyond the margin."""
+    free = budgets.device_bytes - plan.device_bytes
+    if budgets.unified:
+        free = min(free, budgets.host_bytes - plan.host_bytes)
+    return free - margin_bytes(plan.device_memory, budgets)
 
 
 def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator[Plan]:
@@ -91,11 +99,11 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     """As many as the spare memory holds, and as many as it would if saved inputs made room."""
     layout, placement = job.layout, plan.placement
     counts = range(1, len(layout.backward_layers) + 1)
-    spare = (
-        budgets.device_bytes - plan.device_bytes - margin_bytes(plan.device_memory, budgets) + plan.device_memory[KEPT]
-    )
+    spare = _spare_device_bytes(plan, budgets) + plan.device_memory[KEPT]
     leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
     freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), spare_ram(job, plan, budgets))
+    if budgets.unified:  # saved inputs that go to the host make no room
+        freed = 0
 
     def keeping(count: int) -> Placement:
         own = replace(placement, kept_layers=count)

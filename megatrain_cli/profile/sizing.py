@@ -107,11 +107,10 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
 
 def _open_device(settings: ResourceSettings, report: Report, *, several: bool) -> tuple[Device, bool]:
     """Also returns whether the recipe describes a GPU, or a larger machine, and this one has no GPU."""
-    device, why_no_gpu = open_device(settings.device, or_cpu=True)
-    elsewhere = settings.host_memory != "auto" and settings.host_memory > psutil.virtual_memory().total
-    imagined = why_no_gpu is not None and (
-        settings.device != "auto" or settings.device_memory != "auto" or elsewhere or several
-    )
+    more_ram = settings.host_memory != "auto" and settings.host_memory > psutil.virtual_memory().total
+    describes_a_gpu = settings.device != "auto" or settings.device_memory != "auto" or more_ram or several
+    device, why_no_gpu = open_device(settings.device, or_cpu=describes_a_gpu)
+    imagined = why_no_gpu is not None and describes_a_gpu
     if imagined:
         text = f"Sizing for a GPU that is not here ({why_no_gpu}). For a plan on the CPU, set resources.device=cpu."
         report(Notice(text))

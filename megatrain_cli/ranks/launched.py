@@ -31,6 +31,9 @@ _DISCARDING = "discarding"
 class LaunchedRanks(Ranks):
     def __init__(self, launch: Launch, tell: Callable[[MegatrainError], None]) -> None:
         """`tell` shows a failure to the user."""
+        if launch.size == launch.per_machine:
+            # Ranks exchange pickles, and neither Gloo nor NCCL checks who connects.
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         self._meeting, self._tell = meet(launch), tell
         team = Team(launch.per_machine, launch.size // launch.per_machine)
         super().__init__(team, launch.rank, self._meeting.names, seconds_to_stop=seconds_to_stop())

@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.hardware.direct_io import bypass_page_cache, if_supported, padded, page_buffer, write_all
+from megatrain_cli.hardware.direct_io import (
+    bypass_page_cache,
+    if_supported,
+    page_buffer,
+    reserve_space,
+    whole_pages,
+    write_all,
+)
 from megatrain_cli.store.tensors import Bytes
 
 _Result = TypeVar("_Result")
@@ -70,7 +77,8 @@ class _LargeFile:
         return page_buffer(_BUFFER_BYTES)
 
     def _send(self) -> None:
-        self._writes.append(self._pool.submit(self._put, self._buffer, padded(self._filled), self.size - self._filled))
+        count = whole_pages(self._filled)
+        self._writes.append(self._pool.submit(self._put, self._buffer, count, self.size - self._filled))
 
     def _put(self, buffer: Bytes, count: int, offset: int) -> Bytes:
         write_all(self._descriptor, buffer[:count], offset)
@@ -91,7 +99,7 @@ def large_file(path: Path, size: int) -> Iterator[Callable[[Bytes], None]]:
 @contextmanager
 def filling(descriptor: int, size: int) -> Iterator[Callable[[Bytes], None]]:
     """As `large_file`, for an empty file that is already open."""
-    if_supported(lambda: os.posix_fallocate(descriptor, 0, size))
+    reserve_space(descriptor, 0, size)
     bypass_page_cache(descriptor)
     with ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="disk") as pool:
         file = _LargeFile(descriptor, pool)

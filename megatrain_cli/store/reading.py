@@ -9,19 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from megatrain_cli.errors import DiskError
-from megatrain_cli.hardware.direct_io import PAGE, bypass_page_cache, padded, page_buffer
+from megatrain_cli.hardware.direct_io import bypass_page_cache, page_buffer, page_size, read_some, whole_pages
 from megatrain_cli.store.tensors import Bytes, DamagedError
 
 
 def read_file(path: Path, offset: int, start: int, stop: int) -> Bytes:
-    slack = (offset + start) % PAGE
+    slack = (offset + start) % page_size()
     wanted = slack + stop - start
-    buffer = page_buffer(padded(wanted))
+    buffer = page_buffer(whole_pages(wanted))
     with _opened(path, offset + stop) as descriptor:
         bypass_page_cache(descriptor)
         done = 0
         while done < wanted:
-            count = os.preadv(descriptor, [buffer[done:].data], offset + start - slack + done)
+            count = read_some(descriptor, buffer[done:], offset + start - slack + done)
             if not count:
                 raise DamagedError(f"{path} is cut short")
             done += count

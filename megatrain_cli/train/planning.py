@@ -166,6 +166,8 @@ def budgets_of(
     if memory is not None:
         on_device = memory.bytes_in_use()
         free = (memory.bytes_possible() - on_device) // ranks.sharing_the_gpu
+        if memory.is_unified:
+            report(Notice(f"{device.name} shares the machine's RAM, so the figures for RAM include the GPU's memory."))
     others = sum(held for place, (_, held) in enumerate(here) if place != ranks.local_rank)
     return Budgets(
         on_gpu=device.is_gpu,
@@ -175,6 +177,7 @@ def budgets_of(
         host_bytes_in_use=sum(in_use for in_use, _ in here),
         cores=host.usable_cores(),
         device_reserve=settings.device_reserve or 0,
+        unified=memory is not None and memory.is_unified,
     )
 
 

@@ -1,7 +1,7 @@
 """A run from end to end: check, plan, load or resume, train, export."""
 
 import json
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from megatrain_cli.quantities import counted
 from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.store.trial_write import try_writing
 from megatrain_cli.train.agreement import check_same, check_same_recipe, check_same_setup
 from megatrain_cli.train.data_beside_run import check_data_stays_visible
 from megatrain_cli.train.equal_rewards import EqualRewardsWatch
@@ -29,6 +30,7 @@ from megatrain_cli.train.identity import identify
 from megatrain_cli.train.planning import budgets_of, check_fit, disk_plan_of, plan_run
 from megatrain_cli.train.rank_device import open_rank_device
 from megatrain_cli.train.rank_notices import RankNotices
+from megatrain_cli.train.replanning import PlanOutdatedError, Replanner, free_the_first_start, uncompiled
 from megatrain_cli.train.run_folder import RunFolder
 from megatrain_cli.train.saver import Saver
 from megatrain_cli.train.setup import Setup, set_up
@@ -51,7 +53,8 @@ def run_training(
     """Returns a line that says how it ended."""
     ranks, stop = ranks or Ranks(), stop or StopRequest()
     ranks.watch(recipe.resources.rank_timeout.count, stop.relay, after_a_stop(recipe.output, restart))
-    report = RankNotices(display, ranks)
+    replanner = Replanner(display)
+    report = RankNotices(replanner, ranks)
     check_same_recipe(ranks, recipe, restart)
     discarding = restart and ranks.may_discard()
     if restart and not discarding:
@@ -73,7 +76,16 @@ def run_training(
         if not discarding and ranks.leader_does(lambda: is_finished(history, folder, setup, identity, report)):
             return f"The run in {folder.path} is already finished. Use --restart to train it again."
         resolved = recipe_to_yaml(replace(recipe, train=replace(recipe.train, precision=setup.precision)))
-        summary, signal = _run(folder, setup, history, identity, resolved, report, stop)
+        if ranks.is_first_here and (recipe.output.export or recipe.output.checkpoint_every is not None):
+            try_writing(folder.path)
+        outcome = None
+        with suppress(PlanOutdatedError):
+            outcome = _run(folder, setup, history, identity, resolved, report, stop, replanner)
+        if outcome is None:
+            setup = uncompiled(setup)
+            free_the_first_start(setup)
+            outcome = _run(folder, setup, read_history(folder, report), identity, resolved, report, stop, replanner)
+        summary, signal = outcome
         if signal is not None:
             text = f"Stopped by {signal.name} after step {summary['steps']:,}."
             raise StoppedError(f"{text} {after_a_stop(recipe.output, restart)}", signal)
@@ -90,6 +102,7 @@ def _run(
     recipe_yaml: str,
     report: RankNotices,
     stop: StopRequest,
+    replanner: Replanner,
 ) -> tuple[dict[str, Any], Signals | None]:
     """Returns the summary, and the signal that stopped the run if one did."""
     recipe, ranks = setup.recipe, setup.ranks
@@ -102,6 +115,7 @@ def _run(
     starter = Starter(setup, history)
     disk = disk_plan_of(setup, folder, history, starter.contents, files)
     planned = plan_run(setup, compiler.enabled, disk, starter.contents, budgets, report)
+    replanner.watch(compiler, setup, planned)
     keep = planned.disk.keep
     with ExitStack() as cleanup, ranks.leaving_on_failure(), explaining_faults("The run stopped"):
         trainer = Trainer(setup, planned, compiler, report, cleanup)
