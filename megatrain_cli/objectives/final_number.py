@@ -47,31 +47,34 @@ _OPERATOR = r"(?:[-+*/<>×÷·]|\*\*|[<>!]=)"  # noqa: RUF001
 # What makes a number part of an expression, a range or a list, where it stands directly before or after it.
 _BINDS_BEFORE = re.compile(
     rf"""(?:
+        # 1 + 2, x < 2
         (?:[0-9)}}\]%°π]|{_VARIABLE})(?:{_OPERATOR}|[ ]{_OPERATOR}[ ]|[ ][-+/<>][ ]?|[-+/<>][ ])[ ]?[({{]*
-        | [A-Za-z][-+*/][({{]*                                      # pi/2
-        | [\^√∛±≤≥≠][ ]?[({{]*
-        | [A-Za-z0-9}}]_\{{?                                        # an index or a base
-        | \\(?!approx|boxed|to\b|implies|[Rr]ightarrow|therefore)[A-Za-z]+[ ]?[({{\[]*
-        | [A-Za-z0-9)][(\[]? | \}}\{{? | \]\{{ | -[({{]             # x2, f(2), a denominator
-        | [0-9][.: ] | [0-9][ ](?:x|to|:|times)[ ]                # 1.2.3, 3:45, 1 1/2
-        | [0-9}}]{_JOINER}
-        | [A-Za-z][ ]?=[ ]?-?[0-9.]+{_JOINER}[A-Za-z][ ]?=[ ]?  # x = 1 or x = 2
-        | \b(?i:sqrt|log|ln|sin|cos|tan|root[ ]of|power[ ]of|negative|minus|plus|divided[ ]by)[ ]
+        | [A-Za-z][-+*/][({{]*                                              # pi/2
+        | [\^√∛±≤≥≠][ ]?[({{]*                                              # 10^2, √2
+        | [A-Za-z0-9}}]_\{{?                                                # an index or a base
+        | \\(?!approx|boxed|to\b|implies|[Rr]ightarrow|therefore)[A-Za-z]+[ ]?[({{\[]*  # \sqrt 2, \log 2
+        | [A-Za-z0-9)][(\[]? | \}}\{{? | \]\{{ | -[({{]                     # x2, f(2), a denominator
+        | [0-9][.: °'] | [0-9][ ](?:x|to|:|times)[ ]                        # 1.2.3, 3:45, 1 1/2
+        | [0-9}}]{_JOINER}                                                  # 1, 2
+        | [A-Za-z][ ]?=[ ]?-?[0-9.]+{_JOINER}[A-Za-z][ ]?=[ ]?              # x = 1 or x = 2
+        | \b(?i:sqrt|log|ln|sin|cos|tan|root[ ]of|power[ ]of|negative|minus|plus|divided[ ]by
+                |not|at[ ]least|at[ ]most|(?:less|fewer|more|greater)[ ]than)[ ]
     )\Z""",
     re.VERBOSE,
 )
 _UNIT = r"[mcdk]?m|[mk]?g|m?[lL]|m?s|sec|h|hrs?|min|mph|lbs?|oz|ft|in|yd|mi|st|nd|rd|th"
 _BINDS_AFTER = re.compile(
     rf"""
+        # 2 + 1, 2 - x, but not 2/hour
         [)}}]*(?:{_OPERATOR}|[ ]{_OPERATOR}[ ]|[ ][-+/<>])(?:[0-9(\\√π]|(?!{_UNIT}){_VARIABLE})
-        | [ ]?[\^√π±≤≥≠²³¹⁰-⁹¼-¾⅐-⅞]
-        | _[0-9{{] | \( | [.:][0-9] | [ ][0-9] | [ ](?:x|to|:)[ ][0-9]
-        | [ ]?\.?\\(?!\\|end\b)[A-Za-z]                             # 2\sqrt x, 3\pi
-        | (?!(?:{_UNIT})\b)[A-Za-z]                                 # 2x, 3i, 5k
-        | [ ](?![agmlsh])[a-z](?![A-Za-z]|\.[a-z])
-        | {_JOINER}(?:[A-Za-z][ ]?=[ ]?)?-?[0-9]
-        | [ ](?i:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|pi|sqrt|[ap]\.?m
-                |and[ ]a[ ]half|or[ ](?:more|less|fewer))s?\b
+        | [ ]?[\^√±≤≥≠²³¹⁰-⁹¼-¾⅐-⅞\u03b1-\u03bb\u03bd-\u03c9百千万亿]           # 2^3, 2π, but not 2 μm
+        | _[0-9{{] | \( | [.:°'][0-9] | [ ][0-9] | [ ](?:x|to|:)[ ][0-9]
+        | [ ]?\.?\\(?!\\|end\b)[A-Za-z]                                     # 2\sqrt x, 3\pi
+        | (?!(?:{_UNIT})\b)[A-Za-z]                                         # 2x, 3i, 5k
+        | [ ](?![agmlsh])[a-z](?![A-Za-z]|\.[a-z]|-[a-z]{{3}})              # 2 x, but not 2 m
+        | {_JOINER}(?:[A-Za-z][ ]?=[ ]?)?-?[0-9]                            # 2 or 3
+        | [ ](?i:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|pi|[ap]\.?m
+                |sqrt|log|ln|sin|cos|tan|and[ ]a[ ]half|or[ ](?:more|less|fewer))s?\b
     """,
     re.VERBOSE,
 )
@@ -79,7 +82,7 @@ _CONTEXT = 80  # characters before a number that are looked at, so that the cost
 
 # What a box may hold around its number: a name, a sum or a phrase that leads to it, and a unit.
 _LEAD = re.compile(r"(?:(?:\\?[A-Za-z]+(?:_\{?\w+\}?)?|[^A-Za-z]+) ?(?:=|≈|\\approx)|[A-Za-z ]+(?::| is)|about)? ?\+?")
-_TRAIL = re.compile(r"(?:[^\W\d]|[ %°./'\"-])*")
+_TRAIL = re.compile(r"(?! ?-)(?:[^\W\d]|[ %°./'\"-])*")
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3}|[^\W\x00-\u2fff]")
 _CLAUSE_END = re.compile(r"[.!?:] |[\n=≈。]| (?:is|are|so) ")
 
