@@ -59,7 +59,7 @@ def detect_encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def bounded_lines(file: TextIO, name: str = "data.path") -> Iterator[str]:
+def bounded_lines(file: TextIO, name: str) -> Iterator[str]:
     """A line that is over MAX_ROW_CHARACTERS is cut just past that, and the rest is read only if more is asked for."""
     blanks = Blanks(name)
     number = 0

@@ -68,7 +68,7 @@ def refuse_unread(row: Row, layout: Layout, ignored: Collection[str]) -> None:
     for key, name, value in _filled_beside_answer(row, layout, ignored):
         if name in _MEDIA:
             raise BadRowError(
-                "only text is trained, so the model would answer without this. If it can, name the column in "
+                "only text is trained, so the model would answer without this. Remove the column, or name it in "
                 "data.ignore_columns.",
                 key,
             )

@@ -46,7 +46,7 @@ def _length_that_fits(setup: Setup, job: Job, budgets: Budgets) -> int | None:
     """The greatest at which the run fits, if that leaves out only a few rows, all far longer than the usual one."""
     lengths = np.sort(np.concatenate([_longest_of_items(part, setup) for part in _parts(setup)]))
     usual = lengths[(len(lengths) - 1) // 2]
-    huge = min(_MOST_BLAMED, np.count_nonzero(lengths > _TIMES_THE_MEDIAN * usual))
+    huge = min(_MOST_BLAMED, int(np.count_nonzero(lengths > _TIMES_THE_MEDIAN * usual)))
     limits: list[int] = np.unique(lengths[-huge - 1 :])[::-1][1:].tolist()
 
     def fits(limit: int) -> bool:
