@@ -8,7 +8,8 @@ from megatrain_cli.data.rows import BadRowError
 from megatrain_cli.data.template_habits import find_stop_ids
 from megatrain_cli.data.tokenizer import load_tokenizer
 from tests.chat_fixtures import CHATML
-from tests.chat_targets import CALL, KEEPS_ALL, TOOLS, answer, question, targets
+from tests.chat_targets import CALL, KEEPS_ALL, TOOLS, answer, question, targets, write_model_folder
+from tests.tiny import save_model, train
 
 RESULT = {"role": "tool", "content": "R"}
 # One token closes both the reasoning and the answer.
@@ -108,6 +109,16 @@ def test_an_answer_ends_at_the_first_of_the_models_own_stops(tmp_path):
     stop_ids = load_tokenizer(tmp_path).convert_tokens_to_ids(["</s>", "<|im_end|>"])
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
     assert targets(tmp_path, source, question(), answer()) == ["<|ask|>Q<|tell|>⟦A<|im_end|>⟧</s>"]
+
+
+def test_the_trained_model_loses_a_stop_id_that_closes_the_reasoning(tmp_path):
+    model = tmp_path / "model"
+    save_model(model, vocab_size=write_model_folder(model, SHARED_CLOSER), num_hidden_layers=1)
+    stop_ids = load_tokenizer(model).convert_tokens_to_ids(["</s>", "<|part|>"])
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
+    train(tmp_path, model, [{"messages": [question(), answer(reasoning="R")]}])
+    exported = json.loads((tmp_path / "run" / "model" / "generation_config.json").read_text())
+    assert exported["eos_token_id"] == stop_ids[:1]
 
 
 def test_reasoning_that_the_models_own_stop_would_cut_off_is_refused(tmp_path):

@@ -190,8 +190,8 @@ class AnswerFinder:
             raise BadRowError(f"this answer holds {stop}, where generation would stop. Remove or reword that.", field)
         if stop is not None:
             raise BadRowError(
-                f"the chat template writes {stop} inside this answer, where generation would stop. Take its id out of "
-                "eos_token_id in the model's generation_config.json, or set data.chat_template to another template.",
+                f"the chat template writes {stop} inside this answer, where generation would stop. Set "
+                "data.chat_template to another template.",
                 field,
             )
 

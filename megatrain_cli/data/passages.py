@@ -144,7 +144,7 @@ class ChatWriter:
     @cached_property
     def _stops(self) -> list[str]:
         endings = [ending for habits in self._habits.values() for ending in habits.endings]
-        return list(dict.fromkeys([*self._template.model_stops, *(ending.stop for ending in endings)]))
+        return list(dict.fromkeys([*self._habits[False].model_stops, *(ending.stop for ending in endings)]))
 
     def _finder(self, chat: Chat, switch: Arguments | None = None) -> AnswerFinder:
         arguments = {name: value for name, value in chat.arguments.items() if self._template.reads(name)}

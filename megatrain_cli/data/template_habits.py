@@ -125,6 +125,12 @@ class TemplateHabits:
         return [ending for ending in endings if ending is not None]
 
     @cached_property
+    def model_stops(self) -> list[str]:
+        """The model's stop tokens, less those that close reasoning. The EOS stays, since engines stop at it."""
+        eos = self._template.tokenizer.eos_token
+        return [stop for stop in self._template.model_stops if stop == eos or not self._ends_reasoning(stop)]
+
+    @cached_property
     def switches_on(self) -> list[Arguments]:
         return self._with_effect(SWITCHES_ON)
 
@@ -267,8 +273,8 @@ class TemplateHabits:
         """The tokens that end a turn wherever they stand, with the tokenizer's EOS first."""
         eos = self._template.tokenizer.eos_token
         if not eos or self._ends_reasoning(eos):
-            return self._template.model_stops
-        return [eos, *self._template.model_stops]
+            return self.model_stops
+        return [eos, *self.model_stops]
 
     @cached_property
     def _around_answer(self) -> tuple[str, str]:

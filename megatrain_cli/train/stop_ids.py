@@ -8,7 +8,7 @@ import numpy as np
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.template import ChatTemplate, read_template
 from megatrain_cli.data.template_defaults import trained_switch, with_template_defaults
-from megatrain_cli.data.template_habits import find_stop_ids
+from megatrain_cli.data.template_habits import TemplateHabits, find_stop_ids
 from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
 from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.errors import InputError
@@ -16,6 +16,8 @@ from megatrain_cli.events import Notice, Report
 from megatrain_cli.models.companions import has_chat_template, read_companions, with_stop_ids
 from megatrain_cli.models.source import ModelSource
 from megatrain_cli.recipe.schema import Recipe
+
+_GENERATION = "generation_config.json"
 
 
 def companions_that_stop(source: ModelSource, recipe: Recipe, examples: Examples, report: Report) -> dict[str, bytes]:
@@ -40,14 +42,33 @@ def _as_trained(
     terminators = find_stop_ids(source.folder, settings.chat_template, trusted, settings.template_arguments)
     known = sorted(Ending(source, files, trusted).stop_ids)
     lacking = [stop_id for stop_id in terminators if stop_id not in known]
+    # A base model may have a template, and stop only at the end of a document.
+    trains_chats = settings.chat_template is not None or np.isin(terminators, examples.summary.distinct_ids).any()
     if settings.chat_template is not None:
         files = with_stop_ids(files, [*known, *lacking], source)
-    elif lacking and np.isin(terminators, examples.summary.distinct_ids).any():
-        # A base model may have a template, and stop only at the end of a document.
+    elif lacking and trains_chats:
         files = with_stop_ids(files, [*known, *lacking], source)
         report(Notice("The chat template's terminator is not among the model's stop ids, so it is added."))
     template = ChatTemplate.of_settings(load_tokenizer(source.folder, trusted), source.folder, settings)
+    if trains_chats:
+        files = _without_reasoning_stops(files, template, [*known, *lacking], source, report)
     arguments = settings.template_arguments | trained_switch(template, examples)
     if arguments:
         report(Notice(f"The trained model's chat template takes {json.dumps(arguments)} by default."))
     return with_template_defaults(files, arguments)
+
+
+def _without_reasoning_stops(
+    files: dict[str, bytes], template: ChatTemplate, stop_ids: list[int], source: ModelSource, report: Report
+) -> dict[str, bytes]:
+    """A stop id that closes the reasoning would end generation before the answer."""
+    kept = TemplateHabits(template, with_tools=False).model_stops
+    ids = template.tokenizer.get_added_vocab()
+    dropped = {ids[stop]: stop for stop in template.model_stops if stop not in kept}
+    if not dropped:
+        return files
+    report(Notice(f"The chat template closes reasoning with {', '.join(dropped.values())}, so that is no stop id now."))
+    generation = json.loads(with_stop_ids(files, stop_ids, source)[_GENERATION])
+    generation.pop("_from_model_config", None)  # or transformers may take the ids from config.json again
+    generation["eos_token_id"] = [stop_id for stop_id in stop_ids if stop_id not in dropped]
+    return files | {_GENERATION: (json.dumps(generation, indent=2) + "\n").encode()}
