@@ -75,6 +75,8 @@ def _scalars(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, fl
     for name, value in values.items():
         if isinstance(value, dict):
             yield from _scalars(value, f"{prefix}{name}/")
+        elif isinstance(value, bool):
+            yield prefix + name, int(value)
         elif isinstance(value, int | float):
             yield prefix + name, value
 
