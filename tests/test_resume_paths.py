@@ -78,6 +78,8 @@ def test_inputs_inside_a_moved_run_have_moved_with_it():
 @pytest.mark.parametrize(
     "layout",
     [
+        "data.path=d output.dir=d",
+        "data.eval_path=e output.dir=e",
         "data.path=d/*.jsonl output.dir=d",
         "data.path=d/**/*.json* output.dir=d/runs/a",
         "data.path=d output.dir=d/runs/a",
