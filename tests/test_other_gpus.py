@@ -163,8 +163,7 @@ def test_unified_memory_is_one_pool(spark):
 def test_unified_memory_is_one_pool_for_generating(spark):
     decoder = Decoder(layout_of("qwen2.5-14b"), 4, Decoding("sdpa", True, True), 64, 4096)
     assert len(plan_generation(decoder, [100], spark).resident) == len(decoder.layout.units)
-    # 55 GiB of weights
-    small = replace(spark, device_bytes=40 * GIB, host_bytes=40 * GIB)
+    small = replace(spark, device_bytes=40 * GIB, device_bytes_in_use=0, host_bytes=40 * GIB)  # for 55 GiB of weights
     with pytest.raises(DoesNotFitError, match="RAM"):
         plan_generation(decoder, [100], small)
 

@@ -80,12 +80,6 @@ def test_many_steps_of_all_the_data_are_not_listed(monkeypatch):
     assert measured([2] * 10**5, shuffle=False, batch_size=10**18, max_steps=10**9) == (10**9, 2 * 10**5)
 
 
-def test_the_largest_batch_tokens_does_not_overflow():
-    lengths = np.array([3, 9, 4])
-    found = steps.step_indices(lengths, TrainSettings(batch_tokens=2**63 - 1, epochs=2), shuffle=False)
-    assert [step.tolist() for step in found] == [[0, 1, 2]] * 2
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

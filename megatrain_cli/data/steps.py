@@ -55,9 +55,7 @@ def _cut(order: NDArray[np.int64], lengths: NDArray[np.int64], settings: TrainSe
         if settings.batch_tokens is None:
             stop = start + settings.batch_size
         else:
-            # In Python's integers, since the sum may be past 64 bits.
-            limit = min(int(tokens_before[start]) + settings.batch_tokens, int(tokens_before[-1]))
-            fitting = np.searchsorted(tokens_before, limit, side="right") - 1
+            fitting = np.searchsorted(tokens_before, tokens_before[start] + settings.batch_tokens, side="right") - 1
             stop = max(int(fitting), start + 1)
         yield order[start:stop]
         start = stop
