@@ -123,8 +123,9 @@ def test_every_name_that_a_run_writes_is_known_as_its_output():
 
 @pytest.mark.parametrize("path", ["base", "./base"])
 def test_a_run_goes_on_when_its_model_is_gone(path):
-    Path("base/mine.jinja").write_text("Hello" + CHATML)
+    Path("base/mine.jinja").write_text("{{ greeting }}" + CHATML)
     settings = f"model.path={path}", "data.chat_template=base/mine.jinja", "model.overrides.rms_norm_eps=1e-3"
+    settings += ("data.template_arguments.greeting=Hello",)
     start("dpo.yaml", *settings, "output.dir=unbroken")
     start("dpo.yaml", *settings, "output.dir=run", stop_after=2)
     shutil.rmtree("base")

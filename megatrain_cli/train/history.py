@@ -7,6 +7,7 @@ from typing import Any
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.quantities import counted
 from megatrain_cli.store.archive import Archive, open_archive
 from megatrain_cli.store.fill import fill_from_files
 from megatrain_cli.store.tensors import DamagedError
@@ -94,7 +95,8 @@ def is_finished(history: History, folder: RunFolder, setup: Setup, identity: dic
             text = f"The newest checkpoint is of step {history.step:,}, so the steps up to {done:,} are trained again."
             report(Notice(text, warning=True))
         if (planned := (history.record or {})["total_steps"]) != setup.total_steps:
-            text = f"The run was to have {planned:,} steps and now has {setup.total_steps:,}; the schedule follows."
+            text = f"The run was to have {counted(planned, 'step')} and now has {setup.total_steps:,}"
+            text += "; the schedule follows."
             report(Notice(text, warning=setup.total_steps < planned))
         return False
     if folder.checkpoints():
