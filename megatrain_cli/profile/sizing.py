@@ -28,7 +28,7 @@ from megatrain_cli.train.history import History
 from megatrain_cli.train.huge_rows import explain_shortage
 from megatrain_cli.train.planning import budgets_of, disk_plan_of, job_of
 from megatrain_cli.train.run_folder import RunFolder
-from megatrain_cli.train.setup import native_precision, set_up
+from megatrain_cli.train.setup import Precision, native_precision, set_up
 from megatrain_cli.train.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
 
 
@@ -55,8 +55,9 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
             "--trace runs real steps, and there is no GPU here. To trace the CPU, set resources.device=cpu."
         )
     with explaining_faults("Profiling stopped"):
-        resumed = recipe.provenance.resumed
-        settled_precision = resumed.precision if resumed else "bf16" if imagined else None
+        settled_precision: Precision | None = "bf16" if imagined else None
+        if recipe.provenance.resumed is not None:
+            settled_precision = recipe.provenance.resumed.precision
         setup = set_up(recipe, device, report, settled_precision, Ranks(), team)
         compiler = Compiler(device, not imagined and setup.compile, report)
         job = job_of(
