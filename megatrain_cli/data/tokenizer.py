@@ -89,7 +89,7 @@ def _load(folder: Path, trust_remote_code: bool, _digest: str) -> _Loaded:
     return _Loaded(tokenizer, replaces_a_class)
 
 
-def _named_tokens(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> dict[str, str]:
+def _named_tokens(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> dict[str, Any]:
     """Its BOS, EOS and so on, less the defaults of its class that tokenizer.json has no token for."""
     defined = read_definition(folder)
     named = tokenizer.special_tokens_map
