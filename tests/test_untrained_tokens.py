@@ -66,6 +66,7 @@ def test_every_used_row_is_judged(table):
     assert found_in(table, range(3000)) == [2500]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "untrained"), [("SmolLM2-135M", [1, 2, 7]), ("SmolLM2-135M-Instruct", [7])])
 def test_a_real_chat_model_trained_its_chat_tokens_and_its_base_did_not(model, untrained):
     path = hf_hub_download(f"HuggingFaceTB/{model}", "model.safetensors")
