@@ -116,9 +116,13 @@ def test_the_models_own_terminator_is_added_if_the_data_holds_it(tmp_path, base_
     terminator = load_tokenizer(export).convert_tokens_to_ids("<|im_end|>")
     assert GenerationConfig.from_pretrained(export).eos_token_id == ([1, terminator] if is_chat else 1)
     assert said(events, "so it is added") == is_chat
-    for raw in (False, True):
-        generate(export, [[9]], raw=raw, max_new_tokens=1, events=(events := []))
-        assert said(events, "may run on") == (not raw and not is_chat)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_generate_stops_at_the_templates_terminator(monkeypatch, base_with_template, raw):
+    terminator = load_tokenizer(base_with_template).convert_tokens_to_ids("<|im_end|>")
+    monkeypatch.setattr(Choice, "__call__", lambda _, logits, _sequences: torch.full([len(logits)], terminator))
+    assert generate(base_with_template, [[9]], raw=raw, max_new_tokens=3) == [[terminator] * (3 if raw else 1)]
 
 
 @pytest.mark.parametrize("in_config", [None, "<|im_end|>"])

@@ -77,9 +77,7 @@ class Generation:
             raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error
         for text in way.costs():
             report(Notice(text))
-        self.ending = Ending(source, files := read_companions(source), self._model.trust_remote_code)
-        if not asked.raw and has_chat_template(files):
-            self._warn_of_running_on(source, report)
+        self.ending = self._find_ending(source, report)
         self._plan = plan = self._make_plan(settings, skeleton, way, dtype.itemsize, device, report)
         disk = None
         if plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
@@ -126,15 +124,19 @@ class Generation:
                 f"{reach.positions:,} positions. {_HOW_TO_SHORTEN.format(reach.positions)}.{reach.or_extend()}"
             )
 
-    def _warn_of_running_on(self, source: ModelSource, report: Report) -> None:
+    def _find_ending(self, source: ModelSource, report: Report) -> Ending:
+        """The model's stop ids, with the chat template's terminator. A base model that lacks it would run on."""
+        files = read_companions(source)
+        trusted = self._model.trust_remote_code
+        ending = Ending(source, files, trusted)
+        if self._asked.raw or not has_chat_template(files):
+            return ending
         with suppress(InputError):  # prompts that need the template have reported its faults
-            terminators = find_stop_ids(source.folder, None, self._model.trust_remote_code)
-            if terminators and terminators[0] not in self.ending.stop_ids:
-                text = (
-                    f"The chat template ends an answer with token {terminators[0]}, which is not a stop id, so answers "
-                    "may run on. Add it to eos_token_id in generation_config.json, or give a base model --raw."
-                )
-                report(Notice(text, warning=True))
+            terminators = find_stop_ids(source.folder, None, trusted)
+            if terminators and terminators[0] not in ending.stop_ids:
+                report(Notice(f"Answers also stop at the chat template's terminator, token {terminators[0]}."))
+                ending.stop_ids |= set(terminators)
+        return ending
 
     def _make_plan(
         self, settings: GenerationSettings, skeleton: Skeleton, way: Decoding, e: int, device: Device, report: Report
