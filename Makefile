@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # A test on each core. A worker takes gigabytes of RAM, and on a GPU a context of its own.
-PYTEST ?= $(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal --durations 10
+PYTEST ?= $(BIN)/pytest -q -n auto --maxprocesses 12 --durations 10
 
 # The tests start hundreds of processes, and each would compile the package's source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,13 +26,14 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST) -m 'not slow and not gpu'
+	$(PYTEST) --dist worksteal -m 'not slow and not gpu'
 
 test-slow: setup
-	$(PYTEST) -m 'slow and not gpu'
+	$(PYTEST) --dist worksteal -m 'slow and not gpu'
 
 test-all: test test-slow
 
+# Tests are dealt out one at a time, since those that compile are neighbours and would fall to one worker.
 test-gpu: setup
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU.")'
-	$(PYTEST) -m 'gpu and gpu_tier'
+	$(PYTEST) --dist load --maxschedchunk 1 -m 'gpu and gpu_tier'

@@ -169,7 +169,6 @@ def test_dropout_is_replayed_in_the_recompute(tmp_path, device, compile):
     assert without.losses[0] != pytest.approx(oracle.losses[0], rel=1e-4)
 
 
-@pytest.mark.gpu_tier
 def test_compiled(tmp_path, device):
     """Whole rows and packed ones, layers with a window and without, kept and not, with state on either side."""
     model = save_model(tmp_path / "model", "qwen2", tie_word_embeddings=True)
