@@ -17,6 +17,7 @@ from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import StepFinished
 from megatrain_cli.hardware import direct_io
 from megatrain_cli.hardware.disk_memory import DiskMemory
+from megatrain_cli.probes import disk as probe
 from megatrain_cli.ranks import launched
 from megatrain_cli.ranks.launch import Launch
 from megatrain_cli.store.disk import large_file
@@ -96,6 +97,10 @@ def test_space_is_not_reserved_by_a_write_for_each_block(tmp_path, monkeypatch):
         write(CONTENT)
     DiskMemory(tmp_path).zeros(2**20, torch.uint8)
     assert len(writes) == 2 and writes[1] == 2**20
+    writes.clear()
+    monkeypatch.setattr(probe, "_SECONDS", 0)
+    probe.state_disk_rates(tmp_path)
+    assert len(writes) == 1  # only what it times
 
 
 @pytest.mark.parametrize(("size", "expected"), [(2, "lo"), (4, "eth0")], ids=["one machine", "two machines"])

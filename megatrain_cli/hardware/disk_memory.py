@@ -74,6 +74,11 @@ class DiskMemory:
                 ) from error
         return DiskTensor(self, start, size, dtype)
 
+    def expect(self, byte_count: int) -> None:
+        """Reserves the file's start if that takes no writing. For a probe, which reads only what it has written."""
+        with self._explaining("cannot be given room"):
+            reserve_space(self._descriptor, 0, byte_count)
+
     def _reserve(self, end: int) -> None:
         start = self._size
         if end > start and not reserve_space(self._descriptor, start, end - start):

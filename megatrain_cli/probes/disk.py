@@ -9,7 +9,6 @@ from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from megatrain_cli.hardware.direct_io import page_buffer
 from megatrain_cli.hardware.disk_memory import DiskMemory
@@ -51,7 +50,7 @@ def state_disk_rates(folder: Path) -> DiskRates:
     piece[:] = np.frombuffer(np.random.default_rng(0).bytes(len(piece)), np.uint8)
     size = max(len(piece), min(_MOST_BYTES, free_bytes(folder) // 4))
     with closing(DiskMemory(folder)) as disk:
-        disk.zeros(size, torch.uint8)
+        disk.expect(size)
 
         def timed(move: Callable[[int], object], byte_count: int) -> tuple[int, float]:
             start = time.perf_counter()
