@@ -25,7 +25,9 @@ def try_writing(folder: Path) -> None:
                 write(content)
             found = read_file(Path(file.name), 0, 0, len(content))
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno == errno.ENOSPC:  # the plan judges that, and counts the files that the run will replace
+            return
+        if error.errno == errno.EDQUOT:
             raise DoesNotFitError(f"{failed} ({error.strerror}). Make room, or choose another disk.") from error
         raise InputError(f"{failed} ({error.strerror}). Choose a folder on another file system.") from error
     except (DiskError, DamagedError) as error:
