@@ -15,7 +15,7 @@ def row_of(objective, number):
     ids = [1, number, 2]
     if objective != "dpo":
         return {"input_ids": ids}
-    halves = {"chosen": ids, "rejected": [1, 0, 0]}
+    halves = {"chosen": ids, "rejected": [1, number, 0]}
     return {key: {"input_ids": half, "labels": [-100, *half[1:]]} for key, half in halves.items()}
 
 
@@ -85,6 +85,26 @@ def test_eval_path_drops_and_counts_what_is_trained(tmp_path, objective):
         total, dropped = notices(events)[-2:]
         assert total == f"data.eval_path: 4 rows read = 0 trained + {len(held)} held out + {4 - len(held)} dropped."
         assert f"Dropped {4 - len(held)} held-out" in dropped and "other.jsonl, line 2" in dropped
+
+
+def pair_of(prompt, chosen, rejected):
+    answers = {"chosen": chosen, "rejected": rejected}
+    return {key: {"input_ids": [prompt, answer], "labels": [-100, answer]} for key, answer in answers.items()}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pairs_that_share_a_half_stay_on_one_side(tmp_path, seed):
+    ranked = [pair_of(prompt, answer, answer + 1) for answer in (1, 3, 2) for prompt in range(8)]
+    path = write_jsonl(tmp_path / "rows.jsonl", ranked)
+    data = load(path, tmp_path, objective="dpo", eval_fraction=0.25, seed=seed)
+    assert (len(data.train), len(data.held_out)) == (36, 12)
+    assert sequences(data.train).isdisjoint(sequences(data.held_out))
+
+
+def test_eval_path_drops_a_pair_of_which_one_half_is_trained(tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [pair_of(1, 2, 3)])
+    other = write_jsonl(tmp_path / "other.jsonl", [pair_of(1, 2, 4), pair_of(1, 5, 6), pair_of(1, 7, 3)])
+    assert sequences(load(path, tmp_path, objective="dpo", eval_path=other).held_out) == {(1, 5), (1, 6)}
 
 
 def test_eval_path_with_only_trained_rows_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Data that looks like a mistake is read rightly, or refused until the recipe says what it means."""
 
 import csv
+import io
 import json
 import random
 
@@ -68,6 +69,9 @@ def test_the_context_of_an_instruction_is_its_input(trained, style, context):
         ("sft", QA, {"system_prompt": "Be brief."}, {"prompt_style": "plain"}),
         ("sft", QA | {"system": "Be kind."}, {"system_prompt": "Be brief."}, {}),
         ("sft", {"messages": [RULES, *CHAT["messages"]]}, {"system_prompt": "Be brief."}, {}),
+        ("sft", QA, {"instruction": "Translate."}, {}),
+        ("grpo", PROMPT, {"instruction": "Translate."}, {}),
+        ("dpo", WHOLE_PAIR, {"messages": chat("How?", "Because.")}, {}),
         ("sft", QA, {"label": 0}, {}),
         ("sft", CHAT, {"label": "-1"}, {}),
         ("dpo", PAIR, {"context": "It rains."}, {}),
@@ -84,6 +88,10 @@ def test_an_unclear_column_is_refused_until_it_is_ignored(trained, objective, ro
     expected = trained([row, row], objective, **settings)
     assert trained(rows, objective, ignore_columns=(name.upper(),), **settings) == expected
     assert trained(rows, objective, allow=("unread_columns",), **settings) == expected
+
+
+def test_messages_beside_a_pair_may_end_in_a_third_answer(trained):
+    assert trained([WHOLE_PAIR | {"messages": chat("Why?", "Who knows.")}], "dpo") == trained([WHOLE_PAIR], "dpo")
 
 
 def test_a_label_may_be_the_answer_or_a_mark_to_avoid_it(trained):
@@ -111,6 +119,7 @@ def test_ignored_columns_are_not_read_but_reach_the_rewards(trained, tmp_path, m
         ("sft", QA, QA | {"prompt": ""}, "empty_prompts"),
         ("sft", ALPACA, ALPACA | {"instruction": " ", "input": ""}, "empty_prompts"),
         ("sft", CHAT, {"messages": chat("", "Because.")}, "empty_prompts"),
+        ("grpo", {"prompt": chat("Why?")}, {"prompt": chat(" ")}, "empty_prompts"),
         ("dpo", WHOLE_PAIR, {"chosen": chat("", "Because."), "rejected": chat("", "No.")}, "empty_prompts"),
     ],
 )
@@ -153,6 +162,47 @@ def test_prose_of_several_lines_in_a_csv_is_not_doubted(trained, tmp_path, seed)
     with (tmp_path / "written.csv").open("w", newline="") as file:
         csv.writer(file).writerows([QA.keys(), *(row.values() for row in rows)])
     assert trained((tmp_path / "written.csv").read_text(), name="rows.csv") == trained(rows)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'Sing.,"La\nla"\nQuote it,"To be\nWhy?,Because.\nHow long?,12"\n',
+        'Sing.,La\nSing.,La\nQuote it,"To be\n50 + 50,100\nHow long?,12"\n',
+    ],
+    ids=["after a real cell", "around what looks like thousands"],
+)
+def test_a_stray_quote_is_found_anywhere(trained, table):
+    with pytest.raises(InputError, match=r"line 4: a quoted cell runs on to line 6"):
+        trained(f"prompt,completion\n{table}", name="rows.csv")
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells"),
+    [
+        (",", [("Dear Ann,\n\nThanks", "You are welcome")]),
+        (";", [("int a;\nint b", "Fine")]),
+        ("\t", [("Code it", "def f():\n\treturn 1")]),
+        (",", [("Code it", "def f():\n  return (1,2)"), ("Sing.", "La\nla"), ("Hum.", "Hm\nhm")]),
+    ],
+)
+def test_letters_and_code_from_a_spreadsheet_are_not_doubted(trained, separator, cells):
+    table = io.StringIO()
+    csv.writer(table, delimiter=separator).writerows([QA.keys(), *cells])
+    rows = [{"prompt": prompt, "completion": completion} for prompt, completion in cells]
+    assert trained(table.getvalue(), name="rows.csv") == trained(rows)
+
+
+def test_a_set_in_two_formats_is_refused_whatever_the_names(tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    files = (write_jsonl(folder / "train-00000-of-00001.jsonl", numbered_rows(12)), folder / "alpaca.json")
+    files[1].write_text(json.dumps(numbered_rows(12)))
+    with pytest.raises(InputError, match=r"same rows.*alpaca\.json.*train-00000.*add mixed_files to data\.allow"):
+        load(folder, tmp_path)
+    assert len(load(folder, tmp_path, allow=("mixed_files",)).train) == 24
+    assert len(load(tuple(map(DataSource, files)), tmp_path).train) == 24
+    files[1].write_text(json.dumps(numbered_rows(24)[::2]))
+    assert len(load(folder, tmp_path).train) == 24
 
 
 def write_files(folder, names):

@@ -50,12 +50,13 @@ def read_table(file: TextIO, name: str, columns: Columns, report: Report, *, quo
         quoting=csv.QUOTE_MINIMAL if quoted_cells else csv.QUOTE_NONE,
         strict=True,
     )
-    looks_for_merges = True
+    merges = _Merges(header)
     while True:
         place = Place(name, header.line + reader.line_num + 1)
         try:
             cells = next(reader)
         except StopIteration:
+            merges.doubt(report)
             return
         except csv.Error as error:
             # Not a row to skip: the reader would go on from the middle of a cell.
@@ -63,34 +64,61 @@ def read_table(file: TextIO, name: str, columns: Columns, report: Report, *, quo
             problem = TOO_LARGE if "limit" in str(error) else unpaired
             raise InputError(f"{place}: {problem}") from None
         last_line = header.line + reader.line_num
-        if looks_for_merges and last_line > place.number:
-            is_merged = _seems_merged(cells, header)
-            if is_merged:
-                text = f"{place}: a quoted cell runs on to line {last_line}, so a stray quote may have merged rows."
-                report(Doubt(text, kind="multiline_cells", ways_out=f"{_HOW_TO_QUOTE} {_IF_TEXT}"))
-            # A CSV that has one real cell of several lines was written by something that quotes.
-            looks_for_merges = not is_merged and header.delimiter == "\t"
+        if last_line > place.number:
+            merges.note(cells, place, last_line)
         # Files that were joined bring their headers along.
         if (names := _names(cells)) and names != header.names:
             yield Record(place, _row(cells, header), sum(map(len, cells)))
 
 
+class _Merges:
+    """Finds rows that lie between two stray quotes, and so are read as one cell of several lines.
+
+    A real cell can look the same. But among many quoted cells a stray quote does not pair up, which is an error of its
+    own. So a table is doubted unless most of its rows of several lines are plainly real.
+    """
+
+    def __init__(self, header: _Header) -> None:
+        self._header = header
+        self._real = 0
+        self._suspect = 0
+        self._first = ""
+
+    def note(self, cells: list[str], place: Place, last_line: int) -> None:
+        if not _seems_merged(cells, self._header):
+            self._real += 1
+            return
+        self._suspect += 1
+        if not self._first:
+            self._first = f"{place}: a quoted cell runs on to line {last_line}, so a stray quote may have merged rows."
+
+    def doubt(self, report: Report) -> None:
+        if self._suspect and self._suspect >= self._real:
+            report(Doubt(self._first, kind="multiline_cells", ways_out=f"{_HOW_TO_QUOTE} {_IF_TEXT}"))
+
+
 def _seems_merged(cells: list[str], header: _Header) -> bool:
     """Whether a row of several lines is rather several rows, between two stray quotes."""
     delimiter, width = header.delimiter, len(header.names)
+    broken = [cell for cell in cells if "\n" in cell]
+    if not any(delimiter in _without_punctuation(cell, header) for cell in broken):
+        return False
     if delimiter == "\t":
-        return any("\t" in cell and "\n" in cell for cell in cells)
-    if width == 1 or any('"' in cell for cell in cells if "\n" in cell):  # its writer doubled those quotes
+        return True
+    if any('"' in cell for cell in broken):  # its writer doubled those quotes
         return False
     lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
-    # In prose, a comma has a space after it, or parts a number's thousands.
-    is_prose = re.compile(r"(?<=\d),\d{3}\b" if header.is_spaced else r"[,;] |(?<=\d),\d{3}\b")
-    breaks_inside = [cell for cell in cells if "\n" in cell]
-    return (
-        len(lines) > 1
-        and all(line.count(delimiter) == width - 1 for line in lines)
-        and not any(delimiter in found for cell in breaks_inside for found in is_prose.findall(cell))
-    )
+    return len(lines) > 1 and all(line.count(delimiter) == width - 1 for line in lines)
+
+
+def _without_punctuation(cell: str, header: _Header) -> str:
+    """The cell, less the commas, semicolons and tabs that stand as they do in prose and code."""
+    patterns = [r"(?<=\d),\d{3}\b", r"^\t+"]
+    if not header.is_spaced:
+        patterns.append("[,;] ")
+    if len(header.names) == 2:  # in a wider table, this is also how a row with an empty last cell ends
+        patterns.append("[,;]$")
+    return re.sub("|".join(patterns), "", cell, flags=re.MULTILINE)
 
 
 def _lines(file: TextIO, name: str) -> Iterator[str]:

@@ -2,15 +2,21 @@
 
 from megatrain_cli.data.layouts import main_keys, rename_turn
 from megatrain_cli.data.preferences import pair_prompt_key
+from megatrain_cli.data.prompt_rows import prompt_key
 from megatrain_cli.data.rows import Row, is_filled
 from megatrain_cli.recipe.sources import Layout
 
 
 def empty_prompt_key(row: Row, layout: Layout) -> str | None:
     """The column of the row's prompt, if all that the user says in it is blank."""
-    if layout in ("text", "tokens", "prompt"):
+    if layout in ("text", "tokens"):
         return None
-    key = (pair_prompt_key(row) or "chosen") if layout == "preference" else main_keys(layout)[0]
+    if layout == "prompt":
+        key = prompt_key(row, layout)
+    elif layout == "preference":
+        key = pair_prompt_key(row) or "chosen"
+    else:
+        key = main_keys(layout)[0]
     value = row.get(key)
     if key == "instruction":
         is_empty = not is_filled(value) and not is_filled(row.get("input"))

@@ -1,5 +1,6 @@
 """The rows that are evaluated. No example of theirs equals a trained one."""
 
+from array import array
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
@@ -21,10 +22,11 @@ _STREAM = 2**32 - 1
 
 
 def hold_out(data: Tokenised, fraction: float, seed: int, cache: TokenCache, *, of_pairs: bool) -> Tokenised:
-    """Sets whole rows aside by the seed. Equal rows stay on one side."""
+    """Sets whole rows aside by the seed. Equal rows stay on one side, as do pairs that share a half."""
     (examples,) = data.parts
-    hashes = _hashes(examples, of_pairs=of_pairs)
-    is_held_row = _choose_rows(np.add.reduceat(hashes, _first_examples(data)), fraction, seed)
+    hashes = _hashes(examples)
+    groups = _linked_pairs(hashes) if of_pairs else np.add.reduceat(hashes, _first_examples(data))
+    is_held_row = _choose_rows(groups, fraction, seed, of_pairs=of_pairs)
     is_held = np.repeat(is_held_row, data.examples_a_row)
     # Rows that differ may still share an example, such as a chat's first exchange. Keeping those rows together too
     # could chain all of the data into one group.
@@ -41,7 +43,9 @@ def hold_out(data: Tokenised, fraction: float, seed: int, cache: TokenCache, *, 
 def without_trained(data: Tokenised, trained: Examples, cache: TokenCache, *, of_pairs: bool) -> Tokenised:
     """The rows of data.eval_path, less the examples that are trained too."""
     (examples,) = data.parts
-    is_copy = np.isin(_hashes(examples, of_pairs=of_pairs), _hashes(trained, of_pairs=of_pairs))
+    is_copy = np.isin(_hashes(examples), _hashes(trained))
+    if of_pairs:
+        is_copy = np.repeat(is_copy[::2] | is_copy[1::2], 2)
     if is_copy.all():
         raise InputError(
             "data.eval_path has no row left to evaluate on, since data.path trains them all. Take them out of "
@@ -71,13 +75,33 @@ def _without_copies(
     return replace(data, parts=parts, examples_a_row=left[left > 0], rows_held_out=rows_held_out, said_after_sum=said)
 
 
-def _choose_rows(row_hashes: NDArray[np.uint64], fraction: float, seed: int) -> NDArray[np.bool_]:
-    rows = len(row_hashes)
-    _, first_rows, group_of_row, sizes = np.unique(
-        row_hashes, return_index=True, return_inverse=True, return_counts=True
-    )
+def _linked_pairs(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """A number for each pair, which is the same for those that share a half, directly or through other pairs."""
+    _, halves = np.unique(hashes, return_inverse=True)
+    parents = array("q", range(len(halves)))
+
+    def root(half: int) -> int:
+        while parents[half] != half:
+            parents[half] = parents[parents[half]]
+            half = parents[half]
+        return half
+
+    for chosen, rejected in zip(halves[::2], halves[1::2], strict=True):
+        parents[root(rejected)] = root(chosen)
+    return np.fromiter(map(root, halves[::2]), dtype=np.uint64)
+
+
+def _choose_rows(groups: NDArray[np.uint64], fraction: float, seed: int, *, of_pairs: bool) -> NDArray[np.bool_]:
+    """Rows with the same number in `groups` stay together."""
+    rows = len(groups)
+    _, first_rows, group_of_row, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
-        found = "only one that can be used" if rows == 1 else f"only one, repeated {rows:,} times"
+        if rows == 1:
+            found = "only one that can be used"
+        elif of_pairs:
+            found = f"only {rows:,} pairs that share their prompt and their answers"
+        else:
+            found = f"only one, repeated {rows:,} times"
         raise InputError(
             f"data.eval_fraction needs a row to train on and a row to hold out, and the data has {found}. Add rows, or "
             "give data.eval_path instead. For plain text, data.text_rows makes more rows of a file."
@@ -103,15 +127,15 @@ def _first_examples(data: Tokenised) -> NDArray[np.int64]:
     return np.cumsum(data.examples_a_row) - data.examples_a_row
 
 
-def _hashes(examples: Examples, *, of_pairs: bool) -> NDArray[np.uint64]:
-    """A hash of each example's tokens, whatever its labels. Both halves of a pair get the pair's."""
+def _hashes(examples: Examples) -> NDArray[np.uint64]:
+    """A hash of each example's tokens, whatever its labels."""
     hashes = np.empty(len(examples), dtype=np.uint64)
     for low, high in _blocks(examples):
         offsets = examples.offsets[low : high + 1]
         tokens = take(examples.input_ids, offsets[0], offsets[-1]).data
         spans = pairwise((offsets - offsets[0]).tolist())
         hashes[low:high] = [xxhash.xxh3_64_intdigest(tokens[start:stop]) for start, stop in spans]
-    return np.repeat(hashes[::2] + hashes[1::2], 2) if of_pairs else hashes
+    return hashes
 
 
 def _blocks(examples: Examples) -> list[tuple[int, int]]:
@@ -128,7 +152,7 @@ def _select(examples: Examples, chosen: NDArray[np.bool_], cache: TokenCache) ->
             lengths = examples.lengths[low:high]
             by_token = np.repeat(chosen[low:high], lengths)
             input_ids, labels = (
-                take(array, offsets[low], offsets[high])[by_token] for array in (examples.input_ids, examples.labels)
+                take(flat, offsets[low], offsets[high])[by_token] for flat in (examples.input_ids, examples.labels)
             )
             writer.add(input_ids.tobytes(), labels.tobytes(), lengths[chosen[low:high]].tolist())
             writer.add_origins(origins.between(low, high)[chosen[low:high]].tobytes())

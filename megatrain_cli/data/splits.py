@@ -12,6 +12,7 @@ from megatrain_cli.events import Report
 
 # The split of an entry of data.eval_path that names none. No recipe can hold this text.
 FOR_EVALUATION = "\0evaluation"
+CHOOSE_FILES = "Give the files to read as a list, or as a glob that matches no others."
 
 _SPLIT_WORDS = {
     "train": "train|training",
@@ -60,8 +61,7 @@ def doubt_mixing(names: list[str], where: str, report: Report, *, is_glob: bool 
     """Reports files that are read together, though their names suggest that they are alternatives."""
 
     def doubt(files: list[str], why: str) -> None:
-        ways_out = "Give the files to read as a list, or as a glob that matches no others."
-        report(Doubt(f"{where} holds {some(files)}, {why}.", kind="mixed_files", ways_out=ways_out))
+        report(Doubt(f"{where} holds {some(files)}, {why}.", kind="mixed_files", ways_out=CHOOSE_FILES))
 
     shared = _shared_folder(names)
     held_out, train = _named(names, _HELD_OUT, shared), _named(names, _TRAIN, shared)
@@ -70,7 +70,7 @@ def doubt_mixing(names: list[str], where: str, report: Report, *, is_glob: bool 
     by_stem: dict[str, list[str]] = {}
     for name in names:
         by_stem.setdefault(_FORMAT_MARKS.sub("", _stem(name)), []).append(name)
-    in_several_formats = (alike for alike in by_stem.values() if len(set(map(_suffixes, alike))) > 1)
+    in_several_formats = (alike for alike in by_stem.values() if len(set(map(format_suffixes, alike))) > 1)
     if copies := [name for alike in in_several_formats for name in alike]:
         doubt(copies, "which by name hold the same rows")
     variants = {_training_set(name, shared): name for name in reversed(train)}
@@ -91,7 +91,7 @@ def _training_set(name: str, shared: str) -> str:
     return _SHARD_NUMBER.sub("", "/".join(parts[: last + 1]))
 
 
-def _suffixes(name: str) -> str:
+def format_suffixes(name: str) -> str:
     return name.removeprefix(_stem(name))
 
 

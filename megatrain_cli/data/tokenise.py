@@ -12,6 +12,8 @@ import numpy as np
 from megatrain_cli.data.batches import Batch, Pending, batches
 from megatrain_cli.data.cache import TokenCache
 from megatrain_cli.data.columns import fold_name
+from megatrain_cli.data.copied_files import FileOpenings
+from megatrain_cli.data.doubts import judging
 from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.examples import OriginFile
 from megatrain_cli.data.outcomes import Outcome, RowTokeniser
@@ -66,6 +68,7 @@ class _Collector:
         self._limits = encoding.limits
         self._files: dict[OriginFile, int] = {}
         self._tally = Tally()
+        self._openings = FileOpenings()
         self._examples_a_row = array("q")
         self._said: list[Notice] = []
         self._said_of_rows: set[Notice] = set()
@@ -86,6 +89,8 @@ class _Collector:
                 self.say(item)
 
     def finish(self) -> Tokenised:
+        for doubt in self._openings.doubts():
+            judging(self.say, self._settings.allow)(doubt)
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
         remarks = self._tally.notices(self._limits, of_pairs=self._task == "dpo")
         examples = self._writer.finish(list(self._files))
@@ -120,6 +125,7 @@ class _Collector:
         else:
             self._tally.count(place, outcome.fate, len(outcome.lengths), outcome.has_empty_answer)
             if outcome.lengths:
+                self._openings.note(layouts, place.file, outcome.input_ids)  # each source has its own layouts
                 self._writer.add(outcome.input_ids, outcome.labels, outcome.lengths)
                 self._writer.add_origins(self._origin(place) * len(outcome.lengths))
                 self._examples_a_row.append(len(outcome.lengths))

@@ -23,11 +23,11 @@ _ANSWERS = ("completion", "chosen", "rejected", "output", "response", "answer")
 _AS_INPUT = "To put it in the prompt, read the rows as Alpaca's: name instruction, input and output in data.columns."
 _SYSTEM_NAMES = ("system_prompt", "system_message")
 _AS_SYSTEM = "To be the system prompt, it must be the row's only one, and text, and the chat template must take it."
-_CONTEXT = {"input": _AS_INPUT, "context": _AS_INPUT} | dict.fromkeys(_SYSTEM_NAMES, _AS_SYSTEM)
+_CONTEXT = dict.fromkeys(("instruction", "input", "context"), _AS_INPUT) | dict.fromkeys(_SYSTEM_NAMES, _AS_SYSTEM)
 _INTO_PROMPT = "If the model needs it, move it into the prompt."
 _OTHER_CONTEXT: dict[Layout, dict[str, str]] = {
     "preference": _CONTEXT | dict.fromkeys(("input", "context", *PAIR_PROMPT_KEYS), _INTO_PROMPT),
-    "prompt": _CONTEXT | dict.fromkeys(("input", "context", "history"), _INTO_PROMPT),
+    "prompt": _CONTEXT | dict.fromkeys(("instruction", "input", "context", "history"), _INTO_PROMPT),
 }
 
 
@@ -183,6 +183,10 @@ def _is_in_prompt(value: object, row: Row, layout: Layout) -> bool:
     if layout not in _OTHER_CONTEXT:
         key = main_keys(layout)[-1]
         row = row | {key: row[key][:-1] if isinstance(row.get(key), list) else None}
+    if layout == "preference" and isinstance(value, list):
+        last = rename_turn(value[-1])
+        if isinstance(last, dict) and "role" in last and not asks(last):
+            value = value[:-1]  # a set whose answers were sampled anew keeps the first answer in its `messages`
     return _is_repeated(value, row, layout)
 
 
