@@ -1,6 +1,6 @@
 """Runs chats through the real templates in llama-cpp-python's source package and TRL's wheel, and judges the targets.
 
-    pip install unearth && python scripts/check_templates.py [PART_OF_A_NAME ...]
+    python scripts/check_templates.py [PART_OF_A_NAME ...]    # with the `dev` extra installed
 
 The two packages are downloaded to a temporary folder, and are neither built nor installed. A template comes without
 its tokenizer, so each gets two stand-ins: one whose EOS is the template's terminator, and one whose EOS it never

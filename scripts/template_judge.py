@@ -35,9 +35,12 @@ class Form(NamedTuple):
     in_parts: bool
     arguments_as_text: bool
     no_content: str | None
+    with_empty_reasoning: bool
 
     def apply(self, message: Message) -> Message:
         given = dict(message)
+        if self.with_empty_reasoning and message["role"] == "assistant":
+            given["reasoning_content"] = ""
         if "reasoning" in message:
             given |= dict.fromkeys(("reasoning_content", "thinking"), message["reasoning"])
         if "tool_calls" in message:
@@ -53,7 +56,7 @@ class Form(NamedTuple):
         return call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
 
 
-FORMS = [Form(*choice) for choice in product((False, True), (False, True), ("", None))]
+FORMS = [Form(*choice) for choice in product((False, True), (False, True), ("", None), (False, True))]
 
 
 class Judge:
@@ -64,8 +67,8 @@ class Judge:
         self._switches = [switch for switch in SWITCHES if all(name in tokenizer.chat_template for name in switch)]
 
     def can_write(self, messages: list[Message]) -> bool:
-        """Whether the template writes every text of a chat that has no tools."""
-        texts = [self._render(messages, None, form, {}) or "" for form in FORMS]
+        """Whether the template writes every text of a chat that has no tools, in some form and with some switch."""
+        texts = (self._render(messages, None, form, switch) or "" for form, switch in product(FORMS, self._switches))
         return any(all(message["content"] in text for message in messages) for text in texts)
 
     def stop_in_reasoning(self, messages: list[Message]) -> str | None:

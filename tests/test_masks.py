@@ -23,6 +23,7 @@ from tests.chat_fixtures import (
     write_jsonl,
     write_tiny_tokenizer,
 )
+from tests.small_tokenizers import write_tokenizer
 
 NO_THOUGHT = "<think>\n\n</think>\n\n"
 
@@ -63,7 +64,7 @@ def test_random_chats_train_their_answers_and_nothing_else(tmp_path, family):
     rng = random.Random(0)
 
     def text():
-        # An opening newline would share a token with the header's, which has a test of its own.
+        # Opening white space has a test of its own.
         return "".join(rng.choices(words, k=rng.randrange(5))).lstrip(" \n")
 
     def answer(question):
@@ -81,14 +82,16 @@ def test_random_chats_train_their_answers_and_nothing_else(tmp_path, family):
     for index, messages in enumerate(chats):
         example = examples[index]
         answers = [expected(m["content"]) for m in messages if m["role"] == "assistant"]
-        assert example.input_ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+        assert tokenizer.decode(example.input_ids) == tokenizer.apply_chat_template(messages, tokenize=False)
+        if family != "llama3":  # this tokenizer would split that header's blank line before a word
+            assert example.input_ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
         assert trained_texts(tokenizer, example) == answers
         assert ((example.labels == example.input_ids) | (example.labels == -100)).all()
         # The same words in a question would decode alike, so check the place too.
         start = (example.labels != -100).argmax()
         history = messages[: [m["role"] for m in messages].index("assistant")]
-        prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True, tokenize=False)
-        assert tokenizer.decode(example.input_ids[:start]) == prompt
+        prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True)
+        assert example.input_ids[:start].tolist() == prompt["input_ids"]
 
 
 @pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
@@ -114,8 +117,9 @@ def test_the_real_smollm2_tokenizer(tmp_path):
     indented = chat("Hi", "    x = 1")
     write_jsonl(path, [{"messages": indented}])
     example = load_examples(DataSettings(path=path), folder, 49152, lambda event: None)[0]
-    assert example.input_ids.tolist() == tokenizer.apply_chat_template(indented)["input_ids"]
-    assert trained_texts(tokenizer, example) == ["\n    x = 1<|im_end|>"]
+    prompt = tokenizer.apply_chat_template(indented[:1], add_generation_prompt=True)["input_ids"]
+    assert example.input_ids.tolist() == prompt + tokenizer.encode("    x = 1<|im_end|>\n")
+    assert trained_texts(tokenizer, example) == ["    x = 1<|im_end|>"]
 
 
 @pytest.mark.parametrize(("template", "closing"), [(LLAMA2, ["▁", "</s>"]), (MISTRAL, ["</s>"])])
@@ -158,10 +162,23 @@ def test_a_chat_may_open_with_the_assistant_and_hold_two_answers_in_a_row(tmp_pa
     assert trained(tmp_path, QWEN2, messages) == ["Hello<|im_end|>", "Yes<|im_end|>"]
 
 
-def test_a_token_shared_by_header_and_answer_is_trained(tmp_path):
-    template = turns("{{ m.role }}: {{ m.content }}</s>", "assistant: ")
-    assert trained(tmp_path, template, chat("Hi", "the answer")) == [" the answer</s>"]
-    assert trained(tmp_path, CHATML, chat("Hi", "\n\nYes")) == ["\n\n\nYes<|im_end|>"]
+@pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "mistral"])
+@pytest.mark.parametrize("gap", [" ", "\n", "\n\n"])
+def test_an_answer_follows_the_very_tokens_of_its_prompt(tmp_path, kind, gap):
+    write_tokenizer(tmp_path, kind)
+    header = "<s>six." + gap
+    template = turns(f"{{{{ {header!r} if m.role == 'assistant' }}}}{{{{ m.content }}}}</s>", f"{{{{ {header!r} }}}}")
+    (tmp_path / "chat_template.jinja").write_text(template)
+    tokenizer = load_tokenizer(tmp_path)
+    answers = ["the tide", "    the tide", "\nthe tide", "\n\n 12"]
+    examples = load_chats(tmp_path, [chat("tide", answer, "tide", answer) for answer in answers])
+    prompt = tokenizer.apply_chat_template(chat("tide"), add_generation_prompt=True)["input_ids"]
+    for index, answer in enumerate(answers):
+        ids, labels = examples[index].input_ids.tolist(), examples[index].labels
+        assert ids[: (labels != -100).argmax()] == prompt
+        whole = tokenizer.apply_chat_template(chat("tide", answer, "tide", answer))["input_ids"]
+        assert tokenizer.decode(ids) == tokenizer.decode(whole)
+        assert tokenizer.decode([*prompt, *labels[labels != -100]]) == tokenizer.decode(prompt) + f"{answer}</s>" * 2
 
 
 def test_a_header_token_that_swallows_white_space_is_not_trained(tmp_path):

@@ -54,10 +54,10 @@ def test_a_half_is_transformers_chat_with_only_the_last_answer_labelled(pairs, t
     own = tokenizer(getattr(chat_fixtures, family), eos=EOS, adds=["bos"])
     asked = chat("Hello there.", "Yes", "Say hello again.", system="Be brief.")
     examples = pairs([{"prompt": asked, "chosen": GOOD, "rejected": BAD}])
-    prompt = own.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+    prompt = own.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
     for index, answer in enumerate([GOOD, BAD]):
-        assert examples[index].input_ids.tolist() == own.apply_chat_template(asked + answer, return_dict=False)
-        assert own.decode(prompt_of(listed(examples)[index])) == prompt
+        assert own.decode(examples[index].input_ids) == own.apply_chat_template(asked + answer, tokenize=False)
+        assert prompt_of(listed(examples)[index]) == prompt
         (trained,) = trained_texts(own, examples[index])
         assert answer[0]["content"] in trained
         assert trained.endswith(ENDS[family]) and trained.count(ENDS[family]) == 1

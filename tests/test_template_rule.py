@@ -148,9 +148,10 @@ def test_a_template_that_insists_on_reasoning(tmp_path):
     demand = "{% for m in messages if m.role == 'assistant' and m.reasoning_content is not defined %}"
     source = demand + "{{ raise_exception('give reasoning') }}{% endfor %}" + KEEPS_ALL
     assert targets(tmp_path, source, question(), answer(thinking="R"))[0].endswith("⟦<think>R</think>A</s>⟧")
-    assert targets(tmp_path, source, question(), answer(thinking=""))[0].endswith("⟦<think></think>A</s>⟧")
+    for plain in (answer(thinking=""), answer()):
+        assert targets(tmp_path, source, question(), plain)[0].endswith("⟦<think></think>A</s>⟧")
     with pytest.raises(BadRowError, match="give reasoning"):
-        targets(tmp_path, source, question(), answer())
+        targets(tmp_path, source.replace("is not defined", "| length == 0"), question(), answer())
 
 
 def test_advice_to_move_reasoning_is_given_only_where_it_works(tmp_path):

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from megatrain_cli.data.boundaries import tokens_by_prompts
 from megatrain_cli.data.chats import Chat, read_chat
 from megatrain_cli.data.examples import UNTRAINED, Example
-from megatrain_cli.data.long_texts import token_ids, tokens_with_offsets
+from megatrain_cli.data.long_texts import token_ids
 from megatrain_cli.data.marks import Span
 from megatrain_cli.data.passages import ChatWriter, Passage
 from megatrain_cli.data.rows import BadRowError, Row
@@ -65,12 +66,12 @@ class ChatEncoder:
         texts = [passage.text for passage in passages]
         if self._train_on == "all":
             return [[Example(ids, ids)] for ids in token_ids(self._tokenizer, texts)]
-        encoded = zip(tokens_with_offsets(self._tokenizer, texts), passages, strict=True)
+        prompt_ends = [[answer.start for answer in passage.answers] for passage in passages]
+        encoded = zip(tokens_by_prompts(self._tokenizer, texts, prompt_ends), passages, strict=True)
         examples = (self._labelled(tokens.ids, tokens.offsets, passage) for tokens, passage in encoded)
         return [[next(examples) for _ in draft] for draft in drafts]
 
     def _labelled(self, ids: NDArray[np.int32], offsets: NDArray[np.int32], passage: Passage) -> Example:
-        """A token is trained if it holds any of an answer, as when a header's last space joins the first word."""
         starts, ends = np.ascontiguousarray(offsets.T, dtype=np.int64)  # or each search would convert them
 
         def tokens_of(span: Span) -> slice:

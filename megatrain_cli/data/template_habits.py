@@ -92,8 +92,8 @@ class TemplateHabits:
         has_block = content.startswith(THINK) and END_THINK in content
         form = self._reasoning_form
         if not thoughts and not has_block:
-            # Templates test whether the key is there, so an empty one stays only where they insist on it.
-            return bare | {form.key: ""} if given and form and self._needs_reasoning else bare
+            # Templates test whether the key is there, so an empty one is given only where they insist on it.
+            return bare | {form.key: ""} if form and self._needs_reasoning else bare
         if form is None or len(thoughts) + has_block > 1:
             return message
         if thoughts:
