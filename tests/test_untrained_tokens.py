@@ -154,6 +154,17 @@ def test_unused_tokens_and_the_padding_row_are_left_alone(tmp_path):
     assert changed_rows(model, starting_weights(tmp_path, model, {"model.freeze": EMBEDDING})) == {}
 
 
+@pytest.mark.parametrize(("stop_ids", "rewritten"), [([1, END], {}), ([1], {EMBEDDING: [START, END]})])
+def test_rows_that_fine_tuning_moved_a_little_are_kept(tmp_path, stop_ids, rewritten):
+    def nudge(tensors):
+        table = tensors[EMBEDDING]
+        table[[START, END]] = table[UNUSED] + 0.03 * table[[100, 101]]
+
+    model = make_model(tmp_path / "model", [], tie_word_embeddings=True, eos_token_id=stop_ids)
+    edit_tensors(model, nudge)
+    assert changed_rows(model, starting_weights(tmp_path, model)) == rewritten
+
+
 def objective_of(name, folder):
     """Its settings, rows, and the metric that is zero while the policy is its reference."""
     if name == "dpo":

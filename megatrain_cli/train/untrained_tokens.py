@@ -13,6 +13,7 @@ from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.models.companions import read_companions
 from megatrain_cli.models.units import weights_of
 from megatrain_cli.plan.layout import TensorLayout
 from megatrain_cli.store.source_weights import SourceWeights
@@ -20,10 +21,12 @@ from megatrain_cli.train.new_rows import SAMPLE, NewRows, Rows, read_rows, space
 from megatrain_cli.train.setup import Setup
 
 _MOST_NAMED = 8
-# These two are shares of the spread: the median distance of a row from the mean.
+# These are shares of the spread: the median distance of a row from the mean.
 _ZERO = 1e-3
 # SmolLM2-135M's chat tokens are up to 0.03 from its unused rows in the base model, and 0.17 or more in the chat model.
 _NEAR = 0.07
+# Fine-tuned, that base model stops as it should with its rows only 0.03 to 0.06 from the unused ones.
+_UNMOVED = 0.01
 
 
 def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dict[str, NewRows]:
@@ -34,10 +37,13 @@ def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dic
         return {}
     tokenizer = load_tokenizer(folder, trusted)
     document_ends = _document_ends(setup, tokenizer)
+    # A model that needs no further stop id may have been fine-tuned on such data already.
+    may_be_tuned = _stop_ids(setup) <= Ending(setup.source, read_companions(setup.source), trusted).stop_ids
 
     def untrained(table: TensorLayout, ids: Sequence[int]) -> list[int]:
         added = sorted(id_ for id_ in tokenizer.added_tokens_decoder if id_ < table.shape[0])
-        return untrained_rows(partial(read_rows, weights, table), table.shape[0], ids, added, document_ends)
+        read = partial(read_rows, weights, table)
+        return untrained_rows(read, table.shape[0], ids, added, document_ends, may_be_tuned=may_be_tuned)
 
     model = setup.skeleton.model
     embedding = _tensor_of(setup, model.get_input_embeddings(), "weight")
@@ -81,8 +87,13 @@ def untrained_rows(
     used: Sequence[int],
     added: Sequence[int],
     document_ends: Collection[int] = (),
+    *,
+    may_be_tuned: bool = False,
 ) -> list[int]:
-    """Those of `used` that are zero, or nearly equal to the table's mean or to another row."""
+    """Those of `used` that are zero, or nearly equal to the table's mean or to another row.
+
+    With `may_be_tuned`, a row that has moved even a little from those like it counts as trained.
+    """
     sample_ids = spaced(range(height))
     # An untrained row's twins are mostly other added tokens, which a sample of the whole table would miss.
     other_ids = np.union1d(sample_ids, spaced(added)).astype(int)
@@ -100,6 +111,9 @@ def untrained_rows(
             near = _NEAR * min(length, spread)
             twins = np.flatnonzero((gaps <= near) & (other_ids != id_))
             twins = twins[np.argsort(gaps[twins])]
+            has_moved = may_be_tuned and len(twins) > 0 and gaps[twins[0]] > _UNMOVED * spread
+            if has_moved:
+                continue
             if length <= _ZERO * spread or np.linalg.norm(row - mean) <= near:
                 found.append(id_)
             elif len(twins):
