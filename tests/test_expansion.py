@@ -145,6 +145,17 @@ def test_a_table_that_expands_too_far_is_refused_before_it_is_unpacked(tmp_path,
     assert pool.max_memory() < 2 * MEGABYTE
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "feather", "arrow", "jsonl.gz"])
+def test_millions_of_tiny_rows_are_refused_before_the_first(tmp_path, suffix):
+    path = tmp_path / f"rows.{suffix}"
+    if suffix == "jsonl.gz":
+        written(path, gzip.compress(ROW * 100_000) * 40)
+    else:
+        write_table(path, pa.table({"text": repeated(4_000_000, "a")}))
+    with pytest.raises(InputError, match="more than 10 rows or lines for each of its bytes"):
+        next(records(path))
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "feather", "arrow"])
 def test_chats_that_share_a_long_prompt_are_read(tmp_path, low_limits, suffix):
     rng = random.Random(0)

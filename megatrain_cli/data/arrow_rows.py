@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 from typing import IO, Any
 
 import pyarrow as pa
@@ -33,8 +32,13 @@ def read_arrow(file: IO[bytes], name: str, allowance: Allowance) -> Iterator[Rec
     number = 0
     try:
         if is_read_ahead(allowance):
-            for total in accumulate(map(characters_of_rows, _batches(file, allowance))):
-                allowance.check(total)
+            rows = 0
+            characters = 0
+            for batch in _batches(file, allowance):
+                rows += batch.num_rows
+                characters += characters_of_rows(batch)
+                allowance.check(characters)
+                allowance.check_rows(rows)
         for batch in _batches(file, allowance):
             if len(set(batch.schema.names)) < batch.num_columns:
                 raise InputError(f"data.path: {name} has two columns of one name. Rename one.")

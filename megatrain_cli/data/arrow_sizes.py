@@ -86,6 +86,7 @@ def check_parquet(file: IO[bytes], metadata: Any, allowance: Allowance) -> None:
         for _, chunk in chunks
     )
     allowance.check(total + metadata.num_rows * _CHARACTERS_A_ROW)
+    allowance.check_rows(metadata.num_rows)
     if not is_read_ahead(allowance):
         return
     # The sizes above count a dictionary's text once, however many rows use it.

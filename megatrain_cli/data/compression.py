@@ -48,8 +48,10 @@ def check_first_bytes(head: bytes, name: str) -> None:
             kind = detect_compression(stream.peek(BUFFER_BYTES))
             if kind is not None and kind != "zip":
                 stream = buffered(Metered(_open(stream, kind), allowance))
-        while stream.read(BUFFER_BYTES):
-            pass
+        lines = 0
+        while block := stream.read(BUFFER_BYTES):
+            lines += block.count(b"\n")
+            allowance.check_rows(lines)
 
 
 def buffered(stream: Any) -> io.BufferedReader:

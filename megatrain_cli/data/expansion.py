@@ -12,6 +12,9 @@ MOST_EXPANSION = 1000
 # Parquet and zip are compressed already, and are unpacked on a disk.
 MOST_EXPANSION_ON_DISK = 100
 _BYTES_ALWAYS_ALLOWED = 2**28
+# Each row costs time, however short it is. Rows that differ take more than a byte each.
+_MOST_ROWS_A_BYTE = 10
+_ROWS_ALWAYS_ALLOWED = 3_000_000
 
 # A spreadsheet may be saved with its million empty rows.
 MOST_BLANK_LINES = 3_000_000
@@ -35,6 +38,13 @@ class Allowance:
             raise InputError(
                 f"data.path: {self.name} unpacks to more than {self._times:,} times its size, the limit. If it is "
                 "meant to, unpack it, or save its rows as plain JSONL."
+            )
+
+    def check_rows(self, count: int) -> None:
+        if self.file_bytes is not None and count > max(_ROWS_ALWAYS_ALLOWED, _MOST_ROWS_A_BYTE * self.file_bytes):
+            raise InputError(
+                f"data.path: {self.name} unpacks to more than {_MOST_ROWS_A_BYTE} rows or lines for each of its bytes, "
+                "the limit. If it is meant to, unpack it, or save its rows as plain JSONL."
             )
 
     def spend(self, byte_count: int) -> None:
