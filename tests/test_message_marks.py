@@ -9,7 +9,7 @@ import pytest
 from megatrain_cli.data.rows import BadRowError
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.errors import InputError
-from tests.chat_fixtures import write_jsonl
+from tests.chat_fixtures import QWEN3, write_jsonl
 from tests.chat_targets import CALL, KEEPS_ALL, answer, encoder_for, question, shown, targets, write_model_folder
 from tests.data_loading import load
 
@@ -84,6 +84,35 @@ def test_random_parts(trained):
         assert "".join(trained(question("12"), said)) == "".join(text for text, trains in pieces if trains) + "</s>"
 
 
+def test_ms_swifts_answers_in_a_row_are_parts_of_one(trained):
+    assert trained(question(), answer("<think>1</think>", loss_scale=1), answer("2")) == ["<think>1</think>2</s>"]
+    assert trained(question(), answer("1", loss=None), answer("2", loss=False), answer("3")) == ["1", "3</s>"]
+    assert trained(question(), answer("1"), answer("2")) == ["1</s>", "2</s>"]
+
+
+def test_white_space_in_a_marked_think_block_is_untrained(tmp_path):
+    said = answer([part("<think>\n1\n</think>\n\n", train=False), part("2")])
+    assert targets(tmp_path, QWEN3, question(), said)[0].endswith("\n<think>\n1\n</think>\n\n⟦2<|im_end|>⟧\n")
+
+
+@pytest.mark.parametrize("mark", [{"loss_mask": [0, 1]}, {"loss_weight": 0.0}], ids=json.dumps)
+def test_a_mark_beside_the_messages_is_a_bad_row(tmp_path, mark):
+    size = write_model_folder(tmp_path / "model", KEEPS_ALL)
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": [question(), answer()]} | mark])
+    with pytest.raises(InputError, match="only marks on a message or a part are honoured"):
+        load(path, tmp_path / "model", vocab_size=size)
+    assert len(load(path, tmp_path / "model", vocab_size=size, ignore_columns=tuple(mark)).train) == 1
+
+
+def test_a_completion_with_call_result_and_answer_counts_as_two_answers(tmp_path):
+    """After a prompt that holds answers, only the last is trained, so the call would be lost."""
+    size = write_model_folder(tmp_path / "model", KEEPS_ALL)
+    said = answer(tool_calls=[CALL], tool_responses=[{"name": "tide", "response": "06:00"}])
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": [question(), answer(), question()], "completion": [said]}])
+    with pytest.raises(InputError, match="a completion can hold only one"):
+        load(path, tmp_path / "model", vocab_size=size)
+
+
 def test_text_that_is_marked_before_a_call_message(trained):
     calling = {"role": "tool_call", "content": json.dumps(CALL)}
     assert trained(question(), answer("WRONG", loss=False), calling) == ['<|act|>tide{"port": "Wick"}</s>']
@@ -115,10 +144,11 @@ def test_a_mark_is_refused_where_every_token_is_trained(tmp_path):
         targets(tmp_path, KEEPS_ALL, question(masked=True), answer(), train_on="all")
 
 
-def test_a_pair_with_a_marked_answer_is_a_bad_row(tmp_path):
+@pytest.mark.parametrize("said", [answer("B", masked=True), answer([part("1", train=False), part("2")])])
+def test_a_pair_with_a_marked_answer_is_a_bad_row(tmp_path, said):
     size = write_model_folder(tmp_path / "model", KEEPS_ALL)
-    row = {"prompt": [question()], "chosen": [answer()], "rejected": [answer("B", masked=True)]}
-    with pytest.raises(InputError, match="rejected: this answer is marked as untrained"):
+    row = {"prompt": [question()], "chosen": [answer()], "rejected": [said]}
+    with pytest.raises(InputError, match="rejected: this answer has a mark against training"):
         load(write_jsonl(tmp_path / "rows.jsonl", [row]), tmp_path / "model", vocab_size=size, objective="dpo")
 
 
@@ -129,6 +159,9 @@ def test_a_pair_with_a_marked_answer_is_a_bad_row(tmp_path):
         answer(thinking=["1", "2"]),
         answer(reasoning={"type": "reasoning_text", "text": "12"}),
         answer(reasoning_details=[{"type": "reasoning.text", "text": "12"}, {"type": "reasoning.encrypted"}]),
+        answer(reasoning_details=[{"type": "reasoning.summary", "summary": "12"}]),
+        answer(thinking_blocks=[{"type": "thinking", "thinking": "12", "signature": "x"}]),
+        answer([{"text": "12", "thought": True}, {"text": "A"}]),
         answer([{"type": "thinking", "thinking": [part("12")]}, part("A")]),
         answer([{"type": "reasoning", "value": "12"}, {"type": "text", "value": "A"}]),
         answer([{"type": "text", "content": "A"}], reasoning="12", reasoning_content="12"),

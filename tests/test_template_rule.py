@@ -7,7 +7,7 @@ import pytest
 from megatrain_cli.data.rows import BadRowError
 from megatrain_cli.data.template_habits import find_stop_ids
 from megatrain_cli.data.tokenizer import load_tokenizer
-from tests.chat_fixtures import CHATML
+from tests.chat_fixtures import CHATML, QWEN3
 from tests.chat_targets import CALL, KEEPS_ALL, TOOLS, answer, question, targets, write_model_folder
 from tests.tiny import save_model, train
 
@@ -142,6 +142,12 @@ def test_a_target_that_breaks_the_rule_is_refused(tmp_path, source, said, compla
 
 def test_think_tags_are_text_to_a_template_that_has_none(tmp_path):
     assert "⟦Write <think> first<|im_end|>⟧" in targets(tmp_path, CHATML, question(), answer("Write <think> first"))[0]
+
+
+def test_a_fault_is_named_rightly_where_thinking_can_be_switched_off(tmp_path):
+    source = QWEN3 + "{{ '<think>\\n\\n</think>\\n\\n' if add_generation_prompt and enable_thinking is false }}"
+    with pytest.raises(BadRowError, match="<think> is never closed"):
+        targets(tmp_path, source, question(), answer("Write <think> first"))
 
 
 def test_a_template_that_insists_on_reasoning(tmp_path):

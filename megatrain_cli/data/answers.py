@@ -64,7 +64,11 @@ class AnswerFinder:
         prompt = self._prompt(turn)
         opener = thinking.open_tag(prompt)
         message = turn.messages[-1]
-        if len(turn.messages) == 1 or not (opener or self.habits.reasoning_opener):
+        if (
+            len(turn.messages) == 1
+            or not (opener or self.habits.reasoning_opener)
+            or thinking.ends_with_closed_block(prompt)
+        ):
             return None
         ending = self._ending(turn)
         key = self.habits.reasoning_key

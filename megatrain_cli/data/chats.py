@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Collection
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from megatrain_cli.data.marks import (
     CONTENT_RANGE_KEYS,
     MARK_KEYS,
     REASONING_RANGE_KEYS,
+    SWIFT_KEYS,
     Mark,
     Span,
     covers,
@@ -44,8 +46,10 @@ _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
 _CALL_KEYS = ("tool_calls", "tool_call", "toolCalls", "toolCall", "function_call", "function_calls", "functionCall")
 _READ_ANSWER_KEYS = ("role", "content", "name", "id", *REASONING_KEYS)
 
+# Lists of reasoning, as OpenRouter and LiteLLM log them.
+_REASONING_LIST_KEYS = ("reasoning_details", "thinking_blocks")
 # When a turn is split into several messages, these keys stay with the first.
-_OPENING_KEYS = (*_CALL_KEYS, *REASONING_KEYS, "reasoning_details", *REASONING_RANGE_KEYS)
+_OPENING_KEYS = (*_CALL_KEYS, *REASONING_KEYS, *_REASONING_LIST_KEYS, *REASONING_RANGE_KEYS)
 
 
 class Chat(NamedTuple):
@@ -105,8 +109,24 @@ def read_arguments(row: Row) -> Arguments:
 
 
 def split_turns(turns: list[Any], key: str = "messages") -> list[tuple[str, Any]]:
-    """The messages of a row's turns, each with its field. One turn may hold calls, their results and an answer."""
-    return [piece for index, turn in enumerate(turns) for piece in split_turn(turn, f"{key}[{index}]", _OPENING_KEYS)]
+    """The messages of a row's turns, each with its field. A turn may hold several, or be part of one."""
+    pieces = [piece for index, turn in enumerate(turns) for piece in split_turn(turn, f"{key}[{index}]", _OPENING_KEYS)]
+    messages = []
+    for is_answer, group in groupby(pieces, lambda piece: _is_bare_answer(piece[1])):
+        run = list(group)
+        if is_answer and len(run) > 1 and any(is_filled(turn.get(mark)) for _, turn in run for mark in SWIFT_KEYS):
+            # ms-swift marks the parts of one answer by giving each a message.
+            parts = [{"text": turn["content"], "train": read_mark(turn, field).is_trained} for field, turn in run]
+            run = [(run[0][0], {"role": "assistant", "content": parts})]
+        messages += run
+    return messages
+
+
+def _is_bare_answer(turn: object) -> bool:
+    """Whether it is an assistant's message with only text and marks."""
+    if not isinstance(turn, dict) or turn.get("role") != "assistant" or not isinstance(turn.get("content"), str):
+        return False
+    return all(key in ("role", "content", *SWIFT_KEYS) for key, value in turn.items() if is_filled(value))
 
 
 def makes_calls(given: Row) -> bool:
@@ -270,11 +290,11 @@ def _take_reasoning(given: Row, answer: Message, field: str) -> Text:
             raise BadRowError("this answer has other reasoning under a key. Keep one of the two.", f"{field}.content")
         answer["reasoning_content"] = in_content.text
         found.insert(0, in_content)
-    details = answer.get("reasoning_details")
-    if isinstance(details, list) and not reasoning_of(answer):
-        # Encrypted reasoning, which may stand beside the text, is nothing that a model could learn.
-        found.append(read_text(only_parts(details, kinds, keep=True), f"{field}.reasoning_details", kinds))
-        answer["reasoning_content"] = found[-1].text
+    for key in _REASONING_LIST_KEYS:
+        if isinstance(answer.get(key), list) and not reasoning_of(answer):
+            # Encrypted reasoning, which may stand beside the text, is nothing that a model could learn.
+            found.append(read_text(only_parts(answer[key], kinds, keep=True), f"{field}.{key}", kinds))
+            answer["reasoning_content"] = found[-1].text
     return max(found, key=lambda each: (bool(each.untrained), bool(each.text)), default=Text(""))
 
 

@@ -145,8 +145,10 @@ class RowEncoder:
         drafts = []
         for key, exchange in zip(ANSWER_KEYS, as_exchanges(row), strict=True):
             draft = self._prepare_exchange(row, exchange)
-            if draft is None:
-                raise BadRowError("this answer is marked as untrained, and a pair needs both. Remove the mark.", key)
+            if draft is None or any(passage.untrained for passage in draft.content):
+                raise BadRowError(
+                    "this answer has a mark against training, and a pair is scored whole. Remove it.", key
+                )
             drafts.append(draft)
         return drafts
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from megatrain_cli.data.rows import BadRowError, Row, describe, is_filled
 from megatrain_cli.data.thinking import END_THINK, THINK
 
-# OpenAI's `weight`, axolotl's `train` and `training`, LLaMA-Factory's `loss_weight`, ms-swift's `loss` and
-# `loss_scale`, and verl's `loss_mask`: 0 leaves a text out.
-_TRAINING_KEYS = ("weight", "train", "training", "loss_weight", "loss", "loss_scale", "loss_mask")
+SWIFT_KEYS = ("loss", "loss_scale")
+# OpenAI's `weight`, axolotl's `train` and `training`, LLaMA-Factory's `loss_weight`, ms-swift's, and verl's
+# `loss_mask`: 0 leaves a text out.
+_TRAINING_KEYS = ("weight", "train", "training", "loss_weight", *SWIFT_KEYS, "loss_mask")
 # torchtune's `masked`: 1 leaves a text out.
 _MASKING_KEYS = ("masked", "mask")
 # axolotl's ranges of characters.
@@ -117,9 +118,11 @@ def locate_untrained(mark: Mark, reasoning: str, content: str, answer: str, *, h
         inside = [span for span in untrained if span.start < offset + len(text) and span.end > offset]
         if is_certain:
             limit = start
-            found += [
-                Span(start + max(span.start - offset, 0), start + min(span.end - offset, len(text))) for span in inside
-            ]
+            # A part that runs past the stretch takes in the white space there too.
+            first = len(answer[:start].rstrip())
+            last = len(answer) - len(answer[start + len(text) :].lstrip())
+            shift = start - offset
+            found += [Span(max(span.start + shift, first), min(span.end + shift, last)) for span in inside]
         elif inside and text not in (THINK, END_THINK):
             raise BadRowError(
                 "this part cannot be found for certain in what the chat template writes, so it cannot be left "

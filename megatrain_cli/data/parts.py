@@ -8,11 +8,11 @@ from megatrain_cli.data.tool_use import as_list
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url")
-REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "reasoning.text", "summary_text")
+REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "reasoning.text", "reasoning.summary", "summary_text")
 _CALL_PARTS = ("tool_use", "tool_call")
 _RESULT_PARTS = ("tool_result", "tool_response")
-# After `text`: those of torchtune, LLaMA-Factory, Anthropic and Mistral.
-_TEXT_KEYS = ("text", "content", "value", "thinking", "reasoning")
+# After `text`: those of torchtune, LLaMA-Factory, Anthropic, Mistral and OpenRouter.
+_TEXT_KEYS = ("text", "content", "value", "thinking", "reasoning", "summary")
 
 
 class Text(NamedTuple):
@@ -25,6 +25,8 @@ class Text(NamedTuple):
 def kind_of(part: object) -> object:
     if not isinstance(part, dict):
         return "text"
+    if part.get("thought") is True:  # Gemini's
+        return "thinking"
     return part.get("type") or next((key for key in MEDIA_PARTS if part.get(key)), "text")
 
 

@@ -20,6 +20,7 @@ _OPTIONAL_KEYS: dict[Layout, tuple[str, ...]] = {
 }
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _ANSWERS = ("completion", "chosen", "rejected", "output", "response", "answer")
+_MARKS = ("loss_mask", "loss_weight", "loss_scale")
 _AS_INPUT = "To put it in the prompt, read the rows as Alpaca's: name instruction, input and output in data.columns."
 _SYSTEM_NAMES = ("system_prompt", "system_message")
 _AS_SYSTEM = "To be the system prompt, it must be the row's only one, and text, and the chat template must take it."
@@ -80,6 +81,12 @@ def refuse_unread(row: Row, layout: Layout, ignored: Collection[str]) -> None:
             raise BadRowError(
                 "false marks a completion that the model should not learn. Remove the row, or name the column in "
                 "data.ignore_columns to train it even so.",
+                key,
+            )
+        if name in _MARKS and not {"0", "0.0", "false"}.isdisjoint(map(_word, _as_items(value))):
+            raise BadRowError(
+                "this marks text as untrained, and only marks on a message or a part are honoured. Move it there, or "
+                "name the column in data.ignore_columns.",
                 key,
             )
         if name in _ANSWERS and _ends_unanswered(row, layout):
@@ -153,6 +160,10 @@ def _filled_beside_answer(row: Row, layout: Layout, ignored: Collection[str]) ->
     keys = [] if layout in ("text", "tokens") else unread_columns(row, layout)
     filled = [(key, fold_name(key), row[key]) for key in keys if is_filled(row[key]) and row[key] not in ("[]", "null")]
     return [(key, name, value) for key, name, value in filled if name not in ignored]
+
+
+def _as_items(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
 
 def _marks_bad(name: str, value: object) -> bool:
