@@ -147,6 +147,15 @@ def test_a_template_in_the_processors_files_is_used_and_exported(tmp_path, name)
     assert AutoTokenizer.from_pretrained(exported(model, tmp_path / "export", [])).chat_template == "One" + CHATML
 
 
+def test_the_processors_template_is_exported_with_the_template_arguments(tmp_path):
+    model = tmp_path / "model"
+    save_model(model, vocab_size=write_tiny_tokenizer(model, None), num_hidden_layers=2)
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": "{{ motto }}" + CHATML}))
+    train(tmp_path, model, [{"messages": chat("Hello", "Yes")}] * 2, {"data.template_arguments": {"motto": "One"}})
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
+    assert tokenizer.apply_chat_template(chat("Hello"), tokenize=False).startswith("One<|im_start|>")
+
+
 def test_the_tokenizers_own_template_comes_before_the_processors(tmp_path):
     write_tiny_tokenizer(tmp_path)
     (tmp_path / "chat_template.json").write_text('{"chat_template": "other"}')

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from megatrain_cli.data.tokenizer import load_tokenizer, needs_generic_class, processor_template
@@ -23,9 +24,7 @@ def with_faithful_tokenizer(
         tokenizer = load_tokenizer(folder, trust_remote_code)
     except InputError:  # then the rows were token ids, which need no tokenizer
         return files
-    template = tokenizer.chat_template
-    if _TEMPLATE not in files and template and _is_the_processors(template, folder):
-        files = files | {_TEMPLATE: template.encode()}
+    files = with_processor_template(files, tokenizer.chat_template, folder)
     if not needs_generic_class(folder, trust_remote_code):
         return files
     named_tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
@@ -40,11 +39,12 @@ def with_faithful_tokenizer(
     return files
 
 
-def _is_the_processors(template: object, folder: Path) -> bool:
-    try:
-        return template == processor_template(folder)
-    except InputError:  # then the tokenizer had a template of its own
-        return False
+def with_processor_template(files: dict[str, bytes], template: object, folder: Path) -> dict[str, bytes]:
+    """The files, with the loaded tokenizer's `template` where a tokenizer finds it, if it came from the processor."""
+    with suppress(InputError):  # then the tokenizer had a template of its own
+        if _TEMPLATE not in files and isinstance(template, str) and template == processor_template(folder):
+            return files | {_TEMPLATE: template.encode()}
+    return files
 
 
 def _class_forced_on(files: dict[str, bytes]) -> str | None:

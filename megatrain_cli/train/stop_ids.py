@@ -10,6 +10,7 @@ from megatrain_cli.data.template import ChatTemplate, read_template
 from megatrain_cli.data.template_defaults import trained_switch, with_template_defaults
 from megatrain_cli.data.template_habits import TemplateHabits, find_stop_ids
 from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
+from megatrain_cli.data.tokenizer_export import with_processor_template
 from megatrain_cli.decoding.ending import Ending
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
@@ -55,6 +56,7 @@ def _as_trained(
     arguments = settings.template_arguments | trained_switch(template, examples)
     if arguments:
         report(Notice(f"The trained model's chat template takes {json.dumps(arguments)} by default."))
+    files = with_processor_template(files, template.tokenizer.chat_template, source.folder)
     return with_template_defaults(files, arguments)
 
 
