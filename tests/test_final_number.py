@@ -15,7 +15,7 @@ EXPRESSIONS = r"""
     2\sqrt{3} ; 2 \sqrt 3 ; \sqrt{3} ; \sqrt[3]{2} ; sqrt(3) ; 2√3 ; \frac{\sqrt{3}}{2} ; \frac{x}{2} ; \frac{1}{x}
     2^{10} ; 2^10 ; 2**10 ; 2^{-1} ; 2² ; e^2 ; x^2 ; 2^n ; 3 \times 10^8 ; 3 x 4 ; 3*4 ; 3 \cdot 4 ; 101_2 ; 101_{2}
     3\pi ; 3 \pi ; 3π ; 3 pi ; \pi/2 ; pi/2 ; 2x ; 2 x ; 3i ; 1+2i ; x+1 ; x - 1 ; 1 - x ; 18 + 2 ; 10-15 ; 10 -15
-    (2)-3 ; 2θ ; 2 sin x ; 30°15' ; 2万 ; less than 3 ; at least 3
+    (2)-3 ; 2θ ; 2 sin x ; 30°15' ; 2万 ; 4/x ; 1 / n ; less than 3 ; at least 3
     1 1/2 ; 1\frac{1}{2} ; 1 \frac12 ; 2½ ; 0.\overline{3} ; 0.1\overline{6} ; 3:4 ; 3 : 4 ; 1.2.3 ; 1/2/2020 ; 3 to 4
     1,2,3 ; 3, 4 ; 12,3456 ; 3 or 4 ; 3 \text{ or } 4 ; x = 1 or x = 2 ; x=1, y=2 ; (1, 2) ; [0, 5) ; \{1, 2\}
     \pm 3 ; ±3 ; x > 3 ; x<3 ; x \le 3 ; x ≥ 3 ; 3 < x ; \log 2 ; \log_2 8 ; \sin(30) ; f(2) ; \binom{5}{2} ; B2
@@ -44,6 +44,7 @@ NUMBERS = {
     "30°C": 30,
     "5cm": 5,
     "5 km/h": 5,
+    "$5/h": 5,
     "25 m²": 25,
     r"25\text{ cm}^2": 25,
     r"18 \text{ dollars}": 18,

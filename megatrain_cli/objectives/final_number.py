@@ -68,6 +68,7 @@ _BINDS_AFTER = re.compile(
         # 2 + 1, 2 - x, but not 2/hour
         [)}}]*(?:{_OPERATOR}|[ ]{_OPERATOR}[ ]|[ ][-+/<>])(?:[0-9(\\√π]|(?!{_UNIT}){_VARIABLE})
         | [ ]?[\^√±≤≥≠²³¹⁰-⁹¼-¾⅐-⅞\u03b1-\u03bb\u03bd-\u03c9百千万亿]           # 2^3, 2π, but not 2 μm
+        | [ ]?/[ ]?(?!(?:{_UNIT}|d)\b)[A-Za-z]\b                            # 2/x, but not 2/h
         | _[0-9{{] | \( | [.:°'][0-9] | [ ][0-9] | [ ](?:x|to|:)[ ][0-9]
         | [ ]?\.?\\(?!\\|end\b)[A-Za-z]                                     # 2\sqrt x, 3\pi
         | (?!(?:{_UNIT})\b)[A-Za-z]                                         # 2x, 3i, 5k
