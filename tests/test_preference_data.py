@@ -149,7 +149,8 @@ def test_cutting_keeps_one_prompt_and_whole_pairs(pairs, tokenizer, template):
         return "".join(rng.choices(words, k=rng.randrange(12)))
 
     rows = [{"prompt": f"{n}{text()}", "chosen": text(), "rejected": text()} for n in range(150)]
-    whole = listed(pairs(rows))
+    allow = ("empty_answers",)
+    whole = listed(pairs(rows, allow=allow))
     whole_pairs = list(zip(whole[::2], whole[1::2], strict=True))
     assert len(whole_pairs) == sum(row["chosen"] != row["rejected"] for row in rows)
     for chosen, rejected in whole_pairs:
@@ -158,9 +159,9 @@ def test_cutting_keeps_one_prompt_and_whole_pairs(pairs, tokenizer, template):
     for limit in rng.sample(range(14, 34), 5):
         cut = [[(ids[:limit], labels[:limit]) for ids, labels in pair] for pair in whole_pairs]
         kept = [half for a, b in cut if a != b and set(a[1]) != {-100} for half in (a, b)]
-        assert listed(pairs(rows, max_length=limit)) == kept
+        assert listed(pairs(rows, max_length=limit, allow=allow)) == kept
         fitting = [half for pair in whole_pairs if max(len(ids) for ids, _ in pair) <= limit + 5 for half in pair]
-        assert listed(pairs(rows, max_length=limit + 5, too_long="drop")) == fitting
+        assert listed(pairs(rows, max_length=limit + 5, too_long="drop", allow=allow)) == fitting
 
 
 def test_what_is_dropped_or_doubted_is_counted_by_the_pair(pairs):
