@@ -113,7 +113,7 @@ def split_turns(turns: list[Any], key: str = "messages") -> list[tuple[str, Any]
     pieces = [piece for index, turn in enumerate(turns) for piece in split_turn(turn, f"{key}[{index}]", _OPENING_KEYS)]
     messages = []
     for is_answer, group in groupby(pieces, lambda piece: _is_bare_answer(piece[1])):
-        run = list(group)
+        run: list[tuple[str, Any]] = list(group)
         if is_answer and len(run) > 1 and any(is_filled(turn.get(mark)) for _, turn in run for mark in SWIFT_KEYS):
             # ms-swift marks the parts of one answer by giving each a message.
             parts = [{"text": turn["content"], "train": read_mark(turn, field).is_trained} for field, turn in run]
