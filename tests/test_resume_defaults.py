@@ -17,7 +17,7 @@ from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.tree import Node, Place
 from megatrain_cli.train import identity, setup
 from tests.resuming import PROJECT, add_old_runs, contents_of, enter_project, start
-from tests.tiny import megatrain, read_metrics, tensors_in
+from tests.tiny import edit_config, megatrain, read_metrics, tensors_in
 
 UNBROKEN = json.loads((PROJECT / "unbroken.json").read_text())
 GRPO = ("objective.name=grpo", "objective.rewards=exact_match")
@@ -161,3 +161,15 @@ def test_a_version_1_run_whose_tokens_or_stop_ids_have_changed_is_refused_and_st
     convert_model(str(checkpoint), Path("converted"), "hf", None, None, lambda _: None)
     assert tensors_in(Path("converted")).keys() == tensors_in(Path("base")).keys()
     assert "Trained 1 step" in start("dpo.yaml", f"model.path={checkpoint}", "output.dir=next", "train.max_steps=1")
+
+
+def test_a_version_1_run_whose_data_is_now_refused_is_told_where_its_training_is_kept(old_runs):
+    """That version trained past the model's positions, after a warning."""
+    edit_config(Path("base"), max_position_embeddings=1024)
+    before, checkpoint = contents_of(old_runs), old_runs / "sft" / "checkpoints" / "step-000001"
+    with pytest.raises(InputError, match=f"(?s)1,024 positions.*An earlier version.*kept in {checkpoint}"):
+        start("sft.yaml")
+    assert contents_of(old_runs) == before
+    with pytest.raises(InputError, match="1,024 positions") as refusal:
+        start("sft.yaml", restart=True)
+    assert "earlier version" not in str(refusal.value)

@@ -12,7 +12,7 @@ from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import StepFinished, TrainingStarted
 from megatrain_cli.objectives.dpo import PreferenceLoss
-from megatrain_cli.train import trainer
+from megatrain_cli.train import saver, trainer
 from megatrain_cli.train.non_finite import describe_places
 from megatrain_cli.ui.plain import PlainDisplay
 from megatrain_cli.ui.report.curves import read_curves
@@ -127,6 +127,32 @@ def test_the_state_of_a_diverging_run_displaces_no_checkpoint(tmp_path, monkeypa
     with pytest.raises(RunError, match="at step 4"):
         job.start(*IN_ORDER, "train.skip_steps=3")
     assert names_in(job.run / "checkpoints") == ["step-000001", "step-000002"]
+
+
+def test_the_checkpoint_from_before_a_divergence_outlasts_resumes_until_a_sound_save(tmp_path, monkeypatch):
+    job, *_ = poisoned_job(tmp_path)
+    settings = (*IN_ORDER, "output.keep=1")
+    job.start(*settings, "output.checkpoint_every=1", crash_after=2)
+    for _ in range(2):  # a scheduler may start the same command again
+        with pytest.raises(RunError, match="at step 3"):
+            job.start(*settings)
+        assert names_in(job.run / "checkpoints") == ["step-000001", "step-000002"]
+    held_during_saves = []
+    write_manifest = saver.write_manifest
+
+    def count_and_write(*given, **named):
+        held_during_saves.append(len(names_in(job.run / "checkpoints")))
+        write_manifest(*given, **named)
+
+    monkeypatch.setattr(saver, "write_manifest", count_and_write)
+    problems = iter([None, "The loss is nan"])
+    monkeypatch.setattr(trainer, "what_is_not_finite", lambda _: next(problems, None))
+    with pytest.raises(RunError, match="at step 5"):
+        job.start(*settings, "train.skip_steps=3")
+    assert names_in(job.run / "checkpoints") == ["step-000001", "step-000004"]
+    job.start(*settings, "train.skip_steps=3")
+    assert names_in(job.run / "checkpoints") == ["step-000005"]
+    assert held_during_saves == [1, 1]  # the disk was planned for one more than output.keep
 
 
 def test_the_rows_of_pairs_are_named(tmp_path, monkeypatch):

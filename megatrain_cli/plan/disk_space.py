@@ -53,7 +53,7 @@ def _keeping(job: DiskJob, keep: int) -> DiskPlan:
         to_write = 1 + (steps[-1] - 1) // every - (steps[0] - 1) // every
     else:
         to_write = len(steps)
-    # Unless saving is off, any beyond `keep` go at the start. Later, a new one comes before an old one goes.
+    # Unless saving is off, any beyond `keep` go before the first save. A new one comes before an old one goes.
     left = job.existing if every is None else min(job.existing, keep)
     moments = (
         {"checkpoints": min(keep + 1, left + to_write) if to_write else left, "export": job.held_bytes},

@@ -1,6 +1,8 @@
 """What a run folder holds already, and whether this start may go on from it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,10 @@ class History:
     @property
     def precision(self) -> Any:
         return self.record["identity"]["train.precision"] if self.record else None
+
+    @property
+    def is_from_an_earlier_version(self) -> bool:
+        return self.record is not None and "defaults" not in self.record
 
     @property
     def step(self) -> int:
@@ -117,8 +123,7 @@ def _check_same_run(
     if (record := history.record) is None:
         return
     changed = differences(record["identity"], identity)
-    is_from_an_earlier_version = "defaults" not in record
-    if is_from_an_earlier_version and STOP_IDS not in changed and _saved_stop_ids_differ(history, setup):
+    if history.is_from_an_earlier_version and STOP_IDS not in changed and _saved_stop_ids_differ(history, setup):
         changed.append(STOP_IDS)
     if not changed and _weights_differ(record["source"], setup, report):
         changed.append(f"the model's weights (now those of {setup.recipe.model.path})")
@@ -128,17 +133,36 @@ def _check_same_run(
     left_out = set(record.get("written_keys", [])) - set(setup.recipe.provenance.written) - HARMLESS
     if left_out:
         lines.append(f"Its last start set {', '.join(sorted(left_out))}, which this one leaves out.")
-    if is_from_an_earlier_version and {TOKENS, STOP_IDS} & set(changed):
+    if history.is_from_an_earlier_version and {TOKENS, STOP_IDS} & set(changed):
         lines.append(
             "An earlier version of megatrain began it. If you changed nothing, then a fix since has changed its "
             "tokens or stop ids (see CHANGELOG.md), and it cannot go on."
         )
     if history.checkpoints:
-        lines.append(
-            f"Its training is kept in {history.checkpoints[0].folder}, which `megatrain convert` exports, and which "
-            "can be the model.path of a new run."
-        )
+        lines.append(_where_training_is_kept(history))
     raise InputError("\n".join([*lines, _WAY_OUT]))
+
+
+@contextmanager
+def explaining_new_refusals(history: History) -> Iterator[None]:
+    """Adds to the refusal of a run's inputs that an earlier version, which checked less, began the run."""
+    try:
+        yield
+    except InputError as error:
+        if not (history.is_from_an_earlier_version and history.checkpoints):
+            raise
+        raise InputError(
+            f"{error}\nAn earlier version of megatrain began this run, and may have accepted that (see CHANGELOG.md). "
+            "If the remedy changes the run's tokens or rewards, the run cannot go on.\n"
+            + _where_training_is_kept(history)
+        ) from error
+
+
+def _where_training_is_kept(history: History) -> str:
+    return (
+        f"Its training is kept in {history.checkpoints[0].folder}, which `megatrain convert` exports, and which can be "
+        "the model.path of a new run."
+    )
 
 
 def _saved_stop_ids_differ(history: History, setup: Setup) -> bool:

@@ -25,7 +25,7 @@ from megatrain_cli.train.export import export_model
 from megatrain_cli.train.export_dtype import export_dtype
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.feeds.base import Abandoned
-from megatrain_cli.train.history import History, is_finished, read_history, record_of
+from megatrain_cli.train.history import History, explaining_new_refusals, is_finished, read_history, record_of
 from megatrain_cli.train.identity import identify
 from megatrain_cli.train.planning import budgets_of, check_fit, disk_plan_of, plan_run
 from megatrain_cli.train.rank_device import open_rank_device
@@ -69,7 +69,8 @@ def run_training(
         history = History([], None, None) if discarding else read_history(folder, report)
         check_same(ranks, {"the checkpoints that it can read": [own.folder.name for own in history.checkpoints]})
         device = open_rank_device(recipe.resources.device, ranks, report)
-        setup = set_up(recipe, device, report, history.precision, ranks, ranks.team)
+        with explaining_new_refusals(history):
+            setup = set_up(recipe, device, report, history.precision, ranks, ranks.team)
         check_a_step_is_left(setup)
         identity = identify(setup)
         check_same_setup(ranks, setup, identity)
@@ -123,7 +124,10 @@ def _run(
             trainer.meet(starter.origin((history.record or {})["source"], report), folder)
         start = starter.fill(trainer.store, folder, report)
         record = record_of(setup, identity, start.source)
-        kept = start.checkpoints if recipe.output.checkpoint_every is None else start.checkpoints[:keep]
+        kept = start.checkpoints
+        if recipe.output.checkpoint_every is not None:
+            # One more stays until the next save needs its room: the newest may be that of a run which has diverged.
+            kept = kept[: keep + 1] if start.step < setup.total_steps else kept[:keep]
         # Only now, so that a start which fails costs no earlier run its files.
         folder.begin(record, recipe_yaml, kept=kept, metrics=start.metrics)
         ranks.leader_does(ranks.note_discarded)

@@ -189,15 +189,22 @@ class RunFolder:
         return (self._root / METRICS).read_bytes() if self._metrics is None else bytes(self._metrics)
 
     @contextmanager
-    def new_checkpoint(self, step: int, keep: int) -> Iterator[None]:
-        """Fill `staging`. Older checkpoints go only once this one is on the disk."""
+    def new_checkpoint(self, step: int, keep: int, *, in_doubt: bool) -> Iterator[None]:
+        """Fill `staging`. The disk has room for `keep` checkpoints and this one, which then displaces the oldest.
+
+        A state that is `in_doubt` displaces only an earlier one that was, so those from before a divergence stay.
+        """
         with self.writing():
+            held = list_checkpoints(self._root)
+            for surplus in held[:-keep] if in_doubt else held[keep:]:
+                self._discard(surplus)
             (self._root / CHECKPOINTS).mkdir(exist_ok=True)
             sync_folder(self._root)
             with self._staged(checkpoint_path(self._root, step)):
                 yield
-            for older in list_checkpoints(self._root)[keep:]:
-                self._discard(older)
+            if not in_doubt:
+                for older in list_checkpoints(self._root)[keep:]:
+                    self._discard(older)
 
     @contextmanager
     def new_model(self) -> Iterator[None]:

@@ -78,8 +78,7 @@ class Saver:
             self.wait()
             self._latest = step
             files = self._files | {METRICS: self._folder.read_metrics()} if self._ranks.leads else {}
-            keep = self._keep + 1 if in_doubt else self._keep  # the disk has room for one more than it keeps
-            self._saving = self._threads.submit(self._write, self._optimizer.lend_state(), files, training, keep)
+            self._saving = self._threads.submit(self._write, self._optimizer.lend_state(), files, training, in_doubt)
 
     def _is_due(self, step: int) -> bool:
         if isinstance(self._every, int):
@@ -100,7 +99,7 @@ class Saver:
             self._report(Notice(str(error), warning=True))
         self._threads.shutdown()
 
-    def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any], keep: int) -> None:
+    def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any], in_doubt: bool) -> None:
         started, step, folder, ranks = monotonic(), training["step"], self._folder, self._ranks
         passing_on = None
         try:
@@ -113,7 +112,7 @@ class Saver:
                 ranks,
                 ranks.saving,
                 folder,
-                partial(folder.new_checkpoint, step, keep),
+                partial(folder.new_checkpoint, step, self._keep, in_doubt=in_doubt),
                 partial(self._write_part, loans, step),
                 partial(write_manifest, folder.staging, files=files, training=training),
             )
