@@ -1,15 +1,17 @@
 """A long text is tokenised a window at a time, and gets the tokens of the whole."""
 
 import random
+import tracemalloc
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from megatrain_cli.data import long_texts
+from megatrain_cli.data import batches, long_texts, mapped, spooled_text, text_rows
 from megatrain_cli.data.long_texts import token_ids, tokens_with_offsets
+from megatrain_cli.data.tokenise import tokenise
 from megatrain_cli.data.tokenizer import load_tokenizer
 from tests.chat_fixtures import write_jsonl
-from tests.data_loading import load
+from tests.data_loading import listed, load
 from tests.small_tokenizers import KINDS, random_text, small_tokenizer, write_tokenizer
 
 WINDOW = 600
@@ -78,6 +80,63 @@ def test_a_long_file_never_reaches_the_tokenizer_whole(tmp_path, monkeypatch):
     examples = load(tmp_path / "book.txt", tmp_path).train
     assert examples.input_ids.tolist() == [*whole.encode(text).ids, load_tokenizer(tmp_path).eos_token_id]
     assert max(lengths) <= 2**16
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_spooled_document_equals_one_in_memory(tmp_path, small_windows, monkeypatch, kind):
+    """JSON rows are never spooled."""
+    write_tokenizer(tmp_path, kind)
+    monkeypatch.setattr(spooled_text, "LONGEST_IN_MEMORY", 1000)
+    monkeypatch.setattr(spooled_text, "_OPENING_CHARACTERS", 10)
+    monkeypatch.setattr(text_rows, "_BLOCK_CHARACTERS", 300)
+    texts = [patchwork(seed).replace("\n", " ") for seed in range(3)]
+    texts += ["short", " " * 50 + TEXTS["digits"], f"<s>{TEXTS['one letter']} é😀</s></s>  "]
+    (tmp_path / "book.txt").write_text("\n".join(texts) + "\n\n")
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": text} for text in texts])
+    settings = {"text_rows": "line", "max_length": 64}
+    assert listed(load(tmp_path / "book.txt", tmp_path, **settings).train) == listed(
+        load(rows, tmp_path, **settings).train
+    )
+
+
+def test_a_spooled_text_that_is_no_document_is_read_whole(tmp_path, monkeypatch):
+    whole = write_tokenizer(tmp_path, "llama3")
+    monkeypatch.setattr(spooled_text, "LONGEST_IN_MEMORY", 100)
+    monkeypatch.setattr(spooled_text, "_OPENING_CHARACTERS", 10)
+    text = random_text(0, 500, gaps=[" "]).strip()
+    (tmp_path / "prompt.txt").write_text(text)
+    examples = load(tmp_path / "prompt.txt", tmp_path, objective="grpo", format="prompt").train
+    assert examples.input_ids.tolist() == whole.encode(text).ids
+
+
+@pytest.mark.parametrize("gaps", [[" ", "\n"], [" "]], ids=["lines", "one line"])
+def test_memory_does_not_grow_with_a_document(tmp_path, monkeypatch, gaps):
+    """Every buffer is made small, so that a short file is many times their size."""
+    write_tokenizer(tmp_path, "llama3")
+    monkeypatch.setattr(long_texts, "WINDOW_CHARACTERS", 2**13)
+    monkeypatch.setattr(spooled_text, "LONGEST_IN_MEMORY", 2**13)
+    monkeypatch.setattr(spooled_text, "_OPENING_CHARACTERS", 2**10)
+    monkeypatch.setattr(text_rows, "_BLOCK_CHARACTERS", 2**12)
+    monkeypatch.setattr(mapped, "BLOCK_ITEMS", 2**12)
+    monkeypatch.setattr(mapped, "_BUFFER_BYTES", 2**14)
+
+    monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 2**13)
+    peaks = []
+
+    def traced(*arguments):
+        tracemalloc.start()
+        try:
+            return tokenise(*arguments)
+        finally:
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+
+    monkeypatch.setattr("megatrain_cli.data.load.tokenise", traced)
+    monkeypatch.setattr("megatrain_cli.data.tokenizer.tokenizer_digest", str)  # its buffer would hide the rest
+    for repeats in (2, 8, 33):  # the first also loads the tokenizer
+        (tmp_path / "book.txt").write_text(random_text(0, 10_000, gaps=gaps) * repeats)
+        load(tmp_path / "book.txt", tmp_path)
+    assert peaks[2] - peaks[1] < 100_000, f"a byte for each further character would be 250,000: {peaks}"
 
 
 def test_nor_does_a_long_completion(tmp_path, monkeypatch):

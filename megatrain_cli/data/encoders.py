@@ -27,6 +27,7 @@ from megatrain_cli.data.prompt_encoders import ChatPromptEncoder, PlainPromptEnc
 from megatrain_cli.data.prompt_rows import as_question, as_token_prompt, pack_row, prompt_key
 from megatrain_cli.data.prompts import Exchange, as_exchange, as_pair, is_text, refuse_chat_columns
 from megatrain_cli.data.rows import BadRowError, Row, is_filled
+from megatrain_cli.data.spooled_text import SpooledText
 from megatrain_cli.data.tasks import ANSWER_KEYS, CHAT_KEYS, PROMPT_TASKS, Task
 from megatrain_cli.data.tokenizer import end_at_eos, load_tokenizer
 from megatrain_cli.errors import InputError
@@ -89,7 +90,7 @@ class RowEncoder:
             return Draft(self._tokens, read_tokens(row, self._vocab_size))
         if layout == "text":
             documents, text = self._documents, read_text(row)
-            return Draft(documents, text) if text.strip() else None
+            return Draft(documents, text) if isinstance(text, SpooledText) or text.strip() else None
         if layout in ("messages", "sharegpt"):
             return self._prepare_chat(as_chat(row, layout), lambda field: chat_field(field, row, layout))
         if is_text(layout, row):

@@ -6,6 +6,7 @@ import numpy as np
 
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.limits import Limits
+from megatrain_cli.data.mapped import blocks
 from megatrain_cli.data.rows import BadRowError
 from megatrain_cli.data.tally import (
     ACROSS_SWITCH,
@@ -86,7 +87,7 @@ def _are_alike(one: Example, other: Example) -> bool:
 
 
 def _trains_something(example: Example) -> bool:
-    return bool((example.labels[1:] != UNTRAINED).any())
+    return any((block != UNTRAINED).any() for block in blocks(example.labels[1:]))
 
 
 def _part(example: Example, start: int, end: int) -> Example:

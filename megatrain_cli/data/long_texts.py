@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers.models import Unigram
 
+from megatrain_cli.data.spooled_text import Characters
 from megatrain_cli.data.tokenizer import WHOLE_TEXT
 
 if TYPE_CHECKING:
@@ -61,14 +62,26 @@ def tokens_with_offsets(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) 
     return [next(short) if len(text) <= WINDOW_CHARACTERS else _long_tokens(tokenizer, text) for text in texts]
 
 
-def _long_ids(tokenizer: "PreTrainedTokenizerBase", text: str, add_special_tokens: bool) -> NDArray[np.int32]:
+def id_blocks(
+    tokenizer: "PreTrainedTokenizerBase", text: str | Characters, *, add_special_tokens: bool
+) -> Iterator[NDArray[np.int32]]:
+    """The ids of a long text, a window's worth at a time."""
+    if not tokenizer.is_fast:
+        yield from token_ids(tokenizer, [text[:]], add_special_tokens=add_special_tokens)
+        return
     marked = tokenizer.encode("a", add_special_tokens=add_special_tokens)
     bare = tokenizer.encode("a", add_special_tokens=False)
     opening = marked.index(bare[0])
-    ids = array("i", marked[:opening])  # grows in place, where joining the pieces would hold them twice
+    yield np.array(marked[:opening], dtype=np.int32)
     for piece in _pieces(tokenizer, text):
-        ids.frombytes(piece.ids.tobytes())
-    ids.extend(marked[opening + len(bare) :])
+        yield piece.ids
+    yield np.array(marked[opening + len(bare) :], dtype=np.int32)
+
+
+def _long_ids(tokenizer: "PreTrainedTokenizerBase", text: str, add_special_tokens: bool) -> NDArray[np.int32]:
+    ids = array("i")  # grows in place, where joining the blocks would hold them twice
+    for block in id_blocks(tokenizer, text, add_special_tokens=add_special_tokens):
+        ids.frombytes(block.tobytes())
     return np.frombuffer(ids, dtype=np.int32)
 
 
@@ -81,7 +94,7 @@ def _long_tokens(tokenizer: "PreTrainedTokenizerBase", text: str) -> Tokens:
     return Tokens(np.frombuffer(ids, dtype=np.int32), np.frombuffer(offsets, dtype=np.int32).reshape(-1, 2))
 
 
-def _pieces(tokenizer: "PreTrainedTokenizerBase", text: str) -> Iterator[Tokens]:
+def _pieces(tokenizer: "PreTrainedTokenizerBase", text: str | Characters) -> Iterator[Tokens]:
     done = 0
     window = _window(tokenizer, text, 0, WINDOW_CHARACTERS)
     while window.end < len(text):
@@ -96,7 +109,9 @@ def _pieces(tokenizer: "PreTrainedTokenizerBase", text: str) -> Iterator[Tokens]
     yield window.between(done, len(text) + 1)
 
 
-def _following_window(tokenizer: "PreTrainedTokenizerBase", text: str, window: _Window, seam: int) -> _Window | None:
+def _following_window(
+    tokenizer: "PreTrainedTokenizerBase", text: str | Characters, window: _Window, seam: int
+) -> _Window | None:
     """A window that has the same tokens as this one in the seam that begins at `seam`."""
     expected = window.between(seam, seam + _SEAM_CHARACTERS)
     if not len(expected.ids):
@@ -117,14 +132,14 @@ def _following_window(tokenizer: "PreTrainedTokenizerBase", text: str, window: _
     return None
 
 
-def _is_inside_a_unigram_word(tokenizer: "PreTrainedTokenizerBase", text: str, seam: int) -> bool:
+def _is_inside_a_unigram_word(tokenizer: "PreTrainedTokenizerBase", text: str | Characters, seam: int) -> bool:
     if not isinstance(tokenizer.backend_tokenizer.model, Unigram):
         return False
     words = tokenizer(text[seam : seam + _SEAM_CHARACTERS], add_special_tokens=False, **WHOLE_TEXT).word_ids()
     return len(set(words)) < 3  # the first and the last may be parts of words
 
 
-def _window(tokenizer: "PreTrainedTokenizerBase", text: str, start: int, end: int) -> _Window:
+def _window(tokenizer: "PreTrainedTokenizerBase", text: str | Characters, start: int, end: int) -> _Window:
     (tokens,) = _encode(tokenizer, [text[start:end]])
     return _Window(start, min(end, len(text)), Tokens(tokens.ids, tokens.offsets + start))
 

@@ -2,13 +2,18 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from megatrain_cli.data.columns import fold_name
 from megatrain_cli.data.doubts import how_to_allow
 from megatrain_cli.data.empty_prompts import empty_prompt_key
 from megatrain_cli.data.encoders import Draft, Encoding, RowEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.fitting import Fitted, fit_examples, fit_pair, fit_prompt
+from megatrain_cli.data.mapped import blocks
 from megatrain_cli.data.rows import BadRowError, Row
+from megatrain_cli.data.spooled_text import has_spooled_text, in_memory
 from megatrain_cli.data.tally import EMPTY_PROMPT, NOTHING_TO_TRAIN
 from megatrain_cli.data.tasks import PROMPT_TASKS
 from megatrain_cli.data.unread import plain_meanings, refuse_unread
@@ -30,6 +35,7 @@ class Outcome(NamedTuple):
     lengths: tuple[int, ...] = ()
     input_ids: bytes = b""
     labels: bytes = b""
+    mapped_ids: NDArray[np.int32] | None = None  # the rest of a spooled document, whose first piece is above
     packed_row: bytes | None = None  # of a prompt
     meanings: dict[str, str] | None = None  # the columns that were read under another name
 
@@ -44,6 +50,10 @@ class RowTokeniser:
 
     def run(self, jobs: list[Job]) -> list[Outcome]:
         """Ends early at a fault that is not the row's own, such as a missing tokenizer."""
+        # Only a document can be tokenised from its spool.
+        jobs = [
+            (layout, row if layout == "text" or not has_spooled_text(row) else in_memory(row)) for layout, row in jobs
+        ]
         outcomes: list[Outcome] = []
         drafts: dict[int, Draft] = {}
         if_empty = EMPTY_PROMPT if self._task in PROMPT_TASKS else NOTHING_TO_TRAIN
@@ -69,10 +79,14 @@ class RowTokeniser:
             except (BadRowError, InputError) as problem:
                 outcomes[index] = Outcome(notices, problem, fits_layout=True, meanings=meanings)
                 continue
-            input_ids = b"".join(example.input_ids.data for example in kept)
+            mapped_ids = None
+            if kept and has_spooled_text(row):
+                mapped_ids = examples[0].input_ids[len(kept[0].input_ids) :]
+            held = kept if mapped_ids is None else kept[:1]
+            input_ids = b"".join(example.input_ids.data for example in held)
             # A document's labels are its ids, and a long one's are not held twice.
-            is_document = jobs[index][0] == "text" and self._task == "sft"
-            labels = input_ids if is_document else b"".join(example.labels.data for example in kept)
+            is_document = layout == "text" and self._task == "sft"
+            labels = input_ids if is_document else b"".join(example.labels.data for example in held)
             outcomes[index] = Outcome(
                 notices,
                 fits_layout=True,
@@ -81,6 +95,7 @@ class RowTokeniser:
                 lengths=tuple(len(example.input_ids) for example in kept),
                 input_ids=input_ids,
                 labels=labels,
+                mapped_ids=mapped_ids,
                 packed_row=draft.packed_row,
                 meanings=meanings,
             )
@@ -108,7 +123,7 @@ class RowTokeniser:
             )
 
     def _fit(self, layout: Layout, examples_of_row: list[Example]) -> Fitted:
-        highest = max((example.input_ids.max(initial=0) for example in examples_of_row), default=0)
+        highest = max((block.max() for example in examples_of_row for block in blocks(example.input_ids)), default=0)
         if highest >= self._vocab_size:
             raise BadRowError(
                 f"the tokenizer gives the id {highest}, outside the model's vocabulary of {self._vocab_size}. "

@@ -8,6 +8,7 @@ from megatrain_cli.data.expansion import Blanks
 from megatrain_cli.data.files import find_undecoded
 from megatrain_cli.data.records import MAX_ROW_CHARACTERS, Place, Record
 from megatrain_cli.data.rows import BadRowError
+from megatrain_cli.data.spooled_text import TextBuilder
 from megatrain_cli.errors import InputError
 
 Unit = Literal["file", "paragraph", "line"]
@@ -21,70 +22,80 @@ _ENDS = {"line": re.compile(r"(?<=\n)"), "paragraph": re.compile(r"(?<=\n)(?=[^\
 
 def read_plain_text(file: TextIO, name: str, unit: Unit, column: str = "text") -> Iterator[Record]:
     blanks = Blanks(name)
-    parts: list[str] = []
-    first = size = 0
+    document: _Document | None = None
     number = 1
     for block in _blocks(file):
         start = 0
         while start < len(block):
-            blank = _BLANK_LINES.match(block, start)
-            if parts and (unit == "line" or (unit == "paragraph" and blank)):
-                yield _document(name, first, parts, column)
+            is_line_start = document is None or document.ends_a_line
+            blank = _BLANK_LINES.match(block, start) if is_line_start else None
+            if document and is_line_start and (unit == "line" or (unit == "paragraph" and blank)):
+                yield document.finish(column)
+                document = None
                 blanks.saw_content()
-            if blank and not parts:
+            if blank and not document:
                 end = blank.end()
                 blanks.passed_over(block.count("\n", start, end), end - start, number)
             else:
-                if not parts:
-                    first = number
-                    size = 0
+                document = document or _Document(Place(name, number))
                 found = None if unit == "file" else _ENDS[unit].search(block, start + 1)
                 end = found.start() if found else len(block)
-                parts.append(block[start:end])
-                size += end - start
-            if max(size, end - start) > MAX_ROW_CHARACTERS:
-                raise InputError(
-                    f"{Place(name, first if parts else number)}: this {unit} is over {MAX_ROW_CHARACTERS:,} "
-                    "characters, the limit for one document. Split it up, or choose smaller documents with "
-                    "data.text_rows."
-                )
+                document.add(block[start:end], number)
+                if document.text.size > MAX_ROW_CHARACTERS:
+                    raise InputError(
+                        f"{document.place}: this {unit} is over {MAX_ROW_CHARACTERS:,} characters, the limit for one "
+                        "document. Split it up, or choose smaller documents with data.text_rows."
+                    )
             number += block.count("\n", start, end)
             start = end
-    if parts:
-        yield _document(name, first, parts, column)
+    if document:
+        yield document.finish(column)
 
 
 def _blocks(file: TextIO) -> Iterator[str]:
-    """Of whole lines, unless a line is over the limit."""
+    """Each ends with a whole line, unless that line is longer than a block."""
+    before = "\n"
     while block := file.read(_BLOCK_CHARACTERS):
-        block += file.readline(MAX_ROW_CHARACTERS + 1)
-        # Files that were joined with `cat` each bring their byte-order mark.
-        yield _BYTE_ORDER_MARKS.sub("", block) if "\ufeff" in block else block
+        block += file.readline(_BLOCK_CHARACTERS)
+        if block.rpartition("\n")[2].replace("\ufeff", " ").isspace():  # only its end tells whether the line is blank
+            block += file.readline(MAX_ROW_CHARACTERS)
+        # Files that were joined with `cat` each bring their byte-order mark, at the start of a line.
+        yield _BYTE_ORDER_MARKS.sub("", before + block)[1:] if "\ufeff" in block else block
+        before = "\n" if block.endswith("\n") else " "
 
 
-def _document(name: str, first: int, parts: list[str], column: str) -> Record:
-    """Empties `parts`, so that the text is not held twice."""
-    # Whether a file ends in a line break is up to the editor that saved it.
-    while parts[-1].isspace():
-        parts.pop()
-    line_end = parts[-1].find("\n", len(parts[-1].rstrip()))
-    if line_end >= 0:
-        parts[-1] = parts[-1][:line_end]
-    fault = _first_fault(name, first, parts)
-    text = "".join(parts)
-    parts.clear()
-    return fault or Record(Place(name, first), {column: text}, len(text))
+class _Document:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.text = TextBuilder()
+        self.ends_a_line = False
+        # Where the last line that is not blank ends. Whether a line break follows it is up to the editor.
+        self._end: int | None = None
+        self._fault: Record | None = None
+
+    def add(self, part: str, number: int) -> None:
+        """`number` is that of the line on which the part begins."""
+        self._fault = self._fault or _first_fault(self.place.file, number, part)
+        filled = len(part.rstrip())
+        if filled or self._end is None:
+            line_end = part.find("\n", filled)
+            self._end = self.text.size + line_end if line_end >= 0 else None
+        self.text.add(part)
+        self.ends_a_line = part.endswith("\n")
+
+    def finish(self, column: str) -> Record:
+        length = self.text.size if self._end is None else self._end
+        text = self.text.finish(length)
+        return self._fault or Record(self.place, {column: text}, length)
 
 
-def _first_fault(name: str, number: int, parts: list[str]) -> Record | None:
-    for part in parts:
-        faults = []
-        if (position := part.find("\0")) >= 0:
-            faults.append((part.count("\n", 0, position), "this holds a NUL character. Remove it, and save as UTF-8."))
-        if (undecoded := find_undecoded(part)) is not None:
-            faults.append((part.count("\n", 0, undecoded), "this is not valid Unicode text. Save the file as UTF-8."))
-        if faults:
-            lines_before, problem = min(faults)
-            return Record(Place(name, number + lines_before), BadRowError(problem))
-        number += part.count("\n")
-    return None
+def _first_fault(name: str, number: int, part: str) -> Record | None:
+    faults = []
+    if (position := part.find("\0")) >= 0:
+        faults.append((part.count("\n", 0, position), "this holds a NUL character. Remove it, and save as UTF-8."))
+    if (undecoded := find_undecoded(part)) is not None:
+        faults.append((part.count("\n", 0, undecoded), "this is not valid Unicode text. Save the file as UTF-8."))
+    if not faults:
+        return None
+    lines_before, problem = min(faults)
+    return Record(Place(name, number + lines_before), BadRowError(problem))

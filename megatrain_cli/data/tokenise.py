@@ -16,6 +16,7 @@ from megatrain_cli.data.copied_files import FileOpenings
 from megatrain_cli.data.doubts import judging
 from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.examples import OriginFile
+from megatrain_cli.data.mapped import blocks
 from megatrain_cli.data.outcomes import Outcome, RowTokeniser
 from megatrain_cli.data.records import Place
 from megatrain_cli.data.rows import BadRowError, RefusedRowError, shorten
@@ -26,7 +27,7 @@ from megatrain_cli.data.workers import Workers
 from megatrain_cli.errors import InputError, MegatrainError
 from megatrain_cli.events import Event, Notice, Report
 
-# Huge rows are tokenised one or two at a time, since each takes a hundred times its size.
+# Huge rows are tokenised one or two at a time, since each takes several times its size.
 _MOST_CHARACTERS_AHEAD = 2**23
 
 
@@ -125,8 +126,12 @@ class _Collector:
         else:
             self._tally.count(place, outcome.fate, len(outcome.lengths), outcome.has_empty_answer)
             if outcome.lengths:
-                self._openings.note(layouts, place.file, outcome.input_ids)  # each source has its own layouts
+                first_example = outcome.input_ids[: 4 * outcome.lengths[0]]
+                self._openings.note(layouts, place.file, first_example)  # each source has its own layouts
                 self._writer.add(outcome.input_ids, outcome.labels, outcome.lengths)
+                if outcome.mapped_ids is not None:
+                    for block in map(bytes, blocks(outcome.mapped_ids)):
+                        self._writer.add(block, block, ())
                 self._writer.add_origins(self._origin(place) * len(outcome.lengths))
                 self._examples_a_row.append(len(outcome.lengths))
                 if outcome.packed_row is not None:

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 from megatrain_cli.data.encoders import Encoding
 from megatrain_cli.data.outcomes import Job, Outcome, RowTokeniser
+from megatrain_cli.data.spooled_text import has_spooled_text
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.hardware.host import usable_cores
 
@@ -43,7 +44,7 @@ class Workers:
         """Returns a function that waits for the outcomes. Call those in the order of their batches."""
         is_early = self._characters < _CHARACTERS_BEFORE_WORKERS
         self._characters += characters
-        if is_early or not self._count or not jobs:
+        if is_early or not self._count or not jobs or any(has_spooled_text(row) for _, row in jobs):
             return lambda: self.here.run(jobs)
         if len(self._started) < self._count:
             self._started.append(_Worker())
