@@ -145,9 +145,9 @@ def test_the_restored_state_is_bit_identical(job, device, monkeypatch, precision
         arrays = [getattr(state, name) for state in trainer.store.values() for name in names]
         return [array[:].tobytes() for array in arrays if array is not None]
 
-    def noting(trainer, order, first, stopping):
+    def noting(trainer, *arguments):
         trainers.append((trainer, snapshot(trainer)))
-        return steps(trainer, order, first, stopping)
+        return steps(trainer, *arguments)
 
     monkeypatch.setattr(Trainer, "steps", noting)
     settings = f"resources.device={device}", f"train.precision={precision}"
