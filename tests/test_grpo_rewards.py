@@ -8,6 +8,7 @@ import pytest
 from megatrain_cli.data.tokenizer import load_tokenizer
 from megatrain_cli.errors import RunError
 from megatrain_cli.objectives.completions import read_completion
+from megatrain_cli.train.equal_rewards import EqualRewardsWatch
 from megatrain_cli.train.feeds.rollouts import RolloutFeed
 from tests.chat_fixtures import CHATML, write_tiny_tokenizer
 from tests.test_dpo import Job
@@ -96,6 +97,14 @@ def test_a_shorter_run_stops_at_its_end_and_a_resume_does_not_export_it(job):
     with pytest.raises(RunError, match="unequal rewards in 4 steps"):
         job.start("train.max_steps=4")
     assert not (job.run / "model").exists() and not (job.run / "summary.json").exists()
+
+
+def test_such_a_run_that_an_earlier_release_finished_can_still_be_exported_again(job, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(EqualRewardsWatch, "must_stop", lambda *_, **__: False)
+        job.start("train.max_steps=2")
+    job.start("train.max_steps=2", "output.dtype=bf16")
+    assert json.loads((job.run / "summary.json").read_text())["dtype"] == "bf16"
 
 
 def test_unequal_rewards_before_a_resume_are_remembered(job, tmp_path):

@@ -57,6 +57,15 @@ def test_an_output_dir_that_the_user_chose_still_holds(project):
     assert load_recipe("copy/recipe.yaml", []).output.dir == project / "edited"
 
 
+def test_restart_does_not_guess_whether_a_version_1_run_was_moved_or_its_recipe_edited(old_runs, project):
+    recipe = "runs/dpo-1e-05/recipe.yaml"
+    edit_yaml(recipe, "output", dir=str(project / "edited"))
+    with pytest.raises(InputError, match=r"add output\.dir=\.\.\. to the command"):
+        load_recipe(recipe, [], restart=True)
+    for typed in ("edited", "runs/dpo-1e-05"):
+        assert load_recipe(recipe, [f"output.dir={typed}"], restart=True).output.dir == project / typed
+
+
 def test_a_project_that_moved_as_a_whole_goes_on(old_runs, project, tmp_path):
     recipe = old_runs / "dpo-1e-05" / "recipe.yaml"
     recipe.write_text(recipe.read_text().replace("pairs.jsonl", "pair*.jsonl"), encoding="utf-16")

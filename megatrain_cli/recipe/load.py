@@ -50,6 +50,13 @@ def load_recipe(recipe: str, overrides: Sequence[str], *, restart: bool = False)
         raise InputError(_list_mistakes(mistakes))
     run_folder, notices = values["output"]["dir"], defaults.notices()
     if former_folder is not None and run_folder == folder_of(file):
+        is_typed = any(override.startswith("output.dir=") for override in overrides)
+        # Without that record, an output.dir that the user edited looks the same as a move.
+        if restart and not is_typed and run is not None and "folders" not in run.record:
+            raise InputError(
+                f"{recipe} names {former_folder} as output.dir, but lies in the run {run_folder}. So that --restart "
+                "discards the right one, add output.dir=... to the command."
+            )
         notices.append(f"The run was copied or moved from {former_folder}, and goes on in {run_folder}.")
     folders = dict.fromkeys([*(run.folders if run else []), escape(str(run_folder))])
     provenance = Provenance(tuple(written), defaults.values, tuple(folders), defaults.resumed, tuple(notices))

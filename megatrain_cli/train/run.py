@@ -150,7 +150,9 @@ def _run(
         report.pass_on()
         report(started)
         with stop.deferring(), ranks.leaving_on_failure(), explaining_faults("The run stopped"), closing(saver):
-            late_failure = _train(setup, trainer, saver, folder, record, start, stop, report)
+            late_failure = _train(
+                setup, trainer, saver, folder, record, start, stop, report, was_finished=history.summary is not None
+            )
         report(TrainingEnded())
     signal = stop.agree(ranks.main.gather)
     summary = ranks.leader_does(lambda: summarise(folder, started))
@@ -183,11 +185,15 @@ def _train(
     start: Start,
     stop: StopRequest,
     report: RankNotices,
+    *,
+    was_finished: bool,
 ) -> MegatrainError | None:
     """Returns a failure that comes after the last step's update, when an export may still rescue the result."""
     step = start.step
     order, gather = islice(setup.step_order(), step, None), setup.ranks.main.gather
-    rewards = EqualRewardsWatch(map(json.loads, start.metrics.splitlines()), folder.path)
+    only_exports_again = was_finished and step == setup.total_steps
+    earlier_lines = [] if only_exports_again else start.metrics.splitlines()
+    rewards = EqualRewardsWatch(map(json.loads, earlier_lines), folder.path)
     has_trained = False
     try:
         for metrics in trainer.steps(order, step + 1, stop.is_asked, skipped_steps(setup, start, report)):
