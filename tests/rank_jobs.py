@@ -19,7 +19,7 @@ from megatrain_cli.ranks.launch import read_launch
 from megatrain_cli.ranks.launched import launched_ranks
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.store import archive_writer
-from megatrain_cli.train import planning, setup
+from megatrain_cli.train import planning, run, setup
 from megatrain_cli.train.run import run_training
 from tests.remembering import remembering
 from tests.tiny import force_placement
@@ -27,6 +27,10 @@ from tests.tiny import force_placement
 
 def slowed(function, seconds):
     return lambda *given, **named: time.sleep(seconds()) or function(*given, **named)
+
+
+def lingering(function, seconds):
+    return lambda *given: function(*given) or time.sleep(seconds)
 
 
 def main(jobs):
@@ -39,6 +43,8 @@ def main(jobs):
         rng = random.Random(ranks.rank)
         kernels.update = slowed(kernels.update, lambda: 0.05 * (rng.random() < 0.1))
         archive_writer._block = slowed(archive_writer._block, lambda: 0.02)
+        if not ranks.leads:  # so that rank 0 has left the run before they do
+            run.export_model = lingering(run.export_model, 0.1)
         for recipe, placement in jobs:
             with pytest.MonkeyPatch.context() as patch:
                 force_placement(patch, **placement)

@@ -30,6 +30,9 @@ class _OthersFolder(RunFolder):
     def write(self, name: str, content: bytes) -> None:
         pass
 
+    def finish(self, summary: dict[str, Any]) -> None:
+        """Rank 0 may have let go of the folder by now."""
+
 
 @contextmanager
 def open_shared_folder(path: Path, report: Report, ranks: Ranks) -> Iterator[RunFolder]:
