@@ -12,6 +12,7 @@ from scripts.check_architectures import CRASH, EXACT, REFUSED, WRONG, Result
 from tests import tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "expected"),
     [

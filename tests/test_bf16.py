@@ -44,12 +44,14 @@ def assert_as_close_as_autocast(tmp_path, model, rows, device, settings, bounds=
     assert all(0.1 < ratio < (bounds or {}).get(name, 2) for name, ratio in ratios.items()), ratios
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [{}, {"kept_layers": 12, "layers_kept_on_host": 12}], ids=["recomputed", "kept"])
 def test_eager_on_a_deep_model(tmp_path, device, kept):
     model = save_model(tmp_path / "model", "qwen3", dtype=torch.bfloat16, num_hidden_layers=24, initializer_range=0.04)
     assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {}, **kept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("query_channels", [[15, 47], [0, 1, 2, 32, 33, 34]], ids=["large-scores", "sharp"])
 def test_kept_attention_with_a_large_key_bias(tmp_path, device, query_channels):
     """Such keys magnify any difference between what the forward attended with and what its backward is given."""
@@ -182,6 +184,7 @@ def test_experts_share_one_matmul(tmp_path, device):
     assert calls["aten::_grouped_mm"] == 2 * 2 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sinks-and-experts", "linear", "shared-keys", "streams"])
 def test_eager_for_unusual_layers(tmp_path, device, kind):
     model = families.save(KINDS[kind], tmp_path / "model")

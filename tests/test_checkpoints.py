@@ -335,6 +335,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_to_any_file_is_named_and_passed_over(job, tmp_path, damage):
     write_tiny_tokenizer(job.model)

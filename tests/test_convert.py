@@ -291,6 +291,7 @@ def test_an_interrupted_conversion_leaves_no_result(tmp_path, sent, status):
     assert names_in(tmp_path) == ["model", "store"]
 
 
+@pytest.mark.slow
 def test_the_command_from_a_hub_id_and_back(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     there = megatrain("convert", name, tmp_path / "store")
@@ -298,7 +299,11 @@ def test_the_command_from_a_hub_id_and_back(tmp_path):
     assert megatrain("convert", tmp_path / "store", tmp_path / "hf", "--max-shard-size", "100MB").returncode == 0
     source = locate_model(ModelSettings(path=name)).folder
     assert_same_bits(tensors_in(tmp_path / "hf"), tensors_in(source))
-    assert small_files(tmp_path / "hf") == small_files(source)
+    copied, originals = small_files(tmp_path / "hf"), small_files(source)
+    # The class that this model names would not split digits as its tokenizer.json does.
+    settings, original_settings = (json.loads(files.pop("tokenizer_config.json")) for files in (copied, originals))
+    assert copied == originals and settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert settings["chat_template"] == original_settings["chat_template"]
     assert len(list((tmp_path / "hf").glob("*.safetensors"))) == 3
 
 

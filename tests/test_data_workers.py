@@ -59,6 +59,7 @@ def started(monkeypatch):
     return started
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "faults", "settings"),
     [(0, 0.2, {"bad_rows": "skip"}), (1, 0.4, {"bad_rows": "skip", "too_long": "drop"}), (2, 0.01, {})],
@@ -128,6 +129,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_workers_end_with_their_parent(tmp_path, monkeypatch, number, status):
     monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "2")

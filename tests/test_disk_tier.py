@@ -94,6 +94,7 @@ def test_every_tier_equals_the_oracle(tmp_path, device, tier, tied, max_grad_nor
     assert not list((tmp_path / "state").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
 @pytest.mark.parametrize("late", ["reads", "writes", "compute"])
@@ -160,6 +161,7 @@ def test_the_state_stays_out_of_the_page_cache(tmp_path):
     assert cached_pages(disk._descriptor, MIB) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_plan_counts_the_space_and_the_traffic(tmp_path, monkeypatch, tier, precision):
@@ -318,6 +320,7 @@ class Larger:
         self.spilling = *self.capped, f"resources.disk_dir={self.state}"
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_its_ram(tmp_path):
     larger = Larger(tmp_path)
     refused = megatrain("train", *larger.capped)
@@ -331,6 +334,7 @@ def test_a_model_larger_than_its_ram(tmp_path):
     assert free == capped and len(set(free)) == 3
 
 
+@pytest.mark.slow
 def test_profile_shows_what_the_disk_costs(tmp_path):
     larger = Larger(tmp_path)
     plan = json.loads(megatrain("profile", *larger.spilling, "--json", env=NO_GPU).stdout)["plan"]
@@ -340,6 +344,7 @@ def test_profile_shows_what_the_disk_costs(tmp_path):
     assert "state on disk" in shown and "TB written a day" in shown and not larger.state.exists()
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_nothing_there(tmp_path):
     larger = Larger(tmp_path)
     command = megatrain_command("train", *larger.spilling)

@@ -173,6 +173,7 @@ class Job:
         return {event.task for event in self.events if isinstance(event, Progress) and event.unit == "pairs"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mishap", ["none", "deleted", "damaged"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_resumed_run_never_scores_with_trained_weights(tmp_path, monkeypatch, mishap, precision):

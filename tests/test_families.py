@@ -39,6 +39,7 @@ def document(request):
         DOCS.write_text(TABLE.sub(lambda _: HEADER + "".join(dict.fromkeys(lines)), DOCS.read_text()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_two_steps_packed_and_not(tmp_path, device, key, document):
     model = families.save(key, tmp_path / "model")

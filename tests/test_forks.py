@@ -95,6 +95,7 @@ def test_a_child_lasts_as_long_as_the_run_and_no_longer(tmp_path, how):
     assert not outlived_the_run(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_s_child_neither_hides_its_death_nor_keeps_the_folder_locked(tmp_path):
     recipe = recipe_with(tmp_path, LEAVING_A_CHILD.format(how="from_a_thread_that_ends"))
     with Launch(tmp_path, (2, ("train", recipe)), options=["--max-restarts=1"]) as launch:
@@ -103,6 +104,7 @@ def test_a_killed_rank_s_child_neither_hides_its_death_nor_keeps_the_folder_lock
     assert "error: No word from rank 0" in launch.errors() and len(read_metrics(tmp_path / "run")) == 3
 
 
+@pytest.mark.slow
 def test_a_child_has_no_copy_of_the_state(tmp_path):
     """A child's count also lacks the libraries' pages, which a run of a narrow model measures."""
 

@@ -43,6 +43,7 @@ def with_stops(folder, **options):
     return [generate_plainly(model, prompt, NEW, eos_token_id=stop_ids, **options) for prompt in PROMPTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
     """The windows are 8 tokens, and the cache is first on the device and then in RAM."""
@@ -233,6 +234,7 @@ def test_what_leaves_the_gpu_as_it_shrinks():
     assert [(len(plan.waves), plan.waves[0].layers_on_host > 0) for plan in (tight, tighter)] == [(1, False), (1, True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_plan_keeps_to_its_budgets_and_has_every_sequence_once(seed):
     rng, fitted = random.Random(seed), 0

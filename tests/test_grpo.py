@@ -133,6 +133,7 @@ def test_steps_equal_plain_pytorch(tmp_path, device, sampled, beta, temperature,
     assert not beta or line["kl"] > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["gemma4", "qwen3_5", "gpt_oss", "gpt2"])
 def test_other_families(tmp_path, sampled, key):
     model = stopping(families.save(key, tmp_path / "model"))
@@ -144,6 +145,7 @@ def test_equal_rewards_give_no_advantage():
     assert advantages_of(np.array([[0.1] * 3, [1e12 + 0.1] * 3])).tolist() == [[0] * 3] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beta", [0.0, 0.5], ids=["no-kl", "kl"])
 @pytest.mark.parametrize(
     "more", [{}, {"train.precision": "bf16", "optimizer.max_grad_norm": None}], ids=["fp32", "bf16"]
@@ -183,6 +185,7 @@ def grpo_job(**changes):
     return replace(job, sampling=Decoder(job.layout, 2, Decoding("sdpa", True, True), 256, 16384), **changes)
 
 
+@pytest.mark.slow
 def test_the_plan_counts_the_starting_weights_and_leaves_room_to_sample():
     limits = budgets(24, 500)
     without, with_copy = (make_plan(grpo_job(reference_copy=copy), limits, H200) for copy in (False, True))

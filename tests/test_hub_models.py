@@ -8,6 +8,8 @@ from megatrain_cli.events import Notice
 from scripts.check_hub_models import GPT2, NO_DROPOUT, SENTENCES, shapes_in, train_gpt2_plainly
 from tests.tiny import OPTIMIZER, optimizer_keys, train
 
+pytestmark = pytest.mark.slow
+
 
 def test_gpt2_trains_from_its_hub_id_as_in_plain_transformers(tmp_path):
     optimizer, texts, events = OPTIMIZER | {"lr": 1e-4}, SENTENCES[:2], []

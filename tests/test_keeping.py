@@ -102,6 +102,7 @@ def test_the_plan_counts_the_buffers(key, attention):
     assert (plan.device_memory[KEPT], plan.host_memory[KEPT]) == (2 * (projections + sum(slots)), 2 * sum(on_host))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use",
     [
@@ -149,6 +150,7 @@ def compile_without_kernels(monkeypatch, of_backward=lambda graph: None):
     counters.clear()
 
 
+@pytest.mark.slow
 def test_layers_with_different_projections_and_a_break_in_their_graphs(tmp_path, monkeypatch):
     compile_without_kernels(monkeypatch)
     model, rows = families.save("deepseek_v3", tmp_path / "model"), random_rows(4)
@@ -173,6 +175,7 @@ def test_kept_buffers_bring_no_quotients_of_sizes_into_a_graph(tmp_path, monkeyp
     assert graphs and not any("//s" in graph for graph in graphs)
 
 
+@pytest.mark.slow
 def test_a_late_failure_to_compile_adds_no_gradient_twice(tmp_path, monkeypatch):
     def fail_for_queries_keys_and_values(graph):
         if (

@@ -29,6 +29,7 @@ from tests.test_keeping import compile_without_kernels
 from tests.tiny import (
     OPTIMIZER,
     assert_matches,
+    edit_config,
     edit_tensors,
     in_steps,
     optimizer_keys,
@@ -118,6 +119,7 @@ PLACEMENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize(("size", "packing"), [(7, True), (16, False), (29, True)])
 def test_training_equals_the_oracle(tmp_path, small_blocks, device, placement, size, packing):
@@ -140,6 +142,7 @@ def test_evaluation_and_frozen_weights(tmp_path, device):
     assert read_metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_each_family_in_pieces_or_whole_with_a_notice(tmp_path, monkeypatch, key):
     of, fitted, events = RowKeys.of, [], []
@@ -174,6 +177,7 @@ def test_dropout_and_eager_attention_keep_a_row_whole(tmp_path, change):
     assert not was_cut(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [0, 5], ids=["recomputed", "kept"])
 def test_bf16_with_a_large_key_bias(tmp_path, device, kept):
     def enlarge(tensors):
@@ -198,6 +202,7 @@ def test_compiled_on_the_fused_kernels(tmp_path, monkeypatch):
     assert_as_close_as_autocast(tmp_path, model, rows, "cuda", settings, layers_kept_on_host=3)
 
 
+@pytest.mark.slow
 def test_later_pieces_and_other_lengths_compile_nothing(tmp_path, monkeypatch):
     compile_without_kernels(monkeypatch)
     model, graphs = save_model(tmp_path / "model"), []
@@ -230,6 +235,7 @@ def test_no_tensor_grows_faster_than_the_row(tmp_path, monkeypatch, family):
     monkeypatch.setattr(Engine, "_walk", watched)
     monkeypatch.setattr(tiled_attention, "SCORE_TILE", 128)
     model, length = families.save(family, tmp_path / "model"), 1536
+    edit_config(model, max_position_embeddings=length)
     config, row = families.config_of(family), random_rows(1, length, length)
     train(tmp_path, model, row, {"resources.micro_batch_tokens": 128}, head_chunk_tokens=128)
     keys_and_values = 2 * config.num_key_value_heads * config.head_dim

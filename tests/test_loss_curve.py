@@ -11,6 +11,8 @@ from transformers import LlamaConfig
 from scripts import check_loss_curve as check
 from tests.chat_fixtures import write_tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 TEXT = Path(__file__).parents[1] / "LICENSE"
 
 

@@ -110,6 +110,7 @@ def rename(folder, new_name):
     edit_tensors(folder, lambda held: held.update({new_name(name): held.pop(name) for name in list(held)}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_every_family_survives(tmp_path, key):
     model = families.save(key, tmp_path / "model")
@@ -119,6 +120,7 @@ def test_every_family_survives(tmp_path, key):
     assert_same_bits(tensors_in(convert(store, tmp_path / "back")), tensors_in(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_random_weights_are_sane_and_named_as_save_pretrained_names_them(tmp_path, key):
     config = families.config_of(key)

@@ -71,6 +71,7 @@ def test_two_passes_give_the_bits_of_one(dtype):
     np.testing.assert_array_equal([twice.first_moment, twice.second_moment], [once.first_moment, once.second_moment])
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_tier
 @both_precisions
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])

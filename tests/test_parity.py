@@ -27,6 +27,7 @@ def test_tied_clipped_and_packed_or_not(tmp_path, device, family, tied, max_grad
     assert_matches(train(tmp_path, model, ROWS, settings | optimizer_keys(optimizer)), oracle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("micro_batch_tokens", [1, 31, "auto"])
 @pytest.mark.parametrize("saved_on_host", [0, 1, 3, 5])
 def test_memory_settings_change_nothing(tmp_path, device, micro_batch_tokens, saved_on_host):
@@ -145,6 +146,7 @@ def test_labels_need_not_be_the_tokens(tmp_path):
     assert_matches(train(tmp_path, model, rows), train_plainly(model, in_steps(rows, 4), **OPTIMIZER))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_tier
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_dropout_is_replayed_in_the_recompute(tmp_path, device, compile):
@@ -169,6 +171,7 @@ def test_dropout_is_replayed_in_the_recompute(tmp_path, device, compile):
     assert without.losses[0] != pytest.approx(oracle.losses[0], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_compiled(tmp_path, device):
     """Whole rows and packed ones, layers with a window and without, kept and not, with state on either side."""
     model = save_model(tmp_path / "model", "qwen2", tie_word_embeddings=True)

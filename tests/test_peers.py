@@ -60,6 +60,7 @@ def test_a_peer_trains_as_adamw_does_on_whole_steps(name, tied, tmp_path, monkey
     assert [line["grad_norm"] for line in lines] == pytest.approx(norms, rel=1e-2)
 
 
+@pytest.mark.slow
 def test_the_comparison_goes_on_after_a_trainer_fails(tmp_path):
     file = tmp_path / "results.json"
     options = ["tiny", "--tokens=2048", "--steps=1", "--trainers=megatrain:lots,megatrain:auto,kept", f"--json={file}"]

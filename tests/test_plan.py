@@ -209,6 +209,7 @@ def random_case(rng):
     return job, limits, rates if limits.on_gpu else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_plan_keeps_to_its_budgets_and_more_memory_never_refuses(seed):
     rng = random.Random(seed)
@@ -293,6 +294,7 @@ def test_each_bottleneck():
     assert pace(job_of(), limits, narrow).link_headroom < 1 < pace(job_of(), limits).link_headroom
 
 
+@pytest.mark.slow
 def test_a_run_takes_its_steps_and_its_saving():
     job, limits = job_of(), budgets(24, 500)
     step = pace(job, limits).step.seconds

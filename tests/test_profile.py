@@ -78,6 +78,7 @@ def test_a_killed_profile_leaves_nothing_on_the_disk(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_mistral_large_is_sized_from_its_config_and_refused_by_train(tmp_path):
     recipe = benchmark.write_recipe(tmp_path, benchmark.SHAPES["mistral-large"], 65536, steps=2)
     settings = "optimizer.max_grad_norm=null", "resources.host_memory=1.5TiB"
@@ -99,6 +100,7 @@ def test_a_plan_that_does_not_fit_is_still_printed(tmp_path):
     assert "GiB too little" in result.stderr and "\n  optimizer.max_grad_norm=null" in result.stderr
 
 
+@pytest.mark.slow
 def test_train_uses_the_plan_that_profile_shows(tmp_path, device):
     shape = replace(benchmark.SHAPES["llama-3.2-1b"], hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
     recipe = benchmark.write_recipe(tmp_path, replace(shape, vocab_size=32000), 1024, steps=3, lengths=(100, 256))
@@ -121,6 +123,7 @@ def test_train_uses_the_plan_that_profile_shows(tmp_path, device):
     assert 0.99 * shown["disk_bytes"] < written <= shown["disk_bytes"] + 2**16
 
 
+@pytest.mark.slow
 @without_a_gpu
 @pytest.mark.parametrize(
     ("name", "shape", "disk_gb"),

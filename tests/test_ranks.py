@@ -127,6 +127,7 @@ def distance(state, other, which):
     return np.linalg.norm(one - two) / np.linalg.norm(two)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_ranks_equal_one_process(launched, alone, name):
     (folder, team, device), rounds = launched, name.startswith("bf16")
@@ -150,17 +151,20 @@ def test_ranks_equal_one_process(launched, alone, name):
     assert not list(run.glob(".*"))
 
 
+@pytest.mark.slow
 def test_ranks_equal_plain_pytorch(launched, job_of):
     oracle = train_plainly(job_of("plain", "cpu")[0], in_steps(ROWS, 4), **OPTIMIZER)
     assert_matches(read_outcome(launched[0] / "plain" / "run"), oracle)
 
 
+@pytest.mark.slow
 def test_rank_0_notes_the_same_completions(launched, alone):
     folder, _, device = launched
     noted, wanted = ((run / "completions.jsonl").read_text() for run in (folder / "grpo/run", alone("grpo", device)))
     assert noted == wanted and noted.count("\n") == 3
 
 
+@pytest.mark.slow
 def test_each_machine_saves_its_share_of_the_moments(launched):
     folder, team, _ = launched
     sizes = [path.stat().st_size for path in folder.glob("plain/run/checkpoints/step-000004/moments*.bin")]

@@ -7,6 +7,8 @@ from torch._dynamo.utils import counters
 from megatrain_cli.events import StepFinished
 from tests.tiny import random_rows, save_model, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("changes", "settings"),

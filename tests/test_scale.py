@@ -68,6 +68,7 @@ def test_no_copy_crosses_from_one_registration_to_the_next(tmp_path, monkeypatch
     assert max(calls) == 4096 and direct and all(direct) and not pinned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_parts", [False, True])
 def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in_parts):
     """The file is sparse, so only what is written takes room."""

@@ -68,6 +68,7 @@ def test_frozen_tables_and_evaluation(tmp_path, key, frozen):
     assert read_metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_each_family_passes_the_self_check_and_trains(tmp_path, key):
     config = families.config_of(key)
@@ -109,6 +110,7 @@ def test_compiled(tmp_path):
     assert_as_close_as_autocast(tmp_path, model, random_rows(48, 24), "cuda", {"resources.compile": True}, **PARTS)
 
 
+@pytest.mark.slow
 def test_traced(tmp_path, monkeypatch):
     compile_without_kernels(monkeypatch)
     model = save_model(tmp_path / "model", tie_word_embeddings=True, num_hidden_layers=1)

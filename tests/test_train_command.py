@@ -128,6 +128,7 @@ def test_the_device_budget_sends_saved_inputs_to_the_host_and_then_splits_the_st
         plan_under("none", "1KiB")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", ["auto", True])
 def test_a_compiler_that_cannot_run(tmp_path, model, device, compile):
     as_on_a_gpu = "from megatrain_cli.train.setup import Setup; Setup.compile = 'auto'"

@@ -2,7 +2,6 @@
 
 import json
 import random
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -176,8 +175,6 @@ def megatrain_command(*arguments, prelude=None):
     return [sys.executable, *start, *map(str, arguments)]
 
 
-def megatrain(*arguments, prelude=None, cold=False, **options):
-    """Runs the command. `cold` starts a new interpreter, for tests of imports or memory."""
+def megatrain(*arguments, prelude=None, **options):
     command = megatrain_command(*arguments, prelude=prelude)
-    run = subprocess.run if cold else warm.run
-    return run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], **options)
+    return warm.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], **options)
