@@ -226,6 +226,7 @@ def test_what_is_scored_again_and_what_is_refused(tmp_path):
     assert job.scored == {"Scoring pairs"}
 
 
+@pytest.mark.slow
 def test_profile_counts_a_step_of_pairs(tmp_path, plain):
     recipe = write_recipe(tmp_path, plain[0], PAIRS, SETTINGS | {"train.batch_size": 10})
     plan = json.loads(megatrain("profile", recipe, "--json", "--trace", tmp_path / "trace.json").stdout)["plan"]

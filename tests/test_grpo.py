@@ -197,6 +197,7 @@ def test_the_plan_counts_the_starting_weights_and_leaves_room_to_sample():
     assert slow.sampling > 2 * fast.sampling > 0
 
 
+@pytest.mark.slow
 def test_profile_times_the_sampling(tmp_path):
     recipe = write_recipe(tmp_path, stopping(save_model(tmp_path / "model")), ROWS, settings_in(tmp_path, beta=0.1))
     plan = json.loads(megatrain("profile", recipe, "--json", "--trace", tmp_path / "trace.json").stdout)["plan"]

@@ -232,10 +232,11 @@ def test_flex_attention_s_blocks_fit_an_rtx_card(monkeypatch, capability, head_s
     assert (options["BLOCK_M"] + 2 * stages * options["BLOCK_N"]) * row_bytes <= 99 * 1024
 
 
+@pytest.mark.gpu_tier
 @pytest.mark.gpu
 def test_flex_attention_s_small_blocks_are_right_at_head_size_256(monkeypatch):
     monkeypatch.setattr(attention, "needs_small_blocks", lambda _: True)
-    test_attention.test_outputs_and_gradients_compiled_on_a_gpu("cuda", "gemma2")
+    test_attention.test_outputs_and_gradients("cuda", "gemma2")
 
 
 def test_a_failure_to_compile_gets_a_plan_for_eager_layers(tmp_path, monkeypatch):

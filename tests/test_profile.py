@@ -69,6 +69,7 @@ def test_the_machine_alone():
     assert not list(Path(found["disk_folder"]).glob(".megatrain-*"))
 
 
+@pytest.mark.slow
 def test_a_killed_profile_leaves_nothing_on_the_disk(tmp_path):
     dying = (
         f"import os; os.chdir({str(tmp_path)!r}); from megatrain_cli.probes import disk\n"
@@ -91,6 +92,7 @@ def test_mistral_large_is_sized_from_its_config_and_refused_by_train(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_plan_that_does_not_fit_is_still_printed(tmp_path):
     recipe = benchmark.write_recipe(tmp_path, benchmark.SHAPES["qwen2.5-7b"], 32768, steps=2)
     result = megatrain("profile", recipe, "resources.device_memory=12GiB", "resources.host_memory=96GiB", env=NO_GPU)

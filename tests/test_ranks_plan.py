@@ -119,6 +119,7 @@ def test_a_projection_that_makes_no_sense_is_refused(arguments, message):
         read_projection(*arguments)
 
 
+@pytest.mark.slow
 def test_profile_projects_gpus_and_machines(tmp_path):
     rows = random_rows(64, 20, 20)
     recipe = write_recipe(tmp_path, save_model(tmp_path / "model"), rows, {"resources.device": "auto"})

@@ -5,6 +5,7 @@ as usual. The product itself is imported afresh each time. Use plain `subprocess
 memory or /proc/PID/cmdline.
 """
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -38,7 +39,6 @@ _LONGEST_REQUEST = 2**20
 
 _lock = threading.Lock()
 _connection = None
-_server = None
 
 
 def _start_settings(environment):
@@ -124,13 +124,13 @@ def _socket_pair():
 
 
 def _connect():
-    global _connection, _server
+    global _connection
     if _connection is None:
         _connection, theirs = _socket_pair()
         with theirs:
             command = [sys.executable, "-c", f"from tests import warm; warm._preload_and_serve({theirs.fileno()})"]
             others = {name: value for name, value in os.environ.items() if not _READ_AT_START.match(name)}
-            _server = Popen(
+            server = Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -138,6 +138,8 @@ def _connect():
                 cwd=Path(__file__).parents[1],
                 env=others | _SERVER_SETTINGS,
             )
+        for clean_up in (server.wait, server.kill, _connection.close):  # they run in reverse
+            atexit.register(clean_up)
     return _connection
 
 
