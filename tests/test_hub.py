@@ -65,6 +65,7 @@ def convert(environment, *arguments):
     return megatrain("convert", "some/model", *arguments, "--to", "hf", env=environment)
 
 
+@pytest.mark.slow
 def test_a_mirror_that_lists_a_newer_commit_than_it_serves(tmp_path, model, environment):
     result = convert(environment, tmp_path / "result")
     assert result.returncode == 0, result.stderr
@@ -73,6 +74,7 @@ def test_a_mirror_that_lists_a_newer_commit_than_it_serves(tmp_path, model, envi
     assert again.returncode == 0, again.stderr
 
 
+@pytest.mark.slow
 def test_offline_it_takes_what_transformers_has_cached_once_that_is_whole(tmp_path, model, environment):
     def after_caching(name):
         # The client marks a file that the model lacks, and then raises.

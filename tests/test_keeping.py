@@ -166,6 +166,7 @@ def test_the_buffers_of_another_size_compile_nothing(tmp_path, monkeypatch):
     assert counters["stats"]["unique_graphs"] == 4  # the probe, the forward, the head and the recompute
 
 
+@pytest.mark.slow
 def test_kept_buffers_bring_no_quotients_of_sizes_into_a_graph(tmp_path, monkeypatch):
     """With two variable sizes, as padded rows have, simplifying those took most of the time to compile."""
     graphs = []
