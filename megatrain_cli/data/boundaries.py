@@ -18,7 +18,7 @@ def tokens_by_prompts(
     tokenizer: "PreTrainedTokenizerBase", texts: list[str], prompt_ends: list[list[int]]
 ) -> list[Tokens]:
     """Each text is tokenised whole, but for a cut wherever what follows a prompt would change its last tokens."""
-    cuts = [_cuts(tokenizer, text, ends) for text, ends in zip(texts, prompt_ends, strict=True)]
+    cuts = _cuts(tokenizer, texts, prompt_ends)
     openings = [text[: places[0]] if places else text for text, places in zip(texts, cuts, strict=True)]
     return [
         _continued(tokenizer, opening, text, places) if places else opening
@@ -26,16 +26,16 @@ def tokens_by_prompts(
     ]
 
 
-def _cuts(tokenizer: "PreTrainedTokenizerBase", text: str, prompt_ends: list[int]) -> list[int]:
-    starts = [max(end - _CONTEXT_CHARACTERS, 0) for end in prompt_ends]
-    places = list(zip(starts, prompt_ends, strict=True))
-    alone = token_ids(tokenizer, [text[start:end] for start, end in places])
-    followed = token_ids(tokenizer, [text[start : end + _CONTEXT_CHARACTERS] for start, end in places])
-    return [
-        end
-        for end, ids, longer in zip(prompt_ends, alone, followed, strict=True)
-        if not np.array_equal(ids, longer[: len(ids)])
-    ]
+def _cuts(tokenizer: "PreTrainedTokenizerBase", texts: list[str], prompt_ends: list[list[int]]) -> list[list[int]]:
+    """For each text, the prompts' ends whose tokens change with what follows. The tokenizer gets all in two calls."""
+    places = [(index, max(end - _CONTEXT_CHARACTERS, 0), end) for index, ends in enumerate(prompt_ends) for end in ends]
+    alone = token_ids(tokenizer, [texts[index][start:end] for index, start, end in places])
+    followed = token_ids(tokenizer, [texts[index][start : end + _CONTEXT_CHARACTERS] for index, start, end in places])
+    cuts: list[list[int]] = [[] for _ in texts]
+    for (index, _, end), ids, longer in zip(places, alone, followed, strict=True):
+        if not np.array_equal(ids, longer[: len(ids)]):
+            cuts[index].append(end)
+    return cuts
 
 
 def _continued(tokenizer: "PreTrainedTokenizerBase", opening: Tokens, text: str, cuts: list[int]) -> Tokens:
