@@ -16,10 +16,10 @@ from transformers.utils.logging import disable_progress_bar
 
 from megatrain_cli.data.examples import UNTRAINED, Examples
 from megatrain_cli.data.load import load_data
-from megatrain_cli.decoding.ending import Ending
-from megatrain_cli.models.source import locate_model
-from megatrain_cli.objectives.completions import read_completion
-from megatrain_cli.objectives.rewards import Rewards
+from megatrain_cli.generation.stopping import Ending
+from megatrain_cli.models.source.config import locate_model
+from megatrain_cli.objectives.rewards.completions import read_completion
+from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import ObjectiveSettings
 

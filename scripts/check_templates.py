@@ -24,11 +24,11 @@ from typing import Any
 from template_judge import Judge, Message, Target
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from megatrain_cli.data.chat_encoder import ChatEncoder
+from megatrain_cli.data.chat.template_probe import find_stop_ids
+from megatrain_cli.data.encoders.chat import ChatEncoder
 from megatrain_cli.data.examples import Example
-from megatrain_cli.data.rows import BadRowError
-from megatrain_cli.data.template_habits import find_stop_ids
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
 
 OTHER_EOS = "<|end_of_document|>"

@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
-from megatrain_cli.data.chat_encoder import ChatEncoder
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.encoders.chat import ChatEncoder
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
 from tests.chat_fixtures import write_tiny_tokenizer
 

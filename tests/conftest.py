@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from megatrain_cli.plan import reference
-from megatrain_cli.train import planning, setup
+from megatrain_cli.plan import default_gpu
+from megatrain_cli.setup import planning, run_setup
 from tests.remembering import remembering
 
 _METHODS = {}
@@ -55,10 +55,10 @@ def whole_gpu():
 @pytest.fixture(autouse=True)
 def unmeasured_rates(monkeypatch):
     """Measuring would add seconds to each run on a GPU. A run in a process of its own still measures."""
-    monkeypatch.setattr(planning, "measure_rates", lambda _, dtype, _report: reference.RATES[dtype.itemsize])
+    monkeypatch.setattr(planning, "measure_rates", lambda _, dtype, _report: default_gpu.RATES[dtype.itemsize])
 
 
 @pytest.fixture(autouse=True)
 def remembered_self_check(monkeypatch):
     """A test that plants a fault for the self-check to find must call it directly, or run the command."""
-    monkeypatch.setattr(setup, "choose_method", remembering(setup.choose_method, _METHODS))
+    monkeypatch.setattr(run_setup, "choose_method", remembering(run_setup.choose_method, _METHODS))

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from megatrain_cli.convert import conversion
-from megatrain_cli.convert.architecture import describe
+from megatrain_cli.commands import convert as conversion
+from megatrain_cli.commands.convert_architecture import describe
 
 
 class ArchitectureInThisProcess:

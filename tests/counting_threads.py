@@ -1,9 +1,10 @@
 """Prints how many threads each rank's optimizer gets, on machines of twelve cores."""
 
-from megatrain_cli.hardware import device, host
-from megatrain_cli.ranks.launch import read_launch
-from megatrain_cli.ranks.launched import launched_ranks
-from megatrain_cli.train.rank_device import open_rank_device
+from megatrain_cli.distributed.launch import read_launch
+from megatrain_cli.distributed.launched import launched_ranks
+from megatrain_cli.hardware import device
+from megatrain_cli.setup.rank_device import open_rank_device
+from megatrain_cli.system import host
 
 if __name__ == "__main__":
     host.usable_cores = device.usable_cores = lambda *_: 12

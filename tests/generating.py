@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from megatrain_cli.generate import run
-from megatrain_cli.generate.run import Asked, Generation
-from megatrain_cli.plan.generation import plan_generation
-from megatrain_cli.plan.waves import wave_of
+from megatrain_cli.commands import generate as run
+from megatrain_cli.commands.generate import Asked, Generation
+from megatrain_cli.plan.generation.batches import wave_of
+from megatrain_cli.plan.generation.placement import plan_generation
 from megatrain_cli.recipe.load import load_generation
 from tests.chat_fixtures import write_jsonl
 

@@ -4,8 +4,8 @@ import time
 from datetime import timedelta
 
 from megatrain_cli.cli.failure import show_failure
-from megatrain_cli.ranks import launched
-from megatrain_cli.ranks.launch import read_launch
+from megatrain_cli.distributed import launched
+from megatrain_cli.distributed.launch import read_launch
 
 if __name__ == "__main__":
     launched._NO_TIMEOUT = timedelta(seconds=5)

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from megatrain_cli.cli.app import main
+from megatrain_cli.distributed.watchdog import Watchdog
 from megatrain_cli.optim.adamw import AdamW
-from megatrain_cli.ranks.watchdog import Watchdog
 from megatrain_cli.recipe import load as recipes
-from megatrain_cli.train import saver, signals
+from megatrain_cli.train import checkpointer, signals
 
 _STOP_REQUESTS = []
 
@@ -60,7 +60,7 @@ FAULTS = {
     "wait for a signal": wait_for_a_signal,
     "sigterm": lambda: signal.raise_signal(signal.SIGTERM) or wait_for_a_signal(),
     "run out of memory": raising(torch.OutOfMemoryError("CUDA out of memory")),
-    "fill the disk": lambda: setattr(saver, "write_arrays", raising(OSError(errno.ENOSPC, "No space left"))),
+    "fill the disk": lambda: setattr(checkpointer, "write_arrays", raising(OSError(errno.ENOSPC, "No space left"))),
 }
 
 

@@ -11,15 +11,16 @@ from pathlib import Path
 
 import pytest
 
+from megatrain_cli.checkpoint import writer
 from megatrain_cli.cli.failure import show_failure
-from megatrain_cli.optim import host_adamw, kernels, publisher
-from megatrain_cli.plan import reference
-from megatrain_cli.ranks import reducer
-from megatrain_cli.ranks.launch import read_launch
-from megatrain_cli.ranks.launched import launched_ranks
+from megatrain_cli.distributed import reducer
+from megatrain_cli.distributed.launch import read_launch
+from megatrain_cli.distributed.launched import launched_ranks
+from megatrain_cli.optim import broadcast, host_adamw, kernels
+from megatrain_cli.plan import default_gpu
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.store import archive_writer
-from megatrain_cli.train import planning, run, setup
+from megatrain_cli.setup import planning, run_setup
+from megatrain_cli.train import run
 from megatrain_cli.train.run import run_training
 from tests.remembering import remembering
 from tests.tiny import force_placement
@@ -34,15 +35,15 @@ def lingering(function, seconds):
 
 
 def main(jobs):
-    setup.choose_method = remembering(setup.choose_method, {})
-    planning.measure_rates = lambda _, dtype, _report: reference.RATES[dtype.itemsize]
-    host_adamw._TASK_SIZE, host_adamw.DISK_PIECE_SIZE, publisher.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
+    run_setup.choose_method = remembering(run_setup.choose_method, {})
+    planning.measure_rates = lambda _, dtype, _report: default_gpu.RATES[dtype.itemsize]
+    host_adamw._TASK_SIZE, host_adamw.DISK_PIECE_SIZE, broadcast.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
     with launched_ranks(read_launch(), show_failure) as ranks:
         if ranks.team.size > 2:  # as under NCCL, which no test can run on several ranks
             reducer._scatters = lambda _: True
         rng = random.Random(ranks.rank)
         kernels.update = slowed(kernels.update, lambda: 0.05 * (rng.random() < 0.1))
-        archive_writer._block = slowed(archive_writer._block, lambda: 0.02)
+        writer._block = slowed(writer._block, lambda: 0.02)
         if not ranks.leads:  # so that rank 0 has left the run before they do
             run.export_model = lingering(run.export_model, 0.1)
         for recipe, placement in jobs:

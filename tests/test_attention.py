@@ -6,8 +6,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from megatrain_cli.hardware.compiler import Compiler, vary
 from megatrain_cli.hardware.device import open_device
-from megatrain_cli.models.attention import attend, describe_documents, widest_flash_head
-from megatrain_cli.models.projections import keeping
+from megatrain_cli.models.ops.attention.dispatch import attend, describe_documents, widest_flash_head
+from megatrain_cli.models.ops.linear import keeping
 
 pytestmark = pytest.mark.gpu_tier
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from megatrain_cli.hardware import cgroups, host
 from megatrain_cli.quantities import GIB
+from megatrain_cli.system import cgroups, host
 
 V1_UNLIMITED = 9223372036854771712
 V2_MOUNT = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"

@@ -7,8 +7,8 @@ from decimal import Decimal
 
 import pytest
 
-from megatrain_cli.data.chats import read_chat
-from megatrain_cli.data.rows import BadRowError
+from megatrain_cli.data.chat.messages import read_chat
+from megatrain_cli.data.row_errors import BadRowError
 from tests.chat_fixtures import chat
 
 FUNCTION = {"name": "find", "parameters": {"type": "object"}}

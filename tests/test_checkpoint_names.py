@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.io.writing import bytes_under, remove
+from megatrain_cli.checkpoint.reader import open_archive
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.store.archive import open_archive
-from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.disk import bytes_under, remove
 from megatrain_cli.train.run import run_training
 from tests import families
 from tests.converting import assert_same_bits, convert

@@ -12,7 +12,11 @@ from functools import partial
 import pytest
 import torch
 
-from megatrain_cli.engine.arithmetic import Arithmetic
+from megatrain_cli.checkpoint import writer
+from megatrain_cli.checkpoint.io.writing import bytes_under
+from megatrain_cli.checkpoint.reader import open_archive
+from megatrain_cli.checkpoint.tensors import DamagedError
+from megatrain_cli.engine.layer_runner import Arithmetic
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.events import Notice, StepFinished
 from megatrain_cli.hardware.device import Device
@@ -22,11 +26,8 @@ from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.scalars import Seconds
 from megatrain_cli.recipe.schema import OutputSettings
-from megatrain_cli.store import archive_writer
-from megatrain_cli.store.archive import open_archive
-from megatrain_cli.store.disk import bytes_under
-from megatrain_cli.store.tensors import DamagedError
-from megatrain_cli.train import export, planning, saver
+from megatrain_cli.setup import planning
+from megatrain_cli.train import checkpointer, export
 from megatrain_cli.train.run import run_training
 from megatrain_cli.train.trainer import Trainer
 from tests.chat_fixtures import write_tiny_tokenizer
@@ -179,13 +180,13 @@ def test_training_goes_on_during_a_save_and_does_not_disturb_it(job, device, mon
     settings = clip, f"resources.device={device}", "model.attention=eager", "output.keep=3"
     job.start(*settings)
     expected = [state_in(job.checkpoint(step)) for step in (2, 4, 6)]
-    block, head, overlapped = archive_writer._block, Arithmetic.head, []
+    block, head, overlapped = writer._block, Arithmetic.head, []
 
     def noting(*arguments):
         overlapped.append((job.run / ".partial").exists())
         return head(*arguments)
 
-    monkeypatch.setattr(archive_writer, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
+    monkeypatch.setattr(writer, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
     monkeypatch.setattr(Arithmetic, "head", noting)
     job.start(*settings, restart=True)
     assert [state_in(job.checkpoint(step)) for step in (2, 4, 6)] == expected
@@ -247,7 +248,7 @@ def test_a_resume_needs_no_source_weights(job):
 
 
 def test_the_model_is_exported_even_if_the_last_save_fails(job, monkeypatch):
-    monkeypatch.setattr(saver, "write_arrays", raising(FULL))
+    monkeypatch.setattr(checkpointer, "write_arrays", raising(FULL))
     with pytest.raises(RunError, match=r"Saving step 6 failed: No space left.*The trained model is in"):
         job.start("output.checkpoint_every=auto")
     assert_identical(read_outcome(job.run), job.unbroken())
@@ -437,7 +438,7 @@ def test_a_fault_ends_the_run_and_leaves_the_last_checkpoint(job, monkeypatch, c
 
 @clipped_and_not
 def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch, clip):
-    block, backward, calls = archive_writer._block, Arithmetic.layer_backward, []
+    block, backward, calls = writer._block, Arithmetic.layer_backward, []
     unbroken = job.unbroken(clip)
 
     def failing(*arguments):
@@ -447,7 +448,7 @@ def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch,
         return backward(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(archive_writer, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
+        patch.setattr(writer, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
         patch.setattr(Arithmetic, "layer_backward", failing)
         with pytest.raises(DoesNotFitError, match="Step 3"):
             job.start(clip)
@@ -466,7 +467,7 @@ def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch,
 )
 def test_real_gpu_faults(job, fault, status, message):
     prelude = (
-        "import torch; from megatrain_cli.engine.arithmetic import Arithmetic as A; head = A.head\n"
+        "import torch; from megatrain_cli.engine.layer_runner import Arithmetic as A; head = A.head\n"
         f"A.head = lambda *a: (a[2].is_cuda and [{fault}], head(*a))[1]"  # the self-check is on the CPU
     )
     job.start("resources.device=cuda", crash_after=5)
@@ -546,21 +547,21 @@ def test_which_steps_are_saved(job, every, saved):
 @pytest.mark.parametrize(("every", "saved"), [("20min", [2, 4, 6]), ("auto", [2, 4, 6]), ("25min", [3, 6])])
 def test_saving_by_the_clock(job, monkeypatch, every, saved):
     """Each step takes ten minutes, and a save none."""
-    after_step, now = saver.Saver.after_step, [0]
+    after_step, now = checkpointer.Saver.after_step, [0]
 
     def ticking(self, *arguments, **named):
         now[0] += 600
         after_step(self, *arguments, **named)
         self.wait()
 
-    monkeypatch.setattr(saver, "monotonic", lambda: now[0])
-    monkeypatch.setattr(saver.Saver, "after_step", ticking)
+    monkeypatch.setattr(checkpointer, "monotonic", lambda: now[0])
+    monkeypatch.setattr(checkpointer.Saver, "after_step", ticking)
     job.start(f"output.checkpoint_every={every}", "output.keep=9")
     assert job.saved_steps() == saved
 
 
 def test_auto_keeps_saving_under_a_twentieth_of_the_time():
-    assert [saver.auto_interval(seconds) for seconds in (1, 45, 1000)] == [900, 900, 20_000]
+    assert [checkpointer.auto_interval(seconds) for seconds in (1, 45, 1000)] == [900, 900, 20_000]
 
 
 @pytest.mark.parametrize(("typed", "seconds"), [("30min", 1800), ("1.5 h", 5400), ("0.25s", 0.25), ("2 Days", 172800)])

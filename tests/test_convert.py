@@ -15,13 +15,14 @@ import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megatrain_cli.convert import conversion
+from megatrain_cli.checkpoint import reader
+from megatrain_cli.checkpoint.io import writing
+from megatrain_cli.checkpoint.tensors import Array, Tensor
+from megatrain_cli.commands import convert as conversion
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
-from megatrain_cli.models import hub
-from megatrain_cli.models.source import locate_model
+from megatrain_cli.models.source import hub
+from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.recipe.schema import ModelSettings
-from megatrain_cli.store import archive, disk
-from megatrain_cli.store.tensors import Array, Tensor
 from tests.chat_fixtures import write_tiny_tokenizer
 from tests.converting import assert_same_bits, convert
 from tests.tiny import (
@@ -72,7 +73,7 @@ def test_there_and_back_is_bit_identical(tmp_path, dtype, tied, form):
         expected = tensors_in(model)
     store = convert(model, tmp_path / "store")
     files = small_files(model)
-    disk.remove(model)
+    writing.remove(model)
     result = convert(store, tmp_path / "result")
     assert_same_bits(tensors_in(result), expected)
     assert small_files(result) == files
@@ -124,7 +125,7 @@ def test_a_run_or_its_checkpoint_becomes_the_exported_model(tmp_path):
     model = save_model(tmp_path / "model", dtype=torch.bfloat16, tie_word_embeddings=True)
     write_tiny_tokenizer(model)
     exact = train(tmp_path, model, random_rows(12), {"output.checkpoint_every": 2, "train.precision": "bf16"}).weights
-    disk.remove(model)
+    writing.remove(model)
     checkpoint = tmp_path / "run" / "checkpoints" / "step-000003"
     assert_same_bits(tensors_in(convert(checkpoint, tmp_path / "fp32", dtype="fp32")), exact)
     own = convert(tmp_path / "run", tmp_path / "own")
@@ -246,7 +247,7 @@ def test_no_name_in_a_manifest_leads_outside(tmp_path, name):
     store = convert(save_model(tmp_path / "model"), tmp_path / "store")
     (store / name).rename(tmp_path / name)
     rest = (store / "megatrain.json").read_bytes().partition(b"\n")[2].replace(name.encode(), f"../{name}".encode())
-    (store / "megatrain.json").write_bytes(archive.seal(rest) + rest)
+    (store / "megatrain.json").write_bytes(reader.seal(rest) + rest)
     with pytest.raises(InputError, match="outside its folder"):
         convert(store, tmp_path / "result")
 

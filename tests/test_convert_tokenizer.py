@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from transformers import AutoTokenizer
 
-from megatrain_cli.convert import conversion
-from megatrain_cli.models.location import locate
+from megatrain_cli.commands import convert as conversion
+from megatrain_cli.models.source.location import locate
 from tests.converting import convert
 from tests.small_tokenizers import write_tokenizer
 from tests.tiny import save_model

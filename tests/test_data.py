@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress
 from megatrain_cli.recipe.schema import DataSettings

@@ -12,10 +12,11 @@ import numpy as np
 import psutil
 import pytest
 
-from megatrain_cli.data import cache, cache_key, mapped
 from megatrain_cli.data import load as loading
+from megatrain_cli.data import mapped
+from megatrain_cli.data.cache import key, token_cache
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.special_tokens import special_tokens_used
+from megatrain_cli.data.tokenizer.special_tokens import special_tokens_used
 from megatrain_cli.errors import InputError
 from tests.chat_fixtures import CHATML, QWEN2, chat, write_jsonl, write_tiny_tokenizer
 from tests.data_loading import listed, load, notices, numbered_rows
@@ -61,12 +62,12 @@ def test_a_second_start_says_and_gives_the_same_without_tokenising(path, model, 
 
 
 def test_large_data_is_hashed_once_until_it_is_written_to(path, model, builds, monkeypatch):
-    hashed, digest_of = [], cache_key.digest_of
-    monkeypatch.setattr(cache_key, "digest_of", lambda *arguments: hashed.append(1) or digest_of(*arguments))
-    monkeypatch.setattr(cache_key, "_BYTES_WORTH_REMEMBERING", 0)
+    hashed, digest_of = [], key.digest_of
+    monkeypatch.setattr(key, "digest_of", lambda *arguments: hashed.append(1) or digest_of(*arguments))
+    monkeypatch.setattr(key, "_BYTES_WORTH_REMEMBERING", 0)
 
     def counts_after_two_starts(tick):
-        monkeypatch.setattr(cache_key, "_CLOCK_TICK", tick)
+        monkeypatch.setattr(key, "_CLOCK_TICK", tick)
         load(path, model), load(path, model)
         return len(hashed), len(builds)
 
@@ -166,7 +167,7 @@ def test_only_leftovers_and_idle_or_surplus_entries_are_deleted(path, model, fol
         first = load(path, model)
     (entry,) = folder.glob("*-tokens")
     assert {file.name for file in folder.iterdir()} == {entry.name, "busy.megatrain-partial", "notes.txt"}
-    monkeypatch.setattr(cache, "_MOST_BYTES", 1)
+    monkeypatch.setattr(token_cache, "_MOST_BYTES", 1)
     second = load(path, model, max_length=999)
     assert not entry.exists()
     assert len(list(folder.glob("*-tokens"))) == 1
@@ -186,7 +187,7 @@ def test_the_default_folder_follows_xdg(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     for base, expected in ((str(tmp_path), "megatrain"), ("", ".cache/megatrain")):
         monkeypatch.setenv("XDG_CACHE_HOME", base)
-        assert cache.cache_folder() == tmp_path / expected
+        assert token_cache.cache_folder() == tmp_path / expected
 
 
 def test_the_summary_is_that_of_the_whole_arrays(path, model, monkeypatch):

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from megatrain_cli.cli.app import app
 from megatrain_cli.data.preview import preview
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
 from tests import warm
 from tests.chat_fixtures import chat, load_examples, write_jsonl, write_tiny_tokenizer

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megatrain_cli.data import arrow_rows, csv_rows, files, json_rows, text_rows
-from megatrain_cli.data.rows import BadRowError
-from megatrain_cli.data.sources import open_sources
+from megatrain_cli.data.readers import arrow_rows, csv_rows, json_rows, text_decoding, text_rows
+from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.sources.resolve import open_sources
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
@@ -252,7 +252,7 @@ def test_a_cut_off_first_line_of_jsonl_is_one_bad_row(records):
     ],
 )
 def test_a_row_over_the_limit_is_refused(read, monkeypatch, name, save):
-    for module in (arrow_rows, csv_rows, files, json_rows, text_rows):
+    for module in (arrow_rows, csv_rows, text_decoding, json_rows, text_rows):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
     rows = [{"text": "a" * 900}] * 3
     assert read(name, save(rows), text_rows="line") == rows

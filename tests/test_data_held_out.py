@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from megatrain_cli.data import held_out
-from megatrain_cli.data.sources import local_files
+from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.schema import DataSettings
 from tests.chat_fixtures import QWEN3, chat, write_jsonl, write_tiny_tokenizer

@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from megatrain_cli.data.pair_encoder import PairEncoder
-from megatrain_cli.data.prompts import Pair
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.encoders.completion import PairEncoder
+from megatrain_cli.data.formats.completion import Pair
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings

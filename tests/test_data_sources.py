@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megatrain_cli.data.encoders import RowEncoder
+from megatrain_cli.data.encoders.base import RowEncoder
 from megatrain_cli.data.examples import Example
-from megatrain_cli.data.sources import local_files, open_eval_sources, open_sources
+from megatrain_cli.data.sources.resolve import local_files, open_eval_sources, open_sources
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.load import load_recipe

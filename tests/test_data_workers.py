@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from megatrain_cli.data import batches, workers
+from megatrain_cli.data.pipeline import batches, workers
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import Progress
 from megatrain_cli.recipe.suspicions import SUSPICIONS
@@ -136,7 +136,7 @@ def test_workers_end_with_their_parent(tmp_path, monkeypatch, number, status):
     (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": 320}')
     (tmp_path / "rows.jsonl").write_text('{"input_ids": [1, 2]}\n' * 10**6)
     (tmp_path / "recipe.yaml").write_text(f"model:\n  path: {tmp_path}\ndata:\n  path: rows.jsonl\n")
-    prelude = "from megatrain_cli.data import workers; workers._CHARACTERS_BEFORE_WORKERS = 0\n"
+    prelude = "from megatrain_cli.data.pipeline import workers; workers._CHARACTERS_BEFORE_WORKERS = 0\n"
     prelude += "import signal; signal.signal(2, signal.default_int_handler)"  # a shell's background job ignores it
     command = megatrain_command("data", str(tmp_path / "recipe.yaml"), prelude=prelude)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as parent:

@@ -24,15 +24,17 @@ import psutil
 import pytest
 import torch
 
-from megatrain_cli.engine.arithmetic import Arithmetic
+from megatrain_cli.engine.layer_runner import Arithmetic
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
-from megatrain_cli.hardware import direct_io, disk_memory, host_memory
-from megatrain_cli.hardware.disk_memory import DiskMemory
+from megatrain_cli.hardware import direct_io
+from megatrain_cli.hardware.memory import disk as disk_memory
+from megatrain_cli.hardware.memory import host
+from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.optim import host_adamw
-from megatrain_cli.plan import reference
-from megatrain_cli.plan.timing import step_time
+from megatrain_cli.plan import default_gpu
+from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.train import planning, state_disk
+from megatrain_cli.setup import planning, state_disk
 from megatrain_cli.train.trainer import Trainer
 from scripts import benchmark
 from tests.oracle import train_plainly
@@ -71,8 +73,8 @@ TIERS = {
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that a tiny unit spans several, and tasks share pages."""
-    monkeypatch.setattr(host_memory, "POOL_PIECE_BYTES", 2**13)
-    monkeypatch.setattr(host_memory, "POOL_PIECES", 2)
+    monkeypatch.setattr(host, "POOL_PIECE_BYTES", 2**13)
+    monkeypatch.setattr(host, "POOL_PIECES", 2)
     monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3200)
     monkeypatch.setattr(host_adamw, "DISK_PIECE_SIZE", 1408)
 
@@ -197,7 +199,7 @@ def test_the_plan_counts_the_space_and_the_traffic(tmp_path, monkeypatch, tier, 
     monkeypatch.setattr(host_adamw, "DISK_PIECE_SIZE", 2**20)
     train(tmp_path, model, random_rows(4, 24), settings | {"resources.micro_batch_tokens": 24}, **TIERS[tier])
     own_job, _, plan = planned[-1]
-    traffic = step_time(own_job, plan.placement, reference.RATES[4]).disk_traffic
+    traffic = step_time(own_job, plan.placement, default_gpu.RATES[4]).disk_traffic
     assert marks[1]["written"] - marks[0]["written"] == pytest.approx(traffic.written, rel=0.02)
     # Less, since the last layers are still in their slots when backward begins.
     assert 0.8 * traffic.read < marks[1]["read"] - marks[0]["read"] < 1.02 * traffic.read

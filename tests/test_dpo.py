@@ -10,8 +10,8 @@ import torch
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress, StepFinished
+from megatrain_cli.objectives import preferences
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.train.feeds import preferences
 from megatrain_cli.train.run import run_training
 from tests import families
 from tests.chat_fixtures import write_jsonl, write_tiny_tokenizer

@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megatrain_cli.data import expansion, files, text_rows
-from megatrain_cli.data.arrow_sizes import characters_in
-from megatrain_cli.data.sources import open_sources
-from megatrain_cli.data.text_rows import read_plain_text
+from megatrain_cli.data.readers import expansion, text_decoding, text_rows
+from megatrain_cli.data.readers.arrow_sizes import characters_in
+from megatrain_cli.data.readers.text_rows import read_plain_text
+from megatrain_cli.data.sources.resolve import open_sources
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.schema import DataSettings
 
@@ -47,7 +47,7 @@ def low_limits(monkeypatch):
     """So that megabytes stand for gigabytes."""
     monkeypatch.setattr(expansion, "_BYTES_ALWAYS_ALLOWED", MEGABYTE)
     monkeypatch.setattr(expansion, "MOST_BLANK_LINES", 3000)
-    monkeypatch.setattr(files, "_LONGEST_LINE_SKIPPED", MEGABYTE)
+    monkeypatch.setattr(text_decoding, "_LONGEST_LINE_SKIPPED", MEGABYTE)
 
 
 def records(path, **settings):
@@ -102,7 +102,7 @@ def test_blank_lines_between_all_rows_are_not(tmp_path, low_limits):
 
 
 def test_a_line_without_end_is_not_read_to_its_end(tmp_path, low_limits, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(text_decoding, "MAX_ROW_CHARACTERS", 1000)
     with pytest.raises(InputError, match=r"line 2: this row is over .* too long even to skip"):
         list(records(written(tmp_path / "rows.jsonl", ROW + b'{"text": "' + b"a" * 3 * MEGABYTE)))
 

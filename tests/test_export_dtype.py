@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatrain_cli.generate import run as generating
+from megatrain_cli.commands import generate as generating
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.plan.disk_space import DiskJob, disk_settings_that_fit
 from megatrain_cli.recipe.schema import OutputSettings
-from megatrain_cli.train import planning
+from megatrain_cli.setup import planning
 from tests.converting import assert_same_bits, convert
 from tests.generating import generate
 from tests.oracle import train_plainly

@@ -6,8 +6,8 @@ from fractions import Fraction
 import pytest
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.objectives.final_number import expected_number, final_number
-from megatrain_cli.objectives.rewards import Rewards
+from megatrain_cli.objectives.rewards.final_number import expected_number, final_number
+from megatrain_cli.objectives.rewards.scoring import Rewards
 from tests.test_rewards import finished, rows_of
 
 # None of these is the number that it ends or begins with.

@@ -9,7 +9,7 @@ import pytest
 import torch
 import xxhash
 
-from megatrain_cli.convert.conversion import convert_model
+from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.errors import InputError
 from tests.oracle import train_plainly
 from tests.tiny import OPTIMIZER, assert_matches, in_steps, tensors_in, train

@@ -5,12 +5,13 @@ import random
 import pytest
 import torch
 
+from megatrain_cli.core.placement import Placement
 from megatrain_cli.errors import InputError
-from megatrain_cli.hardware.link import Link
-from megatrain_cli.models.skeleton import Skeleton
-from megatrain_cli.plan.flops import model_flops
-from megatrain_cli.plan.job import Budgets, Job, Placement, Workload
-from megatrain_cli.plan.memory import GRADIENTS, SAVED_INPUTS, STATE
+from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.plan.cost.flops import model_flops
+from megatrain_cli.plan.cost.memory import GRADIENTS, SAVED_INPUTS, STATE
+from megatrain_cli.plan.job import Budgets, Job, Workload
 from megatrain_cli.plan.placing import plan_of
 from tests import families
 from tests.oracle import train_plainly

@@ -10,15 +10,15 @@ import pytest
 import torch
 from transformers import AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarper
 
-from megatrain_cli.convert.conversion import convert_model
-from megatrain_cli.decoding.caches import Caches
-from megatrain_cli.decoding.choice import Choice
-from megatrain_cli.decoding.sampler import Sampler
+from megatrain_cli.commands import generate as run
+from megatrain_cli.commands.convert import convert_model
+from megatrain_cli.commands.generate import Asked, Generation
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
-from megatrain_cli.generate import run
-from megatrain_cli.generate.run import Asked, Generation
-from megatrain_cli.hardware import link
-from megatrain_cli.plan.generation import plan_generation, weight_bytes
+from megatrain_cli.generation.generator import Sampler
+from megatrain_cli.generation.kv_cache import Caches
+from megatrain_cli.generation.sampler import Choice
+from megatrain_cli.hardware import copy_engine
+from megatrain_cli.plan.generation.placement import plan_generation, weight_bytes
 from megatrain_cli.plan.job import Decoder, Decoding
 from megatrain_cli.recipe.load import load_generation
 from megatrain_cli.ui.text import printable
@@ -76,9 +76,9 @@ def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, part):
 
 
 def test_sequences_share_each_upload_and_drop_out(tmp_path, monkeypatch):
-    model, copy, logits, sizes, rows = save_model(tmp_path / "model"), link._Lane.copy, Sampler._logits, [], []
+    model, copy, logits, sizes, rows = save_model(tmp_path / "model"), copy_engine._Lane.copy, Sampler._logits, [], []
     expected = with_stops(model)
-    monkeypatch.setattr(link._Lane, "copy", lambda lane, *own: sizes.append(len(own[0])) or copy(lane, *own))
+    monkeypatch.setattr(copy_engine._Lane, "copy", lambda lane, *own: sizes.append(len(own[0])) or copy(lane, *own))
     monkeypatch.setattr(Sampler, "_logits", lambda own, hidden: rows.append(len(hidden)) or logits(own, hidden))
     assert generate(model, PROMPTS, "resources.micro_batch_tokens=30") == expected
     assert rows[-NEW:] == [sum(len(own) > step for own in expected) for step in range(NEW)]

@@ -10,18 +10,18 @@ import numpy as np
 import pytest
 import torch
 
-from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.errors import InputError, RunError, StoppedError
 from megatrain_cli.events import Progress, StepFinished
+from megatrain_cli.generation.sampler import Choice
 from megatrain_cli.objectives.grpo import advantages_of
+from megatrain_cli.objectives.rollouts import RolloutFeed
+from megatrain_cli.plan.cost.memory import REFERENCE
+from megatrain_cli.plan.cost.step_time import step_time
+from megatrain_cli.plan.generation.batches import plan_waves
 from megatrain_cli.plan.job import Decoder, Decoding
-from megatrain_cli.plan.memory import REFERENCE
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.timing import step_time
-from megatrain_cli.plan.waves import plan_waves
-from megatrain_cli.plan.wording import warn_of_waves
+from megatrain_cli.plan.report.wording import warn_of_waves
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.train.feeds.rollouts import RolloutFeed
 from megatrain_cli.train.run import run_training
 from megatrain_cli.train.signals import StopRequest
 from tests import families

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import RunError
-from megatrain_cli.objectives.completions import read_completion
-from megatrain_cli.train.equal_rewards import EqualRewardsWatch
-from megatrain_cli.train.feeds.rollouts import RolloutFeed
+from megatrain_cli.objectives.equal_rewards import EqualRewardsWatch
+from megatrain_cli.objectives.rewards.completions import read_completion
+from megatrain_cli.objectives.rollouts import RolloutFeed
 from tests.chat_fixtures import CHATML, write_tiny_tokenizer
 from tests.test_dpo import Job
 from tests.test_grpo import ROWS, settings_in, stopping

@@ -9,15 +9,15 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatrain_cli.engine.arithmetic import Arithmetic
-from megatrain_cli.engine.kept_outputs import KeptOutputs
-from megatrain_cli.models.kept_attention import AttentionBuffer
-from megatrain_cli.models.projections import dearest, keeping, take_over
-from megatrain_cli.models.skeleton import Skeleton
-from megatrain_cli.plan.job import Placement
-from megatrain_cli.plan.memory import KEPT
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.engine.activations.kept_outputs import KeptOutputs
+from megatrain_cli.engine.layer_runner import Arithmetic
+from megatrain_cli.models.ops.attention.saved import AttentionBuffer
+from megatrain_cli.models.ops.linear import dearest, keeping, take_over
+from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.plan.cost.memory import KEPT
 from megatrain_cli.plan.placing import plan_of
-from megatrain_cli.train.setup import Setup
+from megatrain_cli.setup.run_setup import Setup
 from tests import families
 from tests.oracle import train_plainly
 from tests.test_plan import budgets, job_of

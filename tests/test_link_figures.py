@@ -10,7 +10,7 @@ import torch
 from megatrain_cli.events import StepFinished
 from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.train import planning
+from megatrain_cli.setup import planning
 from megatrain_cli.train.run import run_training
 from scripts import benchmark
 from tests.tiny import force_placement, megatrain

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from megatrain_cli.data import passages
-from megatrain_cli.data.template import ChatTemplate
+from megatrain_cli.data.chat import passages
+from megatrain_cli.data.chat.template import ChatTemplate
 from tests.chat_fixtures import LLAMA2, QWEN2, QWEN3
 from tests.chat_targets import CALL, KEEPS_ALL, OFF_BY_DEFAULT, ON_BY_DEFAULT, answer, encoder_for, question
 from tests.tool_templates import TEMPLATES

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from megatrain_cli.cli.app import app
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.train import planning
+from megatrain_cli.setup import planning
 from megatrain_cli.train.run import run_training
 from tests import families
 from tests.chat_fixtures import chat, write_jsonl, write_tiny_tokenizer

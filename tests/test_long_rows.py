@@ -15,10 +15,10 @@ from megatrain_cli.data.examples import Example
 from megatrain_cli.data.packing import in_walks, pack
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.events import Notice
-from megatrain_cli.models import long_rows, tiled_attention
-from megatrain_cli.models.edited_scores import in_full
-from megatrain_cli.models.long_rows import Piece, RowKeys, Scoring, attend_in_pieces
-from megatrain_cli.models.skeleton import Skeleton
+from megatrain_cli.models.ops.attention import chunked, tiled
+from megatrain_cli.models.ops.attention.chunked import Piece, RowKeys, Scoring, attend_in_pieces
+from megatrain_cli.models.ops.attention.flex import in_full
+from megatrain_cli.models.streamed import Skeleton
 from megatrain_cli.selfcheck.check import Request, choose_method
 from tests import families
 from tests.oracle import evaluate_plainly, load_plainly, train_plainly
@@ -47,8 +47,8 @@ WHOLE_ONLY |= {"phi3_longrope", "llama4", "llama4_multimodal", "stablelm"}
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(long_rows, "KEY_BLOCK", 16)
-    monkeypatch.setattr(tiled_attention, "SCORE_TILE", 5)
+    monkeypatch.setattr(chunked, "KEY_BLOCK", 16)
+    monkeypatch.setattr(tiled, "SCORE_TILE", 5)
 
 
 def was_cut(folder):
@@ -100,7 +100,7 @@ def test_attention_in_pieces_equals_the_square(small_blocks, seed):
 @pytest.mark.parametrize(("length", "window"), [(2048, None), (1793, None), (1900, None), (1900, 300), (1900, 700)])
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_the_fused_kernels_in_pieces(monkeypatch, length, window, with_sinks):
-    monkeypatch.setattr(long_rows, "KEY_BLOCK", 512)
+    monkeypatch.setattr(chunked, "KEY_BLOCK", 512)
     torch.manual_seed(0)
     *inputs, upstream = (torch.randn(length, heads, 128, device="cuda").bfloat16() for heads in (6, 2, 2, 6))
     sinks = torch.randn(6, device="cuda", requires_grad=True) if with_sinks else None
@@ -195,7 +195,7 @@ def test_bf16_with_a_large_key_bias(tmp_path, device, kept):
 
 @pytest.mark.gpu
 def test_compiled_on_the_fused_kernels(tmp_path, monkeypatch):
-    monkeypatch.setattr(long_rows, "KEY_BLOCK", 256)
+    monkeypatch.setattr(chunked, "KEY_BLOCK", 256)
     model = save_model(tmp_path / "model", "qwen2", dtype=torch.bfloat16, **WIDE, sliding_window=200)
     rows = random_rows(48, 300, 700, vocabulary=512)
     settings = {"resources.compile": True, "resources.micro_batch_tokens": 128}
@@ -233,7 +233,7 @@ def test_no_tensor_grows_faster_than_the_row(tmp_path, monkeypatch, family):
             return walk(*arguments)
 
     monkeypatch.setattr(Engine, "_walk", watched)
-    monkeypatch.setattr(tiled_attention, "SCORE_TILE", 128)
+    monkeypatch.setattr(tiled, "SCORE_TILE", 128)
     model, length = families.save(family, tmp_path / "model"), 1536
     edit_config(model, max_position_embeddings=length)
     config, row = families.config_of(family), random_rows(1, length, length)

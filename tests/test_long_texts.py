@@ -6,10 +6,13 @@ import tracemalloc
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from megatrain_cli.data import batches, long_texts, mapped, spooled_text, text_rows
-from megatrain_cli.data.long_texts import token_ids, tokens_with_offsets
-from megatrain_cli.data.tokenise import tokenise
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data import mapped
+from megatrain_cli.data.encoders import long_texts
+from megatrain_cli.data.encoders.long_texts import token_ids, tokens_with_offsets
+from megatrain_cli.data.pipeline import batches
+from megatrain_cli.data.pipeline.tokenize import tokenise
+from megatrain_cli.data.readers import spooled_text, text_rows
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from tests.chat_fixtures import write_jsonl
 from tests.data_loading import listed, load
 from tests.small_tokenizers import KINDS, random_text, small_tokenizer, write_tokenizer
@@ -132,7 +135,7 @@ def test_memory_does_not_grow_with_a_document(tmp_path, monkeypatch, gaps):
             tracemalloc.stop()
 
     monkeypatch.setattr("megatrain_cli.data.load.tokenise", traced)
-    monkeypatch.setattr("megatrain_cli.data.tokenizer.tokenizer_digest", str)  # its buffer would hide the rest
+    monkeypatch.setattr("megatrain_cli.data.tokenizer.load.tokenizer_digest", str)  # its buffer would hide the rest
     for repeats in (2, 8, 33):  # the first also loads the tokenizer
         (tmp_path / "book.txt").write_text(random_text(0, 10_000, gaps=gaps) * repeats)
         load(tmp_path / "book.txt", tmp_path)

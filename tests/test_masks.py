@@ -6,9 +6,9 @@ import random
 import pytest
 from transformers import LlamaTokenizer
 
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
-from megatrain_cli.models.location import locate
+from megatrain_cli.models.source.location import locate
 from megatrain_cli.recipe.schema import DataSettings
 from tests.chat_fixtures import (
     CHATML,

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from megatrain_cli.data.chat_encoder import ChatEncoder
-from megatrain_cli.data.rows import BadRowError
-from megatrain_cli.data.template import ChatTemplate
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.chat.template import ChatTemplate
+from megatrain_cli.data.encoders.chat import ChatEncoder
+from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
 from tests.chat_fixtures import CHATML, chat, trained_texts
 from tests.tool_templates import TEMPLATES, write_family_tokenizer

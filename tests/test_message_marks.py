@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from megatrain_cli.data.rows import BadRowError
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
 from tests.chat_fixtures import QWEN3, write_jsonl
 from tests.chat_targets import CALL, KEEPS_ALL, answer, encoder_for, question, shown, targets, write_model_folder

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from megatrain_cli.checkpoint import hf_export, tensors
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.models.source import locate_model
+from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import ModelSettings
-from megatrain_cli.store import export, tensors
 from megatrain_cli.train.run import run_training
 from tests.chat_fixtures import CHATML, chat, write_tiny_tokenizer
 from tests.oracle import train_plainly
@@ -35,7 +35,7 @@ UNCHANGED = {"optimizer.lr": 0, "output.dtype": "auto"}
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_untrained_weights_come_back_bit_for_bit(tmp_path, monkeypatch, dtype, precision, tied):
-    monkeypatch.setattr(export, "MAX_SHARD_BYTES", 30_000)
+    monkeypatch.setattr(hf_export, "MAX_SHARD_BYTES", 30_000)
     monkeypatch.setattr(tensors, "PIECE_SIZE", 1000)
     model = save_model(tmp_path / "model", dtype=dtype, shard_size="20KB", tie_word_embeddings=tied)
     train(tmp_path, model, ROWS, UNCHANGED | {"train.precision": precision})

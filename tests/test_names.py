@@ -17,21 +17,21 @@ from transformers.core_model_loading import (
     WeightConverter,
 )
 
+from megatrain_cli.checkpoint import hf_export, tensors
+from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.gather_blocks import patchwork
+from megatrain_cli.checkpoint.load import fill_from_files, fill_randomly
+from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
+from megatrain_cli.core.weight_map import Window
 from megatrain_cli.errors import InputError
-from megatrain_cli.models import renaming
 from megatrain_cli.models.initial import deviation_of, small_tensors
-from megatrain_cli.models.mosaic import Mosaic
-from megatrain_cli.models.names import match_names, saved_names
-from megatrain_cli.models.skeleton import Skeleton
-from megatrain_cli.models.source import locate_model
-from megatrain_cli.plan.naming import Window
+from megatrain_cli.models.source.config import locate_model
+from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.weight_map import renaming
+from megatrain_cli.models.weight_map.matching import match_names, saved_names
+from megatrain_cli.models.weight_map.traced_tensor import Mosaic
 from megatrain_cli.recipe.schema import ModelSettings
-from megatrain_cli.store import export, tensors
-from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.fill import fill_from_files, fill_randomly
-from megatrain_cli.store.patchwork import patchwork
-from megatrain_cli.store.source_weights import headers_of, match_weights, open_tensors
-from megatrain_cli.store.state import UnitState
+from megatrain_cli.state.unit_state import UnitState
 from tests import families
 from tests.converting import assert_same_bits, convert
 from tests.tiny import edit_tensors, tensors_in
@@ -41,7 +41,7 @@ from tests.tiny import edit_tensors, tensors_in
 def small_pieces(monkeypatch):
     """So that pieces begin and end inside experts and rows."""
     monkeypatch.setattr(tensors, "PIECE_SIZE", 5003)
-    monkeypatch.setattr(export, "_PIECE_BYTES", 7004)
+    monkeypatch.setattr(hf_export, "_PIECE_BYTES", 7004)
 
 
 class Loaded:
@@ -80,11 +80,11 @@ class Loaded:
             for name in tensor.names
         }
 
-    def export(self, folder, dtype=None):
+    def hf_export(self, folder, dtype=None):
         folder.mkdir()
         held = [tensor for state in self.store.values() for tensor in self.contents.tensors_of(state, dtype)[0]]
         files = {"config.json": json.dumps(self.source.config_json).encode()}
-        export.write_model(folder, held + self.contents.unused, files, lambda _: None)
+        hf_export.write_model(folder, held + self.contents.unused, files, lambda _: None)
         written = tensors_in(folder)
         assert sum(tensor.nbytes for tensor in written.values()) == self.contents.export_bytes(dtype)
         return written

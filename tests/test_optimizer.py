@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from megatrain_cli.core.layout import lay_out
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device, open_device
-from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.optim import device_adamw, kernels
-from megatrain_cli.plan.layout import lay_out
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.store.state import DeviceState, HostState, as_array
+from megatrain_cli.state.unit_state import DeviceState, HostState, as_array
 
 both_precisions = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 

@@ -11,22 +11,23 @@ import pytest
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import Notice, TrainingStarted
 from megatrain_cli.hardware import device as devices
-from megatrain_cli.hardware import host
+from megatrain_cli.hardware.copy_engine import Link
 from megatrain_cli.hardware.device import Device, open_device
-from megatrain_cli.hardware.gpu_memory import GpuMemory
-from megatrain_cli.hardware.host_memory import HostMemory
-from megatrain_cli.hardware.link import Link
-from megatrain_cli.models import attention, edited_scores
-from megatrain_cli.plan.generation import plan_generation
+from megatrain_cli.hardware.memory.gpu import GpuMemory
+from megatrain_cli.hardware.memory.host import HostMemory
+from megatrain_cli.models.ops.attention import dispatch
+from megatrain_cli.models.ops.attention import flex as edited_scores
+from megatrain_cli.plan.generation.placement import plan_generation
 from megatrain_cli.plan.job import Decoder, Decoding
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.schema import ResourceSettings
-from megatrain_cli.train import planning
-from megatrain_cli.train.setup import Setup
+from megatrain_cli.setup import planning
+from megatrain_cli.setup.run_setup import Setup
+from megatrain_cli.system import host
 from tests import test_attention
 from tests.test_plan import GIB, H200, job_of, layout_of
 from tests.tiny import assert_identical, random_rows, save_model, train
@@ -235,7 +236,7 @@ def test_flex_attention_s_blocks_fit_an_rtx_card(monkeypatch, capability, head_s
 @pytest.mark.gpu_tier
 @pytest.mark.gpu
 def test_flex_attention_s_small_blocks_are_right_at_head_size_256(monkeypatch):
-    monkeypatch.setattr(attention, "needs_small_blocks", lambda _: True)
+    monkeypatch.setattr(dispatch, "needs_small_blocks", lambda _: True)
     test_attention.test_outputs_and_gradients("cuda", "gemma2")
 
 

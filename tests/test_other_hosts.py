@@ -13,15 +13,15 @@ import numpy as np
 import pytest
 import torch
 
+from megatrain_cli.checkpoint.io.reading import read_file
+from megatrain_cli.checkpoint.io.writing import large_file
+from megatrain_cli.distributed import launched
+from megatrain_cli.distributed.launch import Launch
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import StepFinished
 from megatrain_cli.hardware import direct_io
-from megatrain_cli.hardware.disk_memory import DiskMemory
+from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.probes import disk as probe
-from megatrain_cli.ranks import launched
-from megatrain_cli.ranks.launch import Launch
-from megatrain_cli.store.disk import large_file
-from megatrain_cli.store.reading import read_file
 from tests.tiny import random_rows, save_model, train
 
 CONTENT = np.random.default_rng(0).integers(256, size=200_001, dtype=np.uint8)

@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatrain_cli.engine.arithmetic import Arithmetic
 from megatrain_cli.engine.engine import Engine
+from megatrain_cli.engine.layer_runner import Arithmetic
 from megatrain_cli.engine.waits import WaitMeter
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice
-from megatrain_cli.hardware import host_memory, link, streams
+from megatrain_cli.hardware import copy_engine, streams
 from megatrain_cli.hardware.device import CudaDevice, Device, open_device
+from megatrain_cli.hardware.memory import host
 from megatrain_cli.optim import host_adamw, kernels
 from tests import families
 from tests.tiny import assert_identical, random_rows, read_metrics, save_model, train
@@ -31,8 +32,8 @@ clipped_and_not = pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["cl
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that a tiny unit spans several tasks and pool buffers, and the pool runs dry."""
-    monkeypatch.setattr(host_memory, "POOL_PIECE_BYTES", 2**14)
-    monkeypatch.setattr(host_memory, "POOL_PIECES", 2)
+    monkeypatch.setattr(host, "POOL_PIECE_BYTES", 2**14)
+    monkeypatch.setattr(host, "POOL_PIECES", 2)
     monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3072)
     monkeypatch.setattr(host_adamw, "_MOMENTS_TASK_SIZE", 4096)
 
@@ -76,13 +77,13 @@ def stall(monkeypatch, part, device):
         for name in ("layer_forward", "layer_backward", "head"):
             monkeypatch.setattr(Arithmetic, name, after(lambda: pause(device, 0.5), getattr(Arithmetic, name)))
     else:
-        copy = link._Lane.copy
+        copy = copy_engine._Lane.copy
 
         def slow_copy(lane, target, source, transfer):
             slow_target = SimpleNamespace(copy_=after(lambda: pause(device, 2), target.copy_))
             copy(lane, slow_target if lane._direction == part else target, source, transfer)
 
-        monkeypatch.setattr(link._Lane, "copy", slow_copy)
+        monkeypatch.setattr(copy_engine._Lane, "copy", slow_copy)
 
 
 def fail_to_pin(monkeypatch):
@@ -108,7 +109,7 @@ def test_a_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, unstalled, part)
     unstalled("cpu", 0.5)  # so that the self-check, which waits too, is done
     clock = SimpleNamespace(ahead=0)
     held, released = threading.Event(), threading.Event()
-    wait_for, copy, update = WaitMeter.wait_for, link._Lane.copy, kernels.update
+    wait_for, copy, update = WaitMeter.wait_for, copy_engine._Lane.copy, kernels.update
 
     def hold():
         held.set()
@@ -130,7 +131,7 @@ def test_a_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, unstalled, part)
 
     monkeypatch.setattr(streams, "time", SimpleNamespace(perf_counter=lambda: time.perf_counter() + clock.ahead))
     monkeypatch.setattr(WaitMeter, "wait_for", watching)
-    monkeypatch.setattr(link._Lane, "copy", holding_copy)
+    monkeypatch.setattr(copy_engine._Lane, "copy", holding_copy)
     if part == "optimizer":
         monkeypatch.setattr(kernels, "update", lambda *given, **named: (hold(), update(*given, **named)))
     run(tmp_path, "cpu", 0.5)
@@ -240,7 +241,7 @@ def test_an_error_in_an_optimizer_thread_stops_the_run(
 @pytest.mark.parametrize("direction", ["upload", "download"])
 @pytest.mark.parametrize("after_copies", [0, 7, 24])
 def test_an_error_in_a_transfer_stops_the_run(tmp_path, monkeypatch, max_grad_norm, direction, after_copies):
-    copy, copies = link._Lane.copy, []
+    copy, copies = copy_engine._Lane.copy, []
 
     def failing(lane, *arguments):
         copies.extend([lane] * (lane._direction == direction))
@@ -248,7 +249,7 @@ def test_an_error_in_a_transfer_stops_the_run(tmp_path, monkeypatch, max_grad_no
             raise ValueError("planted")
         copy(lane, *arguments)
 
-    monkeypatch.setattr(link._Lane, "copy", failing)
+    monkeypatch.setattr(copy_engine._Lane, "copy", failing)
     with pytest.raises(RunError, match=f"{direction} failed.*planted"):
         run(tmp_path, "cpu", max_grad_norm)
     assert_no_worker_is_left()

@@ -8,9 +8,9 @@ from transformers import AutoConfig
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.models.companions import is_companion, read_companions, with_dtype
-from megatrain_cli.models.location import locate
-from megatrain_cli.models.source import locate_model
+from megatrain_cli.models.source.auxiliary_files import is_companion, read_companions, with_dtype
+from megatrain_cli.models.source.config import locate_model
+from megatrain_cli.models.source.location import locate
 from megatrain_cli.recipe.schema import ModelSettings
 from tests.families import FAMILIES, FULL, SLIDING, config_of
 from tests.tiny import edit_config

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatrain_cli.engine.engine import dropout_seeds
-from megatrain_cli.models import attention
+from megatrain_cli.models.ops.attention import dispatch
 from megatrain_cli.objectives.sft import SupervisedLoss
 from tests.oracle import train_plainly
 from tests.tiny import OPTIMIZER, QUIRKS, assert_matches, in_steps, optimizer_keys, random_rows, save_model, train
@@ -122,7 +122,7 @@ def test_scaled_rope(tmp_path, rope):
 
 @pytest.mark.parametrize("block", [1, 4, 7])
 def test_a_window_in_blocks_of_queries(tmp_path, monkeypatch, device, block):
-    monkeypatch.setattr(attention, "WINDOW_BLOCK", block)
+    monkeypatch.setattr(dispatch, "WINDOW_BLOCK", block)
     model = save_model(tmp_path / "model", "mistral", num_hidden_layers=2)
     outcome = train(tmp_path, model, ROWS, {"resources.device": device})
     assert_matches(outcome, train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER))

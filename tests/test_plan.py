@@ -10,24 +10,26 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.rates import LinkRates
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.packing import in_walks, pack
-from megatrain_cli.models.skeleton import Skeleton
-from megatrain_cli.plan import reference
-from megatrain_cli.plan.advice import settings_that_fit, tokens_that_hide_streaming
+from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.plan import default_gpu
+from megatrain_cli.plan.cost.flops import model_flops
 from megatrain_cli.plan.disk_space import DiskJob, plan_disk
-from megatrain_cli.plan.flops import model_flops
-from megatrain_cli.plan.forecast import memory_shortage, pace_of
-from megatrain_cli.plan.job import Budgets, Job, LinkRates, Placement, Workload
+from megatrain_cli.plan.job import Budgets, Job, Workload
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.wording import describe_placement, warn_of_small_steps
+from megatrain_cli.plan.report.advice import settings_that_fit, tokens_that_hide_streaming
+from megatrain_cli.plan.report.forecast import memory_shortage, pace_of
+from megatrain_cli.plan.report.wording import describe_placement, warn_of_small_steps
 from megatrain_cli.recipe.scalars import parse_size
 from megatrain_cli.recipe.schema import OutputSettings
 from scripts.benchmark import SHAPES
 
 GIB = 2**30
-H200 = reference.RATES[2]
+H200 = default_gpu.RATES[2]
 
 
 @cache

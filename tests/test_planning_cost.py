@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.data import steps
 from megatrain_cli.data.workload import measure_steps
 from megatrain_cli.errors import InputError
 from megatrain_cli.plan import placing, residents
-from megatrain_cli.plan.advice import tokens_that_hide_streaming
-from megatrain_cli.plan.job import DiskRates
+from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.timing import step_time
+from megatrain_cli.plan.report.advice import tokens_that_hide_streaming
 from megatrain_cli.recipe.schema import ObjectiveSettings, TrainSettings
 from tests.test_plan import GIB, H200, budgets, job_of, layout_of, random_case
 

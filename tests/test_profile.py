@@ -12,16 +12,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from megatrain_cli.commands import profile as sizing
+from megatrain_cli.commands import profile_machine
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.models import hub
-from megatrain_cli.plan import reference
-from megatrain_cli.profile import machine, sizing
+from megatrain_cli.models.source import hub
+from megatrain_cli.plan import default_gpu
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.train import planning
+from megatrain_cli.setup import planning
+from megatrain_cli.setup.run_setup import native_precision
 from megatrain_cli.train.run import run_training
-from megatrain_cli.train.setup import native_precision
 from megatrain_cli.ui.profile import print_profile
 from scripts import benchmark
 from tests.tiny import megatrain, megatrain_command, names_in, random_rows, save_model, write_recipe
@@ -34,10 +35,10 @@ without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a ma
 
 @pytest.fixture
 def quick_probes(monkeypatch):
-    rates = replace(reference.RATES[4], link=None)
-    monkeypatch.setattr(machine, "measure_rates", lambda *_: rates)
-    monkeypatch.setattr(machine, "host_copy_gb_per_s", lambda: 10.0)
-    monkeypatch.setattr(machine, "disk_gb_per_s", lambda _: (1.0, 2.0))
+    rates = replace(default_gpu.RATES[4], link=None)
+    monkeypatch.setattr(profile_machine, "measure_rates", lambda *_: rates)
+    monkeypatch.setattr(profile_machine, "host_copy_gb_per_s", lambda: 10.0)
+    monkeypatch.setattr(profile_machine, "disk_gb_per_s", lambda _: (1.0, 2.0))
 
 
 def profile(recipe, *overrides, trace=None):
@@ -221,7 +222,7 @@ def test_a_disk_that_cannot_be_measured_is_named(tmp_path, quick_probes, monkeyp
     def refuse(_):
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr(machine, "disk_gb_per_s", refuse)
+    monkeypatch.setattr(profile_machine, "disk_gb_per_s", refuse)
     hardware = profile(write_recipe(tmp_path, save_model(tmp_path / "model"), random_rows(4))).hardware
     assert hardware.disk_write_gb_per_s is None and f"{tmp_path}: Permission denied" in hardware.warnings[-1]
 

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
-from megatrain_cli.data import batches, workers
 from megatrain_cli.data.examples import PromptRow
+from megatrain_cli.data.pipeline import batches, workers
 from megatrain_cli.data.preview import json_lines
 from megatrain_cli.data.prompting import encode_prompt, load_prompts
 from megatrain_cli.errors import InputError

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from megatrain_cli.checkpoint.reader import open_archive
+from megatrain_cli.core.layout import ALIGNMENT
+from megatrain_cli.core.topology import Team
 from megatrain_cli.data.shares import share_out
-from megatrain_cli.plan.layout import ALIGNMENT
-from megatrain_cli.plan.team import Team
-from megatrain_cli.store.archive import open_archive
 from tests import families, test_dpo, test_grpo
 from tests.launching import run_ranks
 from tests.oracle import train_plainly

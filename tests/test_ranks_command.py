@@ -14,9 +14,9 @@ import psutil
 import pytest
 from torch.distributed.run import get_args_parser
 
+from megatrain_cli.distributed.launch import seconds_to_stop
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.events import Notice
-from megatrain_cli.ranks.launch import seconds_to_stop
-from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.run import run_training
 from tests import test_grpo

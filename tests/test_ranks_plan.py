@@ -7,23 +7,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.topology import Team
 from megatrain_cli.data.shares import share_out
+from megatrain_cli.distributed.launch import read_launch
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.disk_memory import DiskMemory
-from megatrain_cli.hardware.host_memory import HostMemory
-from megatrain_cli.plan.advice import _with_steps_of
-from megatrain_cli.plan.job import Placement
-from megatrain_cli.plan.memory import GRADIENTS, STATE
+from megatrain_cli.hardware.memory.disk import DiskMemory
+from megatrain_cli.hardware.memory.host import HostMemory
+from megatrain_cli.plan.cost.memory import GRADIENTS, STATE
+from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.projection import Projection, read_projection
-from megatrain_cli.plan.team import Team
-from megatrain_cli.plan.timing import step_time
-from megatrain_cli.ranks.launch import read_launch
-from megatrain_cli.ranks.ranks import Ranks
-from megatrain_cli.store.allocate import allocate
-from megatrain_cli.train.setup import DTYPES
+from megatrain_cli.plan.report.advice import _with_steps_of
+from megatrain_cli.setup.run_setup import DTYPES
+from megatrain_cli.state.allocate import allocate
 from tests.test_plan import GIB, H200, budgets, job_of, layout_of, random_case
 from tests.test_profile import NO_GPU
 from tests.tiny import megatrain, random_rows, save_model, write_recipe

@@ -11,8 +11,8 @@ import pytest
 from transformers import LlamaConfig, dynamic_module_utils
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.models import hub
-from megatrain_cli.models.source import locate_model
+from megatrain_cli.models.source import hub
+from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import ModelSettings
 from megatrain_cli.train.run import run_training

@@ -6,7 +6,7 @@ import sys
 import pytest
 from transformers import dynamic_module_utils
 
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
 from tests.chat_fixtures import write_jsonl, write_tiny_tokenizer
 from tests.data_loading import listed, load

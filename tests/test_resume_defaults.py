@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from megatrain_cli.convert.conversion import convert_model
+from megatrain_cli.commands import profile
+from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.errors import InputError
-from megatrain_cli.profile import sizing
 from megatrain_cli.recipe import defaults
 from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
 from megatrain_cli.recipe.keys import KEYS
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.tree import Node, Place
-from megatrain_cli.train import identity, setup
+from megatrain_cli.setup import identity, run_setup
 from tests.resuming import PROJECT, add_old_runs, contents_of, enter_project, start
 from tests.tiny import edit_config, megatrain, read_metrics, tensors_in
 
@@ -72,13 +72,13 @@ def test_profile_plans_what_the_resumed_run_trains(old_runs, monkeypatch):
     class Planned(Exception):
         pass
 
-    def stop(setup, *_):
-        raise Planned(setup.precision, int(setup.lengths.max()))
+    def stop(run_setup, *_):
+        raise Planned(run_setup.precision, int(run_setup.lengths.max()))
 
-    monkeypatch.setattr(sizing, "job_of", stop)
-    monkeypatch.setattr(setup, "native_precision", lambda *_: "bf16")
+    monkeypatch.setattr(profile, "job_of", stop)
+    monkeypatch.setattr(run_setup, "native_precision", lambda *_: "bf16")
     with pytest.raises(Planned) as planned:
-        sizing.profile_recipe(load_recipe("sft.yaml", []), None, lambda _: None)
+        profile.profile_recipe(load_recipe("sft.yaml", []), None, lambda _: None)
     assert planned.value.args == ("fp32", 2048)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.objectives.completions import Completion
-from megatrain_cli.objectives.rewards import Rewards
+from megatrain_cli.objectives.rewards.completions import Completion
+from megatrain_cli.objectives.rewards.scoring import Rewards
 
 
 def finished(*groups):

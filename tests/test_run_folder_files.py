@@ -15,13 +15,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from megatrain_cli.checkpoint import hf_export
+from megatrain_cli.checkpoint.io.writing import locked
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import Notice, Progress, StepFinished
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.store import export
-from megatrain_cli.store.disk import locked
+from megatrain_cli.run_folder.folder import open_run_folder
 from megatrain_cli.train.run import run_training
-from megatrain_cli.train.run_folder import open_run_folder
 from tests.converting import convert
 from tests.tiny import (
     edit_config,
@@ -141,7 +141,7 @@ def test_a_model_with_no_record_and_no_checkpoint_is_kept_whole(run):
 
 
 def test_recorded_shards_need_no_checkpoint(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "MAX_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(hf_export, "MAX_SHARD_BYTES", 20_000)
     start(recipe, tmp_path, "output.checkpoint_every=null")
     assert len(list(tmp_path.glob("model/*.safetensors"))) > 2 and read_outcome(tmp_path)
     discard(tmp_path)
@@ -259,15 +259,15 @@ def test_the_lock_holds_between_machines(run, like_nfs):
 
 
 def test_the_lock_of_convert_holds_between_machines(run, tmp_path, like_nfs, monkeypatch):
-    write_index = export.write_index
+    write_index = hf_export.write_index
 
     def meanwhile(*arguments):
-        monkeypatch.setattr(export, "write_index", write_index)
+        monkeypatch.setattr(hf_export, "write_index", write_index)
         with pytest.raises(InputError, match="Another process is writing"):
             convert(run, tmp_path / "result")
         return write_index(*arguments)
 
-    monkeypatch.setattr(export, "write_index", meanwhile)
+    monkeypatch.setattr(hf_export, "write_index", meanwhile)
     assert contents(convert(run, tmp_path / "result")) == contents(run / "model")
 
 

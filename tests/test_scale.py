@@ -8,27 +8,28 @@ import numpy as np
 import pytest
 import torch
 
+from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.reader import MANIFEST, open_archive, seal
+from megatrain_cli.checkpoint.tensors import Array, Tensor
+from megatrain_cli.checkpoint.writer import write_archive
+from megatrain_cli.core.rates import DiskRates
+from megatrain_cli.core.vocabulary_shards import divide
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware import direct_io, host_memory, link
+from megatrain_cli.hardware import copy_engine, direct_io
 from megatrain_cli.hardware.device import CudaDevice, Device
-from megatrain_cli.hardware.disk_memory import DiskMemory
-from megatrain_cli.models.names import own_names
-from megatrain_cli.models.skeleton import Skeleton
+from megatrain_cli.hardware.memory import host
+from megatrain_cli.hardware.memory.disk import DiskMemory
+from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.weight_map.matching import own_names
 from megatrain_cli.optim import kernels
-from megatrain_cli.plan.forecast import memory_shortage
-from megatrain_cli.plan.job import DiskRates
-from megatrain_cli.plan.memory import RUNTIME
-from megatrain_cli.plan.parts import divide
+from megatrain_cli.plan.cost.memory import RUNTIME
+from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.timing import step_time
+from megatrain_cli.plan.report.forecast import memory_shortage
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.store.archive import MANIFEST, open_archive, seal
-from megatrain_cli.store.archive_writer import write_archive
-from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.divided import DividedState
-from megatrain_cli.store.state import HostState, as_array
-from megatrain_cli.store.tensors import Array, Tensor
+from megatrain_cli.state.sharded import DividedState
+from megatrain_cli.state.unit_state import HostState, as_array
 from megatrain_cli.train.run import run_training
 from scripts import benchmark
 from tests import families
@@ -44,7 +45,7 @@ def test_no_copy_crosses_from_one_registration_to_the_next(tmp_path, monkeypatch
     settings = {"resources.device": device, "train.precision": "bf16", "model.attention": "eager"}
     expected = train(tmp_path / "plain", model, ROWS, settings, saved_on_host=4)
     kind, pinned, calls, direct = Device if device == "cpu" else CudaDevice, {}, [], []
-    pin, unpin, copy = kind.pin, kind.unpin, link._Lane.copy
+    pin, unpin, copy = kind.pin, kind.unpin, copy_engine._Lane.copy
 
     def pinning(own, tensor):
         calls.append(tensor.nbytes)
@@ -60,10 +61,10 @@ def test_no_copy_crosses_from_one_registration_to_the_next(tmp_path, monkeypatch
                 direct.append(part.data_ptr() + part.nbytes <= start + piece.nbytes)
         copy(lane, target, source, transfer)
 
-    monkeypatch.setattr(host_memory, "_PINNED_PIECE_BYTES", 4096)
+    monkeypatch.setattr(host, "_PINNED_PIECE_BYTES", 4096)
     monkeypatch.setattr(kind, "pin", pinning)
     monkeypatch.setattr(kind, "unpin", lambda own, tensor: unpin(own, pinned.pop(tensor.data_ptr())))
-    monkeypatch.setattr(link._Lane, "copy", copying)
+    monkeypatch.setattr(copy_engine._Lane, "copy", copying)
     assert_identical(train(tmp_path / "pieces", model, ROWS, settings, saved_on_host=4), expected)
     assert max(calls) == 4096 and direct and all(direct) and not pinned
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatrain_cli.engine.balance import Balance
+from megatrain_cli.engine.aux_loss import Balance
 from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
-from megatrain_cli.models import attention, edited_scores
-from megatrain_cli.models.skeleton import Skeleton
+from megatrain_cli.models.ops.attention import dispatch, flex
+from megatrain_cli.models.streamed import Skeleton
 from megatrain_cli.selfcheck.check import Request, choose_method
 from tests import families
 from tests.oracle import train_plainly
@@ -55,7 +55,7 @@ def test_a_planted_fault_is_refused(monkeypatch, fault):
 def test_the_command_exits_2_on_a_fault_before_it_reads_weights(tmp_path):
     model = families.save("granite", tmp_path / "model")
     (model / "model.safetensors").unlink()
-    bare_head = "from megatrain_cli.models.skeleton import Skeleton as S; S.epilogue = lambda s, h: s.model.lm_head(h)"
+    bare_head = "from megatrain_cli.models.streamed import Skeleton as S; S.epilogue = lambda s, h: s.model.lm_head(h)"
     result = megatrain("train", write_recipe(tmp_path, model, random_rows(4)), prelude=bare_head)
     assert result.returncode == 2 and "Traceback" not in result.stderr
     assert "in the self-check, its logits and plain transformers' differ" in " ".join(result.stderr.split())
@@ -66,10 +66,10 @@ def test_a_fault_in_our_attention_shows_at_real_sizes(monkeypatch):
     real = {"attn_logit_softcapping": 50.0, "query_pre_attn_scalar": 256, "sliding_window": 4096}
     real |= {"num_hidden_layers": 26, "layer_types": 13 * [families.SLIDING, families.FULL]}
     with monkeypatch.context() as patch:
-        patch.setattr(attention, "in_full", lambda *given: edited_scores.in_full(*given[:-2], None, None))
+        patch.setattr(dispatch, "in_full", lambda *given: flex.in_full(*given[:-2], None, None))
         assert method_of("gemma2", **real)["attention"] == "eager"
-    visible = attention._visible
-    monkeypatch.setattr(attention, "_visible", lambda queries, keys, _, device: visible(queries, keys, None, device))
+    visible = dispatch._visible
+    monkeypatch.setattr(dispatch, "_visible", lambda queries, keys, _, device: visible(queries, keys, None, device))
     assert method_of("gemma2", 4096, **real)["attention"] == "megatrain"
     assert method_of("gemma2", 4097, **real)["attention"] == "eager"
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from megatrain_cli.data.records import Place
-from megatrain_cli.decoding.choice import Choice
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import StepFinished, TrainingStarted
+from megatrain_cli.generation.sampler import Choice
 from megatrain_cli.objectives.dpo import PreferenceLoss
-from megatrain_cli.train import saver, trainer
+from megatrain_cli.train import checkpointer, trainer
 from megatrain_cli.train.non_finite import describe_places
 from megatrain_cli.ui.plain import PlainDisplay
 from megatrain_cli.ui.report.curves import read_curves
@@ -138,13 +138,13 @@ def test_the_checkpoint_from_before_a_divergence_outlasts_resumes_until_a_sound_
             job.start(*settings)
         assert names_in(job.run / "checkpoints") == ["step-000001", "step-000002"]
     held_during_saves = []
-    write_manifest = saver.write_manifest
+    write_manifest = checkpointer.write_manifest
 
     def count_and_write(*given, **named):
         held_during_saves.append(len(names_in(job.run / "checkpoints")))
         write_manifest(*given, **named)
 
-    monkeypatch.setattr(saver, "write_manifest", count_and_write)
+    monkeypatch.setattr(checkpointer, "write_manifest", count_and_write)
     problems = iter([None, "The loss is nan"])
     monkeypatch.setattr(trainer, "what_is_not_finite", lambda _: next(problems, None))
     with pytest.raises(RunError, match="at step 5"):

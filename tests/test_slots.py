@@ -3,9 +3,9 @@ import torch
 
 from megatrain_cli.engine.slots import Slot, SlotMisuse
 from megatrain_cli.engine.waits import WaitMeter
+from megatrain_cli.hardware.copy_engine import Link
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.host_memory import HostMemory
-from megatrain_cli.hardware.link import Link
+from megatrain_cli.hardware.memory.host import HostMemory
 
 
 def test_a_slot_refuses_what_would_be_a_race():

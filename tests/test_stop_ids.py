@@ -6,12 +6,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from megatrain_cli.data.template_habits import find_stop_ids
-from megatrain_cli.data.tokenizer import load_tokenizer
-from megatrain_cli.decoding.choice import Choice
+from megatrain_cli.data.chat.template_probe import find_stop_ids
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.models.companions import with_stop_ids
-from megatrain_cli.models.location import Location
+from megatrain_cli.generation.sampler import Choice
+from megatrain_cli.models.source.auxiliary_files import with_stop_ids
+from megatrain_cli.models.source.location import Location
 from tests.chat_fixtures import CHATML, LLAMA2, chat
 from tests.data_loading import notices
 from tests.generating import generate

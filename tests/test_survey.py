@@ -13,9 +13,9 @@ import pynvml
 import pytest
 import torch
 
-from megatrain_cli.hardware import host
-from megatrain_cli.hardware.survey import PcieLink, Survey, survey_machine, warnings_about
 from megatrain_cli.quantities import GIB, MIB
+from megatrain_cli.system import host
+from megatrain_cli.system.survey import PcieLink, Survey, survey_machine, warnings_about
 from tests.test_cgroups import write_cgroups, write_tree
 
 UUID = "GPU-1234"
@@ -181,7 +181,7 @@ def test_no_numa_warning_where_the_node_is_allowed_alone_or_unknown(root, files)
 
 def test_this_machine_is_surveyed_without_torch():
     script = (
-        "import sys; from megatrain_cli.hardware.survey import survey_machine; survey = survey_machine('GPU-0'); "
+        "import sys; from megatrain_cli.system.survey import survey_machine; survey = survey_machine('GPU-0'); "
         "print(0 < survey.available_bytes <= survey.ram_bytes, survey.pcie, 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True None False\n"

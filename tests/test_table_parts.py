@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 
+from megatrain_cli.core.vocabulary_shards import divide, end_sizes
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.models.skeleton import Skeleton
-from megatrain_cli.plan.parts import divide, end_sizes
+from megatrain_cli.models.streamed import Skeleton
 from megatrain_cli.selfcheck.check import Request, choose_method
 from tests import families
 from tests.oracle import evaluate_plainly, load_plainly, train_plainly

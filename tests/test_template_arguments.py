@@ -5,12 +5,12 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from megatrain_cli.data.chat.template_defaults import with_template_defaults
 from megatrain_cli.data.prompting import encode_prompt
-from megatrain_cli.data.rows import BadRowError
-from megatrain_cli.data.template_defaults import with_template_defaults
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
-from megatrain_cli.store.run_files import result_of
+from megatrain_cli.run_folder.files import result_of
 from tests.chat_fixtures import write_jsonl
 from tests.chat_targets import OFF_BY_DEFAULT, ON_BY_DEFAULT, answer, question, shown, targets, write_model_folder
 from tests.data_loading import load, notices

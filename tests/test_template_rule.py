@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from megatrain_cli.data.rows import BadRowError
-from megatrain_cli.data.template_habits import find_stop_ids
-from megatrain_cli.data.tokenizer import load_tokenizer
+from megatrain_cli.data.chat.template_probe import find_stop_ids
+from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from tests.chat_fixtures import CHATML, QWEN3
 from tests.chat_targets import CALL, KEEPS_ALL, TOOLS, answer, question, targets, write_model_folder
 from tests.tiny import save_model, train

@@ -9,11 +9,11 @@ from transformers.integrations.mistral import tokenizer as mistral_integration
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from megatrain_cli.data.prompting import encode_prompt
-from megatrain_cli.data.tokenizer import load_tokenizer
-from megatrain_cli.data.tokenizer_export import with_faithful_tokenizer
+from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer
+from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
-from megatrain_cli.models.companions import read_companions
-from megatrain_cli.models.location import locate
+from megatrain_cli.models.source.auxiliary_files import read_companions
+from megatrain_cli.models.source.location import locate
 from tests.chat_fixtures import CHATML, chat, write_jsonl, write_tiny_tokenizer
 from tests.data_loading import load, notices
 from tests.small_tokenizers import KINDS, write_tokenizer

@@ -12,9 +12,9 @@ from megatrain_cli import __version__
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.events import StepFinished
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.train import meter
+from megatrain_cli.run_folder.folder import open_run_folder
+from megatrain_cli.train import metrics as meter
 from megatrain_cli.train.run import run_training
-from megatrain_cli.train.run_folder import open_run_folder
 from tests.oracle import train_plainly
 from tests.tiny import (
     OPTIMIZER,
@@ -131,7 +131,7 @@ def test_the_device_budget_sends_saved_inputs_to_the_host_and_then_splits_the_st
 @pytest.mark.slow
 @pytest.mark.parametrize("compile", ["auto", True])
 def test_a_compiler_that_cannot_run(tmp_path, model, device, compile):
-    as_on_a_gpu = "from megatrain_cli.train.setup import Setup; Setup.compile = 'auto'"
+    as_on_a_gpu = "from megatrain_cli.setup.run_setup import Setup; Setup.compile = 'auto'"
     prelude = as_on_a_gpu if (device, compile) == ("cpu", "auto") else None
     recipe = write_recipe(tmp_path, model, ROWS, {"resources.device": device, "resources.compile": compile})
     broken = {"CC": "/no/cc", "CXX": "/no/c++", "TORCHINDUCTOR_COMPILE_THREADS": "1"}

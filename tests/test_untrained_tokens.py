@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.train import start
-from megatrain_cli.train.untrained_tokens import untrained_rows
+from megatrain_cli.setup import weight_loader
+from megatrain_cli.setup.untrained_tokens import untrained_rows
 from tests.chat_fixtures import SPECIAL_TOKENS, chat, write_tiny_tokenizer
 from tests.data_loading import notices
 from tests.tiny import assert_identical, edit_tensors, read_metrics, save_model, tensors_in, train
@@ -71,8 +71,8 @@ def test_every_used_row_is_judged(table):
 def test_a_real_chat_model_trained_its_chat_tokens_and_its_base_did_not(model, untrained):
     path = hf_hub_download(f"HuggingFaceTB/{model}", "model.safetensors")
     table = load_file(path)["model.embed_tokens.weight"].float().numpy()
-    end_of_text, start, end, gh_stars = 0, 1, 2, 7
-    assert found_in(table, [end_of_text, start, end, gh_stars], range(17)) == untrained
+    end_of_text, weight_loader, end, gh_stars = 0, 1, 2, 7
+    assert found_in(table, [end_of_text, weight_loader, end, gh_stars], range(17)) == untrained
 
 
 def make_model(folder, zeroed, in_head=(), **changes):
@@ -182,7 +182,7 @@ def test_the_reference_is_the_start_and_stays_so_on_resume(tmp_path, monkeypatch
     settings |= {"output.checkpoint_every": 1, "optimizer.schedule": "constant", "optimizer.warmup_steps": 0}
     with monkeypatch.context() as patch:
         if not has_new_rows:
-            patch.setattr(start, "choose_new_rows", lambda *_: {})
+            patch.setattr(weight_loader, "choose_new_rows", lambda *_: {})
         whole = train(tmp_path / "whole", model, rows, settings | {"train.epochs": 2})
         train(tmp_path / "halves", model, rows, settings)
     assert read_metrics(tmp_path / "whole" / "run")[0][divergence] == pytest.approx(0, abs=1e-6)

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 from torch.distributed import HashStore
 
-from megatrain_cli.ranks import watchdog
-from megatrain_cli.ranks.watchdog import Status, Watchdog
+from megatrain_cli.distributed import watchdog
+from megatrain_cli.distributed.watchdog import Status, Watchdog
 
 TIMEOUT = 1.0
 TICK = 1 / 128  # sums of it are exact

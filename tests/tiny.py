@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.train import planning
+from megatrain_cli.setup import planning
 from megatrain_cli.train.run import run_training
 from tests import warm
 from tests.oracle import Outcome, load_plainly

@@ -25,7 +25,7 @@ def convert(
     ] = False,
 ) -> None:
     """Turn a Hugging Face model into a store, or a store, checkpoint or run into a Hugging Face model."""
-    from megatrain_cli.convert.conversion import convert_model
+    from megatrain_cli.commands.convert import convert_model
     from megatrain_cli.errors import InputError
     from megatrain_cli.recipe.scalars import parse_size
     from megatrain_cli.ui.display import open_display

@@ -43,9 +43,9 @@ def data(
     with importing_quickly():
         from megatrain_cli.data.load import load_data
         from megatrain_cli.data.preview import json_lines, preview
-        from megatrain_cli.data.tokenizer import has_tokenizer, load_tokenizer
+        from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
         from megatrain_cli.models.positions import reach_of
-        from megatrain_cli.train.inputs import open_inputs
+        from megatrain_cli.setup.inputs import open_inputs
 
     with open_display() as report:
         # With random weights, a quantised model's config serves too.

@@ -18,7 +18,7 @@ from megatrain_cli.events import Progress, Report
 from megatrain_cli.quantities import counted
 
 if TYPE_CHECKING:
-    from megatrain_cli.generate.run import Completion, Generation
+    from megatrain_cli.commands.generate import Completion, Generation
 
 
 def generate(
@@ -51,7 +51,7 @@ def generate(
         raise InputError("--top-p has no effect on greedy decoding. Give a --temperature above 0 as well.")
     settings = load_generation(model, overrides or [])
     with importing_quickly():
-        from megatrain_cli.generate.run import Asked, Generation
+        from megatrain_cli.commands.generate import Asked, Generation
         from megatrain_cli.train.faults import explaining_faults
 
     with explaining_faults("Generating stopped"), ExitStack() as cleanup, ExitStack() as displaying:

@@ -36,7 +36,7 @@ def profile(
     """Measure this machine. With a recipe: whether it fits, how fast it will go, and what limits it."""
     from megatrain_cli.events import Notice
     from megatrain_cli.plan.projection import read_projection
-    from megatrain_cli.plan.wording import describe_shortage, warn_of_small_steps
+    from megatrain_cli.plan.report.wording import describe_shortage, warn_of_small_steps
     from megatrain_cli.recipe.load import load_device, load_recipe
     from megatrain_cli.ui.display import open_display
     from megatrain_cli.ui.profile import print_profile
@@ -53,7 +53,7 @@ def profile(
         _check_trace(trace, has_recipe=recipe is not None)
     with open_display() as report:
         with importing_quickly():
-            from megatrain_cli.profile.sizing import profile_machine, profile_recipe
+            from megatrain_cli.commands.profile import profile_machine, profile_recipe
         found = (
             profile_machine(settings, report)
             if isinstance(settings, str)

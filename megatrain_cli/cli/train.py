@@ -10,7 +10,7 @@ from megatrain_cli.cli.failure import show_failure_over_the_display
 from megatrain_cli.cli.imports import importing_quickly
 
 if TYPE_CHECKING:
-    from megatrain_cli.ranks.ranks import Ranks
+    from megatrain_cli.distributed.ranks import Ranks
 
 
 def train(
@@ -19,13 +19,13 @@ def train(
     restart: Annotated[bool, typer.Option("--restart", help="Discard the run that output.dir holds.")] = False,
 ) -> None:
     """Fine-tune a model as a recipe says. For several GPUs: torchrun -m megatrain_cli train RECIPE."""
-    from megatrain_cli.ranks.launch import read_launch
+    from megatrain_cli.distributed.launch import read_launch
 
     if (launch := read_launch()) is None:
         _train(recipe, overrides or [], restart, None)
         return
     with importing_quickly():
-        from megatrain_cli.ranks.launched import launched_ranks
+        from megatrain_cli.distributed.launched import launched_ranks
     # Before the recipe is read, so that a mistake on one machine stops the others too.
     with launched_ranks(launch, show_failure_over_the_display) as ranks:
         _train(recipe, overrides or [], restart, ranks)

@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from megatrain_cli.data.cache import TokenCache
+from megatrain_cli.data.cache.token_cache import TokenCache
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.mapped import BLOCK_ITEMS, take
-from megatrain_cli.data.tokenised import ExamplesWriter, Tokenised
+from megatrain_cli.data.pipeline.tokenized import ExamplesWriter, Tokenised
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.quantities import counted

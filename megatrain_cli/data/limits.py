@@ -4,8 +4,8 @@ import sys
 from dataclasses import dataclass
 from typing import Self
 
-from megatrain_cli.data.rows import RefusedRowError
-from megatrain_cli.plan.reach import Reach
+from megatrain_cli.core.context_length import Reach
+from megatrain_cli.data.row_errors import RefusedRowError
 from megatrain_cli.recipe.schema import DataSettings
 
 _DOCUMENT_PIECE = 2048

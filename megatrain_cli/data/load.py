@@ -4,19 +4,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatrain_cli.data.cache import TokenCache
-from megatrain_cli.data.cache_key import cache_key, key_of, stamps
-from megatrain_cli.data.encoders import Encoding
+from megatrain_cli.core.context_length import Reach
+from megatrain_cli.data.cache.key import cache_key, key_of, stamps
+from megatrain_cli.data.cache.token_cache import TokenCache
+from megatrain_cli.data.encoders.base import Encoding
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.held_out import hold_out, without_trained
-from megatrain_cli.data.round_trip import check_sample
-from megatrain_cli.data.sources import Source, naming_eval_path, open_eval_sources, open_sources, warn_of_overlap
-from megatrain_cli.data.tally import NOTHING_TO_TRAIN
-from megatrain_cli.data.tokenise import tokenise
-from megatrain_cli.data.tokenised import Tokenised
+from megatrain_cli.data.pipeline.report import NOTHING_TO_TRAIN
+from megatrain_cli.data.pipeline.tokenize import tokenise
+from megatrain_cli.data.pipeline.tokenized import Tokenised
+from megatrain_cli.data.sources.resolve import (
+    Source,
+    naming_eval_path,
+    open_eval_sources,
+    open_sources,
+    warn_of_overlap,
+)
+from megatrain_cli.data.tokenizer.round_trip import check_sample
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
-from megatrain_cli.plan.reach import Reach
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.recipe.sources import as_sources

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain_cli.data.cache import TokenCache
-from megatrain_cli.data.encoders import Encoding
+from megatrain_cli.data.cache.token_cache import TokenCache
+from megatrain_cli.data.encoders.base import Encoding
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.outcomes import RowTokeniser
-from megatrain_cli.data.round_trip import check_sample, check_texts
-from megatrain_cli.data.rows import BadRowError
-from megatrain_cli.data.sources import open_sources
-from megatrain_cli.data.tokenise import tokenise
+from megatrain_cli.data.pipeline.outcomes import RowTokeniser
+from megatrain_cli.data.pipeline.tokenize import tokenise
+from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.sources.resolve import open_sources
+from megatrain_cli.data.tokenizer.round_trip import check_sample, check_texts
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
 from megatrain_cli.recipe.schema import DataSettings

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from megatrain_cli.data.rows import BadRowError, Row
+from megatrain_cli.data.row_errors import BadRowError, Row
 
 # Far above real use, so that a wrong or runaway file is refused before it fills the memory.
 MAX_ROW_CHARACTERS = 64_000_000

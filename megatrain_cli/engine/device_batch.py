@@ -11,9 +11,9 @@ from megatrain_cli.data.examples import UNTRAINED
 from megatrain_cli.data.packing import MicroBatch
 from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary
-from megatrain_cli.models.attention import Documents, describe_documents
-from megatrain_cli.models.long_rows import Piece, RowKeys
-from megatrain_cli.models.relay import LayerCall
+from megatrain_cli.models.layer_stub import LayerCall
+from megatrain_cli.models.ops.attention.chunked import Piece, RowKeys
+from megatrain_cli.models.ops.attention.dispatch import Documents, describe_documents
 
 
 @dataclass

@@ -13,34 +13,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatrain_cli.core.layout import Unit
+from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import MicroBatch, in_walks
-from megatrain_cli.engine.arithmetic import Arithmetic
-from megatrain_cli.engine.balance import Balance
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.distributed.reducer import Reducer
+from megatrain_cli.engine.activations.kept_outputs import KeptFor, KeptOutputs
+from megatrain_cli.engine.activations.saved_tensors import SavedTensors
+from megatrain_cli.engine.aux_loss import Balance
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
-from megatrain_cli.engine.ends import Ends
-from megatrain_cli.engine.gradients import GradientSum
-from megatrain_cli.engine.hand_over import HandOver
-from megatrain_cli.engine.kept_outputs import KeptFor, KeptOutputs
-from megatrain_cli.engine.objective import Objective
-from megatrain_cli.engine.partial_sums import PartialSums
-from megatrain_cli.engine.saved_tensors import SavedTensors
+from megatrain_cli.engine.embedding_and_head import Ends
+from megatrain_cli.engine.gradients.gradient_sum import GradientSum
+from megatrain_cli.engine.gradients.partial_sums import PartialSums
+from megatrain_cli.engine.gradients.reducer import HandOver
+from megatrain_cli.engine.layer_runner import Arithmetic
 from megatrain_cli.engine.slots import SlotMaker
+from megatrain_cli.engine.token_loss import Objective
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.compiler import Compiler
+from megatrain_cli.hardware.copy_engine import Link
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.disk_memory import Home
-from megatrain_cli.hardware.host_memory import HostMemory
-from megatrain_cli.hardware.link import Link
+from megatrain_cli.hardware.memory.disk import Home
+from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.streams import Mark
-from megatrain_cli.models.attention import widest_flash_head
-from megatrain_cli.models.long_rows import RowKeys
-from megatrain_cli.models.skeleton import LayerOutput, Skeleton
+from megatrain_cli.models.ops.attention.chunked import RowKeys
+from megatrain_cli.models.ops.attention.dispatch import widest_flash_head
+from megatrain_cli.models.streamed import LayerOutput, Skeleton
 from megatrain_cli.optim.adamw import AdamW
-from megatrain_cli.plan.job import Placement
-from megatrain_cli.plan.layout import Unit
-from megatrain_cli.ranks.ranks import Ranks
-from megatrain_cli.ranks.reducer import Reducer
-from megatrain_cli.store.state import Store
+from megatrain_cli.state.unit_state import Store
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megatrain_cli.models.relay import LayerCall
+from megatrain_cli.models.layer_stub import LayerCall
 
 
 class LayerCalls:

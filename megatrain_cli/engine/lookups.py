@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import embedding
 from torch.overrides import TorchFunctionMode
 
-from megatrain_cli.engine.gradients import GradientSum, gradients_of
-from megatrain_cli.models.anatomy import reads_one_row
+from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
+from megatrain_cli.models.structure import reads_one_row
 
 
 class Lookup(NamedTuple):

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from megatrain_cli.engine.waits import WaitMeter
+from megatrain_cli.hardware.copy_engine import Link, Prerequisite, Transfer
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.disk_memory import Home
-from megatrain_cli.hardware.link import Link, Prerequisite, Transfer
+from megatrain_cli.hardware.memory.disk import Home
 from megatrain_cli.hardware.streams import Mark
 
 Download = Callable[[torch.Tensor, Mark], Future[Transfer]]

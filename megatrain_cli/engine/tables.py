@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from megatrain_cli.core.layout import ModelLayout, Table
+from megatrain_cli.core.vocabulary_shards import Part
 from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.engine.weights import Weights
-from megatrain_cli.models.skeleton import Skeleton
-from megatrain_cli.plan.layout import ModelLayout, Table
-from megatrain_cli.plan.parts import Part
-from megatrain_cli.store.divided import DividedState
-from megatrain_cli.store.state import Store
+from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.state.sharded import DividedState
+from megatrain_cli.state.unit_state import Store
 
 
 class Tables:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 
-from megatrain_cli.hardware.link import Transfer
+from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.streams import Mark, Stream
 
 

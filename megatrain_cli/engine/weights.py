@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from megatrain_cli.engine.gradients import GradientSum
+from megatrain_cli.core.buffers import LAYER_SLOTS, PART_SLOTS
+from megatrain_cli.core.layout import ModelLayout, Unit
+from megatrain_cli.distributed import heartbeat
+from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.slots import Slot, SlotMaker
-from megatrain_cli.hardware import pulse
-from megatrain_cli.models.skeleton import Skeleton
+from megatrain_cli.models.streamed import Skeleton
 from megatrain_cli.optim.adamw import AdamW
-from megatrain_cli.plan.buffers import LAYER_SLOTS, PART_SLOTS
-from megatrain_cli.plan.layout import ModelLayout, Unit
-from megatrain_cli.store.divided import DividedState, as_it_travels
-from megatrain_cli.store.state import Store
+from megatrain_cli.state.sharded import DividedState, as_it_travels
+from megatrain_cli.state.unit_state import Store
 
 
 class _Tag(NamedTuple):
@@ -109,7 +109,7 @@ class Weights:
         weights = self._states[unit].weights(slot.acquire(self._tag(unit)) if slot else None)
         with self._new_slot.device.timeline.computing(f"{purpose} of {unit.name}"):
             yield weights
-        pulse.beat()
+        heartbeat.beat()
         if slot:
             slot.release(keep=True)
 

@@ -1,1 +1,1 @@
-"""The device, its streams and their CPU twins, and host memory."""
+"""The device, its streams and their CPU twins, and the memory that tensors live in."""

@@ -7,11 +7,11 @@ import warnings
 import torch
 
 from megatrain_cli.errors import DoesNotFitError, InputError
-from megatrain_cli.hardware.gpu_memory import GpuMemory
-from megatrain_cli.hardware.host import usable_cores
+from megatrain_cli.hardware.memory.gpu import GpuMemory
 from megatrain_cli.hardware.streams import CpuStream, CudaStream, Stream
 from megatrain_cli.hardware.timeline import Timeline
 from megatrain_cli.hardware.unusable_gpu import failed_to_start, refuse_if_a_gpu_is_present, refuse_rocm
+from megatrain_cli.system.host import usable_cores
 
 _CPU_KERNELS_KEPT = 16  # those of one layer, forward and backward
 

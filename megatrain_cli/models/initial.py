@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
+from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.plan.layout import ModelLayout
 
 
 def deviation_of(config: PreTrainedConfig) -> float:

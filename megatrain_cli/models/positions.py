@@ -2,9 +2,9 @@
 
 from transformers import PreTrainedConfig
 
+from megatrain_cli.core.context_length import Reach
 from megatrain_cli.models.shrink import POSITIONS_AFTER_PADDING
 from megatrain_cli.models.sizes import setting
-from megatrain_cli.plan.reach import Reach
 
 
 def reach_of(config: PreTrainedConfig) -> Reach:

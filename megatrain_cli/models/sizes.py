@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from megatrain_cli.models.anatomy import Anatomy
-from megatrain_cli.plan.layout import TensorLayout, Unit, Widths
+from megatrain_cli.core.layout import TensorLayout, Unit, Widths
+from megatrain_cli.models.structure import Anatomy
 
 _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
 

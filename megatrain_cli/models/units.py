@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from megatrain_cli.core.layout import ModelLayout, Table, TensorLayout, Unit, lay_out
 from megatrain_cli.errors import InputError
-from megatrain_cli.models.anatomy import Anatomy
-from megatrain_cli.models.projections import dearest, plain_linears, worth_keeping
+from megatrain_cli.models.ops.linear import dearest, plain_linears, worth_keeping
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.sizes import LayerSizes
-from megatrain_cli.plan.layout import ModelLayout, Table, TensorLayout, Unit, lay_out
+from megatrain_cli.models.structure import Anatomy
 from megatrain_cli.recipe.hints import respelt
 
 

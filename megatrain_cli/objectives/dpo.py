@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from megatrain_cli.engine.objective import Objective
+from megatrain_cli.engine.token_loss import Objective
 from megatrain_cli.objectives.scores import ExampleScores
 
 

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatrain_cli.engine.objective import Objective
+from megatrain_cli.engine.token_loss import Objective
 
 
 class TokenScores(Objective):

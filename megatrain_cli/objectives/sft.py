@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megatrain_cli.engine.objective import Objective
+from megatrain_cli.engine.token_loss import Objective
 
 
 @dataclass(frozen=True)

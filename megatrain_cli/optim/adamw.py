@@ -9,19 +9,19 @@ from typing import cast
 
 import torch
 
+from megatrain_cli.core.layout import Unit
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.hardware.compiler import Compiler
+from megatrain_cli.hardware.copy_engine import Link, Transfer
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.disk_memory import Home
-from megatrain_cli.hardware.link import Link, Transfer
+from megatrain_cli.hardware.memory.disk import Home
 from megatrain_cli.hardware.streams import Mark
 from megatrain_cli.optim import device_adamw, kernels
+from megatrain_cli.optim.broadcast import Publisher
 from megatrain_cli.optim.host_adamw import HostAdamW, Update
-from megatrain_cli.optim.publisher import Publisher
-from megatrain_cli.plan.layout import Unit
-from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.store.divided import as_it_travels, parts_of
-from megatrain_cli.store.state import DeviceState, Store
+from megatrain_cli.state.sharded import as_it_travels, parts_of
+from megatrain_cli.state.unit_state import DeviceState, Store
 
 
 @dataclass

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import torch
 
+from megatrain_cli.checkpoint.tensors import spans
+from megatrain_cli.core.buffers import DISK_PIECE_SIZE, DISK_THREADS
+from megatrain_cli.distributed import heartbeat
 from megatrain_cli.errors import MegatrainError, RunError
-from megatrain_cli.hardware import pulse
+from megatrain_cli.hardware.copy_engine import Link, Piece, Transfer
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.disk_memory import Home
-from megatrain_cli.hardware.link import Link, Piece, Transfer
+from megatrain_cli.hardware.memory.disk import Home
 from megatrain_cli.hardware.streams import Mark
 from megatrain_cli.optim import kernels
-from megatrain_cli.plan.buffers import DISK_PIECE_SIZE, DISK_THREADS
-from megatrain_cli.store.state import UnitState, Values, as_array
-from megatrain_cli.store.tensors import spans
+from megatrain_cli.state.unit_state import UnitState, Values, as_array
 
 # Small enough that every worker shares in the unit that the device needs next.
 _TASK_SIZE = 2**22
@@ -133,4 +133,4 @@ def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int],
     for first in range(start, stop, size):
         piece = gradient[first : min(first + size, stop)]
         kernels.update(update.state, update.start + origin + first, piece, coefficients, **parts)
-    pulse.beat()
+    heartbeat.beat()

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
+from megatrain_cli.core.layout import ALIGNMENT, Unit
 from megatrain_cli.optim.intrinsics import as_bits, as_float, prefetch
-from megatrain_cli.plan.layout import ALIGNMENT, Unit
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.store.state import UnitState
+from megatrain_cli.state.unit_state import UnitState
 
 # numpy's error model drops the check for division by zero, which would keep the loops from being vectorised.
 _compile = numba.njit(nogil=True, error_model="numpy")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from megatrain_cli.plan.buffers import SHORTEST_CUT
+from megatrain_cli.core.buffers import SHORTEST_CUT
+from megatrain_cli.core.vocabulary_shards import end_sizes
+from megatrain_cli.plan.cost.memory import backward_bytes, head_bytes
 from megatrain_cli.plan.job import Budgets, Job
-from megatrain_cli.plan.memory import backward_bytes, head_bytes
-from megatrain_cli.plan.parts import end_sizes
 
 # Larger micro-batches are no faster.
 _BEST_MICRO_BATCH = {True: 16384, False: 2048}  # on a GPU, on the CPU

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from megatrain_cli.plan.buffers import SAVED_SLOTS
-from megatrain_cli.plan.job import Budgets, Job, Placement, Plan
-from megatrain_cli.plan.memory import (
+from megatrain_cli.core.buffers import SAVED_SLOTS
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.topology import Holding, holdings_of
+from megatrain_cli.plan.cost.disk import ColdestUnits
+from megatrain_cli.plan.cost.memory import (
     BYTES_MAPPED,
     KEPT,
     WORKING,
@@ -21,8 +23,7 @@ from megatrain_cli.plan.memory import (
     moment_bytes,
     output_bytes,
 )
-from megatrain_cli.plan.spill import ColdestUnits
-from megatrain_cli.plan.team import Holding, holdings_of
+from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.quantities import GIB
 
 # The working memory is the one part that is estimated. The larger of these shares, of it and of the budget, stays free.

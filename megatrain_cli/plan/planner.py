@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
+from megatrain_cli.core.buffers import PART_SIZE
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.batch_sizes import batch_sizes, walk_sizes
-from megatrain_cli.plan.buffers import PART_SIZE
-from megatrain_cli.plan.job import Budgets, Job, Placement, Plan, Rates
-from megatrain_cli.plan.memory import WORKING
+from megatrain_cli.plan.cost.memory import WORKING
+from megatrain_cli.plan.cost.step_time import step_time
+from megatrain_cli.plan.generation.sampling import sampling_rooms, with_cache_on_host
+from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.placing import leaves_margin, plan_of, spare_ram, with_outputs_kept
 from megatrain_cli.plan.ranking import Ranking
 from megatrain_cli.plan.residents import all_plans_like, bare, sampled_plans
-from megatrain_cli.plan.sampling import sampling_rooms, with_cache_on_host
-from megatrain_cli.plan.timing import step_time
 
 # Below this micro-batch, or a quarter of it in the head, memory serves larger batches better than anything else.
 _SMALL_BATCH = 4096

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field, replace
 
+from megatrain_cli.core.rates import ExchangeRates, LinkRates, Rates
+from megatrain_cli.core.topology import Team
 from megatrain_cli.errors import InputError
-from megatrain_cli.plan.job import ExchangeRates, LinkRates, Rates
-from megatrain_cli.plan.team import Team
 
 _GB_IN = {"GB": 1.0, "MB": 1e-3, "Gbit": 1 / 8, "Mbit": 1e-3 / 8, "Gbps": 1 / 8, "Mbps": 1e-3 / 8}
 

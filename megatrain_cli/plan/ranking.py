@@ -3,9 +3,11 @@
 import math
 from dataclasses import replace
 
-from megatrain_cli.plan.job import Budgets, Job, Placement, Plan, Rates
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.rates import Rates
+from megatrain_cli.plan.cost.step_time import step_time
+from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.placing import leaves_margin
-from megatrain_cli.plan.timing import step_time
 
 # The margin stays free unless smaller batches would cost more speed than this.
 _WORTH_THE_MARGIN = 1.05

@@ -9,8 +9,9 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import replace
 
-from megatrain_cli.plan.job import Budgets, Job, Placement, Plan
-from megatrain_cli.plan.memory import IN_TRANSIT, device_memory, input_bytes
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.plan.cost.memory import IN_TRANSIT, device_memory, input_bytes
+from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.placing import margin_bytes, with_saved_inputs
 
 # The samples lie this many strides apart, from no layer to the most that the device holds.

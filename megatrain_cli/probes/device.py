@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
+from megatrain_cli.core.buffers import PROBE_BYTES
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.plan.buffers import PROBE_BYTES
 
 # A GPU slows down as it reaches its power limit, and training runs at the rate that it settles to.
 _SETTLING_SECONDS = 0.8

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
+from megatrain_cli.checkpoint.io.reading import read_file
+from megatrain_cli.checkpoint.io.writing import filling, free_bytes, in_order
+from megatrain_cli.checkpoint.tensors import spans
+from megatrain_cli.core.buffers import DISK_PIECE_SIZE, DISK_THREADS
+from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.hardware.direct_io import page_buffer
-from megatrain_cli.hardware.disk_memory import DiskMemory
-from megatrain_cli.plan.buffers import DISK_PIECE_SIZE, DISK_THREADS
-from megatrain_cli.plan.job import DiskRates
+from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.quantities import GIB, MIB
-from megatrain_cli.store.disk import filling, free_bytes, in_order
-from megatrain_cli.store.reading import read_file
-from megatrain_cli.store.tensors import spans
 
 _MOST_BYTES = 4 * GIB
 _PIECE_BYTES = 16 * MIB

@@ -7,13 +7,13 @@ from contextlib import closing
 import numpy as np
 import torch
 
+from megatrain_cli.core.buffers import EXCHANGE_PIECE_BYTES, PROBE_BYTES
+from megatrain_cli.core.rates import ExchangeRates
+from megatrain_cli.distributed.channel import collective
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.plan.buffers import EXCHANGE_PIECE_BYTES, PROBE_BYTES
-from megatrain_cli.plan.exchange import rounds_of_a_broadcast
-from megatrain_cli.plan.job import ExchangeRates
-from megatrain_cli.ranks.channel import collective
-from megatrain_cli.ranks.ranks import Ranks
-from megatrain_cli.ranks.reducer import Reducer
+from megatrain_cli.plan.cost.network import rounds_of_a_broadcast
 
 _CPU_PROBE_BYTES = 2**20
 

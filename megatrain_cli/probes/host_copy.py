@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from megatrain_cli.hardware.host import bytes_possible, usable_cores
-from megatrain_cli.plan.buffers import PROBE_BYTES
+from megatrain_cli.core.buffers import PROBE_BYTES
+from megatrain_cli.system.host import bytes_possible, usable_cores
 
 _ROUNDS = 8
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
+from megatrain_cli.core.buffers import PROBE_BYTES
+from megatrain_cli.core.rates import LinkRates
 from megatrain_cli.events import Report
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.streams import Stream
-from megatrain_cli.plan.buffers import PROBE_BYTES
-from megatrain_cli.plan.job import LinkRates
 
 _ROUNDS = 5
 

@@ -6,14 +6,14 @@ from functools import partial
 
 import torch
 
+from megatrain_cli.core.buffers import PROBE_PARAMETERS
+from megatrain_cli.core.layout import ALIGNMENT, lay_out
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.host import bytes_possible
-from megatrain_cli.hardware.host_memory import HostMemory
+from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.optim import kernels
-from megatrain_cli.plan.buffers import PROBE_PARAMETERS
-from megatrain_cli.plan.layout import ALIGNMENT, lay_out
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.store.state import HostState, as_array
+from megatrain_cli.state.unit_state import HostState, as_array
+from megatrain_cli.system.host import bytes_possible
 
 SECONDS = 0.4
 _PIECE_SIZE = 2**22

@@ -2,9 +2,9 @@
 
 import torch
 
+from megatrain_cli.core.rates import LinkRates, Rates
 from megatrain_cli.events import Report
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.plan.job import LinkRates, Rates
 from megatrain_cli.probes.device import copy_gb_per_s, launch_seconds, matmul_tflops
 from megatrain_cli.probes.link import open_link_probe
 from megatrain_cli.probes.optimizer import SECONDS, OptimizerProbe

@@ -13,17 +13,17 @@ import torch
 from transformers import PreTrainedConfig, logging
 from transformers.integrations import hub_kernels
 
+from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.models.method import Method
+from megatrain_cli.models.execution import Method
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.routers import COEFFICIENTS
 from megatrain_cli.models.shrink import random_settings, shrink
 from megatrain_cli.models.sizes import setting
-from megatrain_cli.plan.layout import ModelLayout
+from megatrain_cli.selfcheck.candidate import Trial
 from megatrain_cli.selfcheck.compare import Mismatch, compare_logits, compare_steps
-from megatrain_cli.selfcheck.plain import Plain
-from megatrain_cli.selfcheck.trial import Trial
+from megatrain_cli.selfcheck.reference import Plain
 
 _Found = TypeVar("_Found")
 

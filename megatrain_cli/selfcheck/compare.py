@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.models.refusal import UnsupportedError
-from megatrain_cli.selfcheck.plain import Step
+from megatrain_cli.selfcheck.reference import Step
 
 # Relative errors. Rounding stays several times below them, even through a hundred layers.
 _LOGITS, _LOSS, _GRADIENT = 1e-4, 1e-5, 2e-3

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from megatrain_cli.decoding.standalone import decoding_skeleton, open_sampler
 from megatrain_cli.errors import one_line
+from megatrain_cli.generation.standalone import decoding_skeleton, open_sampler
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.refusal import UnsupportedError
-from megatrain_cli.plan.generation import GenerationPlan
+from megatrain_cli.plan.generation.batches import wave_of
+from megatrain_cli.plan.generation.placement import GenerationPlan
 from megatrain_cli.plan.job import Decoder, Decoding
-from megatrain_cli.plan.waves import wave_of
 from megatrain_cli.selfcheck.check import Request, on_a_shrunken_model
 from megatrain_cli.selfcheck.compare import compare_logits
-from megatrain_cli.selfcheck.plain import Plain
-from megatrain_cli.store.state import Store
+from megatrain_cli.selfcheck.reference import Plain
+from megatrain_cli.state.unit_state import Store
 
 # Each prompt's length, and how many tokens follow. Some start past every length in a shrunken config, and some pass
 # those on the way. Two can share a call even with no padding, and one of them ends early.

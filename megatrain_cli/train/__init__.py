@@ -1,1 +1,1 @@
-"""The training loop and its run folder."""
+"""The training loop, from a recipe to an exported model."""

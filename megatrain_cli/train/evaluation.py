@@ -6,12 +6,12 @@ from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
 
+from megatrain_cli.distributed.channel import add_up
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.events import Notice, Progress, Report
-from megatrain_cli.ranks.channel import add_up
-from megatrain_cli.ranks.ranks import Ranks
+from megatrain_cli.objectives.base import Abandoned, Feed, Indices
 from megatrain_cli.train.faults import explaining_faults
-from megatrain_cli.train.feeds.base import Abandoned, Feed, Indices
 
 
 class Evaluation(NamedTuple):

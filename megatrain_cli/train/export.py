@@ -2,19 +2,19 @@
 
 import shlex
 
+from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.hf_export import Listing, cut_into_shards, write_index, write_shards
+from megatrain_cli.checkpoint.io.folder_lock import FolderLostError
+from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Report, counter
-from megatrain_cli.models.companions import with_dtype
-from megatrain_cli.store.contents import Contents
-from megatrain_cli.store.export import Listing, cut_into_shards, write_index, write_shards
-from megatrain_cli.store.folder_lock import FolderLostError
-from megatrain_cli.store.run_files import checkpoint_path
-from megatrain_cli.store.state import Store
-from megatrain_cli.store.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError
-from megatrain_cli.train.export_dtype import export_dtype
-from megatrain_cli.train.run_folder import RunFolder
-from megatrain_cli.train.setup import Setup
-from megatrain_cli.train.shared_folder import write_together
+from megatrain_cli.models.source.auxiliary_files import with_dtype
+from megatrain_cli.run_folder.files import checkpoint_path
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.run_folder.shared import write_together
+from megatrain_cli.setup.export_dtype import export_dtype
+from megatrain_cli.setup.run_setup import Setup
+from megatrain_cli.state.unit_state import Store
 
 
 def export_model(

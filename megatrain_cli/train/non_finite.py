@@ -7,8 +7,8 @@ from itertools import groupby
 from megatrain_cli.data.records import Place
 from megatrain_cli.engine.engine import StepResult
 from megatrain_cli.errors import NotFiniteError
-from megatrain_cli.train.feeds.base import Indices
-from megatrain_cli.train.setup import Setup
+from megatrain_cli.objectives.base import Indices
+from megatrain_cli.setup.run_setup import Setup
 
 
 def what_is_not_finite(result: StepResult) -> str | None:

@@ -2,9 +2,9 @@
 
 from queue import SimpleQueue
 
+from megatrain_cli.distributed import heartbeat
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.events import Event, Notice, Report
-from megatrain_cli.hardware import pulse
-from megatrain_cli.ranks.ranks import Ranks
 
 
 class RankNotices:
@@ -16,7 +16,7 @@ class RankNotices:
         self._shown: set[str] = set()
 
     def __call__(self, event: Event) -> None:
-        pulse.beat()
+        heartbeat.beat()
         if isinstance(event, Notice) and event.warning:
             self._waiting.put(event.text)
         if self._ranks.leads:

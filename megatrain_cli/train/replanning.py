@@ -11,10 +11,10 @@ import torch
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Event, Notice, Report, StepFinished, TrainingStarted
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.models.skeleton import Skeleton
+from megatrain_cli.models.streamed import Skeleton
 from megatrain_cli.plan.placing import plan_of
-from megatrain_cli.train import planning
-from megatrain_cli.train.setup import Setup
+from megatrain_cli.setup import planning
+from megatrain_cli.setup.run_setup import Setup
 
 
 class PlanOutdatedError(RunError):

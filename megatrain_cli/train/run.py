@@ -8,36 +8,36 @@ from pathlib import Path
 from signal import Signals
 from typing import Any
 
-from megatrain_cli.data.sources import local_files
+from megatrain_cli.checkpoint.io.trial_write import try_writing
+from megatrain_cli.data.sources.resolve import local_files
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, MegatrainError, NotFiniteError, RunError, StoppedError
 from megatrain_cli.events import Notice, Report, TrainingEnded
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.plan.forecast import plan_fields
+from megatrain_cli.objectives.base import Abandoned
+from megatrain_cli.objectives.equal_rewards import EqualRewardsWatch
+from megatrain_cli.plan.report.forecast import plan_fields
 from megatrain_cli.quantities import counted
-from megatrain_cli.ranks.ranks import Ranks
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
-from megatrain_cli.store.trial_write import try_writing
-from megatrain_cli.train.agreement import check_same, check_same_recipe, check_same_setup
-from megatrain_cli.train.data_beside_run import check_data_stays_visible
-from megatrain_cli.train.equal_rewards import EqualRewardsWatch
+from megatrain_cli.run_folder.data_beside_run import check_data_stays_visible
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.run_folder.shared import open_shared_folder
+from megatrain_cli.setup.agreement import check_same, check_same_recipe, check_same_setup
+from megatrain_cli.setup.export_dtype import export_dtype
+from megatrain_cli.setup.identity import identify
+from megatrain_cli.setup.planning import budgets_of, check_fit, disk_plan_of, plan_run
+from megatrain_cli.setup.rank_device import open_rank_device
+from megatrain_cli.setup.resume import History, explaining_new_refusals, is_finished, read_history, record_of
+from megatrain_cli.setup.run_setup import Setup, set_up
+from megatrain_cli.setup.weight_loader import Start, Starter
+from megatrain_cli.train.checkpointer import Saver
 from megatrain_cli.train.export import export_model
-from megatrain_cli.train.export_dtype import export_dtype
 from megatrain_cli.train.faults import explaining_faults
-from megatrain_cli.train.feeds.base import Abandoned
-from megatrain_cli.train.history import History, explaining_new_refusals, is_finished, read_history, record_of
-from megatrain_cli.train.identity import identify
-from megatrain_cli.train.planning import budgets_of, check_fit, disk_plan_of, plan_run
-from megatrain_cli.train.rank_device import open_rank_device
 from megatrain_cli.train.rank_notices import RankNotices
 from megatrain_cli.train.replanning import PlanOutdatedError, Replanner, free_the_first_start, uncompiled
-from megatrain_cli.train.run_folder import RunFolder
-from megatrain_cli.train.saver import Saver
-from megatrain_cli.train.setup import Setup, set_up
-from megatrain_cli.train.shared_folder import open_shared_folder
 from megatrain_cli.train.signals import StopRequest, after_a_stop
 from megatrain_cli.train.skipping import check_a_step_is_left, skipped_steps
-from megatrain_cli.train.start import Start, Starter
 from megatrain_cli.train.summary import describe_start, summarise
 from megatrain_cli.train.trainer import Trainer
 

@@ -4,8 +4,8 @@ import json
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.train.setup import Setup
-from megatrain_cli.train.start import Start
+from megatrain_cli.setup.run_setup import Setup
+from megatrain_cli.setup.weight_loader import Start
 
 
 def check_a_step_is_left(setup: Setup) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from megatrain_cli import __version__
 from megatrain_cli.events import TrainingStarted
-from megatrain_cli.train.planning import Planned
-from megatrain_cli.train.run_folder import RunFolder
-from megatrain_cli.train.setup import Setup
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.setup.planning import Planned
+from megatrain_cli.setup.run_setup import Setup
 
 
 def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingStarted:

@@ -7,30 +7,30 @@ from contextlib import ExitStack, closing
 from itertools import count
 
 from megatrain_cli.data.workload import item_lengths
+from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.errors import MegatrainError, NotFiniteError
 from megatrain_cli.events import Report, StepFinished
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.host_memory import HostMemory
-from megatrain_cli.hardware.link import Link
+from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.hardware.memory.host import HostMemory
+from megatrain_cli.objectives.base import Abandoned, Feed, Indices
+from megatrain_cli.objectives.preferences import PreferenceFeed
+from megatrain_cli.objectives.rollouts import RolloutFeed
+from megatrain_cli.objectives.supervised import SupervisedFeed
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.optim.schedule import learning_rate
-from megatrain_cli.plan.memory import RUNTIME
-from megatrain_cli.ranks.reducer import Reducer
-from megatrain_cli.store.allocate import allocate
+from megatrain_cli.plan.cost.memory import RUNTIME
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.setup.planning import Planned
+from megatrain_cli.setup.run_setup import DTYPES, Setup
+from megatrain_cli.setup.state_disk import open_state_disk
+from megatrain_cli.setup.weight_loader import Origin
+from megatrain_cli.state.allocate import allocate
 from megatrain_cli.train.evaluation import Evaluation, evaluate
 from megatrain_cli.train.faults import explaining_faults
-from megatrain_cli.train.feeds.base import Abandoned, Feed, Indices
-from megatrain_cli.train.feeds.preferences import PreferenceFeed
-from megatrain_cli.train.feeds.rollouts import RolloutFeed
-from megatrain_cli.train.feeds.supervised import SupervisedFeed
-from megatrain_cli.train.meter import StepMeter
+from megatrain_cli.train.metrics import StepMeter
 from megatrain_cli.train.non_finite import non_finite_step, what_is_not_finite
-from megatrain_cli.train.planning import Planned
-from megatrain_cli.train.run_folder import RunFolder
-from megatrain_cli.train.setup import DTYPES, Setup
-from megatrain_cli.train.start import Origin
-from megatrain_cli.train.state_disk import open_state_disk
 
 
 class Trainer:

@@ -2,8 +2,8 @@
 
 import math
 
+from megatrain_cli.core.topology import Team
 from megatrain_cli.events import StepFinished, TrainingStarted
-from megatrain_cli.plan.team import Team
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.ui.text import single_line
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from megatrain_cli.checkpoint.reader import MANIFEST
 from megatrain_cli.errors import InputError
-from megatrain_cli.store.archive import MANIFEST
-from megatrain_cli.store.run_files import METRICS, RECORD
+from megatrain_cli.run_folder.files import METRICS, RECORD
 from megatrain_cli.ui.results import EACH_REWARD
 
 Column = NDArray[np.float64]

@@ -10,10 +10,10 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from megatrain_cli.checkpoint.io.writing import write_small_file
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.quantities import counted
-from megatrain_cli.store.curve_files import REPORT, REPORT_MARK
-from megatrain_cli.store.disk import write_small_file
+from megatrain_cli.run_folder.curve_files import REPORT, REPORT_MARK
 from megatrain_cli.ui.drawing import pen_for
 from megatrain_cli.ui.figures import format_duration
 from megatrain_cli.ui.report.curves import Curves, read_curves

@@ -13,11 +13,11 @@ from importlib.util import find_spec
 from queue import SimpleQueue
 from typing import IO, Any
 
+from megatrain_cli.checkpoint.io.folder_lock import FolderLostError
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report, StepFinished, TrainingStarted
 from megatrain_cli.recipe.dump import recipe_to_dict
 from megatrain_cli.recipe.schema import Recipe
-from megatrain_cli.store.folder_lock import FolderLostError
 
 _FINISH_SECONDS = 30.0
 _WORTH_MENTIONING_SECONDS = 5.0

@@ -9,7 +9,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatrain_cli.events import TrainingStarted
-from megatrain_cli.store.curve_files import EVENTS_NAME, TENSORBOARD
+from megatrain_cli.run_folder.curve_files import EVENTS_NAME, TENSORBOARD
 
 
 class TensorBoard:

@@ -8,7 +8,7 @@ from typing import Any
 import wandb
 
 from megatrain_cli.events import TrainingStarted
-from megatrain_cli.store.curve_files import WANDB, WANDB_ID_FILE, WANDB_ID_PREFIX
+from megatrain_cli.run_folder.curve_files import WANDB, WANDB_ID_FILE, WANDB_ID_PREFIX
 
 _LAST_STEP = "megatrain-last-step"
 

@@ -1,0 +1,1 @@
+"""Weights in files: checkpoints, stores and Hugging Face folders."""

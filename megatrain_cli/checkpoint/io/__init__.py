@@ -1,0 +1,1 @@
+"""Large reads and writes, atomic folders and the lock on a folder."""

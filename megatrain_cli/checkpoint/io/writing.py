@@ -1,0 +1,185 @@
+"""Writing large files quickly, in bounded memory, and folders that appear whole or not at all."""
+
+import fcntl
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from megatrain_cli.checkpoint.tensors import Bytes
+from megatrain_cli.errors import InputError
+from megatrain_cli.hardware.direct_io import (
+    bypass_page_cache,
+    if_supported,
+    page_buffer,
+    reserve_space,
+    whole_pages,
+    write_all,
+)
+
+_Result = TypeVar("_Result")
+
+_BUFFER_BYTES = 16 * 2**20
+_WRITES_IN_FLIGHT = 4
+
+
+@contextmanager
+def in_order(jobs: Iterable[Callable[[], _Result]], threads: int) -> Iterator[Iterator[_Result]]:
+    """The jobs' results, worked out only a little ahead of their use."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="pieces")
+
+    def results() -> Iterator[_Result]:
+        ahead: deque[Future[_Result]] = deque()
+        for job in jobs:
+            ahead.append(pool.submit(job))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+    try:
+        yield results()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class _LargeFile:
+    def __init__(self, descriptor: int, pool: ThreadPoolExecutor) -> None:
+        self.size = 0
+        self._descriptor = descriptor
+        self._pool = pool
+        self._writes: deque[Future[Bytes]] = deque()
+        self._buffer, self._filled = self._free_buffer(), 0
+
+    def write(self, content: Bytes) -> None:
+        while len(content):
+            count = min(len(content), _BUFFER_BYTES - self._filled)
+            self._buffer[self._filled : self._filled + count] = content[:count]
+            self._filled, self.size, content = self._filled + count, self.size + count, content[count:]
+            if self._filled == _BUFFER_BYTES:
+                self._send()
+                self._buffer, self._filled = self._free_buffer(), 0
+
+    def finish(self) -> None:
+        self._send()
+        while self._writes:
+            self._writes.popleft().result()
+        os.ftruncate(self._descriptor, self.size)  # the last write was rounded up to a page
+        os.fsync(self._descriptor)
+
+    def _free_buffer(self) -> Bytes:
+        if len(self._writes) >= _WRITES_IN_FLIGHT:
+            return self._writes.popleft().result()
+        return page_buffer(_BUFFER_BYTES)
+
+    def _send(self) -> None:
+        count = whole_pages(self._filled)
+        self._writes.append(self._pool.submit(self._put, self._buffer, count, self.size - self._filled))
+
+    def _put(self, buffer: Bytes, count: int, offset: int) -> Bytes:
+        write_all(self._descriptor, buffer[:count], offset)
+        return buffer
+
+
+@contextmanager
+def large_file(path: Path, size: int) -> Iterator[Callable[[Bytes], None]]:
+    """Yields a function that appends. On leaving, the file is on the disk."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        with filling(descriptor, size) as write:
+            yield write
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def filling(descriptor: int, size: int) -> Iterator[Callable[[Bytes], None]]:
+    """As `large_file`, for an empty file that is already open."""
+    reserve_space(descriptor, 0, size)
+    bypass_page_cache(descriptor)
+    with ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="disk") as pool:
+        file = _LargeFile(descriptor, pool)
+        yield file.write
+        file.finish()
+
+
+def write_small_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(path: Path) -> None:
+    with _opened(path) as descriptor:
+        if_supported(lambda: os.fsync(descriptor))
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path, if_taken: str) -> Iterator[None]:
+    """The lock is the kernel's, on the folder itself, so a killed process leaves none behind."""
+    with _opened(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(if_taken) from None
+        yield
+
+
+@contextmanager
+def staged_folder(destination: Path, staging: Path) -> Iterator[None]:
+    """Fill `staging`. It becomes `destination` once all of it is on the disk, and is removed on any error."""
+    staging.mkdir(parents=True, exist_ok=True)
+    with locked(staging, f"Another process is writing {destination}. Wait for it, or choose another folder."):
+        try:
+            for left_by_a_kill in staging.iterdir():
+                remove(left_by_a_kill)
+            yield
+            for folder, _, _ in os.walk(staging):
+                sync_folder(Path(folder))
+            staging.rename(destination)
+        except BaseException:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+    sync_folder(destination.parent)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def bytes_under(*paths: Path) -> int:
+    total = 0
+    for file in (Path(folder, name) for path in paths for folder, _, names in os.walk(path) for name in names):
+        with suppress(FileNotFoundError):
+            total += file.lstat().st_size
+    return total
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def same_disk(one: Path, other: Path) -> bool:
+    return nearest_existing(one).stat().st_dev == nearest_existing(other).stat().st_dev

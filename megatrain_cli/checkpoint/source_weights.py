@@ -1,0 +1,129 @@
+"""Finds a model's tensors, in any of the forms it comes in, and matches them to its architecture's parameters."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from megatrain_cli.checkpoint.gather_blocks import Floats, patchwork
+from megatrain_cli.checkpoint.reader import is_archive, open_archive
+from megatrain_cli.checkpoint.safetensors_file import read_safetensors
+from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
+from megatrain_cli.core.layout import ModelLayout, TensorLayout
+from megatrain_cli.core.weight_map import Header, Naming, Patch
+from megatrain_cli.errors import InputError
+
+SAFETENSORS = "model.safetensors"
+_PICKLE = "pytorch_model.bin"
+
+
+@dataclass(frozen=True)
+class SourceWeights:
+    layout: ModelLayout
+    naming: Naming
+    used: dict[str, Tensor]
+    unused: list[Tensor]
+
+    def values(self, tensor: TensorLayout, source: Callable[[str], Floats] | None = None) -> Floats:
+        """As the module holds them. `source` stands in for the stored tensors, to give their moments."""
+        return _assembled(self.naming.copies[tensor.names[0]][0], source or self.stored_values)
+
+    def stored_values(self, name: str) -> Floats:
+        return self.used[name].array.read_floats
+
+
+def index_name(single_file: str) -> str:
+    return f"{single_file}.index.json"
+
+
+def open_tensors(folder: Path, fetch: Callable[[list[str]], None]) -> list[Tensor]:
+    """Reads no values. `fetch` brings the named files into the folder, where there is a hub to get them from."""
+    if is_archive(folder):
+        return open_archive(folder).model_tensors()
+    for single in (SAFETENSORS, _PICKLE):
+        sharded = (folder / index_name(single)).exists() and not (folder / single).exists()
+        names = _shard_names(folder / index_name(single)) if sharded else [single]
+        fetch(names)
+        if sharded or (folder / single).exists():
+            return _each_once(tensor for name in names for tensor in _read_file(folder / name, single == _PICKLE))
+    raise InputError(
+        f"{folder} holds no {SAFETENSORS} or {_PICKLE}, and no index of shards. Copy the model's weights there. "
+        "To train from config.json alone, set model.init=random."
+    )
+
+
+def _shard_names(index: Path) -> list[str]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{index} is damaged ({error!r}). Copy or download it again.") from error
+    for name in names:
+        if not isinstance(name, str) or Path(name).name != name or name in ("", "..") or "\0" in name:
+            raise InputError(f"{index} names the shard {name}, which is not a file in its own folder. Correct it.")
+    return names
+
+
+def _read_file(path: Path, pickled: bool) -> list[Tensor]:
+    try:
+        with path.open("rb") as file:
+            if file.read(16) == b"version https://":
+                raise InputError(f"{path} is a git-lfs pointer, not the weights. Run `git lfs pull` in its folder.")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Copy or download it again.") from error
+    if not pickled:
+        return read_safetensors(path)
+    from megatrain_cli.checkpoint.pickle_file import read_pickle  # only pickles need torch
+
+    return read_pickle(path)
+
+
+def _each_once(tensors: Iterable[Tensor]) -> list[Tensor]:
+    by_name: dict[str, Tensor] = {}
+    for tensor in tensors:
+        if (first := by_name.setdefault(tensor.name, tensor)) is not tensor:
+            raise InputError(
+                f"{tensor.name} is in both {first.array.origin} and {tensor.array.origin}. "
+                "The shards must all come from one save of the model."
+            )
+    return list(by_name.values())
+
+
+def headers_of(tensors: list[Tensor]) -> dict[str, Header]:
+    return {tensor.name: Header(tensor.array.shape, tensor.array.origin) for tensor in tensors}
+
+
+def match_weights(tensors: list[Tensor], layout: ModelLayout, naming: Naming) -> SourceWeights:
+    """Reads values only for a tied weight that is stored twice."""
+    names = {patch.stored.name for copies in naming.copies.values() for copy in copies for patch in copy}
+    used = {tensor.name: tensor for tensor in tensors if tensor.name in names}
+    unused = [tensor for tensor in tensors if tensor.name not in names and tensor.name not in naming.cut_off]
+    for name, tensor in used.items():
+        if tensor.dtype not in FLOAT_BYTES:
+            raise InputError(
+                f"{tensor.array.origin}: {name} is {tensor.dtype}. Use the unquantised model, in bf16, fp16 or fp32."
+            )
+    source = SourceWeights(layout, naming, used, unused)
+    for held in (held for unit in layout.units for held in unit.tensors):
+        _check_copies(source, held)
+    return source
+
+
+def _check_copies(source: SourceWeights, tensor: TensorLayout) -> None:
+    first, *others = source.naming.copies[tensor.names[0]]
+    for copy in others:
+        one, other = (source.used[patches[0].stored.name] for patches in (first, copy))
+        if one.array is other.array:
+            continue
+        ours, theirs = (_assembled(patches, source.stored_values) for patches in (first, copy))
+        if not all(np.array_equal(ours(*span), theirs(*span), equal_nan=True) for span in spans(tensor.size)):
+            fix = "Set tie_word_embeddings=false, in config.json or under model.overrides."
+            raise InputError(
+                f"The config ties {one.name} to {other.name}, but {other.array.origin} holds different values for "
+                f"them. {fix if len(tensor.names) > 1 else 'Remove one of them.'}"
+            )
+
+
+def _assembled(patches: tuple[Patch, ...], source: Callable[[str], Floats]) -> Floats:
+    return patchwork(((patch.shape, patch.held, patch.stored) for patch in patches), source)

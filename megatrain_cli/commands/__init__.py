@@ -1,0 +1,1 @@
+"""What `convert`, `generate` and `profile` do, once `cli` has read their arguments."""

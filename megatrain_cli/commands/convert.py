@@ -1,0 +1,168 @@
+"""`megatrain convert`: tensor by tensor, under the source's names."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from megatrain_cli.checkpoint.hf_export import write_model
+from megatrain_cli.checkpoint.io.folder_lock import lock_file
+from megatrain_cli.checkpoint.io.writing import bytes_under, free_bytes, nearest_existing, staged_folder
+from megatrain_cli.checkpoint.reader import is_archive, open_archive
+from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
+from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor, dtype_for
+from megatrain_cli.checkpoint.writer import archived_bytes, write_archive
+from megatrain_cli.checkpoint.written_files import names_weights
+from megatrain_cli.commands.convert_architecture import Architecture
+from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
+from megatrain_cli.events import Notice, Report, counter
+from megatrain_cli.models.source.auxiliary_files import read_companions, with_dtype
+from megatrain_cli.models.source.location import Location, locate
+from megatrain_cli.quantities import counted, format_bytes
+from megatrain_cli.recipe.paths import HUB_ID
+from megatrain_cli.run_folder.files import MODEL, is_run, list_checkpoints, result_of
+
+
+@dataclass(frozen=True)
+class _Model:
+    tensors: list[Tensor]
+    files: dict[str, bytes]
+    # Raises if the tensors do not fit the architecture. Unless told to wait, it does so only once that is known.
+    check: Callable[[bool], object]
+
+
+def convert_model(
+    source: str,
+    destination: Path,
+    to: str | None,
+    dtype: str | None,
+    max_shard_bytes: int | None,
+    report: Report,
+    *,
+    trust_remote_code: bool = False,
+) -> str:
+    """Returns a line that says what was written."""
+    destination = destination.expanduser().absolute()
+    try:
+        _check_destination(destination)
+        location, is_ours = _find(source, trust_remote_code, report)
+        to = to or ("hf" if is_ours else "store")
+        if to == "store" and max_shard_bytes is not None:
+            raise InputError("--max-shard-size applies to Hugging Face folders. Add --to hf, or leave it out.")
+        with _reading(location, DTYPE_OF_SETTING.get(dtype or ""), trust_remote_code, report) as model:
+            _write(model, destination.resolve(), to, max_shard_bytes, report)
+    except DamagedError as error:
+        if len(checkpoints := list_checkpoints(Path(source).expanduser())) > 1:
+            raise InputError(f"{error.fault}. Convert the checkpoint before it instead: {checkpoints[1]}") from error
+        raise
+    except OSError as error:
+        raise DiskError(f"{destination} was not written", error) from error
+    size = format_bytes(sum(tensor.byte_count for tensor in model.tensors))
+    kind = "store" if to == "store" else "Hugging Face model"
+    return f"Wrote a {kind} of {counted(len(model.tensors), 'tensor')}, {size}, to {destination}"
+
+
+def _check_destination(path: Path) -> None:
+    if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists, and is never overwritten. Remove it, or choose another folder.")
+    if path.resolve().is_mount():
+        raise InputError(f"{path} is a mount point, which no finished folder can replace. Give {path / 'model'}.")
+    parent = nearest_existing(path.resolve().parent)
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"{path} cannot be made: {parent} is not a folder that you may write to. Choose another.")
+
+
+def _find(source: str, trust_remote_code: bool, report: Report) -> tuple[Location, bool]:
+    """Also returns whether it is a store, a checkpoint or a run."""
+    path = Path(source).expanduser().absolute()
+    if not path.exists():
+        if not HUB_ID.fullmatch(source):
+            raise InputError(f"{source} is neither a folder nor a hub id. Check the spelling.")
+        return locate(source, with_code=trust_remote_code), False
+    if not path.is_dir():
+        raise InputError(f"{path} is a file. Give the folder that holds the model's weights and its config.json.")
+    of_a_run = is_run(path)
+    if of_a_run:
+        path = result_of(path)
+        report(Notice(f"Converting {path}."))
+    if is_archive(path) or (of_a_run and path.name != MODEL):
+        open_archive(path)  # before the config is parsed, so that damage to it is named as such
+    is_ours = of_a_run or is_archive(path)
+    # Code that was trusted once travels on. Copying it runs none of it.
+    return locate(str(path), with_code=trust_remote_code or is_ours), is_ours
+
+
+@contextmanager
+def _reading(source: Location, dtype: str | None, trust_remote_code: bool, report: Report) -> Iterator[_Model]:
+    files = read_companions(source)
+    archive = open_archive(source.folder) if is_archive(source.folder) else None
+    if archive is not None and dtype is None:  # it was checked when it was written
+        tensors = archive.model_tensors()
+        # A checkpoint's text model is held in fp32, and its config is the source's.
+        if archive.training is not None and all(tensor.dtype == tensor.array.dtype for tensor in tensors):
+            files = with_dtype(files, TORCH_NAMES["F32"])
+        yield _Model(tensors, files, lambda _: None)
+        return
+    with closing(Architecture(source.folder, trust_remote_code)) as architecture:
+        if source.hub_id is not None:
+            architecture.layout.result()  # refuse before downloading
+            from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer  # slow, and only a hub id needs it
+
+            # transformers corrects some tokenizers by their hub id, which a folder no longer has.
+            files = with_faithful_tokenizer(files, source.folder, trust_remote_code, report)
+        found = archive.tensors if archive is not None else open_tensors(source.folder, source.fetch_weights)
+        tensors = found
+        naming = architecture.match(headers_of(found))
+        match = cache(lambda: match_weights(found, architecture.layout.result(), naming.result()))
+        if dtype is not None:
+            used, buffers = match().used, naming.result().stored_buffers()
+            tensors = [
+                replace(t, dtype=dtype_for(t.dtype, dtype, t.name in buffers)) if t.name in used else t for t in found
+            ]
+            files = with_dtype(files, TORCH_NAMES[dtype])
+        yield _Model(tensors, files, lambda wait: (wait or naming.done()) and match())
+
+
+def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | None, report: Report) -> None:
+    total = sum(tensor.byte_count for tensor in model.tensors)
+    staging = destination.with_name(f".{destination.name}.partial")
+    needed = sum(archived_bytes(tensor.byte_count) for tensor in model.tensors) + sum(map(len, model.files.values()))
+    if needed > (free := free_bytes(destination) + bytes_under(staging)):
+        raise DoesNotFitError(
+            f"{destination} would take {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
+            "Make room, or choose another disk or a smaller --dtype."
+        )
+    count = counter(report, "Converting", total)
+
+    def advance(byte_count: int) -> None:
+        count(byte_count)
+        model.check(False)
+
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if_taken = f"Another process is writing {destination}. Wait for it, or choose another folder."
+    with lock_file(destination.with_name(f".{destination.name}.megatrain-lock"), if_taken, report):
+        _check_staging(staging, model)
+        with staged_folder(destination, staging):
+            if to == "store":
+                rounded = [replace(tensor, array=tensor.rounded()) for tensor in model.tensors]
+                write_archive(staging, rounded, model.files, advance)
+            else:
+                write_model(staging, model.tensors, model.files, advance, max_shard_bytes)
+            model.check(True)
+
+
+def _check_staging(staging: Path, model: _Model) -> None:
+    """The folder is about to be cleared, so it may hold only what a killed conversion leaves."""
+    if not os.path.lexists(staging):
+        return
+    foreign = [staging]
+    if staging.is_dir() and not staging.is_symlink():
+        names = {Path(name).parts[0] for name in model.files}
+        foreign = [path for path in staging.iterdir() if path.name not in names and not names_weights(path.name)]
+    if foreign:
+        raise InputError(
+            f"The conversion works in {staging}, and would delete {foreign[0]}, which it does not write. Move that "
+            "away, or choose another folder."
+        )

@@ -1,0 +1,170 @@
+"""From a model's name and some prompts to completions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megatrain_cli.checkpoint.io.writing import free_bytes
+from megatrain_cli.checkpoint.load import fill_from_files
+from megatrain_cli.commands.generate_precision import as_exported, needs_fp32
+from megatrain_cli.data.chat.template_probe import find_stop_ids
+from megatrain_cli.data.prompting import encode_prompt, load_prompts
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.generation.generator import Prompts
+from megatrain_cli.generation.sampler import Choice
+from megatrain_cli.generation.standalone import decoding_skeleton, open_sampler
+from megatrain_cli.generation.stopping import Ending
+from megatrain_cli.hardware.device import Device, open_device
+from megatrain_cli.models.positions import reach_of
+from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_companions
+from megatrain_cli.models.source.config import ModelSource, locate_model
+from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES
+from megatrain_cli.plan.generation.batches import group_tokens_of
+from megatrain_cli.plan.generation.placement import GenerationPlan, describe_generation, plan_generation
+from megatrain_cli.plan.job import Decoder, Decoding
+from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings
+from megatrain_cli.run_folder.files import is_run, result_of
+from megatrain_cli.selfcheck.check import Request
+from megatrain_cli.selfcheck.decoding import choose_decoding
+from megatrain_cli.setup.planning import budgets_of
+from megatrain_cli.setup.run_setup import DTYPES, native_precision, open_weights
+from megatrain_cli.setup.state_disk import open_state_disk, warn_of_a_disk_in_ram
+from megatrain_cli.setup.weight_loader import draw_weights
+from megatrain_cli.state.unit_state import Store
+
+_HOW_TO_SHORTEN = "Keep a prompt's tokens and --max-new-tokens within {} together"
+
+
+@dataclass(frozen=True)
+class Asked:
+    prompt: str | Path  # the text of one, or a file of them
+    raw: bool
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    finish: str  # stop, or length
+
+
+class Generation:
+    """Making one checks, plans and loads. `cleanup` stops the threads and unpins the memory."""
+
+    def __init__(self, settings: GenerationSettings, asked: Asked, report: Report, cleanup: ExitStack) -> None:
+        self._asked, self._model = asked, _of_a_run(settings.model, report)
+        device, why_no_gpu = open_device(settings.resources.device)
+        if why_no_gpu is not None:
+            report(Notice(f"Generating on the CPU: {why_no_gpu}."))
+        source = locate_model(self._model)
+        dtype = DTYPES[self._precision(settings, source, device, report)]
+        try:
+            self.prompts = self._read_prompts(source, report)
+            longest = max(map(len, self.prompts)) + asked.max_new_tokens
+            request = Request(longest, False, self._model.attention == "eager", dtype, how_to_shorten=_HOW_TO_SHORTEN)
+            way = choose_decoding(source.config, request)
+            skeleton = decoding_skeleton(source.config, way, device)
+        except UnsupportedError as error:
+            raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error
+        for text in way.costs():
+            report(Notice(text))
+        self.ending = self._find_ending(source, report)
+        self._plan = plan = self._make_plan(settings, skeleton, way, dtype.itemsize, device, report)
+        disk = None
+        if plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
+            warn_of_a_disk_in_ram(disk_dir, report)
+            disk = open_state_disk(disk_dir, Ranks())
+
+        def fill(store: Store) -> None:
+            if self._model.init == "random":
+                draw_weights(source.config, skeleton.layout, 0, store, report)
+            else:
+                weights = open_weights(source, skeleton, self._model)
+                if settings.precision == "auto" and dtype == DTYPES["fp32"]:
+                    weights = as_exported(weights)
+                fill_from_files(store, weights, report)
+
+        self._sampler = open_sampler(skeleton, plan, dtype, device, fill, report, cleanup, disk)
+
+    def _precision(self, settings: GenerationSettings, source: ModelSource, device: Device, report: Report) -> str:
+        if settings.precision != "auto":
+            return settings.precision
+        if device.native_bf16 and self._model.init == "pretrained" and needs_fp32(source):
+            text = "The weights are fp32, so the arithmetic is too. train.precision=bf16 halves them, by rounding."
+            report(Notice(text))
+            return "fp32"
+        return native_precision(device, report)
+
+    def _read_prompts(self, source: ModelSource, report: Report) -> Prompts:
+        prompt, raw, trusted = self._asked.prompt, self._asked.raw, self._model.trust_remote_code
+        model = source.folder, Skeleton(source.config, Device().torch).layout.vocab_size
+        if isinstance(prompt, str):
+            ids = encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
+            self._refuse_past_positions(source, "--prompt", len(ids))
+            return [ids]
+        examples = load_prompts(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
+        longest = int(examples.lengths.argmax())
+        self._refuse_past_positions(source, examples.place(longest), int(examples.lengths[longest]))
+        return [examples[index].input_ids for index in range(len(examples))]
+
+    def _refuse_past_positions(self, source: ModelSource, place: str, length: int) -> None:
+        reach, new_tokens = reach_of(source.config), self._asked.max_new_tokens
+        if reach.positions is not None and length + new_tokens > reach.positions:
+            raise InputError(
+                f"{place}: this prompt and --max-new-tokens make {length:,} + {new_tokens:,} tokens, and the model has "
+                f"{reach.positions:,} positions. {_HOW_TO_SHORTEN.format(reach.positions)}.{reach.or_extend()}"
+            )
+
+    def _find_ending(self, source: ModelSource, report: Report) -> Ending:
+        """The model's stop ids, with the chat template's terminator. A base model that lacks it would run on."""
+        files = read_companions(source)
+        trusted = self._model.trust_remote_code
+        ending = Ending(source, files, trusted)
+        if self._asked.raw or not has_chat_template(files):
+            return ending
+        with suppress(InputError):  # prompts that need the template have reported its faults
+            terminators = find_stop_ids(source.folder, None, trusted)
+            if terminators and terminators[0] not in ending.stop_ids:
+                report(Notice(f"Answers also stop at the chat template's terminator, token {terminators[0]}."))
+                ending.stop_ids |= set(terminators)
+        return ending
+
+    def _make_plan(
+        self, settings: GenerationSettings, skeleton: Skeleton, way: Decoding, e: int, device: Device, report: Report
+    ) -> GenerationPlan:
+        resources = settings.resources
+        budgets = budgets_of(resources, device, report, Ranks())
+        if resources.disk_dir is not None:
+            budgets = replace(budgets, disk_bytes=max(0, free_bytes(resources.disk_dir) - SPARE_DISK_BYTES))
+        group_tokens = group_tokens_of(resources.micro_batch_tokens, device.is_gpu)
+        job = Decoder(skeleton.layout, e, way, self._asked.max_new_tokens, group_tokens)
+        plan = plan_generation(job, list(map(len, self.prompts)), budgets)
+        report(Notice(describe_generation(plan, device.is_gpu)))
+        if device.memory is not None:
+            device.memory.cap(budgets.device_bytes - plan.runtime_bytes)
+        return plan
+
+    def completions(self, progress: Callable[[dict[int, list[int]], int], None]) -> Iterator[Completion]:
+        """In the prompts' order, a wave at a time. `progress` is as for `Sampler.complete`."""
+        asked, stop_ids = self._asked, self.ending.stop_ids
+        for wave in self._plan.waves:
+            choice = Choice(asked.temperature, asked.top_p, [asked.seed])
+            for tokens in self._sampler.complete(self.prompts, wave, choice, stop_ids, progress).values():
+                yield Completion(self.ending.text_of(tokens), tokens, "stop" if tokens[-1] in stop_ids else "length")
+
+
+def _of_a_run(model: ModelSettings, report: Report) -> ModelSettings:
+    if not Path(model.path).is_absolute() or not is_run(Path(model.path)):
+        return model
+    result = result_of(Path(model.path))
+    report(Notice(f"Generating from {result}."))
+    return replace(model, path=str(result))

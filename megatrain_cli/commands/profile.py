@@ -1,0 +1,131 @@
+"""Plans a recipe as `train` would, from its config and its data."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from megatrain_cli.checkpoint.io.writing import nearest_existing
+from megatrain_cli.commands.profile_machine import measure_machine
+from megatrain_cli.commands.profile_trace import trace_steps
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.hardware.compiler import Compiler
+from megatrain_cli.hardware.device import Device, open_device
+from megatrain_cli.plan import default_gpu
+from megatrain_cli.plan.cost.flops import model_flops
+from megatrain_cli.plan.job import Budgets
+from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.plan.projection import Projection
+from megatrain_cli.plan.report.findings import Hardware, Outlook
+from megatrain_cli.plan.report.forecast import disk_shortage, pace_of
+from megatrain_cli.plan.report.wording import warn_of_waves
+from megatrain_cli.probes.disk import state_disk_rates
+from megatrain_cli.recipe.schema import Recipe, ResourceSettings
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.setup.huge_rows import explain_shortage
+from megatrain_cli.setup.planning import budgets_of, disk_plan_of, job_of
+from megatrain_cli.setup.resume import History
+from megatrain_cli.setup.run_setup import Precision, native_precision, set_up
+from megatrain_cli.setup.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
+from megatrain_cli.train.faults import explaining_faults
+
+
+@dataclass(frozen=True)
+class Profile:
+    hardware: Hardware
+    outlook: Outlook | None
+
+
+def profile_machine(requested_device: str, report: Report) -> Profile:
+    device, why_no_gpu = open_device(requested_device)
+    if why_no_gpu is not None:
+        report(Notice(f"Measuring without a GPU: {why_no_gpu}."))
+    with explaining_faults("Measuring stopped"):
+        return Profile(measure_machine(device, native_precision(device, report), Path.cwd(), report)[0], None)
+
+
+def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projection: Projection | None = None) -> Profile:
+    projection = projection or Projection()
+    team = projection.team
+    device, imagined = _open_device(recipe.resources, report, several=team.size > 1)
+    if trace is not None and imagined:
+        raise InputError(
+            "--trace runs real steps, and there is no GPU here. To trace the CPU, set resources.device=cpu."
+        )
+    with explaining_faults("Profiling stopped"):
+        settled_precision: Precision | None = "bf16" if imagined else None
+        if recipe.provenance.resumed is not None:
+            settled_precision = recipe.provenance.resumed.precision
+        setup = set_up(recipe, device, report, settled_precision, Ranks(), team)
+        compiler = Compiler(device, not imagined and setup.compile, report)
+        job = job_of(
+            setup, recipe.resources.compile is not False if imagined else compiler.enabled, imagined or device.is_gpu
+        )
+        budgets = budgets_of(recipe.resources, device, report, setup.ranks, as_asked=True)
+        precision = native_precision(device, report) if imagined else setup.precision
+        hardware, rates = measure_machine(device, precision, recipe.output.dir, report)
+        if imagined:
+            budgets, rates = _with_a_gpu(budgets, recipe.resources), default_gpu.RATES[job.element_bytes]
+        if team.size > 1:
+            host_copy = default_gpu.HOST_COPY_GB_PER_S if imagined else hardware.host_copy_gb_per_s
+            budgets = replace(budgets, host_bytes_in_use=team.per_machine * budgets.host_bytes_in_use)
+            rates = projection.rates_of_a_rank(rates, host_copy)
+        folder, fresh = RunFolder(recipe.output.dir, report), History([], None, None)
+        disk = disk_plan_of(setup, folder, fresh, setup.contents_by_config(), setup.companions)
+        disk_dir = recipe.resources.disk_dir
+        budgets = with_room_for_state(budgets, disk_dir, disk)
+        if disk_dir is not None and make_plan(job, budgets).disk_bytes:
+            warn_of_a_disk_in_ram(disk_dir, report)
+            rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
+        plan = make_plan(job, budgets, rates if budgets.on_gpu else None)
+        disk = beside_state(disk, disk_dir, plan)
+        if plan.fits and (warning := warn_of_waves(job, plan)):
+            report(Notice(warning, warning=True))
+        pace = pace_of(job, budgets, plan, rates, disk, hardware.disk_write_gb_per_s)
+        lengths = setup.lengths.ravel()
+        flops = model_flops(job.layout, lengths.tolist()) * job.workload.all_tokens / int(lengths.sum())
+        outlook = Outlook(
+            model=setup.source.name,
+            precision=setup.precision,
+            job=job,
+            budgets=budgets,
+            plan=plan,
+            disk=disk,
+            pace=pace,
+            tflops=flops / pace.step.seconds / 1e12,
+            shortages=[found for found in (explain_shortage(setup, job, budgets, plan), disk_shortage(disk)) if found],
+            state_disk=rates.disk,
+            stand_in=default_gpu.NAME if imagined else None,
+        )
+        if trace is not None and plan.fits:
+            trace_steps(setup, compiler, outlook, rates, trace, report)
+        elif trace is not None:
+            report(Notice("No trace is written, since the run does not fit.", warning=True))
+    return Profile(hardware, outlook)
+
+
+def _open_device(settings: ResourceSettings, report: Report, *, several: bool) -> tuple[Device, bool]:
+    """Also returns whether the recipe describes a GPU, or a larger machine, and this one has no GPU."""
+    more_ram = settings.host_memory != "auto" and settings.host_memory > psutil.virtual_memory().total
+    describes_a_gpu = settings.device != "auto" or settings.device_memory != "auto" or more_ram or several
+    device, why_no_gpu = open_device(settings.device, or_cpu=describes_a_gpu)
+    imagined = why_no_gpu is not None and describes_a_gpu
+    if imagined:
+        text = f"Sizing for a GPU that is not here ({why_no_gpu}). For a plan on the CPU, set resources.device=cpu."
+        report(Notice(text))
+    elif why_no_gpu is not None:
+        report(Notice(f"Planning for the CPU: {why_no_gpu}. To size for a GPU, set resources.device_memory."))
+    return device, imagined
+
+
+def _with_a_gpu(budgets: Budgets, settings: ResourceSettings) -> Budgets:
+    return replace(
+        budgets,
+        on_gpu=True,
+        device_bytes=default_gpu.DEVICE_BYTES if settings.device_memory == "auto" else settings.device_memory,
+        device_bytes_in_use=default_gpu.CUDA_DEVICE_BYTES,
+        host_bytes_in_use=budgets.host_bytes_in_use + default_gpu.CUDA_HOST_BYTES,
+        cores=default_gpu.CORES,
+    )

@@ -1,1 +1,0 @@
-"""Turns a model in one form on disk into another."""

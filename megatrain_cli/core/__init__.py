@@ -1,0 +1,1 @@
+"""The types that the planner and the engine share. None needs torch."""

@@ -1,0 +1,1 @@
+"""Keeps tokenized data between starts."""

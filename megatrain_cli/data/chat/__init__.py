@@ -1,0 +1,1 @@
+"""Chats, chat templates, and which part of a rendered chat is trained."""

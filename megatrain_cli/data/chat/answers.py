@@ -1,0 +1,322 @@
+"""What the model must write for one answer, under one set of template arguments.
+
+Searching a chat for an answer goes wrong when the answer is empty, trimmed or repeated. So the template is asked twice:
+for the prompt that inference would build, and for the chat that ends with the answer. The model is to write what the
+second adds to the first, up to its first stop and with think blocks balanced. Whatever fails that check is refused.
+"""
+
+import json
+import re
+from typing import NamedTuple
+
+from megatrain_cli.data.chat import thinking
+from megatrain_cli.data.chat.messages import REASONING_KEYS, Chat, Message, reasoning_of
+from megatrain_cli.data.chat.template_probe import MARKER, OTHER_TEMPLATE, THOUGHT_MARKER, Ending, TemplateHabits
+from megatrain_cli.data.chat.thinking import END_THINK, THINK
+from megatrain_cli.data.chat.tools import with_function
+from megatrain_cli.data.row_errors import BadRowError
+
+_THINKING_IS_OFF = (
+    "the chat template's prompt switches thinking off, and this answer has reasoning. Switch thinking on in "
+    "data.template_arguments, as with {enable_thinking: true}, if the template has a switch. Or remove the reasoning."
+)
+
+
+class LostReasoningError(BadRowError):
+    """The template does not write the reasoning that an answer has under a key."""
+
+
+class Answer(NamedTuple):
+    prompt: str
+    text: str  # before the terminator
+    ending: Ending
+
+
+class AnswerFinder:
+    def __init__(self, habits: TemplateHabits, stops: list[str]) -> None:
+        """`stops` are the tokens at which the trained model's generation will end."""
+        self.habits = habits
+        self._stops = stops
+
+    def render(self, chat: Chat, *, as_prompt: bool = False) -> str:
+        return self.habits.render(chat.messages, chat.tools, as_prompt=as_prompt)
+
+    def find(self, turn: Chat) -> Answer:
+        """The last message of `turn`, as the template writes it."""
+        closed = self.render(turn)
+        ending = self._ending(turn)
+        prompt = self._prompt(turn)
+        written = self._after_prompt(turn, prompt, closed)
+        if written is None:
+            raise _does_not_follow(turn, prompt)
+        # Such as "<think>\n" and "\n</think>". In tokens, that is the prompt with thinking off, and never this one.
+        if thinking.starts_with_closer(written) and self.habits.share_a_token(prompt, written):
+            raise _does_not_follow(turn, prompt)
+        answer = Answer(prompt, _before_ending(written, ending, turn), ending)
+        self._verify(answer, turn, turn)
+        return answer
+
+    def find_in_open_block(self, turn: Chat) -> Answer | None:
+        """The last message, where the prompt opens a think block that the template leaves out of the finished answer.
+
+        The model must close that block all the same, after the answer's reasoning or at once. None if none is open.
+        """
+        prompt = self._prompt(turn)
+        opener = thinking.open_tag(prompt)
+        message = turn.messages[-1]
+        if (
+            len(turn.messages) == 1
+            or not (opener or self.habits.reasoning_opener)
+            or thinking.ends_with_closed_block(prompt)
+        ):
+            return None
+        ending = self._ending(turn)
+        key = self.habits.reasoning_key
+        if key is not None and not has_reasoning(message):
+            marked = turn.changed(-1, **{key: THOUGHT_MARKER})
+            written = self._after_prompt(marked, prompt, self.render(marked)) or ""
+            before, found, after = written.partition(THOUGHT_MARKER)
+            if found:
+                self.render(turn)  # the template may insist on reasoning
+                # Without its opening white space, which would join the prompt's in one token.
+                answer = Answer(prompt, _before_ending((before + after).lstrip(), ending, turn), ending)
+                self._verify(answer, turn, turn)
+                return answer
+        if opener is None:
+            return None
+        block, bare = _take_reasoning(message, thinking.closer_of(opener))
+        bare_turn = turn._replace(messages=[*turn.messages[:-1], bare])
+        header, rest = self._since_last_message(bare_turn)
+        opening = next(filter(rest.startswith, [header, header[: header.rindex(opener)]]), None)
+        if opening is None or not self.render(bare_turn).endswith(rest[len(opening) :]):
+            return None
+        said = thinking.without_first_empty_block(rest[len(opening) :])
+        block = block if prompt.endswith(opener) else block.lstrip("\n")
+        answer = Answer(prompt, block + _before_ending(said, ending, turn), ending)
+        self._verify(answer, turn, bare_turn)
+        return answer
+
+    def takes_reasoning_as_text(self, turn: Chat) -> bool:
+        """Whether the last message would train with its reasoning moved to the content."""
+        message = turn.messages[-1]
+        content = f"{THINK}{reasoning_of(message)}{END_THINK}{message['content']}"
+        moved = _take_reasoning(message, END_THINK)[1] | {"content": content}
+        try:
+            self.find(turn._replace(messages=[*turn.messages[:-1], moved]))
+        except BadRowError:
+            return False
+        return True
+
+    def _ending(self, turn: Chat) -> Ending:
+        ending = self.habits.ending(turn.messages[-1])
+        if ending is None or ending.stop not in self._stops:
+            raise BadRowError(
+                "the chat template does not close this answer with a terminator, so the model would not learn to "
+                "stop. Set data.chat_template to one that writes the same, such as {{ eos_token }}, after each answer.",
+                turn.fields[-1],
+            )
+        return ending
+
+    def _prompt(self, turn: Chat) -> str:
+        """The text that the model is given for the last message."""
+        if len(turn.messages) == 1:  # transformers renders no empty chat
+            return self._split_at_marker(self.render(turn._replace(messages=[self.habits.marked_answer])), turn)[0]
+        return self.render(turn.before(-1), as_prompt=True)
+
+    def _after_prompt(self, turn: Chat, prompt: str, closed: str) -> str | None:
+        """The answer and what the template writes after it. None if it cannot follow the prompt."""
+        if closed.startswith(prompt):
+            return closed[len(prompt) :]
+        if len(turn.messages) == 1:
+            return None
+        header, rest = self._since_last_message(turn)
+        reasons = has_reasoning(turn.messages[-1])
+        # A prompt may open the reasoning, or switch it off with an empty block, in words that finished chats lack.
+        if reasons:
+            shorter = header.removesuffix(self.habits.reasoning_opener)
+        else:
+            shorter = thinking.without_last_empty_block(header)
+        for opening in (header, shorter):
+            written = rest[len(opening) :]
+            if rest.startswith(opening) and closed.endswith(written):
+                return written if reasons or opening == header else thinking.without_first_empty_block(written)
+        return self._after_results(turn, prompt, closed)
+
+    def _after_results(self, turn: Chat, prompt: str, closed: str) -> str | None:
+        """An answer to results, where it is written as after a question, and its prompt ends as it does there."""
+        roles = [message["role"] for message in turn.messages]
+        if roles[-2] != "tool" or "user" not in roles:
+            return None
+        direct = turn.only([*range(roles.index("user") + 1), len(roles) - 1])
+        direct_prompt = self._prompt(direct)
+        written = self._after_prompt(direct, direct_prompt, self.render(direct))
+        if written is None or not closed.endswith(written):
+            return None
+        history = closed.removesuffix(written)
+        # Call, results and answer may make one turn, while the prompt opens another after the results.
+        if prompt.startswith(history) and direct_prompt.endswith(prompt[len(history) :]):
+            return written
+        # Or a result is closed in another way once something follows it.
+        header = direct_prompt.removeprefix(self.render(direct.before(-1)))
+        return written if header and prompt.endswith(header) and history.endswith(header) else None
+
+    def _since_last_message(self, turn: Chat) -> tuple[str, str]:
+        """The prompt and the finished chat, from the end of the message before the answer. History may differ."""
+        marked = turn.changed(-2, content=MARKER)
+        prompt = self._prompt(marked)
+        if MARKER not in prompt:
+            self.check_context_is_shown(turn.before(-1), prompt, as_prompt=True)  # it names what is left out
+        return self._split_at_marker(prompt, turn)[1], self._split_at_marker(self.render(marked), turn)[1]
+
+    def _split_at_marker(self, text: str, turn: Chat) -> list[str]:
+        parts = text.split(MARKER)
+        if len(parts) != 2:
+            raise BadRowError(
+                f"the start of this answer cannot be found for certain. {OTHER_TEMPLATE}", turn.fields[-1]
+            )
+        return parts
+
+    def _verify(self, answer: Answer, turn: Chat, rendered: Chat) -> None:
+        """`rendered` is `turn` as the template was given it."""
+        message, field = turn.messages[-1], turn.fields[-1]
+        if "tool_calls" in message:
+            self._check_calls_are_shown(rendered, answer.text)
+        _check_nothing_lost(message, answer.prompt, answer.text, field)
+        if fault := thinking.imbalance(answer.prompt, answer.text, self.habits.think_closers):
+            raise BadRowError(
+                f"in this answer as the chat template writes it, {fault}. Correct the answer's think tags, or set "
+                "data.template_arguments or data.chat_template so that the prompt fits it.",
+                field,
+            )
+        before_stop = answer.text + answer.ending.terminator.removesuffix(answer.ending.stop)
+        stop = next((stop for stop in self._stops if stop in before_stop), None)
+        if stop is not None and stop in json.dumps(message, ensure_ascii=False, default=str):
+            raise BadRowError(f"this answer holds {stop}, where generation would stop. Remove or reword that.", field)
+        if stop is not None:
+            raise BadRowError(
+                f"the chat template writes {stop} inside this answer, where generation would stop. Set "
+                "data.chat_template to another template.",
+                field,
+            )
+
+    def check_context_is_shown(self, chat: Chat, text: str, *, as_prompt: bool) -> None:
+        """Templates pass over what they were not written for. An ordinary chat needs no rendering to rule that out."""
+        first, *others = chat.messages
+        if (
+            not chat.tools
+            and all(m["role"] in ("user", "assistant") and "tool_calls" not in m for m in others)
+            and (first["role"] == "user" or (first["role"] == "system" and first["content"].strip() in text))
+        ):
+            return
+        stand_ins = _StandIns()
+        tools = [with_function(tool, name=stand_ins.new("tools", "these tools")) for tool in chat.tools]
+        messages = [stand_ins.put_in(message, field) for message, field in zip(chat.messages, chat.fields, strict=True)]
+        stand_ins.require_in(self.render(chat._replace(messages=messages, tools=tools), as_prompt=as_prompt))
+
+    def _check_calls_are_shown(self, turn: Chat, answer: str) -> None:
+        message, field, stand_ins = turn.messages[-1], turn.fields[-1], _StandIns()
+        marked = stand_ins.put_in(message, field)
+        if message["content"].strip():
+            marked["content"] = stand_ins.new(f"{field}.content", "text beside a call")
+        stand_ins.require_in(self.render(turn.changed(-1, **marked)))
+        for index, call in enumerate(message["tool_calls"]):
+            if call["function"]["name"] not in answer:
+                raise _left_out("this call's name", f"{field}.tool_calls[{index}]")
+
+
+class _StandIns:
+    """Stand-ins for parts of a chat. Unlike the parts themselves, they are never escaped, and never there by chance."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, tuple[str, str]] = {}
+
+    def new(self, field: str, what: str) -> str:
+        mark = f"{MARKER}{len(self._places)}x"
+        self._places[mark] = what, field
+        return mark
+
+    def put_in(self, message: Message, field: str) -> Message:
+        if message["role"] in ("system", "tool"):
+            what = "this system prompt" if message["role"] == "system" else "this tool result"
+            return message | {"content": self.new(field, what)}
+        calls = [
+            with_function(call, arguments=json.dumps({"key": self.new(f"{field}.tool_calls[{index}]", "this call")}))
+            for index, call in enumerate(message.get("tool_calls", []))
+        ]
+        return message | {"tool_calls": calls} if calls else message
+
+    def require_in(self, text: str) -> None:
+        shown = set(re.findall(rf"{MARKER}\d+x", text))
+        for mark, (what, field) in self._places.items():
+            if mark not in shown:
+                raise _left_out(what, field)
+
+
+def has_reasoning(message: Message) -> bool:
+    return END_THINK in message["content"] or bool(reasoning_of(message))
+
+
+def _take_reasoning(message: Message, closer: str) -> tuple[str, Message]:
+    """The think block, less its opening tag, and the message without it."""
+    bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    thought, found, said = message["content"].lstrip().removeprefix(THINK).partition(END_THINK)
+    if not found:
+        return reasoning_of(message) + closer, bare
+    return thought + closer + said.removesuffix(said.lstrip()), bare | {"content": said.lstrip()}
+
+
+def _before_ending(written: str, ending: Ending, turn: Chat) -> str:
+    if not written.endswith(ending.written):
+        raise BadRowError(f"the end of this answer cannot be found for certain. {OTHER_TEMPLATE}", turn.fields[-1])
+    return written.removesuffix(ending.written)
+
+
+def _does_not_follow(turn: Chat, prompt: str) -> BadRowError:
+    if has_reasoning(turn.messages[-1]) and thinking.ends_with_closed_block(prompt):
+        return BadRowError(_THINKING_IS_OFF, turn.fields[-1])
+    return BadRowError(
+        f"the chat template's prompt ends in {prompt[-30:]!r}, and it does not write this answer after that, so the "
+        "model would learn from a prompt that it is never given. Set data.template_arguments so that the prompt fits "
+        "the answer, or data.chat_template to another template.",
+        turn.fields[-1],
+    )
+
+
+def _left_out(what: str, field: str) -> BadRowError:
+    return BadRowError(
+        f"the chat template leaves out {what}. Move that to a message that it writes, or set data.chat_template "
+        "to another template.",
+        field,
+    )
+
+
+def _check_nothing_lost(message: Message, prompt: str, answer: str, field: str) -> None:
+    content, written = _squeeze(message["content"]), _squeeze(answer)
+    if has_reasoning(message) and thinking.ends_with_closed_block(prompt):
+        raise BadRowError(_THINKING_IS_OFF, field)
+    if content.startswith(THINK) and written.rpartition(content)[0].endswith(END_THINK):
+        raise BadRowError(
+            "the chat template closes a think block before this answer opens its own. Remove the reasoning, or set "
+            "data.template_arguments or data.chat_template so that thinking is on.",
+            f"{field}.content",
+        )
+    if opener := thinking.open_tag(prompt):
+        content = content.removeprefix(THINK).replace(END_THINK, thinking.closer_of(opener), 1)
+    if not (content in written if "tool_calls" in message else written.endswith(content)):
+        raise BadRowError(
+            f"the chat template leaves out or rewrites part of this answer. {OTHER_TEMPLATE}",
+            f"{field}.content",
+        )
+    for key in REASONING_KEYS:
+        reasoning = _squeeze(message[key]) if isinstance(message.get(key), str) else ""
+        # Counted, since the content may repeat it.
+        if reasoning and written.count(reasoning) <= content.count(reasoning):
+            raise LostReasoningError(
+                "the chat template leaves out this reasoning. Remove it, or set data.chat_template to another.",
+                f"{field}.{key}",
+            )
+
+
+def _squeeze(text: str) -> str:
+    """Templates are free to trim and add white space."""
+    return "".join(text.split())

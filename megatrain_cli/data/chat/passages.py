@@ -1,0 +1,274 @@
+"""The texts that a chat is trained as, and where its answers are in them."""
+
+import json
+import re
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from megatrain_cli.data.chat.answers import Answer, AnswerFinder, LostReasoningError, has_reasoning
+from megatrain_cli.data.chat.marks import Span, locate_untrained
+from megatrain_cli.data.chat.messages import ARGUMENTS_KEY, Chat, Message, reasoning_of
+from megatrain_cli.data.chat.template import ChatTemplate
+from megatrain_cli.data.chat.template_probe import TemplateHabits
+from megatrain_cli.data.chat.thinking import END_THINK, SWITCH_NAMES, SWITCHES_ON, THINK, Arguments
+from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.events import Notice
+
+# Up to here, rendering each answer after all its history costs no more than rendering them in pairs.
+_FEW_ANSWERS = 6
+_FINDERS_KEPT = 64
+_NUMBER = re.compile(r"\d+")
+
+
+class Passage(NamedTuple):
+    """The text of one example."""
+
+    text: str
+    answers: list[Span]
+    has_empty_answer: bool = False
+    untrained: tuple[Span, ...] = ()  # inside answers
+    notices: tuple[Notice, ...] = ()
+
+
+class _Placed(NamedTuple):
+    answer: Answer
+    finder: AnswerFinder
+    notices: tuple[Notice, ...]
+
+    @property
+    def text(self) -> str:
+        """The chat, through the answer's terminator."""
+        return self.answer.prompt + self.answer.text + self.answer.ending.terminator
+
+    @property
+    def span(self) -> Span:
+        return Span(len(self.answer.prompt), len(self.text))
+
+
+class _Step(NamedTuple):
+    """How a text goes on from one answer's terminator."""
+
+    prompt: str
+    answer: str  # through its terminator
+
+
+class ChatWriter:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._habits = {with_tools: TemplateHabits(template, with_tools=with_tools) for with_tools in (False, True)}
+        self._finder_of = lru_cache(_FINDERS_KEPT)(self._make_finder)
+
+    @property
+    def system_tool_keys(self) -> list[str]:
+        return self._habits[True].system_tool_keys
+
+    @property
+    def thinking_on(self) -> Arguments:
+        """Arguments that keep thinking on for every answer. Empty where the recipe has set a switch."""
+        if not SWITCH_NAMES.isdisjoint(self._template.arguments):
+            return {}
+        # With no switch that has an effect, thinking is on by default.
+        return (self._habits[False].switches_on or SWITCHES_ON)[0]
+
+    def question(self, chat: Chat) -> str:
+        """The chat as the template writes it for the model to answer."""
+        chat = self._tidied(chat)
+        finder = self._finder(chat)
+        text = finder.render(chat, as_prompt=True)
+        finder.check_context_is_shown(chat, text, as_prompt=True)
+        return text
+
+    def whole(self, chat: Chat) -> Passage:
+        """The chat as the template writes it, closed even where the next turn would do that."""
+        chat = self._tidied(chat)
+        last = chat.messages[-1]
+        is_answered = last["role"] == "assistant"
+        has_empty_answer = any(map(_is_empty_answer, chat.messages))
+        finder = self._finder(chat)
+        text = finder.render(chat)
+        thought = reasoning_of(last) or last["content"].rpartition(END_THINK)[0].replace(THINK, "")
+        if is_answered and thought.strip() not in text:
+            placed = self._place(chat, len(chat.messages) - 1)
+            placed.finder.check_context_is_shown(chat.before(-1), placed.answer.prompt, as_prompt=True)
+            return Passage(placed.text + placed.answer.ending.trailer, [], has_empty_answer, (), placed.notices)
+        finder.check_context_is_shown(chat, text, as_prompt=False)
+        ending = finder.habits.ending(last) if is_answered else None
+        if ending is not None and ending.stop not in ending.written:
+            text = text.removesuffix(ending.written) + ending.terminator
+        return Passage(text, [], has_empty_answer)
+
+    def passages(self, given: Chat, answers: list[int]) -> list[Passage]:
+        """Answers share a passage for as long as each prompt goes on from the answer before."""
+        chat = self._tidied(given)
+        groups: list[tuple[_Placed, dict[int, Span]]] = []  # the last answer of each passage, and the span of every one
+        notices: dict[Notice, None] = {}
+        for run in self._runs(chat, answers):
+            for first, last, spans in self._place_run(chat, run):
+                if groups and first.answer.prompt.startswith(groups[-1][0].text):
+                    earlier = groups.pop()[1]
+                    earlier.update(spans)
+                    groups.append((last, earlier))
+                else:
+                    groups.append((last, spans))
+                notices |= dict.fromkeys(last.notices)
+        if groups and answers[-1]:
+            last = groups[-1][0]
+            last.finder.check_context_is_shown(chat.before(answers[-1]), last.answer.prompt, as_prompt=True)
+        has_empty_answer = any(_is_empty_answer(chat.messages[index]) for index in answers)
+        passages = []
+        for last, spans in groups:
+            text = last.text + last.answer.ending.trailer
+            untrained = [part for index, span in spans.items() for part in self._untrained(given, index, text, span)]
+            passages.append(Passage(text, [*spans.values()], has_empty_answer, tuple(untrained), tuple(notices)))
+        return passages
+
+    def _tidied(self, chat: Chat) -> Chat:
+        habits = self._finder(chat).habits
+        return chat._replace(messages=[habits.place_reasoning(habits.without_terminator(m)) for m in chat.messages])
+
+    def _untrained(self, chat: Chat, index: int, text: str, answer: Span) -> list[Span]:
+        mark = chat.marks[index]
+        if not mark.has_parts:
+            return []
+        habits = self._finder(chat).habits
+        message = habits.without_terminator(chat.messages[index])
+        ending = habits.ending(message)
+        written = text[answer.start : answer.end].removesuffix(ending.terminator if ending else "")
+        found = locate_untrained(
+            mark, reasoning_of(message), message["content"], written, has_calls="tool_calls" in message
+        )
+        return [Span(answer.start + part.start, answer.start + part.end) for part in found]
+
+    @cached_property
+    def _stops(self) -> list[str]:
+        endings = [ending for habits in self._habits.values() for ending in habits.endings]
+        return list(dict.fromkeys([*self._habits[False].model_stops, *(ending.stop for ending in endings)]))
+
+    def _finder(self, chat: Chat, switch: Arguments | None = None) -> AnswerFinder:
+        arguments = {name: value for name, value in chat.arguments.items() if self._template.reads(name)}
+        return self._finder_of(bool(chat.tools), json.dumps(arguments | (switch or {})))
+
+    def _make_finder(self, with_tools: bool, arguments_as_json: str) -> AnswerFinder:
+        arguments = json.loads(arguments_as_json)
+        if not arguments:
+            return AnswerFinder(self._habits[with_tools], self._stops)
+        if taken := next(filter(self._template.supplies, arguments), None):
+            raise BadRowError("this is set by megatrain or transformers. Remove it.", f"{ARGUMENTS_KEY}.{taken}")
+        habits = TemplateHabits(self._template.with_arguments(arguments), with_tools=with_tools)
+        return AnswerFinder(habits, self._stops)
+
+    def _place(self, chat: Chat, index: int) -> _Placed:
+        """One answer after its whole history, with thinking switched on or off if the template needs that for it."""
+        turn = chat.before(index + 1)
+        usual = self._finder(chat)
+        try:
+            return _placed(usual.find(turn), usual, {})
+        except BadRowError as error:
+            problem = error
+        switches: list[Arguments] = []
+        if SWITCH_NAMES.isdisjoint(self._template.arguments | chat.arguments):
+            switches = usual.habits.switches_on if has_reasoning(turn.messages[-1]) else usual.habits.switches_off
+        for switch in switches:
+            finder = self._finder(chat, switch)
+            try:
+                return _placed(finder.find(turn), finder, switch)
+            except BadRowError as error:
+                problem = error  # with thinking as the answer needs it, this is what is left to put right
+        for switch in ({}, *switches):
+            finder = self._finder(chat, switch)
+            if (answer := finder.find_in_open_block(turn)) is not None:
+                return _placed(answer, finder, switch)
+        if isinstance(problem, LostReasoningError) and usual.takes_reasoning_as_text(turn):
+            advice = f"Or open the content with it, between {THINK} and {END_THINK}."
+            raise BadRowError(f"{problem.problem} {advice}", problem.field)
+        raise problem
+
+    def _runs(self, chat: Chat, answers: list[int]) -> list[dict[int, _Step | None]]:
+        """The answers in stretches, within which each goes on from the one before by a known step.
+
+        Rendering every answer after all its history would cost the square of the chat's length. So each is rendered
+        after the answer before it alone, with the system prompt and the question that led to it.
+        """
+        if len(answers) <= _FEW_ANSWERS:
+            return [{index: None} for index in answers]
+        opening = [0] if chat.messages[0]["role"] == "system" else []
+        question: list[int] = []
+        runs: list[dict[int, _Step | None]] = [{answers[0]: None}]
+        seen = 0
+        for previous, index in pairwise(answers):
+            asked = [place for place in range(seen, previous) if chat.messages[place]["role"] == "user"]
+            question = asked[-1:] or question
+            seen = previous
+            step = self._step(chat.only([*opening, *question, *range(previous, index + 1)]), len(opening + question))
+            if step is None:
+                runs.append({})
+            runs[-1][index] = step
+        return runs
+
+    def _step(self, window: Chat, previous: int) -> _Step | None:
+        """From the answer at `previous` to the last. None if the template rewrites the first, or rejects the window."""
+        with suppress(BadRowError):
+            before = self._place(window, previous).text
+            placed = self._place(window, len(window.messages) - 1)
+            if placed.answer.prompt.startswith(before):
+                return _Step(placed.answer.prompt[len(before) :], placed.text[placed.span.start :])
+        return None
+
+    def _place_run(self, chat: Chat, run: dict[int, _Step | None]) -> list[tuple[_Placed, _Placed, dict[int, Span]]]:
+        """The first and last answer and all the spans of the run, if its steps add up. Otherwise, of each answer."""
+        first_index, *others = run
+        first = self._place(chat, first_index)
+        if len(others) > 1:
+            last = self._place(chat, others[-1])
+            spans = _follow([step for step in run.values() if step is not None], first.text, last.text)
+            if spans is not None and spans[-1] == last.span:
+                return [(first, last, dict(zip(run, [first.span, *spans], strict=True)))]
+        each = {first_index: first} | {index: self._place(chat, index) for index in others}
+        return [(placed, placed, {index: placed.span}) for index, placed in each.items()]
+
+
+def _placed(answer: Answer, finder: AnswerFinder, switch: Arguments) -> _Placed:
+    notices = []
+    for name, value in switch.items():
+        kind = "with" if switch in SWITCHES_ON else "without"
+        notices.append(Notice(f"Answers {kind} reasoning get the template argument {name}: {json.dumps(value)}."))
+    if answer.ending.stop_is_added:
+        stop = answer.ending.stop
+        notices.append(Notice(f"The chat template ends answers with no token to stop at, so {stop} is added to each."))
+    return _Placed(answer, finder, tuple(notices))
+
+
+def _follow(steps: list[_Step], start: str, text: str) -> list[Span] | None:
+    """The span of each step's answer in `text`, if the steps lead there from `start`."""
+    if not text.startswith(start):
+        return None
+    spans = [Span(0, len(start))]
+    for step in steps:
+        answer_start = _end_of(step.prompt, text, spans[-1].end)
+        answer_end = None if answer_start is None else _end_of(step.answer, text, answer_start)
+        if answer_start is None or answer_end is None:
+            return None
+        spans.append(Span(answer_start, answer_end))
+    return spans[1:]
+
+
+def _end_of(piece: str, text: str, position: int) -> int | None:
+    """Where `piece` ends, if `text` has it at `position`. Numbers may differ, since templates count turns and calls."""
+    if text.startswith(piece, position):
+        return position + len(piece)
+    for count, words in enumerate(_NUMBER.split(piece)):
+        if count:
+            number = _NUMBER.match(text, position)
+            if number is None:
+                return None
+            position = number.end()
+        if not text.startswith(words, position):
+            return None
+        position += len(words)
+    return position
+
+
+def _is_empty_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and not message["content"].strip() and "tool_calls" not in message

@@ -1,0 +1,138 @@
+"""A chat template: where it comes from, and the text that it makes of a chat."""
+
+import copy
+import inspect
+import json
+import re
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from jinja2 import TemplateSyntaxError
+
+from megatrain_cli.data.chat.messages import Message
+from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
+from megatrain_cli.data.chat.tools import Tool
+from megatrain_cli.data.readers.text_decoding import open_text
+from megatrain_cli.data.row_errors import BadRowError, require_text
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice
+from megatrain_cli.recipe.schema import DataSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        model_folder: Path,
+        path: Path | None = None,
+        day: date = DataSettings.template_date,
+        arguments: Arguments | None = None,
+    ) -> None:
+        """Without a `path`, it is the model's own. `arguments` are those of the recipe."""
+        self.tokenizer = tokenizer
+        if path is None:
+            _require_own_template(tokenizer)
+        # Given None, transformers chooses among the model's templates: some have a second one for tools.
+        self._source = None if path is None else read_template(path)
+        self._name = "the model's chat template" if path is None else f"data.chat_template: {path}"
+        source = self._source or tokenizer.chat_template
+        self.text = "\n".join(source.values()) if isinstance(source, dict) else str(source)
+        self._words = frozenset(re.findall(r"\w+", self.text))
+        # Some templates print the date. With the clock's, a run could not be resumed after midnight.
+        self.day = day
+        self.model_stops = _read_model_stops(tokenizer, model_folder)
+        self.arguments = arguments or {}
+        for name in self.arguments:
+            if self.supplies(name):
+                raise InputError(f"data.template_arguments: `{name}` is set by megatrain or transformers. Remove it.")
+            if not self.reads(name):
+                usual = ", ".join(sorted(SWITCH_NAMES & self._words)) or "none"
+                raise InputError(
+                    f"data.template_arguments: {self._name} never reads `{name}`. Correct the name, or remove it. Of "
+                    f"the usual switches, it mentions {usual}."
+                )
+
+    @classmethod
+    def of_settings(cls, tokenizer: "PreTrainedTokenizerBase", model_folder: Path, settings: DataSettings) -> Self:
+        return cls(tokenizer, model_folder, settings.chat_template, settings.template_date, settings.template_arguments)
+
+    def reads(self, name: str) -> bool:
+        return name.isidentifier() and name in self._words
+
+    def supplies(self, name: str) -> bool:
+        """Whether the name is taken: by the chat, a special token or an option of apply_chat_template."""
+        options = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        return name in (*options, *self.tokenizer.special_tokens_map, "self", "messages", "strftime_now")
+
+    def with_arguments(self, arguments: Arguments) -> Self:
+        changed = copy.copy(self)
+        changed.arguments = self.arguments | arguments
+        return changed
+
+    @property
+    def notices(self) -> list[Notice]:
+        if not self.reads("strftime_now"):
+            return []
+        return [Notice(f"The chat template takes {self.day} for today (data.template_date).")]
+
+    def render(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages,
+                tools=[*tools] or None,
+                chat_template=self._source,
+                tokenize=False,
+                add_generation_prompt=as_prompt,
+                strftime_now=self.day.strftime,
+                **self.arguments,
+            )
+        except TemplateSyntaxError as error:
+            raise InputError(f"{self._name}, line {error.lineno}, is not valid Jinja: {error.message}") from error
+        except Exception as error:  # a template is a program, and can raise anything
+            raise BadRowError(f"the chat template rejects this chat: {error}", "messages") from error
+        return require_text(text, "messages")
+
+
+def _require_own_template(tokenizer: "PreTrainedTokenizerBase") -> None:
+    try:
+        tokenizer.get_chat_template()
+    except ValueError as error:
+        raise InputError(
+            "The data holds chats, and the model has no default chat template; base models seldom do. "
+            "Set data.chat_template to a Jinja file, or use the model's instruct version."
+        ) from error
+
+
+def _read_model_stops(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> list[str]:
+    """The added tokens at which the model stops as it is. The first of its files that names any decides."""
+    generation = _read_settings(folder / "generation_config.json")
+    config = _read_settings(folder / "config.json")
+    text_config = config.get("text_config") or {}
+    named = (settings.get("eos_token_id") for settings in (generation, config, text_config))
+    ids = next((ids for ids in named if ids is not None), tokenizer.eos_token_id)
+    stop_ids = ids if isinstance(ids, list) else [ids]
+    return [token.content for token_id, token in sorted(tokenizer.added_tokens_decoder.items()) if token_id in stop_ids]
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):  # whatever loads the model reports a damaged file
+        if isinstance(settings := json.loads(path.read_bytes()), dict):
+            return settings
+    return {}
+
+
+def read_template(path: Path) -> str:
+    with open_text(path, "data.chat_template") as file:
+        source = file.read()
+    try:
+        source.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"data.chat_template: {path} is not valid Unicode. Save it as UTF-8.") from None
+    if "messages" not in source:
+        raise InputError(f"data.chat_template: {path} never mentions `messages`. Give a file that holds Jinja.")
+    return source

@@ -1,0 +1,409 @@
+"""How a chat template opens and closes an answer, and takes calls and reasoning, learnt once from made-up chats."""
+
+import json
+import os
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from megatrain_cli.data.chat.messages import REASONING_KEYS, Message
+from megatrain_cli.data.chat.template import ChatTemplate
+from megatrain_cli.data.chat.thinking import (
+    END_THINK,
+    SWITCHES_OFF,
+    SWITCHES_ON,
+    THINK,
+    Arguments,
+    closers_in,
+    starts_with_closer,
+)
+from megatrain_cli.data.chat.tools import TOOL_KEYS, Tool, with_function
+from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
+
+MARKER = "Text7c1e94b05fGoesHere"
+THOUGHT_MARKER = "Thought52d8a3c6eGoesHere"
+OTHER_TEMPLATE = "Set data.chat_template to a template that writes each turn once, as it is given."
+
+_SYSTEM: Message = {"role": "system", "content": "Rules"}
+_QUESTION = {"role": "user", "content": "Question"}
+_ANSWER = {"role": "assistant", "content": MARKER}
+_RESULT = {"role": "tool", "content": "Result", "name": "look", "tool_call_id": "call00001"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": ["key"]}
+_TOOL = {"type": "function", "function": {"name": "look", "description": "Looks", "parameters": _PARAMETERS}}
+_CALL = {
+    "type": "function",
+    "id": "call00001",
+    "function": {"name": "look", "arguments": json.dumps({"key": MARKER})},
+}
+
+
+class Ending(NamedTuple):
+    """What follows an answer that is the last of its chat."""
+
+    terminator: str  # trained, and it ends in `stop`
+    stop: str  # the token at which generation ends
+    written: str  # what the template writes there, which may lack the terminator or go on past it
+    trailer: str = ""  # left untrained after the terminator, such as a newline
+    stop_is_added: bool = False  # the template writes none in any turn
+
+
+class _ReasoningForm(NamedTuple):
+    key: str
+    is_block: bool  # written between think tags
+
+
+class _CallForm(NamedTuple):
+    arguments_as_text: bool
+    no_content: str | None
+
+    def apply(self, message: Message) -> Message:
+        calls = message["tool_calls"]
+        if not self.arguments_as_text:
+            calls = [with_function(call, arguments=json.loads(call["function"]["arguments"])) for call in calls]
+        return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
+
+
+class TemplateHabits:
+    """Chats with tools and chats without have one each, since a model may have a template for each."""
+
+    def __init__(self, template: ChatTemplate, *, with_tools: bool) -> None:
+        self._template = template
+        self._tools = [_TOOL] if with_tools else []
+        # Longest first, as the tokenizer matches them.
+        tokens = sorted(template.tokenizer.added_tokens_decoder.values(), key=lambda token: -len(token.content))
+        self._added = [token.content for token in tokens if token.content.strip()]
+        self._special = [token.content for token in tokens if token.content.strip() and token.special]
+
+    def render(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
+        """The template's text, with calls and content given in the form that it takes."""
+        adapted = [self._call_form.apply(message) if "tool_calls" in message else message for message in messages]
+        return self._write(adapted, tools, as_prompt=as_prompt)
+
+    def place_reasoning(self, message: Message) -> Message:
+        """The message, with its reasoning under the key that this template reads, if it reads one."""
+        if message["role"] != "assistant":
+            return message
+        given = [key for key in REASONING_KEYS if isinstance(message.get(key), str)]
+        thoughts = {message[key] for key in given if message[key]}
+        bare = {key: value for key, value in message.items() if key not in given}
+        content = message["content"].lstrip()
+        has_block = content.startswith(THINK) and END_THINK in content
+        form = self._reasoning_form
+        if not thoughts and not has_block:
+            # Templates test whether the key is there, so an empty one is given only where they insist on it.
+            return bare | {form.key: ""} if form and self._needs_reasoning else bare
+        if form is None or len(thoughts) + has_block > 1:
+            return message
+        if thoughts:
+            return bare | {form.key: thoughts.pop()}
+        # Left in the content, the block might follow an empty one of the template's. Other templates take it as text.
+        thought, _, said = content.removeprefix(THINK).partition(END_THINK)
+        return bare | {form.key: thought.strip("\n"), "content": said.lstrip("\n")} if form.is_block else bare
+
+    def without_terminator(self, message: Message) -> Message:
+        """An answer may spell out the terminator that the template is about to add."""
+        if message["role"] != "assistant":
+            return message
+        content = message["content"]
+        while mark := next(filter(content.rstrip().endswith, self._closing_marks), None):
+            content = content.rstrip().removesuffix(mark)
+        return message | {"content": content}
+
+    def ending(self, answer: Message) -> Ending | None:
+        """None where nothing would teach the model to stop."""
+        return self._call_ending if "tool_calls" in answer else self._text_ending
+
+    @cached_property
+    def endings(self) -> list[Ending]:
+        """Those of text and of calls. Rows with a turn that the template cannot write are refused, so it has none."""
+        endings = []
+        with suppress(BadRowError):
+            endings.append(self._text_ending)
+            endings.append(self._call_ending)
+        return [ending for ending in endings if ending is not None]
+
+    @cached_property
+    def model_stops(self) -> list[str]:
+        """The model's stop tokens, less those that close reasoning. The EOS stays, since engines stop at it."""
+        eos = self._template.tokenizer.eos_token
+        return [stop for stop in self._template.model_stops if stop == eos or not self._ends_reasoning(stop)]
+
+    @cached_property
+    def switches_on(self) -> list[Arguments]:
+        return self._with_effect(SWITCHES_ON)
+
+    @cached_property
+    def switches_off(self) -> list[Arguments]:
+        return self._with_effect(SWITCHES_OFF)
+
+    @cached_property
+    def marked_answer(self) -> Message:
+        """The plainest answer that the template takes, with MARKER for its text."""
+        return _ANSWER | dict.fromkeys(REASONING_KEYS, "Thought") if self._needs_reasoning else _ANSWER
+
+    @property
+    def reasoning_key(self) -> str | None:
+        return self._reasoning_form.key if self._reasoning_form else None
+
+    @cached_property
+    def think_closers(self) -> set[str]:
+        """The closing tags of the think blocks that this template knows. Other tags are text to it."""
+        return closers_in("".join([self._template.text, *self._reasoned_chats]))
+
+    @cached_property
+    def reasoning_opener(self) -> str:
+        """What the prompt has before the reasoning, and a finished chat lacks."""
+        with suppress(BadRowError):
+            prompt = self._render(as_prompt=True)
+            before, found, _ = self._render(self._reasoned_answer).partition(THOUGHT_MARKER)
+            if found and prompt.startswith(before):
+                return prompt[len(before) :]
+        return ""
+
+    def share_a_token(self, prompt: str, answer: str) -> bool:
+        """Whether the white space that ends the prompt and that which opens the answer join in one token."""
+        before = prompt[len(prompt.rstrip()) :]
+        after = answer[: len(answer) - len(answer.lstrip())]
+        if not before or not after:
+            return False
+        alone, joined = self._template.tokenizer([before, before + after], add_special_tokens=False)["input_ids"]
+        return bool(joined[: len(alone)] != alone)
+
+    def header(self) -> str:
+        """How the prompt ends, after the question."""
+        return self._render(as_prompt=True).rpartition(_QUESTION["content"])[2]
+
+    @cached_property
+    def system_tool_keys(self) -> list[str]:
+        """Where in a system message the template reads tools, if it takes them nowhere else."""
+        tools = [with_function(_TOOL, name=MARKER)]
+
+        def writes(tools: list[Tool], keys: Message) -> bool:
+            with suppress(BadRowError):
+                return MARKER in self._write([_SYSTEM | keys, _QUESTION], tools, as_prompt=True)
+            return False
+
+        if writes(tools, {}):
+            return []
+        return [key for key in TOOL_KEYS if any(writes([], {key: form}) for form in (tools, json.dumps(tools)))]
+
+    def _write(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
+        return self._template.render(_in_parts(messages) if self._takes_parts else messages, tools, as_prompt=as_prompt)
+
+    def _render(self, *turns: Message, as_prompt: bool = False) -> str:
+        return self._write([*self._opening, *turns], self._tools, as_prompt=as_prompt)
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """The templates of some vision models write content only from a list of parts."""
+
+        def shows_all(messages: list[Message]) -> bool:
+            with suppress(BadRowError):
+                return self._template.render(messages, self._tools).count(MARKER) >= len(messages)
+            return False
+
+        chat = [_QUESTION | {"content": MARKER}, _ANSWER]
+        return not shows_all(chat) and shows_all(_in_parts(chat))
+
+    @cached_property
+    def _opening(self) -> list[Message]:
+        try:
+            self._write([_QUESTION], self._tools)
+        except BadRowError:
+            return [_SYSTEM, _QUESTION]
+        return [_QUESTION]
+
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        return self._try(_ANSWER) is None and self._try(self._reasoned_answer) is not None
+
+    @property
+    def _reasoned_answer(self) -> Message:
+        return _ANSWER | dict.fromkeys(REASONING_KEYS, THOUGHT_MARKER)
+
+    def _try(self, *turns: Message, switch: Arguments | None = None, as_prompt: bool = False) -> str | None:
+        """None where the template rejects the chat."""
+        messages = [*self._opening, *turns]
+        template = self._template.with_arguments(switch or {})
+        with suppress(BadRowError):
+            given = _in_parts(messages) if self._takes_parts else messages
+            return template.render(given, self._tools, as_prompt=as_prompt)
+        return None
+
+    def _with_effect(self, switches: tuple[Arguments, ...]) -> list[Arguments]:
+        """Those that change what the template writes, each in a way of its own."""
+
+        def effect(switch: Arguments) -> tuple[str | None, str | None]:
+            return self._try(switch=switch, as_prompt=True), self._try(self._reasoned_answer, switch=switch)
+
+        by_effect: dict[tuple[str | None, str | None], Arguments] = {effect({}): {}, (None, None): {}}
+        for switch in switches:
+            if all(map(self._template.reads, switch)):
+                by_effect.setdefault(effect(switch), switch)
+        return [switch for switch in by_effect.values() if switch]
+
+    @cached_property
+    def _reasoned_chats(self) -> list[str]:
+        """A chat with reasoning and its prompt, as they are by default and with thinking switched on."""
+        texts = []
+        for switch in ({}, *self.switches_on):
+            texts += [self._try(self._reasoned_answer, switch=switch), self._try(switch=switch, as_prompt=True)]
+        return [text for text in texts if text is not None]
+
+    @cached_property
+    def _reasoning_form(self) -> _ReasoningForm | None:
+        for switch in ({}, *self.switches_on):
+            for key in REASONING_KEYS:
+                _, found, after = (self._try(_ANSWER | {key: THOUGHT_MARKER}, switch=switch) or "").partition(
+                    THOUGHT_MARKER
+                )
+                if found:
+                    return _ReasoningForm(key, starts_with_closer(after))
+        return None
+
+    def _ends_reasoning(self, token: str) -> bool:
+        """Whether the token stands between reasoning and its answer. To stop there would cut the answer off."""
+        between = (text.partition(THOUGHT_MARKER)[2].rpartition(MARKER)[0] for text in self._reasoned_chats)
+        return token in self.think_closers or any(token in text for text in between)
+
+    @cached_property
+    def _stops(self) -> list[str]:
+        """The tokens that end a turn wherever they stand, with the tokenizer's EOS first."""
+        eos = self._template.tokenizer.eos_token
+        if not eos or self._ends_reasoning(eos):
+            return self.model_stops
+        return [eos, *self.model_stops]
+
+    @cached_property
+    def _around_answer(self) -> tuple[str, str]:
+        parts = self._render(self.marked_answer).split(MARKER)
+        if len(parts) != 2:
+            raise BadRowError(f"the chat template writes an answer {len(parts) - 1} times. {OTHER_TEMPLATE}")
+        if _QUESTION["content"] not in parts[0]:
+            raise BadRowError(f"the chat template leaves out the question. {OTHER_TEMPLATE}")
+        return parts[0], parts[1]
+
+    @cached_property
+    def _text_ending(self) -> Ending | None:
+        before, closing = self._around_answer
+        following = self._render(self.marked_answer, _QUESTION, as_prompt=True).rpartition(MARKER)[2]
+        # A stop in every turn closes it, whatever comes first. One that only ends the chat is a trailer.
+        in_every_turn = os.path.commonprefix([closing, following])  # noqa: RUF071  # these are no paths
+        stop = _first_in(in_every_turn, self._stops)
+        if stop is None:
+            others = [token for token in self._added if token in closing and not self._ends_reasoning(token)]
+            stop = _first_in(closing, [*others, *self._stops])
+        if stop is None:
+            borrowed = None if closing.strip() else self._borrowed_ending(closing, following)
+            return borrowed or self._with_stop_added(closing.rstrip(), closing)
+        if stop not in self._stops and before.rstrip().endswith(stop):
+            return self._with_stop_added("", closing)  # it closes nothing, and ends every chat by opening an answer
+        return _ending_at(stop, closing)
+
+    def _with_stop_added(self, closer: str, written: str) -> Ending | None:
+        stop = next((stop for stop in self._stops if not self._ends_reasoning(stop)), None)
+        return None if stop is None else Ending(closer + stop, stop, written, stop_is_added=True)
+
+    @cached_property
+    def _closing_marks(self) -> list[str]:
+        """The terminator, and its parts before and from the stop."""
+        with suppress(BadRowError):
+            if (ending := self._text_ending) is not None:
+                closer = ending.terminator.removesuffix(ending.stop) if ending.stop_is_added else ""
+                return [mark.strip() for mark in (ending.terminator, ending.stop, closer) if mark.strip()]
+        return []
+
+    @cached_property
+    def _calling(self) -> Message:
+        return self.marked_answer | {"content": "", "tool_calls": [_CALL]}
+
+    @cached_property
+    def _call_ending(self) -> Ending | None:
+        usual = self._text_ending
+        if usual is None:
+            return None
+        calling = self._call_form.apply(self._calling)
+        closing = self._render(calling).rpartition(MARKER)[2]
+        call = closing.rstrip()
+        space = closing[len(call) :]
+        if usual.stop in usual.written and closing.endswith(usual.written):
+            return usual
+        if stop := _first_in(closing, [stop for stop in (usual.stop, *self._stops) if stop.strip()]):
+            return _ending_at(stop, closing[closing.index(stop) :])
+        if not usual.written.strip():
+            following = self._render(calling, _RESULT, as_prompt=True).rpartition(MARKER)[2]
+            if following.startswith(call) and (borrowed := self._borrowed_ending(space, following[len(call) :])):
+                return borrowed
+            if not usual.stop_is_added and usual.terminator in following.partition(_RESULT["content"])[0]:
+                return usual._replace(written=space)
+        if usual.stop_is_added and closing.endswith(usual.written):
+            return usual
+        # What ends every chat, such as a header, is no part of the call. Its first token may close the turn.
+        if usual.trailer.strip() and closing.endswith(usual.trailer):
+            stop = _first_in(usual.trailer, self._special)
+        else:
+            stop = next(filter(call.endswith, self._special), None)
+        if stop is None or self._stands_between_calls(stop) or self._ends_reasoning(stop):
+            return None
+        return _ending_at(stop, closing[closing.rindex(stop) :])
+
+    def _stands_between_calls(self, mark: str) -> bool:
+        """Then it closes a call, and the turn goes on."""
+        text = self._try(self._call_form.apply(self._calling | {"tool_calls": [_CALL, _CALL]})) or ""
+        return any(mark in between for between in text.split(MARKER)[1:-1])
+
+    def _borrowed_ending(self, space: str, following: str) -> Ending | None:
+        """The token that opens the next turn can stop this one, unless it opens answers too."""
+        stop = next(filter(following.lstrip().startswith, self._special), None)
+        header = self._around_answer[0].rpartition(_QUESTION["content"])[2]
+        if stop is None or stop in header or self._ends_reasoning(stop):
+            return None
+        return Ending(following[: following.index(stop) + len(stop)], stop, space)
+
+    @cached_property
+    def _call_form(self) -> _CallForm:
+        complaints = []
+        usual_nones = self._render(as_prompt=True).count("None")
+        for form in (_CallForm(as_text, nothing) for nothing in ("", None) for as_text in (False, True)):
+            try:
+                text = self._render(form.apply(self._calling))
+            except BadRowError as error:
+                complaints.append(str(error.__cause__))
+                continue
+            # Python's notation for an object, or JSON text that was encoded a second time.
+            garbled = f"{{'key': '{MARKER}'}}" in text or f'\\"{MARKER}\\"' in text
+            if MARKER in text and not garbled and text.count("None") <= usual_nones:
+                return form
+            complaints.append("it leaves them out or garbles them")
+        raise BadRowError(
+            f"the chat template cannot write tool calls ({complaints[0]}). Set data.chat_template to one that can.",
+            "messages",
+        )
+
+
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+
+
+def _ending_at(stop: str, written: str) -> Ending:
+    end = written.index(stop) + len(stop)
+    return Ending(written[:end], stop, written, written[end:])
+
+
+def _first_in(text: str, tokens: list[str]) -> str | None:
+    return min((token for token in tokens if token in text), key=text.index, default=None)
+
+
+def find_stop_ids(
+    model_folder: Path, template_path: Path | None, trust_remote_code: bool = False, arguments: Arguments | None = None
+) -> list[int]:
+    """The ids of the tokens that answers and calls are trained to end in. With no path, the template is the model's."""
+    if not has_tokenizer(model_folder):
+        return []
+    tokenizer = load_tokenizer(model_folder, trust_remote_code)
+    template = ChatTemplate(tokenizer, model_folder, template_path, arguments=arguments)
+    habits = [TemplateHabits(template, with_tools=with_tools) for with_tools in (False, True)]
+    ids = tokenizer.get_added_vocab()
+    return list(dict.fromkeys(ids[ending.stop] for each in habits for ending in each.endings))

@@ -1,0 +1,1 @@
+"""From a checked row to token ids and labels."""

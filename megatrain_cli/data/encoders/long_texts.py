@@ -1,0 +1,154 @@
+"""Texts of any length become tokens. The tokenizer takes some 200 bytes a character, so it gets a window at a time.
+
+Neighbouring windows overlap, and are joined at a seam: a stretch, far from either's edge, where both give the same
+tokens. So the result is what the tokenizer gives for the whole text. Where there is no seam, the window widens.
+"""
+
+from array import array
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers.models import Unigram
+
+from megatrain_cli.data.readers.spooled_text import Characters
+from megatrain_cli.data.tokenizer.load import WHOLE_TEXT
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+WINDOW_CHARACTERS = 2**16
+# A seam is this long, and this far from the end of one window and from the start of the next.
+_SEAM_CHARACTERS = 512
+# In a long run of one character, tokens line up only from some starts. No token is expected to be longer than this.
+_STARTS_TRIED = 256
+# Unigram breaks ties by the rounding of a sum over the whole word, so its words stay whole up to this length.
+_LONGEST_UNIGRAM_WORD = 2**19
+
+
+class Tokens(NamedTuple):
+    ids: NDArray[np.int32]
+    offsets: NDArray[np.int32]  # [tokens, 2]: the span of characters that each stands for
+
+
+class _Window(NamedTuple):
+    start: int
+    end: int
+    tokens: Tokens  # with offsets in the whole text
+
+    def between(self, start: int, end: int) -> Tokens:
+        """The tokens that begin in this span of characters."""
+        first, last = np.searchsorted(self.tokens.offsets[:, 0], [start, end])
+        return Tokens(self.tokens.ids[first:last], self.tokens.offsets[first:last])
+
+
+def token_ids(
+    tokenizer: "PreTrainedTokenizerBase", texts: list[str], *, add_special_tokens: bool = False
+) -> list[NDArray[np.int32]]:
+    # A tokenizer that is written in Python gives no offsets to find a seam by.
+    is_long = [tokenizer.is_fast and len(text) > WINDOW_CHARACTERS for text in texts]
+    short = [text for text, long in zip(texts, is_long, strict=True) if not long]
+    rows = iter(tokenizer(short, add_special_tokens=add_special_tokens, **WHOLE_TEXT)["input_ids"] if short else [])
+    return [
+        _long_ids(tokenizer, text, add_special_tokens) if long else np.array(next(rows), dtype=np.int32)
+        for text, long in zip(texts, is_long, strict=True)
+    ]
+
+
+def tokens_with_offsets(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> list[Tokens]:
+    """The tokenizer adds no special tokens. It must be a fast one."""
+    short = iter(_encode(tokenizer, [text for text in texts if len(text) <= WINDOW_CHARACTERS]))
+    return [next(short) if len(text) <= WINDOW_CHARACTERS else _long_tokens(tokenizer, text) for text in texts]
+
+
+def id_blocks(
+    tokenizer: "PreTrainedTokenizerBase", text: str | Characters, *, add_special_tokens: bool
+) -> Iterator[NDArray[np.int32]]:
+    """The ids of a long text, a window's worth at a time."""
+    if not tokenizer.is_fast:
+        yield from token_ids(tokenizer, [text[:]], add_special_tokens=add_special_tokens)
+        return
+    marked = tokenizer.encode("a", add_special_tokens=add_special_tokens)
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    opening = marked.index(bare[0])
+    yield np.array(marked[:opening], dtype=np.int32)
+    for piece in _pieces(tokenizer, text):
+        yield piece.ids
+    yield np.array(marked[opening + len(bare) :], dtype=np.int32)
+
+
+def _long_ids(tokenizer: "PreTrainedTokenizerBase", text: str, add_special_tokens: bool) -> NDArray[np.int32]:
+    ids = array("i")  # grows in place, where joining the blocks would hold them twice
+    for block in id_blocks(tokenizer, text, add_special_tokens=add_special_tokens):
+        ids.frombytes(block.tobytes())
+    return np.frombuffer(ids, dtype=np.int32)
+
+
+def _long_tokens(tokenizer: "PreTrainedTokenizerBase", text: str) -> Tokens:
+    ids = array("i")
+    offsets = array("i")
+    for piece in _pieces(tokenizer, text):
+        ids.frombytes(piece.ids.tobytes())
+        offsets.frombytes(piece.offsets.tobytes())
+    return Tokens(np.frombuffer(ids, dtype=np.int32), np.frombuffer(offsets, dtype=np.int32).reshape(-1, 2))
+
+
+def _pieces(tokenizer: "PreTrainedTokenizerBase", text: str | Characters) -> Iterator[Tokens]:
+    done = 0
+    window = _window(tokenizer, text, 0, WINDOW_CHARACTERS)
+    while window.end < len(text):
+        seam = window.end - 2 * _SEAM_CHARACTERS
+        following = _following_window(tokenizer, text, window, seam)
+        if following is None:
+            window = _window(tokenizer, text, window.start, 2 * window.end - window.start)
+        else:
+            yield window.between(done, seam)
+            done = seam
+            window = following
+    yield window.between(done, len(text) + 1)
+
+
+def _following_window(
+    tokenizer: "PreTrainedTokenizerBase", text: str | Characters, window: _Window, seam: int
+) -> _Window | None:
+    """A window that has the same tokens as this one in the seam that begins at `seam`."""
+    expected = window.between(seam, seam + _SEAM_CHARACTERS)
+    if not len(expected.ids):
+        return None
+    if window.end - window.start < _LONGEST_UNIGRAM_WORD and _is_inside_a_unigram_word(tokenizer, text, seam):
+        return None
+
+    def agrees(other: _Window) -> bool:
+        found = other.between(seam, seam + _SEAM_CHARACTERS)
+        return np.array_equal(found.ids, expected.ids) and np.array_equal(found.offsets, expected.offsets)
+
+    latest = seam - _SEAM_CHARACTERS
+    for start in range(latest, latest - _STARTS_TRIED, -1):
+        # The trial ends a character sooner, which exposes tokens that are counted off from the end of the text.
+        if agrees(_window(tokenizer, text, start, window.end - 1)):
+            following = _window(tokenizer, text, start, start + WINDOW_CHARACTERS)
+            return following if agrees(following) else None
+    return None
+
+
+def _is_inside_a_unigram_word(tokenizer: "PreTrainedTokenizerBase", text: str | Characters, seam: int) -> bool:
+    if not isinstance(tokenizer.backend_tokenizer.model, Unigram):
+        return False
+    words = tokenizer(text[seam : seam + _SEAM_CHARACTERS], add_special_tokens=False, **WHOLE_TEXT).word_ids()
+    return len(set(words)) < 3  # the first and the last may be parts of words
+
+
+def _window(tokenizer: "PreTrainedTokenizerBase", text: str | Characters, start: int, end: int) -> _Window:
+    (tokens,) = _encode(tokenizer, [text[start:end]])
+    return _Window(start, min(end, len(text)), Tokens(tokens.ids, tokens.offsets + start))
+
+
+def _encode(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> list[Tokens]:
+    if not texts:
+        return []
+    batch = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, **WHOLE_TEXT)
+    return [
+        Tokens(np.array(ids, dtype=np.int32), np.array(offsets, dtype=np.int32).reshape(-1, 2))
+        for ids, offsets in zip(batch["input_ids"], batch["offset_mapping"], strict=True)
+    ]

@@ -1,0 +1,61 @@
+"""A row's columns, under the names that the layouts read."""
+
+import re
+
+from megatrain_cli.data.formats.tasks import CHAT_KEYS, KNOWN_COLUMNS, PROMPT_KEYS, Task
+from megatrain_cli.data.row_errors import BadRowError, Row, shorten
+from megatrain_cli.errors import InputError
+
+_MOST_SHAPES_KEPT = 1000
+
+
+class Columns:
+    """Names match whatever their case, and the space around them. An exact match comes first."""
+
+    def __init__(self, renamed: dict[str, str], task: Task = "sft", ignored: tuple[str, ...] = ()) -> None:
+        self.renamed, self.task = renamed, task
+        self.ignored = frozenset(map(fold_name, ignored))
+        self.ignored_and_seen: set[str] = set()
+        # GRPO's rewards still get an ignored column, unless the prompt would be made of it.
+        self._hidden = self.ignored & {*PROMPT_KEYS, *CHAT_KEYS} if task == "grpo" else self.ignored
+        self._known = (*KNOWN_COLUMNS[task], *renamed)
+        # A column that has been given a meaning no longer has that of its own name.
+        taken = set(map(fold_name, renamed.values()))
+        if both := taken & self.ignored:
+            raise InputError(f"data.columns and data.ignore_columns both name `{shorten(min(both))}`. Keep one.")
+        self._wanted = {name: name for name in self._known if name not in taken | self._hidden} | renamed
+        self._shapes: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def our_names(self, theirs: str) -> list[str]:
+        return [ours for ours, wanted in self._wanted.items() if fold_name(wanted) == fold_name(theirs)]
+
+    def rename(self, row: Row) -> Row:
+        keys = tuple(row)
+        if keys not in self._shapes:
+            if len(self._shapes) == _MOST_SHAPES_KEPT:
+                self._shapes.clear()
+            self._shapes[keys] = self._match(keys)
+        return {ours: row[theirs] for ours, theirs in self._shapes[keys].items()}
+
+    def _match(self, keys: tuple[str, ...]) -> dict[str, str]:
+        self.ignored_and_seen |= self.ignored.intersection(map(fold_name, keys))
+        keys = tuple(key for key in keys if fold_name(key) not in self._hidden)
+        alike: dict[str, list[str]] = {}
+        for key in keys:
+            alike.setdefault(fold_name(key), []).append(key)
+        found = {}
+        for ours, wanted in self._wanted.items():
+            matches = [wanted] if wanted in keys else alike.get(fold_name(wanted), [])
+            if len(matches) > 1:
+                raise BadRowError(
+                    f"both `{shorten(matches[0])}` and `{shorten(matches[1])}` could be meant. "
+                    f"Choose one with data.columns.{ours}.",
+                    ours,
+                )
+            if matches:
+                found[ours] = matches[0]
+        return found | {key: key for key in keys if key not in self._known and key not in found.values()}
+
+
+def fold_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())

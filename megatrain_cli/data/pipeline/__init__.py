@@ -1,0 +1,1 @@
+"""Runs the encoders over all rows, in several processes."""

@@ -1,0 +1,202 @@
+"""Rows from CSV and TSV. Every cell stays text."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple, TextIO
+
+from megatrain_cli.data.formats.columns import Columns
+from megatrain_cli.data.formats.detect import count_layout_keys
+from megatrain_cli.data.formats.doubts import Doubt
+from megatrain_cli.data.formats.tasks import WHAT_IS_READ
+from megatrain_cli.data.readers.text_decoding import bounded_lines, find_undecoded
+from megatrain_cli.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Place, Record
+from megatrain_cli.data.row_errors import BadRowError, Row, list_keys, shorten
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.quantities import counted
+
+_DELIMITERS = ",;\t|"
+# For a table of one column, where a comma can only be part of the text.
+_NO_DELIMITER = "\x1f"
+_LINES_SEARCHED = 30
+_HOW_TO_QUOTE = 'Put a cell in "quotes" if it holds the separator, a line break or a quote, and double its own quotes.'
+_IF_TEXT = "If the table's quotes are ordinary text, set data.quoted_cells=false."
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+    is_spaced: bool  # typed as `a, b`
+
+
+def read_table(file: TextIO, name: str, columns: Columns, report: Report, *, quoted_cells: bool) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = _lines(file, name)
+    top = list(islice(lines, _LINES_SEARCHED))
+    if not any(line.strip() for line in top):
+        return
+    header = _find_header(top, name, columns)
+    _check_repeats(header, name, columns)
+    titles = [line.strip() for line in top[: header.line - 1] if line.strip(f"{_DELIMITERS} \n")]
+    if titles:
+        report(Notice(f"The header of {name} is on line {header.line}. Passed over above it: {shorten(titles[0])}"))
+    reader = csv.reader(
+        chain(top[header.line :], lines),
+        delimiter=header.delimiter,
+        skipinitialspace=header.is_spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted_cells else csv.QUOTE_NONE,
+        strict=True,
+    )
+    merges = _Merges(header)
+    while True:
+        place = Place(name, header.line + reader.line_num + 1)
+        try:
+            cells = next(reader)
+        except StopIteration:
+            merges.doubt(report)
+            return
+        except csv.Error as error:
+            # Not a row to skip: the reader would go on from the middle of a cell.
+            unpaired = f"a cell's quotes do not pair up. {_HOW_TO_QUOTE} {_IF_TEXT}"
+            problem = TOO_LARGE if "limit" in str(error) else unpaired
+            raise InputError(f"{place}: {problem}") from None
+        last_line = header.line + reader.line_num
+        if last_line > place.number:
+            merges.note(cells, place, last_line)
+        # Files that were joined bring their headers along.
+        if (names := _names(cells)) and names != header.names:
+            yield Record(place, _row(cells, header), sum(map(len, cells)))
+
+
+class _Merges:
+    """Finds rows that lie between two stray quotes, and so are read as one cell of several lines.
+
+    A real cell can look the same. But among many quoted cells a stray quote does not pair up, which is an error of its
+    own. So a table is doubted unless most of its rows of several lines are plainly real.
+    """
+
+    def __init__(self, header: _Header) -> None:
+        self._header = header
+        self._real = 0
+        self._suspect = 0
+        self._first = ""
+
+    def note(self, cells: list[str], place: Place, last_line: int) -> None:
+        if not _seems_merged(cells, self._header):
+            self._real += 1
+            return
+        self._suspect += 1
+        if not self._first:
+            self._first = f"{place}: a quoted cell runs on to line {last_line}, so a stray quote may have merged rows."
+
+    def doubt(self, report: Report) -> None:
+        if self._suspect and self._suspect >= self._real:
+            report(Doubt(self._first, kind="multiline_cells", ways_out=f"{_HOW_TO_QUOTE} {_IF_TEXT}"))
+
+
+def _seems_merged(cells: list[str], header: _Header) -> bool:
+    """Whether a row of several lines is rather several rows, between two stray quotes."""
+    delimiter, width = header.delimiter, len(header.names)
+    broken = [cell for cell in cells if "\n" in cell]
+    if not any(delimiter in _without_punctuation(cell, header) for cell in broken):
+        return False
+    if delimiter == "\t":
+        return True
+    if any('"' in cell for cell in broken):  # its writer doubled those quotes
+        return False
+    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
+    return len(lines) > 1 and all(line.count(delimiter) == width - 1 for line in lines)
+
+
+def _without_punctuation(cell: str, header: _Header) -> str:
+    """The cell, less the commas, semicolons and tabs that stand as they do in prose and code."""
+    patterns = [r"(?<=\d),\d{3}\b", r"^\t+"]
+    if not header.is_spaced:
+        patterns.append("[,;] ")
+    if len(header.names) == 2:  # in a wider table, this is also how a row with an empty last cell ends
+        patterns.append("[,;]$")
+    return re.sub("|".join(patterns), "", cell, flags=re.MULTILINE)
+
+
+def _lines(file: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(bounded_lines(file, name), start=1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{Place(name, number)}: {TOO_LARGE}")
+        yield line.lstrip("\ufeff")
+
+
+def _row(cells: list[str], header: _Header) -> Row | BadRowError:
+    width = len(header.names)
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        return BadRowError(f"this row has {counted(len(cells), 'cell')}, and the header has {width}. {_HOW_TO_QUOTE}")
+    if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
+        return BadRowError(TOO_LARGE)
+    row = {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
+    for name, cell in row.items():
+        if find_undecoded(cell) is not None:
+            return BadRowError(
+                "this is not valid Unicode. Save the file as UTF-8 (in Excel: CSV UTF-8).", shorten(name)
+            )
+    return row
+
+
+def _find_header(top: list[str], name: str, columns: Columns) -> _Header:
+    """The first line that names the columns of a layout. Those also tell the separator, which counting cannot."""
+    above: list[list[_Header]] = []
+    lines = [(number, line) for number, line in enumerate(top, start=1) if line.strip(f"{_DELIMITERS} \n")]
+    readings = [[_split(number, line, delimiter) for delimiter in _DELIMITERS] for number, line in lines]
+    for index, ways in enumerate(readings):
+        header = max(ways, key=lambda way: (_known(way, columns), len(way.names)))
+        if known := _known(header, columns):
+            next_ways = chain.from_iterable(readings[index + 1 : index + 2])
+            if len(header.names) == 1 and any(len(way.names) > 1 and _known(way, columns) for way in next_ways):
+                continue  # a title that happens to be a column's name
+            # One known word among cells like those above it is data, under a header that we do not know.
+            is_data = known == 1 and any(_filled(way) >= _filled(header) > 1 for way in chain.from_iterable(above))
+            if not is_data:
+                has_delimiter = header.delimiter in top[header.line - 1]
+                return header if has_delimiter else _without_delimiter(header, top)
+        above.append(ways)
+    widest = max(chain.from_iterable(readings[:5]), key=_filled, default=_Header(1, [], ",", False))
+    found = list_keys(dict.fromkeys(filter(None, widest.names), ""))
+    wanted = f" data.columns asks for {', '.join(columns.renamed.values())}." if columns.renamed else ""
+    raise InputError(
+        f"{name}: no header with the columns of a layout was found. Line {widest.line} has {found}.{wanted} "
+        f"{WHAT_IS_READ[columns.task]}"
+    )
+
+
+def _without_delimiter(header: _Header, top: list[str]) -> _Header:
+    declared = re.fullmatch(r"sep=(.)\s*", top[0])  # Excel's own line for this
+    return header._replace(delimiter=declared[1] if declared else _NO_DELIMITER)
+
+
+def _split(number: int, line: str, delimiter: str) -> _Header:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    is_spaced = 0 < len(_names(cells)) - 1 <= line.count(f"{delimiter} ")
+    return _Header(number, _names(cells), delimiter, is_spaced)
+
+
+def _names(cells: list[str]) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _filled(header: _Header) -> int:
+    return sum(map(bool, header.names))
+
+
+def _known(header: _Header, columns: Columns) -> int:
+    others = {name.lower() for name in header.names} & {"chosen", "rejected"}
+    return count_layout_keys(others | {ours for name in header.names for ours in columns.our_names(name)}, columns.task)
+
+
+def _check_repeats(header: _Header, name: str, columns: Columns) -> None:
+    for column in header.names:
+        if columns.our_names(column) and header.names.count(column) > 1:
+            raise InputError(f"{Place(name, header.line)}: two columns are named `{shorten(column)}`. Rename one.")

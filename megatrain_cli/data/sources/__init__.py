@@ -1,0 +1,1 @@
+"""From `data.path` to a list of files."""

@@ -1,0 +1,112 @@
+"""The files of a data set on the Hugging Face hub.
+
+`datasets` finds and fetches them, but does not read them: it would turn a CSV's `007` into 7, and merge the keys of
+JSON rows.
+"""
+
+import errno
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import xxhash
+
+from megatrain_cli.data.cache.token_cache import cache_folder
+from megatrain_cli.data.sources.folders import choose_split
+from megatrain_cli.errors import DoesNotFitError, InputError, RunError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.recipe.sources import DataSource
+
+_SNAPSHOT = re.compile("/snapshots/([0-9a-f]{40})/")
+
+
+class _UnreachableError(InputError):
+    """The hub gave no answer, as opposed to a refusal."""
+
+
+def download_split(entry: DataSource, report: Report) -> list[Path]:
+    """The files of an entry whose path is a hub id."""
+    recalled = last_download(entry)
+    if recalled and entry.revision is not None and commit_of(recalled) == entry.revision:
+        return recalled  # a commit never changes
+    try:
+        files = _download(str(entry.path), entry.name, entry.split, entry.revision, report)
+    except _UnreachableError:
+        if not recalled:
+            raise
+        report(Notice(f"The hub cannot be reached, so {entry.path} is read as it was last downloaded.", warning=True))
+        files = recalled
+    listings = {_listing(entry), _listing(replace(entry, revision=commit_of(files) or entry.revision))}
+    try:
+        for listing in listings:
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            partial = listing.with_suffix(f".{os.getpid()}")
+            partial.write_text(json.dumps(list(map(str, files))))
+            partial.replace(listing)
+    except OSError as error:
+        text = f"{listing.parent} cannot be written ({error.strerror}), so {entry.path} will need the hub next time."
+        report(Notice(text, warning=True))
+    return files
+
+
+def last_download(entry: DataSource) -> list[Path]:
+    """Empty unless all its files are still in the hub's cache."""
+    try:
+        files = list(map(Path, json.loads(_listing(entry).read_bytes())))
+        return files if all(map(Path.is_file, files)) else []
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def commit_of(files: list[Path]) -> str | None:
+    """The hub's cache keeps a commit's files in a folder of that name. None for files from elsewhere."""
+    commits = {found[1] if (found := _SNAPSHOT.search(str(file))) else None for file in files}
+    return commits.pop() if len(commits) == 1 else None
+
+
+def _listing(entry: DataSource) -> Path:
+    # The hub's own cache cannot tell a whole split from the part of one that some download got through.
+    choice = (entry.path, entry.name, entry.split)
+    key = choice if entry.revision is None else (*choice, entry.revision)
+    return cache_folder() / "hub" / f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.json"
+
+
+def _download(repository: str, name: str | None, split: str | None, revision: str | None, report: Report) -> list[Path]:
+    try:
+        import datasets
+    except ImportError as error:
+        raise InputError(
+            f"data.path: {repository} is not on disk, and a hub id needs `pip install datasets`. Or check the path."
+        ) from error
+    local_copy = f"Or fetch it with `hf download {repository} --repo-type dataset --local-dir DIR`, and give DIR."
+    try:
+        files = datasets.load_dataset_builder(repository, name, revision=revision).config.data_files
+    except Exception as error:  # datasets, the hub's library and the HTTP client each have exceptions of their own
+        # A plain FileNotFoundError is how datasets reports a hub that is down.
+        is_refusal = isinstance(error, datasets.exceptions.FileNotFoundDatasetsError | ValueError)
+        raise (InputError if is_refusal else _UnreachableError)(
+            f"data.path: {repository} is not on disk, and could not be opened on the hub ({_reason(error)}). Check the "
+            "spelling and the network. A gated or private set needs `hf auth login`, and one with several subsets "
+            f"needs {{path: {repository}, name: SUBSET}}. {local_copy}"
+        ) from error
+    if not files:  # datasets has turned to its cache of converted rows
+        raise _UnreachableError(
+            f"data.path: the hub cannot be reached to list {repository}. Check the network. {local_copy}"
+        )
+    splits = {str(key): list(urls) for key, urls in files.items()}
+    urls = splits[choose_split(list(splits), split, repository, report)]
+    try:
+        return [Path(path) for path in datasets.DownloadManager(record_checksums=False).download(urls)]
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DoesNotFitError(
+                f"The disk of the hub's cache filled up while {repository} was downloading. Make room, or set HF_HOME "
+                "to a folder on a larger disk."
+            ) from error
+        raise RunError(f"The download of {repository} broke off ({_reason(error)}). Run the command again.") from error
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).partition("Example of usage")[0].split())[:400] or type(error).__name__

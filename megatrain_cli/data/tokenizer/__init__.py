@@ -1,0 +1,1 @@
+"""Loads, checks and exports the model's tokenizer."""

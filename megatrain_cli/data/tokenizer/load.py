@@ -1,0 +1,131 @@
+"""The model's own tokenizer."""
+
+import functools
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import xxhash
+
+from megatrain_cli.data.tokenizer.definition import departs_from_its_file, read_definition
+from megatrain_cli.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+_DECIDING_FILES = (
+    *("config.json", "*token*", "*vocab*", "*merges*", "tekken.json", "*.model", "*.spm", "*bpe*", "*.py"),
+    *("chat_template*", "additional_chat_templates/*", "processor_config.json"),
+)
+_FIX = "Copy the model's tokenizer files there, or give rows of `input_ids`, which need none."
+
+# Without `verbose`, transformers warns of each text that is longer than the model's context, before it is cut.
+WHOLE_TEXT: dict[str, Any] = {"truncation": False, "return_attention_mask": False, "verbose": False}
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """Of the files that a tokenizer and its templates are made from."""
+    digest = xxhash.xxh3_128()
+    for path in sorted({path for pattern in _DECIDING_FILES for path in folder.glob(pattern)}):
+        with suppress(OSError), path.open("rb") as file:  # loading says what is wrong, if the file matters
+            digest.update(ascii((path.name, path.stat().st_size)).encode())
+            while content := file.read(2**23):
+                digest.update(content)
+    return digest.hexdigest()
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
+    """Shared among its callers, so none may change it."""
+    # From config.json alone, transformers builds a tokenizer with no words, which turns any text into nothing.
+    if not has_tokenizer(folder) and not _needs_own_code(folder):
+        raise InputError(f"model.path: {folder} holds no tokenizer, and the data is text. {_FIX}")
+    return _load(folder, trust_remote_code, tokenizer_digest(folder)).tokenizer
+
+
+def needs_generic_class(folder: Path, trust_remote_code: bool) -> bool:
+    """Whether the class that transformers picks for this folder would depart from its tokenizer.json."""
+    return _load(folder, trust_remote_code, tokenizer_digest(folder)).replaces_a_class
+
+
+class _Loaded(NamedTuple):
+    tokenizer: "PreTrainedTokenizerBase"
+    replaces_a_class: bool
+
+
+@functools.lru_cache(maxsize=1)
+def _load(folder: Path, trust_remote_code: bool, _digest: str) -> _Loaded:
+    # This takes seconds, which rows of token ids need not wait for.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if not trust_remote_code and _needs_own_code(folder):
+        raise InputError(
+            f"model.path: the tokenizer in {folder} is Python code that comes with the model. Read that code, and if "
+            "you trust it, set model.trust_remote_code=true."
+        )
+    try:
+        # Where mistral-common is installed, transformers would hand it a tekken.json, and it has no Jinja template.
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+        replaces_a_class = departs_from_its_file(tokenizer, folder)
+        if replaces_a_class:
+            # A class brings defaults for the EOS and the like, which the files then need not name.
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(
+                folder, local_files_only=True, **_named_tokens(tokenizer, folder)
+            )
+    except Exception as error:  # tokenizers raises the base class
+        reason = " ".join(str(error).split())
+        raise InputError(f"model.path: the tokenizer in {folder} cannot be loaded ({reason}). {_FIX}") from error
+    if not tokenizer.decode(tokenizer.encode("a", add_special_tokens=False), skip_special_tokens=True).strip():
+        raise InputError(f"model.path: the tokenizer in {folder} has no vocabulary. {_FIX}")
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = processor_template(folder)
+    return _Loaded(tokenizer, replaces_a_class)
+
+
+def _named_tokens(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> dict[str, Any]:
+    """Its BOS, EOS and so on, less the defaults of its class that tokenizer.json has no token for."""
+    defined = read_definition(folder)
+    named = tokenizer.special_tokens_map
+    return {name: str(token) for name, token in named.items() if defined.token_to_id(str(token)) is not None}
+
+
+def processor_template(folder: Path) -> str | None:
+    """The chat template of a model that also reads images or sound, which transformers gives only to its processor."""
+    for path in (folder / "processor_config.json", folder / "chat_template.json"):
+        if not path.is_file():
+            continue
+        try:
+            template = json.loads(path.read_bytes()).get("chat_template")
+        except (OSError, ValueError, AttributeError) as error:
+            raise InputError(f"model.path: {path} cannot be read as a JSON object. Copy it again.") from error
+        if isinstance(template, dict):
+            template = template.get("default")
+        if isinstance(template, str) and template:
+            return template
+    return None
+
+
+def _needs_own_code(folder: Path) -> bool:
+    """Denied that code, transformers puts a class of its own in its place without a word, and tokens may differ."""
+    try:
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+        classes, name = config["auto_map"], config.get("tokenizer_class")
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    has_code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
+    return bool(has_code) and not (isinstance(name, str) and tokenizer_class_from_name(name.removesuffix("Fast")))
+
+
+def end_at_eos(text: str, tokenizer: "PreTrainedTokenizerBase") -> str:
+    """Templates write a line break after their last EOS, which would hide that the text has one."""
+    trimmed = text.rstrip()
+    return trimmed if trimmed.endswith(str(tokenizer.eos_token)) else text

@@ -1,0 +1,159 @@
+"""The ranks of a run that torchrun has started."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatrain_cli.core.topology import Team
+from megatrain_cli.distributed import heartbeat
+from megatrain_cli.distributed.channel import Channel, LostRankError, collective
+from megatrain_cli.distributed.launch import Launch, seconds_to_stop
+from megatrain_cli.distributed.ranks import DeviceGroups, Ranks
+from megatrain_cli.distributed.rendezvous import meet
+from megatrain_cli.distributed.watchdog import Watchdog
+from megatrain_cli.errors import InputError, MegatrainError, RunError, StoppedError, one_line
+
+# A rank may rightly wait hours for another that loads or saves. The watchdog decides what is too long.
+_NO_TIMEOUT = timedelta(days=20)
+_LONGER_THAN_ANY_RUN = timedelta(days=3650)
+_DISCARDING = "discarding"
+
+
+class LaunchedRanks(Ranks):
+    def __init__(self, launch: Launch, tell: Callable[[MegatrainError], None]) -> None:
+        """`tell` shows a failure to the user."""
+        if launch.size == launch.per_machine:
+            # Ranks exchange pickles, and neither Gloo nor NCCL checks who connects.
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        self._meeting, self._tell = meet(launch), tell
+        team = Team(launch.per_machine, launch.size // launch.per_machine)
+        super().__init__(team, launch.rank, self._meeting.names, seconds_to_stop=seconds_to_stop())
+        if self.leads:
+            # A store that is new after a restart has lost the mark, and then it is safer not to discard.
+            restarted = any(member.restarts for member in self._meeting.members)
+            self._meeting.lasting.compare_set(_DISCARDING, "", "done" if restarted else "pending")
+        self._watchdog = Watchdog(self._meeting.store("status"), self.rank, self.names, team.per_machine, tell)
+        everyone, each = list(range(team.size)), team.per_machine
+        self._everyone = [everyone]
+        self._machines = [everyone[start : start + each] for start in range(0, team.size, each)]
+        self._counterparts = [everyone[start::each] for start in range(each)]
+        with self.leaving_on_failure(), collective(), _without_standard_output():
+            store = self._meeting.store("groups")
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=team.size, timeout=_NO_TIMEOUT)
+            self.main, self.saving = self._channel(self._everyone), self._channel(self._everyone)
+            self.lending, self.updating = self._channel(self._machines), self._channel(self._machines)
+            self.sending = self._channel(self._counterparts)
+        self._lifeline = threading.Thread(target=self._hold_the_line, name="lifeline", daemon=True)
+        self._lifeline.start()
+
+    def _group(self, sets: list[list[int]], backend: str) -> Any:
+        heartbeat.beat()
+        return dist.new_subgroups_by_enumeration(sets, _NO_TIMEOUT, backend)[0] if len(sets[0]) > 1 else None
+
+    def _channel(self, sets: list[list[int]]) -> Channel:
+        own = next(ranks for ranks in sets if self.rank in ranks)
+        return Channel(self._group(sets, "gloo"), [self.names[rank] for rank in own])
+
+    def _hold_the_line(self) -> None:
+        """The rank before sends one message, at its end. If it dies, this fails at once, whatever else is waiting."""
+        if self.team.size > 1:
+            try:
+                message = dist.irecv(torch.zeros(1), (self.rank - 1) % self.team.size)
+                assert message is not None
+                message.wait(_LONGER_THAN_ANY_RUN)
+            except RuntimeError:
+                self._watchdog.note(LostRankError(f"The connection to {self.names[self.rank - 1]} has closed."))
+
+    def open_device_groups(self, gpu: str | None) -> None:
+        gpus = self.main.gather(gpu)
+        if None in gpus and any(gpus):
+            raise InputError(
+                f"Some ranks have a GPU, and {self.names[gpus.index(None)]} has none. Check nvidia-smi and "
+                "CUDA_VISIBLE_DEVICES there."
+            )
+        # NCCL refuses two ranks on one GPU.
+        backend = "nccl" if gpu and len(set(gpus)) == len(gpus) else "gloo"
+        self.team = replace(self.team, over_gloo=backend == "gloo" and len(gpus) > 1)
+        self.sharing_the_gpu = gpus.count(gpu) if gpu else 1
+        with collective(), _without_standard_output():
+            everyone = dist.new_group(timeout=_NO_TIMEOUT, backend=backend)
+            within = everyone if len(self._machines) == 1 and len(gpus) > 1 else self._group(self._machines, backend)
+            across = everyone if len(self._machines) == len(gpus) > 1 else self._group(self._counterparts, backend)
+        self.groups = DeviceGroups(everyone, within, across)
+
+    def watch(self, timeout_seconds: float, relay: Callable[[int], int], what_next: str) -> None:
+        # A rank alone keeps nobody waiting.
+        self._watchdog.timeout_seconds = timeout_seconds if self.team.size > 1 else float("inf")
+        self._watchdog.relay, self._watchdog.what_next = relay, what_next
+
+    @contextmanager
+    def _patiently(self) -> Iterator[None]:
+        self._watchdog.own.patient = True
+        yield
+        self._watchdog.own.patient = False
+
+    @contextmanager
+    def leaving_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StoppedError:  # all ranks have agreed on it
+            raise
+        except MegatrainError as error:
+            self._watchdog.fail(error)
+        except Exception as error:
+            traceback.print_exc()
+            self._watchdog.fail(RunError(f"An unexpected error: {one_line(error)}"))
+
+    def may_discard(self) -> bool:
+        return self.leader_does(lambda: self._meeting.lasting.get(_DISCARDING) == b"pending")
+
+    def note_discarded(self) -> None:
+        self._meeting.lasting.set(_DISCARDING, "done")
+
+    def part(self) -> None:
+        with self.leaving_on_failure(), self._patiently():
+            self.main.barrier()
+            with collective():
+                if self.team.size > 1:
+                    dist.send(torch.zeros(1), (self.rank + 1) % self.team.size)
+                self._lifeline.join()
+        self._watchdog.close()
+        dist.destroy_process_group()
+
+
+@contextmanager
+def launched_ranks(launch: Launch, tell: Callable[[MegatrainError], None]) -> Iterator[Ranks]:
+    ranks = LaunchedRanks(launch, tell)
+    try:
+        with ranks.leaving_on_failure():
+            yield ranks
+    except StoppedError as stopped:
+        # Before any rank ends, since torchrun then stops the others.
+        if ranks.is_first_here:
+            tell(stopped)
+        ranks.part()
+        sys.exit(stopped.exit_status)
+    ranks.part()
+
+
+@contextmanager
+def _without_standard_output() -> Iterator[None]:
+    """Some versions of Gloo announce each group there, among the results."""
+    sys.stdout.flush()
+    original, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+        os.close(nowhere)

@@ -1,0 +1,128 @@
+"""This process's place among the ranks. The plain command is one rank, for which every exchange does nothing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from megatrain_cli.core.rates import ExchangeRates
+from megatrain_cli.core.topology import Team
+from megatrain_cli.distributed.channel import Channel
+from megatrain_cli.errors import RunError
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class DeviceGroups:
+    """For tensors on the device. A group is None where there is nothing to exchange."""
+
+    everyone: dist.ProcessGroup | None = None
+    machine: dist.ProcessGroup | None = None
+    counterparts: dist.ProcessGroup | None = None  # the ranks with this one's place, on each machine
+
+
+@dataclass
+class Ranks:
+    team: Team = field(default_factory=Team)
+    rank: int = 0
+    names: list[str] = field(default_factory=lambda: ["rank 0"])
+    main: Channel = field(default_factory=Channel)
+    # The checkpoint's threads: among all ranks, and within the machine.
+    saving: Channel = field(default_factory=Channel)
+    lending: Channel = field(default_factory=Channel)
+    # The thread that passes new weights on: to the counterparts, and within the machine.
+    sending: Channel = field(default_factory=Channel)
+    updating: Channel = field(default_factory=Channel)
+    groups: DeviceGroups = field(default_factory=DeviceGroups)
+    rates: ExchangeRates | None = None
+    sharing_the_gpu: int = 1
+    seconds_to_stop: float = float("inf")  # from a signal until the launcher kills the ranks
+
+    @property
+    def machine(self) -> int:
+        return self.rank // self.team.per_machine
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.team.per_machine
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def is_first_here(self) -> bool:
+        return self.local_rank == 0
+
+    def writes(self, keeper: int) -> bool:
+        """Whether this rank puts that machine's units in the run's files."""
+        return self.is_first_here and keeper == self.machine
+
+    def slice_of(self, size: int, keeper: int) -> slice:
+        """What this rank updates of a unit off the device."""
+        return self.team.slice_of(size, self.local_rank) if keeper == self.machine else slice(0, 0)
+
+    def by_machine(self, value: _Value) -> list[list[_Value]]:
+        values, each = self.main.gather(value), self.team.per_machine
+        return [values[start : start + each] for start in range(0, len(values), each)]
+
+    def leader_does(self, action: Callable[[], _Value]) -> _Value:
+        """Every rank gets its result, or its error."""
+        result: _Value = self.main.together(action if self.leads else lambda: None)[0]  # type: ignore[assignment]
+        return result
+
+    @contextmanager
+    def fetching(self) -> Iterator[None]:
+        """For what may download, or fill a cache: the machine's first rank goes first, and may take very long."""
+        if not self.is_first_here:
+            self.main.barrier()
+        with self._patiently():
+            yield
+        if self.is_first_here:
+            self.main.barrier()
+
+    def share_file(self, make: Callable[[], int]) -> int:
+        """The machine's first rank makes a file, which needs no name. Each rank gets a descriptor of its own."""
+        descriptor = make() if self.is_first_here else -1
+        process, original = self.by_machine((os.getpid(), descriptor))[self.machine][0]
+        if not self.is_first_here:
+            try:
+                descriptor = os.open(f"/proc/{process}/fd/{original}", os.O_RDWR)
+            except OSError as error:
+                raise RunError(
+                    f"The ranks of a machine share its state through {error.filename}, which cannot be opened "
+                    f"({error.strerror}). Run them as one user, in one container, with /proc mounted."
+                ) from error
+        self.main.barrier()
+        return descriptor
+
+    # What follows means something only under torchrun.
+
+    @contextmanager
+    def _patiently(self) -> Iterator[None]:
+        yield
+
+    @contextmanager
+    def leaving_on_failure(self) -> Iterator[None]:
+        """A failure within ends all ranks before any cleaning up, which could wait for a collective without end."""
+        yield
+
+    def watch(self, timeout_seconds: float, relay: Callable[[int], int], what_next: str) -> None:
+        """`relay` is called a few times a second with any rank's signal or 0, and returns this rank's.
+
+        `what_next` is said when a rank is lost.
+        """
+
+    def open_device_groups(self, gpu: str | None) -> None:
+        """`gpu` is the UUID of this rank's."""
+
+    def may_discard(self) -> bool:
+        """Whether --restart still holds. It must not discard what this same launch has trained."""
+        return True
+
+    def note_discarded(self) -> None:
+        pass

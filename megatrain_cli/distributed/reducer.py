@@ -1,0 +1,73 @@
+"""Sums tensors on the device over the ranks, on a stream and a thread of its own, while the arithmetic goes on."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import torch.distributed as dist
+from torch import Tensor
+
+from megatrain_cli.distributed.channel import collective
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.hardware.copy_engine import Transfer
+from megatrain_cli.hardware.device import Device
+
+
+def _scatters(group: dist.ProcessGroup) -> bool:
+    """Gloo's reduce-scatter is an all-reduce of a copy, so one in place costs less."""
+    return dist.get_backend(group) != "gloo"
+
+
+class Reducer:
+    """One thread makes every call, so that all ranks make them in one order, as NCCL needs.
+
+    A tensor is flat, and is summed in place as the compute stream has left it. Keep it until the transfer has ended.
+    """
+
+    def __init__(self, ranks: Ranks, device: Device) -> None:
+        self._ranks, self._device = ranks, device
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="reduce")
+
+    def to_all(self, values: Tensor) -> Future[Transfer]:
+        return self._submit(partial(dist.all_reduce, values, group=self._ranks.groups.everyone))
+
+    def to_keeper(self, values: Tensor, keeper: int) -> Future[Transfer]:
+        """Each rank of that machine gets the sum of its slice. All the rest is left undefined."""
+        return self._submit(partial(self.within_machine, values), partial(self.across_machines, values, keeper))
+
+    def within_machine(self, values: Tensor) -> None:
+        team, group = self._ranks.team, self._ranks.groups.machine
+        if group is None:
+            return
+        each = team.slice_size(len(values)) if _scatters(group) else 0
+        even, left_over = values[: each * team.per_machine], values[each * team.per_machine :]
+        if each:
+            # torch 2.13 renamed it.
+            scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+            scatter(even.view(-1, each)[self._ranks.local_rank], even, group=group)
+        if len(left_over):
+            dist.all_reduce(left_over, group=group)
+
+    def across_machines(self, values: Tensor, keeper: int) -> None:
+        own, group = (
+            values[self._ranks.team.slice_of(len(values), self._ranks.local_rank)],
+            self._ranks.groups.counterparts,
+        )
+        if group is not None and len(own):
+            dist.reduce(own, group=group, group_dst=keeper)
+
+    def _submit(self, *calls: Callable[[], object]) -> Future[Transfer]:
+        stream, ready = self._device.exchange, self._device.compute.mark()
+
+        def run() -> Transfer:
+            with stream.active(), collective():
+                stream.wait_for(ready)
+                start = stream.mark()
+                for call in calls:
+                    call()
+                return Transfer("ranks", False, [(start, stream.mark())])
+
+        return self._thread.submit(run)
+
+    def close(self) -> None:
+        self._thread.shutdown()

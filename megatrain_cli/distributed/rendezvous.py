@@ -1,0 +1,86 @@
+"""The ranks find each other in torchrun's store, which outlives a restart and still holds the last attempt's keys."""
+
+import json
+import os
+import socket
+import time
+import uuid
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+
+from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
+
+from megatrain_cli.distributed.launch import Launch
+from megatrain_cli.errors import InputError, RunError, one_line
+from megatrain_cli.quantities import counted
+
+MEETING_SECONDS = 600
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Member:
+    token: str  # new at each start of a process
+    host: str
+    local_rank: int
+    per_machine: int
+    restarts: int
+
+
+@dataclass(frozen=True)
+class Meeting:
+    lasting: Store  # across restarts
+    members: list[Member]
+
+    def store(self, purpose: str) -> Store:
+        """Of this attempt alone, on a connection of its own: a call that waits holds up all others on its."""
+        return PrefixStore(f"{self.members[0].token}/{purpose}", self.lasting.clone())  # type: ignore[attr-defined]
+
+    @property
+    def names(self) -> list[str]:
+        return [f"rank {rank} ({member.host})" for rank, member in enumerate(self.members)]
+
+
+def meet(launch: Launch) -> Meeting:
+    own = Member(uuid.uuid4().hex, socket.gethostname(), launch.local_rank, launch.per_machine, launch.restarts)
+    try:
+        store = PrefixStore("megatrain", next(rendezvous("env://", timeout=timedelta(0, MEETING_SECONDS)))[0])
+        members = (_call_the_roll if launch.rank == 0 else _answer)(store, launch, own)
+    except RuntimeError as error:
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise RunError(
+            f"torchrun's store at {address} does not answer ({one_line(error)}). Check the network."
+        ) from error
+    each = members[0].per_machine
+    if any((member.per_machine, member.local_rank) != (each, rank % each) for rank, member in enumerate(members)):
+        counts = ", ".join(f"{member.per_machine} on {member.host}" for member in members if member.local_rank == 0)
+        raise InputError(f"The machines have different numbers of ranks: {counts}. Give all the same --nproc-per-node.")
+    return Meeting(store, members)
+
+
+def _call_the_roll(store: Store, launch: Launch, own: Member) -> list[Member]:
+    store.set("call", own.token)
+    deadline, keys = time.monotonic() + MEETING_SECONDS, [f"{own.token}/{rank}" for rank in range(1, launch.size)]
+    while missing := [rank for rank, key in enumerate(keys, 1) if not store.check([key])]:
+        if time.monotonic() > deadline:
+            raise _absent(f"{counted(len(missing), 'rank')}, beginning with rank {missing[0]},")
+        time.sleep(_POLL_SECONDS)
+    members = [asdict(own), *(json.loads(store.get(key)) for key in keys)]
+    store.set("roll", json.dumps(members))
+    return [Member(**member) for member in members]
+
+
+def _answer(store: Store, launch: Launch, own: Member) -> list[Member]:
+    """The call that it finds first may be an earlier attempt's, so it answers each until a roll has its token."""
+    deadline = time.monotonic() + 1.1 * MEETING_SECONDS
+    while time.monotonic() < deadline:
+        if store.check(["roll"]) and own in (members := [Member(**each) for each in json.loads(store.get("roll"))]):
+            return members
+        if store.check(["call"]):
+            store.set(f"{store.get('call').decode()}/{launch.rank}", json.dumps(asdict(own)))
+        time.sleep(_POLL_SECONDS)
+    raise _absent("Some ranks")
+
+
+def _absent(who: str) -> RunError:
+    return RunError(f"{who} did not start within {MEETING_SECONDS // 60} minutes. Look at each machine's output.")

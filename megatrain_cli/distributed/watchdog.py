@@ -1,0 +1,170 @@
+"""Ends every rank, with the cause, when one has failed, died or hung.
+
+A rank that waits in a collective cannot be woken, so the watchdog leaves with os._exit. The run folder is made to
+survive that at any moment.
+"""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import NoReturn
+
+from torch.distributed import Store  # type: ignore[attr-defined]
+
+from megatrain_cli.distributed import heartbeat
+from megatrain_cli.distributed.channel import LostRankError, is_waiting
+from megatrain_cli.errors import MegatrainError, RunError, one_line
+from megatrain_cli.recipe.schema import ResourceSettings
+
+_TICK_SECONDS = 0.2
+_GRACE_SECONDS = 2.0  # to hear the others' account of a failure
+_PATIENCE = 30  # timeouts, for work that shows no progress
+_IF_SLOW = "If the work is only slow, raise resources.rank_timeout."
+
+
+@dataclass
+class Status:
+    """What a rank posts at every tick."""
+
+    tick: int = 0
+    work: int = 0
+    waiting: bool = False
+    patient: bool = False  # it is doing something that shows no progress, such as a download
+    signal: int = 0
+    failure: str = ""
+    exit_status: int = 1
+    is_cause: bool = False  # the failure is its own, and not just that of a collective
+    leaving: bool = False  # and its machine's output has the cause
+
+
+@dataclass
+class _Seen:
+    status: Status = field(default_factory=Status)
+    silent_seconds: float = 0.0
+
+
+class Watchdog:
+    def __init__(
+        self, store: Store, rank: int, names: list[str], per_machine: int, tell: Callable[[MegatrainError], None]
+    ) -> None:
+        self.own = Status()
+        self.timeout_seconds = ResourceSettings().rank_timeout.count
+        self.relay: Callable[[int], int] = lambda signal: 0  # takes another rank's signal, and returns this one's
+        self.what_next = ""
+        self._store, self._rank, self._names, self._tell = store, rank, names, tell
+        self._neighbours = range(rank - rank % per_machine, rank - rank % per_machine + per_machine)
+        self._posted = [Status() for _ in names]
+        self._seen = [_Seen() for _ in names]
+        self._idle_seconds = 0.0
+        self._closed = threading.Event()
+        # Two threads, since a call to a store whose machine has frozen does not return.
+        self._threads = [
+            threading.Thread(target=own, name="watchdog", daemon=True) for own in (self._post, self._judge)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def note(self, error: MegatrainError) -> None:
+        """The process ends within seconds."""
+        if not self.own.failure:
+            self.own.exit_status, self.own.is_cause = error.exit_status, not isinstance(error, LostRankError)
+            self.own.failure = str(error)
+
+    def fail(self, error: MegatrainError) -> NoReturn:
+        self.note(error)
+        while True:
+            time.sleep(60)
+
+    def close(self) -> None:
+        self._closed.set()
+        for thread in self._threads:
+            thread.join(_GRACE_SECONDS)
+
+    def _post(self) -> None:
+        keys = [str(rank) for rank in range(len(self._names))]
+        try:
+            while True:
+                self.own.tick, self.own.work, self.own.waiting = self.own.tick + 1, heartbeat.beats(), is_waiting()
+                self._store.set(keys[self._rank], json.dumps(asdict(self.own)))
+                self._posted = [Status(**json.loads(own)) for own in self._store.multi_get(keys)]
+                if self._closed.wait(_TICK_SECONDS):
+                    return
+        except RuntimeError as error:
+            self.note(LostRankError(f"The torchrun that hosts the rendezvous is gone ({one_line(error)})."))
+
+    def _judge(self) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
+            self._look()
+            self.own.signal = self.relay(max(own.signal for own in self._posted))
+            if verdict := self._verdict():
+                self.note(LostRankError(verdict))
+            if self.own.failure or any(own.failure for own in self._posted):
+                self._leave()
+
+    def _look(self) -> None:
+        """Time is counted in ticks, so that a job which was suspended as a whole blames nobody when it wakes."""
+        self._idle_seconds += _TICK_SECONDS
+        for seen, status in zip(self._seen, self._posted, strict=True):
+            seen.silent_seconds = seen.silent_seconds + _TICK_SECONDS if status.tick == seen.status.tick else 0.0
+            if (status.patient, status.work) != (seen.status.patient, seen.status.work):
+                self._idle_seconds = 0.0
+            seen.status = status
+
+    def _verdict(self) -> str | None:
+        # No sooner, since a sound rank is silent too while a library holds its GIL.
+        if self._silent(self.timeout_seconds):
+            return f"A rank has been silent for {self.timeout_seconds:g} s. {_IF_SLOW}"
+        patient = any(own.patient for own in self._posted)
+        limit = self.timeout_seconds * (_PATIENCE if patient else 1)
+        if self._idle_seconds < limit:
+            return None
+        busy = [rank for rank, own in enumerate(self._posted) if not own.waiting]
+        blame = f", and the others wait for {self._name(busy)}" if 0 < len(busy) < len(self._names) else ""
+        suspects = "download or disk" if patient else "GPU, disk or reward function"
+        return f"No rank has made progress for {limit:g} s{blame}. Check for a hung {suspects}. {_IF_SLOW}"
+
+    def _silent(self, seconds: float) -> list[int]:
+        return [rank for rank, own in enumerate(self._seen) if own.silent_seconds > seconds and not own.status.leaving]
+
+    def _name(self, ranks: list[int]) -> str:
+        return ", ".join(self._names[rank] for rank in ranks[:4]) + f" and {len(ranks) - 4} more" * (len(ranks) > 4)
+
+    def _wait_until(self, condition: Callable[[], bool]) -> bool:
+        for _ in range(round(_GRACE_SECONDS / _TICK_SECONDS)):
+            if condition():
+                return True
+            time.sleep(_TICK_SECONDS)
+            self._look()
+        return condition()
+
+    def _leave(self) -> NoReturn:
+        """One rank a machine tells, and the others outlast it: torchrun stops them all as soon as one has ended."""
+        self._wait_until(lambda: self._posted[0].is_cause)
+        silent = self._silent(0.7 * _GRACE_SECONDS)
+        error = self._cause(silent)
+        teller = next((rank for rank in self._neighbours if rank not in silent), self._neighbours[0])
+        if teller == self._rank or not self._wait_until(lambda: self._posted[teller].leaving):
+            self._tell(error)
+        self.own.leaving = True
+        self._wait_until(lambda: self._posted[self._rank].leaving)
+        os._exit(error.exit_status)
+
+    def _cause(self, silent: list[int]) -> MegatrainError:
+        statuses = [self.own if rank == self._rank else own for rank, own in enumerate(self._posted)]
+        for rank, status in enumerate(statuses):
+            if status.failure and status.is_cause:
+                error = RunError(f"On {self._names[rank]}: " * bool(rank) + status.failure)
+                error.exit_status = status.exit_status
+                return error
+        timed_out = bool(self._silent(self.timeout_seconds / 2))
+        if silent and self._rank not in silent:  # its own post comes back unless the store is lost
+            text = f"No word from {self._name(silent)}: killed, frozen or cut off. Check that machine and its log."
+            text += f" {_IF_SLOW}" * timed_out
+        elif timed_out:
+            text = "The torchrun that hosts the rendezvous has stopped answering. Check that machine and the network."
+        else:
+            text = next(own.failure for own in statuses if own.failure)
+        return RunError(f"{text} {self.what_next}".rstrip())

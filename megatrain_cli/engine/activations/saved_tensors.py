@@ -1,0 +1,64 @@
+"""A [tokens, width] tensor for each of some layers, saved in a walk's forward half for its backward half."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from megatrain_cli.core.buffers import SAVED_SLOTS
+from megatrain_cli.engine.slots import Slot
+from megatrain_cli.hardware.copy_engine import Link
+
+
+class SavedTensors:
+    """Those of the `passing` layers go through two slots, to the host or nowhere. The `staying` have a slot each."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        passing: Sequence[int],
+        staying: Sequence[int],
+        on_host: dict[int, torch.Tensor],
+        most_tokens: int,
+        width: int,
+        link: Link,
+        new_slot: Callable[[int], Slot],
+    ) -> None:
+        self._name = name
+        self._on_host = on_host
+        self._width = width
+        self._link = link
+        ring = [new_slot(most_tokens * width) for _ in passing[:SAVED_SLOTS]]
+        self._slots = {index: ring[turn % SAVED_SLOTS] for turn, index in enumerate(passing)}
+        self._slots |= {index: new_slot(most_tokens * width) for index in staying}
+        self._walk = 0
+        self._size = 0
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._slots
+
+    def begin_walk(self, tokens: int) -> None:
+        self._walk += 1
+        self._size = tokens * self._width
+
+    def create(self, index: int) -> torch.Tensor:
+        return self._slots[index].claim(self._tag(index), self._size).view(-1, self._width)
+
+    def save(self, index: int) -> None:
+        """Call once the tensor is written. It can still be read until it is released."""
+        if index in self._on_host:
+            self._slots[index].send(partial(self._link.download, self._on_host[index][: self._size]))
+
+    def prefetch(self, index: int) -> None:
+        if index in self._on_host:
+            self._slots[index].prefetch(self._tag(index), self._on_host[index][: self._size])
+
+    def acquire(self, index: int) -> torch.Tensor:
+        return self._slots[index].acquire(self._tag(index)).view(-1, self._width)
+
+    def release(self, index: int) -> None:
+        self._slots[index].release(keep=True)
+
+    def _tag(self, index: int) -> str:
+        return f"{self._name} {index} of walk {self._walk}"

@@ -1,0 +1,39 @@
+"""A unit's gradient, summed in fp32 over a step's micro-batches."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megatrain_cli.core.layout import ALIGNMENT, Unit
+
+
+def gradients_of(pairs: Sequence[tuple[Tensor, Tensor | None]], inputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """From outputs and their gradients. An input that none of them depends on gets None."""
+    pairs = [(output, upstream) for output, upstream in pairs if output.requires_grad]
+    if not pairs:
+        return (None,) * len(inputs)
+    outputs, upstreams = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, inputs, upstreams, allow_unused=True)
+
+
+def tensors_in(flat: Tensor, unit: Unit) -> list[Tensor]:
+    return [flat[t.offset : t.offset + t.size].view(t.shape) for t in unit.trained_tensors]
+
+
+class GradientSum:
+    def __init__(self, unit: Unit, device: torch.device) -> None:
+        self.unit = unit
+        self.flat = torch.zeros(unit.trained_size, dtype=torch.float32, device=device)
+        self.tensors = tensors_in(self.flat, unit)
+
+    def add(self, gradients: Sequence[Tensor | None]) -> None:
+        for total, gradient in zip(self.tensors, gradients, strict=True):
+            if gradient is not None:
+                total.add_(gradient)
+
+
+def squared_norm(flat: Tensor) -> Tensor:
+    # In two stages: over hundreds of millions of values, one fp32 sum loses digits.
+    row_norms: Tensor = torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1)
+    return row_norms.double().square().sum()

@@ -1,0 +1,78 @@
+"""Carries each unit's fp32 gradient from one walk of a step to the next, and a tied table's from the head on."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+from torch import Tensor
+
+from megatrain_cli.core.layout import Unit
+from megatrain_cli.engine.slots import Slot
+from megatrain_cli.hardware.memory.disk import Home
+from megatrain_cli.optim.adamw import AdamW
+
+
+class PartialSums:
+    """Sums that live on the host pass through one slot of a layer's size. A larger unit takes several turns."""
+
+    def __init__(
+        self,
+        homes: dict[Unit, Home],
+        resident: set[Unit],
+        size: int,
+        optimizer: AdamW,
+        new_slot: Callable[[int], Slot],
+    ) -> None:
+        self._homes = homes
+        self._resident = resident
+        self._size = size
+        self._optimizer = optimizer
+        self._slot = new_slot(size) if homes.keys() - resident else None
+        self._first_walk = self._last_walk = True
+
+    def begin_walk(self, *, first: bool, last: bool) -> None:
+        self._first_walk, self._last_walk = first, last
+
+    def prefetch(self, unit: Unit) -> None:
+        if not self._first_walk and unit in self._homes and unit not in self._resident:
+            self._prefetch(unit, 0)
+
+    def _prefetch(self, unit: Unit, start: int) -> None:
+        assert self._slot is not None
+        self._slot.prefetch(self._tag(unit, start), self._homes[unit][start : start + self._size])
+
+    def merge(self, unit: Unit, total: Tensor, *, first: bool, last: bool) -> bool:
+        """Adds the earlier shares to this one. Returns whether that is all, and otherwise keeps the result.
+
+        The flags are of the shares that one walk gives this unit.
+        """
+        first, last = first and self._first_walk, last and self._last_walk
+        if (first and last) or not len(total):
+            return last
+        if unit in self._resident:
+            _add(total, cast(Tensor, self._homes[unit]), first, last)
+            return last
+        assert self._slot is not None
+        for start in range(0, len(total), self._size):
+            own, tag = total[start : start + self._size], self._tag(unit, start)
+            if not first:
+                self._prefetch(unit, start)
+            _add(own, self._slot.claim(tag, len(own)) if first else self._slot.acquire(tag), first, last)
+            if not last:
+                self._slot.send(
+                    partial(self._optimizer.download_to_home, unit, self._homes[unit][start : start + self._size])
+                )
+            self._slot.release(keep=False)
+        return last
+
+    def _tag(self, unit: Unit, start: int) -> str:
+        return f"part {start // self._size + 1} of the sum of {unit.name}"
+
+
+def _add(own: Tensor, carried: Tensor, first: bool, last: bool) -> None:
+    if first:
+        carried.copy_(own)
+    elif last:
+        own += carried
+    else:
+        carried += own

@@ -1,0 +1,91 @@
+"""Takes a unit's gradient from the walk: over the ranks, then to the step's next walk or to the optimizer."""
+
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatrain_cli.core.layout import Unit
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.distributed.reducer import Reducer
+from megatrain_cli.engine.gradients.gradient_sum import GradientSum, squared_norm
+from megatrain_cli.engine.gradients.partial_sums import PartialSums
+from megatrain_cli.engine.waits import WaitMeter
+from megatrain_cli.engine.weights import Weights
+from megatrain_cli.hardware.copy_engine import Transfer
+from megatrain_cli.state.sharded import as_it_travels
+from megatrain_cli.state.unit_state import Store
+
+
+class _InFlight(NamedTuple):
+    total: GradientSum
+    summed: Future[Transfer] | None
+    first: bool
+    last: bool
+
+
+class HandOver:
+    """A rank goes on with its own slice alone, except of a unit on the device, which every rank updates whole."""
+
+    def __init__(
+        self, store: Store, weights: Weights, sums: PartialSums, waits: WaitMeter, ranks: Ranks, reducer: Reducer
+    ) -> None:
+        self._states, self._weights, self._sums, self._waits = as_it_travels(store), weights, sums, waits
+        self._ranks, self._reducer = ranks, reducer
+        self._in_flight: _InFlight | None = None
+        self._squared_norms: list[Tensor] = []
+
+    def expect(self, layer: Unit) -> None:
+        """Call before a layer's backward, to fetch the earlier walks' sum that will be needed after it."""
+        if self._ranks.team.size == 1:
+            self._sums.prefetch(layer)
+        elif self._in_flight is not None:
+            self._sums.prefetch(self._in_flight.total.unit)
+
+    def begin(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
+        """The ranks sum it until the next call. The flags are of the shares that one walk gives this unit."""
+        earlier, summed = self._in_flight, None
+        if total.unit.trained_size and self._ranks.team.size > 1:
+            state = self._states[total.unit]
+            on_device = state.uploaded is None
+            summed = (
+                self._reducer.to_all(total.flat) if on_device else self._reducer.to_keeper(total.flat, state.keeper)
+            )
+        self._land(earlier)
+        self._in_flight = _InFlight(total, summed, first, last)
+        if summed is None:
+            self.finish()
+
+    def finish(self) -> None:
+        landing, self._in_flight = self._in_flight, None
+        self._land(landing)
+
+    def __call__(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
+        """For the ends. Theirs are too large to hold beside a layer's work, and their slots are needed at once."""
+        self.begin(total, first=first, last=last)
+        self.finish()
+
+    def _land(self, landing: _InFlight | None) -> None:
+        if landing is None or not (unit := landing.total.unit).trained_size:
+            return
+        if landing.summed is not None:
+            self._waits.wait_for([landing.summed])
+        state, own = self._states[unit], landing.total.flat
+        if state.uploaded is not None:
+            own = own[self._ranks.slice_of(len(own), state.keeper)]
+        if self._sums.merge(unit, own, first=landing.first, last=landing.last):
+            self._weights.send_gradient(unit, own)
+            counts = state.uploaded is not None or self._ranks.leads
+            self._squared_norms.append(squared_norm(own if counts else own[:0]))
+
+    def take_squared_norm(self) -> Tensor:
+        """This rank's share of the step's."""
+        norms, self._squared_norms = self._squared_norms, []
+        return torch.stack(norms).sum()
+
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
+        if self._ranks.team.size > 1:
+            values = values.clone()
+            self._waits.wait_for([self._reducer.to_all(values)])
+        return values

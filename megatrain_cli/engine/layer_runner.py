@@ -1,0 +1,190 @@
+"""What is computed for one micro-batch in one unit. These are the functions that torch.compile sees."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatrain_cli.engine.device_batch import DeviceMicroBatch
+from megatrain_cli.engine.gradients.gradient_sum import gradients_of
+from megatrain_cli.engine.lookups import RowLookups
+from megatrain_cli.hardware.compiler import Compiler
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.models.layer_stub import LayerCall
+from megatrain_cli.models.ops.attention.chunked import KeysNoted, RowKeys
+from megatrain_cli.models.ops.linear import Kept, keeping
+from megatrain_cli.models.streamed import LayerOutput, Skeleton
+
+
+class _HandBack(torch.autograd.Function):
+    """Stands for a layer's output without reading it, so that the compiler drops the last matmul."""
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, alike: Tensor) -> Tensor:
+        return torch.empty_like(alike)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
+
+
+class _TargetLogProbability(torch.autograd.Function):
+    """log_softmax at the targets, in fp32. It keeps only the logits, and its backward is one fused pass."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        normaliser = logits.float().logsumexp(-1)
+        context.save_for_backward(logits, targets, normaliser)
+        return logits.gather(-1, targets[:, None])[:, 0].float() - normaliser
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        logits, targets, normaliser = context.saved_tensors
+        is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
+        gradient = (logits - normaliser[:, None]).exp_().neg_().add_(is_target).mul_(upstream[:, None])
+        return gradient.to(logits.dtype), None
+
+
+class _PartOfSoftmax(torch.autograd.Function):
+    """For some of the logits: their normaliser's logarithm, and the target's logit, or 0 if it is not among them."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        normaliser, width = logits.float().logsumexp(-1), logits.shape[-1]
+        context.save_for_backward(logits, targets, normaliser)
+        found = logits.gather(-1, targets.clamp(0, width - 1)[:, None])[:, 0].float()
+        return normaliser, found.where((targets >= 0) & (targets < width), 0)
+
+    @staticmethod
+    def backward(context: Any, of_normaliser: Tensor, of_target: Tensor) -> tuple[Tensor, None]:
+        logits, targets, normaliser = context.saved_tensors
+        is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
+        gradient = (logits - normaliser[:, None]).exp_().mul_(of_normaliser[:, None])
+        return gradient.addcmul_(is_target, of_target[:, None]).to(logits.dtype), None
+
+
+def _forward(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, rounded: Tensor) -> LayerOutput:
+    output = skeleton.run_layer(layer, hidden, call)
+    hidden.copy_(output.hidden)
+    rounded.copy_(output.hidden)
+    return LayerOutput(hidden, output.written, output.router_logits)
+
+
+def _recompute(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
+    output = skeleton.run_layer(layer, hidden.float(), call)
+    anchor = _HandBack.apply(output.hidden.to(hidden.dtype), hidden.detach())
+    return LayerOutput(anchor, output.written, output.router_logits)
+
+
+def _logits(skeleton: Skeleton, hidden: Tensor, temperature: float) -> Tensor:
+    logits = skeleton.epilogue(hidden.float())
+    return logits if temperature == 1 else logits.float() / temperature
+
+
+def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    result: Tensor = _TargetLogProbability.apply(_logits(skeleton, hidden, temperature), targets)
+    return result
+
+
+def _part_of_softmax(skeleton: Skeleton, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    result: tuple[Tensor, Tensor] = _PartOfSoftmax.apply(_logits(skeleton, hidden, temperature), targets)
+    return result
+
+
+def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """With an fp32 input, this leaves norms and residual sums in fp32 and runs the matmuls in the weights' bf16."""
+    return torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False)
+
+
+class Arithmetic:
+    """A seed decides the dropout, so that the recompute draws what the forward did."""
+
+    def __init__(self, skeleton: Skeleton, dtype: torch.dtype, device: Device, compiler: Compiler) -> None:
+        self._skeleton = skeleton
+        self._generator = device.generator
+        self._compiler = compiler
+        self._mixed_precision = partial(mixed_precision, device.torch, dtype)
+
+    def prologue(self, micro: DeviceMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
+        self._generator.manual_seed(micro.seeds[-1])
+        with self._mixed_precision(), lookups:
+            return self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents)
+
+    def layer_forward(
+        self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, kept: Kept, rounded: Tensor
+    ) -> LayerOutput:
+        """The output overwrites `hidden`, which is fp32, or its rounding would pile up over the layers.
+
+        `rounded` gets a copy in the arithmetic's dtype, for the next layer's recompute. `kept` has buffers for
+        the outputs of projections and attention.
+        """
+
+        def attempt(forward: Callable[..., LayerOutput]) -> LayerOutput:
+            self._generator.manual_seed(seed)
+            with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False):
+                return forward(self._skeleton, layer, hidden, call, rounded)
+
+        return attempt(_forward) if layer in self._skeleton.uncompiled else self._compiler.run(_forward, attempt)
+
+    def note_keys(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept, row: RowKeys) -> None:
+        """Runs a piece of a row as far as its attention, for the later pieces' backward."""
+        row.noting = True
+        with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=True), suppress(KeysNoted):
+            self._skeleton.run_layer(layer, hidden.to(torch.float32, copy=True), call)
+        row.noting = False
+
+    def layer_backward(
+        self,
+        layer: nn.Module,
+        inputs: Sequence[Tensor],
+        hidden: Tensor,
+        call: LayerCall,
+        seed: int,
+        kept: Kept,
+        upstream: Tensor,
+        other_upstreams: Callable[[LayerOutput], list[tuple[Tensor, Tensor]]],
+        in_blocks: bool,
+    ) -> tuple[Tensor | None, ...]:
+        """The gradient of `hidden`, then those of `inputs`. `other_upstreams` pairs other outputs with theirs."""
+
+        def attempt(recompute: Callable[..., LayerOutput]) -> LayerOutput:
+            self._generator.manual_seed(seed)
+            with self._mixed_precision(), keeping(kept, filled=True):
+                return recompute(self._skeleton, layer, hidden.requires_grad_(), call)
+
+        if layer in self._skeleton.uncompiled:
+            output = attempt(_recompute)
+        else:
+            output = self._compiler.run(_recompute, attempt, in_blocks=in_blocks)
+        # Not part of the attempt: it adds to the sums, so it must never be tried twice.
+        return gradients_of([(output.hidden, upstream), *other_upstreams(output)], [hidden, *inputs])
+
+    def head(
+        self,
+        weights: Sequence[Tensor],
+        hidden: Tensor,
+        targets: Tensor,
+        loss_of: Callable[[Tensor], Tensor],
+        temperature: float,
+    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        """The loss. With it, the gradient of `hidden` and then those of the weights, unless autograd is off."""
+
+        def attempt(log_probabilities: Callable[..., Tensor]) -> Tensor:
+            with self._mixed_precision():
+                return log_probabilities(self._skeleton, hidden.requires_grad_(), targets, temperature)
+
+        loss = loss_of(self._compiler.run(_log_probabilities, attempt))
+        return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
+
+    def part_of_head(self, hidden: Tensor, targets: Tensor, seed: int, temperature: float) -> tuple[Tensor, Tensor]:
+        """With some rows of the head's matrix bound, from the first of which `targets` count."""
+
+        def attempt(part_of_softmax: Callable[..., tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+            self._generator.manual_seed(seed)
+            with self._mixed_precision():
+                return part_of_softmax(self._skeleton, hidden.requires_grad_(), targets, temperature)
+
+        return self._compiler.run(_part_of_softmax, attempt)

@@ -1,0 +1,122 @@
+"""Brings each layer's part of a group's cache to the device for its turn, and takes it back to RAM."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate, cycle, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain_cli.engine.slots import Slot
+from megatrain_cli.generation.micro_batch import Group
+from megatrain_cli.hardware.copy_engine import Link, Transfer
+from megatrain_cli.hardware.streams import Mark
+from megatrain_cli.plan.generation.batches import CACHE_SLOTS, Wave
+
+_Turn = tuple[int, int]  # a layer and a group's number
+
+
+@dataclass
+class _Stowed:
+    home: Tensor
+    download: Future[Transfer]
+    slot: Slot | None = None  # once it is on its way up
+
+
+class Caches:
+    """While its values are away, a cache holds one zero in each tensor's shape, which is all that the masks need."""
+
+    def __init__(self, wave: Wave, ram: Tensor, link: Link, new_slot: Callable[[int], Slot]):
+        self._link = link
+        sizes = {
+            (layer, number): size
+            for layer in range(wave.layers_on_host)
+            for number, size in enumerate(wave.cache_bytes[layer])
+        }
+        spans = pairwise(accumulate(sizes.values(), initial=0))
+        self._homes = {turn: ram[start:stop] for turn, (start, stop) in zip(sizes, spans, strict=True)}
+        self._slots = [new_slot(wave.slot_bytes) for _ in range(2 * CACHE_SLOTS)]
+        self._up, self._down = cycle(self._slots[:CACHE_SLOTS]), cycle(self._slots[CACHE_SLOTS:])
+        self._stowed: dict[_Turn, _Stowed] = {}
+        self._next: dict[_Turn, _Turn] = {}
+        self._walk = 0
+
+    def begin_walk(self, groups: Sequence[Group]) -> None:
+        self._walk += 1
+        alive = {group.number for group in groups}
+        turns = sorted(turn for turn in self._stowed if turn[1] in alive)
+        self._next = dict(pairwise(turns))
+        if turns:
+            self._prefetch(turns[0])
+
+    def _prefetch(self, turn: _Turn) -> None:
+        stowed = self._stowed[turn]
+        stowed.slot = next(self._up)
+        stowed.slot.prefetch(self._tag(turn), stowed.home, lambda: stowed.download.result().end.wait())
+
+    @contextmanager
+    def present(self, layer: int, group: Group) -> Iterator[None]:
+        if group.cache is None or layer >= len(group.cache.layers):  # such a layer reads an earlier one's keys
+            yield
+            return
+        turn, own = (layer, group.number), group.cache.layers[layer]
+        if turn in self._next:
+            self._prefetch(self._next[turn])
+        slot = self._stowed.pop(turn).slot if turn in self._stowed else None
+        if slot is not None:
+            for holder, name, view in _laid_out(own, slot.acquire(self._tag(turn))):
+                holder[name] = view
+        if group.survivors is not None:
+            own.reorder_cache(group.survivors)  # type: ignore[arg-type]
+        yield
+        size = sum(_aligned(holder[name]) for holder, name in _tensors_of(own))
+        if turn in self._homes and 0 < size <= len(self._homes[turn]):
+            self._stow(turn, own, self._homes[turn][:size])
+        else:
+            for holder, name in _tensors_of(own):  # a window's keys are a view of the whole prompt's
+                if slot is not None or holder[name].untyped_storage().nbytes() > 1.05 * holder[name].nbytes:
+                    holder[name] = holder[name].clone()
+        if slot is not None:
+            slot.release(keep=False)
+
+    def _stow(self, turn: _Turn, own: object, home: Tensor) -> None:
+        def download(source: Tensor, after: Mark) -> Future[Transfer]:
+            self._stowed[turn] = _Stowed(home, self._link.download(home, source, after))
+            return self._stowed[turn].download
+
+        slot = next(self._down)
+        for holder, name, view in _laid_out(own, slot.claim(self._tag(turn), len(home))):
+            view.copy_(holder[name])
+            holder[name] = view.new_zeros(()).expand(view.shape)
+        slot.send(download)
+        slot.release(keep=False)
+
+    def finish(self) -> None:
+        for slot in self._slots:
+            slot.drain()
+
+    def _tag(self, turn: _Turn) -> str:
+        return f"cache of layer {turn[0]}, group {turn[1]}, token {self._walk}"
+
+
+def _tensors_of(cache_layer: object) -> list[tuple[dict[Any, Any], Any]]:
+    """Where it holds keys, values and recurrent states."""
+    holders = [vars(cache_layer), *(own for own in vars(cache_layer).values() if isinstance(own, dict))]
+    return [
+        (holder, name) for holder in holders for name, own in holder.items() if torch.is_tensor(own) and own.ndim > 1
+    ]
+
+
+def _laid_out(cache_layer: object, flat: Tensor) -> Iterator[tuple[dict[Any, Any], Any, Tensor]]:
+    start = 0
+    for holder, name in _tensors_of(cache_layer):
+        like = holder[name]
+        yield holder, name, flat[start : start + like.nbytes].view(like.dtype).view(like.shape)
+        start += _aligned(like)
+
+
+def _aligned(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // 256) * 256

@@ -1,0 +1,54 @@
+"""Where a completion stops, and how it reads."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
+from megatrain_cli.errors import InputError
+from megatrain_cli.models.source.config import ModelSource
+
+_GENERATION = "generation_config.json"
+
+
+class Ending:
+    def __init__(self, source: ModelSource, files: dict[str, bytes], trust_remote_code: bool) -> None:
+        """`files` are those beside the weights. As in transformers, the generation config comes before the config."""
+        self._tokenizer = load_tokenizer(source.folder, trust_remote_code) if has_tokenizer(source.folder) else None
+        try:
+            own = json.loads(files.get(_GENERATION, "{}")).get("eos_token_id")
+        except (ValueError, AttributeError) as error:
+            raise InputError(
+                f"{source.folder / _GENERATION} is not a JSON object. Correct it, or delete it."
+            ) from error
+        others = (source.config, source.config.get_text_config(), self._tokenizer)
+        found = (own, *(getattr(other, "eos_token_id", None) for other in others))
+        ids: Any = next((ids for ids in found if ids is not None), [])
+        if not all(type(one) is int for one in (ids if isinstance(ids, list) else [ids])):
+            raise InputError(
+                f"The eos_token_id in {source.folder} must be a token's id, or a list of them. Correct it."
+            )
+        self.stop_ids = frozenset(ids if isinstance(ids, list) else [ids])
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """A completion's text, without the stop id or other special tokens."""
+        stopped = len(tokens) > 0 and tokens[-1] in self.stop_ids
+        return self.decode(tokens[:-1] if stopped else tokens, keep_special=False)
+
+    def decode(self, tokens: Sequence[int], *, keep_special: bool) -> str:
+        """The text of any tokens. With no tokenizer, it is the ids themselves."""
+        if self._tokenizer is None:
+            return " ".join(map(str, tokens))
+        size = len(self._tokenizer)
+        known = [token for token in tokens if token < size]  # the vocabulary may be padded
+        text = self._tokenizer.decode(known, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+        return str(text)
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The text of each id that the tokenizer marks as special."""
+        if self._tokenizer is None:
+            return {}
+        added = self._tokenizer.added_tokens_decoder
+        return {token_id: token.content for token_id, token in added.items() if token.special}

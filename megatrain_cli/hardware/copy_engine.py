@@ -1,0 +1,180 @@
+"""Copies between host and device. Each direction has a stream, and a thread that feeds it in order.
+
+The threads do the waiting (for the optimizer, for a pool buffer), so that the thread which launches the arithmetic
+does not have to.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+import torch
+
+from megatrain_cli.errors import RunError
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.memory.disk import DiskTensor, Home
+from megatrain_cli.hardware.memory.host import HostMemory, pinned_pieces
+from megatrain_cli.hardware.memory.pinned_pool import PinnedPool
+from megatrain_cli.hardware.streams import Mark, Stream
+
+Direction = Literal["upload", "download", "ranks"]
+
+
+@dataclass
+class Transfer:
+    """Copies that are on their stream. They are complete once `end` is passed."""
+
+    direction: Direction
+    paced_by_optimizer: bool
+    copies: list[tuple[Mark, Mark]] = field(default_factory=list)
+
+    @property
+    def end(self) -> Mark:
+        return self.copies[-1][1]
+
+    def copy_seconds(self) -> float:
+        return sum(start.seconds_until(end) for start, end in self.copies)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Part of a download, in a pool buffer. Wait for `landed` before reading it, and call `release` once."""
+
+    start: int
+    values: torch.Tensor
+    landed: Mark
+    release: Callable[[], None]
+
+
+Prerequisite = Mark | Future[Transfer]
+
+
+class _Lane:
+    def __init__(self, direction: Direction, stream: Stream, pool: PinnedPool) -> None:
+        self.pool = pool
+        self.bytes_moved = 0
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix=direction)
+        self._direction = direction
+        self._stream = stream
+        self._failure: RunError | None = None
+
+    def submit(
+        self, job: Callable[[Transfer], None], after: Sequence[Prerequisite], paced_by_optimizer: bool = False
+    ) -> Future[Transfer]:
+        def run() -> Transfer:
+            transfer = Transfer(self._direction, paced_by_optimizer)
+            try:
+                # A failed job may have lost a pool buffer, which a later one would wait for without end.
+                if self._failure is None:
+                    with self._stream.active():
+                        for earlier in after:
+                            self._stream.wait_for(earlier.result().end if isinstance(earlier, Future) else earlier)
+                        job(transfer)
+                    return transfer
+            except RunError as error:
+                self._failure = error
+            except Exception as error:
+                self._failure = RunError(f"A layer's {self._direction} failed: {error!r}")
+            raise self._failure
+
+        return self.thread.submit(run)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor, transfer: Transfer) -> None:
+        start = self._stream.mark()
+        target.copy_(source, non_blocking=True)
+        transfer.copies.append((start, self._stream.mark()))
+        self.bytes_moved += source.nbytes
+
+
+class Link:
+    """Tensors are flat. A call returns at once; its future resolves when the copies are on their stream."""
+
+    def __init__(self, device: Device, memory: HostMemory) -> None:
+        self._memory = memory
+        self._up = _Lane("upload", device.upload, memory.upload_pool)
+        self._down = _Lane("download", device.download, memory.download_pool)
+
+    def bytes_moved(self) -> tuple[int, int]:
+        """Up and down, since the start."""
+        return self._up.bytes_moved, self._down.bytes_moved
+
+    def upload(
+        self,
+        target: torch.Tensor,
+        source: Home,
+        after: Sequence[Prerequisite],
+        wait_for_update: Callable[[], None] | None = None,
+    ) -> Future[Transfer]:
+        def job(transfer: Transfer) -> None:
+            if wait_for_update is not None:
+                wait_for_update()
+            if isinstance(source, torch.Tensor) and self._memory.is_pinned(source):
+                for span in pinned_pieces(source):
+                    self._up.copy(target[span], source[span], transfer)
+                return
+            for span, buffer, staged in _stage(target, self._up.pool):
+                if isinstance(source, DiskTensor):
+                    source[span].read_into(staged)
+                else:
+                    staged.copy_(source[span])
+                self._up.copy(target[span], staged, transfer)
+                self._up.pool.give_back(buffer, transfer.end)
+
+        return self._up.submit(job, after, paced_by_optimizer=wait_for_update is not None)
+
+    def download(
+        self, target: Home, source: torch.Tensor, after: Mark, wait_for_update: Callable[[], None] | None = None
+    ) -> Future[Transfer]:
+        def unstage(piece: Piece) -> None:
+            piece.landed.wait()
+            target[piece.start : piece.start + len(piece.values)].copy_(piece.values)
+            piece.release()
+
+        def job(transfer: Transfer) -> None:
+            if wait_for_update is not None:
+                wait_for_update()
+            if isinstance(target, torch.Tensor) and self._memory.is_pinned(target):
+                for span in pinned_pieces(target):
+                    self._down.copy(target[span], source[span], transfer)
+                return
+            # One piece behind, so that the next crosses the link while this one is copied out.
+            pieces = self._pieces(source, transfer)
+            previous = next(pieces)
+            for piece in pieces:
+                unstage(previous)
+                previous = piece
+            unstage(previous)
+
+        return self._down.submit(job, [after], paced_by_optimizer=wait_for_update is not None)
+
+    def download_to_optimizer(
+        self, consume: Callable[[Piece], None], source: torch.Tensor, after: Mark
+    ) -> Future[Transfer]:
+        """For a gradient with no home on the host: it moves only as fast as its pieces are released."""
+
+        def job(transfer: Transfer) -> None:
+            for piece in self._pieces(source, transfer):
+                consume(piece)
+
+        return self._down.submit(job, [after], paced_by_optimizer=True)
+
+    def _pieces(self, source: torch.Tensor, transfer: Transfer) -> Iterator[Piece]:
+        pool = self._down.pool
+        for span, buffer, staged in _stage(source, pool):
+            self._down.copy(staged, source[span], transfer)
+            yield Piece(span.start, staged, transfer.end, partial(pool.give_back, buffer, transfer.end))
+
+    def close(self) -> None:
+        for wait in (False, True):
+            for lane in (self._up, self._down):
+                lane.thread.shutdown(wait=wait, cancel_futures=True)
+
+
+def _stage(whole: torch.Tensor, pool: PinnedPool) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """For each piece of a tensor: its span, a pool buffer, and the part of that buffer which matches it."""
+    size = pool.piece_bytes // whole.itemsize
+    for start in range(0, len(whole), size):
+        buffer = pool.take()
+        yield slice(start, start + size), buffer, buffer.view(whole.dtype)[: len(whole) - start]

@@ -1,0 +1,98 @@
+"""Large host tensors, each in an anonymous mapping of its own, pinned where the device reads or writes them."""
+
+import contextlib
+import errno
+import mmap
+from itertools import pairwise
+
+import torch
+
+from megatrain_cli.core.buffers import POOL_PIECE_BYTES, POOL_PIECES, UPLOAD_POOL_PIECES
+from megatrain_cli.errors import DoesNotFitError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.forks import withhold_from_forks
+from megatrain_cli.hardware.memory.pinned_pool import PinnedPool
+from megatrain_cli.quantities import GIB, format_bytes
+
+# So that no size which the driver sees comes near 2^31.
+_PINNED_PIECE_BYTES = GIB
+
+
+def pinned_pieces(tensor: torch.Tensor) -> list[slice]:
+    """Cuts a part of a mapping where its registrations meet, which no one copy may cross."""
+    size, start = _PINNED_PIECE_BYTES // tensor.itemsize, int(tensor.storage_offset())
+    cuts = range(size - start % size, len(tensor), size)
+    return [slice(*ends) for ends in pairwise([0, *cuts, len(tensor)])]
+
+
+def refused(byte_count: int, error: OSError) -> DoesNotFitError:
+    limit = "-f" if error.errno == errno.EFBIG else "-v"  # memory that ranks share counts as a file
+    return DoesNotFitError(
+        f"The system refused {format_bytes(byte_count)} more of RAM ({error.strerror}). "
+        f"Free some memory, or raise the limit that `ulimit {limit}` shows."
+    )
+
+
+class HostMemory:
+    def __init__(self, device: Device, report: Report) -> None:
+        self._device = device
+        self._report = report
+        self._pinned: dict[int, list[torch.Tensor]] = {}
+        self._pinning_failed = False
+        self.shared_bytes = 0  # taken together with the machine's other ranks
+        # For the link's copies of whatever is not pinned.
+        self.upload_pool = PinnedPool(device, UPLOAD_POOL_PIECES, POOL_PIECE_BYTES)
+        self.download_pool = PinnedPool(device, POOL_PIECES, POOL_PIECE_BYTES)
+
+    def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> torch.Tensor:
+        """With `pin_from`, the elements from there on are pinned, and only they may cross the link."""
+        if not size:
+            return torch.empty(0, dtype=dtype)
+        try:
+            mapping = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise refused(size * dtype.itemsize, error) from error
+        withhold_from_forks(mapping)
+        # Huge pages are several times quicker to touch and to pin. Not every kernel has them.
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        # Touched now, so that a shortage of RAM shows at the start and not in the middle of a step.
+        tensor = torch.frombuffer(mapping, dtype=dtype).zero_()
+        self.pin(tensor, pin_from)
+        return tensor
+
+    def pin(self, tensor: torch.Tensor, start: int | None) -> None:
+        if start is not None and not self._pinning_failed:
+            # First, since they are needed exactly when no more can be pinned.
+            self.upload_pool.reserve()
+            self.download_pool.reserve()
+            self._pin(tensor[start:])
+
+    def _pin(self, tensor: torch.Tensor) -> None:
+        pieces = [tensor[span] for span in pinned_pieces(tensor)]
+        for count, piece in enumerate(pieces):
+            if (failure := self._device.pin(piece)) is not None:
+                self._unpin(pieces[:count])
+                break
+        else:
+            self._pinned[tensor.untyped_storage().data_ptr()] = pieces
+            return
+        self._pinning_failed = True
+        pinned = format_bytes(sum(piece.nbytes for own in self._pinned.values() for piece in own))
+        text = f"Could not pin host memory beyond {pinned} ({failure}). The rest goes through a small pinned pool, "
+        self._report(Notice(text + "which is slower. A higher `ulimit -l` may help.", warning=True))
+
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._pinned
+
+    def close(self) -> None:
+        # After a CUDA error this raises again, and would hide the first report.
+        with contextlib.suppress(RuntimeError):
+            self._device.synchronize()
+        while self._pinned:
+            self._unpin(self._pinned.popitem()[1])
+
+    def _unpin(self, pieces: list[torch.Tensor]) -> None:
+        for piece in pieces:
+            self._device.unpin(piece)

@@ -1,0 +1,1 @@
+"""The operations that we run in place of the model's own."""

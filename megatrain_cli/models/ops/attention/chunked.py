@@ -1,0 +1,179 @@
+"""Attention for a row that passes through each layer in pieces.
+
+Only attention mixes tokens, and only with earlier ones, so all that a piece needs of the others is their keys and
+values. Forward, the pieces come in order, and each adds its own. Backward they come in reverse, so that when a piece's
+turn comes, the gradients of its keys and values are complete. Tensors are [tokens, heads, head size].
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain_cli.core.buffers import KEY_BLOCK
+from megatrain_cli.models.ops.attention import kernels as kernels
+from megatrain_cli.models.ops.attention.saved import contents_of
+from megatrain_cli.models.ops.attention.tiled import Tiled
+
+
+class KeysNoted(Exception):
+    """Ends a layer's call at its attention."""
+
+
+class RowKeys:
+    """The keys and values of the row that is passing through a layer, and their gradients."""
+
+    def __init__(self, tokens: int, key_width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.noting = False  # a call is only to leave its keys and values here
+        self._tokens, self.key_width = tokens, key_width
+        self._values = torch.empty(2 * tokens * key_width, dtype=dtype, device=device)
+        self._gradients = torch.empty_like(self._values, dtype=torch.float32)
+
+    def of(self, length: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        """Keys, values and the gradients of each, for a row of this length whose pieces give such keys and values."""
+        sizes = [length * part[0].numel() for part in (key, value)]
+        if sum(sizes) > len(self._values):  # the model's config did not tell. The self-check notes it for the plan
+            self.key_width = max(self.key_width, -(-sum(sizes) // (2 * length)))
+            size = 2 * max(self._tokens, length) * self.key_width
+            self._values, self._gradients = (own.new_empty(size) for own in (self._values, self._gradients))
+        return tuple(
+            flat.view(length, *like.shape[1:])
+            for whole in (self._values, self._gradients)
+            for flat, like in zip(whole[: sum(sizes)].split(sizes), (key, value), strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Piece:
+    start: int
+    size: int  # of all the row's pieces but the last
+    row_length: int
+    row: RowKeys
+
+
+@dataclass(frozen=True)
+class Scoring:
+    window: int | None
+    scale: float
+    softcap: float | None
+    flash: bool  # the fused kernels take these heads
+
+
+def attend_in_pieces(
+    inputs: Sequence[Tensor], sinks: Tensor | None, piece: Piece, scoring: Scoring, buffer: Tensor | None, filled: bool
+) -> Tensor:
+    """`buffer` is as in kept_attention.py."""
+    query, key, value = inputs
+    kept = None if buffer is None else contents_of(buffer, query, key.shape[1])
+    used = [kept.query, kept.key, kept.value] if kept is not None and filled else [part.detach() for part in inputs]
+    row = piece.row.of(piece.row_length, key, value)
+    for whole, own in zip(row[:2], used[1:], strict=True):
+        whole[piece.start : piece.start + len(own)] = own
+    if piece.row.noting:
+        raise KeysNoted
+    if kept is not None and filled:
+        output, logs = kept.output, kept.normalisers
+    else:
+        with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+            output, logs = _forward(used[0], row, sinks, piece, scoring)
+        for target, source in zip(kept or (), (output, *used, logs), strict=False):
+            target.copy_(source)
+    result: Tensor = _Attended.apply(query, key, value, sinks, (used[0], output, logs, row, piece, scoring))
+    return result
+
+
+def _forward(
+    query: Tensor, row: Sequence[Tensor], sinks: Tensor | None, piece: Piece, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    output = query.new_zeros(*query.shape[:2], row[1].shape[2], dtype=torch.float32)
+    logs = output.new_full((query.shape[1], len(query)), -torch.inf)
+    if sinks is not None:  # a sink adds to the softmax's denominator alone
+        logs.copy_(sinks[:, None])
+    for block in _blocks(piece, len(query), scoring):
+        part, part_logs = block.forward([query, row[0][block.keys], row[1][block.keys]])
+        total = torch.logaddexp(logs, part_logs)
+        before, added = ((own - total).exp_().t()[..., None] for own in (logs, part_logs))
+        output.mul_(before).addcmul_(part, added)
+        logs = total
+    return output.to(query.dtype), logs.contiguous()
+
+
+class _Attended(torch.autograd.Function):
+    """Ties an output that is known already to its inputs."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, known: Any) -> Tensor:
+        context.known, context.sinks = known, None if sinks is None else sinks.detach()
+        output: Tensor = known[1].clone()  # the model may change it in place
+        return output
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, output, logs, (keys, values, of_keys, of_values), piece, scoring = context.known
+        own, upstream = slice(piece.start, piece.start + len(query)), upstream.contiguous()
+        if own.stop == piece.row_length:
+            of_keys.zero_()
+            of_values.zero_()
+        of_query, of_sinks = torch.zeros_like(query, dtype=torch.float32), None
+        for block in _blocks(piece, len(query), scoring):
+            parts = block.backward([upstream, query, keys[block.keys], values[block.keys], output], logs)
+            for total, part in zip((of_query, of_keys[block.keys], of_values[block.keys]), parts, strict=True):
+                total += part
+            del parts, part
+        if context.sinks is not None:
+            of_sinks = -((context.sinks[:, None] - logs).exp() * (upstream.float() * output).sum(-1).t()).sum(1)
+        return *(part.to(query.dtype, copy=True) for part in (of_query, of_keys[own], of_values[own])), of_sinks, None
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A piece's queries against some of the row's keys: all before them, or if `causal` ending with their own."""
+
+    keys: slice
+    causal: bool
+    reach: int
+    recurs: bool  # cuDNN is the fastest, but prepares anew for each shape
+    scoring: Scoring
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        if not self._fused(inputs):
+            return self._tiled().forward(inputs)
+        if self.recurs and kernels.cudnn_takes(inputs, 1, self.causal):
+            return kernels.cudnn_forward(inputs, 1, self.causal, self.scoring.scale)
+        return kernels.flash_forward(inputs, _one_document(inputs), self.causal, self.reach, self.scoring.scale)
+
+    def backward(self, tensors: Sequence[Tensor], logs: Tensor) -> list[Tensor]:
+        inputs, scale = tensors[1:4], self.scoring.scale
+        if not self._fused(inputs):
+            return self._tiled().backward(tensors, logs)
+        if self.recurs and kernels.cudnn_takes(inputs, 1, self.causal):
+            return kernels.cudnn_backward(tensors, logs, 1, self.causal, scale)
+        return kernels.flash_backward(tensors, logs, _one_document(inputs), self.causal, self.reach, scale)
+
+    def _fused(self, inputs: Sequence[Tensor]) -> bool:
+        # With one query the kernels take a path for decoding.
+        return self.scoring.flash and self.scoring.softcap is None and len(inputs[0]) > 1
+
+    def _tiled(self) -> Tiled:
+        return Tiled(self.causal, self.reach, self.scoring.scale, self.scoring.softcap)
+
+
+def _blocks(piece: Piece, queries: int, scoring: Scoring) -> Iterator[_Block]:
+    """A kernel's workspace grows with its keys, so it never gets a whole row's."""
+    start, stop, window = piece.start, piece.start + queries, scoring.window
+    if window is not None and window < stop:
+        yield _Block(slice(max(0, start - window + 1), stop), True, window - 1, False, scoring)
+        return
+    recurs, size = queries == piece.size, piece.size * max(1, KEY_BLOCK // piece.size)
+    yield _Block(slice(start, stop), True, -1, recurs, scoring)
+    for first in range(0, start, size):
+        yield _Block(slice(first, min(first + size, start)), False, -1, recurs, scoring)
+
+
+def _one_document(inputs: Sequence[Tensor]) -> kernels.Boundaries:
+    queries, keys, device = len(inputs[0]), len(inputs[1]), inputs[0].device
+    # Made on the device: a copy from the host would wait for it.
+    ends = [torch.arange(0, count + 1, count, dtype=torch.int32, device=device) for count in (queries, keys)]
+    return ends[0], ends[1], queries, keys

@@ -1,0 +1,228 @@
+"""Causal attention in which no document sees another. transformers calls it in place of its own, with no mask."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from megatrain_cli.core.buffers import WINDOW_BLOCK
+from megatrain_cli.hardware.compiler import vary
+from megatrain_cli.models.ops.attention.chunked import Piece, Scoring, attend_in_pieces
+from megatrain_cli.models.ops.attention.flex import flex, in_full, needs_small_blocks
+from megatrain_cli.models.ops.attention.saved import AttentionBuffer, attend_keeping
+
+# cuDNN is the fastest, but prepares anew for each shape, so it gets only the shape that recurs: whole rows.
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+NO_CUDNN = _CUDNN_FIRST[1:]
+# torch 2.11 takes grouped queries as they come. Later versions must be told.
+_GROUPED_QUERIES: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+
+
+@dataclass(frozen=True)
+class Documents:
+    """How a micro-batch's tokens, read row by row, fall into documents."""
+
+    boundaries: Tensor
+    boundaries_on_host: Tensor  # as a list, each count of documents would be compiled apart
+    starts: Tensor  # for each token, the boundary before it
+    longest: Tensor  # empty, and as long as the longest document: a compiled graph takes a size as a variable
+    whole_rows: bool
+    widest_flash_head: int  # 0 where the device or the dtype has no flash kernel
+    reference: bool  # use the model's own eager arithmetic
+    piece: Piece | None = None  # if the one document is part of a longer row
+    kept: AttentionBuffer = field(default_factory=AttentionBuffer)
+    small_blocks: bool = False  # flex attention must spare the device's shared memory
+
+
+def describe_documents(
+    lengths: list[int],
+    whole_rows: bool,
+    device: torch.device,
+    *,
+    widest_flash_head: int,
+    reference: bool,
+    piece: Piece | None = None,
+) -> Documents:
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    boundaries, starts = (
+        torch.from_numpy(own).to(device, non_blocking=True) for own in (offsets, offsets[:-1].repeat(lengths))
+    )
+    longest = torch.empty(max(lengths), 0, device=device)
+    on_host = torch.from_numpy(offsets)
+    small_blocks = needs_small_blocks(device)
+    return Documents(
+        boundaries, on_host, starts, longest, whole_rows, widest_flash_head, reference, piece, small_blocks=small_blocks
+    )
+
+
+def widest_flash_head(device: torch.device, dtype: torch.dtype) -> int:
+    def runs(head_size: int) -> bool:
+        sample = torch.empty(1, 1, 8, head_size, device=device, dtype=dtype, requires_grad=True)
+        request = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, True, False)
+        return torch.backends.cuda.can_use_flash_attention(request)
+
+    return next(filter(runs, (256, 192, 128, 64)), 0) if device.type == "cuda" else 0
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    documents: Documents,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [rows, heads, columns, head size], and returns [rows, columns, heads, head size]. `s_aux` is the sinks."""
+    assert attention_mask is None, "the model makes a mask of its own"
+    rows, heads, columns, head_size = query.shape
+    value_size, window = value.shape[-1], sliding_window
+    scaling = head_size**-0.5 if scaling is None else scaling
+    # A rotation or a norm leaves them in fp32.
+    dtype = torch.get_autocast_dtype(query.device.type) if torch.is_autocast_enabled(query.device.type) else value.dtype
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    fusable = head_size % 8 == 0 and value_size <= head_size <= documents.widest_flash_head
+    if documents.piece is not None:
+        assert dropout == 0 and not documents.reference
+        return _in_pieces(query, key, value, s_aux, documents, window, scaling, softcap, fusable), None
+    plain = softcap is None and s_aux is None and not documents.reference
+    flash = plain and fusable
+    buffer = documents.kept.take(rows * columns, heads, key.shape[1], head_size)
+    if dropout or not (flash if query.is_cuda else plain and head_size % 2 == 0 and value_size <= head_size):
+        buffer = None
+    if (flash or buffer is not None) and value_size < head_size:
+        value = pad(value, (0, head_size - value_size))
+    whole_rows = documents.whole_rows and (window is None or window >= columns)
+    if plain and whole_rows and buffer is None:
+        with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
+            output = _fused(query, key, value, None, scaling, dropout, flash)
+        return output.transpose(1, 2)[..., :value_size].contiguous(), None
+    query, key, value = (part.transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value))
+    packed: Any
+    if buffer is not None:
+        packed = attend_keeping(
+            query,
+            key,
+            value,
+            buffer,
+            documents.boundaries,
+            filled=documents.kept.filled,
+            longest=documents.longest.shape[0],
+            whole_rows=whole_rows,
+            window=window,
+            scaling=scaling,
+        )
+    elif documents.reference:
+        others |= {"scaling": scaling, "dropout": dropout, "sliding_window": window, "softcap": softcap, "s_aux": s_aux}
+        packed = _each_document(_reference, query, key, value, documents, module, window, others)
+    elif flash and dropout == 0:
+        bounds, longest = documents.boundaries, documents.longest.shape[0]
+        reach = (-1 if window is None else window - 1, 0)
+        packed = varlen_attn(
+            query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=reach, **_GROUPED_QUERIES
+        )
+    elif plain:
+        packed = _each_document(_plain, query, key, value, documents, window, scaling, dropout, flash)
+    elif query.is_cuda and torch.compiler.is_compiling() and dropout == 0 and min(head_size, value_size) >= 16:
+        packed = flex(query, key, value, documents.starts, window, scaling, softcap, s_aux, documents.small_blocks)
+    else:
+        packed = _each_document(_edited, query, key, value, documents, window, scaling, dropout, softcap, s_aux)
+    return packed[..., :value_size].contiguous().view(rows, columns, heads, value_size), None
+
+
+# Its time is all in a few large kernels, and compiled it would be traced again for every piece.
+@torch.compiler.disable
+def _in_pieces(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, documents: Documents, *scoring: Any
+) -> Tensor:
+    assert documents.piece is not None
+    (_, heads, tokens, head_size), value_size = query.shape, value.shape[-1]
+    buffer = documents.kept.take(tokens, heads, key.shape[1], head_size)
+    if value_size < head_size:
+        value = pad(value, (0, head_size - value_size))
+    elif value_size > head_size or head_size % 2:
+        buffer = None
+    inputs = [part[0].transpose(0, 1).contiguous() for part in (query, key, value)]
+    output = attend_in_pieces(inputs, sinks, documents.piece, Scoring(*scoring), buffer, documents.kept.filled)
+    return vary(output[None, ..., :value_size].contiguous(), 1)
+
+
+# Compiled, this loop would be traced again for every list of lengths.
+@torch.compiler.disable
+def _each_document(
+    attention: Callable[..., Tensor], queries: Tensor, keys: Tensor, values: Tensor, documents: Documents, *rest: Any
+) -> Tensor:
+    """`attention` takes and returns [1, heads, tokens, head size]."""
+    outputs, lengths = [], documents.boundaries_on_host.diff().tolist()
+    for parts in zip(*(part.split(lengths) for part in (queries, keys, values)), strict=True):
+        outputs.append(attention(*(part.transpose(0, 1)[None] for part in parts), *rest)[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _reference(
+    query: Tensor, key: Tensor, value: Tensor, module: nn.Module, window: int | None, arguments: dict[str, Any]
+) -> Tensor:
+    length = query.shape[2]
+    visible = _visible(length, length, window, query.device)
+    mask = query.new_zeros(1, 1, length, length).masked_fill_(~visible, torch.finfo(query.dtype).min)
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    output: Tensor = eager(module, query, key, value, mask, **arguments)[0]
+    return output.transpose(1, 2)
+
+
+def _edited(query: Tensor, key: Tensor, value: Tensor, window: int | None, *rest: Any) -> Tensor:
+    return in_full(query, key, value, _visible(query.shape[2], query.shape[2], window, query.device), *rest)
+
+
+def _plain(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, scaling: float, dropout: float, has_flash: bool
+) -> Tensor:
+    with sdpa_kernel(NO_CUDNN):
+        if window is None or window >= query.shape[2]:
+            return _fused(query, key, value, None, scaling, dropout, has_flash)
+        return _windowed(query, key, value, window, scaling, dropout)
+
+
+def _windowed(query: Tensor, key: Tensor, value: Tensor, window: int, scaling: float, dropout: float) -> Tensor:
+    """A block of queries at a time, so that the mask does not grow with the square of the length."""
+    outputs = []
+    for start in range(0, query.shape[2], WINDOW_BLOCK):
+        stop = min(start + WINDOW_BLOCK, query.shape[2])
+        keys = slice(max(0, start - window + 1), stop)
+        mask = _visible(stop - start, stop - keys.start, window, query.device)
+        block = query[:, :, start:stop], key[:, :, keys], value[:, :, keys]
+        outputs.append(_fused(*block, mask, scaling, dropout, has_flash=False))
+    return torch.cat(outputs, dim=2)
+
+
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """The last query stands at the last key."""
+    causal = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
+    return causal if window is None else causal.triu_(keys - queries + 1 - window)
+
+
+def _fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, dropout: float, has_flash: bool
+) -> Tensor:
+    # Only flash and cuDNN take grouped queries. For the others torch would fall back to a square score matrix.
+    if not has_flash:
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+    return scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=has_flash
+    )

@@ -1,0 +1,172 @@
+"""Attention that leaves its output in a buffer, from which backward works without computing it again.
+
+Backward also needs each softmax's normaliser, and the very queries, keys and values that gave it: recomputed ones may
+be rounded otherwise, which with large keys would put a gradient out many times over. Tensors are [tokens, heads, head
+size].
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatrain_cli.models.ops.attention import kernels as kernels
+from megatrain_cli.models.ops.attention.kernels import in_rows, packed
+
+_aten = torch.ops.aten
+
+
+class AttentionBuffer:
+    """As with a projection, `buffer` is for the next call alone, which writes it or if `filled` reads it."""
+
+    def __init__(self) -> None:
+        self.buffer: Tensor | None = None
+        self.filled = False
+
+    def take(self, tokens: int, heads: int, key_heads: int, head_size: int) -> Tensor | None:
+        buffer, self.buffer = self.buffer, None
+        size = 2 * tokens * ((heads + key_heads) * head_size + heads)
+        return buffer if buffer is not None and buffer.numel() >= size else None
+
+
+def attend_keeping(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    buffer: Tensor,
+    boundaries: Tensor,
+    *,
+    filled: bool,
+    longest: int,
+    whole_rows: bool,
+    window: int | None,
+    scaling: float,
+) -> Tensor:
+    settings = longest, whole_rows, -1 if window is None else window - 1, scaling
+    if filled:
+        output: Tensor = _Known.apply(query, key, value, buffer, boundaries, *settings)
+        return output
+    _attention_into(buffer, query, key, value, boundaries, *settings)
+    return _output_in(buffer, query).clone()  # the model may change it in place. The compiler leaves the copy out
+
+
+class _Known(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, buffer: Tensor, boundaries: Tensor, *settings: Any
+    ) -> Tensor:
+        context.save_for_backward(buffer, boundaries)
+        context.settings = key.shape[1], *settings
+        return _output_in(buffer, query).clone()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _attention_gradients(upstream.contiguous(), *context.saved_tensors, *context.settings)
+        return *gradients, *[None] * (1 + len(context.settings))
+
+
+def _output_in(buffer: Tensor, query: Tensor) -> Tensor:
+    return buffer.view(-1)[: query.numel()].view(query.shape)
+
+
+class Contents(NamedTuple):
+    output: Tensor
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    normalisers: Tensor  # their logarithms, as [heads, tokens]
+
+
+def contents_of(buffer: Tensor, like_query: Tensor, key_heads: int) -> Contents:
+    tokens, heads, head_size = like_query.shape
+    sizes = [tokens * own * head_size for own in (heads, heads, key_heads, key_heads)]
+    sizes.append(heads * tokens * 4 // buffer.itemsize)
+    *parts, logs = buffer.view(-1)[: sum(sizes)].split(sizes)
+    output, query, key, value = (part.view(tokens, -1, head_size) for part in parts)
+    return Contents(output, query, key, value, logs.view(torch.float32).view(heads, tokens))
+
+
+@torch.library.custom_op("megatrain::attention_into", mutates_args=("buffer",))
+def _attention_into(
+    buffer: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Tensor,
+    longest: int,
+    whole_rows: bool,
+    reach: int,
+    scale: float,
+) -> None:
+    """A query sees `reach` keys before its own, or with -1 all of its document's."""
+    output, *inputs, normalisers = contents_of(buffer, query, key.shape[1])
+    for kept, given in zip(inputs, (query, key, value), strict=True):
+        kept.copy_(given)
+    if not query.is_cuda:
+        for span, mask in _documents(boundaries, reach, query.dtype):
+            parts = (in_rows(part[span]) for part in (query, key, value))
+            own, logs = _aten._scaled_dot_product_flash_attention_for_cpu(
+                *parts, is_causal=mask is None, attn_mask=mask, scale=scale
+            )
+            output[span], normalisers[:, span] = packed(own), logs[0]
+        return
+    rows = len(query) // longest
+    if whole_rows and kernels.cudnn_takes([query, key, value], rows, True):
+        own, logs = kernels.cudnn_forward([query, key, value], rows, True, scale)
+    else:
+        sizes = boundaries, boundaries, longest, longest
+        own, logs = kernels.flash_forward([query, key, value], sizes, True, reach, scale)
+    output.copy_(own)
+    normalisers.copy_(logs)
+
+
+@torch.library.custom_op("megatrain::attention_gradients", mutates_args=())
+def _attention_gradients(
+    upstream: Tensor,
+    buffer: Tensor,
+    boundaries: Tensor,
+    key_heads: int,
+    longest: int,
+    whole_rows: bool,
+    reach: int,
+    scale: float,
+) -> list[Tensor]:
+    output, query, key, value, normalisers = contents_of(buffer, upstream, key_heads)
+    tensors = upstream, query, key, value, output
+    if not query.is_cuda:
+        by_document = (
+            _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *(in_rows(part[span]) for part in tensors),
+                normalisers[None, :, span],
+                0.0,
+                mask is None,
+                attn_mask=mask,
+                scale=scale,
+            )
+            for span, mask in _documents(boundaries, reach, query.dtype)
+        )
+        gradients = [torch.cat([packed(part) for part in own]) for own in zip(*by_document, strict=True)]
+    elif whole_rows and kernels.cudnn_takes(tensors[1:4], len(query) // longest, True):
+        gradients = kernels.cudnn_backward(tensors, normalisers, len(query) // longest, True, scale)
+    else:
+        sizes = boundaries, boundaries, longest, longest
+        gradients = kernels.flash_backward(tensors, normalisers, sizes, True, reach, scale)
+    return [gradient.contiguous() for gradient in gradients]
+
+
+@_attention_gradients.register_fake
+def _shapes_of_gradients(upstream: Tensor, buffer: Tensor, boundaries: Tensor, key_heads: int, *_: Any) -> list[Tensor]:
+    tokens, heads, head_size = upstream.shape
+    return [upstream.new_empty(tokens, own, head_size) for own in (heads, key_heads, key_heads)]
+
+
+def _documents(boundaries: Tensor, reach: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | None]]:
+    """Each with a mask, if it is longer than the window."""
+    for start, stop in pairwise(boundaries.tolist()):
+        mask = None
+        if 0 <= reach < stop - start:
+            visible = torch.ones(stop - start, stop - start, dtype=torch.bool).tril_().triu_(-reach)
+            mask = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        yield slice(start, stop), mask

@@ -1,0 +1,106 @@
+"""A model's configuration, with the recipe's overrides. Whether the model's own code may run is decided here."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from megatrain_cli.errors import InputError, one_line
+from megatrain_cli.models.source.location import Location, locate
+from megatrain_cli.models.source.overrides import apply_overrides, depth_of
+from megatrain_cli.models.source.rope_overrides import check_rope
+from megatrain_cli.recipe.schema import ModelSettings
+
+_HOW_TO_TRUST = "set model.trust_remote_code=true"
+
+
+@dataclass(frozen=True)
+class ModelSource(Location):
+    """Here `config_json` has model.overrides laid over it."""
+
+    config: PreTrainedConfig
+    written_depth: int  # the text model's layers, before model.overrides
+
+
+@dataclass(frozen=True)
+class _SavedCopy(ModelSource):
+    original: str  # model.path
+
+    @property
+    def name(self) -> str:
+        return Path(self.original).name if Path(self.original).is_absolute() else self.original
+
+    def stamp(self) -> str:
+        return ""  # the weights here have been trained, so they are not the model's
+
+
+def locate_model(settings: ModelSettings, how_to_trust: str = _HOW_TO_TRUST) -> ModelSource:
+    found = locate(
+        settings.path, settings.revision, with_code=settings.trust_remote_code, for_weights=settings.init != "random"
+    )
+    written = _parse_config(found.config_json, found, how_to_trust)
+    config_json = apply_overrides(found.config_json, settings.overrides, written)
+    config = _parse_config(config_json, found, how_to_trust) if settings.overrides else written
+    _check_depth(settings.overrides, config)
+    check_rope(settings.overrides, found.config_json, config)
+    return ModelSource(found.folder, found.hub_id, config_json, config, depth_of(written), with_code=found.with_code)
+
+
+def saved_copy(settings: ModelSettings, folder: Path, config_json: dict[str, Any]) -> ModelSource:
+    """Stand in for a model that is gone, with the files that a run saved and the config that it recorded."""
+    found = Location(folder, None, config_json, with_code=settings.trust_remote_code)
+    config = _parse_config(config_json, found, _HOW_TO_TRUST)
+    return _SavedCopy(folder, None, config_json, config, depth_of(config), settings.path, with_code=found.with_code)
+
+
+def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: str) -> PreTrainedConfig:
+    path, model_type, code = found.folder / "config.json", config_json["model_type"], config_json.get("auto_map") or {}
+    own_class = _own_class(code["AutoConfig"], found) if found.with_code and "AutoConfig" in code else None
+    if own_class is None and model_type not in CONFIG_MAPPING:
+        way_out = f" The model brings code of its own (auto_map). If you trust that code, {how_to_trust}."
+        raise InputError(
+            f"{path}: transformers knows no architecture named {model_type}."
+            + way_out * (bool(code) and not found.with_code)
+        )
+    try:
+        # By way of a file, as the export will be read: AutoConfig picks the class by more than model_type.
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, path.name).write_text(json.dumps(config_json if found.with_code else _no_code(config_json)))
+            config: PreTrainedConfig = (
+                own_class.from_pretrained(scratch)
+                if own_class
+                else AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+            )
+    except Exception as error:  # transformers validates with many kinds of exception
+        raise InputError(f"{path}, with any model.overrides, is not valid: {one_line(error)}") from error
+    config.name_or_path = str(found.folder)
+    return config
+
+
+def _own_class(reference: str, found: Location) -> Any:
+    try:
+        return get_class_from_dynamic_module(reference, found.folder)
+    except Exception as error:  # anything that the model's code raises
+        raise InputError(
+            f"The model's own code, {reference} in {found.folder}, does not load: {one_line(error)} "
+            "It needs all of its .py files and the packages that they import, and must suit this transformers version."
+        ) from error
+
+
+def _no_code(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in settings.items() if name != "auto_map"}
+    return {name: _no_code(value) if isinstance(value, dict) else value for name, value in kept.items()}
+
+
+def _check_depth(overrides: dict[str, Any], config: PreTrainedConfig) -> None:
+    inner = overrides.get("text_config")
+    wanted = ((inner if isinstance(inner, dict) else {}) | overrides).get("num_hidden_layers")
+    if wanted is not None and wanted != depth_of(config):
+        raise InputError(
+            f"model.overrides asks for {wanted} layers, but {config.model_type} models take their depth from other "
+            "settings. Override the one in config.json that lists or counts the layers."
+        )

@@ -1,0 +1,134 @@
+"""Lays model.overrides over a config.json, so that each one takes effect or is refused."""
+
+import copy
+import re
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from megatrain_cli.errors import InputError
+from megatrain_cli.models.source.rope_overrides import in_spelling_of, merge
+from megatrain_cli.recipe.hints import respelt
+
+Settings = dict[str, Any]
+
+_PER_LAYER = "per_layer_config"
+
+
+def apply_overrides(
+    written: Settings, overrides: Settings, config: PreTrainedConfig, key: str = "model.overrides"
+) -> Settings:
+    """`config` is `written`, parsed."""
+    if not overrides:
+        return written
+    parts = {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
+    own, nested = _sort_out(written, overrides, config, parts, key)
+    merged = merge(written, in_spelling_of(written, own, key))
+    for name, changes in nested.items():
+        before = written[name] if isinstance(written.get(name), dict) else parts[name].to_dict()
+        merged[name] = apply_overrides(before, changes, parts[name], f"{key}.{name}")
+    return _with_fitting_lists(written, merged, own, config)
+
+
+def depth_of(config: PreTrainedConfig) -> int:
+    depth = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 0)
+    return depth if isinstance(depth, int) else 0
+
+
+def _sort_out(
+    written: Settings, overrides: Settings, config: PreTrainedConfig, parts: dict[str, PreTrainedConfig], key: str
+) -> tuple[Settings, dict[str, Settings]]:
+    """Those of this config, and those of each config inside it. The text model gets every setting that it has."""
+    nested = {name: dict(value) for name, value in overrides.items() if name in parts and isinstance(value, dict)}
+    text = config.get_text_config(decoder=True)
+    text_key = next((name for name, part in parts.items() if part is text), None)
+    known = _settings_of(config, written)
+    known_in_text = _settings_of(text, written.get(text_key) or {}) if text_key else set()
+    own: Settings = {}
+    for name, value in overrides.items():
+        if name in parts and isinstance(value, dict):
+            continue
+        if name not in known | known_in_text:  # transformers would keep it, and never read it
+            elsewhere = [f"{place}.{name}" for place, part in parts.items() if name in part.to_dict()]
+            nearest = elsewhere[0] if elsewhere else respelt(name, known | known_in_text)
+            hint = f" Did you mean {nearest}?" if nearest else ""
+            raise InputError(f"{key}.{name} is not a setting of {config.model_type} models.{hint}")
+        if text_key and name in known_in_text and name not in ("model_type", "architectures"):
+            _set_once(nested.setdefault(text_key, {}), name, value, f"{key}.{text_key}")
+            if name not in {*written, *config.to_dict()}:
+                continue
+        for spelling in _spellings(name, written, config):
+            _set_once(own, spelling, value, key)
+    return own, nested
+
+
+def _settings_of(config: PreTrainedConfig, written: Settings) -> set[str]:
+    # The two RoPE keys are older spellings that transformers still reads.
+    older = ("rope_theta", "rope_scaling") if hasattr(config, "rope_parameters") else ()
+    return {*written, *config.to_dict(), *config.attribute_map, *older}
+
+
+def _spellings(name: str, written: Settings, config: PreTrainedConfig) -> list[str]:
+    """Where a setting has several names, as GPT-2's n_layer has, those that the file uses."""
+    true_name = config.attribute_map.get(name, name)
+    names = [true_name, *(alias for alias, meant in config.attribute_map.items() if meant == true_name)]
+    return [name for name in names if name in written] or [true_name]
+
+
+def _set_once(settings: Settings, name: str, value: object, key: str) -> None:
+    if settings.setdefault(name, value) != value:
+        raise InputError(f"{key}.{name} is given twice, under two names, as {settings[name]} and {value}. Keep one.")
+
+
+def _with_fitting_lists(written: Settings, merged: Settings, own: Settings, config: PreTrainedConfig) -> Settings:
+    """A written list of layers must follow the depth, and would win over the settings that it was worked out from."""
+    before = getattr(config, "num_hidden_layers", None)
+    if not isinstance(before, int):
+        return merged
+    depth_keys = _spellings("num_hidden_layers", written, config)
+    depth = own.get(depth_keys[0], before)
+    at_old_depth = merged | {name: before for name in depth_keys if name in own}
+    fitted = dict(merged)
+    for name, values in written.items():
+        if name in own or not isinstance(values, list) or re.search("token|architectures", name):
+            continue
+        numbers = _are_layer_numbers(name, values, before)
+        if not numbers and len(values) != before:
+            continue
+        if _derived(name, written, config) != (derived := _derived(name, at_old_depth, config)) and derived is not None:
+            del fitted[name]
+        elif isinstance(depth, int) and numbers:
+            fitted[name] = [layer for layer in range(depth) if layer % before in values]
+        elif isinstance(depth, int):
+            fitted[name] = [values[layer % before] for layer in range(depth)]
+    if written.get(_PER_LAYER) and _PER_LAYER not in own and isinstance(depth, int):
+        fitted[_PER_LAYER] = _per_layer_settings(fitted, before, depth, config)
+    return fitted
+
+
+def _per_layer_settings(settings: Settings, before: int, depth: int, config: PreTrainedConfig) -> Settings:
+    """They follow a layer's kind, which may have changed: Gemma 4 makes its last layer one of full attention."""
+    by_layer = {int(layer): own for layer, own in settings[_PER_LAYER].items()}
+    old_kinds = getattr(config, "layer_types", None) or [None] * before
+    kinds = _derived("layer_types", settings, config, _PER_LAYER) or [None] * depth
+    fitted: Settings = {}
+    for layer, kind in enumerate(kinds):
+        like = old_kinds.index(kind) if kind in old_kinds and kind != old_kinds[layer % before] else layer % before
+        fitted |= {str(layer): by_layer[like]} if like in by_layer else {}
+    return fitted
+
+
+def _are_layer_numbers(name: str, values: list[Any], depth: int) -> bool:
+    """As in moe_layers, unlike no_rope_layers, which has a flag for each layer."""
+    if not re.search("layers|layer_i|idx", name) or not all(type(value) is int for value in values):
+        return False
+    return values == sorted(set(values) & set(range(depth))) and not len(values) == depth <= 2
+
+
+def _derived(name: str, settings: Settings, config: PreTrainedConfig, left_out: str | None = None) -> Any:
+    """What transformers makes of a list when it, or another setting, is left out."""
+    try:
+        rest = {key: copy.deepcopy(value) for key, value in settings.items() if key != (left_out or name)}
+        return getattr(type(config).from_dict(rest), name)
+    except Exception:  # it cannot be left out, or the overrides are invalid, which the caller finds and reports
+        return None

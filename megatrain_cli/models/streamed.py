@@ -1,0 +1,188 @@
+"""A transformers model with no weights, run in three parts: prologue, layers and epilogue.
+
+All three are the model's own code. Hidden states come and go as [rows, columns, width], whatever the model's shape.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
+
+from megatrain_cli.core.layout import TensorLayout, Unit
+from megatrain_cli.models.build import build_on_meta
+from megatrain_cli.models.execution import Method
+from megatrain_cli.models.layer_stub import LayerCall, PrologueOver, Relay
+from megatrain_cli.models.ops.attention.dispatch import Documents, attend
+from megatrain_cli.models.ops.linear import Projection, take_over
+from megatrain_cli.models.routers import tap_routers
+from megatrain_cli.models.sizes import is_recurrent
+from megatrain_cli.models.structure import dissect, find_layers
+from megatrain_cli.models.units import cut_into_units, weights_of
+
+_CPU = torch.device("cpu")
+_ANY_MODEL_BUILDS = Method()
+
+
+class LayerOutput(NamedTuple):
+    hidden: Tensor
+    written: dict[Any, Any]  # what the layer put into the shared mapping
+    router_logits: list[Tensor]
+
+
+class Skeleton:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        device: torch.device,
+        method: Method = _ANY_MODEL_BUILDS,
+        freeze: Sequence[str] = (),
+    ) -> None:
+        AttentionInterface.register("megatrain", attend)
+        self.method = method
+        self.model = model = build_on_meta(config, method.attention, "eager" if method.reference else None).train()
+        for own in (model.config, model.config.get_text_config()):
+            own.update({"output_attentions": False, "output_hidden_states": False, "return_dict": True})
+            own.output_router_logits = False  # the relayed layers have none to give
+        self.layers = find_layers(model)
+        # Their code loops over the sequence, which the compiler would unroll again for every length.
+        self.uncompiled = set(filter(is_recurrent, self.layers))
+        self._relay = Relay(len(self.layers))
+        for layer in self.layers:
+            layer.forward = self._relay.forward
+        _compute_buffers(model)
+        anatomy = dissect(model, self.layers, self._relay, self._stand_in(_CPU))
+        anatomy = replace(anatomy, shares_state=anatomy.shares_state and method.sharing)
+        layout = cut_into_units(model, self.layers, anatomy, method.idle, freeze)
+        widths = replace(layout.widths, widest_key=method.key_factor * layout.widths.widest_key)
+        self.layout = replace(layout, widths=widths)
+        self._hidden, self._reshapes_to_input = anatomy.hidden, anatomy.reshapes_to_input
+        self._router_logits: list[Tensor] = []
+        self.balancing = tap_routers(model, self.layers, self._note_router) if method.balancing else None
+        take_over(model)
+        self._stand_in(device)
+        for module, name, buffer in _computed_buffers(model):
+            setattr(module, name, buffer.to(device))
+        self._any_token = torch.zeros(1, 1, dtype=torch.int64, device=device)
+
+    def _stand_in(self, device: torch.device) -> set[Tensor]:
+        """Outside the layers, a weight that is not bound is one zero, seen in its shape. The epilogue reads those."""
+        in_layers = {weight for layer in self.layers for weight in weights_of(layer)}
+        stand_ins = set()
+        for weight, names in weights_of(self.model).items():
+            if weight not in in_layers:
+                zeros = torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
+                stand_in = nn.Parameter(zeros) if isinstance(weight, nn.Parameter) else zeros
+                self._assign(names, stand_in)
+                stand_ins.add(stand_in)
+        return stand_ins
+
+    @contextmanager
+    def bound(self, unit: Unit, weights: Sequence[Tensor], sums: Sequence[Tensor] = ()) -> Iterator[list[Tensor]]:
+        """Lend the model a unit's weights, given in the order of `unit.tensors`. Yields those that are trained.
+
+        With `sums`, one for each of those, projections add their weights' gradients there, and autograd gives none.
+        """
+        # As `data`, each has a version of its own. Gemma 3n clamps one in place, which would outdate the whole slot.
+        lent = [nn.Parameter(own.data, tensor.trained) for tensor, own in zip(unit.tensors, weights, strict=True)]
+        before = [self._assign(tensor.names, weight) for tensor, weight in zip(unit.tensors, lent, strict=True)]
+        summing = [
+            (projection, total.data)
+            for tensor, total in zip(unit.trained_tensors, sums, strict=False)
+            for projection in self._projections_of(tensor)
+        ]
+        for projection, total in summing:
+            projection.gradient_sum = total
+        try:
+            yield list(lent[: len(unit.trained_tensors)])
+        finally:
+            for projection, _ in summing:
+                projection.gradient_sum = None
+            for tensor, weight in zip(unit.tensors, before, strict=True):
+                self._assign(tensor.names, weight)
+
+    def _projections_of(self, tensor: TensorLayout) -> list[Projection]:
+        paths = (name.removesuffix(".weight") for name in tensor.names if name.endswith(".weight"))
+        return [owner for owner in map(self.model.get_submodule, paths) if isinstance(owner, Projection)]
+
+    def _assign(self, names: Sequence[str], weight: Tensor) -> Tensor:
+        """Returns what was there."""
+        for name in names:
+            path, _, attribute = name.rpartition(".")
+            owner = self.model.get_submodule(path)
+            places = owner._parameters if attribute in owner._parameters else owner._buffers
+            before: Tensor = places[attribute]
+            places[attribute] = weight
+        return before
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        try:
+            yield
+        finally:
+            self.model.train()
+
+    def prologue(
+        self, input_ids: Tensor, position_ids: Tensor, documents: Documents | None, **others: Any
+    ) -> tuple[Tensor, list[LayerCall]]:
+        """The first layer's input and every layer's other arguments. Needs the embedding bound."""
+        calls = self._relay.calls = []
+        ours = {"documents": documents} if self.method.attention == "megatrain" else {}
+        with suppress(PrologueOver):
+            self.model(input_ids=input_ids, position_ids=position_ids, **{"use_cache": False, **ours, **others})
+        hidden, self._relay.hidden, self._relay.calls = self._relay.hidden, None, None
+        assert hidden is not None
+        return self._hidden.to_engine(hidden), calls
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
+        shared = dict(call.shared)
+        kwargs = call.kwargs if call.shared_keyword is None else {**call.kwargs, call.shared_keyword: shared}
+        output = type(layer).forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)
+        written = {key: value for key, value in shared.items() if value is not call.shared.get(key)}
+        written = written if self.method.sharing else {}
+        router_logits = []
+        if self.balancing is not None:
+            router_logits, self._router_logits = self._router_logits, []
+        hidden = output if isinstance(output, Tensor) else output[0]
+        return LayerOutput(self._hidden.to_engine(hidden), written, router_logits)
+
+    def _note_router(self, logits: Tensor) -> None:
+        self._router_logits.append(logits)
+
+    def epilogue(self, hidden: Tensor) -> Tensor:
+        """Logits, [tokens, vocabulary], from any tokens of the last layer's output. Needs the head bound.
+
+        The only way to the model's tail is through its prologue, which gets one token, and whose result is dropped.
+        """
+        rows, ids = hidden[None], self._any_token
+        if self._reshapes_to_input:  # a row for each token, which needs no positions and no square mask
+            rows, ids = hidden[:, None], ids.expand(len(hidden), 1)
+        self._relay.hidden = self._hidden.to_model(rows)
+        logits: Tensor = self.model(input_ids=ids, use_cache=False).logits
+        self._relay.hidden = None
+        return logits.reshape(len(hidden), logits.shape[-1])
+
+
+def _computed_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    buffers = (
+        (module, *named)
+        for module in model.modules()
+        for named in module.named_buffers(recurse=False, remove_duplicate=False)
+    )
+    return [(module, name, buffer) for module, name, buffer in buffers if name in module._non_persistent_buffers_set]
+
+
+def _compute_buffers(model: Any) -> None:
+    """Buffers such as the rotary frequencies are in no file. Left on the meta device they would give wrong numbers.
+
+    They are computed on the CPU, as from_pretrained does, because a GPU's pow rounds differently.
+    """
+    for module, name, buffer in _computed_buffers(model):
+        setattr(module, name, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu"))
+    for weight in model.parameters():  # drawing on the meta device yields nothing, and takes a millisecond a tensor
+        weight._is_hf_initialized = True
+    model.initialize_weights()

@@ -1,0 +1,154 @@
+"""Finds a model's parts by watching one call of it, with its layers relayed and zeros for its other weights."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from megatrain_cli.errors import one_line
+from megatrain_cli.models.layer_stub import Relay
+from megatrain_cli.models.refusal import UnsupportedError
+
+_ROWS, _COLUMNS = 1, 7
+
+
+@dataclass(frozen=True)
+class HiddenShape:
+    """What the model has before and after its axes of rows and columns. The engine has [rows, columns, width]."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def to_model(self, hidden: Tensor) -> Tensor:
+        if not self.before and len(self.after) == 1:
+            return hidden
+        axis = len(self.before)
+        return hidden.view(*hidden.shape[:2], *self.before, *self.after).movedim((0, 1), (axis, axis + 1)).contiguous()
+
+    def to_engine(self, hidden: Tensor) -> Tensor:
+        if not self.before and len(self.after) == 1:
+            return hidden
+        axis = len(self.before)
+        return hidden.movedim((axis, axis + 1), (0, 1)).flatten(2)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    hidden: HiddenShape
+    # The weights that are read before the layers, those of them that are not only looked up, and those read after.
+    prologue: set[Tensor]
+    dense: set[Tensor]
+    epilogue: set[Tensor]
+    argument_width: int  # for one token, of the layers' other arguments that need a gradient
+    shares_state: bool
+    vocab_size: int
+    edits_logits: bool
+    reshapes_to_input: bool  # after the layers, so that it takes only as many tokens as it was given ids
+
+
+def find_layers(model: Any) -> list[nn.Module]:
+    for root in (model.get_decoder(), model):
+        if lists := [module for module in root.modules() if isinstance(module, nn.ModuleList) and len(module)]:
+            return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
+    raise UnsupportedError("it has no list of layers. Check num_hidden_layers")
+
+
+def dissect(model: Any, layers: Sequence[nn.Module], relay: Relay, weights: set[Tensor]) -> Anatomy:
+    """`weights` are those outside the layers. Also sets `relay.outputs`."""
+    failures: list[Exception] = []
+    for relay.outputs in (0, 2, 1, 3, 4):
+        try:
+            return _watch(model, layers, relay, weights)
+        except Exception as error:  # the model's own code, given the wrong kind of output by its layers
+            failures.append(error)
+        finally:
+            relay.hidden = None
+    if isinstance(failures[0], UnsupportedError):
+        raise failures[0]
+    raise UnsupportedError(f"it does not run without its layers ({one_line(failures[0])})") from failures[0]
+
+
+def reads_one_row(func: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """As `table[7, :]`, which is how Gemma 4 gets its padding's embedding."""
+    if func is not Tensor.__getitem__ or not isinstance(args[0], nn.Parameter) or args[0].ndim != 2:
+        return False
+    index = args[1]
+    return type(index) is tuple and list(map(type, index)) == [int, slice] and index[0] >= 0 and index[1] == slice(None)
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, weights: set[Tensor]) -> None:
+        super().__init__()
+        self._weights = weights
+        self.read: set[Tensor] = set()
+        self.dense: set[Tensor] = set()
+        self.last_product: Tensor | None = None
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear:  # a real one would spread the zeros out to the matrix's full size
+            result = self.last_product = args[0].new_zeros(*args[0].shape[:-1], len(args[1])).requires_grad_().clone()
+        else:
+            result = func(*args, **(kwargs or {}))
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # asking for a dtype is no use of a weight
+            read = {leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)} & self._weights
+            self.read |= read
+            self.dense |= set() if func is nn.functional.embedding or reads_one_row(func, args) else read
+        return result
+
+
+def _watch(model: Any, layers: Sequence[nn.Module], relay: Relay, weights: set[Tensor]) -> Anatomy:
+    before, after = _Watcher(weights), _Watcher(weights)
+    called: list[nn.Module] = []
+    arguments: list[Any] = []
+    with ExitStack() as hooks, ExitStack() as watching, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+
+        def enter_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            hidden = args[0] if args else kwargs["hidden_states"]
+            if called and hidden is not relay.hidden:
+                raise UnsupportedError("it changes the hidden state between its layers")
+            relay.hidden = hidden
+            called.append(layer)
+            arguments.extend(
+                value for value in (*args[1:], *kwargs.values()) if value is not kwargs.get("hidden_states")
+            )
+            if len(called) == len(layers):
+                watching.close()
+                watching.enter_context(after)
+
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(enter_layer, with_kwargs=True))
+        ids = torch.zeros(_ROWS, _COLUMNS, dtype=torch.int64)
+        watching.enter_context(before)
+        logits = model(input_ids=ids, position_ids=torch.arange(_COLUMNS)[None], use_cache=False).logits
+    if called != list(layers) or relay.hidden is None:
+        raise UnsupportedError("it does not call each of its layers once, in order")
+    shape = tuple(relay.hidden.shape)
+    axis = next((axis for axis in range(len(shape) - 2) if shape[axis : axis + 2] == (_ROWS, _COLUMNS)), None)
+    if axis is None:
+        raise UnsupportedError(f"its hidden state, of shape {list(shape)}, has no axes for rows and tokens")
+    needing = {leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.requires_grad}
+    return Anatomy(
+        hidden=HiddenShape(shape[:axis], shape[axis + 2 :]),
+        prologue=before.read,
+        dense=before.dense,
+        epilogue=after.read,
+        argument_width=math.ceil(sum(leaf.numel() for leaf in needing) / ids.numel()),
+        shares_state=any(hasattr(argument, "keys") and not argument for argument in arguments),
+        vocab_size=logits.shape[-1],
+        edits_logits=after.last_product is None or logits.data_ptr() != after.last_product.data_ptr(),
+        reshapes_to_input=_reshapes_to_input(model, ids[:, :1]),
+    )
+
+
+def _reshapes_to_input(model: Any, fewer_ids: Tensor) -> bool:
+    try:
+        with _Watcher(set()), torch.random.fork_rng(devices=[]):
+            return bool(model(input_ids=fewer_ids, use_cache=False).logits.shape[:-1].numel() != _ROWS * _COLUMNS)
+    except RuntimeError:
+        return True

@@ -1,0 +1,159 @@
+"""Stands in for a tensor while transformers converts weights, and records where each block of values came from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from megatrain_cli.core.weight_map import Patch, Shape, Window, row_major
+
+
+class UnfollowedError(Exception):
+    """The conversion does more than move blocks of values."""
+
+
+class _Extent(NamedTuple):
+    start: int
+    length: int
+    stride: int  # in the stored tensor
+
+
+@dataclass(frozen=True)
+class _Block:
+    name: str
+    offset: int
+    extents: tuple[_Extent, ...]
+
+
+@dataclass(frozen=True)
+class Mosaic:
+    """The public methods are torch's. Sizes that do not fit together raise ValueError."""
+
+    shape: Shape
+    _blocks: tuple[_Block, ...]
+
+    @staticmethod
+    def of(name: str, shape: Shape) -> "Mosaic":
+        extents = tuple(_Extent(0, *pair) for pair in zip(shape, row_major(shape), strict=True))
+        return Mosaic(shape, (_Block(name, 0, extents),))
+
+    def patches(self, held: str) -> tuple[Patch, ...]:
+        strides = row_major(self.shape)
+        return tuple(
+            Patch(
+                tuple(extent.length for extent in block.extents),
+                Window(block.name, block.offset, tuple(extent.stride for extent in block.extents)),
+                Window(held, sum(e.start * stride for e, stride in zip(block.extents, strides, strict=True)), strides),
+            )
+            for block in self._blocks
+        )
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], _types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function.__name__ not in vars(cls):
+            raise UnfollowedError(function.__name__)
+        return getattr(cls, function.__name__)(*args, **kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        raise (AttributeError if name.startswith("_") else UnfollowedError)(name)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int) -> int:
+        return self.shape[dim]
+
+    def contiguous(self) -> "Mosaic":
+        return self
+
+    def transpose(self, dim0: int, dim1: int) -> "Mosaic":
+        order = list(range(self.ndim))
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+        return self._with_axes(order)
+
+    def squeeze(self) -> "Mosaic":
+        return self._with_axes([axis for axis, size in enumerate(self.shape) if size != 1])
+
+    def unsqueeze(self, dim: int) -> "Mosaic":
+        dim %= self.ndim + 1
+        return self._with_axes([*range(dim), None, *range(dim, self.ndim)])
+
+    def narrow(self, dim: int, start: int, length: int) -> "Mosaic":
+        blocks = []
+        for block in self._blocks:
+            own = block.extents[dim]
+            first, last = max(own.start, start), min(own.start + own.length, start + length)
+            if first < last:
+                extents = _with(block.extents, dim, _Extent(first - start, last - first, own.stride))
+                blocks.append(_Block(block.name, block.offset + (first - own.start) * own.stride, extents))
+        return Mosaic(_with(self.shape, dim, length), tuple(blocks))
+
+    def chunk(self, chunks: int, dim: int = 0) -> list["Mosaic"]:
+        size, step = self.shape[dim], -(-self.shape[dim] // chunks)
+        return [self.narrow(dim, start, min(step, size - start)) for start in range(0, size, step)]
+
+    @staticmethod
+    def cat(parts: Sequence["Mosaic"], dim: int = 0) -> "Mosaic":
+        if len({_with(part.shape, dim, 0) for part in parts}) != 1:
+            raise ValueError("the parts differ in shape")
+        *starts, size = accumulate((part.shape[dim] for part in parts), initial=0)
+        blocks = (
+            replace(block, extents=_with(block.extents, dim, own._replace(start=own.start + start)))
+            for part, start in zip(parts, starts, strict=True)
+            for block in part._blocks
+            for own in [block.extents[dim]]
+        )
+        return Mosaic(_with(parts[0].shape, dim, size), tuple(blocks))
+
+    @staticmethod
+    def stack(parts: Sequence["Mosaic"], dim: int = 0) -> "Mosaic":
+        return Mosaic.cat([part.unsqueeze(dim) for part in parts], dim)
+
+    def reshape(self, shape: Sequence[int]) -> "Mosaic":
+        """Only what interleaving needs: one axis becomes two, or two become one."""
+        shape = tuple(shape)
+        longer, shorter = sorted((shape, self.shape), key=len, reverse=True)
+        for dim in range(len(longer) - 1):
+            if (*longer[:dim], longer[dim] * longer[dim + 1], *longer[dim + 2 :]) == shorter:
+                blocks = (_split if longer is shape else _joined)(self._blocks, dim, *longer[dim : dim + 2])
+                return Mosaic(shape, tuple(blocks))
+        raise UnfollowedError("reshape")
+
+    def _with_axes(self, order: Sequence[int | None]) -> "Mosaic":
+        """None is a new axis."""
+        blocks = (
+            replace(block, extents=tuple(_Extent(0, 1, 0) if axis is None else block.extents[axis] for axis in order))
+            for block in self._blocks
+        )
+        return Mosaic(tuple(1 if axis is None else self.shape[axis] for axis in order), tuple(blocks))
+
+
+def _split(blocks: Sequence[_Block], dim: int, outer: int, inner: int) -> list[_Block]:
+    result = []
+    for block in blocks:
+        _, length, stride = block.extents[dim]
+        if length != outer * inner:
+            raise UnfollowedError("reshape")
+        pair = _Extent(0, outer, stride * inner), _Extent(0, inner, stride)
+        result.append(replace(block, extents=(*block.extents[:dim], *pair, *block.extents[dim + 1 :])))
+    return result
+
+
+def _joined(blocks: Sequence[_Block], dim: int, _outer: int, inner: int) -> list[_Block]:
+    result = []
+    for block in blocks:
+        rows, row = block.extents[dim : dim + 2]
+        for index in range(rows.length):
+            extent = row._replace(start=(rows.start + index) * inner + row.start)
+            extents = (*block.extents[:dim], extent, *block.extents[dim + 2 :])
+            result.append(_Block(block.name, block.offset + index * rows.stride, extents))
+    return result
+
+
+def _with(values: tuple[Any, ...], index: int, value: object) -> tuple[Any, ...]:
+    changed = list(values)
+    changed[index] = value
+    return tuple(changed)

@@ -1,0 +1,1 @@
+"""GRPO's rewards: the built-in ones, and the user's own functions."""

@@ -1,0 +1,27 @@
+"""SFT: the examples as they are."""
+
+from collections.abc import Callable
+
+from megatrain_cli.data.packing import count_trained
+from megatrain_cli.objectives.base import Feed, Indices, Lesson
+from megatrain_cli.objectives.sft import SupervisedLoss
+
+
+class SupervisedFeed(Feed):
+    def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
+        examples, own = self._setup.examples, indices[self._own_places(indices)]
+        packed = self._pack([examples[index] for index in own])
+        trained, filler = count_trained(packed), self._shortest(indices)
+
+        def lesson(_: int) -> Lesson:
+            batches, walks = self._in_even_walks(packed, filler)
+            loss = SupervisedLoss(sum(self._ranks.main.gather(trained)))
+            return Lesson(batches, loss, examples.lengths[own].tolist(), walks)
+
+        return lesson
+
+    def evaluate(self, indices: Indices) -> dict[str, float]:
+        examples = self._setup.held_out
+        assert examples is not None
+        batches = self._pack([examples[index] for index in indices], held_out=True)
+        return {"loss": self._engine.evaluate(batches, SupervisedLoss(examples.summary.trained_tokens))}

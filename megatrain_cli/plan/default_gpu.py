@@ -1,0 +1,16 @@
+"""The machine that stands in when a GPU is to be sized for and there is none to measure."""
+
+from megatrain_cli.core.rates import LinkRates, Rates
+from megatrain_cli.quantities import GIB, MIB
+
+NAME = "an H200 on PCIe 5 with 16 Xeon cores"
+DEVICE_BYTES = 139 * GIB
+CORES = 16
+HOST_COPY_GB_PER_S = 41
+# What CUDA adds to a process that has not yet trained.
+CUDA_DEVICE_BYTES = 700 * MIB
+CUDA_HOST_BYTES = 700 * MIB
+
+_LINK = LinkRates(52, 53, 43)
+# By the bytes of the arithmetic's dtype.
+RATES = {2: Rates(_LINK, 660, 2000, 10e-6, 5.2, 3.3), 4: Rates(_LINK, 50, 2000, 10e-6, 4.8, 3.0)}

@@ -1,0 +1,1 @@
+"""Plans for generating, alone or within a training step."""

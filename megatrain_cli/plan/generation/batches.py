@@ -1,0 +1,138 @@
+"""How sequences that are being generated share the device: in waves, whose groups each make one call of a layer."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from megatrain_cli.core.rates import Rates
+from megatrain_cli.plan.job import Decoder
+
+# More would be no faster: the host could not launch their kernels in the time that an upload takes.
+_MOST_SEQUENCES = 1024
+CHOICE_ROWS = 64  # of logits that are turned into tokens at once
+CACHE_SLOTS = 2  # each way
+# A cache is copied whenever it grows, which leaves holes.
+_FRAGMENTATION = 1.15
+_LAUNCHES_A_LAYER = 150
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Sequences that go through the model together, and so share each upload."""
+
+    groups: list[list[int]]  # each from its longest prompt
+    layers_on_host: int  # the first layers, whose cache waits in RAM
+    cache_bytes: list[list[int]]  # at the most, for each layer and group
+    device_bytes: int
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(map(sum, self.cache_bytes[: self.layers_on_host]))
+
+    @property
+    def slot_bytes(self) -> int:
+        return max(map(max, self.cache_bytes[: self.layers_on_host]), default=0)
+
+
+def group_tokens_of(setting: int | str, on_gpu: bool) -> int:
+    """From resources.micro_batch_tokens."""
+    return setting if isinstance(setting, int) else 16384 if on_gpu else 4096
+
+
+def plan_waves(job: Decoder, lengths: Sequence[int], device_bytes: int, host_bytes: int) -> list[Wave]:
+    """In the prompts' order. A sequence that does not fit even alone gets a wave all the same."""
+    # Much past the size of the weights, a cache that crosses the link costs more than a further wave would.
+    weights = job.element_bytes * job.layout.size
+    waves, start = [], 0
+
+    def too_many(count: int) -> bool:
+        wave = wave_of(job, lengths, range(start, start + count), device_bytes)
+        worth_sending = min(host_bytes, weights * (4 if start + count == len(lengths) else 2))
+        return wave.device_bytes > device_bytes or wave.host_bytes > worth_sending
+
+    while start < len(lengths):
+        count = min(len(lengths) - start, _MOST_SEQUENCES)
+        if too_many(count):
+            count = max(1, bisect_left(range(1, count), True, key=too_many))
+        waves.append(wave_of(job, lengths, range(start, start + count), device_bytes))
+        start += count
+    return waves
+
+
+def wave_of(job: Decoder, lengths: Sequence[int], sequences: range, device_bytes: int) -> Wave:
+    """With as little of its cache on the host as makes it fit, or else with whatever takes the least."""
+    groups = _groups(job, lengths, sequences)
+    shapes = [(len(group), lengths[group[0]]) for group in groups]
+    by_window = {
+        window: [rows * _cache_bytes(job, window, width) + 4096 * job.cached for rows, width in shapes]
+        for window in set(job.layout.windows)
+    }
+    cache = [by_window[window] for window in job.layout.windows]
+    slots, working = 2 * CACHE_SLOTS * max(map(max, by_window.values())), _working_bytes(job, shapes)
+    staying = list(accumulate(map(sum, reversed(cache)), initial=0))[::-1]
+    needs = [int(_FRAGMENTATION * (working + own)) + slots * bool(count) for count, own in enumerate(staying)]
+    on_host = next((count for count, need in enumerate(needs) if need <= device_bytes), needs.index(min(needs)))
+    return Wave(groups, on_host, cache, needs[on_host])
+
+
+def _groups(job: Decoder, lengths: Sequence[int], sequences: range) -> list[list[int]]:
+    groups: list[list[int]] = []
+    for sequence in sorted(sequences, key=lambda sequence: -lengths[sequence]):
+        group, new = groups[-1] if groups else [], job.max_new_tokens
+        width, rows = lengths[group[0]] if group else 0, len(group) + 1
+        alike = 2 * (lengths[sequence] + new) >= width + new if job.way.padding else lengths[sequence] == width
+        small = rows * _fed(job, width) <= job.group_tokens and rows * (width + new) <= 4 * job.group_tokens
+        if group and alike and small:
+            group.append(sequence)
+        else:
+            groups.append([sequence])
+    return groups
+
+
+def _fed(job: Decoder, prompt: int) -> int:
+    """The most tokens of a sequence that enter a layer at once."""
+    return prompt if job.cached else prompt + job.max_new_tokens
+
+
+def _cache_bytes(job: Decoder, window: int | None, prompt: int) -> int:
+    widths, length = job.layout.widths, prompt + job.max_new_tokens
+    keys = 2 * widths.widest_key * job.element_bytes * (length if window is None else min(length, window))
+    recurrent = 4 * widths.recurrent_state * (window == 0 or 0 not in job.layout.windows)
+    return (keys + recurrent) * job.cached
+
+
+def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
+    layout, widths, e, eager = job.layout, job.layout.widths, job.element_bytes, job.way.attention == "eager"
+    a_token = e * (4 * widths.widest + 2 * widths.query) + 16 * (widths.state + widths.query) + 128 * widths.recurrent
+    held = passing = 0
+    for rows, prompt in shapes:
+        fed, length = _fed(job, prompt), prompt + job.max_new_tokens
+        # An unpadded prompt within every window needs no mask.
+        masked = eager or rows > 1 or any(window and window < fed for window in layout.layers_by_window)
+        masks = len(layout.layers_by_window) * fed * (4 if eager else 1) * masked
+        arguments = 8 * widths.query // layout.attention_heads + 6 * widths.from_prologue + masks
+        held += rows * (fed * (4 * widths.state + arguments) + length * e * widths.shared + 2 * e * layout.vocab_size)
+        prefill = fed * (a_token + fed * (e * masked + 12 * layout.attention_heads * eager))
+        # With a mask, the keys and values are repeated for each query head.
+        decoding = a_token + length * (2 * e * (widths.query + 2 * widths.widest_key) + 12 * layout.attention_heads)
+        passing = max(passing, rows * max(prefill, decoding))
+    choosing = 48 * min(CHOICE_ROWS, sum(rows for rows, _ in shapes)) * layout.vocab_size
+    return held + max(passing, choosing)
+
+
+def seconds_to_generate(job: Decoder, wave: Wave, prompt: float, streamed_bytes: int, rates: Rates) -> float:
+    """If every sequence runs to its end. The constants are estimates."""
+    layout, e, new = job.layout, job.element_bytes, job.max_new_tokens
+    sequences, depth = sum(map(len, wave.groups)), len(layout.layers)
+    a_token = 2 * (depth * layout.mean_active_sizes[0] + layout.vocab_size * layout.hidden_size) / rates.matmul_tflops
+    filled = (prompt + new / 2) / (prompt + new)
+    repeated = 2 + 2 * layout.widths.query / layout.widths.widest_key
+    read = len(wave.groups) * e * layout.size + repeated * filled * sum(map(sum, wave.cache_bytes))
+    arithmetic = sequences * (1 if job.cached else prompt + new / 2) * a_token / 1e12
+    link = rates.link.h2d_gb_per_s if rates.link else rates.device_copy_gb_per_s
+    return 1.3 * sequences * prompt * a_token / 1e12 + new * max(
+        (streamed_bytes + filled * wave.host_bytes) / link / 1e9,
+        len(wave.groups) * depth * _LAUNCHES_A_LAYER * rates.launch_seconds,
+        arithmetic + read / (2e9 * rates.device_copy_gb_per_s),
+    )

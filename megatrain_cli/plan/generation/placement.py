@@ -1,0 +1,116 @@
+"""Where a model's weights live while it only generates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from megatrain_cli.core.buffers import LAYER_SLOTS
+from megatrain_cli.core.layout import ModelLayout, Unit
+from megatrain_cli.errors import DoesNotFitError
+from megatrain_cli.plan.cost.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, library_bytes
+from megatrain_cli.plan.generation.batches import Wave, plan_waves
+from megatrain_cli.plan.job import Budgets, Decoder
+from megatrain_cli.quantities import MIB, counted, format_bytes
+
+_USED_SHARE = 0.97
+_LOADING_BYTES = 512 * MIB
+_SMALLEST_GROUP = 256
+
+
+@dataclass(frozen=True)
+class GenerationPlan:
+    decoder: Decoder
+    waves: list[Wave]
+    resident: list[Unit]
+    on_disk: list[Unit]
+    runtime_bytes: int  # on the GPU, outside torch's allocator
+
+
+def weight_bytes(units: Sequence[Unit], element_bytes: int) -> int:
+    """In bf16, the vectors have their remainders too."""
+    return sum(
+        element_bytes * own.size + 2 * (own.vectors_end - own.decayed_size) * (element_bytes == 2) for own in units
+    )
+
+
+def units_within(layout: ModelLayout, candidates: Sequence[Unit], element_bytes: int, room: int) -> list[Unit]:
+    """The ends, and then layers evenly spaced, so that the link is busy while these compute."""
+    chosen = []
+    for unit in (own for own in reversed(layout.ends) if own in candidates):
+        if weight_bytes([unit], element_bytes) <= room:
+            chosen.append(unit)
+            room -= weight_bytes([unit], element_bytes)
+    layers = [unit for unit in candidates if unit not in layout.ends]
+    largest = max((weight_bytes([unit], element_bytes) for unit in layers), default=1)
+    count = len(layers) if weight_bytes(layers, element_bytes) <= room else max(0, room) // largest
+    return chosen + [layers[number * len(layers) // count] for number in range(count)]
+
+
+def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> GenerationPlan:
+    """The cache comes first on the device, and the weights take what is left. On the CPU, the device is all of RAM."""
+    layout, e = job.layout, job.element_bytes
+    weights = weight_bytes(layout.units, e)
+    program = budgets.host_bytes_in_use + library_bytes(budgets) + _LOADING_BYTES + weights // BYTES_MAPPED
+    ram = int(_USED_SHARE * budgets.host_bytes) - program
+    runtime = budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH + 2 * weights // BYTES_MAPPED
+    device, host = (int(_USED_SHARE * budgets.device_bytes) - runtime - budgets.device_reserve, ram)
+    if not budgets.on_gpu:
+        device, host = ram, 0
+    elif budgets.unified:
+        device = min(device, ram - runtime - budgets.device_reserve)
+        host = ram - runtime - budgets.device_reserve - device
+    largest = max(weight_bytes([unit], e) for unit in layout.units)
+    slots = LAYER_SLOTS * e * layout.layer_size + max(weight_bytes([unit], e) for unit in layout.ends)
+    overflow = min(weights, weights - host + largest) if weights > host else 0
+    # Each is the device's room for the waves, and the room on disk.
+    ways = [(max(device - slots - overflow, device - weights), 0), (device - slots, budgets.disk_bytes)]
+    for room, disk in ways[: 1 + bool(budgets.disk_bytes)]:
+        own = job
+        while True:
+            waves = plan_waves(own, lengths, room, max(0, host - weights))
+            used, cached = max(wave.device_bytes for wave in waves), max(wave.host_bytes for wave in waves)
+            if used <= room or own.group_tokens <= _SMALLEST_GROUP:
+                break
+            own = replace(own, group_tokens=own.group_tokens // 2)
+        resident = list(layout.units)
+        if weights > device - used:
+            resident = units_within(layout, resident, e, device - used - slots)
+        streamed, on_disk = [unit for unit in layout.units if unit not in resident], []
+        while disk and streamed and weight_bytes(streamed, e) + cached > host:
+            on_disk.append(streamed.pop())
+        if used <= room and weight_bytes(streamed, e) + cached <= host and weight_bytes(on_disk, e) <= disk:
+            return GenerationPlan(own, waves, resident, on_disk, runtime)
+    raise DoesNotFitError(_shortage(budgets, weights, device - slots - used, host + device - used))
+
+
+def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
+    layout, e = plan.decoder.layout, plan.decoder.element_bytes
+    streamed = [unit for unit in layout.units if unit not in (*plan.resident, *plan.on_disk)]
+    places = {
+        "on the GPU" if on_gpu else "in RAM": plan.resident,
+        "streamed from RAM": streamed,
+        "on disk": plan.on_disk,
+    }
+    weights = ", ".join(f"{format_bytes(weight_bytes(units, e))} {place}" for place, units in places.items() if units)
+    most, cached = max(sum(map(len, wave.groups)) for wave in plan.waves), max(wave.host_bytes for wave in plan.waves)
+    cache = f", with {format_bytes(cached)} of cache in RAM" * bool(cached)
+    return f"Weights: {weights}. Up to {counted(most, 'sequence')} at a time{cache}."
+
+
+def _shortage(budgets: Budgets, weights: int, spare: int, room_for_weights: int) -> str:
+    shorter = "Or use shorter prompts, or a lower --max-new-tokens."
+    if spare < 0 or room_for_weights < 0:
+        on_gpu = not budgets.device_is_ram and spare < 0
+        name, key, budget = (
+            ("GPU memory", "device", budgets.device_bytes) if on_gpu else ("RAM", "host", budgets.host_bytes)
+        )
+        lacking = format_bytes(-(spare if spare < 0 else room_for_weights))
+        return (
+            f"Even before the weights, generating needs {lacking} more {name} than the {format_bytes(budget)} that it "
+            f"may take. Raise resources.{key}_memory, on a machine that has it. {shorter}"
+        )
+    where = "RAM" if budgets.device_is_ram else "GPU memory and RAM"
+    return (
+        f"The weights take {format_bytes(weights)}, and beside the sequences, {where} have room for "
+        f"{format_bytes(room_for_weights)}, less what their buffers take. Raise resources.host_memory, on a "
+        f"machine that has it, or give a resources.disk_dir with room for the rest, which is slow. {shorter}"
+    )

@@ -1,0 +1,1 @@
+"""Explains a plan, and advises on one that does not fit."""

@@ -1,0 +1,140 @@
+"""All that is said of a run before it starts."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from megatrain_cli.core.buffers import SHORTEST_CUT
+from megatrain_cli.core.rates import Rates
+from megatrain_cli.plan.cost.memory import GRADIENTS, STATE
+from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT, StepTime, step_time
+from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, disk_settings_that_fit
+from megatrain_cli.plan.job import Budgets, Job, Plan
+from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.plan.report.advice import settings_that_fit, tokens_that_hide_streaming
+from megatrain_cli.plan.saving import saving_seconds
+from megatrain_cli.quantities import format_bytes
+
+_ANY_DISK = 2**62
+_DAY_SECONDS = 86400
+
+
+@dataclass(frozen=True)
+class Shortage:
+    text: str
+    fixes: list[str]  # each is enough by itself
+
+
+def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = False) -> Shortage | None:
+    if plan.fits:
+        return None
+    state = plan.host_memory[STATE] + plan.host_memory[GRADIENTS]
+    ram = "RAM" + " on each machine" * (job.team.machines > 1)
+    sentences = [
+        f"This run needs {format_bytes(need)} of {name}{detail} and may take {format_bytes(budget)}, "
+        f"which is {format_bytes(need - budget)} too little."
+        for name, detail, need, budget in (
+            ("GPU memory" if budgets.on_gpu else "device memory", "", plan.device_bytes, budgets.device_bytes),
+            (ram, f", {format_bytes(state)} of it for the model's state,", plan.host_bytes, budgets.host_bytes),
+        )
+        if need > budget
+    ]
+    raised, *others = settings_that_fit(job, budgets, plan)
+    if resuming:  # any other key would make it a different run
+        others = [fix for fix in others if all(setting.startswith("resources.") for setting in fix.split())]
+    if (spilling := make_plan(job, replace(budgets, disk_bytes=_ANY_DISK))).fits:
+        room = format_bytes(spilling.disk_bytes + SPARE_DISK_BYTES)
+        others.append(f"resources.disk_dir=FOLDER, on a fast disk with room for {room} of the state, which is slower")
+        if budgets.disk_note:
+            sentences.append(f"That is with {format_bytes(plan.disk_bytes)} of it on disk: {budgets.disk_note}.")
+    if not job.cutting and job.workload.longest_example > SHORTEST_CUT:
+        in_pieces = replace(job, why_whole=None, eager_attention=False, unfused_dropout=False, own_masks=False)
+        if make_plan(in_pieces, budgets).fits:
+            sentences.append(f"Its long rows would fit in pieces, but must stay whole, since {job.why_whole}.")
+    return Shortage(" ".join(sentences), [f"{raised}, on a machine that has it", *others])
+
+
+def disk_shortage(disk: DiskPlan) -> Shortage | None:
+    if disk.fits:
+        return None
+    job = disk.job
+    parts = ", ".join(f"{format_bytes(size)} for the {purpose}" for purpose, size in disk.by_purpose.items() if size)
+    text = (
+        f"This run needs {format_bytes(disk.byte_count)} of disk: {parts}. The disk of {job.settings.dir} has room "
+        f"for {format_bytes(job.room)}, which is {format_bytes(disk.byte_count - job.room)} too little."
+    )
+    return Shortage(text, ["output.dir on a disk with more room", *disk_settings_that_fit(job)])
+
+
+@dataclass(frozen=True)
+class Pace:
+    step: StepTime
+    disk_wait: float  # a step's share of the waiting for checkpoints
+    run_seconds: float  # from the first step to the end of the export
+    hiding_tokens: int | None
+    on_gpu: bool
+
+    @property
+    def waits(self) -> dict[str, float]:
+        step = self.step
+        return {
+            "link": step.link_wait,
+            "host optimizer": step.optimizer_wait,
+            "disk": step.disk_wait + self.disk_wait,
+            "ranks": step.rank_wait,
+        }
+
+    @property
+    def state_bytes_written_a_day(self) -> int:
+        return round(self.step.disk_traffic.written * _DAY_SECONDS / (self.step.seconds + self.disk_wait))
+
+    @property
+    def bottleneck(self) -> str:
+        waits = self.waits
+        if self.step.sampling > self.step.seconds / 2:
+            return "sampling"
+        # A GPU should not wait at all. On the CPU the parts take turns, and the longest is the one to name.
+        noticeable = sum(waits.values()) > (NOTICEABLE_WAIT if self.on_gpu else 0.5) * (
+            self.step.seconds + self.disk_wait
+        )
+        return max(waits, key=waits.__getitem__) if noticeable else "compute"
+
+    @property
+    def link_headroom(self) -> float | None:
+        """The arithmetic's time over the link's. Below 1, no overlap can hide the transfers."""
+        return self.step.compute / self.step.link_busy if self.step.link_busy else None
+
+
+def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan, disk_gb_per_s: float | None) -> Pace:
+    """With no rate for the disk, saving is left out."""
+    step, steps = step_time(job, plan.placement, rates), max(1, len(disk.job.steps))
+    waiting, finishing = saving_seconds(disk.job, step.seconds, disk_gb_per_s) if disk_gb_per_s else (0.0, 0.0)
+    hiding_tokens = tokens_that_hide_streaming(job, budgets, rates) if budgets.on_gpu and not job.sampling else None
+    # A forward walk is about a quarter of a step's work.
+    evaluating = job.workload.evaluated_tokens / job.workload.tokens * (step.sampling or step.compute / 4)
+    return Pace(
+        step, waiting / steps, steps * step.seconds + evaluating + waiting + finishing, hiding_tokens, budgets.on_gpu
+    )
+
+
+def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]:
+    """What `profile --json` and summary.json both say."""
+    return {
+        "device_bytes": plan.device_bytes,
+        "host_bytes": plan.host_bytes,
+        "disk_bytes": disk.byte_count + plan.disk_bytes,
+        "state_disk_bytes": plan.disk_bytes,
+        "state_disk_seconds": pace and pace.step.disk_wait,
+        "state_bytes_written_a_day": pace and pace.state_bytes_written_a_day,
+        "step_seconds": pace and pace.step.seconds,
+        "sampling_seconds": pace and pace.step.sampling,
+        "exchange_seconds": pace and pace.step.rank_wait,
+        "bottleneck": pace and pace.bottleneck,
+        "link_headroom": pace and pace.link_headroom,
+        "tokens_that_hide_streaming": pace and pace.hiding_tokens,
+        "step_tokens": plan.step_tokens,
+        **asdict(plan.placement),
+        "checkpoints_kept": disk.keep,
+        "device_bytes_by_purpose": plan.device_memory,
+        "host_bytes_by_purpose": plan.host_memory,
+        "disk_bytes_by_purpose": disk.by_purpose | plan.disk_memory,
+    }

@@ -1,1 +1,0 @@
-"""`megatrain profile`: what a machine can do, and what a recipe would do on it."""

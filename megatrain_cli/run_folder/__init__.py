@@ -1,0 +1,1 @@
+"""The files of a run, and who may write or remove them."""

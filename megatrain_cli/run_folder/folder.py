@@ -1,0 +1,357 @@
+"""The files of a run. Each change to them leaves a folder that the same command can go on from."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from megatrain_cli.checkpoint.io.folder_lock import FolderLostError, HeldFolder, hold_folder
+from megatrain_cli.checkpoint.io.writing import bytes_under, remove, sync_folder, write_small_file
+from megatrain_cli.checkpoint.reader import checksum, is_archive
+from megatrain_cli.checkpoint.written_files import (
+    checkpoint_files,
+    file_checksum,
+    files_in,
+    names_weights,
+    remove_files,
+    unchanged_files,
+)
+from megatrain_cli.errors import DiskError, InputError
+from megatrain_cli.events import Notice, Report, StepFinished
+from megatrain_cli.run_folder.curve_files import curve_files
+from megatrain_cli.run_folder.files import (
+    CHECKPOINTS,
+    COMPLETIONS,
+    METRICS,
+    MODEL,
+    RECORD,
+    REFERENCE_SCORES,
+    SUMMARY,
+    checkpoint_path,
+    list_checkpoints,
+)
+from megatrain_cli.run_folder.line_log import LineLog
+from megatrain_cli.run_folder.removable import reproducible_files, unfinished_files
+
+_FORMAT = "megatrain run"
+FORMAT_VERSION = 1
+_RECIPE = "recipe.yaml"
+_STAGING = ".partial"
+_DISCARDED = ".discarded"
+_RESULTS = (SUMMARY, MODEL, METRICS, COMPLETIONS, REFERENCE_SCORES, _RECIPE, _STAGING, _DISCARDED)
+
+
+class RunFolder:
+    """`path` and `model` are for reading and for messages. Changes go by way of the held folder's anchor."""
+
+    def __init__(self, path: Path, report: Report, held: HeldFolder | None = None) -> None:
+        self._report = report
+        self.path = path
+        self.model = path / MODEL
+        self.held = held
+        self._root = held.anchor if held else path
+        self.staging = self._root / _STAGING
+        self._logs: dict[str, LineLog] = {}
+        # Both as of `begin` and since.
+        self._record: dict[str, Any] = {}
+        self._metrics: bytearray | None = None
+
+    def checkpoints(self) -> list[Path]:
+        return list_checkpoints(self.path)
+
+    def record(self) -> dict[str, Any] | None:
+        """What identifies the run here. None unless one got through a step."""
+        logged = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
+        if not (logged or self.model.exists() or (self.path / SUMMARY).exists()):
+            return None
+        record = self._read(RECORD)
+        if record.get("format_version") != FORMAT_VERSION:
+            raise InputError(
+                f"{self.path / RECORD} has format version {record.get('format_version')}, and this megatrain knows "
+                f"version {FORMAT_VERSION}. Upgrade megatrain, or choose another output.dir."
+            )
+        return record
+
+    def summary(self) -> dict[str, Any] | None:
+        """None unless a run has finished here."""
+        return self._read(SUMMARY, "steps", "dtype") if (self.path / SUMMARY).exists() else None
+
+    def check_ours(self, inputs: Iterable[Path]) -> None:
+        """Refuse if starting here would remove a file that no run wrote, or one that this run reads."""
+        checkpoints = self.path / CHECKPOINTS
+        if os.path.lexists(checkpoints) and not (
+            checkpoints.is_dir() and checkpoints.stat().st_dev == self.path.stat().st_dev
+        ):
+            raise InputError(
+                f"output.dir: {checkpoints} must be a folder on the run's own disk, since checkpoints are renamed into "
+                "it. Remove it, and put output.dir on the disk that should hold them."
+            )
+        is_run = any(map(is_archive, self.checkpoints()))
+        with suppress(InputError):
+            is_run = is_run or self._read(RECORD).get("format") == _FORMAT
+        for result in (*(self.path / name for name in (RECORD, *_RESULTS)), *self.checkpoints()):
+            if os.path.lexists(result) and not is_run:
+                raise InputError(f"output.dir: {result} was not written by a run. Move it, or choose another folder.")
+            for path in inputs:
+                if path.resolve().is_relative_to(result.resolve()):
+                    raise InputError(f"output.dir: this run would replace its own input, {path}. Choose another.")
+
+    def model_bytes(self) -> int:
+        """What replacing the model should free. It goes by names, and so reads no weights."""
+        recorded = self._recorded_model()
+        has_checkpoints = bool(self.checkpoints())
+        return sum(
+            path.stat().st_size
+            for name, path in files_in(self.model).items()
+            if name in recorded or (not recorded and has_checkpoints and names_weights(name))
+        )
+
+    def replaceable_bytes(self) -> int:
+        """What is on the disk now, and will give way to what this run writes."""
+        leftovers = (self.staging, *self.path.glob(f"{_DISCARDED}*"))
+        return self.model_bytes() + bytes_under(*leftovers, *self.checkpoints())
+
+    def check_held(self) -> None:
+        if self.held is not None and not self.held.is_held():
+            raise FolderLostError(
+                f"{self.path} was moved, removed or taken over by another run, so this run stops and writes nothing "
+                "more there. If you moved the folder, give its new place as output.dir to go on."
+            )
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Guards a change to the folder, and words its errors with the path that the user knows."""
+        self.check_held()
+        try:
+            yield
+        except OSError as error:
+            self.check_held()
+            if error.filename and Path(str(error.filename)).is_relative_to(self._root):
+                error.filename = str(self.path / Path(error.filename).relative_to(self._root))
+            raise
+
+    def begin(self, record: dict[str, Any], recipe_yaml: str, *, kept: list[Path], metrics: bytes) -> None:
+        """Removes what an earlier run wrote, and nothing else. With checkpoints to keep, its model stays too."""
+        root = self._root
+        with self.writing():
+            remove(root / SUMMARY)
+            remove(root / _DISCARDED)  # what an earlier release was removing when it was killed
+            for discarded in list(root.glob(f"{_DISCARDED}-*")):
+                self._empty(discarded)
+            self._discard(self.staging)
+            if not kept:
+                self._discard(root / MODEL)
+                # DPO's scores carry a fingerprint, and may have taken hours.
+                if record["identity"]["objective.name"] != "dpo":
+                    remove(root / REFERENCE_SCORES)
+                for path in (*curve_files(root), root / COMPLETIONS):
+                    remove(path)
+            model_files = self._model_checksums(root / MODEL) if kept else {}  # while all checkpoints are there
+            kept_names = {path.name for path in kept}
+            for checkpoint in reversed(list_checkpoints(root)):
+                if checkpoint.name not in kept_names:
+                    self._discard(checkpoint)
+            self.check_held()
+            self._keep_edited_recipe(recipe_yaml.encode())
+            remove(root / METRICS)
+        written = {"recipe": checksum(recipe_yaml.encode()), "model": model_files}
+        self._record = {"format": _FORMAT, "format_version": FORMAT_VERSION} | record | {"written": written}
+        self.write(RECORD, _encode(self._record))
+        self.write(_RECIPE, recipe_yaml.encode())
+        self.write(METRICS, metrics)
+        self._metrics = bytearray(metrics)
+
+    def log(self, metrics: StepFinished) -> None:
+        line = json.dumps(metrics.fields())
+        if self._metrics is not None:
+            self._metrics += f"{line}\n".encode()
+        self.append(METRICS, line)
+
+    def append(self, name: str, line: str) -> None:
+        """A line that the disk refuses is written later, so that it costs no training."""
+        log = self._logs.setdefault(name, LineLog(self._root / name))
+        was_behind = log.is_behind
+        log.add(line)
+        try:
+            with self.writing():
+                log.flush()
+        except OSError as error:
+            if not was_behind:
+                failure = DiskError(f"{name} cannot be written", error)
+                text = f"{failure} Training goes on and keeps the lines, but the next checkpoint needs that disk too."
+                self._report(Notice(text, warning=True))
+
+    def read_metrics(self) -> bytes:
+        """Every step's line, also those that the disk has not taken yet."""
+        return (self._root / METRICS).read_bytes() if self._metrics is None else bytes(self._metrics)
+
+    @contextmanager
+    def new_checkpoint(self, step: int, keep: int, *, in_doubt: bool) -> Iterator[None]:
+        """Fill `staging`. The disk has room for `keep` checkpoints and this one, which then displaces the oldest.
+
+        A state that is `in_doubt` displaces only an earlier one that was, so those from before a divergence stay.
+        """
+        with self.writing():
+            held = list_checkpoints(self._root)
+            for surplus in held[:-keep] if in_doubt else held[keep:]:
+                self._discard(surplus)
+            (self._root / CHECKPOINTS).mkdir(exist_ok=True)
+            sync_folder(self._root)
+            with self._staged(checkpoint_path(self._root, step)):
+                yield
+            if not in_doubt:
+                for older in list_checkpoints(self._root)[keep:]:
+                    self._discard(older)
+
+    @contextmanager
+    def new_model(self) -> Iterator[None]:
+        """Fill `staging`, and call `record_model`."""
+        with self.writing():
+            if os.path.lexists(self._root / MODEL):  # an earlier one, which has stayed until now
+                self._discard(self._root / MODEL)
+                self.record_model({})
+            with self._staged(self._root / MODEL):
+                yield
+
+    def record_model(self, checksums: dict[str, str]) -> None:
+        """Notes what the export wrote, which is all that a later one may remove."""
+        self._record["written"]["model"] = checksums
+        self.write(RECORD, _encode(self._record))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        try:
+            if METRICS in self._logs and self._logs[METRICS].is_behind:
+                self.write(METRICS, self.read_metrics())
+                del self._logs[METRICS]
+            with self.writing():
+                for log in self._logs.values():
+                    log.flush()
+        except OSError as error:
+            # With no summary, the same command restores the metrics from the last checkpoint.
+            if not checkpoint_path(self._root, summary["steps"]).is_dir():
+                self.write(SUMMARY, _encode(summary))
+            raise DiskError("Every step is trained and saved as asked, but the logs lack lines", error) from error
+        self.write(SUMMARY, _encode(summary))
+
+    def flush_logs(self) -> None:
+        """The last try, for a run that stops early."""
+        for log in self._logs.values():
+            with suppress(OSError, FolderLostError), self.writing():
+                log.flush()
+
+    @contextmanager
+    def _staged(self, destination: Path) -> Iterator[None]:
+        """Fill `staging`, which becomes `destination` once all of it is on the disk."""
+        self._discard(self.staging)
+        self.staging.mkdir()
+        try:
+            yield
+            for folder, _, _ in os.walk(self.staging):
+                sync_folder(Path(folder))
+            self.check_held()
+            self.staging.rename(destination)
+        except BaseException:
+            with suppress(OSError):
+                if self.held is None or self.held.is_owned():  # or else it is another run's by now
+                    remove(self.staging)
+            raise
+        sync_folder(destination.parent)
+
+    def _discard(self, folder: Path) -> None:
+        self.check_held()
+        if os.path.lexists(folder):
+            # Moved aside first, or a kill would leave half a folder under a name that promises a whole one.
+            self._empty(folder.rename(self._root / f"{_DISCARDED}-{folder.name}"))
+
+    def _empty(self, discarded: Path) -> None:
+        """Removes the run's files from a discarded folder, and keeps the rest. It may be repeated after a kill."""
+        name = discarded.name.removeprefix(f"{_DISCARDED}-")
+        if name == MODEL:
+            removable = unchanged_files(discarded, self._model_checksums(discarded))
+        elif name == _STAGING:
+            removable = unfinished_files(discarded)
+        elif name.startswith("step-"):
+            removable = checkpoint_files(discarded)
+        else:
+            return
+        self.check_held()
+        remove_files(discarded, removable)
+        if os.path.lexists(discarded):
+            self._set_aside(discarded, Path(name))
+
+    def _keep_edited_recipe(self, new_content: bytes) -> None:
+        path = self._root / _RECIPE
+        if path.is_file() and file_checksum(path) not in (checksum(new_content), self._written().get("recipe")):
+            self._set_aside(path, Path(_RECIPE))
+
+    def _set_aside(self, path: Path, original: Path) -> None:
+        names = (f"beside-earlier-{original.stem.lstrip('.')}-{number}{original.suffix}" for number in count(1))
+        name = next(name for name in names if not os.path.lexists(self._root / name))
+        path.rename(self._root / name)
+        text = f"What you may have added to or changed in the earlier {original} is kept in {self.path / name}."
+        self._report(Notice(text))
+
+    def _written(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return dict(json.loads((self._root / RECORD).read_bytes())["written"])
+        return {}
+
+    def _recorded_model(self) -> dict[str, str]:
+        recorded = self._written().get("model")
+        return recorded if isinstance(recorded, dict) else {}
+
+    def _model_checksums(self, model: Path) -> dict[str, str]:
+        """The checksums of the files that an export wrote to this folder."""
+        if recorded := self._recorded_model():
+            return recorded
+        return {name: file_checksum(model / name) for name in reproducible_files(model, list_checkpoints(self._root))}
+
+    def _read(self, name: str, *required: str) -> dict[str, Any]:
+        try:
+            values = dict(json.loads((self.path / name).read_bytes()))
+            return values | {key: values[key] for key in required}
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise InputError(f"{self.path / name} is damaged ({error!r}). Restore or remove it.") from error
+
+    def write(self, name: str, content: bytes) -> None:
+        partial = self._root / f".{name}.partial"
+        with self.writing():
+            try:
+                write_small_file(partial, content)
+            except OSError:
+                partial.unlink(missing_ok=True)  # it would hold room on a disk that has none
+                raise
+            self.check_held()
+            partial.replace(self._root / name)
+
+
+def _encode(values: dict[str, Any]) -> bytes:
+    return (json.dumps(values, indent=2) + "\n").encode()
+
+
+@contextmanager
+def open_run_folder(path: Path, report: Report) -> Iterator[RunFolder]:
+    """Holds the lock that keeps a second run out."""
+    created = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
+
+    def remove_created() -> None:
+        with suppress(OSError):
+            for folder in created:
+                folder.rmdir()
+
+    with ExitStack() as stack:
+        stack.callback(remove_created)  # a run that was refused leaves no empty folder
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if not os.access(path, os.W_OK):
+                raise InputError(f"output.dir: {path} cannot be written to. Choose another folder.")
+            if_taken = f"output.dir: another run is using {path}. Wait for it, or choose another."
+            held = stack.enter_context(hold_folder(path, if_taken, report))
+        except OSError as error:
+            raise InputError(f"output.dir: {path} cannot be used: {error.strerror}. Choose another folder.") from error
+        run_folder = RunFolder(path, report, held)
+        stack.callback(run_folder.flush_logs)
+        yield run_folder

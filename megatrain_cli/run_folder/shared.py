@@ -1,0 +1,113 @@
+"""One run folder for all ranks. Rank 0 holds its lock and keeps its files; each machine adds its part of the state."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from megatrain_cli.checkpoint.io.folder_lock import HeldFolder, anchored
+from megatrain_cli.checkpoint.io.writing import write_small_file
+from megatrain_cli.distributed.channel import Channel
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Report
+from megatrain_cli.run_folder.folder import RunFolder, open_run_folder
+
+_Part = TypeVar("_Part")
+
+
+class _OthersFolder(RunFolder):
+    """The same folder, for a rank that leaves the run's records to rank 0."""
+
+    def begin(self, record: dict[str, Any], recipe_yaml: str, *, kept: list[Path], metrics: bytes) -> None:
+        pass
+
+    def append(self, name: str, line: str) -> None:
+        pass
+
+    def write(self, name: str, content: bytes) -> None:
+        pass
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """Rank 0 may have let go of the folder by now."""
+
+
+@contextmanager
+def open_shared_folder(path: Path, report: Report, ranks: Ranks) -> Iterator[RunFolder]:
+    with ExitStack() as stack:
+        folder = stack.enter_context(open_run_folder(path, report)) if ranks.leads else None
+        if ranks.team.size > 1:
+            _check_shared(path, ranks)
+        owner_file = ranks.main.of_first(folder.held.owner_file if folder and folder.held else "")
+        if folder is None:
+            folder = _OthersFolder(path, report, HeldFolder(path, stack.enter_context(anchored(path)), owner_file))
+        yield folder
+
+
+def _check_shared(path: Path, ranks: Ranks) -> None:
+    """Each rank writes a file there, and must see all the others'."""
+    prefix = f".rank-{ranks.main.of_first(uuid.uuid4().hex)}-"
+    own = path / f"{prefix}{ranks.rank}"
+
+    def refusal(fault: str) -> InputError:
+        return InputError(
+            f"output.dir: {fault}. All machines must reach one folder, on storage that they share, such as NFS or "
+            "Lustre."
+        )
+
+    def write() -> None:
+        # An NFS client remembers that a folder was missing, until it opens the folder above.
+        for folder in reversed(own.absolute().parents):
+            with suppress(OSError):
+                os.scandir(folder).close()
+        try:
+            write_small_file(own, b"")
+        except OSError as error:
+            raise refusal(f"{path} cannot be written to ({error.strerror})") from error
+
+    def read() -> None:
+        seen = {entry.name for entry in path.iterdir()}
+        if unseen := [name for rank, name in enumerate(ranks.names) if f"{prefix}{rank}" not in seen]:
+            raise refusal(f"a file that {unseen[0]} wrote does not appear in {path}")
+
+    try:
+        ranks.main.together(write)
+        ranks.main.together(read)
+    finally:
+        with suppress(OSError):
+            own.unlink()
+        ranks.main.barrier()
+
+
+def write_together(
+    ranks: Ranks,
+    channel: Channel,
+    folder: RunFolder,
+    staged: Callable[[], AbstractContextManager[object]],
+    write_part: Callable[[], _Part],
+    complete: Callable[[list[_Part]], None],
+) -> list[_Part]:
+    """Rank 0 enters `staged`, and leaves it, which commits, only once every rank's part is on the disk."""
+
+    def write() -> _Part:
+        with folder.writing():
+            os.listdir(folder.staging.parent)  # noqa: PTH208  or NFS may take the last staging folder for this one
+            return write_part()
+
+    def begin() -> None:
+        if ranks.leads:
+            stack.enter_context(staged())
+
+    def commit() -> None:
+        if ranks.leads:
+            with folder.writing():
+                complete(parts)
+            stack.close()
+
+    with ExitStack() as stack:
+        channel.together(begin)
+        parts = channel.together(write)
+        channel.together(commit)
+    return parts

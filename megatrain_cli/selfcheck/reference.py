@@ -1,0 +1,103 @@
+"""What plain transformers gives for a few examples, on random weights."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedConfig
+
+from megatrain_cli.data.examples import Example
+from megatrain_cli.models.build import build
+from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.models.shrink import LONGEST_PROBE
+from megatrain_cli.models.structure import find_layers
+from megatrain_cli.models.units import weights_of
+
+_FIRST_ID, _LAST_ID = 8, 100  # clear of the special tokens of a shrunken config
+_COMMON_START = 10
+_UNDAMPED_DEPTH = 4
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    gradients: dict[str, Tensor]
+
+
+class Plain:
+    def __init__(self, config: PreTrainedConfig, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        self._model = build(config, "eager", "eager")
+        self.weights = _randomise(self._model)
+        self.may_have_experts = bool(re.search("expert|moe", f"{config.to_dict()} {list(self.weights)}"))
+        ids = torch.randint(_FIRST_ID, _LAST_ID, (4, LONGEST_PROBE))
+        ids[1, :_COMMON_START] = ids[0, :_COMMON_START]
+        # Groups that could share a micro-batch, each from its longest, as they are packed. Of any length that the
+        # config sets, the second has one example on each side.
+        self._groups = [[ids[0], ids[1], ids[2, :17]], [ids[3, :14], ids[2, -7:]]]
+        self.unequal = [[_example(row) for row in rows] for rows in self._groups]
+        # Of one length, so that the model's own loss can take them as one batch with no padding.
+        self._batch = ids[2:]
+        self.equal = [_example(row) for row in self._batch]
+        self.logits = self._logits()
+        if not self.logits.isfinite().all():
+            raise UnsupportedError("shrunk for the self-check, it gives values that are not finite")
+        first, second = self.logits[:_COMMON_START], self.logits[LONGEST_PROBE - 1 :][:_COMMON_START]
+        if (first - second).norm() > 1e-3 * first.norm():
+            cause = " (is_decoder is false in its config)" * (getattr(config, "is_decoder", None) is False)
+            raise UnsupportedError(f"its tokens see later ones, so it is not a causal language model{cause}")
+        self.step, self.balancing = self._step()
+        for weight, names in weights_of(self._model).items():
+            if not torch.equal(weight, self.weights[names[0]]):
+                raise UnsupportedError(f"its forward pass changes {names[0]}")
+
+    @torch.no_grad()
+    def _logits(self) -> Tensor:
+        """Of each unequal example alone, but for its last token."""
+        model, rows = self._model.eval(), [row for rows in self._groups for row in rows]
+        return torch.cat([model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
+
+    @torch.no_grad()
+    def next_logits(self, ids: np.ndarray) -> Tensor:
+        logits: Tensor = self._model.eval()(input_ids=torch.from_numpy(ids).long()[None], use_cache=False).logits
+        return logits[0, -1]
+
+    def _step(self) -> tuple[Step, bool]:
+        """Also returns whether the loss has a balancing term."""
+        output = self._model.train()(input_ids=self._batch, labels=self._batch, use_cache=False)
+        output.loss.backward()
+        gradients = {name: own.grad for name, own in self._model.named_parameters() if own.grad is not None}
+        balancing = isinstance(getattr(output, "aux_loss", None), Tensor)
+        next_token = cross_entropy(output.logits[:, :-1].flatten(0, 1), self._batch[:, 1:].flatten())
+        if not balancing and not torch.isclose(output.loss, next_token.to(output.loss.dtype), rtol=1e-4):
+            raise UnsupportedError("its own loss is not the cross-entropy of each next token")
+        return Step(output.loss.item(), gradients), balancing
+
+
+@torch.no_grad()
+def _randomise(model: Any) -> dict[str, Tensor]:
+    """As built, matrices are too small for a cap to bite, and scales of one and biases of zero hide mix-ups."""
+    for weight in weights_of(model):
+        if weight.ndim >= 2 and not isinstance(weight, torch.nn.Parameter):
+            continue  # a table that the model computes, which may hold its causal mask
+        if weight.is_floating_point() and weight.ndim >= 2:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+        elif weight.is_floating_point():
+            weight += 0.1 * torch.randn_like(weight)
+    # At full strength, the layers of a deep model would magnify rounding until it hid any fault. The first few keep
+    # theirs, so that caps still bite.
+    layers = find_layers(model)
+    damping = 1 - len(layers) ** -0.5
+    for module in (module for layer in layers[_UNDAMPED_DEPTH:] for module in layer.modules()):
+        if "Norm" in type(module).__name__ and getattr(module, "weight", None) is not None:
+            module.weight -= damping  # whether the scale is the weight, or one more
+    return {names[0]: weight.detach().clone() for weight, names in weights_of(model).items()}
+
+
+def _example(row: Tensor) -> Example:
+    ids = row.numpy().astype(np.int32)
+    return Example(ids, ids)

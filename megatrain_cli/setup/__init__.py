@@ -1,0 +1,1 @@
+"""What is settled before the first step: model, data, plan and starting weights. The commands share it."""

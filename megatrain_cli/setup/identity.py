@@ -1,0 +1,63 @@
+"""What makes two starts the same run. Every key counts, unless it is listed here."""
+
+import json
+import re
+from typing import Any
+
+from megatrain_cli.recipe.dump import recipe_to_dict
+from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
+from megatrain_cli.setup.run_setup import Setup
+
+HARMLESS = frozenset(
+    {
+        *("data.packing", "data.eval_path"),
+        *("train.epochs", "train.max_steps", "train.eval_every", "train.skip_steps"),
+        *("resources.device", "resources.device_memory", "resources.device_reserve", "resources.host_memory"),
+        *("resources.disk_dir", "resources.micro_batch_tokens", "resources.compile", "resources.rank_timeout"),
+        *("output.dir", "output.export", "output.dtype", "output.checkpoint_every", "output.keep", "output.loggers"),
+    }
+)
+# These act only through the config, the weights or the tokens, which are compared instead. So files may move.
+BY_CONTENT = frozenset(
+    {
+        *("model.path", "model.revision"),
+        *("data.path", "data.format", "data.columns", "data.ignore_columns", "data.allow", "data.quoted_cells"),
+        *("data.text_rows", "data.prompt_style", "data.train_on", "data.max_length", "data.too_long"),
+        *("data.chat_template", "data.template_arguments", "data.template_date", "data.bad_rows", "data.eval_fraction"),
+    }
+)
+TOKENS = "the data's tokens"
+STOP_IDS = "the model's stop ids"
+_CONTENTS = {"config": "the model's config.json", "tokens": TOKENS, "stop_ids": STOP_IDS}
+
+
+def identify(setup: Setup) -> dict[str, Any]:
+    """The `identity` of docs/formats.md."""
+    identity = {
+        f"{section}.{name}": value
+        for section, settings in recipe_to_dict(setup.recipe).items()
+        for name, value in settings.items()
+        if f"{section}.{name}" not in HARMLESS | BY_CONTENT
+    }
+    objective = setup.recipe.objective
+    if objective.name != "sft":
+        identity["objective.beta"] = objective.effective_beta
+    # A reward counts by its name alone, so that one which failed can be mended.
+    identity["objective.rewards"] = [re.sub(r"^/.*/(?=[^/]*$)", "", reward) for reward in objective.rewards]
+    identity["train.precision"] = setup.precision
+    identity["config"] = setup.source.config_json
+    identity["tokens"] = setup.examples.summary.fingerprint
+    if setup.sampling is not None:
+        identity["stop_ids"] = sorted(setup.sampling.ending.stop_ids)
+    return identity
+
+
+def differences(recorded: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+    """Each in words. A key that the record lacks had its first default then."""
+    before = FIRST_DEFAULTS | recorded
+    changed = []
+    for name, value in identity.items():
+        if name not in before or before[name] != value:
+            then = json.dumps(before[name]) if name in before else "not recorded"
+            changed.append(_CONTENTS.get(name) or f"{name} ({then}, now {json.dumps(value)})")
+    return changed

@@ -1,0 +1,202 @@
+"""Puts a run and this machine to the planner."""
+
+import re
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Literal
+
+from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.io.writing import free_bytes, nearest_existing, same_disk
+from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING
+from megatrain_cli.core.rates import Rates
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.errors import DoesNotFitError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.models.shrink import random_settings
+from megatrain_cli.plan.disk_space import DiskJob, DiskPlan, plan_disk
+from megatrain_cli.plan.job import Budgets, Job, Plan
+from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.plan.report.forecast import Pace, Shortage, disk_shortage, pace_of
+from megatrain_cli.plan.report.wording import describe_placement, describe_shortage, warn_of_small_steps, warn_of_waves
+from megatrain_cli.probes.disk import state_disk_rates
+from megatrain_cli.probes.rates import measure_rates
+from megatrain_cli.quantities import format_bytes
+from megatrain_cli.recipe.schema import ResourceSettings
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.setup.export_dtype import export_dtype
+from megatrain_cli.setup.huge_rows import explain_shortage
+from megatrain_cli.setup.resume import History
+from megatrain_cli.setup.run_setup import DTYPES, Setup
+from megatrain_cli.setup.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
+from megatrain_cli.system import host
+
+_METRICS_BYTES_A_STEP = 600
+_UNLIMITED = 2**62
+
+
+@dataclass(frozen=True)
+class Planned:
+    budgets: Budgets
+    plan: Plan
+    disk: DiskPlan
+    # On the CPU, a plan has no choice that depends on a rate, so none is measured.
+    rates: Rates | None
+    pace: Pace | None
+
+
+def check_fit(
+    setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets
+) -> tuple[Job, Budgets, Plan]:
+    """Refuses a run that does not fit. It allocates nothing, even for a probe."""
+    job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=contents.unused_bytes())
+    budgets = _least(setup.ranks.main.gather(with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)))
+    plan = make_plan(job, budgets)
+    refuse_if_short(explain_shortage(setup, job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk))
+    return job, budgets, plan
+
+
+def plan_run(
+    setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets, report: Report
+) -> Planned:
+    job, budgets, plan = check_fit(setup, compiled, disk, contents, budgets)
+    rates, pace, resuming = None, None, disk.job.existing > 0
+    disk_dir = setup.recipe.resources.disk_dir if plan.disk_bytes else None
+    if disk_dir is not None:
+        warn_of_a_disk_in_ram(disk_dir, report)
+    if budgets.on_gpu:
+        rates = _measure_together(setup, disk_dir)
+        plan = make_plan(job, budgets, rates)
+        pace = pace_of(job, budgets, plan, rates, disk, disk_gb_per_s=None)
+    if job.micro_batch_tokens is not None and job.micro_batch_tokens < job.workload.longest_example and not job.cutting:
+        longest = job.workload.longest_example
+        text = f"resources.micro_batch_tokens is raised to the longest example, {longest:,}"
+        report(Notice(f"{text}. A row cannot go through a layer in pieces, since {job.why_whole}."))
+    memory = f"{format_bytes(plan.device_bytes)} of GPU memory and " * budgets.on_gpu + format_bytes(plan.host_bytes)
+    speed = f"; about {pace.step.seconds:.3g} s a step, limited by {pace.bottleneck}" if pace else ""
+    details = [f"{name}: {text}" for name, text in describe_placement(job, plan).items()]
+    report(Notice("\n  ".join([f"Plan: up to {memory} of RAM{speed}.", *details])))
+    if pace and not resuming and (warning := warn_of_small_steps(job, pace)):
+        report(Notice(warning, warning=True))
+    if warning := warn_of_waves(job, plan):
+        report(Notice(warning, warning=True))
+    return setup.ranks.main.of_first(Planned(budgets, plan, beside_state(disk, disk_dir, plan), rates, pace))
+
+
+def _least(budgets: list[Budgets]) -> Budgets:
+    """One plan serves all ranks, so it must fit the one with the least room of each kind."""
+    device = min(budgets, key=lambda own: own.device_bytes - own.device_bytes_in_use - own.device_reserve)
+    ram = min(budgets, key=lambda own: own.host_bytes - own.host_bytes_in_use)
+    disk = min(budgets, key=lambda own: own.disk_bytes)
+    return replace(
+        device,
+        host_bytes=ram.host_bytes,
+        host_bytes_in_use=ram.host_bytes_in_use,
+        disk_bytes=disk.disk_bytes,
+        disk_note=disk.disk_note,
+    )
+
+
+def _measure_together(setup: Setup, disk_dir: Path | None) -> Rates:
+    """All ranks at once, as they will compete for the host's memory. The slowest sets the pace."""
+    ranks = setup.ranks
+    rates = measure_rates(setup.device, DTYPES[setup.precision], lambda _: None)  # the run reports a failure to pin
+    if disk_dir is not None and ranks.leads:
+        rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
+    machines = ranks.by_machine(rates)
+    return replace(
+        min(chain(*machines), key=lambda own: own.matmul_tflops),
+        optimizer_gparams_per_second=min(sum(own.optimizer_gparams_per_second for own in each) for each in machines),
+        optimizer_gparams_per_second_link_busy=min(
+            sum(own.optimizer_gparams_per_second_link_busy for own in each) for each in machines
+        ),
+        disk=machines[0][0].disk,
+        exchange=ranks.rates if ranks.team.size > 1 else None,
+    )
+
+
+def refuse_if_short(*shortages: Shortage | None) -> None:
+    if found := [describe_shortage(shortage) for shortage in shortages if shortage]:
+        raise DoesNotFitError("\n".join(found))
+
+
+def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
+    recipe, method, layout = setup.recipe, setup.skeleton.method, setup.skeleton.layout
+    micro_batch, eager_attention = recipe.resources.micro_batch_tokens, method.reference or method.attention == "eager"
+    dropout = any(re.search("att(entio)?n", name) for name in random_settings(setup.source.config))
+    native_bf16 = setup.device.native_bf16 or on_gpu != setup.device.is_gpu
+    return Job(
+        layout=layout,
+        workload=setup.workload,
+        element_bytes=DTYPES[setup.precision].itemsize,
+        native_bf16=native_bf16,
+        clipping=recipe.optimizer.max_grad_norm is not None,
+        compiled=compiled,
+        eager_attention=eager_attention,
+        unfused_dropout=dropout and (eager_attention or not on_gpu or layout.edits_scores),
+        micro_batch_tokens=None if micro_batch == "auto" else micro_batch,
+        saves=recipe.output.export or recipe.output.checkpoint_every is not None,
+        own_masks=method.attention != "megatrain",
+        attention_dropout=dropout,
+        balancing=method.balancing,
+        why_whole=method.why_whole,
+        dividing=method.dividing,
+        previews=recipe.objective.name == "dpo",
+        reference_copy=setup.sampling is not None and recipe.objective.effective_beta > 0,
+        sampling=setup.decoder(on_gpu) if setup.sampling else None,
+        direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
+        team=setup.team,
+    )
+
+
+def budgets_of(
+    settings: ResourceSettings, device: Device, report: Report, ranks: Ranks, *, as_asked: bool = False
+) -> Budgets:
+    """With `as_asked`, a limit in the recipe counts even where this machine has less."""
+
+    def within(key: str, asked: int | Literal["auto"], possible: int) -> int:
+        if asked == "auto":
+            return possible
+        if asked > possible:
+            report(Notice(f"resources.{key} is {format_bytes(asked)}, but only {format_bytes(possible)} is free here."))
+        return asked if as_asked else min(asked, possible)
+
+    memory, on_device, free = device.memory, 0, _UNLIMITED
+    here = ranks.by_machine((host.bytes_in_use(), host.bytes_held()))[ranks.machine]
+    if memory is not None:
+        on_device = memory.bytes_in_use()
+        free = (memory.bytes_possible() - on_device) // ranks.sharing_the_gpu
+        if memory.is_unified:
+            report(Notice(f"{device.name} shares the machine's RAM, so the figures for RAM include the GPU's memory."))
+    others = sum(held for place, (_, held) in enumerate(here) if place != ranks.local_rank)
+    return Budgets(
+        on_gpu=device.is_gpu,
+        device_bytes=within("device_memory", settings.device_memory, on_device + free),
+        device_bytes_in_use=on_device,
+        host_bytes=within("host_memory", settings.host_memory, host.bytes_possible(others)),
+        host_bytes_in_use=sum(in_use for in_use, _ in here),
+        cores=host.usable_cores(),
+        device_reserve=settings.device_reserve or 0,
+        unified=memory is not None and memory.is_unified,
+    )
+
+
+def disk_plan_of(
+    setup: Setup, folder: RunFolder, history: History, contents: Contents, files: dict[str, bytes]
+) -> DiskPlan:
+    output, source = setup.recipe.output, setup.source
+    small_files, metrics = sum(map(len, files.values())), _METRICS_BYTES_A_STEP * min(setup.total_steps, 10**5)
+    downloads = source.hub_id is not None and setup.recipe.model.init == "pretrained" and not history.checkpoints
+    missing = contents.export_bytes(None) - source.weight_bytes() if downloads else 0
+    job = DiskJob(
+        settings=output,
+        steps=range(history.step + 1, setup.total_steps + 1),
+        checkpoint_bytes=contents.checkpoint_bytes() + small_files + metrics,
+        export_bytes=contents.export_bytes(DTYPE_OF_SETTING.get(export_dtype(setup))) + small_files,
+        download_bytes=max(0, missing) * same_disk(source.folder, folder.path),
+        existing=len(history.checkpoints),
+        held_bytes=folder.model_bytes() if history.checkpoints else 0,
+        room=max(0, free_bytes(folder.path) + folder.replaceable_bytes() - metrics),
+    )
+    return plan_disk(job)

@@ -1,0 +1,187 @@
+"""What a run folder holds already, and whether this start may go on from it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatrain_cli.checkpoint.load import fill_from_files
+from megatrain_cli.checkpoint.reader import Archive, open_archive
+from megatrain_cli.checkpoint.tensors import DamagedError
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.quantities import counted
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.setup.export_dtype import is_exported_as_asked
+from megatrain_cli.setup.identity import HARMLESS, STOP_IDS, TOKENS, differences
+from megatrain_cli.setup.run_setup import Setup
+
+_WAY_OUT = "Choose another output.dir, or use --restart to discard that run."
+
+
+@dataclass(frozen=True)
+class History:
+    checkpoints: list[Archive]  # newest first; their arrays are not checked yet
+    record: dict[str, Any] | None  # as `record_of` gives it. An earlier version wrote only its first three keys
+    summary: dict[str, Any] | None
+
+    @property
+    def precision(self) -> Any:
+        return self.record["identity"]["train.precision"] if self.record else None
+
+    @property
+    def is_from_an_earlier_version(self) -> bool:
+        return self.record is not None and "defaults" not in self.record
+
+    @property
+    def step(self) -> int:
+        return step_of(self.checkpoints[0]) if self.checkpoints else 0
+
+
+def step_of(checkpoint: Archive) -> int:
+    return int((checkpoint.training or {})["step"])
+
+
+def read_history(folder: RunFolder, report: Report) -> History:
+    checkpoints = []
+    for path in folder.checkpoints():
+        try:
+            checkpoints.append(open_archive(path))
+        except DamagedError as error:
+            report(passed_over(path, error))
+    return History(checkpoints, checkpoints[0].training if checkpoints else folder.record(), folder.summary())
+
+
+def passed_over(checkpoint: Path, error: DamagedError) -> Notice:
+    return Notice(f"The checkpoint {checkpoint.name} is damaged, and is passed over: {error.fault}.", warning=True)
+
+
+def none_is_sound(folder: RunFolder) -> InputError:
+    return InputError(
+        f"No checkpoint in {folder.path} is sound, and nothing was deleted. Restore one from a copy, or use --restart "
+        "to train from the beginning."
+    )
+
+
+def record_of(setup: Setup, identity: dict[str, Any], source: dict[str, Any] | None) -> dict[str, Any]:
+    """What run.json and each checkpoint say of the run: see docs/formats.md."""
+    provenance = setup.recipe.provenance
+    return {
+        "identity": identity,
+        "source": source,
+        "total_steps": setup.total_steps,
+        "written_keys": sorted(provenance.written),
+        "defaults": provenance.defaults,
+        "commits": setup.commits,
+        "folders": list(provenance.folders),
+    }
+
+
+def is_finished(history: History, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report) -> bool:
+    """Raises unless this start is the same run as the one in the folder, and can do what is asked."""
+    _check_same_run(history, folder, setup, identity, report)
+    summary, output = history.summary, setup.recipe.output
+    if summary is None and not folder.checkpoints() and folder.model.exists():
+        # Killed between the export and the summary.
+        summary = {"steps": folder.read_metrics().count(b"\n"), "dtype": output.dtype}
+    done = summary["steps"] if summary else history.step
+    if setup.total_steps < done:
+        raise InputError(
+            f"{folder.path} has trained {done:,} steps, and the recipe asks for {setup.total_steps:,}. {_WAY_OUT}"
+        )
+    exported = (
+        summary is not None and folder.model.is_dir() and is_exported_as_asked(summary, setup, history.checkpoints)
+    )
+    if summary is not None and setup.total_steps == done and (exported or not output.export):
+        return True
+    if history.checkpoints:
+        if history.step < done:
+            text = f"The newest checkpoint is of step {history.step:,}, so the steps up to {done:,} are trained again."
+            report(Notice(text, warning=True))
+        if (planned := (history.record or {})["total_steps"]) != setup.total_steps:
+            text = f"The run was to have {counted(planned, 'step')} and now has {setup.total_steps:,}"
+            text += "; the schedule follows."
+            report(Notice(text, warning=setup.total_steps < planned))
+        return False
+    if folder.checkpoints():
+        raise none_is_sound(folder)
+    if summary is not None:
+        raise InputError(
+            f"The run in {folder.path} has finished and has no checkpoint, so it cannot train further or export "
+            f"again. {_WAY_OUT}"
+        )
+    if history.record is not None:
+        report(Notice(f"The run in {folder.path} stopped before its first checkpoint. It starts again."))
+    return False
+
+
+def _check_same_run(
+    history: History, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report
+) -> None:
+    if (record := history.record) is None:
+        return
+    changed = differences(record["identity"], identity)
+    if history.is_from_an_earlier_version and STOP_IDS not in changed and _saved_stop_ids_differ(history, setup):
+        changed.append(STOP_IDS)
+    if not changed and _weights_differ(record["source"], setup, report):
+        changed.append(f"the model's weights (now those of {setup.recipe.model.path})")
+    if not changed:
+        return
+    lines = [f"{folder.path} holds a run that differs in: {'; '.join(changed)}."]
+    left_out = set(record.get("written_keys", [])) - set(setup.recipe.provenance.written) - HARMLESS
+    if left_out:
+        lines.append(f"Its last start set {', '.join(sorted(left_out))}, which this one leaves out.")
+    if history.is_from_an_earlier_version and {TOKENS, STOP_IDS} & set(changed):
+        lines.append(
+            "An earlier version of megatrain began it. If you changed nothing, then a fix since has changed its "
+            "tokens or stop ids (see CHANGELOG.md), and it cannot go on."
+        )
+    if history.checkpoints:
+        lines.append(_where_training_is_kept(history))
+    raise InputError("\n".join([*lines, _WAY_OUT]))
+
+
+@contextmanager
+def explaining_new_refusals(history: History) -> Iterator[None]:
+    """Adds to the refusal of a run's inputs that an earlier version, which checked less, began the run."""
+    try:
+        yield
+    except InputError as error:
+        if not (history.is_from_an_earlier_version and history.checkpoints):
+            raise
+        raise InputError(
+            f"{error}\nAn earlier version of megatrain began this run, and may have accepted that (see CHANGELOG.md). "
+            "If the remedy changes the run's tokens or rewards, the run cannot go on.\n"
+            + _where_training_is_kept(history)
+        ) from error
+
+
+def _where_training_is_kept(history: History) -> str:
+    return (
+        f"Its training is kept in {history.checkpoints[0].folder}, which `megatrain convert` exports, and which can be "
+        "the model.path of a new run."
+    )
+
+
+def _saved_stop_ids_differ(history: History, setup: Setup) -> bool:
+    """Only GRPO's identity has stop ids, but every checkpoint has the generation config that it was saved with."""
+
+    def stop_ids(files: dict[str, bytes]) -> set[int]:
+        try:
+            ids = json.loads(files["generation_config.json"])["eos_token_id"]
+            return set(ids if isinstance(ids, list) else [ids])
+        except (ValueError, LookupError, TypeError):
+            return set()
+
+    return bool(history.checkpoints) and stop_ids(history.checkpoints[0].files) != stop_ids(setup.companions)
+
+
+def _weights_differ(source: dict[str, str] | None, setup: Setup, report: Report) -> bool:
+    if source is None or source["stamp"] == setup.source.stamp():
+        return False
+    if not setup.source.stamp():
+        report(Notice(f"{setup.recipe.model.path} holds no weights now, so they are not compared.", warning=True))
+        return False
+    return fill_from_files(None, setup.open_weights(), report) != source["fingerprint"]

@@ -1,0 +1,76 @@
+"""The files that go beside the trained weights, so that the model is prompted and stopped as it was trained."""
+
+import json
+from contextlib import suppress
+
+import numpy as np
+
+from megatrain_cli.data.chat.template import ChatTemplate, read_template
+from megatrain_cli.data.chat.template_defaults import trained_switch, with_template_defaults
+from megatrain_cli.data.chat.template_probe import TemplateHabits, find_stop_ids
+from megatrain_cli.data.examples import Examples
+from megatrain_cli.data.tokenizer.export import with_processor_template
+from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.generation.stopping import Ending
+from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_companions, with_stop_ids
+from megatrain_cli.models.source.config import ModelSource
+from megatrain_cli.recipe.schema import Recipe
+
+_GENERATION = "generation_config.json"
+
+
+def companions_that_stop(source: ModelSource, recipe: Recipe, examples: Examples, report: Report) -> dict[str, bytes]:
+    path = recipe.data.chat_template
+    if path is not None:
+        return _as_trained(read_companions(source, read_template(path)), source, recipe, examples, report)
+    files = read_companions(source)
+    if has_chat_template(files):
+        if recipe.data.template_arguments:
+            return _as_trained(files, source, recipe, examples, report)
+        with suppress(InputError):  # data that needs the tokenizer or the template has reported their faults
+            return _as_trained(files, source, recipe, examples, report)
+    return files
+
+
+def _as_trained(
+    files: dict[str, bytes], source: ModelSource, recipe: Recipe, examples: Examples, report: Report
+) -> dict[str, bytes]:
+    if not has_tokenizer(source.folder):
+        return files
+    settings, trusted = recipe.data, recipe.model.trust_remote_code
+    terminators = find_stop_ids(source.folder, settings.chat_template, trusted, settings.template_arguments)
+    known = sorted(Ending(source, files, trusted).stop_ids)
+    lacking = [stop_id for stop_id in terminators if stop_id not in known]
+    # A base model may have a template, and stop only at the end of a document.
+    trains_chats = settings.chat_template is not None or np.isin(terminators, examples.summary.distinct_ids).any()
+    if settings.chat_template is not None:
+        files = with_stop_ids(files, [*known, *lacking], source)
+    elif lacking and trains_chats:
+        files = with_stop_ids(files, [*known, *lacking], source)
+        report(Notice("The chat template's terminator is not among the model's stop ids, so it is added."))
+    template = ChatTemplate.of_settings(load_tokenizer(source.folder, trusted), source.folder, settings)
+    if trains_chats:
+        files = _without_reasoning_stops(files, template, [*known, *lacking], source, report)
+    arguments = settings.template_arguments | trained_switch(template, examples)
+    if arguments:
+        report(Notice(f"The trained model's chat template takes {json.dumps(arguments)} by default."))
+    files = with_processor_template(files, template.tokenizer.chat_template, source.folder)
+    return with_template_defaults(files, arguments)
+
+
+def _without_reasoning_stops(
+    files: dict[str, bytes], template: ChatTemplate, stop_ids: list[int], source: ModelSource, report: Report
+) -> dict[str, bytes]:
+    """A stop id that closes the reasoning would end generation before the answer."""
+    kept = TemplateHabits(template, with_tools=False).model_stops
+    ids = template.tokenizer.get_added_vocab()
+    dropped = {ids[stop]: stop for stop in template.model_stops if stop not in kept}
+    if not dropped:
+        return files
+    report(Notice(f"The chat template closes reasoning with {', '.join(dropped.values())}, so that is no stop id now."))
+    generation = json.loads(with_stop_ids(files, stop_ids, source)[_GENERATION])
+    generation.pop("_from_model_config", None)  # or transformers may take the ids from config.json again
+    generation["eos_token_id"] = [stop_id for stop_id in stop_ids if stop_id not in dropped]
+    return files | {_GENERATION: (json.dumps(generation, indent=2) + "\n").encode()}

@@ -1,0 +1,186 @@
+"""Finds the added tokens in the data whose rows, in the embedding or the head, the starting model never trained."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain_cli.checkpoint.source_weights import SourceWeights
+from megatrain_cli.core.layout import TensorLayout
+from megatrain_cli.data.mapped import blocks
+from megatrain_cli.data.tokenizer.load import load_tokenizer
+from megatrain_cli.data.tokenizer.special_tokens import special_tokens_used
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice, Report
+from megatrain_cli.generation.stopping import Ending
+from megatrain_cli.models.source.auxiliary_files import read_companions
+from megatrain_cli.models.units import weights_of
+from megatrain_cli.setup.new_rows import SAMPLE, NewRows, Rows, read_rows, spaced
+from megatrain_cli.setup.run_setup import Setup
+
+_MOST_NAMED = 8
+# These are shares of the spread: the median distance of a row from the mean.
+_ZERO = 1e-3
+# SmolLM2-135M's chat tokens are up to 0.03 from its unused rows in the base model, and 0.17 or more in the chat model.
+_NEAR = 0.07
+# Fine-tuned, that base model stops as it should with its rows only 0.03 to 0.06 from the unused ones.
+_UNMOVED = 0.01
+
+
+def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dict[str, NewRows]:
+    """By tensor name. Raises InputError if one of those tensors is frozen."""
+    folder, trusted = setup.source.folder, setup.recipe.model.trust_remote_code
+    used = special_tokens_used(setup.examples, folder, trusted)
+    if not used:
+        return {}
+    tokenizer = load_tokenizer(folder, trusted)
+    document_ends = _document_ends(setup, tokenizer)
+    # A model that needs no further stop id may have been fine-tuned on such data already.
+    may_be_tuned = _stop_ids(setup) <= Ending(setup.source, read_companions(setup.source), trusted).stop_ids
+
+    def untrained(table: TensorLayout, ids: Sequence[int]) -> list[int]:
+        added = sorted(id_ for id_ in tokenizer.added_tokens_decoder if id_ < table.shape[0])
+        read = partial(read_rows, weights, table)
+        return untrained_rows(read, table.shape[0], ids, added, document_ends, may_be_tuned=may_be_tuned)
+
+    model = setup.skeleton.model
+    embedding = _tensor_of(setup, model.get_input_embeddings(), "weight")
+    head = _tensor_of(setup, model.get_output_embeddings(), "weight")
+    assert embedding is not None, "every model has an embedding"
+    found = {embedding: untrained(embedding, list(used))}
+    if head != embedding:
+        # This row is zero by design, and gets no gradient.
+        padding = getattr(model.get_input_embeddings(), "padding_idx", None)
+        found[embedding] = [id_ for id_ in found[embedding] if id_ != padding]
+        if head is not None:
+            found[head] = _to_be_written(setup, untrained(head, list(used)))
+    found = {table: ids for table, ids in found.items() if ids}
+    if not found:
+        return {}
+    _refuse_frozen(found, used)
+    new_rows = {}
+    for table, ids in found.items():
+        line_break = tokenizer.encode("a\n", add_special_tokens=False)[-1:]
+        candidates = [id_ for id_ in [*document_ends, *line_break] if id_ < table.shape[0]]
+        unusable = untrained(table, candidates)
+        usable = [id_ for id_ in candidates if id_ not in unusable]
+        endings = [id_ for id_ in usable if id_ in document_ends][:1] + [id_ for id_ in line_break if id_ in usable]
+        stop_ids = sorted(_stop_ids(setup).intersection(ids))
+        new_rows[table.names[0]] = NewRows(ids=ids, stop_ids=stop_ids, endings=endings)
+    bias = _tensor_of(setup, model.get_output_embeddings(), "bias")
+    if head is not None and head in found and bias is not None and bias.trained:
+        new_rows[bias.names[0]] = new_rows[head.names[0]]
+    named = _named(sorted({id_ for ids in found.values() for id_ in ids}), used)
+    text = (
+        f"The data uses special tokens whose embeddings look untrained: {named}. "
+        f"Their rows in {' and '.join(table.names[0] for table in found)} get a new start, made from trained rows."
+    )
+    report(Notice(text))
+    return new_rows
+
+
+def untrained_rows(
+    read: Callable[[Sequence[int]], NDArray[Any]],
+    height: int,
+    used: Sequence[int],
+    added: Sequence[int],
+    document_ends: Collection[int] = (),
+    *,
+    may_be_tuned: bool = False,
+) -> list[int]:
+    """Those of `used` that are zero, or nearly equal to the table's mean or to another row.
+
+    With `may_be_tuned`, a row that has moved even a little from those like it counts as trained.
+    """
+    sample_ids = spaced(range(height))
+    # An untrained row's twins are mostly other added tokens, which a sample of the whole table would miss.
+    other_ids = np.union1d(sample_ids, spaced(added)).astype(int)
+    others = read(other_ids.tolist()).astype(np.float64)
+    sample = others[np.isin(other_ids, sample_ids)]
+    mean = sample.mean(axis=0)
+    spread = float(np.median(np.linalg.norm(sample - mean, axis=1)))
+    found = []
+    for start in range(0, len(used), SAMPLE):
+        ids = used[start : start + SAMPLE]
+        rows = read(ids).astype(np.float64)
+        for id_, row, gaps in zip(ids, rows, _distances(rows, others), strict=True):
+            length = float(np.linalg.norm(row))
+            # A row tuned from zero may still be short. The first norm layer scales it up, so it is no twin of zero.
+            near = _NEAR * min(length, spread)
+            twins = np.flatnonzero((gaps <= near) & (other_ids != id_))
+            twins = twins[np.argsort(gaps[twins])]
+            has_moved = may_be_tuned and len(twins) > 0 and gaps[twins[0]] > _UNMOVED * spread
+            if has_moved:
+                continue
+            if length <= _ZERO * spread or np.linalg.norm(row - mean) <= near:
+                found.append(id_)
+            elif len(twins):
+                # New tokens come last, and are often made as copies of a trained one, most often of the EOS.
+                is_first = id_ < other_ids[twins].min()
+                if not (is_first and (id_ in document_ends or np.array_equal(row, others[twins[0]]))):
+                    found.append(id_)
+    return found
+
+
+def _distances(rows: Rows, others: Rows) -> Rows:
+    squared = np.square(rows).sum(axis=1)[:, None] + np.square(others).sum(axis=1) - 2 * rows @ others.T
+    distances: Rows = np.sqrt(np.maximum(squared, 0))
+    return distances
+
+
+def _tensor_of(setup: Setup, module: Any, parameter: str) -> TensorLayout | None:
+    weight = getattr(module, parameter, None)
+    if weight is None:
+        return None
+    name = weights_of(setup.skeleton.model)[weight][0]
+    return next(
+        (tensor for unit in setup.skeleton.layout.ends for tensor in unit.tensors if name in tensor.names), None
+    )
+
+
+def _document_ends(setup: Setup, tokenizer: Any) -> list[int]:
+    """The tokens that may have stood between documents in pretraining, the likeliest first."""
+    config = setup.source.config.get_text_config()
+    named = [getattr(holder, name, None) for name in ("eos_token_id", "bos_token_id") for holder in (config, tokenizer)]
+    ids = [id_ for value in named for id_ in (value if isinstance(value, list) else [value])]
+    return list(dict.fromkeys(id_ for id_ in ids if isinstance(id_, int) and id_ >= 0))
+
+
+def _stop_ids(setup: Setup) -> frozenset[int]:
+    return Ending(setup.source, setup.companions, setup.recipe.model.trust_remote_code).stop_ids
+
+
+def _to_be_written(setup: Setup, ids: list[int]) -> list[int]:
+    """Those that the model must learn to write. In a sound model too, the head's rows of the others are untrained."""
+    if not ids:
+        return []
+    if setup.sampling is not None:
+        return sorted(_stop_ids(setup).intersection(ids))
+    examples = setup.examples
+    targets: set[int] = set()
+    start = 0
+    for labels in blocks(examples.labels):
+        places = np.flatnonzero(np.isin(labels, ids))
+        # An example's first token may have a label, though nothing comes before it to predict it from.
+        is_first = examples.offsets[np.searchsorted(examples.offsets, start + places)] == start + places
+        targets.update(np.unique(labels[places[~is_first]]).tolist())
+        start += len(labels)
+    return sorted(targets)
+
+
+def _refuse_frozen(found: dict[TensorLayout, list[int]], used: dict[int, str]) -> None:
+    for table, ids in found.items():
+        if not table.trained:
+            raise InputError(
+                f"The data uses special tokens whose embeddings look untrained: {_named(ids, used)}. model.freeze "
+                f"covers {table.names[0]}, so the model could not learn to read or write them, or to stop at one. Take "
+                "it out of model.freeze, start from the model's chat version, or give a data.chat_template that does "
+                "without them."
+            )
+
+
+def _named(ids: list[int], tokens: dict[int, str]) -> str:
+    named = ", ".join(tokens[id_] for id_ in ids[:_MOST_NAMED])
+    return named if len(ids) <= _MOST_NAMED else f"{named} and {len(ids) - _MOST_NAMED:,} more"

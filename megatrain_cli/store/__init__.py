@@ -1,1 +1,0 @@
-"""The model's state in host memory, and its files."""

@@ -1,0 +1,1 @@
+"""What the operating system says of this machine and its limits."""

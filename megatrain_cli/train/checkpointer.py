@@ -1,0 +1,169 @@
+"""Decides when to checkpoint, and writes in the background, straight from the store."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.tensors import Array, Tensor
+from megatrain_cli.checkpoint.writer import Written, write_arrays, write_manifest
+from megatrain_cli.distributed.launch import has_shutdown_timeout
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.errors import DiskError, MegatrainError, RunError
+from megatrain_cli.events import Notice, Report, counter
+from megatrain_cli.optim.adamw import AdamW, Loan
+from megatrain_cli.plan.saving import auto_interval
+from megatrain_cli.quantities import format_bytes
+from megatrain_cli.recipe.scalars import Seconds
+from megatrain_cli.recipe.schema import OutputSettings
+from megatrain_cli.run_folder.files import METRICS, checkpoint_path
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.run_folder.shared import write_together
+from megatrain_cli.state.unit_state import Store
+
+_GUESSED_BYTES_A_SECOND = 500e6  # until a save has been timed
+
+
+class Saver:
+    """A unit's next update waits until the unit has been copied out, so the next step runs while the disk is busy."""
+
+    def __init__(
+        self,
+        *,
+        settings: OutputSettings,
+        keep: int,
+        folder: RunFolder,
+        store: Store,
+        optimizer: AdamW,
+        contents: Contents,
+        files: dict[str, bytes],
+        report: Report,
+        ranks: Ranks,
+    ) -> None:
+        self._every = settings.checkpoint_every
+        self._keep = keep
+        self._folder = folder
+        self._store = store
+        self._optimizer = optimizer
+        self._contents = contents
+        self._files = files
+        self._report = report
+        self._ranks = ranks
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="checkpoint")
+        self._saving: Future[None] | None = None
+        self._latest: int | None = None  # the step that was last saved, or begun to be
+        self._saved_at = monotonic()
+        self._save_seconds = contents.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
+
+    def warn_of_a_hasty_launcher(self, step_seconds: float) -> None:
+        needed, allowed = step_seconds + self._save_seconds, self._ranks.seconds_to_stop
+        if self._every is not None and needed > allowed:
+            longer = f"Give it --shutdown-timeout {2 * needed:.0f}"
+            longer += "" if has_shutdown_timeout() else ", which needs a later torch"
+            text = (
+                f"torchrun kills its ranks {allowed:g} s after a signal, but finishing a step and saving it may take "
+                f"{needed:.0f} s. {longer}, or signal the ranks themselves."
+            )
+            self._report(Notice(text, warning=True))
+
+    def after_step(self, training: dict[str, Any], *, last: bool, in_doubt: bool = False) -> None:
+        """Raises the error of a save that has failed. A state that is `in_doubt` displaces no older checkpoint."""
+        step = training["step"]
+        # By rank 0's clock.
+        is_due = self._ranks.main.of_first(self._every is not None and (last or self._is_due(step)))
+        if self._saving is not None and self._saving.done():
+            self.wait()
+        if is_due and step != self._latest:
+            self.wait()
+            self._latest = step
+            files = self._files | {METRICS: self._folder.read_metrics()} if self._ranks.leads else {}
+            self._saving = self._threads.submit(self._write, self._optimizer.lend_state(), files, training, in_doubt)
+
+    def _is_due(self, step: int) -> bool:
+        if isinstance(self._every, int):
+            return step % self._every == 0
+        interval = self._every.count if isinstance(self._every, Seconds) else auto_interval(self._save_seconds)
+        return (self._saving is None or self._saving.done()) and monotonic() - self._saved_at >= interval
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
+    def close(self) -> None:
+        """When a later step has failed, the save under way is still of a sound state, so it is finished."""
+        try:
+            self.wait()
+        except MegatrainError as error:
+            self._report(Notice(str(error), warning=True))
+        self._threads.shutdown()
+
+    def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any], in_doubt: bool) -> None:
+        started, step, folder, ranks = monotonic(), training["step"], self._folder, self._ranks
+        passing_on = None
+        try:
+            if ranks.team.per_machine > 1:
+                for loan in loans:
+                    loan.wait()
+                ranks.lending.barrier()  # the writer reads every rank's slice
+                passing_on = self._threads.submit(self._pass_on, loans)
+            parts = write_together(
+                ranks,
+                ranks.saving,
+                folder,
+                partial(folder.new_checkpoint, step, self._keep, in_doubt=in_doubt),
+                partial(self._write_part, loans, step),
+                partial(write_manifest, folder.staging, files=files, training=training),
+            )
+        except MegatrainError:
+            raise
+        except OSError as error:
+            raise DiskError(f"Saving step {step:,} failed", error) from error
+        except Exception as error:
+            raise RunError(f"Saving step {step:,} failed: {error!r}") from error
+        finally:
+            for loan in loans:
+                loan.returned.set()
+            if passing_on is not None:
+                passing_on.result()
+        self._saved_at = monotonic()
+        self._save_seconds = self._saved_at - started
+        size = format_bytes(sum(array["bytes"] for part in parts for array in part.arrays))
+        self._report(Notice(f"Saved {checkpoint_path(folder.path, step).name}: {size} in {self._save_seconds:.1f} s."))
+
+    def _write_part(self, loans: list[Loan], step: int) -> Written:
+        if not self._ranks.is_first_here:
+            return Written({}, {}, [])
+        tensors: list[Tensor] = []
+        moments: dict[Array, tuple[Array, Array]] = {}
+        ends: dict[Array, Loan] = {}
+        for loan in loans:
+            state, arrays = self._store[loan.unit], []
+            if self._ranks.writes(state.keeper):
+                own_tensors, own_moments = self._contents.tensors_of(state, before_reading=loan.wait)
+                tensors += own_tensors
+                moments |= own_moments
+                arrays = [tensor.array for tensor in own_tensors if tensor.array.byte_count]
+            if arrays:
+                ends[moments.get(arrays[-1], arrays)[-1]] = loan
+            else:
+                loan.returned.set()
+        tensors += self._contents.unused
+        total = sum(array.byte_count * (3 if array in moments else 1) for array in {own.array for own in tensors})
+        advance = counter(self._report, f"Saving step {step:,}", total)
+
+        def copied(array: Array) -> None:
+            if array in ends:
+                ends[array].returned.set()
+
+        staging, machine = self._folder.staging, self._ranks.machine
+        return write_arrays(staging, tensors, advance, moments=moments, copied=copied, machine=machine)
+
+    def _pass_on(self, loans: list[Loan]) -> None:
+        """The machine's other ranks get each unit back when its writer does."""
+        for loan in loans:
+            if self._ranks.is_first_here:
+                loan.returned.wait()
+            self._ranks.lending.barrier()
+            loan.returned.set()

@@ -1,1 +1,0 @@
-"""What each objective gives the training loop."""
