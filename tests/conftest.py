@@ -5,7 +5,7 @@ import torch
 
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.setup import planning, run_setup
-from tests.remembering import remembering
+from tests.support.remembering import remembering
 
 _METHODS = {}
 

@@ -1,0 +1,1 @@
+"""Tools for developers. Run one from the repository's root: `python -m scripts.benchmarks.train --help`."""

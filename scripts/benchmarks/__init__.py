@@ -1,0 +1,1 @@
+"""Measurements of speed and memory. Most need a GPU."""

@@ -1,0 +1,254 @@
+"""Times `megatrain train` on a model's shape with random weights, and watches its memory from outside.
+
+    python -m scripts.benchmarks.train qwen2.5-7b --tokens 65536 resources.device_memory=24GiB
+
+Each KEY=VALUE under `resources` or `optimizer` goes to the command. The first steps compile, and are not timed.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import psutil
+import pynvml
+
+ROW_TOKENS = 2048
+WARM_UP_STEPS = 2
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Shape:
+    model_type: str
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    tie_word_embeddings: bool
+
+    def flops_a_token(self, row_tokens: int = ROW_TOKENS) -> int:
+        """Counted here as well as in the product, so that the two can be compared."""
+        query, key = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        layer = self.hidden_size * (2 * query + 2 * key + self.feed_forward_widths()) + row_tokens * query
+        return 6 * (self.num_hidden_layers * layer + self.vocab_size * self.hidden_size)
+
+    def feed_forward_widths(self) -> int:
+        return 3 * self.intermediate_size
+
+
+@dataclass(frozen=True)
+class Mixture(Shape):
+    num_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    norm_topk_prob: bool = True
+
+    def feed_forward_widths(self) -> int:
+        """The router, and the experts that it chooses."""
+        return self.num_experts + 3 * self.num_experts_per_tok * self.moe_intermediate_size
+
+
+SHAPES = {
+    "qwen2.5-7b": Shape("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, tie_word_embeddings=False),
+    "qwen3-4b": Shape("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, tie_word_embeddings=True),
+    "qwen2.5-3b": Shape("qwen2", 2048, 11008, 36, 16, 2, 128, 151936, tie_word_embeddings=True),
+    "qwen2.5-14b": Shape("qwen2", 5120, 13824, 48, 40, 8, 128, 152064, tie_word_embeddings=False),
+    "qwen2.5-72b": Shape("qwen2", 8192, 29568, 80, 64, 8, 128, 152064, tie_word_embeddings=False),
+    "llama-3.2-1b": Shape("llama", 2048, 8192, 16, 32, 8, 64, 128256, tie_word_embeddings=True),
+    "llama-3.1-8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, tie_word_embeddings=False),
+    "mistral-large": Shape("mistral", 12288, 28672, 88, 96, 8, 128, 32768, tie_word_embeddings=False),
+    "qwen3-30b-a3b": Mixture("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, False, 128, 8, 768),
+    "deep": Shape("llama", 1536, 6144, 180, 12, 12, 128, 32768, tie_word_embeddings=False),
+    "tiny": Shape("llama", 64, 128, 2, 2, 1, 32, 256, tie_word_embeddings=False),
+}
+
+
+def shape_of(name: str, layers: int | None) -> Shape:
+    return replace(SHAPES[name], num_hidden_layers=layers or SHAPES[name].num_hidden_layers)
+
+
+def write_recipe(
+    folder: Path, shape: Shape, tokens: int, steps: int, lengths: tuple[int, int] = (ROW_TOKENS, ROW_TOKENS)
+) -> Path:
+    """`lengths` are those of the shortest and the longest row."""
+    rest = {"sliding_window": None, "dtype": "bfloat16", "max_position_embeddings": max(lengths[1], ROW_TOKENS)}
+    (folder / "config.json").write_text(json.dumps(vars(shape) | rest))
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(*lengths, endpoint=True, size=steps * tokens // lengths[0])
+    rows = (rng.integers(shape.vocab_size, size=size).tolist() for size in sizes[sizes.cumsum() <= steps * tokens])
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    recipe = {
+        "model": {"path": str(folder), "init": "random"},
+        "data": {"path": str(folder / "rows.jsonl"), "max_length": lengths[1]},
+        "train": {"batch_tokens": tokens, "max_steps": steps},
+        "optimizer": {"max_grad_norm": 1.0},
+        "output": {"dir": str(folder / "run"), "export": False, "checkpoint_every": None},
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return folder / "recipe.yaml"
+
+
+def gpu_bytes_used() -> int:
+    """Over all cards, by NVML's count; 0 with no GPU."""
+    with contextlib.suppress(pynvml.NVMLError):
+        cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return sum(pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2).used for card in cards)
+    return 0
+
+
+def ram_bytes_used(process: psutil.Process) -> int:
+    """With any child processes, whose shared pages count once between them."""
+    used = 0
+    with contextlib.suppress(psutil.Error):
+        used = process.memory_info().rss
+        used += sum(child.memory_full_info().pss for child in process.children(recursive=True))
+    return used
+
+
+@dataclass(frozen=True)
+class Watched:
+    exit_status: int
+    timed_out: bool
+    line_times: list[float]  # the seconds at which each step's line appeared
+    gpu_peak: int
+    ram_peak: int
+    # The greatest fall in the machine's available RAM. It would show pinned memory that no process is charged for.
+    machine_ram_peak: int
+
+    def step_seconds(self, warm_up: int = WARM_UP_STEPS) -> list[float]:
+        return [end - start for start, end in pairwise(self.line_times[warm_up - 1 :])]
+
+
+def watch(
+    command: list[str], metrics: Path, log: IO[str] | None = None, timeout: float = math.inf, *, ram: bool = True
+) -> Watched:
+    """Runs the command, and times it and samples its memory from outside. It prints to `log`, or else to stderr."""
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+    gpu_before, available_before, start = gpu_bytes_used(), psutil.virtual_memory().available, time.perf_counter()
+    process = psutil.Popen(command, stdout=log or sys.stderr, stderr=log)
+    line_times: list[float] = []
+    gpu_peak = ram_peak = machine_ram_peak = 0
+    timed_out = False
+
+    def sample() -> None:
+        nonlocal gpu_peak, ram_peak, machine_ram_peak, timed_out
+        while process.poll() is None:
+            gpu_peak = max(gpu_peak, gpu_bytes_used() - gpu_before)
+            ram_peak = max(ram_peak, ram_bytes_used(process) if ram else 0)
+            machine_ram_peak = max(machine_ram_peak, available_before - psutil.virtual_memory().available)
+            if time.perf_counter() - start > timeout:
+                timed_out = True
+                process.kill()
+            time.sleep(0.5)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    running = True
+    while running:
+        running = sampler.is_alive()
+        lines = metrics.read_text().count("\n") if metrics.exists() else 0
+        line_times += [time.perf_counter() - start] * (lines - len(line_times))
+        time.sleep(0.01)
+    return Watched(process.returncode, timed_out, line_times, gpu_peak, ram_peak, machine_ram_peak)
+
+
+@dataclass(frozen=True)
+class Measured:
+    step_seconds: list[float]
+    seconds_to_first_line: float
+    gpu_peak: int
+    ram_peak: int
+    lines: list[dict[str, Any]]  # of the timed steps
+    summary: dict[str, Any]
+
+
+def measure(
+    shape: Shape,
+    tokens: int,
+    steps: int,
+    overrides: list[str],
+    lengths: tuple[int, int] = (ROW_TOKENS, ROW_TOKENS),
+    warm_up: int = WARM_UP_STEPS,
+    ranks: int | None = None,
+) -> Measured:
+    """With no step to warm up, the first has no line before it, so the times are the run's own."""
+    with tempfile.TemporaryDirectory() as name:
+        run = Path(name) / "run"
+        recipe = write_recipe(Path(name), shape, tokens, warm_up + steps, lengths)
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks else []
+        command = [sys.executable, *launcher, "-m", "megatrain_cli", "train", str(recipe), *overrides]
+        # Counting a rank's shared pages walks all its page tables, which would slow it. The run's own peak serves.
+        watched = watch(command, run / "metrics.jsonl", ram=not ranks)
+        if watched.exit_status:
+            sys.exit(watched.exit_status)
+        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][warm_up:]
+        summary = json.loads((run / "summary.json").read_text())
+    ram_peak = max(watched.ram_peak, summary["host_peak_bytes"])
+    seconds = watched.step_seconds(warm_up) if warm_up else [line["seconds"] for line in lines]
+    return Measured(seconds, watched.line_times[0], watched.gpu_peak, ram_peak, lines, summary)
+
+
+def figures(shape: Shape, run: Measured, row_tokens: int | None) -> dict[str, Any]:
+    """`row_tokens` is None where the rows differ."""
+    tokens_a_second = sum(line["tokens"] for line in run.lines) / sum(run.step_seconds)
+    return {
+        "device": run.summary["device"],
+        "ranks": run.summary["ranks"],
+        "tokens_a_second": tokens_a_second,
+        "tflops": tokens_a_second * shape.flops_a_token(row_tokens) / 1e12 if row_tokens else None,
+        "tflops_as_reported": statistics.harmonic_mean(line["tflops"] for line in run.lines),
+        "step_seconds": [round(seconds, 2) for seconds in run.step_seconds],
+        "seconds_to_first_line": run.seconds_to_first_line,
+        "gpu_peak_gib": run.gpu_peak / GIB,
+        "gpu_peak_gib_as_reported": (run.summary["device_peak_bytes"] or 0) / GIB,
+        "ram_peak_gib": run.ram_peak / GIB,
+        "last_step": run.lines[-1],
+        "plan": run.summary["plan"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument(
+        "--tokens", type=int, default=65536, help="tokens a step, in rows of 2,048 unless --lengths is given"
+    )
+    parser.add_argument("--warm-up", type=int, default=WARM_UP_STEPS, help="steps before those that are timed")
+    parser.add_argument("--steps", type=int, default=6, help="steps that are timed")
+    parser.add_argument("--layers", type=int, help="cut the model to this depth")
+    parser.add_argument("--lengths", type=int, nargs=2, metavar=("SHORTEST", "LONGEST"), help="rows of any such length")
+    parser.add_argument("--ranks", type=int, help="run under torchrun, with this many processes")
+    options = parser.parse_intermixed_args()
+    if options.ranks is not None and options.ranks < 1:
+        parser.error("--ranks must be at least 1")
+    shortest, longest = options.lengths or (ROW_TOKENS, ROW_TOKENS)
+    if not 2 <= shortest <= longest <= options.tokens:
+        parser.error("a row must have at least 2 tokens and at most --tokens, and --lengths takes the shorter first")
+    if options.tokens <= 0 or options.tokens % ROW_TOKENS or options.steps < 1 or options.warm_up < 0:
+        parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, --steps at least 1, and --warm-up at least 0")
+    if not all(override.startswith(("resources.", "optimizer.")) for override in options.overrides):
+        parser.error("only keys under resources and optimizer may be set: others could change the work that is counted")
+    shape = shape_of(options.shape, options.layers)
+    lengths = shortest, longest
+    run = measure(shape, options.tokens, options.steps, options.overrides, lengths, options.warm_up, options.ranks)
+    print(json.dumps(figures(shape, run, longest if shortest == longest else None), indent=2))
+
+
+if __name__ == "__main__":
+    main()

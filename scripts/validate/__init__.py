@@ -1,0 +1,1 @@
+"""Checks against real models and other programs, too long for the test suite."""

@@ -1,0 +1,86 @@
+"""Measures a DPO or GRPO run's starting model and its export on the held-out rows, in plain transformers.
+
+    megatrain train demo-dpo && python -m scripts.validate.check_alignment runs/demo-dpo
+
+Exits 1 unless the export does better.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from megatrain_cli.data.examples import UNTRAINED, Examples
+from megatrain_cli.data.load import load_data
+from megatrain_cli.generation.stopping import Ending
+from megatrain_cli.models.source.config import locate_model
+from megatrain_cli.objectives.rewards.completions import read_completion
+from megatrain_cli.objectives.rewards.scoring import Rewards
+from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.recipe.schema import ObjectiveSettings
+
+
+def answer_scores(model: Any, examples: Examples) -> torch.Tensor:
+    scores = []
+    for index in range(len(examples)):
+        ids, labels = (torch.tensor(own).long() for own in (examples[index].input_ids, examples[index].labels))
+        scores.append(-model(input_ids=ids[None], labels=labels[None]).loss * (labels[1:] != UNTRAINED).sum())
+    return torch.stack(scores)
+
+
+def without_padding(tokens: list[int], ending: Ending) -> list[int]:
+    stops = (index + 1 for index, token in enumerate(tokens) if token in ending.stop_ids)
+    return tokens[: next(stops, len(tokens))]
+
+
+def mean_reward(model: Any, ending: Ending, examples: Examples, settings: ObjectiveSettings) -> float:
+    torch.manual_seed(0)
+    options = {"do_sample": True, "temperature": settings.temperature, "top_k": 0, "top_p": 1.0}
+    groups = []
+    for index in range(len(examples)):
+        ids = torch.tensor(examples[index].input_ids).long().expand(settings.group_size, -1)
+        tokens = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=settings.max_new_tokens, **options
+        )
+        completions = [without_padding(row, ending) for row in tokens[:, ids.shape[1] :].tolist()]
+        groups.append([read_completion(examples[index].input_ids, row, ending) for row in completions])
+    rows = [examples.prompt_row(index) for index in range(len(examples))]
+    return float(Rewards(settings.rewards, examples.column_names).score(rows, groups).sum(0).mean())
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path, help="a finished run's folder")
+    run = parser.parse_args().run
+    disable_progress_bar()
+    recipe = load_recipe(str(run / "recipe.yaml"), [])
+    source = locate_model(recipe.model)
+    examples = load_data(recipe, source.folder, source.config.get_text_config().vocab_size, lambda _: None).held_out
+    if examples is None or recipe.objective.name == "sft":
+        parser.error("that is no DPO or GRPO run with held-out rows")
+    models = [
+        AutoModelForCausalLM.from_pretrained(own, dtype=torch.float32) for own in (recipe.model.path, run / "model")
+    ]
+    if recipe.objective.name == "dpo":
+        gaps = [own[0::2] - own[1::2] for own in (answer_scores(model, examples) for model in models)]
+        before, after = (float((own > 0).float().mean()) for own in gaps)
+        print(
+            f"Of {len(gaps[0])} pairs, the chosen answer is the likelier in {before:.0%} before and {after:.0%} after."
+        )
+        print(f"It has gained on the rejected one in {float((gaps[1] > gaps[0]).float().mean()):.0%}.")
+    else:
+        files = {path.name: path.read_bytes() for path in (run / "model").glob("generation_config.json")}
+        ending = Ending(source, files, recipe.model.trust_remote_code)
+        before, after = (mean_reward(model, ending, examples, recipe.objective) for model in models)
+        count = len(examples) * recipe.objective.group_size
+        print(f"Over {count} completions, the mean reward is {before:.3f} before and {after:.3f} after.")
+    sys.exit(after <= before)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""Kills `megatrain train` at random moments, and checks that the same command ends where an unbroken run does.
+
+    python -m scripts.validate.kill_test --kills 100
+    python -m scripts.validate.kill_test --kills 20 --disk    # a larger model, with state in resources.disk_dir
+    python -m scripts.validate.kill_test --kills 20 --objective grpo
+
+Runs on the CPU, with shuffling, warm-up and dropout on. Exits 1 at the first difference.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+STEPS = 12
+VOCABULARY = 4096
+OBJECTIVES: dict[str, dict[str, Any]] = {
+    "sft": {},
+    "dpo": {},
+    "grpo": {"rewards": ["pattern:^[12]"], "group_size": 4, "max_new_tokens": 6, "beta": 0.1},
+}
+
+
+def as_pair(row: dict[str, Any]) -> dict[str, Any]:
+    prompt, answer = row["input_ids"][:4], row["input_ids"][4:]
+    answers = {"chosen": answer, "rejected": answer[:0:-1]}
+    return {name: {"input_ids": prompt + own, "labels": [-100] * 4 + own} for name, own in answers.items()}
+
+
+def write_job(folder: Path, clipping: bool, on_disk: bool, objective: str) -> Path:
+    torch.manual_seed(0)
+    shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
+    if on_disk:  # the state must outweigh the buffers that the disk takes
+        shape |= {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
+    config = AutoConfig.for_model("llama", vocab_size=VOCABULARY, attention_dropout=0.1, **shape)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "source")
+    rng = random.Random(0)
+    rows = [{"input_ids": rng.choices(range(VOCABULARY), k=rng.randint(8, 40))} for _ in range(STEPS // 2 * 3 - 1)]
+    rows = list(map(as_pair, rows)) if objective == "dpo" else rows
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    recipe = {
+        "model": {"path": str(folder / "source")},
+        "data": {"path": str(folder / "rows.jsonl"), "shuffle": True},
+        "objective": {"name": objective, **OBJECTIVES[objective]},
+        "train": {"batch_size": 3, "epochs": 2},
+        "optimizer": {"lr": 1e-3, "warmup_steps": 4, "weight_decay": 0.1, "max_grad_norm": 1.0 if clipping else None},
+        "resources": {"device": "cpu"},
+        "output": {"checkpoint_every": 2},
+    }
+    (folder / "job.yaml").write_text(json.dumps(recipe))
+    if on_disk:
+        command = [sys.executable, "-m", "megatrain_cli", "profile", str(folder / "job.yaml"), "--json"]
+        plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["plan"]
+        too_little = plan["host_bytes"] - plan["device_bytes"]
+        recipe["resources"] = {
+            "device": "cpu",
+            "host_memory": f"{too_little >> 20}MiB",
+            "disk_dir": str(folder / "state"),
+        }
+        (folder / "job.yaml").write_text(json.dumps(recipe))
+    return folder / "job.yaml"
+
+
+class Attempt:
+    """One start of the command."""
+
+    def __init__(self, recipe: Path, run: Path) -> None:
+        self.run = run
+        self._log = run.with_suffix(".log")
+        with self._log.open("wb") as log:
+            command = [sys.executable, "-m", "megatrain_cli", "train", str(recipe), f"output.dir={run}"]
+            self._process = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def said(self, text: str) -> bool:
+        return text in self._log.read_text()
+
+    def writes(self, name: str) -> bool:
+        return self.said("Training ") and (self.run / ".partial" / name).exists()
+
+    def kill_after(self, condition: Callable[["Attempt"], bool], seconds: float) -> str | None:
+        """Returns what the run was doing, judged by what it left; None if it finished first."""
+        while self._process.poll() is None and not condition(self):
+            time.sleep(0.001)
+        time.sleep(seconds)
+        self._process.kill()
+        if self._process.wait() != -9:
+            self.finish()
+            return None
+        if not self.said("Training "):
+            return "loading" if self.said("Plan:") else "starting"
+        if self.writes("weights.bin") or any(self.run.glob(".discarded-*")):
+            return "saving"
+        if (self.run / "summary.json").exists():
+            return "exiting"
+        return "exporting" if (self.run / "checkpoints" / f"step-{STEPS:06d}").exists() else "updating"
+
+    def finish(self) -> None:
+        if self._process.wait() != 0:
+            sys.exit(f"The command exited {self._process.returncode}:\n{self._log.read_text()}")
+
+
+# What to wait for, and the longest random delay after it. Most of a start is importing, where a kill shows little.
+MOMENTS: dict[str, tuple[Callable[[Attempt], bool], float]] = {
+    "load": (lambda attempt: attempt.said("Plan:"), 0.15),
+    "step": (lambda attempt: attempt.said("Training "), 2.0),
+    "save": (lambda attempt: attempt.writes("weights.bin"), 0.3),
+    "export": (lambda attempt: attempt.writes("model.safetensors"), 0.04),
+}
+
+
+def outcome(run: Path) -> dict[str, Any]:
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    last_checkpoint = run / "checkpoints" / f"step-{STEPS:06d}"
+    return {
+        "lines": [[line[name] for name in ("step", "loss", "grad_norm", "lr", "tokens")] for line in lines],
+        "weights": (run / "model" / "model.safetensors").read_bytes(),
+        "moments": (last_checkpoint / "moments.bin").read_bytes(),
+        "files": sorted(str(path.relative_to(run)) for path in run.rglob("*")),
+    }
+
+
+def kill_test(folder: Path, kills: int, seed: int, on_disk: bool, objective: str) -> Counter[str]:
+    rng = random.Random(seed)
+    phases: Counter[str] = Counter()
+    unbroken = {}
+    for number in range(10 * kills):
+        if phases.total() >= kills:
+            break
+        job = folder / ("clipped", "unclipped")[number % 2]
+        if job not in unbroken:
+            job.mkdir()
+            Attempt(write_job(job, job.name == "clipped", on_disk, objective), job / "unbroken").finish()
+            unbroken[job] = outcome(job / "unbroken")
+        run = job / f"run-{number}"
+        moments = [*rng.sample(["load", "step", "step", "save", "save"], k=5), "export"]
+        for moment in moments[-(kills - phases.total()) :]:
+            condition, longest = MOMENTS[moment]
+            # On a fast disk a save is over before most delays are, and a short test would never interrupt one.
+            if not phases["saving"] and (moment == "save" or phases.total() == kills - 1):
+                condition, longest = MOMENTS["save"][0], 0.0
+            phase = Attempt(job / "job.yaml", run).kill_after(condition, rng.uniform(0, longest))
+            if phase is None:
+                break
+            phases[phase] += 1
+        Attempt(job / "job.yaml", run).finish()
+        if differing := [name for name, value in outcome(run).items() if value != unbroken[job][name]]:
+            sys.exit(f"Run {number} differs from the unbroken run in its {' and '.join(differing)}.")
+        if on_disk and (" on disk" not in run.with_suffix(".log").read_text() or any((job / "state").iterdir())):
+            sys.exit(f"Run {number} had no state on disk, or left some there.")
+        shutil.rmtree(run)
+        print(f"run {number} ({job.name}) equals the unbroken run; {phases.total()} kills so far", flush=True)
+    return phases
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--disk", action="store_true", help="hold RAM so low that state goes to disk")
+    parser.add_argument("--objective", choices=OBJECTIVES, default="sft")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        phases = kill_test(Path(folder), options.kills, options.seed, options.disk, options.objective)
+    print(f"{phases.total()} kills, no difference: {dict(phases)}")
+
+
+if __name__ == "__main__":
+    main()

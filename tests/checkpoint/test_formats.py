@@ -1,0 +1,60 @@
+"""Stores and checkpoints of every released format version keep opening. Never write these fixtures anew."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+
+from megatrain_cli.commands.convert import convert_model
+from megatrain_cli.errors import InputError
+from tests.support.oracle import train_plainly
+from tests.support.paths import FIXTURES
+from tests.support.tiny import OPTIMIZER, assert_matches, in_steps, tensors_in, train
+
+VERSION_1 = FIXTURES / "version-1"
+ROWS = [json.loads(line) for line in (VERSION_1 / "rows.jsonl").read_text().splitlines()]
+SETTINGS = {"output.checkpoint_every": 2, "optimizer.schedule": "constant"}
+
+
+def test_a_version_1_store(tmp_path):
+    convert_model(str(VERSION_1 / "store"), tmp_path / "model", None, None, None, lambda _: None)
+    torch.testing.assert_close(tensors_in(tmp_path / "model"), tensors_in(VERSION_1 / "source"), rtol=0, atol=0)
+    oracle = train_plainly(VERSION_1 / "source", in_steps(ROWS, 4), **OPTIMIZER)
+    assert_matches(train(tmp_path, VERSION_1 / "store", ROWS), oracle)
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    shutil.copytree(VERSION_1 / "run", tmp_path / "run")
+    events = []
+    outcome = train(tmp_path, VERSION_1 / "source", ROWS, SETTINGS, events=events)
+    assert "Resuming from step-000002." in [getattr(event, "text", None) for event in events]
+    assert_matches(outcome, train_plainly(VERSION_1 / "source", in_steps(ROWS, 4), **OPTIMIZER, schedule="constant"))
+
+
+def test_what_is_written_today_follows_the_specification(tmp_path):
+    """A reader made from docs/formats.md alone."""
+    weights = train(tmp_path, VERSION_1 / "source", ROWS, SETTINGS).weights
+    folder = tmp_path / "run" / "checkpoints" / "step-000004"
+    text = (folder / "megatrain.json").read_bytes()
+    manifest = json.loads(text)
+    assert (manifest["format"], manifest["format_version"], manifest["training"]["step"]) == ("checkpoint", 1, 4)
+    assert manifest["checksum"] == xxhash.xxh3_64_hexdigest(text.partition(b"\n")[2])
+    for name, weight in weights.items():
+        entry = manifest["arrays"][manifest["tensors"][name]["array"]]
+        mapped = np.memmap(folder / entry["file"], np.uint8, "r", entry["offset"], -(-entry["bytes"] // 4096) * 4096)
+        assert entry["checksums"] == [xxhash.xxh3_64_hexdigest(mapped)]
+        np.testing.assert_array_equal(mapped[: entry["bytes"]].view("<f4").reshape(entry["shape"]), weight)
+
+
+@pytest.mark.parametrize("kind", ["store", "run/checkpoints/step-000002"])
+def test_a_newer_version_is_refused_by_name(tmp_path, kind):
+    for name in ("store", "run"):
+        shutil.copytree(VERSION_1 / name, tmp_path / name)
+    manifest = tmp_path / kind / "megatrain.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match=r"megatrain.json has format version 99.*Upgrade megatrain"):
+        train(tmp_path, tmp_path / "store", ROWS, SETTINGS)
+    assert manifest.exists()

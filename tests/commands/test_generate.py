@@ -1,0 +1,261 @@
+"""`megatrain generate`, against transformers' own."""
+
+import json
+import random
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarper
+
+from megatrain_cli.commands import generate as run
+from megatrain_cli.commands.convert import convert_model
+from megatrain_cli.commands.generate import Asked, Generation
+from megatrain_cli.errors import DoesNotFitError, InputError, RunError
+from megatrain_cli.generation.generator import Sampler
+from megatrain_cli.generation.kv_cache import Caches
+from megatrain_cli.generation.sampler import Choice
+from megatrain_cli.hardware import copy_engine
+from megatrain_cli.plan.generation.placement import plan_generation, weight_bytes
+from megatrain_cli.plan.job import Decoder, Decoding
+from megatrain_cli.recipe.load import load_generation
+from megatrain_cli.ui.text import printable
+from tests.engine.test_overlap import fail_to_pin, stall
+from tests.plan.test_plan import GIB, budgets, layout_of
+from tests.support import families
+from tests.support.data.chat_fixtures import write_jsonl, write_tiny_tokenizer
+from tests.support.data.data_loading import notices
+from tests.support.generating import NEW, PROMPTS, generate
+from tests.support.oracle import generate_plainly, load_plainly
+from tests.support.tiny import edit_tensors, megatrain, random_rows, save_model, train
+
+UNPADDED = {"lfm2", "llama4", "llama4_multimodal"}
+
+
+def with_stops(folder, **options):
+    """Gives the model stop ids at which some sequences end early, and returns what transformers generates."""
+    model = load_plainly(folder)
+    free = [generate_plainly(model, prompt, NEW, eos_token_id=None, **options) for prompt in PROMPTS[:4]]
+    stop_ids = [free[0][3], free[3][8]]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
+    return [generate_plainly(model, prompt, NEW, eos_token_id=stop_ids, **options) for prompt in PROMPTS]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", families.FAMILIES)
+def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
+    """The windows are 8 tokens, and the cache is first on the device and then in RAM."""
+    stow, stowed = Caches._stow, set()
+    monkeypatch.setattr(Caches, "_stow", lambda own, turn, *rest: stowed.add(turn[0]) or stow(own, turn, *rest))
+    model = families.save(key, tmp_path / "model")
+    # Past longrope's original length, transformers drops its cache but goes on feeding one token at a time.
+    expected = with_stops(model, use_cache=key != "phi3_longrope")
+    assert len(set(map(len, expected))) > 1
+    events = []
+    assert generate(model, PROMPTS, f"resources.device={device}", streamed=False, events=events) == expected
+    # A fault in the padding or the cache would only send the self-check on to a slower way.
+    said = " ".join(notices(events))
+    assert ("Padding changes" in said, "cannot use a cache" in said) == (key in UNPADDED, key == "phi3_longrope")
+    stowed.clear()
+    assert generate(model, PROMPTS, f"resources.device={device}", cache_on_host=True) == expected
+    text = families.config_of(key).get_text_config()
+    with_caches = text.num_hidden_layers - (getattr(text, "num_kv_shared_layers", 0) or 0)
+    assert len(stowed) == with_caches or key == "phi3_longrope", "the plan must count each layer's cache"
+
+
+@pytest.mark.gpu_tier
+@pytest.mark.parametrize("part", ["upload", "download", "unpinned"])
+def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, part):
+    model = save_model(tmp_path / "model", "qwen3", num_hidden_layers=4)
+    expected = [tokens[:4] for tokens in with_stops(model)]
+    fail_to_pin(monkeypatch) if part == "unpinned" else stall(monkeypatch, part, device)
+    settings = f"resources.device={device}", "resources.micro_batch_tokens=30"
+    assert generate(model, PROMPTS, *settings, cache_on_host=True, wave_size=4, max_new_tokens=4) == expected
+
+
+def test_sequences_share_each_upload_and_drop_out(tmp_path, monkeypatch):
+    model, copy, logits, sizes, rows = save_model(tmp_path / "model"), copy_engine._Lane.copy, Sampler._logits, [], []
+    expected = with_stops(model)
+    monkeypatch.setattr(copy_engine._Lane, "copy", lambda lane, *own: sizes.append(len(own[0])) or copy(lane, *own))
+    monkeypatch.setattr(Sampler, "_logits", lambda own, hidden: rows.append(len(hidden)) or logits(own, hidden))
+    assert generate(model, PROMPTS, "resources.micro_batch_tokens=30") == expected
+    assert rows[-NEW:] == [sum(len(own) > step for own in expected) for step in range(NEW)]
+    layer = 2 * 1024 + 2 * 512 + 3 * 1792 + 9 * 128
+    assert NEW <= sizes.count(layer) <= 4 * NEW + 3
+
+
+@pytest.mark.gpu_tier
+@pytest.mark.parametrize("key", ["llama", "gemma4", "qwen3_5", "gpt_oss"])
+def test_in_bf16_each_token_is_about_the_likeliest(tmp_path, device, key):
+    model = families.save(key, tmp_path / "model")
+    completions = generate(model, PROMPTS, "train.precision=bf16", f"resources.device={device}", cache_on_host=True)
+    plain, shortfalls = load_plainly(model).eval(), []
+    for prompt, tokens in zip(PROMPTS, completions, strict=True):
+        logits = plain(input_ids=torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        shortfalls += ((logits.max(-1).values - logits[range(len(tokens)), tokens]) / logits.std(-1)).tolist()
+    assert sum(shortfalls) / len(shortfalls) < 0.05
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (1.5, 0.7), (1.0, 0.01)])
+def test_draws_follow_transformers_distribution(device, temperature, top_p):
+    logits, count = torch.tensor([[0.3, 2.0, -torch.inf, 1.1, -0.5, 1.9, 0.0]]), 20_000
+    warped = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, logits)).softmax(-1)[0]
+    drawn = Counter(Choice(temperature, top_p, [3])(logits.to(device).expand(count, -1), range(count)).tolist())
+    assert set(drawn) == set(warped.nonzero().flatten().tolist())
+    assert [drawn[token] / count for token in range(7)] == pytest.approx(warped.tolist(), abs=0.012)
+
+
+def test_a_seed_fixes_each_sequence_whatever_its_batch(tmp_path):
+    model, prompts = save_model(tmp_path / "model"), [PROMPTS[0]] * 3 + PROMPTS
+    sampled = generate(model, prompts, temperature=1.0, top_p=0.9)
+    assert sampled[0] != sampled[1]
+    assert generate(model, prompts, temperature=1.0, top_p=0.9, wave_size=3) == sampled
+    assert generate(model, prompts, temperature=1.0, top_p=0.9, seed=1) != sampled
+
+
+def test_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):
+    walk, held = Sampler._walk, []
+
+    def noting(sampler, groups, caches):
+        hidden = walk(sampler, groups, caches)
+        held.append(groups[0].cache.layers[0].keys.untyped_storage().nbytes())
+        return hidden
+
+    monkeypatch.setattr(Sampler, "_walk", noting)
+    generate(save_model(tmp_path / "model", "mistral", sliding_window=40), [list(range(10, 80))], max_new_tokens=1)
+    assert held[-1] <= 40 * 2 * 16 * 4
+
+
+def test_logits_that_are_not_finite_stop_it(tmp_path):
+    model = save_model(tmp_path / "model")
+    edit_tensors(model, lambda tensors: tensors["lm_head.weight"].fill_(3e38))
+    with pytest.raises(RunError, match="not finite"):
+        generate(model)
+
+
+def test_a_model_that_no_way_generates_exactly_is_refused(tmp_path, monkeypatch):
+    logits = Sampler._logits
+    monkeypatch.setattr(Sampler, "_logits", lambda own, hidden: 1.1 * logits(own, hidden))
+    with pytest.raises(InputError, match="cannot generate exactly"):
+        generate(save_model(tmp_path / "model"))
+
+
+def test_more_tokens_than_positions_are_refused(tmp_path):
+    with pytest.raises(InputError, match="--max-new-tokens within"):
+        generate(families.save("gpt2", tmp_path / "model"), max_new_tokens=5000)
+
+
+def test_weights_on_disk(tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model")
+    expected, plan = with_stops(model), run.plan_generation
+    write_jsonl(tmp_path / "prompts.jsonl", [{"input_ids": prompt} for prompt in PROMPTS])
+    monkeypatch.setattr(
+        run, "plan_generation", lambda job, *rest: replace(plan(job, *rest), resident=[], on_disk=job.layout.units[2:])
+    )
+    settings = load_generation(str(model), ["train.precision=fp32", f"resources.disk_dir={tmp_path / 'state'}"])
+    with ExitStack() as cleanup:
+        generation = Generation(settings, Asked(tmp_path / "prompts.jsonl", True, NEW, 0, 1, 0), print, cleanup)
+        assert [own.token_ids for own in generation.completions(lambda *_: None)] == expected
+    assert (tmp_path / "state").is_dir()
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat") / "model"
+    return save_model(folder, vocab_size=write_tiny_tokenizer(folder))
+
+
+def answer_of(folder, text, *, raw=False):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": text}]
+    ids = (tokenizer(text) if raw else tokenizer.apply_chat_template(chat, add_generation_prompt=True))["input_ids"]
+    tokens = generate_plainly(load_plainly(folder), ids, NEW)
+    return tokenizer.decode(tokens, skip_special_tokens=True), tokens
+
+
+def command(model, *arguments):
+    result = megatrain("generate", model, "train.precision=fp32", "--max-new-tokens", NEW, *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_command_shows_text_with_no_control_characters(chat_model):
+    text, _ = answer_of(chat_model, "Hello [b]there")
+    shown = command(chat_model, "--prompt", "Hello [b]there")
+    assert shown == printable(text) + "\n"
+
+
+def test_a_file_of_prompts_gives_a_line_each(chat_model, tmp_path):
+    (tmp_path / "prompts.txt").write_text("One\n\nA longer second one\n")
+    lines = map(json.loads, command(chat_model, "--prompts", tmp_path / "prompts.txt", "--raw").splitlines())
+    expected = [answer_of(chat_model, text, raw=True) for text in ("One", "A longer second one")]
+    assert [(line["text"], line["token_ids"]) for line in lines] == expected
+
+
+def test_from_a_run_a_checkpoint_and_a_store(chat_model, tmp_path):
+    train(tmp_path, chat_model, random_rows(8), {"output.checkpoint_every": 5})
+    expected = answer_of(tmp_path / "run/model", "Hi")[1]
+    assert expected != answer_of(chat_model, "Hi")[1]
+    assert json.loads(command(tmp_path / "run", "--prompt", "Hi", "--json"))["token_ids"] == expected
+    convert_model(str(tmp_path / "run/model"), tmp_path / "store", None, None, None, lambda _: None)
+    for folder in (tmp_path / "store", tmp_path / "run/checkpoints/step-000002"):
+        with ExitStack() as cleanup:
+            settings = load_generation(str(folder), ["train.precision=fp32"])
+            generation = Generation(settings, Asked("Hi", False, NEW, 0, 1, 0), lambda _: None, cleanup)
+            assert next(generation.completions(lambda *_: None)).token_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ([], 2, "either --prompt TEXT or --prompts FILE"),
+        (["--prompt", "a", "--prompts", "b"], 2, "either --prompt"),
+        (["--prompt", "a", "--temperature", "nan"], 2, "--temperature must be"),
+        (["--prompt", "a", "--top-p", "0.5"], 2, "no effect on greedy"),
+        (["--prompt", "a", "optimizer.lr=1"], 2, "optimizer.lr"),
+        (["--prompt", "a", "resources.host_memory=100MB"], 3, "resources.host_memory"),
+    ],
+)
+def test_bad_arguments(chat_model, arguments, status, message):
+    result = megatrain("generate", chat_model, *arguments)
+    assert result.returncode == status and message in result.stderr and "Traceback" not in result.stderr
+
+
+def decoder_of(shape, new=256, e=2, way=Decoding("sdpa", True, True)):  # noqa: B008
+    return Decoder(layout_of(shape), e, way, new, 16384)
+
+
+def test_what_leaves_the_gpu_as_it_shrinks():
+    job, lengths = decoder_of("qwen2.5-7b"), [128] * 512
+    roomy, tight, tighter = (plan_generation(job, lengths, budgets(size, 64)) for size in (80, 24, 12))
+    assert len(roomy.resident) == len(job.layout.units) > len(tight.resident) > len(tighter.resident)
+    assert [(len(plan.waves), plan.waves[0].layers_on_host > 0) for plan in (tight, tighter)] == [(1, False), (1, True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_plan_keeps_to_its_budgets_and_has_every_sequence_once(seed):
+    rng, fitted = random.Random(seed), 0
+    for _ in range(30):
+        way = Decoding(rng.choice(["sdpa", "eager"]), rng.random() < 0.9, rng.random() < 0.8)
+        job = decoder_of(rng.choice(["llama-3.2-1b", "qwen2.5-7b"]), rng.randint(1, 999), rng.choice([2, 4]), way)
+        lengths = [rng.randint(1, rng.choice([50, 3000])) for _ in range(rng.choice([1, 30, 300]))]
+        limits = budgets(2 ** rng.uniform(1.5, 6), 2 ** rng.uniform(2, 6), on_gpu=rng.random() < 0.8)
+        limits = replace(limits, disk_bytes=rng.choice([0, 0, 100 * GIB]))
+        try:
+            plan = plan_generation(job, lengths, limits)
+        except DoesNotFitError:
+            continue
+        fitted += 1
+        assert sorted(own for wave in plan.waves for group in wave.groups for own in group) == list(range(len(lengths)))
+        resident, on_disk = (weight_bytes(units, job.element_bytes) for units in (plan.resident, plan.on_disk))
+        device = resident + max(wave.device_bytes for wave in plan.waves)
+        host = weight_bytes(job.layout.units, job.element_bytes) - resident - on_disk
+        host += max(wave.host_bytes for wave in plan.waves) + device * (not limits.on_gpu)
+        assert host < limits.host_bytes - GIB and on_disk <= limits.disk_bytes
+        assert device < limits.device_bytes - GIB // 2 or not limits.on_gpu
+        plan_generation(job, lengths, replace(limits, device_bytes=2 * limits.device_bytes))
+        plan_generation(job, lengths, replace(limits, host_bytes=2 * limits.host_bytes))
+    assert 10 < fitted < 30

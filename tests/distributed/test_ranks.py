@@ -1,0 +1,191 @@
+"""Several ranks and machines compute what one process does, which the other tests hold to plain PyTorch."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from megatrain_cli.checkpoint.reader import open_archive
+from megatrain_cli.core.layout import ALIGNMENT
+from megatrain_cli.core.topology import Team
+from megatrain_cli.data.shares import share_out
+from tests.objectives import test_dpo, test_grpo
+from tests.support import families
+from tests.support.oracle import train_plainly
+from tests.support.ranks.launching import run_ranks
+from tests.support.tiny import (
+    OPTIMIZER,
+    assert_matches,
+    edit_tensors,
+    in_steps,
+    random_rows,
+    read_metrics,
+    read_outcome,
+    save_model,
+    train,
+    write_recipe,
+)
+
+ROWS = random_rows(13)  # the last step has one example
+SAVING = {"output.checkpoint_every": 2, "output.keep": 9, "resources.micro_batch_tokens": 24}
+UNCLIPPED = {"optimizer.max_grad_norm": None}
+HELD_OUT = {"data.eval_fraction": 0.25, "train.eval_every": 2}
+ON_DISK = {"moments_on_disk": 9, "weights_on_disk": 4}
+MODELS = {
+    "untied": lambda folder: save_model(folder / "model"),
+    "tied": lambda folder: save_model(folder / "model", "qwen3", tie_word_embeddings=True),
+    "mixture": lambda folder: families.save("qwen2_moe", folder / "model"),
+    "chat": test_dpo.chat_model,
+    "stopping": lambda folder: test_grpo.stopping(save_model(folder / "model", "qwen3")),
+}
+
+
+@dataclass
+class Case:
+    model: str
+    settings: dict = field(default_factory=dict)
+    placement: dict = field(default_factory=dict)
+    objective: str = "sft"
+
+
+CASES = {
+    "plain": Case("untied"),
+    "tied-unclipped-padded": Case("tied", UNCLIPPED | {"data.packing": False}),
+    "evaluated-in-walks": Case("tied", HELD_OUT, {"walk_tokens": 24, "layers_saved_on_host": 4}),
+    "residents": Case("untied", UNCLIPPED, {"walk_tokens": 24, "resident_layers": 2, "resident_embedding": True}),
+    "in-parts-and-pieces": Case("tied", {"resources.micro_batch_tokens": 7}, {"part_size": 1280, "walk_tokens": 30}),
+    "frozen": Case("untied", {"model.freeze": ["*embed*", "*layers.2.*", "lm_head*"]}),
+    "on-disk": Case("untied", {}, ON_DISK | {"walk_tokens": 24}),
+    "bf16": Case("untied", {"train.precision": "bf16", "data.packing": False, "resources.micro_batch_tokens": 24}),
+    "bf16-on-disk": Case("untied", UNCLIPPED | {"train.precision": "bf16"}, ON_DISK),
+    "mixture": Case("mixture", {"optimizer.eps": 1e-3}, {"walk_tokens": 24}),
+    "dpo": Case("chat", HELD_OUT | {"resources.micro_batch_tokens": 45}, {"resident_layers": 1}, "dpo"),
+    "grpo": Case("stopping", HELD_OUT | {"objective.beta": 0.5}, {"resident_layers": 1, "walk_tokens": 30}, "grpo"),
+}
+TEAMS = [
+    *(pytest.param((*team, "cpu"), id=str(Team(*team))) for team in [(2, 1), (3, 1), (1, 2), (2, 2)]),
+    pytest.param((2, 1, "cuda:0"), id="2 ranks that share a GPU", marks=pytest.mark.gpu),
+    pytest.param((1, 2, "cuda:0"), id="2 machines that share a GPU", marks=pytest.mark.gpu),
+    pytest.param((1, 1, "cuda"), id="1 rank with NCCL", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(scope="module")
+def job_of(tmp_path_factory):
+    """Gives a case's model, rows and settings."""
+
+    @cache
+    def model_of(name):
+        model = MODELS[name](tmp_path_factory.mktemp(name))
+        edit_tensors(model, lambda tensors: tensors.update({"vision.unused": torch.arange(5.0)}))
+        return model
+
+    def job(name, device):
+        case = CASES[name]
+        model, rows, settings = model_of(case.model), ROWS, {}
+        if case.objective == "dpo":
+            rows, settings = test_dpo.random_pairs(12), test_dpo.SETTINGS
+        elif case.objective == "grpo":
+            rows, settings = 2 * test_grpo.ROWS[1:], test_grpo.settings_in(model.parent) | {"train.batch_size": 3}
+        places = {"resources.disk_dir": str(model.parent), "resources.device": device}
+        return model, rows, SAVING | settings | places | case.settings
+
+    return job
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, job_of):
+    @cache
+    def run(name, device):
+        folder = tmp_path_factory.mktemp("alone")
+        train(folder, *job_of(name, device), **CASES[name].placement)
+        return folder / "run"
+
+    return run
+
+
+@pytest.fixture(scope="module", params=TEAMS)
+def launched(request, tmp_path_factory, job_of):
+    (ranks, machines, device), folder = request.param, tmp_path_factory.mktemp("ranks")
+    jobs = [(str(write_recipe(folder / name, *job_of(name, device))), CASES[name].placement) for name in CASES]
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    run_ranks(folder, machines, ranks, folder / "jobs.json", module="tests.support.ranks.rank_jobs")
+    return folder, Team(ranks, machines), device
+
+
+def state_in(checkpoint):
+    archive = open_archive(checkpoint)
+    arrays = {tensor.name: (tensor.array, *archive.moments.get(tensor.name, ())) for tensor in archive.tensors}
+    return {name: [own.read_floats(0, own.byte_count // 4) for own in each] for name, each in arrays.items()}
+
+
+def distance(state, other, which):
+    """Of the weights, the first moments or the second, as a share of their size."""
+    one, two = (np.concatenate([own[name][which] for name in other if own[name][which:]]) for own in (state, other))
+    return np.linalg.norm(one - two) / np.linalg.norm(two)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_ranks_equal_one_process(launched, alone, name):
+    (folder, team, device), rounds = launched, name.startswith("bf16")
+    run, expected = folder / name / "run", alone(name, device)
+    for line, wanted in zip(read_metrics(run), read_metrics(expected), strict=True):
+        assert line.keys() == wanted.keys()
+        for key in line.keys() & {"step", "lr", "tokens", "trained_tokens", "reward", "completion_tokens"}:
+            assert line[key] == wanted[key], key
+        for key in line.keys() & {"loss", "grad_norm", "margin", "kl", "eval_loss", "eval_margin", "eval_reward"}:
+            assert line[key] == pytest.approx(wanted[key], rel=0.01 if rounds else 5e-5, abs=3e-5), key
+    weights, wanted = (read_outcome(own).weights for own in (run, expected))
+    torch.testing.assert_close(weights, wanted, rtol=0, atol=0.03 if rounds else 3e-5)
+    # The first was written while later steps ran.
+    for checkpoint in sorted(expected.glob("checkpoints/*")):
+        state, wanted = state_in(run / "checkpoints" / checkpoint.name), state_in(checkpoint)
+        assert state.keys() == wanted.keys() and "vision.unused" in state
+        assert distance(state, wanted, 0) < (0.004 if rounds else 1e-5)
+        assert max(distance(state, wanted, which) for which in (1, 2)) < (0.05 if rounds else 1e-4)
+    summary = json.loads((run / "summary.json").read_text())
+    assert (summary["ranks"], summary["machines"]) == (team.size, team.machines)
+    assert not list(run.glob(".*"))
+
+
+@pytest.mark.slow
+def test_ranks_equal_plain_pytorch(launched, job_of):
+    oracle = train_plainly(job_of("plain", "cpu")[0], in_steps(ROWS, 4), **OPTIMIZER)
+    assert_matches(read_outcome(launched[0] / "plain" / "run"), oracle)
+
+
+@pytest.mark.slow
+def test_rank_0_notes_the_same_completions(launched, alone):
+    folder, _, device = launched
+    noted, wanted = ((run / "completions.jsonl").read_text() for run in (folder / "grpo/run", alone("grpo", device)))
+    assert noted == wanted and noted.count("\n") == 3
+
+
+@pytest.mark.slow
+def test_each_machine_saves_its_share_of_the_moments(launched):
+    folder, team, _ = launched
+    sizes = [path.stat().st_size for path in folder.glob("plain/run/checkpoints/step-000004/moments*.bin")]
+    assert len(sizes) == team.machines and max(sizes) < 1.25 * sum(sizes) / team.machines
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shares_are_even_and_leave_nothing_out(seed):
+    rng = np.random.default_rng(seed)
+    tokens, ranks = rng.integers(1, 2 ** rng.integers(1, 12), rng.integers(1, 40)), int(rng.integers(1, 9))
+    shares = share_out(tokens, ranks)
+    assert sorted(np.concatenate(shares)) == list(range(len(tokens))) and len(shares) == ranks
+    loads = [tokens[own].sum() for own in shares]
+    assert max(loads) - min(loads) <= tokens.max() and len(shares[0])
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+@pytest.mark.parametrize("blocks", [0, 1, 7, 8, 1001])
+def test_slices_cover_a_unit_once(ranks, blocks):
+    values = range(blocks * ALIGNMENT)
+    slices = [values[Team(ranks).slice_of(len(values), rank)] for rank in range(ranks)]
+    assert [value for own in slices for value in own] == list(values)
+    assert all(own.start % ALIGNMENT == 0 for own in slices) and len({len(own) for own in slices[:-1]}) <= 1

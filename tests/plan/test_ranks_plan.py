@@ -1,0 +1,136 @@
+"""The planner with several ranks, and what `profile` projects for them."""
+
+import json
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.topology import Team
+from megatrain_cli.data.shares import share_out
+from megatrain_cli.distributed.launch import read_launch
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.errors import InputError
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.memory.disk import DiskMemory
+from megatrain_cli.hardware.memory.host import HostMemory
+from megatrain_cli.plan.cost.memory import GRADIENTS, STATE
+from megatrain_cli.plan.cost.step_time import step_time
+from megatrain_cli.plan.placing import plan_of
+from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.plan.projection import Projection, read_projection
+from megatrain_cli.plan.report.advice import _with_steps_of
+from megatrain_cli.setup.run_setup import DTYPES
+from megatrain_cli.state.allocate import allocate
+from tests.commands.test_profile import NO_GPU
+from tests.plan.test_plan import GIB, H200, budgets, job_of, layout_of, random_case
+from tests.support.tiny import megatrain, random_rows, save_model, write_recipe
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_plan_counts_what_the_fullest_machine_allocates(tmp_path, monkeypatch, seed):
+    rng, taken = random.Random(seed), {}
+    for kind in (HostMemory, DiskMemory):
+
+        def counting(own, size, dtype, zeros=kind.zeros, kind=kind, **options):
+            taken[kind][-1] += size * dtype.itemsize
+            return zeros(own, size, dtype, **options)
+
+        taken[kind] = []
+        monkeypatch.setattr(kind, "zeros", counting)
+    team, dtype, clipping = Team(1, rng.randint(2, 4)), rng.choice(list(DTYPES.values())), rng.random() < 0.5
+    layout = layout_of("tiny", num_hidden_layers=9, tie_word_embeddings=rng.random() < 0.5)
+    job = job_of(tokens=64, row=16, layout=layout, team=team, element_bytes=dtype.itemsize, clipping=clipping)
+    placement = Placement(rng.choice([32, 64]), 16, 16, 0, rng.randint(0, 3), rng.random() < 0.3, False)
+    placement = replace(placement, moments_on_disk=rng.randint(0, 5), weights_on_disk=rng.randint(0, 2))
+    plan, device = plan_of(job, budgets(80, 100), placement), Device()
+    for machine in range(team.machines):
+        for sizes in taken.values():
+            sizes.append(0)
+        places = HostMemory(device, print), lambda _: None, DiskMemory(tmp_path)
+        allocate(layout, plan, dtype, clipping, device, *places, Ranks(team, machine))
+    # The plan leaves out the norms' remainders in other machines' units.
+    assert max(taken[HostMemory]) == pytest.approx(plan.host_memory[STATE] + plan.host_memory[GRADIENTS], rel=0.005)
+    assert max(taken[DiskMemory]) == pytest.approx(plan.disk_bytes, rel=0.005)
+
+
+def test_more_gpus_add_no_state_and_more_machines_hold_a_larger_model():
+    def plan(gpus, machines, ram_gib):
+        return make_plan(job_of(tokens=8192, team=Team(gpus, machines)), budgets(10, ram_gib))
+
+    assert plan(1, 1, 500).host_memory[STATE] == plan(8, 1, 500).host_memory[STATE]
+    assert plan(8, 1, 500).host_bytes > plan(1, 1, 500).host_bytes + 7 * GIB
+    assert [plan(1, machines, 50).fits for machines in (1, 2, 4)] == [False, False, True]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_plan_for_ranks_keeps_to_its_budgets_and_more_memory_never_refuses(seed):
+    rng, fitted = random.Random(seed), 0
+    for _ in range(25):
+        job, limits, rates = random_case(rng)
+        team = Team(rng.choice([1, 2, 8]), rng.choice([1, 2, 5, 40]), over_gloo=not limits.on_gpu)
+        job, rates = replace(job, team=team), rates and Projection(team, rng.uniform(1, 50)).rates_of_a_rank(rates, 40)
+        plan = make_plan(job, limits, rates)
+        assert plan.fits == make_plan(job, limits).fits and plan.disk_bytes <= limits.disk_bytes
+        assert not plan.fits or (plan.device_bytes <= limits.device_bytes and plan.host_bytes <= limits.host_bytes)
+        more = plan.host_bytes + 2 ** rng.randint(0, 37)
+        assert make_plan(job, replace(limits, device_bytes=plan.device_bytes, host_bytes=more)).fits
+        fitted += plan.fits
+    assert 5 < fitted < 25
+
+
+def test_a_slow_network_shows_as_the_bottleneck_and_a_fast_one_hides():
+    def step(network):
+        job = job_of(team=Team(4, 2))
+        rates = Projection(job.team, network, 300).rates_of_a_rank(H200, 200)
+        return step_time(job, make_plan(job, budgets(24, 1000), rates).placement, rates)
+
+    slow, fast = step(1.25), step(50)
+    # At the least, the fp32 gradient of every parameter crosses it once.
+    assert slow.seconds > 4 * job_of().layout.trained_size / 1.25e9 and slow.rank_wait > slow.compute
+    assert 0 < fast.rank_wait < 0.1 * fast.seconds
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_suggested_step_size_bounds_every_rank_s_share(seed):
+    rng = np.random.default_rng(seed)
+    lengths, ranks = rng.integers(1, 2049, rng.integers(1, 40)), int(rng.integers(1, 9))
+    bound = _with_steps_of(job_of(team=Team(ranks)), int(lengths.sum())).workload.most_tokens
+    assert max(lengths[own].sum() for own in share_out(lengths, ranks)) <= bound
+
+
+@pytest.mark.parametrize(("text", "rate"), [("100Gbit/s", 12.5), ("12.5 GB/s", 12.5), ("400Gbps", 50), ("500MB", 0.5)])
+def test_rates_as_people_type_them(text, rate):
+    assert read_projection(1, 2, text, None).network_gb_per_s == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((1, 2, None, None), "--machines needs the rate"),
+        ((2, 1, "1GB/s", None), "counts only with --machines"),
+        *(((1, 2, text, None), "with its unit") for text in ("100", "100Gb/s", "0GB/s", "fast")),
+    ],
+)
+def test_a_projection_that_makes_no_sense_is_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        read_projection(*arguments)
+
+
+@pytest.mark.slow
+def test_profile_projects_gpus_and_machines(tmp_path):
+    rows = random_rows(64, 20, 20)
+    recipe = write_recipe(tmp_path, save_model(tmp_path / "model"), rows, {"resources.device": "auto"})
+    flags = "--gpus", 4, "--machines", 2, "--network", "10Gbit/s"
+    result = megatrain("profile", recipe, "train.batch_size=64", *flags, "--json", env=NO_GPU)
+    plan = json.loads(result.stdout)["plan"]
+    assert (plan["ranks"], plan["machines"], plan["step_tokens"], plan["on_gpu"]) == (8, 2, 8 * 20, True)
+    assert 0 < plan["exchange_seconds"] < plan["step_seconds"]
+
+
+def test_a_scheduler_s_rank_alone_does_not_make_a_launch(monkeypatch):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert read_launch() is None

@@ -1,0 +1,67 @@
+"""The survey of every architecture can fail, and the kinds of fault that it found stay mended."""
+
+import os
+import time
+
+import pytest
+from transformers import AutoConfig
+
+from megatrain_cli.models.shrink import shrink
+from scripts.validate import check_architectures as survey
+from scripts.validate.check_architectures import CRASH, EXACT, REFUSED, WRONG, Result
+from tests.support import tiny
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("gpt_bigcode", Result(EXACT, "packed, our attention")),  # reshapes its last hidden state like its ids
+        ("ctrl", Result(EXACT, "packed, our attention")),  # scales its embedding in place
+        ("minimax", Result(EXACT, "padded, our attention")),  # saves its causal mask among its weights
+        ("zamba2", Result(EXACT, "padded, our attention")),  # has numbered adapters that nothing uses
+        ("bart", Result(REFUSED, "its own loss is not the cross-entropy of each next token")),
+    ],
+)
+def test_a_type(case, expected):
+    assert survey.check(case) == expected
+
+
+@pytest.mark.parametrize(("case", "way"), [("bloom", "cached, padded"), ("openai-gpt", "no cache")])
+def test_a_type_generates(case, way):
+    assert survey.check_generation(case) == Result(EXACT, way)
+
+
+def test_the_refusal_of_an_encoder_names_the_setting():
+    result = survey.check("bert")
+    assert result.outcome == REFUSED
+    assert result.detail.endswith("(is_decoder is false in its config)")
+
+
+def test_an_indexer_keeps_enough_heads_that_tokens_do_not_tie():
+    config = shrink(AutoConfig.for_model("deepseek_v32"), 5000)
+    assert (config.num_attention_heads, config.index_n_heads) == (4, 32)
+
+
+def test_a_run_that_strays_by_a_percent_is_wrong(monkeypatch):
+    def stray(folder, model, rows, settings):
+        return tiny.train(folder, model, rows, settings | {"optimizer.lr": 1.01 * tiny.OPTIMIZER["lr"]})
+
+    monkeypatch.setattr(survey, "train", stray)
+    assert survey.check("llama").outcome == WRONG
+
+
+def test_a_worker_that_dies_or_hangs_is_a_crash():
+    def job(case):
+        if case == "dies":
+            os._exit(1)
+        time.sleep(600 if case == "hangs" else 0)
+        return Result(EXACT, case)
+
+    results = dict(survey.in_workers(job, ["dies", "ends"], jobs=2, seconds=300))
+    results |= survey.in_workers(job, ["hangs"], jobs=1, seconds=1)
+    assert results == {
+        "dies": Result(CRASH, "its process died"),
+        "hangs": Result(CRASH, "no result in 1 s"),
+        "ends": Result(EXACT, "ends"),
+    }

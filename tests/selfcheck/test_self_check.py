@@ -1,0 +1,168 @@
+"""The self-check chooses how a model runs, and refuses one that the engine would get wrong."""
+
+import json
+import os
+
+import pytest
+import torch
+
+from megatrain_cli.engine.aux_loss import Balance
+from megatrain_cli.engine.layer_calls import LayerCalls
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice
+from megatrain_cli.models.ops.attention import dispatch, flex
+from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.selfcheck.check import Request, choose_method
+from tests.support import families
+from tests.support.oracle import train_plainly
+from tests.support.paths import CHECKOUT
+from tests.support.tiny import (
+    OPTIMIZER,
+    assert_matches,
+    edit_config,
+    in_steps,
+    megatrain,
+    random_rows,
+    train,
+    write_recipe,
+)
+
+
+def chosen(key, longest=2048, **changes):
+    config = families.config_of(key)
+    config.update(changes)
+    layout = Skeleton(config, torch.device("cpu")).layout
+    return choose_method(config, layout, Request(longest, True, False, torch.float32))
+
+
+def method_of(*arguments, **changes):
+    return chosen(*arguments, **changes).fields()
+
+
+def scaled(owner, name, factor):
+    original = getattr(owner, name)
+    return owner, name, lambda *arguments: original(*arguments) * factor
+
+
+FAULTS = {
+    "logits": ("llama", "logits", lambda: scaled(Skeleton, "epilogue", 1.001)),
+    "balancing-loss": ("mixtral", "loss", lambda: scaled(Balance, "loss", 1.01)),
+    "balancing-gradient": ("mixtral", "gradient", lambda: (Balance, "upstreams", lambda *_: [])),
+    "shared-keys": ("gemma4", "gradient", lambda: (LayerCalls, "upstreams_of_written", lambda *_: [])),
+    "layer-embeddings": ("gemma3n", "gradient", lambda: (LayerCalls, "upstreams_of_prologue", lambda *_: [])),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_refused(monkeypatch, fault):
+    key, named, plant = FAULTS[fault]
+    monkeypatch.setattr(*plant())
+    with pytest.raises(InputError, match=f"refused: in the self-check, its {named}.* differ by"):
+        method_of(key)
+
+
+def test_the_command_exits_2_on_a_fault_before_it_reads_weights(tmp_path):
+    model = families.save("granite", tmp_path / "model")
+    (model / "model.safetensors").unlink()
+    bare_head = "from megatrain_cli.models.streamed import Skeleton as S; S.epilogue = lambda s, h: s.model.lm_head(h)"
+    result = megatrain("train", write_recipe(tmp_path, model, random_rows(4)), prelude=bare_head)
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert "in the self-check, its logits and plain transformers' differ" in " ".join(result.stderr.split())
+
+
+def test_a_fault_in_our_attention_shows_at_real_sizes(monkeypatch):
+    """A cap of 50 and a window of 4,096 do nothing to a short probe, unless they are shrunk with the model."""
+    real = {"attn_logit_softcapping": 50.0, "query_pre_attn_scalar": 256, "sliding_window": 4096}
+    real |= {"num_hidden_layers": 26, "layer_types": 13 * [families.SLIDING, families.FULL]}
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "in_full", lambda *given: flex.in_full(*given[:-2], None, None))
+        assert method_of("gemma2", **real)["attention"] == "eager"
+    visible = dispatch._visible
+    monkeypatch.setattr(dispatch, "_visible", lambda queries, keys, _, device: visible(queries, keys, None, device))
+    assert method_of("gemma2", 4096, **real)["attention"] == "megatrain"
+    assert method_of("gemma2", 4097, **real)["attention"] == "eager"
+
+
+@pytest.mark.parametrize(
+    ("key", "longest", "rows"),
+    [("phi3_longrope", 16, "packed"), ("phi3_longrope", 17, "equal"), ("llama4", 7, "padded"), ("lfm2", 2, "padded")],
+)
+def test_a_length_counts_only_where_the_data_or_a_packed_row_reaches_it(key, longest, rows):
+    assert method_of(key, longest)["rows"] == rows
+
+
+@pytest.mark.parametrize(("key", "packing", "said"), [("lfm2", True, 1), ("lfm2", False, 0), ("llama", True, 0)])
+def test_the_run_says_when_it_cannot_pack(tmp_path, key, packing, said):
+    events = []
+    train(tmp_path, families.save(key, tmp_path / "model"), random_rows(4), {"data.packing": packing}, events=events)
+    assert sum(isinstance(event, Notice) and "a row of its own" in event.text for event in events) == said
+
+
+@pytest.mark.parametrize(
+    ("key", "changes", "message"),
+    [
+        ("gpt2", {}, "has 512 positions, and the data has an example of 2,048 tokens. Set data.max_length=512"),
+        ("opt", {"layerdrop": 0.1}, "skips layers at random. Set layerdrop to 0"),
+        ("llama", {"is_causal": False}, "not a causal language model"),
+        ("llama", {"rope_parameters": families.rope("dynamic", factor=2.0)}, "dynamic RoPE.*data.max_length=512"),
+    ],
+    ids=["positions", "layerdrop", "not-causal", "dynamic-rope"],
+)
+def test_refusals_name_the_cause(key, changes, message):
+    with pytest.raises(InputError, match=message):
+        method_of(key, **changes)
+
+
+def test_shared_keys_are_kept_only_where_a_layer_reads_them():
+    assert chosen("gemma4").sharing and not chosen("gemma4_moe").sharing
+
+
+def test_a_quantised_models_config_serves_for_random_weights(tmp_path):
+    model = families.save("gpt_oss", tmp_path / "model")
+    edit_config(model, quantization_config={"quant_method": "mxfp4"})
+    with pytest.raises(InputError, match="use a bf16 copy"):
+        train(tmp_path, model, random_rows(4))
+    assert len(train(tmp_path, model, random_rows(4), {"model.init": "random"}).losses) == 1
+
+
+def test_dynamic_rope_trains_within_its_positions():
+    assert method_of("llama", 512, rope_parameters=families.rope("dynamic", factor=2.0))["rows"] == "packed"
+
+
+def test_the_balancing_loss_follows_the_config(tmp_path):
+    model, rows = families.save("mixtral", tmp_path / "model"), random_rows(8)
+    outcome = train(tmp_path, model, rows, {"model.overrides": {"output_router_logits": False}})
+    assert not json.loads((tmp_path / "run/summary.json").read_text())["method"]["balancing_loss"]
+    assert_matches(outcome, train_plainly(model, in_steps(rows, 4), **OPTIMIZER, output_router_logits=False))
+
+
+def test_dropout_before_the_layers_is_replayed(tmp_path):
+    """A dropped value has no gradient. Were the mask drawn anew for backward, others would lack theirs."""
+    model = families.save("gpt2", tmp_path / "model")
+    rows, masks = [{"input_ids": list(range(10, 30))}], []
+
+    def note(module, _inputs, output):
+        if isinstance(module, torch.nn.Dropout) and module.p == 0.5 and output.shape[1] == 20:
+            masks.append(output[0, :-1] != 0)
+
+    settings = {"model.overrides": {"embd_pdrop": 0.5}, "optimizer.weight_decay": 0}
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        after = train(tmp_path, model, rows, settings).weights["transformer.wpe.weight"]
+    moved = after != families.build("gpt2").transformer.wpe.weight
+    assert 0.4 < masks[0].float().mean() < 0.6 and torch.equal(moved[:19], masks[0])
+
+
+def test_an_installed_gpu_kernel_does_not_fail_the_check(tmp_path):
+    (tmp_path / "causal_conv1d.py").write_text("def causal_conv1d_fn(*_, **__): raise RuntimeError('GPU only')")
+    code = """
+import causal_conv1d, pytest, torch
+from tests.support import families
+from tests.selfcheck import test_self_check
+print(test_self_check.method_of("qwen3_5")["rows"])
+with pytest.raises(RuntimeError, match="GPU only"):
+    families.build("qwen3_5")(torch.tensor([[5, 6]]), use_cache=False)
+raise SystemExit
+"""
+    path = os.pathsep.join([str(tmp_path), str(CHECKOUT), os.environ.get("PYTHONPATH", "")])
+    result = megatrain(prelude=code, env=os.environ | {"PYTHONPATH": path})
+    assert (result.returncode, result.stdout) == (0, "padded\n"), result.stderr

@@ -1,0 +1,42 @@
+"""Generating through the product, in this process."""
+
+import random
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+from megatrain_cli.commands import generate as run
+from megatrain_cli.commands.generate import Asked, Generation
+from megatrain_cli.plan.generation.batches import wave_of
+from megatrain_cli.plan.generation.placement import plan_generation
+from megatrain_cli.recipe.load import load_generation
+from tests.support.data.chat_fixtures import write_jsonl
+
+PROMPTS = [random.Random(seed).choices(range(8, 90), k=size) for seed, size in enumerate((5, 19, 1, 12, 12, 26, 7))]
+NEW = 14
+
+
+def generate(
+    folder, prompts=PROMPTS, *overrides, cache_on_host=False, wave_size=None, streamed=True, events=None, **asked
+):
+    """Left to itself, the planner would keep all of a tiny model on the device."""
+
+    def forced(job, lengths, limits):
+        plan, depth, size = plan_generation(job, lengths, limits), len(job.layout.layers), wave_size or len(lengths)
+        spans = (range(len(lengths))[start : start + size] for start in range(0, len(lengths), size))
+        waves = [replace(wave_of(job, lengths, span, 2**60), layers_on_host=depth * cache_on_host) for span in spans]
+        return replace(plan, waves=waves, resident=[job.layout.layers[0]] if streamed else plan.resident)
+
+    write_jsonl(folder.parent / "prompts.jsonl", [{"input_ids": prompt} for prompt in prompts])
+    settings = load_generation(str(folder), ["resources.device=cpu", "train.precision=fp32", *overrides])
+    asked = {"raw": True, "max_new_tokens": NEW, "temperature": 0.0, "top_p": 1.0, "seed": 0} | asked
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
+        patch.setattr(run, "plan_generation", forced)
+        generation = Generation(
+            settings,
+            Asked(folder.parent / "prompts.jsonl", **asked),
+            ([] if events is None else events).append,
+            cleanup,
+        )
+        return [completion.token_ids for completion in generation.completions(lambda *_: None)]

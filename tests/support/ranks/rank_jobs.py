@@ -1,0 +1,57 @@
+"""Under torchrun: trains a list of recipes in one launch, which saves importing torch for each.
+
+Ranks are slowed unevenly, so that one which does not wait for another reads or writes too early.
+"""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from megatrain_cli.checkpoint import writer
+from megatrain_cli.cli.failure import show_failure
+from megatrain_cli.distributed import reducer
+from megatrain_cli.distributed.launch import read_launch
+from megatrain_cli.distributed.launched import launched_ranks
+from megatrain_cli.optim import broadcast, host_adamw, kernels
+from megatrain_cli.plan import default_gpu
+from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.setup import planning, run_setup
+from megatrain_cli.train import run
+from megatrain_cli.train.run import run_training
+from tests.support.remembering import remembering
+from tests.support.tiny import force_placement
+
+
+def slowed(function, seconds):
+    return lambda *given, **named: time.sleep(seconds()) or function(*given, **named)
+
+
+def lingering(function, seconds):
+    return lambda *given: function(*given) or time.sleep(seconds)
+
+
+def main(jobs):
+    run_setup.choose_method = remembering(run_setup.choose_method, {})
+    planning.measure_rates = lambda _, dtype, _report: default_gpu.RATES[dtype.itemsize]
+    host_adamw._TASK_SIZE, host_adamw.DISK_PIECE_SIZE, broadcast.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
+    with launched_ranks(read_launch(), show_failure) as ranks:
+        if ranks.team.size > 2:  # as under NCCL, which no test can run on several ranks
+            reducer._scatters = lambda _: True
+        rng = random.Random(ranks.rank)
+        kernels.update = slowed(kernels.update, lambda: 0.05 * (rng.random() < 0.1))
+        writer._block = slowed(writer._block, lambda: 0.02)
+        if not ranks.leads:  # so that rank 0 has left the run before they do
+            run.export_model = lingering(run.export_model, 0.1)
+        for recipe, placement in jobs:
+            with pytest.MonkeyPatch.context() as patch:
+                force_placement(patch, **placement)
+                print(recipe, file=sys.stderr)
+                run_training(load_recipe(recipe, []), lambda _: None, ranks=ranks)
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))

@@ -1,0 +1,208 @@
+import json
+import os
+import platform
+import resource
+import subprocess
+import sys
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import psutil
+import pynvml
+import pytest
+import torch
+
+from megatrain_cli.quantities import GIB, MIB
+from megatrain_cli.system import host
+from megatrain_cli.system.survey import PcieLink, Survey, survey_machine, warnings_about
+from tests.system.test_cgroups import write_cgroups, write_tree
+
+UUID = "GPU-1234"
+CARD = "sys/bus/pci/devices/0000:c1:00.0"
+NODES = "sys/devices/system/node"
+SOUND = Survey("EPYC", 16, 64 * GIB, 60 * GIB, 0, None, PcieLink(4, 16, 4, 16), None, machine_cores=16)
+NVML_ANSWERS = {
+    "nvmlInit": None,
+    "nvmlDeviceGetHandleByUUID": "handle",
+    "nvmlDeviceGetPciInfo": pynvml.nvmlPciInfo_t(domain=0, bus=0xC1, device=0),
+    "nvmlDeviceGetCurrPcieLinkGeneration": 3,
+    "nvmlDeviceGetMaxPcieLinkGeneration": 4,
+    "nvmlDeviceGetGpuMaxPcieLinkGeneration": 5,
+    "nvmlDeviceGetCurrPcieLinkWidth": 4,
+    "nvmlDeviceGetMaxPcieLinkWidth": 8,
+}
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    """Two NUMA nodes of 8 cores, with the GPU on the second."""
+    files = {
+        "proc/cpuinfo": "model\t\t: 1\nmodel name\t: AMD EPYC 7763\n\nmodel name\t: AMD EPYC 7763",
+        "proc/meminfo": "SwapCached:   0 kB\nSwapTotal:   4194304 kB",
+        "proc/self/status": "Mems_allowed:\t3\nMems_allowed_list:\t0-1",
+        "proc/self/numa_maps": "55d8 default file=/opt/a:0/python mapped=2 N0=2",
+        f"{NODES}/online": "0-1",
+        f"{NODES}/has_memory": "0-1",
+        f"{NODES}/node0/cpulist": "0-3,8-11",
+        f"{NODES}/node1/cpulist": "4-7,12-15",
+        f"{CARD}/numa_node": 1,
+        f"{CARD}/max_link_width": 16,
+    }
+    write_tree(tmp_path, files)
+    monkeypatch.setattr(host, "ROOT", tmp_path)
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=50 * GIB))
+    for name, answer in NVML_ANSWERS.items():
+        monkeypatch.setattr(pynvml, name, Mock(return_value=answer))
+    return tmp_path
+
+
+def numa_warnings():
+    return [warning for warning in warnings_about(survey_machine(UUID), True) if "NUMA" in warning]
+
+
+def test_a_survey_of_a_whole_machine(root):
+    survey = survey_machine(UUID)
+    assert (survey.processor, survey.cores) == ("AMD EPYC 7763", 16)
+    assert (survey.ram_bytes, survey.swap_bytes) == (64 * GIB, 4 * GIB)
+    assert (survey.pcie, survey.gpu_numa_node) == (PcieLink(3, 4, 5, 16), 1)
+    assert json.loads(json.dumps(asdict(survey))) == asdict(survey)
+    pynvml.nvmlDeviceGetHandleByUUID.assert_called_with(UUID)
+
+
+def test_a_survey_in_a_container_with_no_gpu(root):
+    write_cgroups(root, {"memory.max": 8 * GIB, "memory.swap.max": 0, "cpu.max": "400000 100000"})
+    survey = survey_machine(None)
+    assert (survey.cores, survey.ram_bytes, survey.available_bytes, survey.swap_bytes) == (4, 8 * GIB, 8 * GIB, 0)
+    assert (survey.pcie, survey.gpu_numa_node) == (None, None)
+    [warning] = warnings_about(survey, False)
+    assert warning.startswith("A CPU quota holds this process to 4 cores of the machine's 16, and with no GPU")
+    pynvml.nvmlInit.assert_not_called()
+
+
+@pytest.mark.parametrize(("soft", "expected"), [(8 * MIB, 8 * MIB), (resource.RLIM_INFINITY, None)])
+def test_the_locked_memory_limit_is_the_soft_one(root, monkeypatch, soft, expected):
+    monkeypatch.setattr(resource, "getrlimit", {resource.RLIMIT_MEMLOCK: (soft, resource.RLIM_INFINITY)}.get)
+    assert survey_machine(None).locked_memory_limit == expected
+
+
+@pytest.mark.parametrize(
+    ("failing", "link", "node"),
+    [
+        ("nvmlInit", None, None),
+        ("nvmlDeviceGetHandleByUUID", None, None),
+        ("nvmlDeviceGetCurrPcieLinkGeneration", None, 1),
+        ("nvmlDeviceGetCurrPcieLinkWidth", None, 1),
+        ("nvmlDeviceGetGpuMaxPcieLinkGeneration", PcieLink(3, 4, 4, 16), 1),
+        ("nvmlDeviceGetPciInfo", PcieLink(3, 4, 5, 8), None),
+    ],
+)
+def test_a_failed_nvml_call_loses_only_its_own_answer(root, failing, link, node):
+    getattr(pynvml, failing).side_effect = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    survey = survey_machine(UUID)
+    assert (survey.pcie, survey.gpu_numa_node) == (link, node)
+
+
+def test_a_virtual_machines_made_up_width_is_passed_over(root):
+    write_tree(root, {f"{CARD}/max_link_width": 255})
+    assert survey_machine(UUID).pcie.card_width == 8
+
+
+def test_an_arm_processor_is_named_by_lscpu_or_else_by_its_architecture(root, monkeypatch):
+    write_tree(root, {"proc/cpuinfo": "CPU implementer\t: 0x41\nCPU part\t: 0xd85"})
+    monkeypatch.setenv("PATH", str(root))
+    assert survey_machine(None).processor == platform.machine()
+    listing = "Vendor ID:  ARM\n  Model name:  Cortex-X925\n  BIOS Model name:  GB10\n  Model name:  Cortex-A725\n"
+    monkeypatch.setattr(subprocess, "check_output", Mock(return_value=listing))
+    assert survey_machine(None).processor == "Cortex-X925 + Cortex-A725"
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "needs_gpu"),
+    [
+        ({"pcie": PcieLink(4, 4, 4, 16)}, "4 of the card's 16 PCIe lanes", True),
+        ({"pcie": PcieLink(3, 16, 4, 16)}, "PCIe 3.0 and the card can do 4.0", True),
+        ({"locked_memory_limit": 0}, "0 B, which is usually harmless", True),
+        ({"swap_bytes": 2 * GIB}, "Swap is on (2.0 GiB)", False),
+        ({"cores": 7, "machine_cores": 7, "cpu_quota": 7.0}, "This machine has only 7 cores", False),
+        ({"cores": 1, "cpu_quota": 0.5}, "quota holds this process to 1 core of the machine's 16", False),
+        ({"cores": 4}, "affinity holds this process to 4 cores", False),
+        ({"cores": 4, "cpu_quota": 12.0}, "affinity holds this process to 4 cores", False),
+    ],
+)
+def test_each_fault_gives_one_warning(change, words, needs_gpu):
+    survey = replace(SOUND, **change)
+    [warning] = warnings_about(survey, True)
+    assert words in warning
+    assert len(warnings_about(survey, False)) == (0 if needs_gpu else 1)
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"pcie": None}, {"pcie": PcieLink(4, 8, 4, 8)}, {"locked_memory_limit": GIB}, {"cores": 8}]
+)
+def test_a_sound_machine_gives_none(change):
+    assert warnings_about(replace(SOUND, **change), True) == []
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({f"{NODES}/has_memory": 0, "proc/self/status": "Mems_allowed_list:\t0"}, "no RAM of its own"),
+        ({"proc/self/status": "Mems_allowed_list:\t0"}, "--cpuset-mems=1"),
+        ({"proc/self/numa_maps": "55d8 bind:0 file=/bin/python N1=2"}, "memory policy"),
+        ({"proc/self/numa_maps": "55d8 prefer (many)=static|balancing:0"}, "memory policy"),
+        ({f"{NODES}/node0/cpulist": "0-15", f"{NODES}/node1/cpulist": "16-31"}, "CPU affinity"),
+    ],
+)
+def test_ram_on_the_wrong_node(root, files, words):
+    write_tree(root, files)
+    [warning] = numa_warnings()
+    assert words in warning
+    assert "numactl --cpunodebind=1" in warning
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {},
+        {"proc/self/numa_maps": "55d8 interleave:0-1 N0=2"},
+        {f"{NODES}/node1/cpulist": ""},
+        {f"{CARD}/numa_node": -1, "proc/self/numa_maps": "55d8 bind:0"},
+        {f"{NODES}/online": 0, f"{NODES}/has_memory": 0},
+        dict.fromkeys(["proc/self/status", "proc/self/numa_maps", f"{NODES}/has_memory"], ""),
+    ],
+)
+def test_no_numa_warning_where_the_node_is_allowed_alone_or_unknown(root, files):
+    write_tree(root, files)
+    assert numa_warnings() == []
+
+
+def test_this_machine_is_surveyed_without_torch():
+    script = (
+        "import sys; from megatrain_cli.system.survey import survey_machine; survey = survey_machine('GPU-0'); "
+        "print(0 < survey.available_bytes <= survey.ram_bytes, survey.pcie, 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True None False\n"
+
+
+@pytest.mark.gpu
+def test_the_link_is_what_nvidia_smi_reports():
+    uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    fields = "pcie.link.gen.current,pcie.link.width.current,pcie.link.gen.gpumax,pcie.link.width.max"
+    source = torch.zeros(256 * MIB, dtype=torch.uint8, pin_memory=True)
+    target = source.cuda()
+    command = ["nvidia-smi", f"--id={uuid}", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as query:
+        # The link stays busy, so that both see the same generation.
+        while query.poll() is None:
+            target.copy_(source)
+        link = survey_machine(uuid).pcie
+        answer = query.stdout.read()
+    if "N/A" in answer:
+        pytest.skip(f"this system hides the link: {answer}")
+    generation, width, card_generation, slot_width = map(int, answer.split(","))
+    assert (link.generation, link.width, link.card_generation) == (generation, width, card_generation)
+    # nvidia-smi's maximum width is that of the card in this slot.
+    assert link.card_width >= slot_width
