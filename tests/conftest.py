@@ -7,7 +7,7 @@ from megatrain_cli.plan import default_gpu
 from megatrain_cli.setup import planning, run_setup
 from tests.support.remembering import remembering
 
-_METHODS = {}
+_EXECUTIONS = {}
 
 
 def pytest_configure():
@@ -61,4 +61,4 @@ def unmeasured_rates(monkeypatch):
 @pytest.fixture(autouse=True)
 def remembered_self_check(monkeypatch):
     """A test that plants a fault for the self-check to find must call it directly, or run the command."""
-    monkeypatch.setattr(run_setup, "choose_method", remembering(run_setup.choose_method, _METHODS))
+    monkeypatch.setattr(run_setup, "choose_execution", remembering(run_setup.choose_execution, _EXECUTIONS))

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from megatrain_cli.checkpoint.gather_blocks import Floats, patchwork
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Array, Bytes, Tensor, dtype_for
-from megatrain_cli.checkpoint.writer import archived_bytes
+from megatrain_cli.checkpoint.writer import checkpoint_bytes_of
 from megatrain_cli.core.layout import ModelLayout, TensorLayout, Unit
-from megatrain_cli.core.weight_map import Naming, Patch, Shape
+from megatrain_cli.core.weight_map import BlockMapping, Shape, WeightMap
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.state.unit_state import UnitState, Values
 
@@ -25,7 +25,7 @@ class _Stored:
 
     dtypes: dict[str, str]  # under each name that the source had for it
     shape: Shape
-    patches: list[Patch]
+    block_mappings: list[BlockMapping]
     trained: bool  # in any part
     is_buffer: bool
 
@@ -38,26 +38,26 @@ class _Stored:
 
 
 @dataclass(frozen=True)
-class Contents:
+class ExportIndex:
     """What the source's files held, apart from the values that the model holds."""
 
     stored: dict[Unit, list[_Stored]]
     unused: list[Tensor]
 
     @staticmethod
-    def of(source: SourceWeights) -> "Contents":
+    def of(source: SourceWeights) -> "ExportIndex":
         forms = {name: (tensor.dtype, tensor.array.shape) for name, tensor in source.used.items()}
-        return Contents(_by_unit(source.layout, source.naming, forms), source.unused)
+        return ExportIndex(_by_unit(source.layout, source.weight_map, forms), source.unused)
 
     @staticmethod
-    def of_new_model(layout: ModelLayout, shapes: dict[str, Shape], naming: Naming, dtype: str) -> "Contents":
-        buffers = naming.stored_buffers()
+    def of_new_model(layout: ModelLayout, shapes: dict[str, Shape], weight_map: WeightMap, dtype: str) -> "ExportIndex":
+        buffers = weight_map.stored_buffers()
         forms = {name: ("F32" if name in buffers else dtype, shape) for name, shape in shapes.items()}
-        return Contents(_by_unit(layout, naming, forms), [])
+        return ExportIndex(_by_unit(layout, weight_map, forms), [])
 
-    def in_memory(self) -> "Contents":
+    def in_memory(self) -> "ExportIndex":
         """So that the source's files may go during the run."""
-        return Contents(self.stored, [replace(tensor, array=tensor.array.in_memory()) for tensor in self.unused])
+        return ExportIndex(self.stored, [replace(tensor, array=tensor.array.in_memory()) for tensor in self.unused])
 
     def unused_bytes(self) -> int:
         return sum(tensor.byte_count for tensor in self.unused)
@@ -67,8 +67,8 @@ class Contents:
         return sum(sizes) + self.unused_bytes()
 
     def checkpoint_bytes(self) -> int:
-        held = sum(archived_bytes(4 * entry.size) * (3 if entry.trained else 1) for entry in self._all())
-        return held + sum(archived_bytes(tensor.byte_count) for tensor in self.unused)
+        held = sum(checkpoint_bytes_of(4 * entry.size) * (3 if entry.trained else 1) for entry in self._all())
+        return held + sum(checkpoint_bytes_of(tensor.byte_count) for tensor in self.unused)
 
     def tensors_of(
         self, state: UnitState, dtype: str | None = None, before_reading: Callable[[], None] = lambda: None
@@ -77,7 +77,10 @@ class Contents:
         held = {tensor.names[0]: tensor for tensor in state.unit.tensors}
 
         def live(entry: _Stored, floats: Callable[[TensorLayout, int, int], NDArray[np.float32]]) -> Array:
-            parts = ((patch.shape, patch.stored, patch.held) for patch in entry.patches)
+            parts = (
+                (block_mapping.shape, block_mapping.stored, block_mapping.held)
+                for block_mapping in entry.block_mappings
+            )
             values = patchwork(parts, lambda name: partial(floats, held[name]))
             return Array("F32", entry.shape, 4 * entry.size, "", partial(_read, values, before_reading))
 
@@ -96,25 +99,38 @@ class Contents:
         return [entry for entries in self.stored.values() for entry in entries]
 
 
-def _by_unit(layout: ModelLayout, naming: Naming, forms: dict[str, tuple[str, Shape]]) -> dict[Unit, list[_Stored]]:
+def _by_unit(
+    layout: ModelLayout, weight_map: WeightMap, forms: dict[str, tuple[str, Shape]]
+) -> dict[Unit, list[_Stored]]:
     stored: dict[Unit, list[_Stored]] = {}
     for unit in layout.units:
-        patches: dict[str, list[Patch]] = defaultdict(list)
-        for patch in (patch for tensor in unit.tensors for copy in naming.copies[tensor.names[0]] for patch in copy):
-            patches[patch.stored.name].append(patch)
+        block_mappings: dict[str, list[BlockMapping]] = defaultdict(list)
+        for block_mapping in (
+            block_mapping
+            for tensor in unit.tensors
+            for copy in weight_map.copies[tensor.names[0]]
+            for block_mapping in copy
+        ):
+            block_mappings[block_mapping.stored.name].append(block_mapping)
         trained = {tensor.names[0] for tensor in unit.tensors if tensor.trained}
         entries: dict[object, _Stored] = {}
-        for name, own in patches.items():
+        for name, own in block_mappings.items():
             dtype, shape = forms[name]
-            if sum(math.prod(patch.shape) for patch in own) != math.prod(shape):
+            if sum(math.prod(block_mapping.shape) for block_mapping in own) != math.prod(shape):
                 raise InputError(
                     f"The tensor {name} holds weights of {unit.name} and of another part of the model. Load the model "
                     "in transformers, and use what save_pretrained(save_original_format=False) writes."
                 )
-            held = {patch.held.name for patch in own}
-            entry = _Stored({}, shape, own, bool(held & trained), held <= naming.buffers)
+            held = {block_mapping.held.name for block_mapping in own}
+            entry = _Stored({}, shape, own, bool(held & trained), held <= weight_map.buffers)
             # The same for each copy of a tied weight.
-            values = shape, *((patch.shape, patch.held, patch.stored.offset, patch.stored.strides) for patch in own)
+            values = (
+                shape,
+                *(
+                    (block_mapping.shape, block_mapping.held, block_mapping.stored.offset, block_mapping.stored.strides)
+                    for block_mapping in own
+                ),
+            )
             entries.setdefault(values, entry).dtypes[name] = dtype
         stored[unit] = list(entries.values())
     return stored

@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.gather_blocks import Floats
 from megatrain_cli.checkpoint.io.writing import in_order
-from megatrain_cli.checkpoint.reader import Archive
+from megatrain_cli.checkpoint.reader import Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import spans
 from megatrain_cli.core.layout import TensorLayout
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Report, counter
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 from megatrain_cli.system.host import usable_cores
 
 _Result = TypeVar("_Result")
 
 
-def fill_from_files(store: Store | None, source: SourceWeights, report: Report) -> str:
+def fill_from_files(store: ModelState | None, source: SourceWeights, report: Report) -> str:
     """Returns a fingerprint of the weights' values, whatever files they are in. With no store, does only that."""
     states = {tensor: state for state in (store or {}).values() for tensor in state.unit.tensors}
     values = {tensor: source.values(tensor) for unit in source.layout.units for tensor in unit.tensors}
@@ -32,7 +32,9 @@ def fill_from_files(store: Store | None, source: SourceWeights, report: Report) 
     def load(tensor: TensorLayout, start: int, stop: int) -> bytes:
         weights = values[tensor](start, stop)
         # A buffer may well be infinite, as a bound that is not in use.
-        if not np.isfinite(weights).all() and (tensor.names[0] not in source.naming.buffers or np.isnan(weights).any()):
+        if not np.isfinite(weights).all() and (
+            tensor.names[0] not in source.weight_map.buffers or np.isnan(weights).any()
+        ):
             raise _not_finite(source, tensor)
         if states:
             states[tensor].write(tensor.offset + start, weights)
@@ -46,14 +48,16 @@ def fill_from_files(store: Store | None, source: SourceWeights, report: Report) 
 def _not_finite(source: SourceWeights, tensor: TensorLayout) -> InputError:
     stored = next(
         stored
-        for stored in (source.used[patch.stored.name] for patch in source.naming.copies[tensor.names[0]][0])
+        for stored in (
+            source.used[block_mapping.stored.name] for block_mapping in source.weight_map.copies[tensor.names[0]][0]
+        )
         for span in spans(math.prod(stored.array.shape))
         if not np.isfinite(stored.array.read_floats(*span)).all()
     )
     return InputError(f"{stored.array.origin}: {stored.name} holds NaN or infinite values. Use a sound copy.")
 
 
-def fill_some_from_files(store: Store, source: SourceWeights) -> None:
+def fill_some_from_files(store: ModelState, source: SourceWeights) -> None:
     """Only the units that this store has, and with no checks: those are for whoever loads the whole."""
     states = {tensor: state for state in store.values() for tensor in state.unit.tensors}
     values = {tensor: source.values(tensor) for tensor in states}
@@ -65,7 +69,7 @@ def fill_some_from_files(store: Store, source: SourceWeights) -> None:
 
 
 def fill_randomly(
-    store: Store, deviation: float, seed: int, given: dict[str, NDArray[np.float32]], report: Report
+    store: ModelState, deviation: float, seed: int, given: dict[str, NDArray[np.float32]], report: Report
 ) -> None:
     """Normal matrices, zero biases and unit scales, but for what is `given`. The number of cores changes nothing."""
     states = {tensor: state for state in store.values() for tensor in state.unit.tensors}
@@ -84,7 +88,7 @@ def fill_randomly(
     _each_piece(states, draw, "Drawing weights", report)
 
 
-def fill_from_checkpoint(store: Store, checkpoint: Archive, source: SourceWeights, report: Report) -> None:
+def fill_from_checkpoint(store: ModelState, checkpoint: Checkpoint, source: SourceWeights, report: Report) -> None:
     """`source` is the checkpoint's own tensors, matched to the model."""
     states = {tensor: state for state in store.values() for tensor in state.unit.tensors}
 

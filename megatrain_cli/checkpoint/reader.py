@@ -25,7 +25,7 @@ _Reader = Callable[[Path, int, int, int], Bytes]
 
 
 @dataclass(frozen=True)
-class Archive:
+class Checkpoint:
     folder: Path
     tensors: list[Tensor]
     moments: dict[str, tuple[Array, Array]]  # by tensor name; none in a store
@@ -53,11 +53,11 @@ def seal(rest: bytes) -> bytes:
     return f'{{"checksum": "{checksum(rest)}",\n'.encode()
 
 
-def is_archive(folder: Path) -> bool:
+def is_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
-def open_archive(folder: Path) -> Archive:
+def open_checkpoint(folder: Path) -> Checkpoint:
     """Checks the manifest, the small files and every file's size. Arrays are checked as they are read."""
     path = folder / MANIFEST
     try:
@@ -87,7 +87,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Archive:
+def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Checkpoint:
     files = {name: _inside(folder, name).read_bytes() for name in manifest["files"]}
     for name, content in files.items():
         if checksum(content) != manifest["files"][name]:
@@ -99,7 +99,7 @@ def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Archive:
     read = read_file if "training" in manifest else map_file
     arrays = [_array(folder, entry, manifest["data_files"][entry["file"]], read) for entry in manifest["arrays"]]
     entries = manifest["tensors"]
-    return Archive(
+    return Checkpoint(
         folder,
         [Tensor(name, entry["dtype"], arrays[entry["array"]]) for name, entry in entries.items()],
         {name: (arrays[e["moments"][0]], arrays[e["moments"][1]]) for name, e in entries.items() if "moments" in e},

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from megatrain_cli.checkpoint.gather_blocks import Floats, patchwork
-from megatrain_cli.checkpoint.reader import is_archive, open_archive
+from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.safetensors_file import read_safetensors
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
 from megatrain_cli.core.layout import ModelLayout, TensorLayout
-from megatrain_cli.core.weight_map import Header, Naming, Patch
+from megatrain_cli.core.weight_map import BlockMapping, Header, WeightMap
 from megatrain_cli.errors import InputError
 
 SAFETENSORS = "model.safetensors"
@@ -22,13 +22,13 @@ _PICKLE = "pytorch_model.bin"
 @dataclass(frozen=True)
 class SourceWeights:
     layout: ModelLayout
-    naming: Naming
+    weight_map: WeightMap
     used: dict[str, Tensor]
     unused: list[Tensor]
 
     def values(self, tensor: TensorLayout, source: Callable[[str], Floats] | None = None) -> Floats:
         """As the module holds them. `source` stands in for the stored tensors, to give their moments."""
-        return _assembled(self.naming.copies[tensor.names[0]][0], source or self.stored_values)
+        return _assembled(self.weight_map.copies[tensor.names[0]][0], source or self.stored_values)
 
     def stored_values(self, name: str) -> Floats:
         return self.used[name].array.read_floats
@@ -40,8 +40,8 @@ def index_name(single_file: str) -> str:
 
 def open_tensors(folder: Path, fetch: Callable[[list[str]], None]) -> list[Tensor]:
     """Reads no values. `fetch` brings the named files into the folder, where there is a hub to get them from."""
-    if is_archive(folder):
-        return open_archive(folder).model_tensors()
+    if is_checkpoint(folder):
+        return open_checkpoint(folder).model_tensors()
     for single in (SAFETENSORS, _PICKLE):
         sharded = (folder / index_name(single)).exists() and not (folder / single).exists()
         names = _shard_names(folder / index_name(single)) if sharded else [single]
@@ -94,29 +94,31 @@ def headers_of(tensors: list[Tensor]) -> dict[str, Header]:
     return {tensor.name: Header(tensor.array.shape, tensor.array.origin) for tensor in tensors}
 
 
-def match_weights(tensors: list[Tensor], layout: ModelLayout, naming: Naming) -> SourceWeights:
+def match_weights(tensors: list[Tensor], layout: ModelLayout, weight_map: WeightMap) -> SourceWeights:
     """Reads values only for a tied weight that is stored twice."""
-    names = {patch.stored.name for copies in naming.copies.values() for copy in copies for patch in copy}
+    names = {
+        block_mapping.stored.name for copies in weight_map.copies.values() for copy in copies for block_mapping in copy
+    }
     used = {tensor.name: tensor for tensor in tensors if tensor.name in names}
-    unused = [tensor for tensor in tensors if tensor.name not in names and tensor.name not in naming.cut_off]
+    unused = [tensor for tensor in tensors if tensor.name not in names and tensor.name not in weight_map.cut_off]
     for name, tensor in used.items():
         if tensor.dtype not in FLOAT_BYTES:
             raise InputError(
                 f"{tensor.array.origin}: {name} is {tensor.dtype}. Use the unquantised model, in bf16, fp16 or fp32."
             )
-    source = SourceWeights(layout, naming, used, unused)
+    source = SourceWeights(layout, weight_map, used, unused)
     for held in (held for unit in layout.units for held in unit.tensors):
         _check_copies(source, held)
     return source
 
 
 def _check_copies(source: SourceWeights, tensor: TensorLayout) -> None:
-    first, *others = source.naming.copies[tensor.names[0]]
+    first, *others = source.weight_map.copies[tensor.names[0]]
     for copy in others:
-        one, other = (source.used[patches[0].stored.name] for patches in (first, copy))
+        one, other = (source.used[block_mappings[0].stored.name] for block_mappings in (first, copy))
         if one.array is other.array:
             continue
-        ours, theirs = (_assembled(patches, source.stored_values) for patches in (first, copy))
+        ours, theirs = (_assembled(block_mappings, source.stored_values) for block_mappings in (first, copy))
         if not all(np.array_equal(ours(*span), theirs(*span), equal_nan=True) for span in spans(tensor.size)):
             fix = "Set tie_word_embeddings=false, in config.json or under model.overrides."
             raise InputError(
@@ -125,5 +127,7 @@ def _check_copies(source: SourceWeights, tensor: TensorLayout) -> None:
             )
 
 
-def _assembled(patches: tuple[Patch, ...], source: Callable[[str], Floats]) -> Floats:
-    return patchwork(((patch.shape, patch.held, patch.stored) for patch in patches), source)
+def _assembled(block_mappings: tuple[BlockMapping, ...], source: Callable[[str], Floats]) -> Floats:
+    return patchwork(
+        ((block_mapping.shape, block_mapping.held, block_mapping.stored) for block_mapping in block_mappings), source
+    )

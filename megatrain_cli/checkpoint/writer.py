@@ -25,12 +25,12 @@ class Written:
     arrays: list[dict[str, Any]]
 
 
-def archived_bytes(byte_count: int) -> int:
+def checkpoint_bytes_of(byte_count: int) -> int:
     """An upper bound on what an array takes, with its padding, its checksums and its entry in the manifest."""
     return padded(byte_count) + 20 * (byte_count // BLOCK_BYTES) + 512
 
 
-def write_archive(
+def write_checkpoint(
     folder: Path,
     tensors: Sequence[Tensor],
     files: dict[str, bytes],

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from megatrain_cli.checkpoint.hf_export import INDEX, index_of
-from megatrain_cli.checkpoint.reader import BLOCK_BYTES, MANIFEST, Archive
+from megatrain_cli.checkpoint.reader import BLOCK_BYTES, MANIFEST, Checkpoint
 from megatrain_cli.checkpoint.safetensors_file import encode_header, read_safetensors
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
 from megatrain_cli.distributed import heartbeat
@@ -63,7 +63,7 @@ def checkpoint_files(folder: Path) -> list[str]:
     return [*arrays, *unchanged_files(folder, checksums), *(names.keys() & {MANIFEST})]
 
 
-def exported_weights(folder: Path, checkpoint: Archive) -> list[str]:
+def exported_weights(folder: Path, checkpoint: Checkpoint) -> list[str]:
     """The shards, and their index, that are just as an export of this checkpoint writes them."""
     shards: dict[str, list[Tensor]] = {}
     paths = files_in(folder)

@@ -46,7 +46,7 @@ def profile(
         overrides, recipe = [recipe, *overrides], None
     settings = load_device(overrides) if recipe is None else load_recipe(recipe, overrides)
     projection = read_projection(gpus, machines, network, gpu_link)
-    if projection.team.size > 1 and (recipe is None or trace is not None):
+    if projection.topology.size > 1 and (recipe is None or trace is not None):
         raise InputError("--gpus and --machines project a recipe's plan. Give a RECIPE, and leave out --trace.")
     if trace is not None:
         trace = trace.expanduser()

@@ -39,18 +39,22 @@ def _train(recipe: str, overrides: list[str], restart: bool, ranks: "Ranks | Non
     from megatrain_cli.ui.text import printable
     from megatrain_cli.ui.trackers.feed import open_trackers
 
-    leads = ranks is None or ranks.leads
+    is_rank_zero = ranks is None or ranks.is_rank_zero
     may_discard = ranks is None or ranks.may_discard()  # every rank asks, whatever its arguments
     settings = load_recipe(recipe, overrides, restart=restart and may_discard)
     with ExitStack() as stack:
-        report = stack.enter_context(open_trackers(settings, stack.enter_context(open_display()))) if leads else _ignore
+        report = (
+            stack.enter_context(open_trackers(settings, stack.enter_context(open_display())))
+            if is_rank_zero
+            else _ignore
+        )
         stop = watch_signals(report, after_a_stop(settings.output, restart), launched=ranks is not None)
         guard_forks()
         # After the recipe is read, so that its mistakes are reported without waiting for torch.
         with importing_quickly():
             from megatrain_cli.train.run import run_training
         outcome = run_training(settings, report, restart=restart, stop=stop, ranks=ranks)
-    if leads:
+    if is_rank_zero:
         print(printable(outcome))
 
 

@@ -10,15 +10,15 @@ from pathlib import Path
 from megatrain_cli.checkpoint.hf_export import write_model
 from megatrain_cli.checkpoint.io.folder_lock import lock_file
 from megatrain_cli.checkpoint.io.writing import bytes_under, free_bytes, nearest_existing, staged_folder
-from megatrain_cli.checkpoint.reader import is_archive, open_archive
+from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor, dtype_for
-from megatrain_cli.checkpoint.writer import archived_bytes, write_archive
+from megatrain_cli.checkpoint.writer import checkpoint_bytes_of, write_checkpoint
 from megatrain_cli.checkpoint.written_files import names_weights
 from megatrain_cli.commands.convert_architecture import Architecture
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
 from megatrain_cli.events import Notice, Report, counter
-from megatrain_cli.models.source.auxiliary_files import read_companions, with_dtype
+from megatrain_cli.models.source.auxiliary_files import read_auxiliary_files, with_dtype
 from megatrain_cli.models.source.location import Location, locate
 from megatrain_cli.quantities import counted, format_bytes
 from megatrain_cli.recipe.paths import HUB_ID
@@ -87,17 +87,17 @@ def _find(source: str, trust_remote_code: bool, report: Report) -> tuple[Locatio
     if of_a_run:
         path = result_of(path)
         report(Notice(f"Converting {path}."))
-    if is_archive(path) or (of_a_run and path.name != MODEL):
-        open_archive(path)  # before the config is parsed, so that damage to it is named as such
-    is_ours = of_a_run or is_archive(path)
+    if is_checkpoint(path) or (of_a_run and path.name != MODEL):
+        open_checkpoint(path)  # before the config is parsed, so that damage to it is named as such
+    is_ours = of_a_run or is_checkpoint(path)
     # Code that was trusted once travels on. Copying it runs none of it.
     return locate(str(path), with_code=trust_remote_code or is_ours), is_ours
 
 
 @contextmanager
 def _reading(source: Location, dtype: str | None, trust_remote_code: bool, report: Report) -> Iterator[_Model]:
-    files = read_companions(source)
-    archive = open_archive(source.folder) if is_archive(source.folder) else None
+    files = read_auxiliary_files(source)
+    archive = open_checkpoint(source.folder) if is_checkpoint(source.folder) else None
     if archive is not None and dtype is None:  # it was checked when it was written
         tensors = archive.model_tensors()
         # A checkpoint's text model is held in fp32, and its config is the source's.
@@ -114,21 +114,23 @@ def _reading(source: Location, dtype: str | None, trust_remote_code: bool, repor
             files = with_faithful_tokenizer(files, source.folder, trust_remote_code, report)
         found = archive.tensors if archive is not None else open_tensors(source.folder, source.fetch_weights)
         tensors = found
-        naming = architecture.match(headers_of(found))
-        match = cache(lambda: match_weights(found, architecture.layout.result(), naming.result()))
+        weight_map = architecture.match(headers_of(found))
+        match = cache(lambda: match_weights(found, architecture.layout.result(), weight_map.result()))
         if dtype is not None:
-            used, buffers = match().used, naming.result().stored_buffers()
+            used, buffers = match().used, weight_map.result().stored_buffers()
             tensors = [
                 replace(t, dtype=dtype_for(t.dtype, dtype, t.name in buffers)) if t.name in used else t for t in found
             ]
             files = with_dtype(files, TORCH_NAMES[dtype])
-        yield _Model(tensors, files, lambda wait: (wait or naming.done()) and match())
+        yield _Model(tensors, files, lambda wait: (wait or weight_map.done()) and match())
 
 
 def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | None, report: Report) -> None:
     total = sum(tensor.byte_count for tensor in model.tensors)
     staging = destination.with_name(f".{destination.name}.partial")
-    needed = sum(archived_bytes(tensor.byte_count) for tensor in model.tensors) + sum(map(len, model.files.values()))
+    needed = sum(checkpoint_bytes_of(tensor.byte_count) for tensor in model.tensors) + sum(
+        map(len, model.files.values())
+    )
     if needed > (free := free_bytes(destination) + bytes_under(staging)):
         raise DoesNotFitError(
             f"{destination} would take {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
@@ -147,7 +149,7 @@ def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | Non
         with staged_folder(destination, staging):
             if to == "store":
                 rounded = [replace(tensor, array=tensor.rounded()) for tensor in model.tensors]
-                write_archive(staging, rounded, model.files, advance)
+                write_checkpoint(staging, rounded, model.files, advance)
             else:
                 write_model(staging, model.tensors, model.files, advance, max_shard_bytes)
             model.check(True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_cli.core.layout import ModelLayout
-from megatrain_cli.core.weight_map import Header, Naming
+from megatrain_cli.core.weight_map import Header, WeightMap
 from megatrain_cli.errors import MegatrainError, RunError
 
 
@@ -27,7 +27,7 @@ class Architecture:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="architecture")
         self.layout: Future[ModelLayout] = self._thread.submit(self._ask, None)
 
-    def match(self, headers: dict[str, Header]) -> Future[Naming]:
+    def match(self, headers: dict[str, Header]) -> Future[WeightMap]:
         def ask() -> Any:
             self.layout.result()  # if that failed, no one is listening
             return self._ask(headers)
@@ -51,17 +51,19 @@ class Architecture:
         return answer
 
 
-def describe(folder: Path, trust_remote_code: bool) -> tuple[ModelLayout, Callable[[dict[str, Header]], Naming]]:
+def describe(folder: Path, trust_remote_code: bool) -> tuple[ModelLayout, Callable[[dict[str, Header]], WeightMap]]:
     import torch
 
     from megatrain_cli.models.source.config import locate_model
-    from megatrain_cli.models.streamed import Skeleton
+    from megatrain_cli.models.streamed import StreamedModel
     from megatrain_cli.models.weight_map.matching import match_names
     from megatrain_cli.recipe.schema import ModelSettings
 
     settings = ModelSettings(path=str(folder), trust_remote_code=trust_remote_code)
-    skeleton = Skeleton(locate_model(settings, "add --trust-remote-code").config, torch.device("cpu"))
-    return skeleton.layout, lambda headers: match_names(skeleton.model, skeleton.layout, headers, folder)
+    streamed_model = StreamedModel(locate_model(settings, "add --trust-remote-code").config, torch.device("cpu"))
+    return streamed_model.layout, lambda headers: match_names(
+        streamed_model.model, streamed_model.layout, headers, folder
+    )
 
 
 def _serve(folder: Path, trust_remote_code: bool, pipe: Connection) -> None:

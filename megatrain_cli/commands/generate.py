@@ -14,19 +14,19 @@ from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.generator import Prompts
-from megatrain_cli.generation.sampler import Choice
-from megatrain_cli.generation.standalone import decoding_skeleton, open_sampler
-from megatrain_cli.generation.stopping import Ending
+from megatrain_cli.generation.sampler import Sampler
+from megatrain_cli.generation.standalone import decoding_model, open_sampler
+from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.models.positions import reach_of
 from megatrain_cli.models.refusal import UnsupportedError
-from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_companions
+from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_auxiliary_files
 from megatrain_cli.models.source.config import ModelSource, locate_model
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES
 from megatrain_cli.plan.generation.batches import group_tokens_of
 from megatrain_cli.plan.generation.placement import GenerationPlan, describe_generation, plan_generation
-from megatrain_cli.plan.job import Decoder, Decoding
+from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings
 from megatrain_cli.run_folder.files import is_run, result_of
 from megatrain_cli.selfcheck.check import Request
@@ -35,7 +35,7 @@ from megatrain_cli.setup.planning import budgets_of
 from megatrain_cli.setup.run_setup import DTYPES, native_precision, open_weights
 from megatrain_cli.setup.state_disk import open_state_disk, warn_of_a_disk_in_ram
 from megatrain_cli.setup.weight_loader import draw_weights
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 
 _HOW_TO_SHORTEN = "Keep a prompt's tokens and --max-new-tokens within {} together"
 
@@ -71,29 +71,29 @@ class Generation:
             self.prompts = self._read_prompts(source, report)
             longest = max(map(len, self.prompts)) + asked.max_new_tokens
             request = Request(longest, False, self._model.attention == "eager", dtype, how_to_shorten=_HOW_TO_SHORTEN)
-            way = choose_decoding(source.config, request)
-            skeleton = decoding_skeleton(source.config, way, device)
+            decode_config = choose_decoding(source.config, request)
+            streamed_model = decoding_model(source.config, decode_config, device)
         except UnsupportedError as error:
             raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error
-        for text in way.costs():
+        for text in decode_config.costs():
             report(Notice(text))
         self.ending = self._find_ending(source, report)
-        self._plan = plan = self._make_plan(settings, skeleton, way, dtype.itemsize, device, report)
+        self._plan = plan = self._make_plan(settings, streamed_model, decode_config, dtype.itemsize, device, report)
         disk = None
         if plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
             warn_of_a_disk_in_ram(disk_dir, report)
             disk = open_state_disk(disk_dir, Ranks())
 
-        def fill(store: Store) -> None:
+        def fill(store: ModelState) -> None:
             if self._model.init == "random":
-                draw_weights(source.config, skeleton.layout, 0, store, report)
+                draw_weights(source.config, streamed_model.layout, 0, store, report)
             else:
-                weights = open_weights(source, skeleton, self._model)
+                weights = open_weights(source, streamed_model, self._model)
                 if settings.precision == "auto" and dtype == DTYPES["fp32"]:
                     weights = as_exported(weights)
                 fill_from_files(store, weights, report)
 
-        self._sampler = open_sampler(skeleton, plan, dtype, device, fill, report, cleanup, disk)
+        self._sampler = open_sampler(streamed_model, plan, dtype, device, fill, report, cleanup, disk)
 
     def _precision(self, settings: GenerationSettings, source: ModelSource, device: Device, report: Report) -> str:
         if settings.precision != "auto":
@@ -106,7 +106,7 @@ class Generation:
 
     def _read_prompts(self, source: ModelSource, report: Report) -> Prompts:
         prompt, raw, trusted = self._asked.prompt, self._asked.raw, self._model.trust_remote_code
-        model = source.folder, Skeleton(source.config, Device().torch).layout.vocab_size
+        model = source.folder, StreamedModel(source.config, Device().torch).layout.vocab_size
         if isinstance(prompt, str):
             ids = encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
             self._refuse_past_positions(source, "--prompt", len(ids))
@@ -124,11 +124,11 @@ class Generation:
                 f"{reach.positions:,} positions. {_HOW_TO_SHORTEN.format(reach.positions)}.{reach.or_extend()}"
             )
 
-    def _find_ending(self, source: ModelSource, report: Report) -> Ending:
+    def _find_ending(self, source: ModelSource, report: Report) -> StopTokens:
         """The model's stop ids, with the chat template's terminator. A base model that lacks it would run on."""
-        files = read_companions(source)
+        files = read_auxiliary_files(source)
         trusted = self._model.trust_remote_code
-        ending = Ending(source, files, trusted)
+        ending = StopTokens(source, files, trusted)
         if self._asked.raw or not has_chat_template(files):
             return ending
         with suppress(InputError):  # prompts that need the template have reported its faults
@@ -139,14 +139,20 @@ class Generation:
         return ending
 
     def _make_plan(
-        self, settings: GenerationSettings, skeleton: Skeleton, way: Decoding, e: int, device: Device, report: Report
+        self,
+        settings: GenerationSettings,
+        streamed_model: StreamedModel,
+        decode_config: DecodeConfig,
+        e: int,
+        device: Device,
+        report: Report,
     ) -> GenerationPlan:
         resources = settings.resources
         budgets = budgets_of(resources, device, report, Ranks())
         if resources.disk_dir is not None:
             budgets = replace(budgets, disk_bytes=max(0, free_bytes(resources.disk_dir) - SPARE_DISK_BYTES))
         group_tokens = group_tokens_of(resources.micro_batch_tokens, device.is_gpu)
-        job = Decoder(skeleton.layout, e, way, self._asked.max_new_tokens, group_tokens)
+        job = Decoder(streamed_model.layout, e, decode_config, self._asked.max_new_tokens, group_tokens)
         plan = plan_generation(job, list(map(len, self.prompts)), budgets)
         report(Notice(describe_generation(plan, device.is_gpu)))
         if device.memory is not None:
@@ -156,9 +162,9 @@ class Generation:
     def completions(self, progress: Callable[[dict[int, list[int]], int], None]) -> Iterator[Completion]:
         """In the prompts' order, a wave at a time. `progress` is as for `Sampler.complete`."""
         asked, stop_ids = self._asked, self.ending.stop_ids
-        for wave in self._plan.waves:
-            choice = Choice(asked.temperature, asked.top_p, [asked.seed])
-            for tokens in self._sampler.complete(self.prompts, wave, choice, stop_ids, progress).values():
+        for decode_batch in self._plan.decode_batches:
+            choice = Sampler(asked.temperature, asked.top_p, [asked.seed])
+            for tokens in self._sampler.complete(self.prompts, decode_batch, choice, stop_ids, progress).values():
                 yield Completion(self.ending.text_of(tokens), tokens, "stop" if tokens[-1] in stop_ids else "length")
 
 

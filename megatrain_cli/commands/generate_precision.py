@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from megatrain_cli.checkpoint.reader import is_archive, open_archive
+from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.models.source.config import ModelSource
 from megatrain_cli.run_folder.files import MODEL, RECORD
@@ -15,7 +15,7 @@ from megatrain_cli.run_folder.files import MODEL, RECORD
 
 def needs_fp32(source: ModelSource) -> bool:
     """Whether bf16 arithmetic could round away what the model has learnt."""
-    if is_archive(source.folder) and (precision := open_archive(source.folder).precision) is not None:
+    if is_checkpoint(source.folder) and (precision := open_checkpoint(source.folder).precision) is not None:
         return precision == "fp32"
     dtype = source.config.dtype or source.config.get_text_config(decoder=True).dtype
     return dtype == torch.float32 and not _is_export_of_a_bf16_run(source.folder)

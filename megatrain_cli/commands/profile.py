@@ -20,13 +20,13 @@ from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.projection import Projection
 from megatrain_cli.plan.report.findings import Hardware, Outlook
 from megatrain_cli.plan.report.forecast import disk_shortage, pace_of
-from megatrain_cli.plan.report.wording import warn_of_waves
+from megatrain_cli.plan.report.wording import warn_of_decode_batches
 from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import explain_shortage
 from megatrain_cli.setup.planning import budgets_of, disk_plan_of, job_of
-from megatrain_cli.setup.resume import History
+from megatrain_cli.setup.resume import ResumeState
 from megatrain_cli.setup.run_setup import Precision, native_precision, set_up
 from megatrain_cli.setup.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
 from megatrain_cli.train.faults import explaining_faults
@@ -48,8 +48,8 @@ def profile_machine(requested_device: str, report: Report) -> Profile:
 
 def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projection: Projection | None = None) -> Profile:
     projection = projection or Projection()
-    team = projection.team
-    device, imagined = _open_device(recipe.resources, report, several=team.size > 1)
+    topology = projection.topology
+    device, imagined = _open_device(recipe.resources, report, several=topology.size > 1)
     if trace is not None and imagined:
         raise InputError(
             "--trace runs real steps, and there is no GPU here. To trace the CPU, set resources.device=cpu."
@@ -58,7 +58,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
         settled_precision: Precision | None = "bf16" if imagined else None
         if recipe.provenance.resumed is not None:
             settled_precision = recipe.provenance.resumed.precision
-        setup = set_up(recipe, device, report, settled_precision, Ranks(), team)
+        setup = set_up(recipe, device, report, settled_precision, Ranks(), topology)
         compiler = Compiler(device, not imagined and setup.compile, report)
         job = job_of(
             setup, recipe.resources.compile is not False if imagined else compiler.enabled, imagined or device.is_gpu
@@ -68,12 +68,12 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
         hardware, rates = measure_machine(device, precision, recipe.output.dir, report)
         if imagined:
             budgets, rates = _with_a_gpu(budgets, recipe.resources), default_gpu.RATES[job.element_bytes]
-        if team.size > 1:
+        if topology.size > 1:
             host_copy = default_gpu.HOST_COPY_GB_PER_S if imagined else hardware.host_copy_gb_per_s
-            budgets = replace(budgets, host_bytes_in_use=team.per_machine * budgets.host_bytes_in_use)
+            budgets = replace(budgets, host_bytes_in_use=topology.per_machine * budgets.host_bytes_in_use)
             rates = projection.rates_of_a_rank(rates, host_copy)
-        folder, fresh = RunFolder(recipe.output.dir, report), History([], None, None)
-        disk = disk_plan_of(setup, folder, fresh, setup.contents_by_config(), setup.companions)
+        folder, fresh = RunFolder(recipe.output.dir, report), ResumeState([], None, None)
+        disk = disk_plan_of(setup, folder, fresh, setup.export_index_by_config(), setup.auxiliary_files)
         disk_dir = recipe.resources.disk_dir
         budgets = with_room_for_state(budgets, disk_dir, disk)
         if disk_dir is not None and make_plan(job, budgets).disk_bytes:
@@ -81,7 +81,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
             rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
         plan = make_plan(job, budgets, rates if budgets.on_gpu else None)
         disk = beside_state(disk, disk_dir, plan)
-        if plan.fits and (warning := warn_of_waves(job, plan)):
+        if plan.fits and (warning := warn_of_decode_batches(job, plan)):
             report(Notice(warning, warning=True))
         pace = pace_of(job, budgets, plan, rates, disk, hardware.disk_write_gb_per_s)
         lengths = setup.lengths.ravel()

@@ -31,7 +31,7 @@ def trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates
     with _failing_plainly(), ExitStack() as cleanup:
         planned = Planned(outlook.budgets, outlook.plan, outlook.disk, rates, outlook.pace)
         trainer = Trainer(setup, planned, compiler, report, cleanup)
-        draw_weights(setup.source.config, setup.skeleton.layout, setup.recipe.train.seed, trainer.store, report)
+        draw_weights(setup.source.config, setup.streamed_model.layout, setup.recipe.train.seed, trainer.store, report)
         report(Progress("Tracing", 0, count, unit="steps"))
         # A shorter run's steps are repeated: a further epoch might hold a larger one than was planned for.
         for metrics in trainer.steps(islice(cycle(setup.step_order()), count), first=1):

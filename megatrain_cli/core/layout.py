@@ -115,7 +115,7 @@ class ModelLayout:
     active_sizes: tuple[tuple[int, int], ...]
     # For each layer, of the projections whose outputs can be kept: those outputs for one token, and the weights.
     keepable: tuple[tuple[int, int], ...]
-    dearest_sizes: tuple[int, ...]  # the weights of the one among them that ends attention, or 0
+    o_proj_sizes: tuple[int, ...]  # the weights of the one among them that ends attention, or 0
     wide_heads: frozenset[int]  # layers whose attention is wider than `widths` says
     # Trained weights of projections, whose gradients go straight into the sum.
     direct_layer_size: int  # what that takes off the largest gradient of a layer
@@ -190,8 +190,8 @@ class ModelLayout:
         )
 
     @cached_property
-    def layers_to_keep_dearest(self) -> tuple[int, ...]:
-        return tuple(index for index in self.backward_layers if self.dearest_sizes[index])
+    def layers_to_keep_o_proj(self) -> tuple[int, ...]:
+        return tuple(index for index in self.backward_layers if self.o_proj_sizes[index])
 
     @cached_property
     def layer_size(self) -> int:

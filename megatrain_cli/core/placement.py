@@ -9,7 +9,7 @@ from megatrain_cli.core.vocabulary_shards import EndSizes, end_sizes
 
 @dataclass(frozen=True)
 class Placement:
-    walk_tokens: int  # a larger step is split into several walks through the model
+    pass_tokens: int  # a larger step is split into several walks through the model
     micro_batch_tokens: int
     head_chunk_tokens: int
     layers_saved_on_host: int  # the first layers, whose inputs backward needs last
@@ -35,7 +35,7 @@ class Placement:
         return layout.backward_layers[max(0, len(layout.backward_layers) - self.kept_layers) :]
 
     def kept_on_host(self, layout: ModelLayout) -> tuple[int, ...]:
-        layers = layout.layers_to_keep_attention if self.keeps_attention else layout.layers_to_keep_dearest
+        layers = layout.layers_to_keep_attention if self.keeps_attention else layout.layers_to_keep_o_proj
         stop = bisect_left(layers, len(layout.layers) - self.kept_layers)
         return layers[max(0, stop - self.layers_kept_on_host) : stop]
 

@@ -10,7 +10,7 @@ from megatrain_cli.quantities import counted
 
 
 @dataclass(frozen=True)
-class Team:
+class Topology:
     per_machine: int = 1
     machines: int = 1
     over_gloo: bool = False  # which sums in RAM, where NCCL sums on the GPUs
@@ -37,17 +37,17 @@ class Team:
 
 
 @lru_cache(16)
-def keepers_of(layout: ModelLayout, machines: int) -> dict[Unit, int]:
+def owners_of(layout: ModelLayout, machines: int) -> dict[Unit, int]:
     """The machine that has each unit's fp32 weights and moments. Layers alternate, so that all update at once."""
-    loads, keepers = [0] * machines, {}
+    loads, owners = [0] * machines, {}
     for unit in (*layout.ends, *layout.layers):
-        keepers[unit] = machine = loads.index(min(loads))
+        owners[unit] = machine = loads.index(min(loads))
         loads[machine] += unit.size + 2 * unit.trained_size
-    return keepers
+    return owners
 
 
 @dataclass(frozen=True)
-class Holding:
+class MachineShard:
     """The units that one machine keeps."""
 
     units: frozenset[Unit]
@@ -65,11 +65,11 @@ class Holding:
 
 
 @lru_cache(16)  # the planner asks thousands of times
-def holdings_of(layout: ModelLayout, machines: int) -> list[Holding]:
-    def holding(machine: int) -> Holding:
-        units = frozenset(unit for unit, keeper in keepers_of(layout, machines).items() if keeper == machine)
+def machine_shards(layout: ModelLayout, machines: int) -> list[MachineShard]:
+    def shard(machine: int) -> MachineShard:
+        units = frozenset(unit for unit, owner in owners_of(layout, machines).items() if owner == machine)
         sizes = ((unit.size, unit.trained_size) if unit in units else (0, 0) for unit in reversed(layout.layers))
         every, trained = (tuple(accumulate(own, initial=0))[::-1] for own in zip(*sizes, strict=True))
-        return Holding(units, every, trained)
+        return MachineShard(units, every, trained)
 
-    return [holding(machine) for machine in range(min(machines, len(layout.units)))]
+    return [shard(machine) for machine in range(min(machines, len(layout.units)))]

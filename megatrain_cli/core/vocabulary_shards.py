@@ -23,7 +23,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Division:
+class VocabularyShards:
     rest: Unit
     parts: dict[Table, list[Part]]
     places: list[Place]
@@ -43,7 +43,7 @@ def rows_in_a_part(table: Table, part_size: int) -> int:
     return min(table.height, rows // ALIGNMENT * ALIGNMENT or rows)
 
 
-def divide(layout: ModelLayout, whole: Unit, part_size: int) -> Division:
+def divide(layout: ModelLayout, whole: Unit, part_size: int) -> VocabularyShards:
     tables = [table for table in layout.tables if table.tensors[0] in whole.tensors]
     others = [tensor for tensor in whole.tensors if not any(tensor in table.tensors for table in tables)]
     frozen = {name for tensor in whole.tensors if not tensor.trained for name in tensor.names}
@@ -62,7 +62,7 @@ def divide(layout: ModelLayout, whole: Unit, part_size: int) -> Division:
                 own = table.tensors[table.names.index(tensor.names[0])]
                 start = own.offset + rows.start * (own.size // table.height)
                 places.append(Place(start, tensor.size, unit, tensor.offset))
-    return Division(rest, parts, places)
+    return VocabularyShards(rest, parts, places)
 
 
 @dataclass(frozen=True)

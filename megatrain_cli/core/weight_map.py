@@ -24,7 +24,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Patch:
+class BlockMapping:
     """A block of values that a stored tensor and one of the module's have in common."""
 
     shape: Shape
@@ -33,19 +33,21 @@ class Patch:
 
 
 @dataclass(frozen=True)
-class Naming:
+class WeightMap:
     # For each tensor of the layout, the patches that make it up. A tied weight may be stored more than once.
-    copies: dict[str, list[tuple[Patch, ...]]]
+    copies: dict[str, list[tuple[BlockMapping, ...]]]
     buffers: frozenset[str]  # those of the layout's tensors that are no parameters
     cut_off: frozenset[str] = frozenset()  # the stored tensors of layers that model.overrides removed
 
     def stored_buffers(self) -> set[str]:
-        return {patch.stored.name for name in self.buffers for copy in self.copies[name] for patch in copy}
+        return {
+            block_mapping.stored.name for name in self.buffers for copy in self.copies[name] for block_mapping in copy
+        }
 
 
 def row_major(shape: Shape) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def whole(shape: Shape, stored: str, held: str) -> Patch:
-    return Patch((math.prod(shape),), Window(stored, 0, (1,)), Window(held, 0, (1,)))
+def whole(shape: Shape, stored: str, held: str) -> BlockMapping:
+    return BlockMapping((math.prod(shape),), Window(stored, 0, (1,)), Window(held, 0, (1,)))

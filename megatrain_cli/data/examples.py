@@ -1,4 +1,4 @@
-"""Tokenised examples, end to end in flat arrays."""
+"""Tokenized examples, end to end in flat arrays."""
 
 import hashlib
 import json

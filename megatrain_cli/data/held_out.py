@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from megatrain_cli.data.cache.token_cache import TokenCache
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.mapped import BLOCK_ITEMS, take
-from megatrain_cli.data.pipeline.tokenized import ExamplesWriter, Tokenised
+from megatrain_cli.data.pipeline.tokenized import ExamplesWriter, Tokenized
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.quantities import counted
@@ -21,7 +21,7 @@ from megatrain_cli.quantities import counted
 _STREAM = 2**32 - 1
 
 
-def hold_out(data: Tokenised, fraction: float, seed: int, cache: TokenCache, *, of_pairs: bool) -> Tokenised:
+def hold_out(data: Tokenized, fraction: float, seed: int, cache: TokenCache, *, of_pairs: bool) -> Tokenized:
     """Sets whole rows aside by the seed. Equal rows stay on one side, as do pairs that share a half."""
     (examples,) = data.parts
     hashes = _hashes(examples)
@@ -40,7 +40,7 @@ def hold_out(data: Tokenised, fraction: float, seed: int, cache: TokenCache, *, 
     return _without_copies(data, parts, is_held_row, is_copy, of_pairs=of_pairs)
 
 
-def without_trained(data: Tokenised, trained: Examples, cache: TokenCache, *, of_pairs: bool) -> Tokenised:
+def without_trained(data: Tokenized, trained: Examples, cache: TokenCache, *, of_pairs: bool) -> Tokenized:
     """The rows of data.eval_path, less the examples that are trained too."""
     (examples,) = data.parts
     is_copy = np.isin(_hashes(examples), _hashes(trained))
@@ -56,13 +56,13 @@ def without_trained(data: Tokenised, trained: Examples, cache: TokenCache, *, of
 
 
 def _without_copies(
-    data: Tokenised,
+    data: Tokenized,
     parts: list[Examples],
     is_held_row: NDArray[np.bool_],
     is_copy: NDArray[np.bool_],
     *,
     of_pairs: bool,
-) -> Tokenised:
+) -> Tokenized:
     """`data` with its new `parts`, and with the copies counted."""
     left = data.examples_a_row - np.add.reduceat(is_copy, _first_examples(data), dtype=np.int64)
     said = list(data.said_after_sum)
@@ -122,7 +122,7 @@ def _choose_rows(groups: NDArray[np.uint64], fraction: float, seed: int, *, of_p
     return is_held[group_of_row]
 
 
-def _first_examples(data: Tokenised) -> NDArray[np.int64]:
+def _first_examples(data: Tokenized) -> NDArray[np.int64]:
     """The index of each row's first example."""
     return np.cumsum(data.examples_a_row) - data.examples_a_row
 

@@ -12,7 +12,7 @@ from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.held_out import hold_out, without_trained
 from megatrain_cli.data.pipeline.report import NOTHING_TO_TRAIN
 from megatrain_cli.data.pipeline.tokenize import tokenise
-from megatrain_cli.data.pipeline.tokenized import Tokenised
+from megatrain_cli.data.pipeline.tokenized import Tokenized
 from megatrain_cli.data.sources.resolve import (
     Source,
     naming_eval_path,
@@ -72,7 +72,7 @@ class _Loader:
         self._stamps = stamps(sources)
         self._of_pairs = encoding.task == "dpo"
 
-    def load(self, fraction: float, seed: int) -> Tokenised:
+    def load(self, fraction: float, seed: int) -> Tokenized:
         check_sample(self._sources, self._encoding.model_folder, self._encoding.trust_remote_code)
         key = cache_key(self._sources, self._encoding, self._cache, self._report)
         if not fraction:
@@ -83,7 +83,7 @@ class _Loader:
             lambda: hold_out(self._cached(key, self._tokenise), fraction, seed, self._cache, of_pairs=self._of_pairs),
         )
 
-    def load_beside(self, trained: Examples) -> Tokenised:
+    def load_beside(self, trained: Examples) -> Tokenized:
         """The rows to evaluate on, less those that are among `trained`."""
         key = cache_key(self._sources, self._encoding, self._cache, self._report)
         return self._cached(
@@ -91,15 +91,15 @@ class _Loader:
             lambda: without_trained(self._cached(key, self._tokenise), trained, self._cache, of_pairs=self._of_pairs),
         )
 
-    def _cached(self, key: str, make: Callable[[], Tokenised]) -> Tokenised:
+    def _cached(self, key: str, make: Callable[[], Tokenized]) -> Tokenized:
         if (entry := self._cache.get(key)) is None:
-            return Tokenised.of_entry(self._cache.put(key, make().as_entry()))
-        data = Tokenised.of_entry(entry)
+            return Tokenized.of_entry(self._cache.put(key, make().as_entry()))
+        data = Tokenized.of_entry(entry)
         for notice in data.said_while_reading:
             self._report(notice)
         return data
 
-    def _tokenise(self) -> Tokenised:
+    def _tokenise(self) -> Tokenized:
         data = tokenise(self._sources, self._encoding, self._cache, self._report)
         first, *others = as_sources(self._encoding.settings.path)
         what = "data.path" if others else first.path
@@ -113,7 +113,7 @@ class _Loader:
         return data
 
 
-def _report_sum(data: Tokenised, report: Report) -> None:
+def _report_sum(data: Tokenized, report: Report) -> None:
     kept, held_out = len(data.examples_a_row), data.rows_held_out
     parts = f"{kept - held_out:,} trained + {held_out:,} held out + {data.rows_read - kept:,} dropped"
     for notice in (Notice(f"{counted(data.rows_read, 'row')} read = {parts}."), *data.said_after_sum):

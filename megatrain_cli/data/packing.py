@@ -73,7 +73,7 @@ def whole_row_length(lengths: NDArray[np.int64]) -> int | None:
     return longest if lengths[lengths == longest].sum() >= _LEAST_IN_WHOLE_ROWS * lengths.sum() else None
 
 
-def in_walks(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:
+def in_passes(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:
     """Runs of micro-batches, each of at most `limit` tokens. The pieces of an example stay together."""
     start = tokens = 0
     for index, batch in enumerate(batches):

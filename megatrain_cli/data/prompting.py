@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from megatrain_cli.data.cache.token_cache import TokenCache
 from megatrain_cli.data.encoders.base import Encoding
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.pipeline.outcomes import RowTokeniser
+from megatrain_cli.data.pipeline.outcomes import RowTokenizer
 from megatrain_cli.data.pipeline.tokenize import tokenise
 from megatrain_cli.data.row_errors import BadRowError
 from megatrain_cli.data.sources.resolve import open_sources
@@ -43,7 +43,7 @@ def encode_prompt(
     encoding = _encoding(Path(), model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
     with _without_recipe_keys():
         check_texts([text], model_folder, trust_remote_code)
-        (outcome,) = RowTokeniser(encoding).run([("prompt", {"prompt": text})])
+        (outcome,) = RowTokenizer(encoding).run([("prompt", {"prompt": text})])
         for notice in outcome.notices:
             if notice.warning:  # the rest would only repeat the flags
                 report(replace(notice, text=_reworded(notice.text)))

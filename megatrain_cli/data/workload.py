@@ -66,9 +66,9 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool, ranks: int) -> tupl
     if data.held_out is not None:
         held_out = int(item_lengths(data.held_out, objective)[:, : 1 if sampled else None].sum())
     is_dpo = objective.name == "dpo"
-    least_walk = (int(of_items.max()) if packing else 2 * longest) * is_dpo
+    least_pass = (int(of_items.max()) if packing else 2 * longest) * is_dpo
     workload = Workload(
-        most_tokens=max(most_tokens, longest_sequence(data, objective), least_walk),
+        most_tokens=max(most_tokens, longest_sequence(data, objective), least_pass),
         most_padded=most_padded,
         longest_example=longest_sequence(data, objective),
         tokens=float(sizes[:, 0].mean()),
@@ -79,7 +79,7 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool, ranks: int) -> tupl
         whole_rows=bool(lengths[lengths == longest].sum() > 0.9 * tokens) and not sampled,
         evaluated_tokens=(evaluations * held_out + (tokens + held_out) * is_dpo) // ranks,
         prompts=tuple((heaviest.ravel() - objective.max_new_tokens).tolist()),
-        least_walk=least_walk,
+        least_pass=least_pass,
         others_tokens=float((sizes[:, 2] - sizes[:, 0]).mean()),
     )
     return total_steps, workload

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatrain_cli.core.topology import Team
+from megatrain_cli.core.topology import Topology
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.distributed.channel import Channel, LostRankError, collective
 from megatrain_cli.distributed.launch import Launch, seconds_to_stop
@@ -35,22 +35,22 @@ class LaunchedRanks(Ranks):
             # Ranks exchange pickles, and neither Gloo nor NCCL checks who connects.
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         self._meeting, self._tell = meet(launch), tell
-        team = Team(launch.per_machine, launch.size // launch.per_machine)
-        super().__init__(team, launch.rank, self._meeting.names, seconds_to_stop=seconds_to_stop())
-        if self.leads:
+        topology = Topology(launch.per_machine, launch.size // launch.per_machine)
+        super().__init__(topology, launch.rank, self._meeting.names, seconds_to_stop=seconds_to_stop())
+        if self.is_rank_zero:
             # A store that is new after a restart has lost the mark, and then it is safer not to discard.
             restarted = any(member.restarts for member in self._meeting.members)
             self._meeting.lasting.compare_set(_DISCARDING, "", "done" if restarted else "pending")
-        self._watchdog = Watchdog(self._meeting.store("status"), self.rank, self.names, team.per_machine, tell)
-        everyone, each = list(range(team.size)), team.per_machine
+        self._watchdog = Watchdog(self._meeting.store("status"), self.rank, self.names, topology.per_machine, tell)
+        everyone, each = list(range(topology.size)), topology.per_machine
         self._everyone = [everyone]
-        self._machines = [everyone[start : start + each] for start in range(0, team.size, each)]
+        self._machines = [everyone[start : start + each] for start in range(0, topology.size, each)]
         self._counterparts = [everyone[start::each] for start in range(each)]
         with self.leaving_on_failure(), collective(), _without_standard_output():
             store = self._meeting.store("groups")
-            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=team.size, timeout=_NO_TIMEOUT)
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=topology.size, timeout=_NO_TIMEOUT)
             self.main, self.saving = self._channel(self._everyone), self._channel(self._everyone)
-            self.lending, self.updating = self._channel(self._machines), self._channel(self._machines)
+            self.locking, self.updating = self._channel(self._machines), self._channel(self._machines)
             self.sending = self._channel(self._counterparts)
         self._lifeline = threading.Thread(target=self._hold_the_line, name="lifeline", daemon=True)
         self._lifeline.start()
@@ -65,9 +65,9 @@ class LaunchedRanks(Ranks):
 
     def _hold_the_line(self) -> None:
         """The rank before sends one message, at its end. If it dies, this fails at once, whatever else is waiting."""
-        if self.team.size > 1:
+        if self.topology.size > 1:
             try:
-                message = dist.irecv(torch.zeros(1), (self.rank - 1) % self.team.size)
+                message = dist.irecv(torch.zeros(1), (self.rank - 1) % self.topology.size)
                 assert message is not None
                 message.wait(_LONGER_THAN_ANY_RUN)
             except RuntimeError:
@@ -82,7 +82,7 @@ class LaunchedRanks(Ranks):
             )
         # NCCL refuses two ranks on one GPU.
         backend = "nccl" if gpu and len(set(gpus)) == len(gpus) else "gloo"
-        self.team = replace(self.team, over_gloo=backend == "gloo" and len(gpus) > 1)
+        self.topology = replace(self.topology, over_gloo=backend == "gloo" and len(gpus) > 1)
         self.sharing_the_gpu = gpus.count(gpu) if gpu else 1
         with collective(), _without_standard_output():
             everyone = dist.new_group(timeout=_NO_TIMEOUT, backend=backend)
@@ -92,7 +92,7 @@ class LaunchedRanks(Ranks):
 
     def watch(self, timeout_seconds: float, relay: Callable[[int], int], what_next: str) -> None:
         # A rank alone keeps nobody waiting.
-        self._watchdog.timeout_seconds = timeout_seconds if self.team.size > 1 else float("inf")
+        self._watchdog.timeout_seconds = timeout_seconds if self.topology.size > 1 else float("inf")
         self._watchdog.relay, self._watchdog.what_next = relay, what_next
 
     @contextmanager
@@ -114,7 +114,7 @@ class LaunchedRanks(Ranks):
             self._watchdog.fail(RunError(f"An unexpected error: {one_line(error)}"))
 
     def may_discard(self) -> bool:
-        return self.leader_does(lambda: self._meeting.lasting.get(_DISCARDING) == b"pending")
+        return self.on_rank_zero(lambda: self._meeting.lasting.get(_DISCARDING) == b"pending")
 
     def note_discarded(self) -> None:
         self._meeting.lasting.set(_DISCARDING, "done")
@@ -123,8 +123,8 @@ class LaunchedRanks(Ranks):
         with self.leaving_on_failure(), self._patiently():
             self.main.barrier()
             with collective():
-                if self.team.size > 1:
-                    dist.send(torch.zeros(1), (self.rank + 1) % self.team.size)
+                if self.topology.size > 1:
+                    dist.send(torch.zeros(1), (self.rank + 1) % self.topology.size)
                 self._lifeline.join()
         self._watchdog.close()
         dist.destroy_process_group()
@@ -138,7 +138,7 @@ def launched_ranks(launch: Launch, tell: Callable[[MegatrainError], None]) -> It
             yield ranks
     except StoppedError as stopped:
         # Before any rank ends, since torchrun then stops the others.
-        if ranks.is_first_here:
+        if ranks.is_local_rank_zero:
             tell(stopped)
         ranks.part()
         sys.exit(stopped.exit_status)

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from megatrain_cli.core.rates import ExchangeRates
-from megatrain_cli.core.topology import Team
+from megatrain_cli.core.topology import Topology
 from megatrain_cli.distributed.channel import Channel
 from megatrain_cli.errors import RunError
 
@@ -27,13 +27,13 @@ class DeviceGroups:
 
 @dataclass
 class Ranks:
-    team: Team = field(default_factory=Team)
+    topology: Topology = field(default_factory=Topology)
     rank: int = 0
     names: list[str] = field(default_factory=lambda: ["rank 0"])
     main: Channel = field(default_factory=Channel)
     # The checkpoint's threads: among all ranks, and within the machine.
     saving: Channel = field(default_factory=Channel)
-    lending: Channel = field(default_factory=Channel)
+    locking: Channel = field(default_factory=Channel)
     # The thread that passes new weights on: to the counterparts, and within the machine.
     sending: Channel = field(default_factory=Channel)
     updating: Channel = field(default_factory=Channel)
@@ -44,52 +44,52 @@ class Ranks:
 
     @property
     def machine(self) -> int:
-        return self.rank // self.team.per_machine
+        return self.rank // self.topology.per_machine
 
     @property
     def local_rank(self) -> int:
-        return self.rank % self.team.per_machine
+        return self.rank % self.topology.per_machine
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     @property
-    def is_first_here(self) -> bool:
+    def is_local_rank_zero(self) -> bool:
         return self.local_rank == 0
 
-    def writes(self, keeper: int) -> bool:
+    def writes(self, owner: int) -> bool:
         """Whether this rank puts that machine's units in the run's files."""
-        return self.is_first_here and keeper == self.machine
+        return self.is_local_rank_zero and owner == self.machine
 
-    def slice_of(self, size: int, keeper: int) -> slice:
+    def slice_of(self, size: int, owner: int) -> slice:
         """What this rank updates of a unit off the device."""
-        return self.team.slice_of(size, self.local_rank) if keeper == self.machine else slice(0, 0)
+        return self.topology.slice_of(size, self.local_rank) if owner == self.machine else slice(0, 0)
 
     def by_machine(self, value: _Value) -> list[list[_Value]]:
-        values, each = self.main.gather(value), self.team.per_machine
+        values, each = self.main.gather(value), self.topology.per_machine
         return [values[start : start + each] for start in range(0, len(values), each)]
 
-    def leader_does(self, action: Callable[[], _Value]) -> _Value:
+    def on_rank_zero(self, action: Callable[[], _Value]) -> _Value:
         """Every rank gets its result, or its error."""
-        result: _Value = self.main.together(action if self.leads else lambda: None)[0]  # type: ignore[assignment]
+        result: _Value = self.main.together(action if self.is_rank_zero else lambda: None)[0]  # type: ignore[assignment]
         return result
 
     @contextmanager
     def fetching(self) -> Iterator[None]:
         """For what may download, or fill a cache: the machine's first rank goes first, and may take very long."""
-        if not self.is_first_here:
+        if not self.is_local_rank_zero:
             self.main.barrier()
         with self._patiently():
             yield
-        if self.is_first_here:
+        if self.is_local_rank_zero:
             self.main.barrier()
 
     def share_file(self, make: Callable[[], int]) -> int:
         """The machine's first rank makes a file, which needs no name. Each rank gets a descriptor of its own."""
-        descriptor = make() if self.is_first_here else -1
+        descriptor = make() if self.is_local_rank_zero else -1
         process, original = self.by_machine((os.getpid(), descriptor))[self.machine][0]
-        if not self.is_first_here:
+        if not self.is_local_rank_zero:
             try:
                 descriptor = os.open(f"/proc/{process}/fd/{original}", os.O_RDWR)
             except OSError as error:

@@ -31,16 +31,16 @@ class Reducer:
     def to_all(self, values: Tensor) -> Future[Transfer]:
         return self._submit(partial(dist.all_reduce, values, group=self._ranks.groups.everyone))
 
-    def to_keeper(self, values: Tensor, keeper: int) -> Future[Transfer]:
+    def to_owner(self, values: Tensor, owner: int) -> Future[Transfer]:
         """Each rank of that machine gets the sum of its slice. All the rest is left undefined."""
-        return self._submit(partial(self.within_machine, values), partial(self.across_machines, values, keeper))
+        return self._submit(partial(self.within_machine, values), partial(self.across_machines, values, owner))
 
     def within_machine(self, values: Tensor) -> None:
-        team, group = self._ranks.team, self._ranks.groups.machine
+        topology, group = self._ranks.topology, self._ranks.groups.machine
         if group is None:
             return
-        each = team.slice_size(len(values)) if _scatters(group) else 0
-        even, left_over = values[: each * team.per_machine], values[each * team.per_machine :]
+        each = topology.slice_size(len(values)) if _scatters(group) else 0
+        even, left_over = values[: each * topology.per_machine], values[each * topology.per_machine :]
         if each:
             # torch 2.13 renamed it.
             scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -48,13 +48,13 @@ class Reducer:
         if len(left_over):
             dist.all_reduce(left_over, group=group)
 
-    def across_machines(self, values: Tensor, keeper: int) -> None:
+    def across_machines(self, values: Tensor, owner: int) -> None:
         own, group = (
-            values[self._ranks.team.slice_of(len(values), self._ranks.local_rank)],
+            values[self._ranks.topology.slice_of(len(values), self._ranks.local_rank)],
             self._ranks.groups.counterparts,
         )
         if group is not None and len(own):
-            dist.reduce(own, group=group, group_dst=keeper)
+            dist.reduce(own, group=group, group_dst=owner)
 
     def _submit(self, *calls: Callable[[], object]) -> Future[Transfer]:
         stream, ready = self._device.exchange, self._device.compute.mark()

@@ -11,7 +11,7 @@ from torch import Tensor
 from megatrain_cli.models.routers import Balancing
 
 
-class Balance:
+class AuxLoss:
     """Count every token of the step, close it, and then ask for gradients."""
 
     def __init__(self, settings: Balancing) -> None:
@@ -37,7 +37,7 @@ class Balance:
         routed = choices.sum() / self._settings.experts_per_token
         self._weights = self._settings.coefficient * len(choices) * choices / routed**2
 
-    def upstreams(self, router_logits: Sequence[Tensor], is_token: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def grad_outputs(self, router_logits: Sequence[Tensor], is_token: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Outputs and their gradients."""
         assert self._weights is not None
         return [(_probabilities(logits, is_token).sum(0), self._weights.float()) for logits in router_logits]

@@ -31,13 +31,13 @@ class DeviceMicroBatch:
         """Only whole rows count, so that the answer is the same for all that share a compiled graph."""
         return self.documents.whole_rows and self.input_ids.shape[1] % TOKEN_BLOCK == 0
 
-    def of(self, walk_wide: Tensor) -> Tensor:
+    def of(self, pass_wide: Tensor) -> Tensor:
         """This micro-batch's part of a [tokens, width] tensor, in rows."""
-        return self._vary_rows(walk_wide[self.span].view(*self.input_ids.shape, -1).detach())
+        return self._vary_rows(pass_wide[self.span].view(*self.input_ids.shape, -1).detach())
 
-    def tokens_of(self, walk_wide: Tensor) -> Tensor:
+    def tokens_of(self, pass_wide: Tensor) -> Tensor:
         """The same as a matrix. In rows, its sizes would take the compiler minutes to relate to the input's."""
-        return vary(walk_wide[self.span].detach(), 0)
+        return vary(pass_wide[self.span].detach(), 0)
 
     def remember(self, calls: list[LayerCall]) -> None:
         self.calls = LayerCalls(calls, self._vary_rows)

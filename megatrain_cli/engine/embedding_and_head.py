@@ -11,67 +11,73 @@ from megatrain_cli.core.layout import Table
 from megatrain_cli.core.vocabulary_shards import Part
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
-from megatrain_cli.engine.layer_runner import Arithmetic
+from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.lookups import Lookup, RowLookups, add_rows
 from megatrain_cli.engine.tables import Tables, within
-from megatrain_cli.engine.token_loss import Objective
+from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.compiler import vary
-from megatrain_cli.models.streamed import Skeleton
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.state.unit_state import ModelState
 
 
-class HandOn(Protocol):
+class ReduceGradient(Protocol):
     def __call__(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
         """Takes a unit's gradient. The flags are of the shares that one walk gives it."""
 
 
-class Ends:
+class EmbeddingAndHead:
     def __init__(
         self,
-        skeleton: Skeleton,
-        store: Store,
+        streamed_model: StreamedModel,
+        store: ModelState,
         weights: Weights,
-        arithmetic: Arithmetic,
-        hand_on: HandOn,
+        arithmetic: LayerRunner,
+        reduce_gradient: ReduceGradient,
         chunk_tokens: int,
     ) -> None:
-        self._arithmetic, self._hand_on, self._chunk_tokens = arithmetic, hand_on, chunk_tokens
-        self._bound, self._tables = partial(weights.bound, skeleton), Tables(skeleton, skeleton.layout, store, weights)
+        self._runner, self._reduce_gradient, self._chunk_tokens = arithmetic, reduce_gradient, chunk_tokens
+        self._bound, self._tables = (
+            partial(weights.bound, streamed_model),
+            Tables(streamed_model, streamed_model.layout, store, weights),
+        )
         self.embedding, self.head = self._tables.embedding, self._tables.head
-        self._embedding_trains = skeleton.layout.embedding_trains
+        self._embedding_trains = streamed_model.layout.embedding_trains
 
     def _with_lookups(self, batch: DeviceBatch) -> Iterator[tuple[DeviceMicroBatch, RowLookups]]:
-        prologues = [partial(self._arithmetic.prologue, micro) for micro in batch.micro_batches]
+        prologues = [partial(self._runner.prologue, micro) for micro in batch.micro_batches]
         lookups = self._tables.lookups(prologues)
         return ((micro, next(lookups)) for micro in batch.micro_batches)
 
     def embed(self, batch: DeviceBatch, hidden: Tensor) -> None:
         with self._bound(self.embedding, "forward"):
             for micro, lookups in self._with_lookups(batch):
-                embedded, calls = self._arithmetic.prologue(micro, lookups)
+                embedded, calls = self._runner.prologue(micro, lookups)
                 micro.remember(calls)
                 micro.of(hidden).copy_(embedded.detach())
                 del embedded, calls, lookups
 
-    def embedding_backward(self, batch: DeviceBatch, upstream: Tensor, total: GradientSum) -> None:
+    def embedding_backward(self, batch: DeviceBatch, grad_output: Tensor, total: GradientSum) -> None:
         of_rows: list[Lookup] = []
         with self._bound(total.unit, "backward", total) as parameters:
             for micro, lookups in self._with_lookups(batch):
-                embedded, calls = self._arithmetic.prologue(micro, lookups)
-                pairs = [(embedded, micro.of(upstream).to(embedded.dtype)), *micro.calls.upstreams_of_prologue(calls)]
+                embedded, calls = self._runner.prologue(micro, lookups)
+                pairs = [
+                    (embedded, micro.of(grad_output).to(embedded.dtype)),
+                    *micro.calls.grad_outputs_of_prologue(calls),
+                ]
                 of_rows += lookups.backward(pairs, parameters, total)
                 del embedded, calls, lookups, pairs
         for stand_in, table in self._tables.looked_up.items():
             for part in self._tables.parts[table]:
-                own = GradientSum(part.unit, upstream.device)
+                own = GradientSum(part.unit, grad_output.device)
                 for lookup in (each for each in of_rows if each.table is stand_in and table.tensors[0].trained):
                     places, inside = within(part, lookup.ids)
                     add_rows(own.tensors[0], places, lookup.rows.where(inside[:, None], 0))
-                self._hand_on(own, first=not table.tied)
+                self._reduce_gradient(own, first=not table.tied)
                 del own
 
-    def loss(self, batch: DeviceBatch, hidden: Tensor, objective: Objective, total: GradientSum | None) -> Tensor:
+    def loss(self, batch: DeviceBatch, hidden: Tensor, objective: TokenLoss, total: GradientSum | None) -> Tensor:
         """With `total`, overwrites `hidden` with its gradient. Only a chunk's logits ever exist."""
         count = len(batch.trained)
         chunks = -(-count // self._chunk_tokens)
@@ -91,14 +97,14 @@ class Ends:
         batch: DeviceBatch,
         spans: Sequence[slice],
         hidden: Tensor,
-        objective: Objective,
+        objective: TokenLoss,
         parameters: list[Tensor],
         total: GradientSum | None,
     ) -> list[Tensor]:
         losses = []
         for span in spans:
             positions = batch.trained[span]
-            loss, (hidden_gradient, *gradients) = self._arithmetic.head(
+            loss, (hidden_gradient, *gradients) = self._runner.head(
                 parameters,
                 vary(hidden.index_select(0, positions), 0),
                 vary(batch.targets[span].clone(), 0),
@@ -119,7 +125,7 @@ class Ends:
         batch: DeviceBatch,
         spans: Sequence[slice],
         hidden: Tensor,
-        objective: Objective,
+        objective: TokenLoss,
         parameters: list[Tensor],
         total: GradientSum | None,
     ) -> list[Tensor]:
@@ -134,31 +140,31 @@ class Ends:
                 for number, span in enumerate(spans):
                     rows = vary(hidden.index_select(0, batch.trained[span]), 0)
                     targets, seed = vary(batch.targets[span] - part.rows.start, 0), batch.head_seed ^ number
-                    scores = self._arithmetic.part_of_head(rows, targets, seed, objective.temperature)
+                    scores = self._runner.part_of_head(rows, targets, seed, objective.temperature)
                     use(span, scores, [rows, *own_parameters], own)
                     del scores  # its graph holds the logits
             return own
 
-        normalisers = hidden.new_full(batch.targets.shape, -torch.inf, dtype=torch.float32)
-        logits = torch.zeros_like(normalisers)  # of the targets
+        lse = hidden.new_full(batch.targets.shape, -torch.inf, dtype=torch.float32)
+        logits = torch.zeros_like(lse)  # of the targets
 
         def add_to_softmax(span: slice, scores: Sequence[Tensor], *_: object) -> None:
-            normalisers[span] = torch.logaddexp(normalisers[span], scores[0].detach())
+            lse[span] = torch.logaddexp(lse[span], scores[0].detach())
             logits[span] += scores[1].detach()
 
         for part in self._tables.in_turn(table):
             each_chunk(part, add_to_softmax)
-        log_probabilities = (logits - normalisers).requires_grad_()
+        log_probabilities = (logits - lse).requires_grad_()
         losses = [objective(log_probabilities[span], span=batch.in_step(span)) for span in spans]
         if total is None:
             return losses
-        (upstream,) = gradients_of([(loss, None) for loss in losses], [log_probabilities])
-        of_hidden = hidden.new_zeros(len(normalisers), hidden.shape[1], dtype=torch.float32)
+        (grad_output,) = gradients_of([(loss, None) for loss in losses], [log_probabilities])
+        of_hidden = hidden.new_zeros(len(lse), hidden.shape[1], dtype=torch.float32)
 
         def backward(span: slice, scores: Sequence[Tensor], inputs: list[Tensor], own: GradientSum) -> None:
-            assert upstream is not None
-            share = (scores[0].detach() - normalisers[span]).exp()
-            pairs = [(scores[0], -upstream[span] * share), (scores[1], upstream[span].clone())]
+            assert grad_output is not None
+            share = (scores[0].detach() - lse[span]).exp()
+            pairs = [(scores[0], -grad_output[span] * share), (scores[1], grad_output[span].clone())]
             of_rows, *gradients = gradients_of(pairs, [*inputs, *parameters])
             assert of_rows is not None
             of_hidden[span] += of_rows
@@ -168,7 +174,7 @@ class Ends:
         for part in self._tables.in_turn(table):
             own = each_chunk(part, backward)
             assert own is not None
-            self._hand_on(own, last=not (table.tied and self._embedding_trains))
+            self._reduce_gradient(own, last=not (table.tied and self._embedding_trains))
             del own
         for span in spans:
             hidden.index_copy_(0, batch.trained[span], of_hidden[span].to(hidden.dtype))

@@ -15,32 +15,32 @@ from torch import Tensor
 
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.data.packing import MicroBatch, in_walks
+from megatrain_cli.data.packing import MicroBatch, in_passes
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.engine.activations.kept_outputs import KeptFor, KeptOutputs
 from megatrain_cli.engine.activations.saved_tensors import SavedTensors
-from megatrain_cli.engine.aux_loss import Balance
+from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
-from megatrain_cli.engine.embedding_and_head import Ends
+from megatrain_cli.engine.embedding_and_head import EmbeddingAndHead
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.gradients.partial_sums import PartialSums
-from megatrain_cli.engine.gradients.reducer import HandOver
-from megatrain_cli.engine.layer_runner import Arithmetic
+from megatrain_cli.engine.gradients.reducer import GradientReducer
+from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.slots import SlotMaker
-from megatrain_cli.engine.token_loss import Objective
+from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import Home
+from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.hardware.streams import Mark
+from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.ops.attention.chunked import RowKeys
 from megatrain_cli.models.ops.attention.dispatch import widest_flash_head
-from megatrain_cli.models.streamed import LayerOutput, Skeleton
+from megatrain_cli.models.streamed import LayerOutput, StreamedModel
 from megatrain_cli.optim.adamw import AdamW
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 
 
 @dataclass(frozen=True)
@@ -55,41 +55,41 @@ class Engine:
     def __init__(
         self,
         *,
-        skeleton: Skeleton,
+        streamed_model: StreamedModel,
         compiler: Compiler,
-        store: Store,
-        partial_sums: dict[Unit, Home],
+        store: ModelState,
+        partial_sums: dict[Unit, HostTensor],
         optimizer: AdamW,
         placement: Placement,
         device: Device,
         memory: HostMemory,
-        link: Link,
+        link: CopyEngine,
         ranks: Ranks,
         reducer: Reducer,
     ) -> None:
-        layout = self._layout = skeleton.layout
+        layout = self._layout = streamed_model.layout
         dtype = store[layout.head].dtype
-        self._skeleton = skeleton
-        self._arithmetic = Arithmetic(skeleton, dtype, device, compiler)
+        self._streamed_model = streamed_model
+        self._runner = LayerRunner(streamed_model, dtype, device, compiler)
         self._device, self._ranks = device, ranks
         self._placement = placement
         self._widest_flash_head = widest_flash_head(device.torch, dtype)
         self.slots = new_slot = SlotMaker(dtype, device, link)
         self._waits = new_slot.waits
-        self.weights = Weights(layout, store, optimizer, new_slot, ranks.team.layer_slots)
-        self._bound = partial(self.weights.bound, skeleton)
+        self.weights = Weights(layout, store, optimizer, new_slot, ranks.topology.layer_slots)
+        self._bound = partial(self.weights.bound, streamed_model)
         saved, width = placement.inputs_on_host(layout), layout.widths.state
         self._inputs = SavedTensors(
             "input",
             passing=range(saved.stop),
             staying=range(saved.stop, len(layout.layers) + 1),  # the last feeds the head
-            on_host={index: memory.zeros(placement.walk_tokens * width, dtype, pin_from=0) for index in saved},
-            most_tokens=placement.walk_tokens,
+            on_host={index: memory.zeros(placement.pass_tokens * width, dtype, pin_from=0) for index in saved},
+            most_tokens=placement.pass_tokens,
             width=width,
             link=link,
             new_slot=new_slot,
         )
-        self._kept = KeptOutputs(skeleton, placement, dtype, device.torch, memory, link, new_slot)
+        self._kept = KeptOutputs(streamed_model, placement, dtype, device.torch, memory, link, new_slot)
         self.row_keys = RowKeys(placement.longest_cut_row, layout.widths.widest_key, dtype, device.torch)
         self._sums = PartialSums(
             partial_sums,
@@ -98,12 +98,14 @@ class Engine:
             optimizer,
             partial(new_slot, dtype=torch.float32),
         )
-        self._hand_on = HandOver(store, self.weights, self._sums, self._waits, ranks, reducer)
-        self._ends = Ends(skeleton, store, self.weights, self._arithmetic, self._hand_on, placement.head_chunk_tokens)
-        self._balance: Balance | None = None
+        self._reduce_gradient = GradientReducer(store, self.weights, self._sums, self._waits, ranks, reducer)
+        self._ends = EmbeddingAndHead(
+            streamed_model, store, self.weights, self._runner, self._reduce_gradient, placement.head_chunk_tokens
+        )
+        self._aux_loss: AuxLoss | None = None
 
     def queue_step(
-        self, batches: Sequence[MicroBatch], objective: Objective, seed: Sequence[int], walks: Sequence[slice] = ()
+        self, batches: Sequence[MicroBatch], objective: TokenLoss, seed: Sequence[int], passes: Sequence[slice] = ()
     ) -> Callable[[], StepResult]:
         """Hands every unit's gradient to the optimizer. Call the result to wait for it.
 
@@ -111,37 +113,37 @@ class Engine:
         ranks must have equally many.
         """
         start = self._device.compute.mark()
-        walks = walks or list(in_walks(batches, self._placement.walk_tokens))
-        balancing = self._skeleton.balancing
-        self._balance, losses = Balance(balancing) if balancing else None, []
-        if self._balance is not None:  # the first walk's backward needs the routing of the whole step
-            for batch in self._on_device(batches, walks[1:], seed):
+        passes = passes or list(in_passes(batches, self._placement.pass_tokens))
+        balancing = self._streamed_model.balancing
+        self._aux_loss, losses = AuxLoss(balancing) if balancing else None, []
+        if self._aux_loss is not None:  # the first walk's backward needs the routing of the whole step
+            for batch in self._on_device(batches, passes[1:], seed):
                 self._forward(batch, saving=False)
                 self._inputs.release(len(self._layout.layers))
         # On a thread of its own, autograd frees a gradient whenever that thread next runs, so the peak would vary.
         with torch.autograd.set_multithreading_enabled(False):
-            for span, batch in zip(walks, self._on_device(batches, walks, seed), strict=True):
-                self._sums.begin_walk(first=span == walks[0], last=span == walks[-1])
+            for span, batch in zip(passes, self._on_device(batches, passes, seed), strict=True):
+                self._sums.begin_pass(first=span == passes[0], last=span == passes[-1])
                 losses.append(self._walk(batch, objective))
-        if self._balance is not None:
-            losses.append(self._balance.loss())
-        totals = torch.stack([torch.stack(losses).sum(), self._hand_on.take_squared_norm()])
+        if self._aux_loss is not None:
+            losses.append(self._aux_loss.loss())
+        totals = torch.stack([torch.stack(losses).sum(), self._reduce_gradient.take_squared_norm()])
         return partial(self._result, totals, start, self._device.compute.mark())
 
-    def _result(self, totals: Tensor, start: Mark, end: Mark) -> StepResult:
+    def _result(self, totals: Tensor, start: StreamEvent, end: StreamEvent) -> StepResult:
         end.wait()
         seconds, waits, arrived = start.seconds_until(end), self._waits.collect(), time.perf_counter()
         loss, squared_norm = map(sum, zip(*self._ranks.main.gather(totals.tolist()), strict=True))
-        if self._ranks.team.size > 1:
+        if self._ranks.topology.size > 1:
             waited = time.perf_counter() - arrived
             seconds, waits["ranks"] = seconds + waited, waits["ranks"] + waited
         return StepResult(loss, squared_norm**0.5, seconds, waits)
 
-    def evaluate(self, batches: Sequence[MicroBatch], objective: Objective) -> float:
+    def evaluate(self, batches: Sequence[MicroBatch], objective: TokenLoss) -> float:
         """The objective's loss, by forward walks alone and with no dropout. The other ranks take no part."""
-        self._balance, losses = None, []
-        with self._skeleton.evaluating(), torch.no_grad():
-            for batch in self._on_device(batches, in_walks(batches, self._placement.walk_tokens), [0]):
+        self._aux_loss, losses = None, []
+        with self._streamed_model.evaluating(), torch.no_grad():
+            for batch in self._on_device(batches, in_passes(batches, self._placement.pass_tokens), [0]):
                 losses.append(self._ends.loss(batch, self._forward(batch, saving=False), objective, None))
                 self._inputs.release(len(self._layout.layers))
         loss = float(torch.stack(losses).sum())
@@ -149,43 +151,43 @@ class Engine:
         return loss
 
     def _on_device(
-        self, batches: Sequence[MicroBatch], walks: Iterable[slice], seed: Sequence[int]
+        self, batches: Sequence[MicroBatch], passes: Iterable[slice], seed: Sequence[int]
     ) -> Iterator[DeviceBatch]:
         """One walk at a time: each is emptied before the next, which needs its memory."""
         seeds = dropout_seeds(seed, len(self._layout.layers) + 1, len(batches))
         trained_before = 0
-        for span in walks:
+        for span in passes:
             batch = DeviceBatch(
                 batches[span],
                 [of_unit[span] for of_unit in seeds],
                 self._device.torch,
                 trained_before=trained_before,
                 widest_flash_head=self._widest_flash_head,
-                reference=self._skeleton.method.reference,
+                reference=self._streamed_model.execution.reference,
                 row_keys=self.row_keys,
             )
             yield batch
             trained_before += len(batch.trained)
             batch.micro_batches.clear()
 
-    def _walk(self, batch: DeviceBatch, objective: Objective) -> Tensor:
+    def _walk(self, batch: DeviceBatch, objective: TokenLoss) -> Tensor:
         """Returns the loss."""
         layout = self._layout
         hidden = self._forward(batch, saving=True)
-        if self._balance is not None:
-            self._balance.close(self._hand_on.sum_over_ranks)
+        if self._aux_loss is not None:
+            self._aux_loss.close(self._reduce_gradient.sum_over_ranks)
         end_sum = GradientSum(self._ends.head, self._device.torch)
         loss = self._ends.loss(batch, hidden, objective, end_sum)
         shares_sum = layout.tied and layout.embedding_trains
         if not shares_sum:
-            self._hand_on(end_sum)
+            self._reduce_gradient(end_sum)
             del end_sum  # the layers need its memory
         self._backward(batch, hidden)
         if layout.embedding_trains:
             if not shares_sum:
                 end_sum = GradientSum(self._ends.embedding, self._device.torch)
             self._ends.embedding_backward(batch, hidden, end_sum)
-            self._hand_on(end_sum)
+            self._reduce_gradient(end_sum)
         self._inputs.release(len(layout.layers))
         return loss
 
@@ -194,30 +196,30 @@ class Engine:
         layout, weights, inputs = self._layout, self.weights, self._inputs
         weights.prefetch(self._ends.embedding)
         weights.prefetch(layout.layers[0])
-        inputs.begin_walk(batch.tokens)
-        self._kept.begin_walk(batch.tokens)
+        inputs.begin_pass(batch.tokens)
+        self._kept.begin_pass(batch.tokens)
         rounded = inputs.create(0)
         hidden = torch.empty_like(rounded, dtype=torch.float32)
         self._ends.embed(batch, hidden)
         rounded.copy_(hidden)
         following = (*layout.layers[1:], self._ends.head)
-        for index, layer in enumerate(self._skeleton.layers):
+        for index, layer in enumerate(self._streamed_model.layers):
             weights.prefetch(following[index])
             if saving:
                 inputs.save(index)
             rounded = inputs.create(index + 1)
             with self._bound(layout.layers[index], "forward"), self._kept.writing(index, saving=saving) as kept:
                 for micro in batch.micro_batches:
-                    output = self._arithmetic.layer_forward(
+                    output = self._runner.layer_forward(
                         layer, micro.of(hidden), micro.calls[index], micro.seeds[index], kept(micro), micro.of(rounded)
                     )
                     micro.calls.note_written(index, output.written)
-                    if self._balance is not None:
-                        self._balance.count(output.router_logits, micro.is_token)
+                    if self._aux_loss is not None:
+                        self._aux_loss.count(output.router_logits, micro.is_token)
             inputs.release(index)
         return rounded
 
-    def _backward(self, batch: DeviceBatch, upstream: Tensor) -> None:
+    def _backward(self, batch: DeviceBatch, grad_output: Tensor) -> None:
         """Carries `upstream` back, in place, as far as anything is trained."""
         layout, weights, inputs = self._layout, self.weights, self._inputs
         for index in reversed(layout.backward_layers):
@@ -227,21 +229,21 @@ class Engine:
                 self._kept.prefetch(index - 1)
             elif layout.embedding_trains:
                 weights.prefetch(self._ends.embedding)
-            self._hand_on.expect(layout.layers[index])
+            self._reduce_gradient.expect(layout.layers[index])
             hidden = inputs.acquire(index)
             total = GradientSum(layout.layers[index], self._device.torch)
             with self._bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
                 for pieces in batch.in_rows():
                     for micro in pieces[:-1]:
-                        layer, call = self._skeleton.layers[index], micro.calls[index]
-                        self._arithmetic.note_keys(layer, micro.of(hidden), call, kept(micro), self.row_keys)
+                        layer, call = self._streamed_model.layers[index], micro.calls[index]
+                        self._runner.note_keys(layer, micro.of(hidden), call, kept(micro), self.row_keys)
                     for micro in reversed(pieces):
-                        own, own_upstream = micro.of(hidden), micro.of(upstream)
+                        own, own_upstream = micro.of(hidden), micro.of(grad_output)
                         self._layer_backward(index, micro, parameters, own, kept, own_upstream, total)
             inputs.release(index)
-            self._hand_on.begin(total)
+            self._reduce_gradient.begin(total)
             del total
-        self._hand_on.finish()
+        self._reduce_gradient.finish()
 
     def _layer_backward(
         self,
@@ -250,20 +252,28 @@ class Engine:
         weights: list[Tensor],
         hidden: Tensor,
         kept: KeptFor,
-        upstream: Tensor,
+        grad_output: Tensor,
         total: GradientSum,
     ) -> None:
-        def other_upstreams(output: LayerOutput) -> list[tuple[Tensor, Tensor]]:
-            balancing = self._balance.upstreams(output.router_logits, micro.is_token) if self._balance else []
-            return [*micro.calls.upstreams_of_written(index, output.written), *balancing]
+        def other_grad_outputs(output: LayerOutput) -> list[tuple[Tensor, Tensor]]:
+            balancing = self._aux_loss.grad_outputs(output.router_logits, micro.is_token) if self._aux_loss else []
+            return [*micro.calls.grad_outputs_of_written(index, output.written), *balancing]
 
-        layer, arguments = self._skeleton.layers[index], micro.calls.needing_gradients(index)
+        layer, arguments = self._streamed_model.layers[index], micro.calls.needing_gradients(index)
         call, seed = micro.calls[index], micro.seeds[index]
-        hidden_gradient, *gradients = self._arithmetic.layer_backward(
-            layer, [*weights, *arguments], hidden, call, seed, kept(micro), upstream, other_upstreams, micro.in_blocks
+        hidden_gradient, *gradients = self._runner.layer_backward(
+            layer,
+            [*weights, *arguments],
+            hidden,
+            call,
+            seed,
+            kept(micro),
+            grad_output,
+            other_grad_outputs,
+            micro.in_blocks,
         )
         assert hidden_gradient is not None
-        upstream.copy_(hidden_gradient)
+        grad_output.copy_(hidden_gradient)
         total.add(gradients[: len(weights)])
         micro.calls.add_gradients(arguments, gradients[len(weights) :])
 

@@ -53,7 +53,7 @@ class LayerCalls:
             if gradient is not None:
                 self._gradients[argument] = gradient.float() + self._gradients.get(argument, 0)
 
-    def upstreams_of_written(self, index: int, rewritten: dict[Any, Any]) -> list[tuple[Tensor, Tensor]]:
+    def grad_outputs_of_written(self, index: int, rewritten: dict[Any, Any]) -> list[tuple[Tensor, Tensor]]:
         """Pairs what a layer's recompute wrote with the gradients of what its forward did."""
         if not rewritten:
             return []
@@ -61,7 +61,7 @@ class LayerCalls:
             *([t for t in tree_leaves(own) if isinstance(t, Tensor)] for own in (rewritten, self._written[index]))
         )
 
-    def upstreams_of_prologue(self, calls: list[LayerCall]) -> list[tuple[Tensor, Tensor]]:
+    def grad_outputs_of_prologue(self, calls: list[LayerCall]) -> list[tuple[Tensor, Tensor]]:
         """Likewise for a second run of the prologue."""
         if not self._from_prologue:
             return []

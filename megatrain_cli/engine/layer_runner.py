@@ -16,7 +16,7 @@ from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.attention.chunked import KeysNoted, RowKeys
 from megatrain_cli.models.ops.linear import Kept, keeping
-from megatrain_cli.models.streamed import LayerOutput, Skeleton
+from megatrain_cli.models.streamed import LayerOutput, StreamedModel
 
 
 class _HandBack(torch.autograd.Function):
@@ -27,8 +27,8 @@ class _HandBack(torch.autograd.Function):
         return torch.empty_like(alike)
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream, None
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output, None
 
 
 class _TargetLogProbability(torch.autograd.Function):
@@ -36,15 +36,15 @@ class _TargetLogProbability(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        normaliser = logits.float().logsumexp(-1)
-        context.save_for_backward(logits, targets, normaliser)
-        return logits.gather(-1, targets[:, None])[:, 0].float() - normaliser
+        row_lse = logits.float().logsumexp(-1)
+        context.save_for_backward(logits, targets, row_lse)
+        return logits.gather(-1, targets[:, None])[:, 0].float() - row_lse
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        logits, targets, normaliser = context.saved_tensors
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        logits, targets, row_lse = context.saved_tensors
         is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
-        gradient = (logits - normaliser[:, None]).exp_().neg_().add_(is_target).mul_(upstream[:, None])
+        gradient = (logits - row_lse[:, None]).exp_().neg_().add_(is_target).mul_(grad_output[:, None])
         return gradient.to(logits.dtype), None
 
 
@@ -53,44 +53,48 @@ class _PartOfSoftmax(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        normaliser, width = logits.float().logsumexp(-1), logits.shape[-1]
-        context.save_for_backward(logits, targets, normaliser)
+        row_lse, width = logits.float().logsumexp(-1), logits.shape[-1]
+        context.save_for_backward(logits, targets, row_lse)
         found = logits.gather(-1, targets.clamp(0, width - 1)[:, None])[:, 0].float()
-        return normaliser, found.where((targets >= 0) & (targets < width), 0)
+        return row_lse, found.where((targets >= 0) & (targets < width), 0)
 
     @staticmethod
-    def backward(context: Any, of_normaliser: Tensor, of_target: Tensor) -> tuple[Tensor, None]:
-        logits, targets, normaliser = context.saved_tensors
+    def backward(context: Any, grad_lse: Tensor, of_target: Tensor) -> tuple[Tensor, None]:
+        logits, targets, row_lse = context.saved_tensors
         is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
-        gradient = (logits - normaliser[:, None]).exp_().mul_(of_normaliser[:, None])
+        gradient = (logits - row_lse[:, None]).exp_().mul_(grad_lse[:, None])
         return gradient.addcmul_(is_target, of_target[:, None]).to(logits.dtype), None
 
 
-def _forward(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall, rounded: Tensor) -> LayerOutput:
-    output = skeleton.run_layer(layer, hidden, call)
+def _forward(
+    streamed_model: StreamedModel, layer: nn.Module, hidden: Tensor, call: LayerCall, rounded: Tensor
+) -> LayerOutput:
+    output = streamed_model.run_layer(layer, hidden, call)
     hidden.copy_(output.hidden)
     rounded.copy_(output.hidden)
     return LayerOutput(hidden, output.written, output.router_logits)
 
 
-def _recompute(skeleton: Skeleton, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
-    output = skeleton.run_layer(layer, hidden.float(), call)
+def _recompute(streamed_model: StreamedModel, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
+    output = streamed_model.run_layer(layer, hidden.float(), call)
     anchor = _HandBack.apply(output.hidden.to(hidden.dtype), hidden.detach())
     return LayerOutput(anchor, output.written, output.router_logits)
 
 
-def _logits(skeleton: Skeleton, hidden: Tensor, temperature: float) -> Tensor:
-    logits = skeleton.epilogue(hidden.float())
+def _logits(streamed_model: StreamedModel, hidden: Tensor, temperature: float) -> Tensor:
+    logits = streamed_model.epilogue(hidden.float())
     return logits if temperature == 1 else logits.float() / temperature
 
 
-def _log_probabilities(skeleton: Skeleton, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    result: Tensor = _TargetLogProbability.apply(_logits(skeleton, hidden, temperature), targets)
+def _log_probabilities(streamed_model: StreamedModel, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    result: Tensor = _TargetLogProbability.apply(_logits(streamed_model, hidden, temperature), targets)
     return result
 
 
-def _part_of_softmax(skeleton: Skeleton, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    result: tuple[Tensor, Tensor] = _PartOfSoftmax.apply(_logits(skeleton, hidden, temperature), targets)
+def _part_of_softmax(
+    streamed_model: StreamedModel, hidden: Tensor, targets: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    result: tuple[Tensor, Tensor] = _PartOfSoftmax.apply(_logits(streamed_model, hidden, temperature), targets)
     return result
 
 
@@ -99,11 +103,11 @@ def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False)
 
 
-class Arithmetic:
+class LayerRunner:
     """A seed decides the dropout, so that the recompute draws what the forward did."""
 
-    def __init__(self, skeleton: Skeleton, dtype: torch.dtype, device: Device, compiler: Compiler) -> None:
-        self._skeleton = skeleton
+    def __init__(self, streamed_model: StreamedModel, dtype: torch.dtype, device: Device, compiler: Compiler) -> None:
+        self._streamed_model = streamed_model
         self._generator = device.generator
         self._compiler = compiler
         self._mixed_precision = partial(mixed_precision, device.torch, dtype)
@@ -111,7 +115,7 @@ class Arithmetic:
     def prologue(self, micro: DeviceMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
         self._generator.manual_seed(micro.seeds[-1])
         with self._mixed_precision(), lookups:
-            return self._skeleton.prologue(micro.input_ids, micro.position_ids, micro.documents)
+            return self._streamed_model.prologue(micro.input_ids, micro.position_ids, micro.documents)
 
     def layer_forward(
         self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, kept: Kept, rounded: Tensor
@@ -125,15 +129,15 @@ class Arithmetic:
         def attempt(forward: Callable[..., LayerOutput]) -> LayerOutput:
             self._generator.manual_seed(seed)
             with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False):
-                return forward(self._skeleton, layer, hidden, call, rounded)
+                return forward(self._streamed_model, layer, hidden, call, rounded)
 
-        return attempt(_forward) if layer in self._skeleton.uncompiled else self._compiler.run(_forward, attempt)
+        return attempt(_forward) if layer in self._streamed_model.uncompiled else self._compiler.run(_forward, attempt)
 
     def note_keys(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept, row: RowKeys) -> None:
         """Runs a piece of a row as far as its attention, for the later pieces' backward."""
         row.noting = True
         with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=True), suppress(KeysNoted):
-            self._skeleton.run_layer(layer, hidden.to(torch.float32, copy=True), call)
+            self._streamed_model.run_layer(layer, hidden.to(torch.float32, copy=True), call)
         row.noting = False
 
     def layer_backward(
@@ -144,23 +148,23 @@ class Arithmetic:
         call: LayerCall,
         seed: int,
         kept: Kept,
-        upstream: Tensor,
-        other_upstreams: Callable[[LayerOutput], list[tuple[Tensor, Tensor]]],
+        grad_output: Tensor,
+        other_grad_outputs: Callable[[LayerOutput], list[tuple[Tensor, Tensor]]],
         in_blocks: bool,
     ) -> tuple[Tensor | None, ...]:
-        """The gradient of `hidden`, then those of `inputs`. `other_upstreams` pairs other outputs with theirs."""
+        """The gradient of `hidden`, then those of `inputs`. `other_grad_outputs` pairs other outputs with theirs."""
 
         def attempt(recompute: Callable[..., LayerOutput]) -> LayerOutput:
             self._generator.manual_seed(seed)
             with self._mixed_precision(), keeping(kept, filled=True):
-                return recompute(self._skeleton, layer, hidden.requires_grad_(), call)
+                return recompute(self._streamed_model, layer, hidden.requires_grad_(), call)
 
-        if layer in self._skeleton.uncompiled:
+        if layer in self._streamed_model.uncompiled:
             output = attempt(_recompute)
         else:
             output = self._compiler.run(_recompute, attempt, in_blocks=in_blocks)
         # Not part of the attempt: it adds to the sums, so it must never be tried twice.
-        return gradients_of([(output.hidden, upstream), *other_upstreams(output)], [hidden, *inputs])
+        return gradients_of([(output.hidden, grad_output), *other_grad_outputs(output)], [hidden, *inputs])
 
     def head(
         self,
@@ -174,7 +178,7 @@ class Arithmetic:
 
         def attempt(log_probabilities: Callable[..., Tensor]) -> Tensor:
             with self._mixed_precision():
-                return log_probabilities(self._skeleton, hidden.requires_grad_(), targets, temperature)
+                return log_probabilities(self._streamed_model, hidden.requires_grad_(), targets, temperature)
 
         loss = loss_of(self._compiler.run(_log_probabilities, attempt))
         return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
@@ -185,6 +189,6 @@ class Arithmetic:
         def attempt(part_of_softmax: Callable[..., tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
             self._generator.manual_seed(seed)
             with self._mixed_precision():
-                return part_of_softmax(self._skeleton, hidden.requires_grad_(), targets, temperature)
+                return part_of_softmax(self._streamed_model, hidden.requires_grad_(), targets, temperature)
 
         return self._compiler.run(_part_of_softmax, attempt)

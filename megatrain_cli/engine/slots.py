@@ -7,12 +7,12 @@ from functools import partial
 import torch
 
 from megatrain_cli.engine.waits import WaitMeter
-from megatrain_cli.hardware.copy_engine import Link, Prerequisite, Transfer
+from megatrain_cli.hardware.copy_engine import CopyEngine, Prerequisite, Transfer
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import Home
-from megatrain_cli.hardware.streams import Mark
+from megatrain_cli.hardware.memory.disk import HostTensor
+from megatrain_cli.hardware.streams import StreamEvent
 
-Download = Callable[[torch.Tensor, Mark], Future[Transfer]]
+Download = Callable[[torch.Tensor, StreamEvent], Future[Transfer]]
 
 
 class SlotMisuse(RuntimeError):
@@ -22,7 +22,7 @@ class SlotMisuse(RuntimeError):
 class Slot:
     """The compute stream holds a slot from `acquire` or `claim` to `release`. A tag says what is in it."""
 
-    def __init__(self, size: int, dtype: torch.dtype, device: Device, link: Link, waits: WaitMeter) -> None:
+    def __init__(self, size: int, dtype: torch.dtype, device: Device, link: CopyEngine, waits: WaitMeter) -> None:
         self._buffer = torch.empty(size, dtype=dtype, device=device.torch)
         self._compute = device.compute
         self._timeline = device.timeline
@@ -34,7 +34,7 @@ class Slot:
         self._transfers: list[Future[Transfer]] = []  # those that the compute stream has not yet waited for
         self._released = device.compute.mark()
 
-    def prefetch(self, tag: Hashable, source: Home, wait_for_update: Callable[[], None] | None = None) -> None:
+    def prefetch(self, tag: Hashable, source: HostTensor, wait_for_update: Callable[[], None] | None = None) -> None:
         """Start an upload, behind every earlier use. Does nothing if the slot has this content already."""
         if tag == self._tag:
             return
@@ -92,7 +92,7 @@ class Slot:
 class SlotMaker:
     """Makes slots, in the arithmetic's dtype unless told. With `timed`, `waits` must be collected now and then."""
 
-    def __init__(self, dtype: torch.dtype, device: Device, link: Link, *, timed: bool = True) -> None:
+    def __init__(self, dtype: torch.dtype, device: Device, link: CopyEngine, *, timed: bool = True) -> None:
         self._dtype, self.device, self.link = dtype, device, link
         self.waits = WaitMeter(device.compute, timed)
 

@@ -9,17 +9,17 @@ from megatrain_cli.core.layout import ModelLayout, Table
 from megatrain_cli.core.vocabulary_shards import Part
 from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.engine.weights import Weights
-from megatrain_cli.models.streamed import Skeleton
-from megatrain_cli.state.sharded import DividedState
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.state.sharded import ShardedState
+from megatrain_cli.state.unit_state import ModelState
 
 
 class Tables:
     """`embedding` and `head` are the units, less those tables. Where the ends travel whole, there are none."""
 
-    def __init__(self, skeleton: Skeleton, layout: ModelLayout, store: Store, weights: Weights) -> None:
+    def __init__(self, streamed_model: StreamedModel, layout: ModelLayout, store: ModelState, weights: Weights) -> None:
         self._weights, self._dtype = weights, store[layout.head].dtype
-        divisions = {unit: own.division for unit in layout.ends if isinstance(own := store[unit], DividedState)}
+        divisions = {unit: own.division for unit in layout.ends if isinstance(own := store[unit], ShardedState)}
         self.embedding, self.head = (
             divisions[unit].rest if unit in divisions else unit for unit in (layout.embedding, layout.head)
         )
@@ -27,7 +27,7 @@ class Tables:
         self.of_head = next((table for table in self.parts if table.is_head), None)
         # While a table is not bound, the model holds a stand-in for it.
         self.looked_up: dict[Tensor, Table] = {
-            skeleton.model.get_parameter(table.names[0]): table for table in self.parts if table.looked_up
+            streamed_model.model.get_parameter(table.names[0]): table for table in self.parts if table.looked_up
         }
 
     def in_turn(self, table: Table) -> Iterator[Part]:

@@ -5,13 +5,13 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 from megatrain_cli.hardware.copy_engine import Transfer
-from megatrain_cli.hardware.streams import Mark, Stream
+from megatrain_cli.hardware.streams import Stream, StreamEvent
 
 
 class WaitMeter:
     def __init__(self, compute: Stream, timed: bool = True) -> None:
         self._compute, self._timed = compute, timed
-        self._waits: list[tuple[Mark, Mark, list[Transfer]]] = []
+        self._waits: list[tuple[StreamEvent, StreamEvent, list[Transfer]]] = []
 
     def wait_for(self, pending: Sequence[Future[Transfer]]) -> None:
         """The calling thread waits only until the copies are on their stream, and gets any error from them."""

@@ -12,10 +12,10 @@ from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.slots import Slot, SlotMaker
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim.adamw import AdamW
-from megatrain_cli.state.sharded import DividedState, as_it_travels
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.sharded import ShardedState, as_it_travels
+from megatrain_cli.state.unit_state import ModelState
 
 
 class _Tag(NamedTuple):
@@ -36,7 +36,7 @@ class Weights:
     def __init__(
         self,
         layout: ModelLayout,
-        store: Store,
+        store: ModelState,
         optimizer: AdamW | None,
         new_slot: SlotMaker,
         layer_slots: int = LAYER_SLOTS,
@@ -44,7 +44,7 @@ class Weights:
         self._states, self._optimizer, self._new_slot = as_it_travels(store), optimizer, new_slot
         self._edition = 0  # of the weights that are being read
         self._sizes = {unit: len(own.uploaded) for unit, own in self._states.items() if own.uploaded is not None}
-        divisions = [state.division for state in store.values() if isinstance(state, DividedState)]
+        divisions = [state.division for state in store.values() if isinstance(state, ShardedState)]
         ends = [division.rest for division in divisions] or layout.ends
         parts = [unit for division in divisions for unit in division.units[1:]]
         self._rings: list[tuple[list[Unit], list[Slot]]] = []
@@ -74,7 +74,7 @@ class Weights:
         self._share_out({})
 
     @contextmanager
-    def reading(self, others: Store) -> Iterator[None]:
+    def reading(self, others: ModelState) -> Iterator[None]:
         """Has the walks use weights that never change, and that lie where the trained ones do."""
         own = self._states, self._optimizer
         self._states, self._optimizer = as_it_travels(others), None
@@ -115,11 +115,11 @@ class Weights:
 
     @contextmanager
     def bound(
-        self, skeleton: Skeleton, unit: Unit, purpose: str, total: GradientSum | None = None
+        self, streamed_model: StreamedModel, unit: Unit, purpose: str, total: GradientSum | None = None
     ) -> Iterator[list[torch.Tensor]]:
         """Lends them to the model, and yields those that are trained. Projections add their gradients to `total`."""
         sums = total.tensors if total else []
-        with self.acquired(unit, purpose) as weights, skeleton.bound(unit, weights, sums) as trained:
+        with self.acquired(unit, purpose) as weights, streamed_model.bound(unit, weights, sums) as trained:
             yield trained
 
     def send_gradient(self, unit: Unit, gradient: torch.Tensor) -> None:

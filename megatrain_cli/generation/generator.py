@@ -20,39 +20,51 @@ from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.tables import Tables
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.errors import NotFiniteError
-from megatrain_cli.generation.kv_cache import Caches
-from megatrain_cli.generation.micro_batch import Group
-from megatrain_cli.generation.sampler import Choose
+from megatrain_cli.generation.kv_cache import KVCaches
+from megatrain_cli.generation.micro_batch import DecodeMicroBatch
+from megatrain_cli.generation.sampler import TokenChooser
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.attention.dispatch import NO_CUDNN, widest_flash_head
-from megatrain_cli.models.streamed import Skeleton
-from megatrain_cli.plan.generation.batches import CHOICE_ROWS, Wave
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.plan.generation.batches import CHOICE_ROWS, DecodeBatch
 from megatrain_cli.plan.job import Decoder
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 
 Prompts = Sequence[NDArray[np.int32]]
 
 
-class Sampler:
+class Generator:
     """`skeleton` has the model's own attention. `ram` is bytes, pinned, for the caches that the waves send there."""
 
     def __init__(
-        self, job: Decoder, skeleton: Skeleton, store: Store, weights: Weights, slots: SlotMaker, ram: Tensor
+        self,
+        job: Decoder,
+        streamed_model: StreamedModel,
+        store: ModelState,
+        weights: Weights,
+        slots: SlotMaker,
+        ram: Tensor,
     ) -> None:
-        self._job, self._skeleton, self._weights, self._slots, self._ram = job, skeleton, weights, slots, ram
+        self._job, self._streamed_model, self._weights, self._slots, self._ram = (
+            job,
+            streamed_model,
+            weights,
+            slots,
+            ram,
+        )
         self._device, self._dtype = slots.device.torch, store[job.layout.head].dtype
-        self._tables = Tables(skeleton, job.layout, store, weights)
+        self._tables = Tables(streamed_model, job.layout, store, weights)
         self._order = [self._tables.embedding, *job.layout.layers, self._tables.head]
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
         flash = widest_flash_head(self._device, self._dtype) >= job.layout.widths.query / job.layout.attention_heads
         self._repeats_keys = slots.device.is_gpu and not flash
-        skeleton.model.eval()
+        streamed_model.model.eval()
 
     def complete(
         self,
         prompts: Prompts,
-        wave: Wave,
-        choose: Choose,
+        decode_batch: DecodeBatch,
+        choose: TokenChooser,
         stop_ids: Container[int],
         progress: Callable[[dict[int, list[int]], int], None] = lambda *_: None,
     ) -> dict[int, list[int]]:
@@ -60,13 +72,13 @@ class Sampler:
 
         After each walk, `progress` gets those so far, and how many more there may yet be.
         """
-        config = self._skeleton.model.config if self._job.cached else None
+        config = self._streamed_model.model.config if self._job.cached else None
         groups = [
-            Group(number, {own: prompts[own] for own in group}, config, self._dtype)
-            for number, group in enumerate(wave.groups)
+            DecodeMicroBatch(number, {own: prompts[own] for own in group}, config, self._dtype)
+            for number, group in enumerate(decode_batch.groups)
         ]
-        caches = Caches(wave, self._ram, self._slots.link, partial(self._slots, dtype=torch.uint8))
-        completions: dict[int, list[int]] = {sequence: [] for group in wave.groups for sequence in group}
+        caches = KVCaches(decode_batch, self._ram, self._slots.link, partial(self._slots, dtype=torch.uint8))
+        completions: dict[int, list[int]] = {sequence: [] for group in decode_batch.groups for sequence in group}
         for left in reversed(range(self._job.max_new_tokens)):
             sequences = [sequence for group in groups for sequence in group.sequences]
             with torch.no_grad(), mixed_precision(self._device, self._dtype), self._attention_kernels():
@@ -101,42 +113,42 @@ class Sampler:
     def _bound(self, place: int) -> Iterator[None]:
         # Round to the next token's first units, which then cross the link while this one is chosen.
         self._weights.prefetch_ahead(islice(cycle(self._order), place, place + len(self._order)))
-        with self._weights.bound(self._skeleton, self._order[place], "sampling"):
+        with self._weights.bound(self._streamed_model, self._order[place], "sampling"):
             yield
 
-    def _walk(self, groups: Sequence[Group], caches: Caches) -> Tensor:
+    def _walk(self, groups: Sequence[DecodeMicroBatch], caches: KVCaches) -> Tensor:
         """Returns the last layer's output for each sequence's latest token."""
         with self._bound(0):
-            caches.begin_walk(groups)
+            caches.begin_pass(groups)
             prologues = [partial(self._prologue, group) for group in groups]
             for group, lookups in zip(groups, self._tables.lookups(prologues), strict=True):
                 (group.hidden, group.calls), group.shared = self._prologue(group, lookups), {}
-        for index, layer in enumerate(self._skeleton.layers):
+        for index, layer in enumerate(self._streamed_model.layers):
             with self._bound(index + 1):
                 for group in groups:
                     with caches.present(index, group):
                         call = replace(group.calls[index], shared=group.shared)
-                        output = self._skeleton.run_layer(layer, group.hidden.float(), call)
+                        output = self._streamed_model.run_layer(layer, group.hidden.float(), call)
                     group.hidden, group.shared = output.hidden, group.shared | output.written
         latest = torch.cat([group.hidden[:, -1].float() for group in groups])
         for group in groups:
             del group.hidden, group.calls, group.shared
         return latest
 
-    def _prologue(self, group: Group, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
+    def _prologue(self, group: DecodeMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
         ids, positions, others = group.inputs(self._device)
         with lookups:
-            return self._skeleton.prologue(ids, positions, None, **others)
+            return self._streamed_model.prologue(ids, positions, None, **others)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         with self._bound(len(self._order) - 1):
             if self._tables.of_head is None:
-                parts = [self._skeleton.epilogue(hidden)]
+                parts = [self._streamed_model.epilogue(hidden)]
             else:
                 parts = []
                 for part in self._tables.in_turn(self._tables.of_head):
-                    with self._weights.bound(self._skeleton, part.unit, "sampling"):
-                        parts.append(self._skeleton.epilogue(hidden))
+                    with self._weights.bound(self._streamed_model, part.unit, "sampling"):
+                        parts.append(self._streamed_model.epilogue(hidden))
         self._weights.prefetch_ahead(self._order)
         # A wider head has ids that the embedding could not take back.
         return (parts[0] if len(parts) == 1 else torch.cat(parts, 1))[:, : self._job.layout.vocab_size]

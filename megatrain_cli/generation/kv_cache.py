@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.generation.micro_batch import Group
-from megatrain_cli.hardware.copy_engine import Link, Transfer
-from megatrain_cli.hardware.streams import Mark
-from megatrain_cli.plan.generation.batches import CACHE_SLOTS, Wave
+from megatrain_cli.generation.micro_batch import DecodeMicroBatch
+from megatrain_cli.hardware.copy_engine import CopyEngine, Transfer
+from megatrain_cli.hardware.streams import StreamEvent
+from megatrain_cli.plan.generation.batches import CACHE_SLOTS, DecodeBatch
 
 _Turn = tuple[int, int]  # a layer and a group's number
 
@@ -26,25 +26,25 @@ class _Stowed:
     slot: Slot | None = None  # once it is on its way up
 
 
-class Caches:
+class KVCaches:
     """While its values are away, a cache holds one zero in each tensor's shape, which is all that the masks need."""
 
-    def __init__(self, wave: Wave, ram: Tensor, link: Link, new_slot: Callable[[int], Slot]):
+    def __init__(self, decode_batch: DecodeBatch, ram: Tensor, link: CopyEngine, new_slot: Callable[[int], Slot]):
         self._link = link
         sizes = {
             (layer, number): size
-            for layer in range(wave.layers_on_host)
-            for number, size in enumerate(wave.cache_bytes[layer])
+            for layer in range(decode_batch.layers_on_host)
+            for number, size in enumerate(decode_batch.cache_bytes[layer])
         }
         spans = pairwise(accumulate(sizes.values(), initial=0))
         self._homes = {turn: ram[start:stop] for turn, (start, stop) in zip(sizes, spans, strict=True)}
-        self._slots = [new_slot(wave.slot_bytes) for _ in range(2 * CACHE_SLOTS)]
+        self._slots = [new_slot(decode_batch.slot_bytes) for _ in range(2 * CACHE_SLOTS)]
         self._up, self._down = cycle(self._slots[:CACHE_SLOTS]), cycle(self._slots[CACHE_SLOTS:])
         self._stowed: dict[_Turn, _Stowed] = {}
         self._next: dict[_Turn, _Turn] = {}
         self._walk = 0
 
-    def begin_walk(self, groups: Sequence[Group]) -> None:
+    def begin_pass(self, groups: Sequence[DecodeMicroBatch]) -> None:
         self._walk += 1
         alive = {group.number for group in groups}
         turns = sorted(turn for turn in self._stowed if turn[1] in alive)
@@ -58,7 +58,7 @@ class Caches:
         stowed.slot.prefetch(self._tag(turn), stowed.home, lambda: stowed.download.result().end.wait())
 
     @contextmanager
-    def present(self, layer: int, group: Group) -> Iterator[None]:
+    def present(self, layer: int, group: DecodeMicroBatch) -> Iterator[None]:
         if group.cache is None or layer >= len(group.cache.layers):  # such a layer reads an earlier one's keys
             yield
             return
@@ -83,7 +83,7 @@ class Caches:
             slot.release(keep=False)
 
     def _stow(self, turn: _Turn, own: object, home: Tensor) -> None:
-        def download(source: Tensor, after: Mark) -> Future[Transfer]:
+        def download(source: Tensor, after: StreamEvent) -> Future[Transfer]:
             self._stowed[turn] = _Stowed(home, self._link.download(home, source, after))
             return self._stowed[turn].download
 

@@ -22,7 +22,7 @@ class _Cache(DynamicCache):
         return super().update(key_states.to(self._kept_as), value_states.to(self._kept_as), *args, **kwargs)
 
 
-class Group:
+class DecodeMicroBatch:
     hidden: Tensor
     calls: list[LayerCall]
     shared: dict[Any, Any]  # what earlier layers have left for later ones

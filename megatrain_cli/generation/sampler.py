@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 
-class Choose(Protocol):
+class TokenChooser(Protocol):
     def __call__(self, logits: Tensor, sequences: Sequence[int]) -> Tensor:
         """The next token of each of these sequences, or -1 where its logits give no distribution."""
 
 
-class Choice:
+class Sampler:
     """Each sequence draws from a stream of its own, so that its tokens do not depend on which share its batch."""
 
     def __init__(self, temperature: float, top_p: float, seed: Sequence[int], numbers: Sequence[int] = ()) -> None:

@@ -12,7 +12,7 @@ from megatrain_cli.models.source.config import ModelSource
 _GENERATION = "generation_config.json"
 
 
-class Ending:
+class StopTokens:
     def __init__(self, source: ModelSource, files: dict[str, bytes], trust_remote_code: bool) -> None:
         """`files` are those beside the weights. As in transformers, the generation config comes before the config."""
         self._tokenizer = load_tokenizer(source.folder, trust_remote_code) if has_tokenizer(source.folder) else None

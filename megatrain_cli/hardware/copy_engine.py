@@ -14,10 +14,10 @@ import torch
 
 from megatrain_cli.errors import RunError
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import DiskTensor, Home
+from megatrain_cli.hardware.memory.disk import DiskTensor, HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory, pinned_pieces
 from megatrain_cli.hardware.memory.pinned_pool import PinnedPool
-from megatrain_cli.hardware.streams import Mark, Stream
+from megatrain_cli.hardware.streams import Stream, StreamEvent
 
 Direction = Literal["upload", "download", "ranks"]
 
@@ -28,10 +28,10 @@ class Transfer:
 
     direction: Direction
     paced_by_optimizer: bool
-    copies: list[tuple[Mark, Mark]] = field(default_factory=list)
+    copies: list[tuple[StreamEvent, StreamEvent]] = field(default_factory=list)
 
     @property
-    def end(self) -> Mark:
+    def end(self) -> StreamEvent:
         return self.copies[-1][1]
 
     def copy_seconds(self) -> float:
@@ -44,11 +44,11 @@ class Piece:
 
     start: int
     values: torch.Tensor
-    landed: Mark
+    landed: StreamEvent
     release: Callable[[], None]
 
 
-Prerequisite = Mark | Future[Transfer]
+Prerequisite = StreamEvent | Future[Transfer]
 
 
 class _Lane:
@@ -88,7 +88,7 @@ class _Lane:
         self.bytes_moved += source.nbytes
 
 
-class Link:
+class CopyEngine:
     """Tensors are flat. A call returns at once; its future resolves when the copies are on their stream."""
 
     def __init__(self, device: Device, memory: HostMemory) -> None:
@@ -103,7 +103,7 @@ class Link:
     def upload(
         self,
         target: torch.Tensor,
-        source: Home,
+        source: HostTensor,
         after: Sequence[Prerequisite],
         wait_for_update: Callable[[], None] | None = None,
     ) -> Future[Transfer]:
@@ -125,7 +125,11 @@ class Link:
         return self._up.submit(job, after, paced_by_optimizer=wait_for_update is not None)
 
     def download(
-        self, target: Home, source: torch.Tensor, after: Mark, wait_for_update: Callable[[], None] | None = None
+        self,
+        target: HostTensor,
+        source: torch.Tensor,
+        after: StreamEvent,
+        wait_for_update: Callable[[], None] | None = None,
     ) -> Future[Transfer]:
         def unstage(piece: Piece) -> None:
             piece.landed.wait()
@@ -150,7 +154,7 @@ class Link:
         return self._down.submit(job, [after], paced_by_optimizer=wait_for_update is not None)
 
     def download_to_optimizer(
-        self, consume: Callable[[Piece], None], source: torch.Tensor, after: Mark
+        self, consume: Callable[[Piece], None], source: torch.Tensor, after: StreamEvent
     ) -> Future[Transfer]:
         """For a gradient with no home on the host: it moves only as fast as its pieces are released."""
 

@@ -7,7 +7,7 @@ from typing import Protocol, Self
 import torch
 
 
-class Mark(Protocol):
+class StreamEvent(Protocol):
     """A point in a stream's work."""
 
     def wait(self) -> None:
@@ -21,13 +21,13 @@ class Stream(Protocol):
     def active(self) -> AbstractContextManager[object]:
         """Send the calling thread's tensor operations to this stream."""
 
-    def mark(self) -> Mark: ...
+    def mark(self) -> StreamEvent: ...
 
-    def wait_for(self, mark: Mark) -> None:
+    def wait_for(self, mark: StreamEvent) -> None:
         """Hold back this stream's later work, but not the calling thread, until the mark is passed."""
 
 
-class CudaMark:
+class CudaEvent:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         # Blocking, so that a waiting thread sleeps and leaves its core to the optimizer.
         self.event = torch.cuda.Event(enable_timing=True, blocking=True)
@@ -55,15 +55,15 @@ class CudaStream:
         torch.cuda.set_device(self._stream.device)
         return torch.cuda.stream(self._stream)
 
-    def mark(self) -> Mark:
-        return CudaMark(self._stream)
+    def mark(self) -> StreamEvent:
+        return CudaEvent(self._stream)
 
-    def wait_for(self, mark: Mark) -> None:
-        assert isinstance(mark, CudaMark)
+    def wait_for(self, mark: StreamEvent) -> None:
+        assert isinstance(mark, CudaEvent)
         self._stream.wait_event(mark.event)
 
 
-class CpuMark:
+class CpuEvent:
     def __init__(self) -> None:
         self.time = time.perf_counter()
 
@@ -80,8 +80,8 @@ class CpuStream:
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def mark(self) -> Mark:
-        return CpuMark()
+    def mark(self) -> StreamEvent:
+        return CpuEvent()
 
-    def wait_for(self, mark: Mark) -> None:
+    def wait_for(self, mark: StreamEvent) -> None:
         pass

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from megatrain_cli.hardware.streams import Mark, Stream
+from megatrain_cli.hardware.streams import Stream, StreamEvent
 
 _STREAMS = ("upload", "compute", "download")
 
@@ -16,8 +16,8 @@ class Timeline:
 
     def __init__(self, compute: Stream) -> None:
         self._compute = compute
-        self._origin: tuple[Mark, float] | None = None
-        self._on_streams: list[tuple[str, str, Mark, Mark]] = []
+        self._origin: tuple[StreamEvent, float] | None = None
+        self._on_streams: list[tuple[str, str, StreamEvent, StreamEvent]] = []
         self._on_threads: list[tuple[str, str, float, float]] = []
 
     @property
@@ -29,7 +29,7 @@ class Timeline:
         mark.wait()
         self._origin = mark, time.perf_counter()
 
-    def add(self, stream: str, name: str, start: Mark, end: Mark) -> None:
+    def add(self, stream: str, name: str, start: StreamEvent, end: StreamEvent) -> None:
         self._on_streams.append((stream, name, start, end))
 
     @contextmanager

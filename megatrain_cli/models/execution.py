@@ -5,16 +5,16 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Method:
+class ExecutionConfig:
     # Ours keeps the documents of a row apart. The other two are the model's own, with its own masks.
     attention: Literal["megatrain", "sdpa", "eager"] = "eager"
     reference: bool = False  # the recipe asks for the model's reference arithmetic
     packing: bool = False
     padding: bool = True  # rows of unequal length may share a micro-batch
     # Why a long row may not be cut into micro-batches, or None if it may. Not looked into where no row is long.
-    why_whole: str | None = "none is long"
+    why_not_chunked: str | None = "none is long"
     key_factor: int = 1  # such a row's keys are this many times as wide as the config says
-    dividing: bool = False  # the embedding and the head may travel in parts. Likewise, where they are small
+    shards_vocabulary: bool = False  # the embedding and the head may travel in parts. Likewise, where they are small
     balancing: bool = False  # the loss has a term that balances the experts
     sharing: bool = True  # some layer may read what an earlier one leaves in a shared mapping
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone

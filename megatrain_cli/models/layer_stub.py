@@ -22,7 +22,7 @@ class PrologueOver(Exception):
     pass
 
 
-class Relay:
+class LayerStub:
     """While `calls` is a list, it notes the layers' arguments. Otherwise it hands on `hidden`, made elsewhere."""
 
     def __init__(self, layer_count: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from megatrain_cli.core.layout import TensorLayout, Unit, Widths
-from megatrain_cli.models.structure import Anatomy
+from megatrain_cli.models.structure import ModelStructure
 
 _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
 
@@ -37,10 +37,12 @@ def _key_width(config: Any) -> int:
 
 
 class LayerSizes:
-    def __init__(self, config: Any, layers: Sequence[nn.Module], units: Sequence[Unit], anatomy: Anatomy) -> None:
-        self._config, self._layers, self._units, self._anatomy = config, layers, units, anatomy
+    def __init__(
+        self, config: Any, layers: Sequence[nn.Module], units: Sequence[Unit], structure: ModelStructure
+    ) -> None:
+        self._config, self._layers, self._units, self._structure = config, layers, units, structure
         self.heads: int = setting(config, "num_attention_heads") or 1
-        head_size = setting(config, "qk_head_dim", "head_dim") or anatomy.hidden.after[-1] // self.heads
+        head_size = setting(config, "qk_head_dim", "head_dim") or structure.hidden.after[-1] // self.heads
         self._query = self.heads * head_size
         self._experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts") or 1
         self._chosen = setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
@@ -67,7 +69,7 @@ class LayerSizes:
         return unchosen // len(self._units)
 
     def widths(self) -> Widths:
-        hidden = self._anatomy.hidden
+        hidden = self._structure.hidden
         passed = [list(self._matrices(unit, computed=True)) for unit in self._units]
         scales = (
             sum(len(t.shape) == 1 and "norm" in t.names[0] and "bias" not in t.names[0] for t in unit.tensors)
@@ -90,8 +92,8 @@ class LayerSizes:
             recurrent=channels,
             recurrent_state=channels * (8 + (setting(self._config, *_STATE_SIZES) or 0)),
             state=math.prod(hidden.before + hidden.after),
-            from_prologue=self._anatomy.argument_width,
-            shared=4 * key * self._anatomy.shares_state,  # taken to be the keys and values of two layers
+            from_prologue=self._structure.argument_width,
+            shared=4 * key * self._structure.shares_state,  # taken to be the keys and values of two layers
         )
 
     def windows(self) -> tuple[int | None, ...]:

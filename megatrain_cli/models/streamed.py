@@ -14,17 +14,17 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from megatrain_cli.core.layout import TensorLayout, Unit
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.models.execution import Method
-from megatrain_cli.models.layer_stub import LayerCall, PrologueOver, Relay
+from megatrain_cli.models.execution import ExecutionConfig
+from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver
 from megatrain_cli.models.ops.attention.dispatch import Documents, attend
 from megatrain_cli.models.ops.linear import Projection, take_over
 from megatrain_cli.models.routers import tap_routers
 from megatrain_cli.models.sizes import is_recurrent
-from megatrain_cli.models.structure import dissect, find_layers
+from megatrain_cli.models.structure import find_layers, trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of
 
 _CPU = torch.device("cpu")
-_ANY_MODEL_BUILDS = Method()
+_ANY_MODEL_BUILDS = ExecutionConfig()
 
 
 class LayerOutput(NamedTuple):
@@ -33,35 +33,37 @@ class LayerOutput(NamedTuple):
     router_logits: list[Tensor]
 
 
-class Skeleton:
+class StreamedModel:
     def __init__(
         self,
         config: PreTrainedConfig,
         device: torch.device,
-        method: Method = _ANY_MODEL_BUILDS,
+        execution: ExecutionConfig = _ANY_MODEL_BUILDS,
         freeze: Sequence[str] = (),
     ) -> None:
         AttentionInterface.register("megatrain", attend)
-        self.method = method
-        self.model = model = build_on_meta(config, method.attention, "eager" if method.reference else None).train()
+        self.execution = execution
+        self.model = model = build_on_meta(
+            config, execution.attention, "eager" if execution.reference else None
+        ).train()
         for own in (model.config, model.config.get_text_config()):
             own.update({"output_attentions": False, "output_hidden_states": False, "return_dict": True})
             own.output_router_logits = False  # the relayed layers have none to give
         self.layers = find_layers(model)
         # Their code loops over the sequence, which the compiler would unroll again for every length.
         self.uncompiled = set(filter(is_recurrent, self.layers))
-        self._relay = Relay(len(self.layers))
+        self._layer_stub = LayerStub(len(self.layers))
         for layer in self.layers:
-            layer.forward = self._relay.forward
+            layer.forward = self._layer_stub.forward
         _compute_buffers(model)
-        anatomy = dissect(model, self.layers, self._relay, self._stand_in(_CPU))
-        anatomy = replace(anatomy, shares_state=anatomy.shares_state and method.sharing)
-        layout = cut_into_units(model, self.layers, anatomy, method.idle, freeze)
-        widths = replace(layout.widths, widest_key=method.key_factor * layout.widths.widest_key)
+        structure = trace_structure(model, self.layers, self._layer_stub, self._stand_in(_CPU))
+        structure = replace(structure, shares_state=structure.shares_state and execution.sharing)
+        layout = cut_into_units(model, self.layers, structure, execution.idle, freeze)
+        widths = replace(layout.widths, widest_key=execution.key_factor * layout.widths.widest_key)
         self.layout = replace(layout, widths=widths)
-        self._hidden, self._reshapes_to_input = anatomy.hidden, anatomy.reshapes_to_input
+        self._hidden, self._reshapes_to_input = structure.hidden, structure.reshapes_to_input
         self._router_logits: list[Tensor] = []
-        self.balancing = tap_routers(model, self.layers, self._note_router) if method.balancing else None
+        self.balancing = tap_routers(model, self.layers, self._note_router) if execution.balancing else None
         take_over(model)
         self._stand_in(device)
         for module, name, buffer in _computed_buffers(model):
@@ -130,11 +132,11 @@ class Skeleton:
         self, input_ids: Tensor, position_ids: Tensor, documents: Documents | None, **others: Any
     ) -> tuple[Tensor, list[LayerCall]]:
         """The first layer's input and every layer's other arguments. Needs the embedding bound."""
-        calls = self._relay.calls = []
-        ours = {"documents": documents} if self.method.attention == "megatrain" else {}
+        calls = self._layer_stub.calls = []
+        ours = {"documents": documents} if self.execution.attention == "megatrain" else {}
         with suppress(PrologueOver):
             self.model(input_ids=input_ids, position_ids=position_ids, **{"use_cache": False, **ours, **others})
-        hidden, self._relay.hidden, self._relay.calls = self._relay.hidden, None, None
+        hidden, self._layer_stub.hidden, self._layer_stub.calls = self._layer_stub.hidden, None, None
         assert hidden is not None
         return self._hidden.to_engine(hidden), calls
 
@@ -143,7 +145,7 @@ class Skeleton:
         kwargs = call.kwargs if call.shared_keyword is None else {**call.kwargs, call.shared_keyword: shared}
         output = type(layer).forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)
         written = {key: value for key, value in shared.items() if value is not call.shared.get(key)}
-        written = written if self.method.sharing else {}
+        written = written if self.execution.sharing else {}
         router_logits = []
         if self.balancing is not None:
             router_logits, self._router_logits = self._router_logits, []
@@ -161,9 +163,9 @@ class Skeleton:
         rows, ids = hidden[None], self._any_token
         if self._reshapes_to_input:  # a row for each token, which needs no positions and no square mask
             rows, ids = hidden[:, None], ids.expand(len(hidden), 1)
-        self._relay.hidden = self._hidden.to_model(rows)
+        self._layer_stub.hidden = self._hidden.to_model(rows)
         logits: Tensor = self.model(input_ids=ids, use_cache=False).logits
-        self._relay.hidden = None
+        self._layer_stub.hidden = None
         return logits.reshape(len(hidden), logits.shape[-1])
 
 

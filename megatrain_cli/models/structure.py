@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from megatrain_cli.errors import one_line
-from megatrain_cli.models.layer_stub import Relay
+from megatrain_cli.models.layer_stub import LayerStub
 from megatrain_cli.models.refusal import UnsupportedError
 
 _ROWS, _COLUMNS = 1, 7
@@ -39,7 +39,7 @@ class HiddenShape:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelStructure:
     hidden: HiddenShape
     # The weights that are read before the layers, those of them that are not only looked up, and those read after.
     prologue: set[Tensor]
@@ -59,16 +59,18 @@ def find_layers(model: Any) -> list[nn.Module]:
     raise UnsupportedError("it has no list of layers. Check num_hidden_layers")
 
 
-def dissect(model: Any, layers: Sequence[nn.Module], relay: Relay, weights: set[Tensor]) -> Anatomy:
+def trace_structure(
+    model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weights: set[Tensor]
+) -> ModelStructure:
     """`weights` are those outside the layers. Also sets `relay.outputs`."""
     failures: list[Exception] = []
-    for relay.outputs in (0, 2, 1, 3, 4):
+    for layer_stub.outputs in (0, 2, 1, 3, 4):
         try:
-            return _watch(model, layers, relay, weights)
+            return _watch(model, layers, layer_stub, weights)
         except Exception as error:  # the model's own code, given the wrong kind of output by its layers
             failures.append(error)
         finally:
-            relay.hidden = None
+            layer_stub.hidden = None
     if isinstance(failures[0], UnsupportedError):
         raise failures[0]
     raise UnsupportedError(f"it does not run without its layers ({one_line(failures[0])})") from failures[0]
@@ -102,7 +104,7 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-def _watch(model: Any, layers: Sequence[nn.Module], relay: Relay, weights: set[Tensor]) -> Anatomy:
+def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weights: set[Tensor]) -> ModelStructure:
     before, after = _Watcher(weights), _Watcher(weights)
     called: list[nn.Module] = []
     arguments: list[Any] = []
@@ -110,9 +112,9 @@ def _watch(model: Any, layers: Sequence[nn.Module], relay: Relay, weights: set[T
 
         def enter_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             hidden = args[0] if args else kwargs["hidden_states"]
-            if called and hidden is not relay.hidden:
+            if called and hidden is not layer_stub.hidden:
                 raise UnsupportedError("it changes the hidden state between its layers")
-            relay.hidden = hidden
+            layer_stub.hidden = hidden
             called.append(layer)
             arguments.extend(
                 value for value in (*args[1:], *kwargs.values()) if value is not kwargs.get("hidden_states")
@@ -126,14 +128,14 @@ def _watch(model: Any, layers: Sequence[nn.Module], relay: Relay, weights: set[T
         ids = torch.zeros(_ROWS, _COLUMNS, dtype=torch.int64)
         watching.enter_context(before)
         logits = model(input_ids=ids, position_ids=torch.arange(_COLUMNS)[None], use_cache=False).logits
-    if called != list(layers) or relay.hidden is None:
+    if called != list(layers) or layer_stub.hidden is None:
         raise UnsupportedError("it does not call each of its layers once, in order")
-    shape = tuple(relay.hidden.shape)
+    shape = tuple(layer_stub.hidden.shape)
     axis = next((axis for axis in range(len(shape) - 2) if shape[axis : axis + 2] == (_ROWS, _COLUMNS)), None)
     if axis is None:
         raise UnsupportedError(f"its hidden state, of shape {list(shape)}, has no axes for rows and tokens")
     needing = {leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.requires_grad}
-    return Anatomy(
+    return ModelStructure(
         hidden=HiddenShape(shape[:axis], shape[axis + 2 :]),
         prologue=before.read,
         dense=before.dense,

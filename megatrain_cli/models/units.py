@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from megatrain_cli.core.layout import ModelLayout, Table, TensorLayout, Unit, lay_out
 from megatrain_cli.errors import InputError
-from megatrain_cli.models.ops.linear import dearest, plain_linears, worth_keeping
+from megatrain_cli.models.ops.linear import o_proj, plain_linears, worth_keeping
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.sizes import LayerSizes
-from megatrain_cli.models.structure import Anatomy
+from megatrain_cli.models.structure import ModelStructure
 from megatrain_cli.recipe.hints import respelt
 
 
@@ -30,7 +30,7 @@ def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def cut_into_units(
-    model: Any, layers: Sequence[nn.Module], anatomy: Anatomy, idle: Iterable[str], freeze: Sequence[str]
+    model: Any, layers: Sequence[nn.Module], structure: ModelStructure, idle: Iterable[str], freeze: Sequence[str]
 ) -> ModelLayout:
     """What no text passes through, such as a vision tower, is in no unit."""
     names = weights_of(model)
@@ -57,40 +57,40 @@ def cut_into_units(
 
     direct = {own.weight for own in plain_linears(model).values()}
     layer_units = tuple(take(f"layer {index}", weights_of(layer)) for index, layer in enumerate(layers))
-    prologue, epilogue = anatomy.prologue, anatomy.epilogue
+    prologue, epilogue = structure.prologue, structure.epilogue
     if prologue & epilogue:
         embedding = head = take("embedding and head", [weight for weight in names if weight in prologue | epilogue])
     else:
         embedding = take("embedding", [weight for weight in names if weight in prologue])
         head = take("head", [weight for weight in names if weight in epilogue])
-    sizes = LayerSizes(model.config.get_text_config(), layers, layer_units, anatomy)
+    sizes = LayerSizes(model.config.get_text_config(), layers, layer_units, structure)
     indirect = (unit.trained_size - direct_size(weights_of(own)) for own, unit in zip(layers, layer_units, strict=True))
-    keepable = (worth_keeping(layer, anatomy.hidden.after[-1]) for layer in layers)
-    ending = (dearest(layer, anatomy.hidden.after[-1]) for layer in layers)
+    keepable = (worth_keeping(layer, structure.hidden.after[-1]) for layer in layers)
+    ending = (o_proj(layer, structure.hidden.after[-1]) for layer in layers)
     layout = ModelLayout(
         embedding=embedding,
         layers=layer_units,
         head=head,
-        hidden_size=anatomy.hidden.after[-1],
-        vocab_size=min(anatomy.vocab_size, len(model.get_input_embeddings().weight)),
+        hidden_size=structure.hidden.after[-1],
+        vocab_size=min(structure.vocab_size, len(model.get_input_embeddings().weight)),
         attention_heads=sizes.heads,
         windows=sizes.windows(),
         widths=sizes.widths(),
         active_sizes=sizes.active_sizes(),
         keepable=tuple((sum(p.out_features for p in own), sum(p.weight.numel() for p in own)) for own in keepable),
-        dearest_sizes=tuple(0 if own is None else own.weight.numel() for own in ending),
+        o_proj_sizes=tuple(0 if own is None else own.weight.numel() for own in ending),
         wide_heads=sizes.layers_with_wider_heads(),
         direct_layer_size=max(unit.trained_size for unit in layer_units) - max(indirect),
         direct_head_size=direct_size(epilogue),
         dense_expert_size=sizes.dense_expert_size(),
         embedding_trains=any(map(trains, prologue)),
         head_matrix_trains=any(trains(weight) for weight in epilogue if weight.ndim == 2),
-        dense_embedding_size=sum(weight.numel() for weight in anatomy.dense if trains(weight)),
+        dense_embedding_size=sum(weight.numel() for weight in structure.dense if trains(weight)),
         dense_head_size=sum(weight.numel() for weight in epilogue if trains(weight)),
         edits_scores=sizes.edits_scores(),
         caps_scores=sizes.caps_scores(),
-        tables=_tables(model, anatomy, names, [*embedding.tensors, *head.tensors]),
-        edits_logits=anatomy.edits_logits,
+        tables=_tables(model, structure, names, [*embedding.tensors, *head.tensors]),
+        edits_logits=structure.edits_logits,
     )
     if not layout.trained_size:
         raise InputError("model.freeze leaves nothing to train. Narrow its patterns.")
@@ -98,16 +98,16 @@ def cut_into_units(
 
 
 def _tables(
-    model: Any, anatomy: Anatomy, names: dict[Tensor, list[str]], tensors: Sequence[TensorLayout]
+    model: Any, structure: ModelStructure, names: dict[Tensor, list[str]], tensors: Sequence[TensorLayout]
 ) -> tuple[Table, ...]:
     held = {tensor.names[0]: tensor for tensor in tensors}
-    looked_up = {own for own in anatomy.prologue - anatomy.dense if isinstance(own, nn.Parameter) and own.ndim == 2}
-    only_looked_up = (names[weight][0] for weight in names if weight in looked_up - anatomy.epilogue)
+    looked_up = {own for own in structure.prologue - structure.dense if isinstance(own, nn.Parameter) and own.ndim == 2}
+    only_looked_up = (names[weight][0] for weight in names if weight in looked_up - structure.epilogue)
     tables = [Table((held[name],), (name,), looked_up=True, is_head=False) for name in only_looked_up]
     for path, head in plain_linears(model).items():
         weights = dict(head.named_parameters(path))
-        gives_all_logits = head is model.get_output_embeddings() and head.out_features == anatomy.vocab_size
-        if gives_all_logits and all(own in anatomy.epilogue - anatomy.dense for own in weights.values()):
+        gives_all_logits = head is model.get_output_embeddings() and head.out_features == structure.vocab_size
+        if gives_all_logits and all(own in structure.epilogue - structure.dense for own in weights.values()):
             own_tensors = tuple(held[names[weight][0]] for weight in weights.values())
             tables.append(Table(own_tensors, tuple(weights), looked_up=head.weight in looked_up, is_head=True))
     return tuple(tables)

@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.examples import Example
-from megatrain_cli.data.packing import MicroBatch, in_walks, pack, silenced, whole_row_length
+from megatrain_cli.data.packing import MicroBatch, in_passes, pack, silenced, whole_row_length
 from megatrain_cli.data.shares import share_out
 from megatrain_cli.data.steps import step_indices
 from megatrain_cli.engine.engine import Engine
-from megatrain_cli.engine.token_loss import Objective
+from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.errors import MegatrainError
 from megatrain_cli.events import Report
 from megatrain_cli.recipe.schema import TrainSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.setup.weight_loader import Origin
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 
 Indices = NDArray[np.int64]
 
@@ -34,26 +34,26 @@ class Abandoned(Exception):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class StepBatch:
     """What one step trains on, on this rank."""
 
     batches: list[MicroBatch]
-    objective: Objective
+    objective: TokenLoss
     lengths: list[int]
-    walks: Sequence[slice]
+    passes: Sequence[slice]
     results: Callable[[], dict[str, float]] = dict  # of all ranks, which call it once the step is done
     seconds: float = 0.0  # that the device worked to make it
 
 
-class Feed(ABC):
-    def __init__(self, setup: Setup, placement: Placement, engine: Engine, store: Store, report: Report) -> None:
+class Objective(ABC):
+    def __init__(self, setup: Setup, placement: Placement, engine: Engine, store: ModelState, report: Report) -> None:
         self._setup, self._placement, self._engine, self._store, self._report = setup, placement, engine, store, report
         self._settings, self._ranks = setup.recipe.objective, setup.ranks
         self._whole_row = whole_row_length(setup.examples.lengths) if setup.sampling is None else None
         self._limit, asked = placement.micro_batch_tokens, setup.recipe.resources.micro_batch_tokens
         if asked != "auto":  # a longer held-out example must not raise it for training
             self._limit = min(self._limit, max(asked, int(setup.lengths.max())))
-        self.evaluation_tokens = placement.walk_tokens
+        self.evaluation_tokens = placement.pass_tokens
         self.stopping: Callable[[], bool] = lambda: False
 
     def meet(self, origin: Origin, folder: RunFolder) -> None:  # noqa: B027
@@ -63,7 +63,7 @@ class Feed(ABC):
         """Called once the folder has been cut back to this step, which may be 0."""
 
     @abstractmethod
-    def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
+    def prepare(self, indices: Indices) -> Callable[[int], StepBatch]:
         """Does what the host can while the step before is still running. The result takes the step's number.
 
         `indices` are the whole step's, and all ranks call the result together.
@@ -75,29 +75,32 @@ class Feed(ABC):
 
     def in_rounds(self, lengths: Indices) -> Iterator[tuple[int, Indices]]:
         """For forward walks over all items: how many the ranks have done so far, and this rank's next, if any."""
-        settings = TrainSettings(batch_tokens=self.evaluation_tokens * self._ranks.team.size)
+        settings = TrainSettings(batch_tokens=self.evaluation_tokens * self._ranks.topology.size)
         for indices in step_indices(lengths, settings, shuffle=False):
-            yield int(indices[0]), indices[share_out(lengths[indices], self._ranks.team.size)[self._ranks.rank]]
+            yield int(indices[0]), indices[share_out(lengths[indices], self._ranks.topology.size)[self._ranks.rank]]
 
     def _own_places(self, indices: Indices) -> Indices:
         """Of this rank's items among a step's."""
-        return share_out(self._setup.lengths[indices].sum(1), self._ranks.team.size)[self._ranks.rank]
+        return share_out(self._setup.lengths[indices].sum(1), self._ranks.topology.size)[self._ranks.rank]
 
     def _shortest(self, indices: Indices) -> Example:
         examples = self._setup.examples
         return examples[int(indices[examples.lengths[indices].argmin()])]
 
-    def _in_even_walks(
-        self, batches: list[MicroBatch], filler: Example, walks: Sequence[slice] = ()
+    def _in_even_passes(
+        self, batches: list[MicroBatch], filler: Example, passes: Sequence[slice] = ()
     ) -> tuple[list[MicroBatch], list[slice]]:
         """The ranks sum their gradients in every walk. One with fewer, or none, takes `filler` and learns nothing."""
-        walks = list(walks or in_walks(batches, self._placement.walk_tokens))
-        for _ in range(max(self._ranks.main.gather(len(walks))) - len(walks)):
+        passes = list(passes or in_passes(batches, self._placement.pass_tokens))
+        for _ in range(max(self._ranks.main.gather(len(passes))) - len(passes)):
             silent = list(map(silenced, self._pack([filler])))
-            walks.append(slice(len(batches), len(batches) + len(silent)))
+            passes.append(slice(len(batches), len(batches) + len(silent)))
             batches = batches + silent
-        return batches, walks
+        return batches, passes
 
     def _pack(self, examples: Sequence[Example], *, held_out: bool = False, first: int = 0) -> list[MicroBatch]:
-        method, limit = self._setup.skeleton.method, self._placement.micro_batch_tokens if held_out else self._limit
-        return pack(examples, limit, self._whole_row, method.packing, method.padding, first)
+        execution, limit = (
+            self._setup.streamed_model.execution,
+            self._placement.micro_batch_tokens if held_out else self._limit,
+        )
+        return pack(examples, limit, self._whole_row, execution.packing, execution.padding, first)

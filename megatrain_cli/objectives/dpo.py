@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from megatrain_cli.engine.token_loss import Objective
+from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.objectives.scores import ExampleScores
 
 
@@ -23,7 +23,7 @@ def sums_of(margins: Tensor) -> dict[str, float]:
     }
 
 
-class PreferenceLoss(Objective):
+class PreferenceLoss(TokenLoss):
     """A pair must lie within one walk, so that the preview has seen all of it before any of its tokens' turn."""
 
     preview: ExampleScores

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatrain_cli.engine.token_loss import Objective
+from megatrain_cli.engine.token_loss import TokenLoss
 
 _LEAST_SPREAD = 1e-4
 
@@ -21,7 +21,7 @@ def are_equal(rewards: NDArray[np.float64]) -> NDArray[np.bool_]:
     return np.asarray((rewards == rewards[:, :1]).all(1))
 
 
-class PolicyLoss(Objective):
+class PolicyLoss(TokenLoss):
     """`advantages` and `reference` have a value for each of this rank's trained tokens. `tokens` counts all ranks'."""
 
     def __init__(

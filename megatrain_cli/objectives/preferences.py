@@ -12,7 +12,7 @@ from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens, m
 from megatrain_cli.distributed.channel import add_up
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice, Progress
-from megatrain_cli.objectives.base import Feed, Indices, Lesson
+from megatrain_cli.objectives.base import Indices, Objective, StepBatch
 from megatrain_cli.objectives.dpo import PreferenceLoss, margins_of, sums_of
 from megatrain_cli.objectives.reference_scores import fingerprint_of, read_scores, write_scores
 from megatrain_cli.objectives.scores import ExampleScores
@@ -24,14 +24,14 @@ Scores = NDArray[np.float64]
 _SAVING_SECONDS = 60
 
 
-class PreferenceFeed(Feed):
+class DpoObjective(Objective):
     # Of the training pairs, then of any that are held out. Only a trace goes without.
     _references: tuple[Scores, ...] = ()
 
     def meet(self, origin: Origin, folder: RunFolder) -> None:
         parts = [own for own in (self._setup.examples, self._setup.held_out) if own is not None]
         keys = [fingerprint_of(origin.identity, part) for part in parts]
-        known = self._ranks.leader_does(lambda: read_scores(folder, self._report))
+        known = self._ranks.on_rank_zero(lambda: read_scores(folder, self._report))
         known = {key: known.get(key, np.empty(0)) for key in keys}
         lacking = {key: part for key, part in zip(keys, parts, strict=True) if len(known[key]) < len(part)}
         if not lacking:
@@ -72,35 +72,35 @@ class PreferenceFeed(Feed):
         self._engine.evaluate(batches, scores)
         return scores.sums.cpu().numpy()
 
-    def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
+    def prepare(self, indices: Indices) -> Callable[[int], StepBatch]:
         examples, halves = self._setup.examples, _halves(indices[self._own_places(indices)])
-        packed, own_walks = self._pack_in_walks([examples[index] for index in halves], examples.lengths[halves])
+        packed, own_walks = self._pack_in_passes([examples[index] for index in halves], examples.lengths[halves])
         owners = examples_of_trained_tokens(packed)
         reference = self._references[0][halves] if self._references else np.zeros(len(halves))
 
-        def lesson(_: int) -> Lesson:
+        def lesson(_: int) -> StepBatch:
             def results() -> dict[str, float]:
                 totals = add_up(self._ranks.main.gather(sums_of(loss.margins())))
                 return {name: own / len(indices) for name, own in totals.items() if name != "loss"}
 
-            batches, walks = self._in_even_walks(packed, self._shortest(_halves(indices)), own_walks)
+            batches, passes = self._in_even_passes(packed, self._shortest(_halves(indices)), own_walks)
             beta, device = self._settings.effective_beta, self._setup.device.torch
             loss = PreferenceLoss(owners, reference, beta, len(indices), device)
-            return Lesson(batches, loss, examples.lengths[halves].tolist(), walks, results)
+            return StepBatch(batches, loss, examples.lengths[halves].tolist(), passes, results)
 
         return lesson
 
-    def _pack_in_walks(self, examples: list[Example], lengths: Indices) -> tuple[list[MicroBatch], list[slice]]:
+    def _pack_in_passes(self, examples: list[Example], lengths: Indices) -> tuple[list[MicroBatch], list[slice]]:
         """No pair is split between two."""
         batches: list[MicroBatch] = []
-        walks, start, packing = [], 0, self._setup.skeleton.method.packing
+        passes, start, packing = [], 0, self._setup.streamed_model.execution.packing
         for stop in range(2, len(examples) + 1, 2):
             with_next = lengths[start : stop + 2]
-            if stop == len(examples) or most_packed_tokens(with_next, packing) > self._placement.walk_tokens:
+            if stop == len(examples) or most_packed_tokens(with_next, packing) > self._placement.pass_tokens:
                 own = self._pack(examples[start:stop], first=start)
-                walks.append(slice(len(batches), len(batches) + len(own)))
+                passes.append(slice(len(batches), len(batches) + len(own)))
                 batches, start = batches + own, stop
-        return batches, walks
+        return batches, passes
 
     def evaluate(self, indices: Indices) -> dict[str, float]:
         examples = self._setup.held_out

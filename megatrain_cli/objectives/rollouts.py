@@ -16,21 +16,21 @@ from megatrain_cli.data.packing import examples_of_trained_tokens
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Progress, Report
-from megatrain_cli.generation.generator import Prompts, Sampler
-from megatrain_cli.generation.sampler import Choice
-from megatrain_cli.generation.standalone import decoding_skeleton
+from megatrain_cli.generation.generator import Generator, Prompts
+from megatrain_cli.generation.sampler import Sampler
+from megatrain_cli.generation.standalone import decoding_model
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.objectives.base import Abandoned, Feed, Indices, Lesson
+from megatrain_cli.objectives.base import Abandoned, Indices, Objective, StepBatch
 from megatrain_cli.objectives.grpo import PolicyLoss, advantages_of, are_equal
 from megatrain_cli.objectives.rewards.completions import read_completion
 from megatrain_cli.objectives.scores import TokenScores
-from megatrain_cli.plan.generation.batches import plan_waves
+from megatrain_cli.plan.generation.batches import plan_decode_batches
 from megatrain_cli.plan.generation.placement import units_within
 from megatrain_cli.run_folder.files import COMPLETIONS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.setup.weight_loader import Origin
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 from megatrain_cli.state.weights_only import room_for_a_copy
 
 # The second word of a seed, so that these streams are unrelated to each other and to the data's order.
@@ -44,17 +44,17 @@ class _Rollouts(NamedTuple):
     sampling_seconds: float
 
 
-class RolloutFeed(Feed):
+class GrpoObjective(Objective):
     def __init__(
-        self, setup: Setup, placement: Placement, engine: Engine, store: Store, report: Report, memory: HostMemory
+        self, setup: Setup, placement: Placement, engine: Engine, store: ModelState, report: Report, memory: HostMemory
     ) -> None:
         super().__init__(setup, placement, engine, store, report)
         assert setup.sampling is not None
         self._sampling, self._job = setup.sampling, setup.decoder(setup.device.is_gpu)
         self._reference = room_for_a_copy(store, setup.device) if self._settings.effective_beta else None
-        self._sampler = Sampler(
+        self._sampler = Generator(
             self._job,
-            decoding_skeleton(setup.source.config, self._job.way, setup.device),
+            decoding_model(setup.source.config, self._job.decode_config, setup.device),
             store,
             engine.weights,
             engine.slots,
@@ -68,17 +68,17 @@ class RolloutFeed(Feed):
             origin.load(self._reference, "The KL term (objective.beta) needs the starting weights")
 
     def resume_after(self, step: int, folder: RunFolder) -> None:
-        if not self._ranks.leads:
+        if not self._ranks.is_rank_zero:
             return
         path, self._folder = folder.path / COMPLETIONS, folder
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         wanted = {f'{{"step": {own},'.encode() for own in range(1, step + 1)}
         folder.write(COMPLETIONS, b"".join(line for line in lines if line[: line.find(b",") + 1] in wanted))
 
-    def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
+    def prepare(self, indices: Indices) -> Callable[[int], StepBatch]:
         return partial(self._lesson, indices)
 
-    def _lesson(self, indices: Indices, step: int) -> Lesson:
+    def _lesson(self, indices: Indices, step: int) -> StepBatch:
         started, settings, examples = time.perf_counter(), self._settings, self._setup.examples
         places, each, device = self._own_places(indices), settings.group_size, self._setup.device.torch
         sequences = _sequences_of(places, each)
@@ -101,7 +101,7 @@ class RolloutFeed(Feed):
         loss = PolicyLoss(
             torch.from_numpy(advantages).float().to(device), reference, tokens, beta, settings.temperature
         )
-        batches, walks = self._in_even_walks(batches, example(0))
+        batches, passes = self._in_even_passes(batches, example(0))
         ready = time.perf_counter()
 
         def results() -> dict[str, float]:
@@ -110,7 +110,7 @@ class RolloutFeed(Feed):
             divergence = {"kl": sum(self._ranks.main.gather(float(loss.divergence)))} if beta else {}
             return self._describe(rollouts) | divergence | times
 
-        return Lesson(batches, loss, [len(own.input_ids) for own in trained], walks, results, ready - started)
+        return StepBatch(batches, loss, [len(own.input_ids) for own in trained], passes, results, ready - started)
 
     def _describe(self, rollouts: _Rollouts) -> dict[str, float]:
         rewards, names, stop_ids = rollouts.rewards.sum(0), self._sampling.rewards.names, self._sampling.ending.stop_ids
@@ -130,10 +130,10 @@ class RolloutFeed(Feed):
         reward = float(self._roll_out(examples, indices, 1, self._choice(indices.tolist(), _EVALUATING)).rewards.sum())
         return {"loss": -reward / len(examples), "reward": reward / len(examples)}
 
-    def _choice(self, sequences: list[int], *stream: int) -> Choice:
-        return Choice(self._settings.temperature, 1.0, (self._setup.recipe.train.seed, *stream), sequences)
+    def _choice(self, sequences: list[int], *stream: int) -> Sampler:
+        return Sampler(self._settings.temperature, 1.0, (self._setup.recipe.train.seed, *stream), sequences)
 
-    def _roll_out(self, examples: Examples, indices: Indices, each: int, choice: Choice) -> _Rollouts:
+    def _roll_out(self, examples: Examples, indices: Indices, each: int, choice: Sampler) -> _Rollouts:
         started = time.perf_counter()
         prompts = [prompt for index in indices for prompt in [examples[index].input_ids] * each]
         completions = self._sample(prompts, choice)
@@ -150,11 +150,16 @@ class RolloutFeed(Feed):
         texts = [[completion.text for completion in group] for group in groups]
         return _Rollouts(completions, texts, rewards, seconds)
 
-    def _sample(self, prompts: Prompts, choice: Choice) -> list[list[int]]:
+    def _sample(self, prompts: Prompts, choice: Sampler) -> list[list[int]]:
         job, room, weights = self._job, self._placement.sampling_bytes, self._engine.weights
-        waves = plan_waves(job, list(map(len, prompts)), room, self._placement.sampling_host_bytes)
+        decode_batches = plan_decode_batches(job, list(map(len, prompts)), room, self._placement.sampling_host_bytes)
         streamed = [unit for unit in job.layout.units if unit in weights.streamed]
-        held = units_within(job.layout, streamed, job.element_bytes, room - max(wave.device_bytes for wave in waves))
+        held = units_within(
+            job.layout,
+            streamed,
+            job.element_bytes,
+            room - max(decode_batch.device_bytes for decode_batch in decode_batches),
+        )
         total = len(prompts) * job.max_new_tokens
         completions: dict[int, list[int]] = {}
 
@@ -165,8 +170,10 @@ class RolloutFeed(Feed):
             self._report(Progress("Sampling", done, total, unit="tokens"))
 
         with weights.holding(held), self._engine.slots.waits.untimed():
-            for wave in waves:
-                completions |= self._sampler.complete(prompts, wave, choice, self._sampling.ending.stop_ids, progress)
+            for decode_batch in decode_batches:
+                completions |= self._sampler.complete(
+                    prompts, decode_batch, choice, self._sampling.ending.stop_ids, progress
+                )
         return list(completions.values())
 
     def _note(self, step: int, examples: Examples, index: int, rollouts: _Rollouts) -> None:

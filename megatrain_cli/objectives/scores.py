@@ -5,10 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatrain_cli.engine.token_loss import Objective
+from megatrain_cli.engine.token_loss import TokenLoss
 
 
-class TokenScores(Objective):
+class TokenScores(TokenLoss):
     def __init__(self, count: int, temperature: float, device: torch.device) -> None:
         self.temperature = temperature
         self.values = torch.zeros(count, device=device)
@@ -18,7 +18,7 @@ class TokenScores(Objective):
         return self.values.new_zeros(())
 
 
-class ExampleScores(Objective):
+class ExampleScores(TokenLoss):
     """`owners` has each trained token's example. In fp64, so that the order of adding is of no account."""
 
     def __init__(self, owners: NDArray[np.int64], device: torch.device) -> None:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megatrain_cli.engine.token_loss import Objective
+from megatrain_cli.engine.token_loss import TokenLoss
 
 
 @dataclass(frozen=True)
-class SupervisedLoss(Objective):
+class SupervisedLoss(TokenLoss):
     trained_tokens: int  # in the whole step, so that no micro-batch or chunk weighs more than its tokens
 
     def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:

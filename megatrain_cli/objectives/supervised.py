@@ -3,20 +3,20 @@
 from collections.abc import Callable
 
 from megatrain_cli.data.packing import count_trained
-from megatrain_cli.objectives.base import Feed, Indices, Lesson
+from megatrain_cli.objectives.base import Indices, Objective, StepBatch
 from megatrain_cli.objectives.sft import SupervisedLoss
 
 
-class SupervisedFeed(Feed):
-    def prepare(self, indices: Indices) -> Callable[[int], Lesson]:
+class SftObjective(Objective):
+    def prepare(self, indices: Indices) -> Callable[[int], StepBatch]:
         examples, own = self._setup.examples, indices[self._own_places(indices)]
         packed = self._pack([examples[index] for index in own])
         trained, filler = count_trained(packed), self._shortest(indices)
 
-        def lesson(_: int) -> Lesson:
-            batches, walks = self._in_even_walks(packed, filler)
+        def lesson(_: int) -> StepBatch:
+            batches, passes = self._in_even_passes(packed, filler)
             loss = SupervisedLoss(sum(self._ranks.main.gather(trained)))
-            return Lesson(batches, loss, examples.lengths[own].tolist(), walks)
+            return StepBatch(batches, loss, examples.lengths[own].tolist(), passes)
 
         return lesson
 

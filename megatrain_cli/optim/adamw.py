@@ -12,20 +12,20 @@ import torch
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.copy_engine import Link, Transfer
+from megatrain_cli.hardware.copy_engine import CopyEngine, Transfer
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import Home
-from megatrain_cli.hardware.streams import Mark
+from megatrain_cli.hardware.memory.disk import HostTensor
+from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import device_adamw, kernels
-from megatrain_cli.optim.broadcast import Publisher
+from megatrain_cli.optim.broadcast import WeightBroadcaster
 from megatrain_cli.optim.host_adamw import HostAdamW, Update
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.sharded import as_it_travels, parts_of
-from megatrain_cli.state.unit_state import DeviceState, Store
+from megatrain_cli.state.unit_state import DeviceState, ModelState
 
 
 @dataclass
-class Loan:
+class StateLock:
     """A unit's state, held still for a reader. Its next update waits until `returned` is set."""
 
     unit: Unit
@@ -45,10 +45,10 @@ class AdamW:
     def __init__(
         self,
         settings: OptimizerSettings,
-        store: Store,
-        gradients: dict[Unit, Home],
+        store: ModelState,
+        gradients: dict[Unit, HostTensor],
         device: Device,
-        link: Link,
+        link: CopyEngine,
         compiler: Compiler,
         ranks: Ranks,
         *,
@@ -65,7 +65,7 @@ class AdamW:
         self._wholes = {part: unit for unit, state in store.items() for part in parts_of(state)}
         self._link = link
         self._host = HostAdamW(device, link)
-        self._ranks, self._publisher = ranks, Publisher(ranks)
+        self._ranks, self._broadcaster = ranks, WeightBroadcaster(ranks)
         self._updates: dict[Unit, Update] = {}
         self._returned: dict[Unit, threading.Event] = {}
         self._step, self._lr = 0, 0.0
@@ -81,11 +81,11 @@ class AdamW:
         if self._settings.max_grad_norm is None:
             self._settle(gradient_scale=1.0)
 
-    def download_gradient(self, unit: Unit, gradient: torch.Tensor, ready: Mark) -> Future[Transfer]:
+    def download_gradient(self, unit: Unit, gradient: torch.Tensor, ready: StreamEvent) -> Future[Transfer]:
         """Of this rank's slice. The device's copy may be overwritten once the returned transfer ends."""
         update = self._new_update(unit)
         if unit in self._gradients:
-            update.download = self.download_to_home(unit, self._gradients[unit], gradient, ready)
+            update.download = self.download_to_host(unit, self._gradients[unit], gradient, ready)
         else:
             update.download = self._host.apply_as_it_lands(update, gradient, ready)
         self._begin(update)
@@ -97,15 +97,17 @@ class AdamW:
 
     def _new_update(self, unit: Unit) -> Update:
         state = self._on_host[unit]
-        start = self._ranks.slice_of(unit.trained_size, state.keeper).start
+        start = self._ranks.slice_of(unit.trained_size, state.owner).start
         return Update(state, start, self._step, self._returned.get(unit), self._coefficients)
 
     def _begin(self, update: Update) -> None:
         self._updates[update.state.unit] = update
         if self._settings.max_grad_norm is None:
-            self._publisher.publish(update)
+            self._broadcaster.publish(update)
 
-    def download_to_home(self, unit: Unit, home: Home, source: torch.Tensor, ready: Mark) -> Future[Transfer]:
+    def download_to_host(
+        self, unit: Unit, home: HostTensor, source: torch.Tensor, ready: StreamEvent
+    ) -> Future[Transfer]:
         """Into the memory of a unit's gradient, which the last step's update may still be reading."""
         last = self._updates.get(unit)
         return self._link.download(home, source, ready, last.wait if last is not None and not last.complete else None)
@@ -124,7 +126,7 @@ class AdamW:
                 self._host.apply_to_moments(self._updates[unit], self._gradients[unit])
         if self._settings.max_grad_norm is not None:
             for unit in self._on_host:
-                self._publisher.publish(self._updates[unit])
+                self._broadcaster.publish(self._updates[unit])
 
     def finish_step(self, gradient_norm: float) -> None:
         """Returns when the device's units are updated. The host's updates go on behind the next step."""
@@ -155,16 +157,16 @@ class AdamW:
         """What must be waited for before a host unit's weights are read."""
         return self._updates.get(unit)
 
-    def lend_state(self) -> list[Loan]:
+    def lock_state(self) -> list[StateLock]:
         """Call between steps. The loans come in the order that the next step will want them back."""
         clipping = self._settings.max_grad_norm is not None
         order = [*self._on_device, *self._on_host] if clipping else [*self._updates, *self._on_device]
         updates: dict[Unit, list[Update]] = {self._wholes[part]: [] for part in (*order, *self._wholes)}
         for part, update in self._updates.items():
             updates[self._wholes[part]].append(update)
-        loans = {unit: Loan(unit, partial(_wait_for, own)) for unit, own in updates.items()}
-        self._returned = {part: loans[unit].returned for part, unit in self._wholes.items()}
-        return list(loans.values())
+        locks = {unit: StateLock(unit, partial(_wait_for, own)) for unit, own in updates.items()}
+        self._returned = {part: locks[unit].returned for part, unit in self._wholes.items()}
+        return list(locks.values())
 
     def wait(self) -> None:
         _wait_for(self._updates.values())
@@ -172,7 +174,7 @@ class AdamW:
     def close(self) -> None:
         self._coefficients.cancel()  # a step that failed leaves its updates waiting
         self._host.close()
-        self._publisher.close()
+        self._broadcaster.close()
 
 
 def _wait_for(updates: Iterable[Update]) -> None:

@@ -10,7 +10,7 @@ from megatrain_cli.optim.host_adamw import Update
 from megatrain_cli.state.unit_state import UnitState, as_array
 
 
-class Publisher:
+class WeightBroadcaster:
     """All ranks must publish the same units in the same order.
 
     No upload is still reading the old weights: an update needs every rank's gradient, which came after its upload.
@@ -21,19 +21,19 @@ class Publisher:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="publish")
 
     def publish(self, update: Update) -> None:
-        if self._ranks.team.size > 1:
+        if self._ranks.topology.size > 1:
             update.published = self._thread.submit(self._run, update)
 
     def _run(self, update: Update) -> None:
         update.wait_for_slice()
         state, ranks = update.state, self._ranks
-        if ranks.team.machines > 1:
+        if ranks.topology.machines > 1:
             assert state.uploaded is not None
             values = as_array(state.uploaded)
-            for span in _pieces(state, ranks.team.slice_of(state.unit.trained_size, ranks.local_rank)):
+            for span in _pieces(state, ranks.topology.slice_of(state.unit.trained_size, ranks.local_rank)):
                 piece = values[span]
-                ranks.sending.broadcast(piece, state.keeper)
-                if state.keeper != ranks.machine:
+                ranks.sending.broadcast(piece, state.owner)
+                if state.owner != ranks.machine:
                     values[span] = piece  # what came from the disk is a copy
                 heartbeat.beat()
         ranks.updating.barrier()

@@ -11,10 +11,10 @@ from megatrain_cli.checkpoint.tensors import spans
 from megatrain_cli.core.buffers import DISK_PIECE_SIZE, DISK_THREADS
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.errors import MegatrainError, RunError
-from megatrain_cli.hardware.copy_engine import Link, Piece, Transfer
+from megatrain_cli.hardware.copy_engine import CopyEngine, Piece, Transfer
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import Home
-from megatrain_cli.hardware.streams import Mark
+from megatrain_cli.hardware.memory.disk import HostTensor
+from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import kernels
 from megatrain_cli.state.unit_state import UnitState, Values, as_array
 
@@ -69,7 +69,7 @@ class Update:
 class HostAdamW:
     """State on disk has threads of its own, which mostly wait, and run ahead of the units in RAM."""
 
-    def __init__(self, device: Device, link: Link) -> None:
+    def __init__(self, device: Device, link: CopyEngine) -> None:
         self._link = link
         self._timeline = device.timeline
         # The moments of a rarely seen token decay to denormals, on which x86 is many times slower. The flag is the
@@ -79,13 +79,13 @@ class HostAdamW:
             for on_disk, count, name in ((False, device.optimizer_threads, "adamw"), (True, DISK_THREADS, "adamw-disk"))
         }
 
-    def apply_to_weights(self, update: Update, home: Home, *, moments: bool) -> None:
+    def apply_to_weights(self, update: Update, home: HostTensor, *, moments: bool) -> None:
         assert update.download is not None
         landed, values = update.download.result().end, as_array(home)
         for span in spans(len(home), _TASK_SIZE):
             self._submit(update, values, 0, span, landed, moments=moments)
 
-    def apply_to_moments(self, update: Update, home: Home) -> None:
+    def apply_to_moments(self, update: Update, home: HostTensor) -> None:
         def task(span: tuple[int, int]) -> None:
             update.wait_for_slice()  # which read the old moments
             with self._timeline.on_this_thread(f"moments of {update.state.unit.name}"):
@@ -95,7 +95,7 @@ class HostAdamW:
         size = _TASK_SIZE if update.state.on_disk else _MOMENTS_TASK_SIZE
         update.later_tasks += [workers.submit(task, span) for span in spans(len(home), size)]
 
-    def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: Mark) -> Future[Transfer]:
+    def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: StreamEvent) -> Future[Transfer]:
         def consume(piece: Piece) -> None:
             whole = 0, len(piece.values)
             self._submit(update, as_array(piece.values), piece.start, whole, piece.landed, moments=True)
@@ -105,7 +105,14 @@ class HostAdamW:
         return self._link.download_to_optimizer(consume, gradient, ready)
 
     def _submit(
-        self, update: Update, gradient: Values, origin: int, span: tuple[int, int], landed: Mark, *, moments: bool
+        self,
+        update: Update,
+        gradient: Values,
+        origin: int,
+        span: tuple[int, int],
+        landed: StreamEvent,
+        *,
+        moments: bool,
     ) -> None:
         def task() -> None:
             update.coefficients.result()

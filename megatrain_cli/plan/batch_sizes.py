@@ -12,27 +12,27 @@ _BEST_MICRO_BATCH = {True: 16384, False: 2048}  # on a GPU, on the CPU
 _SMALLEST_HEAD_CHUNK = 128
 
 
-def walk_sizes(job: Job) -> Iterator[int]:
+def pass_sizes(job: Job) -> Iterator[int]:
     """The whole step, then powers of two times the smallest micro-batch, so that micro-batches fill them."""
     load = job.workload
     yield load.most_tokens
-    smallest = max(load.longest_example, load.least_walk, job.micro_batch_tokens or 0)
+    smallest = max(load.longest_example, load.least_pass, job.micro_batch_tokens or 0)
     sizes = (smallest << shift for shift in reversed(range(load.most_tokens.bit_length())))
     yield from (size for size in sizes if size < load.most_tokens)
 
 
-def batch_sizes(job: Job, budgets: Budgets, walk_tokens: int, part_size: int) -> list[tuple[int, int]]:
+def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) -> list[tuple[int, int]]:
     """Pairs of micro-batch and head chunk, from the largest. Whichever takes more memory shrinks first."""
     best = _BEST_MICRO_BATCH[budgets.on_gpu]
     longest = job.workload.longest_example
-    unbroken = (job.micro_batch_tokens or min(longest, SHORTEST_CUT)) if job.cutting else longest
-    smallest = min(max(job.micro_batch_tokens or 2 * _SMALLEST_HEAD_CHUNK, unbroken), walk_tokens)
+    unbroken = (job.micro_batch_tokens or min(longest, SHORTEST_CUT)) if job.chunks_sequences else longest
+    smallest = min(max(job.micro_batch_tokens or 2 * _SMALLEST_HEAD_CHUNK, unbroken), pass_tokens)
     # A row goes whole where it can, but for one whose widest tensor would be past 32-bit indices.
     whole = longest if longest * job.layout.widths.widest < 2**31 else 0
-    micro_batch = smallest if job.micro_batch_tokens else min(max(best, smallest, whole), walk_tokens)
-    if longest <= micro_batch and walk_tokens < job.workload.most_tokens:  # whole micro-batches must fill a walk
-        micro_batch = max(smallest, _largest_half(walk_tokens, micro_batch))
-    chunk = min(best // 2, walk_tokens)
+    micro_batch = smallest if job.micro_batch_tokens else min(max(best, smallest, whole), pass_tokens)
+    if longest <= micro_batch and pass_tokens < job.workload.most_tokens:  # whole micro-batches must fill a walk
+        micro_batch = max(smallest, _largest_half(pass_tokens, micro_batch))
+    chunk = min(best // 2, pass_tokens)
     pairs, ends = [(micro_batch, chunk)], end_sizes(job.layout, (), part_size)
     while micro_batch > smallest or chunk > _SMALLEST_HEAD_CHUNK:
         head_is_larger = head_bytes(job, chunk, ends) > backward_bytes(job, micro_batch, ends)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.core.topology import Team
+from megatrain_cli.core.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Workload:
     whole_rows: bool  # nearly every example has the greatest length
     evaluated_tokens: int = 0  # over the whole run, by forward walks alone
     prompts: tuple[int, ...] = ()  # the lengths of those that the step with the most of them samples from
-    least_walk: int = 0  # where several examples must share one
+    least_pass: int = 0  # where several examples must share one
     others_tokens: float = 0.0  # the other ranks', in the average step
 
     @property
@@ -31,7 +31,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodeConfig:
     """How a model generates. The self-check finds the fastest way that is exact."""
 
     attention: Literal["sdpa", "eager"]
@@ -51,13 +51,13 @@ class Decoding:
 class Decoder:
     layout: ModelLayout
     element_bytes: int
-    way: Decoding
+    decode_config: DecodeConfig
     max_new_tokens: int
     group_tokens: int  # in one call of a layer, unless a single prompt has more
 
     @property
     def cached(self) -> bool:
-        return self.way.cached
+        return self.decode_config.cached
 
 
 @dataclass(frozen=True)
@@ -75,22 +75,22 @@ class Job:
     own_masks: bool = False  # the model's attention runs with its own masks, which may be square
     attention_dropout: bool = False
     balancing: bool = False
-    why_whole: str | None = "none is long"  # why no row may be longer than a micro-batch
-    dividing: bool = False  # the embedding and the head may travel in parts
+    why_not_chunked: str | None = "none is long"  # why no row may be longer than a micro-batch
+    shards_vocabulary: bool = False  # the embedding and the head may travel in parts
     previews: bool = False  # the objective has the head run twice
     reference_copy: bool = False  # the starting weights are kept, and score every step
     sampling: Decoder | None = None  # each step begins by generating its examples
     direct_sums: bool = True  # the device has a matmul that adds to an fp32 sum
     passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
-    team: Team = field(default_factory=Team)
+    topology: Topology = field(default_factory=Topology)
 
     @property
     def keeps_attention_scores(self) -> bool:
         return self.eager_attention or self.unfused_dropout or (self.layout.edits_scores and not self.compiled)
 
     @property
-    def cutting(self) -> bool:
-        return self.why_whole is None
+    def chunks_sequences(self) -> bool:
+        return self.why_not_chunked is None
 
     @property
     def has_flash(self) -> bool:
@@ -108,7 +108,7 @@ class Job:
         return self.compiled and not self.layout.widths.recurrent
 
     def splits_steps(self, placement: Placement) -> bool:
-        return placement.walk_tokens < self.workload.most_tokens
+        return placement.pass_tokens < self.workload.most_tokens
 
 
 @dataclass(frozen=True)
@@ -158,4 +158,4 @@ class Plan:
 
     @property
     def splits_steps(self) -> bool:
-        return self.placement.walk_tokens < self.step_tokens
+        return self.placement.pass_tokens < self.step_tokens

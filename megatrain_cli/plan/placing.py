@@ -8,7 +8,7 @@ from functools import partial
 
 from megatrain_cli.core.buffers import SAVED_SLOTS
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.core.topology import Holding, holdings_of
+from megatrain_cli.core.topology import MachineShard, machine_shards
 from megatrain_cli.plan.cost.disk import ColdestUnits
 from megatrain_cli.plan.cost.memory import (
     BYTES_MAPPED,
@@ -78,7 +78,7 @@ def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator
 
 def spare_ram(job: Job, plan: Plan, budgets: Budgets) -> int:
     """For each rank."""
-    return max(0, int(_SPARE_RAM_UP_TO * budgets.host_bytes) - plan.host_bytes) // job.team.per_machine
+    return max(0, int(_SPARE_RAM_UP_TO * budgets.host_bytes) - plan.host_bytes) // job.topology.per_machine
 
 
 def _with_outputs_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None:
@@ -102,7 +102,7 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     counts = range(1, len(layout.backward_layers) + 1)
     spare = _spare_device_bytes(plan, budgets) + plan.device_memory[KEPT]
     leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
-    freed = min(max(0, leaving) * input_bytes(job, placement.walk_tokens), spare_ram(job, plan, budgets))
+    freed = min(max(0, leaving) * input_bytes(job, placement.pass_tokens), spare_ram(job, plan, budgets))
     if budgets.unified:  # saved inputs that go to the host make no room
         freed = 0
 
@@ -125,7 +125,7 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
 
 def with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[Plan]:
     """With as few of them on the host as leave the margin free, and as few as fit at all."""
-    depth, each = len(job.layout.layers), input_bytes(job, placement.walk_tokens)
+    depth, each = len(job.layout.layers), input_bytes(job, placement.pass_tokens)
     freed_by_each = each - each // BYTES_MAPPED * budgets.on_gpu
     all_on_device = device_memory(job, budgets, placement)
 
@@ -160,16 +160,16 @@ def _spilled(
     budgets: Budgets,
     plan: Plan,
     spilling: Callable[[Placement, int], Placement],
-    size_of: Callable[[Holding, ColdestUnits, int], int],
+    size_of: Callable[[MachineShard, ColdestUnits, int], int],
 ) -> Plan:
     """The plan with one kind of state on disk, if RAM is short."""
     if plan.host_bytes <= budgets.host_bytes:
         return plan
     coldest = ColdestUnits(job.layout, plan.placement)
-    holdings = holdings_of(job.layout, job.team.machines)
+    shards = machine_shards(job.layout, job.topology.machines)
 
     def by_machine(count: int) -> list[int]:
-        return [size_of(holding, coldest, count) for holding in holdings]
+        return [size_of(shard, coldest, count) for shard in shards]
 
     counts = range(1, len(coldest) + 1)
     room = budgets.disk_bytes - plan.disk_bytes

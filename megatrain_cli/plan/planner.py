@@ -7,7 +7,7 @@ from functools import cache, partial
 from megatrain_cli.core.buffers import PART_SIZE
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
-from megatrain_cli.plan.batch_sizes import batch_sizes, walk_sizes
+from megatrain_cli.plan.batch_sizes import batch_sizes, pass_sizes
 from megatrain_cli.plan.cost.memory import WORKING
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.generation.sampling import sampling_rooms, with_cache_on_host
@@ -38,13 +38,13 @@ def _needs_the_disk(job: Job, budgets: Budgets) -> bool:
     """Whether the weights and moments alone are more than the devices and the RAM hold, so that no search can help."""
     state = 4 * job.layout.size + 8 * job.layout.trained_size
     on_device = budgets.device_bytes if budgets.on_gpu else 0
-    return state > on_device + job.team.machines * budgets.host_bytes
+    return state > on_device + job.topology.machines * budgets.host_bytes
 
 
 def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughly: bool) -> Plan:
     if job.sampling is None:
         return _best_plan(job, budgets, rates, 0, roughly)
-    fitting, ram = [], budgets.host_bytes // job.team.per_machine
+    fitting, ram = [], budgets.host_bytes // job.topology.per_machine
     for room in sampling_rooms(job, budgets.device_bytes if budgets.on_gpu else min(budgets.device_bytes, ram)):
         if (plan := _best_plan(job, budgets, rates, room, roughly)).fits:
             if rates is None:
@@ -61,7 +61,7 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughl
 def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: int, roughly: bool) -> Plan:
     plans: list[Plan] = []
     ranking = Ranking(job, budgets, rates) if rates else None
-    for part_size in (0, PART_SIZE)[: 1 + job.dividing]:
+    for part_size in (0, PART_SIZE)[: 1 + job.shards_vocabulary]:
         given = Placement(0, 0, 0, 0, 0, False, False, part_size=part_size, sampling_bytes=sampling_bytes)
         for plan in _plans(job, budgets, given, ranking):
             if plan.fits:
@@ -82,7 +82,7 @@ def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: 
 
 
 def _may_keep_outputs(job: Job, placement: Placement) -> bool:
-    return placement.micro_batch_tokens >= min(job.micro_batch_tokens or placement.walk_tokens, _SMALL_BATCH)
+    return placement.micro_batch_tokens >= min(job.micro_batch_tokens or placement.pass_tokens, _SMALL_BATCH)
 
 
 def _is_cramped(job: Job, placement: Placement) -> bool:
@@ -95,7 +95,7 @@ def _closest(job: Job, budgets: Budgets, plans: list[Plan]) -> Plan:
     lacking = partial(_shortfall, budgets=budgets)
     closest = min(plans, key=lacking)
     given = bare(replace(closest.placement, resident_embedding=False, resident_head=False))
-    for size in batch_sizes(job, budgets, given.walk_tokens, given.part_size):
+    for size in batch_sizes(job, budgets, given.pass_tokens, given.part_size):
         plan = min(_plans_with_batches(job, budgets, given, *size), key=lacking)
         if lacking(plan) <= lacking(closest):
             return plan
@@ -111,24 +111,24 @@ def _shortfall(plan: Plan, budgets: Budgets) -> tuple[int, int]:
 def _plans(job: Job, budgets: Budgets, given: Placement, ranking: Ranking | None) -> Iterator[Plan]:
     """Of `given`, the part size and the room for sampling count."""
     kept: set[tuple[int, int, int]] = set()
-    for walk_tokens in walk_sizes(job):
-        sizes = batch_sizes(job, budgets, walk_tokens, given.part_size)
-        for plan in _plans_of_a_walk(job, budgets, replace(given, walk_tokens=walk_tokens), sizes, ranking):
+    for pass_tokens in pass_sizes(job):
+        sizes = batch_sizes(job, budgets, pass_tokens, given.part_size)
+        for plan in _plans_of_a_pass(job, budgets, replace(given, pass_tokens=pass_tokens), sizes, ranking):
             yield plan
             if plan.fits:
                 own = plan.placement
                 kept.add((own.micro_batch_tokens, own.head_chunk_tokens, own.kept_layers))
-        if budgets.disk_bytes and ranking is not None and ranking.walks_are_too_short(given.part_size):
+        if budgets.disk_bytes and ranking is not None and ranking.passes_are_too_short(given.part_size):
             return
         # Shorter walks cost transfers, and can only pay by making room: for larger batches, for more to be kept, or
         # for state that would be on disk.
         counts = [count for *batch, count in kept if tuple(batch) == sizes[0]]
-        could_keep_more = budgets.on_gpu and walk_tokens > sizes[0][0] and len(job.layout.backward_layers) not in counts
+        could_keep_more = budgets.on_gpu and pass_tokens > sizes[0][0] and len(job.layout.backward_layers) not in counts
         if counts and not could_keep_more and not budgets.disk_bytes:
             return
 
 
-def _plans_of_a_walk(
+def _plans_of_a_pass(
     job: Job, budgets: Budgets, given: Placement, sizes: list[tuple[int, int]], ranking: Ranking | None
 ) -> Iterator[Plan]:
     """In order of preference: larger batches, then nothing kept, nothing kept in RAM, and more state on the device."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from megatrain_cli.core.rates import ExchangeRates, LinkRates, Rates
-from megatrain_cli.core.topology import Team
+from megatrain_cli.core.topology import Topology
 from megatrain_cli.errors import InputError
 
 _GB_IN = {"GB": 1.0, "MB": 1e-3, "Gbit": 1 / 8, "Mbit": 1e-3 / 8, "Gbps": 1 / 8, "Mbps": 1e-3 / 8}
@@ -12,13 +12,13 @@ _GB_IN = {"GB": 1.0, "MB": 1e-3, "Gbit": 1 / 8, "Mbit": 1e-3 / 8, "Gbps": 1 / 8,
 
 @dataclass(frozen=True)
 class Projection:
-    team: Team = field(default_factory=Team)
+    topology: Topology = field(default_factory=Topology)
     network_gb_per_s: float | None = None
     gpu_link_gb_per_s: float | None = None
 
     def rates_of_a_rank(self, alone: Rates, host_copy_gb_per_s: float) -> Rates:
         """A machine's ranks share its memory's bandwidth, and on the CPU its cores."""
-        each = self.team.per_machine
+        each = self.topology.per_machine
         if alone.link is None:
             rates = replace(
                 alone, matmul_tflops=alone.matmul_tflops / each, device_copy_gb_per_s=alone.device_copy_gb_per_s / each
@@ -39,7 +39,7 @@ def read_projection(gpus: int, machines: int, network: str | None, gpu_link: str
         raise InputError("--machines needs the rate of each machine's network. Add it, as in --network 100Gbit/s.")
     if (network is not None and machines == 1) or (gpu_link is not None and gpus == 1):
         raise InputError("--network counts only with --machines above 1, and --gpu-link with --gpus above 1. Add that.")
-    return Projection(Team(gpus, machines), _read_rate("--network", network), _read_rate("--gpu-link", gpu_link))
+    return Projection(Topology(gpus, machines), _read_rate("--network", network), _read_rate("--gpu-link", gpu_link))
 
 
 def _read_rate(flag: str, text: str | None) -> float | None:

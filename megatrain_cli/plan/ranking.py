@@ -51,14 +51,14 @@ class Ranking:
         """Whether a plan that has been added could be among the fastest if it kept its layers' outputs."""
         return self._seconds_with_all_kept[plan.placement] <= _AS_FAST * self._fastest
 
-    def walks_are_too_short(self, part_size: int) -> bool:
+    def passes_are_too_short(self, part_size: int) -> bool:
         """Whether the shortest walk so far is much slower than the one before, so that none shorter can win."""
-        by_walk: dict[int, float] = {}
+        by_pass: dict[int, float] = {}
         for placement, seconds in self._seconds.items():
             # A whole step is no measure for split ones, which all pay for their sums in fp32.
             if placement.part_size == part_size and self._job.splits_steps(placement):
-                by_walk[placement.walk_tokens] = min(seconds, by_walk.get(placement.walk_tokens, math.inf))
-        times = [by_walk[tokens] for tokens in sorted(by_walk)]
+                by_pass[placement.pass_tokens] = min(seconds, by_pass.get(placement.pass_tokens, math.inf))
+        times = [by_pass[tokens] for tokens in sorted(by_pass)]
         return len(times) > 1 and times[0] > _MUCH_SLOWER * times[1]
 
     def leaders(self) -> list[Placement]:
@@ -85,4 +85,4 @@ class Ranking:
 
 def _batches(placement: Placement) -> tuple[int, int, int, int]:
     """A key that puts whole tables and larger batches first."""
-    return placement.part_size, -placement.walk_tokens, -placement.micro_batch_tokens, -placement.head_chunk_tokens
+    return placement.part_size, -placement.pass_tokens, -placement.micro_batch_tokens, -placement.head_chunk_tokens

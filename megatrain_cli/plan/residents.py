@@ -32,7 +32,7 @@ def sampled_plans(job: Job, budgets: Budgets, placement: Placement) -> list[Plan
     samples = {*range(0, most, math.ceil(most / _STRIDES)), with_margin, most, every[-1]}
     plans = _plans_with(job, budgets, placement, sorted(samples))
     missing = min(plan.host_bytes for plan in plans if plan.device_bytes <= budgets.device_bytes) - budgets.host_bytes
-    if 0 < missing <= _NEAR_MISS_BYTES * job.layout.size + input_bytes(job, placement.walk_tokens):
+    if 0 < missing <= _NEAR_MISS_BYTES * job.layout.size + input_bytes(job, placement.pass_tokens):
         return _plans_with(job, budgets, placement, every)
     return plans
 

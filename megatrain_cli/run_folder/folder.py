@@ -10,7 +10,7 @@ from typing import Any
 
 from megatrain_cli.checkpoint.io.folder_lock import FolderLostError, HeldFolder, hold_folder
 from megatrain_cli.checkpoint.io.writing import bytes_under, remove, sync_folder, write_small_file
-from megatrain_cli.checkpoint.reader import checksum, is_archive
+from megatrain_cli.checkpoint.reader import checksum, is_checkpoint
 from megatrain_cli.checkpoint.written_files import (
     checkpoint_files,
     file_checksum,
@@ -89,7 +89,7 @@ class RunFolder:
                 f"output.dir: {checkpoints} must be a folder on the run's own disk, since checkpoints are renamed into "
                 "it. Remove it, and put output.dir on the disk that should hold them."
             )
-        is_run = any(map(is_archive, self.checkpoints()))
+        is_run = any(map(is_checkpoint, self.checkpoints()))
         with suppress(InputError):
             is_run = is_run or self._read(RECORD).get("format") == _FORMAT
         for result in (*(self.path / name for name in (RECORD, *_RESULTS)), *self.checkpoints()):

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from megatrain_cli.checkpoint.reader import open_archive
+from megatrain_cli.checkpoint.reader import open_checkpoint
 from megatrain_cli.checkpoint.tensors import TORCH_NAMES
 from megatrain_cli.checkpoint.written_files import exported_weights, files_in, names_weights
 from megatrain_cli.errors import InputError
-from megatrain_cli.models.source.auxiliary_files import is_companion, with_dtype
+from megatrain_cli.models.source.auxiliary_files import is_auxiliary_file, with_dtype
 from megatrain_cli.run_folder.files import METRICS
 
 
@@ -20,7 +20,7 @@ def reproducible_files(model: Path, checkpoints: list[Path]) -> list[str]:
     found: set[str] = set()
     for folder in checkpoints if paths else []:
         with suppress(InputError, OSError):
-            checkpoint = open_archive(folder)
+            checkpoint = open_checkpoint(folder)
             for dtype in (None, *TORCH_NAMES.values()):
                 files = with_dtype(checkpoint.files, dtype)
                 shared = (files.keys() & paths.keys()) - {METRICS}
@@ -34,5 +34,8 @@ def unfinished_files(staging: Path) -> list[str]:
     return [
         name
         for name in files_in(staging)
-        if names_weights(name) or name == METRICS or name.endswith(".py") or is_companion(staging / Path(name).parts[0])
+        if names_weights(name)
+        or name == METRICS
+        or name.endswith(".py")
+        or is_auxiliary_file(staging / Path(name).parts[0])
     ]

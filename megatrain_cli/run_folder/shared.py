@@ -37,8 +37,8 @@ class _OthersFolder(RunFolder):
 @contextmanager
 def open_shared_folder(path: Path, report: Report, ranks: Ranks) -> Iterator[RunFolder]:
     with ExitStack() as stack:
-        folder = stack.enter_context(open_run_folder(path, report)) if ranks.leads else None
-        if ranks.team.size > 1:
+        folder = stack.enter_context(open_run_folder(path, report)) if ranks.is_rank_zero else None
+        if ranks.topology.size > 1:
             _check_shared(path, ranks)
         owner_file = ranks.main.of_first(folder.held.owner_file if folder and folder.held else "")
         if folder is None:
@@ -97,11 +97,11 @@ def write_together(
             return write_part()
 
     def begin() -> None:
-        if ranks.leads:
+        if ranks.is_rank_zero:
             stack.enter_context(staged())
 
     def commit() -> None:
-        if ranks.leads:
+        if ranks.is_rank_zero:
             with folder.writing():
                 complete(parts)
             stack.close()

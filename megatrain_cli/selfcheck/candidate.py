@@ -20,26 +20,26 @@ from megatrain_cli.engine.engine import Engine
 from megatrain_cli.engine.gradients.gradient_sum import tensors_in
 from megatrain_cli.events import Event
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import Home
+from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.models.execution import Method
+from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.shrink import LONGEST_PROBE
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.plan.job import Plan
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.selfcheck.reference import Step
 from megatrain_cli.state.allocate import allocate
-from megatrain_cli.state.sharded import DividedState
+from megatrain_cli.state.sharded import ShardedState
 from megatrain_cli.state.unit_state import UnitState
 
 _ROOM = 128  # tokens: for all the examples in one micro-batch
 
 
-class _WatchedSkeleton(Skeleton):
+class _WatchedModel(StreamedModel):
     logits: Tensor
 
     def epilogue(self, hidden: Tensor) -> Tensor:
@@ -47,18 +47,18 @@ class _WatchedSkeleton(Skeleton):
         return self.logits
 
 
-class Trial:
+class Candidate:
     key_width: int  # the most that a row in pieces needed
 
-    def __init__(self, config: PreTrainedConfig, method: Method, weights: dict[str, Tensor]) -> None:
+    def __init__(self, config: PreTrainedConfig, execution: ExecutionConfig, weights: dict[str, Tensor]) -> None:
         self._device = Device()
         self._weights = weights
-        self.skeleton = _WatchedSkeleton(config, self._device.torch, method)
+        self.streamed_model = _WatchedModel(config, self._device.torch, execution)
         # Keeping is the less plain of the two ways, and a kept layer still recomputes some projections.
-        depth = len(self.skeleton.layers)
+        depth = len(self.streamed_model.layers)
         self._placement = Placement(_ROOM, _ROOM, _ROOM, 0, depth, True, True, kept_layers=depth, keeps_attention=True)
 
-    def placed(self, **changes: Any) -> "Trial":
+    def placed(self, **changes: Any) -> "Candidate":
         other = copy(self)
         other._placement = replace(self._placement, **changes)
         return other
@@ -66,7 +66,7 @@ class Trial:
     def logits(self, groups: Sequence[Sequence[Example]]) -> Tensor:
         with self._engine(torch.float32) as (engine, _):
             engine.evaluate([batch for examples in groups for batch in self._pack(examples)], SupervisedLoss(1))
-        return self.skeleton.logits
+        return self.streamed_model.logits
 
     def step(self, examples: Sequence[Example], dtype: torch.dtype) -> Step:
         trained = sum(len(example.input_ids) - 1 for example in examples)
@@ -75,13 +75,13 @@ class Trial:
             return Step(wait().loss, gradients())
 
     def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
-        method = self.skeleton.method
-        return pack(examples, self._placement.micro_batch_tokens, LONGEST_PROBE, method.packing, method.padding)
+        execution = self.streamed_model.execution
+        return pack(examples, self._placement.micro_batch_tokens, LONGEST_PROBE, execution.packing, execution.padding)
 
     @contextmanager
     def _engine(self, dtype: torch.dtype) -> Iterator[tuple[Engine, Callable[[], dict[str, Tensor]]]]:
         """Also yields a function that gives the gradients, after a step."""
-        device, layout, placement = self._device, self.skeleton.layout, self._placement
+        device, layout, placement = self._device, self.streamed_model.layout, self._placement
         memory, compiler = HostMemory(device, _ignore), Compiler(device, False, _ignore)
         plan, alone = Plan(placement, _ROOM, True, {}, {}), Ranks()
         store, buffers = allocate(layout, plan, dtype, True, device, memory, _ignore, None, alone)
@@ -101,11 +101,11 @@ class Trial:
             }
 
         with (
-            closing(Link(device, memory)) as link,
+            closing(CopyEngine(device, memory)) as link,
             closing(AdamW(OptimizerSettings(), store, buffers.whole, device, link, compiler, alone)) as optimizer,
         ):
             engine = Engine(
-                skeleton=self.skeleton,
+                streamed_model=self.streamed_model,
                 compiler=compiler,
                 store=store,
                 partial_sums=buffers.partial,
@@ -121,8 +121,8 @@ class Trial:
             self.key_width = engine.row_keys.key_width
 
 
-def _joined(state: UnitState, gradients: dict[Unit, Home]) -> Tensor:
-    if not isinstance(state, DividedState):
+def _joined(state: UnitState, gradients: dict[Unit, HostTensor]) -> Tensor:
+    if not isinstance(state, ShardedState):
         return cast(Tensor, gradients[state.unit])
     flat = torch.zeros(state.unit.trained_size)
     for part, own, wanted in state.overlaps(0, len(flat)):

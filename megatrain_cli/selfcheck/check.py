@@ -16,14 +16,14 @@ from transformers.integrations import hub_kernels
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.models.execution import Method
+from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.routers import COEFFICIENTS
 from megatrain_cli.models.shrink import random_settings, shrink
 from megatrain_cli.models.sizes import setting
-from megatrain_cli.selfcheck.candidate import Trial
+from megatrain_cli.selfcheck.candidate import Candidate
 from megatrain_cli.selfcheck.compare import Mismatch, compare_logits, compare_steps
-from megatrain_cli.selfcheck.reference import Plain
+from megatrain_cli.selfcheck.reference import Reference
 
 _Found = TypeVar("_Found")
 
@@ -41,21 +41,21 @@ class Request:
     reference: bool
     dtype: torch.dtype
     # Whether some row is long enough, and some table large enough, to look into taking them in parts.
-    cutting: bool = False
-    dividing: bool = False
+    chunks_sequences: bool = False
+    shards_vocabulary: bool = False
     how_to_shorten: str = "Set data.max_length={}"
 
 
-def choose_method(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> Method:
+def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> ExecutionConfig:
     # The trial has no dropout, and attention in pieces could not replay it.
-    if request.cutting and (request.reference or (dropout := random_settings(config))):
+    if request.chunks_sequences and (request.reference or (dropout := random_settings(config))):
         why = "model.attention is eager" if request.reference else f"{min(dropout)} is not 0 (see model.overrides)"
-        return replace(choose_method(config, layout, replace(request, cutting=False)), why_whole=why)
+        return replace(choose_execution(config, layout, replace(request, chunks_sequences=False)), why_not_chunked=why)
     return on_a_shrunken_model(config, request, lambda plain, small: _first_exact(plain, small, layout, request))
 
 
 def on_a_shrunken_model(
-    config: PreTrainedConfig, request: Request, find: Callable[[Plain, PreTrainedConfig], _Found]
+    config: PreTrainedConfig, request: Request, find: Callable[[Reference, PreTrainedConfig], _Found]
 ) -> _Found:
     _refuse_what_no_probe_shows(config, request)
     with _quietly():
@@ -97,9 +97,9 @@ def _shrunk(config: PreTrainedConfig, longest: int) -> PreTrainedConfig:
     return small
 
 
-def _plain(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, seed: int) -> Plain:
+def _plain(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, seed: int) -> Reference:
     try:
-        return Plain(small, seed)
+        return Reference(small, seed)
     except InputError:
         raise
     except Exception as error:
@@ -116,18 +116,18 @@ def _plain(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, 
 
 def _runs(small: PreTrainedConfig) -> bool:
     try:
-        Plain(small, 0)
+        Reference(small, 0)
     except Exception:
         return False
     return True
 
 
-def _candidates(plain: Plain, layout: ModelLayout, request: Request) -> Iterator[Method]:
+def _candidates(plain: Reference, layout: ModelLayout, request: Request) -> Iterator[ExecutionConfig]:
     """From the fastest."""
     # An expert that is a module of its own gets no gradient whenever no token happens to choose it.
     unused = plain.weights.keys() - plain.step.gradients.keys()
     idle = frozenset(name for name in unused if not (plain.may_have_experts and _has_inner_number(name)))
-    ours = Method("megatrain", request.reference, balancing=plain.balancing, idle=idle)
+    ours = ExecutionConfig("megatrain", request.reference, balancing=plain.balancing, idle=idle)
     ways = [replace(ours, packing=True)] * request.packing
     for attention in ("megatrain", "eager") if request.reference else ("megatrain", "sdpa", "eager"):
         ways += [replace(ours, attention=attention, padding=padding) for padding in (True, False)]
@@ -137,11 +137,11 @@ def _candidates(plain: Plain, layout: ModelLayout, request: Request) -> Iterator
         yield way
 
 
-def _first_exact(plain: Plain, small: PreTrainedConfig, layout: ModelLayout, request: Request) -> Method:
+def _first_exact(plain: Reference, small: PreTrainedConfig, layout: ModelLayout, request: Request) -> ExecutionConfig:
     failure: UnsupportedError | None = None
-    for method in _candidates(plain, layout, request):
+    for execution in _candidates(plain, layout, request):
         try:
-            trial = Trial(small, method, plain.weights)
+            trial = Candidate(small, execution, plain.weights)
             compare_logits(trial.logits(plain.unequal), plain.logits)
             compare_steps(trial.step(plain.equal, torch.float32), plain.step)
         except UnsupportedError as error:
@@ -150,19 +150,19 @@ def _first_exact(plain: Plain, small: PreTrainedConfig, layout: ModelLayout, req
             failure = UnsupportedError(f"it fails when run a layer at a time ({one_line(error)})")
             failure.__cause__ = error
         else:
-            if unchecked := _kinds_of_weight(layout) ^ _kinds_of_weight(trial.skeleton.layout):
+            if unchecked := _kinds_of_weight(layout) ^ _kinds_of_weight(trial.streamed_model.layout):
                 raise UnsupportedError(
                     f"shrunk for the self-check, it is another model: one of the two lacks {min(unchecked)}"
                 )
             if request.dtype != torch.float32:
                 _try_bf16(trial, plain)
-            return _with_parts(method, trial, plain, request)
+            return _with_parts(execution, trial, plain, request)
     assert failure is not None
     raise failure  # of the most cautious way
 
 
-def _with_parts(method: Method, whole: Trial, plain: Plain, request: Request) -> Method:
-    def exact(trial: Trial, *, by_logits: bool) -> bool:
+def _with_parts(execution: ExecutionConfig, whole: Candidate, plain: Reference, request: Request) -> ExecutionConfig:
+    def exact(trial: Candidate, *, by_logits: bool) -> bool:
         try:
             if by_logits:
                 compare_logits(trial.logits(plain.unequal), plain.logits)
@@ -174,17 +174,19 @@ def _with_parts(method: Method, whole: Trial, plain: Plain, request: Request) ->
         return True
 
     cut = whole.placed(micro_batch_tokens=_PIECE_TOKENS)
-    part_size = _PART_ROWS * whole.skeleton.layout.hidden_size
+    part_size = _PART_ROWS * whole.streamed_model.layout.hidden_size
     divided = whole.placed(part_size=part_size, resident_embedding=False, resident_head=False)
-    method = replace(method, dividing=request.dividing and exact(divided, by_logits=False))
-    if not request.cutting:
-        return method
-    if method.attention != "megatrain" or not exact(cut, by_logits=True):
-        return replace(method, why_whole="this model's results would differ")
-    return replace(method, why_whole=None, key_factor=-(-cut.key_width // whole.skeleton.layout.widths.widest_key))
+    execution = replace(execution, shards_vocabulary=request.shards_vocabulary and exact(divided, by_logits=False))
+    if not request.chunks_sequences:
+        return execution
+    if execution.attention != "megatrain" or not exact(cut, by_logits=True):
+        return replace(execution, why_not_chunked="this model's results would differ")
+    return replace(
+        execution, why_not_chunked=None, key_factor=-(-cut.key_width // whole.streamed_model.layout.widths.widest_key)
+    )
 
 
-def _try_bf16(trial: Trial, plain: Plain) -> None:
+def _try_bf16(trial: Candidate, plain: Reference) -> None:
     """Some models' code fails on mixed dtypes."""
     try:
         results = trial.step(plain.equal, torch.bfloat16)

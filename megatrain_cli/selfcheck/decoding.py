@@ -11,16 +11,16 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain_cli.errors import one_line
-from megatrain_cli.generation.standalone import decoding_skeleton, open_sampler
+from megatrain_cli.generation.standalone import decoding_model, open_sampler
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.refusal import UnsupportedError
-from megatrain_cli.plan.generation.batches import wave_of
+from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.generation.placement import GenerationPlan
-from megatrain_cli.plan.job import Decoder, Decoding
+from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.selfcheck.check import Request, on_a_shrunken_model
 from megatrain_cli.selfcheck.compare import compare_logits
-from megatrain_cli.selfcheck.reference import Plain
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.selfcheck.reference import Reference
+from megatrain_cli.state.unit_state import ModelState
 
 # Each prompt's length, and how many tokens follow. Some start past every length in a shrunken config, and some pass
 # those on the way. Two can share a call even with no padding, and one of them ends early.
@@ -29,18 +29,18 @@ _STOP_ID = 7
 _BF16_TOLERANCE = 0.5
 
 
-def choose_decoding(config: PreTrainedConfig, request: Request) -> Decoding:
+def choose_decoding(config: PreTrainedConfig, request: Request) -> DecodeConfig:
     return on_a_shrunken_model(config, request, lambda plain, small: _first_exact(plain, small, request))
 
 
-def _candidates(request: Request) -> Iterator[Decoding]:
+def _candidates(request: Request) -> Iterator[DecodeConfig]:
     for cached, padding in ((True, True), (True, False), (False, False)):
         if not request.reference:
-            yield Decoding("sdpa", cached, padding)
-        yield Decoding("eager", cached, padding, request.reference)
+            yield DecodeConfig("sdpa", cached, padding)
+        yield DecodeConfig("eager", cached, padding, request.reference)
 
 
-def _first_exact(plain: Plain, small: PreTrainedConfig, request: Request) -> Decoding:
+def _first_exact(plain: Reference, small: PreTrainedConfig, request: Request) -> DecodeConfig:
     rng = np.random.default_rng(0)
     rows = [np.append(rng.integers(8, 100, prompt + new - 1), _STOP_ID).astype(np.int32) for prompt, new in _SEQUENCES]
     beginnings = (
@@ -48,11 +48,13 @@ def _first_exact(plain: Plain, small: PreTrainedConfig, request: Request) -> Dec
     )
     expected = torch.stack([plain.next_logits(beginning) for beginning in beginnings])
     failure: UnsupportedError | None = None
-    for way in _candidates(request):
+    for decode_config in _candidates(request):
         try:
-            compare_logits(own := _logits(plain, small, way, rows, torch.float32), expected[:, : own.shape[1]])
+            compare_logits(
+                own := _logits(plain, small, decode_config, rows, torch.float32), expected[:, : own.shape[1]]
+            )
             if request.dtype != torch.float32:
-                error = (_logits(plain, small, way, rows, request.dtype) - own).norm() / own.norm()
+                error = (_logits(plain, small, decode_config, rows, request.dtype) - own).norm() / own.norm()
                 if not math.isfinite(error) or error > _BF16_TOLERANCE:
                     raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
         except UnsupportedError as error:
@@ -61,20 +63,24 @@ def _first_exact(plain: Plain, small: PreTrainedConfig, request: Request) -> Dec
             failure = UnsupportedError(f"it fails when it generates a layer at a time ({one_line(error)})")
             failure.__cause__ = error
         else:
-            return way
+            return decode_config
     assert failure is not None
     raise failure
 
 
-def _logits(plain: Plain, small: PreTrainedConfig, way: Decoding, rows: list[np.ndarray], dtype: torch.dtype) -> Tensor:
+def _logits(
+    plain: Reference, small: PreTrainedConfig, decode_config: DecodeConfig, rows: list[np.ndarray], dtype: torch.dtype
+) -> Tensor:
     """Before each token that follows a prompt. Half of the layers keep their cache on the host."""
     device, seen = Device(), [list[Tensor]() for _ in rows]
-    skeleton, lengths = decoding_skeleton(small, way, device), [prompt for prompt, _ in _SEQUENCES]
-    job = Decoder(skeleton.layout, dtype.itemsize, way, max(new for _, new in _SEQUENCES), group_tokens=128)
-    wave = wave_of(job, lengths, range(len(rows)), 2**62)
-    wave = replace(wave, layers_on_host=(len(skeleton.layers) + 1) // 2)
+    streamed_model, lengths = decoding_model(small, decode_config, device), [prompt for prompt, _ in _SEQUENCES]
+    job = Decoder(
+        streamed_model.layout, dtype.itemsize, decode_config, max(new for _, new in _SEQUENCES), group_tokens=128
+    )
+    decode_batch = decode_batch_of(job, lengths, range(len(rows)), 2**62)
+    decode_batch = replace(decode_batch, layers_on_host=(len(streamed_model.layers) + 1) // 2)
 
-    def fill(store: Store) -> None:
+    def fill(store: ModelState) -> None:
         for unit, state in store.items():
             for tensor in unit.tensors:
                 state.write(tensor.offset, plain.weights[tensor.names[0]].flatten().numpy())
@@ -85,9 +91,9 @@ def _logits(plain: Plain, small: PreTrainedConfig, way: Decoding, rows: list[np.
         return torch.tensor([rows[own][lengths[own] + len(seen[own]) - 1] for own in sequences])
 
     with ExitStack() as cleanup:
-        plan = GenerationPlan(job, [wave], list(job.layout.units), [], 0)
-        sampler = open_sampler(skeleton, plan, dtype, device, fill, lambda _: None, cleanup)
+        plan = GenerationPlan(job, [decode_batch], list(job.layout.units), [], 0)
+        sampler = open_sampler(streamed_model, plan, dtype, device, fill, lambda _: None, cleanup)
         sampler.complete(
-            [row[:length] for row, length in zip(rows, lengths, strict=True)], wave, as_written, {_STOP_ID}
+            [row[:length] for row, length in zip(rows, lengths, strict=True)], decode_batch, as_written, {_STOP_ID}
         )
     return torch.stack([logits for own in seen for logits in own])

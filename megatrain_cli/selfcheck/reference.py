@@ -28,7 +28,7 @@ class Step:
     gradients: dict[str, Tensor]
 
 
-class Plain:
+class Reference:
     def __init__(self, config: PreTrainedConfig, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
         self._model = build(config, "eager", "eager")

@@ -34,7 +34,7 @@ def check_same_setup(ranks: Ranks, setup: Setup, identity: dict[str, Any]) -> No
         "objective.rewards": identity.get("objective.rewards"),
         "the rewards' files": setup.sampling.rewards.file_hashes if setup.sampling else None,
         "the precision that the device allows": setup.precision,
-        "what the self-check allows": setup.skeleton.method.fields(),
+        "what the self-check allows": setup.streamed_model.execution.fields(),
     }
     check_same(ranks, found)
 

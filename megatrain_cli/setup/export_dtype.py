@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatrain_cli.checkpoint.reader import Archive
+from megatrain_cli.checkpoint.reader import Checkpoint
 from megatrain_cli.setup.run_setup import Setup
 
 
@@ -13,7 +13,7 @@ def export_dtype(setup: Setup) -> str:
     return "fp32" if setting == "auto" and setup.precision == "fp32" else setting
 
 
-def is_exported_as_asked(summary: dict[str, Any], setup: Setup, checkpoints: list[Archive]) -> bool:
+def is_exported_as_asked(summary: dict[str, Any], setup: Setup, checkpoints: list[Checkpoint]) -> bool:
     """Whether a finished run's model needs no new export. `checkpoints` has the newest first."""
     if summary["dtype"] == export_dtype(setup):
         return True

@@ -54,7 +54,9 @@ def _length_that_fits(setup: Setup, job: Job, budgets: Budgets) -> int | None:
         held_out = None if setup.held_out is None else _within(setup.held_out, limit, setup)
         if train is None:
             return False
-        _, workload = measure_steps(Data(train, held_out), setup.recipe, setup.skeleton.method.packing, setup.team.size)
+        _, workload = measure_steps(
+            Data(train, held_out), setup.recipe, setup.streamed_model.execution.packing, setup.topology.size
+        )
         return make_plan(replace(job, workload=workload), budgets).fits
 
     if not limits or not fits(limits[-1]):

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatrain_cli.checkpoint.reader import open_archive
+from megatrain_cli.checkpoint.reader import open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.data.sources.commits import pin_commits
 from megatrain_cli.errors import InputError
@@ -66,6 +66,6 @@ def _sound_copy(run: EarlierRun) -> Path | None:
     for folder in run.copies_of_the_model():
         if folder.name == MODEL:
             return folder
-        with suppress(DamagedError):  # `read_history` names it
-            return open_archive(folder).folder
+        with suppress(DamagedError):  # `read_resume_state` names it
+            return open_checkpoint(folder).folder
     return None

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.core.layout import TensorLayout
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 
 Rows = NDArray[np.float64]
 
@@ -43,7 +43,7 @@ def read_rows(weights: SourceWeights, tensor: TensorLayout, ids: Sequence[int]) 
     return np.array([values(id_ * width, (id_ + 1) * width) for id_ in ids], np.float64).reshape(len(ids), width)
 
 
-def write_new_rows(store: Store, weights: SourceWeights, new_rows: dict[str, NewRows]) -> None:
+def write_new_rows(store: ModelState, weights: SourceWeights, new_rows: dict[str, NewRows]) -> None:
     """`new_rows` is by tensor name. Units that the store lacks are passed over."""
     for unit, state in store.items():
         for tensor in unit.tensors:

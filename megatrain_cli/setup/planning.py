@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.io.writing import free_bytes, nearest_existing, same_disk
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING
 from megatrain_cli.core.rates import Rates
@@ -19,7 +19,12 @@ from megatrain_cli.plan.disk_space import DiskJob, DiskPlan, plan_disk
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report.forecast import Pace, Shortage, disk_shortage, pace_of
-from megatrain_cli.plan.report.wording import describe_placement, describe_shortage, warn_of_small_steps, warn_of_waves
+from megatrain_cli.plan.report.wording import (
+    describe_placement,
+    describe_shortage,
+    warn_of_decode_batches,
+    warn_of_small_steps,
+)
 from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.quantities import format_bytes
@@ -27,7 +32,7 @@ from megatrain_cli.recipe.schema import ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.export_dtype import export_dtype
 from megatrain_cli.setup.huge_rows import explain_shortage
-from megatrain_cli.setup.resume import History
+from megatrain_cli.setup.resume import ResumeState
 from megatrain_cli.setup.run_setup import DTYPES, Setup
 from megatrain_cli.setup.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
 from megatrain_cli.system import host
@@ -47,7 +52,7 @@ class Planned:
 
 
 def check_fit(
-    setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets
+    setup: Setup, compiled: bool, disk: DiskPlan, contents: ExportIndex, budgets: Budgets
 ) -> tuple[Job, Budgets, Plan]:
     """Refuses a run that does not fit. It allocates nothing, even for a probe."""
     job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=contents.unused_bytes())
@@ -58,7 +63,7 @@ def check_fit(
 
 
 def plan_run(
-    setup: Setup, compiled: bool, disk: DiskPlan, contents: Contents, budgets: Budgets, report: Report
+    setup: Setup, compiled: bool, disk: DiskPlan, contents: ExportIndex, budgets: Budgets, report: Report
 ) -> Planned:
     job, budgets, plan = check_fit(setup, compiled, disk, contents, budgets)
     rates, pace, resuming = None, None, disk.job.existing > 0
@@ -69,17 +74,21 @@ def plan_run(
         rates = _measure_together(setup, disk_dir)
         plan = make_plan(job, budgets, rates)
         pace = pace_of(job, budgets, plan, rates, disk, disk_gb_per_s=None)
-    if job.micro_batch_tokens is not None and job.micro_batch_tokens < job.workload.longest_example and not job.cutting:
+    if (
+        job.micro_batch_tokens is not None
+        and job.micro_batch_tokens < job.workload.longest_example
+        and not job.chunks_sequences
+    ):
         longest = job.workload.longest_example
         text = f"resources.micro_batch_tokens is raised to the longest example, {longest:,}"
-        report(Notice(f"{text}. A row cannot go through a layer in pieces, since {job.why_whole}."))
+        report(Notice(f"{text}. A row cannot go through a layer in pieces, since {job.why_not_chunked}."))
     memory = f"{format_bytes(plan.device_bytes)} of GPU memory and " * budgets.on_gpu + format_bytes(plan.host_bytes)
     speed = f"; about {pace.step.seconds:.3g} s a step, limited by {pace.bottleneck}" if pace else ""
     details = [f"{name}: {text}" for name, text in describe_placement(job, plan).items()]
     report(Notice("\n  ".join([f"Plan: up to {memory} of RAM{speed}.", *details])))
     if pace and not resuming and (warning := warn_of_small_steps(job, pace)):
         report(Notice(warning, warning=True))
-    if warning := warn_of_waves(job, plan):
+    if warning := warn_of_decode_batches(job, plan):
         report(Notice(warning, warning=True))
     return setup.ranks.main.of_first(Planned(budgets, plan, beside_state(disk, disk_dir, plan), rates, pace))
 
@@ -102,7 +111,7 @@ def _measure_together(setup: Setup, disk_dir: Path | None) -> Rates:
     """All ranks at once, as they will compete for the host's memory. The slowest sets the pace."""
     ranks = setup.ranks
     rates = measure_rates(setup.device, DTYPES[setup.precision], lambda _: None)  # the run reports a failure to pin
-    if disk_dir is not None and ranks.leads:
+    if disk_dir is not None and ranks.is_rank_zero:
         rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
     machines = ranks.by_machine(rates)
     return replace(
@@ -112,7 +121,7 @@ def _measure_together(setup: Setup, disk_dir: Path | None) -> Rates:
             sum(own.optimizer_gparams_per_second_link_busy for own in each) for each in machines
         ),
         disk=machines[0][0].disk,
-        exchange=ranks.rates if ranks.team.size > 1 else None,
+        exchange=ranks.rates if ranks.topology.size > 1 else None,
     )
 
 
@@ -122,8 +131,11 @@ def refuse_if_short(*shortages: Shortage | None) -> None:
 
 
 def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
-    recipe, method, layout = setup.recipe, setup.skeleton.method, setup.skeleton.layout
-    micro_batch, eager_attention = recipe.resources.micro_batch_tokens, method.reference or method.attention == "eager"
+    recipe, execution, layout = setup.recipe, setup.streamed_model.execution, setup.streamed_model.layout
+    micro_batch, eager_attention = (
+        recipe.resources.micro_batch_tokens,
+        execution.reference or execution.attention == "eager",
+    )
     dropout = any(re.search("att(entio)?n", name) for name in random_settings(setup.source.config))
     native_bf16 = setup.device.native_bf16 or on_gpu != setup.device.is_gpu
     return Job(
@@ -137,16 +149,16 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         unfused_dropout=dropout and (eager_attention or not on_gpu or layout.edits_scores),
         micro_batch_tokens=None if micro_batch == "auto" else micro_batch,
         saves=recipe.output.export or recipe.output.checkpoint_every is not None,
-        own_masks=method.attention != "megatrain",
+        own_masks=execution.attention != "megatrain",
         attention_dropout=dropout,
-        balancing=method.balancing,
-        why_whole=method.why_whole,
-        dividing=method.dividing,
+        balancing=execution.balancing,
+        why_not_chunked=execution.why_not_chunked,
+        shards_vocabulary=execution.shards_vocabulary,
         previews=recipe.objective.name == "dpo",
         reference_copy=setup.sampling is not None and recipe.objective.effective_beta > 0,
         sampling=setup.decoder(on_gpu) if setup.sampling else None,
         direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
-        team=setup.team,
+        topology=setup.topology,
     )
 
 
@@ -183,7 +195,7 @@ def budgets_of(
 
 
 def disk_plan_of(
-    setup: Setup, folder: RunFolder, history: History, contents: Contents, files: dict[str, bytes]
+    setup: Setup, folder: RunFolder, history: ResumeState, contents: ExportIndex, files: dict[str, bytes]
 ) -> DiskPlan:
     output, source = setup.recipe.output, setup.source
     small_files, metrics = sum(map(len, files.values())), _METRICS_BYTES_A_STEP * min(setup.total_steps, 10**5)

@@ -19,9 +19,9 @@ def open_rank_device(requested: str, ranks: Ranks, report: Report) -> Device:
     if ranks.sharing_the_gpu > 1:
         text = f"{ranks.sharing_the_gpu} ranks share one GPU, over Gloo, which is slower than one rank."
         report(Notice(f"{text} Start one for each GPU, with resources.device=auto.", warning=True))
-    if ranks.team.per_machine > 1:
+    if ranks.topology.per_machine > 1:
         allowed = set().union(*ranks.by_machine(os.sched_getaffinity(0))[ranks.machine])
-        cores = max(1, host.usable_cores(allowed) // ranks.team.per_machine)
+        cores = max(1, host.usable_cores(allowed) // ranks.topology.per_machine)
         device.take_cores(cores)
         if not device.is_gpu:  # torchrun leaves each rank one thread
             torch.set_num_threads(cores)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_cli.checkpoint.load import fill_from_files
-from megatrain_cli.checkpoint.reader import Archive, open_archive
+from megatrain_cli.checkpoint.reader import Checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
@@ -22,8 +22,8 @@ _WAY_OUT = "Choose another output.dir, or use --restart to discard that run."
 
 
 @dataclass(frozen=True)
-class History:
-    checkpoints: list[Archive]  # newest first; their arrays are not checked yet
+class ResumeState:
+    checkpoints: list[Checkpoint]  # newest first; their arrays are not checked yet
     record: dict[str, Any] | None  # as `record_of` gives it. An earlier version wrote only its first three keys
     summary: dict[str, Any] | None
 
@@ -40,18 +40,18 @@ class History:
         return step_of(self.checkpoints[0]) if self.checkpoints else 0
 
 
-def step_of(checkpoint: Archive) -> int:
+def step_of(checkpoint: Checkpoint) -> int:
     return int((checkpoint.training or {})["step"])
 
 
-def read_history(folder: RunFolder, report: Report) -> History:
+def read_resume_state(folder: RunFolder, report: Report) -> ResumeState:
     checkpoints = []
     for path in folder.checkpoints():
         try:
-            checkpoints.append(open_archive(path))
+            checkpoints.append(open_checkpoint(path))
         except DamagedError as error:
             report(passed_over(path, error))
-    return History(checkpoints, checkpoints[0].training if checkpoints else folder.record(), folder.summary())
+    return ResumeState(checkpoints, checkpoints[0].training if checkpoints else folder.record(), folder.summary())
 
 
 def passed_over(checkpoint: Path, error: DamagedError) -> Notice:
@@ -79,7 +79,9 @@ def record_of(setup: Setup, identity: dict[str, Any], source: dict[str, Any] | N
     }
 
 
-def is_finished(history: History, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report) -> bool:
+def is_finished(
+    history: ResumeState, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report
+) -> bool:
     """Raises unless this start is the same run as the one in the folder, and can do what is asked."""
     _check_same_run(history, folder, setup, identity, report)
     summary, output = history.summary, setup.recipe.output
@@ -118,7 +120,7 @@ def is_finished(history: History, folder: RunFolder, setup: Setup, identity: dic
 
 
 def _check_same_run(
-    history: History, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report
+    history: ResumeState, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report
 ) -> None:
     if (record := history.record) is None:
         return
@@ -144,7 +146,7 @@ def _check_same_run(
 
 
 @contextmanager
-def explaining_new_refusals(history: History) -> Iterator[None]:
+def explaining_new_refusals(history: ResumeState) -> Iterator[None]:
     """Adds to the refusal of a run's inputs that an earlier version, which checked less, began the run."""
     try:
         yield
@@ -158,14 +160,14 @@ def explaining_new_refusals(history: History) -> Iterator[None]:
         ) from error
 
 
-def _where_training_is_kept(history: History) -> str:
+def _where_training_is_kept(history: ResumeState) -> str:
     return (
         f"Its training is kept in {history.checkpoints[0].folder}, which `megatrain convert` exports, and which can be "
         "the model.path of a new run."
     )
 
 
-def _saved_stop_ids_differ(history: History, setup: Setup) -> bool:
+def _saved_stop_ids_differ(history: ResumeState, setup: Setup) -> bool:
     """Only GRPO's identity has stop ids, but every checkpoint has the generation config that it was saved with."""
 
     def stop_ids(files: dict[str, bytes]) -> set[int]:
@@ -175,7 +177,7 @@ def _saved_stop_ids_differ(history: History, setup: Setup) -> bool:
         except (ValueError, LookupError, TypeError):
             return set()
 
-    return bool(history.checkpoints) and stop_ids(history.checkpoints[0].files) != stop_ids(setup.companions)
+    return bool(history.checkpoints) and stop_ids(history.checkpoints[0].files) != stop_ids(setup.auxiliary_files)
 
 
 def _weights_differ(source: dict[str, str] | None, setup: Setup, report: Report) -> bool:

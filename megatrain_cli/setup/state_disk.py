@@ -47,4 +47,4 @@ def open_state_disk(folder: Path, ranks: Ranks) -> DiskMemory:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"resources.disk_dir: {folder} cannot be made ({error.strerror}). Choose another.") from error
-    return DiskMemory(folder, ranks.share_file if ranks.team.per_machine > 1 else None)
+    return DiskMemory(folder, ranks.share_file if ranks.topology.per_machine > 1 else None)

@@ -7,25 +7,27 @@ import numpy as np
 
 from megatrain_cli.data.chat.template import ChatTemplate, read_template
 from megatrain_cli.data.chat.template_defaults import trained_switch, with_template_defaults
-from megatrain_cli.data.chat.template_probe import TemplateHabits, find_stop_ids
+from megatrain_cli.data.chat.template_probe import TemplateProbe, find_stop_ids
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.tokenizer.export import with_processor_template
 from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.generation.stopping import Ending
-from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_companions, with_stop_ids
+from megatrain_cli.generation.stopping import StopTokens
+from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_auxiliary_files, with_stop_ids
 from megatrain_cli.models.source.config import ModelSource
 from megatrain_cli.recipe.schema import Recipe
 
 _GENERATION = "generation_config.json"
 
 
-def companions_that_stop(source: ModelSource, recipe: Recipe, examples: Examples, report: Report) -> dict[str, bytes]:
+def auxiliary_files_with_stop_ids(
+    source: ModelSource, recipe: Recipe, examples: Examples, report: Report
+) -> dict[str, bytes]:
     path = recipe.data.chat_template
     if path is not None:
-        return _as_trained(read_companions(source, read_template(path)), source, recipe, examples, report)
-    files = read_companions(source)
+        return _as_trained(read_auxiliary_files(source, read_template(path)), source, recipe, examples, report)
+    files = read_auxiliary_files(source)
     if has_chat_template(files):
         if recipe.data.template_arguments:
             return _as_trained(files, source, recipe, examples, report)
@@ -41,7 +43,7 @@ def _as_trained(
         return files
     settings, trusted = recipe.data, recipe.model.trust_remote_code
     terminators = find_stop_ids(source.folder, settings.chat_template, trusted, settings.template_arguments)
-    known = sorted(Ending(source, files, trusted).stop_ids)
+    known = sorted(StopTokens(source, files, trusted).stop_ids)
     lacking = [stop_id for stop_id in terminators if stop_id not in known]
     # A base model may have a template, and stop only at the end of a document.
     trains_chats = settings.chat_template is not None or np.isin(terminators, examples.summary.distinct_ids).any()
@@ -64,7 +66,7 @@ def _without_reasoning_stops(
     files: dict[str, bytes], template: ChatTemplate, stop_ids: list[int], source: ModelSource, report: Report
 ) -> dict[str, bytes]:
     """A stop id that closes the reasoning would end generation before the answer."""
-    kept = TemplateHabits(template, with_tools=False).model_stops
+    kept = TemplateProbe(template, with_tools=False).model_stops
     ids = template.tokenizer.get_added_vocab()
     dropped = {ids[stop]: stop for stop in template.model_stops if stop not in kept}
     if not dropped:

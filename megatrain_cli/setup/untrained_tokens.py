@@ -14,8 +14,8 @@ from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.data.tokenizer.special_tokens import special_tokens_used
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.generation.stopping import Ending
-from megatrain_cli.models.source.auxiliary_files import read_companions
+from megatrain_cli.generation.stopping import StopTokens
+from megatrain_cli.models.source.auxiliary_files import read_auxiliary_files
 from megatrain_cli.models.units import weights_of
 from megatrain_cli.setup.new_rows import SAMPLE, NewRows, Rows, read_rows, spaced
 from megatrain_cli.setup.run_setup import Setup
@@ -38,14 +38,14 @@ def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dic
     tokenizer = load_tokenizer(folder, trusted)
     document_ends = _document_ends(setup, tokenizer)
     # A model that needs no further stop id may have been fine-tuned on such data already.
-    may_be_tuned = _stop_ids(setup) <= Ending(setup.source, read_companions(setup.source), trusted).stop_ids
+    may_be_tuned = _stop_ids(setup) <= StopTokens(setup.source, read_auxiliary_files(setup.source), trusted).stop_ids
 
     def untrained(table: TensorLayout, ids: Sequence[int]) -> list[int]:
         added = sorted(id_ for id_ in tokenizer.added_tokens_decoder if id_ < table.shape[0])
         read = partial(read_rows, weights, table)
         return untrained_rows(read, table.shape[0], ids, added, document_ends, may_be_tuned=may_be_tuned)
 
-    model = setup.skeleton.model
+    model = setup.streamed_model.model
     embedding = _tensor_of(setup, model.get_input_embeddings(), "weight")
     head = _tensor_of(setup, model.get_output_embeddings(), "weight")
     assert embedding is not None, "every model has an embedding"
@@ -134,9 +134,9 @@ def _tensor_of(setup: Setup, module: Any, parameter: str) -> TensorLayout | None
     weight = getattr(module, parameter, None)
     if weight is None:
         return None
-    name = weights_of(setup.skeleton.model)[weight][0]
+    name = weights_of(setup.streamed_model.model)[weight][0]
     return next(
-        (tensor for unit in setup.skeleton.layout.ends for tensor in unit.tensors if name in tensor.names), None
+        (tensor for unit in setup.streamed_model.layout.ends for tensor in unit.tensors if name in tensor.names), None
     )
 
 
@@ -149,7 +149,7 @@ def _document_ends(setup: Setup, tokenizer: Any) -> list[int]:
 
 
 def _stop_ids(setup: Setup) -> frozenset[int]:
-    return Ending(setup.source, setup.companions, setup.recipe.model.trust_remote_code).stop_ids
+    return StopTokens(setup.source, setup.auxiliary_files, setup.recipe.model.trust_remote_code).stop_ids
 
 
 def _to_be_written(setup: Setup, ids: list[int]) -> list[int]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.load import fill_from_checkpoint, fill_from_files, fill_randomly, fill_some_from_files
-from megatrain_cli.checkpoint.reader import Archive
+from megatrain_cli.checkpoint.reader import Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights, headers_of, match_weights
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.core.layout import ModelLayout
@@ -24,11 +24,11 @@ from megatrain_cli.run_folder.files import METRICS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.agreement import check_same
 from megatrain_cli.setup.new_rows import NewRows, write_new_rows
-from megatrain_cli.setup.resume import History, none_is_sound, passed_over, step_of
+from megatrain_cli.setup.resume import ResumeState, none_is_sound, passed_over, step_of
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.setup.untrained_tokens import choose_new_rows
 from megatrain_cli.state.sharded import on_the_device
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 
 # Towers, and buffers that older versions of transformers saved.
 _EXPECTED_UNUSED = re.compile(r"vis|audio|projector|mtp|inv_freq$|masked_bias$|att(entio)?n\.bias$")
@@ -36,7 +36,7 @@ _EXPECTED_UNUSED = re.compile(r"vis|audio|projector|mtp|inv_freq$|masked_bias$|a
 
 @dataclass(frozen=True)
 class Start:
-    contents: Contents
+    contents: ExportIndex
     step: int
     metrics: bytes
     checkpoints: list[Path]  # the one that was loaded, and those before it
@@ -49,10 +49,10 @@ class Origin:
 
     identity: dict[str, Any]  # with all else that decides what they compute
     is_loaded: bool  # in the run's store, which has not trained yet
-    load: Callable[[Store, str], None]  # also takes why they are needed
+    load: Callable[[ModelState, str], None]  # also takes why they are needed
 
 
-def draw_weights(config: PreTrainedConfig, layout: ModelLayout, seed: int, store: Store, report: Report) -> None:
+def draw_weights(config: PreTrainedConfig, layout: ModelLayout, seed: int, store: ModelState, report: Report) -> None:
     fill_randomly(store, deviation_of(config), seed, small_tensors(config, layout, seed), report)
 
 
@@ -64,10 +64,10 @@ def _passed_through(names: list[str]) -> Notice:
     return Notice(text + doubt * bool(suspects), warning=bool(suspects))
 
 
-class Starter:
+class WeightLoader:
     """Making one finds the tensors and checks their names and shapes. `fill` reads their values."""
 
-    def __init__(self, setup: Setup, history: History) -> None:
+    def __init__(self, setup: Setup, history: ResumeState) -> None:
         self._setup = setup
         self._history = history
         self._weights: SourceWeights | None = None
@@ -76,44 +76,46 @@ class Starter:
         elif setup.recipe.model.init == "pretrained":
             with setup.ranks.fetching():
                 self._weights = setup.open_weights()
-        self.contents = setup.contents_by_config() if self._weights is None else Contents.of(self._weights)
+        self.contents = setup.export_index_by_config() if self._weights is None else ExportIndex.of(self._weights)
 
-    def fill(self, store: Store, folder: RunFolder, report: Report) -> Start:
+    def fill(self, store: ModelState, folder: RunFolder, report: Report) -> Start:
         setup = self._setup
         if self._history.checkpoints:
             return self._resume(store, folder, report)
         if self._weights is None:
             if any(name.endswith(("vision_config", "audio_config")) for name in setup.source.config_json):
                 text = "model.init=random draws the text model alone, so the export has no towers."
-                report(Notice(f"{text} Load it as a {type(setup.skeleton.model).__name__}."))
+                report(Notice(f"{text} Load it as a {type(setup.streamed_model.model).__name__}."))
             self._draw(store, report)
             return Start(self.contents, 0, b"", [], None)
         if self.contents.unused:
             report(_passed_through([tensor.name for tensor in self.contents.unused]))
-        new_rows = setup.ranks.leader_does(partial(choose_new_rows, setup, self._weights, report))
+        new_rows = setup.ranks.on_rank_zero(partial(choose_new_rows, setup, self._weights, report))
         fingerprint = self._load(store, self._weights, new_rows, report)
         source: dict[str, Any] = {"stamp": setup.source.stamp(), "fingerprint": fingerprint}
         if new_rows:
             source["new_rows"] = new_rows
         return Start(self._to_write(self.contents), 0, b"", [], setup.ranks.main.of_first(source))
 
-    def _to_write(self, contents: Contents) -> Contents:
-        return contents.in_memory() if self._setup.ranks.leads else replace(contents, unused=[])
+    def _to_write(self, contents: ExportIndex) -> ExportIndex:
+        return contents.in_memory() if self._setup.ranks.is_rank_zero else replace(contents, unused=[])
 
-    def _to_fill(self, store: Store) -> Store:
+    def _to_fill(self, store: ModelState) -> ModelState:
         """A machine's first rank fills all that they share, so none may still be using that."""
         self._setup.ranks.main.barrier()
-        return store if self._setup.ranks.is_first_here else on_the_device(store)
+        return store if self._setup.ranks.is_local_rank_zero else on_the_device(store)
 
-    def _draw(self, store: Store, report: Report) -> None:
+    def _draw(self, store: ModelState, report: Report) -> None:
         setup = self._setup
-        draw_weights(setup.source.config, setup.skeleton.layout, setup.recipe.train.seed, self._to_fill(store), report)
+        draw_weights(
+            setup.source.config, setup.streamed_model.layout, setup.recipe.train.seed, self._to_fill(store), report
+        )
         setup.ranks.main.barrier()
 
-    def _load(self, store: Store, weights: SourceWeights, new_rows: dict[str, NewRows], report: Report) -> str:
+    def _load(self, store: ModelState, weights: SourceWeights, new_rows: dict[str, NewRows], report: Report) -> str:
         """Returns the fingerprint of the weights as their files have them."""
         ranks, own, fingerprint = self._setup.ranks, self._to_fill(store), ""
-        if ranks.is_first_here:
+        if ranks.is_local_rank_zero:
             fingerprint = fill_from_files(own, weights, report)
         else:
             fill_some_from_files(own, weights)
@@ -126,7 +128,7 @@ class Starter:
         setup = self._setup
         new_rows = (source or {}).get("new_rows", {})
 
-        def load(store: Store, why: str) -> None:
+        def load(store: ModelState, why: str) -> None:
             if source is None:
                 self._draw(store, report)
             elif not setup.source.stamp():
@@ -144,12 +146,12 @@ class Starter:
             identity["new_rows"] = new_rows
         return Origin(identity, not self._history.checkpoints, load)
 
-    def _resume(self, store: Store, folder: RunFolder, report: Report) -> Start:
+    def _resume(self, store: ModelState, folder: RunFolder, report: Report) -> Start:
         for index, checkpoint in enumerate(self._history.checkpoints):
             own, damage = self._to_fill(store), None
             try:
                 weights = self._match(checkpoint)
-                contents = self._to_write(Contents.of(weights))
+                contents = self._to_write(ExportIndex.of(weights))
                 fill_from_checkpoint(own, checkpoint, weights, report)
             except DamagedError as error:
                 damage = passed_over(checkpoint.folder, error)
@@ -166,7 +168,7 @@ class Starter:
             return Start(contents, step_of(checkpoint), checkpoint.files[METRICS], kept, source)
         raise none_is_sound(folder)
 
-    def _match(self, checkpoint: Archive) -> SourceWeights:
-        model, layout = self._setup.skeleton.model, self._setup.skeleton.layout
-        naming = match_names(model, layout, headers_of(checkpoint.tensors), checkpoint.folder)
-        return match_weights(checkpoint.tensors, layout, naming)
+    def _match(self, checkpoint: Checkpoint) -> SourceWeights:
+        model, layout = self._setup.streamed_model.model, self._setup.streamed_model.layout
+        weight_map = match_names(model, layout, headers_of(checkpoint.tensors), checkpoint.folder)
+        return match_weights(checkpoint.tensors, layout, weight_map)

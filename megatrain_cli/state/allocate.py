@@ -7,17 +7,17 @@ from functools import partial
 import torch
 
 from megatrain_cli.core.layout import ModelLayout, Unit
-from megatrain_cli.core.topology import keepers_of
+from megatrain_cli.core.topology import owners_of
 from megatrain_cli.core.vocabulary_shards import divide
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.events import Report, counter
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import DiskMemory, Home
+from megatrain_cli.hardware.memory.disk import DiskMemory, HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.memory.shared import SharedMemory
 from megatrain_cli.plan.job import Plan
-from megatrain_cli.state.sharded import DividedState
-from megatrain_cli.state.unit_state import DeviceState, HostState, Memory, Store, UnitState
+from megatrain_cli.state.sharded import ShardedState
+from megatrain_cli.state.unit_state import DeviceState, HostState, Memory, ModelState, UnitState
 from megatrain_cli.state.weights_only import WeightsOnly
 
 
@@ -26,9 +26,9 @@ class GradientBuffers:
     """Each lies where its unit's state does. Off the device, it is of this rank's slice alone."""
 
     # A step's gradient, until the norm is known. Without clipping, a unit on the host has none.
-    whole: dict[Unit, Home]
+    whole: dict[Unit, HostTensor]
     # The fp32 sum that one walk leaves to the next. It shares its memory with `whole`, which takes its place.
-    partial: dict[Unit, Home]
+    partial: dict[Unit, HostTensor]
 
 
 def allocate(
@@ -41,12 +41,12 @@ def allocate(
     report: Report,
     disk: DiskMemory | None,
     ranks: Ranks,
-) -> tuple[Store, GradientBuffers]:
-    store: Store = {}
-    team, keepers = ranks.team, keepers_of(layout, ranks.team.machines)
+) -> tuple[ModelState, GradientBuffers]:
+    store: ModelState = {}
+    topology, owners = ranks.topology, owners_of(layout, ranks.topology.machines)
     ram: Memory = memory
-    if team.per_machine > 1:
-        ram = SharedMemory(plan.host_bytes, ranks.share_file, memory, ranks.local_rank, team.per_machine)
+    if topology.per_machine > 1:
+        ram = SharedMemory(plan.host_bytes, ranks.share_file, memory, ranks.local_rank, topology.per_machine)
     buffers, placement = GradientBuffers({}, {}), plan.placement
     resident = placement.resident_units(layout)
 
@@ -54,15 +54,15 @@ def allocate(
         assert disk is not None or not on_disk
         return disk if disk is not None and unit in on_disk else ram
 
-    def add_buffers(unit: Unit, make: Callable[[int, torch.dtype], Home], *, whole: bool, sums: bool) -> None:
+    def add_buffers(unit: Unit, make: Callable[[int, torch.dtype], HostTensor], *, whole: bool, sums: bool) -> None:
         if (whole or sums) and len(buffer := make(unit.trained_size, torch.float32 if sums else dtype)):
             if sums:
                 buffers.partial[unit] = buffer
             if whole:
                 buffers.whole[unit] = buffer.view(dtype)[: len(buffer)]
 
-    def own_slice(place: Memory, size: int, dtype: torch.dtype) -> Home:
-        span = team.slice_of(size, ranks.local_rank)
+    def own_slice(place: Memory, size: int, dtype: torch.dtype) -> HostTensor:
+        span = topology.slice_of(size, ranks.local_rank)
         if isinstance(place, DiskMemory):  # the ranks share its file, so each reserves the whole
             return place.zeros(size, dtype, pin_from=0)[span]
         return memory.zeros(span.stop - span.start, dtype, pin_from=0)
@@ -70,12 +70,12 @@ def allocate(
     def off_device(unit: Unit, within: Unit, *, tied: bool = False) -> UnitState:
         of_weights = memory_of(within, placement.units_with_weights_on_disk(layout))
         state: UnitState
-        if keepers[within] == ranks.machine:
+        if owners[within] == ranks.machine:
             state = HostState(unit, dtype, of_weights, memory_of(within, placement.units_with_moments_on_disk(layout)))
             add_buffers(unit, partial(own_slice, of_weights), whole=clipping, sums=plan.splits_steps or tied)
         else:
             state = WeightsOnly(unit, dtype, of_weights)
-        state.keeper = keepers[within]
+        state.owner = owners[within]
         return state
 
     def on_device(size: int, dtype: torch.dtype) -> torch.Tensor:
@@ -85,12 +85,12 @@ def allocate(
     for unit in layout.units:
         if unit in resident:
             store[unit] = DeviceState(unit, dtype, device)
-            store[unit].keeper = keepers[unit]
+            store[unit].owner = owners[unit]
             add_buffers(unit, on_device, whole=True, sums=plan.splits_steps)
         elif placement.part_size and unit in layout.ends:
             division = divide(layout, unit, placement.part_size)
             states = {own: off_device(own, unit, tied=own in division.tied_units) for own in division.units}
-            store[unit] = DividedState(unit, division, states)
+            store[unit] = ShardedState(unit, division, states)
         else:
             store[unit] = off_device(unit, unit)
         advance(4 * unit.size + 8 * unit.trained_size)

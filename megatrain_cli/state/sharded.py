@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.core.layout import Unit
-from megatrain_cli.core.vocabulary_shards import Division
-from megatrain_cli.state.unit_state import Store, UnitState, Values
+from megatrain_cli.core.vocabulary_shards import VocabularyShards
+from megatrain_cli.state.unit_state import ModelState, UnitState, Values
 
 
-class DividedState(UnitState):
-    def __init__(self, unit: Unit, division: Division, states: Mapping[Unit, UnitState]) -> None:
+class ShardedState(UnitState):
+    def __init__(self, unit: Unit, division: VocabularyShards, states: Mapping[Unit, UnitState]) -> None:
         self.unit, self.dtype = unit, states[division.rest].dtype
         self.division, self.states = division, states
-        self.keeper, self.has_moments = states[division.rest].keeper, states[division.rest].has_moments
+        self.owner, self.has_moments = states[division.rest].owner, states[division.rest].has_moments
         self.first_moment = _Joined(self, lambda state: state.first_moment)
         self.second_moment = _Joined(self, lambda state: state.second_moment)
 
@@ -39,7 +39,7 @@ class DividedState(UnitState):
 
 
 class _Joined:
-    def __init__(self, whole: DividedState, of: Callable[[UnitState], Values]) -> None:
+    def __init__(self, whole: ShardedState, of: Callable[[UnitState], Values]) -> None:
         self._whole, self._of = whole, of
 
     def __getitem__(self, span: slice, /) -> NDArray[Any]:
@@ -53,13 +53,13 @@ class _Joined:
             self._of(state)[own] = values[given]
 
 
-def parts_of(state: UnitState) -> Store:
-    return dict(state.states) if isinstance(state, DividedState) else {state.unit: state}
+def parts_of(state: UnitState) -> ModelState:
+    return dict(state.states) if isinstance(state, ShardedState) else {state.unit: state}
 
 
-def on_the_device(store: Store) -> Store:
-    return {unit: own for unit, own in store.items() if own.uploaded is None and not isinstance(own, DividedState)}
+def on_the_device(store: ModelState) -> ModelState:
+    return {unit: own for unit, own in store.items() if own.uploaded is None and not isinstance(own, ShardedState)}
 
 
-def as_it_travels(store: Store) -> Store:
+def as_it_travels(store: ModelState) -> ModelState:
     return {unit: part for state in store.values() for unit, part in parts_of(state).items()}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import DiskMemory, DiskTensor, Home
+from megatrain_cli.hardware.memory.disk import DiskMemory, DiskTensor, HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.memory.shared import SharedMemory
 
@@ -31,10 +31,10 @@ class UnitState:
 
     unit: Unit
     dtype: torch.dtype
-    uploaded: Home | None = None  # what the device gets, unless the state lives there
+    uploaded: HostTensor | None = None  # what the device gets, unless the state lives there
     memory: Memory | None = None  # which that lies in
     on_disk = False  # in any part
-    keeper = 0  # the machine that saves the unit, and off the device updates it
+    owner = 0  # the machine that saves the unit, and off the device updates it
     has_moments = True
     # The host's threads use arrays: every torch call gives up the GIL, and may start threads of its own.
     working_array: Values
@@ -179,11 +179,11 @@ class DiskValues:
         part.memory.write(part.offset, np.ascontiguousarray(values, self._dtype).view(np.uint8))
 
 
-def as_array(tensor: Home) -> Values:
+def as_array(tensor: HostTensor) -> Values:
     """The same memory. numpy has no bf16, so that comes as its bits."""
     if isinstance(tensor, DiskTensor):
         return DiskValues(tensor)
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-Store = dict[Unit, UnitState]
+ModelState = dict[Unit, UnitState]

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.state.sharded import DividedState
-from megatrain_cli.state.unit_state import DeviceValues, Memory, Store, UnitState, Values, as_array, weights_in
+from megatrain_cli.state.sharded import ShardedState
+from megatrain_cli.state.unit_state import DeviceValues, Memory, ModelState, UnitState, Values, as_array, weights_in
 
 
 class WeightsOnly(UnitState):
@@ -49,12 +49,12 @@ class _Dropped:
         pass
 
 
-def room_for_a_copy(store: Store, device: Device) -> Store:
+def room_for_a_copy(store: ModelState, device: Device) -> ModelState:
     """For other weights of the same model. Each unit's lie where its own do, so that they can share its slot."""
 
     def copy_of(state: UnitState) -> UnitState:
-        if isinstance(state, DividedState):
-            return DividedState(state.unit, state.division, {unit: copy_of(own) for unit, own in state.states.items()})
+        if isinstance(state, ShardedState):
+            return ShardedState(state.unit, state.division, {unit: copy_of(own) for unit, own in state.states.items()})
         return WeightsOnly(state.unit, state.dtype, state.memory or device)
 
     return {unit: copy_of(state) for unit, state in store.items()}

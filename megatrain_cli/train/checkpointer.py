@@ -5,14 +5,14 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.tensors import Array, Tensor
 from megatrain_cli.checkpoint.writer import Written, write_arrays, write_manifest
 from megatrain_cli.distributed.launch import has_shutdown_timeout
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Report, counter
-from megatrain_cli.optim.adamw import AdamW, Loan
+from megatrain_cli.optim.adamw import AdamW, StateLock
 from megatrain_cli.plan.saving import auto_interval
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.scalars import Seconds
@@ -20,12 +20,12 @@ from megatrain_cli.recipe.schema import OutputSettings
 from megatrain_cli.run_folder.files import METRICS, checkpoint_path
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.shared import write_together
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 
 _GUESSED_BYTES_A_SECOND = 500e6  # until a save has been timed
 
 
-class Saver:
+class Checkpointer:
     """A unit's next update waits until the unit has been copied out, so the next step runs while the disk is busy."""
 
     def __init__(
@@ -34,9 +34,9 @@ class Saver:
         settings: OutputSettings,
         keep: int,
         folder: RunFolder,
-        store: Store,
+        store: ModelState,
         optimizer: AdamW,
-        contents: Contents,
+        contents: ExportIndex,
         files: dict[str, bytes],
         report: Report,
         ranks: Ranks,
@@ -77,8 +77,8 @@ class Saver:
         if is_due and step != self._latest:
             self.wait()
             self._latest = step
-            files = self._files | {METRICS: self._folder.read_metrics()} if self._ranks.leads else {}
-            self._saving = self._threads.submit(self._write, self._optimizer.lend_state(), files, training, in_doubt)
+            files = self._files | {METRICS: self._folder.read_metrics()} if self._ranks.is_rank_zero else {}
+            self._saving = self._threads.submit(self._write, self._optimizer.lock_state(), files, training, in_doubt)
 
     def _is_due(self, step: int) -> bool:
         if isinstance(self._every, int):
@@ -99,21 +99,21 @@ class Saver:
             self._report(Notice(str(error), warning=True))
         self._threads.shutdown()
 
-    def _write(self, loans: list[Loan], files: dict[str, bytes], training: dict[str, Any], in_doubt: bool) -> None:
+    def _write(self, locks: list[StateLock], files: dict[str, bytes], training: dict[str, Any], in_doubt: bool) -> None:
         started, step, folder, ranks = monotonic(), training["step"], self._folder, self._ranks
         passing_on = None
         try:
-            if ranks.team.per_machine > 1:
-                for loan in loans:
-                    loan.wait()
-                ranks.lending.barrier()  # the writer reads every rank's slice
-                passing_on = self._threads.submit(self._pass_on, loans)
+            if ranks.topology.per_machine > 1:
+                for lock in locks:
+                    lock.wait()
+                ranks.locking.barrier()  # the writer reads every rank's slice
+                passing_on = self._threads.submit(self._pass_on, locks)
             parts = write_together(
                 ranks,
                 ranks.saving,
                 folder,
                 partial(folder.new_checkpoint, step, self._keep, in_doubt=in_doubt),
-                partial(self._write_part, loans, step),
+                partial(self._write_part, locks, step),
                 partial(write_manifest, folder.staging, files=files, training=training),
             )
         except MegatrainError:
@@ -123,8 +123,8 @@ class Saver:
         except Exception as error:
             raise RunError(f"Saving step {step:,} failed: {error!r}") from error
         finally:
-            for loan in loans:
-                loan.returned.set()
+            for lock in locks:
+                lock.returned.set()
             if passing_on is not None:
                 passing_on.result()
         self._saved_at = monotonic()
@@ -132,23 +132,23 @@ class Saver:
         size = format_bytes(sum(array["bytes"] for part in parts for array in part.arrays))
         self._report(Notice(f"Saved {checkpoint_path(folder.path, step).name}: {size} in {self._save_seconds:.1f} s."))
 
-    def _write_part(self, loans: list[Loan], step: int) -> Written:
-        if not self._ranks.is_first_here:
+    def _write_part(self, locks: list[StateLock], step: int) -> Written:
+        if not self._ranks.is_local_rank_zero:
             return Written({}, {}, [])
         tensors: list[Tensor] = []
         moments: dict[Array, tuple[Array, Array]] = {}
-        ends: dict[Array, Loan] = {}
-        for loan in loans:
-            state, arrays = self._store[loan.unit], []
-            if self._ranks.writes(state.keeper):
-                own_tensors, own_moments = self._contents.tensors_of(state, before_reading=loan.wait)
+        ends: dict[Array, StateLock] = {}
+        for lock in locks:
+            state, arrays = self._store[lock.unit], []
+            if self._ranks.writes(state.owner):
+                own_tensors, own_moments = self._contents.tensors_of(state, before_reading=lock.wait)
                 tensors += own_tensors
                 moments |= own_moments
                 arrays = [tensor.array for tensor in own_tensors if tensor.array.byte_count]
             if arrays:
-                ends[moments.get(arrays[-1], arrays)[-1]] = loan
+                ends[moments.get(arrays[-1], arrays)[-1]] = lock
             else:
-                loan.returned.set()
+                lock.returned.set()
         tensors += self._contents.unused
         total = sum(array.byte_count * (3 if array in moments else 1) for array in {own.array for own in tensors})
         advance = counter(self._report, f"Saving step {step:,}", total)
@@ -160,10 +160,10 @@ class Saver:
         staging, machine = self._folder.staging, self._ranks.machine
         return write_arrays(staging, tensors, advance, moments=moments, copied=copied, machine=machine)
 
-    def _pass_on(self, loans: list[Loan]) -> None:
+    def _pass_on(self, locks: list[StateLock]) -> None:
         """The machine's other ranks get each unit back when its writer does."""
-        for loan in loans:
-            if self._ranks.is_first_here:
-                loan.returned.wait()
-            self._ranks.lending.barrier()
-            loan.returned.set()
+        for lock in locks:
+            if self._ranks.is_local_rank_zero:
+                lock.returned.wait()
+            self._ranks.locking.barrier()
+            lock.returned.set()

@@ -10,7 +10,7 @@ from megatrain_cli.distributed.channel import add_up
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.events import Notice, Progress, Report
-from megatrain_cli.objectives.base import Abandoned, Feed, Indices
+from megatrain_cli.objectives.base import Abandoned, Indices, Objective
 from megatrain_cli.train.faults import explaining_faults
 
 
@@ -20,7 +20,7 @@ class Evaluation(NamedTuple):
     failure: MegatrainError | None = None  # not raised, since the training so far must be saved first
 
 
-def evaluate(feed: Feed, lengths: Indices, ranks: Ranks, report: Report) -> Evaluation:
+def evaluate(feed: Objective, lengths: Indices, ranks: Ranks, report: Report) -> Evaluation:
     """`lengths` has the tokens of each held-out item. Every rank gets the same results."""
     start = time.perf_counter()
     try:
@@ -37,7 +37,7 @@ def evaluate(feed: Feed, lengths: Indices, ranks: Ranks, report: Report) -> Eval
     return Evaluation(time.perf_counter() - start, totals)
 
 
-def _own_share(feed: Feed, lengths: Indices, report: Report) -> dict[str, float]:
+def _own_share(feed: Objective, lengths: Indices, report: Report) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     with explaining_faults("The evaluation stopped"):
         for done, own in feed.in_rounds(lengths):

@@ -2,7 +2,7 @@
 
 import shlex
 
-from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.hf_export import Listing, cut_into_shards, write_index, write_shards
 from megatrain_cli.checkpoint.io.folder_lock import FolderLostError
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError
@@ -14,18 +14,18 @@ from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.shared import write_together
 from megatrain_cli.setup.export_dtype import export_dtype
 from megatrain_cli.setup.run_setup import Setup
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 
 
 def export_model(
-    folder: RunFolder, setup: Setup, store: Store, contents: Contents, files: dict[str, bytes], report: Report
+    folder: RunFolder, setup: Setup, store: ModelState, contents: ExportIndex, files: dict[str, bytes], report: Report
 ) -> None:
     setting = setup.recipe.output.dtype
     dtype = DTYPE_OF_SETTING.get(export_dtype(setup))
     if dtype is None and contents.export_bytes(None) == contents.export_bytes("F32"):
         dtype = "F32"  # for the config: where the source is an fp32 run's checkpoint, that names a narrower one
     ranks = setup.ranks
-    states = [state for state in store.values() if ranks.writes(state.keeper)]
+    states = [state for state in store.values() if ranks.writes(state.owner)]
     tensors = [tensor for state in states for tensor in contents.tensors_of(state, dtype)[0]] + contents.unused
     shards = cut_into_shards(tensors)
     counts = ranks.main.gather(len(shards))

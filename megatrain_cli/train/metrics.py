@@ -11,10 +11,10 @@ from megatrain_cli.data.packing import count_trained
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.engine.engine import StepResult
 from megatrain_cli.events import StepFinished
-from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.objectives.base import Lesson
+from megatrain_cli.objectives.base import StepBatch
 from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.plan.cost.flops import model_flops
 from megatrain_cli.system import host
@@ -48,7 +48,7 @@ class StepMeter:
         layout: ModelLayout,
         device: Device,
         memory: HostMemory,
-        link: Link,
+        link: CopyEngine,
         link_rates: LinkRates | None,
         ranks: Ranks,
     ) -> None:
@@ -68,7 +68,7 @@ class StepMeter:
             self._device.memory.sample()
 
     def finish_skipped(self, step: int, lr: float, evaluation: Evaluation | None) -> StepFinished:
-        no_lesson = Lesson(batches=[], objective=SupervisedLoss(0), lengths=[], walks=[])
+        no_lesson = StepBatch(batches=[], objective=SupervisedLoss(0), lengths=[], passes=[])
         no_result = StepResult(loss=math.nan, gradient_norm=math.nan, seconds=0.0, wait_seconds={"optimizer": 0.0})
         return replace(self.finish(step, lr, no_lesson, {}, no_result, 0.0, evaluation), wait_seconds={}, skipped=True)
 
@@ -76,7 +76,7 @@ class StepMeter:
         self,
         step: int,
         lr: float,
-        lesson: Lesson,
+        lesson: StepBatch,
         results: dict[str, float],
         result: StepResult,
         update_seconds: float,

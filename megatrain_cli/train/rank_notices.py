@@ -19,7 +19,7 @@ class RankNotices:
         heartbeat.beat()
         if isinstance(event, Notice) and event.warning:
             self._waiting.put(event.text)
-        if self._ranks.leads:
+        if self._ranks.is_rank_zero:
             self._display(event)
 
     def pass_on(self) -> None:
@@ -27,6 +27,6 @@ class RankNotices:
         own = [self._waiting.get() for _ in range(self._waiting.qsize())]
         for rank, texts in enumerate(self._ranks.main.gather(own)):
             for text in texts:
-                if rank and self._ranks.leads and text not in self._shown:
+                if rank and self._ranks.is_rank_zero and text not in self._shown:
                     self._display(Notice(f"On {self._ranks.names[rank]}: {text}", warning=True))
                 self._shown.add(text)

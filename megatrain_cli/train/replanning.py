@@ -11,7 +11,7 @@ import torch
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Event, Notice, Report, StepFinished, TrainingStarted
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.setup import planning
 from megatrain_cli.setup.run_setup import Setup
@@ -58,8 +58,10 @@ class Replanner:
 def uncompiled(setup: Setup) -> Setup:
     """The setup for the second start. Its skeleton is new, since the old one holds the first start's buffers."""
     recipe = replace(setup.recipe, resources=replace(setup.recipe.resources, compile=False))
-    skeleton = Skeleton(setup.source.config, setup.device.torch, setup.skeleton.method, recipe.model.freeze)
-    return replace(setup, recipe=recipe, skeleton=skeleton)
+    streamed_model = StreamedModel(
+        setup.source.config, setup.device.torch, setup.streamed_model.execution, recipe.model.freeze
+    )
+    return replace(setup, recipe=recipe, streamed_model=streamed_model)
 
 
 def free_the_first_start(setup: Setup) -> None:

@@ -28,10 +28,10 @@ from megatrain_cli.setup.export_dtype import export_dtype
 from megatrain_cli.setup.identity import identify
 from megatrain_cli.setup.planning import budgets_of, check_fit, disk_plan_of, plan_run
 from megatrain_cli.setup.rank_device import open_rank_device
-from megatrain_cli.setup.resume import History, explaining_new_refusals, is_finished, read_history, record_of
+from megatrain_cli.setup.resume import ResumeState, explaining_new_refusals, is_finished, read_resume_state, record_of
 from megatrain_cli.setup.run_setup import Setup, set_up
-from megatrain_cli.setup.weight_loader import Start, Starter
-from megatrain_cli.train.checkpointer import Saver
+from megatrain_cli.setup.weight_loader import Start, WeightLoader
+from megatrain_cli.train.checkpointer import Checkpointer
 from megatrain_cli.train.export import export_model
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.rank_notices import RankNotices
@@ -66,18 +66,18 @@ def run_training(
         if discarding and folder.checkpoints():
             newest = folder.checkpoints()[0].name
             report(Notice(f"--restart discards the run up to {newest}, once the model has loaded.", warning=True))
-        history = History([], None, None) if discarding else read_history(folder, report)
+        history = ResumeState([], None, None) if discarding else read_resume_state(folder, report)
         check_same(ranks, {"the checkpoints that it can read": [own.folder.name for own in history.checkpoints]})
         device = open_rank_device(recipe.resources.device, ranks, report)
         with explaining_new_refusals(history):
-            setup = set_up(recipe, device, report, history.precision, ranks, ranks.team)
+            setup = set_up(recipe, device, report, history.precision, ranks, ranks.topology)
         check_a_step_is_left(setup)
         identity = identify(setup)
         check_same_setup(ranks, setup, identity)
-        if not discarding and ranks.leader_does(lambda: is_finished(history, folder, setup, identity, report)):
+        if not discarding and ranks.on_rank_zero(lambda: is_finished(history, folder, setup, identity, report)):
             return f"The run in {folder.path} is already finished. Use --restart to train it again."
         resolved = recipe_to_yaml(replace(recipe, train=replace(recipe.train, precision=setup.precision)))
-        if ranks.is_first_here and (recipe.output.export or recipe.output.checkpoint_every is not None):
+        if ranks.is_local_rank_zero and (recipe.output.export or recipe.output.checkpoint_every is not None):
             try_writing(folder.path)
         outcome = None
         with suppress(PlanOutdatedError):
@@ -85,7 +85,9 @@ def run_training(
         if outcome is None:
             setup = uncompiled(setup)
             free_the_first_start(setup)
-            outcome = _run(folder, setup, read_history(folder, report), identity, resolved, report, stop, replanner)
+            outcome = _run(
+                folder, setup, read_resume_state(folder, report), identity, resolved, report, stop, replanner
+            )
         summary, signal = outcome
         if signal is not None:
             text = f"Stopped by {signal.name} after step {summary['steps']:,}."
@@ -98,7 +100,7 @@ def run_training(
 def _run(
     folder: RunFolder,
     setup: Setup,
-    history: History,
+    history: ResumeState,
     identity: dict[str, Any],
     recipe_yaml: str,
     report: RankNotices,
@@ -109,20 +111,20 @@ def _run(
     recipe, ranks = setup.recipe, setup.ranks
     compiler = Compiler(setup.device, setup.compile, report)
     check_same(ranks, {"whether torch.compile works": compiler.enabled})
-    files = setup.companions
+    files = setup.auxiliary_files
     # Going by the config first, so that nothing is downloaded for a run that cannot fit.
-    budgets, expected = budgets_of(recipe.resources, setup.device, report, ranks), setup.contents_by_config()
+    budgets, expected = budgets_of(recipe.resources, setup.device, report, ranks), setup.export_index_by_config()
     check_fit(setup, compiler.enabled, disk_plan_of(setup, folder, history, expected, files), expected, budgets)
-    starter = Starter(setup, history)
-    disk = disk_plan_of(setup, folder, history, starter.contents, files)
-    planned = plan_run(setup, compiler.enabled, disk, starter.contents, budgets, report)
+    weight_loader = WeightLoader(setup, history)
+    disk = disk_plan_of(setup, folder, history, weight_loader.contents, files)
+    planned = plan_run(setup, compiler.enabled, disk, weight_loader.contents, budgets, report)
     replanner.watch(compiler, setup, planned)
     keep = planned.disk.keep
     with ExitStack() as cleanup, ranks.leaving_on_failure(), explaining_faults("The run stopped"):
         trainer = Trainer(setup, planned, compiler, report, cleanup)
         if history.checkpoints:
-            trainer.meet(starter.origin((history.record or {})["source"], report), folder)
-        start = starter.fill(trainer.store, folder, report)
+            trainer.meet(weight_loader.origin((history.record or {})["source"], report), folder)
+        start = weight_loader.fill(trainer.store, folder, report)
         record = record_of(setup, identity, start.source)
         kept = start.checkpoints
         if recipe.output.checkpoint_every is not None:
@@ -130,11 +132,11 @@ def _run(
             kept = kept[: keep + 1] if start.step < setup.total_steps else kept[:keep]
         # Only now, so that a start which fails costs no earlier run its files.
         folder.begin(record, recipe_yaml, kept=kept, metrics=start.metrics)
-        ranks.leader_does(ranks.note_discarded)
+        ranks.on_rank_zero(ranks.note_discarded)
         if not history.checkpoints:
-            trainer.meet(starter.origin(start.source, report), folder)
+            trainer.meet(weight_loader.origin(start.source, report), folder)
         trainer.feed.resume_after(start.step, folder)
-        saver = Saver(
+        checkpointer = Checkpointer(
             settings=recipe.output,
             keep=keep,
             folder=folder,
@@ -145,20 +147,28 @@ def _run(
             report=report,
             ranks=ranks,
         )
-        saver.warn_of_a_hasty_launcher(planned.pace.step.seconds if planned.pace else 0)
+        checkpointer.warn_of_a_hasty_launcher(planned.pace.step.seconds if planned.pace else 0)
         started = describe_start(setup, planned, start.step)
         report.pass_on()
         report(started)
-        with stop.deferring(), ranks.leaving_on_failure(), explaining_faults("The run stopped"), closing(saver):
+        with stop.deferring(), ranks.leaving_on_failure(), explaining_faults("The run stopped"), closing(checkpointer):
             late_failure = _train(
-                setup, trainer, saver, folder, record, start, stop, report, was_finished=history.summary is not None
+                setup,
+                trainer,
+                checkpointer,
+                folder,
+                record,
+                start,
+                stop,
+                report,
+                was_finished=history.summary is not None,
             )
         report(TrainingEnded())
     signal = stop.agree(ranks.main.gather)
-    summary = ranks.leader_does(lambda: summarise(folder, started))
+    summary = ranks.on_rank_zero(lambda: summarise(folder, started))
     summary["dtype"] = export_dtype(setup) if recipe.output.export else None
     summary["plan"] = plan_fields(planned.plan, planned.disk, planned.pace) | {"compiled": compiler.enabled}
-    summary["method"] = setup.skeleton.method.fields()
+    summary["method"] = setup.streamed_model.execution.fields()
     summary["rates"] = asdict(planned.rates) if planned.rates else None
     finished = signal is None
     try:
@@ -179,7 +189,7 @@ def _run(
 def _train(
     setup: Setup,
     trainer: Trainer,
-    saver: Saver,
+    checkpointer: Checkpointer,
     folder: RunFolder,
     record: dict[str, Any],
     start: Start,
@@ -205,20 +215,20 @@ def _train(
             rewards.note(metrics.fields())
             if rewards.must_stop(at_the_end=step == setup.total_steps):
                 break  # unsaved, since nothing was learnt
-            saver.after_step(record | {"step": step}, last=stopping or step == record["total_steps"])
+            checkpointer.after_step(record | {"step": step}, last=stopping or step == record["total_steps"])
             if stopping:
                 break
         trainer.optimizer.wait()
-        saver.wait()
+        checkpointer.wait()
         rewards.check(at_the_end=step == setup.total_steps)
     except Abandoned as abandoned:
         try:
             if has_trained:  # or a copy of the newest checkpoint would in time displace an older one
                 # If the run has diverged, the weights that gave the failed step are huge, though still finite.
                 in_doubt = isinstance(abandoned.failure, NotFiniteError)
-                saver.after_step(record | {"step": step}, last=True, in_doubt=in_doubt)
+                checkpointer.after_step(record | {"step": step}, last=True, in_doubt=in_doubt)
             trainer.optimizer.wait()
-            saver.wait()
+            checkpointer.wait()
         except RunError as error:
             if abandoned.failure is None:
                 raise

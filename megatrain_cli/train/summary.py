@@ -16,16 +16,16 @@ def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingS
         model=setup.source.name,
         device=setup.device.name,
         precision=setup.precision,
-        parameters=setup.skeleton.layout.parameters,
+        parameters=setup.streamed_model.layout.parameters,
         total_steps=setup.total_steps,
         steps_done=steps_done,
         device_budget_bytes=budgets.device_bytes if budgets.on_gpu else None,
         host_budget_bytes=budgets.host_bytes,
-        link_h2d_gb_per_s=setup.team.size * rates.h2d_gb_per_s if rates else None,
-        link_d2h_gb_per_s=setup.team.size * rates.d2h_gb_per_s if rates else None,
+        link_h2d_gb_per_s=setup.topology.size * rates.h2d_gb_per_s if rates else None,
+        link_d2h_gb_per_s=setup.topology.size * rates.d2h_gb_per_s if rates else None,
         objective=setup.recipe.objective.name,
-        ranks=setup.team.size,
-        machines=setup.team.machines,
+        ranks=setup.topology.size,
+        machines=setup.topology.machines,
     )
 
 

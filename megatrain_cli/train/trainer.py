@@ -12,12 +12,12 @@ from megatrain_cli.engine.engine import Engine
 from megatrain_cli.errors import MegatrainError, NotFiniteError
 from megatrain_cli.events import Report, StepFinished
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.objectives.base import Abandoned, Feed, Indices
-from megatrain_cli.objectives.preferences import PreferenceFeed
-from megatrain_cli.objectives.rollouts import RolloutFeed
-from megatrain_cli.objectives.supervised import SupervisedFeed
+from megatrain_cli.objectives.base import Abandoned, Indices, Objective
+from megatrain_cli.objectives.preferences import DpoObjective
+from megatrain_cli.objectives.rollouts import GrpoObjective
+from megatrain_cli.objectives.supervised import SftObjective
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.optim.schedule import learning_rate
 from megatrain_cli.plan.cost.memory import RUNTIME
@@ -41,7 +41,7 @@ class Trainer:
         self._report = report
         self.evaluation_failure: MegatrainError | None = None
         placement = planned.plan.placement
-        device, recipe, layout, ranks = setup.device, setup.recipe, setup.skeleton.layout, setup.ranks
+        device, recipe, layout, ranks = setup.device, setup.recipe, setup.streamed_model.layout, setup.ranks
         if device.memory is not None:
             device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
         memory = cleanup.enter_context(closing(HostMemory(device, report)))
@@ -51,7 +51,7 @@ class Trainer:
         self.store, gradients = allocate(
             layout, planned.plan, DTYPES[setup.precision], clipping, device, memory, report, disk, ranks
         )
-        link, rereads = Link(device, memory), placement.rereads_moments
+        link, rereads = CopyEngine(device, memory), placement.rereads_moments
         self.optimizer = AdamW(
             recipe.optimizer, self.store, gradients.whole, device, link, compiler, ranks, rereads_moments=rereads
         )
@@ -60,7 +60,7 @@ class Trainer:
         cleanup.callback(gc.unfreeze)
         self._meter = StepMeter(layout, device, memory, link, planned.rates.link if planned.rates else None, ranks)
         self._engine = Engine(
-            skeleton=setup.skeleton,
+            streamed_model=setup.streamed_model,
             compiler=compiler,
             store=self.store,
             partial_sums=gradients.partial,
@@ -73,11 +73,11 @@ class Trainer:
             reducer=cleanup.enter_context(closing(Reducer(ranks, device))),
         )
         shared = setup, placement, self._engine, self.store, report
-        self.feed: Feed
+        self.feed: Objective
         if recipe.objective.name == "grpo":
-            self.feed = RolloutFeed(*shared, memory)
+            self.feed = GrpoObjective(*shared, memory)
         else:
-            self.feed = (PreferenceFeed if recipe.objective.name == "dpo" else SupervisedFeed)(*shared)
+            self.feed = (DpoObjective if recipe.objective.name == "dpo" else SftObjective)(*shared)
 
     def meet(self, origin: Origin, folder: RunFolder) -> None:
         """Lets the feed use the starting weights. The store may be filled anew afterwards."""
@@ -119,8 +119,8 @@ class Trainer:
                 except NotFiniteError as error:
                     raise Abandoned(non_finite_step(setup, step, indices, "The logits are not finite")) from error
                 self.optimizer.begin_step(step, lr)
-                seed = (recipe.train.seed, step) + (setup.ranks.rank,) * (not setup.ranks.leads)
-                wait = self._engine.queue_step(lesson.batches, lesson.objective, seed, lesson.walks)
+                seed = (recipe.train.seed, step) + (setup.ranks.rank,) * (not setup.ranks.is_rank_zero)
+                wait = self._engine.queue_step(lesson.batches, lesson.objective, seed, lesson.passes)
                 # While the device finishes, so that it does not wait for any of this between steps.
                 upcoming = next(prepared, None)
                 self._meter.sample_memory()

@@ -2,7 +2,7 @@
 
 import math
 
-from megatrain_cli.core.topology import Team
+from megatrain_cli.core.topology import Topology
 from megatrain_cli.events import StepFinished, TrainingStarted
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.ui.text import single_line
@@ -67,7 +67,7 @@ def describe_setup(run: TrainingStarted) -> list[str]:
         *([] if run.objective == "sft" else [run.objective.upper()]),
         f"{run.parameters / size:.3g}{suffix} parameters",
         single_line(f"{run.precision} on {run.device}"),
-        *[str(Team(run.ranks // run.machines, run.machines))] * (run.ranks > 1),
+        *[str(Topology(run.ranks // run.machines, run.machines))] * (run.ranks > 1),
     ]
 
 

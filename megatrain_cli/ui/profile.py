@@ -32,8 +32,8 @@ def print_profile(hardware: Hardware, outlook: Outlook | None) -> None:
     console.print()
     _print(console, _memory(outlook))
     timed = f"Speed, projected for {outlook.stand_in}" if outlook.stand_in else "Speed"
-    if job.team.size > 1:
-        timed = f"Speed, projected for {job.team} from {outlook.stand_in or 'this machine'}"
+    if job.topology.size > 1:
+        timed = f"Speed, projected for {job.topology} from {outlook.stand_in or 'this machine'}"
     _section(console, Text(f"\n{timed}{', if it did fit' * bool(outlook.shortages)}", "bold"), _speed(outlook))
 
 

@@ -40,7 +40,7 @@ def placement(keep: str, layers: int, tokens: int) -> dict[str, Any]:
         "kept_layers": layers * (keep == "matmuls"),
         "layers_kept_on_host": layers * (keep == "one-in-ram"),
         "keeps_attention": False,
-        "walk_tokens": tokens,
+        "pass_tokens": tokens,
         "micro_batch_tokens": min(tokens, MICRO_BATCH_TOKENS),
     }
 

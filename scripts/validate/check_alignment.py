@@ -16,7 +16,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from megatrain_cli.data.examples import UNTRAINED, Examples
 from megatrain_cli.data.load import load_data
-from megatrain_cli.generation.stopping import Ending
+from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.objectives.rewards.completions import read_completion
 from megatrain_cli.objectives.rewards.scoring import Rewards
@@ -32,12 +32,12 @@ def answer_scores(model: Any, examples: Examples) -> torch.Tensor:
     return torch.stack(scores)
 
 
-def without_padding(tokens: list[int], ending: Ending) -> list[int]:
+def without_padding(tokens: list[int], ending: StopTokens) -> list[int]:
     stops = (index + 1 for index, token in enumerate(tokens) if token in ending.stop_ids)
     return tokens[: next(stops, len(tokens))]
 
 
-def mean_reward(model: Any, ending: Ending, examples: Examples, settings: ObjectiveSettings) -> float:
+def mean_reward(model: Any, ending: StopTokens, examples: Examples, settings: ObjectiveSettings) -> float:
     torch.manual_seed(0)
     options = {"do_sample": True, "temperature": settings.temperature, "top_k": 0, "top_p": 1.0}
     groups = []
@@ -75,7 +75,7 @@ def main() -> None:
         print(f"It has gained on the rejected one in {float((gaps[1] > gaps[0]).float().mean()):.0%}.")
     else:
         files = {path.name: path.read_bytes() for path in (run / "model").glob("generation_config.json")}
-        ending = Ending(source, files, recipe.model.trust_remote_code)
+        ending = StopTokens(source, files, recipe.model.trust_remote_code)
         before, after = (mean_reward(model, ending, examples, recipe.objective) for model in models)
         count = len(examples) * recipe.objective.group_size
         print(f"Over {count} completions, the mean reward is {before:.3f} before and {after:.3f} after.")

@@ -192,10 +192,12 @@ def _magnifies_rounding(model: Path, oracle: Outcome) -> bool:
 
 
 def _exact(folder: Path, strength: float) -> Result:
-    method = json.loads((folder / "fp32/run/summary.json").read_text())["method"]
-    attention = "our attention" if method["attention"] == "megatrain" else f"its own {method['attention']} attention"
+    execution = json.loads((folder / "fp32/run/summary.json").read_text())["method"]
+    attention = (
+        "our attention" if execution["attention"] == "megatrain" else f"its own {execution['attention']} attention"
+    )
     notes = ["fp32 only"] * (not _runs_in_bf16(folder)) + ["on weaker weights"] * (strength < 1)
-    return Result(EXACT, ", ".join([method["rows"], attention, *notes]))
+    return Result(EXACT, ", ".join([execution["rows"], attention, *notes]))
 
 
 def _runs_in_bf16(folder: Path) -> bool:

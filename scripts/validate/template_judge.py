@@ -105,9 +105,9 @@ class Judge:
         fault = "follows a prompt that inference does not build"
         for finished in self._finished_chats(turn, tools, target.prompt):
             fault = "is not what the template writes"
-            since = _skeleton(finished.rpartition(turn[-2]["content"])[2], turn[-1])
-            before, found, _ = since.partition(_skeleton(body, turn[-1]))
-            if found and _skeleton(header, turn[-1]).startswith(before):
+            since = _streamed_model(finished.rpartition(turn[-2]["content"])[2], turn[-1])
+            before, found, _ = since.partition(_streamed_model(body, turn[-1]))
+            if found and _streamed_model(header, turn[-1]).startswith(before):
                 return None
         return fault
 
@@ -144,6 +144,6 @@ def _is_balanced(header: str, body: str) -> bool:
     return (shape(header), shape(body)) in {("", ""), ("", "()"), ("(", ")"), ("()", ""), (")", "")}
 
 
-def _skeleton(text: str, answer: Message) -> str:
+def _streamed_model(text: str, answer: Message) -> str:
     """The text without white space, think tags or reasoning, which are judged apart."""
     return "".join(THINK_TAG.sub("", text).replace(answer.get("reasoning", PLACEHOLDER), "").split())

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.io.writing import bytes_under, remove
-from megatrain_cli.checkpoint.reader import open_archive
+from megatrain_cli.checkpoint.reader import open_checkpoint
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.run import run_training
 from tests.support import families
@@ -18,8 +18,8 @@ SETTINGS = {"output.checkpoint_every": 1, "output.keep": 3, "output.dtype": "aut
 
 def run(folder, model, settings):
     events = []
-    with pytest.MonkeyPatch.context() as patch:
-        force_placement(patch)
+    with pytest.MonkeyPatch.context() as block_mapping:
+        force_placement(block_mapping)
         run_training(load_recipe(str(write_recipe(folder, model, random_rows(12), settings)), []), events.append)
     return tensors_in(folder / "run" / "model"), [getattr(event, "text", None) for event in events]
 
@@ -31,8 +31,8 @@ def run(folder, model, settings):
 def test_what_is_not_trained_has_no_moments_and_a_run_resumes_exactly(tmp_path, monkeypatch, key, precision, clip):
     model = families.save(key, tmp_path / "model")
     edit_tensors(model, lambda held: held.update({n: t.half() for n, t in held.items() if t.ndim > 1}))
-    estimates, estimate = [], Contents.checkpoint_bytes
-    monkeypatch.setattr(Contents, "checkpoint_bytes", lambda own: estimates.append(estimate(own)) or estimates[-1])
+    estimates, estimate = [], ExportIndex.checkpoint_bytes
+    monkeypatch.setattr(ExportIndex, "checkpoint_bytes", lambda own: estimates.append(estimate(own)) or estimates[-1])
     settings = SETTINGS | {"train.precision": precision, "optimizer.max_grad_norm": clip}
     settings["model.freeze"] = [f"*{part}*" for part in FROZEN]
     source, (result, _) = tensors_in(model), run(tmp_path, model, settings)
@@ -45,7 +45,7 @@ def test_what_is_not_trained_has_no_moments_and_a_run_resumes_exactly(tmp_path, 
     assert not any(torch.equal(result[name], source[name]) for name in source.keys() - fixed if "o_proj" in name)
 
     checkpoints = tmp_path / "run" / "checkpoints"
-    assert open_archive(checkpoints / "step-000003").moments.keys() == source.keys() - fixed
+    assert open_checkpoint(checkpoints / "step-000003").moments.keys() == source.keys() - fixed
     assert bytes_under(checkpoints / "step-000003") == pytest.approx(estimates[-1], rel=0.05)
     assert_same_bits(tensors_in(convert(tmp_path / "run", tmp_path / "converted")), result)
 

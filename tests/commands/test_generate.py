@@ -14,12 +14,12 @@ from megatrain_cli.commands import generate as run
 from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.commands.generate import Asked, Generation
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
-from megatrain_cli.generation.generator import Sampler
-from megatrain_cli.generation.kv_cache import Caches
-from megatrain_cli.generation.sampler import Choice
+from megatrain_cli.generation.generator import Generator
+from megatrain_cli.generation.kv_cache import KVCaches
+from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.hardware import copy_engine
 from megatrain_cli.plan.generation.placement import plan_generation, weight_bytes
-from megatrain_cli.plan.job import Decoder, Decoding
+from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.recipe.load import load_generation
 from megatrain_cli.ui.text import printable
 from tests.engine.test_overlap import fail_to_pin, stall
@@ -47,8 +47,8 @@ def with_stops(folder, **options):
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
     """The windows are 8 tokens, and the cache is first on the device and then in RAM."""
-    stow, stowed = Caches._stow, set()
-    monkeypatch.setattr(Caches, "_stow", lambda own, turn, *rest: stowed.add(turn[0]) or stow(own, turn, *rest))
+    stow, stowed = KVCaches._stow, set()
+    monkeypatch.setattr(KVCaches, "_stow", lambda own, turn, *rest: stowed.add(turn[0]) or stow(own, turn, *rest))
     model = families.save(key, tmp_path / "model")
     # Past longrope's original length, transformers drops its cache but goes on feeding one token at a time.
     expected = with_stops(model, use_cache=key != "phi3_longrope")
@@ -72,14 +72,14 @@ def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, part):
     expected = [tokens[:4] for tokens in with_stops(model)]
     fail_to_pin(monkeypatch) if part == "unpinned" else stall(monkeypatch, part, device)
     settings = f"resources.device={device}", "resources.micro_batch_tokens=30"
-    assert generate(model, PROMPTS, *settings, cache_on_host=True, wave_size=4, max_new_tokens=4) == expected
+    assert generate(model, PROMPTS, *settings, cache_on_host=True, decode_batch_size=4, max_new_tokens=4) == expected
 
 
 def test_sequences_share_each_upload_and_drop_out(tmp_path, monkeypatch):
-    model, copy, logits, sizes, rows = save_model(tmp_path / "model"), copy_engine._Lane.copy, Sampler._logits, [], []
+    model, copy, logits, sizes, rows = save_model(tmp_path / "model"), copy_engine._Lane.copy, Generator._logits, [], []
     expected = with_stops(model)
     monkeypatch.setattr(copy_engine._Lane, "copy", lambda lane, *own: sizes.append(len(own[0])) or copy(lane, *own))
-    monkeypatch.setattr(Sampler, "_logits", lambda own, hidden: rows.append(len(hidden)) or logits(own, hidden))
+    monkeypatch.setattr(Generator, "_logits", lambda own, hidden: rows.append(len(hidden)) or logits(own, hidden))
     assert generate(model, PROMPTS, "resources.micro_batch_tokens=30") == expected
     assert rows[-NEW:] == [sum(len(own) > step for own in expected) for step in range(NEW)]
     layer = 2 * 1024 + 2 * 512 + 3 * 1792 + 9 * 128
@@ -102,7 +102,7 @@ def test_in_bf16_each_token_is_about_the_likeliest(tmp_path, device, key):
 def test_draws_follow_transformers_distribution(device, temperature, top_p):
     logits, count = torch.tensor([[0.3, 2.0, -torch.inf, 1.1, -0.5, 1.9, 0.0]]), 20_000
     warped = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, logits)).softmax(-1)[0]
-    drawn = Counter(Choice(temperature, top_p, [3])(logits.to(device).expand(count, -1), range(count)).tolist())
+    drawn = Counter(Sampler(temperature, top_p, [3])(logits.to(device).expand(count, -1), range(count)).tolist())
     assert set(drawn) == set(warped.nonzero().flatten().tolist())
     assert [drawn[token] / count for token in range(7)] == pytest.approx(warped.tolist(), abs=0.012)
 
@@ -111,19 +111,19 @@ def test_a_seed_fixes_each_sequence_whatever_its_batch(tmp_path):
     model, prompts = save_model(tmp_path / "model"), [PROMPTS[0]] * 3 + PROMPTS
     sampled = generate(model, prompts, temperature=1.0, top_p=0.9)
     assert sampled[0] != sampled[1]
-    assert generate(model, prompts, temperature=1.0, top_p=0.9, wave_size=3) == sampled
+    assert generate(model, prompts, temperature=1.0, top_p=0.9, decode_batch_size=3) == sampled
     assert generate(model, prompts, temperature=1.0, top_p=0.9, seed=1) != sampled
 
 
 def test_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):
-    walk, held = Sampler._walk, []
+    walk, held = Generator._walk, []
 
     def noting(sampler, groups, caches):
         hidden = walk(sampler, groups, caches)
         held.append(groups[0].cache.layers[0].keys.untyped_storage().nbytes())
         return hidden
 
-    monkeypatch.setattr(Sampler, "_walk", noting)
+    monkeypatch.setattr(Generator, "_walk", noting)
     generate(save_model(tmp_path / "model", "mistral", sliding_window=40), [list(range(10, 80))], max_new_tokens=1)
     assert held[-1] <= 40 * 2 * 16 * 4
 
@@ -136,8 +136,8 @@ def test_logits_that_are_not_finite_stop_it(tmp_path):
 
 
 def test_a_model_that_no_way_generates_exactly_is_refused(tmp_path, monkeypatch):
-    logits = Sampler._logits
-    monkeypatch.setattr(Sampler, "_logits", lambda own, hidden: 1.1 * logits(own, hidden))
+    logits = Generator._logits
+    monkeypatch.setattr(Generator, "_logits", lambda own, hidden: 1.1 * logits(own, hidden))
     with pytest.raises(InputError, match="cannot generate exactly"):
         generate(save_model(tmp_path / "model"))
 
@@ -223,7 +223,7 @@ def test_bad_arguments(chat_model, arguments, status, message):
     assert result.returncode == status and message in result.stderr and "Traceback" not in result.stderr
 
 
-def decoder_of(shape, new=256, e=2, way=Decoding("sdpa", True, True)):  # noqa: B008
+def decoder_of(shape, new=256, e=2, way=DecodeConfig("sdpa", True, True)):  # noqa: B008
     return Decoder(layout_of(shape), e, way, new, 16384)
 
 
@@ -231,7 +231,10 @@ def test_what_leaves_the_gpu_as_it_shrinks():
     job, lengths = decoder_of("qwen2.5-7b"), [128] * 512
     roomy, tight, tighter = (plan_generation(job, lengths, budgets(size, 64)) for size in (80, 24, 12))
     assert len(roomy.resident) == len(job.layout.units) > len(tight.resident) > len(tighter.resident)
-    assert [(len(plan.waves), plan.waves[0].layers_on_host > 0) for plan in (tight, tighter)] == [(1, False), (1, True)]
+    assert [(len(plan.decode_batches), plan.decode_batches[0].layers_on_host > 0) for plan in (tight, tighter)] == [
+        (1, False),
+        (1, True),
+    ]
 
 
 @pytest.mark.slow
@@ -239,7 +242,7 @@ def test_what_leaves_the_gpu_as_it_shrinks():
 def test_a_plan_keeps_to_its_budgets_and_has_every_sequence_once(seed):
     rng, fitted = random.Random(seed), 0
     for _ in range(30):
-        way = Decoding(rng.choice(["sdpa", "eager"]), rng.random() < 0.9, rng.random() < 0.8)
+        way = DecodeConfig(rng.choice(["sdpa", "eager"]), rng.random() < 0.9, rng.random() < 0.8)
         job = decoder_of(rng.choice(["llama-3.2-1b", "qwen2.5-7b"]), rng.randint(1, 999), rng.choice([2, 4]), way)
         lengths = [rng.randint(1, rng.choice([50, 3000])) for _ in range(rng.choice([1, 30, 300]))]
         limits = budgets(2 ** rng.uniform(1.5, 6), 2 ** rng.uniform(2, 6), on_gpu=rng.random() < 0.8)
@@ -249,11 +252,13 @@ def test_a_plan_keeps_to_its_budgets_and_has_every_sequence_once(seed):
         except DoesNotFitError:
             continue
         fitted += 1
-        assert sorted(own for wave in plan.waves for group in wave.groups for own in group) == list(range(len(lengths)))
+        assert sorted(
+            own for decode_batch in plan.decode_batches for group in decode_batch.groups for own in group
+        ) == list(range(len(lengths)))
         resident, on_disk = (weight_bytes(units, job.element_bytes) for units in (plan.resident, plan.on_disk))
-        device = resident + max(wave.device_bytes for wave in plan.waves)
+        device = resident + max(decode_batch.device_bytes for decode_batch in plan.decode_batches)
         host = weight_bytes(job.layout.units, job.element_bytes) - resident - on_disk
-        host += max(wave.host_bytes for wave in plan.waves) + device * (not limits.on_gpu)
+        host += max(decode_batch.host_bytes for decode_batch in plan.decode_batches) + device * (not limits.on_gpu)
         assert host < limits.host_bytes - GIB and on_disk <= limits.disk_bytes
         assert device < limits.device_bytes - GIB // 2 or not limits.on_gpu
         plan_generation(job, lengths, replace(limits, device_bytes=2 * limits.device_bytes))

@@ -12,7 +12,7 @@ from megatrain_cli.data.prompting import encode_prompt
 from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
-from megatrain_cli.models.source.auxiliary_files import read_companions
+from megatrain_cli.models.source.auxiliary_files import read_auxiliary_files
 from megatrain_cli.models.source.location import locate
 from tests.support.data.chat_fixtures import CHATML, chat, write_jsonl, write_tiny_tokenizer
 from tests.support.data.data_loading import load, notices
@@ -32,7 +32,7 @@ def loaded_ids(folder, text=TEXT):
 
 def exported(folder, destination, events):
     destination.mkdir()
-    files = with_faithful_tokenizer(read_companions(locate(str(folder))), folder, False, events.append)
+    files = with_faithful_tokenizer(read_auxiliary_files(locate(str(folder))), folder, False, events.append)
     for name, content in files.items():
         (destination / name).write_bytes(content)
     return destination
@@ -77,7 +77,7 @@ def test_an_export_keeps_its_spaces_and_the_eos_that_only_the_class_named(tmp_pa
 
 def test_files_whose_class_agrees_are_exported_unchanged(tmp_path):
     write_tokenizer(tmp_path, "gpt2", "GPT2Tokenizer", "gpt2")
-    files = read_companions(locate(str(tmp_path)))
+    files = read_auxiliary_files(locate(str(tmp_path)))
     assert with_faithful_tokenizer(files, tmp_path, False, print) == files
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from megatrain_cli.checkpoint.reader import open_archive
+from megatrain_cli.checkpoint.reader import open_checkpoint
 from megatrain_cli.core.layout import ALIGNMENT
-from megatrain_cli.core.topology import Team
+from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.shares import share_out
 from tests.objectives import test_dpo, test_grpo
 from tests.support import families
@@ -54,19 +54,19 @@ class Case:
 CASES = {
     "plain": Case("untied"),
     "tied-unclipped-padded": Case("tied", UNCLIPPED | {"data.packing": False}),
-    "evaluated-in-walks": Case("tied", HELD_OUT, {"walk_tokens": 24, "layers_saved_on_host": 4}),
-    "residents": Case("untied", UNCLIPPED, {"walk_tokens": 24, "resident_layers": 2, "resident_embedding": True}),
-    "in-parts-and-pieces": Case("tied", {"resources.micro_batch_tokens": 7}, {"part_size": 1280, "walk_tokens": 30}),
+    "evaluated-in-walks": Case("tied", HELD_OUT, {"pass_tokens": 24, "layers_saved_on_host": 4}),
+    "residents": Case("untied", UNCLIPPED, {"pass_tokens": 24, "resident_layers": 2, "resident_embedding": True}),
+    "in-parts-and-pieces": Case("tied", {"resources.micro_batch_tokens": 7}, {"part_size": 1280, "pass_tokens": 30}),
     "frozen": Case("untied", {"model.freeze": ["*embed*", "*layers.2.*", "lm_head*"]}),
-    "on-disk": Case("untied", {}, ON_DISK | {"walk_tokens": 24}),
+    "on-disk": Case("untied", {}, ON_DISK | {"pass_tokens": 24}),
     "bf16": Case("untied", {"train.precision": "bf16", "data.packing": False, "resources.micro_batch_tokens": 24}),
     "bf16-on-disk": Case("untied", UNCLIPPED | {"train.precision": "bf16"}, ON_DISK),
-    "mixture": Case("mixture", {"optimizer.eps": 1e-3}, {"walk_tokens": 24}),
+    "mixture": Case("mixture", {"optimizer.eps": 1e-3}, {"pass_tokens": 24}),
     "dpo": Case("chat", HELD_OUT | {"resources.micro_batch_tokens": 45}, {"resident_layers": 1}, "dpo"),
-    "grpo": Case("stopping", HELD_OUT | {"objective.beta": 0.5}, {"resident_layers": 1, "walk_tokens": 30}, "grpo"),
+    "grpo": Case("stopping", HELD_OUT | {"objective.beta": 0.5}, {"resident_layers": 1, "pass_tokens": 30}, "grpo"),
 }
-TEAMS = [
-    *(pytest.param((*team, "cpu"), id=str(Team(*team))) for team in [(2, 1), (3, 1), (1, 2), (2, 2)]),
+TOPOLOGIES = [
+    *(pytest.param((*topology, "cpu"), id=str(Topology(*topology))) for topology in [(2, 1), (3, 1), (1, 2), (2, 2)]),
     pytest.param((2, 1, "cuda:0"), id="2 ranks that share a GPU", marks=pytest.mark.gpu),
     pytest.param((1, 2, "cuda:0"), id="2 machines that share a GPU", marks=pytest.mark.gpu),
     pytest.param((1, 1, "cuda"), id="1 rank with NCCL", marks=pytest.mark.gpu),
@@ -107,17 +107,17 @@ def alone(tmp_path_factory, job_of):
     return run
 
 
-@pytest.fixture(scope="module", params=TEAMS)
+@pytest.fixture(scope="module", params=TOPOLOGIES)
 def launched(request, tmp_path_factory, job_of):
     (ranks, machines, device), folder = request.param, tmp_path_factory.mktemp("ranks")
     jobs = [(str(write_recipe(folder / name, *job_of(name, device))), CASES[name].placement) for name in CASES]
     (folder / "jobs.json").write_text(json.dumps(jobs))
     run_ranks(folder, machines, ranks, folder / "jobs.json", module="tests.support.ranks.rank_jobs")
-    return folder, Team(ranks, machines), device
+    return folder, Topology(ranks, machines), device
 
 
 def state_in(checkpoint):
-    archive = open_archive(checkpoint)
+    archive = open_checkpoint(checkpoint)
     arrays = {tensor.name: (tensor.array, *archive.moments.get(tensor.name, ())) for tensor in archive.tensors}
     return {name: [own.read_floats(0, own.byte_count // 4) for own in each] for name, each in arrays.items()}
 
@@ -131,7 +131,7 @@ def distance(state, other, which):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_ranks_equal_one_process(launched, alone, name):
-    (folder, team, device), rounds = launched, name.startswith("bf16")
+    (folder, topology, device), rounds = launched, name.startswith("bf16")
     run, expected = folder / name / "run", alone(name, device)
     for line, wanted in zip(read_metrics(run), read_metrics(expected), strict=True):
         assert line.keys() == wanted.keys()
@@ -148,7 +148,7 @@ def test_ranks_equal_one_process(launched, alone, name):
         assert distance(state, wanted, 0) < (0.004 if rounds else 1e-5)
         assert max(distance(state, wanted, which) for which in (1, 2)) < (0.05 if rounds else 1e-4)
     summary = json.loads((run / "summary.json").read_text())
-    assert (summary["ranks"], summary["machines"]) == (team.size, team.machines)
+    assert (summary["ranks"], summary["machines"]) == (topology.size, topology.machines)
     assert not list(run.glob(".*"))
 
 
@@ -167,9 +167,9 @@ def test_rank_0_notes_the_same_completions(launched, alone):
 
 @pytest.mark.slow
 def test_each_machine_saves_its_share_of_the_moments(launched):
-    folder, team, _ = launched
+    folder, topology, _ = launched
     sizes = [path.stat().st_size for path in folder.glob("plain/run/checkpoints/step-000004/moments*.bin")]
-    assert len(sizes) == team.machines and max(sizes) < 1.25 * sum(sizes) / team.machines
+    assert len(sizes) == topology.machines and max(sizes) < 1.25 * sum(sizes) / topology.machines
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -186,6 +186,6 @@ def test_shares_are_even_and_leave_nothing_out(seed):
 @pytest.mark.parametrize("blocks", [0, 1, 7, 8, 1001])
 def test_slices_cover_a_unit_once(ranks, blocks):
     values = range(blocks * ALIGNMENT)
-    slices = [values[Team(ranks).slice_of(len(values), rank)] for rank in range(ranks)]
+    slices = [values[Topology(ranks).slice_of(len(values), rank)] for rank in range(ranks)]
     assert [value for own in slices for value in own] == list(values)
     assert all(own.start % ALIGNMENT == 0 for own in slices) and len({len(own) for own in slices[:-1]}) <= 1

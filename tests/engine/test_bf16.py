@@ -70,7 +70,7 @@ def test_kept_attention_with_a_large_key_bias(tmp_path, device, query_channels):
 
 @pytest.mark.parametrize(
     "placement",
-    [{"walk_tokens": 24}, {"walk_tokens": 24, "resident_layers": 3, "resident_embedding": True}],
+    [{"pass_tokens": 24}, {"pass_tokens": 24, "resident_layers": 3, "resident_embedding": True}],
     ids=["walks", "residents"],
 )
 def test_a_placement_adds_no_rounding(tmp_path, device, placement):
@@ -150,11 +150,11 @@ def test_compiled_for_each_kind_of_attention(tmp_path, kind):
 def test_a_compiled_norm_reads_no_token_past_the_last(tokens):
     torch.manual_seed(0)
     norm, values = Gemma4RMSNorm(128).cuda(), torch.randn(1, tokens, 5, 128, device="cuda", requires_grad=True)
-    upstream, inputs = torch.randn_like(values), [values, norm.weight]
-    expected = torch.autograd.grad(norm(values), inputs, upstream)
+    grad_output, inputs = torch.randn_like(values), [values, norm.weight]
+    expected = torch.autograd.grad(norm(values), inputs, grad_output)
     compiler, in_blocks = Compiler(open_device("cuda")[0], True, print), tokens % TOKEN_BLOCK == 0
     output = compiler.run(Gemma4RMSNorm.forward, lambda forward: forward(norm, vary(values, 1)), in_blocks=in_blocks)
-    torch.testing.assert_close(torch.autograd.grad(output, inputs, upstream), expected, rtol=1e-3, atol=1e-2)
+    torch.testing.assert_close(torch.autograd.grad(output, inputs, grad_output), expected, rtol=1e-3, atol=1e-2)
 
 
 @pytest.mark.gpu_tier

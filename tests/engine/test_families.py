@@ -50,9 +50,9 @@ def test_two_steps_packed_and_not(tmp_path, device, key, document):
         assert_matches(train(folder, model, ROWS, settings, saved_on_host=2), oracle)
     shapes = [{name: tensor.shape for name, tensor in tensors_in(own).items()} for own in (model, folder / "run/model")]
     assert shapes[0] == shapes[1]
-    family, method = families.FAMILIES[key], json.loads((folder / "run/summary.json").read_text())["method"]
-    attention = "ours" if method["attention"] == "megatrain" else f"its own {method['attention']}"
-    document(f"| {family.title} | {family.quirks} | {method['rows']} | {attention} |\n")
+    family, execution = families.FAMILIES[key], json.loads((folder / "run/summary.json").read_text())["method"]
+    attention = "ours" if execution["attention"] == "megatrain" else f"its own {execution['attention']}"
+    document(f"| {family.title} | {family.quirks} | {execution['rows']} | {attention} |\n")
 
 
 def test_the_data_command_takes_a_multimodal_config(tmp_path):
@@ -112,7 +112,7 @@ def test_in_several_walks_with_state_on_the_device(tmp_path, device, key):
     model = families.save(key, tmp_path / "model")
     settings = SETTINGS | {"resources.device": device, "resources.micro_batch_tokens": 40}
     kept = {"kept_layers": 1, "layers_kept_on_host": 1, "keeps_attention": key != "gemma3n"}
-    outcome = train(tmp_path, model, ROWS, settings, walk_tokens=40, saved_on_host=3, resident_layers=1, **kept)
+    outcome = train(tmp_path, model, ROWS, settings, pass_tokens=40, saved_on_host=3, resident_layers=1, **kept)
     assert_matches(outcome, train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER))
 
 

@@ -7,8 +7,8 @@ import torch
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.errors import InputError
-from megatrain_cli.hardware.copy_engine import Link
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.hardware.copy_engine import CopyEngine
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.cost.flops import model_flops
 from megatrain_cli.plan.cost.memory import GRADIENTS, SAVED_INPUTS, STATE
 from megatrain_cli.plan.job import Budgets, Job, Workload
@@ -50,7 +50,7 @@ def test_equals_plain_pytorch(tmp_path, device, name, tied):
         "saved_on_host": rng.randint(0, 5),
         "resident_layers": rng.randint(0, 3),
         "resident_embedding": rng.random() < 0.5,
-        "walk_tokens": rng.choice([24, 100]),
+        "pass_tokens": rng.choice([24, 100]),
         "kept_layers": rng.randint(0, 5),
         "layers_kept_on_host": rng.randint(0, 5),
         "keeps_attention": rng.random() < 0.5,
@@ -68,8 +68,8 @@ def test_with_shared_keys_and_embeddings_for_each_layer(tmp_path, freeze):
 
 @pytest.mark.parametrize("resident_layers", [0, 5])
 def test_in_bf16_a_frozen_weight_keeps_every_bit_and_sends_no_gradient(tmp_path, monkeypatch, device, resident_layers):
-    downloaded, close = [], Link.close
-    monkeypatch.setattr(Link, "close", lambda link: downloaded.append(link.bytes_moved()[1]) or close(link))
+    downloaded, close = [], CopyEngine.close
+    monkeypatch.setattr(CopyEngine, "close", lambda link: downloaded.append(link.bytes_moved()[1]) or close(link))
     model = save_model(tmp_path / "model")
     settings = {"model.freeze": ["*mlp*", "*.input_layernorm.*"], "train.precision": "bf16", "resources.device": device}
     outcome = train(tmp_path, model, ROWS[:4], settings, resident_layers=resident_layers)
@@ -84,7 +84,7 @@ def test_in_bf16_a_frozen_weight_keeps_every_bit_and_sends_no_gradient(tmp_path,
 
 
 def layout_of(freeze):
-    return Skeleton(families.config_of("qwen3"), torch.device("cpu"), freeze=freeze).layout
+    return StreamedModel(families.config_of("qwen3"), torch.device("cpu"), freeze=freeze).layout
 
 
 def test_the_plan_and_the_flops_leave_out_what_is_frozen():

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.engine.activations.kept_outputs import KeptOutputs
-from megatrain_cli.engine.layer_runner import Arithmetic
+from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer
-from megatrain_cli.models.ops.linear import dearest, keeping, take_over
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.ops.linear import keeping, o_proj, take_over
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.cost.memory import KEPT
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.setup.run_setup import Setup
@@ -25,7 +25,7 @@ from tests.support.tiny import OPTIMIZER, assert_matches, in_steps, random_rows,
 
 
 def calls_in_each_backward(monkeypatch, *operations):
-    backward, counts = Arithmetic.layer_backward, []
+    backward, counts = LayerRunner.layer_backward, []
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), named=None):
@@ -37,7 +37,7 @@ def calls_in_each_backward(monkeypatch, *operations):
         with Counting():
             return backward(*arguments)
 
-    monkeypatch.setattr(Arithmetic, "layer_backward", counting)
+    monkeypatch.setattr(LayerRunner, "layer_backward", counting)
     return counts
 
 
@@ -71,8 +71,10 @@ def test_attention_fits_the_buffers_that_are_planned_for_it(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("key", ["llama", "qwen3", "gemma3n", "gemma4"])
 def test_the_dearest_projection_is_the_one_that_ends_attention(key):
-    skeleton = Skeleton(families.config_of(key), torch.device("cpu"))
-    assert all(dearest(layer, skeleton.layout.hidden_size) is layer.self_attn.o_proj for layer in skeleton.layers)
+    streamed_model = StreamedModel(families.config_of(key), torch.device("cpu"))
+    assert all(
+        o_proj(layer, streamed_model.layout.hidden_size) is layer.self_attn.o_proj for layer in streamed_model.layers
+    )
 
 
 @pytest.mark.parametrize(("shortest", "longest", "fused"), [(16, 16, True), (24, 24, False), (8, 9, False)])
@@ -91,14 +93,14 @@ def test_a_norms_sums_are_fused_only_on_whole_blocks_of_tokens(tmp_path, monkeyp
 @pytest.mark.parametrize("key", families.FAMILIES)
 @pytest.mark.parametrize("attention", [False, True])
 def test_the_plan_counts_the_buffers(key, attention):
-    skeleton, device, slots, on_host = Skeleton(families.config_of(key), torch.device("cpu")), "cpu", [], []
+    streamed_model, device, slots, on_host = StreamedModel(families.config_of(key), torch.device("cpu")), "cpu", [], []
     placement = Placement(
         10, 10, 10, 0, 0, False, False, kept_layers=1, keeps_attention=attention, layers_kept_on_host=3
     )
     memory = SimpleNamespace(zeros=lambda size, *_, **__: on_host.append(size))
-    kept = KeptOutputs(skeleton, placement, torch.bfloat16, device, memory, None, slots.append)
+    kept = KeptOutputs(streamed_model, placement, torch.bfloat16, device, memory, None, slots.append)
     projections = sum(buffer.numel() for own in kept._projections.values() for buffer in own.values())
-    plan = plan_of(job_of(layout=skeleton.layout), budgets(10, 10), placement)
+    plan = plan_of(job_of(layout=streamed_model.layout), budgets(10, 10), placement)
     assert (plan.device_memory[KEPT], plan.host_memory[KEPT]) == (2 * (projections + sum(slots)), 2 * sum(on_host))
 
 

@@ -12,14 +12,14 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
 from megatrain_cli.data.examples import Example
-from megatrain_cli.data.packing import in_walks, pack
+from megatrain_cli.data.packing import in_passes, pack
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.events import Notice
 from megatrain_cli.models.ops.attention import chunked, tiled
 from megatrain_cli.models.ops.attention.chunked import Piece, RowKeys, Scoring, attend_in_pieces
 from megatrain_cli.models.ops.attention.flex import in_full
-from megatrain_cli.models.streamed import Skeleton
-from megatrain_cli.selfcheck.check import Request, choose_method
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.selfcheck.check import Request, choose_execution
 from tests.engine.test_bf16 import ERRATIC, WIDE, assert_as_close_as_autocast
 from tests.engine.test_families import OPTIMIZER as FAMILY_OPTIMIZER
 from tests.engine.test_families import ROWS as FAMILY_ROWS
@@ -55,10 +55,10 @@ def was_cut(folder):
     return json.loads((folder / "run/summary.json").read_text())["plan"]["longest_cut_row"] > 0
 
 
-def in_pieces(inputs, sinks, upstream, size, scoring):
+def in_pieces(inputs, sinks, grad_output, size, scoring):
     """As the engine goes through a row. Returns the output, then the gradients."""
-    length = len(upstream)
-    row = RowKeys(length, 1, upstream.dtype, upstream.device)
+    length = len(grad_output)
+    row = RowKeys(length, 1, grad_output.dtype, grad_output.device)
 
     def piece(start):
         own = [part[start : start + size] for part in inputs]
@@ -67,18 +67,18 @@ def in_pieces(inputs, sinks, upstream, size, scoring):
     with torch.no_grad():
         output = torch.cat([piece(start) for start in range(0, length, size)])
     for start in reversed(range(0, length, size)):
-        piece(start).backward(upstream[start : start + size])
+        piece(start).backward(grad_output[start : start + size])
     return [output, *(leaf.grad for leaf in (*inputs, sinks) if leaf is not None)]
 
 
-def whole(inputs, sinks, upstream, scoring):
+def whole(inputs, sinks, grad_output, scoring):
     leaves = [leaf.detach().float().requires_grad_() for leaf in (*inputs, sinks) if leaf is not None]
-    visible = torch.ones(len(upstream), len(upstream), dtype=torch.bool, device=upstream.device).tril()
+    visible = torch.ones(len(grad_output), len(grad_output), dtype=torch.bool, device=grad_output.device).tril()
     visible = visible.triu(1 - scoring.window) if scoring.window else visible
     parts = (part.transpose(0, 1)[None] for part in leaves[:3])
     output = in_full(*parts, visible, scoring.scale, 0.0, scoring.softcap, sinks if sinks is None else leaves[3])
     output = output[0].transpose(0, 1)
-    return [output.detach(), *torch.autograd.grad(output, leaves, upstream.float())]
+    return [output.detach(), *torch.autograd.grad(output, leaves, grad_output.float())]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -90,9 +90,9 @@ def test_attention_in_pieces_equals_the_square(small_blocks, seed):
     inputs = [torch.randn(length, *shape, requires_grad=True) for shape in shapes]
     sinks = torch.randn(key_heads * group, requires_grad=True) if rng.random() < 0.3 else None
     scoring = Scoring(rng.choice([None, rng.randint(1, 40)]), 0.7, rng.choice([None, None, 2.0]), flash=False)
-    upstream = torch.randn(length, key_heads * group, shapes[2][1])
-    ours = in_pieces(inputs, sinks, upstream, rng.randint(1, length), scoring)
-    torch.testing.assert_close(ours, whole(inputs, sinks, upstream, scoring), rtol=1e-4, atol=2e-5)
+    grad_output = torch.randn(length, key_heads * group, shapes[2][1])
+    ours = in_pieces(inputs, sinks, grad_output, rng.randint(1, length), scoring)
+    torch.testing.assert_close(ours, whole(inputs, sinks, grad_output, scoring), rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.gpu_tier
@@ -102,11 +102,11 @@ def test_attention_in_pieces_equals_the_square(small_blocks, seed):
 def test_the_fused_kernels_in_pieces(monkeypatch, length, window, with_sinks):
     monkeypatch.setattr(chunked, "KEY_BLOCK", 512)
     torch.manual_seed(0)
-    *inputs, upstream = (torch.randn(length, heads, 128, device="cuda").bfloat16() for heads in (6, 2, 2, 6))
+    *inputs, grad_output = (torch.randn(length, heads, 128, device="cuda").bfloat16() for heads in (6, 2, 2, 6))
     sinks = torch.randn(6, device="cuda", requires_grad=True) if with_sinks else None
     scoring = Scoring(window, 0.2, None, flash=True)
-    ours = in_pieces([part.requires_grad_() for part in inputs], sinks, upstream, 256, scoring)
-    for own, exact in zip(ours, whole(inputs, sinks, upstream, scoring), strict=True):
+    ours = in_pieces([part.requires_grad_() for part in inputs], sinks, grad_output, 256, scoring)
+    for own, exact in zip(ours, whole(inputs, sinks, grad_output, scoring), strict=True):
         assert (own - exact).norm() < 0.01 * exact.norm() * (3 if own.ndim == 1 else 1)
 
 
@@ -115,7 +115,7 @@ PLACEMENTS = {
     "inputs-on-host": {"saved_on_host": 5},
     "kept": {"kept_layers": 2, "layers_kept_on_host": 2},
     "projections-kept": {"kept_layers": 2, "layers_kept_on_host": 3, "keeps_attention": False},
-    "walks": {"walk_tokens": 60, "saved_on_host": 3, "layers_kept_on_host": 5},
+    "walks": {"pass_tokens": 60, "saved_on_host": 3, "layers_kept_on_host": 5},
 }
 
 
@@ -165,9 +165,9 @@ def test_each_family_in_pieces_or_whole_with_a_notice(tmp_path, monkeypatch, key
 def test_keys_that_are_wider_than_the_config_says_are_counted():
     """JetMoE repeats them for each expert that a token attends with."""
     config = AutoConfig.for_model("jetmoe", num_hidden_layers=2)
-    layout = Skeleton(config, torch.device("cpu")).layout
-    method = choose_method(config, layout, Request(4096, True, False, torch.float32, cutting=True))
-    counted = Skeleton(config, torch.device("cpu"), method).layout.widths.widest_key
+    layout = StreamedModel(config, torch.device("cpu")).layout
+    execution = choose_execution(config, layout, Request(4096, True, False, torch.float32, chunks_sequences=True))
+    counted = StreamedModel(config, torch.device("cpu"), execution).layout.widths.widest_key
     assert counted >= config.num_experts_per_tok * config.num_key_value_heads * config.kv_channels
 
 
@@ -250,7 +250,7 @@ def test_a_rows_pieces_are_in_order_and_in_one_walk(seed):
     batches, walk = pack(examples, limit, None, True), max(lengths) + rng.randint(0, 30)
     assert all(batch.input_ids.size <= limit for batch in batches)
     seen = []
-    for span in in_walks(batches, max(walk, limit)):
+    for span in in_passes(batches, max(walk, limit)):
         ids, positions, targets = (
             np.concatenate([getattr(batch, name)[0] for batch in batches[span]])
             for name in ("input_ids", "position_ids", "targets")

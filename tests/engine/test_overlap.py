@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from megatrain_cli.engine.engine import Engine
-from megatrain_cli.engine.layer_runner import Arithmetic
+from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.waits import WaitMeter
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice
@@ -75,7 +75,7 @@ def stall(monkeypatch, part, device):
         monkeypatch.setattr(kernels, "update", after(lambda: time.sleep(4 * STALL_SECONDS), kernels.update))
     elif part == "compute":
         for name in ("layer_forward", "layer_backward", "head"):
-            monkeypatch.setattr(Arithmetic, name, after(lambda: pause(device, 0.5), getattr(Arithmetic, name)))
+            monkeypatch.setattr(LayerRunner, name, after(lambda: pause(device, 0.5), getattr(LayerRunner, name)))
     else:
         copy = copy_engine._Lane.copy
 
@@ -95,7 +95,7 @@ def fail_to_pin(monkeypatch):
 @pytest.mark.parametrize("part", ["upload", "compute", "download", "optimizer"])
 @pytest.mark.parametrize("variant", ["untied", "tied", "unpinned", "walks", "walks-unpinned"])
 def test_a_stall_changes_nothing(tmp_path, monkeypatch, unstalled, device, max_grad_norm, part, variant):
-    options = {"walk_tokens": 40, "resident_layers": 1} if "walks" in variant else {"tied": variant == "tied"}
+    options = {"pass_tokens": 40, "resident_layers": 1} if "walks" in variant else {"tied": variant == "tied"}
     expected = unstalled(device, max_grad_norm, **options)
     stall(monkeypatch, part, device)
     if "unpinned" in variant:
@@ -157,7 +157,7 @@ def test_nor_does_one_around_forward_walks(tmp_path, monkeypatch, device, part, 
     settings |= {"model.freeze": frozen, "data.eval_fraction": 0.3, "train.eval_every": 1, "output.checkpoint_every": 1}
     results = []
     for folder in (tmp_path / "plain", tmp_path / "stalled"):
-        outcome = train(folder, model, ROWS, settings, saved_on_host=3, walk_tokens=40)
+        outcome = train(folder, model, ROWS, settings, saved_on_host=3, pass_tokens=40)
         results.append((outcome, [line["eval_loss"] for line in read_metrics(folder / "run")]))
         stall(monkeypatch, part, device)
     assert_identical(results[0][0], results[1][0])
@@ -165,19 +165,19 @@ def test_nor_does_one_around_forward_walks(tmp_path, monkeypatch, device, part, 
 
 
 @pytest.mark.parametrize("part", ["upload", "compute", "download"])
-@pytest.mark.parametrize(("walk_tokens", "attention"), [(40, True), (100, True), (100, False)])
-def test_nor_does_one_while_outputs_are_kept_on_the_host(tmp_path, monkeypatch, device, part, walk_tokens, attention):
+@pytest.mark.parametrize(("pass_tokens", "attention"), [(40, True), (100, True), (100, False)])
+def test_nor_does_one_while_outputs_are_kept_on_the_host(tmp_path, monkeypatch, device, part, pass_tokens, attention):
     """These rows fit one block of a fused kernel, so that it adds in a fixed order."""
     model = save_model(tmp_path / "model")
     settings = {"resources.device": device, "resources.micro_batch_tokens": 40, "train.precision": "bf16"}
     settings |= {"data.eval_fraction": 0.2, "train.eval_every": 1}
-    placement = {"layers_kept_on_host": 5, "walk_tokens": walk_tokens, "keeps_attention": attention}
+    placement = {"layers_kept_on_host": 5, "pass_tokens": pass_tokens, "keeps_attention": attention}
     expected = train(tmp_path / "plain", model, ROWS, settings, **placement)
     stall(monkeypatch, part, device)
     assert_identical(train(tmp_path / "stalled", model, ROWS, settings, **placement), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"tied": True}, {"walk_tokens": 40}], ids=["untied", "tied", "walks"])
+@pytest.mark.parametrize("options", [{}, {"tied": True}, {"pass_tokens": 40}], ids=["untied", "tied", "walks"])
 @pytest.mark.parametrize("late", ["weights", "moments"])
 def test_nor_does_one_in_either_pass_of_the_update(tmp_path, monkeypatch, unstalled, device, options, late):
     """The moments must wait for the weights, and the next gradient for the moments."""
@@ -275,7 +275,7 @@ def test_the_walk_never_waits_for_the_gpu(tmp_path, monkeypatch, precision, max_
     monkeypatch.setattr(Engine, "_walk", strict)
     settings = {"resources.device": "cuda", "train.precision": precision, "optimizer.max_grad_norm": max_grad_norm}
     settings |= {"resources.micro_batch_tokens": 24}
-    placement = {"saved_on_host": 4, "resident_layers": 1, "walk_tokens": 48}
+    placement = {"saved_on_host": 4, "resident_layers": 1, "pass_tokens": 48}
     assert len(train(tmp_path, save_model(tmp_path / "model"), ROWS, settings, **placement).losses) == 3
 
 

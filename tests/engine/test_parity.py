@@ -51,12 +51,12 @@ PLACEMENTS = {
     "embedding": {"resident_embedding": True},
     "all-layers": {"resident_layers": 5, "saved_on_host": 4},
     "everything": {"resident_layers": 5, "resident_embedding": True, "resident_head": True},
-    "walks": {"walk_tokens": 24, "saved_on_host": 4},
-    "walks-and-residents": {"walk_tokens": 48, "resident_layers": 1, "resident_embedding": True},
+    "walks": {"pass_tokens": 24, "saved_on_host": 4},
+    "walks-and-residents": {"pass_tokens": 48, "resident_layers": 1, "resident_embedding": True},
     "kept": {"kept_layers": 2, "saved_on_host": 4},
-    "kept-on-host": {"kept_layers": 1, "layers_kept_on_host": 4, "walk_tokens": 48},
+    "kept-on-host": {"kept_layers": 1, "layers_kept_on_host": 4, "pass_tokens": 48},
     "projections-on-host": {"kept_layers": 1, "layers_kept_on_host": 3, "keeps_attention": False},
-    "walks-all-kept": {"walk_tokens": 48, "kept_layers": 5, "resident_layers": 2},
+    "walks-all-kept": {"pass_tokens": 48, "kept_layers": 5, "resident_layers": 2},
 }
 
 
@@ -100,7 +100,7 @@ def test_random_recipes(tmp_path, device, seed):
         "resident_layers": rng.randint(0, layers),
         "resident_embedding": rng.random() < 0.5,
         "resident_head": rng.random() < 0.5,
-        "walk_tokens": max(longest, settings["resources.micro_batch_tokens"]) * rng.choice([1, 2, 100]),
+        "pass_tokens": max(longest, settings["resources.micro_batch_tokens"]) * rng.choice([1, 2, 100]),
         "kept_layers": rng.randint(0, layers),
         "layers_kept_on_host": rng.randint(0, layers),
         "keeps_attention": rng.random() < 0.5,
@@ -143,7 +143,7 @@ def test_the_objective_is_told_where_each_chunk_lies_in_the_step(tmp_path, monke
         SupervisedLoss, "__call__", lambda own, scores, span: spans.append((own, span)) or loss(own, scores, span)
     )
     settings = {"train.batch_size": len(ROWS), "resources.micro_batch_tokens": 24}
-    train(tmp_path, save_model(tmp_path / "model"), ROWS, settings, walk_tokens=48, head_chunk_tokens=5)
+    train(tmp_path, save_model(tmp_path / "model"), ROWS, settings, pass_tokens=48, head_chunk_tokens=5)
     trained = sum(label != -100 for row in ROWS for label in row["labels"][1:])
     spans = [span for own, span in spans if own.trained_tokens == trained]  # the others are the self-check's
     assert [index for span in spans for index in range(span.start, span.stop)] == list(range(trained))
@@ -186,5 +186,5 @@ def test_compiled(tmp_path, device):
     model = save_model(tmp_path / "model", "qwen2", tie_word_embeddings=True)
     rows = random_rows(4, shortest=24, longest=24) + ROWS
     settings = {"resources.device": device, "resources.compile": True, "resources.micro_batch_tokens": 48}
-    outcome = train(tmp_path, model, rows, settings, resident_layers=2, walk_tokens=48, kept_layers=2)
+    outcome = train(tmp_path, model, rows, settings, resident_layers=2, pass_tokens=48, kept_layers=2)
     assert_matches(outcome, train_plainly(model, in_steps(rows, 4), **OPTIMIZER))

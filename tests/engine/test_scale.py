@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from megatrain_cli.checkpoint.export_index import Contents
-from megatrain_cli.checkpoint.reader import MANIFEST, open_archive, seal
+from megatrain_cli.checkpoint.export_index import ExportIndex
+from megatrain_cli.checkpoint.reader import MANIFEST, open_checkpoint, seal
 from megatrain_cli.checkpoint.tensors import Array, Tensor
-from megatrain_cli.checkpoint.writer import write_archive
+from megatrain_cli.checkpoint.writer import write_checkpoint
 from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.core.vocabulary_shards import divide
 from megatrain_cli.engine.slots import Slot
@@ -19,7 +19,7 @@ from megatrain_cli.hardware import copy_engine, direct_io
 from megatrain_cli.hardware.device import CudaDevice, Device
 from megatrain_cli.hardware.memory import host
 from megatrain_cli.hardware.memory.disk import DiskMemory
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.matching import own_names
 from megatrain_cli.optim import kernels
 from megatrain_cli.plan.cost.memory import RUNTIME
@@ -28,7 +28,7 @@ from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report.forecast import memory_shortage
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.state.sharded import DividedState
+from megatrain_cli.state.sharded import ShardedState
 from megatrain_cli.state.unit_state import HostState, as_array
 from megatrain_cli.train.run import run_training
 from scripts.benchmarks import train as benchmark
@@ -76,18 +76,20 @@ def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in
     monkeypatch.setattr(direct_io, "_fallocate", lambda file, mode, start, size: os.ftruncate(file, start + size))
     config = families.config_of("llama")
     config.vocab_size = 2**32 // config.hidden_size + 1000
-    skeleton, disk = Skeleton(config, torch.device("cpu")), DiskMemory(tmp_path)
+    streamed_model, disk = StreamedModel(config, torch.device("cpu")), DiskMemory(tmp_path)
     disk.zeros(2**40, torch.uint8)
-    unit = skeleton.layout.embedding
+    unit = streamed_model.layout.embedding
     state = last = HostState(unit, torch.bfloat16, disk)
     if in_parts:
-        division = divide(skeleton.layout, unit, 2**28)
-        state = DividedState(unit, division, {own: HostState(own, torch.bfloat16, disk) for own in division.units})
+        division = divide(streamed_model.layout, unit, 2**28)
+        state = ShardedState(unit, division, {own: HostState(own, torch.bfloat16, disk) for own in division.units})
         last = state.states[division.units[-1]]
     weights, gradient = torch.randn(256), torch.randn(256).bfloat16()
     state.write(unit.size - 256, weights.numpy())
     kernels.update(last, last.unit.size - 256, as_array(gradient), kernels.coefficients(OptimizerSettings(), 1, 0.1, 1))
-    contents = Contents.of_new_model(skeleton.layout, *own_names(skeleton.model, skeleton.layout), "F32")
+    contents = ExportIndex.of_new_model(
+        streamed_model.layout, *own_names(streamed_model.model, streamed_model.layout), "F32"
+    )
     (tensor,), moments = contents.tensors_of(state)
     span = unit.size - 256, unit.size
     np.testing.assert_allclose(tensor.array.read_floats(*span), weights - 0.1 * gradient.float().sign(), atol=1e-5)
@@ -99,7 +101,7 @@ def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in
 def test_an_array_past_a_terabyte_in_an_archive(tmp_path, training):
     values = np.arange(5000, dtype=np.float32)
     array = Array("F32", values.shape, values.nbytes, "", lambda start, stop: values.view(np.uint8)[start:stop])
-    write_archive(tmp_path, [Tensor("far", "F32", array)], {}, lambda _: None, training=training)
+    write_checkpoint(tmp_path, [Tensor("far", "F32", array)], {}, lambda _: None, training=training)
     content, manifest = (tmp_path / "weights.bin").read_bytes(), json.loads((tmp_path / MANIFEST).read_text())
     with (tmp_path / "weights.bin").open("wb") as file:
         file.seek(2**41)
@@ -108,7 +110,7 @@ def test_an_array_past_a_terabyte_in_an_archive(tmp_path, training):
     manifest["data_files"]["weights.bin"] += 2**41
     rest = json.dumps({key: value for key, value in manifest.items() if key != "checksum"})[1:].encode()
     (tmp_path / MANIFEST).write_bytes(seal(rest) + rest)
-    np.testing.assert_array_equal(open_archive(tmp_path).tensors[0].array.read_floats(0, 5000), values)
+    np.testing.assert_array_equal(open_checkpoint(tmp_path).tensors[0].array.read_floats(0, 5000), values)
     (tmp_path / "weights.bin").unlink()
 
 
@@ -156,17 +158,17 @@ def test_nor_does_the_least_that_a_gpu_must_have_but_for_page_tables():
 def test_a_row_of_512k_fits_where_it_can_be_cut():
     job, limits = job_of(tokens=2**19, row=2**19), budgets(96, 447)
     assert not make_plan(job, limits).fits
-    placement = make_plan(replace(job, why_whole=None), limits, H200).placement
+    placement = make_plan(replace(job, why_not_chunked=None), limits, H200).placement
     assert placement.micro_batch_tokens == 16384 and placement.keeps_attention and placement.layers_kept_on_host > 20
 
 
 def test_rows_and_tables_stay_whole_where_there_is_room():
-    job = job_of(row=32768, why_whole=None, dividing=True)
+    job = job_of(row=32768, why_not_chunked=None, shards_vocabulary=True)
     roomy, tight = (make_plan(job, budgets(size, 500), H200) for size in (80, 6.5))
     assert (roomy.placement.longest_cut_row, roomy.placement.part_size) == (0, 0)
     assert tight.fits and tight.placement.longest_cut_row == 32768 and tight.placement.part_size
-    assert not make_plan(replace(job, dividing=False), budgets(6.5, 500)).fits
-    whole = replace(job, why_whole="of this")
+    assert not make_plan(replace(job, shards_vocabulary=False), budgets(6.5, 500)).fits
+    whole = replace(job, why_not_chunked="of this")
     assert (
         "stay whole, since of this."
         in memory_shortage(whole, budgets(6.5, 500), make_plan(whole, budgets(6.5, 500))).text

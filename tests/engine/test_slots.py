@@ -3,14 +3,14 @@ import torch
 
 from megatrain_cli.engine.slots import Slot, SlotMisuse
 from megatrain_cli.engine.waits import WaitMeter
-from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.host import HostMemory
 
 
 def test_a_slot_refuses_what_would_be_a_race():
     device = Device()
-    link = Link(device, HostMemory(device, print))
+    link = CopyEngine(device, HostMemory(device, print))
     slot = Slot(4, torch.float32, device, link, WaitMeter(device.compute))
     slot.prefetch("layer 0", torch.arange(3.0))
     with pytest.raises(SlotMisuse, match="wanted layer 1 from a slot that holds layer 0"):

@@ -8,8 +8,8 @@ import torch
 
 from megatrain_cli.core.vocabulary_shards import divide, end_sizes
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.models.streamed import Skeleton
-from megatrain_cli.selfcheck.check import Request, choose_method
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.selfcheck.check import Request, choose_execution
 from tests.engine.test_bf16 import assert_as_close_as_autocast
 from tests.engine.test_families import OPTIMIZER as FAMILY_OPTIMIZER
 from tests.engine.test_families import ROWS as FAMILY_ROWS
@@ -36,7 +36,7 @@ tied_and_not = pytest.mark.parametrize("tied", [False, True], ids=["untied", "ti
 @pytest.mark.gpu_tier
 @tied_and_not
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
-@pytest.mark.parametrize("placement", [{}, {"walk_tokens": 24, "resident_layers": 2}], ids=["one-walk", "walks"])
+@pytest.mark.parametrize("placement", [{}, {"pass_tokens": 24, "resident_layers": 2}], ids=["one-walk", "walks"])
 def test_training_equals_the_oracle(tmp_path, device, tied, max_grad_norm, placement):
     model = save_model(tmp_path / "model", tie_word_embeddings=tied)
     optimizer = OPTIMIZER | {"max_grad_norm": max_grad_norm}
@@ -72,9 +72,11 @@ def test_frozen_tables_and_evaluation(tmp_path, key, frozen):
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_each_family_passes_the_self_check_and_trains(tmp_path, key):
     config = families.config_of(key)
-    layout = Skeleton(config, torch.device("cpu")).layout
+    layout = StreamedModel(config, torch.device("cpu")).layout
     assert any(table.is_head for table in layout.tables) and any(table.looked_up for table in layout.tables)
-    assert choose_method(config, layout, Request(40, True, False, torch.bfloat16, dividing=True)).dividing
+    assert choose_execution(
+        config, layout, Request(40, True, False, torch.bfloat16, shards_vocabulary=True)
+    ).shards_vocabulary
     model = families.save(key, tmp_path / "model")
     outcome = train(tmp_path, model, FAMILY_ROWS, optimizer_keys(FAMILY_OPTIMIZER), **PARTS)
     assert_matches(outcome, train_plainly(model, in_steps(FAMILY_ROWS, 4), **FAMILY_OPTIMIZER))
@@ -91,8 +93,10 @@ def test_a_tail_that_mixes_the_logits_keeps_its_head_whole(monkeypatch):
         return output
 
     monkeypatch.setattr(kind, "forward", centred)
-    layout = Skeleton(config, torch.device("cpu")).layout
-    assert not choose_method(config, layout, Request(40, True, False, torch.float32, dividing=True)).dividing
+    layout = StreamedModel(config, torch.device("cpu")).layout
+    assert not choose_execution(
+        config, layout, Request(40, True, False, torch.float32, shards_vocabulary=True)
+    ).shards_vocabulary
 
 
 @tied_and_not
@@ -129,7 +133,7 @@ def test_no_slot_holds_a_table(tmp_path, monkeypatch, tied):
 
 @pytest.mark.parametrize("key", ["llama", "phi", "gpt2", "opt", "gemma3n", "gemma4"])
 def test_the_parts_cover_a_unit_once_and_are_counted(key):
-    layout, rng = Skeleton(families.config_of(key), torch.device("cpu")).layout, random.Random(0)
+    layout, rng = StreamedModel(families.config_of(key), torch.device("cpu")).layout, random.Random(0)
     for size in (1, *(rng.randint(30, 20_000) for _ in range(5))):
         counted = end_sizes(layout, layout.ends, size)
         for unit in layout.ends:

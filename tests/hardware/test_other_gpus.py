@@ -15,14 +15,14 @@ from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import Notice, TrainingStarted
 from megatrain_cli.hardware import device as devices
-from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.hardware.memory.gpu import GpuMemory
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.models.ops.attention import dispatch
 from megatrain_cli.models.ops.attention import flex as edited_scores
 from megatrain_cli.plan.generation.placement import plan_generation
-from megatrain_cli.plan.job import Decoder, Decoding
+from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.recipe.schema import ResourceSettings
 from megatrain_cli.setup import planning
@@ -162,7 +162,7 @@ def test_unified_memory_is_one_pool(spark):
 
 
 def test_unified_memory_is_one_pool_for_generating(spark):
-    decoder = Decoder(layout_of("qwen2.5-14b"), 4, Decoding("sdpa", True, True), 64, 4096)
+    decoder = Decoder(layout_of("qwen2.5-14b"), 4, DecodeConfig("sdpa", True, True), 64, 4096)
     assert len(plan_generation(decoder, [100], spark).resident) == len(decoder.layout.units)
     small = replace(spark, device_bytes=40 * GIB, device_bytes_in_use=0, host_bytes=40 * GIB)  # for 55 GiB of weights
     with pytest.raises(DoesNotFitError, match="RAM"):
@@ -198,7 +198,11 @@ def test_copies_go_on_when_pinned_memory_has_run_out(pinnable):
         memory.zeros(4 * MIB, torch.uint8, pin_from=0)
     home = memory.zeros(10 * MIB, torch.int32, pin_from=0)
     assert not memory.is_pinned(home)
-    link, values, returned = Link(device, memory), torch.arange(len(home), dtype=torch.int32), torch.zeros_like(home)
+    link, values, returned = (
+        CopyEngine(device, memory),
+        torch.arange(len(home), dtype=torch.int32),
+        torch.zeros_like(home),
+    )
     link.upload(returned, home, [link.download(home, values, device.compute.mark())]).result()
     link.close()
     assert torch.equal(returned, values)

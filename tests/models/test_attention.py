@@ -52,10 +52,10 @@ def test_outputs_and_gradients(device, name):
         options = {"documents": documents, "sliding_window": window, "softcap": softcap, "s_aux": [*ours, None][3]}
         output = compiler.run(attend, lambda function, given=(arguments, options): function(*given[0], **given[1]))[0]
         expected = written_out(*[*exact, None][:4], lengths, window, softcap)
-        upstream = torch.randn_like(output)
-        results = (output, *torch.autograd.grad(output, ours, upstream))
+        grad_output = torch.randn_like(output)
+        results = (output, *torch.autograd.grad(output, ours, grad_output))
         for own, right in zip(
-            results, (expected, *torch.autograd.grad(expected, exact, upstream.double())), strict=True
+            results, (expected, *torch.autograd.grad(expected, exact, grad_output.double())), strict=True
         ):
             assert (own - right).norm() < 0.02 * right.norm()
 
@@ -83,7 +83,9 @@ def test_backward_from_a_kept_output(device, head, value_head, window, lengths):
     assert torch.equal(first, output)
     exact = [own.detach().double().requires_grad_() for own in ours]
     expected = written_out(*(own.transpose(1, 2) for own in exact), None, lengths, window, None).reshape(output.shape)
-    upstream = torch.randn_like(output)
-    results = (output, *torch.autograd.grad(output, ours, upstream))
-    for own, right in zip(results, (expected, *torch.autograd.grad(expected, exact, upstream.double())), strict=True):
+    grad_output = torch.randn_like(output)
+    results = (output, *torch.autograd.grad(output, ours, grad_output))
+    for own, right in zip(
+        results, (expected, *torch.autograd.grad(expected, exact, grad_output.double())), strict=True
+    ):
         assert (own - right).norm() < 0.02 * right.norm()

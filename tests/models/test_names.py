@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
 )
 
 from megatrain_cli.checkpoint import hf_export, tensors
-from megatrain_cli.checkpoint.export_index import Contents
+from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.gather_blocks import patchwork
 from megatrain_cli.checkpoint.load import fill_from_files, fill_randomly
 from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
@@ -26,10 +26,10 @@ from megatrain_cli.core.weight_map import Window
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.initial import deviation_of, small_tensors
 from megatrain_cli.models.source.config import locate_model
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map import renaming
 from megatrain_cli.models.weight_map.matching import match_names, saved_names
-from megatrain_cli.models.weight_map.traced_tensor import Mosaic
+from megatrain_cli.models.weight_map.traced_tensor import TracedTensor
 from megatrain_cli.recipe.schema import ModelSettings
 from megatrain_cli.state.unit_state import UnitState
 from tests.support import families
@@ -49,8 +49,8 @@ class Loaded:
 
     def __init__(self, folder, **overrides):
         self.source = locate_model(ModelSettings(path=str(folder), overrides=overrides))
-        self.skeleton = Skeleton(self.source.config, torch.device("cpu"))
-        self.layout = self.skeleton.layout
+        self.streamed_model = StreamedModel(self.source.config, torch.device("cpu"))
+        self.layout = self.streamed_model.layout
         self.store = {unit: UnitState() for unit in self.layout.units}
         for unit, state in self.store.items():
             state.unit, state.working_array, state.remainder = unit, np.zeros(unit.size, np.float32), None
@@ -59,17 +59,17 @@ class Loaded:
     def read(self):
         folder, depth = self.source.folder, self.source.written_depth
         found = open_tensors(folder, lambda _: None)
-        naming = match_names(self.skeleton.model, self.layout, headers_of(found), folder, written_depth=depth)
-        weights = match_weights(found, self.layout, naming)
+        weight_map = match_names(self.streamed_model.model, self.layout, headers_of(found), folder, written_depth=depth)
+        weights = match_weights(found, self.layout, weight_map)
         self.fingerprint = fill_from_files(self.store, weights, lambda _: None)
-        self.contents = Contents.of(weights)
+        self.contents = ExportIndex.of(weights)
         return self
 
     def draw(self):
         config = self.source.config
         fill_randomly(self.store, deviation_of(config), 0, small_tensors(config, self.layout, 0), lambda _: None)
-        shapes, naming = saved_names(self.skeleton.model, self.layout, self.source.folder)
-        self.contents = Contents.of_new_model(self.layout, shapes, naming, "F32")
+        shapes, weight_map = saved_names(self.streamed_model.model, self.layout, self.source.folder)
+        self.contents = ExportIndex.of_new_model(self.layout, shapes, weight_map, "F32")
         return self
 
     def values(self):
@@ -222,9 +222,9 @@ def test_any_span_reads_as_torch_converts_it_both_ways(monkeypatch, chain):
         return values["held"]
 
     flat = {name: tensor.flatten().numpy() for name, tensor in (stored | {"held": run(stored.get)}).items()}
-    patches = run(lambda name: Mosaic.of(name, (5, 6))).patches("held")
-    parts = {name: [(p.shape, p.stored, p.held) for p in patches if p.stored.name == name] for name in stored}
-    parts["held"] = [(patch.shape, patch.held, patch.stored) for patch in patches]
+    block_mappings = run(lambda name: TracedTensor.of(name, (5, 6))).block_mappings("held")
+    parts = {name: [(p.shape, p.stored, p.held) for p in block_mappings if p.stored.name == name] for name in stored}
+    parts["held"] = [(patch.shape, patch.held, patch.stored) for patch in block_mappings]
     rng = np.random.default_rng(0)
     for name, own in parts.items():
         read = patchwork(own, lambda source: lambda first, last: flat[source][first:last])

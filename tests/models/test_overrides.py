@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.models.source.auxiliary_files import is_companion, read_companions, with_dtype
+from megatrain_cli.models.source.auxiliary_files import is_auxiliary_file, read_auxiliary_files, with_dtype
 from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.models.source.location import locate
 from megatrain_cli.recipe.schema import ModelSettings
@@ -22,7 +22,7 @@ def overridden(folder, key, overrides):
         config_of(key).save_pretrained(folder)
     source = locate_model(ModelSettings(path=str(folder), overrides=overrides))
     (folder / "export").mkdir()
-    (folder / "export" / "config.json").write_bytes(read_companions(source)["config.json"])
+    (folder / "export" / "config.json").write_bytes(read_auxiliary_files(source)["config.json"])
     assert AutoConfig.from_pretrained(folder / "export").to_diff_dict() == source.config.to_diff_dict()
     return source.config
 
@@ -112,8 +112,8 @@ def test_processor_files_travel_and_take_a_new_template(tmp_path):
     names = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
     for name in (*names, "chat_template.json"):
         (tmp_path / name).write_text('{"chat_template": "old"}' if name.startswith(("chat", "proc")) else "{}")
-    assert read_companions(locate(str(tmp_path))).keys() == {*names, "chat_template.json", "config.json"}
-    files = read_companions(locate(str(tmp_path)), "new")
+    assert read_auxiliary_files(locate(str(tmp_path))).keys() == {*names, "chat_template.json", "config.json"}
+    files = read_auxiliary_files(locate(str(tmp_path)), "new")
     assert files.keys() == {*names, "chat_template.jinja", "config.json"}
     assert json.loads(files["processor_config.json"]) == {"chat_template": "new"}
 
@@ -174,4 +174,4 @@ def test_rope_that_would_be_ignored_is_refused(tmp_path, config, overrides, mess
 def test_code_is_the_exports_only_if_its_config_names_it(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"auto_map": {"AutoConfig": "configuration_x.XConfig"}}))
     names = ("configuration_x.py", "preprocessing_data.py", "modeling_notes.py")
-    assert [is_companion(tmp_path / name) for name in names] == [True, False, False]
+    assert [is_auxiliary_file(tmp_path / name) for name in names] == [True, False, False]

@@ -21,7 +21,7 @@ def small(model_type, longest=1000, **settings):
     return shrink(real(model_type, **settings), longest)
 
 
-def skeleton(config):
+def streamed_model(config):
     with torch.device("meta"):
         return auto_class(config).from_config(deepcopy(config))
 
@@ -49,9 +49,9 @@ def test_a_family_runs_when_shrunk_and_its_config_is_left_alone(key):
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "gemma3n_text", "gemma4", "qwen3_next", "mistral3", "bamba"])
 def test_a_full_size_model_becomes_small_and_keeps_its_names(model_type):
-    shrunk = skeleton(small(model_type))
+    shrunk = streamed_model(small(model_type))
     assert shrunk.num_parameters() < 10e6
-    assert list(shrunk.state_dict()) == list(skeleton(real(model_type)).state_dict())
+    assert list(shrunk.state_dict()) == list(streamed_model(real(model_type)).state_dict())
 
 
 @pytest.mark.parametrize(("keys", "expected"), [(32, 4), (8, 2), (1, 1)])

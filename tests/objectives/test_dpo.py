@@ -92,8 +92,8 @@ def plain(tmp_path_factory):
     [
         ("auto", True, {}),
         (7, True, {"head_chunk_tokens": 5, "kept_layers": 2}),
-        (45, True, {"walk_tokens": 1, "saved_on_host": 4}),
-        (60, False, {"walk_tokens": 2, "resident_layers": 2, "resident_embedding": True}),
+        (45, True, {"pass_tokens": 1, "saved_on_host": 4}),
+        (60, False, {"pass_tokens": 2, "resident_layers": 2, "resident_embedding": True}),
         (100, True, {"part_size": 4096, "head_chunk_tokens": 9}),
     ],
 )
@@ -101,7 +101,7 @@ def test_steps_equal_plain_pytorch(tmp_path, device, plain, micro_batch, packing
     """The model has dropout, which must be off. A walk is given in longest pairs."""
     model, longest_pair, pairs = plain
     placement = placement | (
-        {"walk_tokens": placement["walk_tokens"] * longest_pair} if "walk_tokens" in placement else {}
+        {"pass_tokens": placement["pass_tokens"] * longest_pair} if "pass_tokens" in placement else {}
     )
     settings = {"resources.device": device, "resources.micro_batch_tokens": micro_batch, "data.packing": packing}
     outcome, (oracle, margins) = (

@@ -12,15 +12,15 @@ import torch
 
 from megatrain_cli.errors import InputError, RunError, StoppedError
 from megatrain_cli.events import Progress, StepFinished
-from megatrain_cli.generation.sampler import Choice
+from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.objectives.grpo import advantages_of
-from megatrain_cli.objectives.rollouts import RolloutFeed
+from megatrain_cli.objectives.rollouts import GrpoObjective
 from megatrain_cli.plan.cost.memory import REFERENCE
 from megatrain_cli.plan.cost.step_time import step_time
-from megatrain_cli.plan.generation.batches import plan_waves
-from megatrain_cli.plan.job import Decoder, Decoding
+from megatrain_cli.plan.generation.batches import plan_decode_batches
+from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.report.wording import warn_of_waves
+from megatrain_cli.plan.report.wording import warn_of_decode_batches
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.run import run_training
 from megatrain_cli.train.signals import StopRequest
@@ -71,8 +71,8 @@ def stopping(model):
 
 @pytest.fixture
 def sampled(monkeypatch):
-    sample, steps = RolloutFeed._sample, []
-    monkeypatch.setattr(RolloutFeed, "_sample", lambda *own: steps.append(sample(*own)) or steps[-1])
+    sample, steps = GrpoObjective._sample, []
+    monkeypatch.setattr(GrpoObjective, "_sample", lambda *own: steps.append(sample(*own)) or steps[-1])
     return steps
 
 
@@ -91,7 +91,7 @@ def groups_of(rows, completions):
 def assert_equals_plain_pytorch(outcome, model, sampled, beta, temperature):
     def loss_of(plain, reference, groups):
         # Each token must be the one that these weights give to its draw.
-        choice = Choice(temperature, 1.0, (0, 2**32 - 2, steps.index(groups) + 1))
+        choice = Sampler(temperature, 1.0, (0, 2**32 - 2, steps.index(groups) + 1))
         for number, row in enumerate(row for group in groups for row in group):
             with torch.no_grad():
                 logits = plain(input_ids=torch.tensor([row["input_ids"][:-1]])).logits[0]
@@ -113,7 +113,7 @@ def assert_equals_plain_pytorch(outcome, model, sampled, beta, temperature):
     [
         (1.0, "auto", {}),
         (0.7, 5, {"sampling_bytes": 1, "head_chunk_tokens": 4}),
-        (1.3, 30, {"walk_tokens": 30, "resident_layers": 2, "resident_embedding": True, "sampling_bytes": 90_000}),
+        (1.3, 30, {"pass_tokens": 30, "resident_layers": 2, "resident_embedding": True, "sampling_bytes": 90_000}),
         (0.7, 40, {"part_size": 1280, "weights_on_disk": 3, "moments_on_disk": 9}),
     ],
     ids=["held", "streamed", "walks", "parts-on-disk"],
@@ -182,7 +182,7 @@ def test_a_failing_reward_stops_the_run_and_can_be_mended(tmp_path, fault):
 def grpo_job(**changes):
     job = job_of(tokens=512 * 384, row=384)
     job = replace(job, workload=replace(job.workload, prompts=(128,) * 512))
-    return replace(job, sampling=Decoder(job.layout, 2, Decoding("sdpa", True, True), 256, 16384), **changes)
+    return replace(job, sampling=Decoder(job.layout, 2, DecodeConfig("sdpa", True, True), 256, 16384), **changes)
 
 
 @pytest.mark.slow
@@ -285,11 +285,11 @@ def test_steps_of_unequal_prompts_take_the_waves_that_were_planned():
     job = replace(job, workload=replace(job.workload, prompts=max(steps, key=sum), longest_example=longest))
     placement = make_plan(job, budgets(24, 200), H200).placement
     rooms = placement.sampling_bytes, placement.sampling_host_bytes
-    assert {len(plan_waves(job.sampling, step, *rooms)) for step in steps} == {1}
+    assert {len(plan_decode_batches(job.sampling, step, *rooms)) for step in steps} == {1}
 
 
 def test_a_plan_with_hardly_any_room_to_sample_is_warned_of():
     job = grpo_job()
     plan = make_plan(job, budgets(24, 200), H200)
     cramped = replace(plan, placement=replace(plan.placement, sampling_bytes=2**30, sampling_host_bytes=0))
-    assert warn_of_waves(job, plan) is None and "waves" in warn_of_waves(job, cramped)
+    assert warn_of_decode_batches(job, plan) is None and "waves" in warn_of_decode_batches(job, cramped)

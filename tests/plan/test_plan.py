@@ -13,8 +13,8 @@ from transformers import AutoConfig
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import LinkRates
 from megatrain_cli.data.examples import Example
-from megatrain_cli.data.packing import in_walks, pack
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.data.packing import in_passes, pack
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cost.flops import model_flops
 from megatrain_cli.plan.disk_space import DiskJob, plan_disk
@@ -34,7 +34,7 @@ H200 = default_gpu.RATES[2]
 
 @cache
 def layout_of(shape, **changes):
-    return Skeleton(AutoConfig.for_model(**vars(SHAPES[shape]) | changes), torch.device("cpu")).layout
+    return StreamedModel(AutoConfig.for_model(**vars(SHAPES[shape]) | changes), torch.device("cpu")).layout
 
 
 def steps_of(tokens, row=2048):
@@ -182,8 +182,8 @@ def test_ragged_rows_fill_their_walks(longest, device_gib):
     tokens = int(lengths.sum())
     placement = make_plan(job_of(tokens=tokens, row=longest), budgets(device_gib, 120), H200).placement
     examples = [Example(ids := np.ones(length, np.int32), ids) for length in lengths]
-    walks = list(in_walks(pack(examples, placement.micro_batch_tokens, longest, True), placement.walk_tokens))
-    assert 1 < len(walks) <= 1 + 1.03 * tokens / placement.walk_tokens
+    passes = list(in_passes(pack(examples, placement.micro_batch_tokens, longest, True), placement.pass_tokens))
+    assert 1 < len(passes) <= 1 + 1.03 * tokens / placement.pass_tokens
 
 
 def random_case(rng):
@@ -198,8 +198,8 @@ def random_case(rng):
         compiled=rng.random() < 0.5,
         eager_attention=rng.random() < 0.1,
         micro_batch_tokens=rng.choice([None, None, None, rng.randint(1, 30_000)]),
-        why_whole=None if rng.random() < 0.3 else "of chance",
-        dividing=rng.random() < 0.3,
+        why_not_chunked=None if rng.random() < 0.3 else "of chance",
+        shards_vocabulary=rng.random() < 0.3,
     )
     state_gib = 14 * job.layout.size / GIB
     limits = budgets(2 ** rng.uniform(0.5, 7), 3 + state_gib * rng.uniform(0.5, 1.6), on_gpu=rng.random() < 0.8)
@@ -223,8 +223,12 @@ def test_a_plan_keeps_to_its_budgets_and_more_memory_never_refuses(seed):
         assert not plan.fits or (plan.device_bytes <= limits.device_bytes and plan.host_bytes <= limits.host_bytes)
         placement, load = plan.placement, job.workload
         assert plan.disk_bytes <= limits.disk_bytes
-        assert max(load.longest_example, placement.micro_batch_tokens) <= placement.walk_tokens <= load.most_tokens
-        assert (load.longest_example > placement.micro_batch_tokens) == bool(placement.longest_cut_row) <= job.cutting
+        assert max(load.longest_example, placement.micro_batch_tokens) <= placement.pass_tokens <= load.most_tokens
+        assert (
+            (load.longest_example > placement.micro_batch_tokens)
+            == bool(placement.longest_cut_row)
+            <= job.chunks_sequences
+        )
         fitted += plan.fits
         # From the very least that this plan needs, whether or not it fitted.
         least = replace(limits, device_bytes=plan.device_bytes, host_bytes=plan.host_bytes)

@@ -33,7 +33,7 @@ def limit_calls(monkeypatch, module, name, most):
 
 
 def test_180_layers_with_a_disk_get_the_best_plan_from_few_trials(monkeypatch):
-    job = job_of(layout=layout_of("deep", num_hidden_layers=180), dividing=True, why_whole=None)
+    job = job_of(layout=layout_of("deep", num_hidden_layers=180), shards_vocabulary=True, why_not_chunked=None)
     limits = replace(budgets(24, 32), disk_bytes=500 * GIB)
     limit_calls(monkeypatch, placing, "host_memory", 20_000)
     placement = make_plan(job, limits, RATES).placement

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.core.topology import Team
+from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.shares import share_out
 from megatrain_cli.distributed.launch import read_launch
 from megatrain_cli.distributed.ranks import Ranks
@@ -40,17 +40,17 @@ def test_the_plan_counts_what_the_fullest_machine_allocates(tmp_path, monkeypatc
 
         taken[kind] = []
         monkeypatch.setattr(kind, "zeros", counting)
-    team, dtype, clipping = Team(1, rng.randint(2, 4)), rng.choice(list(DTYPES.values())), rng.random() < 0.5
+    topology, dtype, clipping = Topology(1, rng.randint(2, 4)), rng.choice(list(DTYPES.values())), rng.random() < 0.5
     layout = layout_of("tiny", num_hidden_layers=9, tie_word_embeddings=rng.random() < 0.5)
-    job = job_of(tokens=64, row=16, layout=layout, team=team, element_bytes=dtype.itemsize, clipping=clipping)
+    job = job_of(tokens=64, row=16, layout=layout, topology=topology, element_bytes=dtype.itemsize, clipping=clipping)
     placement = Placement(rng.choice([32, 64]), 16, 16, 0, rng.randint(0, 3), rng.random() < 0.3, False)
     placement = replace(placement, moments_on_disk=rng.randint(0, 5), weights_on_disk=rng.randint(0, 2))
     plan, device = plan_of(job, budgets(80, 100), placement), Device()
-    for machine in range(team.machines):
+    for machine in range(topology.machines):
         for sizes in taken.values():
             sizes.append(0)
         places = HostMemory(device, print), lambda _: None, DiskMemory(tmp_path)
-        allocate(layout, plan, dtype, clipping, device, *places, Ranks(team, machine))
+        allocate(layout, plan, dtype, clipping, device, *places, Ranks(topology, machine))
     # The plan leaves out the norms' remainders in other machines' units.
     assert max(taken[HostMemory]) == pytest.approx(plan.host_memory[STATE] + plan.host_memory[GRADIENTS], rel=0.005)
     assert max(taken[DiskMemory]) == pytest.approx(plan.disk_bytes, rel=0.005)
@@ -58,7 +58,7 @@ def test_the_plan_counts_what_the_fullest_machine_allocates(tmp_path, monkeypatc
 
 def test_more_gpus_add_no_state_and_more_machines_hold_a_larger_model():
     def plan(gpus, machines, ram_gib):
-        return make_plan(job_of(tokens=8192, team=Team(gpus, machines)), budgets(10, ram_gib))
+        return make_plan(job_of(tokens=8192, topology=Topology(gpus, machines)), budgets(10, ram_gib))
 
     assert plan(1, 1, 500).host_memory[STATE] == plan(8, 1, 500).host_memory[STATE]
     assert plan(8, 1, 500).host_bytes > plan(1, 1, 500).host_bytes + 7 * GIB
@@ -70,8 +70,11 @@ def test_a_plan_for_ranks_keeps_to_its_budgets_and_more_memory_never_refuses(see
     rng, fitted = random.Random(seed), 0
     for _ in range(25):
         job, limits, rates = random_case(rng)
-        team = Team(rng.choice([1, 2, 8]), rng.choice([1, 2, 5, 40]), over_gloo=not limits.on_gpu)
-        job, rates = replace(job, team=team), rates and Projection(team, rng.uniform(1, 50)).rates_of_a_rank(rates, 40)
+        topology = Topology(rng.choice([1, 2, 8]), rng.choice([1, 2, 5, 40]), over_gloo=not limits.on_gpu)
+        job, rates = (
+            replace(job, topology=topology),
+            rates and Projection(topology, rng.uniform(1, 50)).rates_of_a_rank(rates, 40),
+        )
         plan = make_plan(job, limits, rates)
         assert plan.fits == make_plan(job, limits).fits and plan.disk_bytes <= limits.disk_bytes
         assert not plan.fits or (plan.device_bytes <= limits.device_bytes and plan.host_bytes <= limits.host_bytes)
@@ -83,8 +86,8 @@ def test_a_plan_for_ranks_keeps_to_its_budgets_and_more_memory_never_refuses(see
 
 def test_a_slow_network_shows_as_the_bottleneck_and_a_fast_one_hides():
     def step(network):
-        job = job_of(team=Team(4, 2))
-        rates = Projection(job.team, network, 300).rates_of_a_rank(H200, 200)
+        job = job_of(topology=Topology(4, 2))
+        rates = Projection(job.topology, network, 300).rates_of_a_rank(H200, 200)
         return step_time(job, make_plan(job, budgets(24, 1000), rates).placement, rates)
 
     slow, fast = step(1.25), step(50)
@@ -97,7 +100,7 @@ def test_a_slow_network_shows_as_the_bottleneck_and_a_fast_one_hides():
 def test_a_suggested_step_size_bounds_every_rank_s_share(seed):
     rng = np.random.default_rng(seed)
     lengths, ranks = rng.integers(1, 2049, rng.integers(1, 40)), int(rng.integers(1, 9))
-    bound = _with_steps_of(job_of(team=Team(ranks)), int(lengths.sum())).workload.most_tokens
+    bound = _with_steps_of(job_of(topology=Topology(ranks)), int(lengths.sum())).workload.most_tokens
     assert max(lengths[own].sum() for own in share_out(lengths, ranks)) <= bound
 
 

@@ -6,13 +6,13 @@ import os
 import pytest
 import torch
 
-from megatrain_cli.engine.aux_loss import Balance
+from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.models.ops.attention import dispatch, flex
-from megatrain_cli.models.streamed import Skeleton
-from megatrain_cli.selfcheck.check import Request, choose_method
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.selfcheck.check import Request, choose_execution
 from tests.support import families
 from tests.support.oracle import train_plainly
 from tests.support.paths import CHECKOUT
@@ -31,11 +31,11 @@ from tests.support.tiny import (
 def chosen(key, longest=2048, **changes):
     config = families.config_of(key)
     config.update(changes)
-    layout = Skeleton(config, torch.device("cpu")).layout
-    return choose_method(config, layout, Request(longest, True, False, torch.float32))
+    layout = StreamedModel(config, torch.device("cpu")).layout
+    return choose_execution(config, layout, Request(longest, True, False, torch.float32))
 
 
-def method_of(*arguments, **changes):
+def execution_of(*arguments, **changes):
     return chosen(*arguments, **changes).fields()
 
 
@@ -45,11 +45,11 @@ def scaled(owner, name, factor):
 
 
 FAULTS = {
-    "logits": ("llama", "logits", lambda: scaled(Skeleton, "epilogue", 1.001)),
-    "balancing-loss": ("mixtral", "loss", lambda: scaled(Balance, "loss", 1.01)),
-    "balancing-gradient": ("mixtral", "gradient", lambda: (Balance, "upstreams", lambda *_: [])),
-    "shared-keys": ("gemma4", "gradient", lambda: (LayerCalls, "upstreams_of_written", lambda *_: [])),
-    "layer-embeddings": ("gemma3n", "gradient", lambda: (LayerCalls, "upstreams_of_prologue", lambda *_: [])),
+    "logits": ("llama", "logits", lambda: scaled(StreamedModel, "epilogue", 1.001)),
+    "balancing-loss": ("mixtral", "loss", lambda: scaled(AuxLoss, "loss", 1.01)),
+    "balancing-gradient": ("mixtral", "gradient", lambda: (AuxLoss, "upstreams", lambda *_: [])),
+    "shared-keys": ("gemma4", "gradient", lambda: (LayerCalls, "grad_outputs_of_written", lambda *_: [])),
+    "layer-embeddings": ("gemma3n", "gradient", lambda: (LayerCalls, "grad_outputs_of_prologue", lambda *_: [])),
 }
 
 
@@ -58,13 +58,15 @@ def test_a_planted_fault_is_refused(monkeypatch, fault):
     key, named, plant = FAULTS[fault]
     monkeypatch.setattr(*plant())
     with pytest.raises(InputError, match=f"refused: in the self-check, its {named}.* differ by"):
-        method_of(key)
+        execution_of(key)
 
 
 def test_the_command_exits_2_on_a_fault_before_it_reads_weights(tmp_path):
     model = families.save("granite", tmp_path / "model")
     (model / "model.safetensors").unlink()
-    bare_head = "from megatrain_cli.models.streamed import Skeleton as S; S.epilogue = lambda s, h: s.model.lm_head(h)"
+    bare_head = (
+        "from megatrain_cli.models.streamed import StreamedModel as S; S.epilogue = lambda s, h: s.model.lm_head(h)"
+    )
     result = megatrain("train", write_recipe(tmp_path, model, random_rows(4)), prelude=bare_head)
     assert result.returncode == 2 and "Traceback" not in result.stderr
     assert "in the self-check, its logits and plain transformers' differ" in " ".join(result.stderr.split())
@@ -76,11 +78,11 @@ def test_a_fault_in_our_attention_shows_at_real_sizes(monkeypatch):
     real |= {"num_hidden_layers": 26, "layer_types": 13 * [families.SLIDING, families.FULL]}
     with monkeypatch.context() as patch:
         patch.setattr(dispatch, "in_full", lambda *given: flex.in_full(*given[:-2], None, None))
-        assert method_of("gemma2", **real)["attention"] == "eager"
+        assert execution_of("gemma2", **real)["attention"] == "eager"
     visible = dispatch._visible
     monkeypatch.setattr(dispatch, "_visible", lambda queries, keys, _, device: visible(queries, keys, None, device))
-    assert method_of("gemma2", 4096, **real)["attention"] == "megatrain"
-    assert method_of("gemma2", 4097, **real)["attention"] == "eager"
+    assert execution_of("gemma2", 4096, **real)["attention"] == "megatrain"
+    assert execution_of("gemma2", 4097, **real)["attention"] == "eager"
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ def test_a_fault_in_our_attention_shows_at_real_sizes(monkeypatch):
     [("phi3_longrope", 16, "packed"), ("phi3_longrope", 17, "equal"), ("llama4", 7, "padded"), ("lfm2", 2, "padded")],
 )
 def test_a_length_counts_only_where_the_data_or_a_packed_row_reaches_it(key, longest, rows):
-    assert method_of(key, longest)["rows"] == rows
+    assert execution_of(key, longest)["rows"] == rows
 
 
 @pytest.mark.parametrize(("key", "packing", "said"), [("lfm2", True, 1), ("lfm2", False, 0), ("llama", True, 0)])
@@ -110,7 +112,7 @@ def test_the_run_says_when_it_cannot_pack(tmp_path, key, packing, said):
 )
 def test_refusals_name_the_cause(key, changes, message):
     with pytest.raises(InputError, match=message):
-        method_of(key, **changes)
+        execution_of(key, **changes)
 
 
 def test_shared_keys_are_kept_only_where_a_layer_reads_them():
@@ -126,7 +128,7 @@ def test_a_quantised_models_config_serves_for_random_weights(tmp_path):
 
 
 def test_dynamic_rope_trains_within_its_positions():
-    assert method_of("llama", 512, rope_parameters=families.rope("dynamic", factor=2.0))["rows"] == "packed"
+    assert execution_of("llama", 512, rope_parameters=families.rope("dynamic", factor=2.0))["rows"] == "packed"
 
 
 def test_the_balancing_loss_follows_the_config(tmp_path):

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.generation.sampler import Choice
+from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.models.source.auxiliary_files import with_stop_ids
 from megatrain_cli.models.source.location import Location
 from tests.support.data.chat_fixtures import CHATML, LLAMA2, chat
@@ -121,7 +121,7 @@ def test_the_models_own_terminator_is_added_if_the_data_holds_it(tmp_path, base_
 @pytest.mark.parametrize("raw", [False, True])
 def test_generate_stops_at_the_templates_terminator(monkeypatch, base_with_template, raw):
     terminator = load_tokenizer(base_with_template).convert_tokens_to_ids("<|im_end|>")
-    monkeypatch.setattr(Choice, "__call__", lambda _, logits, _sequences: torch.full([len(logits)], terminator))
+    monkeypatch.setattr(Sampler, "__call__", lambda _, logits, _sequences: torch.full([len(logits)], terminator))
     assert generate(base_with_template, [[9]], raw=raw, max_new_tokens=3) == [[terminator] * (3 if raw else 1)]
 
 
@@ -138,7 +138,7 @@ def test_stop_ids_from_the_config_or_the_tokenizer_count(tmp_path, base_with_tem
 
 def test_grpo_stops_at_the_models_own_terminator(tmp_path, monkeypatch, base_with_template):
     terminator = load_tokenizer(base_with_template).convert_tokens_to_ids("<|im_end|>")
-    monkeypatch.setattr(Choice, "__call__", lambda _, logits, _sequences: torch.full([len(logits)], terminator))
+    monkeypatch.setattr(Sampler, "__call__", lambda _, logits, _sequences: torch.full([len(logits)], terminator))
     settings = {"objective.name": "grpo", "objective.rewards": ["pattern:a"], "objective.max_new_tokens": 5}
     with pytest.raises(RunError, match="unequal rewards"):  # every completion is the same
         train(tmp_path, base_with_template, [{"prompt": "Hi"}], settings)

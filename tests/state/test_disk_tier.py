@@ -24,7 +24,7 @@ import psutil
 import pytest
 import torch
 
-from megatrain_cli.engine.layer_runner import Arithmetic
+from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.hardware import direct_io
 from megatrain_cli.hardware.memory import disk as disk_memory
@@ -66,7 +66,7 @@ TIERS = {
     "moments-reread": {"moments_on_disk": 9, "rereads_moments": True},
     "some-weights": {"moments_on_disk": 9, "weights_on_disk": 2, "resident_layers": 1},
     "everything": {"moments_on_disk": 9, "weights_on_disk": 9},
-    "everything-in-walks": {"moments_on_disk": 9, "weights_on_disk": 9, "walk_tokens": 24, "rereads_moments": True},
+    "everything-in-walks": {"moments_on_disk": 9, "weights_on_disk": 9, "pass_tokens": 24, "rereads_moments": True},
     "everything-in-parts": {"moments_on_disk": 9, "weights_on_disk": 9, "part_size": 1280},
 }
 
@@ -121,7 +121,7 @@ def test_in_bf16_a_slow_disk_gives_the_bits_of_ram(tmp_path, monkeypatch, device
     [("layer_forward", "_read_pages", "upload"), ("layer_backward", "_write_pages", "adamw")],
 )
 def test_it_reads_ahead_and_writes_behind_while_layers_compute(tmp_path, monkeypatch, walk, move, thread):
-    compute, transfer = getattr(Arithmetic, walk), getattr(DiskMemory, move)
+    compute, transfer = getattr(LayerRunner, walk), getattr(DiskMemory, move)
     moved, overlaps = threading.Event(), []
 
     def held_until_the_disk_moves(*arguments, **named):
@@ -136,7 +136,7 @@ def test_it_reads_ahead_and_writes_behind_while_layers_compute(tmp_path, monkeyp
             moved.set()
         transfer(*arguments)
 
-    monkeypatch.setattr(Arithmetic, walk, held_until_the_disk_moves)
+    monkeypatch.setattr(LayerRunner, walk, held_until_the_disk_moves)
     monkeypatch.setattr(DiskMemory, move, slow)
     settings = {"optimizer.max_grad_norm": None, "train.max_steps": 1}
     on_disk(tmp_path, save_model(tmp_path / "model"), settings, **TIERS["everything"])

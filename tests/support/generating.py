@@ -8,7 +8,7 @@ import pytest
 
 from megatrain_cli.commands import generate as run
 from megatrain_cli.commands.generate import Asked, Generation
-from megatrain_cli.plan.generation.batches import wave_of
+from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.generation.placement import plan_generation
 from megatrain_cli.recipe.load import load_generation
 from tests.support.data.chat_fixtures import write_jsonl
@@ -18,15 +18,30 @@ NEW = 14
 
 
 def generate(
-    folder, prompts=PROMPTS, *overrides, cache_on_host=False, wave_size=None, streamed=True, events=None, **asked
+    folder,
+    prompts=PROMPTS,
+    *overrides,
+    cache_on_host=False,
+    decode_batch_size=None,
+    streamed=True,
+    events=None,
+    **asked,
 ):
     """Left to itself, the planner would keep all of a tiny model on the device."""
 
     def forced(job, lengths, limits):
-        plan, depth, size = plan_generation(job, lengths, limits), len(job.layout.layers), wave_size or len(lengths)
+        plan, depth, size = (
+            plan_generation(job, lengths, limits),
+            len(job.layout.layers),
+            decode_batch_size or len(lengths),
+        )
         spans = (range(len(lengths))[start : start + size] for start in range(0, len(lengths), size))
-        waves = [replace(wave_of(job, lengths, span, 2**60), layers_on_host=depth * cache_on_host) for span in spans]
-        return replace(plan, waves=waves, resident=[job.layout.layers[0]] if streamed else plan.resident)
+        decode_batches = [
+            replace(decode_batch_of(job, lengths, span, 2**60), layers_on_host=depth * cache_on_host) for span in spans
+        ]
+        return replace(
+            plan, decode_batches=decode_batches, resident=[job.layout.layers[0]] if streamed else plan.resident
+        )
 
     write_jsonl(folder.parent / "prompts.jsonl", [{"input_ids": prompt} for prompt in prompts])
     settings = load_generation(str(folder), ["resources.device=cpu", "train.precision=fp32", *overrides])

@@ -14,9 +14,9 @@ import torch
 
 from megatrain_cli.checkpoint import writer
 from megatrain_cli.checkpoint.io.writing import bytes_under
-from megatrain_cli.checkpoint.reader import open_archive
+from megatrain_cli.checkpoint.reader import open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
-from megatrain_cli.engine.layer_runner import Arithmetic
+from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.events import Notice, StepFinished
 from megatrain_cli.hardware.device import Device
@@ -105,7 +105,7 @@ def job(tmp_path, monkeypatch):
 
 
 def state_in(checkpoint):
-    archive = open_archive(checkpoint)
+    archive = open_checkpoint(checkpoint)
     arrays = {tensor.name: (tensor.array, *archive.moments[tensor.name]) for tensor in archive.tensors}
     return {name: [array.read(0, array.byte_count).tobytes() for array in each] for name, each in arrays.items()}
 
@@ -129,7 +129,7 @@ def test_a_run_resumes_under_another_placement(job, device, monkeypatch, clip):
     settings = clip, f"resources.device={device}", "resources.micro_batch_tokens=24"
     force_placement(monkeypatch, resident_layers=2, resident_embedding=True, resident_head=True)
     job.start(*settings, crash_after=3)
-    force_placement(monkeypatch, walk_tokens=24)
+    force_placement(monkeypatch, pass_tokens=24)
     job.start(*settings, crash_after=5)
     force_placement(monkeypatch, resident_head=True)
     job.start(*settings)
@@ -180,14 +180,14 @@ def test_training_goes_on_during_a_save_and_does_not_disturb_it(job, device, mon
     settings = clip, f"resources.device={device}", "model.attention=eager", "output.keep=3"
     job.start(*settings)
     expected = [state_in(job.checkpoint(step)) for step in (2, 4, 6)]
-    block, head, overlapped = writer._block, Arithmetic.head, []
+    block, head, overlapped = writer._block, LayerRunner.head, []
 
     def noting(*arguments):
         overlapped.append((job.run / ".partial").exists())
         return head(*arguments)
 
     monkeypatch.setattr(writer, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
-    monkeypatch.setattr(Arithmetic, "head", noting)
+    monkeypatch.setattr(LayerRunner, "head", noting)
     job.start(*settings, restart=True)
     assert [state_in(job.checkpoint(step)) for step in (2, 4, 6)] == expected
     assert overlapped[2]
@@ -260,7 +260,7 @@ def test_no_flipped_bit_of_a_manifest_goes_unseen(job):
     for bit in range(8 * manifest.read_bytes().index(b'"identity"')):  # the checksum and the version are in here
         flip_bit(manifest, bit)
         with pytest.raises(DamagedError):
-            open_archive(job.checkpoint(2))
+            open_checkpoint(job.checkpoint(2))
         flip_bit(manifest, bit)
 
 
@@ -395,21 +395,21 @@ FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 FAULTS = {
     "full disk": (os, "pwrite", raising(FULL), RunError, "Saving step 6 failed: No space left"),
     "out of memory": (
-        Arithmetic,
+        LayerRunner,
         "layer_backward",
         raising(torch.OutOfMemoryError()),
         DoesNotFitError,
         "Step .: the GPU ran out",
     ),
     "cuBLAS": (
-        Arithmetic,
+        LayerRunner,
         "head",
         raising(RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")),
         DoesNotFitError,
         "ran out of memory",
     ),
     "CUDA": (
-        Arithmetic,
+        LayerRunner,
         "layer_backward",
         raising(torch.AcceleratorError("CUDA error: ECC")),
         RunError,
@@ -438,7 +438,7 @@ def test_a_fault_ends_the_run_and_leaves_the_last_checkpoint(job, monkeypatch, c
 
 @clipped_and_not
 def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch, clip):
-    block, backward, calls = writer._block, Arithmetic.layer_backward, []
+    block, backward, calls = writer._block, LayerRunner.layer_backward, []
     unbroken = job.unbroken(clip)
 
     def failing(*arguments):
@@ -449,7 +449,7 @@ def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch,
 
     with monkeypatch.context() as patch:
         patch.setattr(writer, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
-        patch.setattr(Arithmetic, "layer_backward", failing)
+        patch.setattr(LayerRunner, "layer_backward", failing)
         with pytest.raises(DoesNotFitError, match="Step 3"):
             job.start(clip)
     assert job.saved_steps() == [2]
@@ -547,7 +547,7 @@ def test_which_steps_are_saved(job, every, saved):
 @pytest.mark.parametrize(("every", "saved"), [("20min", [2, 4, 6]), ("auto", [2, 4, 6]), ("25min", [3, 6])])
 def test_saving_by_the_clock(job, monkeypatch, every, saved):
     """Each step takes ten minutes, and a save none."""
-    after_step, now = checkpointer.Saver.after_step, [0]
+    after_step, now = checkpointer.Checkpointer.after_step, [0]
 
     def ticking(self, *arguments, **named):
         now[0] += 600
@@ -555,7 +555,7 @@ def test_saving_by_the_clock(job, monkeypatch, every, saved):
         self.wait()
 
     monkeypatch.setattr(checkpointer, "monotonic", lambda: now[0])
-    monkeypatch.setattr(checkpointer.Saver, "after_step", ticking)
+    monkeypatch.setattr(checkpointer.Checkpointer, "after_step", ticking)
     job.start(f"output.checkpoint_every={every}", "output.keep=9")
     assert job.saved_steps() == saved
 

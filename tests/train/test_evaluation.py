@@ -45,7 +45,7 @@ def eval_losses(folder):
 @pytest.mark.parametrize("packing", [True, False], ids=["packed", "padded"])
 @pytest.mark.parametrize(
     "placement",
-    [{"saved_on_host": 4, "layers_kept_on_host": 4}, {"walk_tokens": 24, "resident_layers": 2, "kept_layers": 3}],
+    [{"saved_on_host": 4, "layers_kept_on_host": 4}, {"pass_tokens": 24, "resident_layers": 2, "kept_layers": 3}],
     ids=["streamed", "walks"],
 )
 def test_after_each_due_update_and_the_last(tmp_path, device, max_grad_norm, packing, placement):
@@ -112,11 +112,11 @@ def failing_on_the_real_model(fault):
 
 
 def test_a_signal_cuts_it_short(tmp_path, monkeypatch):
-    stop, walks = StopRequest(), []
+    stop, passes = StopRequest(), []
 
     def signalled(*_):
         stop.signal = signal.SIGTERM
-        walks.append(1)
+        passes.append(1)
         return 1.0
 
     monkeypatch.setattr(Engine, "evaluate", failing_on_the_real_model(signalled))
@@ -124,4 +124,4 @@ def test_a_signal_cuts_it_short(tmp_path, monkeypatch):
     recipe = load_recipe(str(write_recipe(tmp_path, save_model(tmp_path / "model"), ROWS, settings)), [])
     with pytest.raises(StoppedError, match="after step 2"):
         run_training(recipe, lambda _: None, stop=stop)
-    assert walks == [1] and not eval_losses(tmp_path) and names_in(tmp_path / "run/checkpoints") == ["step-000002"]
+    assert passes == [1] and not eval_losses(tmp_path) and names_in(tmp_path / "run/checkpoints") == ["step-000002"]

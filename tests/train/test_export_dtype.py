@@ -102,9 +102,9 @@ def test_generate_answers_as_the_export_does(runs, monkeypatch, model, native_bf
         make_device(device)
         device.native_bf16 = native_bf16
 
-    def opening(skeleton, plan, dtype, *others):
+    def opening(streamed_model, plan, dtype, *others):
         seen["dtype"] = dtype
-        return open_sampler(skeleton, plan, dtype, *others)
+        return open_sampler(streamed_model, plan, dtype, *others)
 
     def filling(store, source, report):
         seen["head"] = source.stored_values("lm_head.weight")(0, 1000).tolist()

@@ -10,7 +10,7 @@ import torch
 from megatrain_cli.data.records import Place
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import StepFinished, TrainingStarted
-from megatrain_cli.generation.sampler import Choice
+from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.objectives.dpo import PreferenceLoss
 from megatrain_cli.train import checkpointer, trainer
 from megatrain_cli.train.non_finite import describe_places
@@ -74,7 +74,7 @@ def skipping_plainly(model, rows, skipped, monkeypatch, **optimizer):
     ("clip", "placement", "is_saved"),
     [
         (0.5, {"resident_layers": 1}, True),
-        (0.5, {"weights_on_disk": 2, "moments_on_disk": 9, "part_size": 1280, "walk_tokens": 30}, True),
+        (0.5, {"weights_on_disk": 2, "moments_on_disk": 9, "part_size": 1280, "pass_tokens": 30}, True),
         (None, ALL_ON_THE_DEVICE, True),
         (None, {}, False),
     ],
@@ -166,12 +166,12 @@ def test_the_rows_of_pairs_are_named(tmp_path, monkeypatch):
 def test_logits_that_are_not_finite_while_sampling(tmp_path, monkeypatch):
     model = test_grpo.stopping(save_model(tmp_path / "model", num_hidden_layers=1))
     job = Job(tmp_path, model, test_grpo.ROWS, test_grpo.settings_in(tmp_path, max_new_tokens=3))
-    choose = Choice.__call__
+    choose = Sampler.__call__
 
     def failing_at_step_2(choice, logits, sequences):
         return choose(choice, logits * math.nan if choice._seed[-1] == 2 else logits, sequences)
 
-    monkeypatch.setattr(Choice, "__call__", failing_at_step_2)
+    monkeypatch.setattr(Sampler, "__call__", failing_at_step_2)
     with pytest.raises(RunError, match=r"logits are not finite at step 2.*rows\.jsonl, lines 3-4\."):
         job.start(*IN_ORDER)
     assert names_in(job.run / "checkpoints") == ["step-000001"]

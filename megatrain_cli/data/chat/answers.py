@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from megatrain_cli.data.chat import thinking
 from megatrain_cli.data.chat.messages import REASONING_KEYS, Chat, Message, reasoning_of
-from megatrain_cli.data.chat.template_probe import MARKER, OTHER_TEMPLATE, THOUGHT_MARKER, Ending, TemplateHabits
+from megatrain_cli.data.chat.template_probe import MARKER, OTHER_TEMPLATE, THOUGHT_MARKER, Ending, TemplateProbe
 from megatrain_cli.data.chat.thinking import END_THINK, THINK
 from megatrain_cli.data.chat.tools import with_function
 from megatrain_cli.data.row_errors import BadRowError
@@ -33,13 +33,13 @@ class Answer(NamedTuple):
 
 
 class AnswerFinder:
-    def __init__(self, habits: TemplateHabits, stops: list[str]) -> None:
+    def __init__(self, probe: TemplateProbe, stops: list[str]) -> None:
         """`stops` are the tokens at which the trained model's generation will end."""
-        self.habits = habits
+        self.probe = probe
         self._stops = stops
 
     def render(self, chat: Chat, *, as_prompt: bool = False) -> str:
-        return self.habits.render(chat.messages, chat.tools, as_prompt=as_prompt)
+        return self.probe.render(chat.messages, chat.tools, as_prompt=as_prompt)
 
     def find(self, turn: Chat) -> Answer:
         """The last message of `turn`, as the template writes it."""
@@ -50,7 +50,7 @@ class AnswerFinder:
         if written is None:
             raise _does_not_follow(turn, prompt)
         # Such as "<think>\n" and "\n</think>". In tokens, that is the prompt with thinking off, and never this one.
-        if thinking.starts_with_closer(written) and self.habits.share_a_token(prompt, written):
+        if thinking.starts_with_closer(written) and self.probe.share_a_token(prompt, written):
             raise _does_not_follow(turn, prompt)
         answer = Answer(prompt, _before_ending(written, ending, turn), ending)
         self._verify(answer, turn, turn)
@@ -66,12 +66,12 @@ class AnswerFinder:
         message = turn.messages[-1]
         if (
             len(turn.messages) == 1
-            or not (opener or self.habits.reasoning_opener)
+            or not (opener or self.probe.reasoning_opener)
             or thinking.ends_with_closed_block(prompt)
         ):
             return None
         ending = self._ending(turn)
-        key = self.habits.reasoning_key
+        key = self.probe.reasoning_key
         if key is not None and not has_reasoning(message):
             marked = turn.changed(-1, **{key: THOUGHT_MARKER})
             written = self._after_prompt(marked, prompt, self.render(marked)) or ""
@@ -108,7 +108,7 @@ class AnswerFinder:
         return True
 
     def _ending(self, turn: Chat) -> Ending:
-        ending = self.habits.ending(turn.messages[-1])
+        ending = self.probe.ending(turn.messages[-1])
         if ending is None or ending.stop not in self._stops:
             raise BadRowError(
                 "the chat template does not close this answer with a terminator, so the model would not learn to "
@@ -120,7 +120,7 @@ class AnswerFinder:
     def _prompt(self, turn: Chat) -> str:
         """The text that the model is given for the last message."""
         if len(turn.messages) == 1:  # transformers renders no empty chat
-            return self._split_at_marker(self.render(turn._replace(messages=[self.habits.marked_answer])), turn)[0]
+            return self._split_at_marker(self.render(turn._replace(messages=[self.probe.marked_answer])), turn)[0]
         return self.render(turn.before(-1), as_prompt=True)
 
     def _after_prompt(self, turn: Chat, prompt: str, closed: str) -> str | None:
@@ -133,7 +133,7 @@ class AnswerFinder:
         reasons = has_reasoning(turn.messages[-1])
         # A prompt may open the reasoning, or switch it off with an empty block, in words that finished chats lack.
         if reasons:
-            shorter = header.removesuffix(self.habits.reasoning_opener)
+            shorter = header.removesuffix(self.probe.reasoning_opener)
         else:
             shorter = thinking.without_last_empty_block(header)
         for opening in (header, shorter):
@@ -182,7 +182,7 @@ class AnswerFinder:
         if "tool_calls" in message:
             self._check_calls_are_shown(rendered, answer.text)
         _check_nothing_lost(message, answer.prompt, answer.text, field)
-        if fault := thinking.imbalance(answer.prompt, answer.text, self.habits.think_closers):
+        if fault := thinking.imbalance(answer.prompt, answer.text, self.probe.think_closers):
             raise BadRowError(
                 f"in this answer as the chat template writes it, {fault}. Correct the answer's think tags, or set "
                 "data.template_arguments or data.chat_template so that the prompt fits it.",

@@ -11,7 +11,7 @@ from megatrain_cli.data.chat.answers import Answer, AnswerFinder, LostReasoningE
 from megatrain_cli.data.chat.marks import Span, locate_untrained
 from megatrain_cli.data.chat.messages import ARGUMENTS_KEY, Chat, Message, reasoning_of
 from megatrain_cli.data.chat.template import ChatTemplate
-from megatrain_cli.data.chat.template_probe import TemplateHabits
+from megatrain_cli.data.chat.template_probe import TemplateProbe
 from megatrain_cli.data.chat.thinking import END_THINK, SWITCH_NAMES, SWITCHES_ON, THINK, Arguments
 from megatrain_cli.data.row_errors import BadRowError
 from megatrain_cli.events import Notice
@@ -57,12 +57,12 @@ class _Step(NamedTuple):
 class ChatWriter:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._habits = {with_tools: TemplateHabits(template, with_tools=with_tools) for with_tools in (False, True)}
+        self._probe = {with_tools: TemplateProbe(template, with_tools=with_tools) for with_tools in (False, True)}
         self._finder_of = lru_cache(_FINDERS_KEPT)(self._make_finder)
 
     @property
     def system_tool_keys(self) -> list[str]:
-        return self._habits[True].system_tool_keys
+        return self._probe[True].system_tool_keys
 
     @property
     def thinking_on(self) -> Arguments:
@@ -70,7 +70,7 @@ class ChatWriter:
         if not SWITCH_NAMES.isdisjoint(self._template.arguments):
             return {}
         # With no switch that has an effect, thinking is on by default.
-        return (self._habits[False].switches_on or SWITCHES_ON)[0]
+        return (self._probe[False].switches_on or SWITCHES_ON)[0]
 
     def question(self, chat: Chat) -> str:
         """The chat as the template writes it for the model to answer."""
@@ -94,7 +94,7 @@ class ChatWriter:
             placed.finder.check_context_is_shown(chat.before(-1), placed.answer.prompt, as_prompt=True)
             return Passage(placed.text + placed.answer.ending.trailer, [], has_empty_answer, (), placed.notices)
         finder.check_context_is_shown(chat, text, as_prompt=False)
-        ending = finder.habits.ending(last) if is_answered else None
+        ending = finder.probe.ending(last) if is_answered else None
         if ending is not None and ending.stop not in ending.written:
             text = text.removesuffix(ending.written) + ending.terminator
         return Passage(text, [], has_empty_answer)
@@ -125,16 +125,16 @@ class ChatWriter:
         return passages
 
     def _tidied(self, chat: Chat) -> Chat:
-        habits = self._finder(chat).habits
-        return chat._replace(messages=[habits.place_reasoning(habits.without_terminator(m)) for m in chat.messages])
+        probe = self._finder(chat).probe
+        return chat._replace(messages=[probe.place_reasoning(probe.without_terminator(m)) for m in chat.messages])
 
     def _untrained(self, chat: Chat, index: int, text: str, answer: Span) -> list[Span]:
         mark = chat.marks[index]
         if not mark.has_parts:
             return []
-        habits = self._finder(chat).habits
-        message = habits.without_terminator(chat.messages[index])
-        ending = habits.ending(message)
+        probe = self._finder(chat).probe
+        message = probe.without_terminator(chat.messages[index])
+        ending = probe.ending(message)
         written = text[answer.start : answer.end].removesuffix(ending.terminator if ending else "")
         found = locate_untrained(
             mark, reasoning_of(message), message["content"], written, has_calls="tool_calls" in message
@@ -143,8 +143,8 @@ class ChatWriter:
 
     @cached_property
     def _stops(self) -> list[str]:
-        endings = [ending for habits in self._habits.values() for ending in habits.endings]
-        return list(dict.fromkeys([*self._habits[False].model_stops, *(ending.stop for ending in endings)]))
+        endings = [ending for probe in self._probe.values() for ending in probe.endings]
+        return list(dict.fromkeys([*self._probe[False].model_stops, *(ending.stop for ending in endings)]))
 
     def _finder(self, chat: Chat, switch: Arguments | None = None) -> AnswerFinder:
         arguments = {name: value for name, value in chat.arguments.items() if self._template.reads(name)}
@@ -153,11 +153,11 @@ class ChatWriter:
     def _make_finder(self, with_tools: bool, arguments_as_json: str) -> AnswerFinder:
         arguments = json.loads(arguments_as_json)
         if not arguments:
-            return AnswerFinder(self._habits[with_tools], self._stops)
+            return AnswerFinder(self._probe[with_tools], self._stops)
         if taken := next(filter(self._template.supplies, arguments), None):
             raise BadRowError("this is set by megatrain or transformers. Remove it.", f"{ARGUMENTS_KEY}.{taken}")
-        habits = TemplateHabits(self._template.with_arguments(arguments), with_tools=with_tools)
-        return AnswerFinder(habits, self._stops)
+        probe = TemplateProbe(self._template.with_arguments(arguments), with_tools=with_tools)
+        return AnswerFinder(probe, self._stops)
 
     def _place(self, chat: Chat, index: int) -> _Placed:
         """One answer after its whole history, with thinking switched on or off if the template needs that for it."""
@@ -169,7 +169,7 @@ class ChatWriter:
             problem = error
         switches: list[Arguments] = []
         if SWITCH_NAMES.isdisjoint(self._template.arguments | chat.arguments):
-            switches = usual.habits.switches_on if has_reasoning(turn.messages[-1]) else usual.habits.switches_off
+            switches = usual.probe.switches_on if has_reasoning(turn.messages[-1]) else usual.probe.switches_off
         for switch in switches:
             finder = self._finder(chat, switch)
             try:

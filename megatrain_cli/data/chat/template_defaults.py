@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from megatrain_cli.data.chat.template import ChatTemplate
-from megatrain_cli.data.chat.template_probe import TemplateHabits
+from megatrain_cli.data.chat.template_probe import TemplateProbe
 from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
 from megatrain_cli.data.examples import UNTRAINED, Examples
 from megatrain_cli.data.row_errors import BadRowError
@@ -18,8 +18,8 @@ _FILES_WITH_TEMPLATES = ("tokenizer_config.json", "processor_config.json", "chat
 
 def trained_switch(template: ChatTemplate, examples: Examples) -> Arguments:
     """The switch whose prompt the answers follow, if none of them follows the template's usual prompt."""
-    habits = TemplateHabits(template, with_tools=False)
-    switches = [*habits.switches_off, *habits.switches_on]
+    probe = TemplateProbe(template, with_tools=False)
+    switches = [*probe.switches_off, *probe.switches_on]
     if not switches or not SWITCH_NAMES.isdisjoint(template.arguments):
         return {}
     prompts = set()
@@ -31,7 +31,7 @@ def trained_switch(template: ChatTemplate, examples: Examples) -> Arguments:
 
     def is_trained(switch: Arguments) -> bool:
         with suppress(BadRowError):
-            header = _squeezed(TemplateHabits(template.with_arguments(switch), with_tools=False).header())
+            header = _squeezed(TemplateProbe(template.with_arguments(switch), with_tools=False).header())
             return any(prompt.endswith(header) for prompt in prompts)
         return False
 

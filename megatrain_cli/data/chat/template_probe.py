@@ -65,7 +65,7 @@ class _CallForm(NamedTuple):
         return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
 
 
-class TemplateHabits:
+class TemplateProbe:
     """Chats with tools and chats without have one each, since a model may have a template for each."""
 
     def __init__(self, template: ChatTemplate, *, with_tools: bool) -> None:
@@ -404,6 +404,6 @@ def find_stop_ids(
         return []
     tokenizer = load_tokenizer(model_folder, trust_remote_code)
     template = ChatTemplate(tokenizer, model_folder, template_path, arguments=arguments)
-    habits = [TemplateHabits(template, with_tools=with_tools) for with_tools in (False, True)]
+    probe = [TemplateProbe(template, with_tools=with_tools) for with_tools in (False, True)]
     ids = tokenizer.get_added_vocab()
-    return list(dict.fromkeys(ids[ending.stop] for each in habits for ending in each.endings))
+    return list(dict.fromkeys(ids[ending.stop] for each in probe for ending in each.endings))

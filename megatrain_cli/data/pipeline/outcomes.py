@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
     meanings: dict[str, str] | None = None  # the columns that were read under another name
 
 
-class RowTokeniser:
+class RowTokenizer:
     def __init__(self, encoding: Encoding) -> None:
         self._settings, self._vocab_size, self._task = encoding.settings, encoding.vocab_size, encoding.task
         self._limits = encoding.limits

@@ -16,9 +16,9 @@ from megatrain_cli.data.formats.columns import fold_name
 from megatrain_cli.data.formats.doubts import judging
 from megatrain_cli.data.mapped import blocks
 from megatrain_cli.data.pipeline.batches import Batch, Pending, batches
-from megatrain_cli.data.pipeline.outcomes import Outcome, RowTokeniser
+from megatrain_cli.data.pipeline.outcomes import Outcome, RowTokenizer
 from megatrain_cli.data.pipeline.report import Tally
-from megatrain_cli.data.pipeline.tokenized import ExamplesWriter, Tokenised
+from megatrain_cli.data.pipeline.tokenized import ExamplesWriter, Tokenized
 from megatrain_cli.data.pipeline.workers import Workers
 from megatrain_cli.data.records import Place
 from megatrain_cli.data.row_errors import BadRowError, RefusedRowError, shorten
@@ -31,7 +31,7 @@ from megatrain_cli.events import Event, Notice, Report
 _MOST_CHARACTERS_AHEAD = 2**23
 
 
-def tokenise(sources: list[Source], encoding: Encoding, cache: TokenCache, report: Report) -> Tokenised:
+def tokenise(sources: list[Source], encoding: Encoding, cache: TokenCache, report: Report) -> Tokenized:
     with closing(Workers(encoding)) as workers, closing(ExamplesWriter(cache)) as writer:
         collector = _Collector(encoding, workers.here, writer, _shared_folder(sources), report)
         waiting: deque[tuple[Batch, Callable[[], list[Outcome]]]] = deque()
@@ -62,7 +62,7 @@ def _shared_folder(sources: list[Source]) -> str:
 
 class _Collector:
     def __init__(
-        self, encoding: Encoding, here: RowTokeniser, writer: ExamplesWriter, folder: str, report: Report
+        self, encoding: Encoding, here: RowTokenizer, writer: ExamplesWriter, folder: str, report: Report
     ) -> None:
         self._settings, self._here, self._writer, self._report = encoding.settings, here, writer, report
         self._task, self._folder = encoding.task, folder
@@ -89,13 +89,13 @@ class _Collector:
             else:
                 self.say(item)
 
-    def finish(self) -> Tokenised:
+    def finish(self) -> Tokenized:
         for doubt in self._openings.doubts():
             judging(self.say, self._settings.allow)(doubt)
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
         remarks = self._tally.notices(self._limits, of_pairs=self._task == "dpo")
         examples = self._writer.finish(list(self._files))
-        return Tokenised([examples], examples_a_row, self._tally.read, self._said, remarks)
+        return Tokenized([examples], examples_a_row, self._tally.read, self._said, remarks)
 
     def _add_row(self, pending: Pending, outcome: Outcome | None) -> None:
         (place, row, _), layouts, layout = pending.record, pending.layouts, pending.layout

@@ -16,7 +16,7 @@ _ARRAYS = ("input_ids", "labels", "offsets")
 
 
 @dataclass(frozen=True)
-class Tokenised:
+class Tokenized:
     parts: list[Examples]  # all the examples, or those to train on and those held out
     examples_a_row: NDArray[np.int64]  # of each row that was not dropped
     rows_read: int

@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any
 
-from megatrain_cli.data.pipeline.outcomes import RowTokeniser
+from megatrain_cli.data.pipeline.outcomes import RowTokenizer
 
 
 def _receive(inbox: "queue.SimpleQueue[Any]") -> None:
@@ -35,7 +35,7 @@ def _serve() -> None:
     if not encoding.trust_remote_code:
         # transformers imports torch if it can, which triples a worker's memory and its time to start.
         sys.modules["torch"] = None  # type: ignore[assignment]
-    tokeniser = RowTokeniser(encoding)
+    tokeniser = RowTokenizer(encoding)
     while True:
         pickle.dump(tokeniser.run(inbox.get()), answers)
         answers.flush()

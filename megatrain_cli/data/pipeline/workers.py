@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from megatrain_cli.data.encoders.base import Encoding
-from megatrain_cli.data.pipeline.outcomes import Job, Outcome, RowTokeniser
+from megatrain_cli.data.pipeline.outcomes import Job, Outcome, RowTokenizer
 from megatrain_cli.data.readers.spooled_text import has_spooled_text
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.system.host import usable_cores
@@ -30,7 +30,7 @@ _FEWER = f"Set {COUNT_VARIABLE} to fewer processes, or to 0 for none."
 
 class Workers:
     def __init__(self, encoding: Encoding) -> None:
-        self.here = RowTokeniser(encoding)
+        self.here = RowTokenizer(encoding)
         self._encoding, self._count = encoding, _worker_count()
         self._started: list[_Worker] = []
         self._characters = self._sent = 0

@@ -10,10 +10,10 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.engine.activations.saved_tensors import SavedTensors
 from megatrain_cli.engine.device_batch import DeviceMicroBatch
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.models.ops.linear import Kept, dearest, worth_keeping
-from megatrain_cli.models.streamed import Skeleton
+from megatrain_cli.models.ops.linear import Kept, o_proj, worth_keeping
+from megatrain_cli.models.streamed import StreamedModel
 
 KeptFor = Callable[[DeviceMicroBatch], Kept]
 
@@ -23,25 +23,25 @@ class KeptOutputs:
 
     def __init__(
         self,
-        skeleton: Skeleton,
+        streamed_model: StreamedModel,
         placement: Placement,
         dtype: torch.dtype,
         device: torch.device,
         memory: HostMemory,
-        link: Link,
+        link: CopyEngine,
         new_slot: Callable[[int], Slot],
     ) -> None:
-        layout, tokens = skeleton.layout, placement.walk_tokens
+        layout, tokens = streamed_model.layout, placement.pass_tokens
         self._projections = {
             index: {
                 projection: torch.empty(tokens, projection.out_features, dtype=dtype, device=device)
-                for projection in worth_keeping(skeleton.layers[index], layout.hidden_size)
+                for projection in worth_keeping(streamed_model.layers[index], layout.hidden_size)
             }
             for index in placement.layers_kept(layout)
         }
         on_host, width = placement.kept_on_host(layout), placement.kept_width(layout)
-        self._dearest = {
-            index: dearest(skeleton.layers[index], layout.hidden_size)
+        self._o_proj = {
+            index: o_proj(streamed_model.layers[index], layout.hidden_size)
             for index in on_host
             if not placement.keeps_attention
         }
@@ -56,8 +56,8 @@ class KeptOutputs:
             new_slot=new_slot,
         )
 
-    def begin_walk(self, tokens: int) -> None:
-        self._in_slots.begin_walk(tokens)
+    def begin_pass(self, tokens: int) -> None:
+        self._in_slots.begin_pass(tokens)
 
     @contextmanager
     def writing(self, index: int, *, saving: bool) -> Iterator[KeptFor]:
@@ -84,5 +84,5 @@ class KeptOutputs:
             projection: micro.tokens_of(buffer) for projection, buffer in self._projections.get(index, {}).items()
         }
         if in_slot is not None:
-            kept[self._dearest.get(index) or micro.documents.kept] = micro.tokens_of(in_slot)
+            kept[self._o_proj.get(index) or micro.documents.kept] = micro.tokens_of(in_slot)
         return kept

@@ -7,7 +7,7 @@ import torch
 
 from megatrain_cli.core.buffers import SAVED_SLOTS
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware.copy_engine import Link
+from megatrain_cli.hardware.copy_engine import CopyEngine
 
 
 class SavedTensors:
@@ -22,7 +22,7 @@ class SavedTensors:
         on_host: dict[int, torch.Tensor],
         most_tokens: int,
         width: int,
-        link: Link,
+        link: CopyEngine,
         new_slot: Callable[[int], Slot],
     ) -> None:
         self._name = name
@@ -38,7 +38,7 @@ class SavedTensors:
     def __contains__(self, index: int) -> bool:
         return index in self._slots
 
-    def begin_walk(self, tokens: int) -> None:
+    def begin_pass(self, tokens: int) -> None:
         self._walk += 1
         self._size = tokens * self._width
 

@@ -10,11 +10,11 @@ from megatrain_cli.core.layout import ALIGNMENT, Unit
 
 def gradients_of(pairs: Sequence[tuple[Tensor, Tensor | None]], inputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     """From outputs and their gradients. An input that none of them depends on gets None."""
-    pairs = [(output, upstream) for output, upstream in pairs if output.requires_grad]
+    pairs = [(output, grad_output) for output, grad_output in pairs if output.requires_grad]
     if not pairs:
         return (None,) * len(inputs)
-    outputs, upstreams = zip(*pairs, strict=True)
-    return torch.autograd.grad(outputs, inputs, upstreams, allow_unused=True)
+    outputs, grad_outputs = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, inputs, grad_outputs, allow_unused=True)
 
 
 def tensors_in(flat: Tensor, unit: Unit) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware.memory.disk import Home
+from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.optim.adamw import AdamW
 
 
@@ -17,7 +17,7 @@ class PartialSums:
 
     def __init__(
         self,
-        homes: dict[Unit, Home],
+        homes: dict[Unit, HostTensor],
         resident: set[Unit],
         size: int,
         optimizer: AdamW,
@@ -28,13 +28,13 @@ class PartialSums:
         self._size = size
         self._optimizer = optimizer
         self._slot = new_slot(size) if homes.keys() - resident else None
-        self._first_walk = self._last_walk = True
+        self._first_pass = self._last_pass = True
 
-    def begin_walk(self, *, first: bool, last: bool) -> None:
-        self._first_walk, self._last_walk = first, last
+    def begin_pass(self, *, first: bool, last: bool) -> None:
+        self._first_pass, self._last_pass = first, last
 
     def prefetch(self, unit: Unit) -> None:
-        if not self._first_walk and unit in self._homes and unit not in self._resident:
+        if not self._first_pass and unit in self._homes and unit not in self._resident:
             self._prefetch(unit, 0)
 
     def _prefetch(self, unit: Unit, start: int) -> None:
@@ -46,7 +46,7 @@ class PartialSums:
 
         The flags are of the shares that one walk gives this unit.
         """
-        first, last = first and self._first_walk, last and self._last_walk
+        first, last = first and self._first_pass, last and self._last_pass
         if (first and last) or not len(total):
             return last
         if unit in self._resident:
@@ -60,7 +60,7 @@ class PartialSums:
             _add(own, self._slot.claim(tag, len(own)) if first else self._slot.acquire(tag), first, last)
             if not last:
                 self._slot.send(
-                    partial(self._optimizer.download_to_home, unit, self._homes[unit][start : start + self._size])
+                    partial(self._optimizer.download_to_host, unit, self._homes[unit][start : start + self._size])
                 )
             self._slot.release(keep=False)
         return last

@@ -15,7 +15,7 @@ from megatrain_cli.engine.waits import WaitMeter
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.state.sharded import as_it_travels
-from megatrain_cli.state.unit_state import Store
+from megatrain_cli.state.unit_state import ModelState
 
 
 class _InFlight(NamedTuple):
@@ -25,11 +25,11 @@ class _InFlight(NamedTuple):
     last: bool
 
 
-class HandOver:
+class GradientReducer:
     """A rank goes on with its own slice alone, except of a unit on the device, which every rank updates whole."""
 
     def __init__(
-        self, store: Store, weights: Weights, sums: PartialSums, waits: WaitMeter, ranks: Ranks, reducer: Reducer
+        self, store: ModelState, weights: Weights, sums: PartialSums, waits: WaitMeter, ranks: Ranks, reducer: Reducer
     ) -> None:
         self._states, self._weights, self._sums, self._waits = as_it_travels(store), weights, sums, waits
         self._ranks, self._reducer = ranks, reducer
@@ -38,7 +38,7 @@ class HandOver:
 
     def expect(self, layer: Unit) -> None:
         """Call before a layer's backward, to fetch the earlier walks' sum that will be needed after it."""
-        if self._ranks.team.size == 1:
+        if self._ranks.topology.size == 1:
             self._sums.prefetch(layer)
         elif self._in_flight is not None:
             self._sums.prefetch(self._in_flight.total.unit)
@@ -46,12 +46,10 @@ class HandOver:
     def begin(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
         """The ranks sum it until the next call. The flags are of the shares that one walk gives this unit."""
         earlier, summed = self._in_flight, None
-        if total.unit.trained_size and self._ranks.team.size > 1:
+        if total.unit.trained_size and self._ranks.topology.size > 1:
             state = self._states[total.unit]
             on_device = state.uploaded is None
-            summed = (
-                self._reducer.to_all(total.flat) if on_device else self._reducer.to_keeper(total.flat, state.keeper)
-            )
+            summed = self._reducer.to_all(total.flat) if on_device else self._reducer.to_owner(total.flat, state.owner)
         self._land(earlier)
         self._in_flight = _InFlight(total, summed, first, last)
         if summed is None:
@@ -73,10 +71,10 @@ class HandOver:
             self._waits.wait_for([landing.summed])
         state, own = self._states[unit], landing.total.flat
         if state.uploaded is not None:
-            own = own[self._ranks.slice_of(len(own), state.keeper)]
+            own = own[self._ranks.slice_of(len(own), state.owner)]
         if self._sums.merge(unit, own, first=landing.first, last=landing.last):
             self._weights.send_gradient(unit, own)
-            counts = state.uploaded is not None or self._ranks.leads
+            counts = state.uploaded is not None or self._ranks.is_rank_zero
             self._squared_norms.append(squared_norm(own if counts else own[:0]))
 
     def take_squared_norm(self) -> Tensor:
@@ -85,7 +83,7 @@ class HandOver:
         return torch.stack(norms).sum()
 
     def sum_over_ranks(self, values: Tensor) -> Tensor:
-        if self._ranks.team.size > 1:
+        if self._ranks.topology.size > 1:
             values = values.clone()
             self._waits.wait_for([self._reducer.to_all(values)])
         return values

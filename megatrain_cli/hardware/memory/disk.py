@@ -180,4 +180,4 @@ class DiskTensor:
 
 
 # Where a tensor lives, off the device.
-Home = torch.Tensor | DiskTensor
+HostTensor = torch.Tensor | DiskTensor

@@ -7,7 +7,7 @@ import torch
 from megatrain_cli.core.buffers import LEAST_POOL_PIECES
 from megatrain_cli.errors import DoesNotFitError, one_line
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.streams import Mark
+from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.quantities import format_bytes
 
 
@@ -20,7 +20,7 @@ class PinnedPool:
         self._most = pieces
         self._made = 0
         self._unused: list[torch.Tensor] = []
-        self._free: queue.SimpleQueue[tuple[torch.Tensor, Mark]] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[tuple[torch.Tensor, StreamEvent]] = queue.SimpleQueue()
 
     def reserve(self) -> None:
         """Makes the buffers that copies cannot do without. Call it before other memory takes what can be pinned."""
@@ -47,7 +47,7 @@ class PinnedPool:
         last_copy.wait()
         return buffer
 
-    def give_back(self, buffer: torch.Tensor, last_copy: Mark) -> None:
+    def give_back(self, buffer: torch.Tensor, last_copy: StreamEvent) -> None:
         self._free.put((buffer, last_copy))
 
     def _make(self) -> torch.Tensor:

@@ -17,8 +17,8 @@ from megatrain_cli.models.ops.attention.saved import AttentionBuffer
 
 
 @torch.library.custom_op("megatrain::add_weight_gradient", mutates_args=("total",))
-def _add_weight_gradient(total: Tensor, upstream: Tensor, inputs: Tensor) -> None:
-    left, right = upstream.t(), inputs
+def _add_weight_gradient(total: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
+    left, right = grad_output.t(), inputs
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
@@ -52,13 +52,13 @@ class _Linear(torch.autograd.Function):
         return linear(inputs, weight, None if bias is None else bias.to(weight.dtype))
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), total = context.saved_tensors, context.total
         # In this order, or the compiler would write `upstream` out once for each matmul.
-        of_inputs = upstream @ weight if context.needs_input_grad[0] else None
+        of_inputs = grad_output @ weight if context.needs_input_grad[0] else None
         if total is not None:
-            _add_weight_gradient(total, upstream, inputs)
-        of_bias = upstream.sum(0, dtype=torch.float32) if context.needs_input_grad[2] else None
+            _add_weight_gradient(total, grad_output, inputs)
+        of_bias = grad_output.sum(0, dtype=torch.float32) if context.needs_input_grad[2] else None
         return of_inputs, None, of_bias, None, None
 
 
@@ -99,7 +99,7 @@ def worth_keeping(layer: nn.Module, hidden_size: int) -> list[nn.Linear]:
     ]
 
 
-def dearest(layer: nn.Module, hidden_size: int) -> nn.Linear | None:
+def o_proj(layer: nn.Module, hidden_size: int) -> nn.Linear | None:
     """The one that ends attention. No other saves more arithmetic for the size of its output."""
     narrow = [own for own in worth_keeping(layer, hidden_size) if own.out_features == hidden_size]
     return max(reversed(narrow), key=lambda own: own.in_features, default=None)

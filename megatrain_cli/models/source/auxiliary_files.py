@@ -36,7 +36,7 @@ _PATTERNS = (
 )
 
 
-def is_companion(path: Path) -> bool:
+def is_auxiliary_file(path: Path) -> bool:
     """For a path at the top of a model's folder. Code that no auto_map there names may well be the user's."""
     if path.suffix == ".py":
         configs = (config for config in path.parent.glob("*config.json") if config.is_file())
@@ -44,7 +44,7 @@ def is_companion(path: Path) -> bool:
     return any(fnmatch(path.name, pattern.partition("/")[0]) for pattern in ("config.json", *_PATTERNS))
 
 
-def read_companions(source: Location, chat_template: str | None = None) -> dict[str, bytes]:
+def read_auxiliary_files(source: Location, chat_template: str | None = None) -> dict[str, bytes]:
     """The source's files by name. They are copied, since saving them anew would rename keys that older readers need."""
     patterns = (*_PATTERNS, "*.py") if source.with_code else _PATTERNS
     paths = [path for pattern in patterns for path in sorted(source.folder.glob(pattern)) if path.is_file()]

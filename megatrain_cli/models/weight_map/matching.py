@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from megatrain_cli.core.layout import ModelLayout, TensorLayout
-from megatrain_cli.core.weight_map import Header, Naming, Patch, Shape, whole
+from megatrain_cli.core.weight_map import BlockMapping, Header, Shape, WeightMap, whole
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.weight_map.renaming import Renamer, as_saved
 from megatrain_cli.models.weight_map.traced_tensor import UnfollowedError
@@ -23,30 +23,30 @@ def match_names(
     *,
     overridden: bool = False,
     written_depth: int = 0,
-) -> Naming:
+) -> WeightMap:
     """`written_depth` is the number of layers before model.overrides."""
     fix = "Check model.overrides." if overridden else "The weights and config.json must come from the same model."
     renamer = Renamer(model, headers)
     wanted = {name: tensor for tensor in _tensors(layout) for name in tensor.names}
-    copies: dict[str, list[tuple[Patch, ...]]] = {tensor.names[0]: [] for tensor in wanted.values()}
+    copies: dict[str, list[tuple[BlockMapping, ...]]] = {tensor.names[0]: [] for tensor in wanted.values()}
     matcher = _Matcher(renamer, wanted, headers, folder, fix)
-    for name, patches in matcher.copies():
-        copies[name].append(patches)
+    for name, block_mappings in matcher.copies():
+        copies[name].append(block_mappings)
     for name in (name for name, found in copies.items() if not found):
         raise matcher.lacking(next(iter(renamer.as_stored({name: wanted[name].shape}))))
-    return Naming(copies, _buffers(model, layout), _cut_off(model, layout, renamer, written_depth))
+    return WeightMap(copies, _buffers(model, layout), _cut_off(model, layout, renamer, written_depth))
 
 
-def own_names(model: PreTrainedModel, layout: ModelLayout) -> tuple[dict[str, Shape], Naming]:
+def own_names(model: PreTrainedModel, layout: ModelLayout) -> tuple[dict[str, Shape], WeightMap]:
     """Files that hold each of the layout's tensors once, as the module does."""
     kept = _without_ties(model, layout)
-    copies: dict[str, list[tuple[Patch, ...]]] = {
+    copies: dict[str, list[tuple[BlockMapping, ...]]] = {
         tensor.names[0]: [(whole(tensor.shape, name, tensor.names[0]),)] for name, tensor in kept.items()
     }
-    return {name: tensor.shape for name, tensor in kept.items()}, Naming(copies, _buffers(model, layout))
+    return {name: tensor.shape for name, tensor in kept.items()}, WeightMap(copies, _buffers(model, layout))
 
 
-def saved_names(model: PreTrainedModel, layout: ModelLayout, folder: Path) -> tuple[dict[str, Shape], Naming]:
+def saved_names(model: PreTrainedModel, layout: ModelLayout, folder: Path) -> tuple[dict[str, Shape], WeightMap]:
     """Files that hold the layout's tensors as save_pretrained would."""
     shapes = as_saved(model, {name: tensor.shape for name, tensor in _without_ties(model, layout).items()})
     headers = {name: Header(shape, str(folder)) for name, shape in shapes.items()}
@@ -61,7 +61,7 @@ class _Matcher:
     folder: Path
     fix: str
 
-    def copies(self) -> Iterator[tuple[str, tuple[Patch, ...]]]:
+    def copies(self) -> Iterator[tuple[str, tuple[BlockMapping, ...]]]:
         groups: dict[str, dict[str, Shape]] = defaultdict(dict)
         for name, target in self.renamer.targets.items():
             if (tensor := self.wanted.get(target)) is None:
@@ -78,7 +78,7 @@ class _Matcher:
     def lacking(self, name: str) -> InputError:
         return InputError(f"The weights in {self.folder} lack the tensor {name}. {self.fix}")
 
-    def _converted(self, target: str, shapes: dict[str, Shape]) -> Iterator[tuple[str, tuple[Patch, ...]]]:
+    def _converted(self, target: str, shapes: dict[str, Shape]) -> Iterator[tuple[str, tuple[BlockMapping, ...]]]:
         try:
             results = self.renamer.convert(target, shapes)
         except UnfollowedError as error:
@@ -91,7 +91,7 @@ class _Matcher:
             raise self._misfit(list(results), shapes)
         for name, result in results.items():
             first = self.wanted[name].names[0]
-            yield first, result.patches(first)
+            yield first, result.block_mappings(first)
 
     def _misfit(self, targets: list[str], shapes: dict[str, Shape]) -> InputError:
         """Finds the stored tensor at fault, by comparing with what the files should hold."""

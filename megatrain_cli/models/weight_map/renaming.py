@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
 
 from megatrain_cli.core.weight_map import Shape
 from megatrain_cli.errors import InputError
-from megatrain_cli.models.weight_map.traced_tensor import Mosaic
+from megatrain_cli.models.weight_map.traced_tensor import TracedTensor
 
 
 class Renamer:
@@ -45,11 +45,11 @@ class Renamer:
         """Whether more than its name changes."""
         return name in self._patterns
 
-    def convert(self, target: str, shapes: dict[str, Shape]) -> dict[str, Mosaic]:
+    def convert(self, target: str, shapes: dict[str, Shape]) -> dict[str, TracedTensor]:
         """`shapes` has the converted tensors of one target, in order. They may make up other tensors too."""
         converter = copy.deepcopy(self._converters[self._patterns[next(iter(shapes))]])
         for name, shape in shapes.items():
-            stand_in: Any = Mosaic.of(name, shape)
+            stand_in: Any = TracedTensor.of(name, shape)
             converter.add_tensor(target, name, self._patterns[name], stand_in)
         results = converter.convert(target, model=self._model, config=self._model.config)
         return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}

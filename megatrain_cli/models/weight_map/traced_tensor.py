@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from megatrain_cli.core.weight_map import Patch, Shape, Window, row_major
+from megatrain_cli.core.weight_map import BlockMapping, Shape, Window, row_major
 
 
 class UnfollowedError(Exception):
@@ -26,21 +26,21 @@ class _Block:
 
 
 @dataclass(frozen=True)
-class Mosaic:
+class TracedTensor:
     """The public methods are torch's. Sizes that do not fit together raise ValueError."""
 
     shape: Shape
     _blocks: tuple[_Block, ...]
 
     @staticmethod
-    def of(name: str, shape: Shape) -> "Mosaic":
+    def of(name: str, shape: Shape) -> "TracedTensor":
         extents = tuple(_Extent(0, *pair) for pair in zip(shape, row_major(shape), strict=True))
-        return Mosaic(shape, (_Block(name, 0, extents),))
+        return TracedTensor(shape, (_Block(name, 0, extents),))
 
-    def patches(self, held: str) -> tuple[Patch, ...]:
+    def block_mappings(self, held: str) -> tuple[BlockMapping, ...]:
         strides = row_major(self.shape)
         return tuple(
-            Patch(
+            BlockMapping(
                 tuple(extent.length for extent in block.extents),
                 Window(block.name, block.offset, tuple(extent.stride for extent in block.extents)),
                 Window(held, sum(e.start * stride for e, stride in zip(block.extents, strides, strict=True)), strides),
@@ -66,22 +66,22 @@ class Mosaic:
     def size(self, dim: int) -> int:
         return self.shape[dim]
 
-    def contiguous(self) -> "Mosaic":
+    def contiguous(self) -> "TracedTensor":
         return self
 
-    def transpose(self, dim0: int, dim1: int) -> "Mosaic":
+    def transpose(self, dim0: int, dim1: int) -> "TracedTensor":
         order = list(range(self.ndim))
         order[dim0], order[dim1] = order[dim1], order[dim0]
         return self._with_axes(order)
 
-    def squeeze(self) -> "Mosaic":
+    def squeeze(self) -> "TracedTensor":
         return self._with_axes([axis for axis, size in enumerate(self.shape) if size != 1])
 
-    def unsqueeze(self, dim: int) -> "Mosaic":
+    def unsqueeze(self, dim: int) -> "TracedTensor":
         dim %= self.ndim + 1
         return self._with_axes([*range(dim), None, *range(dim, self.ndim)])
 
-    def narrow(self, dim: int, start: int, length: int) -> "Mosaic":
+    def narrow(self, dim: int, start: int, length: int) -> "TracedTensor":
         blocks = []
         for block in self._blocks:
             own = block.extents[dim]
@@ -89,14 +89,14 @@ class Mosaic:
             if first < last:
                 extents = _with(block.extents, dim, _Extent(first - start, last - first, own.stride))
                 blocks.append(_Block(block.name, block.offset + (first - own.start) * own.stride, extents))
-        return Mosaic(_with(self.shape, dim, length), tuple(blocks))
+        return TracedTensor(_with(self.shape, dim, length), tuple(blocks))
 
-    def chunk(self, chunks: int, dim: int = 0) -> list["Mosaic"]:
+    def chunk(self, chunks: int, dim: int = 0) -> list["TracedTensor"]:
         size, step = self.shape[dim], -(-self.shape[dim] // chunks)
         return [self.narrow(dim, start, min(step, size - start)) for start in range(0, size, step)]
 
     @staticmethod
-    def cat(parts: Sequence["Mosaic"], dim: int = 0) -> "Mosaic":
+    def cat(parts: Sequence["TracedTensor"], dim: int = 0) -> "TracedTensor":
         if len({_with(part.shape, dim, 0) for part in parts}) != 1:
             raise ValueError("the parts differ in shape")
         *starts, size = accumulate((part.shape[dim] for part in parts), initial=0)
@@ -106,29 +106,29 @@ class Mosaic:
             for block in part._blocks
             for own in [block.extents[dim]]
         )
-        return Mosaic(_with(parts[0].shape, dim, size), tuple(blocks))
+        return TracedTensor(_with(parts[0].shape, dim, size), tuple(blocks))
 
     @staticmethod
-    def stack(parts: Sequence["Mosaic"], dim: int = 0) -> "Mosaic":
-        return Mosaic.cat([part.unsqueeze(dim) for part in parts], dim)
+    def stack(parts: Sequence["TracedTensor"], dim: int = 0) -> "TracedTensor":
+        return TracedTensor.cat([part.unsqueeze(dim) for part in parts], dim)
 
-    def reshape(self, shape: Sequence[int]) -> "Mosaic":
+    def reshape(self, shape: Sequence[int]) -> "TracedTensor":
         """Only what interleaving needs: one axis becomes two, or two become one."""
         shape = tuple(shape)
         longer, shorter = sorted((shape, self.shape), key=len, reverse=True)
         for dim in range(len(longer) - 1):
             if (*longer[:dim], longer[dim] * longer[dim + 1], *longer[dim + 2 :]) == shorter:
                 blocks = (_split if longer is shape else _joined)(self._blocks, dim, *longer[dim : dim + 2])
-                return Mosaic(shape, tuple(blocks))
+                return TracedTensor(shape, tuple(blocks))
         raise UnfollowedError("reshape")
 
-    def _with_axes(self, order: Sequence[int | None]) -> "Mosaic":
+    def _with_axes(self, order: Sequence[int | None]) -> "TracedTensor":
         """None is a new axis."""
         blocks = (
             replace(block, extents=tuple(_Extent(0, 1, 0) if axis is None else block.extents[axis] for axis in order))
             for block in self._blocks
         )
-        return Mosaic(tuple(1 if axis is None else self.shape[axis] for axis in order), tuple(blocks))
+        return TracedTensor(tuple(1 if axis is None else self.shape[axis] for axis in order), tuple(blocks))
 
 
 def _split(blocks: Sequence[_Block], dim: int, outer: int, inner: int) -> list[_Block]:

@@ -60,7 +60,7 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
     recomputed = matmuls - 2 * tokens * last * flop
     on_host = placement.kept_on_host(layout)
     skipped = placement.kept_sizes(layout)[1]
-    skipped += 0 if placement.keeps_attention else sum(layout.dearest_sizes[index] for index in on_host)
+    skipped += 0 if placement.keeps_attention else sum(layout.o_proj_sizes[index] for index in on_host)
     recomputed -= 2 * tokens * skipped / max(1, len(layout.backward_layers)) * flop
     if cut:  # first the row's keys and values are made again, uncompiled
         recomputed += tokens * (widths.query + 2 * widths.key) * (2 * layout.hidden_size * flop + 80 * byte)

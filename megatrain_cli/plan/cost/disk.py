@@ -56,7 +56,7 @@ def spill_of(job: Job, placement: Placement) -> Spill:
     coldest = ColdestUnits(job.layout, placement)
     moments = coldest.sizes(placement.moments_on_disk)[1]
     weights, gradients = coldest.sizes(placement.weights_on_disk)
-    return Spill(moments // job.team.machines, weights, gradients // job.team.machines)
+    return Spill(moments // job.topology.machines, weights, gradients // job.topology.machines)
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ class Traffic:
 class DiskSteps:
     """A step's traffic, by the part of the step that it falls in."""
 
-    def __init__(self, job: Job, placement: Placement, walks: int) -> None:
+    def __init__(self, job: Job, placement: Placement, passes: int) -> None:
         spill, e = spill_of(job, placement), job.element_bytes
-        gradients, sums = e * spill.gradients * job.clipping, 4 * spill.gradients * (walks - 1)
+        gradients, sums = e * spill.gradients * job.clipping, 4 * spill.gradients * (passes - 1)
         reading = Traffic(read=8 * spill.moments + gradients)
         moments = Traffic(written=8 * spill.moments)
         self._update = reading + Traffic(4 * spill.gradients, 4 * spill.gradients)
@@ -88,10 +88,13 @@ class DiskSteps:
         else:
             self._update += moments
         # Each rank reads the weights for itself, and those from other machines are written first.
-        uploads, received = e * spill.weights * job.team.per_machine, e * spill.gradients * (job.team.machines - 1)
+        uploads, received = (
+            e * spill.weights * job.topology.per_machine,
+            e * spill.gradients * (job.topology.machines - 1),
+        )
         self._first_uploads = Traffic(uploads + received, received)
-        self._other_transfers = Traffic((2 * walks - 1) * uploads + sums, gradients + sums)
-        self._job, self._spill, self._walks = job, spill, walks
+        self._other_transfers = Traffic((2 * passes - 1) * uploads + sums, gradients + sums)
+        self._job, self._spill, self._passes = job, spill, passes
 
     @property
     def traffic(self) -> Traffic:
@@ -106,4 +109,4 @@ class DiskSteps:
         # With clipping, the disk works from the step's start towards its last units. Without, it paces their backward.
         beside = forward if self._job.clipping else backward * spill.moments / layout.trained_size
         wait += max(0.0, (self._update + self._first_uploads).seconds(rates) - beside)
-        return wait + max(0.0, self._second_pass.seconds(rates) - max(0.0, backward - transfers / self._walks))
+        return wait + max(0.0, self._second_pass.seconds(rates) - max(0.0, backward - transfers / self._passes))

@@ -20,7 +20,7 @@ from megatrain_cli.core.buffers import (
     WINDOW_BLOCK,
 )
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.core.topology import Holding, holdings_of
+from megatrain_cli.core.topology import MachineShard, machine_shards
 from megatrain_cli.core.vocabulary_shards import EndSizes
 from megatrain_cli.plan.cost.disk import ColdestUnits
 from megatrain_cli.plan.job import Budgets, Job
@@ -52,10 +52,10 @@ BYTES_MAPPED = 512
 def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str, int]:
     layout, split, ends = job.layout, job.splits_steps(placement), placement.end_sizes(job.layout)
     resident, trained = placement.resident_size(layout), placement.resident_trained_size(layout)
-    slots = min(job.team.layer_slots, len(layout.layers) - placement.resident_layers) * layout.layer_size
+    slots = min(job.topology.layer_slots, len(layout.layers) - placement.resident_layers) * layout.layer_size
     slots += ends.slot + PART_SLOTS * ends.part
     sum_slot = layout.sum_slot_size * ((split and trained < layout.trained_size) or ends.waiting_sum > 0)
-    on_host, each_input = placement.inputs_on_host(layout), input_bytes(job, placement.walk_tokens)
+    on_host, each_input = placement.inputs_on_host(layout), input_bytes(job, placement.pass_tokens)
     # One more than the layers: the last layer's output, which then carries the gradient back.
     inputs = len(layout.layers) + 1 - on_host.stop + min(on_host.stop, SAVED_SLOTS)
     # Also for what is on disk, so that moving it there changes nothing on the device.
@@ -82,13 +82,13 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
 
 def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: int) -> dict[str, int]:
     """Of the machine that holds the most, with all its ranks."""
-    layout, e, ranks = job.layout, job.element_bytes, job.team.per_machine
+    layout, e, ranks = job.layout, job.element_bytes, job.topology.per_machine
     trained = layout.trained_size - placement.resident_trained_size(layout)
-    state = _fullest(_state_in_ram(job, placement, own) for own in holdings_of(layout, job.team.machines))
+    state = _fullest(_state_in_ram(job, placement, own) for own in machine_shards(layout, job.topology.machines))
     held = {
         STATE: state[STATE] + job.passed_through_bytes,
         GRADIENTS: state[GRADIENTS],
-        SAVED_INPUTS: ranks * len(placement.inputs_on_host(layout)) * input_bytes(job, placement.walk_tokens),
+        SAVED_INPUTS: ranks * len(placement.inputs_on_host(layout)) * input_bytes(job, placement.pass_tokens),
         KEPT: ranks * _kept_on_host_bytes(job, placement),
         REFERENCE: state[REFERENCE],
         SAMPLING: ranks * placement.sampling_host_bytes,
@@ -121,11 +121,11 @@ def _fullest(machines: Iterable[dict[str, int]]) -> dict[str, int]:
     return max(machines, key=lambda sizes: sum(sizes.values()))
 
 
-def _state_in_ram(job: Job, placement: Placement, holding: Holding) -> dict[str, int]:
-    layout, on_disk = job.layout, _state_on_disk(job, placement, holding)
+def _state_in_ram(job: Job, placement: Placement, shard: MachineShard) -> dict[str, int]:
+    layout, on_disk = job.layout, _state_on_disk(job, placement, shard)
     streamed = layout.size - placement.resident_size(layout)
-    kept, trained = holding.sizes(placement.resident_layers, placement.streamed_ends(layout))
-    waiting = _waiting_bytes(job, placement) * (layout.embedding in holding.units)
+    kept, trained = shard.sizes(placement.resident_layers, placement.streamed_ends(layout))
+    waiting = _waiting_bytes(job, placement) * (layout.embedding in shard.units)
     return {
         STATE: 4 * kept + 8 * trained + job.element_bytes * (streamed - kept) - on_disk[STATE],
         GRADIENTS: _host_gradient_bytes(job, placement) * trained + waiting - on_disk[GRADIENTS],
@@ -137,8 +137,8 @@ def _exchange_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     """For each rank. Gloo takes a GPU's gradients through pinned buffers, which come in powers of two and stay."""
     ends = placement.end_sizes(job.layout)
     staged = 2 * 4 * (job.layout.trained_layer_size + max(ends.head_sum, ends.embedding_sum))
-    from_disk = EXCHANGE_PIECE_BYTES * (job.team.machines > 1 and placement.weights_on_disk > 0)
-    return staged * (job.team.over_gloo and budgets.on_gpu) + from_disk
+    from_disk = EXCHANGE_PIECE_BYTES * (job.topology.machines > 1 and placement.weights_on_disk > 0)
+    return staged * (job.topology.over_gloo and budgets.on_gpu) + from_disk
 
 
 def library_bytes(budgets: Budgets, compiled: bool = False) -> int:
@@ -151,36 +151,36 @@ def _reference_bytes(job: Job, size: int) -> int:
 
 
 def disk_memory(job: Job, placement: Placement) -> dict[str, int]:
-    return _fullest(_state_on_disk(job, placement, own) for own in holdings_of(job.layout, job.team.machines))
+    return _fullest(_state_on_disk(job, placement, own) for own in machine_shards(job.layout, job.topology.machines))
 
 
-def _state_on_disk(job: Job, placement: Placement, holding: Holding) -> dict[str, int]:
+def _state_on_disk(job: Job, placement: Placement, shard: MachineShard) -> dict[str, int]:
     if not placement.moments_on_disk + placement.weights_on_disk:
         return {STATE: 0, GRADIENTS: 0, REFERENCE: 0}
     coldest = ColdestUnits(job.layout, placement)
-    sizes = _weights_by_purpose(job, placement, holding, coldest, placement.weights_on_disk)
-    sizes[STATE] += moment_bytes(holding, coldest, placement.moments_on_disk)
+    sizes = _weights_by_purpose(job, placement, shard, coldest, placement.weights_on_disk)
+    sizes[STATE] += moment_bytes(shard, coldest, placement.moments_on_disk)
     return sizes
 
 
-def moment_bytes(holding: Holding, coldest: ColdestUnits, count: int) -> int:
+def moment_bytes(shard: MachineShard, coldest: ColdestUnits, count: int) -> int:
     """The moments that one machine keeps of the `count` coldest units."""
-    return 8 * holding.sizes(*coldest.first(count))[1]
+    return 8 * shard.sizes(*coldest.first(count))[1]
 
 
-def bytes_beside_moments(job: Job, placement: Placement, holding: Holding, coldest: ColdestUnits, count: int) -> int:
+def bytes_beside_moments(job: Job, placement: Placement, shard: MachineShard, coldest: ColdestUnits, count: int) -> int:
     """The weights of the `count` coldest units on one machine, and all that lies where they do."""
-    return sum(_weights_by_purpose(job, placement, holding, coldest, count).values())
+    return sum(_weights_by_purpose(job, placement, shard, coldest, count).values())
 
 
 def _weights_by_purpose(
-    job: Job, placement: Placement, holding: Holding, coldest: ColdestUnits, count: int
+    job: Job, placement: Placement, shard: MachineShard, coldest: ColdestUnits, count: int
 ) -> dict[str, int]:
     first_layer, ends = coldest.first(count)
     size = coldest.sizes(count)[0]
-    kept, trained = holding.sizes(first_layer, ends)
+    kept, trained = shard.sizes(first_layer, ends)
     gradients = _host_gradient_bytes(job, placement) * trained
-    if job.layout.embedding in ends and job.layout.embedding in holding.units:
+    if job.layout.embedding in ends and job.layout.embedding in shard.units:
         gradients += _waiting_bytes(job, placement)
     return {
         STATE: 4 * kept + job.element_bytes * (size - kept),
@@ -206,7 +206,7 @@ def input_bytes(job: Job, tokens: int) -> int:
 
 def output_bytes(job: Job, placement: Placement) -> int:
     """Of the one output that a layer keeps on the host, or of its attention's on the device."""
-    return placement.walk_tokens * placement.kept_width(job.layout) * job.element_bytes
+    return placement.pass_tokens * placement.kept_width(job.layout) * job.element_bytes
 
 
 def kept_bytes(job: Job, placement: Placement) -> int:
@@ -215,7 +215,7 @@ def kept_bytes(job: Job, placement: Placement) -> int:
     outputs = len(placement.attention_on_device(layout)) + min(len(placement.kept_on_host(layout)), SAVED_SLOTS)
     return (
         outputs * output_bytes(job, placement)
-        + placement.walk_tokens * placement.kept_sizes(layout)[0] * job.element_bytes
+        + placement.pass_tokens * placement.kept_sizes(layout)[0] * job.element_bytes
     )
 
 
@@ -227,8 +227,8 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement, ends: EndSi
     """What comes and goes. The phases take turns, so the largest counts."""
     layout, micro_batch, widths = job.layout, placement.micro_batch_tokens, job.layout.widths
     # The forward walk carries its hidden states in fp32 as well.
-    stream = 4 * placement.walk_tokens * widths.state
-    looked_up = placement.walk_tokens * ends.looked_up
+    stream = 4 * placement.pass_tokens * widths.state
+    looked_up = placement.pass_tokens * ends.looked_up
     forward = stream + max(_activation_bytes(job, micro_batch) // 2, job.element_bytes * looked_up * 2)
     # The walk's rotary tables lie after them, so they leave a hole, which the sum of an end is too large for.
     hole = min(stream, 4 * max(unit.size for unit in layout.ends)) * budgets.on_gpu
@@ -237,7 +237,7 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement, ends: EndSi
     # Uncompiled, a layer's tensors come in many sizes, and may leave as much of the hole as their widest takes.
     unfilled = min(stream, job.element_bytes * micro_batch * widths.widest) * budgets.on_gpu
     backward = unfilled * (not job.layers_compiled) + backward_bytes(job, micro_batch, ends)
-    backward += 4 * layout.trained_layer_size * (job.team.size > 1)  # the layer before, which the ranks are summing
+    backward += 4 * layout.trained_layer_size * (job.topology.size > 1)  # the layer before, which the ranks are summing
     embedding = hole + 4 * ends.embedding_sum + 4 * looked_up + job.element_bytes * layout.dense_embedding_size
     embedding += micro_batch * (16 * widths.state + 24 * widths.from_prologue)
     updating = 20 * min(UPDATE_PIECE_SIZE, placement.resident_trained_size(layout)) * (not job.compiled)
@@ -247,7 +247,7 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement, ends: EndSi
     kinds = len(layout.layers_by_window)
     masks = kinds * job.workload.longest_example * (4 if job.eager_attention else 1) * job.own_masks
     rotary = kinds * 8 * widths.query // layout.attention_heads
-    arguments = placement.walk_tokens * (40 + rotary + masks + 8 * (widths.from_prologue + widths.shared))
+    arguments = placement.pass_tokens * (40 + rotary + masks + 8 * (widths.from_prologue + widths.shared))
     if not budgets.on_gpu:  # malloc holds on to what one phase frees, and often cannot use it for the next
         return int(_CPU_FRAGMENTATION * (arguments + sum(phases)))
     return int(_FRAGMENTATION * max(arguments + max(phases), updating, 2 * PROBE_BYTES)) + _CUBLAS_WORKSPACE_BYTES

@@ -4,22 +4,24 @@ import math
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import ExchangeRates
-from megatrain_cli.core.topology import Team
+from megatrain_cli.core.topology import Topology
 from megatrain_cli.plan.cost.compute import Work
 from megatrain_cli.plan.job import Job
 
 
-def rounds_of_a_broadcast(team: Team) -> int:
+def rounds_of_a_broadcast(topology: Topology) -> int:
     """Gloo's goes down a binomial tree."""
-    return math.ceil(math.log2(team.machines))
+    return math.ceil(math.log2(topology.machines))
 
 
-def exchange_wait(job: Job, placement: Placement, rates: ExchangeRates, work: Work, walks: int, update: float) -> float:
+def exchange_wait(
+    job: Job, placement: Placement, rates: ExchangeRates, work: Work, passes: int, update: float
+) -> float:
     """`update` is what the forward walk waits for the optimizer, which hides as much of the weights' journey."""
-    layout, team = job.layout, job.team
+    layout, topology = job.layout, job.topology
     # Seconds for one parameter.
-    summing = 4 * (1 - 1 / team.per_machine) * _pace(rates.gpu_link_gb_per_s) + 4 * _pace(rates.network_gb_per_s)
-    sending = job.element_bytes * rounds_of_a_broadcast(team) * _pace(rates.weights_gb_per_s)
+    summing = 4 * (1 - 1 / topology.per_machine) * _pace(rates.gpu_link_gb_per_s) + 4 * _pace(rates.network_gb_per_s)
+    sending = job.element_bytes * rounds_of_a_broadcast(topology) * _pace(rates.weights_gb_per_s)
 
     # A sum that every GPU needs goes out and comes back.
     depth, resident, streamed = len(layout.layers), placement.resident_layers, placement.streamed_ends(layout)
@@ -27,7 +29,7 @@ def exchange_wait(job: Job, placement: Placement, rates: ExchangeRates, work: Wo
     ends = summing * sum(unit.trained_size * (1 if unit in streamed else 2) for unit in layout.ends)
     # The next layer's backward hides a layer's. Nothing hides the last one's, or those of the ends.
     beyond = resident * max(0.0, 2 * layer - work.backward) + (depth - resident) * max(0.0, layer - work.backward)
-    wait = walks * (ends + beyond + min(work.backward, layer * (2 if resident else 1)))
+    wait = passes * (ends + beyond + min(work.backward, layer * (2 if resident else 1)))
 
     first = sending * layout.embedding.trained_size * (layout.embedding in streamed)
     rest = sending * (layout.trained_size - placement.resident_trained_size(layout)) - first

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
-from megatrain_cli.core.topology import holdings_of
+from megatrain_cli.core.topology import machine_shards
 from megatrain_cli.plan.cost.compute import Work, work_of
 from megatrain_cli.plan.cost.disk import DiskSteps, Traffic
 from megatrain_cli.plan.cost.memory import input_bytes
@@ -43,15 +43,15 @@ class StepTime:
 
 def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     """With no rates for the disk, no time is counted for it."""
-    walks = math.ceil(job.workload.tokens / placement.walk_tokens)
-    work = work_of(job, placement, rates, job.workload.tokens / walks)
-    step = _without_disk(job, placement, _over_all_machines(job, placement, rates), work, walks)
+    passes = math.ceil(job.workload.tokens / placement.pass_tokens)
+    work = work_of(job, placement, rates, job.workload.tokens / passes)
+    step = _without_disk(job, placement, _over_all_machines(job, placement, rates), work, passes)
     if rates.exchange is not None:
-        step = replace(step, rank_wait=exchange_wait(job, placement, rates.exchange, work, walks, step.optimizer_wait))
+        step = replace(step, rank_wait=exchange_wait(job, placement, rates.exchange, work, passes, step.optimizer_wait))
     sampling = sampling_seconds(job, placement, rates)
     if not placement.moments_on_disk + placement.weights_on_disk:
         return replace(step, sampling=sampling) if sampling else step
-    disk, depth = DiskSteps(job, placement, walks), len(job.layout.layers)
+    disk, depth = DiskSteps(job, placement, passes), len(job.layout.layers)
     forward = depth * work.forward + step.optimizer_wait * job.clipping
     wait = disk.wait(rates.disk, step.seconds, forward, work.ends + depth * work.backward) if rates.disk else 0.0
     return replace(step, disk_wait=wait, disk_traffic=disk.traffic, sampling=sampling)
@@ -59,10 +59,10 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
 
 def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
     """Each updates the units that it keeps, and the one with the most sets the pace."""
-    if job.team.machines == 1:
+    if job.topology.machines == 1:
         return rates
-    ends, holdings = placement.streamed_ends(job.layout), holdings_of(job.layout, job.team.machines)
-    shares = [own.sizes(placement.resident_layers, ends)[1] for own in holdings]
+    ends, shards = placement.streamed_ends(job.layout), machine_shards(job.layout, job.topology.machines)
+    shares = [own.sizes(placement.resident_layers, ends)[1] for own in shards]
     gain = sum(shares) / max(shares) if any(shares) else 1
     return replace(
         rates,
@@ -71,18 +71,18 @@ def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
     )
 
 
-def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, walks: int) -> StepTime:
-    layout, tokens = job.layout, job.workload.tokens / walks
-    compute = work.between_steps + walks * (work.ends + len(layout.layers) * (work.forward + work.backward))
+def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, passes: int) -> StepTime:
+    layout, tokens = job.layout, job.workload.tokens / passes
+    compute = work.between_steps + passes * (work.ends + len(layout.layers) * (work.forward + work.backward))
     # The balancing loss needs the whole step's routing first.
-    compute += (walks - 1) * len(layout.layers) * work.forward * job.balancing
-    compute += walks * (len(layout.layers) * work.forward + work.ends / 3) * job.reference_copy
+    compute += (passes - 1) * len(layout.layers) * work.forward * job.balancing
+    compute += passes * (len(layout.layers) * work.forward + work.ends / 3) * job.reference_copy
     if rates.link is None:
         # The same cores copy each unit in, twice, copy its gradient out and update it.
-        copies = (2 * walks + 1) * layout.size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)
+        copies = (2 * passes + 1) * layout.size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)
         updated = layout.trained_size * (2 * _PASS_SHARE if job.clipping else 1)
         return StepTime(compute + copies, 0.0, updated / (rates.optimizer_gparams_per_second * 1e9), 0.0)
-    pipeline = _Pipeline(job, placement, rates, work, tokens, walks)
+    pipeline = _Pipeline(job, placement, rates, work, tokens, passes)
     streamed = max(compute, pipeline.seconds(with_optimizer=False))
     updated = max(streamed, pipeline.seconds(with_optimizer=True))
     return StepTime(compute, streamed - compute, updated - streamed, pipeline.link_busy())
@@ -91,10 +91,10 @@ def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, walk
 class _Pipeline:
     """A layer takes as long as the slowest of its arithmetic, its upload, its download and its update."""
 
-    def __init__(self, job: Job, placement: Placement, rates: Rates, work: Work, tokens: float, walks: int) -> None:
+    def __init__(self, job: Job, placement: Placement, rates: Rates, work: Work, tokens: float, passes: int) -> None:
         assert rates.link is not None
         layout = job.layout
-        self._job, self._rates, self._link, self._work, self._walks = job, rates, rates.link, work, walks
+        self._job, self._rates, self._link, self._work, self._passes = job, rates, rates.link, work, passes
         self._layer = layout.size_before[-1] / len(layout.layers)
         ends = placement.streamed_ends(layout)
         self._embedding, self._head = (unit.size * (unit in ends) for unit in (layout.embedding, layout.head))
@@ -135,21 +135,21 @@ class _Pipeline:
             parameters = self._streamed * self._layer + self._ends
             paced = update(parameters, e * parameters + self._saved)
             first_forward = max(first_forward, paced + self._crossing(e * self._head, 0))
-        total = first_forward + (self._walks - 1) * (first_upload + forward) + self._walks * work.ends
-        for first, last, count in self._walk_kinds():
+        total = first_forward + (self._passes - 1) * (first_upload + forward) + self._passes * work.ends
+        for first, last, count in self._pass_kinds():
             backward = self._backward(first, last, with_optimizer and last and not job.clipping)
             if first and job.clipping:  # the moments follow the weights, and must be ahead of the first downloads
                 moments = update(parameters, 2 * e * parameters + self._saved)
                 backward = max(backward, paced + moments - first_forward - work.ends)
             total += count * backward
-        total += self._walks * self._crossing(self._in_parts, 0)
+        total += self._passes * self._crossing(self._in_parts, 0)
         return total + self._crossing(0, e * self._embedding * self._trained)
 
-    def _walk_kinds(self) -> list[tuple[bool, bool, int]]:
+    def _pass_kinds(self) -> list[tuple[bool, bool, int]]:
         """Whether a walk is the step's first, whether it is its last, and how many there are of that kind."""
-        if self._walks == 1:
+        if self._passes == 1:
             return [(True, True, 1)]
-        return [(True, False, 1), (False, False, self._walks - 2), (False, True, 1)]
+        return [(True, False, 1), (False, False, self._passes - 2), (False, True, 1)]
 
     def _backward(self, first: bool, last: bool, updating: bool) -> float:
         e = self._job.element_bytes
@@ -177,9 +177,9 @@ class _Pipeline:
         return self._trained * parameters / (alone * 1e9) + link_seconds * max(0.0, 1 - shared / alone)
 
     def link_busy(self) -> float:
-        e, walks = self._job.element_bytes, self._walks
+        e, passes = self._job.element_bytes, self._passes
         parameters = self._streamed * self._layer + self._ends
-        both_ways = walks * self._saved + 4 * (walks - 1) * parameters * self._trained
+        both_ways = passes * self._saved + 4 * (passes - 1) * parameters * self._trained
         uploads = 2 * self._streamed * self._layer + self._ends + self._embedding * (not self._job.layout.tied)
-        up, down = walks * e * uploads + both_ways, e * parameters * self._trained + both_ways
+        up, down = passes * e * uploads + both_ways, e * parameters * self._trained + both_ways
         return max(self._crossing(up, 0), self._crossing(0, down))

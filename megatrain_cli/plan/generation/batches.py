@@ -18,7 +18,7 @@ _LAUNCHES_A_LAYER = 150
 
 
 @dataclass(frozen=True)
-class Wave:
+class DecodeBatch:
     """Sequences that go through the model together, and so share each upload."""
 
     groups: list[list[int]]  # each from its longest prompt
@@ -40,27 +40,27 @@ def group_tokens_of(setting: int | str, on_gpu: bool) -> int:
     return setting if isinstance(setting, int) else 16384 if on_gpu else 4096
 
 
-def plan_waves(job: Decoder, lengths: Sequence[int], device_bytes: int, host_bytes: int) -> list[Wave]:
+def plan_decode_batches(job: Decoder, lengths: Sequence[int], device_bytes: int, host_bytes: int) -> list[DecodeBatch]:
     """In the prompts' order. A sequence that does not fit even alone gets a wave all the same."""
     # Much past the size of the weights, a cache that crosses the link costs more than a further wave would.
     weights = job.element_bytes * job.layout.size
-    waves, start = [], 0
+    decode_batches, start = [], 0
 
     def too_many(count: int) -> bool:
-        wave = wave_of(job, lengths, range(start, start + count), device_bytes)
+        decode_batch = decode_batch_of(job, lengths, range(start, start + count), device_bytes)
         worth_sending = min(host_bytes, weights * (4 if start + count == len(lengths) else 2))
-        return wave.device_bytes > device_bytes or wave.host_bytes > worth_sending
+        return decode_batch.device_bytes > device_bytes or decode_batch.host_bytes > worth_sending
 
     while start < len(lengths):
         count = min(len(lengths) - start, _MOST_SEQUENCES)
         if too_many(count):
             count = max(1, bisect_left(range(1, count), True, key=too_many))
-        waves.append(wave_of(job, lengths, range(start, start + count), device_bytes))
+        decode_batches.append(decode_batch_of(job, lengths, range(start, start + count), device_bytes))
         start += count
-    return waves
+    return decode_batches
 
 
-def wave_of(job: Decoder, lengths: Sequence[int], sequences: range, device_bytes: int) -> Wave:
+def decode_batch_of(job: Decoder, lengths: Sequence[int], sequences: range, device_bytes: int) -> DecodeBatch:
     """With as little of its cache on the host as makes it fit, or else with whatever takes the least."""
     groups = _groups(job, lengths, sequences)
     shapes = [(len(group), lengths[group[0]]) for group in groups]
@@ -73,7 +73,7 @@ def wave_of(job: Decoder, lengths: Sequence[int], sequences: range, device_bytes
     staying = list(accumulate(map(sum, reversed(cache)), initial=0))[::-1]
     needs = [int(_FRAGMENTATION * (working + own)) + slots * bool(count) for count, own in enumerate(staying)]
     on_host = next((count for count, need in enumerate(needs) if need <= device_bytes), needs.index(min(needs)))
-    return Wave(groups, on_host, cache, needs[on_host])
+    return DecodeBatch(groups, on_host, cache, needs[on_host])
 
 
 def _groups(job: Decoder, lengths: Sequence[int], sequences: range) -> list[list[int]]:
@@ -81,7 +81,9 @@ def _groups(job: Decoder, lengths: Sequence[int], sequences: range) -> list[list
     for sequence in sorted(sequences, key=lambda sequence: -lengths[sequence]):
         group, new = groups[-1] if groups else [], job.max_new_tokens
         width, rows = lengths[group[0]] if group else 0, len(group) + 1
-        alike = 2 * (lengths[sequence] + new) >= width + new if job.way.padding else lengths[sequence] == width
+        alike = (
+            2 * (lengths[sequence] + new) >= width + new if job.decode_config.padding else lengths[sequence] == width
+        )
         small = rows * _fed(job, width) <= job.group_tokens and rows * (width + new) <= 4 * job.group_tokens
         if group and alike and small:
             group.append(sequence)
@@ -103,7 +105,7 @@ def _cache_bytes(job: Decoder, window: int | None, prompt: int) -> int:
 
 
 def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
-    layout, widths, e, eager = job.layout, job.layout.widths, job.element_bytes, job.way.attention == "eager"
+    layout, widths, e, eager = job.layout, job.layout.widths, job.element_bytes, job.decode_config.attention == "eager"
     a_token = e * (4 * widths.widest + 2 * widths.query) + 16 * (widths.state + widths.query) + 128 * widths.recurrent
     held = passing = 0
     for rows, prompt in shapes:
@@ -121,18 +123,20 @@ def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
     return held + max(passing, choosing)
 
 
-def seconds_to_generate(job: Decoder, wave: Wave, prompt: float, streamed_bytes: int, rates: Rates) -> float:
+def seconds_to_generate(
+    job: Decoder, decode_batch: DecodeBatch, prompt: float, streamed_bytes: int, rates: Rates
+) -> float:
     """If every sequence runs to its end. The constants are estimates."""
     layout, e, new = job.layout, job.element_bytes, job.max_new_tokens
-    sequences, depth = sum(map(len, wave.groups)), len(layout.layers)
+    sequences, depth = sum(map(len, decode_batch.groups)), len(layout.layers)
     a_token = 2 * (depth * layout.mean_active_sizes[0] + layout.vocab_size * layout.hidden_size) / rates.matmul_tflops
     filled = (prompt + new / 2) / (prompt + new)
     repeated = 2 + 2 * layout.widths.query / layout.widths.widest_key
-    read = len(wave.groups) * e * layout.size + repeated * filled * sum(map(sum, wave.cache_bytes))
+    read = len(decode_batch.groups) * e * layout.size + repeated * filled * sum(map(sum, decode_batch.cache_bytes))
     arithmetic = sequences * (1 if job.cached else prompt + new / 2) * a_token / 1e12
     link = rates.link.h2d_gb_per_s if rates.link else rates.device_copy_gb_per_s
     return 1.3 * sequences * prompt * a_token / 1e12 + new * max(
-        (streamed_bytes + filled * wave.host_bytes) / link / 1e9,
-        len(wave.groups) * depth * _LAUNCHES_A_LAYER * rates.launch_seconds,
+        (streamed_bytes + filled * decode_batch.host_bytes) / link / 1e9,
+        len(decode_batch.groups) * depth * _LAUNCHES_A_LAYER * rates.launch_seconds,
         arithmetic + read / (2e9 * rates.device_copy_gb_per_s),
     )

@@ -7,7 +7,7 @@ from megatrain_cli.core.buffers import LAYER_SLOTS
 from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.plan.cost.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, library_bytes
-from megatrain_cli.plan.generation.batches import Wave, plan_waves
+from megatrain_cli.plan.generation.batches import DecodeBatch, plan_decode_batches
 from megatrain_cli.plan.job import Budgets, Decoder
 from megatrain_cli.quantities import MIB, counted, format_bytes
 
@@ -19,7 +19,7 @@ _SMALLEST_GROUP = 256
 @dataclass(frozen=True)
 class GenerationPlan:
     decoder: Decoder
-    waves: list[Wave]
+    decode_batches: list[DecodeBatch]
     resident: list[Unit]
     on_disk: list[Unit]
     runtime_bytes: int  # on the GPU, outside torch's allocator
@@ -66,8 +66,11 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
     for room, disk in ways[: 1 + bool(budgets.disk_bytes)]:
         own = job
         while True:
-            waves = plan_waves(own, lengths, room, max(0, host - weights))
-            used, cached = max(wave.device_bytes for wave in waves), max(wave.host_bytes for wave in waves)
+            decode_batches = plan_decode_batches(own, lengths, room, max(0, host - weights))
+            used, cached = (
+                max(decode_batch.device_bytes for decode_batch in decode_batches),
+                max(decode_batch.host_bytes for decode_batch in decode_batches),
+            )
             if used <= room or own.group_tokens <= _SMALLEST_GROUP:
                 break
             own = replace(own, group_tokens=own.group_tokens // 2)
@@ -78,7 +81,7 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
         while disk and streamed and weight_bytes(streamed, e) + cached > host:
             on_disk.append(streamed.pop())
         if used <= room and weight_bytes(streamed, e) + cached <= host and weight_bytes(on_disk, e) <= disk:
-            return GenerationPlan(own, waves, resident, on_disk, runtime)
+            return GenerationPlan(own, decode_batches, resident, on_disk, runtime)
     raise DoesNotFitError(_shortage(budgets, weights, device - slots - used, host + device - used))
 
 
@@ -91,7 +94,10 @@ def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
         "on disk": plan.on_disk,
     }
     weights = ", ".join(f"{format_bytes(weight_bytes(units, e))} {place}" for place, units in places.items() if units)
-    most, cached = max(sum(map(len, wave.groups)) for wave in plan.waves), max(wave.host_bytes for wave in plan.waves)
+    most, cached = (
+        max(sum(map(len, decode_batch.groups)) for decode_batch in plan.decode_batches),
+        max(decode_batch.host_bytes for decode_batch in plan.decode_batches),
+    )
     cache = f", with {format_bytes(cached)} of cache in RAM" * bool(cached)
     return f"Weights: {weights}. Up to {counted(most, 'sequence')} at a time{cache}."
 

@@ -61,7 +61,7 @@ def _smaller_steps(job: Job, budgets: Budgets) -> str | None:
     load = job.workload
     if job.sampling is not None:  # its sequences' length is not data.max_length alone
         return None
-    most = load.most_tokens * job.team.size
+    most = load.most_tokens * job.topology.size
     powers = (2**power for power in range(most.bit_length(), 6, -1))
     sizes = sorted({size for size in (*powers, load.longest_example) if size < most}, reverse=True)
     if not sizes or not make_plan(_with_steps_of(job, sizes[-1]), budgets).fits:
@@ -73,14 +73,14 @@ def _smaller_steps(job: Job, budgets: Budgets) -> str | None:
 def _with_steps_of(job: Job, tokens: int) -> Job:
     load = job.workload
     longest = min(load.longest_example, tokens)
-    least_walk = min(load.least_walk, 2 * longest)
+    least_pass = min(load.least_pass, 2 * longest)
     # A rank's share exceeds the mean by less than an item.
-    item, mean = max(longest, least_walk), math.ceil(tokens / job.team.size)
+    item, mean = max(longest, least_pass), math.ceil(tokens / job.topology.size)
     share = min(tokens, math.ceil(mean / item) * item if load.whole_rows else mean + item)
     changed = replace(
         load,
-        most_tokens=max(min(tokens, mean + item) * load.most_padded, least_walk),
-        least_walk=least_walk,
+        most_tokens=max(min(tokens, mean + item) * load.most_padded, least_pass),
+        least_pass=least_pass,
         tokens=share,
         others_tokens=tokens - share,
         longest_example=longest,

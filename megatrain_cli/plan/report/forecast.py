@@ -28,7 +28,7 @@ def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = 
     if plan.fits:
         return None
     state = plan.host_memory[STATE] + plan.host_memory[GRADIENTS]
-    ram = "RAM" + " on each machine" * (job.team.machines > 1)
+    ram = "RAM" + " on each machine" * (job.topology.machines > 1)
     sentences = [
         f"This run needs {format_bytes(need)} of {name}{detail} and may take {format_bytes(budget)}, "
         f"which is {format_bytes(need - budget)} too little."
@@ -46,10 +46,10 @@ def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = 
         others.append(f"resources.disk_dir=FOLDER, on a fast disk with room for {room} of the state, which is slower")
         if budgets.disk_note:
             sentences.append(f"That is with {format_bytes(plan.disk_bytes)} of it on disk: {budgets.disk_note}.")
-    if not job.cutting and job.workload.longest_example > SHORTEST_CUT:
-        in_pieces = replace(job, why_whole=None, eager_attention=False, unfused_dropout=False, own_masks=False)
+    if not job.chunks_sequences and job.workload.longest_example > SHORTEST_CUT:
+        in_pieces = replace(job, why_not_chunked=None, eager_attention=False, unfused_dropout=False, own_masks=False)
         if make_plan(in_pieces, budgets).fits:
-            sentences.append(f"Its long rows would fit in pieces, but must stay whole, since {job.why_whole}.")
+            sentences.append(f"Its long rows would fit in pieces, but must stay whole, since {job.why_not_chunked}.")
     return Shortage(" ".join(sentences), [f"{raised}, on a machine that has it", *others])
 
 
@@ -118,6 +118,8 @@ def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan
 
 def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]:
     """What `profile --json` and summary.json both say."""
+    placement = asdict(plan.placement)
+    placement["walk_tokens"] = placement.pop("pass_tokens")  # the name that programs read
     return {
         "device_bytes": plan.device_bytes,
         "host_bytes": plan.host_bytes,
@@ -132,7 +134,7 @@ def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]
         "link_headroom": pace and pace.link_headroom,
         "tokens_that_hide_streaming": pace and pace.hiding_tokens,
         "step_tokens": plan.step_tokens,
-        **asdict(plan.placement),
+        **placement,
         "checkpoints_kept": disk.keep,
         "device_bytes_by_purpose": plan.device_memory,
         "host_bytes_by_purpose": plan.host_memory,

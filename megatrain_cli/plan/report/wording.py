@@ -1,7 +1,7 @@
 """A plan in words, for `train` and `profile` alike."""
 
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT
-from megatrain_cli.plan.generation.sampling import waves_of
+from megatrain_cli.plan.generation.sampling import decode_batches_of
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.plan.report.forecast import Pace, Shortage
 from megatrain_cli.quantities import counted, format_bytes
@@ -30,15 +30,15 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         "the embedding and head"
     ] * bool(placement.part_size)
     others = {"activations": "; ".join(activations), "in parts": "; ".join(in_parts)}
-    if job.team.size > 1:
-        others["ranks"] = f"{job.team}; GPU memory is for each rank, and RAM for each machine"
+    if job.topology.size > 1:
+        others["ranks"] = f"{job.topology}; GPU memory is for each rank, and RAM for each machine"
     if job.sampling is not None:
-        waves = waves_of(job, placement)
-        most = max(sum(map(len, wave.groups)) for wave in waves)
-        others["sampling"] = f"up to {counted(most, 'sequence')} at a time, in {counted(len(waves), 'wave')}"
+        decode_batches = decode_batches_of(job, placement)
+        most = max(sum(map(len, decode_batch.groups)) for decode_batch in decode_batches)
+        others["sampling"] = f"up to {counted(most, 'sequence')} at a time, in {counted(len(decode_batches), 'wave')}"
     return {
         "state": state,
-        "micro-batches": batches + f", in walks of {placement.walk_tokens:,}" * plan.splits_steps,
+        "micro-batches": batches + f", in passes of {placement.pass_tokens:,}" * plan.splits_steps,
         "saved inputs": f"{saved} of {counted(depth, 'layer')} on the host" if saved else "all on the device",
     } | {name: text for name, text in others.items() if text}
 
@@ -48,12 +48,12 @@ def describe_shortage(shortage: Shortage) -> str:
     return "\n  ".join([f"{shortage.text} {lead}", *shortage.fixes])
 
 
-def warn_of_waves(job: Job, plan: Plan) -> str | None:
-    waves = waves_of(job, plan.placement) if job.sampling else []
-    if len(waves) <= 2 or len(job.workload.prompts) / len(waves) > 256:
+def warn_of_decode_batches(job: Job, plan: Plan) -> str | None:
+    decode_batches = decode_batches_of(job, plan.placement) if job.sampling else []
+    if len(decode_batches) <= 2 or len(job.workload.prompts) / len(decode_batches) > 256:
         return None
     return (
-        f"There is so little memory for sampling that a step takes {len(waves):,} waves, each of which streams the "
+        f"There is so little memory for sampling that a step takes {len(decode_batches):,} waves, each of which streams the "
         "weights for every token. More GPU memory or RAM would make it many times faster."
     )
 

@@ -26,9 +26,9 @@ ROW = b'{"text": "a"}\n'
 TOO_FAR = "unpacks to more than 1,000 times its size"
 
 
-def zipped(content, name="rows.jsonl", method=zipfile.ZIP_BZIP2):
+def zipped(content, name="rows.jsonl", execution=zipfile.ZIP_BZIP2):
     file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", method) as archive:
+    with zipfile.ZipFile(file, "w", execution) as archive:
         archive.writestr(name, content)
     return file.getvalue()
 

@@ -10,5 +10,5 @@ if __name__ == "__main__":
     host.usable_cores = device.usable_cores = lambda *_: 12
     with launched_ranks(read_launch(), print) as ranks:
         threads = ranks.main.gather(open_rank_device("cpu", ranks, print).optimizer_threads)
-        if ranks.leads:
+        if ranks.is_rank_zero:
             print(threads)

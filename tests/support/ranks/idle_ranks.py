@@ -11,5 +11,5 @@ if __name__ == "__main__":
     launched._NO_TIMEOUT = timedelta(seconds=5)
     with launched.launched_ranks(read_launch(), show_failure) as ranks:
         time.sleep(8)
-        if ranks.leads:
+        if ranks.is_rank_zero:
             print(ranks.seconds_to_stop)

@@ -35,16 +35,16 @@ def lingering(function, seconds):
 
 
 def main(jobs):
-    run_setup.choose_method = remembering(run_setup.choose_method, {})
+    run_setup.choose_execution = remembering(run_setup.choose_execution, {})
     planning.measure_rates = lambda _, dtype, _report: default_gpu.RATES[dtype.itemsize]
     host_adamw._TASK_SIZE, host_adamw.DISK_PIECE_SIZE, broadcast.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
     with launched_ranks(read_launch(), show_failure) as ranks:
-        if ranks.team.size > 2:  # as under NCCL, which no test can run on several ranks
+        if ranks.topology.size > 2:  # as under NCCL, which no test can run on several ranks
             reducer._scatters = lambda _: True
         rng = random.Random(ranks.rank)
         kernels.update = slowed(kernels.update, lambda: 0.05 * (rng.random() < 0.1))
         writer._block = slowed(writer._block, lambda: 0.02)
-        if not ranks.leads:  # so that rank 0 has left the run before they do
+        if not ranks.is_rank_zero:  # so that rank 0 has left the run before they do
             run.export_model = lingering(run.export_model, 0.1)
         for recipe, placement in jobs:
             with pytest.MonkeyPatch.context() as patch:

@@ -74,7 +74,7 @@ def attend_in_pieces(
     if piece.row.noting:
         raise KeysNoted
     if kept is not None and filled:
-        output, logs = kept.output, kept.normalisers
+        output, logs = kept.output, kept.lse
     else:
         with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
             output, logs = _forward(used[0], row, sinks, piece, scoring)
@@ -110,20 +110,20 @@ class _Attended(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         query, output, logs, (keys, values, of_keys, of_values), piece, scoring = context.known
-        own, upstream = slice(piece.start, piece.start + len(query)), upstream.contiguous()
+        own, grad_output = slice(piece.start, piece.start + len(query)), grad_output.contiguous()
         if own.stop == piece.row_length:
             of_keys.zero_()
             of_values.zero_()
         of_query, of_sinks = torch.zeros_like(query, dtype=torch.float32), None
         for block in _blocks(piece, len(query), scoring):
-            parts = block.backward([upstream, query, keys[block.keys], values[block.keys], output], logs)
+            parts = block.backward([grad_output, query, keys[block.keys], values[block.keys], output], logs)
             for total, part in zip((of_query, of_keys[block.keys], of_values[block.keys]), parts, strict=True):
                 total += part
             del parts, part
         if context.sinks is not None:
-            of_sinks = -((context.sinks[:, None] - logs).exp() * (upstream.float() * output).sum(-1).t()).sum(1)
+            of_sinks = -((context.sinks[:, None] - logs).exp() * (grad_output.float() * output).sum(-1).t()).sum(1)
         return *(part.to(query.dtype, copy=True) for part in (of_query, of_keys[own], of_values[own])), of_sinks, None
 
 

@@ -62,8 +62,8 @@ class _Known(torch.autograd.Function):
         return _output_in(buffer, query).clone()
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = _attention_gradients(upstream.contiguous(), *context.saved_tensors, *context.settings)
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _attention_gradients(grad_output.contiguous(), *context.saved_tensors, *context.settings)
         return *gradients, *[None] * (1 + len(context.settings))
 
 
@@ -76,7 +76,7 @@ class Contents(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    normalisers: Tensor  # their logarithms, as [heads, tokens]
+    lse: Tensor  # their logarithms, as [heads, tokens]
 
 
 def contents_of(buffer: Tensor, like_query: Tensor, key_heads: int) -> Contents:
@@ -101,7 +101,7 @@ def _attention_into(
     scale: float,
 ) -> None:
     """A query sees `reach` keys before its own, or with -1 all of its document's."""
-    output, *inputs, normalisers = contents_of(buffer, query, key.shape[1])
+    output, *inputs, lse = contents_of(buffer, query, key.shape[1])
     for kept, given in zip(inputs, (query, key, value), strict=True):
         kept.copy_(given)
     if not query.is_cuda:
@@ -110,7 +110,7 @@ def _attention_into(
             own, logs = _aten._scaled_dot_product_flash_attention_for_cpu(
                 *parts, is_causal=mask is None, attn_mask=mask, scale=scale
             )
-            output[span], normalisers[:, span] = packed(own), logs[0]
+            output[span], lse[:, span] = packed(own), logs[0]
         return
     rows = len(query) // longest
     if whole_rows and kernels.cudnn_takes([query, key, value], rows, True):
@@ -119,12 +119,12 @@ def _attention_into(
         sizes = boundaries, boundaries, longest, longest
         own, logs = kernels.flash_forward([query, key, value], sizes, True, reach, scale)
     output.copy_(own)
-    normalisers.copy_(logs)
+    lse.copy_(logs)
 
 
 @torch.library.custom_op("megatrain::attention_gradients", mutates_args=())
 def _attention_gradients(
-    upstream: Tensor,
+    grad_output: Tensor,
     buffer: Tensor,
     boundaries: Tensor,
     key_heads: int,
@@ -133,13 +133,13 @@ def _attention_gradients(
     reach: int,
     scale: float,
 ) -> list[Tensor]:
-    output, query, key, value, normalisers = contents_of(buffer, upstream, key_heads)
-    tensors = upstream, query, key, value, output
+    output, query, key, value, lse = contents_of(buffer, grad_output, key_heads)
+    tensors = grad_output, query, key, value, output
     if not query.is_cuda:
         by_document = (
             _aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *(in_rows(part[span]) for part in tensors),
-                normalisers[None, :, span],
+                lse[None, :, span],
                 0.0,
                 mask is None,
                 attn_mask=mask,
@@ -149,17 +149,19 @@ def _attention_gradients(
         )
         gradients = [torch.cat([packed(part) for part in own]) for own in zip(*by_document, strict=True)]
     elif whole_rows and kernels.cudnn_takes(tensors[1:4], len(query) // longest, True):
-        gradients = kernels.cudnn_backward(tensors, normalisers, len(query) // longest, True, scale)
+        gradients = kernels.cudnn_backward(tensors, lse, len(query) // longest, True, scale)
     else:
         sizes = boundaries, boundaries, longest, longest
-        gradients = kernels.flash_backward(tensors, normalisers, sizes, True, reach, scale)
+        gradients = kernels.flash_backward(tensors, lse, sizes, True, reach, scale)
     return [gradient.contiguous() for gradient in gradients]
 
 
 @_attention_gradients.register_fake
-def _shapes_of_gradients(upstream: Tensor, buffer: Tensor, boundaries: Tensor, key_heads: int, *_: Any) -> list[Tensor]:
-    tokens, heads, head_size = upstream.shape
-    return [upstream.new_empty(tokens, own, head_size) for own in (heads, key_heads, key_heads)]
+def _shapes_of_gradients(
+    grad_output: Tensor, buffer: Tensor, boundaries: Tensor, key_heads: int, *_: Any
+) -> list[Tensor]:
+    tokens, heads, head_size = grad_output.shape
+    return [grad_output.new_empty(tokens, own, head_size) for own in (heads, key_heads, key_heads)]
 
 
 def _documents(boundaries: Tensor, reach: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | None]]:

@@ -32,11 +32,11 @@ class Tiled:
         return output, logs.t()
 
     def backward(self, tensors: Sequence[Tensor], logs: Tensor) -> list[Tensor]:
-        upstream, query, key, value, output = tensors
+        grad_output, query, key, value, output = tensors
         of_query, of_key, of_value = (torch.zeros_like(part, dtype=torch.float32) for part in (query, key, value))
         for queries, keys, unseen in self._tiles(query, key):
             own_query, own_upstream, own_output, own_logs = (
-                _grouped(part[queries], key) for part in (query, upstream, output, logs.t())
+                _grouped(part[queries], key) for part in (query, grad_output, output, logs.t())
             )
             own_key = key[keys].float()
             scores = self._scores(own_query, own_key, unseen)
