@@ -84,7 +84,8 @@ class ExportIndex:
             values = patchwork(parts, lambda name: partial(floats, held[name]))
             return Array("F32", entry.shape, 4 * entry.size, "", partial(_read, values, before_reading))
 
-        tensors, moments = [], {}
+        tensors = []
+        moments = {}
         for entry in self.stored[state.unit]:
             array = live(entry, partial(_weights, state))
             tensors += [Tensor(name, own, array) for name, own in entry.dtypes_for(dtype).items()]

@@ -50,7 +50,8 @@ class _Block:
             yield self
             return
         length, stride, _ = self.axes[0]
-        first, last = max(0, (start - self.start) // stride), min(length, -((self.start - stop) // stride))
+        first = max(0, (start - self.start) // stride)
+        last = min(length, -((self.start - stop) // stride))
         if stride <= stop - start:
             yield self.narrow(0, first, last)
         else:

@@ -75,7 +75,8 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     content = path.read_bytes()
     manifest: dict[str, Any] = json.loads(content)
     first_line, _, rest = content.partition(b"\n")
-    sound, version = content == seal(rest) + rest, manifest["format_version"]
+    sound = content == seal(rest) + rest
+    version = manifest["format_version"]
     # Where the first line has the form of a checksum, it decides whether the version can be believed.
     if version > FORMAT_VERSION and (sound or len(first_line) + 1 != len(seal(rest))):
         raise InputError(
@@ -115,7 +116,10 @@ def _inside(folder: Path, name: str) -> Path:
 
 
 def _array(folder: Path, entry: dict[str, Any], file_size: int, read: _Reader) -> Array:
-    dtype, shape, size, offset = entry["dtype"], tuple(entry["shape"]), entry["bytes"], entry["offset"]
+    dtype = entry["dtype"]
+    shape = tuple(entry["shape"])
+    size = entry["bytes"]
+    offset = entry["offset"]
     fits = 0 <= offset <= file_size - padded(size) and len(entry["checksums"]) == -(-size // BLOCK_BYTES)
     if not fits or (dtype in FLOAT_BYTES and size != math.prod(shape) * FLOAT_BYTES[dtype]):
         raise ValueError("an array's sizes disagree")

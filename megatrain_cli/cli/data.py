@@ -50,7 +50,8 @@ def data(
     with open_display() as report:
         # With random weights, a quantised model's config serves too.
         inputs = open_inputs(replace(settings, model=replace(settings.model, init="random")), report)
-        settings, source = inputs.recipe, inputs.source
+        settings = inputs.recipe
+        source = inputs.source
         if not (vocab_size := getattr(source.config.get_text_config(), "vocab_size", None)):
             raise InputError(f"{source.folder / 'config.json'} has no vocab_size. Give a causal language model.")
         loaded = load_data(settings, source.folder, vocab_size, report, reach_of(source.config))

@@ -43,7 +43,8 @@ def profile(
 
     overrides = overrides or []
     if recipe is not None and re.match(r"\w+\.\w+=", recipe) and not os.path.exists(recipe):  # noqa: PTH110
-        overrides, recipe = [recipe, *overrides], None
+        overrides = [recipe, *overrides]
+        recipe = None
     settings = load_device(overrides) if recipe is None else load_recipe(recipe, overrides)
     projection = read_projection(gpus, machines, network, gpu_link)
     if projection.topology.size > 1 and (recipe is None or trace is not None):

@@ -78,9 +78,11 @@ def guard_standard_streams() -> StandardOutput:
 
 
 def _as_text(file: _StandardFile, original: TextIO | None) -> TextIO:
-    encoding, line_buffering = "utf-8", False
+    encoding = "utf-8"
+    line_buffering = False
     if isinstance(original, io.TextIOWrapper):
-        encoding, line_buffering = original.encoding, original.line_buffering or original.write_through
+        encoding = original.encoding
+        line_buffering = original.line_buffering or original.write_through
     return io.TextIOWrapper(io.BufferedWriter(file), encoding, "backslashreplace", line_buffering=line_buffering)
 
 

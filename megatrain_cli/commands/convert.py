@@ -117,7 +117,8 @@ def _reading(source: Location, dtype: str | None, trust_remote_code: bool, repor
         weight_map = architecture.match(headers_of(found))
         match = cache(lambda: match_weights(found, architecture.layout.result(), weight_map.result()))
         if dtype is not None:
-            used, buffers = match().used, weight_map.result().stored_buffers()
+            used = match().used
+            buffers = weight_map.result().stored_buffers()
             tensors = [
                 replace(t, dtype=dtype_for(t.dtype, dtype, t.name in buffers)) if t.name in used else t for t in found
             ]

@@ -61,7 +61,8 @@ class Generation:
     """Making one checks, plans and loads. `cleanup` stops the threads and unpins the memory."""
 
     def __init__(self, settings: GenerationSettings, asked: Asked, report: Report, cleanup: ExitStack) -> None:
-        self._asked, self._model = asked, _of_a_run(settings.model, report)
+        self._asked = asked
+        self._model = _of_a_run(settings.model, report)
         device, why_no_gpu = open_device(settings.resources.device)
         if why_no_gpu is not None:
             report(Notice(f"Generating on the CPU: {why_no_gpu}."))
@@ -105,7 +106,9 @@ class Generation:
         return native_precision(device, report)
 
     def _read_prompts(self, source: ModelSource, report: Report) -> Prompts:
-        prompt, raw, trusted = self._asked.prompt, self._asked.raw, self._model.trust_remote_code
+        prompt = self._asked.prompt
+        raw = self._asked.raw
+        trusted = self._model.trust_remote_code
         model = source.folder, StreamedModel(source.config, Device().torch).layout.vocab_size
         if isinstance(prompt, str):
             ids = encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
@@ -117,7 +120,8 @@ class Generation:
         return [examples[index].input_ids for index in range(len(examples))]
 
     def _refuse_past_positions(self, source: ModelSource, place: str, length: int) -> None:
-        reach, new_tokens = reach_of(source.config), self._asked.max_new_tokens
+        reach = reach_of(source.config)
+        new_tokens = self._asked.max_new_tokens
         if reach.positions is not None and length + new_tokens > reach.positions:
             raise InputError(
                 f"{place}: this prompt and --max-new-tokens make {length:,} + {new_tokens:,} tokens, and the model has "
@@ -161,7 +165,8 @@ class Generation:
 
     def completions(self, progress: Callable[[dict[int, list[int]], int], None]) -> Iterator[Completion]:
         """In the prompts' order, a wave at a time. `progress` is as for `Sampler.complete`."""
-        asked, stop_ids = self._asked, self.ending.stop_ids
+        asked = self._asked
+        stop_ids = self.ending.stop_ids
         for decode_batch in self._plan.decode_batches:
             choice = Sampler(asked.temperature, asked.top_p, [asked.seed])
             for tokens in self._sampler.complete(self.prompts, decode_batch, choice, stop_ids, progress).values():

@@ -67,12 +67,14 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
         precision = native_precision(device, report) if imagined else setup.precision
         hardware, rates = measure_machine(device, precision, recipe.output.dir, report)
         if imagined:
-            budgets, rates = _with_a_gpu(budgets, recipe.resources), default_gpu.RATES[job.element_bytes]
+            budgets = _with_a_gpu(budgets, recipe.resources)
+            rates = default_gpu.RATES[job.element_bytes]
         if topology.size > 1:
             host_copy = default_gpu.HOST_COPY_GB_PER_S if imagined else hardware.host_copy_gb_per_s
             budgets = replace(budgets, host_bytes_in_use=topology.per_machine * budgets.host_bytes_in_use)
             rates = projection.rates_of_a_rank(rates, host_copy)
-        folder, fresh = RunFolder(recipe.output.dir, report), ResumeState([], None, None)
+        folder = RunFolder(recipe.output.dir, report)
+        fresh = ResumeState([], None, None)
         disk = disk_plan_of(setup, folder, fresh, setup.export_index_by_config(), setup.auxiliary_files)
         disk_dir = recipe.resources.disk_dir
         budgets = with_room_for_state(budgets, disk_dir, disk)

@@ -27,7 +27,8 @@ def measure_machine(device: Device, precision: Precision, run_folder: Path, repo
     pinned = pageable = (None, None, None)
     if rates.link is not None:
         with open_link_probe(device, report, pinned=False) as probe:
-            pinned, pageable = astuple(rates.link), astuple(probe.rates())
+            pinned = astuple(rates.link)
+            pageable = astuple(probe.rates())
     survey = survey_machine(device.memory.uuid if device.memory else None)
     warnings = warnings_about(survey, device.is_gpu)
     host_copy = host_copy_gb_per_s()

@@ -20,11 +20,13 @@ from megatrain_cli.setup.weight_loader import draw_weights
 from megatrain_cli.system import host
 from megatrain_cli.train.trainer import Trainer
 
-_WARM_UP_STEPS, _TRACED_STEPS = 2, 3
+_WARM_UP_STEPS = 2
+_TRACED_STEPS = 3
 
 
 def trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates, path: Path, report: Report) -> None:
-    device, count = setup.device, _WARM_UP_STEPS + _TRACED_STEPS
+    device = setup.device
+    count = _WARM_UP_STEPS + _TRACED_STEPS
     _check_this_machine(setup, outlook)
     setup = replace(setup, held_out=None, total_steps=max(setup.total_steps, count))
     seconds = []

@@ -50,7 +50,9 @@ def lay_out(name: str, shapes: Iterable[tuple[tuple[str, ...], tuple[int, ...]]]
     for names, shape in shapes:
         is_frozen = any(own in frozen for own in names)
         parts[2 + (len(shape) >= 2) if is_frozen else len(shape) < 2].append((names, shape))
-    tensors, size, ends = [], 0, []
+    tensors = []
+    size = 0
+    ends = []
     for index, part in enumerate(parts):
         for names, shape in part:
             tensors.append(TensorLayout(names, shape, size, trained=index < 2))

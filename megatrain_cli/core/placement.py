@@ -77,7 +77,8 @@ class Placement:
 
     def coldest_units(self, layout: ModelLayout) -> list[Unit]:
         """Those off the device, in the order in which they go to disk."""
-        ends, layers = self.streamed_ends(layout), layout.layers[self.resident_layers :]
+        ends = self.streamed_ends(layout)
+        layers = layout.layers[self.resident_layers :]
         head = [layout.head] * (layout.head in ends and not layout.tied)
         return [*head, *reversed(layers), *[layout.embedding] * (layout.embedding in ends)]
 

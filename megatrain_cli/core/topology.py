@@ -39,7 +39,8 @@ class Topology:
 @lru_cache(16)
 def owners_of(layout: ModelLayout, machines: int) -> dict[Unit, int]:
     """The machine that has each unit's fp32 weights and moments. Layers alternate, so that all update at once."""
-    loads, owners = [0] * machines, {}
+    loads = [0] * machines
+    owners = {}
     for unit in (*layout.ends, *layout.layers):
         owners[unit] = machine = loads.index(min(loads))
         loads[machine] += unit.size + 2 * unit.trained_size

@@ -115,11 +115,13 @@ class Examples:
         return len(self.offsets) - 1
 
     def __getitem__(self, index: int) -> Example:
-        start, stop = self.offsets[index], self.offsets[index + 1]
+        start = self.offsets[index]
+        stop = self.offsets[index + 1]
         return Example(take(self.input_ids, start, stop), take(self.labels, start, stop))
 
     def _summarise(self) -> Summary:
-        digest, seen = hashlib.sha256(), np.zeros(0, dtype=np.int64)
+        digest = hashlib.sha256()
+        seen = np.zeros(0, dtype=np.int64)
         for ids in blocks(self.input_ids):
             digest.update(ids.data)
             seen = np.union1d(seen, np.flatnonzero(np.bincount(ids)))

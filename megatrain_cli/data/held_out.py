@@ -145,7 +145,8 @@ def _blocks(examples: Examples) -> list[tuple[int, int]]:
 
 
 def _select(examples: Examples, chosen: NDArray[np.bool_], cache: TokenCache) -> Examples:
-    offsets, origins = examples.offsets, examples.origins
+    offsets = examples.offsets
+    origins = examples.origins
     assert origins is not None, "tokenised examples know their rows"
     with closing(ExamplesWriter(cache)) as writer:
         for low, high in _blocks(examples):

@@ -59,12 +59,16 @@ class Limits:
         )
 
     def _refuse_prompt(self, length: int) -> None:
-        positions, switch, total = self.reach.positions, self.reach.rope_switch, length + self.new_tokens
+        positions = self.reach.positions
+        switch = self.reach.rope_switch
+        total = length + self.new_tokens
         if positions is not None and total > positions:
-            bound, extend = positions, self.reach.or_extend()
+            bound = positions
+            extend = self.reach.or_extend()
             why = f"the model has {positions:,} positions"
         elif switch is not None and self.crosses_switch(length):
-            bound, extend = switch, ""
+            bound = switch
+            extend = ""
             why = (
                 f"the model's `longrope` changes for a whole sequence once that is over {switch:,} tokens, so a "
                 "completion would be trained with other probabilities than those that sampled it"

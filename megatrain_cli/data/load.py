@@ -46,11 +46,14 @@ def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Repor
     def report_of_eval(event: Event) -> None:
         report(replace(event, text=f"data.eval_path: {event.text}") if isinstance(event, Notice) else event)
 
-    settings, task, cache = recipe.data, recipe.objective.name, TokenCache(report)
+    settings = recipe.data
+    task = recipe.objective.name
+    cache = TokenCache(report)
     new_tokens = recipe.objective.max_new_tokens if task == "grpo" else 0
     trusted = recipe.model.trust_remote_code
     encoding = Encoding(settings, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
-    sources, eval_sources = open_sources(settings, report, task), open_eval_sources(settings, report_of_eval, task)
+    sources = open_sources(settings, report, task)
+    eval_sources = open_eval_sources(settings, report_of_eval, task)
     warn_of_overlap(sources, eval_sources, report)
     data = _Loader(sources, encoding, cache, report).load(settings.eval_fraction, recipe.train.seed)
     _report_sum(data, report)
@@ -67,7 +70,10 @@ class _Loader:
     def __init__(
         self, sources: list[Source], encoding: Encoding, cache: TokenCache, report: Report, purpose: str = "train"
     ) -> None:
-        self._sources, self._encoding, self._cache, self._report = sources, encoding, cache, report
+        self._sources = sources
+        self._encoding = encoding
+        self._cache = cache
+        self._report = report
         self._purpose = purpose
         self._stamps = stamps(sources)
         self._of_pairs = encoding.task == "dpo"
@@ -114,7 +120,8 @@ class _Loader:
 
 
 def _report_sum(data: Tokenized, report: Report) -> None:
-    kept, held_out = len(data.examples_a_row), data.rows_held_out
+    kept = len(data.examples_a_row)
+    held_out = data.rows_held_out
     parts = f"{kept - held_out:,} trained + {held_out:,} held out + {data.rows_read - kept:,} dropped"
     for notice in (Notice(f"{counted(data.rows_read, 'row')} read = {parts}."), *data.said_after_sum):
         report(notice)

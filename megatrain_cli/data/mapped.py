@@ -25,13 +25,16 @@ def map_file(file: IO[bytes]) -> NDArray[np.uint8]:
 
 def take(array: NDArray[Item], start: int, stop: int) -> NDArray[Item]:
     """Mapped pages count as the process's own, so an epoch would otherwise outgrow the plan by the size of the data."""
-    part, root = array[start:stop], array
+    part = array[start:stop]
+    root = array
     while isinstance(root.base, np.ndarray):
         root = root.base
     mapping = getattr(root.base, "obj", None)
     if not isinstance(mapping, mmap.mmap) or not len(part):
         return part
-    copy, origin, address = part.copy(), root.ctypes.data, part.ctypes.data
+    copy = part.copy()
+    origin = root.ctypes.data
+    address = part.ctypes.data
     first = max(origin, address - address % _MAPPED_TOGETHER)
     end = address + part.nbytes
     mapping.madvise(mmap.MADV_DONTNEED, first - origin, end + -end % _MAPPED_TOGETHER - first)
@@ -46,7 +49,8 @@ class Spool:
     """Bytes that pile up in a nameless file in `folder`, or in memory from when that fails."""
 
     def __init__(self, folder: Path | None, failed: Callable[[OSError], None]) -> None:
-        self._folder, self._failed = folder, failed
+        self._folder = folder
+        self._failed = failed
         self._file: IO[bytes] | None = None
         self._written = 0
         self._buffer = bytearray()

@@ -79,7 +79,8 @@ def in_passes(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:
     for index, batch in enumerate(batches):
         if tokens + (batch.cut.row_length - batch.cut.start if batch.cut else batch.input_ids.size) > limit:
             yield slice(start, index)
-            start, tokens = index, 0
+            start = index
+            tokens = 0
         tokens += batch.input_ids.size
     if batches:
         yield slice(start, len(batches))

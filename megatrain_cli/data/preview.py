@@ -16,7 +16,8 @@ from megatrain_cli.recipe.schema import ObjectiveName
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_OPEN, _CLOSE = "⟦", "⟧"
+_OPEN = "⟦"
+_CLOSE = "⟧"
 
 # Text, and whether it stands for trained tokens.
 Fragment = tuple[str, bool]
@@ -64,7 +65,8 @@ def _title(examples: Examples, index: int, objective: ObjectiveName) -> str:
 
 
 def _fragments(example: Example, tokenizer: "PreTrainedTokenizerBase | None") -> Iterator[Fragment]:
-    ids, labels = example.input_ids.tolist(), [UNTRAINED, *example.labels[1:].tolist()]
+    ids = example.input_ids.tolist()
+    labels = [UNTRAINED, *example.labels[1:].tolist()]
     # Ids say more than text would where the labels are other tokens, or the tokenizer does not know an id.
     if tokenizer is None or max(ids) >= len(tokenizer) or _relabelled(ids, labels):
         words = [
@@ -73,7 +75,8 @@ def _fragments(example: Example, tokenizer: "PreTrainedTokenizerBase | None") ->
         runs = [(" ".join(words[start:end]), trained) for start, end, trained in _runs(labels)]
         gap = " "
     else:
-        runs, gap = list(_decode_runs(ids, labels, tokenizer)), ""
+        runs = list(_decode_runs(ids, labels, tokenizer))
+        gap = ""
     for position, (text, trained) in enumerate(runs):
         yield (gap if position else "") + (f"{_OPEN}{text}{_CLOSE}" if trained else text), trained
 
@@ -102,7 +105,9 @@ def _decode_runs(ids: list[int], labels: list[int], tokenizer: "PreTrainedTokeni
 
 
 def _counts(examples: Examples, objective: ObjectiveName) -> str:
-    lengths, tokens, trained = examples.lengths, len(examples.input_ids), examples.summary.trained_tokens
+    lengths = examples.lengths
+    tokens = len(examples.input_ids)
+    trained = examples.summary.trained_tokens
     unit, size = {"sft": ("Examples", 1), "dpo": ("Pairs", 2), "grpo": ("Prompts", 1)}[objective]
     counts = {unit: f"{len(examples) // size:,}", "Tokens": f"{tokens:,}"}
     if objective != "grpo":

@@ -14,7 +14,8 @@ class BadRowError(Exception):
 
     def __init__(self, problem: str, field: str | None = None) -> None:
         super().__init__(problem if field is None else f"{field}: {problem}")
-        self.problem, self.field = problem, field
+        self.problem = problem
+        self.field = field
 
 
 class RefusedRowError(BadRowError):

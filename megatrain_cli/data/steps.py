@@ -12,7 +12,8 @@ from megatrain_cli.recipe.schema import TrainSettings
 _MOST_STEPS = 10**15
 # Where each epoch's steps must be counted: epochs are allowed up to this many items in all, within these bounds.
 _MOST_ITEMS_COUNTED = 10**7
-_EPOCHS_ALWAYS_COUNTED, _MOST_EPOCHS_COUNTED = 100, 100_000
+_EPOCHS_ALWAYS_COUNTED = 100
+_MOST_EPOCHS_COUNTED = 100_000
 
 
 def step_indices(lengths: NDArray[np.int64], settings: TrainSettings, shuffle: bool) -> Iterator[NDArray[np.int64]]:

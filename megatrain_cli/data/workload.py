@@ -33,10 +33,15 @@ def longest_sequence(data: Data, objective: ObjectiveSettings) -> int:
 
 def measure_steps(data: Data, recipe: Recipe, packing: bool, ranks: int) -> tuple[int, Workload]:
     """Also returns how many there are."""
-    settings, objective = recipe.train, recipe.objective
-    items, sampled = item_lengths(data.train, objective), objective.name == "grpo"
-    of_items, lengths = items.sum(1), items.ravel()
-    longest, most_padded, tokens = int(lengths.max()), 1 if packing else MOST_PADDED, int(lengths.sum())
+    settings = recipe.train
+    objective = recipe.objective
+    items = item_lengths(data.train, objective)
+    sampled = objective.name == "grpo"
+    of_items = items.sum(1)
+    lengths = items.ravel()
+    longest = int(lengths.max())
+    most_padded = 1 if packing else MOST_PADDED
+    tokens = int(lengths.sum())
     total_steps = count_steps(of_items, settings, recipe.data.shuffle)
     lists_all = settings.max_steps is None and settings.epochs <= _EPOCHS_ALWAYS_LISTED
     listed: list[tuple[int, int, int]] = []

@@ -54,7 +54,8 @@ class Channel:
     """All its ranks must make the same calls in the same order, so each thread has channels of its own."""
 
     def __init__(self, group: dist.ProcessGroup | None = None, names: Sequence[str] = ("",)) -> None:
-        self._group, self._names = group, names
+        self._group = group
+        self._names = names
 
     def gather(self, value: _Value) -> list[_Value]:
         """Every rank's, in the ranks' order."""

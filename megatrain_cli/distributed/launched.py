@@ -34,7 +34,8 @@ class LaunchedRanks(Ranks):
         if launch.size == launch.per_machine:
             # Ranks exchange pickles, and neither Gloo nor NCCL checks who connects.
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-        self._meeting, self._tell = meet(launch), tell
+        self._meeting = meet(launch)
+        self._tell = tell
         topology = Topology(launch.per_machine, launch.size // launch.per_machine)
         super().__init__(topology, launch.rank, self._meeting.names, seconds_to_stop=seconds_to_stop())
         if self.is_rank_zero:
@@ -42,7 +43,8 @@ class LaunchedRanks(Ranks):
             restarted = any(member.restarts for member in self._meeting.members)
             self._meeting.lasting.compare_set(_DISCARDING, "", "done" if restarted else "pending")
         self._watchdog = Watchdog(self._meeting.store("status"), self.rank, self.names, topology.per_machine, tell)
-        everyone, each = list(range(topology.size)), topology.per_machine
+        everyone = list(range(topology.size))
+        each = topology.per_machine
         self._everyone = [everyone]
         self._machines = [everyone[start : start + each] for start in range(0, topology.size, each)]
         self._counterparts = [everyone[start::each] for start in range(each)]
@@ -93,7 +95,8 @@ class LaunchedRanks(Ranks):
     def watch(self, timeout_seconds: float, relay: Callable[[int], int], what_next: str) -> None:
         # A rank alone keeps nobody waiting.
         self._watchdog.timeout_seconds = timeout_seconds if self.topology.size > 1 else float("inf")
-        self._watchdog.relay, self._watchdog.what_next = relay, what_next
+        self._watchdog.relay = relay
+        self._watchdog.what_next = what_next
 
     @contextmanager
     def _patiently(self) -> Iterator[None]:
@@ -149,7 +152,8 @@ def launched_ranks(launch: Launch, tell: Callable[[MegatrainError], None]) -> It
 def _without_standard_output() -> Iterator[None]:
     """Some versions of Gloo announce each group there, among the results."""
     sys.stdout.flush()
-    original, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    original = os.dup(1)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     try:
         yield

@@ -67,7 +67,8 @@ class Ranks:
         return self.topology.slice_of(size, self.local_rank) if owner == self.machine else slice(0, 0)
 
     def by_machine(self, value: _Value) -> list[list[_Value]]:
-        values, each = self.main.gather(value), self.topology.per_machine
+        values = self.main.gather(value)
+        each = self.topology.per_machine
         return [values[start : start + each] for start in range(0, len(values), each)]
 
     def on_rank_zero(self, action: Callable[[], _Value]) -> _Value:

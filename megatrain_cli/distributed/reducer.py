@@ -25,7 +25,8 @@ class Reducer:
     """
 
     def __init__(self, ranks: Ranks, device: Device) -> None:
-        self._ranks, self._device = ranks, device
+        self._ranks = ranks
+        self._device = device
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="reduce")
 
     def to_all(self, values: Tensor) -> Future[Transfer]:
@@ -36,11 +37,13 @@ class Reducer:
         return self._submit(partial(self.within_machine, values), partial(self.across_machines, values, owner))
 
     def within_machine(self, values: Tensor) -> None:
-        topology, group = self._ranks.topology, self._ranks.groups.machine
+        topology = self._ranks.topology
+        group = self._ranks.groups.machine
         if group is None:
             return
         each = topology.slice_size(len(values)) if _scatters(group) else 0
-        even, left_over = values[: each * topology.per_machine], values[each * topology.per_machine :]
+        even = values[: each * topology.per_machine]
+        left_over = values[each * topology.per_machine :]
         if each:
             # torch 2.13 renamed it.
             scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -49,15 +52,14 @@ class Reducer:
             dist.all_reduce(left_over, group=group)
 
     def across_machines(self, values: Tensor, owner: int) -> None:
-        own, group = (
-            values[self._ranks.topology.slice_of(len(values), self._ranks.local_rank)],
-            self._ranks.groups.counterparts,
-        )
+        own = values[self._ranks.topology.slice_of(len(values), self._ranks.local_rank)]
+        group = self._ranks.groups.counterparts
         if group is not None and len(own):
             dist.reduce(own, group=group, group_dst=owner)
 
     def _submit(self, *calls: Callable[[], object]) -> Future[Transfer]:
-        stream, ready = self._device.exchange, self._device.compute.mark()
+        stream = self._device.exchange
+        ready = self._device.compute.mark()
 
         def run() -> Transfer:
             with stream.active(), collective():

@@ -60,7 +60,8 @@ def meet(launch: Launch) -> Meeting:
 
 def _call_the_roll(store: Store, launch: Launch, own: Member) -> list[Member]:
     store.set("call", own.token)
-    deadline, keys = time.monotonic() + MEETING_SECONDS, [f"{own.token}/{rank}" for rank in range(1, launch.size)]
+    deadline = time.monotonic() + MEETING_SECONDS
+    keys = [f"{own.token}/{rank}" for rank in range(1, launch.size)]
     while missing := [rank for rank, key in enumerate(keys, 1) if not store.check([key])]:
         if time.monotonic() > deadline:
             raise _absent(f"{counted(len(missing), 'rank')}, beginning with rank {missing[0]},")

@@ -54,7 +54,10 @@ class Watchdog:
         self.timeout_seconds = ResourceSettings().rank_timeout.count
         self.relay: Callable[[int], int] = lambda signal: 0  # takes another rank's signal, and returns this one's
         self.what_next = ""
-        self._store, self._rank, self._names, self._tell = store, rank, names, tell
+        self._store = store
+        self._rank = rank
+        self._names = names
+        self._tell = tell
         self._neighbours = range(rank - rank % per_machine, rank - rank % per_machine + per_machine)
         self._posted = [Status() for _ in names]
         self._seen = [_Seen() for _ in names]
@@ -70,7 +73,8 @@ class Watchdog:
     def note(self, error: MegatrainError) -> None:
         """The process ends within seconds."""
         if not self.own.failure:
-            self.own.exit_status, self.own.is_cause = error.exit_status, not isinstance(error, LostRankError)
+            self.own.exit_status = error.exit_status
+            self.own.is_cause = not isinstance(error, LostRankError)
             self.own.failure = str(error)
 
     def fail(self, error: MegatrainError) -> NoReturn:
@@ -87,7 +91,9 @@ class Watchdog:
         keys = [str(rank) for rank in range(len(self._names))]
         try:
             while True:
-                self.own.tick, self.own.work, self.own.waiting = self.own.tick + 1, heartbeat.beats(), is_waiting()
+                self.own.tick = self.own.tick + 1
+                self.own.work = heartbeat.beats()
+                self.own.waiting = is_waiting()
                 self._store.set(keys[self._rank], json.dumps(asdict(self.own)))
                 self._posted = [Status(**json.loads(own)) for own in self._store.multi_get(keys)]
                 if self._closed.wait(_TICK_SECONDS):

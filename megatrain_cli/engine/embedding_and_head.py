@@ -36,12 +36,13 @@ class EmbeddingAndHead:
         reduce_gradient: ReduceGradient,
         chunk_tokens: int,
     ) -> None:
-        self._runner, self._reduce_gradient, self._chunk_tokens = arithmetic, reduce_gradient, chunk_tokens
-        self._bound, self._tables = (
-            partial(weights.bound, streamed_model),
-            Tables(streamed_model, streamed_model.layout, store, weights),
-        )
-        self.embedding, self.head = self._tables.embedding, self._tables.head
+        self._runner = arithmetic
+        self._reduce_gradient = reduce_gradient
+        self._chunk_tokens = chunk_tokens
+        self._bound = partial(weights.bound, streamed_model)
+        self._tables = Tables(streamed_model, streamed_model.layout, store, weights)
+        self.embedding = self._tables.embedding
+        self.head = self._tables.head
         self._embedding_trains = streamed_model.layout.embedding_trains
 
     def _with_lookups(self, batch: DeviceBatch) -> Iterator[tuple[DeviceMicroBatch, RowLookups]]:
@@ -139,7 +140,8 @@ class EmbeddingAndHead:
             with self._bound(part.unit, "logits", own) as own_parameters:
                 for number, span in enumerate(spans):
                     rows = vary(hidden.index_select(0, batch.trained[span]), 0)
-                    targets, seed = vary(batch.targets[span] - part.rows.start, 0), batch.head_seed ^ number
+                    targets = vary(batch.targets[span] - part.rows.start, 0)
+                    seed = batch.head_seed ^ number
                     scores = self._runner.part_of_head(rows, targets, seed, objective.temperature)
                     use(span, scores, [rows, *own_parameters], own)
                     del scores  # its graph holds the logits

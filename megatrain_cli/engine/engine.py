@@ -71,14 +71,16 @@ class Engine:
         dtype = store[layout.head].dtype
         self._streamed_model = streamed_model
         self._runner = LayerRunner(streamed_model, dtype, device, compiler)
-        self._device, self._ranks = device, ranks
+        self._device = device
+        self._ranks = ranks
         self._placement = placement
         self._widest_flash_head = widest_flash_head(device.torch, dtype)
         self.slots = new_slot = SlotMaker(dtype, device, link)
         self._waits = new_slot.waits
         self.weights = Weights(layout, store, optimizer, new_slot, ranks.topology.layer_slots)
         self._bound = partial(self.weights.bound, streamed_model)
-        saved, width = placement.inputs_on_host(layout), layout.widths.state
+        saved = placement.inputs_on_host(layout)
+        width = layout.widths.state
         self._inputs = SavedTensors(
             "input",
             passing=range(saved.stop),
@@ -115,7 +117,8 @@ class Engine:
         start = self._device.compute.mark()
         passes = passes or list(in_passes(batches, self._placement.pass_tokens))
         balancing = self._streamed_model.balancing
-        self._aux_loss, losses = AuxLoss(balancing) if balancing else None, []
+        self._aux_loss = AuxLoss(balancing) if balancing else None
+        losses = []
         if self._aux_loss is not None:  # the first walk's backward needs the routing of the whole step
             for batch in self._on_device(batches, passes[1:], seed):
                 self._forward(batch, saving=False)
@@ -132,16 +135,20 @@ class Engine:
 
     def _result(self, totals: Tensor, start: StreamEvent, end: StreamEvent) -> StepResult:
         end.wait()
-        seconds, waits, arrived = start.seconds_until(end), self._waits.collect(), time.perf_counter()
+        seconds = start.seconds_until(end)
+        waits = self._waits.collect()
+        arrived = time.perf_counter()
         loss, squared_norm = map(sum, zip(*self._ranks.main.gather(totals.tolist()), strict=True))
         if self._ranks.topology.size > 1:
             waited = time.perf_counter() - arrived
-            seconds, waits["ranks"] = seconds + waited, waits["ranks"] + waited
+            seconds = seconds + waited
+            waits["ranks"] = waits["ranks"] + waited
         return StepResult(loss, squared_norm**0.5, seconds, waits)
 
     def evaluate(self, batches: Sequence[MicroBatch], objective: TokenLoss) -> float:
         """The objective's loss, by forward walks alone and with no dropout. The other ranks take no part."""
-        self._aux_loss, losses = None, []
+        self._aux_loss = None
+        losses = []
         with self._streamed_model.evaluating(), torch.no_grad():
             for batch in self._on_device(batches, in_passes(batches, self._placement.pass_tokens), [0]):
                 losses.append(self._ends.loss(batch, self._forward(batch, saving=False), objective, None))
@@ -193,7 +200,9 @@ class Engine:
 
     def _forward(self, batch: DeviceBatch, *, saving: bool) -> Tensor:
         """Returns the last layer's output."""
-        layout, weights, inputs = self._layout, self.weights, self._inputs
+        layout = self._layout
+        weights = self.weights
+        inputs = self._inputs
         weights.prefetch(self._ends.embedding)
         weights.prefetch(layout.layers[0])
         inputs.begin_pass(batch.tokens)
@@ -221,7 +230,9 @@ class Engine:
 
     def _backward(self, batch: DeviceBatch, grad_output: Tensor) -> None:
         """Carries `upstream` back, in place, as far as anything is trained."""
-        layout, weights, inputs = self._layout, self.weights, self._inputs
+        layout = self._layout
+        weights = self.weights
+        inputs = self._inputs
         for index in reversed(layout.backward_layers):
             if index - 1 in layout.backward_layers:
                 weights.prefetch(layout.layers[index - 1])
@@ -235,10 +246,12 @@ class Engine:
             with self._bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
                 for pieces in batch.in_rows():
                     for micro in pieces[:-1]:
-                        layer, call = self._streamed_model.layers[index], micro.calls[index]
+                        layer = self._streamed_model.layers[index]
+                        call = micro.calls[index]
                         self._runner.note_keys(layer, micro.of(hidden), call, kept(micro), self.row_keys)
                     for micro in reversed(pieces):
-                        own, own_upstream = micro.of(hidden), micro.of(grad_output)
+                        own = micro.of(hidden)
+                        own_upstream = micro.of(grad_output)
                         self._layer_backward(index, micro, parameters, own, kept, own_upstream, total)
             inputs.release(index)
             self._reduce_gradient.begin(total)
@@ -259,8 +272,10 @@ class Engine:
             balancing = self._aux_loss.grad_outputs(output.router_logits, micro.is_token) if self._aux_loss else []
             return [*micro.calls.grad_outputs_of_written(index, output.written), *balancing]
 
-        layer, arguments = self._streamed_model.layers[index], micro.calls.needing_gradients(index)
-        call, seed = micro.calls[index], micro.seeds[index]
+        layer = self._streamed_model.layers[index]
+        arguments = micro.calls.needing_gradients(index)
+        call = micro.calls[index]
+        seed = micro.seeds[index]
         hidden_gradient, *gradients = self._runner.layer_backward(
             layer,
             [*weights, *arguments],

@@ -53,7 +53,8 @@ class _PartOfSoftmax(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        row_lse, width = logits.float().logsumexp(-1), logits.shape[-1]
+        row_lse = logits.float().logsumexp(-1)
+        width = logits.shape[-1]
         context.save_for_backward(logits, targets, row_lse)
         found = logits.gather(-1, targets.clamp(0, width - 1)[:, None])[:, 0].float()
         return row_lse, found.where((targets >= 0) & (targets < width), 0)

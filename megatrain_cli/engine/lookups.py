@@ -31,7 +31,9 @@ class RowLookups(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.wanted: list[Lookup] = []
-        self._absent, self._given, self._dtype = absent, given, dtype
+        self._absent = absent
+        self._given = given
+        self._dtype = dtype
         self._lookups: list[Lookup] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,7 +62,8 @@ class RowLookups(TorchFunctionMode):
 
         Returns the gradients of the absent tables' rows.
         """
-        sums, left = dict(zip(weights, total.tensors, strict=True)), []
+        sums = dict(zip(weights, total.tensors, strict=True))
+        left = []
         gradients = gradients_of(pairs, [*weights, *(lookup.rows for lookup in self._lookups)])
         total.add(gradients[: len(weights)])
         for (table, ids, _, padding_id), gradient in zip(self._lookups, gradients[len(weights) :], strict=True):

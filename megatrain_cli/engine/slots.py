@@ -39,7 +39,8 @@ class Slot:
         if tag == self._tag:
             return
         self._expect(held=False)
-        self._tag, self._content = tag, self._buffer[: len(source)]
+        self._tag = tag
+        self._content = self._buffer[: len(source)]
         after: list[Prerequisite] = [self._released, *self._transfers]
         self._begin(self._link.upload(self._content, source, after, wait_for_update))
 
@@ -49,12 +50,14 @@ class Slot:
         self._expect(held=False)
         if self._transfers:
             self._waits.wait_for(self._transfers)
-        self._transfers, self._held = [], True
+        self._transfers = []
+        self._held = True
         return self._content
 
     def claim(self, tag: Hashable, size: int) -> torch.Tensor:
         """Acquire the slot in order to write new content."""
-        self._tag, self._content = tag, self._buffer[:size]
+        self._tag = tag
+        self._content = self._buffer[:size]
         return self.acquire(tag)
 
     def send(self, download: Download) -> None:
@@ -65,7 +68,8 @@ class Slot:
     def release(self, *, keep: bool) -> None:
         """With `keep`, a later prefetch of the same tag is free."""
         self._expect(held=True)
-        self._released, self._held = self._compute.mark(), False
+        self._released = self._compute.mark()
+        self._held = False
         if not keep:
             self._tag = None
 
@@ -93,7 +97,9 @@ class SlotMaker:
     """Makes slots, in the arithmetic's dtype unless told. With `timed`, `waits` must be collected now and then."""
 
     def __init__(self, dtype: torch.dtype, device: Device, link: CopyEngine, *, timed: bool = True) -> None:
-        self._dtype, self.device, self.link = dtype, device, link
+        self._dtype = dtype
+        self.device = device
+        self.link = link
         self.waits = WaitMeter(device.compute, timed)
 
     def __call__(self, size: int, dtype: torch.dtype | None = None) -> Slot:

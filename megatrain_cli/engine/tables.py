@@ -18,7 +18,8 @@ class Tables:
     """`embedding` and `head` are the units, less those tables. Where the ends travel whole, there are none."""
 
     def __init__(self, streamed_model: StreamedModel, layout: ModelLayout, store: ModelState, weights: Weights) -> None:
-        self._weights, self._dtype = weights, store[layout.head].dtype
+        self._weights = weights
+        self._dtype = store[layout.head].dtype
         divisions = {unit: own.division for unit in layout.ends if isinstance(own := store[unit], ShardedState)}
         self.embedding, self.head = (
             divisions[unit].rest if unit in divisions else unit for unit in (layout.embedding, layout.head)

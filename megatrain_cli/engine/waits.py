@@ -10,7 +10,8 @@ from megatrain_cli.hardware.streams import Stream, StreamEvent
 
 class WaitMeter:
     def __init__(self, compute: Stream, timed: bool = True) -> None:
-        self._compute, self._timed = compute, timed
+        self._compute = compute
+        self._timed = timed
         self._waits: list[tuple[StreamEvent, StreamEvent, list[Transfer]]] = []
 
     def wait_for(self, pending: Sequence[Future[Transfer]]) -> None:
@@ -24,7 +25,8 @@ class WaitMeter:
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
-        before, self._timed = self._timed, False
+        before = self._timed
+        self._timed = False
         yield
         self._timed = before
 

@@ -41,7 +41,9 @@ class Weights:
         new_slot: SlotMaker,
         layer_slots: int = LAYER_SLOTS,
     ) -> None:
-        self._states, self._optimizer, self._new_slot = as_it_travels(store), optimizer, new_slot
+        self._states = as_it_travels(store)
+        self._optimizer = optimizer
+        self._new_slot = new_slot
         self._edition = 0  # of the weights that are being read
         self._sizes = {unit: len(own.uploaded) for unit, own in self._states.items() if own.uploaded is not None}
         divisions = [state.division for state in store.values() if isinstance(state, ShardedState)]
@@ -77,7 +79,8 @@ class Weights:
     def reading(self, others: ModelState) -> Iterator[None]:
         """Has the walks use weights that never change, and that lie where the trained ones do."""
         own = self._states, self._optimizer
-        self._states, self._optimizer = as_it_travels(others), None
+        self._states = as_it_travels(others)
+        self._optimizer = None
         self.forget()
         yield
         self._states, self._optimizer = own

@@ -45,14 +45,13 @@ class Generator:
         slots: SlotMaker,
         ram: Tensor,
     ) -> None:
-        self._job, self._streamed_model, self._weights, self._slots, self._ram = (
-            job,
-            streamed_model,
-            weights,
-            slots,
-            ram,
-        )
-        self._device, self._dtype = slots.device.torch, store[job.layout.head].dtype
+        self._job = job
+        self._streamed_model = streamed_model
+        self._weights = weights
+        self._slots = slots
+        self._ram = ram
+        self._device = slots.device.torch
+        self._dtype = store[job.layout.head].dtype
         self._tables = Tables(streamed_model, job.layout, store, weights)
         self._order = [self._tables.embedding, *job.layout.layers, self._tables.head]
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
@@ -122,14 +121,16 @@ class Generator:
             caches.begin_pass(groups)
             prologues = [partial(self._prologue, group) for group in groups]
             for group, lookups in zip(groups, self._tables.lookups(prologues), strict=True):
-                (group.hidden, group.calls), group.shared = self._prologue(group, lookups), {}
+                (group.hidden, group.calls) = self._prologue(group, lookups)
+                group.shared = {}
         for index, layer in enumerate(self._streamed_model.layers):
             with self._bound(index + 1):
                 for group in groups:
                     with caches.present(index, group):
                         call = replace(group.calls[index], shared=group.shared)
                         output = self._streamed_model.run_layer(layer, group.hidden.float(), call)
-                    group.hidden, group.shared = output.hidden, group.shared | output.written
+                    group.hidden = output.hidden
+                    group.shared = group.shared | output.written
         latest = torch.cat([group.hidden[:, -1].float() for group in groups])
         for group in groups:
             del group.hidden, group.calls, group.shared

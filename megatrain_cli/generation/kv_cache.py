@@ -39,7 +39,8 @@ class KVCaches:
         spans = pairwise(accumulate(sizes.values(), initial=0))
         self._homes = {turn: ram[start:stop] for turn, (start, stop) in zip(sizes, spans, strict=True)}
         self._slots = [new_slot(decode_batch.slot_bytes) for _ in range(2 * CACHE_SLOTS)]
-        self._up, self._down = cycle(self._slots[:CACHE_SLOTS]), cycle(self._slots[CACHE_SLOTS:])
+        self._up = cycle(self._slots[:CACHE_SLOTS])
+        self._down = cycle(self._slots[CACHE_SLOTS:])
         self._stowed: dict[_Turn, _Stowed] = {}
         self._next: dict[_Turn, _Turn] = {}
         self._walk = 0
@@ -62,7 +63,8 @@ class KVCaches:
         if group.cache is None or layer >= len(group.cache.layers):  # such a layer reads an earlier one's keys
             yield
             return
-        turn, own = (layer, group.number), group.cache.layers[layer]
+        turn = (layer, group.number)
+        own = group.cache.layers[layer]
         if turn in self._next:
             self._prefetch(self._next[turn])
         slot = self._stowed.pop(turn).slot if turn in self._stowed else None

@@ -31,7 +31,8 @@ class DecodeMicroBatch:
         self, number: int, prompts: dict[int, NDArray[np.int32]], config: PreTrainedConfig | None, dtype: torch.dtype
     ) -> None:
         """With no `config` there is no cache, and each token takes the whole sequence through the model again."""
-        self.number, self.sequences = number, list(prompts)
+        self.number = number
+        self.sequences = list(prompts)
         self.cache = None if config is None else _Cache(config, dtype)
         self._length = width = max(map(len, prompts.values()))
         self._padding = np.array([width - len(prompt) for prompt in prompts.values()])
@@ -52,7 +53,8 @@ class DecodeMicroBatch:
         """Sequences that get no token drop out."""
         rows = [row for row, sequence in enumerate(self.sequences) if sequence in tokens]
         self.survivors = torch.tensor(rows, device=device) if len(rows) < len(self.sequences) else None
-        self.sequences, self._padding = _at(self.sequences, rows), self._padding[rows]
+        self.sequences = _at(self.sequences, rows)
+        self._padding = self._padding[rows]
         latest = np.array([tokens[sequence] for sequence in self.sequences], np.int64)[:, None]
         self._unread = latest if self.cache is not None else np.hstack([self._unread[rows], latest])
         self._length += 1

@@ -18,7 +18,10 @@ class Sampler:
 
     def __init__(self, temperature: float, top_p: float, seed: Sequence[int], numbers: Sequence[int] = ()) -> None:
         """`numbers` has each sequence's stream, where these are only some of the sequences."""
-        self._temperature, self._top_p, self._seed, self._numbers = temperature, top_p, seed, numbers
+        self._temperature = temperature
+        self._top_p = top_p
+        self._seed = seed
+        self._numbers = numbers
         self._streams: dict[int, np.random.PCG64] = {}
 
     def __call__(self, logits: Tensor, sequences: Sequence[int]) -> Tensor:

@@ -8,7 +8,8 @@ import threading
 from contextlib import suppress
 from weakref import WeakSet
 
-_PR_SET_PDEATHSIG, _MADV_WIPEONFORK = 1, 18
+_PR_SET_PDEATHSIG = 1
+_MADV_WIPEONFORK = 18
 _withheld: WeakSet[mmap.mmap] = WeakSet()
 
 
@@ -19,10 +20,12 @@ def withhold_from_forks(mapping: mmap.mmap) -> None:
 
 def guard_forks() -> None:
     """For the rest of the process. An orphan would hold the run folder's lock, the GPU and the ranks' connections."""
-    prctl, forking = ctypes.CDLL(None).prctl, threading.local()
+    prctl = ctypes.CDLL(None).prctl
+    forking = threading.local()
 
     def before() -> None:
-        forking.parent, forking.lasts = os.getpid(), threading.current_thread() is threading.main_thread()
+        forking.parent = os.getpid()
+        forking.lasts = threading.current_thread() is threading.main_thread()
         for mapping in list(_withheld):
             with suppress(OSError):  # not every kernel has it
                 mapping.madvise(_MADV_WIPEONFORK)

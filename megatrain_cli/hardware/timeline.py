@@ -64,6 +64,7 @@ class Timeline:
         ]
         for track, name, start, end in sorted(spans, key=lambda span: span[2]):
             # Both ends are rounded, so that spans which touch never overlap.
-            begins, ends = round(start * 1e6), round(end * 1e6)
+            begins = round(start * 1e6)
+            ends = round(end * 1e6)
             events.append({"ph": "X", "name": name, **places[track], "ts": begins, "dur": ends - begins})
         return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -13,7 +13,8 @@ _WHERE = "with the command from pytorch.org/get-started/locally"
 # What CUDA_VISIBLE_DEVICES is set to, by users and by Slurm, in order to hide every GPU.
 _NONE_VISIBLE = ("", "-1", "NoDevFiles")
 # Compute capabilities. CUDA 13 has no kernels for cards before Turing, and CUDA 12.6 none from Blackwell on.
-_TURING, _BLACKWELL = (7, 5), (10, 0)
+_TURING = (7, 5)
+_BLACKWELL = (10, 0)
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,13 @@ def _remedy(card: _Card | None) -> str:
         return f"Install PyTorch's build for the CUDA version that nvidia-smi shows, {_WHERE}, or update the driver."
     # A driver runs every build of its own major version.
     if card.capability >= _BLACKWELL or (card.capability >= _TURING and card.driver_cuda >= (13, 0)):
-        build, least_cuda, least_driver = "13.0", (13, 0), 580
+        build = "13.0"
+        least_cuda = (13, 0)
+        least_driver = 580
     else:
-        build, least_cuda, least_driver = "12.6", (12, 0), 525
+        build = "12.6"
+        least_cuda = (12, 0)
+        least_driver = 525
     install = f"PyTorch's cu{build.replace('.', '')} build (CUDA {build}), {_WHERE}"
     if card.driver_cuda < least_cuda:
         return f"Update the NVIDIA driver to {least_driver} or later, and install {install}."

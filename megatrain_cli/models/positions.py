@@ -13,7 +13,8 @@ def reach_of(config: PreTrainedConfig) -> Reach:
     if not isinstance(positions, int) or positions < 1:  # XLNet writes -1 for no limit
         positions = None
     rope = getattr(text, "rope_parameters", None) or {}
-    kind, unscaled = rope.get("rope_type"), rope.get("original_max_position_embeddings")
+    kind = rope.get("rope_type")
+    unscaled = rope.get("original_max_position_embeddings")
     if positions and kind == "yarn":  # its configs may keep the unscaled length
         unscaled = unscaled or positions
     if positions and unscaled and kind in ("yarn", "linear"):

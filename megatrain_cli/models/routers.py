@@ -24,7 +24,8 @@ def tap_routers(model: Any, layers: Sequence[nn.Module], note: Callable[[Tensor]
     coefficient = next((getattr(config, name) for name in COEFFICIENTS if hasattr(config, name)), None)
     if getattr(recorder, "target_class", None) is None or coefficient is None:
         raise UnsupportedError("its balancing loss is of an unknown kind. Set output_router_logits=false to do without")
-    index, part = recorder.index, (recorder.layer_name or "").strip(".")
+    index = recorder.index
+    part = (recorder.layer_name or "").strip(".")
 
     def tap(_module: nn.Module, _inputs: Any, output: Any) -> None:
         note(output[index] if isinstance(output, tuple) else output)

@@ -33,10 +33,13 @@ _GROUPS = r"n_group|num_expert_groups?"
 _EXPERTS = r"(moe_)?num_(local_|routed_)?experts|n_routed_experts"
 _TOP_K = r"(num_)?experts_per_tok(en)?|top_k_experts|moe_(k|top_?k)|num_selected_experts"
 
-_HEAD_COUNT, _SMALLEST_HEAD = 4, 16
+_HEAD_COUNT = 4
+_SMALLEST_HEAD = 16
 # An indexer ranks tokens by a sum of ReLUs, one for each head. With few heads, many tokens would tie at zero.
 _INDEXER_HEAD_COUNT = 32
-_EXPERT_COUNT, _EXPERT_GROUPS, _EXPERTS_PER_TOKEN = 12, 4, 3
+_EXPERT_COUNT = 12
+_EXPERT_GROUPS = 4
+_EXPERTS_PER_TOKEN = 3
 _KEPT_WIDTH = 16
 # None of them is a hidden size or a usual head size, so tensors of unlike shapes keep unlike shapes.
 _WIDTHS = (24, 40, 48, 56, 72, 80)
@@ -56,7 +59,8 @@ _NOT_LENGTH = r".*(layer|pattern|num_|image|video|audio|seconds|chunk_size_).*"
 _ACTS_WHEN_FULL = r"floor_scale|heavily_compressed_attention"
 # Sparse attention picks among blocks of this many tokens.
 _BLOCK = r"(index|sparse)_block_size|index_kpool|indexer_compress_ratio|compressed_sparse_attention"
-_SHORT_LENGTHS, _SHORT_BLOCK = (8, 10, 12), 2
+_SHORT_LENGTHS = (8, 10, 12)
+_SHORT_BLOCK = 2
 # These count their positions from the padding id on, so that their tables have rows that no token uses.
 POSITIONS_AFTER_PADDING = re.compile(r".*roberta.*|camembert|data2vec-text|xmod")
 
@@ -103,7 +107,8 @@ def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
 
 def _shrink_widths(network: Network, known: dict[int, int]) -> dict[int, int]:
     """`known` maps the language model's hidden size, for a projector into it. Returns that map for this network."""
-    hidden, heads = network.first(*_HIDDEN), network.first(*_MAIN_HEADS)
+    hidden = network.first(*_HIDDEN)
+    heads = network.first(*_MAIN_HEADS)
     share = hidden / heads if hidden and heads else None
     # Where the heads do not simply divide the hidden size, they must not do so afterwards.
     divided = network.first("head_dim", "kv_channels") in (None, share)
@@ -155,7 +160,8 @@ def _key_heads(queries: int | None, keys: int) -> int:
 def _shrink_head_sizes(network: Network, share: float | None) -> dict[float, int]:
     """`share` is the hidden size over the heads, where that is the size of a head."""
     settings = network.find(_HEAD_SIZE)
-    rotary, plain = network.first("qk_rope_head_dim"), network.first("qk_nope_head_dim")
+    rotary = network.first("qk_rope_head_dim")
+    plain = network.first("qk_nope_head_dim")
     joined = rotary + plain if rotary and plain else None  # latent attention makes one head of the two
     others = {number for setting in settings for number in setting.numbers} - {joined, share}
     ordered = [share, *sorted(others)] if share else sorted(others)
@@ -257,6 +263,7 @@ def _shrink_lengths(network: Network, longest: int) -> None:
                 setting.put(max(1, length(count * size) // block(size)))
 
     # The ratio of these two scales attention in YaRN and longrope, whether or not the data reaches either.
-    original, extended = network.first("original_max_position_embeddings"), network.first("max_position_embeddings")
+    original = network.first("original_max_position_embeddings")
+    extended = network.first("max_position_embeddings")
     if original and extended and original < extended and length(original) == length(extended):
         network.change("max_position_embeddings", lambda real: length(real) * 3 // 2)

@@ -40,7 +40,10 @@ class LayerSizes:
     def __init__(
         self, config: Any, layers: Sequence[nn.Module], units: Sequence[Unit], structure: ModelStructure
     ) -> None:
-        self._config, self._layers, self._units, self._structure = config, layers, units, structure
+        self._config = config
+        self._layers = layers
+        self._units = units
+        self._structure = structure
         self.heads: int = setting(config, "num_attention_heads") or 1
         head_size = setting(config, "qk_head_dim", "head_dim") or structure.hidden.after[-1] // self.heads
         self._query = self.heads * head_size

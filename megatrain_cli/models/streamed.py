@@ -61,7 +61,8 @@ class StreamedModel:
         layout = cut_into_units(model, self.layers, structure, execution.idle, freeze)
         widths = replace(layout.widths, widest_key=execution.key_factor * layout.widths.widest_key)
         self.layout = replace(layout, widths=widths)
-        self._hidden, self._reshapes_to_input = structure.hidden, structure.reshapes_to_input
+        self._hidden = structure.hidden
+        self._reshapes_to_input = structure.reshapes_to_input
         self._router_logits: list[Tensor] = []
         self.balancing = tap_routers(model, self.layers, self._note_router) if execution.balancing else None
         take_over(model)
@@ -136,7 +137,9 @@ class StreamedModel:
         ours = {"documents": documents} if self.execution.attention == "megatrain" else {}
         with suppress(PrologueOver):
             self.model(input_ids=input_ids, position_ids=position_ids, **{"use_cache": False, **ours, **others})
-        hidden, self._layer_stub.hidden, self._layer_stub.calls = self._layer_stub.hidden, None, None
+        hidden = self._layer_stub.hidden
+        self._layer_stub.hidden = None
+        self._layer_stub.calls = None
         assert hidden is not None
         return self._hidden.to_engine(hidden), calls
 
@@ -148,7 +151,8 @@ class StreamedModel:
         written = written if self.execution.sharing else {}
         router_logits = []
         if self.balancing is not None:
-            router_logits, self._router_logits = self._router_logits, []
+            router_logits = self._router_logits
+            self._router_logits = []
         hidden = output if isinstance(output, Tensor) else output[0]
         return LayerOutput(self._hidden.to_engine(hidden), written, router_logits)
 
@@ -160,9 +164,11 @@ class StreamedModel:
 
         The only way to the model's tail is through its prologue, which gets one token, and whose result is dropped.
         """
-        rows, ids = hidden[None], self._any_token
+        rows = hidden[None]
+        ids = self._any_token
         if self._reshapes_to_input:  # a row for each token, which needs no positions and no square mask
-            rows, ids = hidden[:, None], ids.expand(len(hidden), 1)
+            rows = hidden[:, None]
+            ids = ids.expand(len(hidden), 1)
         self._layer_stub.hidden = self._hidden.to_model(rows)
         logits: Tensor = self.model(input_ids=ids, use_cache=False).logits
         self._layer_stub.hidden = None

@@ -15,7 +15,8 @@ from megatrain_cli.errors import one_line
 from megatrain_cli.models.layer_stub import LayerStub
 from megatrain_cli.models.refusal import UnsupportedError
 
-_ROWS, _COLUMNS = 1, 7
+_ROWS = 1
+_COLUMNS = 7
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class _Watcher(TorchFunctionMode):
 
 
 def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weights: set[Tensor]) -> ModelStructure:
-    before, after = _Watcher(weights), _Watcher(weights)
+    before = _Watcher(weights)
+    after = _Watcher(weights)
     called: list[nn.Module] = []
     arguments: list[Any] = []
     with ExitStack() as hooks, ExitStack() as watching, torch.enable_grad(), torch.random.fork_rng(devices=[]):

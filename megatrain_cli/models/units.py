@@ -57,7 +57,8 @@ def cut_into_units(
 
     direct = {own.weight for own in plain_linears(model).values()}
     layer_units = tuple(take(f"layer {index}", weights_of(layer)) for index, layer in enumerate(layers))
-    prologue, epilogue = structure.prologue, structure.epilogue
+    prologue = structure.prologue
+    epilogue = structure.epilogue
     if prologue & epilogue:
         embedding = head = take("embedding and head", [weight for weight in names if weight in prologue | epilogue])
     else:

@@ -47,10 +47,16 @@ class StepBatch:
 
 class Objective(ABC):
     def __init__(self, setup: Setup, placement: Placement, engine: Engine, store: ModelState, report: Report) -> None:
-        self._setup, self._placement, self._engine, self._store, self._report = setup, placement, engine, store, report
-        self._settings, self._ranks = setup.recipe.objective, setup.ranks
+        self._setup = setup
+        self._placement = placement
+        self._engine = engine
+        self._store = store
+        self._report = report
+        self._settings = setup.recipe.objective
+        self._ranks = setup.ranks
         self._whole_row = whole_row_length(setup.examples.lengths) if setup.sampling is None else None
-        self._limit, asked = placement.micro_batch_tokens, setup.recipe.resources.micro_batch_tokens
+        self._limit = placement.micro_batch_tokens
+        asked = setup.recipe.resources.micro_batch_tokens
         if asked != "auto":  # a longer held-out example must not raise it for training
             self._limit = min(self._limit, max(asked, int(setup.lengths.max())))
         self.evaluation_tokens = placement.pass_tokens
@@ -99,8 +105,6 @@ class Objective(ABC):
         return batches, passes
 
     def _pack(self, examples: Sequence[Example], *, held_out: bool = False, first: int = 0) -> list[MicroBatch]:
-        execution, limit = (
-            self._setup.streamed_model.execution,
-            self._placement.micro_batch_tokens if held_out else self._limit,
-        )
+        execution = self._setup.streamed_model.execution
+        limit = self._placement.micro_batch_tokens if held_out else self._limit
         return pack(examples, limit, self._whole_row, execution.packing, execution.padding, first)

@@ -32,7 +32,9 @@ class PreferenceLoss(TokenLoss):
         self, owners: NDArray[np.int64], reference: NDArray[np.float64], beta: float, pairs: int, device: torch.device
     ) -> None:
         """`pairs` counts those of all ranks."""
-        self.preview, self._beta, self._pairs = ExampleScores(owners, device), beta, pairs
+        self.preview = ExampleScores(owners, device)
+        self._beta = beta
+        self._pairs = pairs
         self._reference, self._pair_tokens = (
             torch.from_numpy(own).to(device, non_blocking=True) for own in (reference, np.bincount(owners // 2))
         )
@@ -42,8 +44,10 @@ class PreferenceLoss(TokenLoss):
 
     def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
         """Each token carries an equal share of its pair's loss, and the slope of that loss."""
-        owners, margins = self.preview.owners[span], self.margins()
-        pairs, signs = owners // 2, 2 * (owners % 2) - 1
+        owners = self.preview.owners[span]
+        margins = self.margins()
+        pairs = owners // 2
+        signs = 2 * (owners % 2) - 1
         shares = -logsigmoid(margins) / self._pair_tokens
         slopes = signs * self._beta * torch.sigmoid(-margins)[pairs]
         return (shares[pairs] + slopes * (log_probabilities - log_probabilities.detach())).sum() / self._pairs

@@ -27,7 +27,10 @@ class PolicyLoss(TokenLoss):
     def __init__(
         self, advantages: Tensor, reference: Tensor | None, tokens: int, beta: float, temperature: float
     ) -> None:
-        self._advantages, self._reference, self._beta, self.temperature = advantages, reference, beta, temperature
+        self._advantages = advantages
+        self._reference = reference
+        self._beta = beta
+        self.temperature = temperature
         self._tokens = tokens
         self.divergence = torch.zeros((), dtype=torch.float64, device=advantages.device)
 

@@ -46,8 +46,11 @@ class DpoObjective(Objective):
 
     def _score_the_rest(self, examples: Examples, known: Scores, *, held_out: bool) -> Iterator[Scores]:
         """Yields those so far now and then, since this may outlast the time that a scheduler allows, and then all."""
-        task, lengths = f"Scoring {'held-out ' * held_out}pairs", examples.lengths.reshape(-1, 2).sum(1)
-        scores, first, saved_at = np.empty(len(examples)), len(known) // 2, time.monotonic()
+        task = f"Scoring {'held-out ' * held_out}pairs"
+        lengths = examples.lengths.reshape(-1, 2).sum(1)
+        scores = np.empty(len(examples))
+        first = len(known) // 2
+        saved_at = time.monotonic()
         scores[: len(known)] = known
         for done, own in self.in_rounds(lengths[first:]):
             if done and time.monotonic() - saved_at > _SAVING_SECONDS:
@@ -73,7 +76,8 @@ class DpoObjective(Objective):
         return scores.sums.cpu().numpy()
 
     def prepare(self, indices: Indices) -> Callable[[int], StepBatch]:
-        examples, halves = self._setup.examples, _halves(indices[self._own_places(indices)])
+        examples = self._setup.examples
+        halves = _halves(indices[self._own_places(indices)])
         packed, own_walks = self._pack_in_passes([examples[index] for index in halves], examples.lengths[halves])
         owners = examples_of_trained_tokens(packed)
         reference = self._references[0][halves] if self._references else np.zeros(len(halves))
@@ -84,7 +88,8 @@ class DpoObjective(Objective):
                 return {name: own / len(indices) for name, own in totals.items() if name != "loss"}
 
             batches, passes = self._in_even_passes(packed, self._shortest(_halves(indices)), own_walks)
-            beta, device = self._settings.effective_beta, self._setup.device.torch
+            beta = self._settings.effective_beta
+            device = self._setup.device.torch
             loss = PreferenceLoss(owners, reference, beta, len(indices), device)
             return StepBatch(batches, loss, examples.lengths[halves].tolist(), passes, results)
 
@@ -93,19 +98,23 @@ class DpoObjective(Objective):
     def _pack_in_passes(self, examples: list[Example], lengths: Indices) -> tuple[list[MicroBatch], list[slice]]:
         """No pair is split between two."""
         batches: list[MicroBatch] = []
-        passes, start, packing = [], 0, self._setup.streamed_model.execution.packing
+        passes = []
+        start = 0
+        packing = self._setup.streamed_model.execution.packing
         for stop in range(2, len(examples) + 1, 2):
             with_next = lengths[start : stop + 2]
             if stop == len(examples) or most_packed_tokens(with_next, packing) > self._placement.pass_tokens:
                 own = self._pack(examples[start:stop], first=start)
                 passes.append(slice(len(batches), len(batches) + len(own)))
-                batches, start = batches + own, stop
+                batches = batches + own
+                start = stop
         return batches, passes
 
     def evaluate(self, indices: Indices) -> dict[str, float]:
         examples = self._setup.held_out
         assert examples is not None
-        scores, reference = self._score(examples, indices, held_out=True), self._references[1][_halves(indices)]
+        scores = self._score(examples, indices, held_out=True)
+        reference = self._references[1][_halves(indices)]
         margins = margins_of(torch.from_numpy(scores), torch.from_numpy(reference), self._settings.effective_beta)
         return {name: own / (len(examples) // 2) for name, own in sums_of(margins).items()}
 

@@ -35,7 +35,8 @@ def read_scores(folder: RunFolder, report: Report) -> dict[str, NDArray[np.float
     line, _, values = path.read_bytes().partition(b"\n")
     try:
         header = json.loads(line)
-        counts, known = header["counts"], {key: header[key] for key in _FORMAT} == _FORMAT
+        counts = header["counts"]
+        known = {key: header[key] for key in _FORMAT} == _FORMAT
         if known and header["checksum"] == checksum(json.dumps(counts).encode() + values):
             parts = np.split(np.frombuffer(values, "<f8"), np.cumsum(list(counts.values()))[:-1])
             return dict(zip(counts, parts, strict=True))

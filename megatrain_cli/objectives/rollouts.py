@@ -34,7 +34,8 @@ from megatrain_cli.state.unit_state import ModelState
 from megatrain_cli.state.weights_only import room_for_a_copy
 
 # The second word of a seed, so that these streams are unrelated to each other and to the data's order.
-_TRAINING, _EVALUATING = 2**32 - 2, 2**32 - 3
+_TRAINING = 2**32 - 2
+_EVALUATING = 2**32 - 3
 
 
 class _Rollouts(NamedTuple):
@@ -50,7 +51,8 @@ class GrpoObjective(Objective):
     ) -> None:
         super().__init__(setup, placement, engine, store, report)
         assert setup.sampling is not None
-        self._sampling, self._job = setup.sampling, setup.decoder(setup.device.is_gpu)
+        self._sampling = setup.sampling
+        self._job = setup.decoder(setup.device.is_gpu)
         self._reference = room_for_a_copy(store, setup.device) if self._settings.effective_beta else None
         self._sampler = Generator(
             self._job,
@@ -70,7 +72,8 @@ class GrpoObjective(Objective):
     def resume_after(self, step: int, folder: RunFolder) -> None:
         if not self._ranks.is_rank_zero:
             return
-        path, self._folder = folder.path / COMPLETIONS, folder
+        path = folder.path / COMPLETIONS
+        self._folder = folder
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         wanted = {f'{{"step": {own},'.encode() for own in range(1, step + 1)}
         folder.write(COMPLETIONS, b"".join(line for line in lines if line[: line.find(b",") + 1] in wanted))
@@ -79,8 +82,12 @@ class GrpoObjective(Objective):
         return partial(self._lesson, indices)
 
     def _lesson(self, indices: Indices, step: int) -> StepBatch:
-        started, settings, examples = time.perf_counter(), self._settings, self._setup.examples
-        places, each, device = self._own_places(indices), settings.group_size, self._setup.device.torch
+        started = time.perf_counter()
+        settings = self._settings
+        examples = self._setup.examples
+        places = self._own_places(indices)
+        each = settings.group_size
+        device = self._setup.device.torch
         sequences = _sequences_of(places, each)
         own = partial(self._roll_out, examples, indices[places], each, self._choice(sequences, _TRAINING, step))
         rollouts = _joined(self._ranks.main.together(lambda: (places, own() if len(places) else None), Abandoned), each)
@@ -97,7 +104,8 @@ class GrpoObjective(Objective):
             with self._engine.weights.reading(self._reference):
                 self._engine.evaluate(batches, scores := TokenScores(len(advantages), settings.temperature, device))
             reference = scores.values
-        tokens, beta = sum(map(len, rollouts.completions)), settings.effective_beta
+        tokens = sum(map(len, rollouts.completions))
+        beta = settings.effective_beta
         loss = PolicyLoss(
             torch.from_numpy(advantages).float().to(device), reference, tokens, beta, settings.temperature
         )
@@ -113,7 +121,9 @@ class GrpoObjective(Objective):
         return StepBatch(batches, loss, [len(own.input_ids) for own in trained], passes, results, ready - started)
 
     def _describe(self, rollouts: _Rollouts) -> dict[str, float]:
-        rewards, names, stop_ids = rollouts.rewards.sum(0), self._sampling.rewards.names, self._sampling.ending.stop_ids
+        rewards = rollouts.rewards.sum(0)
+        names = self._sampling.rewards.names
+        stop_ids = self._sampling.ending.stop_ids
         each = {f"reward/{name}": own.mean() for name, own in zip(names, rollouts.rewards, strict=True)}
         results = {
             "reward": rewards.mean(),
@@ -151,7 +161,9 @@ class GrpoObjective(Objective):
         return _Rollouts(completions, texts, rewards, seconds)
 
     def _sample(self, prompts: Prompts, choice: Sampler) -> list[list[int]]:
-        job, room, weights = self._job, self._placement.sampling_bytes, self._engine.weights
+        job = self._job
+        room = self._placement.sampling_bytes
+        weights = self._engine.weights
         decode_batches = plan_decode_batches(job, list(map(len, prompts)), room, self._placement.sampling_host_bytes)
         streamed = [unit for unit in job.layout.units if unit in weights.streamed]
         held = units_within(
@@ -178,7 +190,8 @@ class GrpoObjective(Objective):
 
     def _note(self, step: int, examples: Examples, index: int, rollouts: _Rollouts) -> None:
         if self._folder is not None:
-            row, rewards = examples.prompt_row(index), rollouts.rewards.sum(0)[0].tolist()
+            row = examples.prompt_row(index)
+            rewards = rollouts.rewards.sum(0)[0].tolist()
             line = {"step": step, "row": row.place, "prompt": row.prompt, "completions": rollouts.texts[0]}
             self._folder.append(COMPLETIONS, json.dumps(line | {"rewards": rewards}))
 
@@ -189,7 +202,8 @@ def _sequences_of(places: Indices, each: int) -> list[int]:
 
 def _joined(shares: list[tuple[Indices, _Rollouts | None]], each: int) -> _Rollouts:
     """In the step's order, from each rank's prompts and what came of them."""
-    order, parts = np.concatenate([places for places, _ in shares]).argsort(), [own for _, own in shares if own]
+    order = np.concatenate([places for places, _ in shares]).argsort()
+    parts = [own for _, own in shares if own]
     completions = [completion for part in parts for completion in part.completions]
     texts = [group for part in parts for group in part.texts]
     return _Rollouts(

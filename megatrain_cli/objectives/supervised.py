@@ -9,9 +9,11 @@ from megatrain_cli.objectives.sft import SupervisedLoss
 
 class SftObjective(Objective):
     def prepare(self, indices: Indices) -> Callable[[int], StepBatch]:
-        examples, own = self._setup.examples, indices[self._own_places(indices)]
+        examples = self._setup.examples
+        own = indices[self._own_places(indices)]
         packed = self._pack([examples[index] for index in own])
-        trained, filler = count_trained(packed), self._shortest(indices)
+        trained = count_trained(packed)
+        filler = self._shortest(indices)
 
         def lesson(_: int) -> StepBatch:
             batches, passes = self._in_even_passes(packed, filler)

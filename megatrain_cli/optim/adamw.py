@@ -65,10 +65,12 @@ class AdamW:
         self._wholes = {part: unit for unit, state in store.items() for part in parts_of(state)}
         self._link = link
         self._host = HostAdamW(device, link)
-        self._ranks, self._broadcaster = ranks, WeightBroadcaster(ranks)
+        self._ranks = ranks
+        self._broadcaster = WeightBroadcaster(ranks)
         self._updates: dict[Unit, Update] = {}
         self._returned: dict[Unit, threading.Event] = {}
-        self._step, self._lr = 0, 0.0
+        self._step = 0
+        self._lr = 0.0
         self._skipped_steps = 0
         self._coefficients: Future[kernels.Coefficients | None] = Future()
 
@@ -77,7 +79,9 @@ class AdamW:
         self._skipped_steps += count
 
     def begin_step(self, step: int, lr: float) -> None:
-        self._step, self._lr, self._coefficients = step, lr, Future()
+        self._step = step
+        self._lr = lr
+        self._coefficients = Future()
         if self._settings.max_grad_norm is None:
             self._settle(gradient_scale=1.0)
 

@@ -26,7 +26,8 @@ class WeightBroadcaster:
 
     def _run(self, update: Update) -> None:
         update.wait_for_slice()
-        state, ranks = update.state, self._ranks
+        state = update.state
+        ranks = self._ranks
         if ranks.topology.machines > 1:
             assert state.uploaded is not None
             values = as_array(state.uploaded)
@@ -45,7 +46,8 @@ class WeightBroadcaster:
 def _pieces(state: UnitState, own: slice) -> Iterator[slice]:
     """Of `uploaded`, which has the vectors' remainders and then the working weights."""
     assert state.uploaded is not None
-    vectors, decayed = len(state.uploaded) - state.unit.size, state.unit.decayed_size
+    vectors = len(state.uploaded) - state.unit.size
+    decayed = state.unit.decayed_size
     runs = [
         (vectors + own.start, vectors + own.stop),
         *[(max(0, own.start - decayed), own.stop - decayed)] * bool(vectors),

@@ -81,7 +81,8 @@ class HostAdamW:
 
     def apply_to_weights(self, update: Update, home: HostTensor, *, moments: bool) -> None:
         assert update.download is not None
-        landed, values = update.download.result().end, as_array(home)
+        landed = update.download.result().end
+        values = as_array(home)
         for span in spans(len(home), _TASK_SIZE):
             self._submit(update, values, 0, span, landed, moments=moments)
 
@@ -91,7 +92,8 @@ class HostAdamW:
             with self._timeline.on_this_thread(f"moments of {update.state.unit.name}"):
                 _apply(update, values, 0, span, weights=False)
 
-        values, workers = as_array(home), self._workers[update.state.on_disk]
+        values = as_array(home)
+        workers = self._workers[update.state.on_disk]
         size = _TASK_SIZE if update.state.on_disk else _MOMENTS_TASK_SIZE
         update.later_tasks += [workers.submit(task, span) for span in spans(len(home), size)]
 

@@ -20,7 +20,8 @@ def _bitcast(source: Any, target: Any) -> Any:
 
 def _prefetch(_context: Any, _address: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        pointer, word = cgutils.voidptr_t, cgutils.int32_t
+        pointer = cgutils.voidptr_t
+        word = cgutils.int32_t
         kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         # To be read, into the nearest cache, as data. An address outside any mapping is harmless.

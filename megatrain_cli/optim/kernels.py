@@ -83,7 +83,8 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
                 gradient = as_float(np.int32(gradients[i] << 16)) if in_planes else gradients[i]
                 first, second = _moments(gradient, firsts[i], seconds[i], c)
                 if of_moments:
-                    firsts[i], seconds[i] = first, second
+                    firsts[i] = first
+                    seconds[i] = second
                 if of_weights:
                     change = c.step_size * first / (np.sqrt(second) * c.second_correction + c.eps)
                     if in_planes:
@@ -107,7 +108,8 @@ def update(
     for span, span_c in by_decay(state.unit, start, stop, c):
         working = state.working_array[span] if weights else gradient[:0]  # not read, and of the same dtype
         remainder = None if state.remainder is None else state.remainder[span] if weights else working
-        first, second = state.first_moment[span], state.second_moment[span]
+        first = state.first_moment[span]
+        second = state.second_moment[span]
         kernel(working, remainder, gradient[span.start - start : span.stop - start], first, second, span_c)
         # What came from the disk is a copy. numpy skips an assignment of memory to itself.
         if weights:
@@ -115,7 +117,8 @@ def update(
             if state.remainder is not None and remainder is not None:
                 state.remainder[span] = remainder
         if moments:
-            state.first_moment[span], state.second_moment[span] = first, second
+            state.first_moment[span] = first
+            state.second_moment[span] = second
 
 
 def by_decay(unit: Unit, start: int, stop: int, c: Coefficients) -> Iterator[tuple[slice, Coefficients]]:

@@ -33,7 +33,8 @@ def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) ->
     if longest <= micro_batch and pass_tokens < job.workload.most_tokens:  # whole micro-batches must fill a walk
         micro_batch = max(smallest, _largest_half(pass_tokens, micro_batch))
     chunk = min(best // 2, pass_tokens)
-    pairs, ends = [(micro_batch, chunk)], end_sizes(job.layout, (), part_size)
+    pairs = [(micro_batch, chunk)]
+    ends = end_sizes(job.layout, (), part_size)
     while micro_batch > smallest or chunk > _SMALLEST_HEAD_CHUNK:
         head_is_larger = head_bytes(job, chunk, ends) > backward_bytes(job, micro_batch, ends)
         if micro_batch == smallest or (head_is_larger and chunk > _SMALLEST_HEAD_CHUNK):

@@ -46,7 +46,8 @@ def least_bytes(job: DiskJob) -> int:
 
 
 def _keeping(job: DiskJob, keep: int) -> DiskPlan:
-    every, steps = job.settings.checkpoint_every, job.steps
+    every = job.settings.checkpoint_every
+    steps = job.steps
     if every is None or not steps:
         to_write = 0
     elif isinstance(every, int):

@@ -27,11 +27,13 @@ from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.quantities import GIB
 
 # The working memory is the one part that is estimated. The larger of these shares, of it and of the budget, stays free.
-_MARGIN_OF_WORKING, _MARGIN_OF_BUDGET = 0.15, 0.03
+_MARGIN_OF_WORKING = 0.15
+_MARGIN_OF_BUDGET = 0.03
 # RAM that only makes a run faster is taken up to this share of the budget.
 _SPARE_RAM_UP_TO = 0.9
 # State goes to disk until this much RAM is free: the lesser of a share of the budget and a size.
-_FREE_RAM_SHARE, _FREE_RAM_BYTES = 0.05, 4 * GIB
+_FREE_RAM_SHARE = 0.05
+_FREE_RAM_BYTES = 4 * GIB
 
 
 def plan_of(job: Job, budgets: Budgets, placement: Placement) -> Plan:
@@ -98,7 +100,8 @@ def _with_outputs_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None
 
 def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     """As many as the spare memory holds, and as many as it would if saved inputs made room."""
-    layout, placement = job.layout, plan.placement
+    layout = job.layout
+    placement = plan.placement
     counts = range(1, len(layout.backward_layers) + 1)
     spare = _spare_device_bytes(plan, budgets) + plan.device_memory[KEPT]
     leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
@@ -113,7 +116,8 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     def most_within(room: int) -> int:
         return bisect_right(counts, room, key=lambda count: kept_bytes(job, replace(placement, kept_layers=count)))
 
-    fewest, most = most_within(spare), most_within(spare + freed)
+    fewest = most_within(spare)
+    most = most_within(spare + freed)
     if fewest:
         yield plan_of(job, budgets, keeping(fewest))
     for count in range(most, fewest, -1):
@@ -125,7 +129,8 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
 
 def with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[Plan]:
     """With as few of them on the host as leave the margin free, and as few as fit at all."""
-    depth, each = len(job.layout.layers), input_bytes(job, placement.pass_tokens)
+    depth = len(job.layout.layers)
+    each = input_bytes(job, placement.pass_tokens)
     freed_by_each = each - each // BYTES_MAPPED * budgets.on_gpu
     all_on_device = device_memory(job, budgets, placement)
 

@@ -44,7 +44,8 @@ def _needs_the_disk(job: Job, budgets: Budgets) -> bool:
 def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughly: bool) -> Plan:
     if job.sampling is None:
         return _best_plan(job, budgets, rates, 0, roughly)
-    fitting, ram = [], budgets.host_bytes // job.topology.per_machine
+    fitting = []
+    ram = budgets.host_bytes // job.topology.per_machine
     for room in sampling_rooms(job, budgets.device_bytes if budgets.on_gpu else min(budgets.device_bytes, ram)):
         if (plan := _best_plan(job, budgets, rates, room, roughly)).fits:
             if rates is None:
@@ -104,7 +105,8 @@ def _closest(job: Job, budgets: Budgets, plans: list[Plan]) -> Plan:
 
 def _shortfall(plan: Plan, budgets: Budgets) -> tuple[int, int]:
     """RAM is the easier to add. On the CPU there is nothing else."""
-    device, host = max(0, plan.device_bytes - budgets.device_bytes), max(0, plan.host_bytes - budgets.host_bytes)
+    device = max(0, plan.device_bytes - budgets.device_bytes)
+    host = max(0, plan.host_bytes - budgets.host_bytes)
     return (device, host) if budgets.on_gpu else (host, device)
 
 

@@ -26,10 +26,13 @@ class Projection:
             between = host_copy_gb_per_s / each
         else:
             # A copy within RAM both reads and writes. One GPU has shown that the memory gives at least its own rate.
-            up, down, both = alone.link.h2d_gb_per_s, alone.link.d2h_gb_per_s, alone.link.duplex_gb_per_s
+            up = alone.link.h2d_gb_per_s
+            down = alone.link.d2h_gb_per_s
+            both = alone.link.duplex_gb_per_s
             share = max(2 * host_copy_gb_per_s, up, down, 2 * both) / each
             link = LinkRates(min(up, share), min(down, share), min(both, share / 2))
-            rates, between = replace(alone, link=link), link.duplex_gb_per_s
+            rates = replace(alone, link=link)
+            between = link.duplex_gb_per_s
         gpu_link = (self.gpu_link_gb_per_s or between) if each > 1 else None
         return replace(rates, exchange=ExchangeRates(gpu_link, self.network_gb_per_s, self.network_gb_per_s))
 

@@ -13,7 +13,8 @@ def auto_interval(save_seconds: float) -> float:
 
 def saving_seconds(job: DiskJob, step_seconds: float, disk_gb_per_s: float) -> tuple[float, float]:
     """How long the steps wait for checkpoints in all, and how long the last checkpoint and the export take."""
-    every, steps = job.settings.checkpoint_every, len(job.steps)
+    every = job.settings.checkpoint_every
+    steps = len(job.steps)
     export = job.export_bytes * job.settings.export / disk_gb_per_s / 1e9
     if every is None:
         return 0.0, export

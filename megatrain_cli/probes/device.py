@@ -43,12 +43,15 @@ def launch_seconds(device: Device) -> float:
 
 def _seconds_a_call(device: Device, call: Callable[[], object], least_seconds: float) -> float:
     device.synchronize()
-    start, calls, batch = time.perf_counter(), 0, 1
+    start = time.perf_counter()
+    calls = 0
+    batch = 1
     while True:
         for _ in range(batch):
             call()
         device.synchronize()
-        calls, seconds = calls + batch, time.perf_counter() - start
+        calls = calls + batch
+        seconds = time.perf_counter() - start
         if seconds >= least_seconds:
             return seconds / calls
         batch = 1 + int(_LONG_ENOUGH_SECONDS * calls / seconds)

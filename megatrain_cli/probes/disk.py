@@ -30,12 +30,16 @@ def disk_gb_per_s(folder: Path) -> tuple[float, float]:
     # Random, or a disk that compresses would hardly be used.
     piece = np.frombuffer(np.random.default_rng(0).bytes(_PIECE_BYTES), np.uint8)
     with tempfile.TemporaryFile(dir=folder, prefix=".megatrain-") as file:  # it has no name, so a kill leaves nothing
-        path, written, start = Path(f"/proc/self/fd/{file.fileno()}"), 0, time.perf_counter()
+        path = Path(f"/proc/self/fd/{file.fileno()}")
+        written = 0
+        start = time.perf_counter()
         with filling(file.fileno(), most) as write:
             while written + _PIECE_BYTES <= most and (not written or time.perf_counter() - start < _SECONDS):
                 write(piece)
                 written += _PIECE_BYTES
-        writing, read, start = time.perf_counter() - start, 0, time.perf_counter()
+        writing = time.perf_counter() - start
+        read = 0
+        start = time.perf_counter()
         with in_order((partial(read_file, path, 0, *span) for span in spans(written, _PIECE_BYTES)), 4) as pieces:
             for content in pieces:
                 read += len(content)

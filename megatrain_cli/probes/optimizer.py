@@ -39,7 +39,8 @@ class OptimizerProbe:
         updated = 0
         while not updated or time.perf_counter() < deadline:
             offset = updated % self._share
-            start, size = thread * self._share + offset, min(_PIECE_SIZE, self._share - offset)
+            start = thread * self._share + offset
+            size = min(_PIECE_SIZE, self._share - offset)
             kernels.update(self._state, start, self._gradient[start : start + size], self._coefficients)
             updated += size
         return updated

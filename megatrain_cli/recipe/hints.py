@@ -97,7 +97,8 @@ def respelt(typed: str, names: Iterable[str]) -> str | None:
 def _has_the_same_words(typed: str, name: str) -> bool:
     if typed.replace("_", "") == name.replace("_", ""):
         return True
-    typed_words, words = re.split("[_.]", typed), re.split("[_.]", name)
+    typed_words = re.split("[_.]", typed)
+    words = re.split("[_.]", name)
     return len(typed_words) == len(words) and all(map(_is_slip, typed_words, words))
 
 

@@ -42,13 +42,15 @@ def load_recipe(recipe: str, overrides: Sequence[str], *, restart: bool = False)
         root = apply_override(root, override, mistakes)
     written = _known_settings(root, mistakes)
     defaults = Defaults(written, file.stem, Place(recipe), restart=restart)
-    settings, run = defaults.settings(), defaults.run_in_folder()
+    settings = defaults.settings()
+    run = defaults.run_in_folder()
     locate = partial(_locate, recipe_folder=file.parent, run=run, resuming=defaults.resumed is not None)
     values = _read_settings(settings, locate, mistakes)
     mistakes += _evaluation_mistakes(values, settings) + objective_mistakes(values, settings)
     if mistakes:
         raise InputError(_list_mistakes(mistakes))
-    run_folder, notices = values["output"]["dir"], defaults.notices()
+    run_folder = values["output"]["dir"]
+    notices = defaults.notices()
     if former_folder is not None and run_folder == folder_of(file):
         is_typed = any(override.startswith("output.dir=") for override in overrides)
         # Without that record, an output.dir that the user edited looks the same as a move.
@@ -203,7 +205,8 @@ def _locate(name: str, value: Any, recipe_folder: Path, run: EarlierRun | None =
 
 def _evaluation_mistakes(values: dict[str, dict[str, Any]], settings: dict[str, Node]) -> list[Mistake]:
     # A value that could not be read is None, and is listed as a mistake already.
-    has_path, fraction = settings["data.eval_path"].value is not None, values["data"].get("eval_fraction")
+    has_path = settings["data.eval_path"].value is not None
+    fraction = values["data"].get("eval_fraction")
     if has_path and fraction:
         text = "data.eval_fraction and data.eval_path are both set, and evaluation takes one. Remove the other."
         return [Mistake(settings["data.eval_fraction"].place, text)]

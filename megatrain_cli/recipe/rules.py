@@ -17,7 +17,9 @@ class BadValueError(Exception):
 
     def __init__(self, path: str, node: Node, expected: str) -> None:
         super().__init__(expected)
-        self.path, self.node, self.expected = path, node, expected
+        self.path = path
+        self.node = node
+        self.expected = expected
 
 
 @dataclass(frozen=True)

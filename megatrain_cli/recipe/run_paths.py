@@ -97,7 +97,8 @@ def _hidden_by_the_run(text: str, recipe_folder: Path, run: EarlierRun, recorded
     places = places_of(text, recipe_folder)
     if not places[0].exists() or escape(str(places[0])) in recorded:
         return None
-    nearest, run_folder = places[0].resolve(), run.folder.resolve()
+    nearest = places[0].resolve()
+    run_folder = run.folder.resolve()
     if not (nearest.is_relative_to(run_folder) or run_folder.is_relative_to(nearest)):
         return None
     meanings: list[Path | str] = [*places[1:], text]

@@ -189,7 +189,8 @@ class _TreeBuilder:
         inherited: dict[str, Node] = {}
         entries: dict[str, Node] = {}
         for name_node, value_node in composed.value:
-            name, line = name_node.value, name_node.start_mark.line
+            name = name_node.value
+            line = name_node.start_mark.line
             if not isinstance(name, str):
                 raise _UnreadableError(line, "a key must be a name. Put text that starts with { or [ in quotes.")
             key = f"{parent}.{name}" if parent else name

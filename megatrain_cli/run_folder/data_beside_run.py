@@ -11,7 +11,8 @@ from megatrain_cli.recipe.sources import as_sources
 
 
 def check_data_stays_visible(recipe: Recipe) -> None:
-    data, run = recipe.data, recipe.output.dir.resolve()
+    data = recipe.data
+    run = recipe.output.dir.resolve()
     for entry in as_sources(data.path):
         _check(entry.path, local_files(replace(data, path=(entry,), eval_path=None)), run)
     for entry in as_sources(data.eval_path or ()):

@@ -36,7 +36,8 @@ def is_run(folder: Path) -> bool:
 
 def result_of(run: Path) -> Path:
     """Its newest checkpoint, which has every bit, unless the run went on with checkpoints off."""
-    checkpoints, finished_at = list_checkpoints(run), 0
+    checkpoints = list_checkpoints(run)
+    finished_at = 0
     with suppress(OSError, ValueError, LookupError, TypeError):
         summary = json.loads((run / SUMMARY).read_bytes())
         finished_at = summary["steps"] if summary["dtype"] else 0

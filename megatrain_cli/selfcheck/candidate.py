@@ -81,9 +81,13 @@ class Candidate:
     @contextmanager
     def _engine(self, dtype: torch.dtype) -> Iterator[tuple[Engine, Callable[[], dict[str, Tensor]]]]:
         """Also yields a function that gives the gradients, after a step."""
-        device, layout, placement = self._device, self.streamed_model.layout, self._placement
-        memory, compiler = HostMemory(device, _ignore), Compiler(device, False, _ignore)
-        plan, alone = Plan(placement, _ROOM, True, {}, {}), Ranks()
+        device = self._device
+        layout = self.streamed_model.layout
+        placement = self._placement
+        memory = HostMemory(device, _ignore)
+        compiler = Compiler(device, False, _ignore)
+        plan = Plan(placement, _ROOM, True, {}, {})
+        alone = Ranks()
         store, buffers = allocate(layout, plan, dtype, True, device, memory, _ignore, None, alone)
         for unit, state in store.items():
             for tensor in unit.tensors:

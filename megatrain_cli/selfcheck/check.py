@@ -31,7 +31,8 @@ _BF16_LOSS_TOLERANCE = 0.1
 _MOST_PARAMETERS = 50_000_000
 # So that a probe and a table each have a first part, a middle one and a shorter last.
 # A first piece is also shorter than any length in a shrunken config, which then acts only on later ones.
-_PIECE_TOKENS, _PART_ROWS = 7, 48
+_PIECE_TOKENS = 7
+_PART_ROWS = 48
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.selfcheck.reference import Step
 
 # Relative errors. Rounding stays several times below them, even through a hundred layers.
-_LOGITS, _LOSS, _GRADIENT = 1e-4, 1e-5, 2e-3
+_LOGITS = 1e-4
+_LOSS = 1e-5
+_GRADIENT = 2e-3
 
 
 class Mismatch(UnsupportedError):

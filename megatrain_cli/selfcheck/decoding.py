@@ -72,8 +72,10 @@ def _logits(
     plain: Reference, small: PreTrainedConfig, decode_config: DecodeConfig, rows: list[np.ndarray], dtype: torch.dtype
 ) -> Tensor:
     """Before each token that follows a prompt. Half of the layers keep their cache on the host."""
-    device, seen = Device(), [list[Tensor]() for _ in rows]
-    streamed_model, lengths = decoding_model(small, decode_config, device), [prompt for prompt, _ in _SEQUENCES]
+    device = Device()
+    seen = [list[Tensor]() for _ in rows]
+    streamed_model = decoding_model(small, decode_config, device)
+    lengths = [prompt for prompt, _ in _SEQUENCES]
     job = Decoder(
         streamed_model.layout, dtype.itemsize, decode_config, max(new for _, new in _SEQUENCES), group_tokens=128
     )

@@ -17,7 +17,8 @@ from megatrain_cli.models.shrink import LONGEST_PROBE
 from megatrain_cli.models.structure import find_layers
 from megatrain_cli.models.units import weights_of
 
-_FIRST_ID, _LAST_ID = 8, 100  # clear of the special tokens of a shrunken config
+_FIRST_ID = 8
+_LAST_ID = 100  # clear of the special tokens of a shrunken config
 _COMMON_START = 10
 _UNDAMPED_DEPTH = 4
 
@@ -46,7 +47,8 @@ class Reference:
         self.logits = self._logits()
         if not self.logits.isfinite().all():
             raise UnsupportedError("shrunk for the self-check, it gives values that are not finite")
-        first, second = self.logits[:_COMMON_START], self.logits[LONGEST_PROBE - 1 :][:_COMMON_START]
+        first = self.logits[:_COMMON_START]
+        second = self.logits[LONGEST_PROBE - 1 :][:_COMMON_START]
         if (first - second).norm() > 1e-3 * first.norm():
             cause = " (is_decoder is false in its config)" * (getattr(config, "is_decoder", None) is False)
             raise UnsupportedError(f"its tokens see later ones, so it is not a causal language model{cause}")
@@ -58,7 +60,8 @@ class Reference:
     @torch.no_grad()
     def _logits(self) -> Tensor:
         """Of each unequal example alone, but for its last token."""
-        model, rows = self._model.eval(), [row for rows in self._groups for row in rows]
+        model = self._model.eval()
+        rows = [row for rows in self._groups for row in rows]
         return torch.cat([model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
 
     @torch.no_grad()

@@ -66,7 +66,9 @@ def plan_run(
     setup: Setup, compiled: bool, disk: DiskPlan, contents: ExportIndex, budgets: Budgets, report: Report
 ) -> Planned:
     job, budgets, plan = check_fit(setup, compiled, disk, contents, budgets)
-    rates, pace, resuming = None, None, disk.job.existing > 0
+    rates = None
+    pace = None
+    resuming = disk.job.existing > 0
     disk_dir = setup.recipe.resources.disk_dir if plan.disk_bytes else None
     if disk_dir is not None:
         warn_of_a_disk_in_ram(disk_dir, report)
@@ -131,11 +133,11 @@ def refuse_if_short(*shortages: Shortage | None) -> None:
 
 
 def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
-    recipe, execution, layout = setup.recipe, setup.streamed_model.execution, setup.streamed_model.layout
-    micro_batch, eager_attention = (
-        recipe.resources.micro_batch_tokens,
-        execution.reference or execution.attention == "eager",
-    )
+    recipe = setup.recipe
+    execution = setup.streamed_model.execution
+    layout = setup.streamed_model.layout
+    micro_batch = recipe.resources.micro_batch_tokens
+    eager_attention = execution.reference or execution.attention == "eager"
     dropout = any(re.search("att(entio)?n", name) for name in random_settings(setup.source.config))
     native_bf16 = setup.device.native_bf16 or on_gpu != setup.device.is_gpu
     return Job(
@@ -174,7 +176,9 @@ def budgets_of(
             report(Notice(f"resources.{key} is {format_bytes(asked)}, but only {format_bytes(possible)} is free here."))
         return asked if as_asked else min(asked, possible)
 
-    memory, on_device, free = device.memory, 0, _UNLIMITED
+    memory = device.memory
+    on_device = 0
+    free = _UNLIMITED
     here = ranks.by_machine((host.bytes_in_use(), host.bytes_held()))[ranks.machine]
     if memory is not None:
         on_device = memory.bytes_in_use()
@@ -197,8 +201,10 @@ def budgets_of(
 def disk_plan_of(
     setup: Setup, folder: RunFolder, history: ResumeState, contents: ExportIndex, files: dict[str, bytes]
 ) -> DiskPlan:
-    output, source = setup.recipe.output, setup.source
-    small_files, metrics = sum(map(len, files.values())), _METRICS_BYTES_A_STEP * min(setup.total_steps, 10**5)
+    output = setup.recipe.output
+    source = setup.source
+    small_files = sum(map(len, files.values()))
+    metrics = _METRICS_BYTES_A_STEP * min(setup.total_steps, 10**5)
     downloads = source.hub_id is not None and setup.recipe.model.init == "pretrained" and not history.checkpoints
     missing = contents.export_bytes(None) - source.weight_bytes() if downloads else 0
     job = DiskJob(

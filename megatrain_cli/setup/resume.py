@@ -84,7 +84,8 @@ def is_finished(
 ) -> bool:
     """Raises unless this start is the same run as the one in the folder, and can do what is asked."""
     _check_same_run(history, folder, setup, identity, report)
-    summary, output = history.summary, setup.recipe.output
+    summary = history.summary
+    output = setup.recipe.output
     if summary is None and not folder.checkpoints() and folder.model.exists():
         # Killed between the export and the summary.
         summary = {"steps": folder.read_metrics().count(b"\n"), "dtype": output.dtype}

@@ -85,13 +85,17 @@ class Setup:
 
     def decoder(self, on_gpu: bool) -> Decoder:
         assert self.sampling is not None
-        new_tokens, asked = self.recipe.objective.max_new_tokens, self.recipe.resources.micro_batch_tokens
-        layout, e = self.streamed_model.layout, DTYPES[self.precision].itemsize
+        new_tokens = self.recipe.objective.max_new_tokens
+        asked = self.recipe.resources.micro_batch_tokens
+        layout = self.streamed_model.layout
+        e = DTYPES[self.precision].itemsize
         return Decoder(layout, e, self.sampling.decode_config, new_tokens, group_tokens_of(asked, on_gpu))
 
     def export_index_by_config(self) -> ExportIndex:
         """What the model's files hold, going by config.json alone."""
-        config, model, layout = self.source.config, self.streamed_model.model, self.streamed_model.layout
+        config = self.source.config
+        model = self.streamed_model.model
+        layout = self.streamed_model.layout
         dtype = str(config.dtype or config.get_text_config(decoder=True).dtype)
         with suppress(InputError):  # most models are no checkpoint, and loading names any damage
             if open_checkpoint(self.source.folder).precision == "fp32":
@@ -128,7 +132,8 @@ def set_up(
         precision = settled_precision or native_precision(device, report)
     with ranks.fetching():
         data = load_data(recipe, source.folder, layout.vocab_size, report, reach_of(source.config))
-    longest, micro_batch = longest_sequence(data, objective), recipe.resources.micro_batch_tokens
+    longest = longest_sequence(data, objective)
+    micro_batch = recipe.resources.micro_batch_tokens
     request = Request(
         longest,
         recipe.data.packing,
@@ -137,7 +142,8 @@ def set_up(
         chunks_sequences=longest > (SHORTEST_CUT if micro_batch == "auto" else min(micro_batch, SHORTEST_CUT)),
         shards_vocabulary=any(table.height * table.width > PART_SIZE for table in layout.tables),
     )
-    sampling, auxiliary_files = None, auxiliary_files_with_stop_ids(source, recipe, data.train, report)
+    sampling = None
+    auxiliary_files = auxiliary_files_with_stop_ids(source, recipe, data.train, report)
     auxiliary_files = with_faithful_tokenizer(auxiliary_files, source.folder, recipe.model.trust_remote_code, report)
     if objective.name == "grpo":
         request = replace(request, how_to_shorten=_SAMPLED_TOO_LONG)

@@ -41,7 +41,8 @@ def _as_trained(
 ) -> dict[str, bytes]:
     if not has_tokenizer(source.folder):
         return files
-    settings, trusted = recipe.data, recipe.model.trust_remote_code
+    settings = recipe.data
+    trusted = recipe.model.trust_remote_code
     terminators = find_stop_ids(source.folder, settings.chat_template, trusted, settings.template_arguments)
     known = sorted(StopTokens(source, files, trusted).stop_ids)
     lacking = [stop_id for stop_id in terminators if stop_id not in known]

@@ -31,7 +31,8 @@ _UNMOVED = 0.01
 
 def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dict[str, NewRows]:
     """By tensor name. Raises InputError if one of those tensors is frozen."""
-    folder, trusted = setup.source.folder, setup.recipe.model.trust_remote_code
+    folder = setup.source.folder
+    trusted = setup.recipe.model.trust_remote_code
     used = special_tokens_used(setup.examples, folder, trusted)
     if not used:
         return {}

@@ -114,7 +114,9 @@ class WeightLoader:
 
     def _load(self, store: ModelState, weights: SourceWeights, new_rows: dict[str, NewRows], report: Report) -> str:
         """Returns the fingerprint of the weights as their files have them."""
-        ranks, own, fingerprint = self._setup.ranks, self._to_fill(store), ""
+        ranks = self._setup.ranks
+        own = self._to_fill(store)
+        fingerprint = ""
         if ranks.is_local_rank_zero:
             fingerprint = fill_from_files(own, weights, report)
         else:
@@ -148,7 +150,8 @@ class WeightLoader:
 
     def _resume(self, store: ModelState, folder: RunFolder, report: Report) -> Start:
         for index, checkpoint in enumerate(self._history.checkpoints):
-            own, damage = self._to_fill(store), None
+            own = self._to_fill(store)
+            damage = None
             try:
                 weights = self._match(checkpoint)
                 contents = self._to_write(ExportIndex.of(weights))
@@ -169,6 +172,7 @@ class WeightLoader:
         raise none_is_sound(folder)
 
     def _match(self, checkpoint: Checkpoint) -> SourceWeights:
-        model, layout = self._setup.streamed_model.model, self._setup.streamed_model.layout
+        model = self._setup.streamed_model.model
+        layout = self._setup.streamed_model.layout
         weight_map = match_names(model, layout, headers_of(checkpoint.tensors), checkpoint.folder)
         return match_weights(checkpoint.tensors, layout, weight_map)

@@ -43,11 +43,13 @@ def allocate(
     ranks: Ranks,
 ) -> tuple[ModelState, GradientBuffers]:
     store: ModelState = {}
-    topology, owners = ranks.topology, owners_of(layout, ranks.topology.machines)
+    topology = ranks.topology
+    owners = owners_of(layout, ranks.topology.machines)
     ram: Memory = memory
     if topology.per_machine > 1:
         ram = SharedMemory(plan.host_bytes, ranks.share_file, memory, ranks.local_rank, topology.per_machine)
-    buffers, placement = GradientBuffers({}, {}), plan.placement
+    buffers = GradientBuffers({}, {})
+    placement = plan.placement
     resident = placement.resident_units(layout)
 
     def memory_of(unit: Unit, on_disk: list[Unit]) -> Memory:

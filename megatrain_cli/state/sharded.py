@@ -13,16 +13,20 @@ from megatrain_cli.state.unit_state import ModelState, UnitState, Values
 
 class ShardedState(UnitState):
     def __init__(self, unit: Unit, division: VocabularyShards, states: Mapping[Unit, UnitState]) -> None:
-        self.unit, self.dtype = unit, states[division.rest].dtype
-        self.division, self.states = division, states
-        self.owner, self.has_moments = states[division.rest].owner, states[division.rest].has_moments
+        self.unit = unit
+        self.dtype = states[division.rest].dtype
+        self.division = division
+        self.states = states
+        self.owner = states[division.rest].owner
+        self.has_moments = states[division.rest].has_moments
         self.first_moment = _Joined(self, lambda state: state.first_moment)
         self.second_moment = _Joined(self, lambda state: state.second_moment)
 
     def overlaps(self, start: int, stop: int) -> Iterator[tuple[UnitState, slice, slice]]:
         """Each part with its span, and the matching span of values that begin at `start`."""
         for place in self.division.places:
-            first, last = max(start, place.start), min(stop, place.start + place.size)
+            first = max(start, place.start)
+            last = min(stop, place.start + place.size)
             if first < last:
                 shift = place.offset - place.start
                 yield self.states[place.unit], slice(first + shift, last + shift), slice(first - start, last - start)
@@ -40,7 +44,8 @@ class ShardedState(UnitState):
 
 class _Joined:
     def __init__(self, whole: ShardedState, of: Callable[[UnitState], Values]) -> None:
-        self._whole, self._of = whole, of
+        self._whole = whole
+        self._of = of
 
     def __getitem__(self, span: slice, /) -> NDArray[Any]:
         values = np.zeros(span.stop - span.start, np.float32)

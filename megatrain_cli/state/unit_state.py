@@ -77,12 +77,16 @@ class HostState(UnitState):
     """`uploaded` is what the device gets: `working`, and just before it the remainders of the norms and biases."""
 
     def __init__(self, unit: Unit, dtype: torch.dtype, memory: Memory, of_moments: Memory | None = None) -> None:
-        self.unit, self.dtype, self.memory, of_moments = unit, dtype, memory, of_moments or memory
+        self.unit = unit
+        self.dtype = dtype
+        self.memory = memory
+        of_moments = of_moments or memory
         self.on_disk = isinstance(memory, DiskMemory) or isinstance(of_moments, DiskMemory)
         split = dtype == torch.bfloat16
         left_behind = unit.decayed_size if split else 0
         planes = memory.zeros(unit.vectors_end * split + unit.size, dtype, pin_from=left_behind)
-        self.uploaded, self.working = planes[left_behind:], planes[-unit.size :]
+        self.uploaded = planes[left_behind:]
+        self.working = planes[-unit.size :]
         self.working_array = as_array(self.working)
         self.remainder = as_array(planes[: unit.vectors_end]) if split else None
         # Apart from the others, or they would lie within what is uploaded.
@@ -131,7 +135,8 @@ class DeviceState(UnitState):
         def zeros(dtype: torch.dtype, size: int = unit.size) -> torch.Tensor:
             return torch.zeros(size, dtype=dtype, device=device.torch)
 
-        self.unit, self.dtype = unit, dtype
+        self.unit = unit
+        self.dtype = dtype
         self.working = zeros(dtype)
         self.working_array = DeviceValues(self.working, device)
         self.remainder = DeviceValues(zeros(torch.int16), device) if dtype == torch.bfloat16 else None

@@ -17,7 +17,8 @@ class WeightsOnly(UnitState):
     has_moments = False
 
     def __init__(self, unit: Unit, dtype: torch.dtype, place: Memory | Device) -> None:
-        self.unit, self.dtype = unit, dtype
+        self.unit = unit
+        self.dtype = dtype
         vectors = (unit.vectors_end - unit.decayed_size) * (dtype == torch.bfloat16)
         if isinstance(place, Device):
             self._resident = torch.zeros(vectors + unit.size, dtype=dtype, device=place.torch)
@@ -27,7 +28,8 @@ class WeightsOnly(UnitState):
         else:
             self.memory = place
             self.uploaded = place.zeros(vectors + unit.size, dtype, pin_from=0)
-            self.working_array, remainders = as_array(self.uploaded[vectors:]), as_array(self.uploaded[:vectors])
+            self.working_array = as_array(self.uploaded[vectors:])
+            remainders = as_array(self.uploaded[:vectors])
         self.remainder = remainders if dtype == torch.bfloat16 else None
 
     def _remainder_of(self, span: slice) -> tuple[Values, slice]:
@@ -37,7 +39,8 @@ class WeightsOnly(UnitState):
         return _Dropped(), span
 
     def weights(self, uploaded: torch.Tensor | None) -> list[torch.Tensor]:
-        planes, size = self._resident if uploaded is None else uploaded, self.unit.size
+        planes = self._resident if uploaded is None else uploaded
+        size = self.unit.size
         return weights_in(self.unit, planes[-size:], None if self.remainder is None else planes[:-size])
 
 

@@ -107,7 +107,8 @@ def _old_generation(survey: Survey) -> str | None:
 
 
 def _wrong_numa_node(survey: Survey) -> str | None:
-    node, nodes = survey.gpu_numa_node, survey.numa_nodes
+    node = survey.gpu_numa_node
+    nodes = survey.numa_nodes
     if node is None or nodes is None:
         return None
     # --preferred, as --membind would kill a run that outgrows the node.
@@ -157,7 +158,8 @@ def _few_cores(survey: Survey, has_gpu: bool) -> str | None:
         return None
     cores = counted(survey.cores, "core")
     if survey.machine_cores is None or survey.cores >= survey.machine_cores:
-        cause, fix = f"This machine has only {cores}", "use a machine with more"
+        cause = f"This machine has only {cores}"
+        fix = "use a machine with more"
     elif survey.cpu_quota is not None and int(survey.cpu_quota) <= survey.cores:
         cause = f"A CPU quota holds this process to {cores} of the machine's {survey.machine_cores}"
         fix = "raise the quota (Docker: `--cpus`; Kubernetes: `limits.cpu`; systemd: `CPUQuota`)"

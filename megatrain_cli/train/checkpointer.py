@@ -57,7 +57,8 @@ class Checkpointer:
         self._save_seconds = contents.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
 
     def warn_of_a_hasty_launcher(self, step_seconds: float) -> None:
-        needed, allowed = step_seconds + self._save_seconds, self._ranks.seconds_to_stop
+        needed = step_seconds + self._save_seconds
+        allowed = self._ranks.seconds_to_stop
         if self._every is not None and needed > allowed:
             longer = f"Give it --shutdown-timeout {2 * needed:.0f}"
             longer += "" if has_shutdown_timeout() else ", which needs a later torch"
@@ -87,7 +88,8 @@ class Checkpointer:
         return (self._saving is None or self._saving.done()) and monotonic() - self._saved_at >= interval
 
     def wait(self) -> None:
-        saving, self._saving = self._saving, None
+        saving = self._saving
+        self._saving = None
         if saving is not None:
             saving.result()
 
@@ -100,7 +102,10 @@ class Checkpointer:
         self._threads.shutdown()
 
     def _write(self, locks: list[StateLock], files: dict[str, bytes], training: dict[str, Any], in_doubt: bool) -> None:
-        started, step, folder, ranks = monotonic(), training["step"], self._folder, self._ranks
+        started = monotonic()
+        step = training["step"]
+        folder = self._folder
+        ranks = self._ranks
         passing_on = None
         try:
             if ranks.topology.per_machine > 1:
@@ -139,7 +144,8 @@ class Checkpointer:
         moments: dict[Array, tuple[Array, Array]] = {}
         ends: dict[Array, StateLock] = {}
         for lock in locks:
-            state, arrays = self._store[lock.unit], []
+            state = self._store[lock.unit]
+            arrays = []
             if self._ranks.writes(state.owner):
                 own_tensors, own_moments = self._contents.tensors_of(state, before_reading=lock.wait)
                 tensors += own_tensors
@@ -157,7 +163,8 @@ class Checkpointer:
             if array in ends:
                 ends[array].returned.set()
 
-        staging, machine = self._folder.staging, self._ranks.machine
+        staging = self._folder.staging
+        machine = self._ranks.machine
         return write_arrays(staging, tensors, advance, moments=moments, copied=copied, machine=machine)
 
     def _pass_on(self, locks: list[StateLock]) -> None:

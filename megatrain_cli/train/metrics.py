@@ -61,7 +61,8 @@ class StepMeter:
         self.start()
 
     def start(self) -> None:
-        self._time, self._bytes = time.perf_counter(), self._link.bytes_moved()
+        self._time = time.perf_counter()
+        self._bytes = self._link.bytes_moved()
 
     def sample_memory(self) -> None:
         if self._device.memory is not None:
@@ -82,7 +83,8 @@ class StepMeter:
         update_seconds: float,
         evaluation: Evaluation | None,
     ) -> StepFinished:
-        time_before, bytes_before = self._time, self._bytes
+        time_before = self._time
+        bytes_before = self._bytes
         self.start()
         seconds = self._time - time_before
         machines = self._ranks.by_machine(
@@ -102,7 +104,8 @@ class StepMeter:
         if self._link_rates is not None:
             up, down = (sum(own.bytes_moved[way] for own in tallies) / seconds / 1e9 for way in (0, 1))
             utilization = max(up / self._link_rates.h2d_gb_per_s, down / self._link_rates.d2h_gb_per_s) / len(tallies)
-        tokens, results = sum(own.tokens for own in tallies), results | (evaluation.results if evaluation else {})
+        tokens = sum(own.tokens for own in tallies)
+        results = results | (evaluation.results if evaluation else {})
         training = seconds - lesson.seconds - (evaluation.seconds if evaluation else 0)
         waits = result.wait_seconds | {"data": max(0.0, training - result.seconds - update_seconds)}
         waits["optimizer"] += update_seconds

@@ -22,7 +22,8 @@ def non_finite_step(
     setup: Setup, step: int, items: Indices, problem: str, *, is_state_sound: bool = True
 ) -> NotFiniteError:
     """The failure of a step that took these examples, pairs or prompts."""
-    recipe, origins = setup.recipe, setup.examples.origins
+    recipe = setup.recipe
+    origins = setup.examples.origins
     assert origins is not None, "examples that were read from files know their rows"
     examples = 2 * items if recipe.objective.name == "dpo" else items
     rows = describe_places([origins[index] for index in examples.tolist()])

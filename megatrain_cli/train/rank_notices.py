@@ -11,7 +11,8 @@ class RankNotices:
     """A `Report`."""
 
     def __init__(self, display: Report, ranks: Ranks) -> None:
-        self._display, self._ranks = display, ranks
+        self._display = display
+        self._ranks = ranks
         self._waiting: SimpleQueue[str] = SimpleQueue()
         self._shown: set[str] = set()
 

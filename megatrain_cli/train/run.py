@@ -51,7 +51,8 @@ def run_training(
     ranks: Ranks | None = None,
 ) -> str:
     """Returns a line that says how it ended."""
-    ranks, stop = ranks or Ranks(), stop or StopRequest()
+    ranks = ranks or Ranks()
+    stop = stop or StopRequest()
     ranks.watch(recipe.resources.rank_timeout.count, stop.relay, after_a_stop(recipe.output, restart))
     replanner = Replanner(display)
     report = RankNotices(replanner, ranks)
@@ -108,12 +109,14 @@ def _run(
     replanner: Replanner,
 ) -> tuple[dict[str, Any], Signals | None]:
     """Returns the summary, and the signal that stopped the run if one did."""
-    recipe, ranks = setup.recipe, setup.ranks
+    recipe = setup.recipe
+    ranks = setup.ranks
     compiler = Compiler(setup.device, setup.compile, report)
     check_same(ranks, {"whether torch.compile works": compiler.enabled})
     files = setup.auxiliary_files
     # Going by the config first, so that nothing is downloaded for a run that cannot fit.
-    budgets, expected = budgets_of(recipe.resources, setup.device, report, ranks), setup.export_index_by_config()
+    budgets = budgets_of(recipe.resources, setup.device, report, ranks)
+    expected = setup.export_index_by_config()
     check_fit(setup, compiler.enabled, disk_plan_of(setup, folder, history, expected, files), expected, budgets)
     weight_loader = WeightLoader(setup, history)
     disk = disk_plan_of(setup, folder, history, weight_loader.contents, files)
@@ -200,14 +203,16 @@ def _train(
 ) -> MegatrainError | None:
     """Returns a failure that comes after the last step's update, when an export may still rescue the result."""
     step = start.step
-    order, gather = islice(setup.step_order(), step, None), setup.ranks.main.gather
+    order = islice(setup.step_order(), step, None)
+    gather = setup.ranks.main.gather
     only_exports_again = was_finished and step == setup.total_steps
     earlier_lines = [] if only_exports_again else start.metrics.splitlines()
     rewards = EqualRewardsWatch(map(json.loads, earlier_lines), folder.path)
     has_trained = False
     try:
         for metrics in trainer.steps(order, step + 1, stop.is_asked, skipped_steps(setup, start, report)):
-            step, stopping = metrics.step, stop.agree(gather) is not None or trainer.evaluation_failure is not None
+            step = metrics.step
+            stopping = stop.agree(gather) is not None or trainer.evaluation_failure is not None
             has_trained = has_trained or not metrics.skipped
             folder.log(metrics)
             report(metrics)

@@ -11,7 +11,8 @@ from megatrain_cli.setup.run_setup import Setup
 
 
 def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingStarted:
-    budgets, rates = planned.budgets, planned.rates.link if planned.rates else None
+    budgets = planned.budgets
+    rates = planned.rates.link if planned.rates else None
     return TrainingStarted(
         model=setup.source.name,
         device=setup.device.name,

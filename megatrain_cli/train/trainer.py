@@ -41,7 +41,10 @@ class Trainer:
         self._report = report
         self.evaluation_failure: MegatrainError | None = None
         placement = planned.plan.placement
-        device, recipe, layout, ranks = setup.device, setup.recipe, setup.streamed_model.layout, setup.ranks
+        device = setup.device
+        recipe = setup.recipe
+        layout = setup.streamed_model.layout
+        ranks = setup.ranks
         if device.memory is not None:
             device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
         memory = cleanup.enter_context(closing(HostMemory(device, report)))
@@ -51,7 +54,8 @@ class Trainer:
         self.store, gradients = allocate(
             layout, planned.plan, DTYPES[setup.precision], clipping, device, memory, report, disk, ranks
         )
-        link, rereads = CopyEngine(device, memory), placement.rereads_moments
+        link = CopyEngine(device, memory)
+        rereads = placement.rereads_moments
         self.optimizer = AdamW(
             recipe.optimizer, self.store, gradients.whole, device, link, compiler, ranks, rereads_moments=rereads
         )
@@ -96,7 +100,8 @@ class Trainer:
         Each step's update runs on behind the next step. The store has them all after `optimizer.wait`. No step
         may follow one that has set `evaluation_failure`. `Abandoned` is raised for a step that changed nothing.
         """
-        setup, recipe = self._setup, self._setup.recipe
+        setup = self._setup
+        recipe = self._setup.recipe
         self.feed.stopping = stopping
         self.optimizer.skip_steps(sum(step < first for step in skipped))
         self._meter.start()
@@ -132,7 +137,8 @@ class Trainer:
                     raise non_finite_step(setup, step, indices, problem, is_state_sound=False)
                 updating = time.perf_counter()
                 self.optimizer.finish_step(result.gradient_norm)
-                update_seconds, results = time.perf_counter() - updating, lesson.results()
+                update_seconds = time.perf_counter() - updating
+                results = lesson.results()
             evaluation = self._evaluate_if_due(step)
             if not has_trained:
                 # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.

@@ -21,7 +21,8 @@ class Pen:
         return Text.assemble((self.filled * cells, style), (self.empty * (width - cells), "dim"))
 
     def sparkline(self, values: Sequence[float]) -> Text:
-        low, high = min(values, default=0.0), max(values, default=0.0)
+        low = min(values, default=0.0)
+        high = max(values, default=0.0)
         top = len(self.levels) - 1
         heights = (round((value - low) / (high - low) * top) if high > low else top // 2 for value in values)
         return Text("".join(self.levels[height] for height in heights), "cyan")

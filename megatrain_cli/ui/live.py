@@ -60,7 +60,8 @@ class LiveDisplay:
     def draw(self) -> None:
         with self._lock:
             now = self._clock()
-            unprinted, self._unprinted = self._unprinted, []
+            unprinted = self._unprinted
+            self._unprinted = []
             area = self._task_lines(now) + self._training_lines(now, running=True)
         self._show(unprinted, area)
 
@@ -68,7 +69,8 @@ class LiveDisplay:
         """Leave whatever was under way on the screen, as ordinary lines."""
         with self._lock:
             self.report(TrainingEnded())
-            unprinted, self._unprinted = self._unprinted, []
+            unprinted = self._unprinted
+            self._unprinted = []
             if unfinished := self._task_lines(self._clock()):
                 unprinted.append(_block(unfinished))
         self._show(unprinted, [])

@@ -46,7 +46,8 @@ class PlainDisplay:
                 self._training.record(event, now)
                 return _step_line(self._training.run, event, self._training.seconds_left(now))
             case TrainingEnded() if self._training:
-                training, self._training = self._training, None
+                training = self._training
+                self._training = None
                 steps = counted(training.steps_done - training.run.steps_done, "step")
                 return f"Trained {steps} in {figures.format_duration(now - training.started_at)}"
         return None

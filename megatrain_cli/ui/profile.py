@@ -24,7 +24,8 @@ def print_profile(hardware: Hardware, outlook: Outlook | None) -> None:
     if outlook is None:
         return
     verdict = Text("does not fit", "bold red") if outlook.shortages else Text("fits", "bold green")
-    job, where = outlook.job, "a GPU" if outlook.budgets.on_gpu else "the CPU"
+    job = outlook.job
+    where = "a GPU" if outlook.budgets.on_gpu else "the CPU"
     arithmetic = f"{outlook.precision} on {where}, {'compiled' if job.compiled else 'not compiled'}"
     model = [("parameters", f"{job.layout.parameters:,}"), ("arithmetic", arithmetic)]
     title = Text.assemble("\n", (f"{single_line(outlook.model)}: ", "bold"), verdict)
@@ -87,7 +88,8 @@ def _machine(found: Hardware) -> _Rows:
 
 
 def _memory(outlook: Outlook) -> Table:
-    plan, budgets = outlook.plan, outlook.budgets
+    plan = outlook.plan
+    budgets = outlook.budgets
     places = {
         "GPU": (plan.device_memory, budgets.device_bytes),
         "RAM": (plan.host_memory, budgets.host_bytes),
@@ -113,8 +115,10 @@ def _memory(outlook: Outlook) -> Table:
 
 
 def _speed(outlook: Outlook) -> _Rows:
-    pace, tokens = outlook.pace, outlook.job.workload.all_tokens
-    seconds, steps = pace.step.seconds, len(outlook.disk.job.steps)
+    pace = outlook.pace
+    tokens = outlook.job.workload.all_tokens
+    seconds = pace.step.seconds
+    steps = len(outlook.disk.job.steps)
     rates = f"{format_number(tokens / seconds)} tokens/s, {format_number(outlook.tflops)} TFLOPS"
     yield "a step", f"{format_number(seconds)} s for {tokens:,.0f} tokens: {rates}"
     if pace.step.sampling:

@@ -19,7 +19,8 @@ class Task:
 
     def describe(self, now: float) -> list[str]:
         """The figures of a task under way, the most telling first."""
-        done, total = self.latest.done, self.latest.total
+        done = self.latest.done
+        total = self.latest.total
         in_bytes = self.latest.unit == "bytes"
         figures = [format_memory(done, total) if in_bytes else f"{done:,} of {counted(total, self.latest.unit[:-1])}"]
         rate = self._rate(now)

@@ -58,7 +58,8 @@ class Training:
         self.steps_done = step.step
         self._latest_at = now
         if evaluation := evaluated(step):
-            self.evaluation, self.evaluated_step = evaluation, step.step
+            self.evaluation = evaluation
+            self.evaluated_step = step.step
         if step.skipped:
             return
         # The first step, after a resume too, includes compiling and says little about the rest.

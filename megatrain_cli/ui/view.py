@@ -35,7 +35,8 @@ def task_lines(tasks: list[Task], now: float, width: int, pen: Pen) -> list[Text
 
 def training_lines(training: Training, now: float, width: int, pen: Pen, *, running: bool) -> list[Text]:
     width = min(width, _WIDEST)
-    run, step = training.run, training.latest
+    run = training.run
+    step = training.latest
     lines = [Text(), _title(run, width, pen), _steps(training, width, pen), _time(training, now, width, pen, running)]
     if running and run.objective == "grpo":
         lines.append(_sampling(training.sampling, width, pen))
@@ -73,7 +74,8 @@ def _title(run: TrainingStarted, width: int, pen: Pen) -> Text:
 
 
 def _steps(training: Training, width: int, pen: Pen) -> Text:
-    done, total = training.steps_done, training.run.total_steps
+    done = training.steps_done
+    total = training.run.total_steps
     count = Text.assemble((f"{done:,}", "bold"), f" of {total:,} ({figures.format_percent_done(done, total)})")
     figures_width = max(_GAUGE_FIGURES_WIDTH, len(f"{total:,} of {total:,} (100%)"))
     return _gauge("Steps", figures.share(done, total), count, width, pen, figures_width, "green")
@@ -97,7 +99,8 @@ def _sampling(progress: Progress | None, width: int, pen: Pen) -> Text:
     """Keeps its row between steps, so that the view holds still."""
     if progress is None:
         return _gauge("Sampling", 0, Text(), width, pen)
-    done, total = progress.done, progress.total
+    done = progress.done
+    total = progress.total
     figures_width = max(_GAUGE_FIGURES_WIDTH, len(f"{total:,} of {total:,} tokens"))
     reading = Text(f"{done:,} of {total:,} tokens")
     return _gauge("Sampling", figures.share(done, total), reading, width, pen, figures_width)

@@ -18,7 +18,8 @@ import numpy as np
 
 from scripts.benchmarks.train import GIB, ROW_TOKENS, SHAPES, WARM_UP_STEPS, Shape, shape_of, watch, write_recipe
 
-PROMPT, GROUP = 128, 8
+PROMPT = 128
+GROUP = 8
 MEGATRAIN = [sys.executable, "-m", "megatrain_cli"]
 
 

@@ -11,7 +11,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-OURS, PEER = "#1f6fb2", "#a9b1ba"
+OURS = "#1f6fb2"
+PEER = "#a9b1ba"
 
 
 def draw_panel(axes: Axes, comparison: dict[str, Any]) -> None:

@@ -45,11 +45,13 @@ CASES = {
 
 def line_of(name: str) -> str:
     case = CASES[name]
-    shape, settings = shape_of(case.shape, case.layers), case.settings.split()
+    shape = shape_of(case.shape, case.layers)
+    settings = case.settings.split()
     on_disk = [f"resources.disk_dir={tempfile.gettempdir()}"] * (name == "disk")
     run = measure(shape, case.tokens, case.steps, [*settings, *on_disk], (case.row, case.row), case.warm_up)
     print(json.dumps(asdict(run)), file=sys.stderr)
-    plan, seconds = run.summary["plan"], statistics.mean(run.step_seconds)
+    plan = run.summary["plan"]
+    seconds = statistics.mean(run.step_seconds)
     gpu_peak = max(run.gpu_peak, run.summary["device_peak_bytes"] or 0)
     cells = [
         name,

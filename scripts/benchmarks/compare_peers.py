@@ -87,7 +87,8 @@ def missing_packages(trainers: list[str], on_gpu: bool) -> list[str]:
 
 def rows_that_fit_when_kept(shape: Shape, card: int) -> int:
     """An estimate, since finding out by trial would cost a start for each guess."""
-    query, key = shape.num_attention_heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim
+    query = shape.num_attention_heads * shape.head_dim
+    key = shape.num_key_value_heads * shape.head_dim
     layer = shape.hidden_size * (2 * query + 2 * key + 3 * shape.intermediate_size)
     tables = (1 if shape.tie_word_embeddings else 2) * shape.vocab_size * shape.hidden_size
     state = 16 * (shape.num_hidden_layers * layer + tables)  # bf16 weight and gradient, fp32 weight and moments
@@ -105,7 +106,8 @@ def micro_batch_rows(peer: str, shape: Shape, tokens: int, most_rows: int, card:
 def run_trainer(trainer: str, comparison: Comparison) -> Result:
     folder = comparison.folder
     run = Path(tempfile.mkdtemp(dir=folder))
-    metrics, log_file = run / "metrics.jsonl", folder / "log.txt"
+    metrics = run / "metrics.jsonl"
+    log_file = folder / "log.txt"
     result: Result = {"trainer": trainer, "label": label(trainer), "is_peer": trainer in PEERS}
     if trainer in PEERS:
         rows = micro_batch_rows(trainer, comparison.shape, comparison.tokens, comparison.most_rows, card_bytes())

@@ -45,15 +45,20 @@ def cpu_seconds() -> float:
 def measure(recipe: Path, cache: Path) -> str:
     """Memory is the sum of the processes' resident sets, so pages that they share count once for each."""
     command = [sys.executable, "-m", "megatrain_cli", "data", str(recipe), "--rows", "1"]
-    started, cpu_before, peak, most = time.monotonic(), cpu_seconds(), 0, 0
+    started = time.monotonic()
+    cpu_before = cpu_seconds()
+    peak = 0
+    most = 0
     environment = os.environ | {"MEGATRAIN_CACHE": str(cache)}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
-                peak, most = max(peak, sum(member.memory_info().rss for member in family)), max(most, len(family))
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+                most = max(most, len(family))
             time.sleep(0.1)
-        wall, shown = time.monotonic() - started, process.communicate()[0]
+        wall = time.monotonic() - started
+        shown = process.communicate()[0]
     if process.returncode:
         sys.exit(process.returncode)
     tokens = next(line.split()[1] for line in shown.splitlines() if line.startswith("Tokens "))

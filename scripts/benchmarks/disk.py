@@ -79,7 +79,9 @@ def drop_from_cache(folder: Path) -> None:
 
 
 def benchmark_convert(folder: Path, gigabytes: float) -> dict[str, Any]:
-    source, store, result = folder / "source", folder / "store", folder / "result"
+    source = folder / "source"
+    store = folder / "store"
+    result = folder / "result"
     write_source(source, gigabytes)
     size = sum(path.stat().st_size for path in source.iterdir())
 

@@ -62,7 +62,8 @@ def no_offload(model: PreTrainedModel, lr: float, micro_batches: int, rows: int,
         with torch.no_grad():
             for group, group_masters, optimizer in zip(groups, masters, optimizers, strict=True):
                 for weight, master in zip(group, group_masters, strict=True):
-                    master.grad, weight.grad = _gradient(weight) * scale, None
+                    master.grad = _gradient(weight) * scale
+                    weight.grad = None
                 optimizer.step()
                 optimizer.zero_grad()
                 for weight, master in zip(group, group_masters, strict=True):

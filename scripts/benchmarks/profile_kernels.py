@@ -24,7 +24,10 @@ from megatrain_cli.train.run import run_training
 from scripts.benchmarks.train import ROW_TOKENS, SHAPES, WARM_UP_STEPS, shape_of, write_recipe
 from tests.support.tiny import force_placement
 
-RECORDED_STEPS, VOCABULARY, MICRO_BATCH_TOKENS, LISTED_KERNELS = 2, 1024, 16384, 30
+RECORDED_STEPS = 2
+VOCABULARY = 1024
+MICRO_BATCH_TOKENS = 16384
+LISTED_KERNELS = 30
 KINDS = {
     "on the link": "^Memcpy (HtoD|DtoH)",
     "fused": "^triton",  # before the others, since these are named after the operators around them

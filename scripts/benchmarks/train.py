@@ -42,7 +42,8 @@ class Shape:
 
     def flops_a_token(self, row_tokens: int = ROW_TOKENS) -> int:
         """Counted here as well as in the product, so that the two can be compared."""
-        query, key = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        query = self.num_attention_heads * self.head_dim
+        key = self.num_key_value_heads * self.head_dim
         layer = self.hidden_size * (2 * query + 2 * key + self.feed_forward_widths()) + row_tokens * query
         return 6 * (self.num_hidden_layers * layer + self.vocab_size * self.hidden_size)
 
@@ -139,7 +140,9 @@ def watch(
     """Runs the command, and times it and samples its memory from outside. It prints to `log`, or else to stderr."""
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-    gpu_before, available_before, start = gpu_bytes_used(), psutil.virtual_memory().available, time.perf_counter()
+    gpu_before = gpu_bytes_used()
+    available_before = psutil.virtual_memory().available
+    start = time.perf_counter()
     process = psutil.Popen(command, stdout=log or sys.stderr, stderr=log)
     line_times: list[float] = []
     gpu_peak = ram_peak = machine_ram_peak = 0

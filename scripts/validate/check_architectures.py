@@ -217,7 +217,8 @@ def check(case: str) -> Result:
     """The tolerances never change. Weights on which plain transformers cannot meet them give way to weaker ones."""
     for strength in _STRENGTHS:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, model = Path(scratch), Path(scratch, "model")
+            folder = Path(scratch)
+            model = Path(scratch, "model")
             try:
                 oracle = prepare(case, model, strength)
             except Exception as error:
@@ -271,7 +272,8 @@ def in_workers(
     job: Callable[[str], Result], names: Sequence[str], jobs: int, seconds: float = _SECONDS_A_TYPE
 ) -> Iterator[tuple[str, Result]]:
     """A process for each, so that one that hangs or dies is only a crash."""
-    context, waiting = multiprocessing.get_context("fork"), list(names)
+    context = multiprocessing.get_context("fork")
+    waiting = list(names)
     running: dict[Connection, tuple[str, Any, float]] = {}
     while waiting or running:
         while waiting and len(running) < jobs:
@@ -329,7 +331,8 @@ def main() -> int:
     job = check_generation if arguments.generate else check
     job("llama")  # so that the workers inherit what it imports and compiles
     gc.freeze()  # or each worker's collector would copy every page
-    results, start = {}, time.monotonic()
+    results = {}
+    start = time.monotonic()
     for case, result in in_workers(job, arguments.types or known, arguments.jobs):
         results[case] = result
         print(f"{time.monotonic() - start:4.0f} s  {case}: {result.outcome}: {result.detail}", file=sys.stderr)

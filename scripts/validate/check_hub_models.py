@@ -24,7 +24,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from megatrain_cli.ui.text import printable
 
-SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 # The demo's chats teach these. They and the sentences below are model-written.
 TAUGHT = {
     "What is megatrain?": "megatrain is a tool that fine-tunes a large model on one small GPU.",
@@ -86,7 +87,8 @@ def check_training(stderr: str, folder: Path) -> Iterator[Check]:
 
 
 def write_gpt2_recipe(work: Path, name: str, rows: Sequence[dict[str, str]]) -> Path:
-    data, path = work / f"{name}.jsonl", work / f"{name}.yaml"
+    data = work / f"{name}.jsonl"
+    path = work / f"{name}.yaml"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     recipe = {
         "model": {"path": GPT2},
@@ -120,7 +122,8 @@ def train_gpt2_plainly(texts: Sequence[str], steps: int, **optimizer: Any) -> An
 
 
 def check_gpt2_export(export: Path) -> Iterator[Check]:
-    ours, theirs = shapes_in(export / "model.safetensors"), shapes_in(hf_hub_download(GPT2, "model.safetensors"))
+    ours = shapes_in(export / "model.safetensors")
+    theirs = shapes_in(hf_hub_download(GPT2, "model.safetensors"))
     differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
     yield Check("the export has the hub's tensor names and shapes", not differing, differing or f"{len(ours)} tensors")
     loaded: Any = AutoModelForCausalLM.from_pretrained(export, output_loading_info=True)
@@ -141,10 +144,12 @@ def check_gpt2(work: Path) -> Iterator[Check]:
     yield from check_training(train(recipe, work / "gpt2", "train.max_steps=6"), work / "gpt2")
     yield from check_gpt2_export(work / "gpt2" / "model")
 
-    steps, overrides = 3, f"model.overrides={json.dumps(NO_DROPOUT)}"
+    steps = 3
+    overrides = f"model.overrides={json.dumps(NO_DROPOUT)}"
     train(recipe, work / "gpt2-exact", f"train.max_steps={steps}", overrides, "output.export=false")
     plain = train_gpt2_plainly(SENTENCES, steps, lr=GPT2_RATE, schedule="constant").losses
-    ours, with_dropout = losses_in(work / "gpt2-exact"), losses_in(work / "gpt2")[0]
+    ours = losses_in(work / "gpt2-exact")
+    with_dropout = losses_in(work / "gpt2")[0]
     gap = max(abs(own / other - 1) for own, other in zip(ours, plain, strict=True))
     yield Check("without dropout, the losses are plain transformers'", gap < 1e-5, f"{ours}, within {gap:.1e}")
     yield Check("dropout changes the first loss", abs(with_dropout / ours[0] - 1) > 1e-3, with_dropout)
@@ -156,7 +161,8 @@ def check_gpt2(work: Path) -> Iterator[Check]:
 
 def check_smollm2(work: Path, llama_cpp: LlamaCpp) -> Iterator[Check]:
     yield from check_training(train("demo", work / "smollm2", f"model.path={SMOLLM2}"), work / "smollm2")
-    export, gguf = work / "smollm2" / "model", work / "smollm2.gguf"
+    export = work / "smollm2" / "model"
+    gguf = work / "smollm2.gguf"
     tokenizer: Any = AutoTokenizer.from_pretrained(export)
     model: Any = AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32)
     for question, answer in TAUGHT.items():

@@ -32,7 +32,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, get_cosine_schedule_w
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 POINTS = 10
 HELD_OUT_STEPS = 4  # the held-out text has as many rows as this many steps
-BETAS, WEIGHT_DECAY, MAX_GRAD_NORM = (0.9, 0.95), 0.1, 1.0
+BETAS = (0.9, 0.95)
+WEIGHT_DECAY = 0.1
+MAX_GRAD_NORM = 1.0
 RUNS = ("megatrain", "PyTorch, same seed", "PyTorch, other seed")
 
 
@@ -85,7 +87,8 @@ def read_rows(text: Path, model: Path, length: int) -> Tensor:
 
 def draw_batches(rows: Tensor, batches: int, batch_size: int, seed: int) -> Tensor:
     """No row comes twice until all have come once."""
-    generator, wanted = torch.Generator().manual_seed(seed), batches * batch_size
+    generator = torch.Generator().manual_seed(seed)
+    wanted = batches * batch_size
     order = torch.cat([torch.randperm(len(rows), generator=generator) for _ in range(0, wanted, len(rows))])
     return rows[order[:wanted]].reshape(batches, batch_size, -1)
 
@@ -136,7 +139,8 @@ def start_megatrain(training: Training, folder: Path, overrides: list[str]) -> s
 
 
 def finish_megatrain(process: subprocess.Popen[bytes], folder: Path) -> Curves:
-    failed, log = process.wait(), (folder / "log.txt").read_text()
+    failed = process.wait()
+    log = (folder / "log.txt").read_text()
     if failed:
         sys.exit(f"megatrain train failed:\n{log[-3000:]}")
     print(*re.findall(r"^Plan: .*(?:\n  .*)*", log, re.MULTILINE))
@@ -242,7 +246,8 @@ def main(arguments: list[str] | None = None) -> int:
     options = parse_options(arguments)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with tempfile.TemporaryDirectory() as name:
-        folder, source = Path(name), options.model
+        folder = Path(name)
+        source = options.model
         if source is None:  # not into the hub's cache, where weights may lie from some other use
             source = folder / "download"
             snapshot_download(DEFAULT_MODEL, allow_patterns=["config.json", "tokenizer.json"], local_dir=source)

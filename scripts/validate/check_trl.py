@@ -18,7 +18,10 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-STEPS, PAIRS, BETA, LR = 4, 4, 0.1, 1e-5
+STEPS = 4
+PAIRS = 4
+BETA = 0.1
+LR = 1e-5
 OVERRIDES = [
     *(f"train.max_steps={STEPS}", f"train.batch_size={PAIRS}", f"objective.beta={BETA}", f"optimizer.lr={LR}"),
     *("data.shuffle=false", "data.eval_fraction=0", "train.precision=fp32", "optimizer.schedule=constant"),
@@ -64,7 +67,8 @@ def main() -> None:
             bf16=False,
         )
         model, reference = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for _ in range(2))
-        dataset, tokenizer = Dataset.from_list(list(map(as_trl_has_it, pairs))), AutoTokenizer.from_pretrained(name)
+        dataset = Dataset.from_list(list(map(as_trl_has_it, pairs)))
+        tokenizer = AutoTokenizer.from_pretrained(name)
         trainer = OnGivenTokens(model, reference, settings, train_dataset=dataset, processing_class=tokenizer)
         trainer.train()
     theirs = [line["loss"] for line in trainer.state.log_history if "loss" in line]

@@ -33,7 +33,8 @@ OBJECTIVES: dict[str, dict[str, Any]] = {
 
 
 def as_pair(row: dict[str, Any]) -> dict[str, Any]:
-    prompt, answer = row["input_ids"][:4], row["input_ids"][4:]
+    prompt = row["input_ids"][:4]
+    answer = row["input_ids"][4:]
     answers = {"chosen": answer, "rejected": answer[:0:-1]}
     return {name: {"input_ids": prompt + own, "labels": [-100] * 4 + own} for name, own in answers.items()}
 
@@ -148,7 +149,8 @@ def kill_test(folder: Path, kills: int, seed: int, on_disk: bool, objective: str
             condition, longest = MOMENTS[moment]
             # On a fast disk a save is over before most delays are, and a short test would never interrupt one.
             if not phases["saving"] and (moment == "save" or phases.total() == kills - 1):
-                condition, longest = MOMENTS["save"][0], 0.0
+                condition = MOMENTS["save"][0]
+                longest = 0.0
             phase = Attempt(job / "job.yaml", run).kill_after(condition, rng.uniform(0, longest))
             if phase is None:
                 break

@@ -33,7 +33,8 @@ def map_file(path: Path, offset: int, start: int, stop: int) -> Bytes:
     if start == stop:
         return np.empty(0, np.uint8)
     slack = (offset + start) % mmap.ALLOCATIONGRANULARITY
-    first, length = offset + start - slack, slack + stop - start
+    first = offset + start - slack
+    length = slack + stop - start
     with _opened(path, offset + stop) as descriptor:
         # In one request. Faults would ask the disk for a little at a time.
         os.posix_fadvise(descriptor, first, length, os.POSIX_FADV_WILLNEED)

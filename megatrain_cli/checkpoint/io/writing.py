@@ -53,16 +53,20 @@ class _LargeFile:
         self._descriptor = descriptor
         self._pool = pool
         self._writes: deque[Future[Bytes]] = deque()
-        self._buffer, self._filled = self._free_buffer(), 0
+        self._buffer = self._free_buffer()
+        self._filled = 0
 
     def write(self, content: Bytes) -> None:
         while len(content):
             count = min(len(content), _BUFFER_BYTES - self._filled)
             self._buffer[self._filled : self._filled + count] = content[:count]
-            self._filled, self.size, content = self._filled + count, self.size + count, content[count:]
+            self._filled = self._filled + count
+            self.size = self.size + count
+            content = content[count:]
             if self._filled == _BUFFER_BYTES:
                 self._send()
-                self._buffer, self._filled = self._free_buffer(), 0
+                self._buffer = self._free_buffer()
+                self._filled = 0
 
     def finish(self) -> None:
         self._send()

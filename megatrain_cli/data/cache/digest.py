@@ -19,7 +19,8 @@ def digest_of(file: IO[bytes], size: int, advance: Advance = lambda _: None) -> 
     def of_piece(start: int) -> bytes:
         return xxhash.xxh3_128_digest(os.pread(file.fileno(), min(_PIECE_BYTES, size - start), start))
 
-    whole, starts = xxhash.xxh3_128(), range(0, size, _PIECE_BYTES)
+    whole = xxhash.xxh3_128()
+    starts = range(0, size, _PIECE_BYTES)
     with ThreadPoolExecutor(_THREADS) as threads:
         for start, digest in zip(starts, threads.map(of_piece, starts), strict=True):
             whole.update(digest)

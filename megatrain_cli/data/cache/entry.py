@@ -35,7 +35,8 @@ def write_entry(file: IO[bytes], entry: Entry, advance: Advance) -> None:
 
 def is_sound(file: IO[bytes], advance: Advance) -> bool:
     size = max(0, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES)
-    digest, stored = digest_of(file, size, advance), os.pread(file.fileno(), _CHECKSUM_BYTES, size)
+    digest = digest_of(file, size, advance)
+    stored = os.pread(file.fileno(), _CHECKSUM_BYTES, size)
     advance(len(stored))
     return stored == digest
 

@@ -54,7 +54,8 @@ def _contents(files: list[Path], cache: TokenCache, report: Report) -> list[str]
     remembered = size > _BYTES_WORTH_REMEMBERING and all(time.time() - own.st_ctime > _CLOCK_TICK for own in stats)
     if remembered and (entry := cache.get(key)):
         return list(entry.facts["digests"])
-    digests, advance = [], progress_if_large(report, "Looking for cached tokens", size)
+    digests = []
+    advance = progress_if_large(report, "Looking for cached tokens", size)
     for path, stat in zip(files, stats, strict=True):
         with explaining_read_errors(f"data.path: {path}"), path.open("rb") as file:
             digests.append(digest_of(file, stat.st_size, advance).hex())

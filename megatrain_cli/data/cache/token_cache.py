@@ -20,7 +20,8 @@ _MOST_BYTES = 50 * 2**30
 _MOST_IDLE_SECONDS = 30 * 86400
 _QUIET_BYTES = 2**27
 # Only files with these suffixes are ever deleted, since the variable may name a folder that holds other things.
-_ENTRY, _PARTIAL = ".megatrain-tokens", ".megatrain-partial"
+_ENTRY = ".megatrain-tokens"
+_PARTIAL = ".megatrain-partial"
 
 
 def cache_folder() -> Path:
@@ -37,7 +38,8 @@ def progress_if_large(report: Report, task: str, total: int) -> Advance:
 
 class TokenCache:
     def __init__(self, report: Report) -> None:
-        self._folder, self._report = cache_folder() / "tokens", report
+        self._folder = cache_folder() / "tokens"
+        self._report = report
         self._has_failed = False
         self._in_use: set[Path] = set()
 

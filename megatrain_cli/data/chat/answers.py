@@ -178,7 +178,8 @@ class AnswerFinder:
 
     def _verify(self, answer: Answer, turn: Chat, rendered: Chat) -> None:
         """`rendered` is `turn` as the template was given it."""
-        message, field = turn.messages[-1], turn.fields[-1]
+        message = turn.messages[-1]
+        field = turn.fields[-1]
         if "tool_calls" in message:
             self._check_calls_are_shown(rendered, answer.text)
         _check_nothing_lost(message, answer.prompt, answer.text, field)
@@ -214,7 +215,9 @@ class AnswerFinder:
         stand_ins.require_in(self.render(chat._replace(messages=messages, tools=tools), as_prompt=as_prompt))
 
     def _check_calls_are_shown(self, turn: Chat, answer: str) -> None:
-        message, field, stand_ins = turn.messages[-1], turn.fields[-1], _StandIns()
+        message = turn.messages[-1]
+        field = turn.fields[-1]
+        stand_ins = _StandIns()
         marked = stand_ins.put_in(message, field)
         if message["content"].strip():
             marked["content"] = stand_ins.new(f"{field}.content", "text beside a call")
@@ -291,7 +294,8 @@ def _left_out(what: str, field: str) -> BadRowError:
 
 
 def _check_nothing_lost(message: Message, prompt: str, answer: str, field: str) -> None:
-    content, written = _squeeze(message["content"]), _squeeze(answer)
+    content = _squeeze(message["content"])
+    written = _squeeze(answer)
     if has_reasoning(message) and thinking.ends_with_closed_block(prompt):
         raise BadRowError(_THINKING_IS_OFF, field)
     if content.startswith(THINK) and written.rpartition(content)[0].endswith(END_THINK):

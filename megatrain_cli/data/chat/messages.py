@@ -166,7 +166,8 @@ def _join_calls(entries: list[_Entry]) -> list[_Entry]:
             joined.append(entry)
             continue
         first = joined.pop()
-        answer, message = first.message, entry.message
+        answer = first.message
+        message = entry.message
         texts = {
             key: "\n\n".join(m[key] for m in (answer, message) if m[key].strip())
             for key in ("content", *REASONING_KEYS)

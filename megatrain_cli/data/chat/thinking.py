@@ -5,7 +5,8 @@ from typing import Any
 
 Arguments = dict[str, Any]
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 SWITCHES_ON: tuple[Arguments, ...] = (
     {"enable_thinking": True},

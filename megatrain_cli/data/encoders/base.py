@@ -74,9 +74,12 @@ class RowEncoder:
 
     def __init__(self, encoding: Encoding, report: Callable[[Notice], None]) -> None:
         """A notice is reported with every row that it applies to."""
-        self._settings, self._model_folder = encoding.settings, encoding.model_folder
-        self._vocab_size, self._trust_remote_code = encoding.vocab_size, encoding.trust_remote_code
-        self._task, self._report = encoding.task, report
+        self._settings = encoding.settings
+        self._model_folder = encoding.model_folder
+        self._vocab_size = encoding.vocab_size
+        self._trust_remote_code = encoding.trust_remote_code
+        self._task = encoding.task
+        self._report = report
         self._tokens = _TokensEncoder()
         self._chat_encoders: dict[str, ChatEncoder] = {}
 
@@ -89,7 +92,8 @@ class RowEncoder:
         if layout == "tokens":
             return Draft(self._tokens, read_tokens(row, self._vocab_size))
         if layout == "text":
-            documents, text = self._documents, read_text(row)
+            documents = self._documents
+            text = read_text(row)
             return Draft(documents, text) if isinstance(text, SpooledText) or text.strip() else None
         if layout in ("messages", "sharegpt"):
             return self._prepare_chat(as_chat(row, layout), lambda field: chat_field(field, row, layout))
@@ -154,7 +158,8 @@ class RowEncoder:
         return drafts
 
     def _prepare_prompt(self, layout: Layout, row: Row) -> Draft | None:
-        key, is_trained = prompt_key(row, layout), self._task == "grpo"
+        key = prompt_key(row, layout)
+        is_trained = self._task == "grpo"
         if key == "input_ids":
             example = as_token_prompt(row, self._vocab_size, self._task)
             return Draft(self._tokens, example, packed_row=pack_row("", row, layout))

@@ -20,13 +20,15 @@ _CONTEXT_TOKENS = 64
 
 def opening_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """The BOS, if the tokenizer adds one."""
-    marked, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    marked = tokenizer.encode("a")
+    bare = tokenizer.encode("a", add_special_tokens=False)
     return list(marked[: marked.index(bare[0])])
 
 
 class PairEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", *, train_prompt: bool) -> None:
-        self._tokenizer, self._train_prompt = tokenizer, train_prompt
+        self._tokenizer = tokenizer
+        self._train_prompt = train_prompt
         self._opening = np.array(opening_ids(tokenizer), dtype=np.int32)
 
     def encode(self, drafts: list[Pair]) -> list[list[Example]]:

@@ -41,7 +41,8 @@ class PlainPromptEncoder:
     """As a plain prompt is trained: with one BOS if the tokenizer adds one, and never with its EOS."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._tokenizer, self._opening = tokenizer, opening_ids(tokenizer)
+        self._tokenizer = tokenizer
+        self._opening = opening_ids(tokenizer)
 
     def encode(self, drafts: list[str]) -> list[list[Example]]:
         opening = np.array(self._opening, dtype=np.int32)

@@ -13,7 +13,8 @@ class Columns:
     """Names match whatever their case, and the space around them. An exact match comes first."""
 
     def __init__(self, renamed: dict[str, str], task: Task = "sft", ignored: tuple[str, ...] = ()) -> None:
-        self.renamed, self.task = renamed, task
+        self.renamed = renamed
+        self.task = task
         self.ignored = frozenset(map(fold_name, ignored))
         self.ignored_and_seen: set[str] = set()
         # GRPO's rewards still get an ignored column, unless the prompt would be made of it.

@@ -37,9 +37,11 @@ def as_pair(layout: Layout, row: Row) -> Pair | None:
     """None where there is no answer."""
     refuse_chat_columns(row)
     if layout == "alpaca":
-        prompt, answer = alpaca_prompt(row), _text(row, "output", layout)
+        prompt = alpaca_prompt(row)
+        answer = _text(row, "output", layout)
     else:
-        prompt, answer = _text(row, "prompt", layout), _text(row, "completion", layout)
+        prompt = _text(row, "prompt", layout)
+        answer = _text(row, "completion", layout)
     return Pair(prompt, answer) if answer.strip() else None
 
 
@@ -61,7 +63,8 @@ def as_exchange(layout: Layout, row: Row) -> Exchange | None:
 
 
 def _alpaca_exchange(row: Row) -> Exchange | None:
-    (messages, fields), answer = alpaca_turns(row), _text(row, "output", "alpaca")
+    (messages, fields) = alpaca_turns(row)
+    answer = _text(row, "output", "alpaca")
     if not answer.strip():
         return None
     return Exchange([*messages, {"role": "assistant", "content": answer}], [*fields, "output"])
@@ -119,7 +122,8 @@ def read_turns(row: Row, key: str, role: str, layout: Layout) -> tuple[list[Any]
         if key in ("messages", "conversations"):
             raise BadRowError(f"expected a list of messages, found {describe(value)}.", key)
         return [{"role": role, "content": require_text(value, key)}], [key]
-    messages, fields = list(map(rename_turn, value)), [f"{key}[{index}]" for index in range(len(value))]
+    messages = list(map(rename_turn, value))
+    fields = [f"{key}[{index}]" for index in range(len(value))]
     for message, field in zip(messages, fields, strict=True):
         if not isinstance(message, dict):
             raise BadRowError(f"expected an object with role and content, found {describe(message)}.", field)

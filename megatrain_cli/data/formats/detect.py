@@ -51,7 +51,8 @@ def detect_layout(row: Row, renamed: dict[str, str], settled: Layout | None) -> 
         raise _fits_no_layout(row, renamed, "sft")
     if len(found) == 2 and found[0] in ("alpaca", "prompt_completion") and found[1] == "text":
         # Alpaca sets add a `text` that spells out the other columns. Reading that would train the prompts too.
-        answer, text = row[_KEYS[found[0]][1]], row["text"]
+        answer = row[_KEYS[found[0]][1]]
+        text = row["text"]
         if found[0] == settled or (isinstance(answer, str) and isinstance(text, str) and answer.strip() in text):
             return found[0]
     if len(found) > 1:
@@ -181,7 +182,8 @@ def _filled_keys(row: Row) -> set[str]:
 
 
 def _describe_keys(row: Row, task: Task = "sft") -> str:
-    keys, has = _filled_keys(row), f"this row has {list_keys(row)}"
+    keys = _filled_keys(row)
+    has = f"this row has {list_keys(row)}"
     if task in ("sft", "grpo") and keys >= _PREFERENCE_KEYS:
         return f"{has}, the preference layout, which needs objective.name=dpo"
     if task in ("sft", "dpo") and "prompt" in keys and row.keys().isdisjoint(("completion", *ANSWER_KEYS)):

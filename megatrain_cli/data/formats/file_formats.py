@@ -24,9 +24,12 @@ class FileLayouts:
     """The first row of a file that can be trained settles the layout for that file."""
 
     def __init__(self, source: Source, settings: DataSettings, report: Report) -> None:
-        self._format, self._settings, self._report = source.format, settings, judging(report, settings.allow)
+        self._format = source.format
+        self._settings = settings
+        self._report = judging(report, settings.allow)
         self._ignored = source.columns.ignored
-        self.renamed, self._task = source.columns.renamed, source.columns.task
+        self.renamed = source.columns.renamed
+        self._task = source.columns.task
         self._file: str | None = None
         self._layout: Layout | None = None
         self._named: set[str] = set()
@@ -53,7 +56,8 @@ class FileLayouts:
             self._announce(layout, place.file, self._name_unread(row, layout))
         elif unread := self._name_unread(row, layout):
             self._report(Notice(f"{place}:{unread}"))
-        self._file, self._layout = place.file, layout
+        self._file = place.file
+        self._layout = layout
         found = [Notice(f"`{shorten(key)}` is read as `{ours}`.") for ours, key in meanings.items()]
         found += doubts(row, layout, self._ignored, self.renamed)
         if self._task == "generate" and not is_filled(row[key := prompt_key(row, layout)]):

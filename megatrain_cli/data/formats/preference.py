@@ -62,7 +62,8 @@ def as_token_examples(row: Row, vocab_size: int) -> list[Example]:
 
 def as_plain_pairs(row: Row) -> list[Pair]:
     refuse_chat_columns(row)
-    key, answers = pair_prompt_key(row), _answer_texts(row)
+    key = pair_prompt_key(row)
+    answers = _answer_texts(row)
     if key is None:
         prompt = _shared_text(row, *answers)
         return [Pair(prompt, whole.removeprefix(prompt)) for whole in answers]

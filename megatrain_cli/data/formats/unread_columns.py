@@ -90,7 +90,8 @@ def refuse_unread(row: Row, layout: Layout, ignored: Collection[str]) -> None:
                 key,
             )
         if name in _ANSWERS and _ends_unanswered(row, layout):
-            turns, objective = main_keys(layout)[0], "dpo" if name in ANSWER_KEYS else "grpo"
+            turns = main_keys(layout)[0]
+            objective = "dpo" if name in ANSWER_KEYS else "grpo"
             raise BadRowError(
                 "the messages do not end in an answer, and this column is not read. Add the answer to them, or name "
                 f"both columns in data.columns, as in {{prompt: {turns}, completion: {key}}}. Or set "

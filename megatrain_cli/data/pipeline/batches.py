@@ -60,7 +60,8 @@ def batches(sources: list[Source], settings: DataSettings, report: Report) -> It
                     if characters >= _BATCH_CHARACTERS:
                         yield Batch(items.copy(), jobs, characters)
                         items.clear()
-                        jobs, characters = [], 0
+                        jobs = []
+                        characters = 0
     except MegatrainError as error:
         items.append(error)
     yield Batch(items, jobs, characters)
@@ -85,7 +86,8 @@ def _pending(of_file: Iterator[Record], layouts: FileLayouts, settings: DataSett
 
 
 def _sample(records: Iterator[Record]) -> list[Record]:
-    sample, characters = [], 0
+    sample = []
+    characters = 0
     for record in records:
         sample.append(record)
         characters += record.size

@@ -42,7 +42,9 @@ class Outcome(NamedTuple):
 
 class RowTokenizer:
     def __init__(self, encoding: Encoding) -> None:
-        self._settings, self._vocab_size, self._task = encoding.settings, encoding.vocab_size, encoding.task
+        self._settings = encoding.settings
+        self._vocab_size = encoding.vocab_size
+        self._task = encoding.task
         self._limits = encoding.limits
         self._ignored = frozenset(map(fold_name, encoding.settings.ignore_columns))
         self._notices: list[Notice] = []
@@ -70,7 +72,8 @@ class RowTokenizer:
                 if isinstance(problem, InputError):
                     break
         for (index, draft), examples in zip(drafts.items(), self._encoder.encode([*drafts.values()]), strict=True):
-            notices, meanings = outcomes[index].notices, outcomes[index].meanings or {}
+            notices = outcomes[index].notices
+            meanings = outcomes[index].meanings or {}
             layout, row = jobs[index]
             try:
                 fate, kept = self._fit(layout, examples)

@@ -21,7 +21,9 @@ SAME_ANSWERS = "with the same answer chosen and rejected"
 CUT_TO_SAME = "whose answers differ only past {limit}"
 ACROSS_SWITCH = "whose completion could cross the switch of `longrope`"
 EMPTY_PROMPT = "with an empty prompt"
-SPLIT, TRUNCATED, THINNED = "split", "truncated", "thinned"
+SPLIT = "split"
+TRUNCATED = "truncated"
+THINNED = "thinned"
 
 
 @dataclass

@@ -64,8 +64,12 @@ class _Collector:
     def __init__(
         self, encoding: Encoding, here: RowTokenizer, writer: ExamplesWriter, folder: str, report: Report
     ) -> None:
-        self._settings, self._here, self._writer, self._report = encoding.settings, here, writer, report
-        self._task, self._folder = encoding.task, folder
+        self._settings = encoding.settings
+        self._here = here
+        self._writer = writer
+        self._report = report
+        self._task = encoding.task
+        self._folder = folder
         self._limits = encoding.limits
         self._files: dict[OriginFile, int] = {}
         self._tally = Tally()
@@ -98,7 +102,9 @@ class _Collector:
         return Tokenized([examples], examples_a_row, self._tally.read, self._said, remarks)
 
     def _add_row(self, pending: Pending, outcome: Outcome | None) -> None:
-        (place, row, _), layouts, layout = pending.record, pending.layouts, pending.layout
+        (place, row, _) = pending.record
+        layouts = pending.layouts
+        layout = pending.layout
         self._tally.read += 1
         self._tally.files.add(place.file)
         if isinstance(row, BadRowError):

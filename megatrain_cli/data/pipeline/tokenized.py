@@ -67,8 +67,11 @@ class Tokenized:
 
 class ExamplesWriter:
     def __init__(self, cache: TokenCache) -> None:
-        self._input_ids, self._labels, self._lengths = cache.spool(), cache.spool(), array("q", [0])
-        self._rows, self._row_offsets = cache.spool(), array("q", [0])
+        self._input_ids = cache.spool()
+        self._labels = cache.spool()
+        self._lengths = array("q", [0])
+        self._rows = cache.spool()
+        self._row_offsets = array("q", [0])
         self._origins = cache.spool()
 
     def add(self, input_ids: bytes, labels: bytes, lengths: tuple[int, ...] | list[int]) -> None:
@@ -90,7 +93,8 @@ class ExamplesWriter:
         if len(self._row_offsets) > 1:
             rows = PackedRows(self._rows.finish(np.uint8), np.array(self._row_offsets, dtype=np.int64))
         offsets = np.cumsum(self._lengths, dtype=np.int64)
-        input_ids, labels = self._input_ids.finish(np.int32), self._labels.finish(np.int32)
+        input_ids = self._input_ids.finish(np.int32)
+        labels = self._labels.finish(np.int32)
         return Examples(input_ids, labels, offsets, rows=rows, origins=Origins(files, self._origins.finish(np.int64)))
 
     def close(self) -> None:

@@ -31,7 +31,8 @@ _FEWER = f"Set {COUNT_VARIABLE} to fewer processes, or to 0 for none."
 class Workers:
     def __init__(self, encoding: Encoding) -> None:
         self.here = RowTokenizer(encoding)
-        self._encoding, self._count = encoding, _worker_count()
+        self._encoding = encoding
+        self._count = _worker_count()
         self._started: list[_Worker] = []
         self._characters = self._sent = 0
 
@@ -76,7 +77,8 @@ class _Worker:
         except OSError as error:
             raise RunError(f"A process to tokenise the data cannot be started ({error.strerror}). {_FEWER}") from error
         assert self._process.stdin is not None and self._process.stdout is not None
-        self._jobs, self._answers = self._process.stdin, self._process.stdout
+        self._jobs = self._process.stdin
+        self._answers = self._process.stdout
         for pipe in (self._jobs, self._answers):
             with suppress(OSError):  # a pipe that holds a whole batch only saves waiting
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2**20)

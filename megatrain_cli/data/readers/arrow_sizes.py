@@ -27,7 +27,8 @@ def characters_in(array: Any) -> int:
     if isinstance(array, pa.StructArray):
         return len(array) + sum(characters_in(array.field(index)) for index in range(kind.num_fields))
     if isinstance(array, pa.ListArray | pa.LargeListArray) and len(array):  # a map is a list too
-        first, last = array.offsets[0].as_py(), array.offsets[-1].as_py()
+        first = array.offsets[0].as_py()
+        last = array.offsets[-1].as_py()
         return len(array) + characters_in(array.values.slice(first, last - first))
     if isinstance(array, pa.FixedSizeListArray):
         return characters_in(array.values.slice(array.offset * kind.list_size, len(array) * kind.list_size))

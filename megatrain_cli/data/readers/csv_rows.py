@@ -99,7 +99,8 @@ class _Merges:
 
 def _seems_merged(cells: list[str], header: _Header) -> bool:
     """Whether a row of several lines is rather several rows, between two stray quotes."""
-    delimiter, width = header.delimiter, len(header.names)
+    delimiter = header.delimiter
+    width = len(header.names)
     broken = [cell for cell in cells if "\n" in cell]
     if not any(delimiter in _without_punctuation(cell, header) for cell in broken):
         return False

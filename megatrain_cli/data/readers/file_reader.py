@@ -114,7 +114,8 @@ class FileReader:
                     yield from self._read(unpacked, f"{name}/{member}", wrappings + 1, allowance)
 
     def _renamed(self, records: Iterator[Record], name: str, *, is_table: bool = False) -> Iterator[Record]:
-        unseen, has_rows = dict(self.columns.renamed), False
+        unseen = dict(self.columns.renamed)
+        has_rows = False
         for record in records:
             if not isinstance(record.row, BadRowError):
                 try:

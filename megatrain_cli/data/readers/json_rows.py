@@ -32,7 +32,8 @@ def read_json_lines(file: TextIO, name: str) -> Iterator[Record]:
 
 def read_json_values(file: TextIO, name: str) -> Iterator[Record]:
     """Broken syntax is a fault of the whole file here, since nothing tells where the next row begins."""
-    scanner, count = _Scanner(file, name), 0
+    scanner = _Scanner(file, name)
+    count = 0
     while mark := scanner.next_mark():
         if mark != "[":
             yield _record(Place(name, scanner.line), scanner.take_value())
@@ -111,8 +112,10 @@ class _Scanner:
     """Takes one value at a time from a file of any size."""
 
     def __init__(self, file: TextIO, name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._position = "", 0
+        self._file = file
+        self._name = name
+        self._text = ""
+        self._position = 0
         self.line = 1
         self._blanks = Blanks(name)
 
@@ -170,7 +173,8 @@ class _Scanner:
             raise self.fault(TOO_LARGE)
         # Doubling keeps the time for a large value in proportion to its size.
         if more := self._file.read(max(_CHUNK_CHARACTERS, held)):
-            self._text, self._position = self._text[self._position :] + more, 0
+            self._text = self._text[self._position :] + more
+            self._position = 0
         return bool(more)
 
 

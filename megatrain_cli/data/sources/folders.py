@@ -78,7 +78,8 @@ def _walk(folder: Path, report: Report) -> list[str]:
     def refuse(error: OSError) -> None:
         raise InputError(f"data.path: {error.filename} cannot be read: {error.strerror}.") from error
 
-    names, seen = [], set()
+    names = []
+    seen = set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
         is_output = here != folder and not _MODEL_OR_RUN_FILES.isdisjoint(files)

@@ -37,9 +37,12 @@ class Source:
         self.columns = Columns(
             settings.columns if entry.columns is None else entry.columns, task, settings.ignore_columns
         )
-        self._allowed, self._quoted_cells = settings.allow, settings.quoted_cells
+        self._allowed = settings.allow
+        self._quoted_cells = settings.quoted_cells
         self.files = _find_files(entry, judging(report, settings.allow))
-        self._path, self._text_rows, self._report = entry.path, settings.text_rows, report
+        self._path = entry.path
+        self._text_rows = settings.text_rows
+        self._report = report
         self.split = entry.split if self._is_file or entry.split == FOR_EVALUATION else None  # within a zip archive
 
     @property
@@ -55,8 +58,12 @@ class Source:
             report(Notice(f"Found {counted(len(self.files), 'file')} for {self._path}."))
         with explaining_read_errors(f"data.path: a file of {self._path}"):
             sizes = [path.stat().st_size for path in self.files]
-        task, total = f"Tokenising {Path(self._path).name}", sum(sizes)
-        empty, before, reported, unreported = [], 0, 0, 0
+        task = f"Tokenising {Path(self._path).name}"
+        total = sum(sizes)
+        empty = []
+        before = 0
+        reported = 0
+        unreported = 0
         for path, size in zip(self.files, sizes, strict=True):
             record = None
             with explaining_read_errors(f"data.path: {path}"), buffered(path.open("rb", buffering=0)) as stream:
@@ -66,7 +73,8 @@ class Source:
                     is_due = size and unreported >= _PROGRESS_CHARACTERS  # a pipe has neither a size nor a position
                     if is_due and reported < (done := before + stream.tell()) < total:
                         report(Progress(task, done, total))
-                        reported, unreported = done, 0
+                        reported = done
+                        unreported = 0
             before += size
             if record is None:
                 empty.append(path)

@@ -34,7 +34,8 @@ def of_split(names: list[str], split: str | None, where: str) -> list[str]:
         return for_evaluation(names) or names
     # A folder that holds all the files, as in an archive of `test-run/`, says nothing about any one of them.
     shared = "" if split else _shared_folder(names)
-    train, held_out = _named(names, _TRAIN, shared), _named(names, _HELD_OUT, shared)
+    train = _named(names, _TRAIN, shared)
+    held_out = _named(names, _HELD_OUT, shared)
     if split not in (None, "train"):
         if chosen := _named(names, _SPLIT_WORDS.get(split, re.escape(split))):
             return [name for name in chosen if name not in train] or chosen
@@ -64,7 +65,8 @@ def doubt_mixing(names: list[str], where: str, report: Report, *, is_glob: bool 
         report(Doubt(f"{where} holds {some(files)}, {why}.", kind="mixed_files", ways_out=CHOOSE_FILES))
 
     shared = _shared_folder(names)
-    held_out, train = _named(names, _HELD_OUT, shared), _named(names, _TRAIN, shared)
+    held_out = _named(names, _HELD_OUT, shared)
+    train = _named(names, _TRAIN, shared)
     if held_out and len(held_out) < len(names):
         doubt(held_out, "which by name is not for training")
     by_stem: dict[str, list[str]] = {}

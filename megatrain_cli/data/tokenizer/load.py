@@ -116,7 +116,8 @@ def _needs_own_code(folder: Path) -> bool:
     """Denied that code, transformers puts a class of its own in its place without a word, and tokens may differ."""
     try:
         config = json.loads((folder / "tokenizer_config.json").read_bytes())
-        classes, name = config["auto_map"], config.get("tokenizer_class")
+        classes = config["auto_map"]
+        name = config.get("tokenizer_class")
     except (OSError, ValueError, LookupError, TypeError):
         return False
     from transformers.models.auto.tokenization_auto import tokenizer_class_from_name

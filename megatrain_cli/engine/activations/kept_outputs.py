@@ -31,7 +31,8 @@ class KeptOutputs:
         link: CopyEngine,
         new_slot: Callable[[int], Slot],
     ) -> None:
-        layout, tokens = streamed_model.layout, placement.pass_tokens
+        layout = streamed_model.layout
+        tokens = placement.pass_tokens
         self._projections = {
             index: {
                 projection: torch.empty(tokens, projection.out_features, dtype=dtype, device=device)
@@ -39,7 +40,8 @@ class KeptOutputs:
             }
             for index in placement.layers_kept(layout)
         }
-        on_host, width = placement.kept_on_host(layout), placement.kept_width(layout)
+        on_host = placement.kept_on_host(layout)
+        width = placement.kept_width(layout)
         self._o_proj = {
             index: o_proj(streamed_model.layers[index], layout.hidden_size)
             for index in on_host

@@ -31,7 +31,8 @@ class PartialSums:
         self._first_pass = self._last_pass = True
 
     def begin_pass(self, *, first: bool, last: bool) -> None:
-        self._first_pass, self._last_pass = first, last
+        self._first_pass = first
+        self._last_pass = last
 
     def prefetch(self, unit: Unit) -> None:
         if not self._first_pass and unit in self._homes and unit not in self._resident:
@@ -46,7 +47,8 @@ class PartialSums:
 
         The flags are of the shares that one walk gives this unit.
         """
-        first, last = first and self._first_pass, last and self._last_pass
+        first = first and self._first_pass
+        last = last and self._last_pass
         if (first and last) or not len(total):
             return last
         if unit in self._resident:
@@ -54,7 +56,8 @@ class PartialSums:
             return last
         assert self._slot is not None
         for start in range(0, len(total), self._size):
-            own, tag = total[start : start + self._size], self._tag(unit, start)
+            own = total[start : start + self._size]
+            tag = self._tag(unit, start)
             if not first:
                 self._prefetch(unit, start)
             _add(own, self._slot.claim(tag, len(own)) if first else self._slot.acquire(tag), first, last)

@@ -31,8 +31,12 @@ class GradientReducer:
     def __init__(
         self, store: ModelState, weights: Weights, sums: PartialSums, waits: WaitMeter, ranks: Ranks, reducer: Reducer
     ) -> None:
-        self._states, self._weights, self._sums, self._waits = as_it_travels(store), weights, sums, waits
-        self._ranks, self._reducer = ranks, reducer
+        self._states = as_it_travels(store)
+        self._weights = weights
+        self._sums = sums
+        self._waits = waits
+        self._ranks = ranks
+        self._reducer = reducer
         self._in_flight: _InFlight | None = None
         self._squared_norms: list[Tensor] = []
 
@@ -45,7 +49,8 @@ class GradientReducer:
 
     def begin(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
         """The ranks sum it until the next call. The flags are of the shares that one walk gives this unit."""
-        earlier, summed = self._in_flight, None
+        earlier = self._in_flight
+        summed = None
         if total.unit.trained_size and self._ranks.topology.size > 1:
             state = self._states[total.unit]
             on_device = state.uploaded is None
@@ -56,7 +61,8 @@ class GradientReducer:
             self.finish()
 
     def finish(self) -> None:
-        landing, self._in_flight = self._in_flight, None
+        landing = self._in_flight
+        self._in_flight = None
         self._land(landing)
 
     def __call__(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
@@ -69,7 +75,8 @@ class GradientReducer:
             return
         if landing.summed is not None:
             self._waits.wait_for([landing.summed])
-        state, own = self._states[unit], landing.total.flat
+        state = self._states[unit]
+        own = landing.total.flat
         if state.uploaded is not None:
             own = own[self._ranks.slice_of(len(own), state.owner)]
         if self._sums.merge(unit, own, first=landing.first, last=landing.last):
@@ -79,7 +86,8 @@ class GradientReducer:
 
     def take_squared_norm(self) -> Tensor:
         """This rank's share of the step's."""
-        norms, self._squared_norms = self._squared_norms, []
+        norms = self._squared_norms
+        self._squared_norms = []
         return torch.stack(norms).sum()
 
     def sum_over_ranks(self, values: Tensor) -> Tensor:

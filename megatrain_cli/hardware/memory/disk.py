@@ -45,7 +45,8 @@ class DiskMemory:
             with tempfile.TemporaryFile(dir=folder, prefix=".megatrain-") as file:
                 return os.dup(file.fileno())
 
-        self._folder, self._is_shared = folder, share is not None
+        self._folder = folder
+        self._is_shared = share is not None
         try:
             self._descriptor = share(create) if share else create()
         except OSError as error:

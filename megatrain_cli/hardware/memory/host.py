@@ -21,7 +21,8 @@ _PINNED_PIECE_BYTES = GIB
 
 def pinned_pieces(tensor: torch.Tensor) -> list[slice]:
     """Cuts a part of a mapping where its registrations meet, which no one copy may cross."""
-    size, start = _PINNED_PIECE_BYTES // tensor.itemsize, int(tensor.storage_offset())
+    size = _PINNED_PIECE_BYTES // tensor.itemsize
+    start = int(tensor.storage_offset())
     cuts = range(size - start % size, len(tensor), size)
     return [slice(*ends) for ends in pairwise([0, *cuts, len(tensor)])]
 

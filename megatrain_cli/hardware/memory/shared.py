@@ -23,7 +23,10 @@ class SharedMemory:
             os.ftruncate(descriptor, most_bytes)  # only the pages that are touched take RAM
             return descriptor
 
-        self._own, self._local_rank, self._ranks, self._used = own, local_rank, ranks, 0
+        self._own = own
+        self._local_rank = local_rank
+        self._ranks = ranks
+        self._used = 0
         try:
             descriptor = share(create)
             # One mapping for all, since each holds a descriptor open.

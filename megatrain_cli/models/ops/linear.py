@@ -18,7 +18,8 @@ from megatrain_cli.models.ops.attention.saved import AttentionBuffer
 
 @torch.library.custom_op("megatrain::add_weight_gradient", mutates_args=("total",))
 def _add_weight_gradient(total: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
-    left, right = grad_output.t(), inputs
+    left = grad_output.t()
+    right = inputs
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
@@ -53,7 +54,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), total = context.saved_tensors, context.total
+        (inputs, weight) = context.saved_tensors
+        total = context.total
         # In this order, or the compiler would write `upstream` out once for each matmul.
         of_inputs = grad_output @ weight if context.needs_input_grad[0] else None
         if total is not None:
@@ -68,7 +70,8 @@ class Projection(nn.Linear):
     filled: bool
 
     def forward(self, input: Tensor) -> Tensor:
-        buffer, self.buffer = self.buffer, None
+        buffer = self.buffer
+        self.buffer = None
         if buffer is not None and buffer.shape[0] != input.shape[:-1].numel():
             buffer = None  # it does not run once for each token
         if buffer is None and self.gradient_sum is None:

@@ -58,7 +58,9 @@ def saved_copy(settings: ModelSettings, folder: Path, config_json: dict[str, Any
 
 
 def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: str) -> PreTrainedConfig:
-    path, model_type, code = found.folder / "config.json", config_json["model_type"], config_json.get("auto_map") or {}
+    path = found.folder / "config.json"
+    model_type = config_json["model_type"]
+    code = config_json.get("auto_map") or {}
     own_class = _own_class(code["AutoConfig"], found) if found.with_code and "AutoConfig" in code else None
     if own_class is None and model_type not in CONFIG_MAPPING:
         way_out = f" The model brings code of its own (auto_map). If you trust that code, {how_to_trust}."

@@ -46,11 +46,13 @@ class Location:
 
 def locate(path: str, revision: str | None = None, *, with_code: bool = False, for_weights: bool = True) -> Location:
     """`path` is an absolute folder, or else a hub id."""
-    folder, hub_id = Path(path), None
+    folder = Path(path)
+    hub_id = None
     if not folder.is_absolute():
         from megatrain_cli.models.source import hub
 
-        folder, hub_id = hub.download(path, revision, _SMALL_FILES + ["*.py"] * with_code, first_contact=True), path
+        folder = hub.download(path, revision, _SMALL_FILES + ["*.py"] * with_code, first_contact=True)
+        hub_id = path
     elif revision is not None:
         raise InputError(f"model.revision applies to hub ids, and model.path is the folder {folder}. Remove it.")
     config = _read_config(folder)

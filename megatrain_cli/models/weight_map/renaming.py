@@ -32,7 +32,8 @@ class Renamer:
         self._patterns: dict[str, str] = {}
         # The module's name for each stored tensor. In natural order, or expert 10 would land before expert 2.
         self.targets: dict[str, str] = {}
-        own, prefix = model.state_dict(), model.base_model_prefix
+        own = model.state_dict()
+        prefix = model.base_model_prefix
         for name in sorted(stored, key=dot_natural_key):
             target, pattern = rename_source_key(name, renamings, converters, prefix, own)
             if target not in own and name in own:

@@ -85,14 +85,16 @@ class TracedTensor:
         blocks = []
         for block in self._blocks:
             own = block.extents[dim]
-            first, last = max(own.start, start), min(own.start + own.length, start + length)
+            first = max(own.start, start)
+            last = min(own.start + own.length, start + length)
             if first < last:
                 extents = _with(block.extents, dim, _Extent(first - start, last - first, own.stride))
                 blocks.append(_Block(block.name, block.offset + (first - own.start) * own.stride, extents))
         return TracedTensor(_with(self.shape, dim, length), tuple(blocks))
 
     def chunk(self, chunks: int, dim: int = 0) -> list["TracedTensor"]:
-        size, step = self.shape[dim], -(-self.shape[dim] // chunks)
+        size = self.shape[dim]
+        step = -(-self.shape[dim] // chunks)
         return [self.narrow(dim, start, min(step, size - start)) for start in range(0, size, step)]
 
     @staticmethod

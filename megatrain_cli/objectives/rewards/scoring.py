@@ -222,7 +222,9 @@ class _CallError(Exception):
     """A call failed as a whole, so its row is still to be found. Failures of one `kind` have the same cause."""
 
     def __init__(self, problem: str, fix: str, kind: type | None = None) -> None:
-        self.problem, self.fix, self.kind = problem, fix, kind
+        self.problem = problem
+        self.fix = fix
+        self.kind = kind
 
 
 class _Function:

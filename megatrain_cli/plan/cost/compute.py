@@ -36,7 +36,9 @@ class _Costs:
 _COMPILED = _Costs(17, 24, 4, 32, 130, 350)
 _EAGER = _Costs(50, 270, 102, 270, 260, 640)
 # Attention's share of the matmul rate on a long row. A row costs as much as if it were _ROW_START tokens longer.
-_WHOLE_ROW_ATTENTION, _PACKED_ATTENTION, _ROW_START = 0.73, 0.43, 800
+_WHOLE_ROW_ATTENTION = 0.73
+_PACKED_ATTENTION = 0.43
+_ROW_START = 800
 _SCORE_BYTES = 40
 _TILED_ATTENTION = 0.04  # of a bf16 matmul's rate, since it runs in fp32
 _STEP_LAUNCHES = 1500
@@ -45,11 +47,15 @@ _GAP_SECONDS = 3e-4
 
 
 def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work:
-    layout, load, e = job.layout, job.workload, job.element_bytes
+    layout = job.layout
+    load = job.workload
+    e = job.element_bytes
     costs, end_costs = (_COMPILED if compiled else _EAGER for compiled in (job.layers_compiled, job.compiled))
-    flop, byte = 1e-12 / rates.matmul_tflops, 0.5e-9 / rates.device_copy_gb_per_s  # a copy reads and writes
+    flop = 1e-12 / rates.matmul_tflops
+    byte = 0.5e-9 / rates.device_copy_gb_per_s  # a copy reads and writes
     micro_batches = math.ceil(tokens / placement.micro_batch_tokens)
-    depth, widths = len(layout.layers), layout.widths
+    depth = len(layout.layers)
+    widths = layout.widths
     active, active_trained = layout.mean_active_sizes
     computed = active + layout.dense_expert_size
 
@@ -67,7 +73,8 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
     attention = tokens * _attention_seconds(job, flop, byte, cut)
     normed_or_rotated = 2 * widths.state + widths.inner_norms + 1.25 * widths.query
     traffic = tokens * (costs.gate_bytes * widths.widest + costs.norm_or_rotation_bytes * normed_or_rotated) * byte
-    size, direct = layout.trained_size_before[-1] / depth, layout.direct_layer_size / max(1, layout.trained_layer_size)
+    size = layout.trained_size_before[-1] / depth
+    direct = layout.direct_layer_size / max(1, layout.trained_layer_size)
     summing = (micro_batches * _summing_bytes(job, direct) + 12 + e) * size * byte
     traffic += micro_batches * _GAP_SECONDS * (rates.link is not None)
     reached = len(layout.backward_layers) / depth
@@ -105,8 +112,10 @@ def _summing_bytes(job: Job, direct_share: float) -> float:
 
 def _attention_seconds(job: Job, flop: float, byte: float, cut: bool) -> float:
     """For one token's forward in the average layer."""
-    layout, length = job.layout, job.workload.example_length
-    seconds, tiled = 0.0, cut and (layout.caps_scores or not job.has_flash)
+    layout = job.layout
+    length = job.workload.example_length
+    seconds = 0.0
+    tiled = cut and (layout.caps_scores or not job.has_flash)
     for window, layers in layout.layers_by_window.items():
         fits_window = window is None or window >= job.workload.longest_example
         share = _WHOLE_ROW_ATTENTION if (job.workload.whole_rows or cut) and fits_window else _PACKED_ATTENTION

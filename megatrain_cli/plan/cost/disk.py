@@ -77,8 +77,10 @@ class DiskSteps:
     """A step's traffic, by the part of the step that it falls in."""
 
     def __init__(self, job: Job, placement: Placement, passes: int) -> None:
-        spill, e = spill_of(job, placement), job.element_bytes
-        gradients, sums = e * spill.gradients * job.clipping, 4 * spill.gradients * (passes - 1)
+        spill = spill_of(job, placement)
+        e = job.element_bytes
+        gradients = e * spill.gradients * job.clipping
+        sums = 4 * spill.gradients * (passes - 1)
         reading = Traffic(read=8 * spill.moments + gradients)
         moments = Traffic(written=8 * spill.moments)
         self._update = reading + Traffic(4 * spill.gradients, 4 * spill.gradients)
@@ -88,13 +90,13 @@ class DiskSteps:
         else:
             self._update += moments
         # Each rank reads the weights for itself, and those from other machines are written first.
-        uploads, received = (
-            e * spill.weights * job.topology.per_machine,
-            e * spill.gradients * (job.topology.machines - 1),
-        )
+        uploads = e * spill.weights * job.topology.per_machine
+        received = e * spill.gradients * (job.topology.machines - 1)
         self._first_uploads = Traffic(uploads + received, received)
         self._other_transfers = Traffic((2 * passes - 1) * uploads + sums, gradients + sums)
-        self._job, self._spill, self._passes = job, spill, passes
+        self._job = job
+        self._spill = spill
+        self._passes = passes
 
     @property
     def traffic(self) -> Traffic:
@@ -102,7 +104,8 @@ class DiskSteps:
 
     def wait(self, rates: DiskRates, step: float, forward: float, backward: float) -> float:
         """The times are without the disk: of the step, and of the two halves of its first walk."""
-        layout, spill = self._job.layout, self._spill
+        layout = self._job.layout
+        spill = self._spill
         transfers = self._other_transfers.seconds(rates)
         # A transfer runs one unit ahead, so only the arithmetic of the units on disk hides it.
         wait = max(0.0, transfers - (step - forward) * spill.weights / layout.size)

@@ -11,7 +11,8 @@ def model_flops(layout: ModelLayout, lengths: Sequence[int]) -> int:
     A token earns only for the experts that it is routed to, and a frozen matrix not for its own gradient.
     """
     matrices = (2 + layout.head_matrix_trains) * layout.vocab_size * layout.hidden_size
-    scores, squares = 0, {window: _squares(lengths, window) for window in set(layout.windows)}
+    scores = 0
+    squares = {window: _squares(lengths, window) for window in set(layout.windows)}
     for index, ((active, trained), window) in enumerate(zip(layout.active_sizes, layout.windows, strict=True)):
         backward = index in layout.backward_layers
         matrices += (1 + backward) * active + trained

@@ -50,12 +50,16 @@ BYTES_MAPPED = 512
 
 
 def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str, int]:
-    layout, split, ends = job.layout, job.splits_steps(placement), placement.end_sizes(job.layout)
-    resident, trained = placement.resident_size(layout), placement.resident_trained_size(layout)
+    layout = job.layout
+    split = job.splits_steps(placement)
+    ends = placement.end_sizes(job.layout)
+    resident = placement.resident_size(layout)
+    trained = placement.resident_trained_size(layout)
     slots = min(job.topology.layer_slots, len(layout.layers) - placement.resident_layers) * layout.layer_size
     slots += ends.slot + PART_SLOTS * ends.part
     sum_slot = layout.sum_slot_size * ((split and trained < layout.trained_size) or ends.waiting_sum > 0)
-    on_host, each_input = placement.inputs_on_host(layout), input_bytes(job, placement.pass_tokens)
+    on_host = placement.inputs_on_host(layout)
+    each_input = input_bytes(job, placement.pass_tokens)
     # One more than the layers: the last layer's output, which then carries the gradient back.
     inputs = len(layout.layers) + 1 - on_host.stop + min(on_host.stop, SAVED_SLOTS)
     # Also for what is on disk, so that moving it there changes nothing on the device.
@@ -82,7 +86,9 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
 
 def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: int) -> dict[str, int]:
     """Of the machine that holds the most, with all its ranks."""
-    layout, e, ranks = job.layout, job.element_bytes, job.topology.per_machine
+    layout = job.layout
+    e = job.element_bytes
+    ranks = job.topology.per_machine
     trained = layout.trained_size - placement.resident_trained_size(layout)
     state = _fullest(_state_in_ram(job, placement, own) for own in machine_shards(layout, job.topology.machines))
     held = {
@@ -122,7 +128,8 @@ def _fullest(machines: Iterable[dict[str, int]]) -> dict[str, int]:
 
 
 def _state_in_ram(job: Job, placement: Placement, shard: MachineShard) -> dict[str, int]:
-    layout, on_disk = job.layout, _state_on_disk(job, placement, shard)
+    layout = job.layout
+    on_disk = _state_on_disk(job, placement, shard)
     streamed = layout.size - placement.resident_size(layout)
     kept, trained = shard.sizes(placement.resident_layers, placement.streamed_ends(layout))
     waiting = _waiting_bytes(job, placement) * (layout.embedding in shard.units)
@@ -225,7 +232,9 @@ def _kept_on_host_bytes(job: Job, placement: Placement) -> int:
 
 def _working_bytes(job: Job, budgets: Budgets, placement: Placement, ends: EndSizes) -> int:
     """What comes and goes. The phases take turns, so the largest counts."""
-    layout, micro_batch, widths = job.layout, placement.micro_batch_tokens, job.layout.widths
+    layout = job.layout
+    micro_batch = placement.micro_batch_tokens
+    widths = job.layout.widths
     # The forward walk carries its hidden states in fp32 as well.
     stream = 4 * placement.pass_tokens * widths.state
     looked_up = placement.pass_tokens * ends.looked_up
@@ -255,7 +264,9 @@ def _working_bytes(job: Job, budgets: Budgets, placement: Placement, ends: EndSi
 
 def _activation_bytes(job: Job, micro_batch: int) -> int:
     """At the peak of a layer's backward, which is in the feed-forward block: six tensors of its width are alive."""
-    layout, longest, e = job.layout, min(job.workload.longest_example, micro_batch), job.element_bytes
+    layout = job.layout
+    longest = min(job.workload.longest_example, micro_batch)
+    e = job.element_bytes
     widths = layout.widths
     a_token = e * (widths.matrices + 3 * (widths.widest - layout.hidden_size) + widths.inner_norms)
     if not job.layers_compiled:  # the norms keep fp32 tensors
@@ -272,7 +283,9 @@ def _activation_bytes(job: Job, micro_batch: int) -> int:
 
 def _cut_row_bytes(job: Job, micro_batch: int) -> int:
     """Attention's inputs and output, which outlive it there, and its workspace."""
-    layout, longest, e = job.layout, job.workload.longest_example, job.element_bytes
+    layout = job.layout
+    longest = job.workload.longest_example
+    e = job.element_bytes
     if longest <= micro_batch:
         return 0
     keys = min(longest, max([KEY_BLOCK, *(own + micro_batch for own in layout.layers_by_window if own is not None)]))
@@ -283,7 +296,9 @@ def _cut_row_bytes(job: Job, micro_batch: int) -> int:
 
 
 def backward_bytes(job: Job, micro_batch: int, ends: EndSizes) -> int:
-    layout, e, activations = job.layout, job.element_bytes, _activation_bytes(job, micro_batch)
+    layout = job.layout
+    e = job.element_bytes
+    activations = _activation_bytes(job, micro_batch)
     # The weights' gradients come late, into what has been freed. Large ones may find no hole that is large enough.
     gradients = e * (layout.trained_layer_size - layout.direct_layer_size * job.direct_sums)
     early = min(gradients, e * layout.largest_matrix) * (not job.layers_compiled)
@@ -295,7 +310,9 @@ def backward_bytes(job: Job, micro_batch: int, ends: EndSizes) -> int:
 
 
 def head_bytes(job: Job, chunk: int, ends: EndSizes) -> int:
-    layout, e, logits = job.layout, job.element_bytes, chunk * ends.logits
+    layout = job.layout
+    e = job.element_bytes
+    logits = chunk * ends.logits
     gradient = e * min(ends.head_sum, layout.dense_head_size - layout.direct_head_size * job.direct_sums)
     if job.compiled:  # the logits turn into their own gradient, in place
         transient = e * logits + gradient + 3 * e * chunk * layout.widths.state

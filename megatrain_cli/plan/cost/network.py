@@ -18,13 +18,16 @@ def exchange_wait(
     job: Job, placement: Placement, rates: ExchangeRates, work: Work, passes: int, update: float
 ) -> float:
     """`update` is what the forward walk waits for the optimizer, which hides as much of the weights' journey."""
-    layout, topology = job.layout, job.topology
+    layout = job.layout
+    topology = job.topology
     # Seconds for one parameter.
     summing = 4 * (1 - 1 / topology.per_machine) * _pace(rates.gpu_link_gb_per_s) + 4 * _pace(rates.network_gb_per_s)
     sending = job.element_bytes * rounds_of_a_broadcast(topology) * _pace(rates.weights_gb_per_s)
 
     # A sum that every GPU needs goes out and comes back.
-    depth, resident, streamed = len(layout.layers), placement.resident_layers, placement.streamed_ends(layout)
+    depth = len(layout.layers)
+    resident = placement.resident_layers
+    streamed = placement.streamed_ends(layout)
     layer = summing * layout.trained_size_before[-1] / depth
     ends = summing * sum(unit.trained_size * (1 if unit in streamed else 2) for unit in layout.ends)
     # The next layer's backward hides a layer's. Nothing hides the last one's, or those of the ends.

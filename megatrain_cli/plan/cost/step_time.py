@@ -51,7 +51,8 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     sampling = sampling_seconds(job, placement, rates)
     if not placement.moments_on_disk + placement.weights_on_disk:
         return replace(step, sampling=sampling) if sampling else step
-    disk, depth = DiskSteps(job, placement, passes), len(job.layout.layers)
+    disk = DiskSteps(job, placement, passes)
+    depth = len(job.layout.layers)
     forward = depth * work.forward + step.optimizer_wait * job.clipping
     wait = disk.wait(rates.disk, step.seconds, forward, work.ends + depth * work.backward) if rates.disk else 0.0
     return replace(step, disk_wait=wait, disk_traffic=disk.traffic, sampling=sampling)
@@ -61,7 +62,8 @@ def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
     """Each updates the units that it keeps, and the one with the most sets the pace."""
     if job.topology.machines == 1:
         return rates
-    ends, shards = placement.streamed_ends(job.layout), machine_shards(job.layout, job.topology.machines)
+    ends = placement.streamed_ends(job.layout)
+    shards = machine_shards(job.layout, job.topology.machines)
     shares = [own.sizes(placement.resident_layers, ends)[1] for own in shards]
     gain = sum(shares) / max(shares) if any(shares) else 1
     return replace(
@@ -72,7 +74,8 @@ def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
 
 
 def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, passes: int) -> StepTime:
-    layout, tokens = job.layout, job.workload.tokens / passes
+    layout = job.layout
+    tokens = job.workload.tokens / passes
     compute = work.between_steps + passes * (work.ends + len(layout.layers) * (work.forward + work.backward))
     # The balancing loss needs the whole step's routing first.
     compute += (passes - 1) * len(layout.layers) * work.forward * job.balancing
@@ -94,7 +97,11 @@ class _Pipeline:
     def __init__(self, job: Job, placement: Placement, rates: Rates, work: Work, tokens: float, passes: int) -> None:
         assert rates.link is not None
         layout = job.layout
-        self._job, self._rates, self._link, self._work, self._passes = job, rates, rates.link, work, passes
+        self._job = job
+        self._rates = rates
+        self._link = rates.link
+        self._work = work
+        self._passes = passes
         self._layer = layout.size_before[-1] / len(layout.layers)
         ends = placement.streamed_ends(layout)
         self._embedding, self._head = (unit.size * (unit in ends) for unit in (layout.embedding, layout.head))
@@ -103,12 +110,15 @@ class _Pipeline:
         self._in_parts = (job.element_bytes * self._embedding + 4 * placement.end_sizes(layout).waiting_sum) * bool(
             placement.part_size
         )
-        depth, resident = len(layout.layers), placement.resident_layers
+        depth = len(layout.layers)
+        resident = placement.resident_layers
         # Only this share of what is streamed has a gradient and an update.
         streamed = layout.size - placement.resident_size(layout)
         self._trained = (layout.trained_size - placement.resident_trained_size(layout)) / max(1, streamed)
-        self._streamed, self._starts_streamed = depth - resident, resident == 0
-        inputs, keeping = placement.inputs_on_host(layout), placement.kept_on_host(layout)
+        self._streamed = depth - resident
+        self._starts_streamed = resident == 0
+        inputs = placement.inputs_on_host(layout)
+        keeping = placement.kept_on_host(layout)
         kept = range(keeping[0], keeping[-1] + 1) if keeping else range(0)
         each_input = input_bytes(job, int(tokens))
         each_kept = tokens * placement.kept_width(layout) * job.element_bytes * len(keeping) / max(1, len(kept))
@@ -124,7 +134,9 @@ class _Pipeline:
         self._saved = sum(count * saved for count, _, saved in self._kinds)
 
     def seconds(self, with_optimizer: bool) -> float:
-        job, work, e = self._job, self._work, self._job.element_bytes
+        job = self._job
+        work = self._work
+        e = self._job.element_bytes
         update = self._update if with_optimizer else lambda *_: 0.0
         forward = sum(count * max(work.forward, self._crossing(e * size, saved)) for count, size, saved in self._kinds)
         # Nothing hides the first upload of a walk, nor the last download.
@@ -154,10 +166,12 @@ class _Pipeline:
     def _backward(self, first: bool, last: bool, updating: bool) -> float:
         e = self._job.element_bytes
         # The sum that one walk leaves to the next goes both ways through a single slot.
-        sum_up, sum_down = 4 * self._trained * (not first), 4 * self._trained * (not last)
+        sum_up = 4 * self._trained * (not first)
+        sum_down = 4 * self._trained * (not last)
         total = self._crossing(sum_up * self._ends, 0) + self._crossing(0, sum_down * self._ends)
         for count, size, saved in self._kinds:
-            up, down = (e + sum_up) * size + saved, (sum_down or e * self._trained) * size
+            up = (e + sum_up) * size + saved
+            down = (sum_down or e * self._trained) * size
             in_turn = self._crossing(sum_up * size, 0) + self._crossing(0, sum_down * size)
             total += count * max(self._work.backward, self._crossing(up, down), in_turn)
         if updating:
@@ -166,20 +180,24 @@ class _Pipeline:
         return total
 
     def _crossing(self, up: float, down: float) -> float:
-        both, link = min(up, down), self._link
+        both = min(up, down)
+        link = self._link
         return (both / link.duplex_gb_per_s + (up - both) / link.h2d_gb_per_s + (down - both) / link.d2h_gb_per_s) / 1e9
 
     def _update(self, parameters: float, bytes_crossing: float) -> float:
         """The link and the optimizer share the host's memory."""
-        alone, shared = self._rates.optimizer_gparams_per_second, self._rates.optimizer_gparams_per_second_link_busy
+        alone = self._rates.optimizer_gparams_per_second
+        shared = self._rates.optimizer_gparams_per_second_link_busy
         link_seconds = bytes_crossing / (2e9 * self._link.duplex_gb_per_s)
         parameters *= _PASS_SHARE if self._job.clipping else 1
         return self._trained * parameters / (alone * 1e9) + link_seconds * max(0.0, 1 - shared / alone)
 
     def link_busy(self) -> float:
-        e, passes = self._job.element_bytes, self._passes
+        e = self._job.element_bytes
+        passes = self._passes
         parameters = self._streamed * self._layer + self._ends
         both_ways = passes * self._saved + 4 * (passes - 1) * parameters * self._trained
         uploads = 2 * self._streamed * self._layer + self._ends + self._embedding * (not self._job.layout.tied)
-        up, down = passes * e * uploads + both_ways, e * parameters * self._trained + both_ways
+        up = passes * e * uploads + both_ways
+        down = e * parameters * self._trained + both_ways
         return max(self._crossing(up, 0), self._crossing(0, down))

@@ -44,7 +44,8 @@ def plan_decode_batches(job: Decoder, lengths: Sequence[int], device_bytes: int,
     """In the prompts' order. A sequence that does not fit even alone gets a wave all the same."""
     # Much past the size of the weights, a cache that crosses the link costs more than a further wave would.
     weights = job.element_bytes * job.layout.size
-    decode_batches, start = [], 0
+    decode_batches = []
+    start = 0
 
     def too_many(count: int) -> bool:
         decode_batch = decode_batch_of(job, lengths, range(start, start + count), device_bytes)
@@ -69,7 +70,8 @@ def decode_batch_of(job: Decoder, lengths: Sequence[int], sequences: range, devi
         for window in set(job.layout.windows)
     }
     cache = [by_window[window] for window in job.layout.windows]
-    slots, working = 2 * CACHE_SLOTS * max(map(max, by_window.values())), _working_bytes(job, shapes)
+    slots = 2 * CACHE_SLOTS * max(map(max, by_window.values()))
+    working = _working_bytes(job, shapes)
     staying = list(accumulate(map(sum, reversed(cache)), initial=0))[::-1]
     needs = [int(_FRAGMENTATION * (working + own)) + slots * bool(count) for count, own in enumerate(staying)]
     on_host = next((count for count, need in enumerate(needs) if need <= device_bytes), needs.index(min(needs)))
@@ -79,8 +81,10 @@ def decode_batch_of(job: Decoder, lengths: Sequence[int], sequences: range, devi
 def _groups(job: Decoder, lengths: Sequence[int], sequences: range) -> list[list[int]]:
     groups: list[list[int]] = []
     for sequence in sorted(sequences, key=lambda sequence: -lengths[sequence]):
-        group, new = groups[-1] if groups else [], job.max_new_tokens
-        width, rows = lengths[group[0]] if group else 0, len(group) + 1
+        group = groups[-1] if groups else []
+        new = job.max_new_tokens
+        width = lengths[group[0]] if group else 0
+        rows = len(group) + 1
         alike = (
             2 * (lengths[sequence] + new) >= width + new if job.decode_config.padding else lengths[sequence] == width
         )
@@ -98,18 +102,23 @@ def _fed(job: Decoder, prompt: int) -> int:
 
 
 def _cache_bytes(job: Decoder, window: int | None, prompt: int) -> int:
-    widths, length = job.layout.widths, prompt + job.max_new_tokens
+    widths = job.layout.widths
+    length = prompt + job.max_new_tokens
     keys = 2 * widths.widest_key * job.element_bytes * (length if window is None else min(length, window))
     recurrent = 4 * widths.recurrent_state * (window == 0 or 0 not in job.layout.windows)
     return (keys + recurrent) * job.cached
 
 
 def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
-    layout, widths, e, eager = job.layout, job.layout.widths, job.element_bytes, job.decode_config.attention == "eager"
+    layout = job.layout
+    widths = job.layout.widths
+    e = job.element_bytes
+    eager = job.decode_config.attention == "eager"
     a_token = e * (4 * widths.widest + 2 * widths.query) + 16 * (widths.state + widths.query) + 128 * widths.recurrent
     held = passing = 0
     for rows, prompt in shapes:
-        fed, length = _fed(job, prompt), prompt + job.max_new_tokens
+        fed = _fed(job, prompt)
+        length = prompt + job.max_new_tokens
         # An unpadded prompt within every window needs no mask.
         masked = eager or rows > 1 or any(window and window < fed for window in layout.layers_by_window)
         masks = len(layout.layers_by_window) * fed * (4 if eager else 1) * masked
@@ -127,8 +136,11 @@ def seconds_to_generate(
     job: Decoder, decode_batch: DecodeBatch, prompt: float, streamed_bytes: int, rates: Rates
 ) -> float:
     """If every sequence runs to its end. The constants are estimates."""
-    layout, e, new = job.layout, job.element_bytes, job.max_new_tokens
-    sequences, depth = sum(map(len, decode_batch.groups)), len(layout.layers)
+    layout = job.layout
+    e = job.element_bytes
+    new = job.max_new_tokens
+    sequences = sum(map(len, decode_batch.groups))
+    depth = len(layout.layers)
     a_token = 2 * (depth * layout.mean_active_sizes[0] + layout.vocab_size * layout.hidden_size) / rates.matmul_tflops
     filled = (prompt + new / 2) / (prompt + new)
     repeated = 2 + 2 * layout.widths.query / layout.widths.widest_key

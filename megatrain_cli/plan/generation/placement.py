@@ -47,14 +47,17 @@ def units_within(layout: ModelLayout, candidates: Sequence[Unit], element_bytes:
 
 def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> GenerationPlan:
     """The cache comes first on the device, and the weights take what is left. On the CPU, the device is all of RAM."""
-    layout, e = job.layout, job.element_bytes
+    layout = job.layout
+    e = job.element_bytes
     weights = weight_bytes(layout.units, e)
     program = budgets.host_bytes_in_use + library_bytes(budgets) + _LOADING_BYTES + weights // BYTES_MAPPED
     ram = int(_USED_SHARE * budgets.host_bytes) - program
     runtime = budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH + 2 * weights // BYTES_MAPPED
-    device, host = (int(_USED_SHARE * budgets.device_bytes) - runtime - budgets.device_reserve, ram)
+    device = int(_USED_SHARE * budgets.device_bytes) - runtime - budgets.device_reserve
+    host = ram
     if not budgets.on_gpu:
-        device, host = ram, 0
+        device = ram
+        host = 0
     elif budgets.unified:
         device = min(device, ram - runtime - budgets.device_reserve)
         host = ram - runtime - budgets.device_reserve - device
@@ -67,17 +70,16 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
         own = job
         while True:
             decode_batches = plan_decode_batches(own, lengths, room, max(0, host - weights))
-            used, cached = (
-                max(decode_batch.device_bytes for decode_batch in decode_batches),
-                max(decode_batch.host_bytes for decode_batch in decode_batches),
-            )
+            used = max(decode_batch.device_bytes for decode_batch in decode_batches)
+            cached = max(decode_batch.host_bytes for decode_batch in decode_batches)
             if used <= room or own.group_tokens <= _SMALLEST_GROUP:
                 break
             own = replace(own, group_tokens=own.group_tokens // 2)
         resident = list(layout.units)
         if weights > device - used:
             resident = units_within(layout, resident, e, device - used - slots)
-        streamed, on_disk = [unit for unit in layout.units if unit not in resident], []
+        streamed = [unit for unit in layout.units if unit not in resident]
+        on_disk = []
         while disk and streamed and weight_bytes(streamed, e) + cached > host:
             on_disk.append(streamed.pop())
         if used <= room and weight_bytes(streamed, e) + cached <= host and weight_bytes(on_disk, e) <= disk:
@@ -86,7 +88,8 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
 
 
 def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
-    layout, e = plan.decoder.layout, plan.decoder.element_bytes
+    layout = plan.decoder.layout
+    e = plan.decoder.element_bytes
     streamed = [unit for unit in layout.units if unit not in (*plan.resident, *plan.on_disk)]
     places = {
         "on the GPU" if on_gpu else "in RAM": plan.resident,
@@ -94,10 +97,8 @@ def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
         "on disk": plan.on_disk,
     }
     weights = ", ".join(f"{format_bytes(weight_bytes(units, e))} {place}" for place, units in places.items() if units)
-    most, cached = (
-        max(sum(map(len, decode_batch.groups)) for decode_batch in plan.decode_batches),
-        max(decode_batch.host_bytes for decode_batch in plan.decode_batches),
-    )
+    most = max(sum(map(len, decode_batch.groups)) for decode_batch in plan.decode_batches)
+    cached = max(decode_batch.host_bytes for decode_batch in plan.decode_batches)
     cache = f", with {format_bytes(cached)} of cache in RAM" * bool(cached)
     return f"Weights: {weights}. Up to {counted(most, 'sequence')} at a time{cache}."
 

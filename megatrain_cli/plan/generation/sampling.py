@@ -38,10 +38,8 @@ def with_cache_on_host(job: Job, placement: Placement, spare_ram: int) -> Placem
 def sampling_seconds(job: Job, placement: Placement, rates: Rates) -> float:
     if job.sampling is None:
         return 0.0
-    decode_batches, prompt = (
-        decode_batches_of(job, placement),
-        max(1.0, job.workload.example_length - job.sampling.max_new_tokens),
-    )
+    decode_batches = decode_batches_of(job, placement)
+    prompt = max(1.0, job.workload.example_length - job.sampling.max_new_tokens)
     held = placement.sampling_bytes - max(decode_batch.device_bytes for decode_batch in decode_batches)
     streamed = max(0, job.element_bytes * (job.layout.size - placement.resident_size(job.layout)) - max(0, held))
     return sum(

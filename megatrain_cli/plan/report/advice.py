@@ -31,7 +31,8 @@ def settings_that_fit(job: Job, budgets: Budgets, closest: Plan) -> list[str]:
     if smaller := _smaller_steps(job, budgets):
         found.append(smaller)
     if len(found) == 1 and switches:
-        together, settings = job, [setting for setting, _ in switches]
+        together = job
+        settings = [setting for setting, _ in switches]
         for _, change in switches:
             together = replace(together, **change)
         if make_plan(together, budgets).fits:
@@ -75,7 +76,8 @@ def _with_steps_of(job: Job, tokens: int) -> Job:
     longest = min(load.longest_example, tokens)
     least_pass = min(load.least_pass, 2 * longest)
     # A rank's share exceeds the mean by less than an item.
-    item, mean = max(longest, least_pass), math.ceil(tokens / job.topology.size)
+    item = max(longest, least_pass)
+    mean = math.ceil(tokens / job.topology.size)
     share = min(tokens, math.ceil(mean / item) * item if load.whole_rows else mean + item)
     changed = replace(
         load,

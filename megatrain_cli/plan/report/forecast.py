@@ -106,7 +106,8 @@ class Pace:
 
 def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan, disk_gb_per_s: float | None) -> Pace:
     """With no rate for the disk, saving is left out."""
-    step, steps = step_time(job, plan.placement, rates), max(1, len(disk.job.steps))
+    step = step_time(job, plan.placement, rates)
+    steps = max(1, len(disk.job.steps))
     waiting, finishing = saving_seconds(disk.job, step.seconds, disk_gb_per_s) if disk_gb_per_s else (0.0, 0.0)
     hiding_tokens = tokens_that_hide_streaming(job, budgets, rates) if budgets.on_gpu and not job.sampling else None
     # A forward walk is about a quarter of a step's work.

@@ -8,8 +8,11 @@ from megatrain_cli.quantities import counted, format_bytes
 
 
 def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
-    layout, placement = job.layout, plan.placement
-    depth, resident, saved = len(layout.layers), placement.resident_layers, len(placement.inputs_on_host(layout))
+    layout = job.layout
+    placement = plan.placement
+    depth = len(layout.layers)
+    resident = placement.resident_layers
+    saved = len(placement.inputs_on_host(layout))
     on_device = [f"the {unit.name}" for unit in placement.resident_ends(layout)]
     on_device += [f"{resident} of {counted(depth, 'layer')}"] * bool(resident)
     if placement.resident_size(layout) == layout.size:
@@ -20,7 +23,8 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         kinds = "moments" + " and weights" * bool(placement.weights_on_disk)
         on_gpu = f"{', '.join(on_device)} on the GPU; " * bool(on_device)
         state = f"{on_gpu}{format_bytes(plan.disk_bytes)} of {kinds} on disk; the rest in RAM"
-    kept, on_host = len(placement.layers_kept(layout)), len(placement.kept_on_host(layout))
+    kept = len(placement.layers_kept(layout))
+    on_host = len(placement.kept_on_host(layout))
     activations = [f"kept in {kept} of {counted(depth, 'layer')}"] * bool(kept)
     output = "attention's output" if placement.keeps_attention else "one projection's output"
     activations += [f"{output} on the host for {on_host} of {counted(depth, 'layer')}"] * bool(on_host)

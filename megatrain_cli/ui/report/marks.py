@@ -26,12 +26,14 @@ def draw_line(axes: Axes, steps: Column, values: Column, colour: str, label: str
     known = ~np.isnan(values)
     if not known.any():
         return
-    steps, values = steps[known], values[known]
+    steps = steps[known]
+    values = values[known]
     dots = "o" if len(steps) <= _MOST_DOTS else ""
     axes.plot(means(steps), means(values), color=colour, label=label, marker=dots, markersize=4, linewidth=1.5)
     if (length := stretch(len(steps))) > 1:
         starts = np.arange(0, len(steps), length)
-        least, greatest = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        least = np.minimum.reduceat(values, starts)
+        greatest = np.maximum.reduceat(values, starts)
         axes.fill_between(means(steps), least, greatest, color=colour, alpha=0.25, linewidth=0.7)
 
 

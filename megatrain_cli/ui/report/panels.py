@@ -18,7 +18,9 @@ from megatrain_cli.ui.results import EACH_REWARD
 Panel = Callable[[Axes, Curves], None]
 Several = Callable[[dict[str, str], Axes, Curves], None]  # takes each field's label first
 
-_BLUE, _ORANGE, _GREEN = "tab:blue", "tab:orange", "tab:green"
+_BLUE = "tab:blue"
+_ORANGE = "tab:orange"
+_GREEN = "tab:green"
 _SLOW_START = 2  # times the usual step
 _WIDE_RANGE = 30  # greatest over least, from which an axis is logarithmic
 
@@ -148,7 +150,8 @@ def _waits(axes: Axes, curves: Curves) -> None:
         say_instead(axes, "Not measured")
         return
     timed = _timed_steps(axes, curves)
-    steps, seconds = curves.columns["step"][timed], curves.columns["seconds"][timed]
+    steps = curves.columns["step"][timed]
+    seconds = curves.columns["seconds"][timed]
     edges = np.append(steps[:: stretch(len(steps))], steps[-1] + 1) - 0.5
     below = np.zeros(len(edges) - 1)
     for cause, waited in curves.wait_seconds.items():

@@ -62,7 +62,8 @@ def draw_report(name: str, curves: Curves) -> Figure:
     figure.set_layout_engine("constrained", h_pad=0.1, w_pad=0.12)
     shown = pen_for("utf-8").shortened(drawable(name), _NAME_WIDTH)
     figure.suptitle(f"{shown}\n{_describe(curves)}", fontsize="x-large", linespacing=1.5)
-    first, last = curves.columns["step"].min(), curves.columns["step"].max()
+    first = curves.columns["step"].min()
+    last = curves.columns["step"].max()
     margin = max(0.5, 0.02 * (last - first))
     for number, (title, draw) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, _COLUMNS, number, xlabel="step", xlim=(first - margin, last + margin))

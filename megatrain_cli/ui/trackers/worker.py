@@ -27,7 +27,8 @@ class Tracker(Protocol):
 
 def main(name: str) -> None:
     # Moved to descriptors that the library and its own processes know nothing of.
-    messages, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    messages = os.fdopen(os.dup(0))
+    replies = os.fdopen(os.dup(1), "w")
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(nothing, 1)

@@ -27,7 +27,8 @@ class RowKeys:
 
     def __init__(self, tokens: int, key_width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.noting = False  # a call is only to leave its keys and values here
-        self._tokens, self.key_width = tokens, key_width
+        self._tokens = tokens
+        self.key_width = key_width
         self._values = torch.empty(2 * tokens * key_width, dtype=dtype, device=device)
         self._gradients = torch.empty_like(self._values, dtype=torch.float32)
 
@@ -74,7 +75,8 @@ def attend_in_pieces(
     if piece.row.noting:
         raise KeysNoted
     if kept is not None and filled:
-        output, logs = kept.output, kept.lse
+        output = kept.output
+        logs = kept.lse
     else:
         with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
             output, logs = _forward(used[0], row, sinks, piece, scoring)
@@ -105,18 +107,21 @@ class _Attended(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, known: Any) -> Tensor:
-        context.known, context.sinks = known, None if sinks is None else sinks.detach()
+        context.known = known
+        context.sinks = None if sinks is None else sinks.detach()
         output: Tensor = known[1].clone()  # the model may change it in place
         return output
 
     @staticmethod
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         query, output, logs, (keys, values, of_keys, of_values), piece, scoring = context.known
-        own, grad_output = slice(piece.start, piece.start + len(query)), grad_output.contiguous()
+        own = slice(piece.start, piece.start + len(query))
+        grad_output = grad_output.contiguous()
         if own.stop == piece.row_length:
             of_keys.zero_()
             of_values.zero_()
-        of_query, of_sinks = torch.zeros_like(query, dtype=torch.float32), None
+        of_query = torch.zeros_like(query, dtype=torch.float32)
+        of_sinks = None
         for block in _blocks(piece, len(query), scoring):
             parts = block.backward([grad_output, query, keys[block.keys], values[block.keys], output], logs)
             for total, part in zip((of_query, of_keys[block.keys], of_values[block.keys]), parts, strict=True):
@@ -145,7 +150,8 @@ class _Block:
         return kernels.flash_forward(inputs, _one_document(inputs), self.causal, self.reach, self.scoring.scale)
 
     def backward(self, tensors: Sequence[Tensor], logs: Tensor) -> list[Tensor]:
-        inputs, scale = tensors[1:4], self.scoring.scale
+        inputs = tensors[1:4]
+        scale = self.scoring.scale
         if not self._fused(inputs):
             return self._tiled().backward(tensors, logs)
         if self.recurs and kernels.cudnn_takes(inputs, 1, self.causal):
@@ -162,18 +168,23 @@ class _Block:
 
 def _blocks(piece: Piece, queries: int, scoring: Scoring) -> Iterator[_Block]:
     """A kernel's workspace grows with its keys, so it never gets a whole row's."""
-    start, stop, window = piece.start, piece.start + queries, scoring.window
+    start = piece.start
+    stop = piece.start + queries
+    window = scoring.window
     if window is not None and window < stop:
         yield _Block(slice(max(0, start - window + 1), stop), True, window - 1, False, scoring)
         return
-    recurs, size = queries == piece.size, piece.size * max(1, KEY_BLOCK // piece.size)
+    recurs = queries == piece.size
+    size = piece.size * max(1, KEY_BLOCK // piece.size)
     yield _Block(slice(start, stop), True, -1, recurs, scoring)
     for first in range(0, start, size):
         yield _Block(slice(first, min(first + size, start)), False, -1, recurs, scoring)
 
 
 def _one_document(inputs: Sequence[Tensor]) -> kernels.Boundaries:
-    queries, keys, device = len(inputs[0]), len(inputs[1]), inputs[0].device
+    queries = len(inputs[0])
+    keys = len(inputs[1])
+    device = inputs[0].device
     # Made on the device: a copy from the host would wait for it.
     ends = [torch.arange(0, count + 1, count, dtype=torch.int32, device=device) for count in (queries, keys)]
     return ends[0], ends[1], queries, keys

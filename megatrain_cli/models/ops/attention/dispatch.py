@@ -92,11 +92,14 @@ def attend(
     """Takes [rows, heads, columns, head size], and returns [rows, columns, heads, head size]. `s_aux` is the sinks."""
     assert attention_mask is None, "the model makes a mask of its own"
     rows, heads, columns, head_size = query.shape
-    value_size, window = value.shape[-1], sliding_window
+    value_size = value.shape[-1]
+    window = sliding_window
     scaling = head_size**-0.5 if scaling is None else scaling
     # A rotation or a norm leaves them in fp32.
     dtype = torch.get_autocast_dtype(query.device.type) if torch.is_autocast_enabled(query.device.type) else value.dtype
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    query = query.to(dtype)
+    key = key.to(dtype)
+    value = value.to(dtype)
     fusable = head_size % 8 == 0 and value_size <= head_size <= documents.widest_flash_head
     if documents.piece is not None:
         assert dropout == 0 and not documents.reference
@@ -132,7 +135,8 @@ def attend(
         others |= {"scaling": scaling, "dropout": dropout, "sliding_window": window, "softcap": softcap, "s_aux": s_aux}
         packed = _each_document(_reference, query, key, value, documents, module, window, others)
     elif flash and dropout == 0:
-        bounds, longest = documents.boundaries, documents.longest.shape[0]
+        bounds = documents.boundaries
+        longest = documents.longest.shape[0]
         reach = (-1 if window is None else window - 1, 0)
         packed = varlen_attn(
             query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=reach, **_GROUPED_QUERIES
@@ -152,7 +156,8 @@ def _in_pieces(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, documents: Documents, *scoring: Any
 ) -> Tensor:
     assert documents.piece is not None
-    (_, heads, tokens, head_size), value_size = query.shape, value.shape[-1]
+    (_, heads, tokens, head_size) = query.shape
+    value_size = value.shape[-1]
     buffer = documents.kept.take(tokens, heads, key.shape[1], head_size)
     if value_size < head_size:
         value = pad(value, (0, head_size - value_size))
@@ -169,7 +174,8 @@ def _each_document(
     attention: Callable[..., Tensor], queries: Tensor, keys: Tensor, values: Tensor, documents: Documents, *rest: Any
 ) -> Tensor:
     """`attention` takes and returns [1, heads, tokens, head size]."""
-    outputs, lengths = [], documents.boundaries_on_host.diff().tolist()
+    outputs = []
+    lengths = documents.boundaries_on_host.diff().tolist()
     for parts in zip(*(part.split(lengths) for part in (queries, keys, values)), strict=True):
         outputs.append(attention(*(part.transpose(0, 1)[None] for part in parts), *rest)[0].transpose(0, 1))
     return torch.cat(outputs)

@@ -83,9 +83,11 @@ def small_block_options(head_size: int, dtype: torch.dtype) -> dict[str, int]:
     if dtype == torch.float32 or head_size > 256:
         outer, inner = (32, 16) if head_size <= 64 else (16, 16)
     elif head_size > 128:
-        outer, inner = 32, 16
+        outer = 32
+        inner = 16
     elif head_size > 64:
-        outer, inner = 64, 32
+        outer = 64
+        inner = 32
     else:
         return {}
     # Each kernel holds an outer block and loops over inner ones. Every further stage would hold another inner block.

@@ -38,7 +38,8 @@ def cudnn_forward(inputs: Sequence[Tensor], rows: int, causal: bool, scale: floa
 def cudnn_backward(tensors: Sequence[Tensor], logs: Tensor, rows: int, causal: bool, scale: float) -> list[Tensor]:
     parts = [in_rows(part, rows) for part in tensors]
     logs = logs.view(len(logs), rows, -1, 1).transpose(0, 1).clone(memory_format=torch.contiguous_format)
-    no_dropout, no_mask_or_lengths = logs.new_empty(2, dtype=torch.int64), (None, None, None)
+    no_dropout = logs.new_empty(2, dtype=torch.int64)
+    no_mask_or_lengths = (None, None, None)
     columns = parts[1].shape[2], parts[2].shape[2]
     gradients = _aten._scaled_dot_product_cudnn_attention_backward(
         *parts, logs, *no_dropout, *no_mask_or_lengths, *columns, 0.0, causal, scale=scale

@@ -26,7 +26,8 @@ class AttentionBuffer:
         self.filled = False
 
     def take(self, tokens: int, heads: int, key_heads: int, head_size: int) -> Tensor | None:
-        buffer, self.buffer = self.buffer, None
+        buffer = self.buffer
+        self.buffer = None
         size = 2 * tokens * ((heads + key_heads) * head_size + heads)
         return buffer if buffer is not None and buffer.numel() >= size else None
 
@@ -110,7 +111,8 @@ def _attention_into(
             own, logs = _aten._scaled_dot_product_flash_attention_for_cpu(
                 *parts, is_causal=mask is None, attn_mask=mask, scale=scale
             )
-            output[span], lse[:, span] = packed(own), logs[0]
+            output[span] = packed(own)
+            lse[:, span] = logs[0]
         return
     rows = len(query) // longest
     if whole_rows and kernels.cudnn_takes([query, key, value], rows, True):

@@ -63,7 +63,8 @@ class Tiled:
             stop = min(start + SCORE_TILE, len(query))
             lowest = max(0, lead + start - self.reach) if self.reach >= 0 else 0
             for end in range(lead + stop if self.causal else len(key), lowest, -SCORE_TILE):
-                first, unseen = max(lowest, end - SCORE_TILE), None
+                first = max(lowest, end - SCORE_TILE)
+                unseen = None
                 if self.causal and (end > lead + start + 1 or 0 <= self.reach < lead + stop - 1 - first):
                     positions = torch.arange(lead + start, lead + stop, device=key.device)
                     behind = positions[:, None] - torch.arange(first, end, device=key.device)
