@@ -9,6 +9,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from megatrain_cli.recipe.objective_specs import OBJECTIVES, ObjectiveSpec
 from megatrain_cli.recipe.provenance import Provenance
 from megatrain_cli.recipe.rewards import REWARDS
 from megatrain_cli.recipe.rules import (
@@ -119,10 +120,12 @@ class ObjectiveSettings:
     temperature: Annotated[float, POSITIVE, "`grpo`: the temperature that completions are sampled at."] = 1.0
 
     @property
+    def spec(self) -> ObjectiveSpec:
+        return OBJECTIVES[self.name]
+
+    @property
     def effective_beta(self) -> float:
-        if self.beta is not None:
-            return self.beta
-        return 0.1 if self.name == "dpo" else 0.0
+        return self.spec.default_beta if self.beta is None else self.beta
 
 
 @dataclass(frozen=True, kw_only=True)

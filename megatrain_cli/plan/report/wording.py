@@ -57,8 +57,8 @@ def warn_of_decode_batches(job: Job, plan: Plan) -> str | None:
     if len(decode_batches) <= 2 or len(job.workload.prompts) / len(decode_batches) > 256:
         return None
     return (
-        f"There is so little memory for sampling that a step takes {len(decode_batches):,} waves, each of which streams the "
-        "weights for every token. More GPU memory or RAM would make it many times faster."
+        f"There is so little memory for sampling that a step takes {len(decode_batches):,} waves, each of which "
+        "streams the weights for every token. More GPU memory or RAM would make it many times faster."
     )
 
 
