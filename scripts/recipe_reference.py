@@ -1,4 +1,4 @@
-"""Rewrite the key tables at the end of docs/recipe.md from the schema."""
+"""Rewrite the key tables at the end of docs/reference/recipe.md from the schema."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ from typing import Any
 from megatrain_cli.recipe.defaults import todays_defaults
 from megatrain_cli.recipe.keys import KEYS, SECTIONS, Key
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "recipe.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "recipe.md"
 MARKER = "<!-- The rest of this page is written by scripts/recipe_reference.py. -->"
 
 

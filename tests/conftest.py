@@ -17,7 +17,7 @@ def pytest_configure():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--write-docs", action="store_true", help="rewrite the table of families in docs/models.md")
+    parser.addoption("--write-docs", action="store_true", help="rewrite the families in docs/reference/models.md")
 
 
 def pytest_make_parametrize_id(val, argname):

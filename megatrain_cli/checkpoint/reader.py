@@ -1,4 +1,4 @@
-"""Reads stores and checkpoints, which share one format: see docs/formats.md. Every byte read is checked."""
+"""Reads stores and checkpoints, which share one format: see docs/reference/formats.md. Every byte read is checked."""
 
 import json
 import math

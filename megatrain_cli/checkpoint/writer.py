@@ -1,4 +1,4 @@
-"""Writes stores and checkpoints: see docs/formats.md."""
+"""Writes stores and checkpoints: see docs/reference/formats.md."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence

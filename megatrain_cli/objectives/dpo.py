@@ -1,4 +1,4 @@
-"""Direct preference optimisation. Pair i is examples 2i, the chosen, and 2i + 1. docs/dpo.md has the formula."""
+"""Direct preference optimisation. Pair i is examples 2i, the chosen, and 2i + 1. docs/guides/dpo.md has the formula."""
 
 import numpy as np
 import torch

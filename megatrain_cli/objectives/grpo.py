@@ -1,4 +1,4 @@
-"""Group relative policy optimisation, with one step on each batch of completions. docs/grpo.md has the formula."""
+"""Group relative policy optimisation, with one step on each batch of completions. See docs/guides/grpo.md."""
 
 import numpy as np
 import torch

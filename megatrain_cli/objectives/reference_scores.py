@@ -1,4 +1,4 @@
-"""DPO's scores under the starting weights, kept in the run folder: see docs/formats.md."""
+"""DPO's scores under the starting weights, kept in the run folder: see docs/reference/formats.md."""
 
 import json
 from typing import Any

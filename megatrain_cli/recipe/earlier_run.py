@@ -1,4 +1,4 @@
-"""What a run folder says of how its run began: see docs/formats.md.
+"""What a run folder says of how its run began: see docs/reference/formats.md.
 
 This is read before the folder is locked, and only to fill in a recipe. `train.history` decides whether the run may go
 on, and reports what is damaged.

@@ -1,7 +1,7 @@
 """The keys of a recipe, each as `name: Annotated[type, rule, help] = default`.
 
 The type's own words (a Literal) and None are accepted without a rule. `scripts/recipe_reference.py` copies all of
-this into docs/recipe.md.
+this into docs/reference/recipe.md.
 """
 
 from dataclasses import dataclass, field

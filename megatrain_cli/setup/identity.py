@@ -32,7 +32,7 @@ _CONTENTS = {"config": "the model's config.json", "tokens": TOKENS, "stop_ids": 
 
 
 def identify(setup: Setup) -> dict[str, Any]:
-    """The `identity` of docs/formats.md."""
+    """The `identity` of docs/reference/formats.md."""
     identity = {
         f"{section}.{name}": value
         for section, settings in recipe_to_dict(setup.recipe).items()

@@ -18,7 +18,7 @@ from megatrain_cli.state.unit_state import ModelState
 
 Rows = NDArray[np.float64]
 
-# A resumed run makes its reference policy with these again, so they are part of the format (docs/formats.md).
+# A resumed run makes its reference policy with these again, so they are part of the format (docs/reference/formats.md).
 SAMPLE = 1024  # leaves the sample's mean about 0.03 of the spread from the table's
 _STEP = 0.3  # of a typical row's distance from the mean
 _ROWS_MIXED = 32

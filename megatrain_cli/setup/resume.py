@@ -66,7 +66,7 @@ def none_is_sound(folder: RunFolder) -> InputError:
 
 
 def record_of(setup: Setup, identity: dict[str, Any], source: dict[str, Any] | None) -> dict[str, Any]:
-    """What run.json and each checkpoint say of the run: see docs/formats.md."""
+    """What run.json and each checkpoint say of the run: see docs/reference/formats.md."""
     provenance = setup.recipe.provenance
     return {
         "identity": identity,

@@ -35,7 +35,7 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
 
 
 def test_what_is_written_today_follows_the_specification(tmp_path):
-    """A reader made from docs/formats.md alone."""
+    """A reader made from docs/reference/formats.md alone."""
     weights = train(tmp_path, VERSION_1 / "source", ROWS, SETTINGS).weights
     folder = tmp_path / "run" / "checkpoints" / "step-000004"
     text = (folder / "megatrain.json").read_bytes()

@@ -1,4 +1,4 @@
-"""Every family in docs/models.md trains as plain transformers does. `--write-docs` writes that table from here."""
+"""Every family in docs/reference/models.md trains as plain transformers does. `--write-docs` lists them there."""
 
 import json
 import re
@@ -21,7 +21,7 @@ ROWS = [random_rows(1, length, length, seed=length)[0] for length in (40, 22, 13
 # With a smaller eps, Gemma 4's second step differs as much between transformers' own two attentions as is allowed here.
 OPTIMIZER = tiny.OPTIMIZER | {"eps": 1e-3}
 SETTINGS = optimizer_keys(OPTIMIZER)
-DOCS = CHECKOUT / "docs" / "models.md"
+DOCS = CHECKOUT / "docs" / "reference" / "models.md"
 TABLE = re.compile(r"(?<=<!-- families -->\n).*?(?=<!-- end -->)", re.DOTALL)
 HEADER = "| Family | What the test turns on | Rows | Attention |\n|---|---|---|---|\n"
 

@@ -1,4 +1,4 @@
-"""The memory that a placement takes at the run's peak, by purpose. docs/planning.md checks it against real runs."""
+"""The memory that a placement takes at the run's peak, by purpose. docs/guides/memory.md gives its accuracy."""
 
 from collections.abc import Iterable
 

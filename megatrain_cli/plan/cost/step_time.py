@@ -1,4 +1,4 @@
-"""How long the average step takes under a placement. docs/planning.md checks it against real runs."""
+"""How long the average step takes under a placement. docs/guides/memory.md gives its accuracy."""
 
 import math
 from dataclasses import dataclass, field, replace
