@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain_cli.checkpoint.gather_blocks import Floats, patchwork
+from megatrain_cli.checkpoint.gather_blocks import Floats, gather_blocks
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Array, Bytes, Tensor, dtype_for
 from megatrain_cli.checkpoint.writer import checkpoint_bytes_of
@@ -81,7 +81,7 @@ class ExportIndex:
                 (block_mapping.shape, block_mapping.stored, block_mapping.held)
                 for block_mapping in entry.block_mappings
             )
-            values = patchwork(parts, lambda name: partial(floats, held[name]))
+            values = gather_blocks(parts, lambda name: partial(floats, held[name]))
             return Array("F32", entry.shape, 4 * entry.size, "", partial(_read, values, before_reading))
 
         tensors = []

@@ -72,7 +72,7 @@ class _Block:
         place[...] = as_strided(source, shape, [4 * axis.source_stride for axis in self.axes])
 
 
-def patchwork(parts: Iterable[tuple[Shape, Window, Window]], source: Callable[[str], Floats]) -> Floats:
+def gather_blocks(parts: Iterable[tuple[Shape, Window, Window]], source: Callable[[str], Floats]) -> Floats:
     """Each part is a block's shape, its place in this tensor, and its place in a source. Together they fill it."""
     blocks = [
         _Block(source(origin.name), place.offset, origin.offset, _simplest(shape, place, origin))

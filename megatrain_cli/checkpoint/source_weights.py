@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatrain_cli.checkpoint.gather_blocks import Floats, patchwork
+from megatrain_cli.checkpoint.gather_blocks import Floats, gather_blocks
 from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.safetensors_file import read_safetensors
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
@@ -128,6 +128,6 @@ def _check_copies(source: SourceWeights, tensor: TensorLayout) -> None:
 
 
 def _assembled(block_mappings: tuple[BlockMapping, ...], source: Callable[[str], Floats]) -> Floats:
-    return patchwork(
+    return gather_blocks(
         ((block_mapping.shape, block_mapping.held, block_mapping.stored) for block_mapping in block_mappings), source
     )

@@ -16,9 +16,9 @@ from megatrain_cli.hardware.copy_engine import CopyEngine, Transfer
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
-from megatrain_cli.optim import device_adamw, kernels
+from megatrain_cli.optim import apply_rule, device_adamw
 from megatrain_cli.optim.broadcast import WeightBroadcaster
-from megatrain_cli.optim.host_adamw import HostAdamW, Update
+from megatrain_cli.optim.host_updates import HostUpdater, Update
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.sharded import as_it_travels, parts_of
 from megatrain_cli.state.unit_state import DeviceState, ModelState
@@ -64,7 +64,7 @@ class AdamW:
         self._in_one_pass = {unit for unit, state in self._on_host.items() if state.on_disk and not rereads_moments}
         self._wholes = {part: unit for unit, state in store.items() for part in parts_of(state)}
         self._link = link
-        self._host = HostAdamW(device, link)
+        self._host = HostUpdater(device, link)
         self._ranks = ranks
         self._broadcaster = WeightBroadcaster(ranks)
         self._updates: dict[Unit, Update] = {}
@@ -72,7 +72,7 @@ class AdamW:
         self._step = 0
         self._lr = 0.0
         self._skipped_steps = 0
-        self._coefficients: Future[kernels.Coefficients | None] = Future()
+        self._coefficients: Future[apply_rule.Coefficients | None] = Future()
 
     def skip_steps(self, count: int) -> None:
         """Notes steps that make no update. As in torch.optim, the moments' bias correction counts only updates."""
@@ -155,7 +155,7 @@ class AdamW:
 
     def _settle(self, gradient_scale: float) -> None:
         updates = self._step - self._skipped_steps
-        self._coefficients.set_result(kernels.coefficients(self._settings, updates, self._lr, gradient_scale))
+        self._coefficients.set_result(apply_rule.hyperparameters(self._settings, updates, self._lr, gradient_scale))
 
     def latest_update(self, unit: Unit) -> Update | None:
         """What must be waited for before a host unit's weights are read."""

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from megatrain_cli.core.buffers import EXCHANGE_PIECE_BYTES
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.optim.host_adamw import Update
+from megatrain_cli.optim.host_updates import Update
 from megatrain_cli.state.unit_state import UnitState, as_array
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatrain_cli.core.buffers import UPDATE_PIECE_SIZE
 from megatrain_cli.hardware.compiler import Compiler, vary
-from megatrain_cli.optim.kernels import Coefficients, by_decay
+from megatrain_cli.optim.apply_rule import Coefficients, by_decay
 from megatrain_cli.state.unit_state import DeviceState, join_planes
 
 _COMPILED_PIECE_SIZE = 2**30  # within the 32-bit indices that the kernel is compiled with

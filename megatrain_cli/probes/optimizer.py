@@ -10,7 +10,7 @@ from megatrain_cli.core.buffers import PROBE_PARAMETERS
 from megatrain_cli.core.layout import ALIGNMENT, lay_out
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.optim import kernels
+from megatrain_cli.optim import apply_rule
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.unit_state import HostState, as_array
 from megatrain_cli.system.host import bytes_possible
@@ -26,8 +26,8 @@ class OptimizerProbe:
         self._share = min(PROBE_PARAMETERS, bytes_possible() // 64) // threads // ALIGNMENT * ALIGNMENT
         self._state = HostState(lay_out("probe", [(("probe",), (threads, self._share))]), dtype, memory)
         self._gradient = as_array(memory.zeros(threads * self._share, dtype).fill_(0.01))
-        self._coefficients = kernels.coefficients(OptimizerSettings(), 1, 1e-5, 1.0)
-        kernels.update(self._state, 0, self._gradient[:ALIGNMENT], self._coefficients)  # compiles it
+        self._coefficients = apply_rule.hyperparameters(OptimizerSettings(), 1, 1e-5, 1.0)
+        apply_rule.on_host(self._state, 0, self._gradient[:ALIGNMENT], self._coefficients)  # compiles it
 
     def gparams_per_second(self) -> float:
         start = time.perf_counter()
@@ -41,6 +41,6 @@ class OptimizerProbe:
             offset = updated % self._share
             start = thread * self._share + offset
             size = min(_PIECE_SIZE, self._share - offset)
-            kernels.update(self._state, start, self._gradient[start : start + size], self._coefficients)
+            apply_rule.on_host(self._state, start, self._gradient[start : start + size], self._coefficients)
             updated += size
         return updated

@@ -18,7 +18,7 @@ from megatrain_cli.events import Notice
 from megatrain_cli.hardware import copy_engine, streams
 from megatrain_cli.hardware.device import CudaDevice, Device, open_device
 from megatrain_cli.hardware.memory import host
-from megatrain_cli.optim import host_adamw, kernels
+from megatrain_cli.optim import apply_rule, host_updates
 from tests.support import families
 from tests.support.tiny import assert_identical, random_rows, read_metrics, save_model, train
 
@@ -34,8 +34,8 @@ def small_pieces(monkeypatch):
     """So that a tiny unit spans several tasks and pool buffers, and the pool runs dry."""
     monkeypatch.setattr(host, "POOL_PIECE_BYTES", 2**14)
     monkeypatch.setattr(host, "POOL_PIECES", 2)
-    monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3072)
-    monkeypatch.setattr(host_adamw, "_MOMENTS_TASK_SIZE", 4096)
+    monkeypatch.setattr(host_updates, "_TASK_SIZE", 3072)
+    monkeypatch.setattr(host_updates, "_MOMENTS_TASK_SIZE", 4096)
 
 
 def run(folder, device, max_grad_norm, *, tied=False, events=None, **placement):
@@ -72,7 +72,7 @@ def stall(monkeypatch, part, device):
         return delayed
 
     if part == "optimizer":
-        monkeypatch.setattr(kernels, "update", after(lambda: time.sleep(4 * STALL_SECONDS), kernels.update))
+        monkeypatch.setattr(apply_rule, "on_host", after(lambda: time.sleep(4 * STALL_SECONDS), apply_rule.on_host))
     elif part == "compute":
         for name in ("layer_forward", "layer_backward", "head"):
             monkeypatch.setattr(LayerRunner, name, after(lambda: pause(device, 0.5), getattr(LayerRunner, name)))
@@ -109,7 +109,7 @@ def test_a_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, unstalled, part)
     unstalled("cpu", 0.5)  # so that the self-check, which waits too, is done
     clock = SimpleNamespace(ahead=0)
     held, released = threading.Event(), threading.Event()
-    wait_for, copy, update = WaitMeter.wait_for, copy_engine._Lane.copy, kernels.update
+    wait_for, copy, update = WaitMeter.wait_for, copy_engine._Lane.copy, apply_rule.on_host
 
     def hold():
         held.set()
@@ -133,7 +133,7 @@ def test_a_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, unstalled, part)
     monkeypatch.setattr(WaitMeter, "wait_for", watching)
     monkeypatch.setattr(copy_engine._Lane, "copy", holding_copy)
     if part == "optimizer":
-        monkeypatch.setattr(kernels, "update", lambda *given, **named: (hold(), update(*given, **named)))
+        monkeypatch.setattr(apply_rule, "on_host", lambda *given, **named: (hold(), update(*given, **named)))
     run(tmp_path, "cpu", 0.5)
     waits = [line["wait_seconds"] for line in read_metrics(tmp_path / "run")]
     assert [cause for of_step in waits for cause, seconds in of_step.items() if seconds > 1800] == [part]
@@ -181,13 +181,13 @@ def test_nor_does_one_while_outputs_are_kept_on_the_host(tmp_path, monkeypatch, 
 @pytest.mark.parametrize("late", ["weights", "moments"])
 def test_nor_does_one_in_either_pass_of_the_update(tmp_path, monkeypatch, unstalled, device, options, late):
     """The moments must wait for the weights, and the next gradient for the moments."""
-    expected, update = unstalled(device, 0.5, **options), kernels.update
+    expected, update = unstalled(device, 0.5, **options), apply_rule.on_host
 
     def delayed(state, start, *rest, **parts):
         time.sleep(0.5 * (parts.get(late, True) and start == 0 and state.unit.name == "layer 4"))
         update(state, start, *rest, **parts)
 
-    monkeypatch.setattr(kernels, "update", delayed)
+    monkeypatch.setattr(apply_rule, "on_host", delayed)
     assert_identical(run(tmp_path / "stalled", device, 0.5, **options), expected)
 
 
@@ -217,7 +217,7 @@ def test_cuda_works_on_after_it_refuses_to_pin():
 def test_an_error_in_an_optimizer_thread_stops_the_run(
     tmp_path, monkeypatch, device, max_grad_norm, failing_step, part
 ):
-    update, coefficients, doomed = kernels.update, kernels.coefficients, []
+    update, coefficients, doomed = apply_rule.on_host, apply_rule.hyperparameters, []
 
     def note_step(settings, step, *rest, **named):
         result = coefficients(settings, step, *rest, **named)
@@ -229,8 +229,8 @@ def test_an_error_in_an_optimizer_thread_stops_the_run(
             raise ValueError("planted")
         update(state, start, gradient, step_coefficients, **parts)
 
-    monkeypatch.setattr(kernels, "coefficients", note_step)
-    monkeypatch.setattr(kernels, "update", failing)
+    monkeypatch.setattr(apply_rule, "hyperparameters", note_step)
+    monkeypatch.setattr(apply_rule, "on_host", failing)
     with pytest.raises(RunError, match=rf"Step {failing_step}: the update of layer 2 failed.*planted"):
         run(tmp_path, device, max_grad_norm)
     assert not (tmp_path / "run" / "model").exists()

@@ -21,7 +21,7 @@ from megatrain_cli.hardware.memory import host
 from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.matching import own_names
-from megatrain_cli.optim import kernels
+from megatrain_cli.optim import apply_rule
 from megatrain_cli.plan.cost.memory import RUNTIME
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.planner import make_plan
@@ -86,7 +86,9 @@ def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in
         last = state.states[division.units[-1]]
     weights, gradient = torch.randn(256), torch.randn(256).bfloat16()
     state.write(unit.size - 256, weights.numpy())
-    kernels.update(last, last.unit.size - 256, as_array(gradient), kernels.coefficients(OptimizerSettings(), 1, 0.1, 1))
+    apply_rule.on_host(
+        last, last.unit.size - 256, as_array(gradient), apply_rule.hyperparameters(OptimizerSettings(), 1, 0.1, 1)
+    )
     contents = ExportIndex.of_new_model(
         streamed_model.layout, *own_names(streamed_model.model, streamed_model.layout), "F32"
     )

@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 
 from megatrain_cli.checkpoint import hf_export, tensors
 from megatrain_cli.checkpoint.export_index import ExportIndex
-from megatrain_cli.checkpoint.gather_blocks import patchwork
+from megatrain_cli.checkpoint.gather_blocks import gather_blocks
 from megatrain_cli.checkpoint.load import fill_from_files, fill_randomly
 from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
 from megatrain_cli.core.weight_map import Window
@@ -227,7 +227,7 @@ def test_any_span_reads_as_torch_converts_it_both_ways(monkeypatch, chain):
     parts["held"] = [(patch.shape, patch.held, patch.stored) for patch in block_mappings]
     rng = np.random.default_rng(0)
     for name, own in parts.items():
-        read = patchwork(own, lambda source: lambda first, last: flat[source][first:last])
+        read = gather_blocks(own, lambda source: lambda first, last: flat[source][first:last])
         for start, stop in [(0, len(flat[name])), *np.sort(rng.integers(len(flat[name]) + 1, size=(40, 2))).tolist()]:
             np.testing.assert_array_equal(read(start, stop), flat[name][start:stop])
 
@@ -241,7 +241,7 @@ def test_a_piece_of_a_huge_transposed_tensor_takes_bounded_reads():
 
     parts = [(shape, Window("held", 0, (2**23, 4096, 1)), Window("stored", 0, (2**23, 1, 2048)))]
     start = 500 * 2**23 + 7 * 4096
-    values = patchwork(parts, lambda _: read_source)(start, start + 4096)
+    values = gather_blocks(parts, lambda _: read_source)(start, start + 4096)
     np.testing.assert_array_equal(values, (500 * 2**23 + 7 + 2048 * np.arange(4096)) % 1009)
     assert max(reads) <= 2 * tensors.PIECE_SIZE and sum(reads) <= 2**23
 

@@ -8,7 +8,7 @@ from megatrain_cli.core.layout import lay_out
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.optim import device_adamw, kernels
+from megatrain_cli.optim import apply_rule, device_adamw
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.unit_state import DeviceState, HostState, as_array
 
@@ -49,7 +49,9 @@ def test_updates_equal_torch(dtype, seed):
         plain.step()
         for start in range(0, 1536, 512):  # the last piece holds both tensors
             piece = as_array(gradient)[start : start + 512]
-            kernels.update(state, start, piece, kernels.coefficients(settings, step, 1e-2, gradient_scale=0.7))
+            apply_rule.on_host(
+                state, start, piece, apply_rule.hyperparameters(settings, step, 1e-2, gradient_scale=0.7)
+            )
     expected = torch.cat([matrix, vector]).detach()
     torch.testing.assert_close(torch.from_numpy(state.read(0, 1536)), expected, rtol=1e-6, atol=1e-7)
     torch.testing.assert_close(state.working.float(), expected, rtol=2**-8, atol=1e-7)
@@ -63,10 +65,10 @@ def test_two_passes_give_the_bits_of_one(dtype):
         state.write(0, weights)
     for step in range(1, 11):
         gradient = as_array((torch.randn(1536) * 10.0 ** torch.randint(-10, 3, (1536,))).to(dtype))
-        coefficients = kernels.coefficients(OptimizerSettings(weight_decay=0.1), step, 1e-2, gradient_scale=0.7)
-        kernels.update(once, 0, gradient, coefficients)
-        kernels.update(twice, 0, gradient, coefficients, moments=False)
-        kernels.update(twice, 0, gradient, coefficients, weights=False)
+        coefficients = apply_rule.hyperparameters(OptimizerSettings(weight_decay=0.1), step, 1e-2, gradient_scale=0.7)
+        apply_rule.on_host(once, 0, gradient, coefficients)
+        apply_rule.on_host(twice, 0, gradient, coefficients, moments=False)
+        apply_rule.on_host(twice, 0, gradient, coefficients, weights=False)
     np.testing.assert_array_equal(twice.read(0, 1536), once.read(0, 1536))
     np.testing.assert_array_equal([twice.first_moment, twice.second_moment], [once.first_moment, once.second_moment])
 
@@ -88,8 +90,8 @@ def test_the_device_updates_as_the_host_does(monkeypatch, device, dtype, compile
         state.write(0, weights)
     for step in range(1, 31):
         gradient = (torch.randn(1536) * 10.0 ** torch.randint(-10, 3, (1536,))).to(dtype)
-        coefficients = kernels.coefficients(settings, step, 1e-2, gradient_scale=0.7)
-        kernels.update(on_host, 0, as_array(gradient), coefficients)
+        coefficients = apply_rule.hyperparameters(settings, step, 1e-2, gradient_scale=0.7)
+        apply_rule.on_host(on_host, 0, as_array(gradient), coefficients)
         device_adamw.update(on_device, gradient.to(device), coefficients, compiler)
     opened.synchronize()
     tolerance = {"rtol": 0, "atol": 0} if device == "cuda" and not compile else {"rtol": 2e-6, "atol": 2e-7}
@@ -106,8 +108,8 @@ def test_a_thousand_tiny_updates_add_up():
     plain = torch.optim.AdamW([weight], lr=1e-5, weight_decay=0)
     for step in range(1, 1001):
         plain.step()
-        kernels.update(
-            state, 0, as_array(weight.grad.bfloat16()), kernels.coefficients(OptimizerSettings(), step, 1e-5, 1)
+        apply_rule.on_host(
+            state, 0, as_array(weight.grad.bfloat16()), apply_rule.hyperparameters(OptimizerSettings(), step, 1e-5, 1)
         )
     np.testing.assert_array_equal(state.read(0, 128), weight.detach().numpy())
     assert weight[0].item() == pytest.approx(0.99, abs=1e-4)

@@ -30,7 +30,7 @@ from megatrain_cli.hardware import direct_io
 from megatrain_cli.hardware.memory import disk as disk_memory
 from megatrain_cli.hardware.memory import host
 from megatrain_cli.hardware.memory.disk import DiskMemory
-from megatrain_cli.optim import host_adamw
+from megatrain_cli.optim import host_updates
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.recipe.load import load_recipe
@@ -76,8 +76,8 @@ def small_pieces(monkeypatch):
     """So that a tiny unit spans several, and tasks share pages."""
     monkeypatch.setattr(host, "POOL_PIECE_BYTES", 2**13)
     monkeypatch.setattr(host, "POOL_PIECES", 2)
-    monkeypatch.setattr(host_adamw, "_TASK_SIZE", 3200)
-    monkeypatch.setattr(host_adamw, "DISK_PIECE_SIZE", 1408)
+    monkeypatch.setattr(host_updates, "_TASK_SIZE", 3200)
+    monkeypatch.setattr(host_updates, "DISK_PIECE_SIZE", 1408)
 
 
 def on_disk(folder, model, settings=None, **placement):
@@ -197,7 +197,7 @@ def test_the_plan_counts_the_space_and_the_traffic(tmp_path, monkeypatch, tier, 
     monkeypatch.setattr(planning, "check_fit", lambda *own: planned.append(plan_run(*own)) or planned[-1])
     model = save_model(tmp_path / "model", num_hidden_layers=20, hidden_size=64)
     settings = {"resources.disk_dir": str(tmp_path), "train.precision": precision, "train.batch_size": 2}
-    monkeypatch.setattr(host_adamw, "DISK_PIECE_SIZE", 2**20)
+    monkeypatch.setattr(host_updates, "DISK_PIECE_SIZE", 2**20)
     train(tmp_path, model, random_rows(4, 24), settings | {"resources.micro_batch_tokens": 24}, **TIERS[tier])
     own_job, _, plan = planned[-1]
     traffic = step_time(own_job, plan.placement, default_gpu.RATES[4]).disk_traffic

@@ -20,7 +20,7 @@ from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.events import Notice, StepFinished
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.optim import kernels
+from megatrain_cli.optim import apply_rule
 from megatrain_cli.plan.disk_space import DiskJob, disk_settings_that_fit, plan_disk
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.load import load_recipe
@@ -415,9 +415,9 @@ FAULTS = {
         RunError,
         r"fault \(CUDA error: ECC",
     ),
-    "worker": (kernels, "update", raising(ValueError("planted")), RunError, "the update of .* failed.*planted"),
-    "NaN weight": (kernels, "update", poison("working_array"), RunError, "is nan at step|is not finite"),
-    "infinite moment": (kernels, "update", poison("second_moment"), RunError, "is not finite, so it is not saved"),
+    "worker": (apply_rule, "on_host", raising(ValueError("planted")), RunError, "the update of .* failed.*planted"),
+    "NaN weight": (apply_rule, "on_host", poison("working_array"), RunError, "is nan at step|is not finite"),
+    "infinite moment": (apply_rule, "on_host", poison("second_moment"), RunError, "is not finite, so it is not saved"),
 }
 
 

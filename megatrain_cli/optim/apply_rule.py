@@ -36,7 +36,7 @@ class Coefficients(NamedTuple):
     step_size: np.float32
 
 
-def coefficients(settings: OptimizerSettings, step: int, lr: float, gradient_scale: float) -> Coefficients:
+def hyperparameters(settings: OptimizerSettings, step: int, lr: float, gradient_scale: float) -> Coefficients:
     beta1, beta2 = settings.betas
     values = (
         gradient_scale,
@@ -98,7 +98,7 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
     return compiled
 
 
-def update(
+def on_host(
     state: UnitState, start: int, gradient: np.ndarray, c: Coefficients, *, weights: bool = True, moments: bool = True
 ) -> None:
     """Update the state from `start` that this piece of gradient covers. The weights must go before the moments."""

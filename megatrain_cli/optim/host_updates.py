@@ -15,7 +15,7 @@ from megatrain_cli.hardware.copy_engine import CopyEngine, Piece, Transfer
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
-from megatrain_cli.optim import kernels
+from megatrain_cli.optim import apply_rule
 from megatrain_cli.state.unit_state import UnitState, Values, as_array
 
 # Small enough that every worker shares in the unit that the device needs next.
@@ -31,7 +31,7 @@ class Update:
     start: int  # of that slice
     step: int
     may_begin: threading.Event | None  # set once a reader is done with the state
-    coefficients: Future[kernels.Coefficients | None]  # with clipping, they wait for the norm. None cancels the step
+    coefficients: Future[apply_rule.Coefficients | None]  # with clipping, they wait for the norm. None cancels the step
     download: Future[Transfer] | None = None
     tasks: list[Future[None]] = field(default_factory=list)
     later_tasks: list[Future[None]] = field(default_factory=list)  # for the moments, where `tasks` leave them out
@@ -66,7 +66,7 @@ class Update:
                 raise RunError(f"Step {self.step}: the update of {self.state.unit.name} failed: {cause}") from error
 
 
-class HostAdamW:
+class HostUpdater:
     """State on disk has threads of its own, which mostly wait, and run ahead of the units in RAM."""
 
     def __init__(self, device: Device, link: CopyEngine) -> None:
@@ -141,5 +141,5 @@ def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int],
     size = DISK_PIECE_SIZE if update.state.on_disk else stop - start
     for first in range(start, stop, size):
         piece = gradient[first : min(first + size, stop)]
-        kernels.update(update.state, update.start + origin + first, piece, coefficients, **parts)
+        apply_rule.on_host(update.state, update.start + origin + first, piece, coefficients, **parts)
     heartbeat.beat()
