@@ -27,7 +27,7 @@ def convert(
     """Turn a Hugging Face model into a store, or a store, checkpoint or run into a Hugging Face model."""
     from megatrain_cli.commands.convert import convert_model
     from megatrain_cli.errors import InputError
-    from megatrain_cli.recipe.scalars import parse_size
+    from megatrain_cli.recipe.values import parse_size
     from megatrain_cli.ui.display import open_display
     from megatrain_cli.ui.text import printable
 

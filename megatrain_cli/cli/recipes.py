@@ -11,7 +11,7 @@ def recipes(
     ] = None,
 ) -> None:
     """List the bundled recipes, or print one to start your own from."""
-    from megatrain_cli.recipe.bundled import bundled_recipes, find_bundled, summary
+    from megatrain_cli.recipe.paths import bundled_recipes, find_bundled, summary
 
     if name is not None:
         typer.echo(find_bundled(name).read_bytes(), nl=False)

@@ -21,7 +21,7 @@ from megatrain_cli.data.tokenizer.round_trip import check_sample, check_texts
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
 from megatrain_cli.recipe.schema import DataSettings
-from megatrain_cli.recipe.suspicions import SUSPICIONS
+from megatrain_cli.recipe.sources import SUSPICIONS
 
 _KEY = (
     r"(?<=[ (])data\.(?:columns|format|chat_template|prompt_style|template_date|text_rows|bad_rows"

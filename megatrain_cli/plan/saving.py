@@ -1,7 +1,7 @@
 """How often a run saves, and what that costs it."""
 
 from megatrain_cli.plan.disk_space import DiskJob
-from megatrain_cli.recipe.scalars import Seconds
+from megatrain_cli.recipe.values import Seconds
 
 _SHORTEST_AUTO_SECONDS = 15 * 60
 _MOST_AUTO_SHARE = 0.05

@@ -9,8 +9,8 @@ import yaml
 
 from megatrain_cli.recipe.keys import KEYS, SECTIONS
 from megatrain_cli.recipe.references import escape
-from megatrain_cli.recipe.scalars import looks_like_number, parse_flag
 from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.recipe.values import looks_like_number, parse_flag
 
 
 def recipe_to_dict(recipe: Recipe) -> dict[str, dict[str, Any]]:

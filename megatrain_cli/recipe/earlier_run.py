@@ -14,7 +14,7 @@ from typing import Any
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
-from megatrain_cli.recipe.run_outputs import RECIPE, RECORD
+from megatrain_cli.recipe.paths import RECIPE, RECORD
 from megatrain_cli.recipe.syntax import read_file
 from megatrain_cli.recipe.tree import Node
 

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.bundled import bundled_recipes
 from megatrain_cli.recipe.defaults import UNSET, Defaults, as_if_typed, todays_defaults
 from megatrain_cli.recipe.earlier_run import EarlierRun
 from megatrain_cli.recipe.keys import KEYS, SECTIONS, nearest_key_hint
 from megatrain_cli.recipe.objectives import blank_and_unread, objective_mistakes
-from megatrain_cli.recipe.paths import BadPathError, find_model
+from megatrain_cli.recipe.paths import BadPathError, bundled_recipes, find_model
 from megatrain_cli.recipe.provenance import Provenance
 from megatrain_cli.recipe.references import escape, resolve_references
 from megatrain_cli.recipe.rules import DEVICE, TEXT, BadValueError

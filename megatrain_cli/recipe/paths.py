@@ -4,10 +4,17 @@ import glob
 import re
 from pathlib import Path
 
-from megatrain_cli.recipe.bundled import bundled_folder
-from megatrain_cli.recipe.run_outputs import is_run_output
+from megatrain_cli.errors import InputError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+RECORD = "run.json"
+RECIPE = "recipe.yaml"
+
+_OUTPUT_NAME = re.compile(
+    r"run\.json|recipe\.yaml|summary\.json|metrics\.jsonl|completions\.jsonl|reference-scores\.bin|report\.png"
+    r"|checkpoints|model|tensorboard|wandb|beside-earlier-.+"
+)
 
 
 class BadPathError(Exception):
@@ -95,3 +102,36 @@ def _not_found(kind: str, text: str, places: list[Path]) -> str:
     looked = "" if Path(text).is_absolute() else f" (looked for {' and '.join(map(str, places))})"
     fix = "Separate folders with /." if "\\" in text else "Check the path."
     return f"there is no {kind} {text}{looked}. {fix}"
+
+
+def is_output_name(name: str) -> bool:
+    """Whether a run may write a file or folder of this name at the top of its folder."""
+    return _OUTPUT_NAME.fullmatch(name) is not None
+
+
+def is_run_output(path: Path) -> bool:
+    """Whether the path is, or lies in, something that a run wrote."""
+    return any(is_output_name(part.name) and (part.parent / RECORD).is_file() for part in (path, *path.parents))
+
+
+def bundled_folder() -> Path:
+    package = Path(__file__).absolute().parent.parent
+    installed = package / "bundled_recipes"
+    return installed if installed.is_dir() else package.parent / "recipes"
+
+
+def bundled_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(bundled_folder().glob("*.yaml"))}
+
+
+def find_bundled(name: str) -> Path:
+    recipes = bundled_recipes()
+    if name not in recipes:
+        raise InputError(f"no bundled recipe is named {name}. The bundled recipes are: {', '.join(recipes)}.")
+    return recipes[name]
+
+
+def summary(recipe: Path) -> str:
+    """The recipe's first comment line."""
+    lines = recipe.read_text(encoding="utf-8").splitlines()
+    return next((line.lstrip("#").strip() for line in lines if line.startswith("#")), "")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatrain_cli.recipe import paths, scalars
+from megatrain_cli.recipe import paths, values
 from megatrain_cli.recipe.tree import Node
 
 LEAST_TIMEOUT_SECONDS = 10
@@ -40,11 +40,11 @@ def _scalar(parse: Callable[[str], Any], allowed: Callable[[Any], object] = lamb
 
 def whole_between(at_least: int, at_most: int) -> Rule:
     expected = f"a whole number from {at_least} to {at_most:,}"
-    return Rule(expected, _scalar(scalars.parse_whole, lambda value: at_least <= value <= at_most))
+    return Rule(expected, _scalar(values.parse_whole, lambda value: at_least <= value <= at_most))
 
 
 def whole(at_least: int) -> Rule:
-    return Rule(f"a whole number, {at_least} or more", _scalar(scalars.parse_whole, lambda value: value >= at_least))
+    return Rule(f"a whole number, {at_least} or more", _scalar(values.parse_whole, lambda value: value >= at_least))
 
 
 def _read_text(node: Node) -> str | None:
@@ -54,7 +54,7 @@ def _read_text(node: Node) -> str | None:
 def _read_betas(node: Node) -> tuple[float, ...] | None:
     if not isinstance(node.value, list) or len(node.value) != 2:
         return None
-    betas = tuple(map(_scalar(scalars.parse_number, lambda beta: 0 <= beta < 1), node.value))
+    betas = tuple(map(_scalar(values.parse_number, lambda beta: 0 <= beta < 1), node.value))
     return None if None in betas else betas
 
 
@@ -66,13 +66,13 @@ def read_untyped(node: Node, path: str = "") -> Any:
         return [read_untyped(item, f"{path}.{index}") for index, item in enumerate(node.value)]
     if node.value is None or node.quoted:
         return node.value
-    if scalars.looks_like_number(node.value):
+    if values.looks_like_number(node.value):
         is_whole = re.fullmatch("[-+]?[0-9_]+", node.value)
-        number = scalars.parse_whole(node.value) if is_whole else scalars.parse_number(node.value)
+        number = values.parse_whole(node.value) if is_whole else values.parse_number(node.value)
         if number is None:
             raise BadValueError(path, node, "a finite number that fits in 64 bits, or text in quotes")
         return number
-    flag = scalars.parse_flag(node.value)
+    flag = values.parse_flag(node.value)
     return node.value if flag is None else flag
 
 
@@ -104,35 +104,35 @@ def _read_steps(node: Node) -> tuple[int, ...] | None:
     return None if None in steps else tuple(sorted(set(steps)))
 
 
-def _parse_interval(text: str) -> int | scalars.Seconds | None:
-    if (time := scalars.parse_time(text)) is not None:
+def _parse_interval(text: str) -> int | values.Seconds | None:
+    if (time := values.parse_time(text)) is not None:
         return time if time.count > 0 else None
-    steps = scalars.parse_whole(text)
+    steps = values.parse_whole(text)
     return steps if steps is not None and steps > 0 else None
 
 
 TEXT = Rule("text", _read_text)
-FLAG = Rule("true or false", _scalar(scalars.parse_flag))
-POSITIVE = Rule("a number above 0", _scalar(scalars.parse_number, lambda value: value > 0))
-NOT_NEGATIVE = Rule("a number, 0 or more", _scalar(scalars.parse_number, lambda value: value >= 0))
-FRACTION = Rule("a number from 0 to below 1, such as 0.05", _scalar(scalars.parse_number, lambda value: 0 <= value < 1))
+FLAG = Rule("true or false", _scalar(values.parse_flag))
+POSITIVE = Rule("a number above 0", _scalar(values.parse_number, lambda value: value > 0))
+NOT_NEGATIVE = Rule("a number, 0 or more", _scalar(values.parse_number, lambda value: value >= 0))
+FRACTION = Rule("a number from 0 to below 1, such as 0.05", _scalar(values.parse_number, lambda value: 0 <= value < 1))
 BETAS = Rule("two numbers, each from 0 to below 1, such as [0.9, 0.95]", _read_betas, list)
 SIZE = Rule(
     "a size above 0 with its unit, such as 24GiB or 500MB",
-    _scalar(scalars.parse_size, lambda count: count > 0),
-    scalars.format_size,
+    _scalar(values.parse_size, lambda count: count > 0),
+    values.format_size,
 )
 INTERVAL = Rule(
     "a number of steps, or a time such as 30min or 2h",
     _scalar(_parse_interval),
-    lambda value: value if isinstance(value, int) else scalars.format_time(value),
+    lambda value: value if isinstance(value, int) else values.format_time(value),
 )
 TIMEOUT = Rule(
     f"a time of {LEAST_TIMEOUT_SECONDS}s or more, such as 30min",
-    _scalar(scalars.parse_time, lambda time: time.count >= LEAST_TIMEOUT_SECONDS),
-    scalars.format_time,
+    _scalar(values.parse_time, lambda time: time.count >= LEAST_TIMEOUT_SECONDS),
+    values.format_time,
 )
-DATE = Rule("a date, such as 2025-01-31", _scalar(scalars.parse_date), str)
+DATE = Rule("a date, such as 2025-01-31", _scalar(values.parse_date), str)
 DEVICE = Rule("auto, cpu, cuda or cuda:N", _scalar(str, re.compile("auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?").fullmatch))
 LOGGERS = Rule("tensorboard, wandb or a list of them", _read_loggers, list)
 PATTERNS = Rule("a glob pattern, or a list of them", _read_patterns, list)

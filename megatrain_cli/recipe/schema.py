@@ -36,9 +36,8 @@ from megatrain_cli.recipe.rules import (
     whole,
     whole_between,
 )
-from megatrain_cli.recipe.scalars import Seconds
-from megatrain_cli.recipe.sources import COLUMNS, DATA_PATH, DataPath, Format
-from megatrain_cli.recipe.suspicions import ALLOWED, Suspicion
+from megatrain_cli.recipe.sources import ALLOWED, COLUMNS, DATA_PATH, DataPath, Format, Suspicion
+from megatrain_cli.recipe.values import Seconds
 
 Auto = Literal["auto"]
 ObjectiveName = Literal["sft", "dpo", "grpo"]

@@ -116,3 +116,26 @@ def _write(path: DataPath) -> Any:
 
 COLUMNS = Rule("a mapping of our names to the data's, such as {prompt: question}", _read_columns)
 DATA_PATH = Rule(f"{_ONE_SOURCE}, or a list of them", _read_sources, _write, _locate)
+
+Suspicion = Literal[
+    "empty_answers",
+    "empty_prompts",
+    "json_text",
+    "mixed_files",
+    "multiline_cells",
+    "repeated_prompts",
+    "unread_columns",
+]
+SUSPICIONS: tuple[Suspicion, ...] = get_args(Suspicion)
+
+
+def _read_suspicions(node: Node) -> tuple[Suspicion, ...] | None:
+    if node.value is None:  # what is left when its entries are commented out
+        return ()
+    names = [item.value for item in (node.value if isinstance(node.value, list) else [node])]
+    if any(name not in SUSPICIONS for name in names):
+        return None
+    return tuple(name for name in SUSPICIONS if name in names)
+
+
+ALLOWED = Rule(f"{', '.join(SUSPICIONS)} or a list of them", _read_suspicions, list)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.run_outputs import is_output_name
+from megatrain_cli.recipe.paths import is_output_name
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.recipe.sources import as_sources
 

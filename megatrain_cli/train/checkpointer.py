@@ -15,8 +15,8 @@ from megatrain_cli.events import Notice, Report, counter
 from megatrain_cli.optim.adamw import AdamW, StateLock
 from megatrain_cli.plan.saving import auto_interval
 from megatrain_cli.quantities import format_bytes
-from megatrain_cli.recipe.scalars import Seconds
 from megatrain_cli.recipe.schema import OutputSettings
+from megatrain_cli.recipe.values import Seconds
 from megatrain_cli.run_folder.files import METRICS, checkpoint_path
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.shared import write_together

@@ -14,7 +14,7 @@ import pytest
 from megatrain_cli.data.pipeline import batches, workers
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import Progress
-from megatrain_cli.recipe.suspicions import SUSPICIONS
+from megatrain_cli.recipe.sources import SUSPICIONS
 from tests.support.data.chat_fixtures import QWEN3, chat, write_jsonl, write_tiny_tokenizer
 from tests.support.data.data_loading import listed, load, numbered_rows
 from tests.support.tiny import megatrain_command

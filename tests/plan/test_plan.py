@@ -24,8 +24,8 @@ from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report.advice import settings_that_fit, tokens_that_hide_streaming
 from megatrain_cli.plan.report.forecast import memory_shortage, pace_of
 from megatrain_cli.plan.report.wording import describe_placement, warn_of_small_steps
-from megatrain_cli.recipe.scalars import parse_size
 from megatrain_cli.recipe.schema import OutputSettings
+from megatrain_cli.recipe.values import parse_size
 from scripts.benchmarks.train import SHAPES
 
 GIB = 2**30

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from megatrain_cli.cli.recipes import recipes
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe import bundled, schema
+from megatrain_cli.recipe import paths, schema
 from megatrain_cli.recipe.dump import recipe_to_dict, recipe_to_yaml
 from megatrain_cli.recipe.load import load_recipe
 from tests.support.paths import CHECKOUT
@@ -161,7 +161,7 @@ def test_every_form_of_data_path_is_written_back(folder, monkeypatch, path):
 
 @pytest.fixture(params=["site/megatrain_cli/bundled_recipes", "site/recipes"], ids=["wheel", "checkout"])
 def shipped(request, folder, monkeypatch):
-    monkeypatch.setattr(bundled, "__file__", str(folder / "site/megatrain_cli/recipe/bundled.py"))
+    monkeypatch.setattr(paths, "__file__", str(folder / "site/megatrain_cli/recipe/paths.py"))
     shipped = folder / request.param
     (shipped / "data").mkdir(parents=True)
     (shipped / "data/chats.jsonl").touch()
@@ -186,10 +186,10 @@ def test_a_file_hides_a_bundled_name_but_a_folder_does_not(shipped, folder):
     assert load_recipe("speed-7b", []).model.path == "org/name"
 
 
-@pytest.mark.parametrize("name", bundled.bundled_recipes())
+@pytest.mark.parametrize("name", paths.bundled_recipes())
 def test_every_bundled_recipe_loads_and_has_a_summary(name):
     assert load_recipe(name, []).data.path.is_file()
-    assert bundled.summary(bundled.find_bundled(name))
+    assert paths.summary(paths.find_bundled(name))
 
 
 def test_an_unknown_name_gets_the_bundled_names(shipped):

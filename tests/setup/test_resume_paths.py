@@ -8,7 +8,7 @@ import pytest
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.recipe.run_outputs import is_output_name
+from megatrain_cli.recipe.paths import is_output_name
 from megatrain_cli.run_folder import curve_files, files
 from tests.support.data.chat_fixtures import CHATML, write_jsonl
 from tests.support.resuming import PROJECT, add_old_runs, contents_of, edit_yaml, enter_project, start

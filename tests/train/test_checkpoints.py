@@ -24,8 +24,8 @@ from megatrain_cli.optim import apply_rule
 from megatrain_cli.plan.disk_space import DiskJob, disk_settings_that_fit, plan_disk
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.recipe.scalars import Seconds
 from megatrain_cli.recipe.schema import OutputSettings
+from megatrain_cli.recipe.values import Seconds
 from megatrain_cli.setup import planning
 from megatrain_cli.train import checkpointer, export
 from megatrain_cli.train.run import run_training

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
-from megatrain_cli.recipe.suspicions import Suspicion
+from megatrain_cli.recipe.sources import Suspicion
 
 
 @dataclass(frozen=True, kw_only=True)

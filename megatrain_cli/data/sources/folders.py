@@ -10,7 +10,7 @@ from megatrain_cli.data.readers.text_decoding import open_text
 from megatrain_cli.data.sources.splits import FOR_EVALUATION, doubt_mixing, for_evaluation, of_split, some
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.recipe.run_outputs import RECORD, is_output_name
+from megatrain_cli.recipe.paths import RECORD, is_output_name
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _MODEL_OR_RUN_FILES = {"config.json", "run.json"}
