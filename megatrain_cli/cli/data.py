@@ -56,16 +56,16 @@ def data(
             raise InputError(f"{source.folder / 'config.json'} has no vocab_size. Give a causal language model.")
         loaded = load_data(settings, source.folder, vocab_size, report, reach_of(source.config))
     examples = loaded.held_out if held_out and loaded.held_out is not None else loaded.train
-    objective = settings.objective.name
+    row_kind = settings.objective.spec.rows
 
     if as_json:
-        for line in json_lines(examples, len(examples) if rows is None else rows, objective):
+        for line in json_lines(examples, len(examples) if rows is None else rows, row_kind):
             typer.echo(line)
         return
     tokenizer = (
         load_tokenizer(source.folder, settings.model.trust_remote_code) if has_tokenizer(source.folder) else None
     )
-    for text, is_trained in preview(examples, _EXAMPLES_SHOWN if rows is None else rows, tokenizer, objective):
+    for text, is_trained in preview(examples, _EXAMPLES_SHOWN if rows is None else rows, tokenizer, row_kind):
         _show(printable(text), highlight=is_trained)
 
 

@@ -9,6 +9,7 @@ from megatrain_cli.data.cache.key import cache_key, key_of, stamps
 from megatrain_cli.data.cache.token_cache import TokenCache
 from megatrain_cli.data.encoders.base import Encoding
 from megatrain_cli.data.examples import Examples
+from megatrain_cli.data.formats.tasks import objectives_for
 from megatrain_cli.data.held_out import hold_out, without_trained
 from megatrain_cli.data.pipeline.report import NOTHING_TO_TRAIN
 from megatrain_cli.data.pipeline.tokenize import tokenise
@@ -47,9 +48,9 @@ def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Repor
         report(replace(event, text=f"data.eval_path: {event.text}") if isinstance(event, Notice) else event)
 
     settings = recipe.data
-    task = recipe.objective.name
+    task = recipe.objective.spec.rows
     cache = TokenCache(report)
-    new_tokens = recipe.objective.max_new_tokens if task == "grpo" else 0
+    new_tokens = recipe.objective.max_new_tokens if recipe.objective.spec.samples else 0
     trusted = recipe.model.trust_remote_code
     encoding = Encoding(settings, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
     sources = open_sources(settings, report, task)
@@ -76,7 +77,7 @@ class _Loader:
         self._report = report
         self._purpose = purpose
         self._stamps = stamps(sources)
-        self._of_pairs = encoding.task == "dpo"
+        self._of_pairs = encoding.task == "pairs"
 
     def load(self, fraction: float, seed: int) -> Tokenized:
         check_sample(self._sources, self._encoding.model_folder, self._encoding.trust_remote_code)
@@ -113,8 +114,8 @@ class _Loader:
             raise InputError(f"{what} changed while it was being read. Start again once nothing writes to it.")
         if not len(data.examples_a_row):
             reasons = [notice.text for notice in data.said_after_sum]
-            if self._encoding.task == "sft" and any(f"{NOTHING_TO_TRAIN}:" in reason for reason in reasons):
-                reasons.append("If the rows are prompts alone, set objective.name to grpo.")
+            if self._encoding.task == "examples" and any(f"{NOTHING_TO_TRAIN}:" in reason for reason in reasons):
+                reasons.append(f"If the rows are prompts alone, set objective.name to {objectives_for('prompts')}.")
             raise InputError("\n".join([f"{what} has no row left to {self._purpose} on.", *reasons]))
         return data
 

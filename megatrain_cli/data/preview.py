@@ -11,7 +11,7 @@ from megatrain_cli.data.examples import UNTRAINED, Example, Examples
 from megatrain_cli.data.formats.tasks import ANSWER_KEYS
 from megatrain_cli.data.row_errors import shorten
 from megatrain_cli.quantities import counted
-from megatrain_cli.recipe.schema import ObjectiveName
+from megatrain_cli.recipe.objective_specs import RowKind
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,12 +23,12 @@ _CLOSE = "⟧"
 Fragment = tuple[str, bool]
 
 
-def json_lines(examples: Examples, count: int, objective: ObjectiveName = "sft") -> Iterator[str]:
+def json_lines(examples: Examples, count: int, rows: RowKind = "examples") -> Iterator[str]:
     def as_row(index: int) -> dict[str, list[int]]:
         example = examples[index]
         return {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
 
-    if objective == "dpo":
+    if rows == "pairs":
         for pair in range(min(count, len(examples) // 2)):
             yield json.dumps({"chosen": as_row(2 * pair), "rejected": as_row(2 * pair + 1)})
     else:
@@ -36,30 +36,30 @@ def json_lines(examples: Examples, count: int, objective: ObjectiveName = "sft")
 
 
 def preview(
-    examples: Examples, count: int, tokenizer: "PreTrainedTokenizerBase | None", objective: ObjectiveName = "sft"
+    examples: Examples, count: int, tokenizer: "PreTrainedTokenizerBase | None", rows: RowKind = "examples"
 ) -> Iterator[Fragment]:
     """The first examples, pairs or prompts, as text or else as ids, and then the counts of them all."""
-    if count and objective != "grpo":
+    if count and rows != "prompts":
         yield f"Trained tokens are {_OPEN}between these marks{_CLOSE}.\n\n", False
-    for index in range(min(2 * count if objective == "dpo" else count, len(examples))):
-        yield f"--- {_title(examples, index, objective)} ---\n", False
+    for index in range(min(2 * count if rows == "pairs" else count, len(examples))):
+        yield f"--- {_title(examples, index, rows)} ---\n", False
         yield from _fragments(examples[index], tokenizer)
-        if objective == "grpo" and (columns := examples.prompt_row(index).columns):
+        if rows == "prompts" and (columns := examples.prompt_row(index).columns):
             cells = (
                 f"{shorten(name)}={shorten(json.dumps(cell, ensure_ascii=False))}" for name, cell in columns.items()
             )
             yield f"\n--- For the rewards: {', '.join(cells)} ---", False
         yield "\n\n", False
-    yield _counts(examples, objective), False
+    yield _counts(examples, rows), False
 
 
-def _title(examples: Examples, index: int, objective: ObjectiveName) -> str:
+def _title(examples: Examples, index: int, rows: RowKind) -> str:
     example = examples[index]
     tokens = counted(len(example.input_ids), "token")
-    if objective == "grpo":
+    if rows == "prompts":
         return f"Prompt {index + 1:,} of {len(examples):,} ({examples.prompt_row(index).place}): {tokens}"
     size = f"{tokens}, {np.count_nonzero(example.labels[1:] != UNTRAINED):,} trained"
-    if objective == "dpo":
+    if rows == "pairs":
         return f"Pair {index // 2 + 1:,} of {len(examples) // 2:,}, {ANSWER_KEYS[index % 2]}: {size}"
     return f"Example {index + 1:,} of {len(examples):,}: {size}"
 
@@ -104,17 +104,17 @@ def _decode_runs(ids: list[int], labels: list[int], tokenizer: "PreTrainedTokeni
         done = max(done, len(text))
 
 
-def _counts(examples: Examples, objective: ObjectiveName) -> str:
+def _counts(examples: Examples, rows: RowKind) -> str:
     lengths = examples.lengths
     tokens = len(examples.input_ids)
     trained = examples.summary.trained_tokens
-    unit, size = {"sft": ("Examples", 1), "dpo": ("Pairs", 2), "grpo": ("Prompts", 1)}[objective]
-    counts = {unit: f"{len(examples) // size:,}", "Tokens": f"{tokens:,}"}
-    if objective != "grpo":
+    count = len(examples) // 2 if rows == "pairs" else len(examples)
+    counts = {rows.capitalize(): f"{count:,}", "Tokens": f"{tokens:,}"}
+    if rows != "prompts":
         counts["Trained tokens"] = f"{trained:,} ({trained / tokens:.1%})"
     counts["Lengths"] = f"shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
-    if objective == "dpo":  # where one side is mostly the longer, the model may learn little but length
+    if rows == "pairs":  # where one side is mostly the longer, the model may learn little but length
         counts["Chosen longer"] = f"{np.mean(lengths[::2] > lengths[1::2]):.1%} of pairs"
-    if objective == "grpo":
+    if rows == "prompts":
         counts["Columns"] = ", ".join(map(shorten, sorted(examples.column_names))) or "none"
     return "".join(f"{name:<16}{value}\n" for name, value in counts.items())

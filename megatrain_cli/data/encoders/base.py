@@ -60,9 +60,9 @@ class Encoding:
     model_folder: Path
     vocab_size: int
     trust_remote_code: bool
-    task: Task = "sft"
+    task: Task = "examples"
     reach: Reach = dataclasses.field(default_factory=Reach)
-    new_tokens: int = 0  # those that GRPO samples after a prompt
+    new_tokens: int = 0  # those that are sampled after a prompt
 
     @property
     def limits(self) -> Limits:
@@ -159,7 +159,7 @@ class RowEncoder:
 
     def _prepare_prompt(self, layout: Layout, row: Row) -> Draft | None:
         key = prompt_key(row, layout)
-        is_trained = self._task == "grpo"
+        is_trained = self._task == "prompts"
         if key == "input_ids":
             example = as_token_prompt(row, self._vocab_size, self._task)
             return Draft(self._tokens, example, packed_row=pack_row("", row, layout))
@@ -265,7 +265,7 @@ class RowEncoder:
 
     @functools.cached_property
     def _plain_prompts(self) -> Encoder:
-        return PlainPromptEncoder(self._tokenizer) if self._task == "grpo" else RawPromptEncoder(self._tokenizer)
+        return PlainPromptEncoder(self._tokenizer) if self._task == "prompts" else RawPromptEncoder(self._tokenizer)
 
     def _tokenizer_with_eos(self) -> "PreTrainedTokenizerBase":
         if self._tokenizer.eos_token_id is None:

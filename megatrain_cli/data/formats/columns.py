@@ -12,13 +12,13 @@ _MOST_SHAPES_KEPT = 1000
 class Columns:
     """Names match whatever their case, and the space around them. An exact match comes first."""
 
-    def __init__(self, renamed: dict[str, str], task: Task = "sft", ignored: tuple[str, ...] = ()) -> None:
+    def __init__(self, renamed: dict[str, str], task: Task = "examples", ignored: tuple[str, ...] = ()) -> None:
         self.renamed = renamed
         self.task = task
         self.ignored = frozenset(map(fold_name, ignored))
         self.ignored_and_seen: set[str] = set()
-        # GRPO's rewards still get an ignored column, unless the prompt would be made of it.
-        self._hidden = self.ignored & {*PROMPT_KEYS, *CHAT_KEYS} if task == "grpo" else self.ignored
+        # The rewards still get an ignored column, unless the prompt would be made of it.
+        self._hidden = self.ignored & {*PROMPT_KEYS, *CHAT_KEYS} if task == "prompts" else self.ignored
         self._known = (*KNOWN_COLUMNS[task], *renamed)
         # A column that has been given a meaning no longer has that of its own name.
         taken = set(map(fold_name, renamed.values()))

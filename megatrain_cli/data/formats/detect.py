@@ -7,7 +7,14 @@ from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.formats.columns import fold_name
-from megatrain_cli.data.formats.tasks import ANSWER_KEYS, PROMPT_KEYS, PROMPT_TASKS, WHAT_IS_READ, Task
+from megatrain_cli.data.formats.tasks import (
+    ANSWER_KEYS,
+    PROMPT_KEYS,
+    PROMPT_TASKS,
+    Task,
+    objectives_for,
+    required_columns,
+)
 from megatrain_cli.data.row_errors import BadRowError, Row, describe, is_filled, list_keys, require_text, shorten
 from megatrain_cli.recipe.sources import Layout
 
@@ -48,7 +55,7 @@ def detect_layout(row: Row, renamed: dict[str, str], settled: Layout | None) -> 
         if len(with_nulls) == 1:
             return with_nulls[0]
     if not found:
-        raise _fits_no_layout(row, renamed, "sft")
+        raise _fits_no_layout(row, renamed, "examples")
     if len(found) == 2 and found[0] in ("alpaca", "prompt_completion") and found[1] == "text":
         # Alpaca sets add a `text` that spells out the other columns. Reading that would train the prompts too.
         answer = row[_KEYS[found[0]][1]]
@@ -65,7 +72,7 @@ def detect_layout(row: Row, renamed: dict[str, str], settled: Layout | None) -> 
 
 def sole_layout(row: Row, renamed: dict[str, str], task: Task) -> Layout:
     """Every task but SFT has one layout, in several forms."""
-    if task == "dpo" and row.keys() >= _PREFERENCE_KEYS:
+    if task == "pairs" and row.keys() >= _PREFERENCE_KEYS:
         return "preference"
     if task in PROMPT_TASKS and not row.keys().isdisjoint(PROMPT_KEYS):
         return "prompt"
@@ -75,18 +82,18 @@ def sole_layout(row: Row, renamed: dict[str, str], task: Task) -> Layout:
 def _fits_no_layout(row: Row, renamed: dict[str, str], task: Task) -> BadRowError:
     missing = [theirs for ours, theirs in renamed.items() if ours not in row]
     asked = f", and data.columns asks for `{missing[0]}`" if missing else ""
-    return BadRowError(f"{_describe_keys(row, task)}{asked}. {WHAT_IS_READ[task]}")
+    return BadRowError(f"{_describe_keys(row, task)}{asked}. {required_columns(task)}")
 
 
 def main_keys(layout: Layout) -> tuple[str, ...]:
     return _KEYS.get(layout) or _OTHER_KEYS[layout]
 
 
-def count_layout_keys(keys: set[str], task: Task = "sft") -> int:
+def count_layout_keys(keys: set[str], task: Task = "examples") -> int:
     """How many of these make up a layout. 0 if they fit none."""
     if task in PROMPT_TASKS:
         return 0 if keys.isdisjoint(PROMPT_KEYS) else len(keys)
-    layouts = [ANSWER_KEYS] if task == "dpo" else [*_KEYS.values(), ANSWER_KEYS]
+    layouts = [ANSWER_KEYS] if task == "pairs" else [*_KEYS.values(), ANSWER_KEYS]
     return max((len(needed) for needed in layouts if keys.issuperset(needed)), default=0)
 
 
@@ -172,7 +179,7 @@ def _check_attention_mask(mask: object, labels: NDArray[np.int32]) -> None:
 
 def main_field(row: Row, key: str, layout: Layout) -> object:
     if key not in row:
-        has = _describe_keys(row, "sft" if layout in _KEYS else "generate")
+        has = _describe_keys(row, "examples" if layout in _KEYS else "generate")
         raise BadRowError(f"missing, and rows are read as {layout} (data.format): {has}.", key)
     return row[key]
 
@@ -181,13 +188,14 @@ def _filled_keys(row: Row) -> set[str]:
     return {key for key, value in row.items() if value is not None}
 
 
-def _describe_keys(row: Row, task: Task = "sft") -> str:
+def _describe_keys(row: Row, task: Task = "examples") -> str:
     keys = _filled_keys(row)
     has = f"this row has {list_keys(row)}"
-    if task in ("sft", "grpo") and keys >= _PREFERENCE_KEYS:
-        return f"{has}, the preference layout, which needs objective.name=dpo"
-    if task in ("sft", "dpo") and "prompt" in keys and row.keys().isdisjoint(("completion", *ANSWER_KEYS)):
-        return f"{has}: with no completion that is the prompt layout, which needs objective.name=grpo"
+    if task in ("examples", "prompts") and keys >= _PREFERENCE_KEYS:
+        return f"{has}, the preference layout, which needs objective.name={objectives_for('pairs')}"
+    if task in ("examples", "pairs") and "prompt" in keys and row.keys().isdisjoint(("completion", *ANSWER_KEYS)):
+        objective = objectives_for("prompts")
+        return f"{has}: with no completion that is the prompt layout, which needs objective.name={objective}"
     for key, value in row.items():
         if isinstance(value, list) and value and isinstance(value[0], dict) and count_layout_keys(set(value[0]), task):
             return f"{has}, and the rows seem to be inside `{shorten(key)}`. Save that list as the whole file"

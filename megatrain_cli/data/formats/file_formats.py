@@ -39,7 +39,7 @@ class FileLayouts:
         return self._layout if file == self._file else None
 
     def layout_of(self, row: Row, settled: Layout | None) -> Layout:
-        if self._task != "sft":
+        if self._task != "examples":
             return "tokens" if self._format == "tokens" else sole_layout(row, self.renamed, self._task)
         layout = detect_layout(row, self.renamed, settled) if self._format == "auto" else self._format
         if settled not in (None, layout):
@@ -50,7 +50,7 @@ class FileLayouts:
         """`meanings` are the row's columns that were read under another name, as `plain_meanings` gives them."""
         if meanings:
             others = {key: value for key, value in row.items() if key not in meanings.values()}
-            row = (row if self._task == "grpo" else others) | {ours: row[key] for ours, key in meanings.items()}
+            row = (row if self._task == "prompts" else others) | {ours: row[key] for ours, key in meanings.items()}
         if layout != self._layout:
             self._named.clear()
             self._announce(layout, place.file, self._name_unread(row, layout))
@@ -68,7 +68,7 @@ class FileLayouts:
                 self._report(replace(notice, text=f"{place}: {notice.text}"))
 
     def _name_unread(self, row: Row, layout: Layout) -> str:
-        for_rewards = self._task == "grpo"
+        for_rewards = self._task == "prompts"
         new = [key for key in (other_columns if for_rewards else unread_columns)(row, layout) if key not in self._named]
         shown = new[: _MOST_COLUMNS_NAMED - len(self._named)]
         self._named.update(shown)

@@ -8,7 +8,7 @@ import numpy as np
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.formats.completion import Exchange, asks, read_turns
 from megatrain_cli.data.formats.detect import read_tokens
-from megatrain_cli.data.formats.tasks import PROMPT_KEYS, Task
+from megatrain_cli.data.formats.tasks import PROMPT_KEYS, Task, objectives_for
 from megatrain_cli.data.row_errors import BadRowError, Row, is_filled, shorten
 from megatrain_cli.recipe.sources import Layout
 
@@ -46,7 +46,10 @@ def as_question(row: Row, key: str, task: Task) -> Exchange:
 def _answered(task: Task, found: str) -> str:
     if task == "generate":
         return f"{found}, and a prompt ends where the model is to go on. Remove the answer."
-    return f"{found}, and objective.name=grpo samples its own. Remove the answer, or set objective.name to sft."
+    return (
+        f"{found}, and objective.name={objectives_for('prompts')} samples its own. Remove the answer, or set "
+        f"objective.name to {objectives_for('examples')}."
+    )
 
 
 def pack_row(prompt: str, row: Row, layout: Layout) -> bytes:

@@ -9,7 +9,7 @@ from megatrain_cli.data.formats.detect import main_keys, rename_turn
 from megatrain_cli.data.formats.doubts import Doubt
 from megatrain_cli.data.formats.preference import holds_tokens, pair_prompt_key
 from megatrain_cli.data.formats.prompt import other_columns, prompt_key
-from megatrain_cli.data.formats.tasks import ANSWER_KEYS, CHAT_KEYS, PAIR_PROMPT_KEYS
+from megatrain_cli.data.formats.tasks import ANSWER_KEYS, CHAT_KEYS, PAIR_PROMPT_KEYS, objectives_for
 from megatrain_cli.data.row_errors import BadRowError, Row, is_filled, shorten
 from megatrain_cli.recipe.sources import Layout
 
@@ -91,7 +91,7 @@ def refuse_unread(row: Row, layout: Layout, ignored: Collection[str]) -> None:
             )
         if name in _ANSWERS and _ends_unanswered(row, layout):
             turns = main_keys(layout)[0]
-            objective = "dpo" if name in ANSWER_KEYS else "grpo"
+            objective = objectives_for("pairs" if name in ANSWER_KEYS else "prompts")
             raise BadRowError(
                 "the messages do not end in an answer, and this column is not read. Add the answer to them, or name "
                 f"both columns in data.columns, as in {{prompt: {turns}, completion: {key}}}. Or set "

@@ -88,7 +88,7 @@ class RowTokenizer:
             held = kept if mapped_ids is None else kept[:1]
             input_ids = b"".join(example.input_ids.data for example in held)
             # A document's labels are its ids, and a long one's are not held twice.
-            is_document = layout == "text" and self._task == "sft"
+            is_document = layout == "text" and self._task == "examples"
             labels = input_ids if is_document else b"".join(example.labels.data for example in held)
             outcomes[index] = Outcome(
                 notices,
@@ -116,7 +116,9 @@ class RowTokenizer:
     def _refuse_empty(self, layout: Layout, row: Row, draft: Draft) -> None:
         allowed = self._settings.allow
         if draft.has_empty_answer and "empty_answers" not in allowed:
-            effect = "is scored by its terminator alone" if self._task == "dpo" else "teaches the model to say nothing"
+            effect = (
+                "is scored by its terminator alone" if self._task == "pairs" else "teaches the model to say nothing"
+            )
             raise BadRowError(f"an empty answer {effect}. Fill it in. {how_to_allow('empty_answers')}")
         if "empty_prompts" not in allowed and (key := empty_prompt_key(row, layout)):
             raise BadRowError(

@@ -97,7 +97,7 @@ class _Collector:
         for doubt in self._openings.doubts():
             judging(self.say, self._settings.allow)(doubt)
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
-        remarks = self._tally.notices(self._limits, of_pairs=self._task == "dpo")
+        remarks = self._tally.notices(self._limits, of_pairs=self._task == "pairs")
         examples = self._writer.finish(list(self._files))
         return Tokenized([examples], examples_a_row, self._tally.read, self._said, remarks)
 

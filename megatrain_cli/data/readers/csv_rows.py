@@ -9,7 +9,7 @@ from typing import NamedTuple, TextIO
 from megatrain_cli.data.formats.columns import Columns
 from megatrain_cli.data.formats.detect import count_layout_keys
 from megatrain_cli.data.formats.doubts import Doubt
-from megatrain_cli.data.formats.tasks import WHAT_IS_READ
+from megatrain_cli.data.formats.tasks import required_columns
 from megatrain_cli.data.readers.text_decoding import bounded_lines, find_undecoded
 from megatrain_cli.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Place, Record
 from megatrain_cli.data.row_errors import BadRowError, Row, list_keys, shorten
@@ -166,7 +166,7 @@ def _find_header(top: list[str], name: str, columns: Columns) -> _Header:
     wanted = f" data.columns asks for {', '.join(columns.renamed.values())}." if columns.renamed else ""
     raise InputError(
         f"{name}: no header with the columns of a layout was found. Line {widest.line} has {found}.{wanted} "
-        f"{WHAT_IS_READ[columns.task]}"
+        f"{required_columns(columns.task)}"
     )
 
 

@@ -32,7 +32,7 @@ _PROGRESS_CHARACTERS = 2**18
 class Source:
     """An entry of `data.path`, with its files found."""
 
-    def __init__(self, entry: DataSource, settings: DataSettings, report: Report, task: Task = "sft") -> None:
+    def __init__(self, entry: DataSource, settings: DataSettings, report: Report, task: Task = "examples") -> None:
         self.format: Format = entry.format or settings.format
         self.columns = Columns(
             settings.columns if entry.columns is None else entry.columns, task, settings.ignore_columns
@@ -86,12 +86,12 @@ class Source:
             report(Notice(f"No rows in {counted(len(empty), 'file')}, such as {empty[0]}.", warning=True))
 
 
-def open_sources(settings: DataSettings, report: Report, task: Task = "sft") -> list[Source]:
+def open_sources(settings: DataSettings, report: Report, task: Task = "examples") -> list[Source]:
     """All at once, so that a mistake in the last is found before the first has been tokenised."""
     return _open(as_sources(settings.path), settings, report, task)
 
 
-def open_eval_sources(settings: DataSettings, report: Report, task: Task = "sft") -> list[Source]:
+def open_eval_sources(settings: DataSettings, report: Report, task: Task = "examples") -> list[Source]:
     with naming_eval_path():
         return _open(_eval_entries(settings), settings, report, task)
 

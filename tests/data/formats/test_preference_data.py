@@ -130,7 +130,7 @@ def test_whole_texts_are_parted_where_they_differ_and_stay_plain(pairs, tokenize
 
 def test_the_json_that_is_shown_loads_as_the_same_pairs_with_no_tokenizer(pairs, tmp_path):
     examples = pairs([ROW, ROW | {"prompt": "Hi"}])
-    path = write_jsonl(tmp_path / "tokens.jsonl", map(json.loads, json_lines(examples, 2, "dpo")))
+    path = write_jsonl(tmp_path / "tokens.jsonl", map(json.loads, json_lines(examples, 2, "pairs")))
     assert load(path, tmp_path, objective="dpo").train.summary.fingerprint == examples.summary.fingerprint
 
 

@@ -83,7 +83,7 @@ def test_token_rows_need_no_tokenizer(tmp_path):
     examples = load(path, tmp_path, objective="grpo").train
     assert listed(examples) == listed(many(path, tmp_path)) == [([7], [-100])]
     assert rows_of(examples) == [PromptRow("rows.jsonl, line 1", "", {"answer": "8"})]
-    write_jsonl(path, map(json.loads, json_lines(examples, 1, "grpo")))
+    write_jsonl(path, map(json.loads, json_lines(examples, 1, "prompts")))
     assert listed(load(path, tmp_path, objective="grpo", format="tokens").train) == [([7], [-100])]
 
 
