@@ -115,10 +115,11 @@ class ModelLayout:
     widths: Widths
     # For each layer, the weights of the matrices that one token passes through: all, and those that are trained.
     active_sizes: tuple[tuple[int, int], ...]
-    # For each layer, of the projections whose outputs can be kept: those outputs for one token, and the weights.
-    keepable: tuple[tuple[int, int], ...]
+    # For each layer, the shapes (outputs, inputs) of the projections whose outputs can be kept.
+    keepable: tuple[tuple[tuple[int, int], ...], ...]
     o_proj_sizes: tuple[int, ...]  # the weights of the one among them that ends attention, or 0
     wide_heads: frozenset[int]  # layers whose attention is wider than `widths` says
+    recurrent_layers: frozenset[int]  # those with linear attention, a state space or a convolution
     # Trained weights of projections, whose gradients go straight into the sum.
     direct_layer_size: int  # what that takes off the largest gradient of a layer
     direct_head_size: int
@@ -138,7 +139,7 @@ class ModelLayout:
 
     @property
     def units(self) -> tuple[Unit, ...]:
-        """Each unit once, in the order that a forward walk first needs it."""
+        """Each unit once, in the order that a forward pass first needs it."""
         return tuple(dict.fromkeys((self.embedding, *self.layers, self.head)))
 
     @property
@@ -175,10 +176,10 @@ class ModelLayout:
         return tuple(accumulate((layer.trained_size for layer in self.layers), initial=0))
 
     @cached_property
-    def keepable_in_last(self) -> tuple[tuple[int, int], ...]:
-        """Entry i is `keepable` summed over the last i layers that backward comes to."""
-        own = [self.keepable[index] for index in reversed(self.backward_layers)]
-        return tuple(accumulate(own, lambda a, b: (a[0] + b[0], a[1] + b[1]), initial=(0, 0)))
+    def keepable_in_last(self) -> tuple[Counter[tuple[int, int]], ...]:
+        """Entry i counts the shapes in `keepable` over the last i layers that backward comes to."""
+        counts = (Counter(self.keepable[index]) for index in reversed(self.backward_layers))
+        return (Counter(), *accumulate(counts))
 
     @cached_property
     def kept_attention_width(self) -> int:
@@ -205,7 +206,7 @@ class ModelLayout:
 
     @cached_property
     def sum_slot_size(self) -> int:
-        """Of the parts in which a gradient's sum crosses the link between walks."""
+        """Of the parts in which a gradient's sum crosses the link between passes."""
         return self.trained_layer_size or self.layer_size
 
     @cached_property

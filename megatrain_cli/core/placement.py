@@ -49,7 +49,8 @@ class Placement:
 
     def kept_sizes(self, layout: ModelLayout) -> tuple[int, int]:
         """Of the projections kept on the device: their outputs for one token, and their weights."""
-        return layout.keepable_in_last[len(self.layers_kept(layout))]
+        shapes = layout.keepable_in_last[len(self.layers_kept(layout))].items()
+        return sum(count * shape[0] for shape, count in shapes), sum(count * a * b for (a, b), count in shapes)
 
     def inputs_on_host(self, layout: ModelLayout) -> range:
         """Those before these are not saved at all, since backward never comes to them."""

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import MicroBatch, in_passes
@@ -37,7 +38,6 @@ from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.ops.attention.chunked import RowKeys
-from megatrain_cli.models.ops.attention.dispatch import widest_flash_head
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel
 from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.state.unit_state import ModelState
@@ -74,7 +74,7 @@ class Engine:
         self._device = device
         self._ranks = ranks
         self._placement = placement
-        self._widest_flash_head = widest_flash_head(device.torch, dtype)
+        self._widest_flash_head = Capabilities.resolve(device.features, layout, dtype.itemsize).widest_flash_head
         self.slots = new_slot = SlotMaker(dtype, device, link)
         self._waits = new_slot.waits
         self.weights = Weights(layout, store, optimizer, new_slot, ranks.topology.layer_slots)

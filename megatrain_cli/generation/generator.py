@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 from transformers.integrations import sdpa_attention
 
+from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.layer_runner import mixed_precision
 from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.engine.slots import SlotMaker
@@ -24,7 +25,7 @@ from megatrain_cli.generation.kv_cache import KVCaches
 from megatrain_cli.generation.micro_batch import DecodeMicroBatch
 from megatrain_cli.generation.sampler import TokenChooser
 from megatrain_cli.models.layer_stub import LayerCall
-from megatrain_cli.models.ops.attention.dispatch import NO_CUDNN, widest_flash_head
+from megatrain_cli.models.ops.attention.dispatch import NO_CUDNN
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.generation.batches import CHOICE_ROWS, DecodeBatch
 from megatrain_cli.plan.job import Decoder
@@ -55,7 +56,7 @@ class Generator:
         self._tables = Tables(streamed_model, job.layout, store, weights)
         self._order = [self._tables.embedding, *job.layout.layers, self._tables.head]
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
-        flash = widest_flash_head(self._device, self._dtype) >= job.layout.widths.query / job.layout.attention_heads
+        flash = Capabilities.resolve(slots.device.features, job.layout, job.element_bytes).has_flash
         self._repeats_keys = slots.device.is_gpu and not flash
         streamed_model.model.eval()
 

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import warnings
+from functools import cache, cached_property
 
 import torch
 
+from megatrain_cli.core.capabilities import DeviceFeatures
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.hardware.memory.gpu import GpuMemory
 from megatrain_cli.hardware.streams import CpuStream, CudaStream, Stream
@@ -31,15 +33,22 @@ class Device:
         self.timeline = Timeline(self.compute)
         self.take_cores(usable_cores())
         self.generator = torch.default_generator
-        capabilities = torch.cpu.get_capabilities()
-        self.native_bf16 = any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+
+    @property
+    def features(self) -> DeviceFeatures:
+        return features_of(self.torch)
+
+    @cached_property
+    def native_bf16(self) -> bool:
+        return self.features.native_bf16
 
     @property
     def is_gpu(self) -> bool:
         return self.torch.type == "cuda"
 
     def take_cores(self, cores: int) -> None:
-        self.optimizer_threads = max(1, cores - self.is_gpu)  # one is left to the threads that feed a GPU
+        # One is left to the threads that feed a GPU.
+        self.optimizer_threads = max(1, cores - 1 if self.is_gpu else cores)
 
     def pin(self, tensor: torch.Tensor) -> str | None:
         """Let the device copy to and from this host tensor by itself. Returns the reason if it cannot."""
@@ -69,7 +78,6 @@ class CudaDevice(Device):
         self.timeline = Timeline(self.compute)
         self.take_cores(usable_cores())
         self.generator = torch.cuda.default_generators[index]
-        self.native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
 
     def pin(self, tensor: torch.Tensor) -> str | None:
         # Registering takes the exact size, where pin_memory=True rounds up to a power of two.
@@ -94,6 +102,28 @@ class CudaDevice(Device):
     def try_a_kernel(self) -> None:
         torch.ones(1, device=self.torch).add_(1).item()
         self.free_cache()
+
+
+@cache
+def features_of(device: torch.device) -> DeviceFeatures:
+    """Asks a device what it can do. A GPU must be the current one."""
+    if device.type != "cuda":
+        flags = torch.cpu.get_capabilities()
+        return DeviceFeatures(native_bf16=any(flags.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16")))
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        return DeviceFeatures(is_gpu=True)
+
+    def flash_runs(head_size: int) -> bool:
+        sample = torch.empty(1, 1, 8, head_size, device=device, dtype=torch.bfloat16, requires_grad=True)
+        request = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, True, False)
+        return torch.backends.cuda.can_use_flash_attention(request)
+
+    return DeviceFeatures(
+        is_gpu=True,
+        native_bf16=True,
+        widest_flash_head=next(filter(flash_runs, (256, 192, 128, 64)), 0),
+        has_mixed_matmul=torch.cuda.get_device_capability(device) >= (8, 0),
+    )
 
 
 def open_device(requested: str, *, or_cpu: bool = False, local_rank: int = 0) -> tuple[Device, str | None]:

@@ -11,7 +11,7 @@ from megatrain_cli.core.layout import ModelLayout, Table, TensorLayout, Unit, la
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.ops.linear import o_proj, plain_linears, worth_keeping
 from megatrain_cli.models.refusal import UnsupportedError
-from megatrain_cli.models.sizes import LayerSizes
+from megatrain_cli.models.sizes import LayerSizes, is_recurrent
 from megatrain_cli.models.structure import ModelStructure
 from megatrain_cli.recipe.hints import respelt
 
@@ -78,9 +78,10 @@ def cut_into_units(
         windows=sizes.windows(),
         widths=sizes.widths(),
         active_sizes=sizes.active_sizes(),
-        keepable=tuple((sum(p.out_features for p in own), sum(p.weight.numel() for p in own)) for own in keepable),
+        keepable=tuple(tuple((linear.out_features, linear.in_features) for linear in linears) for linears in keepable),
         o_proj_sizes=tuple(0 if own is None else own.weight.numel() for own in ending),
         wide_heads=sizes.layers_with_wider_heads(),
+        recurrent_layers=frozenset(index for index, layer in enumerate(layers) if is_recurrent(layer)),
         direct_layer_size=max(unit.trained_size for unit in layer_units) - max(indirect),
         direct_head_size=direct_size(epilogue),
         dense_expert_size=sizes.dense_expert_size(),

@@ -5,8 +5,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from megatrain_cli.hardware.compiler import Compiler, vary
-from megatrain_cli.hardware.device import open_device
-from megatrain_cli.models.ops.attention.dispatch import attend, describe_documents, widest_flash_head
+from megatrain_cli.hardware.device import features_of, open_device
+from megatrain_cli.models.ops.attention.dispatch import attend, describe_documents
 from megatrain_cli.models.ops.linear import keeping
 
 pytestmark = pytest.mark.gpu_tier
@@ -35,7 +35,7 @@ def test_outputs_and_gradients(device, name):
     """Compiled on a GPU, and eager on the CPU."""
     case, device = CASES[name], open_device(device)[0]
     window, softcap = case.get("sliding_window"), case.get("softcap")
-    compiler, widest = Compiler(device, device.is_gpu, print), widest_flash_head(device.torch, torch.bfloat16)
+    compiler, widest = Compiler(device, device.is_gpu, print), device.features.widest_flash_head
     torch.manual_seed(0)
     for lengths in ([300, 1, 130, 45], [129, 400, 250]):
         sizes = [(4, case["head"]), (2, case["head"]), (2, case.get("value_head", case["head"]))]
@@ -66,7 +66,7 @@ def test_outputs_and_gradients(device, name):
 @pytest.mark.parametrize("lengths", [[300, 1, 130, 45], [192] * 3, [192]], ids=["packed", "whole-rows", "one-row"])
 def test_backward_from_a_kept_output(device, head, value_head, window, lengths):
     device, whole_rows = open_device(device)[0].torch, len(set(lengths)) == 1
-    widest, rows = widest_flash_head(device, torch.bfloat16), len(lengths) if whole_rows else 1
+    widest, rows = features_of(device).widest_flash_head, len(lengths) if whole_rows else 1
     documents = describe_documents(lengths, whole_rows, device, widest_flash_head=widest, reference=False)
     torch.manual_seed(0)
     sizes = [(4, head), (2, head), (2, value_head)]

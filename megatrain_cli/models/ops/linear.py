@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from megatrain_cli.hardware.device import features_of
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer
 
 
@@ -22,7 +23,7 @@ def _add_weight_gradient(total: Tensor, grad_output: Tensor, inputs: Tensor) -> 
     right = inputs
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
+    elif features_of(total.device).has_mixed_matmul:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:  # no kernel mixes the two dtypes
         total.add_(left @ right)

@@ -14,6 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megatrain_cli.core.buffers import WINDOW_BLOCK
+from megatrain_cli.core.capabilities import flash_takes, keeping_kernel_takes
 from megatrain_cli.hardware.compiler import vary
 from megatrain_cli.models.ops.attention.chunked import Piece, Scoring, attend_in_pieces
 from megatrain_cli.models.ops.attention.flex import flex, in_full, needs_small_blocks
@@ -65,15 +66,6 @@ def describe_documents(
     )
 
 
-def widest_flash_head(device: torch.device, dtype: torch.dtype) -> int:
-    def runs(head_size: int) -> bool:
-        sample = torch.empty(1, 1, 8, head_size, device=device, dtype=dtype, requires_grad=True)
-        request = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, True, False)
-        return torch.backends.cuda.can_use_flash_attention(request)
-
-    return next(filter(runs, (256, 192, 128, 64)), 0) if device.type == "cuda" else 0
-
-
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -100,14 +92,15 @@ def attend(
     query = query.to(dtype)
     key = key.to(dtype)
     value = value.to(dtype)
-    fusable = head_size % 8 == 0 and value_size <= head_size <= documents.widest_flash_head
+    fusable = flash_takes(head_size, value_size, documents.widest_flash_head)
     if documents.piece is not None:
         assert dropout == 0 and not documents.reference
         return _in_pieces(query, key, value, s_aux, documents, window, scaling, softcap, fusable), None
     plain = softcap is None and s_aux is None and not documents.reference
     flash = plain and fusable
     buffer = documents.kept.take(rows * columns, heads, key.shape[1], head_size)
-    if dropout or not (flash if query.is_cuda else plain and head_size % 2 == 0 and value_size <= head_size):
+    keepable = keeping_kernel_takes(head_size, value_size, documents.widest_flash_head, on_gpu=query.is_cuda)
+    if dropout or not (plain and keepable):
         buffer = None
     if (flash or buffer is not None) and value_size < head_size:
         value = pad(value, (0, head_size - value_size))

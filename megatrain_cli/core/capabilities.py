@@ -1,0 +1,62 @@
+"""What a device and a model can do together. The planner and the runtime both ask here, so they cannot disagree."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from megatrain_cli.core.layout import ModelLayout
+
+# The two values of `element_bytes`, the size of a value in the arithmetic.
+BF16_BYTES = 2
+FP32_BYTES = 4
+
+
+@dataclass(frozen=True)
+class DeviceFeatures:
+    """What a device can do with any model. A real one is asked; one that `profile` imagines is described."""
+
+    is_gpu: bool = False
+    native_bf16: bool = False
+    widest_flash_head: int = 0  # in bf16. 0 where there is no flash attention
+    has_mixed_matmul: bool = False  # a matmul of bf16 operands can add to an fp32 sum
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The fast paths that are open to one model, on one device, in one precision."""
+
+    widest_flash_head: int
+    has_flash: bool  # for the model's usual heads
+    can_keep_attention: bool
+    adds_into_fp32: bool  # a projection's weight gradient goes straight into its sum
+    uncompiled_layers: frozenset[int]  # even where the rest are compiled
+
+    @classmethod
+    def resolve(
+        cls, device: DeviceFeatures, layout: ModelLayout, element_bytes: int, *, plain_attention: bool = True
+    ) -> Self:
+        """Attention is plain where it is megatrain's own, and has no dropout."""
+        widest = device.widest_flash_head if element_bytes == BF16_BYTES else 0
+        head_size = layout.widths.query // layout.attention_heads
+        keepable = keeping_kernel_takes(head_size, head_size, widest, on_gpu=device.is_gpu)
+        return cls(
+            widest_flash_head=widest,
+            has_flash=flash_takes(head_size, head_size, widest),
+            can_keep_attention=keepable and plain_attention and not layout.edits_scores,
+            adds_into_fp32=element_bytes == FP32_BYTES or device.has_mixed_matmul,
+            # Their code loops over the sequence, which the compiler would unroll again for every length.
+            uncompiled_layers=layout.recurrent_layers,
+        )
+
+
+# Attention applies these two rules to each call, since a layer's heads may differ from what the config says.
+
+
+def flash_takes(head_size: int, value_size: int, widest_flash_head: int) -> bool:
+    return head_size % 8 == 0 and value_size <= head_size <= widest_flash_head
+
+
+def keeping_kernel_takes(head_size: int, value_size: int, widest_flash_head: int, *, on_gpu: bool) -> bool:
+    """Whether there is a kernel whose output can be kept for the backward pass. On a GPU that is flash attention."""
+    if on_gpu:
+        return flash_takes(head_size, value_size, widest_flash_head)
+    return head_size % 2 == 0 and value_size <= head_size
