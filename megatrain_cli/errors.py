@@ -44,6 +44,18 @@ class StoppedError(MegatrainError):
         self.exit_status = 128 + signal
 
 
+class LateFailureError(RunError):
+    """The last step's save or evaluation failed. All ranks have trained every step, and can still export the model."""
+
+
+class StepInterrupted(Exception):
+    """Work was given up before it changed any weight, so the state can be saved. `failure` is None for a signal."""
+
+    def __init__(self, failure: MegatrainError | None = None) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
 class DiskError(RunError):
     """The system refused a read or a write."""
 

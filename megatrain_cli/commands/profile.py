@@ -74,8 +74,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
             budgets = replace(budgets, host_bytes_in_use=topology.per_machine * budgets.host_bytes_in_use)
             rates = projection.rates_of_a_rank(rates, host_copy)
         folder = RunFolder(recipe.output.dir, report)
-        fresh = ResumeState([], None, None)
-        disk = disk_plan_of(setup, folder, fresh, setup.export_index_by_config(), setup.auxiliary_files)
+        disk = disk_plan_of(setup, folder, ResumeState(), setup.export_index_by_config())
         disk_dir = recipe.resources.disk_dir
         budgets = with_room_for_state(budgets, disk_dir, disk)
         if disk_dir is not None and make_plan(job, budgets).disk_bytes:

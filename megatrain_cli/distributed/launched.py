@@ -20,7 +20,7 @@ from megatrain_cli.distributed.launch import Launch, seconds_to_stop
 from megatrain_cli.distributed.ranks import DeviceGroups, Ranks
 from megatrain_cli.distributed.rendezvous import meet
 from megatrain_cli.distributed.watchdog import Watchdog
-from megatrain_cli.errors import InputError, MegatrainError, RunError, StoppedError, one_line
+from megatrain_cli.errors import InputError, LateFailureError, MegatrainError, RunError, StoppedError, one_line
 
 # A rank may rightly wait hours for another that loads or saves. The watchdog decides what is too long.
 _NO_TIMEOUT = timedelta(days=20)
@@ -108,7 +108,7 @@ class LaunchedRanks(Ranks):
     def leaving_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except StoppedError:  # all ranks have agreed on it
+        except (StoppedError, LateFailureError):  # all ranks have agreed on it
             raise
         except MegatrainError as error:
             self._watchdog.fail(error)

@@ -78,7 +78,7 @@ class EmbeddingAndHead:
                 self._reduce_gradient(own, first=not table.tied)
                 del own
 
-    def loss(self, batch: DeviceBatch, hidden: Tensor, objective: TokenLoss, total: GradientSum | None) -> Tensor:
+    def loss(self, batch: DeviceBatch, hidden: Tensor, token_loss: TokenLoss, total: GradientSum | None) -> Tensor:
         """With `total`, overwrites `hidden` with its gradient. Only a chunk's logits ever exist."""
         count = len(batch.trained)
         chunks = -(-count // self._chunk_tokens)
@@ -87,10 +87,10 @@ class EmbeddingAndHead:
         table = self._tables.of_head
         head = self._whole_head if table is None else partial(self._head_in_parts, table)
         with self._bound(self.head, "loss", total) as parameters:
-            if objective.preview is not None:
+            if token_loss.head.scoring_pass is not None:
                 with torch.no_grad():
-                    head(batch, spans, hidden, objective.preview, parameters, None)
-            losses = head(batch, spans, hidden, objective, parameters, total)
+                    head(batch, spans, hidden, token_loss.head.scoring_pass, parameters, None)
+            losses = head(batch, spans, hidden, token_loss, parameters, total)
         return sum(losses, torch.zeros((), dtype=torch.float64, device=hidden.device))
 
     def _whole_head(
@@ -98,7 +98,7 @@ class EmbeddingAndHead:
         batch: DeviceBatch,
         spans: Sequence[slice],
         hidden: Tensor,
-        objective: TokenLoss,
+        token_loss: TokenLoss,
         parameters: list[Tensor],
         total: GradientSum | None,
     ) -> list[Tensor]:
@@ -109,8 +109,8 @@ class EmbeddingAndHead:
                 parameters,
                 vary(hidden.index_select(0, positions), 0),
                 vary(batch.targets[span].clone(), 0),
-                partial(objective, span=batch.in_step(span)),
-                objective.temperature,
+                partial(token_loss, span=batch.in_step(span)),
+                token_loss.head.temperature,
             )
             losses.append(loss)
             if total is not None:
@@ -126,7 +126,7 @@ class EmbeddingAndHead:
         batch: DeviceBatch,
         spans: Sequence[slice],
         hidden: Tensor,
-        objective: TokenLoss,
+        token_loss: TokenLoss,
         parameters: list[Tensor],
         total: GradientSum | None,
     ) -> list[Tensor]:
@@ -142,7 +142,7 @@ class EmbeddingAndHead:
                     rows = vary(hidden.index_select(0, batch.trained[span]), 0)
                     targets = vary(batch.targets[span] - part.rows.start, 0)
                     seed = batch.head_seed ^ number
-                    scores = self._runner.part_of_head(rows, targets, seed, objective.temperature)
+                    scores = self._runner.part_of_head(rows, targets, seed, token_loss.head.temperature)
                     use(span, scores, [rows, *own_parameters], own)
                     del scores  # its graph holds the logits
             return own
@@ -157,7 +157,7 @@ class EmbeddingAndHead:
         for part in self._tables.in_turn(table):
             each_chunk(part, add_to_softmax)
         log_probabilities = (logits - lse).requires_grad_()
-        losses = [objective(log_probabilities[span], span=batch.in_step(span)) for span in spans]
+        losses = [token_loss(log_probabilities[span], span=batch.in_step(span)) for span in spans]
         if total is None:
             return losses
         (grad_output,) = gradients_of([(loss, None) for loss in losses], [log_probabilities])

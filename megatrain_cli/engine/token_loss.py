@@ -1,17 +1,26 @@
-"""All that the engine knows of what is being learnt."""
+"""The loss, which is all that the engine knows of what is being learnt."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 from torch import Tensor
 
 
-class TokenLoss(ABC):
-    """Turns log-probabilities into a loss. A span is of the step's trained tokens, in the micro-batches' order."""
+@dataclass(frozen=True)
+class HeadRequest:
+    """What a loss needs from the head, which gives it the log-probability of each trained token."""
 
     temperature: float = 1.0  # the logits are divided by it
-    # Where a token's gradient depends on other tokens, this sees all of a walk's first, and the head runs twice.
-    preview: "TokenLoss | None" = None
+    # For a loss in which a token's gradient depends on other tokens. The head first runs without gradients, and shows
+    # this one all the tokens of the pass. The objective's spec must set `scores_first`, so that the plan counts it.
+    scoring_pass: "TokenLoss | None" = None
+
+
+class TokenLoss(ABC):
+    """Turns log-probabilities into a loss, a chunk of tokens at a time."""
+
+    head = HeadRequest()
 
     @abstractmethod
     def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
-        """The part of the step's loss that comes from this span."""
+        """This chunk's part of the step's loss. `span` is its place among the step's trained tokens on this rank."""

@@ -1,1 +1,1 @@
-"""Token log-probabilities in, a loss out."""
+"""What a run learns. Each objective is a module here, and a line in `recipe/objective_specs.py`."""

@@ -1,4 +1,11 @@
-"""Direct preference optimisation. Pair i is examples 2i, the chosen, and 2i + 1. docs/guides/dpo.md has the formula."""
+"""Direct preference optimization. Pair i is examples 2i, the chosen answer, and 2i + 1, the rejected one.
+
+An example's score is the sum of its trained tokens' log-probabilities. The reference model's scores are taken once,
+before the first step, so no second model is held.
+"""
+
+import time
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -6,16 +13,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from megatrain_cli.engine.token_loss import TokenLoss
+from megatrain_cli.data.examples import Examples
+from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens, most_packed_tokens
+from megatrain_cli.distributed.channel import add_up
+from megatrain_cli.engine.token_loss import HeadRequest, TokenLoss
+from megatrain_cli.errors import RunError
+from megatrain_cli.events import Notice, Progress
+from megatrain_cli.objectives.base import InitialWeights, Objective, StepBatch
+from megatrain_cli.objectives.batcher import Indices, shortest
 from megatrain_cli.objectives.scores import ExampleScores
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.run_folder.reference_scores import Scores, fingerprint_of, read_scores, write_scores
+
+_SAVING_SECONDS = 60
 
 
-def margins_of(scores: Tensor, reference: Tensor, beta: float) -> Tensor:
+def _margins(scores: Tensor, reference: Tensor, beta: float) -> Tensor:
     gains = scores - reference
     return beta * (gains[0::2] - gains[1::2])
 
 
-def sums_of(margins: Tensor) -> dict[str, float]:
+def _summed_metrics(margins: Tensor) -> dict[str, float]:
     return {
         "loss": -float(logsigmoid(margins).sum()),
         "accuracy": float((margins > 0).sum()),
@@ -24,30 +42,138 @@ def sums_of(margins: Tensor) -> dict[str, float]:
 
 
 class PreferenceLoss(TokenLoss):
-    """A pair must lie within one walk, so that the preview has seen all of it before any of its tokens' turn."""
-
-    preview: ExampleScores
+    """DPO's loss. A pair must lie within one pass, so that all of it is scored before any token's gradient is due."""
 
     def __init__(
-        self, owners: NDArray[np.int64], reference: NDArray[np.float64], beta: float, pairs: int, device: torch.device
+        self, token_examples: NDArray[np.int64], reference: Scores, beta: float, pairs: int, device: torch.device
     ) -> None:
-        """`pairs` counts those of all ranks."""
-        self.preview = ExampleScores(owners, device)
+        """`token_examples` has each trained token's example. `pairs` counts those of all ranks."""
+        self._scores = ExampleScores(token_examples, device)
+        self.head = HeadRequest(scoring_pass=self._scores)
         self._beta = beta
         self._pairs = pairs
-        self._reference, self._pair_tokens = (
-            torch.from_numpy(own).to(device, non_blocking=True) for own in (reference, np.bincount(owners // 2))
-        )
+        self._reference = torch.from_numpy(reference).to(device, non_blocking=True)
+        self._pair_tokens = torch.from_numpy(np.bincount(token_examples // 2)).to(device, non_blocking=True)
 
     def margins(self) -> Tensor:
-        return margins_of(self.preview.sums, self._reference, self._beta)
+        return _margins(self._scores.sums, self._reference, self._beta)
 
     def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
         """Each token carries an equal share of its pair's loss, and the slope of that loss."""
-        owners = self.preview.owners[span]
+        examples = self._scores.token_examples[span]
         margins = self.margins()
-        pairs = owners // 2
-        signs = 2 * (owners % 2) - 1
+        pairs = examples // 2
+        signs = 2 * (examples % 2) - 1
         shares = -logsigmoid(margins) / self._pair_tokens
         slopes = signs * self._beta * torch.sigmoid(-margins)[pairs]
         return (shares[pairs] + slopes * (log_probabilities - log_probabilities.detach())).sum() / self._pairs
+
+
+class DpoObjective(Objective):
+    # Of the training pairs, then of any that are held out. Only `profile --trace` goes without.
+    _reference_scores: tuple[Scores, ...] = ()
+
+    def prepare(self, rows: Indices) -> Callable[[int], StepBatch]:
+        context = self.context
+        examples = context.data.train
+        local = _examples_of(rows[context.batcher.share_of(rows)])
+        packed, local_passes = self._pack_whole_pairs(examples, local)
+        token_examples = examples_of_trained_tokens(packed)
+        reference = self._reference_scores[0][local] if self._reference_scores else np.zeros(len(local))
+
+        def make_batch(step: int) -> StepBatch:
+            def results() -> dict[str, float]:
+                totals = add_up(context.ranks.main.gather(_summed_metrics(loss.margins())))
+                return {name: total / len(rows) for name, total in totals.items() if name != "loss"}
+
+            filler = shortest(examples, _examples_of(rows))
+            micro_batches, passes = context.batcher.in_equal_passes(packed, filler, local_passes)
+            beta = context.settings.effective_beta
+            loss = PreferenceLoss(token_examples, reference, beta, len(rows), context.device.torch)
+            return StepBatch(micro_batches, passes, loss, examples.lengths[local].tolist(), results)
+
+        return make_batch
+
+    def _pack_whole_pairs(self, examples: Examples, indices: Indices) -> tuple[list[MicroBatch], list[slice]]:
+        """The micro-batches, and passes that split no pair."""
+        batcher = self.context.batcher
+        lengths = examples.lengths[indices]
+        micro_batches: list[MicroBatch] = []
+        passes = []
+        start = 0
+        for stop in range(2, len(indices) + 1, 2):
+            with_next_pair = most_packed_tokens(lengths[start : stop + 2], batcher.execution.packing)
+            if stop == len(indices) or with_next_pair > batcher.placement.pass_tokens:
+                packed = batcher.pack([examples[index] for index in indices[start:stop]], first=start)
+                passes.append(slice(len(micro_batches), len(micro_batches) + len(packed)))
+                micro_batches += packed
+                start = stop
+        return micro_batches, passes
+
+    def evaluate(self, rows: Indices) -> dict[str, float]:
+        examples = self.context.data.held_out
+        assert examples is not None
+        scores = torch.from_numpy(self._score(examples, rows))
+        reference = torch.from_numpy(self._reference_scores[1][_examples_of(rows)])
+        totals = _summed_metrics(_margins(scores, reference, self.context.settings.effective_beta))
+        return {name: total / (len(examples) // 2) for name, total in totals.items()}
+
+    def prepare_reference(self, initial: InitialWeights, folder: RunFolder) -> None:
+        context = self.context
+        splits = [split for split in (context.data.train, context.data.held_out) if split is not None]
+        keys = [fingerprint_of(initial.identity, split.summary.fingerprint) for split in splits]
+        stored = context.ranks.on_rank_zero(lambda: read_scores(folder, context.report))
+        known = {key: stored.get(key, np.empty(0)) for key in keys}
+        lacking = {key: split for key, split in zip(keys, splits, strict=True) if len(known[key]) < len(split)}
+        if not lacking:
+            context.report(Notice("Reusing the pairs' scores under the starting weights."))
+        elif not initial.are_loaded:
+            why = "Some pairs have no score under the starting weights in this run's folder"
+            initial.load(context.model_state, why)
+        for key, split in lacking.items():
+            for so_far in self._score_the_rest(split, known[key]):
+                known[key] = so_far
+                if context.ranks.is_rank_zero:
+                    write_scores(folder, known)
+        self._reference_scores = tuple(known[key] for key in keys)
+
+    def _score_the_rest(self, examples: Examples, known: Scores) -> Iterator[Scores]:
+        """Yields the scores so far now and then, since this may outlast a scheduler's time limit, and at last all."""
+        context = self.context
+        task = "Scoring pairs" if examples is context.data.train else "Scoring held-out pairs"
+        lengths = examples.lengths.reshape(-1, 2).sum(1)
+        scores = np.empty(len(examples))
+        scores[: len(known)] = known
+        first = len(known) // 2
+        saved_at = time.monotonic()
+        for done, pairs in context.batcher.in_rounds(lengths[first:]):
+            if done and time.monotonic() - saved_at > _SAVING_SECONDS:
+                yield scores[: 2 * (first + done)]
+                saved_at = time.monotonic()
+            context.report(Progress(task, first + done, len(lengths), unit="pairs"))
+            found = self._score(examples, first + pairs) if len(pairs) else np.empty(0)
+            for indices, values in context.ranks.main.gather((_examples_of(first + pairs), found)):
+                if not np.isfinite(values).all():
+                    row = examples.place(int(indices[~np.isfinite(values)][0]))
+                    raise RunError(
+                        f"{row}: this pair has no finite score under the starting weights. Remove the row, check the "
+                        "weights, or set train.precision=fp32."
+                    )
+                scores[indices] = values
+        context.report(Progress(task, len(lengths), len(lengths), unit="pairs"))
+        yield scores
+
+    def _score(self, examples: Examples, pairs: Indices) -> Scores:
+        context = self.context
+        held_out = examples is not context.data.train
+        micro_batches = context.batcher.pack([examples[index] for index in _examples_of(pairs)], held_out=held_out)
+        scores = ExampleScores(examples_of_trained_tokens(micro_batches), context.device.torch)
+        context.engine.evaluate(micro_batches, scores)
+        return scores.sums.cpu().numpy()
+
+
+def _examples_of(pairs: Indices) -> Indices:
+    return np.stack([2 * pairs, 2 * pairs + 1], axis=1).ravel()
+
+
+OBJECTIVE = DpoObjective

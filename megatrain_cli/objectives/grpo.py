@@ -1,36 +1,57 @@
-"""Group relative policy optimisation, with one step on each batch of completions. See docs/guides/grpo.md."""
+"""Group relative policy optimization, with one update on each batch of completions."""
+
+import json
+import time
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatrain_cli.engine.token_loss import TokenLoss
+from megatrain_cli.data.examples import UNTRAINED, Example
+from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens
+from megatrain_cli.engine.token_loss import HeadRequest, TokenLoss
+from megatrain_cli.errors import StepInterrupted
+from megatrain_cli.objectives.base import InitialWeights, Objective, ObjectiveContext, StepBatch
+from megatrain_cli.objectives.batcher import Indices
+from megatrain_cli.objectives.equal_rewards import EqualRewardsWatch
+from megatrain_cli.objectives.rollouts import Rollouts, join_rollouts, sequences_of
+from megatrain_cli.objectives.scores import TokenScores
+from megatrain_cli.run_folder.files import COMPLETIONS
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.run_folder.records import MetricsLine
+from megatrain_cli.state.weights_only import room_for_a_copy
 
 _LEAST_SPREAD = 1e-4
+# The second word of a seed, so that these streams are unrelated to each other and to the data's order.
+_TRAINING = 2**32 - 2
+_EVALUATING = 2**32 - 3
 
 
 def advantages_of(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-    """From [prompts, completions]. Equal rewards give exact zeros, whatever their mean rounds to."""
-    centred = np.where(are_equal(rewards)[:, None], 0, rewards - rewards.mean(1, keepdims=True))
+    """Normalizes rewards of [prompts, completions]. Equal ones give exact zeros, whatever their mean rounds to."""
+    centred = np.where(_are_equal(rewards)[:, None], 0, rewards - rewards.mean(1, keepdims=True))
     advantages: NDArray[np.float64] = centred / (rewards.std(1, ddof=1, keepdims=True) + _LEAST_SPREAD)
     return advantages
 
 
-def are_equal(rewards: NDArray[np.float64]) -> NDArray[np.bool_]:
+def _are_equal(rewards: NDArray[np.float64]) -> NDArray[np.bool_]:
     return np.asarray((rewards == rewards[:, :1]).all(1))
 
 
 class PolicyLoss(TokenLoss):
-    """`advantages` and `reference` have a value for each of this rank's trained tokens. `tokens` counts all ranks'."""
+    """GRPO's loss, with a KL term where there is a reference."""
 
     def __init__(
         self, advantages: Tensor, reference: Tensor | None, tokens: int, beta: float, temperature: float
     ) -> None:
+        """`advantages` and `reference` have a value for each trained token on this rank. `tokens` counts all ranks'."""
+        self.head = HeadRequest(temperature)
         self._advantages = advantages
         self._reference = reference
         self._beta = beta
-        self.temperature = temperature
         self._tokens = tokens
         self.divergence = torch.zeros((), dtype=torch.float64, device=advantages.device)
 
@@ -44,3 +65,134 @@ class PolicyLoss(TokenLoss):
         divergence = (gaps.expm1() - gaps).sum() / self._tokens
         self.divergence += divergence.detach()
         return loss + self._beta * divergence
+
+
+class GrpoObjective(Objective):
+    def __init__(self, context: ObjectiveContext) -> None:
+        super().__init__(context)
+        assert context.rollouts is not None
+        self._runner = context.rollouts
+        self._reference = None
+        if context.settings.effective_beta:
+            self._reference = room_for_a_copy(context.model_state, context.device)
+        self._equal_rewards = EqualRewardsWatch()
+        self._folder: RunFolder | None = None  # `profile --trace` has none
+
+    def prepare_reference(self, initial: InitialWeights, folder: RunFolder) -> None:
+        if self._reference is not None:
+            initial.load(self._reference, "The KL term (objective.beta) needs the starting weights")
+
+    def begin(self, folder: RunFolder, steps_done: int, metrics: list[MetricsLine]) -> None:
+        self._folder = folder
+        for line in metrics:
+            self._equal_rewards.note(line)
+        if self.context.ranks.is_rank_zero:
+            path = folder.path / COMPLETIONS
+            lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+            wanted = {f'{{"step": {step},'.encode() for step in range(1, steps_done + 1)}
+            folder.write(COMPLETIONS, b"".join(line for line in lines if line[: line.find(b",") + 1] in wanted))
+
+    def check_progress(self, *, at_the_end: bool) -> None:
+        assert self._folder is not None
+        self._equal_rewards.check(self._folder.path, at_the_end=at_the_end)
+
+    def prepare(self, rows: Indices) -> Callable[[int], StepBatch]:
+        return partial(self._make_batch, rows)  # nothing can be done ahead, since sampling needs the new weights
+
+    def _make_batch(self, rows: Indices, step: int) -> StepBatch:
+        started = time.perf_counter()
+        context = self.context
+        group_size = context.settings.group_size
+        positions = context.batcher.share_of(rows)
+        rollouts = self._roll_out_together(rows, positions, step)
+        self._log_first_group(step, int(rows[0]), rollouts)
+
+        def example(sequence: int) -> Example:
+            prompt = context.data.train[int(rows[sequence // group_size])].input_ids
+            return _example(prompt, rollouts.completions[sequence])
+
+        examples = list(map(example, sequences_of(positions, group_size)))
+        packed = context.batcher.pack(examples)
+        loss = self._loss(packed, rollouts, positions)
+        micro_batches, passes = context.batcher.in_equal_passes(packed, example(0))
+        ready = time.perf_counter()
+
+        def results() -> dict[str, float]:
+            metrics = self._describe(rollouts)
+            self._equal_rewards.note(metrics)
+            update_seconds = time.perf_counter() - ready
+            if self._reference is not None:
+                metrics["kl"] = sum(context.ranks.main.gather(float(loss.divergence)))
+            return metrics | {
+                "sampling_seconds": rollouts.sampling_seconds,
+                "update_seconds": update_seconds,
+                "scoring_seconds": ready - started - rollouts.sampling_seconds,
+            }
+
+        lengths = [len(example.input_ids) for example in examples]
+        return StepBatch(micro_batches, passes, loss, lengths, results, ready - started)
+
+    def _roll_out_together(self, rows: Indices, positions: Indices, step: int) -> Rollouts:
+        """Each rank samples for its share of the prompts, and all get the whole step's rollouts."""
+        group_size = self.context.settings.group_size
+
+        def roll_out_share() -> tuple[Indices, Rollouts | None]:
+            if not len(positions):
+                return positions, None
+            sequences = sequences_of(positions, group_size)
+            examples = self.context.data.train
+            return positions, self._runner.roll_out(examples, rows[positions], group_size, (_TRAINING, step), sequences)
+
+        return join_rollouts(self.context.ranks.main.together(roll_out_share, StepInterrupted), group_size)
+
+    def _loss(self, micro_batches: list[MicroBatch], rollouts: Rollouts, positions: Indices) -> PolicyLoss:
+        context = self.context
+        temperature = context.settings.temperature
+        of_sequences = advantages_of(rollouts.rewards.sum(0))[positions].ravel()
+        of_tokens = of_sequences[examples_of_trained_tokens(micro_batches)]
+        reference = None
+        if self._reference is not None and micro_batches:
+            scores = TokenScores(len(of_tokens), temperature, context.device.torch)
+            with context.engine.weights.reading(self._reference):
+                context.engine.evaluate(micro_batches, scores)
+            reference = scores.values
+        advantages = torch.from_numpy(of_tokens).float().to(context.device.torch)
+        tokens = sum(map(len, rollouts.completions))
+        return PolicyLoss(advantages, reference, tokens, context.settings.effective_beta, temperature)
+
+    def _describe(self, rollouts: Rollouts) -> dict[str, float]:
+        sampling = self._runner.sampling
+        rewards = rollouts.rewards.sum(0)
+        metrics = {
+            "reward": rewards.mean(),
+            "reward_std": rewards.std(1, ddof=1).mean(),
+            "equal_groups": _are_equal(rewards).mean(),
+            "cut_off": np.mean([tokens[-1] not in sampling.stop_tokens.stop_ids for tokens in rollouts.completions]),
+            "completion_tokens": np.mean(list(map(len, rollouts.completions))),
+        }
+        if len(sampling.rewards.names) > 1:
+            for name, values in zip(sampling.rewards.names, rollouts.rewards, strict=True):
+                metrics[f"reward/{name}"] = values.mean()
+        return {name: float(value) for name, value in metrics.items()}
+
+    def _log_first_group(self, step: int, index: int, rollouts: Rollouts) -> None:
+        if self._folder is not None and self.context.ranks.is_rank_zero:
+            row = self.context.data.train.prompt_row(index)
+            line = {"step": step, "row": row.place, "prompt": row.prompt, "completions": rollouts.texts[0]}
+            self._folder.append(COMPLETIONS, json.dumps(line | {"rewards": rollouts.rewards.sum(0)[0].tolist()}))
+
+    def evaluate(self, rows: Indices) -> dict[str, float]:
+        examples = self.context.data.held_out
+        assert examples is not None
+        reward = float(self._runner.roll_out(examples, rows, 1, (_EVALUATING,), rows.tolist()).rewards.sum())
+        return {"loss": -reward / len(examples), "reward": reward / len(examples)}
+
+
+def _example(prompt: NDArray[np.int32], completion: list[int]) -> Example:
+    ids = np.concatenate([prompt, completion]).astype(np.int32)
+    labels = ids.copy()
+    labels[: len(prompt)] = UNTRAINED
+    return Example(ids, labels)
+
+
+OBJECTIVE = GrpoObjective

@@ -1,10 +1,14 @@
 """Supervised fine-tuning: the mean negative log-probability of a step's trained tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from megatrain_cli.data.packing import count_trained
 from megatrain_cli.engine.token_loss import TokenLoss
+from megatrain_cli.objectives.base import Objective, StepBatch
+from megatrain_cli.objectives.batcher import Indices, shortest
 
 
 @dataclass(frozen=True)
@@ -13,3 +17,29 @@ class SupervisedLoss(TokenLoss):
 
     def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
         return -log_probabilities.sum() / self.trained_tokens
+
+
+class SftObjective(Objective):
+    def prepare(self, rows: Indices) -> Callable[[int], StepBatch]:
+        examples = self.context.data.train
+        batcher = self.context.batcher
+        local_rows = rows[batcher.share_of(rows)]
+        packed = batcher.pack([examples[row] for row in local_rows])
+        trained_tokens = count_trained(packed)
+        filler = shortest(examples, rows)
+
+        def make_batch(step: int) -> StepBatch:
+            micro_batches, passes = batcher.in_equal_passes(packed, filler)
+            loss = SupervisedLoss(sum(self.context.ranks.main.gather(trained_tokens)))
+            return StepBatch(micro_batches, passes, loss, examples.lengths[local_rows].tolist())
+
+        return make_batch
+
+    def evaluate(self, rows: Indices) -> dict[str, float]:
+        examples = self.context.data.held_out
+        assert examples is not None
+        micro_batches = self.context.batcher.pack([examples[row] for row in rows], held_out=True)
+        return {"loss": self.context.engine.evaluate(micro_batches, SupervisedLoss(examples.summary.trained_tokens))}
+
+
+OBJECTIVE = SftObjective

@@ -20,11 +20,12 @@ class ObjectiveSpec:
     needs_beta: bool = False  # with a beta of 0 it would learn nothing
     # What it keeps of the starting model: each row's score, or a copy of the weights if beta is above 0.
     reference: Literal["scores", "weights"] | None = None
-    # A token's gradient depends on other tokens' scores, so the head runs twice. See `TokenLoss.scoring_pass`.
+    # A token's gradient depends on other tokens' scores, so the head runs twice. See `HeadRequest.scoring_pass`.
     scores_first: bool = False
     # The loss is the model's own, with its dropout and its experts' balancing term. A loss that compares a
     # sequence's scores from several calls must do without both.
     is_language_modeling: bool = False
+    final_metrics: tuple[str, ...] = ()  # those that summary.json repeats from the last step, beside the loss
     headline: Literal["loss", "reward"] = "loss"  # the metric that sums a run up
 
     @property
@@ -47,12 +48,14 @@ OBJECTIVES = {
         needs_beta=True,
         reference="scores",
         scores_first=True,
+        final_metrics=("accuracy", "margin"),
     ),
     "grpo": ObjectiveSpec(
         rows="prompts",
         keys=("beta", "rewards", "group_size", "max_new_tokens", "temperature"),
         default_lr=1e-6,
         reference="weights",
+        final_metrics=("reward",),
         headline="reward",
     ),
 }

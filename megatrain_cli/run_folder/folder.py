@@ -2,11 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from megatrain_cli.checkpoint.io.folder_lock import FolderLostError, HeldFolder, hold_folder
 from megatrain_cli.checkpoint.io.writing import bytes_under, remove, sync_folder, write_small_file
@@ -21,6 +21,7 @@ from megatrain_cli.checkpoint.written_files import (
 )
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report, StepFinished
+from megatrain_cli.recipe.objective_specs import OBJECTIVES
 from megatrain_cli.run_folder.curve_files import curve_files
 from megatrain_cli.run_folder.files import (
     CHECKPOINTS,
@@ -34,6 +35,7 @@ from megatrain_cli.run_folder.files import (
     list_checkpoints,
 )
 from megatrain_cli.run_folder.line_log import LineLog
+from megatrain_cli.run_folder.records import FinishedRun, RunRecord
 from megatrain_cli.run_folder.removable import reproducible_files, unfinished_files
 
 _FORMAT = "megatrain run"
@@ -45,7 +47,7 @@ _RESULTS = (SUMMARY, MODEL, METRICS, COMPLETIONS, REFERENCE_SCORES, _RECIPE, _ST
 
 
 class RunFolder:
-    """`path` and `model` are for reading and for messages. Changes go by way of the held folder's anchor."""
+    """A run's folder. `path` and `model` are for reading and for messages; changes go through the lock's anchor."""
 
     def __init__(self, path: Path, report: Report, held: HeldFolder | None = None) -> None:
         self._report = report
@@ -55,14 +57,15 @@ class RunFolder:
         self._root = held.anchor if held else path
         self.staging = self._root / _STAGING
         self._logs: dict[str, LineLog] = {}
-        # Both as of `begin` and since.
-        self._record: dict[str, Any] = {}
+        # What `begin` has written, and all since.
+        self._record: RunRecord | None = None
+        self._recipe_checksum = ""
         self._metrics: bytearray | None = None
 
     def checkpoints(self) -> list[Path]:
         return list_checkpoints(self.path)
 
-    def record(self) -> dict[str, Any] | None:
+    def record(self) -> RunRecord | None:
         """What identifies the run here. None unless one got through a step."""
         logged = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
         if not (logged or self.model.exists() or (self.path / SUMMARY).exists()):
@@ -73,11 +76,14 @@ class RunFolder:
                 f"{self.path / RECORD} has format version {record.get('format_version')}, and this megatrain knows "
                 f"version {FORMAT_VERSION}. Upgrade megatrain, or choose another output.dir."
             )
-        return record
+        return cast(RunRecord, record)
 
-    def summary(self) -> dict[str, Any] | None:
+    def finished_run(self) -> FinishedRun | None:
         """None unless a run has finished here."""
-        return self._read(SUMMARY, "steps", "dtype") if (self.path / SUMMARY).exists() else None
+        if not (self.path / SUMMARY).exists():
+            return None
+        summary = self._read(SUMMARY, "steps", "dtype")
+        return FinishedRun(summary["steps"], summary["dtype"])
 
     def check_ours(self, inputs: Iterable[Path]) -> None:
         """Refuse if starting here would remove a file that no run wrote, or one that this run reads."""
@@ -133,7 +139,7 @@ class RunFolder:
                 error.filename = str(self.path / Path(error.filename).relative_to(self._root))
             raise
 
-    def begin(self, record: dict[str, Any], recipe_yaml: str, *, kept: list[Path], metrics: bytes) -> None:
+    def begin(self, record: RunRecord, recipe_yaml: str, *, kept: Sequence[Path], metrics: bytes) -> None:
         """Removes what an earlier run wrote, and nothing else. With checkpoints to keep, its model stays too."""
         root = self._root
         with self.writing():
@@ -144,8 +150,8 @@ class RunFolder:
             self._discard(self.staging)
             if not kept:
                 self._discard(root / MODEL)
-                # DPO's scores carry a fingerprint, and may have taken hours.
-                if record["identity"]["objective.name"] != "dpo":
+                # Reference scores carry a fingerprint, and may have taken hours.
+                if OBJECTIVES[record["identity"]["objective.name"]].reference != "scores":
                     remove(root / REFERENCE_SCORES)
                 for path in (*curve_files(root), root / COMPLETIONS):
                     remove(path)
@@ -157,9 +163,9 @@ class RunFolder:
             self.check_held()
             self._keep_edited_recipe(recipe_yaml.encode())
             remove(root / METRICS)
-        written = {"recipe": checksum(recipe_yaml.encode()), "model": model_files}
-        self._record = {"format": _FORMAT, "format_version": FORMAT_VERSION} | record | {"written": written}
-        self.write(RECORD, _encode(self._record))
+        self._record = record
+        self._recipe_checksum = checksum(recipe_yaml.encode())
+        self.record_model(model_files)
         self.write(_RECIPE, recipe_yaml.encode())
         self.write(METRICS, metrics)
         self._metrics = bytearray(metrics)
@@ -190,7 +196,9 @@ class RunFolder:
 
     @contextmanager
     def new_checkpoint(self, step: int, keep: int, *, in_doubt: bool) -> Iterator[None]:
-        """Fill `staging`. The disk has room for `keep` checkpoints and this one, which then displaces the oldest.
+        """Makes a checkpoint of what is written to `staging` within.
+
+        The disk has room for `keep` checkpoints and this one, which then displaces the oldest.
 
         A state that is `in_doubt` displaces only an earlier one that was, so those from before a divergence stay.
         """
@@ -208,7 +216,7 @@ class RunFolder:
 
     @contextmanager
     def new_model(self) -> Iterator[None]:
-        """Fill `staging`, and call `record_model`."""
+        """Makes the model of what is written to `staging` within. Call `record_model` before leaving."""
         with self.writing():
             if os.path.lexists(self._root / MODEL):  # an earlier one, which has stayed until now
                 self._discard(self._root / MODEL)
@@ -217,11 +225,15 @@ class RunFolder:
                 yield
 
     def record_model(self, checksums: dict[str, str]) -> None:
-        """Notes what the export wrote, which is all that a later one may remove."""
-        self._record["written"]["model"] = checksums
-        self.write(RECORD, _encode(self._record))
+        """Writes run.json, with what the export wrote, which is all that a later one may remove."""
+        assert self._record is not None
+        written = {"recipe": self._recipe_checksum, "model": checksums}
+        self.write(
+            RECORD, _encode({"format": _FORMAT, "format_version": FORMAT_VERSION, **self._record, "written": written})
+        )
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, steps: int, summary: Mapping[str, object]) -> None:
+        """Completes the logs, and writes the summary, which marks the run as finished."""
         try:
             if METRICS in self._logs and self._logs[METRICS].is_behind:
                 self.write(METRICS, self.read_metrics())
@@ -231,13 +243,13 @@ class RunFolder:
                     log.flush()
         except OSError as error:
             # With no summary, the same command restores the metrics from the last checkpoint.
-            if not checkpoint_path(self._root, summary["steps"]).is_dir():
+            if not checkpoint_path(self._root, steps).is_dir():
                 self.write(SUMMARY, _encode(summary))
             raise DiskError("Every step is trained and saved as asked, but the logs lack lines", error) from error
         self.write(SUMMARY, _encode(summary))
 
     def flush_logs(self) -> None:
-        """The last try, for a run that stops early."""
+        """Tries once more to write any waiting lines, for a run that stops early."""
         for log in self._logs.values():
             with suppress(OSError, FolderLostError), self.writing():
                 log.flush()
@@ -328,7 +340,7 @@ class RunFolder:
             partial.replace(self._root / name)
 
 
-def _encode(values: dict[str, Any]) -> bytes:
+def _encode(values: Mapping[str, object]) -> bytes:
     return (json.dumps(values, indent=2) + "\n").encode()
 
 

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from megatrain_cli.checkpoint.io.folder_lock import HeldFolder, anchored
 from megatrain_cli.checkpoint.io.writing import write_small_file
@@ -18,38 +18,23 @@ from megatrain_cli.run_folder.folder import RunFolder, open_run_folder
 _Part = TypeVar("_Part")
 
 
-class _OthersFolder(RunFolder):
-    """The same folder, for a rank that leaves the run's records to rank 0."""
-
-    def begin(self, record: dict[str, Any], recipe_yaml: str, *, kept: list[Path], metrics: bytes) -> None:
-        pass
-
-    def append(self, name: str, line: str) -> None:
-        pass
-
-    def write(self, name: str, content: bytes) -> None:
-        pass
-
-    def finish(self, summary: dict[str, Any]) -> None:
-        """Rank 0 may have let go of the folder by now."""
-
-
 @contextmanager
 def open_shared_folder(path: Path, report: Report, ranks: Ranks) -> Iterator[RunFolder]:
+    """Opens the folder on every rank. Only rank 0 may change the run's records and logs through it."""
     with ExitStack() as stack:
         folder = stack.enter_context(open_run_folder(path, report)) if ranks.is_rank_zero else None
         if ranks.topology.size > 1:
             _check_shared(path, ranks)
         owner_file = ranks.main.of_first(folder.held.owner_file if folder and folder.held else "")
         if folder is None:
-            folder = _OthersFolder(path, report, HeldFolder(path, stack.enter_context(anchored(path)), owner_file))
+            folder = RunFolder(path, report, HeldFolder(path, stack.enter_context(anchored(path)), owner_file))
         yield folder
 
 
 def _check_shared(path: Path, ranks: Ranks) -> None:
     """Each rank writes a file there, and must see all the others'."""
     prefix = f".rank-{ranks.main.of_first(uuid.uuid4().hex)}-"
-    own = path / f"{prefix}{ranks.rank}"
+    probe_file = path / f"{prefix}{ranks.rank}"
 
     def refusal(fault: str) -> InputError:
         return InputError(
@@ -59,11 +44,11 @@ def _check_shared(path: Path, ranks: Ranks) -> None:
 
     def write() -> None:
         # An NFS client remembers that a folder was missing, until it opens the folder above.
-        for folder in reversed(own.absolute().parents):
+        for folder in reversed(probe_file.absolute().parents):
             with suppress(OSError):
                 os.scandir(folder).close()
         try:
-            write_small_file(own, b"")
+            write_small_file(probe_file, b"")
         except OSError as error:
             raise refusal(f"{path} cannot be written to ({error.strerror})") from error
 
@@ -77,7 +62,7 @@ def _check_shared(path: Path, ranks: Ranks) -> None:
         ranks.main.together(read)
     finally:
         with suppress(OSError):
-            own.unlink()
+            probe_file.unlink()
         ranks.main.barrier()
 
 

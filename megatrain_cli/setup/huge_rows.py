@@ -27,10 +27,10 @@ def explain_shortage(
     if shortage is None or (limit := _length_that_fits(setup, job, budgets)) is None:
         return shortage
     huge: dict[str, int] = {}
-    for part in _parts(setup):
-        for index in np.flatnonzero(part.lengths > limit).tolist():
-            place = part.place(index)
-            huge[place] = max(huge.get(place, 0), int(part.lengths[index]))
+    for split in _splits(setup):
+        for index in np.flatnonzero(split.lengths > limit).tolist():
+            place = split.place(index)
+            huge[place] = max(huge.get(place, 0), int(split.lengths[index]))
     longest_first = sorted(huge, key=huge.__getitem__, reverse=True)
     named = "; ".join(f"{place} ({huge[place]:,} tokens)" for place in longest_first[:_MOST_NAMED])
     if len(huge) > _MOST_NAMED:
@@ -43,15 +43,15 @@ def explain_shortage(
 
 
 def _length_that_fits(setup: Setup, job: Job, budgets: Budgets) -> int | None:
-    """The greatest at which the run fits, if that leaves out only a few rows, all far longer than the usual one."""
-    lengths = np.sort(np.concatenate([_longest_of_items(part, setup) for part in _parts(setup)]))
+    """The greatest length at which the run fits, if that leaves out only a few rows, all far longer than usual."""
+    lengths = np.sort(np.concatenate([_longest_of_rows(split, setup) for split in _splits(setup)]))
     usual = lengths[(len(lengths) - 1) // 2]
     huge = min(_MOST_BLAMED, int(np.count_nonzero(lengths > _TIMES_THE_MEDIAN * usual)))
     limits: list[int] = np.unique(lengths[-huge - 1 :])[::-1][1:].tolist()
 
     def fits(limit: int) -> bool:
-        train = _within(setup.examples, limit, setup)
-        held_out = None if setup.held_out is None else _within(setup.held_out, limit, setup)
+        train = _within(setup.data.train, limit, setup)
+        held_out = None if setup.data.held_out is None else _within(setup.data.held_out, limit, setup)
         if train is None:
             return False
         _, workload = measure_steps(
@@ -64,20 +64,19 @@ def _length_that_fits(setup: Setup, job: Job, budgets: Budgets) -> int | None:
     return limits[bisect_left(limits, True, hi=len(limits) - 1, key=fits)]
 
 
-def _parts(setup: Setup) -> list[Examples]:
-    return [part for part in (setup.examples, setup.held_out) if part is not None]
+def _splits(setup: Setup) -> list[Examples]:
+    return [split for split in (setup.data.train, setup.data.held_out) if split is not None]
 
 
-def _longest_of_items(examples: Examples, setup: Setup) -> NDArray[np.int64]:
+def _longest_of_rows(examples: Examples, setup: Setup) -> NDArray[np.int64]:
     """The length of each example, or of the longer half of each pair."""
-    halves = 2 if setup.recipe.objective.name == "dpo" else 1
-    longest: NDArray[np.int64] = examples.lengths.reshape(-1, halves).max(1)
+    longest: NDArray[np.int64] = examples.lengths.reshape(-1, setup.recipe.objective.spec.examples_per_row).max(1)
     return longest
 
 
 def _within(examples: Examples, limit: int, setup: Setup) -> Examples | None:
     """A stand-in for the examples that are left within `limit`. Only its lengths and its summary may be read."""
-    is_kept = _longest_of_items(examples, setup) <= limit
+    is_kept = _longest_of_rows(examples, setup) <= limit
     lengths = examples.lengths.reshape(len(is_kept), -1)[is_kept].ravel()
     if not len(lengths):
         return None

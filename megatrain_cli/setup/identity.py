@@ -2,10 +2,11 @@
 
 import json
 import re
-from typing import Any
 
 from megatrain_cli.recipe.dump import recipe_to_dict
 from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
+from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.run_folder.records import Identity
 from megatrain_cli.setup.run_setup import Setup
 
 HARMLESS = frozenset(
@@ -31,29 +32,29 @@ STOP_IDS = "the model's stop ids"
 _CONTENTS = {"config": "the model's config.json", "tokens": TOKENS, "stop_ids": STOP_IDS}
 
 
-def identify(setup: Setup) -> dict[str, Any]:
-    """The `identity` of docs/reference/formats.md."""
-    identity = {
-        f"{section}.{name}": value
-        for section, settings in recipe_to_dict(setup.recipe).items()
-        for name, value in settings.items()
-        if f"{section}.{name}" not in HARMLESS | BY_CONTENT
-    }
+def dotted_values(recipe: Recipe) -> dict[str, object]:
+    """The recipe as plain data, under keys such as `optimizer.lr`."""
+    sections = recipe_to_dict(recipe)
+    return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+
+
+def identify(setup: Setup) -> Identity:
+    identity = {key: value for key, value in dotted_values(setup.recipe).items() if key not in HARMLESS | BY_CONTENT}
     objective = setup.recipe.objective
-    if objective.name != "sft":
+    if "beta" in objective.spec.keys:
         identity["objective.beta"] = objective.effective_beta
     # A reward counts by its name alone, so that one which failed can be mended.
     identity["objective.rewards"] = [re.sub(r"^/.*/(?=[^/]*$)", "", reward) for reward in objective.rewards]
     identity["train.precision"] = setup.precision
     identity["config"] = setup.source.config_json
-    identity["tokens"] = setup.examples.summary.fingerprint
+    identity["tokens"] = setup.data.train.summary.fingerprint
     if setup.sampling is not None:
-        identity["stop_ids"] = sorted(setup.sampling.ending.stop_ids)
+        identity["stop_ids"] = sorted(setup.sampling.stop_tokens.stop_ids)
     return identity
 
 
-def differences(recorded: dict[str, Any], identity: dict[str, Any]) -> list[str]:
-    """Each in words. A key that the record lacks had its first default then."""
+def differences(recorded: Identity, identity: Identity) -> list[str]:
+    """What has changed, in words. A key that the record lacks had its first default then."""
     before = FIRST_DEFAULTS | recorded
     changed = []
     for name, value in identity.items():

@@ -7,13 +7,13 @@ moves a little in a direction of its own, so that the tokens can be told apart.
 
 import math
 from collections.abc import Sequence
-from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.core.layout import TensorLayout
+from megatrain_cli.run_folder.records import NewRows
 from megatrain_cli.state.unit_state import ModelState
 
 Rows = NDArray[np.float64]
@@ -24,28 +24,20 @@ _STEP = 0.3  # of a typical row's distance from the mean
 _ROWS_MIXED = 32
 
 
-class NewRows(TypedDict):
-    """Of one tensor, as a run records them."""
-
-    ids: list[int]
-    stop_ids: list[int]  # among those
-    endings: list[int]  # the trained rows of the end of a document and of a line break, as far as there are any
-
-
 def spaced(ids: Sequence[int]) -> list[int]:
     return [ids[int(index)] for index in np.linspace(0, len(ids) - 1, min(len(ids), SAMPLE)).round()]
 
 
 def read_rows(weights: SourceWeights, tensor: TensorLayout, ids: Sequence[int]) -> Rows:
-    """From the files, since a store may hold them rounded. A bias has rows of one value."""
+    """Reads rows from the files, since the state may hold them rounded. A bias has rows of one value."""
     values = weights.values(tensor)
     width = math.prod(tensor.shape[1:])
     return np.array([values(id_ * width, (id_ + 1) * width) for id_ in ids], np.float64).reshape(len(ids), width)
 
 
-def write_new_rows(store: ModelState, weights: SourceWeights, new_rows: dict[str, NewRows]) -> None:
-    """`new_rows` is by tensor name. Units that the store lacks are passed over."""
-    for unit, state in store.items():
+def write_new_rows(model_state: ModelState, weights: SourceWeights, new_rows: dict[str, NewRows]) -> None:
+    """Gives the rows their new values. `new_rows` is by tensor name. Units that the state lacks are passed over."""
+    for unit, state in model_state.items():
         for tensor in unit.tensors:
             if (rows := new_rows.get(tensor.names[0])) is not None:
                 for id_, row in zip(rows["ids"], _values(weights, tensor, rows), strict=True):
@@ -53,7 +45,7 @@ def write_new_rows(store: ModelState, weights: SourceWeights, new_rows: dict[str
 
 
 def _values(weights: SourceWeights, tensor: TensorLayout, rows: NewRows) -> list[Rows]:
-    """No matrix product is used, since its rounding would differ between machines."""
+    """The rows' new values. No matrix product is used, since its rounding would differ between machines."""
     sample = read_rows(weights, tensor, spaced(range(tensor.shape[0])))
     mean = sample.mean(axis=0)
     deviations = sample - mean

@@ -30,10 +30,9 @@ from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
-from megatrain_cli.setup.export_dtype import export_dtype
 from megatrain_cli.setup.huge_rows import explain_shortage
 from megatrain_cli.setup.resume import ResumeState
-from megatrain_cli.setup.run_setup import DTYPES, Setup
+from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.setup.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
 from megatrain_cli.system import host
 
@@ -43,6 +42,8 @@ _UNLIMITED = 2**62
 
 @dataclass(frozen=True)
 class Planned:
+    """A plan that fits, and what it was made from."""
+
     budgets: Budgets
     plan: Plan
     disk: DiskPlan
@@ -52,10 +53,10 @@ class Planned:
 
 
 def check_fit(
-    setup: Setup, compiled: bool, disk: DiskPlan, contents: ExportIndex, budgets: Budgets
+    setup: Setup, compiled: bool, disk: DiskPlan, export_index: ExportIndex, budgets: Budgets
 ) -> tuple[Job, Budgets, Plan]:
     """Refuses a run that does not fit. It allocates nothing, even for a probe."""
-    job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=contents.unused_bytes())
+    job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=export_index.unused_bytes())
     budgets = _least(setup.ranks.main.gather(with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)))
     plan = make_plan(job, budgets)
     refuse_if_short(explain_shortage(setup, job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk))
@@ -63,9 +64,10 @@ def check_fit(
 
 
 def plan_run(
-    setup: Setup, compiled: bool, disk: DiskPlan, contents: ExportIndex, budgets: Budgets, report: Report
+    setup: Setup, compiled: bool, disk: DiskPlan, export_index: ExportIndex, budgets: Budgets, report: Report
 ) -> Planned:
-    job, budgets, plan = check_fit(setup, compiled, disk, contents, budgets)
+    """Measures the machine, chooses the plan and announces it. All ranks get rank 0's."""
+    job, budgets, plan = check_fit(setup, compiled, disk, export_index, budgets)
     rates = None
     pace = None
     resuming = disk.job.existing > 0
@@ -84,7 +86,9 @@ def plan_run(
         longest = job.workload.longest_example
         text = f"resources.micro_batch_tokens is raised to the longest example, {longest:,}"
         report(Notice(f"{text}. A row cannot go through a layer in pieces, since {job.why_not_chunked}."))
-    memory = f"{format_bytes(plan.device_bytes)} of GPU memory and " * budgets.on_gpu + format_bytes(plan.host_bytes)
+    memory = format_bytes(plan.host_bytes)
+    if budgets.on_gpu:
+        memory = f"{format_bytes(plan.device_bytes)} of GPU memory and {memory}"
     speed = f"; about {pace.step.seconds:.3g} s a step, limited by {pace.bottleneck}" if pace else ""
     details = [f"{name}: {text}" for name, text in describe_placement(job, plan).items()]
     report(Notice("\n  ".join([f"Plan: up to {memory} of RAM{speed}.", *details])))
@@ -96,10 +100,10 @@ def plan_run(
 
 
 def _least(budgets: list[Budgets]) -> Budgets:
-    """One plan serves all ranks, so it must fit the one with the least room of each kind."""
-    device = min(budgets, key=lambda own: own.device_bytes - own.device_bytes_in_use - own.device_reserve)
-    ram = min(budgets, key=lambda own: own.host_bytes - own.host_bytes_in_use)
-    disk = min(budgets, key=lambda own: own.disk_bytes)
+    """The least of the ranks' budgets. One plan serves them all."""
+    device = min(budgets, key=lambda rank: rank.device_bytes - rank.device_bytes_in_use - rank.device_reserve)
+    ram = min(budgets, key=lambda rank: rank.host_bytes - rank.host_bytes_in_use)
+    disk = min(budgets, key=lambda rank: rank.disk_bytes)
     return replace(
         device,
         host_bytes=ram.host_bytes,
@@ -110,17 +114,19 @@ def _least(budgets: list[Budgets]) -> Budgets:
 
 
 def _measure_together(setup: Setup, disk_dir: Path | None) -> Rates:
-    """All ranks at once, as they will compete for the host's memory. The slowest sets the pace."""
+    """Measures on all ranks at once, as they will compete for the host's memory. The slowest sets the pace."""
     ranks = setup.ranks
-    rates = measure_rates(setup.device, DTYPES[setup.precision], lambda _: None)  # the run reports a failure to pin
+    rates = measure_rates(setup.device, setup.dtype, lambda _: None)  # the run reports a failure to pin
     if disk_dir is not None and ranks.is_rank_zero:
         rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
     machines = ranks.by_machine(rates)
     return replace(
-        min(chain(*machines), key=lambda own: own.matmul_tflops),
-        optimizer_gparams_per_second=min(sum(own.optimizer_gparams_per_second for own in each) for each in machines),
+        min(chain(*machines), key=lambda rank: rank.matmul_tflops),
+        optimizer_gparams_per_second=min(
+            sum(rank.optimizer_gparams_per_second for rank in machine) for machine in machines
+        ),
         optimizer_gparams_per_second_link_busy=min(
-            sum(own.optimizer_gparams_per_second_link_busy for own in each) for each in machines
+            sum(rank.optimizer_gparams_per_second_link_busy for rank in machine) for machine in machines
         ),
         disk=machines[0][0].disk,
         exchange=ranks.rates if ranks.topology.size > 1 else None,
@@ -143,21 +149,21 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
     return Job(
         layout=layout,
         workload=setup.workload,
-        element_bytes=DTYPES[setup.precision].itemsize,
+        element_bytes=setup.dtype.itemsize,
         native_bf16=native_bf16,
         clipping=recipe.optimizer.max_grad_norm is not None,
         compiled=compiled,
         eager_attention=eager_attention,
         unfused_dropout=dropout and (eager_attention or not on_gpu or layout.edits_scores),
         micro_batch_tokens=None if micro_batch == "auto" else micro_batch,
-        saves=recipe.output.export or recipe.output.checkpoint_every is not None,
+        saves=setup.saves,
         own_masks=execution.attention != "megatrain",
         attention_dropout=dropout,
         balancing=execution.balancing,
         why_not_chunked=execution.why_not_chunked,
         shards_vocabulary=execution.shards_vocabulary,
-        previews=recipe.objective.name == "dpo",
-        reference_copy=setup.sampling is not None and recipe.objective.effective_beta > 0,
+        previews=recipe.objective.spec.scores_first,
+        reference_copy=recipe.objective.spec.reference == "weights" and recipe.objective.effective_beta > 0,
         sampling=setup.decoder(on_gpu) if setup.sampling else None,
         direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
         topology=setup.topology,
@@ -167,7 +173,7 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
 def budgets_of(
     settings: ResourceSettings, device: Device, report: Report, ranks: Ranks, *, as_asked: bool = False
 ) -> Budgets:
-    """With `as_asked`, a limit in the recipe counts even where this machine has less."""
+    """The memory that a run may use. With `as_asked`, a limit in the recipe counts even where this machine has less."""
 
     def within(key: str, asked: int | Literal["auto"], possible: int) -> int:
         if asked == "auto":
@@ -198,23 +204,21 @@ def budgets_of(
     )
 
 
-def disk_plan_of(
-    setup: Setup, folder: RunFolder, history: ResumeState, contents: ExportIndex, files: dict[str, bytes]
-) -> DiskPlan:
+def disk_plan_of(setup: Setup, folder: RunFolder, resume: ResumeState, export_index: ExportIndex) -> DiskPlan:
     output = setup.recipe.output
     source = setup.source
-    small_files = sum(map(len, files.values()))
+    small_files = sum(map(len, setup.auxiliary_files.values()))
     metrics = _METRICS_BYTES_A_STEP * min(setup.total_steps, 10**5)
-    downloads = source.hub_id is not None and setup.recipe.model.init == "pretrained" and not history.checkpoints
-    missing = contents.export_bytes(None) - source.weight_bytes() if downloads else 0
+    downloads = source.hub_id is not None and setup.recipe.model.init == "pretrained" and not resume.checkpoints
+    missing = export_index.export_bytes(None) - source.weight_bytes() if downloads else 0
     job = DiskJob(
         settings=output,
-        steps=range(history.step + 1, setup.total_steps + 1),
-        checkpoint_bytes=contents.checkpoint_bytes() + small_files + metrics,
-        export_bytes=contents.export_bytes(DTYPE_OF_SETTING.get(export_dtype(setup))) + small_files,
-        download_bytes=max(0, missing) * same_disk(source.folder, folder.path),
-        existing=len(history.checkpoints),
-        held_bytes=folder.model_bytes() if history.checkpoints else 0,
+        steps=range(resume.step + 1, setup.total_steps + 1),
+        checkpoint_bytes=export_index.checkpoint_bytes() + small_files + metrics,
+        export_bytes=export_index.export_bytes(DTYPE_OF_SETTING.get(setup.export_dtype)) + small_files,
+        download_bytes=max(0, missing) if same_disk(source.folder, folder.path) else 0,
+        existing=len(resume.checkpoints),
+        held_bytes=folder.model_bytes() if resume.checkpoints else 0,
         room=max(0, free_bytes(folder.path) + folder.replaceable_bytes() - metrics),
     )
     return plan_disk(job)

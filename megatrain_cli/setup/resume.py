@@ -1,11 +1,11 @@
 """What a run folder holds already, and whether this start may go on from it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from megatrain_cli.checkpoint.load import fill_from_files
 from megatrain_cli.checkpoint.reader import Checkpoint, open_checkpoint
@@ -14,21 +14,23 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.quantities import counted
 from megatrain_cli.run_folder.folder import RunFolder
-from megatrain_cli.setup.export_dtype import is_exported_as_asked
+from megatrain_cli.run_folder.records import FinishedRun, Identity, RunRecord, SourceRecord
 from megatrain_cli.setup.identity import HARMLESS, STOP_IDS, TOKENS, differences
-from megatrain_cli.setup.run_setup import Setup
+from megatrain_cli.setup.run_setup import Precision, Setup
 
 _WAY_OUT = "Choose another output.dir, or use --restart to discard that run."
 
 
 @dataclass(frozen=True)
 class ResumeState:
-    checkpoints: list[Checkpoint]  # newest first; their arrays are not checked yet
-    record: dict[str, Any] | None  # as `record_of` gives it. An earlier version wrote only its first three keys
-    summary: dict[str, Any] | None
+    """What earlier starts have left in a run folder."""
+
+    checkpoints: Sequence[Checkpoint] = ()  # newest first; their arrays are not checked yet
+    record: RunRecord | None = None
+    finished: FinishedRun | None = None
 
     @property
-    def precision(self) -> Any:
+    def precision(self) -> Precision | None:
         return self.record["identity"]["train.precision"] if self.record else None
 
     @property
@@ -37,11 +39,11 @@ class ResumeState:
 
     @property
     def step(self) -> int:
-        return step_of(self.checkpoints[0]) if self.checkpoints else 0
+        return record_in(self.checkpoints[0])["step"] if self.checkpoints else 0
 
 
-def step_of(checkpoint: Checkpoint) -> int:
-    return int((checkpoint.training or {})["step"])
+def record_in(checkpoint: Checkpoint) -> RunRecord:
+    return cast(RunRecord, checkpoint.training)
 
 
 def read_resume_state(folder: RunFolder, report: Report) -> ResumeState:
@@ -51,7 +53,8 @@ def read_resume_state(folder: RunFolder, report: Report) -> ResumeState:
             checkpoints.append(open_checkpoint(path))
         except DamagedError as error:
             report(passed_over(path, error))
-    return ResumeState(checkpoints, checkpoints[0].training if checkpoints else folder.record(), folder.summary())
+    record = record_in(checkpoints[0]) if checkpoints else folder.record()
+    return ResumeState(checkpoints, record, folder.finished_run())
 
 
 def passed_over(checkpoint: Path, error: DamagedError) -> Notice:
@@ -65,8 +68,7 @@ def none_is_sound(folder: RunFolder) -> InputError:
     )
 
 
-def record_of(setup: Setup, identity: dict[str, Any], source: dict[str, Any] | None) -> dict[str, Any]:
-    """What run.json and each checkpoint say of the run: see docs/reference/formats.md."""
+def record_of(setup: Setup, identity: Identity, source: SourceRecord | None) -> RunRecord:
     provenance = setup.recipe.provenance
     return {
         "identity": identity,
@@ -79,54 +81,59 @@ def record_of(setup: Setup, identity: dict[str, Any], source: dict[str, Any] | N
     }
 
 
-def is_finished(
-    history: ResumeState, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report
-) -> bool:
-    """Raises unless this start is the same run as the one in the folder, and can do what is asked."""
-    _check_same_run(history, folder, setup, identity, report)
-    summary = history.summary
-    output = setup.recipe.output
-    if summary is None and not folder.checkpoints() and folder.model.exists():
+def is_finished(resume: ResumeState, folder: RunFolder, setup: Setup, identity: Identity, report: Report) -> bool:
+    """Whether nothing is left to do. Raises unless this start is the folder's run, and can do what is asked."""
+    _check_same_run(resume, folder, setup, identity, report)
+    finished = resume.finished
+    if finished is None and not folder.checkpoints() and folder.model.exists():
         # Killed between the export and the summary.
-        summary = {"steps": folder.read_metrics().count(b"\n"), "dtype": output.dtype}
-    done = summary["steps"] if summary else history.step
+        finished = FinishedRun(folder.read_metrics().count(b"\n"), setup.recipe.output.dtype)
+    done = finished.steps if finished else resume.step
     if setup.total_steps < done:
         raise InputError(
             f"{folder.path} has trained {done:,} steps, and the recipe asks for {setup.total_steps:,}. {_WAY_OUT}"
         )
-    exported = (
-        summary is not None and folder.model.is_dir() and is_exported_as_asked(summary, setup, history.checkpoints)
-    )
-    if summary is not None and setup.total_steps == done and (exported or not output.export):
-        return True
-    if history.checkpoints:
-        if history.step < done:
-            text = f"The newest checkpoint is of step {history.step:,}, so the steps up to {done:,} are trained again."
+    if finished is not None and setup.total_steps == done:
+        is_exported = folder.model.is_dir() and _is_exported_as_asked(finished, setup, resume)
+        if is_exported or not setup.recipe.output.export:
+            return True
+    if resume.checkpoints:
+        if resume.step < done:
+            text = f"The newest checkpoint is of step {resume.step:,}, so the steps up to {done:,} are trained again."
             report(Notice(text, warning=True))
-        if (planned := (history.record or {})["total_steps"]) != setup.total_steps:
+        if (planned := record_in(resume.checkpoints[0])["total_steps"]) != setup.total_steps:
             text = f"The run was to have {counted(planned, 'step')} and now has {setup.total_steps:,}"
             text += "; the schedule follows."
             report(Notice(text, warning=setup.total_steps < planned))
         return False
     if folder.checkpoints():
         raise none_is_sound(folder)
-    if summary is not None:
+    if finished is not None:
         raise InputError(
             f"The run in {folder.path} has finished and has no checkpoint, so it cannot train further or export "
             f"again. {_WAY_OUT}"
         )
-    if history.record is not None:
+    if resume.record is not None:
         report(Notice(f"The run in {folder.path} stopped before its first checkpoint. It starts again."))
     return False
 
 
-def _check_same_run(
-    history: ResumeState, folder: RunFolder, setup: Setup, identity: dict[str, Any], report: Report
-) -> None:
-    if (record := history.record) is None:
+def _is_exported_as_asked(finished: FinishedRun, setup: Setup, resume: ResumeState) -> bool:
+    if finished.dtype == setup.export_dtype:
+        return True
+    if finished.dtype != setup.recipe.output.dtype:
+        return False
+    # Earlier releases rounded to the source's dtype after fp32 arithmetic too. The last checkpoint has what was lost.
+    if resume.step != finished.steps:
+        return True
+    return all(tensor.dtype == tensor.array.dtype for tensor in resume.checkpoints[0].tensors)
+
+
+def _check_same_run(resume: ResumeState, folder: RunFolder, setup: Setup, identity: Identity, report: Report) -> None:
+    if (record := resume.record) is None:
         return
     changed = differences(record["identity"], identity)
-    if history.is_from_an_earlier_version and STOP_IDS not in changed and _saved_stop_ids_differ(history, setup):
+    if resume.is_from_an_earlier_version and STOP_IDS not in changed and _saved_stop_ids_differ(resume, setup):
         changed.append(STOP_IDS)
     if not changed and _weights_differ(record["source"], setup, report):
         changed.append(f"the model's weights (now those of {setup.recipe.model.path})")
@@ -136,39 +143,39 @@ def _check_same_run(
     left_out = set(record.get("written_keys", [])) - set(setup.recipe.provenance.written) - HARMLESS
     if left_out:
         lines.append(f"Its last start set {', '.join(sorted(left_out))}, which this one leaves out.")
-    if history.is_from_an_earlier_version and {TOKENS, STOP_IDS} & set(changed):
+    if resume.is_from_an_earlier_version and {TOKENS, STOP_IDS} & set(changed):
         lines.append(
             "An earlier version of megatrain began it. If you changed nothing, then a fix since has changed its "
             "tokens or stop ids (see CHANGELOG.md), and it cannot go on."
         )
-    if history.checkpoints:
-        lines.append(_where_training_is_kept(history))
+    if resume.checkpoints:
+        lines.append(_where_training_is_kept(resume))
     raise InputError("\n".join([*lines, _WAY_OUT]))
 
 
 @contextmanager
-def explaining_new_refusals(history: ResumeState) -> Iterator[None]:
+def explaining_new_refusals(resume: ResumeState) -> Iterator[None]:
     """Adds to the refusal of a run's inputs that an earlier version, which checked less, began the run."""
     try:
         yield
     except InputError as error:
-        if not (history.is_from_an_earlier_version and history.checkpoints):
+        if not (resume.is_from_an_earlier_version and resume.checkpoints):
             raise
         raise InputError(
             f"{error}\nAn earlier version of megatrain began this run, and may have accepted that (see CHANGELOG.md). "
             "If the remedy changes the run's tokens or rewards, the run cannot go on.\n"
-            + _where_training_is_kept(history)
+            + _where_training_is_kept(resume)
         ) from error
 
 
-def _where_training_is_kept(history: ResumeState) -> str:
+def _where_training_is_kept(resume: ResumeState) -> str:
     return (
-        f"Its training is kept in {history.checkpoints[0].folder}, which `megatrain convert` exports, and which can be "
+        f"Its training is kept in {resume.checkpoints[0].folder}, which `megatrain convert` exports, and which can be "
         "the model.path of a new run."
     )
 
 
-def _saved_stop_ids_differ(history: ResumeState, setup: Setup) -> bool:
+def _saved_stop_ids_differ(resume: ResumeState, setup: Setup) -> bool:
     """Only GRPO's identity has stop ids, but every checkpoint has the generation config that it was saved with."""
 
     def stop_ids(files: dict[str, bytes]) -> set[int]:
@@ -178,10 +185,10 @@ def _saved_stop_ids_differ(history: ResumeState, setup: Setup) -> bool:
         except (ValueError, LookupError, TypeError):
             return set()
 
-    return bool(history.checkpoints) and stop_ids(history.checkpoints[0].files) != stop_ids(setup.auxiliary_files)
+    return bool(resume.checkpoints) and stop_ids(resume.checkpoints[0].files) != stop_ids(setup.auxiliary_files)
 
 
-def _weights_differ(source: dict[str, str] | None, setup: Setup, report: Report) -> bool:
+def _weights_differ(source: SourceRecord | None, setup: Setup, report: Report) -> bool:
     if source is None or source["stamp"] == setup.source.stamp():
         return False
     if not setup.source.stamp():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -16,7 +16,6 @@ from megatrain_cli.checkpoint.source_weights import SourceWeights, headers_of, m
 from megatrain_cli.checkpoint.tensors import TORCH_NAMES
 from megatrain_cli.core.buffers import PART_SIZE, SHORTEST_CUT
 from megatrain_cli.core.topology import Topology
-from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.load import Data, load_data
 from megatrain_cli.data.steps import step_indices
 from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer
@@ -32,8 +31,9 @@ from megatrain_cli.models.source.config import ModelSource
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.matching import match_names, own_names, saved_names
 from megatrain_cli.objectives.rewards.scoring import Rewards
+from megatrain_cli.objectives.rollouts import Sampling
 from megatrain_cli.plan.generation.batches import group_tokens_of
-from megatrain_cli.plan.job import DecodeConfig, Decoder, Workload
+from megatrain_cli.plan.job import Decoder, Workload
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.schema import ModelSettings, Recipe
 from megatrain_cli.selfcheck.check import Request, choose_execution
@@ -48,34 +48,48 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _SAMPLED_TOO_LONG = "Keep data.max_length and objective.max_new_tokens within {} together"
 
 
-@dataclass(frozen=True)
-class Sampling:
-    decode_config: DecodeConfig
-    ending: StopTokens
-    rewards: Rewards
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Setup:
+    """A recipe, resolved against its model, its data and this machine."""
+
     recipe: Recipe
     source: ModelSource
+    commits: dict[str, str]  # of the hub's model and data
     auxiliary_files: dict[str, bytes]  # the files beside the trained weights
     streamed_model: StreamedModel
-    examples: Examples
-    held_out: Examples | None
+    data: Data
     device: Device
     precision: Precision
     total_steps: int
     workload: Workload
     ranks: Ranks
     topology: Topology  # that of the ranks, or the one that `profile` is to project
-    sampling: Sampling | None = None
-    commits: dict[str, str] = field(default_factory=dict, kw_only=True)  # of the hub's model and data
+    sampling: Sampling | None  # where the objective samples
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def export_dtype(self) -> str:
+        """The value of output.dtype that applies. It stays `auto` where each tensor keeps its dtype in the source."""
+        setting = self.recipe.output.dtype
+        # fp32 arithmetic learns with updates that are too small for a narrower dtype to hold.
+        return "fp32" if setting == "auto" and self.precision == "fp32" else setting
+
+    @property
+    def saves(self) -> bool:
+        return self.recipe.output.export or self.recipe.output.checkpoint_every is not None
+
+    @property
+    def eval_every(self) -> int | None:
+        """The steps between evaluations, or None where no rows are held out."""
+        return None if self.data.held_out is None else self.recipe.train.eval_every or self.total_steps
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
-        """As `item_lengths` gives them."""
-        return item_lengths(self.examples, self.recipe.objective)
+        """The lengths of each training row's sequences, as `item_lengths` gives them."""
+        return item_lengths(self.data.train, self.recipe.objective)
 
     def open_weights(self) -> SourceWeights:
         return open_weights(self.source, self.streamed_model, self.recipe.model)
@@ -85,11 +99,13 @@ class Setup:
 
     def decoder(self, on_gpu: bool) -> Decoder:
         assert self.sampling is not None
-        new_tokens = self.recipe.objective.max_new_tokens
-        asked = self.recipe.resources.micro_batch_tokens
-        layout = self.streamed_model.layout
-        e = DTYPES[self.precision].itemsize
-        return Decoder(layout, e, self.sampling.decode_config, new_tokens, group_tokens_of(asked, on_gpu))
+        return Decoder(
+            self.streamed_model.layout,
+            self.dtype.itemsize,
+            self.sampling.decode_config,
+            self.recipe.objective.max_new_tokens,
+            group_tokens_of(self.recipe.resources.micro_batch_tokens, on_gpu),
+        )
 
     def export_index_by_config(self) -> ExportIndex:
         """What the model's files hold, going by config.json alone."""
@@ -100,11 +116,11 @@ class Setup:
         with suppress(InputError):  # most models are no checkpoint, and loading names any damage
             if open_checkpoint(self.source.folder).precision == "fp32":
                 dtype = str(torch.float32)
-        own = (name for name, in_torch in TORCH_NAMES.items() if dtype == f"torch.{in_torch}")
+        stored_dtype = next((name for name, in_torch in TORCH_NAMES.items() if dtype == f"torch.{in_torch}"), "F32")
         # Unless the weights are drawn, only the sizes matter.
         drawn = self.recipe.model.init == "random"
         shapes, weight_map = saved_names(model, layout, self.source.folder) if drawn else own_names(model, layout)
-        return ExportIndex.of_new_model(layout, shapes, weight_map, next(own, "F32"))
+        return ExportIndex.of_new_model(layout, shapes, weight_map, stored_dtype)
 
     @property
     def compile(self) -> bool | Literal["auto"]:
@@ -120,11 +136,14 @@ def set_up(
     ranks: Ranks,
     topology: Topology,
 ) -> Setup:
-    """`settled_precision` is what `auto` stands for, where that is decided already."""
+    """Reads the config and the data, and runs the self-check. No weights are read.
+
+    `settled_precision` is what `auto` stands for, where that is decided already.
+    """
     with ranks.fetching():
         inputs = open_inputs(recipe, report)
     recipe, source, objective = inputs.recipe, inputs.source, recipe.objective
-    if objective.name != "sft":  # the loss compares a sequence's scores from several calls. The export keeps its own
+    if not objective.spec.is_language_modeling:  # the export keeps its dropout
         source = replace(source, config=without_dropout(source.config))
     layout = StreamedModel(source.config, torch.device("cpu"), freeze=recipe.model.freeze).layout
     precision = recipe.train.precision
@@ -142,17 +161,16 @@ def set_up(
         chunks_sequences=longest > (SHORTEST_CUT if micro_batch == "auto" else min(micro_batch, SHORTEST_CUT)),
         shards_vocabulary=any(table.height * table.width > PART_SIZE for table in layout.tables),
     )
-    sampling = None
     auxiliary_files = auxiliary_files_with_stop_ids(source, recipe, data.train, report)
     auxiliary_files = with_faithful_tokenizer(auxiliary_files, source.folder, recipe.model.trust_remote_code, report)
-    if objective.name == "grpo":
+    sampling = None
+    if objective.spec.samples:
         request = replace(request, how_to_shorten=_SAMPLED_TOO_LONG)
         sampling = _set_up_sampling(recipe, source, auxiliary_files, data, request, report)
     execution = choose_execution(source.config, layout, request)
-    execution = replace(execution, balancing=execution.balancing and objective.name == "sft")
+    execution = replace(execution, balancing=execution.balancing and objective.spec.is_language_modeling)
     for text in execution.costs(asked_for_packing=recipe.data.packing):
         report(Notice(text))
-    streamed_model = StreamedModel(source.config, device.torch, execution, recipe.model.freeze)
     total_steps, workload = measure_steps(data, recipe, execution.packing, topology.size)
     if recipe.optimizer.warmup_steps >= total_steps:
         text = (
@@ -160,29 +178,28 @@ def set_up(
         )
         report(Notice(text, warning=True))
     return Setup(
-        recipe,
-        source,
-        auxiliary_files,
-        streamed_model,
-        data.train,
-        data.held_out,
-        device,
-        precision,
-        total_steps,
-        workload,
-        ranks,
-        topology,
-        sampling,
+        recipe=recipe,
+        source=source,
         commits=inputs.commits,
+        auxiliary_files=auxiliary_files,
+        streamed_model=StreamedModel(source.config, device.torch, execution, recipe.model.freeze),
+        data=data,
+        device=device,
+        precision=precision,
+        total_steps=total_steps,
+        workload=workload,
+        ranks=ranks,
+        topology=topology,
+        sampling=sampling,
     )
 
 
 def _set_up_sampling(
     recipe: Recipe, source: ModelSource, auxiliary_files: dict[str, bytes], data: Data, request: Request, report: Report
 ) -> Sampling:
-    parts = [part for part in (data.train, data.held_out) if part is not None]
-    rewards = Rewards(recipe.objective.rewards, {name for part in parts for name in part.column_names})
-    rewards.check(part.prompt_row(index) for part in parts for index in range(len(part)))
+    splits = [split for split in (data.train, data.held_out) if split is not None]
+    rewards = Rewards(recipe.objective.rewards, {name for split in splits for name in split.column_names})
+    rewards.check(split.prompt_row(index) for split in splits for index in range(len(split)))
     decode_config = choose_decoding(source.config, request)
     for text in decode_config.costs():
         report(Notice(text))

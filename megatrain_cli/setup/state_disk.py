@@ -22,12 +22,13 @@ def with_room_for_state(budgets: Budgets, folder: Path | None, output: DiskPlan)
     if same_disk(folder, output.job.settings.dir):
         room = max(0, min(free, output.job.room - least_bytes(output.job)))
     note = f"{folder} (resources.disk_dir) has {format_bytes(free)} free"
-    note += f", and the run's own files need {format_bytes(free - room)} of that" * (room < free)
+    if room < free:
+        note += f", and the run's own files need {format_bytes(free - room)} of that"
     return replace(budgets, disk_bytes=max(0, room - SPARE_DISK_BYTES), disk_note=note)
 
 
 def beside_state(output: DiskPlan, folder: Path | None, plan: Plan) -> DiskPlan:
-    """The state comes before a second checkpoint."""
+    """Plans the output again, where the state shares its disk. The state comes before a second checkpoint."""
     if folder is None or not plan.disk_bytes or not same_disk(folder, output.job.settings.dir):
         return output
     return plan_disk(replace(output.job, room=output.job.room - plan.disk_bytes - SPARE_DISK_BYTES))

@@ -17,7 +17,8 @@ from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.models.source.auxiliary_files import read_auxiliary_files
 from megatrain_cli.models.units import weights_of
-from megatrain_cli.setup.new_rows import SAMPLE, NewRows, Rows, read_rows, spaced
+from megatrain_cli.run_folder.records import NewRows
+from megatrain_cli.setup.new_rows import SAMPLE, Rows, read_rows, spaced
 from megatrain_cli.setup.run_setup import Setup
 
 _MOST_NAMED = 8
@@ -30,10 +31,10 @@ _UNMOVED = 0.01
 
 
 def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dict[str, NewRows]:
-    """By tensor name. Raises InputError if one of those tensors is frozen."""
+    """The rows that get a new start, by tensor name. Raises InputError if one of those tensors is frozen."""
     folder = setup.source.folder
     trusted = setup.recipe.model.trust_remote_code
-    used = special_tokens_used(setup.examples, folder, trusted)
+    used = special_tokens_used(setup.data.train, folder, trusted)
     if not used:
         return {}
     tokenizer = load_tokenizer(folder, trusted)
@@ -157,9 +158,9 @@ def _to_be_written(setup: Setup, ids: list[int]) -> list[int]:
     """Those that the model must learn to write. In a sound model too, the head's rows of the others are untrained."""
     if not ids:
         return []
-    if setup.sampling is not None:
+    if setup.recipe.objective.spec.samples:
         return sorted(_stop_ids(setup).intersection(ids))
-    examples = setup.examples
+    examples = setup.data.train
     targets: set[int] = set()
     start = 0
     for labels in blocks(examples.labels):

@@ -1,9 +1,8 @@
-"""Decides when to checkpoint, and writes in the background, straight from the store."""
+"""Decides when to checkpoint, and writes in the background, straight from the model's state."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from time import monotonic
-from typing import Any
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.tensors import Array, Tensor
@@ -19,6 +18,7 @@ from megatrain_cli.recipe.schema import OutputSettings
 from megatrain_cli.recipe.values import Seconds
 from megatrain_cli.run_folder.files import METRICS, checkpoint_path
 from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.run_folder.records import RunRecord
 from megatrain_cli.run_folder.shared import write_together
 from megatrain_cli.state.unit_state import ModelState
 
@@ -26,7 +26,7 @@ _GUESSED_BYTES_A_SECOND = 500e6  # until a save has been timed
 
 
 class Checkpointer:
-    """A unit's next update waits until the unit has been copied out, so the next step runs while the disk is busy."""
+    """Saves checkpoints while the next step runs. A unit's next update waits until the unit has been copied out."""
 
     def __init__(
         self,
@@ -34,9 +34,10 @@ class Checkpointer:
         settings: OutputSettings,
         keep: int,
         folder: RunFolder,
-        store: ModelState,
+        record: RunRecord,
+        model_state: ModelState,
         optimizer: AdamW,
-        contents: ExportIndex,
+        export_index: ExportIndex,
         files: dict[str, bytes],
         report: Report,
         ranks: Ranks,
@@ -44,9 +45,10 @@ class Checkpointer:
         self._every = settings.checkpoint_every
         self._keep = keep
         self._folder = folder
-        self._store = store
+        self._record = record
+        self._model_state = model_state
         self._optimizer = optimizer
-        self._contents = contents
+        self._export_index = export_index
         self._files = files
         self._report = report
         self._ranks = ranks
@@ -54,23 +56,26 @@ class Checkpointer:
         self._saving: Future[None] | None = None
         self._latest: int | None = None  # the step that was last saved, or begun to be
         self._saved_at = monotonic()
-        self._save_seconds = contents.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
+        self._save_seconds = export_index.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
 
     def warn_of_a_hasty_launcher(self, step_seconds: float) -> None:
         needed = step_seconds + self._save_seconds
         allowed = self._ranks.seconds_to_stop
         if self._every is not None and needed > allowed:
             longer = f"Give it --shutdown-timeout {2 * needed:.0f}"
-            longer += "" if has_shutdown_timeout() else ", which needs a later torch"
+            if not has_shutdown_timeout():
+                longer += ", which needs a later torch"
             text = (
                 f"torchrun kills its ranks {allowed:g} s after a signal, but finishing a step and saving it may take "
                 f"{needed:.0f} s. {longer}, or signal the ranks themselves."
             )
             self._report(Notice(text, warning=True))
 
-    def after_step(self, training: dict[str, Any], *, last: bool, in_doubt: bool = False) -> None:
-        """Raises the error of a save that has failed. A state that is `in_doubt` displaces no older checkpoint."""
-        step = training["step"]
+    def after_step(self, step: int, *, last: bool, in_doubt: bool = False) -> None:
+        """Begins a save if one is due, and raises the error of an earlier one that has failed.
+
+        A state that is `in_doubt` displaces no older checkpoint.
+        """
         # By rank 0's clock.
         is_due = self._ranks.main.of_first(self._every is not None and (last or self._is_due(step)))
         if self._saving is not None and self._saving.done():
@@ -79,7 +84,7 @@ class Checkpointer:
             self.wait()
             self._latest = step
             files = self._files | {METRICS: self._folder.read_metrics()} if self._ranks.is_rank_zero else {}
-            self._saving = self._threads.submit(self._write, self._optimizer.lock_state(), files, training, in_doubt)
+            self._saving = self._threads.submit(self._write, self._optimizer.lock_state(), files, step, in_doubt)
 
     def _is_due(self, step: int) -> bool:
         if isinstance(self._every, int):
@@ -101,9 +106,8 @@ class Checkpointer:
             self._report(Notice(str(error), warning=True))
         self._threads.shutdown()
 
-    def _write(self, locks: list[StateLock], files: dict[str, bytes], training: dict[str, Any], in_doubt: bool) -> None:
+    def _write(self, locks: list[StateLock], files: dict[str, bytes], step: int, in_doubt: bool) -> None:
         started = monotonic()
-        step = training["step"]
         folder = self._folder
         ranks = self._ranks
         passing_on = None
@@ -119,7 +123,7 @@ class Checkpointer:
                 folder,
                 partial(folder.new_checkpoint, step, self._keep, in_doubt=in_doubt),
                 partial(self._write_part, locks, step),
-                partial(write_manifest, folder.staging, files=files, training=training),
+                partial(write_manifest, folder.staging, files=files, training={**self._record, "step": step}),
             )
         except MegatrainError:
             raise
@@ -144,19 +148,19 @@ class Checkpointer:
         moments: dict[Array, tuple[Array, Array]] = {}
         ends: dict[Array, StateLock] = {}
         for lock in locks:
-            state = self._store[lock.unit]
+            state = self._model_state[lock.unit]
             arrays = []
             if self._ranks.writes(state.owner):
-                own_tensors, own_moments = self._contents.tensors_of(state, before_reading=lock.wait)
-                tensors += own_tensors
-                moments |= own_moments
-                arrays = [tensor.array for tensor in own_tensors if tensor.array.byte_count]
+                unit_tensors, unit_moments = self._export_index.tensors_of(state, before_reading=lock.wait)
+                tensors += unit_tensors
+                moments |= unit_moments
+                arrays = [tensor.array for tensor in unit_tensors if tensor.array.byte_count]
             if arrays:
                 ends[moments.get(arrays[-1], arrays)[-1]] = lock
             else:
                 lock.returned.set()
-        tensors += self._contents.unused
-        total = sum(array.byte_count * (3 if array in moments else 1) for array in {own.array for own in tensors})
+        tensors += self._export_index.unused
+        total = sum(array.byte_count * (3 if array in moments else 1) for array in {tensor.array for tensor in tensors})
         advance = counter(self._report, f"Saving step {step:,}", total)
 
         def copied(array: Array) -> None:
@@ -164,8 +168,7 @@ class Checkpointer:
                 ends[array].returned.set()
 
         staging = self._folder.staging
-        machine = self._ranks.machine
-        return write_arrays(staging, tensors, advance, moments=moments, copied=copied, machine=machine)
+        return write_arrays(staging, tensors, advance, moments=moments, copied=copied, machine=self._ranks.machine)
 
     def _pass_on(self, locks: list[StateLock]) -> None:
         """The machine's other ranks get each unit back when its writer does."""

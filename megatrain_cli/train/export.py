@@ -12,21 +12,20 @@ from megatrain_cli.models.source.auxiliary_files import with_dtype
 from megatrain_cli.run_folder.files import checkpoint_path
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.shared import write_together
-from megatrain_cli.setup.export_dtype import export_dtype
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.state.unit_state import ModelState
 
 
 def export_model(
-    folder: RunFolder, setup: Setup, store: ModelState, contents: ExportIndex, files: dict[str, bytes], report: Report
+    folder: RunFolder, setup: Setup, model_state: ModelState, export_index: ExportIndex, report: Report
 ) -> None:
-    setting = setup.recipe.output.dtype
-    dtype = DTYPE_OF_SETTING.get(export_dtype(setup))
-    if dtype is None and contents.export_bytes(None) == contents.export_bytes("F32"):
+    """Writes the Hugging Face folder. All ranks call this together, and each machine writes the units that it owns."""
+    dtype = DTYPE_OF_SETTING.get(setup.export_dtype)
+    if dtype is None and export_index.export_bytes(None) == export_index.export_bytes("F32"):
         dtype = "F32"  # for the config: where the source is an fp32 run's checkpoint, that names a narrower one
     ranks = setup.ranks
-    states = [state for state in store.values() if ranks.writes(state.owner)]
-    tensors = [tensor for state in states for tensor in contents.tensors_of(state, dtype)[0]] + contents.unused
+    states = [state for state in model_state.values() if ranks.writes(state.owner)]
+    tensors = [tensor for state in states for tensor in export_index.tensors_of(state, dtype)[0]] + export_index.unused
     shards = cut_into_shards(tensors)
     counts = ranks.main.gather(len(shards))
 
@@ -40,23 +39,26 @@ def export_model(
 
     def complete(parts: list[Listing]) -> None:
         listing = {name: shard for part in parts for name, shard in part.items()}
-        folder.record_model(write_index(folder.staging, listing, with_dtype(files, dtype and TORCH_NAMES[dtype])))
+        files = with_dtype(setup.auxiliary_files, dtype and TORCH_NAMES[dtype])
+        folder.record_model(write_index(folder.staging, listing, files))
 
     try:
         write_together(ranks, ranks.main, folder, folder.new_model, write_part, complete)
     except FolderLostError:
         raise
     except (OSError, MegatrainError) as error:
-        message = (
-            str(DiskError("The export failed", error)) if isinstance(error, OSError) else f"The export failed: {error}"
-        )
-        checkpoint = checkpoint_path(folder.path, setup.total_steps)
-        if checkpoint.is_dir():
-            wanted = "fp32" if isinstance(error, OverflowingError) else setting
-            command = ["megatrain", "convert", str(checkpoint), str(folder.model)]
-            if wanted != "auto":
-                command += ["--dtype", wanted]
-                if setup.source.with_code:
-                    command.append("--trust-remote-code")
-            message += f"\nThe checkpoint is intact. This finishes the job:\n  {shlex.join(command)}"
-        raise RunError(message) from error
+        raise RunError(_explain_failure(error, folder, setup)) from error
+
+
+def _explain_failure(error: OSError | MegatrainError, folder: RunFolder, setup: Setup) -> str:
+    cause = DiskError("The export failed", error) if isinstance(error, OSError) else f"The export failed: {error}"
+    checkpoint = checkpoint_path(folder.path, setup.total_steps)
+    if not checkpoint.is_dir():
+        return str(cause)
+    dtype = "fp32" if isinstance(error, OverflowingError) else setup.recipe.output.dtype
+    command = ["megatrain", "convert", str(checkpoint), str(folder.model)]
+    if dtype != "auto":
+        command += ["--dtype", dtype]
+        if setup.source.with_code:
+            command.append("--trust-remote-code")
+    return f"{cause}\nThe checkpoint is intact. This finishes the job:\n  {shlex.join(command)}"

@@ -2,7 +2,8 @@
 
 import math
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megatrain_cli.core.layout import ModelLayout
@@ -15,40 +16,57 @@ from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.objectives.base import StepBatch
-from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.plan.cost.flops import model_flops
 from megatrain_cli.system import host
-from megatrain_cli.train.evaluation import Evaluation
 
 
-class _Tally(NamedTuple):
-    """One rank's."""
+class _RankCounts(NamedTuple):
+    """What one rank has done and held in a step."""
 
     tokens: int
     trained_tokens: int
     flops: float
-    bytes_moved: list[int]  # up and down
+    bytes_up: int
+    bytes_down: int
     device_peak: int | None
     host_peak: int
     shared_bytes: int
     shared_bytes_touched: int
 
 
-def _machine_peak(tallies: list[_Tally]) -> int:
-    """What the ranks share counts once. A rank's own peak has only the part that it has touched."""
-    counted_again = sum(own.shared_bytes_touched for own in tallies) - tallies[0].shared_bytes
-    return sum(own.host_peak for own in tallies) - max(0, counted_again)
+@dataclass(frozen=True)
+class _NotedStep:
+    """A step as far as the end of its update. The defaults are those of a skipped one."""
+
+    step: int
+    lr: float
+    loss: float = math.nan
+    grad_norm: float = math.nan
+    lengths: Sequence[int] = ()
+    trained_tokens: int = 0
+    wait_seconds: dict[str, float] = field(default_factory=dict)
+    results: dict[str, float] = field(default_factory=dict)
+    skipped: bool = False
+
+
+def _machine_peak(counts: list[_RankCounts]) -> int:
+    """A machine's peak RAM. What its ranks share counts once; each rank's peak has the part that it has touched."""
+    counted_again = sum(rank.shared_bytes_touched for rank in counts) - counts[0].shared_bytes
+    return sum(rank.host_peak for rank in counts) - max(0, counted_again)
 
 
 class StepMeter:
-    """Counts and rates are the ranks' totals. A peak is the fullest GPU's or machine's, and the waits this rank's."""
+    """Is told of a step and of any evaluation after it, and then makes the step's line of metrics.
+
+    Counts and rates are the ranks' totals. A peak is the fullest GPU's or machine's, and the waits are this rank's.
+    """
 
     def __init__(
         self,
         layout: ModelLayout,
         device: Device,
         memory: HostMemory,
-        link: CopyEngine,
+        copy_engine: CopyEngine,
         link_rates: LinkRates | None,
         ranks: Ranks,
     ) -> None:
@@ -57,74 +75,85 @@ class StepMeter:
         self._link_rates = link_rates
         self._layout = layout
         self._device = device
-        self._link = link
+        self._copy_engine = copy_engine
+        self._noted = _NotedStep(step=0, lr=0.0)
+        self._evaluation: dict[str, float] = {}
         self.start()
 
     def start(self) -> None:
         self._time = time.perf_counter()
-        self._bytes = self._link.bytes_moved()
+        self._bytes = self._copy_engine.bytes_moved()
 
     def sample_memory(self) -> None:
         if self._device.memory is not None:
             self._device.memory.sample()
 
-    def finish_skipped(self, step: int, lr: float, evaluation: Evaluation | None) -> StepFinished:
-        no_lesson = StepBatch(batches=[], objective=SupervisedLoss(0), lengths=[], passes=[])
-        no_result = StepResult(loss=math.nan, gradient_norm=math.nan, seconds=0.0, wait_seconds={"optimizer": 0.0})
-        return replace(self.finish(step, lr, no_lesson, {}, no_result, 0.0, evaluation), wait_seconds={}, skipped=True)
+    def note_trained(self, step: int, lr: float, batch: StepBatch, result: StepResult, update_seconds: float) -> None:
+        """All ranks call this together."""
+        results = batch.results()
+        unexplained = time.perf_counter() - self._time - batch.seconds - result.seconds - update_seconds
+        waits = result.wait_seconds | {"data": max(0.0, unexplained)}
+        waits["optimizer"] += update_seconds
+        trained_tokens = count_trained(batch.micro_batches)
+        self._noted = _NotedStep(
+            step, lr, result.loss, result.gradient_norm, batch.lengths, trained_tokens, waits, results
+        )
 
-    def finish(
-        self,
-        step: int,
-        lr: float,
-        lesson: StepBatch,
-        results: dict[str, float],
-        result: StepResult,
-        update_seconds: float,
-        evaluation: Evaluation | None,
-    ) -> StepFinished:
+    def note_skipped(self, step: int, lr: float) -> None:
+        self._noted = _NotedStep(step, lr, skipped=True)
+
+    def note_evaluation(self, results: dict[str, float]) -> None:
+        self._evaluation = {f"eval_{name}": value for name, value in results.items()}
+
+    def finish(self) -> StepFinished:
+        """The metrics of all that has happened since the last call. All ranks call this together."""
+        noted = self._noted
+        results = noted.results | self._evaluation
+        self._evaluation = {}
         time_before = self._time
         bytes_before = self._bytes
         self.start()
         seconds = self._time - time_before
-        machines = self._ranks.by_machine(
-            _Tally(
-                sum(lesson.lengths),
-                count_trained(lesson.batches),
-                model_flops(self._layout, lesson.lengths),
-                [now - before for now, before in zip(self._bytes, bytes_before, strict=True)],
-                self._device.memory.peak_bytes() if self._device.memory else None,
-                host.peak_bytes(),
-                self._memory.shared_bytes,
-                min(host.shared_bytes(), self._memory.shared_bytes),
-            )
-        )
-        tallies = [own for machine in machines for own in machine]
-        up = down = utilization = None
+        machines = self._ranks.by_machine(self._count(bytes_before))
+        counts = [rank for machine in machines for rank in machine]
+        up = None
+        down = None
+        utilization = None
         if self._link_rates is not None:
-            up, down = (sum(own.bytes_moved[way] for own in tallies) / seconds / 1e9 for way in (0, 1))
-            utilization = max(up / self._link_rates.h2d_gb_per_s, down / self._link_rates.d2h_gb_per_s) / len(tallies)
-        tokens = sum(own.tokens for own in tallies)
-        results = results | (evaluation.results if evaluation else {})
-        training = seconds - lesson.seconds - (evaluation.seconds if evaluation else 0)
-        waits = result.wait_seconds | {"data": max(0.0, training - result.seconds - update_seconds)}
-        waits["optimizer"] += update_seconds
+            up = sum(rank.bytes_up for rank in counts) / seconds / 1e9
+            down = sum(rank.bytes_down for rank in counts) / seconds / 1e9
+            utilization = max(up / self._link_rates.h2d_gb_per_s, down / self._link_rates.d2h_gb_per_s) / len(counts)
+        tokens = sum(rank.tokens for rank in counts)
         return StepFinished(
-            step=step,
-            loss=result.loss,
-            grad_norm=result.gradient_norm,
-            lr=lr,
+            step=noted.step,
+            loss=noted.loss,
+            grad_norm=noted.grad_norm,
+            lr=noted.lr,
             tokens=tokens,
-            trained_tokens=sum(own.trained_tokens for own in tallies),
+            trained_tokens=sum(rank.trained_tokens for rank in counts),
             seconds=seconds,
             tokens_per_second=tokens / seconds,
-            tflops=sum(own.flops for own in tallies) / seconds / 1e12,
+            tflops=sum(rank.flops for rank in counts) / seconds / 1e12,
             h2d_gb_per_s=up,
             d2h_gb_per_s=down,
             link_utilization=utilization,
-            device_peak_bytes=max(own.device_peak or 0 for own in tallies) or None,
+            device_peak_bytes=max(rank.device_peak or 0 for rank in counts) or None,
             host_peak_bytes=max(map(_machine_peak, machines)),
-            wait_seconds=waits,
+            wait_seconds=noted.wait_seconds,
             eval_loss=results.pop("eval_loss", None),
             results=results,
+            skipped=noted.skipped,
+        )
+
+    def _count(self, bytes_before: Sequence[int]) -> _RankCounts:
+        return _RankCounts(
+            tokens=sum(self._noted.lengths),
+            trained_tokens=self._noted.trained_tokens,
+            flops=model_flops(self._layout, self._noted.lengths),
+            bytes_up=self._bytes[0] - bytes_before[0],
+            bytes_down=self._bytes[1] - bytes_before[1],
+            device_peak=self._device.memory.peak_bytes() if self._device.memory else None,
+            host_peak=host.peak_bytes(),
+            shared_bytes=self._memory.shared_bytes,
+            shared_bytes_touched=min(host.shared_bytes(), self._memory.shared_bytes),
         )

@@ -4,11 +4,12 @@ import math
 from collections import defaultdict
 from itertools import groupby
 
+from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.records import Place
 from megatrain_cli.engine.engine import StepResult
 from megatrain_cli.errors import NotFiniteError
-from megatrain_cli.objectives.base import Indices
-from megatrain_cli.setup.run_setup import Setup
+from megatrain_cli.objectives.batcher import Indices
+from megatrain_cli.recipe.schema import Recipe
 
 
 def what_is_not_finite(result: StepResult) -> str | None:
@@ -19,15 +20,13 @@ def what_is_not_finite(result: StepResult) -> str | None:
 
 
 def non_finite_step(
-    setup: Setup, step: int, items: Indices, problem: str, *, is_state_sound: bool = True
+    recipe: Recipe, examples: Examples, step: int, rows: Indices, problem: str, is_state_sound: bool
 ) -> NotFiniteError:
-    """The failure of a step that took these examples, pairs or prompts."""
-    recipe = setup.recipe
-    origins = setup.examples.origins
-    assert origins is not None, "examples that were read from files know their rows"
-    examples = 2 * items if recipe.objective.name == "dpo" else items
-    rows = describe_places([origins[index] for index in examples.tolist()])
-    lines = [f"{problem} at step {step}, so the run stops. The step's rows: {rows}."]
+    """The failure of a step that took these rows."""
+    assert examples.origins is not None, "examples that were read from files know their rows"
+    first_examples = rows * recipe.objective.spec.examples_per_row
+    places = describe_places([examples.origins[index] for index in first_examples.tolist()])
+    lines = [f"{problem} at step {step}, so the run stops. The step's rows: {places}."]
     if not is_state_sound and recipe.output.checkpoint_every is not None:
         lines.append(
             "With no optimizer.max_grad_norm, this step has changed the weights already, so they are not saved."

@@ -8,7 +8,7 @@ from megatrain_cli.events import Event, Notice, Report
 
 
 class RankNotices:
-    """A `Report`."""
+    """A `Report` that gathers every rank's warnings for rank 0."""
 
     def __init__(self, display: Report, ranks: Ranks) -> None:
         self._display = display
@@ -24,9 +24,9 @@ class RankNotices:
             self._display(event)
 
     def pass_on(self) -> None:
-        """All ranks call this together."""
-        own = [self._waiting.get() for _ in range(self._waiting.qsize())]
-        for rank, texts in enumerate(self._ranks.main.gather(own)):
+        """Shows the other ranks' new warnings. All ranks call this together."""
+        warnings = [self._waiting.get() for _ in range(self._waiting.qsize())]
+        for rank, texts in enumerate(self._ranks.main.gather(warnings)):
             for text in texts:
                 if rank and self._ranks.is_rank_zero and text not in self._shown:
                     self._display(Notice(f"On {self._ranks.names[rank]}: {text}", warning=True))

@@ -11,6 +11,7 @@ import torch
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Event, Notice, Report, StepFinished, TrainingStarted
 from megatrain_cli.hardware.compiler import Compiler
+from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.setup import planning
@@ -56,7 +57,7 @@ class Replanner:
 
 
 def uncompiled(setup: Setup) -> Setup:
-    """The setup for the second start. Its skeleton is new, since the old one holds the first start's buffers."""
+    """The setup for the second start. Its streamed model is new, since the old one holds the first start's buffers."""
     recipe = replace(setup.recipe, resources=replace(setup.recipe.resources, compile=False))
     streamed_model = StreamedModel(
         setup.source.config, setup.device.torch, setup.streamed_model.execution, recipe.model.freeze
@@ -64,7 +65,7 @@ def uncompiled(setup: Setup) -> Setup:
     return replace(setup, recipe=recipe, streamed_model=streamed_model)
 
 
-def free_the_first_start(setup: Setup) -> None:
+def free_the_first_start(device: Device) -> None:
     torch.compiler.reset()
     gc.collect()
-    setup.device.free_cache()
+    device.free_cache()

@@ -4,34 +4,41 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.schema import OutputSettings
+
+if TYPE_CHECKING:  # signals are watched before torch is imported
+    from megatrain_cli.distributed.ranks import Ranks
 
 # `timeout` and other wrappers deliver one signal twice: to the process, and to its group.
 _ECHO_SECONDS = 0.05
 
 
 class StopRequest:
+    """Whether a signal has asked the run to stop."""
+
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
         self.deferred = False
         self._elsewhere = 0
 
     def is_asked(self) -> bool:
-        """Of any rank, as far as this one has heard."""
+        """Whether any rank has had a signal, as far as this one has heard."""
         return bool(self.signal or self._elsewhere)
 
     def relay(self, elsewhere: int) -> int:
+        """Takes the signal that another rank has had, or 0, and returns this rank's."""
         self._elsewhere = elsewhere
         return self.signal or 0
 
-    def agree(self, gather: Callable[[int], list[int]]) -> "signal.Signals | None":
-        """The same answer on every rank."""
-        number = max(gather(self.signal or 0))
+    def agree(self, ranks: "Ranks") -> "signal.Signals | None":
+        """The signal that any rank has had. All call this together, and get the same answer."""
+        number = max(ranks.main.gather(self.signal or 0))
         return signal.Signals(number) if number else None
 
     @contextmanager
@@ -45,8 +52,11 @@ class StopRequest:
 
 
 def watch_signals(report: Report, what_next: str, *, launched: bool = False) -> StopRequest:
-    """For the rest of the process. A thread does the listening, because Python runs a handler only in the main thread,
-    and only once that is back from a call that may last a whole step."""
+    """Listens for signals for the rest of the process.
+
+    A thread does the listening, because Python runs a handler only in the main thread, and only once that is back from
+    a call that may last a whole step.
+    """
     request = StopRequest()
     receiver, sender = os.pipe()
     os.set_blocking(sender, False)
@@ -93,9 +103,8 @@ def _spare_forked_children() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         allow()
 
-    hold, allow = (
-        partial(signal.pthread_sigmask, how, [signal.SIGTERM]) for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
-    )
+    hold = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM])
+    allow = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, [signal.SIGTERM])
     os.register_at_fork(before=hold, after_in_parent=allow, after_in_child=in_child)
 
 
@@ -110,4 +119,6 @@ def _leave_at_once(received: signal.Signals, what_next: str) -> None:
 def after_a_stop(settings: OutputSettings, restart: bool) -> str:
     if settings.checkpoint_every is None:
         return "output.checkpoint_every is null, so nothing was saved."
-    return f"The same command{', without --restart,' * restart} goes on from the last checkpoint."
+    if restart:
+        return "The same command, without --restart, goes on from the last checkpoint."
+    return "The same command goes on from the last checkpoint."

@@ -1,13 +1,47 @@
 """What is said of a run as a whole: to the display at its start, and in summary.json at its end."""
 
-import json
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 
 from megatrain_cli import __version__
+from megatrain_cli.core.rates import Rates
 from megatrain_cli.events import TrainingStarted
+from megatrain_cli.plan.report.forecast import plan_fields
 from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.run_folder.records import parse_metrics
 from megatrain_cli.setup.planning import Planned
 from megatrain_cli.setup.run_setup import Setup
+
+
+@dataclass(frozen=True)
+class Summary:
+    """summary.json."""
+
+    megatrain_version: str
+    model: str
+    device: str
+    precision: str
+    parameters: int
+    link_h2d_gb_per_s: float | None
+    link_d2h_gb_per_s: float | None
+    ranks: int
+    machines: int
+    steps: int
+    tokens: int
+    trained_tokens: int
+    seconds: float
+    final: dict[str, float]  # metrics of the last trained step. The file has each as `final_NAME`
+    device_peak_bytes: int | None
+    host_peak_bytes: int
+    dtype: str | None  # of the export
+    plan: Mapping[str, object]
+    method: Mapping[str, object]
+    rates: Rates | None
+
+    def fields(self) -> dict[str, object]:
+        fields = asdict(self)
+        del fields["final"]
+        return fields | {f"final_{name}": value for name, value in self.final.items()}
 
 
 def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingStarted:
@@ -30,26 +64,29 @@ def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingS
     )
 
 
-def summarise(folder: RunFolder, started: TrainingStarted) -> dict[str, Any]:
-    lines = [json.loads(line) for line in folder.read_metrics().splitlines()]
+def summarize(folder: RunFolder, setup: Setup, planned: Planned, started: TrainingStarted, compiled: bool) -> Summary:
+    lines = parse_metrics(folder.read_metrics())
     last_trained = next((line for line in reversed(lines) if not line.get("skipped")), lines[-1])
-    facts = (
-        "model",
-        "device",
-        "precision",
-        "parameters",
-        "link_h2d_gb_per_s",
-        "link_d2h_gb_per_s",
-        "ranks",
-        "machines",
+    final_metrics = ("loss", *setup.recipe.objective.spec.final_metrics)
+    return Summary(
+        megatrain_version=__version__,
+        model=started.model,
+        device=started.device,
+        precision=started.precision,
+        parameters=started.parameters,
+        link_h2d_gb_per_s=started.link_h2d_gb_per_s,
+        link_d2h_gb_per_s=started.link_d2h_gb_per_s,
+        ranks=started.ranks,
+        machines=started.machines,
+        steps=lines[-1]["step"],
+        tokens=sum(line["tokens"] for line in lines),
+        trained_tokens=sum(line["trained_tokens"] for line in lines),
+        seconds=sum(line["seconds"] for line in lines),
+        final={name: last_trained[name] for name in final_metrics if name in last_trained},
+        device_peak_bytes=max(line["device_peak_bytes"] or 0 for line in lines) or None,
+        host_peak_bytes=max(line["host_peak_bytes"] for line in lines),
+        dtype=setup.export_dtype if setup.recipe.output.export else None,
+        plan={**plan_fields(planned.plan, planned.disk, planned.pace), "compiled": compiled},
+        method=setup.streamed_model.execution.fields(),
+        rates=planned.rates,
     )
-    peaks = ("device_peak_bytes", "host_peak_bytes")
-    return {
-        "megatrain_version": __version__,
-        **{name: getattr(started, name) for name in facts},
-        "steps": lines[-1]["step"],
-        **{name: sum(line[name] for line in lines) for name in ("tokens", "trained_tokens", "seconds")},
-        "final_loss": last_trained["loss"],
-        **{f"final_{name}": last_trained[name] for name in ("accuracy", "margin", "reward") if name in last_trained},
-        **{name: max((line[name] for line in lines if line[name]), default=None) for name in peaks},
-    }

@@ -1,157 +1,223 @@
-"""The training loop, and the store, optimizer and engine that it drives."""
+"""One optimizer step, and the state, optimizer, engine and objective that make it."""
 
 import gc
+import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, closing
-from itertools import count
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 
+import torch
+
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.data.packing import whole_row_length
 from megatrain_cli.data.workload import item_lengths
-from megatrain_cli.distributed.reducer import Reducer
-from megatrain_cli.engine.engine import Engine
-from megatrain_cli.errors import MegatrainError, NotFiniteError
-from megatrain_cli.events import Report, StepFinished
+from megatrain_cli.distributed.channel import add_up
+from megatrain_cli.engine.build import EngineParts, build_engine
+from megatrain_cli.errors import MegatrainError, NotFiniteError, RunError, StepInterrupted
+from megatrain_cli.events import Notice, Progress, Report
+from megatrain_cli.generation.generator import Generator
+from megatrain_cli.generation.standalone import decoding_model
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.copy_engine import CopyEngine
-from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.objectives.base import Abandoned, Indices, Objective
-from megatrain_cli.objectives.preferences import DpoObjective
-from megatrain_cli.objectives.rollouts import GrpoObjective
-from megatrain_cli.objectives.supervised import SftObjective
-from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.objectives.base import InitialWeights, ObjectiveContext, StepBatch, build_objective
+from megatrain_cli.objectives.batcher import Batcher, Indices
+from megatrain_cli.objectives.rollouts import RolloutRunner
 from megatrain_cli.optim.schedule import learning_rate
 from megatrain_cli.plan.cost.memory import RUNTIME
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.planning import Planned
-from megatrain_cli.setup.run_setup import DTYPES, Setup
+from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.setup.state_disk import open_state_disk
-from megatrain_cli.setup.weight_loader import Origin
-from megatrain_cli.state.allocate import allocate
-from megatrain_cli.train.evaluation import Evaluation, evaluate
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.metrics import StepMeter
 from megatrain_cli.train.non_finite import non_finite_step, what_is_not_finite
 
 
 class Trainer:
-    """`cleanup` stops the threads and unpins the memory. The store can still be read after that."""
+    """Trains, skips and evaluates, and notes each in `meter`. `cleanup` stops its threads."""
 
-    def __init__(self, setup: Setup, planned: Planned, compiler: Compiler, report: Report, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        planned: Planned,
+        compiler: Compiler,
+        report: Report,
+        cleanup: ExitStack,
+        stop_is_asked: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._setup = setup
         self._report = report
-        self.evaluation_failure: MegatrainError | None = None
-        placement = planned.plan.placement
-        device = setup.device
-        recipe = setup.recipe
-        layout = setup.streamed_model.layout
-        ranks = setup.ranks
-        if device.memory is not None:
-            device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
-        memory = cleanup.enter_context(closing(HostMemory(device, report)))
-        clipping = recipe.optimizer.max_grad_norm is not None
-        disk_dir = recipe.resources.disk_dir
-        disk = open_state_disk(disk_dir, ranks) if disk_dir is not None and planned.plan.disk_bytes else None
-        self.store, gradients = allocate(
-            layout, planned.plan, DTYPES[setup.precision], clipping, device, memory, report, disk, ranks
-        )
-        link = CopyEngine(device, memory)
-        rereads = placement.rereads_moments
-        self.optimizer = AdamW(
-            recipe.optimizer, self.store, gradients.whole, device, link, compiler, ranks, rereads_moments=rereads
-        )
-        cleanup.callback(self.optimizer.close)
-        cleanup.callback(link.close)  # first, since its threads may be waiting for the optimizer's
+        self._stop_is_asked = stop_is_asked
+        parts = _build_parts(setup, planned, compiler, report, cleanup)
         cleanup.callback(gc.unfreeze)
-        self._meter = StepMeter(layout, device, memory, link, planned.rates.link if planned.rates else None, ranks)
-        self._engine = Engine(
-            streamed_model=setup.streamed_model,
-            compiler=compiler,
-            store=self.store,
-            partial_sums=gradients.partial,
-            optimizer=self.optimizer,
-            placement=placement,
-            device=device,
-            memory=memory,
-            link=link,
-            ranks=ranks,
-            reducer=cleanup.enter_context(closing(Reducer(ranks, device))),
+        self._engine = parts.engine
+        self.model_state = parts.model_state
+        self.optimizer = parts.optimizer
+        link_rates = planned.rates.link if planned.rates else None
+        self.meter = StepMeter(
+            setup.streamed_model.layout, setup.device, parts.memory, parts.copy_engine, link_rates, setup.ranks
         )
-        shared = setup, placement, self._engine, self.store, report
-        self.feed: Objective
-        if recipe.objective.name == "grpo":
-            self.feed = GrpoObjective(*shared, memory)
-        else:
-            self.feed = (DpoObjective if recipe.objective.name == "dpo" else SftObjective)(*shared)
+        self._batcher = _build_batcher(setup, planned.plan.placement)
+        context = ObjectiveContext(
+            settings=setup.recipe.objective,
+            data=setup.data,
+            batcher=self._batcher,
+            engine=parts.engine,
+            model_state=parts.model_state,
+            rollouts=_build_rollout_runner(setup, planned.plan.placement, parts, stop_is_asked, report),
+            device=setup.device,
+            ranks=setup.ranks,
+            report=report,
+        )
+        self.objective = build_objective(context)
+        self.has_trained = False  # since this start
+        self._prepared: Iterator[tuple[Indices, Callable[[int], StepBatch]]] = iter(())
+        self._upcoming: tuple[Indices, Callable[[int], StepBatch]] | None = None
 
-    def meet(self, origin: Origin, folder: RunFolder) -> None:
-        """Lets the feed use the starting weights. The store may be filled anew afterwards."""
-        self.feed.meet(origin, folder)
+    def prepare_reference(self, initial: InitialWeights, folder: RunFolder) -> None:
+        """Lets the objective use the starting weights. The state may be loaded anew afterwards."""
+        self.objective.prepare_reference(initial, folder)
         self._engine.weights.forget()
 
-    def steps(
-        self,
-        order: Iterable[Indices],
-        first: int,
-        stopping: Callable[[], bool] = lambda: False,
-        skipped: Collection[int] = (),
-    ) -> Iterator[StepFinished]:
-        """`order` has the items of each step from `first` on. `skipped` has the run's earlier skipped steps too.
+    def begin(self, step_rows: Iterable[Indices], skipped_so_far: int = 0) -> None:
+        """Takes the rows of each step that is still to come."""
+        self.optimizer.skip_steps(skipped_so_far)
+        self.meter.start()
+        self._prepared = ((rows, self.objective.prepare(rows)) for rows in step_rows)
+        self._prepare_next()
 
-        Each step's update runs on behind the next step. The store has them all after `optimizer.wait`. No step
-        may follow one that has set `evaluation_failure`. `Abandoned` is raised for a step that changed nothing.
+    def _prepare_next(self) -> None:
+        self._upcoming = next(self._prepared, None)
+
+    def train_step(self, step: int) -> None:
+        """Forward, backward and update. The host's part of the update runs on until `optimizer.wait`.
+
+        Raises StepInterrupted for a step that failed and changed nothing.
         """
-        setup = self._setup
-        recipe = self._setup.recipe
-        self.feed.stopping = stopping
-        self.optimizer.skip_steps(sum(step < first for step in skipped))
-        self._meter.start()
-        prepared = ((indices, self.feed.prepare(indices)) for indices in order)
-        upcoming = next(prepared, None)
-        has_trained = False
-        for step in count(first):
-            if upcoming is None:
-                return
-            indices, make_lesson = upcoming
-            lr = learning_rate(recipe.optimizer, step, setup.total_steps)
-            if step in skipped:
-                self.optimizer.skip_steps(1)
-                upcoming = next(prepared, None)
-                yield self._meter.finish_skipped(step, lr, self._evaluate_if_due(step))
-                continue
-            with explaining_faults(f"Step {step}"):
-                try:
-                    lesson = make_lesson(step)
-                except NotFiniteError as error:
-                    raise Abandoned(non_finite_step(setup, step, indices, "The logits are not finite")) from error
-                self.optimizer.begin_step(step, lr)
-                seed = (recipe.train.seed, step) + (setup.ranks.rank,) * (not setup.ranks.is_rank_zero)
-                wait = self._engine.queue_step(lesson.batches, lesson.objective, seed, lesson.passes)
-                # While the device finishes, so that it does not wait for any of this between steps.
-                upcoming = next(prepared, None)
-                self._meter.sample_memory()
-                self.optimizer.queue_updates()
-                result = wait()
-                if problem := what_is_not_finite(result):  # the same on every rank
-                    if self.optimizer.cancel_step():
-                        raise Abandoned(non_finite_step(setup, step, indices, problem))
-                    raise non_finite_step(setup, step, indices, problem, is_state_sound=False)
-                updating = time.perf_counter()
-                self.optimizer.finish_step(result.gradient_norm)
-                update_seconds = time.perf_counter() - updating
-                results = lesson.results()
-            evaluation = self._evaluate_if_due(step)
-            if not has_trained:
-                # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.
-                gc.freeze()
-                has_trained = True
-            yield self._meter.finish(step, lr, lesson, results, result, update_seconds, evaluation)
+        assert self._upcoming is not None
+        rows, make_batch = self._upcoming
+        lr = self._learning_rate(step)
+        with explaining_faults(f"Step {step}"):
+            try:
+                batch = make_batch(step)
+            except NotFiniteError as error:
+                raise self._not_finite(step, rows, "The logits are not finite", is_state_sound=True) from error
+            self.optimizer.begin_step(step, lr)
+            wait = self._engine.queue_step(batch.micro_batches, batch.loss, self._dropout_seed(step), batch.passes)
+            # While the device finishes, so that it does not wait for any of this between steps.
+            self._prepare_next()
+            self.meter.sample_memory()
+            self.optimizer.queue_updates()
+            result = wait()
+            if problem := what_is_not_finite(result):  # the same on every rank
+                raise self._not_finite(step, rows, problem, is_state_sound=self.optimizer.cancel_step())
+            updating = time.perf_counter()
+            self.optimizer.finish_step(result.gradient_norm)
+            self.meter.note_trained(step, lr, batch, result, update_seconds=time.perf_counter() - updating)
+        if not self.has_trained:
+            # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.
+            gc.freeze()
+            self.has_trained = True
 
-    def _evaluate_if_due(self, step: int) -> Evaluation | None:
-        setup = self._setup
-        eval_every = setup.recipe.train.eval_every or setup.total_steps
-        if setup.held_out is None or (step % eval_every != 0 and step != setup.total_steps):
-            return None
-        lengths = item_lengths(setup.held_out, setup.recipe.objective).sum(1)
-        evaluation = evaluate(self.feed, lengths, setup.ranks, self._report)
-        self.evaluation_failure = evaluation.failure
-        return evaluation
+    def skip_step(self, step: int) -> None:
+        self.optimizer.skip_steps(1)
+        self._prepare_next()
+        self.meter.note_skipped(step, self._learning_rate(step))
+
+    def evaluate(self) -> None:
+        """Measures the objective on the held-out rows. Any failure is a StepInterrupted, since no weight changes."""
+        held_out = self._setup.data.held_out
+        assert held_out is not None
+        lengths = item_lengths(held_out, self._setup.recipe.objective).sum(1)
+        try:
+            results = add_up(self._setup.ranks.main.together(lambda: self._evaluate_share(lengths), StepInterrupted))
+            if not math.isfinite(loss := results["loss"]):
+                raise RunError(f"The evaluation's loss is {loss}. Check the held-out rows, or lower optimizer.lr.")
+        except StepInterrupted as interruption:
+            if interruption.failure is None:
+                self._report(Notice("The evaluation is left out, so that the run can stop at once.", warning=True))
+            raise
+        except MegatrainError as error:
+            raise StepInterrupted(error) from error
+        self._report(Progress("Evaluating", len(lengths), len(lengths), unit="rows"))
+        self.meter.note_evaluation(results)
+
+    def _evaluate_share(self, lengths: Indices) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        with explaining_faults("The evaluation stopped"):
+            for done, rows in self._batcher.in_rounds(lengths):
+                if self._stop_is_asked():
+                    raise StepInterrupted
+                self._report(Progress("Evaluating", done, len(lengths), unit="rows"))
+                if len(rows):
+                    for name, share in self.objective.evaluate(rows).items():
+                        totals[name] += share
+        return totals
+
+    def _learning_rate(self, step: int) -> float:
+        return learning_rate(self._setup.recipe.optimizer, step, self._setup.total_steps)
+
+    def _dropout_seed(self, step: int) -> tuple[int, ...]:
+        seed = (self._setup.recipe.train.seed, step)
+        return seed if self._setup.ranks.is_rank_zero else (*seed, self._setup.ranks.rank)
+
+    def _not_finite(self, step: int, rows: Indices, problem: str, *, is_state_sound: bool) -> Exception:
+        error = non_finite_step(self._setup.recipe, self._setup.data.train, step, rows, problem, is_state_sound)
+        return StepInterrupted(error) if is_state_sound else error
+
+
+def _build_parts(setup: Setup, planned: Planned, compiler: Compiler, report: Report, cleanup: ExitStack) -> EngineParts:
+    if setup.device.memory is not None:
+        setup.device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
+    disk_dir = setup.recipe.resources.disk_dir
+    return build_engine(
+        setup.streamed_model,
+        planned.plan,
+        setup.dtype,
+        setup.recipe.optimizer,
+        device=setup.device,
+        compiler=compiler,
+        ranks=setup.ranks,
+        disk=open_state_disk(disk_dir, setup.ranks) if disk_dir is not None and planned.plan.disk_bytes else None,
+        report=report,
+        cleanup=cleanup,
+    )
+
+
+def _build_batcher(setup: Setup, placement: Placement) -> Batcher:
+    objective = setup.recipe.objective
+    micro_batch_tokens = placement.micro_batch_tokens
+    if (asked := setup.recipe.resources.micro_batch_tokens) != "auto":
+        micro_batch_tokens = min(micro_batch_tokens, max(asked, int(setup.lengths.max())))
+    # An evaluation samples once for each prompt, where a row's length counts a whole group.
+    sampled_round = setup.workload.most_tokens * objective.group_size
+    return Batcher(
+        row_lengths=setup.lengths,
+        placement=placement,
+        execution=setup.streamed_model.execution,
+        ranks=setup.ranks,
+        whole_row=None if objective.spec.samples else whole_row_length(setup.data.train.lengths),
+        micro_batch_tokens=micro_batch_tokens,
+        round_tokens=sampled_round if objective.spec.samples else placement.pass_tokens,
+    )
+
+
+def _build_rollout_runner(
+    setup: Setup, placement: Placement, parts: EngineParts, stop_is_asked: Callable[[], bool], report: Report
+) -> RolloutRunner | None:
+    if setup.sampling is None:
+        return None
+    decoder = setup.decoder(setup.device.is_gpu)
+    model = decoding_model(setup.source.config, decoder.decode_config, setup.device)
+    host_cache = parts.memory.zeros(placement.sampling_host_bytes, torch.uint8, pin_from=0)
+    return RolloutRunner(
+        sampling=setup.sampling,
+        decoder=decoder,
+        generator=Generator(decoder, model, parts.model_state, parts.engine.weights, parts.engine.slots, host_cache),
+        engine=parts.engine,
+        placement=placement,
+        seed=setup.recipe.train.seed,
+        temperature=setup.recipe.objective.temperature,
+        stop_is_asked=stop_is_asked,
+        report=report,
+    )

@@ -75,7 +75,7 @@ def test_a_second_sigint_leaves_at_once(tmp_path):
 def test_a_signal_before_the_steps_leaves_at_once(tmp_path):
     recipe = write_recipe(tmp_path, save_model(tmp_path / "model"), ROWS, SETTINGS)
     prelude = "import time; from megatrain_cli.setup.weight_loader import WeightLoader"
-    prelude += "; WeightLoader.fill = lambda *_: time.sleep(3600)"
+    prelude += "; WeightLoader.load = lambda *_: time.sleep(3600)"
     command = megatrain_command("train", recipe, "--restart", prelude=prelude)
     process = warm.Popen(command, stderr=subprocess.PIPE, text=True)
     assert any("Plan:" in line for line in process.stderr)

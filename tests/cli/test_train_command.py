@@ -99,7 +99,7 @@ def test_each_line_is_written_as_its_step_ends_and_the_lines_add_up(tmp_path, mo
     monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=read_clock))
     run_training(load_recipe(str(write_recipe(tmp_path, model, ROWS)), []), report)
     assert lines_seen == [1, 2, 3]
-    assert [line["seconds"] for line in read_metrics(tmp_path / "run")] == [1, 101, 101]
+    assert [line["seconds"] for line in read_metrics(tmp_path / "run")] == [2, 102, 102]
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.5, None])

@@ -10,7 +10,7 @@ import torch
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress, StepFinished
-from megatrain_cli.objectives import preferences
+from megatrain_cli.objectives import dpo
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.run import run_training
 from tests.support import families
@@ -191,7 +191,7 @@ def test_a_resumed_run_never_scores_with_trained_weights(tmp_path, monkeypatch, 
 
 
 def test_scoring_that_is_cut_short_goes_on_where_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr(preferences, "_SAVING_SECONDS", 0)
+    monkeypatch.setattr(dpo, "_SAVING_SECONDS", 0)
     job = Job(tmp_path, chat_model(tmp_path, num_hidden_layers=1), PAIRS, SETTINGS | {"train.batch_size": 2})
     expected, reached = job.start(), []
     shutil.rmtree(job.run)

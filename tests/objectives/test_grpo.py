@@ -14,7 +14,7 @@ from megatrain_cli.errors import InputError, RunError, StoppedError
 from megatrain_cli.events import Progress, StepFinished
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.objectives.grpo import advantages_of
-from megatrain_cli.objectives.rollouts import GrpoObjective
+from megatrain_cli.objectives.rollouts import RolloutRunner
 from megatrain_cli.plan.cost.memory import REFERENCE
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.generation.batches import plan_decode_batches
@@ -71,8 +71,8 @@ def stopping(model):
 
 @pytest.fixture
 def sampled(monkeypatch):
-    sample, steps = GrpoObjective._sample, []
-    monkeypatch.setattr(GrpoObjective, "_sample", lambda *own: steps.append(sample(*own)) or steps[-1])
+    sample, steps = RolloutRunner._generate, []
+    monkeypatch.setattr(RolloutRunner, "_generate", lambda *own: steps.append(sample(*own)) or steps[-1])
     return steps
 
 

@@ -9,7 +9,7 @@ from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import RunError
 from megatrain_cli.objectives.equal_rewards import EqualRewardsWatch
 from megatrain_cli.objectives.rewards.completions import read_completion
-from megatrain_cli.objectives.rollouts import GrpoObjective
+from megatrain_cli.objectives.rollouts import RolloutRunner
 from tests.objectives.test_dpo import Job
 from tests.objectives.test_grpo import ROWS, settings_in, stopping
 from tests.support.data.chat_fixtures import CHATML, write_tiny_tokenizer
@@ -34,7 +34,7 @@ def test_what_each_reward_pays_for(tmp_path, monkeypatch, special, opened):
     opening = "" if opened else "<think>"
     turns = ["3</think>4<|im_end|>", "3</think>4", "so 4</think>no idea<|im_end|>", "4<|im_end|>"]
     sampled = [tokenizer.encode(opening + turn, add_special_tokens=False) for turn in turns]
-    monkeypatch.setattr(GrpoObjective, "_sample", lambda *_: sampled)
+    monkeypatch.setattr(RolloutRunner, "_generate", lambda *_: sampled)
     (tmp_path / "noting.py").write_text(NOTING)
     rewards = ["final_number", "exact_match", "pattern:(?s)<think>.+</think>", f"{tmp_path / 'noting.py'}:noting"]
     settings = {"objective.name": "grpo", "objective.group_size": 4, "objective.rewards": rewards}

@@ -71,8 +71,8 @@ def test_every_used_row_is_judged(table):
 def test_a_real_chat_model_trained_its_chat_tokens_and_its_base_did_not(model, untrained):
     path = hf_hub_download(f"HuggingFaceTB/{model}", "model.safetensors")
     table = load_file(path)["model.embed_tokens.weight"].float().numpy()
-    end_of_text, weight_loader, end, gh_stars = 0, 1, 2, 7
-    assert found_in(table, [end_of_text, weight_loader, end, gh_stars], range(17)) == untrained
+    end_of_text, start, end, gh_stars = 0, 1, 2, 7
+    assert found_in(table, [end_of_text, start, end, gh_stars], range(17)) == untrained
 
 
 def make_model(folder, zeroed, in_head=(), **changes):

@@ -168,7 +168,7 @@ def test_the_state_stays_out_of_the_page_cache(tmp_path):
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_plan_counts_the_space_and_the_traffic(tmp_path, monkeypatch, tier, precision):
-    moved, marks, steps, disks = {"read": 0, "written": 0}, [], Trainer.steps, set()
+    moved, marks, train_step, disks = {"read": 0, "written": 0}, [], Trainer.train_step, set()
     read, write = DiskMemory.read, DiskMemory.write
 
     def reading(disk, offset, count):
@@ -184,15 +184,14 @@ def test_the_plan_counts_the_space_and_the_traffic(tmp_path, monkeypatch, tier, 
         disks.add(disk)
         write(disk, offset, content)
 
-    def marking(trainer, *arguments):
-        for metrics in steps(trainer, *arguments):
-            trainer.optimizer.wait()
-            marks.append(dict(moved))
-            yield metrics
+    def marking(trainer, step):
+        train_step(trainer, step)
+        trainer.optimizer.wait()
+        marks.append(dict(moved))
 
     for name, counting in (("read", reading), ("read_into", reading_into), ("write", writing)):
         monkeypatch.setattr(DiskMemory, name, counting)
-    monkeypatch.setattr(Trainer, "steps", marking)
+    monkeypatch.setattr(Trainer, "train_step", marking)
     planned, plan_run = [], planning.check_fit
     monkeypatch.setattr(planning, "check_fit", lambda *own: planned.append(plan_run(*own)) or planned[-1])
     model = save_model(tmp_path / "model", num_hidden_layers=20, hidden_size=64)
@@ -277,14 +276,13 @@ def test_a_disk_that_fills_first_is_refused_before_anything_is_lost(tmp_path, mo
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
 @pytest.mark.parametrize("tier", ["some-moments", "everything"])
 def test_a_failing_disk_stops_the_run_by_name(tmp_path, monkeypatch, call, max_grad_norm, tier):
-    model, steps = save_model(tmp_path / "model"), Trainer.steps
+    model, train_step = save_model(tmp_path / "model"), Trainer.train_step
 
-    def failing_later(trainer, *arguments):
-        for metrics in steps(trainer, *arguments):
-            yield metrics
-            monkeypatch.setattr(os, call, lambda *_: fail(errno.EIO))
+    def failing_later(trainer, step):
+        train_step(trainer, step)
+        monkeypatch.setattr(os, call, lambda *_: fail(errno.EIO))
 
-    monkeypatch.setattr(Trainer, "steps", failing_later)
+    monkeypatch.setattr(Trainer, "train_step", failing_later)
     with pytest.raises(RunError, match=r"\(resources\.disk_dir\) cannot be (read|written): Input/output error"):
         on_disk(tmp_path, model, {"optimizer.max_grad_norm": max_grad_norm}, **TIERS[tier])
     assert not (tmp_path / "run/model").exists()

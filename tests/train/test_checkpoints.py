@@ -139,18 +139,18 @@ def test_a_run_resumes_under_another_placement(job, device, monkeypatch, clip):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_restored_state_is_bit_identical(job, device, monkeypatch, precision):
-    trainers, steps = [], Trainer.steps
+    trainers, begin = [], Trainer.begin
 
     def snapshot(trainer):
         names = ("working_array", "remainder", "first_moment", "second_moment")
-        arrays = [getattr(state, name) for state in trainer.store.values() for name in names]
+        arrays = [getattr(state, name) for state in trainer.model_state.values() for name in names]
         return [array[:].tobytes() for array in arrays if array is not None]
 
     def noting(trainer, *arguments):
         trainers.append((trainer, snapshot(trainer)))
-        return steps(trainer, *arguments)
+        return begin(trainer, *arguments)
 
-    monkeypatch.setattr(Trainer, "steps", noting)
+    monkeypatch.setattr(Trainer, "begin", noting)
     settings = f"resources.device={device}", f"train.precision={precision}"
     job.start(*settings)
     job.start(*settings, "train.epochs=3")

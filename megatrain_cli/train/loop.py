@@ -1,0 +1,96 @@
+"""The training loop, and what it does about a failure.
+
+Every failure is an exception. A StepInterrupted says that the state is sound, so the loop saves it before it stops.
+"""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.errors import DiskError, LateFailureError, MegatrainError, NotFiniteError, RunError, StepInterrupted
+from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.train.checkpointer import Checkpointer
+from megatrain_cli.train.rank_notices import RankNotices
+from megatrain_cli.train.signals import StopRequest
+from megatrain_cli.train.trainer import Trainer
+
+
+@dataclass(kw_only=True)
+class TrainingLoop:
+    trainer: Trainer
+    checkpointer: Checkpointer
+    folder: RunFolder
+    report: RankNotices
+    ranks: Ranks
+    stop: StopRequest
+    steps_done: int
+    total_steps: int
+    skipped_steps: frozenset[int]
+    eval_every: int | None  # None where no rows are held out
+
+    def run(self) -> None:
+        """Returns after the last step, or early on a signal. Every update and every save is then complete."""
+        try:
+            self._run_steps()
+        except StepInterrupted as interruption:
+            self._save_and_stop(interruption.failure)
+        except DiskError as error:
+            self._fail(error)
+
+    def _run_steps(self) -> None:
+        for step in range(self.steps_done + 1, self.total_steps + 1):
+            is_last = step == self.total_steps
+            if step in self.skipped_steps:
+                self.trainer.skip_step(step)
+            else:
+                self.trainer.train_step(step)
+            self.steps_done = step
+            self._evaluate_and_log(step)
+            self.trainer.objective.check_progress(at_the_end=is_last)
+            self.checkpointer.after_step(step, last=is_last)
+            if self.stop.agree(self.ranks) is not None:
+                raise StepInterrupted
+        self._wait_for_background_work()
+        self.trainer.objective.check_progress(at_the_end=True)  # for a start that had no step left
+
+    def _evaluate_and_log(self, step: int) -> None:
+        """A step whose evaluation fails has been trained all the same, and so is logged too."""
+        try:
+            if self.eval_every is not None and (step % self.eval_every == 0 or step == self.total_steps):
+                self.trainer.evaluate()
+        except StepInterrupted:
+            self._log()
+            raise
+        self._log()
+
+    def _log(self) -> None:
+        metrics = self.trainer.meter.finish()
+        if self.ranks.is_rank_zero:
+            self.folder.log(metrics)
+        self.report(metrics)
+        self.report.pass_on()
+
+    def _wait_for_background_work(self) -> None:
+        self.trainer.optimizer.wait()
+        self.checkpointer.wait()
+
+    def _save_and_stop(self, failure: MegatrainError | None) -> None:
+        """Saves the last step that is done. `failure` is None for a signal."""
+        try:
+            # After skipped steps alone, a copy of the newest checkpoint would in time displace an older one.
+            if self.trainer.has_trained or self.steps_done == self.total_steps:
+                # If the run has diverged, the weights that gave the failed step are huge, though still finite.
+                self.checkpointer.after_step(self.steps_done, last=True, in_doubt=isinstance(failure, NotFiniteError))
+            self._wait_for_background_work()
+        except RunError as error:
+            failure = error if failure is None else RunError(f"{failure}\n{error}")
+            if not isinstance(error, DiskError):
+                raise failure from None
+        if failure is not None:
+            self._fail(failure)
+
+    def _fail(self, failure: MegatrainError) -> NoReturn:
+        if self.steps_done < self.total_steps:
+            raise failure
+        self.trainer.optimizer.wait()
+        raise LateFailureError(str(failure)) from failure
