@@ -101,7 +101,7 @@ def test_a_shorter_run_stops_at_its_end_and_a_resume_does_not_export_it(job):
 
 def test_such_a_run_that_an_earlier_release_finished_can_still_be_exported_again(job, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(EqualRewardsWatch, "must_stop", lambda *_, **__: False)
+        patch.setattr(EqualRewardsWatch, "check", lambda *_, **__: None)
         job.start("train.max_steps=2")
     job.start("train.max_steps=2", "output.dtype=bf16")
     assert json.loads((job.run / "summary.json").read_text())["dtype"] == "bf16"
