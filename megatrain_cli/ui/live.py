@@ -10,10 +10,9 @@ from rich.text import Text
 
 from megatrain_cli.events import Event, Notice, Progress, StepFinished, TrainingEnded, TrainingStarted
 from megatrain_cli.ui.drawing import pen_for
+from megatrain_cli.ui.progress import Task, Training, track
 from megatrain_cli.ui.stream import is_terminal
-from megatrain_cli.ui.tasks import Task, track
 from megatrain_cli.ui.text import printable
-from megatrain_cli.ui.training import Training
 from megatrain_cli.ui.view import task_lines, training_lines
 
 _WORTH_SHOWING_SECONDS = 1.0

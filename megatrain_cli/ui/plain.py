@@ -6,10 +6,9 @@ from collections.abc import Callable
 from megatrain_cli.events import Event, Notice, Progress, StepFinished, TrainingEnded, TrainingStarted
 from megatrain_cli.quantities import counted
 from megatrain_cli.ui import figures, results
+from megatrain_cli.ui.progress import Task, Training, track
 from megatrain_cli.ui.stream import ForgivingStream
-from megatrain_cli.ui.tasks import Task, track
 from megatrain_cli.ui.text import printable, single_line
-from megatrain_cli.ui.training import Training
 
 _PROGRESS_EVERY_SECONDS = 10.0
 _WORTH_A_SUMMARY_SECONDS = 3.0

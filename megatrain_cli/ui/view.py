@@ -6,9 +6,8 @@ from rich.text import Text
 from megatrain_cli.events import Progress, StepFinished, TrainingStarted
 from megatrain_cli.ui import figures, results
 from megatrain_cli.ui.drawing import Pen
-from megatrain_cli.ui.tasks import Task
+from megatrain_cli.ui.progress import Task, Training
 from megatrain_cli.ui.text import single_line
-from megatrain_cli.ui.training import Training
 
 _LABEL_WIDTH = 15
 _WIDEST = 140

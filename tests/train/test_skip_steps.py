@@ -2,22 +2,18 @@
 
 import json
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 from megatrain_cli.data.records import Place
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.events import StepFinished, TrainingStarted
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.objectives.dpo import PreferenceLoss
 from megatrain_cli.train import checkpointer, trainer
 from megatrain_cli.train.non_finite import describe_places
-from megatrain_cli.ui.plain import PlainDisplay
 from megatrain_cli.ui.report.curves import read_curves
 from megatrain_cli.ui.trackers.worker import _scalars
-from megatrain_cli.ui.training import Training
 from tests.objectives import test_dpo, test_grpo
 from tests.objectives.test_dpo import Job
 from tests.support.oracle import train_plainly
@@ -182,17 +178,3 @@ def test_logits_that_are_not_finite_while_sampling(tmp_path, monkeypatch):
 def test_rows_are_named_file_by_file():
     places = [Place("b.parquet", 2, "row"), *(Place("a.jsonl", line) for line in (7, 2, 1, 3, 3, 9, 10))]
     assert describe_places(places) == "a.jsonl, lines 1-3, 7, 9-10; b.parquet, row 2"
-
-
-def test_the_display_counts_a_skipped_step_and_keeps_its_figures():
-    run = TrainingStarted("model", "cpu", "fp32", 1, 3, 0, None, 1, None, None)
-    trained = StepFinished(1, 2.5, 1.0, 1e-5, 64, 32, 0.5, 128.0, 0.1, None, None, None, None, 1, {})
-    skipped = replace(trained, step=2, loss=math.nan, eval_loss=2.0, skipped=True)
-    training, lines = Training(run, 0), []
-    for step in (trained, skipped):
-        training.record(step, 0)
-    assert (training.steps_done, training.latest, training.evaluation) == (2, trained, {"loss": 2.0})
-    display = PlainDisplay(type("Lines", (), {"write": staticmethod(lines.append)}), lambda: 0)
-    display.report(run)
-    display.report(skipped)
-    assert lines[-1] == "step 2/3 | skipped | eval loss 2.0000\n"

@@ -17,9 +17,9 @@ from megatrain_cli.ui.display import open_display
 from megatrain_cli.ui.drawing import pen_for
 from megatrain_cli.ui.live import LiveDisplay
 from megatrain_cli.ui.plain import PlainDisplay
+from megatrain_cli.ui.progress import Training, Trend
 from megatrain_cli.ui.stream import ForgivingStream
 from megatrain_cli.ui.text import printable
-from megatrain_cli.ui.training import Training, Trend
 from megatrain_cli.ui.view import training_lines
 
 RUN = TrainingStarted("Qwen/Qwen2.5-7B", "NVIDIA H100", "bf16", 7_615_616_512, 1000, 0, 24 * GIB, 125 * GIB, 53.0, 52.0)
@@ -83,6 +83,20 @@ def test_cpu_view_leaves_out_what_was_not_measured():
 def test_the_latest_evaluation_stays_in_view():
     assert "Eval" not in view([STEP])
     assert "Eval loss      2.2500 at step 1\n" in view([replace(STEP, eval_loss=2.25), replace(STEP, step=2)])
+
+
+def test_the_display_counts_a_skipped_step_and_keeps_its_figures():
+    run = TrainingStarted("model", "cpu", "fp32", 1, 3, 0, None, 1, None, None)
+    trained = StepFinished(1, 2.5, 1.0, 1e-5, 64, 32, 0.5, 128.0, 0.1, None, None, None, None, 1, {})
+    skipped = replace(trained, step=2, loss=math.nan, eval_loss=2.0, skipped=True)
+    training, lines = Training(run, 0), []
+    for step in (trained, skipped):
+        training.record(step, 0)
+    assert (training.steps_done, training.latest, training.evaluation) == (2, trained, {"loss": 2.0})
+    display = PlainDisplay(type("Lines", (), {"write": staticmethod(lines.append)}), lambda: 0)
+    display.report(run)
+    display.report(skipped)
+    assert lines[-1] == "step 2/3 | skipped | eval loss 2.0000\n"
 
 
 def test_results_become_fields_of_the_line():

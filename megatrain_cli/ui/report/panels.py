@@ -7,13 +7,14 @@ from itertools import cycle
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
 from numpy.typing import ArrayLike
 
 from megatrain_cli.ui.figures import format_number
 from megatrain_cli.ui.report.curves import Column, Curves
-from megatrain_cli.ui.report.marks import draw_line, drawable, means, say_instead, stretch
 from megatrain_cli.ui.results import EACH_REWARD
+from megatrain_cli.ui.text import single_line
 
 Panel = Callable[[Axes, Curves], None]
 Several = Callable[[dict[str, str], Axes, Curves], None]  # takes each field's label first
@@ -21,6 +22,8 @@ Several = Callable[[dict[str, str], Axes, Curves], None]  # takes each field's l
 _BLUE = "tab:blue"
 _ORANGE = "tab:orange"
 _GREEN = "tab:green"
+_MOST_POINTS = 300
+_MOST_DOTS = 40
 _SLOW_START = 2  # times the usual step
 _WIDE_RANGE = 30  # greatest over least, from which an axis is logarithmic
 
@@ -195,3 +198,43 @@ def _legend(axes: Axes, *beneath: Axes) -> None:
     handles = [handle for each in (*beneath, axes) for handle in each.get_legend_handles_labels()[0]]
     columns = len(handles) if len(handles) < 4 else 2
     axes.legend(handles=handles, loc="upper right", ncols=columns, fontsize="small", columnspacing=1)
+
+
+def stretch(count: int) -> int:
+    """How many of `count` values share a point."""
+    return max(1, -(-count // _MOST_POINTS))
+
+
+def means(values: Column) -> Column:
+    starts = np.arange(0, len(values), stretch(len(values)))
+    return np.asarray(np.add.reduceat(values, starts) / np.diff(starts, append=len(values)))
+
+
+def draw_line(axes: Axes, steps: Column, values: Column, colour: str, label: str) -> None:
+    """A long series becomes its means, in a band from least to greatest so that no spike is lost."""
+    known = ~np.isnan(values)
+    if not known.any():
+        return
+    steps = steps[known]
+    values = values[known]
+    dots = "o" if len(steps) <= _MOST_DOTS else ""
+    axes.plot(means(steps), means(values), color=colour, label=label, marker=dots, markersize=4, linewidth=1.5)
+    if (length := stretch(len(steps))) > 1:
+        starts = np.arange(0, len(steps), length)
+        least = np.minimum.reduceat(values, starts)
+        greatest = np.maximum.reduceat(values, starts)
+        axes.fill_between(means(steps), least, greatest, color=colour, alpha=0.25, linewidth=0.7)
+
+
+def say_instead(axes: Axes, text: str) -> None:
+    axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", va="center", color="dimgray")
+    axes.set_yticks([])
+    axes.grid(False)
+
+
+def drawable(text: str) -> str:
+    """Spells out the characters that the font lacks, which would all look alike."""
+    glyphs = get_font(findfont(FontProperties())).get_charmap()
+    return "".join(
+        each if ord(each) in glyphs else each.encode("unicode_escape").decode() for each in single_line(text)
+    )

@@ -17,8 +17,7 @@ from megatrain_cli.run_folder.curve_files import REPORT, REPORT_MARK
 from megatrain_cli.ui.drawing import pen_for
 from megatrain_cli.ui.figures import format_duration
 from megatrain_cli.ui.report.curves import Curves, read_curves
-from megatrain_cli.ui.report.marks import drawable, stretch
-from megatrain_cli.ui.report.panels import panels_for
+from megatrain_cli.ui.report.panels import drawable, panels_for, stretch
 from megatrain_cli.ui.results import format_headline
 
 _COLUMNS = 3
