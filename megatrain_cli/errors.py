@@ -5,10 +5,12 @@ from typing import Any
 
 
 class MegatrainError(Exception):
+    """The base of them all. `exit_status` is the command's."""
+
     exit_status = 1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For sending to other ranks. pickle's own way would give a subclass's constructor the wrong arguments."""
+        """Pickles it for other ranks. The default would give a subclass's constructor the wrong arguments."""
         return _blank, (type(self),), {"args": self.args, **vars(self)}
 
 
@@ -69,4 +71,4 @@ class DiskError(RunError):
 def one_line(error: BaseException) -> str:
     """Another library's exception, to be quoted in a message."""
     text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text[:300]}{'...' * (len(text) > 300)}"
+    return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"

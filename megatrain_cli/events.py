@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+# A line of metrics.jsonl. Its fields are those of `StepFinished`, and whichever the objective adds.
+MetricsLine = dict[str, float | dict[str, float] | None]
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A line for the user."""
+
     text: str
     warning: bool = False
 
@@ -23,6 +28,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class TrainingStarted:
+    """The first step is about to begin. The budgets and the link's rates are what its figures are shown against."""
+
     model: str
     device: str
     precision: str
@@ -33,7 +40,7 @@ class TrainingStarted:
     host_budget_bytes: int
     link_h2d_gb_per_s: float | None
     link_d2h_gb_per_s: float | None
-    objective: str = "sft"
+    objective: str  # a key of OBJECTIVES
     ranks: int = 1
     machines: int = 1
 
@@ -59,17 +66,17 @@ class StepFinished:
     # The part of `seconds` in which the device stood idle, by cause: optimizer, upload, download, data, ranks.
     wait_seconds: dict[str, float]
     eval_loss: float | None = None
-    # What the objective adds, such as DPO's `accuracy` or GRPO's `reward`. docs/reference/outputs.md has the names.
+    # What the objective adds, such as DPO's `accuracy` or GRPO's `reward`. ui/results.py says how names are shown.
     results: dict[str, float] = field(default_factory=dict)
     skipped: bool = False  # by train.skip_steps. Then `loss` and `grad_norm` are NaN here, and null in the file
 
-    def fields(self) -> dict[str, Any]:
-        """Only a step with an evaluation has its field, and each result is a field of its own."""
+    def fields(self) -> MetricsLine:
+        """The step's line. Only a step with an evaluation has `eval_loss`, and each result is a field of its own."""
         line = {name: value for name, value in asdict(self).items() if value is not None or name != "eval_loss"}
         del line["results"], line["skipped"]
         if self.skipped:
             line |= {"loss": None, "grad_norm": None, "skipped": True}
-        return line | self.results
+        return {**line, **self.results}
 
 
 @dataclass(frozen=True)

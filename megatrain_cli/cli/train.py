@@ -37,7 +37,7 @@ def _train(recipe: str, overrides: list[str], restart: bool, ranks: "Ranks | Non
     from megatrain_cli.train.signals import after_a_stop, watch_signals
     from megatrain_cli.ui.display import open_display
     from megatrain_cli.ui.text import printable
-    from megatrain_cli.ui.trackers.feed import open_trackers
+    from megatrain_cli.ui.trackers import open_trackers
 
     is_rank_zero = ranks is None or ranks.is_rank_zero
     may_discard = ranks is None or ranks.may_discard()  # every rank asks, whatever its arguments

@@ -6,34 +6,26 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO, cast
 
 from rich.console import Console
 
 from megatrain_cli.events import Report
 from megatrain_cli.ui.live import LiveDisplay
 from megatrain_cli.ui.plain import PlainDisplay
-from megatrain_cli.ui.stream import ForgivingStream
 
-# Drawing holds the GIL, which the thread that feeds the GPU needs.
+# Drawing holds the GIL, which the thread that drives the GPU needs.
 _REFRESH_SECONDS = 0.5
 
 
 @contextmanager
 def open_display() -> Iterator[Report]:
-    """Yield a `Report` that any thread may call: a live view on a terminal, plain lines anywhere else."""
-    stream = ForgivingStream(sys.stderr)
-    if not stream.isatty() or os.environ.get("TERM", "").lower() in ("dumb", "unknown"):
-        yield PlainDisplay(stream, time.monotonic).report
+    """Yields a `Report` that any thread may call: a live view on a terminal, plain lines anywhere else."""
+    if not sys.stderr.isatty() or os.environ.get("TERM", "").lower() in ("dumb", "unknown"):
+        yield PlainDisplay(sys.stderr, time.monotonic).report
         return
 
     console = Console(
-        file=cast(TextIO, stream),
-        force_terminal=True,
-        force_interactive=True,
-        markup=False,
-        emoji=False,
-        highlight=False,
+        file=sys.stderr, force_terminal=True, force_interactive=True, markup=False, emoji=False, highlight=False
     )
     display = LiveDisplay(console, time.monotonic)
     closing = threading.Event()

@@ -1,55 +1,49 @@
-"""Bars, sparklines and lists, in the characters that the terminal's encoding has."""
+"""Bars, sparklines and lists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rich.cells import cell_len
 from rich.text import Text
 
-
-@dataclass(frozen=True)
-class Pen:
-    encoding: str
-    filled: str
-    empty: str
-    levels: str
-    separator: str
-    ellipsis: str
-
-    def bar(self, fraction: float, width: int, style: str = "cyan") -> Text:
-        cells = min(width, max(round(fraction * width), 1)) if fraction > 0 else 0
-        return Text.assemble((self.filled * cells, style), (self.empty * (width - cells), "dim"))
-
-    def sparkline(self, values: Sequence[float]) -> Text:
-        low = min(values, default=0.0)
-        high = max(values, default=0.0)
-        top = len(self.levels) - 1
-        heights = (round((value - low) / (high - low) * top) if high > low else top // 2 for value in values)
-        return Text("".join(self.levels[height] for height in heights), "cyan")
-
-    def listed(self, parts: Sequence[str], width: int, style: str = "") -> Text:
-        """As many of the parts as fit, whole: half a number would mislead."""
-        kept = list(parts)
-        while len(kept) > 1 and cell_len(self.separator.join(kept)) > width:
-            kept.pop()
-        return Text(self.separator, "dim").join(Text(part, style) for part in kept)
-
-    def writable(self, text: str) -> str:
-        """The text as it will reach the screen, so that its width can be measured."""
-        return text.encode(self.encoding, "backslashreplace").decode(self.encoding)
-
-    def shortened(self, name: str, width: int) -> str:
-        """Loses the middle, since names tend to differ at their ends."""
-        name = self.writable(name)
-        keep = width
-        short = name
-        while cell_len(short) > width and keep > 0:
-            keep -= 1
-            short = name[: keep // 2] + self.ellipsis + name[len(name) - (keep + 1) // 2 :]
-        return short
+SEPARATOR = " · "
+_LEVELS = "▁▂▃▄▅▆▇█"
+_AS_ASCII = str.maketrans(f"━─·…{_LEVELS}", "#-|~_.:-=+*#")
 
 
-def pen_for(encoding: str) -> Pen:
-    if encoding.lower().startswith("utf"):
-        return Pen(encoding, filled="━", empty="─", levels="▁▂▃▄▅▆▇█", separator=" · ", ellipsis="…")
-    return Pen(encoding, filled="#", empty="-", levels="_.:=+*#", separator=" | ", ellipsis="...")
+def bar(fraction: float, width: int, style: str = "cyan") -> Text:
+    cells = min(width, max(round(fraction * width), 1)) if fraction > 0 else 0
+    return Text.assemble(("━" * cells, style), ("─" * (width - cells), "dim"))
+
+
+def sparkline(values: Sequence[float]) -> Text:
+    low = min(values)
+    high = max(values)
+    top = len(_LEVELS) - 1
+    heights = (round((value - low) / (high - low) * top) if high > low else top // 2 for value in values)
+    return Text("".join(_LEVELS[height] for height in heights), "cyan")
+
+
+def listed(parts: Sequence[str], width: int, style: str = "") -> Text:
+    """As many of the parts as fit, whole: half a number would mislead."""
+    shown = list(parts)
+    while len(shown) > 1 and cell_len(SEPARATOR.join(shown)) > width:
+        shown.pop()
+    return Text(SEPARATOR, "dim").join(Text(part, style) for part in shown)
+
+
+def shortened(name: str, width: int) -> str:
+    """The name within that width. It loses its middle, since names tend to differ at their ends."""
+    keep = width
+    short = name
+    while cell_len(short) > width and keep > 0:
+        keep -= 1
+        short = name[: keep // 2] + "…" + name[len(name) - (keep + 1) // 2 :]
+    return short
+
+
+def block(lines: list[Text], encoding: str) -> Text:
+    """The lines as one text that never wraps, with a stand-in for each character that the encoding lacks."""
+    text = Text("\n", no_wrap=True, overflow="crop").join(lines)
+    if not encoding.startswith("utf"):
+        text.plain = text.plain.translate(_AS_ASCII).encode(encoding, "replace").decode(encoding)
+    return text

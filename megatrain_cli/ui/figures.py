@@ -5,9 +5,11 @@ import math
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.events import StepFinished, TrainingStarted
 from megatrain_cli.quantities import format_bytes
+from megatrain_cli.recipe.schema import ObjectiveSettings
 from megatrain_cli.ui.text import single_line
 
 NOTHING = "nothing"
+_COUNT_UNITS = ((1e9, "B"), (1e6, "M"), (1e3, "K"))
 _NEGLIGIBLE_WAIT = 0.02
 _NEGLIGIBLE_CAUSE = 0.005
 
@@ -62,13 +64,13 @@ def format_transfer(gb_per_s: float, link_gb_per_s: float | None) -> str:
 
 
 def describe_setup(run: TrainingStarted) -> list[str]:
-    size, suffix = next((s for s in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if run.parameters >= s[0]), (1, ""))
-    return [
-        *([] if run.objective == "sft" else [run.objective.upper()]),
-        f"{run.parameters / size:.3g}{suffix} parameters",
-        single_line(f"{run.precision} on {run.device}"),
-        *[str(Topology(run.ranks // run.machines, run.machines))] * (run.ranks > 1),
-    ]
+    """What is trained, and on what. The default objective and a single rank go without saying."""
+    size, suffix = next((unit for unit in _COUNT_UNITS if run.parameters >= unit[0]), (1, ""))
+    parts = [] if run.objective == ObjectiveSettings().name else [run.objective.upper()]
+    parts += [f"{run.parameters / size:.3g}{suffix} parameters", single_line(f"{run.precision} on {run.device}")]
+    if run.ranks > 1:
+        parts.append(str(Topology(run.ranks // run.machines, run.machines)))
+    return parts
 
 
 def describe_update(step: StepFinished) -> list[str]:

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from itertools import chain
+from typing import TextIO
 
 from megatrain_cli.events import Event, Notice, Progress, StepFinished, TrainingEnded, TrainingStarted
 from megatrain_cli.quantities import counted
 from megatrain_cli.ui import figures, results
 from megatrain_cli.ui.progress import Task, Training, track
-from megatrain_cli.ui.stream import ForgivingStream
 from megatrain_cli.ui.text import printable, single_line
 
 _PROGRESS_EVERY_SECONDS = 10.0
@@ -15,7 +16,9 @@ _WORTH_A_SUMMARY_SECONDS = 3.0
 
 
 class PlainDisplay:
-    def __init__(self, stream: ForgivingStream, clock: Callable[[], float]) -> None:
+    """Writes a line for each step and notice, and now and then for a long task."""
+
+    def __init__(self, stream: TextIO, clock: Callable[[], float]) -> None:
         self._stream = stream
         self._clock = clock
         # Re-entrant, because a signal handler may report while its thread is already doing so.
@@ -27,8 +30,8 @@ class PlainDisplay:
     def report(self, event: Event) -> None:
         with self._lock:
             line = self._line(event, self._clock())
-            if line is not None:
-                self._stream.write(f"{line}\n")
+            if line is not None and not self._stream.closed:  # a reward may close it
+                print(f"{line}\n", end="", file=self._stream, flush=True)
 
     def _line(self, event: Event, now: float) -> str | None:
         match event:
@@ -70,16 +73,15 @@ def _opening_line(run: TrainingStarted) -> str:
 
 def _step_line(run: TrainingStarted, step: StepFinished, seconds_left: float | None) -> str:
     number = f"step {step.step}/{run.total_steps}"
-    evaluation = results.describe_headlines(results.evaluated(step), "eval ")
+    evaluation = results.describe_metrics(results.evaluated(run, step), "eval ")
     if step.skipped:
         return " | ".join([number, "skipped", *evaluation])
     parts = [
         number,
-        *results.describe_headlines(results.headlines(step)),
+        *results.describe_metrics(results.headlines(run, step)),
         *evaluation,
-        *results.describe_each_reward(step),
-        *results.describe_completions(step),
-        *results.describe_policy(step),
+        *chain.from_iterable(results.describe_details(step).values()),
+        *results.describe_policy(run, step),
         *figures.describe_update(step),
         *figures.describe_speed(step),
         *results.describe_phases(step),

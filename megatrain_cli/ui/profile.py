@@ -35,7 +35,9 @@ def print_profile(hardware: Hardware, outlook: Outlook | None) -> None:
     timed = f"Speed, projected for {outlook.stand_in}" if outlook.stand_in else "Speed"
     if job.topology.size > 1:
         timed = f"Speed, projected for {job.topology} from {outlook.stand_in or 'this machine'}"
-    _section(console, Text(f"\n{timed}{', if it did fit' * bool(outlook.shortages)}", "bold"), _speed(outlook))
+    if outlook.shortages:
+        timed += ", if it did fit"
+    _section(console, Text(f"\n{timed}", "bold"), _speed(outlook))
 
 
 def _section(console: Console, title: Text, rows: _Rows) -> None:
@@ -49,7 +51,7 @@ def _section(console: Console, title: Text, rows: _Rows) -> None:
 
 
 def _print(console: Console, table: Table) -> None:
-    """Without the spaces that pad a table to its width."""
+    """Prints a table without the spaces that pad it to its width."""
     for segments in console.render_lines(table, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
@@ -68,10 +70,8 @@ def _machine(found: Hardware) -> _Rows:
         pcie = f"PCIe {found.pcie_generation}.0 x{found.pcie_width}"
         yield "link", pcie if found.pcie_generation else "the driver does not say what kind"
         yield "  pinned", link(found.h2d_gb_per_s, found.d2h_gb_per_s, found.duplex_gb_per_s)
-        yield (
-            "  pageable",
-            link(found.pageable_h2d_gb_per_s, found.pageable_d2h_gb_per_s, found.pageable_duplex_gb_per_s),
-        )
+        pageable = link(found.pageable_h2d_gb_per_s, found.pageable_d2h_gb_per_s, found.pageable_duplex_gb_per_s)
+        yield "  pageable", pageable
     yield "matmul", f"{format_number(found.matmul_tflops)} TFLOPS sustained, in {found.precision}"
     yield "processor", f"{found.processor}, {counted(found.cores, 'core')}"
     ram = f"{format_bytes(found.available_ram_bytes)} free of {format_bytes(found.ram_bytes)}"
@@ -107,9 +107,8 @@ def _memory(outlook: Outlook) -> Table:
         cells = (format_bytes(sizes[purpose]) if sizes.get(purpose) else "" for sizes, _ in places.values())
         table.add_row(Text(f"  {purpose}", "dim"), *cells)
     totals = [(sum(sizes.values()), limit) for sizes, limit in places.values()]
-    table.add_row(
-        "  at the peak", *(Text(format_bytes(total), "red" * (total > limit)) for total, limit in totals), style="bold"
-    )
+    peaks = [Text(format_bytes(total), "red" if total > limit else "") for total, limit in totals]
+    table.add_row("  at the peak", *peaks, style="bold")
     table.add_row(Text("  allowed", "dim"), *(format_bytes(limit) for _, limit in totals))
     return table
 

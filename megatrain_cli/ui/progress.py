@@ -1,9 +1,11 @@
 """What the display remembers of the training, and of tasks outside it, such as loading weights."""
 
 import math
+from array import array
 from collections import defaultdict, deque
-from itertools import pairwise
 from statistics import fmean
+
+import numpy as np
 
 from megatrain_cli.events import Progress, StepFinished, TrainingStarted
 from megatrain_cli.quantities import counted, format_bytes
@@ -12,10 +14,11 @@ from megatrain_cli.ui.results import evaluated, headlines
 from megatrain_cli.ui.text import single_line
 
 _RECENT_STEPS = 50
-_TREND_POINTS = 512
 
 
 class Task:
+    """A task under way: how far it is, and how fast it goes."""
+
     def __init__(self, progress: Progress, now: float) -> None:
         self.name = single_line(progress.task)
         self.latest = progress
@@ -50,7 +53,7 @@ class Task:
 
 
 def track(tasks: dict[str, Task], progress: Progress, now: float) -> Task:
-    """Bring `tasks`, the ones under way, up to date, and return the one that moved."""
+    """Brings `tasks`, the ones under way, up to date, and returns the one that moved."""
     task = tasks.get(progress.task) or tasks.setdefault(progress.task, Task(progress, now))
     task.latest = progress
     if task.finished:
@@ -58,41 +61,15 @@ def track(tasks: dict[str, Task], progress: Progress, now: float) -> Task:
     return task
 
 
-class Trend:
-    """A series of any length, as means over equal stretches that double in length when there are too many."""
-
-    def __init__(self) -> None:
-        self._means: list[float] = []
-        self._stretch = 1
-        self._in_last = 0
-
-    def add(self, value: float) -> None:
-        if not math.isfinite(value):
-            return
-        if self._in_last == 0:
-            if len(self._means) == _TREND_POINTS:
-                self._means = self.points(_TREND_POINTS // 2)
-                self._stretch *= 2
-            self._means.append(value)
-        else:
-            self._means[-1] += (value - self._means[-1]) / (self._in_last + 1)
-        self._in_last = (self._in_last + 1) % self._stretch
-
-    def points(self, at_most: int) -> list[float]:
-        length = len(self._means)
-        if length <= at_most:
-            return list(self._means)
-        edges = [index * length // at_most for index in range(at_most + 1)]
-        return [fmean(self._means[start:end]) for start, end in pairwise(edges)]
-
-
 class Training:
+    """The steps so far: the latest figures, each headline's history, and the pace."""
+
     def __init__(self, run: TrainingStarted, now: float) -> None:
         self.run = run
         self.steps_done = run.steps_done
         self.latest: StepFinished | None = None  # that was not skipped
         self.first_values: dict[str, float] = {}
-        self.trends: defaultdict[str, Trend] = defaultdict(Trend)
+        self._history: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self.evaluation: dict[str, float] = {}
         self.evaluated_step = 0
         self.sampling: Progress | None = None  # within the step under way
@@ -103,7 +80,7 @@ class Training:
     def record(self, step: StepFinished, now: float) -> None:
         self.steps_done = step.step
         self._latest_at = now
-        if evaluation := evaluated(step):
+        if evaluation := evaluated(self.run, step):
             self.evaluation = evaluation
             self.evaluated_step = step.step
         if step.skipped:
@@ -111,11 +88,18 @@ class Training:
         # The first step, after a resume too, includes compiling and says little about the rest.
         if self.latest is not None and math.isfinite(step.seconds):
             self._recent_seconds.append(step.seconds)
-        for field, value in headlines(step).items():
+        for field, value in headlines(self.run, step).items():
             self.first_values.setdefault(field, value)
-            self.trends[field].add(value)
+            if math.isfinite(value):
+                self._history[field].append(value)
         self.sampling = None
         self.latest = step
+
+    def trend(self, field: str, most_points: int) -> list[float]:
+        """A headline over the whole run, as the means of equal stretches."""
+        values = np.array(self._history[field])
+        stretches = np.array_split(values, min(most_points, len(values))) if len(values) else []
+        return [float(stretch.mean()) for stretch in stretches]
 
     def seconds_left(self, now: float) -> float | None:
         if not self._recent_seconds:

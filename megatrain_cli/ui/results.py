@@ -1,91 +1,98 @@
-"""What a step achieved, in the terms of its objective, for the live view and the plain lines alike."""
+"""How an objective's metrics are shown, in the live view, the plain lines and the report alike.
 
-from collections.abc import Callable
+A metric's name decides, so a new objective needs nothing here. `NAME` is a headline, with a sparkline and a panel.
+`eval_NAME` is the same on the held-out rows, `NAME/PART` is one part of it, and `NAME_seconds` a part of the step.
+"""
 
-from megatrain_cli.events import StepFinished
+from collections.abc import Iterable
+
+from megatrain_cli.events import MetricsLine, StepFinished, TrainingStarted
+from megatrain_cli.recipe.objective_specs import OBJECTIVES
 from megatrain_cli.ui.figures import format_loss, format_number
 from megatrain_cli.ui.text import single_line
 
-EACH_REWARD = "reward/"
+EVAL = "eval_"
+SECONDS = "_seconds"
+SHARES = ("accuracy", "equal_groups", "cut_off")  # shown as percentages
+_DETAILS = ("completion_tokens", "reward_std", "kl")  # shown among other figures, with no sparkline
 
 
-def _format_score(value: float) -> str:
-    return f"{value:z.3f}" if abs(value) < 1000 else f"{value:.2e}"
+def scalars_of(line: MetricsLine) -> dict[str, float]:
+    """The numbers in a line of metrics.jsonl. Waits become `wait_seconds/optimizer` and so on, and true becomes 1."""
+    scalars: dict[str, float] = {}
+    for field, value in line.items():
+        if isinstance(value, dict):
+            scalars |= {f"{field}/{part}": number for part, number in value.items()}
+        elif isinstance(value, int | float):
+            scalars[field] = int(value) if isinstance(value, bool) else value
+    return scalars
 
 
-def _format_share(value: float) -> str:
-    return f"{value:.0%}"
+def _is_headline(field: str) -> bool:
+    return not (field in _DETAILS or field.startswith(EVAL) or field.endswith(SECONDS) or "/" in field)
 
 
-# The figures that a user follows from step to step, in the order in which they are shown.
-_HEADLINES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "reward": ("reward", _format_score),
-    "equal_groups": ("equal groups", _format_share),
-    "cut_off": ("cut off", _format_share),
-    "loss": ("loss", format_loss),
-    "accuracy": ("accuracy", _format_share),
-    "margin": ("margin", _format_score),
-}
+def _leads_with_loss(run: TrainingStarted) -> bool:
+    """If not, the loss stays near zero however well the run goes, and eval_loss is only minus the headline."""
+    return OBJECTIVES[run.objective].headline == "loss"
 
 
-def is_rewarded(step: StepFinished) -> bool:
-    """Such a step's loss stays near zero however well the run goes, and its eval_loss is only minus a reward."""
-    return "reward" in step.results
+def headlines(run: TrainingStarted, step: StepFinished) -> dict[str, float]:
+    """The figures that a user follows from step to step: the loss if it leads, then the objective's in its order."""
+    loss = {"loss": step.loss} if _leads_with_loss(run) else {}
+    return loss | {field: value for field, value in step.results.items() if _is_headline(field)}
 
 
-def headlines(step: StepFinished) -> dict[str, float]:
-    values = step.results if is_rewarded(step) else step.results | {"loss": step.loss}
-    return {field: values[field] for field in _HEADLINES if field in values}
-
-
-def evaluated(step: StepFinished) -> dict[str, float]:
-    """The headlines on the held-out rows. Empty on a step with no evaluation."""
-    values = dict(step.results)
-    if step.eval_loss is not None and "eval_reward" not in values:
-        values["eval_loss"] = step.eval_loss
-    return {field: values[f"eval_{field}"] for field in _HEADLINES if f"eval_{field}" in values}
+def evaluated(run: TrainingStarted, step: StepFinished) -> dict[str, float]:
+    """The figures on the held-out rows, without their prefix. Empty on a step with no evaluation."""
+    loss = {"loss": step.eval_loss} if step.eval_loss is not None and _leads_with_loss(run) else {}
+    return loss | {field.removeprefix(EVAL): value for field, value in step.results.items() if field.startswith(EVAL)}
 
 
 def name_of(field: str) -> str:
-    return _HEADLINES[field][0]
+    return field.replace("_", " ")
 
 
-def format_headline(field: str, value: float) -> str:
-    return _HEADLINES[field][1](value)
+def format_metric(field: str, value: float) -> str:
+    if field in SHARES:
+        return f"{value:.0%}"
+    if field in ("loss", "kl"):
+        return format_loss(value)
+    return f"{value:z.3f}" if abs(value) < 1000 else f"{value:.2e}"
 
 
-def describe_headlines(values: dict[str, float], prefix: str = "") -> list[str]:
-    return [f"{prefix}{name_of(field)} {format_headline(field, value)}" for field, value in values.items()]
+def describe_metrics(values: dict[str, float], prefix: str = "") -> list[str]:
+    return [f"{prefix}{name_of(field)} {format_metric(field, value)}" for field, value in values.items()]
 
 
-def describe_each_reward(step: StepFinished) -> list[str]:
-    return [
-        f"{single_line(field.removeprefix(EACH_REWARD))} {_format_score(value)}"
-        for field, value in step.results.items()
-        if field.startswith(EACH_REWARD)
-    ]
-
-
-def describe_completions(step: StepFinished) -> list[str]:
-    parts = []
+def describe_details(step: StepFinished) -> dict[str, list[str]]:
+    """By a row's label: the parts of each metric that has some, and what the completions were like."""
+    rows: dict[str, list[str]] = {}
+    for field, value in step.results.items():
+        whole, slash, part = field.partition("/")
+        if slash:
+            rows.setdefault(f"Each {name_of(whole)}", []).append(f"{single_line(part)} {format_metric(whole, value)}")
+    rows["Completions"] = []
     if "completion_tokens" in step.results:
-        parts.append(f"mean length {format_number(step.results['completion_tokens'])} tokens")
+        rows["Completions"].append(f"mean length {format_number(step.results['completion_tokens'])} tokens")
     if "reward_std" in step.results:
-        parts.append(f"reward std {_format_score(step.results['reward_std'])}")
-    return parts
+        rows["Completions"] += describe_metrics({"reward_std": step.results["reward_std"]})
+    return rows
 
 
-def describe_policy(step: StepFinished) -> list[str]:
+def describe_policy(run: TrainingStarted, step: StepFinished) -> list[str]:
     """The loss, where it is no headline, and how far the model has moved from its start."""
-    parts = [f"loss {format_loss(step.loss)}"] if is_rewarded(step) else []
+    parts = [] if _leads_with_loss(run) else [f"loss {format_loss(step.loss)}"]
     if "kl" in step.results:
         parts.append(f"KL {format_loss(step.results['kl'])}")
     return parts
 
 
+def phases_among(fields: Iterable[str]) -> list[str]:
+    """Those that are parts of the step's time, in alphabetical order."""
+    return sorted(field for field in fields if field.endswith(SECONDS) and "/" not in field)
+
+
 def describe_phases(step: StepFinished) -> list[str]:
-    return [
-        f"{phase} {format_number(step.results[f'{phase}_seconds'])} s"
-        for phase in ("sampling", "scoring", "update")
-        if f"{phase}_seconds" in step.results
-    ]
+    seconds = {field.removesuffix(SECONDS): step.results[field] for field in phases_among(step.results)}
+    return [f"{name_of(phase)} {format_number(value)} s" for phase, value in seconds.items()]

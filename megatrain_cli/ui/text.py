@@ -10,7 +10,7 @@ _CONTROLS = re.compile(
 
 
 def printable(text: str) -> str:
-    """Spell out control characters as backslash escapes. Newlines and tabs stay."""
+    """Spells out control characters as backslash escapes. Newlines and tabs stay."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

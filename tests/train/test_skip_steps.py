@@ -13,7 +13,7 @@ from megatrain_cli.objectives.dpo import PreferenceLoss
 from megatrain_cli.train import checkpointer, trainer
 from megatrain_cli.train.non_finite import describe_places
 from megatrain_cli.ui.report.curves import read_curves
-from megatrain_cli.ui.trackers.worker import _scalars
+from megatrain_cli.ui.results import scalars_of
 from tests.objectives import test_dpo, test_grpo
 from tests.objectives.test_dpo import Job
 from tests.support.oracle import train_plainly
@@ -102,7 +102,7 @@ def test_a_resume_goes_by_the_steps_that_were_skipped_and_not_by_the_list(tmp_pa
     assert last["eval_loss"] > 0 and set(last) == {*last_trained, "skipped", "eval_loss"}
     summary = json.loads((job.run / "summary.json").read_text())
     assert (summary["steps"], summary["final_loss"]) == (8, last_trained["loss"])
-    logged = dict(_scalars(last))
+    logged = scalars_of(last)
     assert logged["skipped"] == 1 and "loss" not in logged
     assert [math.isnan(loss) for loss in read_curves(job.run).columns["loss"]] == [1, 0, 1, 0, 0, 0, 0, 1]
     job.start("train.skip_steps=[1,3]", crash_after=5, restart=True)

@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,16 +14,18 @@ from rich.console import Console
 
 from megatrain_cli.events import Notice, Progress, StepFinished, TrainingEnded, TrainingStarted
 from megatrain_cli.quantities import GIB
+from megatrain_cli.recipe.objective_specs import OBJECTIVES, ObjectiveSpec
 from megatrain_cli.ui.display import open_display
-from megatrain_cli.ui.drawing import pen_for
+from megatrain_cli.ui.drawing import block
 from megatrain_cli.ui.live import LiveDisplay
 from megatrain_cli.ui.plain import PlainDisplay
-from megatrain_cli.ui.progress import Training, Trend
-from megatrain_cli.ui.stream import ForgivingStream
+from megatrain_cli.ui.progress import Training
 from megatrain_cli.ui.text import printable
 from megatrain_cli.ui.view import training_lines
 
-RUN = TrainingStarted("Qwen/Qwen2.5-7B", "NVIDIA H100", "bf16", 7_615_616_512, 1000, 0, 24 * GIB, 125 * GIB, 53.0, 52.0)
+RUN = TrainingStarted(
+    "Qwen/Qwen2.5-7B", "NVIDIA H100", "bf16", 7_615_616_512, 1000, 0, 24 * GIB, 125 * GIB, 53.0, 52.0, "sft"
+)
 STEP = StepFinished(1, 2.5, 0.82, 1e-5, 65536, 50000, 6.0, 10923.0, 470.0, 5.1, 2.5, 0.1, 22 * GIB, 106 * GIB, {})
 STEPS = [replace(STEP, step=n, loss=2.5 - n / 100) for n in range(1, 101)]
 PREFERENCES = {"accuracy": 0.75, "margin": -0.125}
@@ -50,7 +53,7 @@ def view(steps, run=RUN, width=80, now=0.0, encoding="utf-8"):
     training = Training(run, 0.0)
     for step in steps:
         training.record(step, 0.0)
-    return "\n".join(line.plain for line in training_lines(training, now, width, pen_for(encoding), running=True))
+    return block(training_lines(training, now, width, running=True), encoding).plain
 
 
 def test_printable_spells_out_controls_and_keeps_the_rest():
@@ -86,17 +89,17 @@ def test_the_latest_evaluation_stays_in_view():
 
 
 def test_the_display_counts_a_skipped_step_and_keeps_its_figures():
-    run = TrainingStarted("model", "cpu", "fp32", 1, 3, 0, None, 1, None, None)
+    run = TrainingStarted("model", "cpu", "fp32", 1, 3, 0, None, 1, None, None, "sft")
     trained = StepFinished(1, 2.5, 1.0, 1e-5, 64, 32, 0.5, 128.0, 0.1, None, None, None, None, 1, {})
     skipped = replace(trained, step=2, loss=math.nan, eval_loss=2.0, skipped=True)
-    training, lines = Training(run, 0), []
+    training = Training(run, 0)
     for step in (trained, skipped):
         training.record(step, 0)
     assert (training.steps_done, training.latest, training.evaluation) == (2, trained, {"loss": 2.0})
-    display = PlainDisplay(type("Lines", (), {"write": staticmethod(lines.append)}), lambda: 0)
+    display = PlainDisplay(log := io.StringIO(), lambda: 0)
     display.report(run)
     display.report(skipped)
-    assert lines[-1] == "step 2/3 | skipped | eval loss 2.0000\n"
+    assert log.getvalue().endswith("\nstep 2/3 | skipped | eval loss 2.0000\n")
 
 
 def test_results_become_fields_of_the_line():
@@ -158,16 +161,51 @@ def test_every_objective_fits(step, width):
     ids=["dpo", "grpo"],
 )
 def test_plain_lines_carry_the_results(step, expected):
-    display = PlainDisplay(ForgivingStream(log := io.StringIO()), Clock())
-    display.report(RUN)
+    display = PlainDisplay(log := io.StringIO(), Clock())
+    display.report(GRPO_RUN if step is GRPO_STEP else replace(RUN, objective="dpo"))
     display.report(step)
     assert log.getvalue().splitlines()[1].startswith(f"step 1/1000 | {expected}")
 
 
+@pytest.mark.parametrize("rows", ["examples", "prompts"])
+def test_a_new_objective_is_shown_by_its_spec_and_the_names_of_its_metrics(monkeypatch, rows):
+    monkeypatch.setitem(OBJECTIVES, "toy", ObjectiveSpec(rows=rows))
+    run = replace(RUN, objective="toy")
+    results = {"teacher_agreement": 0.5, "gap/top": 2.0, "teacher_seconds": 1.5}
+    first = replace(STEP, eval_loss=2.0, results=results | {"eval_teacher_agreement": 0.25})
+    lines = view([first, replace(STEP, step=2, results=results | {"teacher_agreement": 0.75})], run).splitlines()
+    assert " · TOY · " in lines[1] and lines[4].startswith("Sampling") == (rows == "prompts")
+    assert lines[-13:-8] == [
+        "Loss           ▄▄  2.5000 (from 2.5000)",
+        "Teache…reement ▁█  0.750 (from 0.500)",
+        "Eval loss      2.0000 at step 1",
+        "Eval t…reement 0.250 at step 1",
+        "Each gap       top 2.000",
+    ]
+    assert "Step time      teacher 1.5 s" in lines
+    display = PlainDisplay(log := io.StringIO(), Clock())
+    display.report(run)
+    display.report(first)
+    assert "| teacher agreement 0.500 | eval loss 2.0000 | eval teacher agreement 0.250 | top 2.000 |" in log.getvalue()
+
+
+def test_a_stream_that_a_reward_has_closed_ends_no_run(monkeypatch):
+    for stream in (Terminal(), io.StringIO()):
+        monkeypatch.setattr(sys, "stderr", stream)
+        monkeypatch.setenv("TERM", "xterm")
+        monkeypatch.setattr(threading, "excepthook", (failures := []).append)
+        with open_display() as report:
+            stream.close()
+            report(Notice("nobody is listening"))
+        assert not failures
+
+
 def test_sampling_within_a_step_stays_in_place_and_out_of_the_log():
-    screen, log, clock = Terminal(), io.StringIO(), Clock()
+    screen = Terminal()
+    log = io.StringIO()
+    clock = Clock()
     live = LiveDisplay(Console(file=screen, width=80, color_system=None, _environ={}), clock)
-    plain = PlainDisplay(ForgivingStream(log), clock)
+    plain = PlainDisplay(log, clock)
 
     def frame(event):
         """What is written for it, a minute after the last."""
@@ -203,12 +241,11 @@ def test_time_left_ignores_the_first_step_and_counts_down():
     assert "1h 39m 42s left" in view([compiling, STEPS[1]], now=400)
 
 
-def test_trend_covers_the_whole_run_in_bounded_memory():
-    trend = Trend()
-    for value in range(2**16):
-        trend.add(value)
-    assert len(trend.points(10**6)) == 512
-    assert trend.points(2) == pytest.approx([16383.5, 49151.5])
+def test_the_trend_covers_the_whole_run():
+    training = Training(RUN, 0.0)
+    for number in range(1000):
+        training.record(replace(STEP, loss=number), 0.0)
+    assert training.trend("loss", 2) == [249.5, 749.5]
     assert "█▇▆▅▄▃▂▁  2.4200 (from 2.4900)" in view(STEPS[:8])
 
 
@@ -221,7 +258,8 @@ def test_zero_and_non_finite_values_are_shown(value, text):
 
 
 def test_live_tasks_end_as_one_line_and_quick_ones_as_none():
-    screen, clock = Terminal(), Clock()
+    screen = Terminal()
+    clock = Clock()
     display = LiveDisplay(Console(file=screen, width=80, color_system=None, _environ={}), clock)
     for event in (Progress("Quick", 0, 5, "rows"), Progress("Loading", 0, 8 * GIB)):
         display.report(event)
@@ -274,8 +312,9 @@ def test_plain_lines_appear_at_once(monkeypatch, stream, term):
 
 
 def test_plain_progress_is_occasional():
-    log, clock = io.StringIO(), Clock()
-    display = PlainDisplay(ForgivingStream(log), clock)
+    log = io.StringIO()
+    clock = Clock()
+    display = PlainDisplay(log, clock)
     display.report(Progress("Quick", 5, 5))
     for second in range(26):
         clock.now = second
@@ -288,7 +327,9 @@ def test_plain_progress_is_occasional():
 
 
 def test_lines_from_several_threads_stay_whole_in_any_encoding(monkeypatch):
-    monkeypatch.setattr(sys, "stderr", log := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    monkeypatch.setattr(
+        sys, "stderr", log := io.TextIOWrapper(io.BytesIO(), encoding="ascii", errors="backslashreplace")
+    )
     with open_display() as report, ThreadPoolExecutor(4) as pool:
         list(pool.map(report, [Notice(f"é {n:03}") for n in range(200)]))
     assert sorted(log.buffer.getvalue().splitlines()) == [rb"\xe9 %03d" % n for n in range(200)]

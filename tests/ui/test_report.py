@@ -131,6 +131,15 @@ def test_a_grpo_run_leads_with_the_reward_and_its_loss_may_be_zero_or_negative(t
     assert imread(write_report(tmp_path)).std() > 0
 
 
+def test_a_new_objective_is_drawn_by_the_names_of_its_metrics(tmp_path):
+    lines = [line | {"top_match": 0.5, "gap/first": 2, "teacher_seconds": 1.5} for line in gpu_lines(3)]
+    lines[1] |= {"eval_top_match": 0.25}
+    drawn = Drawn(write_run(tmp_path, lines))
+    assert list(drawn.panels)[:3] == ["Loss", "Top match", "Each gap"]
+    assert drawn.panels["Top match"].get_legend_handles_labels()[1] == ["top match", "eval top match"]
+    assert drawn.points("eval top match") == [(2, 0.25)] and drawn.points("teacher") == [(2, 1.5), (3, 1.5)]
+
+
 def test_a_long_run_takes_few_points_and_keeps_its_spike(tmp_path):
     lines = list(gpu_lines(10_000))
     lines[5_432] |= {"loss": 50.0, "grad_norm": 300.0}
@@ -155,7 +164,8 @@ def test_runs_with_little_to_draw(tmp_path, lines):
 
 def test_a_cpu_run_is_drawn_resumed_and_restarted(tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=1)
-    recipe, run = write_recipe(tmp_path, model, random_rows(10), {"output.checkpoint_every": 3}), tmp_path / "run"
+    recipe = write_recipe(tmp_path, model, random_rows(10), {"output.checkpoint_every": 3})
+    run = tmp_path / "run"
 
     def start(*overrides, restart=False):
         run_training(load_recipe(str(recipe), overrides), lambda _: None, restart=restart)
@@ -184,7 +194,7 @@ def test_a_cpu_run_is_drawn_resumed_and_restarted(tmp_path):
     ],
 )
 def test_a_damaged_line_is_named(tmp_path, line):
-    write_run(tmp_path, gpu_lines(2), tail=f"{line}\n")
+    write_run(tmp_path, [each | {"reward": 1} for each in gpu_lines(2)], tail=f"{line}\n")
     with pytest.raises(InputError, match=r"metrics.jsonl:3 is damaged.*Repair or remove"):
         write_report(tmp_path)
 

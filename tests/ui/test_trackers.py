@@ -17,12 +17,12 @@ from megatrain_cli.events import Notice, StepFinished, TrainingStarted
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.run import run_training
-from megatrain_cli.ui.trackers import feed
-from megatrain_cli.ui.trackers.feed import open_trackers
+from megatrain_cli.ui import trackers
+from megatrain_cli.ui.trackers import open_trackers
 from tests.support.tiny import megatrain, names_in, random_rows, read_metrics, save_model, write_recipe
 
 BOTH = "output.loggers=[tensorboard, wandb]"
-STARTED = TrainingStarted("tiny", "cpu", "fp32", 1000, 3, 0, None, 2**30, None, None)
+STARTED = TrainingStarted("tiny", "cpu", "fp32", 1000, 3, 0, None, 2**30, None, None, "sft")
 STEP = StepFinished(1, 2.5, 1.0, 1e-5, 64, 32, 0.5, 128.0, 0.1, None, None, None, None, 2**20, {"data": 0.25})
 NOISY = """
     import os, signal, sys, time, types
@@ -101,13 +101,15 @@ def in_wandb(run):
     return records
 
 
-def test_the_command_feeds_both_and_keeps_its_own_output(recipe, tmp_path):
+def test_the_command_logs_to_both_and_keeps_its_own_output(recipe, tmp_path):
     result = megatrain("train", recipe, BOTH)
     assert result.returncode == 0 and result.stdout.startswith("Trained 5 steps") and result.stdout.count("\n") == 1
     assert "wandb:" not in result.stderr and "warning" not in result.stderr
     run = tmp_path / "run"
     assert f"in {run / 'tensorboard'}\n" in result.stderr and f"offline, in {run / 'wandb'}\n" in result.stderr
-    lines, board, records = read_metrics(run), in_tensorboard(run), in_wandb(run)
+    lines = read_metrics(run)
+    board = in_tensorboard(run)
+    records = in_wandb(run)
     for line in lines:
         line |= {f"wait_seconds/{cause}": seconds for cause, seconds in line.pop("wait_seconds").items()}
     assert set(board) == {name for name, value in lines[0].items() if value is not None} - {"step"}
@@ -146,10 +148,24 @@ def test_a_resume_goes_on_with_the_curve_and_a_restart_begins_another(recipe, tm
 def test_both_get_the_results_of_the_objective(recipe, tmp_path):
     results = {"reward": 1.5, "reward/final_number": 0.5, "equal_groups": 0.0, "eval_reward": -0.25}
     assert follow(recipe, "[tensorboard, wandb]", 2, results=results) == []
-    board, history = in_tensorboard(tmp_path / "run"), in_wandb(tmp_path / "run")["history"]
+    board = in_tensorboard(tmp_path / "run")
+    history = in_wandb(tmp_path / "run")["history"]
     for name, value in results.items():
         assert board[name] == [(1, value), (2, value)]
         assert [each["item"][name] for each in history] == [value, value]
+
+
+@pytest.mark.parametrize("logger", ["tensorboard", pytest.param("wandb", marks=pytest.mark.slow)])
+def test_a_tracker_follows_its_folder_and_not_the_path(recipe, tmp_path, logger):
+    run = tmp_path / "run"
+    run.mkdir()
+    with open_trackers(load_recipe(str(recipe), [f"output.loggers={logger}"]), lambda _: None) as report:
+        report(STARTED)
+        moved = run.rename(tmp_path / "moved")
+        run.mkdir()
+        report(STEP)
+    assert not names_in(run)
+    assert any(path.stat().st_size for path in (moved / logger).rglob("*") if path.is_file())
 
 
 def test_a_refused_run_starts_no_tracker(recipe, tmp_path):
@@ -207,8 +223,8 @@ def test_a_tracker_that_hangs_holds_up_neither_the_steps_nor_the_exit(
     recipe, stand_in, monkeypatch, most_behind, cause
 ):
     stand_in("signal.pause()")  # for ever, so a step that waited for it would never end
-    monkeypatch.setattr(feed, "_FINISH_SECONDS", 1.0)
-    monkeypatch.setattr(feed, "_MOST_STEPS_BEHIND", most_behind)
+    monkeypatch.setattr(trackers, "_FINISH_SECONDS", 1.0)
+    monkeypatch.setattr(trackers, "_MOST_STEPS_BEHIND", most_behind)
     (warning,) = follow(recipe, "wandb", 2000)  # more than a pipe holds
     assert cause in warning
     workers = [child for child in psutil.Process().children() if is_tracker(child)]
@@ -217,7 +233,7 @@ def test_a_tracker_that_hangs_holds_up_neither_the_steps_nor_the_exit(
 
 def is_tracker(process):
     try:
-        return "megatrain_cli.ui.trackers.worker" in process.cmdline()
+        return "megatrain_cli.ui.trackers" in process.cmdline()
     except psutil.NoSuchProcess:
         return False
 
@@ -230,31 +246,36 @@ def test_one_tracker_fails_and_the_other_goes_on(recipe, tmp_path):
     assert in_tensorboard(tmp_path / "run")["loss"] == [(1, 2.5), (2, 2.5), (3, 2.5)]
 
 
-def test_a_killed_run_loses_no_step_and_leaves_no_tracker_behind(recipe, stand_in, tmp_path):
-    stand_in("time.sleep(600)")
+@pytest.mark.parametrize("wandb_hangs", [True, False])
+def test_a_killed_run_loses_no_step_and_leaves_no_tracker_behind(recipe, stand_in, tmp_path, wandb_hangs):
+    if wandb_hangs:
+        stand_in("signal.pause()")
     (tmp_path / "run").mkdir()
     program = f"""if True:
-        import queue, time
+        import queue, signal
         from megatrain_cli.events import Notice, StepFinished, TrainingStarted
         from megatrain_cli.recipe.load import load_recipe
-        from megatrain_cli.ui.trackers import feed
-        feed._FINISH_SECONDS = 2
+        from megatrain_cli.ui import trackers
+        trackers._FINISH_SECONDS = {2 if wandb_hangs else 30}
         shown, sent = queue.SimpleQueue(), queue.SimpleQueue()
         class Unsendable(StepFinished):
-            def fields(self):
-                sent.put("the step before"), time.sleep(600)
-        with feed.open_trackers(load_recipe({str(recipe)!r}, [{BOTH!r}]), shown.put) as report:
+            def __reduce__(self):
+                sent.put("the step before"), signal.pause()
+        with trackers.open_trackers(load_recipe({str(recipe)!r}, [{BOTH!r}]), shown.put) as report:
             report({STARTED!r})
-            while not isinstance(shown.get(), Notice):  # TensorBoard says where it logs once it has started
+            while not isinstance(shown.get(), Notice):  # a tracker says where it logs once it has started
                 pass
             report({STEP!r}), report(Unsendable(**vars({STEP!r})))
-            sent.get(), sent.get(), print(flush=True), time.sleep(600)"""
+            sent.get(), sent.get(), print(flush=True), signal.pause()"""
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as run:
         run.stdout.readline()
         workers = [child for child in psutil.Process(run.pid).children() if is_tracker(child)]
         run.kill()
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 60
     while any(map(is_tracker, workers)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert len(workers) == 2 and not any(map(is_tracker, workers))
     assert [step for step, _ in in_tensorboard(tmp_path / "run")["loss"]] == [1]
+    if not wandb_hangs:
+        records = in_wandb(tmp_path / "run")
+        assert [each["item"]["_step"] for each in records["history"]] == [1] and records["exit"][0]["exit_code"] == 1

@@ -6,7 +6,7 @@ import os
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
@@ -14,32 +14,30 @@ from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.reader import MANIFEST
 from megatrain_cli.errors import InputError
+from megatrain_cli.events import StepFinished
 from megatrain_cli.run_folder.files import METRICS, RECORD
-from megatrain_cli.ui.results import EACH_REWARD
+from megatrain_cli.ui.results import scalars_of
 
 Column = NDArray[np.float64]
 
-_FIELDS = (
-    *("step", "loss", "grad_norm", "lr", "tokens", "seconds", "tokens_per_second", "tflops"),
-    *("h2d_gb_per_s", "d2h_gb_per_s", "link_utilization", "eval_loss"),
-)
-# These have a column only in a run that logs them, as does each of several rewards.
-_RESULTS = {
-    *("accuracy", "margin", "eval_accuracy", "eval_margin"),
-    *("reward", "eval_reward", "reward_std", "equal_groups", "cut_off", "completion_tokens", "kl"),
-    *("sampling_seconds", "scoring_seconds", "update_seconds"),
-}
+WAITS = "wait_seconds/"
+# Every run has a column for these. Any other number in a line is one of the objective's metrics.
+_FIELDS = [field.name for field in fields(StepFinished) if field.name not in ("wait_seconds", "results")]
 
 
 @dataclass(frozen=True)
 class Curves:
-    """A value for each step. It is NaN where the line has none, or none that can be drawn."""
+    """Each field's value at each step. It is NaN where the line has none, or none that can be drawn."""
 
     columns: dict[str, Column]
-    wait_seconds: dict[str, Column]
 
     def has(self, field: str) -> bool:
         return field in self.columns and not np.isnan(self.columns[field]).all()
+
+    @property
+    def results(self) -> list[str]:
+        """The fields that the objective adds."""
+        return [field for field in self.columns if field not in _FIELDS and not field.startswith(WAITS)]
 
 
 def read_curves(run: Path) -> Curves:
@@ -65,47 +63,27 @@ def read_curves(run: Path) -> Curves:
 
 def _parse(lines: Iterable[bytes], path: Path) -> Curves:
     # Flat arrays, since a million lines would take gigabytes as Python objects.
-    table = array("d")
-    waits: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    results: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    columns = defaultdict(lambda: array("d"), {field: array("d") for field in _FIELDS})
     for index, line in enumerate(lines):
-        if not (line.endswith(b"\n") or _is_json(line)):
-            break  # still being written, or cut off by a kill
         try:
             values = json.loads(line)
             if not (isinstance(values["step"], int) and "loss" in values):
                 raise ValueError
-            table.extend([math.nan if value is None else value for value in map(values.get, _FIELDS)])
-            for cause, seconds in (values.get("wait_seconds") or {}).items():
-                _pad(waits[cause], index).append(seconds or 0.0)
-            for field, value in values.items():
-                if value is not None and (field in _RESULTS or field.startswith(EACH_REWARD)):
-                    _pad(results[field], index, math.nan).append(value)
-        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+            if any(isinstance(values[field], str | list | dict) for field in values.keys() & columns.keys()):
+                raise ValueError
+            for field, value in scalars_of(values).items():
+                _padded(columns[field], index).append(value if math.isfinite(value) else math.nan)
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            if not line.endswith(b"\n"):
+                break  # still being written, or cut off by a kill
             raise InputError(
                 f"{path}:{index + 1} is damaged: it is not the metrics of a step. Repair or remove that line."
             ) from None
-    rows = _finite(table).reshape(-1, len(_FIELDS))
-    columns = dict(zip(_FIELDS, rows.T, strict=True))
-    columns |= {field: _finite(_pad(column, len(rows), math.nan)) for field, column in results.items()}
-    return Curves(columns, {cause: _finite(_pad(seconds, len(rows))) for cause, seconds in waits.items()})
+    steps = len(columns["step"])
+    return Curves({field: np.frombuffer(_padded(column, steps))[:steps] for field, column in columns.items()})
 
 
-def _is_json(line: bytes) -> bool:
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _pad(values: "array[float]", length: int, filler: float = 0.0) -> "array[float]":
+def _padded(values: "array[float]", length: int) -> "array[float]":
     if len(values) < length:
-        values.extend([filler] * (length - len(values)))
+        values.extend([math.nan] * (length - len(values)))
     return values
-
-
-def _finite(values: "array[float]") -> Column:
-    column = np.frombuffer(values)
-    column[np.isinf(column)] = np.nan
-    return column

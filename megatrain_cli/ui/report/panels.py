@@ -11,13 +11,13 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
 from numpy.typing import ArrayLike
 
+from megatrain_cli.recipe.objective_specs import OBJECTIVES
 from megatrain_cli.ui.figures import format_number
-from megatrain_cli.ui.report.curves import Column, Curves
-from megatrain_cli.ui.results import EACH_REWARD
+from megatrain_cli.ui.report.curves import WAITS, Column, Curves
+from megatrain_cli.ui.results import EVAL, SECONDS, SHARES, name_of, phases_among
 from megatrain_cli.ui.text import single_line
 
 Panel = Callable[[Axes, Curves], None]
-Several = Callable[[dict[str, str], Axes, Curves], None]  # takes each field's label first
 
 _BLUE = "tab:blue"
 _ORANGE = "tab:orange"
@@ -26,56 +26,71 @@ _MOST_POINTS = 300
 _MOST_DOTS = 40
 _SLOW_START = 2  # times the usual step
 _WIDE_RANGE = 30  # greatest over least, from which an axis is logarithmic
+# Any other metric has a panel of its own, under its name.
+_TITLES_AND_LABELS = {
+    "reward_std": ("Reward", "standard deviation"),
+    "equal_groups": ("Equal groups and cut-off completions", "equal groups"),
+    "cut_off": ("Equal groups and cut-off completions", "cut off"),
+    "completion_tokens": ("Completion length, in tokens", "mean length"),
+    "kl": ("KL from the starting weights", "kl"),
+}
 
 
 def panels_for(curves: Curves) -> list[tuple[str, Panel]]:
-    def optional(title: str, labels: dict[str, str], draw: Several = _several) -> list[tuple[str, Panel]]:
-        return [(title, partial(draw, labels))] if any(map(curves.has, labels)) else []
+    """The title and the drawing function of each panel that this run has."""
+    results = [field for field in curves.results if curves.has(field)]
+    subjects = [_subject(field) for field in results]
+    results.sort(key=lambda field: subjects.index(_subject(field)))
+    phases = {field: field.removesuffix(SECONDS) for field in phases_among(results)}
+    groups: dict[str, dict[str, str]] = {}
+    for field in results:
+        if field not in phases:
+            title, label = _title_and_label(field)
+            groups.setdefault(title, {})[field] = drawable(label)
+    panels: list[tuple[str, Panel]] = [(drawable(title), partial(_several, labels)) for title, labels in groups.items()]
+    panels.insert(0 if headline_of(curves) == "loss" else len(panels), ("Loss", _loss))
+    panels += [("Gradient norm, before clipping", _gradient_norm), ("Learning rate", _learning_rate)]
+    if phases:
+        panels.append(("Step time", partial(_phases, phases)))
+    waiting = "GPU waits for" if curves.has("h2d_gb_per_s") else "CPU waits for"
+    return [*panels, ("Throughput", _throughput), ("Link use", _link), (waiting, _waits)]
 
-    each_reward = {field: drawable(field) for field in curves.columns if field.startswith(EACH_REWARD)}
-    phases = {f"{phase}_seconds": phase for phase in ("sampling", "scoring", "update")}
-    return [
-        *optional("Reward", {"reward": "reward", "eval_reward": "eval reward", "reward_std": "standard deviation"}),
-        *optional("Each reward", each_reward),
-        *optional(
-            "Equal groups and cut-off completions", {"equal_groups": "equal groups", "cut_off": "cut off"}, _parts
-        ),
-        *optional("Completion length, in tokens", {"completion_tokens": "mean length"}),
-        *optional("KL from the starting weights", {"kl": "kl"}),
-        ("Loss", _loss),
-        *optional("Accuracy", {"accuracy": "accuracy", "eval_accuracy": "eval accuracy"}, _parts),
-        *optional("Margin", {"margin": "margin", "eval_margin": "eval margin"}),
-        ("Gradient norm, before clipping", _gradient_norm),
-        ("Learning rate", _learning_rate),
-        *optional("Step time", phases, _phases),
-        ("Throughput", _throughput),
-        ("Link use", _link),
-        ("GPU waits for" if curves.has("h2d_gb_per_s") else "CPU waits for", _waits),
-    ]
+
+def headline_of(curves: Curves) -> str:
+    """The field that sums the run up. metrics.jsonl does not name the objective, so its fields must tell."""
+    others = (spec.headline for spec in OBJECTIVES.values() if spec.headline != "loss")
+    return next(filter(curves.has, others), "loss")
+
+
+def _subject(field: str) -> str:
+    """The metric that a field is the evaluation or a part of, and is drawn next to."""
+    return field.partition("/")[0].removeprefix(EVAL)
+
+
+def _title_and_label(field: str) -> tuple[str, str]:
+    """The panel that a metric is drawn in, and its name in the legend."""
+    if "/" in field:
+        return f"Each {name_of(_subject(field))}", field
+    return _TITLES_AND_LABELS.get(field) or (name_of(_subject(field)).capitalize(), name_of(field))
 
 
 def _single(field: str, axes: Axes, curves: Curves) -> None:
-    draw_line(axes, curves.columns["step"], curves.columns[field], _BLUE, field)
+    _draw_line(axes, curves.columns["step"], curves.columns[field], _BLUE, field)
     if not curves.has(field):
-        say_instead(axes, "Not measured")
+        _say_instead(axes, "Not measured")
 
 
 def _several(labels: dict[str, str], axes: Axes, curves: Curves, shown: slice = slice(None)) -> None:
+    """Draws a line for each field, under its label."""
     for (field, label), colour in zip(labels.items(), cycle(TABLEAU_COLORS)):
-        if curves.has(field):
-            draw_line(axes, curves.columns["step"][shown], curves.columns[field][shown], colour, label)
+        _draw_line(axes, curves.columns["step"][shown], curves.columns[field][shown], colour, label)
     if len(labels) > 1 and axes.lines:
         # These curves rise, into the legend's corner.
         low, high = axes.get_ylim()
         axes.set_ylim(low, high + 0.15 * (high - low))
         _legend(axes)
-
-
-def _parts(labels: dict[str, str], axes: Axes, curves: Curves) -> None:
-    _several(labels, axes, curves)
-    axes.set_ylim(-0.03, 1.2)
-    axes.set_yticks(np.linspace(0, 1, 6))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if labels.keys() & SHARES:
+        _as_percentages(axes, -0.03)
 
 
 def _phases(labels: dict[str, str], axes: Axes, curves: Curves) -> None:
@@ -85,10 +100,10 @@ def _phases(labels: dict[str, str], axes: Axes, curves: Curves) -> None:
 
 
 def _loss(axes: Axes, curves: Curves) -> None:
-    draw_line(axes, curves.columns["step"], curves.columns["loss"], _BLUE, "training")
+    _draw_line(axes, curves.columns["step"], curves.columns["loss"], _BLUE, "training")
     # With rewards, eval_loss is minus eval_reward, and would flatten a loss that stays near zero.
     if curves.has("eval_loss") and not curves.has("eval_reward"):
-        draw_line(axes, curves.columns["step"], curves.columns["eval_loss"], _ORANGE, "evaluation")
+        _draw_line(axes, curves.columns["step"], curves.columns["eval_loss"], _ORANGE, "evaluation")
         _legend(axes)
 
 
@@ -110,7 +125,7 @@ def _learning_rate(axes: Axes, curves: Curves) -> None:
 
 def _throughput(axes: Axes, curves: Curves) -> None:
     if not curves.has("tokens_per_second"):
-        say_instead(axes, "Not measured")
+        _say_instead(axes, "Not measured")
         return
     timed = _timed_steps(axes, curves)
     right = _right_axis(axes)
@@ -119,7 +134,7 @@ def _throughput(axes: Axes, curves: Curves) -> None:
         (axes, "tokens_per_second", _BLUE, "tokens/s", 1.12),
         (right, "tflops", _ORANGE, "TFLOPS", 1.7),
     ):
-        draw_line(side, curves.columns["step"][timed], curves.columns[field][timed], colour, unit)
+        _draw_line(side, curves.columns["step"][timed], curves.columns[field][timed], colour, unit)
         side.set_ylabel(unit, color=colour)
         side.yaxis.set_major_formatter(lambda value, _: f"{value:,.12f}".rstrip("0").rstrip("."))
         _from_zero(side, room)
@@ -127,7 +142,7 @@ def _throughput(axes: Axes, curves: Curves) -> None:
 
 def _link(axes: Axes, curves: Curves) -> None:
     if not curves.has("h2d_gb_per_s"):
-        say_instead(axes, "Not measured: a run on the CPU has no link to a GPU")
+        _say_instead(axes, "Not measured: a run on the CPU has no link to a GPU")
         return
     timed = _timed_steps(axes, curves)
     right = _right_axis(axes)
@@ -136,30 +151,30 @@ def _link(axes: Axes, curves: Curves) -> None:
         (axes, "d2h_gb_per_s", _ORANGE, "from the GPU"),
         (right, "link_utilization", _GREEN, "utilisation"),
     ):
-        draw_line(side, curves.columns["step"][timed], curves.columns[field][timed], colour, label)
+        _draw_line(side, curves.columns["step"][timed], curves.columns[field][timed], colour, label)
     for line in right.lines:
         line.set_linestyle("--")  # near 100% it lies on the busier direction's line
     axes.set_ylabel("GB/s")
     _from_zero(axes, 1.25)
     right.set_ylabel("utilisation of the busier direction", color=_GREEN)
-    right.set_ylim(0, 1.2)
-    right.set_yticks(np.linspace(0, 1, 6))
-    right.yaxis.set_major_formatter(PercentFormatter(1))
+    _as_percentages(right, 0)
     _legend(right, axes)
 
 
 def _waits(axes: Axes, curves: Curves) -> None:
-    if not (curves.wait_seconds and curves.has("seconds")):
-        say_instead(axes, "Not measured")
+    waits = {field: np.nan_to_num(column) for field, column in curves.columns.items() if field.startswith(WAITS)}
+    if not (waits and curves.has("seconds")):
+        _say_instead(axes, "Not measured")
         return
     timed = _timed_steps(axes, curves)
     steps = curves.columns["step"][timed]
     seconds = curves.columns["seconds"][timed]
     edges = np.append(steps[:: stretch(len(steps))], steps[-1] + 1) - 0.5
     below = np.zeros(len(edges) - 1)
-    for cause, waited in curves.wait_seconds.items():
-        above = below + _shares(means(waited[timed]), means(seconds))
-        overall = _shares(np.nansum(waited[timed]), np.nansum(seconds))
+    for field, waited in waits.items():
+        cause = field.removeprefix(WAITS)
+        above = below + _shares(_means(waited[timed]), _means(seconds))
+        overall = _shares(waited[timed].sum(), np.nansum(seconds))
         axes.stairs(above, edges, baseline=below, fill=True, alpha=0.85, label=f"{drawable(cause)} {overall:.1%}")
         below = above
     axes.set_ylabel("share of the time")
@@ -174,7 +189,7 @@ def _shares(parts: ArrayLike, wholes: ArrayLike) -> Column:
 
 
 def _timed_steps(axes: Axes, curves: Curves) -> slice:
-    """Leaves out a first step that went on compiling, and says so."""
+    """The steps whose times are drawn. A first step that went on compiling is left out, and the panel says so."""
     seconds = curves.columns["seconds"]
     if len(seconds) < 2 or not seconds[0] > _SLOW_START * np.median(seconds[1:]):
         return slice(None)
@@ -188,6 +203,12 @@ def _right_axis(axes: Axes) -> Axes:
     right.grid(False)
     right.spines.right.set_visible(True)
     return right
+
+
+def _as_percentages(axes: Axes, lowest: float) -> None:
+    axes.set_ylim(lowest, 1.2)
+    axes.set_yticks(np.linspace(0, 1, 6))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _from_zero(axes: Axes, room: float) -> None:
@@ -205,28 +226,28 @@ def stretch(count: int) -> int:
     return max(1, -(-count // _MOST_POINTS))
 
 
-def means(values: Column) -> Column:
+def _means(values: Column) -> Column:
     starts = np.arange(0, len(values), stretch(len(values)))
     return np.asarray(np.add.reduceat(values, starts) / np.diff(starts, append=len(values)))
 
 
-def draw_line(axes: Axes, steps: Column, values: Column, colour: str, label: str) -> None:
-    """A long series becomes its means, in a band from least to greatest so that no spike is lost."""
+def _draw_line(axes: Axes, steps: Column, values: Column, colour: str, label: str) -> None:
+    """Draws a series. A long one becomes its means, in a band from least to greatest so that no spike is lost."""
     known = ~np.isnan(values)
     if not known.any():
         return
     steps = steps[known]
     values = values[known]
     dots = "o" if len(steps) <= _MOST_DOTS else ""
-    axes.plot(means(steps), means(values), color=colour, label=label, marker=dots, markersize=4, linewidth=1.5)
+    axes.plot(_means(steps), _means(values), color=colour, label=label, marker=dots, markersize=4, linewidth=1.5)
     if (length := stretch(len(steps))) > 1:
         starts = np.arange(0, len(steps), length)
         least = np.minimum.reduceat(values, starts)
         greatest = np.maximum.reduceat(values, starts)
-        axes.fill_between(means(steps), least, greatest, color=colour, alpha=0.25, linewidth=0.7)
+        axes.fill_between(_means(steps), least, greatest, color=colour, alpha=0.25, linewidth=0.7)
 
 
-def say_instead(axes: Axes, text: str) -> None:
+def _say_instead(axes: Axes, text: str) -> None:
     axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", va="center", color="dimgray")
     axes.set_yticks([])
     axes.grid(False)
@@ -235,6 +256,5 @@ def say_instead(axes: Axes, text: str) -> None:
 def drawable(text: str) -> str:
     """Spells out the characters that the font lacks, which would all look alike."""
     glyphs = get_font(findfont(FontProperties())).get_charmap()
-    return "".join(
-        each if ord(each) in glyphs else each.encode("unicode_escape").decode() for each in single_line(text)
-    )
+    characters = single_line(text)
+    return "".join(char if ord(char) in glyphs else char.encode("unicode_escape").decode() for char in characters)

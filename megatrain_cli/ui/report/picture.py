@@ -14,11 +14,11 @@ from megatrain_cli.checkpoint.io.writing import write_small_file
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.quantities import counted
 from megatrain_cli.run_folder.curve_files import REPORT, REPORT_MARK
-from megatrain_cli.ui.drawing import pen_for
+from megatrain_cli.ui.drawing import shortened
 from megatrain_cli.ui.figures import format_duration
 from megatrain_cli.ui.report.curves import Curves, read_curves
-from megatrain_cli.ui.report.panels import drawable, panels_for, stretch
-from megatrain_cli.ui.results import format_headline
+from megatrain_cli.ui.report.panels import drawable, headline_of, panels_for, stretch
+from megatrain_cli.ui.results import format_metric
 
 _COLUMNS = 3
 _PANEL_INCHES = (5.4, 3.7)
@@ -59,7 +59,7 @@ def draw_report(name: str, curves: Curves) -> Figure:
     rows = -(-len(panels) // _COLUMNS)
     figure = Figure(figsize=(_COLUMNS * _PANEL_INCHES[0], rows * _PANEL_INCHES[1] + 0.8))
     figure.set_layout_engine("constrained", h_pad=0.1, w_pad=0.12)
-    shown = pen_for("utf-8").shortened(drawable(name), _NAME_WIDTH)
+    shown = shortened(drawable(name), _NAME_WIDTH)
     figure.suptitle(f"{shown}\n{_describe(curves)}", fontsize="x-large", linespacing=1.5)
     first = curves.columns["step"].min()
     last = curves.columns["step"].max()
@@ -83,5 +83,5 @@ def _describe(curves: Curves) -> str:
         parts.append(counted(int(np.nansum(columns["tokens"])), "token"))
     if curves.has("seconds"):
         parts.append(format_duration(np.nansum(columns["seconds"])))
-    lead = "reward" if curves.has("reward") else "loss"
-    return " · ".join([*parts, f"last {lead} {format_headline(lead, columns[lead][-1])}"])
+    lead = headline_of(curves)
+    return " · ".join([*parts, f"last {lead} {format_metric(lead, columns[lead][-1])}"])
