@@ -150,6 +150,10 @@ class ModelLayout:
     def ends(self) -> tuple[Unit, ...]:
         return (self.embedding,) if self.tied else (self.embedding, self.head)
 
+    @property
+    def head_size(self) -> int:
+        return self.widths.query // self.attention_heads
+
     # The planner asks for the rest thousands of times.
 
     @cached_property
