@@ -2,21 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.gather_blocks import Floats, gather_blocks
+from megatrain_cli.checkpoint.reader import FULL_STATE
 from megatrain_cli.checkpoint.source_weights import SourceWeights
-from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Array, Bytes, Tensor, dtype_for
+from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Array, Bytes, Tensor, as_floats, dtype_for
 from megatrain_cli.checkpoint.writer import checkpoint_bytes_of
 from megatrain_cli.core.layout import ModelLayout, TensorLayout, Unit
+from megatrain_cli.core.state_format import DEFAULT_FORMAT, Plane, StateFormat
 from megatrain_cli.core.weight_map import BlockMapping, Shape, WeightMap
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.state.unit_state import UnitState, Values
+from megatrain_cli.state.unit_state import UnitState
+from megatrain_cli.state.values import Values
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class _Stored:
 
     dtypes: dict[str, str]  # under each name that the source had for it
     shape: Shape
-    block_mappings: list[BlockMapping]
+    blocks: list[BlockMapping]
     trained: bool  # in any part
     is_buffer: bool
 
@@ -34,7 +38,22 @@ class _Stored:
         return math.prod(self.shape)
 
     def dtypes_for(self, wanted: str | None) -> dict[str, str]:
-        return {name: dtype_for(own, wanted, self.is_buffer) for name, own in self.dtypes.items()}
+        return {name: dtype_for(stored, wanted, self.is_buffer) for name, stored in self.dtypes.items()}
+
+    def tensors(
+        self, state: UnitState, dtype: str | None, moments: Sequence[Values], wait: Callable[[], None]
+    ) -> list[Tensor]:
+        """One for each name, all reading the same live state."""
+        held = {tensor.names[0]: tensor for tensor in state.unit.tensors}
+
+        def live(floats: Callable[[TensorLayout, int, int], NDArray[np.float32]]) -> Array:
+            parts = ((block.shape, block.stored, block.held) for block in self.blocks)
+            values = gather_blocks(parts, lambda name: partial(floats, held[name]))
+            return Array("F32", self.shape, 4 * self.size, "", partial(_read, values, wait))
+
+        weights = live(partial(_weights, state))
+        arrays = tuple(live(partial(_moment, moment)) for moment in moments) if self.trained else ()
+        return [Tensor(name, exported, weights, arrays) for name, exported in self.dtypes_for(dtype).items()]
 
 
 @dataclass(frozen=True)
@@ -47,94 +66,94 @@ class ExportIndex:
     @staticmethod
     def of(source: SourceWeights) -> "ExportIndex":
         forms = {name: (tensor.dtype, tensor.array.shape) for name, tensor in source.used.items()}
-        return ExportIndex(_by_unit(source.layout, source.weight_map, forms), source.unused)
+        stored = {unit: _stored_in(unit, source.weight_map, forms) for unit in source.layout.units}
+        return ExportIndex(stored, source.unused)
 
     @staticmethod
     def of_new_model(layout: ModelLayout, shapes: dict[str, Shape], weight_map: WeightMap, dtype: str) -> "ExportIndex":
         buffers = weight_map.stored_buffers()
         forms = {name: ("F32" if name in buffers else dtype, shape) for name, shape in shapes.items()}
-        return ExportIndex(_by_unit(layout, weight_map, forms), [])
+        return ExportIndex({unit: _stored_in(unit, weight_map, forms) for unit in layout.units}, [])
 
     def in_memory(self) -> "ExportIndex":
-        """So that the source's files may go during the run."""
+        """Reads the unused tensors into RAM, so that the source's files may go during the run."""
         return ExportIndex(self.stored, [replace(tensor, array=tensor.array.in_memory()) for tensor in self.unused])
 
     def unused_bytes(self) -> int:
         return sum(tensor.byte_count for tensor in self.unused)
 
     def export_bytes(self, dtype: str | None) -> int:
-        sizes = (entry.size * FLOAT_BYTES[own] for entry in self._all() for own in entry.dtypes_for(dtype).values())
+        sizes = (entry.size * FLOAT_BYTES[each] for entry in self._all() for each in entry.dtypes_for(dtype).values())
         return sum(sizes) + self.unused_bytes()
 
-    def checkpoint_bytes(self) -> int:
-        held = sum(checkpoint_bytes_of(4 * entry.size) * (3 if entry.trained else 1) for entry in self._all())
-        return held + sum(checkpoint_bytes_of(tensor.byte_count) for tensor in self.unused)
+    def checkpoint_bytes(self, state_format: StateFormat = DEFAULT_FORMAT) -> int:
+        """About what a checkpoint takes. Its weights are in fp32, whatever the format."""
+        sizes = [FLOAT_BYTES["F32"] * entry.size for entry in self._all()]
+        trained = [entry for entry in self._all() if entry.trained]
+        sizes += [plane.byte_count(entry.size) for entry in trained for plane in state_format.moments]
+        sizes += [tensor.byte_count for tensor in self.unused]
+        return sum(map(checkpoint_bytes_of, sizes))
 
-    def tensors_of(
-        self, state: UnitState, dtype: str | None = None, before_reading: Callable[[], None] = lambda: None
-    ) -> tuple[list[Tensor], dict[Array, tuple[Array, Array]]]:
-        """A unit's tensors, which read from the state as it then is, and the moments of those that are trained."""
-        held = {tensor.names[0]: tensor for tensor in state.unit.tensors}
+    def tensors_of(self, state: UnitState, dtype: str | None = None) -> list[Tensor]:
+        """A unit's tensors for an export. They read from the state as it then is."""
+        return [tensor for entry in self.stored[state.unit] for tensor in entry.tensors(state, dtype, (), lambda: None)]
 
-        def live(entry: _Stored, floats: Callable[[TensorLayout, int, int], NDArray[np.float32]]) -> Array:
-            parts = (
-                (block_mapping.shape, block_mapping.stored, block_mapping.held)
-                for block_mapping in entry.block_mappings
-            )
-            values = gather_blocks(parts, lambda name: partial(floats, held[name]))
-            return Array("F32", entry.shape, 4 * entry.size, "", partial(_read, values, before_reading))
-
-        tensors = []
-        moments = {}
-        for entry in self.stored[state.unit]:
-            array = live(entry, partial(_weights, state))
-            tensors += [Tensor(name, own, array) for name, own in entry.dtypes_for(dtype).items()]
-            if entry.trained:
-                moments[array] = (
-                    live(entry, partial(_moment, state.first_moment)),
-                    live(entry, partial(_moment, state.second_moment)),
-                )
-        return tensors, moments
+    def saved_tensors(self, state: UnitState, wait: Callable[[], None]) -> list[Tensor]:
+        """A unit's tensors for a checkpoint, with their moments. Each read first calls `wait`."""
+        is_full = state.state_format.name == FULL_STATE
+        moments = list(state.moments.values()) if is_full else []
+        tensors = [tensor for entry in self.stored[state.unit] for tensor in entry.tensors(state, None, moments, wait)]
+        return tensors if is_full else tensors + _saved_planes(state, wait)
 
     def _all(self) -> list[_Stored]:
         return [entry for entries in self.stored.values() for entry in entries]
 
 
-def _by_unit(
-    layout: ModelLayout, weight_map: WeightMap, forms: dict[str, tuple[str, Shape]]
-) -> dict[Unit, list[_Stored]]:
-    stored: dict[Unit, list[_Stored]] = {}
-    for unit in layout.units:
-        block_mappings: dict[str, list[BlockMapping]] = defaultdict(list)
-        for block_mapping in (
-            block_mapping
-            for tensor in unit.tensors
-            for copy in weight_map.copies[tensor.names[0]]
-            for block_mapping in copy
-        ):
-            block_mappings[block_mapping.stored.name].append(block_mapping)
-        trained = {tensor.names[0] for tensor in unit.tensors if tensor.trained}
-        entries: dict[object, _Stored] = {}
-        for name, own in block_mappings.items():
-            dtype, shape = forms[name]
-            if sum(math.prod(block_mapping.shape) for block_mapping in own) != math.prod(shape):
-                raise InputError(
-                    f"The tensor {name} holds weights of {unit.name} and of another part of the model. Load the model "
-                    "in transformers, and use what save_pretrained(save_original_format=False) writes."
-                )
-            held = {block_mapping.held.name for block_mapping in own}
-            entry = _Stored({}, shape, own, bool(held & trained), held <= weight_map.buffers)
-            # The same for each copy of a tied weight.
-            values = (
-                shape,
-                *(
-                    (block_mapping.shape, block_mapping.held, block_mapping.stored.offset, block_mapping.stored.strides)
-                    for block_mapping in own
-                ),
+def _stored_in(unit: Unit, weight_map: WeightMap, forms: dict[str, tuple[str, Shape]]) -> list[_Stored]:
+    """The stored tensors that a unit holds. `forms` has the dtype and the shape of each."""
+    by_name: dict[str, list[BlockMapping]] = defaultdict(list)
+    for block in weight_map.blocks_of(tensor.names[0] for tensor in unit.tensors):
+        by_name[block.stored.name].append(block)
+    trained = {tensor.names[0] for tensor in unit.trained_tensors}
+    entries: dict[object, _Stored] = {}
+    for name, blocks in by_name.items():
+        dtype, shape = forms[name]
+        if sum(math.prod(block.shape) for block in blocks) != math.prod(shape):
+            raise InputError(
+                f"The tensor {name} holds weights of {unit.name} and of another part of the model. Load the model "
+                "in transformers, and use what save_pretrained(save_original_format=False) writes."
             )
-            entries.setdefault(values, entry).dtypes[name] = dtype
-        stored[unit] = list(entries.values())
-    return stored
+        held = {block.held.name for block in blocks}
+        entry = _Stored({}, shape, blocks, bool(held & trained), held <= weight_map.buffers)
+        # The same for each copy of a tied weight.
+        key = (shape, *((block.shape, block.held, block.stored.offset, block.stored.strides) for block in blocks))
+        entries.setdefault(key, entry).dtypes[name] = dtype
+    return list(entries.values())
+
+
+def _saved_planes(state: UnitState, wait: Callable[[], None]) -> list[Tensor]:
+    """The moments as the state holds them, by the module's names: a group would not survive fusing or transposing."""
+
+    def read(tensor: TensorLayout, plane: Plane, start: int, stop: int) -> Bytes:
+        wait()
+        values = state.moments[plane]
+        first = tensor.offset // plane.group
+        content = values[first + start // values.dtype.itemsize : first + stop // values.dtype.itemsize].view(np.uint8)
+        if plane.dtype in FLOAT_BYTES:
+            _finite(tensor, as_floats(content, plane.dtype))
+        return content
+
+    tensors = []
+    for tensor, plane in product(state.unit.trained_tensors, state.moments):
+        name, shape = saved_as(tensor, plane)
+        array = Array(plane.dtype, shape, plane.byte_count(tensor.size), "", partial(read, tensor, plane))
+        tensors.append(Tensor(name, plane.dtype, array, is_plane=True))
+    return tensors
+
+
+def saved_as(tensor: TensorLayout, plane: Plane) -> tuple[str, Shape]:
+    """The name and the shape of a tensor's part of a plane, in a checkpoint."""
+    return f"{tensor.names[0]}:{plane.name}", tensor.shape if plane.group == 1 else (plane.length(tensor.size),)
 
 
 def _weights(state: UnitState, tensor: TensorLayout, start: int, stop: int) -> NDArray[np.float32]:
@@ -153,6 +172,6 @@ def _finite(tensor: TensorLayout, values: NDArray[np.float32]) -> NDArray[np.flo
     return values
 
 
-def _read(values: Floats, before_reading: Callable[[], None], start: int, stop: int) -> Bytes:
-    before_reading()
+def _read(values: Floats, wait: Callable[[], None], start: int, stop: int) -> Bytes:
+    wait()
     return values(start // 4, stop // 4).view(np.uint8)

@@ -23,6 +23,8 @@ class _Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class _Block:
+    """A strided block of the tensor, and where its source has it."""
+
     read: Floats
     start: int
     source_start: int
@@ -38,8 +40,8 @@ class _Block:
 
     def narrow(self, index: int, first: int, last: int) -> "_Block":
         axis = self.axes[index]
-        kept = [axis._replace(length=last - first)] * (last - first > 1)
-        axes = (*self.axes[:index], *kept, *self.axes[index + 1 :])
+        narrowed = [axis._replace(length=last - first)] if last - first > 1 else []
+        axes = (*self.axes[:index], *narrowed, *self.axes[index + 1 :])
         return _Block(self.read, self.start + first * axis.stride, self.source_start + first * axis.source_stride, axes)
 
     def within(self, start: int, stop: int) -> Iterator["_Block"]:
@@ -59,7 +61,7 @@ class _Block:
                 yield from self.narrow(0, index, index + 1).within(start, stop)
 
     def copy_to(self, values: NDArray[np.float32], start: int) -> None:
-        """`values` begins at `start` of the tensor."""
+        """Copies the block into `values`, which begins at `start` of the tensor."""
         if self.source_span > 2 * tensors.PIECE_SIZE:  # a few rows of a transposed matrix lie all over its source
             index = max(range(len(self.axes)), key=lambda index: self.axes[index].source_stride)
             length = self.axes[index].length
@@ -73,7 +75,7 @@ class _Block:
 
 
 def gather_blocks(parts: Iterable[tuple[Shape, Window, Window]], source: Callable[[str], Floats]) -> Floats:
-    """Each part is a block's shape, its place in this tensor, and its place in a source. Together they fill it."""
+    """A reader of the tensor that these parts fill. Each is a shape, its place in the tensor, and that in a source."""
     blocks = [
         _Block(source(origin.name), place.offset, origin.offset, _simplest(shape, place, origin))
         for shape, place, origin in parts
@@ -96,7 +98,7 @@ def gather_blocks(parts: Iterable[tuple[Shape, Window, Window]], source: Callabl
 
 
 def _simplest(shape: Shape, place: Window, origin: Window) -> tuple[_Axis, ...]:
-    """Axes that follow on in both tensors become one."""
+    """Merges the axes that follow on in both tensors."""
     axes: list[_Axis] = []
     for axis in sorted(map(_Axis, shape, place.strides, origin.strides), key=lambda axis: -axis.stride):
         if axis.length == 1:

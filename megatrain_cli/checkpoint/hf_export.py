@@ -24,6 +24,8 @@ _PIECE_BYTES = 2**22
 
 @dataclass(frozen=True)
 class Shard:
+    """A file that has been written."""
+
     tensor_bytes: dict[str, int]
     checksum: str  # of the file
 
@@ -38,7 +40,7 @@ def write_model(
     advance: Callable[[int], None],
     max_shard_bytes: int | None = None,
 ) -> None:
-    """A tensor larger than a shard gets one to itself. `advance` is told of the tensors' bytes as they are written."""
+    """Writes the whole folder. `advance` is told of the tensors' bytes as they are written."""
     shards = cut_into_shards(tensors, max_shard_bytes)
     write_index(folder, write_shards(folder, shards, 0, len(shards), advance), files)
 
@@ -46,7 +48,7 @@ def write_model(
 def write_shards(
     folder: Path, shards: list[list[Tensor]], before: int, total: int, advance: Callable[[int], None]
 ) -> Listing:
-    """Other writers have `before` shards that come ahead of these."""
+    """Writes some of the `total` shards. Other writers have `before` that come ahead of these."""
     listing: Listing = {}
     for number, shard in enumerate(shards, start=before + 1):
         name = SAFETENSORS if total == 1 else f"model-{number:05d}-of-{total:05d}.safetensors"
@@ -76,7 +78,7 @@ def write_index(folder: Path, listing: Listing, files: dict[str, bytes]) -> dict
 
 
 def _write_shard(path: Path, tensors: list[Tensor], advance: Callable[[int], None]) -> str:
-    """Returns the file's checksum."""
+    """Writes one file, and returns its checksum."""
     # Widest values first, so that every tensor is aligned for readers that map the file.
     tensors = sorted(tensors, key=lambda tensor: -tensor.byte_count // max(1, math.prod(tensor.array.shape)))
     header = encode_header(tensors)
@@ -94,6 +96,7 @@ def _write_shard(path: Path, tensors: list[Tensor], advance: Callable[[int], Non
 
 
 def cut_into_shards(tensors: Sequence[Tensor], limit: int | None = None) -> list[list[Tensor]]:
+    """Groups the tensors into files of at most `limit` bytes. A larger tensor gets a file to itself."""
     shards: list[list[Tensor]] = []
     room = 0
     for tensor in tensors:

@@ -1,65 +1,65 @@
-"""Gives a store its state, a small piece at a time on every core."""
+"""Fills the model's state, a small piece at a time on every core."""
 
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from megatrain_cli.checkpoint.export_index import saved_as
 from megatrain_cli.checkpoint.gather_blocks import Floats
 from megatrain_cli.checkpoint.io.writing import in_order
-from megatrain_cli.checkpoint.reader import Checkpoint
+from megatrain_cli.checkpoint.reader import FULL_STATE, Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights
-from megatrain_cli.checkpoint.tensors import spans
+from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, spans
 from megatrain_cli.core.layout import TensorLayout
+from megatrain_cli.core.state_format import Plane, span_in_groups
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Report, counter
-from megatrain_cli.state.unit_state import ModelState
+from megatrain_cli.state.unit_state import ModelState, UnitState
 from megatrain_cli.system.host import usable_cores
 
 _Result = TypeVar("_Result")
 
 
-def fill_from_files(store: ModelState | None, source: SourceWeights, report: Report) -> str:
-    """Returns a fingerprint of the weights' values, whatever files they are in. With no store, does only that."""
-    states = {tensor: state for state in (store or {}).values() for tensor in state.unit.tensors}
+def fill_from_files(model_state: ModelState | None, source: SourceWeights, report: Report) -> str:
+    """Loads the weights, if there is a state, and returns a fingerprint of their values, whatever files hold them."""
+    states = _by_tensor(model_state or {})
     values = {tensor: source.values(tensor) for unit in source.layout.units for tensor in unit.tensors}
 
     def load(tensor: TensorLayout, start: int, stop: int) -> bytes:
         weights = values[tensor](start, stop)
         # A buffer may well be infinite, as a bound that is not in use.
-        if not np.isfinite(weights).all() and (
-            tensor.names[0] not in source.weight_map.buffers or np.isnan(weights).any()
-        ):
+        is_buffer = tensor.names[0] in source.weight_map.buffers
+        if not np.isfinite(weights).all() and (not is_buffer or np.isnan(weights).any()):
             raise _not_finite(source, tensor)
         if states:
             states[tensor].write(tensor.offset + start, weights)
         return xxhash.xxh3_64_digest(weights.data)
 
     by_name = sorted(values, key=lambda tensor: tensor.names[0])
-    digests = _each_piece(by_name, load, "Loading weights" if store else "Comparing weights", report)
+    digests = _each_piece(by_name, load, "Loading weights" if model_state else "Comparing weights", report)
     return xxhash.xxh3_128_hexdigest(b"".join(digests))
 
 
 def _not_finite(source: SourceWeights, tensor: TensorLayout) -> InputError:
+    blocks = source.weight_map.copies[tensor.names[0]][0]
     stored = next(
         stored
-        for stored in (
-            source.used[block_mapping.stored.name] for block_mapping in source.weight_map.copies[tensor.names[0]][0]
-        )
+        for stored in (source.used[block.stored.name] for block in blocks)
         for span in spans(math.prod(stored.array.shape))
         if not np.isfinite(stored.array.read_floats(*span)).all()
     )
     return InputError(f"{stored.array.origin}: {stored.name} holds NaN or infinite values. Use a sound copy.")
 
 
-def fill_some_from_files(store: ModelState, source: SourceWeights) -> None:
-    """Only the units that this store has, and with no checks: those are for whoever loads the whole."""
-    states = {tensor: state for state in store.values() for tensor in state.unit.tensors}
+def fill_some_from_files(model_state: ModelState, source: SourceWeights) -> None:
+    """Loads only the units that this state has, with no checks: those are for whoever loads the whole."""
+    states = _by_tensor(model_state)
     values = {tensor: source.values(tensor) for tensor in states}
 
     def load(tensor: TensorLayout, start: int, stop: int) -> None:
@@ -69,10 +69,10 @@ def fill_some_from_files(store: ModelState, source: SourceWeights) -> None:
 
 
 def fill_randomly(
-    store: ModelState, deviation: float, seed: int, given: dict[str, NDArray[np.float32]], report: Report
+    model_state: ModelState, deviation: float, seed: int, given: dict[str, NDArray[np.float32]], report: Report
 ) -> None:
-    """Normal matrices, zero biases and unit scales, but for what is `given`. The number of cores changes nothing."""
-    states = {tensor: state for state in store.values() for tensor in state.unit.tensors}
+    """Draws normal matrices, zero biases and unit scales, but for what is `given`. The core count changes nothing."""
+    states = _by_tensor(model_state)
 
     def draw(tensor: TensorLayout, start: int, stop: int) -> None:
         name = tensor.names[0]
@@ -88,33 +88,65 @@ def fill_randomly(
     _each_piece(states, draw, "Drawing weights", report)
 
 
-def fill_from_checkpoint(store: ModelState, checkpoint: Checkpoint, source: SourceWeights, report: Report) -> None:
-    """`source` is the checkpoint's own tensors, matched to the model."""
-    states = {tensor: state for state in store.values() for tensor in state.unit.tensors}
-
-    def moment(which: int, name: str) -> Floats:
-        if name not in checkpoint.moments:
-            raise InputError(
-                f"{checkpoint.folder} has no moments for {name}, which was frozen then. Restore model.freeze, or use "
-                "--restart."
-            )
-        return checkpoint.moments[name][which].read_floats
-
+def fill_from_checkpoint(
+    model_state: ModelState, checkpoint: Checkpoint, source: SourceWeights, report: Report
+) -> None:
+    """Restores the weights and the moments. `source` is the checkpoint's own tensors, matched to the model."""
+    if others := {state.state_format.name for state in model_state.values()} - {checkpoint.state_format}:
+        raise InputError(
+            f"{checkpoint.folder} holds {checkpoint.state_format} optimizer state, and this run keeps {others.pop()} "
+            "state. Resume it as it was started, or use --restart."
+        )
+    states = _by_tensor(model_state)
     values = {tensor: source.values(tensor) for tensor in states}
-    moments = {
-        tensor: [source.values(tensor, partial(moment, which)) for which in (0, 1)]
-        for tensor in states
-        if tensor.trained and states[tensor].has_moments
-    }
+    moments = {tensor: _saved_moments(checkpoint, source, tensor, state) for tensor, state in states.items()}
 
     def load(tensor: TensorLayout, start: int, stop: int) -> None:
         state = states[tensor]
         state.write(tensor.offset + start, values[tensor](start, stop))
-        if tensor in moments:
-            for held, saved in zip((state.first_moment, state.second_moment), moments[tensor], strict=True):
-                held[tensor.offset + start : tensor.offset + stop] = saved(start, stop)
+        for plane, read in moments[tensor].items():
+            saved = span_in_groups(slice(start, stop), plane.group)
+            held = span_in_groups(slice(tensor.offset + start, tensor.offset + stop), plane.group)
+            state.moments[plane][held] = read(saved.start, saved.stop)
 
-    _each_piece(states, load, f"Loading {checkpoint.folder.name}", report, with_moments=True)
+    def moment_bytes(tensor: TensorLayout, size: int) -> int:
+        return sum(plane.byte_count(size) for plane in moments[tensor])
+
+    _each_piece(states, load, f"Loading {checkpoint.folder.name}", report, moment_bytes)
+
+
+def _saved_moments(
+    checkpoint: Checkpoint, source: SourceWeights, tensor: TensorLayout, state: UnitState
+) -> dict[Plane, Callable[[int, int], NDArray[Any]]]:
+    """A reader of each of the tensor's planes of moments that this machine keeps."""
+
+    def missing(name: str) -> InputError:
+        return InputError(
+            f"{checkpoint.folder} has no moments for {name}, which was frozen then. Restore model.freeze, or use "
+            "--restart."
+        )
+
+    def stored_moment(index: int, name: str) -> Floats:
+        if name not in checkpoint.moments:
+            raise missing(name)
+        return checkpoint.moments[name][index].read_floats
+
+    def reader(index: int, plane: Plane) -> Callable[[int, int], NDArray[Any]]:
+        if checkpoint.state_format == FULL_STATE:
+            return source.values(tensor, partial(stored_moment, index))
+        name, shape = saved_as(tensor, plane)
+        if (array := checkpoint.planes.get(name)) is None:
+            raise missing(tensor.names[0])
+        if (array.dtype, array.shape) != (plane.dtype, shape):
+            raise InputError(f"{checkpoint.folder} has {name} in another dtype or shape. Use --restart.")
+        dtype = state.moments[plane].dtype
+        return lambda start, stop: array.read(start * dtype.itemsize, stop * dtype.itemsize).view(dtype)
+
+    return {plane: reader(index, plane) for index, plane in enumerate(state.moments) if tensor.trained}
+
+
+def _by_tensor(model_state: ModelState) -> dict[TensorLayout, UnitState]:
+    return {tensor: state for state in model_state.values() for tensor in state.unit.tensors}
 
 
 def _each_piece(
@@ -122,11 +154,11 @@ def _each_piece(
     work: Callable[[TensorLayout, int, int], _Result],
     task: str,
     report: Report,
-    *,
-    with_moments: bool = False,
+    moment_bytes: Callable[[TensorLayout, int], int] = lambda tensor, size: 0,
 ) -> list[_Result]:
+    """Runs `work` on each span of each tensor. The progress counts the bytes of fp32 weights, and of any moments."""
     pieces = [(tensor, *span) for tensor in tensors for span in spans(tensor.size)]
-    sizes = [(12 if with_moments and tensor.trained else 4) * (stop - start) for tensor, start, stop in pieces]
+    sizes = [FLOAT_BYTES["F32"] * (stop - start) + moment_bytes(tensor, stop - start) for tensor, start, stop in pieces]
     advance = counter(report, task, sum(sizes))
     results = []
     with in_order((partial(work, *piece) for piece in pieces), min(usable_cores(), 32)) as outcomes:

@@ -32,7 +32,7 @@ def read_pickle(path: Path) -> list[Tensor]:
             f"{path} is damaged, or holds objects other than tensors, whose loading could run code. "
             "Use a copy of the model in safetensors."
         ) from error
-    except Exception as error:  # a damaged archive fails in many ways
+    except Exception as error:  # a damaged file fails in many ways
         raise DamagedError(f"{path} is cut short or damaged") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no named tensors. Save the model with save_pretrained.")
@@ -45,4 +45,5 @@ def _wrap(path: Path, name: object, value: object) -> Tensor:
         raise InputError(f"{path}: {name} is not a plain tensor. Save the unquantised model with save_pretrained.")
     content = value.detach().contiguous().view(-1).view(torch.uint8).numpy()
     dtype = _DTYPES[value.dtype]
-    return Tensor(name, dtype, Array(dtype, tuple(value.shape), len(content), str(path), lambda a, b: content[a:b]))
+    array = Array(dtype, tuple(value.shape), len(content), str(path), lambda start, stop: content[start:stop])
+    return Tensor(name, dtype, array)

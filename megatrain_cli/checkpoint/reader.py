@@ -2,11 +2,11 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import xxhash
@@ -20,17 +20,50 @@ from megatrain_cli.hardware.direct_io import padded
 MANIFEST = "megatrain.json"
 FORMAT_VERSION = 1
 BLOCK_BYTES = 2**22
+# The state format whose moments have the source's names and shapes. A manifest that names no format has this one.
+FULL_STATE = "full"
 
 _Reader = Callable[[Path, int, int, int], Bytes]
 
 
+class ArrayEntry(TypedDict):
+    file: str
+    offset: int
+    bytes: int
+    dtype: str
+    shape: Sequence[int]
+    checksums: list[str]  # one for each block
+
+
+class TensorEntry(TypedDict):
+    dtype: str
+    array: int  # a place in the manifest's `arrays`
+    moments: NotRequired[list[int]]
+
+
+class Manifest(TypedDict):
+    format: str
+    format_version: int
+    training: NotRequired[dict[str, Any]]
+    files: dict[str, str]  # their checksums
+    data_files: dict[str, int]  # their sizes
+    tensors: dict[str, TensorEntry]
+    arrays: list[ArrayEntry]
+    state_format: NotRequired[str]
+    planes: NotRequired[dict[str, int]]  # the arrays of the moments, where the format is named
+
+
 @dataclass(frozen=True)
 class Checkpoint:
+    """An open checkpoint, or a store, which has no moments and no `training`."""
+
     folder: Path
     tensors: list[Tensor]
-    moments: dict[str, tuple[Array, Array]]  # by tensor name; none in a store
     files: dict[str, bytes]
-    training: dict[str, Any] | None  # None in a store
+    training: dict[str, Any] | None
+    state_format: str
+    moments: dict[str, tuple[Array, ...]]  # of full state, by the tensor's name
+    planes: dict[str, Array]  # of any other
 
     @property
     def precision(self) -> str | None:
@@ -61,8 +94,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     """Checks the manifest, the small files and every file's size. Arrays are checked as they are read."""
     path = folder / MANIFEST
     try:
-        manifest = _read_manifest(path)
-        return _from_manifest(folder, manifest)
+        return _from_manifest(folder, _read_manifest(path))
     except FileNotFoundError as error:
         raise _damaged(Path(error.filename), "is missing") from error
     except OSError as error:
@@ -71,24 +103,23 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         raise _damaged(path, "is not a valid manifest") from error
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def _read_manifest(path: Path) -> Manifest:
     content = path.read_bytes()
-    manifest: dict[str, Any] = json.loads(content)
-    first_line, _, rest = content.partition(b"\n")
-    sound = content == seal(rest) + rest
+    manifest: Manifest = json.loads(content)
     version = manifest["format_version"]
-    # Where the first line has the form of a checksum, it decides whether the version can be believed.
-    if version > FORMAT_VERSION and (sound or len(first_line) + 1 != len(seal(rest))):
+    rest = content.partition(b"\n")[2]
+    if content != seal(rest) + rest:
+        claim = "" if version == FORMAT_VERSION else f", and gives format version {version}"
+        raise _damaged(path, f"does not match its checksum{claim}")
+    if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, and megatrain {__version__} knows versions up to {FORMAT_VERSION}. "
             "Upgrade megatrain."
         )
-    if not sound:
-        raise _damaged(path, "does not match its checksum" + f", and gives format version {version}" * (version != 1))
     return manifest
 
 
-def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Checkpoint:
+def _from_manifest(folder: Path, manifest: Manifest) -> Checkpoint:
     files = {name: _inside(folder, name).read_bytes() for name in manifest["files"]}
     for name, content in files.items():
         if checksum(content) != manifest["files"][name]:
@@ -99,13 +130,16 @@ def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Checkpoint:
     # A bad sector under a mapping kills the process. A checkpoint is read, so that the fault can be named.
     read = read_file if "training" in manifest else map_file
     arrays = [_array(folder, entry, manifest["data_files"][entry["file"]], read) for entry in manifest["arrays"]]
-    entries = manifest["tensors"]
+    tensors = manifest["tensors"]
+    moments = {name: entry["moments"] for name, entry in tensors.items() if "moments" in entry}
     return Checkpoint(
         folder,
-        [Tensor(name, entry["dtype"], arrays[entry["array"]]) for name, entry in entries.items()],
-        {name: (arrays[e["moments"][0]], arrays[e["moments"][1]]) for name, e in entries.items() if "moments" in e},
+        [Tensor(name, entry["dtype"], arrays[entry["array"]]) for name, entry in tensors.items()],
         files,
         manifest.get("training"),
+        manifest.get("state_format", FULL_STATE),
+        {name: tuple(arrays[index] for index in indices) for name, indices in moments.items()},
+        {name: arrays[index] for name, index in manifest.get("planes", {}).items()},
     )
 
 
@@ -115,7 +149,7 @@ def _inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def _array(folder: Path, entry: dict[str, Any], file_size: int, read: _Reader) -> Array:
+def _array(folder: Path, entry: ArrayEntry, file_size: int, read: _Reader) -> Array:
     dtype = entry["dtype"]
     shape = tuple(entry["shape"])
     size = entry["bytes"]
@@ -127,7 +161,7 @@ def _array(folder: Path, entry: dict[str, Any], file_size: int, read: _Reader) -
     return Array(dtype, shape, size, str(path), partial(_read_checked, read, path, entry))
 
 
-def _read_checked(read: _Reader, path: Path, entry: dict[str, Any], start: int, stop: int) -> Bytes:
+def _read_checked(read: _Reader, path: Path, entry: ArrayEntry, start: int, stop: int) -> Bytes:
     first = start // BLOCK_BYTES * BLOCK_BYTES
     last = min(-(-stop // BLOCK_BYTES) * BLOCK_BYTES, padded(entry["bytes"]))
     content = read(path, entry["offset"], first, last)

@@ -23,9 +23,8 @@ def read_safetensors(path: Path) -> list[Tensor]:
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         start, stop = entry["data_offsets"]
         read = partial(read_file, path, 8 + header_bytes + start)
-        tensors.append(
-            Tensor(name, entry["dtype"], Array(entry["dtype"], tuple(entry["shape"]), stop - start, str(path), read))
-        )
+        array = Array(entry["dtype"], tuple(entry["shape"]), stop - start, str(path), read)
+        tensors.append(Tensor(name, array.dtype, array))
     return tensors
 
 

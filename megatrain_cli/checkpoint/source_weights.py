@@ -21,13 +21,15 @@ _PICKLE = "pytorch_model.bin"
 
 @dataclass(frozen=True)
 class SourceWeights:
+    """A model's stored tensors, matched to its layout."""
+
     layout: ModelLayout
     weight_map: WeightMap
     used: dict[str, Tensor]
     unused: list[Tensor]
 
     def values(self, tensor: TensorLayout, source: Callable[[str], Floats] | None = None) -> Floats:
-        """As the module holds them. `source` stands in for the stored tensors, to give their moments."""
+        """A reader of the values as the module holds them. `source` replaces the stored tensors by their moments."""
         return _assembled(self.weight_map.copies[tensor.names[0]][0], source or self.stored_values)
 
     def stored_values(self, name: str) -> Floats:
@@ -39,7 +41,7 @@ def index_name(single_file: str) -> str:
 
 
 def open_tensors(folder: Path, fetch: Callable[[list[str]], None]) -> list[Tensor]:
-    """Reads no values. `fetch` brings the named files into the folder, where there is a hub to get them from."""
+    """Lists the tensors, and reads no values. `fetch` brings the named files from the hub, if there is one."""
     if is_checkpoint(folder):
         return open_checkpoint(folder).model_tensors()
     for single in (SAFETENSORS, _PICKLE):
@@ -95,10 +97,8 @@ def headers_of(tensors: list[Tensor]) -> dict[str, Header]:
 
 
 def match_weights(tensors: list[Tensor], layout: ModelLayout, weight_map: WeightMap) -> SourceWeights:
-    """Reads values only for a tied weight that is stored twice."""
-    names = {
-        block_mapping.stored.name for copies in weight_map.copies.values() for copy in copies for block_mapping in copy
-    }
+    """Sorts the tensors into used and unused. Reads values only for a tied weight that is stored twice."""
+    names = {block.stored.name for block in weight_map.blocks_of(weight_map.copies)}
     used = {tensor.name: tensor for tensor in tensors if tensor.name in names}
     unused = [tensor for tensor in tensors if tensor.name not in names and tensor.name not in weight_map.cut_off]
     for name, tensor in used.items():
@@ -115,10 +115,10 @@ def match_weights(tensors: list[Tensor], layout: ModelLayout, weight_map: Weight
 def _check_copies(source: SourceWeights, tensor: TensorLayout) -> None:
     first, *others = source.weight_map.copies[tensor.names[0]]
     for copy in others:
-        one, other = (source.used[block_mappings[0].stored.name] for block_mappings in (first, copy))
+        one, other = (source.used[blocks[0].stored.name] for blocks in (first, copy))
         if one.array is other.array:
             continue
-        ours, theirs = (_assembled(block_mappings, source.stored_values) for block_mappings in (first, copy))
+        ours, theirs = (_assembled(blocks, source.stored_values) for blocks in (first, copy))
         if not all(np.array_equal(ours(*span), theirs(*span), equal_nan=True) for span in spans(tensor.size)):
             fix = "Set tie_word_embeddings=false, in config.json or under model.overrides."
             raise InputError(
@@ -127,7 +127,5 @@ def _check_copies(source: SourceWeights, tensor: TensorLayout) -> None:
             )
 
 
-def _assembled(block_mappings: tuple[BlockMapping, ...], source: Callable[[str], Floats]) -> Floats:
-    return gather_blocks(
-        ((block_mapping.shape, block_mapping.held, block_mapping.stored) for block_mapping in block_mappings), source
-    )
+def _assembled(blocks: tuple[BlockMapping, ...], source: Callable[[str], Floats]) -> Floats:
+    return gather_blocks(((block.shape, block.held, block.stored) for block in blocks), source)

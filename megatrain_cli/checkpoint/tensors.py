@@ -31,6 +31,8 @@ class OverflowingError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Array:
+    """Values in a file or in the live state, which are read on demand."""
+
     dtype: str
     shape: tuple[int, ...]
     byte_count: int
@@ -39,10 +41,7 @@ class Array:
 
     def read_floats(self, start: int, stop: int) -> NDArray[np.float32]:
         width = FLOAT_BYTES[self.dtype]
-        content = self.read(start * width, stop * width)
-        if self.dtype == "BF16":
-            return np.left_shift(content.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-        return content.view(f"<f{width}").astype(np.float32, copy=False)
+        return as_floats(self.read(start * width, stop * width), self.dtype)
 
     def in_memory(self) -> "Array":
         content = self.read(0, self.byte_count).copy()
@@ -51,11 +50,13 @@ class Array:
 
 @dataclass(frozen=True)
 class Tensor:
-    """`dtype` is what the model calls for. The array may be wider: during training it is fp32."""
+    """A named array. `dtype` is what the model calls for. The array may be wider: during training it is fp32."""
 
     name: str
     dtype: str
     array: Array
+    moments: tuple[Array, ...] = ()  # to be written with it, in a checkpoint of full state
+    is_plane: bool = False  # it is no weight, but a moment of any other state format
 
     @property
     def byte_count(self) -> int:
@@ -78,20 +79,27 @@ class Tensor:
             halves = _to_bf16(values) if self.dtype == "BF16" else values.astype(np.float16).view(np.uint16)
         infinite = halves & 0x7FFF == (0x7F80 if self.dtype == "BF16" else 0x7C00)
         if np.isfinite(too_large := values[infinite]).any():
+            wider = "bf16 or fp32" if self.dtype == "F16" else "fp32"
             raise OverflowingError(
                 f"{self.name} holds {too_large[np.isfinite(too_large)][0]:.6g}, which is too large for "
-                f"{TORCH_NAMES[self.dtype]}. Choose {'bf16 or ' * (self.dtype == 'F16')}fp32."
+                f"{TORCH_NAMES[self.dtype]}. Choose {wider}."
             )
         return halves.view(np.uint8)
 
 
-def dtype_for(own: str, wanted: str | None, is_buffer: bool) -> str:
-    """A buffer is in fp32 for a reason: rounding a router's bias changes which experts it picks."""
-    return own if wanted is None or (is_buffer and own == "F32") else wanted
+def as_floats(content: Bytes, dtype: str) -> NDArray[np.float32]:
+    if dtype == "BF16":
+        return np.left_shift(content.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    return content.view(f"<f{FLOAT_BYTES[dtype]}").astype(np.float32, copy=False)
+
+
+def dtype_for(stored: str, wanted: str | None, is_buffer: bool) -> str:
+    """The dtype to export in. A buffer stays in fp32: rounding a router's bias changes which experts it picks."""
+    return stored if wanted is None or (is_buffer and stored == "F32") else wanted
 
 
 def _to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
-    """To the nearest, ties to even, as torch rounds."""
+    """Rounds to the nearest, ties to even, as torch does."""
     bits = values.view(np.uint32)
     halves: NDArray[np.uint16] = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
     halves[np.isnan(values)] = 0x7FC0

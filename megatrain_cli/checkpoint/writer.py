@@ -1,9 +1,9 @@
 """Writes stores and checkpoints: see docs/reference/formats.md."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,19 @@ from typing import Any
 import numpy as np
 
 from megatrain_cli.checkpoint.io.writing import in_order, large_file, write_small_file
-from megatrain_cli.checkpoint.reader import BLOCK_BYTES, FORMAT_VERSION, MANIFEST, checksum, seal
+from megatrain_cli.checkpoint.reader import (
+    BLOCK_BYTES,
+    FORMAT_VERSION,
+    FULL_STATE,
+    MANIFEST,
+    ArrayEntry,
+    Manifest,
+    TensorEntry,
+    checksum,
+    seal,
+)
 from megatrain_cli.checkpoint.tensors import Array, Bytes, Tensor, spans
+from megatrain_cli.core.state_format import FORMATS, StateFormat
 from megatrain_cli.hardware.direct_io import padded
 
 
@@ -20,14 +31,20 @@ from megatrain_cli.hardware.direct_io import padded
 class Written:
     """What one writer has put in the folder, in the manifest's terms."""
 
-    data_files: dict[str, int]
-    tensors: dict[str, dict[str, Any]]
-    arrays: list[dict[str, Any]]
+    data_files: dict[str, int] = field(default_factory=dict)
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
+    planes: dict[str, int] = field(default_factory=dict)
+    arrays: list[ArrayEntry] = field(default_factory=list)
 
 
 def checkpoint_bytes_of(byte_count: int) -> int:
     """An upper bound on what an array takes, with its padding, its checksums and its entry in the manifest."""
     return padded(byte_count) + 20 * (byte_count // BLOCK_BYTES) + 512
+
+
+def arrays_of(tensors: Sequence[Tensor]) -> list[Array]:
+    """Each array once, in the order of writing: a tensor's, and then its moments."""
+    return list(dict.fromkeys(array for tensor in tensors for array in (tensor.array, *tensor.moments)))
 
 
 def write_checkpoint(
@@ -46,65 +63,76 @@ def write_arrays(
     tensors: Sequence[Tensor],
     advance: Callable[[int], None],
     *,
-    moments: dict[Array, tuple[Array, Array]] | None = None,
     copied: Callable[[Array], None] = lambda _: None,
     machine: int = 0,
 ) -> Written:
-    """Arrays go out in the tensors' order, each followed by its moments. `copied` hears of each one that is done."""
-    moments = moments or {}
-    of_weights, of_moments = (f"{kind}{f'-{machine}' * bool(machine)}.bin" for kind in ("weights", "moments"))
-    entries: dict[Array, dict[str, Any]] = {}
+    """Writes one machine's files of arrays. `copied` hears of each array that is done."""
+    suffix = f"-{machine}.bin" if machine else ".bin"
+    weights = {tensor.array for tensor in tensors if not tensor.is_plane}
+    entries: dict[Array, ArrayEntry] = {}
     sizes: dict[str, int] = {}
-    for values in dict.fromkeys(tensor.array for tensor in tensors):
-        for name, array in ((of_weights, values), *((of_moments, moment) for moment in moments.get(values, ()))):
-            place = {"file": name, "offset": sizes.setdefault(name, 0), "bytes": array.byte_count}
-            entries[array] = place | {"dtype": array.dtype, "shape": array.shape, "checksums": []}
-            sizes[name] += padded(array.byte_count)
+    for array in arrays_of(tensors):
+        file = f"weights{suffix}" if array in weights else f"moments{suffix}"
+        offset = sizes.get(file, 0)
+        entries[array] = ArrayEntry(
+            file=file, offset=offset, bytes=array.byte_count, dtype=array.dtype, shape=array.shape, checksums=[]
+        )
+        sizes[file] = offset + padded(array.byte_count)
+    jobs = (partial(_block, array, *span) for array in entries for span in spans(array.byte_count, BLOCK_BYTES))
     with ExitStack() as stack:
-        writers = {name: stack.enter_context(large_file(folder / name, size)) for name, size in sizes.items()}
-        for array, stop, block, block_checksum in stack.enter_context(in_order(_block_jobs(entries), threads=8)):
+        writers = {file: stack.enter_context(large_file(folder / file, size)) for file, size in sizes.items()}
+        for array, stop, block, block_checksum in stack.enter_context(in_order(jobs, threads=8)):
             writers[entries[array]["file"]](block)
             entries[array]["checksums"].append(block_checksum)
             advance(stop - (stop - 1) // BLOCK_BYTES * BLOCK_BYTES)
             if stop == array.byte_count:
                 copied(array)
-    number = {array: index for index, array in enumerate(entries)}
-    listed = {
-        tensor.name: {"dtype": tensor.dtype, "array": number[tensor.array]}
-        | ({"moments": [number[moment] for moment in moments[tensor.array]]} if tensor.array in moments else {})
-        for tensor in tensors
-    }
-    return Written(sizes, listed, list(entries.values()))
+    indices = {array: index for index, array in enumerate(entries)}
+    written = Written(sizes, arrays=list(entries.values()))
+    for tensor in tensors:
+        if tensor.is_plane:
+            written.planes[tensor.name] = indices[tensor.array]
+            continue
+        written.tensors[tensor.name] = TensorEntry(dtype=tensor.dtype, array=indices[tensor.array])
+        if tensor.moments:
+            written.tensors[tensor.name]["moments"] = [indices[moment] for moment in tensor.moments]
+    return written
 
 
 def write_manifest(
-    folder: Path, parts: Sequence[Written], files: dict[str, bytes], training: dict[str, Any] | None
+    folder: Path,
+    parts: Sequence[Written],
+    files: dict[str, bytes],
+    training: dict[str, Any] | None,
+    state_format: StateFormat = FORMATS[FULL_STATE],
 ) -> None:
+    """Completes the folder with its small files, and a manifest of what all the writers wrote."""
     for name, content in files.items():
         write_small_file(folder / name, content)
-    tensors: dict[str, dict[str, Any]] = {}
-    arrays: list[dict[str, Any]] = []
+    manifest = Manifest(
+        format="store" if training is None else "checkpoint",
+        format_version=FORMAT_VERSION,
+        training=training or {},
+        files={name: checksum(content) for name, content in files.items()},
+        data_files={name: size for part in parts for name, size in part.data_files.items()},
+        tensors={},
+        arrays=[],
+    )
+    if training is None:
+        del manifest["training"]
+    if state_format.name != FULL_STATE:
+        manifest["state_format"] = state_format.name
     for part in parts:
+        earlier = len(manifest["arrays"])
+        manifest["arrays"] += part.arrays
         for name, entry in part.tensors.items():
-            tensors[name] = entry | {"array": len(arrays) + entry["array"]}
+            manifest["tensors"][name] = TensorEntry(dtype=entry["dtype"], array=earlier + entry["array"])
             if "moments" in entry:
-                tensors[name]["moments"] = [len(arrays) + number for number in entry["moments"]]
-        arrays += part.arrays
-    manifest = {
-        "format": "store" if training is None else "checkpoint",
-        "format_version": FORMAT_VERSION,
-        **({} if training is None else {"training": training}),
-        "files": {name: checksum(content) for name, content in files.items()},
-        "data_files": {name: size for part in parts for name, size in part.data_files.items()},
-        "tensors": tensors,
-        "arrays": arrays,
-    }
+                manifest["tensors"][name]["moments"] = [earlier + index for index in entry["moments"]]
+        for name, index in part.planes.items():
+            manifest.setdefault("planes", {})[name] = earlier + index
     rest = (",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items()) + "}\n").encode()
     write_small_file(folder / MANIFEST, seal(rest) + rest)
-
-
-def _block_jobs(arrays: dict[Array, Any]) -> Iterator[Callable[[], tuple[Array, int, Bytes, str]]]:
-    return (partial(_block, array, *span) for array in arrays for span in spans(array.byte_count, BLOCK_BYTES))
 
 
 def _block(array: Array, start: int, stop: int) -> tuple[Array, int, Bytes, str]:

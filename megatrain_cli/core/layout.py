@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 from itertools import accumulate
 
-# In elements. Fast GPU kernels want aligned operands; the gaps hold zeros, which AdamW leaves at zero.
+# In elements. Fast GPU kernels want aligned operands; the gaps hold zeros, which an update leaves at zero.
 ALIGNMENT = 128
 
 
@@ -27,17 +28,35 @@ class TensorLayout:
         return self.names[0].endswith("bias")
 
 
+class Region(Enum):
+    """The parts of a unit, in their order. A matrix is whatever has two or more dimensions."""
+
+    TRAINED_MATRICES = auto()
+    TRAINED_VECTORS = auto()
+    FROZEN_VECTORS = auto()
+    FROZEN_MATRICES = auto()
+
+    @staticmethod
+    def of(shape: tuple[int, ...], trained: bool) -> "Region":
+        if len(shape) >= 2:
+            return Region.TRAINED_MATRICES if trained else Region.FROZEN_MATRICES
+        return Region.TRAINED_VECTORS if trained else Region.FROZEN_VECTORS
+
+
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """The tensors that travel together: trained matrices, trained vectors, frozen vectors, then frozen matrices."""
+    """The tensors that travel together, in one flat buffer, by `Region`."""
 
     name: str
     tensors: tuple[TensorLayout, ...]
-    # Where each of those four parts ends.
-    decayed_size: int
+    decayed_size: int  # weight decay applies to the trained matrices
     trained_size: int
     vectors_end: int
     size: int
+
+    @property
+    def vectors(self) -> slice:
+        return slice(self.decayed_size, self.vectors_end)
 
     @cached_property
     def trained_tensors(self) -> tuple[TensorLayout, ...]:
@@ -45,20 +64,25 @@ class Unit:
 
 
 def lay_out(name: str, shapes: Iterable[tuple[tuple[str, ...], tuple[int, ...]]], frozen: Container[str] = ()) -> Unit:
-    """Place (names, shape) pairs one after another. A matrix is whatever has two or more dimensions."""
-    parts: list[list[tuple[tuple[str, ...], tuple[int, ...]]]] = [[], [], [], []]
-    for names, shape in shapes:
-        is_frozen = any(own in frozen for own in names)
-        parts[2 + (len(shape) >= 2) if is_frozen else len(shape) < 2].append((names, shape))
+    """Places (names, shape) pairs one after another, each in its region."""
+    unplaced = [TensorLayout(names, shape, 0, all(alias not in frozen for alias in names)) for names, shape in shapes]
     tensors = []
     size = 0
-    ends = []
-    for index, part in enumerate(parts):
-        for names, shape in part:
-            tensors.append(TensorLayout(names, shape, size, trained=index < 2))
-            size += -(-math.prod(shape) // ALIGNMENT) * ALIGNMENT
-        ends.append(size)
-    return Unit(name, tuple(tensors), *ends)
+    ends = {}
+    for region in Region:
+        for tensor in unplaced:
+            if Region.of(tensor.shape, tensor.trained) is region:
+                tensors.append(replace(tensor, offset=size))
+                size += -(-tensor.size // ALIGNMENT) * ALIGNMENT
+        ends[region] = size
+    return Unit(
+        name,
+        tuple(tensors),
+        decayed_size=ends[Region.TRAINED_MATRICES],
+        trained_size=ends[Region.TRAINED_VECTORS],
+        vectors_end=ends[Region.FROZEN_VECTORS],
+        size=size,
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,10 @@ A new format is an entry in `FORMATS` and a module in optim/rules/.
 
 from dataclasses import dataclass
 
+from megatrain_cli.core.layout import Unit
+
 # Dtypes go by their safetensors names.
-DTYPE_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "I16": 2, "I8": 1, "U8": 1}
+DTYPE_BYTES = {"F32": 4, "BF16": 2, "I16": 2, "I8": 1, "U8": 1}
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Plane:
 
     name: str
     dtype: str
-    group: int = 1  # parameters that share one value, such as a scale. It must divide the layout's ALIGNMENT
+    group: int = 1  # parameters that share one value, such as a scale. It must divide layout.ALIGNMENT
 
     def length(self, parameters: int) -> int:
         return -(-parameters // self.group)
@@ -23,10 +25,11 @@ class Plane:
     def byte_count(self, parameters: int) -> int:
         return self.length(parameters) * DTYPE_BYTES[self.dtype]
 
-    def span(self, parameters: slice) -> slice:
-        """Where the values of these parameters lie. The first must begin a group."""
-        assert parameters.start % self.group == 0, f"{self.name} cannot be cut within a group"
-        return slice(parameters.start // self.group, self.length(parameters.stop))
+
+def span_in_groups(parameters: slice, group: int) -> slice:
+    """Where these parameters' values lie in a plane with groups of this size."""
+    assert parameters.start % group == 0, "a plane cannot be cut within a group"
+    return slice(parameters.start // group, -(-parameters.stop // group))
 
 
 # The weights' planes, by the bytes of a value in the arithmetic. `UnitState` joins and splits them.
@@ -49,6 +52,11 @@ class StateFormat:
 
     def state_bytes(self, size: int, trained_size: int, element_bytes: int) -> int:
         return self.weight_bytes(size, element_bytes) + self.moment_bytes(trained_size)
+
+    def uploaded_size(self, unit: Unit, element_bytes: int) -> int:
+        """The values that the device gets: `working`, and in bf16 the vectors' remainders."""
+        remainders = unit.vectors_end - unit.decayed_size if element_bytes == 2 else 0
+        return remainders + unit.size
 
 
 FORMATS = {

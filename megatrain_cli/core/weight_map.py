@@ -1,6 +1,7 @@
 """How the tensors in a model's files lie in the module's parameters and buffers."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 Shape = tuple[int, ...]
@@ -34,15 +35,19 @@ class BlockMapping:
 
 @dataclass(frozen=True)
 class WeightMap:
-    # For each tensor of the layout, the patches that make it up. A tied weight may be stored more than once.
+    """Where the files hold each tensor of the layout."""
+
+    # By the tensor's first name, the blocks that make it up. A tied weight may be stored more than once.
     copies: dict[str, list[tuple[BlockMapping, ...]]]
     buffers: frozenset[str]  # those of the layout's tensors that are no parameters
     cut_off: frozenset[str] = frozenset()  # the stored tensors of layers that model.overrides removed
 
+    def blocks_of(self, names: Iterable[str]) -> list[BlockMapping]:
+        """The blocks of every copy of these tensors."""
+        return [block for name in names for copy in self.copies[name] for block in copy]
+
     def stored_buffers(self) -> set[str]:
-        return {
-            block_mapping.stored.name for name in self.buffers for copy in self.copies[name] for block_mapping in copy
-        }
+        return {block.stored.name for block in self.blocks_of(self.buffers)}
 
 
 def row_major(shape: Shape) -> tuple[int, ...]:

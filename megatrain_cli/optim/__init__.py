@@ -1,1 +1,1 @@
-"""AdamW, wherever a unit's state lives."""
+"""The optimizer: when and where each unit is updated. The arithmetic is in rules/."""

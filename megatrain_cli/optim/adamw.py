@@ -1,10 +1,7 @@
 """One optimizer over the whole model. Each unit is updated where its state lives."""
 
 import threading
-from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import partial
 from typing import cast
 
 import torch
@@ -16,28 +13,23 @@ from megatrain_cli.hardware.copy_engine import CopyEngine, Transfer
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
-from megatrain_cli.optim import apply_rule, device_adamw
+from megatrain_cli.optim import apply_rule
 from megatrain_cli.optim.broadcast import WeightBroadcaster
 from megatrain_cli.optim.host_updates import HostUpdater, Update
+from megatrain_cli.optim.locks import StateLock
+from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.sharded import as_it_travels, parts_of
 from megatrain_cli.state.unit_state import DeviceState, ModelState
 
 
-@dataclass
-class StateLock:
-    """A unit's state, held still for a reader. Its next update waits until `returned` is set."""
-
-    unit: Unit
-    wait: Callable[[], None]  # until the state is that of the step after which it was lent
-    returned: threading.Event = field(default_factory=threading.Event)
-
-
 class AdamW:
-    """A step is `begin_step`, `download_gradient` or `keep_gradient` for each unit, `queue_updates` and `finish_step`.
+    """Schedules each unit's update, and takes its gradient to where its state lives.
+
+    A step is `begin_step`, `download_gradient` or `keep_gradient` for each unit, `queue_updates` and `finish_step`.
 
     Clipping needs the whole model's norm first, so gradients wait, and the host's updates run in the order that the
-    next forward walk needs them. The walk waits only for the weights, so the moments are written after all of those,
+    next forward pass needs them. The pass waits only for the weights, so the moments are written after all of those,
     behind its backward half. For state on disk that means reading them twice, so the plan decides. Without clipping,
     the host applies each piece as it lands.
     """
@@ -45,34 +37,35 @@ class AdamW:
     def __init__(
         self,
         settings: OptimizerSettings,
-        store: ModelState,
+        model_state: ModelState,
         gradients: dict[Unit, HostTensor],
         device: Device,
-        link: CopyEngine,
+        copy_engine: CopyEngine,
         compiler: Compiler,
         ranks: Ranks,
         *,
         rereads_moments: bool = False,
     ) -> None:
         self._settings = settings
+        self._clipping = settings.max_grad_norm is not None
         self._gradients = gradients
         self._device = device
         self._compiler = compiler
-        trained = {unit: state for unit, state in as_it_travels(store).items() if unit.trained_size}
+        trained = {unit: state for unit, state in as_it_travels(model_state).items() if unit.trained_size}
         self._on_host = {unit: state for unit, state in trained.items() if state.uploaded is not None}
         self._on_device = {unit: state for unit, state in trained.items() if isinstance(state, DeviceState)}
         self._in_one_pass = {unit for unit, state in self._on_host.items() if state.on_disk and not rereads_moments}
-        self._wholes = {part: unit for unit, state in store.items() for part in parts_of(state)}
-        self._link = link
-        self._host = HostUpdater(device, link)
+        self._wholes = {shard: unit for unit, state in model_state.items() for shard in parts_of(state)}
+        self._copy_engine = copy_engine
+        self._host = HostUpdater(device, copy_engine)
         self._ranks = ranks
         self._broadcaster = WeightBroadcaster(ranks)
         self._updates: dict[Unit, Update] = {}
-        self._returned: dict[Unit, threading.Event] = {}
+        self._released: dict[Unit, threading.Event] = {}
         self._step = 0
         self._lr = 0.0
         self._skipped_steps = 0
-        self._coefficients: Future[apply_rule.Coefficients | None] = Future()
+        self._hyper: Future[Hyperparameters | None] = Future()
 
     def skip_steps(self, count: int) -> None:
         """Notes steps that make no update. As in torch.optim, the moments' bias correction counts only updates."""
@@ -81,12 +74,12 @@ class AdamW:
     def begin_step(self, step: int, lr: float) -> None:
         self._step = step
         self._lr = lr
-        self._coefficients = Future()
-        if self._settings.max_grad_norm is None:
+        self._hyper = Future()
+        if not self._clipping:
             self._settle(gradient_scale=1.0)
 
     def download_gradient(self, unit: Unit, gradient: torch.Tensor, ready: StreamEvent) -> Future[Transfer]:
-        """Of this rank's slice. The device's copy may be overwritten once the returned transfer ends."""
+        """Sends off this rank's slice of a gradient. The device's copy may be overwritten once the transfer ends."""
         update = self._new_update(unit)
         if unit in self._gradients:
             update.download = self.download_to_host(unit, self._gradients[unit], gradient, ready)
@@ -96,91 +89,87 @@ class AdamW:
         return update.download
 
     def leave_to_others(self, unit: Unit) -> None:
-        """In place of a download, where this rank has no slice."""
+        """Takes the place of a download, where this rank has no slice."""
         self._begin(self._new_update(unit))
 
     def _new_update(self, unit: Unit) -> Update:
         state = self._on_host[unit]
         start = self._ranks.slice_of(unit.trained_size, state.owner).start
-        return Update(state, start, self._step, self._returned.get(unit), self._coefficients)
+        return Update(state, start, self._step, self._released.get(unit), self._hyper)
 
     def _begin(self, update: Update) -> None:
         self._updates[update.state.unit] = update
-        if self._settings.max_grad_norm is None:
-            self._broadcaster.publish(update)
+        if not self._clipping:
+            self._broadcaster.broadcast(update)
 
     def download_to_host(
-        self, unit: Unit, home: HostTensor, source: torch.Tensor, ready: StreamEvent
+        self, unit: Unit, target: HostTensor, source: torch.Tensor, ready: StreamEvent
     ) -> Future[Transfer]:
-        """Into the memory of a unit's gradient, which the last step's update may still be reading."""
+        """Copies into the memory of a unit's gradient, once the last step's update is done reading that."""
         last = self._updates.get(unit)
-        return self._link.download(home, source, ready, last.wait if last is not None and not last.complete else None)
+        wait = last.wait if last is not None and not last.complete else None
+        return self._copy_engine.download(target, source, ready, wait)
 
     def keep_gradient(self, unit: Unit, gradient: torch.Tensor) -> None:
-        """For a unit on the device. The gradient is rounded as a downloaded one is."""
+        """Keeps the gradient of a unit on the device, rounded as a downloaded one is."""
         self._gradients[unit].copy_(gradient)
 
     def queue_updates(self) -> None:
-        """They begin with `finish_step`. Queueing takes long enough to be worth doing while the device is busy."""
+        """Queues the updates that `finish_step` starts. That takes long enough to be done while the device is busy."""
         waiting = [unit for unit in self._on_host if unit in self._gradients]
         for unit in waiting:
             self._host.apply_to_weights(self._updates[unit], self._gradients[unit], moments=unit in self._in_one_pass)
         for unit in reversed(waiting):  # the order in which the next gradients need their memory
             if unit not in self._in_one_pass:
                 self._host.apply_to_moments(self._updates[unit], self._gradients[unit])
-        if self._settings.max_grad_norm is not None:
+        if self._clipping:
             for unit in self._on_host:
-                self._broadcaster.publish(self._updates[unit])
+                self._broadcaster.broadcast(self._updates[unit])
 
     def finish_step(self, gradient_norm: float) -> None:
-        """Returns when the device's units are updated. The host's updates go on behind the next step."""
+        """Updates the device's units, and waits for them. The host's updates go on behind the next step."""
         if (limit := self._settings.max_grad_norm) is not None:
             self._settle(min(1.0, limit / (gradient_norm + 1e-6)))  # as in clip_grad_norm_
-        coefficients = self._coefficients.result()
-        assert coefficients is not None
+        hyper = self._hyper.result()
+        assert hyper is not None
         for unit, state in self._on_device.items():
-            if unit in self._returned:
-                self._returned[unit].wait()
+            if unit in self._released:
+                self._released[unit].wait()
             with self._device.timeline.computing(f"update of {unit.name}"):
-                device_adamw.update(state, cast(torch.Tensor, self._gradients[unit]), coefficients, self._compiler)
+                apply_rule.on_device(state, cast(torch.Tensor, self._gradients[unit]), hyper, self._compiler)
         self._device.compute.mark().wait()
 
     def cancel_step(self) -> bool:
         """Takes the place of `finish_step`. Returns whether the state is still that of the step before."""
-        if self._settings.max_grad_norm is None:
+        if not self._clipping:
             return not self._on_host  # the host has applied its gradients as they landed
         # The queued updates still run, and change nothing, so that the ranks' exchanges stay in step.
-        self._coefficients.set_result(None)
+        self._hyper.set_result(None)
         return True
 
     def _settle(self, gradient_scale: float) -> None:
         updates = self._step - self._skipped_steps
-        self._coefficients.set_result(apply_rule.hyperparameters(self._settings, updates, self._lr, gradient_scale))
+        self._hyper.set_result(apply_rule.hyperparameters(self._settings, updates, self._lr, gradient_scale))
 
     def latest_update(self, unit: Unit) -> Update | None:
         """What must be waited for before a host unit's weights are read."""
         return self._updates.get(unit)
 
     def lock_state(self) -> list[StateLock]:
-        """Call between steps. The loans come in the order that the next step will want them back."""
-        clipping = self._settings.max_grad_norm is not None
-        order = [*self._on_device, *self._on_host] if clipping else [*self._updates, *self._on_device]
-        updates: dict[Unit, list[Update]] = {self._wholes[part]: [] for part in (*order, *self._wholes)}
-        for part, update in self._updates.items():
-            updates[self._wholes[part]].append(update)
-        locks = {unit: StateLock(unit, partial(_wait_for, own)) for unit, own in updates.items()}
-        self._returned = {part: locks[unit].returned for part, unit in self._wholes.items()}
+        """Locks every unit, between steps. The locks come in the order that the next step will want them released."""
+        order = [*self._on_device, *self._on_host] if self._clipping else [*self._updates, *self._on_device]
+        locks = {self._wholes[shard]: StateLock(self._wholes[shard]) for shard in (*order, *self._wholes)}
+        for shard, update in self._updates.items():
+            locks[self._wholes[shard]].updates.append(update)
+        self._released = {shard: locks[unit].released for shard, unit in self._wholes.items()}
         return list(locks.values())
 
     def wait(self) -> None:
-        _wait_for(self._updates.values())
+        """Waits until the state has every update so far."""
+        for update in self._updates.values():
+            update.wait()
 
     def close(self) -> None:
-        self._coefficients.cancel()  # a step that failed leaves its updates waiting
+        self._hyper.cancel()  # a step that failed leaves its updates waiting
         self._host.close()
         self._broadcaster.close()
-
-
-def _wait_for(updates: Iterable[Update]) -> None:
-    for update in updates:
-        update.wait()

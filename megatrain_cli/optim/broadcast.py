@@ -7,22 +7,23 @@ from megatrain_cli.core.buffers import EXCHANGE_PIECE_BYTES
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.optim.host_updates import Update
-from megatrain_cli.state.unit_state import UnitState, as_array
+from megatrain_cli.state.unit_state import UnitState
+from megatrain_cli.state.values import as_array
 
 
 class WeightBroadcaster:
-    """All ranks must publish the same units in the same order.
+    """Sends new weights from a unit's owner. All ranks must broadcast the same units in the same order.
 
     No upload is still reading the old weights: an update needs every rank's gradient, which came after its upload.
     """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="publish")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="broadcast")
 
-    def publish(self, update: Update) -> None:
+    def broadcast(self, update: Update) -> None:
         if self._ranks.topology.size > 1:
-            update.published = self._thread.submit(self._run, update)
+            update.broadcast = self._thread.submit(self._run, update)
 
     def _run(self, update: Update) -> None:
         update.wait_for_slice()
@@ -43,14 +44,13 @@ class WeightBroadcaster:
         self._thread.shutdown()
 
 
-def _pieces(state: UnitState, own: slice) -> Iterator[slice]:
-    """Of `uploaded`, which has the vectors' remainders and then the working weights."""
+def _pieces(state: UnitState, updated: slice) -> Iterator[slice]:
+    """Where these parameters lie in `uploaded`, which has the vectors' remainders and then the working weights."""
     assert state.uploaded is not None
-    vectors = len(state.uploaded) - state.unit.size
-    decayed = state.unit.decayed_size
-    runs = [
-        (vectors + own.start, vectors + own.stop),
-        *[(max(0, own.start - decayed), own.stop - decayed)] * bool(vectors),
-    ]
+    remainders = len(state.uploaded) - state.unit.size
+    runs = [(remainders + updated.start, remainders + updated.stop)]
+    if remainders:
+        first_vector = state.unit.vectors.start
+        runs.append((max(0, updated.start - first_vector), updated.stop - first_vector))
     size = EXCHANGE_PIECE_BYTES // state.dtype.itemsize
     return (slice(first, min(first + size, stop)) for start, stop in runs for first in range(start, stop, size))

@@ -16,7 +16,9 @@ from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import apply_rule
-from megatrain_cli.state.unit_state import UnitState, Values, as_array
+from megatrain_cli.optim.rules import Hyperparameters
+from megatrain_cli.state.unit_state import UnitState
+from megatrain_cli.state.values import Values, as_array
 
 # Small enough that every worker shares in the unit that the device needs next.
 _TASK_SIZE = 2**22
@@ -31,11 +33,11 @@ class Update:
     start: int  # of that slice
     step: int
     may_begin: threading.Event | None  # set once a reader is done with the state
-    coefficients: Future[apply_rule.Coefficients | None]  # with clipping, they wait for the norm. None cancels the step
+    hyper: Future[Hyperparameters | None]  # with clipping, they wait for the norm. None cancels the step
     download: Future[Transfer] | None = None
     tasks: list[Future[None]] = field(default_factory=list)
     later_tasks: list[Future[None]] = field(default_factory=list)  # for the moments, where `tasks` leave them out
-    published: Future[None] | None = None  # done when the other ranks' slices are here too
+    broadcast: Future[None] | None = None  # done when the other ranks' slices are here too
     has_slice: bool = False
     has_weights: bool = False
     complete: bool = False
@@ -49,8 +51,8 @@ class Update:
 
     def wait_for_weights(self) -> None:
         self.wait_for_slice()
-        if self.published is not None:
-            self.published.result()
+        if self.broadcast is not None:
+            self.broadcast.result()
         self.has_weights = True
 
     def wait(self) -> None:
@@ -67,10 +69,10 @@ class Update:
 
 
 class HostUpdater:
-    """State on disk has threads of its own, which mostly wait, and run ahead of the units in RAM."""
+    """Runs updates in threads. State on disk has its own, which mostly wait, and run ahead of the units in RAM."""
 
-    def __init__(self, device: Device, link: CopyEngine) -> None:
-        self._link = link
+    def __init__(self, device: Device, copy_engine: CopyEngine) -> None:
+        self._copy_engine = copy_engine
         self._timeline = device.timeline
         # The moments of a rarely seen token decay to denormals, on which x86 is many times slower. The flag is the
         # thread's own, and moves no value by more than 1e-38.
@@ -79,23 +81,24 @@ class HostUpdater:
             for on_disk, count, name in ((False, device.optimizer_threads, "adamw"), (True, DISK_THREADS, "adamw-disk"))
         }
 
-    def apply_to_weights(self, update: Update, home: HostTensor, *, moments: bool) -> None:
+    def apply_to_weights(self, update: Update, gradient: HostTensor, *, moments: bool) -> None:
+        """Queues the first pass over a gradient that has been downloaded. It may do the moments too."""
         assert update.download is not None
         landed = update.download.result().end
-        values = as_array(home)
-        for span in spans(len(home), _TASK_SIZE):
+        values = as_array(gradient)
+        for span in spans(len(gradient), _TASK_SIZE):
             self._submit(update, values, 0, span, landed, moments=moments)
 
-    def apply_to_moments(self, update: Update, home: HostTensor) -> None:
+    def apply_to_moments(self, update: Update, gradient: HostTensor) -> None:
         def task(span: tuple[int, int]) -> None:
             update.wait_for_slice()  # which read the old moments
             with self._timeline.on_this_thread(f"moments of {update.state.unit.name}"):
                 _apply(update, values, 0, span, weights=False)
 
-        values = as_array(home)
+        values = as_array(gradient)
         workers = self._workers[update.state.on_disk]
         size = _TASK_SIZE if update.state.on_disk else _MOMENTS_TASK_SIZE
-        update.later_tasks += [workers.submit(task, span) for span in spans(len(home), size)]
+        update.later_tasks += [workers.submit(task, span) for span in spans(len(gradient), size)]
 
     def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: StreamEvent) -> Future[Transfer]:
         def consume(piece: Piece) -> None:
@@ -104,7 +107,7 @@ class HostUpdater:
             # Also runs if the task fails, so that the download never waits for a lost buffer.
             update.tasks[-1].add_done_callback(lambda _: piece.release())
 
-        return self._link.download_to_optimizer(consume, gradient, ready)
+        return self._copy_engine.download_to_optimizer(consume, gradient, ready)
 
     def _submit(
         self,
@@ -117,7 +120,7 @@ class HostUpdater:
         moments: bool,
     ) -> None:
         def task() -> None:
-            update.coefficients.result()
+            update.hyper.result()
             landed.wait()
             if update.may_begin is not None:
                 update.may_begin.wait()
@@ -133,13 +136,13 @@ class HostUpdater:
 
 
 def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int], **parts: bool) -> None:
-    """`span` is of `gradient`, which begins at `origin` in the rank's slice."""
-    coefficients = update.coefficients.result()
-    if coefficients is None:
+    """Applies `span` of `gradient`, which begins at `origin` in the rank's slice."""
+    hyper = update.hyper.result()
+    if hyper is None:
         return
     start, stop = span
     size = DISK_PIECE_SIZE if update.state.on_disk else stop - start
     for first in range(start, stop, size):
         piece = gradient[first : min(first + size, stop)]
-        apply_rule.on_host(update.state, update.start + origin + first, piece, coefficients, **parts)
+        apply_rule.on_host(update.state, update.start + origin + first, piece, hyper, **parts)
     heartbeat.beat()

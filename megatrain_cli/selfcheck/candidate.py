@@ -129,8 +129,10 @@ def _joined(state: UnitState, gradients: dict[Unit, HostTensor]) -> Tensor:
     if not isinstance(state, ShardedState):
         return cast(Tensor, gradients[state.unit])
     flat = torch.zeros(state.unit.trained_size)
-    for part, own, wanted in state.overlaps(0, len(flat)):
-        flat[wanted] = cast(Tensor, gradients[part.unit])[own]
+    for place in state.division.places:
+        if place.start < len(flat):
+            shard = cast(Tensor, gradients[place.unit])
+            flat[place.start : place.start + place.size] = shard[place.offset : place.offset + place.size]
     return flat
 
 

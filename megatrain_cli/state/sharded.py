@@ -1,70 +1,53 @@
-"""The state of a unit that travels in parts. Each part is a unit of its own, and files see them as one."""
+"""The state of a unit that travels in vocabulary shards. Each shard is a unit of its own, and files see them as one."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Mapping
+from functools import cached_property
 
 from megatrain_cli.core.layout import Unit
+from megatrain_cli.core.state_format import Plane, span_in_groups
 from megatrain_cli.core.vocabulary_shards import VocabularyShards
-from megatrain_cli.state.unit_state import ModelState, UnitState, Values
+from megatrain_cli.state.unit_state import ModelState, UnitState
+from megatrain_cli.state.values import Segment, SplicedValues, Values
 
 
 class ShardedState(UnitState):
+    """The shards' planes, spliced into those of the whole unit."""
+
     def __init__(self, unit: Unit, division: VocabularyShards, states: Mapping[Unit, UnitState]) -> None:
-        self.unit = unit
-        self.dtype = states[division.rest].dtype
+        rest = states[division.rest]
+        super().__init__(unit, rest.dtype, rest.state_format)
         self.division = division
         self.states = states
-        self.owner = states[division.rest].owner
-        self.has_moments = states[division.rest].has_moments
-        self.first_moment = _Joined(self, lambda state: state.first_moment)
-        self.second_moment = _Joined(self, lambda state: state.second_moment)
+        self.owner = rest.owner
+        self.working = self._spliced({shard: state.working for shard, state in states.items()})
+        if remainders := {shard: state.remainder for shard, state in states.items() if state.remainder is not None}:
+            self.remainder = self._spliced(remainders)
 
-    def overlaps(self, start: int, stop: int) -> Iterator[tuple[UnitState, slice, slice]]:
-        """Each part with its span, and the matching span of values that begin at `start`."""
+    @cached_property  # the self-check never asks, and its tiny shards may begin within a group
+    def moments(self) -> Mapping[Plane, Values]:  # type: ignore[override]
+        return {
+            plane: self._spliced({shard: state.moments[plane] for shard, state in self.states.items()}, plane.group)
+            for plane in self.states[self.division.rest].moments
+        }
+
+    def _spliced(self, planes: Mapping[Unit, Values], group: int = 1) -> Values:
+        segments = []
         for place in self.division.places:
-            first = max(start, place.start)
-            last = min(stop, place.start + place.size)
-            if first < last:
-                shift = place.offset - place.start
-                yield self.states[place.unit], slice(first + shift, last + shift), slice(first - start, last - start)
-
-    def write(self, start: int, weights: NDArray[np.float32]) -> None:
-        for state, own, given in self.overlaps(start, start + len(weights)):
-            state.write(own.start, weights[given])
-
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        weights = np.zeros(stop - start, np.float32)
-        for state, own, wanted in self.overlaps(start, stop):
-            weights[wanted] = state.read(own.start, own.stop)
-        return weights
-
-
-class _Joined:
-    def __init__(self, whole: ShardedState, of: Callable[[UnitState], Values]) -> None:
-        self._whole = whole
-        self._of = of
-
-    def __getitem__(self, span: slice, /) -> NDArray[Any]:
-        values = np.zeros(span.stop - span.start, np.float32)
-        for state, own, wanted in self._whole.overlaps(span.start, span.stop):
-            values[wanted] = self._of(state)[own]
-        return values
-
-    def __setitem__(self, span: slice, values: NDArray[Any], /) -> None:
-        for state, own, given in self._whole.overlaps(span.start, span.stop):
-            self._of(state)[own] = values[given]
+            span = span_in_groups(slice(place.start, place.start + place.size), group)
+            segments.append(Segment(span, planes[place.unit], place.offset // group))
+        return SplicedValues(segments, planes[self.division.rest].dtype)
 
 
 def parts_of(state: UnitState) -> ModelState:
+    """The unit's shards, or else itself."""
     return dict(state.states) if isinstance(state, ShardedState) else {state.unit: state}
 
 
-def on_the_device(store: ModelState) -> ModelState:
-    return {unit: own for unit, own in store.items() if own.uploaded is None and not isinstance(own, ShardedState)}
+def on_the_device(model_state: ModelState) -> ModelState:
+    whole = {unit: state for unit, state in model_state.items() if not isinstance(state, ShardedState)}
+    return {unit: state for unit, state in whole.items() if state.uploaded is None}
 
 
-def as_it_travels(store: ModelState) -> ModelState:
-    return {unit: part for state in store.values() for unit, part in parts_of(state).items()}
+def as_it_travels(model_state: ModelState) -> ModelState:
+    """The same state, with each sharded unit replaced by its shards."""
+    return {unit: shard for state in model_state.values() for unit, shard in parts_of(state).items()}

@@ -6,12 +6,13 @@ from time import monotonic
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.tensors import Array, Tensor
-from megatrain_cli.checkpoint.writer import Written, write_arrays, write_manifest
+from megatrain_cli.checkpoint.writer import Written, arrays_of, write_arrays, write_manifest
 from megatrain_cli.distributed.launch import has_shutdown_timeout
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Report, counter
-from megatrain_cli.optim.adamw import AdamW, StateLock
+from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.optim.locks import StateLock
 from megatrain_cli.plan.saving import auto_interval
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import OutputSettings
@@ -56,7 +57,8 @@ class Checkpointer:
         self._saving: Future[None] | None = None
         self._latest: int | None = None  # the step that was last saved, or begun to be
         self._saved_at = monotonic()
-        self._save_seconds = export_index.checkpoint_bytes() / _GUESSED_BYTES_A_SECOND
+        self._state_format = next(iter(model_state.values())).state_format
+        self._save_seconds = export_index.checkpoint_bytes(self._state_format) / _GUESSED_BYTES_A_SECOND
 
     def warn_of_a_hasty_launcher(self, step_seconds: float) -> None:
         needed = step_seconds + self._save_seconds
@@ -110,6 +112,7 @@ class Checkpointer:
         started = monotonic()
         folder = self._folder
         ranks = self._ranks
+        training = {**self._record, "step": step}
         passing_on = None
         try:
             if ranks.topology.per_machine > 1:
@@ -123,7 +126,9 @@ class Checkpointer:
                 folder,
                 partial(folder.new_checkpoint, step, self._keep, in_doubt=in_doubt),
                 partial(self._write_part, locks, step),
-                partial(write_manifest, folder.staging, files=files, training={**self._record, "step": step}),
+                partial(
+                    write_manifest, folder.staging, files=files, training=training, state_format=self._state_format
+                ),
             )
         except MegatrainError:
             raise
@@ -133,7 +138,7 @@ class Checkpointer:
             raise RunError(f"Saving step {step:,} failed: {error!r}") from error
         finally:
             for lock in locks:
-                lock.returned.set()
+                lock.released.set()
             if passing_on is not None:
                 passing_on.result()
         self._saved_at = monotonic()
@@ -143,37 +148,32 @@ class Checkpointer:
 
     def _write_part(self, locks: list[StateLock], step: int) -> Written:
         if not self._ranks.is_local_rank_zero:
-            return Written({}, {}, [])
+            return Written()
         tensors: list[Tensor] = []
-        moments: dict[Array, tuple[Array, Array]] = {}
-        ends: dict[Array, StateLock] = {}
+        ends: dict[Array, StateLock] = {}  # the last array of each unit
         for lock in locks:
             state = self._model_state[lock.unit]
-            arrays = []
-            if self._ranks.writes(state.owner):
-                unit_tensors, unit_moments = self._export_index.tensors_of(state, before_reading=lock.wait)
-                tensors += unit_tensors
-                moments |= unit_moments
-                arrays = [tensor.array for tensor in unit_tensors if tensor.array.byte_count]
-            if arrays:
-                ends[moments.get(arrays[-1], arrays)[-1]] = lock
+            of_unit = self._export_index.saved_tensors(state, lock.wait) if self._ranks.writes(state.owner) else []
+            tensors += of_unit
+            if arrays := [array for array in arrays_of(of_unit) if array.byte_count]:
+                ends[arrays[-1]] = lock
             else:
-                lock.returned.set()
+                lock.released.set()
         tensors += self._export_index.unused
-        total = sum(array.byte_count * (3 if array in moments else 1) for array in {tensor.array for tensor in tensors})
+        total = sum(array.byte_count for array in arrays_of(tensors))
         advance = counter(self._report, f"Saving step {step:,}", total)
 
         def copied(array: Array) -> None:
             if array in ends:
-                ends[array].returned.set()
+                ends[array].released.set()
 
         staging = self._folder.staging
-        return write_arrays(staging, tensors, advance, moments=moments, copied=copied, machine=self._ranks.machine)
+        return write_arrays(staging, tensors, advance, copied=copied, machine=self._ranks.machine)
 
     def _pass_on(self, locks: list[StateLock]) -> None:
         """The machine's other ranks get each unit back when its writer does."""
         for lock in locks:
             if self._ranks.is_local_rank_zero:
-                lock.returned.wait()
+                lock.released.wait()
             self._ranks.locking.barrier()
-            lock.returned.set()
+            lock.released.set()

@@ -18,8 +18,8 @@ SETTINGS = {"output.checkpoint_every": 1, "output.keep": 3, "output.dtype": "aut
 
 def run(folder, model, settings):
     events = []
-    with pytest.MonkeyPatch.context() as block_mapping:
-        force_placement(block_mapping)
+    with pytest.MonkeyPatch.context() as patch:
+        force_placement(patch)
         run_training(load_recipe(str(write_recipe(folder, model, random_rows(12), settings)), []), events.append)
     return tensors_in(folder / "run" / "model"), [getattr(event, "text", None) for event in events]
 
@@ -32,7 +32,9 @@ def test_what_is_not_trained_has_no_moments_and_a_run_resumes_exactly(tmp_path, 
     model = families.save(key, tmp_path / "model")
     edit_tensors(model, lambda held: held.update({n: t.half() for n, t in held.items() if t.ndim > 1}))
     estimates, estimate = [], ExportIndex.checkpoint_bytes
-    monkeypatch.setattr(ExportIndex, "checkpoint_bytes", lambda own: estimates.append(estimate(own)) or estimates[-1])
+    monkeypatch.setattr(
+        ExportIndex, "checkpoint_bytes", lambda *given: estimates.append(estimate(*given)) or estimates[-1]
+    )
     settings = SETTINGS | {"train.precision": precision, "optimizer.max_grad_norm": clip}
     settings["model.freeze"] = [f"*{part}*" for part in FROZEN]
     source, (result, _) = tensors_in(model), run(tmp_path, model, settings)

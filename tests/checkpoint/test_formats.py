@@ -8,6 +8,7 @@ import pytest
 import torch
 import xxhash
 
+from megatrain_cli.checkpoint.reader import seal
 from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.errors import InputError
 from tests.support.oracle import train_plainly
@@ -54,7 +55,8 @@ def test_a_newer_version_is_refused_by_name(tmp_path, kind):
     for name in ("store", "run"):
         shutil.copytree(VERSION_1 / name, tmp_path / name)
     manifest = tmp_path / kind / "megatrain.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    rest = manifest.read_bytes().partition(b"\n")[2].replace(b'"format_version": 1', b'"format_version": 99')
+    manifest.write_bytes(seal(rest) + rest)
     with pytest.raises(InputError, match=r"megatrain.json has format version 99.*Upgrade megatrain"):
         train(tmp_path, tmp_path / "store", ROWS, SETTINGS)
     assert manifest.exists()

@@ -29,7 +29,8 @@ from megatrain_cli.plan.report.forecast import memory_shortage
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.sharded import ShardedState
-from megatrain_cli.state.unit_state import HostState, as_array
+from megatrain_cli.state.unit_state import HostState
+from megatrain_cli.state.values import as_array
 from megatrain_cli.train.run import run_training
 from scripts.benchmarks import train as benchmark
 from tests.plan.test_plan import GIB, H200, budgets, job_of, layout_of
@@ -92,10 +93,10 @@ def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in
     contents = ExportIndex.of_new_model(
         streamed_model.layout, *own_names(streamed_model.model, streamed_model.layout), "F32"
     )
-    (tensor,), moments = contents.tensors_of(state)
+    (tensor,) = contents.saved_tensors(state, lambda: None)
     span = unit.size - 256, unit.size
     np.testing.assert_allclose(tensor.array.read_floats(*span), weights - 0.1 * gradient.float().sign(), atol=1e-5)
-    np.testing.assert_allclose(moments[tensor.array][0].read_floats(*span), 0.1 * gradient.float(), rtol=1e-6)
+    np.testing.assert_allclose(tensor.moments[0].read_floats(*span), 0.1 * gradient.float(), rtol=1e-6)
     assert unit.size > 2**32 and not tensor.array.read_floats(*(end % 2**32 for end in span)).any()
 
 

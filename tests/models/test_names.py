@@ -51,10 +51,9 @@ class Loaded:
         self.source = locate_model(ModelSettings(path=str(folder), overrides=overrides))
         self.streamed_model = StreamedModel(self.source.config, torch.device("cpu"))
         self.layout = self.streamed_model.layout
-        self.store = {unit: UnitState() for unit in self.layout.units}
+        self.store = {unit: UnitState(unit, torch.float32) for unit in self.layout.units}
         for unit, state in self.store.items():
-            state.unit, state.working_array, state.remainder = unit, np.zeros(unit.size, np.float32), None
-            state.first_moment = state.second_moment = None
+            state.working = np.zeros(unit.size, np.float32)
 
     def read(self):
         folder, depth = self.source.folder, self.source.written_depth
@@ -82,7 +81,7 @@ class Loaded:
 
     def hf_export(self, folder, dtype=None):
         folder.mkdir()
-        held = [tensor for state in self.store.values() for tensor in self.contents.tensors_of(state, dtype)[0]]
+        held = [tensor for state in self.store.values() for tensor in self.contents.tensors_of(state, dtype)]
         files = {"config.json": json.dumps(self.source.config_json).encode()}
         hf_export.write_model(folder, held + self.contents.unused, files, lambda _: None)
         written = tensors_in(folder)

@@ -8,9 +8,10 @@ from megatrain_cli.core.layout import lay_out
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.optim import apply_rule, device_adamw
+from megatrain_cli.optim import apply_rule
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.state.unit_state import DeviceState, HostState, as_array
+from megatrain_cli.state.unit_state import DeviceState, HostState
+from megatrain_cli.state.values import as_array
 
 both_precisions = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 
@@ -18,6 +19,10 @@ both_precisions = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float3
 def new_state(dtype, matrix, vector=0):
     unit = lay_out("unit", [(("vector",), (vector,)), (("matrix",), (1, matrix))])
     return HostState(unit, dtype, HostMemory(Device(), print))
+
+
+def working_of(state):
+    return torch.from_numpy(state.working[:]).view(state.dtype)
 
 
 def test_the_planes_keep_every_bit():
@@ -30,7 +35,7 @@ def test_the_planes_keep_every_bit():
     np.testing.assert_array_equal(state.read(0, len(bits)).view(np.uint32), bits)
     weights = torch.from_numpy(bits.view(np.float32))
     no_tie = weights.isfinite() & torch.from_numpy(bits & 0xFFFF != 0x8000)
-    assert torch.equal(state.working[no_tie], weights.bfloat16()[no_tie])
+    assert torch.equal(working_of(state)[no_tie], weights.bfloat16()[no_tie])
 
 
 @both_precisions
@@ -54,7 +59,7 @@ def test_updates_equal_torch(dtype, seed):
             )
     expected = torch.cat([matrix, vector]).detach()
     torch.testing.assert_close(torch.from_numpy(state.read(0, 1536)), expected, rtol=1e-6, atol=1e-7)
-    torch.testing.assert_close(state.working.float(), expected, rtol=2**-8, atol=1e-7)
+    torch.testing.assert_close(working_of(state).float(), expected, rtol=2**-8, atol=1e-7)
 
 
 @both_precisions
@@ -65,12 +70,12 @@ def test_two_passes_give_the_bits_of_one(dtype):
         state.write(0, weights)
     for step in range(1, 11):
         gradient = as_array((torch.randn(1536) * 10.0 ** torch.randint(-10, 3, (1536,))).to(dtype))
-        coefficients = apply_rule.hyperparameters(OptimizerSettings(weight_decay=0.1), step, 1e-2, gradient_scale=0.7)
-        apply_rule.on_host(once, 0, gradient, coefficients)
-        apply_rule.on_host(twice, 0, gradient, coefficients, moments=False)
-        apply_rule.on_host(twice, 0, gradient, coefficients, weights=False)
+        hyper = apply_rule.hyperparameters(OptimizerSettings(weight_decay=0.1), step, 1e-2, gradient_scale=0.7)
+        apply_rule.on_host(once, 0, gradient, hyper)
+        apply_rule.on_host(twice, 0, gradient, hyper, moments=False)
+        apply_rule.on_host(twice, 0, gradient, hyper, weights=False)
     np.testing.assert_array_equal(twice.read(0, 1536), once.read(0, 1536))
-    np.testing.assert_array_equal([twice.first_moment, twice.second_moment], [once.first_moment, once.second_moment])
+    np.testing.assert_array_equal(list(twice.moments.values()), list(once.moments.values()))
 
 
 @pytest.mark.slow
@@ -79,7 +84,7 @@ def test_two_passes_give_the_bits_of_one(dtype):
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_the_device_updates_as_the_host_does(monkeypatch, device, dtype, compile):
     """Bit for bit on a GPU, uncompiled. The compiler fuses operations, and torch's CPU sqrt may be a bit off."""
-    monkeypatch.setattr(device_adamw, "UPDATE_PIECE_SIZE", 512)
+    monkeypatch.setattr(apply_rule, "UPDATE_PIECE_SIZE", 512)
     torch.manual_seed(0)
     opened, _ = open_device(device)
     compiler, settings = Compiler(opened, compile, print), OptimizerSettings(weight_decay=0.1)
@@ -90,14 +95,15 @@ def test_the_device_updates_as_the_host_does(monkeypatch, device, dtype, compile
         state.write(0, weights)
     for step in range(1, 31):
         gradient = (torch.randn(1536) * 10.0 ** torch.randint(-10, 3, (1536,))).to(dtype)
-        coefficients = apply_rule.hyperparameters(settings, step, 1e-2, gradient_scale=0.7)
-        apply_rule.on_host(on_host, 0, as_array(gradient), coefficients)
-        device_adamw.update(on_device, gradient.to(device), coefficients, compiler)
+        hyper = apply_rule.hyperparameters(settings, step, 1e-2, gradient_scale=0.7)
+        apply_rule.on_host(on_host, 0, as_array(gradient), hyper)
+        apply_rule.on_device(on_device, gradient.to(device), hyper, compiler)
     opened.synchronize()
     tolerance = {"rtol": 0, "atol": 0} if device == "cuda" and not compile else {"rtol": 2e-6, "atol": 2e-7}
     np.testing.assert_allclose(on_device.read(0, 1536), on_host.read(0, 1536), **tolerance)
-    np.testing.assert_allclose(on_device.second_moment[:], on_host.second_moment, **tolerance)
-    np.testing.assert_allclose(on_device.working.float().cpu(), on_device.read(0, 1536), rtol=2**-8)
+    second = on_host.state_format.moments[1]
+    np.testing.assert_allclose(on_device.moments[second][:], on_host.moments[second], **tolerance)
+    np.testing.assert_allclose(working_of(on_device).float(), on_device.read(0, 1536), rtol=2**-8)
 
 
 def test_a_thousand_tiny_updates_add_up():

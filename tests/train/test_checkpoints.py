@@ -104,6 +104,11 @@ def job(tmp_path, monkeypatch):
     return Job(tmp_path)
 
 
+def planes_in(state):
+    moments = [values[0 : plane.length(state.unit.trained_size)] for plane, values in state.moments.items()]
+    return [state.read(0, state.unit.size), *moments]
+
+
 def state_in(checkpoint):
     archive = open_checkpoint(checkpoint)
     arrays = {tensor.name: (tensor.array, *archive.moments[tensor.name]) for tensor in archive.tensors}
@@ -142,9 +147,7 @@ def test_the_restored_state_is_bit_identical(job, device, monkeypatch, precision
     trainers, begin = [], Trainer.begin
 
     def snapshot(trainer):
-        names = ("working_array", "remainder", "first_moment", "second_moment")
-        arrays = [getattr(state, name) for state in trainer.model_state.values() for name in names]
-        return [array[:].tobytes() for array in arrays if array is not None]
+        return [values.tobytes() for state in trainer.store.values() for values in planes_in(state)]
 
     def noting(trainer, *arguments):
         trainers.append((trainer, snapshot(trainer)))
@@ -383,14 +386,16 @@ def raising(error):
     return fault
 
 
-def poison(name):
+def poison(plane_of, value):
     def fault(update, state, *arguments, **named):
         update(state, *arguments, **named)
-        getattr(state, name)[0] = float("nan" if name == "working_array" else "inf")
+        plane_of(state)[0] = float(value)
 
     return fault
 
 
+NAN_WEIGHT = poison(lambda state: state.working, "nan")
+INFINITE_MOMENT = poison(lambda state: list(state.moments.values())[-1], "inf")
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 FAULTS = {
     "full disk": (os, "pwrite", raising(FULL), RunError, "Saving step 6 failed: No space left"),
@@ -416,8 +421,8 @@ FAULTS = {
         r"fault \(CUDA error: ECC",
     ),
     "worker": (apply_rule, "on_host", raising(ValueError("planted")), RunError, "the update of .* failed.*planted"),
-    "NaN weight": (apply_rule, "on_host", poison("working_array"), RunError, "is nan at step|is not finite"),
-    "infinite moment": (apply_rule, "on_host", poison("second_moment"), RunError, "is not finite, so it is not saved"),
+    "NaN weight": (apply_rule, "on_host", NAN_WEIGHT, RunError, "is nan at step|is not finite"),
+    "infinite moment": (apply_rule, "on_host", INFINITE_MOMENT, RunError, "is not finite, so it is not saved"),
 }
 
 

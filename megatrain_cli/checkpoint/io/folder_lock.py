@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatrain_cli.checkpoint.io.writing import locked
+from megatrain_cli.checkpoint.io.writing import locked, opened_folder
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import Notice, Report
 
@@ -25,6 +25,8 @@ class FolderLostError(RunError):
 
 @dataclass(frozen=True)
 class HeldFolder:
+    """A folder that this process has locked."""
+
     path: Path
     # The same folder by way of a descriptor. It cannot lead to another folder that is later given `path`.
     anchor: Path
@@ -49,11 +51,8 @@ class HeldFolder:
 @contextmanager
 def anchored(folder: Path) -> Iterator[Path]:
     """Yields a path that leads to this very folder, even once it is moved."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with opened_folder(folder) as descriptor:
         yield _path_of(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -88,7 +87,7 @@ def lock_file(path: Path, if_taken: str, report: Report) -> Iterator[None]:
 
 
 def _lock(path: Path, folder: Path, if_taken: str, report: Report) -> int:
-    """Returns the descriptor. NFS and Lustre share a lock only on a regular file that is open for writing."""
+    """Locks a file, and returns its descriptor. NFS and Lustre share a lock only on a file open for writing."""
     while True:
         with ExitStack() as unless_locked:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)

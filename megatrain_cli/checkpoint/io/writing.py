@@ -48,6 +48,8 @@ def in_order(jobs: Iterable[Callable[[], _Result]], threads: int) -> Iterator[It
 
 
 class _LargeFile:
+    """Collects what is written in aligned buffers, of which a few are on their way to the disk at a time."""
+
     def __init__(self, descriptor: int, pool: ThreadPoolExecutor) -> None:
         self.size = 0
         self._descriptor = descriptor
@@ -60,8 +62,8 @@ class _LargeFile:
         while len(content):
             count = min(len(content), _BUFFER_BYTES - self._filled)
             self._buffer[self._filled : self._filled + count] = content[:count]
-            self._filled = self._filled + count
-            self.size = self.size + count
+            self._filled += count
+            self.size += count
             content = content[count:]
             if self._filled == _BUFFER_BYTES:
                 self._send()
@@ -120,12 +122,12 @@ def write_small_file(path: Path, content: bytes) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    with _opened(path) as descriptor:
+    with opened_folder(path) as descriptor:
         if_supported(lambda: os.fsync(descriptor))
 
 
 @contextmanager
-def _opened(folder: Path) -> Iterator[int]:
+def opened_folder(folder: Path) -> Iterator[int]:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield descriptor
@@ -135,8 +137,8 @@ def _opened(folder: Path) -> Iterator[int]:
 
 @contextmanager
 def locked(folder: Path, if_taken: str) -> Iterator[None]:
-    """The lock is the kernel's, on the folder itself, so a killed process leaves none behind."""
-    with _opened(folder) as descriptor:
+    """Locks a folder on this machine. The lock is the kernel's, so a killed process leaves none behind."""
+    with opened_folder(folder) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
