@@ -15,7 +15,7 @@ from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.plan.job import Plan
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.allocate import allocate
@@ -25,7 +25,7 @@ from megatrain_cli.state.unit_state import ModelState
 @dataclass(frozen=True)
 class EngineParts:
     model_state: ModelState
-    optimizer: AdamW
+    optimizer: Optimizer
     engine: Engine
     memory: HostMemory
     copy_engine: CopyEngine
@@ -50,7 +50,7 @@ def build_engine(
     model_state, gradients = allocate(streamed_model.layout, plan, dtype, clipping, device, memory, report, disk, ranks)
     copy_engine = CopyEngine(device, memory)
     rereads = plan.placement.rereads_moments
-    optimizer = AdamW(
+    optimizer = Optimizer(
         settings, model_state, gradients.whole, device, copy_engine, compiler, ranks, rereads_moments=rereads
     )
     cleanup.callback(optimizer.close)

@@ -39,7 +39,7 @@ from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.ops.attention.chunked import RowKeys
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel
-from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.state.unit_state import ModelState
 
 
@@ -59,7 +59,7 @@ class Engine:
         compiler: Compiler,
         store: ModelState,
         partial_sums: dict[Unit, HostTensor],
-        optimizer: AdamW,
+        optimizer: Optimizer,
         placement: Placement,
         device: Device,
         memory: HostMemory,

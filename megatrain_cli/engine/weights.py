@@ -13,7 +13,7 @@ from megatrain_cli.distributed import heartbeat
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.state.sharded import ShardedState, as_it_travels
 from megatrain_cli.state.unit_state import ModelState
 
@@ -37,7 +37,7 @@ class Weights:
         self,
         layout: ModelLayout,
         store: ModelState,
-        optimizer: AdamW | None,
+        optimizer: Optimizer | None,
         new_slot: SlotMaker,
         layer_slots: int = LAYER_SLOTS,
     ) -> None:

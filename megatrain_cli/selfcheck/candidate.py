@@ -28,7 +28,7 @@ from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.shrink import LONGEST_PROBE
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.objectives.sft import SupervisedLoss
-from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.plan.job import Plan
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.selfcheck.reference import Step
@@ -106,7 +106,7 @@ class Candidate:
 
         with (
             closing(CopyEngine(device, memory)) as link,
-            closing(AdamW(OptimizerSettings(), store, buffers.whole, device, link, compiler, alone)) as optimizer,
+            closing(Optimizer(OptimizerSettings(), store, buffers.whole, device, link, compiler, alone)) as optimizer,
         ):
             engine = Engine(
                 streamed_model=self.streamed_model,

@@ -11,8 +11,8 @@ from megatrain_cli.distributed.launch import has_shutdown_timeout
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Report, counter
-from megatrain_cli.optim.adamw import AdamW
 from megatrain_cli.optim.locks import StateLock
+from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.plan.saving import auto_interval
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import OutputSettings
@@ -37,7 +37,7 @@ class Checkpointer:
         folder: RunFolder,
         record: RunRecord,
         model_state: ModelState,
-        optimizer: AdamW,
+        optimizer: Optimizer,
         export_index: ExportIndex,
         files: dict[str, bytes],
         report: Report,

@@ -9,7 +9,7 @@ from torch import Tensor
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.hardware.memory.disk import HostTensor
-from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.optim.optimizer import Optimizer
 
 
 class PartialSums:
@@ -20,7 +20,7 @@ class PartialSums:
         homes: dict[Unit, HostTensor],
         resident: set[Unit],
         size: int,
-        optimizer: AdamW,
+        optimizer: Optimizer,
         new_slot: Callable[[int], Slot],
     ) -> None:
         self._homes = homes

@@ -11,7 +11,7 @@ import torch
 
 from megatrain_cli.cli.app import main
 from megatrain_cli.distributed.watchdog import Watchdog
-from megatrain_cli.optim.adamw import AdamW
+from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.recipe import load as recipes
 from megatrain_cli.train import checkpointer, signals
 
@@ -66,7 +66,7 @@ FAULTS = {
 
 def plant(sprung, rank, step, fault):
     """Step 0 is the reading of the recipe."""
-    begin, load = AdamW.begin_step, recipes.load_recipe
+    begin, load = Optimizer.begin_step, recipes.load_recipe
 
     def faulty_load(*arguments, **options):
         if (int(os.environ["RANK"]), 0) == (rank, step) and not sprung.exists():
@@ -82,7 +82,7 @@ def plant(sprung, rank, step, fault):
             FAULTS[fault]()
         begin(optimizer, number, lr)
 
-    AdamW.begin_step, recipes.load_recipe = faulty, faulty_load
+    Optimizer.begin_step, recipes.load_recipe = faulty, faulty_load
     note_stop_requests()
     if fault in ("freeze", "hang"):
         hurry_the_watchdog(sprung)

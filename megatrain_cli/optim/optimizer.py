@@ -23,7 +23,7 @@ from megatrain_cli.state.sharded import as_it_travels, parts_of
 from megatrain_cli.state.unit_state import DeviceState, ModelState
 
 
-class AdamW:
+class Optimizer:
     """Schedules each unit's update, and takes its gradient to where its state lives.
 
     A step is `begin_step`, `download_gradient` or `keep_gradient` for each unit, `queue_updates` and `finish_step`.
