@@ -95,7 +95,7 @@ class Examples:
 
     @cached_property
     def summary(self) -> Summary:
-        return self.cached_summary or self._summarise()
+        return self.cached_summary or self._summarize()
 
     @property
     def column_names(self) -> frozenset[str]:
@@ -119,7 +119,7 @@ class Examples:
         stop = self.offsets[index + 1]
         return Example(take(self.input_ids, start, stop), take(self.labels, start, stop))
 
-    def _summarise(self) -> Summary:
+    def _summarize(self) -> Summary:
         digest = hashlib.sha256()
         seen = np.zeros(0, dtype=np.int64)
         for ids in blocks(self.input_ids):

@@ -7,11 +7,11 @@ from pathlib import Path
 from megatrain_cli.core.context_length import Reach
 from megatrain_cli.data.cache.key import cache_key, key_of, stamps
 from megatrain_cli.data.cache.token_cache import TokenCache
-from megatrain_cli.data.encoders.base import Encoding
+from megatrain_cli.data.encoders.rows import EncoderConfig
+from megatrain_cli.data.encoders.truncation import NOTHING_TO_TRAIN
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.formats.tasks import objectives_for
+from megatrain_cli.data.formats.columns import objectives_for
 from megatrain_cli.data.held_out import hold_out, without_trained
-from megatrain_cli.data.pipeline.report import NOTHING_TO_TRAIN
 from megatrain_cli.data.pipeline.tokenize import tokenise
 from megatrain_cli.data.pipeline.tokenized import Tokenized
 from megatrain_cli.data.sources.resolve import (
@@ -52,7 +52,7 @@ def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Repor
     cache = TokenCache(report)
     new_tokens = recipe.objective.max_new_tokens if recipe.objective.spec.samples else 0
     trusted = recipe.model.trust_remote_code
-    encoding = Encoding(settings, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
+    encoding = EncoderConfig(settings, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
     sources = open_sources(settings, report, task)
     eval_sources = open_eval_sources(settings, report_of_eval, task)
     warn_of_overlap(sources, eval_sources, report)
@@ -69,7 +69,7 @@ def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Repor
 
 class _Loader:
     def __init__(
-        self, sources: list[Source], encoding: Encoding, cache: TokenCache, report: Report, purpose: str = "train"
+        self, sources: list[Source], encoding: EncoderConfig, cache: TokenCache, report: Report, purpose: str = "train"
     ) -> None:
         self._sources = sources
         self._encoding = encoding

@@ -15,7 +15,7 @@ _LEAST_IN_WHOLE_ROWS = 0.2
 
 
 @dataclass(frozen=True)
-class Cut:
+class SequenceChunk:
     """Where a micro-batch lies in an example that is too long for one."""
 
     start: int
@@ -34,7 +34,7 @@ class MicroBatch:
     document_lengths: list[int]
     whole_rows: bool  # every row is one example of the data's greatest length
     examples: list[int]  # each document's, by its place among those that were packed
-    cut: Cut | None = None
+    cut: SequenceChunk | None = None
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _pieces(example: _Numbered, size: int) -> Iterator[MicroBatch]:
     for start in range(0, length, size):
         own = slice(None), slice(start, start + size)
         arrays = row.input_ids[own], row.position_ids[own], row.targets[own], row.is_token[own]
-        yield MicroBatch(*arrays, [min(size, length - start)], False, row.examples, Cut(start, size, length))
+        yield MicroBatch(*arrays, [min(size, length - start)], False, row.examples, SequenceChunk(start, size, length))
 
 
 def _first_fit(examples: Sequence[_Numbered], limit: int) -> list[list[_Numbered]]:

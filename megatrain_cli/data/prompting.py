@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.data.cache.token_cache import TokenCache
-from megatrain_cli.data.encoders.base import Encoding
+from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.pipeline.outcomes import RowTokenizer
+from megatrain_cli.data.pipeline.row_tokenizer import RowTokenizer
 from megatrain_cli.data.pipeline.tokenize import tokenise
 from megatrain_cli.data.row_errors import BadRowError
 from megatrain_cli.data.sources.resolve import open_sources
@@ -69,7 +69,7 @@ def load_prompts(
         return tokenise(sources, encoding, TokenCache(report), say).parts[0]
 
 
-def _encoding(path: Path, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool) -> Encoding:
+def _encoding(path: Path, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool) -> EncoderConfig:
     settings = DataSettings(
         path=path,
         format="prompt",
@@ -77,7 +77,7 @@ def _encoding(path: Path, model_folder: Path, vocab_size: int, *, raw: bool, tru
         prompt_style="plain" if raw else "auto",
         template_date=date.today(),  # as in transformers. Nothing is resumed, so it need not stand still
     )
-    return Encoding(settings, model_folder, vocab_size, trust_remote_code, "generate")
+    return EncoderConfig(settings, model_folder, vocab_size, trust_remote_code, "generate")
 
 
 @contextmanager

@@ -2,7 +2,12 @@
 
 import json
 import math
+from dataclasses import dataclass
 from typing import Any
+
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Event, Notice, Report
+from megatrain_cli.recipe.sources import Suspicion
 
 Row = dict[str, Any]
 
@@ -60,3 +65,34 @@ def require_text(value: object, field: str) -> str:
 def list_keys(fields: Row) -> str:
     names = [f"`{shorten(key)}`{' (null)' if value is None else ''}" for key, value in list(fields.items())[:8]]
     return ", ".join(names) + (" and more" if len(fields) > len(names) else "") if names else "no keys"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuspectData(Notice):
+    """A notice that only a `refusing_suspect_data` report should be given."""
+
+    kind: Suspicion
+    advice: str
+
+    def refusal(self) -> str:
+        if self.kind == "unread_columns":  # naming the one column is safer than allowing them all
+            return f"{self.text} {self.advice}"
+        return f"{self.text} {self.advice} {how_to_allow(self.kind)}"
+
+
+def how_to_allow(kind: Suspicion) -> str:
+    return f"If it is meant, add {kind} to data.allow."
+
+
+def refusing_suspect_data(report: Report, allowed: tuple[Suspicion, ...]) -> Report:
+    """Wraps `report`, so that a doubt becomes a warning if it is allowed, and otherwise an error."""
+
+    def judge(event: Event) -> None:
+        if not isinstance(event, SuspectData):
+            report(event)
+        elif event.kind in allowed:
+            report(Notice(event.text, warning=True))
+        else:
+            raise InputError(event.refusal())
+
+    return judge

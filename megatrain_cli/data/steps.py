@@ -1,5 +1,6 @@
 """Which examples each optimizer step takes: a function of the seed and the step's number alone."""
 
+import heapq
 from collections.abc import Iterator
 from itertools import count, islice
 
@@ -60,3 +61,16 @@ def _cut(order: NDArray[np.int64], lengths: NDArray[np.int64], settings: TrainSe
             stop = max(int(fitting), start + 1)
         yield order[start:stop]
         start = stop
+
+
+def share_out(tokens: NDArray[np.int64], ranks: int) -> list[NDArray[np.int64]]:
+    """For each rank, its places in `tokens`, in order. The longest item goes first, to the rank with the least."""
+    if ranks == 1:
+        return [np.arange(len(tokens))]
+    loads = [(0, rank) for rank in range(ranks)]
+    takers = np.empty(len(tokens), np.int64)
+    order = np.argsort(-tokens, kind="stable")
+    for place, size in zip(order.tolist(), tokens[order].tolist(), strict=True):
+        load, takers[place] = loads[0]
+        heapq.heapreplace(loads, (load + size, loads[0][1]))
+    return [np.flatnonzero(takers == rank) for rank in range(ranks)]

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.load import Data
 from megatrain_cli.data.packing import MOST_PADDED, most_packed_tokens
-from megatrain_cli.data.shares import share_out
-from megatrain_cli.data.steps import count_steps, step_indices
+from megatrain_cli.data.steps import count_steps, share_out, step_indices
 from megatrain_cli.plan.job import Workload
 from megatrain_cli.recipe.schema import ObjectiveSettings, Recipe, TrainSettings
 

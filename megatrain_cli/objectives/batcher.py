@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.examples import Example, Examples
 from megatrain_cli.data.packing import MicroBatch, in_passes, pack, silenced
-from megatrain_cli.data.shares import share_out
-from megatrain_cli.data.steps import step_indices
+from megatrain_cli.data.steps import share_out, step_indices
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.recipe.schema import TrainSettings

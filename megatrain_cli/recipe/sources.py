@@ -10,8 +10,8 @@ from megatrain_cli.recipe.paths import find_data
 from megatrain_cli.recipe.rules import TEXT, BadValueError, Rule
 from megatrain_cli.recipe.tree import Node
 
-Layout = Literal["messages", "sharegpt", "alpaca", "prompt_completion", "text", "tokens", "preference", "prompt"]
-Format = Literal["auto", Layout]
+RowFormat = Literal["messages", "sharegpt", "alpaca", "prompt_completion", "text", "tokens", "preference", "prompt"]
+Format = Literal["auto", RowFormat]
 
 COLUMN_NAMES = (
     *("messages", "conversations", "system", "tools"),

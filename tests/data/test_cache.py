@@ -16,7 +16,7 @@ from megatrain_cli.data import load as loading
 from megatrain_cli.data import mapped
 from megatrain_cli.data.cache import key, token_cache
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.tokenizer.special_tokens import special_tokens_used
+from megatrain_cli.data.tokenizer.load import special_tokens_used
 from megatrain_cli.errors import InputError
 from tests.support.data.chat_fixtures import CHATML, QWEN2, chat, write_jsonl, write_tiny_tokenizer
 from tests.support.data.data_loading import listed, load, notices, numbered_rows

@@ -11,7 +11,7 @@ import torch
 from megatrain_cli.checkpoint.reader import open_checkpoint
 from megatrain_cli.core.layout import ALIGNMENT
 from megatrain_cli.core.topology import Topology
-from megatrain_cli.data.shares import share_out
+from megatrain_cli.data.steps import share_out
 from tests.objectives import test_dpo, test_grpo
 from tests.support import families
 from tests.support.oracle import train_plainly

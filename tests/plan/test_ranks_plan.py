@@ -9,7 +9,7 @@ import pytest
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import Topology
-from megatrain_cli.data.shares import share_out
+from megatrain_cli.data.steps import share_out
 from megatrain_cli.distributed.launch import read_launch
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError

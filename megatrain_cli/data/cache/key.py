@@ -15,7 +15,7 @@ from megatrain_cli import __version__
 from megatrain_cli.data.cache.digest import digest_of
 from megatrain_cli.data.cache.entry import Entry
 from megatrain_cli.data.cache.token_cache import TokenCache, progress_if_large
-from megatrain_cli.data.encoders.base import Encoding
+from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.readers.text_decoding import explaining_read_errors
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.data.tokenizer.load import tokenizer_digest
@@ -28,7 +28,7 @@ _BYTES_WORTH_REMEMBERING = 2**27
 _CLOCK_TICK = 2  # seconds: on the coarsest file system, a second write within it leaves the times unchanged
 
 
-def cache_key(sources: list[Source], encoding: Encoding, cache: TokenCache, report: Report) -> str:
+def cache_key(sources: list[Source], encoding: EncoderConfig, cache: TokenCache, report: Report) -> str:
     """Paths count too, because the notices name them."""
     settings = {name: value for name, value in vars(encoding.settings).items() if name not in _WITHOUT_EFFECT}
     files = [path for source in sources for path in source.files]

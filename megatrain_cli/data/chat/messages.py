@@ -5,26 +5,26 @@ from collections.abc import Collection
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from megatrain_cli.data.chat.marks import (
-    CONTENT_RANGE_KEYS,
-    MARK_KEYS,
-    REASONING_RANGE_KEYS,
-    SWIFT_KEYS,
-    Mark,
-    Span,
-    covers,
-    read_mark,
-    read_ranges,
-)
-from megatrain_cli.data.chat.parts import (
+from megatrain_cli.data.chat.content_parts import (
     MEDIA_PARTS,
     REASONING_PARTS,
     TEXT_PARTS,
-    Text,
+    MaskedText,
     kind_of,
     only_parts,
     read_text,
     split_turn,
+)
+from megatrain_cli.data.chat.loss_masks import (
+    CONTENT_RANGE_KEYS,
+    LOSS_MASK_KEYS,
+    REASONING_RANGE_KEYS,
+    SWIFT_KEYS,
+    LossMask,
+    Span,
+    covers,
+    read_loss_mask,
+    read_ranges,
 )
 from megatrain_cli.data.chat.thinking import Arguments
 from megatrain_cli.data.chat.tools import TOOL_KEYS, Call, Tool, as_json, as_list, link_results, read_calls, read_tools
@@ -56,17 +56,17 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: list[Tool]
     fields: list[str]  # where the row holds each message
-    marks: list[Mark]  # of each message
+    masks: list[LossMask]  # of each message
     arguments: Arguments  # the row's own, for the template
 
     def before(self, index: int) -> "Chat":
-        return self._replace(messages=self.messages[:index], fields=self.fields[:index], marks=self.marks[:index])
+        return self._replace(messages=self.messages[:index], fields=self.fields[:index], masks=self.masks[:index])
 
     def only(self, indices: list[int]) -> "Chat":
         return self._replace(
             messages=[self.messages[index] for index in indices],
             fields=[self.fields[index] for index in indices],
-            marks=[self.marks[index] for index in indices],
+            masks=[self.masks[index] for index in indices],
         )
 
     def changed(self, index: int, **changes: object) -> "Chat":
@@ -78,7 +78,7 @@ class Chat(NamedTuple):
 class _Entry(NamedTuple):
     field: str
     message: Message
-    mark: Mark = Mark()
+    mask: LossMask = LossMask()
 
 
 def read_chat(row: Row, system_tool_keys: Collection[str] = ()) -> Chat:
@@ -95,7 +95,7 @@ def read_chat(row: Row, system_tool_keys: Collection[str] = ()) -> Chat:
     messages = [entry.message for entry in entries]
     link_results(messages)
     fields = [entry.field for entry in entries]
-    return Chat(messages, tools, fields, [entry.mark for entry in entries], read_arguments(row))
+    return Chat(messages, tools, fields, [entry.mask for entry in entries], read_arguments(row))
 
 
 def read_arguments(row: Row) -> Arguments:
@@ -114,9 +114,9 @@ def split_turns(turns: list[Any], key: str = "messages") -> list[tuple[str, Any]
     messages = []
     for is_answer, group in groupby(pieces, lambda piece: _is_bare_answer(piece[1])):
         run: list[tuple[str, Any]] = list(group)
-        if is_answer and len(run) > 1 and any(is_filled(turn.get(mark)) for _, turn in run for mark in SWIFT_KEYS):
+        if is_answer and len(run) > 1 and any(is_filled(turn.get(mask)) for _, turn in run for mask in SWIFT_KEYS):
             # ms-swift marks the parts of one answer by giving each a message.
-            parts = [{"text": turn["content"], "train": read_mark(turn, field).is_trained} for field, turn in run]
+            parts = [{"text": turn["content"], "train": read_loss_mask(turn, field).is_trained} for field, turn in run]
             run = [(run[0][0], {"role": "assistant", "content": parts})]
         messages += run
     return messages
@@ -174,18 +174,18 @@ def _join_calls(entries: list[_Entry]) -> list[_Entry]:
             if isinstance(answer.get(key), str) and isinstance(message.get(key), str)
         }
         calls = answer.get("tool_calls", []) + message["tool_calls"]
-        joined.append(_Entry(first.field, answer | message | texts | {"tool_calls": calls}, _joined_mark(first, entry)))
+        joined.append(_Entry(first.field, answer | message | texts | {"tool_calls": calls}, _joined_mask(first, entry)))
     return joined
 
 
-def _joined_mark(first: _Entry, calling: _Entry) -> Mark:
-    first_is_left_out = first.mark.is_trained is False
-    if not calling.mark.has_parts and first_is_left_out == (calling.mark.is_trained is False):
-        return first.mark
-    if first_is_left_out and not calling.mark.has_parts and "tool_calls" not in first.message:
+def _joined_mask(first: _Entry, calling: _Entry) -> LossMask:
+    first_is_left_out = first.mask.is_trained is False
+    if not calling.mask.is_partial and first_is_left_out == (calling.mask.is_trained is False):
+        return first.mask
+    if first_is_left_out and not calling.mask.is_partial and "tool_calls" not in first.message:
         content = Span(0, len(first.message["content"]))
         reasoning = Span(0, len(reasoning_of(first.message)))
-        return Mark(None, (content,), (reasoning,), first.mark.field)
+        return LossMask(None, (content,), (reasoning,), first.mask.field)
     raise BadRowError(
         "this call is one turn with the message before it, so their marks cannot both be honoured. Mark them alike.",
         calling.field,
@@ -220,10 +220,12 @@ def _read_entry(given: object, field: str) -> _Entry:
         )
     # Exported tables give every message every key, and templates test whether a key is there.
     message = {
-        key: value for key, value in given.items() if value not in (None, "") and key not in (*_CALL_KEYS, *MARK_KEYS)
+        key: value
+        for key, value in given.items()
+        if value not in (None, "") and key not in (*_CALL_KEYS, *LOSS_MASK_KEYS)
     }
     role = message["role"] = _ROLES[name]
-    reasoning = Text("")
+    reasoning = MaskedText("")
     if role == "assistant":
         if isinstance(message.get("refusal"), str):
             given = given | {"content": _refusal(message, field)}
@@ -244,7 +246,7 @@ def _read_entry(given: object, field: str) -> _Entry:
     message["content"] = content.text
     if role == "assistant" and not calls and not content.text.strip():
         _check_plainly_empty(message, field)
-    return _Entry(field, message, _read_marks(given, field, content, reasoning, has_calls=bool(calls)))
+    return _Entry(field, message, _read_loss_masks(given, field, content, reasoning, has_calls=bool(calls)))
 
 
 def _read_all_calls(given: Row, field: str) -> list[Call]:
@@ -254,13 +256,13 @@ def _read_all_calls(given: Row, field: str) -> list[Call]:
         # Logs repeat a call under an older key.
         calls += [call for call in more if call["function"] not in [known["function"] for known in calls]]
         for index, call in enumerate(as_list(given[key], f"{field}.{key}")):
-            mark = read_mark(call if isinstance(call, dict) else {}, f"{field}.{key}[{index}]")
-            if mark.is_trained is False and read_mark(given, field).is_trained is not False:
-                raise BadRowError("a call cannot be left untrained alone. Mark its whole message.", mark.field)
+            mask = read_loss_mask(call if isinstance(call, dict) else {}, f"{field}.{key}[{index}]")
+            if mask.is_trained is False and read_loss_mask(given, field).is_trained is not False:
+                raise BadRowError("a call cannot be left untrained alone. Mark its whole message.", mask.field)
     return calls
 
 
-def _read_content(given: Row, message: Message, field: str) -> Text:
+def _read_content(given: Row, message: Message, field: str) -> MaskedText:
     if "tool_calls" in message:
         return read_text(message.get("content", ""), f"{field}.content")
     if "content" not in given:
@@ -273,7 +275,7 @@ def _read_content(given: Row, message: Message, field: str) -> Text:
     return read_text(content, f"{field}.content")
 
 
-def _take_reasoning(given: Row, answer: Message, field: str) -> Text:
+def _take_reasoning(given: Row, answer: Message, field: str) -> MaskedText:
     """The answer's reasoning. Where that is in parts, under a key or in the content, it becomes text under a key."""
     kinds = (*TEXT_PARTS, *REASONING_PARTS)
     found = []
@@ -296,29 +298,31 @@ def _take_reasoning(given: Row, answer: Message, field: str) -> Text:
             # Encrypted reasoning, which may stand beside the text, is nothing that a model could learn.
             found.append(read_text(only_parts(answer[key], kinds, keep=True), f"{field}.{key}", kinds))
             answer["reasoning_content"] = found[-1].text
-    return max(found, key=lambda each: (bool(each.untrained), bool(each.text)), default=Text(""))
+    return max(found, key=lambda each: (bool(each.untrained), bool(each.text)), default=MaskedText(""))
 
 
-def _read_marks(given: Row, field: str, content: Text, reasoning: Text, *, has_calls: bool) -> Mark:
-    whole = read_mark(given, field)
+def _read_loss_masks(
+    given: Row, field: str, content: MaskedText, reasoning: MaskedText, *, has_calls: bool
+) -> LossMask:
+    whole = read_loss_mask(given, field)
     if whole.is_trained is False:
         return whole
     content = _with_ranges(content, given, CONTENT_RANGE_KEYS, field)
     reasoning = _with_ranges(reasoning, given, REASONING_RANGE_KEYS, field)
     asking = whole.field or content.trained_field
     if not content.untrained and not reasoning.untrained:
-        return Mark(True if asking else None, field=asking)
+        return LossMask(True if asking else None, field=asking)
     where = content.untrained_field or reasoning.untrained_field
     if not has_calls and covers(content.untrained, content.text) and covers(reasoning.untrained, reasoning.text):
-        return Mark(False, field=where)
-    return Mark(True if asking else None, content.untrained, reasoning.untrained, where)
+        return LossMask(False, field=where)
+    return LossMask(True if asking else None, content.untrained, reasoning.untrained, where)
 
 
-def _with_ranges(text: Text, given: Row, keys: tuple[str, ...], field: str) -> Text:
+def _with_ranges(text: MaskedText, given: Row, keys: tuple[str, ...], field: str) -> MaskedText:
     for key in keys:
         if given.get(key) not in (None, ""):
             untrained = (*text.untrained, *read_ranges(given[key], text.text, f"{field}.{key}"))
-            text = Text(text.text, untrained, f"{field}.{key}", f"{field}.{key}")
+            text = MaskedText(text.text, untrained, f"{field}.{key}", f"{field}.{key}")
     return text
 
 

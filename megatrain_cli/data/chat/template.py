@@ -36,7 +36,7 @@ class ChatTemplate:
         """Without a `path`, it is the model's own. `arguments` are those of the recipe."""
         self.tokenizer = tokenizer
         if path is None:
-            _require_own_template(tokenizer)
+            _require_default_template(tokenizer)
         # Given None, transformers chooses among the model's templates: some have a second one for tools.
         self._source = None if path is None else read_template(path)
         self._name = "the model's chat template" if path is None else f"data.chat_template: {path}"
@@ -98,7 +98,7 @@ class ChatTemplate:
         return require_text(text, "messages")
 
 
-def _require_own_template(tokenizer: "PreTrainedTokenizerBase") -> None:
+def _require_default_template(tokenizer: "PreTrainedTokenizerBase") -> None:
     try:
         tokenizer.get_chat_template()
     except ValueError as error:

@@ -39,7 +39,7 @@ _CALL = {
 }
 
 
-class Ending(NamedTuple):
+class TurnEnding(NamedTuple):
     """What follows an answer that is the last of its chat."""
 
     terminator: str  # trained, and it ends in `stop`
@@ -111,12 +111,12 @@ class TemplateProbe:
             content = content.rstrip().removesuffix(mark)
         return message | {"content": content}
 
-    def ending(self, answer: Message) -> Ending | None:
+    def ending(self, answer: Message) -> TurnEnding | None:
         """None where nothing would teach the model to stop."""
         return self._call_ending if "tool_calls" in answer else self._text_ending
 
     @cached_property
-    def endings(self) -> list[Ending]:
+    def endings(self) -> list[TurnEnding]:
         """Those of text and of calls. Rows with a turn that the template cannot write are refused, so it has none."""
         endings = []
         with suppress(BadRowError):
@@ -286,7 +286,7 @@ class TemplateProbe:
         return parts[0], parts[1]
 
     @cached_property
-    def _text_ending(self) -> Ending | None:
+    def _text_ending(self) -> TurnEnding | None:
         before, closing = self._around_answer
         following = self._render(self.marked_answer, _QUESTION, as_prompt=True).rpartition(MARKER)[2]
         # A stop in every turn closes it, whatever comes first. One that only ends the chat is a trailer.
@@ -302,9 +302,9 @@ class TemplateProbe:
             return self._with_stop_added("", closing)  # it closes nothing, and ends every chat by opening an answer
         return _ending_at(stop, closing)
 
-    def _with_stop_added(self, closer: str, written: str) -> Ending | None:
+    def _with_stop_added(self, closer: str, written: str) -> TurnEnding | None:
         stop = next((stop for stop in self._stops if not self._ends_reasoning(stop)), None)
-        return None if stop is None else Ending(closer + stop, stop, written, stop_is_added=True)
+        return None if stop is None else TurnEnding(closer + stop, stop, written, stop_is_added=True)
 
     @cached_property
     def _closing_marks(self) -> list[str]:
@@ -320,7 +320,7 @@ class TemplateProbe:
         return self.marked_answer | {"content": "", "tool_calls": [_CALL]}
 
     @cached_property
-    def _call_ending(self) -> Ending | None:
+    def _call_ending(self) -> TurnEnding | None:
         usual = self._text_ending
         if usual is None:
             return None
@@ -354,13 +354,13 @@ class TemplateProbe:
         text = self._try(self._call_form.apply(self._calling | {"tool_calls": [_CALL, _CALL]})) or ""
         return any(mark in between for between in text.split(MARKER)[1:-1])
 
-    def _borrowed_ending(self, space: str, following: str) -> Ending | None:
+    def _borrowed_ending(self, space: str, following: str) -> TurnEnding | None:
         """The token that opens the next turn can stop this one, unless it opens answers too."""
         stop = next(filter(following.lstrip().startswith, self._special), None)
         header = self._around_answer[0].rpartition(_QUESTION["content"])[2]
         if stop is None or stop in header or self._ends_reasoning(stop):
             return None
-        return Ending(following[: following.index(stop) + len(stop)], stop, space)
+        return TurnEnding(following[: following.index(stop) + len(stop)], stop, space)
 
     @cached_property
     def _call_form(self) -> _CallForm:
@@ -387,9 +387,9 @@ def _in_parts(messages: list[Message]) -> list[Message]:
     return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
 
 
-def _ending_at(stop: str, written: str) -> Ending:
+def _ending_at(stop: str, written: str) -> TurnEnding:
     end = written.index(stop) + len(stop)
-    return Ending(written[:end], stop, written, written[end:])
+    return TurnEnding(written[:end], stop, written, written[end:])
 
 
 def _first_in(text: str, tokens: list[str]) -> str | None:

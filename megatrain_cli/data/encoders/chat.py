@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain_cli.data.chat.marks import Span
+from megatrain_cli.data.chat.loss_masks import Span
 from megatrain_cli.data.chat.messages import Chat, read_chat
-from megatrain_cli.data.chat.passages import ChatWriter, Passage
+from megatrain_cli.data.chat.rendering import ChatRenderer, RenderedChat
 from megatrain_cli.data.chat.template import ChatTemplate
-from megatrain_cli.data.encoders.boundaries import tokens_by_prompts
-from megatrain_cli.data.encoders.long_texts import token_ids
+from megatrain_cli.data.encoders.long_texts import Tokens, token_ids, tokens_with_offsets
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.row_errors import BadRowError, Row
 from megatrain_cli.errors import InputError
@@ -25,7 +24,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", model_folder: Path, settings: DataSettings) -> None:
         self._tokenizer = tokenizer
         self.template = ChatTemplate.of_settings(tokenizer, model_folder, settings)
-        self.writer = ChatWriter(self.template)
+        self.renderer = ChatRenderer(self.template)
         self._train_on = settings.train_on
         self._added_ids = set(self._tokenizer.get_added_vocab().values())
         if self._train_on != "all" and not self._tokenizer.is_fast:
@@ -34,56 +33,97 @@ class ChatEncoder:
                 "so the answers cannot be found. Add the model's tokenizer.json."
             )
 
-    def prepare(self, row: Row) -> list[Passage] | None:
-        chat = read_chat(row, self.writer.system_tool_keys)
-        self._check_marks(chat)
+    def prepare(self, row: Row) -> list[RenderedChat] | None:
+        chat = read_chat(row, self.renderer.system_tool_keys)
+        self._check_loss_masks(chat)
         if self._train_on == "all":
-            return [self.writer.whole(chat)] if chat.messages else None
+            return [self.renderer.whole(chat)] if chat.messages else None
         answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         if self._train_on == "last":
             answers = answers[-1:]
-        trained = [index for index in answers if chat.marks[index].is_trained is not False]
-        return self.writer.passages(chat, trained) or None
+        trained = [index for index in answers if chat.masks[index].is_trained is not False]
+        return self.renderer.rendered_chats(chat, trained) or None
 
-    def _check_marks(self, chat: Chat) -> None:
-        for message, mark in zip(chat.messages, chat.marks, strict=True):
-            if self._train_on == "all" and (mark.is_trained is False or mark.has_parts):
+    def _check_loss_masks(self, chat: Chat) -> None:
+        for message, mask in zip(chat.messages, chat.masks, strict=True):
+            if self._train_on == "all" and (mask.is_trained is False or mask.is_partial):
                 raise BadRowError(
                     "this marks text as untrained, and data.train_on=all trains every token. Set data.train_on to "
                     "assistant, or remove the mark.",
-                    mark.field,
+                    mask.field,
                 )
-            if self._train_on != "all" and mark.is_trained and message["role"] != "assistant":
+            if self._train_on != "all" and mask.is_trained and message["role"] != "assistant":
                 raise BadRowError(
                     f"this asks to train a {message['role']} message, and only answers are trained. Remove the mark, "
                     "or set data.train_on to all.",
-                    mark.field,
+                    mask.field,
                 )
 
-    def encode(self, drafts: list[list[Passage]]) -> list[list[Example]]:
-        passages = [passage for draft in drafts for passage in draft]
+    def encode(self, drafts: list[list[RenderedChat]]) -> list[list[Example]]:
+        rendered_chats = [rendered for prepared in drafts for rendered in prepared]
         # The template has written the special tokens, BOS included.
-        texts = [passage.text for passage in passages]
+        texts = [rendered.text for rendered in rendered_chats]
         if self._train_on == "all":
             return [[Example(ids, ids)] for ids in token_ids(self._tokenizer, texts)]
-        prompt_ends = [[answer.start for answer in passage.answers] for passage in passages]
-        encoded = zip(tokens_by_prompts(self._tokenizer, texts, prompt_ends), passages, strict=True)
-        examples = (self._labelled(tokens.ids, tokens.offsets, passage) for tokens, passage in encoded)
-        return [[next(examples) for _ in draft] for draft in drafts]
+        prompt_ends = [[answer.start for answer in rendered.answers] for rendered in rendered_chats]
+        encoded = zip(tokens_by_prompts(self._tokenizer, texts, prompt_ends), rendered_chats, strict=True)
+        examples = (self._labelled(tokens.ids, tokens.offsets, rendered) for tokens, rendered in encoded)
+        return [[next(examples) for _ in prepared] for prepared in drafts]
 
-    def _labelled(self, ids: NDArray[np.int32], offsets: NDArray[np.int32], passage: Passage) -> Example:
+    def _labelled(self, ids: NDArray[np.int32], offsets: NDArray[np.int32], rendered: RenderedChat) -> Example:
         starts, ends = np.ascontiguousarray(offsets.T, dtype=np.int64)  # or each search would convert them
 
         def tokens_of(span: Span) -> slice:
             return slice(ends.searchsorted(span.start, "right"), starts.searchsorted(span.end, "left"))
 
         labels = np.full_like(ids, UNTRAINED)
-        for answer in passage.answers:
+        for answer in rendered.answers:
             inside = tokens_of(answer)
             # A header's special token can swallow the white space that an answer opens with. It is still the header.
             if starts[inside.start] < answer.start and ids[inside.start] in self._added_ids:
                 inside = slice(inside.start + 1, inside.stop)
             labels[inside] = ids[inside]
-        for part in passage.untrained:
+        for part in rendered.untrained:
             labels[tokens_of(part)] = UNTRAINED
         return Example(ids, labels)
+
+
+_CONTEXT_CHARACTERS = 48
+# Some tokenizers put a space before a text's start. This character takes that space, and joins no word.
+_GUARD = "\0"
+
+
+def tokens_by_prompts(
+    tokenizer: "PreTrainedTokenizerBase", texts: list[str], prompt_ends: list[list[int]]
+) -> list[Tokens]:
+    """Each text is tokenized whole, but for a cut wherever what follows a prompt would change its last tokens."""
+    cuts = _cuts(tokenizer, texts, prompt_ends)
+    openings = [text[: places[0]] if places else text for text, places in zip(texts, cuts, strict=True)]
+    return [
+        _continued(tokenizer, opening, text, places) if places else opening
+        for opening, text, places in zip(tokens_with_offsets(tokenizer, openings), texts, cuts, strict=True)
+    ]
+
+
+def _cuts(tokenizer: "PreTrainedTokenizerBase", texts: list[str], prompt_ends: list[list[int]]) -> list[list[int]]:
+    """For each text, the prompts' ends whose tokens change with what follows. The tokenizer gets all in two calls."""
+    places = [(index, max(end - _CONTEXT_CHARACTERS, 0), end) for index, ends in enumerate(prompt_ends) for end in ends]
+    alone = token_ids(tokenizer, [texts[index][start:end] for index, start, end in places])
+    followed = token_ids(tokenizer, [texts[index][start : end + _CONTEXT_CHARACTERS] for index, start, end in places])
+    cuts: list[list[int]] = [[] for _ in texts]
+    for (index, _, end), ids, longer in zip(places, alone, followed, strict=True):
+        if not np.array_equal(ids, longer[: len(ids)]):
+            cuts[index].append(end)
+    return cuts
+
+
+def _continued(tokenizer: "PreTrainedTokenizerBase", opening: Tokens, text: str, cuts: list[int]) -> Tokens:
+    """The tokens before the first cut, and then those of each stretch from one cut to the next."""
+    stretches = [_GUARD + text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)]
+    ids = [opening.ids]
+    offsets = [opening.offsets]
+    for start, tokens in zip(cuts, tokens_with_offsets(tokenizer, stretches), strict=True):
+        is_text = tokens.offsets[:, 1] > len(_GUARD)
+        ids.append(tokens.ids[is_text])
+        offsets.append(tokens.offsets[is_text] + (start - len(_GUARD)))
+    return Tokens(np.concatenate(ids), np.concatenate(offsets))

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.data.chat.messages import read_chat
-from megatrain_cli.data.chat.passages import ChatWriter
+from megatrain_cli.data.chat.rendering import ChatRenderer
 from megatrain_cli.data.chat.template import ChatTemplate
-from megatrain_cli.data.encoders.completion import opening_ids
 from megatrain_cli.data.encoders.long_texts import token_ids
+from megatrain_cli.data.encoders.plain import opening_ids
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.row_errors import Row
 from megatrain_cli.recipe.schema import DataSettings
@@ -22,15 +22,15 @@ if TYPE_CHECKING:
 class ChatPromptEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", model_folder: Path, settings: DataSettings) -> None:
         self.template = ChatTemplate.of_settings(tokenizer, model_folder, settings)
-        self._writer = ChatWriter(self.template)
+        self._renderer = ChatRenderer(self.template)
 
     def prepare(self, row: Row) -> tuple[str, str] | None:
         """What the template writes, and the last user turn's text. None where there are no messages."""
-        chat = read_chat(row, self._writer.system_tool_keys)
+        chat = read_chat(row, self._renderer.system_tool_keys)
         if not chat.messages:
             return None
         asked = [message["content"] for message in chat.messages if message["role"] == "user"]
-        return self._writer.question(chat), asked[-1] if asked else ""
+        return self._renderer.question(chat), asked[-1] if asked else ""
 
     def encode(self, drafts: list[str]) -> list[list[Example]]:
         # The template has written the special tokens, BOS included.

@@ -4,7 +4,7 @@ import json
 import math
 import re
 
-from megatrain_cli.data.formats.tasks import ANSWER_KEYS, KNOWN_COLUMNS, Task
+from megatrain_cli.data.formats.columns import ANSWER_KEYS, KNOWN_COLUMNS, Task
 from megatrain_cli.data.readers.json_rows import parse_json
 from megatrain_cli.data.row_errors import BadRowError, Row
 
@@ -18,7 +18,7 @@ _SPEECH_KEYS = ("content", "value", "tool_calls", "function_call")
 _NAMES_SPEECH = re.compile(rf"""["']({"|".join(_SPEECH_KEYS)})["']\s*:""", re.IGNORECASE)
 
 
-def with_lists(row: Row, task: Task, *, is_table: bool) -> Row:
+def parse_json_cells(row: Row, task: Task, *, is_table: bool) -> Row:
     """Only in the columns that the task reads. A reward gets the others as they are."""
     known = KNOWN_COLUMNS[task] + (("labels", "attention_mask") if "input_ids" in row else ())
     return row | _changes({key: value for key, value in row.items() if key in known}, is_table=is_table)

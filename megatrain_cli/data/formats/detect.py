@@ -1,4 +1,4 @@
-"""Which layout a row has, and the checked content of each layout."""
+"""Which format a row has, and the checked content of each format."""
 
 import re
 
@@ -6,19 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import UNTRAINED, Example
-from megatrain_cli.data.formats.columns import fold_name
-from megatrain_cli.data.formats.tasks import (
+from megatrain_cli.data.formats.columns import (
     ANSWER_KEYS,
     PROMPT_KEYS,
     PROMPT_TASKS,
     Task,
+    fold_name,
     objectives_for,
     required_columns,
 )
 from megatrain_cli.data.row_errors import BadRowError, Row, describe, is_filled, list_keys, require_text, shorten
-from megatrain_cli.recipe.sources import Layout
+from megatrain_cli.recipe.sources import RowFormat
 
-_KEYS: dict[Layout, tuple[str, ...]] = {
+_KEYS: dict[RowFormat, tuple[str, ...]] = {
     "messages": ("messages",),
     "sharegpt": ("conversations",),
     "alpaca": ("instruction", "output"),
@@ -26,36 +26,38 @@ _KEYS: dict[Layout, tuple[str, ...]] = {
     "text": ("text",),
     "tokens": ("input_ids",),
 }
-_OTHER_KEYS: dict[Layout, tuple[str, ...]] = {"preference": ANSWER_KEYS, "prompt": ("prompt",)}
+_OTHER_KEYS: dict[RowFormat, tuple[str, ...]] = {"preference": ANSWER_KEYS, "prompt": ("prompt",)}
 _PREFERENCE_KEYS = set(ANSWER_KEYS)
 _SHAREGPT_NAMES = {"from": "role", "value": "content"}
 _TOKEN_MASK = re.compile(r"(loss|labels?|completion|assistant|response|train)_masks?")
 
 
-def detect_layout(row: Row, renamed: dict[str, str], settled: Layout | None) -> Layout:
-    """For SFT. `renamed` is data.columns, and `settled` is the layout of the file's earlier rows."""
+def detect_format(row: Row, renamed: dict[str, str], settled: RowFormat | None) -> RowFormat:
+    """For SFT. `renamed` is data.columns, and `settled` is the format of the file's earlier rows."""
     keys = _filled_keys(row)
-    found = [layout for layout, needed in _KEYS.items() if keys.issuperset(needed)]
-    asked_for = [layout for layout, needed in _KEYS.items() if any(key in renamed for key in needed)]
-    found = [layout for layout in found if layout in (asked_for or _KEYS)]
-    # A table gives every row every column, so blank ones say nothing about the layout.
+    found = [row_format for row_format, needed in _KEYS.items() if keys.issuperset(needed)]
+    asked_for = [row_format for row_format, needed in _KEYS.items() if any(key in renamed for key in needed)]
+    found = [row_format for row_format in found if row_format in (asked_for or _KEYS)]
+    # A table gives every row every column, so blank ones say nothing about the format.
     found = [
-        layout for layout in found if layout == settled or any(is_filled(row[key]) for key in _KEYS[layout])
+        row_format
+        for row_format in found
+        if row_format == settled or any(is_filled(row[key]) for key in _KEYS[row_format])
     ] or found
     if not asked_for and ("messages" in found or "tokens" in found):
         # Sets that were converted to these often keep the columns that they were made from.
-        found = [layout for layout in found if layout in ("messages", "text", "tokens")]
+        found = [row_format for row_format in found if row_format in ("messages", "text", "tokens")]
     elif not asked_for and found and keys >= _PREFERENCE_KEYS:
         raise BadRowError(f"{_describe_keys(row)}. To train on its other columns, set data.format to {found[0]}.")
     if not found and not keys >= _PREFERENCE_KEYS:
-        # Reading the row as the layout that it falls short of names the field at fault.
+        # Reading the row as the format that it falls short of names the field at fault.
         if settled is not None and not row.keys().isdisjoint(_KEYS[settled]):
             return settled
-        with_nulls = [layout for layout in asked_for or _KEYS if row.keys() >= set(_KEYS[layout])]
+        with_nulls = [row_format for row_format in asked_for or _KEYS if row.keys() >= set(_KEYS[row_format])]
         if len(with_nulls) == 1:
             return with_nulls[0]
     if not found:
-        raise _fits_no_layout(row, renamed, "examples")
+        raise _fits_no_format(row, renamed, "examples")
     if len(found) == 2 and found[0] in ("alpaca", "prompt_completion") and found[1] == "text":
         # Alpaca sets add a `text` that spells out the other columns. Reading that would train the prompts too.
         answer = row[_KEYS[found[0]][1]]
@@ -70,40 +72,40 @@ def detect_layout(row: Row, renamed: dict[str, str], settled: Layout | None) -> 
     return found[0]
 
 
-def sole_layout(row: Row, renamed: dict[str, str], task: Task) -> Layout:
-    """Every task but SFT has one layout, in several forms."""
+def sole_format(row: Row, renamed: dict[str, str], task: Task) -> RowFormat:
+    """Every task but SFT has one format, in several forms."""
     if task == "pairs" and row.keys() >= _PREFERENCE_KEYS:
         return "preference"
     if task in PROMPT_TASKS and not row.keys().isdisjoint(PROMPT_KEYS):
         return "prompt"
-    raise _fits_no_layout(row, renamed, task)
+    raise _fits_no_format(row, renamed, task)
 
 
-def _fits_no_layout(row: Row, renamed: dict[str, str], task: Task) -> BadRowError:
+def _fits_no_format(row: Row, renamed: dict[str, str], task: Task) -> BadRowError:
     missing = [theirs for ours, theirs in renamed.items() if ours not in row]
     asked = f", and data.columns asks for `{missing[0]}`" if missing else ""
     return BadRowError(f"{_describe_keys(row, task)}{asked}. {required_columns(task)}")
 
 
-def main_keys(layout: Layout) -> tuple[str, ...]:
-    return _KEYS.get(layout) or _OTHER_KEYS[layout]
+def main_keys(row_format: RowFormat) -> tuple[str, ...]:
+    return _KEYS.get(row_format) or _OTHER_KEYS[row_format]
 
 
-def count_layout_keys(keys: set[str], task: Task = "examples") -> int:
-    """How many of these make up a layout. 0 if they fit none."""
+def count_format_keys(keys: set[str], task: Task = "examples") -> int:
+    """How many of these make up a format. 0 if they fit none."""
     if task in PROMPT_TASKS:
         return 0 if keys.isdisjoint(PROMPT_KEYS) else len(keys)
-    layouts = [ANSWER_KEYS] if task == "pairs" else [*_KEYS.values(), ANSWER_KEYS]
-    return max((len(needed) for needed in layouts if keys.issuperset(needed)), default=0)
+    formats = [ANSWER_KEYS] if task == "pairs" else [*_KEYS.values(), ANSWER_KEYS]
+    return max((len(needed) for needed in formats if keys.issuperset(needed)), default=0)
 
 
 def read_text(row: Row) -> str:
     return require_text(main_field(row, "text", "text"), "text")
 
 
-def as_chat(row: Row, layout: Layout = "messages") -> Row:
+def as_chat(row: Row, row_format: RowFormat = "messages") -> Row:
     """The row, with its turns under `messages`."""
-    turns = main_field(row, _KEYS[layout][0], layout)
+    turns = main_field(row, _KEYS[row_format][0], row_format)
     return row | {"messages": list(map(rename_turn, turns)) if isinstance(turns, list) else turns}
 
 
@@ -114,9 +116,9 @@ def rename_turn(turn: object) -> object:
     return others | {ours: turn[theirs] for theirs, ours in _SHAREGPT_NAMES.items() if theirs in turn}
 
 
-def chat_field(field: str, row: Row, layout: Layout) -> str:
+def chat_field(field: str, row: Row, row_format: RowFormat) -> str:
     """What `row` calls a field of `as_chat(row)`."""
-    key = _KEYS[layout][0]
+    key = _KEYS[row_format][0]
     if found := re.match(r"messages\[(\d+)\]\.(role|content)\b", field):
         index = int(found[1])
         if any(rename_turn(turn) is not turn for turn in row[key][index : index + 1]):
@@ -177,10 +179,10 @@ def _check_attention_mask(mask: object, labels: NDArray[np.int32]) -> None:
     )
 
 
-def main_field(row: Row, key: str, layout: Layout) -> object:
+def main_field(row: Row, key: str, row_format: RowFormat) -> object:
     if key not in row:
-        has = _describe_keys(row, "examples" if layout in _KEYS else "generate")
-        raise BadRowError(f"missing, and rows are read as {layout} (data.format): {has}.", key)
+        has = _describe_keys(row, "examples" if row_format in _KEYS else "generate")
+        raise BadRowError(f"missing, and rows are read as {row_format} (data.format): {has}.", key)
     return row[key]
 
 
@@ -197,6 +199,6 @@ def _describe_keys(row: Row, task: Task = "examples") -> str:
         objective = objectives_for("prompts")
         return f"{has}: with no completion that is the prompt layout, which needs objective.name={objective}"
     for key, value in row.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict) and count_layout_keys(set(value[0]), task):
+        if isinstance(value, list) and value and isinstance(value[0], dict) and count_format_keys(set(value[0]), task):
             return f"{has}, and the rows seem to be inside `{shorten(key)}`. Save that list as the whole file"
     return has

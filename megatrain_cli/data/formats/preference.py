@@ -5,17 +5,17 @@ import re
 from typing import Any
 
 from megatrain_cli.data.examples import UNTRAINED, Example
+from megatrain_cli.data.formats.columns import ANSWER_KEYS, PAIR_PROMPT_KEYS
 from megatrain_cli.data.formats.completion import (
-    Exchange,
-    Pair,
+    Conversation,
+    PromptCompletion,
     alpaca_prompt,
     alpaca_turns,
-    asks,
+    is_prompt_turn,
     read_turns,
     refuse_chat_columns,
 )
 from megatrain_cli.data.formats.detect import main_field, read_tokens, rename_turn
-from megatrain_cli.data.formats.tasks import ANSWER_KEYS, PAIR_PROMPT_KEYS
 from megatrain_cli.data.row_errors import BadRowError, Row, is_filled, require_text
 
 _NO_PROMPT = "Give one as `prompt`, or name its column in data.columns.prompt."
@@ -33,7 +33,7 @@ def pair_prompt_key(row: Row) -> str | None:
 
 def _is_conversation(value: object) -> bool:
     first = rename_turn(value[0]) if isinstance(value, list) and value else None
-    return isinstance(first, dict) and asks(first)
+    return isinstance(first, dict) and is_prompt_turn(first)
 
 
 def holds_tokens(row: Row) -> bool:
@@ -60,15 +60,15 @@ def as_token_examples(row: Row, vocab_size: int) -> list[Example]:
     return examples
 
 
-def as_plain_pairs(row: Row) -> list[Pair]:
+def as_plain_pairs(row: Row) -> list[PromptCompletion]:
     refuse_chat_columns(row)
     key = pair_prompt_key(row)
     answers = _answer_texts(row)
     if key is None:
         prompt = _shared_text(row, *answers)
-        return [Pair(prompt, whole.removeprefix(prompt)) for whole in answers]
+        return [PromptCompletion(prompt, whole.removeprefix(prompt)) for whole in answers]
     prompt = alpaca_prompt(row) if key == "instruction" else require_text(row[key], key)
-    return [Pair(prompt, answer) for answer in answers]
+    return [PromptCompletion(prompt, answer) for answer in answers]
 
 
 def _answer_texts(row: Row) -> list[str]:
@@ -95,28 +95,28 @@ def _shared_text(row: Row, chosen: str, rejected: str) -> str:
     return shared.rstrip(" ")
 
 
-def as_exchanges(row: Row) -> list[Exchange]:
+def as_conversations(row: Row) -> list[Conversation]:
     key = pair_prompt_key(row)
     if key is None and holds_texts(row):
         chosen, rejected = _answer_texts(row)
         prompt = _shared_text(row, chosen, rejected)
         answers = {key: row[key].removeprefix(prompt).lstrip() for key in ANSWER_KEYS}
-        return as_exchanges(row | answers | {"prompt": prompt})
+        return as_conversations(row | answers | {"prompt": prompt})
     sides = [_answer_turns(row, key) for key in ANSWER_KEYS]
     if key is None:
         wholes = [(turns[:-1], fields[:-1]) for turns, fields in sides if _is_conversation(turns)]
         if not wholes:
             raise BadRowError(f"the row has answers and no prompt. {_NO_PROMPT}")
-        return [Exchange(*side, True) if _is_conversation(side[0]) else _joined(wholes[0], side) for side in sides]
+        return [Conversation(*side, True) if _is_conversation(side[0]) else _joined(wholes[0], side) for side in sides]
     asked = alpaca_turns(row) if key == "instruction" else read_turns(row, key, "user", "preference")
-    if not asks(asked[0][-1]):
+    if not is_prompt_turn(asked[0][-1]):
         raise BadRowError("a prompt cannot end with an answer. Move it into chosen and rejected.", asked[1][-1])
-    return [Exchange(*side, True) if _opens_with(side[0], asked[0]) else _joined(asked, side) for side in sides]
+    return [Conversation(*side, True) if _opens_with(side[0], asked[0]) else _joined(asked, side) for side in sides]
 
 
 def _answer_turns(row: Row, key: str) -> tuple[list[Any], list[str]]:
     turns, fields = read_turns(row, key, "assistant", "preference")
-    if not turns or asks(turns[-1]):
+    if not turns or is_prompt_turn(turns[-1]):
         raise BadRowError("this must end with the assistant's answer.", fields[-1] if turns else key)
     return turns, fields
 
@@ -127,8 +127,8 @@ def _opens_with(turns: list[Row], asked: list[Row]) -> bool:
     return _is_conversation(turns) and opening in (said[: len(opening)], said[1 : len(opening) + 1])
 
 
-def _joined(asked: tuple[list[Any], list[str]], answer: tuple[list[Any], list[str]]) -> Exchange:
+def _joined(asked: tuple[list[Any], list[str]], answer: tuple[list[Any], list[str]]) -> Conversation:
     is_only_rules = all(str(turn.get("role")).strip().lower() in ("system", "developer") for turn in asked[0])
     if _is_conversation(answer[0]) and not is_only_rules:
         raise BadRowError("this conversation does not open with the row's prompt. Keep one of the two.", answer[1][0])
-    return Exchange(asked[0] + answer[0], asked[1] + answer[1], True)
+    return Conversation(asked[0] + answer[0], asked[1] + answer[1], True)

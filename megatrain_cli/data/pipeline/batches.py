@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from megatrain_cli.data.formats.file_formats import FileLayouts, prevailing_layout
-from megatrain_cli.data.pipeline.outcomes import Job
+from megatrain_cli.data.formats.file_formats import FileFormats, prevailing_format
+from megatrain_cli.data.pipeline.row_tokenizer import RowJob
 from megatrain_cli.data.records import Record
 from megatrain_cli.data.row_errors import BadRowError
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.errors import MegatrainError
 from megatrain_cli.events import Event, Report
 from megatrain_cli.recipe.schema import DataSettings
-from megatrain_cli.recipe.sources import Layout
+from megatrain_cli.recipe.sources import RowFormat
 
 # The tokenizer's output takes some hundred bytes a token until it is flattened.
 _BATCH_CHARACTERS = 2**18
@@ -28,10 +28,10 @@ class Pending(NamedTuple):
     """A file's layout is settled by a row that may not be tokenised yet, so `layout` rests on a guess of that."""
 
     record: Record
-    layouts: FileLayouts
-    prevailing: Layout | None
-    guess: Layout | None
-    layout: Layout | None  # None where the row, going by the guess, is bad
+    layouts: FileFormats
+    prevailing: RowFormat | None
+    guess: RowFormat | None
+    layout: RowFormat | None  # None where the row, going by the guess, is bad
 
 
 Item = Pending | Event | MegatrainError
@@ -39,18 +39,18 @@ Item = Pending | Event | MegatrainError
 
 class Batch(NamedTuple):
     items: list[Item]
-    jobs: list[Job]  # of each pending row that has a layout
+    jobs: list[RowJob]  # of each pending row that has a layout
     characters: int
 
 
 def batches(sources: list[Source], settings: DataSettings, report: Report) -> Iterator[Batch]:
-    """`report` is only for the FileLayouts."""
+    """`report` is only for the FileFormats."""
     items: list[Item] = []
-    jobs: list[Job] = []
+    jobs: list[RowJob] = []
     characters = 0
     try:
         for source in sources:
-            layouts = FileLayouts(source, settings, report)
+            layouts = FileFormats(source, settings, report)
             for _, of_file in groupby(source.records(items.append), lambda record: record.place.file):
                 for pending in _pending(of_file, layouts, settings):
                     items.append(pending)
@@ -67,15 +67,15 @@ def batches(sources: list[Source], settings: DataSettings, report: Report) -> It
     yield Batch(items, jobs, characters)
 
 
-def _pending(of_file: Iterator[Record], layouts: FileLayouts, settings: DataSettings) -> Iterator[Pending]:
+def _pending(of_file: Iterator[Record], layouts: FileFormats, settings: DataSettings) -> Iterator[Pending]:
     # Where a row of another layout is skipped and not refused, a stray first row would cost all the others.
     sample = _sample(of_file) if settings.bad_rows == "skip" else []
-    guess = prevailing = prevailing_layout([record.row for record in sample], layouts)
+    guess = prevailing = prevailing_format([record.row for record in sample], layouts)
     for record in chain(sample, of_file):
         layout = None
         if not isinstance(record.row, BadRowError):
             try:
-                layout = layouts.layout_of(record.row, guess)
+                layout = layouts.format_of(record.row, guess)
             except BadRowError:
                 # The guess may be what is wrong, and would then leave the whole file to one process.
                 yield Pending(record, layouts, prevailing, guess, None)

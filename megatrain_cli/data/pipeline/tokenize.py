@@ -10,18 +10,17 @@ from contextlib import closing
 import numpy as np
 
 from megatrain_cli.data.cache.token_cache import TokenCache
-from megatrain_cli.data.encoders.base import Encoding
+from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.examples import OriginFile
 from megatrain_cli.data.formats.columns import fold_name
-from megatrain_cli.data.formats.doubts import judging
 from megatrain_cli.data.mapped import blocks
 from megatrain_cli.data.pipeline.batches import Batch, Pending, batches
-from megatrain_cli.data.pipeline.outcomes import Outcome, RowTokenizer
-from megatrain_cli.data.pipeline.report import Tally
+from megatrain_cli.data.pipeline.row_counts import RowCounts
+from megatrain_cli.data.pipeline.row_tokenizer import RowResult, RowTokenizer
 from megatrain_cli.data.pipeline.tokenized import ExamplesWriter, Tokenized
 from megatrain_cli.data.pipeline.workers import Workers
 from megatrain_cli.data.records import Place
-from megatrain_cli.data.row_errors import BadRowError, RefusedRowError, shorten
+from megatrain_cli.data.row_errors import BadRowError, RefusedRowError, refusing_suspect_data, shorten
 from megatrain_cli.data.sources.copied_files import FileOpenings
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.errors import InputError, MegatrainError
@@ -31,10 +30,10 @@ from megatrain_cli.events import Event, Notice, Report
 _MOST_CHARACTERS_AHEAD = 2**23
 
 
-def tokenise(sources: list[Source], encoding: Encoding, cache: TokenCache, report: Report) -> Tokenized:
+def tokenise(sources: list[Source], encoding: EncoderConfig, cache: TokenCache, report: Report) -> Tokenized:
     with closing(Workers(encoding)) as workers, closing(ExamplesWriter(cache)) as writer:
         collector = _Collector(encoding, workers.here, writer, _shared_folder(sources), report)
-        waiting: deque[tuple[Batch, Callable[[], list[Outcome]]]] = deque()
+        waiting: deque[tuple[Batch, Callable[[], list[RowResult]]]] = deque()
         for batch in batches(sources, encoding.settings, collector.say):
             waiting.append((batch, workers.submit(batch.jobs, batch.characters)))
             while (
@@ -49,7 +48,7 @@ def tokenise(sources: list[Source], encoding: Encoding, cache: TokenCache, repor
         return collector.finish()
 
 
-def _ignored_and_unseen(sources: list[Source], encoding: Encoding) -> list[str]:
+def _ignored_and_unseen(sources: list[Source], encoding: EncoderConfig) -> list[str]:
     seen = {name for source in sources for name in source.columns.ignored_and_seen}
     return [name for name in encoding.settings.ignore_columns if fold_name(name) not in seen]
 
@@ -62,7 +61,7 @@ def _shared_folder(sources: list[Source]) -> str:
 
 class _Collector:
     def __init__(
-        self, encoding: Encoding, here: RowTokenizer, writer: ExamplesWriter, folder: str, report: Report
+        self, encoding: EncoderConfig, here: RowTokenizer, writer: ExamplesWriter, folder: str, report: Report
     ) -> None:
         self._settings = encoding.settings
         self._here = here
@@ -72,7 +71,7 @@ class _Collector:
         self._folder = folder
         self._limits = encoding.limits
         self._files: dict[OriginFile, int] = {}
-        self._tally = Tally()
+        self._tally = RowCounts()
         self._openings = FileOpenings()
         self._examples_a_row = array("q")
         self._said: list[Notice] = []
@@ -83,7 +82,7 @@ class _Collector:
             self._said.append(event)
         self._report(event)
 
-    def add(self, batch: Batch, wait: Callable[[], list[Outcome]]) -> None:
+    def add(self, batch: Batch, wait: Callable[[], list[RowResult]]) -> None:
         outcomes = iter(wait())
         for item in batch.items:
             if isinstance(item, Pending):
@@ -95,13 +94,13 @@ class _Collector:
 
     def finish(self) -> Tokenized:
         for doubt in self._openings.doubts():
-            judging(self.say, self._settings.allow)(doubt)
+            refusing_suspect_data(self.say, self._settings.allow)(doubt)
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
         remarks = self._tally.notices(self._limits, of_pairs=self._task == "pairs")
         examples = self._writer.finish(list(self._files))
         return Tokenized([examples], examples_a_row, self._tally.read, self._said, remarks)
 
-    def _add_row(self, pending: Pending, outcome: Outcome | None) -> None:
+    def _add_row(self, pending: Pending, outcome: RowResult | None) -> None:
         (place, row, _) = pending.record
         layouts = pending.layouts
         layout = pending.layout
@@ -113,7 +112,7 @@ class _Collector:
         settled = layouts.settled(place.file) or pending.prevailing
         if layout is None or settled != pending.guess:
             try:
-                layout = layouts.layout_of(row, settled)
+                layout = layouts.format_of(row, settled)
             except BadRowError as problem:
                 self._reject(place, _in_their_names(problem, layouts.renamed))
                 return
@@ -123,14 +122,14 @@ class _Collector:
             if notice not in self._said_of_rows:
                 self._said_of_rows.add(notice)
                 self.say(notice)
-        if outcome.fits_layout:
-            layouts.accept(row, place, layout, outcome.meanings or {})
+        if outcome.fits_format:
+            layouts.accept(row, place, layout, outcome.aliases or {})
         if isinstance(outcome.problem, BadRowError):
             self._reject(place, _in_their_names(outcome.problem, layouts.renamed))
         elif outcome.problem is not None:
             raise outcome.problem
         else:
-            self._tally.count(place, outcome.fate, len(outcome.lengths), outcome.has_empty_answer)
+            self._tally.count(place, outcome.status, len(outcome.lengths), outcome.has_empty_answer)
             if outcome.lengths:
                 first_example = outcome.input_ids[: 4 * outcome.lengths[0]]
                 self._openings.note(layouts, place.file, first_example)  # each source has its own layouts

@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any
 
-from megatrain_cli.data.pipeline.outcomes import RowTokenizer
+from megatrain_cli.data.pipeline.row_tokenizer import RowTokenizer
 
 
 def _receive(inbox: "queue.SimpleQueue[Any]") -> None:

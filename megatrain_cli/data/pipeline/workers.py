@@ -13,8 +13,8 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
-from megatrain_cli.data.encoders.base import Encoding
-from megatrain_cli.data.pipeline.outcomes import Job, Outcome, RowTokenizer
+from megatrain_cli.data.encoders.rows import EncoderConfig
+from megatrain_cli.data.pipeline.row_tokenizer import RowJob, RowResult, RowTokenizer
 from megatrain_cli.data.readers.spooled_text import has_spooled_text
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.system.host import usable_cores
@@ -29,7 +29,7 @@ _FEWER = f"Set {COUNT_VARIABLE} to fewer processes, or to 0 for none."
 
 
 class Workers:
-    def __init__(self, encoding: Encoding) -> None:
+    def __init__(self, encoding: EncoderConfig) -> None:
         self.here = RowTokenizer(encoding)
         self._encoding = encoding
         self._count = _worker_count()
@@ -41,7 +41,7 @@ class Workers:
         """Enough that each worker has its next batch at hand."""
         return 2 * self._count if self._started else 0
 
-    def submit(self, jobs: list[Job], characters: int) -> Callable[[], list[Outcome]]:
+    def submit(self, jobs: list[RowJob], characters: int) -> Callable[[], list[RowResult]]:
         """Returns a function that waits for the outcomes. Call those in the order of their batches."""
         is_early = self._characters < _CHARACTERS_BEFORE_WORKERS
         self._characters += characters
@@ -88,9 +88,9 @@ class _Worker:
             pickle.dump(message, self._jobs)
             self._jobs.flush()
 
-    def receive(self) -> list[Outcome]:
+    def receive(self) -> list[RowResult]:
         try:
-            outcomes: list[Outcome] = pickle.load(self._answers)
+            outcomes: list[RowResult] = pickle.load(self._answers)
         except (EOFError, pickle.UnpicklingError):
             raise RunError(f"A process that tokenises the data {self._cause_of_death()}. {_FEWER}") from None
         return outcomes

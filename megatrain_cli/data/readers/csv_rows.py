@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple, TextIO
 
-from megatrain_cli.data.formats.columns import Columns
-from megatrain_cli.data.formats.detect import count_layout_keys
-from megatrain_cli.data.formats.doubts import Doubt
-from megatrain_cli.data.formats.tasks import required_columns
+from megatrain_cli.data.formats.columns import Columns, required_columns
+from megatrain_cli.data.formats.detect import count_format_keys
 from megatrain_cli.data.readers.text_decoding import bounded_lines, find_undecoded
 from megatrain_cli.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Place, Record
-from megatrain_cli.data.row_errors import BadRowError, Row, list_keys, shorten
+from megatrain_cli.data.row_errors import BadRowError, Row, SuspectData, list_keys, shorten
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.quantities import counted
@@ -94,7 +92,7 @@ class _Merges:
 
     def doubt(self, report: Report) -> None:
         if self._suspect and self._suspect >= self._real:
-            report(Doubt(self._first, kind="multiline_cells", ways_out=f"{_HOW_TO_QUOTE} {_IF_TEXT}"))
+            report(SuspectData(self._first, kind="multiline_cells", advice=f"{_HOW_TO_QUOTE} {_IF_TEXT}"))
 
 
 def _seems_merged(cells: list[str], header: _Header) -> bool:
@@ -194,7 +192,7 @@ def _filled(header: _Header) -> int:
 
 def _known(header: _Header, columns: Columns) -> int:
     others = {name.lower() for name in header.names} & {"chosen", "rejected"}
-    return count_layout_keys(others | {ours for name in header.names for ours in columns.our_names(name)}, columns.task)
+    return count_format_keys(others | {ours for name in header.names for ours in columns.our_names(name)}, columns.task)
 
 
 def _check_repeats(header: _Header, name: str, columns: Columns) -> None:

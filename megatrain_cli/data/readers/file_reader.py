@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Literal
 
-from megatrain_cli.data.formats.cells import with_lists
+from megatrain_cli.data.formats.cells import parse_json_cells
 from megatrain_cli.data.formats.columns import Columns
 from megatrain_cli.data.readers.compression import (
     BUFFER_BYTES,
@@ -122,7 +122,9 @@ class FileReader:
                     row = self.columns.rename(record.row)
                     has_rows = True
                     unseen = unseen and {ours: theirs for ours, theirs in unseen.items() if ours not in row}
-                    record = Record(record.place, with_lists(row, self.columns.task, is_table=is_table), record.size)
+                    record = Record(
+                        record.place, parse_json_cells(row, self.columns.task, is_table=is_table), record.size
+                    )
                 except BadRowError as problem:
                     record = Record(record.place, problem)
             yield record

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 import xxhash
 
-from megatrain_cli.data.formats.doubts import Doubt
+from megatrain_cli.data.row_errors import SuspectData
 from megatrain_cli.data.sources.splits import CHOOSE_FILES, format_suffixes, some
 
 _ROWS_COMPARED = 10
@@ -22,11 +22,11 @@ class FileOpenings:
         if len(hashes) < _ROWS_COMPARED:
             hashes.append(xxhash.xxh3_64_intdigest(input_ids))
 
-    def doubts(self) -> Iterator[Doubt]:
+    def doubts(self) -> Iterator[SuspectData]:
         alike: dict[Hashable, list[str]] = {}
         for (source, file), hashes in self._hashes.items():
             alike.setdefault((source, *hashes), []).append(file)
         for files in alike.values():
             if len(set(map(format_suffixes, files))) > 1:
                 text = f"These files open with the same rows, so they seem to be copies of one set: {some(files)}."
-                yield Doubt(text, kind="mixed_files", ways_out=CHOOSE_FILES)
+                yield SuspectData(text, kind="mixed_files", advice=CHOOSE_FILES)

@@ -9,13 +9,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from megatrain_cli.data.formats.columns import Columns
-from megatrain_cli.data.formats.doubts import Doubt, judging
-from megatrain_cli.data.formats.tasks import Task
+from megatrain_cli.data.formats.columns import Columns, Task
 from megatrain_cli.data.readers.compression import buffered
 from megatrain_cli.data.readers.file_reader import FileReader
 from megatrain_cli.data.readers.text_decoding import explaining_read_errors
 from megatrain_cli.data.records import Record
+from megatrain_cli.data.row_errors import SuspectData, refusing_suspect_data
 from megatrain_cli.data.sources.folders import files_in_folder, files_of_glob
 from megatrain_cli.data.sources.hub import download_split
 from megatrain_cli.data.sources.splits import FOR_EVALUATION, some
@@ -39,7 +38,7 @@ class Source:
         )
         self._allowed = settings.allow
         self._quoted_cells = settings.quoted_cells
-        self.files = _find_files(entry, judging(report, settings.allow))
+        self.files = _find_files(entry, refusing_suspect_data(report, settings.allow))
         self._path = entry.path
         self._text_rows = settings.text_rows
         self._report = report
@@ -52,7 +51,7 @@ class Source:
     def records(self, report: Report | None = None) -> Iterator[Record]:
         report = report or self._report
         # A folder of many files would repeat what is said of each.
-        report_once = functools.cache(judging(report, self._allowed))
+        report_once = functools.cache(refusing_suspect_data(report, self._allowed))
         reader = FileReader(self.columns, self._text_rows, self.split, self.format, report_once, self._quoted_cells)
         if not self._is_file:
             report(Notice(f"Found {counted(len(self.files), 'file')} for {self._path}."))
@@ -134,8 +133,8 @@ def _open(entries: tuple[DataSource, ...], settings: DataSettings, report: Repor
         # An entry that is written twice asks for its rows twice. Entries that differ may overlap by mistake.
         distinct = {repr(entry): source for entry, source in zip(entries, sources, strict=True)}
         if max(Counter(_readings(list(distinct.values()))).values()) > 1:
-            doubt = Doubt(text, kind="mixed_files", ways_out="Give entries that do not overlap.")
-            judging(report, settings.allow)(doubt)
+            doubt = SuspectData(text, kind="mixed_files", advice="Give entries that do not overlap.")
+            refusing_suspect_data(report, settings.allow)(doubt)
         else:
             report(Notice(text, warning=True))
     return sources

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import PurePosixPath
 
-from megatrain_cli.data.formats.doubts import Doubt
 from megatrain_cli.data.readers.compression import COMPRESSED_SUFFIXES
 from megatrain_cli.data.readers.file_kinds import kind_by_name
+from megatrain_cli.data.row_errors import SuspectData
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Report
 
@@ -62,7 +62,7 @@ def doubt_mixing(names: list[str], where: str, report: Report, *, is_glob: bool 
     """Reports files that are read together, though their names suggest that they are alternatives."""
 
     def doubt(files: list[str], why: str) -> None:
-        report(Doubt(f"{where} holds {some(files)}, {why}.", kind="mixed_files", ways_out=CHOOSE_FILES))
+        report(SuspectData(f"{where} holds {some(files)}, {why}.", kind="mixed_files", advice=CHOOSE_FILES))
 
     shared = _shared_folder(names)
     held_out = _named(names, _HELD_OUT, shared)

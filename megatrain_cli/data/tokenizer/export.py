@@ -1,12 +1,17 @@
-"""The tokenizer's files for an export, such that transformers tokenises and writes chats as the run did."""
+"""The tokenizer's files for an export, such that transformers tokenizes and writes chats as the run did."""
 
 import json
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from megatrain_cli.data.tokenizer.definition import DEFINITION, departs_from_its_file
-from megatrain_cli.data.tokenizer.load import load_tokenizer, needs_generic_class, processor_template
+from megatrain_cli.data.tokenizer.load import (
+    DEFINITION,
+    departs_from_its_file,
+    load_tokenizer,
+    needs_generic_class,
+    processor_template,
+)
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 

@@ -6,13 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import xxhash
+from tokenizers import Tokenizer
 
-from megatrain_cli.data.tokenizer.definition import departs_from_its_file, read_definition
+from megatrain_cli.data.examples import Examples
 from megatrain_cli.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _DECIDING_FILES = (
@@ -43,7 +46,7 @@ def tokenizer_digest(folder: Path) -> str:
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
     """Shared among its callers, so none may change it."""
     # From config.json alone, transformers builds a tokenizer with no words, which turns any text into nothing.
-    if not has_tokenizer(folder) and not _needs_own_code(folder):
+    if not has_tokenizer(folder) and not _needs_remote_code(folder):
         raise InputError(f"model.path: {folder} holds no tokenizer, and the data is text. {_FIX}")
     return _load(folder, trust_remote_code, tokenizer_digest(folder)).tokenizer
 
@@ -63,7 +66,7 @@ def _load(folder: Path, trust_remote_code: bool, _digest: str) -> _Loaded:
     # This takes seconds, which rows of token ids need not wait for.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    if not trust_remote_code and _needs_own_code(folder):
+    if not trust_remote_code and _needs_remote_code(folder):
         raise InputError(
             f"model.path: the tokenizer in {folder} is Python code that comes with the model. Read that code, and if "
             "you trust it, set model.trust_remote_code=true."
@@ -112,7 +115,7 @@ def processor_template(folder: Path) -> str | None:
     return None
 
 
-def _needs_own_code(folder: Path) -> bool:
+def _needs_remote_code(folder: Path) -> bool:
     """Denied that code, transformers puts a class of its own in its place without a word, and tokens may differ."""
     try:
         config = json.loads((folder / "tokenizer_config.json").read_bytes())
@@ -130,3 +133,68 @@ def end_at_eos(text: str, tokenizer: "PreTrainedTokenizerBase") -> str:
     """Templates write a line break after their last EOS, which would hide that the text has one."""
     trimmed = text.rstrip()
     return trimmed if trimmed.endswith(str(tokenizer.eos_token)) else text
+
+
+DEFINITION = "tokenizer.json"
+
+_MODEL_SETTINGS = (
+    *("unk_token", "fuse_unk", "byte_fallback", "ignore_merges"),
+    *("continuing_subword_prefix", "end_of_word_suffix", "max_input_chars_per_word"),
+)
+
+
+def read_definition(folder: Path) -> Any:
+    tokenizer = Tokenizer.from_file(str(folder / DEFINITION))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def is_remote_code(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    return not type(tokenizer).__module__.startswith("transformers.")
+
+
+def departs_from_its_file(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> bool:
+    """Whether the tokenizer splits text by other rules than those of its tokenizer.json.
+
+    Most of transformers' classes take only the vocabulary from that file, and bring their own rules. Given a byte-level
+    vocabulary, Llama's class then drops every space. Trusted code that comes with the model has the last word.
+    """
+    from transformers import PreTrainedTokenizerFast
+
+    if not (folder / DEFINITION).is_file() or is_remote_code(tokenizer) or type(tokenizer) is PreTrainedTokenizerFast:
+        return False
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        return True
+    return _rules(tokenizer.backend_tokenizer) != _rules(read_definition(folder))
+
+
+def _rules(tokenizer: Any) -> list[Any]:
+    """All that decides how text becomes tokens and comes back, but for the vocabulary."""
+    decoder = _settings(tokenizer.decoder)
+    return [
+        type(tokenizer.model),
+        [getattr(tokenizer.model, name, None) or None for name in _MODEL_SETTINGS],
+        _settings(tokenizer.normalizer),
+        _settings(tokenizer.pre_tokenizer),
+        "ByteLevel" if decoder and decoder["type"] == "ByteLevel" else decoder,  # which ignores its settings
+    ]
+
+
+def _settings(step: Any) -> Any:
+    def without_offsets(settings: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in settings.items() if name != "trim_offsets"}
+
+    return None if step is None else json.loads(step.__getstate__(), object_hook=without_offsets)
+
+
+def special_tokens_used(examples: Examples, model_folder: Path, trust_remote_code: bool) -> dict[int, str]:
+    """Id to text, by id. Those not marked as special count too, as `<think>` and `<tool_call>` often are not."""
+    try:
+        added = load_tokenizer(model_folder, trust_remote_code).added_tokens_decoder
+    except InputError:  # then the rows were token ids, which need no tokenizer
+        return {}
+    return {
+        id_: added[id_].content
+        for id_ in np.intersect1d(list(added), examples.summary.distinct_ids).astype(int).tolist()
+    }

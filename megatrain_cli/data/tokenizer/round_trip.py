@@ -11,8 +11,7 @@ from megatrain_cli.data.encoders.long_texts import token_ids
 from megatrain_cli.data.readers.text_decoding import find_undecoded
 from megatrain_cli.data.row_errors import BadRowError, shorten
 from megatrain_cli.data.sources.resolve import Source
-from megatrain_cli.data.tokenizer.definition import DEFINITION, is_own_code, read_definition
-from megatrain_cli.data.tokenizer.load import load_tokenizer
+from megatrain_cli.data.tokenizer.load import DEFINITION, is_remote_code, load_tokenizer, read_definition
 from megatrain_cli.errors import InputError, MegatrainError
 
 _ROWS_A_SOURCE = 32
@@ -47,7 +46,7 @@ def check_texts(texts: list[str], model_folder: Path, trust_remote_code: bool) -
             f"model.path: the tokenizer in {model_folder} drops every space: {shorten(text)!r} comes back as "
             f"{shorten(back)!r}. Copy the original model's {DEFINITION} and tokenizer_config.json there."
         )
-    if is_own_code(tokenizer) or not (model_folder / DEFINITION).is_file():
+    if is_remote_code(tokenizer) or not (model_folder / DEFINITION).is_file():
         return
     defined = read_definition(model_folder)
     # tokenizer_config.json may add tokens.
@@ -71,7 +70,7 @@ def _sample(source: Source) -> list[str]:
     if not all(path.is_file() for path in source.files):  # a pipe can be read only once
         return texts
     characters = 0
-    with suppress(MegatrainError):  # tokenising reports the data's faults, in their order
+    with suppress(MegatrainError):  # tokenizing reports the data's faults, in their order
         for record in islice(source.records(lambda _: None), _ROWS_A_SOURCE):
             if not isinstance(record.row, BadRowError) and "input_ids" not in record.row:
                 texts += islice(_texts_in(record.row), _TEXTS_A_ROW)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from megatrain_cli.data.chat import passages
+from megatrain_cli.data.chat import rendering
 from megatrain_cli.data.chat.template import ChatTemplate
 from tests.support.data.chat_fixtures import LLAMA2, QWEN2, QWEN3
 from tests.support.data.chat_targets import (
@@ -73,7 +73,7 @@ def test_long_chats_are_as_if_each_answer_were_rendered_after_all_its_history(tm
         rows.append({"messages": messages})
     encoder = encoder_for(tmp_path, template)
     quick = list(map(encoder.prepare, rows))
-    monkeypatch.setattr(passages, "_FEW_ANSWERS", 1000)
+    monkeypatch.setattr(rendering, "_FEW_ANSWERS", 1000)
     assert [[passage[:2] for passage in row] for row in quick] == [
         [passage[:2] for passage in encoder.prepare(row)] for row in rows
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megatrain_cli.data.encoders.base import RowEncoder
+from megatrain_cli.data.encoders.rows import RowEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.sources.resolve import local_files, open_eval_sources, open_sources
 from megatrain_cli.errors import InputError

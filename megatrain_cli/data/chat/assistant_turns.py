@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from megatrain_cli.data.chat import thinking
 from megatrain_cli.data.chat.messages import REASONING_KEYS, Chat, Message, reasoning_of
-from megatrain_cli.data.chat.template_probe import MARKER, OTHER_TEMPLATE, THOUGHT_MARKER, Ending, TemplateProbe
+from megatrain_cli.data.chat.template_probe import MARKER, OTHER_TEMPLATE, THOUGHT_MARKER, TemplateProbe, TurnEnding
 from megatrain_cli.data.chat.thinking import END_THINK, THINK
 from megatrain_cli.data.chat.tools import with_function
 from megatrain_cli.data.row_errors import BadRowError
@@ -26,13 +26,13 @@ class LostReasoningError(BadRowError):
     """The template does not write the reasoning that an answer has under a key."""
 
 
-class Answer(NamedTuple):
+class AssistantTurn(NamedTuple):
     prompt: str
     text: str  # before the terminator
-    ending: Ending
+    ending: TurnEnding
 
 
-class AnswerFinder:
+class TurnFinder:
     def __init__(self, probe: TemplateProbe, stops: list[str]) -> None:
         """`stops` are the tokens at which the trained model's generation will end."""
         self.probe = probe
@@ -41,7 +41,7 @@ class AnswerFinder:
     def render(self, chat: Chat, *, as_prompt: bool = False) -> str:
         return self.probe.render(chat.messages, chat.tools, as_prompt=as_prompt)
 
-    def find(self, turn: Chat) -> Answer:
+    def find(self, turn: Chat) -> AssistantTurn:
         """The last message of `turn`, as the template writes it."""
         closed = self.render(turn)
         ending = self._ending(turn)
@@ -52,11 +52,11 @@ class AnswerFinder:
         # Such as "<think>\n" and "\n</think>". In tokens, that is the prompt with thinking off, and never this one.
         if thinking.starts_with_closer(written) and self.probe.share_a_token(prompt, written):
             raise _does_not_follow(turn, prompt)
-        answer = Answer(prompt, _before_ending(written, ending, turn), ending)
+        answer = AssistantTurn(prompt, _before_ending(written, ending, turn), ending)
         self._verify(answer, turn, turn)
         return answer
 
-    def find_in_open_block(self, turn: Chat) -> Answer | None:
+    def find_in_open_block(self, turn: Chat) -> AssistantTurn | None:
         """The last message, where the prompt opens a think block that the template leaves out of the finished answer.
 
         The model must close that block all the same, after the answer's reasoning or at once. None if none is open.
@@ -79,7 +79,7 @@ class AnswerFinder:
             if found:
                 self.render(turn)  # the template may insist on reasoning
                 # Without its opening white space, which would join the prompt's in one token.
-                answer = Answer(prompt, _before_ending((before + after).lstrip(), ending, turn), ending)
+                answer = AssistantTurn(prompt, _before_ending((before + after).lstrip(), ending, turn), ending)
                 self._verify(answer, turn, turn)
                 return answer
         if opener is None:
@@ -92,7 +92,7 @@ class AnswerFinder:
             return None
         said = thinking.without_first_empty_block(rest[len(opening) :])
         block = block if prompt.endswith(opener) else block.lstrip("\n")
-        answer = Answer(prompt, block + _before_ending(said, ending, turn), ending)
+        answer = AssistantTurn(prompt, block + _before_ending(said, ending, turn), ending)
         self._verify(answer, turn, bare_turn)
         return answer
 
@@ -107,7 +107,7 @@ class AnswerFinder:
             return False
         return True
 
-    def _ending(self, turn: Chat) -> Ending:
+    def _ending(self, turn: Chat) -> TurnEnding:
         ending = self.probe.ending(turn.messages[-1])
         if ending is None or ending.stop not in self._stops:
             raise BadRowError(
@@ -176,7 +176,7 @@ class AnswerFinder:
             )
         return parts
 
-    def _verify(self, answer: Answer, turn: Chat, rendered: Chat) -> None:
+    def _verify(self, answer: AssistantTurn, turn: Chat, rendered: Chat) -> None:
         """`rendered` is `turn` as the template was given it."""
         message = turn.messages[-1]
         field = turn.fields[-1]
@@ -209,25 +209,27 @@ class AnswerFinder:
             and (first["role"] == "user" or (first["role"] == "system" and first["content"].strip() in text))
         ):
             return
-        stand_ins = _StandIns()
-        tools = [with_function(tool, name=stand_ins.new("tools", "these tools")) for tool in chat.tools]
-        messages = [stand_ins.put_in(message, field) for message, field in zip(chat.messages, chat.fields, strict=True)]
-        stand_ins.require_in(self.render(chat._replace(messages=messages, tools=tools), as_prompt=as_prompt))
+        placeholders = _Placeholders()
+        tools = [with_function(tool, name=placeholders.new("tools", "these tools")) for tool in chat.tools]
+        messages = [
+            placeholders.put_in(message, field) for message, field in zip(chat.messages, chat.fields, strict=True)
+        ]
+        placeholders.require_in(self.render(chat._replace(messages=messages, tools=tools), as_prompt=as_prompt))
 
     def _check_calls_are_shown(self, turn: Chat, answer: str) -> None:
         message = turn.messages[-1]
         field = turn.fields[-1]
-        stand_ins = _StandIns()
-        marked = stand_ins.put_in(message, field)
+        placeholders = _Placeholders()
+        marked = placeholders.put_in(message, field)
         if message["content"].strip():
-            marked["content"] = stand_ins.new(f"{field}.content", "text beside a call")
-        stand_ins.require_in(self.render(turn.changed(-1, **marked)))
+            marked["content"] = placeholders.new(f"{field}.content", "text beside a call")
+        placeholders.require_in(self.render(turn.changed(-1, **marked)))
         for index, call in enumerate(message["tool_calls"]):
             if call["function"]["name"] not in answer:
                 raise _left_out("this call's name", f"{field}.tool_calls[{index}]")
 
 
-class _StandIns:
+class _Placeholders:
     """Stand-ins for parts of a chat. Unlike the parts themselves, they are never escaped, and never there by chance."""
 
     def __init__(self) -> None:
@@ -268,7 +270,7 @@ def _take_reasoning(message: Message, closer: str) -> tuple[str, Message]:
     return thought + closer + said.removesuffix(said.lstrip()), bare | {"content": said.lstrip()}
 
 
-def _before_ending(written: str, ending: Ending, turn: Chat) -> str:
+def _before_ending(written: str, ending: TurnEnding, turn: Chat) -> str:
     if not written.endswith(ending.written):
         raise BadRowError(f"the end of this answer cannot be found for certain. {OTHER_TEMPLATE}", turn.fields[-1])
     return written.removesuffix(ending.written)

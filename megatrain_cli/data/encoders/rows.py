@@ -1,4 +1,4 @@
-"""Rows of each layout become token ids and labels."""
+"""Rows of each format become token ids and labels."""
 
 import dataclasses
 import functools
@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from megatrain_cli.core.context_length import Reach
 from megatrain_cli.data.chat.messages import ARGUMENTS_KEY, read_arguments
 from megatrain_cli.data.encoders.chat import ChatEncoder
-from megatrain_cli.data.encoders.completion import PairEncoder
-from megatrain_cli.data.encoders.document import DocumentEncoder
+from megatrain_cli.data.encoders.plain import DocumentEncoder, PairEncoder
 from megatrain_cli.data.encoders.prompt import ChatPromptEncoder, PlainPromptEncoder, RawPromptEncoder
+from megatrain_cli.data.encoders.truncation import LengthLimits
 from megatrain_cli.data.examples import Example
-from megatrain_cli.data.formats.completion import Exchange, as_exchange, as_pair, is_text, refuse_chat_columns
+from megatrain_cli.data.formats.columns import ANSWER_KEYS, CHAT_KEYS, PROMPT_TASKS, Task
+from megatrain_cli.data.formats.completion import Conversation, as_conversation, as_pair, is_text, refuse_chat_columns
 from megatrain_cli.data.formats.detect import as_chat, chat_field, read_text, read_tokens
 from megatrain_cli.data.formats.preference import (
-    as_exchanges,
+    as_conversations,
     as_plain_pairs,
     as_token_examples,
     holds_texts,
@@ -26,15 +27,13 @@ from megatrain_cli.data.formats.preference import (
     pair_prompt_key,
 )
 from megatrain_cli.data.formats.prompt import as_question, as_token_prompt, pack_row, prompt_key
-from megatrain_cli.data.formats.tasks import ANSWER_KEYS, CHAT_KEYS, PROMPT_TASKS, Task
-from megatrain_cli.data.limits import Limits
 from megatrain_cli.data.readers.spooled_text import SpooledText
 from megatrain_cli.data.row_errors import BadRowError, Row, is_filled
 from megatrain_cli.data.tokenizer.load import end_at_eos, load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
-from megatrain_cli.recipe.sources import Layout
+from megatrain_cli.recipe.sources import RowFormat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,7 +44,7 @@ class Encoder(Protocol):
         """The examples of each draft, at their full length."""
 
 
-class Draft(NamedTuple):
+class PreparedRow(NamedTuple):
     encoder: Encoder
     content: Any
     has_empty_answer: bool = False
@@ -53,7 +52,7 @@ class Draft(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Encoding:
+class EncoderConfig:
     """All that it takes to turn a row into examples."""
 
     settings: DataSettings
@@ -65,60 +64,60 @@ class Encoding:
     new_tokens: int = 0  # those that are sampled after a prompt
 
     @property
-    def limits(self) -> Limits:
-        return Limits.of(self.settings, self.reach, self.new_tokens)
+    def limits(self) -> LengthLimits:
+        return LengthLimits.of(self.settings, self.reach, self.new_tokens)
 
 
 class RowEncoder:
     """Two stages, so that a fault belongs to one row while the tokenizer still gets many at a time."""
 
-    def __init__(self, encoding: Encoding, report: Callable[[Notice], None]) -> None:
+    def __init__(self, config: EncoderConfig, report: Callable[[Notice], None]) -> None:
         """A notice is reported with every row that it applies to."""
-        self._settings = encoding.settings
-        self._model_folder = encoding.model_folder
-        self._vocab_size = encoding.vocab_size
-        self._trust_remote_code = encoding.trust_remote_code
-        self._task = encoding.task
+        self._settings = config.settings
+        self._model_folder = config.model_folder
+        self._vocab_size = config.vocab_size
+        self._trust_remote_code = config.trust_remote_code
+        self._task = config.task
         self._report = report
         self._tokens = _TokensEncoder()
         self._chat_encoders: dict[str, ChatEncoder] = {}
 
-    def prepare(self, layout: Layout, row: Row) -> Draft | None:
+    def prepare(self, row_format: RowFormat, row: Row) -> PreparedRow | None:
         """None if the row holds nothing to train. Raises BadRowError."""
         if self._task in PROMPT_TASKS:
-            return self._prepare_prompt(layout, row)
-        if layout == "preference":
+            return self._prepare_prompt(row_format, row)
+        if row_format == "preference":
             return self._prepare_preference(row)
-        if layout == "tokens":
-            return Draft(self._tokens, read_tokens(row, self._vocab_size))
-        if layout == "text":
+        if row_format == "tokens":
+            return PreparedRow(self._tokens, read_tokens(row, self._vocab_size))
+        if row_format == "text":
             documents = self._documents
             text = read_text(row)
-            return Draft(documents, text) if isinstance(text, SpooledText) or text.strip() else None
-        if layout in ("messages", "sharegpt"):
-            return self._prepare_chat(as_chat(row, layout), lambda field: chat_field(field, row, layout))
-        if is_text(layout, row):
+            return PreparedRow(documents, text) if isinstance(text, SpooledText) or text.strip() else None
+        if row_format in ("messages", "sharegpt"):
+            return self._prepare_chat(as_chat(row, row_format), lambda field: chat_field(field, row, row_format))
+        if is_text(row_format, row):
             makes_chats, notice = self._prompt_style
             self._report(notice)
             if not makes_chats:
-                pair = as_pair(layout, row)
-                return None if pair is None else Draft(self._pairs, pair)
-            self._refuse_templated(row, "instruction" if layout == "alpaca" else "prompt")
-        row = self._without_eos(row, "output" if layout == "alpaca" else "completion")
-        if (exchange := as_exchange(layout, row)) is None:
+                pair = as_pair(row_format, row)
+                return None if pair is None else PreparedRow(self._pairs, pair)
+            self._refuse_templated(row, "instruction" if row_format == "alpaca" else "prompt")
+        row = self._without_eos(row, "output" if row_format == "alpaca" else "completion")
+        if (exchange := as_conversation(row_format, row)) is None:
             return None
         return self._prepare_exchange(row, exchange)
 
-    def encode(self, drafts: list[Draft]) -> list[list[Example]]:
+    def encode(self, drafts: list[PreparedRow]) -> list[list[Example]]:
         encoded = {
-            encoder: iter(encoder.encode([draft.content for draft in drafts if draft.encoder == encoder]))
-            for encoder in dict.fromkeys(draft.encoder for draft in drafts)
+            encoder: iter(encoder.encode([prepared.content for prepared in drafts if prepared.encoder == encoder]))
+            for encoder in dict.fromkeys(prepared.encoder for prepared in drafts)
         }
-        return [next(encoded[draft.encoder]) for draft in drafts]
+        return [next(encoded[prepared.encoder]) for prepared in drafts]
 
-    def _prepare_preference(self, row: Row) -> Draft:
+    def _prepare_preference(self, row: Row) -> PreparedRow:
         if holds_tokens(row):
-            return Draft(_BothAnswers(self._tokens), as_token_examples(row, self._vocab_size))
+            return PreparedRow(_BothAnswers(self._tokens), as_token_examples(row, self._vocab_size))
         if holds_texts(row):
             makes_chats, notice = self._prompt_style
             key = pair_prompt_key(row)
@@ -129,13 +128,13 @@ class RowEncoder:
             self._report(notice)
             if not makes_chats:
                 pairs = as_plain_pairs(row)
-                return Draft(_BothAnswers(self._pairs), pairs, not all(pair.completion.strip() for pair in pairs))
+                return PreparedRow(_BothAnswers(self._pairs), pairs, not all(pair.completion.strip() for pair in pairs))
             self._refuse_templated(row, key or "prompt")
         row = self._without_eos(self._without_eos(row, "chosen"), "rejected")
         chosen, rejected = self._prepare_both_answers(row)
         if not _share_prompt(chosen, rejected):
             # If only one answer has reasoning, the template's switch may have been set differently for each.
-            arguments = self._chat_encoder(last_answer_only=True).writer.thinking_on | read_arguments(row)
+            arguments = self._chat_encoder(last_answer_only=True).renderer.thinking_on | read_arguments(row)
             chosen, rejected = self._prepare_both_answers(row | {ARGUMENTS_KEY: arguments})
         if not _share_prompt(chosen, rejected):
             raise BadRowError(
@@ -144,25 +143,25 @@ class RowEncoder:
                 "rejected",
             )
         has_empty_answer = chosen.has_empty_answer or rejected.has_empty_answer
-        return Draft(_BothAnswers(chosen.encoder), [chosen.content, rejected.content], has_empty_answer)
+        return PreparedRow(_BothAnswers(chosen.encoder), [chosen.content, rejected.content], has_empty_answer)
 
-    def _prepare_both_answers(self, row: Row) -> list[Draft]:
+    def _prepare_both_answers(self, row: Row) -> list[PreparedRow]:
         drafts = []
-        for key, exchange in zip(ANSWER_KEYS, as_exchanges(row), strict=True):
-            draft = self._prepare_exchange(row, exchange)
-            if draft is None or any(passage.untrained for passage in draft.content):
+        for key, exchange in zip(ANSWER_KEYS, as_conversations(row), strict=True):
+            prepared = self._prepare_exchange(row, exchange)
+            if prepared is None or any(rendered.untrained for rendered in prepared.content):
                 raise BadRowError(
                     "this answer has a mark against training, and a pair is scored whole. Remove it.", key
                 )
-            drafts.append(draft)
+            drafts.append(prepared)
         return drafts
 
-    def _prepare_prompt(self, layout: Layout, row: Row) -> Draft | None:
-        key = prompt_key(row, layout)
+    def _prepare_prompt(self, row_format: RowFormat, row: Row) -> PreparedRow | None:
+        key = prompt_key(row, row_format)
         is_trained = self._task == "prompts"
         if key == "input_ids":
             example = as_token_prompt(row, self._vocab_size, self._task)
-            return Draft(self._tokens, example, packed_row=pack_row("", row, layout))
+            return PreparedRow(self._tokens, example, packed_row=pack_row("", row, row_format))
         question = as_question(row, key, self._task)
         if is_trained and not is_filled(row[key]):
             return None
@@ -171,7 +170,7 @@ class RowEncoder:
             self._report(notice)
             if not makes_chats:
                 refuse_chat_columns(row, CHAT_KEYS)
-                return Draft(self._plain_prompts, row[key], packed_row=pack_row(row[key], row, layout))
+                return PreparedRow(self._plain_prompts, row[key], packed_row=pack_row(row[key], row, row_format))
             if is_trained:
                 self._refuse_templated(row, key)
         elif not is_trained and not self._prompt_style[0]:
@@ -184,9 +183,9 @@ class RowEncoder:
             raise BadRowError("there is no message to answer.", key)
         for notice in encoder.template.notices:
             self._report(notice)
-        return Draft(encoder, prepared[0], packed_row=pack_row(prepared[1], row, layout))
+        return PreparedRow(encoder, prepared[0], packed_row=pack_row(prepared[1], row, row_format))
 
-    def _prepare_exchange(self, row: Row, exchange: Exchange) -> Draft | None:
+    def _prepare_exchange(self, row: Row, exchange: Conversation) -> PreparedRow | None:
         return self._prepare_chat(
             row | {"messages": exchange.messages},
             lambda field: _exchange_field(field, exchange.fields),
@@ -195,7 +194,7 @@ class RowEncoder:
 
     def _prepare_chat(
         self, chat: Row, own_field: Callable[[str], str], *, last_answer_only: bool = False
-    ) -> Draft | None:
+    ) -> PreparedRow | None:
         encoder = self._chat_encoder(last_answer_only=last_answer_only)
         with _naming_fields(own_field):
             content = encoder.prepare(chat)
@@ -203,7 +202,7 @@ class RowEncoder:
             return None
         for notice in (*encoder.template.notices, *content[0].notices):
             self._report(notice)
-        return Draft(encoder, content, any(passage.has_empty_answer for passage in content))
+        return PreparedRow(encoder, content, any(rendered.has_empty_answer for rendered in content))
 
     def _chat_encoder(self, *, last_answer_only: bool) -> ChatEncoder:
         settings = self._settings
@@ -276,8 +275,8 @@ class RowEncoder:
         return self._tokenizer
 
 
-def _share_prompt(chosen: Draft, rejected: Draft) -> bool:
-    return len({passage.text[: passage.answers[0].start] for passage in chosen.content + rejected.content}) == 1
+def _share_prompt(chosen: PreparedRow, rejected: PreparedRow) -> bool:
+    return len({rendered.text[: rendered.answers[0].start] for rendered in chosen.content + rejected.content}) == 1
 
 
 @contextmanager
@@ -300,15 +299,15 @@ def _exchange_field(field: str, origins: list[str]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _BothAnswers:
-    """Equal for the same encoder, so that pairs too are tokenised many at a time."""
+    """Equal for the same encoder, so that pairs too are tokenized many at a time."""
 
     of_one: Encoder
 
     def encode(self, drafts: list[list[Any]]) -> list[list[Example]]:
-        halves = self.of_one.encode([half for draft in drafts for half in draft])
+        halves = self.of_one.encode([half for prepared in drafts for half in prepared])
         return [chosen + rejected for chosen, rejected in zip(halves[::2], halves[1::2], strict=True)]
 
 
 class _TokensEncoder:
     def encode(self, drafts: list[Example]) -> list[list[Example]]:
-        return [[draft] for draft in drafts]
+        return [[prepared] for prepared in drafts]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import PurePath
 
-from megatrain_cli.data.limits import Limits
+from megatrain_cli.data.encoders.truncation import BAD, SPLIT, THINNED, TRUNCATED, LengthLimits
 from megatrain_cli.data.records import Place
 from megatrain_cli.events import Notice
 from megatrain_cli.quantities import counted
@@ -13,21 +13,9 @@ from megatrain_cli.quantities import counted
 _LINES_NAMED = 10
 _PROBLEMS_QUOTED = 3
 
-BAD = "skipped as bad (data.bad_rows)"
-NOTHING_TO_TRAIN = "with nothing to train"
-TOO_LONG = "longer than {limit}"
-CUT_TO_NOTHING = "with nothing to train within {limit}"
-SAME_ANSWERS = "with the same answer chosen and rejected"
-CUT_TO_SAME = "whose answers differ only past {limit}"
-ACROSS_SWITCH = "whose completion could cross the switch of `longrope`"
-EMPTY_PROMPT = "with an empty prompt"
-SPLIT = "split"
-TRUNCATED = "truncated"
-THINNED = "thinned"
-
 
 @dataclass
-class Places:
+class CountedRows:
     """A count of rows that remembers where the first few are."""
 
     count: int = 0
@@ -50,48 +38,48 @@ class Places:
 
 
 @dataclass
-class Tally:
+class RowCounts:
     files: set[str] = field(default_factory=set)
     read: int = 0
     split: int = 0
     pieces: int = 0
-    truncated: Places = field(default_factory=Places)
-    thinned: Places = field(default_factory=Places)  # made several examples, of which some were dropped
-    empty: Places = field(default_factory=Places)
-    dropped: dict[str, Places] = field(default_factory=dict)
+    truncated: CountedRows = field(default_factory=CountedRows)
+    thinned: CountedRows = field(default_factory=CountedRows)  # made several examples, of which some were dropped
+    empty: CountedRows = field(default_factory=CountedRows)
+    dropped: dict[str, CountedRows] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
-    def count(self, place: Place, fate: str | None, examples: int, has_empty_answer: bool) -> None:
+    def count(self, place: Place, status: str | None, examples: int, has_empty_answer: bool) -> None:
         """A row is counted once, however many examples it made."""
-        if fate == SPLIT:
+        if status == SPLIT:
             self.split += 1
             self.pieces += examples
-        elif fate in (TRUNCATED, THINNED):
-            (self.truncated if fate == TRUNCATED else self.thinned).add(place)
-        elif fate is not None:
-            self._drop(place, fate)
+        elif status in (TRUNCATED, THINNED):
+            (self.truncated if status == TRUNCATED else self.thinned).add(place)
+        elif status is not None:
+            self._drop(place, status)
         if examples and has_empty_answer:
             self.empty.add(place)
 
     def _drop(self, place: Place, reason: str) -> None:
-        self.dropped.setdefault(reason, Places()).add(place)
+        self.dropped.setdefault(reason, CountedRows()).add(place)
 
     def skip(self, place: Place, problem: str) -> None:
         self._drop(place, BAD)
         if len(self.problems) < _PROBLEMS_QUOTED:
             self.problems.append(problem)
 
-    def _reasons(self, limits: Limits) -> list[str]:
+    def _reasons(self, limits: LengthLimits) -> list[str]:
         drops = [
             f"Dropped {counted(places.count, 'row')} {why.format(limit=limits.name)}: {self._name(places)}."
             for why, places in self.dropped.items()
         ]
         return drops + self.problems
 
-    def _name(self, places: Places) -> str:
+    def _name(self, places: CountedRows) -> str:
         return places.describe(os.path.commonpath(list(self.files)) if len(self.files) > 1 else None)
 
-    def notices(self, limits: Limits, *, of_pairs: bool) -> list[Notice]:
+    def notices(self, limits: LengthLimits, *, of_pairs: bool) -> list[Notice]:
         notices = [Notice(reason, warning=True) for reason in self._reasons(limits)]
         if self.empty.count:
             rows = counted(self.empty.count, "row")

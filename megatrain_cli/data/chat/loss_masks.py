@@ -15,7 +15,7 @@ _MASKING_KEYS = ("masked", "mask")
 # axolotl's ranges of characters.
 CONTENT_RANGE_KEYS = ("train_detail", "training_detail")
 REASONING_RANGE_KEYS = ("reasoning_train_detail", "reasoning_training_detail")
-MARK_KEYS = (*_TRAINING_KEYS, *_MASKING_KEYS, *CONTENT_RANGE_KEYS, *REASONING_RANGE_KEYS)
+LOSS_MASK_KEYS = (*_TRAINING_KEYS, *_MASKING_KEYS, *CONTENT_RANGE_KEYS, *REASONING_RANGE_KEYS)
 
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
@@ -27,7 +27,7 @@ class Span(NamedTuple):
     end: int
 
 
-class Mark(NamedTuple):
+class LossMask(NamedTuple):
     """What a row says about training one message."""
 
     is_trained: bool | None = None  # None where it does not say
@@ -36,23 +36,23 @@ class Mark(NamedTuple):
     field: str = ""  # where the row says so
 
     @property
-    def has_parts(self) -> bool:
+    def is_partial(self) -> bool:
         return bool(self.content or self.reasoning)
 
 
-def read_mark(holder: Row, field: str) -> Mark:
+def read_loss_mask(holder: Row, field: str) -> LossMask:
     """The mark on a whole message, part or call. Of two that disagree, the one against training holds."""
-    mark = Mark()
+    mask = LossMask()
     for key in (*_TRAINING_KEYS, *_MASKING_KEYS):
         if not is_filled(holder.get(key)):
             continue
         flag = _read_flag(holder[key], f"{field}.{key}")
         is_left_out = flag if key in _MASKING_KEYS else not flag
         if is_left_out:
-            mark = Mark(False, field=f"{field}.{key}")
-        elif key in _TRAINING_KEYS and mark.is_trained is None:  # `masked: false` is a default, and asks for nothing
-            mark = Mark(True, field=f"{field}.{key}")
-    return mark
+            mask = LossMask(False, field=f"{field}.{key}")
+        elif key in _TRAINING_KEYS and mask.is_trained is None:  # `masked: false` is a default, and asks for nothing
+            mask = LossMask(True, field=f"{field}.{key}")
+    return mask
 
 
 def _read_flag(value: object, field: str) -> bool:
@@ -78,7 +78,7 @@ def read_ranges(ranges: object, text: str, field: str) -> list[Span]:
         given = entry if isinstance(entry, dict) else {}
         start = given.get("begin_offset")
         last = given.get("end_offset")
-        trains = read_mark(given, place).is_trained
+        trains = read_loss_mask(given, place).is_trained
         if type(start) is not int or type(last) is not int or trains is None:
             raise BadRowError("expected an object with begin_offset, end_offset and train.", place)
         if not 0 <= start <= last or start >= len(text):
@@ -101,13 +101,13 @@ def covers(spans: tuple[Span, ...], text: str) -> bool:
     return not text[position:].strip()
 
 
-def locate_untrained(mark: Mark, reasoning: str, content: str, answer: str, *, has_calls: bool) -> list[Span]:
+def locate_untrained(mask: LossMask, reasoning: str, content: str, answer: str, *, has_calls: bool) -> list[Span]:
     """The untrained parts of a message in `answer`, which is the template's text for it up to the terminator.
 
     Templates trim the text and may rewrite think tags, so each stretch between those is looked for alone.
     """
-    stretches = [(stretch, mark.reasoning) for stretch in _stretches(reasoning)]
-    stretches += [(stretch, mark.content) for stretch in _stretches(content)]
+    stretches = [(stretch, mask.reasoning) for stretch in _stretches(reasoning)]
+    stretches += [(stretch, mask.content) for stretch in _stretches(content)]
     found: list[Span] = []
     limit = len(answer)
     is_last = not has_calls  # the content's end is known to be the answer's
@@ -127,7 +127,7 @@ def locate_untrained(mark: Mark, reasoning: str, content: str, answer: str, *, h
             raise BadRowError(
                 "this part cannot be found for certain in what the chat template writes, so it cannot be left "
                 "untrained. Mark the whole message, or remove the part.",
-                mark.field,
+                mask.field,
             )
     return found
 

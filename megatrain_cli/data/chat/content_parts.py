@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from megatrain_cli.data.chat.marks import MARK_KEYS, Span, read_mark
+from megatrain_cli.data.chat.loss_masks import LOSS_MASK_KEYS, Span, read_loss_mask
 from megatrain_cli.data.chat.tools import as_list
 from megatrain_cli.data.row_errors import BadRowError, Row, describe, is_filled, require_text
 
@@ -15,7 +15,7 @@ _RESULT_PARTS = ("tool_result", "tool_response")
 _TEXT_KEYS = ("text", "content", "value", "thinking", "reasoning", "summary")
 
 
-class Text(NamedTuple):
+class MaskedText(NamedTuple):
     text: str
     untrained: tuple[Span, ...] = ()
     untrained_field: str = ""  # the first mark against training
@@ -30,24 +30,24 @@ def kind_of(part: object) -> object:
     return part.get("type") or next((key for key in MEDIA_PARTS if part.get(key)), "text")
 
 
-def read_text(content: object, field: str, kinds: tuple[str, ...] = TEXT_PARTS) -> Text:
+def read_text(content: object, field: str, kinds: tuple[str, ...] = TEXT_PARTS) -> MaskedText:
     """Text, or parts of these kinds, which are joined with nothing between them."""
     if not isinstance(content, list):
-        return Text(require_text(content, field))
+        return MaskedText(require_text(content, field))
     pieces = []
     untrained = []
-    marks: dict[bool | None, str] = {}
+    masks: dict[bool | None, str] = {}
     length = 0
     for index, part in enumerate(content):
         place = f"{field}[{index}]"
         piece = _read_part(part, place, kinds)
-        mark = read_mark(part if isinstance(part, dict) else {}, place)
-        marks.setdefault(mark.is_trained, mark.field)
-        if mark.is_trained is False:
+        mask = read_loss_mask(part if isinstance(part, dict) else {}, place)
+        masks.setdefault(mask.is_trained, mask.field)
+        if mask.is_trained is False:
             untrained.append(Span(length, length + len(piece)))
         pieces.append(piece)
         length += len(piece)
-    return Text("".join(pieces), tuple(untrained), marks.get(False, ""), marks.get(True, ""))
+    return MaskedText("".join(pieces), tuple(untrained), masks.get(False, ""), masks.get(True, ""))
 
 
 def _read_part(part: object, field: str, kinds: tuple[str, ...]) -> str:
@@ -109,7 +109,7 @@ def split_turn(turn: object, field: str, first_only: tuple[str, ...]) -> list[tu
 
 
 def _call(part: Row, field: str) -> object:
-    if read_mark(part, field).is_trained is False:
+    if read_loss_mask(part, field).is_trained is False:
         raise BadRowError("a call cannot be left untrained alone. Mark its whole message.", field)
     if is_filled(part.get("value")):
         return part["value"]
@@ -124,5 +124,5 @@ def _result(given: object, field: str) -> tuple[str, Row]:
     if not isinstance(given, dict) or key is None:
         raise BadRowError("expected an object with the tool's result under `response` or `content`.", field)
     call_id = given.get("tool_call_id") or given.get("tool_use_id")
-    marks = {name: given[name] for name in MARK_KEYS if name in given}
-    return field, {"role": "tool", "content": given[key], "name": given.get("name"), "tool_call_id": call_id} | marks
+    masks = {name: given[name] for name in LOSS_MASK_KEYS if name in given}
+    return field, {"role": "tool", "content": given[key], "name": given.get("name"), "tool_call_id": call_id} | masks

@@ -1,0 +1,253 @@
+"""Checks that a row means what it would train: of its unread columns, and of an empty prompt."""
+
+from collections.abc import Collection, Iterator
+
+from megatrain_cli.data.formats.cells import spells_messages
+from megatrain_cli.data.formats.columns import ANSWER_KEYS, CHAT_KEYS, PAIR_PROMPT_KEYS, fold_name, objectives_for
+from megatrain_cli.data.formats.completion import is_prompt_turn
+from megatrain_cli.data.formats.detect import main_keys, rename_turn
+from megatrain_cli.data.formats.preference import holds_tokens, pair_prompt_key
+from megatrain_cli.data.formats.prompt import other_columns, prompt_key
+from megatrain_cli.data.row_errors import BadRowError, Row, SuspectData, is_filled, shorten
+from megatrain_cli.recipe.sources import RowFormat
+
+_OPTIONAL_KEYS: dict[RowFormat, tuple[str, ...]] = {
+    "alpaca": (*CHAT_KEYS, "input", "history"),
+    "text": (),
+    "tokens": ("labels", "attention_mask"),
+}
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_ANSWERS = ("completion", "chosen", "rejected", "output", "response", "answer")
+_LOSS_MASK_COLUMNS = ("loss_mask", "loss_weight", "loss_scale")
+_AS_INPUT = "To put it in the prompt, read the rows as Alpaca's: name instruction, input and output in data.columns."
+_SYSTEM_NAMES = ("system_prompt", "system_message")
+_AS_SYSTEM = "To be the system prompt, it must be the row's only one, and text, and the chat template must take it."
+_CONTEXT = dict.fromkeys(("instruction", "input", "context"), _AS_INPUT) | dict.fromkeys(_SYSTEM_NAMES, _AS_SYSTEM)
+_INTO_PROMPT = "If the model needs it, move it into the prompt."
+_OTHER_CONTEXT: dict[RowFormat, dict[str, str]] = {
+    "preference": _CONTEXT | dict.fromkeys(("input", "context", *PAIR_PROMPT_KEYS), _INTO_PROMPT),
+    "prompt": _CONTEXT | dict.fromkeys(("instruction", "input", "context", "history"), _INTO_PROMPT),
+}
+
+
+def unread_columns(row: Row, row_format: RowFormat) -> list[str]:
+    unread = _outside_format(row, row_format)
+    return unread if row_format in ("text", "tokens") else [key for key in unread if key != "chat_template_kwargs"]
+
+
+def _outside_format(row: Row, row_format: RowFormat) -> list[str]:
+    if row_format == "prompt":
+        return [key for key in other_columns(row, row_format) if key not in CHAT_KEYS]
+    if row_format == "preference":
+        asked = pair_prompt_key(row)
+        others = _OPTIONAL_KEYS["alpaca"] if asked == "instruction" else CHAT_KEYS
+        return [key for key in row if key not in (asked, *ANSWER_KEYS, *others)]
+    read = (*main_keys(row_format), *_OPTIONAL_KEYS.get(row_format, CHAT_KEYS))
+    return [key for key in row if key not in read]
+
+
+def column_aliases(row: Row, row_format: RowFormat, ignored: Collection[str]) -> dict[str, str]:
+    """Unread columns whose meaning is plain, each under the name of the column that it stands for."""
+    aliases: dict[str, str] = {}
+    for key, name, value in _filled_beside_answer(row, row_format, ignored):
+        if name in _SYSTEM_NAMES:
+            ours = "system"
+        elif name == "context" and "instruction" in row and "instruction" not in unread_columns(row, row_format):
+            ours = "input"  # as in Dolly
+        else:
+            continue
+        is_free = not is_filled(row.get(ours)) and not _is_tokenized(row, row_format)
+        if is_free and isinstance(value, str) and not _is_in_prompt(value, row, row_format):
+            aliases.setdefault(ours, key)
+    return aliases
+
+
+def refuse_unread(row: Row, row_format: RowFormat, ignored: Collection[str]) -> None:
+    """Where passing over a column would surely train something other than what the row's author meant."""
+    for key, name, value in _filled_beside_answer(row, row_format, ignored):
+        if name in _MEDIA:
+            raise BadRowError(
+                "only text is trained, so the model would answer without this. Remove the column, or name it in "
+                "data.ignore_columns.",
+                key,
+            )
+        if row_format == "prompt":  # its other columns are for the rewards
+            continue
+        if name == "history" and not _is_repeated(value, row, row_format):
+            raise BadRowError("only Alpaca rows have their history read. Put these turns in a list of messages.", key)
+        if row_format != "preference" and _marks_bad(name, value) and not _answers_false(row, row_format):
+            raise BadRowError(
+                "false marks a completion that the model should not learn. Remove the row, or name the column in "
+                "data.ignore_columns to train it even so.",
+                key,
+            )
+        if name in _LOSS_MASK_COLUMNS and not {"0", "0.0", "false"}.isdisjoint(map(_word, _as_items(value))):
+            raise BadRowError(
+                "this marks text as untrained, and only marks on a message or a part are honoured. Move it there, or "
+                "name the column in data.ignore_columns.",
+                key,
+            )
+        if name in _ANSWERS and _ends_unanswered(row, row_format):
+            turns = main_keys(row_format)[0]
+            objective = objectives_for("pairs" if name in ANSWER_KEYS else "prompts")
+            raise BadRowError(
+                "the messages do not end in an answer, and this column is not read. Add the answer to them, or name "
+                f"both columns in data.columns, as in {{prompt: {turns}, completion: {key}}}. Or set "
+                f"objective.name to {objective}.",
+                key,
+            )
+
+
+def suspect_columns(
+    row: Row, row_format: RowFormat, ignored: Collection[str], renamed: dict[str, str]
+) -> Iterator[SuspectData]:
+    """Columns that may be a mistake and may be ordinary. `renamed` is data.columns."""
+    for key, name, value in _filled_beside_answer(row, row_format, ignored):
+        if found := _unread_problem(name, value, row, row_format):
+            problem, fix = found
+            theirs = shorten(renamed.get(key, key))
+            advice = f"{fix} If the model is not to see it, add {theirs} to data.ignore_columns."
+            yield SuspectData(f"`{theirs}` {problem}", kind="unread_columns", advice=advice)
+    if row_format == "preference" and _answers_repeat_prompt(row):
+        theirs = shorten(renamed.get("prompt", "prompt"))
+        yield SuspectData(
+            f"`{theirs}` opens both answers too, so the model sees it twice.",
+            kind="repeated_prompts",
+            advice=f"If they are whole texts, add {theirs} to data.ignore_columns.",
+        )
+    for key in main_keys(row_format):
+        if isinstance(row.get(key), str) and spells_messages(row[key]):
+            yield SuspectData(
+                f"`{shorten(renamed.get(key, key))}` holds messages as JSON, and is read as text.",
+                kind="json_text",
+                advice="For a chat, name it in data.columns.messages.",
+            )
+
+
+def _unread_problem(name: str, value: object, row: Row, row_format: RowFormat) -> tuple[str, str] | None:
+    """What is wrong with leaving the column unread, and how to have it read."""
+    context = _OTHER_CONTEXT.get(row_format, _CONTEXT)
+    if name == "label" and row_format not in _OTHER_CONTEXT:
+        if _word(value) in ("0", "0.0", "-1", "-1.0") and _word(value) != _last_answer(row, row_format):
+            fix = "To leave such rows out, name it in data.columns.kto_tag and set data.bad_rows=skip."
+            return f"is {_word(value)}, which may be a class, or may mark an answer to avoid.", fix
+    elif name in context:
+        if not _is_tokenized(row, row_format) and not _is_in_prompt(value, row, row_format):
+            return "is not read, so the model answers without it.", context[name]
+    elif row_format == "prompt" and name in ("messages", "conversations") and _says_more(value, row):
+        fix = "If these turns are the prompt, add prompt to data.ignore_columns."
+        return "is not read, since the row has `prompt`.", fix
+    return None
+
+
+def _is_tokenized(row: Row, row_format: RowFormat) -> bool:
+    return prompt_key(row, row_format) == "input_ids" if row_format == "prompt" else holds_tokens(row)
+
+
+def _says_more(turns: object, row: Row) -> bool:
+    """Than the row's prompt, leaving aside an answer at their end."""
+    last = rename_turn(turns[-1]) if isinstance(turns, list) else None
+    return isinstance(last, dict) and is_prompt_turn(last) and not _is_repeated(turns, row, "prompt")
+
+
+def _answers_repeat_prompt(row: Row) -> bool:
+    prompt, *answers = (row.get(key) for key in ("prompt", *ANSWER_KEYS))
+    is_text = isinstance(prompt, str) and is_filled(prompt)
+    return is_text and all(isinstance(answer, str) and answer.startswith(str(prompt)) for answer in answers)
+
+
+def _filled_beside_answer(row: Row, row_format: RowFormat, ignored: Collection[str]) -> list[tuple[str, str, object]]:
+    """Each unread column's key, folded name and value. `ignored` holds folded names."""
+    keys = [] if row_format in ("text", "tokens") else unread_columns(row, row_format)
+    filled = [(key, fold_name(key), row[key]) for key in keys if is_filled(row[key]) and row[key] not in ("[]", "null")]
+    return [(key, name, value) for key, name, value in filled if name not in ignored]
+
+
+def _as_items(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _marks_bad(name: str, value: object) -> bool:
+    # Unpaired preference sets mark the answers that are to be avoided. A `label` of 0 may as well be a class.
+    return _word(value) in {"label": ("false",), "kto_tag": ("false", "0", "0.0", "-1", "-1.0")}.get(name, ())
+
+
+def _answers_false(row: Row, row_format: RowFormat) -> bool:
+    """Then a false label is the class that the answer spells out."""
+    return "kto_tag" not in map(fold_name, row) and _last_answer(row, row_format) == "false"
+
+
+def _last_answer(row: Row, row_format: RowFormat) -> str:
+    answer = row.get(main_keys(row_format)[-1])
+    if isinstance(answer, list) and answer and isinstance(last := rename_turn(answer[-1]), dict):
+        answer = last.get("content")
+    return _word(answer)
+
+
+def _ends_unanswered(row: Row, row_format: RowFormat) -> bool:
+    turns = row.get(main_keys(row_format)[0]) if row_format in ("messages", "sharegpt") else None
+    last = rename_turn(turns[-1]) if isinstance(turns, list) and turns else None
+    return isinstance(last, dict) and (
+        is_prompt_turn(last) or _word(last.get("role")) in ("tool_response", "function_response")
+    )
+
+
+def _is_in_prompt(value: object, row: Row, row_format: RowFormat) -> bool:
+    """Whether the model is given this text anyway. An answer that quotes it does not count."""
+    if row_format not in _OTHER_CONTEXT:
+        key = main_keys(row_format)[-1]
+        row = row | {key: row[key][:-1] if isinstance(row.get(key), list) else None}
+    if row_format == "preference" and isinstance(value, list):
+        last = rename_turn(value[-1])
+        if isinstance(last, dict) and "role" in last and not is_prompt_turn(last):
+            value = value[:-1]  # a set whose answers were sampled anew keeps the first answer in its `messages`
+    return _is_repeated(value, row, row_format)
+
+
+def _is_repeated(value: object, row: Row, row_format: RowFormat) -> bool:
+    """Sets that were converted often keep the columns that they were made from."""
+    unread = unread_columns(row, row_format)
+    read = list(_texts([item for key, item in row.items() if key not in unread]))
+    return all(any(text.strip() in whole for whole in read) for text in _texts(value))
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("role", "from")]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif value is not None:
+        yield str(value)
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower() if isinstance(value, str | int | float) else ""
+
+
+def empty_prompt_key(row: Row, row_format: RowFormat) -> str | None:
+    """The column of the row's prompt, if all that the user says in it is blank."""
+    if row_format in ("text", "tokens"):
+        return None
+    if row_format == "prompt":
+        key = prompt_key(row, row_format)
+    elif row_format == "preference":
+        key = pair_prompt_key(row) or "chosen"
+    else:
+        key = main_keys(row_format)[0]
+    value = row.get(key)
+    if key == "instruction":
+        is_empty = not is_filled(value) and not is_filled(row.get("input"))
+    elif isinstance(value, list):
+        turns = [turn for turn in map(rename_turn, value) if isinstance(turn, dict)]
+        said = [turn.get("content") for turn in turns if str(turn.get("role")).strip().lower() in ("user", "human")]
+        is_empty = bool(said) and all(map(_is_blank, said))
+    else:
+        is_empty = key == "prompt" and not is_filled(value)
+    return key if is_empty else None
+
+
+def _is_blank(content: object) -> bool:
+    if isinstance(content, list):
+        return all(isinstance(part, dict) and "text" in part and not is_filled(part["text"]) for part in content)
+    return isinstance(content, str) and not content.strip()
