@@ -8,7 +8,11 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import product
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
+
+from transformers.utils.chat_template_utils import render_jinja_template
 
 Message = dict[str, Any]
 
@@ -63,7 +67,7 @@ class Judge:
     def __init__(self, tokenizer: Any, stops: list[str], today: Any) -> None:
         self._tokenizer = tokenizer
         self._stops = stops
-        self._today = today
+        self._clock = SimpleNamespace(now=lambda: today)  # what `strftime_now` reads
         self._switches = [switch for switch in SWITCHES if all(name in tokenizer.chat_template for name in switch)]
 
     def can_write(self, messages: list[Message]) -> bool:
@@ -122,9 +126,13 @@ class Judge:
     def _render(
         self, messages: list[Message], tools: Any, form: Form, switch: dict[str, Any], *, as_prompt: bool = False
     ) -> str | None:
-        options = {"tokenize": False, "add_generation_prompt": as_prompt, "strftime_now": self._today.strftime}
+        # Unlike apply_chat_template, this keeps a null content, which some templates need beside a call.
+        options = self._tokenizer.special_tokens_map | switch | {"add_generation_prompt": as_prompt}
+        chats = [list(map(form.apply, messages))]
         try:
-            return str(self._tokenizer.apply_chat_template(list(map(form.apply, messages)), tools, **options, **switch))
+            with mock.patch("transformers.utils.chat_template_utils.datetime", self._clock):
+                texts = render_jinja_template(chats, tools, chat_template=self._tokenizer.chat_template, **options)[0]
+            return str(texts[0])
         except Exception:  # a template can raise anything
             return None
 

@@ -1,6 +1,7 @@
 """A chat template: where it comes from, and the text that it makes of a chat."""
 
 import copy
+import functools
 import inspect
 import json
 import re
@@ -22,6 +23,13 @@ from megatrain_cli.recipe.schema import DataSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+# transformers drops a message's null keys, and DeepSeek's templates write calls only where the content is null.
+_RESTORE_NULL_CONTENT = (
+    "{% set restored = namespace(messages=[]) %}{% for message in messages %}"
+    "{% set restored.messages = restored.messages + [dict(message, content=message.get('content'))] %}"
+    "{% endfor %}{% set messages = restored.messages %}\n"
+)
 
 
 class ChatTemplate:
@@ -81,21 +89,40 @@ class ChatTemplate:
         return [Notice(f"The chat template takes {self.day} for today (data.template_date).")]
 
     def render(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
+        source = self.tokenizer.get_chat_template(self._source, [*tools] or None)
+        preamble = _date_macro(self.day, f"{source} {self.arguments}") if self.reads("strftime_now") else ""
+        if any(message["content"] is None for message in messages):
+            preamble += _RESTORE_NULL_CONTENT
         try:
             text = self.tokenizer.apply_chat_template(
                 messages,
                 tools=[*tools] or None,
-                chat_template=self._source,
+                chat_template=preamble + source,
                 tokenize=False,
                 add_generation_prompt=as_prompt,
-                strftime_now=self.day.strftime,
                 **self.arguments,
             )
         except TemplateSyntaxError as error:
-            raise InputError(f"{self._name}, line {error.lineno}, is not valid Jinja: {error.message}") from error
+            line = error.lineno - preamble.count("\n")
+            raise InputError(f"{self._name}, line {line}, is not valid Jinja: {error.message}") from error
         except Exception as error:  # a template is a program, and can raise anything
             raise BadRowError(f"the chat template rejects this chat: {error}", "messages") from error
         return require_text(text, "messages")
+
+
+@functools.lru_cache(maxsize=8)
+def _date_macro(day: date, source: str) -> str:
+    """A line of Jinja that redefines `strftime_now` to give `day`, for the directives that `source` mentions.
+
+    transformers gives templates only plain data, so a function cannot be passed in its place.
+    """
+    directives = [(code, day.strftime(code)) for code in sorted(set(re.findall(r"%[-_^0]?[A-Za-z]", source)))]
+    replacements = json.dumps([("%%", "\0"), *directives, ("\0", "%")])
+    return (
+        "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+        f"{{% for old, new in {replacements} %}}"
+        "{% set date.text = date.text.replace(old, new) %}{% endfor %}{{ date.text }}{% endmacro %}\n"
+    )
 
 
 def _require_default_template(tokenizer: "PreTrainedTokenizerBase") -> None:

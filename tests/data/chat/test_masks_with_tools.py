@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.encoders.chat import ChatEncoder
@@ -122,10 +123,10 @@ def test_each_answer_is_trained_once_after_the_prompt_of_inference(tmp_path, fam
             starts = [i for i in range(1, len(is_trained)) if is_trained[i] and not is_trained[i - 1]]
             prompts = [tokenizer.decode(example.input_ids[:start]) for start in starts]
             found += zip(prompts, trained_texts(tokenizer, example), strict=True)
-        assert found == [
-            (tokenizer.apply_chat_template(native[:index], tools, add_generation_prompt=True, tokenize=False), answer)
-            for index, answer in written.items()
-        ]
+        # Unlike apply_chat_template, this keeps the null content that DeepSeek's template needs beside a call.
+        options = {"chat_template": TEMPLATES[family], "add_generation_prompt": True, **tokenizer.special_tokens_map}
+        expected, _ = render_jinja_template([native[:index] for index in written], tools, **options)
+        assert found == list(zip(expected, written.values(), strict=True))
 
 
 @pytest.mark.parametrize(

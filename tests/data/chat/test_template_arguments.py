@@ -1,6 +1,7 @@
 """A chat template's arguments: given in the recipe or a row, or found for an answer, and kept by the trained model."""
 
 import json
+from datetime import date
 
 import pytest
 from transformers import AutoTokenizer
@@ -132,3 +133,17 @@ def test_defaults_change_nothing_else_and_give_way_to_the_caller(tmp_path):
 
     assert render(in_config) == render(source, note=note)
     assert render(in_config, note=7) == render(source, note=7)
+
+
+@pytest.mark.parametrize("written", ["%d %b %Y", "%Y-%m-%d %H:%M", "%A, %B %-d", "100%% on %j, %%d", "today"])
+def test_the_template_is_given_the_recipes_date(tmp_path, written):
+    day = date(2025, 3, 4)
+    template = f"{{{{ strftime_now('{written}') if strftime_now is defined }}}}{OFF_BY_DEFAULT}"
+    assert targets(tmp_path, template, question(), answer(), template_date=day) == [
+        day.strftime(written) + NOT_THINKING
+    ]
+
+
+def test_a_syntax_error_in_a_template_with_a_date_names_the_right_line(tmp_path):
+    with pytest.raises(InputError, match="line 2, is not valid Jinja"):
+        targets(tmp_path, "{{ strftime_now('%Y') }}\n{% for %}", question(), answer())
