@@ -78,7 +78,7 @@ def fill_randomly(
         name = tensor.names[0]
         if name in given:
             weights = given[name][start:stop]
-        elif len(tensor.shape) < 2:
+        elif not tensor.is_matrix:
             weights = np.full(stop - start, 0 if name.endswith("bias") else 1, np.float32)
         else:
             weights = np.random.default_rng([seed, start, *name.encode()]).standard_normal(stop - start, np.float32)

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from functools import cached_property
 from itertools import accumulate
 
@@ -14,6 +13,8 @@ ALIGNMENT = 128
 
 @dataclass(frozen=True)
 class TensorLayout:
+    """Where a parameter or a buffer lies in its unit."""
+
     names: tuple[str, ...]  # more than one where weights are tied
     shape: tuple[int, ...]
     offset: int
@@ -24,32 +25,22 @@ class TensorLayout:
         return math.prod(self.shape)
 
     @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) >= 2
+
+    @property
     def is_bias(self) -> bool:
         return self.names[0].endswith("bias")
 
 
-class Region(Enum):
-    """The parts of a unit, in their order. A matrix is whatever has two or more dimensions."""
-
-    TRAINED_MATRICES = auto()
-    TRAINED_VECTORS = auto()
-    FROZEN_VECTORS = auto()
-    FROZEN_MATRICES = auto()
-
-    @staticmethod
-    def of(shape: tuple[int, ...], trained: bool) -> "Region":
-        if len(shape) >= 2:
-            return Region.TRAINED_MATRICES if trained else Region.FROZEN_MATRICES
-        return Region.TRAINED_VECTORS if trained else Region.FROZEN_VECTORS
-
-
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """The tensors that travel together, in one flat buffer, by `Region`."""
+    """The tensors that travel together: trained matrices, trained vectors, frozen vectors, then frozen matrices."""
 
     name: str
     tensors: tuple[TensorLayout, ...]
-    decayed_size: int  # weight decay applies to the trained matrices
+    # Where each of those four regions ends. Weight decay applies to the first.
+    decayed_size: int
     trained_size: int
     vectors_end: int
     size: int
@@ -67,22 +58,19 @@ def lay_out(name: str, shapes: Iterable[tuple[tuple[str, ...], tuple[int, ...]]]
     """Places (names, shape) pairs one after another, each in its region."""
     unplaced = [TensorLayout(names, shape, 0, all(alias not in frozen for alias in names)) for names, shape in shapes]
     tensors = []
-    size = 0
-    ends = {}
-    for region in Region:
+
+    def place_region(offset: int, *, trained: bool, matrices: bool) -> int:
         for tensor in unplaced:
-            if Region.of(tensor.shape, tensor.trained) is region:
-                tensors.append(replace(tensor, offset=size))
-                size += -(-tensor.size // ALIGNMENT) * ALIGNMENT
-        ends[region] = size
-    return Unit(
-        name,
-        tuple(tensors),
-        decayed_size=ends[Region.TRAINED_MATRICES],
-        trained_size=ends[Region.TRAINED_VECTORS],
-        vectors_end=ends[Region.FROZEN_VECTORS],
-        size=size,
-    )
+            if tensor.trained == trained and tensor.is_matrix == matrices:
+                tensors.append(replace(tensor, offset=offset))
+                offset += -(-tensor.size // ALIGNMENT) * ALIGNMENT
+        return offset
+
+    decayed_size = place_region(0, trained=True, matrices=True)
+    trained_size = place_region(decayed_size, trained=True, matrices=False)
+    vectors_end = place_region(trained_size, trained=False, matrices=False)
+    size = place_region(vectors_end, trained=False, matrices=True)
+    return Unit(name, tuple(tensors), decayed_size, trained_size, vectors_end, size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +115,7 @@ class Widths:
 
 @dataclass(frozen=True, eq=False)
 class ModelLayout:
-    """Where the embedding and the head share a weight, they are one unit."""
+    """A model's units and sizes. Where the embedding and the head share a weight, they are one unit."""
 
     embedding: Unit
     layers: tuple[Unit, ...]
@@ -182,7 +170,7 @@ class ModelLayout:
 
     @cached_property
     def backward_layers(self) -> range:
-        """Those with something trained in them or before them."""
+        """The layers with something trained in them or before them."""
         trained = (index for index, layer in enumerate(self.layers) if self.embedding_trains or layer.trained_size)
         return range(next(trained, len(self.layers)), len(self.layers))
 
@@ -234,7 +222,7 @@ class ModelLayout:
 
     @cached_property
     def sum_slot_size(self) -> int:
-        """Of the parts in which a gradient's sum crosses the link between passes."""
+        """The size of the parts in which a gradient's sum crosses the link between passes."""
         return self.trained_layer_size or self.layer_size
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import cast
 
 import torch
@@ -16,11 +17,24 @@ from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import apply_rule
 from megatrain_cli.optim.broadcast import WeightBroadcaster
 from megatrain_cli.optim.host_updates import HostUpdater, Update
-from megatrain_cli.optim.locks import StateLock
 from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.sharded import as_it_travels, parts_of
 from megatrain_cli.state.unit_state import DeviceState, ModelState
+
+
+@dataclass
+class StateLock:
+    """Holds a unit's state still while a checkpoint reads it. Its next update waits until `released` is set."""
+
+    unit: Unit
+    updates: list[Update] = field(default_factory=list)  # of the step before, one for each of its shards
+    released: threading.Event = field(default_factory=threading.Event)
+
+    def wait(self) -> None:
+        """Waits until the state is that of the step after which it was locked."""
+        for update in self.updates:
+            update.wait()
 
 
 class Optimizer:

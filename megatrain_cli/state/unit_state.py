@@ -133,7 +133,7 @@ def _weights_in(unit: Unit, working: torch.Tensor, vector_remainders: torch.Tens
         vectors = join_planes(vectors.view(torch.int16), vector_remainders.view(torch.int16))
     weights = []
     for tensor in unit.tensors:
-        flat = working[tensor.offset :] if len(tensor.shape) >= 2 else vectors[tensor.offset - unit.vectors.start :]
+        flat = working[tensor.offset :] if tensor.is_matrix else vectors[tensor.offset - unit.vectors.start :]
         # Experts' biases are picked out for each token, and the gradient of that is a sum in the table's own dtype.
         weights.append(flat[: tensor.size].view(tensor.shape).to(torch.float32 if tensor.is_bias else flat.dtype))
     return weights

@@ -11,8 +11,7 @@ from megatrain_cli.distributed.launch import has_shutdown_timeout
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Report, counter
-from megatrain_cli.optim.locks import StateLock
-from megatrain_cli.optim.optimizer import Optimizer
+from megatrain_cli.optim.optimizer import Optimizer, StateLock
 from megatrain_cli.plan.saving import auto_interval
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import OutputSettings

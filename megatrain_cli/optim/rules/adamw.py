@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from torch import Tensor
 
 from megatrain_cli.core.layout import ALIGNMENT
-from megatrain_cli.optim.intrinsics import as_bits, as_float, prefetch
 from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.state.unit_state import join_planes
 
@@ -53,12 +55,28 @@ def on_host(
     _kernel(remainder is not None, of_weights, of_moments)(working, remainder, gradient, *moments, c)
 
 
+@intrinsic
+def _prefetch(_context: Any, _address: Any) -> Any:
+    """A machine operation that numba has no word for."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        pointer = cgutils.voidptr_t
+        word = cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # To be read, into the nearest cache, as data. An address outside any mapping is harmless.
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+        return context.get_dummy_value()
+
+    return numba.void(numba.intp), generate
+
+
 @numba.njit(inline="always")
 def _fetch_ahead(array: Any, start: int) -> None:
     """Prefetches a later block. Five streams a core are too many for the hardware: this gains about 15% on a Xeon."""
     address = np.intp(array.ctypes.data) + (start + _LOOK_AHEAD) * array.itemsize
     for line in range(0, _BLOCK * array.itemsize, 64):
-        prefetch(address + line)
+        _prefetch(address + line)
 
 
 @numba.njit(inline="always")
@@ -82,7 +100,7 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
             _fetch_ahead(seconds, start)
             for offset in range(_BLOCK):
                 i = np.uintp(start + offset)  # unsigned, or numba checks it for Python's negative indexing
-                gradient = as_float(np.int32(gradients[i] << 16)) if in_planes else gradients[i]
+                gradient = np.int32(gradients[i] << 16).view(np.float32) if in_planes else gradients[i]
                 first, second = _moments(gradient, firsts[i], seconds[i], c)
                 if of_moments:
                     firsts[i] = first
@@ -90,7 +108,8 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
                 if of_weights:
                     change = c.step_size * first / (np.sqrt(second) * c.second_correction + c.eps)
                     if in_planes:
-                        bits = as_bits(as_float(np.int32((working[i] << 16) + remainders[i])) * c.decay - change)
+                        weight = np.int32((working[i] << 16) + remainders[i]).view(np.float32)
+                        bits = np.float32(weight * c.decay - change).view(np.int32)
                         working[i] = np.int32(bits + 0x8000) >> 16
                         remainders[i] = bits
                     else:
