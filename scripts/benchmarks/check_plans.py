@@ -3,6 +3,9 @@
     python -m scripts.benchmarks.check_plans          # all of them: a quarter of an hour, and 128 GiB of RAM
     python -m scripts.benchmarks.check_plans 1 4      # by number
 
+GPU memory is NVML's count, or the run's own where that is higher, and RAM is resident memory. A step's time is the mean
+of those after two that warm up.
+
 Exits 1 if a peak is above its prediction or over 10% below it, or a step's time is over 15% off.
 """
 

@@ -9,7 +9,9 @@ The trainers:
   recompute       plain PyTorch with no offload, recomputing each layer
   kept            plain PyTorch with no offload, keeping the activations
 
-The peers need `pip install liger-kernel deepspeed`. Each KEY=VALUE under `resources` goes to megatrain.
+All get the same rows, clipping at 1.0, bf16 arithmetic, and fp32 weights and moments, though zero3, recompute and kept
+sum their gradients in bf16. The peers need `pip install liger-kernel deepspeed`; the manual's figures are with 0.8.7
+and 0.19.8. Each KEY=VALUE under `resources` goes to megatrain.
 scripts/benchmarks/chart_peers.py draws what --json writes. The exit status is 1 if any trainer gave no result.
 """
 

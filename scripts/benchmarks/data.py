@@ -1,4 +1,8 @@
-"""Time `megatrain data` on generated chats: with an empty token cache, and again with a full one."""
+"""Time `megatrain data` on generated chats: with an empty token cache, and again with a full one.
+
+The chats have one to three exchanges. CPU time and resident memory are sums over all of the command's processes, and
+the memory is sampled every 0.1 s.
+"""
 
 import argparse
 import json

@@ -4,6 +4,8 @@
     python -m scripts.benchmarks.disk checkpoint FOLDER --shape qwen3-4b
 
 FOLDER is on the disk to measure. What is written there is removed again.
+A conversion starts with none of its model in the page cache. Its memory is the peak that cannot be reclaimed, over all
+of the command's processes.
 """
 
 import argparse

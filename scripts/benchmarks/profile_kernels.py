@@ -4,6 +4,7 @@
 
 The layers stream, the embedding and the head stay on the GPU, and the vocabulary is cut so that they hardly count.
 Two steps are recorded, after two that warm up. Without a GPU, it lists the CPU's operators.
+Steps this short run their matmuls faster than the card can sustain, so the times come to a little less than real ones.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Fine-tunes SmolLM2-135M-Instruct and GPT-2 from their hub ids, and tries the exports in transformers and llama.cpp.
 
 Run it from the repository's root, as `python -m scripts.validate.check_hub_models`. It exits with 1 if a check fails.
+conda-forge's `llama.cpp=8646` has both of the programs that it needs; build 9222 lacks the converter.
 """
 
 import argparse
