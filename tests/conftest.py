@@ -14,6 +14,7 @@ def pytest_configure():
     # With a test on each core, more threads would only wait for each other. The variable is for child processes.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    os.environ["USE_HUB_KERNELS"] = "NO"  # for the plain transformers that tests compare with
 
 
 def pytest_addoption(parser):

@@ -1,18 +1,16 @@
 """A token for every sequence of a wave from one forward walk, in which they share each upload."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
-from unittest import mock
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
-from transformers.integrations import sdpa_attention
 
 from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.layer_runner import mixed_precision
@@ -24,6 +22,7 @@ from megatrain_cli.errors import NotFiniteError
 from megatrain_cli.generation.kv_cache import KVCaches
 from megatrain_cli.generation.micro_batch import DecodeMicroBatch
 from megatrain_cli.generation.sampler import TokenChooser
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.attention.dispatch import NO_CUDNN
 from megatrain_cli.models.streamed import StreamedModel
@@ -57,7 +56,7 @@ class Generator:
         self._order = [self._tables.embedding, *job.layout.layers, self._tables.head]
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
         flash = Capabilities.resolve(slots.device.features, job.layout, job.element_bytes).has_flash
-        self._repeats_keys = slots.device.is_gpu and not flash
+        self._grouped_keys = hf_patches.repeating_keys if slots.device.is_gpu and not flash else nullcontext
         streamed_model.model.eval()
 
     def complete(
@@ -103,10 +102,7 @@ class Generator:
 
     @contextmanager
     def _attention_kernels(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(sdpa_kernel(NO_CUDNN))  # which would prepare anew for every length
-            if self._repeats_keys:
-                stack.enter_context(mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *_: False))
+        with sdpa_kernel(NO_CUDNN), self._grouped_keys():  # cuDNN would prepare anew for every length
             yield
 
     @contextmanager

@@ -43,7 +43,7 @@ class DecodeMicroBatch:
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The ids, their positions, and the model's other arguments."""
         positions = np.arange(self._length) - self._padding[:, None]
-        others: dict[str, Any] = {} if self.cache is None else {"past_key_values": self.cache, "use_cache": True}
+        others: dict[str, Any] = {"cache": self.cache}
         if self._padding.any():
             others["attention_mask"] = torch.from_numpy(positions >= 0).to(device).long()
         positions = positions[:, -self._unread.shape[1] :].clip(0)

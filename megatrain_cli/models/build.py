@@ -1,25 +1,27 @@
 """Builds the class that transformers' own loaders would give for a config."""
 
 import copy
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedConfig,
 )
 
 from megatrain_cli.errors import InputError, one_line
+from megatrain_cli.models import hf_patches
 
 
-def build(config: PreTrainedConfig, attention: str = "eager", experts: str | None = None) -> Any:
-    """In fp32, on the default device. A config keeps its `auto_map` only if the recipe trusts that code."""
+def build(config: PreTrainedConfig, attention: str = "eager", experts: str = "eager") -> Any:
+    """The model, in fp32 and on the default device. `attention` and `experts` overrule any that the config names.
+
+    A config keeps its `auto_map` only if the recipe trusts that code.
+    """
+    hf_patches.forbid_hub_kernels()
     remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
     auto: Any = AutoModelForCausalLM
     if not remote and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -28,7 +30,7 @@ def build(config: PreTrainedConfig, attention: str = "eager", experts: str | Non
             raise InputError(f"A {config.model_type} model is not a causal language model. Choose one that is.")
     options = {"attn_implementation": attention, "experts_implementation": experts, "trust_remote_code": remote}
     try:
-        with _without_timm():
+        with hf_patches.without_timm():
             return auto.from_config(copy.deepcopy(config), dtype=torch.float32, **options)
     except ImportError as error:
         raise InputError(f"This model needs a package that is not installed: {one_line(error)}") from error
@@ -38,16 +40,6 @@ def build(config: PreTrainedConfig, attention: str = "eager", experts: str | Non
         ) from error
 
 
-def build_on_meta(config: PreTrainedConfig, attention: str = "eager", experts: str | None = None) -> Any:
+def build_on_meta(config: PreTrainedConfig, attention: str = "eager", experts: str = "eager") -> Any:
     with torch.device("meta"):
         return build(config, attention, experts)
-
-
-def _without_timm() -> AbstractContextManager[Any]:
-    """Empties the towers that come from timm. Text needs none, timm may be missing, and they cannot be shrunk."""
-    from_config = AutoModel.from_config
-
-    def tower_or_nothing(config: PreTrainedConfig, **options: Any) -> Any:
-        return torch.nn.Module() if hasattr(config, "model_args") else from_config(config, **options)
-
-    return mock.patch.object(AutoModel, "from_config", tower_or_nothing)

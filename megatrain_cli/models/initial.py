@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
 from megatrain_cli.core.layout import ModelLayout
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.build import build_on_meta
 
 
@@ -29,10 +30,8 @@ def small_tensors(config: PreTrainedConfig, layout: ModelLayout, seed: int) -> d
             blank = torch.full(tensor.shape, math.nan)
             setattr(module, attribute, torch.nn.Parameter(blank) if is_parameter else blank)
             made[tensor.names[0]] = module, attribute
-    for module in model.modules():
-        vars(module).pop("_is_hf_initialized", None)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model.initialize_weights()
+        hf_patches.initialize_again(model)
     values = {name: getattr(*place).detach().float().flatten().numpy() for name, place in made.items()}
     return {name: own for name, own in values.items() if not np.isnan(own).any()}

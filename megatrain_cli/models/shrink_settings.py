@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from megatrain_cli.models import hf_patches
+
 # Dictionaries whose keys look like settings of the architecture and are not.
 _FOREIGN = re.compile(r"id2label|label2id|auto_map|task_specific_params|vocabulary_map|quantization_config|.*_plan")
 # Sub-configs that describe a part of their parent's layers. Any other has a hidden size of its own.
@@ -82,15 +84,15 @@ def _collect(config: PreTrainedConfig | dict[str, Any], network: Network) -> Non
     for key, value in values.items():
         if not isinstance(key, str) or _FOREIGN.fullmatch(key):
             continue
-        if key == "_heterogeneity_spec":
-            nested += value.per_layer_overrides.values()
-        elif not isinstance(value, PreTrainedConfig | dict):
+        if not isinstance(value, PreTrainedConfig | dict):
             names = tuple(alias for alias, target in aliases.items() if target == key)
             network.settings.append(Setting(values, key, names, value))
         elif (isinstance(value, PreTrainedConfig) or key.endswith("config")) and not _PART.search(key):
             network.inner[key] = read_settings(value)
         else:
             nested.append(value)
+    if isinstance(config, PreTrainedConfig):
+        nested += hf_patches.per_layer_overrides(config)
     for part in nested:  # last, so that `first` finds the global value before a layer's
         _collect(part, network)
 

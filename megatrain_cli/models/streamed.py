@@ -6,19 +6,21 @@ All three are the model's own code. Hidden states come and go as [rows, columns,
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import Cache, PreTrainedConfig
 
 from megatrain_cli.core.layout import TensorLayout, Unit
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver
 from megatrain_cli.models.ops.attention.dispatch import Documents, attend
+from megatrain_cli.models.ops.experts import experts_forward, tap_routers
 from megatrain_cli.models.ops.linear import Projection, take_over
-from megatrain_cli.models.routers import tap_routers
 from megatrain_cli.models.sizes import is_recurrent
 from megatrain_cli.models.structure import find_layers, trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of
@@ -41,11 +43,13 @@ class StreamedModel:
         execution: ExecutionConfig = _ANY_MODEL_BUILDS,
         freeze: Sequence[str] = (),
     ) -> None:
-        AttentionInterface.register("megatrain", attend)
+        hf_patches.register_backend(attend, experts_forward())
         self.execution = execution
-        self.model = model = build_on_meta(
-            config, execution.attention, "eager" if execution.reference else None
-        ).train()
+        experts = "eager" if execution.reference else hf_patches.BACKEND
+        model = build_on_meta(config, execution.attention, experts).train()
+        self.model = model
+        # A model's own code may still use the older name.
+        self._cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
         for own in (model.config, model.config.get_text_config()):
             own.update({"output_attentions": False, "output_hidden_states": False, "return_dict": True})
             own.output_router_logits = False  # the relayed layers have none to give
@@ -53,8 +57,7 @@ class StreamedModel:
         # Their code loops over the sequence, which the compiler would unroll again for every length.
         self.uncompiled = set(filter(is_recurrent, self.layers))
         self._layer_stub = LayerStub(len(self.layers))
-        for layer in self.layers:
-            layer.forward = self._layer_stub.forward
+        hf_patches.replace_forward(self.layers, self._layer_stub.forward)
         _compute_buffers(model)
         structure = trace_structure(model, self.layers, self._layer_stub, self._stand_in(_CPU))
         structure = replace(structure, shares_state=structure.shares_state and execution.sharing)
@@ -130,13 +133,21 @@ class StreamedModel:
             self.model.train()
 
     def prologue(
-        self, input_ids: Tensor, position_ids: Tensor, documents: Documents | None, **others: Any
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        documents: Documents | None,
+        cache: Cache | None = None,
+        **others: Any,
     ) -> tuple[Tensor, list[LayerCall]]:
         """The first layer's input and every layer's other arguments. Needs the embedding bound."""
         calls = self._layer_stub.calls = []
-        ours = {"documents": documents} if self.execution.attention == "megatrain" else {}
+        if self.execution.attention == hf_patches.BACKEND:
+            others["documents"] = documents
+        if cache is not None:
+            others[self._cache_keyword] = cache
         with suppress(PrologueOver):
-            self.model(input_ids=input_ids, position_ids=position_ids, **{"use_cache": False, **ours, **others})
+            self.model(input_ids=input_ids, position_ids=position_ids, use_cache=cache is not None, **others)
         hidden = self._layer_stub.hidden
         self._layer_stub.hidden = None
         self._layer_stub.calls = None
@@ -146,7 +157,7 @@ class StreamedModel:
     def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
         shared = dict(call.shared)
         kwargs = call.kwargs if call.shared_keyword is None else {**call.kwargs, call.shared_keyword: shared}
-        output = type(layer).forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)
+        output = hf_patches.call_real_forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)
         written = {key: value for key, value in shared.items() if value is not call.shared.get(key)}
         written = written if self.execution.sharing else {}
         router_logits = []
@@ -191,6 +202,4 @@ def _compute_buffers(model: Any) -> None:
     """
     for module, name, buffer in _computed_buffers(model):
         setattr(module, name, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu"))
-    for weight in model.parameters():  # drawing on the meta device yields nothing, and takes a millisecond a tensor
-        weight._is_hf_initialized = True
-    model.initialize_weights()
+    hf_patches.initialize_buffers(model)

@@ -114,7 +114,7 @@ def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weigh
 
         def enter_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             hidden = args[0] if args else kwargs["hidden_states"]
-            if called and hidden is not layer_stub.hidden:
+            if called and not hidden.is_set_to(layer_stub.hidden):  # Gemma 4 takes a slice that is all of it
                 raise UnsupportedError("it changes the hidden state between its layers")
             layer_stub.hidden = hidden
             called.append(layer)

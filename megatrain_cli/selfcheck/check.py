@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
-from unittest import mock
 
 import torch
 from transformers import PreTrainedConfig, logging
-from transformers.integrations import hub_kernels
 
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.execution import ExecutionConfig
+from megatrain_cli.models.ops.experts import COEFFICIENTS
 from megatrain_cli.models.refusal import UnsupportedError
-from megatrain_cli.models.routers import COEFFICIENTS
 from megatrain_cli.models.shrink import random_settings, shrink
 from megatrain_cli.models.sizes import setting
 from megatrain_cli.selfcheck.candidate import Candidate
@@ -210,15 +208,11 @@ def _kinds_of_weight(layout: ModelLayout) -> set[str]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Advice about the shrunken model would puzzle the user. Optional GPU kernels must stand aside too."""
+    """Advice about the shrunken model would puzzle the user."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            torch.random.fork_rng(devices=[]),
-            mock.patch.object(hub_kernels, "is_torchdynamo_exporting", return_value=True),
-        ):
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             yield
     finally:
         logging.set_verbosity(verbosity)

@@ -24,10 +24,10 @@ from megatrain_cli.checkpoint.load import fill_from_files, fill_randomly
 from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
 from megatrain_cli.core.weight_map import Window
 from megatrain_cli.errors import InputError
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.initial import deviation_of, small_tensors
 from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.models.weight_map import renaming
 from megatrain_cli.models.weight_map.matching import match_names, saved_names
 from megatrain_cli.models.weight_map.traced_tensor import TracedTensor
 from megatrain_cli.recipe.schema import ModelSettings
@@ -79,7 +79,7 @@ class Loaded:
             for name in tensor.names
         }
 
-    def hf_export(self, folder, dtype=None):
+    def export(self, folder, dtype=None):
         folder.mkdir()
         held = [tensor for state in self.store.values() for tensor in self.contents.tensors_of(state, dtype)]
         files = {"config.json": json.dumps(self.source.config_json).encode()}
@@ -177,7 +177,7 @@ def test_a_stored_tensor_that_the_module_splits(tmp_path):
     edit_tensors(tmp_path / "model", fuse)
     with pytest.MonkeyPatch.context() as patch:
         targets = ["mlp.gate_proj.weight", "mlp.up_proj.weight"]
-        patch.setattr(renaming, "get_model_conversion_mapping", lambda _: [rule(targets)])
+        patch.setattr(hf_patches, "loading_rules", lambda _: [rule(targets)])
         loaded = Loaded(tmp_path / "model").read()
     assert_same_bits(loaded.values(), model.state_dict())
     assert_same_bits(loaded.export(tmp_path / "export"), tensors_in(tmp_path / "model"))
@@ -191,7 +191,7 @@ class Negate(ConversionOps):
 def test_a_conversion_that_changes_values_is_refused(tmp_path, monkeypatch):
     model = families.save("llama", tmp_path / "model")
     rules = [WeightConverter("up_proj.weight", "up_proj.weight", [Negate()])]
-    monkeypatch.setattr(renaming, "get_model_conversion_mapping", lambda _: rules)
+    monkeypatch.setattr(hf_patches, "loading_rules", lambda _: rules)
     with pytest.raises(
         InputError, match=r"converts model.layers.0.mlp.up_proj.weight with `neg`.*save_original_format"
     ):

@@ -47,7 +47,7 @@ def scaled(owner, name, factor):
 FAULTS = {
     "logits": ("llama", "logits", lambda: scaled(StreamedModel, "epilogue", 1.001)),
     "balancing-loss": ("mixtral", "loss", lambda: scaled(AuxLoss, "loss", 1.01)),
-    "balancing-gradient": ("mixtral", "gradient", lambda: (AuxLoss, "upstreams", lambda *_: [])),
+    "balancing-gradient": ("mixtral", "gradient", lambda: (AuxLoss, "grad_outputs", lambda *_: [])),
     "shared-keys": ("gemma4", "gradient", lambda: (LayerCalls, "grad_outputs_of_written", lambda *_: [])),
     "layer-embeddings": ("gemma3n", "gradient", lambda: (LayerCalls, "grad_outputs_of_prologue", lambda *_: [])),
 }
@@ -157,12 +157,10 @@ def test_dropout_before_the_layers_is_replayed(tmp_path):
 def test_an_installed_gpu_kernel_does_not_fail_the_check(tmp_path):
     (tmp_path / "causal_conv1d.py").write_text("def causal_conv1d_fn(*_, **__): raise RuntimeError('GPU only')")
     code = """
-import causal_conv1d, pytest, torch
-from tests.support import families
+import sys
 from tests.selfcheck import test_self_check
-print(test_self_check.method_of("qwen3_5")["rows"])
-with pytest.raises(RuntimeError, match="GPU only"):
-    families.build("qwen3_5")(torch.tensor([[5, 6]]), use_cache=False)
+print(test_self_check.execution_of("qwen3_5")["rows"])
+assert "causal_conv1d" in sys.modules
 raise SystemExit
 """
     path = os.pathsep.join([str(tmp_path), str(CHECKOUT), os.environ.get("PYTHONPATH", "")])

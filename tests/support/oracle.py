@@ -17,6 +17,7 @@ class Outcome:
 
 def load_plainly(folder, **options):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"} | options
+    options["use_kernels"] = False  # or transformers would fetch them from the hub
     try:
         return AutoModelForCausalLM.from_pretrained(folder, **options)
     except ValueError as error:

@@ -123,10 +123,12 @@ def _needs_remote_code(folder: Path) -> bool:
         name = config.get("tokenizer_class")
     except (OSError, ValueError, LookupError, TypeError):
         return False
-    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+    import transformers
 
     has_code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
-    return bool(has_code) and not (isinstance(name, str) and tokenizer_class_from_name(name.removesuffix("Fast")))
+    name = str(name).removesuffix("Fast")
+    known = hasattr(transformers, name) or name == "BloomTokenizer"  # that class is gone, and its files still load
+    return bool(has_code) and not known
 
 
 def end_at_eos(text: str, tokenizer: "PreTrainedTokenizerBase") -> str:

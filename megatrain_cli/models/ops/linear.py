@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from megatrain_cli.hardware.device import features_of
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer
 
 
@@ -111,7 +112,7 @@ def o_proj(layer: nn.Module, hidden_size: int) -> nn.Linear | None:
 
 def take_over(model: nn.Module) -> None:
     for own in plain_linears(model).values():
-        own.__class__ = Projection
+        hf_patches.swap_class(own, Projection)
         vars(own).update(gradient_sum=None, buffer=None, filled=False)
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from megatrain_cli.errors import InputError, one_line
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.source.location import Location, locate
 from megatrain_cli.models.source.overrides import apply_overrides, depth_of
 from megatrain_cli.models.source.rope_overrides import check_rope
@@ -85,7 +85,7 @@ def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: st
 
 def _own_class(reference: str, found: Location) -> Any:
     try:
-        return get_class_from_dynamic_module(reference, found.folder)
+        return hf_patches.remote_class(reference, found.folder)
     except Exception as error:  # anything that the model's code raises
         raise InputError(
             f"The model's own code, {reference} in {found.folder}, does not load: {one_line(error)} "

@@ -63,9 +63,10 @@ def _sort_out(
 
 
 def _settings_of(config: PreTrainedConfig, written: Settings) -> set[str]:
-    # The two RoPE keys are older spellings that transformers still reads.
-    older = ("rope_theta", "rope_scaling") if hasattr(config, "rope_parameters") else ()
-    return {*written, *config.to_dict(), *config.attribute_map, *older}
+    names = {*written, *config.to_dict(), *config.attribute_map}
+    if hasattr(config, "rope_parameters"):  # older spellings, which transformers still reads
+        names |= {"rope_theta", "rope_scaling"} | {"partial_rotary_factor"}.intersection(config.rope_parameters or ())
+    return names
 
 
 def _spellings(name: str, written: Settings, config: PreTrainedConfig) -> list[str]:
@@ -82,7 +83,7 @@ def _set_once(settings: Settings, name: str, value: object, key: str) -> None:
 
 def _with_fitting_lists(written: Settings, merged: Settings, own: Settings, config: PreTrainedConfig) -> Settings:
     """A written list of layers must follow the depth, and would win over the settings that it was worked out from."""
-    before = getattr(config, "num_hidden_layers", None)
+    before = getattr(config, "num_hidden_layers", written.get("num_hidden_layers"))  # older multimodal ones have it
     if not isinstance(before, int):
         return merged
     depth_keys = _spellings("num_hidden_layers", written, config)

@@ -4,8 +4,7 @@ import difflib
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import RopeParameters
+from transformers import PreTrainedConfig, RopeParameters
 
 from megatrain_cli.errors import InputError
 

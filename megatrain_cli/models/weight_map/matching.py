@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel
 
 from megatrain_cli.core.layout import ModelLayout, TensorLayout
 from megatrain_cli.core.weight_map import BlockMapping, Header, Shape, WeightMap, whole
 from megatrain_cli.errors import InputError
-from megatrain_cli.models.weight_map.renaming import Renamer, as_saved
-from megatrain_cli.models.weight_map.traced_tensor import UnfollowedError
+from megatrain_cli.models.hf_patches import Renamer, saved_shapes
+from megatrain_cli.models.weight_map.traced_tensor import TracedTensor, UnfollowedError
 
 
 def match_names(
@@ -29,11 +30,11 @@ def match_names(
     renamer = Renamer(model, headers)
     wanted = {name: tensor for tensor in _tensors(layout) for name in tensor.names}
     copies: dict[str, list[tuple[BlockMapping, ...]]] = {tensor.names[0]: [] for tensor in wanted.values()}
-    matcher = _Matcher(renamer, wanted, headers, folder, fix)
+    matcher = _Matcher(model, renamer, wanted, headers, folder, fix)
     for name, block_mappings in matcher.copies():
         copies[name].append(block_mappings)
     for name in (name for name, found in copies.items() if not found):
-        raise matcher.lacking(next(iter(renamer.as_stored({name: wanted[name].shape}))))
+        raise matcher.lacking(next(iter(matcher.as_stored([name]))))
     return WeightMap(copies, _buffers(model, layout), _cut_off(model, layout, renamer, written_depth))
 
 
@@ -48,13 +49,14 @@ def own_names(model: PreTrainedModel, layout: ModelLayout) -> tuple[dict[str, Sh
 
 def saved_names(model: PreTrainedModel, layout: ModelLayout, folder: Path) -> tuple[dict[str, Shape], WeightMap]:
     """Files that hold the layout's tensors as save_pretrained would."""
-    shapes = as_saved(model, {name: tensor.shape for name, tensor in _without_ties(model, layout).items()})
+    shapes = _as_saved(model, {name: tensor.shape for name, tensor in _without_ties(model, layout).items()})
     headers = {name: Header(shape, str(folder)) for name, shape in shapes.items()}
     return shapes, match_names(model, layout, headers, folder)
 
 
 @dataclass(frozen=True)
 class _Matcher:
+    model: PreTrainedModel
     renamer: Renamer
     wanted: dict[str, TensorLayout]
     headers: dict[str, Header]
@@ -75,12 +77,16 @@ class _Matcher:
         for target, shapes in groups.items():
             yield from self._converted(target, shapes)
 
+    def as_stored(self, names: list[str]) -> dict[str, Shape]:
+        """How these files would hold the module's tensors, though always with the base model's prefix."""
+        return _as_saved(self.model, {name: self.wanted[name].shape for name in names}, self.renamer.used_rules())
+
     def lacking(self, name: str) -> InputError:
         return InputError(f"The weights in {self.folder} lack the tensor {name}. {self.fix}")
 
     def _converted(self, target: str, shapes: dict[str, Shape]) -> Iterator[tuple[str, tuple[BlockMapping, ...]]]:
         try:
-            results = self.renamer.convert(target, shapes)
+            results = self.renamer.convert(target, {name: TracedTensor.of(name, shapes[name]) for name in shapes})
         except UnfollowedError as error:
             raise self._unfollowed(shapes, f"with `{error}`") from error
         except (ValueError, IndexError) as error:
@@ -96,7 +102,7 @@ class _Matcher:
     def _misfit(self, targets: list[str], shapes: dict[str, Shape]) -> InputError:
         """Finds the stored tensor at fault, by comparing with what the files should hold."""
         spare = dict(shapes)
-        for expected, shape in self.renamer.as_stored({name: self.wanted[name].shape for name in targets}).items():
+        for expected, shape in self.as_stored(targets).items():
             name = next((name for name in spare if _differ_by_prefix(name, expected)), None)
             if name is None:
                 return self.lacking(expected)
@@ -117,6 +123,16 @@ class _Matcher:
             f"{self.headers[name].origin}: transformers converts {name} {how}, which megatrain cannot do a piece at a "
             "time. Load the model in transformers, and use what save_pretrained(save_original_format=False) writes."
         )
+
+
+def _as_saved(model: PreTrainedModel, shapes: dict[str, Shape], rules: list[Any] | None = None) -> dict[str, Shape]:
+    try:
+        return saved_shapes(model, shapes, rules)
+    except ValueError as error:  # a rule that also needs a tensor which the text model does not use
+        raise InputError(
+            f"The files of {model.config.model_type} models mix the text model's tensors with others ({error}). Use "
+            "pretrained weights, as save_pretrained(save_original_format=False) writes them."
+        ) from error
 
 
 def _differ_by_prefix(one: str, other: str) -> bool:

@@ -1,7 +1,6 @@
 """Causal attention in which no document sees another. transformers calls it in place of its own, with no mask."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +15,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from megatrain_cli.core.buffers import WINDOW_BLOCK
 from megatrain_cli.core.capabilities import flash_takes, keeping_kernel_takes
 from megatrain_cli.hardware.compiler import vary
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention.chunked import Piece, Scoring, attend_in_pieces
 from megatrain_cli.models.ops.attention.flex import flex, in_full, needs_small_blocks
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer, attend_keeping
@@ -180,8 +180,7 @@ def _reference(
     length = query.shape[2]
     visible = _visible(length, length, window, query.device)
     mask = query.new_zeros(1, 1, length, length).masked_fill_(~visible, torch.finfo(query.dtype).min)
-    eager = sys.modules[type(module).__module__].eager_attention_forward
-    output: Tensor = eager(module, query, key, value, mask, **arguments)[0]
+    output: Tensor = hf_patches.eager_attention_of(module)(module, query, key, value, mask, **arguments)[0]
     return output.transpose(1, 2)
 
 

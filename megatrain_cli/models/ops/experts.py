@@ -1,4 +1,4 @@
-"""The routers of a mixture of experts, for the loss that balances them."""
+"""Mixtures of experts: how their experts run, and their routers, for the loss that balances them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.refusal import UnsupportedError
 
 COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
+
+
+def experts_forward() -> Callable[..., Tensor]:
+    """The function that runs every block of stacked experts, on any device, in training and generation alike.
+
+    Left to itself, transformers would choose one anew at each call, in code that the compiler is slow to trace.
+    """
+    return hf_patches.grouped_mm_experts()
 
 
 @dataclass(frozen=True)
@@ -20,7 +29,7 @@ class Balancing:
 def tap_routers(model: Any, layers: Sequence[nn.Module], note: Callable[[Tensor], None]) -> Balancing:
     """From now on `note` gets the logits of each router that runs. The model declares where they come from."""
     config = model.config.get_text_config()
-    recorder: Any = (model.get_decoder()._can_record_outputs or {}).get("router_logits")
+    recorder: Any = model.get_decoder().can_record_outputs.get("router_logits")
     coefficient = next((getattr(config, name) for name in COEFFICIENTS if hasattr(config, name)), None)
     if getattr(recorder, "target_class", None) is None or coefficient is None:
         raise UnsupportedError("its balancing loss is of an unknown kind. Set output_router_logits=false to do without")

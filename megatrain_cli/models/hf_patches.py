@@ -1,0 +1,196 @@
+"""Every patch of transformers, and every use of what is private to it. Look here first when a new release fails.
+
+tests/models/test_hf_patches.py has a test for each. Private modules are imported where they are used, since they take
+seconds to load and `megatrain data` needs none of them.
+"""
+
+import copy
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from megatrain_cli.core.weight_map import Shape
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+BACKEND = "megatrain"  # the name of our attention and our experts, among transformers' implementations
+
+
+@contextmanager
+def _patched(owner: object, name: str, value: object) -> Iterator[None]:
+    before = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+# Building a model
+
+
+def forbid_hub_kernels() -> None:
+    """Keeps code from the hub out of this process, unless the user has set USE_HUB_KERNELS=YES.
+
+    Most of transformers heeds that variable. RWKV and GPT-Neo fetch a kernel regardless, and do without if that fails.
+    """
+    from transformers.integrations import hub_kernels
+
+    def refuse(name: str, *_args: object, **_options: object) -> NoReturn:
+        raise ImportError(f"megatrain loads the kernel {name} from the hub only if USE_HUB_KERNELS=YES is set.")
+
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    if "kernels" in sys.modules and not hub_kernels._kernels_enabled():
+        vars(sys.modules["kernels"])["get_kernel"] = refuse
+        vars(hub_kernels)["get_kernel_hub"] = refuse
+
+
+def register_backend(attention: Callable[..., Any], experts: Callable[..., Tensor]) -> None:
+    """Lets a model be built with these two functions in place of its own, under the name BACKEND."""
+    from transformers.integrations.moe import ExpertsInterface
+
+    transformers.AttentionInterface.register(BACKEND, attention)
+    ExpertsInterface.register(BACKEND, experts)
+
+
+def without_timm() -> AbstractContextManager[None]:
+    """Empties the towers that come from timm. Text needs none, timm may be missing, and they cannot be shrunk."""
+    from_config = transformers.AutoModel.from_config
+
+    def tower_or_nothing(config: "PreTrainedConfig", **options: Any) -> Any:
+        return nn.Module() if hasattr(config, "model_args") else from_config(config, **options)
+
+    return _patched(transformers.AutoModel, "from_config", tower_or_nothing)
+
+
+def remote_class(reference: str, folder: Path) -> Any:
+    """The class that an entry of `auto_map` names. This runs the model's own code."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    forbid_hub_kernels()
+    return get_class_from_dynamic_module(reference, folder)
+
+
+def per_layer_overrides(config: "PreTrainedConfig") -> list[dict[str, Any]]:
+    """The settings that differ by layer, to be changed in place. `per_layer_config` gives only copies."""
+    spec = vars(config).get("_heterogeneity_spec")
+    return list(spec.per_layer_overrides.values()) if spec else []
+
+
+def initialize_buffers(model: "PreTrainedModel") -> None:
+    """Skips the parameters: drawing on the meta device yields nothing, and takes a millisecond a tensor."""
+    for weight in model.parameters():
+        vars(weight)["_is_hf_initialized"] = True
+    model.initialize_weights()
+
+
+def initialize_again(model: "PreTrainedModel") -> None:
+    """Gives starting values to tensors that were put in after the model was built, which transformers would skip."""
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
+
+
+# Running it
+
+
+def replace_forward(layers: Iterable[nn.Module], forward: Callable[..., Any]) -> None:
+    """Makes the model call `forward` in place of each layer. There is no other way to run all but its layers."""
+    for layer in layers:
+        layer.forward = forward
+
+
+def call_real_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Runs a layer whose `forward` was replaced."""
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def swap_class(module: nn.Module, subclass: type[nn.Module]) -> None:
+    """Changes what a module computes. Unlike a new module, it keeps its hooks, and all that refers to it."""
+    module.__class__ = subclass
+
+
+def eager_attention_of(module: nn.Module) -> Any:
+    """The reference arithmetic of an attention module. It is registered nowhere, but lies in the model's own file."""
+    return sys.modules[type(module).__module__].eager_attention_forward
+
+
+def grouped_mm_experts() -> Callable[..., Tensor]:
+    """The forward of a block of experts as one grouped matmul. Asked for by name, a dense model would refuse it."""
+    from transformers.integrations.moe import grouped_mm_experts_forward
+
+    return grouped_mm_experts_forward
+
+
+def repeating_keys() -> AbstractContextManager[None]:
+    """Makes sdpa attention repeat grouped keys. It takes for granted that every GPU has flash attention to do that."""
+    from transformers.integrations import sdpa_attention
+
+    return _patched(sdpa_attention, "use_gqa_in_sdpa", lambda *_: False)
+
+
+# Its names on disk
+
+
+def loading_rules(model: "PreTrainedModel") -> list[Any]:
+    """The renamings and conversions that from_pretrained applies to stored tensors."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return get_model_conversion_mapping(model)
+
+
+class Renamer:
+    """Does to the names of stored tensors what from_pretrained does, without reading them."""
+
+    def __init__(self, model: "PreTrainedModel", stored: Iterable[str]) -> None:
+        from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+        self._model = model
+        self._rules = loading_rules(model)
+        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
+        self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        self._patterns: dict[str, str] = {}
+        # The module's name for each stored tensor. In natural order, or expert 10 would land before expert 2.
+        self.targets: dict[str, str] = {}
+        held = model.state_dict()
+        for name in sorted(stored, key=dot_natural_key):
+            target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, held)
+            if target not in held and name in held:
+                target, pattern = rename_source_key(name, [], [], model.base_model_prefix, held)
+            self.targets[name] = target
+            if pattern is not None:
+                self._patterns[name] = pattern
+
+    def is_converted(self, name: str) -> bool:
+        """Whether more than its name changes."""
+        return name in self._patterns
+
+    def convert(self, target: str, tensors: dict[str, Any]) -> dict[str, Any]:
+        """The module's tensors that these stored ones make up: `target`, and maybe others. They must come in order."""
+        converter = copy.deepcopy(self._converters[self._patterns[next(iter(tensors))]])
+        for name, tensor in tensors.items():
+            converter.add_tensor(target, name, self._patterns[name], tensor)
+        results = converter.convert(target, model=self._model, config=self._model.config)
+        return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+
+    def used_rules(self) -> list[Any]:
+        return [rule for rule in self._rules if rule.was_used()]
+
+
+def saved_shapes(model: "PreTrainedModel", shapes: dict[str, Shape], rules: list[Any] | None) -> dict[str, Shape]:
+    """What save_pretrained writes for the module's tensors, once it has been loaded by `rules`, or else built anew."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    model = copy.copy(model)
+    vars(model)["_weight_conversions"] = rules
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, tensors).items()}

@@ -1,0 +1,190 @@
+"""Each patch of transformers does what we count on it for, and no other file makes one.
+
+`remote_class` is tested in test_remote_code.py.
+"""
+
+import ast
+import copy
+import json
+
+import kernels
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel
+from transformers.integrations import hub_kernels, moe, sdpa_attention
+from transformers.models.rwkv import modeling_rwkv
+from transformers.utils import import_utils
+
+from megatrain_cli.models import hf_patches
+from megatrain_cli.models.build import build, build_on_meta
+from megatrain_cli.models.execution import ExecutionConfig
+from megatrain_cli.models.ops.linear import Projection
+from megatrain_cli.models.streamed import StreamedModel
+from tests.support import families
+from tests.support.generating import generate
+from tests.support.paths import CHECKOUT
+from tests.support.tiny import edit_config, random_rows, tensors_in, train
+
+IDS = torch.tensor([[5, 6, 7]])
+
+
+def test_no_other_file_imports_a_private_module_or_mock():
+    importers = set()
+    for path in (CHECKOUT / "megatrain_cli").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                importers |= {path.name for module in modules if module.startswith(("transformers.", "unittest"))}
+    assert importers == {"hf_patches.py"}
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The kernels that were asked of the hub, which this stands in for."""
+    names = []
+
+    def get_kernel(name, **_):
+        names.append(name)
+        raise FileNotFoundError(name)
+
+    monkeypatch.setattr(kernels, "get_kernel", get_kernel)
+    monkeypatch.setattr(hub_kernels, "get_kernel_hub", get_kernel)
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    return names
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_kernels_are_fetched_only_if_the_user_asks(fetched, monkeypatch, asked):
+    if asked:
+        monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    monkeypatch.setattr(modeling_rwkv, "is_torch_cuda_available", lambda: True)
+    monkeypatch.setattr(modeling_rwkv, "is_ninja_available", lambda: True)
+    build_on_meta(AutoConfig.for_model("rwkv", num_hidden_layers=2))
+    import_utils.is_flash_attn_kernel_fallback_available(2)  # as importing GPT-Neo does
+    hub_kernels.lazy_load_kernel("sonic-moe", {})
+    assert len(set(fetched)) == (3 if asked else 0)
+
+
+@pytest.mark.parametrize("prefix", ["", "_"])
+@pytest.mark.parametrize("attention", ["someone/attention", "flash_attention_2"])
+def test_a_config_cannot_choose_the_code_that_runs(tmp_path, fetched, monkeypatch, prefix, attention):
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")  # so that nothing but our choice stands in the way
+    model = families.save("qwen3_vl_moe", tmp_path / "model")
+    wishes = {f"{prefix}attn_implementation": attention, f"{prefix}experts_implementation": "sonicmoe"}
+    text = json.loads((model / "config.json").read_text())["text_config"]
+    edit_config(model, **wishes, text_config=text | wishes, use_kernels=True)
+    assert len(train(tmp_path, model, random_rows(4)).losses) == 1
+    assert not fetched
+
+
+@pytest.mark.parametrize("key", ["qwen3_moe", "qwen3_vl_moe"])
+def test_experts_run_the_grouped_matmul_and_nothing_chooses(tmp_path, monkeypatch, key):
+    calls = []
+    grouped = moe._grouped_mm
+    monkeypatch.setattr(moe, "_grouped_mm", lambda *given, **named: calls.append(1) or grouped(*given, **named))
+    model = families.save(key, tmp_path / "model")
+    monkeypatch.setattr(moe, "get_best_experts_implementation", lambda *_: pytest.fail("transformers chose"))
+    train(tmp_path, model, random_rows(4))
+    assert calls
+    calls.clear()
+    generate(model, [[9, 10]], max_new_tokens=2)
+    assert calls
+    calls.clear()
+    train(tmp_path / "reference", model, random_rows(4), {"model.attention": "eager"})
+    assert not calls
+
+
+def test_a_layer_is_compiled_as_one_graph():
+    """transformers wraps each layer in code of its own, which must not break the graph."""
+    streamed = StreamedModel(families.config_of("qwen3_moe"), torch.device("cpu"), ExecutionConfig("sdpa"))
+    unit = streamed.layout.layers[-1]
+    hidden, calls = streamed.prologue(IDS, torch.arange(3)[None], None)
+    with streamed.bound(unit, [torch.randn(tensor.shape) for tensor in unit.tensors]):
+        arguments = streamed.layers[-1], torch.randn_like(hidden), calls[-1]
+        compiled = torch.compile(streamed.run_layer, backend="eager", fullgraph=True)(*arguments)
+        torch.testing.assert_close(compiled.hidden, streamed.run_layer(*arguments).hidden)
+
+
+def test_a_tower_from_timm_is_left_out_for_a_while():
+    before = vars(AutoModel)["from_config"]
+    with hf_patches.without_timm():
+        assert type(AutoModel.from_config(AutoConfig.for_model("gemma3n_vision"))) is torch.nn.Module
+        assert type(AutoModel.from_config(families.config_of("llama"))).__name__ == "LlamaModel"
+    assert vars(AutoModel)["from_config"] is before
+
+
+def test_a_layers_own_settings_change_in_place():
+    config = families.config_of("llama")
+    assert hf_patches.per_layer_overrides(config) == []
+    config.per_layer_config = {1: {"intermediate_size": 24}}
+    hf_patches.per_layer_overrides(config)[-1]["intermediate_size"] = 40
+    assert config.per_layer_config[1].intermediate_size == 40
+
+
+def test_buffers_are_initialized_without_the_parameters_or_with_them():
+    model = build(families.config_of("llama"))
+    right = model.model.rotary_emb.inv_freq.clone()
+    model.model.norm.weight = torch.nn.Parameter(torch.full_like(model.model.norm.weight, 3))
+    again = copy.deepcopy(model)
+    hf_patches.initialize_again(again)
+    assert (again.model.norm.weight == 1).all()
+    streamed = StreamedModel(model.config, torch.device("cpu"))
+    assert torch.equal(streamed.model.model.rotary_emb.inv_freq, right)
+
+
+def test_a_replaced_forward_is_what_the_model_calls_and_the_real_one_remains():
+    model = families.build("llama")
+    expected = model(IDS).logits
+    layers = list(model.model.layers)
+    turns = iter(layers)
+    hf_patches.replace_forward(
+        layers, lambda *given, **named: hf_patches.call_real_forward(next(turns), *given, **named)
+    )
+    assert torch.equal(model(IDS).logits, expected)
+    assert next(turns, None) is None
+
+
+def test_a_swapped_class_keeps_the_modules_hooks_and_weights():
+    linear = torch.nn.Linear(2, 2)
+    weight = linear.weight
+    hook = linear.register_forward_hook(print)
+    hf_patches.swap_class(linear, Projection)
+    assert isinstance(linear, Projection) and linear.weight is weight and hook.id in linear._forward_hooks
+
+
+def test_the_eager_attention_is_the_models_own():
+    attention = families.build("gemma2").model.layers[0].self_attn
+    assert hf_patches.eager_attention_of(attention).__module__.endswith("modeling_gemma2")
+
+
+def test_keys_are_repeated_for_a_while(monkeypatch):
+    key_heads = []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def noting(query, key, *rest, **named):
+        key_heads.append(key.shape[1])
+        return attend(query, key, *rest, **named)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    module = torch.nn.Module()
+    module.num_key_value_groups = 2
+    arguments = module, torch.randn(1, 4, 3, 8), torch.randn(1, 2, 3, 8), torch.randn(1, 2, 3, 8), None
+    with hf_patches.repeating_keys():
+        sdpa_attention.sdpa_attention_forward(*arguments)
+    sdpa_attention.sdpa_attention_forward(*arguments)
+    assert key_heads == [4, 2]
+
+
+def test_names_on_disk_are_those_of_save_pretrained_and_from_pretrained(tmp_path):
+    model = families.build("mixtral")
+    model.save_pretrained(tmp_path)
+    stored = tensors_in(tmp_path)
+    held = model.state_dict()
+    shapes = hf_patches.saved_shapes(model, {name: tensor.shape for name, tensor in held.items()}, None)
+    assert shapes == {name: tensor.shape for name, tensor in stored.items()}
+    renamer = hf_patches.Renamer(model, stored)
+    assert set(renamer.targets.values()) == held.keys()
+    target = "model.layers.0.mlp.experts.gate_up_proj"
+    parts = {name: stored[name] for name in renamer.targets if renamer.targets[name] == target}
+    assert all(map(renamer.is_converted, parts))
+    assert torch.equal(renamer.convert(target, parts)[target], held[target])
