@@ -15,7 +15,7 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.generator import Prompts
 from megatrain_cli.generation.sampler import Sampler
-from megatrain_cli.generation.standalone import decoding_model, open_sampler
+from megatrain_cli.generation.standalone import decoding_model, open_generator
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.models.positions import reach_of
@@ -94,7 +94,7 @@ class Generation:
                     weights = as_exported(weights)
                 fill_from_files(store, weights, report)
 
-        self._sampler = open_sampler(streamed_model, plan, dtype, device, fill, report, cleanup, disk)
+        self._sampler = open_generator(streamed_model, plan, dtype, device, fill, report, cleanup, disk)
 
     def _precision(self, settings: GenerationSettings, source: ModelSource, device: Device, report: Report) -> str:
         if settings.precision != "auto":

@@ -26,7 +26,7 @@ def decoding_model(config: PreTrainedConfig, decode_config: DecodeConfig, device
     return StreamedModel(config, device.torch, ExecutionConfig(decode_config.attention, decode_config.reference))
 
 
-def open_sampler(
+def open_generator(
     streamed_model: StreamedModel,
     plan: GenerationPlan,
     dtype: torch.dtype,

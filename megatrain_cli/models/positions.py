@@ -1,10 +1,14 @@
 """How far a model's positions reach."""
 
+import re
+
 from transformers import PreTrainedConfig
 
 from megatrain_cli.core.context_length import Reach
-from megatrain_cli.models.shrink import POSITIONS_AFTER_PADDING
-from megatrain_cli.models.sizes import setting
+from megatrain_cli.models.config_settings import setting
+
+# These count their positions from the padding id on, so that their tables have rows that no token uses.
+POSITIONS_AFTER_PADDING = re.compile(r".*roberta.*|camembert|data2vec-text|xmod")
 
 
 def reach_of(config: PreTrainedConfig) -> Reach:

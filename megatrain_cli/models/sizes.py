@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from statistics import mode
 from typing import Any
 
 from torch import nn
 
 from megatrain_cli.core.layout import TensorLayout, Unit, Widths
+from megatrain_cli.models.config_settings import setting
 from megatrain_cli.models.structure import ModelStructure
 
 _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
@@ -17,18 +17,6 @@ _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state
 def is_recurrent(layer: nn.Module) -> bool:
     """Linear attention, state spaces and short convolutions all convolve along the sequence."""
     return any(isinstance(module, nn.Conv1d) for module in layer.modules())
-
-
-def setting(config: Any, *names: str) -> Any:
-    """The first that is set. Where it differs by layer, the commonest."""
-    for name in names:
-        try:
-            value = getattr(config, name, None)
-        except RuntimeError:  # transformers' word for a setting that differs by layer
-            value = [getattr(own, name) for own in config.per_layer_config]
-        if value := mode(value) if value and isinstance(value, list | tuple) else value:
-            return value
-    return None
 
 
 def _key_width(config: Any) -> int:

@@ -25,13 +25,13 @@ from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.models.execution import ExecutionConfig
-from megatrain_cli.models.shrink import LONGEST_PROBE
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.plan.job import Plan
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.selfcheck.reference import Step
+from megatrain_cli.selfcheck.shrink import LONGEST_PROBE
 from megatrain_cli.state.allocate import allocate
 from megatrain_cli.state.sharded import ShardedState
 from megatrain_cli.state.unit_state import UnitState

@@ -14,14 +14,14 @@ from transformers import PreTrainedConfig, logging
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models.build import build_on_meta
+from megatrain_cli.models.config_settings import random_settings, setting
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.ops.experts import COEFFICIENTS
 from megatrain_cli.models.refusal import UnsupportedError
-from megatrain_cli.models.shrink import random_settings, shrink
-from megatrain_cli.models.sizes import setting
 from megatrain_cli.selfcheck.candidate import Candidate
 from megatrain_cli.selfcheck.compare import Mismatch, compare_logits, compare_steps
 from megatrain_cli.selfcheck.reference import Reference
+from megatrain_cli.selfcheck.shrink import shrink
 
 _Found = TypeVar("_Found")
 

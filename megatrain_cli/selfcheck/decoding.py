@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain_cli.errors import one_line
-from megatrain_cli.generation.standalone import decoding_model, open_sampler
+from megatrain_cli.generation.standalone import decoding_model, open_generator
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.plan.generation.batches import decode_batch_of
@@ -94,7 +94,7 @@ def _logits(
 
     with ExitStack() as cleanup:
         plan = GenerationPlan(job, [decode_batch], list(job.layout.units), [], 0)
-        sampler = open_sampler(streamed_model, plan, dtype, device, fill, lambda _: None, cleanup)
+        sampler = open_generator(streamed_model, plan, dtype, device, fill, lambda _: None, cleanup)
         sampler.complete(
             [row[:length] for row, length in zip(rows, lengths, strict=True)], decode_batch, as_written, {_STOP_ID}
         )

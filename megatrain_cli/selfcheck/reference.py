@@ -13,9 +13,9 @@ from transformers import PreTrainedConfig
 from megatrain_cli.data.examples import Example
 from megatrain_cli.models.build import build
 from megatrain_cli.models.refusal import UnsupportedError
-from megatrain_cli.models.shrink import LONGEST_PROBE
 from megatrain_cli.models.structure import find_layers
 from megatrain_cli.models.units import weights_of
+from megatrain_cli.selfcheck.shrink import LONGEST_PROBE
 
 _FIRST_ID = 8
 _LAST_ID = 100  # clear of the special tokens of a shrunken config

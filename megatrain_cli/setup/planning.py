@@ -14,7 +14,7 @@ from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.models.shrink import random_settings
+from megatrain_cli.models.config_settings import random_settings
 from megatrain_cli.plan.disk_space import DiskJob, DiskPlan, plan_disk
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.planner import make_plan

@@ -25,11 +25,11 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.models.config_settings import without_dropout
 from megatrain_cli.models.positions import reach_of
-from megatrain_cli.models.shrink import without_dropout
 from megatrain_cli.models.source.config import ModelSource
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.models.weight_map.matching import match_names, own_names, saved_names
+from megatrain_cli.models.weight_map.matching import match_names, module_names, saved_names
 from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.objectives.rollouts import Sampling
 from megatrain_cli.plan.generation.batches import group_tokens_of
@@ -119,7 +119,7 @@ class Setup:
         stored_dtype = next((name for name, in_torch in TORCH_NAMES.items() if dtype == f"torch.{in_torch}"), "F32")
         # Unless the weights are drawn, only the sizes matter.
         drawn = self.recipe.model.init == "random"
-        shapes, weight_map = saved_names(model, layout, self.source.folder) if drawn else own_names(model, layout)
+        shapes, weight_map = saved_names(model, layout, self.source.folder) if drawn else module_names(model, layout)
         return ExportIndex.of_new_model(layout, shapes, weight_map, stored_dtype)
 
     @property

@@ -33,9 +33,8 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from megatrain_cli.errors import InputError, one_line
-from megatrain_cli.models.shrink import LONGEST_PROBE, shrink
-from megatrain_cli.models.shrink_settings import read_settings
-from megatrain_cli.models.sizes import setting
+from megatrain_cli.models.config_settings import read_settings, setting
+from megatrain_cli.selfcheck.shrink import LONGEST_PROBE, shrink
 from tests.support.families import auto_class, randomise
 from tests.support.generating import generate
 from tests.support.oracle import Outcome, generate_plainly, load_plainly, train_plainly

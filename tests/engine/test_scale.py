@@ -20,7 +20,7 @@ from megatrain_cli.hardware.device import CudaDevice, Device
 from megatrain_cli.hardware.memory import host
 from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.models.weight_map.matching import own_names
+from megatrain_cli.models.weight_map.matching import module_names
 from megatrain_cli.optim import apply_rule
 from megatrain_cli.plan.cost.memory import RUNTIME
 from megatrain_cli.plan.cost.step_time import step_time
@@ -91,7 +91,7 @@ def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in
         last, last.unit.size - 256, as_array(gradient), apply_rule.hyperparameters(OptimizerSettings(), 1, 0.1, 1)
     )
     contents = ExportIndex.of_new_model(
-        streamed_model.layout, *own_names(streamed_model.model, streamed_model.layout), "F32"
+        streamed_model.layout, *module_names(streamed_model.model, streamed_model.layout), "F32"
     )
     (tensor,) = contents.saved_tensors(state, lambda: None)
     span = unit.size - 256, unit.size

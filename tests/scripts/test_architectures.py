@@ -6,7 +6,7 @@ import time
 import pytest
 from transformers import AutoConfig
 
-from megatrain_cli.models.shrink import shrink
+from megatrain_cli.selfcheck.shrink import shrink
 from scripts.validate import check_architectures as survey
 from scripts.validate.check_architectures import CRASH, EXACT, REFUSED, WRONG, Result
 from tests.support import tiny

@@ -94,7 +94,7 @@ def test_an_fp32_checkpoint_as_the_source_of_a_bf16_run_is_not_rounded(runs, tmp
 )
 def test_generate_answers_as_the_export_does(runs, monkeypatch, model, native_bf16, dtype, weights):
     make_device = Device.__init__
-    open_sampler = generating.open_sampler
+    open_generator = generating.open_generator
     fill = generating.fill_from_files
     seen = {}
 
@@ -104,14 +104,14 @@ def test_generate_answers_as_the_export_does(runs, monkeypatch, model, native_bf
 
     def opening(streamed_model, plan, dtype, *others):
         seen["dtype"] = dtype
-        return open_sampler(streamed_model, plan, dtype, *others)
+        return open_generator(streamed_model, plan, dtype, *others)
 
     def filling(store, source, report):
         seen["head"] = source.stored_values("lm_head.weight")(0, 1000).tolist()
         return fill(store, source, report)
 
     monkeypatch.setattr(Device, "__init__", making)
-    monkeypatch.setattr(generating, "open_sampler", opening)
+    monkeypatch.setattr(generating, "open_generator", opening)
     monkeypatch.setattr(generating, "fill_from_files", filling)
     generate(runs / model, [[5, 6, 7]], "train.precision=auto", max_new_tokens=1)
     assert seen == {"dtype": dtype, "head": tensors_in(runs / weights)["lm_head.weight"].flatten()[:1000].tolist()}

@@ -38,7 +38,7 @@ def match_names(
     return WeightMap(copies, _buffers(model, layout), _cut_off(model, layout, renamer, written_depth))
 
 
-def own_names(model: PreTrainedModel, layout: ModelLayout) -> tuple[dict[str, Shape], WeightMap]:
+def module_names(model: PreTrainedModel, layout: ModelLayout) -> tuple[dict[str, Shape], WeightMap]:
     """Files that hold each of the layout's tensors once, as the module does."""
     kept = _without_ties(model, layout)
     copies: dict[str, list[tuple[BlockMapping, ...]]] = {

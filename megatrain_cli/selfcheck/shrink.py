@@ -11,7 +11,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from megatrain_cli.models.shrink_settings import Network, read_settings
+from megatrain_cli.models.config_settings import RANDOM, Network, read_settings
+from megatrain_cli.models.positions import POSITIONS_AFTER_PADDING
 
 VOCABULARY = 128
 LONGEST_PROBE = 24
@@ -61,12 +62,8 @@ _ACTS_WHEN_FULL = r"floor_scale|heavily_compressed_attention"
 _BLOCK = r"(index|sparse)_block_size|index_kpool|indexer_compress_ratio|compressed_sparse_attention"
 _SHORT_LENGTHS = (8, 10, 12)
 _SHORT_BLOCK = 2
-# These count their positions from the padding id on, so that their tables have rows that no token uses.
-POSITIONS_AFTER_PADDING = re.compile(r".*roberta.*|camembert|data2vec-text|xmod")
 
 _CAP = r".*(soft_?cap|logit_cap|clip_qkv|qkv_clip|swiglu_limit).*"
-_RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
-_OTHER_HEADS = r"(classifier|summary)_.*"  # not part of a causal language model
 
 
 def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
@@ -79,7 +76,7 @@ def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
     for path, network in networks.items():
         if network is not text:
             _shrink_widths(network, hidden)
-        network.change(_RANDOM, lambda real: type(real)(0))
+        network.change(RANDOM, lambda real: type(real)(0))
         _shrink_vocabularies(network)
         if not _TOWER.search(path):
             _shrink_lengths(network, longest_example)
@@ -90,19 +87,6 @@ def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
         enough = config.max_position_embeddings - unused >= longest_example
         small.max_position_embeddings = small.pad_token_id + 1 + (LONGEST_PROBE if enough else _SHORT_LENGTHS[0])
     return small
-
-
-def random_settings(config: PreTrainedConfig) -> dict[str, float]:
-    """The dropout, layerdrop and router jitter that training the language model would apply."""
-    settings = read_settings(config.get_text_config()).find(_RANDOM, unless=_OTHER_HEADS)
-    return {setting.key: float(max(setting.numbers)) for setting in settings if setting.numbers}
-
-
-def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
-    steady = deepcopy(config)
-    for _, network in read_settings(steady).walk():
-        network.change(_RANDOM, lambda real: type(real)(0))
-    return steady
 
 
 def _shrink_widths(network: Network, known: dict[int, int]) -> dict[int, int]:

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
+from statistics import mode
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -13,6 +15,8 @@ from megatrain_cli.models import hf_patches
 _FOREIGN = re.compile(r"id2label|label2id|auto_map|task_specific_params|vocabulary_map|quantization_config|.*_plan")
 # Sub-configs that describe a part of their parent's layers. Any other has a hidden size of its own.
 _PART = re.compile(r"attn|attention|ffn|mlp|moe|ssm|mamba|sparse")
+RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
+_OTHER_HEADS = r"(classifier|summary)_.*"  # not part of a causal language model
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,31 @@ def read_settings(config: PreTrainedConfig | dict[str, Any]) -> Network:
     network = Network()
     _collect(config, network)
     return network
+
+
+def setting(config: Any, *names: str) -> Any:
+    """The first that is set. Where it differs by layer, the commonest."""
+    for name in names:
+        try:
+            value = getattr(config, name, None)
+        except RuntimeError:  # transformers' word for a setting that differs by layer
+            value = [getattr(own, name) for own in config.per_layer_config]
+        if value := mode(value) if value and isinstance(value, list | tuple) else value:
+            return value
+    return None
+
+
+def random_settings(config: PreTrainedConfig) -> dict[str, float]:
+    """The dropout, layerdrop and router jitter that training the language model would apply."""
+    settings = read_settings(config.get_text_config()).find(RANDOM, unless=_OTHER_HEADS)
+    return {setting.key: float(max(setting.numbers)) for setting in settings if setting.numbers}
+
+
+def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
+    steady = deepcopy(config)
+    for _, network in read_settings(steady).walk():
+        network.change(RANDOM, lambda real: type(real)(0))
+    return steady
 
 
 def _collect(config: PreTrainedConfig | dict[str, Any], network: Network) -> None:

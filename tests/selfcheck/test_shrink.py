@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
-from megatrain_cli.models.shrink import LONGEST_PROBE, VOCABULARY, random_settings, shrink
+from megatrain_cli.models.config_settings import random_settings
+from megatrain_cli.selfcheck.shrink import LONGEST_PROBE, VOCABULARY, shrink
 from tests.support.families import FAMILIES, TEXT_TOKENS, auto_class, config_of, randomise
 
 LONGROPE = {
