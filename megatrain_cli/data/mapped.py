@@ -19,12 +19,15 @@ Item = TypeVar("Item", bound=np.generic)
 
 
 def map_file(file: IO[bytes]) -> NDArray[np.uint8]:
-    """Stays valid after the file is closed, replaced or deleted."""
+    """The file's bytes, which stay valid after it is closed, replaced or deleted."""
     return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=np.uint8)
 
 
 def take(array: NDArray[Item], start: int, stop: int) -> NDArray[Item]:
-    """Mapped pages count as the process's own, so an epoch would otherwise outgrow the plan by the size of the data."""
+    """A slice of the array. If that is mapped, the slice is a copy, and its pages are given back.
+
+    Mapped pages count as the process's memory, so an epoch would otherwise outgrow the plan by the size of the data.
+    """
     part = array[start:stop]
     root = array
     while isinstance(root.base, np.ndarray):
@@ -83,7 +86,8 @@ class Spool:
             if self._file is not None and self._written:
                 self._buffer[:0] = map_file(self._file)[: self._written].data
             self.close()
-            self._folder = self._file = None
+            self._folder = None
+            self._file = None
         else:
             self._written += len(self._buffer)
             self._buffer.clear()

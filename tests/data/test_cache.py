@@ -4,17 +4,21 @@ import fcntl
 import hashlib
 import os
 import resource
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
+from megatrain_cli import data as data_package
 from megatrain_cli.data import load as loading
 from megatrain_cli.data import mapped
 from megatrain_cli.data.cache import key, token_cache
+from megatrain_cli.data.cache.entry import write_entry
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.tokenizer.load import special_tokens_used
 from megatrain_cli.errors import InputError
@@ -43,14 +47,15 @@ def path(tmp_path):
 
 @pytest.fixture
 def builds(monkeypatch):
-    """Grows by one each time that rows are tokenised."""
-    builds, tokenise = [], loading.tokenise
-    monkeypatch.setattr(loading, "tokenise", lambda *arguments: builds.append(1) or tokenise(*arguments))
+    """Grows by one each time that rows are tokenized."""
+    builds = []
+    tokenize = loading.tokenize
+    monkeypatch.setattr(loading, "tokenize", lambda *arguments: builds.append(1) or tokenize(*arguments))
     return builds
 
 
 @pytest.mark.parametrize("fraction", [0, 0.4])
-def test_a_second_start_says_and_gives_the_same_without_tokenising(path, model, builds, fraction):
+def test_a_second_start_says_and_gives_the_same_without_tokenizing(path, model, builds, fraction):
     said = [], []
     first, second = (load(path, model, events, eval_fraction=fraction) for events in said)
     assert listed(first.train) == listed(second.train)
@@ -62,7 +67,8 @@ def test_a_second_start_says_and_gives_the_same_without_tokenising(path, model, 
 
 
 def test_large_data_is_hashed_once_until_it_is_written_to(path, model, builds, monkeypatch):
-    hashed, digest_of = [], key.digest_of
+    hashed = []
+    digest_of = key.digest_of
     monkeypatch.setattr(key, "digest_of", lambda *arguments: hashed.append(1) or digest_of(*arguments))
     monkeypatch.setattr(key, "_BYTES_WORTH_REMEMBERING", 0)
 
@@ -103,6 +109,19 @@ def test_whatever_decides_the_tokens_is_in_the_key(path, model, builds, tmp_path
         assert is_built(chat_template=tmp_path / "mine.jinja")
 
 
+def test_the_source_in_every_folder_of_data_is_in_the_key(path, model, builds, tmp_path, monkeypatch):
+    package = Path(data_package.__file__).parent
+    copy = shutil.copytree(package, tmp_path / "data", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(key, "__file__", copy / Path(key.__file__).relative_to(package))
+    monkeypatch.setattr(key, "_code", key._code.__wrapped__)
+    load(path, model)
+    modules = list(copy.rglob("__init__.py"))
+    for module in modules:
+        module.write_text("# changed")
+        load(path, model)
+    assert len(builds) == 1 + len(modules) > 5
+
+
 def test_a_template_that_prints_the_date_gets_the_recipes(path, model):
     write_tiny_tokenizer(model, "{{ strftime_now('%d %b %Y %H') }}" + CHATML)
     events = []
@@ -123,6 +142,19 @@ def test_a_damaged_entry_is_made_again(path, model, folder, builds, damage):
     assert "is damaged or cut off" in notices(events)[0]
     load(path, model)
     assert len(builds) == 2
+
+
+def test_a_planted_entry_runs_no_code(path, model, folder, tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    expected = listed(load(path, model).train)
+    with next(folder.iterdir()).open("w+b") as file:
+        write_entry(file, Planted(), lambda _: print)
+    assert listed(load(path, model, events := []).train) == expected
+    assert "mkdir has no place in the token cache" in notices(events)[0]
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_folder_that_cannot_be_made_costs_only_a_warning(path, model, monkeypatch):
@@ -159,8 +191,9 @@ def test_starts_at_the_same_time_leave_one_sound_entry(tmp_path, folder, builds)
 
 def test_only_leftovers_and_idle_or_surplus_entries_are_deleted(path, model, folder, monkeypatch):
     folder.mkdir(parents=True)
-    for name in ("killed.megatrain-partial", "busy.megatrain-partial", "idle.megatrain-tokens", "notes.txt"):
-        (folder / name).touch()
+    partials = [f"{state}.megatrain-partial" for state in ("killed", "busy", "empty")]
+    for name in (*partials, "idle.megatrain-tokens", "notes.txt"):
+        (folder / name).write_text("" if name.startswith("empty") else "bytes")
         os.utime(folder / name, (0, 0))
     with (folder / "busy.megatrain-partial").open() as busy:
         fcntl.flock(busy, fcntl.LOCK_EX)
@@ -175,8 +208,8 @@ def test_only_leftovers_and_idle_or_surplus_entries_are_deleted(path, model, fol
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(path, model, folder, monkeypatch):
-    tokenise = loading.tokenise
-    monkeypatch.setattr(loading, "tokenise", lambda *arguments: write_jsonl(path, ROWS[:2]) and tokenise(*arguments))
+    tokenize = loading.tokenize
+    monkeypatch.setattr(loading, "tokenize", lambda *arguments: write_jsonl(path, ROWS[:2]) and tokenize(*arguments))
     with pytest.raises(InputError, match="changed while it was being read"):
         load(path, model)
     assert not list(folder.iterdir())
@@ -204,8 +237,8 @@ def test_examples_that_have_been_read_do_not_stay_in_memory(tmp_path):
     np.ones(2**24, np.int32).tofile(tmp_path / "ids")
     with (tmp_path / "ids").open("rb") as file:
         ids = mapped.map_file(file).view(np.int32)
-    examples, before = Examples(ids, ids, np.arange(0, len(ids) + 1, 2**12)), psutil.Process().memory_info().rss
-    assert sum(examples[index].labels.sum() for index in np.random.default_rng(0).permutation(len(examples))) == len(
-        ids
-    )
+    examples = Examples(ids, ids, np.arange(0, len(ids) + 1, 2**12))
+    before = psutil.Process().memory_info().rss
+    order = np.random.default_rng(0).permutation(len(examples))
+    assert sum(examples[index].labels.sum() for index in order) == len(ids)
     assert psutil.Process().memory_info().rss - before < ids.nbytes / 4

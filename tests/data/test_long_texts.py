@@ -10,7 +10,7 @@ from megatrain_cli.data import mapped
 from megatrain_cli.data.encoders import long_texts
 from megatrain_cli.data.encoders.long_texts import token_ids, tokens_with_offsets
 from megatrain_cli.data.pipeline import batches
-from megatrain_cli.data.pipeline.tokenize import tokenise
+from megatrain_cli.data.pipeline.tokenize import tokenize
 from megatrain_cli.data.readers import spooled_text, text_rows
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from tests.support.data.chat_fixtures import write_jsonl
@@ -129,12 +129,12 @@ def test_memory_does_not_grow_with_a_document(tmp_path, monkeypatch, gaps):
     def traced(*arguments):
         tracemalloc.start()
         try:
-            return tokenise(*arguments)
+            return tokenize(*arguments)
         finally:
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
 
-    monkeypatch.setattr("megatrain_cli.data.load.tokenise", traced)
+    monkeypatch.setattr("megatrain_cli.data.load.tokenize", traced)
     monkeypatch.setattr("megatrain_cli.data.tokenizer.load.tokenizer_digest", str)  # its buffer would hide the rest
     for repeats in (2, 8, 33):  # the first also loads the tokenizer
         (tmp_path / "book.txt").write_text(random_text(0, 10_000, gaps=gaps) * repeats)

@@ -1,4 +1,4 @@
-"""Tokenising in other processes: the same as in one, and no process is left behind."""
+"""Tokenizing in other processes: the same as in one, and no process is left behind."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import time
+from multiprocessing.context import SpawnProcess
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,7 @@ from tests.support.data.data_loading import listed, load, numbered_rows
 from tests.support.tiny import megatrain_command
 
 
-def random_line(generator, layout, faults):
+def random_line(generator, row_format, faults):
     def say():
         return " ".join(generator.choices(["Hello", "one", "é🙂", "\n", "Paris"], k=generator.choice([0, 1, 3, 3, 40])))
 
@@ -33,7 +34,9 @@ def random_line(generator, layout, faults):
     if generator.random() < faults:
         bad = [{"messages": [{"role": "nobody"}]}, {"input_ids": [999]}, {"text": "<extra>"}, {}, *rows.values()]
         return generator.choice(['{"text": "cut', *map(json.dumps, bad)])
-    return json.dumps(rows[layout] | generator.choice([{}] * 20 + [{"label": 0}, {f"c{generator.randrange(9)}": 1}]))
+    return json.dumps(
+        rows[row_format] | generator.choice([{}] * 20 + [{"label": 0}, {f"c{generator.randrange(9)}": 1}])
+    )
 
 
 def outcome(monkeypatch, folder, count, settings):
@@ -50,12 +53,11 @@ def outcome(monkeypatch, folder, count, settings):
 @pytest.fixture
 def started(monkeypatch):
     """The workers' processes. They start with the first row, and get a few rows at a time."""
-    started, popen = [], subprocess.Popen
+    started = []
+    start = SpawnProcess.start
     monkeypatch.setattr(workers, "_CHARACTERS_BEFORE_WORKERS", 0)
     monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 700)
-    monkeypatch.setattr(
-        subprocess, "Popen", lambda *given, **options: started.append(popen(*given, **options)) or started[-1]
-    )
+    monkeypatch.setattr(SpawnProcess, "start", lambda process: started.append(process) or start(process))
     return started
 
 
@@ -68,16 +70,16 @@ def test_workers_give_what_one_process_gives(tmp_path, monkeypatch, request, see
     generator = random.Random(seed)
     write_tiny_tokenizer(tmp_path / "model", QWEN3, more_special=["<extra>"])
     (tmp_path / "set").mkdir()
-    for index, layout in enumerate(["messages", "pair", "text", "tokens"] * 3):
-        lines = [random_line(generator, layout, faults) for _ in range(generator.choice([3, 60]))]
-        # A first row with nothing to train settles nothing, so the layout that is guessed from it is wrong.
+    for index, row_format in enumerate(["messages", "pair", "text", "tokens"] * 3):
+        lines = [random_line(generator, row_format, faults) for _ in range(generator.choice([3, 60]))]
+        # A first row with nothing to train settles nothing, so the row_format that is guessed from it is wrong.
         (tmp_path / f"set/{index:02}.jsonl").write_text("\n".join(['{"text": " "}'] * (index % 2) + lines))
     (tmp_path / "set/05.csv").write_text("A title\ntext,id\nHello,1\n")
     alone = outcome(monkeypatch, tmp_path, 0, settings)
     started = request.getfixturevalue("started")
     assert outcome(monkeypatch, tmp_path, 2, settings) == alone
     assert isinstance(alone[0], list) == bool(settings)
-    assert [process.poll() is not None for process in started] == [True, True]
+    assert [process.exitcode for process in started] == [0, 0]
 
 
 def test_a_bad_row_is_named_before_a_fault_that_is_read_ahead_of_it(tmp_path, monkeypatch, started):
@@ -89,7 +91,7 @@ def test_a_bad_row_is_named_before_a_fault_that_is_read_ahead_of_it(tmp_path, mo
 
 
 def test_small_data_starts_no_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr(SpawnProcess, "start", None)
     assert len(load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(5000)), tmp_path).train) == 5000
 
 
@@ -102,18 +104,19 @@ def test_a_worker_has_no_torch_and_its_death_is_explained(tmp_path, monkeypatch,
 
     monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "1")
     write_tiny_tokenizer(tmp_path)
-    with pytest.raises(RunError, match=r"was killed, perhaps for lack of memory\. Set MEGATRAIN_DATA_WORKERS"):
-        load(write_jsonl(tmp_path / "rows.jsonl", [{"text": "Hello " * 2000}] * 60), tmp_path, maps := Events())
+    with pytest.raises(RunError, match=r"died, perhaps for lack of memory\. Set MEGATRAIN_DATA_WORKERS"):
+        load(write_jsonl(tmp_path / "rows.jsonl", [{"text": "Hello " * 100}] * 1500), tmp_path, maps := Events())
     assert any("tokenizers" in line for line in maps)
     assert not any("libtorch" in line for line in maps)
 
 
-def test_a_worker_that_cannot_start_says_why(tmp_path, monkeypatch, started):
+def test_a_worker_imports_nothing_from_the_working_directory(tmp_path, monkeypatch, started):
     monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "1")
-    (tmp_path / "numpy.py").write_text("raise ImportError('a broken install')")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(RunError, match=r"failed \(ImportError: a broken install\)"):
-        load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(50)), tmp_path)
+    (tmp_path / "signal.py").write_text("raise ImportError('the user has a module of this name')")
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    assert len(load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(50)), tmp_path).train) == 50
+    assert started and os.environ == environment
 
 
 def test_the_number_of_workers_must_be_a_number(tmp_path, monkeypatch):
@@ -141,10 +144,11 @@ def test_workers_end_with_their_parent(tmp_path, monkeypatch, number, status):
     command = megatrain_command("data", str(tmp_path / "recipe.yaml"), prelude=prelude)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as parent:
         assert "as `tokens` rows" in parent.stderr.readline()
-        children = psutil.Process(parent.pid).children()
+        children = psutil.Process(parent.pid).children()  # the workers, and multiprocessing's resource tracker
         os.killpg(parent.pid, number)
-        assert "Traceback" not in parent.stderr.read()
-    assert (parent.returncode, len(children)) == (status, 2)
+        said = parent.stderr.read()
+    assert "Traceback" not in said and "Warning" not in said
+    assert (parent.returncode, len(children)) == (status, 3)
     deadline = time.monotonic() + 20
     while not all(map(has_ended, children)):
         assert time.monotonic() < deadline

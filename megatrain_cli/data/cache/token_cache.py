@@ -1,16 +1,18 @@
-"""The folder in which tokenised data is kept between starts. Nothing that goes wrong with it stops a run."""
+"""The folder in which tokenized data is kept between starts. Nothing that goes wrong with it stops a run."""
 
 import fcntl
+import glob
 import os
+import pickle
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import Any, TypeVar
 
-from megatrain_cli.data.cache.digest import Advance
-from megatrain_cli.data.cache.entry import Entry, is_sound, map_entry, write_entry
+import platformdirs
+
+from megatrain_cli.data.cache.entry import Advance, is_sound, map_entry, write_entry
 from megatrain_cli.data.mapped import Spool
 from megatrain_cli.events import Notice, Report, counter
 
@@ -23,13 +25,13 @@ _QUIET_BYTES = 2**27
 _ENTRY = ".megatrain-tokens"
 _PARTIAL = ".megatrain-partial"
 
+Value = TypeVar("Value")
+
 
 def cache_folder() -> Path:
+    folder = os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("megatrain")
     # os.path leaves the ~ where pathlib raises, for a user with no home.
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(base if base.startswith("/") else os.path.expanduser("~/.cache"), "megatrain")  # noqa: PTH111
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
 
 
 def progress_if_large(report: Report, task: str, total: int) -> Advance:
@@ -37,13 +39,16 @@ def progress_if_large(report: Report, task: str, total: int) -> Advance:
 
 
 class TokenCache:
+    """Values by key, with their arrays mapped from the disk. Several processes may share it."""
+
     def __init__(self, report: Report) -> None:
         self._folder = cache_folder() / "tokens"
         self._report = report
         self._has_failed = False
         self._in_use: set[Path] = set()
 
-    def get(self, key: str) -> Entry | None:
+    def get(self, key: str) -> Any:
+        """The value that was put under this key, or None."""
         path = self._path(key)
         self._tidy()
         try:
@@ -56,26 +61,30 @@ class TokenCache:
             fault = "is damaged or cut off"
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except OSError as error:
-            fault = f"cannot be read ({error.strerror})"
+        except (OSError, pickle.UnpicklingError) as error:
+            fault = f"cannot be read ({error})"
         self._report(Notice(f"The cached tokens are made again, since {path} {fault}.", warning=True))
         return None
 
-    def put(self, key: str, entry: Entry) -> Entry:
-        """Returns the entry as it lies in the cache, or else as it was given."""
+    def put(self, key: str, value: Value) -> Value:
+        """Returns the value as it lies in the cache, or else as it was given."""
         if not self._is_writable():
-            return entry
-        size = sum(array.nbytes for array in entry.arrays.values())
+            return value
         try:
-            with self._partial_file() as (file, partial):
-                write_entry(file, entry, progress_if_large(self._report, "Caching the tokens", size))
-                # No fsync: what a power cut leaves fails its checksum.
-                partial.replace(self._path(key))
-                entry = map_entry(file)
+            with tempfile.NamedTemporaryFile(suffix=_PARTIAL, dir=self._folder, delete=False) as file:
+                try:
+                    with suppress(OSError):  # where there are no locks, nobody can take it for a leftover either
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                    write_entry(file, value, lambda total: progress_if_large(self._report, "Caching the tokens", total))
+                    # No fsync: what a power cut leaves fails its checksum.
+                    Path(file.name).replace(self._path(key))
+                    value = map_entry(file)
+                finally:
+                    Path(file.name).unlink(missing_ok=True)
         except OSError as error:
             self._fail(error)
         self._tidy()
-        return entry
+        return value
 
     def spool(self) -> Spool:
         return Spool(self._folder if self._is_writable() else None, self._fail)
@@ -101,38 +110,23 @@ class TokenCache:
             self._report(Notice(text, warning=True))
         self._has_failed = True
 
-    @contextmanager
-    def _partial_file(self) -> Iterator[tuple[IO[bytes], Path]]:
-        """Locked for as long as its writer lives, which tells it from what a killed one left."""
-        while True:
-            descriptor, name = tempfile.mkstemp(_PARTIAL, dir=self._folder)
-            try:
-                with os.fdopen(descriptor, "w+b") as file:
-                    with suppress(OSError):  # where there are no locks, nobody can take it for a leftover either
-                        fcntl.flock(file, fcntl.LOCK_EX)
-                    if Path(name).exists():  # another process may have tidied it away before the lock
-                        yield file, Path(name)
-                        return
-            finally:
-                Path(name).unlink(missing_ok=True)
-
     def _tidy(self) -> None:
-        """A process that has an entry mapped keeps its tokens when the entry is deleted."""
+        """Deletes leftovers, and idle or surplus entries. A process that has one mapped keeps its tokens."""
         entries = []
-        with suppress(OSError):
-            for path in self._folder.iterdir():
-                with suppress(OSError):
-                    if path.suffix == _ENTRY:
-                        entries.append((path.stat(), path))
-                    elif path.suffix == _PARTIAL:
-                        with path.open("r+b") as file:
-                            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                            path.unlink()
-        kept = 0
+        for path in map(Path, glob.glob(f"{glob.escape(str(self._folder))}/*")):  # noqa: PTH207  # which never raises
+            with suppress(OSError):
+                # A writer locks its file before the first byte, and holds the lock for as long as it lives.
+                if path.suffix == _PARTIAL and path.stat().st_size:
+                    with path.open("r+b") as file:
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        path.unlink()
+                elif path.suffix in (_ENTRY, _PARTIAL):
+                    entries.append((path.stat(), path))
+        total = 0
         for stat, path in sorted(entries, key=lambda entry: (entry[1] not in self._in_use, -entry[0].st_mtime)):
-            is_wanted = kept + stat.st_size <= _MOST_BYTES and time.time() - stat.st_mtime < _MOST_IDLE_SECONDS
+            is_wanted = total + stat.st_size <= _MOST_BYTES and time.time() - stat.st_mtime < _MOST_IDLE_SECONDS
             if is_wanted or path in self._in_use:
-                kept += stat.st_size
+                total += stat.st_size
             else:
                 with suppress(OSError):
                     path.unlink()

@@ -1,9 +1,10 @@
 """The records of all sources in batches, with what the readers say and raise in its place among them.
 
-Reading runs ahead of tokenising. This way, how far ahead changes neither the order of the messages nor the first error.
+Reading runs ahead of tokenizing. This way, how far ahead changes neither the order of the messages nor the first error.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import NamedTuple
 
@@ -24,39 +25,43 @@ _ROWS_SAMPLED = 200
 _CHARACTERS_SAMPLED = 2**24
 
 
-class Pending(NamedTuple):
-    """A file's layout is settled by a row that may not be tokenised yet, so `layout` rests on a guess of that."""
+class PendingRow(NamedTuple):
+    """A row on its way to being tokenized. The row that settles its file's format may still be on its way too."""
 
     record: Record
-    layouts: FileFormats
-    prevailing: RowFormat | None
-    guess: RowFormat | None
-    layout: RowFormat | None  # None where the row, going by the guess, is bad
-
-
-Item = Pending | Event | MegatrainError
+    formats: FileFormats
+    prevailing: RowFormat | None  # among the file's first rows, where bad rows are skipped
+    guess: RowFormat | None  # the format that the row has by itself, if it has one
 
 
 class Batch(NamedTuple):
-    items: list[Item]
-    jobs: list[RowJob]  # of each pending row that has a layout
+    """Rows that are tokenized in one call."""
+
+    items: list[PendingRow | Event | MegatrainError]
+    jobs: list[RowJob]  # of each row that has a guess
     characters: int
 
 
 def batches(sources: list[Source], settings: DataSettings, report: Report) -> Iterator[Batch]:
-    """`report` is only for the FileFormats."""
-    items: list[Item] = []
+    """`report` is for what is said of a file's format, once a row has settled that."""
+    items: list[PendingRow | Event | MegatrainError] = []
     jobs: list[RowJob] = []
     characters = 0
     try:
         for source in sources:
-            layouts = FileFormats(source, settings, report)
-            for _, of_file in groupby(source.records(items.append), lambda record: record.place.file):
-                for pending in _pending(of_file, layouts, settings):
-                    items.append(pending)
-                    if pending.layout is not None and not isinstance(pending.record.row, BadRowError):
-                        jobs.append((pending.layout, pending.record.row))
-                    characters += pending.record.size + _CHARACTERS_A_ROW
+            formats = FileFormats(source, settings, report)
+            for _, records in groupby(source.records(items.append), lambda record: record.place.file):
+                # Where a row of another format is skipped and not refused, a stray first row would cost all the others.
+                sample = list(_sample(records)) if settings.bad_rows == "skip" else []
+                prevailing = prevailing_format([record.row for record in sample], formats)
+                for record in chain(sample, records):
+                    guess = None
+                    if not isinstance(record.row, BadRowError):
+                        with suppress(BadRowError):
+                            guess = formats.format_of(record.row, None)
+                            jobs.append((guess, record.row))
+                    items.append(PendingRow(record, formats, prevailing, guess))
+                    characters += record.size + _CHARACTERS_A_ROW
                     if characters >= _BATCH_CHARACTERS:
                         yield Batch(items.copy(), jobs, characters)
                         items.clear()
@@ -67,30 +72,10 @@ def batches(sources: list[Source], settings: DataSettings, report: Report) -> It
     yield Batch(items, jobs, characters)
 
 
-def _pending(of_file: Iterator[Record], layouts: FileFormats, settings: DataSettings) -> Iterator[Pending]:
-    # Where a row of another layout is skipped and not refused, a stray first row would cost all the others.
-    sample = _sample(of_file) if settings.bad_rows == "skip" else []
-    guess = prevailing = prevailing_format([record.row for record in sample], layouts)
-    for record in chain(sample, of_file):
-        layout = None
-        if not isinstance(record.row, BadRowError):
-            try:
-                layout = layouts.format_of(record.row, guess)
-            except BadRowError:
-                # The guess may be what is wrong, and would then leave the whole file to one process.
-                yield Pending(record, layouts, prevailing, guess, None)
-                guess = layouts.settled(record.place.file) or guess
-                continue
-        yield Pending(record, layouts, prevailing, guess, layout)
-        guess = guess or layout
-
-
-def _sample(records: Iterator[Record]) -> list[Record]:
-    sample = []
+def _sample(records: Iterator[Record]) -> Iterator[Record]:
     characters = 0
-    for record in records:
-        sample.append(record)
+    for count, record in enumerate(records, start=1):
+        yield record
         characters += record.size
-        if len(sample) == _ROWS_SAMPLED or characters >= _CHARACTERS_SAMPLED:
-            break
-    return sample
+        if count == _ROWS_SAMPLED or characters >= _CHARACTERS_SAMPLED:
+            return

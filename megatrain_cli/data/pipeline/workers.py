@@ -1,17 +1,13 @@
-"""Batches of rows, tokenised here while there are few and in other processes once there are many.
+"""Batches of rows, tokenized here while there are few and in other processes once there are many."""
 
-multiprocessing would either fork a process that has threads and perhaps CUDA, or import the whole program again.
-"""
-
-import fcntl
+import multiprocessing
 import os
-import pickle
 import signal
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from contextlib import contextmanager
 
 from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.pipeline.row_tokenizer import RowJob, RowResult, RowTokenizer
@@ -20,97 +16,103 @@ from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.system.host import usable_cores
 
 COUNT_VARIABLE = "MEGATRAIN_DATA_WORKERS"
+# Huge rows are tokenized one or two at a time, since each takes several times its size.
+MOST_CHARACTERS_AHEAD = 2**23
 
 # About as much as one process gets through while another starts.
 _CHARACTERS_BEFORE_WORKERS = 2**22
 # The parent, which reads the files, keeps no more than these busy.
 _MOST_WORKERS = 8
 _FEWER = f"Set {COUNT_VARIABLE} to fewer processes, or to 0 for none."
+_WORKER_ENVIRONMENT = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONSAFEPATH": "1",  # or a random.py in the working directory would stand in for Python's
+    "PYTHONWARNINGS": "ignore",  # or the semaphores of a killed parent would be reported as a leak
+}
+
+_worker_tokenizer: RowTokenizer  # set in each worker
 
 
 class Workers:
+    """A process pool that starts when there is enough to do."""
+
     def __init__(self, encoding: EncoderConfig) -> None:
-        self.here = RowTokenizer(encoding)
+        self.in_process = RowTokenizer(encoding)
         self._encoding = encoding
         self._count = _worker_count()
-        self._started: list[_Worker] = []
-        self._characters = self._sent = 0
+        self._pool: ProcessPoolExecutor | None = None
+        self._characters = 0
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+        if isinstance(error, BrokenProcessPool):
+            raise RunError(f"A process that tokenizes the data died, perhaps for lack of memory. {_FEWER}") from error
 
     @property
     def batches_ahead(self) -> int:
         """Enough that each worker has its next batch at hand."""
-        return 2 * self._count if self._started else 0
+        return 0 if self._pool is None else 2 * self._count
 
     def submit(self, jobs: list[RowJob], characters: int) -> Callable[[], list[RowResult]]:
-        """Returns a function that waits for the outcomes. Call those in the order of their batches."""
+        """Returns a function that waits for the jobs' results."""
         is_early = self._characters < _CHARACTERS_BEFORE_WORKERS
         self._characters += characters
-        if is_early or not self._count or not jobs or any(has_spooled_text(row) for _, row in jobs):
-            return lambda: self.here.run(jobs)
-        if len(self._started) < self._count:
-            self._started.append(_Worker())
-            self._started[-1].send(self._encoding)
-        worker = self._started[self._sent % self._count]
-        self._sent += 1
-        worker.send(jobs)
-        return worker.receive
-
-    def close(self) -> None:
-        for worker in self._started:
-            worker.stop()
-
-
-class _Worker:
-    def __init__(self) -> None:
-        one_thread = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        quiet = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+        is_huge = characters > MOST_CHARACTERS_AHEAD or any(has_spooled_text(row) for _, row in jobs)
+        if is_early or is_huge or not self._count or not jobs:
+            return lambda: self.in_process.run(jobs)
         try:
-            self._errors = tempfile.TemporaryFile()  # noqa: SIM115  # a pipe that nobody reads could fill up
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "megatrain_cli.data.pipeline.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._errors,
-                env=os.environ | one_thread | quiet | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                process_group=0,  # Ctrl-C is for the parent to answer
-            )
+            if self._pool is None:
+                # A fork would inherit this process's threads, and perhaps CUDA.
+                context = multiprocessing.get_context("spawn")
+                with _inherited_by_workers():
+                    self._pool = ProcessPoolExecutor(self._count, context, _start_worker, (self._encoding,))
+            with _inherited_by_workers():  # any job may start one
+                return self._pool.submit(_run_in_worker, jobs).result
         except OSError as error:
-            raise RunError(f"A process to tokenise the data cannot be started ({error.strerror}). {_FEWER}") from error
-        assert self._process.stdin is not None and self._process.stdout is not None
-        self._jobs = self._process.stdin
-        self._answers = self._process.stdout
-        for pipe in (self._jobs, self._answers):
-            with suppress(OSError):  # a pipe that holds a whole batch only saves waiting
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2**20)
+            raise RunError(f"A process to tokenize the data cannot be started ({error.strerror}). {_FEWER}") from error
 
-    def send(self, message: object) -> None:
-        with suppress(BrokenPipeError):  # `receive` says why, after the rows before these have had their turn
-            pickle.dump(message, self._jobs)
-            self._jobs.flush()
 
-    def receive(self) -> list[RowResult]:
-        try:
-            outcomes: list[RowResult] = pickle.load(self._answers)
-        except (EOFError, pickle.UnpicklingError):
-            raise RunError(f"A process that tokenises the data {self._cause_of_death()}. {_FEWER}") from None
-        return outcomes
+@contextmanager
+def _inherited_by_workers() -> Iterator[None]:
+    """Sets what must hold from a worker's first instruction. Ctrl-C is blocked there: it is the parent's to answer."""
+    earlier = {name: os.environ[name] for name in _WORKER_ENVIRONMENT if name in os.environ}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    os.environ.update(_WORKER_ENVIRONMENT)
+    try:
+        yield
+    finally:
+        for name in _WORKER_ENVIRONMENT:
+            del os.environ[name]
+        os.environ.update(earlier)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        for stream in (self._jobs, self._answers, self._errors):
-            with suppress(OSError):
-                stream.close()
 
-    def _cause_of_death(self) -> str:
-        status = self._process.wait()
-        if status == -signal.SIGKILL:
-            return "was killed, perhaps for lack of memory"
-        if status < 0:
-            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        self._errors.seek(0)
-        last_line = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"failed ({last_line[:400] or f'exit status {status}'})"
+def _start_worker(encoding: EncoderConfig) -> None:
+    global _worker_tokenizer
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.setpgrp()  # nor is any other signal to the parent's group meant for a worker
+    for stream in (1, 2):  # a library's print would land in the command's output
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    if not encoding.trust_remote_code:
+        # transformers imports torch if it can, which triples a worker's memory and its time to start.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    _worker_tokenizer = RowTokenizer(encoding)
+
+
+def _end_with_parent() -> None:
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(0)
+
+
+def _run_in_worker(jobs: list[RowJob]) -> list[RowResult]:
+    return _worker_tokenizer.run(jobs)
 
 
 def _worker_count() -> int:

@@ -16,9 +16,8 @@ from megatrain_cli.data.readers.arrow_sizes import (
 )
 from megatrain_cli.data.readers.expansion import Allowance
 from megatrain_cli.data.readers.json_rows import parse_json
-from megatrain_cli.data.records import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LARGE, Place, Record
+from megatrain_cli.data.records import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LARGE, Place, Record, SourceError
 from megatrain_cli.data.row_errors import BadRowError, Row, shorten
-from megatrain_cli.errors import InputError
 
 _ROWS_AT_ONCE = 128
 _SIGNATURE_BYTES = 8  # of an Arrow file, whose messages follow
@@ -28,7 +27,7 @@ Restore = Callable[[Any], Any]
 
 
 def read_arrow(file: IO[bytes], name: str, allowance: Allowance) -> Iterator[Record]:
-    """`file` can seek."""
+    """The rows of a file that can seek."""
     number = 0
     try:
         if is_read_ahead(allowance):
@@ -41,7 +40,7 @@ def read_arrow(file: IO[bytes], name: str, allowance: Allowance) -> Iterator[Rec
                 allowance.check_rows(rows)
         for batch in _batches(file, allowance):
             if len(set(batch.schema.names)) < batch.num_columns:
-                raise InputError(f"data.path: {name} has two columns of one name. Rename one.")
+                raise SourceError(f"{name} has two columns of one name. Rename one.")
             allowance.spend(characters_of_rows(batch))
             restorers = {field.name: restore for field in batch.schema if (restore := _restorer(field.type, name))}
             for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
@@ -50,9 +49,7 @@ def read_arrow(file: IO[bytes], name: str, allowance: Allowance) -> Iterator[Rec
                     yield Record(Place(name, number, "row"), _restore_row(row, restorers), size)
     except (pa.ArrowException, OSError, ValueError, OverflowError, IndexError, struct.error) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"data.path: {name} cannot be read as Parquet or Arrow ({reason}). Copy or export it again."
-        ) from error
+        raise SourceError(f"{name} cannot be read as Parquet or Arrow ({reason}). Copy or export it again.") from error
 
 
 def _batches(file: IO[bytes], allowance: Allowance) -> Iterator[Any]:
@@ -78,7 +75,7 @@ def _batches(file: IO[bytes], allowance: Allowance) -> Iterator[Any]:
 
 
 def _rows(batch: Any) -> Iterator[tuple[Row | None, int]]:
-    """Each with its share of the bytes. None stands for a row that is too large."""
+    """The batch's rows, each with its share of the bytes. None stands for a row that is too large."""
     size = max(batch.nbytes, characters_of_rows(batch))
     if size <= MAX_ROW_CHARACTERS:
         for row in batch.to_pylist():
@@ -104,7 +101,7 @@ def _restore_row(row: Row | None, restorers: dict[str, Restore]) -> Row | BadRow
 def _restorer(kind: Any, name: str, depth: int = 1) -> Restore | None:
     """What turns a value of this type back into the JSON that it was made from. None where it is that already."""
     if depth > MAX_DEPTH:
-        raise InputError(f"data.path: {name} has a column that is nested more than {MAX_DEPTH} levels deep, the limit.")
+        raise SourceError(f"{name} has a column that is nested more than {MAX_DEPTH} levels deep, the limit.")
     if getattr(kind, "extension_name", None) == "arrow.json":
         return parse_json
     if isinstance(kind, pa.MapType):
@@ -117,9 +114,9 @@ def _restorer(kind: Any, name: str, depth: int = 1) -> Restore | None:
         fields = {field.name: _restorer(field.type, name, depth + 1) for field in kind}
         # A struct has every key that any row has, so a tool call would get the arguments of all other tools, as nulls.
         # Only a message's own null content is meant.
-        kept = ("content", "value") if depth == 2 and ("role" in fields or "from" in fields) else ()
+        may_be_null = ("content", "value") if depth == 2 and ("role" in fields or "from" in fields) else ()
         return lambda value: {
-            key: _apply(fields[key], item) for key, item in value.items() if item is not None or key in kept
+            key: _apply(fields[key], item) for key, item in value.items() if item is not None or key in may_be_null
         }
     return None
 

@@ -20,7 +20,7 @@ _VIEW_TYPES = (pa.string_view(), pa.binary_view())
 
 
 def characters_in(array: Any) -> int:
-    """Roughly, as rows. A text that is stored once counts each time that it is used."""
+    """Roughly the array's size as rows. A text that is stored once counts each time that it is used."""
     kind = array.type
     if isinstance(array, pa.ExtensionArray):
         return characters_in(array.storage)
@@ -53,7 +53,7 @@ def characters_in(array: Any) -> int:
 
 
 def _characters_looked_up(texts: Any, indices: Any) -> int:
-    """By their offsets, so that the cost does not grow with the dictionary."""
+    """The length of these texts. It goes by their offsets, so that the cost does not grow with the dictionary."""
     if not len(indices):
         return 0
     is_large = texts.type in (pa.large_string(), pa.large_binary())
@@ -80,6 +80,7 @@ def characters_of_rows(batch: Any) -> int:
 
 
 def check_parquet(file: IO[bytes], metadata: Any, allowance: Allowance) -> None:
+    """Refuses a file whose declared sizes, or whose dictionaries, unpack past the allowance."""
     chunks = [(group, chunk) for group in range(metadata.num_row_groups) for chunk in _chunks(metadata, group)]
     lengths = {column.path: column.length or 0 for column in map(metadata.schema.column, range(metadata.num_columns))}
     total = sum(
@@ -106,7 +107,7 @@ def check_parquet(file: IO[bytes], metadata: Any, allowance: Allowance) -> None:
 
 
 def parquet_rows_at_once(metadata: Any, group: int, allowance: Allowance, most: int) -> int:
-    """So few that they fit the allowance even if each holds all of the row group's text."""
+    """So few rows that they fit the allowance even if each holds all of the row group's text."""
     size = sum(chunk.total_uncompressed_size for chunk in _chunks(metadata, group))
     return int(max(1, min(most, allowance.limit / max(1, size))))
 
@@ -116,7 +117,7 @@ def _chunks(metadata: Any, group: int) -> list[Any]:
 
 
 def check_compressed_arrow(file: IO[bytes], allowance: Allowance, batch_count: float = math.inf) -> None:
-    """`file` is at its first message. pyarrow unpacks a batch whole, and does not tell its size beforehand."""
+    """Refuses batches that declare too much, which pyarrow would unpack whole. `file` is at its first message."""
     messages = pa.ipc.MessageReader.open_stream(file)
     total = 0
     batches = 0
@@ -132,7 +133,7 @@ def check_compressed_arrow(file: IO[bytes], allowance: Allowance, batch_count: f
 
 
 def _unpacked_bytes(message: Any) -> int | None:
-    """None if the batch is not compressed. The fields' numbers are those in Arrow's Message.fbs."""
+    """A compressed batch's size, or else None. The fields' numbers are those in Arrow's Message.fbs."""
     metadata = message.metadata.to_pybytes()
 
     def follow(place: int) -> int:

@@ -1,81 +1,68 @@
-"""Compressed files, known by their first bytes rather than their names."""
+"""Compressed files, unpacked within their allowance."""
 
-import bz2
-import gzip
 import io
-import lzma
-import re
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
-from megatrain_cli.data.readers.expansion import Allowance, Metered
-from megatrain_cli.errors import InputError
+from xopen import xopen
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+from megatrain_cli.data.readers.expansion import Allowance
+from megatrain_cli.data.records import SourceError
+
 # Enough for the first look at a file to get past any blank lines.
 BUFFER_BYTES = 2**16
-MOST_WRAPPINGS = 3
-
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-_SIGNATURES = {
-    "gzip": rb"\x1f\x8b",
-    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-    "zip": rb"PK(\x03\x04|\x05\x06)",
-}
+MOST_LAYERS = 3
 
 
-def detect_compression(head: bytes) -> str | None:
-    return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, head)), None)
+class DamagedError(SourceError):
+    """A file cannot be unpacked to its end."""
+
+    def __init__(self, name: str, cause: Exception) -> None:
+        super().__init__(f"{name} is cut off or damaged ({cause}). Copy or download it again.")
 
 
-@contextmanager
-def decompressed(stream: io.BufferedReader, kind: str, name: str, allowance: Allowance) -> Iterator[io.BufferedReader]:
-    with explaining_damage(kind, name), buffered(Metered(_open(stream, kind), allowance)) as unpacked:
-        yield unpacked
+class _Metered(io.RawIOBase):
+    """A decompressor's output, which is spent from an allowance."""
+
+    def __init__(self, stream: Any, name: str, allowance: Allowance) -> None:
+        self._stream = stream
+        self._name = name
+        self._allowance = allowance
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count: int = self._stream.readinto(buffer)
+        except SourceError:  # of the layer around this one
+            raise
+        except Exception as error:  # each codec has exceptions of its own
+            raise DamagedError(self._name, error) from error
+        self._allowance.spend(count)
+        return count
+
+
+def metered(unpacked: IO[bytes], name: str, allowance: Allowance) -> io.BufferedReader:
+    return io.BufferedReader(_Metered(unpacked, name, allowance), BUFFER_BYTES)
+
+
+def decompressed(stream: io.BufferedReader, name: str, allowance: Allowance) -> io.BufferedReader:
+    """The stream less one layer of gzip, bzip2, xz or zstd, or else the stream itself."""
+    # pzstd opens its output with a skippable frame, which xopen does not know for zstd.
+    is_pzstd = stream.peek(4).startswith(b"\x50\x2a\x4d\x18")
+    unpacked = xopen(stream, "rb", threads=0, format="zst" if is_pzstd else None)
+    return stream if unpacked is stream else metered(unpacked, name, allowance)
 
 
 def check_first_bytes(head: bytes, name: str) -> None:
-    """Refuses a file whose start expands too far, before any time goes into its rows. Only that start is unpacked."""
+    """Refuses a file whose start expands too far, before any time goes into its rows."""
     allowance = Allowance(name, len(head))
-    stream = buffered(io.BytesIO(head))
-    with suppress(*_DAMAGE):  # it is cut off, after all. Reading the file reports true damage
-        for _ in range(MOST_WRAPPINGS):
-            kind = detect_compression(stream.peek(BUFFER_BYTES))
-            if kind is not None and kind != "zip":
-                stream = buffered(Metered(_open(stream, kind), allowance))
+    stream: Any = io.BufferedReader(io.BytesIO(head))
+    with suppress(DamagedError):  # it is cut off, after all. Reading the file reports true damage
+        for _ in range(MOST_LAYERS):
+            stream = decompressed(stream, name, allowance)
         lines = 0
         while block := stream.read(BUFFER_BYTES):
             lines += block.count(b"\n")
             allowance.check_rows(lines)
-
-
-def buffered(stream: Any) -> io.BufferedReader:
-    """Unlike the streams that it wraps, this shows a whole buffer's worth to `peek`."""
-    return io.BufferedReader(stream, BUFFER_BYTES)
-
-
-@contextmanager
-def explaining_damage(kind: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        raise InputError(
-            f"data.path: {name} is cut off or damaged ({kind}: {error}). Copy or download it again."
-        ) from error
-
-
-def _open(stream: io.BufferedReader, kind: str) -> Any:
-    if kind == "gzip":
-        return gzip.GzipFile(fileobj=stream, mode="rb")
-    if kind == "bzip2":
-        return bz2.BZ2File(stream)
-    if kind == "xz":
-        return lzma.LZMAFile(stream)
-    import pyarrow  # Python has no zstd of its own before 3.14
-
-    return pyarrow.CompressedInputStream(stream, "zstd")

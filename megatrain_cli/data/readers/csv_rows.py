@@ -20,10 +20,12 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _LINES_SEARCHED = 30
 _HOW_TO_QUOTE = 'Put a cell in "quotes" if it holds the separator, a line break or a quote, and double its own quotes.'
-_IF_TEXT = "If the table's quotes are ordinary text, set data.quoted_cells=false."
+_IF_TEXT = " If the table's quotes are ordinary text, set data.quoted_cells=false."
 
 
 class _Header(NamedTuple):
+    """A line, read as the names of columns."""
+
     line: int
     names: list[str]
     delimiter: str
@@ -37,7 +39,9 @@ def read_table(file: TextIO, name: str, columns: Columns, report: Report, *, quo
     if not any(line.strip() for line in top):
         return
     header = _find_header(top, name, columns)
-    _check_repeats(header, name, columns)
+    for column in header.names:
+        if columns.our_names(column) and header.names.count(column) > 1:
+            raise InputError(f"{Place(name, header.line)}: two columns are named `{shorten(column)}`. Rename one.")
     titles = [line.strip() for line in top[: header.line - 1] if line.strip(f"{_DELIMITERS} \n")]
     if titles:
         report(Notice(f"The header of {name} is on line {header.line}. Passed over above it: {shorten(titles[0])}"))
@@ -48,51 +52,31 @@ def read_table(file: TextIO, name: str, columns: Columns, report: Report, *, quo
         quoting=csv.QUOTE_MINIMAL if quoted_cells else csv.QUOTE_NONE,
         strict=True,
     )
-    merges = _Merges(header)
-    while True:
-        place = Place(name, header.line + reader.line_num + 1)
-        try:
-            cells = next(reader)
-        except StopIteration:
-            merges.doubt(report)
-            return
-        except csv.Error as error:
-            # Not a row to skip: the reader would go on from the middle of a cell.
-            unpaired = f"a cell's quotes do not pair up. {_HOW_TO_QUOTE} {_IF_TEXT}"
-            problem = TOO_LARGE if "limit" in str(error) else unpaired
-            raise InputError(f"{place}: {problem}") from None
-        last_line = header.line + reader.line_num
-        if last_line > place.number:
-            merges.note(cells, place, last_line)
-        # Files that were joined bring their headers along.
-        if (names := _names(cells)) and names != header.names:
-            yield Record(place, _row(cells, header), sum(map(len, cells)))
-
-
-class _Merges:
-    """Finds rows that lie between two stray quotes, and so are read as one cell of several lines.
-
-    A real cell can look the same. But among many quoted cells a stray quote does not pair up, which is an error of its
-    own. So a table is doubted unless most of its rows of several lines are plainly real.
-    """
-
-    def __init__(self, header: _Header) -> None:
-        self._header = header
-        self._real = 0
-        self._suspect = 0
-        self._first = ""
-
-    def note(self, cells: list[str], place: Place, last_line: int) -> None:
-        if not _seems_merged(cells, self._header):
-            self._real += 1
-            return
-        self._suspect += 1
-        if not self._first:
-            self._first = f"{place}: a quoted cell runs on to line {last_line}, so a stray quote may have merged rows."
-
-    def doubt(self, report: Report) -> None:
-        if self._suspect and self._suspect >= self._real:
-            report(SuspectData(self._first, kind="multiline_cells", advice=f"{_HOW_TO_QUOTE} {_IF_TEXT}"))
+    advice = _HOW_TO_QUOTE if columns.task == "generate" else _HOW_TO_QUOTE + _IF_TEXT
+    last_line = header.line
+    multiline_rows = 0
+    merged_rows = []
+    try:
+        for cells in reader:
+            place = Place(name, last_line + 1)
+            last_line = header.line + reader.line_num
+            if last_line > place.number:
+                multiline_rows += 1
+                if _seems_merged(cells, header):
+                    merged_rows.append((place, last_line))
+            # Files that were joined bring their headers along.
+            if (names := _names(cells)) and names != header.names:
+                yield Record(place, _row(cells, header), sum(map(len, cells)))
+    except csv.Error as error:
+        # Not a row to skip: the reader would go on from the middle of a cell.
+        problem = TOO_LARGE if "limit" in str(error) else f"a cell's quotes do not pair up. {advice}"
+        raise InputError(f"{Place(name, last_line + 1)}: {problem}") from None
+    # A real cell can look like merged rows. But among many quoted cells a stray quote does not pair up, which is an
+    # error of its own. So a table is suspect unless most of its rows of several lines are plainly real.
+    if merged_rows and 2 * len(merged_rows) >= multiline_rows:
+        place, last_line = merged_rows[0]
+        text = f"{place}: a quoted cell runs on to line {last_line}, so a stray quote may have merged rows."
+        report(SuspectData(text, kind="multiline_cells", advice=advice))
 
 
 def _seems_merged(cells: list[str], header: _Header) -> bool:
@@ -157,7 +141,7 @@ def _find_header(top: list[str], name: str, columns: Columns) -> _Header:
             is_data = known == 1 and any(_filled(way) >= _filled(header) > 1 for way in chain.from_iterable(above))
             if not is_data:
                 has_delimiter = header.delimiter in top[header.line - 1]
-                return header if has_delimiter else _without_delimiter(header, top)
+                return header if has_delimiter else header._replace(delimiter=_NO_DELIMITER)
         above.append(ways)
     widest = max(chain.from_iterable(readings[:5]), key=_filled, default=_Header(1, [], ",", False))
     found = list_keys(dict.fromkeys(filter(None, widest.names), ""))
@@ -166,11 +150,6 @@ def _find_header(top: list[str], name: str, columns: Columns) -> _Header:
         f"{name}: no header with the columns of a layout was found. Line {widest.line} has {found}.{wanted} "
         f"{required_columns(columns.task)}"
     )
-
-
-def _without_delimiter(header: _Header, top: list[str]) -> _Header:
-    declared = re.fullmatch(r"sep=(.)\s*", top[0])  # Excel's own line for this
-    return header._replace(delimiter=declared[1] if declared else _NO_DELIMITER)
 
 
 def _split(number: int, line: str, delimiter: str) -> _Header:
@@ -191,11 +170,6 @@ def _filled(header: _Header) -> int:
 
 
 def _known(header: _Header, columns: Columns) -> int:
+    """How many of its names make up a format."""
     others = {name.lower() for name in header.names} & {"chosen", "rejected"}
     return count_format_keys(others | {ours for name in header.names for ours in columns.our_names(name)}, columns.task)
-
-
-def _check_repeats(header: _Header, name: str, columns: Columns) -> None:
-    for column in header.names:
-        if columns.our_names(column) and header.names.count(column) > 1:
-            raise InputError(f"{Place(name, header.line)}: two columns are named `{shorten(column)}`. Rename one.")

@@ -1,10 +1,8 @@
 """Limits on what a file may expand to, so that a small one cannot keep a reader busy for minutes."""
 
-import io
 import math
-from typing import Any
 
-from megatrain_cli.data.records import Place
+from megatrain_cli.data.records import Place, SourceError
 from megatrain_cli.errors import InputError
 
 # Text shrinks 3 to 20 times, and rows that share a long prompt a few hundred times.
@@ -33,17 +31,17 @@ class Allowance:
         self._spent = 0
 
     def check(self, byte_count: int) -> None:
-        """For a size that the file declares, before it is unpacked."""
+        """Refuses a size past the limit, such as one that the file declares before it is unpacked."""
         if byte_count > self.limit:
-            raise InputError(
-                f"data.path: {self.name} unpacks to more than {self._times:,} times its size, the limit. If it is "
+            raise SourceError(
+                f"{self.name} unpacks to more than {self._times:,} times its size, the limit. If it is "
                 "meant to, unpack it, or save its rows as plain JSONL."
             )
 
     def check_rows(self, count: int) -> None:
         if self.file_bytes is not None and count > max(_ROWS_ALWAYS_ALLOWED, _MOST_ROWS_A_BYTE * self.file_bytes):
-            raise InputError(
-                f"data.path: {self.name} unpacks to more than {_MOST_ROWS_A_BYTE} rows or lines for each of its bytes, "
+            raise SourceError(
+                f"{self.name} unpacks to more than {_MOST_ROWS_A_BYTE} rows or lines for each of its bytes, "
                 "the limit. If it is meant to, unpack it, or save its rows as plain JSONL."
             )
 
@@ -52,27 +50,7 @@ class Allowance:
         self.check(self._spent)
 
 
-class Metered(io.RawIOBase):
-    """A stream whose bytes are spent from an allowance."""
-
-    def __init__(self, stream: Any, allowance: Allowance) -> None:
-        self._stream = stream
-        self._allowance = allowance
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count: int = self._stream.readinto(buffer)
-        self._allowance.spend(count)
-        return count
-
-    def close(self) -> None:
-        self._stream.close()
-        super().close()
-
-
-class Blanks:
+class BlankLines:
     """Counts the lines that a reader passes over, since no limit on a row applies to those."""
 
     def __init__(self, name: str) -> None:

@@ -1,12 +1,11 @@
 """Which reader a file needs. Its first bytes decide where they can, and its suffix where they cannot."""
 
+import json
 import re
-from pathlib import PurePath
+from pathlib import PurePosixPath
 from typing import Literal
 
-from megatrain_cli.data.readers.compression import COMPRESSED_SUFFIXES
-from megatrain_cli.data.readers.text_decoding import detect_encoding
-from megatrain_cli.errors import InputError
+from megatrain_cli.data.records import SourceError
 
 Kind = Literal["json_lines", "json_values", "table", "arrow", "text", "zip"]
 
@@ -17,6 +16,7 @@ _SUFFIXES: dict[str, Kind] = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     ".zip": "zip",
 }
+_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _ARROW = re.compile(rb"PAR1[\x00-\x08\x0e-\x1f]|ARROW1\0|\xff\xff\xff\xff")
 # A line that JSON cannot begin so, or one with words after its last brace and quote.
 _PROSE = re.compile(r"""\s*(?!true\b|false\b|null\b|NaN\b)[^\s\ufeff{}\[\]",\d-]|\{.*\}[ .,:]+\w[^"{}]*$""")
@@ -29,19 +29,25 @@ _UNREAD = {
 }
 
 
+def without_compression(name: str) -> PurePosixPath:
+    path = PurePosixPath(name)
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED_SUFFIXES else path
+
+
 def kind_by_name(name: str) -> Kind | None:
-    path = PurePath(name.lower())
-    return _SUFFIXES.get((path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix)
+    return _SUFFIXES.get(without_compression(name).suffix.lower())
 
 
 def detect_kind(head: bytes, name: str, text_column: str | None = None) -> Kind:
-    """`head` is the start of the file, decompressed. `text_column` is given where data.format asks for documents."""
+    """The kind of a file that opens with `head`. `text_column` is given where data.format asks for documents."""
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
     if _ARROW.match(head):
         return "arrow"
     for signature, what in _UNREAD.items():
         if re.match(signature, head):
-            raise InputError(f"data.path: {name} is {what}.")
-    text = head.decode(detect_encoding(head), "replace").lstrip("\ufeff \t\r\n")
+            raise SourceError(f"{name} is {what}.")
+    text = head.decode(json.detect_encoding(head), "replace").lstrip("\ufeff \t\r\n")
     named = kind_by_name(name)
     if named in ("table", "text") and not re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
         return named
@@ -53,12 +59,12 @@ def detect_kind(head: bytes, name: str, text_column: str | None = None) -> Kind:
 
 
 def _is_mostly_prose(text: str) -> bool:
-    """Of text that opens with JSON. Rows that were saved as .txt stay rows, even with a stray line among them."""
+    """Whether text that opens with JSON is a document. Rows saved as .txt stay rows, even with a stray line."""
     lines = re.split("[\r\n]", text)
     prose = sum(bool(_PROSE.match(line)) for line in lines)
     return prose > 0 and prose >= sum(line.startswith("{") and not _PROSE.match(line) for line in lines)
 
 
 def _opens_spread_object(text: str) -> bool:
-    """A first row of JSONL that is merely cut off is followed by another row, which begins its line with a brace."""
+    """Whether the first object spans lines. After a row of JSONL that is merely cut off, a line opens with a brace."""
     return bool(re.match(r'\{[ \t]*[\r\n]\s*"|\{[^\r\n]*[,\[{][ \t]*[\r\n]+([ \t]*"|[ \t]+\{\s*"(role|from)")', text))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from megatrain_cli.data.readers.expansion import Blanks
+from megatrain_cli.data.readers.expansion import BlankLines
 from megatrain_cli.data.readers.text_decoding import bounded_lines, find_undecoded
 from megatrain_cli.data.records import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Place, Record
 from megatrain_cli.data.row_errors import BadRowError, Row, describe, shorten
@@ -14,7 +14,6 @@ from megatrain_cli.errors import InputError
 
 _ONE_A_LINE = "JSONL has one object a line; other files are known by their suffix, such as .csv, .tsv or .txt."
 _CUT_OFF = "the JSON is cut off: the file ends before its brackets close. Copy or export it again."
-_LONG_NUMBER = "this JSON holds a number of thousands of digits. Put it in quotes."
 _CHUNK_CHARACTERS = 2**18
 # A value that is cut this near its end, as in `-Infinit` or half an escape, fails where that part begins.
 _LONGEST_WORD = 16
@@ -31,26 +30,26 @@ def read_json_lines(file: TextIO, name: str) -> Iterator[Record]:
 
 
 def read_json_values(file: TextIO, name: str) -> Iterator[Record]:
-    """Broken syntax is a fault of the whole file here, since nothing tells where the next row begins."""
+    """The rows of arrays and of indented objects. Broken syntax ends the file: nothing tells where a row begins."""
     scanner = _Scanner(file, name)
     count = 0
-    while mark := scanner.next_mark():
-        if mark != "[":
+    while character := scanner.peek():
+        if character != "[":
             yield _record(Place(name, scanner.line), scanner.take_value())
             continue
         scanner.advance(1)
-        while scanner.next_mark() != "]":
+        while scanner.peek() != "]":
             count += 1
             yield _record(Place(name, count, "row", scanner.line), scanner.take_value())
-            if (mark := scanner.next_mark()) == ",":
+            if (character := scanner.peek()) == ",":
                 scanner.advance(1)
-            elif mark != "]":
-                raise scanner.fault(f"a comma or ] must follow row {count}." if mark else _CUT_OFF)
+            elif character != "]":
+                raise scanner.fault(f"a comma or ] must follow row {count}." if character else _CUT_OFF)
         scanner.advance(1)
 
 
 def parse_json(text: str) -> Any:
-    """Raises JSONDecodeError for bad syntax, and BadRowError for what a row may not hold."""
+    """The value of a JSON text. Raises JSONDecodeError for bad syntax, and BadRowError for what a row may not hold."""
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError:
@@ -58,7 +57,7 @@ def parse_json(text: str) -> Any:
     except RecursionError:
         raise BadRowError(TOO_DEEP) from None
     except ValueError:
-        raise BadRowError(_LONG_NUMBER) from None
+        raise BadRowError("this JSON holds a number of thousands of digits. Put it in quotes.") from None
     if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
         raise BadRowError(TOO_DEEP)
     return value
@@ -109,7 +108,10 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 
 class _Scanner:
-    """Takes one value at a time from a file of any size."""
+    """Takes one value's text at a time from a file of any size.
+
+    json.load would hold the whole file. ijson refuses the NaN that pandas writes, and has no limit on a row.
+    """
 
     def __init__(self, file: TextIO, name: str) -> None:
         self._file = file
@@ -117,9 +119,9 @@ class _Scanner:
         self._text = ""
         self._position = 0
         self.line = 1
-        self._blanks = Blanks(name)
+        self._blanks = BlankLines(name)
 
-    def next_mark(self) -> str:
+    def peek(self) -> str:
         """Moves to the next character that is not white space, and returns it. Empty at the end of the file."""
         while not (found := _NOT_SPACE.search(self._text, self._position)):
             self._pass_over(len(self._text) - self._position)
@@ -130,7 +132,7 @@ class _Scanner:
 
     def _pass_over(self, count: int) -> None:
         self.advance(count)
-        # Looking for a mark counts as a line, so that empty arrays without end are refused too.
+        # Each look counts as a line, so that empty arrays without end are refused too.
         self._blanks.passed_over(1, count, self.line)
 
     def advance(self, count: int) -> None:
@@ -164,8 +166,6 @@ class _Scanner:
                 raise self.fault(_CUT_OFF if is_open else f"not valid JSON {_cause(error)}") from None
             except RecursionError:
                 raise self.fault(TOO_DEEP) from None
-            except ValueError:
-                raise self.fault(_LONG_NUMBER) from None
 
     def _read_more(self) -> bool:
         held = len(self._text) - self._position
@@ -188,4 +188,4 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
-_SYNTAX = json.JSONDecoder()
+_SYNTAX = json.JSONDecoder(parse_int=str)  # finds where a value ends, whatever is wrong inside it

@@ -21,7 +21,7 @@ def quiet_spool() -> Spool:
 
 
 class SpooledText(str):
-    """As a `str` this is the text's opening, which is enough to judge a row by. `whole` gives any stretch of it."""
+    """A long text. As a `str` it is the opening, which is enough to judge a row by. `whole` gives any stretch."""
 
     whole: "Characters"
 

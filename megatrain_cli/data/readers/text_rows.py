@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, TextIO
 
-from megatrain_cli.data.readers.expansion import Blanks
+from megatrain_cli.data.readers.expansion import BlankLines
 from megatrain_cli.data.readers.spooled_text import TextBuilder
-from megatrain_cli.data.readers.text_decoding import find_undecoded
 from megatrain_cli.data.records import MAX_ROW_CHARACTERS, Place, Record
 from megatrain_cli.data.row_errors import BadRowError
 from megatrain_cli.errors import InputError
@@ -15,13 +14,14 @@ Unit = Literal["file", "paragraph", "line"]
 
 _BLOCK_CHARACTERS = 2**18
 _BYTE_ORDER_MARKS = re.compile(r"^\ufeff+", re.MULTILINE)
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # a NUL, or what `as_text` makes of a bad byte
 _BLANK_LINES = re.compile(r"\s*\n|\s*\Z")
 # Each is the empty place after a document's last line.
 _ENDS = {"line": re.compile(r"(?<=\n)"), "paragraph": re.compile(r"(?<=\n)(?=[^\S\n]*\n)")}
 
 
 def read_plain_text(file: TextIO, name: str, unit: Unit, column: str = "text") -> Iterator[Record]:
-    blanks = Blanks(name)
+    blanks = BlankLines(name)
     document: _Document | None = None
     number = 1
     for block in _blocks(file):
@@ -42,9 +42,10 @@ def read_plain_text(file: TextIO, name: str, unit: Unit, column: str = "text") -
                 end = found.start() if found else len(block)
                 document.add(block[start:end], number)
                 if document.text.size > MAX_ROW_CHARACTERS:
+                    smaller = "" if unit == "line" else ", or choose smaller documents with data.text_rows"
                     raise InputError(
                         f"{document.place}: this {unit} is over {MAX_ROW_CHARACTERS:,} characters, the limit for one "
-                        "document. Split it up, or choose smaller documents with data.text_rows."
+                        f"document. Split it up{smaller}."
                     )
             number += block.count("\n", start, end)
             start = end
@@ -53,7 +54,7 @@ def read_plain_text(file: TextIO, name: str, unit: Unit, column: str = "text") -
 
 
 def _blocks(file: TextIO) -> Iterator[str]:
-    """Each ends with a whole line, unless that line is longer than a block."""
+    """The text in blocks. Each ends with a whole line, unless that line is longer than a block."""
     before = "\n"
     while block := file.read(_BLOCK_CHARACTERS):
         block += file.readline(_BLOCK_CHARACTERS)
@@ -65,6 +66,8 @@ def _blocks(file: TextIO) -> Iterator[str]:
 
 
 class _Document:
+    """A document that is being read."""
+
     def __init__(self, place: Place) -> None:
         self.place = place
         self.text = TextBuilder()
@@ -74,8 +77,11 @@ class _Document:
         self._fault: Record | None = None
 
     def add(self, part: str, number: int) -> None:
-        """`number` is that of the line on which the part begins."""
-        self._fault = self._fault or _first_fault(self.place.file, number, part)
+        """Adds a part that begins on line `number`."""
+        if self._fault is None and (found := _NOT_TEXT.search(part)):
+            problem = "holds a NUL character. Remove it, and" if found[0] == "\0" else "is not valid Unicode, so"
+            place = Place(self.place.file, number + part.count("\n", 0, found.start()))
+            self._fault = Record(place, BadRowError(f"this {problem} save the file as UTF-8."))
         filled = len(part.rstrip())
         if filled or self._end is None:
             line_end = part.find("\n", filled)
@@ -87,15 +93,3 @@ class _Document:
         length = self.text.size if self._end is None else self._end
         text = self.text.finish(length)
         return self._fault or Record(self.place, {column: text}, length)
-
-
-def _first_fault(name: str, number: int, part: str) -> Record | None:
-    faults = []
-    if (position := part.find("\0")) >= 0:
-        faults.append((part.count("\n", 0, position), "this holds a NUL character. Remove it, and save as UTF-8."))
-    if (undecoded := find_undecoded(part)) is not None:
-        faults.append((part.count("\n", 0, undecoded), "this is not valid Unicode text. Save the file as UTF-8."))
-    if not faults:
-        return None
-    lines_before, problem = min(faults)
-    return Record(Place(name, number + lines_before), BadRowError(problem))

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from megatrain_cli.data.records import labelled
 from megatrain_cli.data.sources.hub import commit_of, download_split, last_download
-from megatrain_cli.data.sources.resolve import naming_eval_path
 from megatrain_cli.data.sources.splits import FOR_EVALUATION
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
@@ -40,15 +40,16 @@ def pin_commits(settings: DataSettings, run: EarlierRun | None, report: Report) 
             return path
         return tuple(pin(entry, entry.split or default_split) for entry in path)
 
-    settings = replace(settings, path=pin_all(settings.path, None))
+    with labelled("data.path"):
+        settings = replace(settings, path=pin_all(settings.path, None))
     if settings.eval_path is not None:
-        with naming_eval_path():
+        with labelled("data.eval_path"):
             settings = replace(settings, eval_path=pin_all(settings.eval_path, FOR_EVALUATION))
     return settings, commits
 
 
 def _is_available(entry: DataSource, report: Report) -> bool:
-    """The commit may have been squashed away, or lack a split that is new. The tokens are compared in any case."""
+    """False if the commit has been squashed away, or lacks a split that is new. Tokens are compared in any case."""
     try:
         download_split(entry, report)
     except InputError:

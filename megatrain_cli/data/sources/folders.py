@@ -6,9 +6,8 @@ import re
 from pathlib import Path, PurePosixPath
 
 from megatrain_cli.data.readers.file_kinds import kind_by_name
-from megatrain_cli.data.readers.text_decoding import open_text
+from megatrain_cli.data.records import SourceError, explaining_read_errors
 from megatrain_cli.data.sources.splits import FOR_EVALUATION, doubt_mixing, for_evaluation, of_split, some
-from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.paths import RECORD, is_output_name
 
@@ -22,10 +21,10 @@ def files_in_folder(folder: Path, split: str | None, report: Report) -> list[Pat
         return files_in_folder(folder / choose_split(splits, split, str(folder), report), None, report)
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         if split not in (None, "train", FOR_EVALUATION, folder.name):
-            raise InputError(f"data.path: {folder} holds a single split. Remove `split`.")
+            raise SourceError(f"{folder} holds a single split. Remove `split`.")
         # `save_to_disk` lists its shards. Other Arrow files beside them are caches of the same rows.
         return [folder / name for name in _listed(folder / "state.json", "_data_files")]
-    return [folder / name for name in choose_files(_walk(folder, report), split, str(folder), report)]
+    return [folder / name for name in choose_files(_list_files(folder, report), split, str(folder), report)]
 
 
 def choose_split(splits: list[str], split: str | None, where: str, report: Report) -> str:
@@ -34,8 +33,8 @@ def choose_split(splits: list[str], split: str | None, where: str, report: Repor
         fitting = for_evaluation(splits) or splits
         chosen = fitting[0] if len(fitting) == 1 else "validation"
     if chosen not in splits:
-        raise InputError(
-            f"data.path: {where} has no split `{chosen}`, but has {some(splits)}. "
+        raise SourceError(
+            f"{where} has no split `{chosen}`, but has {some(splits)}. "
             f"Choose one, as in {{path: {where}, split: NAME}}."
         )
     if len(splits) > 1:
@@ -44,16 +43,15 @@ def choose_split(splits: list[str], split: str | None, where: str, report: Repor
 
 
 def choose_files(names: list[str], split: str | None, where: str, report: Report) -> list[str]:
-    """`names` are relative paths."""
+    """Those of a folder's or an archive's files that hold the split's rows. `names` are relative paths."""
     visible = sorted(name for name in names if not _is_hidden(name) and not _NOT_DATA.fullmatch(Path(name).name))
     data = [name for name in visible if kind_by_name(name)]
     # Beside files of rows, plain text is somebody's notes.
     data = [name for name in data if kind_by_name(name) != "text"] or data
     if not data:
         held = f", only {some(visible)}" if visible else ""
-        raise InputError(
-            f"data.path: {where} holds no JSON, CSV, TSV, Parquet, Arrow or text file{held}. "
-            "Files are known by their suffix."
+        raise SourceError(
+            f"{where} holds no JSON, CSV, TSV, Parquet, Arrow or text file{held}. Files are known by their suffix."
         )
     chosen = of_split(data, split, where)
     if others := sorted(set(visible) - set(chosen)):
@@ -63,7 +61,7 @@ def choose_files(names: list[str], split: str | None, where: str, report: Report
 
 
 def files_of_glob(pattern: Path, matches: list[Path], split: str | None, report: Report) -> list[Path]:
-    """Without `split`, a glob is the user's own choice of files."""
+    """The matches that are named for `split`. Without one, all: they are the user's own choice."""
     folder = next(parent for parent in pattern.parents if not re.search(r"[*?\[]", str(parent)))
     names = [str(match.relative_to(folder)) for match in matches]
     chosen = names if split in (None, FOR_EVALUATION) else of_split(names, split, str(pattern))
@@ -74,9 +72,9 @@ def files_of_glob(pattern: Path, matches: list[Path], split: str | None, report:
     return [folder / name for name in chosen]
 
 
-def _walk(folder: Path, report: Report) -> list[str]:
+def _list_files(folder: Path, report: Report) -> list[str]:
     def refuse(error: OSError) -> None:
-        raise InputError(f"data.path: {error.filename} cannot be read: {error.strerror}.") from error
+        raise SourceError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
     names = []
     seen = set()
@@ -101,8 +99,9 @@ def _is_hidden(name: str) -> bool:
 
 
 def _listed(index: Path, key: str) -> list[str]:
-    with open_text(index, "data.path") as file:
-        try:
-            return [item if isinstance(item, str) else item["filename"] for item in json.load(file)[key]]
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(f"data.path: {index} is not as `save_to_disk` writes it. Save the set again.") from error
+    """The names under `key` in one of the indexes that `save_to_disk` writes."""
+    try:
+        with explaining_read_errors(index):
+            return [item if isinstance(item, str) else item["filename"] for item in json.loads(index.read_bytes())[key]]
+    except (ValueError, LookupError, TypeError) as error:
+        raise SourceError(f"{index} is not as `save_to_disk` writes it. Save the set again.") from error

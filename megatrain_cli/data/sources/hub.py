@@ -14,15 +14,16 @@ from pathlib import Path
 import xxhash
 
 from megatrain_cli.data.cache.token_cache import cache_folder
+from megatrain_cli.data.records import SourceError
 from megatrain_cli.data.sources.folders import choose_split
-from megatrain_cli.errors import DoesNotFitError, InputError, RunError
+from megatrain_cli.errors import DoesNotFitError, RunError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.sources import DataSource
 
 _SNAPSHOT = re.compile("/snapshots/([0-9a-f]{40})/")
 
 
-class _UnreachableError(InputError):
+class _UnreachableError(SourceError):
     """The hub gave no answer, as opposed to a refusal."""
 
 
@@ -38,9 +39,8 @@ def download_split(entry: DataSource, report: Report) -> list[Path]:
             raise
         report(Notice(f"The hub cannot be reached, so {entry.path} is read as it was last downloaded.", warning=True))
         files = recalled
-    listings = {_listing(entry), _listing(replace(entry, revision=commit_of(files) or entry.revision))}
     try:
-        for listing in listings:
+        for listing in {_listing(entry), _listing(replace(entry, revision=commit_of(files) or entry.revision))}:
             listing.parent.mkdir(parents=True, exist_ok=True)
             partial = listing.with_suffix(f".{os.getpid()}")
             partial.write_text(json.dumps(list(map(str, files))))
@@ -52,7 +52,7 @@ def download_split(entry: DataSource, report: Report) -> list[Path]:
 
 
 def last_download(entry: DataSource) -> list[Path]:
-    """Empty unless all its files are still in the hub's cache."""
+    """The files that the entry last led to. Empty unless all are still in the hub's cache."""
     try:
         files = list(map(Path, json.loads(_listing(entry).read_bytes())))
         return files if all(map(Path.is_file, files)) else []
@@ -61,7 +61,7 @@ def last_download(entry: DataSource) -> list[Path]:
 
 
 def commit_of(files: list[Path]) -> str | None:
-    """The hub's cache keeps a commit's files in a folder of that name. None for files from elsewhere."""
+    """The commit whose folder in the hub's cache holds these files. None for files from elsewhere."""
     commits = {found[1] if (found := _SNAPSHOT.search(str(file))) else None for file in files}
     return commits.pop() if len(commits) == 1 else None
 
@@ -74,27 +74,21 @@ def _listing(entry: DataSource) -> Path:
 
 
 def _download(repository: str, name: str | None, split: str | None, revision: str | None, report: Report) -> list[Path]:
-    try:
-        import datasets
-    except ImportError as error:
-        raise InputError(
-            f"data.path: {repository} is not on disk, and a hub id needs `pip install datasets`. Or check the path."
-        ) from error
+    import datasets  # takes seconds, which data on disk can spare
+
     local_copy = f"Or fetch it with `hf download {repository} --repo-type dataset --local-dir DIR`, and give DIR."
     try:
         files = datasets.load_dataset_builder(repository, name, revision=revision).config.data_files
     except Exception as error:  # datasets, the hub's library and the HTTP client each have exceptions of their own
         # A plain FileNotFoundError is how datasets reports a hub that is down.
         is_refusal = isinstance(error, datasets.exceptions.FileNotFoundDatasetsError | ValueError)
-        raise (InputError if is_refusal else _UnreachableError)(
-            f"data.path: {repository} is not on disk, and could not be opened on the hub ({_reason(error)}). Check the "
+        raise (SourceError if is_refusal else _UnreachableError)(
+            f"{repository} is not on disk, and could not be opened on the hub ({_reason(error)}). Check the "
             "spelling and the network. A gated or private set needs `hf auth login`, and one with several subsets "
             f"needs {{path: {repository}, name: SUBSET}}. {local_copy}"
         ) from error
     if not files:  # datasets has turned to its cache of converted rows
-        raise _UnreachableError(
-            f"data.path: the hub cannot be reached to list {repository}. Check the network. {local_copy}"
-        )
+        raise _UnreachableError(f"the hub cannot be reached to list {repository}. Check the network. {local_copy}")
     splits = {str(key): list(urls) for key, urls in files.items()}
     urls = splits[choose_split(list(splits), split, repository, report)]
     try:

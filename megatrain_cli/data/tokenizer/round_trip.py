@@ -71,7 +71,7 @@ def _sample(source: Source) -> list[str]:
         return texts
     characters = 0
     with suppress(MegatrainError):  # tokenizing reports the data's faults, in their order
-        for record in islice(source.records(lambda _: None), _ROWS_A_SOURCE):
+        for record in islice(source.records(lambda _: None, is_sample=True), _ROWS_A_SOURCE):
             if not isinstance(record.row, BadRowError) and "input_ids" not in record.row:
                 texts += islice(_texts_in(record.row), _TEXTS_A_ROW)
             characters += record.size

@@ -26,9 +26,9 @@ ROW = b'{"text": "a"}\n'
 TOO_FAR = "unpacks to more than 1,000 times its size"
 
 
-def zipped(content, name="rows.jsonl", execution=zipfile.ZIP_BZIP2):
+def zipped(content, name="rows.jsonl", method=zipfile.ZIP_BZIP2):
     file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", execution) as archive:
+    with zipfile.ZipFile(file, "w", method) as archive:
         archive.writestr(name, content)
     return file.getvalue()
 
@@ -52,7 +52,7 @@ def low_limits(monkeypatch):
 
 def records(path, **settings):
     (source,) = open_sources(DataSettings(path=path, **settings), lambda _: None)
-    return source.records()
+    return source.records(lambda _: None)
 
 
 def written(path, content):

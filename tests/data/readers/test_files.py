@@ -34,7 +34,7 @@ def records(tmp_path):
     def records(name, content, **settings):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         (source,) = open_sources(DataSettings(path=tmp_path / name, **settings), lambda _: None)
-        return list(source.records())
+        return list(source.records(lambda _: None))
 
     return records
 
@@ -123,6 +123,13 @@ def test_every_file_may_be_compressed(read, name):
     assert read("a.zip", as_zip({f"set/{name}": content, f"__MACOSX/set/._{name}": "x", "README.md": "x"})) == ROWS
 
 
+def test_the_first_bytes_tell_the_compression_whatever_the_name(read):
+    content = FILES["a.jsonl"]
+    assert read("a.jsonl.gz", content) == read("a.jsonl", gzip.compress(content)) == ROWS
+    skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0size"  # as pzstd writes
+    assert read("a.jsonl.zst", skippable_frame + COMPRESSORS["zst"](content)) == ROWS
+
+
 @pytest.mark.parametrize("suffix", [*COMPRESSORS, "zip"])
 def test_a_download_that_broke_off_is_refused(read, suffix):
     compress = COMPRESSORS.get(suffix, lambda content: as_zip({"a.jsonl": content}))
@@ -192,6 +199,13 @@ def test_arrows_maps_and_json_columns_become_objects(read):
 def test_plain_text(records, unit, documents):
     found = records("a.txt", "\r\n One\r\ntwo\u2028too\r\n \r\n\r\nThree\r\n\r\n".encode("utf-16"), text_rows=unit)
     assert {record.place.number: record.row["text"] for record in found} == documents
+
+
+def test_a_sample_reads_only_the_opening_of_a_long_document(tmp_path):
+    (tmp_path / "book.txt").write_text("word " * 2**19)
+    (source,) = open_sources(DataSettings(path=tmp_path / "book.txt"), lambda _: None)
+    (record,) = source.records(lambda _: None, is_sample=True)
+    assert (type(record.row["text"]), record.size) == (str, 2**20)
 
 
 def as_tar():
@@ -280,6 +294,6 @@ def test_messages_as_json_text_are_read_in_each_column_by_itself(read, name, sav
 def test_a_stray_quote_that_merges_rows_of_a_tsv_is_pointed_out(tmp_path):
     (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nq0\t"a\nb"\nq1\t"Yes\nq2\tNo\nq3\tIt is 5"\n')
     events = []
-    list(open_sources(DataSettings(path=path, allow=("multiline_cells",)), events.append)[0].records())
+    list(open_sources(DataSettings(path=path, allow=("multiline_cells",)), events.append)[0].records(events.append))
     (warning,) = [event.text for event in events if isinstance(event, Notice) and event.warning]
     assert "line 4: a quoted cell runs on to line 6" in warning

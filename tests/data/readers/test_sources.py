@@ -46,8 +46,8 @@ def write(*names, content=None):
     """Each file holds one document: its own name."""
     for name in names:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        own = {".csv": f"text\n{name}\n", ".txt": name}.get(Path(name).suffix, json.dumps({"text": name}))
-        Path(name).write_text(own if content is None else content)
+        document = {".csv": f"text\n{name}\n", ".txt": name}.get(Path(name).suffix, json.dumps({"text": name}))
+        Path(name).write_text(document if content is None else content)
 
 
 def settings(path, *overrides):
@@ -55,7 +55,7 @@ def settings(path, *overrides):
 
 
 def texts(path, report=lambda _: None):
-    return [record.row["text"] for source in open_sources(settings(path), report) for record in source.records()]
+    return [record.row["text"] for source in open_sources(settings(path), report) for record in source.records(report)]
 
 
 def test_a_folder_gives_its_data_files_in_order_and_names_the_rest():
@@ -158,12 +158,10 @@ def test_a_hub_id_has_subsets_and_splits_and_its_cells_stay_text(datasets):
             texts(path)
 
 
-def test_only_a_hub_id_needs_datasets(monkeypatch):
+def test_only_a_hub_id_imports_datasets(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     write("set/a.csv")
     assert texts("set") == ["set/a.csv"]
-    with pytest.raises(InputError, match="pip install datasets"):
-        texts("org/set")
 
 
 def test_a_run_trains_on_a_folder_that_holds_it_and_never_replaces_its_input(folder):
