@@ -46,19 +46,19 @@ def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Repor
     cache = TokenCache(report)
     new_tokens = recipe.objective.max_new_tokens if recipe.objective.spec.samples else 0
     trusted = recipe.model.trust_remote_code
-    encoding = EncoderConfig(settings, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
+    config = EncoderConfig(settings, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
     with labelled("data.path"):
         sources = open_sources(settings, report, task)
         eval_sources = open_eval_sources(settings, report_of_eval, task)
         warn_of_overlap(sources, eval_sources, report)
         check_sample(sources, model_folder, trusted)
-        data = _Loader(sources, encoding, cache, report, "data.path").load(settings.eval_fraction, recipe.train.seed)
+        data = _Loader(sources, config, cache, report, "data.path").load(settings.eval_fraction, recipe.train.seed)
     _report_sum(data, report)
     if settings.eval_path is None:
         return Data(data.parts[0], data.parts[1] if settings.eval_fraction else None)
-    encoding = replace(encoding, settings=replace(settings, path=settings.eval_path))
+    config = replace(config, settings=replace(settings, path=settings.eval_path))
     with labelled("data.eval_path"):
-        held_out = _Loader(eval_sources, encoding, cache, report_of_eval, "data.eval_path").load_beside(data.parts[0])
+        held_out = _Loader(eval_sources, config, cache, report_of_eval, "data.eval_path").load_beside(data.parts[0])
     _report_sum(held_out, report_of_eval)
     return Data(data.parts[0], held_out.parts[0])
 
@@ -67,16 +67,16 @@ class _Loader:
     """Loads the sources of one recipe key, `label`, by way of the cache."""
 
     def __init__(
-        self, sources: list[Source], encoding: EncoderConfig, cache: TokenCache, report: Report, label: str
+        self, sources: list[Source], config: EncoderConfig, cache: TokenCache, report: Report, label: str
     ) -> None:
         self._sources = sources
-        self._encoding = encoding
+        self._config = config
         self._cache = cache
         self._report = report
         self._label = label
         self._stamps = file_stamps(sources)
-        self._key = cache_key(sources, encoding, cache, report)
-        self._of_pairs = encoding.task == "pairs"
+        self._key = cache_key(sources, config, cache, report)
+        self._of_pairs = config.task == "pairs"
 
     def load(self, fraction: float, seed: int) -> Tokenized:
         """All rows, or with a `fraction`, those to train on and those held out."""
@@ -107,13 +107,13 @@ class _Loader:
         return data
 
     def _tokenize(self) -> Tokenized:
-        data = tokenize(self._sources, self._encoding, self._cache, self._report)
+        data = tokenize(self._sources, self._config, self._cache, self._report)
         what = self._sources[0].path if len(self._sources) == 1 else self._label
         if file_stamps(self._sources) != self._stamps:
             raise InputError(f"{what} changed while it was being read. Start again once nothing writes to it.")
         if not len(data.examples_a_row):
             reasons = [notice.text for notice in data.said_after_sum]
-            if self._encoding.task == "examples" and any(f"{NOTHING_TO_TRAIN}:" in reason for reason in reasons):
+            if self._config.task == "examples" and any(f"{NOTHING_TO_TRAIN}:" in reason for reason in reasons):
                 reasons.append(f"If the rows are prompts alone, set objective.name to {objectives_for('prompts')}.")
             purpose = "train" if self._label == "data.path" else "evaluate"
             raise InputError("\n".join([f"{what} has no row left to {purpose} on.", *reasons]))

@@ -24,31 +24,33 @@ from megatrain_cli.recipe.sources import SUSPICIONS
 def encode_prompt(
     text: str, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool, report: Report
 ) -> NDArray[np.int32]:
-    encoding = _encoding(Path(), model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
+    config = _encoder_config(Path(), model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
     check_texts([text], model_folder, trust_remote_code)
-    (outcome,) = RowTokenizer(encoding).run([("prompt", {"prompt": text})])
-    for notice in outcome.notices:
+    (result,) = RowTokenizer(config).run([("prompt", {"prompt": text})])
+    for notice in result.notices:
         if notice.warning:  # the rest would only repeat the flags
             report(notice)
-    if isinstance(outcome.problem, BadRowError):
-        raise InputError(f"--prompt: {outcome.problem.problem}") from outcome.problem
-    if outcome.problem is not None:
-        raise outcome.problem
-    return np.frombuffer(outcome.input_ids, dtype=np.int32).copy()
+    if isinstance(result.problem, BadRowError):
+        raise InputError(f"--prompt: {result.problem.problem}") from result.problem
+    if result.problem is not None:
+        raise result.problem
+    return np.frombuffer(result.input_ids, dtype=np.int32).copy()
 
 
 def load_prompts(
     path: Path, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool, report: Report
 ) -> Examples:
     """An example for every row, in order."""
-    encoding = _encoding(path, model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
+    config = _encoder_config(path, model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
     with labelled("--prompts"):
-        sources = open_sources(encoding.settings, report, "generate")
+        sources = open_sources(config.settings, report, "generate")
         check_sample(sources, model_folder, trust_remote_code)
-        return tokenize(sources, encoding, TokenCache(report), report).parts[0]
+        return tokenize(sources, config, TokenCache(report), report).parts[0]
 
 
-def _encoding(path: Path, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool) -> EncoderConfig:
+def _encoder_config(
+    path: Path, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool
+) -> EncoderConfig:
     settings = DataSettings(
         path=path,
         format="prompt",

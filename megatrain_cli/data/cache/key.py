@@ -26,20 +26,20 @@ _BYTES_WORTH_REMEMBERING = 2**27
 _CLOCK_TICK = 2  # seconds: on the coarsest file system, a second write within it leaves the times unchanged
 
 
-def cache_key(sources: list[Source], encoding: EncoderConfig, cache: TokenCache, report: Report) -> str:
+def cache_key(sources: list[Source], config: EncoderConfig, cache: TokenCache, report: Report) -> str:
     """The name of the sources' entry. Their paths count too, because the notices name them."""
-    settings = {name: value for name, value in vars(encoding.settings).items() if name not in _WITHOUT_EFFECT}
+    settings = {name: value for name, value in vars(config.settings).items() if name not in _WITHOUT_EFFECT}
     contents = _content_hashes(sources, cache, report)
     template = None
-    if (template_path := encoding.settings.chat_template) is not None:
+    if (template_path := config.settings.chat_template) is not None:
         with labelled("data.chat_template"), explaining_read_errors(template_path):
             template = template_path.read_bytes()
-    model = [getattr(encoding, field.name) for field in dataclasses.fields(encoding) if field.name != "settings"]
+    model = [getattr(config, field.name) for field in dataclasses.fields(config) if field.name != "settings"]
     files = [(source.files, source.split) for source in sources]
     generation = b""  # its stop ids decide where an answer ends
     with suppress(OSError):
-        generation = (encoding.model_folder / "generation_config.json").read_bytes()
-    tokenizer = tokenizer_digest(encoding.model_folder)
+        generation = (config.model_folder / "generation_config.json").read_bytes()
+    tokenizer = tokenizer_digest(config.model_folder)
     return key_of(_code(), settings, files, contents, template, model, tokenizer, generation)
 
 

@@ -26,11 +26,11 @@ from megatrain_cli.errors import InputError, MegatrainError
 from megatrain_cli.events import Event, Notice, Report
 
 
-def tokenize(sources: list[Source], encoding: EncoderConfig, cache: TokenCache, report: Report) -> Tokenized:
-    with Workers(encoding) as workers, closing(ExamplesWriter(cache)) as writer:
-        collector = _Collector(sources, encoding, workers.in_process, writer, report)
+def tokenize(sources: list[Source], config: EncoderConfig, cache: TokenCache, report: Report) -> Tokenized:
+    with Workers(config) as workers, closing(ExamplesWriter(cache)) as writer:
+        collector = _Collector(sources, config, workers.in_process, writer, report)
         waiting: deque[tuple[Batch, Callable[[], list[RowResult]]]] = deque()
-        for batch in batches(sources, encoding.settings, collector.say):
+        for batch in batches(sources, config.settings, collector.say):
             waiting.append((batch, workers.submit(batch.jobs, batch.characters)))
             while (
                 len(waiting) > workers.batches_ahead
@@ -40,7 +40,7 @@ def tokenize(sources: list[Source], encoding: EncoderConfig, cache: TokenCache, 
         while waiting:
             collector.add(*waiting.popleft())
         seen = {name for source in sources for name in source.columns.ignored_and_seen}
-        if unseen := [name for name in encoding.settings.ignore_columns if fold_name(name) not in seen]:
+        if unseen := [name for name in config.settings.ignore_columns if fold_name(name) not in seen]:
             collector.say(Notice(f"No row has `{shorten(unseen[0])}` (data.ignore_columns).", warning=True))
         return collector.finish()
 
@@ -51,19 +51,19 @@ class _Collector:
     def __init__(
         self,
         sources: list[Source],
-        encoding: EncoderConfig,
+        config: EncoderConfig,
         tokenizer: RowTokenizer,
         writer: ExamplesWriter,
         report: Report,
     ) -> None:
-        self._encoding = encoding
+        self._config = config
         self._tokenizer = tokenizer
         self._writer = writer
         self._report = report
         folders = [file.absolute().parent for source in sources for file in source.files]
         self._folder = os.path.commonpath(folders).removesuffix("/") + "/"  # rows are placed from there
         self._files: dict[OriginFile, int] = {}
-        self._tally = RowCounts()
+        self._row_counts = RowCounts()
         self._openings = FileOpenings()
         self._examples_a_row = array("q")
         self._said: list[Notice] = []
@@ -75,11 +75,11 @@ class _Collector:
         self._report(event)
 
     def add(self, batch: Batch, wait: Callable[[], list[RowResult]]) -> None:
-        outcomes = iter(wait())
+        results = iter(wait())
         for item in batch.items:
             if isinstance(item, PendingRow):
                 try:
-                    self._add_row(item, None if item.guess is None else next(outcomes, None))
+                    self._add_row(item, None if item.guess is None else next(results, None))
                 except BadRowError as problem:
                     self._reject(item, problem)
             elif isinstance(item, MegatrainError):
@@ -88,49 +88,49 @@ class _Collector:
                 self.say(item)
 
     def finish(self) -> Tokenized:
-        for doubt in self._openings.doubts():
-            refusing_suspect_data(self.say, self._encoding.settings.allow)(doubt)
+        for suspect in self._openings.copies():
+            refusing_suspect_data(self.say, self._config.settings.allow)(suspect)
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
-        remarks = self._tally.notices(self._encoding.limits, of_pairs=self._encoding.task == "pairs")
+        remarks = self._row_counts.notices(self._config.limits, of_pairs=self._config.task == "pairs")
         examples = self._writer.finish(list(self._files))
-        return Tokenized([examples], examples_a_row, self._tally.read, self._said, remarks)
+        return Tokenized([examples], examples_a_row, self._row_counts.read, self._said, remarks)
 
-    def _add_row(self, pending: PendingRow, outcome: RowResult | None) -> None:
-        """`outcome` is that of the row in its guessed format. Raises BadRowError."""
+    def _add_row(self, pending: PendingRow, result: RowResult | None) -> None:
+        """`result` is that of the row in its guessed format. Raises BadRowError."""
         place, row, _ = pending.record
-        self._tally.read += 1
-        self._tally.files.add(place.file)
+        self._row_counts.read += 1
+        self._row_counts.files.add(place.file)
         if isinstance(row, BadRowError):
             raise row
         row_format = pending.guess
         settled = pending.formats.settled(place.file) or pending.prevailing
-        if outcome is None or row_format is None or settled not in (None, row_format):
+        if result is None or row_format is None or settled not in (None, row_format):
             row_format = pending.formats.format_of(row, settled)
-            (outcome,) = self._tokenizer.run([(row_format, row)])
-        for notice in outcome.notices:
+            (result,) = self._tokenizer.run([(row_format, row)])
+        for notice in result.notices:
             if notice not in self._said_of_rows:
                 self._said_of_rows.add(notice)
                 self.say(notice)
-        if outcome.fits_format:
-            pending.formats.accept(row, place, row_format, outcome.aliases or {})
-        if outcome.problem is not None:
-            raise outcome.problem
-        self._tally.count(place, outcome.status, len(outcome.lengths), outcome.has_empty_answer)
-        if outcome.lengths:
-            first_example = outcome.input_ids[: 4 * outcome.lengths[0]]
+        if result.fits_format:
+            pending.formats.accept(row, place, row_format, result.aliases or {})
+        if result.problem is not None:
+            raise result.problem
+        self._row_counts.count(place, result.status, len(result.lengths), result.has_empty_answer)
+        if result.lengths:
+            first_example = result.input_ids[: 4 * result.lengths[0]]
             self._openings.note(pending.formats, place.file, first_example)  # each source has its own `formats`
-            self._write(place, outcome)
+            self._write(place, result)
 
-    def _write(self, place: Place, outcome: RowResult) -> None:
-        self._writer.add(outcome.input_ids, outcome.labels, outcome.lengths)
-        if outcome.mapped_ids is not None:
-            for block in map(bytes, blocks(outcome.mapped_ids)):
+    def _write(self, place: Place, result: RowResult) -> None:
+        self._writer.add(result.input_ids, result.labels, result.lengths)
+        if result.mapped_ids is not None:
+            for block in map(bytes, blocks(result.mapped_ids)):
                 self._writer.add(block, block, ())
         file = self._files.setdefault((place.file.removeprefix(self._folder), place.unit), len(self._files))
-        self._writer.add_origins(array("q", [file, place.number, place.line or 0]).tobytes() * len(outcome.lengths))
-        self._examples_a_row.append(len(outcome.lengths))
-        if outcome.packed_row is not None:
-            self._writer.add_row(os.fsencode(str(place).removeprefix(self._folder)), outcome.packed_row)
+        self._writer.add_origins(array("q", [file, place.number, place.line or 0]).tobytes() * len(result.lengths))
+        self._examples_a_row.append(len(result.lengths))
+        if result.packed_row is not None:
+            self._writer.add_row(os.fsencode(str(place).removeprefix(self._folder)), result.packed_row)
 
     def _reject(self, pending: PendingRow, problem: BadRowError) -> None:
         place, row, _ = pending.record
@@ -140,8 +140,8 @@ class _Collector:
             column = problem.field.partition("[")[0].partition(".")[0]
             field = pending.formats.renamed.get(column, column) + problem.field.removeprefix(column)
             message = f"{place}: {field}: {problem.problem}"
-        if isinstance(problem, RefusedRowError) or self._encoding.task == "generate":
+        if isinstance(problem, RefusedRowError) or self._config.task == "generate":
             raise InputError(message) from problem
-        if self._encoding.settings.bad_rows == "error":
+        if self._config.settings.bad_rows == "error":
             raise InputError(f"{message}\nTo leave out such rows instead, set data.bad_rows=skip.") from problem
-        self._tally.skip(place, message)
+        self._row_counts.skip(place, message)

@@ -38,9 +38,9 @@ _worker_tokenizer: RowTokenizer  # set in each worker
 class Workers:
     """A process pool that starts when there is enough to do."""
 
-    def __init__(self, encoding: EncoderConfig) -> None:
-        self.in_process = RowTokenizer(encoding)
-        self._encoding = encoding
+    def __init__(self, config: EncoderConfig) -> None:
+        self.in_process = RowTokenizer(config)
+        self._config = config
         self._count = _worker_count()
         self._pool: ProcessPoolExecutor | None = None
         self._characters = 0
@@ -71,7 +71,7 @@ class Workers:
                 # A fork would inherit this process's threads, and perhaps CUDA.
                 context = multiprocessing.get_context("spawn")
                 with _inherited_by_workers():
-                    self._pool = ProcessPoolExecutor(self._count, context, _start_worker, (self._encoding,))
+                    self._pool = ProcessPoolExecutor(self._count, context, _start_worker, (self._config,))
             with _inherited_by_workers():  # any job may start one
                 return self._pool.submit(_run_in_worker, jobs).result
         except OSError as error:
@@ -93,16 +93,16 @@ def _inherited_by_workers() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _start_worker(encoding: EncoderConfig) -> None:
+def _start_worker(config: EncoderConfig) -> None:
     global _worker_tokenizer
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.setpgrp()  # nor is any other signal to the parent's group meant for a worker
     for stream in (1, 2):  # a library's print would land in the command's output
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    if not encoding.trust_remote_code:
+    if not config.trust_remote_code:
         # transformers imports torch if it can, which triples a worker's memory and its time to start.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    _worker_tokenizer = RowTokenizer(encoding)
+    _worker_tokenizer = RowTokenizer(config)
 
 
 def _end_with_parent() -> None:

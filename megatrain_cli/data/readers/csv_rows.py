@@ -127,7 +127,7 @@ def _row(cells: list[str], header: _Header) -> Row | BadRowError:
 
 
 def _find_header(top: list[str], name: str, columns: Columns) -> _Header:
-    """The first line that names the columns of a layout. Those also tell the separator, which counting cannot."""
+    """The first line that names the columns of a format. Those also tell the separator, which counting cannot."""
     above: list[list[_Header]] = []
     lines = [(number, line) for number, line in enumerate(top, start=1) if line.strip(f"{_DELIMITERS} \n")]
     readings = [[_split(number, line, delimiter) for delimiter in _DELIMITERS] for number, line in lines]
@@ -147,7 +147,7 @@ def _find_header(top: list[str], name: str, columns: Columns) -> _Header:
     found = list_keys(dict.fromkeys(filter(None, widest.names), ""))
     wanted = f" data.columns asks for {', '.join(columns.renamed.values())}." if columns.renamed else ""
     raise InputError(
-        f"{name}: no header with the columns of a layout was found. Line {widest.line} has {found}.{wanted} "
+        f"{name}: no header with the columns of a format was found. Line {widest.line} has {found}.{wanted} "
         f"{required_columns(columns.task)}"
     )
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from megatrain_cli.data.readers.file_kinds import kind_by_name
 from megatrain_cli.data.records import SourceError, explaining_read_errors
-from megatrain_cli.data.sources.splits import FOR_EVALUATION, doubt_mixing, for_evaluation, of_split, some
+from megatrain_cli.data.sources.splits import FOR_EVALUATION, for_evaluation, of_split, report_mixed_files, some
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.paths import RECORD, is_output_name
 
@@ -56,7 +56,7 @@ def choose_files(names: list[str], split: str | None, where: str, report: Report
     chosen = of_split(data, split, where)
     if others := sorted(set(visible) - set(chosen)):
         report(Notice(f"Passed over in {where}: {some(others)}.", warning=split in (None, FOR_EVALUATION)))
-    doubt_mixing(chosen, where, report)
+    report_mixed_files(chosen, where, report)
     return chosen
 
 
@@ -68,7 +68,7 @@ def files_of_glob(pattern: Path, matches: list[Path], split: str | None, report:
     if others := sorted(set(names) - set(chosen)):
         report(Notice(f"Passed over in {pattern}: {some(others)}."))
     if split != FOR_EVALUATION:
-        doubt_mixing(chosen, str(pattern), report, is_glob=True)
+        report_mixed_files(chosen, str(pattern), report, is_glob=True)
     return [folder / name for name in chosen]
 
 

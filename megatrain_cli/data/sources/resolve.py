@@ -111,8 +111,8 @@ def _open(entries: tuple[DataSource, ...], settings: DataSettings, report: Repor
         # An entry that is written twice asks for its rows twice. Entries that differ may overlap by mistake.
         distinct = {repr(entry): source for entry, source in zip(entries, sources, strict=True)}
         if max(Counter(_readings(list(distinct.values()))).values()) > 1:
-            doubt = SuspectData(text, kind="mixed_files", advice="Give entries that do not overlap.")
-            refusing_suspect_data(report, settings.allow)(doubt)
+            suspect = SuspectData(text, kind="mixed_files", advice="Give entries that do not overlap.")
+            refusing_suspect_data(report, settings.allow)(suspect)
         else:
             report(Notice(text, warning=True))
     return sources

@@ -61,27 +61,27 @@ def for_evaluation(names: list[str]) -> list[str]:
     return next(filter(None, ([name for name in named if name not in train] for named in kinds)), [])
 
 
-def doubt_mixing(names: list[str], where: str, report: Report, *, is_glob: bool = False) -> None:
+def report_mixed_files(names: list[str], where: str, report: Report, *, is_glob: bool = False) -> None:
     """Reports files that are read together, though their names suggest that they are alternatives."""
 
-    def doubt(files: list[str], why: str) -> None:
+    def suspect(files: list[str], why: str) -> None:
         report(SuspectData(f"{where} holds {some(files)}, {why}.", kind="mixed_files", advice=_CHOOSE_FILES))
 
     shared = _shared_folder(names)
     held_out = _named(names, _HELD_OUT, shared)
     train = _named(names, _TRAIN, shared)
     if held_out and len(held_out) < len(names):
-        doubt(held_out, "which by name is not for training")
+        suspect(held_out, "which by name is not for training")
     by_stem: dict[str, list[str]] = {}
     for name in names:
         by_stem.setdefault(_FORMAT_MARKS.sub("", _stem(name)), []).append(name)
     in_several_formats = (alike for alike in by_stem.values() if len(set(map(_suffixes, alike))) > 1)
     if copies := [name for alike in in_several_formats for name in alike]:
-        doubt(copies, "which by name hold the same rows")
+        suspect(copies, "which by name hold the same rows")
     variants = {_training_set(name, shared): name for name in reversed(train)}
     # A glob that spells out `train` has chosen its sets.
     if len(variants) > 1 and not (is_glob and _named([where.removeprefix(_before_pattern(where))], _TRAIN)):
-        doubt(sorted(variants.values()), "which by name are different training sets")
+        suspect(sorted(variants.values()), "which by name are different training sets")
 
 
 class FileOpenings:
@@ -96,7 +96,7 @@ class FileOpenings:
         if len(hashes) < _ROWS_COMPARED:
             hashes.append(xxhash.xxh3_64_intdigest(input_ids))
 
-    def doubts(self) -> Iterator[SuspectData]:
+    def copies(self) -> Iterator[SuspectData]:
         alike: dict[Hashable, list[str]] = {}
         for (source, file), hashes in self._hashes.items():
             alike.setdefault((source, *hashes), []).append(file)
