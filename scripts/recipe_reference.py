@@ -1,45 +1,68 @@
-"""Rewrite the key tables at the end of docs/reference/recipe.md from the schema."""
+"""Rewrite the table of keys at the end of docs/reference/recipe.md from the schema."""
 
-import dataclasses
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from megatrain_cli.recipe.defaults import todays_defaults
-from megatrain_cli.recipe.keys import KEYS, SECTIONS, Key
+from megatrain_cli.recipe.objective_specs import OBJECTIVES
+from megatrain_cli.recipe.schema import KEYS, Key
+from megatrain_cli.recipe.validate import objectives_that_read
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "recipe.md"
 MARKER = "<!-- The rest of this page is written by scripts/recipe_reference.py. -->"
+# The manual has a limit on its words, so the table abbreviates what the messages spell out.
+_ABBREVIATIONS = {
+    r",? such as .*": "",
+    r",? or a list of them": " (list)",
+    r"^a (path of a )?|^the path of a | with its unit| of our names to the data's": "",
+    "whole number from ": "",
+    "whole number": "integer",
+    r"(?:,| of) (\w+) or more": r" ≥\1",
+    "above 0": ">0",
+    "(each )?from 0 to below 1": "≥0, <1",
+    "true or false": "flag",
+    ",? or (a )?": ", ",
+}
+
+
+def _brief(phrase: str) -> str:
+    for pattern, replacement in _ABBREVIATIONS.items():
+        phrase = re.sub(pattern, replacement, phrase)
+    return phrase
 
 
 def _code(value: Any) -> str:
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
 
-def _default(name: str, key: Key) -> str:
+def _default(name: str) -> str:
     if name == "output.dir":
         return "`runs/<recipe name>`"
-    if name == "optimizer.lr":
-        return f"{_code(key.default)}, or {_code(todays_defaults('dpo')[name])} for `dpo` and `grpo`"
-    return "required" if key.default is dataclasses.MISSING else _code(key.write(key.default))
+    if name not in todays_defaults():
+        return "required"
+    if name == "objective.beta":
+        by_objective = {objective: OBJECTIVES[objective].default_beta for objective in objectives_that_read(name)}
+    else:
+        by_objective = {objective: todays_defaults(objective)[name] for objective in OBJECTIVES}
+    usual = todays_defaults()[name]
+    others = [f"{objective}: {_code(value)}" for objective, value in by_objective.items() if value != usual]
+    return "; ".join([_code(usual), *others])
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
-def _section(section: str) -> str:
-    rows = [
-        [_code(key.name), _default(name, key), key.expected, key.help]
-        for name, key in KEYS.items()
-        if key.section == section
-    ]
-    return f"### {section}\n\n{_table(['Key', 'Default', 'Accepts', 'Meaning'], rows)}"
+def _row(name: str, key: Key) -> str:
+    choices = [choice if isinstance(choice, str) else _brief(choice.phrase) for choice in key.choices()]
+    meaning = get_args(key.annotation)[-1]
+    if readers := objectives_that_read(name):
+        meaning = f"{', '.join(readers)}: {meaning}"
+    return " | ".join([_code(name), _default(name), ", ".join(choices), meaning])
 
 
 def current_page() -> str:
     prose, _ = PAGE.read_text(encoding="utf-8").split(MARKER)
-    return "\n\n".join([prose + MARKER, "## Keys", *map(_section, SECTIONS)]) + "\n"
+    table = ["Key | Default | Accepts | Meaning", "---|---|---|---", *(_row(name, key) for name, key in KEYS.items())]
+    return "\n\n".join([prose + MARKER, "## Keys", "\n".join(table)]) + "\n"
 
 
 if __name__ == "__main__":

@@ -1,23 +1,22 @@
 """A loaded recipe, written out with every value settled."""
 
-import copy
 import re
 import sys
 from typing import Any
 
 import yaml
 
-from megatrain_cli.recipe.keys import KEYS, SECTIONS
-from megatrain_cli.recipe.references import escape
-from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.recipe.schema import KEYS, SECTIONS, Recipe
+from megatrain_cli.recipe.syntax import escape
 from megatrain_cli.recipe.values import looks_like_number, parse_flag
 
 
 def recipe_to_dict(recipe: Recipe) -> dict[str, dict[str, Any]]:
-    """Values that JSON can hold. Paths and sizes are text, as in a recipe."""
+    """The recipe as data that JSON can hold. Paths and sizes are text, as in a file."""
     sections: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
-    for key in KEYS.values():
-        sections[key.section][key.name] = key.write(copy.deepcopy(getattr(getattr(recipe, key.section), key.name)))
+    for dotted_name, key in KEYS.items():
+        section, name = dotted_name.split(".")
+        sections[section][name] = key.write(getattr(getattr(recipe, section), name))
     return sections
 
 
@@ -28,7 +27,7 @@ def recipe_to_yaml(recipe: Recipe) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    """Quotes any text that could be misread, and writes each list on one line."""
 
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:

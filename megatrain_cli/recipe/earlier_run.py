@@ -1,22 +1,20 @@
 """What a run folder says of how its run began: see docs/reference/formats.md.
 
-This is read before the folder is locked, and only to fill in a recipe. `train.history` decides whether the run may go
+This is read before the folder is locked, and only to fill in a recipe. `setup.resume` decides whether the run may go
 on, and reports what is damaged.
 """
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
 from megatrain_cli.recipe.paths import RECIPE, RECORD
 from megatrain_cli.recipe.syntax import read_file
-from megatrain_cli.recipe.tree import Node
 
 _FIELD_TYPES: dict[str, Any] = {"defaults": dict, "commits": dict, "folders": list, "source": dict | None}
 
@@ -28,15 +26,12 @@ def hub_reference(repository: str, revision: str | None) -> str:
 
 @dataclass(frozen=True)
 class EarlierRun:
+    """The run that a folder holds, as its last start left it."""
+
     folder: Path
     record: dict[str, Any]
     settings: dict[str, Any]  # those of its recipe.yaml, by key and as text. Empty if that is gone
     has_trained: bool  # a run that never got through a step binds the next start to nothing
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        recorded: dict[str, Any] = self.record.get("defaults", {})
-        return FIRST_DEFAULTS | recorded
 
     @property
     def precision(self) -> Any:
@@ -48,7 +43,7 @@ class EarlierRun:
 
     @property
     def commits(self) -> dict[str, str]:
-        """By `hub_reference`. An older record has only the model's, in the stamp of its weights."""
+        """The hub's commits, by `hub_reference`. An older record has only the model's, in its weights' stamp."""
         if self.records_commits:
             return dict(self.record["commits"])
         stamp = (self.record.get("source") or {}).get("stamp")
@@ -75,18 +70,14 @@ class EarlierRun:
 
 
 def read_earlier_run(folder: Path) -> EarlierRun | None:
-    """None if the folder holds no record that can be read."""
+    """The run in a folder, or None if it holds no record that can be read."""
     with suppress(OSError):
-        for record in filter(_is_record, _candidate_records(folder)):
-            return EarlierRun(folder, record, _settings(folder / RECIPE), _has_trained(folder))
+        record = _json_object(folder / RECORD)
+        # Checkpoints may have been copied without the rest of their run.
+        copies = (_json_object(checkpoint / "megatrain.json").get("training") for checkpoint in _checkpoints(folder))
+        for found in filter(_is_record, chain([record], copies)):
+            return EarlierRun(folder, found, _settings(folder / RECIPE), _has_trained(folder))
     return None
-
-
-def _candidate_records(folder: Path) -> Iterator[Any]:
-    yield _json_object(folder / RECORD)
-    # Checkpoints may have been copied without the rest of their run.
-    for checkpoint in _checkpoints(folder):
-        yield _json_object(checkpoint / "megatrain.json").get("training")
 
 
 def _is_record(record: Any) -> bool:
@@ -104,17 +95,11 @@ def _json_object(path: Path) -> dict[str, Any]:
 
 def _settings(path: Path) -> dict[str, Any]:
     try:
-        sections = _plain(read_file(path, str(path), []))
+        sections = read_file(path, str(path)).sections
     except InputError:
         return {}
     bodies = {section: body for section, body in sections.items() if isinstance(body, dict)}
     return {f"{section}.{name}": value for section, body in bodies.items() for name, value in body.items()}
-
-
-def _plain(node: Node) -> Any:
-    if isinstance(node.value, dict):
-        return {name: _plain(item) for name, item in node.value.items()}
-    return list(map(_plain, node.value)) if isinstance(node.value, list) else node.value
 
 
 def _checkpoints(folder: Path) -> list[Path]:

@@ -2,7 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+
+from megatrain_cli.recipe.schema import KEYS, SECTIONS
 
 # What transformers, TRL, axolotl and LLaMA-Factory call our keys, and what people guess. A dotted name counts only in
 # its section.
@@ -61,21 +63,20 @@ _HINTS |= {name: hint for hint, names in _OTHER_WAYS.items() for name in names.s
 _GENERAL_NAMES = ("allow", "dir", "dtype", "format", "init", "keep", "name", "path", "revision")
 
 
-def key_hint(typed: str, keys: Collection[str]) -> str:
+def key_hint(typed: str) -> str:
     """A sentence about a key that is misspelt, misplaced or another trainer's. Empty if its meaning is not known."""
     heading, _, name = typed.lower().replace("-", "_").rpartition(".")
-    titles = list(dict.fromkeys(key.partition(".")[0] for key in keys))
     # A heading may be `optimiser` or `training`.
-    section = respelt(heading, titles) or next((title for title in titles if heading.startswith(title[:5])), None)
+    section = respelt(heading, SECTIONS) or next((title for title in SECTIONS if heading.startswith(title[:5])), None)
     if heading and section is None:  # the batch_size under `eval` is not the training's
         return ""
-    if f"{section}.{name}" in keys:
+    if f"{section}.{name}" in KEYS:
         return f"Did you mean {section}.{name}?"
     if hint := _HINTS.get(f"{section}.{name}") or _HINTS.get(name):
         return hint
-    nearby = {} if section else {title: [title] for title in titles}
+    nearby = {} if section else {title: [title] for title in SECTIONS}
     elsewhere: dict[str, list[str]] = {}
-    for key in keys:
+    for key in KEYS:
         key_section, _, key_name = key.partition(".")
         if key_section == section:
             nearby[key_name] = [key]

@@ -1,4 +1,4 @@
-"""Where the paths in a recipe lead."""
+"""Where the paths in a recipe lead, and where the bundled recipes lie."""
 
 import glob
 import re
@@ -8,9 +8,9 @@ from megatrain_cli.errors import InputError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
+# What a run writes into its folder is never taken for data, so a run may lie beside its data.
 RECORD = "run.json"
 RECIPE = "recipe.yaml"
-
 _OUTPUT_NAME = re.compile(
     r"run\.json|recipe\.yaml|summary\.json|metrics\.jsonl|completions\.jsonl|reference-scores\.bin|report\.png"
     r"|checkpoints|model|tensorboard|wandb|beside-earlier-.+"
@@ -18,10 +18,11 @@ _OUTPUT_NAME = re.compile(
 
 
 class BadPathError(Exception):
-    """Its message follows the name of the key."""
+    """A path that does not lead to what its key needs. The message follows the name of the key."""
 
 
 def find_model(text: str, recipe_folder: Path) -> str:
+    """An absolute folder, or else the text itself as a hub id."""
     places = places_of(text, recipe_folder)
     if folder := next((place for place in places if place.is_dir()), None):
         return str(folder)
@@ -71,7 +72,8 @@ def expand_glob(pattern: Path) -> list[Path]:
     return [path for path in files if not is_run_output(path)] or files
 
 
-def place_output(text: str, _recipe_folder: Path) -> Path:
+def place_output(text: str) -> Path:
+    """A folder to write to, which need not exist yet."""
     folder = absolute(_expand_home(text))
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
     if not nearest.is_dir():
@@ -80,6 +82,7 @@ def place_output(text: str, _recipe_folder: Path) -> Path:
 
 
 def places_of(text: str, recipe_folder: Path) -> list[Path]:
+    """Where an input is looked for: from the working folder, then beside the recipe."""
     path = _expand_home(text)
     return list(dict.fromkeys([absolute(path), absolute(recipe_folder / path)]))
 

@@ -4,145 +4,108 @@ Values are filled in one at a time, each once those that it refers to are done. 
 on its own line only, and references that multiply each other stop at a limit instead of filling the memory.
 """
 
+import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import reduce
+from operator import getitem
 from typing import Any
 
-from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationToMissingValueError, OmegaConfBaseException
 
-from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.keys import nearest_key_hint
-from megatrain_cli.recipe.limits import MAX_REFERENCE_CHARACTERS, MAX_REFERENCES
-from megatrain_cli.recipe.tree import Mistake, Node
+from megatrain_cli.recipe.hints import key_hint
+from megatrain_cli.recipe.syntax import KeyPath, Quoted, as_typed, describe, dotted, escape, key_path, map_scalars
 
-# A value that is not done, or never will be, holds a reference to an absent key, so that reading it fails and says why.
-_WAITING = "${__waiting__}"
-_BROKEN = "${__broken__}"
+MAX_REFERENCES = 100
+MAX_CHARACTERS = 10_000  # of one value, with its references filled in
 
-
-@dataclass
-class _Reference:
-    key: str  # section.name of the setting that holds it
-    path: tuple[str | int, ...]
-    node: Node
+# A value that is not done, or never will be, refers to one of these absent keys, so that reading it fails and says why.
+_WAITING = "__waiting__"
+_BROKEN = "__broken__"
 
 
-def escape(value: Any) -> Any:
-    """The same value, written so that none of its text is taken for a reference."""
-    if isinstance(value, dict):
-        return {name: escape(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item) for item in value]
-    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+def resolve_references(settings: dict[str, Any], blame: Callable[[KeyPath, str], None]) -> dict[str, Any]:
+    """The `section.name` settings with their references filled in. One that cannot be is blamed, and left out."""
+    references: dict[KeyPath, str] = {}
 
+    def set_aside(text: str, path: KeyPath) -> str:
+        if "${" not in text:
+            return str(text)
+        references[path] = text
+        return f"${{{_WAITING}}}"
 
-def resolve_references(settings: dict[str, Node], mistakes: list[Mistake]) -> set[str]:
-    """Fill in the references of `section.name` settings in place. Returns the keys that are left without a value."""
-    waiting = [found for key, node in settings.items() for found in _find(key, tuple(key.split(".")), node)]
-    if not waiting:
-        return set()
-    if sum(str(reference.node.value).count("${") for reference in waiting) > MAX_REFERENCES:
-        raise InputError(f"{waiting[-1].node.place}: more than {MAX_REFERENCES} references, the limit for a recipe.")
     sections: dict[str, dict[str, Any]] = {}
-    for key, node in settings.items():
+    for key, typed in settings.items():
         section, name = key.split(".")
-        sections.setdefault(section, {})[name] = _without_references(node)
-    config = OmegaConf.create(sections)
+        sections.setdefault(section, {})[name] = map_scalars(set_aside, typed, key_path(key))
+    if not references:
+        return settings
+    filled = _fill_all(OmegaConf.create(sections), references, blame)
+    failed = {dotted(path[:2]) for path in references.keys() - filled.keys()}
+    return {
+        key: map_scalars(lambda text, path: filled.get(path, text), typed, key_path(key))
+        for key, typed in settings.items()
+        if key not in failed
+    }
 
-    broken: list[_Reference] = []
+
+def _fill_all(
+    config: DictConfig, waiting: dict[KeyPath, str], blame: Callable[[KeyPath, str], None]
+) -> dict[KeyPath, Any]:
+    def refuse(path: KeyPath, reason: str) -> None:
+        blame(path, f"{dotted(path)} cannot be filled in from {describe(waiting[path])}: {reason}")
+
+    if sum(text.count("${") for text in waiting.values()) > MAX_REFERENCES:
+        blame(list(waiting)[-1], f"more than {MAX_REFERENCES} references, the limit for a recipe.")
+        return {}
+    filled = {}
     while waiting:
-        blocked = []
-        for reference in waiting:
+        blocked = {}
+        for path, text in waiting.items():
+            holder: Any = reduce(getitem, path[:-1], config)
             try:
-                if not _fill(config, reference):
-                    blocked.append(reference)
-            except (OmegaConfBaseException, RecursionError, _TooLongError) as error:
-                broken.append(reference)
-                _store(config, reference, _BROKEN)
-                if not _came_upon(_BROKEN, error):
-                    mistakes.append(_mistake(reference, _explain(error)))
+                filled[path] = _fill(holder, path[-1], text)
+            except (OmegaConfBaseException, RecursionError, OverflowError) as error:
+                marker = _WAITING if _WAITING in str(error) else _BROKEN
+                holder[path[-1]] = f"${{{marker}}}"
+                if marker == _WAITING:
+                    blocked[path] = text
+                elif _BROKEN not in str(error):
+                    refuse(path, _explain(error, text, config))
         if len(blocked) == len(waiting):
             break
         waiting = blocked
-    mistakes.extend(_mistake(reference, "the references go round in a circle.") for reference in waiting)
-    return {reference.key for reference in broken + waiting}
+    for path in waiting:
+        refuse(path, "the references go round in a circle.")
+    return filled
 
 
-class _TooLongError(Exception):
-    pass
-
-
-def _find(key: str, path: tuple[str | int, ...], node: Node) -> Iterator[_Reference]:
-    if isinstance(node.value, dict):
-        for name, item in node.value.items():
-            yield from _find(key, (*path, name), item)
-    elif isinstance(node.value, list):
-        for index, item in enumerate(node.value):
-            yield from _find(key, (*path, index), item)
-    elif node.value is not None and "${" in node.value:
-        yield _Reference(key, path, node)
-
-
-def _without_references(node: Node) -> Any:
-    if isinstance(node.value, dict):
-        return {name: _without_references(item) for name, item in node.value.items()}
-    if isinstance(node.value, list):
-        return [_without_references(item) for item in node.value]
-    return _WAITING if node.value is not None and "${" in node.value else node.value
-
-
-def _fill(config: DictConfig, reference: _Reference) -> bool:
-    """Fill in one value, or return False if it has to wait for another."""
-    text = str(reference.node.value)
-    try:
-        value = _store(config, reference, text)[reference.path[-1]]
-        if isinstance(value, Container):
-            value = OmegaConf.to_container(value, resolve=True)
-    except OmegaConfBaseException as error:
-        if not _came_upon(_WAITING, error):
-            raise
-        _store(config, reference, _WAITING)
-        return False
-    if len(str(value)) > MAX_REFERENCE_CHARACTERS:
-        raise _TooLongError(f"it grows past {MAX_REFERENCE_CHARACTERS:,} characters, the limit")
-    _store(config, reference, escape(value))
-    reference.node.value = Node.of(value, reference.node.place).value
+def _fill(holder: Any, name: str | int, text: str) -> Any:
+    """Fill in one value of OmegaConf's mapping or list, and return it as if it had been typed."""
+    holder[name] = str(text)
+    value = OmegaConf.to_container(holder[name], resolve=True) if OmegaConf.is_config(holder[name]) else holder[name]
+    if len(str(value)) > MAX_CHARACTERS:
+        raise OverflowError(f"it grows past {MAX_CHARACTERS:,} characters, the limit.")
+    holder[name] = escape(value)
     # Inside [...] and {...} a reference has to be quoted, so those quotes do not make it text.
-    reference.node.quoted &= not (text.startswith("${") and text.endswith("}"))
-    return True
+    is_one_reference = text.startswith("${") and text.endswith("}")
+    return Quoted(value) if isinstance(text, Quoted) and not is_one_reference else as_typed(value)
 
 
-def _store(config: DictConfig, reference: _Reference, value: Any) -> Any:
-    """Returns the mapping or list that now holds the value."""
-    parent: Any = config
-    for step in reference.path[:-1]:
-        parent = parent[step]
-    parent[reference.path[-1]] = value
-    return parent
-
-
-def _came_upon(marker: str, error: Exception) -> bool:
-    return marker.strip("${}") in str(error)
-
-
-def _explain(error: Exception) -> str:
-    reason = str(error).partition("\n")[0]
+def _explain(error: Exception, text: str, config: DictConfig) -> str:
     if isinstance(error, GrammarParseError):
         return r"it is not a whole reference. Write ${section.key} or ${oc.env:NAME}, or \${ for the text itself."
     if isinstance(error, InterpolationToMissingValueError):
         return "the key that it refers to has no value."
     if isinstance(error, RecursionError):
         return "it nests too deeply."
-    if variable := re.search("Environment variable '(.*)' not found", reason):
-        return f"{variable[1]} is not set in the environment. Set it, or write ${{oc.env:{variable[1]},DEFAULT}}."
-    if target := re.search("Interpolation key '(.*?)' not found", reason):
-        hint = nearest_key_hint(target[1]) or f"For an environment variable, write ${{oc.env:{target[1]}}}."
-        return f"the recipe has no key {target[1]}. {hint}"
-    return f"{reason.rstrip('.')}."
-
-
-def _mistake(reference: _Reference, reason: str) -> Mistake:
-    key = ".".join(str(step) for step in reference.path)
-    return Mistake(reference.node.place, f"{key} cannot be filled in from {reference.node.describe()}: {reason}")
+    for variable in re.findall(r"(?<!\\)\$\{oc\.env:(\w+)\}", text):
+        if variable not in os.environ:
+            return f"{variable} is not set in the environment. Set it, or write ${{oc.env:{variable},DEFAULT}}."
+    for key in re.findall(r"(?<!\\)\$\{(\w+(?:\.\w+)?)\}", text):
+        section, _, name = key.partition(".")
+        if section not in config or (name and name not in list(config[section])):
+            hint = key_hint(key) or f"For an environment variable, write ${{oc.env:{key}}}."
+            return f"the recipe has no key {key}. {hint}"
+    return str(error).partition("\n")[0].rstrip(".") + "."  # OmegaConf's further lines are about its own objects

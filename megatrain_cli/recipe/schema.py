@@ -1,122 +1,144 @@
-"""The keys of a recipe, each as `name: Annotated[type, rule, help] = default`.
+"""The keys of a recipe. A key is one field here: `name: Annotated[type, help line] = default`.
 
-The type's own words (a Literal) and None are accepted without a rule. `scripts/recipe_reference.py` copies all of
-this into docs/reference/recipe.md.
+pydantic validates a key by its type, of which `values.py` has the usual ones. After a change, run
+scripts/recipe_reference.py to rewrite the reference page.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from datetime import date
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from functools import cached_property
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
 
+from pydantic import Field, TypeAdapter
+
+from megatrain_cli.recipe.earlier_run import EarlierRun
 from megatrain_cli.recipe.objective_specs import OBJECTIVES, ObjectiveSpec
-from megatrain_cli.recipe.provenance import Provenance
-from megatrain_cli.recipe.rewards import REWARDS
-from megatrain_cli.recipe.rules import (
-    BETAS,
-    DATE,
-    DEVICE,
-    FILE,
-    FLAG,
-    FRACTION,
-    INTERVAL,
-    LOGGERS,
-    MAPPING,
-    MODEL,
-    NAMES,
-    NOT_NEGATIVE,
-    OUTPUT_FOLDER,
-    PATTERNS,
-    POSITIVE,
-    SIZE,
-    STEPS,
-    TEMPLATE_ARGUMENTS,
-    TEXT,
-    TIMEOUT,
-    whole,
-    whole_between,
+from megatrain_cli.recipe.sources import SUSPICIONS, Columns, DataPath, Format, Suspicions
+from megatrain_cli.recipe.values import (
+    Accepts,
+    Auto,
+    Betas,
+    Count,
+    Date,
+    DeviceName,
+    Flag,
+    Fraction,
+    Loggers,
+    Mapping,
+    ModelPath,
+    NotNegative,
+    OutputFolder,
+    Patterns,
+    Positive,
+    Rewards,
+    Seconds,
+    Size,
+    Steps,
+    StepsOrTime,
+    TemplateFile,
+    Text,
+    Texts,
+    Timeout,
+    Whole,
 )
-from megatrain_cli.recipe.sources import ALLOWED, COLUMNS, DATA_PATH, DataPath, Format, Suspicion
-from megatrain_cli.recipe.values import Seconds
 
-Auto = Literal["auto"]
-ObjectiveName = Literal["sft", "dpo", "grpo"]
+
+def _one_of(words: list[str]) -> str:
+    """The words as `a, b or c`."""
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+ObjectiveName = Annotated[str, Field(pattern=f"^({'|'.join(OBJECTIVES)})$"), Accepts(_one_of(list(OBJECTIVES)))]
+Precision = Literal["auto", "bf16", "fp32"]
 _TEN_MINUTES = Seconds(600.0)
+
+
+@dataclass(frozen=True)
+class FirstDefault:
+    """Marks a key whose default has changed, or does not act as megatrain did before the key existed.
+
+    A run whose record lacks the key resumes with this value, which must never change.
+    """
+
+    value: Any  # as plain data
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
+    """The `model` section."""
+
     # Once loaded: an absolute folder, or else a hub id.
-    path: Annotated[str, MODEL, "The model to start from: a hub id, Hugging Face folder, store or checkpoint."]
-    revision: Annotated[str | None, TEXT, "The branch, tag or commit of a hub id."] = None
-    init: Annotated[
-        Literal["pretrained", "random"], "`random` draws new weights and reads only config.json, for benchmarks."
-    ] = "pretrained"
-    overrides: Annotated[dict[str, Any], MAPPING, "Entries laid over the model's config.json."] = field(
-        default_factory=dict
+    path: Annotated[ModelPath, "The starting model: Hugging Face's files, a store or a checkpoint."]
+    revision: Annotated[Text | None, "The hub's branch, tag or commit."] = None
+    init: Annotated[Literal["pretrained", "random"], "The starting weights. `random` needs only config.json."] = (
+        "pretrained"
     )
-    freeze: Annotated[
-        tuple[str, ...], PATTERNS, "The parameters that are not trained, such as `*.embed_tokens.*`."
-    ] = ()
-    attention: Annotated[Literal["auto", "eager"], "`eager` runs the model's reference arithmetic."] = "auto"
-    trust_remote_code: Annotated[bool, FLAG, "Run the Python code that comes with the model or its tokenizer."] = False
+    overrides: Annotated[
+        Mapping, Accepts("a mapping, such as {num_hidden_layers: 2}"), "Changes to the model's config.json."
+    ] = field(default_factory=dict)
+    freeze: Annotated[Patterns, "Frozen parameters, such as `*.embed_tokens.*`."] = ()
+    attention: Annotated[Literal["auto", "eager"], "The attention implementation. `eager` is the reference."] = "auto"
+    trust_remote_code: Annotated[Flag, "Run the model's or tokenizer's own Python code."] = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    path: Annotated[
-        DataPath, DATA_PATH, "The training rows. An entry may be `{path, name, revision, split, format, columns}`."
-    ]
-    format: Annotated[Format, "The kind of row. `auto` tells from the rows' fields."] = "auto"
-    columns: Annotated[dict[str, str], COLUMNS, "Where the columns have other names."] = field(default_factory=dict)
-    ignore_columns: Annotated[tuple[str, ...], NAMES, "Columns that the model is not meant to see."] = ()
-    allow: Annotated[tuple[Suspicion, ...], ALLOWED, "What looks like a mistake in the data, but is meant."] = ()
-    quoted_cells: Annotated[bool, FLAG, "Whether quotes enclose a table's cells. If false, they are text."] = True
+    """The `data` section."""
+
+    path: Annotated[DataPath, "The training data. An entry may be `{path, name, revision, split, format, columns}`."]
+    format: Annotated[Format, "The rows' format. `auto` detects it."] = "auto"
+    columns: Annotated[Columns, "Column renames, such as `{prompt: question}`."] = field(default_factory=dict)
+    ignore_columns: Annotated[Texts, "Columns to leave unread."] = ()
+    allow: Annotated[Suspicions, FirstDefault(list(SUSPICIONS)), "Suspect data to train on anyway."] = ()
+    quoted_cells: Annotated[Flag, "Whether quotes enclose CSV cells, or are text."] = True
     text_rows: Annotated[Literal["file", "paragraph", "line"], "What makes one document in plain text."] = "file"
     prompt_style: Annotated[
-        Literal["auto", "chat", "plain"],
-        "Whether a prompt that is text goes through the chat template. `auto`: if there is one.",
+        Literal["auto", "chat", "plain"], "Whether text prompts get the chat template. `auto`: if there is one."
     ] = "auto"
-    chat_template: Annotated[Path | None, FILE, "A Jinja template to use in place of the model's own."] = None
+    chat_template: Annotated[TemplateFile | None, "A Jinja chat template that replaces the model's."] = None
     template_arguments: Annotated[
-        dict[str, Any], TEMPLATE_ARGUMENTS, "Variables for the chat template. The trained model keeps them as defaults."
+        Mapping,
+        Accepts("a mapping, such as {enable_thinking: false}"),
+        "Chat template variables. The export keeps them as defaults.",
     ] = field(default_factory=dict)
-    template_date: Annotated[date, DATE, "What a chat template that prints the date takes for today."] = date(
-        2026, 1, 1
-    )
+    template_date: Annotated[Date, "The date that a chat template prints."] = date(2026, 1, 1)
     train_on: Annotated[
-        Literal["assistant", "last", "all"], "What a chat trains: every answer, the last answer, or all its tokens."
+        Literal["assistant", "last", "all"], "A chat's loss mask: every answer, the last, or all tokens."
     ] = "assistant"
     max_length: Annotated[
-        int | Auto,
-        whole(2),
-        "The most tokens in one example. `auto` keeps examples whole, and splits documents into pieces of 2,048.",
+        Auto | Annotated[Whole, Field(ge=2), Accepts("a whole number, 2 or more")],
+        FirstDefault(2048),
+        "The maximum sequence length. `auto` keeps examples whole, and splits documents at 2,048 tokens.",
     ] = "auto"
     too_long: Annotated[
         Literal["auto", "truncate", "drop"],
-        "What happens to a longer example. `auto` truncates to a `max_length` that is a number, and otherwise refuses "
-        "an example past the model's positions.",
+        FirstDefault("truncate"),
+        "What longer examples get. `auto` truncates to a numeric `max_length`, else refuses any past the model's "
+        "positions.",
     ] = "auto"
     bad_rows: Annotated[Literal["error", "skip"], "Whether a bad row stops the run or is left out."] = "error"
-    packing: Annotated[bool, FLAG, "Lay examples end to end instead of padding them. None sees another."] = True
-    shuffle: Annotated[bool, FLAG, "Take the examples in random order, not the file's."] = True
-    eval_path: Annotated[DataPath | None, DATA_PATH, "Rows to evaluate on, in the same forms as `path`."] = None
-    eval_fraction: Annotated[float, FRACTION, "The share of the rows of `path` to hold out and evaluate on."] = 0.0
+    packing: Annotated[Flag, "Sequence packing, not padding. No example sees another."] = True
+    shuffle: Annotated[Flag, "Shuffle the examples."] = True
+    eval_path: Annotated[DataPath | None, "The validation data, in the forms of `data.path`."] = None
+    eval_fraction: Annotated[Fraction, "The share of rows held out for validation."] = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveSettings:
-    name: Annotated[
-        ObjectiveName, "`sft` learns from answers or text, `dpo` from pairs of answers, and `grpo` from rewards."
-    ] = "sft"
-    beta: Annotated[
-        float | None, NOT_NEGATIVE, "How closely to keep to the starting weights. null: 0.1 for `dpo`, 0 for `grpo`."
-    ] = None
+    """The `objective` section. An objective's `ObjectiveSpec.keys` says which of these it reads."""
+
+    name: Annotated[ObjectiveName, "What to learn from: answers or text, preference pairs, or rewards."] = "sft"
+    beta: Annotated[NotNegative | None, "The KL penalty: how closely to keep to the starting weights."] = None
     # Once loaded, a user's function reads /absolute/file.py:function.
-    rewards: Annotated[tuple[str, ...], REWARDS, "`grpo`: what scores a completion."] = ()
-    group_size: Annotated[int, whole_between(2, 1024), "`grpo`: completions sampled for each prompt."] = 8
-    max_new_tokens: Annotated[int, whole_between(1, 2**24), "`grpo`: the most tokens in one completion."] = 256
-    temperature: Annotated[float, POSITIVE, "`grpo`: the temperature that completions are sampled at."] = 1.0
+    rewards: Annotated[Rewards, "The reward functions."] = ()
+    group_size: Annotated[
+        Whole, Field(ge=2, le=1024), Accepts("a whole number from 2 to 1,024"), "Completions sampled for each prompt."
+    ] = 8
+    max_new_tokens: Annotated[
+        Count, Field(le=2**24), Accepts("a whole number from 1 to 16,777,216"), "The maximum completion length."
+    ] = 256
+    temperature: Annotated[Positive, "The sampling temperature."] = 1.0
 
     @property
     def spec(self) -> ObjectiveSpec:
@@ -129,78 +151,83 @@ class ObjectiveSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    """The `train` section."""
+
     batch_size: Annotated[
-        int, whole(1), "Examples, pairs or prompts in one optimizer step. The last of an epoch may have fewer."
+        Count,
+        "The global batch size, in examples, pairs or prompts; an epoch's last may be smaller. Gradient accumulation "
+        "is automatic.",
     ] = 64
-    batch_tokens: Annotated[int | None, whole(1), "Fill each step up to this many tokens, not to `batch_size`."] = None
-    epochs: Annotated[int, whole(1), "Passes over the data."] = 1
-    max_steps: Annotated[int | None, whole(1), "Run exactly this many steps, whatever `epochs` says."] = None
-    skip_steps: Annotated[
-        tuple[int, ...], STEPS, "Steps to pass over, such as one whose loss is not finite. It may change on a resume."
-    ] = ()
-    precision: Annotated[
-        Literal["auto", "bf16", "fp32"], "Of the arithmetic. `auto` is bf16 where the device runs it natively."
-    ] = "auto"
-    eval_every: Annotated[int | None, whole(1), "Steps between evaluations. The last step always has one."] = None
-    seed: Annotated[int, whole(0), "Fixes the order of the data, the held-out rows, dropout and random weights."] = 0
+    batch_tokens: Annotated[Count | None, "The batch size in tokens, in place of `batch_size`."] = None
+    epochs: Annotated[Count, "The number of epochs."] = 1
+    max_steps: Annotated[Count | None, "The exact number of steps, in place of `epochs`."] = None
+    skip_steps: Annotated[Steps, "Steps to skip, such as one with a NaN loss."] = ()
+    precision: Annotated[Precision, "The compute precision. `auto` is bf16 where that is native."] = "auto"
+    eval_every: Annotated[Count | None, "Steps between evaluations. The last step always has one."] = None
+    seed: Annotated[Whole, "The seed of shuffling, held-out rows, dropout and random weights."] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    lr: Annotated[float, NOT_NEGATIVE, "AdamW's learning rate, at its peak."] = 1e-5
-    betas: Annotated[tuple[float, float], BETAS, "Decay rates of the first and second moments."] = (0.9, 0.999)
-    eps: Annotated[float, POSITIVE, "Added to the root of the second moment."] = 1e-8
-    weight_decay: Annotated[float, NOT_NEGATIVE, "Decoupled decay. One-dimensional parameters get none."] = 0.0
-    max_grad_norm: Annotated[float | None, POSITIVE, "Clip the whole model's gradient to this norm, if set."] = 1.0
-    schedule: Annotated[Literal["cosine", "linear", "constant"], "The rate's course after the warm-up."] = "cosine"
-    warmup_steps: Annotated[int, whole(0), "Steps over which the rate climbs to `lr`."] = 0
+    """The `optimizer` section."""
+
+    lr: Annotated[NotNegative, "The peak learning rate."] = 1e-5
+    betas: Annotated[Betas, "AdamW's betas."] = (0.9, 0.999)
+    eps: Annotated[Positive, "AdamW's epsilon."] = 1e-8
+    weight_decay: Annotated[NotNegative, "Decoupled weight decay. One-dimensional parameters get none."] = 0.0
+    max_grad_norm: Annotated[Positive | None, "Gradient clipping, by the whole model's norm."] = 1.0
+    schedule: Annotated[Literal["cosine", "linear", "constant"], "The learning rate schedule after warm-up."] = "cosine"
+    warmup_steps: Annotated[Whole, "Steps of learning rate warm-up."] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceSettings:
-    device: Annotated[str, DEVICE, "Where the layers run. `auto` takes a GPU if there is one."] = "auto"
-    device_memory: Annotated[int | Auto, SIZE, "Cap on the process's GPU memory, counting CUDA's context."] = "auto"
-    device_reserve: Annotated[
-        int | None, SIZE, "GPU memory within that cap which the plan leaves unused. For when a run has run out."
-    ] = None
-    host_memory: Annotated[int | Auto, SIZE, "Cap on the process's RAM, or on that of a machine's ranks together."] = (
-        "auto"
-    )
-    disk_dir: Annotated[
-        Path | None, OUTPUT_FOLDER, "A folder on a fast disk, for the state that fits in neither of those."
-    ] = None
-    micro_batch_tokens: Annotated[
-        int | Auto,
-        whole(1),
-        "The most tokens in a layer at once. A longer row goes in pieces, if it can.",
-    ] = "auto"
-    compile: Annotated[
-        bool | Auto, FLAG, "`auto` compiles on a GPU where `torch.compile` works, or says so and runs eagerly."
-    ] = "auto"
-    rank_timeout: Annotated[Seconds, TIMEOUT, "Several ranks give up when none has made progress for this long."] = (
-        _TEN_MINUTES
-    )
+    """The `resources` section."""
+
+    device: Annotated[DeviceName, "The compute device. `auto` prefers a GPU."] = "auto"
+    device_memory: Annotated[Auto | Size, "The GPU memory (VRAM) limit, counting CUDA's context."] = "auto"
+    device_reserve: Annotated[Size | None, "GPU memory to leave unplanned, after running out."] = None
+    host_memory: Annotated[Auto | Size, "The RAM limit, for a machine's ranks together."] = "auto"
+    disk_dir: Annotated[OutputFolder | None, "A fast disk (NVMe) to offload what does not fit."] = None
+    micro_batch_tokens: Annotated[Auto | Count, "The micro-batch size. Longer rows are chunked if possible."] = "auto"
+    compile: Annotated[Auto | Flag, "Use `torch.compile`. `auto`: on a GPU where it works."] = "auto"
+    rank_timeout: Annotated[Timeout, "How long ranks wait while none makes progress."] = _TEN_MINUTES
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSettings:
-    dir: Annotated[Path, OUTPUT_FOLDER, "The run folder."]
-    export: Annotated[bool, FLAG, "Write the trained model to `model/` in the run folder."] = True
+    """The `output` section."""
+
+    dir: Annotated[OutputFolder, "The run folder."]
+    export: Annotated[Flag, "Write the trained model to `model/`."] = True
     dtype: Annotated[
         Literal["auto", "bf16", "fp16", "fp32"],
-        "Of the export. `auto` is fp32 after fp32 arithmetic, or else the source's.",
+        "The export's dtype. `auto` is fp32 after fp32 training, else the source's.",
     ] = "auto"
     checkpoint_every: Annotated[
-        int | Seconds | Auto | None,
-        INTERVAL,
-        "`auto` saves for under 5% of the time, 15 minutes apart or more. The last step is saved too. null: never.",
+        Auto | StepsOrTime | None,
+        "The checkpoint interval; the last step is saved too. `auto`: under 5% of the time, and 15 minutes or more. "
+        "null: never.",
     ] = "auto"
-    keep: Annotated[int | Auto, whole(1), "Checkpoints to keep. `auto` is 2 if the disk has room, or else 1."] = "auto"
-    loggers: Annotated[tuple[str, ...], LOGGERS, "The trackers that are sent each step's metrics."] = ()
+    keep: Annotated[Auto | Count, "Checkpoints to keep. `auto` is 2 if there is room, else 1."] = "auto"
+    loggers: Annotated[Loggers, "The experiment trackers that get each step's metrics."] = ()
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a loaded recipe's values came from."""
+
+    written: tuple[str, ...] = ()  # the keys that the file or an override sets
+    defaults: dict[str, Any] = field(default_factory=dict)  # today's, or those that the resumed run began with
+    folders: tuple[str, ...] = ()  # as `EarlierRun.folders`, with this start's
+    resumed: EarlierRun | None = None  # the run in output.dir that this recipe would go on with
+    notices: tuple[str, ...] = ()  # what the user should be told of all this
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """Every setting of a run. `load_recipe` validates them; building one in code does not."""
+
     model: ModelSettings
     data: DataSettings
     objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
@@ -217,4 +244,51 @@ class GenerationSettings:
 
     model: ModelSettings
     resources: ResourceSettings = field(default_factory=ResourceSettings)
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Precision = "auto"
+
+
+@dataclass(frozen=True)
+class Key:
+    """A field of a section. Each is validated by itself, so that one mistake hides no other."""
+
+    annotation: Any
+    default: Any  # MISSING where there is none
+
+    @cached_property
+    def adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.annotation)
+
+    @property
+    def expected(self) -> str:
+        """What it accepts, to complete "must be ..."."""
+        choices = self.choices()
+        if phrases := [choice.phrase for choice in choices if isinstance(choice, Accepts)]:
+            return ", or ".join(phrases + [choice for choice in choices if isinstance(choice, str)])
+        return _one_of(list(map(str, choices)))
+
+    def choices(self) -> list[Accepts | str]:
+        """The kinds of value that it accepts, and the single words."""
+        return _choices(self.annotation)
+
+    def write(self, value: Any) -> Any:
+        """The value as plain data, which JSON can hold. Paths and sizes are text, as in a recipe."""
+        return self.adapter.dump_python(value, mode="json")
+
+
+def _choices(annotation: Any) -> list[Accepts | str]:
+    parts = get_args(annotation)
+    if annotation is NoneType:
+        return ["null"]
+    if get_origin(annotation) is Literal:
+        return list(parts)
+    if get_origin(annotation) is Annotated:
+        return [part for part in parts if isinstance(part, Accepts)][-1:] or _choices(parts[0])
+    return [choice for member in parts for choice in _choices(member)]  # a union
+
+
+SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Recipe) if section.name != "provenance"}
+KEYS = {
+    f"{section}.{key.name}": Key(key.type, key.default if key.default_factory is MISSING else key.default_factory())
+    for section, settings in SECTIONS.items()
+    for key in fields(settings)
+}

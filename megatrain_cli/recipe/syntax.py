@@ -1,21 +1,26 @@
-"""YAML files and `key=value` overrides become trees of text.
+"""YAML files and `key=value` overrides become lists and mappings of text.
 
-PyYAML only composes here. Its own reading of scalars would make `010` eight, `1e-5` text and `no` false, whatever
-the key, so each key's rule reads the text later.
+PyYAML only parses here. Its own reading of scalars, like OmegaConf's, would make `010` eight and `no` false whatever
+the key, so every value stays text until its key's type reads it.
 """
 
 import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.quantities import format_bytes
-from megatrain_cli.recipe.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES
-from megatrain_cli.recipe.tree import Mistake, Node, Place, merge, shorten
+
+# Far above any real recipe, so that a wrong or runaway file is refused quickly.
+MAX_FILE_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 10_000  # with aliases expanded
+
+KeyPath = tuple[str | int, ...]  # the names and indices that lead to a value
 
 _UNQUOTED = "unquoted"
 _YAML_TAG = "tag:yaml.org,2002:"
@@ -29,49 +34,135 @@ _PASTE_MARKS = {
 }
 
 
+class Quoted(str):
+    """Text that was typed in quotes. It stays text where the spelling decides a value's type."""
+
+
+class Place(NamedTuple):
+    """A line of the recipe, the recipe as a whole, or an override."""
+
+    source: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return self.source if self.line is None else f"{self.source}:{self.line}"
+
+
+class RawRecipe:
+    """A recipe as it was typed, with the place of each value and the mistakes found so far."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.sections: dict[str, Any] = {}
+        self.places: dict[KeyPath, Place] = {}
+        self.mistakes: list[tuple[Place, str]] = []
+
+    def add_mistake(self, path: KeyPath, text: str) -> None:
+        """Blame the value at `path`, or else the key that holds it. A default is blamed on the whole recipe."""
+        place = self.places.get(path) or self.places.get(path[:2]) or Place(self.label)
+        self.mistakes.append((place, text))
+
+    def raise_mistakes(self, holder: str) -> None:
+        """Raise one error that lists them all, if there are any. Those with a line come first."""
+        ordered = sorted(self.mistakes, key=lambda mistake: mistake[0].line or float("inf"))
+        lines = [f"{place}: {text}" for place, text in ordered]
+        if len(lines) > 1:
+            lines.insert(0, f"{holder} has {len(lines)} mistakes:")
+        if lines:
+            raise InputError("\n  ".join(lines))
+
+
+def read_file(path: Path, label: str) -> RawRecipe:
+    raw = RawRecipe(label)
+    try:
+        sections = _Parser(raw, lambda line: Place(label, line + 1)).parse(_read_text(path, label), ())
+    except _UnreadableError as error:
+        raise InputError(f"{label}:{error.line + 1}: {error}") from error
+    if not isinstance(sections, dict | None):
+        place = raw.places[()]
+        raise InputError(f"{place}: a recipe holds sections, such as model: and data:, not {describe(sections)}.")
+    raw.sections = sections or {}
+    return raw
+
+
+def apply_override(raw: RawRecipe, override: str) -> None:
+    place = Place(f"override {shorten(override)}")
+    key, equals, text = (part.strip() for part in override.partition("="))
+    path = key_path(key)
+    try:
+        if not equals or not all(path) or len(path) > MAX_DEPTH:
+            raise _UnreadableError(0, "write it as section.key=value with no spaces, such as optimizer.lr=2e-5.")
+        if not text:  # most often a shell variable that is not set, which must not pass for null
+            raise _UnreadableError(0, f"{key} has no value after the =. Give one, or write null.")
+        # Only lists, mappings and quoted text go through YAML, which would cut a path at " #" or split it at ": ".
+        value = _Parser(raw, lambda _: place).parse(text, path) if text[0] in "[{'\"" else _none_if_null(text)
+    except _UnreadableError as error:
+        raw.mistakes.append((place, str(error)))
+        return
+    while path:
+        raw.places[path] = place
+        value = {path[-1]: value}
+        path = path[:-1]
+    raw.sections = _merge(raw.sections, value)
+
+
+def _merge(base: Any, change: Any) -> Any:
+    """Merge mappings key by key. Anything else replaces, and so does `{}`.
+
+    `OmegaConf.merge` would not let `{}` empty a mapping, nor a list replace one.
+    """
+    if not (isinstance(base, dict) and isinstance(change, dict) and change):
+        return change
+    return base | {name: _merge(base.get(name), item) for name, item in change.items()}
+
+
+def map_scalars(function: Callable[[Any, KeyPath], Any], value: Any, path: KeyPath = ()) -> Any:
+    """The same lists and mappings, with `function(scalar, its path)` in place of each scalar but None."""
+    if isinstance(value, dict):
+        return {name: map_scalars(function, item, (*path, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_scalars(function, item, (*path, index)) for index, item in enumerate(value)]
+    return None if value is None else function(value, path)
+
+
+def as_typed(value: Any) -> Any:
+    """What a user would have typed for plain data."""
+    return map_scalars(lambda scalar, _: json.dumps(scalar) if isinstance(scalar, bool) else str(scalar), value)
+
+
+def escape(value: Any) -> Any:
+    """The same value, written so that none of its text is taken for a `${...}` reference."""
+    opening = re.compile(r"(?<!\\)(\\*)\$\{")
+    return map_scalars(lambda text, _: opening.sub(r"\1\1\\${", text) if isinstance(text, str) else text, value)
+
+
+def key_path(key: str) -> KeyPath:
+    return tuple(key.split("."))
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def describe(typed: Any) -> str:
+    """A value as a message quotes it."""
+    if isinstance(typed, dict):
+        return "a mapping"
+    if isinstance(typed, list):
+        return shorten(f"[{', '.join(map(describe, typed))}]")
+    return "null" if typed is None else f"'{shorten(typed)}'"
+
+
+def shorten(text: str) -> str:
+    return text if len(text) <= 120 else f"{text[:117]}..."
+
+
 class _UnreadableError(Exception):
-    """Text that gives no tree at all. The line counts from 0, as PyYAML's do."""
+    """Text that gives no value at all. The line counts from 0, as PyYAML's do."""
 
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(reason)
         self.line = line
-
-
-def read_file(path: Path, label: str, mistakes: list[Mistake]) -> Node:
-    try:
-        text = _read_text(path, label)
-        _refuse_paste_marks(text)
-        root = _parse(text, lambda line: Place(label, line + 1), "", mistakes)
-    except _UnreadableError as error:
-        raise InputError(f"{label}:{error.line + 1}: {error}") from error
-    if root.value is None:
-        return Node({}, Place(label))
-    if not isinstance(root.value, dict):
-        raise InputError(f"{root.place}: a recipe holds sections, such as model: and data:, not {root.describe()}.")
-    return root
-
-
-def apply_override(root: Node, override: str, mistakes: list[Mistake]) -> Node:
-    place = Place(f"override {shorten(override)}")
-    key, equals, text = (part.strip() for part in override.partition("="))
-    names = key.split(".")
-    if not equals or not all(names) or len(names) > MAX_DEPTH:
-        mistakes.append(Mistake(place, "write it as section.key=value with no spaces, such as optimizer.lr=2e-5."))
-        return root
-    if not text:
-        # Most often a shell variable that is not set, which must not pass for null.
-        mistakes.append(Mistake(place, f"{key} has no value after the =. Give one, or write null."))
-        return root
-    try:
-        # Only lists, mappings and quoted text go through YAML, which would cut a path at " #" or split it at ": ".
-        is_yaml = text[0] in "[{'\""
-        node = _parse(text, lambda _: place, key, mistakes) if is_yaml else Node(_none_if_null(text), place)
-    except _UnreadableError as error:
-        mistakes.append(Mistake(place, str(error)))
-        return root
-    for name in reversed(names):
-        node = Node({name: node}, place)
-    return merge(root, node)
 
 
 def _none_if_null(text: str) -> str | None:
@@ -88,41 +179,23 @@ def _read_text(path: Path, label: str) -> str:
         raise InputError(f"{label} is over {format_bytes(MAX_FILE_BYTES)}, the limit for a recipe. Is it a data file?")
     encoding = json.detect_encoding(content)  # YAML and JSON tell UTF-8, -16 and -32 apart by the same rule
     try:
-        return re.sub(r"\r\n?", "\n", content.decode(encoding))
+        text = re.sub(r"\r\n?", "\n", content.decode(encoding))
     except UnicodeDecodeError as error:
         line = content[: error.start].decode(encoding, "replace").count("\n")
         raise _UnreadableError(line, "this is not UTF-8 text. Save the recipe as UTF-8.") from error
-
-
-def _refuse_paste_marks(text: str) -> None:
     for pattern, cause in _PASTE_MARKS.items():
         if found := re.search(pattern, text, re.MULTILINE):
             raise _UnreadableError(text.count("\n", 0, found.start()), f"this line holds {cause}")
-
-
-def _parse(text: str, place_of: Callable[[int], Place], key: str, mistakes: list[Mistake]) -> Node:
-    try:
-        documents = list(yaml.compose_all(text, _Composer))
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position)
-        raise _UnreadableError(line, f"YAML allows no character U+{error.character:04X}. Remove it.") from error
-    except yaml.MarkedYAMLError as error:
-        raise _explain(error, text) from error
-    documents = [document for document in documents if document.value != ""]
-    if len(documents) > 1:
-        raise _UnreadableError(documents[1].start_mark.line, "a second YAML document starts here. Remove the ---.")
-    if not documents:
-        return Node(None, place_of(0))
-    return _TreeBuilder(place_of, mistakes).build(documents[0], key, documents[0].start_mark.line, depth=0)
+    return text
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> _UnreadableError:
+    """Add the likely fix to PyYAML's error."""
     mark = error.problem_mark
     assert mark is not None
     context = error.context or ""
     # An open quote or bracket, or a key with no colon, is noticed only further down.
     begun = error.context_mark if re.search("quoted scalar|flow|simple key", context) else None
-    line = (begun or mark).line
     if text[mark.index : mark.index + 1] == "\t":
         return _UnreadableError(mark.line, "YAML allows no tab here. Use spaces.")
     if "flow" in context and text[mark.index - 1 : mark.index + 1] == "${":
@@ -134,7 +207,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> _UnreadableError:
     else:
         fix = "Check the indentation, and that each key here and just above is followed by a colon and a space."
     cause = ", ".join(filter(None, (context, error.problem)))
-    return _UnreadableError(line, f"not valid YAML ({cause}). {fix}")
+    return _UnreadableError((begun or mark).line, f"not valid YAML ({cause}). {fix}")
 
 
 def _check_limits(values: int, depth: int, line: int) -> None:
@@ -144,7 +217,7 @@ def _check_limits(values: int, depth: int, line: int) -> None:
         raise _UnreadableError(line, f"more than {MAX_VALUES:,} values, counting aliases, the limit for a recipe.")
 
 
-class _Composer(yaml.BaseLoader):
+class _Loader(yaml.BaseLoader):
     """Tags scalars that are neither quoted nor tagged, and stops at the limits before Python's stack does."""
 
     values = 0
@@ -154,7 +227,8 @@ class _Composer(yaml.BaseLoader):
         return _UNQUOTED if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, implicit)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.values += not (isinstance(parent, yaml.MappingNode) and index is None)  # a key is not a value
+        if index is not None:  # which it is for a key
+            self.values += 1
         _check_limits(self.values, self.depth, self.line)
         self.depth += 1
         node = super().compose_node(parent, index)
@@ -162,58 +236,71 @@ class _Composer(yaml.BaseLoader):
         return node
 
 
-class _TreeBuilder:
-    """Expands aliases, so it checks the limits again."""
+class _Parser:
+    """Turns one YAML text into values, and notes their places. It expands aliases, so it checks the limits again."""
 
-    def __init__(self, place_of: Callable[[int], Place], mistakes: list[Mistake]) -> None:
-        self.place_of = place_of
-        self.mistakes = mistakes
-        self.values = 0
+    def __init__(self, raw: RawRecipe, place_of: Callable[[int], Place]) -> None:
+        self._raw = raw
+        self._place_of = place_of
+        self._values = 0
 
-    def build(self, composed: yaml.Node, key: str, line: int, depth: int) -> Node:
-        self.values += 1
-        _check_limits(self.values, depth, line)
-        place = self.place_of(line)
-        if composed.tag not in _KNOWN_TAGS:
-            tag = composed.tag.replace(_YAML_TAG, "!!")
-            self.mistakes.append(Mistake(place, f"{key or 'the recipe'} has the YAML tag {tag}. Write a plain value."))
-        if isinstance(composed, yaml.MappingNode):
-            return Node(self._build_mapping(composed, key, depth), place)
-        if isinstance(composed, yaml.SequenceNode):
-            return Node([self.build(item, key, item.start_mark.line, depth + 1) for item in composed.value], place)
-        if composed.tag == _YAML_TAG + "str":
-            return Node(composed.value, place, quoted=True)
-        return Node(_none_if_null(composed.value), place)
+    def parse(self, text: str, path: KeyPath) -> Any:
+        try:
+            documents = [document for document in yaml.compose_all(text, _Loader) if document.value != ""]
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position)
+            raise _UnreadableError(line, f"YAML allows no character U+{error.character:04X}. Remove it.") from error
+        except yaml.MarkedYAMLError as error:
+            raise _explain(error, text) from error
+        if len(documents) > 1:
+            raise _UnreadableError(documents[1].start_mark.line, "a second YAML document starts here. Remove the ---.")
+        return self._build(documents[0], path, documents[0].start_mark.line, depth=0) if documents else None
 
-    def _build_mapping(self, composed: yaml.MappingNode, parent: str, depth: int) -> dict[str, Node]:
-        inherited: dict[str, Node] = {}
-        entries: dict[str, Node] = {}
-        for name_node, value_node in composed.value:
+    def _build(self, node: yaml.Node, path: KeyPath, line: int, depth: int) -> Any:
+        self._values += 1
+        _check_limits(self._values, depth, line)
+        self._raw.places[path] = self._place_of(line)
+        if node.tag not in _KNOWN_TAGS:
+            tag = node.tag.replace(_YAML_TAG, "!!")
+            self._raw.add_mistake(path, f"{dotted(path) or 'the recipe'} has the YAML tag {tag}. Write a plain value.")
+        if isinstance(node, yaml.MappingNode):
+            return self._build_mapping(node, path, depth)
+        if isinstance(node, yaml.SequenceNode):
+            items = enumerate(node.value)
+            return [self._build(item, (*path, index), item.start_mark.line, depth + 1) for index, item in items]
+        return Quoted(node.value) if node.tag == _YAML_TAG + "str" else _none_if_null(node.value)
+
+    def _build_mapping(self, node: yaml.MappingNode, parent: KeyPath, depth: int) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        entries: dict[str, Any] = {}
+        for name_node, value_node in node.value:
             name = name_node.value
             line = name_node.start_mark.line
             if not isinstance(name, str):
                 raise _UnreadableError(line, "a key must be a name. Put text that starts with { or [ in quotes.")
-            key = f"{parent}.{name}" if parent else name
-            node = self.build(value_node, key, line, depth + 1)
+            path = (*parent, name)
+            earlier = self._raw.places.get(path)
+            value = self._build(value_node, path, line, depth + 1)
             if name_node.tag == _UNQUOTED and name == "<<":
-                inherited = self._inherit(node) | inherited
-            elif name_node.tag == _UNQUOTED and node.value is None and re.search("[:=]", name):
+                inherited = self._inherit(value, path) | inherited
+            elif name_node.tag == _UNQUOTED and value is None and re.search("[:=]", name):
                 # YAML reads {layers:2} as the key "layers:2" with no value.
-                self.mistakes.append(Mistake(node.place, f"{key} needs a colon and a space between key and value."))
-            elif name in entries:
-                first = entries[name].place.line
-                where = f", here and on line {first}" if first else ""
-                self.mistakes.append(Mistake(node.place, f"{key} is set twice{where}. Keep one."))
-                entries[name] = merge(entries[name], node)
+                self._raw.add_mistake(path, f"{dotted(path)} needs a colon and a space between key and value.")
             else:
-                entries[name] = node
+                if name in entries:
+                    where = f", here and on line {earlier.line}" if earlier and earlier.line else ""
+                    self._raw.add_mistake(path, f"{dotted(path)} is set twice{where}. Keep one.")
+                entries[name] = _merge(entries.get(name), value)
+        for name in inherited.keys() - entries.keys():
+            self._raw.places[(*parent, name)] = self._raw.places[(*parent, "<<")]
         return inherited | entries
 
-    def _inherit(self, node: Node) -> dict[str, Node]:
-        inherited: dict[str, Node] = {}
-        for source in node.value if isinstance(node.value, list) else [node]:
-            if isinstance(source.value, dict):
-                inherited = source.value | inherited
+    def _inherit(self, sources: Any, path: KeyPath) -> dict[str, Any]:
+        """The entries that a `<<` brings. Of several mappings, the first wins."""
+        inherited: dict[str, Any] = {}
+        for source in sources if isinstance(sources, list) else [sources]:
+            if isinstance(source, dict):
+                inherited = source | inherited
             else:
-                self.mistakes.append(Mistake(node.place, f"<< merges mappings, not {source.describe()}."))
+                self._raw.add_mistake(path, f"<< merges mappings, not {describe(source)}.")
         return inherited

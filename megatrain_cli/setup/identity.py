@@ -3,8 +3,8 @@
 import json
 import re
 
+from megatrain_cli.recipe.defaults import FIRST_DEFAULTS
 from megatrain_cli.recipe.dump import recipe_to_dict
-from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.run_folder.records import Identity
 from megatrain_cli.setup.run_setup import Setup

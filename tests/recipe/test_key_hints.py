@@ -8,7 +8,8 @@ import pytest
 from transformers import TrainingArguments
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.keys import KEYS, SECTIONS, nearest_key_hint
+from megatrain_cli.recipe.hints import key_hint
+from megatrain_cli.recipe.schema import KEYS, SECTIONS
 from tests.engine.test_freeze import layout_of
 
 # Of transformers' TrainingArguments, those that have a counterpart here. No other may get a hint.
@@ -48,7 +49,7 @@ LOOK_ALIKES = """
 
 
 def suggested(typed):
-    found = re.search(r"[a-z]+\.[a-z_]+", nearest_key_hint(typed))
+    found = re.search(r"[a-z]+\.[a-z_]+", key_hint(typed))
     return found and found[0]
 
 

@@ -92,7 +92,7 @@ def test_text_keeps_what_was_typed(typed, folder):
         ("data.max_length=1", "a whole number, 2 or more"),
         ("data.packing=1", "true or false"),
         ("train.precision=fp16", "auto, bf16 or fp32, not 'fp16'"),
-        ("model.overrides=2", "a mapping"),
+        *[(f"model.overrides={typed}", "a mapping") for typed in ("2", "nan")],
         ("model.overrides.rope_theta=.inf", "a finite number"),
     ],
 )
@@ -114,6 +114,7 @@ def test_later_overrides_win_and_mappings_merge(folder):
     assert (recipe.train.seed, recipe.train.epochs, recipe.output.dir) == (2, 3, folder / "a: b #c=d")
     assert load("", "model.overrides.a=1", "model.overrides={b: 2}").model.overrides == {"a": 1, "b": 2}
     assert load("", "model.overrides.a=1", "model.overrides={}").model.overrides == {}
+    assert load("", "data.path={path: a/b}", "data.path=[rows.jsonl]").data.path == folder / "rows.jsonl"
 
 
 @pytest.mark.parametrize(
@@ -161,6 +162,22 @@ def test_every_mistake_is_listed_at_once():
 )
 def test_an_unknown_key_points_to_the_right_one(more, hint):
     assert hint in refusal(more)
+
+
+def test_settings_that_conflict_are_listed_beside_other_mistakes():
+    lines = refusal("objective:\n  name: grpo\n  temperature: 0\ntrain:\n  eval_every: 2\n").splitlines()[1:]
+    assert [line.split()[:2] for line in lines] == [
+        ["my.yaml:6:", "grpo"],
+        ["my.yaml:7:", "objective.temperature"],
+        ["my.yaml:9:", "train.eval_every"],
+    ]
+
+
+def test_a_mistake_inside_a_value_gets_its_own_line():
+    start = "model:\n  path: org/name\ndata:\n  path:\n  - rows.jsonl\n  - path: rows.jsonl\n    splt: a\n"
+    assert refusal(start=start).startswith("my.yaml:7: data.path.1.splt is an unknown key.")
+    override = "data.path={path: rows.jsonl, nam: a}"
+    assert refusal("", override, start=start).startswith(f"override {override}: data.path.nam is an unknown key.")
 
 
 def test_question_marks_leave_a_key_to_an_override():
@@ -285,10 +302,12 @@ def test_a_linked_file_keeps_its_name(folder):
         ("data.path=*.csv", "there is no file that matches *.csv"),
         ("data.path=[rows.jsonl, gone.csv]", "there is no file gone.csv"),
         ("data.path=[]", "data.path must be a file, folder, glob or hub id, or a list of them, not []"),
-        ("data.path=[rows.jsonl, {split: a}]", "data.path.1.path must be a file"),
+        ("data.path=[rows.jsonl, {split: a}]", "data.path.1.path is required. Set it to a file"),
+        ("data.path={path: rows.jsonl, format: txt}", "data.path.format must be 'auto', 'messages'"),
+        ("data.columns={prompt: [a]}", "data.columns.prompt must be text, not ['a']"),
         (
             "data.path={path: rows.jsonl, splt: a}",
-            "keys are among path, name, revision, split, format, columns, not 'splt'",
+            "data.path.splt is an unknown key. An entry has: path, name, revision, split, format, columns.",
         ),
         ("data.columns.question=prompt", "data.columns must be a mapping whose keys are among messages"),
         ("output.dir=rows.jsonl/run", "rows.jsonl is a file"),

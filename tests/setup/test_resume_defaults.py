@@ -10,11 +10,8 @@ import pytest
 from megatrain_cli.commands import profile
 from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe import defaults
-from megatrain_cli.recipe.first_defaults import FIRST_DEFAULTS
-from megatrain_cli.recipe.keys import KEYS
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.recipe.tree import Node, Place
+from megatrain_cli.recipe.schema import KEYS
 from megatrain_cli.setup import identity, run_setup
 from tests.support.resuming import PROJECT, add_old_runs, contents_of, enter_project, start
 from tests.support.tiny import edit_config, megatrain, read_metrics, tensors_in
@@ -107,7 +104,7 @@ def test_a_run_of_today_outlasts_a_later_change_of_default(monkeypatch):
     assert "optimizer.eps" in record["written_keys"] and "train.seed" not in record["written_keys"]
     with pytest.raises(InputError, match=r"(?s)eps \(1e-06, now 1e-08\).*last start set optimizer.eps, which this"):
         start("dpo.yaml")
-    monkeypatch.setitem(defaults._BY_OBJECTIVE, "dpo", {"optimizer.lr": 1e-6, "train.seed": 7})
+    monkeypatch.setitem(KEYS, "train.seed", dataclasses.replace(KEYS["train.seed"], default=7))
     said = start("dpo.yaml", "optimizer.eps=1e-6")
     assert "began with: train.seed=0." in said and "Resuming from step-000001" in said
 
@@ -131,11 +128,7 @@ def test_a_key_that_the_record_lacks_had_its_first_default(old_runs, change, nam
         start("sft.yaml", change)
 
 
-def test_every_key_has_a_first_default():
-    """For a new key, add to FIRST_DEFAULTS the value under which megatrain acts as it did without it."""
-    assert FIRST_DEFAULTS.keys() == {name for name, key in KEYS.items() if key.default is not dataclasses.MISSING}
-    for name, value in FIRST_DEFAULTS.items():
-        assert KEYS[name].write(KEYS[name].read(Node.of(value, Place(name)))) == value
+def test_only_real_keys_are_exempt_from_the_comparison():
     assert KEYS.keys() >= identity.HARMLESS | identity.BY_CONTENT
 
 
