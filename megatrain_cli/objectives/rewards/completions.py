@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,21 @@ class Completion:
     whole_turn: str  # with special tokens, after the tag with which the prompt has opened the reasoning, if any
     answer: str  # what follows the reasoning, without special tokens
     is_cut_off: bool
+
+
+Groups = Sequence[Sequence[Completion]]  # each row's completions
+
+
+class Prompt(Protocol):
+    @property
+    def place(self) -> str:
+        """Such as "rows.jsonl, line 7"."""
+
+    @property
+    def prompt(self) -> str: ...
+
+    @property
+    def columns(self) -> dict[str, Any]: ...
 
 
 class Vocabulary(Protocol):
