@@ -71,4 +71,6 @@ class DiskError(RunError):
 def one_line(error: BaseException) -> str:
     """Another library's exception, to be quoted in a message."""
     text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
+    if len(text) > 300:
+        text = f"{text[:300]}..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

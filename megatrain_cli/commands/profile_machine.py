@@ -14,7 +14,7 @@ from megatrain_cli.probes.host_copy import host_copy_gb_per_s
 from megatrain_cli.probes.link import open_link_probe
 from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.setup.run_setup import DTYPES, Precision
-from megatrain_cli.system.survey import survey_machine, warnings_about
+from megatrain_cli.system.survey import survey_machine
 
 
 def measure_machine(device: Device, precision: Precision, run_folder: Path, report: Report) -> tuple[Hardware, Rates]:
@@ -30,7 +30,7 @@ def measure_machine(device: Device, precision: Precision, run_folder: Path, repo
             pinned = astuple(rates.link)
             pageable = astuple(probe.rates())
     survey = survey_machine(device.memory.uuid if device.memory else None)
-    warnings = warnings_about(survey, device.is_gpu)
+    warnings = list(survey.warnings)
     host_copy = host_copy_gb_per_s()
     progress(2)
     folder = nearest_existing(run_folder)

@@ -1,50 +1,57 @@
-"""On a machine with several NUMA nodes, where this process's memory and threads may go."""
+"""On a machine with several NUMA nodes, whether this process's memory and threads may go to the GPU's."""
 
 import os
 import re
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
 from megatrain_cli.system.kernel_files import read_text
 
-
-@dataclass(frozen=True)
-class NumaNodes:
-    with_ram: list[int]
-    with_cores: list[int]
-    allowed_by_cpuset: list[int]
-    allowed_by_policy: list[int]
-    allowed_by_affinity: list[int]
+_NODES = "sys/devices/system/node"
 
 
-def read_numa_nodes(root: Path) -> NumaNodes | None:
-    """None with one node, or none known. A restriction that cannot be read allows every node."""
-    folder = root / "sys/devices/system/node"
-    online = _expand(read_text(folder / "online"))
-    if len(online) < 2:
+def cores_of_node(root: Path, node: int) -> list[int]:
+    return _expand(read_text(root / _NODES / f"node{node}/cpulist"))
+
+
+def wrong_node_warning(root: Path, node: int | None) -> str | None:
+    """Says what keeps this process from the GPU's node. A restriction that cannot be read allows every node."""
+    if node is None or len(_expand(read_text(root / _NODES / "online"))) < 2:
         return None
-    cores = {node: _expand(read_text(folder / f"node{node}/cpulist")) for node in online}
-    affinity = os.sched_getaffinity(0)
-    cpuset = re.search(r"^Mems_allowed_list:(.*)$", read_text(root / "proc/self/status"), re.MULTILINE)
-    return NumaNodes(
-        with_ram=_expand(read_text(folder / "has_memory")) or online,
-        with_cores=[node for node in online if cores[node]],
-        allowed_by_cpuset=_expand(cpuset[1]) if cpuset else online,
-        allowed_by_policy=_policy_nodes(root) or online,
-        allowed_by_affinity=[node for node in online if affinity.intersection(cores[node])] or online,
-    )
+
+    def excludes_it(nodes: str) -> bool:
+        return bool(nodes) and node not in _expand(nodes)
+
+    cores = cores_of_node(root, node)
+    cpuset = re.search(r"^Mems_allowed_list:\s(.*)$", read_text(root / "proc/self/status"), re.MULTILINE)
+    bind_cores = f"--cpunodebind={node} " if cores else ""
+    # --preferred, as --membind would kill a run that outgrows the node.
+    command = f"`numactl {bind_cores}--preferred={node} megatrain ...`"
+    if excludes_it(read_text(root / _NODES / "has_memory")):
+        cause = "which has no RAM of its own"
+        fix = "Fill that node's memory slots, or move the card to a slot on another node"
+        fix += f"; until then, `numactl {bind_cores}megatrain ...` takes the nearest RAM" if cores else ""
+    elif cpuset and excludes_it(cpuset[1]):
+        cause = "whose RAM this container or job may not use"
+        fix = f"Give it that node (Docker: `--cpuset-mems={node}`), then run {command}"
+    elif excludes_it(_policy_nodes(root)):
+        cause = "but this process's memory policy takes RAM from other nodes"
+        fix = f"Run {command}"
+    elif cores and os.sched_getaffinity(0).isdisjoint(cores):
+        cause = "but this process's CPU affinity keeps it on other nodes"
+        fix = f"Run {command}, in a container or job that has that node's cores"
+    else:
+        return None
+    return f"The GPU is on NUMA node {node}, {cause}, so data crosses between nodes, which is slower. {fix}."
 
 
-def _policy_nodes(root: Path) -> list[int]:
-    # The first mapping shows the process's policy. Reading them all would walk every page that it holds.
-    try:
-        with (root / "proc/self/numa_maps").open(errors="replace") as mappings:
-            first = mappings.readline()
-    except OSError:
-        return []
-    # Such as `bind:0-1`, `prefer (many):1` or `interleave=static:0,2`. `default` and `local` name no nodes.
-    policy = re.match(r"\w+ [a-z ()]+(?:=[a-z|]+)?:([\d,-]+)", first)
-    return _expand(policy[1]) if policy else []
+def _policy_nodes(root: Path) -> str:
+    # The first mapping shows the process's policy. Reading them all would visit every page that it holds.
+    with suppress(OSError), (root / "proc/self/numa_maps").open(errors="replace") as mappings:
+        # Such as `bind:0-1`, `prefer (many):1` or `interleave=static:0,2`. `default` and `local` name no nodes.
+        if policy := re.match(r"\w+ [a-z ()]+(?:=[a-z|]+)?:([\d,-]+)", mappings.readline()):
+            return policy[1]
+    return ""
 
 
 def _expand(ranges: str) -> list[int]:

@@ -3,11 +3,11 @@
 import math
 import sys
 import textwrap
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
+from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.objectives.rewards.completions import Completion
 from megatrain_cli.objectives.rewards.scoring import Rewards
@@ -21,15 +21,8 @@ TEXTS = [["a", "bb"], ["ccc", "{0} [/b] %s"], ["e", ""]]
 GROUPS = finished(*TEXTS)
 
 
-@dataclass(frozen=True)
-class Row:
-    place: str
-    prompt: str
-    columns: dict
-
-
 def rows_of(*columns):
-    return [Row(f"rows.jsonl, line {n}", f"prompt {n}", each) for n, each in enumerate(columns, 1)]
+    return [PromptRow(f"rows.jsonl, line {n}", f"prompt {n}", each) for n, each in enumerate(columns, 1)]
 
 
 ROWS = rows_of({}, {}, {})
@@ -71,7 +64,8 @@ def write(tmp_path):
     ],
 )
 def test_a_built_in_pays_for_the_right_completion(spec, answer, right, wrong):
-    rewards, rows = Rewards([spec], ["answer"]), rows_of({"answer": answer})
+    rewards = Rewards([spec], ["answer"])
+    rows = rows_of({"answer": answer})
     rewards.check(rows)
     assert rewards.score(rows, finished([wrong, right])).tolist() == [[[0, 1]]]
 
@@ -131,9 +125,9 @@ def test_a_bad_spec(specs, message):
         ("x = 1\nimport not_there", r"ModuleNotFoundError.*mine.py, line 2\)\nInstall"),
         ("x = 1\ndef judge(:", r"SyntaxError.*mine.py, line 2"),
         ("raise SystemExit", r"raised SystemExit \(.*line 1"),
-        ("def judge(completions, answer): ...", "needs `answer`.*has `level`. Rename"),
-        ("def judge(completions, /): ...", "by position only"),
-        ("def judge(*texts, level): ...", "does not take `completions`"),
+        ("def judge(completions, answer): ...", "missing a required argument: 'answer'.*has `level`. Rename"),
+        ("def judge(completions, /): ...", "must take `completions` by keyword"),
+        ("def judge(*texts, level): ...", "unexpected keyword argument 'completions'"),
         ("async def judge(completions): ...", "is async"),
     ],
 )

@@ -1,10 +1,8 @@
-import json
 import os
 import platform
 import resource
 import subprocess
 import sys
-from dataclasses import asdict, replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -15,13 +13,13 @@ import torch
 
 from megatrain_cli.quantities import GIB, MIB
 from megatrain_cli.system import host
-from megatrain_cli.system.survey import PcieLink, Survey, survey_machine, warnings_about
+from megatrain_cli.system.pcie import PcieLink, read_gpu_numa_node
+from megatrain_cli.system.survey import survey_machine
 from tests.system.test_cgroups import write_cgroups, write_tree
 
 UUID = "GPU-1234"
 CARD = "sys/bus/pci/devices/0000:c1:00.0"
 NODES = "sys/devices/system/node"
-SOUND = Survey("EPYC", 16, 64 * GIB, 60 * GIB, 0, None, PcieLink(4, 16, 4, 16), None, machine_cores=16)
 NVML_ANSWERS = {
     "nvmlInit": None,
     "nvmlDeviceGetHandleByUUID": "handle",
@@ -60,32 +58,23 @@ def root(tmp_path, monkeypatch):
 
 
 def numa_warnings():
-    return [warning for warning in warnings_about(survey_machine(UUID), True) if "NUMA" in warning]
+    return [warning for warning in survey_machine(UUID).warnings if "NUMA" in warning]
 
 
 def test_a_survey_of_a_whole_machine(root):
     survey = survey_machine(UUID)
     assert (survey.processor, survey.cores) == ("AMD EPYC 7763", 16)
-    assert (survey.ram_bytes, survey.swap_bytes) == (64 * GIB, 4 * GIB)
-    assert (survey.pcie, survey.gpu_numa_node) == (PcieLink(3, 4, 5, 16), 1)
-    assert json.loads(json.dumps(asdict(survey))) == asdict(survey)
+    assert (survey.ram_bytes, survey.pcie) == (64 * GIB, PcieLink(3, 4, 5, 16))
     pynvml.nvmlDeviceGetHandleByUUID.assert_called_with(UUID)
 
 
 def test_a_survey_in_a_container_with_no_gpu(root):
     write_cgroups(root, {"memory.max": 8 * GIB, "memory.swap.max": 0, "cpu.max": "400000 100000"})
     survey = survey_machine(None)
-    assert (survey.cores, survey.ram_bytes, survey.available_bytes, survey.swap_bytes) == (4, 8 * GIB, 8 * GIB, 0)
-    assert (survey.pcie, survey.gpu_numa_node) == (None, None)
-    [warning] = warnings_about(survey, False)
+    assert (survey.cores, survey.ram_bytes, survey.available_bytes, survey.pcie) == (4, 8 * GIB, 8 * GIB, None)
+    [warning] = survey.warnings  # and none of swap, which the container does not allow
     assert warning.startswith("A CPU quota holds this process to 4 cores of the machine's 16, and with no GPU")
     pynvml.nvmlInit.assert_not_called()
-
-
-@pytest.mark.parametrize(("soft", "expected"), [(8 * MIB, 8 * MIB), (resource.RLIM_INFINITY, None)])
-def test_the_locked_memory_limit_is_the_soft_one(root, monkeypatch, soft, expected):
-    monkeypatch.setattr(resource, "getrlimit", {resource.RLIMIT_MEMLOCK: (soft, resource.RLIM_INFINITY)}.get)
-    assert survey_machine(None).locked_memory_limit == expected
 
 
 @pytest.mark.parametrize(
@@ -101,8 +90,7 @@ def test_the_locked_memory_limit_is_the_soft_one(root, monkeypatch, soft, expect
 )
 def test_a_failed_nvml_call_loses_only_its_own_answer(root, failing, link, node):
     getattr(pynvml, failing).side_effect = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    survey = survey_machine(UUID)
-    assert (survey.pcie, survey.gpu_numa_node) == (link, node)
+    assert (survey_machine(UUID).pcie, read_gpu_numa_node(root, UUID)) == (link, node)
 
 
 def test_a_virtual_machines_made_up_width_is_passed_over(root):
@@ -110,40 +98,51 @@ def test_a_virtual_machines_made_up_width_is_passed_over(root):
     assert survey_machine(UUID).pcie.card_width == 8
 
 
-def test_an_arm_processor_is_named_by_lscpu_or_else_by_its_architecture(root, monkeypatch):
+def test_an_arm_processor_is_named_by_its_architecture(root):
     write_tree(root, {"proc/cpuinfo": "CPU implementer\t: 0x41\nCPU part\t: 0xd85"})
-    monkeypatch.setenv("PATH", str(root))
     assert survey_machine(None).processor == platform.machine()
-    listing = "Vendor ID:  ARM\n  Model name:  Cortex-X925\n  BIOS Model name:  GB10\n  Model name:  Cortex-A725\n"
-    monkeypatch.setattr(subprocess, "check_output", Mock(return_value=listing))
-    assert survey_machine(None).processor == "Cortex-X925 + Cortex-A725"
+
+
+@pytest.fixture
+def machine(root, monkeypatch):
+    """Makes a sound machine, but for what it is told."""
+
+    def make(generation=5, width=16, locked=resource.RLIM_INFINITY, swap=0, cores=16, machine_cores=16, quota="max"):
+        pynvml.nvmlDeviceGetCurrPcieLinkGeneration.return_value = generation
+        pynvml.nvmlDeviceGetCurrPcieLinkWidth.return_value = width
+        monkeypatch.setattr(resource, "getrlimit", {resource.RLIMIT_MEMLOCK: (locked, resource.RLIM_INFINITY)}.get)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(4, 4 + cores)))
+        monkeypatch.setattr(os, "cpu_count", lambda: machine_cores)
+        write_tree(root, {"proc/meminfo": f"SwapTotal: {swap >> 10} kB"})
+        write_cgroups(root, {"cpu.max": f"{quota} 100"})
+
+    return make
 
 
 @pytest.mark.parametrize(
     ("change", "words", "needs_gpu"),
     [
-        ({"pcie": PcieLink(4, 4, 4, 16)}, "4 of the card's 16 PCIe lanes", True),
-        ({"pcie": PcieLink(3, 16, 4, 16)}, "PCIe 3.0 and the card can do 4.0", True),
-        ({"locked_memory_limit": 0}, "0 B, which is usually harmless", True),
-        ({"swap_bytes": 2 * GIB}, "Swap is on (2.0 GiB)", False),
-        ({"cores": 7, "machine_cores": 7, "cpu_quota": 7.0}, "This machine has only 7 cores", False),
-        ({"cores": 1, "cpu_quota": 0.5}, "quota holds this process to 1 core of the machine's 16", False),
+        ({"width": 4}, "4 of the card's 16 PCIe lanes", True),
+        ({"generation": 3}, "PCIe 3.0 and the card can do 5.0", True),
+        ({"locked": 8 * MIB}, "8.0 MiB, which is usually harmless", True),
+        ({"swap": 2 * GIB}, "Swap is on (2.0 GiB)", False),
+        ({"cores": 7, "machine_cores": 7, "quota": 700}, "This machine has only 7 cores", False),
+        ({"quota": 50}, "quota holds this process to 1 core of the machine's 16", False),
         ({"cores": 4}, "affinity holds this process to 4 cores", False),
-        ({"cores": 4, "cpu_quota": 12.0}, "affinity holds this process to 4 cores", False),
+        ({"cores": 4, "quota": 1200}, "affinity holds this process to 4 cores", False),
     ],
 )
-def test_each_fault_gives_one_warning(change, words, needs_gpu):
-    survey = replace(SOUND, **change)
-    [warning] = warnings_about(survey, True)
+def test_each_fault_gives_one_warning(machine, change, words, needs_gpu):
+    machine(**change)
+    [warning] = survey_machine(UUID).warnings
     assert words in warning
-    assert len(warnings_about(survey, False)) == (0 if needs_gpu else 1)
+    assert len(survey_machine(None).warnings) == (0 if needs_gpu else 1)
 
 
-@pytest.mark.parametrize(
-    "change", [{}, {"pcie": None}, {"pcie": PcieLink(4, 8, 4, 8)}, {"locked_memory_limit": GIB}, {"cores": 8}]
-)
-def test_a_sound_machine_gives_none(change):
-    assert warnings_about(replace(SOUND, **change), True) == []
+@pytest.mark.parametrize("change", [{}, {"width": None}, {"locked": GIB}, {"cores": 8}])
+def test_a_sound_machine_gives_none(machine, change):
+    machine(**change)
+    assert survey_machine(UUID).warnings == []
 
 
 @pytest.mark.parametrize(

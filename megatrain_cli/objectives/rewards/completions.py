@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from megatrain_cli.generation.stopping import StopTokens
 
 _NAME = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
 _OPENS_REASONING = re.compile(
@@ -20,6 +21,8 @@ _PROMPT_END_TOKENS = 32  # enough for the longest opening tag, at a token a byte
 
 @dataclass(frozen=True)
 class Completion:
+    """One completion, as text."""
+
     text: str  # without special tokens, as a user's function gets it
     whole_turn: str  # with special tokens, after the tag with which the prompt has opened the reasoning, if any
     answer: str  # what follows the reasoning, without special tokens
@@ -29,29 +32,7 @@ class Completion:
 Groups = Sequence[Sequence[Completion]]  # each row's completions
 
 
-class Prompt(Protocol):
-    @property
-    def place(self) -> str:
-        """Such as "rows.jsonl, line 7"."""
-
-    @property
-    def prompt(self) -> str: ...
-
-    @property
-    def columns(self) -> dict[str, Any]: ...
-
-
-class Vocabulary(Protocol):
-    @property
-    def stop_ids(self) -> frozenset[int]: ...
-
-    @property
-    def special_tokens(self) -> dict[int, str]: ...
-
-    def decode(self, tokens: Sequence[int], *, keep_special: bool) -> str: ...
-
-
-def read_completion(prompt: NDArray[np.int32], tokens: Sequence[int], vocabulary: Vocabulary) -> Completion:
+def read_completion(prompt: NDArray[np.int32], tokens: Sequence[int], vocabulary: StopTokens) -> Completion:
     is_cut_off = tokens[-1] not in vocabulary.stop_ids
     written = tokens if is_cut_off else tokens[:-1]
     with_special = vocabulary.decode(written, keep_special=True)

@@ -1,69 +1,65 @@
-"""Scores GRPO's completions with the rewards that the recipe lists: built-in ones, and the user's own functions."""
+"""Scores GRPO's completions with the rewards that the recipe lists."""
 
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
+from types import ModuleType
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
+from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.errors import InputError
-from megatrain_cli.objectives.rewards.builtin import ANSWER_REWARDS, REWARDS_KEY, AnswerReward, PatternReward
-from megatrain_cli.objectives.rewards.completions import Groups, Prompt
-from megatrain_cli.objectives.rewards.user_functions import FunctionReward, RewardFile, import_file
+from megatrain_cli.objectives.rewards.builtin import COMPARISONS, REWARDS_KEY, AnswerReward, PatternReward
+from megatrain_cli.objectives.rewards.completions import Groups
+from megatrain_cli.objectives.rewards.user_functions import FunctionReward, import_file
 
-_CHOICES = f"{', '.join(ANSWER_REWARDS)}, pattern:REGEX or path/to/file.py:function"
+_CHOICES = f"{', '.join(COMPARISONS)}, pattern:REGEX or path/to/file.py:function"
 
 
 class Rewards:
+    """A recipe's rewards. Each has a `name`, and a `score` that gives a number for each completion, row after row."""
+
     def __init__(self, specs: Sequence[str], column_names: Collection[str]) -> None:
         if not specs:
             raise InputError(f"{REWARDS_KEY} is empty, and GRPO learns from rewards. List one or more of {_CHOICES}.")
-        files: dict[Path, RewardFile] = {}
-        self._rewards = [_reward(spec, sorted(column_names), files) for spec in specs]
+        self._modules: dict[Path, ModuleType] = {}
+        self._rewards = [self._build(spec, sorted(column_names)) for spec in specs]
         self.names = _distinct([reward.name for reward in self._rewards])
         for reward, name in zip(self._rewards, self.names, strict=True):
             reward.name = name
-        self.file_hashes = [file.hash for file in files.values()]
+        self.file_hashes = [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in self._modules]
 
-    def check(self, rows: Iterable[Prompt]) -> None:
+    def check(self, rows: Iterable[PromptRow]) -> None:
         """Finds a row that a built-in reward cannot use now, and not hours into the run."""
         if rewards := [reward for reward in self._rewards if isinstance(reward, AnswerReward)]:
             for row in rows:
                 for reward in rewards:
                     reward.accepted(row)
 
-    def score(self, rows: Sequence[Prompt], completions: Groups) -> NDArray[np.float64]:
+    def score(self, rows: Sequence[PromptRow], completions: Groups) -> NDArray[np.float64]:
         """Returns [rewards, rows, completions a row]."""
         if not rows:
             return np.zeros((len(self._rewards), 0, 0))
         scores = [reward.score(rows, completions) for reward in self._rewards]
         return np.array(scores, dtype=np.float64).reshape(len(scores), len(rows), len(completions[0]))
 
-
-class _Reward(Protocol):
-    name: str
-
-    def score(self, rows: Sequence[Prompt], groups: Groups) -> Sequence[float]:
-        """One for each completion, row after row."""
-
-
-def _reward(spec: str, column_names: list[str], files: "dict[Path, RewardFile]") -> _Reward:
-    if spec in ANSWER_REWARDS:
-        return AnswerReward(spec, column_names)
-    if spec.partition(":")[0] == "pattern":
-        return PatternReward(spec)
-    file, _, function = spec.rpartition(":")
-    if not (file.endswith(".py") and function):
-        raise InputError(f"{REWARDS_KEY}: `{spec}` is not a reward. Use {_CHOICES}.")
-    path = Path(file).absolute()
-    if path not in files:  # its functions may share what it loads, such as a model
-        files[path] = import_file(path)
-    return FunctionReward(files[path], function, column_names)
+    def _build(self, spec: str, column_names: list[str]) -> AnswerReward | PatternReward | FunctionReward:
+        if spec in COMPARISONS:
+            return AnswerReward(spec, column_names)
+        if spec.partition(":")[0] == "pattern":
+            return PatternReward(spec)
+        file, _, function = spec.rpartition(":")
+        if not (file.endswith(".py") and function):
+            raise InputError(f"{REWARDS_KEY}: `{spec}` is not a reward. Use {_CHOICES}.")
+        path = Path(file).absolute()
+        if path not in self._modules:  # its functions may share what it loads, such as a model
+            self._modules[path] = import_file(path)
+        return FunctionReward(self._modules[path], function, column_names)
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """Numbers those that occur more than once."""
+    """Numbers the names that occur more than once."""
     chosen: list[str] = []
     for name in names:
         numbered = (f"{name}_{number}" for number in range(1, len(names) + 1))

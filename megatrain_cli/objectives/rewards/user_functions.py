@@ -7,79 +7,66 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import xxhash
 
+from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.data.row_errors import shorten
 from megatrain_cli.errors import InputError, RunError, one_line
 from megatrain_cli.objectives.rewards.builtin import REWARDS_KEY, describe_columns
-from megatrain_cli.objectives.rewards.completions import Completion, Groups, Prompt
+from megatrain_cli.objectives.rewards.completions import Groups
 from megatrain_cli.quantities import counted
 
 _ALWAYS_GIVEN = ("prompts", "completions")
 
 
-@dataclass(frozen=True)
-class RewardFile:
-    path: Path
-    module: ModuleType
-    hash: str
-
-
-def import_file(path: Path) -> RewardFile:
-    try:
-        source = path.read_bytes()
-    except OSError as error:
-        raise InputError(
-            f"{REWARDS_KEY}: {path} cannot be read: {error.strerror}. Check the path and its permissions."
-        ) from None
+def import_file(path: Path) -> ModuleType:
+    """Runs a reward's file, which may import the modules beside it."""
     # Last, so that no file of the user's takes the place of a library that the run imports later.
-    if (folder := str(path.parent)) not in sys.path:
-        sys.path.append(folder)
+    sys.path.append(str(path.parent))
     importlib.invalidate_caches()
     # Under its own name where that is free, since a process that it starts imports it by name.
     name = path.stem if _origin(path.stem) == str(path) else f"reward_{xxhash.xxh3_64_hexdigest(bytes(path))}"
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)  # dataclasses look their module up there
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module  # dataclasses and pickle look for it there
     try:
-        tree = ast.parse(source, path)
-        _check_siblings(tree, path)
-        # The usual loader trusts a cache that misses an edit within the same second.
-        exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+        _check_siblings(path)
+        spec.loader.exec_module(module)
     except (InputError, KeyboardInterrupt):
         raise
     except BaseException as error:
         fix = "Install what it imports, or repair it" if isinstance(error, ImportError) else "Repair it"
-        raise InputError(
-            f"{REWARDS_KEY}: importing {path} raised {_describe_exception(error, path)}\n{fix}."
-        ) from error
-    return RewardFile(path, module, xxhash.xxh3_128_hexdigest(source))
+        raise InputError(f"{REWARDS_KEY}: importing {path} raised {_describe_error(error, module)}\n{fix}.") from error
+    return module
 
 
 def _origin(module: str) -> str | None:
     """Where `import module` would take it from."""
+    with suppress(ValueError):  # imported already, and not from a file
+        if module.isidentifier() and (spec := importlib.util.find_spec(module)):
+            return spec.origin
+    return None
+
+
+def _check_siblings(path: Path) -> None:
+    """Refuses a file that would silently get another module for one beside it, such as another reward's `utils`."""
     try:
-        spec = importlib.util.find_spec(module) if module.isidentifier() else None
-    except ValueError:  # imported already, and not from a file
-        return None
-    return spec.origin if spec else None
-
-
-def _check_siblings(tree: ast.Module, path: Path) -> None:
-    """A module beside the file loses to an installed one of its name, or to one beside an earlier reward's file."""
-    imported: list[str] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            imported += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            imported.append(node.module)
+        nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))
+    except OSError as error:
+        raise InputError(
+            f"{REWARDS_KEY}: {path} cannot be read: {error.strerror}. Check the path and its permissions."
+        ) from None
+    imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
     for name in (each.partition(".")[0] for each in imported):
         for sibling in (path.parent / name / "__init__.py", path.parent / f"{name}.py"):
             if sibling != path and sibling.is_file() and (origin := _origin(name)) != str(sibling):
@@ -89,43 +76,51 @@ def _check_siblings(tree: ast.Module, path: Path) -> None:
                 )
 
 
-def _describe_exception(error: BaseException, path: Path) -> str:
-    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)]
-    return one_line(error).removesuffix(": ") + (f" ({path}, line {lines[-1]})" if lines else "")
+def _describe_error(error: BaseException, module: ModuleType) -> str:
+    """The exception, with the last line that it passed in the user's file."""
+    path = module.__file__
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == path]
+    return one_line(error) + (f" ({path}, line {lines[-1]})" if lines else "")
 
 
-class _CallError(Exception):
-    """A call failed as a whole, so its row is still to be found. Failures of one `kind` have the same cause."""
+class _Failure(NamedTuple):
+    """A call that failed as a whole, so that its row is still to be found."""
 
-    def __init__(self, problem: str, fix: str, kind: type | None = None) -> None:
-        self.problem = problem
-        self.fix = fix
-        self.kind = kind
+    problem: str
+    fix: str
+    error: BaseException | None = None
 
 
 class FunctionReward:
-    def __init__(self, file: RewardFile, name: str, column_names: list[str]) -> None:
+    """Calls a user's function once for a step's completions, and checks what it returns."""
+
+    def __init__(self, module: ModuleType, name: str, column_names: list[str]) -> None:
         self.name = name
-        self._path = file.path
-        self._function = _find_function(file, name)
-        self._arguments = _arguments_for(self._function, f"{REWARDS_KEY}: `{name}` in {file.path}", column_names)
+        self._module = module
+        function: object = getattr(module, name, None)
+        if not callable(function):
+            functions = inspect.getmembers(module, inspect.isfunction)
+            defined = ", ".join(key for key, value in functions if value.__module__ == module.__name__)
+            fix = f"Name one that it has: {defined}" if defined else f"Add `def {name}(completions, **columns)` to it"
+            raise InputError(f"{REWARDS_KEY}: {module.__file__} has no function `{name}`. {fix}.")
+        self._function = function
+        self._arguments = _arguments_for(function, f"{REWARDS_KEY}: `{name}` in {module.__file__}", column_names)
 
-    def score(self, rows: Sequence[Prompt], groups: Groups) -> Sequence[float]:
-        try:
-            values = self._call(rows, groups)
-        except _CallError as failure:
-            raise self._blame(failure, rows, groups) from failure
-        owners = [(row, completion.text) for row, group in zip(rows, groups, strict=True) for completion in group]
-        return [self._number(value, *owner) for value, owner in zip(values, owners, strict=True)]
+    def score(self, rows: Sequence[PromptRow], groups: Groups) -> Sequence[float]:
+        values = self._call(rows, groups)
+        if isinstance(values, _Failure):
+            raise self._blame(values, rows, groups) from values.error
+        scored = [(row, completion.text) for row, group in zip(rows, groups, strict=True) for completion in group]
+        return [self._number(_plain(value), row, text) for value, (row, text) in zip(values, scored, strict=True)]
 
-    def _call(self, rows: Sequence[Prompt], groups: Groups) -> Sequence[object]:
-        owners = [row for row, group in zip(rows, groups, strict=True) for _ in group]
+    def _call(self, rows: Sequence[PromptRow], groups: Groups) -> list[object] | _Failure:
+        repeated = [row for row, group in zip(rows, groups, strict=True) for _ in group]
         texts = {
-            "prompts": [row.prompt for row in owners],
+            "prompts": [row.prompt for row in repeated],
             "completions": [completion.text for group in groups for completion in group],
         }
         arguments = {
-            name: texts[name] if name in texts else [deepcopy(row.columns.get(name)) for row in owners]
+            name: texts[name] if name in texts else [deepcopy(row.columns.get(name)) for row in repeated]
             for name in self._arguments
         }
         try:
@@ -133,34 +128,25 @@ class FunctionReward:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            problem = f"raised {_describe_exception(error, self._path)}"
-            raise _CallError(problem, "Repair the function or the row", type(error)) from error
-        if isinstance(result, list | tuple) and len(result) == len(owners):
-            return result
+            return _Failure(f"raised {_describe_error(error, self._module)}", "Repair the function or the row", error)
+        if isinstance(result, list | tuple) and len(result) == len(repeated):
+            return list(result)
         found = counted(len(result), "value") if isinstance(result, list | tuple) else _describe_value(result)
-        raise _CallError(
-            f"returned {found} for {counted(len(owners), 'completion')}", "Return a list with one number a completion"
-        )
+        problem = f"returned {found} for {counted(len(repeated), 'completion')}"
+        return _Failure(problem, "Return a list with one number a completion")
 
-    def _blame(self, failure: _CallError, rows: Sequence[Prompt], groups: Groups) -> RunError:
+    def _blame(self, failure: _Failure, rows: Sequence[PromptRow], groups: Groups) -> RunError:
+        """Calls the function again a row at a time, to find one that fails in the same way."""
         for row, group in zip(rows, groups, strict=True):
-            alone = failure if len(rows) == 1 else self._failure_of(row, group)
-            if alone and alone.kind is failure.kind:
+            alone = failure if len(rows) == 1 else self._call([row], [group])
+            if isinstance(alone, _Failure) and type(alone.error) is type(failure.error):
                 return RunError(f"{row.place}: the reward {self.name} {alone.problem}.\n{alone.fix}.")
         return RunError(
             f"The reward {self.name} {failure.problem}.\nNo row fails that way alone; the step's first is "
             f"{rows[0].place}. {failure.fix}."
         )
 
-    def _failure_of(self, row: Prompt, group: Sequence[Completion]) -> _CallError | None:
-        try:
-            self._call([row], [group])
-        except _CallError as failure:
-            return failure
-        return None
-
-    def _number(self, value: object, row: Prompt, completion: str) -> float:
-        value = _plain(value)
+    def _number(self, value: object, row: PromptRow, completion: str) -> float:
         try:
             if isinstance(value, Real | Decimal) and math.isfinite(value):
                 return float(value)
@@ -178,57 +164,29 @@ def _plain(value: object) -> object:
 
 
 def _describe_value(value: object) -> str:
-    if isinstance(value, str):
-        return f"the text {shorten(value)!r}"
-    return (
-        str(value) if value is None or isinstance(value, float | Decimal) else f"a value of type {type(value).__name__}"
-    )
-
-
-def _find_function(file: RewardFile, name: str) -> Callable[..., object]:
-    function: object = getattr(file.module, name, None)
-    if not callable(function):
-        own = [
-            key
-            for key, value in vars(file.module).items()
-            if inspect.isfunction(value) and value.__module__ == file.module.__name__
-        ]
-        fix = f"Name one that it has: {', '.join(own)}" if own else f"Add `def {name}(completions, **columns)` to it"
-        raise InputError(f"{REWARDS_KEY}: {file.path} has no function `{name}`. {fix}.")
-    if inspect.iscoroutinefunction(function):
-        raise InputError(
-            f"{REWARDS_KEY}: `{name}` in {file.path} is async. Call it from a plain function, with asyncio.run."
-        )
-    return function
+    if value is None or isinstance(value, float | Decimal):
+        return str(value)
+    return f"the text {shorten(value)!r}" if isinstance(value, str) else f"a value of type {type(value).__name__}"
 
 
 def _arguments_for(function: Callable[..., object], subject: str, column_names: list[str]) -> list[str]:
-    """The keyword arguments to call it with."""
+    """The keyword arguments to call it with. `subject` names it in an error."""
+    if inspect.iscoroutinefunction(function):
+        raise InputError(f"{subject} is async. Call it from a plain function, with asyncio.run.")
     for name in _ALWAYS_GIVEN:
         if name in column_names:
             raise InputError(
                 f"{subject} is given the step's {name} as `{name}`, and the data has a column of that name too. "
                 "Rename or remove that column."
             )
-    offered = [*_ALWAYS_GIVEN, *column_names]
-    fix = "Define it as `def reward(prompts, completions, **columns)`"
     try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        raise InputError(f"{subject} does not say which arguments it takes. {fix}.") from None
-    for each in parameters:
-        if each.default is not each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            continue
-        if each.kind is each.POSITIONAL_ONLY:
-            raise InputError(f"{subject} takes `{each.name}` by position only, and is called with keywords. {fix}.")
-        if each.name not in offered:
-            raise InputError(
-                f"{subject} needs `{each.name}`, which is not `prompts`, `completions` or a column. "
-                f"{describe_columns(column_names)}. Rename the parameter, or give it a default."
-            )
-    if any(each.kind is each.VAR_KEYWORD for each in parameters):
-        return offered
-    named = {each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
-    if "completions" not in named:
-        raise InputError(f"{subject} does not take `completions`, which it is to score. {fix}.")
-    return [name for name in offered if name in named]
+        signature = inspect.signature(function)
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+        taken = [name for name in (*_ALWAYS_GIVEN, *column_names) if takes_all or name in signature.parameters]
+        signature.bind(**dict.fromkeys(["completions", *taken]))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{subject} cannot be called: {error}. It must take `completions` by keyword, and may take `prompts` and "
+            f"any column. {describe_columns(column_names)}. Rename any other parameter, or give it a default."
+        ) from None
+    return taken
