@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from megatrain_cli import __version__
+from megatrain_cli.cli.common import show_failure
 from megatrain_cli.cli.convert import convert
 from megatrain_cli.cli.data import data
-from megatrain_cli.cli.failure import show_failure
 from megatrain_cli.cli.generate import generate
 from megatrain_cli.cli.profile import profile
 from megatrain_cli.cli.recipes import recipes

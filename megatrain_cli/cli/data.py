@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from megatrain_cli.cli.arguments import OverridesArgument, RecipeArgument
-from megatrain_cli.cli.imports import importing_quickly
+from megatrain_cli.cli.common import OverridesArgument, RecipeArgument, importing_quickly
 from megatrain_cli.errors import InputError
 
 _EXAMPLES_SHOWN = 3

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatrain_cli.cli.imports import importing_quickly
+from megatrain_cli.cli.common import importing_quickly
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Progress, Report
 from megatrain_cli.quantities import counted

@@ -9,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-from megatrain_cli.cli.arguments import OverridesArgument
-from megatrain_cli.cli.imports import importing_quickly
+from megatrain_cli.cli.common import OverridesArgument, importing_quickly
 from megatrain_cli.errors import DoesNotFitError, InputError
 
 

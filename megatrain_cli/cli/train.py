@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatrain_cli.cli.arguments import OverridesArgument, RecipeArgument
-from megatrain_cli.cli.failure import show_failure_over_the_display
-from megatrain_cli.cli.imports import importing_quickly
+from megatrain_cli.cli.common import OverridesArgument, RecipeArgument, importing_quickly, show_failure_over_the_display
 
 if TYPE_CHECKING:
     from megatrain_cli.distributed.ranks import Ranks

@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 
-from megatrain_cli.cli.failure import show_failure
+from megatrain_cli.cli.common import show_failure
 from megatrain_cli.distributed import launched
 from megatrain_cli.distributed.launch import read_launch
 

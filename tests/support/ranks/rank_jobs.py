@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from megatrain_cli.checkpoint import writer
-from megatrain_cli.cli.failure import show_failure
+from megatrain_cli.cli.common import show_failure
 from megatrain_cli.distributed import reducer
 from megatrain_cli.distributed.launch import read_launch
 from megatrain_cli.distributed.launched import launched_ranks
