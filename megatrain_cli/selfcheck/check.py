@@ -20,6 +20,7 @@ from megatrain_cli.models.ops.experts import COEFFICIENTS
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.selfcheck.candidate import Candidate
 from megatrain_cli.selfcheck.compare import Mismatch, compare_logits, compare_steps
+from megatrain_cli.selfcheck.names import check_names
 from megatrain_cli.selfcheck.reference import Reference
 from megatrain_cli.selfcheck.shrink import shrink
 
@@ -153,6 +154,7 @@ def _first_exact(plain: Reference, small: PreTrainedConfig, layout: ModelLayout,
                 raise UnsupportedError(
                     f"shrunk for the self-check, it is another model: one of the two lacks {min(unchecked)}"
                 )
+            check_names(plain, trial.streamed_model)
             if request.dtype != torch.float32:
                 _try_bf16(trial, plain)
             return _with_parts(execution, trial, plain, request)
@@ -208,11 +210,13 @@ def _kinds_of_weight(layout: ModelLayout) -> set[str]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Advice about the shrunken model would puzzle the user."""
+    """Advice and progress bars about the shrunken model would puzzle the user."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             yield
     finally:
         logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

@@ -14,11 +14,13 @@ from megatrain_cli.errors import one_line
 from megatrain_cli.generation.standalone import decoding_model, open_generator
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.generation.placement import GenerationPlan
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.selfcheck.check import Request, on_a_shrunken_model
 from megatrain_cli.selfcheck.compare import compare_logits
+from megatrain_cli.selfcheck.names import check_names
 from megatrain_cli.selfcheck.reference import Reference
 from megatrain_cli.state.unit_state import ModelState
 
@@ -50,11 +52,11 @@ def _first_exact(plain: Reference, small: PreTrainedConfig, request: Request) ->
     failure: UnsupportedError | None = None
     for decode_config in _candidates(request):
         try:
-            compare_logits(
-                own := _logits(plain, small, decode_config, rows, torch.float32), expected[:, : own.shape[1]]
-            )
+            streamed_model = decoding_model(small, decode_config, Device())
+            own = _logits(plain, streamed_model, decode_config, rows, torch.float32)
+            compare_logits(own, expected[:, : own.shape[1]])
             if request.dtype != torch.float32:
-                error = (_logits(plain, small, decode_config, rows, request.dtype) - own).norm() / own.norm()
+                error = (_logits(plain, streamed_model, decode_config, rows, request.dtype) - own).norm() / own.norm()
                 if not math.isfinite(error) or error > _BF16_TOLERANCE:
                     raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
         except UnsupportedError as error:
@@ -63,18 +65,22 @@ def _first_exact(plain: Reference, small: PreTrainedConfig, request: Request) ->
             failure = UnsupportedError(f"it fails when it generates a layer at a time ({one_line(error)})")
             failure.__cause__ = error
         else:
+            check_names(plain, streamed_model)
             return decode_config
     assert failure is not None
     raise failure
 
 
 def _logits(
-    plain: Reference, small: PreTrainedConfig, decode_config: DecodeConfig, rows: list[np.ndarray], dtype: torch.dtype
+    plain: Reference,
+    streamed_model: StreamedModel,
+    decode_config: DecodeConfig,
+    rows: list[np.ndarray],
+    dtype: torch.dtype,
 ) -> Tensor:
     """Before each token that follows a prompt. Half of the layers keep their cache on the host."""
     device = Device()
     seen = [list[Tensor]() for _ in rows]
-    streamed_model = decoding_model(small, decode_config, device)
     lengths = [prompt for prompt, _ in _SEQUENCES]
     job = Decoder(
         streamed_model.layout, dtype.itemsize, decode_config, max(new for _, new in _SEQUENCES), group_tokens=128

@@ -32,8 +32,8 @@ class Step:
 class Reference:
     def __init__(self, config: PreTrainedConfig, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        self._model = build(config, "eager", "eager")
-        self.weights = _randomise(self._model)
+        self.model = build(config, "eager", "eager")
+        self.weights = _randomise(self.model)
         self.may_have_experts = bool(re.search("expert|moe", f"{config.to_dict()} {list(self.weights)}"))
         ids = torch.randint(_FIRST_ID, _LAST_ID, (4, LONGEST_PROBE))
         ids[1, :_COMMON_START] = ids[0, :_COMMON_START]
@@ -53,27 +53,27 @@ class Reference:
             cause = " (is_decoder is false in its config)" * (getattr(config, "is_decoder", None) is False)
             raise UnsupportedError(f"its tokens see later ones, so it is not a causal language model{cause}")
         self.step, self.balancing = self._step()
-        for weight, names in weights_of(self._model).items():
+        for weight, names in weights_of(self.model).items():
             if not torch.equal(weight, self.weights[names[0]]):
                 raise UnsupportedError(f"its forward pass changes {names[0]}")
 
     @torch.no_grad()
     def _logits(self) -> Tensor:
         """Of each unequal example alone, but for its last token."""
-        model = self._model.eval()
+        model = self.model.eval()
         rows = [row for rows in self._groups for row in rows]
         return torch.cat([model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
 
     @torch.no_grad()
     def next_logits(self, ids: np.ndarray) -> Tensor:
-        logits: Tensor = self._model.eval()(input_ids=torch.from_numpy(ids).long()[None], use_cache=False).logits
+        logits: Tensor = self.model.eval()(input_ids=torch.from_numpy(ids).long()[None], use_cache=False).logits
         return logits[0, -1]
 
     def _step(self) -> tuple[Step, bool]:
         """Also returns whether the loss has a balancing term."""
-        output = self._model.train()(input_ids=self._batch, labels=self._batch, use_cache=False)
+        output = self.model.train()(input_ids=self._batch, labels=self._batch, use_cache=False)
         output.loss.backward()
-        gradients = {name: own.grad for name, own in self._model.named_parameters() if own.grad is not None}
+        gradients = {name: own.grad for name, own in self.model.named_parameters() if own.grad is not None}
         balancing = isinstance(getattr(output, "aux_loss", None), Tensor)
         next_token = cross_entropy(output.logits[:, :-1].flatten(0, 1), self._batch[:, 1:].flatten())
         if not balancing and not torch.isclose(output.loss, next_token.to(output.loss.dtype), rtol=1e-4):

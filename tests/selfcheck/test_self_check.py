@@ -2,17 +2,22 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import torch
+from transformers import PreTrainedModel
 
 from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention import dispatch, flex
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.selfcheck import names
 from megatrain_cli.selfcheck.check import Request, choose_execution
+from megatrain_cli.selfcheck.decoding import choose_decoding
 from tests.support import families
 from tests.support.oracle import train_plainly
 from tests.support.paths import CHECKOUT
@@ -166,3 +171,59 @@ raise SystemExit
     path = os.pathsep.join([str(tmp_path), str(CHECKOUT), os.environ.get("PYTHONPATH", "")])
     result = megatrain(prelude=code, env=os.environ | {"PYTHONPATH": path})
     assert (result.returncode, result.stdout) == (0, "padded\n"), result.stderr
+
+
+def swap_two_experts(monkeypatch):
+    """As if a release had changed the order in which stored experts are stacked."""
+    convert = hf_patches.Renamer.convert
+    monkeypatch.setattr(
+        hf_patches.Renamer, "convert", lambda self, target, parts: convert(self, target, dict(reversed(parts.items())))
+    )
+
+
+def forget_the_rules(monkeypatch):
+    monkeypatch.setattr(hf_patches, "loading_rules", lambda _: [])
+
+
+def export_with(change):
+    def plant(monkeypatch):
+        write = names.write_model
+        monkeypatch.setattr(names, "write_model", lambda folder, held, *rest: write(folder, change(held), *rest))
+
+    return plant
+
+
+def with_two_norms_swapped(held):
+    one, other = "model.norm.weight", "model.layers.0.input_layernorm.weight"
+    return [replace(tensor, name={one: other, other: one}.get(tensor.name, tensor.name)) for tensor in held]
+
+
+NAME_FAULTS = {
+    "we would load its files with wrong values in model.layers.0.mlp.experts": swap_two_experts,
+    "lack the tensor model.layers.0.mlp": forget_the_rules,
+    "transformers would find no model.embed_tokens.weight in our export": export_with(lambda held: held[1:]),
+    "transformers would load our export with wrong values in .*norm": export_with(with_two_norms_swapped),
+}
+
+
+@pytest.mark.parametrize("message", NAME_FAULTS)
+def test_a_fault_in_the_names_on_disk_is_refused(monkeypatch, message):
+    NAME_FAULTS[message](monkeypatch)
+    with pytest.raises(InputError, match=f"do not survive loading and export .*{message}"):
+        chosen("mixtral")
+
+
+def test_generation_checks_the_names_too(monkeypatch):
+    swap_two_experts(monkeypatch)
+    with pytest.raises(InputError, match="we would load its files with wrong values"):
+        choose_decoding(families.config_of("mixtral"), Request(40, False, False, torch.float32))
+
+
+def test_a_model_that_transformers_cannot_save_is_not_refused_for_that(monkeypatch):
+    monkeypatch.setattr(PreTrainedModel, "save_pretrained", lambda *_: 1 / 0)
+    assert chosen("llama").packing
+
+
+def test_the_check_prints_nothing(capfd):
+    chosen("llama")
+    assert capfd.readouterr() == ("", "")

@@ -16,6 +16,10 @@ from megatrain_cli.models.hf_patches import Renamer, saved_shapes
 from megatrain_cli.models.weight_map.traced_tensor import TracedTensor, UnfollowedError
 
 
+class UnfollowedConversionError(InputError):
+    """transformers does more to a stored tensor than move blocks of its values."""
+
+
 def match_names(
     model: PreTrainedModel,
     layout: ModelLayout,
@@ -119,7 +123,7 @@ class _Matcher:
 
     def _unfollowed(self, shapes: dict[str, Shape], how: str) -> InputError:
         name = next(iter(shapes))
-        return InputError(
+        return UnfollowedConversionError(
             f"{self.headers[name].origin}: transformers converts {name} {how}, which megatrain cannot do a piece at a "
             "time. Load the model in transformers, and use what save_pretrained(save_original_format=False) writes."
         )

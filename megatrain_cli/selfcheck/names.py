@@ -1,0 +1,88 @@
+"""Checks the names on disk: our loading against save_pretrained, and our export against from_pretrained."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatrain_cli.checkpoint.export_index import ExportIndex
+from megatrain_cli.checkpoint.hf_export import write_model
+from megatrain_cli.checkpoint.load import fill_from_files
+from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
+from megatrain_cli.errors import one_line
+from megatrain_cli.models import hf_patches
+from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.models.weight_map.matching import UnfollowedConversionError, match_names
+from megatrain_cli.selfcheck.reference import Reference
+from megatrain_cli.state.unit_state import ModelState, UnitState
+
+
+def check_names(reference: Reference, streamed_model: StreamedModel) -> None:
+    """Refuses the model if its weights would be loaded or exported wrongly."""
+    with tempfile.TemporaryDirectory() as scratch:
+        saved = Path(scratch, "saved")
+        exported = Path(scratch, "exported")
+        try:
+            reference.model.save_pretrained(saved)
+            _load_and_export(reference, streamed_model, saved, exported)
+            _compare(_from_pretrained(reference, exported), reference, "transformers would load our export")
+        except UnfollowedConversionError:
+            return  # real files of this form are refused when they are opened, with advice on a form that trains
+        except Exception as error:
+            if _transformers_can_reload(reference, saved):
+                reason = error.reason if isinstance(error, UnsupportedError) else one_line(error)
+                raise UnsupportedError(
+                    f"in the self-check, its weights do not survive loading and export ({reason.rstrip('.')}). "
+                    "Upgrade megatrain, or install an earlier release of transformers"
+                ) from error
+
+
+def _load_and_export(reference: Reference, streamed_model: StreamedModel, saved: Path, exported: Path) -> None:
+    """Does what a run of no steps would."""
+    layout = streamed_model.layout
+    tensors = open_tensors(saved, lambda _: None)
+    weights = match_weights(tensors, layout, match_names(streamed_model.model, layout, headers_of(tensors), saved))
+    model_state: ModelState = {unit: UnitState(unit, torch.float32) for unit in layout.units}
+    for unit, state in model_state.items():
+        state.working = np.zeros(unit.size, np.float32)
+    fill_from_files(model_state, weights, lambda _: None)
+    loaded = {
+        tensor.names[0]: torch.from_numpy(state.read(tensor.offset, tensor.offset + tensor.size)).view(tensor.shape)
+        for unit, state in model_state.items()
+        for tensor in unit.tensors
+    }
+    _compare(loaded, reference, "we would load its files")
+    index = ExportIndex.of(weights)
+    held = [tensor for state in model_state.values() for tensor in index.tensors_of(state)]
+    configs = {path.name: path.read_bytes() for path in saved.glob("*config.json")}
+    exported.mkdir()
+    write_model(exported, held + index.unused, configs, lambda _: None)
+
+
+def _from_pretrained(reference: Reference, folder: Path) -> dict[str, Tensor]:
+    options: dict[str, Any] = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
+    with hf_patches.without_timm():
+        model, info = type(reference.model).from_pretrained(folder, config=reference.model.config, **options)
+    if info["missing_keys"]:
+        raise UnsupportedError(f"transformers would find no {min(info['missing_keys'])} in our export")
+    held = model.state_dict()
+    return {name: held[name] for name in reference.weights}
+
+
+def _compare(weights: dict[str, Tensor], reference: Reference, how: str) -> None:
+    for name, values in weights.items():
+        if not torch.equal(values, reference.weights[name]):
+            raise UnsupportedError(f"{how} with wrong values in {name}")
+
+
+def _transformers_can_reload(reference: Reference, saved: Path) -> bool:
+    """If it cannot, there is nothing to judge us by. That is so on any rank but the first, where it saves nothing."""
+    try:
+        _compare(_from_pretrained(reference, saved), reference, "transformers would load its own files")
+    except Exception:
+        return False
+    return True
