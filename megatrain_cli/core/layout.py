@@ -135,6 +135,7 @@ class ModelLayout:
     # Trained weights of projections, whose gradients go straight into the sum.
     direct_layer_size: int  # what that takes off the largest gradient of a layer
     direct_head_size: int
+    has_experts: bool  # whose weights are stacked in one tensor
     dense_expert_size: int  # of the experts that a layer runs on a token only to discard the result
     embedding_trains: bool  # something that comes before the layers is trained
     head_matrix_trains: bool
@@ -233,11 +234,6 @@ class ModelLayout:
     def mean_active_sizes(self) -> tuple[float, float]:
         every, trained = (sum(sizes) / len(self.layers) for sizes in zip(*self.active_sizes, strict=True))
         return every, trained
-
-    @cached_property
-    def has_experts(self) -> bool:
-        """Their weights are one tensor, which is larger than all that a token passes through."""
-        return self.largest_matrix > max(active for active, _ in self.active_sizes)
 
     @cached_property
     def layers_by_window(self) -> dict[int | None, int]:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import torch
 import transformers
@@ -20,6 +20,8 @@ from megatrain_cli.core.weight_map import Shape
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 BACKEND = "megatrain"  # the name of our attention and our experts, among transformers' implementations
 
@@ -113,9 +115,10 @@ def call_real_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def swap_class(module: nn.Module, subclass: type[nn.Module]) -> None:
+def swap_class(module: nn.Module, subclass: type[_Module]) -> _Module:
     """Changes what a module computes. Unlike a new module, it keeps its hooks, and all that refers to it."""
     module.__class__ = subclass
+    return cast(_Module, module)
 
 
 def eager_attention_of(module: nn.Module) -> Any:

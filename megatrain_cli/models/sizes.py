@@ -1,7 +1,6 @@
 """What the planner needs to know of the layers, read off their weights and config. No result depends on it."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import nn
 
 from megatrain_cli.core.layout import TensorLayout, Unit, Widths
 from megatrain_cli.models.config_settings import setting
+from megatrain_cli.models.ops.experts import ExpertSpec
 from megatrain_cli.models.structure import ModelStructure
 
 _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
@@ -35,18 +35,19 @@ class LayerSizes:
         self.heads: int = setting(config, "num_attention_heads") or 1
         head_size = setting(config, "qk_head_dim", "head_dim") or structure.hidden.after[-1] // self.heads
         self._query = self.heads * head_size
-        self._experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts") or 1
-        self._chosen = setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
-        # Experts that take transformers' grouped matmul say so with this. The others may all run on every token.
-        self._grouped = any(hasattr(module, "is_transposed") for layer in layers for module in layer.modules())
+        self._experts = ExpertSpec.of(config, layers)
 
     def _matrices(self, unit: Unit, *, computed: bool = False) -> Iterator[tuple[TensorLayout, float]]:
         """Each with how many of its kind one token passes through."""
         for tensor in unit.tensors:
-            if len(tensor.shape) == 3 and tensor.shape[0] == self._experts:
-                yield tensor, self._experts if computed and not self._grouped else self._chosen
+            if self._experts.is_stack(tensor):
+                yield tensor, self._experts.count if computed and not self._experts.grouped else self._experts.per_token
             elif len(tensor.shape) == 2 and not tensor.is_bias:
-                yield tensor, self._chosen / self._experts if re.search(r"experts\.\d+\.", tensor.names[0]) else 1
+                yield tensor, self._experts.share_of_tokens(tensor)
+
+    def has_experts(self) -> bool:
+        tensors = (tensor for unit in self._units for tensor in unit.tensors)
+        return self._experts.count > 1 and any(map(self._experts.is_stack, tensors))
 
     def _active_size(self, unit: Unit, *, computed: bool = False, trained: bool = False) -> int:
         matrices = self._matrices(unit, computed=computed)
@@ -76,7 +77,7 @@ class LayerSizes:
             key=key,
             widest_key=max([key, *map(_key_width, getattr(self._config, "per_layer_config", ()))]),
             matrices=round(max(sum(count * sum(t.shape[-2:]) for t, count in own) for own in passed))
-            + 2 * self._chosen * biases,
+            + 2 * self._experts.per_token * biases,
             widest=round(max((count * max(t.shape[-2:]) for own in passed for t, count in own), default=0)),
             # Norms with a scale for each head would count many times over.
             inner_norms=min(4, max(0, max(scales) - 2)) * self._query * 3 // 4,

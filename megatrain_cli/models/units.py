@@ -84,6 +84,7 @@ def cut_into_units(
         recurrent_layers=frozenset(index for index, layer in enumerate(layers) if is_recurrent(layer)),
         direct_layer_size=max(unit.trained_size for unit in layer_units) - max(indirect),
         direct_head_size=direct_size(epilogue),
+        has_experts=sizes.has_experts(),
         dense_expert_size=sizes.dense_expert_size(),
         embedding_trains=any(map(trains, prologue)),
         head_matrix_trains=any(trains(weight) for weight in epilogue if weight.ndim == 2),

@@ -1,9 +1,8 @@
 """Finds the fastest way to run a model that gives plain transformers' logits, loss and gradients, or refuses it."""
 
 import math
-import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -21,7 +20,7 @@ from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.selfcheck.candidate import Candidate
 from megatrain_cli.selfcheck.compare import Mismatch, compare_logits, compare_steps
 from megatrain_cli.selfcheck.names import check_names
-from megatrain_cli.selfcheck.reference import Reference
+from megatrain_cli.selfcheck.reference import Reference, kind_of_weight
 from megatrain_cli.selfcheck.shrink import shrink
 
 _Found = TypeVar("_Found")
@@ -124,10 +123,7 @@ def _runs(small: PreTrainedConfig) -> bool:
 
 def _candidates(plain: Reference, layout: ModelLayout, request: Request) -> Iterator[ExecutionConfig]:
     """From the fastest."""
-    # An expert that is a module of its own gets no gradient whenever no token happens to choose it.
-    unused = plain.weights.keys() - plain.step.gradients.keys()
-    idle = frozenset(name for name in unused if not (plain.may_have_experts and _has_inner_number(name)))
-    ours = ExecutionConfig("megatrain", request.reference, balancing=plain.balancing, idle=idle)
+    ours = ExecutionConfig("megatrain", request.reference, balancing=plain.balancing, idle=plain.idle)
     ways = [replace(ours, packing=True)] * request.packing
     for attention in ("megatrain", "eager") if request.reference else ("megatrain", "sdpa", "eager"):
         ways += [replace(ours, attention=attention, padding=padding) for padding in (True, False)]
@@ -198,14 +194,8 @@ def _try_bf16(trial: Candidate, plain: Reference) -> None:
         raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
 
 
-def _has_inner_number(name: str) -> bool:
-    return len(re.findall(r"\.\d+(?=\.)", name)) > 1
-
-
 def _kinds_of_weight(layout: ModelLayout) -> set[str]:
-    """Their names, with a layer's experts or heads as one."""
-    names: Iterable[str] = (tensor.names[0] for unit in layout.units for tensor in unit.tensors)
-    return {re.sub(r"(\.\d+\..*?)\.\d+(?=\.)", r"\1.N", name) for name in names}
+    return {kind_of_weight(tensor.names[0]) for unit in layout.units for tensor in unit.tensors}
 
 
 @contextmanager

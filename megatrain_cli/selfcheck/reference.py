@@ -34,7 +34,6 @@ class Reference:
         torch.default_generator.manual_seed(seed)
         self.model = build(config, "eager", "eager")
         self.weights = _randomise(self.model)
-        self.may_have_experts = bool(re.search("expert|moe", f"{config.to_dict()} {list(self.weights)}"))
         ids = torch.randint(_FIRST_ID, _LAST_ID, (4, LONGEST_PROBE))
         ids[1, :_COMMON_START] = ids[0, :_COMMON_START]
         # Groups that could share a micro-batch, each from its longest, as they are packed. Of any length that the
@@ -53,6 +52,9 @@ class Reference:
             cause = " (is_decoder is false in its config)" * (getattr(config, "is_decoder", None) is False)
             raise UnsupportedError(f"its tokens see later ones, so it is not a causal language model{cause}")
         self.step, self.balancing = self._step()
+        # An expert that is a module of its own gets no gradient if no token chooses it, but then another does.
+        used = set(map(kind_of_weight, self.step.gradients))
+        self.idle = frozenset(name for name in self.weights if kind_of_weight(name) not in used)
         for weight, names in weights_of(self.model).items():
             if not torch.equal(weight, self.weights[names[0]]):
                 raise UnsupportedError(f"its forward pass changes {names[0]}")
@@ -79,6 +81,11 @@ class Reference:
         if not balancing and not torch.isclose(output.loss, next_token.to(output.loss.dtype), rtol=1e-4):
             raise UnsupportedError("its own loss is not the cross-entropy of each next token")
         return Step(output.loss.item(), gradients), balancing
+
+
+def kind_of_weight(name: str) -> str:
+    """Its name, with a layer's experts or heads as one."""
+    return re.sub(r"(\.\d+\..*?)\.\d+(?=\.)", r"\1.N", name)
 
 
 @torch.no_grad()

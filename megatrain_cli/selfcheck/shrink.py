@@ -12,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from megatrain_cli.models.config_settings import RANDOM, Network, read_settings
+from megatrain_cli.models.ops.experts import EXPERT_COUNT, EXPERTS_PER_TOKEN
 from megatrain_cli.models.positions import POSITIONS_AFTER_PADDING
 
 VOCABULARY = 128
@@ -31,16 +32,14 @@ _WIDTH = (
 _NOT_WIDTH = rf"{_HEAD_SIZE}|.*(vocab|window|chunk|block_size|patch|image_size|batch|kernel|rotary).*|dim_model_base"
 _EXPAND = r"(mamba_)?expand"
 _GROUPS = r"n_group|num_expert_groups?"
-_EXPERTS = r"(moe_)?num_(local_|routed_)?experts|n_routed_experts"
-_TOP_K = r"(num_)?experts_per_tok(en)?|top_k_experts|moe_(k|top_?k)|num_selected_experts"
 
 _HEAD_COUNT = 4
 _SMALLEST_HEAD = 16
 # An indexer ranks tokens by a sum of ReLUs, one for each head. With few heads, many tokens would tie at zero.
 _INDEXER_HEAD_COUNT = 32
-_EXPERT_COUNT = 12
+_MOST_EXPERTS = 12
 _EXPERT_GROUPS = 4
-_EXPERTS_PER_TOKEN = 3
+_MOST_PER_TOKEN = 3
 _KEPT_WIDTH = 16
 # None of them is a hidden size or a usual head size, so tensors of unlike shapes keep unlike shapes.
 _WIDTHS = (24, 40, 48, 56, 72, 80)
@@ -187,12 +186,12 @@ def _fit_rotary(network: Network, head: float, sizes: dict[float, int]) -> None:
 
 
 def _shrink_experts(network: Network) -> None:
-    experts = network.first(_EXPERTS)
-    if not experts or experts <= _EXPERT_COUNT:
+    experts = network.first(EXPERT_COUNT)
+    if not experts or experts <= _MOST_EXPERTS:
         return
-    network.change(_EXPERTS, lambda real: min(real, _EXPERT_COUNT))
-    network.change(_TOP_K, lambda real: min(real, _EXPERTS_PER_TOKEN))
-    network.change("zero_expert_num", lambda real: min(real, _EXPERT_COUNT // 2))
+    network.change(EXPERT_COUNT, lambda real: min(real, _MOST_EXPERTS))
+    network.change(EXPERTS_PER_TOKEN, lambda real: min(real, _MOST_PER_TOKEN))
+    network.change("zero_expert_num", lambda real: min(real, _MOST_EXPERTS // 2))
     if groups := network.first(_GROUPS):
         new_groups = min(groups, _EXPERT_GROUPS)  # any number up to four divides twelve
         network.change(_GROUPS, lambda _: new_groups)

@@ -16,18 +16,17 @@ from torch.nn.functional import linear
 from megatrain_cli.hardware.device import features_of
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer
+from megatrain_cli.models.ops.experts import is_in_an_expert
 
 
 @torch.library.custom_op("megatrain::add_weight_gradient", mutates_args=("total",))
 def _add_weight_gradient(total: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
-    left = grad_output.t()
-    right = inputs
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
+    if grad_output.dtype == total.dtype:
+        total.addmm_(grad_output.t(), inputs)
     elif features_of(total.device).has_mixed_matmul:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        torch.addmm(total, grad_output.t(), inputs, out_dtype=total.dtype, out=total)
     else:  # no kernel mixes the two dtypes
-        total.add_(left @ right)
+        total.add_(grad_output.t() @ inputs)
 
 
 @torch.library.custom_op("megatrain::linear_into", mutates_args=("output",))
@@ -38,37 +37,67 @@ def _linear_into(output: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | No
         torch.addmm(bias, rows, weight.t(), out=output)
 
 
+class MatmulBackend:
+    """The matmuls of a linear module, in the weights' dtype. Another arithmetic would be a subclass."""
+
+    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Must be differentiable: autograd calls it directly where there is no gradient sum and no buffer."""
+        return linear(inputs, weight, bias)
+
+    def forward_into(self, output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        _linear_into(output, inputs, weight, bias)
+
+    def input_gradient(self, grad_output: Tensor, weight: Tensor) -> Tensor:
+        return grad_output @ weight
+
+    def add_weight_gradient(self, total: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
+        _add_weight_gradient(total, grad_output, inputs)
+
+
+_PLAIN_MATMULS = MatmulBackend()
+
+
 class _Linear(torch.autograd.Function):
-    """`total` takes the weight's gradient, and is None if the weight is frozen. `known` is the output, if kept.
+    """A linear function that adds its weight's gradient to `total`, if any. `known` is its output, if that was kept.
 
     It works on matrices: a model may change the output in place, which autograd forbids of a view made in here.
     """
 
     @staticmethod
     def forward(
-        context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None, known: Tensor | None
+        context: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        total: Tensor | None,
+        known: Tensor | None,
+        backend: MatmulBackend,
     ) -> Tensor:
         context.save_for_backward(None if total is None else inputs, weight)
         context.total = total  # not saved, or autograd would object when a second call of the module has added to it
+        context.backend = backend
         if known is not None:
             return known.clone()  # the model may change it in place. The compiler leaves the copy out
-        return linear(inputs, weight, None if bias is None else bias.to(weight.dtype))
+        return backend.forward(inputs, weight, None if bias is None else bias.to(weight.dtype))
 
     @staticmethod
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight) = context.saved_tensors
-        total = context.total
-        # In this order, or the compiler would write `upstream` out once for each matmul.
-        of_inputs = grad_output @ weight if context.needs_input_grad[0] else None
-        if total is not None:
-            _add_weight_gradient(total, grad_output, inputs)
-        of_bias = grad_output.sum(0, dtype=torch.float32) if context.needs_input_grad[2] else None
-        return of_inputs, None, of_bias, None, None
+        inputs, weight = context.saved_tensors
+        # In this order, or the compiler would write `grad_output` out once for each matmul.
+        grad_inputs = context.backend.input_gradient(grad_output, weight) if context.needs_input_grad[0] else None
+        if context.total is not None:
+            context.backend.add_weight_gradient(context.total, grad_output, inputs)
+        grad_bias = grad_output.sum(0, dtype=torch.float32) if context.needs_input_grad[2] else None
+        return grad_inputs, None, grad_bias, None, None, None
 
 
 class Projection(nn.Linear):
-    gradient_sum: Tensor | None
-    buffer: Tensor | None  # [tokens, width], for the output of its next call alone
+    """A linear module that we have taken over. The model calls it, so what else it needs comes as attributes."""
+
+    backend: MatmulBackend
+    gradient_sum: Tensor | None  # set by `StreamedModel.bound`
+    # Set by `keeping`. The buffer is [tokens, width], for the output of its next call alone.
+    buffer: Tensor | None
     filled: bool
 
     def forward(self, input: Tensor) -> Tensor:
@@ -77,15 +106,16 @@ class Projection(nn.Linear):
         if buffer is not None and buffer.shape[0] != input.shape[:-1].numel():
             buffer = None  # it does not run once for each token
         if buffer is None and self.gradient_sum is None:
-            return linear(input, self.weight, self.bias)
+            return self.backend.forward(input, self.weight, self.bias)
         rows = input.to(self.weight.dtype) if torch.is_autocast_enabled(input.device.type) else input
         rows = rows.reshape(-1, self.in_features)
         if buffer is None or self.filled:
-            output: Tensor = _Linear.apply(rows, self.weight, self.bias, self.gradient_sum, buffer)
+            output: Tensor = _Linear.apply(rows, self.weight, self.bias, self.gradient_sum, buffer, self.backend)
         else:
-            _linear_into(buffer, rows, self.weight, None if self.bias is None else self.bias.to(buffer.dtype))
+            bias = None if self.bias is None else self.bias.to(buffer.dtype)
+            self.backend.forward_into(buffer, rows, self.weight, bias)
             output = buffer.clone()
-        return output.view(*input.shape[:-1], len(self.weight))  # of a head in parts, fewer than out_features
+        return output.view(*input.shape[:-1], len(self.weight))  # of a vocabulary shard, fewer than out_features
 
 
 def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
@@ -99,7 +129,7 @@ def worth_keeping(layer: nn.Module, hidden_size: int) -> list[nn.Linear]:
     return [
         own
         for name, own in plain_linears(layer).items()
-        if "expert" not in name
+        if not is_in_an_expert(name)
         and (re.search("att(entio)?n", name) or not own.in_features > own.out_features == hidden_size)
     ]
 
@@ -110,22 +140,31 @@ def o_proj(layer: nn.Module, hidden_size: int) -> nn.Linear | None:
     return max(reversed(narrow), key=lambda own: own.in_features, default=None)
 
 
-def take_over(model: nn.Module) -> None:
-    for own in plain_linears(model).values():
-        hf_patches.swap_class(own, Projection)
-        vars(own).update(gradient_sum=None, buffer=None, filled=False)
+def take_over(module: nn.Module, backend: MatmulBackend = _PLAIN_MATMULS) -> None:
+    """Makes projections of the plain linear modules in `module`, but for any that a transform has made so already."""
+    for plain in plain_linears(module).values():
+        if not isinstance(plain, Projection):
+            projection = hf_patches.swap_class(plain, Projection)
+            projection.backend = backend
+            projection.gradient_sum = None
+            projection.buffer = None
+            projection.filled = False
 
 
+# The buffers of selective activation checkpointing, which the code calls keeping: each for one operation's output.
 Kept = dict[nn.Linear | AttentionBuffer, Tensor]
 
 
 @contextmanager
 def keeping(buffers: Kept, *, filled: bool) -> Iterator[None]:
-    """For one call of a layer. Its parts write their outputs to these buffers, or if `filled` read them."""
-    for part, buffer in buffers.items():
-        vars(part).update(buffer=buffer, filled=filled)
+    """For one call of a layer, makes its operations write their outputs to these buffers, or if `filled` read them."""
+    operations: dict[Any, Tensor] = buffers
+    for operation, buffer in operations.items():
+        operation.buffer = buffer
+        operation.filled = filled
     try:
         yield
     finally:
-        for part in buffers:
-            vars(part).update(buffer=None, filled=False)
+        for operation in operations:
+            operation.buffer = None
+            operation.filled = False
