@@ -45,8 +45,8 @@ def collective() -> Iterator[None]:
 def add_up(gathered: list[dict[str, float]]) -> dict[str, float]:
     """A rank may leave out any key."""
     totals: dict[str, float] = {}
-    for own in gathered:
-        totals |= {name: totals.get(name, 0.0) + value for name, value in own.items()}
+    for sums in gathered:
+        totals |= {name: totals.get(name, 0.0) + value for name, value in sums.items()}
     return totals
 
 
@@ -74,7 +74,7 @@ class Channel:
                 dist.all_reduce(torch.zeros(1), group=self._group)  # dist.barrier would look for a GPU
 
     def broadcast(self, values: NDArray[Any], source: int) -> None:
-        """In place. `source` is a place in this channel."""
+        """In place. `source` is an index in this channel."""
         if self._group is not None:
             with collective():
                 dist.broadcast(torch.from_numpy(values.view(np.uint8)), group=self._group, group_src=source)
@@ -89,11 +89,11 @@ class Channel:
         except kinds as error:
             outcome = error
         outcomes = self.gather(outcome)
-        for place, own in enumerate(outcomes):
-            if isinstance(own, MegatrainError) and place:
-                own.args = (f"On {self._names[place]}: {own}",)
-            elif isinstance(own, OSError) and place:
-                own.strerror = f"{own.strerror or own}, on {self._names[place]}"
-            if isinstance(own, Exception):
-                raise own
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, MegatrainError) and index:
+                outcome.args = (f"On {self._names[index]}: {outcome}",)
+            elif isinstance(outcome, OSError) and index:
+                outcome.strerror = f"{outcome.strerror or outcome}, on {self._names[index]}"
+            if isinstance(outcome, Exception):
+                raise outcome
         return outcomes

@@ -29,32 +29,34 @@ _DISCARDING = "discarding"
 
 
 class LaunchedRanks(Ranks):
-    def __init__(self, launch: Launch, tell: Callable[[MegatrainError], None]) -> None:
-        """`tell` shows a failure to the user."""
+    def __init__(self, launch: Launch, show_failure: Callable[[MegatrainError], None]) -> None:
+        """`show_failure` shows a failure to the user."""
         if launch.size == launch.per_machine:
             # Ranks exchange pickles, and neither Gloo nor NCCL checks who connects.
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         self._meeting = meet(launch)
-        self._tell = tell
+        self._show_failure = show_failure
         topology = Topology(launch.per_machine, launch.size // launch.per_machine)
         super().__init__(topology, launch.rank, self._meeting.names, seconds_to_stop=seconds_to_stop())
         if self.is_rank_zero:
-            # A store that is new after a restart has lost the mark, and then it is safer not to discard.
+            # A store that is new after a restart has lost this key, and then it is safer not to discard.
             restarted = any(member.restarts for member in self._meeting.members)
-            self._meeting.lasting.compare_set(_DISCARDING, "", "done" if restarted else "pending")
-        self._watchdog = Watchdog(self._meeting.store("status"), self.rank, self.names, topology.per_machine, tell)
+            self._meeting.persistent_store.compare_set(_DISCARDING, "", "done" if restarted else "pending")
+        self._watchdog = Watchdog(
+            self._meeting.store("status"), self.rank, self.names, topology.per_machine, show_failure
+        )
         everyone = list(range(topology.size))
-        each = topology.per_machine
+        per_machine = topology.per_machine
         self._everyone = [everyone]
-        self._machines = [everyone[start : start + each] for start in range(0, topology.size, each)]
-        self._counterparts = [everyone[start::each] for start in range(each)]
+        self._machines = [everyone[start : start + per_machine] for start in range(0, topology.size, per_machine)]
+        self._counterparts = [everyone[start::per_machine] for start in range(per_machine)]
         with self.leaving_on_failure(), collective(), _without_standard_output():
             store = self._meeting.store("groups")
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=topology.size, timeout=_NO_TIMEOUT)
             self.main, self.saving = self._channel(self._everyone), self._channel(self._everyone)
             self.locking, self.updating = self._channel(self._machines), self._channel(self._machines)
             self.sending = self._channel(self._counterparts)
-        self._lifeline = threading.Thread(target=self._hold_the_line, name="lifeline", daemon=True)
+        self._lifeline = threading.Thread(target=self._notice_a_death, name="lifeline", daemon=True)
         self._lifeline.start()
 
     def _group(self, sets: list[list[int]], backend: str) -> Any:
@@ -62,10 +64,10 @@ class LaunchedRanks(Ranks):
         return dist.new_subgroups_by_enumeration(sets, _NO_TIMEOUT, backend)[0] if len(sets[0]) > 1 else None
 
     def _channel(self, sets: list[list[int]]) -> Channel:
-        own = next(ranks for ranks in sets if self.rank in ranks)
-        return Channel(self._group(sets, "gloo"), [self.names[rank] for rank in own])
+        members = next(ranks for ranks in sets if self.rank in ranks)
+        return Channel(self._group(sets, "gloo"), [self.names[rank] for rank in members])
 
-    def _hold_the_line(self) -> None:
+    def _notice_a_death(self) -> None:
         """The rank before sends one message, at its end. If it dies, this fails at once, whatever else is waiting."""
         if self.topology.size > 1:
             try:
@@ -92,17 +94,17 @@ class LaunchedRanks(Ranks):
             across = everyone if len(self._machines) == len(gpus) > 1 else self._group(self._counterparts, backend)
         self.groups = DeviceGroups(everyone, within, across)
 
-    def watch(self, timeout_seconds: float, relay: Callable[[int], int], what_next: str) -> None:
+    def watch(self, timeout_seconds: float, exchange_signal: Callable[[int], int], what_next: str) -> None:
         # A rank alone keeps nobody waiting.
         self._watchdog.timeout_seconds = timeout_seconds if self.topology.size > 1 else float("inf")
-        self._watchdog.relay = relay
+        self._watchdog.exchange_signal = exchange_signal
         self._watchdog.what_next = what_next
 
     @contextmanager
     def _patiently(self) -> Iterator[None]:
-        self._watchdog.own.patient = True
+        self._watchdog.status.patient = True
         yield
-        self._watchdog.own.patient = False
+        self._watchdog.status.patient = False
 
     @contextmanager
     def leaving_on_failure(self) -> Iterator[None]:
@@ -117,12 +119,12 @@ class LaunchedRanks(Ranks):
             self._watchdog.fail(RunError(f"An unexpected error: {one_line(error)}"))
 
     def may_discard(self) -> bool:
-        return self.on_rank_zero(lambda: self._meeting.lasting.get(_DISCARDING) == b"pending")
+        return self.on_rank_zero(lambda: self._meeting.persistent_store.get(_DISCARDING) == b"pending")
 
     def note_discarded(self) -> None:
-        self._meeting.lasting.set(_DISCARDING, "done")
+        self._meeting.persistent_store.set(_DISCARDING, "done")
 
-    def part(self) -> None:
+    def shut_down(self) -> None:
         with self.leaving_on_failure(), self._patiently():
             self.main.barrier()
             with collective():
@@ -134,18 +136,18 @@ class LaunchedRanks(Ranks):
 
 
 @contextmanager
-def launched_ranks(launch: Launch, tell: Callable[[MegatrainError], None]) -> Iterator[Ranks]:
-    ranks = LaunchedRanks(launch, tell)
+def launched_ranks(launch: Launch, show_failure: Callable[[MegatrainError], None]) -> Iterator[Ranks]:
+    ranks = LaunchedRanks(launch, show_failure)
     try:
         with ranks.leaving_on_failure():
             yield ranks
     except StoppedError as stopped:
         # Before any rank ends, since torchrun then stops the others.
         if ranks.is_local_rank_zero:
-            tell(stopped)
-        ranks.part()
+            show_failure(stopped)
+        ranks.shut_down()
         sys.exit(stopped.exit_status)
-    ranks.part()
+    ranks.shut_down()
 
 
 @contextmanager

@@ -112,8 +112,8 @@ class Ranks:
         """A failure within ends all ranks before any cleaning up, which could wait for a collective without end."""
         yield
 
-    def watch(self, timeout_seconds: float, relay: Callable[[int], int], what_next: str) -> None:
-        """`relay` is called a few times a second with any rank's signal or 0, and returns this rank's.
+    def watch(self, timeout_seconds: float, exchange_signal: Callable[[int], int], what_next: str) -> None:
+        """`exchange_signal` is called a few times a second with any rank's signal or 0, and returns this rank's.
 
         `what_next` is said when a rank is lost.
         """

@@ -41,21 +41,21 @@ class Reducer:
         group = self._ranks.groups.machine
         if group is None:
             return
-        each = topology.slice_size(len(values)) if _scatters(group) else 0
-        even = values[: each * topology.per_machine]
-        left_over = values[each * topology.per_machine :]
-        if each:
+        slice_size = topology.slice_size(len(values)) if _scatters(group) else 0
+        even = values[: slice_size * topology.per_machine]
+        left_over = values[slice_size * topology.per_machine :]
+        if slice_size:
             # torch 2.13 renamed it.
             scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-            scatter(even.view(-1, each)[self._ranks.local_rank], even, group=group)
+            scatter(even.view(-1, slice_size)[self._ranks.local_rank], even, group=group)
         if len(left_over):
             dist.all_reduce(left_over, group=group)
 
     def across_machines(self, values: Tensor, owner: int) -> None:
-        own = values[self._ranks.topology.slice_of(len(values), self._ranks.local_rank)]
+        rank_slice = values[self._ranks.topology.slice_of(len(values), self._ranks.local_rank)]
         group = self._ranks.groups.counterparts
-        if group is not None and len(own):
-            dist.reduce(own, group=group, group_dst=owner)
+        if group is not None and len(rank_slice):
+            dist.reduce(rank_slice, group=group, group_dst=owner)
 
     def _submit(self, *calls: Callable[[], object]) -> Future[Transfer]:
         stream = self._device.exchange

@@ -29,12 +29,12 @@ class Member:
 
 @dataclass(frozen=True)
 class Meeting:
-    lasting: Store  # across restarts
+    persistent_store: Store  # across restarts
     members: list[Member]
 
     def store(self, purpose: str) -> Store:
         """Of this attempt alone, on a connection of its own: a call that waits holds up all others on its."""
-        return PrefixStore(f"{self.members[0].token}/{purpose}", self.lasting.clone())  # type: ignore[attr-defined]
+        return PrefixStore(f"{self.members[0].token}/{purpose}", self.persistent_store.clone())  # type: ignore[attr-defined]
 
     @property
     def names(self) -> list[str]:
@@ -42,43 +42,48 @@ class Meeting:
 
 
 def meet(launch: Launch) -> Meeting:
-    own = Member(uuid.uuid4().hex, socket.gethostname(), launch.local_rank, launch.per_machine, launch.restarts)
+    this_rank = Member(uuid.uuid4().hex, socket.gethostname(), launch.local_rank, launch.per_machine, launch.restarts)
     try:
         store = PrefixStore("megatrain", next(rendezvous("env://", timeout=timedelta(0, MEETING_SECONDS)))[0])
-        members = (_call_the_roll if launch.rank == 0 else _answer)(store, launch, own)
+        members = (_call_the_roll if launch.rank == 0 else _answer)(store, launch, this_rank)
     except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise RunError(
             f"torchrun's store at {address} does not answer ({one_line(error)}). Check the network."
         ) from error
-    each = members[0].per_machine
-    if any((member.per_machine, member.local_rank) != (each, rank % each) for rank, member in enumerate(members)):
+    per_machine = members[0].per_machine
+    if any(
+        (member.per_machine, member.local_rank) != (per_machine, rank % per_machine)
+        for rank, member in enumerate(members)
+    ):
         counts = ", ".join(f"{member.per_machine} on {member.host}" for member in members if member.local_rank == 0)
         raise InputError(f"The machines have different numbers of ranks: {counts}. Give all the same --nproc-per-node.")
     return Meeting(store, members)
 
 
-def _call_the_roll(store: Store, launch: Launch, own: Member) -> list[Member]:
-    store.set("call", own.token)
+def _call_the_roll(store: Store, launch: Launch, this_rank: Member) -> list[Member]:
+    store.set("call", this_rank.token)
     deadline = time.monotonic() + MEETING_SECONDS
-    keys = [f"{own.token}/{rank}" for rank in range(1, launch.size)]
+    keys = [f"{this_rank.token}/{rank}" for rank in range(1, launch.size)]
     while missing := [rank for rank, key in enumerate(keys, 1) if not store.check([key])]:
         if time.monotonic() > deadline:
             raise _absent(f"{counted(len(missing), 'rank')}, beginning with rank {missing[0]},")
         time.sleep(_POLL_SECONDS)
-    members = [asdict(own), *(json.loads(store.get(key)) for key in keys)]
+    members = [asdict(this_rank), *(json.loads(store.get(key)) for key in keys)]
     store.set("roll", json.dumps(members))
     return [Member(**member) for member in members]
 
 
-def _answer(store: Store, launch: Launch, own: Member) -> list[Member]:
+def _answer(store: Store, launch: Launch, this_rank: Member) -> list[Member]:
     """The call that it finds first may be an earlier attempt's, so it answers each until a roll has its token."""
     deadline = time.monotonic() + 1.1 * MEETING_SECONDS
     while time.monotonic() < deadline:
-        if store.check(["roll"]) and own in (members := [Member(**each) for each in json.loads(store.get("roll"))]):
+        if store.check(["roll"]) and this_rank in (
+            members := [Member(**each) for each in json.loads(store.get("roll"))]
+        ):
             return members
         if store.check(["call"]):
-            store.set(f"{store.get('call').decode()}/{launch.rank}", json.dumps(asdict(own)))
+            store.set(f"{store.get('call').decode()}/{launch.rank}", json.dumps(asdict(this_rank)))
         time.sleep(_POLL_SECONDS)
     raise _absent("Some ranks")
 

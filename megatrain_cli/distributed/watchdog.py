@@ -48,16 +48,23 @@ class _Seen:
 
 class Watchdog:
     def __init__(
-        self, store: Store, rank: int, names: list[str], per_machine: int, tell: Callable[[MegatrainError], None]
+        self,
+        store: Store,
+        rank: int,
+        names: list[str],
+        per_machine: int,
+        show_failure: Callable[[MegatrainError], None],
     ) -> None:
-        self.own = Status()
+        self.status = Status()
         self.timeout_seconds = ResourceSettings().rank_timeout.count
-        self.relay: Callable[[int], int] = lambda signal: 0  # takes another rank's signal, and returns this one's
+        self.exchange_signal: Callable[[int], int] = lambda signal: (
+            0
+        )  # takes another rank's signal, and returns this one's
         self.what_next = ""
         self._store = store
         self._rank = rank
         self._names = names
-        self._tell = tell
+        self._show_failure = show_failure
         self._neighbours = range(rank - rank % per_machine, rank - rank % per_machine + per_machine)
         self._posted = [Status() for _ in names]
         self._seen = [_Seen() for _ in names]
@@ -65,17 +72,17 @@ class Watchdog:
         self._closed = threading.Event()
         # Two threads, since a call to a store whose machine has frozen does not return.
         self._threads = [
-            threading.Thread(target=own, name="watchdog", daemon=True) for own in (self._post, self._judge)
+            threading.Thread(target=loop, name="watchdog", daemon=True) for loop in (self._post, self._judge)
         ]
         for thread in self._threads:
             thread.start()
 
     def note(self, error: MegatrainError) -> None:
         """The process ends within seconds."""
-        if not self.own.failure:
-            self.own.exit_status = error.exit_status
-            self.own.is_cause = not isinstance(error, LostRankError)
-            self.own.failure = str(error)
+        if not self.status.failure:
+            self.status.exit_status = error.exit_status
+            self.status.is_cause = not isinstance(error, LostRankError)
+            self.status.failure = str(error)
 
     def fail(self, error: MegatrainError) -> NoReturn:
         self.note(error)
@@ -91,11 +98,11 @@ class Watchdog:
         keys = [str(rank) for rank in range(len(self._names))]
         try:
             while True:
-                self.own.tick = self.own.tick + 1
-                self.own.work = heartbeat.beats()
-                self.own.waiting = is_waiting()
-                self._store.set(keys[self._rank], json.dumps(asdict(self.own)))
-                self._posted = [Status(**json.loads(own)) for own in self._store.multi_get(keys)]
+                self.status.tick = self.status.tick + 1
+                self.status.work = heartbeat.beats()
+                self.status.waiting = is_waiting()
+                self._store.set(keys[self._rank], json.dumps(asdict(self.status)))
+                self._posted = [Status(**json.loads(text)) for text in self._store.multi_get(keys)]
                 if self._closed.wait(_TICK_SECONDS):
                     return
         except RuntimeError as error:
@@ -104,10 +111,10 @@ class Watchdog:
     def _judge(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
             self._look()
-            self.own.signal = self.relay(max(own.signal for own in self._posted))
+            self.status.signal = self.exchange_signal(max(status.signal for status in self._posted))
             if verdict := self._verdict():
                 self.note(LostRankError(verdict))
-            if self.own.failure or any(own.failure for own in self._posted):
+            if self.status.failure or any(status.failure for status in self._posted):
                 self._leave()
 
     def _look(self) -> None:
@@ -123,17 +130,19 @@ class Watchdog:
         # No sooner, since a sound rank is silent too while a library holds its GIL.
         if self._silent(self.timeout_seconds):
             return f"A rank has been silent for {self.timeout_seconds:g} s. {_IF_SLOW}"
-        patient = any(own.patient for own in self._posted)
+        patient = any(status.patient for status in self._posted)
         limit = self.timeout_seconds * (_PATIENCE if patient else 1)
         if self._idle_seconds < limit:
             return None
-        busy = [rank for rank, own in enumerate(self._posted) if not own.waiting]
+        busy = [rank for rank, status in enumerate(self._posted) if not status.waiting]
         blame = f", and the others wait for {self._name(busy)}" if 0 < len(busy) < len(self._names) else ""
         suspects = "download or disk" if patient else "GPU, disk or reward function"
         return f"No rank has made progress for {limit:g} s{blame}. Check for a hung {suspects}. {_IF_SLOW}"
 
     def _silent(self, seconds: float) -> list[int]:
-        return [rank for rank, own in enumerate(self._seen) if own.silent_seconds > seconds and not own.status.leaving]
+        return [
+            rank for rank, seen in enumerate(self._seen) if seen.silent_seconds > seconds and not seen.status.leaving
+        ]
 
     def _name(self, ranks: list[int]) -> str:
         return ", ".join(self._names[rank] for rank in ranks[:4]) + f" and {len(ranks) - 4} more" * (len(ranks) > 4)
@@ -151,15 +160,15 @@ class Watchdog:
         self._wait_until(lambda: self._posted[0].is_cause)
         silent = self._silent(0.7 * _GRACE_SECONDS)
         error = self._cause(silent)
-        teller = next((rank for rank in self._neighbours if rank not in silent), self._neighbours[0])
-        if teller == self._rank or not self._wait_until(lambda: self._posted[teller].leaving):
-            self._tell(error)
-        self.own.leaving = True
+        reporter = next((rank for rank in self._neighbours if rank not in silent), self._neighbours[0])
+        if reporter == self._rank or not self._wait_until(lambda: self._posted[reporter].leaving):
+            self._show_failure(error)
+        self.status.leaving = True
         self._wait_until(lambda: self._posted[self._rank].leaving)
         os._exit(error.exit_status)
 
     def _cause(self, silent: list[int]) -> MegatrainError:
-        statuses = [self.own if rank == self._rank else own for rank, own in enumerate(self._posted)]
+        statuses = [self.status if rank == self._rank else status for rank, status in enumerate(self._posted)]
         for rank, status in enumerate(statuses):
             if status.failure and status.is_cause:
                 error = RunError(f"On {self._names[rank]}: " * bool(rank) + status.failure)
@@ -172,5 +181,5 @@ class Watchdog:
         elif timed_out:
             text = "The torchrun that hosts the rendezvous has stopped answering. Check that machine and the network."
         else:
-            text = next(own.failure for own in statuses if own.failure)
+            text = next(status.failure for status in statuses if status.failure)
         return RunError(f"{text} {self.what_next}".rstrip())

@@ -25,9 +25,9 @@ class Timeline:
         return self._origin is not None
 
     def start(self) -> None:
-        mark = self._compute.mark()
-        mark.wait()
-        self._origin = mark, time.perf_counter()
+        event = self._compute.mark()
+        event.wait()
+        self._origin = event, time.perf_counter()
 
     def add(self, stream: str, name: str, start: StreamEvent, end: StreamEvent) -> None:
         self._on_streams.append((stream, name, start, end))
@@ -49,8 +49,11 @@ class Timeline:
     def trace(self) -> dict[str, Any]:
         """In Chrome's trace event format. The streams must have caught up."""
         assert self._origin is not None
-        mark, clock = self._origin
-        spans = [(track, name, mark.seconds_until(a), mark.seconds_until(b)) for track, name, a, b in self._on_streams]
+        event, clock = self._origin
+        spans = [
+            (track, name, event.seconds_until(start), event.seconds_until(end))
+            for track, name, start, end in self._on_streams
+        ]
         spans += [(track, name, start - clock, end - clock) for track, name, start, end in self._on_threads]
         threads = sorted({track for track, *_ in self._on_threads}, key=lambda name: (len(name), name))
         places = {name: {"pid": 1, "tid": number} for number, name in enumerate(_STREAMS, 11)}

@@ -15,10 +15,10 @@ def memory_limit(root: Path) -> int | None:
     return _tightest(_memory_limit_at(level) for level in _levels(root, "memory"))
 
 
-def memory_possible(root: Path, own_bytes: int) -> int | None:
-    """The least that any level's limit leaves once other processes have theirs. `own_bytes` excludes page cache."""
+def memory_possible(root: Path, held_bytes: int) -> int | None:
+    """The least that any level's limit leaves once other processes have theirs. `held_bytes` excludes page cache."""
     return _tightest(
-        max(0, limit - max(0, _unreclaimable_at(level) - own_bytes))
+        max(0, limit - max(0, _unreclaimable_at(level) - held_bytes))
         for level in _levels(root, "memory")
         if (limit := _memory_limit_at(level)) is not None
     )
@@ -74,11 +74,15 @@ def _levels(root: Path, controller: str) -> list[Path]:
     paths = {name: PurePosixPath(path) for names, path in memberships for name in names.split(",")}
     # A controller belongs to v2, whose line names none, unless a v1 hierarchy has taken it.
     v1_controller = controller if controller in paths else None
-    own = paths.get(v1_controller or "")
+    membership = paths.get(v1_controller or "")
     levels = []
     for top, mount_point in _mounts(root, v1_controller):
         # Without a cgroup namespace, a container is told its path on the host, but has only its own part mounted.
-        if own is not None and own.is_relative_to(top) and ".." not in (below := own.relative_to(top)).parts:
+        if (
+            membership is not None
+            and membership.is_relative_to(top)
+            and ".." not in (below := membership.relative_to(top)).parts
+        ):
             levels += [root / mount_point.lstrip("/") / level for level in (below, *below.parents)]
     return levels or [root / "sys/fs/cgroup", root / "sys/fs/cgroup" / controller]
 

@@ -140,7 +140,7 @@ class _TrackerProcess:
             self.kill(f"its process ended with status {status}")
 
 
-class _Run:
+class _TrackedRun:
     """The run as a tracker's process sees it."""
 
     def __init__(self, connection: Connection, folder_descriptor: int) -> None:
@@ -166,7 +166,7 @@ class _Run:
             self._connection.send(message)
 
 
-def _log_to_tensorboard(run: _Run) -> None:
+def _log_to_tensorboard(run: _TrackedRun) -> None:
     """Writes an event file for this start of the run."""
     from tensorboard.compat.proto import event_pb2, summary_pb2
     from tensorboard.summary.writer.record_writer import RecordWriter
@@ -188,7 +188,7 @@ def _log_to_tensorboard(run: _Run) -> None:
         write(step=step, summary=summary_pb2.Summary(value=values))
 
 
-def _log_to_wandb(run: _Run) -> None:
+def _log_to_wandb(run: _TrackedRun) -> None:
     """Logs to one run there for a run here, however often it is resumed."""
     import wandb
 
@@ -238,7 +238,7 @@ def _serve(name: str, connection: Connection, folder_descriptor: int, finish_sec
         os._exit(1)
 
     threading.Thread(target=leave_after_the_run, daemon=True).start()
-    run = _Run(connection, folder_descriptor)
+    run = _TrackedRun(connection, folder_descriptor)
     try:
         {"tensorboard": _log_to_tensorboard, "wandb": _log_to_wandb}[name](run)
     except BaseException as error:

@@ -41,7 +41,7 @@ def train(folder: Path, name: str, overrides: list[str]) -> tuple[list[dict[str,
 
 def generate(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, Any]:
     ids = np.random.default_rng(0).integers(shape.vocab_size, size=(options.sequences, PROMPT)).tolist()
-    prompts = write_rows(folder / "prompts.jsonl", [{"input_ids": own} for own in ids])
+    prompts = write_rows(folder / "prompts.jsonl", [{"input_ids": row} for row in ids])
     command = [*MEGATRAIN, "generate", str(folder), "model.init=random", *options.overrides, "--prompts", str(prompts)]
     with (folder / "generated").open("w") as log:
         arguments = ["--max-new-tokens", str(options.new_tokens), "--temperature", "1"]
@@ -58,11 +58,11 @@ def dpo(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, An
     count = (WARM_UP_STEPS + 3) * options.tokens // ROW_TOKENS
     ids = np.random.default_rng(0).integers(shape.vocab_size, size=(count, ROW_TOKENS))
     ids[1::2, :PROMPT] = ids[0::2, :PROMPT]
-    rows = [{"input_ids": own, "labels": [-100] * PROMPT + own[PROMPT:]} for own in ids.tolist()]
+    rows = [{"input_ids": row, "labels": [-100] * PROMPT + row[PROMPT:]} for row in ids.tolist()]
     pairs = [{"chosen": chosen, "rejected": rejected} for chosen, rejected in zip(rows[0::2], rows[1::2], strict=True)]
     rates = {}
-    for name, own in (("sft", rows), ("dpo", pairs)):
-        data = f"data.path={write_rows(folder / f'{name}.jsonl', own)}"
+    for name, examples in (("sft", rows), ("dpo", pairs)):
+        data = f"data.path={write_rows(folder / f'{name}.jsonl', examples)}"
         lines, seconds, _ = train(folder, name, [data, f"objective.name={name}", *options.overrides])
         rates[f"{name}_tokens_a_second"] = sum(line["tokens"] for line in lines[WARM_UP_STEPS:]) / sum(seconds)
     return rates | {"ratio": rates["dpo_tokens_a_second"] / rates["sft_tokens_a_second"]}
@@ -71,7 +71,7 @@ def dpo(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, An
 def grpo(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, Any]:
     ids = np.random.default_rng(0).integers(shape.vocab_size, size=(options.sequences // GROUP, PROMPT)).tolist()
     settings = [
-        f"data.path={write_rows(folder / 'prompts.jsonl', [{'input_ids': own} for own in ids])}",
+        f"data.path={write_rows(folder / 'prompts.jsonl', [{'input_ids': row} for row in ids])}",
         *("objective.name=grpo", "objective.rewards=pattern:^1", f"objective.max_new_tokens={options.new_tokens}"),
         *(
             f"objective.beta={options.beta}",

@@ -184,10 +184,10 @@ def result_cells(result: Result) -> list[str]:
 def table(results: list[Result]) -> str:
     """With a column for each run of megatrain: its speed as a multiple of each peer's."""
     ours = [result for result in results if not result["is_peer"] and "failure" not in result]
-    lines = [table_head(COLUMNS + [f"Speed of {own['label']}" for own in ours])]
+    lines = [table_head(COLUMNS + [f"Speed of {run['label']}" for run in ours])]
     for result in results:
         compared = result["is_peer"] and "failure" not in result
-        ratios = [f"{result['median_seconds'] / own['median_seconds']:.2f}x" if compared else "" for own in ours]
+        ratios = [f"{result['median_seconds'] / run['median_seconds']:.2f}x" if compared else "" for run in ours]
         lines.append(table_row(result_cells(result) + ratios))
     return "\n".join(lines)
 

@@ -68,8 +68,8 @@ def milliseconds_by_kernel(recipe: Path, choices: dict[str, Any]) -> dict[str, f
         force_placement(patch, **choices)
         run_training(load_recipe(str(recipe), []), report)
     return {
-        own.key: (own.self_device_time_total if on_gpu else own.self_cpu_time_total) / 1e3 / RECORDED_STEPS
-        for own in profiler.key_averages()
+        kernel.key: (kernel.self_device_time_total if on_gpu else kernel.self_cpu_time_total) / 1e3 / RECORDED_STEPS
+        for kernel in profiler.key_averages()
     }
 
 

@@ -27,7 +27,7 @@ from megatrain_cli.recipe.schema import ObjectiveSettings
 def answer_scores(model: Any, examples: Examples) -> torch.Tensor:
     scores = []
     for index in range(len(examples)):
-        ids, labels = (torch.tensor(own).long() for own in (examples[index].input_ids, examples[index].labels))
+        ids, labels = (torch.tensor(array).long() for array in (examples[index].input_ids, examples[index].labels))
         scores.append(-model(input_ids=ids[None], labels=labels[None]).loss * (labels[1:] != UNTRAINED).sum())
     return torch.stack(scores)
 
@@ -64,11 +64,11 @@ def main() -> None:
     if examples is None or recipe.objective.name == "sft":
         parser.error("that is no DPO or GRPO run with held-out rows")
     models = [
-        AutoModelForCausalLM.from_pretrained(own, dtype=torch.float32) for own in (recipe.model.path, run / "model")
+        AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (recipe.model.path, run / "model")
     ]
     if recipe.objective.name == "dpo":
-        gaps = [own[0::2] - own[1::2] for own in (answer_scores(model, examples) for model in models)]
-        before, after = (float((own > 0).float().mean()) for own in gaps)
+        gaps = [scores[0::2] - scores[1::2] for scores in (answer_scores(model, examples) for model in models)]
+        before, after = (float((gap > 0).float().mean()) for gap in gaps)
         print(
             f"Of {len(gaps[0])} pairs, the chosen answer is the likelier in {before:.0%} before and {after:.0%} after."
         )

@@ -135,7 +135,7 @@ def check_gpt2_export(export: Path) -> Iterator[Check]:
     ids = tokenizer(SENTENCES[1], return_tensors="pt").input_ids
     with torch.no_grad():
         before, after = (
-            own(ids, labels=ids).loss.item() for own in (AutoModelForCausalLM.from_pretrained(GPT2), model)
+            each(ids, labels=ids).loss.item() for each in (AutoModelForCausalLM.from_pretrained(GPT2), model)
         )
     yield Check("the export has learnt a sentence", after < 0.8 * before, f"loss {before:.4f} to {after:.4f}")
 
@@ -151,7 +151,7 @@ def check_gpt2(work: Path) -> Iterator[Check]:
     plain = train_gpt2_plainly(SENTENCES, steps, lr=GPT2_RATE, schedule="constant").losses
     ours = losses_in(work / "gpt2-exact")
     with_dropout = losses_in(work / "gpt2")[0]
-    gap = max(abs(own / other - 1) for own, other in zip(ours, plain, strict=True))
+    gap = max(abs(loss / wanted - 1) for loss, wanted in zip(ours, plain, strict=True))
     yield Check("without dropout, the losses are plain transformers'", gap < 1e-5, f"{ours}, within {gap:.1e}")
     yield Check("dropout changes the first loss", abs(with_dropout / ours[0] - 1) > 1e-3, with_dropout)
 

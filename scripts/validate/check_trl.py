@@ -38,7 +38,7 @@ def as_trl_has_it(pair: dict[str, Any]) -> dict[str, list[int]]:
     """Up to the last token that is scored: TRL would also score the line break that follows a terminator."""
     answers = {name: [label for label in row["labels"] if label != -100] for name, row in pair.items()}
     start = next(index for index, label in enumerate(pair["chosen"]["labels"]) if label != -100)
-    return {"prompt_ids": pair["chosen"]["input_ids"][:start]} | {f"{name}_ids": own for name, own in answers.items()}
+    return {"prompt_ids": pair["chosen"]["input_ids"][:start]} | {f"{name}_ids": ids for name, ids in answers.items()}
 
 
 class OnGivenTokens(DPOTrainer):  # type: ignore[misc]
@@ -72,9 +72,9 @@ def main() -> None:
         trainer = OnGivenTokens(model, reference, settings, train_dataset=dataset, processing_class=tokenizer)
         trainer.train()
     theirs = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    for step, (own, other) in enumerate(zip(ours, theirs, strict=True), 1):
-        print(f"step {step}: {own:.6f} here, {other:.6f} in TRL")
-    sys.exit(any(abs(own - other) > 1e-4 for own, other in zip(ours, theirs, strict=True)))
+    for step, (loss, trl_loss) in enumerate(zip(ours, theirs, strict=True), 1):
+        print(f"step {step}: {loss:.6f} here, {trl_loss:.6f} in TRL")
+    sys.exit(any(abs(loss - trl_loss) > 1e-4 for loss, trl_loss in zip(ours, theirs, strict=True)))
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def as_pair(row: dict[str, Any]) -> dict[str, Any]:
     prompt = row["input_ids"][:4]
     answer = row["input_ids"][4:]
     answers = {"chosen": answer, "rejected": answer[:0:-1]}
-    return {name: {"input_ids": prompt + own, "labels": [-100] * 4 + own} for name, own in answers.items()}
+    return {name: {"input_ids": prompt + ids, "labels": [-100] * 4 + ids} for name, ids in answers.items()}
 
 
 def write_job(folder: Path, clipping: bool, on_disk: bool, objective: str) -> Path:

@@ -54,7 +54,7 @@ class Case:
 CASES = {
     "plain": Case("untied"),
     "tied-unclipped-padded": Case("tied", UNCLIPPED | {"data.packing": False}),
-    "evaluated-in-walks": Case("tied", HELD_OUT, {"pass_tokens": 24, "layers_saved_on_host": 4}),
+    "evaluated-in-passes": Case("tied", HELD_OUT, {"pass_tokens": 24, "layers_saved_on_host": 4}),
     "residents": Case("untied", UNCLIPPED, {"pass_tokens": 24, "resident_layers": 2, "resident_embedding": True}),
     "in-parts-and-pieces": Case("tied", {"resources.micro_batch_tokens": 7}, {"part_size": 1280, "pass_tokens": 30}),
     "frozen": Case("untied", {"model.freeze": ["*embed*", "*layers.2.*", "lm_head*"]}),
@@ -117,14 +117,16 @@ def launched(request, tmp_path_factory, job_of):
 
 
 def state_in(checkpoint):
-    archive = open_checkpoint(checkpoint)
-    arrays = {tensor.name: (tensor.array, *archive.moments.get(tensor.name, ())) for tensor in archive.tensors}
-    return {name: [own.read_floats(0, own.byte_count // 4) for own in each] for name, each in arrays.items()}
+    reader = open_checkpoint(checkpoint)
+    arrays = {tensor.name: (tensor.array, *reader.moments.get(tensor.name, ())) for tensor in reader.tensors}
+    return {name: [array.read_floats(0, array.byte_count // 4) for array in each] for name, each in arrays.items()}
 
 
 def distance(state, other, which):
     """Of the weights, the first moments or the second, as a share of their size."""
-    one, two = (np.concatenate([own[name][which] for name in other if own[name][which:]]) for own in (state, other))
+    one, two = (
+        np.concatenate([tensors[name][which] for name in other if tensors[name][which:]]) for tensors in (state, other)
+    )
     return np.linalg.norm(one - two) / np.linalg.norm(two)
 
 
@@ -139,7 +141,7 @@ def test_ranks_equal_one_process(launched, alone, name):
             assert line[key] == wanted[key], key
         for key in line.keys() & {"loss", "grad_norm", "margin", "kl", "eval_loss", "eval_margin", "eval_reward"}:
             assert line[key] == pytest.approx(wanted[key], rel=0.01 if rounds else 5e-5, abs=3e-5), key
-    weights, wanted = (read_outcome(own).weights for own in (run, expected))
+    weights, wanted = (read_outcome(folder).weights for folder in (run, expected))
     torch.testing.assert_close(weights, wanted, rtol=0, atol=0.03 if rounds else 3e-5)
     # The first was written while later steps ran.
     for checkpoint in sorted(expected.glob("checkpoints/*")):
@@ -178,7 +180,7 @@ def test_shares_are_even_and_leave_nothing_out(seed):
     tokens, ranks = rng.integers(1, 2 ** rng.integers(1, 12), rng.integers(1, 40)), int(rng.integers(1, 9))
     shares = share_out(tokens, ranks)
     assert sorted(np.concatenate(shares)) == list(range(len(tokens))) and len(shares) == ranks
-    loads = [tokens[own].sum() for own in shares]
+    loads = [tokens[share].sum() for share in shares]
     assert max(loads) - min(loads) <= tokens.max() and len(shares[0])
 
 
@@ -187,5 +189,8 @@ def test_shares_are_even_and_leave_nothing_out(seed):
 def test_slices_cover_a_unit_once(ranks, blocks):
     values = range(blocks * ALIGNMENT)
     slices = [values[Topology(ranks).slice_of(len(values), rank)] for rank in range(ranks)]
-    assert [value for own in slices for value in own] == list(values)
-    assert all(own.start % ALIGNMENT == 0 for own in slices) and len({len(own) for own in slices[:-1]}) <= 1
+    assert [value for rank_slice in slices for value in rank_slice] == list(values)
+    assert (
+        all(rank_slice.start % ALIGNMENT == 0 for rank_slice in slices)
+        and len({len(rank_slice) for rank_slice in slices[:-1]}) <= 1
+    )

@@ -104,7 +104,7 @@ def copy_of(killed, folder):
 
 def test_killing_one_rank_ends_the_other(killed):
     job, launch, statuses = killed
-    (error,) = launch.own_errors(0)
+    (error,) = launch.megatrain_errors(0)
     assert all(statuses) and "No word from rank 1" in error and "rank_timeout" not in error
     assert error.endswith("The same command goes on from the last checkpoint.")
     assert job.saved_steps() == [2] and state_in(job.run / "checkpoints/step-000002")
@@ -161,7 +161,7 @@ def test_a_machine_s_twelve_cores_are_shared_out_among_its_ranks(tmp_path, machi
 def test_it_warns_if_torchrun_would_kill_it_before_it_has_saved(tmp_path, seconds, warns):
     events = []
     run_training(load_recipe(str(Job(tmp_path).recipe), []), events.append, ranks=Ranks(seconds_to_stop=seconds))
-    assert any("--shutdown-timeout" in own.text for own in events if isinstance(own, Notice)) == warns
+    assert any("--shutdown-timeout" in event.text for event in events if isinstance(event, Notice)) == warns
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_rank_that_hangs_ends_the_others_in_the_stated_time(tmp_path, fault, m
     with job.launch(2, 1, plant=(1, 4, fault)) as launch:
         launch.wait_until(job.sprung)
         assert launch.agents[0].wait(200)
-        assert message in launch.own_errors(0)[0] and job.saved_steps() == [2]
+        assert message in launch.megatrain_errors(0)[0] and job.saved_steps() == [2]
 
 
 def test_every_machine_is_told_another_rank_s_error(tmp_path):
@@ -190,7 +190,7 @@ def test_every_machine_is_told_another_rank_s_error(tmp_path):
     with job.launch(2, 2, plant=(3, 4, "run out of memory")) as launch:
         assert all(launch.wait())
     for machine in (0, 1):
-        (error,) = launch.own_errors(machine)
+        (error,) = launch.megatrain_errors(machine)
         assert re.match(r"error: On rank 3 \(.*\): Step 4: the GPU ran out of memory", error)
         assert re.search(r"exitcode *: 3\b", launch.errors(machine))
     assert job.saved_steps() == [2]
@@ -200,7 +200,7 @@ def test_a_checkpoint_commits_only_with_every_part(tmp_path):
     job = Job(tmp_path)
     with job.launch(2, 1, plant=(1, 4, "fill the disk")) as launch:
         assert all(launch.wait())
-    assert "Saving step 4 failed: No space left, on rank 1" in launch.own_errors(0)[0]
+    assert "Saving step 4 failed: No space left, on rank 1" in launch.megatrain_errors(0)[0]
     assert job.saved_steps() == [2] and not (job.run / ".partial").exists()
 
 
@@ -209,7 +209,7 @@ def test_sigterm_to_one_rank_stops_all_at_the_same_step(unbroken, tmp_path):
     with job.launch(2, 1, plant=(1, 3, "sigterm")) as launch:
         launch.wait()
     for machine in (0, 1):
-        assert "Stopped by SIGTERM after step 3." in launch.errors(machine) and not launch.own_errors(machine)
+        assert "Stopped by SIGTERM after step 3." in launch.errors(machine) and not launch.megatrain_errors(machine)
         assert re.search(r"exitcode *: 143\b", launch.errors(machine))
     assert job.saved_steps() == [2, 3] and len(read_metrics(job.run)) == 3
 
@@ -236,7 +236,7 @@ def other_rows(job):
 
 
 def other_weights(job):
-    edit_tensors(shutil.copytree(job.model, job.folder / "other"), lambda own: own["lm_head.weight"][0].add_(1))
+    edit_tensors(shutil.copytree(job.model, job.folder / "other"), lambda tensors: tensors["lm_head.weight"][0].add_(1))
     return f"model.path={job.folder / 'other'}"
 
 
@@ -277,7 +277,7 @@ def test_machines_that_differ_refuse_to_start(tmp_path, ranks, change, message):
     with Launch(tmp_path, (1, command), (ranks, (*command, change(job)))) as launch:
         assert all(launch.wait())
     for machine in (0, 1):
-        assert re.search(message, launch.own_errors(machine)[0]) and re.search(
+        assert re.search(message, launch.megatrain_errors(machine)[0]) and re.search(
             r"exitcode *: 2\b", launch.errors(machine)
         )
     # A rank that the watchdog ends leaves the lock's files, as a kill does.
@@ -316,7 +316,9 @@ def test_a_machine_has_one_copy_of_the_state_and_its_share_of_the_moments(tmp_pa
     def launched(machines, ranks):
         def by_machine():
             workers = launch.workers().items()
-            return {own: [each for rank, each in workers if rank // ranks == own] for own in range(machines)}
+            return {
+                machine: [each for rank, each in workers if rank // ranks == machine] for machine in range(machines)
+            }
 
         with Launch(tmp_path, *[(ranks, ("train", large.recipe, "--restart"))] * machines, cold=True) as launch:
             peaks = peak_share_of_ram(by_machine, lambda: launch.agents[0].poll() is None)

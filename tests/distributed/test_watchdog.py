@@ -40,7 +40,7 @@ def watch(monkeypatch):
         watched.what_next = "Nothing was saved."
         for tick in range(1, 1000):
             if working:
-                watchdog.pulse.beat()
+                watchdog.heartbeat.beat()
             store.set("1", json.dumps(asdict(other(tick))))
             # Posting ends at its first wait, and judging at its second.
             watched._closed = mock.Mock(**{"wait.side_effect": [True, False, True]})

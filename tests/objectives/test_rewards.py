@@ -9,12 +9,12 @@ import pytest
 
 from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.objectives.rewards.completions import Completion
+from megatrain_cli.objectives.rewards.completions import CompletionText
 from megatrain_cli.objectives.rewards.scoring import Rewards
 
 
 def finished(*groups):
-    return [[Completion(text, text, text, is_cut_off=False) for text in group] for group in groups]
+    return [[CompletionText(text, text, text, is_cut_off=False) for text in group] for group in groups]
 
 
 TEXTS = [["a", "bb"], ["ccc", "{0} [/b] %s"], ["e", ""]]

@@ -20,7 +20,7 @@ _PROMPT_END_TOKENS = 32  # enough for the longest opening tag, at a token a byte
 
 
 @dataclass(frozen=True)
-class Completion:
+class CompletionText:
     """One completion, as text."""
 
     text: str  # without special tokens, as a user's function gets it
@@ -29,10 +29,10 @@ class Completion:
     is_cut_off: bool
 
 
-Groups = Sequence[Sequence[Completion]]  # each row's completions
+Groups = Sequence[Sequence[CompletionText]]  # each row's completions
 
 
-def read_completion(prompt: NDArray[np.int32], tokens: Sequence[int], vocabulary: StopTokens) -> Completion:
+def read_completion(prompt: NDArray[np.int32], tokens: Sequence[int], vocabulary: StopTokens) -> CompletionText:
     is_cut_off = tokens[-1] not in vocabulary.stop_ids
     written = tokens if is_cut_off else tokens[:-1]
     with_special = vocabulary.decode(written, keep_special=True)
@@ -42,7 +42,7 @@ def read_completion(prompt: NDArray[np.int32], tokens: Sequence[int], vocabulary
     for token in sorted(vocabulary.special_tokens.keys() & set(written)):
         # A space, or the digits on either side of the token would become one number.
         answer = answer.replace(vocabulary.special_tokens[token], " ")
-    return Completion(
+    return CompletionText(
         text=vocabulary.decode(written, keep_special=False),
         whole_turn=opening[0] + with_special if opening else with_special,
         answer=answer,

@@ -74,7 +74,7 @@ class Launch:
     def errors(self, machine=0):
         return self._logs[machine][1].read_text()
 
-    def own_errors(self, machine=0):
+    def megatrain_errors(self, machine=0):
         """Without torchrun's own report."""
         return [line for line in self.errors(machine).splitlines() if line.startswith("error: ")]
 
