@@ -22,12 +22,13 @@ class LostRankError(RunError):
 
 
 def is_waiting() -> bool:
-    """For another rank, in any thread."""
+    """Whether any thread is waiting for another rank."""
     return bool(_waiting_threads)
 
 
 @contextmanager
 def collective() -> Iterator[None]:
+    """Wraps a call that waits for other ranks, so that the watchdog knows of it and its failure is explained."""
     _waiting_threads.add(threading.get_ident())
     try:
         yield
@@ -43,7 +44,7 @@ def collective() -> Iterator[None]:
 
 
 def add_up(gathered: list[dict[str, float]]) -> dict[str, float]:
-    """A rank may leave out any key."""
+    """Sums the ranks' values key by key. A rank may leave out any key."""
     totals: dict[str, float] = {}
     for sums in gathered:
         totals |= {name: totals.get(name, 0.0) + value for name, value in sums.items()}
@@ -51,14 +52,14 @@ def add_up(gathered: list[dict[str, float]]) -> dict[str, float]:
 
 
 class Channel:
-    """All its ranks must make the same calls in the same order, so each thread has channels of its own."""
+    """A group of ranks. All must make the same calls in the same order, so each thread has channels of its own."""
 
     def __init__(self, group: dist.ProcessGroup | None = None, names: Sequence[str] = ("",)) -> None:
         self._group = group
         self._names = names
 
     def gather(self, value: _Value) -> list[_Value]:
-        """Every rank's, in the ranks' order."""
+        """Every rank's value, in the ranks' order."""
         values = [value] * len(self._names)
         if self._group is not None:
             with collective():
@@ -74,13 +75,13 @@ class Channel:
                 dist.all_reduce(torch.zeros(1), group=self._group)  # dist.barrier would look for a GPU
 
     def broadcast(self, values: NDArray[Any], source: int) -> None:
-        """In place. `source` is an index in this channel."""
+        """Copies one rank's values over the others'. `source` is an index in this channel."""
         if self._group is not None:
             with collective():
                 dist.broadcast(torch.from_numpy(values.view(np.uint8)), group=self._group, group_src=source)
 
     def together(self, action: Callable[[], _Value], *expected: type[Exception]) -> list[_Value]:
-        """Runs it and gathers the results. The first rank's expected error, if any has one, is raised on all."""
+        """Runs the action, gathers the results, and raises the first expected error of any rank on all."""
         kinds: tuple[type[Exception], ...] = (MegatrainError, OSError, *expected)
         try:
             outcome: Any = action()

@@ -16,6 +16,8 @@ _DEFAULT_SECONDS_TO_STOP = 30
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place in the launch."""
+
     rank: int
     size: int
     local_rank: int
@@ -24,7 +26,7 @@ class Launch:
 
 
 def read_launch() -> Launch | None:
-    """None for the plain command. Some schedulers set RANK and WORLD_SIZE for any job, so those alone do not count."""
+    """The launch, or None for the plain command. RANK and WORLD_SIZE alone do not count: some schedulers set them."""
     if not all(name in os.environ for name in (*_NUMBERS, "MASTER_ADDR", "MASTER_PORT")):
         return None
     values = {name: os.environ.get(name, "0") for name in (*_NUMBERS, "TORCHELASTIC_RESTART_COUNT")}
@@ -35,7 +37,7 @@ def read_launch() -> Launch | None:
 
 
 def has_shutdown_timeout() -> bool:
-    """torch 2.11 has neither the flag nor its variable."""
+    """Whether torchrun has --shutdown-timeout. torch 2.11 has neither the flag nor its variable."""
     from torch.distributed.launcher.api import LaunchConfig
 
     return hasattr(LaunchConfig, "shutdown_timeout")

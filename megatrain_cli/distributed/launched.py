@@ -29,32 +29,31 @@ _DISCARDING = "discarding"
 
 
 class LaunchedRanks(Ranks):
+    """Ranks with process groups, and a watchdog that ends them all when one fails."""
+
     def __init__(self, launch: Launch, show_failure: Callable[[MegatrainError], None]) -> None:
-        """`show_failure` shows a failure to the user."""
         if launch.size == launch.per_machine:
             # Ranks exchange pickles, and neither Gloo nor NCCL checks who connects.
-            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         self._meeting = meet(launch)
-        self._show_failure = show_failure
         topology = Topology(launch.per_machine, launch.size // launch.per_machine)
         super().__init__(topology, launch.rank, self._meeting.names, seconds_to_stop=seconds_to_stop())
         if self.is_rank_zero:
             # A store that is new after a restart has lost this key, and then it is safer not to discard.
             restarted = any(member.restarts for member in self._meeting.members)
             self._meeting.persistent_store.compare_set(_DISCARDING, "", "done" if restarted else "pending")
-        self._watchdog = Watchdog(
-            self._meeting.store("status"), self.rank, self.names, topology.per_machine, show_failure
-        )
-        everyone = list(range(topology.size))
         per_machine = topology.per_machine
-        self._everyone = [everyone]
+        self._watchdog = Watchdog(self._meeting.store("status"), self.rank, self.names, per_machine, show_failure)
+        everyone = list(range(topology.size))
         self._machines = [everyone[start : start + per_machine] for start in range(0, topology.size, per_machine)]
         self._counterparts = [everyone[start::per_machine] for start in range(per_machine)]
         with self.leaving_on_failure(), collective(), _without_standard_output():
             store = self._meeting.store("groups")
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=topology.size, timeout=_NO_TIMEOUT)
-            self.main, self.saving = self._channel(self._everyone), self._channel(self._everyone)
-            self.locking, self.updating = self._channel(self._machines), self._channel(self._machines)
+            self.main = self._channel([everyone])
+            self.saving = self._channel([everyone])
+            self.locking = self._channel(self._machines)
+            self.updating = self._channel(self._machines)
             self.sending = self._channel(self._counterparts)
         self._lifeline = threading.Thread(target=self._notice_a_death, name="lifeline", daemon=True)
         self._lifeline.start()
@@ -68,7 +67,7 @@ class LaunchedRanks(Ranks):
         return Channel(self._group(sets, "gloo"), [self.names[rank] for rank in members])
 
     def _notice_a_death(self) -> None:
-        """The rank before sends one message, at its end. If it dies, this fails at once, whatever else is waiting."""
+        """Waits for the one message that the rank before sends at its end. If that rank dies, this fails at once."""
         if self.topology.size > 1:
             try:
                 message = dist.irecv(torch.zeros(1), (self.rank - 1) % self.topology.size)
@@ -137,6 +136,7 @@ class LaunchedRanks(Ranks):
 
 @contextmanager
 def launched_ranks(launch: Launch, show_failure: Callable[[MegatrainError], None]) -> Iterator[Ranks]:
+    """Joins the other ranks for the length of a run."""
     ranks = LaunchedRanks(launch, show_failure)
     try:
         with ranks.leaving_on_failure():
@@ -152,7 +152,7 @@ def launched_ranks(launch: Launch, show_failure: Callable[[MegatrainError], None
 
 @contextmanager
 def _without_standard_output() -> Iterator[None]:
-    """Some versions of Gloo announce each group there, among the results."""
+    """Discards standard output meanwhile. Some versions of Gloo announce each group there, among the results."""
     sys.stdout.flush()
     original = os.dup(1)
     nowhere = os.open(os.devnull, os.O_WRONLY)

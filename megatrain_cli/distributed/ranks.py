@@ -18,7 +18,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class DeviceGroups:
-    """For tensors on the device. A group is None where there is nothing to exchange."""
+    """The process groups for tensors on the device. A group is None where there is nothing to exchange."""
 
     everyone: dist.ProcessGroup | None = None
     machine: dist.ProcessGroup | None = None
@@ -27,6 +27,8 @@ class DeviceGroups:
 
 @dataclass
 class Ranks:
+    """This rank, and its channels to the others."""
+
     topology: Topology = field(default_factory=Topology)
     rank: int = 0
     names: list[str] = field(default_factory=lambda: ["rank 0"])
@@ -68,17 +70,17 @@ class Ranks:
 
     def by_machine(self, value: _Value) -> list[list[_Value]]:
         values = self.main.gather(value)
-        each = self.topology.per_machine
-        return [values[start : start + each] for start in range(0, len(values), each)]
+        size = self.topology.per_machine
+        return [values[start : start + size] for start in range(0, len(values), size)]
 
     def on_rank_zero(self, action: Callable[[], _Value]) -> _Value:
-        """Every rank gets its result, or its error."""
+        """Runs the action on rank 0. Every rank gets its result, or its error."""
         result: _Value = self.main.together(action if self.is_rank_zero else lambda: None)[0]  # type: ignore[assignment]
         return result
 
     @contextmanager
     def fetching(self) -> Iterator[None]:
-        """For what may download, or fill a cache: the machine's first rank goes first, and may take very long."""
+        """Wraps what may download, or fill a cache: the machine's first rank goes first, and may take very long."""
         if not self.is_local_rank_zero:
             self.main.barrier()
         with self._patiently():
@@ -113,17 +115,17 @@ class Ranks:
         yield
 
     def watch(self, timeout_seconds: float, exchange_signal: Callable[[int], int], what_next: str) -> None:
-        """`exchange_signal` is called a few times a second with any rank's signal or 0, and returns this rank's.
+        """Sets the watchdog's timeout. `what_next` is said when a rank is lost.
 
-        `what_next` is said when a rank is lost.
+        `exchange_signal` is called a few times a second with any rank's signal or 0, and returns this rank's.
         """
 
     def open_device_groups(self, gpu: str | None) -> None:
-        """`gpu` is the UUID of this rank's."""
+        """Sets `groups`. `gpu` is the UUID of this rank's GPU."""
 
     def may_discard(self) -> bool:
         """Whether --restart still holds. It must not discard what this same launch has trained."""
         return True
 
     def note_discarded(self) -> None:
-        pass
+        """Records that --restart has been carried out."""

@@ -14,12 +14,12 @@ from megatrain_cli.hardware.device import Device
 
 
 def _scatters(group: dist.ProcessGroup) -> bool:
-    """Gloo's reduce-scatter is an all-reduce of a copy, so one in place costs less."""
+    """Whether to reduce-scatter. Gloo's is an all-reduce of a copy, so an all-reduce in place costs less."""
     return dist.get_backend(group) != "gloo"
 
 
 class Reducer:
-    """One thread makes every call, so that all ranks make them in one order, as NCCL needs.
+    """Sums tensors over the ranks. One thread makes every call, so that all make them in one order, as NCCL needs.
 
     A tensor is flat, and is summed in place as the compute stream has left it. Keep it until the transfer has ended.
     """

@@ -20,6 +20,8 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Member:
+    """What a rank tells the others of itself."""
+
     token: str  # new at each start of a process
     host: str
     local_rank: int
@@ -29,11 +31,13 @@ class Member:
 
 @dataclass(frozen=True)
 class Meeting:
+    """The ranks of this attempt, and the store in which they met."""
+
     persistent_store: Store  # across restarts
     members: list[Member]
 
     def store(self, purpose: str) -> Store:
-        """Of this attempt alone, on a connection of its own: a call that waits holds up all others on its."""
+        """A store for this attempt alone, on a new connection: a call that waits holds up all others on its one."""
         return PrefixStore(f"{self.members[0].token}/{purpose}", self.persistent_store.clone())  # type: ignore[attr-defined]
 
     @property
@@ -52,10 +56,8 @@ def meet(launch: Launch) -> Meeting:
             f"torchrun's store at {address} does not answer ({one_line(error)}). Check the network."
         ) from error
     per_machine = members[0].per_machine
-    if any(
-        (member.per_machine, member.local_rank) != (per_machine, rank % per_machine)
-        for rank, member in enumerate(members)
-    ):
+    expected = [(per_machine, rank % per_machine) for rank in range(len(members))]
+    if [(member.per_machine, member.local_rank) for member in members] != expected:
         counts = ", ".join(f"{member.per_machine} on {member.host}" for member in members if member.local_rank == 0)
         raise InputError(f"The machines have different numbers of ranks: {counts}. Give all the same --nproc-per-node.")
     return Meeting(store, members)
@@ -75,13 +77,12 @@ def _call_the_roll(store: Store, launch: Launch, this_rank: Member) -> list[Memb
 
 
 def _answer(store: Store, launch: Launch, this_rank: Member) -> list[Member]:
-    """The call that it finds first may be an earlier attempt's, so it answers each until a roll has its token."""
+    """Answers each call until a roll has this rank's token: the first call found may be an earlier attempt's."""
     deadline = time.monotonic() + 1.1 * MEETING_SECONDS
     while time.monotonic() < deadline:
-        if store.check(["roll"]) and this_rank in (
-            members := [Member(**each) for each in json.loads(store.get("roll"))]
-        ):
-            return members
+        roll = json.loads(store.get("roll")) if store.check(["roll"]) else []
+        if asdict(this_rank) in roll:
+            return [Member(**member) for member in roll]
         if store.check(["call"]):
             store.set(f"{store.get('call').decode()}/{launch.rank}", json.dumps(asdict(this_rank)))
         time.sleep(_POLL_SECONDS)

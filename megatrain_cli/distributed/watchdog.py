@@ -42,11 +42,15 @@ class Status:
 
 @dataclass
 class _Seen:
+    """A rank's last status, and how long ago it was posted."""
+
     status: Status = field(default_factory=Status)
     silent_seconds: float = 0.0
 
 
 class Watchdog:
+    """Posts this rank's status to the store, reads the others', and judges them."""
+
     def __init__(
         self,
         store: Store,
@@ -57,9 +61,7 @@ class Watchdog:
     ) -> None:
         self.status = Status()
         self.timeout_seconds = ResourceSettings().rank_timeout.count
-        self.exchange_signal: Callable[[int], int] = lambda signal: (
-            0
-        )  # takes another rank's signal, and returns this one's
+        self.exchange_signal: Callable[[int], int] = lambda signal: 0  # see Ranks.watch
         self.what_next = ""
         self._store = store
         self._rank = rank
@@ -78,7 +80,7 @@ class Watchdog:
             thread.start()
 
     def note(self, error: MegatrainError) -> None:
-        """The process ends within seconds."""
+        """Records this rank's first failure. The process then ends within seconds."""
         if not self.status.failure:
             self.status.exit_status = error.exit_status
             self.status.is_cause = not isinstance(error, LostRankError)
@@ -98,7 +100,7 @@ class Watchdog:
         keys = [str(rank) for rank in range(len(self._names))]
         try:
             while True:
-                self.status.tick = self.status.tick + 1
+                self.status.tick += 1
                 self.status.work = heartbeat.beats()
                 self.status.waiting = is_waiting()
                 self._store.set(keys[self._rank], json.dumps(asdict(self.status)))
@@ -118,7 +120,7 @@ class Watchdog:
                 self._leave()
 
     def _look(self) -> None:
-        """Time is counted in ticks, so that a job which was suspended as a whole blames nobody when it wakes."""
+        """Times the ranks' silence in ticks, so that a job which was suspended whole blames nobody when it wakes."""
         self._idle_seconds += _TICK_SECONDS
         for seen, status in zip(self._seen, self._posted, strict=True):
             seen.silent_seconds = seen.silent_seconds + _TICK_SECONDS if status.tick == seen.status.tick else 0.0
@@ -140,12 +142,12 @@ class Watchdog:
         return f"No rank has made progress for {limit:g} s{blame}. Check for a hung {suspects}. {_IF_SLOW}"
 
     def _silent(self, seconds: float) -> list[int]:
-        return [
-            rank for rank, seen in enumerate(self._seen) if seen.silent_seconds > seconds and not seen.status.leaving
-        ]
+        staying = ((rank, seen) for rank, seen in enumerate(self._seen) if not seen.status.leaving)
+        return [rank for rank, seen in staying if seen.silent_seconds > seconds]
 
     def _name(self, ranks: list[int]) -> str:
-        return ", ".join(self._names[rank] for rank in ranks[:4]) + f" and {len(ranks) - 4} more" * (len(ranks) > 4)
+        first_few = ", ".join(self._names[rank] for rank in ranks[:4])
+        return f"{first_few} and {len(ranks) - 4} more" if len(ranks) > 4 else first_few
 
     def _wait_until(self, condition: Callable[[], bool]) -> bool:
         for _ in range(round(_GRACE_SECONDS / _TICK_SECONDS)):
@@ -156,7 +158,7 @@ class Watchdog:
         return condition()
 
     def _leave(self) -> NoReturn:
-        """One rank a machine tells, and the others outlast it: torchrun stops them all as soon as one has ended."""
+        """Ends the process, once one rank of its machine has shown the cause: torchrun stops all when one ends."""
         self._wait_until(lambda: self._posted[0].is_cause)
         silent = self._silent(0.7 * _GRACE_SECONDS)
         error = self._cause(silent)
@@ -171,13 +173,13 @@ class Watchdog:
         statuses = [self.status if rank == self._rank else status for rank, status in enumerate(self._posted)]
         for rank, status in enumerate(statuses):
             if status.failure and status.is_cause:
-                error = RunError(f"On {self._names[rank]}: " * bool(rank) + status.failure)
+                error = RunError(f"On {self._names[rank]}: {status.failure}" if rank else status.failure)
                 error.exit_status = status.exit_status
                 return error
         timed_out = bool(self._silent(self.timeout_seconds / 2))
         if silent and self._rank not in silent:  # its own post comes back unless the store is lost
             text = f"No word from {self._name(silent)}: killed, frozen or cut off. Check that machine and its log."
-            text += f" {_IF_SLOW}" * timed_out
+            text += f" {_IF_SLOW}" if timed_out else ""
         elif timed_out:
             text = "The torchrun that hosts the rendezvous has stopped answering. Check that machine and the network."
         else:

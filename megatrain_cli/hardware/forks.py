@@ -14,18 +14,18 @@ _withheld: WeakSet[mmap.mmap] = WeakSet()
 
 
 def withhold_from_forks(mapping: mmap.mmap) -> None:
-    """A child sees zeros there. Otherwise each page that the run then wrote would be in RAM twice."""
+    """Makes a child see zeros there. Otherwise each page that the run then wrote would be in RAM twice."""
     _withheld.add(mapping)
 
 
 def guard_forks() -> None:
-    """For the rest of the process. An orphan would hold the run folder's lock, the GPU and the ranks' connections."""
+    """Makes every later fork die with its parent. An orphan would hold the folder's lock, the GPU and the sockets."""
     prctl = ctypes.CDLL(None).prctl
     forking = threading.local()
 
     def before() -> None:
         forking.parent = os.getpid()
-        forking.lasts = threading.current_thread() is threading.main_thread()
+        forking.from_main_thread = threading.current_thread() is threading.main_thread()
         for mapping in list(_withheld):
             with suppress(OSError):  # not every kernel has it
                 mapping.madvise(_MADV_WIPEONFORK)
@@ -39,8 +39,8 @@ def guard_forks() -> None:
 
         # The kernel sends this when the thread that forked ends. Only the main thread's end is sure to be the run's,
         # so another's child gets a signal that is harmless by itself, and looks.
-        number = signal.SIGKILL if forking.lasts else signal.SIGURG
-        if not forking.lasts:
+        number = signal.SIGKILL if forking.from_main_thread else signal.SIGURG
+        if not forking.from_main_thread:
             signal.signal(number, die_if_orphaned)
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
         die_if_orphaned()

@@ -12,7 +12,7 @@ _STREAMS = ("upload", "compute", "download")
 
 
 class Timeline:
-    """Keeps nothing until `start`."""
+    """The spans of work on the streams and on the host's threads. It keeps nothing until `start`."""
 
     def __init__(self, compute: Stream) -> None:
         self._compute = compute
@@ -47,13 +47,11 @@ class Timeline:
             self._on_threads.append((threading.current_thread().name, name, start, time.perf_counter()))
 
     def trace(self) -> dict[str, Any]:
-        """In Chrome's trace event format. The streams must have caught up."""
+        """The spans in Chrome's trace event format. The streams must have caught up."""
         assert self._origin is not None
-        event, clock = self._origin
-        spans = [
-            (track, name, event.seconds_until(start), event.seconds_until(end))
-            for track, name, start, end in self._on_streams
-        ]
+        origin, clock = self._origin
+        since = origin.seconds_until
+        spans = [(track, name, since(start), since(end)) for track, name, start, end in self._on_streams]
         spans += [(track, name, start - clock, end - clock) for track, name, start, end in self._on_threads]
         threads = sorted({track for track, *_ in self._on_threads}, key=lambda name: (len(name), name))
         places = {name: {"pid": 1, "tid": number} for number, name in enumerate(_STREAMS, 11)}

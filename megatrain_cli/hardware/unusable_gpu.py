@@ -19,6 +19,8 @@ _BLACKWELL = (10, 0)
 
 @dataclass(frozen=True)
 class _Card:
+    """A GPU as its driver describes it."""
+
     name: str
     capability: tuple[int, int]
     driver_cuda: tuple[int, int]  # the newest version that the driver runs
@@ -33,7 +35,7 @@ def refuse_rocm() -> None:
 
 
 def refuse_if_a_gpu_is_present(reason: str, *, driver_failed: bool) -> None:
-    """For when torch finds no GPU. `driver_failed` says that torch met a driver and could not start it."""
+    """Raises if the driver has a GPU that torch did not find. `driver_failed`: torch could not start the driver."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in _NONE_VISIBLE:
         return
     try:
@@ -50,7 +52,7 @@ def refuse_if_a_gpu_is_present(reason: str, *, driver_failed: bool) -> None:
 
 
 def failed_to_start(index: int, error: RuntimeError) -> InputError:
-    """For a GPU that torch finds, and on which it cannot run a kernel."""
+    """The error for a GPU that torch finds, and on which it cannot run a kernel."""
     try:
         card = _read_card(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
     except (pynvml.NVMLError, RuntimeError):

@@ -35,7 +35,7 @@ def swap_limit(root: Path) -> int | None:
 
 @functools.cache
 def cpu_quota(root: Path) -> float | None:
-    """In cores. Read once, as it is asked for often."""
+    """The CPU time allowed, in cores. It is read once, as it is asked for often."""
     quotas = []
     for level in _levels(root, "cpu"):
         v1 = f"{read_text(level / 'cpu.cfs_quota_us')} {read_text(level / 'cpu.cfs_period_us')}"
@@ -78,11 +78,8 @@ def _levels(root: Path, controller: str) -> list[Path]:
     levels = []
     for top, mount_point in _mounts(root, v1_controller):
         # Without a cgroup namespace, a container is told its path on the host, but has only its own part mounted.
-        if (
-            membership is not None
-            and membership.is_relative_to(top)
-            and ".." not in (below := membership.relative_to(top)).parts
-        ):
+        below = membership.relative_to(top) if membership and membership.is_relative_to(top) else None
+        if below is not None and ".." not in below.parts:
             levels += [root / mount_point.lstrip("/") / level for level in (below, *below.parents)]
     return levels or [root / "sys/fs/cgroup", root / "sys/fs/cgroup" / controller]
 
@@ -96,5 +93,5 @@ def _mounts(root: Path, v1_controller: str | None) -> Iterator[tuple[str, str]]:
 
 
 def _unescape(path: str) -> str:
-    """mountinfo writes spaces and backslashes in octal, and systemd's names have backslashes."""
+    """Undoes mountinfo's octal escapes of spaces and backslashes, which systemd's names have."""
     return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)

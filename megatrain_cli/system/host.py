@@ -13,7 +13,7 @@ ROOT = Path("/")
 
 
 def usable_cores(allowed: set[int] | None = None) -> int:
-    """`allowed` stands in for this process's affinity."""
+    """The cores within this process's affinity and quota. `allowed` stands in for the affinity."""
     cores = len(allowed or os.sched_getaffinity(0))
     quota = cgroups.cpu_quota(ROOT)
     # Rounded down, because threads that overrun the quota are all stopped until its next period.
@@ -26,9 +26,8 @@ def bytes_in_use() -> int:
 
 def peak_bytes() -> int:
     # getrusage's peak starts at that of the process that launched this one. Not every kernel has the other.
-    return (
-        read_sizes(ROOT / "proc/self/status").get("VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    )
+    peak = read_sizes(ROOT / "proc/self/status").get("VmHWM")
+    return peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def shared_bytes() -> int:
@@ -37,7 +36,7 @@ def shared_bytes() -> int:
 
 
 def bytes_held() -> int:
-    # Mapped files are page cache, which already counts as available.
+    """What is in use, less mapped files. Those are page cache, which already counts as available."""
     return bytes_in_use() - read_sizes(ROOT / "proc/self/status").get("RssFile", 0)
 
 

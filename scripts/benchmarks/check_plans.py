@@ -62,16 +62,20 @@ CASES = [
 
 
 def describe_placement(plan: dict[str, Any]) -> str:
-    ends = [name for name in ("embedding", "head") if plan[f"resident_{name}"]]
-    resident = " + ".join([*ends, *[counted(plan["resident_layers"], "layer")] * bool(plan["resident_layers"])])
-    parts = [f"{resident} on the GPU"] * bool(resident)
-    parts += [f"{plan['layers_saved_on_host']} inputs in RAM"] * bool(plan["layers_saved_on_host"])
-    parts += [f"{counted(plan['kept_layers'], 'layer')} kept"] * bool(plan["kept_layers"])
-    parts += [f"{plan['layers_kept_on_host']} outputs in RAM"] * bool(plan["layers_kept_on_host"])
-    parts += ["with attention"] * plan["keeps_attention"]
-    parts += ["tables in parts"] * bool(plan["part_size"])
-    parts += [f"{plan['state_disk_bytes'] / GIB:.1f} GiB on disk"] * bool(plan["state_disk_bytes"])
-    parts += [f"walks of {plan['walk_tokens']:,}"] * (plan["walk_tokens"] < plan["step_tokens"])
+    resident = [name for name in ("embedding", "head") if plan[f"resident_{name}"]]
+    if plan["resident_layers"]:
+        resident.append(counted(plan["resident_layers"], "layer"))
+    applies = {
+        f"{' + '.join(resident)} on the GPU": resident,
+        f"{plan['layers_saved_on_host']} inputs in RAM": plan["layers_saved_on_host"],
+        f"{counted(plan['kept_layers'], 'layer')} kept": plan["kept_layers"],
+        f"{plan['layers_kept_on_host']} outputs in RAM": plan["layers_kept_on_host"],
+        "with attention": plan["keeps_attention"],
+        "tables in shards": plan["part_size"],
+        f"{plan['state_disk_bytes'] / GIB:.1f} GiB on disk": plan["state_disk_bytes"],
+        f"passes of {plan['walk_tokens']:,}": plan["walk_tokens"] < plan["step_tokens"],
+    }
+    parts = [text for text, is_so in applies.items() if is_so]
     return ", ".join([*parts, f"micro-batch {plan['micro_batch_tokens']:,}"])
 
 

@@ -47,7 +47,7 @@ def line_of(name: str) -> str:
     case = CASES[name]
     shape = shape_of(case.shape, case.layers)
     settings = case.settings.split()
-    on_disk = [f"resources.disk_dir={tempfile.gettempdir()}"] * (name == "disk")
+    on_disk = [f"resources.disk_dir={tempfile.gettempdir()}"] if name == "disk" else []
     run = measure(shape, case.tokens, case.steps, [*settings, *on_disk], (case.row, case.row), case.warm_up)
     print(json.dumps(asdict(run)), file=sys.stderr)
     plan = run.summary["plan"]

@@ -41,8 +41,8 @@ def placement(keep: str, layers: int, tokens: int) -> dict[str, Any]:
     return {
         "resident_embedding": True,
         "resident_head": True,
-        "kept_layers": layers * (keep == "matmuls"),
-        "layers_kept_on_host": layers * (keep == "one-in-ram"),
+        "kept_layers": layers if keep == "matmuls" else 0,
+        "layers_kept_on_host": layers if keep == "one-in-ram" else 0,
         "keeps_attention": False,
         "pass_tokens": tokens,
         "micro_batch_tokens": min(tokens, MICRO_BATCH_TOKENS),

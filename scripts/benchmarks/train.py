@@ -145,7 +145,9 @@ def watch(
     start = time.perf_counter()
     process = psutil.Popen(command, stdout=log or sys.stderr, stderr=log)
     line_times: list[float] = []
-    gpu_peak = ram_peak = machine_ram_peak = 0
+    gpu_peak = 0
+    ram_peak = 0
+    machine_ram_peak = 0
     timed_out = False
 
     def sample() -> None:

@@ -64,7 +64,8 @@ def main() -> None:
     if examples is None or recipe.objective.name == "sft":
         parser.error("that is no DPO or GRPO run with held-out rows")
     models = [
-        AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (recipe.model.path, run / "model")
+        AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, use_kernels=False)
+        for path in (recipe.model.path, run / "model")
     ]
     if recipe.objective.name == "dpo":
         gaps = [scores[0::2] - scores[1::2] for scores in (answer_scores(model, examples) for model in models)]

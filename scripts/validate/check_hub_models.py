@@ -127,7 +127,7 @@ def check_gpt2_export(export: Path) -> Iterator[Check]:
     theirs = shapes_in(hf_hub_download(GPT2, "model.safetensors"))
     differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
     yield Check("the export has the hub's tensor names and shapes", not differing, differing or f"{len(ours)} tensors")
-    loaded: Any = AutoModelForCausalLM.from_pretrained(export, output_loading_info=True)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(export, output_loading_info=True, use_kernels=False)
     model, loading = loaded
     faults = {kind: loading[kind] for kind in ("missing_keys", "mismatched_keys")}
     yield Check("transformers loads the export whole", not any(faults.values()), faults)
@@ -135,7 +135,8 @@ def check_gpt2_export(export: Path) -> Iterator[Check]:
     ids = tokenizer(SENTENCES[1], return_tensors="pt").input_ids
     with torch.no_grad():
         before, after = (
-            each(ids, labels=ids).loss.item() for each in (AutoModelForCausalLM.from_pretrained(GPT2), model)
+            each(ids, labels=ids).loss.item()
+            for each in (AutoModelForCausalLM.from_pretrained(GPT2, use_kernels=False), model)
         )
     yield Check("the export has learnt a sentence", after < 0.8 * before, f"loss {before:.4f} to {after:.4f}")
 
@@ -165,7 +166,7 @@ def check_smollm2(work: Path, llama_cpp: LlamaCpp) -> Iterator[Check]:
     export = work / "smollm2" / "model"
     gguf = work / "smollm2.gguf"
     tokenizer: Any = AutoTokenizer.from_pretrained(export)
-    model: Any = AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32)
+    model: Any = AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32, use_kernels=False)
     for question, answer in TAUGHT.items():
         chat = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")

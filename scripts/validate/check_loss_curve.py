@@ -149,7 +149,9 @@ def finish_megatrain(process: subprocess.Popen[bytes], folder: Path) -> Curves:
 
 
 def train_plainly(training: Training, device: torch.device) -> Curves:
-    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(training.model, dtype=torch.float32)
+    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(
+        training.model, dtype=torch.float32, use_kernels=False
+    )
     model.to(device)
     groups = [
         {"params": [weight for weight in model.parameters() if weight.ndim > 1], "weight_decay": WEIGHT_DECAY},

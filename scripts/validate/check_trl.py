@@ -66,7 +66,9 @@ def main() -> None:
             use_cpu=True,
             bf16=False,
         )
-        model, reference = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for _ in range(2))
+        model, reference = (
+            AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False) for _ in range(2)
+        )
         dataset = Dataset.from_list(list(map(as_trl_has_it, pairs)))
         tokenizer = AutoTokenizer.from_pretrained(name)
         trainer = OnGivenTokens(model, reference, settings, train_dataset=dataset, processing_class=tokenizer)

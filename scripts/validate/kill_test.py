@@ -138,7 +138,7 @@ def kill_test(folder: Path, kills: int, seed: int, on_disk: bool, objective: str
     for number in range(10 * kills):
         if phases.total() >= kills:
             break
-        job = folder / ("clipped", "unclipped")[number % 2]
+        job = folder / ("unclipped" if number % 2 else "clipped")
         if job not in unbroken:
             job.mkdir()
             Attempt(write_job(job, job.name == "clipped", on_disk, objective), job / "unbroken").finish()

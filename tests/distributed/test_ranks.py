@@ -85,11 +85,15 @@ def job_of(tmp_path_factory):
 
     def job(name, device):
         case = CASES[name]
-        model, rows, settings = model_of(case.model), ROWS, {}
+        model = model_of(case.model)
+        rows = ROWS
+        settings = {}
         if case.objective == "dpo":
-            rows, settings = test_dpo.random_pairs(12), test_dpo.SETTINGS
+            rows = test_dpo.random_pairs(12)
+            settings = test_dpo.SETTINGS
         elif case.objective == "grpo":
-            rows, settings = 2 * test_grpo.ROWS[1:], test_grpo.settings_in(model.parent) | {"train.batch_size": 3}
+            rows = 2 * test_grpo.ROWS[1:]
+            settings = test_grpo.settings_in(model.parent) | {"train.batch_size": 3}
         places = {"resources.disk_dir": str(model.parent), "resources.device": device}
         return model, rows, SAVING | settings | places | case.settings
 
@@ -109,7 +113,8 @@ def alone(tmp_path_factory, job_of):
 
 @pytest.fixture(scope="module", params=TOPOLOGIES)
 def launched(request, tmp_path_factory, job_of):
-    (ranks, machines, device), folder = request.param, tmp_path_factory.mktemp("ranks")
+    ranks, machines, device = request.param
+    folder = tmp_path_factory.mktemp("ranks")
     jobs = [(str(write_recipe(folder / name, *job_of(name, device))), CASES[name].placement) for name in CASES]
     (folder / "jobs.json").write_text(json.dumps(jobs))
     run_ranks(folder, machines, ranks, folder / "jobs.json", module="tests.support.ranks.rank_jobs")
@@ -133,8 +138,10 @@ def distance(state, other, which):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_ranks_equal_one_process(launched, alone, name):
-    (folder, topology, device), rounds = launched, name.startswith("bf16")
-    run, expected = folder / name / "run", alone(name, device)
+    folder, topology, device = launched
+    rounds = name.startswith("bf16")
+    run = folder / name / "run"
+    expected = alone(name, device)
     for line, wanted in zip(read_metrics(run), read_metrics(expected), strict=True):
         assert line.keys() == wanted.keys()
         for key in line.keys() & {"step", "lr", "tokens", "trained_tokens", "reward", "completion_tokens"}:
@@ -145,7 +152,8 @@ def test_ranks_equal_one_process(launched, alone, name):
     torch.testing.assert_close(weights, wanted, rtol=0, atol=0.03 if rounds else 3e-5)
     # The first was written while later steps ran.
     for checkpoint in sorted(expected.glob("checkpoints/*")):
-        state, wanted = state_in(run / "checkpoints" / checkpoint.name), state_in(checkpoint)
+        state = state_in(run / "checkpoints" / checkpoint.name)
+        wanted = state_in(checkpoint)
         assert state.keys() == wanted.keys() and "vision.unused" in state
         assert distance(state, wanted, 0) < (0.004 if rounds else 1e-5)
         assert max(distance(state, wanted, which) for which in (1, 2)) < (0.05 if rounds else 1e-4)
@@ -177,7 +185,8 @@ def test_each_machine_saves_its_share_of_the_moments(launched):
 @pytest.mark.parametrize("seed", range(20))
 def test_shares_are_even_and_leave_nothing_out(seed):
     rng = np.random.default_rng(seed)
-    tokens, ranks = rng.integers(1, 2 ** rng.integers(1, 12), rng.integers(1, 40)), int(rng.integers(1, 9))
+    tokens = rng.integers(1, 2 ** rng.integers(1, 12), rng.integers(1, 40))
+    ranks = int(rng.integers(1, 9))
     shares = share_out(tokens, ranks)
     assert sorted(np.concatenate(shares)) == list(range(len(tokens))) and len(shares) == ranks
     loads = [tokens[share].sum() for share in shares]
@@ -190,7 +199,5 @@ def test_slices_cover_a_unit_once(ranks, blocks):
     values = range(blocks * ALIGNMENT)
     slices = [values[Topology(ranks).slice_of(len(values), rank)] for rank in range(ranks)]
     assert [value for rank_slice in slices for value in rank_slice] == list(values)
-    assert (
-        all(rank_slice.start % ALIGNMENT == 0 for rank_slice in slices)
-        and len({len(rank_slice) for rank_slice in slices[:-1]}) <= 1
-    )
+    assert all(rank_slice.start % ALIGNMENT == 0 for rank_slice in slices)
+    assert len({len(rank_slice) for rank_slice in slices[:-1]}) <= 1

@@ -48,7 +48,9 @@ class Job:
     """In its first launch, a rank does what `planted.py` was told to as a step begins."""
 
     def __init__(self, folder, settings=None, rows=ROWS, **shape):
-        self.folder, self.run, self.model = folder, folder / "run", save_model(folder / "model", **shape)
+        self.folder = folder
+        self.run = folder / "run"
+        self.model = save_model(folder / "model", **shape)
         self.recipe = write_recipe(folder, self.model, rows, SETTINGS | (settings or {}))
 
     def launch(self, machines, ranks, *arguments, plant, **options):
@@ -111,7 +113,8 @@ def test_killing_one_rank_ends_the_other(killed):
 
 
 def test_it_resumes_on_two_ranks_to_the_same_bits(killed, tmp_path):
-    job, other = copy_of(killed, tmp_path / "resumed"), Job(tmp_path / "unbroken")
+    job = copy_of(killed, tmp_path / "resumed")
+    other = Job(tmp_path / "unbroken")
     assert "Resuming from step-000002" in job.finish(2, 1).errors()
     other.finish(2, 1)
     assert_identical(read_outcome(job.run), read_outcome(other.run))
@@ -145,7 +148,8 @@ HAS_THE_FLAG = "--shutdown-timeout" in get_args_parser().format_help()
 
 
 def test_a_run_may_last_longer_than_any_timeout(tmp_path):
-    environment, expected = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "77"}, "77\n" if HAS_THE_FLAG else "30\n"
+    environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "77"}
+    expected = "77\n" if HAS_THE_FLAG else "30\n"
     assert (
         run_ranks(tmp_path, 1, 2, module="tests.support.ranks.idle_ranks", environment=environment).output() == expected
     )
@@ -305,7 +309,8 @@ def test_a_machine_has_one_copy_of_the_state_and_its_share_of_the_moments(tmp_pa
     """A rank's runtime is measured on a tiny model. Its buffers are a few layers' worth."""
     settings = {"output.checkpoint_every": None, "output.export": False}
     shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 32}
-    tiny, large = Job(tmp_path / "tiny", settings, ROWS[:8]), Job(tmp_path / "large", settings, ROWS[:8], **shape)
+    tiny = Job(tmp_path / "tiny", settings, ROWS[:8])
+    large = Job(tmp_path / "large", settings, ROWS[:8], **shape)
 
     def alone(job):
         process = subprocess.Popen(megatrain_command("train", job.recipe), stderr=subprocess.DEVNULL)
@@ -327,8 +332,10 @@ def test_a_machine_has_one_copy_of_the_state_and_its_share_of_the_moments(tmp_pa
         assert max(peaks.values()) < summary["host_peak_bytes"] < summary["plan"]["host_bytes"]
         return max(peaks.values()), summary["parameters"]
 
-    runtime, one = alone(tiny), alone(large)
-    (two, parameters), (apart, _) = launched(1, 2), launched(2, 1)
+    runtime = alone(tiny)
+    one = alone(large)
+    two, parameters = launched(1, 2)
+    apart, _ = launched(2, 1)
     print(f"MiB: a tiny run {runtime // MIB}, one process {one // MIB}, two ranks {two // MIB}, apart {apart // MIB}")
     layer = 4 * parameters // 32
     # A second rank has taken ten layers' worth beyond its runtime. A copy of the weights would be 32 more.

@@ -51,7 +51,7 @@ from pathlib import Path
 
 def reward(completions):
     if not (child := os.fork()):
-        sizes = [psutil.Process(own).memory_info().rss for own in (os.getppid(), os.getpid())]
+        sizes = [psutil.Process(pid).memory_info().rss for pid in (os.getppid(), os.getpid())]
         Path(__file__).with_name("sizes").write_text(str(sizes))
         os._exit(0)
     os.waitpid(child, 0)
@@ -79,7 +79,8 @@ def recipe_with(folder, source, **shape):
 def outlived_the_run(folder):
     """Kills the child if it did."""
     with suppress(psutil.NoSuchProcess):
-        child, deadline = psutil.Process(int((folder / "child").read_text())), time.monotonic() + 60
+        child = psutil.Process(int((folder / "child").read_text()))
+        deadline = time.monotonic() + 60
         while child.status() != psutil.STATUS_ZOMBIE:
             if time.monotonic() > deadline:
                 child.kill()

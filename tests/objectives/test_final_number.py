@@ -128,10 +128,13 @@ def test_a_worked_solution_serves_as_the_answer():
 
 
 def test_only_the_right_value_is_paid():
-    rng, rewards = random.Random(0), Rewards(["final_number"], ["answer"])
+    rng = random.Random(0)
+    rewards = Rewards(["final_number"], ["answer"])
     wrong_forms = [r"%d\sqrt{%d}", "%d^{%d}", "%d + %d", "%d, %d", r"%d\frac{1}{%d}", r"%d \times %d"]
     for _ in range(200):
-        first, second = rng.randint(2, 99), rng.randint(2, 99)
-        setting, answer = rng.choice(SETTINGS), rng.choice([first, second])
+        first = rng.randint(2, 99)
+        second = rng.randint(2, 99)
+        setting = rng.choice(SETTINGS)
+        answer = rng.choice([first, second])
         group = [setting % answer, setting % (rng.choice(wrong_forms) % (first, second))]
         assert rewards.score(rows_of({"answer": answer}), finished(group)).tolist() == [[[1, 0]]], group
