@@ -16,14 +16,18 @@ from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.models.transforms import Transform
 from megatrain_cli.plan.generation.placement import GenerationPlan
 from megatrain_cli.plan.job import DecodeConfig
 from megatrain_cli.state.unit_state import ModelState
 from megatrain_cli.state.weights_only import WeightsOnly
 
 
-def decoding_model(config: PreTrainedConfig, decode_config: DecodeConfig, device: Device) -> StreamedModel:
-    return StreamedModel(config, device.torch, ExecutionConfig(decode_config.attention, decode_config.reference))
+def decoding_model(
+    config: PreTrainedConfig, decode_config: DecodeConfig, device: Device, transforms: tuple[Transform, ...] = ()
+) -> StreamedModel:
+    execution = ExecutionConfig(decode_config.attention, decode_config.reference, transforms=transforms)
+    return StreamedModel(config, device.torch, execution)
 
 
 def open_generator(

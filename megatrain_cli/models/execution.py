@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from megatrain_cli.models.transforms import Transform
+
 
 @dataclass(frozen=True)
 class ExecutionConfig:
@@ -18,6 +20,7 @@ class ExecutionConfig:
     balancing: bool = False  # the loss has a term that balances the experts
     sharing: bool = True  # some layer may read what an earlier one leaves in a shared mapping
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone
+    transforms: tuple[Transform, ...] = ()
 
     def fields(self) -> dict[str, str | bool]:
         """For summary.json."""

@@ -26,7 +26,7 @@ from megatrain_cli.models.structure import find_layers, trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of
 
 _CPU = torch.device("cpu")
-_ANY_MODEL_BUILDS = ExecutionConfig()
+_PLAIN = ExecutionConfig()  # any model can be built so
 
 
 class LayerOutput(NamedTuple):
@@ -36,17 +36,14 @@ class LayerOutput(NamedTuple):
 
 
 class StreamedModel:
-    def __init__(
-        self,
-        config: PreTrainedConfig,
-        device: torch.device,
-        execution: ExecutionConfig = _ANY_MODEL_BUILDS,
-        freeze: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, config: PreTrainedConfig, device: torch.device, execution: ExecutionConfig = _PLAIN) -> None:
         hf_patches.register_backend(attend, experts_forward())
         self.execution = execution
         experts = "eager" if execution.reference else hf_patches.BACKEND
         model = build_on_meta(config, execution.attention, experts).train()
+        for transform in execution.transforms:
+            transform.apply(model)
+        frozen = execution.idle | {name for name, weight in model.named_parameters() if not weight.requires_grad}
         self.model = model
         # A model's own code may still use the older name.
         self._cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
@@ -61,7 +58,7 @@ class StreamedModel:
         _compute_buffers(model)
         structure = trace_structure(model, self.layers, self._layer_stub, self._stand_in(_CPU))
         structure = replace(structure, shares_state=structure.shares_state and execution.sharing)
-        layout = cut_into_units(model, self.layers, structure, execution.idle, freeze)
+        layout = cut_into_units(model, self.layers, structure, frozen)
         widths = replace(layout.widths, widest_key=execution.key_factor * layout.widths.widest_key)
         self.layout = replace(layout, widths=widths)
         self._hidden = structure.hidden

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from megatrain_cli.models.ops.linear import o_proj, plain_linears, worth_keeping
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.sizes import LayerSizes, is_recurrent
 from megatrain_cli.models.structure import ModelStructure
-from megatrain_cli.recipe.hints import respelt
 
 
 def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
@@ -30,12 +28,11 @@ def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def cut_into_units(
-    model: Any, layers: Sequence[nn.Module], structure: ModelStructure, idle: Iterable[str], freeze: Sequence[str]
+    model: Any, layers: Sequence[nn.Module], structure: ModelStructure, untrained: Iterable[str]
 ) -> ModelLayout:
     """What no text passes through, such as a vision tower, is in no unit."""
     names = weights_of(model)
-    frozen = {*idle, *_matching(freeze, [name for name, _ in model.named_parameters(remove_duplicate=False)])}
-    frozen |= {names[weight][0] for weight in _not_text(model, names)}
+    frozen = {*untrained, *(names[weight][0] for weight in _not_text(model, names))}
     frozen |= {own[0] for weight, own in names.items() if not isinstance(weight, nn.Parameter)}
     untaken = dict(names)
 
@@ -122,18 +119,3 @@ def _not_text(model: Any, weights: Iterable[Tensor]) -> set[Tensor]:
         return set()
     parts = (model.get_decoder(), model.get_output_embeddings())
     return set(weights) - {weight for part in parts if part is not None for weight in weights_of(part)}
-
-
-def _matching(patterns: Sequence[str], names: list[str]) -> set[str]:
-    matched = set()
-    for pattern in patterns:
-        if not (found := {name for name in names if fnmatchcase(name, pattern)}):
-            wider = (own for own in (f"{pattern}.*", f"*{pattern}*") if any(fnmatchcase(name, own) for name in names))
-            nearest = next(wider, None) or respelt(pattern, names)
-            hint = f" Did you mean {nearest}?" if nearest else ""
-            raise InputError(
-                f"model.freeze: {pattern} matches no parameter.{hint} A pattern must match a whole "
-                f"name, as in named_parameters(): they run from {names[0]} to {names[-1]}."
-            )
-        matched |= found
-    return matched

@@ -17,6 +17,7 @@ from megatrain_cli.models.config_settings import random_settings, setting
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.ops.experts import COEFFICIENTS
 from megatrain_cli.models.refusal import UnsupportedError
+from megatrain_cli.models.transforms import Transform
 from megatrain_cli.selfcheck.candidate import Candidate
 from megatrain_cli.selfcheck.compare import Mismatch, compare_logits, compare_steps
 from megatrain_cli.selfcheck.names import check_names
@@ -42,6 +43,7 @@ class Request:
     # Whether some row is long enough, and some table large enough, to look into taking them in parts.
     chunks_sequences: bool = False
     shards_vocabulary: bool = False
+    transforms: tuple[Transform, ...] = ()
     how_to_shorten: str = "Set data.max_length={}"
 
 
@@ -98,7 +100,7 @@ def _shrunk(config: PreTrainedConfig, longest: int) -> PreTrainedConfig:
 
 def _plain(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, seed: int) -> Reference:
     try:
-        return Reference(small, seed)
+        return Reference(small, seed, request.transforms)
     except InputError:
         raise
     except Exception as error:
@@ -123,7 +125,9 @@ def _runs(small: PreTrainedConfig) -> bool:
 
 def _candidates(plain: Reference, layout: ModelLayout, request: Request) -> Iterator[ExecutionConfig]:
     """From the fastest."""
-    ours = ExecutionConfig("megatrain", request.reference, balancing=plain.balancing, idle=plain.idle)
+    ours = ExecutionConfig(
+        "megatrain", request.reference, balancing=plain.balancing, idle=plain.idle, transforms=request.transforms
+    )
     ways = [replace(ours, packing=True)] * request.packing
     for attention in ("megatrain", "eager") if request.reference else ("megatrain", "sdpa", "eager"):
         ways += [replace(ours, attention=attention, padding=padding) for padding in (True, False)]
@@ -139,7 +143,7 @@ def _first_exact(plain: Reference, small: PreTrainedConfig, layout: ModelLayout,
         try:
             trial = Candidate(small, execution, plain.weights)
             compare_logits(trial.logits(plain.unequal), plain.logits)
-            compare_steps(trial.step(plain.equal, torch.float32), plain.step)
+            compare_steps(trial.step(plain.equal, torch.float32), plain)
         except UnsupportedError as error:
             failure = error
         except Exception as error:  # the model's code, run in a way that it does not allow
@@ -163,7 +167,7 @@ def _with_parts(execution: ExecutionConfig, whole: Candidate, plain: Reference, 
         try:
             if by_logits:
                 compare_logits(trial.logits(plain.unequal), plain.logits)
-            compare_steps(trial.step(plain.equal, torch.float32), plain.step)
+            compare_steps(trial.step(plain.equal, torch.float32), plain)
             if request.dtype != torch.float32:
                 _try_bf16(trial, plain)
         except Exception:  # a mismatch, or the model's code, run in a way that it does not allow

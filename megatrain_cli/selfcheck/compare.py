@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.models.refusal import UnsupportedError
-from megatrain_cli.selfcheck.reference import Step
+from megatrain_cli.selfcheck.reference import Reference, Step
 
 # Relative errors. Rounding stays several times below them, even through a hundred layers.
 _LOGITS = 1e-4
@@ -20,10 +20,10 @@ def compare_logits(ours: Tensor, plain: Tensor) -> None:
     _judge("logits", float((ours - plain).norm() / plain.norm()), _LOGITS)
 
 
-def compare_steps(ours: Step, plain: Step) -> None:
+def compare_steps(ours: Step, reference: Reference) -> None:
+    plain = reference.step
     _judge("loss", abs(ours.loss / plain.loss - 1), _LOSS)
-    # Some gradients are zero but for rounding, such as that of a key's bias.
-    floor = 0.1 * torch.stack([gradient.norm() for gradient in plain.gradients.values()]).median()
+    floor = 0.1 * reference.typical_gradient  # some are zero but for rounding, such as that of a key's bias
     for name in ours.gradients | plain.gradients:
         own, expected = (step.gradients.get(name, torch.zeros(())) for step in (ours, plain))
         _judge(f"gradient of {name}", float((own - expected).norm() / (expected.norm() + floor)), _GRADIENT)

@@ -52,7 +52,7 @@ def _first_exact(plain: Reference, small: PreTrainedConfig, request: Request) ->
     failure: UnsupportedError | None = None
     for decode_config in _candidates(request):
         try:
-            streamed_model = decoding_model(small, decode_config, Device())
+            streamed_model = decoding_model(small, decode_config, Device(), request.transforms)
             own = _logits(plain, streamed_model, decode_config, rows, torch.float32)
             compare_logits(own, expected[:, : own.shape[1]])
             if request.dtype != torch.float32:

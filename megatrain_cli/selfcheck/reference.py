@@ -1,6 +1,7 @@
 """What plain transformers gives for a few examples, on random weights."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from megatrain_cli.data.examples import Example
 from megatrain_cli.models.build import build
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.structure import find_layers
+from megatrain_cli.models.transforms import Transform
 from megatrain_cli.models.units import weights_of
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE
 
@@ -30,9 +32,11 @@ class Step:
 
 
 class Reference:
-    def __init__(self, config: PreTrainedConfig, seed: int) -> None:
+    def __init__(self, config: PreTrainedConfig, seed: int, transforms: Sequence[Transform] = ()) -> None:
         torch.default_generator.manual_seed(seed)
         self.model = build(config, "eager", "eager")
+        for transform in transforms:
+            transform.apply(self.model)
         self.weights = _randomise(self.model)
         ids = torch.randint(_FIRST_ID, _LAST_ID, (4, LONGEST_PROBE))
         ids[1, :_COMMON_START] = ids[0, :_COMMON_START]
@@ -51,9 +55,12 @@ class Reference:
         if (first - second).norm() > 1e-3 * first.norm():
             cause = " (is_decoder is false in its config)" * (getattr(config, "is_decoder", None) is False)
             raise UnsupportedError(f"its tokens see later ones, so it is not a causal language model{cause}")
-        self.step, self.balancing = self._step()
+        trained = {name for name, weight in self.model.named_parameters() if weight.requires_grad}
+        loss, gradients, self.balancing = self._step()
+        self.step = Step(loss, {name: gradients[name] for name in gradients if name in trained})
+        self.typical_gradient = float(torch.stack([gradient.norm() for gradient in gradients.values()]).median())
         # An expert that is a module of its own gets no gradient if no token chooses it, but then another does.
-        used = set(map(kind_of_weight, self.step.gradients))
+        used = set(map(kind_of_weight, gradients))
         self.idle = frozenset(name for name in self.weights if kind_of_weight(name) not in used)
         for weight, names in weights_of(self.model).items():
             if not torch.equal(weight, self.weights[names[0]]):
@@ -71,8 +78,13 @@ class Reference:
         logits: Tensor = self.model.eval()(input_ids=torch.from_numpy(ids).long()[None], use_cache=False).logits
         return logits[0, -1]
 
-    def _step(self) -> tuple[Step, bool]:
-        """Also returns whether the loss has a balancing term."""
+    def _step(self) -> tuple[float, dict[str, Tensor], bool]:
+        """The loss, the gradients, and whether the loss has a balancing term.
+
+        Frozen weights get gradients too, so that what counts as idle or as rounding does not depend on which they are.
+        """
+        for weight in self.model.parameters():
+            weight.requires_grad_(weight.is_floating_point())
         output = self.model.train()(input_ids=self._batch, labels=self._batch, use_cache=False)
         output.loss.backward()
         gradients = {name: own.grad for name, own in self.model.named_parameters() if own.grad is not None}
@@ -80,7 +92,7 @@ class Reference:
         next_token = cross_entropy(output.logits[:, :-1].flatten(0, 1), self._batch[:, 1:].flatten())
         if not balancing and not torch.isclose(output.loss, next_token.to(output.loss.dtype), rtol=1e-4):
             raise UnsupportedError("its own loss is not the cross-entropy of each next token")
-        return Step(output.loss.item(), gradients), balancing
+        return output.loss.item(), gradients, balancing
 
 
 def kind_of_weight(name: str) -> str:

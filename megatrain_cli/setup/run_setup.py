@@ -26,9 +26,11 @@ from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.config_settings import without_dropout
+from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.positions import reach_of
 from megatrain_cli.models.source.config import ModelSource
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.models.transforms import choose_transforms
 from megatrain_cli.models.weight_map.matching import match_names, module_names, saved_names
 from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.objectives.rollouts import Sampling
@@ -145,7 +147,8 @@ def set_up(
     recipe, source, objective = inputs.recipe, inputs.source, recipe.objective
     if not objective.spec.is_language_modeling:  # the export keeps its dropout
         source = replace(source, config=without_dropout(source.config))
-    layout = StreamedModel(source.config, torch.device("cpu"), freeze=recipe.model.freeze).layout
+    transforms = choose_transforms(recipe.model, source.config)
+    layout = StreamedModel(source.config, torch.device("cpu"), ExecutionConfig(transforms=transforms)).layout
     precision = recipe.train.precision
     if precision == "auto":
         precision = settled_precision or native_precision(device, report)
@@ -160,6 +163,7 @@ def set_up(
         DTYPES[precision],
         chunks_sequences=longest > (SHORTEST_CUT if micro_batch == "auto" else min(micro_batch, SHORTEST_CUT)),
         shards_vocabulary=any(table.height * table.width > PART_SIZE for table in layout.tables),
+        transforms=transforms,
     )
     auxiliary_files = auxiliary_files_with_stop_ids(source, recipe, data.train, report)
     auxiliary_files = with_faithful_tokenizer(auxiliary_files, source.folder, recipe.model.trust_remote_code, report)
@@ -182,7 +186,7 @@ def set_up(
         source=source,
         commits=inputs.commits,
         auxiliary_files=auxiliary_files,
-        streamed_model=StreamedModel(source.config, device.torch, execution, recipe.model.freeze),
+        streamed_model=StreamedModel(source.config, device.torch, execution),
         data=data,
         device=device,
         precision=precision,

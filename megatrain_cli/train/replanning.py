@@ -59,9 +59,7 @@ class Replanner:
 def uncompiled(setup: Setup) -> Setup:
     """The setup for the second start. Its streamed model is new, since the old one holds the first start's buffers."""
     recipe = replace(setup.recipe, resources=replace(setup.recipe.resources, compile=False))
-    streamed_model = StreamedModel(
-        setup.source.config, setup.device.torch, setup.streamed_model.execution, recipe.model.freeze
-    )
+    streamed_model = StreamedModel(setup.source.config, setup.device.torch, setup.streamed_model.execution)
     return replace(setup, recipe=recipe, streamed_model=streamed_model)
 
 

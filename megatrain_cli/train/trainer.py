@@ -208,7 +208,9 @@ def _build_rollout_runner(
     if setup.sampling is None:
         return None
     decoder = setup.decoder(setup.device.is_gpu)
-    model = decoding_model(setup.source.config, decoder.decode_config, setup.device)
+    model = decoding_model(
+        setup.source.config, decoder.decode_config, setup.device, setup.streamed_model.execution.transforms
+    )
     host_cache = parts.memory.zeros(placement.sampling_host_bytes, torch.uint8, pin_from=0)
     return RolloutRunner(
         sampling=setup.sampling,

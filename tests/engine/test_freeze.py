@@ -8,11 +8,14 @@ import torch
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.errors import InputError
 from megatrain_cli.hardware.copy_engine import CopyEngine
+from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.models.transforms import choose_transforms
 from megatrain_cli.plan.cost.flops import model_flops
 from megatrain_cli.plan.cost.memory import GRADIENTS, SAVED_INPUTS, STATE
 from megatrain_cli.plan.job import Budgets, Job, Workload
 from megatrain_cli.plan.placing import plan_of
+from megatrain_cli.recipe.schema import ModelSettings
 from tests.support import families
 from tests.support.oracle import train_plainly
 from tests.support.tiny import (
@@ -84,7 +87,9 @@ def test_in_bf16_a_frozen_weight_keeps_every_bit_and_sends_no_gradient(tmp_path,
 
 
 def layout_of(freeze):
-    return StreamedModel(families.config_of("qwen3"), torch.device("cpu"), freeze=freeze).layout
+    config = families.config_of("qwen3")
+    transforms = choose_transforms(ModelSettings(path="/model", freeze=freeze), config)
+    return StreamedModel(config, torch.device("cpu"), ExecutionConfig(transforms=transforms)).layout
 
 
 def test_the_plan_and_the_flops_leave_out_what_is_frozen():
