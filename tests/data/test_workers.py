@@ -18,6 +18,7 @@ from megatrain_cli.events import Progress
 from megatrain_cli.recipe.sources import SUSPICIONS
 from tests.support.data.chat_fixtures import QWEN3, chat, write_jsonl, write_tiny_tokenizer
 from tests.support.data.data_loading import listed, load, numbered_rows
+from tests.support.data.dying_worker import die_while_answering
 from tests.support.tiny import megatrain_command
 
 
@@ -105,9 +106,16 @@ def test_a_worker_has_no_torch_and_its_death_is_explained(tmp_path, monkeypatch,
     monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "1")
     write_tiny_tokenizer(tmp_path)
     with pytest.raises(RunError, match=r"died, perhaps for lack of memory\. Set MEGATRAIN_DATA_WORKERS"):
-        load(write_jsonl(tmp_path / "rows.jsonl", [{"text": "Hello " * 100}] * 1500), tmp_path, maps := Events())
+        load(write_jsonl(tmp_path / "rows.jsonl", [{"text": "Hello " * 2000}] * 60), tmp_path, maps := Events())
     assert any("tokenizers" in line for line in maps)
     assert not any("libtorch" in line for line in maps)
+
+
+def test_a_worker_that_dies_halfway_through_its_result_is_not_waited_for(tmp_path, monkeypatch, started):
+    monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "2")
+    monkeypatch.setattr(workers, "_run_in_worker", die_while_answering)
+    with pytest.raises(RunError, match="died, perhaps for lack of memory"):
+        load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(50)), tmp_path)
 
 
 def test_a_worker_imports_nothing_from_the_working_directory(tmp_path, monkeypatch, started):

@@ -1,10 +1,12 @@
 """Batches of rows, tokenized here while there are few and in other processes once there are many."""
 
+import atexit
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import contextmanager
@@ -36,28 +38,28 @@ _worker_tokenizer: RowTokenizer  # set in each worker
 
 
 class Workers:
-    """A process pool that starts when there is enough to do."""
+    """Processes that start when there is enough to do, and take the batches in turn."""
 
     def __init__(self, config: EncoderConfig) -> None:
         self.in_process = RowTokenizer(config)
         self._config = config
         self._count = _worker_count()
-        self._pool: ProcessPoolExecutor | None = None
+        self._pools: deque[ProcessPoolExecutor] = deque()
         self._characters = 0
 
     def __enter__(self) -> "Workers":
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+        for pool in self._pools:
+            pool.shutdown(cancel_futures=True)
         if isinstance(error, BrokenProcessPool):
             raise RunError(f"A process that tokenizes the data died, perhaps for lack of memory. {_FEWER}") from error
 
     @property
     def batches_ahead(self) -> int:
         """Enough that each worker has its next batch at hand."""
-        return 0 if self._pool is None else 2 * self._count
+        return 2 * self._count if self._pools else 0
 
     def submit(self, jobs: list[RowJob], characters: int) -> Callable[[], list[RowResult]]:
         """Returns a function that waits for the jobs' results."""
@@ -66,16 +68,28 @@ class Workers:
         is_huge = characters > MOST_CHARACTERS_AHEAD or any(has_spooled_text(row) for _, row in jobs)
         if is_early or is_huge or not self._count or not jobs:
             return lambda: self.in_process.run(jobs)
-        try:
-            if self._pool is None:
-                # A fork would inherit this process's threads, and perhaps CUDA.
-                context = multiprocessing.get_context("spawn")
-                with _inherited_by_workers():
-                    self._pool = ProcessPoolExecutor(self._count, context, _start_worker, (self._config,))
-            with _inherited_by_workers():  # any job may start one
-                return self._pool.submit(_run_in_worker, jobs).result
-        except OSError as error:
-            raise RunError(f"A process to tokenize the data cannot be started ({error.strerror}). {_FEWER}") from error
+        if len(self._pools) < self._count:
+            self._pools.appendleft(_pool_of_one(self._config))
+        self._pools.rotate(-1)
+        return self._pools[-1].submit(_run_in_worker, jobs).result
+
+
+def _pool_of_one(config: EncoderConfig) -> ProcessPoolExecutor:
+    """A pool whose one worker has started.
+
+    A pool waits for ever for a worker that is killed halfway through sending a result, unless that worker alone holds
+    the pipe's writing end. So workers share no pool, and this process closes its own copy of that end.
+    """
+    try:
+        with _inherited_by_workers():  # by multiprocessing's resource tracker, whose start unblocks Ctrl-C
+            # A fork would inherit this process's threads, and perhaps CUDA.
+            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, (config,))
+        with _inherited_by_workers():
+            pool.submit(int)
+    except OSError as error:
+        raise RunError(f"A process to tokenize the data cannot be started ({error.strerror}). {_FEWER}") from error
+    pool._result_queue._writer.close()  # type: ignore[attr-defined]
+    return pool
 
 
 @contextmanager
@@ -96,7 +110,8 @@ def _inherited_by_workers() -> Iterator[None]:
 def _start_worker(config: EncoderConfig) -> None:
     global _worker_tokenizer
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.setpgrp()  # nor is any other signal to the parent's group meant for a worker
+    atexit.register(os._exit, 0)  # the parent waits for each worker in turn, and unloading transformers is slow
+    os.setpgrp()  # no signal to the parent's group is meant for a worker
     for stream in (1, 2):  # a library's print would land in the command's output
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     if not config.trust_remote_code:
