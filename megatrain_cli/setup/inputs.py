@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatrain_cli.checkpoint.reader import open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
-from megatrain_cli.data.sources.commits import pin_commits
+from megatrain_cli.data.sources.hub import pin_commits
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.models.source.config import ModelSource, locate_model, saved_copy

@@ -1,4 +1,4 @@
-"""The files of a data set on the Hugging Face hub.
+"""The files of a data set on the Hugging Face hub, held to one commit for as long as a run lasts.
 
 `datasets` finds and fetches them, but does not read them: it would turn a CSV's `007` into 7, and merge the keys of
 JSON rows.
@@ -14,11 +14,14 @@ from pathlib import Path
 import xxhash
 
 from megatrain_cli.data.cache.token_cache import cache_folder
-from megatrain_cli.data.records import SourceError
+from megatrain_cli.data.records import SourceError, labelled
 from megatrain_cli.data.sources.folders import choose_split
+from megatrain_cli.data.sources.splits import FOR_EVALUATION
 from megatrain_cli.errors import DoesNotFitError, RunError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.recipe.sources import DataSource
+from megatrain_cli.recipe.earlier_run import EarlierRun, hub_reference
+from megatrain_cli.recipe.schema import DataSettings
+from megatrain_cli.recipe.sources import DataPath, DataSource
 
 _SNAPSHOT = re.compile("/snapshots/([0-9a-f]{40})/")
 
@@ -27,10 +30,55 @@ class _UnreachableError(SourceError):
     """The hub gave no answer, as opposed to a refusal."""
 
 
+def pin_commits(settings: DataSettings, run: EarlierRun | None, report: Report) -> tuple[DataSettings, dict[str, str]]:
+    """Download each hub id, and give it its commit as `revision`. Also returns the run's commits, with these."""
+    commits = {} if run is None else run.commits
+
+    def pin(entry: DataSource, split: str | None) -> DataSource:
+        if not isinstance(entry.path, str):
+            return entry
+        reference = hub_reference(f"datasets/{entry.path}", entry.revision)
+        wanted = replace(entry, split=split)
+        known = commits.get(reference)
+        if known is None and run is not None and not run.records_commits:
+            known = _commit_of(_last_download(wanted))  # the best guess at what such a run read
+        if known is not None and _is_available(replace(wanted, revision=known), report):
+            commit: str | None = known
+            if run is not None:
+                report(Notice(f"Reading {entry.path} at commit {known[:7]}, as the run began with it."))
+        else:
+            commit = _commit_of(download_split(wanted, report))
+        if commit is None:
+            return entry
+        commits[reference] = commit
+        return replace(entry, revision=commit)
+
+    def pin_all(path: DataPath, default_split: str | None) -> DataPath:
+        if not isinstance(path, tuple):
+            return path
+        return tuple(pin(entry, entry.split or default_split) for entry in path)
+
+    with labelled("data.path"):
+        settings = replace(settings, path=pin_all(settings.path, None))
+    if settings.eval_path is not None:
+        with labelled("data.eval_path"):
+            settings = replace(settings, eval_path=pin_all(settings.eval_path, FOR_EVALUATION))
+    return settings, commits
+
+
+def _is_available(entry: DataSource, report: Report) -> bool:
+    """False if the commit has been squashed away, or lacks a split that is new. Tokens are compared in any case."""
+    try:
+        download_split(entry, report)
+    except SourceError:
+        return False
+    return True
+
+
 def download_split(entry: DataSource, report: Report) -> list[Path]:
     """The files of an entry whose path is a hub id."""
-    recalled = last_download(entry)
-    if recalled and entry.revision is not None and commit_of(recalled) == entry.revision:
+    recalled = _last_download(entry)
+    if recalled and entry.revision is not None and _commit_of(recalled) == entry.revision:
         return recalled  # a commit never changes
     try:
         files = _download(str(entry.path), entry.name, entry.split, entry.revision, report)
@@ -40,7 +88,7 @@ def download_split(entry: DataSource, report: Report) -> list[Path]:
         report(Notice(f"The hub cannot be reached, so {entry.path} is read as it was last downloaded.", warning=True))
         files = recalled
     try:
-        for listing in {_listing(entry), _listing(replace(entry, revision=commit_of(files) or entry.revision))}:
+        for listing in {_listing(entry), _listing(replace(entry, revision=_commit_of(files) or entry.revision))}:
             listing.parent.mkdir(parents=True, exist_ok=True)
             partial = listing.with_suffix(f".{os.getpid()}")
             partial.write_text(json.dumps(list(map(str, files))))
@@ -51,7 +99,7 @@ def download_split(entry: DataSource, report: Report) -> list[Path]:
     return files
 
 
-def last_download(entry: DataSource) -> list[Path]:
+def _last_download(entry: DataSource) -> list[Path]:
     """The files that the entry last led to. Empty unless all are still in the hub's cache."""
     try:
         files = list(map(Path, json.loads(_listing(entry).read_bytes())))
@@ -60,7 +108,7 @@ def last_download(entry: DataSource) -> list[Path]:
         return []
 
 
-def commit_of(files: list[Path]) -> str | None:
+def _commit_of(files: list[Path]) -> str | None:
     """The commit whose folder in the hub's cache holds these files. None for files from elsewhere."""
     commits = {found[1] if (found := _SNAPSHOT.search(str(file))) else None for file in files}
     return commits.pop() if len(commits) == 1 else None
