@@ -31,13 +31,15 @@ def run(folder, model, settings):
 def test_what_is_not_trained_has_no_moments_and_a_run_resumes_exactly(tmp_path, monkeypatch, key, precision, clip):
     model = families.save(key, tmp_path / "model")
     edit_tensors(model, lambda held: held.update({n: t.half() for n, t in held.items() if t.ndim > 1}))
-    estimates, estimate = [], ExportIndex.checkpoint_bytes
+    estimates = []
+    estimate = ExportIndex.checkpoint_bytes
     monkeypatch.setattr(
         ExportIndex, "checkpoint_bytes", lambda *given: estimates.append(estimate(*given)) or estimates[-1]
     )
     settings = SETTINGS | {"train.precision": precision, "optimizer.max_grad_norm": clip}
     settings["model.freeze"] = [f"*{part}*" for part in FROZEN]
-    source, (result, _) = tensors_in(model), run(tmp_path, model, settings)
+    source = tensors_in(model)
+    (result, _) = run(tmp_path, model, settings)
     if precision == "fp32":
         source = {n: t if "vision_tower" in n or "projector" in n else t.float() for n, t in source.items()}
     untrained = (*FROZEN, "e_score_correction_bias", "vision_tower", "projector")

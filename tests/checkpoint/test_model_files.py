@@ -124,14 +124,14 @@ def test_a_model_saved_without_its_head_keeps_its_names(tmp_path):
     assert tensors_in(tmp_path / "run" / "model").keys() == tensors_in(model).keys()
 
 
-@pytest.mark.parametrize("own_template", [False, True])
-def test_the_tokenizer_and_template_travel(tmp_path, own_template):
+@pytest.mark.parametrize("given_template", [False, True])
+def test_the_tokenizer_and_template_travel(tmp_path, given_template):
     model = tmp_path / "model"
     model.mkdir()
     save_model(model, vocab_size=write_tiny_tokenizer(model))
-    template = "Hello. " + CHATML if own_template else CHATML
+    template = "Hello. " + CHATML if given_template else CHATML
     (tmp_path / "chat.jinja").write_text(template)
-    settings = {"data.chat_template": str(tmp_path / "chat.jinja")} if own_template else {}
+    settings = {"data.chat_template": str(tmp_path / "chat.jinja")} if given_template else {}
     train(tmp_path, model, [{"messages": chat("Hi", "Hello")}], settings)
     result = AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
     assert result.chat_template == template

@@ -65,7 +65,9 @@ def test_updates_equal_torch(dtype, seed):
 @both_precisions
 def test_two_passes_give_the_bits_of_one(dtype):
     torch.manual_seed(0)
-    once, twice, weights = new_state(dtype, 1280, 256), new_state(dtype, 1280, 256), torch.randn(1536).numpy()
+    once = new_state(dtype, 1280, 256)
+    twice = new_state(dtype, 1280, 256)
+    weights = torch.randn(1536).numpy()
     for state in (once, twice):
         state.write(0, weights)
     for step in range(1, 11):
@@ -87,7 +89,8 @@ def test_the_device_updates_as_the_host_does(monkeypatch, device, dtype, compile
     monkeypatch.setattr(apply_rule, "UPDATE_PIECE_SIZE", 512)
     torch.manual_seed(0)
     opened, _ = open_device(device)
-    compiler, settings = Compiler(opened, compile, print), OptimizerSettings(weight_decay=0.1)
+    compiler = Compiler(opened, compile, print)
+    settings = OptimizerSettings(weight_decay=0.1)
     on_host = new_state(dtype, 1280, 256)
     on_device = DeviceState(on_host.unit, dtype, opened)
     weights = torch.randn(1536).half().float().numpy()

@@ -36,7 +36,7 @@ from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.setup import planning, state_disk
 from megatrain_cli.train.trainer import Trainer
-from scripts.benchmarks import train as benchmark
+from scripts.benchtotals import train as benchmark
 from tests.commands.test_profile import NO_GPU, watched
 from tests.engine.test_overlap import assert_no_worker_is_left, stall
 from tests.support.oracle import train_plainly
@@ -66,7 +66,7 @@ TIERS = {
     "moments-reread": {"moments_on_disk": 9, "rereads_moments": True},
     "some-weights": {"moments_on_disk": 9, "weights_on_disk": 2, "resident_layers": 1},
     "everything": {"moments_on_disk": 9, "weights_on_disk": 9},
-    "everything-in-walks": {"moments_on_disk": 9, "weights_on_disk": 9, "pass_tokens": 24, "rereads_moments": True},
+    "everything-in-passes": {"moments_on_disk": 9, "weights_on_disk": 9, "pass_tokens": 24, "rereads_moments": True},
     "everything-in-parts": {"moments_on_disk": 9, "weights_on_disk": 9, "part_size": 1280},
 }
 
@@ -106,23 +106,32 @@ def test_in_bf16_a_slow_disk_gives_the_bits_of_ram(tmp_path, monkeypatch, device
     settings = {"train.precision": "bf16", "optimizer.max_grad_norm": max_grad_norm, "resources.device": device}
     settings |= {"model.freeze": ["*layers.2.mlp*", "*layers.3.input*"], "model.attention": "eager"}
     in_ram = TIERS[tier] | {"moments_on_disk": 0, "weights_on_disk": 0}
-    expected, rng = on_disk(tmp_path / "ram", model, settings, **in_ram), random.Random(0)
+    expected = on_disk(tmp_path / "ram", model, settings, **in_ram)
+    rng = random.Random(0)
     if late == "compute":
         stall(monkeypatch, late, device)
     else:
         name = "_read_pages" if late == "reads" else "_write_pages"
         move = getattr(DiskMemory, name)
-        monkeypatch.setattr(DiskMemory, name, lambda *own: time.sleep(0.01 * (rng.random() < 0.05)) or move(*own))
+
+        def sometimes_late(*arguments):
+            if rng.random() < 0.05:
+                time.sleep(0.01)
+            move(*arguments)
+
+        monkeypatch.setattr(DiskMemory, name, sometimes_late)
     assert_identical(on_disk(tmp_path / "disk", model, settings, **TIERS[tier]), expected)
 
 
 @pytest.mark.parametrize(
-    ("walk", "move", "thread"),
+    ("method", "move", "thread"),
     [("layer_forward", "_read_pages", "upload"), ("layer_backward", "_write_pages", "adamw")],
 )
-def test_it_reads_ahead_and_writes_behind_while_layers_compute(tmp_path, monkeypatch, walk, move, thread):
-    compute, transfer = getattr(LayerRunner, walk), getattr(DiskMemory, move)
-    moved, overlaps = threading.Event(), []
+def test_it_reads_ahead_and_writes_behind_while_layers_compute(tmp_path, monkeypatch, method, move, thread):
+    compute = getattr(LayerRunner, method)
+    transfer = getattr(DiskMemory, move)
+    moved = threading.Event()
+    overlaps = []
 
     def held_until_the_disk_moves(*arguments, **named):
         if not any(overlaps):
@@ -136,7 +145,7 @@ def test_it_reads_ahead_and_writes_behind_while_layers_compute(tmp_path, monkeyp
             moved.set()
         transfer(*arguments)
 
-    monkeypatch.setattr(LayerRunner, walk, held_until_the_disk_moves)
+    monkeypatch.setattr(LayerRunner, method, held_until_the_disk_moves)
     monkeypatch.setattr(DiskMemory, move, slow)
     settings = {"optimizer.max_grad_norm": None, "train.max_steps": 1}
     on_disk(tmp_path, save_model(tmp_path / "model"), settings, **TIERS["everything"])
@@ -145,7 +154,8 @@ def test_it_reads_ahead_and_writes_behind_while_layers_compute(tmp_path, monkeyp
 
 def cached_pages(descriptor, size):
     with mmap.mmap(descriptor, size) as mapped:
-        flags, address = ctypes.create_string_buffer(size // mmap.PAGESIZE), np.frombuffer(mapped, np.uint8).ctypes.data
+        flags = ctypes.create_string_buffer(size // mmap.PAGESIZE)
+        address = np.frombuffer(mapped, np.uint8).ctypes.data
         assert not ctypes.CDLL(None).mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), flags)
     return sum(flag & 1 for flag in flags.raw)
 
@@ -168,11 +178,16 @@ def test_the_state_stays_out_of_the_page_cache(tmp_path):
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_plan_counts_the_space_and_the_traffic(tmp_path, monkeypatch, tier, precision):
-    moved, marks, train_step, disks = {"read": 0, "written": 0}, [], Trainer.train_step, set()
-    read, write = DiskMemory.read, DiskMemory.write
+    moved = {"read": 0, "written": 0}
+    totals = []
+    train_step = Trainer.train_step
+    disks = set()
+    read = DiskMemory.read
+    write = DiskMemory.write
 
     def reading(disk, offset, count):
-        moved["read"] += count * (sys._getframe(1).f_code.co_name == "__getitem__")
+        if sys._getframe(1).f_code.co_name == "__getitem__":
+            moved["read"] += count
         return read(disk, offset, count)
 
     def reading_into(disk, offset, target):
@@ -184,25 +199,26 @@ def test_the_plan_counts_the_space_and_the_traffic(tmp_path, monkeypatch, tier, 
         disks.add(disk)
         write(disk, offset, content)
 
-    def marking(trainer, step):
+    def noting(trainer, step):
         train_step(trainer, step)
         trainer.optimizer.wait()
-        marks.append(dict(moved))
+        totals.append(dict(moved))
 
     for name, counting in (("read", reading), ("read_into", reading_into), ("write", writing)):
         monkeypatch.setattr(DiskMemory, name, counting)
-    monkeypatch.setattr(Trainer, "train_step", marking)
-    planned, plan_run = [], planning.check_fit
-    monkeypatch.setattr(planning, "check_fit", lambda *own: planned.append(plan_run(*own)) or planned[-1])
+    monkeypatch.setattr(Trainer, "train_step", noting)
+    planned = []
+    plan_run = planning.check_fit
+    monkeypatch.setattr(planning, "check_fit", lambda *given: planned.append(plan_run(*given)) or planned[-1])
     model = save_model(tmp_path / "model", num_hidden_layers=20, hidden_size=64)
     settings = {"resources.disk_dir": str(tmp_path), "train.precision": precision, "train.batch_size": 2}
     monkeypatch.setattr(host_updates, "DISK_PIECE_SIZE", 2**20)
     train(tmp_path, model, random_rows(4, 24), settings | {"resources.micro_batch_tokens": 24}, **TIERS[tier])
-    own_job, _, plan = planned[-1]
-    traffic = step_time(own_job, plan.placement, default_gpu.RATES[4]).disk_traffic
-    assert marks[1]["written"] - marks[0]["written"] == pytest.approx(traffic.written, rel=0.02)
+    planned_job, _, plan = planned[-1]
+    traffic = step_time(planned_job, plan.placement, default_gpu.RATES[4]).disk_traffic
+    assert totals[1]["written"] - totals[0]["written"] == pytest.approx(traffic.written, rel=0.02)
     # Less, since the last layers are still in their slots when backward begins.
-    assert 0.8 * traffic.read < marks[1]["read"] - marks[0]["read"] < 1.02 * traffic.read
+    assert 0.8 * traffic.read < totals[1]["read"] - totals[0]["read"] < 1.02 * traffic.read
     assert plan.disk_bytes <= disks.pop()._size < plan.disk_bytes + 2**18
 
 
@@ -212,7 +228,8 @@ def test_a_run_moves_between_ram_and_disk_at_its_checkpoints(job, monkeypatch, t
     settings = clip, f"train.precision={precision}", f"resources.disk_dir={tmp_path / 'state'}"
     force_placement(monkeypatch)
     job.start(*settings)
-    expected, state = read_outcome(job.run), state_in(job.checkpoint(6))
+    expected = read_outcome(job.run)
+    state = state_in(job.checkpoint(6))
     for tier, crash_after in (("everything", 3), ("some-moments", 5), ("moments-reread", None)):
         force_placement(monkeypatch, **TIERS[tier])
         job.start(*settings, crash_after=crash_after, restart=crash_after == 3)
@@ -234,13 +251,12 @@ def test_checkpoints_of_tables_in_parts(job, monkeypatch, tmp_path, clip):  # no
 
 @pytest.mark.parametrize("seed", range(5))
 def test_threads_that_share_pages_lose_nothing(tmp_path, seed):
-    rng, disk = np.random.default_rng(seed), DiskMemory(tmp_path)
+    rng = np.random.default_rng(seed)
+    disk = DiskMemory(tmp_path)
     tensor = disk.zeros(60_000, torch.uint8, pin_from=int(rng.integers(5000)))
     assert not disk.read(tensor.offset, 60_000).any()
-    content, cuts = (
-        rng.integers(256, size=60_000, dtype=np.uint8),
-        np.unique([0, 60_000, *rng.integers(60_000, size=30)]),
-    )
+    content = rng.integers(256, size=60_000, dtype=np.uint8)
+    cuts = np.unique([0, 60_000, *rng.integers(60_000, size=30)])
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda a, b: disk.write(tensor.offset + a, content[a:b]), cuts[:-1].tolist(), cuts[1:].tolist()))
     for start, stop in np.sort(rng.integers(60_000, size=(20, 2))).tolist():
@@ -253,7 +269,8 @@ def test_the_space_is_taken_at_once_and_given_back(tmp_path, monkeypatch, suppor
     if not supported:
         monkeypatch.setattr(direct_io, "_fallocate", lambda *_: fail(errno.EOPNOTSUPP))
     disk = DiskMemory(tmp_path)
-    tensor, descriptor = disk.zeros(10 * MIB, torch.float32), disk._descriptor
+    tensor = disk.zeros(10 * MIB, torch.float32)
+    descriptor = disk._descriptor
     assert os.fstat(descriptor).st_blocks * 512 >= 40 * MIB and os.fstat(descriptor).st_nlink == 0
     del disk, tensor
     gc.collect()
@@ -276,7 +293,8 @@ def test_a_disk_that_fills_first_is_refused_before_anything_is_lost(tmp_path, mo
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
 @pytest.mark.parametrize("tier", ["some-moments", "everything"])
 def test_a_failing_disk_stops_the_run_by_name(tmp_path, monkeypatch, call, max_grad_norm, tier):
-    model, train_step = save_model(tmp_path / "model"), Trainer.train_step
+    model = save_model(tmp_path / "model")
+    train_step = Trainer.train_step
 
     def failing_later(trainer, step):
         train_step(trainer, step)
@@ -300,7 +318,7 @@ def test_a_folder_that_takes_no_file(tmp_path):
 @pytest.mark.parametrize(("kind", "warns"), [("tmpfs", True), ("ext4", False)])
 def test_a_folder_in_ram_is_warned_of(tmp_path, monkeypatch, kind, warns):
     mounts = [("/", "tmpfs"), (str(tmp_path), kind), (str(tmp_path / "other"), "tmpfs")]
-    mounts = [SimpleNamespace(mountpoint=place, fstype=own) for place, own in mounts]
+    mounts = [SimpleNamespace(mountpoint=place, fstype=fstype) for place, fstype in mounts]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
     state_disk.warn_of_a_disk_in_ram(tmp_path / "state", (events := []).append)
     assert len(events) == warns
@@ -315,7 +333,8 @@ class Larger:
     def __init__(self, folder):
         shape = replace(benchmark.SHAPES["tiny"], hidden_size=512, intermediate_size=2048, num_hidden_layers=64)
         recipe = benchmark.write_recipe(folder, shape, 64, steps=3, lengths=(32, 32))
-        self.folder, self.state = folder, folder / "state"
+        self.folder = folder
+        self.state = folder / "state"
         self.free = recipe, "resources.device=cpu", "optimizer.lr=1e-3"
         self.capped = *self.free, f"resources.host_memory={self.CAP // MIB}MiB"
         self.spilling = *self.capped, f"resources.disk_dir={self.state}"
@@ -351,7 +370,7 @@ def test_a_killed_run_leaves_nothing_there(tmp_path):
     command = megatrain_command("train", *larger.spilling)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=CHECKOUT) as run:
         assert any(line.startswith("Training ") for line in run.stderr)
-        held = [own for own in Path(f"/proc/{run.pid}/fd").iterdir() if own.resolve().parent == larger.state]
-        assert [(own.stat().st_nlink, own.stat().st_size > 2**29) for own in held] == [(0, True)]
+        held = [link for link in Path(f"/proc/{run.pid}/fd").iterdir() if link.resolve().parent == larger.state]
+        assert [(link.stat().st_nlink, link.stat().st_size > 2**29) for link in held] == [(0, True)]
         run.send_signal(signal.SIGKILL)
     assert not list(larger.state.iterdir())

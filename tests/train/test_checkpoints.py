@@ -147,7 +147,7 @@ def test_the_restored_state_is_bit_identical(job, device, monkeypatch, precision
     trainers, begin = [], Trainer.begin
 
     def snapshot(trainer):
-        return [values.tobytes() for state in trainer.store.values() for values in planes_in(state)]
+        return [values.tobytes() for state in trainer.model_state.values() for values in planes_in(state)]
 
     def noting(trainer, *arguments):
         trainers.append((trainer, snapshot(trainer)))
