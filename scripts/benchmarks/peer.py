@@ -189,7 +189,7 @@ def _one_rank(device: torch.device, needed: bool) -> Iterator[None]:
 
 def _recompute_layers(model: PreTrainedModel) -> None:
     # This kind stops at the last tensor that backward needs, and so skips each layer's last matmul.
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
 
 
 def _accumulate(model: nn.Module, batches: Sequence[Tensor]) -> Tensor:

@@ -5,6 +5,7 @@
 Exits 1 if a step's losses differ by more than 1e-4.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -47,6 +48,7 @@ class OnGivenTokens(DPOTrainer):  # type: ignore[misc]
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         megatrain("train", "demo-dpo", *OVERRIDES, f"output.dir={folder}/run")
         ours = [json.loads(line)["loss"] for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
