@@ -1,6 +1,5 @@
 """The `megatrain` program: its commands, and how an error becomes an exit status."""
 
-import os
 import sys
 from contextlib import suppress
 from typing import Annotated
@@ -12,6 +11,7 @@ from megatrain_cli.cli.common import show_failure
 from megatrain_cli.cli.convert import convert
 from megatrain_cli.cli.data import data
 from megatrain_cli.cli.generate import generate
+from megatrain_cli.cli.library_warnings import silence_libraries
 from megatrain_cli.cli.profile import profile
 from megatrain_cli.cli.recipes import recipes
 from megatrain_cli.cli.report import report
@@ -46,8 +46,8 @@ def _options(
 
 
 def main() -> None:
-    # Read when transformers is imported. Its advice is for its own callers, and would break up the display.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    """Run the command, and turn an expected error into its message and exit status."""
+    silence_libraries()
     output = guard_standard_streams()
     try:
         try:

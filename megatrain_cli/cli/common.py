@@ -1,5 +1,6 @@
 """What several commands share: their arguments, loading torch, and showing an expected error."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -11,26 +12,27 @@ import typer
 from megatrain_cli.errors import MegatrainError, StoppedError
 from megatrain_cli.ui.text import printable
 
-RecipeArgument = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a bundled recipe.", show_default=False)
-]
+RECIPE_HELP = "A YAML file, or the name of a bundled recipe."
+MODEL_HELP = "A hub id, or the folder of a model, store, checkpoint or run."
+
+RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help=RECIPE_HELP)]
 OverridesArgument = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[KEY=VALUE]...", help="Changes to the recipe, such as optimizer.lr=2e-5.", show_default=False
-    ),
+    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as optimizer.lr=2e-5."),
 ]
 
 
 @contextmanager
 def importing_quickly() -> Iterator[None]:
-    """The garbage collector would take a third of the time."""
+    """Pause the garbage collector for a large import, of which it would take a third of the time."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+        # Frozen objects are never freed, and Triton's bindings report each of theirs as a leak at exit.
+        atexit.register(gc.unfreeze)
 
 
 def show_failure(error: MegatrainError) -> None:
@@ -39,7 +41,7 @@ def show_failure(error: MegatrainError) -> None:
 
 
 def show_failure_over_the_display(error: MegatrainError) -> None:
-    """For a process that is about to leave without closing it."""
+    """Show an error, and bring the cursor back, in a process that leaves without closing its display."""
     if sys.stderr.isatty():
         print("\x1b[?25h", file=sys.stderr)
     show_failure(error)

@@ -8,14 +8,16 @@ from typing import Annotated
 
 import typer
 
+from megatrain_cli.cli.common import MODEL_HELP
+from megatrain_cli.errors import InputError
+from megatrain_cli.ui.text import printable
+
 Form = StrEnum("Form", ["store", "hf"])
 Dtype = StrEnum("Dtype", ["bf16", "fp16", "fp32"])
 
 
 def convert(
-    source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="A hub id, or the folder of a model, store, checkpoint or run.")
-    ],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=MODEL_HELP)],
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A folder that does not exist yet.")],
     to: Annotated[Form | None, typer.Option(help="Default: store for a Hugging Face model, otherwise hf.")] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the model's own, or fp32 for an fp32 run.")] = None,
@@ -26,10 +28,8 @@ def convert(
 ) -> None:
     """Turn a Hugging Face model into a store, or a store, checkpoint or run into a Hugging Face model."""
     from megatrain_cli.commands.convert import convert_model
-    from megatrain_cli.errors import InputError
     from megatrain_cli.recipe.values import parse_size
     from megatrain_cli.ui.display import open_display
-    from megatrain_cli.ui.text import printable
 
     shard_bytes = None if max_shard_size is None else parse_size(max_shard_size.strip())
     if max_shard_size is not None and (shard_bytes is None or shard_bytes <= 0):

@@ -1,5 +1,7 @@
 """`megatrain data`."""
 
+import os
+import sys
 from dataclasses import replace
 from typing import Annotated
 
@@ -7,6 +9,7 @@ import typer
 
 from megatrain_cli.cli.common import OverridesArgument, RecipeArgument, importing_quickly
 from megatrain_cli.errors import InputError
+from megatrain_cli.ui.text import printable
 
 _EXAMPLES_SHOWN = 3
 
@@ -33,7 +36,6 @@ def data(
     """Show examples as the model will see them, with the trained tokens marked. Loads no weights."""
     from megatrain_cli.recipe.load import load_recipe
     from megatrain_cli.ui.display import open_display
-    from megatrain_cli.ui.text import printable
 
     settings = load_recipe(recipe, overrides or [])
     if held_out and settings.data.eval_path is None and not settings.data.eval_fraction:
@@ -64,16 +66,6 @@ def data(
     tokenizer = (
         load_tokenizer(source.folder, settings.model.trust_remote_code) if has_tokenizer(source.folder) else None
     )
+    colour = None if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" else "green"
     for text, is_trained in preview(examples, _EXAMPLES_SHOWN if rows is None else rows, tokenizer, row_kind):
-        _show(printable(text), highlight=is_trained)
-
-
-def _show(text: str, *, highlight: bool) -> None:
-    import os
-    import sys
-
-    use_colour = highlight and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    encoding = sys.stdout.encoding
-    typer.secho(
-        text.encode(encoding, "backslashreplace").decode(encoding), fg="green" if use_colour else None, nl=False
-    )
+        typer.secho(printable(text), fg=colour if is_trained else None, nl=False, file=sys.stdout)

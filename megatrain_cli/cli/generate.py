@@ -12,22 +12,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatrain_cli.cli.common import importing_quickly
+from megatrain_cli.cli.common import MODEL_HELP, importing_quickly
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Progress, Report
 from megatrain_cli.quantities import counted
+from megatrain_cli.ui.text import printable
 
 if TYPE_CHECKING:
     from megatrain_cli.commands.generate import Completion, Generation
 
 
 def generate(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub id, or the folder of a model, store, checkpoint or run.")
-    ],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
     overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Such as resources.device_memory=24GiB.", show_default=False),
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as resources.device_memory=24GiB.")
     ] = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="One prompt.")] = None,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Many, each answered in a line of JSON.")] = None,
@@ -62,16 +60,20 @@ def generate(
             report = lambda _: None  # noqa: E731
         started = time.perf_counter()
         completions = _as_json(generation, max_new_tokens, report) if as_json or prompts else _as_it_comes(generation)
-        counts = [(len(own.token_ids), own.finish == "length") for own in completions]
+        tokens = 0
+        cut_off = 0
+        for completion in completions:
+            tokens += len(completion.token_ids)
+            if completion.finish == "length":
+                cut_off += 1
         seconds = time.perf_counter() - started
-    tokens, cut_off = map(sum, zip(*counts, strict=True))
-    unfinished = f" {counted(cut_off, 'answer')} reached --max-new-tokens." * bool(cut_off)
-    print(
-        f"{counted(tokens, 'token')} in {seconds:.1f} s: {tokens / seconds:,.1f} a second.{unfinished}", file=sys.stderr
-    )
+    pace = f"{counted(tokens, 'token')} in {seconds:.1f} s: {tokens / seconds:,.1f} a second."
+    print(f"{pace} {counted(cut_off, 'answer')} reached --max-new-tokens." if cut_off else pace, file=sys.stderr)
 
 
 def _as_json(generation: "Generation", max_new_tokens: int, report: Report) -> Iterator["Completion"]:
+    """Print each answer as a line of JSON once it is finished."""
+
     def progress(so_far: dict[int, list[int]], left: int) -> None:
         total = len(generation.prompts) * max_new_tokens
         report(Progress("Generating", (max(so_far) + 1) * max_new_tokens - left, total, unit="tokens"))
@@ -82,8 +84,7 @@ def _as_json(generation: "Generation", max_new_tokens: int, report: Report) -> I
 
 
 def _as_it_comes(generation: "Generation") -> Iterator["Completion"]:
-    from megatrain_cli.ui.text import printable
-
+    """Print the one answer as it is generated."""
     shown = 0
 
     def show(so_far: dict[int, list[int]], left: int) -> None:

@@ -9,15 +9,13 @@ from typing import Annotated
 
 import typer
 
-from megatrain_cli.cli.common import OverridesArgument, importing_quickly
+from megatrain_cli.cli.common import RECIPE_HELP, OverridesArgument, importing_quickly
 from megatrain_cli.errors import DoesNotFitError, InputError
+from megatrain_cli.events import Notice
 
 
 def profile(
-    recipe: Annotated[
-        str | None,
-        typer.Argument(metavar="[RECIPE]", help="A YAML file, or the name of a bundled recipe.", show_default=False),
-    ] = None,
+    recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help=RECIPE_HELP)] = None,
     overrides: OverridesArgument = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     trace: Annotated[
@@ -33,7 +31,6 @@ def profile(
     ] = None,
 ) -> None:
     """Measure this machine. With a recipe: whether it fits, how fast it will go, and what limits it."""
-    from megatrain_cli.events import Notice
     from megatrain_cli.plan.projection import read_projection
     from megatrain_cli.plan.report.wording import describe_shortage, warn_of_small_steps
     from megatrain_cli.recipe.load import load_device, load_recipe
@@ -65,9 +62,8 @@ def profile(
             if warning:
                 report(Notice(warning, warning=True))
     if as_json:
-        print(
-            json.dumps({"hardware": asdict(found.hardware)} | ({"plan": outlook.fields()} if outlook else {}), indent=2)
-        )
+        plan = {"plan": outlook.fields()} if outlook else {}
+        print(json.dumps({"hardware": asdict(found.hardware)} | plan, indent=2))
     else:
         print_profile(found.hardware, outlook)
     if outlook and outlook.shortages:
@@ -75,6 +71,7 @@ def profile(
 
 
 def _check_trace(path: Path, has_recipe: bool) -> None:
+    """Refuse a --trace file that could not be written, or that holds something else, before any step is run."""
     if not has_recipe:
         raise InputError("--trace runs a recipe's steps. Give a RECIPE.")
     if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
@@ -82,6 +79,4 @@ def _check_trace(path: Path, has_recipe: bool) -> None:
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             if b'"traceEvents"' not in file.read(32):
-                raise InputError(
-                    f"--trace: {path} exists and is not a trace, so it is not replaced. Choose another name."
-                )
+                raise InputError(f"--trace: {path} exists and is not a trace, so it is not replaced. Choose another.")

@@ -20,7 +20,7 @@ class ReaderGoneError(MegatrainError):
 
 
 class _StandardFile(io.FileIO):
-    """Drops what it cannot write, so that no message, be it a library's or a reward's, ends a run."""
+    """A standard stream that drops what it cannot write, so that no library's or reward's message ends a run."""
 
     def __init__(self, descriptor: int, *, was_closed: bool) -> None:
         super().__init__(descriptor, "w", closefd=False)
@@ -45,7 +45,7 @@ class _StandardFile(io.FileIO):
 
 
 class StandardOutput(_StandardFile):
-    """The first failure ends a command whose result goes here. Any other command is warned, and goes on."""
+    """Standard output. Its first failure ends a command whose result goes here, and only warns any other."""
 
     carries_the_result = True
     _has_failed = False
@@ -65,7 +65,7 @@ class StandardOutput(_StandardFile):
 
 
 def guard_standard_streams() -> StandardOutput:
-    """Replaces `sys.stdout` and `sys.stderr` for the rest of the process."""
+    """Replace `sys.stdout` and `sys.stderr` for the rest of the process."""
     # Python leaves None for a stream that was closed. The next file to be opened would take its descriptor, and get
     # whatever a library prints.
     for descriptor, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):

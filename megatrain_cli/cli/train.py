@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from megatrain_cli.cli.common import OverridesArgument, RecipeArgument, importing_quickly, show_failure_over_the_display
+from megatrain_cli.events import Report
+from megatrain_cli.ui.text import printable
 
 if TYPE_CHECKING:
     from megatrain_cli.distributed.ranks import Ranks
@@ -34,18 +36,16 @@ def _train(recipe: str, overrides: list[str], restart: bool, ranks: "Ranks | Non
     from megatrain_cli.recipe.load import load_recipe
     from megatrain_cli.train.signals import after_a_stop, watch_signals
     from megatrain_cli.ui.display import open_display
-    from megatrain_cli.ui.text import printable
     from megatrain_cli.ui.trackers import open_trackers
 
     is_rank_zero = ranks is None or ranks.is_rank_zero
     may_discard = ranks is None or ranks.may_discard()  # every rank asks, whatever its arguments
     settings = load_recipe(recipe, overrides, restart=restart and may_discard)
     with ExitStack() as stack:
-        report = (
-            stack.enter_context(open_trackers(settings, stack.enter_context(open_display())))
-            if is_rank_zero
-            else _ignore
-        )
+        report: Report = _ignore
+        if is_rank_zero:
+            display = stack.enter_context(open_display())
+            report = stack.enter_context(open_trackers(settings, display))
         stop = watch_signals(report, after_a_stop(settings.output, restart), launched=ranks is not None)
         guard_forks()
         # After the recipe is read, so that its mistakes are reported without waiting for torch.

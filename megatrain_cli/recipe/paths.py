@@ -4,8 +4,6 @@ import glob
 import re
 from pathlib import Path
 
-from megatrain_cli.errors import InputError
-
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 # What a run writes into its folder is never taken for data, so a run may lie beside its data.
@@ -125,16 +123,3 @@ def bundled_folder() -> Path:
 
 def bundled_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled_folder().glob("*.yaml"))}
-
-
-def find_bundled(name: str) -> Path:
-    recipes = bundled_recipes()
-    if name not in recipes:
-        raise InputError(f"no bundled recipe is named {name}. The bundled recipes are: {', '.join(recipes)}.")
-    return recipes[name]
-
-
-def summary(recipe: Path) -> str:
-    """The recipe's first comment line."""
-    lines = recipe.read_text(encoding="utf-8").splitlines()
-    return next((line.lstrip("#").strip() for line in lines if line.startswith("#")), "")

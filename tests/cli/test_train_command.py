@@ -85,7 +85,8 @@ def test_help_and_version_load_nothing_heavy(option):
 
 def test_each_line_is_written_as_its_step_ends_and_the_lines_add_up(tmp_path, model, monkeypatch):
     """The time that the display takes over one step is part of the next."""
-    clock, lines_seen = SimpleNamespace(now=0.0), []
+    clock = SimpleNamespace(now=0.0)
+    lines_seen = []
 
     def read_clock():
         clock.now += 1
@@ -112,7 +113,8 @@ def test_a_diverging_run_stops_at_the_step(tmp_path, model, device, max_grad_nor
 
 def test_the_device_budget_sends_saved_inputs_to_the_host_and_then_splits_the_step(tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=12)
-    rows, settings = random_rows(16, 24, 24), {"train.batch_size": 16, "resources.micro_batch_tokens": 24}
+    rows = random_rows(16, 24, 24)
+    settings = {"train.batch_size": 16, "resources.micro_batch_tokens": 24}
 
     def plan_under(name, budget):
         outcome = train(tmp_path / name, model, rows, settings | {"resources.device_memory": budget})

@@ -189,7 +189,7 @@ def test_a_file_hides_a_bundled_name_but_a_folder_does_not(shipped, folder):
 @pytest.mark.parametrize("name", paths.bundled_recipes())
 def test_every_bundled_recipe_loads_and_has_a_summary(name):
     assert load_recipe(name, []).data.path.is_file()
-    assert paths.summary(paths.find_bundled(name))
+    assert paths.bundled_recipes()[name].read_text().startswith("# ")
 
 
 def test_an_unknown_name_gets_the_bundled_names(shipped):

@@ -32,6 +32,7 @@ _PRELOADED = [
     "transformers.models.llama.modeling_llama",
     "omegaconf",
     "psutil",
+    "pydantic.type_adapter",
     "typer",
 ]
 # Python or a library reads these as it starts, so a process that wants other values has to start afresh.
@@ -156,6 +157,7 @@ def _preload_and_serve(descriptor):
     importlib.import_module("numba").njit(lambda: 0)()  # the first compilation sets numba up
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # as in `importing_quickly`
     _serve(socket.socket(fileno=descriptor))
 
 
