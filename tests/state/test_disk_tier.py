@@ -36,7 +36,7 @@ from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.setup import planning, state_disk
 from megatrain_cli.train.trainer import Trainer
-from scripts.benchtotals import train as benchmark
+from scripts.benchmarks import train as benchmark
 from tests.commands.test_profile import NO_GPU, watched
 from tests.engine.test_overlap import assert_no_worker_is_left, stall
 from tests.support.oracle import train_plainly
