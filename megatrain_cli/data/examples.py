@@ -13,15 +13,19 @@ from numpy.typing import NDArray
 from megatrain_cli.data.mapped import blocks, take
 from megatrain_cli.data.records import Place
 
-UNTRAINED = -100
+UNTRAINED = -100  # the label of a token that is masked out of the loss
 
 
 @dataclass(frozen=True)
 class Example:
-    """`labels` is unshifted: position i is predicted from the tokens before it, so the first is never trained."""
+    """One sequence. Its `labels` are unshifted: each is predicted from the tokens before it, so the first never is."""
 
     input_ids: NDArray[np.int32]
     labels: NDArray[np.int32]
+
+    @staticmethod
+    def untrained(input_ids: NDArray[np.int32]) -> "Example":
+        return Example(input_ids, np.full_like(input_ids, UNTRAINED))
 
 
 class PromptRow(NamedTuple):
@@ -75,7 +79,7 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    """Example i spans `offsets[i]:offsets[i + 1]`.
+    """A data set's examples. Example i spans `offsets[i]:offsets[i + 1]`.
 
     Each has at least one trained token, except that a prompt has none. Pair i is examples 2i (chosen) and 2i + 1.
 
@@ -99,7 +103,7 @@ class Examples:
 
     @property
     def column_names(self) -> frozenset[str]:
-        """Those that any prompt's row has."""
+        """The columns that any prompt's row has."""
         return self.summary.column_names
 
     def place(self, index: int) -> str:
@@ -125,7 +129,8 @@ class Examples:
         for ids in blocks(self.input_ids):
             digest.update(ids.data)
             seen = np.union1d(seen, np.flatnonzero(np.bincount(ids)))
-        trained = start = 0
+        trained = 0
+        start = 0
         for labels in blocks(self.labels):
             digest.update(labels.data)
             low, high = np.searchsorted(self.offsets, [start, start + len(labels)])

@@ -92,7 +92,7 @@ def _linked_pairs(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _choose_rows(groups: NDArray[np.uint64], fraction: float, seed: int, *, of_pairs: bool) -> NDArray[np.bool_]:
-    """Rows with the same number in `groups` stay together."""
+    """Whether each row is held out. Rows with the same number in `groups` stay together."""
     rows = len(groups)
     _, first_rows, group_of_row, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
@@ -147,7 +147,7 @@ def _blocks(examples: Examples) -> list[tuple[int, int]]:
 def _select(examples: Examples, chosen: NDArray[np.bool_], cache: TokenCache) -> Examples:
     offsets = examples.offsets
     origins = examples.origins
-    assert origins is not None, "tokenised examples know their rows"
+    assert origins is not None, "tokenized examples know their rows"
     with closing(ExamplesWriter(cache)) as writer:
         for low, high in _blocks(examples):
             lengths = examples.lengths[low:high]

@@ -1,4 +1,4 @@
-"""Lays a step's examples out in micro-batches. The layout never changes what is computed."""
+"""Packs or pads a step's examples into micro-batches. How they are laid out never changes what is computed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +19,13 @@ class SequenceChunk:
     """Where a micro-batch lies in an example that is too long for one."""
 
     start: int
-    size: int  # of all its pieces but the last
+    size: int  # of all its chunks but the last
     row_length: int
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Arrays of [rows, columns]. Read row by row, they fall into documents that do not see each other."""
+    """Arrays of [rows, columns] for one call of a layer. Row by row, they hold documents that do not see each other."""
 
     input_ids: NDArray[np.int64]
     position_ids: NDArray[np.int64]
@@ -39,20 +39,22 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class _Numbered(Example):
+    """An example, and its place among those that are packed."""
+
     number: int
 
 
 def pack(
     examples: Sequence[Example], limit: int, longest: int | None, packing: bool, padding: bool = True, first: int = 0
 ) -> list[MicroBatch]:
-    """`limit` is the most tokens in a micro-batch, and a longer example is cut into several, in order.
+    """Micro-batches of at most `limit` tokens. A longer example is split into chunks, in order.
 
     `longest` is the length of a whole row, if the data has them. With neither packing nor padding, only examples of one
     length share a micro-batch. They are numbered from `first`.
     """
-    numbered = (_Numbered(own.input_ids, own.labels, number) for number, own in enumerate(examples, first))
+    numbered = (_Numbered(each.input_ids, each.labels, number) for number, each in enumerate(examples, first))
     waiting = sorted(numbered, key=_length, reverse=True)
-    batches = [piece for example in waiting if _length(example) > limit for piece in _pieces(example, limit)]
+    batches = [chunk for example in waiting if _length(example) > limit for chunk in _chunks(example, limit)]
     waiting = [example for example in waiting if _length(example) <= limit]
     while waiting:
         width = _length(waiting[0])
@@ -69,13 +71,15 @@ def pack(
 
 
 def whole_row_length(lengths: NDArray[np.int64]) -> int | None:
+    """The greatest length, if enough of the tokens are in examples of it."""
     longest = int(lengths.max())
     return longest if lengths[lengths == longest].sum() >= _LEAST_IN_WHOLE_ROWS * lengths.sum() else None
 
 
 def in_passes(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:
-    """Runs of micro-batches, each of at most `limit` tokens. The pieces of an example stay together."""
-    start = tokens = 0
+    """Runs of micro-batches, each of at most `limit` tokens. The chunks of an example stay together."""
+    start = 0
+    tokens = 0
     for index, batch in enumerate(batches):
         if tokens + (batch.cut.row_length - batch.cut.start if batch.cut else batch.input_ids.size) > limit:
             yield slice(start, index)
@@ -96,7 +100,8 @@ def count_trained(batches: Sequence[MicroBatch]) -> int:
 
 
 def examples_of_trained_tokens(batches: Sequence[MicroBatch]) -> NDArray[np.int64]:
-    owners = (np.repeat(own.examples, own.document_lengths)[own.targets.ravel() != UNTRAINED] for own in batches)
+    """For each trained token, in order, the number of its example."""
+    owners = (np.repeat(each.examples, each.document_lengths)[each.targets.ravel() != UNTRAINED] for each in batches)
     return np.concatenate([np.empty(0, np.int64), *owners])
 
 
@@ -109,12 +114,12 @@ def _length(example: Example) -> int:
     return len(example.input_ids)
 
 
-def _pieces(example: _Numbered, size: int) -> Iterator[MicroBatch]:
+def _chunks(example: _Numbered, size: int) -> Iterator[MicroBatch]:
     length = _length(example)
     row = _lay_out([example], [length], 1, whole_rows=False)
     for start in range(0, length, size):
-        own = slice(None), slice(start, start + size)
-        arrays = row.input_ids[own], row.position_ids[own], row.targets[own], row.is_token[own]
+        span = np.s_[:, start : start + size]
+        arrays = row.input_ids[span], row.position_ids[span], row.targets[span], row.is_token[span]
         yield MicroBatch(*arrays, [min(size, length - start)], False, row.examples, SequenceChunk(start, size, length))
 
 

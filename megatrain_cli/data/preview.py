@@ -3,18 +3,15 @@
 import json
 from collections.abc import Iterator
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from megatrain_cli.data.examples import UNTRAINED, Example, Examples
 from megatrain_cli.data.formats.columns import ANSWER_KEYS
 from megatrain_cli.data.row_errors import shorten
+from megatrain_cli.data.tokenizer.load import Tokenizer
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.objective_specs import RowKind
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _OPEN = "⟦"
 _CLOSE = "⟧"
@@ -36,7 +33,7 @@ def json_lines(examples: Examples, count: int, rows: RowKind = "examples") -> It
 
 
 def preview(
-    examples: Examples, count: int, tokenizer: "PreTrainedTokenizerBase | None", rows: RowKind = "examples"
+    examples: Examples, count: int, tokenizer: "Tokenizer | None", rows: RowKind = "examples"
 ) -> Iterator[Fragment]:
     """The first examples, pairs or prompts, as text or else as ids, and then the counts of them all."""
     if count and rows != "prompts":
@@ -64,11 +61,12 @@ def _title(examples: Examples, index: int, rows: RowKind) -> str:
     return f"Example {index + 1:,} of {len(examples):,}: {size}"
 
 
-def _fragments(example: Example, tokenizer: "PreTrainedTokenizerBase | None") -> Iterator[Fragment]:
+def _fragments(example: Example, tokenizer: "Tokenizer | None") -> Iterator[Fragment]:
     ids = example.input_ids.tolist()
     labels = [UNTRAINED, *example.labels[1:].tolist()]
+    has_other_labels = any(label not in (id_, UNTRAINED) for id_, label in zip(ids, labels, strict=True))
     # Ids say more than text would where the labels are other tokens, or the tokenizer does not know an id.
-    if tokenizer is None or max(ids) >= len(tokenizer) or _relabelled(ids, labels):
+    if tokenizer is None or max(ids) >= len(tokenizer) or has_other_labels:
         words = [
             str(id_) if label in (id_, UNTRAINED) else f"{id_}->{label}" for id_, label in zip(ids, labels, strict=True)
         ]
@@ -81,10 +79,6 @@ def _fragments(example: Example, tokenizer: "PreTrainedTokenizerBase | None") ->
         yield (gap if position else "") + (f"{_OPEN}{text}{_CLOSE}" if trained else text), trained
 
 
-def _relabelled(ids: list[int], labels: list[int]) -> bool:
-    return any(label not in (id_, UNTRAINED) for id_, label in zip(ids, labels, strict=True))
-
-
 def _runs(labels: list[int]) -> Iterator[tuple[int, int, bool]]:
     start = 0
     for trained, run in groupby(label != UNTRAINED for label in labels):
@@ -93,7 +87,7 @@ def _runs(labels: list[int]) -> Iterator[tuple[int, int, bool]]:
         start = end
 
 
-def _decode_runs(ids: list[int], labels: list[int], tokenizer: "PreTrainedTokenizerBase") -> Iterator[Fragment]:
+def _decode_runs(ids: list[int], labels: list[int], tokenizer: Tokenizer) -> Iterator[Fragment]:
     # Decoded from the example's start: alone, a run could lose its opening space or half of a character.
     done = 0
     for _, end, trained in _runs(labels):

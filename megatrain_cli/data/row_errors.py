@@ -15,12 +15,17 @@ _SHOWN_CHARACTERS = 60
 
 
 class BadRowError(Exception):
-    """One row cannot be used. Whoever catches this knows the file and the line."""
+    """One row cannot be used. Whoever catches this knows the file and the line.
 
-    def __init__(self, problem: str, field: str | None = None) -> None:
-        super().__init__(problem if field is None else f"{field}: {problem}")
-        self.problem = problem
+    `field` is where in the row the fault lies, such as `messages[2].role`. `recipe_advice` is a last sentence that
+    names a recipe's key, and so is left out for `megatrain generate`.
+    """
+
+    def __init__(self, problem: str, field: str | None = None, recipe_advice: str = "") -> None:
+        self.problem = f"{problem} {recipe_advice}" if recipe_advice else problem
+        self.problem_without_advice = problem
         self.field = field
+        super().__init__(self.problem if field is None else f"{field}: {self.problem}")
 
 
 class RefusedRowError(BadRowError):
@@ -34,6 +39,7 @@ def shorten(text: str) -> str:
 
 
 def describe(value: object) -> str:
+    """A short account of a value, for a message."""
     if isinstance(value, dict):
         return "an object"
     if isinstance(value, list):
@@ -69,15 +75,10 @@ def list_keys(fields: Row) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SuspectData(Notice):
-    """A notice that only a `refusing_suspect_data` report should be given."""
+    """Data that looks like a mistake. Report it through `refusing_suspect_data`, which applies data.allow."""
 
     kind: Suspicion
     advice: str
-
-    def refusal(self) -> str:
-        if self.kind == "unread_columns":  # naming the one column is safer than allowing them all
-            return f"{self.text} {self.advice}"
-        return f"{self.text} {self.advice} {how_to_allow(self.kind)}"
 
 
 def how_to_allow(kind: Suspicion) -> str:
@@ -85,14 +86,16 @@ def how_to_allow(kind: Suspicion) -> str:
 
 
 def refusing_suspect_data(report: Report, allowed: tuple[Suspicion, ...]) -> Report:
-    """Wraps `report`, so that a doubt becomes a warning if it is allowed, and otherwise an error."""
+    """Wraps `report`, so that suspect data gives a warning if its kind is allowed, and otherwise an error."""
 
     def judge(event: Event) -> None:
         if not isinstance(event, SuspectData):
             report(event)
         elif event.kind in allowed:
             report(Notice(event.text, warning=True))
+        elif event.kind == "unread_columns":  # naming the one column is safer than allowing them all
+            raise InputError(f"{event.text} {event.advice}")
         else:
-            raise InputError(event.refusal())
+            raise InputError(f"{event.text} {event.advice} {how_to_allow(event.kind)}")
 
     return judge

@@ -1,4 +1,4 @@
-"""Which examples each optimizer step takes: a function of the seed and the step's number alone."""
+"""Which items each optimizer step takes, by the seed and the step's number alone, and which rank takes each."""
 
 import heapq
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _MOST_EPOCHS_COUNTED = 100_000
 
 
 def step_indices(lengths: NDArray[np.int64], settings: TrainSettings, shuffle: bool) -> Iterator[NDArray[np.int64]]:
+    """For each step of the run, the indices of its items. `lengths` are the items' tokens."""
     epochs = range(settings.epochs) if settings.max_steps is None else count()
     orders = (_order(len(lengths), settings.seed, epoch) if shuffle else np.arange(len(lengths)) for epoch in epochs)
     return islice((step for order in orders for step in _cut(order, lengths, settings)), settings.max_steps)
@@ -64,13 +65,13 @@ def _cut(order: NDArray[np.int64], lengths: NDArray[np.int64], settings: TrainSe
 
 
 def share_out(tokens: NDArray[np.int64], ranks: int) -> list[NDArray[np.int64]]:
-    """For each rank, its places in `tokens`, in order. The longest item goes first, to the rank with the least."""
+    """For each rank, its indices in `tokens`, in order. The longest item goes first, to the rank with the least."""
     if ranks == 1:
         return [np.arange(len(tokens))]
     loads = [(0, rank) for rank in range(ranks)]
     takers = np.empty(len(tokens), np.int64)
     order = np.argsort(-tokens, kind="stable")
-    for place, size in zip(order.tolist(), tokens[order].tolist(), strict=True):
-        load, takers[place] = loads[0]
+    for index, size in zip(order.tolist(), tokens[order].tolist(), strict=True):
+        load, takers[index] = loads[0]
         heapq.heapreplace(loads, (load + size, loads[0][1]))
     return [np.flatnonzero(takers == rank) for rank in range(ranks)]

@@ -53,7 +53,7 @@ def _as_trained(
     elif lacking and trains_chats:
         files = with_stop_ids(files, [*known, *lacking], source)
         report(Notice("The chat template's terminator is not among the model's stop ids, so it is added."))
-    template = ChatTemplate.of_settings(load_tokenizer(source.folder, trusted), source.folder, settings)
+    template = ChatTemplate(load_tokenizer(source.folder, trusted), source.folder, settings)
     if trains_chats:
         files = _without_reasoning_stops(files, template, [*known, *lacking], source, report)
     arguments = settings.template_arguments | trained_switch(template, examples)

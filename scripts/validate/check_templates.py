@@ -147,7 +147,7 @@ def verdicts(folder: Path, tokenizer: Any) -> Iterator[tuple[str, str, str]]:
     for kind, messages in CHATS.items():
         tools = TOOLS if any("tool_calls" in message for message in messages) else None
         try:
-            (examples,) = encoder.encode([encoder.prepare({"messages": messages, "tools": tools}) or []])
+            examples = encoder.encode(encoder.prepare({"messages": messages, "tools": tools}))
         except BadRowError as error:
             is_due = kind in ("plain", "long") and judge.can_write(messages)
             yield kind, "wrongly refused" if is_due else "refused", str(error)

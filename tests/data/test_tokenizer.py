@@ -98,7 +98,7 @@ def test_a_file_that_itself_drops_every_space_is_refused(tmp_path):
     damaged.save(str(tmp_path / "tokenizer.json"))
     with pytest.raises(InputError, match="drops every space: 'at six' comes back as 'atsix'"):
         loaded_ids(tmp_path, "at six")
-    with pytest.raises(InputError, match=r"^MODEL: .* drops every space"):
+    with pytest.raises(InputError, match=r"^The tokenizer in .* drops every space"):
         encode_prompt("at six", tmp_path, 320, raw=True, trust_remote_code=False, report=print)
 
 

@@ -1,4 +1,4 @@
-"""What the model must write for one answer, under one set of template arguments.
+"""Finds one assistant turn, or answer, in a rendered chat: the text that the model must write.
 
 Searching a chat for an answer goes wrong when the answer is empty, trimmed or repeated. So the template is asked twice:
 for the prompt that inference would build, and for the chat that ends with the answer. The model is to write what the
@@ -10,10 +10,12 @@ import re
 from typing import NamedTuple
 
 from megatrain_cli.data.chat import thinking
-from megatrain_cli.data.chat.messages import REASONING_KEYS, Chat, Message, reasoning_of
+from megatrain_cli.data.chat.loss_masks import Span
+from megatrain_cli.data.chat.messages import Chat, Message, reasoning_of
 from megatrain_cli.data.chat.template_probe import MARKER, OTHER_TEMPLATE, THOUGHT_MARKER, TemplateProbe, TurnEnding
-from megatrain_cli.data.chat.thinking import END_THINK, THINK
+from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, THINK, Arguments
 from megatrain_cli.data.chat.tools import with_function
+from megatrain_cli.data.chat.turns import Turn
 from megatrain_cli.data.row_errors import BadRowError
 
 _THINKING_IS_OFF = (
@@ -27,12 +29,26 @@ class LostReasoningError(BadRowError):
 
 
 class AssistantTurn(NamedTuple):
+    """One answer as the template writes it, after the prompt that inference builds for it."""
+
     prompt: str
     text: str  # before the terminator
     ending: TurnEnding
+    switch: Arguments | None = None  # which turned thinking on or off, if the answer needed that
+
+    @property
+    def chat_text(self) -> str:
+        """The whole chat, through the answer's terminator."""
+        return self.prompt + self.text + self.ending.terminator
+
+    @property
+    def span(self) -> Span:
+        return Span(len(self.prompt), len(self.chat_text))
 
 
 class TurnFinder:
+    """Finds the last answer of a chat, under one set of template arguments."""
+
     def __init__(self, probe: TemplateProbe, stops: list[str]) -> None:
         """`stops` are the tokens at which the trained model's generation will end."""
         self.probe = probe
@@ -41,96 +57,91 @@ class TurnFinder:
     def render(self, chat: Chat, *, as_prompt: bool = False) -> str:
         return self.probe.render(chat.messages, chat.tools, as_prompt=as_prompt)
 
-    def find(self, turn: Chat) -> AssistantTurn:
-        """The last message of `turn`, as the template writes it."""
-        closed = self.render(turn)
-        ending = self._ending(turn)
-        prompt = self._prompt(turn)
-        written = self._after_prompt(turn, prompt, closed)
-        if written is None:
-            raise _does_not_follow(turn, prompt)
-        # Such as "<think>\n" and "\n</think>". In tokens, that is the prompt with thinking off, and never this one.
-        if thinking.starts_with_closer(written) and self.probe.share_a_token(prompt, written):
-            raise _does_not_follow(turn, prompt)
-        answer = AssistantTurn(prompt, _before_ending(written, ending, turn), ending)
-        self._verify(answer, turn, turn)
+    def find(self, chat: Chat) -> AssistantTurn:
+        """The last message of `chat`, as the template writes it."""
+        closed = self.render(chat)
+        ending = self._ending(chat)
+        prompt = self._prompt(chat)
+        written = self._after_prompt(chat, prompt, closed)
+        # "<think>\n" and "\n</think>" may share a token. That is then the prompt with thinking off, and never this one.
+        if written is None or (thinking.starts_with_closer(written) and self.probe.share_a_token(prompt, written)):
+            raise _does_not_follow(chat, prompt)
+        answer = AssistantTurn(prompt, _before_ending(written, ending, chat), ending)
+        self._verify(answer, chat, chat)
         return answer
 
-    def find_in_open_block(self, turn: Chat) -> AssistantTurn | None:
+    def find_in_open_block(self, chat: Chat) -> AssistantTurn | None:
         """The last message, where the prompt opens a think block that the template leaves out of the finished answer.
 
         The model must close that block all the same, after the answer's reasoning or at once. None if none is open.
         """
-        prompt = self._prompt(turn)
+        prompt = self._prompt(chat)
         opener = thinking.open_tag(prompt)
-        message = turn.messages[-1]
-        if (
-            len(turn.messages) == 1
-            or not (opener or self.probe.reasoning_opener)
-            or thinking.ends_with_closed_block(prompt)
-        ):
+        message = chat.messages[-1]
+        may_be_open = bool(opener or self.probe.reasoning_opener) and not thinking.ends_with_closed_block(prompt)
+        if len(chat.messages) == 1 or not may_be_open:
             return None
-        ending = self._ending(turn)
+        ending = self._ending(chat)
         key = self.probe.reasoning_key
         if key is not None and not has_reasoning(message):
-            marked = turn.changed(-1, **{key: THOUGHT_MARKER})
+            marked = chat.changed(-1, **{key: THOUGHT_MARKER})
             written = self._after_prompt(marked, prompt, self.render(marked)) or ""
             before, found, after = written.partition(THOUGHT_MARKER)
             if found:
-                self.render(turn)  # the template may insist on reasoning
+                self.render(chat)  # the template may insist on reasoning
                 # Without its opening white space, which would join the prompt's in one token.
-                answer = AssistantTurn(prompt, _before_ending((before + after).lstrip(), ending, turn), ending)
-                self._verify(answer, turn, turn)
+                answer = AssistantTurn(prompt, _before_ending((before + after).lstrip(), ending, chat), ending)
+                self._verify(answer, chat, chat)
                 return answer
         if opener is None:
             return None
         block, bare = _take_reasoning(message, thinking.closer_of(opener))
-        bare_turn = turn._replace(messages=[*turn.messages[:-1], bare])
-        header, rest = self._since_last_message(bare_turn)
+        bare_chat = chat._replace(messages=[*chat.messages[:-1], bare])
+        header, rest = self._since_last_message(bare_chat)
         opening = next(filter(rest.startswith, [header, header[: header.rindex(opener)]]), None)
-        if opening is None or not self.render(bare_turn).endswith(rest[len(opening) :]):
+        if opening is None or not self.render(bare_chat).endswith(rest[len(opening) :]):
             return None
         said = thinking.without_first_empty_block(rest[len(opening) :])
         block = block if prompt.endswith(opener) else block.lstrip("\n")
-        answer = AssistantTurn(prompt, block + _before_ending(said, ending, turn), ending)
-        self._verify(answer, turn, bare_turn)
+        answer = AssistantTurn(prompt, block + _before_ending(said, ending, chat), ending)
+        self._verify(answer, chat, bare_chat)
         return answer
 
-    def takes_reasoning_as_text(self, turn: Chat) -> bool:
+    def takes_reasoning_as_text(self, chat: Chat) -> bool:
         """Whether the last message would train with its reasoning moved to the content."""
-        message = turn.messages[-1]
+        message = chat.messages[-1]
         content = f"{THINK}{reasoning_of(message)}{END_THINK}{message['content']}"
         moved = _take_reasoning(message, END_THINK)[1] | {"content": content}
         try:
-            self.find(turn._replace(messages=[*turn.messages[:-1], moved]))
+            self.find(chat._replace(messages=[*chat.messages[:-1], moved]))
         except BadRowError:
             return False
         return True
 
-    def _ending(self, turn: Chat) -> TurnEnding:
-        ending = self.probe.ending(turn.messages[-1])
+    def _ending(self, chat: Chat) -> TurnEnding:
+        ending = self.probe.ending(chat.messages[-1])
         if ending is None or ending.stop not in self._stops:
             raise BadRowError(
                 "the chat template does not close this answer with a terminator, so the model would not learn to "
                 "stop. Set data.chat_template to one that writes the same, such as {{ eos_token }}, after each answer.",
-                turn.fields[-1],
+                chat.turns[-1].field,
             )
         return ending
 
-    def _prompt(self, turn: Chat) -> str:
+    def _prompt(self, chat: Chat) -> str:
         """The text that the model is given for the last message."""
-        if len(turn.messages) == 1:  # transformers renders no empty chat
-            return self._split_at_marker(self.render(turn._replace(messages=[self.probe.marked_answer])), turn)[0]
-        return self.render(turn.before(-1), as_prompt=True)
+        if len(chat.messages) == 1:  # transformers renders no empty chat
+            return self._split_at_marker(self.render(chat._replace(messages=[self.probe.marked_answer])), chat)[0]
+        return self.render(chat.before(-1), as_prompt=True)
 
-    def _after_prompt(self, turn: Chat, prompt: str, closed: str) -> str | None:
+    def _after_prompt(self, chat: Chat, prompt: str, closed: str) -> str | None:
         """The answer and what the template writes after it. None if it cannot follow the prompt."""
         if closed.startswith(prompt):
             return closed[len(prompt) :]
-        if len(turn.messages) == 1:
+        if len(chat.messages) == 1:
             return None
-        header, rest = self._since_last_message(turn)
-        reasons = has_reasoning(turn.messages[-1])
+        header, rest = self._since_last_message(chat)
+        reasons = has_reasoning(chat.messages[-1])
         # A prompt may open the reasoning, or switch it off with an empty block, in words that finished chats lack.
         if reasons:
             shorter = header.removesuffix(self.probe.reasoning_opener)
@@ -140,14 +151,14 @@ class TurnFinder:
             written = rest[len(opening) :]
             if rest.startswith(opening) and closed.endswith(written):
                 return written if reasons or opening == header else thinking.without_first_empty_block(written)
-        return self._after_results(turn, prompt, closed)
+        return self._after_results(chat, prompt, closed)
 
-    def _after_results(self, turn: Chat, prompt: str, closed: str) -> str | None:
+    def _after_results(self, chat: Chat, prompt: str, closed: str) -> str | None:
         """An answer to results, where it is written as after a question, and its prompt ends as it does there."""
-        roles = [message["role"] for message in turn.messages]
+        roles = [message["role"] for message in chat.messages]
         if roles[-2] != "tool" or "user" not in roles:
             return None
-        direct = turn.only([*range(roles.index("user") + 1), len(roles) - 1])
+        direct = chat.only([*range(roles.index("user") + 1), len(roles) - 1])
         direct_prompt = self._prompt(direct)
         written = self._after_prompt(direct, direct_prompt, self.render(direct))
         if written is None or not closed.endswith(written):
@@ -160,29 +171,29 @@ class TurnFinder:
         header = direct_prompt.removeprefix(self.render(direct.before(-1)))
         return written if header and prompt.endswith(header) and history.endswith(header) else None
 
-    def _since_last_message(self, turn: Chat) -> tuple[str, str]:
+    def _since_last_message(self, chat: Chat) -> tuple[str, str]:
         """The prompt and the finished chat, from the end of the message before the answer. History may differ."""
-        marked = turn.changed(-2, content=MARKER)
+        marked = chat.changed(-2, content=MARKER)
         prompt = self._prompt(marked)
         if MARKER not in prompt:
-            self.check_context_is_shown(turn.before(-1), prompt, as_prompt=True)  # it names what is left out
-        return self._split_at_marker(prompt, turn)[1], self._split_at_marker(self.render(marked), turn)[1]
+            self.check_context_is_shown(chat.before(-1), prompt, as_prompt=True)  # it names what is left out
+        return self._split_at_marker(prompt, chat)[1], self._split_at_marker(self.render(marked), chat)[1]
 
-    def _split_at_marker(self, text: str, turn: Chat) -> list[str]:
+    def _split_at_marker(self, text: str, chat: Chat) -> list[str]:
         parts = text.split(MARKER)
         if len(parts) != 2:
             raise BadRowError(
-                f"the start of this answer cannot be found for certain. {OTHER_TEMPLATE}", turn.fields[-1]
+                "the start of this answer cannot be found for certain.", chat.turns[-1].field, OTHER_TEMPLATE
             )
         return parts
 
-    def _verify(self, answer: AssistantTurn, turn: Chat, rendered: Chat) -> None:
-        """`rendered` is `turn` as the template was given it."""
-        message = turn.messages[-1]
-        field = turn.fields[-1]
+    def _verify(self, answer: AssistantTurn, chat: Chat, rendered: Chat) -> None:
+        """Refuses an answer that breaks the rule above. `rendered` is `chat` as the template was given it."""
+        message = chat.messages[-1]
+        field = chat.turns[-1].field
         if "tool_calls" in message:
             self._check_calls_are_shown(rendered, answer.text)
-        _check_nothing_lost(message, answer.prompt, answer.text, field)
+        _check_nothing_lost(message, answer, chat.turns[-1])
         if fault := thinking.imbalance(answer.prompt, answer.text, self.probe.think_closers):
             raise BadRowError(
                 f"in this answer as the chat template writes it, {fault}. Correct the answer's think tags, or set "
@@ -201,46 +212,44 @@ class TurnFinder:
             )
 
     def check_context_is_shown(self, chat: Chat, text: str, *, as_prompt: bool) -> None:
-        """Templates pass over what they were not written for. An ordinary chat needs no rendering to rule that out."""
+        """Refuses a chat whose tools, calls, results or system prompt the template leaves out of `text`."""
         first, *others = chat.messages
-        if (
-            not chat.tools
-            and all(m["role"] in ("user", "assistant") and "tool_calls" not in m for m in others)
-            and (first["role"] == "user" or (first["role"] == "system" and first["content"].strip() in text))
-        ):
+        is_plain = all(message["role"] in ("user", "assistant") and "tool_calls" not in message for message in others)
+        shows_first = first["role"] == "user" or (first["role"] == "system" and first["content"].strip() in text)
+        if is_plain and shows_first and not chat.tools:  # an ordinary chat needs no further rendering
             return
         placeholders = _Placeholders()
         tools = [with_function(tool, name=placeholders.new("tools", "these tools")) for tool in chat.tools]
-        messages = [
-            placeholders.put_in(message, field) for message, field in zip(chat.messages, chat.fields, strict=True)
-        ]
+        messages = list(map(placeholders.put_in, chat.messages, chat.turns))
         placeholders.require_in(self.render(chat._replace(messages=messages, tools=tools), as_prompt=as_prompt))
 
-    def _check_calls_are_shown(self, turn: Chat, answer: str) -> None:
-        message = turn.messages[-1]
-        field = turn.fields[-1]
+    def _check_calls_are_shown(self, chat: Chat, answer: str) -> None:
+        message = chat.messages[-1]
+        turn = chat.turns[-1]
         placeholders = _Placeholders()
-        marked = placeholders.put_in(message, field)
+        marked = placeholders.put_in(message, turn)
         if message["content"].strip():
-            marked["content"] = placeholders.new(f"{field}.content", "text beside a call")
-        placeholders.require_in(self.render(turn.changed(-1, **marked)))
+            marked["content"] = placeholders.new(turn.content_field, "text beside a call")
+        placeholders.require_in(self.render(chat.changed(-1, **marked)))
         for index, call in enumerate(message["tool_calls"]):
             if call["function"]["name"] not in answer:
-                raise _left_out("this call's name", f"{field}.tool_calls[{index}]")
+                raise _left_out("this call's name", f"{turn.field}.tool_calls[{index}]")
 
 
 class _Placeholders:
-    """Stand-ins for parts of a chat. Unlike the parts themselves, they are never escaped, and never there by chance."""
+    """Texts to put in place of parts of a chat. Unlike those, they are never escaped, and never there by chance."""
 
     def __init__(self) -> None:
-        self._places: dict[str, tuple[str, str]] = {}
+        self._described: dict[str, tuple[str, str]] = {}
 
     def new(self, field: str, what: str) -> str:
-        mark = f"{MARKER}{len(self._places)}x"
-        self._places[mark] = what, field
-        return mark
+        text = f"{MARKER}{len(self._described)}x"
+        self._described[text] = what, field
+        return text
 
-    def put_in(self, message: Message, field: str) -> Message:
+    def put_in(self, message: Message, turn: Turn) -> Message:
+        """The message, with a placeholder for a system prompt, for a result or for each call's arguments."""
+        field = turn.field
         if message["role"] in ("system", "tool"):
             what = "this system prompt" if message["role"] == "system" else "this tool result"
             return message | {"content": self.new(field, what)}
@@ -252,8 +261,8 @@ class _Placeholders:
 
     def require_in(self, text: str) -> None:
         shown = set(re.findall(rf"{MARKER}\d+x", text))
-        for mark, (what, field) in self._places.items():
-            if mark not in shown:
+        for placeholder, (what, field) in self._described.items():
+            if placeholder not in shown:
                 raise _left_out(what, field)
 
 
@@ -270,59 +279,55 @@ def _take_reasoning(message: Message, closer: str) -> tuple[str, Message]:
     return thought + closer + said.removesuffix(said.lstrip()), bare | {"content": said.lstrip()}
 
 
-def _before_ending(written: str, ending: TurnEnding, turn: Chat) -> str:
+def _before_ending(written: str, ending: TurnEnding, chat: Chat) -> str:
     if not written.endswith(ending.written):
-        raise BadRowError(f"the end of this answer cannot be found for certain. {OTHER_TEMPLATE}", turn.fields[-1])
+        raise BadRowError("the end of this answer cannot be found for certain.", chat.turns[-1].field, OTHER_TEMPLATE)
     return written.removesuffix(ending.written)
 
 
-def _does_not_follow(turn: Chat, prompt: str) -> BadRowError:
-    if has_reasoning(turn.messages[-1]) and thinking.ends_with_closed_block(prompt):
-        return BadRowError(_THINKING_IS_OFF, turn.fields[-1])
+def _does_not_follow(chat: Chat, prompt: str) -> BadRowError:
+    if has_reasoning(chat.messages[-1]) and thinking.ends_with_closed_block(prompt):
+        return BadRowError(_THINKING_IS_OFF, chat.turns[-1].field)
     return BadRowError(
         f"the chat template's prompt ends in {prompt[-30:]!r}, and it does not write this answer after that, so the "
         "model would learn from a prompt that it is never given. Set data.template_arguments so that the prompt fits "
         "the answer, or data.chat_template to another template.",
-        turn.fields[-1],
+        chat.turns[-1].field,
     )
 
 
 def _left_out(what: str, field: str) -> BadRowError:
-    return BadRowError(
-        f"the chat template leaves out {what}. Move that to a message that it writes, or set data.chat_template "
-        "to another template.",
-        field,
-    )
+    problem = f"the chat template leaves out {what}. Move that to a message that it writes."
+    return BadRowError(problem, field, "Or set data.chat_template to another template.")
 
 
-def _check_nothing_lost(message: Message, prompt: str, answer: str, field: str) -> None:
-    content = _squeeze(message["content"])
-    written = _squeeze(answer)
-    if has_reasoning(message) and thinking.ends_with_closed_block(prompt):
-        raise BadRowError(_THINKING_IS_OFF, field)
+def _check_nothing_lost(message: Message, answer: AssistantTurn, turn: Turn) -> None:
+    content = squeezed(message["content"])
+    written = squeezed(answer.text)
+    if has_reasoning(message) and thinking.ends_with_closed_block(answer.prompt):
+        raise BadRowError(_THINKING_IS_OFF, turn.field)
     if content.startswith(THINK) and written.rpartition(content)[0].endswith(END_THINK):
         raise BadRowError(
             "the chat template closes a think block before this answer opens its own. Remove the reasoning, or set "
             "data.template_arguments or data.chat_template so that thinking is on.",
-            f"{field}.content",
+            turn.content_field,
         )
-    if opener := thinking.open_tag(prompt):
+    if opener := thinking.open_tag(answer.prompt):
         content = content.removeprefix(THINK).replace(END_THINK, thinking.closer_of(opener), 1)
     if not (content in written if "tool_calls" in message else written.endswith(content)):
         raise BadRowError(
-            f"the chat template leaves out or rewrites part of this answer. {OTHER_TEMPLATE}",
-            f"{field}.content",
+            "the chat template leaves out or rewrites part of this answer.", turn.content_field, OTHER_TEMPLATE
         )
     for key in REASONING_KEYS:
-        reasoning = _squeeze(message[key]) if isinstance(message.get(key), str) else ""
+        reasoning = squeezed(message[key]) if isinstance(message.get(key), str) else ""
         # Counted, since the content may repeat it.
         if reasoning and written.count(reasoning) <= content.count(reasoning):
             raise LostReasoningError(
                 "the chat template leaves out this reasoning. Remove it, or set data.chat_template to another.",
-                f"{field}.{key}",
+                f"{turn.field}.{key}",
             )
 
 
-def _squeeze(text: str) -> str:
-    """Templates are free to trim and add white space."""
+def squeezed(text: str) -> str:
+    """The text with no white space, which templates are free to trim and add."""
     return "".join(text.split())

@@ -1,10 +1,10 @@
-"""The marks by which other trainers leave a message, or a part of one, untrained."""
+"""Loss masks in the data: the keys by which other trainers leave a message, or a part of one, untrained."""
 
 import re
 from typing import NamedTuple
 
 from megatrain_cli.data.chat.thinking import END_THINK, THINK
-from megatrain_cli.data.row_errors import BadRowError, Row, describe, is_filled
+from megatrain_cli.data.row_errors import BadRowError, describe, is_filled
 
 SWIFT_KEYS = ("loss", "loss_scale")
 # OpenAI's `weight`, axolotl's `train` and `training`, LLaMA-Factory's `loss_weight`, ms-swift's, and verl's
@@ -40,9 +40,11 @@ class LossMask(NamedTuple):
         return bool(self.content or self.reasoning)
 
 
-def read_loss_mask(holder: Row, field: str) -> LossMask:
-    """The mark on a whole message, part or call. Of two that disagree, the one against training holds."""
+def read_loss_mask(holder: object, field: str) -> LossMask:
+    """The mask on a whole message, part or call. Of two that disagree, the one against training holds."""
     mask = LossMask()
+    if not isinstance(holder, dict):
+        return mask
     for key in (*_TRAINING_KEYS, *_MASKING_KEYS):
         if not is_filled(holder.get(key)):
             continue
@@ -74,15 +76,17 @@ def read_ranges(ranges: object, text: str, field: str) -> list[Span]:
     is_trained = bytearray(len(text))
     left_out = []
     for index, entry in enumerate(ranges):
-        place = f"{field}[{index}]"
+        entry_field = f"{field}[{index}]"
         given = entry if isinstance(entry, dict) else {}
         start = given.get("begin_offset")
         last = given.get("end_offset")
-        trains = read_loss_mask(given, place).is_trained
+        trains = read_loss_mask(given, entry_field).is_trained
         if type(start) is not int or type(last) is not int or trains is None:
-            raise BadRowError("expected an object with begin_offset, end_offset and train.", place)
+            raise BadRowError("expected an object with begin_offset, end_offset and train.", entry_field)
         if not 0 <= start <= last or start >= len(text):
-            raise BadRowError(f"{start} to {last} is no range in a text of {len(text)} characters. Correct it.", place)
+            raise BadRowError(
+                f"{start} to {last} is no range in a text of {len(text)} characters. Correct it.", entry_field
+            )
         end = min(last + 1, len(text))
         if trains:
             is_trained[start:end] = b"\1" * (end - start)

@@ -1,4 +1,4 @@
-"""The texts that a chat is trained as, and where its answers are in them."""
+"""Renders a chat as the texts that are trained, and says where its assistant turns are in them."""
 
 import json
 import re
@@ -26,25 +26,10 @@ class RenderedChat(NamedTuple):
     """The text of one example."""
 
     text: str
-    answers: list[Span]
+    answers: list[Span]  # the assistant turns that are trained
     has_empty_answer: bool = False
     untrained: tuple[Span, ...] = ()  # inside answers
     notices: tuple[Notice, ...] = ()
-
-
-class _LocatedTurn(NamedTuple):
-    answer: AssistantTurn
-    finder: TurnFinder
-    notices: tuple[Notice, ...]
-
-    @property
-    def text(self) -> str:
-        """The chat, through the answer's terminator."""
-        return self.answer.prompt + self.answer.text + self.answer.ending.terminator
-
-    @property
-    def span(self) -> Span:
-        return Span(len(self.answer.prompt), len(self.text))
 
 
 class _Continuation(NamedTuple):
@@ -54,15 +39,25 @@ class _Continuation(NamedTuple):
     answer: str  # through its terminator
 
 
+class _Stretch(NamedTuple):
+    """Answers that share one text, since each prompt goes on from the answer before."""
+
+    first: AssistantTurn
+    last: AssistantTurn
+    spans: dict[int, Span]  # of each answer in the last one's text, by the index of its message
+
+
 class ChatRenderer:
+    """Renders chats with one template: as a prompt, whole, or with their answers located."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._probe = {with_tools: TemplateProbe(template, with_tools=with_tools) for with_tools in (False, True)}
+        self._probes = {with_tools: TemplateProbe(template, with_tools=with_tools) for with_tools in (False, True)}
         self._finder_of = lru_cache(_FINDERS_KEPT)(self._make_finder)
 
     @property
     def system_tool_keys(self) -> list[str]:
-        return self._probe[True].system_tool_keys
+        return self._probes[True].system_tool_keys
 
     @property
     def thinking_on(self) -> Arguments:
@@ -70,9 +65,9 @@ class ChatRenderer:
         if not SWITCH_NAMES.isdisjoint(self._template.arguments):
             return {}
         # With no switch that has an effect, thinking is on by default.
-        return (self._probe[False].switches_on or SWITCHES_ON)[0]
+        return (self._probes[False].switches_on or SWITCHES_ON)[0]
 
-    def question(self, chat: Chat) -> str:
+    def prompt(self, chat: Chat) -> str:
         """The chat as the template writes it for the model to answer."""
         chat = self._normalized(chat)
         finder = self._finder(chat)
@@ -90,49 +85,46 @@ class ChatRenderer:
         text = finder.render(chat)
         thought = reasoning_of(last) or last["content"].rpartition(END_THINK)[0].replace(THINK, "")
         if is_answered and thought.strip() not in text:
-            located = self._locate(chat, len(chat.messages) - 1)
-            located.finder.check_context_is_shown(chat.before(-1), located.answer.prompt, as_prompt=True)
-            return RenderedChat(located.text + located.answer.ending.trailer, [], has_empty_answer, (), located.notices)
+            answer = self._locate(chat, len(chat.messages) - 1)
+            self._finder(chat, answer.switch).check_context_is_shown(chat.before(-1), answer.prompt, as_prompt=True)
+            return RenderedChat(answer.chat_text + answer.ending.trailer, [], has_empty_answer, (), _notices([answer]))
         finder.check_context_is_shown(chat, text, as_prompt=False)
         ending = finder.probe.ending(last) if is_answered else None
         if ending is not None and ending.stop not in ending.written:
             text = text.removesuffix(ending.written) + ending.terminator
         return RenderedChat(text, [], has_empty_answer)
 
-    def rendered_chats(self, given: Chat, answers: list[int]) -> list[RenderedChat]:
-        """Answers share a passage for as long as each prompt goes on from the answer before."""
+    def with_answers(self, given: Chat, answers: list[int]) -> list[RenderedChat]:
+        """The texts that train the messages at `answers`. A new one starts wherever the template rewrites history."""
         chat = self._normalized(given)
-        groups: list[
-            tuple[_LocatedTurn, dict[int, Span]]
-        ] = []  # the last answer of each passage, and the span of every one
-        notices: dict[Notice, None] = {}
-        for run in self._runs(chat, answers):
-            for first, last, spans in self._locate_run(chat, run):
-                if groups and first.answer.prompt.startswith(groups[-1][0].text):
-                    earlier = groups.pop()[1]
-                    earlier.update(spans)
-                    groups.append((last, earlier))
-                else:
-                    groups.append((last, spans))
-                notices |= dict.fromkeys(last.notices)
-        if groups and answers[-1]:
-            last = groups[-1][0]
-            last.finder.check_context_is_shown(chat.before(answers[-1]), last.answer.prompt, as_prompt=True)
-        has_empty_answer = any(_is_empty_answer(chat.messages[index]) for index in answers)
-        rendered_chats = []
-        for last, spans in groups:
-            text = last.text + last.answer.ending.trailer
-            untrained = [part for index, span in spans.items() for part in self._untrained(given, index, text, span)]
-            rendered_chats.append(
-                RenderedChat(text, [*spans.values()], has_empty_answer, tuple(untrained), tuple(notices))
+        pieces = [piece for run in self._runs(chat, answers) for piece in self._locate_run(chat, run)]
+        stretches: list[_Stretch] = []
+        for piece in pieces:
+            if stretches and piece.first.prompt.startswith(stretches[-1].last.chat_text):
+                stretches[-1].spans.update(piece.spans)
+                stretches[-1] = stretches[-1]._replace(last=piece.last)
+            else:
+                stretches.append(piece)
+        if stretches and answers[-1]:
+            last = stretches[-1].last
+            self._finder(chat, last.switch).check_context_is_shown(
+                chat.before(answers[-1]), last.prompt, as_prompt=True
             )
-        return rendered_chats
+        has_empty_answer = any(_is_empty_answer(chat.messages[index]) for index in answers)
+        notices = _notices([piece.last for piece in pieces])
+        rendered = []
+        for _, last, spans in stretches:
+            text = last.chat_text + last.ending.trailer
+            untrained = [part for index, span in spans.items() for part in self._untrained(given, index, text, span)]
+            rendered.append(RenderedChat(text, [*spans.values()], has_empty_answer, tuple(untrained), notices))
+        return rendered
 
     def _normalized(self, chat: Chat) -> Chat:
         probe = self._finder(chat).probe
-        return chat._replace(messages=[probe.place_reasoning(probe.without_terminator(m)) for m in chat.messages])
+        return chat._replace(messages=list(map(probe.place_reasoning, map(probe.without_terminator, chat.messages))))
 
     def _untrained(self, chat: Chat, index: int, text: str, answer: Span) -> list[Span]:
+        """Where `text` has the parts of one answer that its loss mask leaves out."""
         mask = chat.masks[index]
         if not mask.is_partial:
             return []
@@ -147,8 +139,8 @@ class ChatRenderer:
 
     @cached_property
     def _stops(self) -> list[str]:
-        endings = [ending for probe in self._probe.values() for ending in probe.endings]
-        return list(dict.fromkeys([*self._probe[False].model_stops, *(ending.stop for ending in endings)]))
+        endings = [ending for probe in self._probes.values() for ending in probe.endings]
+        return list(dict.fromkeys([*self._probes[False].model_stops, *(ending.stop for ending in endings)]))
 
     def _finder(self, chat: Chat, switch: Arguments | None = None) -> TurnFinder:
         arguments = {name: value for name, value in chat.arguments.items() if self._template.reads(name)}
@@ -157,40 +149,34 @@ class ChatRenderer:
     def _make_finder(self, with_tools: bool, arguments_as_json: str) -> TurnFinder:
         arguments = json.loads(arguments_as_json)
         if not arguments:
-            return TurnFinder(self._probe[with_tools], self._stops)
+            return TurnFinder(self._probes[with_tools], self._stops)
         if taken := next(filter(self._template.supplies, arguments), None):
             raise BadRowError("this is set by megatrain or transformers. Remove it.", f"{ARGUMENTS_KEY}.{taken}")
         probe = TemplateProbe(self._template.with_arguments(arguments), with_tools=with_tools)
         return TurnFinder(probe, self._stops)
 
-    def _locate(self, chat: Chat, index: int) -> _LocatedTurn:
+    def _locate(self, chat: Chat, index: int) -> AssistantTurn:
         """One answer after its whole history, with thinking switched on or off if the template needs that for it."""
-        turn = chat.before(index + 1)
+        chat = chat.before(index + 1)
         usual = self._finder(chat)
-        try:
-            return _located(usual.find(turn), usual, {})
-        except BadRowError as error:
-            problem = error
-        switches: list[Arguments] = []
+        switches: list[Arguments] = [{}]
         if SWITCH_NAMES.isdisjoint(self._template.arguments | chat.arguments):
-            switches = usual.probe.switches_on if has_reasoning(turn.messages[-1]) else usual.probe.switches_off
+            switches += usual.probe.switches_on if has_reasoning(chat.messages[-1]) else usual.probe.switches_off
         for switch in switches:
-            finder = self._finder(chat, switch)
             try:
-                return _located(finder.find(turn), finder, switch)
+                return self._finder(chat, switch).find(chat)._replace(switch=switch)
             except BadRowError as error:
-                problem = error  # with thinking as the answer needs it, this is what is left to put right
-        for switch in ({}, *switches):
-            finder = self._finder(chat, switch)
-            if (answer := finder.find_in_open_block(turn)) is not None:
-                return _located(answer, finder, switch)
-        if isinstance(problem, LostReasoningError) and usual.takes_reasoning_as_text(turn):
+                problem = error  # with thinking as the answer needs it, the last is what is left to put right
+        for switch in switches:
+            if (answer := self._finder(chat, switch).find_in_open_block(chat)) is not None:
+                return answer._replace(switch=switch)
+        if isinstance(problem, LostReasoningError) and usual.takes_reasoning_as_text(chat):
             advice = f"Or open the content with it, between {THINK} and {END_THINK}."
             raise BadRowError(f"{problem.problem} {advice}", problem.field)
         raise problem
 
     def _runs(self, chat: Chat, answers: list[int]) -> list[dict[int, _Continuation | None]]:
-        """The answers in stretches, within which each goes on from the one before by a known step.
+        """The answers in runs, within which each goes on from the one before by a known continuation.
 
         Rendering every answer after all its history would cost the square of the chat's length. So each is rendered
         after the answer before it alone, with the system prompt and the question that led to it.
@@ -202,60 +188,58 @@ class ChatRenderer:
         runs: list[dict[int, _Continuation | None]] = [{answers[0]: None}]
         seen = 0
         for previous, index in pairwise(answers):
-            asked = [place for place in range(seen, previous) if chat.messages[place]["role"] == "user"]
+            asked = [earlier for earlier in range(seen, previous) if chat.messages[earlier]["role"] == "user"]
             question = asked[-1:] or question
             seen = previous
-            step = self._continuation(
-                chat.only([*opening, *question, *range(previous, index + 1)]), len(opening + question)
-            )
-            if step is None:
+            window = chat.only([*opening, *question, *range(previous, index + 1)])
+            continuation = self._continuation(window, len(opening + question))
+            if continuation is None:
                 runs.append({})
-            runs[-1][index] = step
+            runs[-1][index] = continuation
         return runs
 
     def _continuation(self, window: Chat, previous: int) -> _Continuation | None:
         """From the answer at `previous` to the last. None if the template rewrites the first, or rejects the window."""
         with suppress(BadRowError):
-            before = self._locate(window, previous).text
-            located = self._locate(window, len(window.messages) - 1)
-            if located.answer.prompt.startswith(before):
-                return _Continuation(located.answer.prompt[len(before) :], located.text[located.span.start :])
+            before = self._locate(window, previous).chat_text
+            answer = self._locate(window, len(window.messages) - 1)
+            if answer.prompt.startswith(before):
+                return _Continuation(answer.prompt[len(before) :], answer.text + answer.ending.terminator)
         return None
 
-    def _locate_run(
-        self, chat: Chat, run: dict[int, _Continuation | None]
-    ) -> list[tuple[_LocatedTurn, _LocatedTurn, dict[int, Span]]]:
-        """The first and last answer and all the spans of the run, if its steps add up. Otherwise, of each answer."""
+    def _locate_run(self, chat: Chat, run: dict[int, _Continuation | None]) -> list[_Stretch]:
+        """The run as one stretch, if its continuations add up to the template's text. Otherwise, one an answer."""
         first_index, *others = run
         first = self._locate(chat, first_index)
         if len(others) > 1:
             last = self._locate(chat, others[-1])
-            spans = _follow([step for step in run.values() if step is not None], first.text, last.text)
+            spans = _follow(list(filter(None, run.values())), first.chat_text, last.chat_text)
             if spans is not None and spans[-1] == last.span:
-                return [(first, last, dict(zip(run, [first.span, *spans], strict=True)))]
-        each = {first_index: first} | {index: self._locate(chat, index) for index in others}
-        return [(located, located, {index: located.span}) for index, located in each.items()]
+                return [_Stretch(first, last, dict(zip(run, [first.span, *spans], strict=True)))]
+        answers = {first_index: first} | {index: self._locate(chat, index) for index in others}
+        return [_Stretch(answer, answer, {index: answer.span}) for index, answer in answers.items()]
 
 
-def _located(answer: AssistantTurn, finder: TurnFinder, switch: Arguments) -> _LocatedTurn:
-    notices = []
-    for name, value in switch.items():
-        kind = "with" if switch in SWITCHES_ON else "without"
-        notices.append(Notice(f"Answers {kind} reasoning get the template argument {name}: {json.dumps(value)}."))
-    if answer.ending.stop_is_added:
-        stop = answer.ending.stop
-        notices.append(Notice(f"The chat template ends answers with no token to stop at, so {stop} is added to each."))
-    return _LocatedTurn(answer, finder, tuple(notices))
+def _notices(answers: list[AssistantTurn]) -> tuple[Notice, ...]:
+    """What the user is told of how these answers were rendered, each thing once."""
+    texts = []
+    for _, _, ending, switch in answers:
+        for name, value in (switch or {}).items():
+            kind = "with" if switch in SWITCHES_ON else "without"
+            texts.append(f"Answers {kind} reasoning get the template argument {name}: {json.dumps(value)}.")
+        if ending.stop_is_added:
+            texts.append(f"The chat template ends answers with no token to stop at, so {ending.stop} is added to each.")
+    return tuple(map(Notice, dict.fromkeys(texts)))
 
 
-def _follow(steps: list[_Continuation], start: str, text: str) -> list[Span] | None:
-    """The span of each step's answer in `text`, if the steps lead there from `start`."""
+def _follow(continuations: list[_Continuation], start: str, text: str) -> list[Span] | None:
+    """The span of each continuation's answer in `text`, if they lead there from `start`."""
     if not text.startswith(start):
         return None
     spans = [Span(0, len(start))]
-    for step in steps:
-        answer_start = _end_of(step.prompt, text, spans[-1].end)
-        answer_end = None if answer_start is None else _end_of(step.answer, text, answer_start)
+    for prompt, answer in continuations:
+        answer_start = _end_of(prompt, text, spans[-1].end)
+        answer_end = None if answer_start is None else _end_of(answer, text, answer_start)
         if answer_start is None or answer_end is None:
             return None
         spans.append(Span(answer_start, answer_end))

@@ -5,10 +5,9 @@ import functools
 import inspect
 import json
 import re
-from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 from jinja2 import TemplateSyntaxError
 
@@ -17,12 +16,9 @@ from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
 from megatrain_cli.data.chat.tools import Tool
 from megatrain_cli.data.readers.text_decoding import open_text
 from megatrain_cli.data.row_errors import BadRowError, require_text
+from megatrain_cli.data.tokenizer.load import Tokenizer, read_settings
 from megatrain_cli.errors import InputError
-from megatrain_cli.events import Notice
 from megatrain_cli.recipe.schema import DataSettings
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 # transformers drops a message's null keys, and DeepSeek's templates write calls only where the content is null.
 _RESTORE_NULL_CONTENT = (
@@ -33,15 +29,10 @@ _RESTORE_NULL_CONTENT = (
 
 
 class ChatTemplate:
-    def __init__(
-        self,
-        tokenizer: "PreTrainedTokenizerBase",
-        model_folder: Path,
-        path: Path | None = None,
-        day: date = DataSettings.template_date,
-        arguments: Arguments | None = None,
-    ) -> None:
-        """Without a `path`, it is the model's own. `arguments` are those of the recipe."""
+    """The template of data.chat_template, or else the model's own, with the recipe's date and arguments."""
+
+    def __init__(self, tokenizer: Tokenizer, model_folder: Path, settings: DataSettings) -> None:
+        path = settings.chat_template
         self.tokenizer = tokenizer
         if path is None:
             _require_default_template(tokenizer)
@@ -52,9 +43,9 @@ class ChatTemplate:
         self.text = "\n".join(source.values()) if isinstance(source, dict) else str(source)
         self._words = frozenset(re.findall(r"\w+", self.text))
         # Some templates print the date. With the clock's, a run could not be resumed after midnight.
-        self.day = day
+        self.day = settings.template_date
         self.model_stops = _read_model_stops(tokenizer, model_folder)
-        self.arguments = arguments or {}
+        self.arguments = settings.template_arguments
         for name in self.arguments:
             if self.supplies(name):
                 raise InputError(f"data.template_arguments: `{name}` is set by megatrain or transformers. Remove it.")
@@ -65,11 +56,8 @@ class ChatTemplate:
                     f"the usual switches, it mentions {usual}."
                 )
 
-    @classmethod
-    def of_settings(cls, tokenizer: "PreTrainedTokenizerBase", model_folder: Path, settings: DataSettings) -> Self:
-        return cls(tokenizer, model_folder, settings.chat_template, settings.template_date, settings.template_arguments)
-
     def reads(self, name: str) -> bool:
+        """Whether the template mentions this variable."""
         return name.isidentifier() and name in self._words
 
     def supplies(self, name: str) -> bool:
@@ -81,12 +69,6 @@ class ChatTemplate:
         changed = copy.copy(self)
         changed.arguments = self.arguments | arguments
         return changed
-
-    @property
-    def notices(self) -> list[Notice]:
-        if not self.reads("strftime_now"):
-            return []
-        return [Notice(f"The chat template takes {self.day} for today (data.template_date).")]
 
     def render(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
         source = self.tokenizer.get_chat_template(self._source, [*tools] or None)
@@ -106,8 +88,8 @@ class ChatTemplate:
             line = error.lineno - preamble.count("\n")
             raise InputError(f"{self._name}, line {line}, is not valid Jinja: {error.message}") from error
         except Exception as error:  # a template is a program, and can raise anything
-            raise BadRowError(f"the chat template rejects this chat: {error}", "messages") from error
-        return require_text(text, "messages")
+            raise BadRowError(f"the chat template rejects this chat: {error}") from error
+        return require_text(text, "the rendered chat")
 
 
 @functools.lru_cache(maxsize=8)
@@ -125,7 +107,7 @@ def _date_macro(day: date, source: str) -> str:
     )
 
 
-def _require_default_template(tokenizer: "PreTrainedTokenizerBase") -> None:
+def _require_default_template(tokenizer: Tokenizer) -> None:
     try:
         tokenizer.get_chat_template()
     except ValueError as error:
@@ -135,22 +117,15 @@ def _require_default_template(tokenizer: "PreTrainedTokenizerBase") -> None:
         ) from error
 
 
-def _read_model_stops(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> list[str]:
+def _read_model_stops(tokenizer: Tokenizer, folder: Path) -> list[str]:
     """The added tokens at which the model stops as it is. The first of its files that names any decides."""
-    generation = _read_settings(folder / "generation_config.json")
-    config = _read_settings(folder / "config.json")
+    generation = read_settings(folder / "generation_config.json")
+    config = read_settings(folder / "config.json")
     text_config = config.get("text_config") or {}
     named = (settings.get("eos_token_id") for settings in (generation, config, text_config))
     ids = next((ids for ids in named if ids is not None), tokenizer.eos_token_id)
     stop_ids = ids if isinstance(ids, list) else [ids]
     return [token.content for token_id, token in sorted(tokenizer.added_tokens_decoder.items()) if token_id in stop_ids]
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):  # whatever loads the model reports a damaged file
-        if isinstance(settings := json.loads(path.read_bytes()), dict):
-            return settings
-    return {}
 
 
 def read_template(path: Path) -> str:

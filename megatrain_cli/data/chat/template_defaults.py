@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from megatrain_cli.data.chat.assistant_turns import squeezed
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import TemplateProbe
 from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
@@ -27,21 +28,16 @@ def trained_switch(template: ChatTemplate, examples: Examples) -> Arguments:
         example = examples[index]
         start = int((example.labels != UNTRAINED).argmax())
         ids = example.input_ids[max(start - _HEADER_TOKENS, 0) : start].tolist()
-        prompts.add(_squeezed(str(template.tokenizer.decode(ids))))
+        # Decoding may move white space, and a header's last may share a token with the answer.
+        prompts.add(squeezed(str(template.tokenizer.decode(ids))))
 
     def is_trained(switch: Arguments) -> bool:
         with suppress(BadRowError):
-            header = _squeezed(TemplateProbe(template.with_arguments(switch), with_tools=False).header())
+            header = squeezed(TemplateProbe(template.with_arguments(switch), with_tools=False).header())
             return any(prompt.endswith(header) for prompt in prompts)
         return False
 
-    trained = [] if is_trained({}) else list(filter(is_trained, switches))
-    return trained[0] if trained else {}
-
-
-def _squeezed(text: str) -> str:
-    """Decoding may move white space, and a header's last may share a token with the answer."""
-    return "".join(text.split())
+    return next(filter(is_trained, [{}, *switches]), {})
 
 
 def with_template_defaults(files: dict[str, bytes], arguments: Arguments) -> dict[str, bytes]:

@@ -7,21 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from megatrain_cli.data.chat.messages import REASONING_KEYS, Message
+from megatrain_cli.data.chat import thinking
+from megatrain_cli.data.chat.messages import Message
 from megatrain_cli.data.chat.template import ChatTemplate
-from megatrain_cli.data.chat.thinking import (
-    END_THINK,
-    SWITCHES_OFF,
-    SWITCHES_ON,
-    THINK,
-    Arguments,
-    closers_in,
-    starts_with_closer,
-)
+from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, SWITCHES_OFF, SWITCHES_ON, THINK, Arguments
 from megatrain_cli.data.chat.tools import TOOL_KEYS, Tool, with_function
 from megatrain_cli.data.row_errors import BadRowError
 from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
+from megatrain_cli.recipe.schema import DataSettings
 
+# Texts that no template or row holds, so that they can be found in what a template writes.
 MARKER = "Text7c1e94b05fGoesHere"
 THOUGHT_MARKER = "Thought52d8a3c6eGoesHere"
 OTHER_TEMPLATE = "Set data.chat_template to a template that writes each turn once, as it is given."
@@ -32,11 +27,8 @@ _ANSWER = {"role": "assistant", "content": MARKER}
 _RESULT = {"role": "tool", "content": "Result", "name": "look", "tool_call_id": "call00001"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": ["key"]}
 _TOOL = {"type": "function", "function": {"name": "look", "description": "Looks", "parameters": _PARAMETERS}}
-_CALL = {
-    "type": "function",
-    "id": "call00001",
-    "function": {"name": "look", "arguments": json.dumps({"key": MARKER})},
-}
+_CALL = {"type": "function", "id": "call00001", "function": {"name": "look", "arguments": json.dumps({"key": MARKER})}}
+_REASONED_ANSWER = _ANSWER | dict.fromkeys(REASONING_KEYS, THOUGHT_MARKER)
 
 
 class TurnEnding(NamedTuple):
@@ -50,11 +42,15 @@ class TurnEnding(NamedTuple):
 
 
 class _ReasoningForm(NamedTuple):
+    """How a template takes an answer's reasoning."""
+
     key: str
     is_block: bool  # written between think tags
 
 
 class _CallForm(NamedTuple):
+    """How a template takes a message with tool calls."""
+
     arguments_as_text: bool
     no_content: str | None
 
@@ -66,7 +62,10 @@ class _CallForm(NamedTuple):
 
 
 class TemplateProbe:
-    """Chats with tools and chats without have one each, since a model may have a template for each."""
+    """What a template does, learnt by rendering made-up chats.
+
+    Chats with tools and chats without have a probe each, since a model may have a template for each.
+    """
 
     def __init__(self, template: ChatTemplate, *, with_tools: bool) -> None:
         self._template = template
@@ -94,7 +93,7 @@ class TemplateProbe:
         if not thoughts and not has_block:
             # Templates test whether the key is there, so an empty one is given only where they insist on it.
             return bare | {form.key: ""} if form and self._needs_reasoning else bare
-        if form is None or len(thoughts) + has_block > 1:
+        if form is None or len(thoughts) > 1 or (thoughts and has_block):
             return message
         if thoughts:
             return bare | {form.key: thoughts.pop()}
@@ -103,21 +102,21 @@ class TemplateProbe:
         return bare | {form.key: thought.strip("\n"), "content": said.lstrip("\n")} if form.is_block else bare
 
     def without_terminator(self, message: Message) -> Message:
-        """An answer may spell out the terminator that the template is about to add."""
+        """The message, less any terminator that it spells out. The template is about to add one."""
         if message["role"] != "assistant":
             return message
         content = message["content"]
-        while mark := next(filter(content.rstrip().endswith, self._closing_marks), None):
-            content = content.rstrip().removesuffix(mark)
+        while closing := next(filter(content.rstrip().endswith, self._closing_texts), None):
+            content = content.rstrip().removesuffix(closing)
         return message | {"content": content}
 
     def ending(self, answer: Message) -> TurnEnding | None:
-        """None where nothing would teach the model to stop."""
+        """What follows this answer. None where nothing would teach the model to stop."""
         return self._call_ending if "tool_calls" in answer else self._text_ending
 
     @cached_property
     def endings(self) -> list[TurnEnding]:
-        """Those of text and of calls. Rows with a turn that the template cannot write are refused, so it has none."""
+        """The endings of text and of calls, as far as the template can write those."""
         endings = []
         with suppress(BadRowError):
             endings.append(self._text_ending)
@@ -150,17 +149,14 @@ class TemplateProbe:
     @cached_property
     def think_closers(self) -> set[str]:
         """The closing tags of the think blocks that this template knows. Other tags are text to it."""
-        return closers_in("".join([self._template.text, *self._reasoned_chats]))
+        return thinking.closers_in("".join([self._template.text, *self._reasoned_chats]))
 
     @cached_property
     def reasoning_opener(self) -> str:
         """What the prompt has before the reasoning, and a finished chat lacks."""
-        with suppress(BadRowError):
-            prompt = self._render(as_prompt=True)
-            before, found, _ = self._render(self._reasoned_answer).partition(THOUGHT_MARKER)
-            if found and prompt.startswith(before):
-                return prompt[len(before) :]
-        return ""
+        prompt = self._try(as_prompt=True) or ""
+        before, found, _ = (self._try(_REASONED_ANSWER) or "").partition(THOUGHT_MARKER)
+        return prompt[len(before) :] if found and prompt.startswith(before) else ""
 
     def share_a_token(self, prompt: str, answer: str) -> bool:
         """Whether the white space that ends the prompt and that which opens the answer join in one token."""
@@ -197,7 +193,7 @@ class TemplateProbe:
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """The templates of some vision models write content only from a list of parts."""
+        """Whether the template writes content only from a list of parts, as those of some vision models do."""
 
         def shows_all(messages: list[Message]) -> bool:
             with suppress(BadRowError):
@@ -217,14 +213,10 @@ class TemplateProbe:
 
     @cached_property
     def _needs_reasoning(self) -> bool:
-        return self._try(_ANSWER) is None and self._try(self._reasoned_answer) is not None
-
-    @property
-    def _reasoned_answer(self) -> Message:
-        return _ANSWER | dict.fromkeys(REASONING_KEYS, THOUGHT_MARKER)
+        return self._try(_ANSWER) is None and self._try(_REASONED_ANSWER) is not None
 
     def _try(self, *turns: Message, switch: Arguments | None = None, as_prompt: bool = False) -> str | None:
-        """None where the template rejects the chat."""
+        """The text of a question and then `turns`. None where the template rejects the chat."""
         messages = [*self._opening, *turns]
         template = self._template.with_arguments(switch or {})
         with suppress(BadRowError):
@@ -233,10 +225,10 @@ class TemplateProbe:
         return None
 
     def _with_effect(self, switches: tuple[Arguments, ...]) -> list[Arguments]:
-        """Those that change what the template writes, each in a way of its own."""
+        """The switches that change what the template writes, each in a way of its own."""
 
         def effect(switch: Arguments) -> tuple[str | None, str | None]:
-            return self._try(switch=switch, as_prompt=True), self._try(self._reasoned_answer, switch=switch)
+            return self._try(switch=switch, as_prompt=True), self._try(_REASONED_ANSWER, switch=switch)
 
         by_effect: dict[tuple[str | None, str | None], Arguments] = {effect({}): {}, (None, None): {}}
         for switch in switches:
@@ -249,18 +241,17 @@ class TemplateProbe:
         """A chat with reasoning and its prompt, as they are by default and with thinking switched on."""
         texts = []
         for switch in ({}, *self.switches_on):
-            texts += [self._try(self._reasoned_answer, switch=switch), self._try(switch=switch, as_prompt=True)]
+            texts += [self._try(_REASONED_ANSWER, switch=switch), self._try(switch=switch, as_prompt=True)]
         return [text for text in texts if text is not None]
 
     @cached_property
     def _reasoning_form(self) -> _ReasoningForm | None:
         for switch in ({}, *self.switches_on):
             for key in REASONING_KEYS:
-                _, found, after = (self._try(_ANSWER | {key: THOUGHT_MARKER}, switch=switch) or "").partition(
-                    THOUGHT_MARKER
-                )
+                text = self._try(_ANSWER | {key: THOUGHT_MARKER}, switch=switch) or ""
+                _, found, after = text.partition(THOUGHT_MARKER)
                 if found:
-                    return _ReasoningForm(key, starts_with_closer(after))
+                    return _ReasoningForm(key, thinking.starts_with_closer(after))
         return None
 
     def _ends_reasoning(self, token: str) -> bool:
@@ -278,11 +269,12 @@ class TemplateProbe:
 
     @cached_property
     def _around_answer(self) -> tuple[str, str]:
+        """What the template writes before and after an answer's text."""
         parts = self._render(self.marked_answer).split(MARKER)
         if len(parts) != 2:
-            raise BadRowError(f"the chat template writes an answer {len(parts) - 1} times. {OTHER_TEMPLATE}")
+            raise BadRowError(f"the chat template writes an answer {len(parts) - 1} times.", None, OTHER_TEMPLATE)
         if _QUESTION["content"] not in parts[0]:
-            raise BadRowError(f"the chat template leaves out the question. {OTHER_TEMPLATE}")
+            raise BadRowError("the chat template leaves out the question.", None, OTHER_TEMPLATE)
         return parts[0], parts[1]
 
     @cached_property
@@ -307,12 +299,12 @@ class TemplateProbe:
         return None if stop is None else TurnEnding(closer + stop, stop, written, stop_is_added=True)
 
     @cached_property
-    def _closing_marks(self) -> list[str]:
+    def _closing_texts(self) -> list[str]:
         """The terminator, and its parts before and from the stop."""
         with suppress(BadRowError):
             if (ending := self._text_ending) is not None:
                 closer = ending.terminator.removesuffix(ending.stop) if ending.stop_is_added else ""
-                return [mark.strip() for mark in (ending.terminator, ending.stop, closer) if mark.strip()]
+                return [text.strip() for text in (ending.terminator, ending.stop, closer) if text.strip()]
         return []
 
     @cached_property
@@ -321,6 +313,7 @@ class TemplateProbe:
 
     @cached_property
     def _call_ending(self) -> TurnEnding | None:
+        """Tries, in turn: the ending of text, any known stop, the next turn's opening, and a special token."""
         usual = self._text_ending
         if usual is None:
             return None
@@ -349,13 +342,13 @@ class TemplateProbe:
             return None
         return _ending_at(stop, closing[closing.rindex(stop) :])
 
-    def _stands_between_calls(self, mark: str) -> bool:
-        """Then it closes a call, and the turn goes on."""
+    def _stands_between_calls(self, token: str) -> bool:
+        """Whether the token closes each call, and so does not end the turn."""
         text = self._try(self._call_form.apply(self._calling | {"tool_calls": [_CALL, _CALL]})) or ""
-        return any(mark in between for between in text.split(MARKER)[1:-1])
+        return any(token in between for between in text.split(MARKER)[1:-1])
 
     def _borrowed_ending(self, space: str, following: str) -> TurnEnding | None:
-        """The token that opens the next turn can stop this one, unless it opens answers too."""
+        """An ending at the token that opens the next turn, unless that opens answers too."""
         stop = next(filter(following.lstrip().startswith, self._special), None)
         header = self._around_answer[0].rpartition(_QUESTION["content"])[2]
         if stop is None or stop in header or self._ends_reasoning(stop):
@@ -377,10 +370,8 @@ class TemplateProbe:
             if MARKER in text and not garbled and text.count("None") <= usual_nones:
                 return form
             complaints.append("it leaves them out or garbles them")
-        raise BadRowError(
-            f"the chat template cannot write tool calls ({complaints[0]}). Set data.chat_template to one that can.",
-            "messages",
-        )
+        problem = f"the chat template cannot write tool calls ({complaints[0]})."
+        raise BadRowError(problem, recipe_advice="Set data.chat_template to one that can.")
 
 
 def _in_parts(messages: list[Message]) -> list[Message]:
@@ -403,7 +394,8 @@ def find_stop_ids(
     if not has_tokenizer(model_folder):
         return []
     tokenizer = load_tokenizer(model_folder, trust_remote_code)
-    template = ChatTemplate(tokenizer, model_folder, template_path, arguments=arguments)
-    probe = [TemplateProbe(template, with_tools=with_tools) for with_tools in (False, True)]
+    settings = DataSettings(path=model_folder, chat_template=template_path, template_arguments=arguments or {})
+    template = ChatTemplate(tokenizer, model_folder, settings)
+    probes = [TemplateProbe(template, with_tools=with_tools) for with_tools in (False, True)]
     ids = tokenizer.get_added_vocab()
-    return list(dict.fromkeys(ids[ending.stop] for each in probe for ending in each.endings))
+    return list(dict.fromkeys(ids[ending.stop] for probe in probes for ending in probe.endings))

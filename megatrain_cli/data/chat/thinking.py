@@ -7,6 +7,9 @@ Arguments = dict[str, Any]
 
 THINK = "<think>"
 END_THINK = "</think>"
+# Where a message may hold its reasoning, outside the content. The lists are as OpenRouter and LiteLLM log them.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_LIST_KEYS = ("reasoning_details", "thinking_blocks")
 
 SWITCHES_ON: tuple[Arguments, ...] = (
     {"enable_thinking": True},

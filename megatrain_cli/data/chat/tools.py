@@ -10,7 +10,7 @@ Call = dict[str, Any]
 
 TOOL_KEYS = ("tools", "functions")
 
-_CALL_KEYS = ("type", "function", "name", "arguments", "id", "call_id", "index")
+_KEYS_OF_A_CALL = ("type", "function", "name", "arguments", "id", "call_id", "index")
 _ARGUMENT_NAMES = ("args", "input", "parameters", "params")
 _EMPTY: tuple[object, ...] = (None, "", "{}", {})
 
@@ -20,7 +20,7 @@ def read_tools(value: object, field: str) -> list[Tool]:
 
 
 def read_calls(value: object, field: str) -> list[Call]:
-    """Their arguments are JSON text, which stays as the row has it for templates that take text."""
+    """A message's calls. Their arguments are JSON text, which stays as the row has it for templates that take text."""
     return [_read_call(item, f"{field}[{index}]") for index, item in enumerate(as_list(value, field))]
 
 
@@ -49,9 +49,9 @@ def link_results(messages: list[dict[str, Any]]) -> None:
             waiting = list(message["tool_calls"])
             calls += waiting
         elif message["role"] == "tool":
-            place = next((place for place, call in enumerate(waiting) if _may_answer(message, call)), None)
-            if place is not None:
-                links.append((message, waiting.pop(place)))
+            index = next((index for index, call in enumerate(waiting) if _may_answer(message, call)), None)
+            if index is not None:
+                links.append((message, waiting.pop(index)))
     for result, call in links:
         if "tool_call_id" in result:
             call.setdefault("id", result["tool_call_id"])
@@ -81,7 +81,9 @@ def _read_call(item: object, field: str) -> Call:
     entry, function = _unwrap(item, field)
     function = _with_outer(entry, function, ("arguments",), field)
     # To pass over `args` or `input` would train a call with no arguments.
-    others = {key: value for key, value in (entry | function).items() if value is not None and key not in _CALL_KEYS}
+    others = {
+        key: value for key, value in (entry | function).items() if value is not None and key not in _KEYS_OF_A_CALL
+    }
     if others and "arguments" not in function:
         raise BadRowError(f"missing. This call has {list_keys(others)}. Put them under this key.", f"{field}.arguments")
     if function.get("arguments") in _EMPTY and (key := next(filter(others.get, _ARGUMENT_NAMES), None)):
@@ -117,6 +119,7 @@ def _with_outer(entry: dict[str, Any], function: dict[str, Any], keys: tuple[str
 
 
 def as_list(value: object, field: str) -> list[object]:
+    """A list, one item or nothing, any of which may be JSON text, as a list."""
     if isinstance(value, str):
         value = _parse(value, field) if value.strip() else None
     if value is None:

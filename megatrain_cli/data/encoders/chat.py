@@ -1,48 +1,61 @@
 """Chats become token ids and labels."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from megatrain_cli.data.chat.loss_masks import Span
 from megatrain_cli.data.chat.messages import Chat, read_chat
 from megatrain_cli.data.chat.rendering import ChatRenderer, RenderedChat
 from megatrain_cli.data.chat.template import ChatTemplate
+from megatrain_cli.data.chat.turns import Turn
 from megatrain_cli.data.encoders.long_texts import Tokens, token_ids, tokens_with_offsets
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.row_errors import BadRowError, Row
+from megatrain_cli.data.tokenizer.load import Tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.schema import DataSettings
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+_CONTEXT_CHARACTERS = 48
+# Some tokenizers put a space before a text's start. This character takes that space, and joins no word.
+_GUARD = "\0"
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", model_folder: Path, settings: DataSettings) -> None:
+    """Renders one row's chat at a time, and tokenizes many. The template writes the special tokens, BOS included."""
+
+    def __init__(self, tokenizer: Tokenizer, model_folder: Path, settings: DataSettings) -> None:
         self._tokenizer = tokenizer
-        self.template = ChatTemplate.of_settings(tokenizer, model_folder, settings)
+        self._model_folder = model_folder
+        self.template = ChatTemplate(tokenizer, model_folder, settings)
         self.renderer = ChatRenderer(self.template)
         self._train_on = settings.train_on
-        self._added_ids = set(self._tokenizer.get_added_vocab().values())
+        self._added_ids = set(tokenizer.get_added_vocab().values())
+
+    def prepare(self, row: Row, turns: list[Turn] | None = None, *, last_only: bool = False) -> list[RenderedChat]:
+        """A text for each example that the chat makes. `turns` are as for `read_chat`."""
         if self._train_on != "all" and not self._tokenizer.is_fast:
             raise InputError(
-                f"model.path: the tokenizer in {model_folder} cannot tell which characters a token stands for, "
+                f"model.path: the tokenizer in {self._model_folder} cannot tell which characters a token stands for, "
                 "so the answers cannot be found. Add the model's tokenizer.json."
             )
-
-    def prepare(self, row: Row) -> list[RenderedChat] | None:
-        chat = read_chat(row, self.renderer.system_tool_keys)
+        chat = read_chat(row, turns, self.renderer.system_tool_keys)
         self._check_loss_masks(chat)
         if self._train_on == "all":
-            return [self.renderer.whole(chat)] if chat.messages else None
+            return [self.renderer.whole(chat)] if chat.messages else []
         answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if self._train_on == "last":
+        if last_only or self._train_on == "last":
             answers = answers[-1:]
         trained = [index for index in answers if chat.masks[index].is_trained is not False]
-        return self.renderer.rendered_chats(chat, trained) or None
+        return self.renderer.with_answers(chat, trained)
+
+    def prepare_prompt(self, row: Row, turns: list[Turn], column: str) -> tuple[str, str]:
+        """The chat as it is rendered for the model to answer, and the last user turn's text."""
+        chat = read_chat(row, turns, self.renderer.system_tool_keys)
+        if not chat.messages:
+            raise BadRowError("there is no message to answer.", column)
+        questions = [message["content"] for message in chat.messages if message["role"] == "user"]
+        return self.renderer.prompt(chat), questions[-1] if questions else ""
 
     def _check_loss_masks(self, chat: Chat) -> None:
         for message, mask in zip(chat.messages, chat.masks, strict=True):
@@ -59,18 +72,19 @@ class ChatEncoder:
                     mask.field,
                 )
 
-    def encode(self, drafts: list[list[RenderedChat]]) -> list[list[Example]]:
-        rendered_chats = [rendered for prepared in drafts for rendered in prepared]
-        # The template has written the special tokens, BOS included.
-        texts = [rendered.text for rendered in rendered_chats]
-        if self._train_on == "all":
-            return [[Example(ids, ids)] for ids in token_ids(self._tokenizer, texts)]
-        prompt_ends = [[answer.start for answer in rendered.answers] for rendered in rendered_chats]
-        encoded = zip(tokens_by_prompts(self._tokenizer, texts, prompt_ends), rendered_chats, strict=True)
-        examples = (self._labelled(tokens.ids, tokens.offsets, rendered) for tokens, rendered in encoded)
-        return [[next(examples) for _ in prepared] for prepared in drafts]
+    def encode_prompts(self, texts: list[str]) -> list[Example]:
+        return list(map(Example.untrained, token_ids(self._tokenizer, texts)))
 
-    def _labelled(self, ids: NDArray[np.int32], offsets: NDArray[np.int32], rendered: RenderedChat) -> Example:
+    def encode(self, chats: list[RenderedChat]) -> list[Example]:
+        texts = [rendered.text for rendered in chats]
+        if self._train_on == "all":
+            return [Example(ids, ids) for ids in token_ids(self._tokenizer, texts)]
+        prompt_ends = [[answer.start for answer in rendered.answers] for rendered in chats]
+        return list(map(self._labelled, _tokens_by_prompts(self._tokenizer, texts, prompt_ends), chats))
+
+    def _labelled(self, tokens: Tokens, rendered: RenderedChat) -> Example:
+        """Applies the loss mask: spans of characters become labels."""
+        ids, offsets = tokens
         starts, ends = np.ascontiguousarray(offsets.T, dtype=np.int64)  # or each search would convert them
 
         def tokens_of(span: Span) -> slice:
@@ -88,36 +102,32 @@ class ChatEncoder:
         return Example(ids, labels)
 
 
-_CONTEXT_CHARACTERS = 48
-# Some tokenizers put a space before a text's start. This character takes that space, and joins no word.
-_GUARD = "\0"
+def _tokens_by_prompts(tokenizer: Tokenizer, texts: list[str], prompt_ends: list[list[int]]) -> list[Tokens]:
+    """Tokens in which each prompt ends as it does at inference, where nothing follows it yet.
 
-
-def tokens_by_prompts(
-    tokenizer: "PreTrainedTokenizerBase", texts: list[str], prompt_ends: list[list[int]]
-) -> list[Tokens]:
-    """Each text is tokenized whole, but for a cut wherever what follows a prompt would change its last tokens."""
+    Each text is tokenized whole, but for a cut wherever what follows a prompt would change its last tokens.
+    """
     cuts = _cuts(tokenizer, texts, prompt_ends)
-    openings = [text[: places[0]] if places else text for text, places in zip(texts, cuts, strict=True)]
+    openings = [text[: ends[0]] if ends else text for text, ends in zip(texts, cuts, strict=True)]
     return [
-        _continued(tokenizer, opening, text, places) if places else opening
-        for opening, text, places in zip(tokens_with_offsets(tokenizer, openings), texts, cuts, strict=True)
+        _continued(tokenizer, opening, text, ends) if ends else opening
+        for opening, text, ends in zip(tokens_with_offsets(tokenizer, openings), texts, cuts, strict=True)
     ]
 
 
-def _cuts(tokenizer: "PreTrainedTokenizerBase", texts: list[str], prompt_ends: list[list[int]]) -> list[list[int]]:
+def _cuts(tokenizer: Tokenizer, texts: list[str], prompt_ends: list[list[int]]) -> list[list[int]]:
     """For each text, the prompts' ends whose tokens change with what follows. The tokenizer gets all in two calls."""
-    places = [(index, max(end - _CONTEXT_CHARACTERS, 0), end) for index, ends in enumerate(prompt_ends) for end in ends]
-    alone = token_ids(tokenizer, [texts[index][start:end] for index, start, end in places])
-    followed = token_ids(tokenizer, [texts[index][start : end + _CONTEXT_CHARACTERS] for index, start, end in places])
+    spans = [(index, max(end - _CONTEXT_CHARACTERS, 0), end) for index, ends in enumerate(prompt_ends) for end in ends]
+    alone = token_ids(tokenizer, [texts[index][start:end] for index, start, end in spans])
+    followed = token_ids(tokenizer, [texts[index][start : end + _CONTEXT_CHARACTERS] for index, start, end in spans])
     cuts: list[list[int]] = [[] for _ in texts]
-    for (index, _, end), ids, longer in zip(places, alone, followed, strict=True):
+    for (index, _, end), ids, longer in zip(spans, alone, followed, strict=True):
         if not np.array_equal(ids, longer[: len(ids)]):
             cuts[index].append(end)
     return cuts
 
 
-def _continued(tokenizer: "PreTrainedTokenizerBase", opening: Tokens, text: str, cuts: list[int]) -> Tokens:
+def _continued(tokenizer: Tokenizer, opening: Tokens, text: str, cuts: list[int]) -> Tokens:
     """The tokens before the first cut, and then those of each stretch from one cut to the next."""
     stretches = [_GUARD + text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)]
     ids = [opening.ids]

@@ -6,17 +6,14 @@ tokens. So the result is what the tokenizer gives for the whole text. Where ther
 
 from array import array
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers.models import Unigram
 
 from megatrain_cli.data.readers.spooled_text import Characters
-from megatrain_cli.data.tokenizer.load import WHOLE_TEXT
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from megatrain_cli.data.tokenizer.load import WHOLE_TEXT, Tokenizer
 
 WINDOW_CHARACTERS = 2**16
 # A seam is this long, and this far from the end of one window and from the start of the next.
@@ -27,12 +24,19 @@ _STARTS_TRIED = 256
 _LONGEST_UNIGRAM_WORD = 2**19
 
 
+Ids = NDArray[np.int32]
+
+
 class Tokens(NamedTuple):
-    ids: NDArray[np.int32]
+    """A text's token ids, and where each stands in it."""
+
+    ids: Ids
     offsets: NDArray[np.int32]  # [tokens, 2]: the span of characters that each stands for
 
 
 class _Window(NamedTuple):
+    """The tokens of one span of a long text."""
+
     start: int
     end: int
     tokens: Tokens  # with offsets in the whole text
@@ -43,9 +47,7 @@ class _Window(NamedTuple):
         return Tokens(self.tokens.ids[first:last], self.tokens.offsets[first:last])
 
 
-def token_ids(
-    tokenizer: "PreTrainedTokenizerBase", texts: list[str], *, add_special_tokens: bool = False
-) -> list[NDArray[np.int32]]:
+def token_ids(tokenizer: Tokenizer, texts: list[str], *, add_special_tokens: bool = False) -> list[Ids]:
     # A tokenizer that is written in Python gives no offsets to find a seam by.
     is_long = [tokenizer.is_fast and len(text) > WINDOW_CHARACTERS for text in texts]
     short = [text for text, long in zip(texts, is_long, strict=True) if not long]
@@ -56,36 +58,40 @@ def token_ids(
     ]
 
 
-def tokens_with_offsets(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> list[Tokens]:
-    """The tokenizer adds no special tokens. It must be a fast one."""
+def tokens_with_offsets(tokenizer: Tokenizer, texts: list[str]) -> list[Tokens]:
+    """The tokens of each text, with no special tokens added. The tokenizer must be a fast one."""
     short = iter(_encode(tokenizer, [text for text in texts if len(text) <= WINDOW_CHARACTERS]))
     return [next(short) if len(text) <= WINDOW_CHARACTERS else _long_tokens(tokenizer, text) for text in texts]
 
 
-def id_blocks(
-    tokenizer: "PreTrainedTokenizerBase", text: str | Characters, *, add_special_tokens: bool
-) -> Iterator[NDArray[np.int32]]:
+def id_blocks(tokenizer: Tokenizer, text: str | Characters, *, add_special_tokens: bool) -> Iterator[Ids]:
     """The ids of a long text, a window's worth at a time."""
     if not tokenizer.is_fast:
         yield from token_ids(tokenizer, [text[:]], add_special_tokens=add_special_tokens)
         return
-    marked = tokenizer.encode("a", add_special_tokens=add_special_tokens)
-    bare = tokenizer.encode("a", add_special_tokens=False)
-    opening = marked.index(bare[0])
-    yield np.array(marked[:opening], dtype=np.int32)
+    before, after = added_ids(tokenizer) if add_special_tokens else (np.empty(0, np.int32), np.empty(0, np.int32))
+    yield before
     for piece in _pieces(tokenizer, text):
         yield piece.ids
-    yield np.array(marked[opening + len(bare) :], dtype=np.int32)
+    yield after
 
 
-def _long_ids(tokenizer: "PreTrainedTokenizerBase", text: str, add_special_tokens: bool) -> NDArray[np.int32]:
+def added_ids(tokenizer: Tokenizer) -> tuple[Ids, Ids]:
+    """The special tokens, such as a BOS, that the tokenizer adds before a text and after it."""
+    whole = tokenizer.encode("a")
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    start = whole.index(bare[0])
+    return np.array(whole[:start], dtype=np.int32), np.array(whole[start + len(bare) :], dtype=np.int32)
+
+
+def _long_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Ids:
     ids = array("i")  # grows in place, where joining the blocks would hold them twice
     for block in id_blocks(tokenizer, text, add_special_tokens=add_special_tokens):
         ids.frombytes(block.tobytes())
     return np.frombuffer(ids, dtype=np.int32)
 
 
-def _long_tokens(tokenizer: "PreTrainedTokenizerBase", text: str) -> Tokens:
+def _long_tokens(tokenizer: Tokenizer, text: str) -> Tokens:
     ids = array("i")
     offsets = array("i")
     for piece in _pieces(tokenizer, text):
@@ -94,7 +100,7 @@ def _long_tokens(tokenizer: "PreTrainedTokenizerBase", text: str) -> Tokens:
     return Tokens(np.frombuffer(ids, dtype=np.int32), np.frombuffer(offsets, dtype=np.int32).reshape(-1, 2))
 
 
-def _pieces(tokenizer: "PreTrainedTokenizerBase", text: str | Characters) -> Iterator[Tokens]:
+def _pieces(tokenizer: Tokenizer, text: str | Characters) -> Iterator[Tokens]:
     done = 0
     window = _window(tokenizer, text, 0, WINDOW_CHARACTERS)
     while window.end < len(text):
@@ -109,9 +115,7 @@ def _pieces(tokenizer: "PreTrainedTokenizerBase", text: str | Characters) -> Ite
     yield window.between(done, len(text) + 1)
 
 
-def _following_window(
-    tokenizer: "PreTrainedTokenizerBase", text: str | Characters, window: _Window, seam: int
-) -> _Window | None:
+def _following_window(tokenizer: Tokenizer, text: str | Characters, window: _Window, seam: int) -> _Window | None:
     """A window that has the same tokens as this one in the seam that begins at `seam`."""
     expected = window.between(seam, seam + _SEAM_CHARACTERS)
     if not len(expected.ids):
@@ -132,19 +136,19 @@ def _following_window(
     return None
 
 
-def _is_inside_a_unigram_word(tokenizer: "PreTrainedTokenizerBase", text: str | Characters, seam: int) -> bool:
+def _is_inside_a_unigram_word(tokenizer: Tokenizer, text: str | Characters, seam: int) -> bool:
     if not isinstance(tokenizer.backend_tokenizer.model, Unigram):
         return False
     words = tokenizer(text[seam : seam + _SEAM_CHARACTERS], add_special_tokens=False, **WHOLE_TEXT).word_ids()
     return len(set(words)) < 3  # the first and the last may be parts of words
 
 
-def _window(tokenizer: "PreTrainedTokenizerBase", text: str | Characters, start: int, end: int) -> _Window:
+def _window(tokenizer: Tokenizer, text: str | Characters, start: int, end: int) -> _Window:
     (tokens,) = _encode(tokenizer, [text[start:end]])
     return _Window(start, min(end, len(text)), Tokens(tokens.ids, tokens.offsets + start))
 
 
-def _encode(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> list[Tokens]:
+def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[Tokens]:
     if not texts:
         return []
     batch = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, **WHOLE_TEXT)

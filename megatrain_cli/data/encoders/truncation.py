@@ -17,6 +17,7 @@ from megatrain_cli.recipe.schema import DataSettings
 _DOCUMENT_PIECE = 2048
 _SETTING = "data.max_length"
 
+# A row's status, where it is not trained whole. The first ones finish the sentence "Dropped 3 rows ...".
 BAD = "skipped as bad (data.bad_rows)"
 NOTHING_TO_TRAIN = "with nothing to train"
 TOO_LONG = "longer than {limit}"
@@ -27,11 +28,13 @@ ACROSS_SWITCH = "whose completion could cross the switch of `longrope`"
 EMPTY_PROMPT = "with an empty prompt"
 SPLIT = "split"
 TRUNCATED = "truncated"
-THINNED = "thinned"
+PARTLY_DROPPED = "partly dropped"  # it made several examples, and some were too long
 
 
 @dataclass(frozen=True)
 class LengthLimits:
+    """The lengths at which examples are split, truncated, dropped or refused."""
+
     reach: Reach
     new_tokens: int  # those that are sampled after a prompt
     example: int  # a longer one is cut or dropped
@@ -57,7 +60,7 @@ class LengthLimits:
         return switch is not None and prompt_length <= switch < prompt_length + self.new_tokens
 
     def refuse_past_reach(self, length: int, *, is_document: bool = False) -> None:
-        """`length` is that of an example as it would be trained, or of a prompt."""
+        """Refuses an example as it would be trained, or a prompt, that is too long for the model."""
         if self.new_tokens:
             self._refuse_prompt(length)
             return
@@ -106,7 +109,7 @@ class LengthLimits:
         )
 
 
-# Why the row was dropped or how it was cut, and the examples that are kept.
+# The row's status, and the examples that are kept.
 Fitted = tuple[str | None, list[Example]]
 
 
@@ -121,13 +124,13 @@ def fit_examples(examples_of_row: list[Example], limits: LengthLimits, *, is_doc
         return SPLIT, [piece for example in examples for piece in _split(example, limit)]
     if limits.drops:
         kept = [example for example in examples if len(example.input_ids) <= limit]
-        return THINNED if kept else TOO_LONG, kept
+        return PARTLY_DROPPED if kept else TOO_LONG, kept
     kept = list(filter(_trains_something, (_part(example, 0, limit) for example in examples)))
     return TRUNCATED if kept else CUT_TO_NOTHING, kept
 
 
 def fit_pair(pair: list[Example], limits: LengthLimits) -> Fitted:
-    """Both halves or neither. Two that are alike have no gradient, and would count as wrong in the accuracy."""
+    """Keeps both halves or neither. Two that are alike have no gradient, and would count as wrong in the accuracy."""
     if not all(map(_trains_something, pair)):
         return NOTHING_TO_TRAIN, []
     if _are_alike(*pair):
@@ -144,7 +147,7 @@ def fit_pair(pair: list[Example], limits: LengthLimits) -> Fitted:
 
 
 def fit_prompt(prompt: Example, limits: LengthLimits) -> Fitted:
-    """Cut at either end, it would ask something else."""
+    """Keeps or drops a prompt. Cut at either end, it would ask something else."""
     if not len(prompt.input_ids):
         return EMPTY_PROMPT, []
     if limits.is_reach and limits.crosses_switch(len(prompt.input_ids)):
@@ -153,7 +156,7 @@ def fit_prompt(prompt: Example, limits: LengthLimits) -> Fitted:
 
 
 def _with_one_prompt(pair: list[Example]) -> list[Example]:
-    """One answer's first token may take in the prompt's last space. Both are then scored from that place on."""
+    """The pair, scored from where its tokens part. One answer's first token may take in the prompt's last space."""
     starts = [int((half.labels != UNTRAINED).argmax()) for half in pair]
     differing = np.flatnonzero(pair[0].input_ids[: min(starts)] != pair[1].input_ids[: min(starts)])
     shared = int(differing[0]) if len(differing) else min(starts)

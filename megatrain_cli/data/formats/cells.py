@@ -19,7 +19,7 @@ _NAMES_SPEECH = re.compile(rf"""["']({"|".join(_SPEECH_KEYS)})["']\s*:""", re.IG
 
 
 def parse_json_cells(row: Row, task: Task, *, is_table: bool) -> Row:
-    """Only in the columns that the task reads. A reward gets the others as they are."""
+    """The row, with JSON text parsed in the columns that the task reads. A reward gets the others as they are."""
     known = KNOWN_COLUMNS[task] + (("labels", "attention_mask") if "input_ids" in row else ())
     return row | _changes({key: value for key, value in row.items() if key in known}, is_table=is_table)
 
@@ -51,7 +51,7 @@ def _changes(row: Row, *, is_table: bool) -> Row:
 
 
 def spells_messages(text: str) -> bool:
-    """Other JSON, such as [{"name": "Ann", "role": "editor"}], is an ordinary thing to ask a model for."""
+    """Whether the text is JSON for chat messages. Other JSON, such as [{"role": "editor"}], is an ordinary answer."""
     if not (_OPENS_OBJECTS.match(text) and _NAMES_A_ROLE.search(text) and _NAMES_SPEECH.search(text)):
         return False
     try:

@@ -2,17 +2,18 @@
 
 from collections.abc import Collection, Iterator
 
+from megatrain_cli.data.chat.turns import Turn, peek_turn
 from megatrain_cli.data.formats.cells import spells_messages
 from megatrain_cli.data.formats.columns import ANSWER_KEYS, CHAT_KEYS, PAIR_PROMPT_KEYS, fold_name, objectives_for
-from megatrain_cli.data.formats.completion import is_prompt_turn
-from megatrain_cli.data.formats.detect import main_keys, rename_turn
+from megatrain_cli.data.formats.detect import main_keys
 from megatrain_cli.data.formats.preference import holds_tokens, pair_prompt_key
 from megatrain_cli.data.formats.prompt import other_columns, prompt_key
 from megatrain_cli.data.row_errors import BadRowError, Row, SuspectData, is_filled, shorten
 from megatrain_cli.recipe.sources import RowFormat
 
+_CHAT_COLUMNS = (*CHAT_KEYS, "chat_template_kwargs")
 _OPTIONAL_KEYS: dict[RowFormat, tuple[str, ...]] = {
-    "alpaca": (*CHAT_KEYS, "input", "history"),
+    "alpaca": (*_CHAT_COLUMNS, "input", "history"),
     "text": (),
     "tokens": ("labels", "attention_mask"),
 }
@@ -31,25 +32,18 @@ _OTHER_CONTEXT: dict[RowFormat, dict[str, str]] = {
 
 
 def unread_columns(row: Row, row_format: RowFormat) -> list[str]:
-    unread = _outside_format(row, row_format)
-    return unread if row_format in ("text", "tokens") else [key for key in unread if key != "chat_template_kwargs"]
-
-
-def _outside_format(row: Row, row_format: RowFormat) -> list[str]:
     if row_format == "prompt":
-        return [key for key in other_columns(row, row_format) if key not in CHAT_KEYS]
-    if row_format == "preference":
-        asked = pair_prompt_key(row)
-        others = _OPTIONAL_KEYS["alpaca"] if asked == "instruction" else CHAT_KEYS
-        return [key for key in row if key not in (asked, *ANSWER_KEYS, *others)]
-    read = (*main_keys(row_format), *_OPTIONAL_KEYS.get(row_format, CHAT_KEYS))
+        return [key for key in other_columns(row, row_format) if key not in _CHAT_COLUMNS]
+    read = (*main_keys(row_format), *_OPTIONAL_KEYS.get(row_format, _CHAT_COLUMNS))
+    if row_format == "preference" and (prompt := pair_prompt_key(row)):
+        read += (prompt, "input", "history") if prompt == "instruction" else (prompt,)
     return [key for key in row if key not in read]
 
 
 def column_aliases(row: Row, row_format: RowFormat, ignored: Collection[str]) -> dict[str, str]:
     """Unread columns whose meaning is plain, each under the name of the column that it stands for."""
     aliases: dict[str, str] = {}
-    for key, name, value in _filled_beside_answer(row, row_format, ignored):
+    for key, name, value in _filled_unread(row, row_format, ignored):
         if name in _SYSTEM_NAMES:
             ours = "system"
         elif name == "context" and "instruction" in row and "instruction" not in unread_columns(row, row_format):
@@ -63,25 +57,23 @@ def column_aliases(row: Row, row_format: RowFormat, ignored: Collection[str]) ->
 
 
 def refuse_unread(row: Row, row_format: RowFormat, ignored: Collection[str]) -> None:
-    """Where passing over a column would surely train something other than what the row's author meant."""
-    for key, name, value in _filled_beside_answer(row, row_format, ignored):
+    """Refuses a row that, without an unread column, would surely train something other than what was meant."""
+    for key, name, value in _filled_unread(row, row_format, ignored):
         if name in _MEDIA:
-            raise BadRowError(
-                "only text is trained, so the model would answer without this. Remove the column, or name it in "
-                "data.ignore_columns.",
-                key,
-            )
+            problem = "only text is trained, so the model would answer without this. Remove the column."
+            raise BadRowError(problem, key, "Or name it in data.ignore_columns.")
         if row_format == "prompt":  # its other columns are for the rewards
             continue
         if name == "history" and not _is_repeated(value, row, row_format):
             raise BadRowError("only Alpaca rows have their history read. Put these turns in a list of messages.", key)
-        if row_format != "preference" and _marks_bad(name, value) and not _answers_false(row, row_format):
+        if row_format != "preference" and _is_negative_label(name, value) and not _answers_false(row, row_format):
             raise BadRowError(
                 "false marks a completion that the model should not learn. Remove the row, or name the column in "
                 "data.ignore_columns to train it even so.",
                 key,
             )
-        if name in _LOSS_MASK_COLUMNS and not {"0", "0.0", "false"}.isdisjoint(map(_word, _as_items(value))):
+        items = value if isinstance(value, list) else [value]
+        if name in _LOSS_MASK_COLUMNS and any(_word(item) in ("0", "0.0", "false") for item in items):
             raise BadRowError(
                 "this marks text as untrained, and only marks on a message or a part are honoured. Move it there, or "
                 "name the column in data.ignore_columns.",
@@ -102,7 +94,7 @@ def suspect_columns(
     row: Row, row_format: RowFormat, ignored: Collection[str], renamed: dict[str, str]
 ) -> Iterator[SuspectData]:
     """Columns that may be a mistake and may be ordinary. `renamed` is data.columns."""
-    for key, name, value in _filled_beside_answer(row, row_format, ignored):
+    for key, name, value in _filled_unread(row, row_format, ignored):
         if found := _unread_problem(name, value, row, row_format):
             problem, fix = found
             theirs = shorten(renamed.get(key, key))
@@ -145,9 +137,9 @@ def _is_tokenized(row: Row, row_format: RowFormat) -> bool:
 
 
 def _says_more(turns: object, row: Row) -> bool:
-    """Than the row's prompt, leaving aside an answer at their end."""
-    last = rename_turn(turns[-1]) if isinstance(turns, list) else None
-    return isinstance(last, dict) and is_prompt_turn(last) and not _is_repeated(turns, row, "prompt")
+    """Whether unanswered turns say more than the row's prompt does."""
+    last = peek_turn(turns, -1)
+    return last is not None and last.is_prompt and not _is_repeated(turns, row, "prompt")
 
 
 def _answers_repeat_prompt(row: Row) -> bool:
@@ -156,40 +148,32 @@ def _answers_repeat_prompt(row: Row) -> bool:
     return is_text and all(isinstance(answer, str) and answer.startswith(str(prompt)) for answer in answers)
 
 
-def _filled_beside_answer(row: Row, row_format: RowFormat, ignored: Collection[str]) -> list[tuple[str, str, object]]:
+def _filled_unread(row: Row, row_format: RowFormat, ignored: Collection[str]) -> list[tuple[str, str, object]]:
     """Each unread column's key, folded name and value. `ignored` holds folded names."""
     keys = [] if row_format in ("text", "tokens") else unread_columns(row, row_format)
     filled = [(key, fold_name(key), row[key]) for key in keys if is_filled(row[key]) and row[key] not in ("[]", "null")]
     return [(key, name, value) for key, name, value in filled if name not in ignored]
 
 
-def _as_items(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
-
-
-def _marks_bad(name: str, value: object) -> bool:
-    # Unpaired preference sets mark the answers that are to be avoided. A `label` of 0 may as well be a class.
+def _is_negative_label(name: str, value: object) -> bool:
+    """Whether it marks an answer to avoid, as in unpaired preference sets. A `label` of 0 may as well be a class."""
     return _word(value) in {"label": ("false",), "kto_tag": ("false", "0", "0.0", "-1", "-1.0")}.get(name, ())
 
 
 def _answers_false(row: Row, row_format: RowFormat) -> bool:
-    """Then a false label is the class that the answer spells out."""
+    """Whether the answer is "false", so that a false label is its class."""
     return "kto_tag" not in map(fold_name, row) and _last_answer(row, row_format) == "false"
 
 
 def _last_answer(row: Row, row_format: RowFormat) -> str:
     answer = row.get(main_keys(row_format)[-1])
-    if isinstance(answer, list) and answer and isinstance(last := rename_turn(answer[-1]), dict):
-        answer = last.get("content")
-    return _word(answer)
+    last = peek_turn(answer, -1)
+    return _word(answer if last is None else last.message.get("content"))
 
 
 def _ends_unanswered(row: Row, row_format: RowFormat) -> bool:
-    turns = row.get(main_keys(row_format)[0]) if row_format in ("messages", "sharegpt") else None
-    last = rename_turn(turns[-1]) if isinstance(turns, list) and turns else None
-    return isinstance(last, dict) and (
-        is_prompt_turn(last) or _word(last.get("role")) in ("tool_response", "function_response")
-    )
+    last = peek_turn(row.get(main_keys(row_format)[0]), -1) if row_format in ("messages", "sharegpt") else None
+    return last is not None and (last.is_prompt or last.role in ("tool_response", "function_response"))
 
 
 def _is_in_prompt(value: object, row: Row, row_format: RowFormat) -> bool:
@@ -198,14 +182,14 @@ def _is_in_prompt(value: object, row: Row, row_format: RowFormat) -> bool:
         key = main_keys(row_format)[-1]
         row = row | {key: row[key][:-1] if isinstance(row.get(key), list) else None}
     if row_format == "preference" and isinstance(value, list):
-        last = rename_turn(value[-1])
-        if isinstance(last, dict) and "role" in last and not is_prompt_turn(last):
+        last = peek_turn(value, -1)
+        if last is not None and "role" in last.message and not last.is_prompt:
             value = value[:-1]  # a set whose answers were sampled anew keeps the first answer in its `messages`
     return _is_repeated(value, row, row_format)
 
 
 def _is_repeated(value: object, row: Row, row_format: RowFormat) -> bool:
-    """Sets that were converted often keep the columns that they were made from."""
+    """Whether the columns that are read hold this text too. Converted sets often keep their old columns."""
     unread = unread_columns(row, row_format)
     read = list(_texts([item for key, item in row.items() if key not in unread]))
     return all(any(text.strip() in whole for whole in read) for text in _texts(value))
@@ -239,8 +223,8 @@ def empty_prompt_key(row: Row, row_format: RowFormat) -> str | None:
     if key == "instruction":
         is_empty = not is_filled(value) and not is_filled(row.get("input"))
     elif isinstance(value, list):
-        turns = [turn for turn in map(rename_turn, value) if isinstance(turn, dict)]
-        said = [turn.get("content") for turn in turns if str(turn.get("role")).strip().lower() in ("user", "human")]
+        turns = [Turn.of(given, key) for given in value if isinstance(given, dict)]
+        said = [turn.message.get("content") for turn in turns if turn.role in ("user", "human")]
         is_empty = bool(said) and all(map(_is_blank, said))
     else:
         is_empty = key == "prompt" and not is_filled(value)

@@ -60,7 +60,10 @@ _MOST_SHAPES_KEPT = 1000
 
 
 class Columns:
-    """Names match whatever their case, and the space around them. An exact match comes first."""
+    """Gives a row's columns our names, by data.columns (`renamed`) and data.ignore_columns.
+
+    Names match whatever their case, and the space around them. An exact match comes first.
+    """
 
     def __init__(self, renamed: dict[str, str], task: Task = "examples", ignored: tuple[str, ...] = ()) -> None:
         self.renamed = renamed
@@ -98,10 +101,9 @@ class Columns:
         for ours, wanted in self._wanted.items():
             matches = [wanted] if wanted in keys else alike.get(fold_name(wanted), [])
             if len(matches) > 1:
+                advice = "Remove one." if self.task == "generate" else f"Choose one with data.columns.{ours}."
                 raise BadRowError(
-                    f"both `{shorten(matches[0])}` and `{shorten(matches[1])}` could be meant. "
-                    f"Choose one with data.columns.{ours}.",
-                    ours,
+                    f"both `{shorten(matches[0])}` and `{shorten(matches[1])}` could be meant. {advice}", ours
                 )
             if matches:
                 found[ours] = matches[0]
@@ -109,4 +111,5 @@ class Columns:
 
 
 def fold_name(name: str) -> str:
+    """The form in which column names are compared."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())

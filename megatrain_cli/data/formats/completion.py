@@ -1,15 +1,13 @@
 """Alpaca and prompt-completion rows: as chats, or as a plain prompt and its completion."""
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from megatrain_cli.data.chat.messages import makes_calls, split_turns
+from megatrain_cli.data.chat.turns import Turn, one_message_each, read_turns
 from megatrain_cli.data.formats.columns import CHAT_KEYS
-from megatrain_cli.data.formats.detect import main_field, rename_turn
-from megatrain_cli.data.row_errors import BadRowError, Row, describe, require_text
+from megatrain_cli.data.formats.detect import main_field, text_field
+from megatrain_cli.data.row_errors import BadRowError, Row, require_text
 from megatrain_cli.recipe.sources import RowFormat
-
-_PROMPT_ROLES = ("system", "developer", "user", "human", "tool", "observation", "function", "ipython")
 
 # The prompts of Stanford Alpaca, which models tuned on such rows are asked with.
 _ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
@@ -17,125 +15,100 @@ _ALPACA_INPUT = ", paired with an input that provides further context"
 
 
 class PromptCompletion(NamedTuple):
+    """A prompt and its completion as plain text, with no chat template."""
+
     prompt: str
     completion: str
 
 
 class Conversation(NamedTuple):
-    """`fields` names the column that each message came from."""
+    """A prompt and its completion as the turns of a chat."""
 
-    messages: list[Any]
-    fields: list[str]
-    last_answer_only: bool = False
+    turns: list[Turn]
+    last_answer_only: bool = False  # the prompt holds answers too, which are not trained
 
 
 def is_text(row_format: RowFormat, row: Row) -> bool:
+    """Whether the prompt and the completion are text, as against lists of messages."""
     return row_format == "alpaca" or not any(isinstance(row.get(key), list) for key in ("prompt", "completion"))
 
 
-def as_pair(row_format: RowFormat, row: Row) -> PromptCompletion | None:
-    """None where there is no answer."""
+def as_plain(row_format: RowFormat, row: Row) -> PromptCompletion | None:
+    """The row for a model with no chat template. None where there is no answer."""
     refuse_chat_columns(row)
-    if row_format == "alpaca":
-        prompt = alpaca_prompt(row)
-        answer = _text(row, "output", row_format)
-    else:
-        prompt = _text(row, "prompt", row_format)
-        answer = _text(row, "completion", row_format)
+    prompt = alpaca_prompt(row) if row_format == "alpaca" else text_field(row, "prompt", row_format)
+    answer = text_field(row, "output" if row_format == "alpaca" else "completion", row_format)
     return PromptCompletion(prompt, answer) if answer.strip() else None
 
 
 def refuse_chat_columns(row: Row, keys: tuple[str, ...] = (*CHAT_KEYS, "history")) -> None:
     for key in keys:
         if row.get(key):
-            raise BadRowError("a plain prompt has no place for this. Remove it, or set data.chat_template.", key)
+            raise BadRowError("a plain prompt has no place for this. Remove it.", key, "Or set data.chat_template.")
 
 
 def alpaca_prompt(row: Row) -> str:
     instruction, context = _alpaca_texts(row)
     parts = [_ALPACA.format(_ALPACA_INPUT if context else ""), f"### Instruction:\n{instruction}"]
-    return "\n\n".join([*parts, *([f"### Input:\n{context}"] if context else []), "### Response:\n"])
+    if context:
+        parts.append(f"### Input:\n{context}")
+    return "\n\n".join([*parts, "### Response:\n"])
 
 
-def as_conversation(row_format: RowFormat, row: Row) -> Conversation | None:
-    """None where there is no answer."""
-    return _alpaca_conversation(row) if row_format == "alpaca" else _completion_conversation(row)
-
-
-def _alpaca_conversation(row: Row) -> Conversation | None:
-    (messages, fields) = alpaca_turns(row)
-    answer = _text(row, "output", "alpaca")
-    if not answer.strip():
-        return None
-    return Conversation([*messages, {"role": "assistant", "content": answer}], [*fields, "output"])
-
-
-def alpaca_turns(row: Row) -> tuple[list[Any], list[str]]:
-    """Those before the answer, and the field of each."""
-    instruction, context = _alpaca_texts(row)
+def alpaca_turns(row: Row) -> list[Turn]:
+    """The turns before an Alpaca row's answer."""
+    question = "\n\n".join(filter(None, _alpaca_texts(row)))
     history = row.get("history") or []
     if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
         raise BadRowError("expected a list of [question, answer] pairs.", "history")
-    fields = [f"history[{index}][{side}]" for index in range(len(history)) for side in (0, 1)]
-    texts = list(map(require_text, (text for pair in history for text in pair), fields))
-    texts.append("\n\n".join(filter(None, [instruction, context])))
-    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    return messages, [*fields, "instruction"]
+    turns = []
+    for index, pair in enumerate(history):
+        for side, role in enumerate(("user", "assistant")):
+            field = f"history[{index}][{side}]"
+            turns.append(Turn.of_text(role, require_text(pair[side], field), field))
+    return [*turns, Turn.of_text("user", question, "instruction")]
 
 
 def _alpaca_texts(row: Row) -> tuple[str, str]:
     context = "" if row.get("input") is None else require_text(row["input"], "input")
-    return _text(row, "instruction", "alpaca"), context if context.strip() else ""
+    return text_field(row, "instruction", "alpaca"), context if context.strip() else ""
 
 
-def _completion_conversation(row: Row) -> Conversation | None:
-    prompt, prompt_fields = read_turns(row, "prompt", "user", "prompt_completion")
-    completion, completion_fields = read_turns(row, "completion", "assistant", "prompt_completion")
+def as_conversation(row_format: RowFormat, row: Row) -> Conversation | None:
+    """The row for a chat template. None where there is no answer."""
+    if row_format == "alpaca":
+        prompt = alpaca_turns(row)
+        answer = text_field(row, "output", "alpaca")
+        return Conversation([*prompt, Turn.of_text("assistant", answer, "output")]) if answer.strip() else None
+    prompt = column_turns(row, "prompt", "user", row_format)
+    completion = column_turns(row, "completion", "assistant", row_format)
     if not completion or (isinstance(row["completion"], str) and not row["completion"].strip()):
         return None
-    if is_prompt_turn(completion[-1]):
-        raise BadRowError("a completion must end with the assistant's answer.", completion_fields[-1])
-    has_earlier_answers = not all(map(is_prompt_turn, prompt))
-    if has_earlier_answers and not is_prompt_turn(prompt[-1]):
-        raise BadRowError("a prompt cannot end with an answer. Move it into the completion.", prompt_fields[-1])
-    if has_earlier_answers and _count_answers(completion) > 1:
+    if completion[-1].is_prompt:
+        raise BadRowError("a completion must end with the assistant's answer.", completion[-1].field)
+    has_earlier_answers = not all(turn.is_prompt for turn in prompt)
+    if has_earlier_answers and not prompt[-1].is_prompt:
+        raise BadRowError("a prompt cannot end with an answer. Move it into the completion.", prompt[-1].field)
+    if has_earlier_answers and _count_answers(one_message_each(completion)) > 1:
         raise BadRowError(
             "after a prompt that holds answers, a completion can hold only one. Give each answer a row of its own.",
             "completion",
         )
-    return Conversation(prompt + completion, prompt_fields + completion_fields, has_earlier_answers)
+    return Conversation(prompt + completion, has_earlier_answers)
 
 
-def _count_answers(messages: list[Row]) -> int:
-    """Calls belong to the answer directly before them."""
-    messages = [message for _, message in split_turns(messages, "completion")]
-    joined = sum(
-        not is_prompt_turn(before) and not is_prompt_turn(after) and makes_calls(after)
-        for before, after in pairwise(messages)
-    )
-    return sum(not is_prompt_turn(message) for message in messages) - joined
+def _count_answers(turns: list[Turn]) -> int:
+    """The number of answers, where calls belong to the answer directly before them."""
+    answers = [turn for turn in turns if not turn.is_prompt]
+    joined = [turn for before, turn in pairwise(turns) if turn.makes_calls and not (before.is_prompt or turn.is_prompt)]
+    return len(answers) - len(joined)
 
 
-def read_turns(row: Row, key: str, role: str, row_format: RowFormat) -> tuple[list[Any], list[str]]:
-    """The messages of a column, and the field of each. Text is one turn of `role`."""
+def column_turns(row: Row, key: str, role: str, row_format: RowFormat) -> list[Turn]:
+    """The turns in a column. Text is one turn of `role`."""
     value = main_field(row, key, row_format)
     if isinstance(value, dict) and row_format == "preference":
-        return [rename_turn(value)], [key]
-    if not isinstance(value, list):
-        if key in ("messages", "conversations"):
-            raise BadRowError(f"expected a list of messages, found {describe(value)}.", key)
-        return [{"role": role, "content": require_text(value, key)}], [key]
-    messages = list(map(rename_turn, value))
-    fields = [f"{key}[{index}]" for index in range(len(value))]
-    for message, field in zip(messages, fields, strict=True):
-        if not isinstance(message, dict):
-            raise BadRowError(f"expected an object with role and content, found {describe(message)}.", field)
-    return messages, fields
-
-
-def is_prompt_turn(message: Row) -> bool:
-    return str(message.get("role")).strip().lower() in _PROMPT_ROLES
-
-
-def _text(row: Row, key: str, row_format: RowFormat) -> str:
-    return require_text(main_field(row, key, row_format), key)
+        return [Turn.of(value, key)]
+    if isinstance(value, list) or key in ("messages", "conversations"):
+        return read_turns(value, key)
+    return [Turn.of_text(role, require_text(value, key), key)]

@@ -20,7 +20,7 @@ _MOST_COLUMNS_NAMED = 40
 
 
 class FileFormats:
-    """The first row of a file that can be trained settles the format for that file."""
+    """Tracks the format of a source's current file, which its first row that can be trained settles."""
 
     def __init__(self, source: Source, settings: DataSettings, report: Report) -> None:
         self._format = source.format
@@ -46,7 +46,7 @@ class FileFormats:
         return row_format
 
     def accept(self, row: Row, place: Place, row_format: RowFormat, aliases: dict[str, str]) -> None:
-        """`aliases` are the row's columns that were read under another name, as `column_aliases` gives them."""
+        """Notes that a row fits its format, and reports on its columns. `aliases` are as from `column_aliases`."""
         if aliases:
             others = {key: value for key, value in row.items() if key not in aliases.values()}
             row = (row if self._task == "prompts" else others) | {ours: row[key] for ours, key in aliases.items()}
@@ -68,14 +68,14 @@ class FileFormats:
 
     def _name_unread(self, row: Row, row_format: RowFormat) -> str:
         for_rewards = self._task == "prompts"
-        new = [
-            key for key in (other_columns if for_rewards else unread_columns)(row, row_format) if key not in self._named
-        ]
+        unread = other_columns(row, row_format) if for_rewards else unread_columns(row, row_format)
+        new = [key for key in unread if key not in self._named]
         shown = new[: _MOST_COLUMNS_NAMED - len(self._named)]
         self._named.update(shown)
         names = ", ".join(f"`{shorten(key if for_rewards else self.renamed.get(key, key))}`" for key in shown)
         what = "for the rewards" if for_rewards else "not read"
-        return f" Columns {what}: {names}{' and more' * (len(new) > len(shown))}." if shown else ""
+        more = " and more" if len(new) > len(shown) else ""
+        return f" Columns {what}: {names}{more}." if shown else ""
 
     def _announce(self, row_format: RowFormat, file: str, unread: str) -> None:
         settings = self._settings
@@ -92,6 +92,6 @@ def prevailing_format(rows: list[Row | BadRowError], formats: FileFormats) -> Ro
         with suppress(BadRowError):
             if not isinstance(row, BadRowError):
                 row_format = formats.format_of(row, None)
-                counts[row_format] += is_filled(row.get(main_keys(row_format)[-1]))
+                counts[row_format] += 1 if is_filled(row.get(main_keys(row_format)[-1])) else 0
     commonest = counts.most_common(2)
     return commonest[0][0] if len(commonest) == 2 and commonest[0][1] > commonest[1][1] else None

@@ -2,20 +2,14 @@
 
 import os
 import re
-from typing import Any
 
+from megatrain_cli.data.chat.turns import Turn, peek_turn
 from megatrain_cli.data.examples import UNTRAINED, Example
+from megatrain_cli.data.formats import completion
 from megatrain_cli.data.formats.columns import ANSWER_KEYS, PAIR_PROMPT_KEYS
-from megatrain_cli.data.formats.completion import (
-    Conversation,
-    PromptCompletion,
-    alpaca_prompt,
-    alpaca_turns,
-    is_prompt_turn,
-    read_turns,
-    refuse_chat_columns,
-)
-from megatrain_cli.data.formats.detect import main_field, read_tokens, rename_turn
+from megatrain_cli.data.formats.completion import PromptCompletion, column_turns
+from megatrain_cli.data.formats.detect import main_field, text_field
+from megatrain_cli.data.formats.tokens import read_tokens
 from megatrain_cli.data.row_errors import BadRowError, Row, is_filled, require_text
 
 _NO_PROMPT = "Give one as `prompt`, or name its column in data.columns.prompt."
@@ -25,15 +19,12 @@ _TRANSCRIPT_HEADER = "\n\nAssistant:"
 
 
 def pair_prompt_key(row: Row) -> str | None:
-    """None where the answers hold their prompt. Beside whole conversations, only a list can add to them."""
-    if any(_is_conversation(row.get(key)) for key in ANSWER_KEYS):
+    """The column that holds the prompt. None where the answers hold it."""
+    openings = [peek_turn(row.get(key), 0) for key in ANSWER_KEYS]
+    if any(turn is not None and turn.is_prompt for turn in openings):
+        # Beside whole conversations, only a list can add to them.
         return "prompt" if isinstance(row.get("prompt"), list) and row["prompt"] else None
     return next((key for key in PAIR_PROMPT_KEYS if is_filled(row.get(key))), None)
-
-
-def _is_conversation(value: object) -> bool:
-    first = rename_turn(value[0]) if isinstance(value, list) and value else None
-    return isinstance(first, dict) and is_prompt_turn(first)
 
 
 def holds_tokens(row: Row) -> bool:
@@ -61,22 +52,21 @@ def as_token_examples(row: Row, vocab_size: int) -> list[Example]:
 
 
 def as_plain_pairs(row: Row) -> list[PromptCompletion]:
-    refuse_chat_columns(row)
+    completion.refuse_chat_columns(row)
     key = pair_prompt_key(row)
-    answers = _answer_texts(row)
+    answers = [text_field(row, side, "preference") for side in ANSWER_KEYS]
     if key is None:
         prompt = _shared_text(row, *answers)
         return [PromptCompletion(prompt, whole.removeprefix(prompt)) for whole in answers]
-    prompt = alpaca_prompt(row) if key == "instruction" else require_text(row[key], key)
+    prompt = completion.alpaca_prompt(row) if key == "instruction" else require_text(row[key], key)
     return [PromptCompletion(prompt, answer) for answer in answers]
 
 
-def _answer_texts(row: Row) -> list[str]:
-    return [require_text(main_field(row, key, "preference"), key) for key in ANSWER_KEYS]
-
-
 def _shared_text(row: Row, chosen: str, rejected: str) -> str:
-    """Where exactly it ends hardly matters: what both answers then open with cancels in their difference."""
+    """The prompt of two whole texts: their shared opening.
+
+    Where exactly it ends hardly matters: what both answers then open with cancels in their difference.
+    """
     for key, value in row.items():
         # Two answers alone often open alike, and would pass for whole texts.
         if key.lower() in (*PAIR_PROMPT_KEYS, *_LIKE_PROMPTS) and str(value).strip() not in ("None", "nan"):
@@ -95,40 +85,42 @@ def _shared_text(row: Row, chosen: str, rejected: str) -> str:
     return shared.rstrip(" ")
 
 
-def as_conversations(row: Row) -> list[Conversation]:
+def as_conversations(row: Row) -> list[list[Turn]]:
+    """The turns of the chosen chat and of the rejected one, each with the prompt."""
     key = pair_prompt_key(row)
     if key is None and holds_texts(row):
-        chosen, rejected = _answer_texts(row)
-        prompt = _shared_text(row, chosen, rejected)
-        answers = {key: row[key].removeprefix(prompt).lstrip() for key in ANSWER_KEYS}
-        return as_conversations(row | answers | {"prompt": prompt})
-    sides = [_answer_turns(row, key) for key in ANSWER_KEYS]
+        shared = _shared_text(row, *(text_field(row, side, "preference") for side in ANSWER_KEYS))
+        answers = {side: row[side].removeprefix(shared).lstrip() for side in ANSWER_KEYS}
+        return as_conversations(row | answers | {"prompt": shared})
+    sides = [_answer_turns(row, side) for side in ANSWER_KEYS]
     if key is None:
-        wholes = [(turns[:-1], fields[:-1]) for turns, fields in sides if _is_conversation(turns)]
-        if not wholes:
+        prompts = [side[:-1] for side in sides if side[0].is_prompt]
+        if not prompts:
             raise BadRowError(f"the row has answers and no prompt. {_NO_PROMPT}")
-        return [Conversation(*side, True) if _is_conversation(side[0]) else _joined(wholes[0], side) for side in sides]
-    asked = alpaca_turns(row) if key == "instruction" else read_turns(row, key, "user", "preference")
-    if not is_prompt_turn(asked[0][-1]):
-        raise BadRowError("a prompt cannot end with an answer. Move it into chosen and rejected.", asked[1][-1])
-    return [Conversation(*side, True) if _opens_with(side[0], asked[0]) else _joined(asked, side) for side in sides]
+        return [side if side[0].is_prompt else prompts[0] + side for side in sides]
+    prompt = completion.alpaca_turns(row) if key == "instruction" else column_turns(row, key, "user", "preference")
+    if not prompt[-1].is_prompt:
+        raise BadRowError("a prompt cannot end with an answer. Move it into chosen and rejected.", prompt[-1].field)
+    return [_with_prompt(side, prompt) for side in sides]
 
 
-def _answer_turns(row: Row, key: str) -> tuple[list[Any], list[str]]:
-    turns, fields = read_turns(row, key, "assistant", "preference")
-    if not turns or is_prompt_turn(turns[-1]):
-        raise BadRowError("this must end with the assistant's answer.", fields[-1] if turns else key)
-    return turns, fields
+def _answer_turns(row: Row, key: str) -> list[Turn]:
+    turns = column_turns(row, key, "assistant", "preference")
+    if not turns or turns[-1].is_prompt:
+        raise BadRowError("this must end with the assistant's answer.", turns[-1].field if turns else key)
+    return turns
 
 
-def _opens_with(turns: list[Row], asked: list[Row]) -> bool:
-    """The conversation may add a system prompt of its own."""
-    said, opening = ([turn.get("content") for turn in each] for each in (turns[:-1], asked))
-    return _is_conversation(turns) and opening in (said[: len(opening)], said[1 : len(opening) + 1])
-
-
-def _joined(asked: tuple[list[Any], list[str]], answer: tuple[list[Any], list[str]]) -> Conversation:
-    is_only_rules = all(str(turn.get("role")).strip().lower() in ("system", "developer") for turn in asked[0])
-    if _is_conversation(answer[0]) and not is_only_rules:
-        raise BadRowError("this conversation does not open with the row's prompt. Keep one of the two.", answer[1][0])
-    return Conversation(asked[0] + answer[0], asked[1] + answer[1], True)
+def _with_prompt(side: list[Turn], prompt: list[Turn]) -> list[Turn]:
+    """One side of a pair, after the row's prompt unless it opens with that already."""
+    if side[0].is_prompt:
+        history = [turn.message.get("content") for turn in side[:-1]]
+        opening = [turn.message.get("content") for turn in prompt]
+        # The conversation may add a system prompt of its own.
+        if opening in (history[: len(opening)], history[1 : len(opening) + 1]):
+            return side
+        if any(turn.role not in ("system", "developer") for turn in prompt):
+            raise BadRowError(
+                "this conversation does not open with the row's prompt. Keep one of the two.", side[0].field
+            )
+    return prompt + side

@@ -3,17 +3,17 @@
 import json
 from datetime import date, time
 
-import numpy as np
-
+from megatrain_cli.data.chat.turns import Turn
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.formats.columns import PROMPT_KEYS, Task, objectives_for
-from megatrain_cli.data.formats.completion import Conversation, is_prompt_turn, read_turns
-from megatrain_cli.data.formats.detect import read_tokens
+from megatrain_cli.data.formats.completion import column_turns
+from megatrain_cli.data.formats.tokens import read_tokens
 from megatrain_cli.data.row_errors import BadRowError, Row, is_filled, shorten
 from megatrain_cli.recipe.sources import RowFormat
 
 
 def prompt_key(row: Row, row_format: RowFormat) -> str:
+    """The column that holds the prompt."""
     if row_format == "tokens":
         return "input_ids"
     filled = [key for key in PROMPT_KEYS if is_filled(row.get(key))]
@@ -23,8 +23,8 @@ def prompt_key(row: Row, row_format: RowFormat) -> str:
 
 def other_columns(row: Row, row_format: RowFormat) -> list[str]:
     key = prompt_key(row, row_format)
-    own = (key, "labels", "attention_mask") if key == "input_ids" else (key,)
-    return [name for name in row if name not in own]
+    read = (key, "labels", "attention_mask") if key == "input_ids" else (key,)
+    return [name for name in row if name not in read]
 
 
 def as_token_prompt(row: Row, vocab_size: int, task: Task) -> Example:
@@ -33,14 +33,14 @@ def as_token_prompt(row: Row, vocab_size: int, task: Task) -> Example:
         raise BadRowError(_answered(task, "these mark an answer"), "labels")
     if isinstance(row.get("attention_mask"), list) and 0 in row["attention_mask"]:
         raise BadRowError("the model would go on from the padding. Remove the padding and this key.", "attention_mask")
-    return Example(example.input_ids, np.full_like(example.input_ids, UNTRAINED))
+    return Example.untrained(example.input_ids)
 
 
-def as_question(row: Row, key: str, task: Task) -> Conversation:
-    turns, fields = read_turns(row, key, "user", "prompt")
-    if turns and not is_prompt_turn(turns[-1]) and "role" in turns[-1]:
-        raise BadRowError(_answered(task, "the messages end with an answer"), fields[-1])
-    return Conversation(turns, fields)
+def prompt_turns(row: Row, key: str, task: Task) -> list[Turn]:
+    turns = column_turns(row, key, "user", "prompt")
+    if turns and not turns[-1].is_prompt and "role" in turns[-1].message:
+        raise BadRowError(_answered(task, "the messages end with an answer"), turns[-1].field)
+    return turns
 
 
 def _answered(task: Task, found: str) -> str:
@@ -53,9 +53,9 @@ def _answered(task: Task, found: str) -> str:
 
 
 def pack_row(prompt: str, row: Row, row_format: RowFormat) -> bytes:
-    """As PackedRows holds it. Sorted, so that the order of a file's columns is no part of the fingerprint."""
+    """The prompt and the other columns, as PackedRows holds them."""
     cells = []
-    for name in sorted(other_columns(row, row_format)):
+    for name in sorted(other_columns(row, row_format)):  # a file's order of columns is no part of the fingerprint
         try:
             cells.append(f"{json.dumps(name)}: {json.dumps(row[name], default=_as_text)}")
         except (TypeError, ValueError) as error:
@@ -64,7 +64,7 @@ def pack_row(prompt: str, row: Row, row_format: RowFormat) -> bytes:
 
 
 def _as_text(value: object) -> str:
-    """Parquet has more types than JSON."""
+    """A value of one of the types that Parquet has and JSON lacks, as text."""
     if isinstance(value, bytes):
         return value.decode()
     return value.isoformat() if isinstance(value, date | time) else str(value)

@@ -24,7 +24,7 @@ _GENERIC_CLASS = "PreTrainedTokenizerFast"
 def with_faithful_tokenizer(
     files: dict[str, bytes], folder: Path, trust_remote_code: bool, report: Report
 ) -> dict[str, bytes]:
-    """`files` are those beside the weights, from the model in `folder`. Most models' need no change."""
+    """The auxiliary files of the model in `folder`, changed if transformers would load another tokenizer from them."""
     try:
         tokenizer = load_tokenizer(folder, trust_remote_code)
     except InputError:  # then the rows were token ids, which need no tokenizer

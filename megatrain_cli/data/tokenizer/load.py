@@ -1,14 +1,14 @@
-"""The model's own tokenizer."""
+"""Loads the model's tokenizer, such that it follows the model's tokenizer.json."""
 
 import functools
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+import tokenizers
 import xxhash
-from tokenizers import Tokenizer
 
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.errors import InputError
@@ -16,7 +16,16 @@ from megatrain_cli.errors import InputError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# Importing transformers takes seconds, which rows of token ids need not wait for.
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
+
+DEFINITION = "tokenizer.json"
+
+_MODEL_SETTINGS = (
+    *("unk_token", "fuse_unk", "byte_fallback", "ignore_merges"),
+    *("continuing_subword_prefix", "end_of_word_suffix", "max_input_chars_per_word"),
+)
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _DECIDING_FILES = (
     *("config.json", "*token*", "*vocab*", "*merges*", "tekken.json", "*.model", "*.spm", "*bpe*", "*.py"),
@@ -33,7 +42,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def tokenizer_digest(folder: Path) -> str:
-    """Of the files that a tokenizer and its templates are made from."""
+    """A hash of the files that a tokenizer and its templates are made from."""
     digest = xxhash.xxh3_128()
     for path in sorted({path for pattern in _DECIDING_FILES for path in folder.glob(pattern)}):
         with suppress(OSError), path.open("rb") as file:  # loading says what is wrong, if the file matters
@@ -43,11 +52,11 @@ def tokenizer_digest(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
-    """Shared among its callers, so none may change it."""
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
+    """The model's tokenizer. It is shared among the callers, so none may change it."""
     # From config.json alone, transformers builds a tokenizer with no words, which turns any text into nothing.
     if not has_tokenizer(folder) and not _needs_remote_code(folder):
-        raise InputError(f"model.path: {folder} holds no tokenizer, and the data is text. {_FIX}")
+        raise InputError(f"The model's folder {folder} holds no tokenizer, and the data is text. {_FIX}")
     return _load(folder, trust_remote_code, tokenizer_digest(folder)).tokenizer
 
 
@@ -57,18 +66,19 @@ def needs_generic_class(folder: Path, trust_remote_code: bool) -> bool:
 
 
 class _Loaded(NamedTuple):
-    tokenizer: "PreTrainedTokenizerBase"
+    """A tokenizer, and whether it stands in for a class that would depart from its tokenizer.json."""
+
+    tokenizer: Tokenizer
     replaces_a_class: bool
 
 
 @functools.lru_cache(maxsize=1)
 def _load(folder: Path, trust_remote_code: bool, _digest: str) -> _Loaded:
-    # This takes seconds, which rows of token ids need not wait for.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if not trust_remote_code and _needs_remote_code(folder):
         raise InputError(
-            f"model.path: the tokenizer in {folder} is Python code that comes with the model. Read that code, and if "
+            f"The tokenizer in {folder} is Python code that comes with the model. Read that code, and if "
             "you trust it, set model.trust_remote_code=true."
         )
     try:
@@ -76,6 +86,10 @@ def _load(folder: Path, trust_remote_code: bool, _digest: str) -> _Loaded:
         tokenizer: Any = AutoTokenizer.from_pretrained(
             folder, local_files_only=True, trust_remote_code=trust_remote_code, mistral_format=False
         )
+        declared = _declared_class(folder) if type(tokenizer) is PreTrainedTokenizerFast else None
+        if not tokenizer.eos_token and declared is not None and issubclass(declared, PreTrainedTokenizerFast):
+            # transformers has passed over the class that the files name, and with it that class's default EOS.
+            tokenizer = declared.from_pretrained(folder, local_files_only=True)
         replaces_a_class = departs_from_its_file(tokenizer, folder)
         if replaces_a_class:
             # A class brings defaults for the EOS and the like, which the files then need not name.
@@ -84,15 +98,15 @@ def _load(folder: Path, trust_remote_code: bool, _digest: str) -> _Loaded:
             )
     except Exception as error:  # tokenizers raises the base class
         reason = " ".join(str(error).split())
-        raise InputError(f"model.path: the tokenizer in {folder} cannot be loaded ({reason}). {_FIX}") from error
+        raise InputError(f"The tokenizer in {folder} cannot be loaded ({reason}). {_FIX}") from error
     if not tokenizer.decode(tokenizer.encode("a", add_special_tokens=False), skip_special_tokens=True).strip():
-        raise InputError(f"model.path: the tokenizer in {folder} has no vocabulary. {_FIX}")
+        raise InputError(f"The tokenizer in {folder} has no vocabulary. {_FIX}")
     if not tokenizer.chat_template:
         tokenizer.chat_template = processor_template(folder)
     return _Loaded(tokenizer, replaces_a_class)
 
 
-def _named_tokens(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> dict[str, Any]:
+def _named_tokens(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
     """Its BOS, EOS and so on, less the defaults of its class that tokenizer.json has no token for."""
     defined = read_definition(folder)
     named = tokenizer.special_tokens_map
@@ -107,7 +121,7 @@ def processor_template(folder: Path) -> str | None:
         try:
             template = json.loads(path.read_bytes()).get("chat_template")
         except (OSError, ValueError, AttributeError) as error:
-            raise InputError(f"model.path: {path} cannot be read as a JSON object. Copy it again.") from error
+            raise InputError(f"{path} cannot be read as a JSON object. Copy it again.") from error
         if isinstance(template, dict):
             template = template.get("default")
         if isinstance(template, str) and template:
@@ -116,47 +130,50 @@ def processor_template(folder: Path) -> str | None:
 
 
 def _needs_remote_code(folder: Path) -> bool:
-    """Denied that code, transformers puts a class of its own in its place without a word, and tokens may differ."""
-    try:
-        config = json.loads((folder / "tokenizer_config.json").read_bytes())
-        classes = config["auto_map"]
-        name = config.get("tokenizer_class")
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
+    """Whether the tokenizer is code that comes with the model. Denied that, transformers silently uses another."""
+    settings = read_settings(folder / "tokenizer_config.json")
+    classes = settings.get("auto_map")
+    has_code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
+    # Bloom's class is gone, and its files still load.
+    is_bloom = settings.get("tokenizer_class") in ("BloomTokenizer", "BloomTokenizerFast")
+    return bool(has_code) and not is_bloom and _declared_class(folder) is None
+
+
+def _declared_class(folder: Path) -> Any:
+    """The class of transformers that tokenizer_config.json names, or None."""
     import transformers
 
-    has_code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
-    name = str(name).removesuffix("Fast")
-    known = hasattr(transformers, name) or name == "BloomTokenizer"  # that class is gone, and its files still load
-    return bool(has_code) and not known
+    name = read_settings(folder / "tokenizer_config.json").get("tokenizer_class")
+    return getattr(transformers, str(name).removesuffix("Fast"), None)
 
 
-def end_at_eos(text: str, tokenizer: "PreTrainedTokenizerBase") -> str:
-    """Templates write a line break after their last EOS, which would hide that the text has one."""
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files. Empty if it is missing or damaged, which whatever loads the model reports."""
+    with suppress(OSError, ValueError):
+        if isinstance(settings := json.loads(path.read_bytes()), dict):
+            return settings
+    return {}
+
+
+def end_at_eos(text: str, tokenizer: Tokenizer) -> str:
+    """The text, less the white space after a final EOS. Templates write a line break there, which would hide it."""
     trimmed = text.rstrip()
     return trimmed if trimmed.endswith(str(tokenizer.eos_token)) else text
 
 
-DEFINITION = "tokenizer.json"
-
-_MODEL_SETTINGS = (
-    *("unk_token", "fuse_unk", "byte_fallback", "ignore_merges"),
-    *("continuing_subword_prefix", "end_of_word_suffix", "max_input_chars_per_word"),
-)
-
-
 def read_definition(folder: Path) -> Any:
-    tokenizer = Tokenizer.from_file(str(folder / DEFINITION))
+    """The tokenizer just as its tokenizer.json defines it."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / DEFINITION))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
-def is_remote_code(tokenizer: "PreTrainedTokenizerBase") -> bool:
+def is_remote_code(tokenizer: Tokenizer) -> bool:
     return not type(tokenizer).__module__.startswith("transformers.")
 
 
-def departs_from_its_file(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> bool:
+def departs_from_its_file(tokenizer: Tokenizer, folder: Path) -> bool:
     """Whether the tokenizer splits text by other rules than those of its tokenizer.json.
 
     Most of transformers' classes take only the vocabulary from that file, and bring their own rules. Given a byte-level
@@ -191,12 +208,10 @@ def _settings(step: Any) -> Any:
 
 
 def special_tokens_used(examples: Examples, model_folder: Path, trust_remote_code: bool) -> dict[int, str]:
-    """Id to text, by id. Those not marked as special count too, as `<think>` and `<tool_call>` often are not."""
+    """The added tokens that the data uses, by id. They need not be special: `<think>` often is not."""
     try:
         added = load_tokenizer(model_folder, trust_remote_code).added_tokens_decoder
     except InputError:  # then the rows were token ids, which need no tokenizer
         return {}
-    return {
-        id_: added[id_].content
-        for id_ in np.intersect1d(list(added), examples.summary.distinct_ids).astype(int).tolist()
-    }
+    used = np.intersect1d(list(added), examples.summary.distinct_ids).astype(int).tolist()
+    return {token_id: added[token_id].content for token_id in used}

@@ -1,10 +1,10 @@
 """The check, before each run, that a sample of the user's text comes back from its tokens."""
 
-import operator
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 
 from megatrain_cli.data.encoders.long_texts import token_ids
@@ -23,7 +23,7 @@ _SPACE_BETWEEN_WORDS = re.compile(r"\w \w")
 
 
 def check_sample(sources: list[Source], model_folder: Path, trust_remote_code: bool) -> None:
-    """The first rows of each source are read for it, so tokens from the cache are covered too."""
+    """Checks the first rows of each source. They are read anew, so tokens from the cache are covered too."""
     check_texts([text for source in sources for text in _sample(source)], model_folder, trust_remote_code)
 
 
@@ -43,7 +43,7 @@ def check_texts(texts: list[str], model_folder: Path, trust_remote_code: bool) -
     if spaced and not any(" " in back.strip() for _, back in spaced):
         text, back = spaced[0]
         raise InputError(
-            f"model.path: the tokenizer in {model_folder} drops every space: {shorten(text)!r} comes back as "
+            f"The tokenizer in {model_folder} drops every space: {shorten(text)!r} comes back as "
             f"{shorten(back)!r}. Copy the original model's {DEFINITION} and tokenizer_config.json there."
         )
     if is_remote_code(tokenizer) or not (model_folder / DEFINITION).is_file():
@@ -56,10 +56,9 @@ def check_texts(texts: list[str], model_folder: Path, trust_remote_code: bool) -
     for text, back in zip(texts, returned, strict=True):
         expected = defined.decode(defined.encode(text, add_special_tokens=False).ids, skip_special_tokens=False)
         if back != expected:
-            alike = sum(1 for _ in takewhile(bool, map(operator.eq, back, expected)))
-            start = max(0, alike - 20)
+            start = max(0, len(os.path.commonprefix([back, expected])) - 20)  # noqa: RUF071  # these are no paths
             raise InputError(
-                f"model.path: the tokenizer in {model_folder} gives {shorten(back[start:])!r} for text of the data "
+                f"The tokenizer in {model_folder} gives {shorten(back[start:])!r} for text of the data "
                 f"that its {DEFINITION} gives as {shorten(expected[start:])!r}. Its other files, such as "
                 f"tokenizer_config.json, must agree with {DEFINITION}. Copy them from the original model."
             )

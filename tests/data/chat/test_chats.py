@@ -51,7 +51,7 @@ def test_a_system_column_opens_the_chat_once_and_messages_keep_their_places():
     expected = chat("Hi", system="Be kind.")
     assert messages_of(*expected, system="Be kind.") == expected
     read = read_chat({"messages": chat("Hi", system=""), "system": "Be kind."})
-    assert (read.messages, read.fields) == (expected, ["system", "messages[1]"])
+    assert (read.messages, [turn.field for turn in read.turns]) == (expected, ["system", "messages[1]"])
 
 
 @pytest.mark.parametrize("key", ["tools", "functions"])
@@ -170,7 +170,7 @@ def test_calls_join_the_answer_before_them_and_keep_their_results(calling):
     calls = [calling({"name": name}) for name in "fgh"]
     results = [said("tool_response", name) for name in "fgh"]
     read = read_chat({"messages": [*chat("Hi", "Let me look"), *calls[:2], *results[:2], calls[2], results[2]]})
-    assert read.fields == [f"messages[{index}]" for index in (0, 1, 4, 5, 6, 7)]
+    assert [turn.field for turn in read.turns] == [f"messages[{index}]" for index in (0, 1, 4, 5, 6, 7)]
     answers = [m for m in read.messages if m["role"] == "assistant"]
     assert [(m["content"], [call["function"]["name"] for call in m["tool_calls"]]) for m in answers] == [
         ("Let me look", ["f", "g"]),

@@ -48,8 +48,8 @@ def test_ten_times_the_turns_render_ten_times_the_text(tmp_path, monkeypatch, te
 
     def cost(turns):
         lengths.clear()
-        [passage] = encoder.prepare({"messages": chat_of(turns)})
-        assert len(passage.answers) >= turns
+        [rendered] = encoder.prepare({"messages": chat_of(turns)})
+        assert len(rendered.answers) >= turns
         return sum(lengths)
 
     monkeypatch.setattr(ChatTemplate, "render", counting)
@@ -74,6 +74,6 @@ def test_long_chats_are_as_if_each_answer_were_rendered_after_all_its_history(tm
     encoder = encoder_for(tmp_path, template)
     quick = list(map(encoder.prepare, rows))
     monkeypatch.setattr(rendering, "_FEW_ANSWERS", 1000)
-    assert [[passage[:2] for passage in row] for row in quick] == [
-        [passage[:2] for passage in encoder.prepare(row)] for row in rows
+    assert [[rendered[:2] for rendered in row] for row in quick] == [
+        [rendered[:2] for rendered in encoder.prepare(row)] for row in rows
     ]

@@ -241,7 +241,7 @@ def test_an_answer_that_cannot_be_placed_is_refused(tmp_path, template, complain
 
 
 def test_a_templates_own_complaint_is_passed_on(tmp_path):
-    with pytest.raises(InputError, match="line 1: messages: the chat template rejects this chat: Roles must alternate"):
+    with pytest.raises(InputError, match="line 1: the chat template rejects this chat: Roles must alternate"):
         trained(tmp_path, MISTRAL, chat("Hi") + chat("Hi", "Yes"))
 
 

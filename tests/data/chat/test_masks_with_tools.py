@@ -30,7 +30,7 @@ def using(answer):
 def encode(folder, template, rows, **settings):
     write_family_tokenizer(folder, template)
     encoder = ChatEncoder(load_tokenizer(folder), folder, DataSettings(path=folder, **settings))
-    return encoder.encode([encoder.prepare(row) for row in rows])
+    return [encoder.encode(encoder.prepare(row)) for row in rows]
 
 
 def trained(folder, template, messages, train_on="assistant", **columns):

@@ -36,7 +36,7 @@ def trained(tmp_path_factory):
     tokenizer = load_tokenizer(folder)
 
     def stretches(*messages):
-        [[example]] = encoder.encode([encoder.prepare({"messages": list(messages)})])
+        [example] = encoder.encode(encoder.prepare({"messages": list(messages)}))
         return re.findall("(?s)⟦(.*?)⟧", shown(tokenizer, example))
 
     return stretches

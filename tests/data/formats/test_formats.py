@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from megatrain_cli.data.encoders.plain import PairEncoder
+from megatrain_cli.data.encoders.plain import PlainEncoder
 from megatrain_cli.data.formats.completion import PromptCompletion
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
@@ -118,7 +118,7 @@ def test_a_plain_prompt_keeps_the_tokens_that_it_has_alone(base_model):
     text = "What is the capital of France?\n\nIt is Paris. 🙂 Hello there, the answer is the question."
     cuts = [sorted(rng.sample(range(len(text)), 3)) for _ in range(200)]
     pairs = [PromptCompletion(text[start:middle], text[middle:end]) for start, middle, end in cuts]
-    for pair, (example,) in zip(pairs, PairEncoder(tokenizer, train_prompt=False).encode(pairs), strict=True):
+    for pair, example in zip(pairs, PlainEncoder(tokenizer, train_prompt=False).completions(pairs), strict=True):
         assert example.input_ids[example.labels == -100].tolist() == tokenizer.encode(pair.prompt)[:-1]
         assert trained_texts(tokenizer, example) == [pair.completion + "</s>"]
 
@@ -128,7 +128,7 @@ def test_a_tokenizer_that_opens_with_a_space_adds_none_at_the_boundary():
     backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [("▁", "a"), ("▁a", "b")]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    ((example,),) = PairEncoder(tokenizer, train_prompt=False).encode([PromptCompletion("a a", "b")])
+    (example,) = PlainEncoder(tokenizer, train_prompt=False).completions([PromptCompletion("a a", "b")])
     assert tokenizer.decode(example.input_ids) == "a ab</s>"
     assert example.labels.tolist() == [-100, words.index("▁ab"), 0]
 

@@ -60,5 +60,5 @@ def shown(tokenizer, example):
 def targets(folder, template, *messages, columns=None, **settings):
     """One text for each example."""
     encoder = encoder_for(folder, template, **settings)
-    passages = encoder.prepare({"messages": list(messages), **(columns or {})})
-    return [shown(load_tokenizer(folder), example) for example in encoder.encode([passages or []])[0]]
+    chats = encoder.prepare({"messages": list(messages), **(columns or {})})
+    return [shown(load_tokenizer(folder), example) for example in encoder.encode(chats)]
