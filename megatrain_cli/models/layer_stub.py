@@ -19,25 +19,45 @@ class LayerCall:
 
 
 class PrologueOver(Exception):
-    pass
+    """Ends a call of the model at its last layer."""
+
+
+class Recorder:
+    """The stub's mode for the prologue: it notes each layer's arguments, and the first one's input."""
+
+    hidden: Tensor
+
+    def __init__(self, layer_count: int) -> None:
+        self._layer_count = layer_count
+        self.calls: list[LayerCall] = []
+
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        self.hidden = args[0] if args else kwargs.pop("hidden_states")
+        shared = next((key for key, value in kwargs.items() if isinstance(value, MutableMapping) and not value), None)
+        self.calls.append(LayerCall(args[1:], {key: kwargs[key] for key in kwargs if key != shared}, shared))
+        if len(self.calls) == self._layer_count:
+            raise PrologueOver
+        return self.hidden
+
+
+class Replayer:
+    """The stub's mode for the epilogue: it gives the model a hidden state that was made elsewhere."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+    def answer(self, _args: tuple[Any, ...], _kwargs: dict[str, Any]) -> Tensor:
+        return self.hidden
 
 
 class LayerStub:
-    """While `calls` is a list, it notes the layers' arguments. Otherwise it hands on `hidden`, made elsewhere."""
+    """What the model calls in place of each layer. It has a mode only during a call of the model."""
 
-    def __init__(self, layer_count: int) -> None:
-        self.layer_count = layer_count
-        self.outputs = 0  # the length of the tuple that the model expects from a layer, or 0 for a bare tensor
-        self.hidden: Tensor | None = None
-        self.calls: list[LayerCall] | None = None
+    def __init__(self) -> None:
+        self.mode: Recorder | Replayer | None = None
+        self.output_length = 0  # of the tuple that the model expects from a layer, or 0 for a bare tensor
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.calls is not None:
-            self.hidden = args[0] if args else kwargs.pop("hidden_states")
-            shared = next(
-                (key for key, value in kwargs.items() if isinstance(value, MutableMapping) and not value), None
-            )
-            self.calls.append(LayerCall(args[1:], {key: kwargs[key] for key in kwargs if key != shared}, shared))
-            if len(self.calls) == self.layer_count:
-                raise PrologueOver
-        return (self.hidden, *[None] * (self.outputs - 1)) if self.outputs else self.hidden
+        assert self.mode is not None
+        hidden = self.mode.answer(args, kwargs)
+        return (hidden, *[None] * (self.output_length - 1)) if self.output_length else hidden

@@ -17,7 +17,7 @@ from megatrain_cli.core.layout import TensorLayout, Unit
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.execution import ExecutionConfig
-from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver
+from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver, Recorder, Replayer
 from megatrain_cli.models.ops.attention.dispatch import Documents, attend
 from megatrain_cli.models.ops.experts import experts_forward, tap_routers
 from megatrain_cli.models.ops.linear import Projection, take_over
@@ -53,7 +53,7 @@ class StreamedModel:
         self.layers = find_layers(model)
         # Their code loops over the sequence, which the compiler would unroll again for every length.
         self.uncompiled = set(filter(is_recurrent, self.layers))
-        self._layer_stub = LayerStub(len(self.layers))
+        self._layer_stub = LayerStub()
         hf_patches.replace_forward(self.layers, self._layer_stub.forward)
         _compute_buffers(model)
         structure = trace_structure(model, self.layers, self._layer_stub, self._stand_in(_CPU))
@@ -138,18 +138,16 @@ class StreamedModel:
         **others: Any,
     ) -> tuple[Tensor, list[LayerCall]]:
         """The first layer's input and every layer's other arguments. Needs the embedding bound."""
-        calls = self._layer_stub.calls = []
+        recorder = Recorder(len(self.layers))
+        self._layer_stub.mode = recorder
         if self.execution.attention == hf_patches.BACKEND:
             others["documents"] = documents
         if cache is not None:
             others[self._cache_keyword] = cache
         with suppress(PrologueOver):
             self.model(input_ids=input_ids, position_ids=position_ids, use_cache=cache is not None, **others)
-        hidden = self._layer_stub.hidden
-        self._layer_stub.hidden = None
-        self._layer_stub.calls = None
-        assert hidden is not None
-        return self._hidden.to_engine(hidden), calls
+        self._layer_stub.mode = None
+        return self._hidden.to_engine(recorder.hidden), recorder.calls
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
         shared = dict(call.shared)
@@ -177,9 +175,9 @@ class StreamedModel:
         if self._reshapes_to_input:  # a row for each token, which needs no positions and no square mask
             rows = hidden[:, None]
             ids = ids.expand(len(hidden), 1)
-        self._layer_stub.hidden = self._hidden.to_model(rows)
+        self._layer_stub.mode = Replayer(self._hidden.to_model(rows))
         logits: Tensor = self.model(input_ids=ids, use_cache=False).logits
-        self._layer_stub.hidden = None
+        self._layer_stub.mode = None
         return logits.reshape(len(hidden), logits.shape[-1])
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from megatrain_cli.errors import one_line
-from megatrain_cli.models.layer_stub import LayerStub
+from megatrain_cli.models.layer_stub import LayerStub, Replayer
 from megatrain_cli.models.refusal import UnsupportedError
 
 _ROWS = 1
@@ -63,15 +63,16 @@ def find_layers(model: Any) -> list[nn.Module]:
 def trace_structure(
     model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weights: set[Tensor]
 ) -> ModelStructure:
-    """`weights` are those outside the layers. Also sets `relay.outputs`."""
+    """Finds the model's structure, and sets the stub's `output_length`. `weights` are those outside the layers."""
     failures: list[Exception] = []
-    for layer_stub.outputs in (0, 2, 1, 3, 4):
+    for output_length in (0, 2, 1, 3, 4):
+        layer_stub.output_length = output_length
         try:
             return _watch(model, layers, layer_stub, weights)
         except Exception as error:  # the model's own code, given the wrong kind of output by its layers
             failures.append(error)
         finally:
-            layer_stub.hidden = None
+            layer_stub.mode = None
     if isinstance(failures[0], UnsupportedError):
         raise failures[0]
     raise UnsupportedError(f"it does not run without its layers ({one_line(failures[0])})") from failures[0]
@@ -109,14 +110,16 @@ def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weigh
     before = _Watcher(weights)
     after = _Watcher(weights)
     called: list[nn.Module] = []
+    inputs: list[Tensor] = []
     arguments: list[Any] = []
     with ExitStack() as hooks, ExitStack() as watching, torch.enable_grad(), torch.random.fork_rng(devices=[]):
 
         def enter_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             hidden = args[0] if args else kwargs["hidden_states"]
-            if called and not hidden.is_set_to(layer_stub.hidden):  # Gemma 4 takes a slice that is all of it
+            if inputs and not hidden.is_set_to(inputs[0]):  # Gemma 4 takes a slice that is all of it
                 raise UnsupportedError("it changes the hidden state between its layers")
-            layer_stub.hidden = hidden
+            layer_stub.mode = Replayer(hidden)
+            inputs.append(hidden)
             called.append(layer)
             arguments.extend(
                 value for value in (*args[1:], *kwargs.values()) if value is not kwargs.get("hidden_states")
@@ -130,9 +133,9 @@ def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weigh
         ids = torch.zeros(_ROWS, _COLUMNS, dtype=torch.int64)
         watching.enter_context(before)
         logits = model(input_ids=ids, position_ids=torch.arange(_COLUMNS)[None], use_cache=False).logits
-    if called != list(layers) or layer_stub.hidden is None:
+    if called != list(layers):
         raise UnsupportedError("it does not call each of its layers once, in order")
-    shape = tuple(layer_stub.hidden.shape)
+    shape = tuple(inputs[0].shape)
     axis = next((axis for axis in range(len(shape) - 2) if shape[axis : axis + 2] == (_ROWS, _COLUMNS)), None)
     if axis is None:
         raise UnsupportedError(f"its hidden state, of shape {list(shape)}, has no axes for rows and tokens")
