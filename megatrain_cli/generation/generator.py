@@ -40,7 +40,7 @@ class Generator:
         self,
         job: Decoder,
         streamed_model: StreamedModel,
-        store: ModelState,
+        model_state: ModelState,
         weights: Weights,
         slots: SlotMaker,
         ram: Tensor,
@@ -51,8 +51,8 @@ class Generator:
         self._slots = slots
         self._ram = ram
         self._device = slots.device.torch
-        self._dtype = store[job.layout.head].dtype
-        self._tables = Tables(streamed_model, job.layout, store, weights)
+        self._dtype = model_state[job.layout.head].dtype
+        self._tables = Tables(streamed_model, job.layout, model_state, weights)
         self._order = [self._tables.embedding, *job.layout.layers, self._tables.head]
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
         flash = Capabilities.resolve(slots.device.features, job.layout, job.element_bytes).has_flash
@@ -72,16 +72,16 @@ class Generator:
         After each walk, `progress` gets those so far, and how many more there may yet be.
         """
         config = self._streamed_model.model.config if self._job.cached else None
-        groups = [
-            DecodeMicroBatch(number, {own: prompts[own] for own in group}, config, self._dtype)
-            for number, group in enumerate(decode_batch.groups)
+        micro_batches = [
+            DecodeMicroBatch(number, {index: prompts[index] for index in members}, config, self._dtype)
+            for number, members in enumerate(decode_batch.groups)
         ]
         caches = KVCaches(decode_batch, self._ram, self._slots.link, partial(self._slots, dtype=torch.uint8))
-        completions: dict[int, list[int]] = {sequence: [] for group in decode_batch.groups for sequence in group}
+        completions: dict[int, list[int]] = {sequence: [] for members in decode_batch.groups for sequence in members}
         for left in reversed(range(self._job.max_new_tokens)):
-            sequences = [sequence for group in groups for sequence in group.sequences]
+            sequences = [sequence for micro in micro_batches for sequence in micro.sequences]
             with torch.no_grad(), mixed_precision(self._device, self._dtype), self._attention_kernels():
-                logits = self._logits(self._walk(groups, caches))
+                logits = self._logits(self._forward_pass(micro_batches, caches))
             spans = (slice(start, start + CHOICE_ROWS) for start in range(0, len(sequences), CHOICE_ROWS))
             tokens = torch.cat([choose(logits[span], sequences[span]) for span in spans]).tolist()
             del logits
@@ -91,11 +91,11 @@ class Generator:
                 )
             for sequence, token in zip(sequences, tokens, strict=True):
                 completions[sequence].append(token)
-            going_on = {own: token for own, token in zip(sequences, tokens, strict=True) if token not in stop_ids}
+            going_on = {index: token for index, token in zip(sequences, tokens, strict=True) if token not in stop_ids}
             progress(completions, left * len(going_on))
-            for group in groups:
-                group.advance(going_on, self._device)
-            if not (groups := [group for group in groups if group.sequences]):
+            for micro in micro_batches:
+                micro.advance(going_on, self._device)
+            if not (micro_batches := [micro for micro in micro_batches if micro.sequences]):
                 break
         caches.finish()
         return dict(sorted(completions.items()))
@@ -112,29 +112,29 @@ class Generator:
         with self._weights.bound(self._streamed_model, self._order[place], "sampling"):
             yield
 
-    def _walk(self, groups: Sequence[DecodeMicroBatch], caches: KVCaches) -> Tensor:
+    def _forward_pass(self, micro_batches: Sequence[DecodeMicroBatch], caches: KVCaches) -> Tensor:
         """Returns the last layer's output for each sequence's latest token."""
         with self._bound(0):
-            caches.begin_pass(groups)
-            prologues = [partial(self._prologue, group) for group in groups]
-            for group, lookups in zip(groups, self._tables.lookups(prologues), strict=True):
-                (group.hidden, group.calls) = self._prologue(group, lookups)
-                group.shared = {}
+            caches.begin_pass(micro_batches)
+            prologues = [partial(self._prologue, micro) for micro in micro_batches]
+            for micro, lookups in zip(micro_batches, self._tables.lookups(prologues), strict=True):
+                (micro.hidden, micro.calls) = self._prologue(micro, lookups)
+                micro.shared = {}
         for index, layer in enumerate(self._streamed_model.layers):
             with self._bound(index + 1):
-                for group in groups:
-                    with caches.present(index, group):
-                        call = replace(group.calls[index], shared=group.shared)
-                        output = self._streamed_model.run_layer(layer, group.hidden.float(), call)
-                    group.hidden = output.hidden
-                    group.shared = group.shared | output.written
-        latest = torch.cat([group.hidden[:, -1].float() for group in groups])
-        for group in groups:
-            del group.hidden, group.calls, group.shared
+                for micro in micro_batches:
+                    with caches.present(index, micro):
+                        call = replace(micro.calls[index], shared=micro.shared)
+                        output = self._streamed_model.run_layer(layer, micro.hidden.float(), call)
+                    micro.hidden = output.hidden
+                    micro.shared = micro.shared | output.written
+        latest = torch.cat([micro.hidden[:, -1].float() for micro in micro_batches])
+        for micro in micro_batches:
+            del micro.hidden, micro.calls, micro.shared
         return latest
 
-    def _prologue(self, group: DecodeMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
-        ids, positions, others = group.inputs(self._device)
+    def _prologue(self, micro: DecodeMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
+        ids, positions, others = micro.inputs(self._device)
         with lookups:
             return self._streamed_model.prologue(ids, positions, None, **others)
 

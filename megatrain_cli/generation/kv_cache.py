@@ -1,4 +1,4 @@
-"""Brings each layer's part of a group's cache to the device for its turn, and takes it back to RAM."""
+"""Brings each layer's part of a micro-batch's cache to the device for its turn, and takes it back to RAM."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -16,12 +16,12 @@ from megatrain_cli.hardware.copy_engine import CopyEngine, Transfer
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.plan.generation.batches import CACHE_SLOTS, DecodeBatch
 
-_Turn = tuple[int, int]  # a layer and a group's number
+_Turn = tuple[int, int]  # a layer and a micro-batch's number
 
 
 @dataclass
 class _Stowed:
-    home: Tensor
+    host_tensor: Tensor
     download: Future[Transfer]
     slot: Slot | None = None  # once it is on its way up
 
@@ -29,25 +29,27 @@ class _Stowed:
 class KVCaches:
     """While its values are away, a cache holds one zero in each tensor's shape, which is all that the masks need."""
 
-    def __init__(self, decode_batch: DecodeBatch, ram: Tensor, link: CopyEngine, new_slot: Callable[[int], Slot]):
-        self._link = link
+    def __init__(
+        self, decode_batch: DecodeBatch, ram: Tensor, copy_engine: CopyEngine, new_slot: Callable[[int], Slot]
+    ):
+        self._copy_engine = copy_engine
         sizes = {
             (layer, number): size
             for layer in range(decode_batch.layers_on_host)
             for number, size in enumerate(decode_batch.cache_bytes[layer])
         }
         spans = pairwise(accumulate(sizes.values(), initial=0))
-        self._homes = {turn: ram[start:stop] for turn, (start, stop) in zip(sizes, spans, strict=True)}
+        self._host_tensors = {turn: ram[start:stop] for turn, (start, stop) in zip(sizes, spans, strict=True)}
         self._slots = [new_slot(decode_batch.slot_bytes) for _ in range(2 * CACHE_SLOTS)]
         self._up = cycle(self._slots[:CACHE_SLOTS])
         self._down = cycle(self._slots[CACHE_SLOTS:])
         self._stowed: dict[_Turn, _Stowed] = {}
         self._next: dict[_Turn, _Turn] = {}
-        self._walk = 0
+        self._pass = 0
 
-    def begin_pass(self, groups: Sequence[DecodeMicroBatch]) -> None:
-        self._walk += 1
-        alive = {group.number for group in groups}
+    def begin_pass(self, micro_batches: Sequence[DecodeMicroBatch]) -> None:
+        self._pass += 1
+        alive = {micro.number for micro in micro_batches}
         turns = sorted(turn for turn in self._stowed if turn[1] in alive)
         self._next = dict(pairwise(turns))
         if turns:
@@ -56,41 +58,41 @@ class KVCaches:
     def _prefetch(self, turn: _Turn) -> None:
         stowed = self._stowed[turn]
         stowed.slot = next(self._up)
-        stowed.slot.prefetch(self._tag(turn), stowed.home, lambda: stowed.download.result().end.wait())
+        stowed.slot.prefetch(self._tag(turn), stowed.host_tensor, lambda: stowed.download.result().end.wait())
 
     @contextmanager
-    def present(self, layer: int, group: DecodeMicroBatch) -> Iterator[None]:
-        if group.cache is None or layer >= len(group.cache.layers):  # such a layer reads an earlier one's keys
+    def present(self, layer: int, micro: DecodeMicroBatch) -> Iterator[None]:
+        if micro.cache is None or layer >= len(micro.cache.layers):  # such a layer reads an earlier one's keys
             yield
             return
-        turn = (layer, group.number)
-        own = group.cache.layers[layer]
+        turn = (layer, micro.number)
+        cache_layer = micro.cache.layers[layer]
         if turn in self._next:
             self._prefetch(self._next[turn])
         slot = self._stowed.pop(turn).slot if turn in self._stowed else None
         if slot is not None:
-            for holder, name, view in _laid_out(own, slot.acquire(self._tag(turn))):
+            for holder, name, view in _laid_out(cache_layer, slot.acquire(self._tag(turn))):
                 holder[name] = view
-        if group.survivors is not None:
-            own.reorder_cache(group.survivors)  # type: ignore[arg-type]
+        if micro.survivors is not None:
+            cache_layer.reorder_cache(micro.survivors)  # type: ignore[arg-type]
         yield
-        size = sum(_aligned(holder[name]) for holder, name in _tensors_of(own))
-        if turn in self._homes and 0 < size <= len(self._homes[turn]):
-            self._stow(turn, own, self._homes[turn][:size])
+        size = sum(_aligned(holder[name]) for holder, name in _tensors_of(cache_layer))
+        if turn in self._host_tensors and 0 < size <= len(self._host_tensors[turn]):
+            self._stow(turn, cache_layer, self._host_tensors[turn][:size])
         else:
-            for holder, name in _tensors_of(own):  # a window's keys are a view of the whole prompt's
+            for holder, name in _tensors_of(cache_layer):  # a window's keys are a view of the whole prompt's
                 if slot is not None or holder[name].untyped_storage().nbytes() > 1.05 * holder[name].nbytes:
                     holder[name] = holder[name].clone()
         if slot is not None:
             slot.release(keep=False)
 
-    def _stow(self, turn: _Turn, own: object, home: Tensor) -> None:
+    def _stow(self, turn: _Turn, cache_layer: object, host_tensor: Tensor) -> None:
         def download(source: Tensor, after: StreamEvent) -> Future[Transfer]:
-            self._stowed[turn] = _Stowed(home, self._link.download(home, source, after))
+            self._stowed[turn] = _Stowed(host_tensor, self._copy_engine.download(host_tensor, source, after))
             return self._stowed[turn].download
 
         slot = next(self._down)
-        for holder, name, view in _laid_out(own, slot.claim(self._tag(turn), len(home))):
+        for holder, name, view in _laid_out(cache_layer, slot.claim(self._tag(turn), len(host_tensor))):
             view.copy_(holder[name])
             holder[name] = view.new_zeros(()).expand(view.shape)
         slot.send(download)
@@ -101,14 +103,17 @@ class KVCaches:
             slot.drain()
 
     def _tag(self, turn: _Turn) -> str:
-        return f"cache of layer {turn[0]}, group {turn[1]}, token {self._walk}"
+        return f"cache of layer {turn[0]}, micro-batch {turn[1]}, token {self._pass}"
 
 
 def _tensors_of(cache_layer: object) -> list[tuple[dict[Any, Any], Any]]:
     """Where it holds keys, values and recurrent states."""
-    holders = [vars(cache_layer), *(own for own in vars(cache_layer).values() if isinstance(own, dict))]
+    holders = [vars(cache_layer), *(value for value in vars(cache_layer).values() if isinstance(value, dict))]
     return [
-        (holder, name) for holder in holders for name, own in holder.items() if torch.is_tensor(own) and own.ndim > 1
+        (holder, name)
+        for holder in holders
+        for name, value in holder.items()
+        if torch.is_tensor(value) and value.ndim > 1
     ]
 
 

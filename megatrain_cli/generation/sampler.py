@@ -35,7 +35,7 @@ class Sampler:
                 reached = weights.cumsum(-1)
                 weights.masked_fill_(reached - weights >= self._top_p * reached[:, -1:], 0)
             reached = weights.cumsum_(-1)
-            draws = torch.tensor([self._draw(own) for own in sequences], dtype=torch.float64).to(logits.device)
+            draws = torch.tensor([self._draw(index) for index in sequences], dtype=torch.float64).to(logits.device)
             places = torch.searchsorted(reached, draws[:, None] * reached[:, -1:]).clamp_(max=logits.shape[1] - 1)
             tokens = (places if order is None else order.gather(1, places))[:, 0]
         return tokens.where(highest.isfinite(), -1)

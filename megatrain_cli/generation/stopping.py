@@ -17,13 +17,13 @@ class StopTokens:
         """`files` are those beside the weights. As in transformers, the generation config comes before the config."""
         self._tokenizer = load_tokenizer(source.folder, trust_remote_code) if has_tokenizer(source.folder) else None
         try:
-            own = json.loads(files.get(_GENERATION, "{}")).get("eos_token_id")
+            written = json.loads(files.get(_GENERATION, "{}")).get("eos_token_id")
         except (ValueError, AttributeError) as error:
             raise InputError(
                 f"{source.folder / _GENERATION} is not a JSON object. Correct it, or delete it."
             ) from error
         others = (source.config, source.config.get_text_config(), self._tokenizer)
-        found = (own, *(getattr(other, "eos_token_id", None) for other in others))
+        found = (written, *(getattr(other, "eos_token_id", None) for other in others))
         ids: Any = next((ids for ids in found if ids is not None), [])
         if not all(type(one) is int for one in (ids if isinstance(ids, list) else [ids])):
             raise InputError(

@@ -69,10 +69,10 @@ class Network:
         for setting in self.find(pattern, unless=unless):
             setting.change(rule)
 
-    def walk(self, path: str = "") -> Iterator[tuple[str, "Network"]]:
+    def with_inner(self, path: str = "") -> Iterator[tuple[str, "Network"]]:
         yield path, self
         for name, network in self.inner.items():
-            yield from network.walk(f"{path}.{name}")
+            yield from network.with_inner(f"{path}.{name}")
 
 
 def read_settings(config: PreTrainedConfig | dict[str, Any]) -> Network:
@@ -88,7 +88,7 @@ def setting(config: Any, *names: str) -> Any:
         try:
             value = getattr(config, name, None)
         except RuntimeError:  # transformers' word for a setting that differs by layer
-            value = [getattr(own, name) for own in config.per_layer_config]
+            value = [getattr(layer, name) for layer in config.per_layer_config]
         if value := mode(value) if value and isinstance(value, list | tuple) else value:
             return value
     return None
@@ -102,7 +102,7 @@ def random_settings(config: PreTrainedConfig) -> dict[str, float]:
 
 def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
     steady = deepcopy(config)
-    for _, network in read_settings(steady).walk():
+    for _, network in read_settings(steady).with_inner():
         network.change(RANDOM, lambda real: type(real)(0))
     return steady
 

@@ -34,4 +34,4 @@ def small_tensors(config: PreTrainedConfig, layout: ModelLayout, seed: int) -> d
         torch.default_generator.manual_seed(seed)
         hf_patches.initialize_again(model)
     values = {name: getattr(*place).detach().float().flatten().numpy() for name, place in made.items()}
-    return {name: own for name, own in values.items() if not np.isnan(own).any()}
+    return {name: flat for name, flat in values.items() if not np.isnan(flat).any()}

@@ -51,7 +51,9 @@ class LayerSizes:
 
     def _active_size(self, unit: Unit, *, computed: bool = False, trained: bool = False) -> int:
         matrices = self._matrices(unit, computed=computed)
-        return round(sum(count * math.prod(t.shape[-2:]) for t, count in matrices if t.trained or not trained))
+        return round(
+            sum(count * math.prod(tensor.shape[-2:]) for tensor, count in matrices if tensor.trained or not trained)
+        )
 
     def active_sizes(self) -> tuple[tuple[int, int], ...]:
         return tuple((self._active_size(unit), self._active_size(unit, trained=True)) for unit in self._units)
@@ -64,21 +66,29 @@ class LayerSizes:
         hidden = self._structure.hidden
         passed = [list(self._matrices(unit, computed=True)) for unit in self._units]
         scales = (
-            sum(len(t.shape) == 1 and "norm" in t.names[0] and "bias" not in t.names[0] for t in unit.tensors)
+            sum(
+                len(tensor.shape) == 1 and "norm" in tensor.names[0] and "bias" not in tensor.names[0]
+                for tensor in unit.tensors
+            )
             for unit in self._units
         )
-        convolutions = (m for layer in self._layers for m in layer.modules() if isinstance(m, nn.Conv1d))
+        convolutions = (module for layer in self._layers for module in layer.modules() if isinstance(module, nn.Conv1d))
         channels = max((convolution.in_channels for convolution in convolutions), default=0)
         key = self._query * (setting(self._config, "num_key_value_heads") or self.heads) // self.heads
         # In fp32, so each value counts twice.
-        biases = max(sum(t.shape[1] for t in unit.tensors if t.is_bias and len(t.shape) == 2) for unit in self._units)
+        biases = max(
+            sum(tensor.shape[1] for tensor in unit.tensors if tensor.is_bias and len(tensor.shape) == 2)
+            for unit in self._units
+        )
         return Widths(
             query=self._query,
             key=key,
             widest_key=max([key, *map(_key_width, getattr(self._config, "per_layer_config", ()))]),
-            matrices=round(max(sum(count * sum(t.shape[-2:]) for t, count in own) for own in passed))
+            matrices=round(max(sum(count * sum(tensor.shape[-2:]) for tensor, count in layer) for layer in passed))
             + 2 * self._experts.per_token * biases,
-            widest=round(max((count * max(t.shape[-2:]) for own in passed for t, count in own), default=0)),
+            widest=round(
+                max((count * max(tensor.shape[-2:]) for layer in passed for tensor, count in layer), default=0)
+            ),
             # Norms with a scale for each head would count many times over.
             inner_norms=min(4, max(0, max(scales) - 2)) * self._query * 3 // 4,
             recurrent=channels,
@@ -102,7 +112,9 @@ class LayerSizes:
         return tuple(lengths.get(kind) for kind in kinds)
 
     def layers_with_wider_heads(self) -> frozenset[int]:
-        sizes = (setting(own, "qk_head_dim", "head_dim") or 0 for own in getattr(self._config, "per_layer_config", ()))
+        sizes = (
+            setting(layer, "qk_head_dim", "head_dim") or 0 for layer in getattr(self._config, "per_layer_config", ())
+        )
         return frozenset(index for index, size in enumerate(sizes) if size * self.heads > self._query)
 
     def edits_scores(self) -> bool:

@@ -20,7 +20,7 @@ from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver, Recorder, Replayer
 from megatrain_cli.models.ops.attention.dispatch import Documents, attend
 from megatrain_cli.models.ops.experts import experts_forward, tap_routers
-from megatrain_cli.models.ops.linear import Projection, take_over
+from megatrain_cli.models.ops.linear import StreamedLinear, take_over
 from megatrain_cli.models.sizes import is_recurrent
 from megatrain_cli.models.structure import find_layers, trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of
@@ -47,9 +47,9 @@ class StreamedModel:
         self.model = model
         # A model's own code may still use the older name.
         self._cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-        for own in (model.config, model.config.get_text_config()):
-            own.update({"output_attentions": False, "output_hidden_states": False, "return_dict": True})
-            own.output_router_logits = False  # the relayed layers have none to give
+        for part in (model.config, model.config.get_text_config()):
+            part.update({"output_attentions": False, "output_hidden_states": False, "return_dict": True})
+            part.output_router_logits = False  # the stubbed layers have none to give
         self.layers = find_layers(model)
         # Their code loops over the sequence, which the compiler would unroll again for every length.
         self.uncompiled = set(filter(is_recurrent, self.layers))
@@ -90,7 +90,7 @@ class StreamedModel:
         With `sums`, one for each of those, projections add their weights' gradients there, and autograd gives none.
         """
         # As `data`, each has a version of its own. Gemma 3n clamps one in place, which would outdate the whole slot.
-        lent = [nn.Parameter(own.data, tensor.trained) for tensor, own in zip(unit.tensors, weights, strict=True)]
+        lent = [nn.Parameter(view.data, tensor.trained) for tensor, view in zip(unit.tensors, weights, strict=True)]
         before = [self._assign(tensor.names, weight) for tensor, weight in zip(unit.tensors, lent, strict=True)]
         summing = [
             (projection, total.data)
@@ -107,9 +107,9 @@ class StreamedModel:
             for tensor, weight in zip(unit.tensors, before, strict=True):
                 self._assign(tensor.names, weight)
 
-    def _projections_of(self, tensor: TensorLayout) -> list[Projection]:
+    def _projections_of(self, tensor: TensorLayout) -> list[StreamedLinear]:
         paths = (name.removesuffix(".weight") for name in tensor.names if name.endswith(".weight"))
-        return [owner for owner in map(self.model.get_submodule, paths) if isinstance(owner, Projection)]
+        return [owner for owner in map(self.model.get_submodule, paths) if isinstance(owner, StreamedLinear)]
 
     def _assign(self, names: Sequence[str], weight: Tensor) -> Tensor:
         """Returns what was there."""

@@ -1,4 +1,4 @@
-"""Finds a model's parts by watching one call of it, with its layers relayed and zeros for its other weights."""
+"""Finds a model's parts by watching one call of it, with its layers stubbed and zeros for its other weights."""
 
 import math
 from collections.abc import Callable, Sequence

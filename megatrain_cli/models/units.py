@@ -33,7 +33,7 @@ def cut_into_units(
     """What no text passes through, such as a vision tower, is in no unit."""
     names = weights_of(model)
     frozen = {*untrained, *(names[weight][0] for weight in _not_text(model, names))}
-    frozen |= {own[0] for weight, own in names.items() if not isinstance(weight, nn.Parameter)}
+    frozen |= {names[weight][0] for weight in names if not isinstance(weight, nn.Parameter)}
     untaken = dict(names)
 
     def take(unit_name: str, weights: Iterable[Tensor]) -> Unit:
@@ -52,7 +52,7 @@ def cut_into_units(
     def direct_size(weights: Iterable[Tensor]) -> int:
         return sum(weight.numel() for weight in weights if weight in direct and trains(weight))
 
-    direct = {own.weight for own in plain_linears(model).values()}
+    direct = {linear.weight for linear in plain_linears(model).values()}
     layer_units = tuple(take(f"layer {index}", weights_of(layer)) for index, layer in enumerate(layers))
     prologue = structure.prologue
     epilogue = structure.epilogue
@@ -62,9 +62,11 @@ def cut_into_units(
         embedding = take("embedding", [weight for weight in names if weight in prologue])
         head = take("head", [weight for weight in names if weight in epilogue])
     sizes = LayerSizes(model.config.get_text_config(), layers, layer_units, structure)
-    indirect = (unit.trained_size - direct_size(weights_of(own)) for own, unit in zip(layers, layer_units, strict=True))
+    indirect = (
+        unit.trained_size - direct_size(weights_of(layer)) for layer, unit in zip(layers, layer_units, strict=True)
+    )
     keepable = (worth_keeping(layer, structure.hidden.after[-1]) for layer in layers)
-    ending = (o_proj(layer, structure.hidden.after[-1]) for layer in layers)
+    o_projs = (o_proj(layer, structure.hidden.after[-1]) for layer in layers)
     layout = ModelLayout(
         embedding=embedding,
         layers=layer_units,
@@ -76,7 +78,7 @@ def cut_into_units(
         widths=sizes.widths(),
         active_sizes=sizes.active_sizes(),
         keepable=tuple(tuple((linear.out_features, linear.in_features) for linear in linears) for linears in keepable),
-        o_proj_sizes=tuple(0 if own is None else own.weight.numel() for own in ending),
+        o_proj_sizes=tuple(0 if linear is None else linear.weight.numel() for linear in o_projs),
         wide_heads=sizes.layers_with_wider_heads(),
         recurrent_layers=frozenset(index for index, layer in enumerate(layers) if is_recurrent(layer)),
         direct_layer_size=max(unit.trained_size for unit in layer_units) - max(indirect),
@@ -101,15 +103,19 @@ def _tables(
     model: Any, structure: ModelStructure, names: dict[Tensor, list[str]], tensors: Sequence[TensorLayout]
 ) -> tuple[Table, ...]:
     held = {tensor.names[0]: tensor for tensor in tensors}
-    looked_up = {own for own in structure.prologue - structure.dense if isinstance(own, nn.Parameter) and own.ndim == 2}
+    looked_up = {
+        weight
+        for weight in structure.prologue - structure.dense
+        if isinstance(weight, nn.Parameter) and weight.ndim == 2
+    }
     only_looked_up = (names[weight][0] for weight in names if weight in looked_up - structure.epilogue)
     tables = [Table((held[name],), (name,), looked_up=True, is_head=False) for name in only_looked_up]
     for path, head in plain_linears(model).items():
         weights = dict(head.named_parameters(path))
         gives_all_logits = head is model.get_output_embeddings() and head.out_features == structure.vocab_size
-        if gives_all_logits and all(own in structure.epilogue - structure.dense for own in weights.values()):
-            own_tensors = tuple(held[names[weight][0]] for weight in weights.values())
-            tables.append(Table(own_tensors, tuple(weights), looked_up=head.weight in looked_up, is_head=True))
+        if gives_all_logits and all(weight in structure.epilogue - structure.dense for weight in weights.values()):
+            head_tensors = tuple(held[names[weight][0]] for weight in weights.values())
+            tables.append(Table(head_tensors, tuple(weights), looked_up=head.weight in looked_up, is_head=True))
     return tuple(tables)
 
 

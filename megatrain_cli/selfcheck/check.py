@@ -30,8 +30,8 @@ _BF16_LOSS_TOLERANCE = 0.1
 _MOST_PARAMETERS = 50_000_000
 # So that a probe and a table each have a first part, a middle one and a shorter last.
 # A first piece is also shorter than any length in a shrunken config, which then acts only on later ones.
-_PIECE_TOKENS = 7
-_PART_ROWS = 48
+_CHUNK_TOKENS = 7
+_SHARD_ROWS = 48
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,13 @@ class Request:
 
 
 def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> ExecutionConfig:
-    # The trial has no dropout, and attention in pieces could not replay it.
+    # The candidate has no dropout, and attention in pieces could not replay it.
     if request.chunks_sequences and (request.reference or (dropout := random_settings(config))):
         why = "model.attention is eager" if request.reference else f"{min(dropout)} is not 0 (see model.overrides)"
         return replace(choose_execution(config, layout, replace(request, chunks_sequences=False)), why_not_chunked=why)
-    return on_a_shrunken_model(config, request, lambda plain, small: _first_exact(plain, small, layout, request))
+    return on_a_shrunken_model(
+        config, request, lambda reference, small: _first_exact(reference, small, layout, request)
+    )
 
 
 def on_a_shrunken_model(
@@ -62,10 +64,10 @@ def on_a_shrunken_model(
     with _quietly():
         small = _shrunk(config, request.longest_example)
         try:
-            return find(_plain(small, config, request, seed=0), small)
+            return find(_reference(small, config, request, seed=0), small)
         except Mismatch:
             # A router may have stood at a tie, which rounding broke the other way. A fault shows on any weights.
-            return find(_plain(small, config, request, seed=1), small)
+            return find(_reference(small, config, request, seed=1), small)
 
 
 def _refuse_what_no_probe_shows(config: PreTrainedConfig, request: Request) -> None:
@@ -98,7 +100,7 @@ def _shrunk(config: PreTrainedConfig, longest: int) -> PreTrainedConfig:
     return small
 
 
-def _plain(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, seed: int) -> Reference:
+def _reference(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, seed: int) -> Reference:
     try:
         return Reference(small, seed, request.transforms)
     except InputError:
@@ -123,78 +125,88 @@ def _runs(small: PreTrainedConfig) -> bool:
     return True
 
 
-def _candidates(plain: Reference, layout: ModelLayout, request: Request) -> Iterator[ExecutionConfig]:
+def _executions(reference: Reference, layout: ModelLayout, request: Request) -> Iterator[ExecutionConfig]:
     """From the fastest."""
     ours = ExecutionConfig(
-        "megatrain", request.reference, balancing=plain.balancing, idle=plain.idle, transforms=request.transforms
+        "megatrain",
+        request.reference,
+        balancing=reference.balancing,
+        idle=reference.idle,
+        transforms=request.transforms,
     )
-    ways = [replace(ours, packing=True)] * request.packing
+    executions = [replace(ours, packing=True)] * request.packing
     for attention in ("megatrain", "eager") if request.reference else ("megatrain", "sdpa", "eager"):
-        ways += [replace(ours, attention=attention, padding=padding) for padding in (True, False)]
-    for way in ways:
+        executions += [replace(ours, attention=attention, padding=padding) for padding in (True, False)]
+    for execution in executions:
         if layout.widths.shared:  # what no layer reads need not be kept
-            yield replace(way, sharing=False)
-        yield way
+            yield replace(execution, sharing=False)
+        yield execution
 
 
-def _first_exact(plain: Reference, small: PreTrainedConfig, layout: ModelLayout, request: Request) -> ExecutionConfig:
+def _first_exact(
+    reference: Reference, small: PreTrainedConfig, layout: ModelLayout, request: Request
+) -> ExecutionConfig:
     failure: UnsupportedError | None = None
-    for execution in _candidates(plain, layout, request):
+    for execution in _executions(reference, layout, request):
         try:
-            trial = Candidate(small, execution, plain.weights)
-            compare_logits(trial.logits(plain.unequal), plain.logits)
-            compare_steps(trial.step(plain.equal, torch.float32), plain)
+            candidate = Candidate(small, execution, reference.weights)
+            compare_logits(candidate.logits(reference.unequal), reference.logits)
+            compare_steps(candidate.step(reference.equal, torch.float32), reference)
         except UnsupportedError as error:
             failure = error
         except Exception as error:  # the model's code, run in a way that it does not allow
             failure = UnsupportedError(f"it fails when run a layer at a time ({one_line(error)})")
             failure.__cause__ = error
         else:
-            if unchecked := _kinds_of_weight(layout) ^ _kinds_of_weight(trial.streamed_model.layout):
+            if unchecked := _kinds_of_weight(layout) ^ _kinds_of_weight(candidate.streamed_model.layout):
                 raise UnsupportedError(
                     f"shrunk for the self-check, it is another model: one of the two lacks {min(unchecked)}"
                 )
-            check_names(plain, trial.streamed_model)
+            check_names(reference, candidate.streamed_model)
             if request.dtype != torch.float32:
-                _try_bf16(trial, plain)
-            return _with_parts(execution, trial, plain, request)
+                _try_bf16(candidate, reference)
+            return _with_chunks_and_shards(execution, candidate, reference, request)
     assert failure is not None
     raise failure  # of the most cautious way
 
 
-def _with_parts(execution: ExecutionConfig, whole: Candidate, plain: Reference, request: Request) -> ExecutionConfig:
-    def exact(trial: Candidate, *, by_logits: bool) -> bool:
+def _with_chunks_and_shards(
+    execution: ExecutionConfig, whole: Candidate, reference: Reference, request: Request
+) -> ExecutionConfig:
+    def exact(candidate: Candidate, *, by_logits: bool) -> bool:
         try:
             if by_logits:
-                compare_logits(trial.logits(plain.unequal), plain.logits)
-            compare_steps(trial.step(plain.equal, torch.float32), plain)
+                compare_logits(candidate.logits(reference.unequal), reference.logits)
+            compare_steps(candidate.step(reference.equal, torch.float32), reference)
             if request.dtype != torch.float32:
-                _try_bf16(trial, plain)
+                _try_bf16(candidate, reference)
         except Exception:  # a mismatch, or the model's code, run in a way that it does not allow
             return False
         return True
 
-    cut = whole.placed(micro_batch_tokens=_PIECE_TOKENS)
-    part_size = _PART_ROWS * whole.streamed_model.layout.hidden_size
-    divided = whole.placed(part_size=part_size, resident_embedding=False, resident_head=False)
-    execution = replace(execution, shards_vocabulary=request.shards_vocabulary and exact(divided, by_logits=False))
+    chunked = whole.placed(micro_batch_tokens=_CHUNK_TOKENS)
+    part_size = _SHARD_ROWS * whole.streamed_model.layout.hidden_size
+    sharded = whole.placed(part_size=part_size, resident_embedding=False, resident_head=False)
+    execution = replace(execution, shards_vocabulary=request.shards_vocabulary and exact(sharded, by_logits=False))
     if not request.chunks_sequences:
         return execution
-    if execution.attention != "megatrain" or not exact(cut, by_logits=True):
+    if execution.attention != "megatrain" or not exact(chunked, by_logits=True):
         return replace(execution, why_not_chunked="this model's results would differ")
     return replace(
-        execution, why_not_chunked=None, key_factor=-(-cut.key_width // whole.streamed_model.layout.widths.widest_key)
+        execution,
+        why_not_chunked=None,
+        key_factor=-(-chunked.key_width // whole.streamed_model.layout.widths.widest_key),
     )
 
 
-def _try_bf16(trial: Candidate, plain: Reference) -> None:
+def _try_bf16(candidate: Candidate, reference: Reference) -> None:
     """Some models' code fails on mixed dtypes."""
     try:
-        results = trial.step(plain.equal, torch.bfloat16)
+        results = candidate.step(reference.equal, torch.bfloat16)
     except Exception as error:
         raise UnsupportedError(f"it fails in bf16 ({one_line(error)}). Set train.precision=fp32") from error
     finite = all(gradient.isfinite().all() for gradient in results.gradients.values())
-    if not finite or not math.isclose(results.loss, plain.step.loss, rel_tol=_BF16_LOSS_TOLERANCE):
+    if not finite or not math.isclose(results.loss, reference.step.loss, rel_tol=_BF16_LOSS_TOLERANCE):
         raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
 
 

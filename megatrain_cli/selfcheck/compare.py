@@ -25,8 +25,8 @@ def compare_steps(ours: Step, reference: Reference) -> None:
     _judge("loss", abs(ours.loss / plain.loss - 1), _LOSS)
     floor = 0.1 * reference.typical_gradient  # some are zero but for rounding, such as that of a key's bias
     for name in ours.gradients | plain.gradients:
-        own, expected = (step.gradients.get(name, torch.zeros(())) for step in (ours, plain))
-        _judge(f"gradient of {name}", float((own - expected).norm() / (expected.norm() + floor)), _GRADIENT)
+        actual, expected = (step.gradients.get(name, torch.zeros(())) for step in (ours, plain))
+        _judge(f"gradient of {name}", float((actual - expected).norm() / (expected.norm() + floor)), _GRADIENT)
 
 
 def _judge(what: str, error: float, tolerance: float) -> None:

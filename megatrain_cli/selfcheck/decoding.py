@@ -32,31 +32,33 @@ _BF16_TOLERANCE = 0.5
 
 
 def choose_decoding(config: PreTrainedConfig, request: Request) -> DecodeConfig:
-    return on_a_shrunken_model(config, request, lambda plain, small: _first_exact(plain, small, request))
+    return on_a_shrunken_model(config, request, lambda reference, small: _first_exact(reference, small, request))
 
 
-def _candidates(request: Request) -> Iterator[DecodeConfig]:
+def _decode_configs(request: Request) -> Iterator[DecodeConfig]:
     for cached, padding in ((True, True), (True, False), (False, False)):
         if not request.reference:
             yield DecodeConfig("sdpa", cached, padding)
         yield DecodeConfig("eager", cached, padding, request.reference)
 
 
-def _first_exact(plain: Reference, small: PreTrainedConfig, request: Request) -> DecodeConfig:
+def _first_exact(reference: Reference, small: PreTrainedConfig, request: Request) -> DecodeConfig:
     rng = np.random.default_rng(0)
     rows = [np.append(rng.integers(8, 100, prompt + new - 1), _STOP_ID).astype(np.int32) for prompt, new in _SEQUENCES]
     beginnings = (
         row[:end] for row, (prompt, _) in zip(rows, _SEQUENCES, strict=True) for end in range(prompt, len(row))
     )
-    expected = torch.stack([plain.next_logits(beginning) for beginning in beginnings])
+    expected = torch.stack([reference.next_logits(beginning) for beginning in beginnings])
     failure: UnsupportedError | None = None
-    for decode_config in _candidates(request):
+    for decode_config in _decode_configs(request):
         try:
             streamed_model = decoding_model(small, decode_config, Device(), request.transforms)
-            own = _logits(plain, streamed_model, decode_config, rows, torch.float32)
-            compare_logits(own, expected[:, : own.shape[1]])
+            logits = _logits(reference, streamed_model, decode_config, rows, torch.float32)
+            compare_logits(logits, expected[:, : logits.shape[1]])
             if request.dtype != torch.float32:
-                error = (_logits(plain, streamed_model, decode_config, rows, request.dtype) - own).norm() / own.norm()
+                error = (
+                    _logits(reference, streamed_model, decode_config, rows, request.dtype) - logits
+                ).norm() / logits.norm()
                 if not math.isfinite(error) or error > _BF16_TOLERANCE:
                     raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
         except UnsupportedError as error:
@@ -65,14 +67,14 @@ def _first_exact(plain: Reference, small: PreTrainedConfig, request: Request) ->
             failure = UnsupportedError(f"it fails when it generates a layer at a time ({one_line(error)})")
             failure.__cause__ = error
         else:
-            check_names(plain, streamed_model)
+            check_names(reference, streamed_model)
             return decode_config
     assert failure is not None
     raise failure
 
 
 def _logits(
-    plain: Reference,
+    reference: Reference,
     streamed_model: StreamedModel,
     decode_config: DecodeConfig,
     rows: list[np.ndarray],
@@ -88,20 +90,20 @@ def _logits(
     decode_batch = decode_batch_of(job, lengths, range(len(rows)), 2**62)
     decode_batch = replace(decode_batch, layers_on_host=(len(streamed_model.layers) + 1) // 2)
 
-    def fill(store: ModelState) -> None:
-        for unit, state in store.items():
+    def fill(model_state: ModelState) -> None:
+        for unit, state in model_state.items():
             for tensor in unit.tensors:
-                state.write(tensor.offset, plain.weights[tensor.names[0]].flatten().numpy())
+                state.write(tensor.offset, reference.weights[tensor.names[0]].flatten().numpy())
 
     def as_written(logits: Tensor, sequences: Sequence[int]) -> Tensor:
-        for sequence, own in zip(sequences, logits, strict=True):
-            seen[sequence].append(own.float())
-        return torch.tensor([rows[own][lengths[own] + len(seen[own]) - 1] for own in sequences])
+        for sequence, row in zip(sequences, logits, strict=True):
+            seen[sequence].append(row.float())
+        return torch.tensor([rows[index][lengths[index] + len(seen[index]) - 1] for index in sequences])
 
     with ExitStack() as cleanup:
         plan = GenerationPlan(job, [decode_batch], list(job.layout.units), [], 0)
-        sampler = open_generator(streamed_model, plan, dtype, device, fill, lambda _: None, cleanup)
-        sampler.complete(
+        generator = open_generator(streamed_model, plan, dtype, device, fill, lambda _: None, cleanup)
+        generator.complete(
             [row[:length] for row, length in zip(rows, lengths, strict=True)], decode_batch, as_written, {_STOP_ID}
         )
-    return torch.stack([logits for own in seen for logits in own])
+    return torch.stack([logits for sequence in seen for logits in sequence])

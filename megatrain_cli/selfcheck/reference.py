@@ -87,7 +87,7 @@ class Reference:
             weight.requires_grad_(weight.is_floating_point())
         output = self.model.train()(input_ids=self._batch, labels=self._batch, use_cache=False)
         output.loss.backward()
-        gradients = {name: own.grad for name, own in self.model.named_parameters() if own.grad is not None}
+        gradients = {name: weight.grad for name, weight in self.model.named_parameters() if weight.grad is not None}
         balancing = isinstance(getattr(output, "aux_loss", None), Tensor)
         next_token = cross_entropy(output.logits[:, :-1].flatten(0, 1), self._batch[:, 1:].flatten())
         if not balancing and not torch.isclose(output.loss, next_token.to(output.loss.dtype), rtol=1e-4):

@@ -69,7 +69,7 @@ def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
     """A length that the user's data reaches is reached by a short probe; any other is just enough for the longest."""
     small = deepcopy(config)
     whole = read_settings(small)
-    networks = dict(whole.walk())
+    networks = dict(whole.with_inner())
     text = next((networks[path] for path in networks if path.endswith("text_config")), whole)
     hidden = _shrink_widths(text, {})
     for path, network in networks.items():
@@ -95,18 +95,18 @@ def _shrink_widths(network: Network, known: dict[int, int]) -> dict[int, int]:
     share = hidden / heads if hidden and heads else None
     # Where the heads do not simply divide the hidden size, they must not do so afterwards.
     divided = network.first("head_dim", "kv_channels") in (None, share)
-    own = {hidden: _HEAD_COUNT * _SMALLEST_HEAD // (1 if divided else 2)} if hidden else {}
+    new_hidden = {hidden: _HEAD_COUNT * _SMALLEST_HEAD // (1 if divided else 2)} if hidden else {}
 
-    _shrink_matrices(network, known | own, hidden)
+    _shrink_matrices(network, known | new_hidden, hidden)
     _shrink_heads(network, heads)
     sizes = _shrink_head_sizes(network, share if divided else None)
     if hidden:
-        _fit_state_space_heads(network, own[hidden])
+        _fit_state_space_heads(network, new_hidden[hidden])
     if head := network.first("head_dim", "kv_channels") or share:
         _fit_rotary(network, head, sizes)
         network.change("query_pre_attn_scalar", lambda value: max(1, round(value * sizes[head] / head)))
     _shrink_experts(network)
-    return own
+    return new_hidden
 
 
 def _shrink_matrices(network: Network, known: dict[int, int], hidden: int | None) -> None:

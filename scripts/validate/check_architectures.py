@@ -117,12 +117,12 @@ def _kinds_of_layer(config: PreTrainedConfig) -> set[Any]:
 
 def _cut(config: PreTrainedConfig, depth: int) -> PreTrainedConfig:
     config = deepcopy(config)
-    for _, network in read_settings(config).walk():
+    for _, network in read_settings(config).with_inner():
         if (real := network.first(_DEPTH) or 0) > depth:
-            network.change(_DEPTH, lambda own: min(own, depth))
-            for own in network.settings:
-                if isinstance(own.real, list | tuple) and len(own.real) == real:
-                    own.put(own.real[:depth])
+            network.change(_DEPTH, lambda layers: min(layers, depth))
+            for found in network.settings:
+                if isinstance(found.real, list | tuple) and len(found.real) == real:
+                    found.put(found.real[:depth])
     with tempfile.TemporaryDirectory() as scratch:  # by way of a file, so that what follows from the depth is redone
         Path(scratch, "config.json").write_text(config.to_json_string(use_diff=False))
         return type(config).from_pretrained(scratch)
@@ -154,7 +154,7 @@ def prepare(case: str, folder: Path, strength: float = 1) -> Outcome:
             torch.manual_seed(0)
             model = _build(config)
             # A buffer of several axes may hold the causal mask.
-            tables = {name: own.clone() for name, own in model.named_buffers() if own.ndim >= 2}
+            tables = {name: table.clone() for name, table in model.named_buffers() if table.ndim >= 2}
             randomise(model)
             model.load_state_dict(tables, strict=False)
             for name, weight in model.named_parameters():
@@ -246,13 +246,13 @@ def check_generation(case: str) -> Result:
             (model / "generation_config.json").write_text('{"eos_token_id": []}')
             plain = load_plainly(model)
             expected = [
-                generate_plainly(plain, own, _NEW_TOKENS, eos_token_id=None, use_cache=False) for own in prompts
+                generate_plainly(plain, prompt, _NEW_TOKENS, eos_token_id=None, use_cache=False) for prompt in prompts
             ]
         except Exception as error:
             return Result(NOT_SHRINKABLE, one_line(error).replace(scratch, ""))
         try:
             events: list[Any] = []
-            own = generate(model, prompts, cache_on_host=True, max_new_tokens=_NEW_TOKENS, events=events)
+            tokens = generate(model, prompts, cache_on_host=True, max_new_tokens=_NEW_TOKENS, events=events)
         except InputError as error:
             return Result(REFUSED, getattr(error.__cause__, "reason", str(error)).replace(scratch, ""))
         except Exception as error:
@@ -260,7 +260,7 @@ def check_generation(case: str) -> Result:
             return Result(CRASH, one_line(error))
     said = " ".join(getattr(event, "text", "") for event in events)
     way = "no cache" if "use a cache" in said else "equal prompts together" if "Padding" in said else "cached, padded"
-    return Result(EXACT, way) if own == expected else Result(WRONG, f"{own} for {expected}")
+    return Result(EXACT, way) if tokens == expected else Result(WRONG, f"{tokens} for {expected}")
 
 
 def _work(job: Callable[[str], Result], case: str, answer: Connection) -> None:
@@ -300,7 +300,7 @@ def tables(groups: dict[str, list[str]], results: dict[str, Result]) -> str:
     lines = [f"| Types | Tried | {' | '.join(OUTCOMES)} |", "|---" * (len(OUTCOMES) + 2) + "|"]
     for title, names in groups.items():
         if counts := Counter(results[name].outcome for name in names if name in results):
-            lines.append(f"| {title} | {counts.total()} | {' | '.join(str(counts[own]) for own in OUTCOMES)} |")
+            lines.append(f"| {title} | {counts.total()} | {' | '.join(str(counts[outcome]) for outcome in OUTCOMES)} |")
     alike = defaultdict(list)
     for case, result in sorted(results.items()):
         detail = "" if result.outcome == NOT_SHRINKABLE else re.sub(r" by [\d.e+]+%", "", result.detail)

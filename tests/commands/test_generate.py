@@ -116,14 +116,14 @@ def test_a_seed_fixes_each_sequence_whatever_its_batch(tmp_path):
 
 
 def test_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):
-    walk, held = Generator._walk, []
+    walk, held = Generator._forward_pass, []
 
     def noting(sampler, groups, caches):
         hidden = walk(sampler, groups, caches)
         held.append(groups[0].cache.layers[0].keys.untyped_storage().nbytes())
         return hidden
 
-    monkeypatch.setattr(Generator, "_walk", noting)
+    monkeypatch.setattr(Generator, "_forward_pass", noting)
     generate(save_model(tmp_path / "model", "mistral", sliding_window=40), [list(range(10, 80))], max_new_tokens=1)
     assert held[-1] <= 40 * 2 * 16 * 4
 

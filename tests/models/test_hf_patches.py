@@ -18,7 +18,7 @@ from transformers.utils import import_utils
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.build import build, build_on_meta
 from megatrain_cli.models.execution import ExecutionConfig
-from megatrain_cli.models.ops.linear import Projection
+from megatrain_cli.models.ops.linear import StreamedLinear
 from megatrain_cli.models.streamed import StreamedModel
 from tests.support import families
 from tests.support.generating import generate
@@ -148,8 +148,8 @@ def test_a_swapped_class_keeps_the_modules_hooks_and_weights():
     linear = torch.nn.Linear(2, 2)
     weight = linear.weight
     hook = linear.register_forward_hook(print)
-    hf_patches.swap_class(linear, Projection)
-    assert isinstance(linear, Projection) and linear.weight is weight and hook.id in linear._forward_hooks
+    hf_patches.swap_class(linear, StreamedLinear)
+    assert isinstance(linear, StreamedLinear) and linear.weight is weight and hook.id in linear._forward_hooks
 
 
 def test_the_eager_attention_is_the_models_own():

@@ -91,7 +91,7 @@ class _Linear(torch.autograd.Function):
         return grad_inputs, None, grad_bias, None, None, None
 
 
-class Projection(nn.Linear):
+class StreamedLinear(nn.Linear):
     """A linear module that we have taken over. The model calls it, so what else it needs comes as attributes."""
 
     backend: MatmulBackend
@@ -121,30 +121,32 @@ class Projection(nn.Linear):
 def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
     """A subclass may compute something else."""
     named = module.named_modules()
-    return {name: own for name, own in named if isinstance(own, nn.Linear) and type(own) in (nn.Linear, Projection)}
+    return {
+        name: part for name, part in named if isinstance(part, nn.Linear) and type(part) in (nn.Linear, StreamedLinear)
+    }
 
 
 def worth_keeping(layer: nn.Module, hidden_size: int) -> list[nn.Linear]:
     """Not an expert, which sees only some tokens, nor the feed-forward block's output, which backward seldom reads."""
     return [
-        own
-        for name, own in plain_linears(layer).items()
+        module
+        for name, module in plain_linears(layer).items()
         if not is_in_an_expert(name)
-        and (re.search("att(entio)?n", name) or not own.in_features > own.out_features == hidden_size)
+        and (re.search("att(entio)?n", name) or not module.in_features > module.out_features == hidden_size)
     ]
 
 
 def o_proj(layer: nn.Module, hidden_size: int) -> nn.Linear | None:
     """The one that ends attention. No other saves more arithmetic for the size of its output."""
-    narrow = [own for own in worth_keeping(layer, hidden_size) if own.out_features == hidden_size]
-    return max(reversed(narrow), key=lambda own: own.in_features, default=None)
+    narrow = [module for module in worth_keeping(layer, hidden_size) if module.out_features == hidden_size]
+    return max(reversed(narrow), key=lambda module: module.in_features, default=None)
 
 
 def take_over(module: nn.Module, backend: MatmulBackend = _PLAIN_MATMULS) -> None:
     """Makes projections of the plain linear modules in `module`, but for any that a transform has made so already."""
     for plain in plain_linears(module).values():
-        if not isinstance(plain, Projection):
-            projection = hf_patches.swap_class(plain, Projection)
+        if not isinstance(plain, StreamedLinear):
+            projection = hf_patches.swap_class(plain, StreamedLinear)
             projection.backend = backend
             projection.gradient_sum = None
             projection.buffer = None

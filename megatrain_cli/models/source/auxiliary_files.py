@@ -86,8 +86,8 @@ def with_stop_ids(files: dict[str, bytes], stop_ids: list[int], source: Location
             f"{source.folder / _GENERATION} is not a JSON object, so the terminator of data.chat_template cannot be "
             "added to its stop ids. Correct the file, or delete it."
         )
-    own = inherited.get("eos_token_id", []) if settings.get("eos_token_id") is None else settings["eos_token_id"]
-    known = own if isinstance(own, list) else [own]
+    written = inherited.get("eos_token_id", []) if settings.get("eos_token_id") is None else settings["eos_token_id"]
+    known = written if isinstance(written, list) else [written]
     added = [stop_id for stop_id in stop_ids if stop_id not in known]
     if not added and settings.get("eos_token_id") is not None:
         return files

@@ -61,8 +61,8 @@ def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: st
     path = found.folder / "config.json"
     model_type = config_json["model_type"]
     code = config_json.get("auto_map") or {}
-    own_class = _own_class(code["AutoConfig"], found) if found.with_code and "AutoConfig" in code else None
-    if own_class is None and model_type not in CONFIG_MAPPING:
+    remote_class = _remote_class(code["AutoConfig"], found) if found.with_code and "AutoConfig" in code else None
+    if remote_class is None and model_type not in CONFIG_MAPPING:
         way_out = f" The model brings code of its own (auto_map). If you trust that code, {how_to_trust}."
         raise InputError(
             f"{path}: transformers knows no architecture named {model_type}."
@@ -73,8 +73,8 @@ def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: st
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, path.name).write_text(json.dumps(config_json if found.with_code else _no_code(config_json)))
             config: PreTrainedConfig = (
-                own_class.from_pretrained(scratch)
-                if own_class
+                remote_class.from_pretrained(scratch)
+                if remote_class
                 else AutoConfig.from_pretrained(scratch, trust_remote_code=False)
             )
     except Exception as error:  # transformers validates with many kinds of exception
@@ -83,7 +83,7 @@ def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: st
     return config
 
 
-def _own_class(reference: str, found: Location) -> Any:
+def _remote_class(reference: str, found: Location) -> Any:
     try:
         return hf_patches.remote_class(reference, found.folder)
     except Exception as error:  # anything that the model's code raises

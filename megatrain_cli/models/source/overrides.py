@@ -22,12 +22,12 @@ def apply_overrides(
     if not overrides:
         return written
     parts = {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
-    own, nested = _sort_out(written, overrides, config, parts, key)
-    merged = merge(written, in_spelling_of(written, own, key))
+    top_level, nested = _sort_out(written, overrides, config, parts, key)
+    merged = merge(written, in_spelling_of(written, top_level, key))
     for name, changes in nested.items():
         before = written[name] if isinstance(written.get(name), dict) else parts[name].to_dict()
         merged[name] = apply_overrides(before, changes, parts[name], f"{key}.{name}")
-    return _with_fitting_lists(written, merged, own, config)
+    return _with_fitting_lists(written, merged, top_level, config)
 
 
 def depth_of(config: PreTrainedConfig) -> int:
@@ -44,7 +44,7 @@ def _sort_out(
     text_key = next((name for name, part in parts.items() if part is text), None)
     known = _settings_of(config, written)
     known_in_text = _settings_of(text, written.get(text_key) or {}) if text_key else set()
-    own: Settings = {}
+    top_level: Settings = {}
     for name, value in overrides.items():
         if name in parts and isinstance(value, dict):
             continue
@@ -58,8 +58,8 @@ def _sort_out(
             if name not in {*written, *config.to_dict()}:
                 continue
         for spelling in _spellings(name, written, config):
-            _set_once(own, spelling, value, key)
-    return own, nested
+            _set_once(top_level, spelling, value, key)
+    return top_level, nested
 
 
 def _settings_of(config: PreTrainedConfig, written: Settings) -> set[str]:
@@ -81,17 +81,17 @@ def _set_once(settings: Settings, name: str, value: object, key: str) -> None:
         raise InputError(f"{key}.{name} is given twice, under two names, as {settings[name]} and {value}. Keep one.")
 
 
-def _with_fitting_lists(written: Settings, merged: Settings, own: Settings, config: PreTrainedConfig) -> Settings:
+def _with_fitting_lists(written: Settings, merged: Settings, top_level: Settings, config: PreTrainedConfig) -> Settings:
     """A written list of layers must follow the depth, and would win over the settings that it was worked out from."""
     before = getattr(config, "num_hidden_layers", written.get("num_hidden_layers"))  # older multimodal ones have it
     if not isinstance(before, int):
         return merged
     depth_keys = _spellings("num_hidden_layers", written, config)
-    depth = own.get(depth_keys[0], before)
-    at_old_depth = merged | {name: before for name in depth_keys if name in own}
+    depth = top_level.get(depth_keys[0], before)
+    at_old_depth = merged | {name: before for name in depth_keys if name in top_level}
     fitted = dict(merged)
     for name, values in written.items():
-        if name in own or not isinstance(values, list) or re.search("token|architectures", name):
+        if name in top_level or not isinstance(values, list) or re.search("token|architectures", name):
             continue
         numbers = _are_layer_numbers(name, values, before)
         if not numbers and len(values) != before:
@@ -102,14 +102,14 @@ def _with_fitting_lists(written: Settings, merged: Settings, own: Settings, conf
             fitted[name] = [layer for layer in range(depth) if layer % before in values]
         elif isinstance(depth, int):
             fitted[name] = [values[layer % before] for layer in range(depth)]
-    if written.get(_PER_LAYER) and _PER_LAYER not in own and isinstance(depth, int):
+    if written.get(_PER_LAYER) and _PER_LAYER not in top_level and isinstance(depth, int):
         fitted[_PER_LAYER] = _per_layer_settings(fitted, before, depth, config)
     return fitted
 
 
 def _per_layer_settings(settings: Settings, before: int, depth: int, config: PreTrainedConfig) -> Settings:
     """They follow a layer's kind, which may have changed: Gemma 4 makes its last layer one of full attention."""
-    by_layer = {int(layer): own for layer, own in settings[_PER_LAYER].items()}
+    by_layer = {int(layer): values for layer, values in settings[_PER_LAYER].items()}
     old_kinds = getattr(config, "layer_types", None) or [None] * before
     kinds = _derived("layer_types", settings, config, _PER_LAYER) or [None] * depth
     fitted: Settings = {}

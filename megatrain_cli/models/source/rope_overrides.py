@@ -51,10 +51,10 @@ def check_rope(overrides: Settings, written: Settings, config: PreTrainedConfig)
         known = RopeParameters.__annotations__
         if name not in known and (nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.85)):
             raise InputError(f"model.overrides: RoPE has no setting {name}. Did you mean {nearest[0]}?")
-        groups = [effective.get(kind) or {}] if kind else [effective[own] for own in _kinds(effective)] or [effective]
+        groups = [effective.get(kind) or {}] if kind else [effective[each] for each in _kinds(effective)] or [effective]
         if not any(group.get(name) == value for group in groups):
             settings = (*written, *(written.get("text_config") or ()))
-            theirs = ", ".join(own for own in settings if "rope" in own or "rotary" in own) or "none"
+            theirs = ", ".join(key for key in settings if "rope" in key or "rotary" in key) or "none"
             raise InputError(
                 f"model.overrides: {name} would have no effect on this model's RoPE. Set it under the name that its "
                 f"config.json uses (it has {theirs})."
@@ -68,7 +68,7 @@ def _asked(overrides: Settings) -> Iterator[tuple[str | None, str, Any]]:
     yield from ((None, name, overrides[name]) for name in _LOOSE if name in overrides)
     for group in (_with_rope_type(overrides[name]) for name in _GROUPS if isinstance(overrides.get(name), dict)):
         for name, value in group.items():
-            yield from ((name, *own) for own in value.items()) if isinstance(value, dict) else [(None, name, value)]
+            yield from ((name, *item) for item in value.items()) if isinstance(value, dict) else [(None, name, value)]
 
 
 def _kinds(group: Settings) -> list[str]:

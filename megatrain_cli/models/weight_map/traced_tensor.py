@@ -19,7 +19,7 @@ class _Extent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Block:
+class _StoredBlock:
     name: str
     offset: int
     extents: tuple[_Extent, ...]
@@ -30,12 +30,12 @@ class TracedTensor:
     """The public methods are torch's. Sizes that do not fit together raise ValueError."""
 
     shape: Shape
-    _blocks: tuple[_Block, ...]
+    _blocks: tuple[_StoredBlock, ...]
 
     @staticmethod
     def of(name: str, shape: Shape) -> "TracedTensor":
         extents = tuple(_Extent(0, *pair) for pair in zip(shape, row_major(shape), strict=True))
-        return TracedTensor(shape, (_Block(name, 0, extents),))
+        return TracedTensor(shape, (_StoredBlock(name, 0, extents),))
 
     def block_mappings(self, held: str) -> tuple[BlockMapping, ...]:
         strides = row_major(self.shape)
@@ -43,7 +43,9 @@ class TracedTensor:
             BlockMapping(
                 tuple(extent.length for extent in block.extents),
                 Window(block.name, block.offset, tuple(extent.stride for extent in block.extents)),
-                Window(held, sum(e.start * stride for e, stride in zip(block.extents, strides, strict=True)), strides),
+                Window(
+                    held, sum(axis.start * stride for axis, stride in zip(block.extents, strides, strict=True)), strides
+                ),
             )
             for block in self._blocks
         )
@@ -84,12 +86,12 @@ class TracedTensor:
     def narrow(self, dim: int, start: int, length: int) -> "TracedTensor":
         blocks = []
         for block in self._blocks:
-            own = block.extents[dim]
-            first = max(own.start, start)
-            last = min(own.start + own.length, start + length)
+            extent = block.extents[dim]
+            first = max(extent.start, start)
+            last = min(extent.start + extent.length, start + length)
             if first < last:
-                extents = _with(block.extents, dim, _Extent(first - start, last - first, own.stride))
-                blocks.append(_Block(block.name, block.offset + (first - own.start) * own.stride, extents))
+                extents = _with(block.extents, dim, _Extent(first - start, last - first, extent.stride))
+                blocks.append(_StoredBlock(block.name, block.offset + (first - extent.start) * extent.stride, extents))
         return TracedTensor(_with(self.shape, dim, length), tuple(blocks))
 
     def chunk(self, chunks: int, dim: int = 0) -> list["TracedTensor"]:
@@ -103,10 +105,10 @@ class TracedTensor:
             raise ValueError("the parts differ in shape")
         *starts, size = accumulate((part.shape[dim] for part in parts), initial=0)
         blocks = (
-            replace(block, extents=_with(block.extents, dim, own._replace(start=own.start + start)))
+            replace(block, extents=_with(block.extents, dim, extent._replace(start=extent.start + start)))
             for part, start in zip(parts, starts, strict=True)
             for block in part._blocks
-            for own in [block.extents[dim]]
+            for extent in [block.extents[dim]]
         )
         return TracedTensor(_with(parts[0].shape, dim, size), tuple(blocks))
 
@@ -133,7 +135,7 @@ class TracedTensor:
         return TracedTensor(tuple(1 if axis is None else self.shape[axis] for axis in order), tuple(blocks))
 
 
-def _split(blocks: Sequence[_Block], dim: int, outer: int, inner: int) -> list[_Block]:
+def _split(blocks: Sequence[_StoredBlock], dim: int, outer: int, inner: int) -> list[_StoredBlock]:
     result = []
     for block in blocks:
         _, length, stride = block.extents[dim]
@@ -144,14 +146,14 @@ def _split(blocks: Sequence[_Block], dim: int, outer: int, inner: int) -> list[_
     return result
 
 
-def _joined(blocks: Sequence[_Block], dim: int, _outer: int, inner: int) -> list[_Block]:
+def _joined(blocks: Sequence[_StoredBlock], dim: int, _outer: int, inner: int) -> list[_StoredBlock]:
     result = []
     for block in blocks:
         rows, row = block.extents[dim : dim + 2]
         for index in range(rows.length):
             extent = row._replace(start=(rows.start + index) * inner + row.start)
             extents = (*block.extents[:dim], extent, *block.extents[dim + 2 :])
-            result.append(_Block(block.name, block.offset + index * rows.stride, extents))
+            result.append(_StoredBlock(block.name, block.offset + index * rows.stride, extents))
     return result
 
 

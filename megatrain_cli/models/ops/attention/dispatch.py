@@ -56,7 +56,7 @@ def describe_documents(
 ) -> Documents:
     offsets = np.cumsum([0, *lengths], dtype=np.int32)
     boundaries, starts = (
-        torch.from_numpy(own).to(device, non_blocking=True) for own in (offsets, offsets[:-1].repeat(lengths))
+        torch.from_numpy(array).to(device, non_blocking=True) for array in (offsets, offsets[:-1].repeat(lengths))
     )
     longest = torch.empty(max(lengths), 0, device=device)
     on_host = torch.from_numpy(offsets)

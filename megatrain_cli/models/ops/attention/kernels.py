@@ -31,18 +31,18 @@ def cudnn_takes(inputs: Sequence[Tensor], rows: int, causal: bool) -> bool:
 
 def cudnn_forward(inputs: Sequence[Tensor], rows: int, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     parts = (in_rows(part, rows) for part in inputs)
-    output, logs, *_ = _aten._scaled_dot_product_cudnn_attention(*parts, None, True, 0.0, causal, scale=scale)
-    return packed(output), logs.transpose(0, 1).flatten(1)
+    output, lse, *_ = _aten._scaled_dot_product_cudnn_attention(*parts, None, True, 0.0, causal, scale=scale)
+    return packed(output), lse.transpose(0, 1).flatten(1)
 
 
-def cudnn_backward(tensors: Sequence[Tensor], logs: Tensor, rows: int, causal: bool, scale: float) -> list[Tensor]:
+def cudnn_backward(tensors: Sequence[Tensor], lse: Tensor, rows: int, causal: bool, scale: float) -> list[Tensor]:
     parts = [in_rows(part, rows) for part in tensors]
-    logs = logs.view(len(logs), rows, -1, 1).transpose(0, 1).clone(memory_format=torch.contiguous_format)
-    no_dropout = logs.new_empty(2, dtype=torch.int64)
+    lse = lse.view(len(lse), rows, -1, 1).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    no_dropout = lse.new_empty(2, dtype=torch.int64)
     no_mask_or_lengths = (None, None, None)
     columns = parts[1].shape[2], parts[2].shape[2]
     gradients = _aten._scaled_dot_product_cudnn_attention_backward(
-        *parts, logs, *no_dropout, *no_mask_or_lengths, *columns, 0.0, causal, scale=scale
+        *parts, lse, *no_dropout, *no_mask_or_lengths, *columns, 0.0, causal, scale=scale
     )
     return [packed(part) for part in gradients]
 
@@ -56,15 +56,15 @@ def flash_forward(
 ) -> tuple[Tensor, Tensor]:
     """If `causal`, the last query stands at the last key, and sees `reach` keys before it, or with -1 all."""
     window = {"window_size_left": reach, "window_size_right": 0 if causal else -1}
-    output, logs, *_ = _aten._flash_attention_forward(*inputs, *boundaries, 0.0, causal, False, scale=scale, **window)
-    return output, logs
+    output, lse, *_ = _aten._flash_attention_forward(*inputs, *boundaries, 0.0, causal, False, scale=scale, **window)
+    return output, lse
 
 
 def flash_backward(
-    tensors: Sequence[Tensor], logs: Tensor, boundaries: Boundaries, causal: bool, reach: int, scale: float
+    tensors: Sequence[Tensor], lse: Tensor, boundaries: Boundaries, causal: bool, reach: int, scale: float
 ) -> list[Tensor]:
-    no_dropout = logs.new_empty(2, dtype=torch.int64).view(torch.uint64), tensors[0].new_empty(0)
+    no_dropout = lse.new_empty(2, dtype=torch.int64).view(torch.uint64), tensors[0].new_empty(0)
     window = {"window_size_left": reach, "window_size_right": 0 if causal else -1}
     return list(
-        _aten._flash_attention_backward(*tensors, logs, *boundaries, 0.0, causal, *no_dropout, scale=scale, **window)
+        _aten._flash_attention_backward(*tensors, lse, *boundaries, 0.0, causal, *no_dropout, scale=scale, **window)
     )

@@ -72,7 +72,7 @@ def _output_in(buffer: Tensor, query: Tensor) -> Tensor:
     return buffer.view(-1)[: query.numel()].view(query.shape)
 
 
-class Contents(NamedTuple):
+class KeptAttention(NamedTuple):
     output: Tensor
     query: Tensor
     key: Tensor
@@ -80,13 +80,13 @@ class Contents(NamedTuple):
     lse: Tensor  # their logarithms, as [heads, tokens]
 
 
-def contents_of(buffer: Tensor, like_query: Tensor, key_heads: int) -> Contents:
+def contents_of(buffer: Tensor, like_query: Tensor, key_heads: int) -> KeptAttention:
     tokens, heads, head_size = like_query.shape
-    sizes = [tokens * own * head_size for own in (heads, heads, key_heads, key_heads)]
+    sizes = [tokens * count * head_size for count in (heads, heads, key_heads, key_heads)]
     sizes.append(heads * tokens * 4 // buffer.itemsize)
-    *parts, logs = buffer.view(-1)[: sum(sizes)].split(sizes)
+    *parts, lse = buffer.view(-1)[: sum(sizes)].split(sizes)
     output, query, key, value = (part.view(tokens, -1, head_size) for part in parts)
-    return Contents(output, query, key, value, logs.view(torch.float32).view(heads, tokens))
+    return KeptAttention(output, query, key, value, lse.view(torch.float32).view(heads, tokens))
 
 
 @torch.library.custom_op("megatrain::attention_into", mutates_args=("buffer",))
@@ -108,20 +108,20 @@ def _attention_into(
     if not query.is_cuda:
         for span, mask in _documents(boundaries, reach, query.dtype):
             parts = (in_rows(part[span]) for part in (query, key, value))
-            own, logs = _aten._scaled_dot_product_flash_attention_for_cpu(
+            result, result_lse = _aten._scaled_dot_product_flash_attention_for_cpu(
                 *parts, is_causal=mask is None, attn_mask=mask, scale=scale
             )
-            output[span] = packed(own)
-            lse[:, span] = logs[0]
+            output[span] = packed(result)
+            lse[:, span] = result_lse[0]
         return
     rows = len(query) // longest
     if whole_rows and kernels.cudnn_takes([query, key, value], rows, True):
-        own, logs = kernels.cudnn_forward([query, key, value], rows, True, scale)
+        result, result_lse = kernels.cudnn_forward([query, key, value], rows, True, scale)
     else:
         sizes = boundaries, boundaries, longest, longest
-        own, logs = kernels.flash_forward([query, key, value], sizes, True, reach, scale)
-    output.copy_(own)
-    lse.copy_(logs)
+        result, result_lse = kernels.flash_forward([query, key, value], sizes, True, reach, scale)
+    output.copy_(result)
+    lse.copy_(result_lse)
 
 
 @torch.library.custom_op("megatrain::attention_gradients", mutates_args=())
@@ -149,7 +149,7 @@ def _attention_gradients(
             )
             for span, mask in _documents(boundaries, reach, query.dtype)
         )
-        gradients = [torch.cat([packed(part) for part in own]) for own in zip(*by_document, strict=True)]
+        gradients = [torch.cat([packed(part) for part in parts]) for parts in zip(*by_document, strict=True)]
     elif whole_rows and kernels.cudnn_takes(tensors[1:4], len(query) // longest, True):
         gradients = kernels.cudnn_backward(tensors, lse, len(query) // longest, True, scale)
     else:
@@ -163,7 +163,7 @@ def _shapes_of_gradients(
     grad_output: Tensor, buffer: Tensor, boundaries: Tensor, key_heads: int, *_: Any
 ) -> list[Tensor]:
     tokens, heads, head_size = grad_output.shape
-    return [grad_output.new_empty(tokens, own, head_size) for own in (heads, key_heads, key_heads)]
+    return [grad_output.new_empty(tokens, count, head_size) for count in (heads, key_heads, key_heads)]
 
 
 def _documents(boundaries: Tensor, reach: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | None]]:

@@ -21,34 +21,34 @@ class Tiled:
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         query, key, value = inputs
         output = query.new_zeros(*query.shape[:2], value.shape[2], dtype=torch.float32)
-        logs = output.new_full(query.shape[:2], -torch.inf)
+        lse = output.new_full(query.shape[:2], -torch.inf)
         for queries, keys, unseen in self._tiles(query, key):
             scores = self._scores(_grouped(query[queries], key), key[keys].float(), unseen)
-            before = _grouped(logs[queries], key)
+            before = _grouped(lse[queries], key)
             after = torch.logaddexp(before, scores.logsumexp(-1))
             part = torch.einsum("qhgk,khd->qhgd", scores.sub_(after[..., None]).exp_(), value[keys].float())
             _grouped(output[queries], key).mul_((before - after).exp()[..., None]).add_(part)
             before.copy_(after)
-        return output, logs.t()
+        return output, lse.t()
 
-    def backward(self, tensors: Sequence[Tensor], logs: Tensor) -> list[Tensor]:
+    def backward(self, tensors: Sequence[Tensor], lse: Tensor) -> list[Tensor]:
         grad_output, query, key, value, output = tensors
-        of_query, of_key, of_value = (torch.zeros_like(part, dtype=torch.float32) for part in (query, key, value))
+        grad_query, grad_key, grad_value = (torch.zeros_like(part, dtype=torch.float32) for part in (query, key, value))
         for queries, keys, unseen in self._tiles(query, key):
-            own_query, own_upstream, own_output, own_logs = (
-                _grouped(part[queries], key) for part in (query, grad_output, output, logs.t())
+            tile_query, tile_grad, tile_output, tile_lse = (
+                _grouped(part[queries], key) for part in (query, grad_output, output, lse.t())
             )
-            own_key = key[keys].float()
-            scores = self._scores(own_query, own_key, unseen)
-            weights = (scores - own_logs[..., None]).exp_()
-            of_value[keys] += torch.einsum("qhgk,qhgd->khd", weights, own_upstream)
-            of_scores = torch.einsum("qhgd,khd->qhgk", own_upstream, value[keys].float())
-            of_scores.sub_((own_upstream * own_output).sum(-1, keepdim=True)).mul_(weights).mul_(self.scale)
+            tile_key = key[keys].float()
+            scores = self._scores(tile_query, tile_key, unseen)
+            weights = (scores - tile_lse[..., None]).exp_()
+            grad_value[keys] += torch.einsum("qhgk,qhgd->khd", weights, tile_grad)
+            grad_scores = torch.einsum("qhgd,khd->qhgk", tile_grad, value[keys].float())
+            grad_scores.sub_((tile_grad * tile_output).sum(-1, keepdim=True)).mul_(weights).mul_(self.scale)
             if self.softcap is not None:  # the slope of tanh. An unseen score's weight is zero already
-                of_scores.mul_(scores.div_(self.softcap).clamp_(min=-1).square_().neg_().add_(1))
-            of_query[queries] += torch.einsum("qhgk,khd->qhgd", of_scores, own_key).flatten(1, 2)
-            of_key[keys] += torch.einsum("qhgk,qhgd->khd", of_scores, own_query)
-        return [of_query, of_key, of_value]
+                grad_scores.mul_(scores.div_(self.softcap).clamp_(min=-1).square_().neg_().add_(1))
+            grad_query[queries] += torch.einsum("qhgk,khd->qhgd", grad_scores, tile_key).flatten(1, 2)
+            grad_key[keys] += torch.einsum("qhgk,qhgd->khd", grad_scores, tile_query)
+        return [grad_query, grad_key, grad_value]
 
     def _scores(self, query: Tensor, key: Tensor, unseen: Tensor | None) -> Tensor:
         scores = torch.einsum("qhgd,khd->qhgk", query, key).mul_(self.scale)
