@@ -1,4 +1,4 @@
-"""A token for every sequence of a wave from one forward walk, in which they share each upload."""
+"""A token for every sequence of a decode batch from one forward pass, in which they share each upload."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -34,7 +34,7 @@ Prompts = Sequence[NDArray[np.int32]]
 
 
 class Generator:
-    """`skeleton` has the model's own attention. `ram` is bytes, pinned, for the caches that the waves send there."""
+    """Completes prompts. The streamed model has its own attention. `ram` is pinned bytes, for caches on the host."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Generator:
         self._order = [self._tables.embedding, *job.layout.layers, self._tables.head]
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
         flash = Capabilities.resolve(slots.device.features, job.layout, job.element_bytes).has_flash
-        self._grouped_keys = hf_patches.repeating_keys if slots.device.is_gpu and not flash else nullcontext
+        self._repeating = hf_patches.repeating_keys if slots.device.is_gpu and not flash else nullcontext
         streamed_model.model.eval()
 
     def complete(
@@ -67,9 +67,9 @@ class Generator:
         stop_ids: Container[int],
         progress: Callable[[dict[int, list[int]], int], None] = lambda *_: None,
     ) -> dict[int, list[int]]:
-        """The new tokens of each of the wave's sequences, with the stop id if one came.
+        """The new tokens of each of the batch's sequences, with the stop id if one came.
 
-        After each walk, `progress` gets those so far, and how many more there may yet be.
+        After each pass, `progress` gets those so far, and how many more there may yet be.
         """
         config = self._streamed_model.model.config if self._job.cached else None
         micro_batches = [
@@ -80,7 +80,8 @@ class Generator:
         completions: dict[int, list[int]] = {sequence: [] for members in decode_batch.groups for sequence in members}
         for left in reversed(range(self._job.max_new_tokens)):
             sequences = [sequence for micro in micro_batches for sequence in micro.sequences]
-            with torch.no_grad(), mixed_precision(self._device, self._dtype), self._attention_kernels():
+            # cuDNN would prepare anew for every length.
+            with torch.no_grad(), mixed_precision(self._device, self._dtype), sdpa_kernel(NO_CUDNN), self._repeating():
                 logits = self._logits(self._forward_pass(micro_batches, caches))
             spans = (slice(start, start + CHOICE_ROWS) for start in range(0, len(sequences), CHOICE_ROWS))
             tokens = torch.cat([choose(logits[span], sequences[span]) for span in spans]).tolist()
@@ -101,11 +102,6 @@ class Generator:
         return dict(sorted(completions.items()))
 
     @contextmanager
-    def _attention_kernels(self) -> Iterator[None]:
-        with sdpa_kernel(NO_CUDNN), self._grouped_keys():  # cuDNN would prepare anew for every length
-            yield
-
-    @contextmanager
     def _bound(self, place: int) -> Iterator[None]:
         # Round to the next token's first units, which then cross the link while this one is chosen.
         self._weights.prefetch_ahead(islice(cycle(self._order), place, place + len(self._order)))
@@ -118,7 +114,7 @@ class Generator:
             caches.begin_pass(micro_batches)
             prologues = [partial(self._prologue, micro) for micro in micro_batches]
             for micro, lookups in zip(micro_batches, self._tables.lookups(prologues), strict=True):
-                (micro.hidden, micro.calls) = self._prologue(micro, lookups)
+                micro.hidden, micro.calls = self._prologue(micro, lookups)
                 micro.shared = {}
         for index, layer in enumerate(self._streamed_model.layers):
             with self._bound(index + 1):

@@ -21,13 +21,15 @@ _Turn = tuple[int, int]  # a layer and a micro-batch's number
 
 @dataclass
 class _Stowed:
+    """One layer's part of a cache, on the host."""
+
     host_tensor: Tensor
     download: Future[Transfer]
     slot: Slot | None = None  # once it is on its way up
 
 
 class KVCaches:
-    """While its values are away, a cache holds one zero in each tensor's shape, which is all that the masks need."""
+    """A decode batch's caches. One that is on the host holds a zero in each shape, which is all that masks need."""
 
     def __init__(
         self, decode_batch: DecodeBatch, ram: Tensor, copy_engine: CopyEngine, new_slot: Callable[[int], Slot]
@@ -62,6 +64,7 @@ class KVCaches:
 
     @contextmanager
     def present(self, layer: int, micro: DecodeMicroBatch) -> Iterator[None]:
+        """Has the layer's part of the micro-batch's cache on the device."""
         if micro.cache is None or layer >= len(micro.cache.layers):  # such a layer reads an earlier one's keys
             yield
             return
@@ -107,7 +110,7 @@ class KVCaches:
 
 
 def _tensors_of(cache_layer: object) -> list[tuple[dict[Any, Any], Any]]:
-    """Where it holds keys, values and recurrent states."""
+    """Each dictionary and key under which it holds keys, values or recurrent states."""
     holders = [vars(cache_layer), *(value for value in vars(cache_layer).values() if isinstance(value, dict))]
     return [
         (holder, name)

@@ -1,6 +1,5 @@
-"""Sequences that go through a layer in one call, padded on the left, with transformers' own cache."""
+"""A micro-batch of sequences that are being generated, with transformers' own cache."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,19 @@ from megatrain_cli.models.layer_stub import LayerCall
 
 
 class _Cache(DynamicCache):
+    """A cache in the arithmetic's dtype. A rotation or a norm leaves keys and values in fp32."""
+
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
         super().__init__(config=config)
         self._kept_as = dtype
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        # A rotation or a norm leaves them in fp32.
         return super().update(key_states.to(self._kept_as), value_states.to(self._kept_as), *args, **kwargs)
 
 
 class DecodeMicroBatch:
+    """Sequences that go through a layer in one call, padded on the left."""
+
     hidden: Tensor
     calls: list[LayerCall]
     shared: dict[Any, Any]  # what earlier layers have left for later ones
@@ -34,7 +36,8 @@ class DecodeMicroBatch:
         self.number = number
         self.sequences = list(prompts)
         self.cache = None if config is None else _Cache(config, dtype)
-        self._length = width = max(map(len, prompts.values()))
+        width = max(map(len, prompts.values()))
+        self._length = width
         self._padding = np.array([width - len(prompt) for prompt in prompts.values()])
         rows = [np.pad(prompt, (width - len(prompt), 0), "edge") for prompt in prompts.values()]
         self._unread = np.stack(rows).astype(np.int64)
@@ -50,15 +53,11 @@ class DecodeMicroBatch:
         return torch.from_numpy(self._unread).to(device), torch.from_numpy(positions).to(device), others
 
     def advance(self, tokens: dict[int, int], device: torch.device) -> None:
-        """Sequences that get no token drop out."""
+        """Adds a token to each sequence. Those that get none drop out."""
         rows = [row for row, sequence in enumerate(self.sequences) if sequence in tokens]
         self.survivors = torch.tensor(rows, device=device) if len(rows) < len(self.sequences) else None
-        self.sequences = _at(self.sequences, rows)
+        self.sequences = [self.sequences[row] for row in rows]
         self._padding = self._padding[rows]
         latest = np.array([tokens[sequence] for sequence in self.sequences], np.int64)[:, None]
         self._unread = latest if self.cache is not None else np.hstack([self._unread[rows], latest])
         self._length += 1
-
-
-def _at(values: Sequence[int], places: list[int]) -> list[int]:
-    return [values[place] for place in places]

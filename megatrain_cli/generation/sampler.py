@@ -1,20 +1,17 @@
 """From logits to tokens."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-
-class TokenChooser(Protocol):
-    def __call__(self, logits: Tensor, sequences: Sequence[int]) -> Tensor:
-        """The next token of each of these sequences, or -1 where its logits give no distribution."""
+# From the logits of some sequences to the next token of each, or -1 where its logits give no distribution.
+TokenChooser = Callable[[Tensor, Sequence[int]], Tensor]
 
 
 class Sampler:
-    """Each sequence draws from a stream of its own, so that its tokens do not depend on which share its batch."""
+    """Draws tokens. Each sequence has a stream of its own, so that they do not depend on which share its batch."""
 
     def __init__(self, temperature: float, top_p: float, seed: Sequence[int], numbers: Sequence[int] = ()) -> None:
         """`numbers` has each sequence's stream, where these are only some of the sequences."""
@@ -41,7 +38,7 @@ class Sampler:
         return tokens.where(highest.isfinite(), -1)
 
     def _draw(self, sequence: int) -> float:
-        """Above 0, and at most 1. numpy promises that a bit generator's raw output never changes."""
+        """A number above 0, and at most 1. numpy promises that a bit generator's raw output never changes."""
         if sequence not in self._streams:
             number = self._numbers[sequence] if self._numbers else sequence
             self._streams[sequence] = np.random.PCG64([*self._seed, number])

@@ -13,6 +13,8 @@ _GENERATION = "generation_config.json"
 
 
 class StopTokens:
+    """The ids that end a completion, and the tokenizer that turns it into text."""
+
     def __init__(self, source: ModelSource, files: dict[str, bytes], trust_remote_code: bool) -> None:
         """`files` are those beside the weights. As in transformers, the generation config comes before the config."""
         self._tokenizer = load_tokenizer(source.folder, trust_remote_code) if has_tokenizer(source.folder) else None

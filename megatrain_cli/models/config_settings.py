@@ -21,7 +21,7 @@ _OTHER_HEADS = r"(classifier|summary)_.*"  # not part of a causal language model
 
 @dataclass(frozen=True)
 class Setting:
-    """`real` keeps the value that was found, so no rule sees what another has written."""
+    """One key of a config. `real` keeps the value that was found, so no rule sees what another has written."""
 
     owner: dict[str, Any]
     key: str
@@ -70,20 +70,21 @@ class Network:
             setting.change(rule)
 
     def with_inner(self, path: str = "") -> Iterator[tuple[str, "Network"]]:
+        """This network and all those inside it, each with its path."""
         yield path, self
         for name, network in self.inner.items():
             yield from network.with_inner(f"{path}.{name}")
 
 
 def read_settings(config: PreTrainedConfig | dict[str, Any]) -> Network:
-    """They write straight to the config's own dictionary: its validators would refuse a half-changed config."""
+    """Its settings. They write straight to its dictionary, since its validators would refuse a half-changed config."""
     network = Network()
     _collect(config, network)
     return network
 
 
 def setting(config: Any, *names: str) -> Any:
-    """The first that is set. Where it differs by layer, the commonest."""
+    """The first of these settings that is set. Where it differs by layer, its commonest value."""
     for name in names:
         try:
             value = getattr(config, name, None)

@@ -8,27 +8,29 @@ from megatrain_cli.models.transforms import Transform
 
 @dataclass(frozen=True)
 class ExecutionConfig:
+    """A way to run a model. By default, the most cautious."""
+
     # Ours keeps the documents of a row apart. The other two are the model's own, with its own masks.
     attention: Literal["megatrain", "sdpa", "eager"] = "eager"
     reference: bool = False  # the recipe asks for the model's reference arithmetic
     packing: bool = False
     padding: bool = True  # rows of unequal length may share a micro-batch
-    # Why a long row may not be cut into micro-batches, or None if it may. Not looked into where no row is long.
+    # Why a long row may not be chunked, or None if it may. Not looked into where no row is long.
     why_not_chunked: str | None = "none is long"
     key_factor: int = 1  # such a row's keys are this many times as wide as the config says
-    shards_vocabulary: bool = False  # the embedding and the head may travel in parts. Likewise, where they are small
+    shards_vocabulary: bool = False  # the embedding and the head may be sharded. Not looked into where they are small
     balancing: bool = False  # the loss has a term that balances the experts
     sharing: bool = True  # some layer may read what an earlier one leaves in a shared mapping
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone
     transforms: tuple[Transform, ...] = ()
 
     def fields(self) -> dict[str, str | bool]:
-        """For summary.json."""
+        """Its description in summary.json."""
         rows = "packed" if self.packing else "padded" if self.padding else "equal"
         return {"attention": self.attention, "rows": rows, "balancing_loss": self.balancing}
 
     def costs(self, *, asked_for_packing: bool) -> list[str]:
-        """Where this is slower than the recipe would lead one to expect."""
+        """A notice for each way in which this is slower than the recipe would lead one to expect."""
         texts = []
         if not self.padding:
             texts.append("Examples of unequal length affect each other in this model, so none share a micro-batch.")

@@ -13,6 +13,7 @@ from megatrain_cli.models.build import build_on_meta
 
 
 def deviation_of(config: PreTrainedConfig) -> float:
+    """The standard deviation of the matrices' starting values."""
     configs = (config.get_text_config(decoder=True), config)
     values = (getattr(part, name, None) for part in configs for name in ("initializer_range", "init_std"))
     return float(next(filter(None, values), 0.02))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class LayerCall:
-    """The arguments that follow the hidden state."""
+    """The arguments that the model gives a layer, after the hidden state."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

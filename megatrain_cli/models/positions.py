@@ -11,12 +11,15 @@ from megatrain_cli.models.config_settings import setting
 POSITIONS_AFTER_PADDING = re.compile(r".*roberta.*|camembert|data2vec-text|xmod")
 
 
+def position_count(config: PreTrainedConfig) -> int | None:
+    """The limit that the config states, if any."""
+    positions = setting(config.get_text_config(), "max_position_embeddings", "max_seq_len", "max_target_positions")
+    return positions if isinstance(positions, int) and positions > 0 else None  # XLNet writes -1 for no limit
+
+
 def reach_of(config: PreTrainedConfig) -> Reach:
-    text = config.get_text_config()
-    positions = setting(text, "max_position_embeddings", "max_seq_len", "max_target_positions")
-    if not isinstance(positions, int) or positions < 1:  # XLNet writes -1 for no limit
-        positions = None
-    rope = getattr(text, "rope_parameters", None) or {}
+    positions = position_count(config)
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     kind = rope.get("rope_type")
     unscaled = rope.get("original_max_position_embeddings")
     if positions and kind == "yarn":  # its configs may keep the unscaled length

@@ -4,6 +4,8 @@ from megatrain_cli.errors import InputError
 
 
 class UnsupportedError(InputError):
+    """A refusal of the model, for a reason that is kept apart from the rest of the message."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(f"This model cannot be trained exactly, so it is refused: {reason}.")
         self.reason = reason

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -15,7 +16,7 @@ _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state
 
 
 def is_recurrent(layer: nn.Module) -> bool:
-    """Linear attention, state spaces and short convolutions all convolve along the sequence."""
+    """Whether it convolves along the sequence, as linear attention, state spaces and short convolutions all do."""
     return any(isinstance(module, nn.Conv1d) for module in layer.modules())
 
 
@@ -24,7 +25,17 @@ def _key_width(config: Any) -> int:
     return int(heads * (setting(config, "qk_head_dim", "head_dim") or 0))
 
 
+def _is_scale(tensor: TensorLayout) -> bool:
+    return len(tensor.shape) == 1 and "norm" in tensor.names[0] and "bias" not in tensor.names[0]
+
+
+def _expert_bias_width(tensor: TensorLayout) -> int:
+    return tensor.shape[1] if tensor.is_bias and len(tensor.shape) == 2 else 0
+
+
 class LayerSizes:
+    """The layers' sizes, as the fields of ModelLayout and Widths define them."""
+
     def __init__(
         self, config: Any, layers: Sequence[nn.Module], units: Sequence[Unit], structure: ModelStructure
     ) -> None:
@@ -38,7 +49,7 @@ class LayerSizes:
         self._experts = ExpertSpec.of(config, layers)
 
     def _matrices(self, unit: Unit, *, computed: bool = False) -> Iterator[tuple[TensorLayout, float]]:
-        """Each with how many of its kind one token passes through."""
+        """Its matrices, each with how many of that kind a token chooses, or if `computed` passes through."""
         for tensor in unit.tensors:
             if self._experts.is_stack(tensor):
                 yield tensor, self._experts.count if computed and not self._experts.grouped else self._experts.per_token
@@ -50,10 +61,8 @@ class LayerSizes:
         return self._experts.count > 1 and any(map(self._experts.is_stack, tensors))
 
     def _active_size(self, unit: Unit, *, computed: bool = False, trained: bool = False) -> int:
-        matrices = self._matrices(unit, computed=computed)
-        return round(
-            sum(count * math.prod(tensor.shape[-2:]) for tensor, count in matrices if tensor.trained or not trained)
-        )
+        matrices = (pair for pair in self._matrices(unit, computed=computed) if pair[0].trained or not trained)
+        return round(sum(count * math.prod(tensor.shape[-2:]) for tensor, count in matrices))
 
     def active_sizes(self) -> tuple[tuple[int, int], ...]:
         return tuple((self._active_size(unit), self._active_size(unit, trained=True)) for unit in self._units)
@@ -65,37 +74,25 @@ class LayerSizes:
     def widths(self) -> Widths:
         hidden = self._structure.hidden
         passed = [list(self._matrices(unit, computed=True)) for unit in self._units]
-        scales = (
-            sum(
-                len(tensor.shape) == 1 and "norm" in tensor.names[0] and "bias" not in tensor.names[0]
-                for tensor in unit.tensors
-            )
-            for unit in self._units
-        )
-        convolutions = (module for layer in self._layers for module in layer.modules() if isinstance(module, nn.Conv1d))
-        channels = max((convolution.in_channels for convolution in convolutions), default=0)
+        matrices = max(sum(count * sum(tensor.shape[-2:]) for tensor, count in layer) for layer in passed)
+        scales = max(sum(map(_is_scale, unit.tensors)) for unit in self._units)
+        modules = (module for layer in self._layers for module in layer.modules())
+        channels = max((module.in_channels for module in modules if isinstance(module, nn.Conv1d)), default=0)
         key = self._query * (setting(self._config, "num_key_value_heads") or self.heads) // self.heads
-        # In fp32, so each value counts twice.
-        biases = max(
-            sum(tensor.shape[1] for tensor in unit.tensors if tensor.is_bias and len(tensor.shape) == 2)
-            for unit in self._units
-        )
+        biases = max(sum(map(_expert_bias_width, unit.tensors)) for unit in self._units)
         return Widths(
             query=self._query,
             key=key,
             widest_key=max([key, *map(_key_width, getattr(self._config, "per_layer_config", ()))]),
-            matrices=round(max(sum(count * sum(tensor.shape[-2:]) for tensor, count in layer) for layer in passed))
-            + 2 * self._experts.per_token * biases,
-            widest=round(
-                max((count * max(tensor.shape[-2:]) for layer in passed for tensor, count in layer), default=0)
-            ),
+            matrices=round(matrices) + 2 * self._experts.per_token * biases,  # biases are in fp32, so count twice
+            widest=round(max((count * max(tensor.shape[-2:]) for tensor, count in chain(*passed)), default=0)),
             # Norms with a scale for each head would count many times over.
-            inner_norms=min(4, max(0, max(scales) - 2)) * self._query * 3 // 4,
+            inner_norms=min(4, max(0, scales - 2)) * self._query * 3 // 4,
             recurrent=channels,
             recurrent_state=channels * (8 + (setting(self._config, *_STATE_SIZES) or 0)),
             state=math.prod(hidden.before + hidden.after),
             from_prologue=self._structure.argument_width,
-            shared=4 * key * self._structure.shares_state,  # taken to be the keys and values of two layers
+            shared=4 * key if self._structure.shares_state else 0,  # taken to be the keys and values of two layers
         )
 
     def windows(self) -> tuple[int | None, ...]:

@@ -30,12 +30,16 @@ _PLAIN = ExecutionConfig()  # any model can be built so
 
 
 class LayerOutput(NamedTuple):
+    """What one call of a layer gives."""
+
     hidden: Tensor
     written: dict[Any, Any]  # what the layer put into the shared mapping
     router_logits: list[Tensor]
 
 
 class StreamedModel:
+    """A model whose weights are lent to it a unit at a time. `layout` says what the units are."""
+
     def __init__(self, config: PreTrainedConfig, device: torch.device, execution: ExecutionConfig = _PLAIN) -> None:
         hf_patches.register_backend(attend, experts_forward())
         self.execution = execution
@@ -72,7 +76,7 @@ class StreamedModel:
         self._any_token = torch.zeros(1, 1, dtype=torch.int64, device=device)
 
     def _stand_in(self, device: torch.device) -> set[Tensor]:
-        """Outside the layers, a weight that is not bound is one zero, seen in its shape. The epilogue reads those."""
+        """Makes each weight outside the layers one zero, seen in its shape. The epilogue reads unbound weights too."""
         in_layers = {weight for layer in self.layers for weight in weights_of(layer)}
         stand_ins = set()
         for weight, names in weights_of(self.model).items():
@@ -85,7 +89,7 @@ class StreamedModel:
 
     @contextmanager
     def bound(self, unit: Unit, weights: Sequence[Tensor], sums: Sequence[Tensor] = ()) -> Iterator[list[Tensor]]:
-        """Lend the model a unit's weights, given in the order of `unit.tensors`. Yields those that are trained.
+        """Lends the model a unit's weights, given in the order of `unit.tensors`. Yields those that are trained.
 
         With `sums`, one for each of those, projections add their weights' gradients there, and autograd gives none.
         """
@@ -112,7 +116,7 @@ class StreamedModel:
         return [owner for owner in map(self.model.get_submodule, paths) if isinstance(owner, StreamedLinear)]
 
     def _assign(self, names: Sequence[str], weight: Tensor) -> Tensor:
-        """Returns what was there."""
+        """Puts the weight under each of its names, and returns what was there."""
         for name in names:
             path, _, attribute = name.rpartition(".")
             owner = self.model.get_submodule(path)
@@ -153,8 +157,9 @@ class StreamedModel:
         shared = dict(call.shared)
         kwargs = call.kwargs if call.shared_keyword is None else {**call.kwargs, call.shared_keyword: shared}
         output = hf_patches.call_real_forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)
-        written = {key: value for key, value in shared.items() if value is not call.shared.get(key)}
-        written = written if self.execution.sharing else {}
+        written = {}
+        if self.execution.sharing:
+            written = {key: value for key, value in shared.items() if value is not call.shared.get(key)}
         router_logits = []
         if self.balancing is not None:
             router_logits = self._router_logits
@@ -191,7 +196,7 @@ def _computed_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
 
 
 def _compute_buffers(model: Any) -> None:
-    """Buffers such as the rotary frequencies are in no file. Left on the meta device they would give wrong numbers.
+    """Computes the buffers that are in no file, such as the rotary frequencies. On meta they would give wrong numbers.
 
     They are computed on the CPU, as from_pretrained does, because a GPU's pow rounds differently.
     """

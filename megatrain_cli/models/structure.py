@@ -41,6 +41,8 @@ class HiddenShape:
 
 @dataclass(frozen=True)
 class ModelStructure:
+    """What a call of the model shows of its parts outside the layers."""
+
     hidden: HiddenShape
     # The weights that are read before the layers, those of them that are not only looked up, and those read after.
     prologue: set[Tensor]
@@ -54,6 +56,7 @@ class ModelStructure:
 
 
 def find_layers(model: Any) -> list[nn.Module]:
+    """The list of modules that has the most parameters."""
     for root in (model.get_decoder(), model):
         if lists := [module for module in root.modules() if isinstance(module, nn.ModuleList) and len(module)]:
             return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
@@ -79,7 +82,7 @@ def trace_structure(
 
 
 def reads_one_row(func: Callable[..., Any], args: Sequence[Any]) -> bool:
-    """As `table[7, :]`, which is how Gemma 4 gets its padding's embedding."""
+    """Whether the call is like `table[7, :]`, which is how Gemma 4 gets its padding's embedding."""
     if func is not Tensor.__getitem__ or not isinstance(args[0], nn.Parameter) or args[0].ndim != 2:
         return False
     index = args[1]
@@ -87,6 +90,8 @@ def reads_one_row(func: Callable[..., Any], args: Sequence[Any]) -> bool:
 
 
 class _Watcher(TorchFunctionMode):
+    """Notes which of the weights are read, and how."""
+
     def __init__(self, weights: set[Tensor]) -> None:
         super().__init__()
         self._weights = weights
@@ -96,13 +101,15 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.linear:  # a real one would spread the zeros out to the matrix's full size
-            result = self.last_product = args[0].new_zeros(*args[0].shape[:-1], len(args[1])).requires_grad_().clone()
+            result = args[0].new_zeros(*args[0].shape[:-1], len(args[1])).requires_grad_().clone()
+            self.last_product = result
         else:
             result = func(*args, **(kwargs or {}))
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # asking for a dtype is no use of a weight
             read = {leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)} & self._weights
             self.read |= read
-            self.dense |= set() if func is nn.functional.embedding or reads_one_row(func, args) else read
+            if func is not nn.functional.embedding and not reads_one_row(func, args):
+                self.dense |= read
         return result
 
 

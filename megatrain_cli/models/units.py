@@ -30,7 +30,7 @@ def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
 def cut_into_units(
     model: Any, layers: Sequence[nn.Module], structure: ModelStructure, untrained: Iterable[str]
 ) -> ModelLayout:
-    """What no text passes through, such as a vision tower, is in no unit."""
+    """Lays the weights out in units. What no text passes through, such as a vision tower, is in none."""
     names = weights_of(model)
     frozen = {*untrained, *(names[weight][0] for weight in _not_text(model, names))}
     frozen |= {names[weight][0] for weight in names if not isinstance(weight, nn.Parameter)}
@@ -57,7 +57,8 @@ def cut_into_units(
     prologue = structure.prologue
     epilogue = structure.epilogue
     if prologue & epilogue:
-        embedding = head = take("embedding and head", [weight for weight in names if weight in prologue | epilogue])
+        embedding = take("embedding and head", [weight for weight in names if weight in prologue | epilogue])
+        head = embedding
     else:
         embedding = take("embedding", [weight for weight in names if weight in prologue])
         head = take("head", [weight for weight in names if weight in epilogue])
@@ -120,7 +121,7 @@ def _tables(
 
 
 def _not_text(model: Any, weights: Iterable[Tensor]) -> set[Tensor]:
-    """The other senses of a multimodal model. Text may pass through some of them, to no effect."""
+    """The weights of a multimodal model's other senses. Text may pass through some of them, to no effect."""
     if model.config.get_text_config() is model.config:
         return set()
     parts = (model.get_decoder(), model.get_output_embeddings())

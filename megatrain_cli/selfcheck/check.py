@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.config_settings import random_settings, setting
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.ops.experts import COEFFICIENTS
+from megatrain_cli.models.positions import position_count
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.selfcheck.candidate import Candidate
@@ -24,23 +26,26 @@ from megatrain_cli.selfcheck.names import check_names
 from megatrain_cli.selfcheck.reference import Reference, kind_of_weight
 from megatrain_cli.selfcheck.shrink import shrink
 
+_Way = TypeVar("_Way")
 _Found = TypeVar("_Found")
 
 _BF16_LOSS_TOLERANCE = 0.1
 _MOST_PARAMETERS = 50_000_000
-# So that a probe and a table each have a first part, a middle one and a shorter last.
-# A first piece is also shorter than any length in a shrunken config, which then acts only on later ones.
+# So that a probe and a table each have a first chunk or shard, a middle one and a shorter last.
+# A first chunk is also shorter than any length in a shrunken config, which then acts only on later ones.
 _CHUNK_TOKENS = 7
 _SHARD_ROWS = 48
 
 
 @dataclass(frozen=True)
 class Request:
+    """What a run asks of the model."""
+
     longest_example: int
     packing: bool
-    reference: bool
+    reference: bool  # model.attention is eager
     dtype: torch.dtype
-    # Whether some row is long enough, and some table large enough, to look into taking them in parts.
+    # Whether some row is long enough, and some table large enough, to look into chunking and sharding them.
     chunks_sequences: bool = False
     shards_vocabulary: bool = False
     transforms: tuple[Transform, ...] = ()
@@ -48,18 +53,18 @@ class Request:
 
 
 def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> ExecutionConfig:
-    # The candidate has no dropout, and attention in pieces could not replay it.
+    """The fastest exact way to train the model, whose real layout is `layout`."""
+    # The candidate has no dropout, and chunked attention could not replay it.
     if request.chunks_sequences and (request.reference or (dropout := random_settings(config))):
         why = "model.attention is eager" if request.reference else f"{min(dropout)} is not 0 (see model.overrides)"
         return replace(choose_execution(config, layout, replace(request, chunks_sequences=False)), why_not_chunked=why)
-    return on_a_shrunken_model(
-        config, request, lambda reference, small: _first_exact(reference, small, layout, request)
-    )
+    return on_a_shrunken_model(config, request, partial(_find_execution, layout, request))
 
 
 def on_a_shrunken_model(
     config: PreTrainedConfig, request: Request, find: Callable[[Reference, PreTrainedConfig], _Found]
 ) -> _Found:
+    """Calls `find` with the reference and its shrunken config."""
     _refuse_what_no_probe_shows(config, request)
     with _quietly():
         small = _shrunk(config, request.longest_example)
@@ -106,7 +111,7 @@ def _reference(small: PreTrainedConfig, config: PreTrainedConfig, request: Reque
     except InputError:
         raise
     except Exception as error:
-        positions = setting(config.get_text_config(), "max_position_embeddings", "max_seq_len", "max_target_positions")
+        positions = position_count(config)
         if positions and positions < request.longest_example and _runs(shrink(config, positions)):
             raise InputError(
                 f"The model has {positions:,} positions, and the data has an example of {request.longest_example:,} "
@@ -125,16 +130,24 @@ def _runs(small: PreTrainedConfig) -> bool:
     return True
 
 
+def first_exact(ways: Iterable[_Way], check: Callable[[_Way], _Found], how: str) -> _Found:
+    """What `check` returns for the first way that passes it. If none does, the last and most cautious says why."""
+    for way in ways:
+        try:
+            return check(way)
+        except UnsupportedError as error:
+            failure = error
+        except Exception as error:  # the model's code, run in a way that it does not allow
+            failure = UnsupportedError(f"it fails when {how} a layer at a time ({one_line(error)})")
+            failure.__cause__ = error
+    raise failure
+
+
 def _executions(reference: Reference, layout: ModelLayout, request: Request) -> Iterator[ExecutionConfig]:
-    """From the fastest."""
-    ours = ExecutionConfig(
-        "megatrain",
-        request.reference,
-        balancing=reference.balancing,
-        idle=reference.idle,
-        transforms=request.transforms,
-    )
-    executions = [replace(ours, packing=True)] * request.packing
+    """The ways to try, from the fastest."""
+    ours = ExecutionConfig("megatrain", request.reference, transforms=request.transforms)
+    ours = replace(ours, balancing=reference.balancing, idle=reference.idle)
+    executions = [replace(ours, packing=True)] if request.packing else []
     for attention in ("megatrain", "eager") if request.reference else ("megatrain", "sdpa", "eager"):
         executions += [replace(ours, attention=attention, padding=padding) for padding in (True, False)]
     for execution in executions:
@@ -143,36 +156,27 @@ def _executions(reference: Reference, layout: ModelLayout, request: Request) -> 
         yield execution
 
 
-def _first_exact(
-    reference: Reference, small: PreTrainedConfig, layout: ModelLayout, request: Request
+def _find_execution(
+    layout: ModelLayout, request: Request, reference: Reference, small: PreTrainedConfig
 ) -> ExecutionConfig:
-    failure: UnsupportedError | None = None
-    for execution in _executions(reference, layout, request):
-        try:
-            candidate = Candidate(small, execution, reference.weights)
-            compare_logits(candidate.logits(reference.unequal), reference.logits)
-            compare_steps(candidate.step(reference.equal, torch.float32), reference)
-        except UnsupportedError as error:
-            failure = error
-        except Exception as error:  # the model's code, run in a way that it does not allow
-            failure = UnsupportedError(f"it fails when run a layer at a time ({one_line(error)})")
-            failure.__cause__ = error
-        else:
-            if unchecked := _kinds_of_weight(layout) ^ _kinds_of_weight(candidate.streamed_model.layout):
-                raise UnsupportedError(
-                    f"shrunk for the self-check, it is another model: one of the two lacks {min(unchecked)}"
-                )
-            check_names(reference, candidate.streamed_model)
-            if request.dtype != torch.float32:
-                _try_bf16(candidate, reference)
-            return _with_chunks_and_shards(execution, candidate, reference, request)
-    assert failure is not None
-    raise failure  # of the most cautious way
+    def check(execution: ExecutionConfig) -> Candidate:
+        candidate = Candidate(small, execution, reference.weights)
+        compare_logits(candidate.logits(reference.unequal), reference.logits)
+        compare_steps(candidate.step(reference.equal, torch.float32), reference)
+        return candidate
+
+    candidate = first_exact(_executions(reference, layout, request), check, "run")
+    if unchecked := _kinds_of_weight(layout) ^ _kinds_of_weight(candidate.streamed_model.layout):
+        raise UnsupportedError(f"shrunk for the self-check, it is another model: one of the two lacks {min(unchecked)}")
+    check_names(reference, candidate.streamed_model)
+    if request.dtype != torch.float32:
+        _try_bf16(candidate, reference)
+    return _with_chunks_and_shards(candidate, reference, request)
 
 
-def _with_chunks_and_shards(
-    execution: ExecutionConfig, whole: Candidate, reference: Reference, request: Request
-) -> ExecutionConfig:
+def _with_chunks_and_shards(whole: Candidate, reference: Reference, request: Request) -> ExecutionConfig:
+    """The candidate's way, with sequence chunks and vocabulary shards allowed where they are asked for and exact."""
+
     def exact(candidate: Candidate, *, by_logits: bool) -> bool:
         try:
             if by_logits:
@@ -184,23 +188,20 @@ def _with_chunks_and_shards(
             return False
         return True
 
+    execution = whole.streamed_model.execution
+    layout = whole.streamed_model.layout
     chunked = whole.placed(micro_batch_tokens=_CHUNK_TOKENS)
-    part_size = _SHARD_ROWS * whole.streamed_model.layout.hidden_size
-    sharded = whole.placed(part_size=part_size, resident_embedding=False, resident_head=False)
+    sharded = whole.placed(part_size=_SHARD_ROWS * layout.hidden_size, resident_embedding=False, resident_head=False)
     execution = replace(execution, shards_vocabulary=request.shards_vocabulary and exact(sharded, by_logits=False))
     if not request.chunks_sequences:
         return execution
     if execution.attention != "megatrain" or not exact(chunked, by_logits=True):
         return replace(execution, why_not_chunked="this model's results would differ")
-    return replace(
-        execution,
-        why_not_chunked=None,
-        key_factor=-(-chunked.key_width // whole.streamed_model.layout.widths.widest_key),
-    )
+    return replace(execution, why_not_chunked=None, key_factor=math.ceil(chunked.key_width / layout.widths.widest_key))
 
 
 def _try_bf16(candidate: Candidate, reference: Reference) -> None:
-    """Some models' code fails on mixed dtypes."""
+    """Refuses a model that fails in bf16, as some do on mixed dtypes."""
     try:
         results = candidate.step(reference.equal, torch.bfloat16)
     except Exception as error:
@@ -216,7 +217,7 @@ def _kinds_of_weight(layout: ModelLayout) -> set[str]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Advice and progress bars about the shrunken model would puzzle the user."""
+    """Silences transformers, whose advice and progress bars about the shrunken model would puzzle the user."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))

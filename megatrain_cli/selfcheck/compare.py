@@ -13,7 +13,7 @@ _GRADIENT = 2e-3
 
 
 class Mismatch(UnsupportedError):
-    pass
+    """The results differ."""
 
 
 def compare_logits(ours: Tensor, plain: Tensor) -> None:

@@ -1,16 +1,16 @@
 """Finds the fastest way to generate that gives the logits of plain transformers, run on each sequence alone."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from megatrain_cli.errors import one_line
+from megatrain_cli.generation.generator import Prompts
 from megatrain_cli.generation.standalone import decoding_model, open_generator
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.refusal import UnsupportedError
@@ -18,7 +18,7 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.generation.placement import GenerationPlan
 from megatrain_cli.plan.job import DecodeConfig, Decoder
-from megatrain_cli.selfcheck.check import Request, on_a_shrunken_model
+from megatrain_cli.selfcheck.check import Request, first_exact, on_a_shrunken_model
 from megatrain_cli.selfcheck.compare import compare_logits
 from megatrain_cli.selfcheck.names import check_names
 from megatrain_cli.selfcheck.reference import Reference
@@ -32,7 +32,7 @@ _BF16_TOLERANCE = 0.5
 
 
 def choose_decoding(config: PreTrainedConfig, request: Request) -> DecodeConfig:
-    return on_a_shrunken_model(config, request, lambda reference, small: _first_exact(reference, small, request))
+    return on_a_shrunken_model(config, request, partial(_find_decoding, request))
 
 
 def _decode_configs(request: Request) -> Iterator[DecodeConfig]:
@@ -42,53 +42,38 @@ def _decode_configs(request: Request) -> Iterator[DecodeConfig]:
         yield DecodeConfig("eager", cached, padding, request.reference)
 
 
-def _first_exact(reference: Reference, small: PreTrainedConfig, request: Request) -> DecodeConfig:
+def _find_decoding(request: Request, reference: Reference, small: PreTrainedConfig) -> DecodeConfig:
     rng = np.random.default_rng(0)
     rows = [np.append(rng.integers(8, 100, prompt + new - 1), _STOP_ID).astype(np.int32) for prompt, new in _SEQUENCES]
     beginnings = (
         row[:end] for row, (prompt, _) in zip(rows, _SEQUENCES, strict=True) for end in range(prompt, len(row))
     )
     expected = torch.stack([reference.next_logits(beginning) for beginning in beginnings])
-    failure: UnsupportedError | None = None
-    for decode_config in _decode_configs(request):
-        try:
-            streamed_model = decoding_model(small, decode_config, Device(), request.transforms)
-            logits = _logits(reference, streamed_model, decode_config, rows, torch.float32)
-            compare_logits(logits, expected[:, : logits.shape[1]])
-            if request.dtype != torch.float32:
-                error = (
-                    _logits(reference, streamed_model, decode_config, rows, request.dtype) - logits
-                ).norm() / logits.norm()
-                if not math.isfinite(error) or error > _BF16_TOLERANCE:
-                    raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
-        except UnsupportedError as error:
-            failure = error
-        except Exception as error:  # the model's code, run in a way that it does not allow
-            failure = UnsupportedError(f"it fails when it generates a layer at a time ({one_line(error)})")
-            failure.__cause__ = error
-        else:
-            check_names(reference, streamed_model)
-            return decode_config
-    assert failure is not None
-    raise failure
+
+    def check(decode_config: DecodeConfig) -> tuple[DecodeConfig, StreamedModel]:
+        model = decoding_model(small, decode_config, Device(), request.transforms)
+        logits = _logits(reference, model, decode_config, rows, torch.float32)
+        compare_logits(logits, expected[:, : logits.shape[1]])
+        if request.dtype != torch.float32:
+            rounded = _logits(reference, model, decode_config, rows, request.dtype)
+            if not (rounded - logits).norm() <= _BF16_TOLERANCE * logits.norm():  # which NaN fails too
+                raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
+        return decode_config, model
+
+    decode_config, model = first_exact(_decode_configs(request), check, "it generates")
+    check_names(reference, model)
+    return decode_config
 
 
 def _logits(
-    reference: Reference,
-    streamed_model: StreamedModel,
-    decode_config: DecodeConfig,
-    rows: list[np.ndarray],
-    dtype: torch.dtype,
+    reference: Reference, model: StreamedModel, decode_config: DecodeConfig, rows: Prompts, dtype: torch.dtype
 ) -> Tensor:
-    """Before each token that follows a prompt. Half of the layers keep their cache on the host."""
-    device = Device()
+    """The logits before each token that follows a prompt. Half of the layers keep their cache on the host."""
     seen = [list[Tensor]() for _ in rows]
     lengths = [prompt for prompt, _ in _SEQUENCES]
-    job = Decoder(
-        streamed_model.layout, dtype.itemsize, decode_config, max(new for _, new in _SEQUENCES), group_tokens=128
-    )
+    job = Decoder(model.layout, dtype.itemsize, decode_config, max(new for _, new in _SEQUENCES), group_tokens=128)
     decode_batch = decode_batch_of(job, lengths, range(len(rows)), 2**62)
-    decode_batch = replace(decode_batch, layers_on_host=(len(streamed_model.layers) + 1) // 2)
+    decode_batch = replace(decode_batch, layers_on_host=(len(model.layers) + 1) // 2)
 
     def fill(model_state: ModelState) -> None:
         for unit, state in model_state.items():
@@ -102,7 +87,7 @@ def _logits(
 
     with ExitStack() as cleanup:
         plan = GenerationPlan(job, [decode_batch], list(job.layout.units), [], 0)
-        generator = open_generator(streamed_model, plan, dtype, device, fill, lambda _: None, cleanup)
+        generator = open_generator(model, plan, dtype, Device(), fill, lambda _: None, cleanup)
         generator.complete(
             [row[:length] for row, length in zip(rows, lengths, strict=True)], decode_batch, as_written, {_STOP_ID}
         )

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 
 from megatrain_cli.data.examples import Example
 from megatrain_cli.models.build import build
+from megatrain_cli.models.ops.experts import ExpertSpec, is_in_an_expert
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.structure import find_layers
 from megatrain_cli.models.transforms import Transform
@@ -27,17 +28,21 @@ _UNDAMPED_DEPTH = 4
 
 @dataclass(frozen=True)
 class Step:
+    """A training step's loss, and its gradients by name."""
+
     loss: float
     gradients: dict[str, Tensor]
 
 
 class Reference:
+    """A small model, run by transformers alone. Making one refuses any that is no causal language model."""
+
     def __init__(self, config: PreTrainedConfig, seed: int, transforms: Sequence[Transform] = ()) -> None:
         torch.default_generator.manual_seed(seed)
         self.model = build(config, "eager", "eager")
         for transform in transforms:
             transform.apply(self.model)
-        self.weights = _randomise(self.model)
+        self.weights = _randomize(self.model)
         ids = torch.randint(_FIRST_ID, _LAST_ID, (4, LONGEST_PROBE))
         ids[1, :_COMMON_START] = ids[0, :_COMMON_START]
         # Groups that could share a micro-batch, each from its longest, as they are packed. Of any length that the
@@ -50,25 +55,23 @@ class Reference:
         self.logits = self._logits()
         if not self.logits.isfinite().all():
             raise UnsupportedError("shrunk for the self-check, it gives values that are not finite")
-        first = self.logits[:_COMMON_START]
+        first = self.logits[:_COMMON_START]  # the first two examples begin alike, and so must their logits
         second = self.logits[LONGEST_PROBE - 1 :][:_COMMON_START]
         if (first - second).norm() > 1e-3 * first.norm():
-            cause = " (is_decoder is false in its config)" * (getattr(config, "is_decoder", None) is False)
+            cause = " (is_decoder is false in its config)" if getattr(config, "is_decoder", None) is False else ""
             raise UnsupportedError(f"its tokens see later ones, so it is not a causal language model{cause}")
         trained = {name for name, weight in self.model.named_parameters() if weight.requires_grad}
         loss, gradients, self.balancing = self._step()
         self.step = Step(loss, {name: gradients[name] for name in gradients if name in trained})
         self.typical_gradient = float(torch.stack([gradient.norm() for gradient in gradients.values()]).median())
-        # An expert that is a module of its own gets no gradient if no token chooses it, but then another does.
-        used = set(map(kind_of_weight, gradients))
-        self.idle = frozenset(name for name in self.weights if kind_of_weight(name) not in used)
+        self.idle = self._idle_weights(gradients)
         for weight, names in weights_of(self.model).items():
             if not torch.equal(weight, self.weights[names[0]]):
                 raise UnsupportedError(f"its forward pass changes {names[0]}")
 
     @torch.no_grad()
     def _logits(self) -> Tensor:
-        """Of each unequal example alone, but for its last token."""
+        """The logits of each unequal example, run alone, but for its last token."""
         model = self.model.eval()
         rows = [row for rows in self._groups for row in rows]
         return torch.cat([model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
@@ -94,6 +97,12 @@ class Reference:
             raise UnsupportedError("its own loss is not the cross-entropy of each next token")
         return output.loss.item(), gradients, balancing
 
+    def _idle_weights(self, gradients: dict[str, Tensor]) -> frozenset[str]:
+        """Those that no text gives a gradient. An expert that no token happened to choose is not one: another was."""
+        is_mixture = ExpertSpec.of(self.model.config.get_text_config(), []).count > 1
+        chosen = {kind_of_weight(name) for name in gradients if is_mixture or is_in_an_expert(name)}
+        return frozenset(name for name in self.weights.keys() - gradients.keys() if kind_of_weight(name) not in chosen)
+
 
 def kind_of_weight(name: str) -> str:
     """Its name, with a layer's experts or heads as one."""
@@ -101,8 +110,11 @@ def kind_of_weight(name: str) -> str:
 
 
 @torch.no_grad()
-def _randomise(model: Any) -> dict[str, Tensor]:
-    """As built, matrices are too small for a cap to bite, and scales of one and biases of zero hide mix-ups."""
+def _randomize(model: Any) -> dict[str, Tensor]:
+    """Draws weights on which faults show, and returns a copy of them.
+
+    As built, matrices are too small for a cap to bite, and scales of one and biases of zero hide mix-ups.
+    """
     for weight in weights_of(model):
         if weight.ndim >= 2 and not isinstance(weight, torch.nn.Parameter):
             continue  # a table that the model computes, which may hold its causal mask

@@ -66,7 +66,7 @@ _CAP = r".*(soft_?cap|logit_cap|clip_qkv|qkv_clip|swiglu_limit).*"
 
 
 def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
-    """A length that the user's data reaches is reached by a short probe; any other is just enough for the longest."""
+    """A small copy. A short probe reaches each length in it that the user's data reaches in the real one."""
     small = deepcopy(config)
     whole = read_settings(small)
     networks = dict(whole.with_inner())
@@ -89,7 +89,7 @@ def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
 
 
 def _shrink_widths(network: Network, known: dict[int, int]) -> dict[int, int]:
-    """`known` maps the language model's hidden size, for a projector into it. Returns that map for this network."""
+    """Returns a map from the real hidden size to the new. `known` is the language model's, for a projector into it."""
     hidden = network.first(*_HIDDEN)
     heads = network.first(*_MAIN_HEADS)
     share = hidden / heads if hidden and heads else None
@@ -141,7 +141,7 @@ def _key_heads(queries: int | None, keys: int) -> int:
 
 
 def _shrink_head_sizes(network: Network, share: float | None) -> dict[float, int]:
-    """`share` is the hidden size over the heads, where that is the size of a head."""
+    """Returns each real size's new one. `share` is the hidden size over the heads, where that is a head's size."""
     settings = network.find(_HEAD_SIZE)
     rotary = network.first("qk_rope_head_dim")
     plain = network.first("qk_nope_head_dim")
@@ -182,7 +182,7 @@ def _fit_rotary(network: Network, head: float, sizes: dict[float, int]) -> None:
     for setting in network.find(".*rope_section"):
         if sections := setting.numbers:
             each, spare = divmod(rotated(2 * sum(sections)) // 2, len(sections))
-            setting.put([each + (index < spare) for index in range(len(sections))])
+            setting.put([each + 1 if index < spare else each for index in range(len(sections))])
 
 
 def _shrink_experts(network: Network) -> None:

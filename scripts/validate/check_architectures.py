@@ -1,6 +1,11 @@
 """Trains a small random model of every language model type in transformers, and compares with plain transformers.
 
 Run it from the repository's root: python -m scripts.validate.check_architectures [--jobs N] [--generate] [TYPE ...]
+
+Exact means within 1e-5 of the loss and 2e-5 of the norm (relative) and 3e-5 of each weight, over two fp32 steps on rows
+of 4 to 24 tokens. A step in bf16 is tried too. A type is not shrinkable if plain transformers cannot build, save,
+reload or train its small model; architecture_settings.json completes some default configs. Exits 1 if a type is wrong
+or crashes.
 """
 
 import argparse
@@ -33,14 +38,16 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from megatrain_cli.errors import InputError, one_line
-from megatrain_cli.models.config_settings import read_settings, setting
+from megatrain_cli.models.config_settings import read_settings
+from megatrain_cli.models.positions import position_count
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE, shrink
 from tests.support.families import auto_class, randomise
 from tests.support.generating import generate
 from tests.support.oracle import Outcome, generate_plainly, load_plainly, train_plainly
 from tests.support.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, train
 
-EXACT, REFUSED, NOT_SHRINKABLE, WRONG, CRASH = OUTCOMES = ("exact", "refused", "not shrinkable", "WRONG", "CRASH")
+OUTCOMES = ("exact", "refused", "not shrinkable", "WRONG", "CRASH")
+EXACT, REFUSED, NOT_SHRINKABLE, WRONG, CRASH = OUTCOMES
 AS_DECODER = "+is_decoder"
 # What a type's default config lacks to describe a model that runs.
 COMPLETIONS = json.loads(Path(__file__).with_name("architecture_settings.json").read_text())
@@ -55,9 +62,9 @@ _DEPTH = r"num_hidden_layers|num_layers|n_layers?|decoder_layers"
 
 
 def _row(length: int) -> dict[str, list[int]]:
-    """Its ids are clear of the special tokens of a shrunken config."""
+    """A row whose ids are clear of the special tokens of a shrunken config."""
     row = random_rows(1, length, length, seed=length, vocabulary=90)[0]
-    return {name: [token + 8 * (token >= 0) for token in tokens] for name, tokens in row.items()}
+    return {name: [token + 8 if token >= 0 else token for token in tokens] for name, tokens in row.items()}
 
 
 # Each step has rows on both sides of every window, and short ones that could share a micro-batch with longer.
@@ -67,6 +74,8 @@ _PAST_THE_POSITIONS = _row(2 * LONGEST_PROBE)
 
 @dataclass(frozen=True)
 class Result:
+    """One of OUTCOMES, with the way that the model ran or the reason."""
+
     outcome: str
     detail: str
 
@@ -129,11 +138,10 @@ def _cut(config: PreTrainedConfig, depth: int) -> PreTrainedConfig:
 
 
 def _small_configs(case: str) -> Iterator[PreTrainedConfig]:
-    """From the shallowest that keeps every kind of layer."""
+    """The configs to try, from the shallowest that keeps every kind of layer."""
     config = _default_config(case)
     # Data as long as the model allows reaches every window, and stays within a table of positions.
-    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    small = shrink(config, (setting(config.get_text_config(), *names) or 10**6) - 2)
+    small = shrink(config, (position_count(config) or 10**6) - 2)
     kinds = _kinds_of_layer(small)
     for depth in _DEPTHS:
         try:
@@ -192,15 +200,17 @@ def _magnifies_rounding(model: Path, oracle: Outcome) -> bool:
 
 def _exact(folder: Path, strength: float) -> Result:
     execution = json.loads((folder / "fp32/run/summary.json").read_text())["method"]
-    attention = (
-        "our attention" if execution["attention"] == "megatrain" else f"its own {execution['attention']} attention"
-    )
-    notes = ["fp32 only"] * (not _runs_in_bf16(folder)) + ["on weaker weights"] * (strength < 1)
-    return Result(EXACT, ", ".join([execution["rows"], attention, *notes]))
+    attention = execution["attention"]
+    notes = [execution["rows"], "our attention" if attention == "megatrain" else f"its own {attention} attention"]
+    if not _runs_in_bf16(folder):
+        notes.append("fp32 only")
+    if strength < 1:
+        notes.append("on weaker weights")
+    return Result(EXACT, ", ".join(notes))
 
 
 def _runs_in_bf16(folder: Path) -> bool:
-    """First with a row that is longer than the model's positions, which must train or be refused too."""
+    """Whether a bf16 step runs. It first tries a row past the model's positions, which must train or be refused."""
     for rows in ([_PAST_THE_POSITIONS, *ROWS[1:4]], ROWS[:4]):
         try:
             train(folder / f"bf16 {len(rows[0]['input_ids'])}", folder / "model", rows, {"train.precision": "bf16"})
@@ -213,7 +223,7 @@ def _runs_in_bf16(folder: Path) -> bool:
 
 
 def check(case: str) -> Result:
-    """The tolerances never change. Weights on which plain transformers cannot meet them give way to weaker ones."""
+    """Trains one type. Weights on which plain transformers itself misses the tolerances give way to weaker ones."""
     for strength in _STRENGTHS:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
@@ -270,7 +280,7 @@ def _work(job: Callable[[str], Result], case: str, answer: Connection) -> None:
 def in_workers(
     job: Callable[[str], Result], names: Sequence[str], jobs: int, seconds: float = _SECONDS_A_TYPE
 ) -> Iterator[tuple[str, Result]]:
-    """A process for each, so that one that hangs or dies is only a crash."""
+    """Runs each case in a process, so that one that hangs or dies is only a crash."""
     context = multiprocessing.get_context("fork")
     waiting = list(names)
     running: dict[Connection, tuple[str, Any, float]] = {}

@@ -119,7 +119,7 @@ class StreamedLinear(nn.Linear):
 
 
 def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
-    """A subclass may compute something else."""
+    """The linear modules in it, by name, but for subclasses, which may compute something else."""
     named = module.named_modules()
     return {
         name: part for name, part in named if isinstance(part, nn.Linear) and type(part) in (nn.Linear, StreamedLinear)
@@ -127,7 +127,10 @@ def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
 
 
 def worth_keeping(layer: nn.Module, hidden_size: int) -> list[nn.Linear]:
-    """Not an expert, which sees only some tokens, nor the feed-forward block's output, which backward seldom reads."""
+    """The projections whose outputs are worth keeping.
+
+    Not an expert's, which sees only some tokens, nor the feed-forward block's last, which backward seldom reads.
+    """
     return [
         module
         for name, module in plain_linears(layer).items()
@@ -137,7 +140,7 @@ def worth_keeping(layer: nn.Module, hidden_size: int) -> list[nn.Linear]:
 
 
 def o_proj(layer: nn.Module, hidden_size: int) -> nn.Linear | None:
-    """The one that ends attention. No other saves more arithmetic for the size of its output."""
+    """The projection that ends attention. No other saves more arithmetic for the size of its output."""
     narrow = [module for module in worth_keeping(layer, hidden_size) if module.out_features == hidden_size]
     return max(reversed(narrow), key=lambda module: module.in_features, default=None)
 

@@ -37,7 +37,7 @@ _PATTERNS = (
 
 
 def is_auxiliary_file(path: Path) -> bool:
-    """For a path at the top of a model's folder. Code that no auto_map there names may well be the user's."""
+    """Whether a path at the top of a model's folder is one. Code that no auto_map names may well be the user's."""
     if path.suffix == ".py":
         configs = (config for config in path.parent.glob("*config.json") if config.is_file())
         return any(f'"{path.stem}.'.encode(errors="replace") in config.read_bytes() for config in configs)
@@ -65,13 +65,13 @@ def read_auxiliary_files(source: Location, chat_template: str | None = None) -> 
 
 
 def has_chat_template(files: dict[str, bytes]) -> bool:
-    """Quicker than loading the tokenizer, and may say yes to a template that is null."""
+    """Whether they hold one. Quicker than loading the tokenizer, but it says yes to a template that is null."""
     in_settings = any(b'"chat_template"' in files.get(name, b"") for name in _SETTINGS_WITH_A_TEMPLATE)
     return in_settings or any("chat_template" in name for name in files)
 
 
 def with_stop_ids(files: dict[str, bytes], stop_ids: list[int], source: Location) -> dict[str, bytes]:
-    """Edited as plain JSON, since transformers refuses to save settings that it loads, such as an unused top_p."""
+    """The files with more stop ids. Edited as JSON: transformers refuses to save some settings that it loads."""
     if not stop_ids:
         return files
     configs = (source.config_json.get("text_config") or {}, source.config_json)
@@ -97,7 +97,7 @@ def with_stop_ids(files: dict[str, bytes], stop_ids: list[int], source: Location
 
 
 def with_dtype(files: dict[str, bytes], torch_name: str | None) -> dict[str, bytes]:
-    """The config says what the weights were rounded to, under the key that it already uses."""
+    """The files, with a config that says what the weights were rounded to, under the key that it already uses."""
     if torch_name is None:
         return files
     config = json.loads(files["config.json"])
@@ -107,7 +107,7 @@ def with_dtype(files: dict[str, bytes], torch_name: str | None) -> dict[str, byt
 
 
 def _with_dtype(config: dict[str, Any], torch_name: str) -> dict[str, Any]:
-    """In the configs inside it too, so that every part of the model loads in one dtype."""
+    """Sets it in the configs inside too, so that every part of the model loads in one dtype."""
     parts = {name: part for name, part in config.items() if name.endswith("_config") and isinstance(part, dict)}
     changed = {name: _with_dtype(part, torch_name) for name, part in parts.items()}
     return config | changed | dict.fromkeys(config.keys() & _DTYPE_KEYS, torch_name)

@@ -20,7 +20,7 @@ _HOW_TO_TRUST = "set model.trust_remote_code=true"
 
 @dataclass(frozen=True)
 class ModelSource(Location):
-    """Here `config_json` has model.overrides laid over it."""
+    """A model's files and its config. `config_json` has model.overrides laid over it."""
 
     config: PreTrainedConfig
     written_depth: int  # the text model's layers, before model.overrides
@@ -28,6 +28,8 @@ class ModelSource(Location):
 
 @dataclass(frozen=True)
 class _SavedCopy(ModelSource):
+    """The files that a run saved of a model that is gone."""
+
     original: str  # model.path
 
     @property
@@ -51,7 +53,7 @@ def locate_model(settings: ModelSettings, how_to_trust: str = _HOW_TO_TRUST) -> 
 
 
 def saved_copy(settings: ModelSettings, folder: Path, config_json: dict[str, Any]) -> ModelSource:
-    """Stand in for a model that is gone, with the files that a run saved and the config that it recorded."""
+    """Stands in for a model that is gone, with the files that a run saved and the config that it recorded."""
     found = Location(folder, None, config_json, with_code=settings.trust_remote_code)
     config = _parse_config(config_json, found, _HOW_TO_TRUST)
     return _SavedCopy(folder, None, config_json, config, depth_of(config), settings.path, with_code=found.with_code)
@@ -66,7 +68,7 @@ def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: st
         way_out = f" The model brings code of its own (auto_map). If you trust that code, {how_to_trust}."
         raise InputError(
             f"{path}: transformers knows no architecture named {model_type}."
-            + way_out * (bool(code) and not found.with_code)
+            + (way_out if code and not found.with_code else "")
         )
     try:
         # By way of a file, as the export will be read: AutoConfig picks the class by more than model_type.

@@ -20,7 +20,7 @@ from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 
 
 def download(repository: str, revision: str | None, patterns: list[str], *, first_contact: bool = False) -> Path:
-    """Bring the top-level files that match into the hub's cache, and return their folder, named after its commit.
+    """Brings the top-level files that match into the hub's cache, and returns their folder, named after its commit.
 
     `first_contact` is for the small files: it adds the folder of further chat templates and shows no bars, and a
     failure then may well be a misspelt name.
@@ -72,7 +72,7 @@ def download(repository: str, revision: str | None, patterns: list[str], *, firs
 
 
 def _folder_of_config(repository: str, revision: str | None) -> Path | None:
-    """Its commit is the one that transformers takes: a mirror may list a newer one than it has the files of."""
+    """The folder of the commit that transformers takes. A mirror may list a newer one than it has the files of."""
     try:
         return Path(hf_hub_download(repository, "config.json", revision=revision)).parent
     except EntryNotFoundError:  # the other files tell what it is instead, or their download says what is wrong
@@ -80,6 +80,6 @@ def _folder_of_config(repository: str, revision: str | None) -> Path | None:
 
 
 def _was_loaded_by_transformers(repository: str, commit: str) -> bool:
-    """Loading the tokenizer and the model leaves each of these in the cache, or a mark that there is none."""
+    """Whether the cache has each file that loading the model and its tokenizer asks for, or a note of its absence."""
     names = "tokenizer_config.json", "generation_config.json"
     return all(try_to_load_from_cache(repository, name, revision=commit) is not None for name in names)

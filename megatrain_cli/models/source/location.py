@@ -12,6 +12,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenize
 
 @dataclass(frozen=True)
 class Location:
+    """A model's folder, which may be in the hub's cache."""
+
     folder: Path
     hub_id: str | None
     config_json: dict[str, Any]
@@ -28,14 +30,14 @@ class Location:
             hub.download(self.hub_id, self.folder.name, file_names)
 
     def stamp(self) -> str:
-        """Equal stamps mean equal weights, without reading them. Unequal ones mean nothing."""
+        """A stamp of the weights, made without reading them. Equal ones mean equal weights, and others nothing."""
         if self.hub_id is not None:
             return f"{self.hub_id}@{self.folder.name}"
         stats = [(path.name, path.stat()) for path in self._weight_files()]
         return " ".join(f"{name}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for name, stat in stats)
 
     def weight_bytes(self) -> int:
-        """Of the files that are here already."""
+        """The size of the weight files that are here already."""
         return sum(path.stat().st_size for path in self._weight_files())
 
     def _weight_files(self) -> list[Path]:
@@ -45,13 +47,14 @@ class Location:
 
 
 def locate(path: str, revision: str | None = None, *, with_code: bool = False, for_weights: bool = True) -> Location:
-    """`path` is an absolute folder, or else a hub id."""
+    """Finds the model, and fetches its small files. `path` is an absolute folder, or else a hub id."""
     folder = Path(path)
     hub_id = None
     if not folder.is_absolute():
         from megatrain_cli.models.source import hub
 
-        folder = hub.download(path, revision, _SMALL_FILES + ["*.py"] * with_code, first_contact=True)
+        patterns = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
+        folder = hub.download(path, revision, patterns, first_contact=True)
         hub_id = path
     elif revision is not None:
         raise InputError(f"model.revision applies to hub ids, and model.path is the folder {folder}. Remove it.")

@@ -18,7 +18,7 @@ _PER_LAYER = "per_layer_config"
 def apply_overrides(
     written: Settings, overrides: Settings, config: PreTrainedConfig, key: str = "model.overrides"
 ) -> Settings:
-    """`config` is `written`, parsed."""
+    """The config.json with the overrides. `config` is `written`, parsed."""
     if not overrides:
         return written
     parts = {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
@@ -38,7 +38,7 @@ def depth_of(config: PreTrainedConfig) -> int:
 def _sort_out(
     written: Settings, overrides: Settings, config: PreTrainedConfig, parts: dict[str, PreTrainedConfig], key: str
 ) -> tuple[Settings, dict[str, Settings]]:
-    """Those of this config, and those of each config inside it. The text model gets every setting that it has."""
+    """The overrides of this config, and those of each inside it. The text model gets every setting that it has."""
     nested = {name: dict(value) for name, value in overrides.items() if name in parts and isinstance(value, dict)}
     text = config.get_text_config(decoder=True)
     text_key = next((name for name, part in parts.items() if part is text), None)
@@ -70,7 +70,7 @@ def _settings_of(config: PreTrainedConfig, written: Settings) -> set[str]:
 
 
 def _spellings(name: str, written: Settings, config: PreTrainedConfig) -> list[str]:
-    """Where a setting has several names, as GPT-2's n_layer has, those that the file uses."""
+    """The names of a setting that the file uses. Some have several, as GPT-2's n_layer has."""
     true_name = config.attribute_map.get(name, name)
     names = [true_name, *(alias for alias, meant in config.attribute_map.items() if meant == true_name)]
     return [name for name in names if name in written] or [true_name]
@@ -82,7 +82,7 @@ def _set_once(settings: Settings, name: str, value: object, key: str) -> None:
 
 
 def _with_fitting_lists(written: Settings, merged: Settings, top_level: Settings, config: PreTrainedConfig) -> Settings:
-    """A written list of layers must follow the depth, and would win over the settings that it was worked out from."""
+    """Fits each list of layers to the new depth, or drops it where it would win over the settings that derive it."""
     before = getattr(config, "num_hidden_layers", written.get("num_hidden_layers"))  # older multimodal ones have it
     if not isinstance(before, int):
         return merged
@@ -108,19 +108,20 @@ def _with_fitting_lists(written: Settings, merged: Settings, top_level: Settings
 
 
 def _per_layer_settings(settings: Settings, before: int, depth: int, config: PreTrainedConfig) -> Settings:
-    """They follow a layer's kind, which may have changed: Gemma 4 makes its last layer one of full attention."""
+    """Each new layer's settings, which follow its kind: Gemma 4 makes its last layer one of full attention."""
     by_layer = {int(layer): values for layer, values in settings[_PER_LAYER].items()}
     old_kinds = getattr(config, "layer_types", None) or [None] * before
     kinds = _derived("layer_types", settings, config, _PER_LAYER) or [None] * depth
     fitted: Settings = {}
     for layer, kind in enumerate(kinds):
         like = old_kinds.index(kind) if kind in old_kinds and kind != old_kinds[layer % before] else layer % before
-        fitted |= {str(layer): by_layer[like]} if like in by_layer else {}
+        if like in by_layer:
+            fitted[str(layer)] = by_layer[like]
     return fitted
 
 
 def _are_layer_numbers(name: str, values: list[Any], depth: int) -> bool:
-    """As in moe_layers, unlike no_rope_layers, which has a flag for each layer."""
+    """Whether the list is like moe_layers, and unlike no_rope_layers, which has a flag for each layer."""
     if not re.search("layers|layer_i|idx", name) or not all(type(value) is int for value in values):
         return False
     return values == sorted(set(values) & set(range(depth))) and not len(values) == depth <= 2

@@ -20,6 +20,7 @@ def merge(written: Settings, changes: Settings) -> Settings:
 
 
 def in_spelling_of(written: Settings, overrides: Settings, key: str) -> Settings:
+    """The overrides, with RoPE's settings spelt as the written config spells them."""
     overrides = {name: _with_rope_type(value) if name in _GROUPS else value for name, value in overrides.items()}
     if isinstance(group := written.get("rope_parameters"), dict):
         rope = {name: overrides[name] for name in _LOOSE if name in overrides}
@@ -43,7 +44,7 @@ def in_spelling_of(written: Settings, overrides: Settings, key: str) -> Settings
 
 
 def check_rope(overrides: Settings, written: Settings, config: PreTrainedConfig) -> None:
-    """`config` has the overrides. Each of its classes reads RoPE in its own way, so the outcome is what counts."""
+    """Refuses an override that had no effect on `config`. Each class reads RoPE in its own way, so only that tells."""
     effective = getattr(config.get_text_config(decoder=True), "rope_parameters", None)
     if not isinstance(effective, dict):
         return
@@ -62,7 +63,7 @@ def check_rope(overrides: Settings, written: Settings, config: PreTrainedConfig)
 
 
 def _asked(overrides: Settings) -> Iterator[tuple[str | None, str, Any]]:
-    """The kind of layer, if one is named; the setting; its value."""
+    """Each override of RoPE: the kind of layer, if one is named; the setting; its value."""
     if isinstance(overrides.get("text_config"), dict):
         yield from _asked(overrides["text_config"])
     yield from ((None, name, overrides[name]) for name in _LOOSE if name in overrides)
@@ -76,7 +77,7 @@ def _kinds(group: Settings) -> list[str]:
 
 
 def _with_rope_type(group: Any) -> Any:
-    """`type` is its older name, and loses to a written `rope_type`."""
+    """Renames `type`, which is the older name, and would lose to a written `rope_type`."""
     if not isinstance(group, dict):
         return group
     return {"rope_type" if name == "type" else name: _with_rope_type(value) for name, value in group.items()}

@@ -29,7 +29,7 @@ def match_names(
     overridden: bool = False,
     written_depth: int = 0,
 ) -> WeightMap:
-    """`written_depth` is the number of layers before model.overrides."""
+    """Finds each tensor of the layout in the files. `written_depth` is the number of layers before model.overrides."""
     fix = "Check model.overrides." if overridden else "The weights and config.json must come from the same model."
     renamer = Renamer(model, headers)
     wanted = {name: tensor for tensor in _tensors(layout) for name in tensor.names}
@@ -37,13 +37,13 @@ def match_names(
     matcher = _Matcher(model, renamer, wanted, headers, folder, fix)
     for name, block_mappings in matcher.copies():
         copies[name].append(block_mappings)
-    for name in (name for name, found in copies.items() if not found):
-        raise matcher.lacking(next(iter(matcher.as_stored([name]))))
+    if missing := [name for name, found in copies.items() if not found]:
+        raise matcher.lacking(next(iter(matcher.as_stored(missing[:1]))))
     return WeightMap(copies, _buffers(model, layout), _cut_off(model, layout, renamer, written_depth))
 
 
 def module_names(model: PreTrainedModel, layout: ModelLayout) -> tuple[dict[str, Shape], WeightMap]:
-    """Files that hold each of the layout's tensors once, as the module does."""
+    """The shapes and the map of files that hold each of the layout's tensors once, as the module does."""
     kept = _without_ties(model, layout)
     copies: dict[str, list[tuple[BlockMapping, ...]]] = {
         tensor.names[0]: [(whole(tensor.shape, name, tensor.names[0]),)] for name, tensor in kept.items()
@@ -52,7 +52,7 @@ def module_names(model: PreTrainedModel, layout: ModelLayout) -> tuple[dict[str,
 
 
 def saved_names(model: PreTrainedModel, layout: ModelLayout, folder: Path) -> tuple[dict[str, Shape], WeightMap]:
-    """Files that hold the layout's tensors as save_pretrained would."""
+    """The shapes and the map of files that hold the layout's tensors as save_pretrained would."""
     shapes = _as_saved(model, {name: tensor.shape for name, tensor in _without_ties(model, layout).items()})
     headers = {name: Header(shape, str(folder)) for name, shape in shapes.items()}
     return shapes, match_names(model, layout, headers, folder)
@@ -60,6 +60,8 @@ def saved_names(model: PreTrainedModel, layout: ModelLayout, folder: Path) -> tu
 
 @dataclass(frozen=True)
 class _Matcher:
+    """Finds the stored copies of the wanted tensors, and words what is wrong with any."""
+
     model: PreTrainedModel
     renamer: Renamer
     wanted: dict[str, TensorLayout]
@@ -158,7 +160,7 @@ def _buffers(model: PreTrainedModel, layout: ModelLayout) -> frozenset[str]:
 
 
 def _cut_off(model: PreTrainedModel, layout: ModelLayout, renamer: Renamer, written_depth: int) -> frozenset[str]:
-    """A tower's layers are in another list, and layers for multi-token prediction come after the written depth."""
+    """The stored tensors of the layers that an override removed: not a tower's, nor any for multi-token prediction."""
     numbered = re.compile(r"(.*?)\.(\d+)\.")
     names = (tensor.names[0] for layer in layout.layers for tensor in layer.tensors)
     lists = {match[1] for name in names if (match := numbered.match(name))}

@@ -13,6 +13,8 @@ class UnfollowedError(Exception):
 
 
 class _Extent(NamedTuple):
+    """Where a block lies along one axis."""
+
     start: int
     length: int
     stride: int  # in the stored tensor
@@ -20,6 +22,8 @@ class _Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class _StoredBlock:
+    """A block of one stored tensor."""
+
     name: str
     offset: int
     extents: tuple[_Extent, ...]
@@ -27,7 +31,10 @@ class _StoredBlock:
 
 @dataclass(frozen=True)
 class TracedTensor:
-    """The public methods are torch's. Sizes that do not fit together raise ValueError."""
+    """A tensor with no values, which knows where they came from. Its methods are torch's.
+
+    Sizes that do not fit together raise ValueError.
+    """
 
     shape: Shape
     _blocks: tuple[_StoredBlock, ...]
@@ -73,7 +80,8 @@ class TracedTensor:
 
     def transpose(self, dim0: int, dim1: int) -> "TracedTensor":
         order = list(range(self.ndim))
-        order[dim0], order[dim1] = order[dim1], order[dim0]
+        order[dim0] = dim1
+        order[dim1] = dim0
         return self._with_axes(order)
 
     def squeeze(self) -> "TracedTensor":
@@ -96,7 +104,7 @@ class TracedTensor:
 
     def chunk(self, chunks: int, dim: int = 0) -> list["TracedTensor"]:
         size = self.shape[dim]
-        step = -(-self.shape[dim] // chunks)
+        step = -(-size // chunks)
         return [self.narrow(dim, start, min(step, size - start)) for start in range(0, size, step)]
 
     @staticmethod
@@ -117,7 +125,7 @@ class TracedTensor:
         return TracedTensor.cat([part.unsqueeze(dim) for part in parts], dim)
 
     def reshape(self, shape: Sequence[int]) -> "TracedTensor":
-        """Only what interleaving needs: one axis becomes two, or two become one."""
+        """Follows only what interleaving needs: one axis becomes two, or two become one."""
         shape = tuple(shape)
         longer, shorter = sorted((shape, self.shape), key=len, reverse=True)
         for dim in range(len(longer) - 1):
@@ -127,7 +135,7 @@ class TracedTensor:
         raise UnfollowedError("reshape")
 
     def _with_axes(self, order: Sequence[int | None]) -> "TracedTensor":
-        """None is a new axis."""
+        """Its axes in this order, where None is a new one."""
         blocks = (
             replace(block, extents=tuple(_Extent(0, 1, 0) if axis is None else block.extents[axis] for axis in order))
             for block in self._blocks

@@ -81,7 +81,10 @@ def attend(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [rows, heads, columns, head size], and returns [rows, columns, heads, head size]. `s_aux` is the sinks."""
+    """Picks the fastest kernel that takes these inputs, and runs it.
+
+    Takes [rows, heads, columns, head size], and returns [rows, columns, heads, head size]. `s_aux` is the sinks.
+    """
     assert attention_mask is None, "the model makes a mask of its own"
     rows, heads, columns, head_size = query.shape
     value_size = value.shape[-1]
@@ -166,7 +169,7 @@ def _in_pieces(
 def _each_document(
     attention: Callable[..., Tensor], queries: Tensor, keys: Tensor, values: Tensor, documents: Documents, *rest: Any
 ) -> Tensor:
-    """`attention` takes and returns [1, heads, tokens, head size]."""
+    """Runs `attention` on each document. It takes and returns [1, heads, tokens, head size]."""
     outputs = []
     lengths = documents.boundaries_on_host.diff().tolist()
     for parts in zip(*(part.split(lengths) for part in (queries, keys, values)), strict=True):
@@ -198,7 +201,7 @@ def _plain(
 
 
 def _windowed(query: Tensor, key: Tensor, value: Tensor, window: int, scaling: float, dropout: float) -> Tensor:
-    """A block of queries at a time, so that the mask does not grow with the square of the length."""
+    """Attends a block of queries at a time, so that the mask does not grow with the square of the length."""
     outputs = []
     for start in range(0, query.shape[2], WINDOW_BLOCK):
         stop = min(start + WINDOW_BLOCK, query.shape[2])
@@ -210,7 +213,7 @@ def _windowed(query: Tensor, key: Tensor, value: Tensor, window: int, scaling: f
 
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    """The last query stands at the last key."""
+    """Which keys each query sees. The last query stands at the last key."""
     causal = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
     return causal if window is None else causal.triu_(keys - queries + 1 - window)
 

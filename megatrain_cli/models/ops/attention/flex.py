@@ -21,7 +21,7 @@ def in_full(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """For one document, as [1, heads, tokens, head size]. It holds the square of scores."""
+    """Attention for one document, as [1, heads, tokens, head size]. It holds the square of scores."""
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
     scores = query @ key.mT * scaling
     if softcap is not None:
@@ -44,7 +44,7 @@ def flex(
     sinks: Tensor | None,
     small_blocks: bool,
 ) -> Tensor:
-    """For documents end to end, as [tokens, heads, head size]. Only compiled does it avoid the square.
+    """Attention for documents end to end, as [tokens, heads, head size]. Only compiled does it avoid the square.
 
     `starts` has, for each token, where its document starts.
     """
@@ -104,7 +104,7 @@ def small_block_options(head_size: int, dtype: torch.dtype) -> dict[str, int]:
 
 
 def _block_mask(starts: Tensor, tokens: int, window: int | None) -> BlockMask:
-    """Each query sees the keys from some first one up to itself, and that first one never moves back."""
+    """The blocks to visit. A query sees keys from some first one, which never moves back, up to itself."""
 
     # torch 2.11 fails to compile this if it reads a tensor that was made within the graph.
     def sees(_row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Attention that also gives each softmax's normaliser, and whose backward takes it.
+"""Attention that also gives each softmax's log-sum-exp (lse), and whose backward takes it.
 
 torch's public functions do neither, so this calls the kernels behind them. Tensors are [tokens, heads, head size], and
-the normalisers' logarithms [heads, tokens]. Each backward takes the upstream gradient, query, key, value and output.
+the lse [heads, tokens]. Each backward takes the output's gradient, then query, key, value and output.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _aten = torch.ops.aten
 
 
 def in_rows(packed: Tensor, rows: int = 1) -> Tensor:
-    """As [rows, heads, columns, head size]."""
+    """A view as [rows, heads, columns, head size]."""
     return packed.view(rows, -1, *packed.shape[1:]).transpose(1, 2)
 
 
@@ -22,7 +22,7 @@ def packed(rows: Tensor) -> Tensor:
 
 
 def cudnn_takes(inputs: Sequence[Tensor], rows: int, causal: bool) -> bool:
-    """Forward and backward alike."""
+    """Whether cuDNN runs these inputs, both forward and backward."""
     query, key, value = (in_rows(part, rows).detach().requires_grad_() for part in inputs)
     with torch.enable_grad():
         request = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, causal, True)
@@ -54,7 +54,7 @@ Boundaries = tuple[Tensor, Tensor, int, int]
 def flash_forward(
     inputs: Sequence[Tensor], boundaries: Boundaries, causal: bool, reach: int, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """If `causal`, the last query stands at the last key, and sees `reach` keys before it, or with -1 all."""
+    """The output and lse. If `causal`, the last query is at the last key, and sees `reach` before it (-1: all)."""
     window = {"window_size_left": reach, "window_size_right": 0 if causal else -1}
     output, lse, *_ = _aten._flash_attention_forward(*inputs, *boundaries, 0.0, causal, False, scale=scale, **window)
     return output, lse

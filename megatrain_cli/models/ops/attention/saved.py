@@ -1,6 +1,6 @@
 """Attention that leaves its output in a buffer, from which backward works without computing it again.
 
-Backward also needs each softmax's normaliser, and the very queries, keys and values that gave it: recomputed ones may
+Backward also needs each softmax's log-sum-exp, and the very queries, keys and values that gave it: recomputed ones may
 be rounded otherwise, which with large keys would put a gradient out many times over. Tensors are [tokens, heads, head
 size].
 """
@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatrain_cli.models.ops.attention import kernels as kernels
+from megatrain_cli.models.ops.attention import kernels
 from megatrain_cli.models.ops.attention.kernels import in_rows, packed
 
 _aten = torch.ops.aten
 
 
 class AttentionBuffer:
-    """As with a projection, `buffer` is for the next call alone, which writes it or if `filled` reads it."""
+    """Holds a buffer for the next call of attention alone, which writes it, or if `filled` reads it."""
 
     def __init__(self) -> None:
         self.buffer: Tensor | None = None
@@ -54,6 +54,8 @@ def attend_keeping(
 
 
 class _Known(torch.autograd.Function):
+    """Attention whose output is in the buffer already."""
+
     @staticmethod
     def forward(
         context: Any, query: Tensor, key: Tensor, value: Tensor, buffer: Tensor, boundaries: Tensor, *settings: Any
@@ -73,11 +75,13 @@ def _output_in(buffer: Tensor, query: Tensor) -> Tensor:
 
 
 class KeptAttention(NamedTuple):
+    """Views of a buffer."""
+
     output: Tensor
     query: Tensor
     key: Tensor
     value: Tensor
-    lse: Tensor  # their logarithms, as [heads, tokens]
+    lse: Tensor  # [heads, tokens]
 
 
 def contents_of(buffer: Tensor, like_query: Tensor, key_heads: int) -> KeptAttention:
@@ -101,7 +105,7 @@ def _attention_into(
     reach: int,
     scale: float,
 ) -> None:
-    """A query sees `reach` keys before its own, or with -1 all of its document's."""
+    """Fills the buffer. A query sees `reach` keys before its own, or with -1 all of its document's."""
     output, *inputs, lse = contents_of(buffer, query, key.shape[1])
     for kept, given in zip(inputs, (query, key, value), strict=True):
         kept.copy_(given)
@@ -167,7 +171,7 @@ def _shapes_of_gradients(
 
 
 def _documents(boundaries: Tensor, reach: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | None]]:
-    """Each with a mask, if it is longer than the window."""
+    """Each document's span, with a mask if it is longer than the window."""
     for start, stop in pairwise(boundaries.tolist()):
         mask = None
         if 0 <= reach < stop - start:

@@ -1,4 +1,4 @@
-"""attention_kernels.py's job in plain fp32 operations, a tile of scores at a time, for where no kernel applies."""
+"""Attention with its log-sum-exp in plain fp32 operations, a tile of scores at a time, for where no kernel applies."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from megatrain_cli.core.buffers import SCORE_TILE
 
 @dataclass(frozen=True)
 class Tiled:
-    """If `causal`, the last query stands at the last key, and sees `reach` keys before it, or with -1 all."""
+    """Stands in for the functions of kernels.py, and takes `causal` and `reach` as they do."""
 
     causal: bool
     reach: int
@@ -57,7 +57,7 @@ class Tiled:
         return scores if unseen is None else scores.masked_fill_(unseen[:, None, None], -torch.inf)
 
     def _tiles(self, query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice, Tensor | None]]:
-        """From the diagonal back, so that every query sees some key of its first tile."""
+        """Each tile's queries, keys and mask. From the diagonal back, so each query sees some of its first tile."""
         lead = len(key) - len(query)
         for start in range(0, len(query), SCORE_TILE):
             stop = min(start + SCORE_TILE, len(query))
@@ -73,6 +73,6 @@ class Tiled:
 
 
 def _grouped(by_head: Tensor, key: Tensor) -> Tensor:
-    """In fp32, with the heads that share a key on an axis of their own."""
+    """The tensor in fp32, with the heads that share a key on an axis of their own."""
     grouped: Tensor = by_head.float().unflatten(1, (key.shape[1], -1))
     return grouped
