@@ -14,9 +14,9 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "recipe.m
 MARKER = "<!-- The rest of this page is written by scripts/recipe_reference.py. -->"
 # The manual has a limit on its words, so the table abbreviates what the messages spell out.
 _ABBREVIATIONS = {
-    r",? such as .*": "",
+    r",? such as (\{.*?\}|\[.*?\]|[\w.-]+( or \d\w+)?)": "",
     r",? or a list of them": " (list)",
-    r"^a (path of a )?|^the path of a | with its unit| of our names to the data's": "",
+    r"^a |^the path of a | with its unit| of our names to the data's": "",
     "whole number from ": "",
     "whole number": "integer",
     r"(?:,| of) (\w+) or more": r" ≥\1",
@@ -52,11 +52,10 @@ def _default(name: str) -> str:
 
 
 def _row(name: str, key: Key) -> str:
-    choices = [choice if isinstance(choice, str) else _brief(choice.phrase) for choice in key.choices()]
     meaning = get_args(key.annotation)[-1]
     if readers := objectives_that_read(name):
         meaning = f"{', '.join(readers)}: {meaning}"
-    return " | ".join([_code(name), _default(name), ", ".join(choices), meaning])
+    return " | ".join([_code(name), _default(name), _brief(key.expected), meaning])
 
 
 def current_page() -> str:

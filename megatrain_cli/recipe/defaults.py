@@ -43,7 +43,7 @@ class Defaults:
 
     def settings_under(self, defaults: dict[str, Any]) -> dict[str, Any]:
         """The text of every key, so that a reference can lead to one that the recipe leaves out."""
-        return dict.fromkeys(KEYS, UNSET) | as_typed(defaults) | {"output.dir": self._default_folder} | self._written
+        return {**dict.fromkeys(KEYS, UNSET), **as_typed(defaults), "output.dir": self._default_folder, **self._written}
 
     def notices(self) -> list[str]:
         """What to tell the user of the resumed run's defaults that are not today's."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.paths import RECIPE, RECORD
@@ -80,7 +80,7 @@ def read_earlier_run(folder: Path) -> EarlierRun | None:
     return None
 
 
-def _is_record(record: Any) -> bool:
+def _is_record(record: Any) -> TypeGuard[dict[str, Any]]:
     if not isinstance(record, dict) or not isinstance(record.get("identity"), dict):
         return False
     return all(isinstance(record[name], kind) for name, kind in _FIELD_TYPES.items() if name in record)

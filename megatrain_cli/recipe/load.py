@@ -66,7 +66,8 @@ def load_generation(model: str, overrides: Sequence[str]) -> GenerationSettings:
     except OSError as error:
         raise InputError(f"MODEL: {shorten(model)} cannot be reached: {error.strerror}.") from error
     fix = f"It takes {', '.join(_GENERATION_KEYS)}; `megatrain generate --help` lists its options."
-    values = _read_overrides(overrides, _GENERATION_KEYS, f"is not a setting of generate. {fix}") | {"model.path": path}
+    values = _read_overrides(overrides, _GENERATION_KEYS, f"is not a setting of generate. {fix}")
+    values["model.path"] = path
     return GenerationSettings(
         model=_build("model", values), resources=_build("resources", values), precision=values["train.precision"]
     )

@@ -71,12 +71,8 @@ class ModelSettings:
     # Once loaded: an absolute folder, or else a hub id.
     path: Annotated[ModelPath, "The starting model: Hugging Face's files, a store or a checkpoint."]
     revision: Annotated[Text | None, "The hub's branch, tag or commit."] = None
-    init: Annotated[Literal["pretrained", "random"], "The starting weights. `random` needs only config.json."] = (
-        "pretrained"
-    )
-    overrides: Annotated[
-        Mapping, Accepts("a mapping, such as {num_hidden_layers: 2}"), "Changes to the model's config.json."
-    ] = field(default_factory=dict)
+    init: Annotated[Literal["pretrained", "random"], "The starting weights. `random` loads none."] = "pretrained"
+    overrides: Annotated[Mapping, "Changes to the model's config.json."] = field(default_factory=dict)
     freeze: Annotated[Patterns, "Frozen parameters, such as `*.embed_tokens.*`."] = ()
     attention: Annotated[Literal["auto", "eager"], "The attention implementation. `eager` is the reference."] = "auto"
     trust_remote_code: Annotated[Flag, "Run the model's or tokenizer's own Python code."] = False
@@ -98,9 +94,7 @@ class DataSettings:
     ] = "auto"
     chat_template: Annotated[TemplateFile | None, "A Jinja chat template that replaces the model's."] = None
     template_arguments: Annotated[
-        Mapping,
-        Accepts("a mapping, such as {enable_thinking: false}"),
-        "Chat template variables. The export keeps them as defaults.",
+        Mapping, "Chat template variables, such as `{enable_thinking: false}`. The export keeps them as defaults."
     ] = field(default_factory=dict)
     template_date: Annotated[Date, "The date that a chat template prints."] = date(2026, 1, 1)
     train_on: Annotated[
@@ -261,28 +255,26 @@ class Key:
     @property
     def expected(self) -> str:
         """What it accepts, to complete "must be ..."."""
-        choices = self.choices()
-        if phrases := [choice.phrase for choice in choices if isinstance(choice, Accepts)]:
-            return ", or ".join(phrases + [choice for choice in choices if isinstance(choice, str)])
-        return _one_of(list(map(str, choices)))
-
-    def choices(self) -> list[Accepts | str]:
-        """The kinds of value that it accepts, and the single words."""
-        return _choices(self.annotation)
+        choices = _choices(self.annotation)
+        phrases = [choice for choice in choices if isinstance(choice, Accepts)]
+        words = [choice for choice in choices if choice not in phrases]
+        return ", or ".join(phrases + words) if phrases else _one_of(words)
 
     def write(self, value: Any) -> Any:
         """The value as plain data, which JSON can hold. Paths and sizes are text, as in a recipe."""
         return self.adapter.dump_python(value, mode="json")
 
 
-def _choices(annotation: Any) -> list[Accepts | str]:
+def _choices(annotation: Any) -> list[str]:
+    """The `Accepts` of each kind of value that a type takes, and each single word that it takes."""
     parts = get_args(annotation)
     if annotation is NoneType:
         return ["null"]
     if get_origin(annotation) is Literal:
         return list(parts)
     if get_origin(annotation) is Annotated:
-        return [part for part in parts if isinstance(part, Accepts)][-1:] or _choices(parts[0])
+        phrases = [part for part in parts if isinstance(part, Accepts)]
+        return [phrases[-1]] if phrases else _choices(parts[0])
     return [choice for member in parts for choice in _choices(member)]  # a union
 
 

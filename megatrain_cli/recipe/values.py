@@ -29,11 +29,8 @@ _NAMED_REWARDS = ("exact_match", "final_number")
 _ONE_REWARD = f"{', '.join(_NAMED_REWARDS)}, pattern:REGEX or path/to/file.py:function"
 
 
-@dataclass(frozen=True)
-class Accepts:
+class Accepts(str):
     """What a type accepts, in words that complete "must be ..."."""
-
-    phrase: str
 
 
 class BadValueError(ValueError):
@@ -148,6 +145,7 @@ def _as_list(typed: Any) -> list[Any]:
 ONE_OR_MANY = BeforeValidator(_as_list)
 SORTED_SET = AfterValidator(lambda items: tuple(sorted(set(items))))
 NULL_IS_EMPTY = BeforeValidator(lambda typed: {} if typed is None else typed)
+_BY_SPELLING = AfterValidator(lambda typed: map_scalars(_read_by_spelling, typed))
 
 Auto = Literal["auto"]
 Text = Annotated[str, BeforeValidator(read_text), Accepts("text")]
@@ -155,7 +153,7 @@ Texts = Annotated[tuple[Text, ...], ONE_OR_MANY, Accepts("a name, or a list of t
 Patterns = Annotated[Texts, Accepts("a glob pattern, or a list of them")]
 Flag = Annotated[bool, _parsed_by(parse_flag), Accepts("true or false")]
 Date = Annotated[date, _parsed_by(date.fromisoformat), Accepts("a date, such as 2025-01-31")]
-Mapping = Annotated[dict[str, Any], NULL_IS_EMPTY, AfterValidator(lambda typed: map_scalars(_read_by_spelling, typed))]
+Mapping = Annotated[dict[str, Any], NULL_IS_EMPTY, _BY_SPELLING, Accepts("a mapping, such as {name: value}")]
 
 Whole = Annotated[int, Field(ge=0), _parsed_by(_parse_whole), Accepts("a whole number, 0 or more")]
 Count = Annotated[Whole, Field(ge=1), Accepts("a whole number, 1 or more")]

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 
@@ -62,10 +61,14 @@ def test_pythons_own_setting_brings_them_back():
 def test_the_libraries_log_only_errors_in_the_command_and_in_its_children():
     """The processes are not forked, since the libraries read their settings as they are imported."""
     prelude = f"""
-import atexit, logging, subprocess
-atexit.register(subprocess.run, [{sys.executable!r}, "-c", {NOISE!r}])
-atexit.register(logging.getLogger("numba.core").warning, "a warning")
-atexit.register(lambda: exec({NOISE!r}))
+import logging, subprocess, sys
+from megatrain_cli.recipe import paths
+def noisy():
+    exec({NOISE!r})
+    logging.getLogger("numba.core").warning("a warning")
+    subprocess.run([sys.executable, "-c", {NOISE!r}])
+    return dict()
+paths.bundled_recipes = noisy
 """
     result = subprocess.run(megatrain_command("recipes", prelude=prelude), capture_output=True, text=True, cwd=CHECKOUT)
     assert (result.stderr.count("an error"), result.stderr.count("a warning")) == (10, 0), result.stderr
