@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 
 import pytest
 import torch
@@ -23,36 +24,48 @@ OPTIMIZER = tiny.OPTIMIZER | {"eps": 1e-3}
 SETTINGS = optimizer_keys(OPTIMIZER)
 DOCS = CHECKOUT / "docs" / "reference" / "models.md"
 TABLE = re.compile(r"(?<=<!-- families -->\n).*?(?=<!-- end -->)", re.DOTALL)
-HEADER = "| Family | What the test turns on | Rows | Attention |\n|---|---|---|---|\n"
+HEADER = "| Rows | Attention | Families |\n|---|---|---|\n"
+
+
+def documented():
+    """Each family's title, with its rows and attention."""
+    lines = TABLE.search(DOCS.read_text())[0].removeprefix(HEADER).splitlines()
+    cells = (line.strip("| ").split(" | ") for line in lines)
+    return {title: (rows, attention) for rows, attention, titles in cells for title in titles.split(", ")}
 
 
 @pytest.fixture(scope="module")
-def document(request):
-    """Takes a family's line of the table."""
-    lines, writing = [], request.config.getoption("--write-docs")
-
-    def check(line):
-        assert line in TABLE.search(DOCS.read_text())[0], "run pytest tests/engine/test_families.py --write-docs"
-
-    yield lines.append if writing else check
-    if writing:
-        DOCS.write_text(TABLE.sub(lambda _: HEADER + "".join(dict.fromkeys(lines)), DOCS.read_text()))
+def ways(request):
+    """The table's entries. With --write-docs, what the tests put here is written to it."""
+    entries = documented()
+    yield entries
+    if request.config.getoption("--write-docs"):
+        titles = defaultdict(list)
+        for family in families.FAMILIES.values():
+            titles[entries[family.title]].append(family.title)
+        lines = (f"| {rows} | {attention} | {', '.join(names)} |\n" for (rows, attention), names in titles.items())
+        DOCS.write_text(TABLE.sub(lambda _: HEADER + "".join(lines), DOCS.read_text()))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("key", families.FAMILIES)
-def test_two_steps_packed_and_not(tmp_path, device, key, document):
+def test_two_steps_packed_and_not(tmp_path, device, key, ways, request):
     model = families.save(key, tmp_path / "model")
     oracle = train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER)
     for packing in (False, True):
         folder = tmp_path / f"packing {packing}"
         settings = SETTINGS | {"resources.device": device, "data.packing": packing, "resources.micro_batch_tokens": 64}
         assert_matches(train(folder, model, ROWS, settings, saved_on_host=2), oracle)
-    shapes = [{name: tensor.shape for name, tensor in tensors_in(own).items()} for own in (model, folder / "run/model")]
+    shapes = [
+        {name: tensor.shape for name, tensor in tensors_in(path).items()} for path in (model, folder / "run/model")
+    ]
     assert shapes[0] == shapes[1]
-    family, execution = families.FAMILIES[key], json.loads((folder / "run/summary.json").read_text())["method"]
+    family = families.FAMILIES[key]
+    execution = json.loads((folder / "run/summary.json").read_text())["method"]
     attention = "ours" if execution["attention"] == "megatrain" else f"its own {execution['attention']}"
-    document(f"| {family.title} | {family.quirks} | {execution['rows']} | {attention} |\n")
+    if request.config.getoption("--write-docs"):
+        ways[family.title] = execution["rows"], attention
+    assert ways.get(family.title) == (execution["rows"], attention), "run this file with --write-docs"
 
 
 def test_the_data_command_takes_a_multimodal_config(tmp_path):
@@ -93,7 +106,8 @@ def test_a_head_that_the_config_ties_by_default_can_be_untied(tmp_path):
 
 @pytest.mark.parametrize(("key", "changes", "warning"), [("mistral3", {}, False), ("llama", {"mlp_bias": False}, True)])
 def test_tensors_that_are_not_used_are_named(tmp_path, key, changes, warning):
-    model, events = families.save(key, tmp_path / "model"), []
+    model = families.save(key, tmp_path / "model")
+    events = []
     tiny.edit_config(model, **changes)
     train(tmp_path, model, ROWS[:2], events=events)
     said = [event for event in events if isinstance(event, Notice) and "exported unchanged" in event.text]
@@ -101,13 +115,12 @@ def test_tensors_that_are_not_used_are_named(tmp_path, key, changes, warning):
 
 
 def test_the_table_has_no_other_family():
-    lines = TABLE.search(DOCS.read_text())[0].removeprefix(HEADER).splitlines()
-    assert [line.split(" | ")[0] for line in lines] == [f"| {family.title}" for family in families.FAMILIES.values()]
+    assert documented().keys() == {family.title for family in families.FAMILIES.values()}
 
 
 @pytest.mark.gpu_tier
 @pytest.mark.parametrize("key", ["mixtral", "qwen3_next", "gemma3n", "gemma4", "opt"])
-def test_in_several_walks_with_state_on_the_device(tmp_path, device, key):
+def test_in_several_passes_with_state_on_the_device(tmp_path, device, key):
     """The balancing loss still pools over the whole step, and shared keys stay with their micro-batch."""
     model = families.save(key, tmp_path / "model")
     settings = SETTINGS | {"resources.device": device, "resources.micro_batch_tokens": 40}

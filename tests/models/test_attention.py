@@ -33,31 +33,35 @@ def written_out(query, key, value, sinks, lengths, window, softcap):
 @pytest.mark.parametrize("name", CASES)
 def test_outputs_and_gradients(device, name):
     """Compiled on a GPU, and eager on the CPU."""
-    case, device = CASES[name], open_device(device)[0]
-    window, softcap = case.get("sliding_window"), case.get("softcap")
-    compiler, widest = Compiler(device, device.is_gpu, print), device.features.widest_flash_head
+    case = CASES[name]
+    device = open_device(device)[0]
+    window = case.get("sliding_window")
+    softcap = case.get("softcap")
+    compiler = Compiler(device, device.is_gpu, print)
+    widest = device.features.widest_flash_head
     torch.manual_seed(0)
     for lengths in ([300, 1, 130, 45], [129, 400, 250]):
         sizes = [(4, case["head"]), (2, case["head"]), (2, case.get("value_head", case["head"]))]
         inputs = [torch.randn(1, heads, sum(lengths), size, device=device.torch).bfloat16() for heads, size in sizes]
-        inputs += [2 + torch.randn(4, device=device.torch)] * ("sinks" in case)
+        if "sinks" in case:
+            inputs.append(2 + torch.randn(4, device=device.torch))
         ours, exact = (
-            [own.to(dtype or own.dtype, copy=True).requires_grad_() for own in inputs]
+            [part.to(dtype or part.dtype, copy=True).requires_grad_() for part in inputs]
             for dtype in (None, torch.float64)
         )
         documents = describe_documents(lengths, False, device.torch, widest_flash_head=widest, reference=False)
         for varying in (documents.boundaries, documents.starts, documents.longest):
             vary(varying, 0)
-        arguments = (None, *(vary(own, 2) for own in ours[:3]), None)
+        arguments = (None, *(vary(part, 2) for part in ours[:3]), None)
         options = {"documents": documents, "sliding_window": window, "softcap": softcap, "s_aux": [*ours, None][3]}
         output = compiler.run(attend, lambda function, given=(arguments, options): function(*given[0], **given[1]))[0]
         expected = written_out(*[*exact, None][:4], lengths, window, softcap)
         grad_output = torch.randn_like(output)
         results = (output, *torch.autograd.grad(output, ours, grad_output))
-        for own, right in zip(
+        for result, right in zip(
             results, (expected, *torch.autograd.grad(expected, exact, grad_output.double())), strict=True
         ):
-            assert (own - right).norm() < 0.02 * right.norm()
+            assert (result - right).norm() < 0.02 * right.norm()
 
 
 @pytest.mark.parametrize(
@@ -65,13 +69,15 @@ def test_outputs_and_gradients(device, name):
 )
 @pytest.mark.parametrize("lengths", [[300, 1, 130, 45], [192] * 3, [192]], ids=["packed", "whole-rows", "one-row"])
 def test_backward_from_a_kept_output(device, head, value_head, window, lengths):
-    device, whole_rows = open_device(device)[0].torch, len(set(lengths)) == 1
-    widest, rows = features_of(device).widest_flash_head, len(lengths) if whole_rows else 1
+    device = open_device(device)[0].torch
+    whole_rows = len(set(lengths)) == 1
+    widest = features_of(device).widest_flash_head
+    rows = len(lengths) if whole_rows else 1
     documents = describe_documents(lengths, whole_rows, device, widest_flash_head=widest, reference=False)
     torch.manual_seed(0)
     sizes = [(4, head), (2, head), (2, value_head)]
     ours = [torch.randn(1, sum(lengths), *size, device=device).bfloat16().requires_grad_() for size in sizes]
-    in_rows = [own.view(rows, -1, *own.shape[2:]).transpose(1, 2) for own in ours]
+    in_rows = [part.view(rows, -1, *part.shape[2:]).transpose(1, 2) for part in ours]
     kept = {documents.kept: ours[0].new_full((sum(lengths), 12 * head + 8), torch.nan)}
     with torch.no_grad(), keeping(kept, filled=False), profile(activities=[ProfilerActivity.CPU]) as calls:
         first, _ = attend(None, *in_rows, None, documents=documents, sliding_window=window)
@@ -81,11 +87,11 @@ def test_backward_from_a_kept_output(device, head, value_head, window, lengths):
     with keeping(kept, filled=True):
         output, _ = attend(None, *in_rows, None, documents=documents, sliding_window=window)
     assert torch.equal(first, output)
-    exact = [own.detach().double().requires_grad_() for own in ours]
-    expected = written_out(*(own.transpose(1, 2) for own in exact), None, lengths, window, None).reshape(output.shape)
+    exact = [part.detach().double().requires_grad_() for part in ours]
+    expected = written_out(*(part.transpose(1, 2) for part in exact), None, lengths, window, None).reshape(output.shape)
     grad_output = torch.randn_like(output)
     results = (output, *torch.autograd.grad(output, ours, grad_output))
-    for own, right in zip(
+    for result, right in zip(
         results, (expected, *torch.autograd.grad(expected, exact, grad_output.double())), strict=True
     ):
-        assert (own - right).norm() < 0.02 * right.norm()
+        assert (result - right).norm() < 0.02 * right.norm()

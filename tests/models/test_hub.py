@@ -14,7 +14,8 @@ import pytest
 from tests.support.converting import assert_same_bits
 from tests.support.tiny import megatrain, save_model, tensors_in
 
-SERVED, NEWER = "a" * 40, "b" * 40
+SERVED = "a" * 40
+NEWER = "b" * 40
 
 
 @pytest.fixture
@@ -28,15 +29,16 @@ def environment(tmp_path, model):
 
     class Mirror(BaseHTTPRequestHandler):
         def do_GET(self):
-            path, content = self.path.partition("?")[0], None
+            path = self.path.partition("?")[0]
+            content = None
             file = re.fullmatch(f"/some/model/resolve/(main|{SERVED})/(.+)", path)
             if file and (model / file[2]).is_file():
                 content = (model / file[2]).read_bytes()
             elif path.startswith(f"/api/models/some/model/tree/{SERVED}"):
-                files = [{"path": own.name, "size": own.stat().st_size} for own in model.iterdir()]
-                content = json.dumps([own | {"type": "file", "oid": "0"} for own in files]).encode()
+                files = [{"path": file.name, "size": file.stat().st_size} for file in model.iterdir()]
+                content = json.dumps([entry | {"type": "file", "oid": "0"} for entry in files]).encode()
             elif revision := re.fullmatch(f"/api/models/some/model(/revision/(main|{SERVED}))?", path):
-                siblings = [{"rfilename": own.name} for own in model.iterdir()]
+                siblings = [{"rfilename": file.name} for file in model.iterdir()]
                 commit = SERVED if revision[2] == SERVED else NEWER
                 content = json.dumps({"id": "some/model", "sha": commit, "siblings": siblings}).encode()
             self.send_response(404 if content is None else 200)
@@ -46,7 +48,8 @@ def environment(tmp_path, model):
             self.send_header("ETag", hashlib.sha256(content or b"").hexdigest())
             self.send_header("Content-Length", str(len(content or b"")))
             self.end_headers()
-            self.wfile.write((content or b"") * (self.command == "GET"))
+            if self.command == "GET":
+                self.wfile.write(content or b"")
 
         def do_HEAD(self):
             self.do_GET()
@@ -56,8 +59,10 @@ def environment(tmp_path, model):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
-        yield os.environ | own | {"HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+        local = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        yield (
+            os.environ | local | {"HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+        )
         server.shutdown()
 
 

@@ -12,7 +12,9 @@ pytestmark = pytest.mark.slow
 
 
 def test_gpt2_trains_from_its_hub_id_as_in_plain_transformers(tmp_path):
-    optimizer, texts, events = OPTIMIZER | {"lr": 1e-4}, SENTENCES[:2], []
+    optimizer = OPTIMIZER | {"lr": 1e-4}
+    texts = SENTENCES[:2]
+    events = []
     settings = {"model.overrides": NO_DROPOUT, "train.max_steps": 2, **optimizer_keys(optimizer)}
     outcome = train(tmp_path, GPT2, [{"text": text} for text in texts], settings, events=events)
     oracle = train_gpt2_plainly(texts, 2, **optimizer)

@@ -51,41 +51,42 @@ class Loaded:
         self.source = locate_model(ModelSettings(path=str(folder), overrides=overrides))
         self.streamed_model = StreamedModel(self.source.config, torch.device("cpu"))
         self.layout = self.streamed_model.layout
-        self.store = {unit: UnitState(unit, torch.float32) for unit in self.layout.units}
-        for unit, state in self.store.items():
+        self.model_state = {unit: UnitState(unit, torch.float32) for unit in self.layout.units}
+        for unit, state in self.model_state.items():
             state.working = np.zeros(unit.size, np.float32)
 
     def read(self):
-        folder, depth = self.source.folder, self.source.written_depth
+        folder = self.source.folder
+        depth = self.source.written_depth
         found = open_tensors(folder, lambda _: None)
         weight_map = match_names(self.streamed_model.model, self.layout, headers_of(found), folder, written_depth=depth)
         weights = match_weights(found, self.layout, weight_map)
-        self.fingerprint = fill_from_files(self.store, weights, lambda _: None)
-        self.contents = ExportIndex.of(weights)
+        self.fingerprint = fill_from_files(self.model_state, weights, lambda _: None)
+        self.export_index = ExportIndex.of(weights)
         return self
 
     def draw(self):
         config = self.source.config
-        fill_randomly(self.store, deviation_of(config), 0, small_tensors(config, self.layout, 0), lambda _: None)
+        fill_randomly(self.model_state, deviation_of(config), 0, small_tensors(config, self.layout, 0), lambda _: None)
         shapes, weight_map = saved_names(self.streamed_model.model, self.layout, self.source.folder)
-        self.contents = ExportIndex.of_new_model(self.layout, shapes, weight_map, "F32")
+        self.export_index = ExportIndex.of_new_model(self.layout, shapes, weight_map, "F32")
         return self
 
     def values(self):
         return {
             name: torch.from_numpy(state.read(tensor.offset, tensor.offset + tensor.size)).view(tensor.shape)
-            for state in self.store.values()
+            for state in self.model_state.values()
             for tensor in state.unit.tensors
             for name in tensor.names
         }
 
     def export(self, folder, dtype=None):
         folder.mkdir()
-        held = [tensor for state in self.store.values() for tensor in self.contents.tensors_of(state, dtype)]
+        held = [tensor for state in self.model_state.values() for tensor in self.export_index.tensors_of(state, dtype)]
         files = {"config.json": json.dumps(self.source.config_json).encode()}
-        hf_export.write_model(folder, held + self.contents.unused, files, lambda _: None)
+        hf_export.write_model(folder, held + self.export_index.unused, files, lambda _: None)
         written = tensors_in(folder)
-        assert sum(tensor.nbytes for tensor in written.values()) == self.contents.export_bytes(dtype)
+        assert sum(tensor.nbytes for tensor in written.values()) == self.export_index.export_bytes(dtype)
         return written
 
 
@@ -93,7 +94,8 @@ def assert_loaded_as_transformers_does(loaded, folder):
     model, info = families.auto_class(loaded.source.config).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
-    values, expected = loaded.values(), model.state_dict()
+    values = loaded.values()
+    expected = model.state_dict()
     assert not values.keys() & set(info["missing_keys"])
     assert_same_bits(values, {name: expected[name] for name in values})
 
@@ -140,8 +142,8 @@ def test_random_weights_are_sane_and_named_as_save_pretrained_names_them(tmp_pat
 def test_the_modules_own_names_and_other_shards_give_the_same_fingerprint(tmp_path, key):
     model = families.build(key)
     model.save_pretrained(tmp_path / "shards", max_shard_size="100KB")
-    model.save_pretrained(tmp_path / "own", save_original_format=False)
-    assert assert_survives(tmp_path / "own").fingerprint == Loaded(tmp_path / "shards").read().fingerprint
+    model.save_pretrained(tmp_path / "module", save_original_format=False)
+    assert assert_survives(tmp_path / "module").fingerprint == Loaded(tmp_path / "shards").read().fingerprint
 
 
 @pytest.mark.parametrize(("key", "prefix"), [("gpt2", "transformer."), ("opt", "model."), ("mixtral", "model.")])
@@ -149,7 +151,7 @@ def test_a_base_models_files_keep_their_names_and_stale_buffers(tmp_path, key, p
     model = families.save(key, tmp_path / "model")
     rename(model, lambda name: name.removeprefix(prefix))
     edit_tensors(model, lambda held: held.update({"h.0.attn.bias": torch.ones(1, 1, 4, 4).tril()}))
-    assert [tensor.name for tensor in assert_survives(model).contents.unused] == ["h.0.attn.bias"]
+    assert [tensor.name for tensor in assert_survives(model).export_index.unused] == ["h.0.attn.bias"]
 
 
 def test_experts_that_are_stored_transposed(tmp_path):
@@ -222,17 +224,18 @@ def test_any_span_reads_as_torch_converts_it_both_ways(monkeypatch, chain):
 
     flat = {name: tensor.flatten().numpy() for name, tensor in (stored | {"held": run(stored.get)}).items()}
     block_mappings = run(lambda name: TracedTensor.of(name, (5, 6))).block_mappings("held")
-    parts = {name: [(p.shape, p.stored, p.held) for p in block_mappings if p.stored.name == name] for name in stored}
-    parts["held"] = [(patch.shape, patch.held, patch.stored) for patch in block_mappings]
+    parts = {name: [(b.shape, b.stored, b.held) for b in block_mappings if b.stored.name == name] for name in stored}
+    parts["held"] = [(block.shape, block.held, block.stored) for block in block_mappings]
     rng = np.random.default_rng(0)
-    for name, own in parts.items():
-        read = gather_blocks(own, lambda source: lambda first, last: flat[source][first:last])
+    for name, blocks in parts.items():
+        read = gather_blocks(blocks, lambda source: lambda first, last: flat[source][first:last])
         for start, stop in [(0, len(flat[name])), *np.sort(rng.integers(len(flat[name]) + 1, size=(40, 2))).tolist()]:
             np.testing.assert_array_equal(read(start, stop), flat[name][start:stop])
 
 
 def test_a_piece_of_a_huge_transposed_tensor_takes_bounded_reads():
-    shape, reads = (512, 2048, 4096), []
+    shape = (512, 2048, 4096)
+    reads = []
 
     def read_source(start, stop):
         reads.append(stop - start)

@@ -78,7 +78,8 @@ def model(tmp_path, monkeypatch):
 @pytest.fixture
 def fetched(model, monkeypatch):
     """The hub serves `model`. Lists the revision that each file was asked for at."""
-    snapshot, revisions = model.parent / "snapshots" / "c0ffee", {}
+    snapshot = model.parent / "snapshots" / "c0ffee"
+    revisions = {}
     snapshot.mkdir(parents=True)
 
     def download(_, revision, allow_patterns, **__):
@@ -119,7 +120,8 @@ def test_trusted_code_trains_and_travels(tmp_path, model, fetched):
     recipe = write_recipe(tmp_path, "some/model", ROWS, settings | {"model.overrides": {"boost": 3.0}})
     run_training(load_recipe(str(recipe), []), lambda _: None)
     assert [fetched[name] for name in ("config.json", *CODE, "model.safetensors")] == ["v2", *["c0ffee"] * 3]
-    result, converted = tmp_path / "run" / "model", convert(tmp_path / "run", tmp_path / "converted")
+    result = tmp_path / "run" / "model"
+    converted = convert(tmp_path / "run", tmp_path / "converted")
     assert code_in(result) == code_in(converted) == code_in(model)
     assert not tensors_in(result)["model.norm.gain"].equal(tensors_in(model)["model.norm.gain"])
     load = (

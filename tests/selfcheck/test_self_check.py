@@ -137,7 +137,8 @@ def test_dynamic_rope_trains_within_its_positions():
 
 
 def test_the_balancing_loss_follows_the_config(tmp_path):
-    model, rows = families.save("mixtral", tmp_path / "model"), random_rows(8)
+    model = families.save("mixtral", tmp_path / "model")
+    rows = random_rows(8)
     outcome = train(tmp_path, model, rows, {"model.overrides": {"output_router_logits": False}})
     assert not json.loads((tmp_path / "run/summary.json").read_text())["method"]["balancing_loss"]
     assert_matches(outcome, train_plainly(model, in_steps(rows, 4), **OPTIMIZER, output_router_logits=False))
@@ -146,7 +147,8 @@ def test_the_balancing_loss_follows_the_config(tmp_path):
 def test_dropout_before_the_layers_is_replayed(tmp_path):
     """A dropped value has no gradient. Were the mask drawn anew for backward, others would lack theirs."""
     model = families.save("gpt2", tmp_path / "model")
-    rows, masks = [{"input_ids": list(range(10, 30))}], []
+    rows = [{"input_ids": list(range(10, 30))}]
+    masks = []
 
     def note(module, _inputs, output):
         if isinstance(module, torch.nn.Dropout) and module.p == 0.5 and output.shape[1] == 20:
@@ -194,7 +196,8 @@ def export_with(change):
 
 
 def with_two_norms_swapped(held):
-    one, other = "model.norm.weight", "model.layers.0.input_layernorm.weight"
+    one = "model.norm.weight"
+    other = "model.layers.0.input_layernorm.weight"
     return [replace(tensor, name={one: other, other: one}.get(tensor.name, tensor.name)) for tensor in held]
 
 

@@ -68,7 +68,8 @@ def test_heads_divide_the_hidden_size_only_if_they_did(hidden, divides):
 
 
 def test_unequal_head_sizes_stay_unequal():
-    latent, layers = small("deepseek_v3"), small("gemma4_text").per_layer_config
+    latent = small("deepseek_v3")
+    layers = small("gemma4_text").per_layer_config
     assert latent.qk_nope_head_dim + latent.qk_rope_head_dim == latent.qk_head_dim != latent.v_head_dim
     assert (layers["sliding_attention"].head_dim, layers["full_attention"].head_dim) == (16, 32)
 

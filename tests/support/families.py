@@ -31,7 +31,7 @@ class Family:
     title: str
     model_type: str
     settings: dict[str, Any]
-    quirks: str
+    quirks: str  # for the reader: what the settings turn on
 
 
 def rope(kind="default", theta=100.0, **more):
@@ -39,7 +39,9 @@ def rope(kind="default", theta=100.0, **more):
     return {"rope_type": kind, "rope_theta": theta, **more}
 
 
-SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+SLIDING = "sliding_attention"
+FULL = "full_attention"
+LINEAR = "linear_attention"
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2}
 PLAIN = TOKENS | {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 512}
 MHA = PLAIN | {"intermediate_size": 96, "rope_parameters": rope()}
