@@ -29,7 +29,7 @@ def trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates
     setup = replace(setup, total_steps=max(setup.total_steps, count))
     seconds = []
     with ExitStack() as cleanup:
-        planned = Planned(outlook.budgets, outlook.plan, outlook.disk, rates, outlook.pace)
+        planned = Planned(outlook.job, outlook.budgets, outlook.plan, outlook.disk, rates, outlook.pace)
         trainer = Trainer(setup, planned, compiler, report, cleanup)
         draw_weights(
             setup.source.config, setup.streamed_model.layout, setup.recipe.train.seed, trainer.model_state, report

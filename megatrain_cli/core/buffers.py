@@ -1,10 +1,35 @@
-"""The fixed buffers: the engine allocates them, and the planner counts them."""
+"""What a fixed buffer is, and the constants that size them. plan/buffer_list.py lists those of a run."""
 
+from typing import Literal, NamedTuple
+
+from megatrain_cli.core.state_format import DTYPE_BYTES
 from megatrain_cli.quantities import MIB
 
+Tier = Literal["device", "host", "disk"]
+
+
+class Buffer(NamedTuple):
+    """Flat tensors that are all alike, and last for the whole run."""
+
+    name: str  # by which the engine finds them
+    purpose: str  # under which the plan reports them
+    tier: Tier
+    size: int  # the values in each
+    dtype: str
+    copies: int = 1
+
+    @property
+    def bytes_each(self) -> int:
+        return self.size * DTYPE_BYTES[self.dtype]
+
+    @property
+    def byte_count(self) -> int:
+        return self.copies * self.size * DTYPE_BYTES[self.dtype]
+
+
 LAYER_SLOTS = 3  # one uploading, one computing, one downloading
-PART_SLOTS = 2  # for an embedding or a head that travels in parts
-PART_SIZE = 2**26
+PART_SLOTS = 2  # for the vocabulary shards of an embedding or a head
+PART_SIZE = 2**26  # the values in such a shard
 SAVED_SLOTS = 2  # for the layers' inputs on their way to the host and back, and as many for kept outputs
 POOL_PIECE_BYTES = 16 * MIB
 POOL_PIECES = 32
@@ -14,9 +39,9 @@ LEAST_POOL_PIECES = 2  # each way, made before anything is pinned: one is copied
 DISK_THREADS = 16
 DISK_PIECE_SIZE = 2**19
 WINDOW_BLOCK = 1024  # queries that share a mask, where no kernel applies a sliding window itself
-KEY_BLOCK = 32768  # keys that a fused kernel gets at once, where a row is cut into pieces
+KEY_BLOCK = 32768  # keys that a fused kernel gets at once, under sequence chunking
 SCORE_TILE = 512  # queries and keys at once, where no fused kernel takes such a row
-SHORTEST_CUT = 2048  # the planner cuts no row into smaller pieces
+SHORTEST_CUT = 2048  # the planner cuts no row into smaller chunks
 EXCHANGE_PIECE_BYTES = 32 * MIB  # of new weights, on their way to other machines
 UPDATE_PIECE_SIZE = 2**24  # parameters that the device updates at once, uncompiled
 

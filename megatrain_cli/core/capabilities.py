@@ -34,13 +34,12 @@ class Capabilities:
     def resolve(
         cls, device: DeviceFeatures, layout: ModelLayout, element_bytes: int, *, plain_attention: bool = True
     ) -> Self:
-        """Attention is plain where it is megatrain's own, and has no dropout."""
+        """Decides them. `plain_attention` says that attention is megatrain's own, and has no dropout."""
         widest = device.widest_flash_head if element_bytes == BF16_BYTES else 0
-        head_size = layout.widths.query // layout.attention_heads
-        keepable = keeping_kernel_takes(head_size, head_size, widest, on_gpu=device.is_gpu)
+        keepable = keeping_kernel_takes(layout.head_size, layout.head_size, widest, on_gpu=device.is_gpu)
         return cls(
             widest_flash_head=widest,
-            has_flash=flash_takes(head_size, head_size, widest),
+            has_flash=flash_takes(layout.head_size, layout.head_size, widest),
             can_keep_attention=keepable and plain_attention and not layout.edits_scores,
             adds_into_fp32=element_bytes == FP32_BYTES or device.has_mixed_matmul,
             # Their code loops over the sequence, which the compiler would unroll again for every length.

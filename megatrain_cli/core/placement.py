@@ -1,15 +1,18 @@
 """What the planner chooses and the engine follows: batch sizes, and where state and activations live."""
 
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass
 
+from megatrain_cli.core.buffers import Tier
 from megatrain_cli.core.layout import ModelLayout, Unit
-from megatrain_cli.core.vocabulary_shards import EndSizes, end_sizes
 
 
 @dataclass(frozen=True)
 class Placement:
-    pass_tokens: int  # a larger step is split into several walks through the model
+    """Users read these fields in JSON. To keep outputs is selective activation checkpointing."""
+
+    pass_tokens: int  # a larger step is split into several passes through the model
     micro_batch_tokens: int
     head_chunk_tokens: int
     layers_saved_on_host: int  # the first layers, whose inputs backward needs last
@@ -19,14 +22,14 @@ class Placement:
     resident_head: bool  # not read where the head is tied to the embedding
     kept_layers: int = 0  # the last layers, whose projections' outputs stay on the device in place of being recomputed
     keeps_attention: bool = False  # so does their attention's
-    # The layers before those, which keep one output on the host: attention's, or else the dearest projection's.
+    # The layers before those, which keep one output on the host: attention's, or else o_proj's.
     layers_kept_on_host: int = 0
-    longest_cut_row: int = 0  # where some are longer than a micro-batch
-    part_size: int = 0  # of the parts in which the embedding and the head travel, if they do. Neither is resident then
+    longest_cut_row: int = 0  # for sequence chunking, where some rows are longer than a micro-batch
+    part_size: int = 0  # of the vocabulary shards, if the embedding and the head travel so. Neither is resident then
     # For the caches and the weights held while sampling: on the device, in turn with the activations, and in RAM.
     sampling_bytes: int = 0
     sampling_host_bytes: int = 0
-    # Numbers of units, counted from the one that a forward walk needs last. A gradient lives where its weights do.
+    # Numbers of units, counted from the one that a forward pass needs last. A gradient lives where its weights do.
     moments_on_disk: int = 0
     weights_on_disk: int = 0
     rereads_moments: bool = False  # those on disk are written in a second pass, as those in RAM are with clipping
@@ -44,21 +47,25 @@ class Placement:
         return layers[bisect_left(layers, len(layout.layers) - self.kept_layers) :]
 
     def kept_width(self, layout: ModelLayout) -> int:
-        """What each layer of those two kinds keeps for one token."""
+        """The values for one token in each output that is kept on the host, or attention's on the device."""
         return layout.kept_attention_width if self.keeps_attention else layout.hidden_size
 
-    def kept_sizes(self, layout: ModelLayout) -> tuple[int, int]:
-        """Of the projections kept on the device: their outputs for one token, and their weights."""
-        shapes = layout.keepable_in_last[len(self.layers_kept(layout))].items()
-        return sum(count * shape[0] for shape, count in shapes), sum(count * a * b for (a, b), count in shapes)
+    def kept_projections(self, layout: ModelLayout) -> Counter[tuple[int, int]]:
+        """The shapes of the projections whose outputs are kept on the device, with how many there are of each."""
+        return layout.keepable_in_last[len(self.layers_kept(layout))]
 
     def inputs_on_host(self, layout: ModelLayout) -> range:
-        """Those before these are not saved at all, since backward never comes to them."""
+        """The layers whose inputs wait on the host. Earlier ones are not saved, since backward never comes to them."""
         start = layout.backward_layers.start
         return range(start, max(start, self.layers_saved_on_host))
 
-    def resident_ends(self, layout: ModelLayout) -> list[Unit]:
-        return [layout.embedding] * self.resident_embedding + [layout.head] * (self.resident_head and not layout.tied)
+    def resident_ends(self, layout: ModelLayout) -> tuple[Unit, ...]:
+        embedding = (layout.embedding,) if self.resident_embedding else ()
+        return (*embedding, layout.head) if self.resident_head and not layout.tied else embedding
+
+    def streamed_ends(self, layout: ModelLayout) -> tuple[Unit, ...]:
+        embedding = () if self.resident_embedding else (layout.embedding,)
+        return embedding if self.resident_head or layout.tied else (*embedding, layout.head)
 
     def resident_units(self, layout: ModelLayout) -> set[Unit]:
         return {*self.resident_ends(layout), *layout.layers[: self.resident_layers]}
@@ -70,21 +77,13 @@ class Placement:
         ends = sum(unit.trained_size for unit in self.resident_ends(layout))
         return layout.trained_size_before[self.resident_layers] + ends
 
-    def streamed_ends(self, layout: ModelLayout) -> list[Unit]:
-        return [unit for unit in layout.ends if unit not in self.resident_ends(layout)]
+    def tiers(self, layout: ModelLayout, on_disk: int) -> dict[Unit, Tier]:
+        """Where one kind of state lies for each unit, given `weights_on_disk` or `moments_on_disk`."""
+        resident = self.resident_units(layout)
+        coldest = [unit for unit in reversed(layout.units) if unit not in resident]
+        tiers: dict[Unit, Tier] = {unit: "disk" if index < on_disk else "host" for index, unit in enumerate(coldest)}
+        return tiers | dict.fromkeys(resident, "device")
 
-    def end_sizes(self, layout: ModelLayout) -> EndSizes:
-        return end_sizes(layout, tuple(self.streamed_ends(layout)), self.part_size)
-
-    def coldest_units(self, layout: ModelLayout) -> list[Unit]:
-        """Those off the device, in the order in which they go to disk."""
-        ends = self.streamed_ends(layout)
-        layers = layout.layers[self.resident_layers :]
-        head = [layout.head] * (layout.head in ends and not layout.tied)
-        return [*head, *reversed(layers), *[layout.embedding] * (layout.embedding in ends)]
-
-    def units_with_moments_on_disk(self, layout: ModelLayout) -> list[Unit]:
-        return self.coldest_units(layout)[: self.moments_on_disk] if self.moments_on_disk else []
-
-    def units_with_weights_on_disk(self, layout: ModelLayout) -> list[Unit]:
-        return self.coldest_units(layout)[: self.weights_on_disk] if self.weights_on_disk else []
+    @property
+    def uses_disk(self) -> bool:
+        return self.moments_on_disk > 0 or self.weights_on_disk > 0

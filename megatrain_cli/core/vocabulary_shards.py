@@ -1,19 +1,21 @@
-"""An embedding or a head that travels in parts: runs of its tables' rows, and one unit for all the rest."""
+"""An embedding or a head that travels in shards: runs of its tables' rows, and one unit for all the rest."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from megatrain_cli.core.layout import ALIGNMENT, ModelLayout, Table, Unit, lay_out
 
 
 @dataclass(frozen=True)
-class Part:
+class Shard:
+    """Some rows of a table, as a unit."""
+
     unit: Unit
     rows: range
 
 
 @dataclass(frozen=True)
-class Place:
+class ShardPlace:
     """Where a run of the whole unit's values lies."""
 
     start: int
@@ -24,80 +26,82 @@ class Place:
 
 @dataclass(frozen=True)
 class VocabularyShards:
+    """The units that take the place of an embedding or a head."""
+
     rest: Unit
-    parts: dict[Table, list[Part]]
-    places: list[Place]
+    by_table: dict[Table, list[Shard]]
+    places: list[ShardPlace]
 
     @property
-    def units(self) -> list[Unit]:
-        return [self.rest, *(part.unit for own in self.parts.values() for part in own)]
+    def units(self) -> tuple[Unit, ...]:
+        return (self.rest, *(shard.unit for shards in self.by_table.values() for shard in shards))
 
-    @property
-    def tied_units(self) -> list[Unit]:
-        """Their gradients come from both ends of a walk, so the head's share must wait off the device."""
-        return [part.unit for table, own in self.parts.items() if table.tied for part in own]
+    @cached_property
+    def tied_units(self) -> set[Unit]:
+        """Those whose gradients come from both ends of a pass, so that the head's share must wait off the device."""
+        return {shard.unit for table, shards in self.by_table.items() if table.tied for shard in shards}
 
 
-def rows_in_a_part(table: Table, part_size: int) -> int:
-    rows = max(1, part_size // table.width)
+def _rows_in_a_shard(table: Table, shard_size: int) -> int:
+    rows = max(1, shard_size // table.width)
     return min(table.height, rows // ALIGNMENT * ALIGNMENT or rows)
 
 
-def divide(layout: ModelLayout, whole: Unit, part_size: int) -> VocabularyShards:
+@lru_cache(16)  # units are told apart by identity, so all callers must get the same
+def shard_vocabulary(layout: ModelLayout, whole: Unit, shard_size: int) -> VocabularyShards:
     tables = [table for table in layout.tables if table.tensors[0] in whole.tensors]
     others = [tensor for tensor in whole.tensors if not any(tensor in table.tensors for table in tables)]
     frozen = {name for tensor in whole.tensors if not tensor.trained for name in tensor.names}
     rest = lay_out(whole.name, [(tensor.names, tensor.shape) for tensor in others], frozen)
-    rest = rest if others else Unit(whole.name, (), 0, 0, 0, ALIGNMENT)  # there is no copying or mapping nothing
+    if not others:  # there is no copying or mapping nothing
+        rest = Unit(whole.name, (), 0, 0, 0, ALIGNMENT)
     offsets = {tensor.names: tensor.offset for tensor in rest.tensors}
-    places = [Place(tensor.offset, tensor.size, rest, offsets[tensor.names]) for tensor in others]
-    parts: dict[Table, list[Part]] = {table: [] for table in tables}
+    places = [ShardPlace(tensor.offset, tensor.size, rest, offsets[tensor.names]) for tensor in others]
+    by_table: dict[Table, list[Shard]] = {table: [] for table in tables}
     for table in tables:
-        step = rows_in_a_part(table, part_size)
+        step = _rows_in_a_shard(table, shard_size)
+        by_name = dict(zip(table.names, table.tensors, strict=True))
         for rows in (range(table.height)[start : start + step] for start in range(0, table.height, step)):
-            shapes = [((name,), (len(rows), *t.shape[1:])) for name, t in zip(table.names, table.tensors, strict=True)]
+            shapes = [((name,), (len(rows), *tensor.shape[1:])) for name, tensor in by_name.items()]
             unit = lay_out(f"rows {rows.start:,} to {rows.stop:,} of {table.names[0]}", shapes, frozen)
-            parts[table].append(Part(unit, rows))
+            by_table[table].append(Shard(unit, rows))
             for tensor in unit.tensors:
-                own = table.tensors[table.names.index(tensor.names[0])]
-                start = own.offset + rows.start * (own.size // table.height)
-                places.append(Place(start, tensor.size, unit, tensor.offset))
-    return VocabularyShards(rest, parts, places)
+                source = by_name[tensor.names[0]]
+                start = source.offset + rows.start * (source.size // table.height)
+                places.append(ShardPlace(start, tensor.size, unit, tensor.offset))
+    return VocabularyShards(rest, by_table, places)
 
 
 @dataclass(frozen=True)
 class EndSizes:
-    """What the device holds of the embedding and the head at once, in values."""
+    """The values that the embedding and the head work with at once."""
 
-    slot: int
-    part: int
+    shard: int  # at the most, with a bias and padding
     # The fp32 sums: of the embedding, of the head, and of what stays between the two.
     embedding_sum: int
     head_sum: int
     tied_sum: int
     logits: int  # for one token
-    looked_up: int  # for one token, from tables in parts
+    looked_up: int  # for one token, from sharded tables
     waiting_sum: int  # off the device
 
 
 @lru_cache(16)  # the planner asks thousands of times
-def end_sizes(layout: ModelLayout, streamed: tuple[Unit, ...], part_size: int) -> EndSizes:
-    tables = layout.tables if part_size else ()
+def end_sizes(layout: ModelLayout, shard_size: int) -> EndSizes:
+    tables = layout.tables if shard_size else ()
 
-    def rest(unit: Unit, *, trained: bool) -> int:
-        own = (t for table in tables for t in table.tensors if t in unit.tensors and (t.trained or not trained))
-        return (unit.trained_size if trained else unit.size) - sum(tensor.size for tensor in own)
+    def trained_rest(unit: Unit) -> int:
+        sharded = [tensor for table in tables for tensor in table.tensors if tensor in unit.trained_tensors]
+        return unit.trained_size - sum(tensor.size for tensor in sharded)
 
-    rows = {table: rows_in_a_part(table, part_size) for table in tables}
-    part = max((count * (table.width + 2) + 4 * ALIGNMENT for table, count in rows.items()), default=0)
-    head = rest(layout.head, trained=True)
+    rows = {table: _rows_in_a_shard(table, shard_size) for table in tables}
+    shard = max((count * (table.width + 2) + 4 * ALIGNMENT for table, count in rows.items()), default=0)
     return EndSizes(
-        slot=max((rest(unit, trained=False) for unit in streamed), default=0),
-        part=part,
-        embedding_sum=rest(layout.embedding, trained=True) + part,
-        head_sum=head + part,
-        tied_sum=head * layout.tied,
+        shard=shard,
+        embedding_sum=trained_rest(layout.embedding) + shard,
+        head_sum=trained_rest(layout.head) + shard,
+        tied_sum=trained_rest(layout.head) if layout.tied else 0,
         logits=next((count for table, count in rows.items() if table.is_head), layout.vocab_size),
         looked_up=sum(table.width for table in tables if table.looked_up),
-        waiting_sum=sum(t.size for table in tables if table.tied for t in table.tensors if t.trained),
+        waiting_sum=sum(tensor.size for table in tables if table.tied for tensor in table.tensors if tensor.trained),
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.core.layout import Table
-from megatrain_cli.core.vocabulary_shards import Part
+from megatrain_cli.core.vocabulary_shards import Shard
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.layer_runner import LayerRunner
@@ -135,7 +135,7 @@ class EmbeddingAndHead:
         Both passes make the same calls. Logits that were rounded otherwise the second time would not fit the softmax.
         """
 
-        def each_chunk(part: Part, use: Callable[..., None]) -> GradientSum | None:
+        def each_chunk(part: Shard, use: Callable[..., None]) -> GradientSum | None:
             own = None if total is None else GradientSum(part.unit, hidden.device)
             with self._bound(part.unit, "logits", own) as own_parameters:
                 for number, span in enumerate(spans):

@@ -14,10 +14,8 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.core.capabilities import Capabilities
-from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import MicroBatch, in_passes
-from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.engine.activations.kept_outputs import KeptFor, KeptOutputs
 from megatrain_cli.engine.activations.saved_tensors import SavedTensors
@@ -31,16 +29,12 @@ from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.engine.weights import Weights
-from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.copy_engine import CopyEngine
-from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import HostTensor
-from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.ops.attention.chunked import RowKeys
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel
 from megatrain_cli.optim.optimizer import Optimizer
-from megatrain_cli.state.unit_state import ModelState
+from megatrain_cli.runtime import Runtime
+from megatrain_cli.state.allocate import Allocation
 
 
 @dataclass(frozen=True)
@@ -52,55 +46,48 @@ class StepResult:
 
 
 class Engine:
+    """Runs the passes of a step. engine/build.py makes it."""
+
     def __init__(
         self,
-        *,
         streamed_model: StreamedModel,
-        compiler: Compiler,
-        store: ModelState,
-        partial_sums: dict[Unit, HostTensor],
-        optimizer: Optimizer,
+        capabilities: Capabilities,
         placement: Placement,
-        device: Device,
-        memory: HostMemory,
-        link: CopyEngine,
-        ranks: Ranks,
+        allocation: Allocation,
+        optimizer: Optimizer,
         reducer: Reducer,
+        runtime: Runtime,
     ) -> None:
-        layout = self._layout = streamed_model.layout
+        layout = streamed_model.layout
+        store = allocation.model_state
+        tensors = allocation.tensors
         dtype = store[layout.head].dtype
+        self._layout = layout
         self._streamed_model = streamed_model
-        self._runner = LayerRunner(streamed_model, dtype, device, compiler)
-        self._device = device
-        self._ranks = ranks
+        self._runner = LayerRunner(streamed_model, dtype, capabilities, runtime)
+        self._device = runtime.device
+        self._ranks = runtime.ranks
         self._placement = placement
-        self._widest_flash_head = Capabilities.resolve(device.features, layout, dtype.itemsize).widest_flash_head
-        self.slots = new_slot = SlotMaker(dtype, device, link)
-        self._waits = new_slot.waits
-        self.weights = Weights(layout, store, optimizer, new_slot, ranks.topology.layer_slots)
+        self._capabilities = capabilities
+        self.slots = SlotMaker(dtype, runtime.device, runtime.copy_engine)
+        self._waits = self.slots.waits
+        self.weights = Weights(layout, store, optimizer, self.slots, tensors)
         self._bound = partial(self.weights.bound, streamed_model)
         saved = placement.inputs_on_host(layout)
-        width = layout.widths.state
         self._inputs = SavedTensors(
             "input",
+            layout.widths.state,
+            tensors["input slots"],
+            self.slots,
             passing=range(saved.stop),
             staying=range(saved.stop, len(layout.layers) + 1),  # the last feeds the head
-            on_host={index: memory.zeros(placement.pass_tokens * width, dtype, pin_from=0) for index in saved},
-            most_tokens=placement.pass_tokens,
-            width=width,
-            link=link,
-            new_slot=new_slot,
+            on_host=dict(zip(saved, tensors["inputs on host"], strict=True)),
         )
-        self._kept = KeptOutputs(streamed_model, placement, dtype, device.torch, memory, link, new_slot)
-        self.row_keys = RowKeys(placement.longest_cut_row, layout.widths.widest_key, dtype, device.torch)
-        self._sums = PartialSums(
-            partial_sums,
-            placement.resident_units(layout),
-            layout.sum_slot_size,
-            optimizer,
-            partial(new_slot, dtype=torch.float32),
-        )
-        self._reduce_gradient = GradientReducer(store, self.weights, self._sums, self._waits, ranks, reducer)
+        self._kept = KeptOutputs(streamed_model, placement, tensors, self.slots)
+        self.row_keys = RowKeys(tensors["row keys"][0], tensors["row key gradients"][0], layout.widths.widest_key)
+        resident = placement.resident_units(layout)
+        self._sums = PartialSums(allocation.partial_sums, resident, tensors["sum slot"], optimizer, self.slots)
+        self._reduce_gradient = GradientReducer(store, self.weights, self._sums, self._waits, self._ranks, reducer)
         self._ends = EmbeddingAndHead(
             streamed_model, store, self.weights, self._runner, self._reduce_gradient, placement.head_chunk_tokens
         )
@@ -169,7 +156,7 @@ class Engine:
                 [of_unit[span] for of_unit in seeds],
                 self._device.torch,
                 trained_before=trained_before,
-                widest_flash_head=self._widest_flash_head,
+                widest_flash_head=self._capabilities.widest_flash_head,
                 reference=self._streamed_model.execution.reference,
                 row_keys=self.row_keys,
             )

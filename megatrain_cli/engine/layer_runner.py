@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.device_batch import DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import gradients_of
 from megatrain_cli.engine.lookups import RowLookups
-from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.attention.chunked import KeysNoted, RowKeys
 from megatrain_cli.models.ops.linear import Kept, keeping
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel
+from megatrain_cli.runtime import Runtime
 
 
 class _HandBack(torch.autograd.Function):
@@ -107,11 +107,14 @@ def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 class LayerRunner:
     """A seed decides the dropout, so that the recompute draws what the forward did."""
 
-    def __init__(self, streamed_model: StreamedModel, dtype: torch.dtype, device: Device, compiler: Compiler) -> None:
+    def __init__(
+        self, streamed_model: StreamedModel, dtype: torch.dtype, capabilities: Capabilities, runtime: Runtime
+    ) -> None:
         self._streamed_model = streamed_model
-        self._generator = device.generator
-        self._compiler = compiler
-        self._mixed_precision = partial(mixed_precision, device.torch, dtype)
+        self._generator = runtime.device.generator
+        self._compiler = runtime.compiler
+        self._uncompiled = {streamed_model.layers[index] for index in capabilities.uncompiled_layers}
+        self._mixed_precision = partial(mixed_precision, runtime.device.torch, dtype)
 
     def prologue(self, micro: DeviceMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
         self._generator.manual_seed(micro.seeds[-1])
@@ -132,7 +135,7 @@ class LayerRunner:
             with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False):
                 return forward(self._streamed_model, layer, hidden, call, rounded)
 
-        return attempt(_forward) if layer in self._streamed_model.uncompiled else self._compiler.run(_forward, attempt)
+        return attempt(_forward) if layer in self._uncompiled else self._compiler.run(_forward, attempt)
 
     def note_keys(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept, row: RowKeys) -> None:
         """Runs a piece of a row as far as its attention, for the later pieces' backward."""
@@ -160,7 +163,7 @@ class LayerRunner:
             with self._mixed_precision(), keeping(kept, filled=True):
                 return recompute(self._streamed_model, layer, hidden.requires_grad_(), call)
 
-        if layer in self._streamed_model.uncompiled:
+        if layer in self._uncompiled:
             output = attempt(_recompute)
         else:
             output = self._compiler.run(_recompute, attempt, in_blocks=in_blocks)

@@ -22,8 +22,8 @@ class SlotMisuse(RuntimeError):
 class Slot:
     """The compute stream holds a slot from `acquire` or `claim` to `release`. A tag says what is in it."""
 
-    def __init__(self, size: int, dtype: torch.dtype, device: Device, link: CopyEngine, waits: WaitMeter) -> None:
-        self._buffer = torch.empty(size, dtype=dtype, device=device.torch)
+    def __init__(self, buffer: torch.Tensor, device: Device, link: CopyEngine, waits: WaitMeter) -> None:
+        self._buffer = buffer
         self._compute = device.compute
         self._timeline = device.timeline
         self._link = link
@@ -94,7 +94,7 @@ class Slot:
 
 
 class SlotMaker:
-    """Makes slots, in the arithmetic's dtype unless told. With `timed`, `waits` must be collected now and then."""
+    """Makes slots that share one meter of waits. With `timed`, `waits` must be collected now and then."""
 
     def __init__(self, dtype: torch.dtype, device: Device, link: CopyEngine, *, timed: bool = True) -> None:
         self._dtype = dtype
@@ -103,4 +103,8 @@ class SlotMaker:
         self.waits = WaitMeter(device.compute, timed)
 
     def __call__(self, size: int, dtype: torch.dtype | None = None) -> Slot:
-        return Slot(size, dtype or self._dtype, self.device, self.link, self.waits)
+        """A slot for a while, outside the list of buffers. It has the arithmetic's dtype unless told."""
+        return self.around(torch.empty(size, dtype=dtype or self._dtype, device=self.device.torch))
+
+    def around(self, buffer: torch.Tensor) -> Slot:
+        return Slot(buffer, self.device, self.link, self.waits)

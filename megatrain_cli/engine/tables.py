@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.core.layout import ModelLayout, Table
-from megatrain_cli.core.vocabulary_shards import Part
+from megatrain_cli.core.vocabulary_shards import Shard
 from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.models.streamed import StreamedModel
@@ -24,14 +24,14 @@ class Tables:
         self.embedding, self.head = (
             divisions[unit].rest if unit in divisions else unit for unit in (layout.embedding, layout.head)
         )
-        self.parts = {table: own for division in divisions.values() for table, own in division.parts.items()}
+        self.parts = {table: own for division in divisions.values() for table, own in division.by_table.items()}
         self.of_head = next((table for table in self.parts if table.is_head), None)
         # While a table is not bound, the model holds a stand-in for it.
         self.looked_up: dict[Tensor, Table] = {
             streamed_model.model.get_parameter(table.names[0]): table for table in self.parts if table.looked_up
         }
 
-    def in_turn(self, table: Table) -> Iterator[Part]:
+    def in_turn(self, table: Table) -> Iterator[Shard]:
         parts = self.parts[table]
         for index, part in enumerate(parts):
             for soon in parts[index : index + 2]:
@@ -57,7 +57,7 @@ class Tables:
             yield RowLookups(self.looked_up, [lookup.rows for lookup in wanted.pop(0)])
 
 
-def within(part: Part, ids: Tensor) -> tuple[Tensor, Tensor]:
+def within(part: Shard, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Each id's row of the part, and whether it has one. The rest are spread out: adding to one row is slow."""
     places = ids - part.rows.start
     return places % len(part.rows), (places >= 0) & (places < len(part.rows))

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from megatrain_cli.core.buffers import LAYER_SLOTS, PART_SLOTS
 from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim.optimizer import Optimizer
-from megatrain_cli.state.sharded import ShardedState, as_it_travels
+from megatrain_cli.state.allocate import Tensors
+from megatrain_cli.state.sharded import as_it_travels, parts_of
 from megatrain_cli.state.unit_state import ModelState
 
 
@@ -34,25 +34,23 @@ class Weights:
     """
 
     def __init__(
-        self,
-        layout: ModelLayout,
-        store: ModelState,
-        optimizer: Optimizer | None,
-        new_slot: SlotMaker,
-        layer_slots: int = LAYER_SLOTS,
+        self, layout: ModelLayout, store: ModelState, optimizer: Optimizer | None, new_slot: SlotMaker, tensors: Tensors
     ) -> None:
         self._states = as_it_travels(store)
         self._optimizer = optimizer
         self._new_slot = new_slot
         self._edition = 0  # of the weights that are being read
-        self._sizes = {unit: len(own.uploaded) for unit, own in self._states.items() if own.uploaded is not None}
-        divisions = [state.division for state in store.values() if isinstance(state, ShardedState)]
-        ends = [division.rest for division in divisions] or layout.ends
-        parts = [unit for division in divisions for unit in division.units[1:]]
-        self._rings: list[tuple[list[Unit], list[Slot]]] = []
-        for group, count in ((layout.layers, layer_slots), (ends, 1), (parts, PART_SLOTS)):
-            units = [unit for unit in group if unit in self._sizes]
-            self._rings.append((units, [new_slot(max(map(self._sizes.__getitem__, units))) for _ in units[:count]]))
+        self._sizes = {unit: len(state.uploaded) for unit, state in self._states.items() if state.uploaded is not None}
+        ends = [list(parts_of(store[end])) for end in layout.ends]  # of each, all but its tables comes first
+        groups = {
+            "layer slots": layout.layers,
+            "end slots": tuple(units[0] for units in ends),
+            "shard slots": tuple(shard for units in ends for shard in units[1:]),
+        }
+        self._rings = [
+            ([unit for unit in group if unit in self._sizes], list(map(new_slot.around, tensors[name])))
+            for name, group in groups.items()
+        ]
         self._share_out({})
 
     def _share_out(self, own_slots: dict[Unit, Slot]) -> None:

@@ -19,6 +19,7 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.plan.generation.placement import GenerationPlan
 from megatrain_cli.plan.job import DecodeConfig
+from megatrain_cli.state.allocate import allocate_buffers
 from megatrain_cli.state.unit_state import ModelState
 from megatrain_cli.state.weights_only import WeightsOnly
 
@@ -48,4 +49,5 @@ def open_generator(
     fill(store)
     slots = SlotMaker(dtype, device, cleanup.enter_context(closing(CopyEngine(device, memory))), timed=False)
     ram = memory.zeros(max(decode_batch.host_bytes for decode_batch in plan.decode_batches), torch.uint8, pin_from=0)
-    return Generator(plan.decoder, streamed_model, store, Weights(plan.decoder.layout, store, None, slots), slots, ram)
+    weights = Weights(plan.decoder.layout, store, None, slots, allocate_buffers(plan.slots, device, memory))
+    return Generator(plan.decoder, streamed_model, store, weights, slots, ram)

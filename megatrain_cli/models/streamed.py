@@ -21,7 +21,6 @@ from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver, 
 from megatrain_cli.models.ops.attention.dispatch import Documents, attend
 from megatrain_cli.models.ops.experts import experts_forward, tap_routers
 from megatrain_cli.models.ops.linear import StreamedLinear, take_over
-from megatrain_cli.models.sizes import is_recurrent
 from megatrain_cli.models.structure import find_layers, trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of
 
@@ -55,8 +54,6 @@ class StreamedModel:
             part.update({"output_attentions": False, "output_hidden_states": False, "return_dict": True})
             part.output_router_logits = False  # the stubbed layers have none to give
         self.layers = find_layers(model)
-        # Their code loops over the sequence, which the compiler would unroll again for every length.
-        self.uncompiled = set(filter(is_recurrent, self.layers))
         self._layer_stub = LayerStub()
         hf_patches.replace_forward(self.layers, self._layer_stub.forward)
         _compute_buffers(model)

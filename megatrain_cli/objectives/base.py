@@ -27,6 +27,7 @@ class ObjectiveContext:
     batcher: Batcher
     engine: Engine
     model_state: ModelState
+    reference_state: ModelState | None  # room for the starting weights, where the spec and the settings keep them
     rollouts: RolloutRunner | None  # where the spec says that the objective samples
     device: Device
     ranks: Ranks

@@ -22,7 +22,6 @@ from megatrain_cli.objectives.scores import TokenScores
 from megatrain_cli.run_folder.files import COMPLETIONS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import MetricsLine
-from megatrain_cli.state.weights_only import room_for_a_copy
 
 _LEAST_SPREAD = 1e-4
 # The second word of a seed, so that these streams are unrelated to each other and to the data's order.
@@ -72,9 +71,7 @@ class GrpoObjective(Objective):
         super().__init__(context)
         assert context.rollouts is not None
         self._runner = context.rollouts
-        self._reference = None
-        if context.settings.effective_beta:
-            self._reference = room_for_a_copy(context.model_state, context.device)
+        self._reference = context.reference_state
         self._equal_rewards = EqualRewardsWatch()
         self._folder: RunFolder | None = None  # `profile --trace` has none
 

@@ -8,10 +8,7 @@ from typing import cast
 import torch
 
 from megatrain_cli.core.layout import Unit
-from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.copy_engine import CopyEngine, Transfer
-from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import apply_rule
@@ -19,6 +16,7 @@ from megatrain_cli.optim.broadcast import WeightBroadcaster
 from megatrain_cli.optim.host_updates import HostUpdater, Update
 from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.recipe.schema import OptimizerSettings
+from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.sharded import as_it_travels, parts_of
 from megatrain_cli.state.unit_state import DeviceState, ModelState
 
@@ -53,27 +51,24 @@ class Optimizer:
         settings: OptimizerSettings,
         model_state: ModelState,
         gradients: dict[Unit, HostTensor],
-        device: Device,
-        copy_engine: CopyEngine,
-        compiler: Compiler,
-        ranks: Ranks,
+        runtime: Runtime,
         *,
         rereads_moments: bool = False,
     ) -> None:
         self._settings = settings
         self._clipping = settings.max_grad_norm is not None
         self._gradients = gradients
-        self._device = device
-        self._compiler = compiler
+        self._device = runtime.device
+        self._compiler = runtime.compiler
         trained = {unit: state for unit, state in as_it_travels(model_state).items() if unit.trained_size}
         self._on_host = {unit: state for unit, state in trained.items() if state.uploaded is not None}
         self._on_device = {unit: state for unit, state in trained.items() if isinstance(state, DeviceState)}
         self._in_one_pass = {unit for unit, state in self._on_host.items() if state.on_disk and not rereads_moments}
         self._wholes = {shard: unit for unit, state in model_state.items() for shard in parts_of(state)}
-        self._copy_engine = copy_engine
-        self._host = HostUpdater(device, copy_engine)
-        self._ranks = ranks
-        self._broadcaster = WeightBroadcaster(ranks)
+        self._copy_engine = runtime.copy_engine
+        self._host = HostUpdater(runtime.device, runtime.copy_engine)
+        self._ranks = runtime.ranks
+        self._broadcaster = WeightBroadcaster(runtime.ranks)
         self._updates: dict[Unit, Update] = {}
         self._released: dict[Unit, threading.Event] = {}
         self._step = 0

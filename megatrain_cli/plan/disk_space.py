@@ -11,6 +11,8 @@ SPARE_DISK_BYTES = 64 * MIB
 
 @dataclass(frozen=True)
 class DiskJob:
+    """What a run will write to its folder, and the room that there is."""
+
     settings: OutputSettings
     steps: range  # still to run
     checkpoint_bytes: int
@@ -23,6 +25,8 @@ class DiskJob:
 
 @dataclass(frozen=True)
 class DiskPlan:
+    """How many checkpoints to keep, and the room that takes."""
+
     job: DiskJob
     keep: int
     by_purpose: dict[str, int]  # when the most is on the disk
@@ -56,20 +60,20 @@ def _keeping(job: DiskJob, keep: int) -> DiskPlan:
         to_write = len(steps)
     # Unless saving is off, any beyond `keep` go before the first save. A new one comes before an old one goes.
     left = job.existing if every is None else min(job.existing, keep)
-    moments = (
+    peaks = (
         {"checkpoints": min(keep + 1, left + to_write) if to_write else left, "export": job.held_bytes},
         {
             "checkpoints": min(keep, left + to_write) if to_write else left,
-            "export": job.export_bytes * job.settings.export,
+            "export": job.export_bytes if job.settings.export else 0,
         },
     )
-    for moment in moments:
-        moment["checkpoints"] *= job.checkpoint_bytes
-    return DiskPlan(job, keep, max(moments, key=lambda moment: sum(moment.values())) | {"download": job.download_bytes})
+    for peak in peaks:
+        peak["checkpoints"] *= job.checkpoint_bytes
+    return DiskPlan(job, keep, max(peaks, key=lambda peak: sum(peak.values())) | {"download": job.download_bytes})
 
 
 def disk_settings_that_fit(job: DiskJob) -> list[str]:
-    """Each is enough by itself, and leaves the run an export or a checkpoint."""
+    """Overrides that each make the run fit its disk, and leave it an export or a checkpoint."""
     changes = {
         "output.keep=1": replace(job.settings, keep=1),
         "output.export=false": replace(job.settings, export=False),

@@ -1,10 +1,13 @@
 """What the planner is given, and what it chooses."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
-from megatrain_cli.core.layout import ModelLayout
+from megatrain_cli.core.capabilities import Capabilities, DeviceFeatures
+from megatrain_cli.core.layout import ALIGNMENT, ModelLayout
 from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 from megatrain_cli.core.topology import Topology
 
 
@@ -20,7 +23,7 @@ class Workload:
     trained_share: float
     example_length: float  # of the example that the average token is in
     whole_rows: bool  # nearly every example has the greatest length
-    evaluated_tokens: int = 0  # over the whole run, by forward walks alone
+    evaluated_tokens: int = 0  # over the whole run, by forward passes alone
     prompts: tuple[int, ...] = ()  # the lengths of those that the step with the most of them samples from
     least_pass: int = 0  # where several examples must share one
     others_tokens: float = 0.0  # the other ranks', in the average step
@@ -42,13 +45,15 @@ class DecodeConfig:
     def costs(self) -> list[str]:
         if not self.cached:
             return ["At this length the model cannot use a cache exactly, so each token reruns its sequence, slowly."]
-        return ["Padding changes this model's results, so only prompts of one length share a call."] * (
-            not self.padding
-        )
+        if not self.padding:
+            return ["Padding changes this model's results, so only prompts of one length share a call."]
+        return []
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """What the plan for generating is made from."""
+
     layout: ModelLayout
     element_bytes: int
     decode_config: DecodeConfig
@@ -60,29 +65,45 @@ class Decoder:
         return self.decode_config.cached
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, which keeps the planner's caches quick
 class Job:
+    """What the plan for training is made from, and then the engine."""
+
     layout: ModelLayout
     workload: Workload
     element_bytes: int  # of the arithmetic
-    native_bf16: bool
+    device: DeviceFeatures
     clipping: bool
-    compiled: bool
-    eager_attention: bool
-    unfused_dropout: bool  # of attention scores, outside the attention kernel
-    micro_batch_tokens: int | None  # None: choose
-    saves: bool  # a checkpoint or an export
-    own_masks: bool = False  # the model's attention runs with its own masks, which may be square
+    compiled: bool = False
+    eager_attention: bool = False
+    unfused_dropout: bool = False  # of attention scores, outside the attention kernel
+    micro_batch_tokens: int | None = None  # None: choose
+    saves: bool = False  # a checkpoint or an export
+    model_masks: bool = False  # the model's attention runs with its own masks, which may be square
     attention_dropout: bool = False
     balancing: bool = False
     why_not_chunked: str | None = "none is long"  # why no row may be longer than a micro-batch
-    shards_vocabulary: bool = False  # the embedding and the head may travel in parts
-    previews: bool = False  # the objective has the head run twice
+    shards_vocabulary: bool = False  # the embedding and the head may travel in shards
+    scores_first: bool = False  # the objective has the head run twice
     reference_copy: bool = False  # the starting weights are kept, and score every step
     sampling: Decoder | None = None  # each step begins by generating its examples
-    direct_sums: bool = True  # the device has a matmul that adds to an fp32 sum
     passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
     topology: Topology = field(default_factory=Topology)
+    state_format: StateFormat = DEFAULT_FORMAT
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        plain = not (self.eager_attention or self.attention_dropout or self.model_masks)
+        return Capabilities.resolve(self.device, self.layout, self.element_bytes, plain_attention=plain)
+
+    @cached_property
+    def bytes_a_parameter(self) -> int:
+        """Of the weights and moments of one that is trained, rounded up."""
+        return -(-self.state_format.state_bytes(ALIGNMENT, ALIGNMENT, self.element_bytes) // ALIGNMENT)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.state_format.state_bytes(self.layout.size, self.layout.trained_size, self.element_bytes)
 
     @property
     def keeps_attention_scores(self) -> bool:
@@ -93,19 +114,12 @@ class Job:
         return self.why_not_chunked is None
 
     @property
-    def has_flash(self) -> bool:
-        head_size = self.layout.widths.query / self.layout.attention_heads
-        return self.element_bytes == 2 and self.native_bf16 and head_size % 8 == 0 and head_size <= 256
-
-    @property
-    def can_keep_attention(self) -> bool:
-        """On a GPU it takes a flash kernel."""
-        special = self.eager_attention or self.attention_dropout or self.own_masks or self.layout.edits_scores
-        return self.has_flash and not special
-
-    @property
     def layers_compiled(self) -> bool:
-        return self.compiled and not self.layout.widths.recurrent
+        return self.compiled and not self.capabilities.uncompiled_layers
+
+    def input_bytes(self, tokens: int) -> int:
+        """The size of a layer's input."""
+        return tokens * self.layout.widths.state * self.element_bytes
 
     def splits_steps(self, placement: Placement) -> bool:
         return placement.pass_tokens < self.workload.most_tokens
@@ -136,6 +150,8 @@ class Budgets:
 
 @dataclass(frozen=True)
 class Plan:
+    """A placement, and the memory that it takes."""
+
     placement: Placement
     step_tokens: int
     fits: bool

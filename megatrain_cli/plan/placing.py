@@ -4,25 +4,14 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache
+from typing import Any
 
 from megatrain_cli.core.buffers import SAVED_SLOTS
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.core.topology import MachineShard, machine_shards
-from megatrain_cli.plan.cost.disk import ColdestUnits
-from megatrain_cli.plan.cost.memory import (
-    BYTES_MAPPED,
-    KEPT,
-    WORKING,
-    bytes_beside_moments,
-    device_memory,
-    disk_memory,
-    host_memory,
-    input_bytes,
-    kept_bytes,
-    moment_bytes,
-    output_bytes,
-)
+from megatrain_cli.plan.buffer_list import KEPT, host_buffers, kept_buffers
+from megatrain_cli.plan.cost.memory import BYTES_MAPPED, WORKING, device_memory, disk_memory, host_memory
+from megatrain_cli.plan.cost.state import StreamedTotals, Totals
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.quantities import GIB
 
@@ -49,7 +38,8 @@ def _plan_with(job: Job, budgets: Budgets, placement: Placement, device: dict[st
 
 
 def margin_bytes(device: dict[str, int], budgets: Budgets) -> int:
-    return int(max(_MARGIN_OF_WORKING * device[WORKING], _MARGIN_OF_BUDGET * budgets.device_bytes)) * budgets.on_gpu
+    margin = max(_MARGIN_OF_WORKING * device[WORKING], _MARGIN_OF_BUDGET * budgets.device_bytes)
+    return int(margin) if budgets.on_gpu else 0
 
 
 def leaves_margin(plan: Plan, budgets: Budgets) -> bool:
@@ -65,9 +55,10 @@ def _spare_device_bytes(plan: Plan, budgets: Budgets) -> int:
 
 
 def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator[Plan]:
+    """The variants of these plans that spend spare memory on less recompute."""
     kinds = [
         replace(plan, placement=replace(plan.placement, keeps_attention=attention))
-        for attention in (False, True)[: 1 + job.can_keep_attention]
+        for attention in ((False, True) if job.capabilities.can_keep_attention else (False,))
         for plan in plans
     ]
     for plan in kinds:
@@ -79,59 +70,62 @@ def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator
 
 
 def spare_ram(job: Job, plan: Plan, budgets: Budgets) -> int:
-    """For each rank."""
+    """The RAM that each rank may still take to be faster."""
     return max(0, int(_SPARE_RAM_UP_TO * budgets.host_bytes) - plan.host_bytes) // job.topology.per_machine
 
 
 def _with_outputs_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None:
-    """Those of as many layers as the spare RAM holds, once saved inputs have made room for their slots."""
+    """Keeps an output of as many layers as the spare RAM holds, once saved inputs have made room for their slots."""
 
     def with_layers(count: int) -> Plan:
         placement = replace(plan.placement, layers_saved_on_host=0, layers_kept_on_host=count)
         return with_saved_inputs(job, budgets, placement)[0]
 
-    most = SAVED_SLOTS + spare_ram(job, with_layers(SAVED_SLOTS), budgets) // output_bytes(job, plan.placement)
+    least = with_layers(SAVED_SLOTS)
+    outputs = next(buffer for buffer in host_buffers(job, least.placement) if buffer.purpose == KEPT)
+    most = SAVED_SLOTS + spare_ram(job, least, budgets) // outputs.bytes_each
     count = len(replace(plan.placement, layers_kept_on_host=most).kept_on_host(job.layout))
     if count <= SAVED_SLOTS:
         return None
-    own = with_layers(count)
-    return own if own.fits and leaves_margin(own, budgets) else None
+    fullest = with_layers(count)
+    return fullest if fullest.fits and leaves_margin(fullest, budgets) else None
 
 
 def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
-    """As many as the spare memory holds, and as many as it would if saved inputs made room."""
+    """Keeps as many layers as the spare memory holds, and as many as it would if saved inputs made room."""
     layout = job.layout
     placement = plan.placement
     counts = range(1, len(layout.backward_layers) + 1)
     spare = _spare_device_bytes(plan, budgets) + plan.device_memory[KEPT]
     leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
-    freed = min(max(0, leaving) * input_bytes(job, placement.pass_tokens), spare_ram(job, plan, budgets))
+    freed = min(max(0, leaving) * job.input_bytes(placement.pass_tokens), spare_ram(job, plan, budgets))
     if budgets.unified:  # saved inputs that go to the host make no room
         freed = 0
 
     def keeping(count: int) -> Placement:
-        own = replace(placement, kept_layers=count)
-        return replace(own, layers_kept_on_host=len(own.kept_on_host(layout)))
+        kept = replace(placement, kept_layers=count)
+        return replace(kept, layers_kept_on_host=len(kept.kept_on_host(layout)))
 
-    def most_within(room: int) -> int:
-        return bisect_right(counts, room, key=lambda count: kept_bytes(job, replace(placement, kept_layers=count)))
+    @cache
+    def kept_bytes(count: int) -> int:
+        return sum(buffer.byte_count for buffer in kept_buffers(job, replace(placement, kept_layers=count)))
 
-    fewest = most_within(spare)
-    most = most_within(spare + freed)
+    fewest = bisect_right(counts, spare, key=kept_bytes)
+    most = bisect_right(counts, spare + freed, key=kept_bytes)
     if fewest:
         yield plan_of(job, budgets, keeping(fewest))
     for count in range(most, fewest, -1):
-        own = with_saved_inputs(job, budgets, replace(keeping(count), layers_saved_on_host=0))[0]
-        if own.fits and leaves_margin(own, budgets):
-            yield own
+        fuller = with_saved_inputs(job, budgets, replace(keeping(count), layers_saved_on_host=0))[0]
+        if fuller.fits and leaves_margin(fuller, budgets):
+            yield fuller
             return
 
 
 def with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[Plan]:
-    """With as few of them on the host as leave the margin free, and as few as fit at all."""
+    """Plans with as few saved inputs on the host as leave the margin free, and as few as fit at all."""
     depth = len(job.layout.layers)
-    each = input_bytes(job, placement.pass_tokens)
-    freed_by_each = each - each // BYTES_MAPPED * budgets.on_gpu
+    each = job.input_bytes(placement.pass_tokens)
+    freed_by_each = each - each // BYTES_MAPPED if budgets.on_gpu else each
     all_on_device = device_memory(job, budgets, placement)
 
     def fewest(limit: int) -> int:
@@ -143,40 +137,30 @@ def with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[
         return min(depth, unsaved + math.ceil((excess + max(0, SAVED_SLOTS - unsaved) * each) / freed_by_each))
 
     counts = fewest(budgets.device_bytes - margin_bytes(all_on_device, budgets)), fewest(budgets.device_bytes)
-    in_ram = (replace(placement, layers_saved_on_host=own, moments_on_disk=0, weights_on_disk=0) for own in counts)
-    return [_with_state_on_disk(job, budgets, plan_of(job, budgets, own)) for own in dict.fromkeys(in_ram)]
+    in_ram = (replace(placement, layers_saved_on_host=count, moments_on_disk=0, weights_on_disk=0) for count in counts)
+    return [_with_state_on_disk(job, budgets, plan_of(job, budgets, variant)) for variant in dict.fromkeys(in_ram)]
 
 
 def _with_state_on_disk(job: Job, budgets: Budgets, plan: Plan) -> Plan:
-    """As little as makes the rest fit in RAM, or else as much as the disk takes. Moments go first."""
+    """Spills as little as makes the rest fit in RAM, or else as much as the disk takes. Moments go first."""
     if not budgets.disk_bytes:
         return plan
-    plan = _spilled(
-        job, budgets, plan, lambda placement, count: replace(placement, moments_on_disk=count), moment_bytes
-    )
-    weight_bytes = partial(bytes_beside_moments, job, plan.placement)
-    return _spilled(
-        job, budgets, plan, lambda placement, count: replace(placement, weights_on_disk=count), weight_bytes
-    )
+    plan = _spilled(job, budgets, plan, lambda count: {"moments_on_disk": count}, lambda totals: totals.moments)
+    return _spilled(job, budgets, plan, lambda count: {"weights_on_disk": count}, lambda totals: totals.with_weights)
 
 
 def _spilled(
-    job: Job,
-    budgets: Budgets,
-    plan: Plan,
-    spilling: Callable[[Placement, int], Placement],
-    size_of: Callable[[MachineShard, ColdestUnits, int], int],
+    job: Job, budgets: Budgets, plan: Plan, change: Callable[[int], dict[str, Any]], bytes_of: Callable[[Totals], int]
 ) -> Plan:
     """The plan with one kind of state on disk, if RAM is short."""
     if plan.host_bytes <= budgets.host_bytes:
         return plan
-    coldest = ColdestUnits(job.layout, plan.placement)
-    shards = machine_shards(job.layout, job.topology.machines)
+    streamed = StreamedTotals(job, plan.placement, job.topology.machines)
 
     def by_machine(count: int) -> list[int]:
-        return [size_of(shard, coldest, count) for shard in shards]
+        return list(map(bytes_of, streamed.coldest(count)))
 
-    counts = range(1, len(coldest) + 1)
+    counts = range(1, streamed.count + 1)
     room = budgets.disk_bytes - plan.disk_bytes
     most = len(counts)
     if max(by_machine(most)) > room:
@@ -184,9 +168,9 @@ def _spilled(
     if not most:
         return plan
     # With one unit there, the disk's buffers are counted.
-    with_one = host_memory(job, budgets, spilling(plan.placement, 1), plan.device_bytes)
+    with_one = host_memory(job, budgets, replace(plan.placement, **change(1)), plan.device_bytes)
     target = budgets.host_bytes - min(_FREE_RAM_SHARE * budgets.host_bytes, _FREE_RAM_BYTES)
     excess = sum(with_one.values()) + min(by_machine(1)) - target
     count = min(most, 1 + bisect_left(counts, excess, key=lambda count: min(by_machine(count))))
-    spilled = _plan_with(job, budgets, spilling(plan.placement, count), plan.device_memory)
+    spilled = _plan_with(job, budgets, replace(plan.placement, **change(count)), plan.device_memory)
     return spilled if spilled.host_bytes < plan.host_bytes else plan

@@ -36,9 +36,8 @@ def make_plan(job: Job, budgets: Budgets, rates: Rates | None = None, *, roughly
 
 def _needs_the_disk(job: Job, budgets: Budgets) -> bool:
     """Whether the weights and moments alone are more than the devices and the RAM hold, so that no search can help."""
-    state = 4 * job.layout.size + 8 * job.layout.trained_size
     on_device = budgets.device_bytes if budgets.on_gpu else 0
-    return state > on_device + job.topology.machines * budgets.host_bytes
+    return job.state_bytes > on_device + job.topology.machines * budgets.host_bytes
 
 
 def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughly: bool) -> Plan:
@@ -62,7 +61,7 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughl
 def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: int, roughly: bool) -> Plan:
     plans: list[Plan] = []
     ranking = Ranking(job, budgets, rates) if rates else None
-    for part_size in (0, PART_SIZE)[: 1 + job.shards_vocabulary]:
+    for part_size in (0, PART_SIZE) if job.shards_vocabulary else (0,):
         given = Placement(0, 0, 0, 0, 0, False, False, part_size=part_size, sampling_bytes=sampling_bytes)
         for plan in _plans(job, budgets, given, ranking):
             if plan.fits:
@@ -75,8 +74,8 @@ def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: 
     if ranking is None or not any(plan.fits for plan in plans):
         return _closest(job, budgets, plans)
     if budgets.on_gpu and not roughly:
-        for leader in ranking.leaders():
-            for plan in _choices(job, budgets, all_plans_like(job, budgets, leader), ranking):
+        for finalist in ranking.finalists():
+            for plan in _choices(job, budgets, all_plans_like(job, budgets, finalist), ranking):
                 if plan.fits:
                     ranking.add(plan)
     return ranking.preferred()
@@ -104,25 +103,25 @@ def _closest(job: Job, budgets: Budgets, plans: list[Plan]) -> Plan:
 
 
 def _shortfall(plan: Plan, budgets: Budgets) -> tuple[int, int]:
-    """RAM is the easier to add. On the CPU there is nothing else."""
+    """The bytes that a plan lacks, the worse kind first. RAM is the easier to add. On the CPU there is nothing else."""
     device = max(0, plan.device_bytes - budgets.device_bytes)
     host = max(0, plan.host_bytes - budgets.host_bytes)
     return (device, host) if budgets.on_gpu else (host, device)
 
 
 def _plans(job: Job, budgets: Budgets, given: Placement, ranking: Ranking | None) -> Iterator[Plan]:
-    """Of `given`, the part size and the room for sampling count."""
+    """The plans worth trying with the shard size and the room for sampling of `given`."""
     kept: set[tuple[int, int, int]] = set()
     for pass_tokens in pass_sizes(job):
         sizes = batch_sizes(job, budgets, pass_tokens, given.part_size)
         for plan in _plans_of_a_pass(job, budgets, replace(given, pass_tokens=pass_tokens), sizes, ranking):
             yield plan
             if plan.fits:
-                own = plan.placement
-                kept.add((own.micro_batch_tokens, own.head_chunk_tokens, own.kept_layers))
+                placement = plan.placement
+                kept.add((placement.micro_batch_tokens, placement.head_chunk_tokens, placement.kept_layers))
         if budgets.disk_bytes and ranking is not None and ranking.passes_are_too_short(given.part_size):
             return
-        # Shorter walks cost transfers, and can only pay by making room: for larger batches, for more to be kept, or
+        # Shorter passes cost transfers, and can only pay by making room: for larger batches, for more to be kept, or
         # for state that would be on disk.
         counts = [count for *batch, count in kept if tuple(batch) == sizes[0]]
         could_keep_more = budgets.on_gpu and pass_tokens > sizes[0][0] and len(job.layout.backward_layers) not in counts
@@ -133,9 +132,9 @@ def _plans(job: Job, budgets: Budgets, given: Placement, ranking: Ranking | None
 def _plans_of_a_pass(
     job: Job, budgets: Budgets, given: Placement, sizes: list[tuple[int, int]], ranking: Ranking | None
 ) -> Iterator[Plan]:
-    """In order of preference: larger batches, then nothing kept, nothing kept in RAM, and more state on the device."""
+    """Plans in order of preference: larger batches, then nothing kept, nothing kept in RAM, and more resident."""
     plans_with = cache(partial(_plans_with_batches, job, budgets, given))
-    # Smaller batches take less memory, but for the step from whole rows to pieces. If these do not fit, none does.
+    # Smaller batches take less memory, but for the step from whole rows to chunks. If these do not fit, none does.
     whole = [size for size in sizes if size[0] >= job.workload.longest_example]
     extremes = list(dict.fromkeys([sizes[0], *whole[-1:], sizes[-1]]))
     some_fit = any(plan.fits for size in extremes for plan in plans_with(*size))
@@ -168,7 +167,7 @@ def _choices(job: Job, budgets: Budgets, plans: list[Plan], ranking: Ranking | N
         return
     yield from roomy
     if ranking is not None and budgets.on_gpu and _may_keep_outputs(job, roomy[0].placement):
-        # Without a disk, what these keep also decides whether shorter walks are tried.
+        # Without a disk, what these keep also decides whether shorter passes are tried.
         hopeful = [plan for plan in roomy if not budgets.disk_bytes or ranking.could_win_by_keeping(plan)]
         yield from with_outputs_kept(job, budgets, hopeful)
 

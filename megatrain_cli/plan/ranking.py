@@ -16,12 +16,14 @@ _AS_FAST = 1.005
 # Keeping outputs saves only the recompute, which takes no longer than the forward or the backward.
 _MOST_RECOMPUTE_SHARE = 1 / 3
 # The search tries every number of resident layers for this many plans, if they are this close to the fastest.
-_MOST_LEADERS = 4
+_MOST_FINALISTS = 4
 _NEARLY_AS_FAST = 1.05
 _MUCH_SLOWER = 1.25
 
 
 class Ranking:
+    """Times each plan that it is given, and tells the search which are worth pursuing."""
+
     def __init__(self, job: Job, budgets: Budgets, rates: Rates) -> None:
         self._job = job
         self._budgets = budgets
@@ -52,7 +54,7 @@ class Ranking:
         return self._seconds_with_all_kept[plan.placement] <= _AS_FAST * self._fastest
 
     def passes_are_too_short(self, part_size: int) -> bool:
-        """Whether the shortest walk so far is much slower than the one before, so that none shorter can win."""
+        """Whether the shortest pass so far is much slower than the one before, so that none shorter can win."""
         by_pass: dict[int, float] = {}
         for placement, seconds in self._seconds.items():
             # A whole step is no measure for split ones, which all pay for their sums in fp32.
@@ -61,7 +63,7 @@ class Ranking:
         times = [by_pass[tokens] for tokens in sorted(by_pass)]
         return len(times) > 1 and times[0] > _MUCH_SLOWER * times[1]
 
-    def leaders(self) -> list[Placement]:
+    def finalists(self) -> list[Placement]:
         """The preferred placement and the fastest few, no two of which have the same batches and resident ends."""
         close = [
             placement for placement, seconds in self._seconds.items() if seconds <= _NEARLY_AS_FAST * self._fastest
@@ -69,7 +71,7 @@ class Ranking:
         by_kind: dict[tuple[int, ...], Placement] = {}
         for placement in sorted(close, key=self._seconds.__getitem__):
             by_kind.setdefault((*_batches(placement), placement.resident_embedding, placement.resident_head), placement)
-        return list(dict.fromkeys([self.preferred().placement, *by_kind.values()]))[:_MOST_LEADERS]
+        return list(dict.fromkeys([self.preferred().placement, *by_kind.values()]))[:_MOST_FINALISTS]
 
     def preferred(self) -> Plan:
         """Among the fastest plans: whole tables, larger batches, nothing kept, and then more state on the device."""

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.plan.cost.memory import IN_TRANSIT, device_memory, input_bytes
+from megatrain_cli.plan.buffer_list import IN_TRANSIT
+from megatrain_cli.plan.cost.memory import device_memory
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.placing import margin_bytes, with_saved_inputs
 
@@ -32,7 +33,7 @@ def sampled_plans(job: Job, budgets: Budgets, placement: Placement) -> list[Plan
     samples = {*range(0, most, math.ceil(most / _STRIDES)), with_margin, most, every[-1]}
     plans = _plans_with(job, budgets, placement, sorted(samples))
     missing = min(plan.host_bytes for plan in plans if plan.device_bytes <= budgets.device_bytes) - budgets.host_bytes
-    if 0 < missing <= _NEAR_MISS_BYTES * job.layout.size + input_bytes(job, placement.pass_tokens):
+    if 0 < missing <= _NEAR_MISS_BYTES * job.layout.size + job.input_bytes(placement.pass_tokens):
         return _plans_with(job, budgets, placement, every)
     return plans
 

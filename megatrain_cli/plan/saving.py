@@ -15,7 +15,7 @@ def saving_seconds(job: DiskJob, step_seconds: float, disk_gb_per_s: float) -> t
     """How long the steps wait for checkpoints in all, and how long the last checkpoint and the export take."""
     every = job.settings.checkpoint_every
     steps = len(job.steps)
-    export = job.export_bytes * job.settings.export / disk_gb_per_s / 1e9
+    export = job.export_bytes / disk_gb_per_s / 1e9 if job.settings.export else 0.0
     if every is None:
         return 0.0, export
     save = job.checkpoint_bytes / disk_gb_per_s / 1e9

@@ -1,7 +1,7 @@
-"""The engine that trains, on the CPU and with the weights of the plain run."""
+"""The engine that trains, on the CPU and with the weights of the self-check's reference."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
 from typing import Any, cast
@@ -15,31 +15,30 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.packing import MicroBatch, pack
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.distributed.reducer import Reducer
-from megatrain_cli.engine.engine import Engine
+from megatrain_cli.engine.build import EngineParts, build_engine
 from megatrain_cli.engine.gradients.gradient_sum import tensors_in
 from megatrain_cli.events import Event
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
-from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.objectives.sft import SupervisedLoss
-from megatrain_cli.optim.optimizer import Optimizer
-from megatrain_cli.plan.job import Plan
+from megatrain_cli.plan.job import Job, Plan, Workload
 from megatrain_cli.recipe.schema import OptimizerSettings
+from megatrain_cli.runtime import Runtime
 from megatrain_cli.selfcheck.reference import Step
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE
-from megatrain_cli.state.allocate import allocate
 from megatrain_cli.state.sharded import ShardedState
 from megatrain_cli.state.unit_state import UnitState
 
 _ROOM = 128  # tokens: for all the examples in one micro-batch
+_WORKLOAD = Workload(_ROOM, 1, _ROOM, _ROOM, _ROOM, trained_share=1, example_length=_ROOM, whole_rows=False)
 
 
 class _WatchedModel(StreamedModel):
+    """Keeps the last logits that it made."""
+
     logits: Tensor
 
     def epilogue(self, hidden: Tensor) -> Tensor:
@@ -48,7 +47,9 @@ class _WatchedModel(StreamedModel):
 
 
 class Candidate:
-    key_width: int  # the most that a row in pieces needed
+    """One way of running a model, which the self-check compares with the reference."""
+
+    key_width: int  # the most that a chunked row needed
 
     def __init__(self, config: PreTrainedConfig, execution: ExecutionConfig, weights: dict[str, Tensor]) -> None:
         self._device = Device()
@@ -64,65 +65,47 @@ class Candidate:
         return other
 
     def logits(self, groups: Sequence[Sequence[Example]]) -> Tensor:
-        with self._engine(torch.float32) as (engine, _):
-            engine.evaluate([batch for examples in groups for batch in self._pack(examples)], SupervisedLoss(1))
+        with self._built(torch.float32) as parts:
+            parts.engine.evaluate([batch for examples in groups for batch in self._pack(examples)], SupervisedLoss(1))
         return self.streamed_model.logits
 
     def step(self, examples: Sequence[Example], dtype: torch.dtype) -> Step:
         trained = sum(len(example.input_ids) - 1 for example in examples)
-        with self._engine(dtype) as (engine, gradients):
-            wait = engine.queue_step(self._pack(examples), SupervisedLoss(trained), [0])
-            return Step(wait().loss, gradients())
+        with self._built(dtype) as parts:
+            wait = parts.engine.queue_step(self._pack(examples), SupervisedLoss(trained), [0])
+            return Step(wait().loss, _gradients(parts))
 
     def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         execution = self.streamed_model.execution
         return pack(examples, self._placement.micro_batch_tokens, LONGEST_PROBE, execution.packing, execution.padding)
 
     @contextmanager
-    def _engine(self, dtype: torch.dtype) -> Iterator[tuple[Engine, Callable[[], dict[str, Tensor]]]]:
-        """Also yields a function that gives the gradients, after a step."""
+    def _built(self, dtype: torch.dtype) -> Iterator[EngineParts]:
         device = self._device
-        layout = self.streamed_model.layout
-        placement = self._placement
-        memory = HostMemory(device, _ignore)
-        compiler = Compiler(device, False, _ignore)
-        plan = Plan(placement, _ROOM, True, {}, {})
-        alone = Ranks()
-        store, buffers = allocate(layout, plan, dtype, True, device, memory, _ignore, None, alone)
-        for unit, state in store.items():
-            for tensor in unit.tensors:
-                state.write(tensor.offset, self._weights[tensor.names[0]].flatten().numpy())
+        job = Job(self.streamed_model.layout, _WORKLOAD, dtype.itemsize, device.features, clipping=True)
+        plan = Plan(self._placement, _ROOM, fits=True, device_memory={}, host_memory={})
+        with ExitStack() as cleanup:
+            runtime = Runtime.open(device, None, Compiler(device, False, _ignore), Ranks(), _ignore, cleanup)
+            parts = build_engine(self.streamed_model, job, plan, OptimizerSettings(), runtime, _ignore, cleanup)
+            for unit, state in parts.allocation.model_state.items():
+                for tensor in unit.tensors:
+                    state.write(tensor.offset, self._weights[tensor.names[0]].flatten().numpy())
+            yield parts
+            self.key_width = parts.engine.row_keys.key_width
 
-        def gradients() -> dict[str, Tensor]:
-            for update in filter(None, map(optimizer.latest_update, buffers.whole)):
-                assert update.download is not None
-                update.download.result()
-            flats = {unit: _joined(state, buffers.whole) for unit, state in store.items() if unit.trained_size}
-            return {
-                tensor.names[0]: gradient
-                for unit, flat in flats.items()
-                for tensor, gradient in zip(unit.trained_tensors, tensors_in(flat, unit), strict=True)
-            }
 
-        with (
-            closing(CopyEngine(device, memory)) as link,
-            closing(Optimizer(OptimizerSettings(), store, buffers.whole, device, link, compiler, alone)) as optimizer,
-        ):
-            engine = Engine(
-                streamed_model=self.streamed_model,
-                compiler=compiler,
-                store=store,
-                partial_sums=buffers.partial,
-                optimizer=optimizer,
-                placement=placement,
-                device=device,
-                memory=memory,
-                link=link,
-                ranks=alone,
-                reducer=Reducer(alone, device),
-            )
-            yield engine, gradients
-            self.key_width = engine.row_keys.key_width
+def _gradients(parts: EngineParts) -> dict[str, Tensor]:
+    """Those of the last step, by name. With clipping they wait for an update, which never comes."""
+    buffers = parts.allocation.gradients
+    for update in filter(None, map(parts.optimizer.latest_update, buffers)):
+        assert update.download is not None
+        update.download.result()
+    return {
+        tensor.names[0]: gradient
+        for unit, state in parts.allocation.model_state.items()
+        if unit.trained_size
+        for tensor, gradient in zip(unit.trained_tensors, tensors_in(_joined(state, buffers), unit), strict=True)
+    }
 
 
 def _joined(state: UnitState, gradients: dict[Unit, HostTensor]) -> Tensor:

@@ -15,6 +15,7 @@ from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.config_settings import random_settings
+from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.disk_space import DiskJob, DiskPlan, plan_disk
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.planner import make_plan
@@ -44,6 +45,7 @@ _UNLIMITED = 2**62
 class Planned:
     """A plan that fits, and what it was made from."""
 
+    job: Job
     budgets: Budgets
     plan: Plan
     disk: DiskPlan
@@ -96,7 +98,8 @@ def plan_run(
         report(Notice(warning, warning=True))
     if warning := warn_of_decode_batches(job, plan):
         report(Notice(warning, warning=True))
-    return setup.ranks.main.of_first(Planned(budgets, plan, beside_state(disk, disk_dir, plan), rates, pace))
+    # But not its job, whose units must be those of this rank's model.
+    return Planned(job, *setup.ranks.main.of_first((budgets, plan, beside_state(disk, disk_dir, plan), rates, pace)))
 
 
 def _least(budgets: list[Budgets]) -> Budgets:
@@ -145,27 +148,25 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
     micro_batch = recipe.resources.micro_batch_tokens
     eager_attention = execution.reference or execution.attention == "eager"
     dropout = any(re.search("att(entio)?n", name) for name in random_settings(setup.source.config))
-    native_bf16 = setup.device.native_bf16 or on_gpu != setup.device.is_gpu
     return Job(
         layout=layout,
         workload=setup.workload,
         element_bytes=setup.dtype.itemsize,
-        native_bf16=native_bf16,
+        device=setup.device.features if on_gpu == setup.device.is_gpu else default_gpu.FEATURES,
         clipping=recipe.optimizer.max_grad_norm is not None,
         compiled=compiled,
         eager_attention=eager_attention,
         unfused_dropout=dropout and (eager_attention or not on_gpu or layout.edits_scores),
         micro_batch_tokens=None if micro_batch == "auto" else micro_batch,
         saves=setup.saves,
-        own_masks=execution.attention != "megatrain",
+        model_masks=execution.attention != "megatrain",
         attention_dropout=dropout,
         balancing=execution.balancing,
         why_not_chunked=execution.why_not_chunked,
         shards_vocabulary=execution.shards_vocabulary,
-        previews=recipe.objective.spec.scores_first,
+        scores_first=recipe.objective.spec.scores_first,
         reference_copy=recipe.objective.spec.reference == "weights" and recipe.objective.effective_beta > 0,
         sampling=setup.decoder(on_gpu) if setup.sampling else None,
-        direct_sums=setup.precision == "fp32" or (on_gpu and native_bf16),
         topology=setup.topology,
     )
 

@@ -1,99 +1,124 @@
-"""Gives each unit the state and the gradient buffers that the plan has counted."""
+"""Walks the plan's list of buffers, in plan/buffer_list.py, and allocates each."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 
-from megatrain_cli.core.layout import ModelLayout, Unit
+from megatrain_cli.core.buffers import Buffer, Tier
+from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.topology import owners_of
-from megatrain_cli.core.vocabulary_shards import divide
-from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.core.vocabulary_shards import shard_vocabulary
 from megatrain_cli.events import Report, counter
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import DiskMemory, HostTensor
+from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.memory.shared import SharedMemory
-from megatrain_cli.plan.job import Plan
+from megatrain_cli.plan.buffer_list import (
+    DTYPE_NAMES,
+    device_buffers,
+    holds_gradient,
+    host_buffers,
+    state_spec,
+    unit_buffers,
+)
+from megatrain_cli.plan.job import Job, Plan
+from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.sharded import ShardedState
-from megatrain_cli.state.unit_state import DeviceState, HostState, Memory, ModelState, UnitState
+from megatrain_cli.state.unit_state import TORCH_DTYPES, DeviceState, HostState, Memory, ModelState, UnitState
 from megatrain_cli.state.weights_only import WeightsOnly
 
-
-@dataclass(frozen=True)
-class GradientBuffers:
-    """Each lies where its unit's state does. Off the device, it is of this rank's slice alone."""
-
-    # A step's gradient, until the norm is known. Without clipping, a unit on the host has none.
-    whole: dict[Unit, HostTensor]
-    # The fp32 sum that one walk leaves to the next. It shares its memory with `whole`, which takes its place.
-    partial: dict[Unit, HostTensor]
+# By their buffer's name. One that is not listed has none.
+Tensors = defaultdict[str, list[torch.Tensor]]
 
 
-def allocate(
-    layout: ModelLayout,
-    plan: Plan,
-    dtype: torch.dtype,
-    clipping: bool,
-    device: Device,
-    memory: HostMemory,
-    report: Report,
-    disk: DiskMemory | None,
-    ranks: Ranks,
-) -> tuple[ModelState, GradientBuffers]:
-    store: ModelState = {}
-    topology = ranks.topology
-    owners = owners_of(layout, ranks.topology.machines)
-    ram: Memory = memory
-    if topology.per_machine > 1:
-        ram = SharedMemory(plan.host_bytes, ranks.share_file, memory, ranks.local_rank, topology.per_machine)
-    buffers = GradientBuffers({}, {})
-    placement = plan.placement
-    resident = placement.resident_units(layout)
+def allocate_buffers(buffers: Iterable[Buffer], device: Device, memory: HostMemory) -> Tensors:
+    """Those on the device are left uninitialised, and those in RAM are pinned."""
+    tensors: Tensors = defaultdict(list)
+    for buffer in buffers:
+        dtype = TORCH_DTYPES[buffer.dtype]
+        for _ in range(buffer.copies):
+            if buffer.tier == "device":
+                tensors[buffer.name].append(torch.empty(buffer.size, dtype=dtype, device=device.torch))
+            else:
+                tensors[buffer.name].append(memory.zeros(buffer.size, dtype, pin_from=0))
+    return tensors
 
-    def memory_of(unit: Unit, on_disk: list[Unit]) -> Memory:
-        assert disk is not None or not on_disk
-        return disk if disk is not None and unit in on_disk else ram
 
-    def add_buffers(unit: Unit, make: Callable[[int, torch.dtype], HostTensor], *, whole: bool, sums: bool) -> None:
-        if (whole or sums) and len(buffer := make(unit.trained_size, torch.float32 if sums else dtype)):
-            if sums:
-                buffers.partial[unit] = buffer
-            if whole:
-                buffers.whole[unit] = buffer.view(dtype)[: len(buffer)]
+class Allocation:
+    """All the fixed memory of one rank's training."""
 
-    def own_slice(place: Memory, size: int, dtype: torch.dtype) -> HostTensor:
-        span = topology.slice_of(size, ranks.local_rank)
-        if isinstance(place, DiskMemory):  # the ranks share its file, so each reserves the whole
-            return place.zeros(size, dtype, pin_from=0)[span]
-        return memory.zeros(span.stop - span.start, dtype, pin_from=0)
+    def __init__(self, job: Job, plan: Plan, runtime: Runtime, report: Report) -> None:
+        self.model_state: ModelState = {}
+        self.reference: ModelState = {}  # room for the starting weights, if the job keeps them
+        # These two lie where their unit's weights do. Off the device, they are of this rank's slice alone.
+        self.gradients: dict[Unit, HostTensor] = {}  # a step's, until its update
+        self.partial_sums: dict[Unit, HostTensor] = {}  # in fp32, from one pass to the next
+        self._job = job
+        self._runtime = runtime
+        self._dtype = TORCH_DTYPES[DTYPE_NAMES[job.element_bytes]]
+        ranks = runtime.ranks
+        self._memory: dict[Tier, Memory] = {"host": runtime.memory}
+        if (here := ranks.topology.per_machine) > 1:
+            self._memory["host"] = SharedMemory(
+                plan.host_bytes, ranks.share_file, runtime.memory, ranks.local_rank, here
+            )
+        if runtime.disk is not None:
+            self._memory["disk"] = runtime.disk
+        self._allocate_units(plan, report)
+        buffers = device_buffers(job, plan.placement) + host_buffers(job, plan.placement)
+        self.tensors = allocate_buffers(buffers, runtime.device, runtime.memory)
 
-    def off_device(unit: Unit, within: Unit, *, tied: bool = False) -> UnitState:
-        of_weights = memory_of(within, placement.units_with_weights_on_disk(layout))
-        state: UnitState
-        if owners[within] == ranks.machine:
-            state = HostState(unit, dtype, of_weights, memory_of(within, placement.units_with_moments_on_disk(layout)))
-            add_buffers(unit, partial(own_slice, of_weights), whole=clipping, sums=plan.splits_steps or tied)
+    def _allocate_units(self, plan: Plan, report: Report) -> None:
+        job = self._job
+        placement = plan.placement
+        spec = state_spec(job, placement)
+        weights_tiers = placement.tiers(job.layout, placement.weights_on_disk)
+        moments_tiers = placement.tiers(job.layout, placement.moments_on_disk)
+        owners = owners_of(job.layout, job.topology.machines, job.state_format)
+        advance = counter(report, "Reserving memory", job.state_bytes)
+        for unit in job.layout.units:
+            owned = weights_tiers[unit] == "device" or owners[unit] == self._runtime.ranks.machine
+            states: ModelState = {}
+            references: ModelState = {}
+            for part, listed in unit_buffers(spec, unit, weights_tiers[unit], moments_tiers[unit], owned=owned).items():
+                buffers = {buffer.name: buffer for buffer in listed}
+                states[part] = self._state(part, buffers["weights"], buffers.get("moments"))
+                states[part].owner = owners[unit]
+                if buffer := buffers.get("gradient") or buffers.get("partial_sum"):
+                    self._add_gradient(part, buffer)
+                if buffer := buffers.get("reference"):
+                    references[part] = self._state(part, buffer, moments=None)
+            for whole, parts in ((self.model_state, states), (self.reference, references)):
+                if unit in parts:
+                    whole[unit] = parts[unit]
+                elif parts:
+                    whole[unit] = ShardedState(unit, shard_vocabulary(job.layout, unit, placement.part_size), parts)
+            advance(job.state_format.state_bytes(unit.size, unit.trained_size, job.element_bytes))
+
+    def _state(self, unit: Unit, weights: Buffer, moments: Buffer | None) -> UnitState:
+        """The state cuts its buffers into planes by itself, as its format says."""
+        device = self._runtime.device
+        state_format = self._job.state_format
+        if moments is None:
+            place = device if weights.tier == "device" else self._memory[weights.tier]
+            return WeightsOnly(unit, self._dtype, place, state_format)
+        if weights.tier == "device":
+            return DeviceState(unit, self._dtype, device, state_format)
+        return HostState(unit, self._dtype, self._memory[weights.tier], self._memory[moments.tier], state_format)
+
+    def _add_gradient(self, unit: Unit, buffer: Buffer) -> None:
+        runtime = self._runtime
+        dtype = TORCH_DTYPES[buffer.dtype]
+        span = runtime.ranks.topology.slice_of(buffer.size, runtime.ranks.local_rank)
+        tensor: HostTensor
+        if buffer.tier == "device":
+            tensor = torch.empty(buffer.size, dtype=dtype, device=runtime.device.torch)
+        elif buffer.tier == "disk":  # the ranks share its file, so each reserves the whole
+            tensor = self._memory["disk"].zeros(buffer.size, dtype, pin_from=0)[span]
         else:
-            state = WeightsOnly(unit, dtype, of_weights)
-        state.owner = owners[within]
-        return state
-
-    def on_device(size: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(size, dtype=dtype, device=device.torch)
-
-    advance = counter(report, "Reserving memory", 4 * layout.size + 8 * layout.trained_size)
-    for unit in layout.units:
-        if unit in resident:
-            store[unit] = DeviceState(unit, dtype, device)
-            store[unit].owner = owners[unit]
-            add_buffers(unit, on_device, whole=True, sums=plan.splits_steps)
-        elif placement.part_size and unit in layout.ends:
-            division = divide(layout, unit, placement.part_size)
-            states = {own: off_device(own, unit, tied=own in division.tied_units) for own in division.units}
-            store[unit] = ShardedState(unit, division, states)
-        else:
-            store[unit] = off_device(unit, unit)
-        advance(4 * unit.size + 8 * unit.trained_size)
-    return store, buffers
+            tensor = runtime.memory.zeros(span.stop - span.start, dtype, pin_from=0)
+        if len(tensor) and buffer.name == "partial_sum":
+            self.partial_sums[unit] = tensor
+        if len(tensor) and holds_gradient(buffer.tier, self._job.clipping):  # the step's gradient takes the sum's place
+            self.gradients[unit] = tensor.view(self._dtype)[: len(tensor)]

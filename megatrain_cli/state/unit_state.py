@@ -16,7 +16,7 @@ from megatrain_cli.state.values import DeviceValues, Segment, SplicedValues, Val
 
 Memory = HostMemory | SharedMemory | DiskMemory
 
-_TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
+TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
 
 
 class UnitState:
@@ -94,7 +94,7 @@ class HostState(UnitState):
             self.uploaded = memory.zeros(unit.size, dtype, pin_from=0)
         self.working = as_array(self.uploaded[-unit.size :])
         self.moments = {
-            plane: as_array(of_moments.zeros(plane.length(unit.trained_size), _TORCH_DTYPES[plane.dtype]))
+            plane: as_array(of_moments.zeros(plane.length(unit.trained_size), TORCH_DTYPES[plane.dtype]))
             for plane in state_format.moments
         }
 
@@ -117,7 +117,7 @@ class DeviceState(UnitState):
         if dtype == torch.bfloat16:
             self.remainder = zeros(unit.size, torch.int16)
         self.moments = {
-            plane: zeros(plane.length(unit.trained_size), _TORCH_DTYPES[plane.dtype]) for plane in state_format.moments
+            plane: zeros(plane.length(unit.trained_size), TORCH_DTYPES[plane.dtype]) for plane in state_format.moments
         }
         device.synchronize()  # another stream fills them
 

@@ -5,8 +5,7 @@ import torch
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.state.sharded import ShardedState
-from megatrain_cli.state.unit_state import Memory, ModelState, UnitState
+from megatrain_cli.state.unit_state import Memory, UnitState
 from megatrain_cli.state.values import DeviceValues, Segment, SplicedValues, Values, as_array
 
 
@@ -32,15 +31,3 @@ class WeightsOnly(UnitState):
 
     def weights(self, uploaded: torch.Tensor | None) -> list[torch.Tensor]:
         return super().weights(self._resident if uploaded is None else uploaded)
-
-
-def room_for_a_copy(model_state: ModelState, device: Device) -> ModelState:
-    """Allocates other weights of the same model. Each unit's lie where its own do, so that they can share its slot."""
-
-    def copy_of(state: UnitState) -> UnitState:
-        if isinstance(state, ShardedState):
-            copies = {unit: copy_of(shard) for unit, shard in state.states.items()}
-            return ShardedState(state.unit, state.division, copies)
-        return WeightsOnly(state.unit, state.dtype, state.memory or device)
-
-    return {unit: copy_of(state) for unit, state in model_state.items()}

@@ -9,14 +9,11 @@ from typing import NamedTuple
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.rates import LinkRates
 from megatrain_cli.data.packing import count_trained
-from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.engine.engine import StepResult
 from megatrain_cli.events import StepFinished
-from megatrain_cli.hardware.copy_engine import CopyEngine
-from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.objectives.base import StepBatch
 from megatrain_cli.plan.cost.flops import model_flops
+from megatrain_cli.runtime import Runtime
 from megatrain_cli.system import host
 
 
@@ -61,21 +58,13 @@ class StepMeter:
     Counts and rates are the ranks' totals. A peak is the fullest GPU's or machine's, and the waits are this rank's.
     """
 
-    def __init__(
-        self,
-        layout: ModelLayout,
-        device: Device,
-        memory: HostMemory,
-        copy_engine: CopyEngine,
-        link_rates: LinkRates | None,
-        ranks: Ranks,
-    ) -> None:
-        self._ranks = ranks
-        self._memory = memory
+    def __init__(self, layout: ModelLayout, runtime: Runtime, link_rates: LinkRates | None) -> None:
+        self._ranks = runtime.ranks
+        self._memory = runtime.memory
         self._link_rates = link_rates
         self._layout = layout
-        self._device = device
-        self._copy_engine = copy_engine
+        self._device = runtime.device
+        self._copy_engine = runtime.copy_engine
         self._noted = _NotedStep(step=0, lr=0.0)
         self._evaluation: dict[str, float] = {}
         self.start()

@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
-import torch
-
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import whole_row_length
 from megatrain_cli.data.workload import item_lengths
@@ -25,6 +23,7 @@ from megatrain_cli.objectives.rollouts import RolloutRunner
 from megatrain_cli.optim.schedule import learning_rate
 from megatrain_cli.plan.cost.memory import RUNTIME
 from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.runtime import Runtime
 from megatrain_cli.setup.planning import Planned
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.setup.state_disk import open_state_disk
@@ -48,22 +47,23 @@ class Trainer:
         self._setup = setup
         self._report = report
         self._stop_is_asked = stop_is_asked
-        parts = _build_parts(setup, planned, compiler, report, cleanup)
+        runtime = _open_runtime(setup, planned, compiler, report, cleanup)
+        model = setup.streamed_model
+        parts = build_engine(model, planned.job, planned.plan, setup.recipe.optimizer, runtime, report, cleanup)
         cleanup.callback(gc.unfreeze)
         self._engine = parts.engine
-        self.model_state = parts.model_state
+        self.model_state = parts.allocation.model_state
         self.optimizer = parts.optimizer
         link_rates = planned.rates.link if planned.rates else None
-        self.meter = StepMeter(
-            setup.streamed_model.layout, setup.device, parts.memory, parts.copy_engine, link_rates, setup.ranks
-        )
+        self.meter = StepMeter(model.layout, runtime, link_rates)
         self._batcher = _build_batcher(setup, planned.plan.placement)
         context = ObjectiveContext(
             settings=setup.recipe.objective,
             data=setup.data,
             batcher=self._batcher,
             engine=parts.engine,
-            model_state=parts.model_state,
+            model_state=self.model_state,
+            reference_state=parts.allocation.reference or None,
             rollouts=_build_rollout_runner(setup, planned.plan.placement, parts, stop_is_asked, report),
             device=setup.device,
             ranks=setup.ranks,
@@ -166,22 +166,12 @@ class Trainer:
         return StepInterrupted(error) if is_state_sound else error
 
 
-def _build_parts(setup: Setup, planned: Planned, compiler: Compiler, report: Report, cleanup: ExitStack) -> EngineParts:
+def _open_runtime(setup: Setup, planned: Planned, compiler: Compiler, report: Report, cleanup: ExitStack) -> Runtime:
     if setup.device.memory is not None:
         setup.device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
     disk_dir = setup.recipe.resources.disk_dir
-    return build_engine(
-        setup.streamed_model,
-        planned.plan,
-        setup.dtype,
-        setup.recipe.optimizer,
-        device=setup.device,
-        compiler=compiler,
-        ranks=setup.ranks,
-        disk=open_state_disk(disk_dir, setup.ranks) if disk_dir is not None and planned.plan.disk_bytes else None,
-        report=report,
-        cleanup=cleanup,
-    )
+    disk = open_state_disk(disk_dir, setup.ranks) if disk_dir is not None and planned.plan.disk_bytes else None
+    return Runtime.open(setup.device, disk, compiler, setup.ranks, report, cleanup)
 
 
 def _build_batcher(setup: Setup, placement: Placement) -> Batcher:
@@ -211,11 +201,12 @@ def _build_rollout_runner(
     model = decoding_model(
         setup.source.config, decoder.decode_config, setup.device, setup.streamed_model.execution.transforms
     )
-    host_cache = parts.memory.zeros(placement.sampling_host_bytes, torch.uint8, pin_from=0)
+    model_state = parts.allocation.model_state
+    (host_cache,) = parts.allocation.tensors["sampling cache"]
     return RolloutRunner(
         sampling=setup.sampling,
         decoder=decoder,
-        generator=Generator(decoder, model, parts.model_state, parts.engine.weights, parts.engine.slots, host_cache),
+        generator=Generator(decoder, model, model_state, parts.engine.weights, parts.engine.slots, host_cache),
         engine=parts.engine,
         placement=placement,
         seed=setup.recipe.train.seed,

@@ -11,11 +11,12 @@ from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import choose_transforms
+from megatrain_cli.plan.buffer_list import GRADIENTS, SAVED_INPUTS, STATE
 from megatrain_cli.plan.cost.flops import model_flops
-from megatrain_cli.plan.cost.memory import GRADIENTS, SAVED_INPUTS, STATE
-from megatrain_cli.plan.job import Budgets, Job, Workload
+from megatrain_cli.plan.job import Budgets
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.recipe.schema import ModelSettings
+from tests.plan.test_plan import job_of
 from tests.support import families
 from tests.support.oracle import train_plainly
 from tests.support.tiny import (
@@ -94,7 +95,7 @@ def layout_of(freeze):
 
 def test_the_plan_and_the_flops_leave_out_what_is_frozen():
     def held(layout):
-        job = Job(layout, Workload(64, 1, 64, 64, 64, 1.0, 64, True), 2, True, True, False, False, False, None, False)
+        job = job_of(tokens=64, row=64, layout=layout)
         plan = plan_of(job, Budgets(True, 2**40, 0, 2**40, 0, 4), Placement(64, 64, 64, 0, 0, False, False))
         return plan.host_memory[STATE], plan.host_memory[GRADIENTS], model_flops(layout, [1])
 
@@ -104,15 +105,7 @@ def test_the_plan_and_the_flops_leave_out_what_is_frozen():
 
 
 def test_inputs_that_backward_never_reaches_are_not_kept():
-    job = Job(
-        layout_of(["*embed*", "*layers.*"]),
-        Workload(64, 1, 64, 64, 64, 1.0, 64, True),
-        2,
-        *[True] * 2,
-        *[False] * 3,
-        None,
-        False,
-    )
+    job = job_of(tokens=64, row=64, layout=layout_of(["*embed*", "*layers.*"]))
     plan = plan_of(job, Budgets(True, 2**40, 0, 2**40, 0, 4), Placement(64, 64, 64, 3, 0, False, False))
     assert (plan.host_memory[SAVED_INPUTS], plan.device_memory[SAVED_INPUTS]) == (0, 3 * 64 * 48 * 2)
 

@@ -1,7 +1,5 @@
 """What keeping saves, and that the plan counts it. test_parity.py has the arithmetic."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from functorch.compile import make_boxed_func
@@ -9,16 +7,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatrain_cli.core.placement import Placement
-from megatrain_cli.engine.activations.kept_outputs import KeptOutputs
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer
 from megatrain_cli.models.ops.linear import keeping, o_proj, take_over
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.plan.cost.memory import KEPT
-from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.setup.run_setup import Setup
-from tests.plan.test_plan import budgets, job_of
 from tests.support import families
 from tests.support.oracle import train_plainly
 from tests.support.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, save_model, train
@@ -88,20 +81,6 @@ def test_a_norms_sums_are_fused_only_on_whole_blocks_of_tokens(tmp_path, monkeyp
     monkeypatch.setattr(torch, "compile", noting)
     train(tmp_path, save_model(tmp_path / "model"), random_rows(8, shortest, longest), {"resources.compile": True})
     assert (seen["_recompute"], seen["_log_probabilities"]) == ({fused}, {False})
-
-
-@pytest.mark.parametrize("key", families.FAMILIES)
-@pytest.mark.parametrize("attention", [False, True])
-def test_the_plan_counts_the_buffers(key, attention):
-    streamed_model, device, slots, on_host = StreamedModel(families.config_of(key), torch.device("cpu")), "cpu", [], []
-    placement = Placement(
-        10, 10, 10, 0, 0, False, False, kept_layers=1, keeps_attention=attention, layers_kept_on_host=3
-    )
-    memory = SimpleNamespace(zeros=lambda size, *_, **__: on_host.append(size))
-    kept = KeptOutputs(streamed_model, placement, torch.bfloat16, device, memory, None, slots.append)
-    projections = sum(buffer.numel() for own in kept._projections.values() for buffer in own.values())
-    plan = plan_of(job_of(layout=streamed_model.layout), budgets(10, 10), placement)
-    assert (plan.device_memory[KEPT], plan.host_memory[KEPT]) == (2 * (projections + sum(slots)), 2 * sum(on_host))
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def was_cut(folder):
 def in_pieces(inputs, sinks, grad_output, size, scoring):
     """As the engine goes through a row. Returns the output, then the gradients."""
     length = len(grad_output)
-    row = RowKeys(length, 1, grad_output.dtype, grad_output.device)
+    row = RowKeys(grad_output.new_empty(0), grad_output.new_empty(0, dtype=torch.float32), key_width=1)
 
     def piece(start):
         own = [part[start : start + size] for part in inputs]

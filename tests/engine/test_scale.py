@@ -13,7 +13,7 @@ from megatrain_cli.checkpoint.reader import MANIFEST, open_checkpoint, seal
 from megatrain_cli.checkpoint.tensors import Array, Tensor
 from megatrain_cli.checkpoint.writer import write_checkpoint
 from megatrain_cli.core.rates import DiskRates
-from megatrain_cli.core.vocabulary_shards import divide
+from megatrain_cli.core.vocabulary_shards import shard_vocabulary
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.hardware import copy_engine, direct_io
 from megatrain_cli.hardware.device import CudaDevice, Device
@@ -82,7 +82,7 @@ def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in
     unit = streamed_model.layout.embedding
     state = last = HostState(unit, torch.bfloat16, disk)
     if in_parts:
-        division = divide(streamed_model.layout, unit, 2**28)
+        division = shard_vocabulary(streamed_model.layout, unit, 2**28)
         state = ShardedState(unit, division, {own: HostState(own, torch.bfloat16, disk) for own in division.units})
         last = state.states[division.units[-1]]
     weights, gradient = torch.randn(256), torch.randn(256).bfloat16()
@@ -135,9 +135,9 @@ def test_a_unit_past_31_bits_trains_as_its_parts_do(tmp_path, monkeypatch):
 def test_the_buffers_do_not_depend_on_the_depth(tmp_path, monkeypatch):
     sizes, make = [], Slot.__init__
 
-    def noting(slot, size, *rest):
-        sizes[-1].append(size)
-        make(slot, size, *rest)
+    def noting(slot, buffer, *rest):
+        sizes[-1].append(len(buffer))
+        make(slot, buffer, *rest)
 
     def starting(event):
         if "Plan:" in getattr(event, "text", ""):

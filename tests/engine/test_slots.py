@@ -11,7 +11,7 @@ from megatrain_cli.hardware.memory.host import HostMemory
 def test_a_slot_refuses_what_would_be_a_race():
     device = Device()
     link = CopyEngine(device, HostMemory(device, print))
-    slot = Slot(4, torch.float32, device, link, WaitMeter(device.compute))
+    slot = Slot(torch.empty(4), device, link, WaitMeter(device.compute))
     slot.prefetch("layer 0", torch.arange(3.0))
     with pytest.raises(SlotMisuse, match="wanted layer 1 from a slot that holds layer 0"):
         slot.acquire("layer 1")

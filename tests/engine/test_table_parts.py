@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from megatrain_cli.core.vocabulary_shards import divide, end_sizes
+from megatrain_cli.core.vocabulary_shards import end_sizes, shard_vocabulary
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.selfcheck.check import Request, choose_execution
@@ -125,7 +125,9 @@ def test_traced(tmp_path, monkeypatch):
 @tied_and_not
 def test_no_slot_holds_a_table(tmp_path, monkeypatch, tied):
     sizes, make = [], Slot.__init__
-    monkeypatch.setattr(Slot, "__init__", lambda slot, size, *rest: sizes.append(size) or make(slot, size, *rest))
+    monkeypatch.setattr(
+        Slot, "__init__", lambda slot, buffer, *rest: sizes.append(len(buffer)) or make(slot, buffer, *rest)
+    )
     model = save_model(tmp_path / "model", vocab_size=5000, tie_word_embeddings=tied)
     train(tmp_path, model, ROWS, part_size=2**14)
     assert max(sizes) < 5000 * 32 / 4 and sizes.count(2**14) == 2
@@ -135,10 +137,9 @@ def test_no_slot_holds_a_table(tmp_path, monkeypatch, tied):
 def test_the_parts_cover_a_unit_once_and_are_counted(key):
     layout, rng = StreamedModel(families.config_of(key), torch.device("cpu")).layout, random.Random(0)
     for size in (1, *(rng.randint(30, 20_000) for _ in range(5))):
-        counted = end_sizes(layout, layout.ends, size)
+        counted = end_sizes(layout, size)
         for unit in layout.ends:
-            division = divide(layout, unit, size)
+            division = shard_vocabulary(layout, unit, size)
             covered = sorted(at for own in division.places for at in range(own.start, own.start + own.size))
             assert covered == [at for own in unit.tensors for at in range(own.offset, own.offset + own.size)]
-            assert max(part.size for part in division.units[1:]) <= counted.part
-            assert division.rest.size <= counted.slot + 128
+            assert max(part.size for part in division.units[1:]) <= counted.shard

@@ -42,7 +42,9 @@ def steps_of(tokens, row=2048):
 
 
 def job_of(shape="qwen2.5-7b", tokens=65536, row=2048, **changes):
-    job = Job(layout_of(shape), steps_of(tokens, row), 2, True, True, True, False, False, None, saves=True)
+    job = Job(
+        layout_of(shape), steps_of(tokens, row), 2, default_gpu.FEATURES, clipping=True, compiled=True, saves=True
+    )
     return replace(job, **changes)
 
 
@@ -88,7 +90,8 @@ def test_what_leaves_the_gpu_as_its_budget_shrinks():
     ],
 )
 def test_the_hole_that_the_forward_walk_leaves_is_counted(shape, layers, changes, placement, measured_mib):
-    job = job_of(layout=layout_of(shape, num_hidden_layers=layers), direct_sums=False, **changes)
+    device = replace(default_gpu.FEATURES, has_mixed_matmul=False)
+    job = job_of(layout=layout_of(shape, num_hidden_layers=layers), device=device, **changes)
     limits = replace(budgets(10, 125), device_bytes_in_use=682 * 2**20)
     plan = plan_of(job, limits, Placement(*placement, 0, False, False))
     assert 0.9 * plan.device_bytes < measured_mib * 2**20 < plan.device_bytes
@@ -115,7 +118,7 @@ def test_spare_ram_keeps_attention_on_long_rows_and_a_projection_on_short_ones()
     for job, attention in ((long, True), (short, False)):
         placement = make_plan(job, limits, H200).placement
         assert (placement.layers_kept_on_host > 30, placement.keeps_attention) == (True, attention)
-    for change in ({"attention_dropout": True}, {"element_bytes": 4}, {"own_masks": True}):
+    for change in ({"attention_dropout": True}, {"element_bytes": 4}, {"model_masks": True}):
         assert not make_plan(replace(long, **change), budgets(40, 500), H200).placement.keeps_attention
     assert not make_plan(short, limits, replace(H200, link=LinkRates(6, 6, 5))).placement.layers_kept_on_host
 

@@ -7,53 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.steps import share_out
 from megatrain_cli.distributed.launch import read_launch
-from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError
-from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.memory.disk import DiskMemory
-from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.plan.cost.memory import GRADIENTS, STATE
+from megatrain_cli.plan.buffer_list import STATE
 from megatrain_cli.plan.cost.step_time import step_time
-from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.projection import Projection, read_projection
 from megatrain_cli.plan.report.advice import _with_steps_of
-from megatrain_cli.setup.run_setup import DTYPES
-from megatrain_cli.state.allocate import allocate
 from tests.commands.test_profile import NO_GPU
-from tests.plan.test_plan import GIB, H200, budgets, job_of, layout_of, random_case
+from tests.plan.test_plan import GIB, H200, budgets, job_of, random_case
 from tests.support.tiny import megatrain, random_rows, save_model, write_recipe
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_the_plan_counts_what_the_fullest_machine_allocates(tmp_path, monkeypatch, seed):
-    rng, taken = random.Random(seed), {}
-    for kind in (HostMemory, DiskMemory):
-
-        def counting(own, size, dtype, zeros=kind.zeros, kind=kind, **options):
-            taken[kind][-1] += size * dtype.itemsize
-            return zeros(own, size, dtype, **options)
-
-        taken[kind] = []
-        monkeypatch.setattr(kind, "zeros", counting)
-    topology, dtype, clipping = Topology(1, rng.randint(2, 4)), rng.choice(list(DTYPES.values())), rng.random() < 0.5
-    layout = layout_of("tiny", num_hidden_layers=9, tie_word_embeddings=rng.random() < 0.5)
-    job = job_of(tokens=64, row=16, layout=layout, topology=topology, element_bytes=dtype.itemsize, clipping=clipping)
-    placement = Placement(rng.choice([32, 64]), 16, 16, 0, rng.randint(0, 3), rng.random() < 0.3, False)
-    placement = replace(placement, moments_on_disk=rng.randint(0, 5), weights_on_disk=rng.randint(0, 2))
-    plan, device = plan_of(job, budgets(80, 100), placement), Device()
-    for machine in range(topology.machines):
-        for sizes in taken.values():
-            sizes.append(0)
-        places = HostMemory(device, print), lambda _: None, DiskMemory(tmp_path)
-        allocate(layout, plan, dtype, clipping, device, *places, Ranks(topology, machine))
-    # The plan leaves out the norms' remainders in other machines' units.
-    assert max(taken[HostMemory]) == pytest.approx(plan.host_memory[STATE] + plan.host_memory[GRADIENTS], rel=0.005)
-    assert max(taken[DiskMemory]) == pytest.approx(plan.disk_bytes, rel=0.005)
 
 
 def test_more_gpus_add_no_state_and_more_machines_hold_a_larger_model():

@@ -1,5 +1,6 @@
 """The outputs of the last layers' projections and attention, kept through a walk so that the recompute skips them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,11 +10,10 @@ import torch
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.engine.activations.saved_tensors import SavedTensors
 from megatrain_cli.engine.device_batch import DeviceMicroBatch
-from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware.copy_engine import CopyEngine
-from megatrain_cli.hardware.memory.host import HostMemory
+from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.models.ops.linear import Kept, o_proj, worth_keeping
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.state.allocate import Tensors
 
 KeptFor = Callable[[DeviceMicroBatch], Kept]
 
@@ -22,40 +22,32 @@ class KeptOutputs:
     """Allocated once: tensors that came and went among a layer's short-lived ones would leave holes."""
 
     def __init__(
-        self,
-        streamed_model: StreamedModel,
-        placement: Placement,
-        dtype: torch.dtype,
-        device: torch.device,
-        memory: HostMemory,
-        link: CopyEngine,
-        new_slot: Callable[[int], Slot],
+        self, streamed_model: StreamedModel, placement: Placement, tensors: Tensors, slot_maker: SlotMaker
     ) -> None:
         layout = streamed_model.layout
-        tokens = placement.pass_tokens
-        self._projections = {
-            index: {
-                projection: torch.empty(tokens, projection.out_features, dtype=dtype, device=device)
-                for projection in worth_keeping(streamed_model.layers[index], layout.hidden_size)
-            }
+        layers = streamed_model.layers
+        # The list has the projections' buffers by size, so sorting both pairs them.
+        kept = [
+            (index, linear)
             for index in placement.layers_kept(layout)
-        }
+            for linear in worth_keeping(layers[index], layout.hidden_size)
+        ]
+        kept.sort(key=lambda pair: pair[1].out_features)
+        self._projections: dict[int, Kept] = defaultdict(dict)
+        for (index, linear), buffer in zip(kept, sorted(tensors["kept projections"], key=len), strict=True):
+            self._projections[index][linear] = buffer.view(placement.pass_tokens, linear.out_features)
         on_host = placement.kept_on_host(layout)
-        width = placement.kept_width(layout)
         self._o_proj = {
-            index: o_proj(streamed_model.layers[index], layout.hidden_size)
-            for index in on_host
-            if not placement.keeps_attention
+            index: o_proj(layers[index], layout.hidden_size) for index in on_host if not placement.keeps_attention
         }
         self._in_slots = SavedTensors(
             "kept output",
+            placement.kept_width(layout),
+            tensors["kept slots"],
+            slot_maker,
             passing=on_host,
             staying=placement.attention_on_device(layout),
-            on_host={index: memory.zeros(tokens * width, dtype, pin_from=0) for index in on_host},
-            most_tokens=tokens,
-            width=width,
-            link=link,
-            new_slot=new_slot,
+            on_host=dict(zip(on_host, tensors["kept on host"], strict=True)),
         )
 
     def begin_pass(self, tokens: int) -> None:
@@ -82,9 +74,7 @@ class KeptOutputs:
             self._in_slots.release(index)
 
     def _of(self, index: int, in_slot: torch.Tensor | None, micro: DeviceMicroBatch) -> Kept:
-        kept: Kept = {
-            projection: micro.tokens_of(buffer) for projection, buffer in self._projections.get(index, {}).items()
-        }
+        kept: Kept = {projection: micro.tokens_of(buffer) for projection, buffer in self._projections[index].items()}
         if in_slot is not None:
             kept[self._o_proj.get(index) or micro.documents.kept] = micro.tokens_of(in_slot)
         return kept

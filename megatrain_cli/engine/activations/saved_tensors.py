@@ -1,37 +1,38 @@
 """A [tokens, width] tensor for each of some layers, saved in a walk's forward half for its backward half."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 
-from megatrain_cli.core.buffers import SAVED_SLOTS
-from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware.copy_engine import CopyEngine
+from megatrain_cli.engine.slots import SlotMaker
 
 
 class SavedTensors:
-    """Those of the `passing` layers go through two slots, to the host or nowhere. The `staying` have a slot each."""
+    """Those of the `passing` layers share the first `buffers`, on their way to the host or to nowhere.
+
+    The `staying` layers have one of the rest each.
+    """
 
     def __init__(
         self,
         name: str,
+        width: int,
+        buffers: Sequence[torch.Tensor],
+        slot_maker: SlotMaker,
         *,
         passing: Sequence[int],
         staying: Sequence[int],
         on_host: dict[int, torch.Tensor],
-        most_tokens: int,
-        width: int,
-        link: CopyEngine,
-        new_slot: Callable[[int], Slot],
     ) -> None:
         self._name = name
         self._on_host = on_host
         self._width = width
-        self._link = link
-        ring = [new_slot(most_tokens * width) for _ in passing[:SAVED_SLOTS]]
-        self._slots = {index: ring[turn % SAVED_SLOTS] for turn, index in enumerate(passing)}
-        self._slots |= {index: new_slot(most_tokens * width) for index in staying}
+        self._link = slot_maker.link
+        slots = list(map(slot_maker.around, buffers))
+        shared = len(slots) - len(staying)
+        self._slots = {index: slots[turn % shared] for turn, index in enumerate(passing)}
+        self._slots |= zip(staying, slots[shared:], strict=True)
         self._walk = 0
         self._size = 0
 

@@ -1,13 +1,13 @@
 """Carries each unit's fp32 gradient from one walk of a step to the next, and a tied table's from the head on."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
 from torch import Tensor
 
 from megatrain_cli.core.layout import Unit
-from megatrain_cli.engine.slots import Slot
+from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.optim.optimizer import Optimizer
 
@@ -19,15 +19,15 @@ class PartialSums:
         self,
         homes: dict[Unit, HostTensor],
         resident: set[Unit],
-        size: int,
+        buffers: Sequence[Tensor],
         optimizer: Optimizer,
-        new_slot: Callable[[int], Slot],
+        slot_maker: SlotMaker,
     ) -> None:
         self._homes = homes
         self._resident = resident
-        self._size = size
+        self._size = sum(map(len, buffers))
         self._optimizer = optimizer
-        self._slot = new_slot(size) if homes.keys() - resident else None
+        self._slot = slot_maker.around(*buffers) if buffers else None
         self._first_pass = self._last_pass = True
 
     def begin_pass(self, *, first: bool, last: bool) -> None:

@@ -2,6 +2,7 @@
 
 import math
 
+from megatrain_cli.core.capabilities import FP32_BYTES
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import ExchangeRates
 from megatrain_cli.core.topology import Topology
@@ -17,11 +18,12 @@ def rounds_of_a_broadcast(topology: Topology) -> int:
 def exchange_wait(
     job: Job, placement: Placement, rates: ExchangeRates, work: Work, passes: int, update: float
 ) -> float:
-    """`update` is what the forward walk waits for the optimizer, which hides as much of the weights' journey."""
+    """Seconds a step. `update` is the wait for the optimizer, which hides as much of the weights' journey."""
     layout = job.layout
     topology = job.topology
     # Seconds for one parameter.
-    summing = 4 * (1 - 1 / topology.per_machine) * _pace(rates.gpu_link_gb_per_s) + 4 * _pace(rates.network_gb_per_s)
+    within_a_machine = (1 - 1 / topology.per_machine) * _pace(rates.gpu_link_gb_per_s)
+    summing = FP32_BYTES * (within_a_machine + _pace(rates.network_gb_per_s))
     sending = job.element_bytes * rounds_of_a_broadcast(topology) * _pace(rates.weights_gb_per_s)
 
     # A sum that every GPU needs goes out and comes back.
@@ -34,9 +36,9 @@ def exchange_wait(
     beyond = resident * max(0.0, 2 * layer - work.backward) + (depth - resident) * max(0.0, layer - work.backward)
     wait = passes * (ends + beyond + min(work.backward, layer * (2 if resident else 1)))
 
-    first = sending * layout.embedding.trained_size * (layout.embedding in streamed)
+    first = sending * layout.embedding.trained_size if layout.embedding in streamed else 0
     rest = sending * (layout.trained_size - placement.resident_trained_size(layout)) - first
-    # Without clipping, a unit's new weights set out during the backward walk.
+    # Without clipping, a unit's new weights set out during the backward pass.
     return wait + first + max(0.0, rest - update - depth * (work.forward if job.clipping else work.backward))
 
 

@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from megatrain_cli.core.capabilities import FP32_BYTES
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
-from megatrain_cli.core.topology import machine_shards
+from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan.cost.compute import Work, work_of
 from megatrain_cli.plan.cost.disk import DiskSteps, Traffic
-from megatrain_cli.plan.cost.memory import input_bytes
 from megatrain_cli.plan.cost.network import exchange_wait
+from megatrain_cli.plan.cost.state import StreamedTotals
 from megatrain_cli.plan.generation.sampling import sampling_seconds
 from megatrain_cli.plan.job import Job
 
@@ -22,6 +23,8 @@ _PASS_SHARE = 0.8
 
 @dataclass(frozen=True)
 class StepTime:
+    """The seconds of the average step."""
+
     compute: float
     # The device idle, by cause.
     link_wait: float
@@ -42,29 +45,27 @@ class StepTime:
 
 
 def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
-    """With no rates for the disk, no time is counted for it."""
+    """Predicts the average step. With no rates for the disk, no time is counted for it."""
     passes = math.ceil(job.workload.tokens / placement.pass_tokens)
     work = work_of(job, placement, rates, job.workload.tokens / passes)
     step = _without_disk(job, placement, _over_all_machines(job, placement, rates), work, passes)
     if rates.exchange is not None:
         step = replace(step, rank_wait=exchange_wait(job, placement, rates.exchange, work, passes, step.optimizer_wait))
     sampling = sampling_seconds(job, placement, rates)
-    if not placement.moments_on_disk + placement.weights_on_disk:
+    if not placement.uses_disk:
         return replace(step, sampling=sampling) if sampling else step
     disk = DiskSteps(job, placement, passes)
     depth = len(job.layout.layers)
-    forward = depth * work.forward + step.optimizer_wait * job.clipping
+    forward = depth * work.forward + (step.optimizer_wait if job.clipping else 0)
     wait = disk.wait(rates.disk, step.seconds, forward, work.ends + depth * work.backward) if rates.disk else 0.0
     return replace(step, disk_wait=wait, disk_traffic=disk.traffic, sampling=sampling)
 
 
 def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
-    """Each updates the units that it keeps, and the one with the most sets the pace."""
+    """The rates of all machines' optimizers together. The one that owns the most sets the pace."""
     if job.topology.machines == 1:
         return rates
-    ends = placement.streamed_ends(job.layout)
-    shards = machine_shards(job.layout, job.topology.machines)
-    shares = [own.sizes(placement.resident_layers, ends)[1] for own in shards]
+    shares = [totals.updated_size for totals in StreamedTotals(job, placement, job.topology.machines).all()]
     gain = sum(shares) / max(shares) if any(shares) else 1
     return replace(
         rates,
@@ -77,9 +78,10 @@ def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, pass
     layout = job.layout
     tokens = job.workload.tokens / passes
     compute = work.between_steps + passes * (work.ends + len(layout.layers) * (work.forward + work.backward))
-    # The balancing loss needs the whole step's routing first.
-    compute += (passes - 1) * len(layout.layers) * work.forward * job.balancing
-    compute += passes * (len(layout.layers) * work.forward + work.ends / 3) * job.reference_copy
+    if job.balancing:  # its loss needs the whole step's routing first
+        compute += (passes - 1) * len(layout.layers) * work.forward
+    if job.reference_copy:  # the head's forward is one of its three matmuls
+        compute += passes * (len(layout.layers) * work.forward + work.ends / 3)
     if rates.link is None:
         # The same cores copy each unit in, twice, copy its gradient out and update it.
         copies = (2 * passes + 1) * layout.size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)
@@ -98,36 +100,37 @@ class _Pipeline:
         assert rates.link is not None
         layout = job.layout
         self._job = job
+        self._value_bytes = job.element_bytes
         self._rates = rates
         self._link = rates.link
         self._work = work
         self._passes = passes
         self._layer = layout.size_before[-1] / len(layout.layers)
         ends = placement.streamed_ends(layout)
-        self._embedding, self._head = (unit.size * (unit in ends) for unit in (layout.embedding, layout.head))
+        self._embedding = layout.embedding.size if layout.embedding in ends else 0
+        self._head = layout.head.size if layout.head in ends else 0
         self._ends = sum(unit.size for unit in ends)
-        # In parts, nothing hides the embedding's second upload, nor the sum that a tied head leaves for it.
-        self._in_parts = (job.element_bytes * self._embedding + 4 * placement.end_sizes(layout).waiting_sum) * bool(
-            placement.part_size
-        )
+        # In shards, nothing hides the embedding's second upload, nor the sum that a tied head leaves for it.
+        waiting_sum = FP32_BYTES * end_sizes(layout, placement.part_size).waiting_sum
+        self._in_shards = job.element_bytes * self._embedding + waiting_sum if placement.part_size else 0
         depth = len(layout.layers)
         resident = placement.resident_layers
         # Only this share of what is streamed has a gradient and an update.
         streamed = layout.size - placement.resident_size(layout)
         self._trained = (layout.trained_size - placement.resident_trained_size(layout)) / max(1, streamed)
-        self._streamed = depth - resident
-        self._starts_streamed = resident == 0
+        self._parameters = (depth - resident) * self._layer + self._ends
+        self._first_layer = 0 if resident else self._layer
         inputs = placement.inputs_on_host(layout)
         keeping = placement.kept_on_host(layout)
         kept = range(keeping[0], keeping[-1] + 1) if keeping else range(0)
-        each_input = input_bytes(job, int(tokens))
+        each_input = job.input_bytes(int(tokens))
         each_kept = tokens * placement.kept_width(layout) * job.element_bytes * len(keeping) / max(1, len(kept))
         # Runs of layers that are alike: how many, the parameters that each streams, and the bytes that each saves.
         self._kinds = [
             (
                 stop - start,
-                self._layer * (start >= resident),
-                each_input * (start in inputs) + each_kept * (start in kept),
+                self._layer if start >= resident else 0,
+                (each_input if start in inputs else 0) + (each_kept if start in kept else 0),
             )
             for start, stop in pairwise(sorted({0, depth, resident, inputs.start, inputs.stop, kept.start, kept.stop}))
         ]
@@ -136,47 +139,47 @@ class _Pipeline:
     def seconds(self, with_optimizer: bool) -> float:
         job = self._job
         work = self._work
-        e = self._job.element_bytes
         update = self._update if with_optimizer else lambda *_: 0.0
-        forward = sum(count * max(work.forward, self._crossing(e * size, saved)) for count, size, saved in self._kinds)
-        # Nothing hides the first upload of a walk, nor the last download.
-        first_upload = self._crossing(e * self._embedding, 0)
-        start = max(work.between_steps, update(self._embedding + self._layer * self._starts_streamed, 0))
+        forward = sum(
+            count * max(work.forward, self._crossing(self._value_bytes * size, saved))
+            for count, size, saved in self._kinds
+        )
+        # Nothing hides the first upload of a pass, nor the last download.
+        first_upload = self._crossing(self._value_bytes * self._embedding, 0)
+        start = max(work.between_steps, update(self._embedding + self._first_layer, 0))
         first_forward = start + first_upload + forward
         if job.clipping:
-            parameters = self._streamed * self._layer + self._ends
-            paced = update(parameters, e * parameters + self._saved)
-            first_forward = max(first_forward, paced + self._crossing(e * self._head, 0))
+            paced = update(self._parameters, self._value_bytes * self._parameters + self._saved)
+            first_forward = max(first_forward, paced + self._crossing(self._value_bytes * self._head, 0))
         total = first_forward + (self._passes - 1) * (first_upload + forward) + self._passes * work.ends
         for first, last, count in self._pass_kinds():
             backward = self._backward(first, last, with_optimizer and last and not job.clipping)
             if first and job.clipping:  # the moments follow the weights, and must be ahead of the first downloads
-                moments = update(parameters, 2 * e * parameters + self._saved)
+                moments = update(self._parameters, 2 * self._value_bytes * self._parameters + self._saved)
                 backward = max(backward, paced + moments - first_forward - work.ends)
             total += count * backward
-        total += self._passes * self._crossing(self._in_parts, 0)
-        return total + self._crossing(0, e * self._embedding * self._trained)
+        total += self._passes * self._crossing(self._in_shards, 0)
+        return total + self._crossing(0, self._value_bytes * self._embedding * self._trained)
 
     def _pass_kinds(self) -> list[tuple[bool, bool, int]]:
-        """Whether a walk is the step's first, whether it is its last, and how many there are of that kind."""
+        """Whether a pass is the step's first, whether it is its last, and how many there are of that kind."""
         if self._passes == 1:
             return [(True, True, 1)]
         return [(True, False, 1), (False, False, self._passes - 2), (False, True, 1)]
 
     def _backward(self, first: bool, last: bool, updating: bool) -> float:
-        e = self._job.element_bytes
-        # The sum that one walk leaves to the next goes both ways through a single slot.
-        sum_up = 4 * self._trained * (not first)
-        sum_down = 4 * self._trained * (not last)
+        # The sum that one pass leaves to the next goes both ways through a single slot.
+        sum_up = 0 if first else FP32_BYTES * self._trained
+        sum_down = 0 if last else FP32_BYTES * self._trained
         total = self._crossing(sum_up * self._ends, 0) + self._crossing(0, sum_down * self._ends)
         for count, size, saved in self._kinds:
-            up = (e + sum_up) * size + saved
-            down = (sum_down or e * self._trained) * size
+            up = (self._value_bytes + sum_up) * size + saved
+            down = (sum_down or self._value_bytes * self._trained) * size
             in_turn = self._crossing(sum_up * size, 0) + self._crossing(0, sum_down * size)
             total += count * max(self._work.backward, self._crossing(up, down), in_turn)
         if updating:
-            parameters = self._streamed * self._layer + self._ends - self._embedding
-            total = max(total, self._update(parameters, 2 * e * parameters + self._saved))
+            parameters = self._parameters - self._embedding
+            total = max(total, self._update(parameters, 2 * self._value_bytes * parameters + self._saved))
         return total
 
     def _crossing(self, up: float, down: float) -> float:
@@ -185,19 +188,18 @@ class _Pipeline:
         return (both / link.duplex_gb_per_s + (up - both) / link.h2d_gb_per_s + (down - both) / link.d2h_gb_per_s) / 1e9
 
     def _update(self, parameters: float, bytes_crossing: float) -> float:
-        """The link and the optimizer share the host's memory."""
+        """The seconds of an update, while these bytes cross the link and compete for the host's memory."""
         alone = self._rates.optimizer_gparams_per_second
         shared = self._rates.optimizer_gparams_per_second_link_busy
         link_seconds = bytes_crossing / (2e9 * self._link.duplex_gb_per_s)
-        parameters *= _PASS_SHARE if self._job.clipping else 1
+        if self._job.clipping:
+            parameters *= _PASS_SHARE
         return self._trained * parameters / (alone * 1e9) + link_seconds * max(0.0, 1 - shared / alone)
 
     def link_busy(self) -> float:
-        e = self._job.element_bytes
         passes = self._passes
-        parameters = self._streamed * self._layer + self._ends
-        both_ways = passes * self._saved + 4 * (passes - 1) * parameters * self._trained
-        uploads = 2 * self._streamed * self._layer + self._ends + self._embedding * (not self._job.layout.tied)
-        up = passes * e * uploads + both_ways
-        down = e * parameters * self._trained + both_ways
+        both_ways = passes * self._saved + FP32_BYTES * (passes - 1) * self._parameters * self._trained
+        uploads = 2 * self._parameters - self._ends + (0 if self._job.layout.tied else self._embedding)
+        up = passes * self._value_bytes * uploads + both_ways
+        down = self._value_bytes * self._parameters * self._trained + both_ways
         return max(self._crossing(up, 0), self._crossing(0, down))

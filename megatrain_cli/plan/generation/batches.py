@@ -1,11 +1,13 @@
-"""How sequences that are being generated share the device: in waves, whose groups each make one call of a layer."""
+"""How sequences that are being generated share the device: in batches, whose groups each make one call of a layer."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from megatrain_cli.core.capabilities import FP32_BYTES
 from megatrain_cli.core.rates import Rates
+from megatrain_cli.plan.cost.working_memory import RECURRENT_BYTES
 from megatrain_cli.plan.job import Decoder
 
 # More would be no faster: the host could not launch their kernels in the time that an upload takes.
@@ -14,7 +16,15 @@ CHOICE_ROWS = 64  # of logits that are turned into tokens at once
 CACHE_SLOTS = 2  # each way
 # A cache is copied whenever it grows, which leaves holes.
 _FRAGMENTATION = 1.15
+_CACHE_PADDING_BYTES = 4096  # for aligning a cache's tensors
+# Estimates, in bytes: for each token and value of the hidden state or the queries, for each value that the prologue
+# gives the layers, for each attention score, and for each logit that a token is chosen from.
+_NORM_BYTES = 16
+_ARGUMENT_BYTES = 6
+_SCORE_BYTES = 12
+_CHOICE_BYTES = 48
 _LAUNCHES_A_LAYER = 150
+_PREFILL_OVERHEAD = 1.3  # over its matmuls alone
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,10 @@ class DecodeBatch:
     device_bytes: int
 
     @property
+    def sequences(self) -> int:
+        return sum(map(len, self.groups))
+
+    @property
     def host_bytes(self) -> int:
         return sum(map(sum, self.cache_bytes[: self.layers_on_host]))
 
@@ -36,13 +50,15 @@ class DecodeBatch:
 
 
 def group_tokens_of(setting: int | str, on_gpu: bool) -> int:
-    """From resources.micro_batch_tokens."""
-    return setting if isinstance(setting, int) else 16384 if on_gpu else 4096
+    """The most tokens in one call of a layer, from resources.micro_batch_tokens."""
+    if isinstance(setting, int):
+        return setting
+    return 16384 if on_gpu else 4096
 
 
 def plan_decode_batches(job: Decoder, lengths: Sequence[int], device_bytes: int, host_bytes: int) -> list[DecodeBatch]:
-    """In the prompts' order. A sequence that does not fit even alone gets a wave all the same."""
-    # Much past the size of the weights, a cache that crosses the link costs more than a further wave would.
+    """Cuts the prompts into batches, in order. A sequence that does not fit even alone gets a batch all the same."""
+    # Much past the size of the weights, a cache that crosses the link costs more than a further batch would.
     weights = job.element_bytes * job.layout.size
     decode_batches = []
     start = 0
@@ -62,18 +78,17 @@ def plan_decode_batches(job: Decoder, lengths: Sequence[int], device_bytes: int,
 
 
 def decode_batch_of(job: Decoder, lengths: Sequence[int], sequences: range, device_bytes: int) -> DecodeBatch:
-    """With as little of its cache on the host as makes it fit, or else with whatever takes the least."""
+    """A batch with as little of its cache on the host as makes it fit, or else with whatever takes the least."""
     groups = _groups(job, lengths, sequences)
     shapes = [(len(group), lengths[group[0]]) for group in groups]
     by_window = {
-        window: [rows * _cache_bytes(job, window, width) + 4096 * job.cached for rows, width in shapes]
-        for window in set(job.layout.windows)
+        window: [_cache_bytes(job, window, rows, width) for rows, width in shapes] for window in set(job.layout.windows)
     }
     cache = [by_window[window] for window in job.layout.windows]
     slots = 2 * CACHE_SLOTS * max(map(max, by_window.values()))
     working = _working_bytes(job, shapes)
     staying = list(accumulate(map(sum, reversed(cache)), initial=0))[::-1]
-    needs = [int(_FRAGMENTATION * (working + own)) + slots * bool(count) for count, own in enumerate(staying)]
+    needs = [int(_FRAGMENTATION * (working + size)) + (slots if count else 0) for count, size in enumerate(staying)]
     on_host = next((count for count, need in enumerate(needs) if need <= device_bytes), needs.index(min(needs)))
     return DecodeBatch(groups, on_host, cache, needs[on_host])
 
@@ -101,53 +116,62 @@ def _fed(job: Decoder, prompt: int) -> int:
     return prompt if job.cached else prompt + job.max_new_tokens
 
 
-def _cache_bytes(job: Decoder, window: int | None, prompt: int) -> int:
+def _cache_bytes(job: Decoder, window: int | None, rows: int, prompt: int) -> int:
+    if not job.cached:
+        return 0
     widths = job.layout.widths
     length = prompt + job.max_new_tokens
-    keys = 2 * widths.widest_key * job.element_bytes * (length if window is None else min(length, window))
-    recurrent = 4 * widths.recurrent_state * (window == 0 or 0 not in job.layout.windows)
-    return (keys + recurrent) * job.cached
+    a_row = 2 * widths.widest_key * job.element_bytes * (length if window is None else min(length, window))
+    if window == 0 or 0 not in job.layout.windows:  # where no layer lacks attention, any may be recurrent too
+        a_row += FP32_BYTES * widths.recurrent_state
+    return rows * a_row + _CACHE_PADDING_BYTES
 
 
 def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
+    """What all the groups hold between layers, and the most that one takes in a layer or that choosing takes."""
     layout = job.layout
-    widths = job.layout.widths
-    e = job.element_bytes
+    widths = layout.widths
     eager = job.decode_config.attention == "eager"
-    a_token = e * (4 * widths.widest + 2 * widths.query) + 16 * (widths.state + widths.query) + 128 * widths.recurrent
-    held = passing = 0
+    scores = _SCORE_BYTES * layout.attention_heads
+    a_token = job.element_bytes * (4 * widths.widest + 2 * widths.query) + RECURRENT_BYTES * widths.recurrent
+    a_token += _NORM_BYTES * (widths.state + widths.query)
+    held = 0
+    passing = 0
     for rows, prompt in shapes:
         fed = _fed(job, prompt)
         length = prompt + job.max_new_tokens
+        # The hidden state and the two rotary tables are in fp32.
+        arguments = FP32_BYTES * (widths.state + 2 * layout.head_size) + _ARGUMENT_BYTES * widths.from_prologue
+        a_pair = scores if eager else 0
         # An unpadded prompt within every window needs no mask.
-        masked = eager or rows > 1 or any(window and window < fed for window in layout.layers_by_window)
-        masks = len(layout.layers_by_window) * fed * (4 if eager else 1) * masked
-        arguments = 8 * widths.query // layout.attention_heads + 6 * widths.from_prologue + masks
-        held += rows * (fed * (4 * widths.state + arguments) + length * e * widths.shared + 2 * e * layout.vocab_size)
-        prefill = fed * (a_token + fed * (e * masked + 12 * layout.attention_heads * eager))
+        if eager or rows > 1 or any(window and window < fed for window in layout.layers_by_window):
+            arguments += len(layout.layers_by_window) * fed * (FP32_BYTES if eager else 1)
+            a_pair += job.element_bytes
+        held += rows * (fed * arguments + job.element_bytes * (length * widths.shared + 2 * layout.vocab_size))
+        prefill = fed * (a_token + fed * a_pair)
         # With a mask, the keys and values are repeated for each query head.
-        decoding = a_token + length * (2 * e * (widths.query + 2 * widths.widest_key) + 12 * layout.attention_heads)
+        decoding = a_token + length * (2 * job.element_bytes * (widths.query + 2 * widths.widest_key) + scores)
         passing = max(passing, rows * max(prefill, decoding))
-    choosing = 48 * min(CHOICE_ROWS, sum(rows for rows, _ in shapes)) * layout.vocab_size
+    choosing = _CHOICE_BYTES * min(CHOICE_ROWS, sum(rows for rows, _ in shapes)) * layout.vocab_size
     return held + max(passing, choosing)
 
 
 def seconds_to_generate(
     job: Decoder, decode_batch: DecodeBatch, prompt: float, streamed_bytes: int, rates: Rates
 ) -> float:
-    """If every sequence runs to its end. The constants are estimates."""
+    """An estimate for one batch, if every sequence runs to its end."""
     layout = job.layout
-    e = job.element_bytes
     new = job.max_new_tokens
-    sequences = sum(map(len, decode_batch.groups))
+    sequences = decode_batch.sequences
     depth = len(layout.layers)
     a_token = 2 * (depth * layout.mean_active_sizes[0] + layout.vocab_size * layout.hidden_size) / rates.matmul_tflops
     filled = (prompt + new / 2) / (prompt + new)
     repeated = 2 + 2 * layout.widths.query / layout.widths.widest_key
-    read = len(decode_batch.groups) * e * layout.size + repeated * filled * sum(map(sum, decode_batch.cache_bytes))
+    weights = job.element_bytes * layout.size
+    read = len(decode_batch.groups) * weights + repeated * filled * sum(map(sum, decode_batch.cache_bytes))
     arithmetic = sequences * (1 if job.cached else prompt + new / 2) * a_token / 1e12
     link = rates.link.h2d_gb_per_s if rates.link else rates.device_copy_gb_per_s
-    return 1.3 * sequences * prompt * a_token / 1e12 + new * max(
+    return _PREFILL_OVERHEAD * sequences * prompt * a_token / 1e12 + new * max(
         (streamed_bytes + filled * decode_batch.host_bytes) / link / 1e9,
         len(decode_batch.groups) * depth * _LAUNCHES_A_LAYER * rates.launch_seconds,
         arithmetic + read / (2e9 * rates.device_copy_gb_per_s),

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from megatrain_cli.core.buffers import LAYER_SLOTS
+from megatrain_cli.core.buffers import LAYER_SLOTS, Buffer
 from megatrain_cli.core.layout import ModelLayout, Unit
+from megatrain_cli.core.state_format import DEFAULT_FORMAT
 from megatrain_cli.errors import DoesNotFitError
+from megatrain_cli.plan.buffer_list import weight_slots
 from megatrain_cli.plan.cost.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, library_bytes
 from megatrain_cli.plan.generation.batches import DecodeBatch, plan_decode_batches
 from megatrain_cli.plan.job import Budgets, Decoder
@@ -18,25 +21,32 @@ _SMALLEST_GROUP = 256
 
 @dataclass(frozen=True)
 class GenerationPlan:
+    """The batches of prompts, and where the weights live. Those in neither list are streamed from RAM."""
+
     decoder: Decoder
     decode_batches: list[DecodeBatch]
     resident: list[Unit]
     on_disk: list[Unit]
     runtime_bytes: int  # on the GPU, outside torch's allocator
 
+    @property
+    def slots(self) -> tuple[Buffer, ...]:
+        """Those through which the units that are not resident pass."""
+        layout = self.decoder.layout
+        layers = sum(layer not in self.resident for layer in layout.layers)
+        ends = tuple(end for end in layout.ends if end not in self.resident)
+        return weight_slots(layout, self.decoder.element_bytes, min(LAYER_SLOTS, layers), ends)
+
 
 def weight_bytes(units: Sequence[Unit], element_bytes: int) -> int:
-    """In bf16, the vectors have their remainders too."""
-    return sum(
-        element_bytes * own.size + 2 * (own.vectors_end - own.decayed_size) * (element_bytes == 2) for own in units
-    )
+    return element_bytes * sum(DEFAULT_FORMAT.uploaded_size(unit, element_bytes) for unit in units)
 
 
 def units_within(layout: ModelLayout, candidates: Sequence[Unit], element_bytes: int, room: int) -> list[Unit]:
-    """The ends, and then layers evenly spaced, so that the link is busy while these compute."""
+    """Chooses what to hold: the ends, and then layers evenly spaced, so that the link is busy while these compute."""
     chosen = []
-    for unit in (own for own in reversed(layout.ends) if own in candidates):
-        if weight_bytes([unit], element_bytes) <= room:
+    for unit in reversed(layout.ends):
+        if unit in candidates and weight_bytes([unit], element_bytes) <= room:
             chosen.append(unit)
             room -= weight_bytes([unit], element_bytes)
     layers = [unit for unit in candidates if unit not in layout.ends]
@@ -48,8 +58,8 @@ def units_within(layout: ModelLayout, candidates: Sequence[Unit], element_bytes:
 def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> GenerationPlan:
     """The cache comes first on the device, and the weights take what is left. On the CPU, the device is all of RAM."""
     layout = job.layout
-    e = job.element_bytes
-    weights = weight_bytes(layout.units, e)
+    bytes_of = partial(weight_bytes, element_bytes=job.element_bytes)
+    weights = bytes_of(layout.units)
     program = budgets.host_bytes_in_use + library_bytes(budgets) + _LOADING_BYTES + weights // BYTES_MAPPED
     ram = int(_USED_SHARE * budgets.host_bytes) - program
     runtime = budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH + 2 * weights // BYTES_MAPPED
@@ -61,45 +71,47 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
     elif budgets.unified:
         device = min(device, ram - runtime - budgets.device_reserve)
         host = ram - runtime - budgets.device_reserve - device
-    largest = max(weight_bytes([unit], e) for unit in layout.units)
-    slots = LAYER_SLOTS * e * layout.layer_size + max(weight_bytes([unit], e) for unit in layout.ends)
+    largest = max(bytes_of([unit]) for unit in layout.units)
+    slots = sum(buffer.byte_count for buffer in weight_slots(layout, job.element_bytes, LAYER_SLOTS, layout.ends))
     overflow = min(weights, weights - host + largest) if weights > host else 0
-    # Each is the device's room for the waves, and the room on disk.
-    ways = [(max(device - slots - overflow, device - weights), 0), (device - slots, budgets.disk_bytes)]
-    for room, disk in ways[: 1 + bool(budgets.disk_bytes)]:
-        own = job
+    # Each is the device's room for the batches, and the room on disk.
+    ways = [(max(device - slots - overflow, device - weights), 0)]
+    if budgets.disk_bytes:
+        ways.append((device - slots, budgets.disk_bytes))
+    for room, disk in ways:
+        decoder = job
         while True:
-            decode_batches = plan_decode_batches(own, lengths, room, max(0, host - weights))
+            decode_batches = plan_decode_batches(decoder, lengths, room, max(0, host - weights))
             used = max(decode_batch.device_bytes for decode_batch in decode_batches)
             cached = max(decode_batch.host_bytes for decode_batch in decode_batches)
-            if used <= room or own.group_tokens <= _SMALLEST_GROUP:
+            if used <= room or decoder.group_tokens <= _SMALLEST_GROUP:
                 break
-            own = replace(own, group_tokens=own.group_tokens // 2)
+            decoder = replace(decoder, group_tokens=decoder.group_tokens // 2)
         resident = list(layout.units)
         if weights > device - used:
-            resident = units_within(layout, resident, e, device - used - slots)
+            resident = units_within(layout, resident, job.element_bytes, device - used - slots)
         streamed = [unit for unit in layout.units if unit not in resident]
         on_disk = []
-        while disk and streamed and weight_bytes(streamed, e) + cached > host:
+        while disk and streamed and bytes_of(streamed) + cached > host:
             on_disk.append(streamed.pop())
-        if used <= room and weight_bytes(streamed, e) + cached <= host and weight_bytes(on_disk, e) <= disk:
-            return GenerationPlan(own, decode_batches, resident, on_disk, runtime)
+        if used <= room and bytes_of(streamed) + cached <= host and bytes_of(on_disk) <= disk:
+            return GenerationPlan(decoder, decode_batches, resident, on_disk, runtime)
     raise DoesNotFitError(_shortage(budgets, weights, device - slots - used, host + device - used))
 
 
 def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
     layout = plan.decoder.layout
-    e = plan.decoder.element_bytes
+    bytes_of = partial(weight_bytes, element_bytes=plan.decoder.element_bytes)
     streamed = [unit for unit in layout.units if unit not in (*plan.resident, *plan.on_disk)]
     places = {
         "on the GPU" if on_gpu else "in RAM": plan.resident,
         "streamed from RAM": streamed,
         "on disk": plan.on_disk,
     }
-    weights = ", ".join(f"{format_bytes(weight_bytes(units, e))} {place}" for place, units in places.items() if units)
-    most = max(sum(map(len, decode_batch.groups)) for decode_batch in plan.decode_batches)
+    weights = ", ".join(f"{format_bytes(bytes_of(units))} {place}" for place, units in places.items() if units)
+    most = max(decode_batch.sequences for decode_batch in plan.decode_batches)
     cached = max(decode_batch.host_bytes for decode_batch in plan.decode_batches)
-    cache = f", with {format_bytes(cached)} of cache in RAM" * bool(cached)
+    cache = f", with {format_bytes(cached)} of cache in RAM" if cached else ""
     return f"Weights: {weights}. Up to {counted(most, 'sequence')} at a time{cache}."
 
 

@@ -11,7 +11,7 @@ from megatrain_cli.plan.job import Job
 
 _ROOMS_TRIED = 6
 _ANYTHING = 2**62
-# Other steps pad their prompts otherwise, and a few sequences left over would cost a whole further wave.
+# Other steps pad their prompts otherwise, and a few sequences left over would cost a whole further batch.
 _HEADROOM = 1.25
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT, step_time
 from megatrain_cli.plan.job import Budgets, Job, Plan
@@ -16,7 +17,7 @@ _MOST_TOKENS_SUGGESTED = 2**22
 
 
 def settings_that_fit(job: Job, budgets: Budgets, closest: Plan) -> list[str]:
-    """Each is enough by itself. The first raises the budgets."""
+    """Overrides that each make the run fit. The first raises the budgets."""
     needs = (
         ("device_memory", closest.device_bytes, budgets.device_bytes),
         ("host_memory", closest.host_bytes, budgets.host_bytes),
@@ -53,8 +54,8 @@ def _switches(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "optimizer.max_grad_norm=null", {"clipping": False}
     if job.eager_attention:
         yield "model.attention=auto", {"eager_attention": False}
-    if job.element_bytes == 4 and job.native_bf16:
-        yield "train.precision=bf16", {"element_bytes": 2}
+    if job.element_bytes == FP32_BYTES and job.device.native_bf16:
+        yield "train.precision=bf16", {"element_bytes": BF16_BYTES}
 
 
 def _smaller_steps(job: Job, budgets: Budgets) -> str | None:
@@ -68,7 +69,8 @@ def _smaller_steps(job: Job, budgets: Budgets) -> str | None:
     if not sizes or not make_plan(_with_steps_of(job, sizes[-1]), budgets).fits:
         return None
     tokens = next(size for size in sizes if make_plan(_with_steps_of(job, size), budgets).fits)
-    return f"train.batch_tokens={tokens}" + f" data.max_length={tokens}" * (tokens < load.longest_example)
+    setting = f"train.batch_tokens={tokens}"
+    return f"{setting} data.max_length={tokens}" if tokens < load.longest_example else setting
 
 
 def _with_steps_of(job: Job, tokens: int) -> Job:

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatrain_cli.core.buffers import SHORTEST_CUT
 from megatrain_cli.core.rates import Rates
-from megatrain_cli.plan.cost.memory import GRADIENTS, STATE
+from megatrain_cli.plan.buffer_list import GRADIENTS, STATE
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT, StepTime, step_time
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, disk_settings_that_fit
 from megatrain_cli.plan.job import Budgets, Job, Plan
@@ -20,6 +20,8 @@ _DAY_SECONDS = 86400
 
 @dataclass(frozen=True)
 class Shortage:
+    """Why a run does not fit."""
+
     text: str
     fixes: list[str]  # each is enough by itself
 
@@ -28,7 +30,7 @@ def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = 
     if plan.fits:
         return None
     state = plan.host_memory[STATE] + plan.host_memory[GRADIENTS]
-    ram = "RAM" + " on each machine" * (job.topology.machines > 1)
+    ram = "RAM on each machine" if job.topology.machines > 1 else "RAM"
     sentences = [
         f"This run needs {format_bytes(need)} of {name}{detail} and may take {format_bytes(budget)}, "
         f"which is {format_bytes(need - budget)} too little."
@@ -47,8 +49,8 @@ def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = 
         if budgets.disk_note:
             sentences.append(f"That is with {format_bytes(plan.disk_bytes)} of it on disk: {budgets.disk_note}.")
     if not job.chunks_sequences and job.workload.longest_example > SHORTEST_CUT:
-        in_pieces = replace(job, why_not_chunked=None, eager_attention=False, unfused_dropout=False, own_masks=False)
-        if make_plan(in_pieces, budgets).fits:
+        chunked = replace(job, why_not_chunked=None, eager_attention=False, unfused_dropout=False, model_masks=False)
+        if make_plan(chunked, budgets).fits:
             sentences.append(f"Its long rows would fit in pieces, but must stay whole, since {job.why_not_chunked}.")
     return Shortage(" ".join(sentences), [f"{raised}, on a machine that has it", *others])
 
@@ -67,6 +69,8 @@ def disk_shortage(disk: DiskPlan) -> Shortage | None:
 
 @dataclass(frozen=True)
 class Pace:
+    """How fast a run will go, with its saving."""
+
     step: StepTime
     disk_wait: float  # a step's share of the waiting for checkpoints
     run_seconds: float  # from the first step to the end of the export
@@ -93,9 +97,8 @@ class Pace:
         if self.step.sampling > self.step.seconds / 2:
             return "sampling"
         # A GPU should not wait at all. On the CPU the parts take turns, and the longest is the one to name.
-        noticeable = sum(waits.values()) > (NOTICEABLE_WAIT if self.on_gpu else 0.5) * (
-            self.step.seconds + self.disk_wait
-        )
+        share = NOTICEABLE_WAIT if self.on_gpu else 0.5
+        noticeable = sum(waits.values()) > share * (self.step.seconds + self.disk_wait)
         return max(waits, key=waits.__getitem__) if noticeable else "compute"
 
     @property
@@ -105,12 +108,12 @@ class Pace:
 
 
 def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan, disk_gb_per_s: float | None) -> Pace:
-    """With no rate for the disk, saving is left out."""
+    """Predicts the whole run. With no rate for the disk, saving is left out."""
     step = step_time(job, plan.placement, rates)
     steps = max(1, len(disk.job.steps))
     waiting, finishing = saving_seconds(disk.job, step.seconds, disk_gb_per_s) if disk_gb_per_s else (0.0, 0.0)
     hiding_tokens = tokens_that_hide_streaming(job, budgets, rates) if budgets.on_gpu and not job.sampling else None
-    # A forward walk is about a quarter of a step's work.
+    # A forward pass is about a quarter of a step's work.
     evaluating = job.workload.evaluated_tokens / job.workload.tokens * (step.sampling or step.compute / 4)
     return Pace(
         step, waiting / steps, steps * step.seconds + evaluating + waiting + finishing, hiding_tokens, budgets.on_gpu

@@ -8,43 +8,52 @@ from megatrain_cli.quantities import counted, format_bytes
 
 
 def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
+    """The lines that say where everything lives, by their labels."""
     layout = job.layout
     placement = plan.placement
-    depth = len(layout.layers)
-    resident = placement.resident_layers
-    saved = len(placement.inputs_on_host(layout))
-    on_device = [f"the {unit.name}" for unit in placement.resident_ends(layout)]
-    on_device += [f"{resident} of {counted(depth, 'layer')}"] * bool(resident)
-    if placement.resident_size(layout) == layout.size:
-        state = "all on the GPU"
-    else:
-        state = f"{', '.join(on_device)} on the GPU; the rest in RAM" if on_device else "all in RAM"
-    if plan.disk_bytes:
-        kinds = "moments" + " and weights" * bool(placement.weights_on_disk)
-        on_gpu = f"{', '.join(on_device)} on the GPU; " * bool(on_device)
-        state = f"{on_gpu}{format_bytes(plan.disk_bytes)} of {kinds} on disk; the rest in RAM"
-    kept = len(placement.layers_kept(layout))
-    on_host = len(placement.kept_on_host(layout))
-    activations = [f"kept in {kept} of {counted(depth, 'layer')}"] * bool(kept)
-    output = "attention's output" if placement.keeps_attention else "one projection's output"
-    activations += [f"{output} on the host for {on_host} of {counted(depth, 'layer')}"] * bool(on_host)
+    layers = counted(len(layout.layers), "layer")
     batches = f"{placement.micro_batch_tokens:,} tokens, and {placement.head_chunk_tokens:,} in the head"
-    tiled = layout.caps_scores or bool(layout.wide_heads) or not job.has_flash
-    in_parts = ["long rows" + ", with slow attention in fp32" * tiled] * bool(placement.longest_cut_row) + [
-        "the embedding and head"
-    ] * bool(placement.part_size)
-    others = {"activations": "; ".join(activations), "in parts": "; ".join(in_parts)}
+    saved = len(placement.inputs_on_host(layout))
+    activations = []
+    if kept := len(placement.layers_kept(layout)):
+        activations.append(f"kept in {kept} of {layers}")
+    if on_host := len(placement.kept_on_host(layout)):
+        output = "attention's output" if placement.keeps_attention else "one projection's output"
+        activations.append(f"{output} on the host for {on_host} of {layers}")
+    in_parts = []
+    if placement.longest_cut_row:
+        tiled = layout.caps_scores or layout.wide_heads or not job.capabilities.has_flash
+        in_parts.append("long rows, with slow attention in fp32" if tiled else "long rows")
+    if placement.part_size:
+        in_parts.append("the embedding and head")
+    lines = {
+        "state": _describe_state(job, plan),
+        "micro-batches": f"{batches}, in passes of {placement.pass_tokens:,}" if plan.splits_steps else batches,
+        "saved inputs": f"{saved} of {layers} on the host" if saved else "all on the device",
+        "activations": "; ".join(activations),
+        "in parts": "; ".join(in_parts),
+    }
     if job.topology.size > 1:
-        others["ranks"] = f"{job.topology}; GPU memory is for each rank, and RAM for each machine"
+        lines["ranks"] = f"{job.topology}; GPU memory is for each rank, and RAM for each machine"
     if job.sampling is not None:
         decode_batches = decode_batches_of(job, placement)
-        most = max(sum(map(len, decode_batch.groups)) for decode_batch in decode_batches)
-        others["sampling"] = f"up to {counted(most, 'sequence')} at a time, in {counted(len(decode_batches), 'wave')}"
-    return {
-        "state": state,
-        "micro-batches": batches + f", in passes of {placement.pass_tokens:,}" * plan.splits_steps,
-        "saved inputs": f"{saved} of {counted(depth, 'layer')} on the host" if saved else "all on the device",
-    } | {name: text for name, text in others.items() if text}
+        most = max(decode_batch.sequences for decode_batch in decode_batches)
+        lines["sampling"] = f"up to {counted(most, 'sequence')} at a time, in {counted(len(decode_batches), 'wave')}"
+    return {label: text for label, text in lines.items() if text}
+
+
+def _describe_state(job: Job, plan: Plan) -> str:
+    placement = plan.placement
+    if placement.resident_size(job.layout) == job.layout.size:
+        return "all on the GPU"
+    resident = [f"the {unit.name}" for unit in placement.resident_ends(job.layout)]
+    if placement.resident_layers:
+        resident.append(f"{placement.resident_layers} of {counted(len(job.layout.layers), 'layer')}")
+    places = [f"{', '.join(resident)} on the GPU"] if resident else []
+    if plan.disk_bytes:
+        kinds = "moments and weights" if placement.weights_on_disk else "moments"
+        places.append(f"{format_bytes(plan.disk_bytes)} of {kinds} on disk")
+    return "; ".join([*places, "the rest in RAM"]) if places else "all in RAM"
 
 
 def describe_shortage(shortage: Shortage) -> str:

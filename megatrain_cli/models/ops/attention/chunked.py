@@ -25,12 +25,12 @@ class KeysNoted(Exception):
 class RowKeys:
     """The keys and values of the row that is passing through a layer, and their gradients."""
 
-    def __init__(self, tokens: int, key_width: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, values: Tensor, gradients: Tensor, key_width: int) -> None:
         self.noting = False  # a call is only to leave its keys and values here
-        self._tokens = tokens
+        self._tokens = len(values) // (2 * key_width)
         self.key_width = key_width
-        self._values = torch.empty(2 * tokens * key_width, dtype=dtype, device=device)
-        self._gradients = torch.empty_like(self._values, dtype=torch.float32)
+        self._values = values
+        self._gradients = gradients
 
     def of(self, length: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         """Keys, values and the gradients of each, for a row of this length whose pieces give such keys and values."""

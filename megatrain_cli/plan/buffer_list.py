@@ -1,0 +1,159 @@
+"""The list of a run's fixed buffers. The planner sums it, and state/allocate.py walks it.
+
+A buffer that is added here is both counted and allocated. What comes and goes within a step is estimated instead, in
+cost/memory.py.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from megatrain_cli.core.buffers import PART_SLOTS, SAVED_SLOTS, Buffer, Tier
+from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
+from megatrain_cli.core.layout import ModelLayout, Unit
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
+from megatrain_cli.core.vocabulary_shards import end_sizes, shard_vocabulary
+from megatrain_cli.plan.job import Job
+
+# The purposes. They are keys in users' JSON.
+STATE = "weights and moments"
+GRADIENTS = "gradients"
+IN_TRANSIT = "units in transit"
+SAVED_INPUTS = "saved layer inputs"
+KEPT = "activations kept"
+ROW_KEYS = "a long row's keys and values"
+REFERENCE = "the starting weights"
+SAMPLING = "sampling"
+
+DTYPE_NAMES = {BF16_BYTES: "BF16", FP32_BYTES: "F32"}
+
+
+def device_buffers(job: Job, placement: Placement) -> list[Buffer]:
+    """What the engine of each rank has on its device, in the order of allocation."""
+    layout = job.layout
+    dtype = DTYPE_NAMES[job.element_bytes]
+    layer_slots = min(job.topology.layer_slots, len(layout.layers) - placement.resident_layers)
+    ends = placement.streamed_ends(layout)
+    # One more input than the layers: the last layer's output, which then carries the gradient back.
+    passing = placement.inputs_on_host(layout).stop
+    inputs = min(passing, SAVED_SLOTS) + len(layout.layers) + 1 - passing
+    row_size = 2 * placement.longest_cut_row * layout.widths.widest_key  # with the values
+    buffers = [
+        *weight_slots(layout, job.element_bytes, layer_slots, ends, placement.part_size, job.state_format),
+        Buffer("input slots", SAVED_INPUTS, "device", placement.pass_tokens * layout.widths.state, dtype, inputs),
+        *kept_buffers(job, placement),
+        Buffer("row keys", ROW_KEYS, "device", row_size, dtype),
+        Buffer("row key gradients", ROW_KEYS, "device", row_size, "F32"),
+    ]
+    carries_sums = job.splits_steps(placement) and placement.resident_trained_size(layout) < layout.trained_size
+    if carries_sums or end_sizes(layout, placement.part_size).waiting_sum:
+        buffers.append(Buffer("sum slot", IN_TRANSIT, "device", layout.sum_slot_size, "F32"))
+    return buffers
+
+
+@lru_cache(64)
+def weight_slots(
+    layout: ModelLayout,
+    element_bytes: int,
+    layer_slots: int,
+    streamed_ends: tuple[Unit, ...],
+    part_size: int = 0,
+    state_format: StateFormat = DEFAULT_FORMAT,
+) -> tuple[Buffer, ...]:
+    """Layers take turns in a few slots. The ends share another, and their vocabulary shards two more."""
+
+    def slots(name: str, units: tuple[Unit, ...], count: int) -> Buffer:
+        size = max((state_format.uploaded_size(unit, element_bytes) for unit in units), default=0)
+        return Buffer(name, IN_TRANSIT, "device", size, DTYPE_NAMES[element_bytes], min(count, len(units)))
+
+    parts = [shard_vocabulary(layout, end, part_size).units if part_size else (end,) for end in streamed_ends]
+    return (
+        slots("layer slots", layout.layers, layer_slots),
+        slots("end slots", tuple(units[0] for units in parts), 1),
+        slots("shard slots", tuple(shard for units in parts for shard in units[1:]), PART_SLOTS),
+    )
+
+
+def kept_buffers(job: Job, placement: Placement) -> list[Buffer]:
+    """Those of the device's buffers that hold outputs, so that backward need not recompute them."""
+    if not placement.kept_layers + placement.layers_kept_on_host:
+        return []
+    layout = job.layout
+    dtype = DTYPE_NAMES[job.element_bytes]
+    tokens = placement.pass_tokens
+    projections = [
+        Buffer("kept projections", KEPT, "device", tokens * width, dtype, count)
+        for (width, _), count in placement.kept_projections(layout).items()
+    ]
+    slots = min(len(placement.kept_on_host(layout)), SAVED_SLOTS) + len(placement.attention_on_device(layout))
+    return [*projections, Buffer("kept slots", KEPT, "device", tokens * placement.kept_width(layout), dtype, slots)]
+
+
+def host_buffers(job: Job, placement: Placement) -> list[Buffer]:
+    """What the engine of each rank has in pinned RAM."""
+    layout = job.layout
+    dtype = DTYPE_NAMES[job.element_bytes]
+    tokens = placement.pass_tokens
+    inputs = len(placement.inputs_on_host(layout))
+    buffers = [Buffer("inputs on host", SAVED_INPUTS, "host", tokens * layout.widths.state, dtype, inputs)]
+    if placement.layers_kept_on_host:
+        outputs = len(placement.kept_on_host(layout))
+        buffers.append(Buffer("kept on host", KEPT, "host", tokens * placement.kept_width(layout), dtype, outputs))
+    if job.sampling is not None:
+        buffers.append(Buffer("sampling cache", SAMPLING, "host", placement.sampling_host_bytes, "U8"))
+    return buffers
+
+
+class StateSpec(NamedTuple):
+    """All of a job and a placement that decides the sizes of a unit's buffers."""
+
+    layout: ModelLayout
+    element_bytes: int
+    state_format: StateFormat
+    clipping: bool
+    reference_copy: bool
+    splits_steps: bool
+    part_size: int
+
+
+def state_spec(job: Job, placement: Placement) -> StateSpec:
+    splits = job.splits_steps(placement)
+    return StateSpec(
+        job.layout, job.element_bytes, job.state_format, job.clipping, job.reference_copy, splits, placement.part_size
+    )
+
+
+def holds_gradient(tier: Tier, clipping: bool) -> bool:
+    """Whether a step's gradient waits for its update. Without clipping, the host applies each piece as it lands."""
+    return clipping or tier == "device"
+
+
+def unit_buffers(
+    spec: StateSpec, unit: Unit, tier: Tier, moments_tier: Tier, *, owned: bool
+) -> dict[Unit, list[Buffer]]:
+    """What a machine holds of a unit, for each part in which that travels. Of another's it has the weights alone."""
+    dtype = DTYPE_NAMES[spec.element_bytes]
+    shards = None
+    if spec.part_size and tier != "device" and unit in spec.layout.ends:
+        shards = shard_vocabulary(spec.layout, unit, spec.part_size)
+    buffers = {}
+    for part in shards.units if shards else (unit,):
+        weights_only = Buffer("weights", STATE, tier, spec.state_format.uploaded_size(part, spec.element_bytes), dtype)
+        listed = []
+        if owned:
+            # The format cuts these bytes into planes.
+            weight_bytes = spec.state_format.weight_bytes(part.size, spec.element_bytes)
+            listed.append(Buffer("weights", STATE, tier, weight_bytes, "U8"))
+            listed.append(
+                Buffer("moments", STATE, moments_tier, spec.state_format.moment_bytes(part.trained_size), "U8")
+            )
+            if spec.splits_steps or (shards and part in shards.tied_units):
+                listed.append(Buffer("partial_sum", GRADIENTS, tier, part.trained_size, "F32"))
+            elif holds_gradient(tier, spec.clipping):
+                listed.append(Buffer("gradient", GRADIENTS, tier, part.trained_size, dtype))
+        else:
+            listed.append(weights_only)
+        if spec.reference_copy:
+            listed.append(weights_only._replace(name="reference", purpose=REFERENCE))
+        buffers[part] = listed
+    return buffers
