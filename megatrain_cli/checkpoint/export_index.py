@@ -16,7 +16,7 @@ from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Array, Bytes, Tensor, as_floats, dtype_for
 from megatrain_cli.checkpoint.writer import checkpoint_bytes_of
 from megatrain_cli.core.layout import ModelLayout, TensorLayout, Unit
-from megatrain_cli.core.state_format import DEFAULT_FORMAT, Plane, StateFormat
+from megatrain_cli.core.state_format import Plane, StateFormat
 from megatrain_cli.core.weight_map import BlockMapping, Shape, WeightMap
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.state.unit_state import UnitState
@@ -86,7 +86,7 @@ class ExportIndex:
         sizes = (entry.size * FLOAT_BYTES[each] for entry in self._all() for each in entry.dtypes_for(dtype).values())
         return sum(sizes) + self.unused_bytes()
 
-    def checkpoint_bytes(self, state_format: StateFormat = DEFAULT_FORMAT) -> int:
+    def checkpoint_bytes(self, state_format: StateFormat) -> int:
         """About what a checkpoint takes. Its weights are in fp32, whatever the format."""
         sizes = [FLOAT_BYTES["F32"] * entry.size for entry in self._all()]
         trained = [entry for entry in self._all() if entry.trained]

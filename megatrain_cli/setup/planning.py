@@ -10,6 +10,7 @@ from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.io.writing import free_bytes, nearest_existing, same_disk
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING
 from megatrain_cli.core.rates import Rates
+from megatrain_cli.core.state_format import DEFAULT_FORMAT
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.events import Notice, Report
@@ -215,7 +216,7 @@ def disk_plan_of(setup: Setup, folder: RunFolder, resume: ResumeState, export_in
     job = DiskJob(
         settings=output,
         steps=range(resume.step + 1, setup.total_steps + 1),
-        checkpoint_bytes=export_index.checkpoint_bytes() + small_files + metrics,
+        checkpoint_bytes=export_index.checkpoint_bytes(DEFAULT_FORMAT) + small_files + metrics,
         export_bytes=export_index.export_bytes(DTYPE_OF_SETTING.get(setup.export_dtype)) + small_files,
         download_bytes=max(0, missing) if same_disk(source.folder, folder.path) else 0,
         existing=len(resume.checkpoints),
