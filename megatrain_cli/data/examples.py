@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -38,14 +37,13 @@ class PromptRow(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedRows:
-    """Prompt rows end to end. Row i spans `offsets[i]:offsets[i + 1]`: its place, a NUL, and the rest as JSON."""
+    """Prompt rows end to end. Row i spans `offsets[i]:offsets[i + 1]`: its prompt and its columns, as JSON."""
 
     content: NDArray[np.uint8]
     offsets: NDArray[np.int64]
 
-    def __getitem__(self, index: int) -> tuple[bytes, bytes]:
-        place, _, rest = take(self.content, self.offsets[index], self.offsets[index + 1]).tobytes().partition(b"\0")
-        return place, rest
+    def __getitem__(self, index: int) -> bytes:
+        return take(self.content, self.offsets[index], self.offsets[index + 1]).tobytes()
 
 
 # A file's name, and what its rows are numbered by.
@@ -112,8 +110,7 @@ class Examples:
 
     def prompt_row(self, index: int) -> PromptRow:
         assert self.rows is not None, "only prompts keep their rows"
-        place, rest = self.rows[index]
-        return PromptRow(os.fsdecode(place), *json.loads(rest))
+        return PromptRow(self.place(index), *json.loads(self.rows[index]))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -142,7 +139,6 @@ class Examples:
         names: set[str] = set()
         if self.rows is not None:
             for index in range(len(self)):
-                _, rest = self.rows[index]  # without the place, so that a run resumes from data that has moved
-                digest.update(rest)
-                names.update(json.loads(rest)[1])
+                digest.update(self.rows[index])
+                names.update(json.loads(self.rows[index])[1])
         return Summary(digest.hexdigest(), trained, seen, frozenset(names))

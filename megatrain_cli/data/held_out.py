@@ -159,5 +159,5 @@ def _select(examples: Examples, chosen: NDArray[np.bool_], cache: TokenCache) ->
             writer.add_origins(origins.between(low, high)[chosen[low:high]].tobytes())
         if examples.rows is not None:
             for index in np.flatnonzero(chosen).tolist():
-                writer.add_row(*examples.rows[index])
+                writer.add_row(examples.rows[index])
         return writer.finish(origins.files)

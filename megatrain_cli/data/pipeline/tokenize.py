@@ -130,7 +130,7 @@ class _Collector:
         self._writer.add_origins(array("q", [file, place.number, place.line or 0]).tobytes() * len(result.lengths))
         self._examples_a_row.append(len(result.lengths))
         if result.packed_row is not None:
-            self._writer.add_row(os.fsencode(str(place).removeprefix(self._folder)), result.packed_row)
+            self._writer.add_row(result.packed_row)
 
     def _reject(self, pending: PendingRow, problem: BadRowError) -> None:
         place, row, _ = pending.record

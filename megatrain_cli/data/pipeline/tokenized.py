@@ -44,10 +44,10 @@ class ExamplesWriter:
         """Adds three numbers for each example, as `Origins` holds them."""
         self._origins.add(numbers)
 
-    def add_row(self, place: bytes, rest: bytes) -> None:
+    def add_row(self, row: bytes) -> None:
         """Adds a prompt's row, as `PackedRows` holds it."""
-        self._rows.add(place + b"\0" + rest)
-        self._row_offsets.append(self._row_offsets[-1] + len(place) + 1 + len(rest))
+        self._rows.add(row)
+        self._row_offsets.append(self._row_offsets[-1] + len(row))
 
     def finish(self, files: list[OriginFile]) -> Examples:
         rows = None
