@@ -34,7 +34,7 @@ class MicroBatch:
     document_lengths: list[int]
     whole_rows: bool  # every row is one example of the data's greatest length
     examples: list[int]  # each document's, by its place among those that were packed
-    cut: SequenceChunk | None = None
+    chunk: SequenceChunk | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def in_passes(batches: Sequence[MicroBatch], limit: int) -> Iterator[slice]:
     start = 0
     tokens = 0
     for index, batch in enumerate(batches):
-        if tokens + (batch.cut.row_length - batch.cut.start if batch.cut else batch.input_ids.size) > limit:
+        if tokens + (batch.chunk.row_length - batch.chunk.start if batch.chunk else batch.input_ids.size) > limit:
             yield slice(start, index)
             start = index
             tokens = 0

@@ -77,7 +77,7 @@ class DeviceBatch:
                 device,
                 widest_flash_head=widest_flash_head,
                 reference=reference,
-                piece=Piece(**vars(batch.cut), row=row_keys) if batch.cut else None,
+                piece=Piece(**vars(batch.chunk), row=row_keys) if batch.chunk else None,
             )
             for varying in (documents.boundaries, documents.boundaries_on_host, documents.starts, documents.longest):
                 vary(varying, 0)

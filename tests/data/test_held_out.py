@@ -17,7 +17,8 @@ def numbers(examples):
 
 
 def test_the_seed_chooses_the_rows_and_the_sum_counts_them(tmp_path):
-    path, events = write_jsonl(tmp_path / "rows.jsonl", [*numbered_rows(20), {"input_ids": [1]}]), []
+    path = write_jsonl(tmp_path / "rows.jsonl", [*numbered_rows(20), {"input_ids": [1]}])
+    events = []
     data = load(path, tmp_path, events, eval_fraction=0.2)
     # Written out, since a resumed run must choose the same rows with any numpy.
     assert numbers(data.held_out) == [0, 3, 8, 19]
@@ -31,8 +32,10 @@ def test_the_examples_of_a_row_stay_on_one_side(tmp_path, monkeypatch):
     monkeypatch.setattr(held_out, "BLOCK_ITEMS", 7)
     write_tiny_tokenizer(tmp_path, QWEN3)
     path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat(f"Q{n}", "a", "b", "c")} for n in range(8)])
-    whole, data = listed(load(path, tmp_path).train), load(path, tmp_path, eval_fraction=0.5)
-    rows, held = [whole[start : start + 2] for start in range(0, 16, 2)], listed(data.held_out)
+    whole = listed(load(path, tmp_path).train)
+    data = load(path, tmp_path, eval_fraction=0.5)
+    rows = [whole[start : start + 2] for start in range(0, 16, 2)]
+    held = listed(data.held_out)
     assert len(held) == 8
     assert held == [example for row in rows if row[0] in held for example in row]
     assert listed(data.train) == [example for row in rows if row[0] not in held for example in row]

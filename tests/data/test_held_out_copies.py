@@ -33,7 +33,8 @@ def test_equal_rows_stay_on_one_side(tmp_path, monkeypatch, objective, seed):
     monkeypatch.setattr(held_out, "BLOCK_ITEMS", 7)
     drawn = random.Random(seed).choices(range(30), k=60)
     rows = [row_of(objective, number) | {"id": line} for line, number in enumerate(drawn)]
-    path, events = write_jsonl(tmp_path / "rows.jsonl", rows), []
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    events = []
     data = load(path, tmp_path, events, objective=objective, eval_fraction=0.25, seed=seed)
     held = numbers(data.held_out, objective)
     assert held == [number for number in drawn if number in held]
@@ -68,7 +69,8 @@ def test_rows_that_all_repeat(tmp_path):
 )
 def test_an_example_that_unequal_rows_share_is_only_trained(tmp_path, row, settings):
     write_tiny_tokenizer(tmp_path, QWEN3)
-    path, events = write_jsonl(tmp_path / "rows.jsonl", list(map(row, range(8)))), []
+    path = write_jsonl(tmp_path / "rows.jsonl", list(map(row, range(8))))
+    events = []
     data = load(path, tmp_path, events, eval_fraction=0.25, **settings)
     assert (len(data.train), len(data.held_out)) == (12, 2)
     assert sequences(data.train).isdisjoint(sequences(data.held_out))
@@ -79,7 +81,8 @@ def test_an_example_that_unequal_rows_share_is_only_trained(tmp_path, row, setti
 def test_eval_path_drops_and_counts_what_is_trained(tmp_path, objective):
     other = write_jsonl(tmp_path / "other.jsonl", [row_of(objective, number) for number in (7, 2, 8, 3)])
     for trained, held in [(range(4), [7, 8]), (range(4), [7, 8]), (range(3), [7, 8, 3])]:  # the second is cached
-        path, events = write_jsonl(tmp_path / "rows.jsonl", [row_of(objective, number) for number in trained]), []
+        path = write_jsonl(tmp_path / "rows.jsonl", [row_of(objective, number) for number in trained])
+        events = []
         data = load(path, tmp_path, events, objective=objective, eval_path=other)
         assert (numbers(data.train, objective), numbers(data.held_out, objective)) == (list(trained), held)
         total, dropped = notices(events)[-2:]
@@ -108,7 +111,8 @@ def test_eval_path_drops_a_pair_of_which_one_half_is_trained(tmp_path):
 
 
 def test_eval_path_with_only_trained_rows_is_refused(tmp_path):
-    path, events = write_jsonl(tmp_path / "rows.jsonl", numbered_rows(2)), []
+    path = write_jsonl(tmp_path / "rows.jsonl", numbered_rows(2))
+    events = []
     with pytest.raises(InputError, match=r"^data\.eval_path has no row left.*data\.path trains them all"):
         load(path, tmp_path, events, eval_path=path)
     assert f"both read {path}" in notices(events, only_warnings=True)[0]

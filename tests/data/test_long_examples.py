@@ -136,7 +136,9 @@ def test_generate_names_the_prompt_that_is_past_the_positions(tmp_path):
 def test_a_few_huge_rows_are_named_when_the_plan_does_not_fit(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model", max_position_embeddings=10**6, hidden_size=512)
     rows = [tokens(10, first) for first in range(8)]
-    rows[1], rows[2], rows[5] = tokens(50), tokens(200_000), tokens(300_000)
+    rows[1] = tokens(50)
+    rows[2] = tokens(200_000)
+    rows[5] = tokens(300_000)
 
     def run(room, *overrides):
         def budgets_with_room(*arguments, **options):

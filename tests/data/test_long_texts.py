@@ -1,4 +1,4 @@
-"""A long text is tokenised a window at a time, and gets the tokens of the whole."""
+"""A long text is tokenized a window at a time, and gets the tokens of the whole."""
 
 import random
 import tracemalloc

@@ -38,7 +38,8 @@ def test_the_order_depends_on_the_seed_and_the_epoch_alone():
 @pytest.mark.parametrize("seed", range(50))
 def test_packing_holds_every_example_once_within_the_limit(seed):
     rng = random.Random(seed)
-    longest, packing = rng.randint(2, 30), rng.random() < 0.5
+    longest = rng.randint(2, 30)
+    packing = rng.random() < 0.5
     lengths = [rng.choice([longest, rng.randint(2, longest)]) for _ in range(rng.randint(1, 20))]
     examples = [Example(*[np.arange(length) + 100 * (number + 1)] * 2) for number, length in enumerate(lengths)]
     limit = rng.randint(longest, 4 * longest)

@@ -1,4 +1,4 @@
-"""Text is tokenised as the model's tokenizer.json says, whichever class its other files name."""
+"""Text is tokenized as the model's tokenizer.json says, whichever class its other files name."""
 
 import json
 

@@ -40,7 +40,8 @@ def calls(count):
 def test_ten_times_the_turns_render_ten_times_the_text(tmp_path, monkeypatch, template, chat_of):
     encoder = encoder_for(tmp_path, template)
     encoder.prepare({"messages": chat_of(1)})
-    render, lengths = ChatTemplate.render, []
+    render = ChatTemplate.render
+    lengths = []
 
     def counting(*arguments, **options):
         lengths.append(len(text := render(*arguments, **options)))

@@ -1,4 +1,4 @@
-"""The marks by which other trainers leave a message or a part untrained, and reasoning that is given in parts."""
+"""The keys by which other trainers leave a message or a part untrained, and reasoning that is given in parts."""
 
 import json
 import random
@@ -50,19 +50,19 @@ def between(start, last, train):
     return {"begin_offset": start, "end_offset": last, "train": train}
 
 
-@pytest.mark.parametrize("mark", AGAINST, ids=json.dumps)
-def test_a_marked_message_or_part_is_untrained(trained, mark):
-    assert trained(question(**mark), answer("WRONG", **mark), question(), answer()) == ["A</s>"]
-    assert trained(question(), answer([part(" 1"), part("WRONG", **mark), part("2 ")])) == ["1", "2</s>"]
-    assert trained(question(), answer([part("WRONG", **mark)]), question(), answer()) == ["A</s>"]
+@pytest.mark.parametrize("mask", AGAINST, ids=json.dumps)
+def test_a_masked_message_or_part_is_untrained(trained, mask):
+    assert trained(question(**mask), answer("WRONG", **mask), question(), answer()) == ["A</s>"]
+    assert trained(question(), answer([part(" 1"), part("WRONG", **mask), part("2 ")])) == ["1", "2</s>"]
+    assert trained(question(), answer([part("WRONG", **mask)]), question(), answer()) == ["A</s>"]
 
 
-@pytest.mark.parametrize("mark", [{"weight": 1}, {"loss_weight": 1.0}, {"masked": False}, {"weight": float("nan")}])
-def test_a_mark_that_changes_nothing(trained, mark):
-    assert trained(question(masked=False), answer([part("A", **mark)], **mark)) == ["A</s>"]
+@pytest.mark.parametrize("mask", [{"weight": 1}, {"loss_weight": 1.0}, {"masked": False}, {"weight": float("nan")}])
+def test_a_loss_mask_that_changes_nothing(trained, mask):
+    assert trained(question(masked=False), answer([part("A", **mask)], **mask)) == ["A</s>"]
 
 
-def test_a_marked_answer_stays_in_the_history(tmp_path):
+def test_a_masked_answer_stays_in_the_history(tmp_path):
     [text] = targets(tmp_path, KEEPS_ALL, question(), answer("WRONG", weight=0), question(), answer())
     assert "assistant:WRONG</s>" in text
     assert targets(tmp_path, KEEPS_ALL, question(), answer(), question(), answer(weight=0), train_on="last") == []
@@ -99,18 +99,18 @@ def test_ms_swifts_answers_in_a_row_are_parts_of_one(trained):
     assert trained(question(), answer("1"), answer("2")) == ["1</s>", "2</s>"]
 
 
-def test_white_space_in_a_marked_think_block_is_untrained(tmp_path):
+def test_white_space_in_a_masked_think_block_is_untrained(tmp_path):
     said = answer([part("<think>\n1\n</think>\n\n", train=False), part("2")])
     assert targets(tmp_path, QWEN3, question(), said)[0].endswith("\n<think>\n1\n</think>\n\n⟦2<|im_end|>⟧\n")
 
 
-@pytest.mark.parametrize("mark", [{"loss_mask": [0, 1]}, {"loss_weight": 0.0}], ids=json.dumps)
-def test_a_mark_beside_the_messages_is_a_bad_row(tmp_path, mark):
+@pytest.mark.parametrize("mask", [{"loss_mask": [0, 1]}, {"loss_weight": 0.0}], ids=json.dumps)
+def test_a_loss_mask_beside_the_messages_is_a_bad_row(tmp_path, mask):
     size = write_model_folder(tmp_path / "model", KEEPS_ALL)
-    path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": [question(), answer()]} | mark])
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": [question(), answer()]} | mask])
     with pytest.raises(InputError, match="only marks on a message or a part are honoured"):
         load(path, tmp_path / "model", vocab_size=size)
-    assert len(load(path, tmp_path / "model", vocab_size=size, ignore_columns=tuple(mark)).train) == 1
+    assert len(load(path, tmp_path / "model", vocab_size=size, ignore_columns=tuple(mask)).train) == 1
 
 
 def test_a_completion_with_call_result_and_answer_counts_as_two_answers(tmp_path):
@@ -122,7 +122,7 @@ def test_a_completion_with_call_result_and_answer_counts_as_two_answers(tmp_path
         load(path, tmp_path / "model", vocab_size=size)
 
 
-def test_text_that_is_marked_before_a_call_message(trained):
+def test_text_that_is_masked_before_a_call_message(trained):
     calling = {"role": "tool_call", "content": json.dumps(CALL)}
     assert trained(question(), answer("WRONG", loss=False), calling) == ['<|act|>tide{"port": "Wick"}</s>']
 
@@ -143,18 +143,18 @@ def test_text_that_is_marked_before_a_call_message(trained):
         ([question(), answer(reasoning=[{"type": "image"}])], "[1].reasoning[0]: only text is trained"),
     ],
 )
-def test_a_mark_that_cannot_be_honoured_is_a_bad_row(trained, messages, complaint):
+def test_a_loss_mask_that_cannot_be_honoured_is_a_bad_row(trained, messages, complaint):
     with pytest.raises(BadRowError, match=re.escape(f"messages{complaint}")):
         trained(*messages)
 
 
-def test_a_mark_is_refused_where_every_token_is_trained(tmp_path):
+def test_a_loss_mask_is_refused_where_every_token_is_trained(tmp_path):
     with pytest.raises(BadRowError, match=r"masked: .*data\.train_on=all"):
         targets(tmp_path, KEEPS_ALL, question(masked=True), answer(), train_on="all")
 
 
 @pytest.mark.parametrize("said", [answer("B", masked=True), answer([part("1", train=False), part("2")])])
-def test_a_pair_with_a_marked_answer_is_a_bad_row(tmp_path, said):
+def test_a_pair_with_a_masked_answer_is_a_bad_row(tmp_path, said):
     size = write_model_folder(tmp_path / "model", KEEPS_ALL)
     row = {"prompt": [question()], "chosen": [answer()], "rejected": [said]}
     with pytest.raises(InputError, match="rejected: this answer has a mark against training"):

@@ -46,7 +46,8 @@ def load_chats(folder, chats, **settings):
 
 def trained(folder, template, messages, **settings):
     write_tiny_tokenizer(folder, template, adds=["bos"], eos="</s>")
-    tokenizer, examples = load_tokenizer(folder), load_chats(folder, [messages], **settings)
+    tokenizer = load_tokenizer(folder)
+    examples = load_chats(folder, [messages], **settings)
     return [text for index in range(len(examples)) for text in trained_texts(tokenizer, examples[index])]
 
 
@@ -174,7 +175,8 @@ def test_an_answer_follows_the_very_tokens_of_its_prompt(tmp_path, kind, gap):
     examples = load_chats(tmp_path, [chat("tide", answer, "tide", answer) for answer in answers])
     prompt = tokenizer.apply_chat_template(chat("tide"), add_generation_prompt=True)["input_ids"]
     for index, answer in enumerate(answers):
-        ids, labels = examples[index].input_ids.tolist(), examples[index].labels
+        ids = examples[index].input_ids.tolist()
+        labels = examples[index].labels
         assert ids[: (labels != -100).argmax()] == prompt
         whole = tokenizer.apply_chat_template(chat("tide", answer, "tide", answer))["input_ids"]
         assert tokenizer.decode(ids) == tokenizer.decode(whole)
@@ -214,7 +216,8 @@ def test_qwen3_trains_the_last_answers_reasoning(tmp_path):
 
 def test_qwen3_trains_earlier_reasoning_in_an_example_of_its_own(tmp_path):
     messages = chat("One", "<think>Hmm</think>two", "three", "four")
-    first, second = "<think>\nHmm\n</think>\n\ntwo<|im_end|>", f"{NO_THOUGHT}four<|im_end|>"
+    first = "<think>\nHmm\n</think>\n\ntwo<|im_end|>"
+    second = f"{NO_THOUGHT}four<|im_end|>"
     assert trained(tmp_path, QWEN3, messages) == [first, second]
     assert trained(tmp_path, QWEN3, messages, train_on="last") == [second]
     whole = load_chats(tmp_path, [messages])

@@ -72,7 +72,9 @@ def random_chat(rng, family):
     def text():
         return "".join(rng.choices(["Hello", "a b", "user", "None", "é🙂", "<s>", "<|system|>"], k=rng.randrange(4)))
 
-    given, native, written = [], [], {}
+    given = []
+    native = []
+    written = {}
 
     def answer(content, cities):
         thought = rng.choice(["", "Hmm" + text()]) if family in ("qwen3", "glm", "gpt-oss") else ""
@@ -86,7 +88,8 @@ def random_chat(rng, family):
             ours.setdefault("tool_calls", []).append({"id": id_, "function": function})
             theirs.setdefault("tool_calls", []).append({"id": id_, "name": "find", "arguments": rng.choice(forms)})
         if cities and not content:
-            ours["content"], theirs["content"] = None if family == "deepseek" else "", rng.choice([None, ""])
+            ours["content"] = None if family == "deepseek" else ""
+            theirs["content"] = rng.choice([None, ""])
         given.append(theirs)
         native.append(ours)
         for id_ in ids:
@@ -139,12 +142,11 @@ def test_a_chat_is_split_only_where_history_is_rewritten(tmp_path, family, count
 
 def test_an_ordinary_chat_is_rendered_twice_an_answer(tmp_path, monkeypatch):
     write_family_tokenizer(tmp_path, CHATML)
-    encoder, row = (
-        ChatEncoder(load_tokenizer(tmp_path), tmp_path, DataSettings(path=tmp_path)),
-        {"messages": chat(*"abcdef", system="Be kind.")},
-    )
+    encoder = ChatEncoder(load_tokenizer(tmp_path), tmp_path, DataSettings(path=tmp_path))
+    row = {"messages": chat(*"abcdef", system="Be kind.")}
     encoder.prepare(row)
-    render, renderings = ChatTemplate.render, []
+    render = ChatTemplate.render
+    renderings = []
     monkeypatch.setattr(ChatTemplate, "render", lambda *args, **kw: renderings.append(args) or render(*args, **kw))
     encoder.prepare(row)
     assert len(renderings) == 6

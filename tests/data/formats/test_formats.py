@@ -56,7 +56,7 @@ def said(events, *, only_warnings=False):
 
 
 @pytest.mark.parametrize(
-    ("layout", "row", "columns"),
+    ("row_format", "row", "columns"),
     [
         ("sharegpt", {"conversations": TURNS}, {}),
         ("sharegpt", {"Conversations": [QUESTION, ANSWER]}, {}),
@@ -71,10 +71,10 @@ def said(events, *, only_warnings=False):
         ("prompt_completion", {"prompt": "Hi", "response": "Yes", "text": "x"}, {"completion": "response"}),
     ],
 )
-def test_each_layout_is_found_and_gives_the_same_chat(load, events, layout, row, columns):
+def test_each_format_is_found_and_gives_the_same_chat(load, events, row_format, row, columns):
     found = load(row, columns=columns)
-    assert f"Reading rows.jsonl as `{layout}` rows." in said(events)
-    assert found == load(row, columns=columns, format=layout) == load({"messages": [QUESTION, ANSWER]})
+    assert f"Reading rows.jsonl as `{row_format}` rows." in said(events)
+    assert found == load(row, columns=columns, format=row_format) == load({"messages": [QUESTION, ANSWER]})
 
 
 def test_alpaca_has_an_input_and_a_history(load):
@@ -114,7 +114,8 @@ def test_a_plain_prompt_has_its_special_tokens_once(load, base_model, events):
 
 
 def test_a_plain_prompt_keeps_the_tokens_that_it_has_alone(base_model):
-    tokenizer, rng = load_tokenizer(base_model), random.Random(0)
+    tokenizer = load_tokenizer(base_model)
+    rng = random.Random(0)
     text = "What is the capital of France?\n\nIt is Paris. 🙂 Hello there, the answer is the question."
     cuts = [sorted(rng.sample(range(len(text)), 3)) for _ in range(200)]
     pairs = [PromptCompletion(text[start:middle], text[middle:end]) for start, middle, end in cuts]
@@ -126,7 +127,8 @@ def test_a_plain_prompt_keeps_the_tokens_that_it_has_alone(base_model):
 def test_a_tokenizer_that_opens_with_a_space_adds_none_at_the_boundary():
     words = ["</s>", "▁", "a", "b", "▁a", "▁ab"]
     backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [("▁", "a"), ("▁a", "b")]))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Metaspace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     (example,) = PlainEncoder(tokenizer, train_prompt=False).completions([PromptCompletion("a a", "b")])
     assert tokenizer.decode(example.input_ids) == "a ab</s>"
@@ -225,7 +227,7 @@ def test_an_answer_in_a_column_of_its_own_can_be_named(load):
 
 
 @pytest.mark.parametrize("first", [{"text": 5}, {"text": " "}])
-def test_a_dropped_row_does_not_settle_the_layout(load, first):
+def test_a_dropped_row_does_not_settle_the_format(load, first):
     assert load(first, {"messages": TURNS}, bad_rows="skip") == load({"messages": TURNS})
 
 
@@ -242,7 +244,8 @@ def test_a_completion_that_spells_out_its_eos_is_closed_once_in_a_chat(load):
 def test_text_and_its_call_in_a_completion_are_one_answer(load, tmp_path):
     write_family_tokenizer(tmp_path / "model", TEMPLATES["glm"])
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "look", "arguments": {"key": "a"}}]}
-    prompt, model = [QUESTION, ANSWER, QUESTION], tmp_path / "model"
+    prompt = [QUESTION, ANSWER, QUESTION]
+    model = tmp_path / "model"
     joined = load({"prompt": prompt, "completion": [call | {"content": "Yes"}]}, model=model)
     assert load({"prompt": prompt, "completion": [ANSWER, call]}, model=model) == joined
     with pytest.raises(InputError, match="can hold only one"):

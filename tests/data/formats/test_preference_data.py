@@ -11,12 +11,15 @@ from transformers import AutoTokenizer
 
 from megatrain_cli.data.preview import json_lines
 from megatrain_cli.errors import InputError
+from megatrain_cli.recipe.objective_specs import OBJECTIVES, ObjectiveSpec
 from tests.support.data import chat_fixtures
 from tests.support.data.chat_fixtures import CHATML, EOS, chat, trained_texts, write_jsonl, write_tiny_tokenizer
 from tests.support.data.data_loading import listed, load, notices
 
 ROW = {"prompt": "What is the capital?", "chosen": "It is Paris.", "rejected": "It is two."}
-QUESTION, GOOD, BAD = chat(ROW["prompt"]), *([{"role": "assistant", "content": ROW[k]}] for k in ("chosen", "rejected"))
+QUESTION = chat(ROW["prompt"])
+GOOD = [{"role": "assistant", "content": ROW["chosen"]}]
+BAD = [{"role": "assistant", "content": ROW["rejected"]}]
 ENDS = {"QWEN2": "<|im_end|>", "QWEN3": "<|im_end|>", "LLAMA3": "<|eot_id|>", "LLAMA2": EOS, "MISTRAL": EOS}
 
 
@@ -51,14 +54,14 @@ def pairs(tmp_path):
 
 @pytest.mark.parametrize("family", ENDS)
 def test_a_half_is_transformers_chat_with_only_the_last_answer_labelled(pairs, tokenizer, family):
-    own = tokenizer(getattr(chat_fixtures, family), eos=EOS, adds=["bos"])
+    loaded = tokenizer(getattr(chat_fixtures, family), eos=EOS, adds=["bos"])
     asked = chat("Hello there.", "Yes", "Say hello again.", system="Be brief.")
     examples = pairs([{"prompt": asked, "chosen": GOOD, "rejected": BAD}])
-    prompt = own.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
+    prompt = loaded.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
     for index, answer in enumerate([GOOD, BAD]):
-        assert own.decode(examples[index].input_ids) == own.apply_chat_template(asked + answer, tokenize=False)
+        assert loaded.decode(examples[index].input_ids) == loaded.apply_chat_template(asked + answer, tokenize=False)
         assert prompt_of(listed(examples)[index]) == prompt
-        (trained,) = trained_texts(own, examples[index])
+        (trained,) = trained_texts(loaded, examples[index])
         assert answer[0]["content"] in trained
         assert trained.endswith(ENDS[family]) and trained.count(ENDS[family]) == 1
 
@@ -98,18 +101,18 @@ def test_tables_give_the_same_pair(pairs, tmp_path):
 
 
 def test_system_and_tools_columns_reach_both_prompts(pairs, tokenizer):
-    own = tokenizer("{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + CHATML)
+    loaded = tokenizer("{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + CHATML)
     tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]
     asked = chat(ROW["prompt"], system="Be brief.")
-    prompt = own.apply_chat_template(asked, tools=tools, add_generation_prompt=True, return_dict=False)
+    prompt = loaded.apply_chat_template(asked, tools=tools, add_generation_prompt=True, return_dict=False)
     assert list(map(prompt_of, listed(pairs([ROW | {"system": "Be brief.", "tools": tools}])))) == [prompt] * 2
 
 
 def test_plain_answers_end_in_one_eos(pairs, tokenizer):
-    own = tokenizer(None, eos=EOS, adds=["bos", "eos"])
+    loaded = tokenizer(None, eos=EOS, adds=["bos", "eos"])
     examples = pairs([{"prompt": "One,", "chosen": " two" + EOS, "rejected": " three"}])
-    assert [own.decode(ids) for ids, _ in listed(examples)] == ["<s>One, two</s>", "<s>One, three</s>"]
-    assert [trained_texts(own, examples[index]) for index in (0, 1)] == [[" two</s>"], [" three</s>"]]
+    assert [loaded.decode(ids) for ids, _ in listed(examples)] == ["<s>One, two</s>", "<s>One, three</s>"]
+    assert [trained_texts(loaded, examples[index]) for index in (0, 1)] == [[" two</s>"], [" three</s>"]]
 
 
 @pytest.mark.parametrize(
@@ -122,10 +125,10 @@ def test_plain_answers_end_in_one_eos(pairs, tokenizer):
     ],
 )
 def test_whole_texts_are_parted_where_they_differ_and_stay_plain(pairs, tokenizer, prompt, chosen, rejected):
-    own = tokenizer()
+    loaded = tokenizer()
     examples = pairs([{"chosen": prompt + chosen, "rejected": prompt + rejected}])
-    assert [own.decode(prompt_of(half)) for half in listed(examples)] == [prompt] * 2
-    assert [own.decode(ids) for ids, _ in listed(examples)] == [f"{prompt}{a}<|im_end|>" for a in (chosen, rejected)]
+    assert [loaded.decode(prompt_of(half)) for half in listed(examples)] == [prompt] * 2
+    assert [loaded.decode(ids) for ids, _ in listed(examples)] == [f"{prompt}{a}<|im_end|>" for a in (chosen, rejected)]
 
 
 def test_the_json_that_is_shown_loads_as_the_same_pairs_with_no_tokenizer(pairs, tmp_path):
@@ -143,7 +146,9 @@ def test_the_json_that_is_shown_loads_as_the_same_pairs_with_no_tokenizer(pairs,
     ],
 )
 def test_cutting_keeps_one_prompt_and_whole_pairs(pairs, tokenizer, template):
-    own, rng, words = tokenizer(template), random.Random(0), ["\n", "\n", " ", "the", " the", "re", " is", "é", "."]
+    loaded = tokenizer(template)
+    rng = random.Random(0)
+    words = ["\n", "\n", " ", "the", " the", "re", " is", "é", "."]
 
     def text():
         return "".join(rng.choices(words, k=rng.randrange(12)))
@@ -155,7 +160,7 @@ def test_cutting_keeps_one_prompt_and_whole_pairs(pairs, tokenizer, template):
     assert len(whole_pairs) == sum(row["chosen"] != row["rejected"] for row in rows)
     for chosen, rejected in whole_pairs:
         assert prompt_of(chosen) == prompt_of(rejected) != []
-        assert chosen[1].count(own.eos_token_id) == rejected[1].count(own.eos_token_id) == 1
+        assert chosen[1].count(loaded.eos_token_id) == rejected[1].count(loaded.eos_token_id) == 1
     for limit in rng.sample(range(14, 34), 5):
         cut = [[(ids[:limit], labels[:limit]) for ids, labels in pair] for pair in whole_pairs]
         kept = [half for a, b in cut if a != b and set(a[1]) != {-100} for half in (a, b)]
@@ -254,3 +259,15 @@ def test_a_column_that_may_be_misread_gets_a_warning_where_it_is_allowed(pairs, 
 def test_sft_names_the_objective_for_rows_that_are_not_its_own(pairs, row):
     with pytest.raises(InputError, match=r"objective\.name"):
         pairs([row], objective="sft")
+
+
+def test_a_new_objective_in_the_table_reads_its_kind_of_row_and_is_named_in_advice(pairs, monkeypatch):
+    monkeypatch.setitem(OBJECTIVES, "toy", ObjectiveSpec(rows="pairs"))
+    assert listed(pairs([ROW], objective="toy")) == listed(pairs([ROW]))
+    with pytest.raises(InputError, match=r"needs objective\.name=dpo or toy"):
+        pairs([ROW], objective="sft")
+
+
+def test_a_fault_in_a_turn_is_named_in_the_rows_own_keys(pairs):
+    with pytest.raises(InputError, match=r"line 1: chosen\[0\]\.value: expected text"):
+        pairs([ROW | {"chosen": [{"from": "gpt", "value": 5}]}])

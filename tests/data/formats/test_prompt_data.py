@@ -160,7 +160,8 @@ def test_a_bad_prompt_is_named(prompts, row, said):
 @pytest.mark.parametrize("adds", [(), ("bos",), ("bos", "eos")])
 def test_raw_text_or_a_model_with_no_template_gives_the_tokenizers_own_ids(model, adds):
     write_tiny_tokenizer(model, adds=adds)
-    expected, events = AutoTokenizer.from_pretrained(model)("<s>One, two ")["input_ids"], []
+    expected = AutoTokenizer.from_pretrained(model)("<s>One, two ")["input_ids"]
+    events = []
     assert one("<s>One, two ", model, raw=True, events=events) == expected
     assert not events
     (model / "chat_template.jinja").unlink()
@@ -204,6 +205,8 @@ def test_a_file_of_prompts_may_be_of_any_kind(prompts, model, tmp_path, name, co
         ("a.jsonl", json.dumps({"messages": chat("a")}), "line 1: messages: .*--raw skips"),
         ("a.jsonl", json.dumps({"messages": chat("a", "b")}), r"Remove the answer\.$"),
         ("a.jsonl", '{"prompt": "a", "system": "b"}', r"line 1: system: .* Remove it\.$"),
+        ("a.jsonl", '{"prompt": "a", "image": "b.png"}', r"line 1: image: .* Remove the column\.$"),
+        ("a.jsonl", '{"Prompt": "a", "PROMPT": "b"}', r"could be meant\. Remove one\.$"),
         ("a.csv", "question\na", "no header"),
         ("a.txt", "\n", "^--prompts: .* holds no rows"),
         ("missing.txt", None, "^--prompts: there is no file"),

@@ -81,7 +81,8 @@ def test_the_context_of_an_instruction_is_its_input(trained, style, context):
     ],
 )
 def test_an_unclear_column_is_refused_until_it_is_ignored(trained, objective, row, column, settings):
-    (name,), rows = column, [row, row | column]
+    (name,) = column
+    rows = [row, row | column]
     for bad_rows in ("error", "skip"):
         with pytest.raises(InputError, match=rf"line 2: `{name}` .*add {name} to data\.ignore_columns"):
             trained(rows, objective, bad_rows=bad_rows, **settings)
@@ -103,7 +104,8 @@ def test_a_label_may_be_the_answer_or_a_mark_to_avoid_it(trained):
 def test_ignored_columns_are_not_read_but_reach_the_rewards(trained, tmp_path, model):
     extra = {"input": "Here.", "image": "cat.png", "text": "Other."}
     assert trained([ALPACA | extra], ignore_columns=tuple(extra)) == trained([ALPACA])
-    path, events = write_jsonl(tmp_path / "prompts.jsonl", [PROMPT | extra]), []
+    path = write_jsonl(tmp_path / "prompts.jsonl", [PROMPT | extra])
+    events = []
     data = load(path, model, events, objective="grpo", ignore_columns=("input", "image", "imgae"))
     assert data.train.prompt_row(0).columns == extra
     assert notices(events, only_warnings=True) == ["No row has `imgae` (data.ignore_columns)."]
@@ -157,7 +159,8 @@ def test_a_stray_quote_merges_no_rows(trained, name, separator):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_prose_of_several_lines_in_a_csv_is_not_doubted(trained, tmp_path, seed):
-    rng, lines = random.Random(seed), ["Yes.", "Well, no.", "It is 1,000.", 'Say "a,b".', ""]
+    rng = random.Random(seed)
+    lines = ["Yes.", "Well, no.", "It is 1,000.", 'Say "a,b".', ""]
     rows = [QA | {"completion": "\n".join(["So:", *rng.choices(lines, k=rng.randint(1, 2))])} for _ in range(3)]
     with (tmp_path / "written.csv").open("w", newline="") as file:
         csv.writer(file).writerows([QA.keys(), *(row.values() for row in rows)])

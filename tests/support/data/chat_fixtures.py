@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from megatrain_cli.data.load import load_data
 from megatrain_cli.recipe.schema import ModelSettings, OutputSettings, Recipe
 
-BOS, EOS = "<s>", "</s>"
+BOS = "<s>"
+EOS = "</s>"
 SPECIAL_TOKENS = [
     BOS,
     EOS,
@@ -103,8 +104,10 @@ def write_tiny_tokenizer(folder, chat_template=CHATML, *, adds=(), eos="<|im_end
     tokenizer.train_from_iterator(_CORPUS, trainer)
     tokenizer.add_special_tokens(list(more_special))
     if adds:
+        before = [BOS] if "bos" in adds else []
+        after = [eos] if "eos" in adds else []
         tokenizer.post_processor = processors.TemplateProcessing(
-            single=[BOS] * ("bos" in adds) + ["$A"] + [eos] * ("eos" in adds),
+            single=[*before, "$A", *after],
             special_tokens=[(token, tokenizer.token_to_id(token)) for token in (BOS, eos)],
         )
     folder = Path(folder)
@@ -130,7 +133,8 @@ def write_jsonl(path, rows):
 
 def trained_texts(tokenizer, example):
     """Each unbroken run of trained tokens, decoded."""
-    runs, previous = [], -100
+    runs = []
+    previous = -100
     for label in example.labels.tolist():
         if label != -100:
             if previous == -100:

@@ -1,4 +1,4 @@
-"""Templates with the habits of the families that call tools or rewrite history. `@` stands for a newline."""
+"""Templates like those of the families that call tools or rewrite history. `@` stands for a newline."""
 
 from tests.support.data.chat_fixtures import write_tiny_tokenizer
 
