@@ -7,7 +7,7 @@ from megatrain_cli.core.layout import ALIGNMENT, ModelLayout, Table, Unit, lay_o
 
 
 @dataclass(frozen=True)
-class Shard:
+class TableShard:
     """Some rows of a table, as a unit."""
 
     unit: Unit
@@ -29,7 +29,7 @@ class VocabularyShards:
     """The units that take the place of an embedding or a head."""
 
     rest: Unit
-    by_table: dict[Table, list[Shard]]
+    by_table: dict[Table, list[TableShard]]
     places: list[ShardPlace]
 
     @property
@@ -57,14 +57,14 @@ def shard_vocabulary(layout: ModelLayout, whole: Unit, shard_size: int) -> Vocab
         rest = Unit(whole.name, (), 0, 0, 0, ALIGNMENT)
     offsets = {tensor.names: tensor.offset for tensor in rest.tensors}
     places = [ShardPlace(tensor.offset, tensor.size, rest, offsets[tensor.names]) for tensor in others]
-    by_table: dict[Table, list[Shard]] = {table: [] for table in tables}
+    by_table: dict[Table, list[TableShard]] = {table: [] for table in tables}
     for table in tables:
         step = _rows_in_a_shard(table, shard_size)
         by_name = dict(zip(table.names, table.tensors, strict=True))
         for rows in (range(table.height)[start : start + step] for start in range(0, table.height, step)):
             shapes = [((name,), (len(rows), *tensor.shape[1:])) for name, tensor in by_name.items()]
             unit = lay_out(f"rows {rows.start:,} to {rows.stop:,} of {table.names[0]}", shapes, frozen)
-            by_table[table].append(Shard(unit, rows))
+            by_table[table].append(TableShard(unit, rows))
             for tensor in unit.tensors:
                 source = by_name[tensor.names[0]]
                 start = source.offset + rows.start * (source.size // table.height)

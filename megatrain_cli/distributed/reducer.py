@@ -59,15 +59,15 @@ class Reducer:
 
     def _submit(self, *calls: Callable[[], object]) -> Future[Transfer]:
         stream = self._device.exchange
-        ready = self._device.compute.mark()
+        ready = self._device.compute.record_event()
 
         def run() -> Transfer:
             with stream.active(), collective():
                 stream.wait_for(ready)
-                start = stream.mark()
+                start = stream.record_event()
                 for call in calls:
                     call()
-                return Transfer("ranks", False, [(start, stream.mark())])
+                return Transfer("ranks", False, [(start, stream.record_event())])
 
         return self._thread.submit(run)
 

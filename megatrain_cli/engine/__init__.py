@@ -1,1 +1,1 @@
-"""Streams a model through the device: one forward walk and one backward walk."""
+"""Streams a model through the device: one forward pass and one backward pass."""

@@ -1,4 +1,4 @@
-"""A walk's micro-batches on the device, laid end to end along one token axis."""
+"""A pass's micro-batches on the device, laid end to end along one token axis."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class DeviceMicroBatch:
     is_token: Tensor
     documents: Documents
     seeds: Sequence[int]  # of the dropout in each layer, and last in the prologue
-    span: slice  # of the walk's tokens
+    span: slice  # of the pass's tokens
     calls: LayerCalls = field(init=False)
 
     @property
@@ -70,7 +70,7 @@ class DeviceBatch:
         self.tokens = 0
         self.head_seed = seeds[-1][0] ^ seeds[0][0]
         self._trained_before = trained_before
-        for batch, own_seeds in zip(batches, zip(*seeds, strict=True), strict=True):
+        for batch, batch_seeds in zip(batches, zip(*seeds, strict=True), strict=True):
             documents = describe_documents(
                 batch.document_lengths,
                 batch.whole_rows,
@@ -88,7 +88,7 @@ class DeviceBatch:
                     upload(batch.position_ids),
                     upload(batch.is_token),
                     documents,
-                    own_seeds,
+                    batch_seeds,
                     span,
                 )
             )
@@ -109,5 +109,5 @@ class DeviceBatch:
         return groups
 
     def in_step(self, span: slice) -> slice:
-        """Where a span of this walk's trained tokens lies among the step's."""
+        """Where a span of this pass's trained tokens lies among the step's."""
         return slice(self._trained_before + span.start, self._trained_before + span.stop)

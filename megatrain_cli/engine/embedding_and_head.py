@@ -1,4 +1,4 @@
-"""The two ends of a walk: the embedding and the head, each whole or in parts."""
+"""The two ends of a pass: the embedding and the head, each whole or in vocabulary shards."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.core.layout import Table
-from megatrain_cli.core.vocabulary_shards import Shard
+from megatrain_cli.core.vocabulary_shards import TableShard
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.layer_runner import LayerRunner
@@ -23,24 +23,24 @@ from megatrain_cli.state.unit_state import ModelState
 
 class ReduceGradient(Protocol):
     def __call__(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
-        """Takes a unit's gradient. The flags are of the shares that one walk gives it."""
+        """Takes a unit's gradient. The flags are of the shares that one pass gives it."""
 
 
 class EmbeddingAndHead:
     def __init__(
         self,
         streamed_model: StreamedModel,
-        store: ModelState,
+        model_state: ModelState,
         weights: Weights,
-        arithmetic: LayerRunner,
+        runner: LayerRunner,
         reduce_gradient: ReduceGradient,
         chunk_tokens: int,
     ) -> None:
-        self._runner = arithmetic
+        self._runner = runner
         self._reduce_gradient = reduce_gradient
         self._chunk_tokens = chunk_tokens
         self._bound = partial(weights.bound, streamed_model)
-        self._tables = Tables(streamed_model, streamed_model.layout, store, weights)
+        self._tables = Tables(streamed_model, streamed_model.layout, model_state, weights)
         self.embedding = self._tables.embedding
         self.head = self._tables.head
         self._embedding_trains = streamed_model.layout.embedding_trains
@@ -59,7 +59,7 @@ class EmbeddingAndHead:
                 del embedded, calls, lookups
 
     def embedding_backward(self, batch: DeviceBatch, grad_output: Tensor, total: GradientSum) -> None:
-        of_rows: list[Lookup] = []
+        row_gradients: list[Lookup] = []
         with self._bound(total.unit, "backward", total) as parameters:
             for micro, lookups in self._with_lookups(batch):
                 embedded, calls = self._runner.prologue(micro, lookups)
@@ -67,16 +67,16 @@ class EmbeddingAndHead:
                     (embedded, micro.of(grad_output).to(embedded.dtype)),
                     *micro.calls.grad_outputs_of_prologue(calls),
                 ]
-                of_rows += lookups.backward(pairs, parameters, total)
+                row_gradients += lookups.backward(pairs, parameters, total)
                 del embedded, calls, lookups, pairs
         for stand_in, table in self._tables.looked_up.items():
-            for part in self._tables.parts[table]:
-                own = GradientSum(part.unit, grad_output.device)
-                for lookup in (each for each in of_rows if each.table is stand_in and table.tensors[0].trained):
-                    places, inside = within(part, lookup.ids)
-                    add_rows(own.tensors[0], places, lookup.rows.where(inside[:, None], 0))
-                self._reduce_gradient(own, first=not table.tied)
-                del own
+            for shard in self._tables.shards[table]:
+                shard_sum = GradientSum(shard.unit, grad_output.device)
+                for lookup in (each for each in row_gradients if each.table is stand_in and table.tensors[0].trained):
+                    places, inside = within(shard, lookup.ids)
+                    add_rows(shard_sum.tensors[0], places, lookup.rows.where(inside[:, None], 0))
+                self._reduce_gradient(shard_sum, first=not table.tied)
+                del shard_sum
 
     def loss(self, batch: DeviceBatch, hidden: Tensor, token_loss: TokenLoss, total: GradientSum | None) -> Tensor:
         """With `total`, overwrites `hidden` with its gradient. Only a chunk's logits ever exist."""
@@ -85,7 +85,7 @@ class EmbeddingAndHead:
         spans = [slice(count * chunk // chunks, count * (chunk + 1) // chunks) for chunk in range(chunks)]
         hidden.index_fill_(0, batch.untrained, 0)
         table = self._tables.of_head
-        head = self._whole_head if table is None else partial(self._head_in_parts, table)
+        head = self._whole_head if table is None else partial(self._sharded_head, table)
         with self._bound(self.head, "loss", total) as parameters:
             if token_loss.head.scoring_pass is not None:
                 with torch.no_grad():
@@ -120,7 +120,7 @@ class EmbeddingAndHead:
             del hidden_gradient, gradients  # or two chunks' would be alive at once
         return losses
 
-    def _head_in_parts(
+    def _sharded_head(
         self,
         table: Table,
         batch: DeviceBatch,
@@ -130,22 +130,22 @@ class EmbeddingAndHead:
         parameters: list[Tensor],
         total: GradientSum | None,
     ) -> list[Tensor]:
-        """The softmax needs every part before any has a gradient, so they pass twice.
+        """The softmax needs every shard before any has a gradient, so they all come twice.
 
-        Both passes make the same calls. Logits that were rounded otherwise the second time would not fit the softmax.
+        Both turns make the same calls. Logits that were rounded otherwise the second time would not fit the softmax.
         """
 
-        def each_chunk(part: Shard, use: Callable[..., None]) -> GradientSum | None:
-            own = None if total is None else GradientSum(part.unit, hidden.device)
-            with self._bound(part.unit, "logits", own) as own_parameters:
+        def each_chunk(shard: TableShard, use: Callable[..., None]) -> GradientSum | None:
+            shard_sum = None if total is None else GradientSum(shard.unit, hidden.device)
+            with self._bound(shard.unit, "logits", shard_sum) as shard_parameters:
                 for number, span in enumerate(spans):
                     rows = vary(hidden.index_select(0, batch.trained[span]), 0)
-                    targets = vary(batch.targets[span] - part.rows.start, 0)
+                    targets = vary(batch.targets[span] - shard.rows.start, 0)
                     seed = batch.head_seed ^ number
-                    scores = self._runner.part_of_head(rows, targets, seed, token_loss.head.temperature)
-                    use(span, scores, [rows, *own_parameters], own)
+                    scores = self._runner.shard_of_head(rows, targets, seed, token_loss.head.temperature)
+                    use(span, scores, [rows, *shard_parameters], shard_sum)
                     del scores  # its graph holds the logits
-            return own
+            return shard_sum
 
         lse = hidden.new_full(batch.targets.shape, -torch.inf, dtype=torch.float32)
         logits = torch.zeros_like(lse)  # of the targets
@@ -154,30 +154,30 @@ class EmbeddingAndHead:
             lse[span] = torch.logaddexp(lse[span], scores[0].detach())
             logits[span] += scores[1].detach()
 
-        for part in self._tables.in_turn(table):
-            each_chunk(part, add_to_softmax)
+        for shard in self._tables.in_turn(table):
+            each_chunk(shard, add_to_softmax)
         log_probabilities = (logits - lse).requires_grad_()
         losses = [token_loss(log_probabilities[span], span=batch.in_step(span)) for span in spans]
         if total is None:
             return losses
         (grad_output,) = gradients_of([(loss, None) for loss in losses], [log_probabilities])
-        of_hidden = hidden.new_zeros(len(lse), hidden.shape[1], dtype=torch.float32)
+        grad_hidden = hidden.new_zeros(len(lse), hidden.shape[1], dtype=torch.float32)
 
-        def backward(span: slice, scores: Sequence[Tensor], inputs: list[Tensor], own: GradientSum) -> None:
+        def backward(span: slice, scores: Sequence[Tensor], inputs: list[Tensor], shard_sum: GradientSum) -> None:
             assert grad_output is not None
             share = (scores[0].detach() - lse[span]).exp()
             pairs = [(scores[0], -grad_output[span] * share), (scores[1], grad_output[span].clone())]
-            of_rows, *gradients = gradients_of(pairs, [*inputs, *parameters])
-            assert of_rows is not None
-            of_hidden[span] += of_rows
-            own.add(gradients[: len(own.tensors)])
-            total.add(gradients[len(own.tensors) :])
+            row_gradients, *gradients = gradients_of(pairs, [*inputs, *parameters])
+            assert row_gradients is not None
+            grad_hidden[span] += row_gradients
+            shard_sum.add(gradients[: len(shard_sum.tensors)])
+            total.add(gradients[len(shard_sum.tensors) :])
 
-        for part in self._tables.in_turn(table):
-            own = each_chunk(part, backward)
-            assert own is not None
-            self._reduce_gradient(own, last=not (table.tied and self._embedding_trains))
-            del own
+        for shard in self._tables.in_turn(table):
+            shard_sum = each_chunk(shard, backward)
+            assert shard_sum is not None
+            self._reduce_gradient(shard_sum, last=not (table.tied and self._embedding_trains))
+            del shard_sum
         for span in spans:
-            hidden.index_copy_(0, batch.trained[span], of_hidden[span].to(hidden.dtype))
+            hidden.index_copy_(0, batch.trained[span], grad_hidden[span].to(hidden.dtype))
         return [loss.detach() for loss in losses]

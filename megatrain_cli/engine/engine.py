@@ -1,7 +1,7 @@
-"""A step's walk through the model: forward a layer at a time, the head, then backward.
+"""A step's pass through the model: forward a layer at a time, the head, then backward.
 
-Every micro-batch passes through a unit while that unit is on the device. The walk only queues work: the host reads
-nothing from the device until the step is over. A step whose activations fit nowhere takes several walks.
+Every micro-batch passes through a unit while that unit is on the device. The pass only queues work: the host reads
+nothing from the device until the step is over. A step whose activations fit nowhere takes several passes.
 """
 
 import time
@@ -59,9 +59,9 @@ class Engine:
         runtime: Runtime,
     ) -> None:
         layout = streamed_model.layout
-        store = allocation.model_state
+        model_state = allocation.model_state
         tensors = allocation.tensors
-        dtype = store[layout.head].dtype
+        dtype = model_state[layout.head].dtype
         self._layout = layout
         self._streamed_model = streamed_model
         self._runner = LayerRunner(streamed_model, dtype, capabilities, runtime)
@@ -71,7 +71,7 @@ class Engine:
         self._capabilities = capabilities
         self.slots = SlotMaker(dtype, runtime.device, runtime.copy_engine)
         self._waits = self.slots.waits
-        self.weights = Weights(layout, store, optimizer, self.slots, tensors)
+        self.weights = Weights(layout, model_state, optimizer, self.slots, tensors)
         self._bound = partial(self.weights.bound, streamed_model)
         saved = placement.inputs_on_host(layout)
         self._inputs = SavedTensors(
@@ -87,9 +87,11 @@ class Engine:
         self.row_keys = RowKeys(tensors["row keys"][0], tensors["row key gradients"][0], layout.widths.widest_key)
         resident = placement.resident_units(layout)
         self._sums = PartialSums(allocation.partial_sums, resident, tensors["sum slot"], optimizer, self.slots)
-        self._reduce_gradient = GradientReducer(store, self.weights, self._sums, self._waits, self._ranks, reducer)
+        self._reduce_gradient = GradientReducer(
+            model_state, self.weights, self._sums, self._waits, self._ranks, reducer
+        )
         self._ends = EmbeddingAndHead(
-            streamed_model, store, self.weights, self._runner, self._reduce_gradient, placement.head_chunk_tokens
+            streamed_model, model_state, self.weights, self._runner, self._reduce_gradient, placement.head_chunk_tokens
         )
         self._aux_loss: AuxLoss | None = None
 
@@ -98,15 +100,15 @@ class Engine:
     ) -> Callable[[], StepResult]:
         """Hands every unit's gradient to the optimizer. Call the result to wait for it.
 
-        `seed` decides the dropout. `walks` are runs of the micro-batches, for where it matters which share one. All
+        `seed` decides the dropout. `passes` are runs of the micro-batches, for where it matters which share one. All
         ranks must have equally many.
         """
-        start = self._device.compute.mark()
+        start = self._device.compute.record_event()
         passes = passes or list(in_passes(batches, self._placement.pass_tokens))
         balancing = self._streamed_model.balancing
         self._aux_loss = AuxLoss(balancing) if balancing else None
         losses = []
-        if self._aux_loss is not None:  # the first walk's backward needs the routing of the whole step
+        if self._aux_loss is not None:  # the first pass's backward needs the routing of the whole step
             for batch in self._on_device(batches, passes[1:], seed):
                 self._forward(batch, saving=False)
                 self._inputs.release(len(self._layout.layers))
@@ -114,11 +116,11 @@ class Engine:
         with torch.autograd.set_multithreading_enabled(False):
             for span, batch in zip(passes, self._on_device(batches, passes, seed), strict=True):
                 self._sums.begin_pass(first=span == passes[0], last=span == passes[-1])
-                losses.append(self._walk(batch, objective))
+                losses.append(self._run_pass(batch, objective))
         if self._aux_loss is not None:
             losses.append(self._aux_loss.loss())
         totals = torch.stack([torch.stack(losses).sum(), self._reduce_gradient.take_squared_norm()])
-        return partial(self._result, totals, start, self._device.compute.mark())
+        return partial(self._result, totals, start, self._device.compute.record_event())
 
     def _result(self, totals: Tensor, start: StreamEvent, end: StreamEvent) -> StepResult:
         end.wait()
@@ -133,7 +135,7 @@ class Engine:
         return StepResult(loss, squared_norm**0.5, seconds, waits)
 
     def evaluate(self, batches: Sequence[MicroBatch], objective: TokenLoss) -> float:
-        """The objective's loss, by forward walks alone and with no dropout. The other ranks take no part."""
+        """The objective's loss, by forward passes alone and with no dropout. The other ranks take no part."""
         self._aux_loss = None
         losses = []
         with self._streamed_model.evaluating(), torch.no_grad():
@@ -147,7 +149,7 @@ class Engine:
     def _on_device(
         self, batches: Sequence[MicroBatch], passes: Iterable[slice], seed: Sequence[int]
     ) -> Iterator[DeviceBatch]:
-        """One walk at a time: each is emptied before the next, which needs its memory."""
+        """One pass at a time: each is emptied before the next, which needs its memory."""
         seeds = dropout_seeds(seed, len(self._layout.layers) + 1, len(batches))
         trained_before = 0
         for span in passes:
@@ -164,7 +166,7 @@ class Engine:
             trained_before += len(batch.trained)
             batch.micro_batches.clear()
 
-    def _walk(self, batch: DeviceBatch, objective: TokenLoss) -> Tensor:
+    def _run_pass(self, batch: DeviceBatch, objective: TokenLoss) -> Tensor:
         """Returns the loss."""
         layout = self._layout
         hidden = self._forward(batch, saving=True)
@@ -216,7 +218,7 @@ class Engine:
         return rounded
 
     def _backward(self, batch: DeviceBatch, grad_output: Tensor) -> None:
-        """Carries `upstream` back, in place, as far as anything is trained."""
+        """Carries `grad_output` back, in place, as far as anything is trained."""
         layout = self._layout
         weights = self.weights
         inputs = self._inputs
@@ -237,9 +239,9 @@ class Engine:
                         call = micro.calls[index]
                         self._runner.note_keys(layer, micro.of(hidden), call, kept(micro), self.row_keys)
                     for micro in reversed(pieces):
-                        own = micro.of(hidden)
-                        own_upstream = micro.of(grad_output)
-                        self._layer_backward(index, micro, parameters, own, kept, own_upstream, total)
+                        layer_input = micro.of(hidden)
+                        layer_grad_output = micro.of(grad_output)
+                        self._layer_backward(index, micro, parameters, layer_input, kept, layer_grad_output, total)
             inputs.release(index)
             self._reduce_gradient.begin(total)
             del total

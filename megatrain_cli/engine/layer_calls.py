@@ -27,15 +27,19 @@ class LayerCalls:
         self._from_prologue = list(leaves.values())
         self._calls = calls
         if leaves:
-            cut = (tree_map_only(Tensor, lambda own: leaves.get(own, own), (call.args, call.kwargs)) for call in calls)
-            self._calls = [replace(call, args=own[0], kwargs=own[1]) for call, own in zip(calls, cut, strict=True)]
+            cut = (
+                tree_map_only(Tensor, lambda leaf: leaves.get(leaf, leaf), (call.args, call.kwargs)) for call in calls
+            )
+            self._calls = [
+                replace(call, args=args, kwargs=kwargs) for call, (args, kwargs) in zip(calls, cut, strict=True)
+            ]
         self._written: dict[int, dict[Any, Any]] = {}
         self._gradients: dict[Tensor, Tensor] = {}
 
     def __getitem__(self, index: int) -> LayerCall:
         if not self._written:
             return self._calls[index]
-        shared = {key: value for writer, own in self._written.items() if writer < index for key, value in own.items()}
+        shared = {key: value for layer, wrote in self._written.items() if layer < index for key, value in wrote.items()}
         return replace(self._calls[index], shared=shared)
 
     def note_written(self, index: int, written: dict[Any, Any]) -> None:

@@ -60,11 +60,11 @@ class _PartOfSoftmax(torch.autograd.Function):
         return row_lse, found.where((targets >= 0) & (targets < width), 0)
 
     @staticmethod
-    def backward(context: Any, grad_lse: Tensor, of_target: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, grad_lse: Tensor, grad_target: Tensor) -> tuple[Tensor, None]:
         logits, targets, row_lse = context.saved_tensors
         is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
         gradient = (logits - row_lse[:, None]).exp_().mul_(grad_lse[:, None])
-        return gradient.addcmul_(is_target, of_target[:, None]).to(logits.dtype), None
+        return gradient.addcmul_(is_target, grad_target[:, None]).to(logits.dtype), None
 
 
 def _forward(
@@ -187,7 +187,7 @@ class LayerRunner:
         loss = loss_of(self._compiler.run(_log_probabilities, attempt))
         return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
 
-    def part_of_head(self, hidden: Tensor, targets: Tensor, seed: int, temperature: float) -> tuple[Tensor, Tensor]:
+    def shard_of_head(self, hidden: Tensor, targets: Tensor, seed: int, temperature: float) -> tuple[Tensor, Tensor]:
         """With some rows of the head's matrix bound, from the first of which `targets` count."""
 
         def attempt(part_of_softmax: Callable[..., tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

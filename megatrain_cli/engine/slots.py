@@ -1,16 +1,16 @@
 """A fixed device buffer, and the ordering between the three streams that use it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 
-from megatrain_cli.engine.waits import WaitMeter
 from megatrain_cli.hardware.copy_engine import CopyEngine, Prerequisite, Transfer
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
-from megatrain_cli.hardware.streams import StreamEvent
+from megatrain_cli.hardware.streams import Stream, StreamEvent
 
 Download = Callable[[torch.Tensor, StreamEvent], Future[Transfer]]
 
@@ -19,20 +19,63 @@ class SlotMisuse(RuntimeError):
     """A fault in the engine, which would otherwise be a silent race."""
 
 
+class WaitMeter:
+    """Makes the compute stream wait for transfers, and works out afterwards how long it stood idle and why."""
+
+    def __init__(self, compute: Stream, timed: bool = True) -> None:
+        self._compute = compute
+        self._timed = timed
+        self._waits: list[tuple[StreamEvent, StreamEvent, list[Transfer]]] = []
+
+    def wait_for(self, pending: Sequence[Future[Transfer]]) -> None:
+        """The calling thread waits only until the copies are on their stream, and gets any error from them."""
+        before = self._compute.record_event()
+        transfers = [future.result() for future in pending]
+        for transfer in transfers:
+            self._compute.wait_for(transfer.end)
+        if self._timed:
+            self._waits.append((before, self._compute.record_event(), transfers))
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        before = self._timed
+        self._timed = False
+        yield
+        self._timed = before
+
+    def collect(self) -> dict[str, float]:
+        """Idle seconds by cause since the last call. The compute stream must have caught up."""
+        seconds = {"optimizer": 0.0, "upload": 0.0, "download": 0.0}
+        for before, after, transfers in self._waits:
+            idle = before.seconds_until(after)
+            # Backwards from the end of the wait: first the copies themselves, then whatever held them up.
+            for transfer in reversed(transfers):
+                copying = min(idle, transfer.copy_seconds())
+                seconds[transfer.direction] = seconds.get(transfer.direction, 0.0) + copying
+                idle -= copying
+                if transfer.paced_by_optimizer:
+                    seconds["optimizer"] += idle
+                    break
+            else:
+                seconds[transfers[0].direction] += idle
+        self._waits.clear()
+        return seconds
+
+
 class Slot:
     """The compute stream holds a slot from `acquire` or `claim` to `release`. A tag says what is in it."""
 
-    def __init__(self, buffer: torch.Tensor, device: Device, link: CopyEngine, waits: WaitMeter) -> None:
+    def __init__(self, buffer: torch.Tensor, device: Device, copy_engine: CopyEngine, waits: WaitMeter) -> None:
         self._buffer = buffer
         self._compute = device.compute
         self._timeline = device.timeline
-        self._link = link
+        self._copy_engine = copy_engine
         self._waits = waits
         self._tag: Hashable = None
         self._content = self._buffer
         self._held = False
         self._transfers: list[Future[Transfer]] = []  # those that the compute stream has not yet waited for
-        self._released = device.compute.mark()
+        self._released = device.compute.record_event()
 
     def prefetch(self, tag: Hashable, source: HostTensor, wait_for_update: Callable[[], None] | None = None) -> None:
         """Start an upload, behind every earlier use. Does nothing if the slot has this content already."""
@@ -42,7 +85,7 @@ class Slot:
         self._tag = tag
         self._content = self._buffer[: len(source)]
         after: list[Prerequisite] = [self._released, *self._transfers]
-        self._begin(self._link.upload(self._content, source, after, wait_for_update))
+        self._begin(self._copy_engine.upload(self._content, source, after, wait_for_update))
 
     def acquire(self, tag: Hashable) -> torch.Tensor:
         if tag != self._tag:
@@ -63,12 +106,12 @@ class Slot:
     def send(self, download: Download) -> None:
         """Start a download of what the compute stream has written so far. It may go on reading."""
         self._expect(held=True)
-        self._begin(download(self._content, self._compute.mark()))
+        self._begin(download(self._content, self._compute.record_event()))
 
     def release(self, *, keep: bool) -> None:
         """With `keep`, a later prefetch of the same tag is free."""
         self._expect(held=True)
-        self._released = self._compute.mark()
+        self._released = self._compute.record_event()
         self._held = False
         if not keep:
             self._tag = None
@@ -96,10 +139,10 @@ class Slot:
 class SlotMaker:
     """Makes slots that share one meter of waits. With `timed`, `waits` must be collected now and then."""
 
-    def __init__(self, dtype: torch.dtype, device: Device, link: CopyEngine, *, timed: bool = True) -> None:
+    def __init__(self, dtype: torch.dtype, device: Device, copy_engine: CopyEngine, *, timed: bool = True) -> None:
         self._dtype = dtype
         self.device = device
-        self.link = link
+        self.copy_engine = copy_engine
         self.waits = WaitMeter(device.compute, timed)
 
     def __call__(self, size: int, dtype: torch.dtype | None = None) -> Slot:
@@ -107,4 +150,4 @@ class SlotMaker:
         return self.around(torch.empty(size, dtype=dtype or self._dtype, device=self.device.torch))
 
     def around(self, buffer: torch.Tensor) -> Slot:
-        return Slot(buffer, self.device, self.link, self.waits)
+        return Slot(buffer, self.device, self.copy_engine, self.waits)

@@ -1,4 +1,4 @@
-"""The tables of an embedding and a head that travel in parts."""
+"""The tables of an embedding and a head that travel in shards."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.core.layout import ModelLayout, Table
-from megatrain_cli.core.vocabulary_shards import Shard
+from megatrain_cli.core.vocabulary_shards import TableShard
 from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.models.streamed import StreamedModel
@@ -17,26 +17,28 @@ from megatrain_cli.state.unit_state import ModelState
 class Tables:
     """`embedding` and `head` are the units, less those tables. Where the ends travel whole, there are none."""
 
-    def __init__(self, streamed_model: StreamedModel, layout: ModelLayout, store: ModelState, weights: Weights) -> None:
+    def __init__(
+        self, streamed_model: StreamedModel, layout: ModelLayout, model_state: ModelState, weights: Weights
+    ) -> None:
         self._weights = weights
-        self._dtype = store[layout.head].dtype
-        divisions = {unit: own.division for unit in layout.ends if isinstance(own := store[unit], ShardedState)}
+        self._dtype = model_state[layout.head].dtype
+        sharded = {end: state.shards for end in layout.ends if isinstance(state := model_state[end], ShardedState)}
         self.embedding, self.head = (
-            divisions[unit].rest if unit in divisions else unit for unit in (layout.embedding, layout.head)
+            sharded[unit].rest if unit in sharded else unit for unit in (layout.embedding, layout.head)
         )
-        self.parts = {table: own for division in divisions.values() for table, own in division.by_table.items()}
-        self.of_head = next((table for table in self.parts if table.is_head), None)
+        self.shards = {table: shards for end in sharded.values() for table, shards in end.by_table.items()}
+        self.of_head = next((table for table in self.shards if table.is_head), None)
         # While a table is not bound, the model holds a stand-in for it.
         self.looked_up: dict[Tensor, Table] = {
-            streamed_model.model.get_parameter(table.names[0]): table for table in self.parts if table.looked_up
+            streamed_model.model.get_parameter(table.names[0]): table for table in self.shards if table.looked_up
         }
 
-    def in_turn(self, table: Table) -> Iterator[Shard]:
-        parts = self.parts[table]
-        for index, part in enumerate(parts):
-            for soon in parts[index : index + 2]:
+    def in_turn(self, table: Table) -> Iterator[TableShard]:
+        shards = self.shards[table]
+        for index, shard in enumerate(shards):
+            for soon in shards[index : index + 2]:
                 self._weights.prefetch(soon.unit)
-            yield part
+            yield shard
 
     def lookups(self, prologues: Sequence[Callable[[RowLookups], object]]) -> Iterator[RowLookups]:
         """One for each prologue, with the rows that it will ask for. Needs the embedding bound."""
@@ -47,17 +49,17 @@ class Tables:
                 prologue(noted)
             wanted.append(noted.wanted)
         for stand_in, table in self.looked_up.items():
-            for part in self.in_turn(table):
-                with self._weights.acquired(part.unit, "lookup") as weights:
-                    matrix = next(own for own in weights if own.ndim == 2)
-                    for lookup in (each for own in wanted for each in own if each.table is stand_in):
-                        places, inside = within(part, lookup.ids)
+            for shard in self.in_turn(table):
+                with self._weights.acquired(shard.unit, "lookup") as weights:
+                    matrix = next(weight for weight in weights if weight.ndim == 2)
+                    for lookup in (each for noted in wanted for each in noted if each.table is stand_in):
+                        places, inside = within(shard, lookup.ids)
                         torch.where(inside[:, None], matrix[places], lookup.rows, out=lookup.rows)
         while wanted:
             yield RowLookups(self.looked_up, [lookup.rows for lookup in wanted.pop(0)])
 
 
-def within(part: Shard, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each id's row of the part, and whether it has one. The rest are spread out: adding to one row is slow."""
-    places = ids - part.rows.start
-    return places % len(part.rows), (places >= 0) & (places < len(part.rows))
+def within(shard: TableShard, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id's row of the shard, and whether it has one. The rest are spread out: adding to one row is slow."""
+    places = ids - shard.rows.start
+    return places % len(shard.rows), (places >= 0) & (places < len(shard.rows))

@@ -29,34 +29,39 @@ class _Tag(NamedTuple):
 class Weights:
     """Layers take turns in a few slots. The embedding and the head, which are larger, share another.
 
-    The parts of their tables, if they travel so, take turns in two more. A unit whose state lives on the device
+    The shards of their tables, if they travel so, take turns in two more. A unit whose state lives on the device
     needs no slot.
     """
 
     def __init__(
-        self, layout: ModelLayout, store: ModelState, optimizer: Optimizer | None, new_slot: SlotMaker, tensors: Tensors
+        self,
+        layout: ModelLayout,
+        model_state: ModelState,
+        optimizer: Optimizer | None,
+        slot_maker: SlotMaker,
+        tensors: Tensors,
     ) -> None:
-        self._states = as_it_travels(store)
+        self._states = as_it_travels(model_state)
         self._optimizer = optimizer
-        self._new_slot = new_slot
+        self._slot_maker = slot_maker
         self._edition = 0  # of the weights that are being read
         self._sizes = {unit: len(state.uploaded) for unit, state in self._states.items() if state.uploaded is not None}
-        ends = [list(parts_of(store[end])) for end in layout.ends]  # of each, all but its tables comes first
+        ends = [list(parts_of(model_state[end])) for end in layout.ends]  # of each, all but its tables comes first
         groups = {
             "layer slots": layout.layers,
             "end slots": tuple(units[0] for units in ends),
             "shard slots": tuple(shard for units in ends for shard in units[1:]),
         }
         self._rings = [
-            ([unit for unit in group if unit in self._sizes], list(map(new_slot.around, tensors[name])))
+            ([unit for unit in group if unit in self._sizes], list(map(slot_maker.around, tensors[name])))
             for name, group in groups.items()
         ]
         self._share_out({})
 
-    def _share_out(self, own_slots: dict[Unit, Slot]) -> None:
-        self._slots = dict(own_slots)
+    def _share_out(self, dedicated: dict[Unit, Slot]) -> None:
+        self._slots = dict(dedicated)
         for units, ring in self._rings:
-            sharing = (unit for unit in units if unit not in own_slots)
+            sharing = (unit for unit in units if unit not in dedicated)
             self._slots |= {unit: ring[index % len(ring)] for index, unit in enumerate(sharing)}
 
     @property
@@ -66,22 +71,22 @@ class Weights:
     @contextmanager
     def holding(self, units: Iterable[Unit]) -> Iterator[None]:
         """Gives each of these a slot of its own for a while, so that it crosses the link once."""
-        own_slots = {unit: self._new_slot(self._sizes[unit]) for unit in units}
-        self._share_out(own_slots)
+        dedicated = {unit: self._slot_maker(self._sizes[unit]) for unit in units}
+        self._share_out(dedicated)
         yield
-        for slot in own_slots.values():
+        for slot in dedicated.values():
             slot.drain()
         self._share_out({})
 
     @contextmanager
     def reading(self, others: ModelState) -> Iterator[None]:
-        """Has the walks use weights that never change, and that lie where the trained ones do."""
-        own = self._states, self._optimizer
+        """Has the passes use weights that never change, and that lie where the trained ones do."""
+        trained = self._states, self._optimizer
         self._states = as_it_travels(others)
         self._optimizer = None
         self.forget()
         yield
-        self._states, self._optimizer = own
+        self._states, self._optimizer = trained
         self.forget()
 
     def forget(self) -> None:
@@ -97,7 +102,7 @@ class Weights:
     def prefetch_ahead(self, units: Iterable[Unit]) -> None:
         """In the order of their use, as far as they have slots."""
         taken = set()
-        for unit in (own for own in units if own in self._slots):
+        for unit in filter(self._slots.__contains__, units):
             if self._slots[unit] in taken:
                 return
             taken.add(self._slots[unit])
@@ -108,7 +113,7 @@ class Weights:
         """The unit must have been prefetched. Yields its weights, in the order of `unit.tensors`."""
         slot = self._slots.get(unit)
         weights = self._states[unit].weights(slot.acquire(self._tag(unit)) if slot else None)
-        with self._new_slot.device.timeline.computing(f"{purpose} of {unit.name}"):
+        with self._slot_maker.device.timeline.computing(f"{purpose} of {unit.name}"):
             yield weights
         heartbeat.beat()
         if slot:

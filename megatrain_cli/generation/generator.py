@@ -76,7 +76,7 @@ class Generator:
             DecodeMicroBatch(number, {index: prompts[index] for index in members}, config, self._dtype)
             for number, members in enumerate(decode_batch.groups)
         ]
-        caches = KVCaches(decode_batch, self._ram, self._slots.link, partial(self._slots, dtype=torch.uint8))
+        caches = KVCaches(decode_batch, self._ram, self._slots.copy_engine, partial(self._slots, dtype=torch.uint8))
         completions: dict[int, list[int]] = {sequence: [] for members in decode_batch.groups for sequence in members}
         for left in reversed(range(self._job.max_new_tokens)):
             sequences = [sequence for micro in micro_batches for sequence in micro.sequences]

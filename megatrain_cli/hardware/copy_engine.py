@@ -39,7 +39,7 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Piece:
+class StagedPiece:
     """Part of a download, in a pool buffer. Wait for `landed` before reading it, and call `release` once."""
 
     start: int
@@ -82,9 +82,9 @@ class _Lane:
         return self.thread.submit(run)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, transfer: Transfer) -> None:
-        start = self._stream.mark()
+        start = self._stream.record_event()
         target.copy_(source, non_blocking=True)
-        transfer.copies.append((start, self._stream.mark()))
+        transfer.copies.append((start, self._stream.record_event()))
         self.bytes_moved += source.nbytes
 
 
@@ -131,7 +131,7 @@ class CopyEngine:
         after: StreamEvent,
         wait_for_update: Callable[[], None] | None = None,
     ) -> Future[Transfer]:
-        def unstage(piece: Piece) -> None:
+        def unstage(piece: StagedPiece) -> None:
             piece.landed.wait()
             target[piece.start : piece.start + len(piece.values)].copy_(piece.values)
             piece.release()
@@ -154,9 +154,9 @@ class CopyEngine:
         return self._down.submit(job, [after], paced_by_optimizer=wait_for_update is not None)
 
     def download_to_optimizer(
-        self, consume: Callable[[Piece], None], source: torch.Tensor, after: StreamEvent
+        self, consume: Callable[[StagedPiece], None], source: torch.Tensor, after: StreamEvent
     ) -> Future[Transfer]:
-        """For a gradient with no home on the host: it moves only as fast as its pieces are released."""
+        """For a gradient with no buffer on the host: it moves only as fast as its pieces are released."""
 
         def job(transfer: Transfer) -> None:
             for piece in self._pieces(source, transfer):
@@ -164,11 +164,11 @@ class CopyEngine:
 
         return self._down.submit(job, [after], paced_by_optimizer=True)
 
-    def _pieces(self, source: torch.Tensor, transfer: Transfer) -> Iterator[Piece]:
+    def _pieces(self, source: torch.Tensor, transfer: Transfer) -> Iterator[StagedPiece]:
         pool = self._down.pool
         for span, buffer, staged in _stage(source, pool):
             self._down.copy(staged, source[span], transfer)
-            yield Piece(span.start, staged, transfer.end, partial(pool.give_back, buffer, transfer.end))
+            yield StagedPiece(span.start, staged, transfer.end, partial(pool.give_back, buffer, transfer.end))
 
     def close(self) -> None:
         for wait in (False, True):

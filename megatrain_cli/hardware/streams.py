@@ -21,29 +21,29 @@ class Stream(Protocol):
     def active(self) -> AbstractContextManager[object]:
         """Send the calling thread's tensor operations to this stream."""
 
-    def mark(self) -> StreamEvent: ...
+    def record_event(self) -> StreamEvent: ...
 
-    def wait_for(self, mark: StreamEvent) -> None:
-        """Hold back this stream's later work, but not the calling thread, until the mark is passed."""
+    def wait_for(self, event: StreamEvent) -> None:
+        """Hold back this stream's later work, but not the calling thread, until the event is passed."""
 
 
 class CudaEvent:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         # Blocking, so that a waiting thread sleeps and leaves its core to the optimizer.
-        self.event = torch.cuda.Event(enable_timing=True, blocking=True)
-        self.event.record(stream)
+        self.inner = torch.cuda.Event(enable_timing=True, blocking=True)
+        self.inner.record(stream)
         self._device = stream.device
         self._passed = False
 
     def wait(self) -> None:
-        # Many tasks wait for one mark, and each call into CUDA means queueing for the GIL again.
+        # Many tasks wait for one event, and each call into CUDA means queueing for the GIL again.
         if not self._passed:
             torch.cuda.set_device(self._device)
-            self.event.synchronize()
+            self.inner.synchronize()
             self._passed = True
 
     def seconds_until(self, later: Self) -> float:
-        return float(self.event.elapsed_time(later.event)) / 1000
+        return float(self.inner.elapsed_time(later.inner)) / 1000
 
 
 class CudaStream:
@@ -55,12 +55,12 @@ class CudaStream:
         torch.cuda.set_device(self._stream.device)
         return torch.cuda.stream(self._stream)
 
-    def mark(self) -> StreamEvent:
+    def record_event(self) -> StreamEvent:
         return CudaEvent(self._stream)
 
-    def wait_for(self, mark: StreamEvent) -> None:
-        assert isinstance(mark, CudaEvent)
-        self._stream.wait_event(mark.event)
+    def wait_for(self, event: StreamEvent) -> None:
+        assert isinstance(event, CudaEvent)
+        self._stream.wait_event(event.inner)
 
 
 class CpuEvent:
@@ -75,13 +75,13 @@ class CpuEvent:
 
 
 class CpuStream:
-    """Work is done by the time its call returns, so every mark that exists has been passed."""
+    """Work is done by the time its call returns, so every event that exists has been passed."""
 
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def mark(self) -> StreamEvent:
+    def record_event(self) -> StreamEvent:
         return CpuEvent()
 
-    def wait_for(self, mark: StreamEvent) -> None:
+    def wait_for(self, event: StreamEvent) -> None:
         pass

@@ -25,7 +25,7 @@ class Timeline:
         return self._origin is not None
 
     def start(self) -> None:
-        event = self._compute.mark()
+        event = self._compute.record_event()
         event.wait()
         self._origin = event, time.perf_counter()
 
@@ -34,10 +34,10 @@ class Timeline:
 
     @contextmanager
     def computing(self, name: str) -> Iterator[None]:
-        start = self._compute.mark() if self.recording else None
+        start = self._compute.record_event() if self.recording else None
         yield
         if start is not None:
-            self.add("compute", name, start, self._compute.mark())
+            self.add("compute", name, start, self._compute.record_event())
 
     @contextmanager
     def on_this_thread(self, name: str) -> Iterator[None]:

@@ -11,7 +11,7 @@ from megatrain_cli.checkpoint.tensors import spans
 from megatrain_cli.core.buffers import DISK_PIECE_SIZE, DISK_THREADS
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.errors import MegatrainError, RunError
-from megatrain_cli.hardware.copy_engine import CopyEngine, Piece, Transfer
+from megatrain_cli.hardware.copy_engine import CopyEngine, StagedPiece, Transfer
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
@@ -101,7 +101,7 @@ class HostUpdater:
         update.later_tasks += [workers.submit(task, span) for span in spans(len(gradient), size)]
 
     def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: StreamEvent) -> Future[Transfer]:
-        def consume(piece: Piece) -> None:
+        def consume(piece: StagedPiece) -> None:
             whole = 0, len(piece.values)
             self._submit(update, as_array(piece.values), piece.start, whole, piece.landed, moments=True)
             # Also runs if the task fails, so that the download never waits for a lost buffer.

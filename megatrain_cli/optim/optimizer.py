@@ -146,7 +146,7 @@ class Optimizer:
                 self._released[unit].wait()
             with self._device.timeline.computing(f"update of {unit.name}"):
                 apply_rule.on_device(state, cast(torch.Tensor, self._gradients[unit]), hyper, self._compiler)
-        self._device.compute.mark().wait()
+        self._device.compute.record_event().wait()
 
     def cancel_step(self) -> bool:
         """Takes the place of `finish_step`. Returns whether the state is still that of the step before."""

@@ -1,12 +1,15 @@
-"""What a run writes, and how many checkpoints the disk can keep."""
+"""What a run writes, how many checkpoints the disk can keep, and how long saving takes."""
 
 from dataclasses import dataclass, replace
 
 from megatrain_cli.quantities import MIB
 from megatrain_cli.recipe.schema import OutputSettings
+from megatrain_cli.recipe.values import Seconds
 
 # Beside the state on disk, for the padding of its arrays and the file system's own records.
 SPARE_DISK_BYTES = 64 * MIB
+_SHORTEST_AUTO_SECONDS = 15 * 60
+_MOST_AUTO_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -89,3 +92,22 @@ def disk_settings_that_fit(job: DiskJob) -> list[str]:
         if (settings.export or settings.checkpoint_every is not None)
         and plan_disk(replace(job, settings=settings)).fits
     ]
+
+
+def auto_interval(save_seconds: float) -> float:
+    return max(_SHORTEST_AUTO_SECONDS, save_seconds / _MOST_AUTO_SHARE)
+
+
+def saving_seconds(job: DiskJob, step_seconds: float, disk_gb_per_s: float) -> tuple[float, float]:
+    """How long the steps wait for checkpoints in all, and how long the last checkpoint and the export take."""
+    every = job.settings.checkpoint_every
+    steps = len(job.steps)
+    export = job.export_bytes / disk_gb_per_s / 1e9 if job.settings.export else 0.0
+    if every is None:
+        return 0.0, export
+    save = job.checkpoint_bytes / disk_gb_per_s / 1e9
+    if not isinstance(every, int):
+        interval = every.count if isinstance(every, Seconds) else auto_interval(save)
+        every = 1 + int(interval / step_seconds)
+    # One step runs while the state is written.
+    return (steps - 1) // every * max(0.0, save - step_seconds), save + export

@@ -112,7 +112,7 @@ def _joined(state: UnitState, gradients: dict[Unit, HostTensor]) -> Tensor:
     if not isinstance(state, ShardedState):
         return cast(Tensor, gradients[state.unit])
     flat = torch.zeros(state.unit.trained_size)
-    for place in state.division.places:
+    for place in state.shards.places:
         if place.start < len(flat):
             shard = cast(Tensor, gradients[place.unit])
             flat[place.start : place.start + place.size] = shard[place.offset : place.offset + place.size]

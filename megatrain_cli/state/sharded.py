@@ -13,10 +13,10 @@ from megatrain_cli.state.values import Segment, SplicedValues, Values
 class ShardedState(UnitState):
     """The shards' planes, spliced into those of the whole unit."""
 
-    def __init__(self, unit: Unit, division: VocabularyShards, states: Mapping[Unit, UnitState]) -> None:
-        rest = states[division.rest]
+    def __init__(self, unit: Unit, shards: VocabularyShards, states: Mapping[Unit, UnitState]) -> None:
+        rest = states[shards.rest]
         super().__init__(unit, rest.dtype, rest.state_format)
-        self.division = division
+        self.shards = shards
         self.states = states
         self.owner = rest.owner
         self.working = self._spliced({shard: state.working for shard, state in states.items()})
@@ -27,15 +27,15 @@ class ShardedState(UnitState):
     def moments(self) -> Mapping[Plane, Values]:  # type: ignore[override]
         return {
             plane: self._spliced({shard: state.moments[plane] for shard, state in self.states.items()}, plane.group)
-            for plane in self.states[self.division.rest].moments
+            for plane in self.states[self.shards.rest].moments
         }
 
     def _spliced(self, planes: Mapping[Unit, Values], group: int = 1) -> Values:
         segments = []
-        for place in self.division.places:
+        for place in self.shards.places:
             span = span_in_groups(slice(place.start, place.start + place.size), group)
             segments.append(Segment(span, planes[place.unit], place.offset // group))
-        return SplicedValues(segments, planes[self.division.rest].dtype)
+        return SplicedValues(segments, planes[self.shards.rest].dtype)
 
 
 def parts_of(state: UnitState) -> ModelState:

@@ -12,7 +12,7 @@ from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Report, counter
 from megatrain_cli.optim.optimizer import Optimizer, StateLock
-from megatrain_cli.plan.saving import auto_interval
+from megatrain_cli.plan.disk_space import auto_interval
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import OutputSettings
 from megatrain_cli.recipe.values import Seconds

@@ -71,10 +71,10 @@ def test_kept_attention_with_a_large_key_bias(tmp_path, device, query_channels):
 @pytest.mark.parametrize(
     "placement",
     [{"pass_tokens": 24}, {"pass_tokens": 24, "resident_layers": 3, "resident_embedding": True}],
-    ids=["walks", "residents"],
+    ids=["passes", "residents"],
 )
 def test_a_placement_adds_no_rounding(tmp_path, device, placement):
-    """A sum that crossed between walks in bf16, or a gradient that stayed unrounded, would show here."""
+    """A sum that crossed between passes in bf16, or a gradient that stayed unrounded, would show here."""
     model = save_model(tmp_path / "model", dtype=torch.bfloat16)
     settings = {"train.precision": "bf16", "resources.device": device, "resources.micro_batch_tokens": 24}
     settings |= {"train.batch_size": 16, "model.attention": "eager"}

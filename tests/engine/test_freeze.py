@@ -73,7 +73,9 @@ def test_with_shared_keys_and_embeddings_for_each_layer(tmp_path, freeze):
 @pytest.mark.parametrize("resident_layers", [0, 5])
 def test_in_bf16_a_frozen_weight_keeps_every_bit_and_sends_no_gradient(tmp_path, monkeypatch, device, resident_layers):
     downloaded, close = [], CopyEngine.close
-    monkeypatch.setattr(CopyEngine, "close", lambda link: downloaded.append(link.bytes_moved()[1]) or close(link))
+    monkeypatch.setattr(
+        CopyEngine, "close", lambda copy_engine: downloaded.append(copy_engine.bytes_moved()[1]) or close(copy_engine)
+    )
     model = save_model(tmp_path / "model")
     settings = {"model.freeze": ["*mlp*", "*.input_layernorm.*"], "train.precision": "bf16", "resources.device": device}
     outcome = train(tmp_path, model, ROWS[:4], settings, resident_layers=resident_layers)

@@ -63,7 +63,7 @@ def test_attention_fits_the_buffers_that_are_planned_for_it(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("key", ["llama", "qwen3", "gemma3n", "gemma4"])
-def test_the_dearest_projection_is_the_one_that_ends_attention(key):
+def test_the_o_proj_is_the_one_that_ends_attention(key):
     streamed_model = StreamedModel(families.config_of(key), torch.device("cpu"))
     assert all(
         o_proj(layer, streamed_model.layout.hidden_size) is layer.self_attn.o_proj for layer in streamed_model.layers

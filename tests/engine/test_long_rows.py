@@ -61,8 +61,8 @@ def in_pieces(inputs, sinks, grad_output, size, scoring):
     row = RowKeys(grad_output.new_empty(0), grad_output.new_empty(0, dtype=torch.float32), key_width=1)
 
     def piece(start):
-        own = [part[start : start + size] for part in inputs]
-        return attend_in_pieces(own, sinks, Piece(start, size, length, row), scoring, None, False)
+        pieces = [part[start : start + size] for part in inputs]
+        return attend_in_pieces(pieces, sinks, Piece(start, size, length, row), scoring, None, False)
 
     with torch.no_grad():
         output = torch.cat([piece(start) for start in range(0, length, size)])
@@ -106,8 +106,8 @@ def test_the_fused_kernels_in_pieces(monkeypatch, length, window, with_sinks):
     sinks = torch.randn(6, device="cuda", requires_grad=True) if with_sinks else None
     scoring = Scoring(window, 0.2, None, flash=True)
     ours = in_pieces([part.requires_grad_() for part in inputs], sinks, grad_output, 256, scoring)
-    for own, exact in zip(ours, whole(inputs, sinks, grad_output, scoring), strict=True):
-        assert (own - exact).norm() < 0.01 * exact.norm() * (3 if own.ndim == 1 else 1)
+    for found, exact in zip(ours, whole(inputs, sinks, grad_output, scoring), strict=True):
+        assert (found - exact).norm() < 0.01 * exact.norm() * (3 if found.ndim == 1 else 1)
 
 
 PLACEMENTS = {
@@ -115,7 +115,7 @@ PLACEMENTS = {
     "inputs-on-host": {"saved_on_host": 5},
     "kept": {"kept_layers": 2, "layers_kept_on_host": 2},
     "projections-kept": {"kept_layers": 2, "layers_kept_on_host": 3, "keeps_attention": False},
-    "walks": {"pass_tokens": 60, "saved_on_host": 3, "layers_kept_on_host": 5},
+    "passes": {"pass_tokens": 60, "saved_on_host": 3, "layers_kept_on_host": 5},
 }
 
 
@@ -209,7 +209,7 @@ def test_later_pieces_and_other_lengths_compile_nothing(tmp_path, monkeypatch):
     rows = [random_rows(1, length, length, seed=length)[0] for length in (40, 75, 64, 35, 99)]
     step = Engine.queue_step
     monkeypatch.setattr(
-        Engine, "queue_step", lambda *own: (step(*own), graphs.append(counters["stats"]["unique_graphs"]))[0]
+        Engine, "queue_step", lambda *given: (step(*given), graphs.append(counters["stats"]["unique_graphs"]))[0]
     )
     settings = {"resources.compile": True, "resources.micro_batch_tokens": 16, "train.batch_size": 1}
     outcome = train(tmp_path, model, rows, settings, layers_kept_on_host=3)
@@ -220,19 +220,19 @@ def test_later_pieces_and_other_lengths_compile_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_no_tensor_grows_faster_than_the_row(tmp_path, monkeypatch, family):
     """Nor is any as wide as the feed-forward block or the vocabulary, for the whole row."""
-    largest, walk = [0], Engine._walk
+    largest, run_pass = [0], Engine._run_pass
 
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), named=None):
             result = operation(*arguments, **(named or {}))
-            largest[0] = max([largest[0], *(own.numel() for own in tree_leaves(result) if torch.is_tensor(own))])
+            largest[0] = max([largest[0], *(leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf))])
             return result
 
     def watched(*arguments):
         with Watching():
-            return walk(*arguments)
+            return run_pass(*arguments)
 
-    monkeypatch.setattr(Engine, "_walk", watched)
+    monkeypatch.setattr(Engine, "_run_pass", watched)
     monkeypatch.setattr(tiled, "SCORE_TILE", 128)
     model, length = families.save(family, tmp_path / "model"), 1536
     edit_config(model, max_position_embeddings=length)
@@ -243,19 +243,19 @@ def test_no_tensor_grows_faster_than_the_row(tmp_path, monkeypatch, family):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_rows_pieces_are_in_order_and_in_one_walk(seed):
+def test_a_rows_pieces_are_in_order_and_in_one_pass(seed):
     rng = random.Random(seed)
     lengths, limit = [rng.randint(2, 40) for _ in range(rng.randint(1, 9))], rng.randint(1, 30)
     examples = [Example(ids := 100 * number + np.arange(1, length + 1), ids) for number, length in enumerate(lengths)]
-    batches, walk = pack(examples, limit, None, True), max(lengths) + rng.randint(0, 30)
+    batches, pass_tokens = pack(examples, limit, None, True), max(lengths) + rng.randint(0, 30)
     assert all(batch.input_ids.size <= limit for batch in batches)
     seen = []
-    for span in in_passes(batches, max(walk, limit)):
+    for span in in_passes(batches, max(pass_tokens, limit)):
         ids, positions, targets = (
             np.concatenate([getattr(batch, name)[0] for batch in batches[span]])
             for name in ("input_ids", "position_ids", "targets")
         )
-        assert len(ids) <= max(walk, limit) and positions[0] == 0 and (ids % 100 == positions + 1).all()
+        assert len(ids) <= max(pass_tokens, limit) and positions[0] == 0 and (ids % 100 == positions + 1).all()
         assert ((targets[:-1] == ids[1:]) == (positions[1:] > 0)).all() and targets[-1] == -100
         seen += ids.tolist()
     assert sorted(seen) == [token for example in examples for token in example.input_ids]

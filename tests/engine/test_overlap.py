@@ -12,7 +12,7 @@ import torch
 
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.engine.layer_runner import LayerRunner
-from megatrain_cli.engine.waits import WaitMeter
+from megatrain_cli.engine.slots import WaitMeter
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice
 from megatrain_cli.hardware import copy_engine, streams
@@ -93,9 +93,9 @@ def fail_to_pin(monkeypatch):
 
 @clipped_and_not
 @pytest.mark.parametrize("part", ["upload", "compute", "download", "optimizer"])
-@pytest.mark.parametrize("variant", ["untied", "tied", "unpinned", "walks", "walks-unpinned"])
+@pytest.mark.parametrize("variant", ["untied", "tied", "unpinned", "passes", "passes-unpinned"])
 def test_a_stall_changes_nothing(tmp_path, monkeypatch, unstalled, device, max_grad_norm, part, variant):
-    options = {"pass_tokens": 40, "resident_layers": 1} if "walks" in variant else {"tied": variant == "tied"}
+    options = {"pass_tokens": 40, "resident_layers": 1} if "passes" in variant else {"tied": variant == "tied"}
     expected = unstalled(device, max_grad_norm, **options)
     stall(monkeypatch, part, device)
     if "unpinned" in variant:
@@ -150,8 +150,8 @@ def test_a_gpu_s_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, part):
 
 @pytest.mark.parametrize("part", ["upload", "compute", "download", "optimizer"])
 @pytest.mark.parametrize("frozen", [[], ["*embed*", "*layers.0.*", "*layers.2.*"]], ids=["whole", "frozen"])
-def test_nor_does_one_around_forward_walks(tmp_path, monkeypatch, device, part, frozen):
-    """Evaluations and the balancing loss's first pass come between steps and walks, with checkpoints under way."""
+def test_nor_does_one_around_forward_passes(tmp_path, monkeypatch, device, part, frozen):
+    """Evaluations and the balancing loss's first pass come between steps and passes, with checkpoints under way."""
     model = families.save("mixtral", tmp_path / "model")
     settings = {"resources.device": device, "resources.micro_batch_tokens": 40, "model.attention": "eager"}
     settings |= {"model.freeze": frozen, "data.eval_fraction": 0.3, "train.eval_every": 1, "output.checkpoint_every": 1}
@@ -177,7 +177,7 @@ def test_nor_does_one_while_outputs_are_kept_on_the_host(tmp_path, monkeypatch, 
     assert_identical(train(tmp_path / "stalled", model, ROWS, settings, **placement), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"tied": True}, {"pass_tokens": 40}], ids=["untied", "tied", "walks"])
+@pytest.mark.parametrize("options", [{}, {"tied": True}, {"pass_tokens": 40}], ids=["untied", "tied", "passes"])
 @pytest.mark.parametrize("late", ["weights", "moments"])
 def test_nor_does_one_in_either_pass_of_the_update(tmp_path, monkeypatch, unstalled, device, options, late):
     """The moments must wait for the weights, and the next gradient for the moments."""
@@ -262,17 +262,17 @@ def assert_no_worker_is_left():
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @clipped_and_not
-def test_the_walk_never_waits_for_the_gpu(tmp_path, monkeypatch, precision, max_grad_norm):
-    walk = Engine._walk
+def test_the_pass_never_waits_for_the_gpu(tmp_path, monkeypatch, precision, max_grad_norm):
+    run_pass = Engine._run_pass
 
     def strict(*arguments):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return walk(*arguments)
+            return run_pass(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Engine, "_walk", strict)
+    monkeypatch.setattr(Engine, "_run_pass", strict)
     settings = {"resources.device": "cuda", "train.precision": precision, "optimizer.max_grad_norm": max_grad_norm}
     settings |= {"resources.micro_batch_tokens": 24}
     placement = {"saved_on_host": 4, "resident_layers": 1, "pass_tokens": 48}
@@ -285,7 +285,7 @@ def test_link_figures_count_the_bytes_that_moved(tmp_path):
     line = read_metrics(tmp_path / "run")[0]
     layer, table, norm = 2 * 1024 + 2 * 512 + 3 * 1792 + 9 * 128, 3200, 128  # padded to multiples of 128
     saved_input = line["tokens"] * 32
-    # The last three layers and two saved inputs are still in their slots when the backward walk starts.
+    # The last three layers and two saved inputs are still in their slots when the backward pass starts.
     assert line["h2d_gb_per_s"] * line["seconds"] * 1e9 == pytest.approx(
         4 * ((5 + 2) * layer + 3 * table + norm + 2 * saved_input)
     )

@@ -51,12 +51,12 @@ PLACEMENTS = {
     "embedding": {"resident_embedding": True},
     "all-layers": {"resident_layers": 5, "saved_on_host": 4},
     "everything": {"resident_layers": 5, "resident_embedding": True, "resident_head": True},
-    "walks": {"pass_tokens": 24, "saved_on_host": 4},
-    "walks-and-residents": {"pass_tokens": 48, "resident_layers": 1, "resident_embedding": True},
+    "passes": {"pass_tokens": 24, "saved_on_host": 4},
+    "passes-and-residents": {"pass_tokens": 48, "resident_layers": 1, "resident_embedding": True},
     "kept": {"kept_layers": 2, "saved_on_host": 4},
     "kept-on-host": {"kept_layers": 1, "layers_kept_on_host": 4, "pass_tokens": 48},
     "projections-on-host": {"kept_layers": 1, "layers_kept_on_host": 3, "keeps_attention": False},
-    "walks-all-kept": {"pass_tokens": 48, "kept_layers": 5, "resident_layers": 2},
+    "passes-all-kept": {"pass_tokens": 48, "kept_layers": 5, "resident_layers": 2},
 }
 
 
@@ -65,7 +65,7 @@ PLACEMENTS = {
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
 def test_every_placement(tmp_path, device, placement, tied, max_grad_norm):
-    """The embedding is larger than a layer, so its sum crosses between walks in several parts."""
+    """The embedding is larger than a layer, so its sum crosses between passes in several parts."""
     model = save_model(tmp_path / "model", "qwen3", tie_word_embeddings=tied, vocab_size=1000)
     optimizer = OPTIMIZER | {"max_grad_norm": max_grad_norm}
     settings = {"resources.device": device, "resources.micro_batch_tokens": 24} | optimizer_keys(optimizer)
@@ -140,12 +140,14 @@ def test_a_window_in_blocks_of_queries(tmp_path, monkeypatch, device, block):
 def test_the_objective_is_told_where_each_chunk_lies_in_the_step(tmp_path, monkeypatch):
     spans, loss = [], SupervisedLoss.__call__
     monkeypatch.setattr(
-        SupervisedLoss, "__call__", lambda own, scores, span: spans.append((own, span)) or loss(own, scores, span)
+        SupervisedLoss, "__call__", lambda self, scores, span: spans.append((self, span)) or loss(self, scores, span)
     )
     settings = {"train.batch_size": len(ROWS), "resources.micro_batch_tokens": 24}
     train(tmp_path, save_model(tmp_path / "model"), ROWS, settings, pass_tokens=48, head_chunk_tokens=5)
     trained = sum(label != -100 for row in ROWS for label in row["labels"][1:])
-    spans = [span for own, span in spans if own.trained_tokens == trained]  # the others are the self-check's
+    spans = [
+        span for token_loss, span in spans if token_loss.trained_tokens == trained
+    ]  # the others are the self-check's
     assert [index for span in spans for index in range(span.start, span.stop)] == list(range(trained))
 
 

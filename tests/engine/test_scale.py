@@ -48,12 +48,12 @@ def test_no_copy_crosses_from_one_registration_to_the_next(tmp_path, monkeypatch
     kind, pinned, calls, direct = Device if device == "cpu" else CudaDevice, {}, [], []
     pin, unpin, copy = kind.pin, kind.unpin, copy_engine._Lane.copy
 
-    def pinning(own, tensor):
+    def pinning(self, tensor):
         calls.append(tensor.nbytes)
         if fails_after is not None and len(calls) > fails_after:
             return "out of luck"
         pinned[tensor.data_ptr()] = tensor
-        return pin(own, tensor)
+        return pin(self, tensor)
 
     def copying(lane, target, source, transfer):
         part = source if lane._direction == "upload" else target
@@ -64,7 +64,7 @@ def test_no_copy_crosses_from_one_registration_to_the_next(tmp_path, monkeypatch
 
     monkeypatch.setattr(host, "_PINNED_PIECE_BYTES", 4096)
     monkeypatch.setattr(kind, "pin", pinning)
-    monkeypatch.setattr(kind, "unpin", lambda own, tensor: unpin(own, pinned.pop(tensor.data_ptr())))
+    monkeypatch.setattr(kind, "unpin", lambda self, tensor: unpin(self, pinned.pop(tensor.data_ptr())))
     monkeypatch.setattr(copy_engine._Lane, "copy", copying)
     assert_identical(train(tmp_path / "pieces", model, ROWS, settings, saved_on_host=4), expected)
     assert max(calls) == 4096 and direct and all(direct) and not pinned
@@ -82,9 +82,9 @@ def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in
     unit = streamed_model.layout.embedding
     state = last = HostState(unit, torch.bfloat16, disk)
     if in_parts:
-        division = shard_vocabulary(streamed_model.layout, unit, 2**28)
-        state = ShardedState(unit, division, {own: HostState(own, torch.bfloat16, disk) for own in division.units})
-        last = state.states[division.units[-1]]
+        shards = shard_vocabulary(streamed_model.layout, unit, 2**28)
+        state = ShardedState(unit, shards, {part: HostState(part, torch.bfloat16, disk) for part in shards.units})
+        last = state.states[shards.units[-1]]
     weights, gradient = torch.randn(256), torch.randn(256).bfloat16()
     state.write(unit.size - 256, weights.numpy())
     apply_rule.on_host(

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from megatrain_cli.engine.slots import Slot, SlotMisuse
-from megatrain_cli.engine.waits import WaitMeter
+from megatrain_cli.engine.slots import Slot, SlotMisuse, WaitMeter
 from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.host import HostMemory
@@ -10,8 +9,8 @@ from megatrain_cli.hardware.memory.host import HostMemory
 
 def test_a_slot_refuses_what_would_be_a_race():
     device = Device()
-    link = CopyEngine(device, HostMemory(device, print))
-    slot = Slot(torch.empty(4), device, link, WaitMeter(device.compute))
+    copy_engine = CopyEngine(device, HostMemory(device, print))
+    slot = Slot(torch.empty(4), device, copy_engine, WaitMeter(device.compute))
     slot.prefetch("layer 0", torch.arange(3.0))
     with pytest.raises(SlotMisuse, match="wanted layer 1 from a slot that holds layer 0"):
         slot.acquire("layer 1")
@@ -22,5 +21,5 @@ def test_a_slot_refuses_what_would_be_a_race():
         slot.prefetch("layer 1", torch.zeros(3))
     slot.release(keep=True)
     slot.prefetch("layer 0", torch.arange(3.0))
-    link.close()
-    assert link.bytes_moved() == (12, 0)
+    copy_engine.close()
+    assert copy_engine.bytes_moved() == (12, 0)

@@ -36,7 +36,7 @@ tied_and_not = pytest.mark.parametrize("tied", [False, True], ids=["untied", "ti
 @pytest.mark.gpu_tier
 @tied_and_not
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
-@pytest.mark.parametrize("placement", [{}, {"pass_tokens": 24, "resident_layers": 2}], ids=["one-walk", "walks"])
+@pytest.mark.parametrize("placement", [{}, {"pass_tokens": 24, "resident_layers": 2}], ids=["one-pass", "passes"])
 def test_training_equals_the_oracle(tmp_path, device, tied, max_grad_norm, placement):
     model = save_model(tmp_path / "model", tie_word_embeddings=tied)
     optimizer = OPTIMIZER | {"max_grad_norm": max_grad_norm}
@@ -139,7 +139,7 @@ def test_the_parts_cover_a_unit_once_and_are_counted(key):
     for size in (1, *(rng.randint(30, 20_000) for _ in range(5))):
         counted = end_sizes(layout, size)
         for unit in layout.ends:
-            division = shard_vocabulary(layout, unit, size)
-            covered = sorted(at for own in division.places for at in range(own.start, own.start + own.size))
-            assert covered == [at for own in unit.tensors for at in range(own.offset, own.offset + own.size)]
-            assert max(part.size for part in division.units[1:]) <= counted.shard
+            shards = shard_vocabulary(layout, unit, size)
+            covered = sorted(at for run in shards.places for at in range(run.start, run.start + run.size))
+            assert covered == [at for run in unit.tensors for at in range(run.offset, run.offset + run.size)]
+            assert max(part.size for part in shards.units[1:]) <= counted.shard

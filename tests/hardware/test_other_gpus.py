@@ -196,15 +196,17 @@ def test_copies_go_on_when_pinned_memory_has_run_out(pinnable):
     memory = HostMemory(device, lambda _: None)
     for _ in range(18):
         memory.zeros(4 * MIB, torch.uint8, pin_from=0)
-    home = memory.zeros(10 * MIB, torch.int32, pin_from=0)
-    assert not memory.is_pinned(home)
-    link, values, returned = (
+    on_host = memory.zeros(10 * MIB, torch.int32, pin_from=0)
+    assert not memory.is_pinned(on_host)
+    copy_engine, values, returned = (
         CopyEngine(device, memory),
-        torch.arange(len(home), dtype=torch.int32),
-        torch.zeros_like(home),
+        torch.arange(len(on_host), dtype=torch.int32),
+        torch.zeros_like(on_host),
     )
-    link.upload(returned, home, [link.download(home, values, device.compute.mark())]).result()
-    link.close()
+    copy_engine.upload(
+        returned, on_host, [copy_engine.download(on_host, values, device.compute.record_event())]
+    ).result()
+    copy_engine.close()
     assert torch.equal(returned, values)
 
 

@@ -89,7 +89,7 @@ def test_what_leaves_the_gpu_as_its_budget_shrinks():
         ("qwen2.5-3b", 6, {"workload": steps_of(131072, 1024), "compiled": False}, (32768, 8192, 1024, 6), 6005),
     ],
 )
-def test_the_hole_that_the_forward_walk_leaves_is_counted(shape, layers, changes, placement, measured_mib):
+def test_the_hole_that_the_forward_pass_leaves_is_counted(shape, layers, changes, placement, measured_mib):
     device = replace(default_gpu.FEATURES, has_mixed_matmul=False)
     job = job_of(layout=layout_of(shape, num_hidden_layers=layers), device=device, **changes)
     limits = replace(budgets(10, 125), device_bytes_in_use=682 * 2**20)
@@ -180,7 +180,7 @@ def test_spare_memory_is_spent_up_to_a_margin_and_the_reserve(device_gib):
 
 @pytest.mark.parametrize("longest", [700, 2000, 2048, 5000])
 @pytest.mark.parametrize("device_gib", [11, 16])
-def test_ragged_rows_fill_their_walks(longest, device_gib):
+def test_ragged_rows_fill_their_passes(longest, device_gib):
     lengths = np.random.default_rng(0).integers(20, longest, size=2**21 // longest)
     tokens = int(lengths.sum())
     placement = make_plan(job_of(tokens=tokens, row=longest), budgets(device_gib, 120), H200).placement

@@ -66,7 +66,7 @@ def test_a_suggested_step_size_bounds_every_rank_s_share(seed):
     rng = np.random.default_rng(seed)
     lengths, ranks = rng.integers(1, 2049, rng.integers(1, 40)), int(rng.integers(1, 9))
     bound = _with_steps_of(job_of(topology=Topology(ranks)), int(lengths.sum())).workload.most_tokens
-    assert max(lengths[own].sum() for own in share_out(lengths, ranks)) <= bound
+    assert max(lengths[share].sum() for share in share_out(lengths, ranks)) <= bound
 
 
 @pytest.mark.parametrize(("text", "rate"), [("100Gbit/s", 12.5), ("12.5 GB/s", 12.5), ("400Gbps", 50), ("500MB", 0.5)])

@@ -1,4 +1,4 @@
-"""The outputs of the last layers' projections and attention, kept through a walk so that the recompute skips them."""
+"""The outputs of the last layers' projections and attention, kept through a pass so that the recompute skips them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""A [tokens, width] tensor for each of some layers, saved in a walk's forward half for its backward half."""
+"""A [tokens, width] tensor for each of some layers, saved in a pass's forward half for its backward half."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -28,19 +28,19 @@ class SavedTensors:
         self._name = name
         self._on_host = on_host
         self._width = width
-        self._link = slot_maker.link
+        self._copy_engine = slot_maker.copy_engine
         slots = list(map(slot_maker.around, buffers))
         shared = len(slots) - len(staying)
         self._slots = {index: slots[turn % shared] for turn, index in enumerate(passing)}
         self._slots |= zip(staying, slots[shared:], strict=True)
-        self._walk = 0
+        self._pass = 0
         self._size = 0
 
     def __contains__(self, index: int) -> bool:
         return index in self._slots
 
     def begin_pass(self, tokens: int) -> None:
-        self._walk += 1
+        self._pass += 1
         self._size = tokens * self._width
 
     def create(self, index: int) -> torch.Tensor:
@@ -49,7 +49,7 @@ class SavedTensors:
     def save(self, index: int) -> None:
         """Call once the tensor is written. It can still be read until it is released."""
         if index in self._on_host:
-            self._slots[index].send(partial(self._link.download, self._on_host[index][: self._size]))
+            self._slots[index].send(partial(self._copy_engine.download, self._on_host[index][: self._size]))
 
     def prefetch(self, index: int) -> None:
         if index in self._on_host:
@@ -62,4 +62,4 @@ class SavedTensors:
         self._slots[index].release(keep=True)
 
     def _tag(self, index: int) -> str:
-        return f"{self._name} {index} of walk {self._walk}"
+        return f"{self._name} {index} of pass {self._pass}"

@@ -1,4 +1,4 @@
-"""Takes a unit's gradient from the walk: over the ranks, then to the step's next walk or to the optimizer."""
+"""Takes a unit's gradient from the pass: over the ranks, then to the step's next pass or to the optimizer."""
 
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, squared_norm
 from megatrain_cli.engine.gradients.partial_sums import PartialSums
-from megatrain_cli.engine.waits import WaitMeter
+from megatrain_cli.engine.slots import WaitMeter
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.state.sharded import as_it_travels
@@ -29,9 +29,15 @@ class GradientReducer:
     """A rank goes on with its own slice alone, except of a unit on the device, which every rank updates whole."""
 
     def __init__(
-        self, store: ModelState, weights: Weights, sums: PartialSums, waits: WaitMeter, ranks: Ranks, reducer: Reducer
+        self,
+        model_state: ModelState,
+        weights: Weights,
+        sums: PartialSums,
+        waits: WaitMeter,
+        ranks: Ranks,
+        reducer: Reducer,
     ) -> None:
-        self._states = as_it_travels(store)
+        self._states = as_it_travels(model_state)
         self._weights = weights
         self._sums = sums
         self._waits = waits
@@ -41,14 +47,14 @@ class GradientReducer:
         self._squared_norms: list[Tensor] = []
 
     def expect(self, layer: Unit) -> None:
-        """Call before a layer's backward, to fetch the earlier walks' sum that will be needed after it."""
+        """Call before a layer's backward, to fetch the earlier passes' sum that will be needed after it."""
         if self._ranks.topology.size == 1:
             self._sums.prefetch(layer)
         elif self._in_flight is not None:
             self._sums.prefetch(self._in_flight.total.unit)
 
     def begin(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
-        """The ranks sum it until the next call. The flags are of the shares that one walk gives this unit."""
+        """The ranks sum it until the next call. The flags are of the shares that one pass gives this unit."""
         earlier = self._in_flight
         summed = None
         if total.unit.trained_size and self._ranks.topology.size > 1:
@@ -76,13 +82,13 @@ class GradientReducer:
         if landing.summed is not None:
             self._waits.wait_for([landing.summed])
         state = self._states[unit]
-        own = landing.total.flat
+        gradient = landing.total.flat
         if state.uploaded is not None:
-            own = own[self._ranks.slice_of(len(own), state.owner)]
-        if self._sums.merge(unit, own, first=landing.first, last=landing.last):
-            self._weights.send_gradient(unit, own)
+            gradient = gradient[self._ranks.slice_of(len(gradient), state.owner)]
+        if self._sums.merge(unit, gradient, first=landing.first, last=landing.last):
+            self._weights.send_gradient(unit, gradient)
             counts = state.uploaded is not None or self._ranks.is_rank_zero
-            self._squared_norms.append(squared_norm(own if counts else own[:0]))
+            self._squared_norms.append(squared_norm(gradient if counts else gradient[:0]))
 
     def take_squared_norm(self) -> Tensor:
         """This rank's share of the step's."""

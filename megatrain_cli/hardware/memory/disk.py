@@ -163,8 +163,8 @@ class DiskTensor:
         return self.size
 
     def __getitem__(self, span: slice) -> "DiskTensor":
-        own = range(self.size)[span]
-        return replace(self, offset=self.offset + own.start * self.dtype.itemsize, size=len(own))
+        indices = range(self.size)[span]
+        return replace(self, offset=self.offset + indices.start * self.dtype.itemsize, size=len(indices))
 
     def view(self, dtype: torch.dtype) -> "DiskTensor":
         return replace(self, size=self.size * self.dtype.itemsize // dtype.itemsize, dtype=dtype)

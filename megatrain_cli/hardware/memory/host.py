@@ -80,7 +80,7 @@ class HostMemory:
             self._pinned[tensor.untyped_storage().data_ptr()] = pieces
             return
         self._pinning_failed = True
-        pinned = format_bytes(sum(piece.nbytes for own in self._pinned.values() for piece in own))
+        pinned = format_bytes(sum(piece.nbytes for pieces in self._pinned.values() for piece in pieces))
         text = f"Could not pin host memory beyond {pinned} ({failure}). The rest goes through a small pinned pool, "
         self._report(Notice(text + "which is slower. A higher `ulimit -l` may help.", warning=True))
 

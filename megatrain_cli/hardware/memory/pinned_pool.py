@@ -1,4 +1,4 @@
-"""A fixed set of small pinned buffers, for data that has no pinned home on the host."""
+"""A fixed set of small pinned buffers, for data that has no pinned tensor on the host."""
 
 import queue
 

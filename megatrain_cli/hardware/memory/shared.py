@@ -17,13 +17,13 @@ ShareFile = Callable[[Callable[[], int]], int]
 class SharedMemory:
     """Every rank must make the same calls in the same order, and none may write before all have made them."""
 
-    def __init__(self, most_bytes: int, share: ShareFile, own: HostMemory, local_rank: int, ranks: int) -> None:
+    def __init__(self, most_bytes: int, share: ShareFile, private: HostMemory, local_rank: int, ranks: int) -> None:
         def create() -> int:
             descriptor = os.memfd_create("megatrain-state")
             os.ftruncate(descriptor, most_bytes)  # only the pages that are touched take RAM
             return descriptor
 
-        self._own = own
+        self._private = private
         self._local_rank = local_rank
         self._ranks = ranks
         self._used = 0
@@ -42,8 +42,8 @@ class SharedMemory:
             return torch.empty(0, dtype=dtype)
         tensor = torch.frombuffer(self._mapping, dtype=dtype, count=size, offset=self._used)
         self._used += whole_pages(tensor.nbytes)
-        self._own.shared_bytes += tensor.nbytes
+        self._private.shared_bytes += tensor.nbytes
         # Each rank touches a part, so that the pages are spread over the ranks' NUMA nodes.
         tensor.tensor_split(self._ranks)[self._local_rank].zero_()
-        self._own.pin(tensor, pin_from)
+        self._private.pin(tensor, pin_from)
         return tensor

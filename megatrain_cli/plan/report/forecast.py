@@ -7,11 +7,10 @@ from megatrain_cli.core.buffers import SHORTEST_CUT
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.buffer_list import GRADIENTS, STATE
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT, StepTime, step_time
-from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, disk_settings_that_fit
+from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, disk_settings_that_fit, saving_seconds
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report.advice import settings_that_fit, tokens_that_hide_streaming
-from megatrain_cli.plan.saving import saving_seconds
 from megatrain_cli.quantities import format_bytes
 
 _ANY_DISK = 2**62
