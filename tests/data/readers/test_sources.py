@@ -3,6 +3,7 @@
 import json
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,13 @@ import pytest
 
 from megatrain_cli.data.encoders.rows import RowEncoder
 from megatrain_cli.data.examples import Example
+from megatrain_cli.data.sources.hub import pin_commits
 from megatrain_cli.data.sources.resolve import local_files, open_eval_sources, open_sources
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.recipe.schema import DataSettings
+from megatrain_cli.recipe.sources import DataSource
 from megatrain_cli.train.run import run_training
 from tests.support.data.chat_fixtures import load_examples
 from tests.support.tiny import random_rows, save_model, write_recipe
@@ -231,3 +235,13 @@ def test_a_hub_id_that_was_downloaded_is_read_without_the_hub(datasets, monkeypa
     for path in ("org/kept", "org/other"):
         with pytest.raises(InputError, match="no network"):
             texts(path)
+
+
+def test_a_hub_id_is_held_to_the_commit_that_was_downloaded(datasets):
+    commit = "a" * 40
+    write(f"hub/snapshots/{commit}/train.csv")
+    data = DataSettings(path=(DataSource(f"snapshots/{commit}"),))
+    pinned, commits = pin_commits(data, None, lambda _: None)
+    assert [pinned.path[0].revision] == list(commits.values()) == [commit]
+    with pytest.raises(InputError, match=r"^data\.eval_path: org/gone is not on disk"):
+        pin_commits(replace(pinned, eval_path=(DataSource("org/gone"),)), None, lambda _: None)
