@@ -138,7 +138,11 @@ def with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[
 
     counts = fewest(budgets.device_bytes - margin_bytes(all_on_device, budgets)), fewest(budgets.device_bytes)
     in_ram = (replace(placement, layers_saved_on_host=count, moments_on_disk=0, weights_on_disk=0) for count in counts)
-    return [_with_state_on_disk(job, budgets, plan_of(job, budgets, variant)) for variant in dict.fromkeys(in_ram)]
+    plans = []
+    for variant in dict.fromkeys(in_ram):
+        device = all_on_device if variant == placement else device_memory(job, budgets, variant)
+        plans.append(_with_state_on_disk(job, budgets, _plan_with(job, budgets, variant, device)))
+    return plans
 
 
 def _with_state_on_disk(job: Job, budgets: Budgets, plan: Plan) -> Plan:

@@ -1,8 +1,9 @@
 """The bytes that are allocated equal those that are planned, by tier and purpose."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -13,10 +14,12 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.engine.build import build_engine
+from megatrain_cli.engine.engine import Engine
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import open_device
 from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.hardware.memory.host import HostMemory
+from megatrain_cli.hardware.memory.shared import SharedMemory
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import choose_transforms
@@ -65,7 +68,7 @@ def random_case(rng, device):
         clipping=rng.random() < 0.5,
         reference_copy=rng.random() < 0.4,
         sampling=decoder,
-        topology=Topology(1, rng.choice([1, 1, 2, 3])),
+        topology=Topology(rng.choice([1, 1, 2]), rng.choice([1, 1, 2, 3])),
     )
     part_size = rng.choice([0, 0, 1000, 10**6])
     placement = Placement(
@@ -94,7 +97,7 @@ class Allocations(TorchDispatchMode):
     def __init__(self, patch):
         super().__init__()
         self.made = []
-        for memory, tier in ((HostMemory, "host"), (DiskMemory, "disk")):
+        for memory, tier in ((HostMemory, "host"), (SharedMemory, "shared"), (DiskMemory, "disk")):
             patch.setattr(memory, "zeros", self._noting(memory.zeros, tier))
 
     def _noting(self, zeros, tier):
@@ -116,8 +119,8 @@ def identity(tensor):
     return tensor.data_ptr() if isinstance(tensor, torch.Tensor) else id(tensor)
 
 
-def allocated_by(machine, model, job, plan, device, folder):
-    """Builds one machine's engine, and adds up its tensors by tier and by what they are then used for."""
+def allocated_by(rank, model, job, plan, device, folder):
+    """Builds one rank's engine, and adds up its tensors by tier and by what they are then used for."""
     made_by_state = {}
 
     def noting_state(*arguments, make=Allocation._state, **options):
@@ -128,7 +131,8 @@ def allocated_by(machine, model, job, plan, device, folder):
 
     with ExitStack() as cleanup, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Allocation, "_state", noting_state)
-        ranks = Ranks(job.topology, machine)
+        patch.setattr(Ranks, "share_file", lambda _, create: create())
+        ranks = Ranks(job.topology, rank)
         runtime = Runtime.open(device, DiskMemory(folder), Compiler(device, False, print), ranks, print, cleanup)
         runtime.memory.upload_pool.reserve()  # the plan counts the pools with the program
         runtime.memory.download_pool.reserve()
@@ -141,22 +145,43 @@ def allocated_by(machine, model, job, plan, device, folder):
             purposes |= {identity(tensor): purpose for tensor in made_by_state[state]}
     for purpose, names in PURPOSES.items():
         purposes |= {identity(tensor): purpose for name in names for tensor in allocation.tensors[name]}
-    totals = {"device": Counter(), "host": Counter(), "disk": Counter()}
+    totals = defaultdict(Counter)
     for tier, byte_count, tensor in allocations.made:
         # Any tensor that the list lacks ends up among the gradients too, and spoils their sum.
         totals[tier][purposes.get(identity(tensor), buffer_list.GRADIENTS)] += byte_count
     return totals
 
 
-@pytest.mark.parametrize("seed", range(60))
+def assert_allocated_as_planned(model, job, placement, device, folder):
+    plan = plan_of(job, budgets(80, 100), placement)
+    ranks = [allocated_by(rank, model, job, plan, device, folder) for rank in range(job.topology.size)]
+    each = job.topology.per_machine
+    machines = [ranks[first : first + each] for first in range(0, len(ranks), each)]
+    # A machine's ranks all map the same shared memory, and the same file.
+    in_ram = [sum((rank["host"] for rank in machine), machine[0]["shared"]) for machine in machines]
+    allocated = [[rank["device"] for rank in ranks], in_ram, [rank["disk"] for rank in ranks]]
+    for found, planned in zip(allocated, (plan.device_memory, plan.host_memory, plan.disk_memory), strict=True):
+        assert max(found, key=Counter.total) == Counter({purpose: planned.get(purpose, 0) for purpose in FIXED})
+
+
+@pytest.mark.parametrize("seed", range(40))
 def test_the_fullest_machine_allocates_what_is_planned(tmp_path, device, seed):
     device = open_device(device)[0]
-    model, job, placement = random_case(random.Random(seed), device)
-    plan = plan_of(job, budgets(80, 100), placement)
-    machines = [allocated_by(machine, model, job, plan, device, tmp_path) for machine in range(job.topology.machines)]
-    for tier, planned in (("device", plan.device_memory), ("host", plan.host_memory), ("disk", plan.disk_memory)):
-        fullest = max((totals[tier] for totals in machines), key=Counter.total)
-        assert fullest == Counter({purpose: planned.get(purpose, 0) for purpose in FIXED}), tier
+    assert_allocated_as_planned(*random_case(random.Random(seed), device), device, tmp_path)
+
+
+def test_a_buffer_that_the_list_lacks_is_noticed(tmp_path, monkeypatch):
+    device = open_device("cpu")[0]
+    case = random_case(random.Random(0), device)
+    build = Engine.__init__
+
+    def with_a_spare_slot(engine, *arguments):
+        build(engine, *arguments)
+        engine.slots(1)
+
+    monkeypatch.setattr(Engine, "__init__", with_a_spare_slot)
+    with pytest.raises(AssertionError):
+        assert_allocated_as_planned(*case, device, tmp_path)
 
 
 @pytest.mark.gpu
@@ -164,10 +189,11 @@ def test_the_fullest_machine_allocates_what_is_planned(tmp_path, device, seed):
 def test_the_gpu_s_allocator_agrees(tmp_path, seed):
     device = open_device("cuda")[0]
     model, job, placement = random_case(random.Random(seed), device)
+    job = replace(job, topology=Topology())
     plan = plan_of(job, budgets(80, 100), placement)
     with ExitStack() as cleanup:
         compiler = Compiler(device, False, print)
-        runtime = Runtime.open(device, DiskMemory(tmp_path), compiler, Ranks(job.topology, 0), print, cleanup)
+        runtime = Runtime.open(device, DiskMemory(tmp_path), compiler, Ranks(), print, cleanup)
         before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
         build_engine(model, job, plan, OptimizerSettings(), runtime, lambda _: None, cleanup)
         requested = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before

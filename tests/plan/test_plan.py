@@ -10,10 +10,12 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from megatrain_cli.core.capabilities import DeviceFeatures
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import LinkRates
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.packing import in_passes, pack
+from megatrain_cli.hardware.device import open_device
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cost.flops import model_flops
@@ -121,6 +123,20 @@ def test_spare_ram_keeps_attention_on_long_rows_and_a_projection_on_short_ones()
     for change in ({"attention_dropout": True}, {"element_bytes": 4}, {"model_masks": True}):
         assert not make_plan(replace(long, **change), budgets(40, 500), H200).placement.keeps_attention
     assert not make_plan(short, limits, replace(H200, link=LinkRates(6, 6, 5))).placement.layers_kept_on_host
+
+
+@pytest.mark.parametrize(("widest", "has_flash"), [(256, True), (128, True), (64, False), (0, False)])
+def test_the_plan_counts_on_flash_attention_only_where_the_device_has_it(widest, has_flash):
+    job = job_of("qwen3-4b", 65536, row=65536, device=replace(default_gpu.FEATURES, widest_flash_head=widest))
+    plan = plan_of(job, budgets(80, 500), Placement(65536, 8192, 1024, 0, 0, False, False, longest_cut_row=65536))
+    assert ("slow attention" not in describe_placement(job, plan)["in parts"]) == has_flash
+    assert job.capabilities.can_keep_attention == has_flash
+
+
+@pytest.mark.gpu
+def test_a_gpu_with_bf16_has_the_features_that_profile_imagines():
+    features = open_device("cuda")[0].features
+    assert features == (default_gpu.FEATURES if features.native_bf16 else DeviceFeatures(is_gpu=True))
 
 
 def test_state_that_ram_cannot_hold_goes_to_the_gpu():

@@ -5,17 +5,7 @@ The buffers of plan/buffer_list.py are summed exactly. The rest is estimated: do
 
 from collections.abc import Iterable
 
-from megatrain_cli.core.buffers import (
-    DISK_PIECE_SIZE,
-    DISK_THREADS,
-    EXCHANGE_PIECE_BYTES,
-    LEAST_POOL_PIECES,
-    POOL_PIECE_BYTES,
-    POOL_PIECES,
-    PROBE_BYTES,
-    PROBE_PARAMETERS,
-    UPLOAD_POOL_PIECES,
-)
+from megatrain_cli.core import buffers
 from megatrain_cli.core.capabilities import FP32_BYTES
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.vocabulary_shards import end_sizes
@@ -76,10 +66,11 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     """Of the machine that holds the most, with all its ranks."""
     ranks = job.topology.per_machine
     streamed = StreamedTotals(job, placement, job.topology.machines)
-    state = _fullest(
-        {purpose: size - on_disk[purpose] for purpose, size in totals.by_purpose(totals.moments).items()}
-        for totals, on_disk in zip(streamed.all(), _on_disk(streamed, placement), strict=True)
-    )
+    machines = [totals.by_purpose(totals.moments) for totals in streamed.all()]
+    if placement.uses_disk:
+        for in_ram, on_disk in zip(machines, _on_disk(streamed, placement), strict=True):
+            in_ram |= {purpose: in_ram[purpose] - size for purpose, size in on_disk.items()}
+    state = _fullest(machines)
     memory = dict.fromkeys((STATE, GRADIENTS, SAVED_INPUTS, KEPT, REFERENCE, SAMPLING), 0) | state
     memory[STATE] += job.passed_through_bytes
     for buffer in host_buffers(job, placement):
@@ -115,7 +106,8 @@ def _transient_host_bytes(job: Job, budgets: Budgets, placement: Placement, held
     ranks = job.topology.per_machine
     probing = 0
     if budgets.on_gpu:  # before anything is held
-        probing = ranks * ((job.bytes_a_parameter + job.element_bytes) * PROBE_PARAMETERS + 3 * PROBE_BYTES) - held
+        optimizer_probe = (job.bytes_a_parameter + job.element_bytes) * buffers.PROBE_PARAMETERS
+        probing = ranks * (optimizer_probe + 3 * buffers.PROBE_BYTES) - held
     # The threads that load and that save each hold a few pieces, unless the whole model is smaller.
     loading = min(32 * MIB * min(budgets.cores, 32), 4 * FP32_BYTES * job.layout.size)
     saving = min(384 * MIB, 64 * MIB + job.bytes_a_parameter * job.layout.size) if job.saves else 0
@@ -128,20 +120,21 @@ def _staging_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     layout = job.layout
     trained = layout.trained_size - placement.resident_trained_size(layout)
     # On the CPU only the pages that are used count.
-    piece = POOL_PIECE_BYTES if budgets.on_gpu else min(POOL_PIECE_BYTES, job.element_bytes * layout.layer_size)
-    total = 0 if job.clipping or not trained else POOL_PIECES * piece
+    whole_piece = buffers.POOL_PIECE_BYTES
+    piece = whole_piece if budgets.on_gpu else min(whole_piece, job.element_bytes * layout.layer_size)
+    total = 0 if job.clipping or not trained else buffers.POOL_PIECES * piece
     if placement.weights_on_disk:
-        total = (POOL_PIECES + UPLOAD_POOL_PIECES) * piece + 2 * POOL_PIECE_BYTES
+        total = (buffers.POOL_PIECES + buffers.UPLOAD_POOL_PIECES) * piece + 2 * whole_piece
     if budgets.on_gpu:
-        total = max(total, 2 * LEAST_POOL_PIECES * POOL_PIECE_BYTES)
+        total = max(total, 2 * buffers.LEAST_POOL_PIECES * whole_piece)
     # What the disk's threads hold counts twice, for what malloc holds on to.
-    updating = min(DISK_THREADS * DISK_PIECE_SIZE, trained)
+    updating = min(buffers.DISK_THREADS * buffers.DISK_PIECE_SIZE, trained)
     if placement.moments_on_disk:
         total += 2 * job.state_format.moment_bytes(updating)
     if placement.weights_on_disk:
         total += 2 * (job.state_format.weight_bytes(updating, job.element_bytes) + job.element_bytes * updating)
         if job.topology.machines > 1:
-            total += EXCHANGE_PIECE_BYTES
+            total += buffers.EXCHANGE_PIECE_BYTES
     if job.topology.over_gloo and budgets.on_gpu:  # its pinned buffers come in powers of two, and stay
         ends = end_sizes(layout, placement.part_size)
         total += 2 * FP32_BYTES * (layout.trained_layer_size + max(ends.head_sum, ends.embedding_sum))
