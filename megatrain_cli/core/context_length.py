@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Reach:
+    """A model's context length, and how it might be extended."""
+
     positions: int | None = None  # None where the config states no limit
     has_rope: bool = False  # which can be scaled, unlike a table of learned positions
     rope_switch: int | None = None  # past this length, `longrope` turns every position of a sequence differently

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LinkRates:
+    """Of the PCIe bus, from host to device and back."""
+
     h2d_gb_per_s: float
     d2h_gb_per_s: float
     duplex_gb_per_s: float  # each way, while both are busy
@@ -18,7 +20,7 @@ class DiskRates:
 
 @dataclass(frozen=True)
 class ExchangeRates:
-    """Each way. None where nothing goes that way."""
+    """The rates between ranks, each way. None where nothing goes that way."""
 
     gpu_link_gb_per_s: float | None  # for each GPU, to the others of its machine
     # For each machine: of gradients, from GPU to GPU, and of weights, from RAM to RAM.

@@ -12,7 +12,7 @@ from megatrain_cli.models.ops.experts import Balancing
 
 
 class AuxLoss:
-    """Count every token of the step, close it, and then ask for gradients."""
+    """One step's loss. Count every token, close it, and then ask for gradients."""
 
     def __init__(self, settings: Balancing) -> None:
         self._settings = settings

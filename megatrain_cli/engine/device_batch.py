@@ -18,6 +18,8 @@ from megatrain_cli.models.ops.attention.dispatch import Documents, describe_docu
 
 @dataclass
 class DeviceMicroBatch:
+    """The tokens of one call of a layer."""
+
     input_ids: Tensor
     position_ids: Tensor
     is_token: Tensor
@@ -28,7 +30,7 @@ class DeviceMicroBatch:
 
     @property
     def in_blocks(self) -> bool:
-        """Only whole rows count, so that the answer is the same for all that share a compiled graph."""
+        """Whether the tokens fill blocks. Only whole rows count, so that all that share a compiled graph agree."""
         return self.documents.whole_rows and self.input_ids.shape[1] % TOKEN_BLOCK == 0
 
     def of(self, pass_wide: Tensor) -> Tensor:
@@ -36,22 +38,26 @@ class DeviceMicroBatch:
         return self._vary_rows(pass_wide[self.span].view(*self.input_ids.shape, -1).detach())
 
     def tokens_of(self, pass_wide: Tensor) -> Tensor:
-        """The same as a matrix. In rows, its sizes would take the compiler minutes to relate to the input's."""
+        """This micro-batch's part, as a matrix. In rows, the compiler would take minutes to relate its sizes."""
         return vary(pass_wide[self.span].detach(), 0)
 
     def remember(self, calls: list[LayerCall]) -> None:
         self.calls = LayerCalls(calls, self._vary_rows)
 
     def _vary_rows(self, tensor: Tensor) -> Tensor:
-        """Tokens lie along the second axis. With four axes they lie along the third, and in a mask the fourth too."""
+        """Marks the axes of rows and tokens as variable. With four axes, tokens are the third, or a mask's last two."""
         rows, columns = self.input_ids.shape
-        axes = (1,) if tensor.ndim < 4 else (2, 3) if tensor.shape[1:] == (1, columns, columns) else (2,)
+        axes = [1 if tensor.ndim < 4 else 2]
+        if tensor.shape[1:] == (1, columns, columns):
+            axes.append(3)
         if tensor.ndim < 2 or len(tensor) != rows or tensor.shape[axes[0]] != columns:
             return tensor
         return vary(tensor, 0) if self.documents.whole_rows else vary(tensor, 0, *axes)
 
 
 class DeviceBatch:
+    """The micro-batches of one pass, with the targets of its trained tokens."""
+
     def __init__(
         self,
         batches: Sequence[MicroBatch],
@@ -100,7 +106,7 @@ class DeviceBatch:
         self.targets = upload(targets[targets != UNTRAINED])
 
     def in_rows(self) -> list[list[DeviceMicroBatch]]:
-        """The pieces of each row that is cut, and each other micro-batch alone."""
+        """The chunks of each long row, and each other micro-batch alone."""
         groups: list[list[DeviceMicroBatch]] = []
         for micro in self.micro_batches:
             if micro.documents.piece is None or micro.documents.piece.start == 0:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from megatrain_cli.core.layout import Table
 from megatrain_cli.core.vocabulary_shards import TableShard
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
+from megatrain_cli.engine.gradients.reducer import GradientReducer
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.lookups import Lookup, RowLookups, add_rows
 from megatrain_cli.engine.tables import Tables, within
@@ -21,19 +21,16 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.state.unit_state import ModelState
 
 
-class ReduceGradient(Protocol):
-    def __call__(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
-        """Takes a unit's gradient. The flags are of the shares that one pass gives it."""
-
-
 class EmbeddingAndHead:
+    """Runs the ends of the model for a pass, and computes the loss."""
+
     def __init__(
         self,
         streamed_model: StreamedModel,
         model_state: ModelState,
         weights: Weights,
         runner: LayerRunner,
-        reduce_gradient: ReduceGradient,
+        reduce_gradient: GradientReducer,
         chunk_tokens: int,
     ) -> None:
         self._runner = runner
@@ -79,7 +76,7 @@ class EmbeddingAndHead:
                 del shard_sum
 
     def loss(self, batch: DeviceBatch, hidden: Tensor, token_loss: TokenLoss, total: GradientSum | None) -> Tensor:
-        """With `total`, overwrites `hidden` with its gradient. Only a chunk's logits ever exist."""
+        """The pass's loss. With `total`, it overwrites `hidden` with its gradient. Only a chunk's logits ever exist."""
         count = len(batch.trained)
         chunks = -(-count // self._chunk_tokens)
         spans = [slice(count * chunk // chunks, count * (chunk + 1) // chunks) for chunk in range(chunks)]
@@ -130,7 +127,7 @@ class EmbeddingAndHead:
         parameters: list[Tensor],
         total: GradientSum | None,
     ) -> list[Tensor]:
-        """The softmax needs every shard before any has a gradient, so they all come twice.
+        """Each chunk's loss. The softmax needs every shard before any has a gradient, so they all come twice.
 
         Both turns make the same calls. Logits that were rounded otherwise the second time would not fit the softmax.
         """

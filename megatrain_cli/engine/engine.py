@@ -39,6 +39,8 @@ from megatrain_cli.state.allocate import Allocation
 
 @dataclass(frozen=True)
 class StepResult:
+    """What a step found, over all ranks, and where this one's time went."""
+
     loss: float
     gradient_norm: float
     seconds: float
@@ -96,9 +98,9 @@ class Engine:
         self._aux_loss: AuxLoss | None = None
 
     def queue_step(
-        self, batches: Sequence[MicroBatch], objective: TokenLoss, seed: Sequence[int], passes: Sequence[slice] = ()
+        self, batches: Sequence[MicroBatch], token_loss: TokenLoss, seed: Sequence[int], passes: Sequence[slice] = ()
     ) -> Callable[[], StepResult]:
-        """Hands every unit's gradient to the optimizer. Call the result to wait for it.
+        """Queues a step, which sends every unit's gradient to the optimizer. Call the result to wait for it.
 
         `seed` decides the dropout. `passes` are runs of the micro-batches, for where it matters which share one. All
         ranks must have equally many.
@@ -116,7 +118,7 @@ class Engine:
         with torch.autograd.set_multithreading_enabled(False):
             for span, batch in zip(passes, self._on_device(batches, passes, seed), strict=True):
                 self._sums.begin_pass(first=span == passes[0], last=span == passes[-1])
-                losses.append(self._run_pass(batch, objective))
+                losses.append(self._run_pass(batch, token_loss))
         if self._aux_loss is not None:
             losses.append(self._aux_loss.loss())
         totals = torch.stack([torch.stack(losses).sum(), self._reduce_gradient.take_squared_norm()])
@@ -130,17 +132,17 @@ class Engine:
         loss, squared_norm = map(sum, zip(*self._ranks.main.gather(totals.tolist()), strict=True))
         if self._ranks.topology.size > 1:
             waited = time.perf_counter() - arrived
-            seconds = seconds + waited
-            waits["ranks"] = waits["ranks"] + waited
+            seconds += waited
+            waits["ranks"] += waited
         return StepResult(loss, squared_norm**0.5, seconds, waits)
 
-    def evaluate(self, batches: Sequence[MicroBatch], objective: TokenLoss) -> float:
-        """The objective's loss, by forward passes alone and with no dropout. The other ranks take no part."""
+    def evaluate(self, batches: Sequence[MicroBatch], token_loss: TokenLoss) -> float:
+        """The loss, by forward passes alone and with no dropout. The other ranks take no part."""
         self._aux_loss = None
         losses = []
         with self._streamed_model.evaluating(), torch.no_grad():
             for batch in self._on_device(batches, in_passes(batches, self._placement.pass_tokens), [0]):
-                losses.append(self._ends.loss(batch, self._forward(batch, saving=False), objective, None))
+                losses.append(self._ends.loss(batch, self._forward(batch, saving=False), token_loss, None))
                 self._inputs.release(len(self._layout.layers))
         loss = float(torch.stack(losses).sum())
         self._waits.collect()  # they are not the next step's
@@ -149,7 +151,7 @@ class Engine:
     def _on_device(
         self, batches: Sequence[MicroBatch], passes: Iterable[slice], seed: Sequence[int]
     ) -> Iterator[DeviceBatch]:
-        """One pass at a time: each is emptied before the next, which needs its memory."""
+        """Uploads one pass's tokens at a time. Each is emptied before the next, which needs its memory."""
         seeds = dropout_seeds(seed, len(self._layout.layers) + 1, len(batches))
         trained_before = 0
         for span in passes:
@@ -166,14 +168,14 @@ class Engine:
             trained_before += len(batch.trained)
             batch.micro_batches.clear()
 
-    def _run_pass(self, batch: DeviceBatch, objective: TokenLoss) -> Tensor:
-        """Returns the loss."""
+    def _run_pass(self, batch: DeviceBatch, token_loss: TokenLoss) -> Tensor:
+        """Forward, loss and backward. Returns the loss."""
         layout = self._layout
         hidden = self._forward(batch, saving=True)
         if self._aux_loss is not None:
             self._aux_loss.close(self._reduce_gradient.sum_over_ranks)
         end_sum = GradientSum(self._ends.head, self._device.torch)
-        loss = self._ends.loss(batch, hidden, objective, end_sum)
+        loss = self._ends.loss(batch, hidden, token_loss, end_sum)
         shares_sum = layout.tied and layout.embedding_trains
         if not shares_sum:
             self._reduce_gradient(end_sum)
@@ -233,12 +235,12 @@ class Engine:
             hidden = inputs.acquire(index)
             total = GradientSum(layout.layers[index], self._device.torch)
             with self._bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
-                for pieces in batch.in_rows():
-                    for micro in pieces[:-1]:
+                for chunks in batch.in_rows():
+                    for micro in chunks[:-1]:
                         layer = self._streamed_model.layers[index]
                         call = micro.calls[index]
                         self._runner.note_keys(layer, micro.of(hidden), call, kept(micro), self.row_keys)
-                    for micro in reversed(pieces):
+                    for micro in reversed(chunks):
                         layer_input = micro.of(hidden)
                         layer_grad_output = micro.of(grad_output)
                         self._layer_backward(index, micro, parameters, layer_input, kept, layer_grad_output, total)
@@ -283,7 +285,7 @@ class Engine:
 
 
 def dropout_seeds(seed: Sequence[int], units: int, micro_batches: int) -> list[list[int]]:
-    """One for each unit and micro-batch, so that no generator's state has to be kept."""
+    """A seed for each unit and micro-batch, so that no generator's state has to be kept."""
     words = np.random.SeedSequence(seed).generate_state(units * micro_batches, np.uint64)
     seeds: list[list[int]] = words.reshape(units, micro_batches).tolist()
     return seeds

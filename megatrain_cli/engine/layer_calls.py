@@ -6,6 +6,7 @@ keys do. Each is kept as a leaf, and the gradients that its readers give it wait
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,8 +16,9 @@ from megatrain_cli.models.layer_stub import LayerCall
 
 
 class LayerCalls:
+    """The arguments of each layer, by its index. `prepare` sees each of their tensors once."""
+
     def __init__(self, calls: list[LayerCall], prepare: Callable[[Tensor], Tensor]) -> None:
-        """`prepare` sees each tensor once."""
         self._prepare = prepare
         leaves = {}
         for tensor in _tensors_in((call.args, call.kwargs) for call in calls):
@@ -25,14 +27,10 @@ class LayerCalls:
             else:
                 prepare(tensor)
         self._from_prologue = list(leaves.values())
+        cut = partial(tree_map_only, Tensor, lambda tensor: leaves.get(tensor, tensor))
         self._calls = calls
         if leaves:
-            cut = (
-                tree_map_only(Tensor, lambda leaf: leaves.get(leaf, leaf), (call.args, call.kwargs)) for call in calls
-            )
-            self._calls = [
-                replace(call, args=args, kwargs=kwargs) for call, (args, kwargs) in zip(calls, cut, strict=True)
-            ]
+            self._calls = [replace(call, args=cut(call.args), kwargs=cut(call.kwargs)) for call in calls]
         self._written: dict[int, dict[Any, Any]] = {}
         self._gradients: dict[Tensor, Tensor] = {}
 
@@ -61,12 +59,11 @@ class LayerCalls:
         """Pairs what a layer's recompute wrote with the gradients of what its forward did."""
         if not rewritten:
             return []
-        return self._pair(
-            *([t for t in tree_leaves(own) if isinstance(t, Tensor)] for own in (rewritten, self._written[index]))
-        )
+        outputs = [leaf for leaf in tree_leaves(rewritten) if isinstance(leaf, Tensor)]
+        return self._pair(outputs, [leaf for leaf in tree_leaves(self._written[index]) if isinstance(leaf, Tensor)])
 
     def grad_outputs_of_prologue(self, calls: list[LayerCall]) -> list[tuple[Tensor, Tensor]]:
-        """Likewise for a second run of the prologue."""
+        """Pairs what a second run of the prologue made with the gradients of what the first did."""
         if not self._from_prologue:
             return []
         again = [tensor for tensor in _tensors_in((call.args, call.kwargs) for call in calls) if tensor.requires_grad]
@@ -81,5 +78,5 @@ class LayerCalls:
 
 
 def _tensors_in(trees: Iterable[Any]) -> list[Tensor]:
-    """Each once, in order."""
+    """The tensors in these, each once, in order."""
     return list(dict.fromkeys(leaf for leaf in tree_leaves(list(trees)) if isinstance(leaf, Tensor)))

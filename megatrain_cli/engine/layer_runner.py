@@ -100,12 +100,12 @@ def _part_of_softmax(
 
 
 def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """With an fp32 input, this leaves norms and residual sums in fp32 and runs the matmuls in the weights' bf16."""
+    """Autocast that runs the matmuls in the weights' bf16, and leaves norms and residual sums of fp32 inputs so."""
     return torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False)
 
 
 class LayerRunner:
-    """A seed decides the dropout, so that the recompute draws what the forward did."""
+    """Runs one micro-batch through a bound unit. A seed has the recompute draw the dropout that the forward did."""
 
     def __init__(
         self, streamed_model: StreamedModel, dtype: torch.dtype, capabilities: Capabilities, runtime: Runtime
@@ -124,7 +124,7 @@ class LayerRunner:
     def layer_forward(
         self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, kept: Kept, rounded: Tensor
     ) -> LayerOutput:
-        """The output overwrites `hidden`, which is fp32, or its rounding would pile up over the layers.
+        """Runs a layer. The output overwrites `hidden`, which is fp32, or its rounding would pile up over the layers.
 
         `rounded` gets a copy in the arithmetic's dtype, for the next layer's recompute. `kept` has buffers for
         the outputs of projections and attention.
@@ -138,7 +138,7 @@ class LayerRunner:
         return attempt(_forward) if layer in self._uncompiled else self._compiler.run(_forward, attempt)
 
     def note_keys(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept, row: RowKeys) -> None:
-        """Runs a piece of a row as far as its attention, for the later pieces' backward."""
+        """Runs a chunk of a row as far as its attention, for the later chunks' backward."""
         row.noting = True
         with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=True), suppress(KeysNoted):
             self._streamed_model.run_layer(layer, hidden.to(torch.float32, copy=True), call)
@@ -188,7 +188,7 @@ class LayerRunner:
         return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
 
     def shard_of_head(self, hidden: Tensor, targets: Tensor, seed: int, temperature: float) -> tuple[Tensor, Tensor]:
-        """With some rows of the head's matrix bound, from the first of which `targets` count."""
+        """A shard's part of the softmax. Its rows must be bound, and `targets` count from the first of them."""
 
         def attempt(part_of_softmax: Callable[..., tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
             self._generator.manual_seed(seed)

@@ -13,6 +13,8 @@ from megatrain_cli.models.structure import reads_one_row
 
 
 class Lookup(NamedTuple):
+    """One call of an embedding."""
+
     table: Tensor
     ids: Tensor  # flat
     rows: Tensor  # or their gradients
@@ -58,9 +60,9 @@ class RowLookups(TorchFunctionMode):
     def backward(
         self, pairs: Sequence[tuple[Tensor, Tensor]], weights: Sequence[Tensor], total: GradientSum
     ) -> list[Lookup]:
-        """`pairs` are outputs and their gradients. `weights` are the bound ones of the unit that `total` belongs to.
+        """Adds the gradients of the bound `weights` to `total`, and returns those of the absent tables' rows.
 
-        Returns the gradients of the absent tables' rows.
+        `pairs` are outputs and their gradients.
         """
         sums = dict(zip(weights, total.tensors, strict=True))
         left = []

@@ -63,7 +63,7 @@ class WaitMeter:
 
 
 class Slot:
-    """The compute stream holds a slot from `acquire` or `claim` to `release`. A tag says what is in it."""
+    """A buffer that the compute stream holds from `acquire` or `claim` to `release`. A tag says what is in it."""
 
     def __init__(self, buffer: torch.Tensor, device: Device, copy_engine: CopyEngine, waits: WaitMeter) -> None:
         self._buffer = buffer

@@ -15,7 +15,7 @@ from megatrain_cli.state.unit_state import ModelState
 
 
 class Tables:
-    """`embedding` and `head` are the units, less those tables. Where the ends travel whole, there are none."""
+    """The sharded tables, if any. `embedding` and `head` are the units, less those tables."""
 
     def __init__(
         self, streamed_model: StreamedModel, layout: ModelLayout, model_state: ModelState, weights: Weights
@@ -23,9 +23,8 @@ class Tables:
         self._weights = weights
         self._dtype = model_state[layout.head].dtype
         sharded = {end: state.shards for end in layout.ends if isinstance(state := model_state[end], ShardedState)}
-        self.embedding, self.head = (
-            sharded[unit].rest if unit in sharded else unit for unit in (layout.embedding, layout.head)
-        )
+        self.embedding = sharded[layout.embedding].rest if layout.embedding in sharded else layout.embedding
+        self.head = sharded[layout.head].rest if layout.head in sharded else layout.head
         self.shards = {table: shards for end in sharded.values() for table, shards in end.by_table.items()}
         self.of_head = next((table for table in self.shards if table.is_head), None)
         # While a table is not bound, the model holds a stand-in for it.
@@ -41,7 +40,7 @@ class Tables:
             yield shard
 
     def lookups(self, prologues: Sequence[Callable[[RowLookups], object]]) -> Iterator[RowLookups]:
-        """One for each prologue, with the rows that it will ask for. Needs the embedding bound."""
+        """Lookups for each prologue, with the rows that it will ask for. Needs the embedding bound."""
         wanted = []
         for prologue in prologues:
             noted = RowLookups(self.looked_up, None, self._dtype)

@@ -27,11 +27,7 @@ class _Tag(NamedTuple):
 
 
 class Weights:
-    """Layers take turns in a few slots. The embedding and the head, which are larger, share another.
-
-    The shards of their tables, if they travel so, take turns in two more. A unit whose state lives on the device
-    needs no slot.
-    """
+    """The units' weights on the device. Those that are streamed take turns in the slots of `weight_slots`."""
 
     def __init__(
         self,
@@ -100,7 +96,7 @@ class Weights:
             self._slots[unit].prefetch(self._tag(unit), source, wait_for_update)
 
     def prefetch_ahead(self, units: Iterable[Unit]) -> None:
-        """In the order of their use, as far as they have slots."""
+        """Prefetches units in the order of their use, as far as they have slots."""
         taken = set()
         for unit in filter(self._slots.__contains__, units):
             if self._slots[unit] in taken:
@@ -110,7 +106,7 @@ class Weights:
 
     @contextmanager
     def acquired(self, unit: Unit, purpose: str) -> Iterator[list[torch.Tensor]]:
-        """The unit must have been prefetched. Yields its weights, in the order of `unit.tensors`."""
+        """Yields the weights of a unit that has been prefetched, in the order of `unit.tensors`."""
         slot = self._slots.get(unit)
         weights = self._states[unit].weights(slot.acquire(self._tag(unit)) if slot else None)
         with self._slot_maker.device.timeline.computing(f"{purpose} of {unit.name}"):
@@ -123,13 +119,13 @@ class Weights:
     def bound(
         self, streamed_model: StreamedModel, unit: Unit, purpose: str, total: GradientSum | None = None
     ) -> Iterator[list[torch.Tensor]]:
-        """Lends them to the model, and yields those that are trained. Projections add their gradients to `total`."""
+        """Lends a unit's weights to the model, and yields the trained. Projections add their gradients to `total`."""
         sums = total.tensors if total else []
         with self.acquired(unit, purpose) as weights, streamed_model.bound(unit, weights, sums) as trained:
             yield trained
 
     def send_gradient(self, unit: Unit, gradient: torch.Tensor) -> None:
-        """The weights are about to be out of date, so the gradient of this rank's slice takes their place."""
+        """Sends the gradient of this rank's slice, through the slot of the weights that it is about to outdate."""
         assert self._optimizer is not None
         if not len(gradient):
             self._optimizer.leave_to_others(unit)

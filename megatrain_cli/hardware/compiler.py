@@ -38,8 +38,9 @@ def _probe(values: torch.Tensor) -> torch.Tensor:
 
 
 class Compiler:
+    """Runs functions compiled, if the setting says so. With `auto` it turns to eager, with a warning, on a failure."""
+
     def __init__(self, device: Device, setting: bool | Literal["auto"], report: Report) -> None:
-        """`auto` compiles, and turns to eager with a warning if the compiler fails."""
         self.enabled = bool(setting)
         self._required = setting is True
         self._report = report

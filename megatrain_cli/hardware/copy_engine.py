@@ -52,6 +52,8 @@ Prerequisite = StreamEvent | Future[Transfer]
 
 
 class _Lane:
+    """One direction of the link."""
+
     def __init__(self, direction: Direction, stream: Stream, pool: PinnedPool) -> None:
         self.pool = pool
         self.bytes_moved = 0
@@ -89,7 +91,7 @@ class _Lane:
 
 
 class CopyEngine:
-    """Tensors are flat. A call returns at once; its future resolves when the copies are on their stream."""
+    """Copies flat tensors. A call returns at once; its future resolves when the copies are on their stream."""
 
     def __init__(self, device: Device, memory: HostMemory) -> None:
         self._memory = memory
@@ -156,7 +158,7 @@ class CopyEngine:
     def download_to_optimizer(
         self, consume: Callable[[StagedPiece], None], source: torch.Tensor, after: StreamEvent
     ) -> Future[Transfer]:
-        """For a gradient with no buffer on the host: it moves only as fast as its pieces are released."""
+        """Downloads a gradient that has no buffer on the host, only as fast as its pieces are released."""
 
         def job(transfer: Transfer) -> None:
             for piece in self._pieces(source, transfer):

@@ -10,7 +10,7 @@ import torch
 from megatrain_cli.core.capabilities import DeviceFeatures
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.hardware.memory.gpu import GpuMemory
-from megatrain_cli.hardware.streams import CpuStream, CudaStream, Stream
+from megatrain_cli.hardware.streams import CudaStream, Stream
 from megatrain_cli.hardware.timeline import Timeline
 from megatrain_cli.hardware.unusable_gpu import failed_to_start, refuse_if_a_gpu_is_present, refuse_rocm
 from megatrain_cli.system.host import usable_cores
@@ -25,11 +25,11 @@ class Device:
         self.torch = torch.device("cpu")
         self.name = "cpu"
         self.memory: GpuMemory | None = None
-        self.compute: Stream = CpuStream()
-        self.upload: Stream = CpuStream()
-        self.download: Stream = CpuStream()
-        self.exchange: Stream = CpuStream()  # with other ranks
-        self.files: Stream = CpuStream()  # to and from the state on the device, behind no step's work
+        self.compute = Stream()
+        self.upload = Stream()
+        self.download = Stream()
+        self.exchange = Stream()  # with other ranks
+        self.files = Stream()  # to and from the state on the device, behind no step's work
         self.timeline = Timeline(self.compute)
         self.take_cores(usable_cores())
         self.generator = torch.default_generator
@@ -65,6 +65,8 @@ class Device:
 
 
 class CudaDevice(Device):
+    """A GPU, which becomes the process's current one."""
+
     def __init__(self, index: int) -> None:
         self.torch = torch.device("cuda", index)
         self.name = torch.cuda.get_device_name(index)
@@ -127,7 +129,7 @@ def features_of(device: torch.device) -> DeviceFeatures:
 
 
 def open_device(requested: str, *, or_cpu: bool = False, local_rank: int = 0) -> tuple[Device, str | None]:
-    """Also returns why there is no GPU, where the CPU stands in.
+    """Opens resources.device. Where the CPU stands in, it also returns why there is no GPU.
 
     With `auto` it does so only on a machine that has no GPU. With `or_cpu` it also does for one that cannot be used.
     """

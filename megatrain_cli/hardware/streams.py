@@ -2,32 +2,41 @@
 
 import time
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, Self
 
 import torch
 
 
-class StreamEvent(Protocol):
-    """A point in a stream's work."""
+class StreamEvent:
+    """A point in a stream's work. On the CPU, work is done when its call returns, so every event has been passed."""
+
+    def __init__(self) -> None:
+        self._time = time.perf_counter()
 
     def wait(self) -> None:
-        """Block the calling thread until the stream has passed this point."""
+        """Blocks the calling thread until the stream has passed this point."""
 
-    def seconds_until(self, later: Self) -> float:
-        """Both points must have been passed."""
+    def seconds_until(self, later: "StreamEvent") -> float:
+        """The time between two points, both of which must have been passed."""
+        return later._time - self._time
 
 
-class Stream(Protocol):
+class Stream:
+    """A queue of a device's work. This is the CPU's, which has nothing to order."""
+
     def active(self) -> AbstractContextManager[object]:
-        """Send the calling thread's tensor operations to this stream."""
+        """Sends the calling thread's tensor operations to this stream."""
+        return nullcontext()
 
-    def record_event(self) -> StreamEvent: ...
+    def record_event(self) -> StreamEvent:
+        return StreamEvent()
 
     def wait_for(self, event: StreamEvent) -> None:
-        """Hold back this stream's later work, but not the calling thread, until the event is passed."""
+        """Holds back this stream's later work, but not the calling thread, until the event is passed."""
 
 
-class CudaEvent:
+class CudaEvent(StreamEvent):
+    """A point in a CUDA stream."""
+
     def __init__(self, stream: torch.cuda.Stream) -> None:
         # Blocking, so that a waiting thread sleeps and leaves its core to the optimizer.
         self.inner = torch.cuda.Event(enable_timing=True, blocking=True)
@@ -42,11 +51,14 @@ class CudaEvent:
             self.inner.synchronize()
             self._passed = True
 
-    def seconds_until(self, later: Self) -> float:
+    def seconds_until(self, later: StreamEvent) -> float:
+        assert isinstance(later, CudaEvent)
         return float(self.inner.elapsed_time(later.inner)) / 1000
 
 
-class CudaStream:
+class CudaStream(Stream):
+    """A stream of a GPU."""
+
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
 
@@ -61,27 +73,3 @@ class CudaStream:
     def wait_for(self, event: StreamEvent) -> None:
         assert isinstance(event, CudaEvent)
         self._stream.wait_event(event.inner)
-
-
-class CpuEvent:
-    def __init__(self) -> None:
-        self.time = time.perf_counter()
-
-    def wait(self) -> None:
-        pass
-
-    def seconds_until(self, later: Self) -> float:
-        return later.time - self.time
-
-
-class CpuStream:
-    """Work is done by the time its call returns, so every event that exists has been passed."""
-
-    def active(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def record_event(self) -> StreamEvent:
-        return CpuEvent()
-
-    def wait_for(self, event: StreamEvent) -> None:
-        pass

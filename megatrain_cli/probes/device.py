@@ -26,7 +26,7 @@ def matmul_tflops(device: Device, dtype: torch.dtype) -> float:
             break
         del inputs, matmul
         width *= 2
-    _seconds_a_call(device, matmul, _SETTLING_SECONDS * device.is_gpu)
+    _seconds_a_call(device, matmul, _SETTLING_SECONDS if device.is_gpu else 0)
     return 4 * width**3 / _seconds_a_call(device, matmul, 0.7) / 1e12
 
 
@@ -50,7 +50,7 @@ def _seconds_a_call(device: Device, call: Callable[[], object], least_seconds: f
         for _ in range(batch):
             call()
         device.synchronize()
-        calls = calls + batch
+        calls += batch
         seconds = time.perf_counter() - start
         if seconds >= least_seconds:
             return seconds / calls

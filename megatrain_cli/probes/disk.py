@@ -25,7 +25,7 @@ _SECONDS = 2
 
 
 def disk_gb_per_s(folder: Path) -> tuple[float, float]:
-    """Writing, with the sync, and reading. Raises OSError where the folder cannot take a file."""
+    """The rates of writing, with the sync, and of reading. Raises OSError where the folder cannot take a file."""
     most = max(_PIECE_BYTES, min(_MOST_BYTES, free_bytes(folder) // 4))
     # Random, or a disk that compresses would hardly be used.
     piece = np.frombuffer(np.random.default_rng(0).bytes(_PIECE_BYTES), np.uint8)
@@ -49,7 +49,7 @@ def disk_gb_per_s(folder: Path) -> tuple[float, float]:
 
 
 def state_disk_rates(folder: Path) -> DiskRates:
-    """With the pieces and the threads that the optimizer uses."""
+    """The rates with the pieces and the threads that the optimizer uses."""
     piece = page_buffer(4 * DISK_PIECE_SIZE)
     piece[:] = np.frombuffer(np.random.default_rng(0).bytes(len(piece)), np.uint8)
     size = max(len(piece), min(_MOST_BYTES, free_bytes(folder) // 4))

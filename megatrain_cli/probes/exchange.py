@@ -19,7 +19,7 @@ _CPU_PROBE_BYTES = 2**20
 
 
 def measure_exchange(ranks: Ranks, device: Device) -> ExchangeRates:
-    """NCCL also takes its buffers now, before the GPU's free memory is read."""
+    """Times each kind of exchange. NCCL also takes its buffers now, before the GPU's free memory is read."""
     topology = ranks.topology
     values = torch.zeros((PROBE_BYTES if device.is_gpu else _CPU_PROBE_BYTES) // 4, device=device.torch)
     weights = np.zeros(min(values.nbytes, EXCHANGE_PIECE_BYTES), np.uint8)
@@ -39,7 +39,7 @@ def measure_exchange(ranks: Ranks, device: Device) -> ExchangeRates:
         reducer.to_all(values).result().end.wait()
         return ExchangeRates(
             gb_per_s(values.nbytes * (1 - 1 / topology.per_machine), lambda: reducer.within_machine(values)),
-            gb_per_s(values.nbytes * (topology.machines > 1), lambda: reducer.across_machines(values, 0)),
+            gb_per_s(values.nbytes if topology.machines > 1 else 0, lambda: reducer.across_machines(values, 0)),
             gb_per_s(
                 weights.nbytes * topology.per_machine * rounds_of_a_broadcast(topology),
                 lambda: ranks.sending.broadcast(weights, 0),

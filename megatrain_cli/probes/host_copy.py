@@ -12,7 +12,7 @@ _ROUNDS = 8
 
 
 def host_copy_gb_per_s() -> float:
-    """Each byte counts once, though it is both read and written."""
+    """The rate of copying. Each byte counts once, though it is both read and written."""
     threads = usable_cores()
     shares = np.ones((threads, 2, min(4 * PROBE_BYTES, bytes_possible() // 8) // threads), np.uint8)
 

@@ -31,6 +31,8 @@ class _Route:
 
 
 class LinkProbe:
+    """Times copies between host and GPU, each way and both at once."""
+
     def __init__(self, device: Device, memory: HostMemory, *, pinned: bool) -> None:
         def on_host() -> torch.Tensor:
             return memory.zeros(PROBE_BYTES, torch.uint8, pin_from=0 if pinned else None)
@@ -51,7 +53,7 @@ class LinkProbe:
 
     @contextmanager
     def kept_busy(self, seconds: float, rates: LinkRates) -> Iterator[None]:
-        """Both ways, for about that long."""
+        """Keeps copying both ways, for about that long."""
         for _ in range(1 + int(seconds * rates.duplex_gb_per_s * 1e9 / PROBE_BYTES)):
             self._up.queue(1)
             self._down.queue(1)

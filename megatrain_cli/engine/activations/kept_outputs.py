@@ -19,7 +19,7 @@ KeptFor = Callable[[DeviceMicroBatch], Kept]
 
 
 class KeptOutputs:
-    """Allocated once: tensors that came and went among a layer's short-lived ones would leave holes."""
+    """Lends layers their buffers. These are fixed, since tensors that came and went would leave holes."""
 
     def __init__(
         self, streamed_model: StreamedModel, placement: Placement, tensors: Tensors, slot_maker: SlotMaker
@@ -55,7 +55,7 @@ class KeptOutputs:
 
     @contextmanager
     def writing(self, index: int, *, saving: bool) -> Iterator[KeptFor]:
-        """The buffers are filled even where nothing is saved: without them, the layer would be compiled again."""
+        """Lends a layer its buffers to fill, even where nothing is saved: without them, it would be compiled again."""
         in_slot = self._in_slots.create(index) if index in self._in_slots else None
         yield partial(self._of, index, in_slot)
         if in_slot is not None:

@@ -9,9 +9,9 @@ from megatrain_cli.engine.slots import SlotMaker
 
 
 class SavedTensors:
-    """Those of the `passing` layers share the first `buffers`, on their way to the host or to nowhere.
+    """The layers' tensors, in slots.
 
-    The `staying` layers have one of the rest each.
+    The `staying` layers have one of the last `buffers` each. The `passing` share the rest, on their way to the host.
     """
 
     def __init__(

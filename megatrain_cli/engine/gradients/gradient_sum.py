@@ -9,7 +9,7 @@ from megatrain_cli.core.layout import ALIGNMENT, Unit
 
 
 def gradients_of(pairs: Sequence[tuple[Tensor, Tensor | None]], inputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-    """From outputs and their gradients. An input that none of them depends on gets None."""
+    """The inputs' gradients, from pairs of outputs and theirs. An input that none of them depends on gets None."""
     pairs = [(output, grad_output) for output, grad_output in pairs if output.requires_grad]
     if not pairs:
         return (None,) * len(inputs)
@@ -18,10 +18,12 @@ def gradients_of(pairs: Sequence[tuple[Tensor, Tensor | None]], inputs: Sequence
 
 
 def tensors_in(flat: Tensor, unit: Unit) -> list[Tensor]:
-    return [flat[t.offset : t.offset + t.size].view(t.shape) for t in unit.trained_tensors]
+    return [flat[tensor.offset : tensor.offset + tensor.size].view(tensor.shape) for tensor in unit.trained_tensors]
 
 
 class GradientSum:
+    """The sum, both flat and as a view for each trained tensor."""
+
     def __init__(self, unit: Unit, device: torch.device) -> None:
         self.unit = unit
         self.flat = torch.zeros(unit.trained_size, dtype=torch.float32, device=device)

@@ -13,7 +13,7 @@ from megatrain_cli.optim.optimizer import Optimizer
 
 
 class PartialSums:
-    """Sums that live on the host pass through one slot of a layer's size. A larger unit takes several turns."""
+    """The sums so far. Those on the host go through one slot of a layer's size, a larger unit's in several turns."""
 
     def __init__(
         self,
@@ -28,7 +28,8 @@ class PartialSums:
         self._size = sum(map(len, buffers))
         self._optimizer = optimizer
         self._slot = slot_maker.around(*buffers) if buffers else None
-        self._first_pass = self._last_pass = True
+        self._first_pass = True
+        self._last_pass = True
 
     def begin_pass(self, *, first: bool, last: bool) -> None:
         self._first_pass = first

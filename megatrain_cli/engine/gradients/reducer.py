@@ -26,7 +26,7 @@ class _InFlight(NamedTuple):
 
 
 class GradientReducer:
-    """A rank goes on with its own slice alone, except of a unit on the device, which every rank updates whole."""
+    """Sums gradients over the ranks. Each goes on with its slice alone, but updates a unit on the device whole."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class GradientReducer:
             self._sums.prefetch(self._in_flight.total.unit)
 
     def begin(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
-        """The ranks sum it until the next call. The flags are of the shares that one pass gives this unit."""
+        """Starts a sum, which runs until the next call. The flags are of the shares that a pass gives the unit."""
         earlier = self._in_flight
         summed = None
         if total.unit.trained_size and self._ranks.topology.size > 1:
@@ -72,7 +72,7 @@ class GradientReducer:
         self._land(landing)
 
     def __call__(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
-        """For the ends. Theirs are too large to hold beside a layer's work, and their slots are needed at once."""
+        """Reduces an end's gradient at once. It is too large to hold beside a layer's work, and its slot is needed."""
         self.begin(total, first=first, last=last)
         self.finish()
 
@@ -91,7 +91,7 @@ class GradientReducer:
             self._squared_norms.append(squared_norm(gradient if counts else gradient[:0]))
 
     def take_squared_norm(self) -> Tensor:
-        """This rank's share of the step's."""
+        """This rank's share of the squared norm of the step's gradient."""
         norms = self._squared_norms
         self._squared_norms = []
         return torch.stack(norms).sum()

@@ -36,7 +36,7 @@ Bytes = NDArray[np.uint8]
 
 
 class DiskMemory:
-    """Any threads may read and write at once, as long as no byte that one writes is another's."""
+    """The file. Any threads may read and write at once, as long as no byte that one writes is another's."""
 
     def __init__(self, folder: Path, share: ShareFile | None = None) -> None:
         """With `share`, all the ranks of a machine use one file, and must reserve the same tensors in it."""
@@ -152,7 +152,7 @@ class DiskMemory:
 
 @dataclass(frozen=True)
 class DiskTensor:
-    """Flat. As with torch's, a slice or a view is the same memory."""
+    """A flat tensor in the file. As with torch's, a slice or a view is the same memory."""
 
     memory: DiskMemory
     offset: int

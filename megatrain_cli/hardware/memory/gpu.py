@@ -10,7 +10,7 @@ from megatrain_cli.system import host
 
 
 class GpuMemory:
-    """Make this before CUDA's context exists, so that the context can be told from other processes' memory."""
+    """A GPU's memory. Make this before CUDA's context, so that the context can be told from other processes' use."""
 
     def __init__(self, index: int) -> None:
         self._index = index

@@ -36,6 +36,8 @@ def refused(byte_count: int, error: OSError) -> DoesNotFitError:
 
 
 class HostMemory:
+    """This process's own RAM, and the record of what is pinned."""
+
     def __init__(self, device: Device, report: Report) -> None:
         self._device = device
         self._report = report

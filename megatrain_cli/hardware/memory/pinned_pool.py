@@ -12,7 +12,7 @@ from megatrain_cli.quantities import format_bytes
 
 
 class PinnedPool:
-    """One thread takes; any thread gives back. Beyond the first few, buffers are made as they are first needed."""
+    """Buffers that one thread takes and any gives back. Beyond the first few, they are made when first needed."""
 
     def __init__(self, device: Device, pieces: int, piece_bytes: int) -> None:
         self.piece_bytes = piece_bytes

@@ -15,7 +15,7 @@ ShareFile = Callable[[Callable[[], int]], int]
 
 
 class SharedMemory:
-    """Every rank must make the same calls in the same order, and none may write before all have made them."""
+    """The shared RAM. Every rank must make the same calls in the same order, and none may write before all have."""
 
     def __init__(self, most_bytes: int, share: ShareFile, private: HostMemory, local_rank: int, ranks: int) -> None:
         def create() -> int:
