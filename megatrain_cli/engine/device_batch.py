@@ -12,7 +12,7 @@ from megatrain_cli.data.packing import MicroBatch
 from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary
 from megatrain_cli.models.layer_stub import LayerCall
-from megatrain_cli.models.ops.attention.chunked import Piece, RowKeys
+from megatrain_cli.models.ops.attention.chunked import RowChunk, RowKeys
 from megatrain_cli.models.ops.attention.dispatch import Documents, describe_documents
 
 
@@ -83,7 +83,7 @@ class DeviceBatch:
                 device,
                 widest_flash_head=widest_flash_head,
                 reference=reference,
-                piece=Piece(**vars(batch.chunk), row=row_keys) if batch.chunk else None,
+                chunk=RowChunk(**vars(batch.chunk), row=row_keys) if batch.chunk else None,
             )
             for varying in (documents.boundaries, documents.boundaries_on_host, documents.starts, documents.longest):
                 vary(varying, 0)
@@ -109,7 +109,7 @@ class DeviceBatch:
         """The chunks of each long row, and each other micro-batch alone."""
         groups: list[list[DeviceMicroBatch]] = []
         for micro in self.micro_batches:
-            if micro.documents.piece is None or micro.documents.piece.start == 0:
+            if micro.documents.chunk is None or micro.documents.chunk.start == 0:
                 groups.append([])
             groups[-1].append(micro)
         return groups

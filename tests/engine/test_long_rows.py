@@ -1,4 +1,4 @@
-"""Rows that pass through a layer in pieces."""
+"""Rows that pass through a layer in chunks."""
 
 import json
 import random
@@ -16,7 +16,7 @@ from megatrain_cli.data.packing import in_passes, pack
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.events import Notice
 from megatrain_cli.models.ops.attention import chunked, tiled
-from megatrain_cli.models.ops.attention.chunked import Piece, RowKeys, Scoring, attend_in_pieces
+from megatrain_cli.models.ops.attention.chunked import RowChunk, RowKeys, Scoring, attend_in_chunks
 from megatrain_cli.models.ops.attention.flex import in_full
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.selfcheck.check import Request, choose_execution
@@ -55,19 +55,19 @@ def was_cut(folder):
     return json.loads((folder / "run/summary.json").read_text())["plan"]["longest_cut_row"] > 0
 
 
-def in_pieces(inputs, sinks, grad_output, size, scoring):
+def in_chunks(inputs, sinks, grad_output, size, scoring):
     """As the engine goes through a row. Returns the output, then the gradients."""
     length = len(grad_output)
     row = RowKeys(grad_output.new_empty(0), grad_output.new_empty(0, dtype=torch.float32), key_width=1)
 
-    def piece(start):
-        pieces = [part[start : start + size] for part in inputs]
-        return attend_in_pieces(pieces, sinks, Piece(start, size, length, row), scoring, None, False)
+    def chunk(start):
+        chunks = [part[start : start + size] for part in inputs]
+        return attend_in_chunks(chunks, sinks, RowChunk(start, size, length, row), scoring, None, False)
 
     with torch.no_grad():
-        output = torch.cat([piece(start) for start in range(0, length, size)])
+        output = torch.cat([chunk(start) for start in range(0, length, size)])
     for start in reversed(range(0, length, size)):
-        piece(start).backward(grad_output[start : start + size])
+        chunk(start).backward(grad_output[start : start + size])
     return [output, *(leaf.grad for leaf in (*inputs, sinks) if leaf is not None)]
 
 
@@ -82,7 +82,7 @@ def whole(inputs, sinks, grad_output, scoring):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_attention_in_pieces_equals_the_square(small_blocks, seed):
+def test_attention_in_chunks_equals_the_square(small_blocks, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     length, key_heads, group = rng.randint(2, 50), rng.randint(1, 2), rng.randint(1, 3)
@@ -91,7 +91,7 @@ def test_attention_in_pieces_equals_the_square(small_blocks, seed):
     sinks = torch.randn(key_heads * group, requires_grad=True) if rng.random() < 0.3 else None
     scoring = Scoring(rng.choice([None, rng.randint(1, 40)]), 0.7, rng.choice([None, None, 2.0]), flash=False)
     grad_output = torch.randn(length, key_heads * group, shapes[2][1])
-    ours = in_pieces(inputs, sinks, grad_output, rng.randint(1, length), scoring)
+    ours = in_chunks(inputs, sinks, grad_output, rng.randint(1, length), scoring)
     torch.testing.assert_close(ours, whole(inputs, sinks, grad_output, scoring), rtol=1e-4, atol=2e-5)
 
 
@@ -105,7 +105,7 @@ def test_the_fused_kernels_in_pieces(monkeypatch, length, window, with_sinks):
     *inputs, grad_output = (torch.randn(length, heads, 128, device="cuda").bfloat16() for heads in (6, 2, 2, 6))
     sinks = torch.randn(6, device="cuda", requires_grad=True) if with_sinks else None
     scoring = Scoring(window, 0.2, None, flash=True)
-    ours = in_pieces([part.requires_grad_() for part in inputs], sinks, grad_output, 256, scoring)
+    ours = in_chunks([part.requires_grad_() for part in inputs], sinks, grad_output, 256, scoring)
     for found, exact in zip(ours, whole(inputs, sinks, grad_output, scoring), strict=True):
         assert (found - exact).norm() < 0.01 * exact.norm() * (3 if found.ndim == 1 else 1)
 

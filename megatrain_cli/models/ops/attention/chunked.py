@@ -1,7 +1,7 @@
-"""Attention for a row that passes through each layer in pieces.
+"""Attention for a row that passes through each layer in chunks.
 
-Only attention mixes tokens, and only with earlier ones, so all that a piece needs of the others is their keys and
-values. Forward, the pieces come in order, and each adds its own. Backward they come in reverse, so that when a piece's
+Only attention mixes tokens, and only with earlier ones, so all that a chunk needs of the others is their keys and
+values. Forward, the chunks come in order, and each adds its own. Backward they come in reverse, so that when a chunk's
 turn comes, the gradients of its keys and values are complete. Tensors are [tokens, heads, head size].
 """
 
@@ -33,12 +33,12 @@ class RowKeys:
         self._gradients = gradients
 
     def of(self, length: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        """Keys, values and the gradients of each, for a row of this length whose pieces give such keys and values."""
+        """Keys, values and the gradients of each, for a row of this length whose chunks give such keys and values."""
         sizes = [length * part[0].numel() for part in (key, value)]
         if sum(sizes) > len(self._values):  # the model's config did not tell. The self-check notes it for the plan
             self.key_width = max(self.key_width, -(-sum(sizes) // (2 * length)))
             size = 2 * max(self._tokens, length) * self.key_width
-            self._values, self._gradients = (own.new_empty(size) for own in (self._values, self._gradients))
+            self._values, self._gradients = (flat.new_empty(size) for flat in (self._values, self._gradients))
         return tuple(
             flat.view(length, *like.shape[1:])
             for whole in (self._values, self._gradients)
@@ -47,9 +47,9 @@ class RowKeys:
 
 
 @dataclass(frozen=True)
-class Piece:
+class RowChunk:
     start: int
-    size: int  # of all the row's pieces but the last
+    size: int  # of all the row's chunks but the last
     row_length: int
     row: RowKeys
 
@@ -62,44 +62,49 @@ class Scoring:
     flash: bool  # the fused kernels take these heads
 
 
-def attend_in_pieces(
-    inputs: Sequence[Tensor], sinks: Tensor | None, piece: Piece, scoring: Scoring, buffer: Tensor | None, filled: bool
+def attend_in_chunks(
+    inputs: Sequence[Tensor],
+    sinks: Tensor | None,
+    chunk: RowChunk,
+    scoring: Scoring,
+    buffer: Tensor | None,
+    filled: bool,
 ) -> Tensor:
     """`buffer` is as in kept_attention.py."""
     query, key, value = inputs
     kept = None if buffer is None else contents_of(buffer, query, key.shape[1])
     used = [kept.query, kept.key, kept.value] if kept is not None and filled else [part.detach() for part in inputs]
-    row = piece.row.of(piece.row_length, key, value)
-    for whole, own in zip(row[:2], used[1:], strict=True):
-        whole[piece.start : piece.start + len(own)] = own
-    if piece.row.noting:
+    row = chunk.row.of(chunk.row_length, key, value)
+    for whole, part in zip(row[:2], used[1:], strict=True):
+        whole[chunk.start : chunk.start + len(part)] = part
+    if chunk.row.noting:
         raise KeysNoted
     if kept is not None and filled:
         output = kept.output
-        logs = kept.lse
+        lse = kept.lse
     else:
         with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
-            output, logs = _forward(used[0], row, sinks, piece, scoring)
-        for target, source in zip(kept or (), (output, *used, logs), strict=False):
+            output, lse = _forward(used[0], row, sinks, chunk, scoring)
+        for target, source in zip(kept or (), (output, *used, lse), strict=False):
             target.copy_(source)
-    result: Tensor = _Attended.apply(query, key, value, sinks, (used[0], output, logs, row, piece, scoring))
+    result: Tensor = _Attended.apply(query, key, value, sinks, (used[0], output, lse, row, chunk, scoring))
     return result
 
 
 def _forward(
-    query: Tensor, row: Sequence[Tensor], sinks: Tensor | None, piece: Piece, scoring: Scoring
+    query: Tensor, row: Sequence[Tensor], sinks: Tensor | None, chunk: RowChunk, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     output = query.new_zeros(*query.shape[:2], row[1].shape[2], dtype=torch.float32)
-    logs = output.new_full((query.shape[1], len(query)), -torch.inf)
+    lse = output.new_full((query.shape[1], len(query)), -torch.inf)
     if sinks is not None:  # a sink adds to the softmax's denominator alone
-        logs.copy_(sinks[:, None])
-    for block in _blocks(piece, len(query), scoring):
-        part, part_logs = block.forward([query, row[0][block.keys], row[1][block.keys]])
-        total = torch.logaddexp(logs, part_logs)
-        before, added = ((own - total).exp_().t()[..., None] for own in (logs, part_logs))
+        lse.copy_(sinks[:, None])
+    for block in _blocks(chunk, len(query), scoring):
+        part, part_lse = block.forward([query, row[0][block.keys], row[1][block.keys]])
+        total = torch.logaddexp(lse, part_lse)
+        before, added = ((each - total).exp_().t()[..., None] for each in (lse, part_lse))
         output.mul_(before).addcmul_(part, added)
-        logs = total
-    return output.to(query.dtype), logs.contiguous()
+        lse = total
+    return output.to(query.dtype), lse.contiguous()
 
 
 class _Attended(torch.autograd.Function):
@@ -114,27 +119,31 @@ class _Attended(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, output, logs, (keys, values, of_keys, of_values), piece, scoring = context.known
-        own = slice(piece.start, piece.start + len(query))
+        query, output, lse, (keys, values, grad_keys, grad_values), chunk, scoring = context.known
+        span = slice(chunk.start, chunk.start + len(query))
         grad_output = grad_output.contiguous()
-        if own.stop == piece.row_length:
-            of_keys.zero_()
-            of_values.zero_()
-        of_query = torch.zeros_like(query, dtype=torch.float32)
-        of_sinks = None
-        for block in _blocks(piece, len(query), scoring):
-            parts = block.backward([grad_output, query, keys[block.keys], values[block.keys], output], logs)
-            for total, part in zip((of_query, of_keys[block.keys], of_values[block.keys]), parts, strict=True):
+        if span.stop == chunk.row_length:
+            grad_keys.zero_()
+            grad_values.zero_()
+        grad_query = torch.zeros_like(query, dtype=torch.float32)
+        grad_sinks = None
+        for block in _blocks(chunk, len(query), scoring):
+            parts = block.backward([grad_output, query, keys[block.keys], values[block.keys], output], lse)
+            for total, part in zip((grad_query, grad_keys[block.keys], grad_values[block.keys]), parts, strict=True):
                 total += part
             del parts, part
         if context.sinks is not None:
-            of_sinks = -((context.sinks[:, None] - logs).exp() * (grad_output.float() * output).sum(-1).t()).sum(1)
-        return *(part.to(query.dtype, copy=True) for part in (of_query, of_keys[own], of_values[own])), of_sinks, None
+            grad_sinks = -((context.sinks[:, None] - lse).exp() * (grad_output.float() * output).sum(-1).t()).sum(1)
+        return (
+            *(part.to(query.dtype, copy=True) for part in (grad_query, grad_keys[span], grad_values[span])),
+            grad_sinks,
+            None,
+        )
 
 
 @dataclass(frozen=True)
-class _Block:
-    """A piece's queries against some of the row's keys: all before them, or if `causal` ending with their own."""
+class _KeyBlock:
+    """A chunk's queries against some of the row's keys: all before them, or if `causal` ending with their own."""
 
     keys: slice
     causal: bool
@@ -149,14 +158,14 @@ class _Block:
             return kernels.cudnn_forward(inputs, 1, self.causal, self.scoring.scale)
         return kernels.flash_forward(inputs, _one_document(inputs), self.causal, self.reach, self.scoring.scale)
 
-    def backward(self, tensors: Sequence[Tensor], logs: Tensor) -> list[Tensor]:
+    def backward(self, tensors: Sequence[Tensor], lse: Tensor) -> list[Tensor]:
         inputs = tensors[1:4]
         scale = self.scoring.scale
         if not self._fused(inputs):
-            return self._tiled().backward(tensors, logs)
+            return self._tiled().backward(tensors, lse)
         if self.recurs and kernels.cudnn_takes(inputs, 1, self.causal):
-            return kernels.cudnn_backward(tensors, logs, 1, self.causal, scale)
-        return kernels.flash_backward(tensors, logs, _one_document(inputs), self.causal, self.reach, scale)
+            return kernels.cudnn_backward(tensors, lse, 1, self.causal, scale)
+        return kernels.flash_backward(tensors, lse, _one_document(inputs), self.causal, self.reach, scale)
 
     def _fused(self, inputs: Sequence[Tensor]) -> bool:
         # With one query the kernels take a path for decoding.
@@ -166,19 +175,19 @@ class _Block:
         return Tiled(self.causal, self.reach, self.scoring.scale, self.scoring.softcap)
 
 
-def _blocks(piece: Piece, queries: int, scoring: Scoring) -> Iterator[_Block]:
+def _blocks(chunk: RowChunk, queries: int, scoring: Scoring) -> Iterator[_KeyBlock]:
     """A kernel's workspace grows with its keys, so it never gets a whole row's."""
-    start = piece.start
-    stop = piece.start + queries
+    start = chunk.start
+    stop = chunk.start + queries
     window = scoring.window
     if window is not None and window < stop:
-        yield _Block(slice(max(0, start - window + 1), stop), True, window - 1, False, scoring)
+        yield _KeyBlock(slice(max(0, start - window + 1), stop), True, window - 1, False, scoring)
         return
-    recurs = queries == piece.size
-    size = piece.size * max(1, KEY_BLOCK // piece.size)
-    yield _Block(slice(start, stop), True, -1, recurs, scoring)
+    recurs = queries == chunk.size
+    size = chunk.size * max(1, KEY_BLOCK // chunk.size)
+    yield _KeyBlock(slice(start, stop), True, -1, recurs, scoring)
     for first in range(0, start, size):
-        yield _Block(slice(first, min(first + size, start)), False, -1, recurs, scoring)
+        yield _KeyBlock(slice(first, min(first + size, start)), False, -1, recurs, scoring)
 
 
 def _one_document(inputs: Sequence[Tensor]) -> kernels.Boundaries:

@@ -16,7 +16,7 @@ from megatrain_cli.core.buffers import WINDOW_BLOCK
 from megatrain_cli.core.capabilities import flash_takes, keeping_kernel_takes
 from megatrain_cli.hardware.compiler import vary
 from megatrain_cli.models import hf_patches
-from megatrain_cli.models.ops.attention.chunked import Piece, Scoring, attend_in_pieces
+from megatrain_cli.models.ops.attention.chunked import RowChunk, Scoring, attend_in_chunks
 from megatrain_cli.models.ops.attention.flex import flex, in_full, needs_small_blocks
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer, attend_keeping
 
@@ -40,7 +40,7 @@ class Documents:
     whole_rows: bool
     widest_flash_head: int  # 0 where the device or the dtype has no flash kernel
     reference: bool  # use the model's own eager arithmetic
-    piece: Piece | None = None  # if the one document is part of a longer row
+    chunk: RowChunk | None = None  # if the one document is part of a longer row
     kept: AttentionBuffer = field(default_factory=AttentionBuffer)
     small_blocks: bool = False  # flex attention must spare the device's shared memory
 
@@ -52,7 +52,7 @@ def describe_documents(
     *,
     widest_flash_head: int,
     reference: bool,
-    piece: Piece | None = None,
+    chunk: RowChunk | None = None,
 ) -> Documents:
     offsets = np.cumsum([0, *lengths], dtype=np.int32)
     boundaries, starts = (
@@ -62,7 +62,7 @@ def describe_documents(
     on_host = torch.from_numpy(offsets)
     small_blocks = needs_small_blocks(device)
     return Documents(
-        boundaries, on_host, starts, longest, whole_rows, widest_flash_head, reference, piece, small_blocks=small_blocks
+        boundaries, on_host, starts, longest, whole_rows, widest_flash_head, reference, chunk, small_blocks=small_blocks
     )
 
 
@@ -96,9 +96,9 @@ def attend(
     key = key.to(dtype)
     value = value.to(dtype)
     fusable = flash_takes(head_size, value_size, documents.widest_flash_head)
-    if documents.piece is not None:
+    if documents.chunk is not None:
         assert dropout == 0 and not documents.reference
-        return _in_pieces(query, key, value, s_aux, documents, window, scaling, softcap, fusable), None
+        return _in_chunks(query, key, value, s_aux, documents, window, scaling, softcap, fusable), None
     plain = softcap is None and s_aux is None and not documents.reference
     flash = plain and fusable
     buffer = documents.kept.take(rows * columns, heads, key.shape[1], head_size)
@@ -146,12 +146,12 @@ def attend(
     return packed[..., :value_size].contiguous().view(rows, columns, heads, value_size), None
 
 
-# Its time is all in a few large kernels, and compiled it would be traced again for every piece.
+# Its time is all in a few large kernels, and compiled it would be traced again for every chunk.
 @torch.compiler.disable
-def _in_pieces(
+def _in_chunks(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, documents: Documents, *scoring: Any
 ) -> Tensor:
-    assert documents.piece is not None
+    assert documents.chunk is not None
     (_, heads, tokens, head_size) = query.shape
     value_size = value.shape[-1]
     buffer = documents.kept.take(tokens, heads, key.shape[1], head_size)
@@ -160,7 +160,7 @@ def _in_pieces(
     elif value_size > head_size or head_size % 2:
         buffer = None
     inputs = [part[0].transpose(0, 1).contiguous() for part in (query, key, value)]
-    output = attend_in_pieces(inputs, sinks, documents.piece, Scoring(*scoring), buffer, documents.kept.filled)
+    output = attend_in_chunks(inputs, sinks, documents.chunk, Scoring(*scoring), buffer, documents.kept.filled)
     return vary(output[None, ..., :value_size].contiguous(), 1)
 
 
