@@ -130,7 +130,10 @@ def _shrink_heads(network: Network, heads: int | None) -> None:
     for setting in network.find(_KEY_HEADS):
         # Sliding layers, linear attention and indexers have heads of their own, under a prefix.
         prefix = setting.key.partition("_")[0]
-        queries = network.first(f"(?!kv_){prefix}_(num_attention|num_value|n)_heads") or heads
+        queries = network.first(f"(?!kv_){prefix}_(num_attention|num_value|n)_heads")
+        # A layer's own settings may have both kinds.
+        beside = (other.real for other in network.find("num_attention_heads") if other.owner is setting.owner)
+        queries = queries or next(beside, heads)
         setting.change(partial(_key_heads, queries))
     network.change(r"(mamba_)?n_?groups|o_groups", lambda real: min(real, 2))
 

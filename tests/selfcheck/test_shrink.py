@@ -177,3 +177,8 @@ def test_a_config_from_remote_code_keeps_its_class_and_its_origin():
     assert (type(shrunk), shrunk.name_or_path) == (RemoteConfig, "some/model")
     assert {name: getattr(shrunk, name) for name in kept} == kept
     assert (shrunk.width, shrunk.seq_length, shrunk.attn_config) == (64, 8, {"attn_pdrop": 0.0})
+
+
+def test_a_layer_with_heads_of_its_own_keeps_a_key_head_for_each():
+    small = shrink(AutoConfig.for_model("dots3_note_text"), 100)
+    assert {(layer.num_attention_heads, layer.num_key_value_heads) for layer in small.per_layer_config} == {(4, 4)}
