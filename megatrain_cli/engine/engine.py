@@ -239,7 +239,7 @@ class Engine:
                     for micro in chunks[:-1]:
                         layer = self._streamed_model.layers[index]
                         call = micro.calls[index]
-                        self._runner.note_keys(layer, micro.of(hidden), call, kept(micro), self.row_keys)
+                        self._runner.note_keys(layer, micro.of(hidden), call, kept(micro))
                     for micro in reversed(chunks):
                         layer_input = micro.of(hidden)
                         layer_grad_output = micro.of(grad_output)

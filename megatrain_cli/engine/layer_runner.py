@@ -1,7 +1,6 @@
 """What is computed for one micro-batch in one unit. These are the functions that torch.compile sees."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ from megatrain_cli.engine.device_batch import DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import gradients_of
 from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.models.layer_stub import LayerCall
-from megatrain_cli.models.ops.attention.chunked import KeysNoted, RowKeys
 from megatrain_cli.models.ops.linear import Kept, keeping
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel
 from megatrain_cli.runtime import Runtime
@@ -137,12 +135,10 @@ class LayerRunner:
 
         return attempt(_forward) if layer in self._uncompiled else self._compiler.run(_forward, attempt)
 
-    def note_keys(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept, row: RowKeys) -> None:
+    def note_keys(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept) -> None:
         """Runs a chunk of a row as far as its attention, for the later chunks' backward."""
-        row.noting = True
-        with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=True), suppress(KeysNoted):
-            self._streamed_model.run_layer(layer, hidden.to(torch.float32, copy=True), call)
-        row.noting = False
+        with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=True):
+            self._streamed_model.note_keys(layer, hidden.to(torch.float32, copy=True), call)
 
     def layer_backward(
         self,

@@ -32,12 +32,13 @@ class Recorder:
         self.calls: list[LayerCall] = []
 
     def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        self.hidden = args[0] if args else kwargs.pop("hidden_states")
+        hidden: Tensor = args[0] if args else kwargs.pop("hidden_states")
         shared = next((key for key, value in kwargs.items() if isinstance(value, MutableMapping) and not value), None)
         self.calls.append(LayerCall(args[1:], {key: kwargs[key] for key in kwargs if key != shared}, shared))
         if len(self.calls) == self._layer_count:
+            self.hidden = hidden
             raise PrologueOver
-        return self.hidden
+        return hidden
 
 
 class Replayer:

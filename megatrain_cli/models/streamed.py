@@ -18,6 +18,7 @@ from megatrain_cli.models import hf_patches
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver, Recorder, Replayer
+from megatrain_cli.models.ops.attention.chunked import KeysNoted
 from megatrain_cli.models.ops.attention.dispatch import Documents, attend
 from megatrain_cli.models.ops.experts import experts_forward, tap_routers
 from megatrain_cli.models.ops.linear import StreamedLinear, take_over
@@ -163,6 +164,13 @@ class StreamedModel:
             self._router_logits = []
         hidden = output if isinstance(output, Tensor) else output[0]
         return LayerOutput(self._hidden.to_engine(hidden), written, router_logits)
+
+    def note_keys(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> None:
+        """Runs a chunk of a row only as far as its attention, which leaves the keys and values for the later chunks."""
+        documents = call.kwargs["documents"]
+        documents = replace(documents, chunk=replace(documents.chunk, keys_only=True))
+        with suppress(KeysNoted):
+            self.run_layer(layer, hidden, replace(call, kwargs=call.kwargs | {"documents": documents}))
 
     def _note_router(self, logits: Tensor) -> None:
         self._router_logits.append(logits)

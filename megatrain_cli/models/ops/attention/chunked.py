@@ -13,20 +13,19 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.core.buffers import KEY_BLOCK
-from megatrain_cli.models.ops.attention import kernels as kernels
+from megatrain_cli.models.ops.attention import kernels
 from megatrain_cli.models.ops.attention.saved import contents_of
 from megatrain_cli.models.ops.attention.tiled import Tiled
 
 
 class KeysNoted(Exception):
-    """Ends a layer's call at its attention."""
+    """Ends a layer's call at its attention, where only its keys and values are wanted."""
 
 
 class RowKeys:
     """The keys and values of the row that is passing through a layer, and their gradients."""
 
     def __init__(self, values: Tensor, gradients: Tensor, key_width: int) -> None:
-        self.noting = False  # a call is only to leave its keys and values here
         self._tokens = len(values) // (2 * key_width)
         self.key_width = key_width
         self._values = values
@@ -48,14 +47,19 @@ class RowKeys:
 
 @dataclass(frozen=True)
 class RowChunk:
+    """Which part of a long row a micro-batch is."""
+
     start: int
     size: int  # of all the row's chunks but the last
     row_length: int
     row: RowKeys
+    keys_only: bool = False  # the call is only to leave its keys and values in `row`
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """How a layer's attention scores a query against a key."""
+
     window: int | None
     scale: float
     softcap: float | None
@@ -70,14 +74,14 @@ def attend_in_chunks(
     buffer: Tensor | None,
     filled: bool,
 ) -> Tensor:
-    """`buffer` is as in kept_attention.py."""
+    """Attends a chunk to itself and to those before it. `buffer` and `filled` are as in saved.py."""
     query, key, value = inputs
     kept = None if buffer is None else contents_of(buffer, query, key.shape[1])
     used = [kept.query, kept.key, kept.value] if kept is not None and filled else [part.detach() for part in inputs]
     row = chunk.row.of(chunk.row_length, key, value)
     for whole, part in zip(row[:2], used[1:], strict=True):
         whole[chunk.start : chunk.start + len(part)] = part
-    if chunk.row.noting:
+    if chunk.keys_only:
         raise KeysNoted
     if kept is not None and filled:
         output = kept.output

@@ -152,7 +152,7 @@ def _in_chunks(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, documents: Documents, *scoring: Any
 ) -> Tensor:
     assert documents.chunk is not None
-    (_, heads, tokens, head_size) = query.shape
+    _, heads, tokens, head_size = query.shape
     value_size = value.shape[-1]
     buffer = documents.kept.take(tokens, heads, key.shape[1], head_size)
     if value_size < head_size:
