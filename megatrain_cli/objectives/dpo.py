@@ -1,30 +1,35 @@
 """Direct preference optimization. Pair i is examples 2i, the chosen answer, and 2i + 1, the rejected one.
 
 An example's score is the sum of its trained tokens' log-probabilities. The reference model's scores are taken once,
-before the first step, so no second model is held.
+before the first step, so no second model is held. They are kept in the run folder: see docs/reference/formats.md.
 """
 
+import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from megatrain_cli.checkpoint.reader import checksum
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens, most_packed_tokens
 from megatrain_cli.distributed.channel import add_up
 from megatrain_cli.engine.token_loss import HeadRequest, TokenLoss
 from megatrain_cli.errors import RunError
-from megatrain_cli.events import Notice, Progress
+from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.objectives.base import InitialWeights, Objective, StepBatch
 from megatrain_cli.objectives.batcher import Indices, shortest
-from megatrain_cli.objectives.scores import ExampleScores
+from megatrain_cli.run_folder.files import REFERENCE_SCORES
 from megatrain_cli.run_folder.folder import RunFolder
-from megatrain_cli.run_folder.reference_scores import Scores, fingerprint_of, read_scores, write_scores
 
+Scores = NDArray[np.float64]
+
+_SCORES_FORMAT = {"format": "megatrain reference scores", "format_version": 1}
 _SAVING_SECONDS = 60
 
 
@@ -39,6 +44,18 @@ def _summed_metrics(margins: Tensor) -> dict[str, float]:
         "accuracy": float((margins > 0).sum()),
         "margin": float(margins.sum()),
     }
+
+
+class ExampleScores(TokenLoss):
+    """Sums the log-probabilities of each example. It does so in fp64, so that the order of adding is of no account."""
+
+    def __init__(self, token_examples: NDArray[np.int64], device: torch.device) -> None:
+        self.token_examples = torch.from_numpy(token_examples).to(device, non_blocking=True)
+        self.sums = torch.zeros(int(token_examples.max(initial=-1)) + 1, dtype=torch.float64, device=device)
+
+    def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
+        self.sums.index_add_(0, self.token_examples[span], log_probabilities.detach().double())
+        return self.sums.new_zeros(())
 
 
 class PreferenceLoss(TokenLoss):
@@ -121,8 +138,8 @@ class DpoObjective(Objective):
     def prepare_reference(self, initial: InitialWeights, folder: RunFolder) -> None:
         context = self.context
         splits = [split for split in (context.data.train, context.data.held_out) if split is not None]
-        keys = [fingerprint_of(initial.identity, split.summary.fingerprint) for split in splits]
-        stored = context.ranks.on_rank_zero(lambda: read_scores(folder, context.report))
+        keys = [_fingerprint_of(initial.identity, split.summary.fingerprint) for split in splits]
+        stored = context.ranks.on_rank_zero(lambda: _read_scores(folder, context.report))
         known = {key: stored.get(key, np.empty(0)) for key in keys}
         lacking = {key: split for key, split in zip(keys, splits, strict=True) if len(known[key]) < len(split)}
         if not lacking:
@@ -134,7 +151,7 @@ class DpoObjective(Objective):
             for so_far in self._score_the_rest(split, known[key]):
                 known[key] = so_far
                 if context.ranks.is_rank_zero:
-                    write_scores(folder, known)
+                    _write_scores(folder, known)
         self._reference_scores = tuple(known[key] for key in keys)
 
     def _score_the_rest(self, examples: Examples, known: Scores) -> Iterator[Scores]:
@@ -174,6 +191,36 @@ class DpoObjective(Objective):
 
 def _examples_of(pairs: Indices) -> Indices:
     return np.stack([2 * pairs, 2 * pairs + 1], axis=1).ravel()
+
+
+def _fingerprint_of(model: Mapping[str, object], tokens_fingerprint: str) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps([model, tokens_fingerprint], sort_keys=True).encode())
+
+
+def _write_scores(folder: RunFolder, scores: dict[str, Scores]) -> None:
+    values = np.concatenate(list(scores.values())).astype("<f8").tobytes()
+    counts = {fingerprint: len(of_split) for fingerprint, of_split in scores.items()}
+    header = _SCORES_FORMAT | {"counts": counts, "checksum": checksum(json.dumps(counts).encode() + values)}
+    folder.write(REFERENCE_SCORES, json.dumps(header).encode() + b"\n" + values)
+
+
+def _read_scores(folder: RunFolder, report: Report) -> dict[str, Scores]:
+    """The stored scores, by fingerprint. What cannot be trusted is left out, to be scored again."""
+    path = folder.path / REFERENCE_SCORES
+    if not path.exists():
+        return {}
+    line, _, values = path.read_bytes().partition(b"\n")
+    try:
+        header = json.loads(line)
+        counts = header["counts"]
+        known = {key: header[key] for key in _SCORES_FORMAT} == _SCORES_FORMAT
+        if known and header["checksum"] == checksum(json.dumps(counts).encode() + values):
+            parts = np.split(np.frombuffer(values, "<f8"), np.cumsum(list(counts.values()))[:-1])
+            return dict(zip(counts, parts, strict=True))
+    except (ValueError, LookupError, TypeError):
+        pass
+    report(Notice(f"{path} is damaged, or of a newer format, so the pairs are scored again.", warning=True))
+    return {}
 
 
 OBJECTIVE = DpoObjective

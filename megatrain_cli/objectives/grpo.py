@@ -4,6 +4,8 @@ import json
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -13,17 +15,17 @@ from torch import Tensor
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens
 from megatrain_cli.engine.token_loss import HeadRequest, TokenLoss
-from megatrain_cli.errors import StepInterrupted
+from megatrain_cli.errors import RunError, StepInterrupted
 from megatrain_cli.objectives.base import InitialWeights, Objective, ObjectiveContext, StepBatch
 from megatrain_cli.objectives.batcher import Indices
-from megatrain_cli.objectives.equal_rewards import EqualRewardsWatch
 from megatrain_cli.objectives.rollouts import Rollouts, join_rollouts, sequences_of
-from megatrain_cli.objectives.scores import TokenScores
+from megatrain_cli.quantities import counted
 from megatrain_cli.run_folder.files import COMPLETIONS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import MetricsLine
 
 _LEAST_SPREAD = 1e-4
+_EQUAL_STEPS_ALLOWED = 10
 # The second word of a seed, so that these streams are unrelated to each other and to the data's order.
 _TRAINING = 2**32 - 2
 _EVALUATING = 2**32 - 3
@@ -38,6 +40,18 @@ def advantages_of(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def _are_equal(rewards: NDArray[np.float64]) -> NDArray[np.bool_]:
     return np.asarray((rewards == rewards[:, :1]).all(1))
+
+
+class TokenScores(TokenLoss):
+    """Notes each trained token's log-probability."""
+
+    def __init__(self, count: int, temperature: float, device: torch.device) -> None:
+        self.head = HeadRequest(temperature)
+        self.values = torch.zeros(count, device=device)
+
+    def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:
+        self.values[span] = log_probabilities.detach()
+        return self.values.new_zeros(())
 
 
 class PolicyLoss(TokenLoss):
@@ -64,6 +78,48 @@ class PolicyLoss(TokenLoss):
         divergence = (gaps.expm1() - gaps).sum() / self._tokens
         self.divergence += divergence.detach()
         return loss + self._beta * divergence
+
+
+class EqualRewardsWatch:
+    """Stops a run whose rewards have never told one completion of a group from another.
+
+    It goes by the steps' metrics, which are the same on every rank, and which a checkpoint holds for a resume.
+    """
+
+    def __init__(self) -> None:
+        self._equal_steps: list[MetricsLine] = []
+        self._has_had_unequal = False
+
+    def note(self, metrics: MetricsLine) -> None:
+        if self._has_had_unequal or metrics.get("skipped"):
+            return
+        if metrics["equal_groups"] < 1:
+            self._has_had_unequal = True
+        else:
+            self._equal_steps.append(metrics)
+
+    def check(self, run: Path, *, at_the_end: bool) -> None:
+        if self._has_had_unequal or not self._equal_steps:
+            return
+        if not at_the_end and len(self._equal_steps) < _EQUAL_STEPS_ALLOWED:
+            return
+        reward = fmean(metrics["reward"] for metrics in self._equal_steps)
+        cut_off = fmean(metrics.get("cut_off", 0) for metrics in self._equal_steps)
+        lines = [
+            f"No group has had unequal rewards in {counted(len(self._equal_steps), 'step')}, so the model has learnt "
+            "nothing and the run stops: GRPO learns only where one completion of a prompt scores above another.",
+            f"The mean reward was {reward:.3g}. {run / COMPLETIONS} has some of the completions.",
+        ]
+        if cut_off >= 0.5:
+            lines.append(
+                f"{cut_off:.0%} of the completions were cut off, and those earn nothing from exact_match or "
+                "final_number. Raise objective.max_new_tokens."
+            )
+        lines.append(
+            "Check that objective.rewards suits what the model writes. If the prompts are too hard or too easy, choose "
+            "others, or raise objective.group_size or objective.temperature. Then train with --restart."
+        )
+        raise RunError("\n".join(lines))
 
 
 class GrpoObjective(Objective):

@@ -1,8 +1,13 @@
-"""What makes two starts the same run. Every key counts, unless it is listed here."""
+"""What makes two starts, or two ranks, the same run. Every key counts, unless it is listed here."""
 
 import json
 import re
+from collections.abc import Mapping
+from importlib.metadata import version
 
+from megatrain_cli import __version__
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.defaults import FIRST_DEFAULTS
 from megatrain_cli.recipe.dump import recipe_to_dict
 from megatrain_cli.recipe.schema import Recipe
@@ -30,16 +35,22 @@ BY_CONTENT = frozenset(
 TOKENS = "the data's tokens"
 STOP_IDS = "the model's stop ids"
 _CONTENTS = {"config": "the model's config.json", "tokens": TOKENS, "stop_ids": STOP_IDS}
+# These may differ between ranks. What a path leads to may not.
+_OF_THE_MACHINE = {
+    *("model.path", "data.path", "data.eval_path", "data.chat_template", "objective.rewards", "output.dir"),
+    *(f"resources.{key}" for key in ("device", "device_memory", "device_reserve", "host_memory", "disk_dir")),
+}
+_LONGEST_QUOTED = 24
 
 
-def dotted_values(recipe: Recipe) -> dict[str, object]:
+def _dotted_values(recipe: Recipe) -> dict[str, object]:
     """The recipe as plain data, under keys such as `optimizer.lr`."""
     sections = recipe_to_dict(recipe)
     return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
 
 
 def identify(setup: Setup) -> Identity:
-    identity = {key: value for key, value in dotted_values(setup.recipe).items() if key not in HARMLESS | BY_CONTENT}
+    identity = {key: value for key, value in _dotted_values(setup.recipe).items() if key not in HARMLESS | BY_CONTENT}
     objective = setup.recipe.objective
     if "beta" in objective.spec.keys:
         identity["objective.beta"] = objective.effective_beta
@@ -62,3 +73,40 @@ def differences(recorded: Identity, identity: Identity) -> list[str]:
             then = json.dumps(before[name]) if name in before else "not recorded"
             changed.append(_CONTENTS.get(name) or f"{name} ({then}, now {json.dumps(value)})")
     return changed
+
+
+def check_same_recipe(ranks: Ranks, recipe: Recipe, restart: bool) -> None:
+    shared = {key: value for key, value in _dotted_values(recipe).items() if key not in _OF_THE_MACHINE}
+    versions = {f"the version of {name}": version(name).partition("+")[0] for name in ("torch", "transformers")}
+    check_same(ranks, shared | versions | {"the version of megatrain": __version__, "--restart": restart})
+
+
+def check_same_setup(setup: Setup, identity: Identity) -> None:
+    held_out = setup.data.held_out
+    found = {
+        "the model's config.json": identity["config"],
+        "the data's tokens": identity["tokens"],
+        "the held-out tokens": held_out.summary.fingerprint if held_out is not None else None,
+        "the model's stop ids": identity.get("stop_ids"),
+        "objective.rewards": identity.get("objective.rewards"),
+        "the rewards' files": setup.sampling.rewards.file_hashes if setup.sampling else None,
+        "the precision that the device allows": setup.precision,
+        "what the self-check allows": setup.streamed_model.execution.fields(),
+    }
+    check_same(setup.ranks, found)
+
+
+def check_same(ranks: Ranks, values: Mapping[str, object]) -> None:
+    """Raises unless each rank's values equal rank 0's. Their keys name them. A rank with none has no say."""
+    first, *others = ranks.main.gather(values)
+    for name, theirs in zip(ranks.names[1:], others, strict=True):
+        if changed := [key + _both(first.get(key), value) for key, value in theirs.items() if first.get(key) != value]:
+            raise InputError(
+                f"The ranks were not given the same run: {name} differs from rank 0 in: {'; '.join(changed)}. "
+                "Give every machine the same recipe, arguments, files and software."
+            )
+
+
+def _both(first: object, other: object) -> str:
+    texts = json.dumps(other), json.dumps(first)
+    return f" ({texts[0]}, against {texts[1]})" if max(map(len, texts)) <= _LONGEST_QUOTED else ""

@@ -1,5 +1,12 @@
-"""Finds the added tokens in the data whose rows, in the embedding or the head, the starting model never trained."""
+"""Gives a new start to the added tokens whose rows, in the embedding or the head, the starting model never trained.
 
+A row starts at the table's mean, where the model is neither drawn to the token nor misled by it. A stop token starts
+between the end of a document and a line break, which the model already predicts where an answer is over. Each row then
+moves a little in a direction of its own, so that the tokens can be told apart.
+The values follow from the source's weights and the run's record.
+"""
+
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -17,8 +24,15 @@ from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.models.source.auxiliary_files import read_auxiliary_files
 from megatrain_cli.models.units import weights_of
 from megatrain_cli.run_folder.records import NewRows
-from megatrain_cli.setup.new_rows import SAMPLE, Rows, read_rows, spaced
 from megatrain_cli.setup.run_setup import Setup
+from megatrain_cli.state.unit_state import ModelState
+
+Rows = NDArray[np.float64]
+
+# A resumed run makes its reference policy with these again, so they are part of the format (docs/reference/formats.md).
+_SAMPLE = 1024  # leaves the sample's mean about 0.03 of the spread from the table's
+_STEP = 0.3  # of a typical row's distance from the mean
+_ROWS_MIXED = 32
 
 _MOST_NAMED = 8
 # These are shares of the spread: the median distance of a row from the mean.
@@ -43,7 +57,7 @@ def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dic
 
     def untrained(table: TensorLayout, ids: Sequence[int]) -> list[int]:
         added = sorted(id_ for id_ in tokenizer.added_tokens_decoder if id_ < table.shape[0])
-        read = partial(read_rows, weights, table)
+        read = partial(_read_rows, weights, table)
         return untrained_rows(read, table.shape[0], ids, added, document_ends, may_be_tuned=may_be_tuned)
 
     model = setup.streamed_model.model
@@ -95,16 +109,16 @@ def untrained_rows(
 
     With `may_be_tuned`, a row that has moved even a little from those like it counts as trained.
     """
-    sample_ids = spaced(range(height))
+    sample_ids = _spaced(range(height))
     # An untrained row's twins are mostly other added tokens, which a sample of the whole table would miss.
-    other_ids = np.union1d(sample_ids, spaced(added)).astype(int)
+    other_ids = np.union1d(sample_ids, _spaced(added)).astype(int)
     others = read(other_ids.tolist()).astype(np.float64)
     sample = others[np.isin(other_ids, sample_ids)]
     mean = sample.mean(axis=0)
     spread = float(np.median(np.linalg.norm(sample - mean, axis=1)))
     found = []
-    for start in range(0, len(used), SAMPLE):
-        ids = used[start : start + SAMPLE]
+    for start in range(0, len(used), _SAMPLE):
+        ids = used[start : start + _SAMPLE]
         rows = read(ids).astype(np.float64)
         for id_, row, gaps in zip(ids, rows, _distances(rows, others), strict=True):
             length = float(np.linalg.norm(row))
@@ -185,3 +199,37 @@ def _refuse_frozen(found: dict[TensorLayout, list[int]], used: dict[int, str]) -
 def _named(ids: list[int], tokens: dict[int, str]) -> str:
     named = ", ".join(tokens[id_] for id_ in ids[:_MOST_NAMED])
     return named if len(ids) <= _MOST_NAMED else f"{named} and {len(ids) - _MOST_NAMED:,} more"
+
+
+def _spaced(ids: Sequence[int]) -> list[int]:
+    return [ids[int(index)] for index in np.linspace(0, len(ids) - 1, min(len(ids), _SAMPLE)).round()]
+
+
+def _read_rows(weights: SourceWeights, tensor: TensorLayout, ids: Sequence[int]) -> Rows:
+    """Reads rows from the files, since the state may hold them rounded. A bias has rows of one value."""
+    values = weights.values(tensor)
+    width = math.prod(tensor.shape[1:])
+    return np.array([values(id_ * width, (id_ + 1) * width) for id_ in ids], np.float64).reshape(len(ids), width)
+
+
+def write_new_rows(model_state: ModelState, weights: SourceWeights, new_rows: dict[str, NewRows]) -> None:
+    """Gives the rows their new values. `new_rows` is by tensor name. Units that the state lacks are passed over."""
+    for unit, state in model_state.items():
+        for tensor in unit.tensors:
+            if (rows := new_rows.get(tensor.names[0])) is not None:
+                for id_, row in zip(rows["ids"], _values(weights, tensor, rows), strict=True):
+                    state.write(tensor.offset + id_ * len(row), row.astype(np.float32))
+
+
+def _values(weights: SourceWeights, tensor: TensorLayout, rows: NewRows) -> list[Rows]:
+    """The rows' new values. No matrix product is used, since its rounding would differ between machines."""
+    sample = _read_rows(weights, tensor, _spaced(range(tensor.shape[0])))
+    mean = sample.mean(axis=0)
+    deviations = sample - mean
+    ending = mean + (_read_rows(weights, tensor, rows["endings"]) - mean).sum(axis=0) / 2
+    values = []
+    for id_ in rows["ids"]:
+        picks = np.random.PCG64(id_).random_raw(_ROWS_MIXED) % len(sample)
+        direction = (deviations[picks[::2]] - deviations[picks[1::2]]).sum(axis=0) / math.sqrt(_ROWS_MIXED)
+        values.append((ending if id_ in rows["stop_ids"] else mean) + _STEP * direction)
+    return values

@@ -23,11 +23,10 @@ from megatrain_cli.quantities import counted
 from megatrain_cli.run_folder.files import METRICS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import NewRows, SourceRecord
-from megatrain_cli.setup.agreement import check_same
-from megatrain_cli.setup.new_rows import write_new_rows
+from megatrain_cli.setup.identity import check_same
 from megatrain_cli.setup.resume import ResumeState, none_is_sound, passed_over, record_in
 from megatrain_cli.setup.run_setup import Setup
-from megatrain_cli.setup.untrained_tokens import choose_new_rows
+from megatrain_cli.setup.untrained_tokens import choose_new_rows, write_new_rows
 from megatrain_cli.state.sharded import on_the_device
 from megatrain_cli.state.unit_state import ModelState
 

@@ -1,4 +1,4 @@
-"""What a run says when a step gives values that are not finite."""
+"""Steps that give values which are not finite: what the run says of one, and how `train.skip_steps` passes over it."""
 
 import math
 from collections import defaultdict
@@ -7,9 +7,11 @@ from itertools import groupby
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.records import Place
 from megatrain_cli.engine.engine import StepResult
-from megatrain_cli.errors import NotFiniteError
+from megatrain_cli.errors import InputError, NotFiniteError
+from megatrain_cli.events import Notice, Report
 from megatrain_cli.objectives.batcher import Indices
-from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.recipe.schema import Recipe, TrainSettings
+from megatrain_cli.run_folder.records import MetricsLine
 
 
 def what_is_not_finite(result: StepResult) -> str | None:
@@ -57,3 +59,25 @@ def _as_ranges(numbers: list[int]) -> str:
         first, *others = (number for _, number in pairs)
         ranges.append(f"{first}-{others[-1]}" if others else str(first))
     return ", ".join(ranges)
+
+
+def check_a_step_is_left(settings: TrainSettings, total_steps: int) -> None:
+    if sum(step <= total_steps for step in settings.skip_steps) == total_steps:
+        raise InputError(
+            "train.skip_steps lists every step of the run, so nothing would be trained. Remove some of them, or "
+            "remove the rows at fault from the data."
+        )
+
+
+def skipped_steps(
+    settings: TrainSettings, steps_done: int, metrics: list[MetricsLine], report: Report
+) -> frozenset[int]:
+    """The steps that the run has skipped so far, whatever the recipe says now, and those that it is still to skip."""
+    earlier = {line["step"] for line in metrics if line.get("skipped")}
+    if too_late := [step for step in settings.skip_steps if step <= steps_done and step not in earlier]:
+        text = (
+            f"train.skip_steps cannot undo step {too_late[0]:,}, which the checkpoint of step {steps_done:,} has "
+            "trained. To go back, move the checkpoints from that step on out of the run folder."
+        )
+        report(Notice(text, warning=True))
+    return frozenset(earlier | {step for step in settings.skip_steps if step > steps_done})

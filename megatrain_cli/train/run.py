@@ -19,8 +19,7 @@ from megatrain_cli.run_folder.data_beside_run import check_data_stays_visible
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import Identity, RunRecord, parse_metrics
 from megatrain_cli.run_folder.shared import open_shared_folder
-from megatrain_cli.setup.agreement import check_same, check_same_recipe, check_same_setup
-from megatrain_cli.setup.identity import identify
+from megatrain_cli.setup.identity import check_same, check_same_recipe, check_same_setup, identify
 from megatrain_cli.setup.planning import Planned, budgets_of, check_fit, disk_plan_of, plan_run
 from megatrain_cli.setup.rank_device import open_rank_device
 from megatrain_cli.setup.resume import ResumeState, explaining_new_refusals, is_finished, read_resume_state, record_of
@@ -30,10 +29,10 @@ from megatrain_cli.train.checkpointer import Checkpointer
 from megatrain_cli.train.export import export_model
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.loop import TrainingLoop
+from megatrain_cli.train.non_finite import check_a_step_is_left, skipped_steps
 from megatrain_cli.train.rank_notices import RankNotices
 from megatrain_cli.train.replanning import PlanOutdatedError, Replanner, free_the_first_start, uncompiled
 from megatrain_cli.train.signals import StopRequest, after_a_stop
-from megatrain_cli.train.skipping import check_a_step_is_left, skipped_steps
 from megatrain_cli.train.summary import Summary, describe_start, summarize
 from megatrain_cli.train.trainer import Trainer
 
