@@ -20,8 +20,7 @@ from megatrain_cli.models.transforms import Transform
 from megatrain_cli.plan.generation.placement import GenerationPlan
 from megatrain_cli.plan.job import DecodeConfig
 from megatrain_cli.state.allocate import allocate_buffers
-from megatrain_cli.state.unit_state import ModelState
-from megatrain_cli.state.weights_only import WeightsOnly
+from megatrain_cli.state.unit_state import ModelState, WeightsOnly
 
 
 def decoding_model(

@@ -1,15 +1,16 @@
 """Takes a unit's gradient off the device and updates its state in worker threads, while the device goes on."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
 
 from megatrain_cli.checkpoint.tensors import spans
-from megatrain_cli.core.buffers import DISK_PIECE_SIZE, DISK_THREADS
+from megatrain_cli.core.buffers import DISK_PIECE_SIZE, DISK_THREADS, EXCHANGE_PIECE_BYTES
 from megatrain_cli.distributed import heartbeat
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.hardware.copy_engine import CopyEngine, StagedPiece, Transfer
 from megatrain_cli.hardware.device import Device
@@ -146,3 +147,48 @@ def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int],
         piece = gradient[first : min(first + size, stop)]
         apply_rule.on_host(update.state, update.start + origin + first, piece, hyper, **parts)
     heartbeat.beat()
+
+
+class WeightBroadcaster:
+    """Sends new weights from a unit's owner. All ranks must broadcast the same units in the same order.
+
+    No upload is still reading the old weights: an update needs every rank's gradient, which came after its upload.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="broadcast")
+
+    def broadcast(self, update: Update) -> None:
+        if self._ranks.topology.size > 1:
+            update.broadcast = self._thread.submit(self._run, update)
+
+    def _run(self, update: Update) -> None:
+        update.wait_for_slice()
+        state = update.state
+        ranks = self._ranks
+        if ranks.topology.machines > 1:
+            assert state.uploaded is not None
+            values = as_array(state.uploaded)
+            for span in _pieces(state, ranks.topology.slice_of(state.unit.trained_size, ranks.local_rank)):
+                piece = values[span]
+                ranks.sending.broadcast(piece, state.owner)
+                if state.owner != ranks.machine:
+                    values[span] = piece  # what came from the disk is a copy
+                heartbeat.beat()
+        ranks.updating.barrier()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+def _pieces(state: UnitState, updated: slice) -> Iterator[slice]:
+    """Where these parameters lie in `uploaded`, which has the vectors' remainders and then the working weights."""
+    assert state.uploaded is not None
+    remainders = len(state.uploaded) - state.unit.size
+    runs = [(remainders + updated.start, remainders + updated.stop)]
+    if remainders:
+        first_vector = state.unit.vectors.start
+        runs.append((max(0, updated.start - first_vector), updated.stop - first_vector))
+    size = EXCHANGE_PIECE_BYTES // state.dtype.itemsize
+    return (slice(first, min(first + size, stop)) for start, stop in runs for first in range(start, stop, size))

@@ -12,8 +12,7 @@ from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import apply_rule
-from megatrain_cli.optim.broadcast import WeightBroadcaster
-from megatrain_cli.optim.host_updates import HostUpdater, Update
+from megatrain_cli.optim.host_updates import HostUpdater, Update, WeightBroadcaster
 from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.runtime import Runtime

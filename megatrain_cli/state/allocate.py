@@ -25,8 +25,15 @@ from megatrain_cli.plan.buffer_list import (
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.sharded import ShardedState
-from megatrain_cli.state.unit_state import TORCH_DTYPES, DeviceState, HostState, Memory, ModelState, UnitState
-from megatrain_cli.state.weights_only import WeightsOnly
+from megatrain_cli.state.unit_state import (
+    TORCH_DTYPES,
+    DeviceState,
+    HostState,
+    Memory,
+    ModelState,
+    UnitState,
+    WeightsOnly,
+)
 
 # By their buffer's name. One that is not listed has none.
 Tensors = defaultdict[str, list[torch.Tensor]]

@@ -126,6 +126,33 @@ class DeviceState(UnitState):
         return _weights_in(self.unit, self.working.tensor.view(self.dtype), remainders)
 
 
+class WeightsOnly(UnitState):
+    """Weights that this machine never updates: just what is uploaded, on the device or off it.
+
+    There are no moments. Of the matrices, bf16 keeps only the rounded values.
+    """
+
+    def __init__(
+        self, unit: Unit, dtype: torch.dtype, place: Memory | Device, state_format: StateFormat = DEFAULT_FORMAT
+    ) -> None:
+        super().__init__(unit, dtype, state_format)
+        remainders = state_format.uploaded_size(unit, dtype.itemsize) - unit.size
+        if isinstance(place, Device):
+            self._resident = torch.zeros(remainders + unit.size, dtype=dtype, device=place.torch)
+            place.synchronize()  # another stream fills it
+            planes: Values = DeviceValues(self._resident, place)
+        else:
+            self.memory = place
+            self.uploaded = place.zeros(remainders + unit.size, dtype, pin_from=0)
+            planes = as_array(self.uploaded)
+        self.working = SplicedValues([Segment(slice(0, unit.size), planes, remainders)], planes.dtype)
+        if dtype == torch.bfloat16:
+            self.remainder = SplicedValues([Segment(unit.vectors, planes)], planes.dtype)
+
+    def weights(self, uploaded: torch.Tensor | None) -> list[torch.Tensor]:
+        return super().weights(self._resident if uploaded is None else uploaded)
+
+
 def _weights_in(unit: Unit, working: torch.Tensor, vector_remainders: torch.Tensor | None) -> list[torch.Tensor]:
     """Matrices in the arithmetic's dtype, vectors in fp32: in bf16, a norm near 1 would show no update under 0.4%."""
     vectors = working[unit.vectors]

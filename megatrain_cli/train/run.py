@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NoReturn
 
-from megatrain_cli.checkpoint.io.trial_write import try_writing
+from megatrain_cli.checkpoint.io.writing import try_writing
 from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import LateFailureError, RunError, StoppedError

@@ -1,8 +1,10 @@
 """Writing large files quickly, in bounded memory, and folders that appear whole or not at all."""
 
+import errno
 import fcntl
 import os
 import shutil
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,8 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from megatrain_cli.checkpoint.tensors import Bytes
-from megatrain_cli.errors import InputError
+import numpy as np
+
+from megatrain_cli.checkpoint.io.reading import read_file
+from megatrain_cli.checkpoint.tensors import Bytes, DamagedError
+from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
 from megatrain_cli.hardware.direct_io import (
     bypass_page_cache,
     if_supported,
@@ -25,6 +30,7 @@ _Result = TypeVar("_Result")
 
 _BUFFER_BYTES = 16 * 2**20
 _WRITES_IN_FLIGHT = 4
+_TRIAL_BYTES = 5001  # no multiple of any block, like most files
 
 
 @contextmanager
@@ -111,6 +117,28 @@ def filling(descriptor: int, size: int) -> Iterator[Callable[[Bytes], None]]:
         file = _LargeFile(descriptor, pool)
         yield file.write
         file.finish()
+
+
+def try_writing(folder: Path) -> None:
+    """Writes a small file as checkpoints and exports are written, and reads it back as a resume would."""
+    content = np.frombuffer(np.random.default_rng(0).bytes(_TRIAL_BYTES), np.uint8)
+    failed = f"output.dir: a trial write in {folder} failed, so nothing could be saved there"
+    try:
+        # With a name, as a checkpoint has: some network file systems lose an open file that has none.
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".megatrain-") as file:
+            with filling(file.fileno(), len(content)) as write:
+                write(content)
+            found = read_file(Path(file.name), 0, 0, len(content))
+    except OSError as error:
+        if error.errno == errno.ENOSPC:  # the plan judges that, and counts the files that the run will replace
+            return
+        if error.errno == errno.EDQUOT:
+            raise DoesNotFitError(f"{failed} ({error.strerror}). Make room, or choose another disk.") from error
+        raise InputError(f"{failed} ({error.strerror}). Choose a folder on another file system.") from error
+    except (DiskError, DamagedError) as error:
+        raise InputError(f"{failed} (it cannot be read back). Choose a folder on another file system.") from error
+    if not np.array_equal(found, content):
+        raise InputError(f"{failed} (other bytes came back). Choose a folder on another file system.")
 
 
 def write_small_file(path: Path, content: bytes) -> None:

@@ -16,7 +16,7 @@ from megatrain_cli.cli.common import show_failure
 from megatrain_cli.distributed import reducer
 from megatrain_cli.distributed.launch import read_launch
 from megatrain_cli.distributed.launched import launched_ranks
-from megatrain_cli.optim import apply_rule, broadcast, host_updates
+from megatrain_cli.optim import apply_rule, host_updates
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.setup import planning, run_setup
@@ -37,7 +37,7 @@ def lingering(function, seconds):
 def main(jobs):
     run_setup.choose_execution = remembering(run_setup.choose_execution, {})
     planning.measure_rates = lambda _, dtype, _report: default_gpu.RATES[dtype.itemsize]
-    host_updates._TASK_SIZE, host_updates.DISK_PIECE_SIZE, broadcast.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
+    host_updates._TASK_SIZE, host_updates.DISK_PIECE_SIZE, host_updates.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
     with launched_ranks(read_launch(), show_failure) as ranks:
         if ranks.topology.size > 2:  # as under NCCL, which no test can run on several ranks
             reducer._scatters = lambda _: True
