@@ -6,7 +6,6 @@ import random
 import signal
 import subprocess
 import time
-from multiprocessing.context import SpawnProcess
 from pathlib import Path
 
 import psutil
@@ -18,8 +17,19 @@ from megatrain_cli.events import Progress
 from megatrain_cli.recipe.sources import SUSPICIONS
 from tests.support.data.chat_fixtures import QWEN3, chat, write_jsonl, write_tiny_tokenizer
 from tests.support.data.data_loading import listed, load, numbered_rows
-from tests.support.data.dying_worker import die_while_answering
 from tests.support.tiny import megatrain_command
+
+DIE_WHILE_ANSWERING = """
+import os
+from multiprocessing.connection import Connection
+
+def send_a_part(connection, _result):
+    os.write(connection.fileno(), (2**20).to_bytes(4) + b"the beginning")
+    open(f"{__file__}.answered", "w")
+    os.kill(os.getpid(), 9)
+
+Connection.send = send_a_part
+"""
 
 
 def random_line(generator, row_format, faults):
@@ -55,10 +65,16 @@ def outcome(monkeypatch, folder, count, settings):
 def started(monkeypatch):
     """The workers' processes. They start with the first row, and get a few rows at a time."""
     started = []
-    start = SpawnProcess.start
+
+    class Recorded(subprocess.Popen):
+        def __init__(self, command, **options):
+            super().__init__(command, **options)
+            if workers.__name__ in command:
+                started.append(self)
+
     monkeypatch.setattr(workers, "_CHARACTERS_BEFORE_WORKERS", 0)
     monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 700)
-    monkeypatch.setattr(SpawnProcess, "start", lambda process: started.append(process) or start(process))
+    monkeypatch.setattr(subprocess, "Popen", Recorded)
     return started
 
 
@@ -73,14 +89,14 @@ def test_workers_give_what_one_process_gives(tmp_path, monkeypatch, request, see
     (tmp_path / "set").mkdir()
     for index, row_format in enumerate(["messages", "pair", "text", "tokens"] * 3):
         lines = [random_line(generator, row_format, faults) for _ in range(generator.choice([3, 60]))]
-        # A first row with nothing to train settles nothing, so the row_format that is guessed from it is wrong.
+        # A first row with nothing to train settles nothing, so the format that is guessed from it is wrong.
         (tmp_path / f"set/{index:02}.jsonl").write_text("\n".join(['{"text": " "}'] * (index % 2) + lines))
     (tmp_path / "set/05.csv").write_text("A title\ntext,id\nHello,1\n")
     alone = outcome(monkeypatch, tmp_path, 0, settings)
     started = request.getfixturevalue("started")
     assert outcome(monkeypatch, tmp_path, 2, settings) == alone
     assert isinstance(alone[0], list) == bool(settings)
-    assert [process.exitcode for process in started] == [0, 0]
+    assert [process.returncode for process in started] == [-signal.SIGKILL] * 2
 
 
 def test_a_bad_row_is_named_before_a_fault_that_is_read_ahead_of_it(tmp_path, monkeypatch, started):
@@ -92,7 +108,8 @@ def test_a_bad_row_is_named_before_a_fault_that_is_read_ahead_of_it(tmp_path, mo
 
 
 def test_small_data_starts_no_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(SpawnProcess, "start", None)
+    monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "2")
+    monkeypatch.setattr(workers, "Pipe", None)
     assert len(load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(5000)), tmp_path).train) == 5000
 
 
@@ -113,18 +130,19 @@ def test_a_worker_has_no_torch_and_its_death_is_explained(tmp_path, monkeypatch,
 
 def test_a_worker_that_dies_halfway_through_its_result_is_not_waited_for(tmp_path, monkeypatch, started):
     monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "2")
-    monkeypatch.setattr(workers, "_run_in_worker", die_while_answering)
+    (tmp_path / "sitecustomize.py").write_text(DIE_WHILE_ANSWERING)
+    monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(RunError, match="died, perhaps for lack of memory"):
         load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(50)), tmp_path)
+    assert (tmp_path / "sitecustomize.py.answered").exists()
 
 
 def test_a_worker_imports_nothing_from_the_working_directory(tmp_path, monkeypatch, started):
     monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "1")
     (tmp_path / "signal.py").write_text("raise ImportError('the user has a module of this name')")
     monkeypatch.chdir(tmp_path)
-    environment = dict(os.environ)
     assert len(load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(50)), tmp_path).train) == 50
-    assert started and os.environ == environment
+    assert started
 
 
 def test_the_number_of_workers_must_be_a_number(tmp_path, monkeypatch):
@@ -152,11 +170,11 @@ def test_workers_end_with_their_parent(tmp_path, monkeypatch, number, status):
     command = megatrain_command("data", str(tmp_path / "recipe.yaml"), prelude=prelude)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as parent:
         assert "as `tokens` rows" in parent.stderr.readline()
-        children = psutil.Process(parent.pid).children()  # the workers, and multiprocessing's resource tracker
+        children = psutil.Process(parent.pid).children()
         os.killpg(parent.pid, number)
         said = parent.stderr.read()
     assert "Traceback" not in said and "Warning" not in said
-    assert (parent.returncode, len(children)) == (status, 3)
+    assert (parent.returncode, len(children)) == (status, 2)
     deadline = time.monotonic() + 20
     while not all(map(has_ended, children)):
         assert time.monotonic() < deadline

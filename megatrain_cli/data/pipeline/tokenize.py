@@ -2,8 +2,7 @@
 
 import os
 from array import array
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
@@ -17,7 +16,7 @@ from megatrain_cli.data.pipeline.batches import Batch, PendingRow, batches
 from megatrain_cli.data.pipeline.row_counts import RowCounts
 from megatrain_cli.data.pipeline.row_tokenizer import RowResult, RowTokenizer
 from megatrain_cli.data.pipeline.tokenized import ExamplesWriter, Tokenized
-from megatrain_cli.data.pipeline.workers import MOST_CHARACTERS_AHEAD, Workers
+from megatrain_cli.data.pipeline.workers import Workers
 from megatrain_cli.data.records import Place
 from megatrain_cli.data.row_errors import BadRowError, RefusedRowError, refusing_suspect_data, shorten
 from megatrain_cli.data.sources.resolve import Source
@@ -27,18 +26,10 @@ from megatrain_cli.events import Event, Notice, Report
 
 
 def tokenize(sources: list[Source], config: EncoderConfig, cache: TokenCache, report: Report) -> Tokenized:
-    with Workers(config) as workers, closing(ExamplesWriter(cache)) as writer:
-        collector = _Collector(sources, config, workers.in_process, writer, report)
-        waiting: deque[tuple[Batch, Callable[[], list[RowResult]]]] = deque()
-        for batch in batches(sources, config.settings, collector.say):
-            waiting.append((batch, workers.submit(batch.jobs, batch.characters)))
-            while (
-                len(waiting) > workers.batches_ahead
-                or sum(ahead.characters for ahead, _ in waiting) > MOST_CHARACTERS_AHEAD
-            ):
-                collector.add(*waiting.popleft())
-        while waiting:
-            collector.add(*waiting.popleft())
+    collector = _Collector(sources, config, cache, report)
+    with closing(Workers(config, collector.tokenizer)) as workers, closing(collector.writer):
+        for batch, results in workers.map(batches(sources, config.settings, collector.say)):
+            collector.add(batch, iter(results))
         seen = {name for source in sources for name in source.columns.ignored_and_seen}
         if unseen := [name for name in config.settings.ignore_columns if fold_name(name) not in seen]:
             collector.say(Notice(f"No row has `{shorten(unseen[0])}` (data.ignore_columns).", warning=True))
@@ -48,17 +39,10 @@ def tokenize(sources: list[Source], config: EncoderConfig, cache: TokenCache, re
 class _Collector:
     """Takes the batches in order: writes their examples, counts their rows, and refuses or skips the bad ones."""
 
-    def __init__(
-        self,
-        sources: list[Source],
-        config: EncoderConfig,
-        tokenizer: RowTokenizer,
-        writer: ExamplesWriter,
-        report: Report,
-    ) -> None:
+    def __init__(self, sources: list[Source], config: EncoderConfig, cache: TokenCache, report: Report) -> None:
         self._config = config
-        self._tokenizer = tokenizer
-        self._writer = writer
+        self.tokenizer = RowTokenizer(config)
+        self.writer = ExamplesWriter(cache)
         self._report = report
         folders = [file.absolute().parent for source in sources for file in source.files]
         self._folder = os.path.commonpath(folders).removesuffix("/") + "/"  # rows are placed from there
@@ -74,8 +58,7 @@ class _Collector:
             self._said.append(event)
         self._report(event)
 
-    def add(self, batch: Batch, wait: Callable[[], list[RowResult]]) -> None:
-        results = iter(wait())
+    def add(self, batch: Batch, results: Iterator[RowResult]) -> None:
         for item in batch.items:
             if isinstance(item, PendingRow):
                 try:
@@ -92,7 +75,7 @@ class _Collector:
             refusing_suspect_data(self.say, self._config.settings.allow)(suspect)
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
         remarks = self._row_counts.notices(self._config.limits, of_pairs=self._config.task == "pairs")
-        examples = self._writer.finish(list(self._files))
+        examples = self.writer.finish(list(self._files))
         return Tokenized([examples], examples_a_row, self._row_counts.read, self._said, remarks)
 
     def _add_row(self, pending: PendingRow, result: RowResult | None) -> None:
@@ -106,7 +89,7 @@ class _Collector:
         settled = pending.formats.settled(place.file) or pending.prevailing
         if result is None or row_format is None or settled not in (None, row_format):
             row_format = pending.formats.format_of(row, settled)
-            (result,) = self._tokenizer.run([(row_format, row)])
+            (result,) = self.tokenizer.run([(row_format, row)])
         for notice in result.notices:
             if notice not in self._said_of_rows:
                 self._said_of_rows.add(notice)
@@ -122,15 +105,15 @@ class _Collector:
             self._write(place, result)
 
     def _write(self, place: Place, result: RowResult) -> None:
-        self._writer.add(result.input_ids, result.labels, result.lengths)
+        self.writer.add(result.input_ids, result.labels, result.lengths)
         if result.mapped_ids is not None:
             for block in map(bytes, blocks(result.mapped_ids)):
-                self._writer.add(block, block, ())
+                self.writer.add(block, block, ())
         file = self._files.setdefault((place.file.removeprefix(self._folder), place.unit), len(self._files))
-        self._writer.add_origins(array("q", [file, place.number, place.line or 0]).tobytes() * len(result.lengths))
+        self.writer.add_origins(array("q", [file, place.number, place.line or 0]).tobytes() * len(result.lengths))
         self._examples_a_row.append(len(result.lengths))
         if result.packed_row is not None:
-            self._writer.add_row(result.packed_row)
+            self.writer.add_row(result.packed_row)
 
     def _reject(self, pending: PendingRow, problem: BadRowError) -> None:
         place, row, _ = pending.record

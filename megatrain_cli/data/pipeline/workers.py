@@ -1,139 +1,123 @@
-"""Batches of rows, tokenized here while there are few and in other processes once there are many."""
+"""Batches of rows, tokenized here while there are few and in other processes once there are many.
 
-import atexit
-import multiprocessing
+A ProcessPoolExecutor waits for ever for a worker that is killed halfway through its result, as the kernel may do for
+lack of memory. So the pool is one of threads, and each worker, which runs this module, has a pipe of its own.
+"""
+
 import os
-import signal
+import subprocess
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
 
 from megatrain_cli.data.encoders.rows import EncoderConfig
+from megatrain_cli.data.pipeline.batches import Batch
 from megatrain_cli.data.pipeline.row_tokenizer import RowJob, RowResult, RowTokenizer
 from megatrain_cli.data.readers.spooled_text import has_spooled_text
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.system.host import usable_cores
 
-COUNT_VARIABLE = "MEGATRAIN_DATA_WORKERS"
+_COUNT_VARIABLE = "MEGATRAIN_DATA_WORKERS"
 # Huge rows are tokenized one or two at a time, since each takes several times its size.
-MOST_CHARACTERS_AHEAD = 2**23
-
+_MOST_CHARACTERS_AHEAD = 2**23
 # About as much as one process gets through while another starts.
 _CHARACTERS_BEFORE_WORKERS = 2**22
 # The parent, which reads the files, keeps no more than these busy.
 _MOST_WORKERS = 8
-_FEWER = f"Set {COUNT_VARIABLE} to fewer processes, or to 0 for none."
-_WORKER_ENVIRONMENT = {
-    "TOKENIZERS_PARALLELISM": "false",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "PYTHONSAFEPATH": "1",  # or a random.py in the working directory would stand in for Python's
-    "PYTHONWARNINGS": "ignore",  # or the semaphores of a killed parent would be reported as a leak
-}
-
-_worker_tokenizer: RowTokenizer  # set in each worker
+_FEWER = f"Set {_COUNT_VARIABLE} to fewer processes, or to 0 for none."
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Workers:
-    """Processes that start when there is enough to do, and take the batches in turn."""
+    """Processes that start when there is enough to do. Until then, `in_process` does it."""
 
-    def __init__(self, config: EncoderConfig) -> None:
-        self.in_process = RowTokenizer(config)
+    def __init__(self, config: EncoderConfig, in_process: RowTokenizer) -> None:
         self._config = config
+        self._in_process = in_process
         self._count = _worker_count()
-        self._pools: deque[ProcessPoolExecutor] = deque()
-        self._characters = 0
+        self._pool = ThreadPoolExecutor(max(1, self._count))
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._idle: SimpleQueue[Connection] = SimpleQueue()
 
-    def __enter__(self) -> "Workers":
-        return self
+    def map(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, list[RowResult]]]:
+        """Each batch with its results, in order. It reads so far ahead that each worker has its next batch at hand."""
+        waiting: deque[tuple[Batch, Callable[[], list[RowResult]]]] = deque()
+        characters = 0
+        for batch in batches:
+            is_huge = batch.characters > _MOST_CHARACTERS_AHEAD or any(has_spooled_text(row) for _, row in batch.jobs)
+            if characters < _CHARACTERS_BEFORE_WORKERS or is_huge or not self._count or not batch.jobs:
+                waiting.append((batch, partial(self._in_process.run, batch.jobs)))
+            else:
+                if len(self._processes) < self._count:
+                    self._start_worker()
+                waiting.append((batch, self._pool.submit(self._run_in_worker, batch.jobs).result))
+            characters += batch.characters
+            most = 2 * self._count if self._processes else 0
+            while len(waiting) > most or sum(ahead.characters for ahead, _ in waiting) > _MOST_CHARACTERS_AHEAD:
+                oldest, wait = waiting.popleft()
+                yield oldest, wait()
+        for batch, wait in waiting:
+            yield batch, wait()
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        for pool in self._pools:
-            pool.shutdown(cancel_futures=True)
-        if isinstance(error, BrokenProcessPool):
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+        self._pool.shutdown(cancel_futures=True)
+
+    def _start_worker(self) -> None:
+        connection, far_end = Pipe()
+        try:
+            with far_end:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__],
+                    stdin=far_end.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    process_group=0,  # Ctrl-C is the parent's to answer
+                )
+            self._processes.append(process)
+            connection.send(self._config)
+        except OSError as error:
+            raise RunError(f"A process to tokenize the data cannot be started ({error.strerror}). {_FEWER}") from error
+        self._idle.put(connection)
+
+    def _run_in_worker(self, jobs: list[RowJob]) -> list[RowResult]:
+        connection = self._idle.get()
+        try:
+            connection.send(jobs)
+            results: list[RowResult] = connection.recv()
+        except (EOFError, OSError) as error:
             raise RunError(f"A process that tokenizes the data died, perhaps for lack of memory. {_FEWER}") from error
-
-    @property
-    def batches_ahead(self) -> int:
-        """Enough that each worker has its next batch at hand."""
-        return 2 * self._count if self._pools else 0
-
-    def submit(self, jobs: list[RowJob], characters: int) -> Callable[[], list[RowResult]]:
-        """Returns a function that waits for the jobs' results."""
-        is_early = self._characters < _CHARACTERS_BEFORE_WORKERS
-        self._characters += characters
-        is_huge = characters > MOST_CHARACTERS_AHEAD or any(has_spooled_text(row) for _, row in jobs)
-        if is_early or is_huge or not self._count or not jobs:
-            return lambda: self.in_process.run(jobs)
-        if len(self._pools) < self._count:
-            self._pools.appendleft(_pool_of_one(self._config))
-        self._pools.rotate(-1)
-        return self._pools[-1].submit(_run_in_worker, jobs).result
-
-
-def _pool_of_one(config: EncoderConfig) -> ProcessPoolExecutor:
-    """A pool whose one worker has started.
-
-    A pool waits for ever for a worker that is killed halfway through sending a result, unless that worker alone holds
-    the pipe's writing end. So workers share no pool, and this process closes its own copy of that end.
-    """
-    try:
-        with _inherited_by_workers():  # by multiprocessing's resource tracker, whose start unblocks Ctrl-C
-            # A fork would inherit this process's threads, and perhaps CUDA.
-            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, (config,))
-        with _inherited_by_workers():
-            pool.submit(int)
-    except OSError as error:
-        raise RunError(f"A process to tokenize the data cannot be started ({error.strerror}). {_FEWER}") from error
-    pool._result_queue._writer.close()  # type: ignore[attr-defined]
-    return pool
-
-
-@contextmanager
-def _inherited_by_workers() -> Iterator[None]:
-    """Sets what must hold from a worker's first instruction. Ctrl-C is blocked there: it is the parent's to answer."""
-    earlier = {name: os.environ[name] for name in _WORKER_ENVIRONMENT if name in os.environ}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    os.environ.update(_WORKER_ENVIRONMENT)
-    try:
-        yield
-    finally:
-        for name in _WORKER_ENVIRONMENT:
-            del os.environ[name]
-        os.environ.update(earlier)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _start_worker(config: EncoderConfig) -> None:
-    global _worker_tokenizer
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    atexit.register(os._exit, 0)  # the parent waits for each worker in turn, and unloading transformers is slow
-    os.setpgrp()  # no signal to the parent's group is meant for a worker
-    for stream in (1, 2):  # a library's print would land in the command's output
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    if not config.trust_remote_code:
-        # transformers imports torch if it can, which triples a worker's memory and its time to start.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    _worker_tokenizer = RowTokenizer(config)
-
-
-def _end_with_parent() -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(0)
-
-
-def _run_in_worker(jobs: list[RowJob]) -> list[RowResult]:
-    return _worker_tokenizer.run(jobs)
+        finally:
+            self._idle.put(connection)
+        return results
 
 
 def _worker_count() -> int:
-    if not (typed := os.environ.get(COUNT_VARIABLE, "").strip()):
+    if not (typed := os.environ.get(_COUNT_VARIABLE, "").strip()):
         cores = usable_cores()
         return min(cores, _MOST_WORKERS) if cores > 1 else 0
     if not typed.isdecimal() or len(typed) > 3:
-        raise InputError(f"{COUNT_VARIABLE} must be a whole number from 0 to 999, not {typed}.")
+        raise InputError(f"{_COUNT_VARIABLE} must be a whole number from 0 to 999, not {typed}.")
     return int(typed)
+
+
+def _serve(parent: Connection) -> None:
+    """A worker's life. If its parent is killed, the pipe's error ends it."""
+    config = parent.recv()
+    if not config.trust_remote_code:
+        # transformers imports torch if it can, which triples a worker's memory and its time to start.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    tokenizer = RowTokenizer(config)
+    while True:
+        parent.send(tokenizer.run(parent.recv()))
+
+
+if __name__ == "__main__":
+    _serve(Connection(sys.stdin.fileno()))
