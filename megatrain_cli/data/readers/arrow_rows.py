@@ -2,19 +2,14 @@
 
 import struct
 from collections.abc import Callable, Iterator
+from copy import copy
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from megatrain_cli.data.readers.arrow_sizes import (
-    characters_of_rows,
-    check_compressed_arrow,
-    check_parquet,
-    is_read_ahead,
-    parquet_rows_at_once,
-)
-from megatrain_cli.data.readers.expansion import Allowance
+from megatrain_cli.data.readers import arrow_sizes
+from megatrain_cli.data.readers.compression import Allowance
 from megatrain_cli.data.readers.json_rows import parse_json
 from megatrain_cli.data.records import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LARGE, Place, Record, SourceError
 from megatrain_cli.data.row_errors import BadRowError, Row, shorten
@@ -30,23 +25,19 @@ def read_arrow(file: IO[bytes], name: str, allowance: Allowance) -> Iterator[Rec
     """The rows of a file that can seek."""
     number = 0
     try:
-        if is_read_ahead(allowance):
-            rows = 0
-            characters = 0
+        if allowance.file_bytes <= arrow_sizes.MOST_BYTES_READ_AHEAD:
+            trial = copy(allowance)
             for batch in _batches(file, allowance):
-                rows += batch.num_rows
-                characters += characters_of_rows(batch)
-                allowance.check(characters)
-                allowance.check_rows(rows)
+                trial.spend(arrow_sizes.characters_of_rows(batch), batch.num_rows)
         for batch in _batches(file, allowance):
             if len(set(batch.schema.names)) < batch.num_columns:
                 raise SourceError(f"{name} has two columns of one name. Rename one.")
-            allowance.spend(characters_of_rows(batch))
+            allowance.spend(arrow_sizes.characters_of_rows(batch), batch.num_rows)
             restorers = {field.name: restore for field in batch.schema if (restore := _restorer(field.type, name))}
             for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
-                for row, size in _rows(batch.slice(start, _ROWS_AT_ONCE)):
+                for row, size in _rows(batch.slice(start, _ROWS_AT_ONCE), restorers):
                     number += 1
-                    yield Record(Place(name, number, "row"), _restore_row(row, restorers), size)
+                    yield Record(Place(name, number, "row"), row, size)
     except (pa.ArrowException, OSError, ValueError, OverflowError, IndexError, struct.error) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise SourceError(f"{name} cannot be read as Parquet or Arrow ({reason}). Copy or export it again.") from error
@@ -59,37 +50,35 @@ def _batches(file: IO[bytes], allowance: Allowance) -> Iterator[Any]:
     if head.startswith(b"PAR1"):
         # With a buffer, a column is read a part at a time, however large its row group is.
         parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        check_parquet(file, parquet.metadata, allowance)
+        arrow_sizes.check_parquet(file, parquet.metadata, allowance)
         for group in range(parquet.num_row_groups):
-            rows = parquet_rows_at_once(parquet.metadata, group, allowance, _ROWS_AT_ONCE)
+            rows = arrow_sizes.parquet_rows_at_once(parquet.metadata, group, allowance, _ROWS_AT_ONCE)
             yield from parquet.iter_batches(rows, row_groups=[group], use_threads=False)
     elif head == b"ARROW1":
         reader = pa.ipc.open_file(file)
         file.seek(_SIGNATURE_BYTES)
-        check_compressed_arrow(file, allowance, reader.num_record_batches)
+        arrow_sizes.check_compressed_arrow(file, allowance, reader.num_record_batches)
         yield from map(reader.get_batch, range(reader.num_record_batches))
     else:
-        check_compressed_arrow(file, allowance)
+        arrow_sizes.check_compressed_arrow(file, allowance)
         file.seek(0)
         yield from pa.ipc.open_stream(file)
 
 
-def _rows(batch: Any) -> Iterator[tuple[Row | None, int]]:
-    """The batch's rows, each with its share of the bytes. None stands for a row that is too large."""
-    size = max(batch.nbytes, characters_of_rows(batch))
+def _rows(batch: Any, restorers: dict[str, Restore]) -> Iterator[tuple[Row | BadRowError, int]]:
+    """The batch's rows, each with its share of the bytes."""
+    size = max(batch.nbytes, arrow_sizes.characters_of_rows(batch))
     if size <= MAX_ROW_CHARACTERS:
         for row in batch.to_pylist():
-            yield row, size // batch.num_rows
+            yield _restore_row(row, restorers), size // batch.num_rows
     elif batch.num_rows == 1:
-        yield None, size
+        yield BadRowError(TOO_LARGE), size
     else:
         for index in range(batch.num_rows):
-            yield from _rows(batch.slice(index, 1))
+            yield from _rows(batch.slice(index, 1), restorers)
 
 
-def _restore_row(row: Row | None, restorers: dict[str, Restore]) -> Row | BadRowError:
-    if row is None:
-        return BadRowError(TOO_LARGE)
+def _restore_row(row: Row, restorers: dict[str, Restore]) -> Row | BadRowError:
     for column, restore in restorers.items():
         try:
             row[column] = _apply(restore, row[column])

@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from megatrain_cli.data.readers.expansion import Allowance
+from megatrain_cli.data.readers.compression import Allowance
 
+# A file this small is measured whole before its first row, which costs little.
+MOST_BYTES_READ_AHEAD = 2**24
 # The least that a number or a null takes in JSON, with its comma.
 _CHARACTERS_A_VALUE = 2
 _CHARACTERS_A_ROW = 12  # its braces and a column's name
-_MOST_BYTES_READ_AHEAD = 2**24
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEW_TYPES = (pa.string_view(), pa.binary_view())
 
@@ -35,13 +36,14 @@ def characters_in(array: Any) -> int:
     if isinstance(array, pa.ListViewArray | pa.LargeListViewArray):
         return _at_their_mean(_sum(array.value_lengths()), array.values)
     if isinstance(array, pa.DictionaryArray) and kind.value_type in _TEXT_TYPES:
-        return len(array) + _characters_looked_up(array.dictionary, array.indices.drop_null().to_numpy())
+        # Only the texts in use are measured, so that the cost does not grow with the dictionary.
+        used, counts = pc.value_counts(array.indices).flatten()
+        return len(array) + _sum(pc.multiply(pc.binary_length(array.dictionary.take(used)), counts))
     if isinstance(array, pa.DictionaryArray):
         return _at_their_mean(len(array), array.dictionary)
     if isinstance(array, pa.RunEndEncodedArray):
-        return _at_their_mean(
-            len(array), array.values.slice(array.find_physical_offset(), array.find_physical_length())
-        )
+        runs = array.values.slice(array.find_physical_offset(), array.find_physical_length())
+        return _at_their_mean(len(array), runs)
     if kind in _TEXT_TYPES:
         return len(array) + _sum(pc.binary_length(array))
     if kind in _VIEW_TYPES and len(array):  # a view is four numbers, of which the first is the length
@@ -52,27 +54,12 @@ def characters_in(array: Any) -> int:
     return len(array) * _CHARACTERS_A_VALUE
 
 
-def _characters_looked_up(texts: Any, indices: Any) -> int:
-    """The length of these texts. It goes by their offsets, so that the cost does not grow with the dictionary."""
-    if not len(indices):
-        return 0
-    is_large = texts.type in (pa.large_string(), pa.large_binary())
-    offsets = np.frombuffer(texts.buffers()[1], np.int64 if is_large else np.int32, texts.offset + len(texts) + 1)
-    starts = indices.astype(np.int64) + texts.offset
-    return int((offsets[starts + 1] - offsets[starts]).sum(dtype=np.int64))
-
-
 def _sum(numbers: Any) -> int:
     return int(pc.sum(numbers).as_py() or 0)
 
 
 def _at_their_mean(count: int, values: Any) -> int:
     return count * characters_in(values) // max(1, len(values))
-
-
-def is_read_ahead(allowance: Allowance) -> bool:
-    """Whether the file is so small that measuring all of it before its first row costs little."""
-    return allowance.file_bytes is not None and allowance.file_bytes <= _MOST_BYTES_READ_AHEAD
 
 
 def characters_of_rows(batch: Any) -> int:
@@ -87,15 +74,14 @@ def check_parquet(file: IO[bytes], metadata: Any, allowance: Allowance) -> None:
         max(chunk.total_uncompressed_size, chunk.num_values * max(_CHARACTERS_A_VALUE, lengths[chunk.path_in_schema]))
         for _, chunk in chunks
     )
-    allowance.check(total + metadata.num_rows * _CHARACTERS_A_ROW)
-    allowance.check_rows(metadata.num_rows)
-    if not is_read_ahead(allowance):
+    allowance.check(total + metadata.num_rows * _CHARACTERS_A_ROW, metadata.num_rows)
+    if allowance.file_bytes > MOST_BYTES_READ_AHEAD:
         return
     # The sizes above count a dictionary's text once, however many rows use it.
     shared = [
         (group, chunk) for group, chunk in chunks if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
     ]
-    if sum(chunk.num_values * chunk.total_uncompressed_size for _, chunk in shared) <= allowance.limit:
+    if sum(chunk.num_values * chunk.total_uncompressed_size for _, chunk in shared) <= allowance.most_bytes:
         return
     paths = sorted({chunk.path_in_schema for _, chunk in shared})
     parquet = pq.ParquetFile(file, read_dictionary=paths, arrow_extensions_enabled=False)
@@ -109,7 +95,7 @@ def check_parquet(file: IO[bytes], metadata: Any, allowance: Allowance) -> None:
 def parquet_rows_at_once(metadata: Any, group: int, allowance: Allowance, most: int) -> int:
     """So few rows that they fit the allowance even if each holds all of the row group's text."""
     size = sum(chunk.total_uncompressed_size for chunk in _chunks(metadata, group))
-    return int(max(1, min(most, allowance.limit / max(1, size))))
+    return int(max(1, min(most, allowance.most_bytes / max(1, size))))
 
 
 def _chunks(metadata: Any, group: int) -> list[Any]:

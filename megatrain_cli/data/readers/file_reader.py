@@ -1,20 +1,19 @@
 """The records of one file, of any kind."""
 
 import io
+import math
 import os
-import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TextIO
+from typing import TextIO
 
 from megatrain_cli.data.formats.cells import parse_json_cells
 from megatrain_cli.data.formats.columns import Columns
 from megatrain_cli.data.readers import compression
+from megatrain_cli.data.readers.compression import Allowance
 from megatrain_cli.data.readers.csv_rows import read_table
-from megatrain_cli.data.readers.expansion import MOST_EXPANSION_ON_DISK, Allowance
 from megatrain_cli.data.readers.file_kinds import detect_kind
 from megatrain_cli.data.readers.json_rows import read_json_lines, read_json_values
 from megatrain_cli.data.readers.spooled_text import LONGEST_IN_MEMORY
@@ -23,7 +22,7 @@ from megatrain_cli.data.readers.text_rows import read_plain_text
 from megatrain_cli.data.records import Record, SourceError, explaining_read_errors
 from megatrain_cli.data.row_errors import BadRowError
 from megatrain_cli.data.sources.folders import choose_files
-from megatrain_cli.errors import DiskError, InputError
+from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.schema import DataSettings
 from megatrain_cli.recipe.sources import Format
@@ -47,23 +46,24 @@ class FileReader:
         # By its descriptor, since xopen would trust a name, and a browser may unpack a .gz without renaming it.
         with explaining_read_errors(path), io.FileIO(os.open(path, os.O_RDONLY)) as file:
             stream: io.BufferedReader = io.BufferedReader(file, compression.BUFFER_BYTES)
-            size = path.stat().st_size if stream.seekable() else None
-            if size:
-                compression.check_first_bytes(os.pread(stream.fileno(), _BYTES_TRIED, 0), str(path))
-            for record in self._read(stream, str(path), 0, Allowance(str(path), size)):
-                yield record, stream.tell() if size else 0
+            is_pipe = not stream.seekable()
+            if not is_pipe:
+                compression.check_first_bytes(os.pread(file.fileno(), _BYTES_TRIED, 0), str(path))
+            allowance = Allowance(str(path), math.inf if is_pipe else path.stat().st_size)
+            for record in self._read(stream, str(path), 0, allowance):
+                yield record, 0 if is_pipe else stream.tell()
 
     def _read(self, stream: io.BufferedReader, name: str, layers: int, allowance: Allowance) -> Iterator[Record]:
         if layers > compression.MOST_LAYERS:
             raise SourceError(f"{name} is compressed more than {compression.MOST_LAYERS} times over. Unpack it.")
-        if (unpacked := compression.decompressed(stream, name, allowance)) is not stream:
+        if (unpacked := compression.decompressed(stream, allowance)) is not stream:
             yield from self._read(unpacked, name, layers + 1, allowance)
             return
         text_column = self.columns.renamed.get("text", "text") if self.format == "text" else None
         kind = detect_kind(stream.peek(compression.BUFFER_BYTES), name, text_column)
         if kind == "zip":
             try:
-                with _seekable(stream, allowance) as file, zipfile.ZipFile(file) as archive:
+                with compression.seekable(stream, allowance) as file, zipfile.ZipFile(file) as archive:
                     yield from self._read_zip(archive, name, layers, allowance)
             except zipfile.BadZipFile as error:
                 raise compression.DamagedError(name, error) from error
@@ -71,7 +71,7 @@ class FileReader:
             # pyarrow takes memory that other files can spare.
             from megatrain_cli.data.readers.arrow_rows import read_arrow
 
-            with _seekable(stream, allowance) as file:
+            with compression.seekable(stream, allowance) as file:
                 yield from self._renamed(read_arrow(file, name, allowance), name)
         else:
             with as_text(stream) as text:
@@ -107,8 +107,7 @@ class FileReader:
                 unpacked = archive.open(member)
             except RuntimeError as error:  # a password, or a method that Python lacks
                 raise SourceError(f"{name} cannot be unpacked ({error}). Unpack it first.") from error
-            stream = compression.metered(unpacked, name, allowance)
-            yield from self._read(stream, f"{name}/{member}", layers + 1, allowance)
+            yield from self._read(compression.metered(unpacked, allowance), f"{name}/{member}", layers + 1, allowance)
 
     def _renamed(self, records: Iterator[Record], name: str, *, is_table: bool = False) -> Iterator[Record]:
         unseen = dict(self.columns.renamed)
@@ -129,20 +128,3 @@ class FileReader:
                 f"data.columns: no row of {name} has `{next(iter(unseen.values()))}`. Check the spelling, or give "
                 "`columns` only to the entries that need them."
             )
-
-
-@contextmanager
-def _seekable(stream: io.BufferedReader, allowance: Allowance) -> Iterator[IO[bytes]]:
-    """The stream, or a copy of it on disk. Parquet and zip are read from the end, which a decompressor cannot reach."""
-    if stream.seekable():
-        yield stream
-        return
-    on_disk = Allowance(allowance.name, allowance.file_bytes, MOST_EXPANSION_ON_DISK)
-    with tempfile.TemporaryFile() as copy:
-        while chunk := stream.read(compression.BUFFER_BYTES):
-            on_disk.spend(len(chunk))
-            try:
-                copy.write(chunk)
-            except OSError as error:
-                raise DiskError(f"The data could not be unpacked in {tempfile.gettempdir()} (TMPDIR)", error) from error
-        yield copy

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from megatrain_cli.data.readers.expansion import BlankLines
-from megatrain_cli.data.readers.text_decoding import bounded_lines, find_undecoded
+from megatrain_cli.data.readers.text_decoding import BlankLines, bounded_lines, find_undecoded
 from megatrain_cli.data.records import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Place, Record
 from megatrain_cli.data.row_errors import BadRowError, Row, describe, shorten
 from megatrain_cli.errors import InputError
@@ -123,17 +122,14 @@ class _Scanner:
 
     def peek(self) -> str:
         """Moves to the next character that is not white space, and returns it. Empty at the end of the file."""
-        while not (found := _NOT_SPACE.search(self._text, self._position)):
-            self._pass_over(len(self._text) - self._position)
-            if not self._read_more():
-                return ""
-        self._pass_over(found.start() - self._position)
-        return found.group()
-
-    def _pass_over(self, count: int) -> None:
-        self.advance(count)
-        # Each look counts as a line, so that empty arrays without end are refused too.
-        self._blanks.passed_over(1, count, self.line)
+        while True:
+            found = _NOT_SPACE.search(self._text, self._position)
+            spaces = (found.start() if found else len(self._text)) - self._position
+            self.advance(spaces)
+            # Each look counts as a line, so that empty arrays without end are refused too.
+            self._blanks.passed_over(1, spaces, self.line)
+            if found or not self._read_more():
+                return self._text[self._position : self._position + 1]
 
     def advance(self, count: int) -> None:
         self.line += self._text.count("\n", self._position, self._position + count)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, TextIO
 
-from megatrain_cli.data.readers.expansion import BlankLines
 from megatrain_cli.data.readers.spooled_text import TextBuilder
+from megatrain_cli.data.readers.text_decoding import BlankLines
 from megatrain_cli.data.records import MAX_ROW_CHARACTERS, Place, Record
 from megatrain_cli.data.row_errors import BadRowError
 from megatrain_cli.errors import InputError

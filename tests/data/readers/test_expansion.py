@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megatrain_cli.data.readers import expansion, text_decoding, text_rows
+from megatrain_cli.data.readers import compression, text_decoding, text_rows
 from megatrain_cli.data.readers.arrow_sizes import characters_in
 from megatrain_cli.data.readers.text_rows import read_plain_text
 from megatrain_cli.data.sources.resolve import open_sources
@@ -45,8 +45,8 @@ PACKERS = {
 @pytest.fixture
 def low_limits(monkeypatch):
     """So that megabytes stand for gigabytes."""
-    monkeypatch.setattr(expansion, "_BYTES_ALWAYS_ALLOWED", MEGABYTE)
-    monkeypatch.setattr(expansion, "MOST_BLANK_LINES", 3000)
+    monkeypatch.setattr(compression, "_BYTES_ALWAYS_ALLOWED", MEGABYTE)
+    monkeypatch.setattr(text_decoding, "_MOST_BLANK_LINES", 3000)
     monkeypatch.setattr(text_decoding, "_LONGEST_LINE_SKIPPED", MEGABYTE)
 
 
@@ -172,6 +172,7 @@ def test_a_text_counts_each_time_that_it_is_used_in_every_arrow_type():
     for array in (
         texts,
         repeated(6, text),
+        pa.DictionaryArray.from_arrays([0, 0, 1, None, 2, 0], ["b" * 9000, text, text * 2]),
         texts.cast(pa.string_view()),
         texts.cast(pa.binary(1000)),
         pa.RunEndEncodedArray.from_arrays([6], [text]),
