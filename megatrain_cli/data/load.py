@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from megatrain_cli.core.context_length import Reach
-from megatrain_cli.data.cache.key import cache_key, file_stamps, key_of
-from megatrain_cli.data.cache.token_cache import TokenCache
+from megatrain_cli.data.cache.key import cache_key, file_stamps
+from megatrain_cli.data.cache.token_cache import TokenCache, key_of
 from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.encoders.truncation import NOTHING_TO_TRAIN
 from megatrain_cli.data.examples import Examples
@@ -15,7 +16,7 @@ from megatrain_cli.data.held_out import hold_out, without_trained
 from megatrain_cli.data.pipeline.tokenize import tokenize
 from megatrain_cli.data.pipeline.tokenized import Tokenized
 from megatrain_cli.data.records import labelled
-from megatrain_cli.data.sources.resolve import Source, open_eval_sources, open_sources, warn_of_overlap
+from megatrain_cli.data.sources.resolve import Source, for_eval_path, open_sources
 from megatrain_cli.data.tokenizer.round_trip import check_sample
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
@@ -28,7 +29,7 @@ class Data:
     """A run's examples, in file order. Each but a prompt has a trained token after its first."""
 
     train: Examples
-    held_out: Examples | None
+    held_out: Examples | None = None
 
     @property
     def longest(self) -> int:
@@ -47,77 +48,66 @@ def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Repor
     new_tokens = recipe.objective.max_new_tokens if recipe.objective.spec.samples else 0
     trusted = recipe.model.trust_remote_code
     config = EncoderConfig(settings, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
+    eval_config = replace(config, settings=for_eval_path(settings))
     with labelled("data.path"):
         sources = open_sources(settings, report, task)
-        eval_sources = open_eval_sources(settings, report_of_eval, task)
-        warn_of_overlap(sources, eval_sources, report)
+        with labelled("data.eval_path"):
+            eval_sources = open_sources(eval_config.settings, report_of_eval, task)
         check_sample(sources, model_folder, trusted)
-        data = _Loader(sources, config, cache, report, "data.path").load(settings.eval_fraction, recipe.train.seed)
-    _report_sum(data, report)
-    if settings.eval_path is None:
-        return Data(data.parts[0], data.parts[1] if settings.eval_fraction else None)
-    config = replace(config, settings=replace(settings, path=settings.eval_path))
-    with labelled("data.eval_path"):
-        held_out = _Loader(eval_sources, config, cache, report_of_eval, "data.eval_path").load_beside(data.parts[0])
-    _report_sum(held_out, report_of_eval)
-    return Data(data.parts[0], held_out.parts[0])
+        parts = _load(sources, config, cache, report, recipe.train.seed)
+    if eval_sources:
+        with labelled("data.eval_path"):
+            parts += _load(eval_sources, eval_config, cache, report_of_eval, recipe.train.seed, trained=parts[0])
+    return Data(*parts)
 
 
-class _Loader:
-    """Loads the sources of one recipe key, `label`, by way of the cache."""
+def _load(
+    sources: list[Source],
+    config: EncoderConfig,
+    cache: TokenCache,
+    report: Report,
+    seed: int,
+    trained: Examples | None = None,
+) -> tuple[Examples, ...]:
+    """The examples of data.path, in two parts if a fraction is held out. With `trained`, those of data.eval_path."""
+    stamps = file_stamps(sources)
+    key = cache_key(sources, config, cache, report)
+    label = "data.path" if trained is None else "data.eval_path"
+    what = sources[0].path if len(sources) == 1 else label
 
-    def __init__(
-        self, sources: list[Source], config: EncoderConfig, cache: TokenCache, report: Report, label: str
-    ) -> None:
-        self._sources = sources
-        self._config = config
-        self._cache = cache
-        self._report = report
-        self._label = label
-        self._stamps = file_stamps(sources)
-        self._key = cache_key(sources, config, cache, report)
-        self._of_pairs = config.task == "pairs"
-
-    def load(self, fraction: float, seed: int) -> Tokenized:
-        """All rows, or with a `fraction`, those to train on and those held out."""
-        if not fraction:
-            return self._all_rows()
-        # An entry of its own, so that another fraction or seed does not tokenize again.
-        return self._cached(
-            key_of(self._key, fraction, seed),
-            lambda: hold_out(self._all_rows(), fraction, seed, self._cache, of_pairs=self._of_pairs),
-        )
-
-    def load_beside(self, trained: Examples) -> Tokenized:
-        """The rows to evaluate on, less those that are among `trained`."""
-        return self._cached(
-            key_of(self._key, trained.summary.fingerprint),
-            lambda: without_trained(self._all_rows(), trained, self._cache, of_pairs=self._of_pairs),
-        )
-
-    def _all_rows(self) -> Tokenized:
-        return self._cached(self._key, self._tokenize)
-
-    def _cached(self, key: str, make: Callable[[], Tokenized]) -> Tokenized:
-        data: Tokenized | None = self._cache.get(key)
+    def cached(name: str, make: Callable[[], Tokenized]) -> Tokenized:
+        data: Tokenized | None = cache.get(name)
         if data is None:
-            return self._cache.put(key, make())
+            return cache.put(name, make())
         for notice in data.said_while_reading:
-            self._report(notice)
+            report(notice)
         return data
 
-    def _tokenize(self) -> Tokenized:
-        data = tokenize(self._sources, self._config, self._cache, self._report)
-        what = self._sources[0].path if len(self._sources) == 1 else self._label
-        if file_stamps(self._sources) != self._stamps:
+    def tokenize_all() -> Tokenized:
+        data = tokenize(sources, config, cache, report)
+        if file_stamps(sources) != stamps:
             raise InputError(f"{what} changed while it was being read. Start again once nothing writes to it.")
         if not len(data.examples_a_row):
             reasons = [notice.text for notice in data.said_after_sum]
-            if self._config.task == "examples" and any(f"{NOTHING_TO_TRAIN}:" in reason for reason in reasons):
+            if config.task == "examples" and any(f"{NOTHING_TO_TRAIN}:" in reason for reason in reasons):
                 reasons.append(f"If the rows are prompts alone, set objective.name to {objectives_for('prompts')}.")
-            purpose = "train" if self._label == "data.path" else "evaluate"
+            purpose = "train" if trained is None else "evaluate"
             raise InputError("\n".join([f"{what} has no row left to {purpose} on.", *reasons]))
         return data
+
+    all_rows = partial(cached, key, tokenize_all)
+    of_pairs = config.task == "pairs"
+    # What is held out has an entry of its own, so that another choice of it does not tokenize again.
+    if trained is not None:
+        name = key_of(key, trained.summary.fingerprint)
+        data = cached(name, lambda: without_trained(all_rows(), trained, cache, of_pairs=of_pairs))
+    elif fraction := config.settings.eval_fraction:
+        name = key_of(key, fraction, seed)
+        data = cached(name, lambda: hold_out(all_rows(), fraction, seed, cache, of_pairs=of_pairs))
+    else:
+        data = all_rows()
+    _report_sum(data, report)
+    return tuple(data.parts)
 
 
 def _report_sum(data: Tokenized, report: Report) -> None:

@@ -4,7 +4,7 @@ import mmap
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,7 +55,6 @@ class Spool:
         self._folder = folder
         self._failed = failed
         self._file: IO[bytes] | None = None
-        self._written = 0
         self._buffer = bytearray()
 
     def add(self, content: bytes) -> None:
@@ -67,27 +66,19 @@ class Spool:
     def finish(self, dtype: type[Item]) -> NDArray[Item]:
         if self._file is not None:
             self._flush()
-        held: Any = self._buffer if self._file is None else map_file(self._file)
-        self.close()
-        return np.frombuffer(held, dtype=dtype)
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+            with self._file as file:
+                if not self._buffer:
+                    return map_file(file).view(dtype)
+                if file.tell():  # the part that there was room for
+                    self._buffer[:0] = map_file(file).data
+        return np.frombuffer(self._buffer, dtype=dtype)
 
     def _flush(self) -> None:
         try:
             self._file = self._file or tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
-            done = 0
-            while done < len(self._buffer):
-                done += self._file.write(self._buffer[done:])
+            while self._buffer:
+                written = self._file.write(self._buffer)
+                del self._buffer[:written]
         except OSError as error:
             self._failed(error)
-            if self._file is not None and self._written:
-                self._buffer[:0] = map_file(self._file)[: self._written].data
-            self.close()
             self._folder = None
-            self._file = None
-        else:
-            self._written += len(self._buffer)
-            self._buffer.clear()

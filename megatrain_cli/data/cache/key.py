@@ -12,7 +12,7 @@ import xxhash
 
 from megatrain_cli import __version__
 from megatrain_cli.data.cache.entry import digest_of
-from megatrain_cli.data.cache.token_cache import TokenCache, progress_if_large
+from megatrain_cli.data.cache.token_cache import TokenCache, key_of, progress_if_large
 from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.records import explaining_read_errors, labelled
 from megatrain_cli.data.sources.resolve import Source
@@ -41,10 +41,6 @@ def cache_key(sources: list[Source], config: EncoderConfig, cache: TokenCache, r
         generation = (config.model_folder / "generation_config.json").read_bytes()
     tokenizer = tokenizer_digest(config.model_folder)
     return key_of(_code(), settings, files, contents, template, model, tokenizer, generation)
-
-
-def key_of(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
 def file_stamps(sources: list[Source]) -> list[tuple[int, int, int]]:

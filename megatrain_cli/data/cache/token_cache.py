@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import platformdirs
+import xxhash
 
 from megatrain_cli.data.cache.entry import Advance, is_sound, map_entry, write_entry
 from megatrain_cli.data.mapped import Spool
@@ -32,6 +33,10 @@ def cache_folder() -> Path:
     folder = os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("megatrain")
     # os.path leaves the ~ where pathlib raises, for a user with no home.
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
+
+
+def key_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
 def progress_if_large(report: Report, task: str, total: int) -> Advance:

@@ -68,7 +68,7 @@ def files_of_glob(pattern: Path, matches: list[Path], split: str | None, report:
     if others := sorted(set(names) - set(chosen)):
         report(Notice(f"Passed over in {pattern}: {some(others)}."))
     if split != FOR_EVALUATION:
-        report_mixed_files(chosen, str(pattern), report, is_glob=True)
+        report_mixed_files(chosen, str(pattern), report, str(pattern.relative_to(folder)))
     return [folder / name for name in chosen]
 
 

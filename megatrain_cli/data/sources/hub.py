@@ -8,12 +8,11 @@ import errno
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import xxhash
-
-from megatrain_cli.data.cache.token_cache import cache_folder
+from megatrain_cli.data.cache.token_cache import cache_folder, key_of
 from megatrain_cli.data.records import SourceError, labelled
 from megatrain_cli.data.sources.folders import choose_split
 from megatrain_cli.data.sources.splits import FOR_EVALUATION
@@ -42,12 +41,15 @@ def pin_commits(settings: DataSettings, run: EarlierRun | None, report: Report) 
         known = commits.get(reference)
         if known is None and run is not None and not run.records_commits:
             known = _commit_of(_last_download(wanted))  # the best guess at what such a run read
-        if known is not None and _is_available(replace(wanted, revision=known), report):
-            commit: str | None = known
-            if run is not None:
-                report(Notice(f"Reading {entry.path} at commit {known[:7]}, as the run began with it."))
-        else:
-            commit = _commit_of(download_split(wanted, report))
+        commit = None
+        if known is not None:
+            # The commit may have been squashed away, or lack a split that is new. Tokens are compared in any case.
+            with suppress(SourceError):
+                download_split(replace(wanted, revision=known), report)
+                commit = known
+                if run is not None:
+                    report(Notice(f"Reading {entry.path} at commit {known[:7]}, as the run began with it."))
+        commit = commit or _commit_of(download_split(wanted, report))
         if commit is None:
             return entry
         commits[reference] = commit
@@ -66,15 +68,6 @@ def pin_commits(settings: DataSettings, run: EarlierRun | None, report: Report) 
     return settings, commits
 
 
-def _is_available(entry: DataSource, report: Report) -> bool:
-    """False if the commit has been squashed away, or lacks a split that is new. Tokens are compared in any case."""
-    try:
-        download_split(entry, report)
-    except SourceError:
-        return False
-    return True
-
-
 def download_split(entry: DataSource, report: Report) -> list[Path]:
     """The files of an entry whose path is a hub id."""
     recalled = _last_download(entry)
@@ -87,15 +80,12 @@ def download_split(entry: DataSource, report: Report) -> list[Path]:
             raise
         report(Notice(f"The hub cannot be reached, so {entry.path} is read as it was last downloaded.", warning=True))
         files = recalled
-    try:
+    with suppress(OSError):  # the token cache warns of its folder, and the hub is then asked again
         for listing in {_listing(entry), _listing(replace(entry, revision=_commit_of(files) or entry.revision))}:
             listing.parent.mkdir(parents=True, exist_ok=True)
             partial = listing.with_suffix(f".{os.getpid()}")
             partial.write_text(json.dumps(list(map(str, files))))
             partial.replace(listing)
-    except OSError as error:
-        text = f"{listing.parent} cannot be written ({error.strerror}), so {entry.path} will need the hub next time."
-        report(Notice(text, warning=True))
     return files
 
 
@@ -117,8 +107,8 @@ def _commit_of(files: list[Path]) -> str | None:
 def _listing(entry: DataSource) -> Path:
     # The hub's own cache cannot tell a whole split from the part of one that some download got through.
     choice = (entry.path, entry.name, entry.split)
-    key = choice if entry.revision is None else (*choice, entry.revision)
-    return cache_folder() / "hub" / f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.json"
+    key = key_of(*choice) if entry.revision is None else key_of(*choice, entry.revision)
+    return cache_folder() / "hub" / f"{key}.json"
 
 
 def _download(repository: str, name: str | None, split: str | None, revision: str | None, report: Report) -> list[Path]:

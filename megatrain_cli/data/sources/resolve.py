@@ -48,7 +48,7 @@ class Source:
         reader = FileReader(self._settings, self.columns, self.format, self.split, report_once, is_sample)
         if self.files != [self.path]:
             report(Notice(f"Found {counted(len(self.files), 'file')} for {self.path}."))
-        task = f"Tokenising {Path(self.path).name}"
+        task = f"Tokenizing {Path(self.path).name}"
         sizes = [stat.st_size for stat in self.stats()]
         total = sum(sizes)
         empty = []
@@ -74,37 +74,7 @@ class Source:
 
 def open_sources(settings: DataSettings, report: Report, task: Task = "examples") -> list[Source]:
     """Finds the files of all entries, so that a mistake in the last shows before the first has been tokenized."""
-    return _open(as_sources(settings.path), settings, report, task)
-
-
-def open_eval_sources(settings: DataSettings, report: Report, task: Task = "examples") -> list[Source]:
-    with labelled("data.eval_path"):
-        return _open(_eval_entries(settings), settings, report, task)
-
-
-def local_files(settings: DataSettings) -> list[Path]:
-    """The files of both data.path and data.eval_path, less those of hub ids."""
-    files = []
-    for label, entries in (("data.path", as_sources(settings.path)), ("data.eval_path", _eval_entries(settings))):
-        on_disk = [entry for entry in entries if isinstance(entry.path, Path)]
-        with labelled(label):
-            files += [file for entry in on_disk for file in _find_files(entry, lambda _: None)]
-    return files
-
-
-def warn_of_overlap(trained: list[Source], held_out: list[Source], report: Report) -> None:
-    if held_out and (shared := set(_readings(trained)) & set(_readings(held_out))):
-        names = some(sorted(name for name, *_ in shared))
-        text = f"data.path and data.eval_path both read {names}, so those rows are trained, and not evaluated."
-        report(Notice(text, warning=True))
-
-
-def _eval_entries(settings: DataSettings) -> tuple[DataSource, ...]:
-    entries = () if settings.eval_path is None else as_sources(settings.eval_path)
-    return tuple(replace(entry, split=entry.split or FOR_EVALUATION) for entry in entries)
-
-
-def _open(entries: tuple[DataSource, ...], settings: DataSettings, report: Report, task: Task) -> list[Source]:
+    entries = as_sources(settings.path)
     sources = [Source(entry, settings, report, task) for entry in entries]
     if repeated := [name for (name, *_), count in Counter(_readings(sources)).items() if count > 1]:
         text = f"Listed more than once, and so read more than once: {some(repeated)}."
@@ -116,6 +86,22 @@ def _open(entries: tuple[DataSource, ...], settings: DataSettings, report: Repor
         else:
             report(Notice(text, warning=True))
     return sources
+
+
+def for_eval_path(settings: DataSettings) -> DataSettings:
+    """The settings with the entries of data.eval_path, if any, in place of those of data.path."""
+    entries = as_sources(settings.eval_path or ())
+    return replace(settings, path=tuple(replace(entry, split=entry.split or FOR_EVALUATION) for entry in entries))
+
+
+def local_files(settings: DataSettings) -> list[Path]:
+    """The files of both data.path and data.eval_path, less those of hub ids."""
+    files = []
+    for label, path in (("data.path", settings.path), ("data.eval_path", for_eval_path(settings).path)):
+        on_disk = [entry for entry in as_sources(path) if isinstance(entry.path, Path)]
+        with labelled(label):
+            files += [file for entry in on_disk for file in _find_files(entry, lambda _: None)]
+    return files
 
 
 def _readings(sources: list[Source]) -> Iterator[tuple[str, str | None, str]]:
@@ -130,10 +116,8 @@ def _find_files(entry: DataSource, report: Report) -> list[Path]:
     path = entry.path
     if isinstance(path, str):
         return download_split(entry, report)
-    if entry.revision is not None:
-        raise SourceError(f"`revision` chooses a commit of a hub id, and {path} is on disk. Remove it.")
-    if entry.name is not None:
-        raise SourceError(f"`name` chooses a subset of a hub id, and {path} is on disk. Give its own folder.")
+    if entry.revision is not None or entry.name is not None:
+        raise SourceError(f"`name` and `revision` are for a hub id, and {path} is on disk. Give just the path to read.")
     if path.is_dir():
         return files_in_folder(path, entry.split, report)
     if path.exists():

@@ -61,8 +61,8 @@ def for_evaluation(names: list[str]) -> list[str]:
     return next(filter(None, ([name for name in named if name not in train] for named in kinds)), [])
 
 
-def report_mixed_files(names: list[str], where: str, report: Report, *, is_glob: bool = False) -> None:
-    """Reports files that are read together, though their names suggest that they are alternatives."""
+def report_mixed_files(names: list[str], where: str, report: Report, glob: str = "") -> None:
+    """Reports files that are read together, though their names, which `glob` matched, suggest alternatives."""
 
     def suspect(files: list[str], why: str) -> None:
         report(SuspectData(f"{where} holds {some(files)}, {why}.", kind="mixed_files", advice=_CHOOSE_FILES))
@@ -80,7 +80,7 @@ def report_mixed_files(names: list[str], where: str, report: Report, *, is_glob:
         suspect(copies, "which by name hold the same rows")
     variants = {_training_set(name, shared): name for name in reversed(train)}
     # A glob that spells out `train` has chosen its sets.
-    if len(variants) > 1 and not (is_glob and _named([where.removeprefix(_before_pattern(where))], _TRAIN)):
+    if len(variants) > 1 and not _named([glob], _TRAIN):
         suspect(sorted(variants.values()), "which by name are different training sets")
 
 
@@ -104,11 +104,6 @@ class FileOpenings:
             if len(set(map(_suffixes, files))) > 1:
                 text = f"These files open with the same rows, so they seem to be copies of one set: {some(files)}."
                 yield SuspectData(text, kind="mixed_files", advice=_CHOOSE_FILES)
-
-
-def _before_pattern(glob: str) -> str:
-    """The folders above the first part of a glob that holds a wildcard."""
-    return re.split(r"[*?\[]", glob)[0].rpartition("/")[0]
 
 
 def _training_set(name: str, shared: str) -> str:

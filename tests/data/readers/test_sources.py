@@ -12,7 +12,7 @@ import pytest
 from megatrain_cli.data.encoders.rows import RowEncoder
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.sources.hub import pin_commits
-from megatrain_cli.data.sources.resolve import local_files, open_eval_sources, open_sources
+from megatrain_cli.data.sources.resolve import for_eval_path, local_files, open_sources
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.recipe.load import load_recipe
@@ -92,7 +92,7 @@ def test_rows_set_aside_for_testing_are_read_only_when_asked_for(shape):
         (["set/train.jsonl"], "{path: set, split: test}", "is named for the split `test`"),
         (["set/a.png"], "set", "holds no JSON, .* only a.png"),
         (["a.jsonl"], "{path: a.jsonl, split: test}", "Remove `split`"),
-        (["a.jsonl"], "{path: a.jsonl, name: en}", "`name` chooses a subset of a hub id"),
+        (["a.jsonl"], "{path: a.jsonl, name: en}", "`name` and `revision` are for a hub id"),
     ],
 )
 def test_an_unclear_choice_of_files_is_refused(names, path, complaint):
@@ -226,7 +226,7 @@ def test_a_hub_id_that_was_downloaded_is_read_without_the_hub(datasets, monkeypa
 
     write("hub/org/kept/train.csv", "hub/org/kept/test.csv", "hub/org/other/train.csv")
     assert texts("org/kept") == ["hub/org/kept/train.csv"]
-    (source,) = open_eval_sources(settings("org/kept", "data.eval_path=org/kept"), lambda _: None)
+    (source,) = open_sources(for_eval_path(settings("org/kept", "data.eval_path=org/kept")), lambda _: None)
     assert [file.name for file in source.files] == ["test.csv"]
     monkeypatch.setattr(datasets, "load_dataset_builder", unreachable)
     assert texts("org/kept") == ["hub/org/kept/train.csv"]
