@@ -1,7 +1,6 @@
 """The rows that are evaluated. No example of theirs equals a trained one."""
 
 from array import array
-from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 
@@ -148,16 +147,16 @@ def _select(examples: Examples, chosen: NDArray[np.bool_], cache: TokenCache) ->
     offsets = examples.offsets
     origins = examples.origins
     assert origins is not None, "tokenized examples know their rows"
-    with closing(ExamplesWriter(cache)) as writer:
-        for low, high in _blocks(examples):
-            lengths = examples.lengths[low:high]
-            by_token = np.repeat(chosen[low:high], lengths)
-            input_ids, labels = (
-                take(flat, offsets[low], offsets[high])[by_token] for flat in (examples.input_ids, examples.labels)
-            )
-            writer.add(input_ids.tobytes(), labels.tobytes(), lengths[chosen[low:high]].tolist())
-            writer.add_origins(origins.between(low, high)[chosen[low:high]].tobytes())
-        if examples.rows is not None:
-            for index in np.flatnonzero(chosen).tolist():
-                writer.add_row(examples.rows[index])
-        return writer.finish(origins.files)
+    writer = ExamplesWriter(cache)
+    for low, high in _blocks(examples):
+        by_example = chosen[low:high]
+        lengths = examples.lengths[low:high]
+        by_token = np.repeat(by_example, lengths)
+        input_ids = take(examples.input_ids, offsets[low], offsets[high])[by_token]
+        labels = take(examples.labels, offsets[low], offsets[high])[by_token]
+        places = origins.between(low, high)[by_example]
+        writer.add(input_ids.tobytes(), labels.tobytes(), lengths[by_example].tolist(), places.tobytes())
+    if examples.rows is not None:
+        for index in np.flatnonzero(chosen).tolist():
+            writer.add_row(examples.rows[index])
+    return writer.finish(origins.files)

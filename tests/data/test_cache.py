@@ -104,6 +104,8 @@ def test_whatever_decides_the_tokens_is_in_the_key(path, model, builds, tmp_path
     for change in ({"chat_template": QWEN2}, {"adds": ["bos"]}, {"eos": "</s>"}):
         write_tiny_tokenizer(model, **change)
         assert is_built()
+    (model / "generation_config.json").write_text('{"eos_token_id": [2, 4]}')
+    assert is_built()
     for template in (CHATML, QWEN2):
         (tmp_path / "mine.jinja").write_text(template)
         assert is_built(chat_template=tmp_path / "mine.jinja")

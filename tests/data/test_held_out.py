@@ -79,6 +79,5 @@ def test_eval_path_takes_the_split_that_is_meant_for_it(tmp_path, splits):
         for split, row in zip(splits, numbered_rows(3), strict=False):
             archive.write(write_jsonl(folder / f"{split}.jsonl", [row]), f"{split}.jsonl")
     for path in (folder, tmp_path / "set.zip"):
-        data = load(path, tmp_path, events := [], eval_path=path)
+        data = load(path, tmp_path, eval_path=path)
         assert (numbers(data.train), numbers(data.held_out)) == ([0], [1])
-        assert not any("both read" in text for text in notices(events))

@@ -112,7 +112,5 @@ def test_eval_path_drops_a_pair_of_which_one_half_is_trained(tmp_path):
 
 def test_eval_path_with_only_trained_rows_is_refused(tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", numbered_rows(2))
-    events = []
     with pytest.raises(InputError, match=r"^data\.eval_path has no row left.*data\.path trains them all"):
-        load(path, tmp_path, events, eval_path=path)
-    assert f"both read {path}" in notices(events, only_warnings=True)[0]
+        load(path, tmp_path, eval_path=path)

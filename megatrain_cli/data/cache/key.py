@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import sys
 import time
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -14,7 +13,8 @@ from megatrain_cli import __version__
 from megatrain_cli.data.cache.entry import digest_of
 from megatrain_cli.data.cache.token_cache import TokenCache, key_of, progress_if_large
 from megatrain_cli.data.encoders.rows import EncoderConfig
-from megatrain_cli.data.records import explaining_read_errors, labelled
+from megatrain_cli.data.readers.text_decoding import read_text
+from megatrain_cli.data.records import explaining_read_errors
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.data.tokenizer.load import tokenizer_digest
 from megatrain_cli.events import Report
@@ -30,17 +30,11 @@ def cache_key(sources: list[Source], config: EncoderConfig, cache: TokenCache, r
     """The name of the sources' entry. Their paths count too, because the notices name them."""
     settings = {name: value for name, value in vars(config.settings).items() if name not in _WITHOUT_EFFECT}
     contents = _content_hashes(sources, cache, report)
-    template = None
-    if (template_path := config.settings.chat_template) is not None:
-        with labelled("data.chat_template"), explaining_read_errors(template_path):
-            template = template_path.read_bytes()
+    template_path = config.settings.chat_template
+    template = None if template_path is None else read_text(template_path, "data.chat_template")
     model = [getattr(config, field.name) for field in dataclasses.fields(config) if field.name != "settings"]
     files = [(source.files, source.split) for source in sources]
-    generation = b""  # its stop ids decide where an answer ends
-    with suppress(OSError):
-        generation = (config.model_folder / "generation_config.json").read_bytes()
-    tokenizer = tokenizer_digest(config.model_folder)
-    return key_of(_code(), settings, files, contents, template, model, tokenizer, generation)
+    return key_of(_code(), settings, files, contents, template, model, tokenizer_digest(config.model_folder))
 
 
 def file_stamps(sources: list[Source]) -> list[tuple[int, int, int]]:

@@ -14,7 +14,7 @@ from jinja2 import TemplateSyntaxError
 from megatrain_cli.data.chat.messages import Message
 from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
 from megatrain_cli.data.chat.tools import Tool
-from megatrain_cli.data.readers.text_decoding import open_text
+from megatrain_cli.data.readers.text_decoding import find_undecoded, read_text
 from megatrain_cli.data.row_errors import BadRowError, require_text
 from megatrain_cli.data.tokenizer.load import Tokenizer, read_settings
 from megatrain_cli.errors import InputError
@@ -129,12 +129,9 @@ def _read_model_stops(tokenizer: Tokenizer, folder: Path) -> list[str]:
 
 
 def read_template(path: Path) -> str:
-    with open_text(path, "data.chat_template") as file:
-        source = file.read()
-    try:
-        source.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"data.chat_template: {path} is not valid Unicode. Save it as UTF-8.") from None
+    source = read_text(path, "data.chat_template")
+    if find_undecoded(source) is not None:
+        raise InputError(f"data.chat_template: {path} is not valid Unicode. Save it as UTF-8.")
     if "messages" not in source:
         raise InputError(f"data.chat_template: {path} never mentions `messages`. Give a file that holds Jinja.")
     return source

@@ -27,13 +27,13 @@ from megatrain_cli.events import Event, Notice, Report
 
 def tokenize(sources: list[Source], config: EncoderConfig, cache: TokenCache, report: Report) -> Tokenized:
     collector = _Collector(sources, config, cache, report)
-    with closing(Workers(config, collector.tokenizer)) as workers, closing(collector.writer):
+    with closing(Workers(config, collector.tokenizer)) as workers:
         for batch, results in workers.map(batches(sources, config.settings, collector.say)):
             collector.add(batch, iter(results))
-        seen = {name for source in sources for name in source.columns.ignored_and_seen}
-        if unseen := [name for name in config.settings.ignore_columns if fold_name(name) not in seen]:
-            collector.say(Notice(f"No row has `{shorten(unseen[0])}` (data.ignore_columns).", warning=True))
-        return collector.finish()
+    seen = {name for source in sources for name in source.columns.ignored_and_seen}
+    if unseen := [name for name in config.settings.ignore_columns if fold_name(name) not in seen]:
+        collector.say(Notice(f"No row has `{shorten(unseen[0])}` (data.ignore_columns).", warning=True))
+    return collector.finish()
 
 
 class _Collector:
@@ -42,7 +42,7 @@ class _Collector:
     def __init__(self, sources: list[Source], config: EncoderConfig, cache: TokenCache, report: Report) -> None:
         self._config = config
         self.tokenizer = RowTokenizer(config)
-        self.writer = ExamplesWriter(cache)
+        self._writer = ExamplesWriter(cache)
         self._report = report
         folders = [file.absolute().parent for source in sources for file in source.files]
         self._folder = os.path.commonpath(folders).removesuffix("/") + "/"  # rows are placed from there
@@ -75,7 +75,7 @@ class _Collector:
             refusing_suspect_data(self.say, self._config.settings.allow)(suspect)
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
         remarks = self._row_counts.notices(self._config.limits, of_pairs=self._config.task == "pairs")
-        examples = self.writer.finish(list(self._files))
+        examples = self._writer.finish(list(self._files))
         return Tokenized([examples], examples_a_row, self._row_counts.read, self._said, remarks)
 
     def _add_row(self, pending: PendingRow, result: RowResult | None) -> None:
@@ -105,15 +105,15 @@ class _Collector:
             self._write(place, result)
 
     def _write(self, place: Place, result: RowResult) -> None:
-        self.writer.add(result.input_ids, result.labels, result.lengths)
+        file = self._files.setdefault((place.file.removeprefix(self._folder), place.unit), len(self._files))
+        origin = array("q", [file, place.number, place.line or 0]).tobytes()
+        self._writer.add(result.input_ids, result.labels, result.lengths, origin * len(result.lengths))
         if result.mapped_ids is not None:
             for block in map(bytes, blocks(result.mapped_ids)):
-                self.writer.add(block, block, ())
-        file = self._files.setdefault((place.file.removeprefix(self._folder), place.unit), len(self._files))
-        self.writer.add_origins(array("q", [file, place.number, place.line or 0]).tobytes() * len(result.lengths))
+                self._writer.add(block, block)
         self._examples_a_row.append(len(result.lengths))
         if result.packed_row is not None:
-            self.writer.add_row(result.packed_row)
+            self._writer.add_row(result.packed_row)
 
     def _reject(self, pending: PendingRow, problem: BadRowError) -> None:
         place, row, _ = pending.record

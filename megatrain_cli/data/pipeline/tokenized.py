@@ -35,14 +35,12 @@ class ExamplesWriter:
         self._row_offsets = array("q", [0])
         self._origins = cache.spool()
 
-    def add(self, input_ids: bytes, labels: bytes, lengths: Sequence[int]) -> None:
+    def add(self, input_ids: bytes, labels: bytes, lengths: Sequence[int] = (), origins: bytes = b"") -> None:
+        """Adds tokens. For each example that begins in them, it takes a length and three numbers of `Origins`."""
         self._input_ids.add(input_ids)
         self._labels.add(labels)
         self._lengths.extend(lengths)
-
-    def add_origins(self, numbers: bytes) -> None:
-        """Adds three numbers for each example, as `Origins` holds them."""
-        self._origins.add(numbers)
+        self._origins.add(origins)
 
     def add_row(self, row: bytes) -> None:
         """Adds a prompt's row, as `PackedRows` holds it."""
@@ -59,7 +57,3 @@ class ExamplesWriter:
             self._input_ids.finish(np.int32), self._labels.finish(np.int32), offsets, None, rows, origins
         )
         return replace(examples, cached_summary=examples.summary)
-
-    def close(self) -> None:
-        for spool in (self._input_ids, self._labels, self._rows, self._origins):
-            spool.close()

@@ -4,7 +4,6 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
@@ -20,10 +19,9 @@ _BLANK_LINES_A_ROW = 100
 _CHARACTERS_A_BLANK_LINE = 64
 
 
-@contextmanager
-def open_text(path: Path, label: str) -> Iterator[TextIO]:
+def read_text(path: Path, label: str) -> str:
     with labelled(label), explaining_read_errors(path), path.open("rb") as stream, as_text(stream) as file:
-        yield file
+        return file.read()
 
 
 def as_text(stream: io.BufferedReader) -> TextIO:

@@ -30,6 +30,7 @@ _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt",
 _DECIDING_FILES = (
     *("config.json", "*token*", "*vocab*", "*merges*", "tekken.json", "*.model", "*.spm", "*bpe*", "*.py"),
     *("chat_template*", "additional_chat_templates/*", "processor_config.json"),
+    "generation_config.json",  # its stop ids decide where an answer ends
 )
 _FIX = "Copy the model's tokenizer files there, or give rows of `input_ids`, which need none."
 
@@ -42,7 +43,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def tokenizer_digest(folder: Path) -> str:
-    """A hash of the files that a tokenizer and its templates are made from."""
+    """A hash of the files that a tokenizer, its templates and its stop ids are made from."""
     digest = xxhash.xxh3_128()
     for path in sorted({path for pattern in _DECIDING_FILES for path in folder.glob(pattern)}):
         with suppress(OSError), path.open("rb") as file:  # loading says what is wrong, if the file matters
