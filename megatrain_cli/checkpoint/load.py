@@ -10,7 +10,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.export_index import saved_as
-from megatrain_cli.checkpoint.gather_blocks import Floats
 from megatrain_cli.checkpoint.io.writing import in_order
 from megatrain_cli.checkpoint.reader import FULL_STATE, Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights
@@ -27,9 +26,13 @@ _Result = TypeVar("_Result")
 
 
 def fill_from_files(model_state: ModelState | None, source: SourceWeights, report: Report) -> str:
-    """Loads the weights, if there is a state, and returns a fingerprint of their values, whatever files hold them."""
+    """Loads the state's units, and returns a fingerprint of their values, whatever files hold them.
+
+    With no state, it only takes the fingerprint, of the whole model.
+    """
+    units = source.layout.units if model_state is None else model_state
     states = _by_tensor(model_state or {})
-    values = {tensor: source.values(tensor) for unit in source.layout.units for tensor in unit.tensors}
+    values = {tensor: source.values(tensor) for unit in units for tensor in unit.tensors}
 
     def load(tensor: TensorLayout, start: int, stop: int) -> bytes:
         weights = values[tensor](start, stop)
@@ -55,17 +58,6 @@ def _not_finite(source: SourceWeights, tensor: TensorLayout) -> InputError:
         if not np.isfinite(stored.array.read_floats(*span)).all()
     )
     return InputError(f"{stored.array.origin}: {stored.name} holds NaN or infinite values. Use a sound copy.")
-
-
-def fill_some_from_files(model_state: ModelState, source: SourceWeights) -> None:
-    """Loads only the units that this state has, with no checks: those are for whoever loads the whole."""
-    states = _by_tensor(model_state)
-    values = {tensor: source.values(tensor) for tensor in states}
-
-    def load(tensor: TensorLayout, start: int, stop: int) -> None:
-        states[tensor].write(tensor.offset + start, values[tensor](start, stop))
-
-    _each_piece(states, load, "Loading weights", lambda _: None)
 
 
 def fill_randomly(
@@ -120,29 +112,23 @@ def _saved_moments(
 ) -> dict[Plane, Callable[[int, int], NDArray[Any]]]:
     """A reader of each of the tensor's planes of moments that this machine keeps."""
 
-    def missing(name: str) -> InputError:
-        return InputError(
-            f"{checkpoint.folder} has no moments for {name}, which was frozen then. Restore model.freeze, or use "
-            "--restart."
-        )
-
-    def stored_moment(index: int, name: str) -> Floats:
-        if name not in checkpoint.moments:
-            raise missing(name)
-        return checkpoint.moments[name][index].read_floats
-
     def reader(index: int, plane: Plane) -> Callable[[int, int], NDArray[Any]]:
         if checkpoint.state_format == FULL_STATE:
-            return source.values(tensor, partial(stored_moment, index))
+            return source.values(tensor, lambda name: checkpoint.moments[name][index].read_floats)
         name, shape = saved_as(tensor, plane)
-        if (array := checkpoint.planes.get(name)) is None:
-            raise missing(tensor.names[0])
+        array = checkpoint.planes[name]
         if (array.dtype, array.shape) != (plane.dtype, shape):
             raise InputError(f"{checkpoint.folder} has {name} in another dtype or shape. Use --restart.")
         dtype = state.moments[plane].dtype
         return lambda start, stop: array.read(start * dtype.itemsize, stop * dtype.itemsize).view(dtype)
 
-    return {plane: reader(index, plane) for index, plane in enumerate(state.moments) if tensor.trained}
+    try:
+        return {plane: reader(index, plane) for index, plane in enumerate(state.moments) if tensor.trained}
+    except KeyError as error:
+        raise InputError(
+            f"{checkpoint.folder} has no moments for {tensor.names[0]}, which was frozen then. Restore model.freeze, "
+            "or use --restart."
+        ) from error
 
 
 def _by_tensor(model_state: ModelState) -> dict[TensorLayout, UnitState]:

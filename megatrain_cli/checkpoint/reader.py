@@ -2,9 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NotRequired, TypedDict
 
@@ -22,8 +21,6 @@ FORMAT_VERSION = 1
 BLOCK_BYTES = 2**22
 # The state format whose moments have the source's names and shapes. A manifest that names no format has this one.
 FULL_STATE = "full"
-
-_Reader = Callable[[Path, int, int, int], Bytes]
 
 
 class ArrayEntry(TypedDict):
@@ -96,11 +93,11 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     try:
         return _from_manifest(folder, _read_manifest(path))
     except FileNotFoundError as error:
-        raise _damaged(Path(error.filename), "is missing") from error
+        raise DamagedError(f"{error.filename} is missing") from error
     except OSError as error:
         raise InputError(f"{error.filename or folder} cannot be read: {error.strerror}.") from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise _damaged(path, "is not a valid manifest") from error
+        raise DamagedError(f"{path} is not a valid manifest") from error
 
 
 def _read_manifest(path: Path) -> Manifest:
@@ -110,7 +107,7 @@ def _read_manifest(path: Path) -> Manifest:
     rest = content.partition(b"\n")[2]
     if content != seal(rest) + rest:
         claim = "" if version == FORMAT_VERSION else f", and gives format version {version}"
-        raise _damaged(path, f"does not match its checksum{claim}")
+        raise DamagedError(f"{path} does not match its checksum{claim}")
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, and megatrain {__version__} knows versions up to {FORMAT_VERSION}. "
@@ -123,13 +120,11 @@ def _from_manifest(folder: Path, manifest: Manifest) -> Checkpoint:
     files = {name: _inside(folder, name).read_bytes() for name in manifest["files"]}
     for name, content in files.items():
         if checksum(content) != manifest["files"][name]:
-            raise _damaged(folder / name, "does not match its checksum")
+            raise DamagedError(f"{folder / name} does not match its checksum")
     for name, size in manifest["data_files"].items():
         if (found := _inside(folder, name).stat().st_size) != size:
-            raise _damaged(folder / name, f"has {found:,} bytes, not {size:,}")
-    # A bad sector under a mapping kills the process. A checkpoint is read, so that the fault can be named.
-    read = read_file if "training" in manifest else map_file
-    arrays = [_array(folder, entry, manifest["data_files"][entry["file"]], read) for entry in manifest["arrays"]]
+            raise DamagedError(f"{folder / name} has {found:,} bytes, not {size:,}")
+    arrays = [_array(folder, manifest, entry) for entry in manifest["arrays"]]
     tensors = manifest["tensors"]
     moments = {name: entry["moments"] for name, entry in tensors.items() if "moments" in entry}
     return Checkpoint(
@@ -149,27 +144,26 @@ def _inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def _array(folder: Path, entry: ArrayEntry, file_size: int, read: _Reader) -> Array:
+def _array(folder: Path, manifest: Manifest, entry: ArrayEntry) -> Array:
+    path = folder / entry["file"]
     dtype = entry["dtype"]
-    shape = tuple(entry["shape"])
     size = entry["bytes"]
     offset = entry["offset"]
-    fits = 0 <= offset <= file_size - padded(size) and len(entry["checksums"]) == -(-size // BLOCK_BYTES)
-    if not fits or (dtype in FLOAT_BYTES and size != math.prod(shape) * FLOAT_BYTES[dtype]):
+    checksums = entry["checksums"]
+    fits = 0 <= offset <= manifest["data_files"][entry["file"]] - padded(size)
+    wrong_shape = dtype in FLOAT_BYTES and size != math.prod(entry["shape"]) * FLOAT_BYTES[dtype]
+    if not fits or wrong_shape or len(checksums) != -(-size // BLOCK_BYTES):
         raise ValueError("an array's sizes disagree")
-    path = folder / entry["file"]
-    return Array(dtype, shape, size, str(path), partial(_read_checked, read, path, entry))
+    # A bad sector under a mapping kills the process. A checkpoint is read, so that the fault can be named.
+    read = read_file if "training" in manifest else map_file
 
+    def read_checked(start: int, stop: int) -> Bytes:
+        first = start // BLOCK_BYTES * BLOCK_BYTES
+        last = min(-(-stop // BLOCK_BYTES) * BLOCK_BYTES, padded(size))
+        content = read(path, offset, first, last)
+        for block in range(first, last, BLOCK_BYTES):
+            if checksum(content[block - first : block - first + BLOCK_BYTES]) != checksums[block // BLOCK_BYTES]:
+                raise DamagedError(f"{path} does not match its checksum near byte {offset + block:,}")
+        return content[start - first : stop - first]
 
-def _read_checked(read: _Reader, path: Path, entry: ArrayEntry, start: int, stop: int) -> Bytes:
-    first = start // BLOCK_BYTES * BLOCK_BYTES
-    last = min(-(-stop // BLOCK_BYTES) * BLOCK_BYTES, padded(entry["bytes"]))
-    content = read(path, entry["offset"], first, last)
-    for block in range(first, last, BLOCK_BYTES):
-        if checksum(content[block - first : block - first + BLOCK_BYTES]) != entry["checksums"][block // BLOCK_BYTES]:
-            raise _damaged(path, f"does not match its checksum near byte {entry['offset'] + block:,}")
-    return content[start - first : stop - first]
-
-
-def _damaged(path: Path, fault: str) -> DamagedError:
-    return DamagedError(f"{path} {fault}")
+    return Array(dtype, tuple(entry["shape"]), size, str(path), read_checked)

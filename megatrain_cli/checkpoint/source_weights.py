@@ -12,7 +12,7 @@ from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.safetensors_file import read_safetensors
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
 from megatrain_cli.core.layout import ModelLayout, TensorLayout
-from megatrain_cli.core.weight_map import BlockMapping, Header, WeightMap
+from megatrain_cli.core.weight_map import Header, WeightMap
 from megatrain_cli.errors import InputError
 
 SAFETENSORS = "model.safetensors"
@@ -28,16 +28,13 @@ class SourceWeights:
     used: dict[str, Tensor]
     unused: list[Tensor]
 
-    def values(self, tensor: TensorLayout, source: Callable[[str], Floats] | None = None) -> Floats:
+    def values(self, tensor: TensorLayout, source: Callable[[str], Floats] | None = None, *, copy: int = 0) -> Floats:
         """A reader of the values as the module holds them. `source` replaces the stored tensors by their moments."""
-        return _assembled(self.weight_map.copies[tensor.names[0]][0], source or self.stored_values)
+        parts = ((block.shape, block.held, block.stored) for block in self.weight_map.copies[tensor.names[0]][copy])
+        return gather_blocks(parts, source or self.stored_values)
 
     def stored_values(self, name: str) -> Floats:
         return self.used[name].array.read_floats
-
-
-def index_name(single_file: str) -> str:
-    return f"{single_file}.index.json"
 
 
 def open_tensors(folder: Path, fetch: Callable[[list[str]], None]) -> list[Tensor]:
@@ -45,8 +42,9 @@ def open_tensors(folder: Path, fetch: Callable[[list[str]], None]) -> list[Tenso
     if is_checkpoint(folder):
         return open_checkpoint(folder).model_tensors()
     for single in (SAFETENSORS, _PICKLE):
-        sharded = (folder / index_name(single)).exists() and not (folder / single).exists()
-        names = _shard_names(folder / index_name(single)) if sharded else [single]
+        index = folder / f"{single}.index.json"
+        sharded = index.exists() and not (folder / single).exists()
+        names = _shard_names(index) if sharded else [single]
         fetch(names)
         if sharded or (folder / single).exists():
             return _each_once(tensor for name in names for tensor in _read_file(folder / name, single == _PICKLE))
@@ -113,19 +111,16 @@ def match_weights(tensors: list[Tensor], layout: ModelLayout, weight_map: Weight
 
 
 def _check_copies(source: SourceWeights, tensor: TensorLayout) -> None:
-    first, *others = source.weight_map.copies[tensor.names[0]]
-    for copy in others:
-        one, other = (source.used[blocks[0].stored.name] for blocks in (first, copy))
-        if one.array is other.array:
+    copies = source.weight_map.copies[tensor.names[0]]
+    for copy in range(1, len(copies)):
+        first, other = (source.used[blocks[0].stored.name] for blocks in (copies[0], copies[copy]))
+        if first.array is other.array:
             continue
-        ours, theirs = (_assembled(blocks, source.stored_values) for blocks in (first, copy))
+        ours = source.values(tensor)
+        theirs = source.values(tensor, copy=copy)
         if not all(np.array_equal(ours(*span), theirs(*span), equal_nan=True) for span in spans(tensor.size)):
             fix = "Set tie_word_embeddings=false, in config.json or under model.overrides."
             raise InputError(
-                f"The config ties {one.name} to {other.name}, but {other.array.origin} holds different values for "
+                f"The config ties {first.name} to {other.name}, but {other.array.origin} holds different values for "
                 f"them. {fix if len(tensor.names) > 1 else 'Remove one of them.'}"
             )
-
-
-def _assembled(blocks: tuple[BlockMapping, ...], source: Callable[[str], Floats]) -> Floats:
-    return gather_blocks(((block.shape, block.held, block.stored) for block in blocks), source)

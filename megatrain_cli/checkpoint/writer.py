@@ -47,17 +47,6 @@ def arrays_of(tensors: Sequence[Tensor]) -> list[Array]:
     return list(dict.fromkeys(array for tensor in tensors for array in (tensor.array, *tensor.moments)))
 
 
-def write_checkpoint(
-    folder: Path,
-    tensors: Sequence[Tensor],
-    files: dict[str, bytes],
-    advance: Callable[[int], None],
-    *,
-    training: dict[str, Any] | None = None,
-) -> None:
-    write_manifest(folder, [write_arrays(folder, tensors, advance)], files, training)
-
-
 def write_arrays(
     folder: Path,
     tensors: Sequence[Tensor],
@@ -81,12 +70,14 @@ def write_arrays(
     jobs = (partial(_block, array, *span) for array in entries for span in spans(array.byte_count, BLOCK_BYTES))
     with ExitStack() as stack:
         writers = {file: stack.enter_context(large_file(folder / file, size)) for file, size in sizes.items()}
-        for array, stop, block, block_checksum in stack.enter_context(in_order(jobs, threads=8)):
-            writers[entries[array]["file"]](block)
-            entries[array]["checksums"].append(block_checksum)
-            advance(stop - (stop - 1) // BLOCK_BYTES * BLOCK_BYTES)
-            if stop == array.byte_count:
-                copied(array)
+        blocks = stack.enter_context(in_order(jobs, threads=8))
+        for array, entry in entries.items():
+            for start, stop in spans(array.byte_count, BLOCK_BYTES):
+                block, block_checksum = next(blocks)
+                writers[entry["file"]](block)
+                entry["checksums"].append(block_checksum)
+                advance(stop - start)
+            copied(array)
     indices = {array: index for index, array in enumerate(entries)}
     written = Written(sizes, arrays=list(entries.values()))
     for tensor in tensors:
@@ -135,8 +126,8 @@ def write_manifest(
     write_small_file(folder / MANIFEST, seal(rest) + rest)
 
 
-def _block(array: Array, start: int, stop: int) -> tuple[Array, int, Bytes, str]:
+def _block(array: Array, start: int, stop: int) -> tuple[Bytes, str]:
     block = array.read(start, stop)
     if padding := padded(len(block)) - len(block):
         block = np.pad(block, (0, padding))
-    return array, stop, block, checksum(block)
+    return block, checksum(block)

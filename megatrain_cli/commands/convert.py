@@ -13,7 +13,7 @@ from megatrain_cli.checkpoint.io.writing import bytes_under, free_bytes, nearest
 from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor, dtype_for
-from megatrain_cli.checkpoint.writer import checkpoint_bytes_of, write_checkpoint
+from megatrain_cli.checkpoint.writer import checkpoint_bytes_of, write_arrays, write_manifest
 from megatrain_cli.checkpoint.written_files import names_weights
 from megatrain_cli.commands.convert_architecture import Architecture
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
@@ -150,7 +150,7 @@ def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | Non
         with staged_folder(destination, staging):
             if to == "store":
                 rounded = [replace(tensor, array=tensor.rounded()) for tensor in model.tensors]
-                write_checkpoint(staging, rounded, model.files, advance)
+                write_manifest(staging, [write_arrays(staging, rounded, advance)], model.files, training=None)
             else:
                 write_model(staging, model.tensors, model.files, advance, max_shard_bytes)
             model.check(True)

@@ -1,9 +1,10 @@
 """Takes a unit's gradient off the device and updates its state in worker threads, while the device goes on."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -12,12 +13,12 @@ from megatrain_cli.core.buffers import DISK_PIECE_SIZE, DISK_THREADS, EXCHANGE_P
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import MegatrainError, RunError
-from megatrain_cli.hardware.copy_engine import CopyEngine, StagedPiece, Transfer
-from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.copy_engine import StagedPiece, Transfer
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import apply_rule
 from megatrain_cli.optim.rules import Hyperparameters
+from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.unit_state import UnitState
 from megatrain_cli.state.values import Values, as_array
 
@@ -72,9 +73,12 @@ class Update:
 class HostUpdater:
     """Runs updates in threads. State on disk has its own, which mostly wait, and run ahead of the units in RAM."""
 
-    def __init__(self, device: Device, copy_engine: CopyEngine) -> None:
-        self._copy_engine = copy_engine
+    def __init__(self, runtime: Runtime) -> None:
+        device = runtime.device
+        self._copy_engine = runtime.copy_engine
+        self._ranks = runtime.ranks
         self._timeline = device.timeline
+        self._broadcaster = ThreadPoolExecutor(1, thread_name_prefix="broadcast")
         # The moments of a rarely seen token decay to denormals, on which x86 is many times slower. The flag is the
         # thread's own, and moves no value by more than 1e-38.
         self._workers = {
@@ -88,7 +92,7 @@ class HostUpdater:
         landed = update.download.result().end
         values = as_array(gradient)
         for span in spans(len(gradient), _TASK_SIZE):
-            self._submit(update, values, 0, span, landed, moments=moments)
+            self._submit(update, landed, partial(_apply, update, values, 0, span, moments=moments))
 
     def apply_to_moments(self, update: Update, gradient: HostTensor) -> None:
         def task(span: tuple[int, int]) -> None:
@@ -104,36 +108,36 @@ class HostUpdater:
     def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: StreamEvent) -> Future[Transfer]:
         def consume(piece: StagedPiece) -> None:
             whole = 0, len(piece.values)
-            self._submit(update, as_array(piece.values), piece.start, whole, piece.landed, moments=True)
+            self._submit(update, piece.landed, partial(_apply, update, as_array(piece.values), piece.start, whole))
             # Also runs if the task fails, so that the download never waits for a lost buffer.
             update.tasks[-1].add_done_callback(lambda _: piece.release())
 
         return self._copy_engine.download_to_optimizer(consume, gradient, ready)
 
-    def _submit(
-        self,
-        update: Update,
-        gradient: Values,
-        origin: int,
-        span: tuple[int, int],
-        landed: StreamEvent,
-        *,
-        moments: bool,
-    ) -> None:
+    def _submit(self, update: Update, landed: StreamEvent, apply: Callable[[], None]) -> None:
         def task() -> None:
             update.hyper.result()
             landed.wait()
             if update.may_begin is not None:
                 update.may_begin.wait()
             with self._timeline.on_this_thread(f"update of {update.state.unit.name}"):
-                _apply(update, gradient, origin, span, moments=moments)
+                apply()
 
         update.tasks.append(self._workers[update.state.on_disk].submit(task))
+
+    def broadcast(self, update: Update) -> None:
+        """Makes the new weights whole on every machine. All ranks must broadcast the same units in the same order.
+
+        No upload is still reading the old weights: an update needs every rank's gradient, which came after its upload.
+        """
+        if self._ranks.topology.size > 1:
+            update.broadcast = self._broadcaster.submit(_broadcast, update, self._ranks)
 
     def close(self) -> None:
         for wait in (False, True):
             for workers in self._workers.values():
                 workers.shutdown(wait=wait, cancel_futures=True)
+        self._broadcaster.shutdown()
 
 
 def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int], **parts: bool) -> None:
@@ -149,37 +153,20 @@ def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int],
     heartbeat.beat()
 
 
-class WeightBroadcaster:
-    """Sends new weights from a unit's owner. All ranks must broadcast the same units in the same order.
-
-    No upload is still reading the old weights: an update needs every rank's gradient, which came after its upload.
-    """
-
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="broadcast")
-
-    def broadcast(self, update: Update) -> None:
-        if self._ranks.topology.size > 1:
-            update.broadcast = self._thread.submit(self._run, update)
-
-    def _run(self, update: Update) -> None:
-        update.wait_for_slice()
-        state = update.state
-        ranks = self._ranks
-        if ranks.topology.machines > 1:
-            assert state.uploaded is not None
-            values = as_array(state.uploaded)
-            for span in _pieces(state, ranks.topology.slice_of(state.unit.trained_size, ranks.local_rank)):
-                piece = values[span]
-                ranks.sending.broadcast(piece, state.owner)
-                if state.owner != ranks.machine:
-                    values[span] = piece  # what came from the disk is a copy
-                heartbeat.beat()
-        ranks.updating.barrier()
-
-    def close(self) -> None:
-        self._thread.shutdown()
+def _broadcast(update: Update, ranks: Ranks) -> None:
+    """Sends this rank's slice from the unit's owner, and waits for the machine's other slices."""
+    update.wait_for_slice()
+    state = update.state
+    if ranks.topology.machines > 1:
+        assert state.uploaded is not None
+        values = as_array(state.uploaded)
+        for span in _pieces(state, ranks.topology.slice_of(state.unit.trained_size, ranks.local_rank)):
+            piece = values[span]
+            ranks.sending.broadcast(piece, state.owner)
+            if state.owner != ranks.machine:
+                values[span] = piece  # what came from the disk is a copy
+            heartbeat.beat()
+    ranks.updating.barrier()
 
 
 def _pieces(state: UnitState, updated: slice) -> Iterator[slice]:

@@ -12,7 +12,7 @@ from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import apply_rule
-from megatrain_cli.optim.host_updates import HostUpdater, Update, WeightBroadcaster
+from megatrain_cli.optim.host_updates import HostUpdater, Update
 from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.runtime import Runtime
@@ -65,9 +65,8 @@ class Optimizer:
         self._in_one_pass = {unit for unit, state in self._on_host.items() if state.on_disk and not rereads_moments}
         self._wholes = {shard: unit for unit, state in model_state.items() for shard in parts_of(state)}
         self._copy_engine = runtime.copy_engine
-        self._host = HostUpdater(runtime.device, runtime.copy_engine)
+        self._host = HostUpdater(runtime)
         self._ranks = runtime.ranks
-        self._broadcaster = WeightBroadcaster(runtime.ranks)
         self._updates: dict[Unit, Update] = {}
         self._released: dict[Unit, threading.Event] = {}
         self._step = 0
@@ -108,7 +107,7 @@ class Optimizer:
     def _begin(self, update: Update) -> None:
         self._updates[update.state.unit] = update
         if not self._clipping:
-            self._broadcaster.broadcast(update)
+            self._host.broadcast(update)
 
     def download_to_host(
         self, unit: Unit, target: HostTensor, source: torch.Tensor, ready: StreamEvent
@@ -132,7 +131,7 @@ class Optimizer:
                 self._host.apply_to_moments(self._updates[unit], self._gradients[unit])
         if self._clipping:
             for unit in self._on_host:
-                self._broadcaster.broadcast(self._updates[unit])
+                self._host.broadcast(self._updates[unit])
 
     def finish_step(self, gradient_norm: float) -> None:
         """Updates the device's units, and waits for them. The host's updates go on behind the next step."""
@@ -180,4 +179,3 @@ class Optimizer:
     def close(self) -> None:
         self._hyper.cancel()  # a step that failed leaves its updates waiting
         self._host.close()
-        self._broadcaster.close()

@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
-from megatrain_cli.checkpoint.load import fill_from_checkpoint, fill_from_files, fill_randomly, fill_some_from_files
+from megatrain_cli.checkpoint.load import fill_from_checkpoint, fill_from_files, fill_randomly
 from megatrain_cli.checkpoint.reader import Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights, headers_of, match_weights
 from megatrain_cli.checkpoint.tensors import DamagedError
@@ -121,7 +121,7 @@ class WeightLoader:
         if ranks.is_local_rank_zero:
             fingerprint = fill_from_files(local_state, weights, self._report)
         else:
-            fill_some_from_files(local_state, weights)
+            fill_from_files(local_state, weights, lambda _: None)  # its fingerprint is of a part alone
         write_new_rows(local_state, weights, new_rows)
         check_same(ranks, {"the model's weights": fingerprint} if fingerprint else {})
         return ranks.main.of_first(fingerprint)

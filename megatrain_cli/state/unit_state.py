@@ -29,7 +29,6 @@ class UnitState:
 
     # What the device gets, unless the state lives there: the vectors' remainders, if any, and then `working`.
     uploaded: HostTensor | None = None
-    memory: Memory | None = None  # which that lies in
     on_disk = False  # in any part
     owner = 0  # the machine that saves the unit, and off the device updates it
     working: Values
@@ -80,7 +79,6 @@ class HostState(UnitState):
         state_format: StateFormat = DEFAULT_FORMAT,
     ) -> None:
         super().__init__(unit, dtype, state_format)
-        self.memory = memory
         of_moments = of_moments or memory
         self.on_disk = isinstance(memory, DiskMemory) or isinstance(of_moments, DiskMemory)
         if dtype == torch.bfloat16:
@@ -142,7 +140,6 @@ class WeightsOnly(UnitState):
             place.synchronize()  # another stream fills it
             planes: Values = DeviceValues(self._resident, place)
         else:
-            self.memory = place
             self.uploaded = place.zeros(remainders + unit.size, dtype, pin_from=0)
             planes = as_array(self.uploaded)
         self.working = SplicedValues([Segment(slice(0, unit.size), planes, remainders)], planes.dtype)

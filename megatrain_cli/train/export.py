@@ -3,7 +3,7 @@
 import shlex
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
-from megatrain_cli.checkpoint.hf_export import Listing, cut_into_shards, write_index, write_shards
+from megatrain_cli.checkpoint.hf_export import Shard, cut_into_shards, write_index, write_shard
 from megatrain_cli.checkpoint.io.folder_lock import FolderLostError
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
@@ -29,18 +29,18 @@ def export_model(
     shards = cut_into_shards(tensors)
     counts = ranks.main.gather(len(shards))
 
-    def write_part() -> Listing:
+    def write_part() -> list[Shard]:
         advance = counter(report, "Writing the model", sum(tensor.byte_count for tensor in tensors))
-        listing: Listing = {}
-        for before, shard in enumerate(shards, start=sum(counts[: ranks.rank])):
+        written = []
+        for index, shard in enumerate(shards, start=sum(counts[: ranks.rank])):
             folder.check_held()
-            listing |= write_shards(folder.staging, [shard], before, sum(counts), advance)
-        return listing
+            written.append(write_shard(folder.staging, shard, index, sum(counts), advance))
+        return written
 
-    def complete(parts: list[Listing]) -> None:
-        listing = {name: shard for part in parts for name, shard in part.items()}
+    def complete(parts: list[list[Shard]]) -> None:
+        written = [shard for part in parts for shard in part]
         files = with_dtype(setup.auxiliary_files, dtype and TORCH_NAMES[dtype])
-        folder.record_model(write_index(folder.staging, listing, files))
+        folder.record_model(write_index(folder.staging, written, files))
 
     try:
         write_together(ranks, ranks.main, folder, folder.new_model, write_part, complete)

@@ -11,7 +11,7 @@ import torch
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.reader import MANIFEST, open_checkpoint, seal
 from megatrain_cli.checkpoint.tensors import Array, Tensor
-from megatrain_cli.checkpoint.writer import write_checkpoint
+from megatrain_cli.checkpoint.writer import write_arrays, write_manifest
 from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.core.vocabulary_shards import shard_vocabulary
 from megatrain_cli.engine.slots import Slot
@@ -104,7 +104,7 @@ def test_a_unit_past_32_bits_in_a_file_past_a_terabyte(tmp_path, monkeypatch, in
 def test_an_array_past_a_terabyte_in_an_archive(tmp_path, training):
     values = np.arange(5000, dtype=np.float32)
     array = Array("F32", values.shape, values.nbytes, "", lambda start, stop: values.view(np.uint8)[start:stop])
-    write_checkpoint(tmp_path, [Tensor("far", "F32", array)], {}, lambda _: None, training=training)
+    write_manifest(tmp_path, [write_arrays(tmp_path, [Tensor("far", "F32", array)], lambda _: None)], {}, training)
     content, manifest = (tmp_path / "weights.bin").read_bytes(), json.loads((tmp_path / MANIFEST).read_text())
     with (tmp_path / "weights.bin").open("wb") as file:
         file.seek(2**41)

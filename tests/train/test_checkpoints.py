@@ -485,7 +485,7 @@ def test_real_gpu_faults(job, fault, status, message):
 def test_a_failed_export_names_the_command_that_finishes_it(tmp_path, monkeypatch):
     job = Job(tmp_path / "it's here")
     with monkeypatch.context() as patch:
-        patch.setattr(export, "write_shards", raising(FULL))
+        patch.setattr(export, "write_shard", raising(FULL))
         with pytest.raises(RunError, match="The export failed: No space left") as failure:
             job.start()
     assert not (job.run / "model").exists()

@@ -5,11 +5,11 @@ import fcntl
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatrain_cli.checkpoint.io.writing import locked, opened_folder
+from megatrain_cli.checkpoint.io.writing import locked, opened
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import Notice, Report
 
@@ -51,47 +51,43 @@ class HeldFolder:
 @contextmanager
 def anchored(folder: Path) -> Iterator[Path]:
     """Yields a path that leads to this very folder, even once it is moved."""
-    with opened_folder(folder) as descriptor:
+    with opened(folder, os.O_DIRECTORY) as descriptor:
         yield _path_of(descriptor)
 
 
 @contextmanager
 def hold_folder(path: Path, if_taken: str, report: Report) -> Iterator[HeldFolder]:
-    with ExitStack() as stack:
-        held = HeldFolder(path, stack.enter_context(anchored(path)), _OWNER_PREFIX + uuid.uuid4().hex)
-        stack.enter_context(locked(held.anchor, if_taken))  # earlier releases know only this lock
-        descriptor = _lock(held.anchor / _LOCK, path, if_taken, report)
-        stack.callback(os.close, descriptor)
-        for earlier in held.anchor.glob(f"{_OWNER_PREFIX}*"):
+    # Earlier releases know only the lock on the folder itself.
+    with anchored(path) as anchor, locked(anchor, if_taken), _locked_file(anchor / _LOCK, path, if_taken, report):
+        for earlier in anchor.glob(f"{_OWNER_PREFIX}*"):
             earlier.unlink(missing_ok=True)
-        (held.anchor / held.owner_file).touch()
+        owner_file = anchor / f"{_OWNER_PREFIX}{uuid.uuid4().hex}"
+        owner_file.touch()
         try:
-            yield held
+            yield HeldFolder(path, anchor, owner_file.name)
         finally:
             with suppress(OSError):
-                (held.anchor / held.owner_file).unlink()  # this fails if the lock file is now another holder's
-                (held.anchor / _LOCK).unlink()
+                owner_file.unlink()  # this fails if the lock file is now another holder's
+                (anchor / _LOCK).unlink()
 
 
 @contextmanager
 def lock_file(path: Path, if_taken: str, report: Report) -> Iterator[None]:
     """Holds a lock that other machines see. The file is removed on leaving, and one that a kill left is reused."""
-    descriptor = _lock(path, path.parent, if_taken, report)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            if _is_at(_path_of(descriptor), path):
-                path.unlink()
-        os.close(descriptor)
+    with _locked_file(path, path.parent, if_taken, report) as anchor:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if _is_at(anchor, path):
+                    path.unlink()
 
 
-def _lock(path: Path, folder: Path, if_taken: str, report: Report) -> int:
-    """Locks a file, and returns its descriptor. NFS and Lustre share a lock only on a file open for writing."""
+@contextmanager
+def _locked_file(path: Path, folder: Path, if_taken: str, report: Report) -> Iterator[Path]:
+    """Locks a file, and yields an anchor to it. NFS and Lustre share a lock only on a file open for writing."""
     while True:
-        with ExitStack() as unless_locked:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            unless_locked.callback(os.close, descriptor)
+        with opened(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -102,17 +98,17 @@ def _lock(path: Path, folder: Path, if_taken: str, report: Report) -> int:
                 text = f"The file system of {folder} has no locks, so a writer on another machine is not kept out."
                 report(Notice(text, warning=True))
             if _is_at(_path_of(descriptor), path):  # or else the last holder removed it on leaving
-                unless_locked.pop_all()
-                return descriptor
+                yield _path_of(descriptor)
+                return
 
 
 def _path_of(descriptor: int) -> Path:
     return Path(f"/proc/self/fd/{descriptor}")
 
 
-def _is_at(opened: Path, path: Path) -> bool:
+def _is_at(anchor: Path, path: Path) -> bool:
     try:
-        return opened.samefile(path)
+        return anchor.samefile(path)
     except OSError as error:
         if error.errno not in _GONE:
             raise

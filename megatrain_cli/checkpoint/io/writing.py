@@ -53,70 +53,50 @@ def in_order(jobs: Iterable[Callable[[], _Result]], threads: int) -> Iterator[It
         pool.shutdown(cancel_futures=True)
 
 
-class _LargeFile:
-    """Collects what is written in aligned buffers, of which a few are on their way to the disk at a time."""
-
-    def __init__(self, descriptor: int, pool: ThreadPoolExecutor) -> None:
-        self.size = 0
-        self._descriptor = descriptor
-        self._pool = pool
-        self._writes: deque[Future[Bytes]] = deque()
-        self._buffer = self._free_buffer()
-        self._filled = 0
-
-    def write(self, content: Bytes) -> None:
-        while len(content):
-            count = min(len(content), _BUFFER_BYTES - self._filled)
-            self._buffer[self._filled : self._filled + count] = content[:count]
-            self._filled += count
-            self.size += count
-            content = content[count:]
-            if self._filled == _BUFFER_BYTES:
-                self._send()
-                self._buffer = self._free_buffer()
-                self._filled = 0
-
-    def finish(self) -> None:
-        self._send()
-        while self._writes:
-            self._writes.popleft().result()
-        os.ftruncate(self._descriptor, self.size)  # the last write was rounded up to a page
-        os.fsync(self._descriptor)
-
-    def _free_buffer(self) -> Bytes:
-        if len(self._writes) >= _WRITES_IN_FLIGHT:
-            return self._writes.popleft().result()
-        return page_buffer(_BUFFER_BYTES)
-
-    def _send(self) -> None:
-        count = whole_pages(self._filled)
-        self._writes.append(self._pool.submit(self._put, self._buffer, count, self.size - self._filled))
-
-    def _put(self, buffer: Bytes, count: int, offset: int) -> Bytes:
-        write_all(self._descriptor, buffer[:count], offset)
-        return buffer
-
-
 @contextmanager
 def large_file(path: Path, size: int) -> Iterator[Callable[[Bytes], None]]:
     """Yields a function that appends. On leaving, the file is on the disk."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    try:
-        with filling(descriptor, size) as write:
-            yield write
-    finally:
-        os.close(descriptor)
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor, filling(descriptor, size) as write:
+        yield write
 
 
 @contextmanager
 def filling(descriptor: int, size: int) -> Iterator[Callable[[Bytes], None]]:
     """As `large_file`, for an empty file that is already open."""
+    # A ring of aligned buffers. The first is being filled, while the others are on their way to the disk.
+    buffers = deque(page_buffer(_BUFFER_BYTES) for _ in range(_WRITES_IN_FLIGHT))
+    writes: deque[Future[None]] = deque()
+    sent = 0
+    filled = 0
+
+    def send() -> None:
+        nonlocal sent, filled
+        writes.append(pool.submit(write_all, descriptor, buffers[0][: whole_pages(filled)], sent))
+        sent += filled
+        filled = 0
+        buffers.rotate()
+        if len(writes) == len(buffers):
+            writes.popleft().result()  # it frees the buffer whose turn has come
+
+    def write(content: Bytes) -> None:
+        nonlocal filled
+        while len(content):
+            count = min(len(content), _BUFFER_BYTES - filled)
+            buffers[0][filled : filled + count] = content[:count]
+            filled += count
+            content = content[count:]
+            if filled == _BUFFER_BYTES:
+                send()
+
     reserve_space(descriptor, 0, size)
     bypass_page_cache(descriptor)
     with ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="disk") as pool:
-        file = _LargeFile(descriptor, pool)
-        yield file.write
-        file.finish()
+        yield write
+        send()
+        for pending in writes:
+            pending.result()
+    os.ftruncate(descriptor, sent)  # the last write was rounded up to a page
+    os.fsync(descriptor)
 
 
 def try_writing(folder: Path) -> None:
@@ -150,13 +130,13 @@ def write_small_file(path: Path, content: bytes) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    with opened_folder(path) as descriptor:
+    with opened(path, os.O_DIRECTORY) as descriptor:
         if_supported(lambda: os.fsync(descriptor))
 
 
 @contextmanager
-def opened_folder(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
     try:
         yield descriptor
     finally:
@@ -166,7 +146,7 @@ def opened_folder(folder: Path) -> Iterator[int]:
 @contextmanager
 def locked(folder: Path, if_taken: str) -> Iterator[None]:
     """Locks a folder on this machine. The lock is the kernel's, so a killed process leaves none behind."""
-    with opened_folder(folder) as descriptor:
+    with opened(folder, os.O_DIRECTORY) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -79,12 +79,6 @@ def _fetch_ahead(array: Any, start: int) -> None:
         _prefetch(address + line)
 
 
-@numba.njit(inline="always")
-def _moments(gradient: Any, first: Any, second: Any, c: Coefficients) -> tuple[Any, Any]:
-    gradient = gradient * c.gradient_scale
-    return first + (gradient - first) * c.one_less_beta1, second * c.beta2 + c.one_less_beta2 * gradient * gradient
-
-
 @cache
 def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[..., None]:
     """One pass over memory. The flags are constants to the compiler. Planes are joined and split as in UnitState."""
@@ -101,7 +95,9 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
             for offset in range(_BLOCK):
                 i = np.uintp(start + offset)  # unsigned, or numba checks it for Python's negative indexing
                 gradient = np.int32(gradients[i] << 16).view(np.float32) if in_planes else gradients[i]
-                first, second = _moments(gradient, firsts[i], seconds[i], c)
+                scaled = gradient * c.gradient_scale
+                first = firsts[i] + (scaled - firsts[i]) * c.one_less_beta1
+                second = seconds[i] * c.beta2 + c.one_less_beta2 * scaled * scaled
                 if of_moments:
                     firsts[i] = first
                     seconds[i] = second
