@@ -24,10 +24,16 @@ _DTYPES = {
 
 
 def read_pickle(path: Path) -> list[Tensor]:
+    is_zip = zipfile.is_zipfile(path)
     try:
-        # The format from before torch 1.6 cannot be mapped, so such a file is read whole.
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        # The format from before torch 1.6 is no zip and cannot be mapped, so such a file is read whole.
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError as error:
+        if not is_zip:
+            raise InputError(
+                f"{path} is damaged, or is in the format from before torch 1.6 and torch {torch.__version__} cannot "
+                "read it safely. Use a copy of the model in safetensors, or convert it under an earlier torch."
+            ) from error
         raise InputError(
             f"{path} is damaged, or holds objects other than tensors, whose loading could run code. "
             "Use a copy of the model in safetensors."

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -55,6 +56,14 @@ def pickle_model(model, tensors, shards=1, **options):
         (model / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
+def torch_refuses(path):
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        return True
+    return False
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize("form", ["one file", "shards", "pickle", "pickled shards", "old pickle"])
@@ -71,6 +80,10 @@ def test_there_and_back_is_bit_identical(tmp_path, dtype, tied, form):
         if form == "one file":
             edit_tensors(model, lambda tensors: tensors.update({n: t.contiguous() for n, t in unused.items()}))
         expected = tensors_in(model)
+    if form == "old pickle" and torch_refuses(model / "pytorch_model.bin"):
+        with pytest.raises(InputError, match=r"format from before torch 1\.6.*safetensors.*earlier torch"):
+            convert(model, tmp_path / "store")
+        return
     store = convert(model, tmp_path / "store")
     files = small_files(model)
     writing.remove(model)
@@ -183,6 +196,9 @@ BROKEN = {
     "only an adapter": as_adapter,
     "pytorch_model.bin is cut short": cut_pickle,
     "could run code": lambda model: pickle_model(model, {"weight": RunsCode(model.parent / "ran")}),
+    "cannot read it safely": lambda model: pickle_model(
+        model, {"weight": RunsCode(model.parent / "ran")}, _use_new_zipfile_serialization=False
+    ),
     "not a file in its own folder": point_index_outside,
     "tokenizer.json is a git-lfs": lambda model: (model / "tokenizer.json").write_text("version https://git-lfs.g"),
     "no architecture named gpt9": lambda model: edit_config(model, model_type="gpt9"),
