@@ -2,6 +2,8 @@
 
 import re
 
+from rich.cells import cell_len
+
 _CONTROLS = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f"  # C0 but for tab and newline, DEL, C1
     r"\u2028-\u202e\u2066-\u2069"  # line separators; bidirectional embeddings, overrides and isolates
@@ -17,3 +19,13 @@ def printable(text: str) -> str:
 def single_line(text: str) -> str:
     """As `printable`, for a name that has to keep to its place in a line."""
     return printable(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def shortened(name: str, width: int) -> str:
+    """The name within that width. It loses its middle, since names tend to differ at their ends."""
+    keep = width
+    short = name
+    while cell_len(short) > width and keep > 0:
+        keep -= 1
+        short = name[: keep // 2] + "…" + name[len(name) - (keep + 1) // 2 :]
+    return short

@@ -1,14 +1,15 @@
 """The lines of the live view, laid out for a terminal's width."""
 
+from collections.abc import Sequence
+
 from rich.cells import cell_len
 from rich.text import Text
 
 from megatrain_cli.events import Progress, StepFinished, TrainingStarted
 from megatrain_cli.recipe.objective_specs import OBJECTIVES
 from megatrain_cli.ui import figures, results
-from megatrain_cli.ui.drawing import SEPARATOR, bar, listed, shortened, sparkline
 from megatrain_cli.ui.progress import Task, Training
-from megatrain_cli.ui.text import single_line
+from megatrain_cli.ui.text import shortened, single_line
 
 _LABEL_WIDTH = 15
 _WIDEST = 140
@@ -18,6 +19,9 @@ _GAUGE_FIGURES_WIDTH = 24
 _TASK_FIGURES_WIDTH = 45
 _HEADLINE_WIDTH = 6
 _SHORTEST_BAR = 6
+_SEPARATOR = " · "
+_LEVELS = "▁▂▃▄▅▆▇█"
+_AS_ASCII = str.maketrans(f"━─·…{_LEVELS}", "#-|~_.:-=+*#")
 
 
 def task_lines(tasks: list[Task], now: float, width: int) -> list[Text]:
@@ -28,8 +32,8 @@ def task_lines(tasks: list[Task], now: float, width: int) -> list[Text]:
     for task, line in zip(tasks, lines, strict=True):
         line.align("left", name_width)
         if bar_width >= _SHORTEST_BAR:
-            line.append(bar(figures.share(task.latest.done, task.latest.total), bar_width) + "  ")
-        line.append(listed(task.describe(now), width - line.cell_len))
+            line.append(_bar(figures.share(task.latest.done, task.latest.total), bar_width) + "  ")
+        line.append(_listed(task.describe(now), width - line.cell_len))
     return lines
 
 
@@ -53,11 +57,11 @@ def training_lines(training: Training, now: float, width: int, *, running: bool)
         ("Step time", results.describe_phases(step)),
     ):
         if parts:
-            lines.append(_row(label, listed(parts, room)))
+            lines.append(_row(label, _listed(parts, room)))
     lines += _gauges(run, step, width)
     if waits := figures.describe_waits(run, step):
         label, causes = waits
-        lines.append(_row(label, listed(causes, room, "green" if causes == [figures.NOTHING] else "yellow")))
+        lines.append(_row(label, _listed(causes, room, "green" if causes == [figures.NOTHING] else "yellow")))
     return lines
 
 
@@ -66,9 +70,9 @@ def _row(label: str, content: Text) -> Text:
 
 
 def _title(run: TrainingStarted, width: int) -> Text:
-    setup = listed(figures.describe_setup(run), width * 2 // 3)
-    name = shortened(single_line(run.model), width - setup.cell_len - len(SEPARATOR))
-    return Text.assemble((name, "bold"), (SEPARATOR, "dim"), setup)
+    setup = _listed(figures.describe_setup(run), width * 2 // 3)
+    name = shortened(single_line(run.model), width - setup.cell_len - len(_SEPARATOR))
+    return Text.assemble((name, "bold"), (_SEPARATOR, "dim"), setup)
 
 
 def _steps(training: Training, width: int) -> Text:
@@ -88,9 +92,9 @@ def _time(training: Training, now: float, width: int, running: bool) -> Text:
         else:
             parts.append(f"{figures.format_duration(left)} left")
     room = width - _LABEL_WIDTH
-    if cell_len(SEPARATOR.join(parts)) > room:
+    if cell_len(_SEPARATOR.join(parts)) > room:
         parts[0] = parts[0].removesuffix(" elapsed")
-    return _row("Time", listed(parts, room))
+    return _row("Time", _listed(parts, room))
 
 
 def _sampling(progress: Progress | None, width: int) -> Text:
@@ -110,7 +114,7 @@ def _headline(training: Training, field: str, value: float, room: int) -> Text:
     points = training.trend(field, max(room - figures_width - 2, 1))
     if len(points) < 2:
         return _row(label, latest)
-    line = Text.assemble(sparkline(points), "  ", latest)
+    line = Text.assemble(_sparkline(points), "  ", latest)
     origin = f" (from {results.format_metric(field, training.first_values[field])})"
     if line.cell_len + len(origin) <= room:
         line.append(origin)
@@ -152,4 +156,33 @@ def _gauge(
     bar_width = width - _LABEL_WIDTH - figures_width - 2
     if bar_width < _SHORTEST_BAR:
         return _row(label, reading)
-    return _row(label, Text.assemble(bar(fraction, bar_width, "red" if fraction > 1 else style), "  ", reading))
+    return _row(label, Text.assemble(_bar(fraction, bar_width, "red" if fraction > 1 else style), "  ", reading))
+
+
+def _bar(fraction: float, width: int, style: str = "cyan") -> Text:
+    cells = min(width, max(round(fraction * width), 1)) if fraction > 0 else 0
+    return Text.assemble(("━" * cells, style), ("─" * (width - cells), "dim"))
+
+
+def _sparkline(values: Sequence[float]) -> Text:
+    low = min(values)
+    high = max(values)
+    top = len(_LEVELS) - 1
+    heights = (round((value - low) / (high - low) * top) if high > low else top // 2 for value in values)
+    return Text("".join(_LEVELS[height] for height in heights), "cyan")
+
+
+def _listed(parts: Sequence[str], width: int, style: str = "") -> Text:
+    """As many of the parts as fit, whole: half a number would mislead."""
+    shown = list(parts)
+    while len(shown) > 1 and cell_len(_SEPARATOR.join(shown)) > width:
+        shown.pop()
+    return Text(_SEPARATOR, "dim").join(Text(part, style) for part in shown)
+
+
+def block(lines: list[Text], encoding: str) -> Text:
+    """The lines as one text that never wraps, with a stand-in for each character that the encoding lacks."""
+    text = Text("\n", no_wrap=True, overflow="crop").join(lines)
+    if not encoding.startswith("utf"):
+        text.plain = text.plain.translate(_AS_ASCII).encode(encoding, "replace").decode(encoding)
+    return text

@@ -15,13 +15,10 @@ from rich.console import Console
 from megatrain_cli.events import Notice, Progress, StepFinished, TrainingEnded, TrainingStarted
 from megatrain_cli.quantities import GIB
 from megatrain_cli.recipe.objective_specs import OBJECTIVES, ObjectiveSpec
-from megatrain_cli.ui.display import open_display
-from megatrain_cli.ui.drawing import block
-from megatrain_cli.ui.live import LiveDisplay
-from megatrain_cli.ui.plain import PlainDisplay
+from megatrain_cli.ui.display import LiveDisplay, PlainDisplay, open_display
 from megatrain_cli.ui.progress import Training
 from megatrain_cli.ui.text import printable
-from megatrain_cli.ui.view import training_lines
+from megatrain_cli.ui.view import block, training_lines
 
 RUN = TrainingStarted(
     "Qwen/Qwen2.5-7B", "NVIDIA H100", "bf16", 7_615_616_512, 1000, 0, 24 * GIB, 125 * GIB, 53.0, 52.0, "sft"

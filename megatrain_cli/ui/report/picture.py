@@ -14,11 +14,11 @@ from megatrain_cli.checkpoint.io.writing import write_small_file
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.quantities import counted
 from megatrain_cli.run_folder.curve_files import REPORT, REPORT_MARK
-from megatrain_cli.ui.drawing import shortened
 from megatrain_cli.ui.figures import format_duration
 from megatrain_cli.ui.report.curves import Curves, read_curves
 from megatrain_cli.ui.report.panels import drawable, headline_of, panels_for, stretch
 from megatrain_cli.ui.results import format_metric
+from megatrain_cli.ui.text import shortened
 
 _COLUMNS = 3
 _PANEL_INCHES = (5.4, 3.7)
