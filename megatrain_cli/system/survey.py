@@ -4,21 +4,33 @@ import os
 import platform
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
+import pynvml
 
 from megatrain_cli.quantities import GIB, counted, format_bytes
 from megatrain_cli.system import cgroups, host
-from megatrain_cli.system.kernel_files import read_sizes, read_text
-from megatrain_cli.system.pcie import PcieLink, read_gpu_numa_node, read_link
+from megatrain_cli.system.kernel_files import read_number, read_sizes, read_text
 
 _ENOUGH_CORES = 8
 _ENOUGH_LOCKED_MEMORY = GIB
 _NODES = "sys/devices/system/node"
+_WIDTHS = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class PcieLink:
+    """The link as it runs now, and what the card itself could do."""
+
+    generation: int
+    width: int
+    card_generation: int
+    card_width: int
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,41 @@ def survey_machine(gpu_uuid: str | None) -> Survey:
 
 def _within(size: int, limit: int | None) -> int:
     return size if limit is None else min(size, limit)
+
+
+def read_link(root: Path, gpu_uuid: str) -> PcieLink | None:
+    generation = _ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, gpu_uuid)
+    width = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, gpu_uuid)
+    # NVML's plain maximums are those of the card and the board together, so they are the second choice.
+    card_generation = _ask(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, gpu_uuid)
+    card_generation = card_generation or _ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu_uuid)
+    card_width = _device_number(root, gpu_uuid, "max_link_width")
+    if card_width not in _WIDTHS:
+        card_width = _ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, gpu_uuid)
+    if not (generation and width and card_generation and card_width):
+        return None
+    return PcieLink(generation, width, card_generation, card_width)
+
+
+def read_gpu_numa_node(root: Path, gpu_uuid: str) -> int | None:
+    # Not nvmlDeviceGetNumaNodeId, which is the node of the GPU's own memory on the few systems where it has one.
+    return _device_number(root, gpu_uuid, "numa_node")
+
+
+def _device_number(root: Path, gpu_uuid: str, name: str) -> int | None:
+    pci = _ask(pynvml.nvmlDeviceGetPciInfo, gpu_uuid)
+    if pci is None:
+        return None
+    return read_number(root / f"sys/bus/pci/devices/{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" / name)
+
+
+def _ask(query: Callable[[Any], Any], gpu_uuid: str) -> Any:
+    """NVML's answer, or None. Some systems (WSL, MIG slices, virtual machines) answer few calls or none."""
+    try:
+        pynvml.nvmlInit()
+        return query(pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid))
+    except pynvml.NVMLError:
+        return None
 
 
 def _gpu_warnings(gpu_uuid: str, link: PcieLink | None) -> Iterator[str]:

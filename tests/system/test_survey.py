@@ -13,8 +13,7 @@ import torch
 
 from megatrain_cli.quantities import GIB, MIB
 from megatrain_cli.system import host
-from megatrain_cli.system.pcie import PcieLink, read_gpu_numa_node
-from megatrain_cli.system.survey import survey_machine
+from megatrain_cli.system.survey import PcieLink, read_gpu_numa_node, survey_machine
 from tests.system.test_cgroups import write_cgroups, write_tree
 
 UUID = "GPU-1234"
