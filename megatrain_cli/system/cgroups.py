@@ -7,48 +7,48 @@ from pathlib import Path, PurePosixPath
 
 from megatrain_cli.system.kernel_files import read_number, read_sizes, read_text
 
-# v1 writes "no limit" as 2**63 less one page, whatever size a page is.
-_UNLIMITED = 2**62
+# Stands for no limit. v1 writes that as 2**63 less one page, whatever size a page is, so anything greater counts too.
+UNLIMITED = 2**62
 
 
-def memory_limit(root: Path) -> int | None:
+def memory_limit(root: Path) -> int:
     return _tightest(_memory_limit_at(level) for level in _levels(root, "memory"))
 
 
-def memory_possible(root: Path, held_bytes: int) -> int | None:
+def memory_possible(root: Path, held_bytes: int) -> int:
     """The least that any level's limit leaves once other processes have theirs. `held_bytes` excludes page cache."""
     return _tightest(
         max(0, limit - max(0, _unreclaimable_at(level) - held_bytes))
         for level in _levels(root, "memory")
-        if (limit := _memory_limit_at(level)) is not None
+        if (limit := _memory_limit_at(level)) < UNLIMITED
     )
 
 
-def swap_limit(root: Path) -> int | None:
+def swap_limit(root: Path) -> int:
     levels = _levels(root, "memory")
     # v1 limits the sum of RAM and swap.
     with_ram = _tightest(read_sizes(level / "memory.stat").get("hierarchical_memsw_limit") for level in levels)
-    if with_ram is not None:
-        return max(0, with_ram - (memory_limit(root) or 0))
+    if with_ram < UNLIMITED:
+        return max(0, with_ram - memory_limit(root))
     return _tightest(read_number(level / "memory.swap.max") for level in levels)
 
 
 @functools.cache
-def cpu_quota(root: Path) -> float | None:
+def cpu_quota(root: Path) -> float:
     """The CPU time allowed, in cores. It is read once, as it is asked for often."""
     quotas = []
     for level in _levels(root, "cpu"):
         v1 = f"{read_text(level / 'cpu.cfs_quota_us')} {read_text(level / 'cpu.cfs_period_us')}"
         if times := re.fullmatch(r"(\d+) ([1-9]\d*)", read_text(level / "cpu.max") or v1):
             quotas.append(int(times[1]) / int(times[2]))
-    return min(quotas, default=None)
+    return min(quotas, default=UNLIMITED)
 
 
-def _tightest(limits: Iterable[int | None]) -> int | None:
-    return min((limit for limit in limits if limit is not None and limit < _UNLIMITED), default=None)
+def _tightest(limits: Iterable[int | None]) -> int:
+    return min((limit for limit in limits if limit is not None and limit < UNLIMITED), default=UNLIMITED)
 
 
-def _memory_limit_at(level: Path) -> int | None:
+def _memory_limit_at(level: Path) -> int:
     # Past memory.high nothing is killed, but the process is throttled almost to a stop.
     limits = [read_number(level / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
     # v1 also tells of ancestors that the container cannot see.

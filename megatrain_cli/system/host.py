@@ -15,9 +15,8 @@ ROOT = Path("/")
 def usable_cores(allowed: set[int] | None = None) -> int:
     """The cores within this process's affinity and quota. `allowed` stands in for the affinity."""
     cores = len(allowed or os.sched_getaffinity(0))
-    quota = cgroups.cpu_quota(ROOT)
     # Rounded down, because threads that overrun the quota are all stopped until its next period.
-    return cores if quota is None else max(1, min(cores, int(quota)))
+    return max(1, min(cores, int(cgroups.cpu_quota(ROOT))))
 
 
 def bytes_in_use() -> int:
@@ -44,5 +43,4 @@ def bytes_possible(held_by_other_ranks: int = 0) -> int:
     """The most that this process could hold: what it has and what is available, within its cgroups' limits."""
     held = bytes_held() + held_by_other_ranks
     on_machine = held + int(psutil.virtual_memory().available)
-    in_cgroup = cgroups.memory_possible(ROOT, held)
-    return on_machine if in_cgroup is None else min(on_machine, in_cgroup)
+    return min(on_machine, cgroups.memory_possible(ROOT, held))

@@ -7,7 +7,6 @@ import resource
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -47,31 +46,27 @@ class Survey:
 
 def survey_machine(gpu_uuid: str | None) -> Survey:
     """Surveys the host and that GPU. Call it right after using the link: an idle GPU drops to a lower generation."""
-    pcie = read_link(host.ROOT, gpu_uuid) if gpu_uuid else None
+    pcie = _read_link(gpu_uuid) if gpu_uuid else None
     about_gpu = _gpu_warnings(gpu_uuid, pcie) if gpu_uuid else ()
     # On Arm, the kernel gives only part numbers.
     names = re.findall(r"^model name\s*: +(\w.*)$", read_text(host.ROOT / "proc/cpuinfo"), re.MULTILINE)
     return Survey(
         processor=" + ".join(dict.fromkeys(names)) or platform.machine(),
         cores=host.usable_cores(),
-        ram_bytes=_within(psutil.virtual_memory().total, cgroups.memory_limit(host.ROOT)),
+        ram_bytes=min(psutil.virtual_memory().total, cgroups.memory_limit(host.ROOT)),
         available_bytes=host.bytes_possible(),
         pcie=pcie,
         warnings=[*about_gpu, *_host_warnings(has_gpu=gpu_uuid is not None)],
     )
 
 
-def _within(size: int, limit: int | None) -> int:
-    return size if limit is None else min(size, limit)
-
-
-def read_link(root: Path, gpu_uuid: str) -> PcieLink | None:
+def _read_link(gpu_uuid: str) -> PcieLink | None:
     generation = _ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, gpu_uuid)
     width = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, gpu_uuid)
     # NVML's plain maximums are those of the card and the board together, so they are the second choice.
     card_generation = _ask(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, gpu_uuid)
     card_generation = card_generation or _ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu_uuid)
-    card_width = _device_number(root, gpu_uuid, "max_link_width")
+    card_width = _device_number(gpu_uuid, "max_link_width")
     if card_width not in _WIDTHS:
         card_width = _ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, gpu_uuid)
     if not (generation and width and card_generation and card_width):
@@ -79,16 +74,11 @@ def read_link(root: Path, gpu_uuid: str) -> PcieLink | None:
     return PcieLink(generation, width, card_generation, card_width)
 
 
-def read_gpu_numa_node(root: Path, gpu_uuid: str) -> int | None:
-    # Not nvmlDeviceGetNumaNodeId, which is the node of the GPU's own memory on the few systems where it has one.
-    return _device_number(root, gpu_uuid, "numa_node")
-
-
-def _device_number(root: Path, gpu_uuid: str, name: str) -> int | None:
+def _device_number(gpu_uuid: str, name: str) -> int | None:
     pci = _ask(pynvml.nvmlDeviceGetPciInfo, gpu_uuid)
     if pci is None:
         return None
-    return read_number(root / f"sys/bus/pci/devices/{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" / name)
+    return read_number(host.ROOT / f"sys/bus/pci/devices/{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" / name)
 
 
 def _ask(query: Callable[[Any], Any], gpu_uuid: str) -> Any:
@@ -113,7 +103,8 @@ def _gpu_warnings(gpu_uuid: str, link: PcieLink | None) -> Iterator[str]:
             "each generation about doubles the speed of copies. With an older board or processor that is normal, "
             "otherwise check the slot's speed in the BIOS, and any riser."
         )
-    if warning := wrong_node_warning(host.ROOT, read_gpu_numa_node(host.ROOT, gpu_uuid)):
+    # Not nvmlDeviceGetNumaNodeId, which is the node of the GPU's own memory on the few systems where it has one.
+    if warning := _wrong_node_warning(_device_number(gpu_uuid, "numa_node")):
         yield warning
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit != resource.RLIM_INFINITY and limit < _ENOUGH_LOCKED_MEMORY:
@@ -124,31 +115,27 @@ def _gpu_warnings(gpu_uuid: str, link: PcieLink | None) -> Iterator[str]:
         )
 
 
-def cores_of_node(root: Path, node: int) -> list[int]:
-    return _expand(read_text(root / _NODES / f"node{node}/cpulist"))
-
-
-def wrong_node_warning(root: Path, node: int | None) -> str | None:
+def _wrong_node_warning(node: int | None) -> str | None:
     """Says what keeps this process from the GPU's node. A restriction that cannot be read allows every node."""
-    if node is None or len(_expand(read_text(root / _NODES / "online"))) < 2:
+    if node is None or len(_expand(read_text(host.ROOT / _NODES / "online"))) < 2:
         return None
 
     def excludes_it(nodes: str) -> bool:
         return bool(nodes) and node not in _expand(nodes)
 
-    cores = cores_of_node(root, node)
-    cpuset = re.search(r"^Mems_allowed_list:\s(.*)$", read_text(root / "proc/self/status"), re.MULTILINE)
+    cores = _expand(read_text(host.ROOT / _NODES / f"node{node}/cpulist"))
+    cpuset = re.search(r"^Mems_allowed_list:\s(.*)$", read_text(host.ROOT / "proc/self/status"), re.MULTILINE)
     bind_cores = f"--cpunodebind={node} " if cores else ""
     # --preferred, as --membind would kill a run that outgrows the node.
     command = f"`numactl {bind_cores}--preferred={node} megatrain ...`"
-    if excludes_it(read_text(root / _NODES / "has_memory")):
+    if excludes_it(read_text(host.ROOT / _NODES / "has_memory")):
         cause = "which has no RAM of its own"
         fix = "Fill that node's memory slots, or move the card to a slot on another node"
         fix += f"; until then, `numactl {bind_cores}megatrain ...` takes the nearest RAM" if cores else ""
     elif cpuset and excludes_it(cpuset[1]):
         cause = "whose RAM this container or job may not use"
         fix = f"Give it that node (Docker: `--cpuset-mems={node}`), then run {command}"
-    elif excludes_it(_policy_nodes(root)):
+    elif excludes_it(_policy_nodes()):
         cause = "but this process's memory policy takes RAM from other nodes"
         fix = f"Run {command}"
     elif cores and os.sched_getaffinity(0).isdisjoint(cores):
@@ -159,9 +146,9 @@ def wrong_node_warning(root: Path, node: int | None) -> str | None:
     return f"The GPU is on NUMA node {node}, {cause}, so data crosses between nodes, which is slower. {fix}."
 
 
-def _policy_nodes(root: Path) -> str:
+def _policy_nodes() -> str:
     # The first mapping shows the process's policy. Reading them all would visit every page that it holds.
-    with suppress(OSError), (root / "proc/self/numa_maps").open(errors="replace") as mappings:
+    with suppress(OSError), (host.ROOT / "proc/self/numa_maps").open(errors="replace") as mappings:
         # Such as `bind:0-1`, `prefer (many):1` or `interleave=static:0,2`. `default` and `local` name no nodes.
         if policy := re.match(r"\w+ [a-z ()]+(?:=[a-z|]+)?:([\d,-]+)", mappings.readline()):
             return policy[1]
@@ -176,7 +163,7 @@ def _expand(ranges: str) -> list[int]:
 
 def _host_warnings(has_gpu: bool) -> Iterator[str]:
     # psutil's swap_memory() prints a warning where /proc/vmstat is missing.
-    if swap := _within(read_sizes(host.ROOT / "proc/meminfo").get("SwapTotal", 0), cgroups.swap_limit(host.ROOT)):
+    if swap := min(read_sizes(host.ROOT / "proc/meminfo").get("SwapTotal", 0), cgroups.swap_limit(host.ROOT)):
         yield (
             f"Swap is on ({format_bytes(swap)}): if RAM runs short, the optimizer's moments, which are not "
             "pinned, can be swapped out, and every step then waits for the disk. Leave some RAM free, or run "
@@ -188,11 +175,10 @@ def _host_warnings(has_gpu: bool) -> Iterator[str]:
 
 def _few_cores(cores: int, has_gpu: bool) -> str:
     machine_cores = os.cpu_count()
-    quota = cgroups.cpu_quota(host.ROOT)
     if machine_cores is None or cores >= machine_cores:
         cause = f"This machine has only {counted(cores, 'core')}"
         fix = "use a machine with more"
-    elif quota is not None and int(quota) <= cores:
+    elif cgroups.cpu_quota(host.ROOT) < cores + 1:
         cause = f"A CPU quota holds this process to {counted(cores, 'core')} of the machine's {machine_cores}"
         fix = "raise the quota (Docker: `--cpus`; Kubernetes: `limits.cpu`; systemd: `CPUQuota`)"
     else:

@@ -6,6 +6,7 @@ import pytest
 
 from megatrain_cli.quantities import GIB
 from megatrain_cli.system import cgroups, host
+from megatrain_cli.system.cgroups import UNLIMITED
 
 V1_UNLIMITED = 9223372036854771712
 V2_MOUNT = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -33,7 +34,7 @@ def stat(**gib):
 
 @pytest.mark.parametrize(
     ("maximum", "high", "expected"),
-    [(8 * GIB, "max", 8 * GIB), (8 * GIB, 6 * GIB, 6 * GIB), ("max", 6 * GIB, 6 * GIB), ("max", "max", None)],
+    [(8 * GIB, "max", 8 * GIB), (8 * GIB, 6 * GIB, 6 * GIB), ("max", 6 * GIB, 6 * GIB), ("max", "max", UNLIMITED)],
 )
 def test_v2_in_a_namespace_takes_the_lower_of_max_and_high(tmp_path, maximum, high, expected):
     write_cgroups(tmp_path, {"memory.max": maximum, "memory.high": high})
@@ -76,7 +77,7 @@ def test_without_a_namespace_the_path_is_taken_from_the_mounts_top(tmp_path, top
     assert cgroups.memory_limit(tmp_path) == 4 * GIB
 
 
-@pytest.mark.parametrize(("inherited", "expected"), [(8 * GIB, 8 * GIB), (V1_UNLIMITED, None)])
+@pytest.mark.parametrize(("inherited", "expected"), [(8 * GIB, 8 * GIB), (V1_UNLIMITED, UNLIMITED)])
 def test_v1_tells_of_a_hidden_ancestor(tmp_path, inherited, expected):
     files = {
         "memory/memory.limit_in_bytes": V1_UNLIMITED,
@@ -93,11 +94,11 @@ def test_what_is_possible_lies_between_nothing_and_the_limit(tmp_path, used, exp
 
 
 def test_missing_unreadable_and_garbled_files_are_no_limit(tmp_path):
-    assert cgroups.memory_possible(tmp_path, GIB) is None
+    assert cgroups.memory_possible(tmp_path, GIB) == UNLIMITED
     write_cgroups(tmp_path, {"memory.max/unreadable": "", "memory.high": "", "cpu.max": "5 0"}, "?", "? - cgroup2")
-    assert cgroups.memory_possible(tmp_path, GIB) is None
-    assert cgroups.swap_limit(tmp_path) is None
-    assert cgroups.cpu_quota(tmp_path) is None
+    assert cgroups.memory_possible(tmp_path, GIB) == UNLIMITED
+    assert cgroups.swap_limit(tmp_path) == UNLIMITED
+    assert cgroups.cpu_quota(tmp_path) == UNLIMITED
 
 
 def test_with_no_proc_and_no_statistics_the_usual_place_still_gives_the_limit(tmp_path):
@@ -105,7 +106,7 @@ def test_with_no_proc_and_no_statistics_the_usual_place_still_gives_the_limit(tm
     assert cgroups.memory_possible(tmp_path, GIB) == 8 * GIB
 
 
-@pytest.mark.parametrize(("with_ram", "expected"), [(8 * GIB, 0), (10 * GIB, 2 * GIB), (V1_UNLIMITED, None)])
+@pytest.mark.parametrize(("with_ram", "expected"), [(8 * GIB, 0), (10 * GIB, 2 * GIB), (V1_UNLIMITED, UNLIMITED)])
 def test_v1_limits_ram_and_swap_together(tmp_path, with_ram, expected):
     files = {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.stat": f"hierarchical_memsw_limit {with_ram}"}
     write_cgroups(tmp_path, files, "4:memory:/", v1_mount("memory"))

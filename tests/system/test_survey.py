@@ -13,7 +13,7 @@ import torch
 
 from megatrain_cli.quantities import GIB, MIB
 from megatrain_cli.system import host
-from megatrain_cli.system.survey import PcieLink, read_gpu_numa_node, survey_machine
+from megatrain_cli.system.survey import PcieLink, survey_machine
 from tests.system.test_cgroups import write_cgroups, write_tree
 
 UUID = "GPU-1234"
@@ -77,19 +77,20 @@ def test_a_survey_in_a_container_with_no_gpu(root):
 
 
 @pytest.mark.parametrize(
-    ("failing", "link", "node"),
+    ("failing", "link", "knows_the_node"),
     [
-        ("nvmlInit", None, None),
-        ("nvmlDeviceGetHandleByUUID", None, None),
-        ("nvmlDeviceGetCurrPcieLinkGeneration", None, 1),
-        ("nvmlDeviceGetCurrPcieLinkWidth", None, 1),
-        ("nvmlDeviceGetGpuMaxPcieLinkGeneration", PcieLink(3, 4, 4, 16), 1),
-        ("nvmlDeviceGetPciInfo", PcieLink(3, 4, 5, 8), None),
+        ("nvmlInit", None, False),
+        ("nvmlDeviceGetHandleByUUID", None, False),
+        ("nvmlDeviceGetCurrPcieLinkGeneration", None, True),
+        ("nvmlDeviceGetCurrPcieLinkWidth", None, True),
+        ("nvmlDeviceGetGpuMaxPcieLinkGeneration", PcieLink(3, 4, 4, 16), True),
+        ("nvmlDeviceGetPciInfo", PcieLink(3, 4, 5, 8), False),
     ],
 )
-def test_a_failed_nvml_call_loses_only_its_own_answer(root, failing, link, node):
+def test_a_failed_nvml_call_loses_only_its_own_answer(root, failing, link, knows_the_node):
+    write_tree(root, {"proc/self/numa_maps": "55d8 bind:0"})
     getattr(pynvml, failing).side_effect = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    assert (survey_machine(UUID).pcie, read_gpu_numa_node(root, UUID)) == (link, node)
+    assert (survey_machine(UUID).pcie, bool(numa_warnings())) == (link, knows_the_node)
 
 
 def test_a_virtual_machines_made_up_width_is_passed_over(root):
