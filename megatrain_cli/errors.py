@@ -11,11 +11,7 @@ class MegatrainError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles it for other ranks. The default would give a subclass's constructor the wrong arguments."""
-        return _blank, (type(self),), {"args": self.args, **vars(self)}
-
-
-def _blank(kind: type[MegatrainError]) -> MegatrainError:
-    return Exception.__new__(kind)
+        return Exception.__new__, (type(self),), {"args": self.args, **vars(self)}
 
 
 class RunError(MegatrainError):

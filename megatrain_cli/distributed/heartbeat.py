@@ -1,15 +1,12 @@
 """A count that moves whenever this process gets any work done. From it, a slow run can be told from a hung one."""
 
-from itertools import count
-
-_counter = count(1)
-_latest = 0
+_beats = 0
 
 
 def beat() -> None:
-    global _latest
-    _latest = next(_counter)
+    global _beats
+    _beats += 1  # threads may lose a beat between them, but the count still moves
 
 
 def beats() -> int:
-    return _latest
+    return _beats

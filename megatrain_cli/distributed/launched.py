@@ -18,7 +18,7 @@ from megatrain_cli.distributed import heartbeat
 from megatrain_cli.distributed.channel import Channel, LostRankError, collective
 from megatrain_cli.distributed.launch import Launch, seconds_to_stop
 from megatrain_cli.distributed.ranks import DeviceGroups, Ranks
-from megatrain_cli.distributed.rendezvous import meet
+from megatrain_cli.distributed.rendezvous import meet, store_of_attempt
 from megatrain_cli.distributed.watchdog import Watchdog
 from megatrain_cli.errors import InputError, LateFailureError, MegatrainError, RunError, StoppedError, one_line
 
@@ -35,20 +35,21 @@ class LaunchedRanks(Ranks):
         if launch.size == launch.per_machine:
             # Ranks exchange pickles, and neither Gloo nor NCCL checks who connects.
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        self._meeting = meet(launch)
+        self._store, members = meet(launch)
         topology = Topology(launch.per_machine, launch.size // launch.per_machine)
-        super().__init__(topology, launch.rank, self._meeting.names, seconds_to_stop=seconds_to_stop())
+        names = [f"rank {rank} ({member.host})" for rank, member in enumerate(members)]
+        super().__init__(topology, launch.rank, names, seconds_to_stop=seconds_to_stop())
         if self.is_rank_zero:
             # A store that is new after a restart has lost this key, and then it is safer not to discard.
-            restarted = any(member.restarts for member in self._meeting.members)
-            self._meeting.persistent_store.compare_set(_DISCARDING, "", "done" if restarted else "pending")
+            restarted = any(member.restarts for member in members)
+            self._store.compare_set(_DISCARDING, "", "done" if restarted else "pending")
+        self._watchdog = Watchdog(store_of_attempt(self._store, members, "status"), self, show_failure)
         per_machine = topology.per_machine
-        self._watchdog = Watchdog(self._meeting.store("status"), self.rank, self.names, per_machine, show_failure)
         everyone = list(range(topology.size))
         self._machines = [everyone[start : start + per_machine] for start in range(0, topology.size, per_machine)]
         self._counterparts = [everyone[start::per_machine] for start in range(per_machine)]
         with self.leaving_on_failure(), collective(), _without_standard_output():
-            store = self._meeting.store("groups")
+            store = store_of_attempt(self._store, members, "groups")
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=topology.size, timeout=_NO_TIMEOUT)
             self.main = self._channel([everyone])
             self.saving = self._channel([everyone])
@@ -100,10 +101,14 @@ class LaunchedRanks(Ranks):
         self._watchdog.what_next = what_next
 
     @contextmanager
-    def _patiently(self) -> Iterator[None]:
+    def fetching(self) -> Iterator[None]:
+        if not self.is_local_rank_zero:
+            self.main.barrier()
         self._watchdog.status.patient = True
         yield
         self._watchdog.status.patient = False
+        if self.is_local_rank_zero:
+            self.main.barrier()
 
     @contextmanager
     def leaving_on_failure(self) -> Iterator[None]:
@@ -118,13 +123,14 @@ class LaunchedRanks(Ranks):
             self._watchdog.fail(RunError(f"An unexpected error: {one_line(error)}"))
 
     def may_discard(self) -> bool:
-        return self.on_rank_zero(lambda: self._meeting.persistent_store.get(_DISCARDING) == b"pending")
+        return self.on_rank_zero(lambda: self._store.get(_DISCARDING) == b"pending")
 
     def note_discarded(self) -> None:
-        self._meeting.persistent_store.set(_DISCARDING, "done")
+        self._store.set(_DISCARDING, "done")
 
     def shut_down(self) -> None:
-        with self.leaving_on_failure(), self._patiently():
+        self._watchdog.status.patient = True
+        with self.leaving_on_failure():
             self.main.barrier()
             with collective():
                 if self.topology.size > 1:

@@ -78,16 +78,6 @@ class Ranks:
         result: _Value = self.main.together(action if self.is_rank_zero else lambda: None)[0]  # type: ignore[assignment]
         return result
 
-    @contextmanager
-    def fetching(self) -> Iterator[None]:
-        """Wraps what may download, or fill a cache: the machine's first rank goes first, and may take very long."""
-        if not self.is_local_rank_zero:
-            self.main.barrier()
-        with self._patiently():
-            yield
-        if self.is_local_rank_zero:
-            self.main.barrier()
-
     def share_file(self, make: Callable[[], int]) -> int:
         """The machine's first rank makes a file, which needs no name. Each rank gets a descriptor of its own."""
         descriptor = make() if self.is_local_rank_zero else -1
@@ -106,7 +96,8 @@ class Ranks:
     # What follows means something only under torchrun.
 
     @contextmanager
-    def _patiently(self) -> Iterator[None]:
+    def fetching(self) -> Iterator[None]:
+        """Wraps what may download, or fill a cache: the machine's first rank goes first, and may take very long."""
         yield
 
     @contextmanager

@@ -29,23 +29,8 @@ class Member:
     restarts: int
 
 
-@dataclass(frozen=True)
-class Meeting:
-    """The ranks of this attempt, and the store in which they met."""
-
-    persistent_store: Store  # across restarts
-    members: list[Member]
-
-    def store(self, purpose: str) -> Store:
-        """A store for this attempt alone, on a new connection: a call that waits holds up all others on its one."""
-        return PrefixStore(f"{self.members[0].token}/{purpose}", self.persistent_store.clone())  # type: ignore[attr-defined]
-
-    @property
-    def names(self) -> list[str]:
-        return [f"rank {rank} ({member.host})" for rank, member in enumerate(self.members)]
-
-
-def meet(launch: Launch) -> Meeting:
+def meet(launch: Launch) -> tuple[Store, list[Member]]:
+    """Waits for all ranks of this attempt. Returns the store, which lasts across restarts, and the ranks in order."""
     this_rank = Member(uuid.uuid4().hex, socket.gethostname(), launch.local_rank, launch.per_machine, launch.restarts)
     try:
         store = PrefixStore("megatrain", next(rendezvous("env://", timeout=timedelta(0, MEETING_SECONDS)))[0])
@@ -60,7 +45,12 @@ def meet(launch: Launch) -> Meeting:
     if [(member.per_machine, member.local_rank) for member in members] != expected:
         counts = ", ".join(f"{member.per_machine} on {member.host}" for member in members if member.local_rank == 0)
         raise InputError(f"The machines have different numbers of ranks: {counts}. Give all the same --nproc-per-node.")
-    return Meeting(store, members)
+    return store, members
+
+
+def store_of_attempt(store: Store, members: list[Member], purpose: str) -> Store:
+    """A store for this attempt alone, on a new connection: a call that waits holds up all others on its one."""
+    return PrefixStore(f"{members[0].token}/{purpose}", store.clone())  # type: ignore[attr-defined]
 
 
 def _call_the_roll(store: Store, launch: Launch, this_rank: Member) -> list[Member]:

@@ -9,13 +9,14 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import NoReturn
 
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.distributed.channel import LostRankError, is_waiting
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import MegatrainError, RunError, one_line
 from megatrain_cli.recipe.schema import ResourceSettings
 
@@ -40,36 +41,23 @@ class Status:
     leaving: bool = False  # and its machine's output has the cause
 
 
-@dataclass
-class _Seen:
-    """A rank's last status, and how long ago it was posted."""
-
-    status: Status = field(default_factory=Status)
-    silent_seconds: float = 0.0
-
-
 class Watchdog:
     """Posts this rank's status to the store, reads the others', and judges them."""
 
-    def __init__(
-        self,
-        store: Store,
-        rank: int,
-        names: list[str],
-        per_machine: int,
-        show_failure: Callable[[MegatrainError], None],
-    ) -> None:
+    def __init__(self, store: Store, ranks: Ranks, show_failure: Callable[[MegatrainError], None]) -> None:
         self.status = Status()
         self.timeout_seconds = ResourceSettings().rank_timeout.count
         self.exchange_signal: Callable[[int], int] = lambda signal: 0  # see Ranks.watch
         self.what_next = ""
         self._store = store
-        self._rank = rank
-        self._names = names
+        self._rank = ranks.rank
+        self._names = ranks.names
         self._show_failure = show_failure
-        self._neighbours = range(rank - rank % per_machine, rank - rank % per_machine + per_machine)
-        self._posted = [Status() for _ in names]
-        self._seen = [_Seen() for _ in names]
+        first_neighbour = ranks.rank - ranks.local_rank
+        self._neighbours = range(first_neighbour, first_neighbour + ranks.topology.per_machine)
+        self._posted = [Status() for _ in ranks.names]
+        self._seen = list(self._posted)  # at the last look
+        self._silent_seconds = [0.0 for _ in ranks.names]
         self._idle_seconds = 0.0
         self._closed = threading.Event()
         # Two threads, since a call to a store whose machine has frozen does not return.
@@ -122,11 +110,12 @@ class Watchdog:
     def _look(self) -> None:
         """Times the ranks' silence in ticks, so that a job which was suspended whole blames nobody when it wakes."""
         self._idle_seconds += _TICK_SECONDS
-        for seen, status in zip(self._seen, self._posted, strict=True):
-            seen.silent_seconds = seen.silent_seconds + _TICK_SECONDS if status.tick == seen.status.tick else 0.0
-            if (status.patient, status.work) != (seen.status.patient, seen.status.work):
+        for rank, status in enumerate(self._posted):
+            seen = self._seen[rank]
+            self._silent_seconds[rank] = self._silent_seconds[rank] + _TICK_SECONDS if status.tick == seen.tick else 0.0
+            if (status.patient, status.work) != (seen.patient, seen.work):
                 self._idle_seconds = 0.0
-            seen.status = status
+            self._seen[rank] = status
 
     def _verdict(self) -> str | None:
         # No sooner, since a sound rank is silent too while a library holds its GIL.
@@ -142,8 +131,8 @@ class Watchdog:
         return f"No rank has made progress for {limit:g} s{blame}. Check for a hung {suspects}. {_IF_SLOW}"
 
     def _silent(self, seconds: float) -> list[int]:
-        staying = ((rank, seen) for rank, seen in enumerate(self._seen) if not seen.status.leaving)
-        return [rank for rank, seen in staying if seen.silent_seconds > seconds]
+        staying = (rank for rank, seen in enumerate(self._seen) if not seen.leaving)
+        return [rank for rank in staying if self._silent_seconds[rank] > seconds]
 
     def _name(self, ranks: list[int]) -> str:
         first_few = ", ".join(self._names[rank] for rank in ranks[:4])

@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 from torch.distributed import HashStore
 
+from megatrain_cli.core.topology import Topology
 from megatrain_cli.distributed import watchdog
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.distributed.watchdog import Status, Watchdog
 
 TIMEOUT = 1.0
@@ -35,7 +37,7 @@ def watch(monkeypatch):
     def run(other, *, working=False):
         store = HashStore()
         with mock.patch("threading.Thread"):
-            watched = Watched(store, 0, ["rank 0", "rank 1"], 1, print)
+            watched = Watched(store, Ranks(Topology(1, 2), 0, ["rank 0", "rank 1"]), print)
         watched.timeout_seconds = TIMEOUT
         watched.what_next = "Nothing was saved."
         for tick in range(1, 1000):
