@@ -93,39 +93,32 @@ class LiveDisplay:
                     if event.skipped:
                         self._unprinted.append(Text(f"Step {event.step:,} is skipped."))
                 case TrainingEnded() if self._training:
-                    last_view = [*self._training_lines(now, running=False), Text()]
+                    last_view = [*training_lines(self._training, now, self._console.width, running=False), Text()]
                     self._unprinted.append(block(last_view, self._console.encoding))
                     self._training = None
-
-    def draw(self) -> None:
-        with self._lock:
-            now = self._clock()
-            unprinted = self._unprinted
-            self._unprinted = []
-            area = self._task_lines(now) + self._training_lines(now, running=True)
-        self._show(unprinted, area)
 
     def close(self) -> None:
         """Leaves whatever was under way on the screen, as ordinary lines."""
         with self._lock:
             self.report(TrainingEnded())
-            unprinted = self._unprinted
-            self._unprinted = []
             if unfinished := self._task_lines(self._clock()):
-                unprinted.append(block(unfinished, self._console.encoding))
-        self._show(unprinted, [])
+                self._unprinted.append(block(unfinished, self._console.encoding))
+            self._tasks.clear()
+        self.draw()
 
     def _task_lines(self, now: float) -> list[Text]:
         # A copy, because a signal handler may add a task meanwhile.
         tasks = [task for task in list(self._tasks.values()) if now - task.started_at >= _WORTH_SHOWING_SECONDS]
         return task_lines(tasks, now, self._console.width)
 
-    def _training_lines(self, now: float, *, running: bool) -> list[Text]:
-        if self._training is None:
-            return []
-        return training_lines(self._training, now, self._console.width, running=running)
-
-    def _show(self, unprinted: list[Text], area: list[Text]) -> None:
+    def draw(self) -> None:
+        with self._lock:
+            now = self._clock()
+            unprinted = self._unprinted
+            self._unprinted = []
+            area = self._task_lines(now)
+            if self._training:
+                area += training_lines(self._training, now, self._console.width, running=True)
         if self._console.file.closed or (not unprinted and area == self._on_screen):  # a reward may close it
             return
         self._on_screen = area
@@ -160,7 +153,6 @@ class PlainDisplay:
         # Re-entrant, because a signal handler may report while its thread is already doing so.
         self._lock = threading.RLock()
         self._tasks: dict[str, Task] = {}
-        self._mentioned_at: dict[str, float] = {}
         self._training: Training | None = None
 
     def report(self, event: Event) -> None:
@@ -176,7 +168,7 @@ class PlainDisplay:
             case Progress(unit="tokens") if self._training:
                 return None  # every step samples, and its own line says for how long
             case Progress():
-                return self._progress_line(track(self._tasks, event, now), now)
+                return _progress_line(track(self._tasks, event, now), now)
             case TrainingStarted():
                 self._training = Training(event, now)
                 return _opening_line(event)
@@ -190,14 +182,14 @@ class PlainDisplay:
                 return f"Trained {steps} in {figures.format_duration(now - training.started_at)}"
         return None
 
-    def _progress_line(self, task: Task, now: float) -> str | None:
-        if task.finished:
-            self._mentioned_at.pop(task.name, None)
-            return task.summary(now) if now - task.started_at >= _WORTH_A_SUMMARY_SECONDS else None
-        if now - self._mentioned_at.get(task.name, task.started_at) < _PROGRESS_EVERY_SECONDS:
-            return None
-        self._mentioned_at[task.name] = now
-        return f"{task.name}: {', '.join(task.describe(now))}"
+
+def _progress_line(task: Task, now: float) -> str | None:
+    if task.finished:
+        return task.summary(now) if now - task.started_at >= _WORTH_A_SUMMARY_SECONDS else None
+    if now - task.mentioned_at < _PROGRESS_EVERY_SECONDS:
+        return None
+    task.mentioned_at = now
+    return f"{task.name}: {', '.join(task.describe(now))}"
 
 
 def _opening_line(run: TrainingStarted) -> str:

@@ -44,11 +44,6 @@ def share(part: float, whole: float) -> float:
     return ratio if math.isfinite(ratio) else 0.0
 
 
-def format_percent_done(done: int, total: int) -> str:
-    # Rounded down, so that 100% means finished.
-    return f"{100 * done // total if total else 100}%"
-
-
 def format_memory(used: int, budget: int | None) -> str:
     if budget is None:
         return format_bytes(used)

@@ -23,6 +23,7 @@ class Task:
         self.name = single_line(progress.task)
         self.latest = progress
         self.started_at = now
+        self.mentioned_at = now  # in a log
         self._done_at_start = progress.done
 
     @property
@@ -68,8 +69,7 @@ class Training:
         self.run = run
         self.steps_done = run.steps_done
         self.latest: StepFinished | None = None  # that was not skipped
-        self.first_values: dict[str, float] = {}
-        self._history: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.history: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self.evaluation: dict[str, float] = {}
         self.evaluated_step = 0
         self.sampling: Progress | None = None  # within the step under way
@@ -89,15 +89,14 @@ class Training:
         if self.latest is not None and math.isfinite(step.seconds):
             self._recent_seconds.append(step.seconds)
         for field, value in headlines(self.run, step).items():
-            self.first_values.setdefault(field, value)
             if math.isfinite(value):
-                self._history[field].append(value)
+                self.history[field].append(value)
         self.sampling = None
         self.latest = step
 
     def trend(self, field: str, most_points: int) -> list[float]:
         """A headline over the whole run, as the means of equal stretches."""
-        values = np.array(self._history[field])
+        values = np.array(self.history[field])
         stretches = np.array_split(values, min(most_points, len(values))) if len(values) else []
         return [float(stretch.mean()) for stretch in stretches]
 

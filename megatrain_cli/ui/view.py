@@ -78,9 +78,9 @@ def _title(run: TrainingStarted, width: int) -> Text:
 def _steps(training: Training, width: int) -> Text:
     done = training.steps_done
     total = training.run.total_steps
-    count = Text.assemble((f"{done:,}", "bold"), f" of {total:,} ({figures.format_percent_done(done, total)})")
-    figures_width = max(_GAUGE_FIGURES_WIDTH, len(f"{total:,} of {total:,} (100%)"))
-    return _gauge("Steps", figures.share(done, total), count, width, figures_width, "green")
+    percent = 100 * done // total if total else 100  # rounded down, so that 100% means finished
+    count = Text.assemble((f"{done:,}", "bold"), f" of {total:,} ({percent}%)")
+    return _gauge("Steps", figures.share(done, total), count, width, f"{total:,} of {total:,} (100%)", "green")
 
 
 def _time(training: Training, now: float, width: int, running: bool) -> Text:
@@ -101,9 +101,9 @@ def _sampling(progress: Progress | None, width: int) -> Text:
     """The bar of a step's sampling. It keeps its row between steps, so that the view holds still."""
     if progress is None:
         return _gauge("Sampling", 0, Text(), width)
-    figures_width = max(_GAUGE_FIGURES_WIDTH, len(f"{progress.total:,} of {progress.total:,} tokens"))
+    longest = f"{progress.total:,} of {progress.total:,} tokens"
     reading = Text(f"{progress.done:,} of {progress.total:,} tokens")
-    return _gauge("Sampling", figures.share(progress.done, progress.total), reading, width, figures_width)
+    return _gauge("Sampling", figures.share(progress.done, progress.total), reading, width, longest)
 
 
 def _headline(training: Training, field: str, value: float, room: int) -> Text:
@@ -115,7 +115,7 @@ def _headline(training: Training, field: str, value: float, room: int) -> Text:
     if len(points) < 2:
         return _row(label, latest)
     line = Text.assemble(_sparkline(points), "  ", latest)
-    origin = f" (from {results.format_metric(field, training.first_values[field])})"
+    origin = f" (from {results.format_metric(field, training.history[field][0])})"
     if line.cell_len + len(origin) <= room:
         line.append(origin)
     return _row(label, line)
@@ -145,15 +145,9 @@ def _gauges(run: TrainingStarted, step: StepFinished, width: int) -> list[Text]:
     return [link + " " * (column_width - link.cell_len) + memory for link, memory in zip(links, memories, strict=True)]
 
 
-def _gauge(
-    label: str,
-    fraction: float,
-    reading: Text,
-    width: int,
-    figures_width: int = _GAUGE_FIGURES_WIDTH,
-    style: str = "cyan",
-) -> Text:
-    bar_width = width - _LABEL_WIDTH - figures_width - 2
+def _gauge(label: str, fraction: float, reading: Text, width: int, longest: str = "", style: str = "cyan") -> Text:
+    """A row with a bar, which leaves room for the reading at its `longest`."""
+    bar_width = width - _LABEL_WIDTH - max(_GAUGE_FIGURES_WIDTH, len(longest)) - 2
     if bar_width < _SHORTEST_BAR:
         return _row(label, reading)
     return _row(label, Text.assemble(_bar(fraction, bar_width, "red" if fraction > 1 else style), "  ", reading))

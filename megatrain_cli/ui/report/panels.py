@@ -9,10 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
-from numpy.typing import ArrayLike
 
 from megatrain_cli.recipe.objective_specs import OBJECTIVES
-from megatrain_cli.ui.figures import format_number
+from megatrain_cli.ui.figures import format_number, share
 from megatrain_cli.ui.report.curves import WAITS, Column, Curves
 from megatrain_cli.ui.results import EVAL, SECONDS, SHARES, name_of, phases_among
 from megatrain_cli.ui.text import single_line
@@ -74,16 +73,10 @@ def _title_and_label(field: str) -> tuple[str, str]:
     return _TITLES_AND_LABELS.get(field) or (name_of(_subject(field)).capitalize(), name_of(field))
 
 
-def _single(field: str, axes: Axes, curves: Curves) -> None:
-    _draw_line(axes, curves.columns["step"], curves.columns[field], _BLUE, field)
-    if not curves.has(field):
-        _say_instead(axes, "Not measured")
-
-
-def _several(labels: dict[str, str], axes: Axes, curves: Curves, shown: slice = slice(None)) -> None:
+def _several(labels: dict[str, str], axes: Axes, curves: Curves) -> None:
     """Draws a line for each field, under its label."""
     for (field, label), colour in zip(labels.items(), cycle(TABLEAU_COLORS)):
-        _draw_line(axes, curves.columns["step"][shown], curves.columns[field][shown], colour, label)
+        _draw_line(axes, curves, field, colour, label)
     if len(labels) > 1 and axes.lines:
         # These curves rise, into the legend's corner.
         low, high = axes.get_ylim()
@@ -94,21 +87,21 @@ def _several(labels: dict[str, str], axes: Axes, curves: Curves, shown: slice = 
 
 
 def _phases(labels: dict[str, str], axes: Axes, curves: Curves) -> None:
-    _several(labels, axes, curves, _timed_steps(axes, curves))
+    _several(labels, axes, _timed_steps(axes, curves))
     axes.set_ylabel("seconds")
     _from_zero(axes, 1.25)
 
 
 def _loss(axes: Axes, curves: Curves) -> None:
-    _draw_line(axes, curves.columns["step"], curves.columns["loss"], _BLUE, "training")
+    _draw_line(axes, curves, "loss", _BLUE, "training")
     # With rewards, eval_loss is minus eval_reward, and would flatten a loss that stays near zero.
     if curves.has("eval_loss") and not curves.has("eval_reward"):
-        _draw_line(axes, curves.columns["step"], curves.columns["eval_loss"], _ORANGE, "evaluation")
+        _draw_line(axes, curves, "eval_loss", _ORANGE, "evaluation")
         _legend(axes)
 
 
 def _gradient_norm(axes: Axes, curves: Curves) -> None:
-    _single("grad_norm", axes, curves)
+    _draw_line(axes, curves, "grad_norm", _BLUE, "grad_norm")
     norms = curves.columns["grad_norm"]
     if curves.has("grad_norm") and np.nanmax(norms) > _WIDE_RANGE * np.nanmin(norms) > 0:
         axes.set_yscale("log")
@@ -118,15 +111,12 @@ def _gradient_norm(axes: Axes, curves: Curves) -> None:
 
 
 def _learning_rate(axes: Axes, curves: Curves) -> None:
-    _single("lr", axes, curves)
+    _draw_line(axes, curves, "lr", _BLUE, "lr")
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
     _from_zero(axes, 1.08)
 
 
 def _throughput(axes: Axes, curves: Curves) -> None:
-    if not curves.has("tokens_per_second"):
-        _say_instead(axes, "Not measured")
-        return
     timed = _timed_steps(axes, curves)
     right = _right_axis(axes)
     # The two move together. Unequal room above them keeps one from hiding the other.
@@ -134,7 +124,7 @@ def _throughput(axes: Axes, curves: Curves) -> None:
         (axes, "tokens_per_second", _BLUE, "tokens/s", 1.12),
         (right, "tflops", _ORANGE, "TFLOPS", 1.7),
     ):
-        _draw_line(side, curves.columns["step"][timed], curves.columns[field][timed], colour, unit)
+        _draw_line(side, timed, field, colour, unit)
         side.set_ylabel(unit, color=colour)
         side.yaxis.set_major_formatter(lambda value, _: f"{value:,.12f}".rstrip("0").rstrip("."))
         _from_zero(side, room)
@@ -146,12 +136,9 @@ def _link(axes: Axes, curves: Curves) -> None:
         return
     timed = _timed_steps(axes, curves)
     right = _right_axis(axes)
-    for side, field, colour, label in (
-        (axes, "h2d_gb_per_s", _BLUE, "to the GPU"),
-        (axes, "d2h_gb_per_s", _ORANGE, "from the GPU"),
-        (right, "link_utilization", _GREEN, "utilisation"),
-    ):
-        _draw_line(side, curves.columns["step"][timed], curves.columns[field][timed], colour, label)
+    _draw_line(axes, timed, "h2d_gb_per_s", _BLUE, "to the GPU")
+    _draw_line(axes, timed, "d2h_gb_per_s", _ORANGE, "from the GPU")
+    _draw_line(right, timed, "link_utilization", _GREEN, "utilisation")
     for line in right.lines:
         line.set_linestyle("--")  # near 100% it lies on the busier direction's line
     axes.set_ylabel("GB/s")
@@ -162,19 +149,19 @@ def _link(axes: Axes, curves: Curves) -> None:
 
 
 def _waits(axes: Axes, curves: Curves) -> None:
-    waits = {field: np.nan_to_num(column) for field, column in curves.columns.items() if field.startswith(WAITS)}
+    waits = [field for field in curves.columns if field.startswith(WAITS)]
     if not (waits and curves.has("seconds")):
         _say_instead(axes, "Not measured")
         return
-    timed = _timed_steps(axes, curves)
-    steps = curves.columns["step"][timed]
-    seconds = curves.columns["seconds"][timed]
+    timed = _timed_steps(axes, curves).columns
+    steps = timed["step"]
     edges = np.append(steps[:: stretch(len(steps))], steps[-1] + 1) - 0.5
     below = np.zeros(len(edges) - 1)
-    for field, waited in waits.items():
+    for field in waits:
         cause = field.removeprefix(WAITS)
-        above = below + _shares(_means(waited[timed]), _means(seconds))
-        overall = _shares(waited[timed].sum(), np.nansum(seconds))
+        waited = np.nan_to_num(timed[field])
+        above = below + np.array(list(map(share, _means(waited), _means(timed["seconds"]))))
+        overall = share(waited.sum(), np.nansum(timed["seconds"]))
         axes.stairs(above, edges, baseline=below, fill=True, alpha=0.85, label=f"{drawable(cause)} {overall:.1%}")
         below = above
     axes.set_ylabel("share of the time")
@@ -183,19 +170,14 @@ def _waits(axes: Axes, curves: Curves) -> None:
     _legend(axes)
 
 
-def _shares(parts: ArrayLike, wholes: ArrayLike) -> Column:
-    with np.errstate(all="ignore"):
-        return np.asarray(np.nan_to_num(np.divide(parts, wholes), posinf=0, neginf=0))
-
-
-def _timed_steps(axes: Axes, curves: Curves) -> slice:
+def _timed_steps(axes: Axes, curves: Curves) -> Curves:
     """The steps whose times are drawn. A first step that went on compiling is left out, and the panel says so."""
     seconds = curves.columns["seconds"]
     if len(seconds) < 2 or not seconds[0] > _SLOW_START * np.median(seconds[1:]):
-        return slice(None)
+        return curves
     note = f"without step {curves.columns['step'][0]:,.0f} ({format_number(seconds[0])} s)"
     axes.set_title(note, loc="right", fontsize="small", color="dimgray")
-    return slice(1, None)
+    return Curves({field: column[1:] for field, column in curves.columns.items()})
 
 
 def _right_axis(axes: Axes) -> Axes:
@@ -231,13 +213,13 @@ def _means(values: Column) -> Column:
     return np.asarray(np.add.reduceat(values, starts) / np.diff(starts, append=len(values)))
 
 
-def _draw_line(axes: Axes, steps: Column, values: Column, colour: str, label: str) -> None:
+def _draw_line(axes: Axes, curves: Curves, field: str, colour: str, label: str) -> None:
     """Draws a series. A long one becomes its means, in a band from least to greatest so that no spike is lost."""
-    known = ~np.isnan(values)
-    if not known.any():
+    if not curves.has(field):
         return
-    steps = steps[known]
-    values = values[known]
+    known = ~np.isnan(curves.columns[field])
+    steps = curves.columns["step"][known]
+    values = curves.columns[field][known]
     dots = "o" if len(steps) <= _MOST_DOTS else ""
     axes.plot(_means(steps), _means(values), color=colour, label=label, marker=dots, markersize=4, linewidth=1.5)
     if (length := stretch(len(steps))) > 1:
