@@ -1,6 +1,7 @@
 """GRPO's rewards: the built-in ones, and the user's own functions."""
 
 import math
+import os
 import sys
 import textwrap
 
@@ -178,6 +179,14 @@ def test_a_file_imports_its_siblings_and_displaces_no_library(write, name):
             return [WEIGHT * verdict.score + imported_late.BONUS]
         """
     assert Rewards([write(source, name)], []).score(ROWS[:1], finished(["a"])).item() == 7
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_is_not_missed(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    for score in (1, 2):
+        spec = write(f"def judge(completions): return [{score}]")
+        os.utime(tmp_path / "mine.py", (0, 0))
+        assert Rewards([spec], []).score(ROWS[:1], finished(["a"])).item() == score
 
 
 def test_a_sibling_that_would_lose_to_another_module_is_refused(write):

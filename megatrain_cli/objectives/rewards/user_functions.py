@@ -29,18 +29,26 @@ _ALWAYS_GIVEN = ("prompts", "completions")
 
 def import_file(path: Path) -> ModuleType:
     """Runs a reward's file, which may import the modules beside it."""
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"{REWARDS_KEY}: {path} cannot be read: {error.strerror}. Check the path and its permissions."
+        ) from None
     # Last, so that no file of the user's takes the place of a library that the run imports later.
     sys.path.append(str(path.parent))
     importlib.invalidate_caches()
     # Under its own name where that is free, since a process that it starts imports it by name.
     name = path.stem if _origin(path.stem) == str(path) else f"reward_{xxhash.xxh3_64_hexdigest(bytes(path))}"
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    assert spec is not None
     module = importlib.util.module_from_spec(spec)
     sys.modules[name] = module  # dataclasses and pickle look for it there
     try:
-        _check_siblings(path)
-        spec.loader.exec_module(module)
+        tree = ast.parse(source, path)
+        _check_siblings(tree, path)
+        # The usual loader trusts a cache that misses an edit within the same second.
+        exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
     except (InputError, KeyboardInterrupt):
         raise
     except BaseException as error:
@@ -57,14 +65,9 @@ def _origin(module: str) -> str | None:
     return None
 
 
-def _check_siblings(path: Path) -> None:
+def _check_siblings(tree: ast.Module, path: Path) -> None:
     """Refuses a file that would silently get another module for one beside it, such as another reward's `utils`."""
-    try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))
-    except OSError as error:
-        raise InputError(
-            f"{REWARDS_KEY}: {path} cannot be read: {error.strerror}. Check the path and its permissions."
-        ) from None
+    nodes = list(ast.walk(tree))
     imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
     for name in (each.partition(".")[0] for each in imported):
