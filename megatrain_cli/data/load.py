@@ -32,8 +32,12 @@ class Data:
     held_out: Examples | None = None
 
     @property
+    def splits(self) -> list[Examples]:
+        return [self.train] if self.held_out is None else [self.train, self.held_out]
+
+    @property
     def longest(self) -> int:
-        return max(int(part.lengths.max()) for part in (self.train, self.held_out) if part is not None)
+        return max(int(split.lengths.max()) for split in self.splits)
 
 
 def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Report, reach: Reach | None = None) -> Data:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from typing import cast
 
 from megatrain_cli.data.load import Data
 from megatrain_cli.data.packing import MicroBatch
@@ -18,20 +19,6 @@ from megatrain_cli.recipe.schema import ObjectiveSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import MetricsLine
 from megatrain_cli.state.unit_state import ModelState
-
-
-@dataclass(frozen=True, kw_only=True)
-class ObjectiveContext:
-    settings: ObjectiveSettings
-    data: Data
-    batcher: Batcher
-    engine: Engine
-    model_state: ModelState
-    reference_state: ModelState | None  # room for the starting weights, where the spec and the settings keep them
-    rollouts: RolloutRunner | None  # where the spec says that the objective samples
-    device: Device
-    ranks: Ranks
-    report: Report
 
 
 @dataclass(frozen=True)
@@ -55,11 +42,20 @@ class StepBatch:
     seconds: float = 0.0  # how long the device worked to make the batch
 
 
+@dataclass(kw_only=True, eq=False)
 class Objective(ABC):
     """Turns rows of the data into micro-batches and a loss. A row is an example, a pair or a prompt."""
 
-    def __init__(self, context: ObjectiveContext) -> None:
-        self.context = context
+    settings: ObjectiveSettings
+    data: Data
+    batcher: Batcher
+    engine: Engine
+    model_state: ModelState
+    reference_state: ModelState | None  # room for the starting weights, where the spec and the settings keep them
+    rollout_runner: RolloutRunner | None  # where the spec says that the objective samples
+    device: Device
+    ranks: Ranks
+    report: Report
 
     @abstractmethod
     def prepare(self, rows: Indices) -> Callable[[int], StepBatch]:
@@ -82,7 +78,6 @@ class Objective(ABC):
         """Raises RunError, on every rank, if the run is learning nothing. The step is then not saved."""
 
 
-def build_objective(context: ObjectiveContext) -> Objective:
+def objective_class(name: str) -> type[Objective]:
     """The objective NAME is the class that `objectives/NAME.py` calls OBJECTIVE."""
-    objective: Objective = import_module(f"{__package__}.{context.settings.name}").OBJECTIVE(context)
-    return objective
+    return cast(type[Objective], import_module(f"{__package__}.{name}").OBJECTIVE)

@@ -91,85 +91,80 @@ class DpoObjective(Objective):
     _reference_scores: tuple[Scores, ...] = ()
 
     def prepare(self, rows: Indices) -> Callable[[int], StepBatch]:
-        context = self.context
-        examples = context.data.train
-        local = _examples_of(rows[context.batcher.share_of(rows)])
+        examples = self.data.train
+        local = _examples_of(rows[self.batcher.share_of(rows)])
         packed, local_passes = self._pack_whole_pairs(examples, local)
         token_examples = examples_of_trained_tokens(packed)
         reference = self._reference_scores[0][local] if self._reference_scores else np.zeros(len(local))
 
         def make_batch(step: int) -> StepBatch:
             def results() -> dict[str, float]:
-                totals = add_up(context.ranks.main.gather(_summed_metrics(loss.margins())))
+                totals = add_up(self.ranks.main.gather(_summed_metrics(loss.margins())))
                 return {name: total / len(rows) for name, total in totals.items() if name != "loss"}
 
             filler = shortest(examples, _examples_of(rows))
-            micro_batches, passes = context.batcher.in_equal_passes(packed, filler, local_passes)
-            beta = context.settings.effective_beta
-            loss = PreferenceLoss(token_examples, reference, beta, len(rows), context.device.torch)
+            micro_batches, passes = self.batcher.in_equal_passes(packed, filler, local_passes)
+            loss = PreferenceLoss(token_examples, reference, self.settings.effective_beta, len(rows), self.device.torch)
             return StepBatch(micro_batches, passes, loss, examples.lengths[local].tolist(), results)
 
         return make_batch
 
     def _pack_whole_pairs(self, examples: Examples, indices: Indices) -> tuple[list[MicroBatch], list[slice]]:
         """The micro-batches, and passes that split no pair."""
-        batcher = self.context.batcher
         lengths = examples.lengths[indices]
         micro_batches: list[MicroBatch] = []
         passes = []
         start = 0
         for stop in range(2, len(indices) + 1, 2):
-            with_next_pair = most_packed_tokens(lengths[start : stop + 2], batcher.execution.packing)
-            if stop == len(indices) or with_next_pair > batcher.placement.pass_tokens:
-                packed = batcher.pack([examples[index] for index in indices[start:stop]], first=start)
+            with_next_pair = most_packed_tokens(lengths[start : stop + 2], self.batcher.execution.packing)
+            if stop == len(indices) or with_next_pair > self.batcher.placement.pass_tokens:
+                packed = self.batcher.pack([examples[index] for index in indices[start:stop]], first=start)
                 passes.append(slice(len(micro_batches), len(micro_batches) + len(packed)))
                 micro_batches += packed
                 start = stop
         return micro_batches, passes
 
     def evaluate(self, rows: Indices) -> dict[str, float]:
-        examples = self.context.data.held_out
+        examples = self.data.held_out
         assert examples is not None
         scores = torch.from_numpy(self._score(examples, rows))
         reference = torch.from_numpy(self._reference_scores[1][_examples_of(rows)])
-        totals = _summed_metrics(_margins(scores, reference, self.context.settings.effective_beta))
+        totals = _summed_metrics(_margins(scores, reference, self.settings.effective_beta))
         return {name: total / (len(examples) // 2) for name, total in totals.items()}
 
     def prepare_reference(self, initial: InitialWeights, folder: RunFolder) -> None:
-        context = self.context
-        splits = [split for split in (context.data.train, context.data.held_out) if split is not None]
-        keys = [_fingerprint_of(initial.identity, split.summary.fingerprint) for split in splits]
-        stored = context.ranks.on_rank_zero(lambda: _read_scores(folder, context.report))
+        keys = [_fingerprint_of(initial.identity, split.summary.fingerprint) for split in self.data.splits]
+        stored = self.ranks.on_rank_zero(lambda: _read_scores(folder, self.report))
         known = {key: stored.get(key, np.empty(0)) for key in keys}
-        lacking = {key: split for key, split in zip(keys, splits, strict=True) if len(known[key]) < len(split)}
+        lacking = {
+            key: split for key, split in zip(keys, self.data.splits, strict=True) if len(known[key]) < len(split)
+        }
         if not lacking:
-            context.report(Notice("Reusing the pairs' scores under the starting weights."))
+            self.report(Notice("Reusing the pairs' scores under the starting weights."))
         elif not initial.are_loaded:
-            why = "Some pairs have no score under the starting weights in this run's folder"
-            initial.load(context.model_state, why)
+            initial.load(self.model_state, "Some pairs have no score under the starting weights in this run's folder")
         for key, split in lacking.items():
             for so_far in self._score_the_rest(split, known[key]):
                 known[key] = so_far
-                if context.ranks.is_rank_zero:
+                if self.ranks.is_rank_zero:
                     _write_scores(folder, known)
         self._reference_scores = tuple(known[key] for key in keys)
 
     def _score_the_rest(self, examples: Examples, known: Scores) -> Iterator[Scores]:
         """Yields the scores so far now and then, since this may outlast a scheduler's time limit, and at last all."""
-        context = self.context
-        task = "Scoring pairs" if examples is context.data.train else "Scoring held-out pairs"
+        task = "Scoring pairs" if examples is self.data.train else "Scoring held-out pairs"
         lengths = examples.lengths.reshape(-1, 2).sum(1)
         scores = np.empty(len(examples))
         scores[: len(known)] = known
         first = len(known) // 2
         saved_at = time.monotonic()
-        for done, pairs in context.batcher.in_rounds(lengths[first:]):
+        for done, pairs in self.batcher.in_rounds(lengths[first:]):
             if done and time.monotonic() - saved_at > _SAVING_SECONDS:
                 yield scores[: 2 * (first + done)]
                 saved_at = time.monotonic()
-            context.report(Progress(task, first + done, len(lengths), unit="pairs"))
+            self.report(Progress(task, first + done, len(lengths), unit="pairs"))
             found = self._score(examples, first + pairs) if len(pairs) else np.empty(0)
-            for indices, values in context.ranks.main.gather((_examples_of(first + pairs), found)):
+            for indices, values in self.ranks.main.gather((_examples_of(first + pairs), found)):
                 if not np.isfinite(values).all():
                     row = examples.place(int(indices[~np.isfinite(values)][0]))
                     raise RunError(
@@ -177,15 +172,14 @@ class DpoObjective(Objective):
                         "weights, or set train.precision=fp32."
                     )
                 scores[indices] = values
-        context.report(Progress(task, len(lengths), len(lengths), unit="pairs"))
+        self.report(Progress(task, len(lengths), len(lengths), unit="pairs"))
         yield scores
 
     def _score(self, examples: Examples, pairs: Indices) -> Scores:
-        context = self.context
-        held_out = examples is not context.data.train
-        micro_batches = context.batcher.pack([examples[index] for index in _examples_of(pairs)], held_out=held_out)
-        scores = ExampleScores(examples_of_trained_tokens(micro_batches), context.device.torch)
-        context.engine.evaluate(micro_batches, scores)
+        held_out = examples is not self.data.train
+        micro_batches = self.batcher.pack([examples[index] for index in _examples_of(pairs)], held_out=held_out)
+        scores = ExampleScores(examples_of_trained_tokens(micro_batches), self.device.torch)
+        self.engine.evaluate(micro_batches, scores)
         return scores.sums.cpu().numpy()
 
 

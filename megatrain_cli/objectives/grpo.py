@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -16,9 +17,9 @@ from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens
 from megatrain_cli.engine.token_loss import HeadRequest, TokenLoss
 from megatrain_cli.errors import RunError, StepInterrupted
-from megatrain_cli.objectives.base import InitialWeights, Objective, ObjectiveContext, StepBatch
+from megatrain_cli.objectives.base import InitialWeights, Objective, StepBatch
 from megatrain_cli.objectives.batcher import Indices
-from megatrain_cli.objectives.rollouts import Rollouts, join_rollouts, sequences_of
+from megatrain_cli.objectives.rollouts import RolloutRunner, Rollouts, join_rollouts, sequences_of
 from megatrain_cli.quantities import counted
 from megatrain_cli.run_folder.files import COMPLETIONS
 from megatrain_cli.run_folder.folder import RunFolder
@@ -80,15 +81,15 @@ class PolicyLoss(TokenLoss):
         return loss + self._beta * divergence
 
 
+@dataclass
 class EqualRewardsWatch:
     """Stops a run whose rewards have never told one completion of a group from another.
 
     It goes by the steps' metrics, which are the same on every rank, and which a checkpoint holds for a resume.
     """
 
-    def __init__(self) -> None:
-        self._equal_steps: list[MetricsLine] = []
-        self._has_had_unequal = False
+    _equal_steps: list[MetricsLine] = field(default_factory=list)
+    _has_had_unequal: bool = False
 
     def note(self, metrics: MetricsLine) -> None:
         if self._has_had_unequal or metrics.get("skipped"):
@@ -104,7 +105,7 @@ class EqualRewardsWatch:
         if not at_the_end and len(self._equal_steps) < _EQUAL_STEPS_ALLOWED:
             return
         reward = fmean(metrics["reward"] for metrics in self._equal_steps)
-        cut_off = fmean(metrics.get("cut_off", 0) for metrics in self._equal_steps)
+        cut_off = fmean(metrics["cut_off"] for metrics in self._equal_steps)
         lines = [
             f"No group has had unequal rewards in {counted(len(self._equal_steps), 'step')}, so the model has learnt "
             "nothing and the run stops: GRPO learns only where one completion of a prompt scores above another.",
@@ -122,24 +123,21 @@ class EqualRewardsWatch:
         raise RunError("\n".join(lines))
 
 
+@dataclass(kw_only=True, eq=False)
 class GrpoObjective(Objective):
-    def __init__(self, context: ObjectiveContext) -> None:
-        super().__init__(context)
-        assert context.rollouts is not None
-        self._runner = context.rollouts
-        self._reference = context.reference_state
-        self._equal_rewards = EqualRewardsWatch()
-        self._folder: RunFolder | None = None  # `profile --trace` has none
+    rollout_runner: RolloutRunner
+    _equal_rewards: EqualRewardsWatch = field(default_factory=EqualRewardsWatch)
+    _folder: RunFolder | None = None  # `profile --trace` has none
 
     def prepare_reference(self, initial: InitialWeights, folder: RunFolder) -> None:
-        if self._reference is not None:
-            initial.load(self._reference, "The KL term (objective.beta) needs the starting weights")
+        if self.reference_state is not None:
+            initial.load(self.reference_state, "The KL term (objective.beta) needs the starting weights")
 
     def begin(self, folder: RunFolder, steps_done: int, metrics: list[MetricsLine]) -> None:
         self._folder = folder
         for line in metrics:
             self._equal_rewards.note(line)
-        if self.context.ranks.is_rank_zero:
+        if self.ranks.is_rank_zero:
             path = folder.path / COMPLETIONS
             lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
             wanted = {f'{{"step": {step},'.encode() for step in range(1, steps_done + 1)}
@@ -154,28 +152,27 @@ class GrpoObjective(Objective):
 
     def _make_batch(self, rows: Indices, step: int) -> StepBatch:
         started = time.perf_counter()
-        context = self.context
-        group_size = context.settings.group_size
-        positions = context.batcher.share_of(rows)
+        group_size = self.settings.group_size
+        positions = self.batcher.share_of(rows)
         rollouts = self._roll_out_together(rows, positions, step)
         self._log_first_group(step, int(rows[0]), rollouts)
 
         def example(sequence: int) -> Example:
-            prompt = context.data.train[int(rows[sequence // group_size])].input_ids
+            prompt = self.data.train[int(rows[sequence // group_size])].input_ids
             return _example(prompt, rollouts.completions[sequence])
 
         examples = list(map(example, sequences_of(positions, group_size)))
-        packed = context.batcher.pack(examples)
+        packed = self.batcher.pack(examples)
         loss = self._loss(packed, rollouts, positions)
-        micro_batches, passes = context.batcher.in_equal_passes(packed, example(0))
+        micro_batches, passes = self.batcher.in_equal_passes(packed, example(0))
         ready = time.perf_counter()
 
         def results() -> dict[str, float]:
             metrics = self._describe(rollouts)
             self._equal_rewards.note(metrics)
             update_seconds = time.perf_counter() - ready
-            if self._reference is not None:
-                metrics["kl"] = sum(context.ranks.main.gather(float(loss.divergence)))
+            if self.reference_state is not None:
+                metrics["kl"] = sum(self.ranks.main.gather(float(loss.divergence)))
             return metrics | {
                 "sampling_seconds": rollouts.sampling_seconds,
                 "update_seconds": update_seconds,
@@ -187,34 +184,33 @@ class GrpoObjective(Objective):
 
     def _roll_out_together(self, rows: Indices, positions: Indices, step: int) -> Rollouts:
         """Each rank samples for its share of the prompts, and all get the whole step's rollouts."""
-        group_size = self.context.settings.group_size
+        group_size = self.settings.group_size
+        roll_out = self.rollout_runner.roll_out
 
         def roll_out_share() -> tuple[Indices, Rollouts | None]:
             if not len(positions):
                 return positions, None
             sequences = sequences_of(positions, group_size)
-            examples = self.context.data.train
-            return positions, self._runner.roll_out(examples, rows[positions], group_size, (_TRAINING, step), sequences)
+            return positions, roll_out(self.data.train, rows[positions], group_size, (_TRAINING, step), sequences)
 
-        return join_rollouts(self.context.ranks.main.together(roll_out_share, StepInterrupted), group_size)
+        return join_rollouts(self.ranks.main.together(roll_out_share, StepInterrupted), group_size)
 
     def _loss(self, micro_batches: list[MicroBatch], rollouts: Rollouts, positions: Indices) -> PolicyLoss:
-        context = self.context
-        temperature = context.settings.temperature
+        temperature = self.settings.temperature
         of_sequences = advantages_of(rollouts.rewards.sum(0))[positions].ravel()
         of_tokens = of_sequences[examples_of_trained_tokens(micro_batches)]
         reference = None
-        if self._reference is not None and micro_batches:
-            scores = TokenScores(len(of_tokens), temperature, context.device.torch)
-            with context.engine.weights.reading(self._reference):
-                context.engine.evaluate(micro_batches, scores)
+        if self.reference_state is not None and micro_batches:
+            scores = TokenScores(len(of_tokens), temperature, self.device.torch)
+            with self.engine.weights.reading(self.reference_state):
+                self.engine.evaluate(micro_batches, scores)
             reference = scores.values
-        advantages = torch.from_numpy(of_tokens).float().to(context.device.torch)
+        advantages = torch.from_numpy(of_tokens).float().to(self.device.torch)
         tokens = sum(map(len, rollouts.completions))
-        return PolicyLoss(advantages, reference, tokens, context.settings.effective_beta, temperature)
+        return PolicyLoss(advantages, reference, tokens, self.settings.effective_beta, temperature)
 
     def _describe(self, rollouts: Rollouts) -> dict[str, float]:
-        sampling = self._runner.sampling
+        sampling = self.rollout_runner.sampling
         rewards = rollouts.rewards.sum(0)
         metrics = {
             "reward": rewards.mean(),
@@ -229,15 +225,15 @@ class GrpoObjective(Objective):
         return {name: float(value) for name, value in metrics.items()}
 
     def _log_first_group(self, step: int, index: int, rollouts: Rollouts) -> None:
-        if self._folder is not None and self.context.ranks.is_rank_zero:
-            row = self.context.data.train.prompt_row(index)
+        if self._folder is not None and self.ranks.is_rank_zero:
+            row = self.data.train.prompt_row(index)
             line = {"step": step, "row": row.place, "prompt": row.prompt, "completions": rollouts.texts[0]}
             self._folder.append(COMPLETIONS, json.dumps(line | {"rewards": rollouts.rewards.sum(0)[0].tolist()}))
 
     def evaluate(self, rows: Indices) -> dict[str, float]:
-        examples = self.context.data.held_out
+        examples = self.data.held_out
         assert examples is not None
-        reward = float(self._runner.roll_out(examples, rows, 1, (_EVALUATING,), rows.tolist()).rewards.sum())
+        reward = float(self.rollout_runner.roll_out(examples, rows, 1, (_EVALUATING,), rows.tolist()).rewards.sum())
         return {"loss": -reward / len(examples), "reward": reward / len(examples)}
 
 

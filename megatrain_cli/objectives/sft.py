@@ -21,25 +21,24 @@ class SupervisedLoss(TokenLoss):
 
 class SftObjective(Objective):
     def prepare(self, rows: Indices) -> Callable[[int], StepBatch]:
-        examples = self.context.data.train
-        batcher = self.context.batcher
-        local_rows = rows[batcher.share_of(rows)]
-        packed = batcher.pack([examples[row] for row in local_rows])
+        examples = self.data.train
+        local_rows = rows[self.batcher.share_of(rows)]
+        packed = self.batcher.pack([examples[row] for row in local_rows])
         trained_tokens = count_trained(packed)
         filler = shortest(examples, rows)
 
         def make_batch(step: int) -> StepBatch:
-            micro_batches, passes = batcher.in_equal_passes(packed, filler)
-            loss = SupervisedLoss(sum(self.context.ranks.main.gather(trained_tokens)))
+            micro_batches, passes = self.batcher.in_equal_passes(packed, filler)
+            loss = SupervisedLoss(sum(self.ranks.main.gather(trained_tokens)))
             return StepBatch(micro_batches, passes, loss, examples.lengths[local_rows].tolist())
 
         return make_batch
 
     def evaluate(self, rows: Indices) -> dict[str, float]:
-        examples = self.context.data.held_out
+        examples = self.data.held_out
         assert examples is not None
-        micro_batches = self.context.batcher.pack([examples[row] for row in rows], held_out=True)
-        return {"loss": self.context.engine.evaluate(micro_batches, SupervisedLoss(examples.summary.trained_tokens))}
+        micro_batches = self.batcher.pack([examples[row] for row in rows], held_out=True)
+        return {"loss": self.engine.evaluate(micro_batches, SupervisedLoss(examples.summary.trained_tokens))}
 
 
 OBJECTIVE = SftObjective

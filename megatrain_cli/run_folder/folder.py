@@ -22,6 +22,7 @@ from megatrain_cli.checkpoint.written_files import (
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report, StepFinished
 from megatrain_cli.recipe.objective_specs import OBJECTIVES
+from megatrain_cli.recipe.paths import RECIPE
 from megatrain_cli.run_folder.curve_files import curve_files
 from megatrain_cli.run_folder.files import (
     CHECKPOINTS,
@@ -40,10 +41,9 @@ from megatrain_cli.run_folder.removable import reproducible_files, unfinished_fi
 
 _FORMAT = "megatrain run"
 FORMAT_VERSION = 1
-_RECIPE = "recipe.yaml"
 _STAGING = ".partial"
 _DISCARDED = ".discarded"
-_RESULTS = (SUMMARY, MODEL, METRICS, COMPLETIONS, REFERENCE_SCORES, _RECIPE, _STAGING, _DISCARDED)
+_RESULTS = (SUMMARY, MODEL, METRICS, COMPLETIONS, REFERENCE_SCORES, RECIPE, _STAGING, _DISCARDED)
 
 
 class RunFolder:
@@ -60,7 +60,7 @@ class RunFolder:
         # What `begin` has written, and all since.
         self._record: RunRecord | None = None
         self._recipe_checksum = ""
-        self._metrics: bytearray | None = None
+        self._metrics = bytearray()
 
     def checkpoints(self) -> list[Path]:
         return list_checkpoints(self.path)
@@ -166,14 +166,13 @@ class RunFolder:
         self._record = record
         self._recipe_checksum = checksum(recipe_yaml.encode())
         self.record_model(model_files)
-        self.write(_RECIPE, recipe_yaml.encode())
+        self.write(RECIPE, recipe_yaml.encode())
         self.write(METRICS, metrics)
         self._metrics = bytearray(metrics)
 
     def log(self, metrics: StepFinished) -> None:
         line = json.dumps(metrics.fields())
-        if self._metrics is not None:
-            self._metrics += f"{line}\n".encode()
+        self._metrics += f"{line}\n".encode()
         self.append(METRICS, line)
 
     def append(self, name: str, line: str) -> None:
@@ -192,7 +191,7 @@ class RunFolder:
 
     def read_metrics(self) -> bytes:
         """Every step's line, also those that the disk has not taken yet."""
-        return (self._root / METRICS).read_bytes() if self._metrics is None else bytes(self._metrics)
+        return bytes(self._metrics)
 
     @contextmanager
     def new_checkpoint(self, step: int, keep: int, *, in_doubt: bool) -> Iterator[None]:
@@ -228,9 +227,8 @@ class RunFolder:
         """Writes run.json, with what the export wrote, which is all that a later one may remove."""
         assert self._record is not None
         written = {"recipe": self._recipe_checksum, "model": checksums}
-        self.write(
-            RECORD, _encode({"format": _FORMAT, "format_version": FORMAT_VERSION, **self._record, "written": written})
-        )
+        content = {"format": _FORMAT, "format_version": FORMAT_VERSION, **self._record, "written": written}
+        self.write(RECORD, _encode(content))
 
     def finish(self, steps: int, summary: Mapping[str, object]) -> None:
         """Completes the logs, and writes the summary, which marks the run as finished."""
@@ -295,9 +293,9 @@ class RunFolder:
             self._set_aside(discarded, Path(name))
 
     def _keep_edited_recipe(self, new_content: bytes) -> None:
-        path = self._root / _RECIPE
+        path = self._root / RECIPE
         if path.is_file() and file_checksum(path) not in (checksum(new_content), self._written().get("recipe")):
-            self._set_aside(path, Path(_RECIPE))
+            self._set_aside(path, Path(RECIPE))
 
     def _set_aside(self, path: Path, original: Path) -> None:
         names = (f"beside-earlier-{original.stem.lstrip('.')}-{number}{original.suffix}" for number in count(1))

@@ -27,7 +27,7 @@ def explain_shortage(
     if shortage is None or (limit := _length_that_fits(setup, job, budgets)) is None:
         return shortage
     huge: dict[str, int] = {}
-    for split in _splits(setup):
+    for split in setup.data.splits:
         for index in np.flatnonzero(split.lengths > limit).tolist():
             place = split.place(index)
             huge[place] = max(huge.get(place, 0), int(split.lengths[index]))
@@ -44,28 +44,23 @@ def explain_shortage(
 
 def _length_that_fits(setup: Setup, job: Job, budgets: Budgets) -> int | None:
     """The greatest length at which the run fits, if that leaves out only a few rows, all far longer than usual."""
-    lengths = np.sort(np.concatenate([_longest_of_rows(split, setup) for split in _splits(setup)]))
+    lengths = np.sort(np.concatenate([_longest_of_rows(split, setup) for split in setup.data.splits]))
     usual = lengths[(len(lengths) - 1) // 2]
     huge = min(_MOST_BLAMED, int(np.count_nonzero(lengths > _TIMES_THE_MEDIAN * usual)))
     limits: list[int] = np.unique(lengths[-huge - 1 :])[::-1][1:].tolist()
+    packing = setup.streamed_model.execution.packing
 
     def fits(limit: int) -> bool:
         train = _within(setup.data.train, limit, setup)
         held_out = None if setup.data.held_out is None else _within(setup.data.held_out, limit, setup)
         if train is None:
             return False
-        _, workload = measure_steps(
-            Data(train, held_out), setup.recipe, setup.streamed_model.execution.packing, setup.topology.size
-        )
+        _, workload = measure_steps(Data(train, held_out), setup.recipe, packing, setup.topology.size)
         return make_plan(replace(job, workload=workload), budgets).fits
 
     if not limits or not fits(limits[-1]):
         return None
     return limits[bisect_left(limits, True, hi=len(limits) - 1, key=fits)]
-
-
-def _splits(setup: Setup) -> list[Examples]:
-    return [split for split in (setup.data.train, setup.data.held_out) if split is not None]
 
 
 def _longest_of_rows(examples: Examples, setup: Setup) -> NDArray[np.int64]:

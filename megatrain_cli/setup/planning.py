@@ -19,8 +19,9 @@ from megatrain_cli.models.config_settings import random_settings
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.disk_space import DiskJob, DiskPlan, plan_disk
 from megatrain_cli.plan.job import Budgets, Job, Plan
+from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.report.forecast import Pace, Shortage, disk_shortage, pace_of
+from megatrain_cli.plan.report.forecast import Pace, disk_shortage, pace_of
 from megatrain_cli.plan.report.wording import (
     describe_placement,
     describe_shortage,
@@ -62,7 +63,9 @@ def check_fit(
     job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=export_index.unused_bytes())
     budgets = _least(setup.ranks.main.gather(with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)))
     plan = make_plan(job, budgets)
-    refuse_if_short(explain_shortage(setup, job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk))
+    shortages = explain_shortage(setup, job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk)
+    if any(shortages):
+        raise DoesNotFitError("\n".join(describe_shortage(shortage) for shortage in shortages if shortage))
     return job, budgets, plan
 
 
@@ -81,12 +84,8 @@ def plan_run(
         rates = _measure_together(setup, disk_dir)
         plan = make_plan(job, budgets, rates)
         pace = pace_of(job, budgets, plan, rates, disk, disk_gb_per_s=None)
-    if (
-        job.micro_batch_tokens is not None
-        and job.micro_batch_tokens < job.workload.longest_example
-        and not job.chunks_sequences
-    ):
-        longest = job.workload.longest_example
+    longest = job.workload.longest_example
+    if job.micro_batch_tokens is not None and job.micro_batch_tokens < longest and not job.chunks_sequences:
         text = f"resources.micro_batch_tokens is raised to the longest example, {longest:,}"
         report(Notice(f"{text}. A row cannot go through a layer in pieces, since {job.why_not_chunked}."))
     memory = format_bytes(plan.host_bytes)
@@ -137,27 +136,27 @@ def _measure_together(setup: Setup, disk_dir: Path | None) -> Rates:
     )
 
 
-def refuse_if_short(*shortages: Shortage | None) -> None:
-    if found := [describe_shortage(shortage) for shortage in shortages if shortage]:
-        raise DoesNotFitError("\n".join(found))
+def fits_eagerly(setup: Setup, planned: Planned) -> bool:
+    """Whether the plan's placement stays within its budgets without torch.compile."""
+    eager = job_of(setup, compiled=False, on_gpu=planned.budgets.on_gpu)
+    return plan_of(eager, planned.budgets, planned.plan.placement).fits
 
 
 def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
     recipe = setup.recipe
     execution = setup.streamed_model.execution
-    layout = setup.streamed_model.layout
     micro_batch = recipe.resources.micro_batch_tokens
     eager_attention = execution.reference or execution.attention == "eager"
     dropout = any(re.search("att(entio)?n", name) for name in random_settings(setup.source.config))
     return Job(
-        layout=layout,
+        layout=setup.layout,
         workload=setup.workload,
         element_bytes=setup.dtype.itemsize,
         device=setup.device.features if on_gpu == setup.device.is_gpu else default_gpu.FEATURES,
         clipping=recipe.optimizer.max_grad_norm is not None,
         compiled=compiled,
         eager_attention=eager_attention,
-        unfused_dropout=dropout and (eager_attention or not on_gpu or layout.edits_scores),
+        unfused_dropout=dropout and (eager_attention or not on_gpu or setup.layout.edits_scores),
         micro_batch_tokens=None if micro_batch == "auto" else micro_batch,
         saves=setup.saves,
         model_masks=execution.attention != "megatrain",

@@ -13,6 +13,7 @@ from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.quantities import counted
+from megatrain_cli.run_folder.files import METRICS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import FinishedRun, Identity, RunRecord, SourceRecord
 from megatrain_cli.setup.identity import HARMLESS, STOP_IDS, TOKENS, differences
@@ -87,7 +88,7 @@ def is_finished(resume: ResumeState, folder: RunFolder, setup: Setup, identity: 
     finished = resume.finished
     if finished is None and not folder.checkpoints() and folder.model.exists():
         # Killed between the export and the summary.
-        finished = FinishedRun(folder.read_metrics().count(b"\n"), setup.recipe.output.dtype)
+        finished = FinishedRun((folder.path / METRICS).read_bytes().count(b"\n"), setup.recipe.output.dtype)
     done = finished.steps if finished else resume.step
     if setup.total_steps < done:
         raise InputError(
@@ -103,8 +104,7 @@ def is_finished(resume: ResumeState, folder: RunFolder, setup: Setup, identity: 
             report(Notice(text, warning=True))
         if (planned := record_in(resume.checkpoints[0])["total_steps"]) != setup.total_steps:
             text = f"The run was to have {counted(planned, 'step')} and now has {setup.total_steps:,}"
-            text += "; the schedule follows."
-            report(Notice(text, warning=setup.total_steps < planned))
+            report(Notice(f"{text}; the schedule follows.", warning=setup.total_steps < planned))
         return False
     if folder.checkpoints():
         raise none_is_sound(folder)

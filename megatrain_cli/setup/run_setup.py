@@ -15,6 +15,7 @@ from megatrain_cli.checkpoint.reader import open_checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights, headers_of, match_weights, open_tensors
 from megatrain_cli.checkpoint.tensors import TORCH_NAMES
 from megatrain_cli.core.buffers import PART_SIZE, SHORTEST_CUT
+from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.load import Data, load_data
 from megatrain_cli.data.steps import step_indices
@@ -46,7 +47,6 @@ from megatrain_cli.setup.stop_ids import auxiliary_files_with_stop_ids
 Precision = Literal["bf16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
-
 _SAMPLED_TOO_LONG = "Keep data.max_length and objective.max_new_tokens within {} together"
 
 
@@ -67,6 +67,10 @@ class Setup:
     ranks: Ranks
     topology: Topology  # that of the ranks, or the one that `profile` is to project
     sampling: Sampling | None  # where the objective samples
+
+    @property
+    def layout(self) -> ModelLayout:
+        return self.streamed_model.layout
 
     @property
     def dtype(self) -> torch.dtype:
@@ -102,7 +106,7 @@ class Setup:
     def decoder(self, on_gpu: bool) -> Decoder:
         assert self.sampling is not None
         return Decoder(
-            self.streamed_model.layout,
+            self.layout,
             self.dtype.itemsize,
             self.sampling.decode_config,
             self.recipe.objective.max_new_tokens,
@@ -144,7 +148,9 @@ def set_up(
     """
     with ranks.fetching():
         inputs = open_inputs(recipe, report)
-    recipe, source, objective = inputs.recipe, inputs.source, recipe.objective
+    recipe = inputs.recipe
+    source = inputs.source
+    objective = recipe.objective
     if not objective.spec.is_language_modeling:  # the export keeps its dropout
         source = replace(source, config=without_dropout(source.config))
     transforms = choose_transforms(recipe.model, source.config)
@@ -201,9 +207,8 @@ def set_up(
 def _set_up_sampling(
     recipe: Recipe, source: ModelSource, auxiliary_files: dict[str, bytes], data: Data, request: Request, report: Report
 ) -> Sampling:
-    splits = [split for split in (data.train, data.held_out) if split is not None]
-    rewards = Rewards(recipe.objective.rewards, {name for split in splits for name in split.column_names})
-    rewards.check(split.prompt_row(index) for split in splits for index in range(len(split)))
+    rewards = Rewards(recipe.objective.rewards, {name for split in data.splits for name in split.column_names})
+    rewards.check(split.prompt_row(index) for split in data.splits for index in range(len(split)))
     decode_config = choose_decoding(source.config, request)
     for text in decode_config.costs():
         report(Notice(text))

@@ -18,7 +18,8 @@ from megatrain_cli.quantities import format_bytes
 def with_room_for_state(budgets: Budgets, folder: Path | None, output: DiskPlan) -> Budgets:
     if folder is None:
         return budgets
-    room = free = free_bytes(folder)  # an earlier run's files go only after the state has its place
+    free = free_bytes(folder)  # an earlier run's files go only after the state has its place
+    room = free
     if same_disk(folder, output.job.settings.dir):
         room = max(0, min(free, output.job.room - least_bytes(output.job)))
     note = f"{folder} (resources.disk_dir) has {format_bytes(free)} free"

@@ -150,9 +150,7 @@ def _tensor_of(setup: Setup, module: Any, parameter: str) -> TensorLayout | None
     if weight is None:
         return None
     name = weights_of(setup.streamed_model.model)[weight][0]
-    return next(
-        (tensor for unit in setup.streamed_model.layout.ends for tensor in unit.tensors if name in tensor.names), None
-    )
+    return next((tensor for unit in setup.layout.ends for tensor in unit.tensors if name in tensor.names), None)
 
 
 def _document_ends(setup: Setup, tokenizer: Any) -> list[int]:

@@ -104,13 +104,8 @@ class WeightLoader:
 
     def _draw(self, model_state: ModelState) -> None:
         setup = self._setup
-        draw_weights(
-            setup.source.config,
-            setup.streamed_model.layout,
-            setup.recipe.train.seed,
-            self._to_fill(model_state),
-            self._report,
-        )
+        local_state = self._to_fill(model_state)
+        draw_weights(setup.source.config, setup.layout, setup.recipe.train.seed, local_state, self._report)
         setup.ranks.main.barrier()
 
     def _load_source(self, model_state: ModelState, weights: SourceWeights, new_rows: dict[str, NewRows]) -> str:
@@ -173,6 +168,6 @@ class WeightLoader:
 
     def _match(self, checkpoint: Checkpoint) -> SourceWeights:
         model = self._setup.streamed_model.model
-        layout = self._setup.streamed_model.layout
+        layout = self._setup.layout
         weight_map = match_names(model, layout, headers_of(checkpoint.tensors), checkpoint.folder)
         return match_weights(checkpoint.tensors, layout, weight_map)

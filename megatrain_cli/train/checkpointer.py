@@ -1,8 +1,10 @@
 """Decides when to checkpoint, and writes in the background, straight from the model's state."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
+from typing import Literal
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.tensors import Array, Tensor
@@ -14,7 +16,6 @@ from megatrain_cli.events import Notice, Report, counter
 from megatrain_cli.optim.optimizer import Optimizer, StateLock
 from megatrain_cli.plan.disk_space import auto_interval
 from megatrain_cli.quantities import format_bytes
-from megatrain_cli.recipe.schema import OutputSettings
 from megatrain_cli.recipe.values import Seconds
 from megatrain_cli.run_folder.files import METRICS, checkpoint_path
 from megatrain_cli.run_folder.folder import RunFolder
@@ -25,44 +26,33 @@ from megatrain_cli.state.unit_state import ModelState
 _GUESSED_BYTES_A_SECOND = 500e6  # until a save has been timed
 
 
+@dataclass(kw_only=True, eq=False)
 class Checkpointer:
     """Saves checkpoints while the next step runs. A unit's next update waits until the unit has been copied out."""
 
-    def __init__(
-        self,
-        *,
-        settings: OutputSettings,
-        keep: int,
-        folder: RunFolder,
-        record: RunRecord,
-        model_state: ModelState,
-        optimizer: Optimizer,
-        export_index: ExportIndex,
-        files: dict[str, bytes],
-        report: Report,
-        ranks: Ranks,
-    ) -> None:
-        self._every = settings.checkpoint_every
-        self._keep = keep
-        self._folder = folder
-        self._record = record
-        self._model_state = model_state
-        self._optimizer = optimizer
-        self._export_index = export_index
-        self._files = files
-        self._report = report
-        self._ranks = ranks
+    every: int | Seconds | Literal["auto"] | None  # output.checkpoint_every
+    keep: int
+    folder: RunFolder
+    record: RunRecord
+    model_state: ModelState
+    optimizer: Optimizer
+    export_index: ExportIndex
+    files: dict[str, bytes]
+    report: Report
+    ranks: Ranks
+
+    def __post_init__(self) -> None:
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
         self._latest: int | None = None  # the step that was last saved, or begun to be
         self._saved_at = monotonic()
-        self._state_format = next(iter(model_state.values())).state_format
-        self._save_seconds = export_index.checkpoint_bytes(self._state_format) / _GUESSED_BYTES_A_SECOND
+        self._format = next(iter(self.model_state.values())).state_format
+        self._save_seconds = self.export_index.checkpoint_bytes(self._format) / _GUESSED_BYTES_A_SECOND
 
     def warn_of_a_hasty_launcher(self, step_seconds: float) -> None:
         needed = step_seconds + self._save_seconds
-        allowed = self._ranks.seconds_to_stop
-        if self._every is not None and needed > allowed:
+        allowed = self.ranks.seconds_to_stop
+        if self.every is not None and needed > allowed:
             longer = f"Give it --shutdown-timeout {2 * needed:.0f}"
             if not has_shutdown_timeout():
                 longer += ", which needs a later torch"
@@ -70,7 +60,7 @@ class Checkpointer:
                 f"torchrun kills its ranks {allowed:g} s after a signal, but finishing a step and saving it may take "
                 f"{needed:.0f} s. {longer}, or signal the ranks themselves."
             )
-            self._report(Notice(text, warning=True))
+            self.report(Notice(text, warning=True))
 
     def after_step(self, step: int, *, last: bool, in_doubt: bool = False) -> None:
         """Begins a save if one is due, and raises the error of an earlier one that has failed.
@@ -78,19 +68,19 @@ class Checkpointer:
         A state that is `in_doubt` displaces no older checkpoint.
         """
         # By rank 0's clock.
-        is_due = self._ranks.main.of_first(self._every is not None and (last or self._is_due(step)))
+        is_due = self.ranks.main.of_first(self.every is not None and (last or self._is_due(step)))
         if self._saving is not None and self._saving.done():
             self.wait()
         if is_due and step != self._latest:
             self.wait()
             self._latest = step
-            files = self._files | {METRICS: self._folder.read_metrics()} if self._ranks.is_rank_zero else {}
-            self._saving = self._threads.submit(self._write, self._optimizer.lock_state(), files, step, in_doubt)
+            files = self.files | {METRICS: self.folder.read_metrics()} if self.ranks.is_rank_zero else {}
+            self._saving = self._threads.submit(self._write, self.optimizer.lock_state(), files, step, in_doubt)
 
     def _is_due(self, step: int) -> bool:
-        if isinstance(self._every, int):
-            return step % self._every == 0
-        interval = self._every.count if isinstance(self._every, Seconds) else auto_interval(self._save_seconds)
+        if isinstance(self.every, int):
+            return step % self.every == 0
+        interval = self.every.count if isinstance(self.every, Seconds) else auto_interval(self._save_seconds)
         return (self._saving is None or self._saving.done()) and monotonic() - self._saved_at >= interval
 
     def wait(self) -> None:
@@ -104,14 +94,17 @@ class Checkpointer:
         try:
             self.wait()
         except MegatrainError as error:
-            self._report(Notice(str(error), warning=True))
+            self.report(Notice(str(error), warning=True))
         self._threads.shutdown()
 
     def _write(self, locks: list[StateLock], files: dict[str, bytes], step: int, in_doubt: bool) -> None:
         started = monotonic()
-        folder = self._folder
-        ranks = self._ranks
-        training = {**self._record, "step": step}
+        folder = self.folder
+        ranks = self.ranks
+        training = {**self.record, "step": step}
+        staged = partial(folder.new_checkpoint, step, self.keep, in_doubt=in_doubt)
+        write_part = partial(self._write_part, locks, step)
+        complete = partial(write_manifest, folder.staging, files=files, training=training, state_format=self._format)
         passing_on = None
         try:
             if ranks.topology.per_machine > 1:
@@ -119,16 +112,7 @@ class Checkpointer:
                     lock.wait()
                 ranks.locking.barrier()  # the writer reads every rank's slice
                 passing_on = self._threads.submit(self._pass_on, locks)
-            parts = write_together(
-                ranks,
-                ranks.saving,
-                folder,
-                partial(folder.new_checkpoint, step, self._keep, in_doubt=in_doubt),
-                partial(self._write_part, locks, step),
-                partial(
-                    write_manifest, folder.staging, files=files, training=training, state_format=self._state_format
-                ),
-            )
+            parts = write_together(ranks, ranks.saving, folder, staged, write_part, complete)
         except MegatrainError:
             raise
         except OSError as error:
@@ -143,36 +127,35 @@ class Checkpointer:
         self._saved_at = monotonic()
         self._save_seconds = self._saved_at - started
         size = format_bytes(sum(array["bytes"] for part in parts for array in part.arrays))
-        self._report(Notice(f"Saved {checkpoint_path(folder.path, step).name}: {size} in {self._save_seconds:.1f} s."))
+        self.report(Notice(f"Saved {checkpoint_path(folder.path, step).name}: {size} in {self._save_seconds:.1f} s."))
 
     def _write_part(self, locks: list[StateLock], step: int) -> Written:
-        if not self._ranks.is_local_rank_zero:
+        if not self.ranks.is_local_rank_zero:
             return Written()
         tensors: list[Tensor] = []
         ends: dict[Array, StateLock] = {}  # the last array of each unit
         for lock in locks:
-            state = self._model_state[lock.unit]
-            of_unit = self._export_index.saved_tensors(state, lock.wait) if self._ranks.writes(state.owner) else []
+            state = self.model_state[lock.unit]
+            of_unit = self.export_index.saved_tensors(state, lock.wait) if self.ranks.writes(state.owner) else []
             tensors += of_unit
             if arrays := [array for array in arrays_of(of_unit) if array.byte_count]:
                 ends[arrays[-1]] = lock
             else:
                 lock.released.set()
-        tensors += self._export_index.unused
+        tensors += self.export_index.unused
         total = sum(array.byte_count for array in arrays_of(tensors))
-        advance = counter(self._report, f"Saving step {step:,}", total)
+        advance = counter(self.report, f"Saving step {step:,}", total)
 
         def copied(array: Array) -> None:
             if array in ends:
                 ends[array].released.set()
 
-        staging = self._folder.staging
-        return write_arrays(staging, tensors, advance, copied=copied, machine=self._ranks.machine)
+        return write_arrays(self.folder.staging, tensors, advance, copied=copied, machine=self.ranks.machine)
 
     def _pass_on(self, locks: list[StateLock]) -> None:
         """The machine's other ranks get each unit back when its writer does."""
         for lock in locks:
-            if self._ranks.is_local_rank_zero:
+            if self.ranks.is_local_rank_zero:
                 lock.released.wait()
-            self._ranks.locking.barrier()
+            self.ranks.locking.barrier()
             lock.released.set()

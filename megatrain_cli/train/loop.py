@@ -10,7 +10,7 @@ from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, LateFailureError, MegatrainError, NotFiniteError, RunError, StepInterrupted
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.train.checkpointer import Checkpointer
-from megatrain_cli.train.rank_notices import RankNotices
+from megatrain_cli.train.reporter import Reporter
 from megatrain_cli.train.signals import StopRequest
 from megatrain_cli.train.trainer import Trainer
 
@@ -20,7 +20,7 @@ class TrainingLoop:
     trainer: Trainer
     checkpointer: Checkpointer
     folder: RunFolder
-    report: RankNotices
+    report: Reporter
     ranks: Ranks
     stop: StopRequest
     steps_done: int
@@ -39,36 +39,40 @@ class TrainingLoop:
 
     def _run_steps(self) -> None:
         for step in range(self.steps_done + 1, self.total_steps + 1):
-            is_last = step == self.total_steps
             if step in self.skipped_steps:
                 self.trainer.skip_step(step)
             else:
                 self.trainer.train_step(step)
             self.steps_done = step
-            self._evaluate_and_log(step)
-            self.trainer.objective.check_progress(at_the_end=is_last)
-            self.checkpointer.after_step(step, last=is_last)
-            if self.stop.agree(self.ranks) is not None:
-                raise StepInterrupted
+            self._evaluate_and_record(step)
+            is_stopping = self.stop.agree(self.ranks) is not None
+            self.checkpointer.after_step(step, last=is_stopping or step == self.total_steps)
+            if is_stopping:
+                break
         self._wait_for_background_work()
-        self.trainer.objective.check_progress(at_the_end=True)  # for a start that had no step left
+        self._check_progress()  # for a start that had no step left
 
-    def _evaluate_and_log(self, step: int) -> None:
-        """A step whose evaluation fails has been trained all the same, and so is logged too."""
+    def _evaluate_and_record(self, step: int) -> None:
+        """A step whose evaluation fails has been trained all the same, and so is recorded too."""
         try:
             if self.eval_every is not None and (step % self.eval_every == 0 or step == self.total_steps):
                 self.trainer.evaluate()
         except StepInterrupted:
-            self._log()
+            self._record()
             raise
-        self._log()
+        self._record()
 
-    def _log(self) -> None:
+    def _record(self) -> None:
+        """Logs and shows the step, and stops a run that is learning nothing before the step is saved."""
         metrics = self.trainer.meter.finish()
         if self.ranks.is_rank_zero:
             self.folder.log(metrics)
         self.report(metrics)
         self.report.pass_on()
+        self._check_progress()
+
+    def _check_progress(self) -> None:
+        self.trainer.objective.check_progress(at_the_end=self.steps_done == self.total_steps)
 
     def _wait_for_background_work(self) -> None:
         self.trainer.optimizer.wait()

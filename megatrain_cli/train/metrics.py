@@ -31,9 +31,9 @@ class _RankCounts(NamedTuple):
     shared_bytes_touched: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class _NotedStep:
-    """A step as far as the end of its update. The defaults are those of a skipped one."""
+    """What is known of a step before its time is taken. The defaults are those of a skipped one."""
 
     step: int
     lr: float
@@ -52,30 +52,22 @@ def _machine_peak(counts: list[_RankCounts]) -> int:
     return sum(rank.host_peak for rank in counts) - max(0, counted_again)
 
 
+@dataclass(eq=False)
 class StepMeter:
     """Is told of a step and of any evaluation after it, and then makes the step's line of metrics.
 
     Counts and rates are the ranks' totals. A peak is the fullest GPU's or machine's, and the waits are this rank's.
     """
 
-    def __init__(self, layout: ModelLayout, runtime: Runtime, link_rates: LinkRates | None) -> None:
-        self._ranks = runtime.ranks
-        self._memory = runtime.memory
-        self._link_rates = link_rates
-        self._layout = layout
-        self._device = runtime.device
-        self._copy_engine = runtime.copy_engine
-        self._noted = _NotedStep(step=0, lr=0.0)
-        self._evaluation: dict[str, float] = {}
-        self.start()
+    layout: ModelLayout
+    runtime: Runtime
+    link_rates: LinkRates | None
+    _noted: _NotedStep = field(init=False)
 
     def start(self) -> None:
+        """Starts a step's clock. `finish` does so for the next."""
         self._time = time.perf_counter()
-        self._bytes = self._copy_engine.bytes_moved()
-
-    def sample_memory(self) -> None:
-        if self._device.memory is not None:
-            self._device.memory.sample()
+        self._bytes = self.runtime.copy_engine.bytes_moved()
 
     def note_trained(self, step: int, lr: float, batch: StepBatch, result: StepResult, update_seconds: float) -> None:
         """All ranks call this together."""
@@ -92,26 +84,24 @@ class StepMeter:
         self._noted = _NotedStep(step, lr, skipped=True)
 
     def note_evaluation(self, results: dict[str, float]) -> None:
-        self._evaluation = {f"eval_{name}": value for name, value in results.items()}
+        self._noted.results |= {f"eval_{name}": value for name, value in results.items()}
 
     def finish(self) -> StepFinished:
         """The metrics of all that has happened since the last call. All ranks call this together."""
         noted = self._noted
-        results = noted.results | self._evaluation
-        self._evaluation = {}
         time_before = self._time
         bytes_before = self._bytes
         self.start()
         seconds = self._time - time_before
-        machines = self._ranks.by_machine(self._count(bytes_before))
+        machines = self.runtime.ranks.by_machine(self._count(bytes_before))
         counts = [rank for machine in machines for rank in machine]
         up = None
         down = None
         utilization = None
-        if self._link_rates is not None:
+        if self.link_rates is not None:
             up = sum(rank.bytes_up for rank in counts) / seconds / 1e9
             down = sum(rank.bytes_down for rank in counts) / seconds / 1e9
-            utilization = max(up / self._link_rates.h2d_gb_per_s, down / self._link_rates.d2h_gb_per_s) / len(counts)
+            utilization = max(up / self.link_rates.h2d_gb_per_s, down / self.link_rates.d2h_gb_per_s) / len(counts)
         tokens = sum(rank.tokens for rank in counts)
         return StepFinished(
             step=noted.step,
@@ -129,20 +119,21 @@ class StepMeter:
             device_peak_bytes=max(rank.device_peak or 0 for rank in counts) or None,
             host_peak_bytes=max(map(_machine_peak, machines)),
             wait_seconds=noted.wait_seconds,
-            eval_loss=results.pop("eval_loss", None),
-            results=results,
+            eval_loss=noted.results.pop("eval_loss", None),
+            results=noted.results,
             skipped=noted.skipped,
         )
 
     def _count(self, bytes_before: Sequence[int]) -> _RankCounts:
+        device_memory = self.runtime.device.memory
         return _RankCounts(
             tokens=sum(self._noted.lengths),
             trained_tokens=self._noted.trained_tokens,
-            flops=model_flops(self._layout, self._noted.lengths),
+            flops=model_flops(self.layout, self._noted.lengths),
             bytes_up=self._bytes[0] - bytes_before[0],
             bytes_down=self._bytes[1] - bytes_before[1],
-            device_peak=self._device.memory.peak_bytes() if self._device.memory else None,
+            device_peak=device_memory.peak_bytes() if device_memory else None,
             host_peak=host.peak_bytes(),
-            shared_bytes=self._memory.shared_bytes,
-            shared_bytes_touched=min(host.shared_bytes(), self._memory.shared_bytes),
+            shared_bytes=self.runtime.memory.shared_bytes,
+            shared_bytes_touched=min(host.shared_bytes(), self.runtime.memory.shared_bytes),
         )

@@ -1,26 +1,31 @@
 """A run from end to end: check, plan, load or resume, train, export."""
 
+import gc
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NoReturn
+
+import torch
 
 from megatrain_cli.checkpoint.io.writing import try_writing
 from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import LateFailureError, RunError, StoppedError
-from megatrain_cli.events import Notice, Report, TrainingEnded, TrainingStarted
+from megatrain_cli.events import Notice, Report, TrainingEnded
 from megatrain_cli.hardware.compiler import Compiler
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.run_folder.data_beside_run import check_data_stays_visible
 from megatrain_cli.run_folder.folder import RunFolder
-from megatrain_cli.run_folder.records import Identity, RunRecord, parse_metrics
+from megatrain_cli.run_folder.records import Identity, parse_metrics
 from megatrain_cli.run_folder.shared import open_shared_folder
 from megatrain_cli.setup.identity import check_same, check_same_recipe, check_same_setup, identify
-from megatrain_cli.setup.planning import Planned, budgets_of, check_fit, disk_plan_of, plan_run
+from megatrain_cli.setup.planning import Planned, budgets_of, check_fit, disk_plan_of, fits_eagerly, plan_run
 from megatrain_cli.setup.rank_device import open_rank_device
 from megatrain_cli.setup.resume import ResumeState, explaining_new_refusals, is_finished, read_resume_state, record_of
 from megatrain_cli.setup.run_setup import Setup, set_up
@@ -30,11 +35,14 @@ from megatrain_cli.train.export import export_model
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.loop import TrainingLoop
 from megatrain_cli.train.non_finite import check_a_step_is_left, skipped_steps
-from megatrain_cli.train.rank_notices import RankNotices
-from megatrain_cli.train.replanning import PlanOutdatedError, Replanner, free_the_first_start, uncompiled
+from megatrain_cli.train.reporter import Reporter
 from megatrain_cli.train.signals import StopRequest, after_a_stop
 from megatrain_cli.train.summary import Summary, describe_start, summarize
 from megatrain_cli.train.trainer import Trainer
+
+
+class PlanOutdatedError(RunError):
+    """The plan does not fit without torch.compile, which has failed."""
 
 
 def run_training(
@@ -49,9 +57,8 @@ def run_training(
     ranks = ranks or Ranks()
     stop = stop or StopRequest()
     what_next = after_a_stop(recipe.output, restart)
-    ranks.watch(recipe.resources.rank_timeout.count, stop.relay, what_next)
-    replanner = Replanner(display)
-    report = RankNotices(replanner, ranks)
+    ranks.watch(recipe.resources.rank_timeout.count, stop.exchange_signal, what_next)
+    report = Reporter(display, ranks)
     check_same_recipe(ranks, recipe, restart)
     discarding = restart and ranks.may_discard()
     if restart and not discarding:
@@ -64,12 +71,15 @@ def run_training(
         if ranks.is_local_rank_zero and setup.saves:
             try_writing(folder.path)
         recipe_yaml = recipe_to_yaml(replace(recipe, train=replace(recipe.train, precision=setup.precision)))
-        run = _Run(setup, identity, recipe_yaml, folder, report, replanner, stop, what_next)
+        run = _Run(setup, identity, recipe_yaml, folder, report, stop, what_next)
         with suppress(PlanOutdatedError):
             return run.carry_out(resume)
-        setup = uncompiled(setup)
+        setup = _uncompiled(setup)
         run = replace(run, setup=setup)
-        free_the_first_start(setup.device)
+        # Nothing refers to the first start now, so its memory can be given back.
+        torch.compiler.reset()
+        gc.collect()
+        setup.device.free_cache()
         return run.carry_out(read_resume_state(folder, report))
 
 
@@ -99,6 +109,13 @@ def _set_up_together(recipe: Recipe, resume: ResumeState, ranks: Ranks, report: 
     return setup, identity
 
 
+def _uncompiled(setup: Setup) -> Setup:
+    """The setup for a second start. Its streamed model is new, since the old one holds the first start's buffers."""
+    recipe = replace(setup.recipe, resources=replace(setup.recipe.resources, compile=False))
+    streamed_model = StreamedModel(setup.source.config, setup.device.torch, setup.streamed_model.execution)
+    return replace(setup, recipe=recipe, streamed_model=streamed_model)
+
+
 @dataclass(frozen=True)
 class _Run:
     """A run that has passed its checks."""
@@ -107,8 +124,7 @@ class _Run:
     identity: Identity
     recipe_yaml: str
     folder: RunFolder
-    report: RankNotices
-    replanner: Replanner
+    report: Reporter
     stop: StopRequest
     what_next: str  # said after a stop
 
@@ -119,15 +135,13 @@ class _Run:
         try:
             with ExitStack() as cleanup, setup.ranks.leaving_on_failure(), explaining_faults("The run stopped"):
                 trainer = Trainer(setup, planned, compiler, self.report, cleanup, self.stop.is_asked)
-                start, record = self._load(trainer, loader, resume, planned.disk.keep)
-                started = describe_start(setup, planned, start.step)
-                steps_done = self._train(trainer, planned, start, record, started, resume)
+                start = self._load(trainer, loader, resume, planned.disk.keep)
+                steps_done = self._train(trainer, planned, start, resume)
         except LateFailureError as failure:
             self._rescue(trainer, start, failure)
         self._raise_if_stopped(steps_done)
-        summary = setup.ranks.on_rank_zero(lambda: summarize(self.folder, setup, planned, started, compiler.enabled))
-        self._finish(trainer, start, summary)
-        return self._closing_line(summary)
+        summary = setup.ranks.on_rank_zero(lambda: summarize(self.folder, setup, planned, compiler.enabled))
+        return self._finish(trainer, start, summary)
 
     def _plan(self, compiler: Compiler, resume: ResumeState) -> tuple[WeightLoader, Planned]:
         setup = self.setup
@@ -139,48 +153,54 @@ class _Run:
         loader = WeightLoader(setup, resume, self.report)
         disk = disk_plan_of(setup, self.folder, resume, loader.export_index)
         planned = plan_run(setup, compiler.enabled, disk, loader.export_index, budgets, self.report)
-        self.replanner.watch(compiler, setup, planned)
+        compiler.before_running_eagerly = partial(self._replan_if_needed, planned)
         return loader, planned
 
-    def _load(self, trainer: Trainer, loader: WeightLoader, resume: ResumeState, keep: int) -> tuple[Start, RunRecord]:
+    def _replan_if_needed(self, planned: Planned, failure: str) -> None:
+        """Raises PlanOutdatedError where torch.compile has failed, and eager layers would exceed the budgets.
+
+        Nearly all compiling happens in the first step, so starting again then loses nothing.
+        """
+        if fits_eagerly(self.setup, planned):
+            return
+        unplanned = f"{failure}, and running eagerly takes more memory than was planned."
+        if self.report.has_stepped or self.setup.ranks.groups.everyone is not None:
+            self.report(Notice(f"{unplanned} If that runs out, set resources.compile=false.", warning=True))
+        else:
+            self.report(Notice(f"{unplanned} Planning again for that, which is slower.", warning=True))
+            raise PlanOutdatedError(unplanned)
+
+    def _load(self, trainer: Trainer, loader: WeightLoader, resume: ResumeState, keep: int) -> Start:
         """Loads the state, and cuts the folder back to its step. The objective sees the starting weights meanwhile."""
         setup = self.setup
         if resume.checkpoints and resume.record is not None:
             # Before the checkpoint is loaded, since the objective may put the starting weights in the state.
             trainer.prepare_reference(loader.initial_weights(resume.record["source"]), self.folder)
         start = loader.load(trainer.model_state, self.folder)
-        record = record_of(setup, self.identity, start.source)
         kept = start.checkpoints
         if setup.recipe.output.checkpoint_every is not None:
             # One more stays until the next save needs its room: the newest may be that of a run which has diverged.
             kept = kept[: keep + 1] if start.step < setup.total_steps else kept[:keep]
         if setup.ranks.is_rank_zero:
             # Only now, so that a start which fails costs no earlier run its files.
+            record = record_of(setup, self.identity, start.source)
             self.folder.begin(record, self.recipe_yaml, kept=kept, metrics=start.metrics)
         setup.ranks.on_rank_zero(setup.ranks.note_discarded)
         if not resume.checkpoints:
             trainer.prepare_reference(loader.initial_weights(start.source), self.folder)
-        return start, record
+        return start
 
-    def _train(
-        self,
-        trainer: Trainer,
-        planned: Planned,
-        start: Start,
-        record: RunRecord,
-        started: TrainingStarted,
-        resume: ResumeState,
-    ) -> int:
+    def _train(self, trainer: Trainer, planned: Planned, start: Start, resume: ResumeState) -> int:
         """Runs the loop, and returns the number of the last step that is done."""
         setup = self.setup
         metrics = parse_metrics(start.metrics)
         only_exports_again = resume.finished is not None and start.step == setup.total_steps
         trainer.objective.begin(self.folder, start.step, [] if only_exports_again else metrics)
         checkpointer = Checkpointer(
-            settings=setup.recipe.output,
+            every=setup.recipe.output.checkpoint_every,
             keep=planned.disk.keep,
             folder=self.folder,
-            record=record,
+            record=record_of(setup, self.identity, start.source),
             model_state=trainer.model_state,
             optimizer=trainer.optimizer,
             export_index=start.export_index,
@@ -190,7 +210,7 @@ class _Run:
         )
         checkpointer.warn_of_a_hasty_launcher(planned.pace.step.seconds if planned.pace else 0)
         self.report.pass_on()
-        self.report(started)
+        self.report(describe_start(setup, planned, start.step))
         loop = TrainingLoop(
             trainer=trainer,
             checkpointer=checkpointer,
@@ -229,17 +249,16 @@ class _Run:
             raise RunError(f"{failure}\n{error}") from error
         raise RunError(f"{failure} The trained model is in {self.folder.model}.") from failure
 
-    def _finish(self, trainer: Trainer, start: Start, summary: Summary) -> None:
-        if self.setup.recipe.output.export:
+    def _finish(self, trainer: Trainer, start: Start, summary: Summary) -> str:
+        """Exports the model and writes the summary. Returns the closing line."""
+        recipe = self.setup.recipe
+        if recipe.output.export:
             export_model(self.folder, self.setup, trainer.model_state, start.export_index, self.report)
         elif self.folder.model.exists():
             text = f"output.export is off, so {self.folder.model} is still the earlier export."
             self.report(Notice(text, warning=True))
         if self.setup.ranks.is_rank_zero:
             self.folder.finish(summary.steps, summary.fields())
-
-    def _closing_line(self, summary: Summary) -> str:
-        recipe = self.setup.recipe
         result = f"The model is in {self.folder.model}" if recipe.output.export else f"The run is in {self.folder.path}"
         metric = recipe.objective.spec.headline
         return f"Trained {counted(summary.steps, 'step')} to a {metric} of {summary.final[metric]:.4f}. {result}"

@@ -31,7 +31,7 @@ class StopRequest:
         """Whether any rank has had a signal, as far as this one has heard."""
         return bool(self.signal or self._elsewhere)
 
-    def relay(self, elsewhere: int) -> int:
+    def exchange_signal(self, elsewhere: int) -> int:
         """Takes the signal that another rank has had, or 0, and returns this rank's."""
         self._elsewhere = elsewhere
         return self.signal or 0

@@ -12,20 +12,17 @@ from megatrain_cli.run_folder.records import parse_metrics
 from megatrain_cli.setup.planning import Planned
 from megatrain_cli.setup.run_setup import Setup
 
+_OF_THE_START = (
+    *("model", "device", "precision", "parameters"),
+    *("link_h2d_gb_per_s", "link_d2h_gb_per_s", "ranks", "machines"),
+)
+
 
 @dataclass(frozen=True)
 class Summary:
     """summary.json."""
 
-    megatrain_version: str
-    model: str
-    device: str
-    precision: str
-    parameters: int
-    link_h2d_gb_per_s: float | None
-    link_d2h_gb_per_s: float | None
-    ranks: int
-    machines: int
+    started: TrainingStarted  # the file has those of its fields that `_OF_THE_START` names
     steps: int
     tokens: int
     trained_tokens: int
@@ -40,8 +37,10 @@ class Summary:
 
     def fields(self) -> dict[str, object]:
         fields = asdict(self)
-        del fields["final"]
-        return fields | {f"final_{name}": value for name, value in self.final.items()}
+        del fields["started"], fields["final"]
+        started = {name: getattr(self.started, name) for name in _OF_THE_START}
+        final = {f"final_{name}": value for name, value in self.final.items()}
+        return {"megatrain_version": __version__, **started, **fields, **final}
 
 
 def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingStarted:
@@ -51,7 +50,7 @@ def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingS
         model=setup.source.name,
         device=setup.device.name,
         precision=setup.precision,
-        parameters=setup.streamed_model.layout.parameters,
+        parameters=setup.layout.parameters,
         total_steps=setup.total_steps,
         steps_done=steps_done,
         device_budget_bytes=budgets.device_bytes if budgets.on_gpu else None,
@@ -64,20 +63,12 @@ def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingS
     )
 
 
-def summarize(folder: RunFolder, setup: Setup, planned: Planned, started: TrainingStarted, compiled: bool) -> Summary:
+def summarize(folder: RunFolder, setup: Setup, planned: Planned, compiled: bool) -> Summary:
     lines = parse_metrics(folder.read_metrics())
     last_trained = next((line for line in reversed(lines) if not line.get("skipped")), lines[-1])
     final_metrics = ("loss", *setup.recipe.objective.spec.final_metrics)
     return Summary(
-        megatrain_version=__version__,
-        model=started.model,
-        device=started.device,
-        precision=started.precision,
-        parameters=started.parameters,
-        link_h2d_gb_per_s=started.link_h2d_gb_per_s,
-        link_d2h_gb_per_s=started.link_d2h_gb_per_s,
-        ranks=started.ranks,
-        machines=started.machines,
+        started=describe_start(setup, planned, steps_done=0),
         steps=lines[-1]["step"],
         tokens=sum(line["tokens"] for line in lines),
         trained_tokens=sum(line["trained_tokens"] for line in lines),

@@ -4,8 +4,9 @@ import gc
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import whole_row_length
@@ -17,7 +18,7 @@ from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.generation.generator import Generator
 from megatrain_cli.generation.standalone import decoding_model
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.objectives.base import InitialWeights, ObjectiveContext, StepBatch, build_objective
+from megatrain_cli.objectives.base import InitialWeights, StepBatch, objective_class
 from megatrain_cli.objectives.batcher import Batcher, Indices
 from megatrain_cli.objectives.rollouts import RolloutRunner
 from megatrain_cli.optim.schedule import learning_rate
@@ -34,6 +35,8 @@ from megatrain_cli.train.non_finite import non_finite_step, what_is_not_finite
 
 class Trainer:
     """Trains, skips and evaluates, and notes each in `meter`. `cleanup` stops its threads."""
+
+    _upcoming: tuple[Indices, Callable[[int], StepBatch]] | None  # the next step's rows, and what makes its batch
 
     def __init__(
         self,
@@ -54,25 +57,21 @@ class Trainer:
         self._engine = parts.engine
         self.model_state = parts.allocation.model_state
         self.optimizer = parts.optimizer
-        link_rates = planned.rates.link if planned.rates else None
-        self.meter = StepMeter(model.layout, runtime, link_rates)
-        self._batcher = _build_batcher(setup, planned.plan.placement)
-        context = ObjectiveContext(
+        self.meter = StepMeter(model.layout, runtime, planned.rates.link if planned.rates else None)
+        self.objective = objective_class(setup.recipe.objective.name)(
             settings=setup.recipe.objective,
             data=setup.data,
-            batcher=self._batcher,
+            batcher=_build_batcher(setup, planned.plan.placement),
             engine=parts.engine,
             model_state=self.model_state,
             reference_state=parts.allocation.reference or None,
-            rollouts=_build_rollout_runner(setup, planned.plan.placement, parts, stop_is_asked, report),
+            rollout_runner=_build_rollout_runner(setup, planned.plan.placement, parts, stop_is_asked, report),
             device=setup.device,
             ranks=setup.ranks,
             report=report,
         )
-        self.objective = build_objective(context)
+        self._learning_rate = partial(learning_rate, setup.recipe.optimizer, total_steps=setup.total_steps)
         self.has_trained = False  # since this start
-        self._prepared: Iterator[tuple[Indices, Callable[[int], StepBatch]]] = iter(())
-        self._upcoming: tuple[Indices, Callable[[int], StepBatch]] | None = None
 
     def prepare_reference(self, initial: InitialWeights, folder: RunFolder) -> None:
         """Lets the objective use the starting weights. The state may be loaded anew afterwards."""
@@ -84,9 +83,6 @@ class Trainer:
         self.optimizer.skip_steps(skipped_so_far)
         self.meter.start()
         self._prepared = ((rows, self.objective.prepare(rows)) for rows in step_rows)
-        self._prepare_next()
-
-    def _prepare_next(self) -> None:
         self._upcoming = next(self._prepared, None)
 
     def train_step(self, step: int) -> None:
@@ -105,8 +101,9 @@ class Trainer:
             self.optimizer.begin_step(step, lr)
             wait = self._engine.queue_step(batch.micro_batches, batch.loss, self._dropout_seed(step), batch.passes)
             # While the device finishes, so that it does not wait for any of this between steps.
-            self._prepare_next()
-            self.meter.sample_memory()
+            self._upcoming = next(self._prepared, None)
+            if self._setup.device.memory is not None:
+                self._setup.device.memory.sample()
             self.optimizer.queue_updates()
             result = wait()
             if problem := what_is_not_finite(result):  # the same on every rank
@@ -121,7 +118,7 @@ class Trainer:
 
     def skip_step(self, step: int) -> None:
         self.optimizer.skip_steps(1)
-        self._prepare_next()
+        self._upcoming = next(self._prepared, None)
         self.meter.note_skipped(step, self._learning_rate(step))
 
     def evaluate(self) -> None:
@@ -145,7 +142,7 @@ class Trainer:
     def _evaluate_share(self, lengths: Indices) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
         with explaining_faults("The evaluation stopped"):
-            for done, rows in self._batcher.in_rounds(lengths):
+            for done, rows in self.objective.batcher.in_rounds(lengths):
                 if self._stop_is_asked():
                     raise StepInterrupted
                 self._report(Progress("Evaluating", done, len(lengths), unit="rows"))
@@ -153,9 +150,6 @@ class Trainer:
                     for name, share in self.objective.evaluate(rows).items():
                         totals[name] += share
         return totals
-
-    def _learning_rate(self, step: int) -> float:
-        return learning_rate(self._setup.recipe.optimizer, step, self._setup.total_steps)
 
     def _dropout_seed(self, step: int) -> tuple[int, ...]:
         seed = (self._setup.recipe.train.seed, step)

@@ -1,25 +1,33 @@
-"""Rank 0 alone has a display. It also shows the warnings that only other ranks have."""
+"""What stands between a run and its display, which only rank 0 has."""
 
 from queue import SimpleQueue
 
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.events import Event, Notice, Report
+from megatrain_cli.events import Event, Notice, Report, StepFinished, TrainingStarted
 
 
-class RankNotices:
-    """A `Report` that gathers every rank's warnings for rank 0."""
+class Reporter:
+    """A `Report` that gathers every rank's warnings for rank 0, and shows a run that plans again as one run."""
 
     def __init__(self, display: Report, ranks: Ranks) -> None:
         self._display = display
         self._ranks = ranks
         self._waiting: SimpleQueue[str] = SimpleQueue()
         self._shown: set[str] = set()
+        self._has_started = False
+        self.has_stepped = False
 
     def __call__(self, event: Event) -> None:
         heartbeat.beat()
         if isinstance(event, Notice) and event.warning:
             self._waiting.put(event.text)
+        elif isinstance(event, StepFinished):
+            self.has_stepped = True
+        elif isinstance(event, TrainingStarted):
+            if self._has_started:
+                return
+            self._has_started = True
         if self._ranks.is_rank_zero:
             self._display(event)
 
