@@ -98,21 +98,19 @@ def plain(tmp_path_factory):
     ],
 )
 def test_steps_equal_plain_pytorch(tmp_path, device, plain, micro_batch, packing, placement):
-    """The model has dropout, which must be off. A walk is given in longest pairs."""
+    """The model has dropout, which must be off. A pass is given in longest pairs."""
     model, longest_pair, pairs = plain
     placement = placement | (
         {"pass_tokens": placement["pass_tokens"] * longest_pair} if "pass_tokens" in placement else {}
     )
     settings = {"resources.device": device, "resources.micro_batch_tokens": micro_batch, "data.packing": packing}
-    outcome, (oracle, margins) = (
-        train(tmp_path, model, PAIRS, SETTINGS | settings, **placement),
-        plain_dpo(model, pairs),
-    )
+    outcome = train(tmp_path, model, PAIRS, SETTINGS | settings, **placement)
+    oracle, margins = plain_dpo(model, pairs)
     assert outcome.losses[0] == pytest.approx(math.log(2), abs=1e-5) and abs(outcome.losses[2] - math.log(2)) > 1e-3
     assert_close(outcome, oracle)
     lines = read_metrics(tmp_path / "run")
-    assert [line["margin"] for line in lines] == pytest.approx([own.mean().item() for own in margins], abs=3e-5)
-    assert [line["accuracy"] for line in lines[1:]] == [(own > 0).float().mean().item() for own in margins[1:]]
+    assert [line["margin"] for line in lines] == pytest.approx([step.mean().item() for step in margins], abs=3e-5)
+    assert [line["accuracy"] for line in lines[1:]] == [(step > 0).float().mean().item() for step in margins[1:]]
     assert json.loads((tmp_path / "run/model/config.json").read_text())["attention_dropout"] == 0.2
 
 
@@ -126,31 +124,36 @@ def test_a_mixture_has_no_balancing_loss(tmp_path, plain):
 
 def test_in_bf16_it_follows_fp32(tmp_path, device, plain):
     settings = SETTINGS | {"train.precision": "bf16", "resources.device": device, "resources.compile": device == "cuda"}
-    outcome, oracle = train(tmp_path, plain[0], PAIRS, settings), plain_dpo(plain[0], plain[2])[0]
+    outcome = train(tmp_path, plain[0], PAIRS, settings)
+    oracle = plain_dpo(plain[0], plain[2])[0]
     assert outcome.losses == pytest.approx(oracle.losses, abs=0.02)
     assert outcome.norms == pytest.approx(oracle.norms, rel=0.05)
 
 
+def scoring_progress(events):
+    return [event for event in events if isinstance(event, Progress) and event.unit == "pairs"]
+
+
 def test_evaluation_is_against_the_starting_weights(tmp_path, plain):
     write_jsonl(tmp_path / "held.jsonl", random_pairs(5, seed=1))
-    events, settings = [], SETTINGS | {"data.eval_path": str(tmp_path / "held.jsonl")}
+    events = []
+    settings = SETTINGS | {"data.eval_path": str(tmp_path / "held.jsonl")}
     train(tmp_path, plain[0], PAIRS, settings, events=events)
     trained, start = (load_plainly(folder).eval() for folder in (tmp_path / "run/model", plain[0]))
-    margins, line = (
-        dpo_margins(trained, start, tokens_of(tmp_path, "--held-out"), BETA),
-        read_metrics(tmp_path / "run")[-1],
-    )
+    margins = dpo_margins(trained, start, tokens_of(tmp_path, "--held-out"), BETA)
+    line = read_metrics(tmp_path / "run")[-1]
     expected = -torch.nn.functional.logsigmoid(margins).mean(), margins.mean(), (margins > 0).float().mean()
-    own = line["eval_loss"], line["eval_margin"], line["eval_accuracy"]
-    assert own == pytest.approx([value.item() for value in expected], abs=3e-5)
-    scored = [(own.task, own.done) for own in events if isinstance(own, Progress) and own.unit == "pairs"]
+    logged = line["eval_loss"], line["eval_margin"], line["eval_accuracy"]
+    assert logged == pytest.approx([value.item() for value in expected], abs=3e-5)
+    scored = [(event.task, event.done) for event in scoring_progress(events)]
     assert ("Scoring pairs", 10) in scored and scored[-1] == ("Scoring held-out pairs", 5)
 
 
 class Job:
     def __init__(self, folder, model, rows, settings):
         settings = settings | {"data.shuffle": True, "train.epochs": 2, "output.checkpoint_every": 2}
-        self.recipe, self.run = write_recipe(folder, model, rows, settings), folder / "run"
+        self.recipe = write_recipe(folder, model, rows, settings)
+        self.run = folder / "run"
 
     def start(self, *overrides, crash_after=None, restart=False):
         def report(event):
@@ -181,7 +184,8 @@ def test_a_resumed_run_never_scores_with_trained_weights(tmp_path, monkeypatch, 
     force_placement(monkeypatch)
     model = chat_model(tmp_path, num_hidden_layers=2, tie_word_embeddings=True)
     job = Job(tmp_path, model, PAIRS, SETTINGS | {"train.precision": precision})
-    expected, scores = job.start(), job.run / "reference-scores.bin"
+    expected = job.start()
+    scores = job.run / "reference-scores.bin"
     job.start(crash_after=3, restart=True)
     {"none": lambda: None, "deleted": scores.unlink, "damaged": lambda: flip_bit(scores, 8 * 200)}[mishap]()
     assert_identical(job.start(), expected)
@@ -193,7 +197,8 @@ def test_a_resumed_run_never_scores_with_trained_weights(tmp_path, monkeypatch, 
 def test_scoring_that_is_cut_short_goes_on_where_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr(dpo, "_SAVING_SECONDS", 0)
     job = Job(tmp_path, chat_model(tmp_path, num_hidden_layers=1), PAIRS, SETTINGS | {"train.batch_size": 2})
-    expected, reached = job.start(), []
+    expected = job.start()
+    reached = []
     shutil.rmtree(job.run)
 
     def report(event):
@@ -204,12 +209,13 @@ def test_scoring_that_is_cut_short_goes_on_where_it_was(tmp_path, monkeypatch):
     with pytest.raises(Crash):
         run_training(load_recipe(str(job.recipe), []), report)
     assert_identical(job.start(), expected)
-    assert next(own.done for own in job.events if isinstance(own, Progress) and own.unit == "pairs") == reached[0] < 10
+    assert scoring_progress(job.events)[0].done == reached[0] < 10
 
 
 def test_what_is_scored_again_and_what_is_refused(tmp_path):
     model = chat_model(tmp_path, num_hidden_layers=1)
-    job, held = Job(tmp_path, model, PAIRS, SETTINGS), f"data.eval_path={tmp_path / 'held.jsonl'}"
+    job = Job(tmp_path, model, PAIRS, SETTINGS)
+    held = f"data.eval_path={tmp_path / 'held.jsonl'}"
     job.start(crash_after=3)
     with pytest.raises(InputError, match=r"objective\.beta"):
         job.start("objective.beta=0.5")
@@ -232,6 +238,6 @@ def test_profile_counts_a_step_of_pairs(tmp_path, plain):
     plan = json.loads(megatrain("profile", recipe, "--json", "--trace", tmp_path / "trace.json").stdout)["plan"]
     assert (plan["steps"], plan["step_tokens"]) == (
         1,
-        sum(len(row["input_ids"]) for own in plain[2] for row in own.values()),
+        sum(len(row["input_ids"]) for pair in plain[2] for row in pair.values()),
     )
     assert (tmp_path / "trace.json").exists()

@@ -43,8 +43,10 @@ from tests.support.tiny import (
     write_recipe,
 )
 
-GROUP, NEW, STOP_IDS = 3, 9, list(range(2, 12))
-ROWS = [{"input_ids": random.Random(own).choices(range(12, 90), k=2 + 2 * own), "parity": own % 2} for own in range(6)]
+GROUP = 3
+NEW = 9
+STOP_IDS = list(range(2, 12))
+ROWS = [{"input_ids": random.Random(row).choices(range(12, 90), k=2 + 2 * row), "parity": row % 2} for row in range(6)]
 GENTLE = OPTIMIZER | {"lr": 3e-3, "eps": 1e-3}
 REWARDS = """
 def parity_of_ids(prompts, completions, parity):
@@ -71,8 +73,9 @@ def stopping(model):
 
 @pytest.fixture
 def sampled(monkeypatch):
-    sample, steps = RolloutRunner._generate, []
-    monkeypatch.setattr(RolloutRunner, "_generate", lambda *own: steps.append(sample(*own)) or steps[-1])
+    sample = RolloutRunner._generate
+    steps = []
+    monkeypatch.setattr(RolloutRunner, "_generate", lambda *given: steps.append(sample(*given)) or steps[-1])
     return steps
 
 
@@ -84,7 +87,7 @@ def groups_of(rows, completions):
         return {"input_ids": row["input_ids"] + tokens, "labels": labels, "reward": reward}
 
     return [
-        [scored(row, tokens) for tokens in own] for row, own in zip(rows, in_steps(completions, GROUP), strict=True)
+        [scored(row, tokens) for tokens in group] for row, group in zip(rows, in_steps(completions, GROUP), strict=True)
     ]
 
 
@@ -95,11 +98,11 @@ def assert_equals_plain_pytorch(outcome, model, sampled, beta, temperature):
         for number, row in enumerate(row for group in groups for row in group):
             with torch.no_grad():
                 logits = plain(input_ids=torch.tensor([row["input_ids"][:-1]])).logits[0]
-            for own, label in zip(logits, row["labels"][1:], strict=True):
-                assert label == -100 or choice(own[None], [number]).item() == label
+            for position, label in zip(logits, row["labels"][1:], strict=True):
+                assert label == -100 or choice(position[None], [number]).item() == label
         return grpo_loss(plain, reference, groups, beta, temperature)
 
-    steps = [groups_of(*own) for own in zip(in_steps(ROWS, 2), sampled, strict=True)]
+    steps = [groups_of(rows, completions) for rows, completions in zip(in_steps(ROWS, 2), sampled, strict=True)]
     oracle = descend_plainly(model, steps, loss_of, **GENTLE)
     assert outcome.losses == pytest.approx(oracle.losses, abs=2e-6) and min(oracle.norms) > 0.1
     assert outcome.norms == pytest.approx(oracle.norms, rel=5e-5)
@@ -116,7 +119,7 @@ def assert_equals_plain_pytorch(outcome, model, sampled, beta, temperature):
         (1.3, 30, {"pass_tokens": 30, "resident_layers": 2, "resident_embedding": True, "sampling_bytes": 90_000}),
         (0.7, 40, {"part_size": 1280, "weights_on_disk": 3, "moments_on_disk": 9}),
     ],
-    ids=["held", "streamed", "walks", "parts-on-disk"],
+    ids=["held", "streamed", "passes", "parts-on-disk"],
 )
 def test_steps_equal_plain_pytorch(tmp_path, device, sampled, beta, temperature, micro_batch, placement):
     model = stopping(save_model(tmp_path / "model", "qwen3", attention_dropout=0.2))
@@ -127,7 +130,7 @@ def test_steps_equal_plain_pytorch(tmp_path, device, sampled, beta, temperature,
     for line, groups, completions in zip(read_metrics(tmp_path / "run"), steps, sampled, strict=True):
         rewards = np.array([[row["reward"] for row in group] for group in groups])
         assert (line["reward"], line["equal_groups"]) == (rewards.mean(), (np.ptp(rewards, axis=1) == 0).mean())
-        assert line["cut_off"] == np.mean([own[-1] not in STOP_IDS for own in completions])
+        assert line["cut_off"] == np.mean([tokens[-1] not in STOP_IDS for tokens in completions])
         assert line["trained_tokens"] == sum(map(len, completions)) and ("kl" in line) == bool(beta)
         assert 0 < line["sampling_seconds"] + line["scoring_seconds"] + line["update_seconds"] <= line["seconds"]
     assert not beta or line["kl"] > 1e-4
@@ -155,7 +158,8 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, beta, more)
     write_jsonl(tmp_path / "held.jsonl", [row | {"input_ids": [*row["input_ids"], 5]} for row in ROWS[:3]])
     settings = settings_in(tmp_path, beta=beta) | more | {"data.eval_path": str(tmp_path / "held.jsonl")}
     job = Job(tmp_path, stopping(save_model(tmp_path / "model", num_hidden_layers=3)), ROWS, settings)
-    expected, shown = job.start(), (job.run / "completions.jsonl").read_text()
+    expected = job.start()
+    shown = (job.run / "completions.jsonl").read_text()
     last = read_metrics(job.run)[-1]
     job.start(crash_after=3, restart=True)
     assert_identical(job.start(), expected)
@@ -170,8 +174,9 @@ def test_a_failing_reward_stops_the_run_and_can_be_mended(tmp_path, fault):
     expected = job.start()
     late = f"    CALLS.append(1)\n    if len(CALLS) > 2: {fault}\n    return ["
     (tmp_path / "rewards.py").write_text("CALLS = []" + REWARDS.replace("    return [", late))
+    overrides = ["output.checkpoint_every=auto"] if "raise" in fault else []
     with pytest.raises(RunError, match=r"(?s)(?=.*parity_of_ids)(?=.*rows\.jsonl, line \d)"):
-        job.start(*["output.checkpoint_every=auto"] * ("raise" in fault), restart=True)
+        job.start(*overrides, restart=True)
     assert names_in(job.run / "checkpoints") == ["step-000002"]
     (tmp_path / "rewards.py").write_text(REWARDS)
     with pytest.raises(InputError, match=r"objective\.temperature"):
@@ -219,16 +224,19 @@ def test_a_reward_may_terminate_a_process_that_it_forks(tmp_path):
 @pytest.mark.parametrize("step", [1, 2, 3])
 def test_a_signal_cuts_the_sampling_short_and_saves_the_step_before(tmp_path, step):
     job = Job(tmp_path, stopping(save_model(tmp_path / "model", num_hidden_layers=1)), ROWS, settings_in(tmp_path))
-    expected, stop, finished = job.start(), StopRequest(), []
+    expected = job.start()
+    stop = StopRequest()
+    finished = []
 
     def report(event):
-        finished.extend([event] * isinstance(event, StepFinished))
+        if isinstance(event, StepFinished):
+            finished.append(event)
         if isinstance(event, Progress) and event.task == "Sampling" and len(finished) == step - 1:
             stop.signal = signal.SIGTERM
 
     with pytest.raises(StoppedError, match="before the first step" if step == 1 else f"after step {step - 1}"):
         run_training(load_recipe(str(job.recipe), []), report, restart=True, stop=stop)
-    assert [path.name for path in job.run.glob("checkpoints/*")] == [f"step-{step - 1:06d}"] * (step > 1)
+    assert [path.name for path in job.run.glob("checkpoints/*")] == ([f"step-{step - 1:06d}"] if step > 1 else [])
     assert_identical(job.start(), expected)
 
 
@@ -278,8 +286,9 @@ def test_completions_that_may_outgrow_a_dynamic_rope_are_refused(tmp_path):
     assert len(train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=14)).losses) == 1
 
 
-def test_steps_of_unequal_prompts_take_the_waves_that_were_planned():
-    rng, job = np.random.default_rng(0), grpo_job()
+def test_steps_of_unequal_prompts_take_the_decode_batches_that_were_planned():
+    rng = np.random.default_rng(0)
+    job = grpo_job()
     steps = [tuple(rng.lognormal(4.7, 0.5, 64).astype(int).repeat(8).tolist()) for _ in range(20)]
     longest = max(map(max, steps)) + 256
     job = replace(job, workload=replace(job.workload, prompts=max(steps, key=sum), longest_example=longest))

@@ -7,7 +7,7 @@ import pytest
 
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import RunError
-from megatrain_cli.objectives.grpo import EqualRewardsWatch
+from megatrain_cli.objectives.grpo import EqualRewardsWatch, GrpoObjective
 from megatrain_cli.objectives.rewards.completions import read_completion
 from megatrain_cli.objectives.rollouts import RolloutRunner
 from tests.objectives.test_dpo import Job
@@ -48,7 +48,9 @@ def test_what_each_reward_pays_for(tmp_path, monkeypatch, special, opened):
 
 
 class Characters:
-    stop_ids, special_tokens = frozenset([0]), {}
+    def __init__(self):
+        self.stop_ids = frozenset([0])
+        self.special_tokens = {}
 
     def decode(self, tokens, *, keep_special):
         return "".join(map(chr, tokens))
@@ -97,6 +99,13 @@ def test_a_shorter_run_stops_at_its_end_and_a_resume_does_not_export_it(job):
     with pytest.raises(RunError, match="unequal rewards in 4 steps"):
         job.start("train.max_steps=4")
     assert not (job.run / "model").exists() and not (job.run / "summary.json").exists()
+
+
+def test_a_failed_last_evaluation_does_not_export_such_a_run(job, monkeypatch):
+    monkeypatch.setattr(GrpoObjective, "evaluate", lambda *_: {"loss": np.nan})
+    with pytest.raises(RunError, match="unequal rewards in 2 steps"):
+        job.start("train.max_steps=2", "data.eval_fraction=0.2")
+    assert not (job.run / "model").exists()
 
 
 def test_such_a_run_that_an_earlier_release_finished_can_still_be_exported_again(job, monkeypatch):

@@ -13,21 +13,13 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import KEYS
 from megatrain_cli.setup import identity, run_setup
-from tests.support.resuming import PROJECT, add_old_runs, contents_of, enter_project, start
+from tests.support.resuming import PROJECT, contents_of, start
 from tests.support.tiny import edit_config, megatrain, read_metrics, tensors_in
+
+pytestmark = pytest.mark.usefixtures("project")
 
 UNBROKEN = json.loads((PROJECT / "unbroken.json").read_text())
 GRPO = ("objective.name=grpo", "objective.rewards=exact_match")
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    return enter_project(tmp_path, monkeypatch)
-
-
-@pytest.fixture
-def old_runs(project):
-    return add_old_runs()
 
 
 @pytest.mark.parametrize(("objective", "rate"), [((), 1e-5), (("objective.name=dpo",), 1e-6), (GRPO, 1e-6)])
@@ -147,7 +139,8 @@ def test_a_version_1_run_whose_tokens_or_stop_ids_have_changed_is_refused_and_st
         template.write_text("Hello" + template.read_text())
     else:
         Path("base/generation_config.json").write_text('{"eos_token_id": [4]}')
-    before, checkpoint = contents_of(old_runs), old_runs / "sft" / "checkpoints" / "step-000001"
+    before = contents_of(old_runs)
+    checkpoint = old_runs / "sft" / "checkpoints" / "step-000001"
     with pytest.raises(InputError, match=f"(?s)differs in: {what}.*a fix since.*kept in {checkpoint}"):
         start("sft.yaml")
     assert contents_of(old_runs) == before
@@ -159,7 +152,8 @@ def test_a_version_1_run_whose_tokens_or_stop_ids_have_changed_is_refused_and_st
 def test_a_version_1_run_whose_data_is_now_refused_is_told_where_its_training_is_kept(old_runs):
     """That version trained past the model's positions, after a warning."""
     edit_config(Path("base"), max_position_embeddings=1024)
-    before, checkpoint = contents_of(old_runs), old_runs / "sft" / "checkpoints" / "step-000001"
+    before = contents_of(old_runs)
+    checkpoint = old_runs / "sft" / "checkpoints" / "step-000001"
     with pytest.raises(InputError, match=f"(?s)1,024 positions.*An earlier version.*kept in {checkpoint}"):
         start("sft.yaml")
     assert contents_of(old_runs) == before

@@ -13,19 +13,17 @@ import pytest
 from huggingface_hub import HfFileSystem, constants
 
 from megatrain_cli.errors import InputError
-from tests.support.resuming import contents_of, enter_project, start
+from tests.support.resuming import contents_of, start
 
-FIRST, SECOND = "a" * 40, "b" * 40
+pytestmark = pytest.mark.usefixtures("project")
+
+FIRST = "a" * 40
+SECOND = "b" * 40
 RESUMED = "Resuming from step-000001"
 _FILE = re.compile(r"/(?P<repository>(datasets/)?org/\w+)/resolve/(?P<revision>\w+)/(?P<name>.+)")
 _API = re.compile(
     r"/api/(models/)?(?P<repository>(datasets/)?org/\w+)(/(?P<call>[\w-]+)/(?P<revision>\w+)(?P<under>.*))?"
 )
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    return enter_project(tmp_path, monkeypatch)
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -105,7 +103,8 @@ def hub(project, monkeypatch):
 
 def push(hub):
     """A new commit of each, which changes the config and the tokens."""
-    model, pairs = hub["org/model"][FIRST], hub["datasets/org/pairs"][FIRST]
+    model = hub["org/model"][FIRST]
+    pairs = hub["datasets/org/pairs"][FIRST]
     config = json.dumps(json.loads(model["config.json"]) | {"rms_norm_eps": 1e-3}).encode()
     hub["org/model"][SECOND] = model | {"config.json": config}
     hub["datasets/org/pairs"][SECOND] = {"train.jsonl": pairs["train.jsonl"].replace(b'"}', b'z"}')}

@@ -11,20 +11,12 @@ from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.paths import is_output_name
 from megatrain_cli.run_folder import curve_files, files
 from tests.support.data.chat_fixtures import CHATML, write_jsonl
-from tests.support.resuming import PROJECT, add_old_runs, contents_of, edit_yaml, enter_project, start
+from tests.support.resuming import PROJECT, add_old_runs, contents_of, edit_yaml, start
 from tests.support.tiny import read_metrics
 
+pytestmark = pytest.mark.usefixtures("project")
+
 RESUMED = "Resuming from step-000001"
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    return enter_project(tmp_path, monkeypatch)
-
-
-@pytest.fixture
-def old_runs(project):
-    return add_old_runs()
 
 
 def pairs_in(folder):

@@ -40,7 +40,7 @@ def test_a_templates_stop_ids(tmp_path, template, tokens):
 
 
 @pytest.mark.parametrize(
-    ("own", "expected"),
+    ("written", "expected"),
     [
         (None, {"bos_token_id": 0, "eos_token_id": [1, 4]}),
         ({"top_k": 5, "_from_model_config": True}, {"top_k": 5, "eos_token_id": [1, 4]}),
@@ -48,9 +48,9 @@ def test_a_templates_stop_ids(tmp_path, template, tokens):
         ({"eos_token_id": 4}, {"eos_token_id": 4}),
     ],
 )
-def test_the_models_own_stop_ids_are_kept(tmp_path, own, expected):
+def test_the_models_own_stop_ids_are_kept(tmp_path, written, expected):
     source = Location(tmp_path, None, {"bos_token_id": 0, "text_config": {"eos_token_id": 1, "bos_token_id": None}})
-    files = {} if own is None else {NAME: json.dumps(own).encode()}
+    files = {} if written is None else {NAME: json.dumps(written).encode()}
     assert json.loads(with_stop_ids(files, [4], source)[NAME]) == expected
 
 
@@ -63,13 +63,12 @@ def train_base_model(folder, generation_config):
     return folder / "run" / "model"
 
 
-def test_the_export_stops_at_the_terminator_even_with_settings_that_transformers_would_not_save(tmp_path):
+def test_the_export_stops_at_the_terminator_and_keeps_settings_that_contradict_each_other(tmp_path):
     export = train_base_model(tmp_path, '{"eos_token_id": 1, "do_sample": false, "top_p": 0.5}')
     settings = GenerationConfig.from_pretrained(export)
     assert load_tokenizer(export).convert_ids_to_tokens(settings.eos_token_id) == ["</s>", "<|im_end|>"]
     assert (export / "model.safetensors").exists()
-    with pytest.raises(ValueError, match="top_p"):
-        settings.save_pretrained(tmp_path / "again")
+    assert (settings.do_sample, settings.top_p) == (False, 0.5)
 
 
 def test_another_template_keeps_an_eos_that_only_the_tokenizer_names(tmp_path):
@@ -112,7 +111,8 @@ def said(events, text):
 @pytest.mark.parametrize("row", [{"messages": chat("Hi", "Yes")}, {"text": "Hi there"}], ids=["chats", "text"])
 def test_the_models_own_terminator_is_added_if_the_data_holds_it(tmp_path, base_with_template, row):
     train(tmp_path, base_with_template, [row], events=(events := []))
-    export, is_chat = tmp_path / "run" / "model", "messages" in row
+    export = tmp_path / "run" / "model"
+    is_chat = "messages" in row
     terminator = load_tokenizer(export).convert_tokens_to_ids("<|im_end|>")
     assert GenerationConfig.from_pretrained(export).eos_token_id == ([1, terminator] if is_chat else 1)
     assert said(events, "so it is added") == is_chat

@@ -18,7 +18,8 @@ from tests.support.tiny import assert_identical, edit_tensors, read_metrics, sav
 
 START, END, UNUSED = (SPECIAL_TOKENS.index(token) for token in ("<|im_start|>", "<|im_end|>", "<|eot_id|>"))
 ROWS = [{"messages": chat("Hello there.", "It is Paris.")}] * 2
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 ADDED = list(range(19_900, 19_950))
 
 
@@ -71,7 +72,10 @@ def test_every_used_row_is_judged(table):
 def test_a_real_chat_model_trained_its_chat_tokens_and_its_base_did_not(model, untrained):
     path = hf_hub_download(f"HuggingFaceTB/{model}", "model.safetensors")
     table = load_file(path)["model.embed_tokens.weight"].float().numpy()
-    end_of_text, start, end, gh_stars = 0, 1, 2, 7
+    end_of_text = 0
+    start = 1
+    end = 2
+    gh_stars = 7
     assert found_in(table, [end_of_text, start, end, gh_stars], range(17)) == untrained
 
 
@@ -100,7 +104,8 @@ def changed_rows(model, weights):
 
 
 def test_only_the_untrained_rows_that_the_data_needs_are_rewritten(tmp_path):
-    model, events = make_model(tmp_path / "model", [START, UNUSED], in_head=[START, END, UNUSED]), []
+    model = make_model(tmp_path / "model", [START, UNUSED], in_head=[START, END, UNUSED])
+    events = []
     weights = starting_weights(tmp_path, model, events=events)
     # The model never has to write START, so its row in the head does not matter.
     assert changed_rows(model, weights) == {EMBEDDING: [START], HEAD: [END]}
@@ -124,10 +129,12 @@ def test_the_new_rows_are_distinct_and_the_same_wherever_the_state_lives(tmp_pat
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_model_that_ends_its_documents_learns_to_stop_in_a_short_run(tmp_path, tied):
     folder = make_model(tmp_path / "model", [], tie_word_embeddings=tied)
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
     # Pretraining without the chat tokens pushes their rows in the head down, all alike.
     texts = ["user\nHello there.\nassistant\nIt is Paris." + ending for ending in ("</s>", "\n")]
-    batch, optimizer = torch.tensor(tokenizer(texts)["input_ids"]), torch.optim.Adam(model.parameters(), 1e-2)
+    batch = torch.tensor(tokenizer(texts)["input_ids"])
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     with torch.no_grad():
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             table.weight[START : UNUSED + 1] = 0

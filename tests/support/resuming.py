@@ -16,14 +16,6 @@ from tests.train.test_checkpoints import Crash
 PROJECT = FIXTURES / "version-1" / "project"
 
 
-def enter_project(tmp_path, monkeypatch):
-    """The working folder, with the model `base`, its data, sft.yaml and dpo.yaml, and no run."""
-    folder = tmp_path / "project"
-    shutil.copytree(PROJECT, folder, ignore=shutil.ignore_patterns("stopped"))
-    monkeypatch.chdir(folder)
-    return folder
-
-
 def add_old_runs():
     """Adds the stopped runs, as if they had been begun here."""
     project = Path.cwd()

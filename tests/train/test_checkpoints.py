@@ -110,8 +110,8 @@ def planes_in(state):
 
 
 def state_in(checkpoint):
-    archive = open_checkpoint(checkpoint)
-    arrays = {tensor.name: (tensor.array, *archive.moments[tensor.name]) for tensor in archive.tensors}
+    saved = open_checkpoint(checkpoint)
+    arrays = {tensor.name: (tensor.array, *saved.moments[tensor.name]) for tensor in saved.tensors}
     return {name: [array.read(0, array.byte_count).tobytes() for array in each] for name, each in arrays.items()}
 
 
@@ -144,7 +144,8 @@ def test_a_run_resumes_under_another_placement(job, device, monkeypatch, clip):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_restored_state_is_bit_identical(job, device, monkeypatch, precision):
-    trainers, begin = [], Trainer.begin
+    trainers = []
+    begin = Trainer.begin
 
     def snapshot(trainer):
         return [values.tobytes() for state in trainer.model_state.values() for values in planes_in(state)]
@@ -173,7 +174,8 @@ def test_on_the_fast_kernels_the_curve_goes_on_within_the_noise(job, tmp_path):
     for number in range(3):
         job.start(*settings, f"output.dir={tmp_path / str(number)}")
         curves.append(torch.tensor(read_outcome(tmp_path / str(number)).losses))
-    resumed, noise = (curves[0] - curves[1]).norm(), torch.pdist(torch.stack(curves[1:])).max()
+    resumed = (curves[0] - curves[1]).norm()
+    noise = torch.pdist(torch.stack(curves[1:])).max()
     print(f"distance of the resumed curve: {resumed:.2e}; between unbroken runs: {noise:.2e}")
     assert resumed <= 3 * noise
 
@@ -183,7 +185,9 @@ def test_training_goes_on_during_a_save_and_does_not_disturb_it(job, device, mon
     settings = clip, f"resources.device={device}", "model.attention=eager", "output.keep=3"
     job.start(*settings)
     expected = [state_in(job.checkpoint(step)) for step in (2, 4, 6)]
-    block, head, overlapped = writer._block, LayerRunner.head, []
+    block = writer._block
+    head = LayerRunner.head
+    overlapped = []
 
     def noting(*arguments):
         overlapped.append((job.run / ".partial").exists())
@@ -269,7 +273,8 @@ def test_no_flipped_bit_of_a_manifest_goes_unseen(job):
 
 def test_another_dtype_exports_again_without_training(job):
     job.start()
-    exact, metrics = read_outcome(job.run).weights, read_metrics(job.run)
+    exact = read_outcome(job.run).weights
+    metrics = read_metrics(job.run)
     job.start("output.dtype=bf16")
     assert read_metrics(job.run) == metrics
     torch.testing.assert_close(
@@ -344,7 +349,8 @@ DAMAGE = {
 def test_damage_to_any_file_is_named_and_passed_over(job, tmp_path, damage):
     write_tiny_tokenizer(job.model)
     edit_tensors(job.model, lambda tensors: tensors.update(unused=torch.arange(5)))
-    expected, rng = job.unbroken(), random.Random(damage)
+    expected = job.unbroken()
+    rng = random.Random(damage)
     job.start(crash_after=5)
     stopped = job.run.rename(tmp_path / "stopped")
     names = names_in(stopped / "checkpoints" / "step-000004")
@@ -443,7 +449,9 @@ def test_a_fault_ends_the_run_and_leaves_the_last_checkpoint(job, monkeypatch, c
 
 @clipped_and_not
 def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch, clip):
-    block, backward, calls = writer._block, LayerRunner.layer_backward, []
+    block = writer._block
+    backward = LayerRunner.layer_backward
+    calls = []
     unbroken = job.unbroken(clip)
 
     def failing(*arguments):
@@ -552,7 +560,8 @@ def test_which_steps_are_saved(job, every, saved):
 @pytest.mark.parametrize(("every", "saved"), [("20min", [2, 4, 6]), ("auto", [2, 4, 6]), ("25min", [3, 6])])
 def test_saving_by_the_clock(job, monkeypatch, every, saved):
     """Each step takes ten minutes, and a save none."""
-    after_step, now = checkpointer.Checkpointer.after_step, [0]
+    after_step = checkpointer.Checkpointer.after_step
+    now = [0]
 
     def ticking(self, *arguments, **named):
         now[0] += 600

@@ -29,7 +29,8 @@ from tests.support.tiny import (
     write_recipe,
 )
 
-ROWS, HELD_OUT = random_rows(20), random_rows(13, seed=1)
+ROWS = random_rows(20)
+HELD_OUT = random_rows(13, seed=1)
 
 
 def eval_file(folder, rows=HELD_OUT):
@@ -46,12 +47,17 @@ def eval_losses(folder):
 @pytest.mark.parametrize(
     "placement",
     [{"saved_on_host": 4, "layers_kept_on_host": 4}, {"pass_tokens": 24, "resident_layers": 2, "kept_layers": 3}],
-    ids=["streamed", "walks"],
+    ids=["streamed", "passes"],
 )
 def test_after_each_due_update_and_the_last(tmp_path, device, max_grad_norm, packing, placement):
-    model, optimizer, expected = save_model(tmp_path / "model"), OPTIMIZER | {"max_grad_norm": max_grad_norm}, []
+    model = save_model(tmp_path / "model")
+    optimizer = OPTIMIZER | {"max_grad_norm": max_grad_norm}
+    expected = []
     oracle = train_plainly(
-        model, in_steps(ROWS, 4), **optimizer, after_step=lambda own: expected.append(evaluate_plainly(own, HELD_OUT))
+        model,
+        in_steps(ROWS, 4),
+        **optimizer,
+        after_step=lambda plain: expected.append(evaluate_plainly(plain, HELD_OUT)),
     )
     settings = {"train.eval_every": 2, "data.packing": packing, "resources.micro_batch_tokens": 24}
     settings |= {"resources.device": device} | eval_file(tmp_path) | optimizer_keys(optimizer)
@@ -72,7 +78,8 @@ def test_it_has_no_dropout_and_leaves_every_bit_of_training(tmp_path):
 
 @pytest.mark.parametrize("key", ["mixtral", "phi3_longrope", "gemma4"])
 def test_an_example_longer_than_any_step_and_no_balancing_term(tmp_path, key):
-    model, held_out = families.save(key, tmp_path / "model"), [*HELD_OUT, *random_rows(1, 200, 200)]
+    model = families.save(key, tmp_path / "model")
+    held_out = [*HELD_OUT, *random_rows(1, 200, 200)]
     train(tmp_path, model, random_rows(4, longest=12), eval_file(tmp_path, held_out))
     expected = evaluate_plainly(load_plainly(tmp_path / "run/model"), held_out)
     assert eval_losses(tmp_path) == pytest.approx({1: expected}, rel=1e-5)
@@ -112,7 +119,8 @@ def failing_on_the_real_model(fault):
 
 
 def test_a_signal_cuts_it_short(tmp_path, monkeypatch):
-    stop, passes = StopRequest(), []
+    stop = StopRequest()
+    passes = []
 
     def signalled(*_):
         stop.signal = signal.SIGTERM

@@ -54,7 +54,8 @@ def poisoned_job(folder):
 
 def skipping_plainly(model, rows, skipped, monkeypatch, **optimizer):
     """As under GradScaler: the scheduler steps, and the optimizer does not."""
-    step, calls = torch.optim.AdamW.step, []
+    step = torch.optim.AdamW.step
+    calls = []
 
     def step_unless_skipped(self):
         calls.append(None)
