@@ -7,10 +7,10 @@ from typing import Any
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.defaults import Defaults, todays_defaults
-from megatrain_cli.recipe.paths import BadPathError, bundled_recipes, find_model
+from megatrain_cli.recipe.paths import bundled_recipes
 from megatrain_cli.recipe.run_paths import PathFinder, folder_of, follow_the_run
 from megatrain_cli.recipe.schema import SECTIONS, GenerationSettings, Provenance, Recipe
-from megatrain_cli.recipe.syntax import RawRecipe, apply_override, as_typed, escape, key_path, read_file, shorten
+from megatrain_cli.recipe.syntax import Place, RawRecipe, apply_override, as_typed, escape, key_path, read_file, shorten
 from megatrain_cli.recipe.validate import conflicts, known_settings, read_values
 
 _GENERATION_KEYS = (
@@ -57,17 +57,8 @@ def load_recipe(recipe: str, overrides: Sequence[str], *, restart: bool = False)
 
 def load_generation(model: str, overrides: Sequence[str]) -> GenerationSettings:
     """Read the settings of `megatrain generate`. `model` is what model.path would be, with no references."""
-    if not model.strip():
-        raise InputError("MODEL is empty. Give a folder or a hub id.")
-    try:
-        path = find_model(model, Path())
-    except BadPathError as error:
-        raise InputError(f"MODEL: {error}") from error
-    except OSError as error:
-        raise InputError(f"MODEL: {shorten(model)} cannot be reached: {error.strerror}.") from error
     fix = f"It takes {', '.join(_GENERATION_KEYS)}; `megatrain generate --help` lists its options."
-    values = _read_overrides(overrides, _GENERATION_KEYS, f"is not a setting of generate. {fix}")
-    values["model.path"] = path
+    values = _read_overrides(overrides, _GENERATION_KEYS, f"is not a setting of generate. {fix}", model)
     return GenerationSettings(
         model=_build("model", values), resources=_build("resources", values), precision=values["train.precision"]
     )
@@ -79,12 +70,17 @@ def load_device(overrides: Sequence[str]) -> str:
     return str(_read_overrides(overrides, ["resources.device"], refusal)["resources.device"])
 
 
-def _read_overrides(overrides: Sequence[str], names: Sequence[str], refusal: str) -> dict[str, Any]:
+def _read_overrides(
+    overrides: Sequence[str], names: Sequence[str], refusal: str, model: str | None = None
+) -> dict[str, Any]:
     """The values of the named keys, for a command with no recipe. `refusal` is what is said of any other key."""
     raw = RawRecipe("the command")
     for override in overrides:
         apply_override(raw, override)
     settings = {name: as_typed(value) for name, value in todays_defaults().items() if name in names}
+    if model is not None:
+        settings["model.path"] = escape(model)
+        raw.places["model", "path"] = Place("MODEL")
     for section, body in raw.sections.items():
         given = {f"{section}.{name}": typed for name, typed in body.items()} if isinstance(body, dict) else {}
         for name, typed in (given or {section: body}).items():

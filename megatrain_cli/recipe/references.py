@@ -4,17 +4,14 @@ Values are filled in one at a time, each once those that it refers to are done. 
 on its own line only, and references that multiply each other stop at a limit instead of filling the memory.
 """
 
-import os
-import re
 from collections.abc import Callable
 from functools import reduce
 from operator import getitem
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import GrammarParseError, InterpolationToMissingValueError, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
-from megatrain_cli.recipe.hints import key_hint
 from megatrain_cli.recipe.syntax import KeyPath, Quoted, as_typed, describe, dotted, escape, key_path, map_scalars
 
 MAX_REFERENCES = 100
@@ -23,6 +20,7 @@ MAX_CHARACTERS = 10_000  # of one value, with its references filled in
 # A value that is not done, or never will be, refers to one of these absent keys, so that reading it fails and says why.
 _WAITING = "__waiting__"
 _BROKEN = "__broken__"
+_FORMS = r"Write ${section.key}, ${oc.env:NAME} or ${oc.env:NAME,DEFAULT}, or \${ for the text itself."
 
 
 def resolve_references(settings: dict[str, Any], blame: Callable[[KeyPath, str], None]) -> dict[str, Any]:
@@ -72,7 +70,8 @@ def _fill_all(
                 if marker == _WAITING:
                     blocked[path] = text
                 elif _BROKEN not in str(error):
-                    refuse(path, _explain(error, text, config))
+                    cause = str(error).partition("\n")[0]  # OmegaConf's further lines are about its own objects
+                    refuse(path, f"{cause[:200]}. {_FORMS}")
         if len(blocked) == len(waiting):
             break
         waiting = blocked
@@ -86,26 +85,8 @@ def _fill(holder: Any, name: str | int, text: str) -> Any:
     holder[name] = str(text)
     value = OmegaConf.to_container(holder[name], resolve=True) if OmegaConf.is_config(holder[name]) else holder[name]
     if len(str(value)) > MAX_CHARACTERS:
-        raise OverflowError(f"it grows past {MAX_CHARACTERS:,} characters, the limit.")
+        raise OverflowError(f"it grows past {MAX_CHARACTERS:,} characters, the limit")
     holder[name] = escape(value)
     # Inside [...] and {...} a reference has to be quoted, so those quotes do not make it text.
     is_one_reference = text.startswith("${") and text.endswith("}")
     return Quoted(value) if isinstance(text, Quoted) and not is_one_reference else as_typed(value)
-
-
-def _explain(error: Exception, text: str, config: DictConfig) -> str:
-    if isinstance(error, GrammarParseError):
-        return r"it is not a whole reference. Write ${section.key} or ${oc.env:NAME}, or \${ for the text itself."
-    if isinstance(error, InterpolationToMissingValueError):
-        return "the key that it refers to has no value."
-    if isinstance(error, RecursionError):
-        return "it nests too deeply."
-    for variable in re.findall(r"(?<!\\)\$\{oc\.env:(\w+)\}", text):
-        if variable not in os.environ:
-            return f"{variable} is not set in the environment. Set it, or write ${{oc.env:{variable},DEFAULT}}."
-    for key in re.findall(r"(?<!\\)\$\{(\w+(?:\.\w+)?)\}", text):
-        section, _, name = key.partition(".")
-        if section not in config or (name and name not in list(config[section])):
-            hint = key_hint(key) or f"For an environment variable, write ${{oc.env:{key}}}."
-            return f"the recipe has no key {key}. {hint}"
-    return str(error).partition("\n")[0].rstrip(".") + "."  # OmegaConf's further lines are about its own objects

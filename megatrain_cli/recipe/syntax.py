@@ -6,6 +6,7 @@ the key, so every value stays text until its key's type reads it.
 
 import json
 import re
+from collections import ChainMap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -198,12 +199,10 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> _UnreadableError:
     begun = error.context_mark if re.search("quoted scalar|flow|simple key", context) else None
     if text[mark.index : mark.index + 1] == "\t":
         return _UnreadableError(mark.line, "YAML allows no tab here. Use spaces.")
-    if "flow" in context and text[mark.index - 1 : mark.index + 1] == "${":
-        fix = 'Inside [...] or {...}, put a reference in quotes: "${...}".'
-    elif "escape" in (error.problem or ""):
+    if "escape" in (error.problem or ""):
         fix = "Put text that holds a backslash in single quotes."
     elif begun and "simple key" not in context:
-        fix = "Check that its quotes and brackets are closed."
+        fix = 'Check that its quotes and brackets are closed. Inside brackets, put a reference in quotes: "${...}".'
     else:
         fix = "Check the indentation, and that each key here and just above is followed by a colon and a space."
     cause = ", ".join(filter(None, (context, error.problem)))
@@ -282,7 +281,10 @@ class _Parser:
             earlier = self._raw.places.get(path)
             value = self._build(value_node, path, line, depth + 1)
             if name_node.tag == _UNQUOTED and name == "<<":
-                inherited = self._inherit(value, path) | inherited
+                sources = value if isinstance(value, list) else [value]
+                if not all(isinstance(source, dict) for source in sources):
+                    raise _UnreadableError(line, f"<< merges mappings, not {describe(value)}.")
+                inherited = dict(ChainMap(inherited, *sources))  # of several mappings, the first wins
             elif name_node.tag == _UNQUOTED and value is None and re.search("[:=]", name):
                 # YAML reads {layers:2} as the key "layers:2" with no value.
                 self._raw.add_mistake(path, f"{dotted(path)} needs a colon and a space between key and value.")
@@ -294,13 +296,3 @@ class _Parser:
         for name in inherited.keys() - entries.keys():
             self._raw.places[(*parent, name)] = self._raw.places[(*parent, "<<")]
         return inherited | entries
-
-    def _inherit(self, sources: Any, path: KeyPath) -> dict[str, Any]:
-        """The entries that a `<<` brings. Of several mappings, the first wins."""
-        inherited: dict[str, Any] = {}
-        for source in sources if isinstance(sources, list) else [sources]:
-            if isinstance(source, dict):
-                inherited = source | inherited
-            else:
-                self._raw.add_mistake(path, f"<< merges mappings, not {describe(source)}.")
-        return inherited

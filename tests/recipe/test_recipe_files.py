@@ -44,6 +44,7 @@ SAVED = {
     "document marks": f"---\n{CLEAN}---\n",
     "empty mapping": CLEAN.replace("data:", "  overrides:\n    # layers: 2\ndata:"),
     "merge": CLEAN.replace("  path: org/name", "  <<: {path: org/name, revision: old}"),
+    "two merges": CLEAN.replace("  path: org/name", "  <<: [{path: org/name}, {path: other/name}]"),
     "json": json.dumps({"model": {"path": "org/name", "revision": "naïve"}, "data": {"path": "rows.jsonl"}}),
 }
 
@@ -72,6 +73,7 @@ UNREADABLE = {
     "control character": (CLEAN + "\x1b", r"my.yaml:7: YAML allows no character U\+001B"),
     "two documents": (f"{CLEAN}---\n{CLEAN}", "my.yaml:9: a second YAML document"),
     "tag": (CLEAN + "train: !include other.yaml", "my.yaml:7: train has the YAML tag !include"),
+    "merge of text": (CLEAN + "  <<: [a]", r"my.yaml:7: << merges mappings, not \['a'\]"),
     "list": ("- model\n", "my.yaml:1: a recipe holds sections"),
     "empty": ("", "(?s)model.path is required.*data.path is required"),
     "repeated section": (CLEAN + "model:\n  init: random\n", "^my.yaml:7: model is set twice, here and on line 2"),

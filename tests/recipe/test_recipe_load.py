@@ -251,11 +251,12 @@ def test_references_see_overrides_defaults_and_the_environment(folder, monkeypat
 @pytest.mark.parametrize(
     ("reference", "cause"),
     [
-        ("${train.sed}", "no key train.sed. Did you mean train.seed?"),
-        ("${HOME}", "write ${oc.env:HOME}"),
-        ("${oc.env:NOT_SET_ANYWHERE}", "NOT_SET_ANYWHERE is not set"),
-        ("${train.seed", "not a whole reference"),
+        ("${train.sed}", "key 'train.sed' not found"),
+        ("${HOME}", "key 'HOME' not found. Write ${section.key}, ${oc.env:NAME}"),
+        ("${oc.env:NOT_SET_ANYWHERE}", "variable 'NOT_SET_ANYWHERE' not found"),
+        ("${train.seed", r"\${ for the text itself"),
         ("${nothing:1}", "nothing"),
+        ("${oc.env:A," * 90 + "[" * 900, "Write ${section.key}"),
     ],
 )
 def test_a_broken_reference_is_blamed_on_its_own_line_only(reference, cause):

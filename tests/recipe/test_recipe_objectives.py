@@ -105,9 +105,10 @@ def test_generation_takes_a_model_and_the_keys_that_apply_to_it(folder):
 @pytest.mark.parametrize(
     ("model", "overrides", "said"),
     [
-        ("./missing", [], "MODEL: there is no folder"),
+        ("./missing", [], "MODEL: .* there is no folder"),
         ("rows.jsonl", [], "MODEL: .* is a file"),
-        ("", [], "MODEL is empty"),
+        ("", [], "MODEL: .* must be a folder or a hub id"),
+        ("./${a}", [], r"there is no folder \./\$\{a\}"),
         ("a", ["optimizer.lr=1"], "optimizer.lr is not a setting of generate. It takes model.revision"),
         ("a", ["model.path=b"], "model.path is not a setting"),
         ("a", ["temperature=1"], "temperature is not a setting"),
