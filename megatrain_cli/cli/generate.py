@@ -49,12 +49,14 @@ def generate(
         raise InputError("--top-p has no effect on greedy decoding. Give a --temperature above 0 as well.")
     settings = load_generation(model, overrides or [])
     with importing_quickly():
-        from megatrain_cli.commands.generate import Asked, Generation
+        from megatrain_cli.commands.generate import Generation, GenerationOptions
         from megatrain_cli.train.faults import explaining_faults
 
     with explaining_faults("Generating stopped"), ExitStack() as cleanup, ExitStack() as displaying:
         report = displaying.enter_context(open_display())
-        generation = Generation(settings, Asked(source, raw, max_new_tokens, temperature, top_p, seed), report, cleanup)
+        generation = Generation(
+            settings, GenerationOptions(source, raw, max_new_tokens, temperature, top_p, seed), report, cleanup
+        )
         if prompts is None or sys.stdout.isatty():  # the answers need the terminal
             displaying.close()
             report = lambda _: None  # noqa: E731
@@ -90,7 +92,7 @@ def _as_it_comes(generation: "Generation") -> Iterator["Completion"]:
     def show(so_far: dict[int, list[int]], left: int) -> None:
         nonlocal shown
         # Decoded from the start: a token alone may lack its opening space, or be half of a character.
-        text = generation.ending.text_of(so_far[0])
+        text = generation.stop_tokens.text_of(so_far[0])
         text = text.rstrip("\N{REPLACEMENT CHARACTER}") if left else text + "\n"
         print(printable(text[shown:]), end="", flush=True)
         shown = max(shown, len(text))

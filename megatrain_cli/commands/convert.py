@@ -97,11 +97,11 @@ def _find(source: str, trust_remote_code: bool, report: Report) -> tuple[Locatio
 @contextmanager
 def _reading(source: Location, dtype: str | None, trust_remote_code: bool, report: Report) -> Iterator[_Model]:
     files = read_auxiliary_files(source)
-    archive = open_checkpoint(source.folder) if is_checkpoint(source.folder) else None
-    if archive is not None and dtype is None:  # it was checked when it was written
-        tensors = archive.model_tensors()
+    checkpoint = open_checkpoint(source.folder) if is_checkpoint(source.folder) else None
+    if checkpoint is not None and dtype is None:  # it was checked when it was written
+        tensors = checkpoint.model_tensors()
         # A checkpoint's text model is held in fp32, and its config is the source's.
-        if archive.training is not None and all(tensor.dtype == tensor.array.dtype for tensor in tensors):
+        if checkpoint.training is not None and all(tensor.dtype == tensor.array.dtype for tensor in tensors):
             files = with_dtype(files, TORCH_NAMES["F32"])
         yield _Model(tensors, files, lambda _: None)
         return
@@ -112,7 +112,7 @@ def _reading(source: Location, dtype: str | None, trust_remote_code: bool, repor
 
             # transformers corrects some tokenizers by their hub id, which a folder no longer has.
             files = with_faithful_tokenizer(files, source.folder, trust_remote_code, report)
-        found = archive.tensors if archive is not None else open_tensors(source.folder, source.fetch_weights)
+        found = checkpoint.tensors if checkpoint is not None else open_tensors(source.folder, source.fetch_weights)
         tensors = found
         weight_map = architecture.match(headers_of(found))
         match = cache(lambda: match_weights(found, architecture.layout.result(), weight_map.result()))

@@ -41,7 +41,7 @@ _HOW_TO_SHORTEN = "Keep a prompt's tokens and --max-new-tokens within {} togethe
 
 
 @dataclass(frozen=True)
-class Asked:
+class GenerationOptions:
     prompt: str | Path  # the text of one, or a file of them
     raw: bool
     max_new_tokens: int
@@ -60,8 +60,10 @@ class Completion:
 class Generation:
     """Making one checks, plans and loads. `cleanup` stops the threads and unpins the memory."""
 
-    def __init__(self, settings: GenerationSettings, asked: Asked, report: Report, cleanup: ExitStack) -> None:
-        self._asked = asked
+    def __init__(
+        self, settings: GenerationSettings, options: GenerationOptions, report: Report, cleanup: ExitStack
+    ) -> None:
+        self._options = options
         self._model = _of_a_run(settings.model, report)
         device, why_no_gpu = open_device(settings.resources.device)
         if why_no_gpu is not None:
@@ -70,7 +72,7 @@ class Generation:
         dtype = DTYPES[self._precision(settings, source, device, report)]
         try:
             self.prompts = self._read_prompts(source, report)
-            longest = max(map(len, self.prompts)) + asked.max_new_tokens
+            longest = max(map(len, self.prompts)) + options.max_new_tokens
             request = Request(longest, False, self._model.attention == "eager", dtype, how_to_shorten=_HOW_TO_SHORTEN)
             decode_config = choose_decoding(source.config, request)
             streamed_model = decoding_model(source.config, decode_config, device)
@@ -78,23 +80,23 @@ class Generation:
             raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error
         for text in decode_config.costs():
             report(Notice(text))
-        self.ending = self._find_ending(source, report)
+        self.stop_tokens = self._find_stop_tokens(source, report)
         self._plan = plan = self._make_plan(settings, streamed_model, decode_config, dtype.itemsize, device, report)
         disk = None
         if plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
             warn_of_a_disk_in_ram(disk_dir, report)
             disk = open_state_disk(disk_dir, Ranks())
 
-        def fill(store: ModelState) -> None:
+        def fill(model_state: ModelState) -> None:
             if self._model.init == "random":
-                draw_weights(source.config, streamed_model.layout, 0, store, report)
+                draw_weights(source.config, streamed_model.layout, 0, model_state, report)
             else:
                 weights = open_weights(source, streamed_model, self._model)
                 if settings.precision == "auto" and dtype == DTYPES["fp32"]:
                     weights = as_exported(weights)
-                fill_from_files(store, weights, report)
+                fill_from_files(model_state, weights, report)
 
-        self._sampler = open_generator(streamed_model, plan, dtype, device, fill, report, cleanup, disk)
+        self._generator = open_generator(streamed_model, plan, dtype, device, fill, report, cleanup, disk)
 
     def _precision(self, settings: GenerationSettings, source: ModelSource, device: Device, report: Report) -> str:
         if settings.precision != "auto":
@@ -106,8 +108,8 @@ class Generation:
         return native_precision(device, report)
 
     def _read_prompts(self, source: ModelSource, report: Report) -> Prompts:
-        prompt = self._asked.prompt
-        raw = self._asked.raw
+        prompt = self._options.prompt
+        raw = self._options.raw
         trusted = self._model.trust_remote_code
         model = source.folder, StreamedModel(source.config, Device().torch).layout.vocab_size
         if isinstance(prompt, str):
@@ -121,33 +123,33 @@ class Generation:
 
     def _refuse_past_positions(self, source: ModelSource, place: str, length: int) -> None:
         reach = reach_of(source.config)
-        new_tokens = self._asked.max_new_tokens
+        new_tokens = self._options.max_new_tokens
         if reach.positions is not None and length + new_tokens > reach.positions:
             raise InputError(
                 f"{place}: this prompt and --max-new-tokens make {length:,} + {new_tokens:,} tokens, and the model has "
                 f"{reach.positions:,} positions. {_HOW_TO_SHORTEN.format(reach.positions)}.{reach.or_extend()}"
             )
 
-    def _find_ending(self, source: ModelSource, report: Report) -> StopTokens:
+    def _find_stop_tokens(self, source: ModelSource, report: Report) -> StopTokens:
         """The model's stop ids, with the chat template's terminator. A base model that lacks it would run on."""
         files = read_auxiliary_files(source)
         trusted = self._model.trust_remote_code
-        ending = StopTokens(source, files, trusted)
-        if self._asked.raw or not has_chat_template(files):
-            return ending
+        stop_tokens = StopTokens(source, files, trusted)
+        if self._options.raw or not has_chat_template(files):
+            return stop_tokens
         with suppress(InputError):  # prompts that need the template have reported its faults
             terminators = find_stop_ids(source.folder, None, trusted)
-            if terminators and terminators[0] not in ending.stop_ids:
+            if terminators and terminators[0] not in stop_tokens.stop_ids:
                 report(Notice(f"Answers also stop at the chat template's terminator, token {terminators[0]}."))
-                ending.stop_ids |= set(terminators)
-        return ending
+                stop_tokens.stop_ids |= set(terminators)
+        return stop_tokens
 
     def _make_plan(
         self,
         settings: GenerationSettings,
         streamed_model: StreamedModel,
         decode_config: DecodeConfig,
-        e: int,
+        element_bytes: int,
         device: Device,
         report: Report,
     ) -> GenerationPlan:
@@ -156,7 +158,7 @@ class Generation:
         if resources.disk_dir is not None:
             budgets = replace(budgets, disk_bytes=max(0, free_bytes(resources.disk_dir) - SPARE_DISK_BYTES))
         group_tokens = group_tokens_of(resources.micro_batch_tokens, device.is_gpu)
-        job = Decoder(streamed_model.layout, e, decode_config, self._asked.max_new_tokens, group_tokens)
+        job = Decoder(streamed_model.layout, element_bytes, decode_config, self._options.max_new_tokens, group_tokens)
         plan = plan_generation(job, list(map(len, self.prompts)), budgets)
         report(Notice(describe_generation(plan, device.is_gpu)))
         if device.memory is not None:
@@ -164,13 +166,15 @@ class Generation:
         return plan
 
     def completions(self, progress: Callable[[dict[int, list[int]], int], None]) -> Iterator[Completion]:
-        """In the prompts' order, a wave at a time. `progress` is as for `Sampler.complete`."""
-        asked = self._asked
-        stop_ids = self.ending.stop_ids
+        """In the prompts' order, a decode batch at a time. `progress` is as for `Generator.complete`."""
+        options = self._options
+        stop_ids = self.stop_tokens.stop_ids
         for decode_batch in self._plan.decode_batches:
-            choice = Sampler(asked.temperature, asked.top_p, [asked.seed])
-            for tokens in self._sampler.complete(self.prompts, decode_batch, choice, stop_ids, progress).values():
-                yield Completion(self.ending.text_of(tokens), tokens, "stop" if tokens[-1] in stop_ids else "length")
+            sampler = Sampler(options.temperature, options.top_p, [options.seed])
+            for tokens in self._generator.complete(self.prompts, decode_batch, sampler, stop_ids, progress).values():
+                yield Completion(
+                    self.stop_tokens.text_of(tokens), tokens, "stop" if tokens[-1] in stop_ids else "length"
+                )
 
 
 def _of_a_run(model: ModelSettings, report: Report) -> ModelSettings:

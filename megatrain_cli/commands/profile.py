@@ -49,28 +49,30 @@ def profile_machine(requested_device: str, report: Report) -> Profile:
 def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projection: Projection | None = None) -> Profile:
     projection = projection or Projection()
     topology = projection.topology
-    device, imagined = _open_device(recipe.resources, report, several=topology.size > 1)
-    if trace is not None and imagined:
+    device, stand_in_gpu = _open_device(recipe.resources, report, several=topology.size > 1)
+    if trace is not None and stand_in_gpu:
         raise InputError(
             "--trace runs real steps, and there is no GPU here. To trace the CPU, set resources.device=cpu."
         )
     with explaining_faults("Profiling stopped"):
-        settled_precision: Precision | None = "bf16" if imagined else None
+        settled_precision: Precision | None = "bf16" if stand_in_gpu else None
         if recipe.provenance.resumed is not None:
             settled_precision = recipe.provenance.resumed.precision
         setup = set_up(recipe, device, report, settled_precision, Ranks(), topology)
-        compiler = Compiler(device, not imagined and setup.compile, report)
+        compiler = Compiler(device, not stand_in_gpu and setup.compile, report)
         job = job_of(
-            setup, recipe.resources.compile is not False if imagined else compiler.enabled, imagined or device.is_gpu
+            setup,
+            recipe.resources.compile is not False if stand_in_gpu else compiler.enabled,
+            stand_in_gpu or device.is_gpu,
         )
         budgets = budgets_of(recipe.resources, device, report, setup.ranks, as_asked=True)
-        precision = native_precision(device, report) if imagined else setup.precision
+        precision = native_precision(device, report) if stand_in_gpu else setup.precision
         hardware, rates = measure_machine(device, precision, recipe.output.dir, report)
-        if imagined:
+        if stand_in_gpu:
             budgets = _with_a_gpu(budgets, recipe.resources)
             rates = default_gpu.RATES[job.element_bytes]
         if topology.size > 1:
-            host_copy = default_gpu.HOST_COPY_GB_PER_S if imagined else hardware.host_copy_gb_per_s
+            host_copy = default_gpu.HOST_COPY_GB_PER_S if stand_in_gpu else hardware.host_copy_gb_per_s
             budgets = replace(budgets, host_bytes_in_use=topology.per_machine * budgets.host_bytes_in_use)
             rates = projection.rates_of_a_rank(rates, host_copy)
         folder = RunFolder(recipe.output.dir, report)
@@ -98,7 +100,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
             tflops=flops / pace.step.seconds / 1e12,
             shortages=[found for found in (explain_shortage(setup, job, budgets, plan), disk_shortage(disk)) if found],
             state_disk=rates.disk,
-            stand_in=default_gpu.NAME if imagined else None,
+            stand_in=default_gpu.NAME if stand_in_gpu else None,
         )
         if trace is not None and plan.fits:
             trace_steps(setup, compiler, outlook, rates, trace, report)
@@ -112,13 +114,13 @@ def _open_device(settings: ResourceSettings, report: Report, *, several: bool) -
     more_ram = settings.host_memory != "auto" and settings.host_memory > psutil.virtual_memory().total
     describes_a_gpu = settings.device != "auto" or settings.device_memory != "auto" or more_ram or several
     device, why_no_gpu = open_device(settings.device, or_cpu=describes_a_gpu)
-    imagined = why_no_gpu is not None and describes_a_gpu
-    if imagined:
+    stand_in_gpu = why_no_gpu is not None and describes_a_gpu
+    if stand_in_gpu:
         text = f"Sizing for a GPU that is not here ({why_no_gpu}). For a plan on the CPU, set resources.device=cpu."
         report(Notice(text))
     elif why_no_gpu is not None:
         report(Notice(f"Planning for the CPU: {why_no_gpu}. To size for a GPU, set resources.device_memory."))
-    return device, imagined
+    return device, stand_in_gpu
 
 
 def _with_a_gpu(budgets: Budgets, settings: ResourceSettings) -> Budgets:

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarpe
 
 from megatrain_cli.commands import generate as run
 from megatrain_cli.commands.convert import convert_model
-from megatrain_cli.commands.generate import Asked, Generation
+from megatrain_cli.commands.generate import Generation, GenerationOptions
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.generation.generator import Generator
 from megatrain_cli.generation.kv_cache import KVCaches
@@ -156,7 +156,9 @@ def test_weights_on_disk(tmp_path, monkeypatch):
     )
     settings = load_generation(str(model), ["train.precision=fp32", f"resources.disk_dir={tmp_path / 'state'}"])
     with ExitStack() as cleanup:
-        generation = Generation(settings, Asked(tmp_path / "prompts.jsonl", True, NEW, 0, 1, 0), print, cleanup)
+        generation = Generation(
+            settings, GenerationOptions(tmp_path / "prompts.jsonl", True, NEW, 0, 1, 0), print, cleanup
+        )
         assert [own.token_ids for own in generation.completions(lambda *_: None)] == expected
     assert (tmp_path / "state").is_dir()
 
@@ -203,7 +205,7 @@ def test_from_a_run_a_checkpoint_and_a_store(chat_model, tmp_path):
     for folder in (tmp_path / "store", tmp_path / "run/checkpoints/step-000002"):
         with ExitStack() as cleanup:
             settings = load_generation(str(folder), ["train.precision=fp32"])
-            generation = Generation(settings, Asked("Hi", False, NEW, 0, 1, 0), lambda _: None, cleanup)
+            generation = Generation(settings, GenerationOptions("Hi", False, NEW, 0, 1, 0), lambda _: None, cleanup)
             assert next(generation.completions(lambda *_: None)).token_ids == expected
 
 

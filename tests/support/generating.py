@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from megatrain_cli.commands import generate as run
-from megatrain_cli.commands.generate import Asked, Generation
+from megatrain_cli.commands.generate import Generation, GenerationOptions
 from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.generation.placement import plan_generation
 from megatrain_cli.recipe.load import load_generation
@@ -25,7 +25,7 @@ def generate(
     decode_batch_size=None,
     streamed=True,
     events=None,
-    **asked,
+    **options,
 ):
     """Left to itself, the planner would keep all of a tiny model on the device."""
 
@@ -45,12 +45,12 @@ def generate(
 
     write_jsonl(folder.parent / "prompts.jsonl", [{"input_ids": prompt} for prompt in prompts])
     settings = load_generation(str(folder), ["resources.device=cpu", "train.precision=fp32", *overrides])
-    asked = {"raw": True, "max_new_tokens": NEW, "temperature": 0.0, "top_p": 1.0, "seed": 0} | asked
+    options = {"raw": True, "max_new_tokens": NEW, "temperature": 0.0, "top_p": 1.0, "seed": 0} | options
     with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
         patch.setattr(run, "plan_generation", forced)
         generation = Generation(
             settings,
-            Asked(folder.parent / "prompts.jsonl", **asked),
+            GenerationOptions(folder.parent / "prompts.jsonl", **options),
             ([] if events is None else events).append,
             cleanup,
         )
