@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatrain_cli.checkpoint.io.writing import free_bytes
 from megatrain_cli.checkpoint.load import fill_from_files
-from megatrain_cli.commands.generate_precision import as_exported, needs_fp32
+from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.prompting import encode_prompt, load_prompts
 from megatrain_cli.distributed.ranks import Ranks
@@ -26,9 +26,10 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES
 from megatrain_cli.plan.generation.batches import group_tokens_of
 from megatrain_cli.plan.generation.placement import GenerationPlan, describe_generation, plan_generation
-from megatrain_cli.plan.job import DecodeConfig, Decoder
+from megatrain_cli.plan.job import Decoder
+from megatrain_cli.recipe.earlier_run import read_earlier_run
 from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings
-from megatrain_cli.run_folder.files import is_run, result_of
+from megatrain_cli.run_folder.files import MODEL, is_run, result_of
 from megatrain_cli.selfcheck.check import Request
 from megatrain_cli.selfcheck.decoding import choose_decoding
 from megatrain_cli.setup.planning import budgets_of
@@ -42,6 +43,8 @@ _HOW_TO_SHORTEN = "Keep a prompt's tokens and --max-new-tokens within {} togethe
 
 @dataclass(frozen=True)
 class GenerationOptions:
+    """The options of `megatrain generate`."""
+
     prompt: str | Path  # the text of one, or a file of them
     raw: bool
     max_new_tokens: int
@@ -52,77 +55,85 @@ class GenerationOptions:
 
 @dataclass(frozen=True)
 class Completion:
+    """An answer, as --json prints it."""
+
     text: str
     token_ids: list[int]
     finish: str  # stop, or length
 
 
 class Generation:
-    """Making one checks, plans and loads. `cleanup` stops the threads and unpins the memory."""
+    """A model that is loaded to answer its prompts. `cleanup` stops the threads and unpins the memory."""
 
     def __init__(
         self, settings: GenerationSettings, options: GenerationOptions, report: Report, cleanup: ExitStack
     ) -> None:
         self._options = options
+        self._settings = settings
+        self._report = report
         self._model = _of_a_run(settings.model, report)
         device, why_no_gpu = open_device(settings.resources.device)
         if why_no_gpu is not None:
             report(Notice(f"Generating on the CPU: {why_no_gpu}."))
-        source = locate_model(self._model)
-        dtype = DTYPES[self._precision(settings, source, device, report)]
+        self._source = locate_model(self._model)
+        dtype = DTYPES[self._precision(device)]
         try:
-            self.prompts = self._read_prompts(source, report)
+            self.prompts = self._read_prompts()
             longest = max(map(len, self.prompts)) + options.max_new_tokens
             request = Request(longest, False, self._model.attention == "eager", dtype, how_to_shorten=_HOW_TO_SHORTEN)
-            decode_config = choose_decoding(source.config, request)
-            streamed_model = decoding_model(source.config, decode_config, device)
+            decode_config = choose_decoding(self._source.config, request)
+            streamed_model = decoding_model(self._source.config, decode_config, device)
         except UnsupportedError as error:
             raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error
         for text in decode_config.costs():
             report(Notice(text))
-        self.stop_tokens = self._find_stop_tokens(source, report)
-        self._plan = plan = self._make_plan(settings, streamed_model, decode_config, dtype.itemsize, device, report)
+        self.stop_tokens = self._find_stop_tokens()
+        group_tokens = group_tokens_of(settings.resources.micro_batch_tokens, device.is_gpu)
+        job = Decoder(streamed_model.layout, dtype.itemsize, decode_config, options.max_new_tokens, group_tokens)
+        self._plan = self._make_plan(job, device)
         disk = None
-        if plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
+        if self._plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
             warn_of_a_disk_in_ram(disk_dir, report)
             disk = open_state_disk(disk_dir, Ranks())
 
         def fill(model_state: ModelState) -> None:
             if self._model.init == "random":
-                draw_weights(source.config, streamed_model.layout, 0, model_state, report)
-            else:
-                weights = open_weights(source, streamed_model, self._model)
-                if settings.precision == "auto" and dtype == DTYPES["fp32"]:
-                    weights = as_exported(weights)
-                fill_from_files(model_state, weights, report)
+                draw_weights(self._source.config, streamed_model.layout, 0, model_state, report)
+                return
+            weights = open_weights(self._source, streamed_model, self._model)
+            if settings.precision == "auto" and dtype == DTYPES["fp32"]:
+                # A checkpoint answers as its export would. The loss of a bf16 run never saw its weights' further bits.
+                rounded = {name: replace(tensor, array=tensor.rounded()) for name, tensor in weights.used.items()}
+                weights = replace(weights, used=rounded)
+            fill_from_files(model_state, weights, report)
 
-        self._generator = open_generator(streamed_model, plan, dtype, device, fill, report, cleanup, disk)
+        self._generator = open_generator(streamed_model, self._plan, dtype, device, fill, report, cleanup, disk)
 
-    def _precision(self, settings: GenerationSettings, source: ModelSource, device: Device, report: Report) -> str:
-        if settings.precision != "auto":
-            return settings.precision
-        if device.native_bf16 and self._model.init == "pretrained" and needs_fp32(source):
+    def _precision(self, device: Device) -> str:
+        if self._settings.precision != "auto":
+            return self._settings.precision
+        if device.native_bf16 and self._model.init == "pretrained" and _needs_fp32(self._source):
             text = "The weights are fp32, so the arithmetic is too. train.precision=bf16 halves them, by rounding."
-            report(Notice(text))
+            self._report(Notice(text))
             return "fp32"
-        return native_precision(device, report)
+        return native_precision(device, self._report)
 
-    def _read_prompts(self, source: ModelSource, report: Report) -> Prompts:
+    def _read_prompts(self) -> Prompts:
         prompt = self._options.prompt
         raw = self._options.raw
         trusted = self._model.trust_remote_code
-        model = source.folder, StreamedModel(source.config, Device().torch).layout.vocab_size
+        model = self._source.folder, StreamedModel(self._source.config, Device().torch).layout.vocab_size
         if isinstance(prompt, str):
-            ids = encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
-            self._refuse_past_positions(source, "--prompt", len(ids))
+            ids = encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=self._report)
+            self._refuse_past_positions("--prompt", len(ids))
             return [ids]
-        examples = load_prompts(prompt, *model, raw=raw, trust_remote_code=trusted, report=report)
+        examples = load_prompts(prompt, *model, raw=raw, trust_remote_code=trusted, report=self._report)
         longest = int(examples.lengths.argmax())
-        self._refuse_past_positions(source, examples.place(longest), int(examples.lengths[longest]))
+        self._refuse_past_positions(examples.place(longest), int(examples.lengths[longest]))
         return [examples[index].input_ids for index in range(len(examples))]
 
-    def _refuse_past_positions(self, source: ModelSource, place: str, length: int) -> None:
-        reach = reach_of(source.config)
+    def _refuse_past_positions(self, place: str, length: int) -> None:
+        reach = reach_of(self._source.config)
         new_tokens = self._options.max_new_tokens
         if reach.positions is not None and length + new_tokens > reach.positions:
             raise InputError(
@@ -130,47 +141,36 @@ class Generation:
                 f"{reach.positions:,} positions. {_HOW_TO_SHORTEN.format(reach.positions)}.{reach.or_extend()}"
             )
 
-    def _find_stop_tokens(self, source: ModelSource, report: Report) -> StopTokens:
+    def _find_stop_tokens(self) -> StopTokens:
         """The model's stop ids, with the chat template's terminator. A base model that lacks it would run on."""
-        files = read_auxiliary_files(source)
+        files = read_auxiliary_files(self._source)
         trusted = self._model.trust_remote_code
-        stop_tokens = StopTokens(source, files, trusted)
+        stop_tokens = StopTokens(self._source, files, trusted)
         if self._options.raw or not has_chat_template(files):
             return stop_tokens
         with suppress(InputError):  # prompts that need the template have reported its faults
-            terminators = find_stop_ids(source.folder, None, trusted)
+            terminators = find_stop_ids(self._source.folder, None, trusted)
             if terminators and terminators[0] not in stop_tokens.stop_ids:
-                report(Notice(f"Answers also stop at the chat template's terminator, token {terminators[0]}."))
+                self._report(Notice(f"Answers also stop at the chat template's terminator, token {terminators[0]}."))
                 stop_tokens.stop_ids |= set(terminators)
         return stop_tokens
 
-    def _make_plan(
-        self,
-        settings: GenerationSettings,
-        streamed_model: StreamedModel,
-        decode_config: DecodeConfig,
-        element_bytes: int,
-        device: Device,
-        report: Report,
-    ) -> GenerationPlan:
-        resources = settings.resources
-        budgets = budgets_of(resources, device, report, Ranks())
+    def _make_plan(self, job: Decoder, device: Device) -> GenerationPlan:
+        resources = self._settings.resources
+        budgets = budgets_of(resources, device, self._report, Ranks())
         if resources.disk_dir is not None:
             budgets = replace(budgets, disk_bytes=max(0, free_bytes(resources.disk_dir) - SPARE_DISK_BYTES))
-        group_tokens = group_tokens_of(resources.micro_batch_tokens, device.is_gpu)
-        job = Decoder(streamed_model.layout, element_bytes, decode_config, self._options.max_new_tokens, group_tokens)
         plan = plan_generation(job, list(map(len, self.prompts)), budgets)
-        report(Notice(describe_generation(plan, device.is_gpu)))
+        self._report(Notice(describe_generation(plan, device.is_gpu)))
         if device.memory is not None:
             device.memory.cap(budgets.device_bytes - plan.runtime_bytes)
         return plan
 
     def completions(self, progress: Callable[[dict[int, list[int]], int], None]) -> Iterator[Completion]:
         """In the prompts' order, a decode batch at a time. `progress` is as for `Generator.complete`."""
-        options = self._options
         stop_ids = self.stop_tokens.stop_ids
         for decode_batch in self._plan.decode_batches:
-            sampler = Sampler(options.temperature, options.top_p, [options.seed])
+            sampler = Sampler(self._options.temperature, self._options.top_p, [self._options.seed])
             for tokens in self._generator.complete(self.prompts, decode_batch, sampler, stop_ids, progress).values():
                 yield Completion(
                     self.stop_tokens.text_of(tokens), tokens, "stop" if tokens[-1] in stop_ids else "length"
@@ -183,3 +183,13 @@ def _of_a_run(model: ModelSettings, report: Report) -> ModelSettings:
     result = result_of(Path(model.path))
     report(Notice(f"Generating from {result}."))
     return replace(model, path=str(result))
+
+
+def _needs_fp32(source: ModelSource) -> bool:
+    """Whether bf16 arithmetic could round away what the model has learnt."""
+    if is_checkpoint(source.folder) and (precision := open_checkpoint(source.folder).precision) is not None:
+        return precision == "fp32"
+    run = read_earlier_run(source.folder.parent) if source.folder.name == MODEL else None
+    if run is not None and run.precision == "bf16":
+        return False
+    return (source.config.dtype or source.config.get_text_config(decoder=True).dtype) == DTYPES["fp32"]
