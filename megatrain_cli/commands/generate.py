@@ -172,9 +172,8 @@ class Generation:
         for decode_batch in self._plan.decode_batches:
             sampler = Sampler(self._options.temperature, self._options.top_p, [self._options.seed])
             for tokens in self._generator.complete(self.prompts, decode_batch, sampler, stop_ids, progress).values():
-                yield Completion(
-                    self.stop_tokens.text_of(tokens), tokens, "stop" if tokens[-1] in stop_ids else "length"
-                )
+                finish = "stop" if tokens[-1] in stop_ids else "length"
+                yield Completion(self.stop_tokens.text_of(tokens), tokens, finish)
 
 
 def _of_a_run(model: ModelSettings, report: Report) -> ModelSettings:
