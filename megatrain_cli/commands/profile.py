@@ -1,16 +1,16 @@
 """Plans a recipe as `train` would, from its config and its data."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import psutil
 
-from megatrain_cli.checkpoint.io.writing import nearest_existing
-from megatrain_cli.commands.profile_machine import measure_machine
+from megatrain_cli.checkpoint.io.writing import free_bytes, nearest_existing
 from megatrain_cli.commands.profile_trace import trace_steps
+from megatrain_cli.core.rates import Rates
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.errors import InputError
-from megatrain_cli.events import Notice, Report
+from megatrain_cli.errors import DiskError, InputError
+from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.plan import default_gpu
@@ -21,14 +21,18 @@ from megatrain_cli.plan.projection import Projection
 from megatrain_cli.plan.report.findings import Hardware, Outlook
 from megatrain_cli.plan.report.forecast import disk_shortage, pace_of
 from megatrain_cli.plan.report.wording import warn_of_decode_batches
-from megatrain_cli.probes.disk import state_disk_rates
+from megatrain_cli.probes.disk import disk_gb_per_s, state_disk_rates
+from megatrain_cli.probes.host_copy import host_copy_gb_per_s
+from megatrain_cli.probes.link import open_link_probe
+from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import explain_shortage
 from megatrain_cli.setup.planning import budgets_of, disk_plan_of, job_of
 from megatrain_cli.setup.resume import ResumeState
-from megatrain_cli.setup.run_setup import Precision, native_precision, set_up
+from megatrain_cli.setup.run_setup import DTYPES, Precision, native_precision, set_up
 from megatrain_cli.setup.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
+from megatrain_cli.system.survey import survey_machine
 from megatrain_cli.train.faults import explaining_faults
 
 
@@ -132,3 +136,57 @@ def _with_a_gpu(budgets: Budgets, settings: ResourceSettings) -> Budgets:
         host_bytes_in_use=budgets.host_bytes_in_use + default_gpu.CUDA_HOST_BYTES,
         cores=default_gpu.CORES,
     )
+
+
+def measure_machine(device: Device, precision: Precision, run_folder: Path, report: Report) -> tuple[Hardware, Rates]:
+    def progress(done: int) -> None:
+        report(Progress("Measuring this machine", done, 3, unit="parts"))
+
+    progress(0)
+    rates = measure_rates(device, DTYPES[precision], report)
+    progress(1)
+    pinned = pageable = (None, None, None)
+    if rates.link is not None:
+        with open_link_probe(device, report, pinned=False) as probe:
+            pinned = astuple(rates.link)
+            pageable = astuple(probe.rates())
+    survey = survey_machine(device.memory.uuid if device.memory else None)
+    warnings = list(survey.warnings)
+    host_copy = host_copy_gb_per_s()
+    progress(2)
+    folder = nearest_existing(run_folder)
+    writing = reading = None
+    try:
+        writing, reading = disk_gb_per_s(folder)
+    except (OSError, DiskError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        warnings.append(f"The disk was not measured, and no time is counted for saving: {folder}: {reason}.")
+    progress(3)
+    hardware = Hardware(
+        device=device.name,
+        device_memory_bytes=device.memory.bytes_possible() if device.memory else None,
+        precision=precision,
+        matmul_tflops=rates.matmul_tflops,
+        device_copy_gb_per_s=rates.device_copy_gb_per_s if device.is_gpu else None,
+        pcie_generation=survey.pcie.generation if survey.pcie else None,
+        pcie_width=survey.pcie.width if survey.pcie else None,
+        h2d_gb_per_s=pinned[0],
+        d2h_gb_per_s=pinned[1],
+        duplex_gb_per_s=pinned[2],
+        pageable_h2d_gb_per_s=pageable[0],
+        pageable_d2h_gb_per_s=pageable[1],
+        pageable_duplex_gb_per_s=pageable[2],
+        processor=survey.processor,
+        cores=survey.cores,
+        ram_bytes=survey.ram_bytes,
+        available_ram_bytes=survey.available_bytes,
+        host_copy_gb_per_s=host_copy,
+        optimizer_gparams_per_second=rates.optimizer_gparams_per_second,
+        optimizer_gparams_per_second_link_busy=rates.optimizer_gparams_per_second_link_busy if device.is_gpu else None,
+        disk_folder=str(folder),
+        disk_free_bytes=free_bytes(folder),
+        disk_write_gb_per_s=writing,
+        disk_read_gb_per_s=reading,
+        warnings=warnings,
+    )
+    return hardware, rates

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from megatrain_cli.commands import profile as sizing
-from megatrain_cli.commands import profile_machine
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.hardware.device import Device
@@ -37,9 +36,9 @@ without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a ma
 @pytest.fixture
 def quick_probes(monkeypatch):
     rates = replace(default_gpu.RATES[4], link=None)
-    monkeypatch.setattr(profile_machine, "measure_rates", lambda *_: rates)
-    monkeypatch.setattr(profile_machine, "host_copy_gb_per_s", lambda: 10.0)
-    monkeypatch.setattr(profile_machine, "disk_gb_per_s", lambda _: (1.0, 2.0))
+    monkeypatch.setattr(sizing, "measure_rates", lambda *_: rates)
+    monkeypatch.setattr(sizing, "host_copy_gb_per_s", lambda: 10.0)
+    monkeypatch.setattr(sizing, "disk_gb_per_s", lambda _: (1.0, 2.0))
 
 
 def profile(recipe, *overrides, trace=None):
@@ -221,7 +220,7 @@ def test_a_disk_that_cannot_be_measured_is_named(tmp_path, quick_probes, monkeyp
     def refuse(_):
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr(profile_machine, "disk_gb_per_s", refuse)
+    monkeypatch.setattr(sizing, "disk_gb_per_s", refuse)
     hardware = profile(write_recipe(tmp_path, save_model(tmp_path / "model"), random_rows(4))).hardware
     assert hardware.disk_write_gb_per_s is None and f"{tmp_path}: Permission denied" in hardware.warnings[-1]
 

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from megatrain_cli.commands import convert as conversion
-from megatrain_cli.commands.convert_architecture import describe
 
 
 class ArchitectureInThisProcess:
     def __init__(self, folder, trust_remote_code):
-        layout, match = describe(folder, trust_remote_code)
+        layout, match = conversion.describe(folder, trust_remote_code)
         self.layout = finished(layout)
         self.match = lambda headers: finished(match(headers))
         self.close = lambda: None
