@@ -52,11 +52,10 @@ def generate(
         from megatrain_cli.commands.generate import Generation, GenerationOptions
         from megatrain_cli.train.faults import explaining_faults
 
+    options = GenerationOptions(source, raw, max_new_tokens, temperature, top_p, seed)
     with explaining_faults("Generating stopped"), ExitStack() as cleanup, ExitStack() as displaying:
         report = displaying.enter_context(open_display())
-        generation = Generation(
-            settings, GenerationOptions(source, raw, max_new_tokens, temperature, top_p, seed), report, cleanup
-        )
+        generation = Generation(settings, options, report, cleanup)
         if prompts is None or sys.stdout.isatty():  # the answers need the terminal
             displaying.close()
             report = lambda _: None  # noqa: E731

@@ -42,7 +42,7 @@ def _train(recipe: str, overrides: list[str], restart: bool, ranks: "Ranks | Non
     may_discard = ranks is None or ranks.may_discard()  # every rank asks, whatever its arguments
     settings = load_recipe(recipe, overrides, restart=restart and may_discard)
     with ExitStack() as stack:
-        report: Report = _ignore
+        report: Report = lambda _: None  # noqa: E731
         if is_rank_zero:
             display = stack.enter_context(open_display())
             report = stack.enter_context(open_trackers(settings, display))
@@ -54,7 +54,3 @@ def _train(recipe: str, overrides: list[str], restart: bool, ranks: "Ranks | Non
         outcome = run_training(settings, report, restart=restart, stop=stop, ranks=ranks)
     if is_rank_zero:
         print(printable(outcome))
-
-
-def _ignore(_: object) -> None:
-    pass

@@ -34,6 +34,8 @@ from megatrain_cli.run_folder.files import MODEL, is_run, list_checkpoints, resu
 
 @dataclass(frozen=True)
 class _Model:
+    """What is to be written."""
+
     tensors: list[Tensor]
     files: dict[str, bytes]
     # Raises if the tensors do not fit the architecture. Unless told to wait, it does so only once that is known.
@@ -50,7 +52,7 @@ def convert_model(
     *,
     trust_remote_code: bool = False,
 ) -> str:
-    """Returns a line that says what was written."""
+    """Convert a model, and return a line that says what was written."""
     destination = destination.expanduser().absolute()
     try:
         _check_destination(destination)
@@ -82,7 +84,7 @@ def _check_destination(path: Path) -> None:
 
 
 def _find(source: str, trust_remote_code: bool, report: Report) -> tuple[Location, bool]:
-    """Also returns whether it is a store, a checkpoint or a run."""
+    """Where SOURCE lies, and whether it is a store, a checkpoint or a run."""
     path = Path(source).expanduser().absolute()
     if not path.exists():
         if not HUB_ID.fullmatch(source):
@@ -120,31 +122,28 @@ def _reading(source: Location, dtype: str | None, trust_remote_code: bool, repor
             # transformers corrects some tokenizers by their hub id, which a folder no longer has.
             files = with_faithful_tokenizer(files, source.folder, trust_remote_code, report)
         found = checkpoint.tensors if checkpoint is not None else open_tensors(source.folder, source.fetch_weights)
-        tensors = found
         weight_map = architecture.match(headers_of(found))
         match = cache(lambda: match_weights(found, architecture.layout.result(), weight_map.result()))
+        rounded = {}
         if dtype is not None:
-            used = match().used
             buffers = weight_map.result().stored_buffers()
-            tensors = [
-                replace(t, dtype=dtype_for(t.dtype, dtype, t.name in buffers)) if t.name in used else t for t in found
-            ]
+            for name, tensor in match().used.items():
+                rounded[name] = replace(tensor, dtype=dtype_for(tensor.dtype, dtype, name in buffers))
             files = with_dtype(files, TORCH_NAMES[dtype])
+        tensors = [rounded.get(tensor.name, tensor) for tensor in found]
         yield _Model(tensors, files, lambda wait: (wait or weight_map.done()) and match())
 
 
 def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | None, report: Report) -> None:
-    total = sum(tensor.byte_count for tensor in model.tensors)
     staging = destination.with_name(f".{destination.name}.partial")
-    needed = sum(checkpoint_bytes_of(tensor.byte_count) for tensor in model.tensors) + sum(
-        map(len, model.files.values())
-    )
+    sizes = [tensor.byte_count for tensor in model.tensors]
+    needed = sum(map(checkpoint_bytes_of, sizes)) + sum(map(len, model.files.values()))
     if needed > (free := free_bytes(destination) + bytes_under(staging)):
         raise DoesNotFitError(
             f"{destination} would take {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
             "Make room, or choose another disk or a smaller --dtype."
         )
-    count = counter(report, "Converting", total)
+    count = counter(report, "Converting", sum(sizes))
 
     def advance(byte_count: int) -> None:
         count(byte_count)
@@ -164,7 +163,7 @@ def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | Non
 
 
 def _check_staging(staging: Path, model: _Model) -> None:
-    """The folder is about to be cleared, so it may hold only what a killed conversion leaves."""
+    """Refuse to clear a staging folder that holds more than a killed conversion leaves."""
     if not os.path.lexists(staging):
         return
     foreign = [staging]
@@ -218,6 +217,7 @@ class Architecture:
 
 
 def describe(folder: Path, trust_remote_code: bool) -> tuple[ModelLayout, Callable[[dict[str, Header]], WeightMap]]:
+    """The model's layout, and a function that matches stored tensors to it."""
     import torch
 
     from megatrain_cli.models.source.config import locate_model

@@ -1,4 +1,4 @@
-"""Plans a recipe as `train` would, from its config and its data."""
+"""`megatrain profile`: measures this machine, and plans a recipe as `train` would, from its config and its data."""
 
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cost.flops import model_flops
-from megatrain_cli.plan.job import Budgets
+from megatrain_cli.plan.job import Budgets, Job
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.projection import Projection
 from megatrain_cli.plan.report.findings import Hardware, Outlook
@@ -30,7 +30,7 @@ from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import explain_shortage
 from megatrain_cli.setup.planning import budgets_of, disk_plan_of, job_of
 from megatrain_cli.setup.resume import ResumeState
-from megatrain_cli.setup.run_setup import DTYPES, Precision, native_precision, set_up
+from megatrain_cli.setup.run_setup import DTYPES, Precision, Setup, native_precision, set_up
 from megatrain_cli.setup.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
 from megatrain_cli.system.survey import survey_machine
 from megatrain_cli.train.faults import explaining_faults
@@ -38,6 +38,8 @@ from megatrain_cli.train.faults import explaining_faults
 
 @dataclass(frozen=True)
 class Profile:
+    """What was found. With no recipe there is no outlook."""
+
     hardware: Hardware
     outlook: Outlook | None
 
@@ -47,84 +49,85 @@ def profile_machine(requested_device: str, report: Report) -> Profile:
     if why_no_gpu is not None:
         report(Notice(f"Measuring without a GPU: {why_no_gpu}."))
     with explaining_faults("Measuring stopped"):
-        return Profile(measure_machine(device, native_precision(device, report), Path.cwd(), report)[0], None)
+        return Profile(_measure_machine(device, native_precision(device, report), Path.cwd(), report)[0], None)
 
 
 def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projection: Projection | None = None) -> Profile:
+    """Plan the recipe on this machine, or on the one that it describes, and trace some steps if asked to."""
     projection = projection or Projection()
     topology = projection.topology
-    device, stand_in_gpu = _open_device(recipe.resources, report, several=topology.size > 1)
-    if trace is not None and stand_in_gpu:
+    device, imagined = _open_device(recipe.resources, report, several=topology.size > 1)
+    if trace is not None and imagined:
         raise InputError(
             "--trace runs real steps, and there is no GPU here. To trace the CPU, set resources.device=cpu."
         )
     with explaining_faults("Profiling stopped"):
-        settled_precision: Precision | None = "bf16" if stand_in_gpu else None
+        settled_precision: Precision | None = "bf16" if imagined else None
         if recipe.provenance.resumed is not None:
             settled_precision = recipe.provenance.resumed.precision
         setup = set_up(recipe, device, report, settled_precision, Ranks(), topology)
-        compiler = Compiler(device, not stand_in_gpu and setup.compile, report)
-        job = job_of(
-            setup,
-            recipe.resources.compile is not False if stand_in_gpu else compiler.enabled,
-            stand_in_gpu or device.is_gpu,
-        )
+        compiler = Compiler(device, not imagined and setup.compile, report)
+        compiled = recipe.resources.compile is not False if imagined else compiler.enabled
+        job = job_of(setup, compiled, imagined or device.is_gpu)
         budgets = budgets_of(recipe.resources, device, report, setup.ranks, as_asked=True)
-        precision = native_precision(device, report) if stand_in_gpu else setup.precision
-        hardware, rates = measure_machine(device, precision, recipe.output.dir, report)
-        if stand_in_gpu:
+        precision = native_precision(device, report) if imagined else setup.precision
+        hardware, rates = _measure_machine(device, precision, recipe.output.dir, report)
+        if imagined:
             budgets = _with_a_gpu(budgets, recipe.resources)
             rates = default_gpu.RATES[job.element_bytes]
         if topology.size > 1:
-            host_copy = default_gpu.HOST_COPY_GB_PER_S if stand_in_gpu else hardware.host_copy_gb_per_s
+            host_copy = default_gpu.HOST_COPY_GB_PER_S if imagined else hardware.host_copy_gb_per_s
             budgets = replace(budgets, host_bytes_in_use=topology.per_machine * budgets.host_bytes_in_use)
             rates = projection.rates_of_a_rank(rates, host_copy)
-        folder = RunFolder(recipe.output.dir, report)
-        disk = disk_plan_of(setup, folder, ResumeState(), setup.export_index_by_config())
-        disk_dir = recipe.resources.disk_dir
-        budgets = with_room_for_state(budgets, disk_dir, disk)
-        if disk_dir is not None and make_plan(job, budgets).disk_bytes:
-            warn_of_a_disk_in_ram(disk_dir, report)
-            rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
-        plan = make_plan(job, budgets, rates if budgets.on_gpu else None)
-        disk = beside_state(disk, disk_dir, plan)
-        if plan.fits and (warning := warn_of_decode_batches(job, plan)):
-            report(Notice(warning, warning=True))
-        pace = pace_of(job, budgets, plan, rates, disk, hardware.disk_write_gb_per_s)
-        lengths = setup.lengths.ravel()
-        flops = model_flops(job.layout, lengths.tolist()) * job.workload.all_tokens / int(lengths.sum())
-        outlook = Outlook(
-            model=setup.source.name,
-            precision=setup.precision,
-            job=job,
-            budgets=budgets,
-            plan=plan,
-            disk=disk,
-            pace=pace,
-            tflops=flops / pace.step.seconds / 1e12,
-            shortages=[found for found in (explain_shortage(setup, job, budgets, plan), disk_shortage(disk)) if found],
-            state_disk=rates.disk,
-            stand_in=default_gpu.NAME if stand_in_gpu else None,
-        )
-        if trace is not None and plan.fits:
+        outlook = _forecast(setup, job, budgets, rates, hardware, report)
+        if trace is not None:
             trace_steps(setup, compiler, outlook, rates, trace, report)
-        elif trace is not None:
-            report(Notice("No trace is written, since the run does not fit.", warning=True))
     return Profile(hardware, outlook)
 
 
+def _forecast(setup: Setup, job: Job, budgets: Budgets, rates: Rates, hardware: Hardware, report: Report) -> Outlook:
+    """The plan of a fresh run, and its pace. Unlike `plan_run`, this also gives one that does not fit."""
+    folder = RunFolder(setup.recipe.output.dir, report)
+    disk = disk_plan_of(setup, folder, ResumeState(), setup.export_index_by_config())
+    disk_dir = setup.recipe.resources.disk_dir
+    budgets = with_room_for_state(budgets, disk_dir, disk)
+    if disk_dir is not None and make_plan(job, budgets).disk_bytes:
+        warn_of_a_disk_in_ram(disk_dir, report)
+        rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
+    plan = make_plan(job, budgets, rates if budgets.on_gpu else None)
+    disk = beside_state(disk, disk_dir, plan)
+    if plan.fits and (warning := warn_of_decode_batches(job, plan)):
+        report(Notice(warning, warning=True))
+    pace = pace_of(job, budgets, plan, rates, disk, hardware.disk_write_gb_per_s)
+    lengths = setup.lengths.ravel()
+    flops = model_flops(job.layout, lengths.tolist()) * job.workload.all_tokens / int(lengths.sum())
+    return Outlook(
+        model=setup.source.name,
+        precision=setup.precision,
+        job=job,
+        budgets=budgets,
+        plan=plan,
+        disk=disk,
+        pace=pace,
+        tflops=flops / pace.step.seconds / 1e12,
+        shortages=[found for found in (explain_shortage(setup, job, budgets, plan), disk_shortage(disk)) if found],
+        state_disk=rates.disk,
+        stand_in=default_gpu.NAME if budgets.on_gpu and not setup.device.is_gpu else None,
+    )
+
+
 def _open_device(settings: ResourceSettings, report: Report, *, several: bool) -> tuple[Device, bool]:
-    """Also returns whether the recipe describes a GPU, or a larger machine, and this one has no GPU."""
+    """The device, and whether a GPU is imagined: the recipe describes one, or a larger machine, and none is here."""
     more_ram = settings.host_memory != "auto" and settings.host_memory > psutil.virtual_memory().total
     describes_a_gpu = settings.device != "auto" or settings.device_memory != "auto" or more_ram or several
     device, why_no_gpu = open_device(settings.device, or_cpu=describes_a_gpu)
-    stand_in_gpu = why_no_gpu is not None and describes_a_gpu
-    if stand_in_gpu:
+    imagined = why_no_gpu is not None and describes_a_gpu
+    if imagined:
         text = f"Sizing for a GPU that is not here ({why_no_gpu}). For a plan on the CPU, set resources.device=cpu."
         report(Notice(text))
     elif why_no_gpu is not None:
         report(Notice(f"Planning for the CPU: {why_no_gpu}. To size for a GPU, set resources.device_memory."))
-    return device, stand_in_gpu
+    return device, imagined
 
 
 def _with_a_gpu(budgets: Budgets, settings: ResourceSettings) -> Budgets:
@@ -138,24 +141,25 @@ def _with_a_gpu(budgets: Budgets, settings: ResourceSettings) -> Budgets:
     )
 
 
-def measure_machine(device: Device, precision: Precision, run_folder: Path, report: Report) -> tuple[Hardware, Rates]:
+def _measure_machine(device: Device, precision: Precision, run_folder: Path, report: Report) -> tuple[Hardware, Rates]:
     def progress(done: int) -> None:
         report(Progress("Measuring this machine", done, 3, unit="parts"))
 
     progress(0)
     rates = measure_rates(device, DTYPES[precision], report)
     progress(1)
-    pinned = pageable = (None, None, None)
+    pinned = astuple(rates.link) if rates.link else (None, None, None)
+    pageable = (None, None, None)
     if rates.link is not None:
         with open_link_probe(device, report, pinned=False) as probe:
-            pinned = astuple(rates.link)
             pageable = astuple(probe.rates())
     survey = survey_machine(device.memory.uuid if device.memory else None)
     warnings = list(survey.warnings)
     host_copy = host_copy_gb_per_s()
     progress(2)
     folder = nearest_existing(run_folder)
-    writing = reading = None
+    writing = None
+    reading = None
     try:
         writing, reading = disk_gb_per_s(folder)
     except (OSError, DiskError) as error:

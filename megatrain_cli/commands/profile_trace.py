@@ -23,7 +23,10 @@ _TRACED_STEPS = 3
 
 
 def trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates, path: Path, report: Report) -> None:
-    device = setup.device
+    if not outlook.plan.fits:
+        report(Notice("No trace is written, since the run does not fit.", warning=True))
+        return
+    rates = replace(rates, disk=outlook.state_disk)
     count = _WARM_UP_STEPS + _TRACED_STEPS
     _check_this_machine(setup, outlook)
     setup = replace(setup, total_steps=max(setup.total_steps, count))
@@ -44,16 +47,16 @@ def trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates
                 raise interruption.failure or interruption from None
             seconds.append(trainer.meter.finish().seconds)
             if step == _WARM_UP_STEPS:
-                device.timeline.start()
+                setup.device.timeline.start()
             report(Progress("Tracing", step, count, unit="steps"))
         trainer.optimizer.wait()
-    path.write_text(json.dumps(device.timeline.trace()))
+    path.write_text(json.dumps(setup.device.timeline.trace()))
     mean = sum(seconds[_WARM_UP_STEPS:]) / _TRACED_STEPS
     report(Notice(f"Wrote {_TRACED_STEPS} steps, of {mean:.3g} s on average, to {path}. Open it at ui.perfetto.dev."))
 
 
 def _check_this_machine(setup: Setup, outlook: Outlook) -> None:
-    """Refuses a plan that this machine cannot run. `profile` takes the recipe's limits at their word."""
+    """Refuse a plan that this machine cannot run. `profile` takes the recipe's limits at their word."""
     needs = [("RAM", "host_memory", outlook.plan.host_bytes, host.bytes_possible())]
     if setup.device.memory is not None:
         needs.append(("GPU memory", "device_memory", outlook.plan.device_bytes, setup.device.memory.bytes_possible()))
