@@ -47,8 +47,9 @@ def with_stops(folder, **options):
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
     """The windows are 8 tokens, and the cache is first on the device and then in RAM."""
-    stow, stowed = KVCaches._stow, set()
-    monkeypatch.setattr(KVCaches, "_stow", lambda own, turn, *rest: stowed.add(turn[0]) or stow(own, turn, *rest))
+    stow = KVCaches._stow
+    stowed = set()
+    monkeypatch.setattr(KVCaches, "_stow", lambda caches, turn, *rest: stowed.add(turn[0]) or stow(caches, turn, *rest))
     model = families.save(key, tmp_path / "model")
     # Past longrope's original length, transformers drops its cache but goes on feeding one token at a time.
     expected = with_stops(model, use_cache=key != "phi3_longrope")
@@ -76,12 +77,16 @@ def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, part):
 
 
 def test_sequences_share_each_upload_and_drop_out(tmp_path, monkeypatch):
-    model, copy, logits, sizes, rows = save_model(tmp_path / "model"), copy_engine._Lane.copy, Generator._logits, [], []
+    model = save_model(tmp_path / "model")
+    copy = copy_engine._Lane.copy
+    logits = Generator._logits
+    sizes = []
+    rows = []
     expected = with_stops(model)
-    monkeypatch.setattr(copy_engine._Lane, "copy", lambda lane, *own: sizes.append(len(own[0])) or copy(lane, *own))
-    monkeypatch.setattr(Generator, "_logits", lambda own, hidden: rows.append(len(hidden)) or logits(own, hidden))
+    monkeypatch.setattr(copy_engine._Lane, "copy", lambda lane, *ends: sizes.append(len(ends[0])) or copy(lane, *ends))
+    monkeypatch.setattr(Generator, "_logits", lambda self, hidden: rows.append(len(hidden)) or logits(self, hidden))
     assert generate(model, PROMPTS, "resources.micro_batch_tokens=30") == expected
-    assert rows[-NEW:] == [sum(len(own) > step for own in expected) for step in range(NEW)]
+    assert rows[-NEW:] == [sum(len(tokens) > step for tokens in expected) for step in range(NEW)]
     layer = 2 * 1024 + 2 * 512 + 3 * 1792 + 9 * 128
     assert NEW <= sizes.count(layer) <= 4 * NEW + 3
 
@@ -91,7 +96,8 @@ def test_sequences_share_each_upload_and_drop_out(tmp_path, monkeypatch):
 def test_in_bf16_each_token_is_about_the_likeliest(tmp_path, device, key):
     model = families.save(key, tmp_path / "model")
     completions = generate(model, PROMPTS, "train.precision=bf16", f"resources.device={device}", cache_on_host=True)
-    plain, shortfalls = load_plainly(model).eval(), []
+    plain = load_plainly(model).eval()
+    shortfalls = []
     for prompt, tokens in zip(PROMPTS, completions, strict=True):
         logits = plain(input_ids=torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
         shortfalls += ((logits.max(-1).values - logits[range(len(tokens)), tokens]) / logits.std(-1)).tolist()
@@ -100,7 +106,8 @@ def test_in_bf16_each_token_is_about_the_likeliest(tmp_path, device, key):
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (1.5, 0.7), (1.0, 0.01)])
 def test_draws_follow_transformers_distribution(device, temperature, top_p):
-    logits, count = torch.tensor([[0.3, 2.0, -torch.inf, 1.1, -0.5, 1.9, 0.0]]), 20_000
+    logits = torch.tensor([[0.3, 2.0, -torch.inf, 1.1, -0.5, 1.9, 0.0]])
+    count = 20_000
     warped = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, logits)).softmax(-1)[0]
     drawn = Counter(Sampler(temperature, top_p, [3])(logits.to(device).expand(count, -1), range(count)).tolist())
     assert set(drawn) == set(warped.nonzero().flatten().tolist())
@@ -108,7 +115,8 @@ def test_draws_follow_transformers_distribution(device, temperature, top_p):
 
 
 def test_a_seed_fixes_each_sequence_whatever_its_batch(tmp_path):
-    model, prompts = save_model(tmp_path / "model"), [PROMPTS[0]] * 3 + PROMPTS
+    model = save_model(tmp_path / "model")
+    prompts = [PROMPTS[0]] * 3 + PROMPTS
     sampled = generate(model, prompts, temperature=1.0, top_p=0.9)
     assert sampled[0] != sampled[1]
     assert generate(model, prompts, temperature=1.0, top_p=0.9, decode_batch_size=3) == sampled
@@ -116,10 +124,11 @@ def test_a_seed_fixes_each_sequence_whatever_its_batch(tmp_path):
 
 
 def test_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):
-    walk, held = Generator._forward_pass, []
+    forward_pass = Generator._forward_pass
+    held = []
 
-    def noting(sampler, groups, caches):
-        hidden = walk(sampler, groups, caches)
+    def noting(generator, groups, caches):
+        hidden = forward_pass(generator, groups, caches)
         held.append(groups[0].cache.layers[0].keys.untyped_storage().nbytes())
         return hidden
 
@@ -137,7 +146,7 @@ def test_logits_that_are_not_finite_stop_it(tmp_path):
 
 def test_a_model_that_no_way_generates_exactly_is_refused(tmp_path, monkeypatch):
     logits = Generator._logits
-    monkeypatch.setattr(Generator, "_logits", lambda own, hidden: 1.1 * logits(own, hidden))
+    monkeypatch.setattr(Generator, "_logits", lambda self, hidden: 1.1 * logits(self, hidden))
     with pytest.raises(InputError, match="cannot generate exactly"):
         generate(save_model(tmp_path / "model"))
 
@@ -149,7 +158,8 @@ def test_more_tokens_than_positions_are_refused(tmp_path):
 
 def test_weights_on_disk(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model")
-    expected, plan = with_stops(model), run.plan_generation
+    expected = with_stops(model)
+    plan = run.plan_generation
     write_jsonl(tmp_path / "prompts.jsonl", [{"input_ids": prompt} for prompt in PROMPTS])
     monkeypatch.setattr(
         run, "plan_generation", lambda job, *rest: replace(plan(job, *rest), resident=[], on_disk=job.layout.units[2:])
@@ -159,7 +169,7 @@ def test_weights_on_disk(tmp_path, monkeypatch):
         generation = Generation(
             settings, GenerationOptions(tmp_path / "prompts.jsonl", True, NEW, 0, 1, 0), print, cleanup
         )
-        assert [own.token_ids for own in generation.completions(lambda *_: None)] == expected
+        assert [answer.token_ids for answer in generation.completions(lambda *_: None)] == expected
     assert (tmp_path / "state").is_dir()
 
 
@@ -225,12 +235,13 @@ def test_bad_arguments(chat_model, arguments, status, message):
     assert result.returncode == status and message in result.stderr and "Traceback" not in result.stderr
 
 
-def decoder_of(shape, new=256, e=2, way=DecodeConfig("sdpa", True, True)):  # noqa: B008
-    return Decoder(layout_of(shape), e, way, new, 16384)
+def decoder_of(shape, new=256, element_bytes=2, way=DecodeConfig("sdpa", True, True)):  # noqa: B008
+    return Decoder(layout_of(shape), element_bytes, way, new, 16384)
 
 
 def test_what_leaves_the_gpu_as_it_shrinks():
-    job, lengths = decoder_of("qwen2.5-7b"), [128] * 512
+    job = decoder_of("qwen2.5-7b")
+    lengths = [128] * 512
     roomy, tight, tighter = (plan_generation(job, lengths, budgets(size, 64)) for size in (80, 24, 12))
     assert len(roomy.resident) == len(job.layout.units) > len(tight.resident) > len(tighter.resident)
     assert [(len(plan.decode_batches), plan.decode_batches[0].layers_on_host > 0) for plan in (tight, tighter)] == [
@@ -242,7 +253,8 @@ def test_what_leaves_the_gpu_as_it_shrinks():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_plan_keeps_to_its_budgets_and_has_every_sequence_once(seed):
-    rng, fitted = random.Random(seed), 0
+    rng = random.Random(seed)
+    fitted = 0
     for _ in range(30):
         way = DecodeConfig(rng.choice(["sdpa", "eager"]), rng.random() < 0.9, rng.random() < 0.8)
         job = decoder_of(rng.choice(["llama-3.2-1b", "qwen2.5-7b"]), rng.randint(1, 999), rng.choice([2, 4]), way)
@@ -255,12 +267,14 @@ def test_a_plan_keeps_to_its_budgets_and_has_every_sequence_once(seed):
             continue
         fitted += 1
         assert sorted(
-            own for decode_batch in plan.decode_batches for group in decode_batch.groups for own in group
+            index for decode_batch in plan.decode_batches for group in decode_batch.groups for index in group
         ) == list(range(len(lengths)))
         resident, on_disk = (weight_bytes(units, job.element_bytes) for units in (plan.resident, plan.on_disk))
         device = resident + max(decode_batch.device_bytes for decode_batch in plan.decode_batches)
         host = weight_bytes(job.layout.units, job.element_bytes) - resident - on_disk
-        host += max(decode_batch.host_bytes for decode_batch in plan.decode_batches) + device * (not limits.on_gpu)
+        host += max(decode_batch.host_bytes for decode_batch in plan.decode_batches)
+        if not limits.on_gpu:
+            host += device
         assert host < limits.host_bytes - GIB and on_disk <= limits.disk_bytes
         assert device < limits.device_bytes - GIB // 2 or not limits.on_gpu
         plan_generation(job, lengths, replace(limits, device_bytes=2 * limits.device_bytes))

@@ -47,7 +47,8 @@ def profile(recipe, *overrides, trace=None):
 
 def watched(*arguments):
     """The exit status, both outputs and the peak of RAM."""
-    command, pipe = megatrain_command(*arguments), subprocess.PIPE
+    command = megatrain_command(*arguments)
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=NO_GPU, cwd=CHECKOUT) as run:
         # From /proc: the peak that wait4 gives includes this process's own, from before the exec.
         peak = 0
@@ -150,14 +151,16 @@ def test_a_bundled_recipe_fits_its_machine(tmp_path, monkeypatch, quick_probes, 
 
 @pytest.mark.parametrize("short_of", ["RAM", "disk"])
 def test_train_refuses_before_it_downloads_weights(tmp_path, monkeypatch, short_of):
-    model, asked = save_model(tmp_path / "model"), []
+    model = save_model(tmp_path / "model")
+    asked = []
     monkeypatch.setattr(hub, "download", lambda _name, _revision, files, **_: asked.extend(files) or model)
     (model / "model.safetensors").unlink()
     recipe = write_recipe(tmp_path, "someone/model", random_rows(4))
+    overrides = ["resources.host_memory=1MiB"] if short_of == "RAM" else []
     if short_of == "disk":
         monkeypatch.setattr(planning, "free_bytes", lambda _: 10_000)
     with pytest.raises(DoesNotFitError, match=f"of {short_of}"):
-        run_training(load_recipe(str(recipe), ["resources.host_memory=1MiB"] * (short_of == "RAM")), lambda _: None)
+        run_training(load_recipe(str(recipe), overrides), lambda _: None)
     assert "*.json" in asked and "model.safetensors" not in asked
 
 
@@ -226,7 +229,10 @@ def test_a_disk_that_cannot_be_measured_is_named(tmp_path, quick_probes, monkeyp
 
 
 def test_a_gpu_with_no_bf16_gets_fp32_and_says_so():
-    old, events = Device(), []
-    old.torch, old.name, old.native_bf16 = torch.device("cuda", 0), "Tesla T4", False
+    old = Device()
+    events = []
+    old.torch = torch.device("cuda", 0)
+    old.name = "Tesla T4"
+    old.native_bf16 = False
     assert native_precision(old, events.append) == "fp32"
     assert events == [Notice("Tesla T4 has no native bf16, so the arithmetic is fp32.")]

@@ -30,14 +30,13 @@ def generate(
     """Left to itself, the planner would keep all of a tiny model on the device."""
 
     def forced(job, lengths, limits):
-        plan, depth, size = (
-            plan_generation(job, lengths, limits),
-            len(job.layout.layers),
-            decode_batch_size or len(lengths),
-        )
+        plan = plan_generation(job, lengths, limits)
+        depth = len(job.layout.layers)
+        size = decode_batch_size or len(lengths)
         spans = (range(len(lengths))[start : start + size] for start in range(0, len(lengths), size))
         decode_batches = [
-            replace(decode_batch_of(job, lengths, span, 2**60), layers_on_host=depth * cache_on_host) for span in spans
+            replace(decode_batch_of(job, lengths, span, 2**60), layers_on_host=depth if cache_on_host else 0)
+            for span in spans
         ]
         return replace(
             plan, decode_batches=decode_batches, resident=[job.layout.layers[0]] if streamed else plan.resident
