@@ -75,7 +75,7 @@ def test_there_and_back_is_bit_identical(tmp_path, dtype, tied, form):
     unused = {"table": torch.arange(6).view(2, 3).t(), "empty": torch.empty(0), "odd": torch.tensor(torch.nan)}
     if "pickle" in form:
         expected = AutoModelForCausalLM.from_pretrained(model).state_dict() | unused  # names a tied weight twice
-        pickle_model(model, expected, 1 + 2 * ("shards" in form), _use_new_zipfile_serialization="old" not in form)
+        pickle_model(model, expected, 3 if "shards" in form else 1, _use_new_zipfile_serialization="old" not in form)
     else:
         if form == "one file":
             edit_tensors(model, lambda tensors: tensors.update({n: t.contiguous() for n, t in unused.items()}))
@@ -102,7 +102,8 @@ def test_training_from_a_store_equals_training_from_its_source(tmp_path, precisi
     model = save_model(tmp_path / "model", dtype=torch.float16)
     store = convert(model, tmp_path / "store")
     before = {path: path.read_bytes() for path in store.iterdir()}
-    rows, settings = random_rows(10), {"train.precision": precision}
+    rows = random_rows(10)
+    settings = {"train.precision": precision}
     assert_identical(train(tmp_path / "a", store, rows, settings), train(tmp_path / "b", model, rows, settings))
     assert {path: path.read_bytes() for path in store.iterdir()} == before
 
@@ -141,14 +142,16 @@ def test_a_run_or_its_checkpoint_becomes_the_exported_model(tmp_path):
     writing.remove(model)
     checkpoint = tmp_path / "run" / "checkpoints" / "step-000003"
     assert_same_bits(tensors_in(convert(checkpoint, tmp_path / "fp32", dtype="fp32")), exact)
-    own = convert(tmp_path / "run", tmp_path / "own")
-    assert_same_bits(tensors_in(own), {name: weight.bfloat16() for name, weight in exact.items()})
-    assert AutoTokenizer.from_pretrained(own).chat_template and not (own / "metrics.jsonl").exists()
+    exported = convert(tmp_path / "run", tmp_path / "exported")
+    assert_same_bits(tensors_in(exported), {name: weight.bfloat16() for name, weight in exact.items()})
+    assert AutoTokenizer.from_pretrained(exported).chat_template and not (exported / "metrics.jsonl").exists()
     assert_same_bits(train(tmp_path / "next", checkpoint, random_rows(4), {"optimizer.lr": 0}).weights, exact)
 
 
 def test_a_run_that_went_on_without_checkpoints_gives_its_last_model(tmp_path):
-    model, rows, settings = save_model(tmp_path / "model"), random_rows(8), {"output.checkpoint_every": 1}
+    model = save_model(tmp_path / "model")
+    rows = random_rows(8)
+    settings = {"output.checkpoint_every": 1}
     train(tmp_path, model, rows, settings)
     flip_bit(tmp_path / "run" / "checkpoints" / "step-000002" / "weights.bin", 9)
     with pytest.raises(InputError, match=r"checkpoint before it instead: .*step-000001"):
@@ -294,7 +297,8 @@ def test_a_disk_that_fills_up_leaves_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_an_interrupted_conversion_leaves_no_result(tmp_path, sent, status):
-    model, store = save_model(tmp_path / "model"), tmp_path / "store"
+    model = save_model(tmp_path / "model")
+    store = tmp_path / "store"
     process = subprocess.Popen(
         [sys.executable, "-m", "megatrain_cli", "convert", model, store],
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
@@ -316,7 +320,8 @@ def test_the_command_from_a_hub_id_and_back(tmp_path):
     assert megatrain("convert", tmp_path / "store", tmp_path / "hf", "--max-shard-size", "100MB").returncode == 0
     source = locate_model(ModelSettings(path=name)).folder
     assert_same_bits(tensors_in(tmp_path / "hf"), tensors_in(source))
-    copied, originals = small_files(tmp_path / "hf"), small_files(source)
+    copied = small_files(tmp_path / "hf")
+    originals = small_files(source)
     # The class that this model names would not split digits as its tokenizer.json does.
     settings, original_settings = (json.loads(files.pop("tokenizer_config.json")) for files in (copied, originals))
     assert copied == originals and settings["tokenizer_class"] == "PreTrainedTokenizerFast"
