@@ -98,6 +98,7 @@ def test_a_format_counts_the_bytes_that_its_planes_take():
         (GROUPED, FORMATS["full"], "holds grouped optimizer state, and this run keeps full"),
         (FORMATS["full"], GROUPED, "holds full optimizer state, and this run keeps grouped"),
         (GROUPED, replace(GROUPED, moments=(replace(SCALES, group=128),)), "matrix:scales in another dtype or shape"),
+        (replace(GROUPED, moments=(CODES,)), GROUPED, "has no moments for matrix"),
         (GROUPED, replace(GROUPED, moments=(replace(CODES, dtype="U8"),)), "matrix:codes in another dtype or shape"),
     ],
 )
