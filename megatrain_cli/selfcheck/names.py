@@ -12,7 +12,7 @@ from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.hf_export import write_model
 from megatrain_cli.checkpoint.load import fill_from_files
 from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
-from megatrain_cli.errors import one_line
+from megatrain_cli.errors import DiskError, one_line
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.streamed import StreamedModel
@@ -34,6 +34,8 @@ def check_names(reference: Reference, streamed_model: StreamedModel) -> None:
             return  # real files of this form are refused when they are opened, with advice on a form that trains
         except Exception as error:
             if _transformers_can_reload(reference, saved):
+                if isinstance(error, OSError) and error.errno:  # the system's refusal, which is not the model's fault
+                    raise DiskError(f"The self-check cannot use {scratch} (set by TMPDIR)", error) from error
                 reason = error.reason if isinstance(error, UnsupportedError) else one_line(error)
                 raise UnsupportedError(
                     f"in the self-check, its weights do not survive loading and export ({reason.rstrip('.')}). "

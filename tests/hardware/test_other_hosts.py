@@ -7,6 +7,7 @@ import mmap
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,11 +17,13 @@ from megatrain_cli.checkpoint.io.reading import read_file
 from megatrain_cli.checkpoint.io.writing import large_file
 from megatrain_cli.distributed import launched
 from megatrain_cli.distributed.launch import Launch
-from megatrain_cli.errors import DoesNotFitError, InputError
+from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
 from megatrain_cli.events import StepFinished
 from megatrain_cli.hardware import direct_io
 from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.probes import disk as probe
+from megatrain_cli.selfcheck.check import choose_execution
+from megatrain_cli.setup import run_setup
 from tests.support.paths import CHECKOUT
 from tests.support.tiny import random_rows, save_model, train
 
@@ -71,14 +74,28 @@ def test_files_and_state_where_direct_transfers_take_64_kib(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(("number", "kind"), [(errno.EINVAL, InputError), (errno.EDQUOT, DoesNotFitError)])
 def test_a_folder_that_cannot_take_a_checkpoint_is_refused_before_training(tmp_path, monkeypatch, number, kind):
-    def refuse(*_):
-        raise OSError(number, os.strerror(number))
+    def refuse(descriptor, *rest):
+        if Path(f"/proc/self/fd/{descriptor}").readlink().is_relative_to(tmp_path / "run"):
+            raise OSError(number, os.strerror(number))
+        return pwrite(descriptor, *rest)
 
+    pwrite = os.pwrite
     model, events = save_model(tmp_path / "model"), []
     monkeypatch.setattr(os, "pwrite", refuse)
     with pytest.raises(kind, match=f"output.dir: a trial write.*{os.strerror(number)}"):
         train(tmp_path, model, random_rows(4), events=events)
     assert not any(isinstance(event, StepFinished) for event in events)
+
+
+def test_a_full_temporary_folder_is_not_blamed_on_the_model(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    model = save_model(tmp_path / "model")
+    monkeypatch.setattr(run_setup, "choose_execution", choose_execution)  # not a remembered result
+    monkeypatch.setattr(os, "pwrite", refuse)
+    with pytest.raises(DiskError, match=r"self-check cannot use .*TMPDIR.*No space left"):
+        train(tmp_path, model, random_rows(4))
 
 
 def test_space_is_not_reserved_by_a_write_for_each_block(tmp_path, monkeypatch):
