@@ -31,6 +31,7 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.matching import match_names, saved_names
 from megatrain_cli.models.weight_map.traced_tensor import TracedTensor
 from megatrain_cli.recipe.schema import ModelSettings
+from megatrain_cli.selfcheck.shrink import shrink
 from megatrain_cli.state.unit_state import UnitState
 from tests.support import families
 from tests.support.converting import assert_same_bits, convert
@@ -183,6 +184,16 @@ def test_a_stored_tensor_that_the_module_splits(tmp_path):
         loaded = Loaded(tmp_path / "model").read()
     assert_same_bits(loaded.values(), model.state_dict())
     assert_same_bits(loaded.export(tmp_path / "export"), tensors_in(tmp_path / "model"))
+
+
+def test_a_stored_tensor_of_unequal_parts(tmp_path):
+    config = shrink(AutoConfig.for_model("sarvam_moe", num_hidden_layers=2), 100)
+    families.auto_class(config).from_config(config).save_pretrained(tmp_path / "model")
+    fused = "model.layers.0.attention.query_key_value.weight"
+    assert_survives(tmp_path / "model")
+    edit_tensors(tmp_path / "model", lambda held: held.update({fused: held[fused].repeat(2, 1)}))
+    with pytest.raises(InputError, match=f"{fused} has shape"):
+        Loaded(tmp_path / "model").read()
 
 
 class Negate(ConversionOps):

@@ -107,6 +107,12 @@ class TracedTensor:
         step = -(-size // chunks)
         return [self.narrow(dim, start, min(step, size - start)) for start in range(0, size, step)]
 
+    def split(self, sizes: Sequence[int], dim: int = 0) -> list["TracedTensor"]:
+        *starts, total = accumulate(sizes, initial=0)
+        if total != self.shape[dim]:
+            raise ValueError("the parts do not add up")
+        return [self.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=True)]
+
     @staticmethod
     def cat(parts: Sequence["TracedTensor"], dim: int = 0) -> "TracedTensor":
         if len({_with(part.shape, dim, 0) for part in parts}) != 1:
