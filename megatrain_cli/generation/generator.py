@@ -137,12 +137,12 @@ class Generator:
     def _logits(self, hidden: Tensor) -> Tensor:
         with self._bound(len(self._order) - 1):
             if self._tables.of_head is None:
-                parts = [self._streamed_model.epilogue(hidden)]
+                logits = [self._streamed_model.epilogue(hidden)]
             else:
-                parts = []
-                for part in self._tables.in_turn(self._tables.of_head):
-                    with self._weights.bound(self._streamed_model, part.unit, "sampling"):
-                        parts.append(self._streamed_model.epilogue(hidden))
+                logits = []
+                for shard in self._tables.in_turn(self._tables.of_head):
+                    with self._weights.bound(self._streamed_model, shard.unit, "sampling"):
+                        logits.append(self._streamed_model.epilogue(hidden))
         self._weights.prefetch_ahead(self._order)
         # A wider head has ids that the embedding could not take back.
-        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1))[:, : self._job.layout.vocab_size]
+        return (logits[0] if len(logits) == 1 else torch.cat(logits, 1))[:, : self._job.layout.vocab_size]

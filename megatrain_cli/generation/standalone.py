@@ -1,4 +1,4 @@
-"""A sampler with weights of its own, and no training beside it."""
+"""A generator with weights of its own, and no training beside it."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -42,11 +42,11 @@ def open_generator(
 ) -> Generator:
     memory = cleanup.enter_context(closing(HostMemory(device, report)))
     places = dict.fromkeys(plan.resident, device) | dict.fromkeys(plan.on_disk, disk)
-    store: ModelState = {
+    model_state: ModelState = {
         unit: WeightsOnly(unit, dtype, places.get(unit) or memory) for unit in plan.decoder.layout.units
     }
-    fill(store)
+    fill(model_state)
     slots = SlotMaker(dtype, device, cleanup.enter_context(closing(CopyEngine(device, memory))), timed=False)
     ram = memory.zeros(max(decode_batch.host_bytes for decode_batch in plan.decode_batches), torch.uint8, pin_from=0)
-    weights = Weights(plan.decoder.layout, store, None, slots, allocate_buffers(plan.slots, device, memory))
-    return Generator(plan.decoder, streamed_model, store, weights, slots, ram)
+    weights = Weights(plan.decoder.layout, model_state, None, slots, allocate_buffers(plan.slots, device, memory))
+    return Generator(plan.decoder, streamed_model, model_state, weights, slots, ram)
