@@ -211,12 +211,12 @@ def test_a_tokenizer_larger_than_the_model_is_caught(load):
 @pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
-        ("a.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}], "the preference layout"),
-        ("a.jsonl", [{"conversations": [], "chosen": {}, "rejected": {}}], "the preference layout"),
+        ("a.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}], "the preference format"),
+        ("a.jsonl", [{"conversations": [], "chosen": {}, "rejected": {}}], "the preference format"),
         (
             "a.jsonl",
             [{"prompt": "a", "answer": "b"}],
-            "the prompt layout, which needs objective.name=grpo.*data.columns",
+            "the prompt format, which needs objective.name=grpo.*data.columns",
         ),
         ("a.json", [{"data": [TEXT]}], "the rows seem to be inside `data`"),
         ("a.jsonl", [{"question": "a"}], "this row has `question`. A row needs `messages`"),
@@ -232,7 +232,7 @@ def test_what_cannot_be_read_is_refused(load, name, content, complaint, bad_rows
         load(content, name, bad_rows=bad_rows)
 
 
-def test_a_row_of_two_layouts_needs_data_format(load):
+def test_a_row_of_two_formats_needs_data_format(load):
     with pytest.raises(InputError, match=r"Set data\.format to text or tokens"):
         load([{**TEXT, **TOKENS}])
     with pytest.raises(InputError, match="alpaca and text"):

@@ -45,7 +45,7 @@ def detect_format(row: Row, renamed: dict[str, str], settled: RowFormat | None) 
             return found[0]
     if len(found) > 1:
         raise BadRowError(
-            f"this row fits more than one layout: {' and '.join(found)}. "
+            f"this row fits more than one format: {' and '.join(found)}. "
             f"Set data.format to {' or '.join(found)} to read it as that."
         )
     return found[0]
@@ -99,10 +99,10 @@ def _describe_keys(row: Row, task: Task = "examples") -> str:
     keys = _filled_keys(row)
     has = f"this row has {list_keys(row)}"
     if task in ("examples", "prompts") and keys >= _PREFERENCE_KEYS:
-        return f"{has}, the preference layout, which needs objective.name={objectives_for('pairs')}"
+        return f"{has}, the preference format, which needs objective.name={objectives_for('pairs')}"
     if task in ("examples", "pairs") and "prompt" in keys and row.keys().isdisjoint(("completion", *ANSWER_KEYS)):
         objective = objectives_for("prompts")
-        return f"{has}: with no completion that is the prompt layout, which needs objective.name={objective}"
+        return f"{has}: with no completion that is the prompt format, which needs objective.name={objective}"
     for key, value in row.items():
         if isinstance(value, list) and value and isinstance(value[0], dict) and count_format_keys(set(value[0]), task):
             return f"{has}, and the rows seem to be inside `{shorten(key)}`. Save that list as the whole file"

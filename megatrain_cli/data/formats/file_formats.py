@@ -42,7 +42,7 @@ class FileFormats:
             return "tokens" if self._format == "tokens" else sole_format(row, self.renamed, self._task)
         row_format = detect_format(row, self.renamed, settled) if self._format == "auto" else self._format
         if settled not in (None, row_format):
-            raise BadRowError(f"this is a {row_format} row, among {settled} rows. Keep to one layout in a file.")
+            raise BadRowError(f"this is a {row_format} row, among {settled} rows. Keep to one format in a file.")
         return row_format
 
     def accept(self, row: Row, place: Place, row_format: RowFormat, aliases: dict[str, str]) -> None:
