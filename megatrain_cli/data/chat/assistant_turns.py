@@ -18,15 +18,6 @@ from megatrain_cli.data.chat.tools import with_function
 from megatrain_cli.data.chat.turns import Turn
 from megatrain_cli.data.row_errors import BadRowError
 
-_THINKING_IS_OFF = (
-    "the chat template's prompt switches thinking off, and this answer has reasoning. Switch thinking on in "
-    "data.template_arguments, as with {enable_thinking: true}, if the template has a switch. Or remove the reasoning."
-)
-
-
-class LostReasoningError(BadRowError):
-    """The template does not write the reasoning that an answer has under a key."""
-
 
 class AssistantTurn(NamedTuple):
     """One answer as the template writes it, after the prompt that inference builds for it."""
@@ -62,10 +53,22 @@ class TurnFinder:
         closed = self.render(chat)
         ending = self._ending(chat)
         prompt = self._prompt(chat)
+        if has_reasoning(chat.messages[-1]) and thinking.ends_with_closed_block(prompt):
+            raise BadRowError(
+                "the chat template's prompt switches thinking off, and this answer has reasoning. Switch thinking on "
+                "in data.template_arguments, as with {enable_thinking: true}, if the template has a switch. Or remove "
+                "the reasoning.",
+                chat.turns[-1].field,
+            )
         written = self._after_prompt(chat, prompt, closed)
         # "<think>\n" and "\n</think>" may share a token. That is then the prompt with thinking off, and never this one.
         if written is None or (thinking.starts_with_closer(written) and self.probe.share_a_token(prompt, written)):
-            raise _does_not_follow(chat, prompt)
+            raise BadRowError(
+                f"the chat template's prompt ends in {prompt[-30:]!r}, and it does not write this answer after that, "
+                "so the model would learn from a prompt that it is never given. Set data.template_arguments so that "
+                "the prompt fits the answer, or data.chat_template to another template.",
+                chat.turns[-1].field,
+            )
         answer = AssistantTurn(prompt, _before_ending(written, ending, chat), ending)
         self._verify(answer, chat, chat)
         return answer
@@ -82,9 +85,9 @@ class TurnFinder:
         if len(chat.messages) == 1 or not may_be_open:
             return None
         ending = self._ending(chat)
-        key = self.probe.reasoning_key
-        if key is not None and not has_reasoning(message):
-            marked = chat.changed(-1, **{key: THOUGHT_MARKER})
+        form = self.probe.reasoning_form
+        if form is not None and not has_reasoning(message):
+            marked = chat.changed(-1, **{form.key: THOUGHT_MARKER})
             written = self._after_prompt(marked, prompt, self.render(marked)) or ""
             before, found, after = written.partition(THOUGHT_MARKER)
             if found:
@@ -106,17 +109,6 @@ class TurnFinder:
         answer = AssistantTurn(prompt, block + _before_ending(said, ending, chat), ending)
         self._verify(answer, chat, bare_chat)
         return answer
-
-    def takes_reasoning_as_text(self, chat: Chat) -> bool:
-        """Whether the last message would train with its reasoning moved to the content."""
-        message = chat.messages[-1]
-        content = f"{THINK}{reasoning_of(message)}{END_THINK}{message['content']}"
-        moved = _take_reasoning(message, END_THINK)[1] | {"content": content}
-        try:
-            self.find(chat._replace(messages=[*chat.messages[:-1], moved]))
-        except BadRowError:
-            return False
-        return True
 
     def _ending(self, chat: Chat) -> TurnEnding:
         ending = self.probe.ending(chat.messages[-1])
@@ -201,13 +193,10 @@ class TurnFinder:
                 field,
             )
         before_stop = answer.text + answer.ending.terminator.removesuffix(answer.ending.stop)
-        stop = next((stop for stop in self._stops if stop in before_stop), None)
-        if stop is not None and stop in json.dumps(message, ensure_ascii=False, default=str):
-            raise BadRowError(f"this answer holds {stop}, where generation would stop. Remove or reword that.", field)
-        if stop is not None:
+        if stop := next((stop for stop in self._stops if stop in before_stop), None):
             raise BadRowError(
-                f"the chat template writes {stop} inside this answer, where generation would stop. Set "
-                "data.chat_template to another template.",
+                f"this answer, as the chat template writes it, holds {stop}, where generation would stop. Remove or "
+                "reword that. If the template adds it, set data.chat_template to another.",
                 field,
             )
 
@@ -285,17 +274,6 @@ def _before_ending(written: str, ending: TurnEnding, chat: Chat) -> str:
     return written.removesuffix(ending.written)
 
 
-def _does_not_follow(chat: Chat, prompt: str) -> BadRowError:
-    if has_reasoning(chat.messages[-1]) and thinking.ends_with_closed_block(prompt):
-        return BadRowError(_THINKING_IS_OFF, chat.turns[-1].field)
-    return BadRowError(
-        f"the chat template's prompt ends in {prompt[-30:]!r}, and it does not write this answer after that, so the "
-        "model would learn from a prompt that it is never given. Set data.template_arguments so that the prompt fits "
-        "the answer, or data.chat_template to another template.",
-        chat.turns[-1].field,
-    )
-
-
 def _left_out(what: str, field: str) -> BadRowError:
     problem = f"the chat template leaves out {what}. Move that to a message that it writes."
     return BadRowError(problem, field, "Or set data.chat_template to another template.")
@@ -304,8 +282,6 @@ def _left_out(what: str, field: str) -> BadRowError:
 def _check_nothing_lost(message: Message, answer: AssistantTurn, turn: Turn) -> None:
     content = squeezed(message["content"])
     written = squeezed(answer.text)
-    if has_reasoning(message) and thinking.ends_with_closed_block(answer.prompt):
-        raise BadRowError(_THINKING_IS_OFF, turn.field)
     if content.startswith(THINK) and written.rpartition(content)[0].endswith(END_THINK):
         raise BadRowError(
             "the chat template closes a think block before this answer opens its own. Remove the reasoning, or set "
@@ -322,8 +298,9 @@ def _check_nothing_lost(message: Message, answer: AssistantTurn, turn: Turn) -> 
         reasoning = squeezed(message[key]) if isinstance(message.get(key), str) else ""
         # Counted, since the content may repeat it.
         if reasoning and written.count(reasoning) <= content.count(reasoning):
-            raise LostReasoningError(
-                "the chat template leaves out this reasoning. Remove it, or set data.chat_template to another.",
+            raise BadRowError(
+                "the chat template leaves out this reasoning. Remove it, or set data.chat_template to another. If the "
+                f"template has no think blocks, you can also open the content with it, in {THINK}...{END_THINK}.",
                 f"{turn.field}.{key}",
             )
 

@@ -31,33 +31,21 @@ class Chat(NamedTuple):
 
     messages: list[Message]
     tools: list[Tool]
-    turns: list[Turn]  # where the row holds each message
-    masks: list[LossMask]  # of each message
+    turns: list[Turn]  # each message before any template's changes, with its place in the row and its loss mask
     arguments: Arguments  # the row's own, for the template
 
     def before(self, index: int) -> "Chat":
-        return self._replace(messages=self.messages[:index], turns=self.turns[:index], masks=self.masks[:index])
+        return self._replace(messages=self.messages[:index], turns=self.turns[:index])
 
     def only(self, indices: list[int]) -> "Chat":
-        return self._replace(
-            messages=[self.messages[index] for index in indices],
-            turns=[self.turns[index] for index in indices],
-            masks=[self.masks[index] for index in indices],
-        )
+        messages = [self.messages[index] for index in indices]
+        return self._replace(messages=messages, turns=[self.turns[index] for index in indices])
 
     def changed(self, index: int, **changes: object) -> "Chat":
         """The chat, with these keys set in one message."""
         messages = list(self.messages)
         messages[index] = messages[index] | changes
         return self._replace(messages=messages)
-
-
-class _Entry(NamedTuple):
-    """One checked message."""
-
-    turn: Turn
-    message: Message
-    mask: LossMask = LossMask()
 
 
 def read_chat(row: Row, turns: list[Turn] | None = None, system_tool_keys: Collection[str] = ()) -> Chat:
@@ -69,14 +57,13 @@ def read_chat(row: Row, turns: list[Turn] | None = None, system_tool_keys: Colle
         turns = read_turns(row["messages"], "messages")
     if row.get("documents"):  # other trainers act on it
         raise BadRowError("documents are not passed to the chat template. Put their text in a message.", "documents")
-    entries = list(map(_read_entry, one_message_each(turns)))
-    tools = _take_tools(row, entries, system_tool_keys)
-    entries = [entry for entry in entries if not _is_empty_system_prompt(entry.message)]
-    entries = _system_column(row, entries[0].message if entries else None) + _join_calls(entries)
-    messages = [entry.message for entry in entries]
+    turns = list(map(_checked, one_message_each(turns)))
+    tools = _take_tools(row, turns, system_tool_keys)
+    turns = [turn for turn in turns if not _is_empty_system_prompt(turn.message)]
+    turns = _system_column(row, turns[0].message if turns else None) + _join_calls(turns)
+    messages = [turn.message for turn in turns]
     link_results(messages)
-    turns = [entry.turn for entry in entries]
-    return Chat(messages, tools, turns, [entry.mask for entry in entries], read_arguments(row))
+    return Chat(messages, tools, turns, read_arguments(row))
 
 
 def read_arguments(row: Row) -> Arguments:
@@ -89,11 +76,12 @@ def read_arguments(row: Row) -> Arguments:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _take_tools(row: Row, entries: list[_Entry], system_tool_keys: Collection[str]) -> list[Tool]:
+def _take_tools(row: Row, turns: list[Turn], system_tool_keys: Collection[str]) -> list[Tool]:
     """The row's tools and those in its messages, where most templates would pass over them."""
     tools = [tool for key in TOOL_KEYS for tool in read_tools(row.get(key), key)]
     has_answered = False
-    for turn, message, _ in entries:
+    for turn in turns:
+        message = turn.message
         has_answered |= message["role"] == "assistant"
         for key in TOOL_KEYS:
             if message["role"] == "system" and key in system_tool_keys and message.get(key):
@@ -110,27 +98,28 @@ def _is_empty_system_prompt(message: Message) -> bool:
     return message["role"] == "system" and not message["content"].strip() and not message.keys() & TOOL_KEYS
 
 
-def _join_calls(entries: list[_Entry]) -> list[_Entry]:
+def _join_calls(turns: list[Turn]) -> list[Turn]:
     """Joins calls to the answer directly before them. As turns of their own, they would teach a stop before each."""
-    joined: list[_Entry] = []
-    for entry in entries:
-        if "tool_calls" not in entry.message or not joined or joined[-1].message["role"] != "assistant":
-            joined.append(entry)
+    joined: list[Turn] = []
+    for turn in turns:
+        if "tool_calls" not in turn.message or not joined or joined[-1].message["role"] != "assistant":
+            joined.append(turn)
             continue
         first = joined.pop()
         answer = first.message
-        message = entry.message
+        message = turn.message
         texts = {
             key: "\n\n".join(text for text in (answer[key], message[key]) if text.strip())
             for key in ("content", *REASONING_KEYS)
             if isinstance(answer.get(key), str) and isinstance(message.get(key), str)
         }
         calls = answer.get("tool_calls", []) + message["tool_calls"]
-        joined.append(_Entry(first.turn, answer | message | texts | {"tool_calls": calls}, _joined_mask(first, entry)))
+        whole = answer | message | texts | {"tool_calls": calls}
+        joined.append(first._replace(message=whole, mask=_joined_mask(first, turn)))
     return joined
 
 
-def _joined_mask(first: _Entry, calling: _Entry) -> LossMask:
+def _joined_mask(first: Turn, calling: Turn) -> LossMask:
     first_is_left_out = first.mask.is_trained is False
     if not calling.mask.is_partial and first_is_left_out == (calling.mask.is_trained is False):
         return first.mask
@@ -140,7 +129,7 @@ def _joined_mask(first: _Entry, calling: _Entry) -> LossMask:
         return LossMask(None, (content,), (reasoning,), first.mask.field)
     raise BadRowError(
         "this call is one turn with the message before it, so their marks cannot both be honoured. Mark them alike.",
-        calling.turn.field,
+        calling.field,
     )
 
 
@@ -149,19 +138,19 @@ def reasoning_of(message: Message) -> str:
     return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
 
 
-def _system_column(row: Row, first: Message | None) -> list[_Entry]:
+def _system_column(row: Row, first: Message | None) -> list[Turn]:
     text = "" if row.get("system") is None else read_text(row["system"], "system").text
     if not text.strip():
         return []
     if first is None or first["role"] != "system":
-        turn = Turn.of_text("system", text, "system")
-        return [_Entry(turn, turn.message)]
+        return [Turn.of_text("system", text, "system")]
     if first["content"].strip() != text.strip():
         raise BadRowError("the messages open with another system prompt. Keep one of the two.", "system")
     return []
 
 
-def _read_entry(turn: Turn) -> _Entry:
+def _checked(turn: Turn) -> Turn:
+    """The turn, with its message in the shape that templates take, and with its loss mask."""
     given = turn.message
     if "role" not in given:
         raise BadRowError(f"missing. This message has {list_keys(given)}.", turn.role_field)
@@ -176,8 +165,7 @@ def _read_entry(turn: Turn) -> _Entry:
     reasoning = MaskedText("")
     if message["role"] == "assistant":
         if isinstance(message.get("refusal"), str):
-            turn = turn._replace(message=given | {"content": _refusal(turn, message)})
-            message["content"] = message.pop("refusal")
+            _take_refusal(turn, message)
         reasoning = _take_reasoning(turn, message)
     if "toolCallId" in message:
         message.setdefault("tool_call_id", message.pop("toolCallId"))
@@ -187,7 +175,7 @@ def _read_entry(turn: Turn) -> _Entry:
     message["content"] = content.text
     if message["role"] == "assistant" and not calls and not content.text.strip():
         _check_plainly_empty(turn, message)
-    return _Entry(turn, message, _message_mask(turn, content, reasoning, has_calls=bool(calls)))
+    return turn._replace(message=message, mask=_message_mask(turn, content, reasoning, has_calls=bool(calls)))
 
 
 def _take_calls(turn: Turn, message: Message) -> list[Call]:
@@ -214,9 +202,9 @@ def _take_calls(turn: Turn, message: Message) -> list[Call]:
 def _read_content(turn: Turn, message: Message) -> MaskedText:
     if "tool_calls" in message:
         return read_text(message.get("content", ""), turn.content_field)
-    if "content" not in turn.message:
+    if "content" not in turn.message and "content" not in message:
         raise BadRowError(f"missing. This message has {list_keys(turn.message)}.", turn.content_field)
-    content = message.get("content", turn.message["content"])
+    content = message.get("content", turn.message.get("content"))
     if content is None and message["role"] in ("system", "tool"):
         content = ""
     if message["role"] == "tool" and not isinstance(content, str) and not content_parts.holds_parts(content):
@@ -278,11 +266,11 @@ def _with_ranges(text: MaskedText, turn: Turn, keys: tuple[str, ...]) -> MaskedT
     return text
 
 
-def _refusal(turn: Turn, answer: Message) -> str:
-    refusal = require_text(answer["refusal"], f"{turn.field}.refusal")
+def _take_refusal(turn: Turn, answer: Message) -> None:
+    refusal = require_text(answer.pop("refusal"), f"{turn.field}.refusal")
     if read_text(answer.get("content", ""), turn.content_field).text.strip() not in ("", refusal.strip()):
         raise BadRowError("this answer has other text under `content`. Keep one of the two.", f"{turn.field}.refusal")
-    return refusal
+    answer["content"] = refusal
 
 
 def _check_plainly_empty(turn: Turn, answer: Message) -> None:

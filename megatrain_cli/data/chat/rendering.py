@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from megatrain_cli.data.chat.assistant_turns import AssistantTurn, LostReasoningError, TurnFinder, has_reasoning
+from megatrain_cli.data.chat.assistant_turns import AssistantTurn, TurnFinder, has_reasoning
 from megatrain_cli.data.chat.loss_masks import Span, locate_untrained
 from megatrain_cli.data.chat.messages import ARGUMENTS_KEY, Chat, Message, reasoning_of
 from megatrain_cli.data.chat.template import ChatTemplate
@@ -94,9 +94,9 @@ class ChatRenderer:
             text = text.removesuffix(ending.written) + ending.terminator
         return RenderedChat(text, [], has_empty_answer)
 
-    def with_answers(self, given: Chat, answers: list[int]) -> list[RenderedChat]:
+    def with_answers(self, chat: Chat, answers: list[int]) -> list[RenderedChat]:
         """The texts that train the messages at `answers`. A new one starts wherever the template rewrites history."""
-        chat = self._normalized(given)
+        chat = self._normalized(chat)
         pieces = [piece for run in self._runs(chat, answers) for piece in self._locate_run(chat, run)]
         stretches: list[_Stretch] = []
         for piece in pieces:
@@ -115,7 +115,7 @@ class ChatRenderer:
         rendered = []
         for _, last, spans in stretches:
             text = last.chat_text + last.ending.trailer
-            untrained = [part for index, span in spans.items() for part in self._untrained(given, index, text, span)]
+            untrained = [part for index, span in spans.items() for part in self._untrained(chat, index, text, span)]
             rendered.append(RenderedChat(text, [*spans.values()], has_empty_answer, tuple(untrained), notices))
         return rendered
 
@@ -125,11 +125,11 @@ class ChatRenderer:
 
     def _untrained(self, chat: Chat, index: int, text: str, answer: Span) -> list[Span]:
         """Where `text` has the parts of one answer that its loss mask leaves out."""
-        mask = chat.masks[index]
+        mask = chat.turns[index].mask
         if not mask.is_partial:
             return []
         probe = self._finder(chat).probe
-        message = probe.without_terminator(chat.messages[index])
+        message = probe.without_terminator(chat.turns[index].message)
         ending = probe.ending(message)
         written = text[answer.start : answer.end].removesuffix(ending.terminator if ending else "")
         found = locate_untrained(
@@ -158,10 +158,10 @@ class ChatRenderer:
     def _locate(self, chat: Chat, index: int) -> AssistantTurn:
         """One answer after its whole history, with thinking switched on or off if the template needs that for it."""
         chat = chat.before(index + 1)
-        usual = self._finder(chat)
+        usual = self._finder(chat).probe
         switches: list[Arguments] = [{}]
         if SWITCH_NAMES.isdisjoint(self._template.arguments | chat.arguments):
-            switches += usual.probe.switches_on if has_reasoning(chat.messages[-1]) else usual.probe.switches_off
+            switches += usual.switches_on if has_reasoning(chat.messages[-1]) else usual.switches_off
         for switch in switches:
             try:
                 return self._finder(chat, switch).find(chat)._replace(switch=switch)
@@ -170,9 +170,6 @@ class ChatRenderer:
         for switch in switches:
             if (answer := self._finder(chat, switch).find_in_open_block(chat)) is not None:
                 return answer._replace(switch=switch)
-        if isinstance(problem, LostReasoningError) and usual.takes_reasoning_as_text(chat):
-            advice = f"Or open the content with it, between {THINK} and {END_THINK}."
-            raise BadRowError(f"{problem.problem} {advice}", problem.field)
         raise problem
 
     def _runs(self, chat: Chat, answers: list[int]) -> list[dict[int, _Continuation | None]]:
@@ -250,16 +247,9 @@ def _end_of(piece: str, text: str, position: int) -> int | None:
     """Where `piece` ends, if `text` has it at `position`. Numbers may differ, since templates count turns and calls."""
     if text.startswith(piece, position):
         return position + len(piece)
-    for count, words in enumerate(_NUMBER.split(piece)):
-        if count:
-            number = _NUMBER.match(text, position)
-            if number is None:
-                return None
-            position = number.end()
-        if not text.startswith(words, position):
-            return None
-        position += len(words)
-    return position
+    with_any_numbers = _NUMBER.pattern.join(map(re.escape, _NUMBER.split(piece)))
+    found = re.compile(with_any_numbers).match(text, position)
+    return found.end() if found else None
 
 
 def _is_empty_answer(message: Message) -> bool:

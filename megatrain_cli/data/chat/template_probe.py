@@ -41,7 +41,7 @@ class TurnEnding(NamedTuple):
     stop_is_added: bool = False  # the template writes none in any turn
 
 
-class _ReasoningForm(NamedTuple):
+class ReasoningForm(NamedTuple):
     """How a template takes an answer's reasoning."""
 
     key: str
@@ -89,7 +89,7 @@ class TemplateProbe:
         bare = {key: value for key, value in message.items() if key not in given}
         content = message["content"].lstrip()
         has_block = content.startswith(THINK) and END_THINK in content
-        form = self._reasoning_form
+        form = self.reasoning_form
         if not thoughts and not has_block:
             # Templates test whether the key is there, so an empty one is given only where they insist on it.
             return bare | {form.key: ""} if form and self._needs_reasoning else bare
@@ -141,10 +141,6 @@ class TemplateProbe:
     def marked_answer(self) -> Message:
         """The plainest answer that the template takes, with MARKER for its text."""
         return _ANSWER | dict.fromkeys(REASONING_KEYS, "Thought") if self._needs_reasoning else _ANSWER
-
-    @property
-    def reasoning_key(self) -> str | None:
-        return self._reasoning_form.key if self._reasoning_form else None
 
     @cached_property
     def think_closers(self) -> set[str]:
@@ -245,13 +241,13 @@ class TemplateProbe:
         return [text for text in texts if text is not None]
 
     @cached_property
-    def _reasoning_form(self) -> _ReasoningForm | None:
+    def reasoning_form(self) -> ReasoningForm | None:
         for switch in ({}, *self.switches_on):
             for key in REASONING_KEYS:
                 text = self._try(_ANSWER | {key: THOUGHT_MARKER}, switch=switch) or ""
                 _, found, after = text.partition(THOUGHT_MARKER)
                 if found:
-                    return _ReasoningForm(key, thinking.starts_with_closer(after))
+                    return ReasoningForm(key, thinking.starts_with_closer(after))
         return None
 
     def _ends_reasoning(self, token: str) -> bool:

@@ -4,7 +4,13 @@ from itertools import groupby
 from typing import NamedTuple, Self
 
 from megatrain_cli.data.chat.content_parts import kind_of
-from megatrain_cli.data.chat.loss_masks import LOSS_MASK_KEYS, REASONING_RANGE_KEYS, SWIFT_KEYS, read_loss_mask
+from megatrain_cli.data.chat.loss_masks import (
+    LOSS_MASK_KEYS,
+    REASONING_RANGE_KEYS,
+    SWIFT_KEYS,
+    LossMask,
+    read_loss_mask,
+)
 from megatrain_cli.data.chat.thinking import REASONING_KEYS, REASONING_LIST_KEYS
 from megatrain_cli.data.chat.tools import as_list
 from megatrain_cli.data.row_errors import BadRowError, Row, describe, is_filled
@@ -20,12 +26,13 @@ _OPENING_KEYS = (*CALL_KEYS, *REASONING_KEYS, *REASONING_LIST_KEYS, *REASONING_R
 
 
 class Turn(NamedTuple):
-    """An unchecked message, and what errors call it and its two main keys."""
+    """A message of a row, and what errors call it and its two main keys. `messages.read_chat` checks it."""
 
     message: Row
     field: str  # such as `messages[2]`, or `output` for a turn that is made of that column's text
     role_field: str
     content_field: str
+    mask: LossMask = LossMask()  # filled in when the message is checked
 
     @classmethod
     def of(cls, given: object, field: str) -> Self:

@@ -46,7 +46,7 @@ class ChatEncoder:
         answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         if last_only or self._train_on == "last":
             answers = answers[-1:]
-        trained = [index for index in answers if chat.masks[index].is_trained is not False]
+        trained = [index for index in answers if chat.turns[index].mask.is_trained is not False]
         return self.renderer.with_answers(chat, trained)
 
     def prepare_prompt(self, row: Row, turns: list[Turn], column: str) -> tuple[str, str]:
@@ -58,16 +58,17 @@ class ChatEncoder:
         return self.renderer.prompt(chat), questions[-1] if questions else ""
 
     def _check_loss_masks(self, chat: Chat) -> None:
-        for message, mask in zip(chat.messages, chat.masks, strict=True):
+        for turn in chat.turns:
+            mask = turn.mask
             if self._train_on == "all" and (mask.is_trained is False or mask.is_partial):
                 raise BadRowError(
                     "this marks text as untrained, and data.train_on=all trains every token. Set data.train_on to "
                     "assistant, or remove the mark.",
                     mask.field,
                 )
-            if self._train_on != "all" and mask.is_trained and message["role"] != "assistant":
+            if self._train_on != "all" and mask.is_trained and turn.role != "assistant":
                 raise BadRowError(
-                    f"this asks to train a {message['role']} message, and only answers are trained. Remove the mark, "
+                    f"this asks to train a {turn.role} message, and only answers are trained. Remove the mark, "
                     "or set data.train_on to all.",
                     mask.field,
                 )

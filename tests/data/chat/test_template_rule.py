@@ -122,7 +122,7 @@ def test_the_trained_model_loses_a_stop_id_that_closes_the_reasoning(tmp_path):
 
 
 def test_reasoning_that_the_models_own_stop_would_cut_off_is_refused(tmp_path):
-    with pytest.raises(BadRowError, match=r"writes <\|part\|> inside this answer"):
+    with pytest.raises(BadRowError, match=r"as the chat template writes it, holds <\|part\|>"):
         targets(tmp_path, SHARED_CLOSER, question(), answer(reasoning="R"), eos="<|part|>")
 
 
@@ -160,10 +160,11 @@ def test_a_template_that_insists_on_reasoning(tmp_path):
         targets(tmp_path, source.replace("is not defined", "| length == 0"), question(), answer())
 
 
-def test_advice_to_move_reasoning_is_given_only_where_it_works(tmp_path):
+def test_reasoning_that_the_template_leaves_out_is_refused(tmp_path):
     with pytest.raises(BadRowError, match="open the content with it"):
         targets(tmp_path, CHATML, question(), answer(reasoning="R"))
-    with pytest.raises(BadRowError, match=r"leaves out this reasoning.*to another\.$"):
+    assert "⟦<think>R</think>A<|im_end|>⟧" in targets(tmp_path, CHATML, question(), answer("<think>R</think>A"))[0]
+    with pytest.raises(BadRowError, match="leaves out this reasoning"):
         source = template("<|tell|><think></think>{{ m.content }}</s>", "<|tell|>")
         targets(tmp_path, source, question(), answer(reasoning="R"))
 
