@@ -72,7 +72,7 @@ class Summary(NamedTuple):
     fingerprint: str  # SHA-256 of input_ids, labels, offsets, and any prompts and their columns. Run folders record it
     trained_tokens: int
     distinct_ids: NDArray[np.int64]  # of input_ids, in order
-    column_names: frozenset[str] = frozenset()
+    column_names: frozenset[str] = frozenset()  # those that any prompt's row has
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,6 @@ class Examples:
     @cached_property
     def summary(self) -> Summary:
         return self.cached_summary or self._summarize()
-
-    @property
-    def column_names(self) -> frozenset[str]:
-        """The columns that any prompt's row has."""
-        return self.summary.column_names
 
     def place(self, index: int) -> str:
         """Where the example's row stands, such as "rows.jsonl, line 7"."""

@@ -19,13 +19,15 @@ from megatrain_cli.quantities import counted
 # No epoch has this number, so the choice is unrelated to any epoch's order.
 _STREAM = 2**32 - 1
 
+_Flags = NDArray[np.bool_]
+
 
 def hold_out(data: Tokenized, fraction: float, seed: int, cache: TokenCache, *, of_pairs: bool) -> Tokenized:
     """Sets whole rows aside by the seed. Equal rows stay on one side, as do pairs that share a half."""
     (examples,) = data.parts
     hashes = _hashes(examples)
     groups = _linked_pairs(hashes) if of_pairs else np.add.reduceat(hashes, _first_examples(data))
-    is_held_row = _choose_rows(groups, fraction, seed, of_pairs=of_pairs)
+    is_held_row = _choose_rows(groups, fraction, seed)
     is_held = np.repeat(is_held_row, data.examples_a_row)
     # Rows that differ may still share an example, such as a chat's first exchange. Keeping those rows together too
     # could chain all of the data into one group.
@@ -55,12 +57,7 @@ def without_trained(data: Tokenized, trained: Examples, cache: TokenCache, *, of
 
 
 def _without_copies(
-    data: Tokenized,
-    parts: list[Examples],
-    is_held_row: NDArray[np.bool_],
-    is_copy: NDArray[np.bool_],
-    *,
-    of_pairs: bool,
+    data: Tokenized, parts: list[Examples], is_held_row: _Flags, is_copy: _Flags, *, of_pairs: bool
 ) -> Tokenized:
     """`data` with its new `parts`, and with the copies counted."""
     left = data.examples_a_row - np.add.reduceat(is_copy, _first_examples(data), dtype=np.int64)
@@ -90,19 +87,14 @@ def _linked_pairs(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.fromiter(map(root, halves[::2]), dtype=np.uint64)
 
 
-def _choose_rows(groups: NDArray[np.uint64], fraction: float, seed: int, *, of_pairs: bool) -> NDArray[np.bool_]:
+def _choose_rows(groups: NDArray[np.uint64], fraction: float, seed: int) -> _Flags:
     """Whether each row is held out. Rows with the same number in `groups` stay together."""
     rows = len(groups)
     _, first_rows, group_of_row, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
-        if rows == 1:
-            found = "only one that can be used"
-        elif of_pairs:
-            found = f"only {rows:,} pairs that share their prompt and their answers"
-        else:
-            found = f"only one, repeated {rows:,} times"
         raise InputError(
-            f"data.eval_fraction needs a row to train on and a row to hold out, and the data has {found}. Add rows, or "
+            "data.eval_fraction needs a row to train on and a row to hold out, and the data has only "
+            f"{counted(rows, 'usable row')}. Equal rows count as one, as do pairs that share a half. Add rows, or "
             "give data.eval_path instead. For plain text, data.text_rows makes more rows of a file."
         )
     # numpy promises that a bit generator's raw output never changes. It makes no such promise for `choice`.
@@ -143,7 +135,7 @@ def _blocks(examples: Examples) -> list[tuple[int, int]]:
     return list(pairwise([*cuts.tolist(), len(examples)]))
 
 
-def _select(examples: Examples, chosen: NDArray[np.bool_], cache: TokenCache) -> Examples:
+def _select(examples: Examples, chosen: _Flags, cache: TokenCache) -> Examples:
     offsets = examples.offsets
     origins = examples.origins
     assert origins is not None, "tokenized examples know their rows"

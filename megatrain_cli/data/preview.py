@@ -110,5 +110,5 @@ def _counts(examples: Examples, rows: RowKind) -> str:
     if rows == "pairs":  # where one side is mostly the longer, the model may learn little but length
         counts["Chosen longer"] = f"{np.mean(lengths[::2] > lengths[1::2]):.1%} of pairs"
     if rows == "prompts":
-        counts["Columns"] = ", ".join(map(shorten, sorted(examples.column_names))) or "none"
+        counts["Columns"] = ", ".join(map(shorten, sorted(examples.summary.column_names))) or "none"
     return "".join(f"{name:<16}{value}\n" for name, value in counts.items())

@@ -207,7 +207,7 @@ def set_up(
 def _set_up_sampling(
     recipe: Recipe, source: ModelSource, auxiliary_files: dict[str, bytes], data: Data, request: Request, report: Report
 ) -> Sampling:
-    rewards = Rewards(recipe.objective.rewards, {name for split in data.splits for name in split.column_names})
+    rewards = Rewards(recipe.objective.rewards, {name for split in data.splits for name in split.summary.column_names})
     rewards.check(split.prompt_row(index) for split in data.splits for index in range(len(split)))
     decode_config = choose_decoding(source.config, request)
     for text in decode_config.costs():

@@ -55,7 +55,7 @@ def test_rows_that_do_not_repeat_keep_the_split_that_runs_have_recorded(tmp_path
 def test_rows_that_all_repeat(tmp_path):
     data = load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(2) * 5), tmp_path, eval_fraction=0.1)
     assert sorted([numbers(data.train), numbers(data.held_out)]) == [[0] * 5, [1] * 5]
-    with pytest.raises(InputError, match="only one, repeated 5 times"):
+    with pytest.raises(InputError, match=r"only 5 usable rows\. Equal rows count as one"):
         load(write_jsonl(tmp_path / "rows.jsonl", numbered_rows(1) * 5), tmp_path, eval_fraction=0.1)
 
 

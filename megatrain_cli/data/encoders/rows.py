@@ -59,6 +59,7 @@ class RowEncoder:
     """Turns rows into examples, at their full length.
 
     It has two stages, `prepare` and `encode`, so that a fault belongs to one row while the tokenizer gets many at once.
+    Giving it one row at a time takes about half as long again.
     """
 
     def __init__(self, config: EncoderConfig, report: Callable[[Notice], None]) -> None:

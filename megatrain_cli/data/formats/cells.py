@@ -4,13 +4,13 @@ import json
 import math
 import re
 
+from megatrain_cli.data.chat.tools import TOOL_KEYS
 from megatrain_cli.data.formats.columns import ANSWER_KEYS, KNOWN_COLUMNS, Task
 from megatrain_cli.data.readers.json_rows import parse_json
 from megatrain_cli.data.row_errors import BadRowError, Row
 
 _LIST_COLUMNS = ("messages", "conversations", "history", "input_ids", "labels", "attention_mask")
-_TOOL_COLUMNS = ("tools", "functions")
-_OPTIONAL_COLUMNS = (*_LIST_COLUMNS, *_TOOL_COLUMNS, "system")
+_OPTIONAL_COLUMNS = (*_LIST_COLUMNS, *TOOL_KEYS, "system")
 _ROLES = "system|developer|user|human|assistant|gpt|chatgpt|bot|model|ai|tool|observation|(function|tool)_call"
 _OPENS_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({_ROLES})["']""", re.IGNORECASE)
@@ -21,16 +21,12 @@ _NAMES_SPEECH = re.compile(rf"""["']({"|".join(_SPEECH_KEYS)})["']\s*:""", re.IG
 def parse_json_cells(row: Row, task: Task, *, is_table: bool) -> Row:
     """The row, with JSON text parsed in the columns that the task reads. A reward gets the others as they are."""
     known = KNOWN_COLUMNS[task] + (("labels", "attention_mask") if "input_ids" in row else ())
-    return row | _changes({key: value for key, value in row.items() if key in known}, is_table=is_table)
-
-
-def _changes(row: Row, *, is_table: bool) -> Row:
-    texts = {key: value.strip() for key, value in row.items() if isinstance(value, str)}
-    changes: Row = {key: None for key in _TOOL_COLUMNS if texts.get(key) in ("[]", "null")}
+    cells = {key: value for key, value in row.items() if key in known}
+    texts = {key: value.strip() for key, value in cells.items() if isinstance(value, str)}
+    changes: Row = {key: None for key in TOOL_KEYS if texts.get(key) in ("[]", "null")}
     # pandas writes NaN for nothing.
-    changes |= {
-        key: None for key in (*_OPTIONAL_COLUMNS, "input") if isinstance(row.get(key), float) and math.isnan(row[key])
-    }
+    nans = {key for key, value in cells.items() if isinstance(value, float) and math.isnan(value)}
+    changes |= {key: None for key in (*_OPTIONAL_COLUMNS, "input") if key in nans}
     if is_table:  # which has no other way to hold nothing
         changes |= {key: None for key in _OPTIONAL_COLUMNS if texts.get(key) == ""}
     for key in _LIST_COLUMNS:
@@ -42,12 +38,12 @@ def _changes(row: Row, *, is_table: bool) -> Row:
                 if key != "history":
                     raise
     for key in ("prompt", "completion", *ANSWER_KEYS):
-        value = _parse(texts[key], key) if key in texts and spells_messages(texts[key]) else row.get(key)
+        value = _parse(texts[key], key) if key in texts and spells_messages(texts[key]) else cells.get(key)
         if isinstance(value, list):
             changes[key] = value
         elif _is_message(value):
             changes[key] = [value]
-    return changes
+    return row | changes
 
 
 def spells_messages(text: str) -> bool:

@@ -66,7 +66,7 @@ def refuse_unread(row: Row, row_format: RowFormat, ignored: Collection[str]) -> 
             continue
         if name == "history" and not _is_repeated(value, row, row_format):
             raise BadRowError("only Alpaca rows have their history read. Put these turns in a list of messages.", key)
-        if row_format != "preference" and _is_negative_label(name, value) and not _answers_false(row, row_format):
+        if row_format != "preference" and _marks_answer_to_avoid(name, value, row, row_format):
             raise BadRowError(
                 "false marks a completion that the model should not learn. Remove the row, or name the column in "
                 "data.ignore_columns to train it even so.",
@@ -155,14 +155,11 @@ def _filled_unread(row: Row, row_format: RowFormat, ignored: Collection[str]) ->
     return [(key, name, value) for key, name, value in filled if name not in ignored]
 
 
-def _is_negative_label(name: str, value: object) -> bool:
-    """Whether it marks an answer to avoid, as in unpaired preference sets. A `label` of 0 may as well be a class."""
-    return _word(value) in {"label": ("false",), "kto_tag": ("false", "0", "0.0", "-1", "-1.0")}.get(name, ())
-
-
-def _answers_false(row: Row, row_format: RowFormat) -> bool:
-    """Whether the answer is "false", so that a false label is its class."""
-    return "kto_tag" not in map(fold_name, row) and _last_answer(row, row_format) == "false"
+def _marks_answer_to_avoid(name: str, value: object, row: Row, row_format: RowFormat) -> bool:
+    """Whether the column rejects the answer. A `label` may be a class instead: if 0, or if the answer is "false"."""
+    if name == "label" and _word(value) == "false":
+        return "kto_tag" in map(fold_name, row) or _last_answer(row, row_format) != "false"
+    return name == "kto_tag" and _word(value) in ("false", "0", "0.0", "-1", "-1.0")
 
 
 def _last_answer(row: Row, row_format: RowFormat) -> str:

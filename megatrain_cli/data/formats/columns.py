@@ -1,6 +1,7 @@
 """The columns that each task reads, and a row's columns under those names."""
 
 import re
+from functools import lru_cache
 from typing import Literal
 
 from megatrain_cli.data.row_errors import BadRowError, Row, shorten
@@ -56,9 +57,6 @@ def required_columns(task: Task) -> str:
     )
 
 
-_MOST_SHAPES_KEPT = 1000
-
-
 class Columns:
     """Gives a row's columns our names, by data.columns (`renamed`) and data.ignore_columns.
 
@@ -78,18 +76,13 @@ class Columns:
         if both := taken & self.ignored:
             raise InputError(f"data.columns and data.ignore_columns both name `{shorten(min(both))}`. Keep one.")
         self._wanted = {name: name for name in self._known if name not in taken | self._hidden} | renamed
-        self._shapes: dict[tuple[str, ...], dict[str, str]] = {}
+        self._cached_match = lru_cache(1000)(self._match)  # most rows have the keys of the row before
 
     def our_names(self, theirs: str) -> list[str]:
         return [ours for ours, wanted in self._wanted.items() if fold_name(wanted) == fold_name(theirs)]
 
     def rename(self, row: Row) -> Row:
-        keys = tuple(row)
-        if keys not in self._shapes:
-            if len(self._shapes) == _MOST_SHAPES_KEPT:
-                self._shapes.clear()
-            self._shapes[keys] = self._match(keys)
-        return {ours: row[theirs] for ours, theirs in self._shapes[keys].items()}
+        return {ours: row[theirs] for ours, theirs in self._cached_match(tuple(row)).items()}
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, str]:
         self.ignored_and_seen |= self.ignored.intersection(map(fold_name, keys))

@@ -92,7 +92,7 @@ def test_other_columns_are_kept_as_they_are_under_our_names(prompts):
     rows = [{"Q": "a", "A": 4} | others, {"Q": "b"}]
     examples = prompts(rows, columns={"prompt": "q", "answer": "a"}, ignore_columns=("history",))
     assert [row.columns for row in rows_of(examples)] == [{"answer": 4} | others, {}]
-    assert examples.column_names == {"answer", *others}
+    assert examples.summary.column_names == {"answer", *others}
 
 
 def test_parquet_types_that_json_lacks_become_text(prompts, tmp_path):
@@ -112,7 +112,7 @@ def test_rows_stay_with_their_prompts_through_workers_the_cache_and_holding_out(
     assert (len(first.train), len(first.held_out)) == (27, 9)
     for part, again in [(first.train, cached.train), (first.held_out, cached.held_out)]:
         assert rows_of(part) == rows_of(again)
-        assert again.column_names == {"answer"}
+        assert again.summary.column_names == {"answer"}
         for ids, (place, prompt, columns) in zip(ids_of(part), rows_of(part), strict=True):
             assert (place, prompt) == (f"rows.jsonl, line {columns['answer']}", f"{columns['answer']} é")
             assert ids == templated(model, chat(prompt))
