@@ -103,7 +103,7 @@ def test_parquet_types_that_json_lacks_become_text(prompts, tmp_path):
 
 
 def test_rows_stay_with_their_prompts_through_workers_the_cache_and_holding_out(model, tmp_path, monkeypatch):
-    monkeypatch.setenv(workers.COUNT_VARIABLE, "1")
+    monkeypatch.setenv("MEGATRAIN_DATA_WORKERS", "1")
     monkeypatch.setattr(workers, "_CHARACTERS_BEFORE_WORKERS", 0)
     monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 500)
     rows = [{"prompt": f"{n} é" * (30 if n % 7 == 0 else 1), "answer": n} for n in range(1, 43)]
