@@ -9,7 +9,7 @@ from megatrain_cli.checkpoint.io.writing import free_bytes
 from megatrain_cli.checkpoint.load import fill_from_files
 from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.data.chat.template_probe import find_stop_ids
-from megatrain_cli.data.prompting import encode_prompt, load_prompts
+from megatrain_cli.data.prompting import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
@@ -120,14 +120,14 @@ class Generation:
 
     def _read_prompts(self) -> Prompts:
         prompt = self._options.prompt
-        raw = self._options.raw
         trusted = self._model.trust_remote_code
-        model = self._source.folder, StreamedModel(self._source.config, Device().torch).layout.vocab_size
+        vocab_size = StreamedModel(self._source.config, Device().torch).layout.vocab_size
+        config = prompt_config(self._source.folder, vocab_size, raw=self._options.raw, trust_remote_code=trusted)
         if isinstance(prompt, str):
-            ids = encode_prompt(prompt, *model, raw=raw, trust_remote_code=trusted, report=self._report)
+            ids = encode_prompt(prompt, config, self._report)
             self._refuse_past_positions("--prompt", len(ids))
             return [ids]
-        examples = load_prompts(prompt, *model, raw=raw, trust_remote_code=trusted, report=self._report)
+        examples = load_prompts(prompt, config, self._report)
         longest = int(examples.lengths.argmax())
         self._refuse_past_positions(examples.place(longest), int(examples.lengths[longest]))
         return [examples[index].input_ids for index in range(len(examples))]

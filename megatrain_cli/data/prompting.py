@@ -1,5 +1,6 @@
 """The prompts of `megatrain generate`, which has flags where training has a recipe."""
 
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -21,11 +22,19 @@ from megatrain_cli.recipe.schema import DataSettings
 from megatrain_cli.recipe.sources import SUSPICIONS
 
 
-def encode_prompt(
-    text: str, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool, report: Report
-) -> NDArray[np.int32]:
-    config = _encoder_config(Path(), model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
-    check_texts([text], model_folder, trust_remote_code)
+def prompt_config(model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool) -> EncoderConfig:
+    settings = DataSettings(
+        path=Path(),
+        format="prompt",
+        allow=SUSPICIONS,  # nothing is trained, and there is no recipe that could allow them
+        prompt_style="plain" if raw else "auto",
+        template_date=date.today(),  # as in transformers. Nothing is resumed, so it need not stand still
+    )
+    return EncoderConfig(settings, model_folder, vocab_size, trust_remote_code, "generate")
+
+
+def encode_prompt(text: str, config: EncoderConfig, report: Report) -> NDArray[np.int32]:
+    check_texts([text], config.model_folder, config.trust_remote_code)
     (result,) = RowTokenizer(config).run([("prompt", {"prompt": text})])
     for notice in result.notices:
         if notice.warning:  # the rest would only repeat the flags
@@ -37,25 +46,9 @@ def encode_prompt(
     return np.frombuffer(result.input_ids, dtype=np.int32).copy()
 
 
-def load_prompts(
-    path: Path, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool, report: Report
-) -> Examples:
+def load_prompts(path: Path, config: EncoderConfig, report: Report) -> Examples:
     """An example for every row, in order."""
-    config = _encoder_config(path, model_folder, vocab_size, raw=raw, trust_remote_code=trust_remote_code)
     with labelled("--prompts"):
-        sources = open_sources(config.settings, report, "generate")
-        check_sample(sources, model_folder, trust_remote_code)
+        sources = open_sources(replace(config.settings, path=path), report, "generate")
+        check_sample(sources, config.model_folder, config.trust_remote_code)
         return tokenize(sources, config, TokenCache(report), report).parts[0]
-
-
-def _encoder_config(
-    path: Path, model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool
-) -> EncoderConfig:
-    settings = DataSettings(
-        path=path,
-        format="prompt",
-        allow=SUSPICIONS,  # nothing is trained, and there is no recipe that could allow them
-        prompt_style="plain" if raw else "auto",
-        template_date=date.today(),  # as in transformers. Nothing is resumed, so it need not stand still
-    )
-    return EncoderConfig(settings, model_folder, vocab_size, trust_remote_code, "generate")

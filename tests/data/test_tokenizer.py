@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.integrations.mistral import tokenizer as mistral_integration
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-from megatrain_cli.data.prompting import encode_prompt
+from megatrain_cli.data.prompting import encode_prompt, prompt_config
 from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
@@ -58,7 +58,7 @@ def test_the_class_does_not_override_the_file(tmp_path, kind, tokenizer_class):
     model = tmp_path / "model"
     expected = write_tokenizer(model, kind, tokenizer_class).encode(TEXT).ids
     assert loaded_ids(model) == [*expected, 2]
-    assert encode_prompt(TEXT, model, 320, raw=True, trust_remote_code=False, report=print).tolist() == expected
+    assert encode_prompt(TEXT, prompt_config(model, 320, raw=True, trust_remote_code=False), print).tolist() == expected
     events = []
     result = AutoTokenizer.from_pretrained(exported(model, tmp_path / "export", events))
     assert result.encode(TEXT) == expected and result.eos_token == "</s>" and not events
@@ -99,7 +99,7 @@ def test_a_file_that_itself_drops_every_space_is_refused(tmp_path):
     with pytest.raises(InputError, match="drops every space: 'at six' comes back as 'atsix'"):
         loaded_ids(tmp_path, "at six")
     with pytest.raises(InputError, match=r"^The tokenizer in .* drops every space"):
-        encode_prompt("at six", tmp_path, 320, raw=True, trust_remote_code=False, report=print)
+        encode_prompt("at six", prompt_config(tmp_path, 320, raw=True, trust_remote_code=False), print)
 
 
 def test_settings_that_change_the_text_are_refused(tmp_path):

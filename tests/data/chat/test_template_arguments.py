@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from megatrain_cli.data.chat.template_defaults import with_template_defaults
-from megatrain_cli.data.prompting import encode_prompt
+from megatrain_cli.data.prompting import encode_prompt, prompt_config
 from megatrain_cli.data.row_errors import BadRowError
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
@@ -112,7 +112,7 @@ def test_the_trained_model_builds_the_prompt_that_was_trained(tmp_path, template
     prompt = exported.apply_chat_template([question()], add_generation_prompt=True, tokenize=False)
     assert prompt == f"<|ask|>Q<|tell|>{tag}"
     generating_from = result_of(tmp_path / "run")
-    ids = encode_prompt("Q", generating_from, size, raw=False, trust_remote_code=False, report=print)
+    ids = encode_prompt("Q", prompt_config(generating_from, size, raw=False, trust_remote_code=False), print)
     assert exported.decode(ids) == prompt
 
 

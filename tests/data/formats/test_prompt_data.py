@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.data.pipeline import batches, workers
 from megatrain_cli.data.preview import json_lines
-from megatrain_cli.data.prompting import encode_prompt, load_prompts
+from megatrain_cli.data.prompting import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.errors import InputError
 from tests.support.data import chat_fixtures
 from tests.support.data.chat_fixtures import EOS, chat, write_jsonl, write_tiny_tokenizer
@@ -52,12 +52,12 @@ def templated(model, messages):
 
 def one(text, model, *, raw=False, events=None):
     report = ([] if events is None else events).append
-    return encode_prompt(text, model, 320, raw=raw, trust_remote_code=False, report=report).tolist()
+    return encode_prompt(text, prompt_config(model, 320, raw=raw, trust_remote_code=False), report).tolist()
 
 
 def many(path, model, *, raw=False, events=None):
     report = ([] if events is None else events).append
-    return load_prompts(path, model, 320, raw=raw, trust_remote_code=False, report=report)
+    return load_prompts(path, prompt_config(model, 320, raw=raw, trust_remote_code=False), report)
 
 
 @pytest.mark.parametrize("family", ["QWEN2", "QWEN3", "LLAMA3", "LLAMA2", "MISTRAL"])
