@@ -21,14 +21,14 @@ from megatrain_cli.data.readers.spooled_text import has_spooled_text
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.system.host import usable_cores
 
-_COUNT_VARIABLE = "MEGATRAIN_DATA_WORKERS"
+COUNT_VARIABLE = "MEGATRAIN_DATA_WORKERS"
 # Huge rows are tokenized one or two at a time, since each takes several times its size.
 _MOST_CHARACTERS_AHEAD = 2**23
 # About as much as one process gets through while another starts.
 _CHARACTERS_BEFORE_WORKERS = 2**22
 # The parent, which reads the files, keeps no more than these busy.
 _MOST_WORKERS = 8
-_FEWER = f"Set {_COUNT_VARIABLE} to fewer processes, or to 0 for none."
+_FEWER = f"Set {COUNT_VARIABLE} to fewer processes, or to 0 for none."
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -100,11 +100,11 @@ class Workers:
 
 
 def _worker_count() -> int:
-    if not (typed := os.environ.get(_COUNT_VARIABLE, "").strip()):
+    if not (typed := os.environ.get(COUNT_VARIABLE, "").strip()):
         cores = usable_cores()
         return min(cores, _MOST_WORKERS) if cores > 1 else 0
     if not typed.isdecimal() or len(typed) > 3:
-        raise InputError(f"{_COUNT_VARIABLE} must be a whole number from 0 to 999, not {typed}.")
+        raise InputError(f"{COUNT_VARIABLE} must be a whole number from 0 to 999, not {typed}.")
     return int(typed)
 
 
