@@ -10,8 +10,7 @@ from megatrain_cli.core.vocabulary_shards import TableShard
 from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.state.sharded import ShardedState
-from megatrain_cli.state.unit_state import ModelState
+from megatrain_cli.state.unit_state import ModelState, ShardedState
 
 
 class Tables:

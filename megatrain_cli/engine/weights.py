@@ -14,8 +14,7 @@ from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.state.allocate import Tensors
-from megatrain_cli.state.sharded import as_it_travels, parts_of
-from megatrain_cli.state.unit_state import ModelState
+from megatrain_cli.state.unit_state import ModelState, as_it_travels, parts_of
 
 
 class _Tag(NamedTuple):

@@ -29,8 +29,7 @@ from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.selfcheck.reference import Step
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE
-from megatrain_cli.state.sharded import ShardedState
-from megatrain_cli.state.unit_state import UnitState
+from megatrain_cli.state.unit_state import ShardedState, UnitState
 
 _ROOM = 128  # tokens: for all the examples in one micro-batch
 _WORKLOAD = Workload(_ROOM, 1, _ROOM, _ROOM, _ROOM, trained_share=1, example_length=_ROOM, whole_rows=False)

@@ -27,8 +27,7 @@ from megatrain_cli.setup.identity import check_same
 from megatrain_cli.setup.resume import ResumeState, none_is_sound, passed_over, record_in
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.setup.untrained_tokens import choose_new_rows, write_new_rows
-from megatrain_cli.state.sharded import on_the_device
-from megatrain_cli.state.unit_state import ModelState
+from megatrain_cli.state.unit_state import ModelState, on_the_device
 
 # Towers, and buffers that older versions of transformers saved.
 _EXPECTED_UNUSED = re.compile(r"vis|audio|projector|mtp|inv_freq$|masked_bias$|att(entio)?n\.bias$")

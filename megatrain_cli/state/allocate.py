@@ -24,13 +24,13 @@ from megatrain_cli.plan.buffer_list import (
 )
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.runtime import Runtime
-from megatrain_cli.state.sharded import ShardedState
 from megatrain_cli.state.unit_state import (
     TORCH_DTYPES,
     DeviceState,
     HostState,
     Memory,
     ModelState,
+    ShardedState,
     UnitState,
     WeightsOnly,
 )

@@ -1,13 +1,15 @@
 """The model's weights and the optimizer's moments, in flat planes, a unit at a time."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from megatrain_cli.core.layout import Unit
-from megatrain_cli.core.state_format import DEFAULT_FORMAT, Plane, StateFormat
+from megatrain_cli.core.state_format import DEFAULT_FORMAT, Plane, StateFormat, span_in_groups
+from megatrain_cli.core.vocabulary_shards import VocabularyShards
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import DiskMemory, HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory
@@ -150,6 +152,34 @@ class WeightsOnly(UnitState):
         return super().weights(self._resident if uploaded is None else uploaded)
 
 
+class ShardedState(UnitState):
+    """A unit that travels in vocabulary shards. Each is a unit of its own, and files see their planes spliced."""
+
+    def __init__(self, unit: Unit, shards: VocabularyShards, states: Mapping[Unit, UnitState]) -> None:
+        rest = states[shards.rest]
+        super().__init__(unit, rest.dtype, rest.state_format)
+        self.shards = shards
+        self.states = states
+        self.owner = rest.owner
+        self.working = self._spliced({shard: state.working for shard, state in states.items()})
+        if remainders := {shard: state.remainder for shard, state in states.items() if state.remainder is not None}:
+            self.remainder = self._spliced(remainders)
+
+    @cached_property  # the self-check never asks, and its tiny shards may begin within a group
+    def moments(self) -> Mapping[Plane, Values]:  # type: ignore[override]
+        return {
+            plane: self._spliced({shard: state.moments[plane] for shard, state in self.states.items()}, plane.group)
+            for plane in self.states[self.shards.rest].moments
+        }
+
+    def _spliced(self, planes: Mapping[Unit, Values], group: int = 1) -> Values:
+        segments = []
+        for place in self.shards.places:
+            span = span_in_groups(slice(place.start, place.start + place.size), group)
+            segments.append(Segment(span, planes[place.unit], place.offset // group))
+        return SplicedValues(segments, planes[self.shards.rest].dtype)
+
+
 def _weights_in(unit: Unit, working: torch.Tensor, vector_remainders: torch.Tensor | None) -> list[torch.Tensor]:
     """Matrices in the arithmetic's dtype, vectors in fp32: in bf16, a norm near 1 would show no update under 0.4%."""
     vectors = working[unit.vectors]
@@ -169,3 +199,18 @@ def join_planes(working: torch.Tensor, remainder: torch.Tensor) -> torch.Tensor:
 
 
 ModelState = dict[Unit, UnitState]
+
+
+def parts_of(state: UnitState) -> ModelState:
+    """The unit's shards, or else itself."""
+    return dict(state.states) if isinstance(state, ShardedState) else {state.unit: state}
+
+
+def on_the_device(model_state: ModelState) -> ModelState:
+    whole = {unit: state for unit, state in model_state.items() if not isinstance(state, ShardedState)}
+    return {unit: state for unit, state in whole.items() if state.uploaded is None}
+
+
+def as_it_travels(model_state: ModelState) -> ModelState:
+    """The same state, with each sharded unit replaced by its shards."""
+    return {unit: shard for state in model_state.values() for unit, shard in parts_of(state).items()}

@@ -29,7 +29,7 @@ from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.recipe.schema import ModelSettings, OptimizerSettings
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.allocate import Allocation
-from megatrain_cli.state.sharded import as_it_travels
+from megatrain_cli.state.unit_state import as_it_travels
 from tests.plan.test_plan import budgets, job_of
 from tests.support import families
 

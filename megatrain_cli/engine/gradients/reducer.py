@@ -14,8 +14,7 @@ from megatrain_cli.engine.gradients.partial_sums import PartialSums
 from megatrain_cli.engine.slots import WaitMeter
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.copy_engine import Transfer
-from megatrain_cli.state.sharded import as_it_travels
-from megatrain_cli.state.unit_state import ModelState
+from megatrain_cli.state.unit_state import ModelState, as_it_travels
 
 
 class _InFlight(NamedTuple):
