@@ -9,7 +9,7 @@ from megatrain_cli.checkpoint.io.writing import free_bytes
 from megatrain_cli.checkpoint.load import fill_from_files
 from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.data.chat.template_probe import find_stop_ids
-from megatrain_cli.data.prompting import encode_prompt, load_prompts, prompt_config
+from megatrain_cli.data.load import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report

@@ -14,17 +14,15 @@ from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.plan import default_gpu
-from megatrain_cli.plan.cost.flops import model_flops
+from megatrain_cli.plan.cost.compute import model_flops
 from megatrain_cli.plan.job import Budgets, Job
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.projection import Projection
-from megatrain_cli.plan.report.findings import Hardware, Outlook
-from megatrain_cli.plan.report.forecast import disk_shortage, pace_of
+from megatrain_cli.plan.report.forecast import Hardware, Outlook, disk_shortage, pace_of
 from megatrain_cli.plan.report.wording import warn_of_decode_batches
 from megatrain_cli.probes.disk import disk_gb_per_s, state_disk_rates
-from megatrain_cli.probes.host_copy import host_copy_gb_per_s
 from megatrain_cli.probes.link import open_link_probe
-from megatrain_cli.probes.rates import measure_rates
+from megatrain_cli.probes.rates import host_copy_gb_per_s, measure_rates
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import explain_shortage

@@ -10,7 +10,7 @@ from megatrain_cli.core.rates import Rates
 from megatrain_cli.errors import DoesNotFitError, StepInterrupted
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.hardware.compiler import Compiler
-from megatrain_cli.plan.report.findings import Outlook
+from megatrain_cli.plan.report.forecast import Outlook
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.setup.planning import Planned
 from megatrain_cli.setup.run_setup import Setup

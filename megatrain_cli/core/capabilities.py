@@ -59,3 +59,18 @@ def keeping_kernel_takes(head_size: int, value_size: int, widest_flash_head: int
     if on_gpu:
         return flash_takes(head_size, value_size, widest_flash_head)
     return head_size % 2 == 0 and value_size <= head_size
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A model's context length, and how it might be extended."""
+
+    positions: int | None = None  # None where the config states no limit
+    has_rope: bool = False  # which can be scaled, unlike a table of learned positions
+    rope_switch: int | None = None  # past this length, `longrope` turns every position of a sequence differently
+
+    def or_extend(self) -> str:
+        """The sentence that offers more positions, with a space before it, where the model can be given them."""
+        if not self.has_rope:
+            return ""
+        return " Or scale the model's RoPE and raise max_position_embeddings under model.overrides."

@@ -1,11 +1,15 @@
-"""The examples that a recipe asks for, from the cache or from its data files."""
+"""The examples that a recipe or `megatrain generate` asks for, from the cache or from the data files."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 
-from megatrain_cli.core.context_length import Reach
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain_cli.core.capabilities import Reach
 from megatrain_cli.data.cache.key import cache_key, file_stamps
 from megatrain_cli.data.cache.token_cache import TokenCache, key_of
 from megatrain_cli.data.encoders.rows import EncoderConfig
@@ -13,15 +17,17 @@ from megatrain_cli.data.encoders.truncation import NOTHING_TO_TRAIN
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.formats.columns import objectives_for
 from megatrain_cli.data.held_out import hold_out, without_trained
+from megatrain_cli.data.pipeline.row_tokenizer import RowTokenizer
 from megatrain_cli.data.pipeline.tokenize import tokenize
 from megatrain_cli.data.pipeline.tokenized import Tokenized
-from megatrain_cli.data.records import labelled
+from megatrain_cli.data.records import BadRowError, labelled
 from megatrain_cli.data.sources.resolve import Source, for_eval_path, open_sources
-from megatrain_cli.data.tokenizer.round_trip import check_sample
+from megatrain_cli.data.tokenizer.round_trip import check_sample, check_texts
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
 from megatrain_cli.quantities import counted
-from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.recipe.schema import DataSettings, Recipe
+from megatrain_cli.recipe.sources import SUSPICIONS
 
 
 @dataclass(frozen=True)
@@ -120,3 +126,35 @@ def _report_sum(data: Tokenized, report: Report) -> None:
     parts = f"{usable - held_out:,} trained + {held_out:,} held out + {data.rows_read - usable:,} dropped"
     for notice in (Notice(f"{counted(data.rows_read, 'row')} read = {parts}."), *data.said_after_sum):
         report(notice)
+
+
+def prompt_config(model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool) -> EncoderConfig:
+    settings = DataSettings(
+        path=Path(),
+        format="prompt",
+        allow=SUSPICIONS,  # nothing is trained, and there is no recipe that could allow them
+        prompt_style="plain" if raw else "auto",
+        template_date=date.today(),  # as in transformers. Nothing is resumed, so it need not stand still
+    )
+    return EncoderConfig(settings, model_folder, vocab_size, trust_remote_code, "generate")
+
+
+def encode_prompt(text: str, config: EncoderConfig, report: Report) -> NDArray[np.int32]:
+    check_texts([text], config.model_folder, config.trust_remote_code)
+    (result,) = RowTokenizer(config).run([("prompt", {"prompt": text})])
+    for notice in result.notices:
+        if notice.warning:  # the rest would only repeat the flags
+            report(notice)
+    if isinstance(result.problem, BadRowError):
+        raise InputError(f"--prompt: {result.problem.problem}") from result.problem
+    if result.problem is not None:
+        raise result.problem
+    return np.frombuffer(result.input_ids, dtype=np.int32).copy()
+
+
+def load_prompts(path: Path, config: EncoderConfig, report: Report) -> Examples:
+    """An example for every row, in order."""
+    with labelled("--prompts"):
+        sources = open_sources(replace(config.settings, path=path), report, "generate")
+        check_sample(sources, config.model_folder, config.trust_remote_code)
+        return tokenize(sources, config, TokenCache(report), report).parts[0]

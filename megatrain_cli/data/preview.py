@@ -8,7 +8,7 @@ import numpy as np
 
 from megatrain_cli.data.examples import UNTRAINED, Example, Examples
 from megatrain_cli.data.formats.columns import ANSWER_KEYS
-from megatrain_cli.data.row_errors import shorten
+from megatrain_cli.data.records import shorten
 from megatrain_cli.data.tokenizer.load import Tokenizer
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.objective_specs import RowKind

@@ -12,8 +12,7 @@ from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.gradients.reducer import GradientReducer
 from megatrain_cli.engine.layer_runner import LayerRunner
-from megatrain_cli.engine.lookups import Lookup, RowLookups, add_rows
-from megatrain_cli.engine.tables import Tables, within
+from megatrain_cli.engine.tables import Lookup, RowLookups, Tables, add_rows, within
 from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.compiler import vary

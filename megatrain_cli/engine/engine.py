@@ -17,14 +17,12 @@ from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import MicroBatch, in_passes
 from megatrain_cli.distributed.reducer import Reducer
-from megatrain_cli.engine.activations.kept_outputs import KeptFor, KeptOutputs
-from megatrain_cli.engine.activations.saved_tensors import SavedTensors
+from megatrain_cli.engine.activations import KeptFor, KeptOutputs, SavedTensors
 from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.embedding_and_head import EmbeddingAndHead
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
-from megatrain_cli.engine.gradients.partial_sums import PartialSums
-from megatrain_cli.engine.gradients.reducer import GradientReducer
+from megatrain_cli.engine.gradients.reducer import GradientReducer, PartialSums
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.token_loss import TokenLoss

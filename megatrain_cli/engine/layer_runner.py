@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.device_batch import DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import gradients_of
-from megatrain_cli.engine.lookups import RowLookups
+from megatrain_cli.engine.tables import RowLookups
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.linear import Kept, keeping
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel

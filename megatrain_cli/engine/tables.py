@@ -1,16 +1,97 @@
-"""The tables of an embedding and a head that travel in shards."""
+"""The embedding's and the head's tables: takes over their lookups, and passes them through in shards."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
+from torch.overrides import TorchFunctionMode
 
 from megatrain_cli.core.layout import ModelLayout, Table
 from megatrain_cli.core.vocabulary_shards import TableShard
-from megatrain_cli.engine.lookups import RowLookups
+from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.models.structure import reads_one_row
 from megatrain_cli.state.unit_state import ModelState, ShardedState
+
+
+class Lookup(NamedTuple):
+    """One call of an embedding."""
+
+    table: Tensor
+    ids: Tensor  # flat
+    rows: Tensor  # or their gradients
+    padding_id: int | None = None
+
+
+class RowLookups(TorchFunctionMode):
+    """Ends the autograd graph at each embedding lookup, so that its gradient can be added row by row.
+
+    torch's own backward would make a dense table for each micro-batch, and on the CPU sum a token's rows in bf16.
+    Lookups in the `absent` tables take the `given` rows in turn, or without any get zeros, and are noted as `wanted`.
+    """
+
+    def __init__(
+        self, absent: Container[Tensor], given: list[Tensor] | None, dtype: torch.dtype = torch.float32
+    ) -> None:
+        super().__init__()
+        self.wanted: list[Lookup] = []
+        self._absent = absent
+        self._given = given
+        self._dtype = dtype
+        self._lookups: list[Lookup] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if reads_one_row(func, args):
+            return self._look_up(torch.full((1,), args[1][0], device=args[0].device), args[0], padding_idx=None)[0]
+        return (self._look_up if func is embedding else func)(*args, **(kwargs or {}))
+
+    def _look_up(self, ids: Tensor, table: Tensor, **kwargs: Any) -> Tensor:
+        if table not in self._absent:
+            result = embedding(ids, table, **kwargs)
+        elif self._given is not None:
+            result = self._given.pop(0).view(*ids.shape, -1)
+        else:
+            result = ids.new_zeros(*ids.shape, table.shape[1], dtype=self._dtype)
+            self.wanted.append(Lookup(table, ids.flatten(), result.view(ids.numel(), -1)))
+        if not isinstance(table, torch.nn.Parameter) or not (table.requires_grad and torch.is_grad_enabled()):
+            return result.to(torch.float32, copy=table in self._absent)
+        rows = result.detach().float().requires_grad_()
+        self._lookups.append(Lookup(table, ids.flatten(), rows, kwargs["padding_idx"]))
+        return rows.clone()  # some models scale it in place, which a leaf does not allow
+
+    def backward(
+        self, pairs: Sequence[tuple[Tensor, Tensor]], weights: Sequence[Tensor], total: GradientSum
+    ) -> list[Lookup]:
+        """Adds the gradients of the bound `weights` to `total`, and returns those of the absent tables' rows.
+
+        `pairs` are outputs and their gradients.
+        """
+        sums = dict(zip(weights, total.tensors, strict=True))
+        left = []
+        gradients = gradients_of(pairs, [*weights, *(lookup.rows for lookup in self._lookups)])
+        total.add(gradients[: len(weights)])
+        for (table, ids, _, padding_id), gradient in zip(self._lookups, gradients[len(weights) :], strict=True):
+            if gradient is None:
+                continue
+            gradient = gradient.flatten(0, -2)
+            if padding_id is not None:
+                gradient = gradient.masked_fill((ids == padding_id)[:, None], 0)
+            if table in self._absent:
+                left.append(Lookup(table, ids, gradient))
+            else:
+                add_rows(sums[table], ids, gradient)
+        return left
+
+
+def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
+    # Each device gets the call that adds in a fixed order on it.
+    if ids.is_cuda:
+        total.index_put_((ids,), rows, accumulate=True)
+    else:
+        total.index_add_(0, ids, rows)
 
 
 class Tables:

@@ -14,9 +14,8 @@ from torch.nn.attention import sdpa_kernel
 
 from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.layer_runner import mixed_precision
-from megatrain_cli.engine.lookups import RowLookups
 from megatrain_cli.engine.slots import SlotMaker
-from megatrain_cli.engine.tables import Tables
+from megatrain_cli.engine.tables import RowLookups, Tables
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.errors import NotFiniteError
 from megatrain_cli.generation.kv_cache import KVCaches

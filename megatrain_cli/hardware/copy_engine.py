@@ -15,8 +15,7 @@ import torch
 from megatrain_cli.errors import RunError
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import DiskTensor, HostTensor
-from megatrain_cli.hardware.memory.host import HostMemory, pinned_pieces
-from megatrain_cli.hardware.memory.pinned_pool import PinnedPool
+from megatrain_cli.hardware.memory.host import HostMemory, PinnedPool, pinned_pieces
 from megatrain_cli.hardware.streams import Stream, StreamEvent
 
 Direction = Literal["upload", "download", "ranks"]

@@ -4,7 +4,7 @@ import re
 
 from transformers import PreTrainedConfig
 
-from megatrain_cli.core.context_length import Reach
+from megatrain_cli.core.capabilities import Reach
 from megatrain_cli.models.config_settings import setting
 
 # These count their positions from the padding id on, so that their tables have rows that no token uses.

@@ -10,8 +10,15 @@ from typing import Any
 from megatrain_cli.core.buffers import SAVED_SLOTS
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.plan.buffer_list import KEPT, host_buffers, kept_buffers
-from megatrain_cli.plan.cost.memory import BYTES_MAPPED, WORKING, device_memory, disk_memory, host_memory
-from megatrain_cli.plan.cost.state import StreamedTotals, Totals
+from megatrain_cli.plan.cost.memory import (
+    BYTES_MAPPED,
+    WORKING,
+    StreamedTotals,
+    Totals,
+    device_memory,
+    disk_memory,
+    host_memory,
+)
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.quantities import GIB
 

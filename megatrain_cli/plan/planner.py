@@ -1,25 +1,150 @@
 """Chooses a placement. A pure function of the sizes, the budgets and the rates."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from megatrain_cli.core.buffers import PART_SIZE
+from megatrain_cli.core.buffers import PART_SIZE, SHORTEST_CUT
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
-from megatrain_cli.plan.batch_sizes import batch_sizes, pass_sizes
+from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan.cost.memory import WORKING
 from megatrain_cli.plan.cost.step_time import step_time
-from megatrain_cli.plan.generation.sampling import sampling_rooms, with_cache_on_host
+from megatrain_cli.plan.cost.working_memory import backward_bytes, head_bytes
+from megatrain_cli.plan.generation.placement import sampling_rooms, with_cache_on_host
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.placing import leaves_margin, plan_of, spare_ram, with_outputs_kept
-from megatrain_cli.plan.ranking import Ranking
 from megatrain_cli.plan.residents import all_plans_like, bare, sampled_plans
 
+# Larger micro-batches are no faster.
+_BEST_GPU_MICRO_BATCH = 16384
+_BEST_CPU_MICRO_BATCH = 2048
+_SMALLEST_HEAD_CHUNK = 128
+# The margin stays free unless smaller batches would cost more speed than this.
+_WORTH_THE_MARGIN = 1.05
+# Plans this close in speed count as equal, so that noise in the rates seldom changes the choice.
+_AS_FAST = 1.005
+# Keeping outputs saves only the recompute, which takes no longer than the forward or the backward.
+_MOST_RECOMPUTE_SHARE = 1 / 3
+# The search tries every number of resident layers for this many plans, if they are this close to the fastest.
+_MOST_FINALISTS = 4
+_NEARLY_AS_FAST = 1.05
+_MUCH_SLOWER = 1.25
 # Below this micro-batch, or a quarter of it in the head, memory serves larger batches better than anything else.
 _SMALL_BATCH = 4096
 # Once the working memory is below this share of the budget, smaller batches would free too little to be faster.
 _NOT_WORTH_SHRINKING = 0.1
+
+
+def pass_sizes(job: Job) -> Iterator[int]:
+    """The whole step, then powers of two times the smallest micro-batch, so that micro-batches fill them."""
+    load = job.workload
+    yield load.most_tokens
+    smallest = max(load.longest_example, load.least_pass, job.micro_batch_tokens or 0)
+    sizes = (smallest << shift for shift in reversed(range(load.most_tokens.bit_length())))
+    yield from (size for size in sizes if size < load.most_tokens)
+
+
+def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) -> list[tuple[int, int]]:
+    """Pairs of micro-batch and head chunk, from the largest. Whichever takes more memory shrinks first."""
+    best = _BEST_GPU_MICRO_BATCH if budgets.on_gpu else _BEST_CPU_MICRO_BATCH
+    longest = job.workload.longest_example
+    unbroken = (job.micro_batch_tokens or min(longest, SHORTEST_CUT)) if job.chunks_sequences else longest
+    smallest = min(max(job.micro_batch_tokens or 2 * _SMALLEST_HEAD_CHUNK, unbroken), pass_tokens)
+    # A row goes whole where it can, but for one whose widest tensor would be past 32-bit indices.
+    whole = longest if longest * job.layout.widths.widest < 2**31 else 0
+    micro_batch = smallest if job.micro_batch_tokens else min(max(best, smallest, whole), pass_tokens)
+    if longest <= micro_batch and pass_tokens < job.workload.most_tokens:  # whole micro-batches must fill a pass
+        micro_batch = max(smallest, _largest_half(pass_tokens, micro_batch))
+    chunk = min(best // 2, pass_tokens)
+    pairs = [(micro_batch, chunk)]
+    ends = end_sizes(job.layout, part_size)
+    while micro_batch > smallest or chunk > _SMALLEST_HEAD_CHUNK:
+        head_is_larger = head_bytes(job, chunk, ends) > backward_bytes(job, micro_batch, ends)
+        if micro_batch == smallest or (head_is_larger and chunk > _SMALLEST_HEAD_CHUNK):
+            chunk = max(chunk // 2, _SMALLEST_HEAD_CHUNK)
+        elif micro_batch > longest:
+            micro_batch = max(micro_batch // 2, smallest, longest)
+        else:  # chunks of a row, in a power of two
+            micro_batch = max(min(best, 1 << (micro_batch - 1).bit_length() - 1), smallest)
+        pairs.append((micro_batch, chunk))
+    return pairs
+
+
+def _largest_half(size: int, limit: int) -> int:
+    while size > limit:
+        size //= 2
+    return size
+
+
+class Ranking:
+    """Times each plan that it is given, and tells the search which are worth pursuing."""
+
+    def __init__(self, job: Job, budgets: Budgets, rates: Rates) -> None:
+        self._job = job
+        self._budgets = budgets
+        self._rates = rates
+        self._plans: dict[Placement, Plan] = {}
+        self._seconds: dict[Placement, float] = {}
+        self._seconds_with_all_kept: dict[Placement, float] = {}  # at the least
+        self._fastest = math.inf
+
+    def add(self, plan: Plan) -> None:
+        if plan.placement in self._plans:
+            return
+        variants = [plan]
+        if self._job.clipping and self._budgets.disk_bytes:
+            variants.append(replace(plan, placement=replace(plan.placement, rereads_moments=True)))
+        penalty = 1 if leaves_margin(plan, self._budgets) else _WORTH_THE_MARGIN
+        steps = [step_time(self._job, variant.placement, self._rates) for variant in variants]
+        for variant, step in zip(variants, steps, strict=True):
+            self._plans[variant.placement] = variant
+            self._seconds[variant.placement] = penalty * step.seconds
+            self._fastest = min(self._fastest, penalty * step.seconds)
+        self._seconds_with_all_kept[plan.placement] = min(
+            step.seconds - _MOST_RECOMPUTE_SHARE * step.compute for step in steps
+        )
+
+    def could_win_by_keeping(self, plan: Plan) -> bool:
+        """Whether a plan that has been added could be among the fastest if it kept its layers' outputs."""
+        return self._seconds_with_all_kept[plan.placement] <= _AS_FAST * self._fastest
+
+    def passes_are_too_short(self, part_size: int) -> bool:
+        """Whether the shortest pass so far is much slower than the one before, so that none shorter can win."""
+        by_pass: dict[int, float] = {}
+        for placement, seconds in self._seconds.items():
+            # A whole step is no measure for split ones, which all pay for their sums in fp32.
+            if placement.part_size == part_size and self._job.splits_steps(placement):
+                by_pass[placement.pass_tokens] = min(seconds, by_pass.get(placement.pass_tokens, math.inf))
+        times = [by_pass[tokens] for tokens in sorted(by_pass)]
+        return len(times) > 1 and times[0] > _MUCH_SLOWER * times[1]
+
+    def finalists(self) -> list[Placement]:
+        """The preferred placement and the fastest few, no two of which have the same batches and resident ends."""
+        close = [
+            placement for placement, seconds in self._seconds.items() if seconds <= _NEARLY_AS_FAST * self._fastest
+        ]
+        by_kind: dict[tuple[int, ...], Placement] = {}
+        for placement in sorted(close, key=self._seconds.__getitem__):
+            by_kind.setdefault((*_batches(placement), placement.resident_embedding, placement.resident_head), placement)
+        return list(dict.fromkeys([self.preferred().placement, *by_kind.values()]))[:_MOST_FINALISTS]
+
+    def preferred(self) -> Plan:
+        """Among the fastest plans: whole tables, larger batches, nothing kept, and then more state on the device."""
+
+        def order(placement: Placement) -> tuple[int, ...]:
+            in_ram = placement.layers_kept_on_host > 0
+            kept = in_ram, in_ram or placement.kept_layers > 0, placement.keeps_attention
+            return placement.rereads_moments, *_batches(placement), *kept, -placement.resident_size(self._job.layout)
+
+        as_fast = [placement for placement, seconds in self._seconds.items() if seconds <= _AS_FAST * self._fastest]
+        return self._plans[min(as_fast, key=order)]
+
+
+def _batches(placement: Placement) -> tuple[int, int, int, int]:
+    """A key that puts whole tables and larger batches first."""
+    return placement.part_size, -placement.pass_tokens, -placement.micro_batch_tokens, -placement.head_chunk_tokens
 
 
 def make_plan(job: Job, budgets: Budgets, rates: Rates | None = None, *, roughly: bool = False) -> Plan:

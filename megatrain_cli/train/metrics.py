@@ -12,7 +12,7 @@ from megatrain_cli.data.packing import count_trained
 from megatrain_cli.engine.engine import StepResult
 from megatrain_cli.events import StepFinished
 from megatrain_cli.objectives.base import StepBatch
-from megatrain_cli.plan.cost.flops import model_flops
+from megatrain_cli.plan.cost.compute import model_flops
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.system import host
 

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from megatrain_cli.plan.report.findings import Hardware, Outlook
+from megatrain_cli.plan.report.forecast import Hardware, Outlook
 from megatrain_cli.plan.report.wording import describe_placement
 from megatrain_cli.quantities import counted, format_bytes
 from megatrain_cli.ui.figures import format_duration, format_number

@@ -26,7 +26,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.encoders.chat import ChatEncoder
 from megatrain_cli.data.examples import Example
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
 from scripts.validate.template_judge import Judge, Message, Target

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.integrations.mistral import tokenizer as mistral_integration
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-from megatrain_cli.data.prompting import encode_prompt, prompt_config
+from megatrain_cli.data.load import encode_prompt, prompt_config
 from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError

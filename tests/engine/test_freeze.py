@@ -12,7 +12,7 @@ from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import choose_transforms
 from megatrain_cli.plan.buffer_list import GRADIENTS, SAVED_INPUTS, STATE
-from megatrain_cli.plan.cost.flops import model_flops
+from megatrain_cli.plan.cost.compute import model_flops
 from megatrain_cli.plan.job import Budgets
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.recipe.schema import ModelSettings

@@ -16,8 +16,7 @@ from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import Notice, TrainingStarted
 from megatrain_cli.hardware import device as devices
 from megatrain_cli.hardware.copy_engine import CopyEngine
-from megatrain_cli.hardware.device import Device, open_device
-from megatrain_cli.hardware.memory.gpu import GpuMemory
+from megatrain_cli.hardware.device import Device, GpuMemory, open_device
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.models.ops.attention import dispatch
 from megatrain_cli.models.ops.attention import flex as edited_scores

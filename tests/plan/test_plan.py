@@ -18,7 +18,7 @@ from megatrain_cli.data.packing import in_passes, pack
 from megatrain_cli.hardware.device import open_device
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan import default_gpu
-from megatrain_cli.plan.cost.flops import model_flops
+from megatrain_cli.plan.cost.compute import model_flops
 from megatrain_cli.plan.disk_space import DiskJob, plan_disk
 from megatrain_cli.plan.job import Budgets, Job, Workload
 from megatrain_cli.plan.placing import plan_of

@@ -16,7 +16,7 @@ from megatrain_cli.data.chat.template_probe import MARKER, OTHER_TEMPLATE, THOUG
 from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, THINK, Arguments
 from megatrain_cli.data.chat.tools import with_function
 from megatrain_cli.data.chat.turns import Turn
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 
 
 class AssistantTurn(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from megatrain_cli.data.chat.loss_masks import Span, read_loss_mask
-from megatrain_cli.data.row_errors import BadRowError, describe, require_text
+from megatrain_cli.data.records import BadRowError, describe, require_text
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url")

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from megatrain_cli.data.chat.thinking import END_THINK, THINK
-from megatrain_cli.data.row_errors import BadRowError, describe, is_filled
+from megatrain_cli.data.records import BadRowError, describe, is_filled
 
 SWIFT_KEYS = ("loss", "loss_scale")
 # OpenAI's `weight`, axolotl's `train` and `training`, LLaMA-Factory's `loss_weight`, ms-swift's, and verl's

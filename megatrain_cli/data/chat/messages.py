@@ -10,7 +10,7 @@ from megatrain_cli.data.chat.loss_masks import LOSS_MASK_KEYS, LossMask, Span, c
 from megatrain_cli.data.chat.thinking import REASONING_KEYS, REASONING_LIST_KEYS, Arguments
 from megatrain_cli.data.chat.tools import TOOL_KEYS, Call, Tool, as_json, as_list, link_results, read_calls, read_tools
 from megatrain_cli.data.chat.turns import CALL_KEYS, CALLING_ROLES, Turn, one_message_each, read_turns
-from megatrain_cli.data.row_errors import BadRowError, Row, describe, is_filled, list_keys, require_text, shorten
+from megatrain_cli.data.records import BadRowError, Row, describe, is_filled, list_keys, require_text, shorten
 
 Message = dict[str, Any]
 

@@ -13,7 +13,7 @@ from megatrain_cli.data.chat.messages import ARGUMENTS_KEY, Chat, Message, reaso
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import TemplateProbe
 from megatrain_cli.data.chat.thinking import END_THINK, SWITCH_NAMES, SWITCHES_ON, THINK, Arguments
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 from megatrain_cli.events import Notice
 
 # Up to here, rendering each answer after all its history costs no more than rendering them in pairs.

@@ -15,7 +15,7 @@ from megatrain_cli.data.chat.messages import Message
 from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
 from megatrain_cli.data.chat.tools import Tool
 from megatrain_cli.data.readers.text_decoding import find_undecoded, read_text
-from megatrain_cli.data.row_errors import BadRowError, require_text
+from megatrain_cli.data.records import BadRowError, require_text
 from megatrain_cli.data.tokenizer.load import Tokenizer, read_settings
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.schema import DataSettings

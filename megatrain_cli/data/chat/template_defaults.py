@@ -10,7 +10,7 @@ from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import TemplateProbe
 from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
 from megatrain_cli.data.examples import UNTRAINED, Examples
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 
 _EXAMPLES_SAMPLED = 1024
 _HEADER_TOKENS = 256

@@ -12,7 +12,7 @@ from megatrain_cli.data.chat.messages import Message
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, SWITCHES_OFF, SWITCHES_ON, THINK, Arguments
 from megatrain_cli.data.chat.tools import TOOL_KEYS, Tool, with_function
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from megatrain_cli.data.row_errors import BadRowError, describe, list_keys, require_text
+from megatrain_cli.data.records import BadRowError, describe, list_keys, require_text
 
 Tool = dict[str, Any]
 Call = dict[str, Any]

@@ -13,7 +13,7 @@ from megatrain_cli.data.chat.loss_masks import (
 )
 from megatrain_cli.data.chat.thinking import REASONING_KEYS, REASONING_LIST_KEYS
 from megatrain_cli.data.chat.tools import as_list
-from megatrain_cli.data.row_errors import BadRowError, Row, describe, is_filled
+from megatrain_cli.data.records import BadRowError, Row, describe, is_filled
 
 CALL_KEYS = ("tool_calls", "tool_call", "toolCalls", "toolCall", "function_call", "function_calls", "functionCall")
 CALLING_ROLES = ("function_call", "tool_call")

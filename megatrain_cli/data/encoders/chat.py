@@ -11,7 +11,7 @@ from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.turns import Turn
 from megatrain_cli.data.encoders.long_texts import Tokens, token_ids, tokens_with_offsets
 from megatrain_cli.data.examples import UNTRAINED, Example
-from megatrain_cli.data.row_errors import BadRowError, Row
+from megatrain_cli.data.records import BadRowError, Row
 from megatrain_cli.data.tokenizer.load import Tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.schema import DataSettings

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatrain_cli.core.context_length import Reach
+from megatrain_cli.core.capabilities import Reach
 from megatrain_cli.data.chat.messages import ARGUMENTS_KEY, read_arguments
 from megatrain_cli.data.chat.rendering import RenderedChat
 from megatrain_cli.data.chat.turns import Turn, read_turns
@@ -21,7 +21,7 @@ from megatrain_cli.data.formats.detect import main_field, main_keys, text_field
 from megatrain_cli.data.formats.prompt import as_token_prompt, pack_row, prompt_key, prompt_turns
 from megatrain_cli.data.formats.tokens import read_tokens
 from megatrain_cli.data.readers.spooled_text import SpooledText
-from megatrain_cli.data.row_errors import BadRowError, Row, is_filled
+from megatrain_cli.data.records import BadRowError, Row, is_filled
 from megatrain_cli.data.tokenizer.load import Tokenizer, end_at_eos, load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice

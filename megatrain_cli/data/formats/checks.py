@@ -3,12 +3,18 @@
 from collections.abc import Collection, Iterator
 
 from megatrain_cli.data.chat.turns import Turn, peek_turn
-from megatrain_cli.data.formats.cells import spells_messages
-from megatrain_cli.data.formats.columns import ANSWER_KEYS, CHAT_KEYS, PAIR_PROMPT_KEYS, fold_name, objectives_for
+from megatrain_cli.data.formats.columns import (
+    ANSWER_KEYS,
+    CHAT_KEYS,
+    PAIR_PROMPT_KEYS,
+    fold_name,
+    objectives_for,
+    spells_messages,
+)
 from megatrain_cli.data.formats.detect import main_keys
 from megatrain_cli.data.formats.preference import holds_tokens, pair_prompt_key
 from megatrain_cli.data.formats.prompt import other_columns, prompt_key
-from megatrain_cli.data.row_errors import BadRowError, Row, SuspectData, is_filled, shorten
+from megatrain_cli.data.records import BadRowError, Row, SuspectData, is_filled, shorten
 from megatrain_cli.recipe.sources import RowFormat
 
 _CHAT_COLUMNS = (*CHAT_KEYS, "chat_template_kwargs")

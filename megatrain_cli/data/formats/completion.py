@@ -6,7 +6,7 @@ from typing import NamedTuple
 from megatrain_cli.data.chat.turns import Turn, one_message_each, read_turns
 from megatrain_cli.data.formats.columns import CHAT_KEYS
 from megatrain_cli.data.formats.detect import main_field, text_field
-from megatrain_cli.data.row_errors import BadRowError, Row, require_text
+from megatrain_cli.data.records import BadRowError, Row, require_text
 from megatrain_cli.recipe.sources import RowFormat
 
 # The prompts of Stanford Alpaca, which models tuned on such rows are asked with.

@@ -10,7 +10,7 @@ from megatrain_cli.data.formats.columns import ANSWER_KEYS, PAIR_PROMPT_KEYS
 from megatrain_cli.data.formats.completion import PromptCompletion, column_turns
 from megatrain_cli.data.formats.detect import main_field, text_field
 from megatrain_cli.data.formats.tokens import read_tokens
-from megatrain_cli.data.row_errors import BadRowError, Row, is_filled, require_text
+from megatrain_cli.data.records import BadRowError, Row, is_filled, require_text
 
 _NO_PROMPT = "Give one as `prompt`, or name its column in data.columns.prompt."
 _LIKE_PROMPTS = ("question", "query", "input", "problem", "context")

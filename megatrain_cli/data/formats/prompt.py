@@ -8,7 +8,7 @@ from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.formats.columns import PROMPT_KEYS, Task, objectives_for
 from megatrain_cli.data.formats.completion import column_turns
 from megatrain_cli.data.formats.tokens import read_tokens
-from megatrain_cli.data.row_errors import BadRowError, Row, is_filled, shorten
+from megatrain_cli.data.records import BadRowError, Row, is_filled, shorten
 from megatrain_cli.recipe.sources import RowFormat
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.formats.columns import fold_name
 from megatrain_cli.data.formats.detect import main_field
-from megatrain_cli.data.row_errors import BadRowError, Row, describe, is_filled
+from megatrain_cli.data.records import BadRowError, Row, describe, is_filled
 
 _TOKEN_MASK = re.compile(r"(loss|labels?|completion|assistant|response|train)_masks?")
 

@@ -8,10 +8,9 @@ from contextlib import suppress
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from megatrain_cli.data.formats.file_formats import FileFormats, prevailing_format
+from megatrain_cli.data.formats.detect import FileFormats, prevailing_format
 from megatrain_cli.data.pipeline.row_tokenizer import RowJob
-from megatrain_cli.data.records import Record
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError, Record
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.errors import MegatrainError
 from megatrain_cli.events import Event, Report

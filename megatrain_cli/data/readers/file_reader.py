@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from megatrain_cli.data.formats.cells import parse_json_cells
-from megatrain_cli.data.formats.columns import Columns
+from megatrain_cli.data.formats.columns import Columns, parse_json_cells
 from megatrain_cli.data.readers import compression
 from megatrain_cli.data.readers.compression import Allowance
 from megatrain_cli.data.readers.csv_rows import read_table
@@ -19,8 +18,7 @@ from megatrain_cli.data.readers.json_rows import read_json_lines, read_json_valu
 from megatrain_cli.data.readers.spooled_text import LONGEST_IN_MEMORY
 from megatrain_cli.data.readers.text_decoding import as_text
 from megatrain_cli.data.readers.text_rows import read_plain_text
-from megatrain_cli.data.records import Record, SourceError, explaining_read_errors
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError, Record, SourceError, explaining_read_errors
 from megatrain_cli.data.sources.folders import choose_files
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report

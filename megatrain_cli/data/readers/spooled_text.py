@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.data.cache.token_cache import TokenCache
 from megatrain_cli.data.mapped import Spool, take
-from megatrain_cli.data.row_errors import Row
+from megatrain_cli.data.records import Row
 
 LONGEST_IN_MEMORY = 2**20
 _OPENING_CHARACTERS = 2**16

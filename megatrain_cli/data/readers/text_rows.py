@@ -6,8 +6,7 @@ from typing import Literal, TextIO
 
 from megatrain_cli.data.readers.spooled_text import TextBuilder
 from megatrain_cli.data.readers.text_decoding import BlankLines
-from megatrain_cli.data.records import MAX_ROW_CHARACTERS, Place, Record
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import MAX_ROW_CHARACTERS, BadRowError, Place, Record
 from megatrain_cli.errors import InputError
 
 Unit = Literal["file", "paragraph", "line"]

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from megatrain_cli.data.cache.token_cache import cache_folder, key_of
 from megatrain_cli.data.records import SourceError, labelled
-from megatrain_cli.data.sources.folders import choose_split
-from megatrain_cli.data.sources.splits import FOR_EVALUATION
+from megatrain_cli.data.sources.folders import FOR_EVALUATION, choose_split
 from megatrain_cli.errors import DoesNotFitError, RunError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.earlier_run import EarlierRun, hub_reference

@@ -10,11 +10,16 @@ from pathlib import Path
 
 from megatrain_cli.data.formats.columns import Columns, Task
 from megatrain_cli.data.readers.file_reader import FileReader
-from megatrain_cli.data.records import Record, SourceError, explaining_read_errors, labelled
-from megatrain_cli.data.row_errors import SuspectData, refusing_suspect_data
-from megatrain_cli.data.sources.folders import files_in_folder, files_of_glob
+from megatrain_cli.data.records import (
+    Record,
+    SourceError,
+    SuspectData,
+    explaining_read_errors,
+    labelled,
+    refusing_suspect_data,
+)
+from megatrain_cli.data.sources.folders import FOR_EVALUATION, files_in_folder, files_of_glob, some
 from megatrain_cli.data.sources.hub import download_split
-from megatrain_cli.data.sources.splits import FOR_EVALUATION, some
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.paths import expand_glob

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatrain_cli.data.encoders.long_texts import token_ids
 from megatrain_cli.data.readers.text_decoding import find_undecoded
-from megatrain_cli.data.row_errors import BadRowError, shorten
+from megatrain_cli.data.records import BadRowError, shorten
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.data.tokenizer.load import DEFINITION, is_remote_code, load_tokenizer, read_definition
 from megatrain_cli.errors import InputError, MegatrainError

@@ -1,7 +1,9 @@
 """Takes a unit's gradient from the pass: over the ranks, then to the step's next pass or to the optimizer."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,11 +12,82 @@ from megatrain_cli.core.layout import Unit
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, squared_norm
-from megatrain_cli.engine.gradients.partial_sums import PartialSums
-from megatrain_cli.engine.slots import WaitMeter
+from megatrain_cli.engine.slots import SlotMaker, WaitMeter
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.copy_engine import Transfer
+from megatrain_cli.hardware.memory.disk import HostTensor
+from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.state.unit_state import ModelState, as_it_travels
+
+
+class PartialSums:
+    """The sums so far. Those on the host go through one slot of a layer's size, a larger unit's in several turns."""
+
+    def __init__(
+        self,
+        sums: dict[Unit, HostTensor],
+        resident: set[Unit],
+        buffers: Sequence[Tensor],
+        optimizer: Optimizer,
+        slot_maker: SlotMaker,
+    ) -> None:
+        self._sums = sums
+        self._resident = resident
+        self._size = sum(map(len, buffers))
+        self._optimizer = optimizer
+        self._slot = slot_maker.around(*buffers) if buffers else None
+        self._first_pass = True
+        self._last_pass = True
+
+    def begin_pass(self, *, first: bool, last: bool) -> None:
+        self._first_pass = first
+        self._last_pass = last
+
+    def prefetch(self, unit: Unit) -> None:
+        if not self._first_pass and unit in self._sums and unit not in self._resident:
+            self._prefetch(unit, 0)
+
+    def _prefetch(self, unit: Unit, start: int) -> None:
+        assert self._slot is not None
+        self._slot.prefetch(self._tag(unit, start), self._sums[unit][start : start + self._size])
+
+    def merge(self, unit: Unit, total: Tensor, *, first: bool, last: bool) -> bool:
+        """Adds the earlier shares to this one. Returns whether that is all, and otherwise keeps the result.
+
+        The flags are of the shares that one pass gives this unit.
+        """
+        first = first and self._first_pass
+        last = last and self._last_pass
+        if (first and last) or not len(total):
+            return last
+        if unit in self._resident:
+            _add(total, cast(Tensor, self._sums[unit]), first, last)
+            return last
+        assert self._slot is not None
+        for start in range(0, len(total), self._size):
+            share = total[start : start + self._size]
+            tag = self._tag(unit, start)
+            if not first:
+                self._prefetch(unit, start)
+            _add(share, self._slot.claim(tag, len(share)) if first else self._slot.acquire(tag), first, last)
+            if not last:
+                self._slot.send(
+                    partial(self._optimizer.download_to_host, unit, self._sums[unit][start : start + self._size])
+                )
+            self._slot.release(keep=False)
+        return last
+
+    def _tag(self, unit: Unit, start: int) -> str:
+        return f"part {start // self._size + 1} of the sum of {unit.name}"
+
+
+def _add(share: Tensor, carried: Tensor, first: bool, last: bool) -> None:
+    if first:
+        carried.copy_(share)
+    elif last:
+        share += carried
+    else:
+        carried += share
 
 
 class _InFlight(NamedTuple):

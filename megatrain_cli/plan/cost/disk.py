@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from megatrain_cli.core.capabilities import FP32_BYTES
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import DiskRates
-from megatrain_cli.plan.cost.state import StreamedTotals
+from megatrain_cli.plan.cost.memory import StreamedTotals
 from megatrain_cli.plan.job import Job
 
 

@@ -10,9 +10,9 @@ from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan.cost.compute import Work, work_of
 from megatrain_cli.plan.cost.disk import DiskSteps, Traffic
+from megatrain_cli.plan.cost.memory import StreamedTotals
 from megatrain_cli.plan.cost.network import exchange_wait
-from megatrain_cli.plan.cost.state import StreamedTotals
-from megatrain_cli.plan.generation.sampling import sampling_seconds
+from megatrain_cli.plan.generation.placement import sampling_seconds
 from megatrain_cli.plan.job import Job
 
 # A step that idles for more of its time than this is limited by what it waits for.

@@ -1,7 +1,7 @@
 """A plan in words, for `train` and `profile` alike."""
 
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT
-from megatrain_cli.plan.generation.sampling import decode_batches_of
+from megatrain_cli.plan.generation.placement import decode_batches_of
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.plan.report.forecast import Pace, Shortage
 from megatrain_cli.quantities import counted, format_bytes

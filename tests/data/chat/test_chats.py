@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 from megatrain_cli.data.chat.messages import read_chat
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 from tests.support.data.chat_fixtures import chat
 
 FUNCTION = {"name": "find", "parameters": {"type": "object"}}

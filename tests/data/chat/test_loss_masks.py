@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
 from tests.support.data.chat_fixtures import QWEN3, write_jsonl

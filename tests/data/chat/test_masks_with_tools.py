@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.encoders.chat import ChatEncoder
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
 from tests.support.data.chat_fixtures import CHATML, chat, trained_texts

@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from megatrain_cli.data.chat.template_defaults import with_template_defaults
-from megatrain_cli.data.prompting import encode_prompt, prompt_config
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.load import encode_prompt, prompt_config
+from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.run_folder.files import result_of

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from megatrain_cli.data.chat.template_probe import find_stop_ids
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from tests.support.data.chat_fixtures import CHATML, QWEN3
 from tests.support.data.chat_targets import CALL, KEEPS_ALL, TOOLS, answer, question, targets, write_model_folder

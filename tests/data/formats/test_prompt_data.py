@@ -11,9 +11,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from megatrain_cli.data.examples import PromptRow
+from megatrain_cli.data.load import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.data.pipeline import batches, workers
 from megatrain_cli.data.preview import json_lines
-from megatrain_cli.data.prompting import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.errors import InputError
 from tests.support.data import chat_fixtures
 from tests.support.data.chat_fixtures import EOS, chat, write_jsonl, write_tiny_tokenizer

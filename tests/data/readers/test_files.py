@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megatrain_cli.data.readers import arrow_rows, csv_rows, json_rows, text_decoding, text_rows
-from megatrain_cli.data.row_errors import BadRowError
+from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.sources.resolve import open_sources
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
