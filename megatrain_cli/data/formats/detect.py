@@ -1,26 +1,7 @@
-"""Which format a row has, going by its keys, and which each file of a source has."""
+"""Which format a row has, going by its keys."""
 
-from collections import Counter
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
-
-from megatrain_cli.data.formats.checks import suspect_columns, unread_columns
 from megatrain_cli.data.formats.columns import ANSWER_KEYS, PROMPT_KEYS, Task, objectives_for, required_columns
-from megatrain_cli.data.formats.prompt import other_columns, prompt_key
-from megatrain_cli.data.records import (
-    BadRowError,
-    Place,
-    Row,
-    is_filled,
-    list_keys,
-    refusing_suspect_data,
-    require_text,
-    shorten,
-)
-from megatrain_cli.data.sources.resolve import Source
-from megatrain_cli.events import Notice, Report
-from megatrain_cli.recipe.schema import DataSettings
+from megatrain_cli.data.records import BadRowError, Row, is_filled, list_keys, require_text, shorten
 from megatrain_cli.recipe.sources import RowFormat
 
 _KEYS: dict[RowFormat, tuple[str, ...]] = {
@@ -33,8 +14,6 @@ _KEYS: dict[RowFormat, tuple[str, ...]] = {
 }
 _OTHER_KEYS: dict[RowFormat, tuple[str, ...]] = {"preference": ANSWER_KEYS, "prompt": ("prompt",)}
 _PREFERENCE_KEYS = set(ANSWER_KEYS)
-# Rows may each have keys of their own.
-_MOST_COLUMNS_NAMED = 40
 
 
 def detect_format(row: Row, renamed: dict[str, str], settled: RowFormat | None) -> RowFormat:
@@ -128,81 +107,3 @@ def _describe_keys(row: Row, task: Task = "examples") -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict) and count_format_keys(set(value[0]), task):
             return f"{has}, and the rows seem to be inside `{shorten(key)}`. Save that list as the whole file"
     return has
-
-
-class FileFormats:
-    """Tracks the format of a source's current file, which its first row that can be trained settles."""
-
-    def __init__(self, source: Source, settings: DataSettings, report: Report) -> None:
-        self._format = source.format
-        self._settings = settings
-        self._report = refusing_suspect_data(report, settings.allow)
-        self._ignored = source.columns.ignored
-        self.renamed = source.columns.renamed
-        self._task = source.columns.task
-        self._file: str | None = None
-        self._settled: RowFormat | None = None
-        self._named: set[str] = set()
-        self._said_once: set[str] = set()
-
-    def settled(self, file: str) -> RowFormat | None:
-        return self._settled if file == self._file else None
-
-    def format_of(self, row: Row, settled: RowFormat | None) -> RowFormat:
-        if self._task != "examples":
-            return "tokens" if self._format == "tokens" else sole_format(row, self.renamed, self._task)
-        row_format = detect_format(row, self.renamed, settled) if self._format == "auto" else self._format
-        if settled not in (None, row_format):
-            raise BadRowError(f"this is a {row_format} row, among {settled} rows. Keep to one format in a file.")
-        return row_format
-
-    def accept(self, row: Row, place: Place, row_format: RowFormat, aliases: dict[str, str]) -> None:
-        """Notes that a row fits its format, and reports on its columns. `aliases` are as from `column_aliases`."""
-        if aliases:
-            others = {key: value for key, value in row.items() if key not in aliases.values()}
-            row = (row if self._task == "prompts" else others) | {ours: row[key] for ours, key in aliases.items()}
-        if row_format != self._settled:
-            self._named.clear()
-            self._announce(row_format, place.file, self._name_unread(row, row_format))
-        elif unread := self._name_unread(row, row_format):
-            self._report(Notice(f"{place}:{unread}"))
-        self._file = place.file
-        self._settled = row_format
-        found = [Notice(f"`{shorten(key)}` is read as `{ours}`.") for ours, key in aliases.items()]
-        found += suspect_columns(row, row_format, self._ignored, self.renamed)
-        if self._task == "generate" and not is_filled(row[key := prompt_key(row, row_format)]):
-            found.append(Notice(f"`{key}` is blank. Such rows are answered like the others.", warning=True))
-        for notice in found:
-            if notice.text not in self._said_once:
-                self._said_once.add(notice.text)
-                self._report(replace(notice, text=f"{place}: {notice.text}"))
-
-    def _name_unread(self, row: Row, row_format: RowFormat) -> str:
-        for_rewards = self._task == "prompts"
-        unread = other_columns(row, row_format) if for_rewards else unread_columns(row, row_format)
-        new = [key for key in unread if key not in self._named]
-        shown = new[: _MOST_COLUMNS_NAMED - len(self._named)]
-        self._named.update(shown)
-        names = ", ".join(f"`{shorten(key if for_rewards else self.renamed.get(key, key))}`" for key in shown)
-        what = "for the rewards" if for_rewards else "not read"
-        more = " and more" if len(new) > len(shown) else ""
-        return f" Columns {what}: {names}{more}." if shown else ""
-
-    def _announce(self, row_format: RowFormat, file: str, unread: str) -> None:
-        settings = self._settings
-        self._report(Notice(f"Reading {Path(file).name} as `{row_format}` rows.{unread}"))
-        if row_format in ("text", "tokens") and (settings.chat_template is not None or settings.train_on == "last"):
-            unused = "data.chat_template" if settings.chat_template is not None else "data.train_on"
-            self._report(Notice(f"{unused} applies to chats, and changes nothing here.", warning=True))
-
-
-def prevailing_format(rows: list[Row | BadRowError], formats: FileFormats) -> RowFormat | None:
-    """Where the rows differ in format, the one that more of them have than any other."""
-    counts: Counter[RowFormat] = Counter()
-    for row in rows:
-        with suppress(BadRowError):
-            if not isinstance(row, BadRowError):
-                row_format = formats.format_of(row, None)
-                counts[row_format] += 1 if is_filled(row.get(main_keys(row_format)[-1])) else 0
-    commonest = counts.most_common(2)
-    return commonest[0][0] if len(commonest) == 2 and commonest[0][1] > commonest[1][1] else None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from megatrain_cli.data.formats.detect import FileFormats, prevailing_format
+from megatrain_cli.data.formats.file_formats import FileFormats, prevailing_format
 from megatrain_cli.data.pipeline.row_tokenizer import RowJob
 from megatrain_cli.data.records import BadRowError, Record
 from megatrain_cli.data.sources.resolve import Source

@@ -18,7 +18,7 @@ from megatrain_cli.data.examples import Example
 from megatrain_cli.data.formats.checks import column_aliases, empty_prompt_key, refuse_unread
 from megatrain_cli.data.formats.columns import PROMPT_TASKS, fold_name
 from megatrain_cli.data.mapped import blocks
-from megatrain_cli.data.pipeline.tokenize import empty_answer_effect
+from megatrain_cli.data.pipeline.row_counts import empty_answer_effect
 from megatrain_cli.data.readers.spooled_text import has_spooled_text, in_memory
 from megatrain_cli.data.records import BadRowError, Row, how_to_allow
 from megatrain_cli.errors import InputError
