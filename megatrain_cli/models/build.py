@@ -31,13 +31,17 @@ def build(config: PreTrainedConfig, attention: str = "eager", experts: str = "ea
     options = {"attn_implementation": attention, "experts_implementation": experts, "trust_remote_code": remote}
     try:
         with hf_patches.without_timm():
-            return auto.from_config(copy.deepcopy(config), dtype=torch.float32, **options)
+            model = auto.from_config(copy.deepcopy(config), dtype=torch.float32, **options)
     except ImportError as error:
         raise InputError(f"This model needs a package that is not installed: {one_line(error)}") from error
     except Exception as error:  # a bad size or name fails wherever the model's code first uses it
         raise InputError(
             f"transformers cannot build the model that this config describes: {one_line(error)}"
         ) from error
+    if not remote:  # as from_pretrained does, even where the class freezes a table, as RoFormer's does
+        for weight in model.parameters():
+            weight.requires_grad_(weight.is_floating_point())
+    return model
 
 
 def build_on_meta(config: PreTrainedConfig, attention: str = "eager", experts: str = "eager") -> Any:
