@@ -147,13 +147,14 @@ def _shrink_head_sizes(network: Network, share: float | None) -> dict[float, int
     """Returns each real size's new one. `share` is the hidden size over the heads, where that is a head's size."""
     settings = network.find(_HEAD_SIZE)
     rotary = network.first("qk_rope_head_dim")
-    plain = network.first("qk_nope_head_dim")
-    joined = rotary + plain if rotary and plain else None  # latent attention makes one head of the two
-    others = {number for setting in settings for number in setting.numbers} - {joined, share}
+    # Latent attention makes one head of two parts. Some layers may have a plain part of their own.
+    plains = {number for setting in network.find("qk_nope_head_dim") for number in setting.numbers}
+    joined = {rotary + plain for plain in plains} if rotary else set()
+    others = {number for setting in settings for number in setting.numbers} - joined - {share}
     ordered = [share, *sorted(others)] if share else sorted(others)
     sizes = {real: _SMALLEST_HEAD * min(rank + 1, 3) for rank, real in enumerate(ordered)}
-    if joined and joined != share:
-        sizes[joined] = sizes[rotary] + sizes[plain]
+    for real in sorted(joined - {share}):
+        sizes[real] = sizes[rotary] + sizes[real - rotary]
     for setting in settings:
         setting.change(sizes.__getitem__)
     return sizes
