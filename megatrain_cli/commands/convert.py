@@ -29,7 +29,7 @@ from megatrain_cli.models.source.auxiliary_files import read_auxiliary_files, wi
 from megatrain_cli.models.source.location import Location, locate
 from megatrain_cli.quantities import counted, format_bytes
 from megatrain_cli.recipe.paths import HUB_ID
-from megatrain_cli.run_folder.files import MODEL, is_run, list_checkpoints, result_of
+from megatrain_cli.run_files import MODEL, is_run, list_checkpoints, result_of
 
 
 @dataclass(frozen=True)

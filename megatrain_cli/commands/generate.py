@@ -29,7 +29,7 @@ from megatrain_cli.plan.generation.placement import GenerationPlan, describe_gen
 from megatrain_cli.plan.job import Decoder
 from megatrain_cli.recipe.earlier_run import read_earlier_run
 from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings
-from megatrain_cli.run_folder.files import MODEL, is_run, result_of
+from megatrain_cli.run_files import MODEL, is_run, result_of
 from megatrain_cli.selfcheck.check import Request
 from megatrain_cli.selfcheck.decoding import choose_decoding
 from megatrain_cli.setup.planning import budgets_of

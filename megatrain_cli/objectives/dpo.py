@@ -24,7 +24,7 @@ from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.objectives.base import InitialWeights, Objective, StepBatch
 from megatrain_cli.objectives.batcher import Indices, shortest
-from megatrain_cli.run_folder.files import REFERENCE_SCORES
+from megatrain_cli.run_files import REFERENCE_SCORES
 from megatrain_cli.run_folder.folder import RunFolder
 
 Scores = NDArray[np.float64]

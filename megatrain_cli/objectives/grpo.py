@@ -21,7 +21,7 @@ from megatrain_cli.objectives.base import InitialWeights, Objective, StepBatch
 from megatrain_cli.objectives.batcher import Indices
 from megatrain_cli.objectives.rollouts import RolloutRunner, Rollouts, join_rollouts, sequences_of
 from megatrain_cli.quantities import counted
-from megatrain_cli.run_folder.files import COMPLETIONS
+from megatrain_cli.run_files import COMPLETIONS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import MetricsLine
 

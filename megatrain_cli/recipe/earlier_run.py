@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.paths import RECIPE, RECORD
 from megatrain_cli.recipe.syntax import read_file
+from megatrain_cli.run_files import METRICS, MODEL, RECIPE, RECORD, SUMMARY, list_checkpoints
 
 _FIELD_TYPES: dict[str, Any] = {"defaults": dict, "commits": dict, "folders": list, "source": dict | None}
 
@@ -66,7 +66,7 @@ class EarlierRun:
 
     def copies_of_the_model(self) -> list[Path]:
         """The folders that hold the model's config, tokenizer and template. The newest checkpoint comes first."""
-        return [folder for folder in (*_checkpoints(self.folder), self.folder / "model") if folder.is_dir()]
+        return [folder for folder in (*list_checkpoints(self.folder), self.folder / MODEL) if folder.is_dir()]
 
 
 def read_earlier_run(folder: Path) -> EarlierRun | None:
@@ -74,7 +74,7 @@ def read_earlier_run(folder: Path) -> EarlierRun | None:
     with suppress(OSError):
         record = _json_object(folder / RECORD)
         # Checkpoints may have been copied without the rest of their run.
-        copies = (_json_object(checkpoint / "megatrain.json").get("training") for checkpoint in _checkpoints(folder))
+        copies = (_json_object(path / "megatrain.json").get("training") for path in list_checkpoints(folder))
         for found in filter(_is_record, chain([record], copies)):
             return EarlierRun(folder, found, _settings(folder / RECIPE), _has_trained(folder))
     return None
@@ -102,13 +102,8 @@ def _settings(path: Path) -> dict[str, Any]:
     return {f"{section}.{name}": value for section, body in bodies.items() for name, value in body.items()}
 
 
-def _checkpoints(folder: Path) -> list[Path]:
-    found = [path for path in folder.glob("checkpoints/step-*") if re.fullmatch("step-[0-9]{6,}", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
-
-
 def _has_trained(folder: Path) -> bool:
-    metrics = folder / "metrics.jsonl"
+    metrics = folder / METRICS
     if metrics.exists() and metrics.stat().st_size:
         return True
-    return bool(_checkpoints(folder)) or (folder / "model").exists() or (folder / "summary.json").exists()
+    return bool(list_checkpoints(folder)) or (folder / MODEL).exists() or (folder / SUMMARY).exists()

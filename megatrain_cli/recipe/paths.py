@@ -4,11 +4,11 @@ import glob
 import re
 from pathlib import Path
 
+from megatrain_cli.run_files import RECORD
+
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 # What a run writes into its folder is never taken for data, so a run may lie beside its data.
-RECORD = "run.json"
-RECIPE = "recipe.yaml"
 _OUTPUT_NAME = re.compile(
     r"run\.json|recipe\.yaml|summary\.json|metrics\.jsonl|completions\.jsonl|reference-scores\.bin|report\.png"
     r"|checkpoints|model|tensorboard|wandb|beside-earlier-.+"

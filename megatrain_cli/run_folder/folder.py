@@ -22,19 +22,19 @@ from megatrain_cli.checkpoint.written_files import (
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report, StepFinished
 from megatrain_cli.recipe.objective_specs import OBJECTIVES
-from megatrain_cli.recipe.paths import RECIPE
-from megatrain_cli.run_folder.curve_files import curve_files
-from megatrain_cli.run_folder.files import (
+from megatrain_cli.run_files import (
     CHECKPOINTS,
     COMPLETIONS,
     METRICS,
     MODEL,
+    RECIPE,
     RECORD,
     REFERENCE_SCORES,
     SUMMARY,
     checkpoint_path,
     list_checkpoints,
 )
+from megatrain_cli.run_folder.curve_files import curve_files
 from megatrain_cli.run_folder.line_log import LineLog
 from megatrain_cli.run_folder.records import FinishedRun, RunRecord
 from megatrain_cli.run_folder.removable import reproducible_files, unfinished_files

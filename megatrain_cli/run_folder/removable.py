@@ -8,7 +8,7 @@ from megatrain_cli.checkpoint.tensors import TORCH_NAMES
 from megatrain_cli.checkpoint.written_files import exported_weights, files_in, names_weights
 from megatrain_cli.errors import InputError
 from megatrain_cli.models.source.auxiliary_files import is_auxiliary_file, with_dtype
-from megatrain_cli.run_folder.files import METRICS
+from megatrain_cli.run_files import METRICS
 
 
 def reproducible_files(model: Path, checkpoints: list[Path]) -> list[str]:

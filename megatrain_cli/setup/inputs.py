@@ -13,7 +13,7 @@ from megatrain_cli.models.source.config import ModelSource, locate_model, saved_
 from megatrain_cli.recipe.earlier_run import EarlierRun, hub_reference
 from megatrain_cli.recipe.run_paths import is_named_as_before
 from megatrain_cli.recipe.schema import ModelSettings, Recipe
-from megatrain_cli.run_folder.files import MODEL
+from megatrain_cli.run_files import MODEL
 
 
 @dataclass(frozen=True)

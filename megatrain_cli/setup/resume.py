@@ -13,7 +13,7 @@ from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.quantities import counted
-from megatrain_cli.run_folder.files import METRICS
+from megatrain_cli.run_files import METRICS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import FinishedRun, Identity, RunRecord, SourceRecord
 from megatrain_cli.setup.identity import HARMLESS, STOP_IDS, TOKENS, differences

@@ -20,7 +20,7 @@ from megatrain_cli.models.initial import deviation_of, small_tensors
 from megatrain_cli.models.weight_map.matching import match_names
 from megatrain_cli.objectives.base import InitialWeights
 from megatrain_cli.quantities import counted
-from megatrain_cli.run_folder.files import METRICS
+from megatrain_cli.run_files import METRICS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import NewRows, SourceRecord
 from megatrain_cli.setup.identity import check_same

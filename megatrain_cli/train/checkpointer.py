@@ -17,7 +17,7 @@ from megatrain_cli.optim.optimizer import Optimizer, StateLock
 from megatrain_cli.plan.disk_space import auto_interval
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.values import Seconds
-from megatrain_cli.run_folder.files import METRICS, checkpoint_path
+from megatrain_cli.run_files import METRICS, checkpoint_path
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import RunRecord
 from megatrain_cli.run_folder.shared import write_together

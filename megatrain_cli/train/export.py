@@ -9,7 +9,7 @@ from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, Over
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Report, counter
 from megatrain_cli.models.source.auxiliary_files import with_dtype
-from megatrain_cli.run_folder.files import checkpoint_path
+from megatrain_cli.run_files import checkpoint_path
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.shared import write_together
 from megatrain_cli.setup.run_setup import Setup

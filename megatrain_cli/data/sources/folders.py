@@ -11,7 +11,8 @@ import xxhash
 from megatrain_cli.data.readers.file_kinds import kind_by_name, without_compression
 from megatrain_cli.data.records import SourceError, SuspectData, explaining_read_errors
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.recipe.paths import RECORD, is_output_name
+from megatrain_cli.recipe.paths import is_output_name
+from megatrain_cli.run_files import RECORD
 
 # The split of an entry of data.eval_path that names none. No recipe can hold this text.
 FOR_EVALUATION = "\0evaluation"

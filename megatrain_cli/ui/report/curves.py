@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from megatrain_cli.checkpoint.reader import MANIFEST
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import StepFinished
-from megatrain_cli.run_folder.files import METRICS, RECORD
+from megatrain_cli.run_files import METRICS, RECORD
 from megatrain_cli.ui.results import scalars_of
 
 Column = NDArray[np.float64]

@@ -11,7 +11,7 @@ from megatrain_cli.data.load import encode_prompt, prompt_config
 from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
-from megatrain_cli.run_folder.files import result_of
+from megatrain_cli.run_files import result_of
 from tests.support.data.chat_fixtures import write_jsonl
 from tests.support.data.chat_targets import (
     OFF_BY_DEFAULT,

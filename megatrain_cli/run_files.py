@@ -1,4 +1,4 @@
-"""Where a run keeps what other commands read."""
+"""The names of the files in a run folder, and how to find its checkpoints and its result."""
 
 import json
 import re
@@ -11,6 +11,7 @@ CHECKPOINTS = "checkpoints"
 COMPLETIONS = "completions.jsonl"
 METRICS = "metrics.jsonl"
 MODEL = "model"
+RECIPE = "recipe.yaml"
 RECORD = "run.json"  # written first, so it marks the other files as a run's own
 REFERENCE_SCORES = "reference-scores.bin"
 SUMMARY = "summary.json"
