@@ -18,8 +18,7 @@ from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.tables import RowLookups, Tables
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.errors import NotFiniteError
-from megatrain_cli.generation.kv_cache import KVCaches
-from megatrain_cli.generation.micro_batch import DecodeMicroBatch
+from megatrain_cli.generation.kv_cache import DecodeMicroBatch, KVCaches
 from megatrain_cli.generation.sampler import TokenChooser
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.layer_stub import LayerCall

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
 from megatrain_cli.errors import InputError
@@ -21,17 +20,14 @@ class StopTokens:
         try:
             written = json.loads(files.get(_GENERATION, "{}")).get("eos_token_id")
         except (ValueError, AttributeError) as error:
-            raise InputError(
-                f"{source.folder / _GENERATION} is not a JSON object. Correct it, or delete it."
-            ) from error
+            raise InputError(f"{source.folder / _GENERATION} is not a JSON object. Correct or delete it.") from error
         others = (source.config, source.config.get_text_config(), self._tokenizer)
         found = (written, *(getattr(other, "eos_token_id", None) for other in others))
-        ids: Any = next((ids for ids in found if ids is not None), [])
-        if not all(type(one) is int for one in (ids if isinstance(ids, list) else [ids])):
-            raise InputError(
-                f"The eos_token_id in {source.folder} must be a token's id, or a list of them. Correct it."
-            )
-        self.stop_ids = frozenset(ids if isinstance(ids, list) else [ids])
+        chosen = next((ids for ids in found if ids is not None), [])
+        ids = chosen if isinstance(chosen, list) else [chosen]
+        if not all(type(one) is int for one in ids):
+            raise InputError(f"The eos_token_id in {source.folder} must be a token's id or a list of them. Correct it.")
+        self.stop_ids = frozenset(ids)
 
     def text_of(self, tokens: Sequence[int]) -> str:
         """A completion's text, without the stop id or other special tokens."""
