@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -64,18 +63,13 @@ def write_shard(folder: Path, tensors: list[Tensor], index: int, total: int, adv
     return Shard(name, tensor_bytes, digest.hexdigest())
 
 
-def index_of(shards: dict[str, dict[str, int]]) -> dict[str, Any]:
-    """The index of these files, each given as its tensors' bytes by name."""
-    return {
-        "metadata": {"total_size": sum(sum(sizes.values()) for sizes in shards.values())},
-        "weight_map": {name: shard for shard, sizes in shards.items() for name in sizes},
-    }
-
-
 def write_index(folder: Path, shards: list[Shard], files: dict[str, bytes]) -> dict[str, str]:
     """Completes the folder, and returns the checksum of each of its files."""
     if len(shards) > 1:
-        index = index_of({shard.name: shard.tensor_bytes for shard in shards})
+        index = {
+            "metadata": {"total_size": sum(sum(shard.tensor_bytes.values()) for shard in shards)},
+            "weight_map": {name: shard.name for shard in shards for name in shard.tensor_bytes},
+        }
         files = {INDEX: (json.dumps(index, indent=2) + "\n").encode(), **files}
     # Last, since nothing loads a folder that has no config.
     for name in sorted(files, key=lambda name: name == "config.json"):

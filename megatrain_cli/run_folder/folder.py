@@ -21,6 +21,7 @@ from megatrain_cli.checkpoint.written_files import (
 )
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report, StepFinished
+from megatrain_cli.models.source.auxiliary_files import is_auxiliary_file
 from megatrain_cli.recipe.objective_specs import OBJECTIVES
 from megatrain_cli.run_files import (
     CHECKPOINTS,
@@ -37,7 +38,6 @@ from megatrain_cli.run_files import (
 from megatrain_cli.run_folder.curve_files import curve_files
 from megatrain_cli.run_folder.line_log import LineLog
 from megatrain_cli.run_folder.records import FinishedRun, RunRecord
-from megatrain_cli.run_folder.removable import reproducible_files, unfinished_files
 
 _FORMAT = "megatrain run"
 FORMAT_VERSION = 1
@@ -108,12 +108,7 @@ class RunFolder:
     def model_bytes(self) -> int:
         """What replacing the model should free. It goes by names, and so reads no weights."""
         recorded = self._recorded_model()
-        has_checkpoints = bool(self.checkpoints())
-        return sum(
-            path.stat().st_size
-            for name, path in files_in(self.model).items()
-            if name in recorded or (not recorded and has_checkpoints and names_weights(name))
-        )
+        return sum(path.stat().st_size for name, path in files_in(self.model).items() if name in recorded)
 
     def replaceable_bytes(self) -> int:
         """What is on the disk now, and will give way to what this run writes."""
@@ -141,6 +136,8 @@ class RunFolder:
 
     def begin(self, record: RunRecord, recipe_yaml: str, *, kept: Sequence[Path], metrics: bytes) -> None:
         """Removes what an earlier run wrote, and nothing else. With checkpoints to keep, its model stays too."""
+        self._record = record
+        self._recipe_checksum = checksum(recipe_yaml.encode())
         root = self._root
         with self.writing():
             remove(root / SUMMARY)
@@ -155,17 +152,16 @@ class RunFolder:
                     remove(root / REFERENCE_SCORES)
                 for path in (*curve_files(root), root / COMPLETIONS):
                     remove(path)
-            model_files = self._model_checksums(root / MODEL) if kept else {}  # while all checkpoints are there
             kept_names = {path.name for path in kept}
             for checkpoint in reversed(list_checkpoints(root)):
                 if checkpoint.name not in kept_names:
                     self._discard(checkpoint)
             self.check_held()
-            self._keep_edited_recipe(recipe_yaml.encode())
+            unedited = self._recipe_checksum, self._written().get("recipe")
+            if (root / RECIPE).is_file() and file_checksum(root / RECIPE) not in unedited:
+                self._set_aside(root / RECIPE, Path(RECIPE))
             remove(root / METRICS)
-        self._record = record
-        self._recipe_checksum = checksum(recipe_yaml.encode())
-        self.record_model(model_files)
+        self.record_model(self._recorded_model() if kept else {})
         self.write(RECIPE, recipe_yaml.encode())
         self.write(METRICS, metrics)
         self._metrics = bytearray(metrics)
@@ -178,8 +174,8 @@ class RunFolder:
     def append(self, name: str, line: str) -> None:
         """A line that the disk refuses is written later, so that it costs no training."""
         log = self._logs.setdefault(name, LineLog(self._root / name))
-        was_behind = log.is_behind
-        log.add(line)
+        was_behind = bool(log.waiting)
+        log.waiting += f"{line}\n".encode()
         try:
             with self.writing():
                 log.flush()
@@ -233,12 +229,7 @@ class RunFolder:
     def finish(self, steps: int, summary: Mapping[str, object]) -> None:
         """Completes the logs, and writes the summary, which marks the run as finished."""
         try:
-            if METRICS in self._logs and self._logs[METRICS].is_behind:
-                self.write(METRICS, self.read_metrics())
-                del self._logs[METRICS]
-            with self.writing():
-                for log in self._logs.values():
-                    log.flush()
+            self.flush_logs()
         except OSError as error:
             # With no summary, the same command restores the metrics from the last checkpoint.
             if not checkpoint_path(self._root, steps).is_dir():
@@ -247,9 +238,8 @@ class RunFolder:
         self.write(SUMMARY, _encode(summary))
 
     def flush_logs(self) -> None:
-        """Tries once more to write any waiting lines, for a run that stops early."""
-        for log in self._logs.values():
-            with suppress(OSError, FolderLostError), self.writing():
+        with self.writing():
+            for log in self._logs.values():
                 log.flush()
 
     @contextmanager
@@ -280,9 +270,9 @@ class RunFolder:
         """Removes the run's files from a discarded folder, and keeps the rest. It may be repeated after a kill."""
         name = discarded.name.removeprefix(f"{_DISCARDED}-")
         if name == MODEL:
-            removable = unchanged_files(discarded, self._model_checksums(discarded))
+            removable = unchanged_files(discarded, self._recorded_model())
         elif name == _STAGING:
-            removable = unfinished_files(discarded)
+            removable = [file for file in files_in(discarded) if _may_be_staged(discarded, file)]
         elif name.startswith("step-"):
             removable = checkpoint_files(discarded)
         else:
@@ -291,11 +281,6 @@ class RunFolder:
         remove_files(discarded, removable)
         if os.path.lexists(discarded):
             self._set_aside(discarded, Path(name))
-
-    def _keep_edited_recipe(self, new_content: bytes) -> None:
-        path = self._root / RECIPE
-        if path.is_file() and file_checksum(path) not in (checksum(new_content), self._written().get("recipe")):
-            self._set_aside(path, Path(RECIPE))
 
     def _set_aside(self, path: Path, original: Path) -> None:
         names = (f"beside-earlier-{original.stem.lstrip('.')}-{number}{original.suffix}" for number in count(1))
@@ -310,14 +295,9 @@ class RunFolder:
         return {}
 
     def _recorded_model(self) -> dict[str, str]:
+        """The checksums of what the export wrote. Earlier releases recorded none, so their model is kept whole."""
         recorded = self._written().get("model")
         return recorded if isinstance(recorded, dict) else {}
-
-    def _model_checksums(self, model: Path) -> dict[str, str]:
-        """The checksums of the files that an export wrote to this folder."""
-        if recorded := self._recorded_model():
-            return recorded
-        return {name: file_checksum(model / name) for name in reproducible_files(model, list_checkpoints(self._root))}
 
     def _read(self, name: str, *required: str) -> dict[str, Any]:
         try:
@@ -336,6 +316,12 @@ class RunFolder:
                 raise
             self.check_held()
             partial.replace(self._root / name)
+
+
+def _may_be_staged(staging: Path, name: str) -> bool:
+    """Whether a killed save or export may have left this file. Such files are incomplete, so they go by name."""
+    is_auxiliary = name.endswith(".py") or is_auxiliary_file(staging / Path(name).parts[0])
+    return is_auxiliary or names_weights(name) or name == METRICS
 
 
 def _encode(values: Mapping[str, object]) -> bytes:
@@ -363,5 +349,8 @@ def open_run_folder(path: Path, report: Report) -> Iterator[RunFolder]:
         except OSError as error:
             raise InputError(f"output.dir: {path} cannot be used: {error.strerror}. Choose another folder.") from error
         run_folder = RunFolder(path, report, held)
-        stack.callback(run_folder.flush_logs)
-        yield run_folder
+        try:
+            yield run_folder
+        finally:
+            with suppress(OSError, FolderLostError):  # one more try, for a run that stops early
+                run_folder.flush_logs()

@@ -1,8 +1,7 @@
 """What a run folder holds already, and whether this start may go on from it."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -33,10 +32,6 @@ class ResumeState:
     @property
     def precision(self) -> Precision | None:
         return self.record["identity"]["train.precision"] if self.record else None
-
-    @property
-    def is_from_an_earlier_version(self) -> bool:
-        return self.record is not None and "defaults" not in self.record
 
     @property
     def step(self) -> int:
@@ -119,21 +114,19 @@ def is_finished(resume: ResumeState, folder: RunFolder, setup: Setup, identity: 
 
 
 def _is_exported_as_asked(finished: FinishedRun, setup: Setup, resume: ResumeState) -> bool:
-    if finished.dtype == setup.export_dtype:
-        return True
-    if finished.dtype != setup.recipe.output.dtype:
-        return False
-    # Earlier releases rounded to the source's dtype after fp32 arithmetic too. The last checkpoint has what was lost.
-    if resume.step != finished.steps:
-        return True
-    return all(tensor.dtype == tensor.array.dtype for tensor in resume.checkpoints[0].tensors)
+    if finished.dtype == setup.recipe.output.dtype != setup.export_dtype:
+        # Earlier releases rounded to the source's dtype after fp32 arithmetic. The last checkpoint has what was lost.
+        can_mend = resume.step == finished.steps
+        return not can_mend or all(tensor.dtype == tensor.array.dtype for tensor in resume.checkpoints[0].tensors)
+    return finished.dtype == setup.export_dtype
 
 
 def _check_same_run(resume: ResumeState, folder: RunFolder, setup: Setup, identity: Identity, report: Report) -> None:
     if (record := resume.record) is None:
         return
     changed = differences(record["identity"], identity)
-    if resume.is_from_an_earlier_version and STOP_IDS not in changed and _saved_stop_ids_differ(resume, setup):
+    is_from_an_earlier_version = "defaults" not in record
+    if is_from_an_earlier_version and STOP_IDS not in changed and _saved_stop_ids_differ(resume, setup):
         changed.append(STOP_IDS)
     if not changed and _weights_differ(record["source"], setup, report):
         changed.append(f"the model's weights (now those of {setup.recipe.model.path})")
@@ -143,36 +136,17 @@ def _check_same_run(resume: ResumeState, folder: RunFolder, setup: Setup, identi
     left_out = set(record.get("written_keys", [])) - set(setup.recipe.provenance.written) - HARMLESS
     if left_out:
         lines.append(f"Its last start set {', '.join(sorted(left_out))}, which this one leaves out.")
-    if resume.is_from_an_earlier_version and {TOKENS, STOP_IDS} & set(changed):
+    if is_from_an_earlier_version and {TOKENS, STOP_IDS} & set(changed):
         lines.append(
             "An earlier version of megatrain began it. If you changed nothing, then a fix since has changed its "
             "tokens or stop ids (see CHANGELOG.md), and it cannot go on."
         )
     if resume.checkpoints:
-        lines.append(_where_training_is_kept(resume))
+        lines.append(
+            f"Its training is kept in {resume.checkpoints[0].folder}, which `megatrain convert` exports, and which can "
+            "be the model.path of a new run."
+        )
     raise InputError("\n".join([*lines, _WAY_OUT]))
-
-
-@contextmanager
-def explaining_new_refusals(resume: ResumeState) -> Iterator[None]:
-    """Adds to the refusal of a run's inputs that an earlier version, which checked less, began the run."""
-    try:
-        yield
-    except InputError as error:
-        if not (resume.is_from_an_earlier_version and resume.checkpoints):
-            raise
-        raise InputError(
-            f"{error}\nAn earlier version of megatrain began this run, and may have accepted that (see CHANGELOG.md). "
-            "If the remedy changes the run's tokens or rewards, the run cannot go on.\n"
-            + _where_training_is_kept(resume)
-        ) from error
-
-
-def _where_training_is_kept(resume: ResumeState) -> str:
-    return (
-        f"Its training is kept in {resume.checkpoints[0].folder}, which `megatrain convert` exports, and which can be "
-        "the model.path of a new run."
-    )
 
 
 def _saved_stop_ids_differ(resume: ResumeState, setup: Setup) -> bool:

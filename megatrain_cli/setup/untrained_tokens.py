@@ -74,10 +74,15 @@ def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dic
     found = {table: ids for table, ids in found.items() if ids}
     if not found:
         return {}
-    _refuse_frozen(found, used)
     new_rows = {}
+    line_break = tokenizer.encode("a\n", add_special_tokens=False)[-1:]
     for table, ids in found.items():
-        line_break = tokenizer.encode("a\n", add_special_tokens=False)[-1:]
+        if not table.trained:
+            raise InputError(
+                f"{_describe(ids, used)} model.freeze covers {table.names[0]}, so the model could not learn to read or "
+                "write them, or to stop at one. Take it out of model.freeze, start from the model's chat version, or "
+                "give a data.chat_template that does without them."
+            )
         candidates = [id_ for id_ in [*document_ends, *line_break] if id_ < table.shape[0]]
         unusable = untrained(table, candidates)
         usable = [id_ for id_ in candidates if id_ not in unusable]
@@ -87,12 +92,9 @@ def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dic
     bias = _tensor_of(setup, model.get_output_embeddings(), "bias")
     if head is not None and head in found and bias is not None and bias.trained:
         new_rows[bias.names[0]] = new_rows[head.names[0]]
-    named = _named(sorted({id_ for ids in found.values() for id_ in ids}), used)
-    text = (
-        f"The data uses special tokens whose embeddings look untrained: {named}. "
-        f"Their rows in {' and '.join(table.names[0] for table in found)} get a new start, made from trained rows."
-    )
-    report(Notice(text))
+    finding = _describe(sorted({id_ for ids in found.values() for id_ in ids}), used)
+    tables = " and ".join(table.names[0] for table in found)
+    report(Notice(f"{finding} Their rows in {tables} get a new start, made from trained rows."))
     return new_rows
 
 
@@ -120,7 +122,8 @@ def untrained_rows(
     for start in range(0, len(used), _SAMPLE):
         ids = used[start : start + _SAMPLE]
         rows = read(ids).astype(np.float64)
-        for id_, row, gaps in zip(ids, rows, _distances(rows, others), strict=True):
+        squared_gaps = np.square(rows).sum(axis=1)[:, None] + np.square(others).sum(axis=1) - 2 * rows @ others.T
+        for id_, row, gaps in zip(ids, rows, np.sqrt(np.maximum(squared_gaps, 0)), strict=True):
             length = float(np.linalg.norm(row))
             # A row tuned from zero may still be short. The first norm layer scales it up, so it is no twin of zero.
             near = _NEAR * min(length, spread)
@@ -137,12 +140,6 @@ def untrained_rows(
                 if not (is_first and (id_ in document_ends or np.array_equal(row, others[twins[0]]))):
                     found.append(id_)
     return found
-
-
-def _distances(rows: Rows, others: Rows) -> Rows:
-    squared = np.square(rows).sum(axis=1)[:, None] + np.square(others).sum(axis=1) - 2 * rows @ others.T
-    distances: Rows = np.sqrt(np.maximum(squared, 0))
-    return distances
 
 
 def _tensor_of(setup: Setup, module: Any, parameter: str) -> TensorLayout | None:
@@ -183,20 +180,10 @@ def _to_be_written(setup: Setup, ids: list[int]) -> list[int]:
     return sorted(targets)
 
 
-def _refuse_frozen(found: dict[TensorLayout, list[int]], used: dict[int, str]) -> None:
-    for table, ids in found.items():
-        if not table.trained:
-            raise InputError(
-                f"The data uses special tokens whose embeddings look untrained: {_named(ids, used)}. model.freeze "
-                f"covers {table.names[0]}, so the model could not learn to read or write them, or to stop at one. Take "
-                "it out of model.freeze, start from the model's chat version, or give a data.chat_template that does "
-                "without them."
-            )
-
-
-def _named(ids: list[int], tokens: dict[int, str]) -> str:
+def _describe(ids: list[int], tokens: dict[int, str]) -> str:
     named = ", ".join(tokens[id_] for id_ in ids[:_MOST_NAMED])
-    return named if len(ids) <= _MOST_NAMED else f"{named} and {len(ids) - _MOST_NAMED:,} more"
+    more = f" and {len(ids) - _MOST_NAMED:,} more" if len(ids) > _MOST_NAMED else ""
+    return f"The data uses special tokens whose embeddings look untrained: {named}{more}."
 
 
 def _spaced(ids: Sequence[int]) -> list[int]:

@@ -111,13 +111,10 @@ class WeightLoader:
         """Returns the fingerprint of the weights as their files have them."""
         ranks = self._setup.ranks
         local_state = self._to_fill(model_state)
-        fingerprint = ""
-        if ranks.is_local_rank_zero:
-            fingerprint = fill_from_files(local_state, weights, self._report)
-        else:
-            fill_from_files(local_state, weights, lambda _: None)  # its fingerprint is of a part alone
+        fingerprint = fill_from_files(local_state, weights, self._report)
         write_new_rows(local_state, weights, new_rows)
-        check_same(ranks, {"the model's weights": fingerprint} if fingerprint else {})
+        # The fingerprint of any other rank is of a part alone.
+        check_same(ranks, {"the model's weights": fingerprint} if ranks.is_local_rank_zero else {})
         return ranks.main.of_first(fingerprint)
 
     def initial_weights(self, source: SourceRecord | None) -> InitialWeights:

@@ -4,13 +4,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Literal
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.tensors import Array, Tensor
 from megatrain_cli.checkpoint.writer import Written, arrays_of, write_arrays, write_manifest
 from megatrain_cli.distributed.launch import has_shutdown_timeout
-from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Report, counter
 from megatrain_cli.optim.optimizer import Optimizer, StateLock
@@ -21,6 +19,7 @@ from megatrain_cli.run_files import METRICS, checkpoint_path
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import RunRecord
 from megatrain_cli.run_folder.shared import write_together
+from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.state.unit_state import ModelState
 
 _GUESSED_BYTES_A_SECOND = 500e6  # until a save has been timed
@@ -30,18 +29,18 @@ _GUESSED_BYTES_A_SECOND = 500e6  # until a save has been timed
 class Checkpointer:
     """Saves checkpoints while the next step runs. A unit's next update waits until the unit has been copied out."""
 
-    every: int | Seconds | Literal["auto"] | None  # output.checkpoint_every
+    setup: Setup
     keep: int
     folder: RunFolder
     record: RunRecord
     model_state: ModelState
     optimizer: Optimizer
     export_index: ExportIndex
-    files: dict[str, bytes]
     report: Report
-    ranks: Ranks
 
     def __post_init__(self) -> None:
+        self._every = self.setup.recipe.output.checkpoint_every
+        self._ranks = self.setup.ranks
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
         self._latest: int | None = None  # the step that was last saved, or begun to be
@@ -51,8 +50,8 @@ class Checkpointer:
 
     def warn_of_a_hasty_launcher(self, step_seconds: float) -> None:
         needed = step_seconds + self._save_seconds
-        allowed = self.ranks.seconds_to_stop
-        if self.every is not None and needed > allowed:
+        allowed = self._ranks.seconds_to_stop
+        if self._every is not None and needed > allowed:
             longer = f"Give it --shutdown-timeout {2 * needed:.0f}"
             if not has_shutdown_timeout():
                 longer += ", which needs a later torch"
@@ -68,19 +67,19 @@ class Checkpointer:
         A state that is `in_doubt` displaces no older checkpoint.
         """
         # By rank 0's clock.
-        is_due = self.ranks.main.of_first(self.every is not None and (last or self._is_due(step)))
+        is_due = self._ranks.main.of_first(self._every is not None and (last or self._is_due(step)))
         if self._saving is not None and self._saving.done():
             self.wait()
         if is_due and step != self._latest:
             self.wait()
             self._latest = step
-            files = self.files | {METRICS: self.folder.read_metrics()} if self.ranks.is_rank_zero else {}
+            files = self.setup.auxiliary_files | {METRICS: self.folder.read_metrics()}
             self._saving = self._threads.submit(self._write, self.optimizer.lock_state(), files, step, in_doubt)
 
     def _is_due(self, step: int) -> bool:
-        if isinstance(self.every, int):
-            return step % self.every == 0
-        interval = self.every.count if isinstance(self.every, Seconds) else auto_interval(self._save_seconds)
+        if isinstance(self._every, int):
+            return step % self._every == 0
+        interval = self._every.count if isinstance(self._every, Seconds) else auto_interval(self._save_seconds)
         return (self._saving is None or self._saving.done()) and monotonic() - self._saved_at >= interval
 
     def wait(self) -> None:
@@ -100,7 +99,7 @@ class Checkpointer:
     def _write(self, locks: list[StateLock], files: dict[str, bytes], step: int, in_doubt: bool) -> None:
         started = monotonic()
         folder = self.folder
-        ranks = self.ranks
+        ranks = self._ranks
         training = {**self.record, "step": step}
         staged = partial(folder.new_checkpoint, step, self.keep, in_doubt=in_doubt)
         write_part = partial(self._write_part, locks, step)
@@ -130,13 +129,13 @@ class Checkpointer:
         self.report(Notice(f"Saved {checkpoint_path(folder.path, step).name}: {size} in {self._save_seconds:.1f} s."))
 
     def _write_part(self, locks: list[StateLock], step: int) -> Written:
-        if not self.ranks.is_local_rank_zero:
+        if not self._ranks.is_local_rank_zero:
             return Written()
         tensors: list[Tensor] = []
         ends: dict[Array, StateLock] = {}  # the last array of each unit
         for lock in locks:
             state = self.model_state[lock.unit]
-            of_unit = self.export_index.saved_tensors(state, lock.wait) if self.ranks.writes(state.owner) else []
+            of_unit = self.export_index.saved_tensors(state, lock.wait) if self._ranks.writes(state.owner) else []
             tensors += of_unit
             if arrays := [array for array in arrays_of(of_unit) if array.byte_count]:
                 ends[arrays[-1]] = lock
@@ -150,12 +149,12 @@ class Checkpointer:
             if array in ends:
                 ends[array].released.set()
 
-        return write_arrays(self.folder.staging, tensors, advance, copied=copied, machine=self.ranks.machine)
+        return write_arrays(self.folder.staging, tensors, advance, copied=copied, machine=self._ranks.machine)
 
     def _pass_on(self, locks: list[StateLock]) -> None:
         """The machine's other ranks get each unit back when its writer does."""
         for lock in locks:
-            if self.ranks.is_local_rank_zero:
+            if self._ranks.is_local_rank_zero:
                 lock.released.wait()
-            self.ranks.locking.barrier()
+            self._ranks.locking.barrier()
             lock.released.set()

@@ -27,7 +27,7 @@ from megatrain_cli.run_folder.shared import open_shared_folder
 from megatrain_cli.setup.identity import check_same, check_same_recipe, check_same_setup, identify
 from megatrain_cli.setup.planning import Planned, budgets_of, check_fit, disk_plan_of, fits_eagerly, plan_run
 from megatrain_cli.setup.rank_device import open_rank_device
-from megatrain_cli.setup.resume import ResumeState, explaining_new_refusals, is_finished, read_resume_state, record_of
+from megatrain_cli.setup.resume import ResumeState, is_finished, read_resume_state, record_of
 from megatrain_cli.setup.run_setup import Setup, set_up
 from megatrain_cli.setup.weight_loader import Start, WeightLoader
 from megatrain_cli.train.checkpointer import Checkpointer
@@ -65,7 +65,11 @@ def run_training(
         report(Notice("torchrun has restarted the ranks, so --restart discards nothing this time.", warning=True))
     with open_shared_folder(recipe.output.dir, report, ranks) as folder, explaining_faults("The run stopped"):
         resume = _inspect_folder(folder, recipe, ranks, report, discarding=discarding)
-        setup, identity = _set_up_together(recipe, resume, ranks, report)
+        device = open_rank_device(recipe.resources.device, ranks, report)
+        setup = set_up(recipe, device, report, resume.precision, ranks, ranks.topology)
+        check_a_step_is_left(recipe.train, setup.total_steps)
+        identity = identify(setup)
+        check_same_setup(setup, identity)
         if not discarding and ranks.on_rank_zero(lambda: is_finished(resume, folder, setup, identity, report)):
             return f"The run in {folder.path} is already finished. Use --restart to train it again."
         if ranks.is_local_rank_zero and setup.saves:
@@ -99,16 +103,6 @@ def _inspect_folder(
     return resume
 
 
-def _set_up_together(recipe: Recipe, resume: ResumeState, ranks: Ranks, report: Report) -> tuple[Setup, Identity]:
-    device = open_rank_device(recipe.resources.device, ranks, report)
-    with explaining_new_refusals(resume):
-        setup = set_up(recipe, device, report, resume.precision, ranks, ranks.topology)
-    check_a_step_is_left(recipe.train, setup.total_steps)
-    identity = identify(setup)
-    check_same_setup(setup, identity)
-    return setup, identity
-
-
 def _uncompiled(setup: Setup) -> Setup:
     """The setup for a second start. Its streamed model is new, since the old one holds the first start's buffers."""
     recipe = replace(setup.recipe, resources=replace(setup.recipe.resources, compile=False))
@@ -139,7 +133,9 @@ class _Run:
                 steps_done = self._train(trainer, planned, start, resume)
         except LateFailureError as failure:
             self._rescue(trainer, start, failure)
-        self._raise_if_stopped(steps_done)
+        if (signal := self.stop.agree(setup.ranks)) is not None:
+            when = f"after step {steps_done:,}. {self.what_next}" if steps_done else "before the first step."
+            raise StoppedError(f"Stopped by {signal.name} {when}", signal)
         summary = setup.ranks.on_rank_zero(lambda: summarize(self.folder, setup, planned, compiler.enabled))
         return self._finish(trainer, start, summary)
 
@@ -197,16 +193,14 @@ class _Run:
         only_exports_again = resume.finished is not None and start.step == setup.total_steps
         trainer.objective.begin(self.folder, start.step, [] if only_exports_again else metrics)
         checkpointer = Checkpointer(
-            every=setup.recipe.output.checkpoint_every,
+            setup=setup,
             keep=planned.disk.keep,
             folder=self.folder,
             record=record_of(setup, self.identity, start.source),
             model_state=trainer.model_state,
             optimizer=trainer.optimizer,
             export_index=start.export_index,
-            files=setup.auxiliary_files,
             report=self.report,
-            ranks=setup.ranks,
         )
         checkpointer.warn_of_a_hasty_launcher(planned.pace.step.seconds if planned.pace else 0)
         self.report.pass_on()
@@ -232,11 +226,6 @@ class _Run:
         if loop.steps_done:
             self.report(TrainingEnded())
         return loop.steps_done
-
-    def _raise_if_stopped(self, steps_done: int) -> None:
-        if (signal := self.stop.agree(self.setup.ranks)) is not None:
-            when = f"after step {steps_done:,}. {self.what_next}" if steps_done else "before the first step."
-            raise StoppedError(f"Stopped by {signal.name} {when}", signal)
 
     def _rescue(self, trainer: Trainer, start: Start, failure: LateFailureError) -> NoReturn:
         """Exports a model that has trained every step, though its last save or evaluation failed."""

@@ -93,13 +93,16 @@ class Trainer:
         assert self._upcoming is not None
         rows, make_batch = self._upcoming
         lr = self._learning_rate(step)
+        dropout_seed: tuple[int, ...] = (self._setup.recipe.train.seed, step)
+        if not self._setup.ranks.is_rank_zero:
+            dropout_seed += (self._setup.ranks.rank,)
         with explaining_faults(f"Step {step}"):
             try:
                 batch = make_batch(step)
             except NotFiniteError as error:
                 raise self._not_finite(step, rows, "The logits are not finite", is_state_sound=True) from error
             self.optimizer.begin_step(step, lr)
-            wait = self._engine.queue_step(batch.micro_batches, batch.loss, self._dropout_seed(step), batch.passes)
+            wait = self._engine.queue_step(batch.micro_batches, batch.loss, dropout_seed, batch.passes)
             # While the device finishes, so that it does not wait for any of this between steps.
             self._upcoming = next(self._prepared, None)
             if self._setup.device.memory is not None:
@@ -150,10 +153,6 @@ class Trainer:
                     for name, share in self.objective.evaluate(rows).items():
                         totals[name] += share
         return totals
-
-    def _dropout_seed(self, step: int) -> tuple[int, ...]:
-        seed = (self._setup.recipe.train.seed, step)
-        return seed if self._setup.ranks.is_rank_zero else (*seed, self._setup.ranks.rank)
 
     def _not_finite(self, step: int, rows: Indices, problem: str, *, is_state_sound: bool) -> Exception:
         error = non_finite_step(self._setup.recipe, self._setup.data.train, step, rows, problem, is_state_sound)

@@ -18,7 +18,7 @@ import torch
 from megatrain_cli.checkpoint import hf_export
 from megatrain_cli.checkpoint.io.writing import locked
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.events import Notice, Progress, StepFinished
+from megatrain_cli.events import Notice, Progress, StepFinished, TrainingEnded
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.run_folder.folder import open_run_folder
 from megatrain_cli.train.run import run_training
@@ -98,11 +98,8 @@ def discard(run):
         folder.begin(RECORD, (run / "recipe.yaml").read_text(), kept=[], metrics=b"")
 
 
-@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "earlier release"])
 @pytest.mark.parametrize("restart", [False, True], ids=["extended", "restarted"])
-def test_added_and_edited_files_outlast_a_new_model(recipe, run, recorded, restart):
-    if not recorded:
-        forget_checksums(run)
+def test_added_and_edited_files_outlast_a_new_model(recipe, run, restart):
     add(run / "model", ADDED)
     start(recipe, run, "train.epochs=2", restart=restart)
     assert contents(run / "beside-earlier-model-1") == ADDED
@@ -110,10 +107,7 @@ def test_added_and_edited_files_outlast_a_new_model(recipe, run, recorded, resta
     assert len(read_outcome(run).losses) == 6
 
 
-@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "earlier release"])
-def test_weights_that_were_edited_are_kept_whatever_their_time(run, recorded):
-    if not recorded:
-        forget_checksums(run)
+def test_weights_that_were_edited_are_kept_whatever_their_time(run):
     weights = run / "model" / "model.safetensors"
     before = weights.stat()
     edited = weights.read_bytes()[:-4] + bytes(4)
@@ -123,18 +117,8 @@ def test_weights_that_were_edited_are_kept_whatever_their_time(run, recorded):
     assert contents(run / "beside-earlier-model-1") == {"model.safetensors": edited}
 
 
-def test_shards_with_no_record_are_known_by_their_checkpoint(run):
-    shutil.rmtree(run / "model")
+def test_a_model_with_no_record_is_kept_whole(run):
     forget_checksums(run)
-    convert(run, run / "model", dtype="bf16", shard_bytes=8000)
-    assert (run / "model" / "model.safetensors.index.json").exists()
-    discard(run)
-    assert names_in(run) == ["checkpoints", "metrics.jsonl", "recipe.yaml", "run.json"]
-
-
-def test_a_model_with_no_record_and_no_checkpoint_is_kept_whole(run):
-    forget_checksums(run)
-    shutil.rmtree(run / "checkpoints")
     model = contents(run / "model")
     discard(run)
     assert contents(run / "beside-earlier-model-1") == model
@@ -170,10 +154,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "earlier release"])
-def test_a_kill_at_any_change_loses_no_file_and_leaves_none_of_ours(run, tmp_path, recorded):
-    if not recorded:
-        forget_checksums(run)
+def test_a_kill_at_any_change_loses_no_file_and_leaves_none_of_ours(run, tmp_path):
     add(run / "model", ADDED)
     add(run / "checkpoints" / "step-000003", {"scores.json": b"{}"})
     add(run / ".partial", {"weights.bin": b"", "notes.txt": b"mine"})
@@ -345,13 +326,15 @@ def test_a_full_disk_under_the_metrics_loses_no_steps(recipe, finished, tmp_path
     open_file = Path.open
 
     def refusing(path, mode="r", *arguments, **named):
-        if mode[0] == "a" or (to_the_end and path.name == ".metrics.jsonl.partial"):
+        if mode[0] == "a":
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return open_file(path, mode, *arguments, **named)
 
     def fill_up(event):
         if isinstance(event, StepFinished) and event.step == 1:
             patch.setattr(Path, "open", refusing)
+        elif isinstance(event, TrainingEnded) and not to_the_end:
+            patch.undo()
         elif isinstance(event, Notice) and event.warning:
             warnings.append(event.text)
 

@@ -149,14 +149,10 @@ def test_a_version_1_run_whose_tokens_or_stop_ids_have_changed_is_refused_and_st
     assert "Trained 1 step" in start("dpo.yaml", f"model.path={checkpoint}", "output.dir=next", "train.max_steps=1")
 
 
-def test_a_version_1_run_whose_data_is_now_refused_is_told_where_its_training_is_kept(old_runs):
+def test_a_version_1_run_whose_data_is_now_refused_is_left_as_it_was(old_runs):
     """That version trained past the model's positions, after a warning."""
     edit_config(Path("base"), max_position_embeddings=1024)
     before = contents_of(old_runs)
-    checkpoint = old_runs / "sft" / "checkpoints" / "step-000001"
-    with pytest.raises(InputError, match=f"(?s)1,024 positions.*An earlier version.*kept in {checkpoint}"):
+    with pytest.raises(InputError, match="1,024 positions"):
         start("sft.yaml")
     assert contents_of(old_runs) == before
-    with pytest.raises(InputError, match="1,024 positions") as refusal:
-        start("sft.yaml", restart=True)
-    assert "earlier version" not in str(refusal.value)

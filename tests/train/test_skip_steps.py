@@ -2,16 +2,21 @@
 
 import json
 import math
+import signal
 
 import pytest
 import torch
 
 from megatrain_cli.data.records import Place
-from megatrain_cli.errors import InputError, RunError
+from megatrain_cli.errors import InputError, RunError, StoppedError
+from megatrain_cli.events import StepFinished
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.objectives.dpo import PreferenceLoss
+from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train import checkpointer, trainer
 from megatrain_cli.train.non_finite import describe_places
+from megatrain_cli.train.run import run_training
+from megatrain_cli.train.signals import StopRequest
 from megatrain_cli.ui.report.curves import read_curves
 from megatrain_cli.ui.results import scalars_of
 from tests.objectives import test_dpo, test_grpo
@@ -81,7 +86,7 @@ def test_a_run_gets_past_a_step_that_is_not_finite(tmp_path, monkeypatch, clip, 
     force_placement(monkeypatch, **placement)
     job, model, rows = poisoned_job(tmp_path)
     settings = (*IN_ORDER, f"optimizer.max_grad_norm={json.dumps(clip)}")
-    with pytest.raises(RunError, match=r"(?s)at step 3.*rows\.jsonl, lines 9-12\..*train\.skip_steps=\[3\]"):
+    with pytest.raises(RunError, match=r"(?s)at step 3.*rows\.jsonl, lines 9, 10, 11, 12\..*train\.skip_steps=\[3\]"):
         job.start(*settings)
     assert [path.name for path in job.run.glob("checkpoints/*")] == (["step-000002"] if is_saved else [])
     outcome = job.start(*settings, "train.skip_steps=[3]")
@@ -111,6 +116,23 @@ def test_a_resume_goes_by_the_steps_that_were_skipped_and_not_by_the_list(tmp_pa
     assert job.said("cannot undo step 2")
     with pytest.raises(InputError, match="lists every step"):
         job.start("train.skip_steps=[1,2]", "train.max_steps=2", restart=True)
+
+
+def test_a_signal_after_only_skipped_steps_saves_a_checkpoint(tmp_path):
+    job = Job(tmp_path, save_model(tmp_path / "model", num_hidden_layers=1), random_rows(12), {})
+    recipe = load_recipe(str(job.recipe), [*IN_ORDER, "train.skip_steps=[1,2]"])
+    stop = StopRequest()
+
+    def signal_after_step_2(event):
+        if isinstance(event, StepFinished) and event.step == 2:
+            stop.signal = signal.SIGTERM
+
+    with pytest.raises(StoppedError, match="after step 2"):
+        run_training(recipe, signal_after_step_2, stop=stop)
+    assert [path.name for path in job.run.glob("checkpoints/*")] == ["step-000002"]
+    outcome = job.start(*IN_ORDER)
+    assert job.said("Resuming from step-000002")
+    assert [loss is None for loss in outcome.losses] == [True, True, False]
 
 
 def test_the_state_of_a_diverging_run_displaces_no_checkpoint(tmp_path, monkeypatch):
@@ -156,7 +178,7 @@ def test_the_rows_of_pairs_are_named(tmp_path, monkeypatch):
     job = Job(tmp_path, test_dpo.chat_model(tmp_path, num_hidden_layers=1), test_dpo.PAIRS, test_dpo.SETTINGS)
     loss = PreferenceLoss.__call__
     monkeypatch.setattr(PreferenceLoss, "__call__", lambda *given, **named: loss(*given, **named) * math.nan)
-    with pytest.raises(RunError, match=r"(?s)at step 2.*rows\.jsonl, lines 5-8\..*skip_steps=\[1,2\]"):
+    with pytest.raises(RunError, match=r"(?s)at step 2.*rows\.jsonl, lines 5, 6, 7, 8\..*skip_steps=\[1,2\]"):
         job.start(*IN_ORDER, "train.skip_steps=1")
 
 
@@ -169,7 +191,7 @@ def test_logits_that_are_not_finite_while_sampling(tmp_path, monkeypatch):
         return choose(choice, logits * math.nan if choice._seed[-1] == 2 else logits, sequences)
 
     monkeypatch.setattr(Sampler, "__call__", failing_at_step_2)
-    with pytest.raises(RunError, match=r"logits are not finite at step 2.*rows\.jsonl, lines 3-4\."):
+    with pytest.raises(RunError, match=r"logits are not finite at step 2.*rows\.jsonl, lines 3, 4\."):
         job.start(*IN_ORDER)
     assert names_in(job.run / "checkpoints") == ["step-000001"]
     job.start(*IN_ORDER, "train.skip_steps=2")
@@ -178,4 +200,4 @@ def test_logits_that_are_not_finite_while_sampling(tmp_path, monkeypatch):
 
 def test_rows_are_named_file_by_file():
     places = [Place("b.parquet", 2, "row"), *(Place("a.jsonl", line) for line in (7, 2, 1, 3, 3, 9, 10))]
-    assert describe_places(places) == "a.jsonl, lines 1-3, 7, 9-10; b.parquet, row 2"
+    assert describe_places(places) == "a.jsonl, lines 1, 2, 3, 7, 9, 10; b.parquet, row 2"
