@@ -28,6 +28,14 @@ class InputError(MegatrainError):
     exit_status = 2
 
 
+class UnsupportedError(InputError):
+    """A model that would not train exactly. The `reason` is kept apart from the rest of the message."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"This model cannot be trained exactly, so it is refused: {reason}.")
+        self.reason = reason
+
+
 class DoesNotFitError(MegatrainError):
     """The job exceeds this machine, or the limits in `resources`."""
 

@@ -11,7 +11,7 @@ from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.load import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.errors import InputError
+from megatrain_cli.errors import InputError, UnsupportedError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.generator import Prompts
 from megatrain_cli.generation.sampler import Sampler
@@ -19,7 +19,6 @@ from megatrain_cli.generation.standalone import decoding_model, open_generator
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.models.positions import reach_of
-from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_auxiliary_files
 from megatrain_cli.models.source.config import ModelSource, locate_model
 from megatrain_cli.models.streamed import StreamedModel
@@ -80,7 +79,7 @@ class Generation:
         try:
             self.prompts = self._read_prompts()
             longest = max(map(len, self.prompts)) + options.max_new_tokens
-            request = Request(longest, False, self._model.attention == "eager", dtype, how_to_shorten=_HOW_TO_SHORTEN)
+            request = Request(longest, False, self._model.attention == "eager", dtype)
             decode_config = choose_decoding(self._source.config, request)
             streamed_model = decoding_model(self._source.config, decode_config, device)
         except UnsupportedError as error:

@@ -157,11 +157,11 @@ class Renamer:
         from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
         self._model = model
-        self._rules = loading_rules(model)
-        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
+        rules = loading_rules(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        self._patterns: dict[str, str] = {}
+        self.patterns: dict[str, str] = {}  # for each stored tensor of which more than the name changes, its rule's
         # The module's name for each stored tensor. In natural order, or expert 10 would land before expert 2.
         self.targets: dict[str, str] = {}
         held = model.state_dict()
@@ -171,29 +171,20 @@ class Renamer:
                 target, pattern = rename_source_key(name, [], [], model.base_model_prefix, held)
             self.targets[name] = target
             if pattern is not None:
-                self._patterns[name] = pattern
-
-    def is_converted(self, name: str) -> bool:
-        """Whether more than its name changes."""
-        return name in self._patterns
+                self.patterns[name] = pattern
 
     def convert(self, target: str, tensors: dict[str, Any]) -> dict[str, Any]:
         """The module's tensors that these stored ones make up: `target`, and maybe others. They must come in order."""
-        converter = copy.deepcopy(self._converters[self._patterns[next(iter(tensors))]])
+        converter = copy.deepcopy(self._converters[self.patterns[next(iter(tensors))]])
         for name, tensor in tensors.items():
-            converter.add_tensor(target, name, self._patterns[name], tensor)
+            converter.add_tensor(target, name, self.patterns[name], tensor)
         results = converter.convert(target, model=self._model, config=self._model.config)
         return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
 
-    def used_rules(self) -> list[Any]:
-        return [rule for rule in self._rules if rule.was_used()]
 
-
-def saved_shapes(model: "PreTrainedModel", shapes: dict[str, Shape], rules: list[Any] | None) -> dict[str, Shape]:
-    """What save_pretrained writes for the module's tensors, once it has been loaded by `rules`, or else built anew."""
+def saved_shapes(model: "PreTrainedModel", shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """What save_pretrained writes for these tensors of a model that was built anew."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    model = copy.copy(model)
-    vars(model)["_weight_conversions"] = rules
     tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, tensors).items()}

@@ -20,9 +20,12 @@ def is_recurrent(layer: nn.Module) -> bool:
     return any(isinstance(module, nn.Conv1d) for module in layer.modules())
 
 
+def _head_size(config: Any) -> int:
+    return setting(config, "qk_head_dim", "head_dim") or 0
+
+
 def _key_width(config: Any) -> int:
-    heads = setting(config, "num_key_value_heads", "num_attention_heads") or 0
-    return int(heads * (setting(config, "qk_head_dim", "head_dim") or 0))
+    return (setting(config, "num_key_value_heads", "num_attention_heads") or 0) * _head_size(config)
 
 
 def _is_scale(tensor: TensorLayout) -> bool:
@@ -44,9 +47,18 @@ class LayerSizes:
         self._units = units
         self._structure = structure
         self.heads: int = setting(config, "num_attention_heads") or 1
-        head_size = setting(config, "qk_head_dim", "head_dim") or structure.hidden.after[-1] // self.heads
-        self._query = self.heads * head_size
+        self._query = self.heads * (_head_size(config) or structure.hidden.after[-1] // self.heads)
         self._experts = ExpertSpec.of(config, layers)
+        tensors = [tensor for unit in units for tensor in unit.tensors]
+        self.has_experts = self._experts.count > 1 and any(map(self._experts.is_stack, tensors))
+        self.active_sizes = tuple((self._active_size(unit), self._active_size(unit, trained=True)) for unit in units)
+        unchosen = sum(self._active_size(unit, computed=True) - self._active_size(unit) for unit in units)
+        self.dense_expert_size = unchosen // len(units)
+        self._per_layer = getattr(config, "per_layer_config", ())
+        head_sizes = (_head_size(layer) for layer in self._per_layer)
+        self.wide_heads = frozenset(index for index, size in enumerate(head_sizes) if size * self.heads > self._query)
+        self.caps_scores = bool(setting(config, "attn_logit_softcapping"))
+        self.edits_scores = self.caps_scores or any("sink" in tensor.names[0] for tensor in tensors)
 
     def _matrices(self, unit: Unit, *, computed: bool = False) -> Iterator[tuple[TensorLayout, float]]:
         """Its matrices, each with how many of that kind a token chooses, or if `computed` passes through."""
@@ -56,20 +68,9 @@ class LayerSizes:
             elif len(tensor.shape) == 2 and not tensor.is_bias:
                 yield tensor, self._experts.share_of_tokens(tensor)
 
-    def has_experts(self) -> bool:
-        tensors = (tensor for unit in self._units for tensor in unit.tensors)
-        return self._experts.count > 1 and any(map(self._experts.is_stack, tensors))
-
     def _active_size(self, unit: Unit, *, computed: bool = False, trained: bool = False) -> int:
         matrices = (pair for pair in self._matrices(unit, computed=computed) if pair[0].trained or not trained)
         return round(sum(count * math.prod(tensor.shape[-2:]) for tensor, count in matrices))
-
-    def active_sizes(self) -> tuple[tuple[int, int], ...]:
-        return tuple((self._active_size(unit), self._active_size(unit, trained=True)) for unit in self._units)
-
-    def dense_expert_size(self) -> int:
-        unchosen = sum(self._active_size(unit, computed=True) - self._active_size(unit) for unit in self._units)
-        return unchosen // len(self._units)
 
     def widths(self) -> Widths:
         hidden = self._structure.hidden
@@ -83,7 +84,7 @@ class LayerSizes:
         return Widths(
             query=self._query,
             key=key,
-            widest_key=max([key, *map(_key_width, getattr(self._config, "per_layer_config", ()))]),
+            widest_key=max([key, *map(_key_width, self._per_layer)]),
             matrices=round(matrices) + 2 * self._experts.per_token * biases,  # biases are in fp32, so count twice
             widest=round(max((count * max(tensor.shape[-2:]) for tensor, count in chain(*passed)), default=0)),
             # Norms with a scale for each head would count many times over.
@@ -107,16 +108,3 @@ class LayerSizes:
             "mamba": 0,
         }
         return tuple(lengths.get(kind) for kind in kinds)
-
-    def layers_with_wider_heads(self) -> frozenset[int]:
-        sizes = (
-            setting(layer, "qk_head_dim", "head_dim") or 0 for layer in getattr(self._config, "per_layer_config", ())
-        )
-        return frozenset(index for index, size in enumerate(sizes) if size * self.heads > self._query)
-
-    def edits_scores(self) -> bool:
-        has_sinks = any("sink" in tensor.names[0] for unit in self._units for tensor in unit.tensors)
-        return has_sinks or self.caps_scores()
-
-    def caps_scores(self) -> bool:
-        return bool(setting(self._config, "attn_logit_softcapping"))

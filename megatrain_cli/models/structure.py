@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from megatrain_cli.errors import one_line
+from megatrain_cli.errors import UnsupportedError, one_line
 from megatrain_cli.models.layer_stub import LayerStub, Replayer
-from megatrain_cli.models.refusal import UnsupportedError
 
 _ROWS = 1
 _COLUMNS = 7

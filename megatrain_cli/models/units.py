@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatrain_cli.core.layout import ModelLayout, Table, TensorLayout, Unit, lay_out
-from megatrain_cli.errors import InputError
+from megatrain_cli.errors import InputError, UnsupportedError
 from megatrain_cli.models.ops.linear import o_proj, plain_linears, worth_keeping
-from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.sizes import LayerSizes, is_recurrent
 from megatrain_cli.models.structure import ModelStructure
 
@@ -77,21 +76,21 @@ def cut_into_units(
         attention_heads=sizes.heads,
         windows=sizes.windows(),
         widths=sizes.widths(),
-        active_sizes=sizes.active_sizes(),
+        active_sizes=sizes.active_sizes,
         keepable=tuple(tuple((linear.out_features, linear.in_features) for linear in linears) for linears in keepable),
         o_proj_sizes=tuple(0 if linear is None else linear.weight.numel() for linear in o_projs),
-        wide_heads=sizes.layers_with_wider_heads(),
+        wide_heads=sizes.wide_heads,
         recurrent_layers=frozenset(index for index, layer in enumerate(layers) if is_recurrent(layer)),
         direct_layer_size=max(unit.trained_size for unit in layer_units) - max(indirect),
         direct_head_size=direct_size(epilogue),
-        has_experts=sizes.has_experts(),
-        dense_expert_size=sizes.dense_expert_size(),
+        has_experts=sizes.has_experts,
+        dense_expert_size=sizes.dense_expert_size,
         embedding_trains=any(map(trains, prologue)),
         head_matrix_trains=any(trains(weight) for weight in epilogue if weight.ndim == 2),
         dense_embedding_size=sum(weight.numel() for weight in structure.dense if trains(weight)),
         dense_head_size=sum(weight.numel() for weight in epilogue if trains(weight)),
-        edits_scores=sizes.edits_scores(),
-        caps_scores=sizes.caps_scores(),
+        edits_scores=sizes.edits_scores,
+        caps_scores=sizes.caps_scores,
         tables=_tables(model, structure, names, [*embedding.tensors, *head.tensors]),
         edits_logits=structure.edits_logits,
     )

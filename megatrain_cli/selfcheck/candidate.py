@@ -1,5 +1,6 @@
 """The engine that trains, on the CPU and with the weights of the self-check's reference."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -8,7 +9,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
@@ -17,6 +17,7 @@ from megatrain_cli.data.packing import MicroBatch, pack
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.engine.build import EngineParts, build_engine
 from megatrain_cli.engine.gradients.gradient_sum import tensors_in
+from megatrain_cli.errors import UnsupportedError, one_line
 from megatrain_cli.events import Event
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
@@ -27,10 +28,11 @@ from megatrain_cli.objectives.sft import SupervisedLoss
 from megatrain_cli.plan.job import Job, Plan, Workload
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.runtime import Runtime
-from megatrain_cli.selfcheck.reference import Step
+from megatrain_cli.selfcheck.reference import Reference, compare_logits
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE
 from megatrain_cli.state.unit_state import ShardedState, UnitState
 
+_BF16_LOSS_TOLERANCE = 0.1
 _ROOM = 128  # tokens: for all the examples in one micro-batch
 _WORKLOAD = Workload(_ROOM, 1, _ROOM, _ROOM, _ROOM, trained_share=1, example_length=_ROOM, whole_rows=False)
 
@@ -50,10 +52,10 @@ class Candidate:
 
     key_width: int  # the most that a chunked row needed
 
-    def __init__(self, config: PreTrainedConfig, execution: ExecutionConfig, weights: dict[str, Tensor]) -> None:
+    def __init__(self, reference: Reference, execution: ExecutionConfig) -> None:
         self._device = Device()
-        self._weights = weights
-        self.streamed_model = _WatchedModel(config, self._device.torch, execution)
+        self._reference = reference
+        self.streamed_model = _WatchedModel(reference.config, self._device.torch, execution)
         # Keeping is the less plain of the two ways, and a kept layer still recomputes some projections.
         depth = len(self.streamed_model.layers)
         self._placement = Placement(_ROOM, _ROOM, _ROOM, 0, depth, True, True, kept_layers=depth, keeps_attention=True)
@@ -63,16 +65,31 @@ class Candidate:
         other._placement = replace(self._placement, **changes)
         return other
 
-    def logits(self, groups: Sequence[Sequence[Example]]) -> Tensor:
+    def check_logits(self) -> None:
+        groups = self._reference.unequal
         with self._built(torch.float32) as parts:
             parts.engine.evaluate([batch for examples in groups for batch in self._pack(examples)], SupervisedLoss(1))
-        return self.streamed_model.logits
+        compare_logits(self.streamed_model.logits, self._reference.logits)
 
-    def step(self, examples: Sequence[Example], dtype: torch.dtype) -> Step:
+    def check_step(self) -> None:
+        self._reference.compare_step(*self._step(torch.float32))
+
+    def check_bf16(self) -> None:
+        """Refuses a model that fails in bf16, as some do on mixed dtypes."""
+        try:
+            loss, gradients = self._step(torch.bfloat16)
+        except Exception as error:
+            raise UnsupportedError(f"it fails in bf16 ({one_line(error)}). Set train.precision=fp32") from error
+        finite = all(gradient.isfinite().all() for gradient in gradients.values())
+        if not finite or not math.isclose(loss, self._reference.loss, rel_tol=_BF16_LOSS_TOLERANCE):
+            raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
+
+    def _step(self, dtype: torch.dtype) -> tuple[float, dict[str, Tensor]]:
+        examples = self._reference.equal
         trained = sum(len(example.input_ids) - 1 for example in examples)
         with self._built(dtype) as parts:
             wait = parts.engine.queue_step(self._pack(examples), SupervisedLoss(trained), [0])
-            return Step(wait().loss, _gradients(parts))
+            return wait().loss, _gradients(parts)
 
     def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         execution = self.streamed_model.execution
@@ -88,7 +105,7 @@ class Candidate:
             parts = build_engine(self.streamed_model, job, plan, OptimizerSettings(), runtime, _ignore, cleanup)
             for unit, state in parts.allocation.model_state.items():
                 for tensor in unit.tensors:
-                    state.write(tensor.offset, self._weights[tensor.names[0]].flatten().numpy())
+                    state.write(tensor.offset, self._reference.weights[tensor.names[0]].flatten().numpy())
             yield parts
             self.key_width = parts.engine.row_keys.key_width
 

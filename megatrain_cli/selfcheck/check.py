@@ -12,24 +12,20 @@ import torch
 from transformers import PreTrainedConfig, logging
 
 from megatrain_cli.core.layout import ModelLayout
-from megatrain_cli.errors import InputError, one_line
+from megatrain_cli.errors import InputError, UnsupportedError, one_line
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.models.config_settings import random_settings, setting
+from megatrain_cli.models.config_settings import random_settings
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.ops.experts import COEFFICIENTS
-from megatrain_cli.models.positions import position_count
-from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.selfcheck.candidate import Candidate
-from megatrain_cli.selfcheck.compare import Mismatch, compare_logits, compare_steps
 from megatrain_cli.selfcheck.names import check_names
-from megatrain_cli.selfcheck.reference import Reference, kind_of_weight
+from megatrain_cli.selfcheck.reference import Mismatch, Reference, kind_of_weight
 from megatrain_cli.selfcheck.shrink import shrink
 
 _Way = TypeVar("_Way")
 _Found = TypeVar("_Found")
 
-_BF16_LOSS_TOLERANCE = 0.1
 _MOST_PARAMETERS = 50_000_000
 # So that a probe and a table each have a first chunk or shard, a middle one and a shorter last.
 # A first chunk is also shorter than any length in a shrunken config, which then acts only on later ones.
@@ -49,7 +45,6 @@ class Request:
     chunks_sequences: bool = False
     shards_vocabulary: bool = False
     transforms: tuple[Transform, ...] = ()
-    how_to_shorten: str = "Set data.max_length={}"
 
 
 def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> ExecutionConfig:
@@ -61,34 +56,20 @@ def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Req
     return on_a_shrunken_model(config, request, partial(_find_execution, layout, request))
 
 
-def on_a_shrunken_model(
-    config: PreTrainedConfig, request: Request, find: Callable[[Reference, PreTrainedConfig], _Found]
-) -> _Found:
-    """Calls `find` with the reference and its shrunken config."""
-    _refuse_what_no_probe_shows(config, request)
-    with _quietly():
-        small = _shrunk(config, request.longest_example)
-        try:
-            return find(_reference(small, config, request, seed=0), small)
-        except Mismatch:
-            # A router may have stood at a tie, which rounding broke the other way. A fault shows on any weights.
-            return find(_reference(small, config, request, seed=1), small)
-
-
-def _refuse_what_no_probe_shows(config: PreTrainedConfig, request: Request) -> None:
-    longest = request.longest_example
+def on_a_shrunken_model(config: PreTrainedConfig, request: Request, find: Callable[[Reference], _Found]) -> _Found:
+    """Calls `find` with the reference, once what no probe can show has been ruled out."""
     for name, value in random_settings(config).items():
         if "layerdrop" in name:
             raise UnsupportedError(f"it skips layers at random. Set {name} to 0 under model.overrides")
         if not 0 <= value < 1:
             raise InputError(f"The config's {name} must be a number from 0 to below 1.")
-    text = config.get_text_config()
-    positions = setting(text, "max_position_embeddings") or longest
-    if "dynamic" in str(getattr(text, "rope_parameters", None)) and longest > positions:
-        raise UnsupportedError(
-            f"past {positions:,} tokens, its dynamic RoPE depends on the examples that came before. "
-            + request.how_to_shorten.format(positions)
-        )
+    with _quietly():
+        small = _shrunk(config, request.longest_example)
+        try:
+            return find(_reference(small, request, seed=0))
+        except Mismatch:
+            # A router may have stood at a tie, which rounding broke the other way. A fault shows on any weights.
+            return find(_reference(small, request, seed=1))
 
 
 def _shrunk(config: PreTrainedConfig, longest: int) -> PreTrainedConfig:
@@ -105,29 +86,13 @@ def _shrunk(config: PreTrainedConfig, longest: int) -> PreTrainedConfig:
     return small
 
 
-def _reference(small: PreTrainedConfig, config: PreTrainedConfig, request: Request, seed: int) -> Reference:
+def _reference(small: PreTrainedConfig, request: Request, seed: int) -> Reference:
     try:
         return Reference(small, seed, request.transforms)
     except InputError:
         raise
     except Exception as error:
-        positions = position_count(config)
-        if positions and positions < request.longest_example and _runs(shrink(config, positions)):
-            raise InputError(
-                f"The model has {positions:,} positions, and the data has an example of {request.longest_example:,} "
-                f"tokens. {request.how_to_shorten.format(positions)}."
-            ) from error
-        raise UnsupportedError(
-            f"shrunk for the self-check, plain transformers fails on it ({one_line(error)})"
-        ) from error
-
-
-def _runs(small: PreTrainedConfig) -> bool:
-    try:
-        Reference(small, 0)
-    except Exception:
-        return False
-    return True
+        raise UnsupportedError(f"shrunk for the self-check, transformers fails on it ({one_line(error)})") from error
 
 
 def first_exact(ways: Iterable[_Way], check: Callable[[_Way], _Found], how: str) -> _Found:
@@ -156,13 +121,11 @@ def _executions(reference: Reference, layout: ModelLayout, request: Request) -> 
         yield execution
 
 
-def _find_execution(
-    layout: ModelLayout, request: Request, reference: Reference, small: PreTrainedConfig
-) -> ExecutionConfig:
+def _find_execution(layout: ModelLayout, request: Request, reference: Reference) -> ExecutionConfig:
     def check(execution: ExecutionConfig) -> Candidate:
-        candidate = Candidate(small, execution, reference.weights)
-        compare_logits(candidate.logits(reference.unequal), reference.logits)
-        compare_steps(candidate.step(reference.equal, torch.float32), reference)
+        candidate = Candidate(reference, execution)
+        candidate.check_logits()
+        candidate.check_step()
         return candidate
 
     candidate = first_exact(_executions(reference, layout, request), check, "run")
@@ -170,20 +133,20 @@ def _find_execution(
         raise UnsupportedError(f"shrunk for the self-check, it is another model: one of the two lacks {min(unchecked)}")
     check_names(reference, candidate.streamed_model)
     if request.dtype != torch.float32:
-        _try_bf16(candidate, reference)
-    return _with_chunks_and_shards(candidate, reference, request)
+        candidate.check_bf16()
+    return _with_chunks_and_shards(candidate, request)
 
 
-def _with_chunks_and_shards(whole: Candidate, reference: Reference, request: Request) -> ExecutionConfig:
+def _with_chunks_and_shards(whole: Candidate, request: Request) -> ExecutionConfig:
     """The candidate's way, with sequence chunks and vocabulary shards allowed where they are asked for and exact."""
 
     def exact(candidate: Candidate, *, by_logits: bool) -> bool:
         try:
             if by_logits:
-                compare_logits(candidate.logits(reference.unequal), reference.logits)
-            compare_steps(candidate.step(reference.equal, torch.float32), reference)
+                candidate.check_logits()
+            candidate.check_step()
             if request.dtype != torch.float32:
-                _try_bf16(candidate, reference)
+                candidate.check_bf16()
         except Exception:  # a mismatch, or the model's code, run in a way that it does not allow
             return False
         return True
@@ -198,17 +161,6 @@ def _with_chunks_and_shards(whole: Candidate, reference: Reference, request: Req
     if execution.attention != "megatrain" or not exact(chunked, by_logits=True):
         return replace(execution, why_not_chunked="this model's results would differ")
     return replace(execution, why_not_chunked=None, key_factor=math.ceil(chunked.key_width / layout.widths.widest_key))
-
-
-def _try_bf16(candidate: Candidate, reference: Reference) -> None:
-    """Refuses a model that fails in bf16, as some do on mixed dtypes."""
-    try:
-        results = candidate.step(reference.equal, torch.bfloat16)
-    except Exception as error:
-        raise UnsupportedError(f"it fails in bf16 ({one_line(error)}). Set train.precision=fp32") from error
-    finite = all(gradient.isfinite().all() for gradient in results.gradients.values())
-    if not finite or not math.isclose(results.loss, reference.step.loss, rel_tol=_BF16_LOSS_TOLERANCE):
-        raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
 
 
 def _kinds_of_weight(layout: ModelLayout) -> set[str]:

@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from megatrain_cli.errors import UnsupportedError
 from megatrain_cli.generation.generator import Prompts
 from megatrain_cli.generation.standalone import decoding_model, open_generator
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.generation.placement import GenerationPlan
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.selfcheck.check import Request, first_exact, on_a_shrunken_model
-from megatrain_cli.selfcheck.compare import compare_logits
 from megatrain_cli.selfcheck.names import check_names
-from megatrain_cli.selfcheck.reference import Reference
+from megatrain_cli.selfcheck.reference import Reference, compare_logits
 from megatrain_cli.state.unit_state import ModelState
 
 # Each prompt's length, and how many tokens follow. Some start past every length in a shrunken config, and some pass
@@ -42,16 +41,16 @@ def _decode_configs(request: Request) -> Iterator[DecodeConfig]:
         yield DecodeConfig("eager", cached, padding, request.reference)
 
 
-def _find_decoding(request: Request, reference: Reference, small: PreTrainedConfig) -> DecodeConfig:
+def _find_decoding(request: Request, reference: Reference) -> DecodeConfig:
     rng = np.random.default_rng(0)
     rows = [np.append(rng.integers(8, 100, prompt + new - 1), _STOP_ID).astype(np.int32) for prompt, new in _SEQUENCES]
     beginnings = (
         row[:end] for row, (prompt, _) in zip(rows, _SEQUENCES, strict=True) for end in range(prompt, len(row))
     )
-    expected = torch.stack([reference.next_logits(beginning) for beginning in beginnings])
+    expected = torch.stack([reference.logits_of(torch.from_numpy(beginning).long())[-1] for beginning in beginnings])
 
     def check(decode_config: DecodeConfig) -> tuple[DecodeConfig, StreamedModel]:
-        model = decoding_model(small, decode_config, Device(), request.transforms)
+        model = decoding_model(reference.config, decode_config, Device(), request.transforms)
         logits = _logits(reference, model, decode_config, rows, torch.float32)
         compare_logits(logits, expected[:, : logits.shape[1]])
         if request.dtype != torch.float32:

@@ -12,9 +12,8 @@ from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.hf_export import write_model
 from megatrain_cli.checkpoint.load import fill_from_files
 from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
-from megatrain_cli.errors import DiskError, one_line
+from megatrain_cli.errors import DiskError, UnsupportedError, one_line
 from megatrain_cli.models import hf_patches
-from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.matching import UnfollowedConversionError, match_names
 from megatrain_cli.selfcheck.reference import Reference
@@ -29,18 +28,21 @@ def check_names(reference: Reference, streamed_model: StreamedModel) -> None:
         try:
             reference.model.save_pretrained(saved)
             _load_and_export(reference, streamed_model, saved, exported)
-            _compare(_from_pretrained(reference, exported), reference, "transformers would load our export")
+            _reload(reference, exported)
         except UnfollowedConversionError:
             return  # real files of this form are refused when they are opened, with advice on a form that trains
         except Exception as error:
-            if _transformers_can_reload(reference, saved):
-                if isinstance(error, OSError) and error.errno:  # the system's refusal, which is not the model's fault
-                    raise DiskError(f"The self-check cannot use {scratch} (set by TMPDIR)", error) from error
-                reason = error.reason if isinstance(error, UnsupportedError) else one_line(error)
-                raise UnsupportedError(
-                    f"in the self-check, its weights do not survive loading and export ({reason.rstrip('.')}). "
-                    "Upgrade megatrain, or install an earlier release of transformers"
-                ) from error
+            try:
+                _reload(reference, saved)
+            except Exception:
+                return  # nothing to judge us by, as on any rank but the first, where transformers saves nothing
+            if isinstance(error, OSError) and error.errno:  # the system's refusal, which is not the model's fault
+                raise DiskError(f"The self-check cannot use {scratch} (set by TMPDIR)", error) from error
+            reason = error.reason if isinstance(error, UnsupportedError) else one_line(error)
+            raise UnsupportedError(
+                f"in the self-check, its weights do not survive loading and export ({reason.rstrip('.')}). "
+                "Upgrade megatrain, or install an earlier release of transformers"
+            ) from error
 
 
 def _load_and_export(reference: Reference, streamed_model: StreamedModel, saved: Path, exported: Path) -> None:
@@ -65,26 +67,18 @@ def _load_and_export(reference: Reference, streamed_model: StreamedModel, saved:
     write_model(exported, held + index.unused, configs, lambda _: None)
 
 
-def _from_pretrained(reference: Reference, folder: Path) -> dict[str, Tensor]:
+def _reload(reference: Reference, folder: Path) -> None:
+    """Refuses files from which from_pretrained does not get the reference's weights."""
     options: dict[str, Any] = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
     with hf_patches.without_timm():
         model, info = type(reference.model).from_pretrained(folder, config=reference.model.config, **options)
     if info["missing_keys"]:
         raise UnsupportedError(f"transformers would find no {min(info['missing_keys'])} in our export")
     held = model.state_dict()
-    return {name: held[name] for name in reference.weights}
+    _compare({name: held[name] for name in reference.weights}, reference, "transformers would load our export")
 
 
 def _compare(weights: dict[str, Tensor], reference: Reference, how: str) -> None:
     for name, values in weights.items():
         if not torch.equal(values, reference.weights[name]):
             raise UnsupportedError(f"{how} with wrong values in {name}")
-
-
-def _transformers_can_reload(reference: Reference, saved: Path) -> bool:
-    """If it cannot, there is nothing to judge us by. That is so on any rank but the first, where it saves nothing."""
-    try:
-        _compare(_from_pretrained(reference, saved), reference, "transformers would load its own files")
-    except Exception:
-        return False
-    return True

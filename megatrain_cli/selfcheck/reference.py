@@ -1,8 +1,7 @@
-"""What plain transformers gives for a few examples, on random weights."""
+"""What plain transformers gives for a few examples, on random weights, and how near the engine must come."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedConfig
 
 from megatrain_cli.data.examples import Example
+from megatrain_cli.errors import UnsupportedError
 from megatrain_cli.models.build import build
 from megatrain_cli.models.ops.experts import ExpertSpec, is_in_an_expert
-from megatrain_cli.models.refusal import UnsupportedError
 from megatrain_cli.models.structure import find_layers
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.models.units import weights_of
@@ -24,20 +23,21 @@ _FIRST_ID = 8
 _LAST_ID = 100  # clear of the special tokens of a shrunken config
 _COMMON_START = 10
 _UNDAMPED_DEPTH = 4
+# Relative errors. Rounding stays several times below them, even through a hundred layers.
+_LOGITS = 1e-4
+_LOSS = 1e-5
+_GRADIENT = 2e-3
 
 
-@dataclass(frozen=True)
-class Step:
-    """A training step's loss, and its gradients by name."""
-
-    loss: float
-    gradients: dict[str, Tensor]
+class Mismatch(UnsupportedError):
+    """The engine's results differ from plain transformers' by more than rounding."""
 
 
 class Reference:
     """A small model, run by transformers alone. Making one refuses any that is no causal language model."""
 
-    def __init__(self, config: PreTrainedConfig, seed: int, transforms: Sequence[Transform] = ()) -> None:
+    def __init__(self, config: PreTrainedConfig, seed: int, transforms: Sequence[Transform]) -> None:
+        self.config = config
         torch.default_generator.manual_seed(seed)
         self.model = build(config, "eager", "eager")
         for transform in transforms:
@@ -47,12 +47,12 @@ class Reference:
         ids[1, :_COMMON_START] = ids[0, :_COMMON_START]
         # Groups that could share a micro-batch, each from its longest, as they are packed. Of any length that the
         # config sets, the second has one example on each side.
-        self._groups = [[ids[0], ids[1], ids[2, :17]], [ids[3, :14], ids[2, -7:]]]
-        self.unequal = [[_example(row) for row in rows] for rows in self._groups]
+        groups = [[ids[0], ids[1], ids[2, :17]], [ids[3, :14], ids[2, -7:]]]
+        self.unequal = [[_example(row) for row in rows] for rows in groups]
         # Of one length, so that the model's own loss can take them as one batch with no padding.
         self._batch = ids[2:]
         self.equal = [_example(row) for row in self._batch]
-        self.logits = self._logits()
+        self.logits = torch.cat([self.logits_of(row)[:-1] for rows in groups for row in rows])
         if not self.logits.isfinite().all():
             raise UnsupportedError("shrunk for the self-check, it gives values that are not finite")
         first = self.logits[:_COMMON_START]  # the first two examples begin alike, and so must their logits
@@ -61,25 +61,27 @@ class Reference:
             cause = " (is_decoder is false in its config)" if getattr(config, "is_decoder", None) is False else ""
             raise UnsupportedError(f"its tokens see later ones, so it is not a causal language model{cause}")
         trained = {name for name, weight in self.model.named_parameters() if weight.requires_grad}
-        loss, gradients, self.balancing = self._step()
-        self.step = Step(loss, {name: gradients[name] for name in gradients if name in trained})
-        self.typical_gradient = float(torch.stack([gradient.norm() for gradient in gradients.values()]).median())
+        self.loss, gradients, self.balancing = self._step()
+        self._gradients = {name: gradients[name] for name in gradients if name in trained}
+        self._typical_gradient = float(torch.stack([gradient.norm() for gradient in gradients.values()]).median())
         self.idle = self._idle_weights(gradients)
         for weight, names in weights_of(self.model).items():
             if not torch.equal(weight, self.weights[names[0]]):
                 raise UnsupportedError(f"its forward pass changes {names[0]}")
 
     @torch.no_grad()
-    def _logits(self) -> Tensor:
-        """The logits of each unequal example, run alone, but for its last token."""
-        model = self.model.eval()
-        rows = [row for rows in self._groups for row in rows]
-        return torch.cat([model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
+    def logits_of(self, ids: Tensor) -> Tensor:
+        """Those after each token of one example, run alone."""
+        logits: Tensor = self.model.eval()(input_ids=ids[None], use_cache=False).logits
+        return logits[0]
 
-    @torch.no_grad()
-    def next_logits(self, ids: np.ndarray) -> Tensor:
-        logits: Tensor = self.model.eval()(input_ids=torch.from_numpy(ids).long()[None], use_cache=False).logits
-        return logits[0, -1]
+    def compare_step(self, loss: float, gradients: dict[str, Tensor]) -> None:
+        """Judges a step on the examples of equal length."""
+        _judge("loss", abs(loss / self.loss - 1), _LOSS)
+        floor = 0.1 * self._typical_gradient  # some are zero but for rounding, such as that of a key's bias
+        for name in gradients | self._gradients:
+            actual, expected = (found.get(name, torch.zeros(())) for found in (gradients, self._gradients))
+            _judge(f"gradient of {name}", float((actual - expected).norm() / (expected.norm() + floor)), _GRADIENT)
 
     def _step(self) -> tuple[float, dict[str, Tensor], bool]:
         """The loss, the gradients, and whether the loss has a balancing term.
@@ -102,6 +104,15 @@ class Reference:
         is_mixture = ExpertSpec.of(self.model.config.get_text_config(), []).count > 1
         chosen = {kind_of_weight(name) for name in gradients if is_mixture or is_in_an_expert(name)}
         return frozenset(name for name in self.weights.keys() - gradients.keys() if kind_of_weight(name) not in chosen)
+
+
+def compare_logits(ours: Tensor, plain: Tensor) -> None:
+    _judge("logits", float((ours - plain).norm() / plain.norm()), _LOGITS)
+
+
+def _judge(what: str, error: float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise Mismatch(f"in the self-check, its {what} and plain transformers' differ by {100 * error:.2g}%")
 
 
 def kind_of_weight(name: str) -> str:

@@ -47,8 +47,6 @@ from megatrain_cli.setup.stop_ids import auxiliary_files_with_stop_ids
 Precision = Literal["bf16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
-_SAMPLED_TOO_LONG = "Keep data.max_length and objective.max_new_tokens within {} together"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
@@ -175,7 +173,6 @@ def set_up(
     auxiliary_files = with_faithful_tokenizer(auxiliary_files, source.folder, recipe.model.trust_remote_code, report)
     sampling = None
     if objective.spec.samples:
-        request = replace(request, how_to_shorten=_SAMPLED_TOO_LONG)
         sampling = _set_up_sampling(recipe, source, auxiliary_files, data, request, report)
     execution = choose_execution(source.config, layout, request)
     execution = replace(execution, balancing=execution.balancing and objective.spec.is_language_modeling)

@@ -180,11 +180,11 @@ def test_names_on_disk_are_those_of_save_pretrained_and_from_pretrained(tmp_path
     model.save_pretrained(tmp_path)
     stored = tensors_in(tmp_path)
     held = model.state_dict()
-    shapes = hf_patches.saved_shapes(model, {name: tensor.shape for name, tensor in held.items()}, None)
+    shapes = hf_patches.saved_shapes(model, {name: tensor.shape for name, tensor in held.items()})
     assert shapes == {name: tensor.shape for name, tensor in stored.items()}
     renamer = hf_patches.Renamer(model, stored)
     assert set(renamer.targets.values()) == held.keys()
     target = "model.layers.0.mlp.experts.gate_up_proj"
     parts = {name: stored[name] for name in renamer.targets if renamer.targets[name] == target}
-    assert all(map(renamer.is_converted, parts))
+    assert parts.keys() <= renamer.patterns.keys()
     assert torch.equal(renamer.convert(target, parts)[target], held[target])

@@ -192,7 +192,7 @@ def test_a_stored_tensor_of_unequal_parts(tmp_path):
     fused = "model.layers.0.attention.query_key_value.weight"
     assert_survives(tmp_path / "model")
     edit_tensors(tmp_path / "model", lambda held: held.update({fused: held[fused].repeat(2, 1)}))
-    with pytest.raises(InputError, match=f"{fused} has shape"):
+    with pytest.raises(InputError, match=f"cannot be made of {fused}"):
         Loaded(tmp_path / "model").read()
 
 
@@ -201,13 +201,19 @@ class Negate(ConversionOps):
         return {name: torch.neg(values[0]) for name, values in input_dict.items()}
 
 
+def test_a_conversion_with_unknown_arguments_is_refused(tmp_path, monkeypatch):
+    model = families.save("llama", tmp_path / "model")
+    monkeypatch.setattr(Negate, "convert", lambda _, held, **__: {n: t[0].contiguous(1) for n, t in held.items()})
+    monkeypatch.setattr(hf_patches, "loading_rules", lambda _: [WeightConverter("up_proj", "up_proj", [Negate()])])
+    with pytest.raises(InputError, match="cannot follow"):
+        Loaded(model).read()
+
+
 def test_a_conversion_that_changes_values_is_refused(tmp_path, monkeypatch):
     model = families.save("llama", tmp_path / "model")
     rules = [WeightConverter("up_proj.weight", "up_proj.weight", [Negate()])]
     monkeypatch.setattr(hf_patches, "loading_rules", lambda _: rules)
-    with pytest.raises(
-        InputError, match=r"converts model.layers.0.mlp.up_proj.weight with `neg`.*save_original_format"
-    ):
+    with pytest.raises(InputError, match=r"converts model.layers.0.mlp.up_proj.weight .*\(neg\).*save_original_format"):
         Loaded(model).read()
 
 
@@ -260,22 +266,22 @@ def test_a_piece_of_a_huge_transposed_tensor_takes_bounded_reads():
 
 
 EXPERTS = "model.layers.1.block_sparse_moe.experts"
+GATE_UP = r"model.layers.1.mlp.experts.gate_up_proj, of shape \[12, 64, 64\], cannot be made of"
+DOWN = r"model.layers.1.mlp.experts.down_proj, of shape \[12, 64, 32\], cannot be made of"
 BROKEN_EXPERTS = {
-    f"lack the tensor {EXPERTS}.7.w3.weight": lambda held: held.pop(f"{EXPERTS}.7.w3.weight"),
-    f"lack the tensor {EXPERTS}.11.w2.weight": lambda held: held.pop(f"{EXPERTS}.11.w2.weight"),
-    f"lack the tensor {EXPERTS}.0.w1.weight": lambda held: [held.pop(f"{EXPERTS}.{n}.w1.weight") for n in range(12)],
-    f"lack the tensor {EXPERTS}.0.w2.weight": lambda held: [held.pop(f"{EXPERTS}.{n}.w2.weight") for n in range(12)],
-    f"no room for {EXPERTS}.12.w2.weight": lambda held: held.update({f"{EXPERTS}.12.w2.weight": torch.ones(64, 32)}),
-    rf"{EXPERTS}.10.w1.weight has shape \[64, 32\], but the config gives \[32, 64\]": lambda held: held.update(
-        {f"{EXPERTS}.10.w1.weight": torch.ones(64, 32)}
-    ),
+    f"{GATE_UP}.*23 in all": lambda held: held.pop(f"{EXPERTS}.7.w3.weight"),
+    f"{DOWN} {EXPERTS}.0.w2.weight.*11 in all": lambda held: held.pop(f"{EXPERTS}.11.w2.weight"),
+    f"{GATE_UP}.*12 in all": lambda held: [held.pop(f"{EXPERTS}.{n}.w1.weight") for n in range(12)],
+    "lack the tensor .*1.mlp.experts.down": lambda held: [held.pop(f"{EXPERTS}.{n}.w2.weight") for n in range(12)],
+    f"{DOWN}.*13 in all": lambda held: held.update({f"{EXPERTS}.12.w2.weight": torch.ones(64, 32)}),
+    f"{GATE_UP}.*24 in all": lambda held: held.update({f"{EXPERTS}.10.w1.weight": torch.ones(64, 32)}),
     f"{EXPERTS}.3.w1.weight holds NaN": lambda held: held[f"{EXPERTS}.3.w1.weight"][5].fill_(torch.nan),
     f"{EXPERTS}.3.w2.weight is I8": lambda held: held.update({f"{EXPERTS}.3.w2.weight": torch.ones(64, 32).char()}),
 }
 
 
 @pytest.mark.parametrize("message", BROKEN_EXPERTS)
-def test_a_faulty_expert_is_named(tmp_path, message):
+def test_faulty_experts_are_refused(tmp_path, message):
     model = families.save("mixtral", tmp_path / "model")
     edit_tensors(model, BROKEN_EXPERTS[message])
     with pytest.raises(InputError, match=message):

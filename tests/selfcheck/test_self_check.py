@@ -108,16 +108,27 @@ def test_the_run_says_when_it_cannot_pack(tmp_path, key, packing, said):
 @pytest.mark.parametrize(
     ("key", "changes", "message"),
     [
-        ("gpt2", {}, "has 512 positions, and the data has an example of 2,048 tokens. Set data.max_length=512"),
         ("opt", {"layerdrop": 0.1}, "skips layers at random. Set layerdrop to 0"),
         ("llama", {"is_causal": False}, "not a causal language model"),
-        ("llama", {"rope_parameters": families.rope("dynamic", factor=2.0)}, "dynamic RoPE.*data.max_length=512"),
     ],
-    ids=["positions", "layerdrop", "not-causal", "dynamic-rope"],
+    ids=["layerdrop", "not-causal"],
 )
 def test_refusals_name_the_cause(key, changes, message):
     with pytest.raises(InputError, match=message):
         execution_of(key, **changes)
+
+
+@pytest.mark.parametrize(
+    ("key", "overrides"),
+    [("gpt2", {}), ("llama", {"rope_parameters": families.rope("dynamic", factor=2.0)})],
+    ids=["learned", "dynamic-rope"],
+)
+def test_an_example_past_the_positions_never_reaches_the_check(tmp_path, key, overrides):
+    """No probe would show that dynamic RoPE then depends on the examples that came before."""
+    model = families.save(key, tmp_path / "model")
+    settings = {"model.overrides": overrides, "data.max_length": 600}
+    with pytest.raises(InputError, match=r"has 512 positions.*data\.max_length=512"):
+        train(tmp_path, model, [{"input_ids": [9] * 513}], settings)
 
 
 def test_shared_keys_are_kept_only_where_a_layer_reads_them():

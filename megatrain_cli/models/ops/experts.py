@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatrain_cli.core.layout import TensorLayout
+from megatrain_cli.errors import UnsupportedError
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.config_settings import read_settings
-from megatrain_cli.models.refusal import UnsupportedError
 
 # What the families call these settings.
 EXPERT_COUNT = r"(moe_)?num_(local_|routed_)?experts|n_routed_experts"

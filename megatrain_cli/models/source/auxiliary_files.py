@@ -77,15 +77,7 @@ def with_stop_ids(files: dict[str, bytes], stop_ids: list[int], source: Location
     configs = (source.config_json.get("text_config") or {}, source.config_json)
     # transformers falls back on config.json only while there is no generation config.
     inherited = {key: config[key] for config in configs for key in _TOKEN_KEYS if config.get(key) is not None}
-    try:
-        settings = json.loads(files[_GENERATION]) if _GENERATION in files else inherited
-    except ValueError:
-        settings = None
-    if not isinstance(settings, dict):
-        raise InputError(
-            f"{source.folder / _GENERATION} is not a JSON object, so the terminator of data.chat_template cannot be "
-            "added to its stop ids. Correct the file, or delete it."
-        )
+    settings = json.loads(files[_GENERATION]) if _GENERATION in files else inherited  # StopTokens refuses bad JSON
     written = inherited.get("eos_token_id", []) if settings.get("eos_token_id") is None else settings["eos_token_id"]
     known = written if isinstance(written, list) else [written]
     added = [stop_id for stop_id in stop_ids if stop_id not in known]

@@ -3,9 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedModel
 
@@ -34,11 +32,23 @@ def match_names(
     renamer = Renamer(model, headers)
     wanted = {name: tensor for tensor in _tensors(layout) for name in tensor.names}
     copies: dict[str, list[tuple[BlockMapping, ...]]] = {tensor.names[0]: [] for tensor in wanted.values()}
-    matcher = _Matcher(model, renamer, wanted, headers, folder, fix)
-    for name, block_mappings in matcher.copies():
-        copies[name].append(block_mappings)
+    to_convert: dict[str, dict[str, Header]] = defaultdict(dict)
+    for name, target in renamer.targets.items():
+        if (tensor := wanted.get(target)) is None:
+            continue
+        header = headers[name]
+        if name in renamer.patterns:
+            to_convert[target][name] = header
+        elif header.shape == tensor.shape:
+            copies[tensor.names[0]].append((whole(tensor.shape, name, tensor.names[0]),))
+        else:
+            shapes = f"has shape {list(header.shape)}, but the config gives {list(tensor.shape)}"
+            raise InputError(f"{header.origin}: {name} {shapes}. {fix}")
+    for target, parts in to_convert.items():
+        for name, traced in _converted(renamer, target, parts, wanted, fix).items():
+            copies[wanted[name].names[0]].append(traced.block_mappings(wanted[name].names[0]))
     if missing := [name for name, found in copies.items() if not found]:
-        raise matcher.lacking(next(iter(matcher.as_stored(missing[:1]))))
+        raise InputError(f"The weights in {folder} lack the tensor {missing[0]}. {fix}")
     return WeightMap(copies, _buffers(model, layout), _cut_off(model, layout, renamer, written_depth))
 
 
@@ -53,96 +63,41 @@ def module_names(model: PreTrainedModel, layout: ModelLayout) -> tuple[dict[str,
 
 def saved_names(model: PreTrainedModel, layout: ModelLayout, folder: Path) -> tuple[dict[str, Shape], WeightMap]:
     """The shapes and the map of files that hold the layout's tensors as save_pretrained would."""
-    shapes = _as_saved(model, {name: tensor.shape for name, tensor in _without_ties(model, layout).items()})
-    headers = {name: Header(shape, str(folder)) for name, shape in shapes.items()}
-    return shapes, match_names(model, layout, headers, folder)
-
-
-@dataclass(frozen=True)
-class _Matcher:
-    """Finds the stored copies of the wanted tensors, and words what is wrong with any."""
-
-    model: PreTrainedModel
-    renamer: Renamer
-    wanted: dict[str, TensorLayout]
-    headers: dict[str, Header]
-    folder: Path
-    fix: str
-
-    def copies(self) -> Iterator[tuple[str, tuple[BlockMapping, ...]]]:
-        groups: dict[str, dict[str, Shape]] = defaultdict(dict)
-        for name, target in self.renamer.targets.items():
-            if (tensor := self.wanted.get(target)) is None:
-                continue
-            if self.renamer.is_converted(name):
-                groups[target][name] = self.headers[name].shape
-            elif self.headers[name].shape != tensor.shape:
-                raise self._misshapen(name, tensor.shape)
-            else:
-                yield tensor.names[0], (whole(tensor.shape, name, tensor.names[0]),)
-        for target, shapes in groups.items():
-            yield from self._converted(target, shapes)
-
-    def as_stored(self, names: list[str]) -> dict[str, Shape]:
-        """How these files would hold the module's tensors, though always with the base model's prefix."""
-        return _as_saved(self.model, {name: self.wanted[name].shape for name in names}, self.renamer.used_rules())
-
-    def lacking(self, name: str) -> InputError:
-        return InputError(f"The weights in {self.folder} lack the tensor {name}. {self.fix}")
-
-    def _converted(self, target: str, shapes: dict[str, Shape]) -> Iterator[tuple[str, tuple[BlockMapping, ...]]]:
-        try:
-            results = self.renamer.convert(target, {name: TracedTensor.of(name, shapes[name]) for name in shapes})
-        except UnfollowedError as error:
-            raise self._unfollowed(shapes, f"with `{error}`") from error
-        except (ValueError, IndexError) as error:
-            raise self._misfit([target], shapes) from error
-        if results.keys() - self.wanted.keys():
-            raise self._unfollowed(shapes, "into tensors of which the text model uses only some")
-        if any(result.shape != self.wanted[name].shape for name, result in results.items()):
-            raise self._misfit(list(results), shapes)
-        for name, result in results.items():
-            first = self.wanted[name].names[0]
-            yield first, result.block_mappings(first)
-
-    def _misfit(self, targets: list[str], shapes: dict[str, Shape]) -> InputError:
-        """Finds the stored tensor at fault, by comparing with what the files should hold."""
-        spare = dict(shapes)
-        for expected, shape in self.as_stored(targets).items():
-            name = next((name for name in spare if _differ_by_prefix(name, expected)), None)
-            if name is None:
-                return self.lacking(expected)
-            if spare.pop(name) != shape:
-                return self._misshapen(name, shape)
-        name = next(iter(spare or shapes))
-        return InputError(f"{self.headers[name].origin}: the config's {targets[0]} has no room for {name}. {self.fix}")
-
-    def _misshapen(self, name: str, shape: Shape) -> InputError:
-        header = self.headers[name]
-        return InputError(
-            f"{header.origin}: {name} has shape {list(header.shape)}, but the config gives {list(shape)}. {self.fix}"
-        )
-
-    def _unfollowed(self, shapes: dict[str, Shape], how: str) -> InputError:
-        name = next(iter(shapes))
-        return UnfollowedConversionError(
-            f"{self.headers[name].origin}: transformers converts {name} {how}, which megatrain cannot do a piece at a "
-            "time. Load the model in transformers, and use what save_pretrained(save_original_format=False) writes."
-        )
-
-
-def _as_saved(model: PreTrainedModel, shapes: dict[str, Shape], rules: list[Any] | None = None) -> dict[str, Shape]:
     try:
-        return saved_shapes(model, shapes, rules)
+        shapes = saved_shapes(model, {name: tensor.shape for name, tensor in _without_ties(model, layout).items()})
     except ValueError as error:  # a rule that also needs a tensor which the text model does not use
         raise InputError(
             f"The files of {model.config.model_type} models mix the text model's tensors with others ({error}). Use "
             "pretrained weights, as save_pretrained(save_original_format=False) writes them."
         ) from error
+    headers = {name: Header(shape, str(folder)) for name, shape in shapes.items()}
+    return shapes, match_names(model, layout, headers, folder)
 
 
-def _differ_by_prefix(one: str, other: str) -> bool:
-    return f".{one}".endswith(f".{other}") or other.endswith(f".{one}")
+def _converted(
+    renamer: Renamer, target: str, parts: dict[str, Header], wanted: dict[str, TensorLayout], fix: str
+) -> dict[str, TracedTensor]:
+    """The module's tensors that these stored ones make up: `target`, and maybe others."""
+    first = next(iter(parts))
+    misfit = InputError(
+        f"{parts[first].origin}: the config's {target}, of shape {list(wanted[target].shape)}, cannot be made of "
+        f"{first} and its like ({len(parts)} in all). One is missing, spare or of a wrong shape. {fix}"
+    )
+    try:
+        results = renamer.convert(target, {name: TracedTensor.of(name, part.shape) for name, part in parts.items()})
+        if results.keys() - wanted.keys():
+            raise UnfollowedError("into tensors of which the text model uses only some")
+    except (UnfollowedError, TypeError) as error:  # the latter, for arguments that a traced tensor does not take
+        raise UnfollowedConversionError(
+            f"{parts[first].origin}: transformers converts {first} in a way that megatrain cannot follow a piece at a "
+            f"time ({error}). Load the model in transformers, and use what "
+            "save_pretrained(save_original_format=False) writes."
+        ) from error
+    except (ValueError, IndexError) as error:
+        raise misfit from error
+    if any(result.shape != wanted[name].shape for name, result in results.items()):
+        raise misfit
+    return results
 
 
 def _tensors(layout: ModelLayout) -> Iterator[TensorLayout]:

@@ -84,9 +84,6 @@ class TracedTensor:
         order[dim1] = dim0
         return self._with_axes(order)
 
-    def squeeze(self) -> "TracedTensor":
-        return self._with_axes([axis for axis, size in enumerate(self.shape) if size != 1])
-
     def unsqueeze(self, dim: int) -> "TracedTensor":
         dim %= self.ndim + 1
         return self._with_axes([*range(dim), None, *range(dim, self.ndim)])
