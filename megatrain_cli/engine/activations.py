@@ -9,7 +9,7 @@ import torch
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.engine.device_batch import DeviceMicroBatch
-from megatrain_cli.engine.slots import SlotMaker
+from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.models.ops.linear import Kept, o_proj, worth_keeping
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.state.allocate import Tensors
@@ -38,15 +38,12 @@ class SavedTensors:
         self._on_host = on_host
         self._width = width
         self._copy_engine = slot_maker.copy_engine
-        slots = list(map(slot_maker.around, buffers))
+        slots = [Slot(buffer, slot_maker) for buffer in buffers]
         shared = len(slots) - len(staying)
         self._slots = {index: slots[turn % shared] for turn, index in enumerate(passing)}
         self._slots |= zip(staying, slots[shared:], strict=True)
         self._pass = 0
         self._size = 0
-
-    def __contains__(self, index: int) -> bool:
-        return index in self._slots
 
     def begin_pass(self, tokens: int) -> None:
         self._pass += 1
@@ -74,8 +71,11 @@ class SavedTensors:
         return f"{self._name} {index} of pass {self._pass}"
 
 
-class KeptOutputs:
-    """Lends layers their buffers. These are fixed, since tensors that came and went would leave holes."""
+class KeptOutputs(SavedTensors):
+    """Lends layers their buffers. These are fixed, since tensors that came and went would leave holes.
+
+    Attention's output, or o_proj's, is in a slot. The other projections' never leave the device.
+    """
 
     def __init__(
         self, streamed_model: StreamedModel, placement: Placement, tensors: Tensors, slot_maker: SlotMaker
@@ -96,7 +96,7 @@ class KeptOutputs:
         self._o_proj = {
             index: o_proj(layers[index], layout.hidden_size) for index in on_host if not placement.keeps_attention
         }
-        self._in_slots = SavedTensors(
+        super().__init__(
             "kept output",
             placement.kept_width(layout),
             tensors["kept slots"],
@@ -106,28 +106,22 @@ class KeptOutputs:
             on_host=dict(zip(on_host, tensors["kept on host"], strict=True)),
         )
 
-    def begin_pass(self, tokens: int) -> None:
-        self._in_slots.begin_pass(tokens)
-
     @contextmanager
     def writing(self, index: int, *, saving: bool) -> Iterator[KeptFor]:
         """Lends a layer its buffers to fill, even where nothing is saved: without them, it would be compiled again."""
-        in_slot = self._in_slots.create(index) if index in self._in_slots else None
+        in_slot = self.create(index) if index in self._slots else None
         yield partial(self._of, index, in_slot)
         if in_slot is not None:
             if saving:
-                self._in_slots.save(index)
-            self._in_slots.release(index)
-
-    def prefetch(self, index: int) -> None:
-        self._in_slots.prefetch(index)
+                self.save(index)
+            self.release(index)
 
     @contextmanager
     def reading(self, index: int) -> Iterator[KeptFor]:
-        in_slot = self._in_slots.acquire(index) if index in self._in_slots else None
+        in_slot = self.acquire(index) if index in self._slots else None
         yield partial(self._of, index, in_slot)
         if in_slot is not None:
-            self._in_slots.release(index)
+            self.release(index)
 
     def _of(self, index: int, in_slot: torch.Tensor | None, micro: DeviceMicroBatch) -> Kept:
         kept: Kept = {projection: micro.tokens_of(buffer) for projection, buffer in self._projections[index].items()}

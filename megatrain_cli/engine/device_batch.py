@@ -56,7 +56,7 @@ class DeviceMicroBatch:
 
 
 class DeviceBatch:
-    """The micro-batches of one pass, with the targets of its trained tokens."""
+    """The micro-batches of one pass, with the targets of its trained tokens. `seeds` has those of each one."""
 
     def __init__(
         self,
@@ -65,6 +65,7 @@ class DeviceBatch:
         device: torch.device,
         *,
         trained_before: int,
+        head_chunk_tokens: int,
         widest_flash_head: int,
         reference: bool,
         row_keys: RowKeys,
@@ -74,9 +75,9 @@ class DeviceBatch:
 
         self.micro_batches: list[DeviceMicroBatch] = []
         self.tokens = 0
-        self.head_seed = seeds[-1][0] ^ seeds[0][0]
+        self.head_seed = seeds[0][-1] ^ seeds[0][0]
         self._trained_before = trained_before
-        for batch, batch_seeds in zip(batches, zip(*seeds, strict=True), strict=True):
+        for batch, batch_seeds in zip(batches, seeds, strict=True):
             documents = describe_documents(
                 batch.document_lengths,
                 batch.whole_rows,
@@ -88,22 +89,17 @@ class DeviceBatch:
             for varying in (documents.boundaries, documents.boundaries_on_host, documents.starts, documents.longest):
                 vary(varying, 0)
             span = slice(self.tokens, self.tokens + batch.input_ids.size)
-            self.micro_batches.append(
-                DeviceMicroBatch(
-                    upload(batch.input_ids),
-                    upload(batch.position_ids),
-                    upload(batch.is_token),
-                    documents,
-                    batch_seeds,
-                    span,
-                )
-            )
+            uploaded = upload(batch.input_ids), upload(batch.position_ids), upload(batch.is_token)
+            self.micro_batches.append(DeviceMicroBatch(*uploaded, documents, batch_seeds, span))
             self.tokens = span.stop
         # Found on the host: on the device, counting them would mean waiting for it.
         targets = np.concatenate([batch.targets.ravel() for batch in batches])
         self.trained = upload(np.flatnonzero(targets != UNTRAINED))
         self.untrained = upload(np.flatnonzero(targets == UNTRAINED))
         self.targets = upload(targets[targets != UNTRAINED])
+        count = len(self.trained)
+        chunks = -(-count // head_chunk_tokens)
+        self.head_chunks = [slice(count * chunk // chunks, count * (chunk + 1) // chunks) for chunk in range(chunks)]
 
     def in_rows(self) -> list[list[DeviceMicroBatch]]:
         """The chunks of each long row, and each other micro-batch alone."""

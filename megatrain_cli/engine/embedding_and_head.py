@@ -1,12 +1,14 @@
 """The two ends of a pass: the embedding and the head, each whole or in vocabulary shards."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from megatrain_cli.core.layout import Table
+from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.vocabulary_shards import TableShard
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
@@ -14,100 +16,80 @@ from megatrain_cli.engine.gradients.reducer import GradientReducer
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.tables import Lookup, RowLookups, Tables, add_rows, within
 from megatrain_cli.engine.token_loss import TokenLoss
-from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.compiler import vary
-from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.state.unit_state import ModelState
 
 
+@dataclass(eq=False)
 class EmbeddingAndHead:
     """Runs the ends of the model for a pass, and computes the loss."""
 
-    def __init__(
-        self,
-        streamed_model: StreamedModel,
-        model_state: ModelState,
-        weights: Weights,
-        runner: LayerRunner,
-        reduce_gradient: GradientReducer,
-        chunk_tokens: int,
-    ) -> None:
-        self._runner = runner
-        self._reduce_gradient = reduce_gradient
-        self._chunk_tokens = chunk_tokens
-        self._bound = partial(weights.bound, streamed_model)
-        self._tables = Tables(streamed_model, streamed_model.layout, model_state, weights)
-        self.embedding = self._tables.embedding
-        self.head = self._tables.head
-        self._embedding_trains = streamed_model.layout.embedding_trains
+    layout: ModelLayout
+    tables: Tables
+    bound: Callable[..., AbstractContextManager[list[Tensor]]]  # Weights.bound, for this model
+    runner: LayerRunner
+    reduce_gradient: GradientReducer
 
     def _with_lookups(self, batch: DeviceBatch) -> Iterator[tuple[DeviceMicroBatch, RowLookups]]:
-        prologues = [partial(self._runner.prologue, micro) for micro in batch.micro_batches]
-        lookups = self._tables.lookups(prologues)
+        prologues = [partial(self.runner.prologue, micro) for micro in batch.micro_batches]
+        lookups = self.tables.lookups(prologues)
         return ((micro, next(lookups)) for micro in batch.micro_batches)
 
     def embed(self, batch: DeviceBatch, hidden: Tensor) -> None:
-        with self._bound(self.embedding, "forward"):
+        with self.bound(self.tables.embedding, "forward"):
             for micro, lookups in self._with_lookups(batch):
-                embedded, calls = self._runner.prologue(micro, lookups)
+                embedded, calls = self.runner.prologue(micro, lookups)
                 micro.remember(calls)
                 micro.of(hidden).copy_(embedded.detach())
                 del embedded, calls, lookups
 
     def embedding_backward(self, batch: DeviceBatch, grad_output: Tensor, total: GradientSum) -> None:
         row_gradients: list[Lookup] = []
-        with self._bound(total.unit, "backward", total) as parameters:
+        with self.bound(total.unit, "backward", total) as parameters:
             for micro, lookups in self._with_lookups(batch):
-                embedded, calls = self._runner.prologue(micro, lookups)
+                embedded, calls = self.runner.prologue(micro, lookups)
                 pairs = [
                     (embedded, micro.of(grad_output).to(embedded.dtype)),
                     *micro.calls.grad_outputs_of_prologue(calls),
                 ]
                 row_gradients += lookups.backward(pairs, parameters, total)
                 del embedded, calls, lookups, pairs
-        for stand_in, table in self._tables.looked_up.items():
-            for shard in self._tables.shards[table]:
+        for stand_in, table in self.tables.looked_up.items():
+            for shard in self.tables.shards[table]:
                 shard_sum = GradientSum(shard.unit, grad_output.device)
                 for lookup in (each for each in row_gradients if each.table is stand_in and table.tensors[0].trained):
                     places, inside = within(shard, lookup.ids)
                     add_rows(shard_sum.tensors[0], places, lookup.rows.where(inside[:, None], 0))
-                self._reduce_gradient(shard_sum, first=not table.tied)
+                self.reduce_gradient(shard_sum, first=not table.tied)
                 del shard_sum
 
     def loss(self, batch: DeviceBatch, hidden: Tensor, token_loss: TokenLoss, total: GradientSum | None) -> Tensor:
         """The pass's loss. With `total`, it overwrites `hidden` with its gradient. Only a chunk's logits ever exist."""
-        count = len(batch.trained)
-        chunks = -(-count // self._chunk_tokens)
-        spans = [slice(count * chunk // chunks, count * (chunk + 1) // chunks) for chunk in range(chunks)]
         hidden.index_fill_(0, batch.untrained, 0)
-        table = self._tables.of_head
-        head = self._whole_head if table is None else partial(self._sharded_head, table)
-        with self._bound(self.head, "loss", total) as parameters:
+        head = self._whole_head if self.tables.of_head is None else self._sharded_head
+        with self.bound(self.tables.head, "loss", total) as parameters:
             if token_loss.head.scoring_pass is not None:
                 with torch.no_grad():
-                    head(batch, spans, hidden, token_loss.head.scoring_pass, parameters, None)
-            losses = head(batch, spans, hidden, token_loss, parameters, total)
+                    head(batch, hidden, token_loss.head.scoring_pass, parameters, None)
+            losses = head(batch, hidden, token_loss, parameters, total)
         return sum(losses, torch.zeros((), dtype=torch.float64, device=hidden.device))
 
     def _whole_head(
         self,
         batch: DeviceBatch,
-        spans: Sequence[slice],
         hidden: Tensor,
         token_loss: TokenLoss,
         parameters: list[Tensor],
         total: GradientSum | None,
     ) -> list[Tensor]:
         losses = []
-        for span in spans:
+        for span in batch.head_chunks:
             positions = batch.trained[span]
-            loss, (hidden_gradient, *gradients) = self._runner.head(
-                parameters,
-                vary(hidden.index_select(0, positions), 0),
-                vary(batch.targets[span].clone(), 0),
-                partial(token_loss, span=batch.in_step(span)),
-                token_loss.head.temperature,
+            rows = vary(hidden.index_select(0, positions), 0)
+            targets = vary(batch.targets[span].clone(), 0)
+            loss, (hidden_gradient, *gradients) = self.runner.head(
+                parameters, rows, targets, token_loss, batch.in_step(span)
             )
+            del rows, targets
             losses.append(loss)
             if total is not None:
                 assert hidden_gradient is not None
@@ -118,9 +100,7 @@ class EmbeddingAndHead:
 
     def _sharded_head(
         self,
-        table: Table,
         batch: DeviceBatch,
-        spans: Sequence[slice],
         hidden: Tensor,
         token_loss: TokenLoss,
         parameters: list[Tensor],
@@ -130,15 +110,17 @@ class EmbeddingAndHead:
 
         Both turns make the same calls. Logits that were rounded otherwise the second time would not fit the softmax.
         """
+        table = self.tables.of_head
+        assert table is not None
 
         def each_chunk(shard: TableShard, use: Callable[..., None]) -> GradientSum | None:
             shard_sum = None if total is None else GradientSum(shard.unit, hidden.device)
-            with self._bound(shard.unit, "logits", shard_sum) as shard_parameters:
-                for number, span in enumerate(spans):
+            with self.bound(shard.unit, "logits", shard_sum) as shard_parameters:
+                for number, span in enumerate(batch.head_chunks):
                     rows = vary(hidden.index_select(0, batch.trained[span]), 0)
                     targets = vary(batch.targets[span] - shard.rows.start, 0)
                     seed = batch.head_seed ^ number
-                    scores = self._runner.shard_of_head(rows, targets, seed, token_loss.head.temperature)
+                    scores = self.runner.shard_of_head(rows, targets, seed, token_loss.head.temperature)
                     use(span, scores, [rows, *shard_parameters], shard_sum)
                     del scores  # its graph holds the logits
             return shard_sum
@@ -150,10 +132,10 @@ class EmbeddingAndHead:
             lse[span] = torch.logaddexp(lse[span], scores[0].detach())
             logits[span] += scores[1].detach()
 
-        for shard in self._tables.in_turn(table):
+        for shard in self.tables.in_turn(table):
             each_chunk(shard, add_to_softmax)
         log_probabilities = (logits - lse).requires_grad_()
-        losses = [token_loss(log_probabilities[span], span=batch.in_step(span)) for span in spans]
+        losses = [token_loss(log_probabilities[span], span=batch.in_step(span)) for span in batch.head_chunks]
         if total is None:
             return losses
         (grad_output,) = gradients_of([(loss, None) for loss in losses], [log_probabilities])
@@ -169,11 +151,11 @@ class EmbeddingAndHead:
             shard_sum.add(gradients[: len(shard_sum.tensors)])
             total.add(gradients[len(shard_sum.tensors) :])
 
-        for shard in self._tables.in_turn(table):
+        for shard in self.tables.in_turn(table):
             shard_sum = each_chunk(shard, backward)
             assert shard_sum is not None
-            self._reduce_gradient(shard_sum, last=not (table.tied and self._embedding_trains))
+            self.reduce_gradient(shard_sum, last=not (table.tied and self.layout.embedding_trains))
             del shard_sum
-        for span in spans:
+        for span in batch.head_chunks:
             hidden.index_copy_(0, batch.trained[span], grad_hidden[span].to(hidden.dtype))
         return [loss.detach() for loss in losses]

@@ -17,22 +17,24 @@ from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import MicroBatch, in_passes
 from megatrain_cli.distributed.reducer import Reducer
-from megatrain_cli.engine.activations import KeptFor, KeptOutputs, SavedTensors
+from megatrain_cli.engine.activations import KeptOutputs, SavedTensors
 from megatrain_cli.engine.aux_loss import AuxLoss
-from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
+from megatrain_cli.engine.device_batch import DeviceBatch
 from megatrain_cli.engine.embedding_and_head import EmbeddingAndHead
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.gradients.reducer import GradientReducer, PartialSums
 from megatrain_cli.engine.layer_runner import LayerRunner
-from megatrain_cli.engine.slots import SlotMaker
+from megatrain_cli.engine.slots import Slot, SlotMaker
+from megatrain_cli.engine.tables import Tables
 from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.ops.attention.chunked import RowKeys
-from megatrain_cli.models.streamed import LayerOutput, StreamedModel
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.allocate import Allocation
+from megatrain_cli.state.unit_state import as_it_travels
 
 
 @dataclass(frozen=True)
@@ -86,13 +88,12 @@ class Engine:
         self._kept = KeptOutputs(streamed_model, placement, tensors, self.slots)
         self.row_keys = RowKeys(tensors["row keys"][0], tensors["row key gradients"][0], layout.widths.widest_key)
         resident = placement.resident_units(layout)
-        self._sums = PartialSums(allocation.partial_sums, resident, tensors["sum slot"], optimizer, self.slots)
-        self._reduce_gradient = GradientReducer(
-            model_state, self.weights, self._sums, self._waits, self._ranks, reducer
-        )
-        self._ends = EmbeddingAndHead(
-            streamed_model, model_state, self.weights, self._runner, self._reduce_gradient, placement.head_chunk_tokens
-        )
+        sum_slot = Slot(tensors["sum slot"][0], self.slots) if tensors["sum slot"] else None
+        self._sums = PartialSums(allocation.partial_sums, resident, sum_slot, layout.sum_slot_size, optimizer)
+        states = as_it_travels(model_state)
+        self._reduce_gradient = GradientReducer(states, self.weights, self._sums, self._waits, self._ranks, reducer)
+        self._tables = Tables(streamed_model, layout, model_state, self.weights)
+        self._ends = EmbeddingAndHead(layout, self._tables, self._bound, self._runner, self._reduce_gradient)
         self._aux_loss: AuxLoss | None = None
 
     def queue_step(
@@ -115,7 +116,8 @@ class Engine:
         # On a thread of its own, autograd frees a gradient whenever that thread next runs, so the peak would vary.
         with torch.autograd.set_multithreading_enabled(False):
             for span, batch in zip(passes, self._on_device(batches, passes, seed), strict=True):
-                self._sums.begin_pass(first=span == passes[0], last=span == passes[-1])
+                self._sums.first_pass = span == passes[0]
+                self._sums.last_pass = span == passes[-1]
                 losses.append(self._run_pass(batch, token_loss))
         if self._aux_loss is not None:
             losses.append(self._aux_loss.loss())
@@ -150,14 +152,15 @@ class Engine:
         self, batches: Sequence[MicroBatch], passes: Iterable[slice], seed: Sequence[int]
     ) -> Iterator[DeviceBatch]:
         """Uploads one pass's tokens at a time. Each is emptied before the next, which needs its memory."""
-        seeds = dropout_seeds(seed, len(self._layout.layers) + 1, len(batches))
+        seeds = list(zip(*dropout_seeds(seed, len(self._layout.layers) + 1, len(batches)), strict=True))
         trained_before = 0
         for span in passes:
             batch = DeviceBatch(
                 batches[span],
-                [of_unit[span] for of_unit in seeds],
+                seeds[span],
                 self._device.torch,
                 trained_before=trained_before,
+                head_chunk_tokens=self._placement.head_chunk_tokens,
                 widest_flash_head=self._capabilities.widest_flash_head,
                 reference=self._streamed_model.execution.reference,
                 row_keys=self.row_keys,
@@ -172,7 +175,7 @@ class Engine:
         hidden = self._forward(batch, saving=True)
         if self._aux_loss is not None:
             self._aux_loss.close(self._reduce_gradient.sum_over_ranks)
-        end_sum = GradientSum(self._ends.head, self._device.torch)
+        end_sum = GradientSum(self._tables.head, self._device.torch)
         loss = self._ends.loss(batch, hidden, token_loss, end_sum)
         shares_sum = layout.tied and layout.embedding_trains
         if not shares_sum:
@@ -181,7 +184,7 @@ class Engine:
         self._backward(batch, hidden)
         if layout.embedding_trains:
             if not shares_sum:
-                end_sum = GradientSum(self._ends.embedding, self._device.torch)
+                end_sum = GradientSum(self._tables.embedding, self._device.torch)
             self._ends.embedding_backward(batch, hidden, end_sum)
             self._reduce_gradient(end_sum)
         self._inputs.release(len(layout.layers))
@@ -192,7 +195,7 @@ class Engine:
         layout = self._layout
         weights = self.weights
         inputs = self._inputs
-        weights.prefetch(self._ends.embedding)
+        weights.prefetch(self._tables.embedding)
         weights.prefetch(layout.layers[0])
         inputs.begin_pass(batch.tokens)
         self._kept.begin_pass(batch.tokens)
@@ -200,17 +203,14 @@ class Engine:
         hidden = torch.empty_like(rounded, dtype=torch.float32)
         self._ends.embed(batch, hidden)
         rounded.copy_(hidden)
-        following = (*layout.layers[1:], self._ends.head)
-        for index, layer in enumerate(self._streamed_model.layers):
-            weights.prefetch(following[index])
+        for index, following in enumerate((*layout.layers[1:], self._tables.head)):
+            weights.prefetch(following)
             if saving:
                 inputs.save(index)
             rounded = inputs.create(index + 1)
             with self._bound(layout.layers[index], "forward"), self._kept.writing(index, saving=saving) as kept:
                 for micro in batch.micro_batches:
-                    output = self._runner.layer_forward(
-                        layer, micro.of(hidden), micro.calls[index], micro.seeds[index], kept(micro), micro.of(rounded)
-                    )
+                    output = self._runner.layer_forward(index, micro, hidden, kept(micro), rounded)
                     micro.calls.note_written(index, output.written)
                     if self._aux_loss is not None:
                         self._aux_loss.count(output.router_logits, micro.is_token)
@@ -228,58 +228,22 @@ class Engine:
                 inputs.prefetch(index - 1)
                 self._kept.prefetch(index - 1)
             elif layout.embedding_trains:
-                weights.prefetch(self._ends.embedding)
+                weights.prefetch(self._tables.embedding)
             self._reduce_gradient.expect(layout.layers[index])
             hidden = inputs.acquire(index)
             total = GradientSum(layout.layers[index], self._device.torch)
             with self._bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
                 for chunks in batch.in_rows():
                     for micro in chunks[:-1]:
-                        layer = self._streamed_model.layers[index]
-                        call = micro.calls[index]
-                        self._runner.note_keys(layer, micro.of(hidden), call, kept(micro))
+                        self._runner.note_keys(index, micro, hidden, kept(micro))
                     for micro in reversed(chunks):
-                        layer_input = micro.of(hidden)
-                        layer_grad_output = micro.of(grad_output)
-                        self._layer_backward(index, micro, parameters, layer_input, kept, layer_grad_output, total)
+                        self._runner.layer_backward(
+                            index, micro, hidden, kept(micro), grad_output, parameters, total, self._aux_loss
+                        )
             inputs.release(index)
             self._reduce_gradient.begin(total)
             del total
         self._reduce_gradient.finish()
-
-    def _layer_backward(
-        self,
-        index: int,
-        micro: DeviceMicroBatch,
-        weights: list[Tensor],
-        hidden: Tensor,
-        kept: KeptFor,
-        grad_output: Tensor,
-        total: GradientSum,
-    ) -> None:
-        def other_grad_outputs(output: LayerOutput) -> list[tuple[Tensor, Tensor]]:
-            balancing = self._aux_loss.grad_outputs(output.router_logits, micro.is_token) if self._aux_loss else []
-            return [*micro.calls.grad_outputs_of_written(index, output.written), *balancing]
-
-        layer = self._streamed_model.layers[index]
-        arguments = micro.calls.needing_gradients(index)
-        call = micro.calls[index]
-        seed = micro.seeds[index]
-        hidden_gradient, *gradients = self._runner.layer_backward(
-            layer,
-            [*weights, *arguments],
-            hidden,
-            call,
-            seed,
-            kept(micro),
-            grad_output,
-            other_grad_outputs,
-            micro.in_blocks,
-        )
-        assert hidden_gradient is not None
-        grad_output.copy_(hidden_gradient)
-        total.add(gradients[: len(weights)])
-        micro.calls.add_gradients(arguments, gradients[len(weights) :])
 
 
 def dropout_seeds(seed: Sequence[int], units: int, micro_batches: int) -> list[list[int]]:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from megatrain_cli.core.capabilities import Capabilities
+from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.device_batch import DeviceMicroBatch
-from megatrain_cli.engine.gradients.gradient_sum import gradients_of
+from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.tables import RowLookups
+from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.linear import Kept, keeping
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel
@@ -103,7 +105,10 @@ def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 class LayerRunner:
-    """Runs one micro-batch through a bound unit. A seed has the recompute draw the dropout that the forward did."""
+    """Runs one micro-batch through a bound unit. A seed has the recompute draw the dropout that the forward did.
+
+    A layer's `hidden`, `rounded` and `grad_output` are the whole pass's, and only the micro-batch's part is touched.
+    """
 
     def __init__(
         self, streamed_model: StreamedModel, dtype: torch.dtype, capabilities: Capabilities, runtime: Runtime
@@ -111,7 +116,7 @@ class LayerRunner:
         self._streamed_model = streamed_model
         self._generator = runtime.device.generator
         self._compiler = runtime.compiler
-        self._uncompiled = {streamed_model.layers[index] for index in capabilities.uncompiled_layers}
+        self._uncompiled = capabilities.uncompiled_layers
         self._mixed_precision = partial(mixed_precision, runtime.device.torch, dtype)
 
     def prologue(self, micro: DeviceMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
@@ -120,67 +125,75 @@ class LayerRunner:
             return self._streamed_model.prologue(micro.input_ids, micro.position_ids, micro.documents)
 
     def layer_forward(
-        self, layer: nn.Module, hidden: Tensor, call: LayerCall, seed: int, kept: Kept, rounded: Tensor
+        self, index: int, micro: DeviceMicroBatch, hidden: Tensor, kept: Kept, rounded: Tensor
     ) -> LayerOutput:
         """Runs a layer. The output overwrites `hidden`, which is fp32, or its rounding would pile up over the layers.
 
         `rounded` gets a copy in the arithmetic's dtype, for the next layer's recompute. `kept` has buffers for
         the outputs of projections and attention.
         """
+        inputs = (self._streamed_model.layers[index], micro.of(hidden), micro.calls[index], micro.of(rounded))
 
         def attempt(forward: Callable[..., LayerOutput]) -> LayerOutput:
-            self._generator.manual_seed(seed)
+            self._generator.manual_seed(micro.seeds[index])
             with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False):
-                return forward(self._streamed_model, layer, hidden, call, rounded)
+                return forward(self._streamed_model, *inputs)
 
-        return attempt(_forward) if layer in self._uncompiled else self._compiler.run(_forward, attempt)
+        return attempt(_forward) if index in self._uncompiled else self._compiler.run(_forward, attempt)
 
-    def note_keys(self, layer: nn.Module, hidden: Tensor, call: LayerCall, kept: Kept) -> None:
+    def note_keys(self, index: int, micro: DeviceMicroBatch, hidden: Tensor, kept: Kept) -> None:
         """Runs a chunk of a row as far as its attention, for the later chunks' backward."""
+        layer = self._streamed_model.layers[index]
         with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=True):
-            self._streamed_model.note_keys(layer, hidden.to(torch.float32, copy=True), call)
+            self._streamed_model.note_keys(layer, micro.of(hidden).to(torch.float32, copy=True), micro.calls[index])
 
     def layer_backward(
         self,
-        layer: nn.Module,
-        inputs: Sequence[Tensor],
+        index: int,
+        micro: DeviceMicroBatch,
         hidden: Tensor,
-        call: LayerCall,
-        seed: int,
         kept: Kept,
         grad_output: Tensor,
-        other_grad_outputs: Callable[[LayerOutput], list[tuple[Tensor, Tensor]]],
-        in_blocks: bool,
-    ) -> tuple[Tensor | None, ...]:
-        """The gradient of `hidden`, then those of `inputs`. `other_grad_outputs` pairs other outputs with theirs."""
+        weights: Sequence[Tensor],
+        total: GradientSum,
+        aux_loss: AuxLoss | None,
+    ) -> None:
+        """Recomputes a layer, carries `grad_output` back through it in place, and adds its weights' gradients up."""
+        layer = self._streamed_model.layers[index]
+        hidden = micro.of(hidden)
+        grad_output = micro.of(grad_output)
+        arguments = micro.calls.needing_gradients(index)
 
         def attempt(recompute: Callable[..., LayerOutput]) -> LayerOutput:
-            self._generator.manual_seed(seed)
+            self._generator.manual_seed(micro.seeds[index])
             with self._mixed_precision(), keeping(kept, filled=True):
-                return recompute(self._streamed_model, layer, hidden.requires_grad_(), call)
+                return recompute(self._streamed_model, layer, hidden.requires_grad_(), micro.calls[index])
 
-        if layer in self._uncompiled:
+        if index in self._uncompiled:
             output = attempt(_recompute)
         else:
-            output = self._compiler.run(_recompute, attempt, in_blocks=in_blocks)
+            output = self._compiler.run(_recompute, attempt, in_blocks=micro.in_blocks)
+        balancing = aux_loss.grad_outputs(output.router_logits, micro.is_token) if aux_loss else []
+        pairs = [(output.hidden, grad_output), *micro.calls.grad_outputs_of_written(index, output.written), *balancing]
         # Not part of the attempt: it adds to the sums, so it must never be tried twice.
-        return gradients_of([(output.hidden, grad_output), *other_grad_outputs(output)], [hidden, *inputs])
+        hidden_gradient, *gradients = gradients_of(pairs, [hidden, *weights, *arguments])
+        del output, balancing, pairs
+        assert hidden_gradient is not None
+        grad_output.copy_(hidden_gradient)
+        total.add(gradients[: len(weights)])
+        micro.calls.add_gradients(arguments, gradients[len(weights) :])
 
     def head(
-        self,
-        weights: Sequence[Tensor],
-        hidden: Tensor,
-        targets: Tensor,
-        loss_of: Callable[[Tensor], Tensor],
-        temperature: float,
+        self, weights: Sequence[Tensor], hidden: Tensor, targets: Tensor, token_loss: TokenLoss, span: slice
     ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
-        """The loss. With it, the gradient of `hidden` and then those of the weights, unless autograd is off."""
+        """A chunk's loss. With it, the gradient of `hidden` and then those of the weights, unless autograd is off."""
+        temperature = token_loss.head.temperature
 
         def attempt(log_probabilities: Callable[..., Tensor]) -> Tensor:
             with self._mixed_precision():
                 return log_probabilities(self._streamed_model, hidden.requires_grad_(), targets, temperature)
 
-        loss = loss_of(self._compiler.run(_log_probabilities, attempt))
+        loss = token_loss(self._compiler.run(_log_probabilities, attempt), span=span)
         return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
 
     def shard_of_head(self, hidden: Tensor, targets: Tensor, seed: int, temperature: float) -> tuple[Tensor, Tensor]:

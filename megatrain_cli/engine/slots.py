@@ -65,17 +65,15 @@ class WaitMeter:
 class Slot:
     """A buffer that the compute stream holds from `acquire` or `claim` to `release`. A tag says what is in it."""
 
-    def __init__(self, buffer: torch.Tensor, device: Device, copy_engine: CopyEngine, waits: WaitMeter) -> None:
+    def __init__(self, buffer: torch.Tensor, maker: "SlotMaker") -> None:
         self._buffer = buffer
-        self._compute = device.compute
-        self._timeline = device.timeline
-        self._copy_engine = copy_engine
-        self._waits = waits
+        self._maker = maker
+        self._compute = maker.device.compute
         self._tag: Hashable = None
         self._content = self._buffer
         self._held = False
         self._transfers: list[Future[Transfer]] = []  # those that the compute stream has not yet waited for
-        self._released = device.compute.record_event()
+        self._released = self._compute.record_event()
 
     def prefetch(self, tag: Hashable, source: HostTensor, wait_for_update: Callable[[], None] | None = None) -> None:
         """Start an upload, behind every earlier use. Does nothing if the slot has this content already."""
@@ -85,14 +83,14 @@ class Slot:
         self._tag = tag
         self._content = self._buffer[: len(source)]
         after: list[Prerequisite] = [self._released, *self._transfers]
-        self._begin(self._copy_engine.upload(self._content, source, after, wait_for_update))
+        self._begin(self._maker.copy_engine.upload(self._content, source, after, wait_for_update))
 
     def acquire(self, tag: Hashable) -> torch.Tensor:
         if tag != self._tag:
             raise SlotMisuse(f"wanted {tag} from a slot that holds {self._tag}")
         self._expect(held=False)
         if self._transfers:
-            self._waits.wait_for(self._transfers)
+            self._maker.waits.wait_for(self._transfers)
         self._transfers = []
         self._held = True
         return self._content
@@ -123,13 +121,13 @@ class Slot:
 
     def _begin(self, transfer: Future[Transfer]) -> None:
         self._transfers.append(transfer)
-        if self._timeline.recording:
+        if self._maker.device.timeline.recording:
             transfer.add_done_callback(partial(self._record, str(self._tag)))
 
     def _record(self, name: str, transfer: Future[Transfer]) -> None:
         if not transfer.cancelled() and transfer.exception() is None:
             for copy in transfer.result().copies:
-                self._timeline.add(transfer.result().direction, name, *copy)
+                self._maker.device.timeline.add(transfer.result().direction, name, *copy)
 
     def _expect(self, held: bool) -> None:
         if self._held != held:
@@ -147,7 +145,4 @@ class SlotMaker:
 
     def __call__(self, size: int, dtype: torch.dtype | None = None) -> Slot:
         """A slot for a while, outside the list of buffers. It has the arithmetic's dtype unless told."""
-        return self.around(torch.empty(size, dtype=dtype or self._dtype, device=self.device.torch))
-
-    def around(self, buffer: torch.Tensor) -> Slot:
-        return Slot(buffer, self.device, self.copy_engine, self.waits)
+        return Slot(torch.empty(size, dtype=dtype or self._dtype, device=self.device.torch), self)

@@ -40,7 +40,8 @@ class Weights:
         self._optimizer = optimizer
         self._slot_maker = slot_maker
         self._edition = 0  # of the weights that are being read
-        self._sizes = {unit: len(state.uploaded) for unit, state in self._states.items() if state.uploaded is not None}
+        # The units that cross the link, with what is uploaded of each.
+        self.streamed = {unit: state.uploaded for unit, state in self._states.items() if state.uploaded is not None}
         ends = [list(parts_of(model_state[end])) for end in layout.ends]  # of each, all but its tables comes first
         groups = {
             "layer slots": layout.layers,
@@ -48,7 +49,7 @@ class Weights:
             "shard slots": tuple(shard for units in ends for shard in units[1:]),
         }
         self._rings = [
-            ([unit for unit in group if unit in self._sizes], list(map(slot_maker.around, tensors[name])))
+            ([unit for unit in group if unit in self.streamed], [Slot(buffer, slot_maker) for buffer in tensors[name]])
             for name, group in groups.items()
         ]
         self._share_out({})
@@ -59,14 +60,10 @@ class Weights:
             sharing = (unit for unit in units if unit not in dedicated)
             self._slots |= {unit: ring[index % len(ring)] for index, unit in enumerate(sharing)}
 
-    @property
-    def streamed(self) -> list[Unit]:
-        return list(self._sizes)
-
     @contextmanager
     def holding(self, units: Iterable[Unit]) -> Iterator[None]:
         """Gives each of these a slot of its own for a while, so that it crosses the link once."""
-        dedicated = {unit: self._slot_maker(self._sizes[unit]) for unit in units}
+        dedicated = {unit: self._slot_maker(len(self.streamed[unit])) for unit in units}
         self._share_out(dedicated)
         yield
         for slot in dedicated.values():

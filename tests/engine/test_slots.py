@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatrain_cli.engine.slots import Slot, SlotMisuse, WaitMeter
+from megatrain_cli.engine.slots import SlotMaker, SlotMisuse
 from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.host import HostMemory
@@ -10,7 +10,7 @@ from megatrain_cli.hardware.memory.host import HostMemory
 def test_a_slot_refuses_what_would_be_a_race():
     device = Device()
     copy_engine = CopyEngine(device, HostMemory(device, print))
-    slot = Slot(torch.empty(4), device, copy_engine, WaitMeter(device.compute))
+    slot = SlotMaker(torch.float32, device, copy_engine)(4)
     slot.prefetch("layer 0", torch.arange(3.0))
     with pytest.raises(SlotMisuse, match="wanted layer 1 from a slot that holds layer 0"):
         slot.acquire("layer 1")

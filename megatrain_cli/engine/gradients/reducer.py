@@ -1,7 +1,7 @@
 """Takes a unit's gradient from the pass: over the ranks, then to the step's next pass or to the optimizer."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -12,73 +12,61 @@ from megatrain_cli.core.layout import Unit
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, squared_norm
-from megatrain_cli.engine.slots import SlotMaker, WaitMeter
+from megatrain_cli.engine.slots import Slot, WaitMeter
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.optim.optimizer import Optimizer
-from megatrain_cli.state.unit_state import ModelState, as_it_travels
+from megatrain_cli.state.unit_state import ModelState
 
 
+@dataclass(eq=False)
 class PartialSums:
     """The sums so far. Those on the host go through one slot of a layer's size, a larger unit's in several turns."""
 
-    def __init__(
-        self,
-        sums: dict[Unit, HostTensor],
-        resident: set[Unit],
-        buffers: Sequence[Tensor],
-        optimizer: Optimizer,
-        slot_maker: SlotMaker,
-    ) -> None:
-        self._sums = sums
-        self._resident = resident
-        self._size = sum(map(len, buffers))
-        self._optimizer = optimizer
-        self._slot = slot_maker.around(*buffers) if buffers else None
-        self._first_pass = True
-        self._last_pass = True
-
-    def begin_pass(self, *, first: bool, last: bool) -> None:
-        self._first_pass = first
-        self._last_pass = last
+    sums: dict[Unit, HostTensor]
+    resident: set[Unit]
+    slot: Slot | None
+    slot_size: int
+    optimizer: Optimizer
+    first_pass: bool = True
+    last_pass: bool = True
 
     def prefetch(self, unit: Unit) -> None:
-        if not self._first_pass and unit in self._sums and unit not in self._resident:
+        if not self.first_pass and unit in self.sums and unit not in self.resident:
             self._prefetch(unit, 0)
 
     def _prefetch(self, unit: Unit, start: int) -> None:
-        assert self._slot is not None
-        self._slot.prefetch(self._tag(unit, start), self._sums[unit][start : start + self._size])
+        assert self.slot is not None
+        self.slot.prefetch(self._tag(unit, start), self.sums[unit][start : start + self.slot_size])
 
     def merge(self, unit: Unit, total: Tensor, *, first: bool, last: bool) -> bool:
         """Adds the earlier shares to this one. Returns whether that is all, and otherwise keeps the result.
 
         The flags are of the shares that one pass gives this unit.
         """
-        first = first and self._first_pass
-        last = last and self._last_pass
+        first = first and self.first_pass
+        last = last and self.last_pass
         if (first and last) or not len(total):
             return last
-        if unit in self._resident:
-            _add(total, cast(Tensor, self._sums[unit]), first, last)
+        if unit in self.resident:
+            _add(total, cast(Tensor, self.sums[unit]), first, last)
             return last
-        assert self._slot is not None
-        for start in range(0, len(total), self._size):
-            share = total[start : start + self._size]
+        assert self.slot is not None
+        for start in range(0, len(total), self.slot_size):
+            share = total[start : start + self.slot_size]
             tag = self._tag(unit, start)
             if not first:
                 self._prefetch(unit, start)
-            _add(share, self._slot.claim(tag, len(share)) if first else self._slot.acquire(tag), first, last)
+            _add(share, self.slot.claim(tag, len(share)) if first else self.slot.acquire(tag), first, last)
             if not last:
-                self._slot.send(
-                    partial(self._optimizer.download_to_host, unit, self._sums[unit][start : start + self._size])
-                )
-            self._slot.release(keep=False)
+                carried = self.sums[unit][start : start + self.slot_size]
+                self.slot.send(partial(self.optimizer.download_to_host, unit, carried))
+            self.slot.release(keep=False)
         return last
 
     def _tag(self, unit: Unit, start: int) -> str:
-        return f"part {start // self._size + 1} of the sum of {unit.name}"
+        return f"part {start // self.slot_size + 1} of the sum of {unit.name}"
 
 
 def _add(share: Tensor, carried: Tensor, first: bool, last: bool) -> None:
@@ -97,69 +85,58 @@ class _InFlight(NamedTuple):
     last: bool
 
 
+@dataclass(eq=False)
 class GradientReducer:
     """Sums gradients over the ranks. Each goes on with its slice alone, but updates a unit on the device whole."""
 
-    def __init__(
-        self,
-        model_state: ModelState,
-        weights: Weights,
-        sums: PartialSums,
-        waits: WaitMeter,
-        ranks: Ranks,
-        reducer: Reducer,
-    ) -> None:
-        self._states = as_it_travels(model_state)
-        self._weights = weights
-        self._sums = sums
-        self._waits = waits
-        self._ranks = ranks
-        self._reducer = reducer
-        self._in_flight: _InFlight | None = None
-        self._squared_norms: list[Tensor] = []
+    states: ModelState  # of the units as they travel
+    weights: Weights
+    sums: PartialSums
+    waits: WaitMeter
+    ranks: Ranks
+    reducer: Reducer
+    _in_flight: _InFlight | None = None
+    _squared_norms: list[Tensor] = field(default_factory=list)
 
     def expect(self, layer: Unit) -> None:
         """Call before a layer's backward, to fetch the earlier passes' sum that will be needed after it."""
-        if self._ranks.topology.size == 1:
-            self._sums.prefetch(layer)
+        if self.ranks.topology.size == 1:
+            self.sums.prefetch(layer)
         elif self._in_flight is not None:
-            self._sums.prefetch(self._in_flight.total.unit)
+            self.sums.prefetch(self._in_flight.total.unit)
 
     def begin(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
         """Starts a sum, which runs until the next call. The flags are of the shares that a pass gives the unit."""
-        earlier = self._in_flight
         summed = None
-        if total.unit.trained_size and self._ranks.topology.size > 1:
-            state = self._states[total.unit]
+        if total.unit.trained_size and self.ranks.topology.size > 1:
+            state = self.states[total.unit]
             on_device = state.uploaded is None
-            summed = self._reducer.to_all(total.flat) if on_device else self._reducer.to_owner(total.flat, state.owner)
-        self._land(earlier)
+            summed = self.reducer.to_all(total.flat) if on_device else self.reducer.to_owner(total.flat, state.owner)
+        self.finish()
         self._in_flight = _InFlight(total, summed, first, last)
         if summed is None:
             self.finish()
-
-    def finish(self) -> None:
-        landing = self._in_flight
-        self._in_flight = None
-        self._land(landing)
 
     def __call__(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
         """Reduces an end's gradient at once. It is too large to hold beside a layer's work, and its slot is needed."""
         self.begin(total, first=first, last=last)
         self.finish()
 
-    def _land(self, landing: _InFlight | None) -> None:
+    def finish(self) -> None:
+        """Waits for the sum that is running, and passes it on."""
+        landing = self._in_flight
+        self._in_flight = None
         if landing is None or not (unit := landing.total.unit).trained_size:
             return
         if landing.summed is not None:
-            self._waits.wait_for([landing.summed])
-        state = self._states[unit]
+            self.waits.wait_for([landing.summed])
+        state = self.states[unit]
         gradient = landing.total.flat
         if state.uploaded is not None:
-            gradient = gradient[self._ranks.slice_of(len(gradient), state.owner)]
-        if self._sums.merge(unit, gradient, first=landing.first, last=landing.last):
-            self._weights.send_gradient(unit, gradient)
-            counts = state.uploaded is not None or self._ranks.is_rank_zero
+            gradient = gradient[self.ranks.slice_of(len(gradient), state.owner)]
+        if self.sums.merge(unit, gradient, first=landing.first, last=landing.last):
+            self.weights.send_gradient(unit, gradient)
+            counts = state.uploaded is not None or self.ranks.is_rank_zero
             self._squared_norms.append(squared_norm(gradient if counts else gradient[:0]))
 
     def take_squared_norm(self) -> Tensor:
@@ -169,7 +146,7 @@ class GradientReducer:
         return torch.stack(norms).sum()
 
     def sum_over_ranks(self, values: Tensor) -> Tensor:
-        if self._ranks.topology.size > 1:
+        if self.ranks.topology.size > 1:
             values = values.clone()
-            self._waits.wait_for([self._reducer.to_all(values)])
+            self.waits.wait_for([self.reducer.to_all(values)])
         return values
