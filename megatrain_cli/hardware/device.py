@@ -12,7 +12,7 @@ from megatrain_cli.core.capabilities import DeviceFeatures
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.hardware.streams import CudaStream, Stream
 from megatrain_cli.hardware.timeline import Timeline
-from megatrain_cli.hardware.unusable_gpu import failed_to_start, refuse_if_a_gpu_is_present, refuse_rocm
+from megatrain_cli.hardware.unusable_gpu import cannot_use, refuse_if_a_gpu_is_present, refuse_rocm
 from megatrain_cli.system import host
 from megatrain_cli.system.host import usable_cores
 
@@ -57,7 +57,8 @@ class GpuMemory:
 
     def sample(self) -> None:
         """Of what lies outside torch's allocator, `peak_bytes` knows only what this has seen. It asks the driver."""
-        self._most_outside_torch = max(self._most_outside_torch, self._outside_torch())
+        outside_torch = self.bytes_in_use() - torch.cuda.memory_reserved(self._index)
+        self._most_outside_torch = max(self._most_outside_torch, outside_torch)
 
     def peak_bytes(self) -> int:
         return self._most_outside_torch + torch.cuda.max_memory_reserved(self._index)
@@ -66,9 +67,6 @@ class GpuMemory:
         """Make torch's allocator fail rather than take more."""
         total = torch.cuda.mem_get_info(self._index)[1]
         torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total), self._index)
-
-    def _outside_torch(self) -> int:
-        return self.bytes_in_use() - torch.cuda.memory_reserved(self._index)
 
 
 class Device:
@@ -186,7 +184,10 @@ def open_device(requested: str, *, or_cpu: bool = False, local_rank: int = 0) ->
 
     With `auto` it does so only on a machine that has no GPU. With `or_cpu` it also does for one that cannot be used.
     """
-    _limit_cpu_kernel_caches()
+    # oneDNN, which does the CPU's bf16 matmuls, builds a kernel for each shape, and ragged rows have many. It keeps
+    # 1,024 by default, and torch's wrapper as many, which no plan counts. Both read the limit at first use.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CPU_KERNELS_KEPT))
     if requested == "cpu":
         return Device(), None
     with warnings.catch_warnings(record=True) as caught:
@@ -232,14 +233,5 @@ def _start_gpu(index: int) -> CudaDevice:
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise DoesNotFitError(f"GPU {index} has no memory free. See what holds it with nvidia-smi.") from error
-        raise failed_to_start(index, error) from error
+        raise cannot_use(str(error).strip().partition("\n")[0], index) from error
     return device
-
-
-def _limit_cpu_kernel_caches() -> None:
-    """oneDNN, which does the CPU's bf16 matmuls, builds a kernel for each shape, and ragged rows have many.
-
-    It keeps 1,024 by default, and torch's wrapper as many, which no plan counts. Both read the limit at first use.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, str(_CPU_KERNELS_KEPT))

@@ -75,7 +75,7 @@ def no_kernels():
 UNUSABLE = {
     "a CPU build": ({}, "Stand-in GPU: this build of PyTorch has no CUDA. Install PyTorch's cu130 build"),
     "an old driver": ({"build": "13.0", "driver": 12040, "complaint": TOO_OLD}, "too old.*Install PyTorch's cu126"),
-    "an ancient driver": ({"build": "12.6", "driver": 11080, "complaint": TOO_OLD}, "driver to 525 or later.*cu126"),
+    "an ancient driver": ({"build": "12.6", "driver": 11080, "complaint": TOO_OLD}, "cu126.*driver 525 or later"),
     "an old card": ({"build": "13.0", "capability": (6, 1), "kernel": no_kernels}, "no kernel image.*cu126"),
     "a new card": ({"build": "12.6", "capability": (12, 0), "kernel": no_kernels}, "no kernel image.*cu130"),
     "ROCm": ({"hip": "7.0", "cards": 0, "kernel": lambda: None}, "does not support AMD GPUs"),
@@ -91,6 +91,16 @@ def test_a_gpu_that_cannot_be_used_is_refused_with_the_build_to_install(machine,
             open_device(requested)
     assert not open_device("cpu")[0].is_gpu
     assert not open_device("cuda", or_cpu=True)[0].is_gpu  # as `profile` does to size another machine
+
+
+def test_a_driver_that_was_updated_while_it_ran_is_refused(machine, monkeypatch):
+    def mismatch():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+
+    machine()
+    monkeypatch.setattr(pynvml, "nvmlInit", mismatch)
+    with pytest.raises(InputError, match="restart the machine"):
+        open_device("auto")
 
 
 @pytest.mark.parametrize("hidden", [False, True])
@@ -120,11 +130,11 @@ def test_segments_expand_only_where_the_driver_can(machine, monkeypatch, has_vir
 
 @pytest.mark.gpu
 def test_a_real_gpu_opens_and_is_described():
-    from megatrain_cli.hardware.unusable_gpu import failed_to_start
+    from megatrain_cli.hardware.unusable_gpu import cannot_use
 
     gpu, _ = open_device("cuda")
     assert gpu.memory.is_unified == bool(torch.cuda.get_device_properties(0).is_integrated)
-    assert gpu.name in str(failed_to_start(0, RuntimeError("planted")))
+    assert gpu.name in str(cannot_use("planted", 0))
     try:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
         gpu.try_a_kernel()
@@ -145,7 +155,7 @@ def spark(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (99 * GIB, 120 * GIB))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=119 * GIB))
-    monkeypatch.setattr(host.cgroups, "memory_possible", lambda *_: None)
+    monkeypatch.setattr(host.cgroups, "memory_possible", lambda *_: host.cgroups.UNLIMITED)
     monkeypatch.setattr(host, "bytes_in_use", lambda: GIB)
     monkeypatch.setattr(host, "bytes_held", lambda: GIB)
     gpu = SimpleNamespace(name="GB10", is_gpu=True, memory=GpuMemory(0))
