@@ -14,22 +14,17 @@ from megatrain_cli.errors import MegatrainError, RunError, one_line
 
 _Value = TypeVar("_Value")
 
-_waiting_threads: set[int] = set()
+waiting_threads: set[int] = set()  # those that wait for another rank
 
 
 class LostRankError(RunError):
     """A collective broke off. The cause lies with another rank, or with the network."""
 
 
-def is_waiting() -> bool:
-    """Whether any thread is waiting for another rank."""
-    return bool(_waiting_threads)
-
-
 @contextmanager
 def collective() -> Iterator[None]:
     """Wraps a call that waits for other ranks, so that the watchdog knows of it and its failure is explained."""
-    _waiting_threads.add(threading.get_ident())
+    waiting_threads.add(threading.get_ident())
     try:
         yield
     except torch.OutOfMemoryError:
@@ -40,7 +35,7 @@ def collective() -> Iterator[None]:
             "interfaces, name the right one in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
         ) from error
     finally:
-        _waiting_threads.discard(threading.get_ident())
+        waiting_threads.discard(threading.get_ident())
 
 
 def add_up(gathered: list[dict[str, float]]) -> dict[str, float]:

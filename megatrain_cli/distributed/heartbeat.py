@@ -1,12 +1,8 @@
 """A count that moves whenever this process gets any work done. From it, a slow run can be told from a hung one."""
 
-_beats = 0
+beats = 0
 
 
 def beat() -> None:
-    global _beats
-    _beats += 1  # threads may lose a beat between them, but the count still moves
-
-
-def beats() -> int:
-    return _beats
+    global beats
+    beats += 1  # threads may lose a beat between them, but the count still moves

@@ -15,7 +15,7 @@ from typing import NoReturn
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from megatrain_cli.distributed import heartbeat
-from megatrain_cli.distributed.channel import LostRankError, is_waiting
+from megatrain_cli.distributed.channel import LostRankError, waiting_threads
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import MegatrainError, RunError, one_line
 from megatrain_cli.recipe.schema import ResourceSettings
@@ -89,8 +89,8 @@ class Watchdog:
         try:
             while True:
                 self.status.tick += 1
-                self.status.work = heartbeat.beats()
-                self.status.waiting = is_waiting()
+                self.status.work = heartbeat.beats
+                self.status.waiting = bool(waiting_threads)
                 self._store.set(keys[self._rank], json.dumps(asdict(self.status)))
                 self._posted = [Status(**json.loads(text)) for text in self._store.multi_get(keys)]
                 if self._closed.wait(_TICK_SECONDS):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-import torch
+from torch import Tensor
 
 from megatrain_cli.errors import RunError
 from megatrain_cli.hardware.device import Device
@@ -42,12 +42,13 @@ class StagedPiece:
     """Part of a download, in a pool buffer. Wait for `landed` before reading it, and call `release` once."""
 
     start: int
-    values: torch.Tensor
+    values: Tensor
     landed: StreamEvent
     release: Callable[[], None]
 
 
 Prerequisite = StreamEvent | Future[Transfer]
+Wait = Callable[[], None]
 
 
 class _Lane:
@@ -82,7 +83,7 @@ class _Lane:
 
         return self.thread.submit(run)
 
-    def copy(self, target: torch.Tensor, source: torch.Tensor, transfer: Transfer) -> None:
+    def copy(self, target: Tensor, source: Tensor, transfer: Transfer) -> None:
         start = self._stream.record_event()
         target.copy_(source, non_blocking=True)
         transfer.copies.append((start, self._stream.record_event()))
@@ -102,16 +103,12 @@ class CopyEngine:
         return self._up.bytes_moved, self._down.bytes_moved
 
     def upload(
-        self,
-        target: torch.Tensor,
-        source: HostTensor,
-        after: Sequence[Prerequisite],
-        wait_for_update: Callable[[], None] | None = None,
+        self, target: Tensor, source: HostTensor, after: Sequence[Prerequisite], wait_for_update: Wait | None = None
     ) -> Future[Transfer]:
         def job(transfer: Transfer) -> None:
             if wait_for_update is not None:
                 wait_for_update()
-            if isinstance(source, torch.Tensor) and self._memory.is_pinned(source):
+            if isinstance(source, Tensor) and self._memory.is_pinned(source):
                 for span in pinned_pieces(source):
                     self._up.copy(target[span], source[span], transfer)
                 return
@@ -126,11 +123,7 @@ class CopyEngine:
         return self._up.submit(job, after, paced_by_optimizer=wait_for_update is not None)
 
     def download(
-        self,
-        target: HostTensor,
-        source: torch.Tensor,
-        after: StreamEvent,
-        wait_for_update: Callable[[], None] | None = None,
+        self, target: HostTensor, source: Tensor, after: StreamEvent, wait_for_update: Wait | None = None
     ) -> Future[Transfer]:
         def unstage(piece: StagedPiece) -> None:
             piece.landed.wait()
@@ -140,7 +133,7 @@ class CopyEngine:
         def job(transfer: Transfer) -> None:
             if wait_for_update is not None:
                 wait_for_update()
-            if isinstance(target, torch.Tensor) and self._memory.is_pinned(target):
+            if isinstance(target, Tensor) and self._memory.is_pinned(target):
                 for span in pinned_pieces(target):
                     self._down.copy(target[span], source[span], transfer)
                 return
@@ -155,7 +148,7 @@ class CopyEngine:
         return self._down.submit(job, [after], paced_by_optimizer=wait_for_update is not None)
 
     def download_to_optimizer(
-        self, consume: Callable[[StagedPiece], None], source: torch.Tensor, after: StreamEvent
+        self, consume: Callable[[StagedPiece], None], source: Tensor, after: StreamEvent
     ) -> Future[Transfer]:
         """Downloads a gradient that has no buffer on the host, only as fast as its pieces are released."""
 
@@ -165,7 +158,7 @@ class CopyEngine:
 
         return self._down.submit(job, [after], paced_by_optimizer=True)
 
-    def _pieces(self, source: torch.Tensor, transfer: Transfer) -> Iterator[StagedPiece]:
+    def _pieces(self, source: Tensor, transfer: Transfer) -> Iterator[StagedPiece]:
         pool = self._down.pool
         for span, buffer, staged in _stage(source, pool):
             self._down.copy(staged, source[span], transfer)
@@ -177,7 +170,7 @@ class CopyEngine:
                 lane.thread.shutdown(wait=wait, cancel_futures=True)
 
 
-def _stage(whole: torch.Tensor, pool: PinnedPool) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+def _stage(whole: Tensor, pool: PinnedPool) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For each piece of a tensor: its span, a pool buffer, and the part of that buffer which matches it."""
     size = pool.piece_bytes // whole.itemsize
     for start in range(0, len(whole), size):

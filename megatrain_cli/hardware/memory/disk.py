@@ -65,7 +65,11 @@ class DiskMemory:
         end = whole_pages(start + size * dtype.itemsize)
         with self._explaining("cannot be given room"):
             try:
-                self._reserve(end)
+                if end > self._size and not reserve_space(self._descriptor, self._size, end - self._size):
+                    zeros = page_buffer(16 * MIB)
+                    zeros.fill(0)
+                    for offset in range(self._size, end, len(zeros)):
+                        write_all(self._descriptor, zeros[: end - offset], offset)
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise
@@ -73,21 +77,13 @@ class DiskMemory:
                     f"resources.disk_dir: {self._folder} took only {format_bytes(self._size)} of the model's state "
                     f"({error.strerror}). Make room there, or choose another disk."
                 ) from error
+        self._size = end
         return DiskTensor(self, start, size, dtype)
 
     def expect(self, byte_count: int) -> None:
         """Reserves the file's start if that takes no writing. For a probe, which reads only what it has written."""
         with self._explaining("cannot be given room"):
             reserve_space(self._descriptor, 0, byte_count)
-
-    def _reserve(self, end: int) -> None:
-        start = self._size
-        if end > start and not reserve_space(self._descriptor, start, end - start):
-            zeros = page_buffer(16 * MIB)
-            zeros.fill(0)
-            for offset in range(start, end, len(zeros)):
-                write_all(self._descriptor, zeros[: end - offset], offset)
-        self._size = end
 
     def read(self, offset: int, count: int) -> Bytes:
         slack = offset % self._page

@@ -113,25 +113,21 @@ class HostMemory:
         return tensor
 
     def pin(self, tensor: torch.Tensor, start: int | None) -> None:
-        if start is not None and not self._pinning_failed:
-            # First, since they are needed exactly when no more can be pinned.
-            self.upload_pool.reserve()
-            self.download_pool.reserve()
-            self._pin(tensor[start:])
-
-    def _pin(self, tensor: torch.Tensor) -> None:
-        pieces = [tensor[span] for span in pinned_pieces(tensor)]
+        if start is None or self._pinning_failed:
+            return
+        # First, since they are needed exactly when no more can be pinned.
+        self.upload_pool.reserve()
+        self.download_pool.reserve()
+        pieces = [tensor[start:][span] for span in pinned_pieces(tensor[start:])]
         for count, piece in enumerate(pieces):
             if (failure := self._device.pin(piece)) is not None:
                 self._unpin(pieces[:count])
-                break
-        else:
-            self._pinned[tensor.untyped_storage().data_ptr()] = pieces
-            return
-        self._pinning_failed = True
-        pinned = format_bytes(sum(piece.nbytes for pieces in self._pinned.values() for piece in pieces))
-        text = f"Could not pin host memory beyond {pinned} ({failure}). The rest goes through a small pinned pool, "
-        self._report(Notice(text + "which is slower. A higher `ulimit -l` may help.", warning=True))
+                self._pinning_failed = True
+                pinned = format_bytes(sum(piece.nbytes for pieces in self._pinned.values() for piece in pieces))
+                text = f"Could not pin host memory beyond {pinned} ({failure}). The rest goes through a small pinned "
+                self._report(Notice(text + "pool, which is slower. A higher `ulimit -l` may help.", warning=True))
+                return
+        self._pinned[tensor.untyped_storage().data_ptr()] = pieces
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._pinned
