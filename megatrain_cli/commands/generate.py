@@ -13,9 +13,8 @@ from megatrain_cli.data.load import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError, UnsupportedError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.generation.generator import Prompts
+from megatrain_cli.generation.generator import Prompts, decoding_model, open_generator
 from megatrain_cli.generation.sampler import Sampler
-from megatrain_cli.generation.standalone import decoding_model, open_generator
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.models.positions import reach_of

@@ -1,7 +1,7 @@
 """A token for every sequence of a decode batch from one forward pass, in which they share each upload."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
+from transformers import PreTrainedConfig
 
 from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.layer_runner import mixed_precision
@@ -18,15 +19,24 @@ from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.tables import RowLookups, Tables
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.errors import NotFiniteError
+from megatrain_cli.events import Report
 from megatrain_cli.generation.kv_cache import DecodeMicroBatch, KVCaches
 from megatrain_cli.generation.sampler import TokenChooser
+from megatrain_cli.hardware.copy_engine import CopyEngine
+from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.memory.disk import DiskMemory
+from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.models import hf_patches
+from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.attention.dispatch import NO_CUDNN
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.models.transforms import Transform
 from megatrain_cli.plan.generation.batches import CHOICE_ROWS, DecodeBatch
-from megatrain_cli.plan.job import Decoder
-from megatrain_cli.state.unit_state import ModelState
+from megatrain_cli.plan.generation.placement import GenerationPlan
+from megatrain_cli.plan.job import DecodeConfig, Decoder
+from megatrain_cli.state.allocate import allocate_buffers
+from megatrain_cli.state.unit_state import ModelState, WeightsOnly
 
 Prompts = Sequence[NDArray[np.int32]]
 
@@ -144,3 +154,33 @@ class Generator:
         self._weights.prefetch_ahead(self._order)
         # A wider head has ids that the embedding could not take back.
         return (logits[0] if len(logits) == 1 else torch.cat(logits, 1))[:, : self._job.layout.vocab_size]
+
+
+def decoding_model(
+    config: PreTrainedConfig, decode_config: DecodeConfig, device: Device, transforms: tuple[Transform, ...] = ()
+) -> StreamedModel:
+    execution = ExecutionConfig(decode_config.attention, decode_config.reference, transforms=transforms)
+    return StreamedModel(config, device.torch, execution)
+
+
+def open_generator(
+    streamed_model: StreamedModel,
+    plan: GenerationPlan,
+    dtype: torch.dtype,
+    device: Device,
+    fill: Callable[[ModelState], object],
+    report: Report,
+    cleanup: ExitStack,
+    disk: DiskMemory | None = None,
+) -> Generator:
+    """A generator with weights of its own, and no training beside it."""
+    memory = cleanup.enter_context(closing(HostMemory(device, report)))
+    places = dict.fromkeys(plan.resident, device) | dict.fromkeys(plan.on_disk, disk)
+    model_state: ModelState = {
+        unit: WeightsOnly(unit, dtype, places.get(unit) or memory) for unit in plan.decoder.layout.units
+    }
+    fill(model_state)
+    slots = SlotMaker(dtype, device, cleanup.enter_context(closing(CopyEngine(device, memory))), timed=False)
+    ram = memory.zeros(max(decode_batch.host_bytes for decode_batch in plan.decode_batches), torch.uint8, pin_from=0)
+    weights = Weights(plan.decoder.layout, model_state, None, slots, allocate_buffers(plan.slots, device, memory))
+    return Generator(plan.decoder, streamed_model, model_state, weights, slots, ram)

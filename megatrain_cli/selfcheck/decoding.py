@@ -11,8 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain_cli.errors import UnsupportedError
-from megatrain_cli.generation.generator import Prompts
-from megatrain_cli.generation.standalone import decoding_model, open_generator
+from megatrain_cli.generation.generator import Prompts, decoding_model, open_generator
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.generation.batches import decode_batch_of

@@ -15,8 +15,7 @@ from megatrain_cli.distributed.channel import add_up
 from megatrain_cli.engine.build import EngineParts, build_engine
 from megatrain_cli.errors import MegatrainError, NotFiniteError, RunError, StepInterrupted
 from megatrain_cli.events import Notice, Progress, Report
-from megatrain_cli.generation.generator import Generator
-from megatrain_cli.generation.standalone import decoding_model
+from megatrain_cli.generation.generator import Generator, decoding_model
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.objectives.base import InitialWeights, StepBatch, objective_class
 from megatrain_cli.objectives.batcher import Batcher, Indices

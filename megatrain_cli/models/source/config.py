@@ -11,8 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.source.location import Location, locate
-from megatrain_cli.models.source.overrides import apply_overrides, depth_of
-from megatrain_cli.models.source.rope_overrides import check_rope
+from megatrain_cli.models.source.overrides import apply_overrides, check_rope, depth_of
 from megatrain_cli.recipe.schema import ModelSettings
 
 _HOW_TO_TRUST = "set model.trust_remote_code=true"
