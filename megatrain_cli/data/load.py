@@ -78,7 +78,7 @@ def _load(
     report: Report,
     seed: int,
     trained: Examples | None = None,
-) -> tuple[Examples, ...]:
+) -> list[Examples]:
     """The examples of data.path, in two parts if a fraction is held out. With `trained`, those of data.eval_path."""
     stamps = file_stamps(sources)
     key = cache_key(sources, config, cache, report)
@@ -116,16 +116,12 @@ def _load(
         data = cached(name, lambda: hold_out(all_rows(), fraction, seed, cache, of_pairs=of_pairs))
     else:
         data = all_rows()
-    _report_sum(data, report)
-    return tuple(data.parts)
-
-
-def _report_sum(data: Tokenized, report: Report) -> None:
     usable = len(data.examples_a_row)
     held_out = data.rows_held_out
     parts = f"{usable - held_out:,} trained + {held_out:,} held out + {data.rows_read - usable:,} dropped"
     for notice in (Notice(f"{counted(data.rows_read, 'row')} read = {parts}."), *data.said_after_sum):
         report(notice)
+    return data.parts
 
 
 def prompt_config(model_folder: Path, vocab_size: int, *, raw: bool, trust_remote_code: bool) -> EncoderConfig:

@@ -62,40 +62,31 @@ def _title(examples: Examples, index: int, rows: RowKind) -> str:
 
 
 def _fragments(example: Example, tokenizer: "Tokenizer | None") -> Iterator[Fragment]:
+    """Each run of trained or of untrained tokens."""
     ids = example.input_ids.tolist()
     labels = [UNTRAINED, *example.labels[1:].tolist()]
-    has_other_labels = any(label not in (id_, UNTRAINED) for id_, label in zip(ids, labels, strict=True))
+    words = [
+        str(id_) if label in (id_, UNTRAINED) else f"{id_}->{label}" for id_, label in zip(ids, labels, strict=True)
+    ]
     # Ids say more than text would where the labels are other tokens, or the tokenizer does not know an id.
-    if tokenizer is None or max(ids) >= len(tokenizer) or has_other_labels:
-        words = [
-            str(id_) if label in (id_, UNTRAINED) else f"{id_}->{label}" for id_, label in zip(ids, labels, strict=True)
-        ]
-        runs = [(" ".join(words[start:end]), trained) for start, end, trained in _runs(labels)]
-        gap = " "
-    else:
-        runs = list(_decode_runs(ids, labels, tokenizer))
-        gap = ""
-    for position, (text, trained) in enumerate(runs):
-        yield (gap if position else "") + (f"{_OPEN}{text}{_CLOSE}" if trained else text), trained
-
-
-def _runs(labels: list[int]) -> Iterator[tuple[int, int, bool]]:
+    if tokenizer is not None and (max(ids) >= len(tokenizer) or any("->" in word for word in words)):
+        tokenizer = None
     start = 0
+    characters_shown = 0
     for trained, run in groupby(label != UNTRAINED for label in labels):
         end = start + len(list(run))
-        yield start, end, trained
+        if tokenizer is None:
+            text = " ".join(words[start:end])
+        else:
+            # Decoded from the example's start: alone, a run could lose its opening space or half of a character.
+            text = str(tokenizer.decode(ids[:end], skip_special_tokens=False, clean_up_tokenization_spaces=False))
+            if end < len(ids):
+                text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+            text = text[characters_shown:]
+            characters_shown += len(text)
+        gap = " " if start and tokenizer is None else ""
+        yield gap + (f"{_OPEN}{text}{_CLOSE}" if trained else text), trained
         start = end
-
-
-def _decode_runs(ids: list[int], labels: list[int], tokenizer: Tokenizer) -> Iterator[Fragment]:
-    # Decoded from the example's start: alone, a run could lose its opening space or half of a character.
-    done = 0
-    for _, end, trained in _runs(labels):
-        text = str(tokenizer.decode(ids[:end], skip_special_tokens=False, clean_up_tokenization_spaces=False))
-        if end < len(ids):
-            text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-        yield text[done:], trained
-        done = max(done, len(text))
 
 
 def _counts(examples: Examples, rows: RowKind) -> str:

@@ -8,8 +8,9 @@ import os
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
@@ -32,71 +33,64 @@ _FEWER = f"Set {COUNT_VARIABLE} to fewer processes, or to 0 for none."
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class Workers:
-    """Processes that start when there is enough to do. Until then, `in_process` does it."""
-
-    def __init__(self, config: EncoderConfig, in_process: RowTokenizer) -> None:
-        self._config = config
-        self._in_process = in_process
-        self._count = _worker_count()
-        self._pool = ThreadPoolExecutor(max(1, self._count))
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._idle: SimpleQueue[Connection] = SimpleQueue()
-
-    def map(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, list[RowResult]]]:
-        """Each batch with its results, in order. It reads so far ahead that each worker has its next batch at hand."""
-        waiting: deque[tuple[Batch, Callable[[], list[RowResult]]]] = deque()
-        characters = 0
+def with_results(
+    batches: Iterator[Batch], config: EncoderConfig, in_process: RowTokenizer
+) -> Generator[tuple[Batch, list[RowResult]], None, None]:
+    """Each batch with its results, in order. Workers start when there is enough to do, and end when this is closed."""
+    count = _worker_count()
+    started = 0
+    idle: SimpleQueue[Connection] = SimpleQueue()
+    waiting: deque[tuple[Batch, Callable[[], list[RowResult]]]] = deque()
+    characters = 0
+    with ThreadPoolExecutor(max(1, count)) as pool, ExitStack() as workers:
         for batch in batches:
             is_huge = batch.characters > _MOST_CHARACTERS_AHEAD or any(has_spooled_text(row) for _, row in batch.jobs)
-            if characters < _CHARACTERS_BEFORE_WORKERS or is_huge or not self._count or not batch.jobs:
-                waiting.append((batch, partial(self._in_process.run, batch.jobs)))
+            if characters < _CHARACTERS_BEFORE_WORKERS or is_huge or not count or not batch.jobs:
+                waiting.append((batch, partial(in_process.run, batch.jobs)))
             else:
-                if len(self._processes) < self._count:
-                    self._start_worker()
-                waiting.append((batch, self._pool.submit(self._run_in_worker, batch.jobs).result))
+                if started < count:
+                    idle.put(_start_worker(config, workers))
+                    started += 1
+                waiting.append((batch, pool.submit(_run_in_worker, idle, batch.jobs).result))
             characters += batch.characters
-            most = 2 * self._count if self._processes else 0
+            most = 2 * count if started else 0  # so that each worker has its next batch at hand
             while len(waiting) > most or sum(ahead.characters for ahead, _ in waiting) > _MOST_CHARACTERS_AHEAD:
                 oldest, wait = waiting.popleft()
                 yield oldest, wait()
         for batch, wait in waiting:
             yield batch, wait()
 
-    def close(self) -> None:
-        for process in self._processes:
-            process.kill()
-            process.wait()
-        self._pool.shutdown(cancel_futures=True)
 
-    def _start_worker(self) -> None:
-        connection, far_end = Pipe()
-        try:
-            with far_end:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__],
-                    stdin=far_end.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                    process_group=0,  # Ctrl-C is the parent's to answer
-                )
-            self._processes.append(process)
-            connection.send(self._config)
-        except OSError as error:
-            raise RunError(f"A process to tokenize the data cannot be started ({error.strerror}). {_FEWER}") from error
-        self._idle.put(connection)
+def _start_worker(config: EncoderConfig, stack: ExitStack) -> Connection:
+    """Starts a process, which `stack` kills and waits for."""
+    connection, far_end = Pipe()
+    try:
+        with far_end:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=far_end.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                process_group=0,  # Ctrl-C is the parent's to answer
+            )
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        connection.send(config)
+    except OSError as error:
+        raise RunError(f"A process to tokenize the data cannot be started ({error.strerror}). {_FEWER}") from error
+    return connection
 
-    def _run_in_worker(self, jobs: list[RowJob]) -> list[RowResult]:
-        connection = self._idle.get()
-        try:
-            connection.send(jobs)
-            results: list[RowResult] = connection.recv()
-        except (EOFError, OSError) as error:
-            raise RunError(f"A process that tokenizes the data died, perhaps for lack of memory. {_FEWER}") from error
-        finally:
-            self._idle.put(connection)
-        return results
+
+def _run_in_worker(idle: SimpleQueue[Connection], jobs: list[RowJob]) -> list[RowResult]:
+    connection = idle.get()
+    try:
+        connection.send(jobs)
+        return list(connection.recv())
+    except (EOFError, OSError) as error:
+        raise RunError(f"A process that tokenizes the data died, perhaps for lack of memory. {_FEWER}") from error
+    finally:
+        idle.put(connection)
 
 
 def _worker_count() -> int:

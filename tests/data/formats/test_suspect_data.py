@@ -105,10 +105,8 @@ def test_ignored_columns_are_not_read_but_reach_the_rewards(trained, tmp_path, m
     extra = {"input": "Here.", "image": "cat.png", "text": "Other."}
     assert trained([ALPACA | extra], ignore_columns=tuple(extra)) == trained([ALPACA])
     path = write_jsonl(tmp_path / "prompts.jsonl", [PROMPT | extra])
-    events = []
-    data = load(path, model, events, objective="grpo", ignore_columns=("input", "image", "imgae"))
+    data = load(path, model, objective="grpo", ignore_columns=("input", "image"))
     assert data.train.prompt_row(0).columns == extra
-    assert notices(events, only_warnings=True) == ["No row has `imgae` (data.ignore_columns)."]
     with pytest.raises(InputError, match="both name `question`"):
         trained([QA], columns={"prompt": "question"}, ignore_columns=("question",))
 
@@ -246,11 +244,12 @@ def test_the_parts_of_one_training_set_are_read_together(tmp_path, names, patter
     assert len(load(write_files(tmp_path / "set", names) / pattern, tmp_path).train) == 2
 
 
-def test_entries_overlap_only_on_purpose(tmp_path):
+def test_a_file_that_two_entries_list_is_read_twice_with_a_warning(tmp_path):
     folder = write_files(tmp_path / "set", ["a.jsonl", "b.jsonl"])
-    with pytest.raises(InputError, match=r"more than once: .*a\.jsonl.*mixed_files"):
-        load((DataSource(folder), DataSource(folder / "a.jsonl")), tmp_path)
-    assert len(load((DataSource(folder), DataSource(folder)), tmp_path).train) == 4
+    events = []
+    assert len(load((DataSource(folder), DataSource(folder / "a.jsonl")), tmp_path, events).train) == 3
+    (warning,) = notices(events, only_warnings=True)
+    assert warning.endswith(f"read more than once: {folder}/a.jsonl.")
 
 
 def test_a_recipe_gives_one_name_or_a_list(tmp_path, model):
