@@ -13,13 +13,13 @@ class Placement:
     """Users read these fields in JSON. To keep outputs is selective activation checkpointing."""
 
     pass_tokens: int  # a larger step is split into several passes through the model
-    micro_batch_tokens: int
-    head_chunk_tokens: int
-    layers_saved_on_host: int  # the first layers, whose inputs backward needs last
+    micro_batch_tokens: int = 0
+    head_chunk_tokens: int = 0
+    layers_saved_on_host: int = 0  # the first layers, whose inputs backward needs last
     # Units whose state lives on the device. The first layers, since the host can update the rest while those compute.
-    resident_layers: int
-    resident_embedding: bool
-    resident_head: bool  # not read where the head is tied to the embedding
+    resident_layers: int = 0
+    resident_embedding: bool = False
+    resident_head: bool = False  # not read where the head is tied to the embedding
     kept_layers: int = 0  # the last layers, whose projections' outputs stay on the device in place of being recomputed
     keeps_attention: bool = False  # so does their attention's
     # The layers before those, which keep one output on the host: attention's, or else o_proj's.
@@ -29,7 +29,7 @@ class Placement:
     # For the caches and the weights held while sampling: on the device, in turn with the activations, and in RAM.
     sampling_bytes: int = 0
     sampling_host_bytes: int = 0
-    # Numbers of units, counted from the one that a forward pass needs last. A gradient lives where its weights do.
+    # Numbers of the `coldest_units`. A gradient lives where its weights do.
     moments_on_disk: int = 0
     weights_on_disk: int = 0
     rereads_moments: bool = False  # those on disk are written in a second pass, as those in RAM are with clipping
@@ -70,6 +70,12 @@ class Placement:
     def resident_units(self, layout: ModelLayout) -> set[Unit]:
         return {*self.resident_ends(layout), *layout.layers[: self.resident_layers]}
 
+    def coldest_units(self, layout: ModelLayout) -> tuple[Unit, ...]:
+        """Those off the device, in the order in which they go to disk: from the one that a forward pass needs last."""
+        embedding = () if self.resident_embedding else (layout.embedding,)
+        head = () if self.resident_head or layout.tied else (layout.head,)
+        return head + layout.layers[self.resident_layers :][::-1] + embedding
+
     def resident_size(self, layout: ModelLayout) -> int:
         return layout.size_before[self.resident_layers] + sum(unit.size for unit in self.resident_ends(layout))
 
@@ -77,12 +83,12 @@ class Placement:
         ends = sum(unit.trained_size for unit in self.resident_ends(layout))
         return layout.trained_size_before[self.resident_layers] + ends
 
-    def tiers(self, layout: ModelLayout, on_disk: int) -> dict[Unit, Tier]:
-        """Where one kind of state lies for each unit, given `weights_on_disk` or `moments_on_disk`."""
-        resident = self.resident_units(layout)
-        coldest = [unit for unit in reversed(layout.units) if unit not in resident]
-        tiers: dict[Unit, Tier] = {unit: "disk" if index < on_disk else "host" for index, unit in enumerate(coldest)}
-        return tiers | dict.fromkeys(resident, "device")
+    def tier_of(self, layout: ModelLayout, unit: Unit, on_disk: int) -> Tier:
+        """Where one kind of a unit's state lies, given `weights_on_disk` or `moments_on_disk`."""
+        coldest = self.coldest_units(layout)
+        if unit not in coldest:
+            return "device"
+        return "disk" if unit in coldest[:on_disk] else "host"
 
     @property
     def uses_disk(self) -> bool:

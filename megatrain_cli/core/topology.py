@@ -30,6 +30,11 @@ class Topology:
         """One more with ranks, which sum a gradient first: it leaves a layer later, and would hold up an upload."""
         return LAYER_SLOTS + 1 if self.size > 1 else LAYER_SLOTS
 
+    @property
+    def broadcast_rounds(self) -> int:
+        """Between the machines. Gloo's broadcast goes down a binomial tree."""
+        return (self.machines - 1).bit_length()
+
     def slice_size(self, size: int) -> int:
         return size // (ALIGNMENT * self.per_machine) * ALIGNMENT
 

@@ -5,7 +5,6 @@ cost/memory.py.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
 
 from megatrain_cli.core.buffers import PART_SLOTS, SAVED_SLOTS, Buffer, Tier
 from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
@@ -104,56 +103,34 @@ def host_buffers(job: Job, placement: Placement) -> list[Buffer]:
     return buffers
 
 
-class StateSpec(NamedTuple):
-    """All of a job and a placement that decides the sizes of a unit's buffers."""
-
-    layout: ModelLayout
-    element_bytes: int
-    state_format: StateFormat
-    clipping: bool
-    reference_copy: bool
-    splits_steps: bool
-    part_size: int
-
-
-def state_spec(job: Job, placement: Placement) -> StateSpec:
-    splits = job.splits_steps(placement)
-    return StateSpec(
-        job.layout, job.element_bytes, job.state_format, job.clipping, job.reference_copy, splits, placement.part_size
-    )
-
-
 def holds_gradient(tier: Tier, clipping: bool) -> bool:
     """Whether a step's gradient waits for its update. Without clipping, the host applies each piece as it lands."""
     return clipping or tier == "device"
 
 
 def unit_buffers(
-    spec: StateSpec, unit: Unit, tier: Tier, moments_tier: Tier, *, owned: bool
-) -> dict[Unit, list[Buffer]]:
-    """What a machine holds of a unit, for each part in which that travels. Of another's it has the weights alone."""
-    dtype = DTYPE_NAMES[spec.element_bytes]
+    job: Job, unit: Unit, tier: Tier, moments_tier: Tier, splits_steps: bool, part_size: int, *, owned: bool
+) -> dict[Unit, dict[str, Buffer]]:
+    """What a machine holds of a unit, by the part that travels and by name. Of another's it has the weights alone."""
+    dtype = DTYPE_NAMES[job.element_bytes]
+    state_format = job.state_format
     shards = None
-    if spec.part_size and tier != "device" and unit in spec.layout.ends:
-        shards = shard_vocabulary(spec.layout, unit, spec.part_size)
+    if part_size and tier != "device" and unit in job.layout.ends:
+        shards = shard_vocabulary(job.layout, unit, part_size)
     buffers = {}
     for part in shards.units if shards else (unit,):
-        weights_only = Buffer("weights", STATE, tier, spec.state_format.uploaded_size(part, spec.element_bytes), dtype)
-        listed = []
-        if owned:
-            # The format cuts these bytes into planes.
-            weight_bytes = spec.state_format.weight_bytes(part.size, spec.element_bytes)
-            listed.append(Buffer("weights", STATE, tier, weight_bytes, "U8"))
-            listed.append(
-                Buffer("moments", STATE, moments_tier, spec.state_format.moment_bytes(part.trained_size), "U8")
-            )
-            if spec.splits_steps or (shards and part in shards.tied_units):
+        weights_only = Buffer("weights", STATE, tier, state_format.uploaded_size(part, job.element_bytes), dtype)
+        listed = [weights_only]
+        if owned:  # the format cuts these bytes into planes
+            listed = [
+                Buffer("weights", STATE, tier, state_format.weight_bytes(part.size, job.element_bytes), "U8"),
+                Buffer("moments", STATE, moments_tier, state_format.moment_bytes(part.trained_size), "U8"),
+            ]
+            if splits_steps or (shards and part in shards.tied_units):
                 listed.append(Buffer("partial_sum", GRADIENTS, tier, part.trained_size, "F32"))
-            elif holds_gradient(tier, spec.clipping):
+            elif holds_gradient(tier, job.clipping):
                 listed.append(Buffer("gradient", GRADIENTS, tier, part.trained_size, dtype))
-        else:
-            listed.append(weights_only)
-        if spec.reference_copy:
+        if job.reference_copy:
             listed.append(weights_only._replace(name="reference", purpose=REFERENCE))
-        buffers[part] = listed
+        buffers[part] = {buffer.name: buffer for buffer in listed}
     return buffers

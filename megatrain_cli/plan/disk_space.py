@@ -49,7 +49,7 @@ def plan_disk(job: DiskJob) -> DiskPlan:
 
 
 def least_bytes(job: DiskJob) -> int:
-    return _keeping(job, 1 if job.settings.keep == "auto" else job.settings.keep).byte_count
+    return plan_disk(replace(job, room=0)).byte_count
 
 
 def _keeping(job: DiskJob, keep: int) -> DiskPlan:
@@ -63,15 +63,12 @@ def _keeping(job: DiskJob, keep: int) -> DiskPlan:
         to_write = len(steps)
     # Unless saving is off, any beyond `keep` go before the first save. A new one comes before an old one goes.
     left = job.existing if every is None else min(job.existing, keep)
+    while_saving = min(keep + 1, left + to_write) if to_write else left
+    at_the_end = min(keep, left + to_write) if to_write else left
     peaks = (
-        {"checkpoints": min(keep + 1, left + to_write) if to_write else left, "export": job.held_bytes},
-        {
-            "checkpoints": min(keep, left + to_write) if to_write else left,
-            "export": job.export_bytes if job.settings.export else 0,
-        },
+        {"checkpoints": while_saving * job.checkpoint_bytes, "export": job.held_bytes},
+        {"checkpoints": at_the_end * job.checkpoint_bytes, "export": job.export_bytes if job.settings.export else 0},
     )
-    for peak in peaks:
-        peak["checkpoints"] *= job.checkpoint_bytes
     return DiskPlan(job, keep, max(peaks, key=lambda peak: sum(peak.values())) | {"download": job.download_bytes})
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from megatrain_cli.core.capabilities import Capabilities, DeviceFeatures
-from megatrain_cli.core.layout import ALIGNMENT, ModelLayout
+from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 from megatrain_cli.core.topology import Topology
@@ -96,11 +96,6 @@ class Job:
         plain = not (self.eager_attention or self.attention_dropout or self.model_masks)
         return Capabilities.resolve(self.device, self.layout, self.element_bytes, plain_attention=plain)
 
-    @cached_property
-    def bytes_a_parameter(self) -> int:
-        """Of the weights and moments of one that is trained, rounded up."""
-        return -(-self.state_format.state_bytes(ALIGNMENT, ALIGNMENT, self.element_bytes) // ALIGNMENT)
-
     @property
     def state_bytes(self) -> int:
         return self.state_format.state_bytes(self.layout.size, self.layout.trained_size, self.element_bytes)
@@ -171,7 +166,3 @@ class Plan:
     @property
     def disk_bytes(self) -> int:
         return sum(self.disk_memory.values())
-
-    @property
-    def splits_steps(self) -> bool:
-        return self.placement.pass_tokens < self.step_tokens

@@ -1,24 +1,15 @@
-"""Given the batches and the state on the device: where the rest goes, and what spare memory keeps."""
+"""Given the batches: where the state and the saved inputs go, and what spare memory keeps."""
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 from megatrain_cli.core.buffers import SAVED_SLOTS
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.plan.buffer_list import KEPT, host_buffers, kept_buffers
-from megatrain_cli.plan.cost.memory import (
-    BYTES_MAPPED,
-    WORKING,
-    StreamedTotals,
-    Totals,
-    device_memory,
-    disk_memory,
-    host_memory,
-)
+from megatrain_cli.plan.buffer_list import IN_TRANSIT, KEPT, host_buffers, kept_buffers
+from megatrain_cli.plan.cost.memory import BYTES_MAPPED, WORKING, device_memory, disk_memory, host_memory, totals_of
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.quantities import GIB
 
@@ -30,13 +21,15 @@ _SPARE_RAM_UP_TO = 0.9
 # State goes to disk until this much RAM is free: the lesser of a share of the budget and a size.
 _FREE_RAM_SHARE = 0.05
 _FREE_RAM_BYTES = 4 * GIB
+# Numbers of resident layers are sampled this many strides apart, from none to the most that the device holds.
+_STRIDES = 5
+# A number between two samples saves less RAM than this for each of the model's parameters, and one saved input.
+_NEAR_MISS_BYTES = 2
 
 
-def plan_of(job: Job, budgets: Budgets, placement: Placement) -> Plan:
-    return _plan_with(job, budgets, placement, device_memory(job, budgets, placement))
-
-
-def _plan_with(job: Job, budgets: Budgets, placement: Placement, device: dict[str, int]) -> Plan:
+def plan_of(job: Job, budgets: Budgets, placement: Placement, device: dict[str, int] | None = None) -> Plan:
+    """What a placement takes. `device` is its device memory, where that is known already."""
+    device = device or device_memory(job, budgets, placement)
     host = host_memory(job, budgets, placement, sum(device.values()))
     disk = disk_memory(job, placement)
     places = (device, budgets.device_bytes), (host, budgets.host_bytes), (disk, budgets.disk_bytes)
@@ -44,7 +37,7 @@ def _plan_with(job: Job, budgets: Budgets, placement: Placement, device: dict[st
     return Plan(placement, job.workload.most_tokens, fits, device, host, disk)
 
 
-def margin_bytes(device: dict[str, int], budgets: Budgets) -> int:
+def _margin_bytes(device: dict[str, int], budgets: Budgets) -> int:
     margin = max(_MARGIN_OF_WORKING * device[WORKING], _MARGIN_OF_BUDGET * budgets.device_bytes)
     return int(margin) if budgets.on_gpu else 0
 
@@ -58,7 +51,7 @@ def _spare_device_bytes(plan: Plan, budgets: Budgets) -> int:
     free = budgets.device_bytes - plan.device_bytes
     if budgets.unified:
         free = min(free, budgets.host_bytes - plan.host_bytes)
-    return free - margin_bytes(plan.device_memory, budgets)
+    return free - _margin_bytes(plan.device_memory, budgets)
 
 
 def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator[Plan]:
@@ -85,8 +78,7 @@ def _with_outputs_on_host(job: Job, budgets: Budgets, plan: Plan) -> Plan | None
     """Keeps an output of as many layers as the spare RAM holds, once saved inputs have made room for their slots."""
 
     def with_layers(count: int) -> Plan:
-        placement = replace(plan.placement, layers_saved_on_host=0, layers_kept_on_host=count)
-        return with_saved_inputs(job, budgets, placement)[0]
+        return _with_saved_inputs(job, budgets, replace(plan.placement, layers_kept_on_host=count))[0]
 
     least = with_layers(SAVED_SLOTS)
     outputs = next(buffer for buffer in host_buffers(job, least.placement) if buffer.purpose == KEPT)
@@ -122,17 +114,60 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     if fewest:
         yield plan_of(job, budgets, keeping(fewest))
     for count in range(most, fewest, -1):
-        fuller = with_saved_inputs(job, budgets, replace(keeping(count), layers_saved_on_host=0))[0]
+        fuller = _with_saved_inputs(job, budgets, keeping(count))[0]
         if fuller.fits and leaves_margin(fuller, budgets):
             yield fuller
             return
 
 
-def with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[Plan]:
+def sampled_plans(job: Job, budgets: Budgets, placement: Placement) -> list[Plan]:
+    """Plans with some numbers of resident layers. If any number fits, one of these does.
+
+    Trying every number makes a deep model take minutes, so that is left for the batches that turn out best.
+    """
+    if not budgets.on_gpu:  # state that moves to the "device" saves nothing
+        return _with_saved_inputs(job, budgets, placement)
+    depth = len(job.layout.layers)
+
+    def most_layers(*, with_margin: bool) -> int:
+        """The most whose state the device holds while all saved inputs are on the host, or 0."""
+
+        def too_many(count: int) -> bool:
+            device = device_memory(job, budgets, replace(placement, resident_layers=count, layers_saved_on_host=depth))
+            margin = _margin_bytes(device, budgets) if with_margin else 0
+            return sum(device.values()) + margin > budgets.device_bytes
+
+        return 0 if too_many(1) else bisect_left(range(1, depth + 1), True, key=too_many)
+
+    most = most_layers(with_margin=False)
+    if most <= _STRIDES:
+        return with_residents(job, budgets, placement)
+    samples = {*range(0, most, math.ceil(most / _STRIDES)), most_layers(with_margin=True), most, depth}
+    plans = with_residents(job, budgets, placement, sorted(samples))
+    missing = min(plan.host_bytes for plan in plans if plan.device_bytes <= budgets.device_bytes) - budgets.host_bytes
+    if 0 < missing <= _NEAR_MISS_BYTES * job.layout.size + job.input_bytes(placement.pass_tokens):
+        return with_residents(job, budgets, placement)
+    return plans
+
+
+def with_residents(job: Job, budgets: Budgets, placement: Placement, counts: Iterable[int] = ()) -> list[Plan]:
+    """Plans for these rising numbers of resident layers, or for every one, up to the first that is too many."""
+    plans: list[Plan] = []
+    for count in counts or range(len(job.layout.layers) + 1):
+        plans += _with_saved_inputs(job, budgets, replace(placement, resident_layers=count))
+        # Each further layer takes more, but for the slots that the last few free.
+        if plans[-1].device_bytes - plans[-1].device_memory[IN_TRANSIT] > budgets.device_bytes:
+            break
+    return plans
+
+
+def _with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[Plan]:
     """Plans with as few saved inputs on the host as leave the margin free, and as few as fit at all."""
     depth = len(job.layout.layers)
     each = job.input_bytes(placement.pass_tokens)
     freed_by_each = each - each // BYTES_MAPPED if budgets.on_gpu else each
+    if placement.layers_saved_on_host or placement.uses_disk:
+        placement = replace(placement, layers_saved_on_host=0, moments_on_disk=0, weights_on_disk=0)
     all_on_device = device_memory(job, budgets, placement)
 
     def fewest(limit: int) -> int:
@@ -143,35 +178,33 @@ def with_saved_inputs(job: Job, budgets: Budgets, placement: Placement) -> list[
         unsaved = job.layout.backward_layers.start
         return min(depth, unsaved + math.ceil((excess + max(0, SAVED_SLOTS - unsaved) * each) / freed_by_each))
 
-    counts = fewest(budgets.device_bytes - margin_bytes(all_on_device, budgets)), fewest(budgets.device_bytes)
-    in_ram = (replace(placement, layers_saved_on_host=count, moments_on_disk=0, weights_on_disk=0) for count in counts)
+    counts = fewest(budgets.device_bytes - _margin_bytes(all_on_device, budgets)), fewest(budgets.device_bytes)
     plans = []
-    for variant in dict.fromkeys(in_ram):
-        device = all_on_device if variant == placement else device_memory(job, budgets, variant)
-        plans.append(_with_state_on_disk(job, budgets, _plan_with(job, budgets, variant, device)))
+    for count in dict.fromkeys(counts):
+        if count:
+            plan = plan_of(job, budgets, replace(placement, layers_saved_on_host=count))
+        else:
+            plan = plan_of(job, budgets, placement, all_on_device)
+        plan = _spilled(job, budgets, plan, weights=False)  # moments go first
+        plans.append(_spilled(job, budgets, plan, weights=True))
     return plans
 
 
-def _with_state_on_disk(job: Job, budgets: Budgets, plan: Plan) -> Plan:
-    """Spills as little as makes the rest fit in RAM, or else as much as the disk takes. Moments go first."""
-    if not budgets.disk_bytes:
+def _spilled(job: Job, budgets: Budgets, plan: Plan, *, weights: bool) -> Plan:
+    """Puts as few units' weights, or moments, on disk as make the rest fit in RAM, or else as many as it holds."""
+    if not budgets.disk_bytes or plan.host_bytes <= budgets.host_bytes:
         return plan
-    plan = _spilled(job, budgets, plan, lambda count: {"moments_on_disk": count}, lambda totals: totals.moments)
-    return _spilled(job, budgets, plan, lambda count: {"weights_on_disk": count}, lambda totals: totals.with_weights)
+    placement = plan.placement
+    coldest = placement.coldest_units(job.layout)
 
-
-def _spilled(
-    job: Job, budgets: Budgets, plan: Plan, change: Callable[[int], dict[str, Any]], bytes_of: Callable[[Totals], int]
-) -> Plan:
-    """The plan with one kind of state on disk, if RAM is short."""
-    if plan.host_bytes <= budgets.host_bytes:
-        return plan
-    streamed = StreamedTotals(job, plan.placement, job.topology.machines)
+    def on_disk(count: int) -> Placement:
+        return replace(placement, weights_on_disk=count) if weights else replace(placement, moments_on_disk=count)
 
     def by_machine(count: int) -> list[int]:
-        return list(map(bytes_of, streamed.coldest(count)))
+        machines = totals_of(job, placement, coldest[:count], job.topology.machines)
+        return [sum(totals.by_purpose(moments=0).values()) if weights else totals.moments for totals in machines]
 
-    counts = range(1, streamed.count + 1)
+    counts = range(1, len(coldest) + 1)
     room = budgets.disk_bytes - plan.disk_bytes
     most = len(counts)
     if max(by_machine(most)) > room:
@@ -179,9 +212,9 @@ def _spilled(
     if not most:
         return plan
     # With one unit there, the disk's buffers are counted.
-    with_one = host_memory(job, budgets, replace(plan.placement, **change(1)), plan.device_bytes)
+    with_one = host_memory(job, budgets, on_disk(1), plan.device_bytes)
     target = budgets.host_bytes - min(_FREE_RAM_SHARE * budgets.host_bytes, _FREE_RAM_BYTES)
     excess = sum(with_one.values()) + min(by_machine(1)) - target
     count = min(most, 1 + bisect_left(counts, excess, key=lambda count: min(by_machine(count))))
-    spilled = _plan_with(job, budgets, replace(plan.placement, **change(count)), plan.device_memory)
+    spilled = plan_of(job, budgets, on_disk(count), plan.device_memory)
     return spilled if spilled.host_bytes < plan.host_bytes else plan

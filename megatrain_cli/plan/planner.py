@@ -14,8 +14,14 @@ from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.cost.working_memory import backward_bytes, head_bytes
 from megatrain_cli.plan.generation.placement import sampling_rooms, with_cache_on_host
 from megatrain_cli.plan.job import Budgets, Job, Plan
-from megatrain_cli.plan.placing import leaves_margin, plan_of, spare_ram, with_outputs_kept
-from megatrain_cli.plan.residents import all_plans_like, bare, sampled_plans
+from megatrain_cli.plan.placing import (
+    leaves_margin,
+    plan_of,
+    sampled_plans,
+    spare_ram,
+    with_outputs_kept,
+    with_residents,
+)
 
 # Larger micro-batches are no faster.
 _BEST_GPU_MICRO_BATCH = 16384
@@ -56,7 +62,8 @@ def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) ->
     whole = longest if longest * job.layout.widths.widest < 2**31 else 0
     micro_batch = smallest if job.micro_batch_tokens else min(max(best, smallest, whole), pass_tokens)
     if longest <= micro_batch and pass_tokens < job.workload.most_tokens:  # whole micro-batches must fill a pass
-        micro_batch = max(smallest, _largest_half(pass_tokens, micro_batch))
+        halves = (pass_tokens >> shift for shift in range(pass_tokens.bit_length()))
+        micro_batch = max(smallest, next(half for half in halves if half <= micro_batch))
     chunk = min(best // 2, pass_tokens)
     pairs = [(micro_batch, chunk)]
     ends = end_sizes(job.layout, part_size)
@@ -70,12 +77,6 @@ def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) ->
             micro_batch = max(min(best, 1 << (micro_batch - 1).bit_length() - 1), smallest)
         pairs.append((micro_batch, chunk))
     return pairs
-
-
-def _largest_half(size: int, limit: int) -> int:
-    while size > limit:
-        size //= 2
-    return size
 
 
 class Ranking:
@@ -122,11 +123,8 @@ class Ranking:
 
     def finalists(self) -> list[Placement]:
         """The preferred placement and the fastest few, no two of which have the same batches and resident ends."""
-        close = [
-            placement for placement, seconds in self._seconds.items() if seconds <= _NEARLY_AS_FAST * self._fastest
-        ]
         by_kind: dict[tuple[int, ...], Placement] = {}
-        for placement in sorted(close, key=self._seconds.__getitem__):
+        for placement in sorted(self._within(_NEARLY_AS_FAST), key=self._seconds.__getitem__):
             by_kind.setdefault((*_batches(placement), placement.resident_embedding, placement.resident_head), placement)
         return list(dict.fromkeys([self.preferred().placement, *by_kind.values()]))[:_MOST_FINALISTS]
 
@@ -138,8 +136,10 @@ class Ranking:
             kept = in_ram, in_ram or placement.kept_layers > 0, placement.keeps_attention
             return placement.rereads_moments, *_batches(placement), *kept, -placement.resident_size(self._job.layout)
 
-        as_fast = [placement for placement, seconds in self._seconds.items() if seconds <= _AS_FAST * self._fastest]
-        return self._plans[min(as_fast, key=order)]
+        return self._plans[min(self._within(_AS_FAST), key=order)]
+
+    def _within(self, factor: float) -> list[Placement]:
+        return [placement for placement, seconds in self._seconds.items() if seconds <= factor * self._fastest]
 
 
 def _batches(placement: Placement) -> tuple[int, int, int, int]:
@@ -153,16 +153,13 @@ def make_plan(job: Job, budgets: Budgets, rates: Rates | None = None, *, roughly
     The rates never decide whether a job fits. The disk is used only where no plan fits without it. `roughly` is
     quicker, and its plan may be a few percent slower.
     """
-    if budgets.disk_bytes and _needs_the_disk(job, budgets):
-        return _with_room_to_sample(job, budgets, rates, roughly)
-    plan = _with_room_to_sample(job, replace(budgets, disk_bytes=0), rates, roughly)
-    return plan if plan.fits or not budgets.disk_bytes else _with_room_to_sample(job, budgets, rates, roughly)
-
-
-def _needs_the_disk(job: Job, budgets: Budgets) -> bool:
-    """Whether the weights and moments alone are more than the devices and the RAM hold, so that no search can help."""
-    on_device = budgets.device_bytes if budgets.on_gpu else 0
-    return job.state_bytes > on_device + job.topology.machines * budgets.host_bytes
+    # Where the weights and moments alone are more than this, no search without the disk can help.
+    without_disk = job.topology.machines * budgets.host_bytes + (budgets.device_bytes if budgets.on_gpu else 0)
+    if budgets.disk_bytes and job.state_bytes <= without_disk:
+        plan = _with_room_to_sample(job, replace(budgets, disk_bytes=0), rates, roughly)
+        if plan.fits:
+            return plan
+    return _with_room_to_sample(job, budgets, rates, roughly)
 
 
 def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughly: bool) -> Plan:
@@ -187,7 +184,7 @@ def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: 
     plans: list[Plan] = []
     ranking = Ranking(job, budgets, rates) if rates else None
     for part_size in (0, PART_SIZE) if job.shards_vocabulary else (0,):
-        given = Placement(0, 0, 0, 0, 0, False, False, part_size=part_size, sampling_bytes=sampling_bytes)
+        given = Placement(0, part_size=part_size, sampling_bytes=sampling_bytes)
         for plan in _plans(job, budgets, given, ranking):
             if plan.fits:
                 if ranking is None:
@@ -200,14 +197,11 @@ def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: 
         return _closest(job, budgets, plans)
     if budgets.on_gpu and not roughly:
         for finalist in ranking.finalists():
-            for plan in _choices(job, budgets, all_plans_like(job, budgets, finalist), ranking):
+            bare = replace(finalist, kept_layers=0, keeps_attention=False, layers_kept_on_host=0, rereads_moments=False)
+            for plan in _choices(job, budgets, with_residents(job, budgets, bare), ranking):
                 if plan.fits:
                     ranking.add(plan)
     return ranking.preferred()
-
-
-def _may_keep_outputs(job: Job, placement: Placement) -> bool:
-    return placement.micro_batch_tokens >= min(job.micro_batch_tokens or placement.pass_tokens, _SMALL_BATCH)
 
 
 def _is_cramped(job: Job, placement: Placement) -> bool:
@@ -217,21 +211,20 @@ def _is_cramped(job: Job, placement: Placement) -> bool:
 
 def _closest(job: Job, budgets: Budgets, plans: list[Plan]) -> Plan:
     """The plan that lacks the least, with the largest batches at which it lacks no more."""
-    lacking = partial(_shortfall, budgets=budgets)
+
+    def lacking(plan: Plan) -> tuple[int, int]:
+        """The worse kind of memory first. RAM is the easier to add. On the CPU there is nothing else."""
+        device = max(0, plan.device_bytes - budgets.device_bytes)
+        host = max(0, plan.host_bytes - budgets.host_bytes)
+        return (device, host) if budgets.on_gpu else (host, device)
+
     closest = min(plans, key=lacking)
-    given = bare(replace(closest.placement, resident_embedding=False, resident_head=False))
+    given = replace(closest.placement, resident_embedding=False, resident_head=False)
     for size in batch_sizes(job, budgets, given.pass_tokens, given.part_size):
         plan = min(_plans_with_batches(job, budgets, given, *size), key=lacking)
         if lacking(plan) <= lacking(closest):
             return plan
     return closest
-
-
-def _shortfall(plan: Plan, budgets: Budgets) -> tuple[int, int]:
-    """The bytes that a plan lacks, the worse kind first. RAM is the easier to add. On the CPU there is nothing else."""
-    device = max(0, plan.device_bytes - budgets.device_bytes)
-    host = max(0, plan.host_bytes - budgets.host_bytes)
-    return (device, host) if budgets.on_gpu else (host, device)
 
 
 def _plans(job: Job, budgets: Budgets, given: Placement, ranking: Ranking | None) -> Iterator[Plan]:
@@ -291,7 +284,9 @@ def _choices(job: Job, budgets: Budgets, plans: list[Plan], ranking: Ranking | N
         yield from sorted(fitting, key=lambda plan: plan.device_bytes)[:1] or plans
         return
     yield from roomy
-    if ranking is not None and budgets.on_gpu and _may_keep_outputs(job, roomy[0].placement):
+    sizes = roomy[0].placement
+    is_small = sizes.micro_batch_tokens < min(job.micro_batch_tokens or sizes.pass_tokens, _SMALL_BATCH)
+    if ranking is not None and budgets.on_gpu and not is_small:
         # Without a disk, what these keep also decides whether shorter passes are tried.
         hopeful = [plan for plan in roomy if not budgets.disk_bytes or ranking.could_win_by_keeping(plan)]
         yield from with_outputs_kept(job, budgets, hopeful)

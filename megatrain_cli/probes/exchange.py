@@ -13,7 +13,6 @@ from megatrain_cli.distributed.channel import collective
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.plan.cost.network import rounds_of_a_broadcast
 
 _CPU_PROBE_BYTES = 2**20
 
@@ -37,11 +36,9 @@ def measure_exchange(ranks: Ranks, device: Device) -> ExchangeRates:
 
     with closing(Reducer(ranks, device)) as reducer:
         reducer.to_all(values).result().end.wait()
+        sent = weights.nbytes * topology.per_machine * topology.broadcast_rounds
         return ExchangeRates(
             gb_per_s(values.nbytes * (1 - 1 / topology.per_machine), lambda: reducer.within_machine(values)),
             gb_per_s(values.nbytes if topology.machines > 1 else 0, lambda: reducer.across_machines(values, 0)),
-            gb_per_s(
-                weights.nbytes * topology.per_machine * rounds_of_a_broadcast(topology),
-                lambda: ranks.sending.broadcast(weights, 0),
-            ),
+            gb_per_s(sent, lambda: ranks.sending.broadcast(weights, 0)),
         )

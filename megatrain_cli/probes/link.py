@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -34,22 +35,15 @@ class LinkProbe:
     """Times copies between host and GPU, each way and both at once."""
 
     def __init__(self, device: Device, memory: HostMemory, *, pinned: bool) -> None:
-        def on_host() -> torch.Tensor:
-            return memory.zeros(PROBE_BYTES, torch.uint8, pin_from=0 if pinned else None)
-
-        def on_device() -> torch.Tensor:
-            return torch.empty(PROBE_BYTES, dtype=torch.uint8, device=device.torch)
-
+        on_host = partial(memory.zeros, PROBE_BYTES, torch.uint8, pin_from=0 if pinned else None)
+        on_device = partial(torch.empty, PROBE_BYTES, dtype=torch.uint8, device=device.torch)
         self._device = device
         self._up = _Route(device.upload, on_device(), on_host())
         self._down = _Route(device.download, on_host(), on_device())
         self._rate(self._up, self._down)  # an idle link takes a moment to come up to speed
 
-    def one_way(self) -> tuple[float, float]:
-        return self._rate(self._up), self._rate(self._down)
-
     def rates(self) -> LinkRates:
-        return LinkRates(*self.one_way(), self._rate(self._up, self._down))
+        return LinkRates(self._rate(self._up), self._rate(self._down), self._rate(self._up, self._down))
 
     @contextmanager
     def kept_busy(self, seconds: float, rates: LinkRates) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The rates that a plan needs, in about three seconds: the device's arithmetic, and copies in its memory and in RAM."""
+"""The rates that a plan needs, in about three seconds: arithmetic, copies in memory, and the host's optimizer."""
 
 import time
 from collections.abc import Callable
@@ -8,18 +8,25 @@ from functools import partial
 import numpy as np
 import torch
 
-from megatrain_cli.core.buffers import PROBE_BYTES
+from megatrain_cli.core.buffers import PROBE_BYTES, PROBE_PARAMETERS
+from megatrain_cli.core.layout import ALIGNMENT, lay_out
 from megatrain_cli.core.rates import LinkRates, Rates
 from megatrain_cli.events import Report
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.memory.host import HostMemory
+from megatrain_cli.optim import apply_rule
 from megatrain_cli.probes.link import open_link_probe
-from megatrain_cli.probes.optimizer import SECONDS, OptimizerProbe
+from megatrain_cli.recipe.schema import OptimizerSettings
+from megatrain_cli.state.unit_state import HostState
+from megatrain_cli.state.values import as_array
 from megatrain_cli.system.host import bytes_possible, usable_cores
 
 # A GPU slows down as it reaches its power limit, and training runs at the rate that it settles to.
 _SETTLING_SECONDS = 0.8
 _LONG_ENOUGH_SECONDS = 0.02
 _ROUNDS = 8
+_OPTIMIZER_SECONDS = 0.4
+_UPDATE_PIECE_SIZE = 2**22
 
 
 def matmul_tflops(device: Device, dtype: torch.dtype) -> float:
@@ -80,6 +87,35 @@ def host_copy_gb_per_s() -> float:
         return _ROUNDS * shares.nbytes / 2 / (time.perf_counter() - start) / 1e9
 
 
+class OptimizerProbe:
+    """Times the host's update of a stand-in unit in the default format, a share of it on each thread."""
+
+    def __init__(self, threads: int, dtype: torch.dtype) -> None:
+        memory = HostMemory(Device(), lambda _: None)
+        self._threads = threads
+        self._share = min(PROBE_PARAMETERS, bytes_possible() // 64) // threads // ALIGNMENT * ALIGNMENT
+        self._state = HostState(lay_out("probe", [(("probe",), (threads, self._share))]), dtype, memory)
+        self._gradient = as_array(memory.zeros(threads * self._share, dtype).fill_(0.01))
+        self._hyper = apply_rule.hyperparameters(OptimizerSettings(), 1, 1e-5, 1.0)
+        apply_rule.on_host(self._state, 0, self._gradient[:ALIGNMENT], self._hyper)  # compiles it
+
+    def gparams_per_second(self) -> float:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(self._threads) as pool:
+            updated = sum(pool.map(partial(self._work, start + _OPTIMIZER_SECONDS), range(self._threads)))
+        return updated / (time.perf_counter() - start) / 1e9
+
+    def _work(self, deadline: float, thread: int) -> int:
+        updated = 0
+        while not updated or time.perf_counter() < deadline:
+            offset = updated % self._share
+            start = thread * self._share + offset
+            size = min(_UPDATE_PIECE_SIZE, self._share - offset)
+            apply_rule.on_host(self._state, start, self._gradient[start : start + size], self._hyper)
+            updated += size
+        return updated
+
+
 def measure_rates(device: Device, dtype: torch.dtype, report: Report) -> Rates:
     link, alone, link_busy = _link_and_optimizer(device, dtype, report)
     device.free_cache()
@@ -97,5 +133,5 @@ def _link_and_optimizer(device: Device, dtype: torch.dtype, report: Report) -> t
         return None, alone, alone
     with open_link_probe(device, report) as probe:
         link = probe.rates()
-        with probe.kept_busy(SECONDS, link):
+        with probe.kept_busy(_OPTIMIZER_SECONDS, link):
             return link, alone, optimizer.gparams_per_second()

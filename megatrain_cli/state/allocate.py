@@ -7,6 +7,7 @@ import torch
 
 from megatrain_cli.core.buffers import Buffer, Tier
 from megatrain_cli.core.layout import Unit
+from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import owners_of
 from megatrain_cli.core.vocabulary_shards import shard_vocabulary
 from megatrain_cli.events import Report, counter
@@ -14,14 +15,7 @@ from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.memory.shared import SharedMemory
-from megatrain_cli.plan.buffer_list import (
-    DTYPE_NAMES,
-    device_buffers,
-    holds_gradient,
-    host_buffers,
-    state_spec,
-    unit_buffers,
-)
+from megatrain_cli.plan.buffer_list import DTYPE_NAMES, device_buffers, holds_gradient, host_buffers, unit_buffers
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.unit_state import (
@@ -72,36 +66,35 @@ class Allocation:
             )
         if runtime.disk is not None:
             self._memory["disk"] = runtime.disk
-        self._allocate_units(plan, report)
+        advance = counter(report, "Reserving memory", job.state_bytes)
+        for unit in job.layout.units:
+            self._add_unit(unit, plan.placement)
+            advance(job.state_format.state_bytes(unit.size, unit.trained_size, job.element_bytes))
         buffers = device_buffers(job, plan.placement) + host_buffers(job, plan.placement)
         self.tensors = allocate_buffers(buffers, runtime.device, runtime.memory)
 
-    def _allocate_units(self, plan: Plan, report: Report) -> None:
+    def _add_unit(self, unit: Unit, placement: Placement) -> None:
         job = self._job
-        placement = plan.placement
-        spec = state_spec(job, placement)
-        weights_tiers = placement.tiers(job.layout, placement.weights_on_disk)
-        moments_tiers = placement.tiers(job.layout, placement.moments_on_disk)
-        owners = owners_of(job.layout, job.topology.machines, job.state_format)
-        advance = counter(report, "Reserving memory", job.state_bytes)
-        for unit in job.layout.units:
-            owned = weights_tiers[unit] == "device" or owners[unit] == self._runtime.ranks.machine
-            states: ModelState = {}
-            references: ModelState = {}
-            for part, listed in unit_buffers(spec, unit, weights_tiers[unit], moments_tiers[unit], owned=owned).items():
-                buffers = {buffer.name: buffer for buffer in listed}
-                states[part] = self._state(part, buffers["weights"], buffers.get("moments"))
-                states[part].owner = owners[unit]
-                if buffer := buffers.get("gradient") or buffers.get("partial_sum"):
-                    self._add_gradient(part, buffer)
-                if buffer := buffers.get("reference"):
-                    references[part] = self._state(part, buffer, moments=None)
-            for whole, parts in ((self.model_state, states), (self.reference, references)):
-                if unit in parts:
-                    whole[unit] = parts[unit]
-                elif parts:
-                    whole[unit] = ShardedState(unit, shard_vocabulary(job.layout, unit, placement.part_size), parts)
-            advance(job.state_format.state_bytes(unit.size, unit.trained_size, job.element_bytes))
+        tier = placement.tier_of(job.layout, unit, placement.weights_on_disk)
+        moments_tier = placement.tier_of(job.layout, unit, placement.moments_on_disk)
+        owner = owners_of(job.layout, job.topology.machines, job.state_format)[unit]
+        owned = tier == "device" or owner == self._runtime.ranks.machine
+        splits = job.splits_steps(placement)
+        by_part = unit_buffers(job, unit, tier, moments_tier, splits, placement.part_size, owned=owned)
+        states: ModelState = {}
+        references: ModelState = {}
+        for part, buffers in by_part.items():
+            states[part] = self._state(part, buffers["weights"], buffers.get("moments"))
+            states[part].owner = owner
+            if buffer := buffers.get("gradient") or buffers.get("partial_sum"):
+                self._add_gradient(part, buffer)
+            if buffer := buffers.get("reference"):
+                references[part] = self._state(part, buffer, moments=None)
+        for whole, parts in ((self.model_state, states), (self.reference, references)):
+            if unit in parts:
+                whole[unit] = parts[unit]
+            elif parts:
+                whole[unit] = ShardedState(unit, shard_vocabulary(job.layout, unit, placement.part_size), parts)
 
     def _state(self, unit: Unit, weights: Buffer, moments: Buffer | None) -> UnitState:
         """The state cuts its buffers into planes by itself, as its format says."""

@@ -148,11 +148,11 @@ def test_state_that_ram_cannot_hold_goes_to_the_gpu():
 
 def test_a_step_is_split_where_its_activations_fit_nowhere_or_to_keep_them():
     job = job_of(tokens=2**20)
-    assert not make_plan(job, budgets(80, 500)).splits_steps
+    assert not job.splits_steps(make_plan(job, budgets(80, 500)).placement)
     fastest = make_plan(job, budgets(80, 500), H200)
-    assert fastest.splits_steps and fastest.placement.kept_layers
+    assert job.splits_steps(fastest.placement) and fastest.placement.kept_layers
     plan = make_plan(job, budgets(24, 128), H200)
-    assert plan.fits and plan.splits_steps
+    assert plan.fits and job.splits_steps(plan.placement)
 
 
 @pytest.mark.parametrize(("tokens", "host_gib", "unclipped", "clipped"), [(32768, 500, 12, 14), (2**21, 128, 16, 16)])

@@ -11,7 +11,7 @@ from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.data import steps
 from megatrain_cli.data.workload import measure_steps
 from megatrain_cli.errors import InputError
-from megatrain_cli.plan import placing, residents
+from megatrain_cli.plan import placing
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report.advice import tokens_that_hide_streaming
@@ -46,7 +46,7 @@ def test_sampling_the_resident_layers_loses_no_fit_and_hardly_any_speed(monkeypa
     rng = random.Random(1)
     cases = [case for case in (random_case(rng) for _ in range(16)) if case[1].on_gpu]
     sampled = [make_plan(*case) for case in cases]
-    monkeypatch.setattr(residents, "_STRIDES", 10**6)
+    monkeypatch.setattr(placing, "_STRIDES", 10**6)
     assert any(plan.placement.resident_layers > 5 for plan in sampled)
     for (job, limits, rates), plan in zip(cases, sampled, strict=True):
         best = make_plan(job, limits, rates)

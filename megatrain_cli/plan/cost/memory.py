@@ -3,9 +3,8 @@
 The buffers of plan/buffer_list.py are summed exactly. The rest is estimated: docs/guides/memory.md says how well.
 """
 
-from collections.abc import Iterable
-from functools import lru_cache
-from itertools import accumulate
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from megatrain_cli.core import buffers
@@ -24,10 +23,8 @@ from megatrain_cli.plan.buffer_list import (
     SAMPLING,
     SAVED_INPUTS,
     STATE,
-    StateSpec,
     device_buffers,
     host_buffers,
-    state_spec,
     unit_buffers,
 )
 from megatrain_cli.plan.cost.working_memory import working_bytes
@@ -56,78 +53,43 @@ class Totals(NamedTuple):
     partial_sum: int = 0
     reference: int = 0
 
-    @property
-    def with_weights(self) -> int:
-        """The bytes that lie where the weights do: all but the moments."""
-        return sum(self.by_purpose(moments=0).values())
-
     def by_purpose(self, moments: int) -> dict[str, int]:
-        """The same bytes by purpose, together with these of moments."""
+        """The bytes that lie where the weights do, together with these of moments."""
         return {STATE: self.weights + moments, GRADIENTS: self.gradient + self.partial_sum, REFERENCE: self.reference}
+
+
+def totals_of(
+    job: Job, placement: Placement, units: Iterable[Unit], machines: int, tier: Tier = "host"
+) -> list[Totals]:
+    """The totals of some units, for each of the machines that share them out."""
+    return _adder(job, tier, job.splits_steps(placement), placement.part_size, machines)(tuple(units))
+
+
+@lru_cache(32)
+def _adder(job: Job, tier: Tier, splits: bool, part_size: int, machines: int) -> Callable[..., list[Totals]]:
+    """Lists each unit's buffers once, and remembers their sums, since the planner asks for the same again and again."""
+    owners = owners_of(job.layout, machines, job.state_format)
+
+    @cache
+    def of_unit(unit: Unit, owned: bool) -> Totals:
+        parts = unit_buffers(job, unit, tier, tier, splits, part_size, owned=owned).values()
+        totals = (Totals(**{name: buffer.byte_count for name, buffer in part.items()}) for part in parts)
+        return _sum([Totals(unit.size, unit.trained_size if owned else 0), *totals])
+
+    @cache
+    def of_units(units: tuple[Unit, ...]) -> list[Totals]:
+        return [_sum(of_unit(unit, owners[unit] == machine) for unit in units) for machine in set(owners.values())]
+
+    return of_units
 
 
 def _sum(totals: Iterable[Totals]) -> Totals:
     return Totals(*map(sum, zip(*totals, strict=True)))
 
 
-class _RunningTotals:
-    def __init__(self, spec: StateSpec, tier: Tier, owned: set[Unit]) -> None:
-        self._of_unit = {}
-        for unit in spec.layout.units:
-            parts = unit_buffers(spec, unit, tier, tier, owned=unit in owned).values()
-            totals = (Totals(**{buffer.name: buffer.byte_count}) for buffers in parts for buffer in buffers)
-            self._of_unit[unit] = _sum([Totals(unit.size, unit.trained_size if unit in owned else 0), *totals])
-        layers = (self._of_unit[layer] for layer in spec.layout.layers)
-        self._before = list(accumulate(layers, lambda total, layer: _sum([total, layer]), initial=Totals()))
-        self.of = lru_cache(None)(self._of)
-
-    def _of(self, start: int, stop: int, ends: tuple[Unit, ...]) -> Totals:
-        """The totals of these layers and ends."""
-        layers = Totals(
-            *(after - before for before, after in zip(self._before[start], self._before[stop], strict=True))
-        )
-        return _sum([layers, *(self._of_unit[end] for end in ends)])
-
-
-@lru_cache(32)
-def _running_totals(spec: StateSpec, tier: Tier, machines: int) -> list[_RunningTotals]:
-    owners = owners_of(spec.layout, machines, spec.state_format).items()
-    return [
-        _RunningTotals(spec, tier, {unit for unit, owner in owners if owner == machine})
-        for machine in range(min(machines, len(owners)))
-    ]
-
-
-def resident_totals(job: Job, placement: Placement) -> Totals:
-    """Of the units on the device, which every rank holds whole."""
-    (totals,) = _running_totals(state_spec(job, placement), "device", 1)
-    return totals.of(0, placement.resident_layers, placement.resident_ends(job.layout))
-
-
-class StreamedTotals:
-    """Of the units off the device, for each of `machines` that share them out."""
-
-    def __init__(self, job: Job, placement: Placement, machines: int) -> None:
-        self._machines = _running_totals(state_spec(job, placement), "host", machines)
-        self._depth = len(job.layout.layers)
-        self._layers = self._depth - placement.resident_layers
-        self._ends = placement.streamed_ends(job.layout)
-        self._head = tuple(unit for unit in self._ends if unit is not job.layout.embedding)
-        self.count = self._layers + len(self._ends)
-
-    def coldest(self, count: int) -> list[Totals]:
-        """Of the first `count` units to go to disk: the head, then the layers from the last, then the embedding."""
-        layers = min(self._layers, max(0, count - len(self._head)))
-        ends = self._ends if count >= self.count else self._head[:count]
-        return [totals.of(self._depth - layers, self._depth, ends) for totals in self._machines]
-
-    def all(self) -> list[Totals]:
-        return self.coldest(self.count)
-
-
 def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str, int]:
     memory = dict.fromkeys((*_DEVICE_PURPOSES, RUNTIME, _RESERVE), 0)
-    resident = resident_totals(job, placement)
+    (resident,) = totals_of(job, placement, placement.resident_units(job.layout), machines=1, tier="device")
     memory |= resident.by_purpose(resident.moments)
     for buffer in device_buffers(job, placement):
         memory[buffer.purpose] += buffer.byte_count
@@ -142,23 +104,17 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
 
 def _gpu_page_table_bytes(job: Job, placement: Placement) -> int:
     """Also for what is on disk or on other machines, so that moving it there changes nothing on the device."""
-    (state,) = StreamedTotals(job, placement, machines=1).all()
+    (state,) = totals_of(job, placement, placement.coldest_units(job.layout), machines=1)
     pinned = job.element_bytes * state.size + state.gradient + state.partial_sum + state.reference
-    tables = pinned // BYTES_MAPPED
-    for buffer in host_buffers(job, placement):
-        tables += buffer.copies * (buffer.bytes_each // BYTES_MAPPED)
-    return tables
+    tables = sum(buffer.copies * (buffer.bytes_each // BYTES_MAPPED) for buffer in host_buffers(job, placement))
+    return tables + pinned // BYTES_MAPPED
 
 
 def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: int) -> dict[str, int]:
     """Of the machine that holds the most, with all its ranks."""
     ranks = job.topology.per_machine
-    streamed = StreamedTotals(job, placement, job.topology.machines)
-    machines = [totals.by_purpose(totals.moments) for totals in streamed.all()]
-    if placement.uses_disk:
-        for in_ram, on_disk in zip(machines, _on_disk(streamed, placement), strict=True):
-            in_ram |= {purpose: in_ram[purpose] - size for purpose, size in on_disk.items()}
-    state = _fullest(machines)
+    coldest = placement.coldest_units(job.layout)
+    state = _fullest(job, placement, coldest[placement.weights_on_disk :], coldest[placement.moments_on_disk :])
     memory = dict.fromkeys((STATE, GRADIENTS, SAVED_INPUTS, KEPT, REFERENCE, SAMPLING), 0) | state
     memory[STATE] += job.passed_through_bytes
     for buffer in host_buffers(job, placement):
@@ -175,17 +131,15 @@ def disk_memory(job: Job, placement: Placement) -> dict[str, int]:
     """Of the machine that has the most there."""
     if not placement.uses_disk:
         return {STATE: 0, GRADIENTS: 0, REFERENCE: 0}
-    return _fullest(_on_disk(StreamedTotals(job, placement, job.topology.machines), placement))
+    coldest = placement.coldest_units(job.layout)
+    return _fullest(job, placement, coldest[: placement.weights_on_disk], coldest[: placement.moments_on_disk])
 
 
-def _on_disk(streamed: StreamedTotals, placement: Placement) -> list[dict[str, int]]:
-    machines = zip(
-        streamed.coldest(placement.weights_on_disk), streamed.coldest(placement.moments_on_disk), strict=True
-    )
-    return [with_weights.by_purpose(with_moments.moments) for with_weights, with_moments in machines]
-
-
-def _fullest(machines: Iterable[dict[str, int]]) -> dict[str, int]:
+def _fullest(job: Job, placement: Placement, weights: Iterable[Unit], moments: Iterable[Unit]) -> dict[str, int]:
+    """The state by purpose on the machine that has most, of these units' weights and of these units' moments."""
+    with_weights = totals_of(job, placement, weights, job.topology.machines)
+    with_moments = totals_of(job, placement, moments, job.topology.machines)
+    machines = (totals.by_purpose(other.moments) for totals, other in zip(with_weights, with_moments, strict=True))
     return max(machines, key=lambda sizes: sum(sizes.values()))
 
 
@@ -194,11 +148,13 @@ def _transient_host_bytes(job: Job, budgets: Budgets, placement: Placement, held
     ranks = job.topology.per_machine
     probing = 0
     if budgets.on_gpu:  # before anything is held
-        optimizer_probe = (job.bytes_a_parameter + job.element_bytes) * buffers.PROBE_PARAMETERS
+        probed = buffers.PROBE_PARAMETERS
+        optimizer_probe = job.state_format.state_bytes(probed, probed, job.element_bytes) + job.element_bytes * probed
         probing = ranks * (optimizer_probe + 3 * buffers.PROBE_BYTES) - held
     # The threads that load and that save each hold a few pieces, unless the whole model is smaller.
     loading = min(32 * MIB * min(budgets.cores, 32), 4 * FP32_BYTES * job.layout.size)
-    saving = min(384 * MIB, 64 * MIB + job.bytes_a_parameter * job.layout.size) if job.saves else 0
+    whole_state = job.state_format.state_bytes(job.layout.size, job.layout.size, job.element_bytes)
+    saving = min(384 * MIB, 64 * MIB + whole_state) if job.saves else 0
     training = library_bytes(budgets, job.compiled) + _staging_bytes(job, budgets, placement)
     return max(probing, loading, ranks * training + saving)
 
@@ -207,8 +163,8 @@ def _staging_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     """What each rank passes its data through, on the way to the optimizer, the disk and the other ranks."""
     layout = job.layout
     trained = layout.trained_size - placement.resident_trained_size(layout)
-    # On the CPU only the pages that are used count.
     whole_piece = buffers.POOL_PIECE_BYTES
+    # On the CPU only the pages that are used count.
     piece = whole_piece if budgets.on_gpu else min(whole_piece, job.element_bytes * layout.layer_size)
     total = 0 if job.clipping or not trained else buffers.POOL_PIECES * piece
     if placement.weights_on_disk:

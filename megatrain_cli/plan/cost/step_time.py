@@ -9,9 +9,8 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan.cost.compute import Work, work_of
-from megatrain_cli.plan.cost.disk import DiskSteps, Traffic
-from megatrain_cli.plan.cost.memory import StreamedTotals
-from megatrain_cli.plan.cost.network import exchange_wait
+from megatrain_cli.plan.cost.memory import totals_of
+from megatrain_cli.plan.cost.waits import Traffic, disk_cost, exchange_wait
 from megatrain_cli.plan.generation.placement import sampling_seconds
 from megatrain_cli.plan.job import Job
 
@@ -54,18 +53,19 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     sampling = sampling_seconds(job, placement, rates)
     if not placement.uses_disk:
         return replace(step, sampling=sampling) if sampling else step
-    disk = DiskSteps(job, placement, passes)
     depth = len(job.layout.layers)
     forward = depth * work.forward + (step.optimizer_wait if job.clipping else 0)
-    wait = disk.wait(rates.disk, step.seconds, forward, work.ends + depth * work.backward) if rates.disk else 0.0
-    return replace(step, disk_wait=wait, disk_traffic=disk.traffic, sampling=sampling)
+    backward = work.ends + depth * work.backward
+    traffic, wait = disk_cost(job, placement, rates.disk, passes, step.seconds, forward, backward)
+    return replace(step, disk_wait=wait, disk_traffic=traffic, sampling=sampling)
 
 
 def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
     """The rates of all machines' optimizers together. The one that owns the most sets the pace."""
     if job.topology.machines == 1:
         return rates
-    shares = [totals.updated_size for totals in StreamedTotals(job, placement, job.topology.machines).all()]
+    machines = totals_of(job, placement, placement.coldest_units(job.layout), job.topology.machines)
+    shares = [totals.updated_size for totals in machines]
     gain = sum(shares) / max(shares) if any(shares) else 1
     return replace(
         rates,
@@ -76,7 +76,6 @@ def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
 
 def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, passes: int) -> StepTime:
     layout = job.layout
-    tokens = job.workload.tokens / passes
     compute = work.between_steps + passes * (work.ends + len(layout.layers) * (work.forward + work.backward))
     if job.balancing:  # its loss needs the whole step's routing first
         compute += (passes - 1) * len(layout.layers) * work.forward
@@ -87,7 +86,7 @@ def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, pass
         copies = (2 * passes + 1) * layout.size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)
         updated = layout.trained_size * (2 * _PASS_SHARE if job.clipping else 1)
         return StepTime(compute + copies, 0.0, updated / (rates.optimizer_gparams_per_second * 1e9), 0.0)
-    pipeline = _Pipeline(job, placement, rates, work, tokens, passes)
+    pipeline = _Pipeline(job, placement, rates, work, passes)
     streamed = max(compute, pipeline.seconds(with_optimizer=False))
     updated = max(streamed, pipeline.seconds(with_optimizer=True))
     return StepTime(compute, streamed - compute, updated - streamed, pipeline.link_busy())
@@ -96,7 +95,7 @@ def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, pass
 class _Pipeline:
     """A layer takes as long as the slowest of its arithmetic, its upload, its download and its update."""
 
-    def __init__(self, job: Job, placement: Placement, rates: Rates, work: Work, tokens: float, passes: int) -> None:
+    def __init__(self, job: Job, placement: Placement, rates: Rates, work: Work, passes: int) -> None:
         assert rates.link is not None
         layout = job.layout
         self._job = job
@@ -123,6 +122,7 @@ class _Pipeline:
         inputs = placement.inputs_on_host(layout)
         keeping = placement.kept_on_host(layout)
         kept = range(keeping[0], keeping[-1] + 1) if keeping else range(0)
+        tokens = job.workload.tokens / passes
         each_input = job.input_bytes(int(tokens))
         each_kept = tokens * placement.kept_width(layout) * job.element_bytes * len(keeping) / max(1, len(kept))
         # Runs of layers that are alike: how many, the parameters that each streams, and the bytes that each saves.
@@ -152,7 +152,9 @@ class _Pipeline:
             paced = update(self._parameters, self._value_bytes * self._parameters + self._saved)
             first_forward = max(first_forward, paced + self._crossing(self._value_bytes * self._head, 0))
         total = first_forward + (self._passes - 1) * (first_upload + forward) + self._passes * work.ends
-        for first, last, count in self._pass_kinds():
+        # Whether a pass is the step's first, whether it is its last, and how many there are of that kind.
+        several = [(True, False, 1), (False, False, self._passes - 2), (False, True, 1)]
+        for first, last, count in several if self._passes > 1 else [(True, True, 1)]:
             backward = self._backward(first, last, with_optimizer and last and not job.clipping)
             if first and job.clipping:  # the moments follow the weights, and must be ahead of the first downloads
                 moments = update(self._parameters, 2 * self._value_bytes * self._parameters + self._saved)
@@ -160,12 +162,6 @@ class _Pipeline:
             total += count * backward
         total += self._passes * self._crossing(self._in_shards, 0)
         return total + self._crossing(0, self._value_bytes * self._embedding * self._trained)
-
-    def _pass_kinds(self) -> list[tuple[bool, bool, int]]:
-        """Whether a pass is the step's first, whether it is its last, and how many there are of that kind."""
-        if self._passes == 1:
-            return [(True, True, 1)]
-        return [(True, False, 1), (False, False, self._passes - 2), (False, True, 1)]
 
     def _backward(self, first: bool, last: bool, updating: bool) -> float:
         # The sum that one pass leaves to the next goes both ways through a single slot.

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections import ChainMap
 from dataclasses import replace
 from typing import Any
 
@@ -23,39 +23,33 @@ def settings_that_fit(job: Job, budgets: Budgets, closest: Plan) -> list[str]:
         ("host_memory", closest.host_bytes, budgets.host_bytes),
     )
     # What the process holds when it plans differs a little from one start to the next.
-    raised = [f"resources.{key}={_size_setting(need + 64 * MIB)}" for key, need, budget in needs if need > budget]
-    found = [" ".join(raised)]
-    switches = list(_switches(job))
-    for setting, change in switches:
-        if make_plan(replace(job, **change), budgets).fits:
-            found.append(setting)
+    gib = {key: math.ceil(10 * (need + 64 * MIB) / GIB) / 10 for key, need, budget in needs if need > budget}
+    raised = " ".join(f"resources.{key}={size}GiB" for key, size in gib.items())
+    switches = _switches(job)
+    found = [setting for setting, change in switches.items() if make_plan(replace(job, **change), budgets).fits]
     if smaller := _smaller_steps(job, budgets):
         found.append(smaller)
-    if len(found) == 1 and switches:
-        together = job
-        settings = [setting for setting, _ in switches]
-        for _, change in switches:
-            together = replace(together, **change)
+    if switches and not found:
+        together = replace(job, **ChainMap(*switches.values()))
         if make_plan(together, budgets).fits:
-            found.append(" ".join(settings))
+            found.append(" ".join(switches))
         elif smaller := _smaller_steps(together, budgets):
-            found.append(" ".join([*settings, smaller]))
-    return found
+            found.append(" ".join([*switches, smaller]))
+    return [raised, *found]
 
 
-def _size_setting(byte_count: int) -> str:
-    return f"{math.ceil(10 * byte_count / GIB) / 10}GiB"
-
-
-def _switches(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
+def _switches(job: Job) -> dict[str, dict[str, Any]]:
+    """The settings that would save this job memory, with the fields that each changes."""
+    switches: dict[str, dict[str, Any]] = {}
     if job.micro_batch_tokens is not None:
-        yield "resources.micro_batch_tokens=auto", {"micro_batch_tokens": None}
+        switches["resources.micro_batch_tokens=auto"] = {"micro_batch_tokens": None}
     if job.clipping:
-        yield "optimizer.max_grad_norm=null", {"clipping": False}
+        switches["optimizer.max_grad_norm=null"] = {"clipping": False}
     if job.eager_attention:
-        yield "model.attention=auto", {"eager_attention": False}
+        switches["model.attention=auto"] = {"eager_attention": False}
     if job.element_bytes == FP32_BYTES and job.device.native_bf16:
-        yield "train.precision=bf16", {"element_bytes": BF16_BYTES}
+        switches["train.precision=bf16"] = {"element_bytes": BF16_BYTES}
+    return switches
 
 
 def _smaller_steps(job: Job, budgets: Budgets) -> str | None:

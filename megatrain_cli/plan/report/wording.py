@@ -13,6 +13,8 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
     placement = plan.placement
     layers = counted(len(layout.layers), "layer")
     batches = f"{placement.micro_batch_tokens:,} tokens, and {placement.head_chunk_tokens:,} in the head"
+    if job.splits_steps(placement):
+        batches += f", in passes of {placement.pass_tokens:,}"
     saved = len(placement.inputs_on_host(layout))
     activations = []
     if kept := len(placement.layers_kept(layout)):
@@ -28,7 +30,7 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         in_parts.append("the embedding and head")
     lines = {
         "state": _describe_state(job, plan),
-        "micro-batches": f"{batches}, in passes of {placement.pass_tokens:,}" if plan.splits_steps else batches,
+        "micro-batches": batches,
         "saved inputs": f"{saved} of {layers} on the host" if saved else "all on the device",
         "activations": "; ".join(activations),
         "in parts": "; ".join(in_parts),
