@@ -273,7 +273,7 @@ def test_a_run_does_not_go_on_with_other_stop_ids(tmp_path):
 
 def test_completions_that_may_switch_the_rope_are_refused(tmp_path):
     model = families.save("phi3_longrope", tmp_path / "model")
-    with pytest.raises(InputError, match=r"line 1: .*longrope.*over 16 tokens"):
+    with pytest.raises(InputError, match=r"line 1: .*longrope.*past 16 tokens"):
         train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=15))
     assert len(train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=14)).losses) == 1
 
@@ -281,7 +281,7 @@ def test_completions_that_may_switch_the_rope_are_refused(tmp_path):
 def test_completions_that_may_outgrow_a_dynamic_rope_are_refused(tmp_path):
     rope = families.rope("dynamic", factor=2.0)
     model = save_model(tmp_path / "model", max_position_embeddings=16, rope_parameters=rope)
-    with pytest.raises(InputError, match=r"16 positions.*objective\.max_new_tokens=14"):
+    with pytest.raises(InputError, match=r"16 positions.*Shorten either"):
         train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=15))
     assert len(train(tmp_path, model, ROWS[:1], settings_in(tmp_path, max_new_tokens=14)).losses) == 1
 

@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from megatrain_cli.data.chat import thinking
 from megatrain_cli.data.chat.loss_masks import Span
-from megatrain_cli.data.chat.messages import Chat, Message, reasoning_of
+from megatrain_cli.data.chat.messages import Chat, Message
 from megatrain_cli.data.chat.template_probe import MARKER, OTHER_TEMPLATE, THOUGHT_MARKER, TemplateProbe, TurnEnding
-from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, THINK, Arguments
+from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, THINK, reasoning_of
 from megatrain_cli.data.chat.tools import with_function
 from megatrain_cli.data.chat.turns import Turn
 from megatrain_cli.data.records import BadRowError
+
+_MAKE_IT_FIT = "Correct the answer, or set data.template_arguments or data.chat_template to fit it."
 
 
 class AssistantTurn(NamedTuple):
@@ -25,7 +27,7 @@ class AssistantTurn(NamedTuple):
     prompt: str
     text: str  # before the terminator
     ending: TurnEnding
-    switch: Arguments | None = None  # which turned thinking on or off, if the answer needed that
+    finder: "TurnFinder"  # which has thinking on or off as this answer needs it
 
     @property
     def chat_text(self) -> str:
@@ -45,33 +47,18 @@ class TurnFinder:
         self.probe = probe
         self._stops = stops
 
-    def render(self, chat: Chat, *, as_prompt: bool = False) -> str:
-        return self.probe.render(chat.messages, chat.tools, as_prompt=as_prompt)
-
     def find(self, chat: Chat) -> AssistantTurn:
         """The last message of `chat`, as the template writes it."""
-        closed = self.render(chat)
-        ending = self._ending(chat)
+        closed = self.probe.render(chat)
         prompt = self._prompt(chat)
         if has_reasoning(chat.messages[-1]) and thinking.ends_with_closed_block(prompt):
-            raise BadRowError(
-                "the chat template's prompt switches thinking off, and this answer has reasoning. Switch thinking on "
-                "in data.template_arguments, as with {enable_thinking: true}, if the template has a switch. Or remove "
-                "the reasoning.",
-                chat.turns[-1].field,
-            )
+            fix = "Switch thinking on in data.template_arguments, as with {enable_thinking: true}, or remove that."
+            raise _refusal(chat, "the chat template's prompt has thinking off, and this answer has reasoning", fix)
         written = self._after_prompt(chat, prompt, closed)
         # "<think>\n" and "\n</think>" may share a token. That is then the prompt with thinking off, and never this one.
         if written is None or (thinking.starts_with_closer(written) and self.probe.share_a_token(prompt, written)):
-            raise BadRowError(
-                f"the chat template's prompt ends in {prompt[-30:]!r}, and it does not write this answer after that, "
-                "so the model would learn from a prompt that it is never given. Set data.template_arguments so that "
-                "the prompt fits the answer, or data.chat_template to another template.",
-                chat.turns[-1].field,
-            )
-        answer = AssistantTurn(prompt, _before_ending(written, ending, chat), ending)
-        self._verify(answer, chat, chat)
-        return answer
+            raise _refusal(chat, f"the chat template does not write this answer after its prompt's {prompt[-30:]!r}")
+        return self._verified(chat, prompt, written)
 
     def find_in_open_block(self, chat: Chat) -> AssistantTurn | None:
         """The last message, where the prompt opens a think block that the template leaves out of the finished answer.
@@ -84,47 +71,32 @@ class TurnFinder:
         may_be_open = bool(opener or self.probe.reasoning_opener) and not thinking.ends_with_closed_block(prompt)
         if len(chat.messages) == 1 or not may_be_open:
             return None
-        ending = self._ending(chat)
         form = self.probe.reasoning_form
         if form is not None and not has_reasoning(message):
             marked = chat.changed(-1, **{form.key: THOUGHT_MARKER})
-            written = self._after_prompt(marked, prompt, self.render(marked)) or ""
+            written = self._after_prompt(marked, prompt, self.probe.render(marked)) or ""
             before, found, after = written.partition(THOUGHT_MARKER)
             if found:
-                self.render(chat)  # the template may insist on reasoning
+                self.probe.render(chat)  # the template may insist on reasoning
                 # Without its opening white space, which would join the prompt's in one token.
-                answer = AssistantTurn(prompt, _before_ending((before + after).lstrip(), ending, chat), ending)
-                self._verify(answer, chat, chat)
-                return answer
+                return self._verified(chat, prompt, (before + after).lstrip())
         if opener is None:
             return None
         block, bare = _take_reasoning(message, thinking.closer_of(opener))
         bare_chat = chat._replace(messages=[*chat.messages[:-1], bare])
         header, rest = self._since_last_message(bare_chat)
         opening = next(filter(rest.startswith, [header, header[: header.rindex(opener)]]), None)
-        if opening is None or not self.render(bare_chat).endswith(rest[len(opening) :]):
+        if opening is None or not self.probe.render(bare_chat).endswith(rest[len(opening) :]):
             return None
-        said = thinking.without_first_empty_block(rest[len(opening) :])
+        said = thinking.EMPTY_BLOCK_AT_START.sub("", rest[len(opening) :])
         block = block if prompt.endswith(opener) else block.lstrip("\n")
-        answer = AssistantTurn(prompt, block + _before_ending(said, ending, chat), ending)
-        self._verify(answer, chat, bare_chat)
-        return answer
-
-    def _ending(self, chat: Chat) -> TurnEnding:
-        ending = self.probe.ending(chat.messages[-1])
-        if ending is None or ending.stop not in self._stops:
-            raise BadRowError(
-                "the chat template does not close this answer with a terminator, so the model would not learn to "
-                "stop. Set data.chat_template to one that writes the same, such as {{ eos_token }}, after each answer.",
-                chat.turns[-1].field,
-            )
-        return ending
+        return self._verified(chat, prompt, block + said, bare_chat)
 
     def _prompt(self, chat: Chat) -> str:
         """The text that the model is given for the last message."""
         if len(chat.messages) == 1:  # transformers renders no empty chat
-            return self._split_at_marker(self.render(chat._replace(messages=[self.probe.marked_answer])), chat)[0]
-        return self.render(chat.before(-1), as_prompt=True)
+            return _split_at_marker(self.probe.render(chat._replace(messages=[self.probe.marked_answer])), chat)[0]
+        return self.probe.render(chat.before(-1), as_prompt=True)
 
     def _after_prompt(self, chat: Chat, prompt: str, closed: str) -> str | None:
         """The answer and what the template writes after it. None if it cannot follow the prompt."""
@@ -138,11 +110,11 @@ class TurnFinder:
         if reasons:
             shorter = header.removesuffix(self.probe.reasoning_opener)
         else:
-            shorter = thinking.without_last_empty_block(header)
+            shorter = thinking.EMPTY_BLOCK_AT_END.sub("", header)
         for opening in (header, shorter):
             written = rest[len(opening) :]
             if rest.startswith(opening) and closed.endswith(written):
-                return written if reasons or opening == header else thinking.without_first_empty_block(written)
+                return written if reasons or opening == header else thinking.EMPTY_BLOCK_AT_START.sub("", written)
         return self._after_results(chat, prompt, closed)
 
     def _after_results(self, chat: Chat, prompt: str, closed: str) -> str | None:
@@ -152,7 +124,7 @@ class TurnFinder:
             return None
         direct = chat.only([*range(roles.index("user") + 1), len(roles) - 1])
         direct_prompt = self._prompt(direct)
-        written = self._after_prompt(direct, direct_prompt, self.render(direct))
+        written = self._after_prompt(direct, direct_prompt, self.probe.render(direct))
         if written is None or not closed.endswith(written):
             return None
         history = closed.removesuffix(written)
@@ -160,7 +132,7 @@ class TurnFinder:
         if prompt.startswith(history) and direct_prompt.endswith(prompt[len(history) :]):
             return written
         # Or a result is closed in another way once something follows it.
-        header = direct_prompt.removeprefix(self.render(direct.before(-1)))
+        header = direct_prompt.removeprefix(self.probe.render(direct.before(-1)))
         return written if header and prompt.endswith(header) and history.endswith(header) else None
 
     def _since_last_message(self, chat: Chat) -> tuple[str, str]:
@@ -169,36 +141,28 @@ class TurnFinder:
         prompt = self._prompt(marked)
         if MARKER not in prompt:
             self.check_context_is_shown(chat.before(-1), prompt, as_prompt=True)  # it names what is left out
-        return self._split_at_marker(prompt, chat)[1], self._split_at_marker(self.render(marked), chat)[1]
+        return _split_at_marker(prompt, chat)[1], _split_at_marker(self.probe.render(marked), chat)[1]
 
-    def _split_at_marker(self, text: str, chat: Chat) -> list[str]:
-        parts = text.split(MARKER)
-        if len(parts) != 2:
-            raise BadRowError(
-                "the start of this answer cannot be found for certain.", chat.turns[-1].field, OTHER_TEMPLATE
-            )
-        return parts
-
-    def _verify(self, answer: AssistantTurn, chat: Chat, rendered: Chat) -> None:
-        """Refuses an answer that breaks the rule above. `rendered` is `chat` as the template was given it."""
-        message = chat.messages[-1]
-        field = chat.turns[-1].field
-        if "tool_calls" in message:
-            self._check_calls_are_shown(rendered, answer.text)
-        _check_nothing_lost(message, answer, chat.turns[-1])
+    def _verified(self, chat: Chat, prompt: str, written: str, rendered: Chat | None = None) -> AssistantTurn:
+        """The answer in `written`, unless it breaks the rule above. The template was given `rendered`, or `chat`."""
+        ending = self.probe.ending(chat.messages[-1])
+        if ending is None or ending.stop not in self._stops:
+            fix = "Set data.chat_template to one that writes the same, such as {{ eos_token }}, after each answer."
+            raise _refusal(chat, "the chat template does not close this answer with a terminator to stop at", fix)
+        if not written.endswith(ending.written):
+            raise _refusal(chat, "the end of this answer cannot be found for certain", OTHER_TEMPLATE)
+        answer = AssistantTurn(prompt, written.removesuffix(ending.written), ending, self)
+        if "tool_calls" in chat.messages[-1]:
+            self._check_calls_are_shown(rendered or chat, answer.text)
+        _check_nothing_lost(answer, chat)
         if fault := thinking.imbalance(answer.prompt, answer.text, self.probe.think_closers):
-            raise BadRowError(
-                f"in this answer as the chat template writes it, {fault}. Correct the answer's think tags, or set "
-                "data.template_arguments or data.chat_template so that the prompt fits it.",
-                field,
-            )
+            raise _refusal(chat, f"in this answer as the chat template writes it, {fault}")
         before_stop = answer.text + answer.ending.terminator.removesuffix(answer.ending.stop)
         if stop := next((stop for stop in self._stops if stop in before_stop), None):
-            raise BadRowError(
-                f"this answer, as the chat template writes it, holds {stop}, where generation would stop. Remove or "
-                "reword that. If the template adds it, set data.chat_template to another.",
-                field,
+            raise _refusal(
+                chat, f"this answer, as the chat template writes it, holds {stop}, where generation would stop"
             )
+        return answer
 
     def check_context_is_shown(self, chat: Chat, text: str, *, as_prompt: bool) -> None:
         """Refuses a chat whose tools, calls, results or system prompt the template leaves out of `text`."""
@@ -210,7 +174,7 @@ class TurnFinder:
         placeholders = _Placeholders()
         tools = [with_function(tool, name=placeholders.new("tools", "these tools")) for tool in chat.tools]
         messages = list(map(placeholders.put_in, chat.messages, chat.turns))
-        placeholders.require_in(self.render(chat._replace(messages=messages, tools=tools), as_prompt=as_prompt))
+        placeholders.require_in(self.probe.render(chat._replace(messages=messages, tools=tools), as_prompt=as_prompt))
 
     def _check_calls_are_shown(self, chat: Chat, answer: str) -> None:
         message = chat.messages[-1]
@@ -219,7 +183,7 @@ class TurnFinder:
         marked = placeholders.put_in(message, turn)
         if message["content"].strip():
             marked["content"] = placeholders.new(turn.content_field, "text beside a call")
-        placeholders.require_in(self.render(chat.changed(-1, **marked)))
+        placeholders.require_in(self.probe.render(chat.changed(-1, **marked)))
         for index, call in enumerate(message["tool_calls"]):
             if call["function"]["name"] not in answer:
                 raise _left_out("this call's name", f"{turn.field}.tool_calls[{index}]")
@@ -268,10 +232,15 @@ def _take_reasoning(message: Message, closer: str) -> tuple[str, Message]:
     return thought + closer + said.removesuffix(said.lstrip()), bare | {"content": said.lstrip()}
 
 
-def _before_ending(written: str, ending: TurnEnding, chat: Chat) -> str:
-    if not written.endswith(ending.written):
-        raise BadRowError("the end of this answer cannot be found for certain.", chat.turns[-1].field, OTHER_TEMPLATE)
-    return written.removesuffix(ending.written)
+def _split_at_marker(text: str, chat: Chat) -> list[str]:
+    if text.count(MARKER) != 1:
+        raise _refusal(chat, "the start of this answer cannot be found for certain", OTHER_TEMPLATE)
+    return text.split(MARKER)
+
+
+def _refusal(chat: Chat, problem: str, fix: str = _MAKE_IT_FIT) -> BadRowError:
+    """The error for the last answer of the chat."""
+    return BadRowError(f"{problem}.", chat.turns[-1].field, fix)
 
 
 def _left_out(what: str, field: str) -> BadRowError:
@@ -279,30 +248,22 @@ def _left_out(what: str, field: str) -> BadRowError:
     return BadRowError(problem, field, "Or set data.chat_template to another template.")
 
 
-def _check_nothing_lost(message: Message, answer: AssistantTurn, turn: Turn) -> None:
+def _check_nothing_lost(answer: AssistantTurn, chat: Chat) -> None:
+    message = chat.messages[-1]
     content = squeezed(message["content"])
     written = squeezed(answer.text)
     if content.startswith(THINK) and written.rpartition(content)[0].endswith(END_THINK):
-        raise BadRowError(
-            "the chat template closes a think block before this answer opens its own. Remove the reasoning, or set "
-            "data.template_arguments or data.chat_template so that thinking is on.",
-            turn.content_field,
-        )
+        raise _refusal(chat, "the chat template closes a think block before this answer opens its own")
     if opener := thinking.open_tag(answer.prompt):
         content = content.removeprefix(THINK).replace(END_THINK, thinking.closer_of(opener), 1)
     if not (content in written if "tool_calls" in message else written.endswith(content)):
-        raise BadRowError(
-            "the chat template leaves out or rewrites part of this answer.", turn.content_field, OTHER_TEMPLATE
-        )
+        raise _refusal(chat, "the chat template leaves out or rewrites part of this answer", OTHER_TEMPLATE)
     for key in REASONING_KEYS:
         reasoning = squeezed(message[key]) if isinstance(message.get(key), str) else ""
         # Counted, since the content may repeat it.
         if reasoning and written.count(reasoning) <= content.count(reasoning):
-            raise BadRowError(
-                "the chat template leaves out this reasoning. Remove it, or set data.chat_template to another. If the "
-                f"template has no think blocks, you can also open the content with it, in {THINK}...{END_THINK}.",
-                f"{turn.field}.{key}",
-            )
+            fix = f"Remove it, set data.chat_template to another, or open the content with it in {THINK}...{END_THINK}."
+            raise _refusal(chat, "the chat template leaves out this reasoning", fix)
 
 
 def squeezed(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from megatrain_cli.data.chat.loss_masks import Span, read_loss_mask
+from megatrain_cli.data.chat.loss_masks import Span, read_mark
 from megatrain_cli.data.records import BadRowError, describe, require_text
 
 TEXT_PARTS = ("text", "input_text", "output_text")
@@ -17,8 +17,7 @@ class MaskedText(NamedTuple):
 
     text: str
     untrained: tuple[Span, ...] = ()
-    untrained_field: str = ""  # where the row first leaves a part out
-    trained_field: str = ""  # where it first asks to train one
+    asks_to_train: bool = False  # whether any of it is marked as trained
 
 
 def kind_of(part: object) -> object:
@@ -34,20 +33,17 @@ def read_text(content: object, field: str, kinds: tuple[str, ...] = TEXT_PARTS) 
     """Text, or parts of these kinds, which are joined with nothing between them."""
     if not isinstance(content, list):
         return MaskedText(require_text(content, field))
-    pieces = []
+    text = ""
     untrained = []
-    first_fields: dict[bool | None, str] = {}
-    length = 0
+    asks_to_train = False
     for index, part in enumerate(content):
-        part_field = f"{field}[{index}]"
-        piece = _read_part(part, part_field, kinds)
-        mask = read_loss_mask(part, part_field)
-        first_fields.setdefault(mask.is_trained, mask.field)
-        if mask.is_trained is False:
-            untrained.append(Span(length, length + len(piece)))
-        pieces.append(piece)
-        length += len(piece)
-    return MaskedText("".join(pieces), tuple(untrained), first_fields.get(False, ""), first_fields.get(True, ""))
+        start = len(text)
+        text += _read_part(part, f"{field}[{index}]", kinds)
+        mark = read_mark(part, f"{field}[{index}]")
+        asks_to_train |= mark is True
+        if mark is False:
+            untrained.append(Span(start, len(text)))
+    return MaskedText(text, tuple(untrained), asks_to_train)
 
 
 def _read_part(part: object, field: str, kinds: tuple[str, ...]) -> str:
@@ -58,7 +54,7 @@ def _read_part(part: object, field: str, kinds: tuple[str, ...]) -> str:
     key = next((key for key in _TEXT_KEYS if part.get(key) is not None), "text")
     inner = read_text(part.get(key), f"{field}.{key}")
     if inner.untrained:
-        raise BadRowError("a mark inside a part cannot be honoured. Move it to the part.", inner.untrained_field)
+        raise BadRowError("a mark inside a part cannot be honoured. Move it to the part.", f"{field}.{key}")
     return inner.text
 
 

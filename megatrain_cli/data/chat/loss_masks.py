@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from megatrain_cli.data.chat.thinking import END_THINK, THINK
-from megatrain_cli.data.records import BadRowError, describe, is_filled
+from megatrain_cli.data.chat.thinking import END_THINK, THINK, reasoning_of
+from megatrain_cli.data.records import BadRowError, Row, describe, is_filled
 
 SWIFT_KEYS = ("loss", "loss_scale")
 # OpenAI's `weight`, axolotl's `train` and `training`, LLaMA-Factory's `loss_weight`, ms-swift's, and verl's
@@ -33,28 +33,25 @@ class LossMask(NamedTuple):
     is_trained: bool | None = None  # None where it does not say
     content: tuple[Span, ...] = ()  # untrained
     reasoning: tuple[Span, ...] = ()  # untrained
-    field: str = ""  # where the row says so
 
     @property
     def is_partial(self) -> bool:
         return bool(self.content or self.reasoning)
 
 
-def read_loss_mask(holder: object, field: str) -> LossMask:
-    """The mask on a whole message, part or call. Of two that disagree, the one against training holds."""
-    mask = LossMask()
+def read_mark(holder: object, field: str) -> bool | None:
+    """Whether a whole message, part or call is to be trained, if it says. Of two marks, one against training holds."""
     if not isinstance(holder, dict):
-        return mask
+        return None
+    mark = None
     for key in (*_TRAINING_KEYS, *_MASKING_KEYS):
-        if not is_filled(holder.get(key)):
-            continue
-        flag = _read_flag(holder[key], f"{field}.{key}")
-        is_left_out = flag if key in _MASKING_KEYS else not flag
-        if is_left_out:
-            mask = LossMask(False, field=f"{field}.{key}")
-        elif key in _TRAINING_KEYS and mask.is_trained is None:  # `masked: false` is a default, and asks for nothing
-            mask = LossMask(True, field=f"{field}.{key}")
-    return mask
+        if is_filled(holder.get(key)):
+            flag = _read_flag(holder[key], f"{field}.{key}")
+            if key in _TRAINING_KEYS and mark is not False:
+                mark = flag
+            elif key in _MASKING_KEYS and flag:  # `masked: false` is a default, and asks for nothing
+                mark = False
+    return mark
 
 
 def _read_flag(value: object, field: str) -> bool:
@@ -62,10 +59,7 @@ def _read_flag(value: object, field: str) -> bool:
         value = value[0]
     flag = _FLAGS.get(str(value).strip().lower())
     if flag is None:
-        raise BadRowError(
-            f"expected 0, 1, true or false, found {describe(value)}. A text is trained or not, and cannot be weighted.",
-            field,
-        )
+        raise BadRowError(f"expected 0, 1, true or false, found {describe(value)}. Text cannot be weighted.", field)
     return flag
 
 
@@ -80,13 +74,11 @@ def read_ranges(ranges: object, text: str, field: str) -> list[Span]:
         given = entry if isinstance(entry, dict) else {}
         start = given.get("begin_offset")
         last = given.get("end_offset")
-        trains = read_loss_mask(given, entry_field).is_trained
+        trains = read_mark(given, entry_field)
         if type(start) is not int or type(last) is not int or trains is None:
             raise BadRowError("expected an object with begin_offset, end_offset and train.", entry_field)
         if not 0 <= start <= last or start >= len(text):
-            raise BadRowError(
-                f"{start} to {last} is no range in a text of {len(text)} characters. Correct it.", entry_field
-            )
+            raise BadRowError(f"{start} to {last} is no range in {len(text)} characters. Correct it.", entry_field)
         end = min(last + 1, len(text))
         if trains:
             is_trained[start:end] = b"\1" * (end - start)
@@ -105,16 +97,16 @@ def covers(spans: tuple[Span, ...], text: str) -> bool:
     return not text[position:].strip()
 
 
-def locate_untrained(mask: LossMask, reasoning: str, content: str, answer: str, *, has_calls: bool) -> list[Span]:
+def locate_untrained(field: str, mask: LossMask, message: Row, answer: str) -> list[Span]:
     """The untrained parts of a message in `answer`, which is the template's text for it up to the terminator.
 
     Templates trim the text and may rewrite think tags, so each stretch between those is looked for alone.
     """
-    stretches = [(stretch, mask.reasoning) for stretch in _stretches(reasoning)]
-    stretches += [(stretch, mask.content) for stretch in _stretches(content)]
+    stretches = [(stretch, mask.reasoning) for stretch in _stretches(reasoning_of(message))]
+    stretches += [(stretch, mask.content) for stretch in _stretches(message["content"])]
     found: list[Span] = []
     limit = len(answer)
-    is_last = not has_calls  # the content's end is known to be the answer's
+    is_last = "tool_calls" not in message  # the content's end is known to be the answer's
     for (offset, text), untrained in reversed(stretches):
         start = answer.rfind(text, 0, limit)
         is_certain = start >= 0 and (is_last or answer.find(text) == start)
@@ -128,11 +120,8 @@ def locate_untrained(mask: LossMask, reasoning: str, content: str, answer: str, 
             shift = start - offset
             found += [Span(max(span.start + shift, first), min(span.end + shift, last)) for span in inside]
         elif inside and text not in (THINK, END_THINK):
-            raise BadRowError(
-                "this part cannot be found for certain in what the chat template writes, so it cannot be left "
-                "untrained. Mark the whole message, or remove the part.",
-                mask.field,
-            )
+            problem = "an untrained part cannot be found for certain in what the chat template writes."
+            raise BadRowError(f"{problem} Mark the whole message, or remove the part.", field)
     return found
 
 

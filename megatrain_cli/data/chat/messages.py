@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from megatrain_cli.data.chat import content_parts, loss_masks
-from megatrain_cli.data.chat.content_parts import REASONING_PARTS, TEXT_PARTS, MaskedText, read_text
-from megatrain_cli.data.chat.loss_masks import LOSS_MASK_KEYS, LossMask, Span, covers, read_loss_mask
-from megatrain_cli.data.chat.thinking import REASONING_KEYS, REASONING_LIST_KEYS, Arguments
+from megatrain_cli.data.chat.content_parts import REASONING_PARTS, TEXT_PARTS, MaskedText, only_parts, read_text
+from megatrain_cli.data.chat.loss_masks import LOSS_MASK_KEYS, LossMask, Span, covers, read_mark
+from megatrain_cli.data.chat.thinking import REASONING_KEYS, REASONING_LIST_KEYS, Arguments, reasoning_of
 from megatrain_cli.data.chat.tools import TOOL_KEYS, Call, Tool, as_json, as_list, link_results, read_calls, read_tools
 from megatrain_cli.data.chat.turns import CALL_KEYS, CALLING_ROLES, Turn, one_message_each, read_turns
 from megatrain_cli.data.records import BadRowError, Row, describe, is_filled, list_keys, require_text, shorten
@@ -64,6 +64,12 @@ def read_chat(row: Row, turns: list[Turn] | None = None, system_tool_keys: Colle
     messages = [turn.message for turn in turns]
     link_results(messages)
     return Chat(messages, tools, turns, read_arguments(row))
+
+
+def count_answers(turns: list[Turn]) -> int:
+    """The number of answers that these turns make, once they are split and joined as for a chat."""
+    joined = _join_calls(list(map(_checked, one_message_each(turns))))
+    return sum(turn.role == "assistant" for turn in joined)
 
 
 def read_arguments(row: Row) -> Arguments:
@@ -126,16 +132,8 @@ def _joined_mask(first: Turn, calling: Turn) -> LossMask:
     if first_is_left_out and not calling.mask.is_partial and "tool_calls" not in first.message:
         content = Span(0, len(first.message["content"]))
         reasoning = Span(0, len(reasoning_of(first.message)))
-        return LossMask(None, (content,), (reasoning,), first.mask.field)
-    raise BadRowError(
-        "this call is one turn with the message before it, so their marks cannot both be honoured. Mark them alike.",
-        calling.field,
-    )
-
-
-def reasoning_of(message: Message) -> str:
-    """The reasoning that is not in the content."""
-    return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
+        return LossMask(None, (content,), (reasoning,))
+    raise BadRowError("this call is one turn with the message before it. Give both the same mark.", calling.field)
 
 
 def _system_column(row: Row, first: Message | None) -> list[Turn]:
@@ -187,9 +185,8 @@ def _take_calls(turn: Turn, message: Message) -> list[Call]:
         # Logs repeat a call under an older key.
         calls += [call for call in more if call["function"] not in [known["function"] for known in calls]]
         for index, call in enumerate(as_list(turn.message[key], field)):
-            mask = read_loss_mask(call, f"{field}[{index}]")
-            if mask.is_trained is False and read_loss_mask(turn.message, turn.field).is_trained is not False:
-                raise BadRowError("a call cannot be left untrained alone. Mark its whole message.", mask.field)
+            if read_mark(call, f"{field}[{index}]") is False and read_mark(turn.message, turn.field) is not False:
+                raise BadRowError("a call cannot be left untrained alone. Mark its whole message.", f"{field}[{index}]")
     if calls and message["role"] != "assistant":
         raise BadRowError(f"only the assistant calls tools, and this is a {message['role']} message.", turn.role_field)
     if turn.role in CALLING_ROLES and not calls:
@@ -224,8 +221,8 @@ def _take_reasoning(turn: Turn, answer: Message) -> MaskedText:
             answer[key] = found[-1].text
     content = answer.get("content")
     if isinstance(content, list) and any(content_parts.kind_of(part) in REASONING_PARTS for part in content):
-        in_content = read_text(content_parts.only_parts(content, REASONING_PARTS, keep=True), turn.content_field, kinds)
-        answer["content"] = content_parts.only_parts(content, REASONING_PARTS, keep=False)
+        in_content = read_text(only_parts(content, REASONING_PARTS, keep=True), turn.content_field, kinds)
+        answer["content"] = only_parts(content, REASONING_PARTS, keep=False)
         if reasoning_of(answer).strip() not in ("", in_content.text.strip()):
             raise BadRowError("this answer has other reasoning under a key. Keep one of the two.", turn.content_field)
         answer["reasoning_content"] = in_content.text
@@ -233,36 +230,29 @@ def _take_reasoning(turn: Turn, answer: Message) -> MaskedText:
     for key in REASONING_LIST_KEYS:
         if isinstance(answer.get(key), list) and not reasoning_of(answer):
             # Encrypted reasoning, which may stand beside the text, is nothing that a model could learn.
-            found.append(
-                read_text(content_parts.only_parts(answer[key], kinds, keep=True), f"{turn.field}.{key}", kinds)
-            )
+            found.append(read_text(only_parts(answer[key], kinds, keep=True), f"{turn.field}.{key}", kinds))
             answer["reasoning_content"] = found[-1].text
     return max(found, key=lambda each: (bool(each.untrained), bool(each.text)), default=MaskedText(""))
 
 
 def _message_mask(turn: Turn, content: MaskedText, reasoning: MaskedText, *, has_calls: bool) -> LossMask:
     """One mask, of those on the whole message, on its parts and on ranges of its characters."""
-    whole = read_loss_mask(turn.message, turn.field)
-    if whole.is_trained is False:
-        return whole
+    whole = read_mark(turn.message, turn.field)
+    if whole is False:
+        return LossMask(False)
     content = _with_ranges(content, turn, loss_masks.CONTENT_RANGE_KEYS)
     reasoning = _with_ranges(reasoning, turn, loss_masks.REASONING_RANGE_KEYS)
-    trained_field = whole.field or content.trained_field
-    is_trained = True if trained_field else None
-    if not content.untrained and not reasoning.untrained:
-        return LossMask(is_trained, field=trained_field)
-    field = content.untrained_field or reasoning.untrained_field
-    if not has_calls and covers(content.untrained, content.text) and covers(reasoning.untrained, reasoning.text):
-        return LossMask(False, field=field)
-    return LossMask(is_trained, content.untrained, reasoning.untrained, field)
+    mask = LossMask(True if content.asks_to_train else whole, content.untrained, reasoning.untrained)
+    if mask.is_partial and not has_calls and all(covers(each.untrained, each.text) for each in (content, reasoning)):
+        return LossMask(False)
+    return mask
 
 
 def _with_ranges(text: MaskedText, turn: Turn, keys: tuple[str, ...]) -> MaskedText:
     for key in keys:
         if turn.message.get(key) not in (None, ""):
-            field = f"{turn.field}.{key}"
-            untrained = loss_masks.read_ranges(turn.message[key], text.text, field)
-            text = MaskedText(text.text, (*text.untrained, *untrained), field, field)
+            untrained = loss_masks.read_ranges(turn.message[key], text.text, f"{turn.field}.{key}")
+            text = MaskedText(text.text, (*text.untrained, *untrained), asks_to_train=True)
     return text
 
 
@@ -277,8 +267,5 @@ def _check_plainly_empty(turn: Turn, answer: Message) -> None:
     """Refuses an empty answer if a key that is not read may hold the real one."""
     for key, value in answer.items():
         if key not in _READ_ANSWER_KEYS and isinstance(value, str | list | dict) and value:
-            raise BadRowError(
-                f"empty, and `{shorten(key)}` is not read, so the model would learn to say nothing. Put the answer "
-                "here or under `tool_calls`, or remove that key.",
-                turn.content_field,
-            )
+            problem = f"empty, and `{shorten(key)}` is not read. Put the answer here or under `tool_calls`."
+            raise BadRowError(f"{problem} Or remove that key.", turn.content_field)

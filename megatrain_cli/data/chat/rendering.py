@@ -4,22 +4,24 @@ import json
 import re
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from megatrain_cli.data.chat.assistant_turns import AssistantTurn, TurnFinder, has_reasoning
 from megatrain_cli.data.chat.loss_masks import Span, locate_untrained
-from megatrain_cli.data.chat.messages import ARGUMENTS_KEY, Chat, Message, reasoning_of
+from megatrain_cli.data.chat.messages import ARGUMENTS_KEY, Chat, Message
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import TemplateProbe
-from megatrain_cli.data.chat.thinking import END_THINK, SWITCH_NAMES, SWITCHES_ON, THINK, Arguments
+from megatrain_cli.data.chat.thinking import END_THINK, SWITCH_NAMES, SWITCHES_ON, THINK, Arguments, reasoning_of
 from megatrain_cli.data.records import BadRowError
-from megatrain_cli.events import Notice
 
 # Up to here, rendering each answer after all its history costs no more than rendering them in pairs.
 _FEW_ANSWERS = 6
 _FINDERS_KEPT = 64
 _NUMBER = re.compile(r"\d+")
+
+# How a text goes on from one answer's terminator: the rest of the next prompt, and that answer with its terminator.
+_Continuation = tuple[str, str]
 
 
 class RenderedChat(NamedTuple):
@@ -29,14 +31,6 @@ class RenderedChat(NamedTuple):
     answers: list[Span]  # the assistant turns that are trained
     has_empty_answer: bool = False
     untrained: tuple[Span, ...] = ()  # inside answers
-    notices: tuple[Notice, ...] = ()
-
-
-class _Continuation(NamedTuple):
-    """How a text goes on from one answer's terminator."""
-
-    prompt: str
-    answer: str  # through its terminator
 
 
 class _Stretch(NamedTuple):
@@ -71,7 +65,7 @@ class ChatRenderer:
         """The chat as the template writes it for the model to answer."""
         chat = self._normalized(chat)
         finder = self._finder(chat)
-        text = finder.render(chat, as_prompt=True)
+        text = finder.probe.render(chat, as_prompt=True)
         finder.check_context_is_shown(chat, text, as_prompt=True)
         return text
 
@@ -82,12 +76,12 @@ class ChatRenderer:
         is_answered = last["role"] == "assistant"
         has_empty_answer = any(map(_is_empty_answer, chat.messages))
         finder = self._finder(chat)
-        text = finder.render(chat)
+        text = finder.probe.render(chat)
         thought = reasoning_of(last) or last["content"].rpartition(END_THINK)[0].replace(THINK, "")
         if is_answered and thought.strip() not in text:
             answer = self._locate(chat, len(chat.messages) - 1)
-            self._finder(chat, answer.switch).check_context_is_shown(chat.before(-1), answer.prompt, as_prompt=True)
-            return RenderedChat(answer.chat_text + answer.ending.trailer, [], has_empty_answer, (), _notices([answer]))
+            answer.finder.check_context_is_shown(chat.before(-1), answer.prompt, as_prompt=True)
+            return RenderedChat(answer.chat_text + answer.ending.trailer, [], has_empty_answer)
         finder.check_context_is_shown(chat, text, as_prompt=False)
         ending = finder.probe.ending(last) if is_answered else None
         if ending is not None and ending.stop not in ending.written:
@@ -97,26 +91,22 @@ class ChatRenderer:
     def with_answers(self, chat: Chat, answers: list[int]) -> list[RenderedChat]:
         """The texts that train the messages at `answers`. A new one starts wherever the template rewrites history."""
         chat = self._normalized(chat)
-        pieces = [piece for run in self._runs(chat, answers) for piece in self._locate_run(chat, run)]
         stretches: list[_Stretch] = []
-        for piece in pieces:
-            if stretches and piece.first.prompt.startswith(stretches[-1].last.chat_text):
-                stretches[-1].spans.update(piece.spans)
-                stretches[-1] = stretches[-1]._replace(last=piece.last)
+        for stretch in chain.from_iterable(self._locate_run(chat, run) for run in self._runs(chat, answers)):
+            if stretches and stretch.first.prompt.startswith(stretches[-1].last.chat_text):
+                stretches[-1].spans.update(stretch.spans)
+                stretches[-1] = stretches[-1]._replace(last=stretch.last)
             else:
-                stretches.append(piece)
+                stretches.append(stretch)
         if stretches and answers[-1]:
             last = stretches[-1].last
-            self._finder(chat, last.switch).check_context_is_shown(
-                chat.before(answers[-1]), last.prompt, as_prompt=True
-            )
+            last.finder.check_context_is_shown(chat.before(answers[-1]), last.prompt, as_prompt=True)
         has_empty_answer = any(_is_empty_answer(chat.messages[index]) for index in answers)
-        notices = _notices([piece.last for piece in pieces])
         rendered = []
         for _, last, spans in stretches:
             text = last.chat_text + last.ending.trailer
             untrained = [part for index, span in spans.items() for part in self._untrained(chat, index, text, span)]
-            rendered.append(RenderedChat(text, [*spans.values()], has_empty_answer, tuple(untrained), notices))
+            rendered.append(RenderedChat(text, [*spans.values()], has_empty_answer, tuple(untrained)))
         return rendered
 
     def _normalized(self, chat: Chat) -> Chat:
@@ -125,16 +115,14 @@ class ChatRenderer:
 
     def _untrained(self, chat: Chat, index: int, text: str, answer: Span) -> list[Span]:
         """Where `text` has the parts of one answer that its loss mask leaves out."""
-        mask = chat.turns[index].mask
-        if not mask.is_partial:
+        turn = chat.turns[index]
+        if not turn.mask.is_partial:
             return []
         probe = self._finder(chat).probe
-        message = probe.without_terminator(chat.turns[index].message)
+        message = probe.without_terminator(turn.message)
         ending = probe.ending(message)
         written = text[answer.start : answer.end].removesuffix(ending.terminator if ending else "")
-        found = locate_untrained(
-            mask, reasoning_of(message), message["content"], written, has_calls="tool_calls" in message
-        )
+        found = locate_untrained(turn.field, turn.mask, message, written)
         return [Span(answer.start + part.start, answer.start + part.end) for part in found]
 
     @cached_property
@@ -164,12 +152,12 @@ class ChatRenderer:
             switches += usual.switches_on if has_reasoning(chat.messages[-1]) else usual.switches_off
         for switch in switches:
             try:
-                return self._finder(chat, switch).find(chat)._replace(switch=switch)
+                return self._finder(chat, switch).find(chat)
             except BadRowError as error:
                 problem = error  # with thinking as the answer needs it, the last is what is left to put right
         for switch in switches:
             if (answer := self._finder(chat, switch).find_in_open_block(chat)) is not None:
-                return answer._replace(switch=switch)
+                return answer
         raise problem
 
     def _runs(self, chat: Chat, answers: list[int]) -> list[dict[int, _Continuation | None]]:
@@ -201,7 +189,7 @@ class ChatRenderer:
             before = self._locate(window, previous).chat_text
             answer = self._locate(window, len(window.messages) - 1)
             if answer.prompt.startswith(before):
-                return _Continuation(answer.prompt[len(before) :], answer.text + answer.ending.terminator)
+                return answer.prompt[len(before) :], answer.text + answer.ending.terminator
         return None
 
     def _locate_run(self, chat: Chat, run: dict[int, _Continuation | None]) -> list[_Stretch]:
@@ -217,39 +205,22 @@ class ChatRenderer:
         return [_Stretch(answer, answer, {index: answer.span}) for index, answer in answers.items()]
 
 
-def _notices(answers: list[AssistantTurn]) -> tuple[Notice, ...]:
-    """What the user is told of how these answers were rendered, each thing once."""
-    texts = []
-    for _, _, ending, switch in answers:
-        for name, value in (switch or {}).items():
-            kind = "with" if switch in SWITCHES_ON else "without"
-            texts.append(f"Answers {kind} reasoning get the template argument {name}: {json.dumps(value)}.")
-        if ending.stop_is_added:
-            texts.append(f"The chat template ends answers with no token to stop at, so {ending.stop} is added to each.")
-    return tuple(map(Notice, dict.fromkeys(texts)))
-
-
 def _follow(continuations: list[_Continuation], start: str, text: str) -> list[Span] | None:
     """The span of each continuation's answer in `text`, if they lead there from `start`."""
     if not text.startswith(start):
         return None
-    spans = [Span(0, len(start))]
-    for prompt, answer in continuations:
-        answer_start = _end_of(prompt, text, spans[-1].end)
-        answer_end = None if answer_start is None else _end_of(answer, text, answer_start)
-        if answer_start is None or answer_end is None:
+    ends = [len(start)]  # and then those of a prompt and of its answer, by turns
+    for piece in chain.from_iterable(continuations):
+        if text.startswith(piece, ends[-1]):
+            ends.append(ends[-1] + len(piece))
+            continue
+        # Numbers may differ, since templates count turns and calls.
+        with_any_numbers = _NUMBER.pattern.join(map(re.escape, _NUMBER.split(piece)))
+        found = re.compile(with_any_numbers).match(text, ends[-1])
+        if found is None:
             return None
-        spans.append(Span(answer_start, answer_end))
-    return spans[1:]
-
-
-def _end_of(piece: str, text: str, position: int) -> int | None:
-    """Where `piece` ends, if `text` has it at `position`. Numbers may differ, since templates count turns and calls."""
-    if text.startswith(piece, position):
-        return position + len(piece)
-    with_any_numbers = _NUMBER.pattern.join(map(re.escape, _NUMBER.split(piece)))
-    found = re.compile(with_any_numbers).match(text, position)
-    return found.end() if found else None
+        ends.append(found.end())
+    return list(map(Span, ends[1::2], ends[2::2]))
 
 
 def _is_empty_answer(message: Message) -> bool:

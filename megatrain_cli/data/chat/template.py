@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import re
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Self
@@ -12,7 +13,7 @@ from typing import Self
 from jinja2 import TemplateSyntaxError
 
 from megatrain_cli.data.chat.messages import Message
-from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
+from megatrain_cli.data.chat.thinking import Arguments
 from megatrain_cli.data.chat.tools import Tool
 from megatrain_cli.data.readers.text_decoding import find_undecoded, read_text
 from megatrain_cli.data.records import BadRowError, require_text
@@ -34,10 +35,15 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, model_folder: Path, settings: DataSettings) -> None:
         path = settings.chat_template
         self.tokenizer = tokenizer
-        if path is None:
-            _require_default_template(tokenizer)
         # Given None, transformers chooses among the model's templates: some have a second one for tools.
         self._source = None if path is None else read_template(path)
+        try:
+            tokenizer.get_chat_template(self._source)
+        except ValueError as error:
+            raise InputError(
+                "The data holds chats, and the model has no default chat template; base models seldom do. "
+                "Set data.chat_template to a Jinja file, or use the model's instruct version."
+            ) from error
         self._name = "the model's chat template" if path is None else f"data.chat_template: {path}"
         source = self._source or tokenizer.chat_template
         self.text = "\n".join(source.values()) if isinstance(source, dict) else str(source)
@@ -50,11 +56,7 @@ class ChatTemplate:
             if self.supplies(name):
                 raise InputError(f"data.template_arguments: `{name}` is set by megatrain or transformers. Remove it.")
             if not self.reads(name):
-                usual = ", ".join(sorted(SWITCH_NAMES & self._words)) or "none"
-                raise InputError(
-                    f"data.template_arguments: {self._name} never reads `{name}`. Correct the name, or remove it. Of "
-                    f"the usual switches, it mentions {usual}."
-                )
+                raise InputError(f"data.template_arguments: {self._name} never reads `{name}`. Correct or remove it.")
 
     def reads(self, name: str) -> bool:
         """Whether the template mentions this variable."""
@@ -91,6 +93,12 @@ class ChatTemplate:
             raise BadRowError(f"the chat template rejects this chat: {error}") from error
         return require_text(text, "the rendered chat")
 
+    def try_render(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
+        """As `render`, but empty where the template rejects the chat."""
+        with suppress(BadRowError):
+            return self.render(messages, tools, as_prompt=as_prompt)
+        return ""
+
 
 @functools.lru_cache(maxsize=8)
 def _date_macro(day: date, source: str) -> str:
@@ -105,16 +113,6 @@ def _date_macro(day: date, source: str) -> str:
         f"{{% for old, new in {replacements} %}}"
         "{% set date.text = date.text.replace(old, new) %}{% endfor %}{{ date.text }}{% endmacro %}\n"
     )
-
-
-def _require_default_template(tokenizer: Tokenizer) -> None:
-    try:
-        tokenizer.get_chat_template()
-    except ValueError as error:
-        raise InputError(
-            "The data holds chats, and the model has no default chat template; base models seldom do. "
-            "Set data.chat_template to a Jinja file, or use the model's instruct version."
-        ) from error
 
 
 def _read_model_stops(tokenizer: Tokenizer, folder: Path) -> list[str]:

@@ -1,7 +1,6 @@
 """Template arguments become defaults in the trained model's template, so that inference builds the trained prompt."""
 
 import json
-from contextlib import suppress
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import TemplateProbe
 from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
 from megatrain_cli.data.examples import UNTRAINED, Examples
-from megatrain_cli.data.records import BadRowError
 
 _EXAMPLES_SAMPLED = 1024
 _HEADER_TOKENS = 256
@@ -32,10 +30,8 @@ def trained_switch(template: ChatTemplate, examples: Examples) -> Arguments:
         prompts.add(squeezed(str(template.tokenizer.decode(ids))))
 
     def is_trained(switch: Arguments) -> bool:
-        with suppress(BadRowError):
-            header = squeezed(TemplateProbe(template.with_arguments(switch), with_tools=False).header())
-            return any(prompt.endswith(header) for prompt in prompts)
-        return False
+        header = probe.header(switch)
+        return header is not None and any(prompt.endswith(squeezed(header)) for prompt in prompts)
 
     return next(filter(is_trained, [{}, *switches]), {})
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatrain_cli.data.chat import thinking
-from megatrain_cli.data.chat.messages import Message
+from megatrain_cli.data.chat.messages import Chat, Message
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, SWITCHES_OFF, SWITCHES_ON, THINK, Arguments
-from megatrain_cli.data.chat.tools import TOOL_KEYS, Tool, with_function
+from megatrain_cli.data.chat.tools import TOOL_KEYS, Call, Tool, with_function
 from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
@@ -75,10 +75,10 @@ class TemplateProbe:
         self._added = [token.content for token in tokens if token.content.strip()]
         self._special = [token.content for token in tokens if token.content.strip() and token.special]
 
-    def render(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
+    def render(self, chat: Chat, *, as_prompt: bool = False) -> str:
         """The template's text, with calls and content given in the form that it takes."""
-        adapted = [self._call_form.apply(message) if "tool_calls" in message else message for message in messages]
-        return self._write(adapted, tools, as_prompt=as_prompt)
+        messages = [self._call_form.apply(each) if "tool_calls" in each else each for each in chat.messages]
+        return self._template.render(self._shaped(messages), chat.tools, as_prompt=as_prompt)
 
     def place_reasoning(self, message: Message) -> Message:
         """The message, with its reasoning under the key that this template reads, if it reads one."""
@@ -150,8 +150,8 @@ class TemplateProbe:
     @cached_property
     def reasoning_opener(self) -> str:
         """What the prompt has before the reasoning, and a finished chat lacks."""
-        prompt = self._try(as_prompt=True) or ""
-        before, found, _ = (self._try(_REASONED_ANSWER) or "").partition(THOUGHT_MARKER)
+        prompt = self._try(as_prompt=True)
+        before, found, _ = self._try(_REASONED_ANSWER).partition(THOUGHT_MARKER)
         return prompt[len(before) :] if found and prompt.startswith(before) else ""
 
     def share_a_token(self, prompt: str, answer: str) -> bool:
@@ -163,9 +163,10 @@ class TemplateProbe:
         alone, joined = self._template.tokenizer([before, before + after], add_special_tokens=False)["input_ids"]
         return bool(joined[: len(alone)] != alone)
 
-    def header(self) -> str:
-        """How the prompt ends, after the question."""
-        return self._render(as_prompt=True).rpartition(_QUESTION["content"])[2]
+    def header(self, switch: Arguments) -> str | None:
+        """How the prompt ends, after the question. None if the template rejects it."""
+        prompt = self._try(switch=switch, as_prompt=True)
+        return prompt.rpartition(_QUESTION["content"])[2] if prompt else None
 
     @cached_property
     def system_tool_keys(self) -> list[str]:
@@ -173,79 +174,65 @@ class TemplateProbe:
         tools = [with_function(_TOOL, name=MARKER)]
 
         def writes(tools: list[Tool], keys: Message) -> bool:
-            with suppress(BadRowError):
-                return MARKER in self._write([_SYSTEM | keys, _QUESTION], tools, as_prompt=True)
-            return False
+            return MARKER in self._template.try_render(self._shaped([_SYSTEM | keys, _QUESTION]), tools, as_prompt=True)
 
         if writes(tools, {}):
             return []
         return [key for key in TOOL_KEYS if any(writes([], {key: form}) for form in (tools, json.dumps(tools)))]
 
-    def _write(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
-        return self._template.render(_in_parts(messages) if self._takes_parts else messages, tools, as_prompt=as_prompt)
-
     def _render(self, *turns: Message, as_prompt: bool = False) -> str:
-        return self._write([*self._opening, *turns], self._tools, as_prompt=as_prompt)
+        """The text of a question and then `turns`."""
+        return self._template.render(self._shaped([*self._opening, *turns]), self._tools, as_prompt=as_prompt)
+
+    def _try(self, *turns: Message, switch: Arguments | None = None, as_prompt: bool = False) -> str:
+        """As `_render`, but empty where the template rejects the chat."""
+        template = self._template.with_arguments(switch or {})
+        return template.try_render(self._shaped([*self._opening, *turns]), self._tools, as_prompt=as_prompt)
+
+    def _shaped(self, messages: list[Message]) -> list[Message]:
+        return _in_parts(messages) if self._takes_parts else messages
 
     @cached_property
     def _takes_parts(self) -> bool:
         """Whether the template writes content only from a list of parts, as those of some vision models do."""
-
-        def shows_all(messages: list[Message]) -> bool:
-            with suppress(BadRowError):
-                return self._template.render(messages, self._tools).count(MARKER) >= len(messages)
-            return False
-
         chat = [_QUESTION | {"content": MARKER}, _ANSWER]
-        return not shows_all(chat) and shows_all(_in_parts(chat))
+        if self._template.try_render(chat, self._tools).count(MARKER) >= len(chat):
+            return False
+        return self._template.try_render(_in_parts(chat), self._tools).count(MARKER) >= len(chat)
 
     @cached_property
     def _opening(self) -> list[Message]:
         try:
-            self._write([_QUESTION], self._tools)
+            self._template.render(self._shaped([_QUESTION]), self._tools)
         except BadRowError:
             return [_SYSTEM, _QUESTION]
         return [_QUESTION]
 
     @cached_property
     def _needs_reasoning(self) -> bool:
-        return self._try(_ANSWER) is None and self._try(_REASONED_ANSWER) is not None
+        return not self._try(_ANSWER) and bool(self._try(_REASONED_ANSWER))
 
-    def _try(self, *turns: Message, switch: Arguments | None = None, as_prompt: bool = False) -> str | None:
-        """The text of a question and then `turns`. None where the template rejects the chat."""
-        messages = [*self._opening, *turns]
-        template = self._template.with_arguments(switch or {})
-        with suppress(BadRowError):
-            given = _in_parts(messages) if self._takes_parts else messages
-            return template.render(given, self._tools, as_prompt=as_prompt)
-        return None
+    def _texts_with(self, switch: Arguments) -> tuple[str, str]:
+        """A chat with reasoning, and its prompt."""
+        return self._try(_REASONED_ANSWER, switch=switch), self._try(switch=switch, as_prompt=True)
 
     def _with_effect(self, switches: tuple[Arguments, ...]) -> list[Arguments]:
         """The switches that change what the template writes, each in a way of its own."""
-
-        def effect(switch: Arguments) -> tuple[str | None, str | None]:
-            return self._try(switch=switch, as_prompt=True), self._try(_REASONED_ANSWER, switch=switch)
-
-        by_effect: dict[tuple[str | None, str | None], Arguments] = {effect({}): {}, (None, None): {}}
+        by_effect: dict[tuple[str, str], Arguments] = {self._texts_with({}): {}, ("", ""): {}}
         for switch in switches:
             if all(map(self._template.reads, switch)):
-                by_effect.setdefault(effect(switch), switch)
+                by_effect.setdefault(self._texts_with(switch), switch)
         return [switch for switch in by_effect.values() if switch]
 
     @cached_property
     def _reasoned_chats(self) -> list[str]:
-        """A chat with reasoning and its prompt, as they are by default and with thinking switched on."""
-        texts = []
-        for switch in ({}, *self.switches_on):
-            texts += [self._try(_REASONED_ANSWER, switch=switch), self._try(switch=switch, as_prompt=True)]
-        return [text for text in texts if text is not None]
+        return [text for switch in ({}, *self.switches_on) for text in self._texts_with(switch)]
 
     @cached_property
     def reasoning_form(self) -> ReasoningForm | None:
         for switch in ({}, *self.switches_on):
             for key in REASONING_KEYS:
-                text = self._try(_ANSWER | {key: THOUGHT_MARKER}, switch=switch) or ""
-                _, found, after = text.partition(THOUGHT_MARKER)
+                _, found, after = self._try(_ANSWER | {key: THOUGHT_MARKER}, switch=switch).partition(THOUGHT_MARKER)
                 if found:
                     return ReasoningForm(key, thinking.starts_with_closer(after))
         return None
@@ -303,9 +290,8 @@ class TemplateProbe:
                 return [text.strip() for text in (ending.terminator, ending.stop, closer) if text.strip()]
         return []
 
-    @cached_property
-    def _calling(self) -> Message:
-        return self.marked_answer | {"content": "", "tool_calls": [_CALL]}
+    def _calling(self, *calls: Call) -> Message:
+        return self.marked_answer | {"content": "", "tool_calls": [*calls]}
 
     @cached_property
     def _call_ending(self) -> TurnEnding | None:
@@ -313,7 +299,7 @@ class TemplateProbe:
         usual = self._text_ending
         if usual is None:
             return None
-        calling = self._call_form.apply(self._calling)
+        calling = self._call_form.apply(self._calling(_CALL))
         closing = self._render(calling).rpartition(MARKER)[2]
         call = closing.rstrip()
         space = closing[len(call) :]
@@ -340,7 +326,7 @@ class TemplateProbe:
 
     def _stands_between_calls(self, token: str) -> bool:
         """Whether the token closes each call, and so does not end the turn."""
-        text = self._try(self._call_form.apply(self._calling | {"tool_calls": [_CALL, _CALL]})) or ""
+        text = self._try(self._call_form.apply(self._calling(_CALL, _CALL)))
         return any(token in between for between in text.split(MARKER)[1:-1])
 
     def _borrowed_ending(self, space: str, following: str) -> TurnEnding | None:
@@ -357,7 +343,7 @@ class TemplateProbe:
         usual_nones = self._render(as_prompt=True).count("None")
         for form in (_CallForm(as_text, nothing) for nothing in ("", None) for as_text in (False, True)):
             try:
-                text = self._render(form.apply(self._calling))
+                text = self._render(form.apply(self._calling(_CALL)))
             except BadRowError as error:
                 complaints.append(str(error.__cause__))
                 continue

@@ -43,9 +43,14 @@ _TAG = re.compile(f"{_OPENER}|{_CLOSER}")
 _OPENER_AT_END = re.compile(rf"({_OPENER})\s*\Z")
 # Templates write "no thinking" as an empty block, or as its closing tag alone.
 _EMPTY_BLOCK = rf"(?:(?:{_OPENER})\s*)?(?:{_CLOSER})"
-_EMPTY_BLOCK_AT_END = re.compile(rf"(?:{_EMPTY_BLOCK}|<\|?(\w+)>\w*\s*<(?:/\1|\1\|)>)\s*\Z")
-_EMPTY_BLOCK_AT_START = re.compile(rf"\A\s*{_EMPTY_BLOCK}\n*")
+EMPTY_BLOCK_AT_END = re.compile(rf"(?:{_EMPTY_BLOCK}|<\|?(\w+)>\w*\s*<(?:/\1|\1\|)>)\s*\Z")
+EMPTY_BLOCK_AT_START = re.compile(rf"\A\s*{_EMPTY_BLOCK}\n*")
 _LONGEST_HEADER = 200
+
+
+def reasoning_of(message: dict[str, Any]) -> str:
+    """The reasoning that is not in the content."""
+    return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
 
 
 def closer_of(tag: str) -> str:
@@ -69,15 +74,7 @@ def open_tag(prompt: str) -> str | None:
 
 
 def ends_with_closed_block(prompt: str) -> bool:
-    return _EMPTY_BLOCK_AT_END.search(prompt[-_LONGEST_HEADER:]) is not None
-
-
-def without_last_empty_block(header: str) -> str:
-    return _EMPTY_BLOCK_AT_END.sub("", header)
-
-
-def without_first_empty_block(answer: str) -> str:
-    return _EMPTY_BLOCK_AT_START.sub("", answer)
+    return EMPTY_BLOCK_AT_END.search(prompt[-_LONGEST_HEADER:]) is not None
 
 
 def imbalance(prompt: str, answer: str, closers: set[str]) -> str | None:

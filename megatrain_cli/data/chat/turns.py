@@ -4,13 +4,7 @@ from itertools import groupby
 from typing import NamedTuple, Self
 
 from megatrain_cli.data.chat.content_parts import kind_of
-from megatrain_cli.data.chat.loss_masks import (
-    LOSS_MASK_KEYS,
-    REASONING_RANGE_KEYS,
-    SWIFT_KEYS,
-    LossMask,
-    read_loss_mask,
-)
+from megatrain_cli.data.chat.loss_masks import LOSS_MASK_KEYS, REASONING_RANGE_KEYS, SWIFT_KEYS, LossMask, read_mark
 from megatrain_cli.data.chat.thinking import REASONING_KEYS, REASONING_LIST_KEYS
 from megatrain_cli.data.chat.tools import as_list
 from megatrain_cli.data.records import BadRowError, Row, describe, is_filled
@@ -59,11 +53,6 @@ class Turn(NamedTuple):
         """Whether the model is given this turn, as against writing it."""
         return self.role in _PROMPT_ROLES
 
-    @property
-    def makes_calls(self) -> bool:
-        calls = filter(None, map(self.message.get, CALL_KEYS))
-        return self.role in CALLING_ROLES or any(call not in ("[]", "null") for call in calls)
-
 
 def read_turns(value: object, column: str) -> list[Turn]:
     if not isinstance(value, list):
@@ -83,9 +72,7 @@ def one_message_each(turns: list[Turn]) -> list[Turn]:
         run = list(group)
         if is_answer and len(run) > 1 and any(is_filled(turn.message.get(key)) for turn in run for key in SWIFT_KEYS):
             # ms-swift masks the parts of one answer by giving each a message.
-            parts = [
-                {"text": given["content"], "train": read_loss_mask(given, field).is_trained} for given, field, *_ in run
-            ]
+            parts = [{"text": given["content"], "train": read_mark(given, field)} for given, field, *_ in run]
             run = [run[0]._replace(message={"role": "assistant", "content": parts})]
         regrouped += run
     return regrouped
@@ -137,7 +124,7 @@ def _split(turn: Turn) -> list[Turn]:
 
 
 def _call(part: Row, field: str) -> object:
-    if read_loss_mask(part, field).is_trained is False:
+    if read_mark(part, field) is False:
         raise BadRowError("a call cannot be left untrained alone. Mark its whole message.", field)
     if is_filled(part.get("value")):
         return part["value"]

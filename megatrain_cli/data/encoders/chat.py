@@ -1,5 +1,7 @@
 """Chats become token ids and labels."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +11,14 @@ from megatrain_cli.data.chat.messages import Chat, read_chat
 from megatrain_cli.data.chat.rendering import ChatRenderer, RenderedChat
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.turns import Turn
-from megatrain_cli.data.encoders.long_texts import Tokens, token_ids, tokens_with_offsets
+from megatrain_cli.data.encoders.long_texts import Tokens, joined, token_ids, tokens_with_offsets
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.records import BadRowError, Row
 from megatrain_cli.data.tokenizer.load import Tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.schema import DataSettings
 
-_CONTEXT_CHARACTERS = 48
+_CONTEXT = 48  # characters on either side of a prompt's end
 # Some tokenizers put a space before a text's start. This character takes that space, and joins no word.
 _GUARD = "\0"
 
@@ -61,27 +63,19 @@ class ChatEncoder:
         for turn in chat.turns:
             mask = turn.mask
             if self._train_on == "all" and (mask.is_trained is False or mask.is_partial):
-                raise BadRowError(
-                    "this marks text as untrained, and data.train_on=all trains every token. Set data.train_on to "
-                    "assistant, or remove the mark.",
-                    mask.field,
-                )
+                problem = "this marks text as untrained, and data.train_on=all trains every token."
+                raise BadRowError(f"{problem} Remove the mark, or set that to assistant.", turn.field)
             if self._train_on != "all" and mask.is_trained and turn.role != "assistant":
-                raise BadRowError(
-                    f"this asks to train a {turn.role} message, and only answers are trained. Remove the mark, "
-                    "or set data.train_on to all.",
-                    mask.field,
-                )
+                problem = f"a mark such as `weight` asks to train a {turn.role} message, and only answers are trained."
+                raise BadRowError(f"{problem} Remove it, or set data.train_on to all.", turn.field)
 
     def encode_prompts(self, texts: list[str]) -> list[Example]:
         return list(map(Example.untrained, token_ids(self._tokenizer, texts)))
 
     def encode(self, chats: list[RenderedChat]) -> list[Example]:
-        texts = [rendered.text for rendered in chats]
         if self._train_on == "all":
-            return [Example(ids, ids) for ids in token_ids(self._tokenizer, texts)]
-        prompt_ends = [[answer.start for answer in rendered.answers] for rendered in chats]
-        return list(map(self._labelled, _tokens_by_prompts(self._tokenizer, texts, prompt_ends), chats))
+            return [Example(ids, ids) for ids in token_ids(self._tokenizer, [rendered.text for rendered in chats])]
+        return list(map(self._labelled, _tokens_by_prompts(self._tokenizer, chats), chats))
 
     def _labelled(self, tokens: Tokens, rendered: RenderedChat) -> Example:
         """Applies the loss mask: spans of characters become labels."""
@@ -103,38 +97,29 @@ class ChatEncoder:
         return Example(ids, labels)
 
 
-def _tokens_by_prompts(tokenizer: Tokenizer, texts: list[str], prompt_ends: list[list[int]]) -> list[Tokens]:
+def _tokens_by_prompts(tokenizer: Tokenizer, chats: list[RenderedChat]) -> Iterator[Tokens]:
     """Tokens in which each prompt ends as it does at inference, where nothing follows it yet.
 
     Each text is tokenized whole, but for a cut wherever what follows a prompt would change its last tokens.
     """
-    cuts = _cuts(tokenizer, texts, prompt_ends)
-    openings = [text[: ends[0]] if ends else text for text, ends in zip(texts, cuts, strict=True)]
-    return [
-        _continued(tokenizer, opening, text, ends) if ends else opening
-        for opening, text, ends in zip(tokens_with_offsets(tokenizer, openings), texts, cuts, strict=True)
-    ]
+    cuts = _cuts(tokenizer, chats)
+    openings = [chat.text[: ends[0]] for chat, ends in zip(chats, cuts, strict=True)]
+    for opening, chat, ends in zip(tokens_with_offsets(tokenizer, openings), chats, cuts, strict=True):
+        pieces = [opening]
+        stretches = [_GUARD + chat.text[start:end] for start, end in pairwise(ends)]
+        for start, (ids, offsets) in zip(ends, tokens_with_offsets(tokenizer, stretches), strict=False):
+            is_text = offsets[:, 1] > len(_GUARD)
+            pieces.append(Tokens(ids[is_text], offsets[is_text] + (start - len(_GUARD))))
+        yield joined(pieces)
 
 
-def _cuts(tokenizer: Tokenizer, texts: list[str], prompt_ends: list[list[int]]) -> list[list[int]]:
-    """For each text, the prompts' ends whose tokens change with what follows. The tokenizer gets all in two calls."""
-    spans = [(index, max(end - _CONTEXT_CHARACTERS, 0), end) for index, ends in enumerate(prompt_ends) for end in ends]
-    alone = token_ids(tokenizer, [texts[index][start:end] for index, start, end in spans])
-    followed = token_ids(tokenizer, [texts[index][start : end + _CONTEXT_CHARACTERS] for index, start, end in spans])
-    cuts: list[list[int]] = [[] for _ in texts]
-    for (index, _, end), ids, longer in zip(spans, alone, followed, strict=True):
+def _cuts(tokenizer: Tokenizer, chats: list[RenderedChat]) -> list[list[int]]:
+    """For each text, the prompts' ends whose tokens change with what follows, and then the text's end."""
+    ends = [(index, chat.text, answer.start) for index, chat in enumerate(chats) for answer in chat.answers]
+    alone = token_ids(tokenizer, [text[max(end - _CONTEXT, 0) : end] for _, text, end in ends])
+    followed = token_ids(tokenizer, [text[max(end - _CONTEXT, 0) : end + _CONTEXT] for _, text, end in ends])
+    cuts = [[len(chat.text)] for chat in chats]
+    for (index, _, end), ids, longer in zip(ends, alone, followed, strict=True):
         if not np.array_equal(ids, longer[: len(ids)]):
-            cuts[index].append(end)
+            cuts[index].insert(-1, end)
     return cuts
-
-
-def _continued(tokenizer: Tokenizer, opening: Tokens, text: str, cuts: list[int]) -> Tokens:
-    """The tokens before the first cut, and then those of each stretch from one cut to the next."""
-    stretches = [_GUARD + text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)]
-    ids = [opening.ids]
-    offsets = [opening.offsets]
-    for start, tokens in zip(cuts, tokens_with_offsets(tokenizer, stretches), strict=True):
-        is_text = tokens.offsets[:, 1] > len(_GUARD)
-        ids.append(tokens.ids[is_text])
-        offsets.append(tokens.offsets[is_text] + (start - len(_GUARD)))
-    return Tokens(np.concatenate(ids), np.concatenate(offsets))

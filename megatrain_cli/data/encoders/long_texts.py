@@ -4,7 +4,6 @@ Neighbouring windows overlap, and are joined at a seam: a stretch, far from eith
 tokens. So the result is what the tokenizer gives for the whole text. Where there is no seam, the window widens.
 """
 
-from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -33,18 +32,14 @@ class Tokens(NamedTuple):
     ids: Ids
     offsets: NDArray[np.int32]  # [tokens, 2]: the span of characters that each stands for
 
-
-class _Window(NamedTuple):
-    """The tokens of one span of a long text."""
-
-    start: int
-    end: int
-    tokens: Tokens  # with offsets in the whole text
-
-    def between(self, start: int, end: int) -> Tokens:
+    def between(self, start: int, end: int) -> "Tokens":
         """The tokens that begin in this span of characters."""
-        first, last = np.searchsorted(self.tokens.offsets[:, 0], [start, end])
-        return Tokens(self.tokens.ids[first:last], self.tokens.offsets[first:last])
+        first, last = np.searchsorted(self.offsets[:, 0], [start, end])
+        return Tokens(self.ids[first:last], self.offsets[first:last])
+
+
+def joined(pieces: list[Tokens]) -> Tokens:
+    return pieces[0] if len(pieces) == 1 else Tokens(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
 def token_ids(tokenizer: Tokenizer, texts: list[str], *, add_special_tokens: bool = False) -> list[Ids]:
@@ -53,7 +48,9 @@ def token_ids(tokenizer: Tokenizer, texts: list[str], *, add_special_tokens: boo
     short = [text for text, long in zip(texts, is_long, strict=True) if not long]
     rows = iter(tokenizer(short, add_special_tokens=add_special_tokens, **WHOLE_TEXT)["input_ids"] if short else [])
     return [
-        _long_ids(tokenizer, text, add_special_tokens) if long else np.array(next(rows), dtype=np.int32)
+        np.concatenate(list(id_blocks(tokenizer, text, add_special_tokens=add_special_tokens)))
+        if long
+        else np.array(next(rows), dtype=np.int32)
         for text, long in zip(texts, is_long, strict=True)
     ]
 
@@ -61,7 +58,7 @@ def token_ids(tokenizer: Tokenizer, texts: list[str], *, add_special_tokens: boo
 def tokens_with_offsets(tokenizer: Tokenizer, texts: list[str]) -> list[Tokens]:
     """The tokens of each text, with no special tokens added. The tokenizer must be a fast one."""
     short = iter(_encode(tokenizer, [text for text in texts if len(text) <= WINDOW_CHARACTERS]))
-    return [next(short) if len(text) <= WINDOW_CHARACTERS else _long_tokens(tokenizer, text) for text in texts]
+    return [next(short) if len(text) <= WINDOW_CHARACTERS else joined([*_pieces(tokenizer, text)]) for text in texts]
 
 
 def id_blocks(tokenizer: Tokenizer, text: str | Characters, *, add_special_tokens: bool) -> Iterator[Ids]:
@@ -84,55 +81,41 @@ def added_ids(tokenizer: Tokenizer) -> tuple[Ids, Ids]:
     return np.array(whole[:start], dtype=np.int32), np.array(whole[start + len(bare) :], dtype=np.int32)
 
 
-def _long_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Ids:
-    ids = array("i")  # grows in place, where joining the blocks would hold them twice
-    for block in id_blocks(tokenizer, text, add_special_tokens=add_special_tokens):
-        ids.frombytes(block.tobytes())
-    return np.frombuffer(ids, dtype=np.int32)
-
-
-def _long_tokens(tokenizer: Tokenizer, text: str) -> Tokens:
-    ids = array("i")
-    offsets = array("i")
-    for piece in _pieces(tokenizer, text):
-        ids.frombytes(piece.ids.tobytes())
-        offsets.frombytes(piece.offsets.tobytes())
-    return Tokens(np.frombuffer(ids, dtype=np.int32), np.frombuffer(offsets, dtype=np.int32).reshape(-1, 2))
-
-
 def _pieces(tokenizer: Tokenizer, text: str | Characters) -> Iterator[Tokens]:
     done = 0
-    window = _window(tokenizer, text, 0, WINDOW_CHARACTERS)
-    while window.end < len(text):
-        seam = window.end - 2 * _SEAM_CHARACTERS
-        following = _following_window(tokenizer, text, window, seam)
+    start = 0
+    end = WINDOW_CHARACTERS
+    window = _window(tokenizer, text, start, end)
+    while end < len(text):
+        seam = end - 2 * _SEAM_CHARACTERS
+        stays_whole = end - start < _LONGEST_UNIGRAM_WORD and _is_inside_a_unigram_word(tokenizer, text, seam)
+        following = None if stays_whole else _next_window(tokenizer, text, window, seam)
         if following is None:
-            window = _window(tokenizer, text, window.start, 2 * window.end - window.start)
+            end += end - start
+            window = _window(tokenizer, text, start, end)
         else:
             yield window.between(done, seam)
             done = seam
-            window = following
+            start, window = following
+            end = start + WINDOW_CHARACTERS
     yield window.between(done, len(text) + 1)
 
 
-def _following_window(tokenizer: Tokenizer, text: str | Characters, window: _Window, seam: int) -> _Window | None:
-    """A window that has the same tokens as this one in the seam that begins at `seam`."""
+def _next_window(tokenizer: Tokenizer, text: str | Characters, window: Tokens, seam: int) -> tuple[int, Tokens] | None:
+    """The start and the tokens of a window that agrees with this one in the seam that begins at `seam`."""
     expected = window.between(seam, seam + _SEAM_CHARACTERS)
     if not len(expected.ids):
         return None
-    if window.end - window.start < _LONGEST_UNIGRAM_WORD and _is_inside_a_unigram_word(tokenizer, text, seam):
-        return None
 
-    def agrees(other: _Window) -> bool:
-        found = other.between(seam, seam + _SEAM_CHARACTERS)
-        return np.array_equal(found.ids, expected.ids) and np.array_equal(found.offsets, expected.offsets)
+    def agrees(other: Tokens) -> bool:
+        return all(map(np.array_equal, other.between(seam, seam + _SEAM_CHARACTERS), expected))
 
     latest = seam - _SEAM_CHARACTERS
     for start in range(latest, latest - _STARTS_TRIED, -1):
         # The trial ends a character sooner, which exposes tokens that are counted off from the end of the text.
-        if agrees(_window(tokenizer, text, start, window.end - 1)):
+        if agrees(_window(tokenizer, text, start, seam + 2 * _SEAM_CHARACTERS - 1)):
             following = _window(tokenizer, text, start, start + WINDOW_CHARACTERS)
-            return following if agrees(following) else None
+            return (start, following) if agrees(following) else None
     return None
 
 
@@ -143,9 +126,10 @@ def _is_inside_a_unigram_word(tokenizer: Tokenizer, text: str | Characters, seam
     return len(set(words)) < 3  # the first and the last may be parts of words
 
 
-def _window(tokenizer: Tokenizer, text: str | Characters, start: int, end: int) -> _Window:
+def _window(tokenizer: Tokenizer, text: str | Characters, start: int, end: int) -> Tokens:
+    """The tokens of one span, with offsets in the whole text."""
     (tokens,) = _encode(tokenizer, [text[start:end]])
-    return _Window(start, min(end, len(text)), Tokens(tokens.ids, tokens.offsets + start))
+    return Tokens(tokens.ids, tokens.offsets + start)
 
 
 def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[Tokens]:

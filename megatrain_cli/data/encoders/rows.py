@@ -52,7 +52,7 @@ class EncoderConfig:
 
     @property
     def limits(self) -> LengthLimits:
-        return LengthLimits.of(self.settings, self.reach, self.new_tokens)
+        return LengthLimits(self.settings, self.reach, self.new_tokens)
 
 
 class RowEncoder:
@@ -102,9 +102,8 @@ class RowEncoder:
                 return None if pair is None else PreparedRow(self._plain_with_eos.completions, [pair])
             self._refuse_templated(row, prompt_column)
         row = self._without_eos(row, answer_column)
-        if (conversation := completion.as_conversation(row_format, row)) is None:
-            return None
-        return self._prepare_chat(row, conversation.turns, last_only=conversation.last_answer_only)
+        turns, last_only = completion.as_conversation(row_format, row)
+        return self._prepare_chat(row, turns, last_only=last_only) if turns else None
 
     def _prepare_preference(self, row: Row) -> PreparedRow:
         if preference.holds_tokens(row):
@@ -140,9 +139,7 @@ class RowEncoder:
         for key, turns in zip(ANSWER_KEYS, preference.as_conversations(row), strict=True):
             side = self._prepare_chat(row, turns, last_only=True)
             if side is None or any(rendered.untrained for rendered in side.items):
-                raise BadRowError(
-                    "this answer has a mark against training, and a pair is scored whole. Remove it.", key
-                )
+                raise BadRowError("this answer has a mark against training, and is scored whole. Remove it.", key)
             chats += side.items
         return chats
 
@@ -150,9 +147,9 @@ class RowEncoder:
         key = prompt_key(row, row_format)
         is_trained = self._task == "prompts"
         if key == "input_ids":
-            example = as_token_prompt(row, self._config.vocab_size, self._task)
+            example = as_token_prompt(row, self._config.vocab_size)
             return PreparedRow(list, [example], packed_row=pack_row("", row, row_format))
-        turns = prompt_turns(row, key, self._task)
+        turns = prompt_turns(row, key)
         if is_trained and not is_filled(row[key]):
             return None
         if isinstance(row[key], str):
@@ -174,8 +171,6 @@ class RowEncoder:
         if not chats:
             return None
         self._announce_date()
-        for notice in chats[0].notices:
-            self._report(notice)
         return PreparedRow(self._chat.encode, chats, any(rendered.has_empty_answer for rendered in chats))
 
     def _without_eos(self, row: Row, key: str) -> Row:

@@ -1,9 +1,7 @@
 """The limits on an example's length, and what is left of a row within them."""
 
 import sys
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self
 
 import numpy as np
 
@@ -15,7 +13,6 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.schema import DataSettings
 
 _DOCUMENT_PIECE = 2048
-_SETTING = "data.max_length"
 
 # A row's status, where it is not trained whole. The first ones finish the sentence "Dropped 3 rows ...".
 BAD = "skipped as bad (data.bad_rows)"
@@ -31,81 +28,49 @@ TRUNCATED = "truncated"
 PARTLY_DROPPED = "partly dropped"  # it made several examples, and some were too long
 
 
-@dataclass(frozen=True)
 class LengthLimits:
     """The lengths at which examples are split, truncated, dropped or refused."""
 
-    reach: Reach
-    new_tokens: int  # those that are sampled after a prompt
-    example: int  # a longer one is cut or dropped
-    piece: int  # a longer document is split
-    drops: bool
-    name: str  # what sets `example`, for messages
-    is_reach: bool = False  # whether `example` is what the model can take, so that nothing need be refused
-
-    @classmethod
-    def of(cls, settings: DataSettings, reach: Reach, new_tokens: int = 0) -> Self:
-        drops = settings.too_long == "drop"
+    def __init__(self, settings: DataSettings, reach: Reach, new_tokens: int) -> None:
+        self.reach = reach
+        self.new_tokens = new_tokens  # those that are sampled after a prompt
+        self.drops = settings.too_long == "drop"
+        self.example = sys.maxsize  # a longer one is cut or dropped
+        self.piece = min(_DOCUMENT_PIECE, reach.positions or _DOCUMENT_PIECE)  # a longer document is split
+        self.name = "data.max_length"  # what sets `example`, for messages
+        self.is_reach = False  # whether `example` is what the model can take, so that nothing need be refused
         if settings.max_length != "auto":
-            return cls(reach, new_tokens, settings.max_length, settings.max_length, drops, _SETTING)
-        piece = min(_DOCUMENT_PIECE, reach.positions or _DOCUMENT_PIECE)
+            self.example = settings.max_length
+            self.piece = settings.max_length
         # Where no prompt could fit, the refusal says more than dropping them all would.
-        if settings.too_long == "auto" or reach.positions is None or reach.positions <= new_tokens:
-            return cls(reach, new_tokens, sys.maxsize, piece, drops, _SETTING)
-        name = "the model's positions less objective.max_new_tokens" if new_tokens else "the model's positions"
-        return cls(reach, new_tokens, reach.positions - new_tokens, piece, drops, name, is_reach=True)
+        elif settings.too_long != "auto" and reach.positions is not None and reach.positions > new_tokens:
+            self.example = reach.positions - new_tokens
+            self.is_reach = True
+            self.name = "the model's positions less objective.max_new_tokens" if new_tokens else "the model's positions"
 
     def crosses_switch(self, prompt_length: int) -> bool:
         switch = self.reach.rope_switch
         return switch is not None and prompt_length <= switch < prompt_length + self.new_tokens
 
-    def refuse_past_reach(self, length: int, *, is_document: bool = False) -> None:
-        """Refuses an example as it would be trained, or a prompt, that is too long for the model."""
-        if self.new_tokens:
-            self._refuse_prompt(length)
-            return
+    def refuse_past_reach(self, length: int) -> None:
+        """Refuses an example as it would be trained, or a prompt with its completion, that the model cannot take."""
         positions = self.reach.positions
-        if positions is None or length <= positions:
-            return
-        if is_document:
-            ways = f"Set data.max_length={positions} to split it into shorter pieces."
-        else:
-            ways = (
-                f"Shorten it, or set data.max_length={positions} to cut such examples short, and data.too_long=drop "
-                "to leave them out instead."
-            )
-        raise RefusedRowError(
-            f"this makes an example of {length:,} tokens, and the model has {positions:,} positions. "
-            f"{ways}{self.reach.or_extend()}"
-        )
-
-    def _refuse_prompt(self, length: int) -> None:
-        positions = self.reach.positions
-        switch = self.reach.rope_switch
-        total = length + self.new_tokens
-        if positions is not None and total > positions:
-            bound = positions
-            extend = self.reach.or_extend()
+        if positions is not None and length + self.new_tokens > positions:
             why = f"the model has {positions:,} positions"
-        elif switch is not None and self.crosses_switch(length):
-            bound = switch
+            extend = self.reach.or_extend()
+        elif self.crosses_switch(length):
+            why = f"`longrope` changes the probabilities of a whole sequence past {self.reach.rope_switch:,} tokens"
             extend = ""
-            why = (
-                f"the model's `longrope` changes for a whole sequence once that is over {switch:,} tokens, so a "
-                "completion would be trained with other probabilities than those that sampled it"
-            )
         else:
             return
-        ways = ["Shorten it"]
-        if length < bound:
-            ways.append(f"set objective.max_new_tokens={bound - length}")
-        if bound - self.new_tokens >= 2:
-            ways.append(f"set data.max_length={bound - self.new_tokens} to leave out such prompts")
-        elif length >= bound:
-            ways[0] += " and lower objective.max_new_tokens"
+        if self.new_tokens:
+            raise RefusedRowError(
+                f"this prompt and objective.max_new_tokens make {length:,} + {self.new_tokens:,} tokens, and {why}. "
+                f"Shorten either, or set data.max_length to leave out longer prompts.{extend}"
+            )
         raise RefusedRowError(
-            f"this prompt and objective.max_new_tokens make {length:,} + {self.new_tokens:,} tokens, and {why}. "
-            f"{', or '.join(ways)}.{extend}"
+            f"this makes an example of {length:,} tokens, and {why}. Shorten it, or set data.max_length={positions} "
+            f"to split documents and cut other examples short. Add data.too_long=drop to leave those out.{extend}"
         )
 
 
@@ -135,15 +100,10 @@ def fit_pair(pair: list[Example], limits: LengthLimits) -> Fitted:
         return NOTHING_TO_TRAIN, []
     if _are_alike(*pair):
         return SAME_ANSWERS, []
-    pair = _with_one_prompt(pair)
-    if all(len(half.input_ids) <= limits.example for half in pair):
-        return None, pair
-    if limits.drops:
-        return TOO_LONG, []
-    pair = [_part(half, 0, limits.example) for half in pair]
-    if not all(map(_trains_something, pair)):
-        return CUT_TO_NOTHING, []
-    return (CUT_TO_SAME, []) if _are_alike(*pair) else (TRUNCATED, pair)
+    status, kept = fit_examples(_with_one_prompt(pair), limits, is_document=False)
+    if len(kept) < len(pair):
+        return TOO_LONG if limits.drops else CUT_TO_NOTHING, []
+    return (CUT_TO_SAME, []) if status == TRUNCATED and _are_alike(*kept) else (status, kept)
 
 
 def fit_prompt(prompt: Example, limits: LengthLimits) -> Fitted:

@@ -3,14 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from megatrain_cli.data.chat.turns import Turn, peek_turn
-from megatrain_cli.data.formats.columns import (
-    ANSWER_KEYS,
-    CHAT_KEYS,
-    PAIR_PROMPT_KEYS,
-    fold_name,
-    objectives_for,
-    spells_messages,
-)
+from megatrain_cli.data.formats.columns import ANSWER_KEYS, CHAT_KEYS, PAIR_PROMPT_KEYS, fold_name, spells_messages
 from megatrain_cli.data.formats.detect import main_keys
 from megatrain_cli.data.formats.preference import holds_tokens, pair_prompt_key
 from megatrain_cli.data.formats.prompt import other_columns, prompt_key
@@ -65,35 +58,29 @@ def column_aliases(row: Row, row_format: RowFormat, ignored: Collection[str]) ->
 def refuse_unread(row: Row, row_format: RowFormat, ignored: Collection[str]) -> None:
     """Refuses a row that, without an unread column, would surely train something other than what was meant."""
     for key, name, value in _filled_unread(row, row_format, ignored):
-        if name in _MEDIA:
-            problem = "only text is trained, so the model would answer without this. Remove the column."
-            raise BadRowError(problem, key, "Or name it in data.ignore_columns.")
-        if row_format == "prompt":  # its other columns are for the rewards
-            continue
-        if name == "history" and not _is_repeated(value, row, row_format):
-            raise BadRowError("only Alpaca rows have their history read. Put these turns in a list of messages.", key)
-        if row_format != "preference" and _marks_answer_to_avoid(name, value, row, row_format):
-            raise BadRowError(
-                "false marks a completion that the model should not learn. Remove the row, or name the column in "
-                "data.ignore_columns to train it even so.",
-                key,
-            )
-        items = value if isinstance(value, list) else [value]
-        if name in _LOSS_MASK_COLUMNS and any(_word(item) in ("0", "0.0", "false") for item in items):
-            raise BadRowError(
-                "this marks text as untrained, and only marks on a message or a part are honoured. Move it there, or "
-                "name the column in data.ignore_columns.",
-                key,
-            )
-        if name in _ANSWERS and _ends_unanswered(row, row_format):
-            turns = main_keys(row_format)[0]
-            objective = objectives_for("pairs" if name in ANSWER_KEYS else "prompts")
-            raise BadRowError(
-                "the messages do not end in an answer, and this column is not read. Add the answer to them, or name "
-                f"both columns in data.columns, as in {{prompt: {turns}, completion: {key}}}. Or set "
-                f"objective.name to {objective}.",
-                key,
-            )
+        if problem := _changed_meaning(name, value, row, row_format):
+            raise BadRowError(problem, key, "Or name the column in data.ignore_columns.")
+
+
+def _changed_meaning(name: str, value: object, row: Row, row_format: RowFormat) -> str | None:
+    """Why the row is wrong without this column, and what to do. None if it is not."""
+    if name in _MEDIA:
+        return "only text is trained, so the model would answer without this. Remove the column."
+    if row_format == "prompt":  # its other columns are for the rewards
+        return None
+    if name == "history" and not _is_repeated(value, row, row_format):
+        return "only Alpaca rows have their history read. Put these turns in a list of messages."
+    if row_format != "preference" and _marks_answer_to_avoid(name, value, row, row_format):
+        return "false marks a completion that the model should not learn. Remove the row."
+    items = value if isinstance(value, list) else [value]
+    if name in _LOSS_MASK_COLUMNS and any(_word(item) in ("0", "0.0", "false") for item in items):
+        return "this marks text as untrained, and only marks on a message or a part are honoured. Move it there."
+    if name in _ANSWERS and _ends_unanswered(row, row_format):
+        return (
+            "the messages do not end in an answer, and this column is not read. Add the answer to them, name both "
+            "columns in data.columns as `prompt` and `completion`, or set objective.name for pairs or prompts alone."
+        )
+    return None
 
 
 def suspect_columns(
@@ -108,18 +95,13 @@ def suspect_columns(
             yield SuspectData(f"`{theirs}` {problem}", kind="unread_columns", advice=advice)
     if row_format == "preference" and _answers_repeat_prompt(row):
         theirs = shorten(renamed.get("prompt", "prompt"))
-        yield SuspectData(
-            f"`{theirs}` opens both answers too, so the model sees it twice.",
-            kind="repeated_prompts",
-            advice=f"If they are whole texts, add {theirs} to data.ignore_columns.",
-        )
+        problem = f"`{theirs}` opens both answers too, so the model sees it twice."
+        advice = f"If they are whole texts, add {theirs} to data.ignore_columns."
+        yield SuspectData(problem, kind="repeated_prompts", advice=advice)
     for key in main_keys(row_format):
         if isinstance(row.get(key), str) and spells_messages(row[key]):
-            yield SuspectData(
-                f"`{shorten(renamed.get(key, key))}` holds messages as JSON, and is read as text.",
-                kind="json_text",
-                advice="For a chat, name it in data.columns.messages.",
-            )
+            problem = f"`{shorten(renamed.get(key, key))}` holds messages as JSON, and is read as text."
+            yield SuspectData(problem, kind="json_text", advice="For a chat, name it in data.columns.messages.")
 
 
 def _unread_problem(name: str, value: object, row: Row, row_format: RowFormat) -> tuple[str, str] | None:
@@ -132,20 +114,15 @@ def _unread_problem(name: str, value: object, row: Row, row_format: RowFormat) -
     elif name in context:
         if not _is_tokenized(row, row_format) and not _is_in_prompt(value, row, row_format):
             return "is not read, so the model answers without it.", context[name]
-    elif row_format == "prompt" and name in ("messages", "conversations") and _says_more(value, row):
-        fix = "If these turns are the prompt, add prompt to data.ignore_columns."
-        return "is not read, since the row has `prompt`.", fix
+    elif row_format == "prompt" and name in ("messages", "conversations"):
+        last = peek_turn(value, -1)
+        if last is not None and last.is_prompt and not _is_repeated(value, row, row_format):
+            return "is not read beside `prompt`.", "If these turns are the prompt, add prompt to data.ignore_columns."
     return None
 
 
 def _is_tokenized(row: Row, row_format: RowFormat) -> bool:
     return prompt_key(row, row_format) == "input_ids" if row_format == "prompt" else holds_tokens(row)
-
-
-def _says_more(turns: object, row: Row) -> bool:
-    """Whether unanswered turns say more than the row's prompt does."""
-    last = peek_turn(turns, -1)
-    return last is not None and last.is_prompt and not _is_repeated(turns, row, "prompt")
 
 
 def _answers_repeat_prompt(row: Row) -> bool:
@@ -194,18 +171,19 @@ def _is_in_prompt(value: object, row: Row, row_format: RowFormat) -> bool:
 def _is_repeated(value: object, row: Row, row_format: RowFormat) -> bool:
     """Whether the columns that are read hold this text too. Converted sets often keep their old columns."""
     unread = unread_columns(row, row_format)
-    read = list(_texts([item for key, item in row.items() if key not in unread]))
-    return all(any(text.strip() in whole for whole in read) for text in _texts(value))
+    read = list(map(str, values_in([item for key, item in row.items() if key not in unread])))
+    return all(any(str(text).strip() in whole for whole in read) for text in values_in(value))
 
 
-def _texts(value: object) -> Iterator[str]:
+def values_in(value: object) -> Iterator[object]:
+    """The texts and numbers at any depth, but for the names of roles."""
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key not in ("role", "from")]
     if isinstance(value, list):
         for item in value:
-            yield from _texts(item)
+            yield from values_in(item)
     elif value is not None:
-        yield str(value)
+        yield value
 
 
 def _word(value: object) -> str:

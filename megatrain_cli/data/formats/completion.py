@@ -1,9 +1,9 @@
 """Alpaca and prompt-completion rows: as chats, or as a plain prompt and its completion."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
-from megatrain_cli.data.chat.turns import Turn, one_message_each, read_turns
+from megatrain_cli.data.chat.messages import count_answers
+from megatrain_cli.data.chat.turns import Turn, read_turns
 from megatrain_cli.data.formats.columns import CHAT_KEYS
 from megatrain_cli.data.formats.detect import main_field, text_field
 from megatrain_cli.data.records import BadRowError, Row, require_text
@@ -19,13 +19,6 @@ class PromptCompletion(NamedTuple):
 
     prompt: str
     completion: str
-
-
-class Conversation(NamedTuple):
-    """A prompt and its completion as the turns of a chat."""
-
-    turns: list[Turn]
-    last_answer_only: bool = False  # the prompt holds answers too, which are not trained
 
 
 def is_text(row_format: RowFormat, row: Row) -> bool:
@@ -74,34 +67,24 @@ def _alpaca_texts(row: Row) -> tuple[str, str]:
     return text_field(row, "instruction", "alpaca"), context if context.strip() else ""
 
 
-def as_conversation(row_format: RowFormat, row: Row) -> Conversation | None:
-    """The row for a chat template. None where there is no answer."""
+def as_conversation(row_format: RowFormat, row: Row) -> tuple[list[Turn], bool]:
+    """The row's turns, or none if it has no answer, and whether its prompt holds answers, which are not trained."""
     if row_format == "alpaca":
         prompt = alpaca_turns(row)
         answer = text_field(row, "output", "alpaca")
-        return Conversation([*prompt, Turn.of_text("assistant", answer, "output")]) if answer.strip() else None
+        return [*prompt, Turn.of_text("assistant", answer, "output")] if answer.strip() else [], False
     prompt = column_turns(row, "prompt", "user", row_format)
     completion = column_turns(row, "completion", "assistant", row_format)
     if not completion or (isinstance(row["completion"], str) and not row["completion"].strip()):
-        return None
+        return [], False
     if completion[-1].is_prompt:
         raise BadRowError("a completion must end with the assistant's answer.", completion[-1].field)
     has_earlier_answers = not all(turn.is_prompt for turn in prompt)
     if has_earlier_answers and not prompt[-1].is_prompt:
         raise BadRowError("a prompt cannot end with an answer. Move it into the completion.", prompt[-1].field)
-    if has_earlier_answers and _count_answers(one_message_each(completion)) > 1:
-        raise BadRowError(
-            "after a prompt that holds answers, a completion can hold only one. Give each answer a row of its own.",
-            "completion",
-        )
-    return Conversation(prompt + completion, has_earlier_answers)
-
-
-def _count_answers(turns: list[Turn]) -> int:
-    """The number of answers, where calls belong to the answer directly before them."""
-    answers = [turn for turn in turns if not turn.is_prompt]
-    joined = [turn for before, turn in pairwise(turns) if turn.makes_calls and not (before.is_prompt or turn.is_prompt)]
-    return len(answers) - len(joined)
+    if has_earlier_answers and count_answers(completion) > 1:
+        raise BadRowError("after a prompt with answers, a completion can hold only one. Give each a row.", "completion")
+    return prompt + completion, has_earlier_answers
 
 
 def column_turns(row: Row, key: str, role: str, row_format: RowFormat) -> list[Turn]:

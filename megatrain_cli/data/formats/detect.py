@@ -18,7 +18,7 @@ _PREFERENCE_KEYS = set(ANSWER_KEYS)
 
 def detect_format(row: Row, renamed: dict[str, str], settled: RowFormat | None) -> RowFormat:
     """The format of a row to imitate. `renamed` is data.columns, and `settled` is that of the file's earlier rows."""
-    keys = _filled_keys(row)
+    keys = {key for key, value in row.items() if value is not None}
     asked_for = [name for name, needed in _KEYS.items() if any(key in renamed for key in needed)]
     found = [name for name in asked_for or _KEYS if keys.issuperset(_KEYS[name])]
     # A table gives every row every column, so blank ones say nothing about the format.
@@ -90,17 +90,13 @@ def text_field(row: Row, key: str, row_format: RowFormat) -> str:
     return require_text(main_field(row, key, row_format), key)
 
 
-def _filled_keys(row: Row) -> set[str]:
-    return {key for key, value in row.items() if value is not None}
-
-
 def _describe_keys(row: Row, task: Task = "examples") -> str:
     """The row's keys, and what they suggest: another objective, or rows that are nested in a list."""
-    keys = _filled_keys(row)
     has = f"this row has {list_keys(row)}"
-    if task in ("examples", "prompts") and keys >= _PREFERENCE_KEYS:
+    if task in ("examples", "prompts") and all(row.get(key) is not None for key in ANSWER_KEYS):
         return f"{has}, the preference format, which needs objective.name={objectives_for('pairs')}"
-    if task in ("examples", "pairs") and "prompt" in keys and row.keys().isdisjoint(("completion", *ANSWER_KEYS)):
+    is_prompt_alone = row.get("prompt") is not None and row.keys().isdisjoint(("completion", *ANSWER_KEYS))
+    if task in ("examples", "pairs") and is_prompt_alone:
         objective = objectives_for("prompts")
         return f"{has}: with no completion that is the prompt format, which needs objective.name={objective}"
     for key, value in row.items():

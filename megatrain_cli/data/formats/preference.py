@@ -120,7 +120,5 @@ def _with_prompt(side: list[Turn], prompt: list[Turn]) -> list[Turn]:
         if opening in (history[: len(opening)], history[1 : len(opening) + 1]):
             return side
         if any(turn.role not in ("system", "developer") for turn in prompt):
-            raise BadRowError(
-                "this conversation does not open with the row's prompt. Keep one of the two.", side[0].field
-            )
+            raise BadRowError("this does not open with the row's prompt. Keep one of the two.", side[0].field)
     return prompt + side

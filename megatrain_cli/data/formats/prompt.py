@@ -5,7 +5,7 @@ from datetime import date, time
 
 from megatrain_cli.data.chat.turns import Turn
 from megatrain_cli.data.examples import UNTRAINED, Example
-from megatrain_cli.data.formats.columns import PROMPT_KEYS, Task, objectives_for
+from megatrain_cli.data.formats.columns import PROMPT_KEYS, objectives_for
 from megatrain_cli.data.formats.completion import column_turns
 from megatrain_cli.data.formats.tokens import read_tokens
 from megatrain_cli.data.records import BadRowError, Row, is_filled, shorten
@@ -27,29 +27,25 @@ def other_columns(row: Row, row_format: RowFormat) -> list[str]:
     return [name for name in row if name not in read]
 
 
-def as_token_prompt(row: Row, vocab_size: int, task: Task) -> Example:
+def as_token_prompt(row: Row, vocab_size: int) -> Example:
     example = read_tokens(row, vocab_size)
     if row.get("labels") is not None and (example.labels != UNTRAINED).any():
-        raise BadRowError(_answered(task, "these mark an answer"), "labels")
+        raise _answered("these mark an answer", "labels")
     if isinstance(row.get("attention_mask"), list) and 0 in row["attention_mask"]:
         raise BadRowError("the model would go on from the padding. Remove the padding and this key.", "attention_mask")
     return Example.untrained(example.input_ids)
 
 
-def prompt_turns(row: Row, key: str, task: Task) -> list[Turn]:
+def prompt_turns(row: Row, key: str) -> list[Turn]:
     turns = column_turns(row, key, "user", "prompt")
     if turns and not turns[-1].is_prompt and "role" in turns[-1].message:
-        raise BadRowError(_answered(task, "the messages end with an answer"), turns[-1].field)
+        raise _answered("the messages end with an answer", turns[-1].field)
     return turns
 
 
-def _answered(task: Task, found: str) -> str:
-    if task == "generate":
-        return f"{found}, and a prompt ends where the model is to go on. Remove the answer."
-    return (
-        f"{found}, and objective.name={objectives_for('prompts')} samples its own. Remove the answer, or set "
-        f"objective.name to {objectives_for('examples')}."
-    )
+def _answered(found: str, field: str) -> BadRowError:
+    problem = f"{found}, and a prompt ends where the model is to go on. Remove the answer."
+    return BadRowError(problem, field, f"Or set objective.name to {objectives_for('examples')}.")
 
 
 def pack_row(prompt: str, row: Row, row_format: RowFormat) -> bytes:

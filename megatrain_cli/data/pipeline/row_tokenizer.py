@@ -150,6 +150,5 @@ class RowTokenizer:
         else:
             status, kept = fit_examples(examples, self._limits, is_document=row_format == "text")
         if kept:
-            longest = max(len(example.input_ids) for example in kept)
-            self._limits.refuse_past_reach(longest, is_document=row_format == "text")
+            self._limits.refuse_past_reach(max(len(example.input_ids) for example in kept))
         return status, kept

@@ -4,7 +4,7 @@ import functools
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import tokenizers
@@ -58,23 +58,17 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
     # From config.json alone, transformers builds a tokenizer with no words, which turns any text into nothing.
     if not has_tokenizer(folder) and not _needs_remote_code(folder):
         raise InputError(f"The model's folder {folder} holds no tokenizer, and the data is text. {_FIX}")
-    return _load(folder, trust_remote_code, tokenizer_digest(folder)).tokenizer
+    return _load(folder, trust_remote_code, tokenizer_digest(folder))[0]
 
 
 def needs_generic_class(folder: Path, trust_remote_code: bool) -> bool:
     """Whether the class that transformers picks for this folder would depart from its tokenizer.json."""
-    return _load(folder, trust_remote_code, tokenizer_digest(folder)).replaces_a_class
-
-
-class _Loaded(NamedTuple):
-    """A tokenizer, and whether it stands in for a class that would depart from its tokenizer.json."""
-
-    tokenizer: Tokenizer
-    replaces_a_class: bool
+    return _load(folder, trust_remote_code, tokenizer_digest(folder))[1]
 
 
 @functools.lru_cache(maxsize=1)
-def _load(folder: Path, trust_remote_code: bool, _digest: str) -> _Loaded:
+def _load(folder: Path, trust_remote_code: bool, _digest: str) -> tuple[Tokenizer, bool]:
+    """A tokenizer, and whether it stands in for a class that would depart from its tokenizer.json."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if not trust_remote_code and _needs_remote_code(folder):
@@ -94,9 +88,10 @@ def _load(folder: Path, trust_remote_code: bool, _digest: str) -> _Loaded:
         replaces_a_class = departs_from_its_file(tokenizer, folder)
         if replaces_a_class:
             # A class brings defaults for the EOS and the like, which the files then need not name.
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(
-                folder, local_files_only=True, **_named_tokens(tokenizer, folder)
-            )
+            defined = read_definition(folder)
+            named: dict[str, Any] = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
+            named = {name: token for name, token in named.items() if defined.token_to_id(token) is not None}
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True, **named)
     except Exception as error:  # tokenizers raises the base class
         reason = " ".join(str(error).split())
         raise InputError(f"The tokenizer in {folder} cannot be loaded ({reason}). {_FIX}") from error
@@ -104,14 +99,7 @@ def _load(folder: Path, trust_remote_code: bool, _digest: str) -> _Loaded:
         raise InputError(f"The tokenizer in {folder} has no vocabulary. {_FIX}")
     if not tokenizer.chat_template:
         tokenizer.chat_template = processor_template(folder)
-    return _Loaded(tokenizer, replaces_a_class)
-
-
-def _named_tokens(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
-    """Its BOS, EOS and so on, less the defaults of its class that tokenizer.json has no token for."""
-    defined = read_definition(folder)
-    named = tokenizer.special_tokens_map
-    return {name: str(token) for name, token in named.items() if defined.token_to_id(str(token)) is not None}
+    return tokenizer, replaces_a_class
 
 
 def processor_template(folder: Path) -> str | None:

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from megatrain_cli.data.encoders.long_texts import token_ids
+from megatrain_cli.data.formats.checks import values_in
 from megatrain_cli.data.readers.text_decoding import find_undecoded
 from megatrain_cli.data.records import BadRowError, shorten
 from megatrain_cli.data.sources.resolve import Source
@@ -50,9 +50,8 @@ def check_texts(texts: list[str], model_folder: Path, trust_remote_code: bool) -
         return
     defined = read_definition(model_folder)
     # tokenizer_config.json may add tokens.
-    added = tokenizer.added_tokens_decoder
     known = defined.get_added_tokens_decoder()
-    defined.add_tokens([token for token_id, token in added.items() if token_id not in known])
+    defined.add_tokens([token for token_id, token in tokenizer.added_tokens_decoder.items() if token_id not in known])
     for text, back in zip(texts, returned, strict=True):
         expected = defined.decode(defined.encode(text, add_special_tokens=False).ids, skip_special_tokens=False)
         if back != expected:
@@ -72,16 +71,9 @@ def _sample(source: Source) -> list[str]:
     with suppress(MegatrainError):  # tokenizing reports the data's faults, in their order
         for record in islice(source.records(lambda _: None, is_sample=True), _ROWS_A_SOURCE):
             if not isinstance(record.row, BadRowError) and "input_ids" not in record.row:
-                texts += islice(_texts_in(record.row), _TEXTS_A_ROW)
+                found = (value[:_CHARACTERS_A_TEXT] for value in values_in(record.row) if isinstance(value, str))
+                texts += islice(found, _TEXTS_A_ROW)
             characters += record.size
             if characters > _CHARACTERS_A_SOURCE:
                 break
     return texts
-
-
-def _texts_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value[:_CHARACTERS_A_TEXT]
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)

@@ -132,14 +132,11 @@ def test_text_that_is_masked_before_a_call_message(trained):
     [
         ([question(), answer(loss_scale=2)], "[1].loss_scale: expected 0, 1, true or false"),
         ([question(), answer([part("A", weight=0.5)])], "[1].content[0].weight: expected 0, 1"),
-        ([question(train=True), answer()], "[0].train: this asks to train a user message"),
+        ([question(train=True), answer()], "[0]: a mark such as `weight` asks to train a user message"),
         ([question(), answer(train_detail=[between(3, 4, True)])], "[1].train_detail[0]: 3 to 4 is no range"),
-        ([question(), answer("", tool_calls=[CALL | {"weight": 0}])], "[1].tool_calls[0].weight: a call cannot"),
+        ([question(), answer("", tool_calls=[CALL | {"weight": 0}])], "[1].tool_calls[0]: a call cannot"),
         ([question(), answer(), answer("", tool_calls=[CALL], loss=False)], "[2]: this call is one turn with"),
-        (
-            [question(), answer([part("Wick", train=False)], tool_calls=[CALL])],
-            "[1].content[0].train: this part cannot",
-        ),
+        ([question(), answer([part("Wick", train=False)], tool_calls=[CALL])], "[1]: an untrained part cannot"),
         ([question(), answer(reasoning=[{"type": "image"}])], "[1].reasoning[0]: only text is trained"),
     ],
 )
@@ -149,7 +146,7 @@ def test_a_loss_mask_that_cannot_be_honoured_is_a_bad_row(trained, messages, com
 
 
 def test_a_loss_mask_is_refused_where_every_token_is_trained(tmp_path):
-    with pytest.raises(BadRowError, match=r"masked: .*data\.train_on=all"):
+    with pytest.raises(BadRowError, match=r"messages\[0\]: .*data\.train_on=all"):
         targets(tmp_path, KEEPS_ALL, question(masked=True), answer(), train_on="all")
 
 

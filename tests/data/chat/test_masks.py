@@ -235,7 +235,7 @@ def test_qwen3_trains_earlier_reasoning_in_an_example_of_its_own(tmp_path):
         (turns("{{ m.role }}</s>"), "writes an answer 0 times"),
         (turns("{{ m.content }}</s>{{ m.content | length }}"), "cannot be found for certain"),
         (turns("{{ m.content | replace('Yes', 'No') }}</s>"), "leaves out or rewrites"),
-        (turns("{{ m.role }}:{{ m.content }}</s>", "bot:"), "a prompt that it is never given"),
+        (turns("{{ m.role }}:{{ m.content }}</s>", "bot:"), "does not write this answer after its prompt"),
     ],
 )
 def test_an_answer_that_cannot_be_placed_is_refused(tmp_path, template, complaint):

@@ -207,11 +207,11 @@ def test_what_a_template_drops_is_refused(tmp_path, template, row, complaint, tr
         (
             TEMPLATES["deepseek"].replace("<|calls_end|>", "").replace("eos_token", "eos_token if m.content"),
             calling(CALL),
-            "would not learn to stop",
+            "a terminator to stop at",
         ),
-        (CHATML, {"role": "assistant", "content": "Yes", "thinking": "Yes"}, r"\[1\].thinking: .* this reasoning"),
+        (CHATML, {"role": "assistant", "content": "Yes", "thinking": "Yes"}, r"\[1\]: .* this reasoning"),
         (TEMPLATES["deepseek"], {"role": "assistant", "content": "<think>Hm</think>Yes"}, "leaves out or rewrites"),
-        (TEMPLATES["gemma"], {"role": "assistant", "content": "<think>Hm</think>Yes"}, "switches thinking off"),
+        (TEMPLATES["gemma"], {"role": "assistant", "content": "<think>Hm</think>Yes"}, "has thinking off"),
         (
             CHATML.replace("m.content", "('</think>' if m.role == 'assistant' else '') + m.content"),
             {"role": "assistant", "content": "<think>Hm</think>Yes"},

@@ -143,7 +143,7 @@ def test_a_long_or_empty_prompt_is_dropped_and_counted(prompts):
         ({"text": "a"}, "objective.name=grpo, a row needs `prompt`"),
         ({"instruction": "a", "output": "b"}, "objective.name=grpo"),
         ({"chosen": "a b", "rejected": "a c"}, "needs objective.name=dpo"),
-        ({"messages": chat("a", "b")}, r"messages\[1\]: the messages end with an answer, and objective.name"),
+        ({"messages": chat("a", "b")}, r"messages\[1\]: the messages end with an answer.*set objective.name"),
         ({"input_ids": [1, 2], "labels": [-100, 2]}, "labels: .*objective.name"),
         ({"input_ids": [1, 0], "labels": [-100, -100], "attention_mask": [1, 0]}, "padding"),
         ({"prompt": None}, "prompt: expected text"),
