@@ -4,22 +4,19 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from megatrain_cli.cli.common import MODEL_HELP, importing_quickly
 from megatrain_cli.errors import InputError
-from megatrain_cli.events import Progress, Report
+from megatrain_cli.events import Progress
 from megatrain_cli.quantities import counted
 from megatrain_cli.ui.text import printable
-
-if TYPE_CHECKING:
-    from megatrain_cli.commands.generate import Completion, Generation
 
 
 def generate(
@@ -59,11 +56,19 @@ def generate(
         if prompts is None or sys.stdout.isatty():  # the answers need the terminal
             displaying.close()
             report = lambda _: None  # noqa: E731
+
+        def show_progress(so_far: dict[int, list[int]], left: int) -> None:
+            total = len(generation.prompts) * max_new_tokens
+            report(Progress("Generating", (max(so_far) + 1) * max_new_tokens - left, total, unit="tokens"))
+
+        as_json = as_json or prompts is not None
+        show = show_progress if as_json else _printer(generation.stop_tokens.text_of)
         started = time.perf_counter()
-        completions = _as_json(generation, max_new_tokens, report) if as_json or prompts else _as_it_comes(generation)
         tokens = 0
         cut_off = 0
-        for completion in completions:
+        for completion in generation.completions(show):
+            if as_json:
+                print(json.dumps(asdict(completion)), flush=True)
             tokens += len(completion.token_ids)
             if completion.finish == "length":
                 cut_off += 1
@@ -72,28 +77,16 @@ def generate(
     print(f"{pace} {counted(cut_off, 'answer')} reached --max-new-tokens." if cut_off else pace, file=sys.stderr)
 
 
-def _as_json(generation: "Generation", max_new_tokens: int, report: Report) -> Iterator["Completion"]:
-    """Print each answer as a line of JSON once it is finished."""
-
-    def progress(so_far: dict[int, list[int]], left: int) -> None:
-        total = len(generation.prompts) * max_new_tokens
-        report(Progress("Generating", (max(so_far) + 1) * max_new_tokens - left, total, unit="tokens"))
-
-    for completion in generation.completions(progress):
-        print(json.dumps(asdict(completion)), flush=True)
-        yield completion
-
-
-def _as_it_comes(generation: "Generation") -> Iterator["Completion"]:
-    """Print the one answer as it is generated."""
+def _printer(text_of: Callable[[list[int]], str]) -> Callable[[dict[int, list[int]], int], None]:
+    """A progress function that prints the one answer as it is generated."""
     shown = 0
 
     def show(so_far: dict[int, list[int]], left: int) -> None:
         nonlocal shown
         # Decoded from the start: a token alone may lack its opening space, or be half of a character.
-        text = generation.stop_tokens.text_of(so_far[0])
+        text = text_of(so_far[0])
         text = text.rstrip("\N{REPLACEMENT CHARACTER}") if left else text + "\n"
         print(printable(text[shown:]), end="", flush=True)
         shown = max(shown, len(text))
 
-    return generation.completions(show)
+    return show

@@ -51,21 +51,20 @@ def profile(
     with open_display() as report:
         with importing_quickly():
             from megatrain_cli.commands.profile import profile_machine, profile_recipe
-        found = (
-            profile_machine(settings, report)
-            if isinstance(settings, str)
-            else profile_recipe(settings, trace, report, projection)
-        )
-        outlook = found.outlook
+        if isinstance(settings, str):
+            hardware = profile_machine(settings, report)
+            outlook = None
+        else:
+            hardware, outlook = profile_recipe(settings, trace, report, projection)
         small_steps = outlook and not outlook.shortages and warn_of_small_steps(outlook.job, outlook.pace)
-        for warning in (*found.hardware.warnings, small_steps):
+        for warning in (*hardware.warnings, small_steps):
             if warning:
                 report(Notice(warning, warning=True))
     if as_json:
         plan = {"plan": outlook.fields()} if outlook else {}
-        print(json.dumps({"hardware": asdict(found.hardware)} | plan, indent=2))
+        print(json.dumps({"hardware": asdict(hardware)} | plan, indent=2))
     else:
-        print_profile(found.hardware, outlook)
+        print_profile(hardware, outlook)
     if outlook and outlook.shortages:
         raise DoesNotFitError("\n".join(map(describe_shortage, outlook.shortages)))
 

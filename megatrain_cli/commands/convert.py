@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from multiprocessing.connection import Connection
@@ -30,6 +30,8 @@ from megatrain_cli.models.source.location import Location, locate
 from megatrain_cli.quantities import counted, format_bytes
 from megatrain_cli.recipe.paths import HUB_ID
 from megatrain_cli.run_files import MODEL, is_run, list_checkpoints, result_of
+
+_Description = tuple[ModelLayout, WeightMap]
 
 
 @dataclass(frozen=True)
@@ -114,24 +116,24 @@ def _reading(source: Location, dtype: str | None, trust_remote_code: bool, repor
             files = with_dtype(files, TORCH_NAMES["F32"])
         yield _Model(tensors, files, lambda _: None)
         return
-    with closing(Architecture(source.folder, trust_remote_code)) as architecture:
-        if source.hub_id is not None:
-            architecture.layout.result()  # refuse before downloading
-            from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer  # slow, and only a hub id needs it
+    if source.hub_id is not None:
+        _build(source.folder, trust_remote_code)  # refuse before downloading
+        from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer  # slow, and only a hub id needs it
 
-            # transformers corrects some tokenizers by their hub id, which a folder no longer has.
-            files = with_faithful_tokenizer(files, source.folder, trust_remote_code, report)
-        found = checkpoint.tensors if checkpoint is not None else open_tensors(source.folder, source.fetch_weights)
-        weight_map = architecture.match(headers_of(found))
-        match = cache(lambda: match_weights(found, architecture.layout.result(), weight_map.result()))
+        # transformers corrects some tokenizers by their hub id, which a folder no longer has.
+        files = with_faithful_tokenizer(files, source.folder, trust_remote_code, report)
+    found = checkpoint.tensors if checkpoint is not None else open_tensors(source.folder, source.fetch_weights)
+    with describing(source.folder, trust_remote_code, headers_of(found)) as description:
+        match = cache(lambda: match_weights(found, *description.result()))
         rounded = {}
         if dtype is not None:
-            buffers = weight_map.result().stored_buffers()
+            _, weight_map = description.result()
+            buffers = weight_map.stored_buffers()
             for name, tensor in match().used.items():
                 rounded[name] = replace(tensor, dtype=dtype_for(tensor.dtype, dtype, name in buffers))
             files = with_dtype(files, TORCH_NAMES[dtype])
         tensors = [rounded.get(tensor.name, tensor) for tensor in found]
-        yield _Model(tensors, files, lambda wait: (wait or weight_map.done()) and match())
+        yield _Model(tensors, files, lambda wait: (wait or description.done()) and match())
 
 
 def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | None, report: Report) -> None:
@@ -177,68 +179,57 @@ def _check_staging(staging: Path, model: _Model) -> None:
         )
 
 
-class Architecture:
-    """What tensors a model should have. Finding out takes seconds of importing, so another process does it meanwhile.
-
-    Its futures raise if the model is refused.
-    """
-
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(folder, trust_remote_code, theirs), daemon=True)
-        self._process.start()
-        theirs.close()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="architecture")
-        self.layout: Future[ModelLayout] = self._thread.submit(self._ask, None)
-
-    def match(self, headers: dict[str, Header]) -> Future[WeightMap]:
-        def ask() -> Any:
-            self.layout.result()  # if that failed, no one is listening
-            return self._ask(headers)
-
-        return self._thread.submit(ask)
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._thread.shutdown()
-
-    def _ask(self, question: object) -> Any:
+@contextmanager
+def describing(folder: Path, trust_remote_code: bool, headers: dict[str, Header]) -> Iterator[Future[_Description]]:
+    """Runs `describe` in another process, since it takes seconds of importing in which tensors can be copied."""
+    context = multiprocessing.get_context("spawn")
+    receiving, sending = context.Pipe(duplex=False)
+    process = context.Process(target=_serve, args=(folder, trust_remote_code, headers, sending), daemon=True)
+    process.start()
+    sending.close()
+    with ThreadPoolExecutor(1) as thread:
         try:
-            if question is not None:
-                self._pipe.send(question)
-            answer = self._pipe.recv()
-        except (EOFError, OSError):
-            raise RunError("The process that reads the model's architecture ended with no answer.") from None
-        if isinstance(answer, MegatrainError):
-            raise answer
-        return answer
+            yield thread.submit(_receive, receiving)
+        finally:
+            process.kill()
+            process.join()
 
 
-def describe(folder: Path, trust_remote_code: bool) -> tuple[ModelLayout, Callable[[dict[str, Header]], WeightMap]]:
-    """The model's layout, and a function that matches stored tensors to it."""
+def describe(folder: Path, trust_remote_code: bool, headers: dict[str, Header]) -> _Description:
+    """The model's layout, and where the stored tensors go in it. Raises if the model is refused."""
+    from megatrain_cli.models.weight_map.matching import match_names
+
+    streamed_model = _build(folder, trust_remote_code)
+    return streamed_model.layout, match_names(streamed_model.model, streamed_model.layout, headers, folder)
+
+
+def _build(folder: Path, trust_remote_code: bool) -> Any:
+    """The streamed model, which has no weights."""
     import torch
 
     from megatrain_cli.models.source.config import locate_model
     from megatrain_cli.models.streamed import StreamedModel
-    from megatrain_cli.models.weight_map.matching import match_names
     from megatrain_cli.recipe.schema import ModelSettings
 
     settings = ModelSettings(path=str(folder), trust_remote_code=trust_remote_code)
-    streamed_model = StreamedModel(locate_model(settings, "add --trust-remote-code").config, torch.device("cpu"))
-    return streamed_model.layout, lambda headers: match_names(
-        streamed_model.model, streamed_model.layout, headers, folder
-    )
+    return StreamedModel(locate_model(settings, "add --trust-remote-code").config, torch.device("cpu"))
 
 
-def _serve(folder: Path, trust_remote_code: bool, pipe: Connection) -> None:
+def _serve(folder: Path, trust_remote_code: bool, headers: dict[str, Header], pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     gc.disable()  # a third of the time to import, in a process that lives for seconds
-    with suppress(ConnectionError, EOFError):  # the parent was killed
+    with suppress(ConnectionError):  # the parent was killed
         try:
-            layout, match = describe(folder, trust_remote_code)
-            pipe.send(layout)
-            pipe.send(match(pipe.recv()))
+            pipe.send(describe(folder, trust_remote_code, headers))
         except MegatrainError as error:
             pipe.send(error)
+
+
+def _receive(pipe: Connection) -> Any:
+    try:
+        answer = pipe.recv()
+    except (EOFError, OSError):
+        raise RunError("The process that reads the model's architecture ended with no answer.") from None
+    if isinstance(answer, MegatrainError):
+        raise answer
+    return answer

@@ -1,6 +1,6 @@
 """`megatrain profile`: measures this machine, and plans a recipe as `train` would, from its config and its data."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import psutil
@@ -34,25 +34,18 @@ from megatrain_cli.system.survey import survey_machine
 from megatrain_cli.train.faults import explaining_faults
 
 
-@dataclass(frozen=True)
-class Profile:
-    """What was found. With no recipe there is no outlook."""
-
-    hardware: Hardware
-    outlook: Outlook | None
-
-
-def profile_machine(requested_device: str, report: Report) -> Profile:
+def profile_machine(requested_device: str, report: Report) -> Hardware:
     device, why_no_gpu = open_device(requested_device)
     if why_no_gpu is not None:
         report(Notice(f"Measuring without a GPU: {why_no_gpu}."))
     with explaining_faults("Measuring stopped"):
-        return Profile(_measure_machine(device, native_precision(device, report), Path.cwd(), report)[0], None)
+        return _measure_machine(device, native_precision(device, report), Path.cwd(), report)[0]
 
 
-def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projection: Projection | None = None) -> Profile:
+def profile_recipe(
+    recipe: Recipe, trace: Path | None, report: Report, projection: Projection
+) -> tuple[Hardware, Outlook]:
     """Plan the recipe on this machine, or on the one that it describes, and trace some steps if asked to."""
-    projection = projection or Projection()
     topology = projection.topology
     device, imagined = _open_device(recipe.resources, report, several=topology.size > 1)
     if trace is not None and imagined:
@@ -80,7 +73,7 @@ def profile_recipe(recipe: Recipe, trace: Path | None, report: Report, projectio
         outlook = _forecast(setup, job, budgets, rates, hardware, report)
         if trace is not None:
             trace_steps(setup, compiler, outlook, rates, trace, report)
-    return Profile(hardware, outlook)
+    return hardware, outlook
 
 
 def _forecast(setup: Setup, job: Job, budgets: Budgets, rates: Rates, hardware: Hardware, report: Report) -> Outlook:

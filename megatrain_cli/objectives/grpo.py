@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import torch
@@ -88,39 +86,27 @@ class EqualRewardsWatch:
     It goes by the steps' metrics, which are the same on every rank, and which a checkpoint holds for a resume.
     """
 
-    _equal_steps: list[MetricsLine] = field(default_factory=list)
+    _steps: int = 0
     _has_had_unequal: bool = False
+    _latest: MetricsLine = field(default_factory=dict)
 
     def note(self, metrics: MetricsLine) -> None:
-        if self._has_had_unequal or metrics.get("skipped"):
-            return
-        if metrics["equal_groups"] < 1:
-            self._has_had_unequal = True
-        else:
-            self._equal_steps.append(metrics)
+        if not metrics.get("skipped"):
+            self._steps += 1
+            self._has_had_unequal |= metrics["equal_groups"] < 1
+            self._latest = metrics
 
-    def check(self, run: Path, *, at_the_end: bool) -> None:
-        if self._has_had_unequal or not self._equal_steps:
+    def check(self, *, at_the_end: bool) -> None:
+        if self._has_had_unequal or self._steps < (1 if at_the_end else _EQUAL_STEPS_ALLOWED):
             return
-        if not at_the_end and len(self._equal_steps) < _EQUAL_STEPS_ALLOWED:
-            return
-        reward = fmean(metrics["reward"] for metrics in self._equal_steps)
-        cut_off = fmean(metrics["cut_off"] for metrics in self._equal_steps)
-        lines = [
-            f"No group has had unequal rewards in {counted(len(self._equal_steps), 'step')}, so the model has learnt "
-            "nothing and the run stops: GRPO learns only where one completion of a prompt scores above another.",
-            f"The mean reward was {reward:.3g}. {run / COMPLETIONS} has some of the completions.",
-        ]
-        if cut_off >= 0.5:
-            lines.append(
-                f"{cut_off:.0%} of the completions were cut off, and those earn nothing from exact_match or "
-                "final_number. Raise objective.max_new_tokens."
-            )
-        lines.append(
+        raise RunError(
+            f"No group has had unequal rewards in {counted(self._steps, 'step')}, so the model has learnt nothing and "
+            "the run stops: GRPO learns only where one completion of a prompt scores above another.\n"
+            f"In the last step the mean reward was {self._latest['reward']:.3g}, and {self._latest['cut_off']:.0%} of "
+            f"the completions were cut off by objective.max_new_tokens. The run's {COMPLETIONS} has some of them.\n"
             "Check that objective.rewards suits what the model writes. If the prompts are too hard or too easy, choose "
             "others, or raise objective.group_size or objective.temperature. Then train with --restart."
         )
-        raise RunError("\n".join(lines))
 
 
 @dataclass(kw_only=True, eq=False)
@@ -144,8 +130,7 @@ class GrpoObjective(Objective):
             folder.write(COMPLETIONS, b"".join(line for line in lines if line[: line.find(b",") + 1] in wanted))
 
     def check_progress(self, *, at_the_end: bool) -> None:
-        assert self._folder is not None
-        self._equal_rewards.check(self._folder.path, at_the_end=at_the_end)
+        self._equal_rewards.check(at_the_end=at_the_end)
 
     def prepare(self, rows: Indices) -> Callable[[int], StepBatch]:
         return partial(self._make_batch, rows)  # nothing can be done ahead, since sampling needs the new weights

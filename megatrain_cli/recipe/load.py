@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.defaults import Defaults, todays_defaults
+from megatrain_cli.recipe.defaults import (
+    defaults_for,
+    run_in_output_dir,
+    run_to_resume,
+    settings_under,
+    todays_defaults,
+)
 from megatrain_cli.recipe.paths import bundled_recipes
 from megatrain_cli.recipe.run_paths import PathFinder, folder_of, follow_the_run
 from megatrain_cli.recipe.schema import SECTIONS, GenerationSettings, Provenance, Recipe
@@ -31,16 +37,17 @@ def load_recipe(recipe: str, overrides: Sequence[str], *, restart: bool = False)
     for override in overrides:
         apply_override(raw, override)
     written = known_settings(raw)
-    defaults = Defaults(written, file.stem, restart=restart)
-    run = defaults.run_in_folder
-    finder = PathFinder(file.parent, run, resuming=defaults.resumed is not None)
-    values = read_values(raw, defaults.settings_under(defaults.values), finder)
+    given = {"output.dir": escape(f"runs/{file.stem}")} | written
+    resumed = None if restart else run_to_resume(given)
+    defaults = defaults_for(given, resumed)
+    run = resumed or run_in_output_dir(defaults, given)  # also one to be discarded, or that never got through a step
+    values = read_values(raw, settings_under(defaults, given), PathFinder(file.parent, run, resumed is not None))
     for name, text in conflicts(values):
         raw.add_mistake(key_path(name), text)
     raw.raise_mistakes("the recipe")
 
     run_folder = values["output.dir"]
-    notices = defaults.notices()
+    notices = []
     if former_folder is not None and run_folder == folder_of(file):
         is_typed = any(override.startswith("output.dir=") for override in overrides)
         # Without that record, an output.dir that the user edited looks the same as a move.
@@ -51,7 +58,7 @@ def load_recipe(recipe: str, overrides: Sequence[str], *, restart: bool = False)
             )
         notices.append(f"The run was copied or moved from {former_folder}, and goes on in {run_folder}.")
     folders = dict.fromkeys([*(run.folders if run else []), escape(str(run_folder))])
-    provenance = Provenance(tuple(written), defaults.values, tuple(folders), defaults.resumed, tuple(notices))
+    provenance = Provenance(tuple(written), defaults, tuple(folders), resumed, tuple(notices))
     return Recipe(**{section: _build(section, values) for section in SECTIONS}, provenance=provenance)
 
 

@@ -18,6 +18,7 @@ from megatrain_cli.events import Notice
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.source import hub
 from megatrain_cli.plan import default_gpu
+from megatrain_cli.plan.projection import Projection
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.setup import planning
 from megatrain_cli.setup.run_setup import native_precision
@@ -42,7 +43,7 @@ def quick_probes(monkeypatch):
 
 
 def profile(recipe, *overrides, trace=None):
-    return sizing.profile_recipe(load_recipe(str(recipe), overrides), trace, lambda _: None)
+    return sizing.profile_recipe(load_recipe(str(recipe), overrides), trace, lambda _: None, Projection())
 
 
 def watched(*arguments):
@@ -144,7 +145,7 @@ def test_a_bundled_recipe_fits_its_machine(tmp_path, monkeypatch, quick_probes, 
     train.write_recipe(tmp_path, train.SHAPES[shape], max(row, 131072), steps=2, lengths=(row, row))
     monkeypatch.setattr(hub, "download", lambda *_, **__: tmp_path)
     monkeypatch.setattr(planning, "free_bytes", lambda _: disk_gb * 10**9)
-    outlook = profile(name, f"data.path={tmp_path / 'rows.jsonl'}", f"output.dir={tmp_path / 'run'}").outlook
+    _, outlook = profile(name, f"data.path={tmp_path / 'rows.jsonl'}", f"output.dir={tmp_path / 'run'}")
     assert shape in outlook.model.lower() and outlook.disk.by_purpose["download"] == 2 * outlook.job.layout.parameters
     assert not outlook.shortages and outlook.budgets.on_gpu and outlook.job.workload.longest_example == row
 
@@ -215,7 +216,7 @@ def test_bad_arguments(arguments, message):
 def test_a_name_stays_text(tmp_path, quick_probes, capsys):
     model = save_model(tmp_path / "[bold]a\x1b[31m")
     found = profile(write_recipe(tmp_path, model, random_rows(4)))
-    print_profile(found.hardware, found.outlook)
+    print_profile(*found)
     assert "[bold]a\\x1b[31m: fits" in capsys.readouterr().out
 
 
@@ -224,7 +225,7 @@ def test_a_disk_that_cannot_be_measured_is_named(tmp_path, quick_probes, monkeyp
         raise PermissionError(13, "Permission denied")
 
     monkeypatch.setattr(sizing, "disk_gb_per_s", refuse)
-    hardware = profile(write_recipe(tmp_path, save_model(tmp_path / "model"), random_rows(4))).hardware
+    hardware, _ = profile(write_recipe(tmp_path, save_model(tmp_path / "model"), random_rows(4)))
     assert hardware.disk_write_gb_per_s is None and f"{tmp_path}: Permission denied" in hardware.warnings[-1]
 
 

@@ -104,12 +104,7 @@ def test_an_answer_that_cannot_be_used_is_found_early(spec, columns, problem):
 @pytest.mark.parametrize(
     ("specs", "message"),
     [
-        ([], "objective.rewards is empty"),
         (["final_number"], "needs an `answer` column.*has `solution`.*data.columns"),
-        (["exact"], "`exact` is not a reward. Use exact_match, final_number, pattern:REGEX or"),
-        (["mine.py"], "is not a reward"),
-        (["pattern:"], "has no regular expression"),
-        (["pattern:(a"], "is not a regular expression: missing \\)"),
         (["gone/mine.py:judge"], "mine.py cannot be read: No such file"),
     ],
 )

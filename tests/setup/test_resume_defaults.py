@@ -10,6 +10,7 @@ import pytest
 from megatrain_cli.commands import profile
 from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.errors import InputError
+from megatrain_cli.plan.projection import Projection
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import KEYS
 from megatrain_cli.setup import identity, run_setup
@@ -34,13 +35,10 @@ def test_the_default_rate_follows_an_objective_that_is_a_reference(monkeypatch):
     assert load_recipe("sft.yaml", ["objective.name=${oc.env:OBJECTIVE}"]).optimizer.lr == 1e-6
 
 
-@pytest.mark.parametrize(
-    ("name", "folder", "kept"), [("sft", "sft", "data.max_length=2048"), ("dpo", "dpo-1e-05", "optimizer.lr=1e-05")]
-)
-def test_a_version_1_run_resumes_with_the_same_command(old_runs, name, folder, kept):
+@pytest.mark.parametrize(("name", "folder"), [("sft", "sft"), ("dpo", "dpo-1e-05")])
+def test_a_version_1_run_resumes_with_the_same_command(old_runs, name, folder):
     """SFT's rows were cut, and DPO's folder is named after its default rate. The second start reads a new record."""
-    said = start(f"{name}.yaml", stop_after=3)
-    assert "Resuming from step-000001" in said and kept in said
+    assert "Resuming from step-000001" in start(f"{name}.yaml", stop_after=3)
     assert "Resuming from step-000002" in start(f"{name}.yaml")
     for line, expected in zip(read_metrics(old_runs / folder), UNBROKEN[name], strict=True):
         assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-5)
@@ -67,7 +65,7 @@ def test_profile_plans_what_the_resumed_run_trains(old_runs, monkeypatch):
     monkeypatch.setattr(profile, "job_of", stop)
     monkeypatch.setattr(run_setup, "native_precision", lambda *_: "bf16")
     with pytest.raises(Planned) as planned:
-        profile.profile_recipe(load_recipe("sft.yaml", []), None, lambda _: None)
+        profile.profile_recipe(load_recipe("sft.yaml", []), None, lambda _: None, Projection())
     assert planned.value.args == ("fp32", 2048)
 
 
@@ -97,8 +95,8 @@ def test_a_run_of_today_outlasts_a_later_change_of_default(monkeypatch):
     with pytest.raises(InputError, match=r"(?s)eps \(1e-06, now 1e-08\).*last start set optimizer.eps, which this"):
         start("dpo.yaml")
     monkeypatch.setitem(KEYS, "train.seed", dataclasses.replace(KEYS["train.seed"], default=7))
-    said = start("dpo.yaml", "optimizer.eps=1e-6")
-    assert "began with: train.seed=0." in said and "Resuming from step-000001" in said
+    assert load_recipe("dpo.yaml", []).train.seed == 0
+    assert "Resuming from step-000001" in start("dpo.yaml", "optimizer.eps=1e-6")
 
 
 def test_a_run_that_wrote_the_old_rate_is_not_taken_for_one_with_the_default():

@@ -1,6 +1,7 @@
 """`megatrain convert` in this process, which saves the seconds that a new one takes to import transformers."""
 
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -8,23 +9,16 @@ import torch
 from megatrain_cli.commands import convert as conversion
 
 
-class ArchitectureInThisProcess:
-    def __init__(self, folder, trust_remote_code):
-        layout, match = conversion.describe(folder, trust_remote_code)
-        self.layout = finished(layout)
-        self.match = lambda headers: finished(match(headers))
-        self.close = lambda: None
-
-
-def finished(result):
+@contextmanager
+def describing_in_this_process(*arguments):
     future = Future()
-    future.set_result(result)
-    return future
+    future.set_result(conversion.describe(*arguments))
+    yield future
 
 
 def convert(source, destination, to=None, dtype=None, shard_bytes=None, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(conversion, "Architecture", ArchitectureInThisProcess)
+        patch.setattr(conversion, "describing", describing_in_this_process)
         conversion.convert_model(str(source), destination, to, dtype, shard_bytes, lambda _: None, **options)
     return destination
 

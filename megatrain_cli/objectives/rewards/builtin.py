@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from megatrain_cli.data.examples import PromptRow
@@ -69,23 +70,15 @@ class AnswerReward:
         return reading
 
 
+@dataclass
 class PatternReward:
     """Pays for a completion in which a regular expression is found."""
 
-    def __init__(self, spec: str) -> None:
-        self.name = "pattern"
-        if not (regex := spec.partition(":")[2]):
-            raise InputError(f"{REWARDS_KEY}: `{spec}` has no regular expression. Write it as pattern:REGEX.")
-        try:
-            self._regex = re.compile(regex)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise InputError(
-                f"{REWARDS_KEY}: `{spec}` is not a regular expression: {error}. "
-                "Write it for Python's `re`, in single quotes in YAML."
-            ) from None
+    regex: re.Pattern[str]
+    name: str = "pattern"
 
     def score(self, rows: Sequence[PromptRow], groups: Groups) -> Sequence[float]:
-        return [bool(self._regex.search(completion.whole_turn)) for group in groups for completion in group]
+        return [bool(self.regex.search(completion.whole_turn)) for group in groups for completion in group]
 
 
 def describe_columns(column_names: list[str]) -> str:

@@ -1,5 +1,6 @@
 """Scores GRPO's completions with the rewards that the recipe lists."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -9,20 +10,16 @@ import xxhash
 from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import PromptRow
-from megatrain_cli.errors import InputError
-from megatrain_cli.objectives.rewards.builtin import COMPARISONS, REWARDS_KEY, AnswerReward, PatternReward
+from megatrain_cli.objectives.rewards.builtin import COMPARISONS, AnswerReward, PatternReward
 from megatrain_cli.objectives.rewards.completions import Groups
 from megatrain_cli.objectives.rewards.user_functions import FunctionReward, import_file
-
-_CHOICES = f"{', '.join(COMPARISONS)}, pattern:REGEX or path/to/file.py:function"
 
 
 class Rewards:
     """A recipe's rewards. Each has a `name`, and a `score` that gives a number for each completion, row after row."""
 
     def __init__(self, specs: Sequence[str], column_names: Collection[str]) -> None:
-        if not specs:
-            raise InputError(f"{REWARDS_KEY} is empty, and GRPO learns from rewards. List one or more of {_CHOICES}.")
+        """`specs` are those of a loaded recipe, which has checked their form."""
         self._modules: dict[Path, ModuleType] = {}
         self._rewards = [self._build(spec, sorted(column_names)) for spec in specs]
         self.names = _distinct([reward.name for reward in self._rewards])
@@ -39,19 +36,15 @@ class Rewards:
 
     def score(self, rows: Sequence[PromptRow], completions: Groups) -> NDArray[np.float64]:
         """Returns [rewards, rows, completions a row]."""
-        if not rows:
-            return np.zeros((len(self._rewards), 0, 0))
         scores = [reward.score(rows, completions) for reward in self._rewards]
         return np.array(scores, dtype=np.float64).reshape(len(scores), len(rows), len(completions[0]))
 
     def _build(self, spec: str, column_names: list[str]) -> AnswerReward | PatternReward | FunctionReward:
         if spec in COMPARISONS:
             return AnswerReward(spec, column_names)
-        if spec.partition(":")[0] == "pattern":
-            return PatternReward(spec)
+        if spec.startswith("pattern:"):
+            return PatternReward(re.compile(spec.removeprefix("pattern:")))
         file, _, function = spec.rpartition(":")
-        if not (file.endswith(".py") and function):
-            raise InputError(f"{REWARDS_KEY}: `{spec}` is not a reward. Use {_CHOICES}.")
         path = Path(file).absolute()
         if path not in self._modules:  # its functions may share what it loads, such as a model
             self._modules[path] = import_file(path)
