@@ -1,5 +1,6 @@
 """`megatrain convert`."""
 
+import os
 import signal
 import sys
 from enum import StrEnum
@@ -34,6 +35,8 @@ def convert(
     shard_bytes = None if max_shard_size is None else parse_size(max_shard_size.strip())
     if max_shard_size is not None and (shard_bytes is None or shard_bytes <= 0):
         raise InputError(f"--max-shard-size must be a size with its unit, such as 5GB or 500MiB, not {max_shard_size}.")
+    # Python starts multiprocessing's children with -c, so they would import a random.py in the working folder.
+    os.environ["PYTHONSAFEPATH"] = "1"
     # As an exception, so that the unfinished folder is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with open_display() as report:

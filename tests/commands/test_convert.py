@@ -26,6 +26,7 @@ from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.recipe.schema import ModelSettings
 from tests.support.converting import assert_same_bits, convert
 from tests.support.data.chat_fixtures import write_tiny_tokenizer
+from tests.support.paths import CHECKOUT
 from tests.support.tiny import (
     assert_identical,
     edit_config,
@@ -336,3 +337,17 @@ def test_the_command_refuses_with_status_2(tmp_path):
         result = megatrain("convert", model, tmp_path / "store", *options)
         assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
     assert names_in(tmp_path) == ["model"]
+
+
+@pytest.mark.slow
+def test_no_module_is_imported_from_the_working_folder(tmp_path):
+    model = save_model(tmp_path / "model", num_hidden_layers=1)
+    # As the installed command, which, unlike `python -m`, does not have that folder on its own path.
+    (tmp_path / "bin").mkdir()
+    script = tmp_path / "bin" / "megatrain"
+    script.write_text("from megatrain_cli.cli.app import main\nif __name__ == '__main__': main()")
+    for name in sys.stdlib_module_names:
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(7)")
+    command = [sys.executable, script, "convert", model, "store"]
+    result = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(CHECKOUT)}, capture_output=True)
+    assert (result.returncode, result.stderr.count(b"error")) == (0, 0), result.stderr

@@ -168,6 +168,15 @@ def test_a_tracker_follows_its_folder_and_not_the_path(recipe, tmp_path, logger)
     assert any(path.stat().st_size for path in (moved / logger).rglob("*") if path.is_file())
 
 
+@pytest.mark.parametrize("logger", ["tensorboard", pytest.param("wandb", marks=pytest.mark.slow)])
+def test_no_module_is_imported_from_the_working_folder(recipe, tmp_path, monkeypatch, logger):
+    for name in sys.stdlib_module_names:
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(7)")
+    monkeypatch.setattr(sys, "path", [os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
+    monkeypatch.chdir(tmp_path)
+    assert follow(recipe, logger, 1) == []
+
+
 def test_a_refused_run_starts_no_tracker(recipe, tmp_path):
     with pytest.raises(InputError, match="cuda:99"):
         train(recipe, BOTH, "resources.device=cuda:99")
