@@ -1,5 +1,6 @@
 """Rows from Parquet and Arrow files."""
 
+import struct
 from collections.abc import Callable, Iterator
 from copy import copy
 from typing import IO, Any
@@ -23,6 +24,7 @@ from megatrain_cli.data.records import (
 )
 
 _ROWS_AT_ONCE = 128
+_SIGNATURE_BYTES = 8  # of an Arrow file, whose messages follow
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 Restore = Callable[[Any], Any]
@@ -45,7 +47,7 @@ def read_arrow(file: IO[bytes], name: str, allowance: Allowance) -> Iterator[Rec
                 for row, size in _rows(batch.slice(start, _ROWS_AT_ONCE), restorers):
                     number += 1
                     yield Record(Place(name, number, "row"), row, size)
-    except (pa.ArrowException, OSError, ValueError, OverflowError, IndexError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError, IndexError, struct.error) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise SourceError(f"{name} cannot be read as Parquet or Arrow ({reason}). Copy or export it again.") from error
 
@@ -63,8 +65,12 @@ def _batches(file: IO[bytes], allowance: Allowance) -> Iterator[Any]:
             yield from parquet.iter_batches(rows, row_groups=[group], use_threads=False)
     elif head == b"ARROW1":
         reader = pa.ipc.open_file(file)
+        file.seek(_SIGNATURE_BYTES)
+        arrow_sizes.check_compressed_arrow(file, allowance, reader.num_record_batches)
         yield from map(reader.get_batch, range(reader.num_record_batches))
     else:
+        arrow_sizes.check_compressed_arrow(file, allowance)
+        file.seek(0)
         yield from pa.ipc.open_stream(file)
 
 

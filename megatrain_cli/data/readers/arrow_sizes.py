@@ -1,6 +1,7 @@
 """How large Parquet and Arrow data is once it is unpacked, found without unpacking it."""
 
-from copy import copy
+import math
+import struct
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from megatrain_cli.data.readers.compression import Allowance
 MOST_BYTES_READ_AHEAD = 2**24
 # The least that a number or a null takes in JSON, with its comma.
 _CHARACTERS_A_VALUE = 2
+_CHARACTERS_A_ROW = 12  # its braces and a column's name
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEW_TYPES = (pa.string_view(), pa.binary_view())
 
@@ -61,7 +63,7 @@ def _at_their_mean(count: int, values: Any) -> int:
 
 
 def characters_of_rows(batch: Any) -> int:
-    return sum(map(characters_in, batch.columns))
+    return int(batch.num_rows) * _CHARACTERS_A_ROW + sum(map(characters_in, batch.columns))
 
 
 def check_parquet(file: IO[bytes], metadata: Any, allowance: Allowance) -> None:
@@ -72,7 +74,7 @@ def check_parquet(file: IO[bytes], metadata: Any, allowance: Allowance) -> None:
         max(chunk.total_uncompressed_size, chunk.num_values * max(_CHARACTERS_A_VALUE, lengths[chunk.path_in_schema]))
         for _, chunk in chunks
     )
-    copy(allowance).spend(total, metadata.num_rows)
+    allowance.check(total + metadata.num_rows * _CHARACTERS_A_ROW, metadata.num_rows)
     if allowance.file_bytes > MOST_BYTES_READ_AHEAD:
         return
     # The sizes above count a dictionary's text once, however many rows use it.
@@ -98,3 +100,44 @@ def parquet_rows_at_once(metadata: Any, group: int, allowance: Allowance, most: 
 
 def _chunks(metadata: Any, group: int) -> list[Any]:
     return list(map(metadata.row_group(group).column, range(metadata.num_columns)))
+
+
+def check_compressed_arrow(file: IO[bytes], allowance: Allowance, batch_count: float = math.inf) -> None:
+    """Refuses batches that declare too much, which pyarrow would unpack whole. `file` is at its first message."""
+    messages = pa.ipc.MessageReader.open_stream(file)
+    total = 0
+    batches = 0
+    while batches < batch_count and (message := next(messages, None)) is not None:
+        if message.type == "record batch":
+            batches += 1
+        if message.type in ("record batch", "dictionary"):
+            size = _unpacked_bytes(message)
+            if size is None:
+                return
+            total += size
+            allowance.check(total)
+
+
+def _unpacked_bytes(message: Any) -> int | None:
+    """A compressed batch's size, or else None. The fields' numbers are those in Arrow's Message.fbs."""
+    metadata = message.metadata.to_pybytes()
+
+    def follow(place: int) -> int:
+        return place + int(struct.unpack_from("<I", metadata, place)[0])
+
+    def field(table: int, number: int) -> int | None:
+        index = table - struct.unpack_from("<i", metadata, table)[0]
+        if 4 + 2 * number >= struct.unpack_from("<H", metadata, index)[0]:
+            return None
+        offset = struct.unpack_from("<H", metadata, index + 4 + 2 * number)[0]
+        return follow(table + offset) if offset else None
+
+    batch = field(follow(0), 2)  # Message.header
+    if batch is not None and message.type == "dictionary":
+        batch = field(batch, 1)  # DictionaryBatch.data
+    if batch is None or field(batch, 3) is None or (buffers := field(batch, 2)) is None:  # compression, buffers
+        return None
+    (count,) = struct.unpack_from("<I", metadata, buffers)
+    spans = struct.iter_unpack("<qq", metadata[buffers + 4 : buffers + 4 + 16 * count])
+    # Each buffer opens with its unpacked length, or with -1 if it was left as it is.
+    return sum(max(length, struct.unpack_from("<q", message.body, start)[0]) for start, length in spans if length)

@@ -1,14 +1,12 @@
 """Unpacks files within limits, so that a small one cannot keep a reader busy for minutes."""
 
 import io
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
-import numpy as np
 from xopen import xopen
 
 from megatrain_cli.data.records import SourceError
@@ -20,9 +18,12 @@ MOST_LAYERS = 3
 
 # Text shrinks 3 to 20 times, and rows that share a long prompt a few hundred times.
 _MOST_EXPANSION = 1000
+# Parquet and zip are compressed already, and are unpacked on a disk.
+_MOST_EXPANSION_ON_DISK = 100
 _BYTES_ALWAYS_ALLOWED = 2**28
-# Each row or line costs time, however short it is.
-_BYTES_A_ROW = 100
+# Each row costs time, however short it is. Rows that differ take more than a byte each.
+_MOST_ROWS_A_BYTE = 10
+_ROWS_ALWAYS_ALLOWED = 3_000_000
 
 
 class DamagedError(SourceError):
@@ -34,27 +35,31 @@ class DamagedError(SourceError):
 
 @dataclass
 class Allowance:
-    """The size that a file may unpack to, through all of its layers."""
+    """The bytes and rows that a file may unpack to, through all of its layers."""
 
     name: str
     file_bytes: float  # infinite for a pipe, which has no size and so no limit
-    spent: int = 0
+    times: int = _MOST_EXPANSION
+    bytes_spent: int = 0
+    rows_spent: int = 0
 
     @property
     def most_bytes(self) -> float:
-        return max(_BYTES_ALWAYS_ALLOWED, _MOST_EXPANSION * self.file_bytes)
+        return max(_BYTES_ALWAYS_ALLOWED, self.times * self.file_bytes)
 
-    def check(self, byte_count: int) -> None:
+    def check(self, byte_count: int, rows: int = 0) -> None:
         """Refuses a size past the limit, such as one that the file declares before it is unpacked."""
+        advice = "If it is meant to, unpack it, or save its rows as plain JSONL."
         if byte_count > self.most_bytes:
-            raise SourceError(
-                f"{self.name} unpacks to more than {_MOST_EXPANSION:,} times its size, the limit, with each row or "
-                f"line counted as {_BYTES_A_ROW} bytes more. If it is meant to, unpack it, or save it as plain JSONL."
-            )
+            raise SourceError(f"{self.name} unpacks to more than {self.times:,} times its size, the limit. {advice}")
+        if rows > max(_ROWS_ALWAYS_ALLOWED, _MOST_ROWS_A_BYTE * self.file_bytes):
+            limit = f"{_MOST_ROWS_A_BYTE} rows or lines for each of its bytes"
+            raise SourceError(f"{self.name} unpacks to more than {limit}, the limit. {advice}")
 
-    def spend(self, byte_count: int, rows: int) -> None:
-        self.spent += byte_count + rows * _BYTES_A_ROW
-        self.check(self.spent)
+    def spend(self, byte_count: int = 0, rows: int = 0) -> None:
+        self.bytes_spent += byte_count
+        self.rows_spent += rows
+        self.check(self.bytes_spent, self.rows_spent)
 
 
 class _Metered(io.RawIOBase):
@@ -74,9 +79,7 @@ class _Metered(io.RawIOBase):
             raise
         except Exception as error:  # each codec has exceptions of its own
             raise DamagedError(self._allowance.name, error) from error
-        block = np.frombuffer(buffer, np.uint8, count)
-        lines = max(int(np.count_nonzero(block == line_end)) for line_end in b"\r\n")
-        self._allowance.spend(count, lines)
+        self._allowance.spend(count)
         return count
 
 
@@ -99,19 +102,22 @@ def check_first_bytes(head: bytes, name: str) -> None:
     with suppress(DamagedError):  # it is cut off, after all. Reading the file reports true damage
         for _ in range(MOST_LAYERS):
             stream = decompressed(stream, allowance)
-        while stream.read(BUFFER_BYTES):
-            pass
+        while block := stream.read(BUFFER_BYTES):
+            allowance.spend(rows=block.count(b"\n"))
 
 
 @contextmanager
-def seekable(stream: io.BufferedReader) -> Iterator[IO[bytes]]:
+def seekable(stream: io.BufferedReader, allowance: Allowance) -> Iterator[IO[bytes]]:
     """The stream, or a copy of it on disk. Parquet and zip are read from the end, which a decompressor cannot reach."""
     if stream.seekable():
         yield stream
         return
+    on_disk = Allowance(allowance.name, allowance.file_bytes, _MOST_EXPANSION_ON_DISK)
     with tempfile.TemporaryFile() as copy:
-        try:
-            shutil.copyfileobj(stream, copy)
-        except OSError as error:
-            raise DiskError(f"The data could not be unpacked in {tempfile.gettempdir()} (TMPDIR)", error) from error
+        while chunk := stream.read(BUFFER_BYTES):
+            on_disk.spend(len(chunk))
+            try:
+                copy.write(chunk)
+            except OSError as error:
+                raise DiskError(f"The data could not be unpacked in {tempfile.gettempdir()} (TMPDIR)", error) from error
         yield copy

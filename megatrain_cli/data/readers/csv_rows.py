@@ -114,7 +114,7 @@ def _without_punctuation(cell: str, header: _Header) -> str:
 
 
 def _lines(file: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(bounded_lines(file), start=1):
+    for number, line in enumerate(bounded_lines(file, name), start=1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{Place(name, number)}: {TOO_LARGE}")
         yield line.lstrip("\ufeff")

@@ -61,7 +61,7 @@ class FileReader:
         kind = detect_kind(stream.peek(compression.BUFFER_BYTES), name, text_column)
         if kind == "zip":
             try:
-                with compression.seekable(stream) as file, zipfile.ZipFile(file) as archive:
+                with compression.seekable(stream, allowance) as file, zipfile.ZipFile(file) as archive:
                     yield from self._read_zip(archive, name, layers, allowance)
             except zipfile.BadZipFile as error:
                 raise compression.DamagedError(name, error) from error
@@ -69,7 +69,7 @@ class FileReader:
             # pyarrow takes memory that other files can spare.
             from megatrain_cli.data.readers.arrow_rows import read_arrow
 
-            with compression.seekable(stream) as file:
+            with compression.seekable(stream, allowance) as file:
                 yield from self._renamed(read_arrow(file, name, allowance), name)
         else:
             with as_text(stream) as text:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from megatrain_cli.data.readers.text_decoding import bounded_lines, find_undecoded
+from megatrain_cli.data.readers.text_decoding import BlankLines, bounded_lines, find_undecoded
 from megatrain_cli.data.records import (
     MAX_DEPTH,
     MAX_ROW_CHARACTERS,
@@ -26,13 +26,11 @@ _CUT_OFF = "the JSON is cut off: the file ends before its brackets close. Copy o
 _CHUNK_CHARACTERS = 2**18
 # A value that is cut this near its end, as in `-Infinit` or half an escape, fails where that part begins.
 _LONGEST_WORD = 16
-_SPACE = re.compile(r"[\s\ufeff]*")
-# In one match, since a small compressed file can hold a hundred million of them.
-_SPACE_AND_EMPTY_ARRAYS = re.compile(r"(?:[\s\ufeff]+|\[\s*\])*+")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def read_json_lines(file: TextIO, name: str) -> Iterator[Record]:
-    for number, line in enumerate(bounded_lines(file), start=1):
+    for number, line in enumerate(bounded_lines(file, name), start=1):
         if len(line) > MAX_ROW_CHARACTERS:
             yield Record(Place(name, number), BadRowError(TOO_LARGE), len(line))
         # Files that were joined with `cat` each bring their byte-order mark.
@@ -44,7 +42,7 @@ def read_json_values(file: TextIO, name: str) -> Iterator[Record]:
     """The rows of arrays and of indented objects. Broken syntax ends the file: nothing tells where a row begins."""
     scanner = _Scanner(file, name)
     count = 0
-    while character := scanner.peek(_SPACE_AND_EMPTY_ARRAYS):
+    while character := scanner.peek():
         if character != "[":
             yield _record(Place(name, scanner.line), scanner.take_value())
             continue
@@ -75,19 +73,25 @@ def parse_json(text: str) -> Any:
 
 
 def _record(place: Place, text: str) -> Record:
+    try:
+        return Record(place, _parse_row(text), len(text))
+    except BadRowError as problem:
+        return Record(place, problem)
+
+
+def _parse_row(text: str) -> Row:
     if (position := find_undecoded(text)) is not None:
-        before = text[max(0, position - 20) : position]
-        where = f"the text after {before!r}" if "\n" in text else f"column {position + 1}"
-        return Record(place, BadRowError(f"{where} is not valid Unicode. Save the file as UTF-8."))
+        where = f"the text after {text[max(0, position - 20) : position]!r}" if "\n" in text else None
+        raise BadRowError(f"{where or f'column {position + 1}'} is not valid Unicode. Save the file as UTF-8.")
     try:
         row = parse_json(text)
     except json.JSONDecodeError as error:
-        return Record(place, BadRowError(_explain(error, text)))
-    except BadRowError as problem:
-        return Record(place, problem)
+        raise BadRowError(_explain(error, text)) from None
     if not isinstance(row, dict):
-        row = BadRowError(f"expected a JSON object, found {describe(row)}. Give each row named fields, in {{...}}.")
-    return Record(place, row, len(text))
+        raise BadRowError(
+            f"expected a JSON object, found {describe(row)}. Give each row as {{...}}, with named fields."
+        )
+    return row
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -124,13 +128,17 @@ class _Scanner:
         self._text = ""
         self._position = 0
         self.line = 1
+        self._blanks = BlankLines(name)
 
-    def peek(self, skipped: re.Pattern[str] = _SPACE) -> str:
-        """Moves past what `skipped` matches, and returns the next character. Empty at the end of the file."""
+    def peek(self) -> str:
+        """Moves to the next character that is not white space, and returns it. Empty at the end of the file."""
         while True:
-            if found := skipped.match(self._text, self._position):
-                self.advance(len(found[0]))
-            if self._position < len(self._text) or not self._read_more():
+            found = _NOT_SPACE.search(self._text, self._position)
+            spaces = (found.start() if found else len(self._text)) - self._position
+            self.advance(spaces)
+            # Each look counts as a line, so that empty arrays without end are refused too.
+            self._blanks.passed_over(1, spaces, self.line)
+            if found or not self._read_more():
                 return self._text[self._position : self._position + 1]
 
     def advance(self, count: int) -> None:
@@ -143,6 +151,7 @@ class _Scanner:
             raise self.fault(TOO_LARGE)
         text = self._text[self._position : self._position + length]
         self.advance(length)
+        self._blanks.saw_content()
         return text
 
     def fault(self, problem: str) -> InputError:

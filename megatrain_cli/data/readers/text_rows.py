@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain
 from typing import Literal, TextIO
 
 from megatrain_cli.data.readers.spooled_text import TextBuilder
+from megatrain_cli.data.readers.text_decoding import BlankLines
 from megatrain_cli.data.records import MAX_ROW_CHARACTERS, BadRowError, Place, Record
 from megatrain_cli.errors import InputError
 
@@ -14,32 +14,40 @@ Unit = Literal["file", "paragraph", "line"]
 _BLOCK_CHARACTERS = 2**18
 _BYTE_ORDER_MARKS = re.compile(r"^\ufeff+", re.MULTILINE)
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # a NUL, or what `as_text` makes of a bad byte
-_FILLED_LINE = r"[^\S\n]*+\S.*\n?"
-# Each finds the text of a document, as far as it lies in the block, or else one blank line.
-_PARTS = {
-    "line": re.compile(r".+\n?|\n"),
-    "paragraph": re.compile(rf"(?:{_FILLED_LINE})++|.+\n?|\n"),
-    "file": re.compile(rf"{_FILLED_LINE}(?s:.*)|.+\n?|\n"),
-}
+_BLANK_LINES = re.compile(r"\s*\n|\s*\Z")
+# Each is the empty place after a document's last line.
+_ENDS = {"line": re.compile(r"(?<=\n)"), "paragraph": re.compile(r"(?<=\n)(?=[^\S\n]*\n)")}
 
 
 def read_plain_text(file: TextIO, name: str, unit: Unit, column: str = "text") -> Iterator[Record]:
+    blanks = BlankLines(name)
     document: _Document | None = None
     number = 1
-    for part in chain.from_iterable(map(_PARTS[unit].findall, _blocks(file))):
-        if document and document.ends_a_line and (unit == "line" or (unit == "paragraph" and part.isspace())):
-            yield document.finish(column)
-            document = None
-        if document or not part.isspace():
-            document = document or _Document(Place(name, number))
-            document.add(part, number)
-            if document.text.size > MAX_ROW_CHARACTERS:
-                smaller = "" if unit == "line" else ", or choose smaller documents with data.text_rows"
-                raise InputError(
-                    f"{document.place}: this {unit} is over {MAX_ROW_CHARACTERS:,} characters, the limit for one "
-                    f"document. Split it up{smaller}."
-                )
-        number += part.count("\n")
+    for block in _blocks(file):
+        start = 0
+        while start < len(block):
+            is_line_start = document is None or document.ends_a_line
+            blank = _BLANK_LINES.match(block, start) if is_line_start else None
+            if document and is_line_start and (unit == "line" or (unit == "paragraph" and blank)):
+                yield document.finish(column)
+                document = None
+                blanks.saw_content()
+            if blank and not document:
+                end = blank.end()
+                blanks.passed_over(block.count("\n", start, end), end - start, number)
+            else:
+                document = document or _Document(Place(name, number))
+                found = None if unit == "file" else _ENDS[unit].search(block, start + 1)
+                end = found.start() if found else len(block)
+                document.add(block[start:end], number)
+                if document.text.size > MAX_ROW_CHARACTERS:
+                    smaller = "" if unit == "line" else ", or choose smaller documents with data.text_rows"
+                    raise InputError(
+                        f"{document.place}: this {unit} is over {MAX_ROW_CHARACTERS:,} characters, the limit for one "
+                        f"document. Split it up{smaller}."
+                    )
+            number += block.count("\n", start, end)
+            start = end
     if document:
         yield document.finish(column)
 

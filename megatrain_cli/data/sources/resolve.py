@@ -10,7 +10,14 @@ from pathlib import Path
 
 from megatrain_cli.data.formats.columns import Columns, Task
 from megatrain_cli.data.readers.file_reader import FileReader
-from megatrain_cli.data.records import Record, SourceError, explaining_read_errors, labelled, refusing_suspect_data
+from megatrain_cli.data.records import (
+    Record,
+    SourceError,
+    SuspectData,
+    explaining_read_errors,
+    labelled,
+    refusing_suspect_data,
+)
 from megatrain_cli.data.sources.folders import FOR_EVALUATION, files_in_folder, files_of_glob, some
 from megatrain_cli.data.sources.hub import download_split
 from megatrain_cli.events import Notice, Progress, Report
@@ -72,9 +79,17 @@ class Source:
 
 def open_sources(settings: DataSettings, report: Report, task: Task = "examples") -> list[Source]:
     """Finds the files of all entries, so that a mistake in the last shows before the first has been tokenized."""
-    sources = [Source(entry, settings, report, task) for entry in as_sources(settings.path)]
+    entries = as_sources(settings.path)
+    sources = [Source(entry, settings, report, task) for entry in entries]
     if repeated := [name for (name, *_), count in Counter(_readings(sources)).items() if count > 1]:
-        report(Notice(f"Listed more than once, and so read more than once: {some(repeated)}.", warning=True))
+        text = f"Listed more than once, and so read more than once: {some(repeated)}."
+        # An entry that is written twice asks for its rows twice. Entries that differ may overlap by mistake.
+        distinct = {repr(entry): source for entry, source in zip(entries, sources, strict=True)}
+        if max(Counter(_readings(list(distinct.values()))).values()) > 1:
+            suspect = SuspectData(text, kind="mixed_files", advice="Give entries that do not overlap.")
+            refusing_suspect_data(report, settings.allow)(suspect)
+        else:
+            report(Notice(text, warning=True))
     return sources
 
 

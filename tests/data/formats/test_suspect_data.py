@@ -11,7 +11,7 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.sources import DataSource
 from tests.support.data.chat_fixtures import chat, write_jsonl, write_tiny_tokenizer
-from tests.support.data.data_loading import listed, load, notices, numbered_rows
+from tests.support.data.data_loading import listed, load, numbered_rows
 
 QA = {"prompt": "Why?", "completion": "Because."}
 CHAT = {"messages": chat("Why?", "Because.")}
@@ -244,12 +244,11 @@ def test_the_parts_of_one_training_set_are_read_together(tmp_path, names, patter
     assert len(load(write_files(tmp_path / "set", names) / pattern, tmp_path).train) == 2
 
 
-def test_a_file_that_two_entries_list_is_read_twice_with_a_warning(tmp_path):
+def test_entries_overlap_only_on_purpose(tmp_path):
     folder = write_files(tmp_path / "set", ["a.jsonl", "b.jsonl"])
-    events = []
-    assert len(load((DataSource(folder), DataSource(folder / "a.jsonl")), tmp_path, events).train) == 3
-    (warning,) = notices(events, only_warnings=True)
-    assert warning.endswith(f"read more than once: {folder}/a.jsonl.")
+    with pytest.raises(InputError, match=r"more than once: .*a\.jsonl.*mixed_files"):
+        load((DataSource(folder), DataSource(folder / "a.jsonl")), tmp_path)
+    assert len(load((DataSource(folder), DataSource(folder)), tmp_path).train) == 4
 
 
 def test_a_recipe_gives_one_name_or_a_list(tmp_path, model):

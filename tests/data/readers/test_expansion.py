@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megatrain_cli.data.readers import compression, text_rows
+from megatrain_cli.data.readers import compression, text_decoding, text_rows
 from megatrain_cli.data.readers.arrow_sizes import characters_in
 from megatrain_cli.data.readers.text_rows import read_plain_text
 from megatrain_cli.data.sources.resolve import open_sources
@@ -46,6 +46,8 @@ PACKERS = {
 def low_limits(monkeypatch):
     """So that megabytes stand for gigabytes."""
     monkeypatch.setattr(compression, "_BYTES_ALWAYS_ALLOWED", MEGABYTE)
+    monkeypatch.setattr(text_decoding, "_MOST_BLANK_LINES", 3000)
+    monkeypatch.setattr(text_decoding, "_LONGEST_LINE_SKIPPED", MEGABYTE)
 
 
 def records(path, **settings):
@@ -72,31 +74,37 @@ def test_the_layers_of_a_file_share_one_limit(tmp_path, low_limits):
         list(records(written(tmp_path / "rows.zip", zipped(gzip.compress(row * 30), "rows.jsonl.gz"))))
 
 
+def test_what_is_unpacked_on_a_disk_has_a_lower_limit(tmp_path, low_limits):
+    content = gzip.compress(b"PAR1\x15" + random.Random(0).randbytes(5000) + bytes(3 * MEGABYTE))
+    with pytest.raises(InputError, match="more than 100 times its size"):
+        next(records(written(tmp_path / "rows.parquet.gz", content)))
+
+
 BLANK = {
-    "rows.jsonl": ROW + b"\n" * 20_000,
-    "old-mac.jsonl": ROW + b"\r" * 20_000,
-    "now-and-then.jsonl": (ROW + b"\n" * 1000) * 20,
-    "wide.jsonl": ROW + (b" " * 100_000 + b"\n") * 20,
-    "array.json": b"[" + ROW + b" " * 2 * MEGABYTE + b"]",
-    "rows.csv": b"text,id\na,1\n" + b",\n" * 20_000,
-    "book.txt": b"\n" * 20_000 + b"a",
+    "rows.jsonl": ROW + b"\n" * 5000,
+    "now-and-then.jsonl": (ROW + b"\n" * 1000) * 5,
+    "wide.jsonl": ROW + (b" " * 100_000 + b"\n") * 5,
+    "array.json": b"[" + ROW + b" " * 500_000 + b"]",
+    "arrays.json": b"[]" * 5000,
+    "rows.csv": b"text,id\na,1\n" + b",\n" * 5000,
+    "book.txt": b"\n" * 5000 + b"a",
 }
 
 
 @pytest.mark.parametrize("name", BLANK)
 def test_blank_lines_without_end_are_refused(tmp_path, low_limits, name):
-    with pytest.raises(InputError, match=TOO_FAR):
-        list(records(written(tmp_path / f"{name}.bz2", bz2.compress(BLANK[name]))))
+    with pytest.raises(InputError, match=r"line \d+: up to here the file is almost all blank"):
+        list(records(written(tmp_path / f"{name}.gz", gzip.compress(BLANK[name]))))
 
 
-def test_lines_in_a_zip_archive_count_too(tmp_path, low_limits):
-    with pytest.raises(InputError, match=TOO_FAR):
-        list(records(written(tmp_path / "rows.zip", zipped(ROW * 20_000))))
+def test_blank_lines_between_all_rows_are_not(tmp_path, low_limits):
+    assert len(list(records(written(tmp_path / "rows.jsonl", (ROW + b"\n\n\n") * 5000)))) == 5000
 
 
-def test_empty_arrays_are_passed_over(tmp_path):
-    path = written(tmp_path / "rows.json", b"[][ ]\n" * 100_000 + b"[" + ROW + b"][]")
-    assert [(record.place.line, record.row) for record in records(path)] == [(100_001, {"text": "a"})]
+def test_a_line_without_end_is_not_read_to_its_end(tmp_path, low_limits, monkeypatch):
+    monkeypatch.setattr(text_decoding, "MAX_ROW_CHARACTERS", 1000)
+    with pytest.raises(InputError, match=r"line 2: this row is over .* too long even to skip"):
+        list(records(written(tmp_path / "rows.jsonl", ROW + b'{"text": "' + b"a" * 3 * MEGABYTE)))
 
 
 def repeated(count, text="a" * 50_000):
@@ -124,7 +132,7 @@ def write_table(path, table):
 
 @pytest.mark.parametrize("suffix", ["parquet", "feather", "arrow"])
 @pytest.mark.parametrize("table", TABLES)
-def test_a_table_that_expands_too_far_is_refused_before_its_first_row(tmp_path, low_limits, table, suffix):
+def test_a_table_that_expands_too_far_is_refused_before_it_is_unpacked(tmp_path, low_limits, table, suffix):
     path = write_table(tmp_path / f"rows.{suffix}", pa.table({"text": TABLES[table]()}))
     default = pa.default_memory_pool()
     POOLS.append(pool := pa.proxy_memory_pool(default))
@@ -134,8 +142,7 @@ def test_a_table_that_expands_too_far_is_refused_before_its_first_row(tmp_path, 
             next(records(path))
     finally:
         pa.set_memory_pool(default)
-    if suffix == "parquet":  # pyarrow unpacks a compressed Arrow batch whole, and only then can it be measured
-        assert pool.max_memory() < 2 * MEGABYTE
+    assert pool.max_memory() < 2 * MEGABYTE
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "feather", "arrow", "jsonl.gz"])
@@ -145,7 +152,7 @@ def test_millions_of_tiny_rows_are_refused_before_the_first(tmp_path, suffix):
         written(path, gzip.compress(ROW * 100_000) * 40)
     else:
         write_table(path, pa.table({"text": repeated(4_000_000, "a")}))
-    with pytest.raises(InputError, match=TOO_FAR):
+    with pytest.raises(InputError, match="more than 10 rows or lines for each of its bytes"):
         next(records(path))
 
 
