@@ -38,3 +38,10 @@ def importing_quickly() -> Iterator[None]:
 def show_failure(error: MegatrainError) -> None:
     label = "" if isinstance(error, StoppedError) else "error: "
     print(label + printable(str(error)), file=sys.stderr, flush=True)
+
+
+def show_failure_over_the_display(error: MegatrainError) -> None:
+    """Show an error, and bring the cursor back, in a process that leaves without closing its display."""
+    if sys.stderr.isatty():
+        print("\x1b[?25h", file=sys.stderr)
+    show_failure(error)

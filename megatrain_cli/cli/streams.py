@@ -16,10 +16,8 @@ class ReaderGoneError(MegatrainError):
     """Whoever was reading the result has had enough, as `head` does. That needs no message."""
 
 
-class StandardStream(io.FileIO):
+class _StandardFile(io.FileIO):
     """A standard stream that drops what it cannot write, so that no library's or reward's message ends a run."""
-
-    carries_the_result = False  # if so, its first failure ends the command
 
     def __init__(self, descriptor: int, *, was_closed: bool) -> None:
         super().__init__(descriptor, "w", closefd=False)
@@ -36,32 +34,47 @@ class StandardStream(io.FileIO):
             # Other failures, such as a full disk, may pass: the next write tries again.
             if error.errno in _READER_GONE:
                 _point_at_nothing(self.fileno())  # for child processes, which write here too
-            if not self.carries_the_result:
-                return memoryview(content).nbytes
-            self.carries_the_result = False
-            if error.errno == errno.EPIPE:
+            self._note_failure(error)
+            return memoryview(content).nbytes
+
+    def _note_failure(self, error: OSError) -> None:
+        pass
+
+
+class StandardOutput(_StandardFile):
+    """Standard output. Its first failure ends a command whose result goes here, and only warns any other."""
+
+    carries_the_result = True
+    _has_failed = False
+
+    def _note_failure(self, error: OSError) -> None:
+        if self._has_failed:
+            return
+        self._has_failed = True
+        problem = f"Standard output cannot be written: {error.strerror}."
+        if error.errno == errno.EPIPE:
+            if self.carries_the_result:
                 raise ReaderGoneError from error
-            raise RunError(
-                f"Standard output cannot be written: {error.strerror}. The result is incomplete. Send it somewhere "
-                "else, or make room."
-            ) from error
+        elif self.carries_the_result:
+            raise RunError(f"{problem} The result is incomplete. Send it somewhere else, or make room.") from error
+        else:
+            print(f"warning: {problem} Only its text is lost.", file=sys.stderr)
 
 
-def guard_standard_streams() -> StandardStream:
-    """Replace `sys.stdout` and `sys.stderr` for the rest of the process. Returns what lies under the former."""
+def guard_standard_streams() -> StandardOutput:
+    """Replace `sys.stdout` and `sys.stderr` for the rest of the process."""
     # Python leaves None for a stream that was closed. The next file to be opened would take its descriptor, and get
     # whatever a library prints.
     for descriptor, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):
         if stream is None:
             _point_at_nothing(descriptor)
-    output = StandardStream(1, was_closed=sys.stdout is None)
-    output.carries_the_result = True
+    output = StandardOutput(1, was_closed=sys.stdout is None)
     sys.stdout = _as_text(output, sys.stdout)
-    sys.stderr = _as_text(StandardStream(2, was_closed=sys.stderr is None), sys.stderr)
+    sys.stderr = _as_text(_StandardFile(2, was_closed=sys.stderr is None), sys.stderr)
     return output
 
 
-def _as_text(file: StandardStream, original: TextIO | None) -> TextIO:
+def _as_text(file: _StandardFile, original: TextIO | None) -> TextIO:
     encoding = "utf-8"
     line_buffering = False
     if isinstance(original, io.TextIOWrapper):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from megatrain_cli.cli.common import OverridesArgument, RecipeArgument, importing_quickly, show_failure
+from megatrain_cli.cli.common import OverridesArgument, RecipeArgument, importing_quickly, show_failure_over_the_display
 from megatrain_cli.events import Report
 from megatrain_cli.ui.text import printable
 
@@ -29,7 +29,7 @@ def train(
             with importing_quickly():
                 from megatrain_cli.distributed.launched import launched_ranks
             # Before the recipe is read, so that a mistake on one machine stops the others too.
-            ranks = launched.enter_context(launched_ranks(launch, show_failure))
+            ranks = launched.enter_context(launched_ranks(launch, show_failure_over_the_display))
         is_rank_zero = ranks is None or ranks.is_rank_zero
         may_discard = ranks is None or ranks.may_discard()  # every rank asks, whatever its arguments
         settings = load_recipe(recipe, overrides or [], restart=restart and may_discard)

@@ -1,5 +1,6 @@
 """The values of the keys that a recipe leaves out: today's, or those that the run in its output.dir began with."""
 
+import json
 from dataclasses import MISSING
 from typing import Any, get_args
 
@@ -38,6 +39,17 @@ def defaults_for(given: dict[str, Any], resumed: EarlierRun | None = None) -> di
         return todays_defaults(_peek("objective.name", todays_defaults(), given))
     recorded = resumed.record.get("defaults", {})
     return {name: recorded.get(name, first) for name, first in FIRST_DEFAULTS.items()}
+
+
+def describe_kept(resumed: EarlierRun, given: dict[str, Any]) -> str | None:
+    """A notice of the resumed run's defaults that are not today's, if any of them applies."""
+    todays = defaults_for(given)
+    kept = [
+        f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in defaults_for(given, resumed).items()
+        if name not in given and value != todays[name]
+    ]
+    return f"The run in {resumed.folder} keeps the defaults that it began with: {', '.join(kept)}." if kept else None
 
 
 def run_to_resume(given: dict[str, Any]) -> EarlierRun | None:

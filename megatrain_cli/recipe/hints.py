@@ -6,22 +6,59 @@ from collections.abc import Iterable
 
 from megatrain_cli.recipe.schema import KEYS, SECTIONS
 
-# What transformers and TRL call our keys, where the spelling would not find them.
+# What transformers, TRL, axolotl and LLaMA-Factory call our keys, and what people guess. A dotted name counts only in
+# its section.
 _OTHER_NAMES = {
-    "eval_steps": "train.eval_every",
-    "learning_rate": "optimizer.lr",
-    "lr_scheduler_type": "optimizer.schedule",
-    "max_completion_length": "objective.max_new_tokens",
-    "max_seq_length": "data.max_length",
-    "model_name_or_path": "model.path",
-    "num_generations": "objective.group_size",
-    "num_train_epochs": "train.epochs",
-    "output_dir": "output.dir",
-    "report_to": "output.loggers",
-    "reward_funcs": "objective.rewards",
-    "save_steps": "output.checkpoint_every",
-    "save_total_limit": "output.keep",
+    "model.path": "base_model model_name model_name_or_path pretrained_model_name_or_path model.name model.id",
+    "model.revision": "model_revision revision_of_model",
+    "model.overrides": "overrides_of_model_config",
+    "model.attention": "attn_implementation",
+    "data.path": "dataset datasets dataset_name data_files train_file data.name data.file data.dir",
+    "data.chat_template": "chat_template_jinja chat_template_path",
+    "data.template_arguments": "chat_template_kwargs",
+    "data.max_length": "cutoff_len max_len max_seq_len max_seq_length model_max_length sequence_len",
+    "data.too_long": "excess_length_strategy",
+    "data.packing": "neat_packing sample_packing",
+    "data.shuffle": "shuffle_dataset",
+    "data.eval_path": "eval_dataset test_datasets validation_file",
+    "data.eval_fraction": "val_set_size val_size",
+    "objective.name": "rl stage",
+    "objective.beta": "dpo_beta pref_beta rl_beta",
+    "objective.rewards": "reward_funcs",
+    "objective.group_size": "num_generations",
+    "objective.max_new_tokens": "max_completion_length",
+    "train.batch_size": "global_batch_size",
+    "train.epochs": "num_epochs num_train_epochs",
+    "train.max_steps": "num_steps train.steps",
+    "train.eval_every": "eval_steps",
+    "optimizer.lr": "learning_rate",
+    "optimizer.eps": "adam_epsilon optimizer.epsilon",
+    "optimizer.schedule": "lr_scheduler lr_scheduler_type scheduler",
+    "resources.compile": "torch_compile",
+    "output.dir": "output_dir output.path",
+    "output.checkpoint_every": "save_steps",
+    "output.keep": "save_total_limit",
+    "output.loggers": "report_to",
 }
+# Their keys whose job is done here in another way, so that the value cannot be copied.
+_OTHER_WAYS = {
+    "train.batch_size counts a whole step's examples, on all GPUs. The step is split up to fit by itself.": (
+        "gradient_accumulation_steps micro_batch_size per_device_train_batch_size"
+    ),
+    "optimizer.warmup_steps takes a number of steps, not a share.": "warmup_ratio",
+    "optimizer.betas takes both, as in [0.9, 0.999].": "adam_beta1 adam_beta2 beta1 beta2",
+    "train.precision is that of the arithmetic, and output.dtype that of the export.": "bf16 dtype fp16 torch_dtype",
+    "output.checkpoint_every takes a number of steps, or a time.": "save_strategy saves_per_epoch",
+    "train.eval_every takes a number of steps.": "eval_strategy evals_per_epoch evaluation_strategy",
+    "data.train_on says what a chat trains.": (
+        "assistant_only_loss completion_only_loss mask_history train_on_inputs train_on_prompt"
+    ),
+    "Every step is logged.": "logging_steps",
+    "The same command resumes a run.": "auto_resume_from_checkpoints resume_from_checkpoint",
+}
+_HINTS = {name: f"Did you mean {key}?" for key, names in _OTHER_NAMES.items() for name in names.split()}
+_HINTS |= {name: hint for hint, names in _OTHER_WAYS.items() for name in names.split()}
+
 # These take their meaning from their section: data.revision is not a misplaced model.revision.
 _GENERAL_NAMES = ("allow", "dir", "dtype", "format", "init", "keep", "name", "path", "revision")
 
@@ -33,16 +70,23 @@ def key_hint(typed: str) -> str:
     section = respelt(heading, SECTIONS) or next((title for title in SECTIONS if heading.startswith(title[:5])), None)
     if heading and section is None:  # the batch_size under `eval` is not the training's
         return ""
-    key_names = {key: key.partition(".")[2] for key in KEYS}
-    if section is None:
-        nearby = {title: title for title in SECTIONS}
-    else:
-        nearby = {key_name: key for key, key_name in key_names.items() if key.startswith(f"{section}.")}
-    elsewhere = {key_name: key for key, key_name in key_names.items() if key_name not in _GENERAL_NAMES}
-    for keys_by_name in (nearby, elsewhere, _OTHER_NAMES):
-        if meant := respelt(name, keys_by_name):
-            return f"Did you mean {keys_by_name[meant]}?"
-    return ""
+    if f"{section}.{name}" in KEYS:
+        return f"Did you mean {section}.{name}?"
+    if hint := _HINTS.get(f"{section}.{name}") or _HINTS.get(name):
+        return hint
+    nearby = {} if section else {title: [title] for title in SECTIONS}
+    elsewhere: dict[str, list[str]] = {}
+    for key in KEYS:
+        key_section, _, key_name = key.partition(".")
+        if key_section == section:
+            nearby[key_name] = [key]
+        elif key_name not in _GENERAL_NAMES or (section is None and key_name != "name"):
+            elsewhere.setdefault(key_name, []).append(key)
+    for candidates in (nearby, elsewhere):
+        if meant := respelt(name, candidates):
+            return f"Did you mean {' or '.join(candidates[meant])}?"
+    other_name = respelt(name, _HINTS)
+    return _HINTS[other_name] if other_name else ""
 
 
 def respelt(typed: str, names: Iterable[str]) -> str | None:

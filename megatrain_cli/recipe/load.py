@@ -8,6 +8,7 @@ from typing import Any
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.defaults import (
     defaults_for,
+    describe_kept,
     run_in_output_dir,
     run_to_resume,
     settings_under,
@@ -48,6 +49,8 @@ def load_recipe(recipe: str, overrides: Sequence[str], *, restart: bool = False)
 
     run_folder = values["output.dir"]
     notices = []
+    if resumed is not None and (notice := describe_kept(resumed, given)):
+        notices.append(notice)
     if former_folder is not None and run_folder == folder_of(file):
         is_typed = any(override.startswith("output.dir=") for override in overrides)
         # Without that record, an output.dir that the user edited looks the same as a move.

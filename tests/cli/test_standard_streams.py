@@ -84,8 +84,8 @@ def test_a_run_loses_nothing_though_its_reward_prints(tmp_path, model, kind):
     assert len(read_metrics(tmp_path / "run")) == 3 and (tmp_path / "run/model").is_dir()
 
 
-def test_a_command_that_writes_files_succeeds(tmp_path, model):
+def test_a_command_that_writes_files_warns_and_succeeds(tmp_path, model):
     with broken("full") as stdout:
         result = run("convert", model, tmp_path / "store", stdout=stdout)
     assert result.returncode == 0 and (tmp_path / "store/megatrain.json").exists()
-    assert "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("warning: Standard output cannot be written: No space left")

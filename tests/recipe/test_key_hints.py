@@ -12,19 +12,30 @@ from megatrain_cli.recipe.hints import key_hint
 from megatrain_cli.recipe.schema import KEYS, SECTIONS
 from tests.engine.test_freeze import layout_of
 
-# Of transformers' TrainingArguments, those that lead to a key here. No other may get a hint.
+# Of transformers' TrainingArguments, those that have a counterpart here. No other may get a hint.
 COUNTERPARTS = {
+    "adam_beta1": "optimizer.betas",
+    "adam_beta2": "optimizer.betas",
+    "adam_epsilon": "optimizer.eps",
+    "bf16": "train.precision",
     "eval_steps": "train.eval_every",
+    "eval_strategy": "train.eval_every",
+    "fp16": "train.precision",
+    "gradient_accumulation_steps": "train.batch_size",
     "learning_rate": "optimizer.lr",
     "lr_scheduler_type": "optimizer.schedule",
     "max_grad_norm": "optimizer.max_grad_norm",
     "max_steps": "train.max_steps",
     "num_train_epochs": "train.epochs",
     "output_dir": "output.dir",
+    "per_device_train_batch_size": "train.batch_size",
     "report_to": "output.loggers",
     "save_steps": "output.checkpoint_every",
+    "save_strategy": "output.checkpoint_every",
     "save_total_limit": "output.keep",
     "seed": "train.seed",
+    "torch_compile": "resources.compile",
+    "warmup_ratio": "optimizer.warmup_steps",
     "warmup_steps": "optimizer.warmup_steps",
     "weight_decay": "optimizer.weight_decay",
 }
@@ -51,10 +62,15 @@ def test_another_trainers_key_leads_to_its_counterpart_or_nowhere():
 @pytest.mark.parametrize(
     ("typed", "key"),
     [
+        ("train.micro_batch_size", "train.batch_size"),
+        ("val_set_size", "data.eval_fraction"),
+        ("cutoff_len", "data.max_length"),
+        ("chat_template_kwargs", "data.template_arguments"),
         ("optimizer.beta", "optimizer.betas"),
         ("train.beta", "objective.beta"),
         ("training.Learning-Rat", "optimizer.lr"),
-        ("model.dtype", None),
+        ("model.name", "model.path"),
+        ("model.dtype", "train.precision"),
         ("data.revision", None),
         ("wandb.name", None),
         ("eval.batch_size", None),

@@ -35,10 +35,13 @@ def test_the_default_rate_follows_an_objective_that_is_a_reference(monkeypatch):
     assert load_recipe("sft.yaml", ["objective.name=${oc.env:OBJECTIVE}"]).optimizer.lr == 1e-6
 
 
-@pytest.mark.parametrize(("name", "folder"), [("sft", "sft"), ("dpo", "dpo-1e-05")])
-def test_a_version_1_run_resumes_with_the_same_command(old_runs, name, folder):
+@pytest.mark.parametrize(
+    ("name", "folder", "kept"), [("sft", "sft", "data.max_length=2048"), ("dpo", "dpo-1e-05", "optimizer.lr=1e-05")]
+)
+def test_a_version_1_run_resumes_with_the_same_command(old_runs, name, folder, kept):
     """SFT's rows were cut, and DPO's folder is named after its default rate. The second start reads a new record."""
-    assert "Resuming from step-000001" in start(f"{name}.yaml", stop_after=3)
+    said = start(f"{name}.yaml", stop_after=3)
+    assert "Resuming from step-000001" in said and kept in said
     assert "Resuming from step-000002" in start(f"{name}.yaml")
     for line, expected in zip(read_metrics(old_runs / folder), UNBROKEN[name], strict=True):
         assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-5)
@@ -95,8 +98,8 @@ def test_a_run_of_today_outlasts_a_later_change_of_default(monkeypatch):
     with pytest.raises(InputError, match=r"(?s)eps \(1e-06, now 1e-08\).*last start set optimizer.eps, which this"):
         start("dpo.yaml")
     monkeypatch.setitem(KEYS, "train.seed", dataclasses.replace(KEYS["train.seed"], default=7))
-    assert load_recipe("dpo.yaml", []).train.seed == 0
-    assert "Resuming from step-000001" in start("dpo.yaml", "optimizer.eps=1e-6")
+    said = start("dpo.yaml", "optimizer.eps=1e-6")
+    assert "began with: train.seed=0." in said and "Resuming from step-000001" in said
 
 
 def test_a_run_that_wrote_the_old_rate_is_not_taken_for_one_with_the_default():
