@@ -21,8 +21,7 @@ from megatrain_cli.plan.projection import Projection
 from megatrain_cli.plan.report.forecast import Hardware, Outlook, disk_shortage, pace_of
 from megatrain_cli.plan.report.wording import warn_of_decode_batches
 from megatrain_cli.probes.disk import disk_gb_per_s, state_disk_rates
-from megatrain_cli.probes.link import open_link_probe
-from megatrain_cli.probes.rates import host_copy_gb_per_s, measure_rates
+from megatrain_cli.probes.rates import host_copy_gb_per_s, measure_rates, open_link_probe
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import explain_shortage

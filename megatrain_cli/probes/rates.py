@@ -1,8 +1,11 @@
-"""The rates that a plan needs, in about three seconds: arithmetic, copies in memory, and the host's optimizer."""
+"""The rates that a plan needs, in about three seconds: arithmetic, copies, the link, and the host's optimizer."""
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,8 +17,8 @@ from megatrain_cli.core.rates import LinkRates, Rates
 from megatrain_cli.events import Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.host import HostMemory
+from megatrain_cli.hardware.streams import Stream
 from megatrain_cli.optim import apply_rule
-from megatrain_cli.probes.link import open_link_probe
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.unit_state import HostState
 from megatrain_cli.state.values import as_array
@@ -24,7 +27,8 @@ from megatrain_cli.system.host import bytes_possible, usable_cores
 # A GPU slows down as it reaches its power limit, and training runs at the rate that it settles to.
 _SETTLING_SECONDS = 0.8
 _LONG_ENOUGH_SECONDS = 0.02
-_ROUNDS = 8
+_COPY_ROUNDS = 8
+_LINK_ROUNDS = 5
 _OPTIMIZER_SECONDS = 0.4
 _UPDATE_PIECE_SIZE = 2**22
 
@@ -78,13 +82,66 @@ def host_copy_gb_per_s() -> float:
     shares = np.ones((threads, 2, min(4 * PROBE_BYTES, bytes_possible() // 8) // threads), np.uint8)
 
     def copy(share: np.ndarray) -> None:
-        for _ in range(_ROUNDS):
+        for _ in range(_COPY_ROUNDS):
             np.copyto(share[0], share[1])
 
     with ThreadPoolExecutor(threads) as pool:
         start = time.perf_counter()
         list(pool.map(copy, shares))
-        return _ROUNDS * shares.nbytes / 2 / (time.perf_counter() - start) / 1e9
+        return _COPY_ROUNDS * shares.nbytes / 2 / (time.perf_counter() - start) / 1e9
+
+
+@dataclass(frozen=True)
+class _Route:
+    stream: Stream
+    target: torch.Tensor
+    source: torch.Tensor
+
+    def queue(self, copies: int) -> None:
+        with self.stream.active():
+            for _ in range(copies):
+                self.target.copy_(self.source, non_blocking=True)
+
+
+class LinkProbe:
+    """Times copies between host and GPU, each way and both at once."""
+
+    def __init__(self, device: Device, memory: HostMemory, *, pinned: bool) -> None:
+        on_host = partial(memory.zeros, PROBE_BYTES, torch.uint8, pin_from=0 if pinned else None)
+        on_device = partial(torch.empty, PROBE_BYTES, dtype=torch.uint8, device=device.torch)
+        self._device = device
+        self._up = _Route(device.upload, on_device(), on_host())
+        self._down = _Route(device.download, on_host(), on_device())
+        self._rate(self._up, self._down)  # an idle link takes a moment to come up to speed
+
+    def rates(self) -> LinkRates:
+        return LinkRates(self._rate(self._up), self._rate(self._down), self._rate(self._up, self._down))
+
+    @contextmanager
+    def kept_busy(self, seconds: float, rates: LinkRates) -> Iterator[None]:
+        """Keeps copying both ways, for about that long."""
+        for _ in range(1 + int(seconds * rates.duplex_gb_per_s * 1e9 / PROBE_BYTES)):
+            self._up.queue(1)
+            self._down.queue(1)
+        yield
+        self._device.synchronize()
+
+    def _rate(self, *routes: _Route) -> float:
+        """GB/s on each route, while all of them are in use."""
+        seconds = []
+        for _ in range(_LINK_ROUNDS):
+            start = time.perf_counter()
+            for route in routes:
+                route.queue(4)
+            self._device.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return 4 * PROBE_BYTES / statistics.median(seconds) / 1e9
+
+
+@contextmanager
+def open_link_probe(device: Device, report: Report, *, pinned: bool = True) -> Iterator[LinkProbe]:
+    with closing(HostMemory(device, report)) as memory:
+        yield LinkProbe(device, memory, pinned=pinned)
 
 
 class OptimizerProbe:
