@@ -1,11 +1,13 @@
 """Checks the names on disk: our loading against save_pretrained, and our export against from_pretrained."""
 
+import errno
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
@@ -22,27 +24,36 @@ from megatrain_cli.state.unit_state import ModelState, UnitState
 
 def check_names(reference: Reference, streamed_model: StreamedModel) -> None:
     """Refuses the model if its weights would be loaded or exported wrongly."""
-    with tempfile.TemporaryDirectory() as scratch:
-        saved = Path(scratch, "saved")
-        exported = Path(scratch, "exported")
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            _round_trip(reference, streamed_model, Path(scratch, "saved"), Path(scratch, "exported"))
+    except OSError as error:
+        raise DiskError(f"The self-check cannot use {tempfile.gettempdir()} (set by TMPDIR)", error) from error
+
+
+def _round_trip(reference: Reference, streamed_model: StreamedModel, saved: Path, exported: Path) -> None:
+    try:
         try:
             reference.model.save_pretrained(saved)
-            _load_and_export(reference, streamed_model, saved, exported)
-            _reload(reference, exported)
-        except UnfollowedConversionError:
-            return  # real files of this form are refused when they are opened, with advice on a form that trains
-        except Exception as error:
-            try:
-                _reload(reference, saved)
-            except Exception:
-                return  # nothing to judge us by, as on any rank but the first, where transformers saves nothing
-            if isinstance(error, OSError) and error.errno:  # the system's refusal, which is not the model's fault
-                raise DiskError(f"The self-check cannot use {scratch} (set by TMPDIR)", error) from error
-            reason = error.reason if isinstance(error, UnsupportedError) else one_line(error)
-            raise UnsupportedError(
-                f"in the self-check, its weights do not survive loading and export ({reason.rstrip('.')}). "
-                "Upgrade megatrain, or install an earlier release of transformers"
-            ) from error
+        except SafetensorError as error:  # how that library reports a failed write
+            raise OSError(errno.EIO, str(error)) from error
+        _load_and_export(reference, streamed_model, saved, exported)
+        _reload(reference, exported)
+    except UnfollowedConversionError:
+        return  # real files of this form are refused when they are opened, with advice on a form that trains
+    except Exception as error:
+        # The machine's failure says nothing of the model, either way. transformers' own OSErrors have no number.
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
+            raise
+        try:
+            _reload(reference, saved)
+        except Exception:
+            return  # nothing to judge us by, as on any rank but the first, where transformers saves nothing
+        reason = error.reason if isinstance(error, UnsupportedError) else one_line(error)
+        raise UnsupportedError(
+            f"in the self-check, its weights do not survive loading and export ({reason.rstrip('.')}). "
+            "Upgrade megatrain, or install an earlier release of transformers"
+        ) from error
 
 
 def _load_and_export(reference: Reference, streamed_model: StreamedModel, saved: Path, exported: Path) -> None:

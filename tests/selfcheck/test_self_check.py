@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 
 from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.layer_calls import LayerCalls
-from megatrain_cli.errors import InputError
+from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention import dispatch, flex
@@ -236,6 +237,28 @@ def test_generation_checks_the_names_too(monkeypatch):
 def test_a_model_that_transformers_cannot_save_is_not_refused_for_that(monkeypatch):
     monkeypatch.setattr(PreTrainedModel, "save_pretrained", lambda *_: 1 / 0)
     assert chosen("llama").packing
+
+
+def test_a_rank_on_which_transformers_saves_nothing_passes(monkeypatch):
+    monkeypatch.setattr(PreTrainedModel, "should_save_on_this_rank", lambda *_: False)
+    assert chosen("llama").packing
+
+
+@pytest.mark.parametrize("room", [10, 10_000], ids=["for the config", "for the weights"])
+def test_a_save_with_no_room_is_an_error_and_not_a_pass(monkeypatch, room):
+    save = PreTrainedModel.save_pretrained
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def save_with_little_room(model, folder):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            save(model, folder)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    monkeypatch.setattr(PreTrainedModel, "save_pretrained", save_with_little_room)
+    with pytest.raises(DiskError, match=r"self-check cannot use .*TMPDIR.*File too large"):
+        chosen("llama")
 
 
 def test_the_check_prints_nothing(capfd):
