@@ -45,7 +45,7 @@ def data(
         from megatrain_cli.data.load import load_data
         from megatrain_cli.data.preview import json_lines, preview
         from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
-        from megatrain_cli.models.positions import reach_of
+        from megatrain_cli.models.config_settings import reach_of
         from megatrain_cli.setup.inputs import open_inputs
 
     with open_display() as report:

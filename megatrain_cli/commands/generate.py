@@ -17,7 +17,7 @@ from megatrain_cli.generation.generator import Prompts, decoding_model, open_gen
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.device import Device, open_device
-from megatrain_cli.models.positions import reach_of
+from megatrain_cli.models.config_settings import reach_of
 from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_auxiliary_files
 from megatrain_cli.models.source.config import ModelSource, locate_model
 from megatrain_cli.models.streamed import StreamedModel

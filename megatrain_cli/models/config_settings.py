@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from megatrain_cli.core.capabilities import Reach
 from megatrain_cli.models import hf_patches
 
 # Dictionaries whose keys look like settings of the architecture and are not.
@@ -17,6 +18,8 @@ _FOREIGN = re.compile(r"id2label|label2id|auto_map|task_specific_params|vocabula
 _PART = re.compile(r"attn|attention|ffn|mlp|moe|ssm|mamba|sparse")
 RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
 _OTHER_HEADS = r"(classifier|summary)_.*"  # not part of a causal language model
+# These count their positions from the padding id on, so that their tables have rows that no token uses.
+POSITIONS_AFTER_PADDING = re.compile(r".*roberta.*|camembert|data2vec-text|xmod")
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,26 @@ def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
     for _, network in read_settings(steady).with_inner():
         network.change(RANDOM, lambda real: type(real)(0))
     return steady
+
+
+def position_count(config: PreTrainedConfig) -> int | None:
+    """The limit that the config states, if any."""
+    positions = setting(config.get_text_config(), "max_position_embeddings", "max_seq_len", "max_target_positions")
+    return positions if isinstance(positions, int) and positions > 0 else None  # XLNet writes -1 for no limit
+
+
+def reach_of(config: PreTrainedConfig) -> Reach:
+    positions = position_count(config)
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kind = rope.get("rope_type")
+    unscaled = rope.get("original_max_position_embeddings")
+    if positions and kind == "yarn":  # its configs may keep the unscaled length
+        unscaled = unscaled or positions
+    if positions and unscaled and kind in ("yarn", "linear"):
+        positions = max(positions, int((rope.get("factor") or 1) * unscaled))
+    if positions and POSITIONS_AFTER_PADDING.fullmatch(config.model_type):
+        positions -= config.pad_token_id + 1
+    return Reach(positions, has_rope=bool(rope), rope_switch=unscaled if kind == "longrope" else None)
 
 
 def _collect(config: PreTrainedConfig | dict[str, Any], network: Network) -> None:

@@ -11,9 +11,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from megatrain_cli.models.config_settings import RANDOM, Network, read_settings
+from megatrain_cli.models.config_settings import POSITIONS_AFTER_PADDING, RANDOM, Network, read_settings
 from megatrain_cli.models.ops.experts import EXPERT_COUNT, EXPERTS_PER_TOKEN
-from megatrain_cli.models.positions import POSITIONS_AFTER_PADDING
 
 VOCABULARY = 128
 LONGEST_PROBE = 24

@@ -26,9 +26,8 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.models.config_settings import without_dropout
+from megatrain_cli.models.config_settings import reach_of, without_dropout
 from megatrain_cli.models.execution import ExecutionConfig
-from megatrain_cli.models.positions import reach_of
 from megatrain_cli.models.source.config import ModelSource
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import choose_transforms

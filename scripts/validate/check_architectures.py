@@ -38,8 +38,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from megatrain_cli.errors import InputError, one_line
-from megatrain_cli.models.config_settings import read_settings
-from megatrain_cli.models.positions import position_count
+from megatrain_cli.models.config_settings import position_count, read_settings
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE, shrink
 from tests.support.families import auto_class, randomise
 from tests.support.generating import generate
