@@ -14,12 +14,6 @@ from megatrain_cli.recipe.sources import Suspicion
 Row = dict[str, Any]
 
 _SHOWN_CHARACTERS = 60
-# Far above real use, so that a wrong or runaway file is refused before it fills the memory.
-MAX_ROW_CHARACTERS = 64_000_000
-MAX_DEPTH = 100
-
-TOO_LARGE = f"this row is over {MAX_ROW_CHARACTERS:,} characters, the limit. Split it up."
-TOO_DEEP = f"this JSON is nested too deeply. The limit is {MAX_DEPTH} levels."
 
 
 class BadRowError(Exception):

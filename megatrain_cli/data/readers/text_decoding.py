@@ -7,16 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from megatrain_cli.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Place, explaining_read_errors, labelled
+from megatrain_cli.data.readers.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BlankLines
+from megatrain_cli.data.records import Place, explaining_read_errors, labelled
 from megatrain_cli.errors import InputError
 
 # A table's empty row still has its separators.
 _CONTENT = re.compile(r'[^\s\ufeff,;|"]')
 _LONGEST_LINE_SKIPPED = 4 * MAX_ROW_CHARACTERS
-# A spreadsheet may be saved with its million empty rows.
-_MOST_BLANK_LINES = 3_000_000
-_BLANK_LINES_A_ROW = 100
-_CHARACTERS_A_BLANK_LINE = 64
 
 
 def read_text(path: Path, label: str) -> str:
@@ -37,25 +34,6 @@ def find_undecoded(text: str) -> int | None:
     except UnicodeEncodeError as error:
         return error.start
     return None
-
-
-class BlankLines:
-    """Counts the lines that a reader passes over, since no limit on a row applies to those."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._left = _MOST_BLANK_LINES
-
-    def saw_content(self) -> None:
-        self._left += _BLANK_LINES_A_ROW
-
-    def passed_over(self, lines: int, characters: int, line_number: int) -> None:
-        self._left -= lines + characters // _CHARACTERS_A_BLANK_LINE
-        if self._left < 0:
-            raise InputError(
-                f"{Place(self._name, line_number)}: up to here the file is almost all blank, past the limit of "
-                f"{_MOST_BLANK_LINES:,} blank lines or as much white space. Remove those."
-            )
 
 
 def bounded_lines(file: TextIO, name: str) -> Iterator[str]:

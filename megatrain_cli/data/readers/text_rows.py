@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Literal, TextIO
 
+from megatrain_cli.data.readers.limits import MAX_ROW_CHARACTERS, BlankLines
 from megatrain_cli.data.readers.spooled_text import TextBuilder
-from megatrain_cli.data.readers.text_decoding import BlankLines
-from megatrain_cli.data.records import MAX_ROW_CHARACTERS, BadRowError, Place, Record
+from megatrain_cli.data.records import BadRowError, Place, Record
 from megatrain_cli.errors import InputError
 
 Unit = Literal["file", "paragraph", "line"]
