@@ -137,8 +137,7 @@ def _blocks(examples: Examples) -> list[tuple[int, int]]:
 
 def _select(examples: Examples, chosen: _Flags, cache: TokenCache) -> Examples:
     offsets = examples.offsets
-    origins = examples.origins
-    assert origins is not None, "tokenized examples know their rows"
+    assert examples.origins is not None, "tokenized examples know their rows"
     writer = ExamplesWriter(cache)
     for low, high in _blocks(examples):
         by_example = chosen[low:high]
@@ -146,9 +145,9 @@ def _select(examples: Examples, chosen: _Flags, cache: TokenCache) -> Examples:
         by_token = np.repeat(by_example, lengths)
         input_ids = take(examples.input_ids, offsets[low], offsets[high])[by_token]
         labels = take(examples.labels, offsets[low], offsets[high])[by_token]
-        places = origins.between(low, high)[by_example]
+        places = examples.origins.between(low, high)[by_example]
         writer.add(input_ids.tobytes(), labels.tobytes(), lengths[by_example].tolist(), places.tobytes())
     if examples.rows is not None:
         for index in np.flatnonzero(chosen).tolist():
             writer.add_row(examples.rows[index])
-    return writer.finish(origins.files)
+    return writer.finish(examples.origins.files)

@@ -52,15 +52,14 @@ def load_data(recipe: Recipe, model_folder: Path, vocab_size: int, report: Repor
     def report_of_eval(event: Event) -> None:
         report(replace(event, text=f"data.eval_path: {event.text}") if isinstance(event, Notice) else event)
 
-    settings = recipe.data
     task = recipe.objective.spec.rows
     cache = TokenCache(report)
     new_tokens = recipe.objective.max_new_tokens if recipe.objective.spec.samples else 0
     trusted = recipe.model.trust_remote_code
-    config = EncoderConfig(settings, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
-    eval_config = replace(config, settings=for_eval_path(settings))
+    config = EncoderConfig(recipe.data, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
+    eval_config = replace(config, settings=for_eval_path(recipe.data))
     with labelled("data.path"):
-        sources = open_sources(settings, report, task)
+        sources = open_sources(recipe.data, report, task)
         with labelled("data.eval_path"):
             eval_sources = open_sources(eval_config.settings, report_of_eval, task)
         check_sample(sources, model_folder, trusted)

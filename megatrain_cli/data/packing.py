@@ -148,12 +148,5 @@ def _lay_out(examples: Sequence[_Numbered], widths: list[int], rows: int, whole_
     position_ids = np.concatenate([np.arange(width) for width in widths])
     is_token = position_ids < np.repeat([_length(example) for example in examples], widths)
     shape = rows, -1
-    return MicroBatch(
-        input_ids.reshape(shape),
-        position_ids.reshape(shape),
-        targets.reshape(shape),
-        is_token.reshape(shape),
-        widths,
-        whole_rows,
-        [example.number for example in examples],
-    )
+    arrays = input_ids.reshape(shape), position_ids.reshape(shape), targets.reshape(shape), is_token.reshape(shape)
+    return MicroBatch(*arrays, widths, whole_rows, [example.number for example in examples])

@@ -42,9 +42,7 @@ def preview(
         yield f"--- {_title(examples, index, rows)} ---\n", False
         yield from _fragments(examples[index], tokenizer)
         if rows == "prompts" and (columns := examples.prompt_row(index).columns):
-            cells = (
-                f"{shorten(name)}={shorten(json.dumps(cell, ensure_ascii=False))}" for name, cell in columns.items()
-            )
+            cells = [f"{shorten(key)}={shorten(json.dumps(cell, ensure_ascii=False))}" for key, cell in columns.items()]
             yield f"\n--- For the rewards: {', '.join(cells)} ---", False
         yield "\n\n", False
     yield _counts(examples, rows), False

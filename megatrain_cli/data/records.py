@@ -72,7 +72,8 @@ def require_text(value: object, field: str) -> str:
 
 def list_keys(fields: Row) -> str:
     names = [f"`{shorten(key)}`{' (null)' if value is None else ''}" for key, value in list(fields.items())[:8]]
-    return ", ".join(names) + (" and more" if len(fields) > len(names) else "") if names else "no keys"
+    more = " and more" if len(fields) > len(names) else ""
+    return ", ".join(names) + more if names else "no keys"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,6 +72,7 @@ def share_out(tokens: NDArray[np.int64], ranks: int) -> list[NDArray[np.int64]]:
     takers = np.empty(len(tokens), np.int64)
     order = np.argsort(-tokens, kind="stable")
     for index, size in zip(order.tolist(), tokens[order].tolist(), strict=True):
-        load, takers[index] = loads[0]
-        heapq.heapreplace(loads, (load + size, loads[0][1]))
+        load, rank = loads[0]
+        takers[index] = rank
+        heapq.heapreplace(loads, (load + size, rank))
     return [np.flatnonzero(takers == rank) for rank in range(ranks)]

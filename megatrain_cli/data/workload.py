@@ -80,12 +80,11 @@ class _StepSizes:
 
 def _list_steps(items: NDArray[np.int64], recipe: Recipe, packing: bool, ranks: int) -> _StepSizes:
     """The sizes of the run's steps, or of its first ones if there are very many."""
-    settings = recipe.train
     item_tokens = items.sum(1)
-    lists_all = settings.max_steps is None and settings.epochs <= _EPOCHS_ALWAYS_LISTED
+    lists_all = recipe.train.max_steps is None and recipe.train.epochs <= _EPOCHS_ALWAYS_LISTED
     sizes = _StepSizes(heaviest=items[:0])
     sequences = 0
-    for step in step_indices(item_tokens, settings, recipe.data.shuffle):
+    for step in step_indices(item_tokens, recipe.train, recipe.data.shuffle):
         if not lists_all and (len(sizes.tokens) >= _MOST_STEPS_LISTED or sequences >= _MOST_SEQUENCES_LISTED):
             break
         sequences += len(step) * items.shape[1]

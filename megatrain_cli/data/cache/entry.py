@@ -83,4 +83,5 @@ def map_entry(file: IO[bytes]) -> Any:
                 raise pickle.UnpicklingError(f"{module}.{name} has no place in the token cache")
             return found
 
-    return Unpickler(io.BytesIO(content[int.from_bytes(content[-_OFFSET_BYTES:].tobytes()) :].tobytes())).load()
+    pickle_start = int.from_bytes(content[-_OFFSET_BYTES:].tobytes())
+    return Unpickler(io.BytesIO(content[pickle_start:].tobytes())).load()

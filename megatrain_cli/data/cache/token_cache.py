@@ -95,7 +95,8 @@ class TokenCache:
         return Spool(self._folder if self._is_writable() else None, self._fail)
 
     def _path(self, key: str) -> Path:
-        self._in_use.add(path := self._folder / f"{key}{_ENTRY}")
+        path = self._folder / f"{key}{_ENTRY}"
+        self._in_use.add(path)
         return path
 
     def _is_writable(self) -> bool:

@@ -5,15 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from megatrain_cli.data.encoders import truncation
 from megatrain_cli.data.encoders.rows import EncoderConfig, PreparedRow, RowEncoder
-from megatrain_cli.data.encoders.truncation import (
-    EMPTY_PROMPT,
-    NOTHING_TO_TRAIN,
-    Fitted,
-    fit_examples,
-    fit_pair,
-    fit_prompt,
-)
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.formats.checks import column_aliases, empty_prompt_key, refuse_unread
 from megatrain_cli.data.formats.columns import PROMPT_TASKS, fold_name
@@ -94,7 +87,8 @@ class RowTokenizer:
             return self._prepare(row_format, given, {ours: key for ours, key in aliases.items() if ours != error.field})
         result = RowResult(tuple(self._notices), aliases=aliases)
         if prepared is None:
-            return result._replace(status=EMPTY_PROMPT if self._task in PROMPT_TASKS else NOTHING_TO_TRAIN)
+            status = truncation.EMPTY_PROMPT if self._task in PROMPT_TASKS else truncation.NOTHING_TO_TRAIN
+            return result._replace(status=status)
         return _WaitingRow(row_format, row, prepared, result._replace(fits_format=True))
 
     def _finish(self, waiting: _WaitingRow, examples: list[Example]) -> RowResult:
@@ -132,7 +126,7 @@ class RowTokenizer:
                 key,
             )
 
-    def _fit(self, row_format: RowFormat, examples: list[Example]) -> Fitted:
+    def _fit(self, row_format: RowFormat, examples: list[Example]) -> truncation.Fitted:
         """Applies the limits of the model's vocabulary and of length."""
         highest = max((block.max() for example in examples for block in blocks(example.input_ids)), default=0)
         if highest >= self._config.vocab_size:
@@ -144,11 +138,11 @@ class RowTokenizer:
         if self._task == "generate" and not len(examples[0].input_ids):
             raise BadRowError("this prompt has no tokens, so the model has nothing to go on from. Give it some text.")
         if self._task in PROMPT_TASKS:
-            status, kept = fit_prompt(examples[0], self._limits)
+            status, kept = truncation.fit_prompt(examples[0], self._limits)
         elif row_format == "preference":
-            status, kept = fit_pair(examples, self._limits)
+            status, kept = truncation.fit_pair(examples, self._limits)
         else:
-            status, kept = fit_examples(examples, self._limits, is_document=row_format == "text")
+            status, kept = truncation.fit_examples(examples, self._limits, is_document=row_format == "text")
         if kept:
             self._limits.refuse_past_reach(max(len(example.input_ids) for example in kept))
         return status, kept

@@ -53,7 +53,6 @@ class ExamplesWriter:
             rows = PackedRows(self._rows.finish(np.uint8), np.array(self._row_offsets, dtype=np.int64))
         offsets = np.cumsum(self._lengths, dtype=np.int64)
         origins = Origins(files, self._origins.finish(np.int64))
-        examples = Examples(
-            self._input_ids.finish(np.int32), self._labels.finish(np.int32), offsets, None, rows, origins
-        )
+        input_ids = self._input_ids.finish(np.int32)
+        examples = Examples(input_ids, self._labels.finish(np.int32), offsets, rows=rows, origins=origins)
         return replace(examples, cached_summary=examples.summary)

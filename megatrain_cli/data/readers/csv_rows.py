@@ -120,9 +120,8 @@ def _row(cells: list[str], header: _Header) -> Row | BadRowError:
     row = {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
     for name, cell in row.items():
         if find_undecoded(cell) is not None:
-            return BadRowError(
-                "this is not valid Unicode. Save the file as UTF-8 (in Excel: CSV UTF-8).", shorten(name)
-            )
+            problem = "this is not valid Unicode. Save the file as UTF-8 (in Excel: CSV UTF-8)."
+            return BadRowError(problem, shorten(name))
     return row
 
 

@@ -63,25 +63,20 @@ def parse_json(text: str) -> Any:
 
 
 def _record(place: Place, text: str) -> Record:
-    try:
-        return Record(place, _parse_row(text), len(text))
-    except BadRowError as problem:
-        return Record(place, problem)
-
-
-def _parse_row(text: str) -> Row:
     if (position := find_undecoded(text)) is not None:
-        where = f"the text after {text[max(0, position - 20) : position]!r}" if "\n" in text else None
-        raise BadRowError(f"{where or f'column {position + 1}'} is not valid Unicode. Save the file as UTF-8.")
+        before = text[max(0, position - 20) : position]
+        where = f"the text after {before!r}" if "\n" in text else f"column {position + 1}"
+        return Record(place, BadRowError(f"{where} is not valid Unicode. Save the file as UTF-8."))
     try:
         row = parse_json(text)
     except json.JSONDecodeError as error:
-        raise BadRowError(_explain(error, text)) from None
+        return Record(place, BadRowError(_explain(error, text)))
+    except BadRowError as problem:
+        return Record(place, problem)
     if not isinstance(row, dict):
-        raise BadRowError(
-            f"expected a JSON object, found {describe(row)}. Give each row as {{...}}, with named fields."
-        )
-    return row
+        advice = "Give each row as {...}, with named fields."
+        return Record(place, BadRowError(f"expected a JSON object, found {describe(row)}. {advice}"))
+    return Record(place, row, len(text))
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Literal, TextIO
 
 from megatrain_cli.data.readers.limits import MAX_ROW_CHARACTERS, BlankLines
@@ -14,40 +15,38 @@ Unit = Literal["file", "paragraph", "line"]
 _BLOCK_CHARACTERS = 2**18
 _BYTE_ORDER_MARKS = re.compile(r"^\ufeff+", re.MULTILINE)
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # a NUL, or what `as_text` makes of a bad byte
-_BLANK_LINES = re.compile(r"\s*\n|\s*\Z")
-# Each is the empty place after a document's last line.
-_ENDS = {"line": re.compile(r"(?<=\n)"), "paragraph": re.compile(r"(?<=\n)(?=[^\S\n]*\n)")}
+_FILLED_LINE = r"[^\S\n]*\S.*\n?"
+# A block's first line stands alone, since it may be the end of a line that is not blank.
+_LINE_OR_BLANK_LINES = r"(?<=\n)\s*\n|.+\n?|\n"
+# Each finds the text of a document, as far as it lies in the block, or else what lies between documents.
+_PARTS = {
+    "line": re.compile(_LINE_OR_BLANK_LINES),
+    "paragraph": re.compile(rf"(?:{_FILLED_LINE})+|{_LINE_OR_BLANK_LINES}"),
+    "file": re.compile(rf"{_FILLED_LINE}(?s:.*)|{_LINE_OR_BLANK_LINES}"),
+}
 
 
 def read_plain_text(file: TextIO, name: str, unit: Unit, column: str = "text") -> Iterator[Record]:
     blanks = BlankLines(name)
     document: _Document | None = None
     number = 1
-    for block in _blocks(file):
-        start = 0
-        while start < len(block):
-            is_line_start = document is None or document.ends_a_line
-            blank = _BLANK_LINES.match(block, start) if is_line_start else None
-            if document and is_line_start and (unit == "line" or (unit == "paragraph" and blank)):
-                yield document.finish(column)
-                document = None
-                blanks.saw_content()
-            if blank and not document:
-                end = blank.end()
-                blanks.passed_over(block.count("\n", start, end), end - start, number)
-            else:
-                document = document or _Document(Place(name, number))
-                found = None if unit == "file" else _ENDS[unit].search(block, start + 1)
-                end = found.start() if found else len(block)
-                document.add(block[start:end], number)
-                if document.text.size > MAX_ROW_CHARACTERS:
-                    smaller = "" if unit == "line" else ", or choose smaller documents with data.text_rows"
-                    raise InputError(
-                        f"{document.place}: this {unit} is over {MAX_ROW_CHARACTERS:,} characters, the limit for one "
-                        f"document. Split it up{smaller}."
-                    )
-            number += block.count("\n", start, end)
-            start = end
+    for part in chain.from_iterable(map(_PARTS[unit].findall, _blocks(file))):
+        if document and document.ends_a_line and (unit == "line" or (unit == "paragraph" and part.isspace())):
+            yield document.finish(column)
+            document = None
+            blanks.saw_content()
+        if document is None and part.isspace():
+            blanks.passed_over(part.count("\n"), len(part), number)
+        else:
+            document = document or _Document(Place(name, number))
+            document.add(part, number)
+            if document.text.size > MAX_ROW_CHARACTERS:
+                smaller = "" if unit == "line" else ", or choose smaller documents with data.text_rows"
+                raise InputError(
+                    f"{document.place}: this {unit} is over {MAX_ROW_CHARACTERS:,} characters, the limit for one "
+                    f"document. Split it up{smaller}."
+                )
+        number += part.count("\n")
     if document:
         yield document.finish(column)
 

@@ -162,10 +162,8 @@ def choose_split(splits: list[str], split: str | None, where: str, report: Repor
         fitting = for_evaluation(splits) or splits
         chosen = fitting[0] if len(fitting) == 1 else "validation"
     if chosen not in splits:
-        raise SourceError(
-            f"{where} has no split `{chosen}`, but has {some(splits)}. "
-            f"Choose one, as in {{path: {where}, split: NAME}}."
-        )
+        advice = f"Choose one, as in {{path: {where}, split: NAME}}."
+        raise SourceError(f"{where} has no split `{chosen}`, but has {some(splits)}. {advice}")
     if len(splits) > 1:
         report(Notice(f"Reading the `{chosen}` split of {where}, which has {some(splits)}."))
     return chosen
