@@ -78,6 +78,7 @@ class Columns:
         self.renamed = renamed
         self.task = task
         self.ignored = frozenset(map(fold_name, ignored))
+        self.ignored_and_seen: set[str] = set()
         # The rewards still get an ignored column, unless the prompt would be made of it.
         self._hidden = self.ignored & {*PROMPT_KEYS, *CHAT_KEYS} if task == "prompts" else self.ignored
         self._known = (*KNOWN_COLUMNS[task], *renamed)
@@ -95,6 +96,7 @@ class Columns:
         return {ours: row[theirs] for ours, theirs in self._cached_match(tuple(row)).items()}
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, str]:
+        self.ignored_and_seen |= self.ignored.intersection(map(fold_name, keys))
         keys = tuple(key for key in keys if fold_name(key) not in self._hidden)
         alike: dict[str, list[str]] = {}
         for key in keys:

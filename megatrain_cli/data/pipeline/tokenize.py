@@ -10,13 +10,14 @@ import numpy as np
 from megatrain_cli.data.cache.token_cache import TokenCache
 from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.examples import OriginFile
+from megatrain_cli.data.formats.columns import fold_name
 from megatrain_cli.data.mapped import blocks
 from megatrain_cli.data.pipeline.batches import Batch, PendingRow, batches
 from megatrain_cli.data.pipeline.row_counts import RowCounts
 from megatrain_cli.data.pipeline.row_tokenizer import RowResult, RowTokenizer
 from megatrain_cli.data.pipeline.tokenized import ExamplesWriter, Tokenized
 from megatrain_cli.data.pipeline.workers import with_results
-from megatrain_cli.data.records import BadRowError, Place, RefusedRowError, refusing_suspect_data
+from megatrain_cli.data.records import BadRowError, Place, RefusedRowError, refusing_suspect_data, shorten
 from megatrain_cli.data.sources.folders import FileOpenings
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.errors import InputError, MegatrainError
@@ -29,6 +30,9 @@ def tokenize(sources: list[Source], config: EncoderConfig, cache: TokenCache, re
     with closing(with_results(pending, config, collector.tokenizer)) as finished:
         for batch, results in finished:
             collector.add(batch, iter(results))
+    seen = {name for source in sources for name in source.columns.ignored_and_seen}
+    if unseen := [name for name in config.settings.ignore_columns if fold_name(name) not in seen]:
+        collector.say(Notice(f"No row has `{shorten(unseen[0])}` (data.ignore_columns).", warning=True))
     return collector.finish()
 
 

@@ -11,7 +11,7 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.sources import DataSource
 from tests.support.data.chat_fixtures import chat, write_jsonl, write_tiny_tokenizer
-from tests.support.data.data_loading import listed, load, numbered_rows
+from tests.support.data.data_loading import listed, load, notices, numbered_rows
 
 QA = {"prompt": "Why?", "completion": "Because."}
 CHAT = {"messages": chat("Why?", "Because.")}
@@ -105,8 +105,10 @@ def test_ignored_columns_are_not_read_but_reach_the_rewards(trained, tmp_path, m
     extra = {"input": "Here.", "image": "cat.png", "text": "Other."}
     assert trained([ALPACA | extra], ignore_columns=tuple(extra)) == trained([ALPACA])
     path = write_jsonl(tmp_path / "prompts.jsonl", [PROMPT | extra])
-    data = load(path, model, objective="grpo", ignore_columns=("input", "image"))
+    events = []
+    data = load(path, model, events, objective="grpo", ignore_columns=("input", "image", "imgae"))
     assert data.train.prompt_row(0).columns == extra
+    assert notices(events, only_warnings=True) == ["No row has `imgae` (data.ignore_columns)."]
     with pytest.raises(InputError, match="both name `question`"):
         trained([QA], columns={"prompt": "question"}, ignore_columns=("question",))
 
