@@ -54,11 +54,9 @@ def meet(launch: Launch) -> tuple[Store, list[Member]]:
         members = (_call_the_roll if launch.rank == 0 else _answer)(store, launch, this_rank)
     except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        raise RunError(
-            f"torchrun's store at {address} does not answer ({one_line(error)}). Check the network."
-        ) from error
-    per_machine = members[0].per_machine
-    expected = [(per_machine, rank % per_machine) for rank in range(len(members))]
+        message = f"torchrun's store at {address} does not answer ({one_line(error)}). Check the network."
+        raise RunError(message) from error
+    expected = [(launch.per_machine, rank % launch.per_machine) for rank in range(len(members))]
     if [(member.per_machine, member.local_rank) for member in members] != expected:
         counts = ", ".join(f"{member.per_machine} on {member.host}" for member in members if member.local_rank == 0)
         raise InputError(f"The machines have different numbers of ranks: {counts}. Give all the same --nproc-per-node.")

@@ -1,10 +1,10 @@
 """This process's place among the ranks. The plain command is one rank, for which every exchange does nothing."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
@@ -75,8 +75,7 @@ class Ranks:
 
     def on_rank_zero(self, action: Callable[[], _Value]) -> _Value:
         """Runs the action on rank 0. Every rank gets its result, or its error."""
-        result: _Value = self.main.together(action if self.is_rank_zero else lambda: None)[0]  # type: ignore[assignment]
-        return result
+        return cast(_Value, self.main.together(action if self.is_rank_zero else lambda: None)[0])
 
     def share_file(self, make: Callable[[], int]) -> int:
         """The machine's first rank makes a file, which needs no name. Each rank gets a descriptor of its own."""
@@ -95,15 +94,13 @@ class Ranks:
 
     # What follows means something only under torchrun.
 
-    @contextmanager
-    def fetching(self) -> Iterator[None]:
+    def fetching(self) -> AbstractContextManager[None]:
         """Wraps what may download, or fill a cache: the machine's first rank goes first, and may take very long."""
-        yield
+        return nullcontext()
 
-    @contextmanager
-    def leaving_on_failure(self) -> Iterator[None]:
+    def leaving_on_failure(self) -> AbstractContextManager[None]:
         """A failure within ends all ranks before any cleaning up, which could wait for a collective without end."""
-        yield
+        return nullcontext()
 
     def watch(self, timeout_seconds: float, exchange_signal: Callable[[int], int], what_next: str) -> None:
         """Sets the watchdog's timeout. `what_next` is said when a rank is lost.

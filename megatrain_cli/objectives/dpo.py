@@ -7,6 +7,7 @@ before the first step, so no second model is held. They are kept in the run fold
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -133,12 +134,10 @@ class DpoObjective(Objective):
         return {name: total / (len(examples) // 2) for name, total in totals.items()}
 
     def prepare_reference(self, initial: InitialWeights, folder: RunFolder) -> None:
-        keys = [_fingerprint_of(initial.identity, split.summary.fingerprint) for split in self.data.splits]
+        splits = [(_fingerprint_of(initial.identity, split.summary.fingerprint), split) for split in self.data.splits]
         stored = self.ranks.on_rank_zero(lambda: _read_scores(folder, self.report))
-        known = {key: stored.get(key, np.empty(0)) for key in keys}
-        lacking = {
-            key: split for key, split in zip(keys, self.data.splits, strict=True) if len(known[key]) < len(split)
-        }
+        known = {key: stored.get(key, np.empty(0)) for key, _ in splits}
+        lacking = {key: split for key, split in splits if len(known[key]) < len(split)}
         if not lacking:
             self.report(Notice("Reusing the pairs' scores under the starting weights."))
         elif not initial.are_loaded:
@@ -148,7 +147,7 @@ class DpoObjective(Objective):
                 known[key] = so_far
                 if self.ranks.is_rank_zero:
                     _write_scores(folder, known)
-        self._reference_scores = tuple(known[key] for key in keys)
+        self._reference_scores = tuple(known[key] for key, _ in splits)
 
     def _score_the_rest(self, examples: Examples, known: Scores) -> Iterator[Scores]:
         """Yields the scores so far now and then, since this may outlast a scheduler's time limit, and at last all."""
@@ -204,15 +203,13 @@ def _read_scores(folder: RunFolder, report: Report) -> dict[str, Scores]:
     if not path.exists():
         return {}
     line, _, values = path.read_bytes().partition(b"\n")
-    try:
+    with suppress(ValueError, LookupError, TypeError):
         header = json.loads(line)
         counts = header["counts"]
         known = {key: header[key] for key in _SCORES_FORMAT} == _SCORES_FORMAT
         if known and header["checksum"] == checksum(json.dumps(counts).encode() + values):
             parts = np.split(np.frombuffer(values, "<f8"), np.cumsum(list(counts.values()))[:-1])
             return dict(zip(counts, parts, strict=True))
-    except (ValueError, LookupError, TypeError):
-        pass
     report(Notice(f"{path} is damaged, or of a newer format, so the pairs are scored again.", warning=True))
     return {}
 

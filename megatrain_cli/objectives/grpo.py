@@ -19,6 +19,7 @@ from megatrain_cli.objectives.base import InitialWeights, Objective, StepBatch
 from megatrain_cli.objectives.batcher import Indices
 from megatrain_cli.objectives.rollouts import RolloutRunner, Rollouts, join_rollouts, sequences_of
 from megatrain_cli.quantities import counted
+from megatrain_cli.recipe.schema import ObjectiveSettings
 from megatrain_cli.run_files import COMPLETIONS
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import MetricsLine
@@ -33,8 +34,7 @@ _EVALUATING = 2**32 - 3
 def advantages_of(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
     """Normalizes rewards of [prompts, completions]. Equal ones give exact zeros, whatever their mean rounds to."""
     centred = np.where(_are_equal(rewards)[:, None], 0, rewards - rewards.mean(1, keepdims=True))
-    advantages: NDArray[np.float64] = centred / (rewards.std(1, ddof=1, keepdims=True) + _LEAST_SPREAD)
-    return advantages
+    return np.asarray(centred / (rewards.std(1, ddof=1, keepdims=True) + _LEAST_SPREAD))
 
 
 def _are_equal(rewards: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -56,14 +56,12 @@ class TokenScores(TokenLoss):
 class PolicyLoss(TokenLoss):
     """GRPO's loss, with a KL term where there is a reference."""
 
-    def __init__(
-        self, advantages: Tensor, reference: Tensor | None, tokens: int, beta: float, temperature: float
-    ) -> None:
+    def __init__(self, advantages: Tensor, reference: Tensor | None, tokens: int, settings: ObjectiveSettings) -> None:
         """`advantages` and `reference` have a value for each trained token on this rank. `tokens` counts all ranks'."""
-        self.head = HeadRequest(temperature)
+        self.head = HeadRequest(settings.temperature)
         self._advantages = advantages
         self._reference = reference
-        self._beta = beta
+        self._beta = settings.effective_beta
         self._tokens = tokens
         self.divergence = torch.zeros((), dtype=torch.float64, device=advantages.device)
 
@@ -144,7 +142,10 @@ class GrpoObjective(Objective):
 
         def example(sequence: int) -> Example:
             prompt = self.data.train[int(rows[sequence // group_size])].input_ids
-            return _example(prompt, rollouts.completions[sequence])
+            ids = np.concatenate([prompt, rollouts.completions[sequence]]).astype(np.int32)
+            labels = ids.copy()
+            labels[: len(prompt)] = UNTRAINED
+            return Example(ids, labels)
 
         examples = list(map(example, sequences_of(positions, group_size)))
         packed = self.batcher.pack(examples)
@@ -181,18 +182,16 @@ class GrpoObjective(Objective):
         return join_rollouts(self.ranks.main.together(roll_out_share, StepInterrupted), group_size)
 
     def _loss(self, micro_batches: list[MicroBatch], rollouts: Rollouts, positions: Indices) -> PolicyLoss:
-        temperature = self.settings.temperature
         of_sequences = advantages_of(rollouts.rewards.sum(0))[positions].ravel()
         of_tokens = of_sequences[examples_of_trained_tokens(micro_batches)]
         reference = None
         if self.reference_state is not None and micro_batches:
-            scores = TokenScores(len(of_tokens), temperature, self.device.torch)
+            scores = TokenScores(len(of_tokens), self.settings.temperature, self.device.torch)
             with self.engine.weights.reading(self.reference_state):
                 self.engine.evaluate(micro_batches, scores)
             reference = scores.values
         advantages = torch.from_numpy(of_tokens).float().to(self.device.torch)
-        tokens = sum(map(len, rollouts.completions))
-        return PolicyLoss(advantages, reference, tokens, self.settings.effective_beta, temperature)
+        return PolicyLoss(advantages, reference, sum(map(len, rollouts.completions)), self.settings)
 
     def _describe(self, rollouts: Rollouts) -> dict[str, float]:
         sampling = self.rollout_runner.sampling
@@ -220,13 +219,6 @@ class GrpoObjective(Objective):
         assert examples is not None
         reward = float(self.rollout_runner.roll_out(examples, rows, 1, (_EVALUATING,), rows.tolist()).rewards.sum())
         return {"loss": -reward / len(examples), "reward": reward / len(examples)}
-
-
-def _example(prompt: NDArray[np.int32], completion: list[int]) -> Example:
-    ids = np.concatenate([prompt, completion]).astype(np.int32)
-    labels = ids.copy()
-    labels[: len(prompt)] = UNTRAINED
-    return Example(ids, labels)
 
 
 OBJECTIVE = GrpoObjective

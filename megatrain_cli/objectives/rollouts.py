@@ -76,10 +76,9 @@ class RolloutRunner:
 
     def _generate(self, prompts: Prompts, sampler: Sampler) -> list[list[int]]:
         decoder = self.decoder
-        weights = self.engine.weights
         room = self.placement.sampling_bytes
         batches = plan_decode_batches(decoder, list(map(len, prompts)), room, self.placement.sampling_host_bytes)
-        streamed = [unit for unit in decoder.layout.units if unit in weights.streamed]
+        streamed = [unit for unit in decoder.layout.units if unit in self.engine.weights.streamed]
         spare_bytes = room - max(batch.device_bytes for batch in batches)
         held = units_within(decoder.layout, streamed, decoder.element_bytes, spare_bytes)
         stop_ids = self.sampling.stop_tokens.stop_ids
@@ -91,7 +90,7 @@ class RolloutRunner:
             done = (len(completions) + len(so_far)) * decoder.max_new_tokens - left
             self.report(Progress("Sampling", done, len(prompts) * decoder.max_new_tokens, unit="tokens"))
 
-        with weights.holding(held), self.engine.slots.waits.untimed():
+        with self.engine.weights.holding(held), self.engine.slots.waits.untimed():
             for batch in batches:
                 completions |= self.generator.complete(prompts, batch, sampler, stop_ids, progress)
         return list(completions.values())

@@ -81,24 +81,19 @@ def _machine(found: Hardware) -> _Rows:
     yield "host optimizer", optimizer + (f", {format_number(busy)} while the link is full" if busy else "")
     disk = f"{format_bytes(found.disk_free_bytes)} free"
     if found.disk_write_gb_per_s and found.disk_read_gb_per_s:
-        disk += (
-            f", writes {format_number(found.disk_write_gb_per_s)} GB/s, reads {format_number(found.disk_read_gb_per_s)}"
-        )
+        disk += f", writes {format_number(found.disk_write_gb_per_s)} GB/s"
+        disk += f", reads {format_number(found.disk_read_gb_per_s)}"
     yield "disk", f"{disk}, at {found.disk_folder}"
 
 
 def _memory(outlook: Outlook) -> Table:
     plan = outlook.plan
     budgets = outlook.budgets
-    places = {
-        "GPU": (plan.device_memory, budgets.device_bytes),
-        "RAM": (plan.host_memory, budgets.host_bytes),
-        "disk": (outlook.disk.by_purpose, outlook.disk.job.room),
-    }
+    places = {"GPU": (plan.device_memory, budgets.device_bytes)} if budgets.on_gpu else {}
+    places["RAM"] = plan.host_memory, budgets.host_bytes
+    places["disk"] = outlook.disk.by_purpose, outlook.disk.job.room
     if plan.disk_bytes:
         places["disk_dir"] = plan.disk_memory, budgets.disk_bytes
-    if not budgets.on_gpu:
-        del places["GPU"]
     table = Table(box=None, pad_edge=False, padding=(0, 2))
     table.add_column("Memory")
     for name in places:

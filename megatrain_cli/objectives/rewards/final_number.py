@@ -164,9 +164,8 @@ def _only_number(formula: str) -> Fraction | None:
 
 
 def _value_if_alone(number: re.Match[str]) -> Fraction | None:
-    text = number.string
     start, end = number.span()
-    if _BINDS_BEFORE.search(text, max(0, start - _CONTEXT), start) or _BINDS_AFTER.match(text, end):
+    if _BINDS_BEFORE.search(number.string, max(0, start - _CONTEXT), start) or _BINDS_AFTER.match(number.string, end):
         return None
     return _value(number)
 

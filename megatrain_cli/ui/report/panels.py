@@ -18,9 +18,6 @@ from megatrain_cli.ui.text import single_line
 
 Panel = Callable[[Axes, Curves], None]
 
-_BLUE = "tab:blue"
-_ORANGE = "tab:orange"
-_GREEN = "tab:green"
 _MOST_POINTS = 300
 _MOST_DOTS = 40
 _SLOW_START = 2  # times the usual step
@@ -93,15 +90,15 @@ def _phases(labels: dict[str, str], axes: Axes, curves: Curves) -> None:
 
 
 def _loss(axes: Axes, curves: Curves) -> None:
-    _draw_line(axes, curves, "loss", _BLUE, "training")
+    _draw_line(axes, curves, "loss", "tab:blue", "training")
     # With rewards, eval_loss is minus eval_reward, and would flatten a loss that stays near zero.
     if curves.has("eval_loss") and not curves.has("eval_reward"):
-        _draw_line(axes, curves, "eval_loss", _ORANGE, "evaluation")
+        _draw_line(axes, curves, "eval_loss", "tab:orange", "evaluation")
         _legend(axes)
 
 
 def _gradient_norm(axes: Axes, curves: Curves) -> None:
-    _draw_line(axes, curves, "grad_norm", _BLUE, "grad_norm")
+    _draw_line(axes, curves, "grad_norm", "tab:blue", "grad_norm")
     norms = curves.columns["grad_norm"]
     if curves.has("grad_norm") and np.nanmax(norms) > _WIDE_RANGE * np.nanmin(norms) > 0:
         axes.set_yscale("log")
@@ -111,7 +108,7 @@ def _gradient_norm(axes: Axes, curves: Curves) -> None:
 
 
 def _learning_rate(axes: Axes, curves: Curves) -> None:
-    _draw_line(axes, curves, "lr", _BLUE, "lr")
+    _draw_line(axes, curves, "lr", "tab:blue", "lr")
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
     _from_zero(axes, 1.08)
 
@@ -121,8 +118,8 @@ def _throughput(axes: Axes, curves: Curves) -> None:
     right = _right_axis(axes)
     # The two move together. Unequal room above them keeps one from hiding the other.
     for side, field, colour, unit, room in (
-        (axes, "tokens_per_second", _BLUE, "tokens/s", 1.12),
-        (right, "tflops", _ORANGE, "TFLOPS", 1.7),
+        (axes, "tokens_per_second", "tab:blue", "tokens/s", 1.12),
+        (right, "tflops", "tab:orange", "TFLOPS", 1.7),
     ):
         _draw_line(side, timed, field, colour, unit)
         side.set_ylabel(unit, color=colour)
@@ -136,14 +133,14 @@ def _link(axes: Axes, curves: Curves) -> None:
         return
     timed = _timed_steps(axes, curves)
     right = _right_axis(axes)
-    _draw_line(axes, timed, "h2d_gb_per_s", _BLUE, "to the GPU")
-    _draw_line(axes, timed, "d2h_gb_per_s", _ORANGE, "from the GPU")
-    _draw_line(right, timed, "link_utilization", _GREEN, "utilisation")
+    _draw_line(axes, timed, "h2d_gb_per_s", "tab:blue", "to the GPU")
+    _draw_line(axes, timed, "d2h_gb_per_s", "tab:orange", "from the GPU")
+    _draw_line(right, timed, "link_utilization", "tab:green", "utilisation")
     for line in right.lines:
         line.set_linestyle("--")  # near 100% it lies on the busier direction's line
     axes.set_ylabel("GB/s")
     _from_zero(axes, 1.25)
-    right.set_ylabel("utilisation of the busier direction", color=_GREEN)
+    right.set_ylabel("utilisation of the busier direction", color="tab:green")
     _as_percentages(right, 0)
     _legend(right, axes)
 
