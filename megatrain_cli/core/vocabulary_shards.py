@@ -1,7 +1,7 @@
 """An embedding or a head that travels in shards: runs of its tables' rows, and one unit for all the rest."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from megatrain_cli.core.layout import ALIGNMENT, ModelLayout, Table, Unit, lay_out
 
@@ -31,15 +31,12 @@ class VocabularyShards:
     rest: Unit
     by_table: dict[Table, list[TableShard]]
     places: list[ShardPlace]
+    # Those whose gradients come from both ends of a pass, so that the head's share must wait off the device.
+    tied_units: set[Unit]
 
     @property
     def units(self) -> tuple[Unit, ...]:
         return (self.rest, *(shard.unit for shards in self.by_table.values() for shard in shards))
-
-    @cached_property
-    def tied_units(self) -> set[Unit]:
-        """Those whose gradients come from both ends of a pass, so that the head's share must wait off the device."""
-        return {shard.unit for table, shards in self.by_table.items() if table.tied for shard in shards}
 
 
 def _rows_in_a_shard(table: Table, shard_size: int) -> int:
@@ -69,7 +66,8 @@ def shard_vocabulary(layout: ModelLayout, whole: Unit, shard_size: int) -> Vocab
                 source = by_name[tensor.names[0]]
                 start = source.offset + rows.start * (source.size // table.height)
                 places.append(ShardPlace(start, tensor.size, unit, tensor.offset))
-    return VocabularyShards(rest, by_table, places)
+    tied_units = {shard.unit for table in tables if table.tied for shard in by_table[table]}
+    return VocabularyShards(rest, by_table, places, tied_units)
 
 
 @dataclass(frozen=True)

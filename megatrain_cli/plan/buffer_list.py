@@ -1,4 +1,4 @@
-"""The list of a run's fixed buffers. The planner sums it, and state/allocate.py walks it.
+"""The list of a run's fixed buffers. The planner sums it, and state/allocate.py allocates it.
 
 A buffer that is added here is both counted and allocated. What comes and goes within a step is estimated instead, in
 cost/memory.py.
@@ -21,8 +21,11 @@ IN_TRANSIT = "units in transit"
 SAVED_INPUTS = "saved layer inputs"
 KEPT = "activations kept"
 ROW_KEYS = "a long row's keys and values"
+WORKING = "activations and gradient sums"  # no buffer's: cost/working_memory.py estimates it
 REFERENCE = "the starting weights"
 SAMPLING = "sampling"
+DEVICE_PURPOSES = STATE, GRADIENTS, IN_TRANSIT, SAVED_INPUTS, KEPT, ROW_KEYS, WORKING, REFERENCE, SAMPLING
+HOST_PURPOSES = STATE, GRADIENTS, SAVED_INPUTS, KEPT, REFERENCE, SAMPLING
 
 DTYPE_NAMES = {BF16_BYTES: "BF16", FP32_BYTES: "F32"}
 

@@ -80,9 +80,8 @@ def disk_settings_that_fit(job: DiskJob) -> list[str]:
         "output.checkpoint_every=null": replace(job.settings, checkpoint_every=None),
     }
     if not job.settings.export:
-        changes["output.checkpoint_every=null output.export=true"] = replace(
-            job.settings, checkpoint_every=None, export=True
-        )
+        export_alone = replace(job.settings, checkpoint_every=None, export=True)
+        changes["output.checkpoint_every=null output.export=true"] = export_alone
     return [
         name
         for name, settings in changes.items()

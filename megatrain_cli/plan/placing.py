@@ -8,8 +8,8 @@ from functools import cache
 
 from megatrain_cli.core.buffers import SAVED_SLOTS
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.plan.buffer_list import IN_TRANSIT, KEPT, host_buffers, kept_buffers
-from megatrain_cli.plan.cost.memory import BYTES_MAPPED, WORKING, device_memory, disk_memory, host_memory, totals_of
+from megatrain_cli.plan.buffer_list import IN_TRANSIT, KEPT, WORKING, host_buffers, kept_buffers
+from megatrain_cli.plan.cost.memory import BYTES_MAPPED, device_memory, disk_memory, host_memory, totals_of
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.quantities import GIB
 

@@ -1,6 +1,7 @@
 """Chooses a placement. A pure function of the sizes, the budgets and the rates."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -9,19 +10,12 @@ from megatrain_cli.core.buffers import PART_SIZE, SHORTEST_CUT
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
-from megatrain_cli.plan.cost.memory import WORKING
+from megatrain_cli.plan import placing
+from megatrain_cli.plan.buffer_list import WORKING
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.cost.working_memory import backward_bytes, head_bytes
 from megatrain_cli.plan.generation.placement import sampling_rooms, with_cache_on_host
 from megatrain_cli.plan.job import Budgets, Job, Plan
-from megatrain_cli.plan.placing import (
-    leaves_margin,
-    plan_of,
-    sampled_plans,
-    spare_ram,
-    with_outputs_kept,
-    with_residents,
-)
 
 # Larger micro-batches are no faster.
 _BEST_GPU_MICRO_BATCH = 16384
@@ -97,7 +91,7 @@ class Ranking:
         variants = [plan]
         if self._job.clipping and self._budgets.disk_bytes:
             variants.append(replace(plan, placement=replace(plan.placement, rereads_moments=True)))
-        penalty = 1 if leaves_margin(plan, self._budgets) else _WORTH_THE_MARGIN
+        penalty = 1 if placing.leaves_margin(plan, self._budgets) else _WORTH_THE_MARGIN
         steps = [step_time(self._job, variant.placement, self._rates) for variant in variants]
         for variant, step in zip(variants, steps, strict=True):
             self._plans[variant.placement] = variant
@@ -173,8 +167,9 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughl
                 return plan
             # The activations' memory is idle meanwhile.
             roomier = replace(plan.placement, sampling_bytes=max(room, plan.device_memory[WORKING]))
-            with_cache = plan_of(job, budgets, with_cache_on_host(job, roomier, spare_ram(job, plan, budgets)))
-            fitting.append(with_cache if with_cache.fits else plan_of(job, budgets, roomier))
+            spare_ram = placing.spare_ram(job, plan, budgets)
+            with_cache = placing.plan_of(job, budgets, with_cache_on_host(job, roomier, spare_ram))
+            fitting.append(with_cache if with_cache.fits else placing.plan_of(job, budgets, roomier))
     if not fitting or rates is None:
         return plan
     return min(fitting, key=lambda plan: step_time(job, plan.placement, rates).seconds)
@@ -198,7 +193,7 @@ def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: 
     if budgets.on_gpu and not roughly:
         for finalist in ranking.finalists():
             bare = replace(finalist, kept_layers=0, keeps_attention=False, layers_kept_on_host=0, rereads_moments=False)
-            for plan in _choices(job, budgets, with_residents(job, budgets, bare), ranking):
+            for plan in _choices(job, budgets, placing.with_residents(job, budgets, bare), ranking):
                 if plan.fits:
                     ranking.add(plan)
     return ranking.preferred()
@@ -229,19 +224,19 @@ def _closest(job: Job, budgets: Budgets, plans: list[Plan]) -> Plan:
 
 def _plans(job: Job, budgets: Budgets, given: Placement, ranking: Ranking | None) -> Iterator[Plan]:
     """The plans worth trying with the shard size and the room for sampling of `given`."""
-    kept: set[tuple[int, int, int]] = set()
+    kept: dict[tuple[int, int], set[int]] = defaultdict(set)  # by the batches: the numbers of kept layers that fit
     for pass_tokens in pass_sizes(job):
         sizes = batch_sizes(job, budgets, pass_tokens, given.part_size)
         for plan in _plans_of_a_pass(job, budgets, replace(given, pass_tokens=pass_tokens), sizes, ranking):
             yield plan
             if plan.fits:
                 placement = plan.placement
-                kept.add((placement.micro_batch_tokens, placement.head_chunk_tokens, placement.kept_layers))
+                kept[placement.micro_batch_tokens, placement.head_chunk_tokens].add(placement.kept_layers)
         if budgets.disk_bytes and ranking is not None and ranking.passes_are_too_short(given.part_size):
             return
         # Shorter passes cost transfers, and can only pay by making room: for larger batches, for more to be kept, or
         # for state that would be on disk.
-        counts = [count for *batch, count in kept if tuple(batch) == sizes[0]]
+        counts = kept[sizes[0]]
         could_keep_more = budgets.on_gpu and pass_tokens > sizes[0][0] and len(job.layout.backward_layers) not in counts
         if counts and not could_keep_more and not budgets.disk_bytes:
             return
@@ -273,7 +268,7 @@ def _plans_with_batches(job: Job, budgets: Budgets, given: Placement, micro_batc
         placements.append(replace(sized, resident_embedding=True))
         if not job.layout.tied:
             placements.append(replace(sized, resident_embedding=True, resident_head=True))
-    return [plan for placement in placements for plan in sampled_plans(job, budgets, placement)]
+    return [plan for placement in placements for plan in placing.sampled_plans(job, budgets, placement)]
 
 
 def _choices(job: Job, budgets: Budgets, plans: list[Plan], ranking: Ranking | None) -> Iterator[Plan]:
@@ -289,10 +284,10 @@ def _choices(job: Job, budgets: Budgets, plans: list[Plan], ranking: Ranking | N
     if ranking is not None and budgets.on_gpu and not is_small:
         # Without a disk, what these keep also decides whether shorter passes are tried.
         hopeful = [plan for plan in roomy if not budgets.disk_bytes or ranking.could_win_by_keeping(plan)]
-        yield from with_outputs_kept(job, budgets, hopeful)
+        yield from placing.with_outputs_kept(job, budgets, hopeful)
 
 
 def _roomy(job: Job, budgets: Budgets, plans: list[Plan]) -> list[Plan]:
     """The plans that fit and leave the margin, from the one with the most state on the device."""
-    roomy = [plan for plan in plans if plan.fits and leaves_margin(plan, budgets)]
+    roomy = [plan for plan in plans if plan.fits and placing.leaves_margin(plan, budgets)]
     return sorted(roomy, key=lambda plan: -plan.placement.resident_size(job.layout))

@@ -12,6 +12,8 @@ _GB_IN = {"GB": 1.0, "MB": 1e-3, "Gbit": 1 / 8, "Mbit": 1e-3 / 8, "Gbps": 1 / 8,
 
 @dataclass(frozen=True)
 class Projection:
+    """The ranks to plan for, and the rates between them that the user gave."""
+
     topology: Topology = field(default_factory=Topology)
     network_gb_per_s: float | None = None
     gpu_link_gb_per_s: float | None = None
@@ -20,9 +22,8 @@ class Projection:
         """A machine's ranks share its memory's bandwidth, and on the CPU its cores."""
         each = self.topology.per_machine
         if alone.link is None:
-            rates = replace(
-                alone, matmul_tflops=alone.matmul_tflops / each, device_copy_gb_per_s=alone.device_copy_gb_per_s / each
-            )
+            copying = alone.device_copy_gb_per_s / each
+            rates = replace(alone, matmul_tflops=alone.matmul_tflops / each, device_copy_gb_per_s=copying)
             between = host_copy_gb_per_s / each
         else:
             # A copy within RAM both reads and writes. One GPU has shown that the memory gives at least its own rate.

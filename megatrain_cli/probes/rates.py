@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -91,16 +90,10 @@ def host_copy_gb_per_s() -> float:
         return _COPY_ROUNDS * shares.nbytes / 2 / (time.perf_counter() - start) / 1e9
 
 
-@dataclass(frozen=True)
-class _Route:
-    stream: Stream
-    target: torch.Tensor
-    source: torch.Tensor
-
-    def queue(self, copies: int) -> None:
-        with self.stream.active():
-            for _ in range(copies):
-                self.target.copy_(self.source, non_blocking=True)
+def _queue_copies(stream: Stream, target: torch.Tensor, source: torch.Tensor, copies: int) -> None:
+    with stream.active():
+        for _ in range(copies):
+            target.copy_(source, non_blocking=True)
 
 
 class LinkProbe:
@@ -110,8 +103,8 @@ class LinkProbe:
         on_host = partial(memory.zeros, PROBE_BYTES, torch.uint8, pin_from=0 if pinned else None)
         on_device = partial(torch.empty, PROBE_BYTES, dtype=torch.uint8, device=device.torch)
         self._device = device
-        self._up = _Route(device.upload, on_device(), on_host())
-        self._down = _Route(device.download, on_host(), on_device())
+        self._up = partial(_queue_copies, device.upload, on_device(), on_host())
+        self._down = partial(_queue_copies, device.download, on_host(), on_device())
         self._rate(self._up, self._down)  # an idle link takes a moment to come up to speed
 
     def rates(self) -> LinkRates:
@@ -121,18 +114,18 @@ class LinkProbe:
     def kept_busy(self, seconds: float, rates: LinkRates) -> Iterator[None]:
         """Keeps copying both ways, for about that long."""
         for _ in range(1 + int(seconds * rates.duplex_gb_per_s * 1e9 / PROBE_BYTES)):
-            self._up.queue(1)
-            self._down.queue(1)
+            self._up(copies=1)
+            self._down(copies=1)
         yield
         self._device.synchronize()
 
-    def _rate(self, *routes: _Route) -> float:
+    def _rate(self, *routes: partial[None]) -> float:
         """GB/s on each route, while all of them are in use."""
         seconds = []
         for _ in range(_LINK_ROUNDS):
             start = time.perf_counter()
             for route in routes:
-                route.queue(4)
+                route(copies=4)
             self._device.synchronize()
             seconds.append(time.perf_counter() - start)
         return 4 * PROBE_BYTES / statistics.median(seconds) / 1e9

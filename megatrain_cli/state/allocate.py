@@ -1,4 +1,4 @@
-"""Walks the plan's list of buffers, in plan/buffer_list.py, and allocates each."""
+"""Allocates each buffer that plan/buffer_list.py lists."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,16 +18,7 @@ from megatrain_cli.hardware.memory.shared import SharedMemory
 from megatrain_cli.plan.buffer_list import DTYPE_NAMES, device_buffers, holds_gradient, host_buffers, unit_buffers
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.runtime import Runtime
-from megatrain_cli.state.unit_state import (
-    TORCH_DTYPES,
-    DeviceState,
-    HostState,
-    Memory,
-    ModelState,
-    ShardedState,
-    UnitState,
-    WeightsOnly,
-)
+from megatrain_cli.state import unit_state
 
 # By their buffer's name. One that is not listed has none.
 Tensors = defaultdict[str, list[torch.Tensor]]
@@ -37,7 +28,7 @@ def allocate_buffers(buffers: Iterable[Buffer], device: Device, memory: HostMemo
     """Those on the device are left uninitialised, and those in RAM are pinned."""
     tensors: Tensors = defaultdict(list)
     for buffer in buffers:
-        dtype = TORCH_DTYPES[buffer.dtype]
+        dtype = unit_state.TORCH_DTYPES[buffer.dtype]
         for _ in range(buffer.copies):
             if buffer.tier == "device":
                 tensors[buffer.name].append(torch.empty(buffer.size, dtype=dtype, device=device.torch))
@@ -50,19 +41,19 @@ class Allocation:
     """All the fixed memory of one rank's training."""
 
     def __init__(self, job: Job, plan: Plan, runtime: Runtime, report: Report) -> None:
-        self.model_state: ModelState = {}
-        self.reference: ModelState = {}  # room for the starting weights, if the job keeps them
+        self.model_state: unit_state.ModelState = {}
+        self.reference: unit_state.ModelState = {}  # room for the starting weights, if the job keeps them
         # These two lie where their unit's weights do. Off the device, they are of this rank's slice alone.
         self.gradients: dict[Unit, HostTensor] = {}  # a step's, until its update
         self.partial_sums: dict[Unit, HostTensor] = {}  # in fp32, from one pass to the next
         self._job = job
         self._runtime = runtime
-        self._dtype = TORCH_DTYPES[DTYPE_NAMES[job.element_bytes]]
+        self._dtype = unit_state.TORCH_DTYPES[DTYPE_NAMES[job.element_bytes]]
         ranks = runtime.ranks
-        self._memory: dict[Tier, Memory] = {"host": runtime.memory}
-        if (here := ranks.topology.per_machine) > 1:
+        self._memory: dict[Tier, unit_state.Memory] = {"host": runtime.memory}
+        if ranks.topology.per_machine > 1:
             self._memory["host"] = SharedMemory(
-                plan.host_bytes, ranks.share_file, runtime.memory, ranks.local_rank, here
+                plan.host_bytes, ranks.share_file, runtime.memory, ranks.local_rank, ranks.topology.per_machine
             )
         if runtime.disk is not None:
             self._memory["disk"] = runtime.disk
@@ -81,8 +72,8 @@ class Allocation:
         owned = tier == "device" or owner == self._runtime.ranks.machine
         splits = job.splits_steps(placement)
         by_part = unit_buffers(job, unit, tier, moments_tier, splits, placement.part_size, owned=owned)
-        states: ModelState = {}
-        references: ModelState = {}
+        states: unit_state.ModelState = {}
+        references: unit_state.ModelState = {}
         for part, buffers in by_part.items():
             states[part] = self._state(part, buffers["weights"], buffers.get("moments"))
             states[part].owner = owner
@@ -94,22 +85,24 @@ class Allocation:
             if unit in parts:
                 whole[unit] = parts[unit]
             elif parts:
-                whole[unit] = ShardedState(unit, shard_vocabulary(job.layout, unit, placement.part_size), parts)
+                shards = shard_vocabulary(job.layout, unit, placement.part_size)
+                whole[unit] = unit_state.ShardedState(unit, shards, parts)
 
-    def _state(self, unit: Unit, weights: Buffer, moments: Buffer | None) -> UnitState:
+    def _state(self, unit: Unit, weights: Buffer, moments: Buffer | None) -> unit_state.UnitState:
         """The state cuts its buffers into planes by itself, as its format says."""
         device = self._runtime.device
+        memory = self._memory
         state_format = self._job.state_format
         if moments is None:
-            place = device if weights.tier == "device" else self._memory[weights.tier]
-            return WeightsOnly(unit, self._dtype, place, state_format)
+            place = device if weights.tier == "device" else memory[weights.tier]
+            return unit_state.WeightsOnly(unit, self._dtype, place, state_format)
         if weights.tier == "device":
-            return DeviceState(unit, self._dtype, device, state_format)
-        return HostState(unit, self._dtype, self._memory[weights.tier], self._memory[moments.tier], state_format)
+            return unit_state.DeviceState(unit, self._dtype, device, state_format)
+        return unit_state.HostState(unit, self._dtype, memory[weights.tier], memory[moments.tier], state_format)
 
     def _add_gradient(self, unit: Unit, buffer: Buffer) -> None:
         runtime = self._runtime
-        dtype = TORCH_DTYPES[buffer.dtype]
+        dtype = unit_state.TORCH_DTYPES[buffer.dtype]
         span = runtime.ranks.topology.slice_of(buffer.size, runtime.ranks.local_rank)
         tensor: HostTensor
         if buffer.tier == "device":

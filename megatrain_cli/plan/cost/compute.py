@@ -16,13 +16,13 @@ def model_flops(layout: ModelLayout, lengths: Sequence[int]) -> int:
 
     A token earns only for the experts that it is routed to, and a frozen matrix not for its own gradient.
     """
-    matrices = (2 + layout.head_matrix_trains) * layout.vocab_size * layout.hidden_size
+    matrices = (3 if layout.head_matrix_trains else 2) * layout.vocab_size * layout.hidden_size
     scores = 0
     squares = {window: _squares(lengths, window) for window in set(layout.windows)}
     for index, ((active, trained), window) in enumerate(zip(layout.active_sizes, layout.windows, strict=True)):
-        backward = index in layout.backward_layers
-        matrices += (1 + backward) * active + trained
-        scores += (1 + 2 * backward) * squares[window]
+        has_backward = index in layout.backward_layers
+        matrices += (2 if has_backward else 1) * active + trained
+        scores += (3 if has_backward else 1) * squares[window]
     return 2 * (matrices * sum(lengths) + layout.widths.query * scores)
 
 
@@ -84,8 +84,11 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
 
     trained = tokens * job.workload.trained_share
     chunks = math.ceil(trained / placement.head_chunk_tokens)
-    # The logits and their input's gradient. Then the matrix's, and the logits again for shards and for a scoring pass.
-    head_matmuls = 2 + sum(map(bool, (layout.head_matrix_trains, placement.part_size, job.scores_first)))
+    head_matmuls = 3 if layout.head_matrix_trains else 2  # the logits, their input's gradient, and the matrix's
+    if placement.part_size:  # the logits are made again
+        head_matmuls += 1
+    if job.scores_first:
+        head_matmuls += 1
     head = trained * layout.vocab_size * (2 * head_matmuls * layout.hidden_size * flop + costs.logit_bytes * byte)
     summing = chunks * _summing_bytes(job, layout.direct_head_size / max(1, layout.head.trained_size))
     head += (summing + 2 * (_SUM_BYTES + job.element_bytes)) * layout.head.trained_size * byte
@@ -131,9 +134,8 @@ def _layer_seconds(
         skipped += sum(layout.o_proj_sizes[index] for index in placement.kept_on_host(layout))
     recomputed = matmuls - 2 * tokens * skipped / max(1, len(layout.backward_layers)) * flop
     if chunked:  # first the row's keys and values are made again, uncompiled
-        recomputed += (
-            tokens * (widths.query + 2 * widths.key) * (2 * layout.hidden_size * flop + _NOTED_KEY_BYTES * byte)
-        )
+        projected = tokens * (widths.query + 2 * widths.key)
+        recomputed += projected * (2 * layout.hidden_size * flop + _NOTED_KEY_BYTES * byte)
     elif job.layers_compiled and not layout.has_experts:  # the last matmul goes, unless a router needs its result
         recomputed -= 2 * tokens * layout.largest_matrix * flop
     recomputed += attention * max(0.0, 1 - attention_kept / max(1, sum(layout.layers_by_window.values()) * reached))

@@ -14,27 +14,14 @@ from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import owners_of
 from megatrain_cli.core.vocabulary_shards import end_sizes
-from megatrain_cli.plan.buffer_list import (
-    GRADIENTS,
-    IN_TRANSIT,
-    KEPT,
-    REFERENCE,
-    ROW_KEYS,
-    SAMPLING,
-    SAVED_INPUTS,
-    STATE,
-    device_buffers,
-    host_buffers,
-    unit_buffers,
-)
+from megatrain_cli.plan import buffer_list
+from megatrain_cli.plan.buffer_list import GRADIENTS, REFERENCE, SAMPLING, STATE, WORKING
 from megatrain_cli.plan.cost.working_memory import working_bytes
 from megatrain_cli.plan.job import Budgets, Job
 from megatrain_cli.quantities import MIB
 
-WORKING = "activations and gradient sums"
 RUNTIME = "CUDA and its libraries"
 _RESERVE = "reserve"
-_DEVICE_PURPOSES = STATE, GRADIENTS, IN_TRANSIT, SAVED_INPUTS, KEPT, ROW_KEYS, WORKING, REFERENCE, SAMPLING
 
 # What the process adds outside torch's allocator after it is planned: kernels, and the libraries' own memory.
 DEVICE_RUNTIME_GROWTH = 128 * MIB
@@ -72,7 +59,7 @@ def _adder(job: Job, tier: Tier, splits: bool, part_size: int, machines: int) ->
 
     @cache
     def of_unit(unit: Unit, owned: bool) -> Totals:
-        parts = unit_buffers(job, unit, tier, tier, splits, part_size, owned=owned).values()
+        parts = buffer_list.unit_buffers(job, unit, tier, tier, splits, part_size, owned=owned).values()
         totals = (Totals(**{name: buffer.byte_count for name, buffer in part.items()}) for part in parts)
         return _sum([Totals(unit.size, unit.trained_size if owned else 0), *totals])
 
@@ -88,10 +75,10 @@ def _sum(totals: Iterable[Totals]) -> Totals:
 
 
 def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str, int]:
-    memory = dict.fromkeys((*_DEVICE_PURPOSES, RUNTIME, _RESERVE), 0)
+    memory = dict.fromkeys((*buffer_list.DEVICE_PURPOSES, RUNTIME, _RESERVE), 0)
     (resident,) = totals_of(job, placement, placement.resident_units(job.layout), machines=1, tier="device")
     memory |= resident.by_purpose(resident.moments)
-    for buffer in device_buffers(job, placement):
+    for buffer in buffer_list.device_buffers(job, placement):
         memory[buffer.purpose] += buffer.byte_count
     memory[WORKING] = working_bytes(job, placement, budgets.on_gpu)
     memory[SAMPLING] = placement.sampling_bytes
@@ -106,8 +93,8 @@ def _gpu_page_table_bytes(job: Job, placement: Placement) -> int:
     """Also for what is on disk or on other machines, so that moving it there changes nothing on the device."""
     (state,) = totals_of(job, placement, placement.coldest_units(job.layout), machines=1)
     pinned = job.element_bytes * state.size + state.gradient + state.partial_sum + state.reference
-    tables = sum(buffer.copies * (buffer.bytes_each // BYTES_MAPPED) for buffer in host_buffers(job, placement))
-    return tables + pinned // BYTES_MAPPED
+    on_host = buffer_list.host_buffers(job, placement)
+    return pinned // BYTES_MAPPED + sum(buffer.copies * (buffer.bytes_each // BYTES_MAPPED) for buffer in on_host)
 
 
 def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: int) -> dict[str, int]:
@@ -115,9 +102,9 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     ranks = job.topology.per_machine
     coldest = placement.coldest_units(job.layout)
     state = _fullest(job, placement, coldest[placement.weights_on_disk :], coldest[placement.moments_on_disk :])
-    memory = dict.fromkeys((STATE, GRADIENTS, SAVED_INPUTS, KEPT, REFERENCE, SAMPLING), 0) | state
+    memory = dict.fromkeys(buffer_list.HOST_PURPOSES, 0) | state
     memory[STATE] += job.passed_through_bytes
-    for buffer in host_buffers(job, placement):
+    for buffer in buffer_list.host_buffers(job, placement):
         memory[buffer.purpose] += ranks * buffer.byte_count
     memory["the arithmetic"] = ranks * device_bytes if budgets.device_is_ram else 0
     held = sum(memory.values())

@@ -64,14 +64,9 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     if rates.exchange is not None:
         wait = _exchange_wait(job, placement, rates.exchange, work, passes, step.optimizer_wait)
         step = replace(step, rank_wait=wait)
-    sampling = sampling_seconds(job, placement, rates)
-    if not placement.uses_disk:
-        return replace(step, sampling=sampling) if sampling else step
-    depth = len(job.layout.layers)
-    forward = depth * work.forward + (step.optimizer_wait if job.clipping else 0)
-    backward = work.ends + depth * work.backward
-    traffic, wait = _disk_cost(job, placement, rates.disk, passes, step.seconds, forward, backward)
-    return replace(step, disk_wait=wait, disk_traffic=traffic, sampling=sampling)
+    if placement.uses_disk:
+        step = _with_disk(job, placement, rates.disk, work, passes, step)
+    return replace(step, sampling=sampling_seconds(job, placement, rates)) if job.sampling else step
 
 
 def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
@@ -151,7 +146,6 @@ class _Pipeline:
         self._saved = sum(count * saved for count, _, saved in self._kinds)
 
     def seconds(self, with_optimizer: bool) -> float:
-        job = self._job
         work = self._work
         update = self._update if with_optimizer else lambda *_: 0.0
         forward = sum(
@@ -162,15 +156,15 @@ class _Pipeline:
         first_upload = self._crossing(self._value_bytes * self._embedding, 0)
         start = max(work.between_steps, update(self._embedding + self._first_layer, 0))
         first_forward = start + first_upload + forward
-        if job.clipping:
+        if self._job.clipping:
             paced = update(self._parameters, self._value_bytes * self._parameters + self._saved)
             first_forward = max(first_forward, paced + self._crossing(self._value_bytes * self._head, 0))
         total = first_forward + (self._passes - 1) * (first_upload + forward) + self._passes * work.ends
         # Whether a pass is the step's first, whether it is its last, and how many there are of that kind.
         several = [(True, False, 1), (False, False, self._passes - 2), (False, True, 1)]
         for first, last, count in several if self._passes > 1 else [(True, True, 1)]:
-            backward = self._backward(first, last, with_optimizer and last and not job.clipping)
-            if first and job.clipping:  # the moments follow the weights, and must be ahead of the first downloads
+            backward = self._backward(first, last, with_optimizer and last and not self._job.clipping)
+            if first and self._job.clipping:  # the moments follow the weights, and must be ahead of the first downloads
                 moments = update(self._parameters, 2 * self._value_bytes * self._parameters + self._saved)
                 backward = max(backward, paced + moments - first_forward - work.ends)
             total += count * backward
@@ -215,10 +209,10 @@ class _Pipeline:
         return max(self._crossing(up, 0), self._crossing(0, down))
 
 
-def _disk_cost(
-    job: Job, placement: Placement, rates: DiskRates | None, passes: int, step: float, forward: float, backward: float
-) -> tuple[Traffic, float]:
-    """A step's traffic on the average machine, and its wait. The times are those of the step and of its first pass."""
+def _with_disk(
+    job: Job, placement: Placement, rates: DiskRates | None, work: Work, passes: int, step: StepTime
+) -> StepTime:
+    """The step with its traffic to and from the average machine's disk, and its wait for that."""
     machines = job.topology.machines
     coldest = placement.coldest_units(job.layout)
     (with_weights,) = totals_of(job, placement, coldest[: placement.weights_on_disk], machines=1)
@@ -243,13 +237,16 @@ def _disk_cost(
 
     wait = 0.0
     if rates is not None:
+        # Of the step's first pass.
+        forward = len(job.layout.layers) * work.forward + (step.optimizer_wait if job.clipping else 0)
+        backward = work.ends + len(job.layout.layers) * work.backward
         # A transfer runs one unit ahead, so only the arithmetic of the units on disk hides it.
-        wait += max(0.0, transfers.seconds(rates) - (step - forward) * (with_weights.size / job.layout.size))
+        wait += max(0.0, transfers.seconds(rates) - (step.seconds - forward) * (with_weights.size / job.layout.size))
         # With clipping, the disk works from the step's start towards its last units. Without, it paces their backward.
         moments_share = with_moments.updated_size / machines / job.layout.trained_size
         wait += max(0.0, update.seconds(rates) - (forward if job.clipping else backward * moments_share))
         wait += max(0.0, second_pass.seconds(rates) - max(0.0, backward - transfers.seconds(rates) / passes))
-    return update + second_pass + transfers, wait
+    return replace(step, disk_wait=wait, disk_traffic=update + second_pass + transfers)
 
 
 def _exchange_wait(
@@ -257,11 +254,10 @@ def _exchange_wait(
 ) -> float:
     """Seconds a step, which no run on several GPUs has checked. `update` is the wait for the optimizer."""
     layout = job.layout
-    topology = job.topology
     # Seconds for one parameter.
-    within_a_machine = (1 - 1 / topology.per_machine) * _pace(rates.gpu_link_gb_per_s)
+    within_a_machine = (1 - 1 / job.topology.per_machine) * _pace(rates.gpu_link_gb_per_s)
     summing = FP32_BYTES * (within_a_machine + _pace(rates.network_gb_per_s))
-    sending = job.element_bytes * topology.broadcast_rounds * _pace(rates.weights_gb_per_s)
+    sending = job.element_bytes * job.topology.broadcast_rounds * _pace(rates.weights_gb_per_s)
 
     # A sum that every GPU needs goes out and comes back.
     depth = len(layout.layers)

@@ -100,9 +100,8 @@ def _groups(job: Decoder, lengths: Sequence[int], sequences: range) -> list[list
         new = job.max_new_tokens
         width = lengths[group[0]] if group else 0
         rows = len(group) + 1
-        alike = (
-            2 * (lengths[sequence] + new) >= width + new if job.decode_config.padding else lengths[sequence] == width
-        )
+        length = lengths[sequence]
+        alike = 2 * (length + new) >= width + new if job.decode_config.padding else length == width
         small = rows * _fed(job, width) <= job.group_tokens and rows * (width + new) <= 4 * job.group_tokens
         if group and alike and small:
             group.append(sequence)

@@ -106,9 +106,8 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
 
 
 def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
-    layout = plan.decoder.layout
     bytes_of = partial(weight_bytes, element_bytes=plan.decoder.element_bytes)
-    streamed = [unit for unit in layout.units if unit not in (*plan.resident, *plan.on_disk)]
+    streamed = [unit for unit in plan.decoder.layout.units if unit not in (*plan.resident, *plan.on_disk)]
     places = {
         "on the GPU" if on_gpu else "in RAM": plan.resident,
         "streamed from RAM": streamed,
@@ -125,9 +124,9 @@ def _shortage(budgets: Budgets, weights: int, spare: int, room_for_weights: int)
     shorter = "Or use shorter prompts, or a lower --max-new-tokens."
     if spare < 0 or room_for_weights < 0:
         on_gpu = not budgets.device_is_ram and spare < 0
-        name, key, budget = (
-            ("GPU memory", "device", budgets.device_bytes) if on_gpu else ("RAM", "host", budgets.host_bytes)
-        )
+        name = "GPU memory" if on_gpu else "RAM"
+        key = "device" if on_gpu else "host"
+        budget = budgets.device_bytes if on_gpu else budgets.host_bytes
         lacking = format_bytes(-(spare if spare < 0 else room_for_weights))
         return (
             f"Even before the weights, generating needs {lacking} more {name} than the {format_bytes(budget)} that it "
@@ -146,9 +145,8 @@ def sampling_rooms(job: Job, device_bytes: int) -> list[int]:
     assert job.sampling is not None
     longest = job.workload.longest_example - job.sampling.max_new_tokens
     least = decode_batch_of(job.sampling, [longest], range(1), _ANYTHING).device_bytes
-    largest = max(
-        decode_batch.device_bytes for decode_batch in _decode_batches(job.sampling, job.workload.prompts, _ANYTHING, 0)
-    )
+    decode_batches = _decode_batches(job.sampling, job.workload.prompts, _ANYTHING, 0)
+    largest = max(decode_batch.device_bytes for decode_batch in decode_batches)
     wanted = int(_HEADROOM * largest) + weight_bytes(job.layout.units, job.element_bytes)
     most = max(least, min(wanted + least, device_bytes))
     return list(dict.fromkeys(least + (most - least) * step // _ROOMS_TRIED for step in range(_ROOMS_TRIED, -1, -1)))
@@ -156,14 +154,13 @@ def sampling_rooms(job: Job, device_bytes: int) -> list[int]:
 
 def with_cache_on_host(job: Job, placement: Placement, spare_ram: int) -> Placement:
     decode_batches = decode_batches_of(job, replace(placement, sampling_host_bytes=spare_ram))
-    largest = max(decode_batches, key=lambda decode_batch: decode_batch.host_bytes + decode_batch.device_bytes)
-    wanted = int(_HEADROOM * (largest.host_bytes + largest.device_bytes)) - placement.sampling_bytes
+    largest = max(decode_batch.host_bytes + decode_batch.device_bytes for decode_batch in decode_batches)
+    wanted = int(_HEADROOM * largest) - placement.sampling_bytes
     return replace(placement, sampling_host_bytes=max(0, min(spare_ram, wanted)))
 
 
 def sampling_seconds(job: Job, placement: Placement, rates: Rates) -> float:
-    if job.sampling is None:
-        return 0.0
+    assert job.sampling is not None
     decode_batches = decode_batches_of(job, placement)
     prompt = max(1.0, job.workload.example_length - job.sampling.max_new_tokens)
     held = placement.sampling_bytes - max(decode_batch.device_bytes for decode_batch in decode_batches)

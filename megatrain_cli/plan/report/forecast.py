@@ -57,13 +57,12 @@ def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = 
 def disk_shortage(disk: DiskPlan) -> Shortage | None:
     if disk.fits:
         return None
-    job = disk.job
     parts = ", ".join(f"{format_bytes(size)} for the {purpose}" for purpose, size in disk.by_purpose.items() if size)
     text = (
-        f"This run needs {format_bytes(disk.byte_count)} of disk: {parts}. The disk of {job.settings.dir} has room "
-        f"for {format_bytes(job.room)}, which is {format_bytes(disk.byte_count - job.room)} too little."
+        f"This run needs {format_bytes(disk.byte_count)} of disk: {parts}. The disk of {disk.job.settings.dir} has "
+        f"room for {format_bytes(disk.job.room)}, which is {format_bytes(disk.byte_count - disk.job.room)} too little."
     )
-    return Shortage(text, ["output.dir on a disk with more room", *disk_settings_that_fit(job)])
+    return Shortage(text, ["output.dir on a disk with more room", *disk_settings_that_fit(disk.job)])
 
 
 @dataclass(frozen=True)
@@ -78,12 +77,11 @@ class Pace:
 
     @property
     def waits(self) -> dict[str, float]:
-        step = self.step
         return {
-            "link": step.link_wait,
-            "host optimizer": step.optimizer_wait,
-            "disk": step.disk_wait + self.disk_wait,
-            "ranks": step.rank_wait,
+            "link": self.step.link_wait,
+            "host optimizer": self.step.optimizer_wait,
+            "disk": self.step.disk_wait + self.disk_wait,
+            "ranks": self.step.rank_wait,
         }
 
     @property
@@ -92,13 +90,12 @@ class Pace:
 
     @property
     def bottleneck(self) -> str:
-        waits = self.waits
         if self.step.sampling > self.step.seconds / 2:
             return "sampling"
         # A GPU should not wait at all. On the CPU the parts take turns, and the longest is the one to name.
         share = NOTICEABLE_WAIT if self.on_gpu else 0.5
-        noticeable = sum(waits.values()) > share * (self.step.seconds + self.disk_wait)
-        return max(waits, key=waits.__getitem__) if noticeable else "compute"
+        noticeable = sum(self.waits.values()) > share * (self.step.seconds + self.disk_wait)
+        return max(self.waits, key=self.waits.__getitem__) if noticeable else "compute"
 
     @property
     def link_headroom(self) -> float | None:
@@ -114,9 +111,8 @@ def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan
     hiding_tokens = tokens_that_hide_streaming(job, budgets, rates) if budgets.on_gpu and not job.sampling else None
     # A forward pass is about a quarter of a step's work.
     evaluating = job.workload.evaluated_tokens / job.workload.tokens * (step.sampling or step.compute / 4)
-    return Pace(
-        step, waiting / steps, steps * step.seconds + evaluating + waiting + finishing, hiding_tokens, budgets.on_gpu
-    )
+    run_seconds = steps * step.seconds + evaluating + waiting + finishing
+    return Pace(step, waiting / steps, run_seconds, hiding_tokens, budgets.on_gpu)
 
 
 def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]:

@@ -77,8 +77,12 @@ def warn_of_small_steps(job: Job, pace: Pace) -> str | None:
     step = pace.step
     if step.idle_share <= NOTICEABLE_WAIT or not step.link_busy + step.rank_wait or job.sampling:
         return None
-    waits = {"the host's optimizer": step.optimizer_wait, "the link": step.link_wait, "the disk": step.disk_wait}
-    waits["the other ranks"] = step.rank_wait
+    waits = {
+        "the host's optimizer": step.optimizer_wait,
+        "the link": step.link_wait,
+        "the disk": step.disk_wait,
+        "the other ranks": step.rank_wait,
+    }
     cause = max(waits, key=waits.__getitem__)
     tokens = f"{job.workload.all_tokens:,.0f} tokens a step"
     text = f"With {tokens}, the GPU will wait for {cause} {step.idle_share:.0%} of the time."
