@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import groupby
 
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.records import Place
@@ -42,14 +43,22 @@ def non_finite_step(
 
 
 def describe_places(places: list[Place]) -> str:
-    """The rows, file by file, as in "a.jsonl, lines 1, 7; b.parquet, row 2"."""
+    """The rows, file by file, as in "a.jsonl, lines 1-3, 7; b.parquet, row 2"."""
     numbers: dict[tuple[str, str], set[int]] = defaultdict(set)
     for place in places:
         numbers[place.file, place.unit].add(place.number)
     return "; ".join(
-        f"{file}, {unit if len(in_file) == 1 else unit + 's'} {', '.join(map(str, sorted(in_file)))}"
+        f"{file}, {unit if len(in_file) == 1 else unit + 's'} {_as_ranges(sorted(in_file))}"
         for (file, unit), in_file in sorted(numbers.items())
     )
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    ranges = []
+    for _, pairs in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        first, *others = (number for _, number in pairs)
+        ranges.append(f"{first}-{others[-1]}" if others else str(first))
+    return ", ".join(ranges)
 
 
 def check_a_step_is_left(settings: TrainSettings, total_steps: int) -> None:

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from megatrain_cli.checkpoint.io.reading import read_file
-from megatrain_cli.checkpoint.io.writing import large_file
+from megatrain_cli.checkpoint.io.writing import large_file, try_writing
 from megatrain_cli.distributed import launched
 from megatrain_cli.distributed.launch import Launch
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
@@ -85,6 +85,23 @@ def test_a_folder_that_cannot_take_a_checkpoint_is_refused_before_training(tmp_p
     with pytest.raises(kind, match=f"output.dir: a trial write.*{os.strerror(number)}"):
         train(tmp_path, model, random_rows(4), events=events)
     assert not any(isinstance(event, StepFinished) for event in events)
+
+
+def test_a_folder_that_gives_other_bytes_back_is_refused(tmp_path, monkeypatch):
+    try_writing(tmp_path)
+    monkeypatch.setattr(os, "pwrite", lambda file, memory, at: len(memory))
+    with pytest.raises(InputError, match=r"a trial write.*other bytes came back"):
+        try_writing(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_cannot_be_read_back_is_refused(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "preadv", refuse)
+    with pytest.raises(InputError, match=r"a trial write.*cannot be read back"):
+        try_writing(tmp_path)
 
 
 def test_a_full_temporary_folder_is_not_blamed_on_the_model(tmp_path, monkeypatch):

@@ -86,7 +86,7 @@ def test_a_run_gets_past_a_step_that_is_not_finite(tmp_path, monkeypatch, clip, 
     force_placement(monkeypatch, **placement)
     job, model, rows = poisoned_job(tmp_path)
     settings = (*IN_ORDER, f"optimizer.max_grad_norm={json.dumps(clip)}")
-    with pytest.raises(RunError, match=r"(?s)at step 3.*rows\.jsonl, lines 9, 10, 11, 12\..*train\.skip_steps=\[3\]"):
+    with pytest.raises(RunError, match=r"(?s)at step 3.*rows\.jsonl, lines 9-12\..*train\.skip_steps=\[3\]"):
         job.start(*settings)
     assert [path.name for path in job.run.glob("checkpoints/*")] == (["step-000002"] if is_saved else [])
     outcome = job.start(*settings, "train.skip_steps=[3]")
@@ -178,7 +178,7 @@ def test_the_rows_of_pairs_are_named(tmp_path, monkeypatch):
     job = Job(tmp_path, test_dpo.chat_model(tmp_path, num_hidden_layers=1), test_dpo.PAIRS, test_dpo.SETTINGS)
     loss = PreferenceLoss.__call__
     monkeypatch.setattr(PreferenceLoss, "__call__", lambda *given, **named: loss(*given, **named) * math.nan)
-    with pytest.raises(RunError, match=r"(?s)at step 2.*rows\.jsonl, lines 5, 6, 7, 8\..*skip_steps=\[1,2\]"):
+    with pytest.raises(RunError, match=r"(?s)at step 2.*rows\.jsonl, lines 5-8\..*skip_steps=\[1,2\]"):
         job.start(*IN_ORDER, "train.skip_steps=1")
 
 
@@ -191,7 +191,7 @@ def test_logits_that_are_not_finite_while_sampling(tmp_path, monkeypatch):
         return choose(choice, logits * math.nan if choice._seed[-1] == 2 else logits, sequences)
 
     monkeypatch.setattr(Sampler, "__call__", failing_at_step_2)
-    with pytest.raises(RunError, match=r"logits are not finite at step 2.*rows\.jsonl, lines 3, 4\."):
+    with pytest.raises(RunError, match=r"logits are not finite at step 2.*rows\.jsonl, lines 3-4\."):
         job.start(*IN_ORDER)
     assert names_in(job.run / "checkpoints") == ["step-000001"]
     job.start(*IN_ORDER, "train.skip_steps=2")
@@ -200,4 +200,4 @@ def test_logits_that_are_not_finite_while_sampling(tmp_path, monkeypatch):
 
 def test_rows_are_named_file_by_file():
     places = [Place("b.parquet", 2, "row"), *(Place("a.jsonl", line) for line in (7, 2, 1, 3, 3, 9, 10))]
-    assert describe_places(places) == "a.jsonl, lines 1, 2, 3, 7, 9, 10; b.parquet, row 2"
+    assert describe_places(places) == "a.jsonl, lines 1-3, 7, 9-10; b.parquet, row 2"
