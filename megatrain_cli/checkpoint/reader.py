@@ -89,15 +89,14 @@ def is_checkpoint(folder: Path) -> bool:
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     """Checks the manifest, the small files and every file's size. Arrays are checked as they are read."""
-    path = folder / MANIFEST
     try:
-        return _from_manifest(folder, _read_manifest(path))
+        return _from_manifest(folder, _read_manifest(folder / MANIFEST))
     except FileNotFoundError as error:
         raise DamagedError(f"{error.filename} is missing") from error
     except OSError as error:
         raise InputError(f"{error.filename or folder} cannot be read: {error.strerror}.") from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise DamagedError(f"{path} is not a valid manifest") from error
+        raise DamagedError(f"{folder / MANIFEST} is not a valid manifest") from error
 
 
 def _read_manifest(path: Path) -> Manifest:

@@ -1,4 +1,4 @@
-"""Where a run's report and trackers write. Each file bears a mark, which tells it from a user's own."""
+"""Where a run's report and trackers write. Each file bears a mark, which tells it from a user's file."""
 
 import re
 from contextlib import suppress
@@ -18,17 +18,12 @@ _PNG_HEADER_BYTES = 256
 
 def curve_files(run: Path) -> list[Path]:
     """What would mislead once the run has started again from its first step."""
-    found = [
+    found = [*(run / WANDB).glob(WANDB_ID_FILE), *(run / TENSORBOARD).glob(EVENTS_NAME.format("*"))]
+    for path in (run / WANDB).glob("*"):
         # The folders, and wandb's links into them, such as latest-run.
-        *(path for path in (run / WANDB).glob("*") if _WANDB_RUN.match(_link_target(path) or path.name)),
-        *(run / WANDB).glob(WANDB_ID_FILE),
-        *(run / TENSORBOARD).glob(EVENTS_NAME.format("*")),
-    ]
+        if _WANDB_RUN.match(str(path.readlink()) if path.is_symlink() else path.name):
+            found.append(path)
     with suppress(OSError), (run / REPORT).open("rb") as file:
         if REPORT_MARK.encode() in file.read(_PNG_HEADER_BYTES):
             found.append(run / REPORT)
     return found
-
-
-def _link_target(path: Path) -> str | None:
-    return str(path.readlink()) if path.is_symlink() else None

@@ -8,17 +8,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any, cast
 
+from megatrain_cli.checkpoint import written_files
 from megatrain_cli.checkpoint.io.folder_lock import FolderLostError, HeldFolder, hold_folder
 from megatrain_cli.checkpoint.io.writing import bytes_under, remove, sync_folder, write_small_file
 from megatrain_cli.checkpoint.reader import checksum, is_checkpoint
-from megatrain_cli.checkpoint.written_files import (
-    checkpoint_files,
-    file_checksum,
-    files_in,
-    names_weights,
-    remove_files,
-    unchanged_files,
-)
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report, StepFinished
 from megatrain_cli.models.source.auxiliary_files import is_auxiliary_file
@@ -108,7 +101,7 @@ class RunFolder:
     def model_bytes(self) -> int:
         """What replacing the model should free. It goes by names, and so reads no weights."""
         recorded = self._recorded_model()
-        return sum(path.stat().st_size for name, path in files_in(self.model).items() if name in recorded)
+        return sum(path.stat().st_size for name, path in written_files.files_in(self.model).items() if name in recorded)
 
     def replaceable_bytes(self) -> int:
         """What is on the disk now, and will give way to what this run writes."""
@@ -158,7 +151,7 @@ class RunFolder:
                     self._discard(checkpoint)
             self.check_held()
             unedited = self._recipe_checksum, self._written().get("recipe")
-            if (root / RECIPE).is_file() and file_checksum(root / RECIPE) not in unedited:
+            if (root / RECIPE).is_file() and written_files.file_checksum(root / RECIPE) not in unedited:
                 self._set_aside(root / RECIPE, Path(RECIPE))
             remove(root / METRICS)
         self.record_model(self._recorded_model() if kept else {})
@@ -270,15 +263,15 @@ class RunFolder:
         """Removes the run's files from a discarded folder, and keeps the rest. It may be repeated after a kill."""
         name = discarded.name.removeprefix(f"{_DISCARDED}-")
         if name == MODEL:
-            removable = unchanged_files(discarded, self._recorded_model())
+            removable = written_files.unchanged_files(discarded, self._recorded_model())
         elif name == _STAGING:
-            removable = [file for file in files_in(discarded) if _may_be_staged(discarded, file)]
+            removable = [file for file in written_files.files_in(discarded) if _may_be_staged(discarded, file)]
         elif name.startswith("step-"):
-            removable = checkpoint_files(discarded)
+            removable = written_files.checkpoint_files(discarded)
         else:
             return
         self.check_held()
-        remove_files(discarded, removable)
+        written_files.remove_files(discarded, removable)
         if os.path.lexists(discarded):
             self._set_aside(discarded, Path(name))
 
@@ -321,7 +314,7 @@ class RunFolder:
 def _may_be_staged(staging: Path, name: str) -> bool:
     """Whether a killed save or export may have left this file. Such files are incomplete, so they go by name."""
     is_auxiliary = name.endswith(".py") or is_auxiliary_file(staging / Path(name).parts[0])
-    return is_auxiliary or names_weights(name) or name == METRICS
+    return is_auxiliary or written_files.names_weights(name) or name == METRICS
 
 
 def _encode(values: Mapping[str, object]) -> bytes:

@@ -85,9 +85,9 @@ def check_same_setup(setup: Setup, identity: Identity) -> None:
     held_out = setup.data.held_out
     found = {
         "the model's config.json": identity["config"],
-        "the data's tokens": identity["tokens"],
+        TOKENS: identity["tokens"],
         "the held-out tokens": held_out.summary.fingerprint if held_out is not None else None,
-        "the model's stop ids": identity.get("stop_ids"),
+        STOP_IDS: identity.get("stop_ids"),
         "objective.rewards": identity.get("objective.rewards"),
         "the rewards' files": setup.sampling.rewards.file_hashes if setup.sampling else None,
         "the precision that the device allows": setup.precision,

@@ -21,13 +21,8 @@ from megatrain_cli.plan.disk_space import DiskJob, DiskPlan, plan_disk
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.plan.report import wording
 from megatrain_cli.plan.report.forecast import Pace, disk_shortage, pace_of
-from megatrain_cli.plan.report.wording import (
-    describe_placement,
-    describe_shortage,
-    warn_of_decode_batches,
-    warn_of_small_steps,
-)
 from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.quantities import format_bytes
@@ -65,7 +60,7 @@ def check_fit(
     plan = make_plan(job, budgets)
     shortages = explain_shortage(setup, job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk)
     if any(shortages):
-        raise DoesNotFitError("\n".join(describe_shortage(shortage) for shortage in shortages if shortage))
+        raise DoesNotFitError("\n".join(wording.describe_shortage(shortage) for shortage in shortages if shortage))
     return job, budgets, plan
 
 
@@ -92,11 +87,11 @@ def plan_run(
     if budgets.on_gpu:
         memory = f"{format_bytes(plan.device_bytes)} of GPU memory and {memory}"
     speed = f"; about {pace.step.seconds:.3g} s a step, limited by {pace.bottleneck}" if pace else ""
-    details = [f"{name}: {text}" for name, text in describe_placement(job, plan).items()]
+    details = [f"{name}: {text}" for name, text in wording.describe_placement(job, plan).items()]
     report(Notice("\n  ".join([f"Plan: up to {memory} of RAM{speed}.", *details])))
-    if pace and not resuming and (warning := warn_of_small_steps(job, pace)):
+    if pace and not resuming and (warning := wording.warn_of_small_steps(job, pace)):
         report(Notice(warning, warning=True))
-    if warning := warn_of_decode_batches(job, plan):
+    if warning := wording.warn_of_decode_batches(job, plan):
         report(Notice(warning, warning=True))
     # But not its job, whose units must be those of this rank's model.
     return Planned(job, *setup.ranks.main.of_first((budgets, plan, beside_state(disk, disk_dir, plan), rates, pace)))

@@ -114,11 +114,13 @@ def is_finished(resume: ResumeState, folder: RunFolder, setup: Setup, identity: 
 
 
 def _is_exported_as_asked(finished: FinishedRun, setup: Setup, resume: ResumeState) -> bool:
-    if finished.dtype == setup.recipe.output.dtype != setup.export_dtype:
-        # Earlier releases rounded to the source's dtype after fp32 arithmetic. The last checkpoint has what was lost.
-        can_mend = resume.step == finished.steps
-        return not can_mend or all(tensor.dtype == tensor.array.dtype for tensor in resume.checkpoints[0].tensors)
-    return finished.dtype == setup.export_dtype
+    if finished.dtype == setup.export_dtype:
+        return True
+    if finished.dtype != setup.recipe.output.dtype:
+        return False
+    # Earlier releases rounded to the source's dtype after fp32 arithmetic. The last checkpoint has what was lost.
+    can_mend = resume.step == finished.steps
+    return not can_mend or all(tensor.dtype == tensor.array.dtype for tensor in resume.checkpoints[0].tensors)
 
 
 def _check_same_run(resume: ResumeState, folder: RunFolder, setup: Setup, identity: Identity, report: Report) -> None:

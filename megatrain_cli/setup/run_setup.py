@@ -84,10 +84,9 @@ class Setup:
     def saves(self) -> bool:
         return self.recipe.output.export or self.recipe.output.checkpoint_every is not None
 
-    @property
-    def eval_every(self) -> int | None:
-        """The steps between evaluations, or None where no rows are held out."""
-        return None if self.data.held_out is None else self.recipe.train.eval_every or self.total_steps
+    def evaluates_after(self, step: int) -> bool:
+        every = self.recipe.train.eval_every or self.total_steps
+        return self.data.held_out is not None and (step % every == 0 or step == self.total_steps)
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -112,18 +111,17 @@ class Setup:
 
     def export_index_by_config(self) -> ExportIndex:
         """What the model's files hold, going by config.json alone."""
-        config = self.source.config
         model = self.streamed_model.model
-        layout = self.streamed_model.layout
-        dtype = str(config.dtype or config.get_text_config(decoder=True).dtype)
+        dtype = str(self.source.config.dtype or self.source.config.get_text_config(decoder=True).dtype)
         with suppress(InputError):  # most models are no checkpoint, and loading names any damage
             if open_checkpoint(self.source.folder).precision == "fp32":
                 dtype = str(torch.float32)
         stored_dtype = next((name for name, in_torch in TORCH_NAMES.items() if dtype == f"torch.{in_torch}"), "F32")
-        # Unless the weights are drawn, only the sizes matter.
-        drawn = self.recipe.model.init == "random"
-        shapes, weight_map = saved_names(model, layout, self.source.folder) if drawn else module_names(model, layout)
-        return ExportIndex.of_new_model(layout, shapes, weight_map, stored_dtype)
+        if self.recipe.model.init == "random":
+            shapes, weight_map = saved_names(model, self.layout, self.source.folder)
+        else:  # only the sizes matter
+            shapes, weight_map = module_names(model, self.layout)
+        return ExportIndex.of_new_model(self.layout, shapes, weight_map, stored_dtype)
 
     @property
     def compile(self) -> bool | Literal["auto"]:
@@ -179,10 +177,8 @@ def set_up(
         report(Notice(text))
     total_steps, workload = measure_steps(data, recipe, execution.packing, topology.size)
     if recipe.optimizer.warmup_steps >= total_steps:
-        text = (
-            f"optimizer.warmup_steps covers all {counted(total_steps, 'step')}, so the rate never reaches optimizer.lr."
-        )
-        report(Notice(text, warning=True))
+        text = f"optimizer.warmup_steps covers all {counted(total_steps, 'step')}"
+        report(Notice(f"{text}, so the rate never reaches optimizer.lr.", warning=True))
     return Setup(
         recipe=recipe,
         source=source,

@@ -25,12 +25,10 @@ def auxiliary_files_with_stop_ids(
     source: ModelSource, recipe: Recipe, examples: Examples, report: Report
 ) -> dict[str, bytes]:
     path = recipe.data.chat_template
-    if path is not None:
-        return _as_trained(read_auxiliary_files(source, read_template(path)), source, recipe, examples, report)
-    files = read_auxiliary_files(source)
+    files = read_auxiliary_files(source, None if path is None else read_template(path))
+    if path is not None or (has_chat_template(files) and recipe.data.template_arguments):
+        return _as_trained(files, source, recipe, examples, report)
     if has_chat_template(files):
-        if recipe.data.template_arguments:
-            return _as_trained(files, source, recipe, examples, report)
         with suppress(InputError):  # data that needs the tokenizer or the template has reported their faults
             return _as_trained(files, source, recipe, examples, report)
     return files

@@ -45,12 +45,11 @@ _UNMOVED = 0.01
 
 def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dict[str, NewRows]:
     """The rows that get a new start, by tensor name. Raises InputError if one of those tensors is frozen."""
-    folder = setup.source.folder
     trusted = setup.recipe.model.trust_remote_code
-    used = special_tokens_used(setup.data.train, folder, trusted)
+    used = special_tokens_used(setup.data.train, setup.source.folder, trusted)
     if not used:
         return {}
-    tokenizer = load_tokenizer(folder, trusted)
+    tokenizer = load_tokenizer(setup.source.folder, trusted)
     document_ends = _document_ends(setup, tokenizer)
     # A model that needs no further stop id may have been fine-tuned on such data already.
     may_be_tuned = _stop_ids(setup) <= StopTokens(setup.source, read_auxiliary_files(setup.source), trusted).stop_ids

@@ -11,7 +11,7 @@ from megatrain_cli.checkpoint.writer import Written, arrays_of, write_arrays, wr
 from megatrain_cli.distributed.launch import has_shutdown_timeout
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Report, counter
-from megatrain_cli.optim.optimizer import Optimizer, StateLock
+from megatrain_cli.optim.optimizer import StateLock
 from megatrain_cli.plan.disk_space import auto_interval
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.values import Seconds
@@ -20,7 +20,7 @@ from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import RunRecord
 from megatrain_cli.run_folder.shared import write_together
 from megatrain_cli.setup.run_setup import Setup
-from megatrain_cli.state.unit_state import ModelState
+from megatrain_cli.train.trainer import Trainer
 
 _GUESSED_BYTES_A_SECOND = 500e6  # until a save has been timed
 
@@ -33,8 +33,7 @@ class Checkpointer:
     keep: int
     folder: RunFolder
     record: RunRecord
-    model_state: ModelState
-    optimizer: Optimizer
+    trainer: Trainer
     export_index: ExportIndex
     report: Report
 
@@ -45,7 +44,7 @@ class Checkpointer:
         self._saving: Future[None] | None = None
         self._latest: int | None = None  # the step that was last saved, or begun to be
         self._saved_at = monotonic()
-        self._format = next(iter(self.model_state.values())).state_format
+        self._format = next(iter(self.trainer.model_state.values())).state_format
         self._save_seconds = self.export_index.checkpoint_bytes(self._format) / _GUESSED_BYTES_A_SECOND
 
     def warn_of_a_hasty_launcher(self, step_seconds: float) -> None:
@@ -74,7 +73,7 @@ class Checkpointer:
             self.wait()
             self._latest = step
             files = self.setup.auxiliary_files | {METRICS: self.folder.read_metrics()}
-            self._saving = self._threads.submit(self._write, self.optimizer.lock_state(), files, step, in_doubt)
+            self._saving = self._threads.submit(self._write, self.trainer.optimizer.lock_state(), files, step, in_doubt)
 
     def _is_due(self, step: int) -> bool:
         if isinstance(self._every, int):
@@ -134,7 +133,7 @@ class Checkpointer:
         tensors: list[Tensor] = []
         ends: dict[Array, StateLock] = {}  # the last array of each unit
         for lock in locks:
-            state = self.model_state[lock.unit]
+            state = self.trainer.model_state[lock.unit]
             of_unit = self.export_index.saved_tensors(state, lock.wait) if self._ranks.writes(state.owner) else []
             tensors += of_unit
             if arrays := [array for array in arrays_of(of_unit) if array.byte_count]:
@@ -142,8 +141,7 @@ class Checkpointer:
             else:
                 lock.released.set()
         tensors += self.export_index.unused
-        total = sum(array.byte_count for array in arrays_of(tensors))
-        advance = counter(self.report, f"Saving step {step:,}", total)
+        advance = counter(self.report, f"Saving step {step:,}", sum(array.byte_count for array in arrays_of(tensors)))
 
         def copied(array: Array) -> None:
             if array in ends:

@@ -6,9 +6,9 @@ Every failure is an exception. A StepInterrupted says that the state is sound, s
 from dataclasses import dataclass
 from typing import NoReturn
 
-from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, LateFailureError, MegatrainError, NotFiniteError, RunError, StepInterrupted
 from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.train.checkpointer import Checkpointer
 from megatrain_cli.train.reporter import Reporter
 from megatrain_cli.train.signals import StopRequest
@@ -17,16 +17,14 @@ from megatrain_cli.train.trainer import Trainer
 
 @dataclass(kw_only=True)
 class TrainingLoop:
+    setup: Setup
     trainer: Trainer
     checkpointer: Checkpointer
     folder: RunFolder
     report: Reporter
-    ranks: Ranks
     stop: StopRequest
     steps_done: int
-    total_steps: int
     skipped_steps: frozenset[int]
-    eval_every: int | None  # None where no rows are held out
 
     def run(self) -> None:
         """Returns after the last step, or early on a signal. Every update and every save is then complete."""
@@ -38,15 +36,15 @@ class TrainingLoop:
             self._fail(error)
 
     def _run_steps(self) -> None:
-        for step in range(self.steps_done + 1, self.total_steps + 1):
+        for step in range(self.steps_done + 1, self.setup.total_steps + 1):
             if step in self.skipped_steps:
                 self.trainer.skip_step(step)
             else:
                 self.trainer.train_step(step)
             self.steps_done = step
             self._evaluate_and_record(step)
-            is_stopping = self.stop.agree(self.ranks) is not None
-            self.checkpointer.after_step(step, last=is_stopping or step == self.total_steps)
+            is_stopping = self.stop.agree(self.setup.ranks) is not None
+            self.checkpointer.after_step(step, last=is_stopping or step == self.setup.total_steps)
             if is_stopping:
                 break
         self._wait_for_background_work()
@@ -55,7 +53,7 @@ class TrainingLoop:
     def _evaluate_and_record(self, step: int) -> None:
         """A step whose evaluation fails has been trained all the same, and so is recorded too."""
         try:
-            if self.eval_every is not None and (step % self.eval_every == 0 or step == self.total_steps):
+            if self.setup.evaluates_after(step):
                 self.trainer.evaluate()
         except StepInterrupted:
             self._record()
@@ -65,14 +63,14 @@ class TrainingLoop:
     def _record(self) -> None:
         """Logs and shows the step, and stops a run that is learning nothing before the step is saved."""
         metrics = self.trainer.meter.finish()
-        if self.ranks.is_rank_zero:
+        if self.setup.ranks.is_rank_zero:
             self.folder.log(metrics)
         self.report(metrics)
         self.report.pass_on()
         self._check_progress()
 
     def _check_progress(self) -> None:
-        self.trainer.objective.check_progress(at_the_end=self.steps_done == self.total_steps)
+        self.trainer.objective.check_progress(at_the_end=self.steps_done == self.setup.total_steps)
 
     def _wait_for_background_work(self) -> None:
         self.trainer.optimizer.wait()
@@ -82,7 +80,7 @@ class TrainingLoop:
         """Saves the last step that is done. `failure` is None for a signal."""
         try:
             # After skipped steps alone, a copy of the newest checkpoint would in time displace an older one.
-            if self.trainer.has_trained or self.steps_done == self.total_steps:
+            if self.trainer.has_trained or self.steps_done == self.setup.total_steps:
                 # If the run has diverged, the weights that gave the failed step are huge, though still finite.
                 self.checkpointer.after_step(self.steps_done, last=True, in_doubt=isinstance(failure, NotFiniteError))
             self._wait_for_background_work()
@@ -94,7 +92,7 @@ class TrainingLoop:
             self._fail(failure)
 
     def _fail(self, failure: MegatrainError) -> NoReturn:
-        if self.steps_done < self.total_steps:
+        if self.steps_done < self.setup.total_steps:
             raise failure
         self.trainer.optimizer.wait()
         raise LateFailureError(str(failure)) from failure

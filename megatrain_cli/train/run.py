@@ -197,8 +197,7 @@ class _Run:
             keep=planned.disk.keep,
             folder=self.folder,
             record=record_of(setup, self.identity, start.source),
-            model_state=trainer.model_state,
-            optimizer=trainer.optimizer,
+            trainer=trainer,
             export_index=start.export_index,
             report=self.report,
         )
@@ -206,16 +205,14 @@ class _Run:
         self.report.pass_on()
         self.report(describe_start(setup, planned, start.step))
         loop = TrainingLoop(
+            setup=setup,
             trainer=trainer,
             checkpointer=checkpointer,
             folder=self.folder,
             report=self.report,
-            ranks=setup.ranks,
             stop=self.stop,
             steps_done=start.step,
-            total_steps=setup.total_steps,
             skipped_steps=skipped_steps(setup.recipe.train, start.step, metrics, self.report),
-            eval_every=setup.eval_every,
         )
         # A failure ends the other ranks while signals are still deferred, so that torchrun's cannot hide its cause.
         with self.stop.deferring(), setup.ranks.leaving_on_failure(), explaining_faults("The run stopped"):

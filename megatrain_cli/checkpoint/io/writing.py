@@ -17,14 +17,7 @@ import numpy as np
 from megatrain_cli.checkpoint.io.reading import read_file
 from megatrain_cli.checkpoint.tensors import Bytes, DamagedError
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
-from megatrain_cli.hardware.direct_io import (
-    bypass_page_cache,
-    if_supported,
-    page_buffer,
-    reserve_space,
-    whole_pages,
-    write_all,
-)
+from megatrain_cli.hardware import direct_io
 
 _Result = TypeVar("_Result")
 
@@ -64,14 +57,14 @@ def large_file(path: Path, size: int) -> Iterator[Callable[[Bytes], None]]:
 def filling(descriptor: int, size: int) -> Iterator[Callable[[Bytes], None]]:
     """As `large_file`, for an empty file that is already open."""
     # A ring of aligned buffers. The first is being filled, while the others are on their way to the disk.
-    buffers = deque(page_buffer(_BUFFER_BYTES) for _ in range(_WRITES_IN_FLIGHT))
+    buffers = deque(direct_io.page_buffer(_BUFFER_BYTES) for _ in range(_WRITES_IN_FLIGHT))
     writes: deque[Future[None]] = deque()
     sent = 0
     filled = 0
 
     def send() -> None:
         nonlocal sent, filled
-        writes.append(pool.submit(write_all, descriptor, buffers[0][: whole_pages(filled)], sent))
+        writes.append(pool.submit(direct_io.write_all, descriptor, buffers[0][: direct_io.whole_pages(filled)], sent))
         sent += filled
         filled = 0
         buffers.rotate()
@@ -88,8 +81,8 @@ def filling(descriptor: int, size: int) -> Iterator[Callable[[Bytes], None]]:
             if filled == _BUFFER_BYTES:
                 send()
 
-    reserve_space(descriptor, 0, size)
-    bypass_page_cache(descriptor)
+    direct_io.reserve_space(descriptor, 0, size)
+    direct_io.bypass_page_cache(descriptor)
     with ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="disk") as pool:
         yield write
         send()
@@ -131,7 +124,7 @@ def write_small_file(path: Path, content: bytes) -> None:
 
 def sync_folder(path: Path) -> None:
     with opened(path, os.O_DIRECTORY) as descriptor:
-        if_supported(lambda: os.fsync(descriptor))
+        direct_io.if_supported(lambda: os.fsync(descriptor))
 
 
 @contextmanager
