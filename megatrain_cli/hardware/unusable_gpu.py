@@ -32,7 +32,12 @@ def refuse_if_a_gpu_is_present(reason: str, *, driver_failed: bool) -> None:
         pynvml.nvmlInit()
         present = pynvml.nvmlDeviceGetCount() > 0
     except pynvml.NVMLError as error:
-        present = error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH  # the driver was updated while it ran
+        if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+            raise InputError(
+                "The NVIDIA driver that is running is not the one that is installed, so the GPU cannot be used. "
+                f"Restart the machine. {_OR_THE_CPU}"
+            ) from error
+        present = False
     if present or driver_failed:
         raise cannot_use(reason)
 
@@ -54,9 +59,8 @@ def cannot_use(reason: str, index: int | None = None) -> InputError:
             build = "cu126 build (for NVIDIA's driver 525 or later)"
     except (pynvml.NVMLError, RuntimeError):
         name = "GPU"
-        build = "build for the CUDA version that nvidia-smi shows"
+        build = "build for the CUDA version that nvidia-smi shows (or update the driver)"
     return InputError(
         f"PyTorch {torch.__version__} cannot use this machine's {name}: {reason.rstrip('.')}. Install PyTorch's "
-        f"{build}, {_WHERE}. If you have it, check CUDA_VISIBLE_DEVICES and nvidia-smi, and restart the machine "
-        f"after any update of the driver. {_OR_THE_CPU}"
+        f"{build}, {_WHERE}. If you have it, check CUDA_VISIBLE_DEVICES and nvidia-smi. {_OR_THE_CPU}"
     )

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import resource
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,16 +49,25 @@ def survey_machine(gpu_uuid: str | None) -> Survey:
     """Surveys the host and that GPU. Call it right after using the link: an idle GPU drops to a lower generation."""
     pcie = _read_link(gpu_uuid) if gpu_uuid else None
     about_gpu = _gpu_warnings(gpu_uuid, pcie) if gpu_uuid else ()
-    # On Arm, the kernel gives only part numbers.
-    names = re.findall(r"^model name\s*: +(\w.*)$", read_text(host.ROOT / "proc/cpuinfo"), re.MULTILINE)
     return Survey(
-        processor=" + ".join(dict.fromkeys(names)) or platform.machine(),
+        processor=_processor_name(),
         cores=host.usable_cores(),
         ram_bytes=min(psutil.virtual_memory().total, cgroups.memory_limit(host.ROOT)),
         available_bytes=host.bytes_possible(),
         pcie=pcie,
         warnings=[*about_gpu, *_host_warnings(has_gpu=gpu_uuid is not None)],
     )
+
+
+def _processor_name() -> str:
+    model_name = re.compile(r"^\s*model name\s*: +(\w.*)$", re.IGNORECASE | re.MULTILINE)
+    names = model_name.findall(read_text(host.ROOT / "proc/cpuinfo"))
+    if not names:  # on Arm the kernel gives only part numbers, and lscpu knows their names
+        with suppress(OSError, subprocess.SubprocessError):
+            in_english = os.environ | {"LC_ALL": "C"}
+            listing = subprocess.check_output("lscpu", text=True, stderr=subprocess.DEVNULL, env=in_english, timeout=5)
+            names = model_name.findall(listing)
+    return " + ".join(dict.fromkeys(names)) or platform.machine()
 
 
 def _read_link(gpu_uuid: str) -> PcieLink | None:

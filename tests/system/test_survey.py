@@ -98,9 +98,13 @@ def test_a_virtual_machines_made_up_width_is_passed_over(root):
     assert survey_machine(UUID).pcie.card_width == 8
 
 
-def test_an_arm_processor_is_named_by_its_architecture(root):
+def test_an_arm_processor_is_named_by_lscpu_or_else_by_its_architecture(root, monkeypatch):
     write_tree(root, {"proc/cpuinfo": "CPU implementer\t: 0x41\nCPU part\t: 0xd85"})
+    monkeypatch.setenv("PATH", str(root))
     assert survey_machine(None).processor == platform.machine()
+    listing = "Vendor ID:  ARM\n  Model name:  Cortex-X925\n  BIOS Model name:  GB10\n  Model name:  Cortex-A725\n"
+    monkeypatch.setattr(subprocess, "check_output", Mock(return_value=listing))
+    assert survey_machine(None).processor == "Cortex-X925 + Cortex-A725"
 
 
 @pytest.fixture
