@@ -14,8 +14,6 @@ from megatrain_cli.models.ops.linear import Kept, o_proj, worth_keeping
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.state.allocate import Tensors
 
-KeptFor = Callable[[DeviceMicroBatch], Kept]
-
 
 class SavedTensors:
     """The layers' tensors, in slots.
@@ -107,7 +105,7 @@ class KeptOutputs(SavedTensors):
         )
 
     @contextmanager
-    def writing(self, index: int, *, saving: bool) -> Iterator[KeptFor]:
+    def writing(self, index: int, *, saving: bool) -> Iterator[Callable[[DeviceMicroBatch], Kept]]:
         """Lends a layer its buffers to fill, even where nothing is saved: without them, it would be compiled again."""
         in_slot = self.create(index) if index in self._slots else None
         yield partial(self._of, index, in_slot)
@@ -117,7 +115,7 @@ class KeptOutputs(SavedTensors):
             self.release(index)
 
     @contextmanager
-    def reading(self, index: int) -> Iterator[KeptFor]:
+    def reading(self, index: int) -> Iterator[Callable[[DeviceMicroBatch], Kept]]:
         in_slot = self.acquire(index) if index in self._slots else None
         yield partial(self._of, index, in_slot)
         if in_slot is not None:

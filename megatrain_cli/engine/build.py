@@ -33,8 +33,7 @@ def build_engine(
 ) -> EngineParts:
     """Allocates all that the plan lists. `cleanup` stops the threads, after which the state can still be read."""
     allocation = Allocation(job, plan, runtime, report)
-    rereads = plan.placement.rereads_moments
-    optimizer = Optimizer(settings, allocation.model_state, allocation.gradients, runtime, rereads_moments=rereads)
+    optimizer = Optimizer(settings, allocation, runtime, rereads_moments=plan.placement.rereads_moments)
     cleanup.callback(optimizer.close)
     cleanup.callback(runtime.copy_engine.close)  # first, since its threads may be waiting for the optimizer's
     reducer = cleanup.enter_context(closing(Reducer(runtime.ranks, runtime.device)))

@@ -11,7 +11,6 @@ from megatrain_cli.data.examples import UNTRAINED
 from megatrain_cli.data.packing import MicroBatch
 from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary
-from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.attention.chunked import RowChunk, RowKeys
 from megatrain_cli.models.ops.attention.dispatch import Documents, describe_documents
 
@@ -26,7 +25,7 @@ class DeviceMicroBatch:
     documents: Documents
     seeds: Sequence[int]  # of the dropout in each layer, and last in the prologue
     span: slice  # of the pass's tokens
-    calls: LayerCalls = field(init=False)
+    calls: LayerCalls = field(init=False)  # set once the prologue has run
 
     @property
     def in_blocks(self) -> bool:
@@ -35,16 +34,13 @@ class DeviceMicroBatch:
 
     def of(self, pass_wide: Tensor) -> Tensor:
         """This micro-batch's part of a [tokens, width] tensor, in rows."""
-        return self._vary_rows(pass_wide[self.span].view(*self.input_ids.shape, -1).detach())
+        return self.vary_rows(pass_wide[self.span].view(*self.input_ids.shape, -1).detach())
 
     def tokens_of(self, pass_wide: Tensor) -> Tensor:
         """This micro-batch's part, as a matrix. In rows, the compiler would take minutes to relate its sizes."""
         return vary(pass_wide[self.span].detach(), 0)
 
-    def remember(self, calls: list[LayerCall]) -> None:
-        self.calls = LayerCalls(calls, self._vary_rows)
-
-    def _vary_rows(self, tensor: Tensor) -> Tensor:
+    def vary_rows(self, tensor: Tensor) -> Tensor:
         """Marks the axes of rows and tokens as variable. With four axes, tokens are the third, or a mask's last two."""
         rows, columns = self.input_ids.shape
         axes = [1 if tensor.ndim < 4 else 2]

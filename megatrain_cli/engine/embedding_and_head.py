@@ -13,6 +13,7 @@ from megatrain_cli.core.vocabulary_shards import TableShard
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.gradients.reducer import GradientReducer
+from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.tables import Lookup, RowLookups, Tables, add_rows, within
 from megatrain_cli.engine.token_loss import TokenLoss
@@ -30,15 +31,14 @@ class EmbeddingAndHead:
     reduce_gradient: GradientReducer
 
     def _with_lookups(self, batch: DeviceBatch) -> Iterator[tuple[DeviceMicroBatch, RowLookups]]:
-        prologues = [partial(self.runner.prologue, micro) for micro in batch.micro_batches]
-        lookups = self.tables.lookups(prologues)
+        lookups = self.tables.lookups([partial(self.runner.prologue, micro) for micro in batch.micro_batches])
         return ((micro, next(lookups)) for micro in batch.micro_batches)
 
     def embed(self, batch: DeviceBatch, hidden: Tensor) -> None:
         with self.bound(self.tables.embedding, "forward"):
             for micro, lookups in self._with_lookups(batch):
                 embedded, calls = self.runner.prologue(micro, lookups)
-                micro.remember(calls)
+                micro.calls = LayerCalls(calls, micro.vary_rows)
                 micro.of(hidden).copy_(embedded.detach())
                 del embedded, calls, lookups
 
@@ -47,10 +47,8 @@ class EmbeddingAndHead:
         with self.bound(total.unit, "backward", total) as parameters:
             for micro, lookups in self._with_lookups(batch):
                 embedded, calls = self.runner.prologue(micro, lookups)
-                pairs = [
-                    (embedded, micro.of(grad_output).to(embedded.dtype)),
-                    *micro.calls.grad_outputs_of_prologue(calls),
-                ]
+                pairs = [(embedded, micro.of(grad_output).to(embedded.dtype))]
+                pairs += micro.calls.grad_outputs_of_prologue(calls)
                 row_gradients += lookups.backward(pairs, parameters, total)
                 del embedded, calls, lookups, pairs
         for stand_in, table in self.tables.looked_up.items():

@@ -34,7 +34,6 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.allocate import Allocation
-from megatrain_cli.state.unit_state import as_it_travels
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,6 @@ class Engine:
         self._placement = placement
         self._capabilities = capabilities
         self.slots = SlotMaker(dtype, runtime.device, runtime.copy_engine)
-        self._waits = self.slots.waits
         self.weights = Weights(layout, model_state, optimizer, self.slots, tensors)
         self._bound = partial(self.weights.bound, streamed_model)
         saved = placement.inputs_on_host(layout)
@@ -90,8 +88,7 @@ class Engine:
         resident = placement.resident_units(layout)
         sum_slot = Slot(tensors["sum slot"][0], self.slots) if tensors["sum slot"] else None
         self._sums = PartialSums(allocation.partial_sums, resident, sum_slot, layout.sum_slot_size, optimizer)
-        states = as_it_travels(model_state)
-        self._reduce_gradient = GradientReducer(states, self.weights, self._sums, self._waits, self._ranks, reducer)
+        self._reduce_gradient = GradientReducer(self.weights, self._sums, self.slots.waits, self._ranks, reducer)
         self._tables = Tables(streamed_model, layout, model_state, self.weights)
         self._ends = EmbeddingAndHead(layout, self._tables, self._bound, self._runner, self._reduce_gradient)
         self._aux_loss: AuxLoss | None = None
@@ -106,8 +103,7 @@ class Engine:
         """
         start = self._device.compute.record_event()
         passes = passes or list(in_passes(batches, self._placement.pass_tokens))
-        balancing = self._streamed_model.balancing
-        self._aux_loss = AuxLoss(balancing) if balancing else None
+        self._aux_loss = AuxLoss(self._streamed_model.balancing) if self._streamed_model.balancing else None
         losses = []
         if self._aux_loss is not None:  # the first pass's backward needs the routing of the whole step
             for batch in self._on_device(batches, passes[1:], seed):
@@ -127,7 +123,7 @@ class Engine:
     def _result(self, totals: Tensor, start: StreamEvent, end: StreamEvent) -> StepResult:
         end.wait()
         seconds = start.seconds_until(end)
-        waits = self._waits.collect()
+        waits = self.slots.waits.collect()
         arrived = time.perf_counter()
         loss, squared_norm = map(sum, zip(*self._ranks.main.gather(totals.tolist()), strict=True))
         if self._ranks.topology.size > 1:
@@ -145,7 +141,7 @@ class Engine:
                 losses.append(self._ends.loss(batch, self._forward(batch, saving=False), token_loss, None))
                 self._inputs.release(len(self._layout.layers))
         loss = float(torch.stack(losses).sum())
-        self._waits.collect()  # they are not the next step's
+        self.slots.waits.collect()  # they are not the next step's
         return loss
 
     def _on_device(
@@ -193,44 +189,40 @@ class Engine:
     def _forward(self, batch: DeviceBatch, *, saving: bool) -> Tensor:
         """Returns the last layer's output."""
         layout = self._layout
-        weights = self.weights
-        inputs = self._inputs
-        weights.prefetch(self._tables.embedding)
-        weights.prefetch(layout.layers[0])
-        inputs.begin_pass(batch.tokens)
+        self.weights.prefetch(self._tables.embedding)
+        self.weights.prefetch(layout.layers[0])
+        self._inputs.begin_pass(batch.tokens)
         self._kept.begin_pass(batch.tokens)
-        rounded = inputs.create(0)
+        rounded = self._inputs.create(0)
         hidden = torch.empty_like(rounded, dtype=torch.float32)
         self._ends.embed(batch, hidden)
         rounded.copy_(hidden)
         for index, following in enumerate((*layout.layers[1:], self._tables.head)):
-            weights.prefetch(following)
+            self.weights.prefetch(following)
             if saving:
-                inputs.save(index)
-            rounded = inputs.create(index + 1)
+                self._inputs.save(index)
+            rounded = self._inputs.create(index + 1)
             with self._bound(layout.layers[index], "forward"), self._kept.writing(index, saving=saving) as kept:
                 for micro in batch.micro_batches:
                     output = self._runner.layer_forward(index, micro, hidden, kept(micro), rounded)
                     micro.calls.note_written(index, output.written)
                     if self._aux_loss is not None:
                         self._aux_loss.count(output.router_logits, micro.is_token)
-            inputs.release(index)
+            self._inputs.release(index)
         return rounded
 
     def _backward(self, batch: DeviceBatch, grad_output: Tensor) -> None:
         """Carries `grad_output` back, in place, as far as anything is trained."""
         layout = self._layout
-        weights = self.weights
-        inputs = self._inputs
         for index in reversed(layout.backward_layers):
             if index - 1 in layout.backward_layers:
-                weights.prefetch(layout.layers[index - 1])
-                inputs.prefetch(index - 1)
+                self.weights.prefetch(layout.layers[index - 1])
+                self._inputs.prefetch(index - 1)
                 self._kept.prefetch(index - 1)
             elif layout.embedding_trains:
-                weights.prefetch(self._tables.embedding)
+                self.weights.prefetch(self._tables.embedding)
             self._reduce_gradient.expect(layout.layers[index])
-            hidden = inputs.acquire(index)
+            hidden = self._inputs.acquire(index)
             total = GradientSum(layout.layers[index], self._device.torch)
             with self._bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
                 for chunks in batch.in_rows():
@@ -240,7 +232,7 @@ class Engine:
                         self._runner.layer_backward(
                             index, micro, hidden, kept(micro), grad_output, parameters, total, self._aux_loss
                         )
-            inputs.release(index)
+            self._inputs.release(index)
             self._reduce_gradient.begin(total)
             del total
         self._reduce_gradient.finish()

@@ -12,8 +12,6 @@ from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import Stream, StreamEvent
 
-Download = Callable[[torch.Tensor, StreamEvent], Future[Transfer]]
-
 
 class SlotMisuse(RuntimeError):
     """A fault in the engine, which would otherwise be a silent race."""
@@ -22,7 +20,7 @@ class SlotMisuse(RuntimeError):
 class WaitMeter:
     """Makes the compute stream wait for transfers, and works out afterwards how long it stood idle and why."""
 
-    def __init__(self, compute: Stream, timed: bool = True) -> None:
+    def __init__(self, compute: Stream, timed: bool) -> None:
         self._compute = compute
         self._timed = timed
         self._waits: list[tuple[StreamEvent, StreamEvent, list[Transfer]]] = []
@@ -50,7 +48,7 @@ class WaitMeter:
             idle = before.seconds_until(after)
             # Backwards from the end of the wait: first the copies themselves, then whatever held them up.
             for transfer in reversed(transfers):
-                copying = min(idle, transfer.copy_seconds())
+                copying = min(idle, sum(start.seconds_until(end) for start, end in transfer.copies))
                 seconds[transfer.direction] = seconds.get(transfer.direction, 0.0) + copying
                 idle -= copying
                 if transfer.paced_by_optimizer:
@@ -101,7 +99,7 @@ class Slot:
         self._content = self._buffer[:size]
         return self.acquire(tag)
 
-    def send(self, download: Download) -> None:
+    def send(self, download: Callable[[torch.Tensor, StreamEvent], Future[Transfer]]) -> None:
         """Start a download of what the compute stream has written so far. It may go on reading."""
         self._expect(held=True)
         self._begin(download(self._content, self._compute.record_event()))

@@ -36,12 +36,12 @@ class Weights:
         slot_maker: SlotMaker,
         tensors: Tensors,
     ) -> None:
-        self._states = as_it_travels(model_state)
+        self.states = as_it_travels(model_state)
         self._optimizer = optimizer
         self._slot_maker = slot_maker
         self._edition = 0  # of the weights that are being read
         # The units that cross the link, with what is uploaded of each.
-        self.streamed = {unit: state.uploaded for unit, state in self._states.items() if state.uploaded is not None}
+        self.streamed = {unit: state.uploaded for unit, state in self.states.items() if state.uploaded is not None}
         ends = [list(parts_of(model_state[end])) for end in layout.ends]  # of each, all but its tables comes first
         groups = {
             "layer slots": layout.layers,
@@ -73,12 +73,14 @@ class Weights:
     @contextmanager
     def reading(self, others: ModelState) -> Iterator[None]:
         """Has the passes use weights that never change, and that lie where the trained ones do."""
-        trained = self._states, self._optimizer
-        self._states = as_it_travels(others)
+        trained = self.states
+        optimizer = self._optimizer
+        self.states = as_it_travels(others)
         self._optimizer = None
         self.forget()
         yield
-        self._states, self._optimizer = trained
+        self.states = trained
+        self._optimizer = optimizer
         self.forget()
 
     def forget(self) -> None:
@@ -86,7 +88,7 @@ class Weights:
         self._edition += 1
 
     def prefetch(self, unit: Unit) -> None:
-        if (source := self._states[unit].uploaded) is not None:
+        if (source := self.states[unit].uploaded) is not None:
             update = self._optimizer and self._optimizer.latest_update(unit)
             wait_for_update = update.wait_for_weights if update and not update.has_weights else None
             self._slots[unit].prefetch(self._tag(unit), source, wait_for_update)
@@ -104,7 +106,7 @@ class Weights:
     def acquired(self, unit: Unit, purpose: str) -> Iterator[list[torch.Tensor]]:
         """Yields the weights of a unit that has been prefetched, in the order of `unit.tensors`."""
         slot = self._slots.get(unit)
-        weights = self._states[unit].weights(slot.acquire(self._tag(unit)) if slot else None)
+        weights = self.states[unit].weights(slot.acquire(self._tag(unit)) if slot else None)
         with self._slot_maker.device.timeline.computing(f"{purpose} of {unit.name}"):
             yield weights
         heartbeat.beat()

@@ -33,9 +33,6 @@ class Transfer:
     def end(self) -> StreamEvent:
         return self.copies[-1][1]
 
-    def copy_seconds(self) -> float:
-        return sum(start.seconds_until(end) for start, end in self.copies)
-
 
 @dataclass(frozen=True)
 class StagedPiece:

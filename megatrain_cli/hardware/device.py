@@ -14,9 +14,6 @@ from megatrain_cli.hardware.streams import CudaStream, Stream
 from megatrain_cli.hardware.timeline import Timeline
 from megatrain_cli.hardware.unusable_gpu import cannot_use, refuse_if_a_gpu_is_present, refuse_rocm
 from megatrain_cli.system import host
-from megatrain_cli.system.host import usable_cores
-
-_CPU_KERNELS_KEPT = 16  # those of one layer, forward and backward
 
 
 class GpuMemory:
@@ -82,7 +79,7 @@ class Device:
         self.exchange = Stream()  # with other ranks
         self.files = Stream()  # to and from the state on the device, behind no step's work
         self.timeline = Timeline(self.compute)
-        self.take_cores(usable_cores())
+        self.take_cores(host.usable_cores())
         self.generator = torch.default_generator
 
     @property
@@ -129,7 +126,7 @@ class CudaDevice(Device):
         self.exchange = CudaStream(torch.cuda.Stream(priority=-1))  # or it would wait behind every matmul
         self.files = CudaStream(torch.cuda.Stream())
         self.timeline = Timeline(self.compute)
-        self.take_cores(usable_cores())
+        self.take_cores(host.usable_cores())
         self.generator = torch.cuda.default_generators[index]
 
     def pin(self, tensor: torch.Tensor) -> str | None:
@@ -187,7 +184,7 @@ def open_device(requested: str, *, or_cpu: bool = False, local_rank: int = 0) ->
     # oneDNN, which does the CPU's bf16 matmuls, builds a kernel for each shape, and ragged rows have many. It keeps
     # 1,024 by default, and torch's wrapper as many, which no plan counts. Both read the limit at first use.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, str(_CPU_KERNELS_KEPT))
+        os.environ.setdefault(name, "16")  # those of one layer, forward and backward
     if requested == "cpu":
         return Device(), None
     with warnings.catch_warnings(record=True) as caught:

@@ -10,12 +10,8 @@ from weakref import WeakSet
 
 _PR_SET_PDEATHSIG = 1
 _MADV_WIPEONFORK = 18
-_withheld: WeakSet[mmap.mmap] = WeakSet()
-
-
-def withhold_from_forks(mapping: mmap.mmap) -> None:
-    """Makes a child see zeros there. Otherwise each page that the run then wrote would be in RAM twice."""
-    _withheld.add(mapping)
+# A child sees zeros in these. Otherwise each page that the run then wrote would be in RAM twice.
+withheld_from_forks: WeakSet[mmap.mmap] = WeakSet()
 
 
 def guard_forks() -> None:
@@ -26,7 +22,7 @@ def guard_forks() -> None:
     def before() -> None:
         forking.parent = os.getpid()
         forking.from_main_thread = threading.current_thread() is threading.main_thread()
-        for mapping in list(_withheld):
+        for mapping in list(withheld_from_forks):
             with suppress(OSError):  # not every kernel has it
                 mapping.madvise(_MADV_WIPEONFORK)
 

@@ -74,17 +74,14 @@ class HostUpdater:
     """Runs updates in threads. State on disk has its own, which mostly wait, and run ahead of the units in RAM."""
 
     def __init__(self, runtime: Runtime) -> None:
-        device = runtime.device
-        self._copy_engine = runtime.copy_engine
-        self._ranks = runtime.ranks
-        self._timeline = device.timeline
+        self._runtime = runtime
+        self._timeline = runtime.device.timeline
         self._broadcaster = ThreadPoolExecutor(1, thread_name_prefix="broadcast")
         # The moments of a rarely seen token decay to denormals, on which x86 is many times slower. The flag is the
         # thread's own, and moves no value by more than 1e-38.
-        self._workers = {
-            on_disk: ThreadPoolExecutor(count, name, initializer=torch.set_flush_denormal, initargs=(True,))
-            for on_disk, count, name in ((False, device.optimizer_threads, "adamw"), (True, DISK_THREADS, "adamw-disk"))
-        }
+        pool = partial(ThreadPoolExecutor, initializer=torch.set_flush_denormal, initargs=(True,))
+        # By whether the state is on disk.
+        self._workers = {False: pool(runtime.device.optimizer_threads, "adamw"), True: pool(DISK_THREADS, "adamw-disk")}
 
     def apply_to_weights(self, update: Update, gradient: HostTensor, *, moments: bool) -> None:
         """Queues the first pass over a gradient that has been downloaded. It may do the moments too."""
@@ -112,7 +109,7 @@ class HostUpdater:
             # Also runs if the task fails, so that the download never waits for a lost buffer.
             update.tasks[-1].add_done_callback(lambda _: piece.release())
 
-        return self._copy_engine.download_to_optimizer(consume, gradient, ready)
+        return self._runtime.copy_engine.download_to_optimizer(consume, gradient, ready)
 
     def _submit(self, update: Update, landed: StreamEvent, apply: Callable[[], None]) -> None:
         def task() -> None:
@@ -130,8 +127,8 @@ class HostUpdater:
 
         No upload is still reading the old weights: an update needs every rank's gradient, which came after its upload.
         """
-        if self._ranks.topology.size > 1:
-            update.broadcast = self._broadcaster.submit(_broadcast, update, self._ranks)
+        if self._runtime.ranks.topology.size > 1:
+            update.broadcast = self._broadcaster.submit(_broadcast, update, self._runtime.ranks)
 
     def close(self) -> None:
         for wait in (False, True):

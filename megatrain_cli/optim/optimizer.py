@@ -17,7 +17,8 @@ from megatrain_cli.optim.host_updates import HostUpdater, Update
 from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.runtime import Runtime
-from megatrain_cli.state.unit_state import DeviceState, ModelState, as_it_travels, parts_of
+from megatrain_cli.state.allocate import Allocation
+from megatrain_cli.state.unit_state import DeviceState, as_it_travels, parts_of
 
 
 def learning_rate(settings: OptimizerSettings, step: int, total_steps: int) -> float:
@@ -56,27 +57,18 @@ class Optimizer:
     """
 
     def __init__(
-        self,
-        settings: OptimizerSettings,
-        model_state: ModelState,
-        gradients: dict[Unit, HostTensor],
-        runtime: Runtime,
-        *,
-        rereads_moments: bool = False,
+        self, settings: OptimizerSettings, allocation: Allocation, runtime: Runtime, *, rereads_moments: bool
     ) -> None:
         self._settings = settings
         self._clipping = settings.max_grad_norm is not None
-        self._gradients = gradients
-        self._device = runtime.device
-        self._compiler = runtime.compiler
-        trained = {unit: state for unit, state in as_it_travels(model_state).items() if unit.trained_size}
+        self._gradients = allocation.gradients
+        self._runtime = runtime
+        trained = {unit: state for unit, state in as_it_travels(allocation.model_state).items() if unit.trained_size}
         self._on_host = {unit: state for unit, state in trained.items() if state.uploaded is not None}
         self._on_device = {unit: state for unit, state in trained.items() if isinstance(state, DeviceState)}
         self._in_one_pass = {unit for unit, state in self._on_host.items() if state.on_disk and not rereads_moments}
-        self._wholes = {shard: unit for unit, state in model_state.items() for shard in parts_of(state)}
-        self._copy_engine = runtime.copy_engine
+        self._wholes = {shard: unit for unit, state in allocation.model_state.items() for shard in parts_of(state)}
         self._host = HostUpdater(runtime)
-        self._ranks = runtime.ranks
         self._updates: dict[Unit, Update] = {}
         self._released: dict[Unit, threading.Event] = {}
         self._step = 0
@@ -111,7 +103,7 @@ class Optimizer:
 
     def _new_update(self, unit: Unit) -> Update:
         state = self._on_host[unit]
-        start = self._ranks.slice_of(unit.trained_size, state.owner).start
+        start = self._runtime.ranks.slice_of(unit.trained_size, state.owner).start
         return Update(state, start, self._step, self._released.get(unit), self._hyper)
 
     def _begin(self, update: Update) -> None:
@@ -125,7 +117,7 @@ class Optimizer:
         """Copies into the memory of a unit's gradient, once the last step's update is done reading that."""
         last = self._updates.get(unit)
         wait = last.wait if last is not None and not last.complete else None
-        return self._copy_engine.download(target, source, ready, wait)
+        return self._runtime.copy_engine.download(target, source, ready, wait)
 
     def keep_gradient(self, unit: Unit, gradient: torch.Tensor) -> None:
         """Keeps the gradient of a unit on the device, rounded as a downloaded one is."""
@@ -152,9 +144,9 @@ class Optimizer:
         for unit, state in self._on_device.items():
             if unit in self._released:
                 self._released[unit].wait()
-            with self._device.timeline.computing(f"update of {unit.name}"):
-                apply_rule.on_device(state, cast(torch.Tensor, self._gradients[unit]), hyper, self._compiler)
-        self._device.compute.record_event().wait()
+            with self._runtime.device.timeline.computing(f"update of {unit.name}"):
+                apply_rule.on_device(state, cast(torch.Tensor, self._gradients[unit]), hyper, self._runtime.compiler)
+        self._runtime.device.compute.record_event().wait()
 
     def cancel_step(self) -> bool:
         """Takes the place of `finish_step`. Returns whether the state is still that of the step before."""

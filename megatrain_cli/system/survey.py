@@ -114,8 +114,7 @@ def _gpu_warnings(gpu_uuid: str, link: PcieLink | None) -> Iterator[str]:
             "otherwise check the slot's speed in the BIOS, and any riser."
         )
     # Not nvmlDeviceGetNumaNodeId, which is the node of the GPU's own memory on the few systems where it has one.
-    if warning := _wrong_node_warning(_device_number(gpu_uuid, "numa_node")):
-        yield warning
+    yield from _node_warnings(_device_number(gpu_uuid, "numa_node"))
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit != resource.RLIM_INFINITY and limit < _ENOUGH_LOCKED_MEMORY:
         yield (
@@ -125,10 +124,10 @@ def _gpu_warnings(gpu_uuid: str, link: PcieLink | None) -> Iterator[str]:
         )
 
 
-def _wrong_node_warning(node: int | None) -> str | None:
+def _node_warnings(node: int | None) -> Iterator[str]:
     """Says what keeps this process from the GPU's node. A restriction that cannot be read allows every node."""
     if node is None or len(_expand(read_text(host.ROOT / _NODES / "online"))) < 2:
-        return None
+        return
 
     def excludes_it(nodes: str) -> bool:
         return bool(nodes) and node not in _expand(nodes)
@@ -152,8 +151,8 @@ def _wrong_node_warning(node: int | None) -> str | None:
         cause = "but this process's CPU affinity keeps it on other nodes"
         fix = f"Run {command}, in a container or job that has that node's cores"
     else:
-        return None
-    return f"The GPU is on NUMA node {node}, {cause}, so data crosses between nodes, which is slower. {fix}."
+        return
+    yield f"The GPU is on NUMA node {node}, {cause}, so data crosses between nodes, which is slower. {fix}."
 
 
 def _policy_nodes() -> str:
@@ -179,11 +178,9 @@ def _host_warnings(has_gpu: bool) -> Iterator[str]:
             "pinned, can be swapped out, and every step then waits for the disk. Leave some RAM free, or run "
             "`sudo swapoff -a` (Docker: set `--memory-swap` equal to `--memory`)."
         )
-    if (cores := host.usable_cores()) < _ENOUGH_CORES:
-        yield _few_cores(cores, has_gpu)
-
-
-def _few_cores(cores: int, has_gpu: bool) -> str:
+    cores = host.usable_cores()
+    if cores >= _ENOUGH_CORES:
+        return
     machine_cores = os.cpu_count()
     if machine_cores is None or cores >= machine_cores:
         cause = f"This machine has only {counted(cores, 'core')}"
@@ -198,4 +195,4 @@ def _few_cores(cores: int, has_gpu: bool) -> str:
         effect = "the optimizer updates about 0.3 billion parameters a second per core, up to about 14 cores"
     else:
         effect = "with no GPU the cores do the model's arithmetic as well as the optimizer's"
-    return f"{cause}, and {effect}. For quicker steps, {fix}."
+    yield f"{cause}, and {effect}. For quicker steps, {fix}."

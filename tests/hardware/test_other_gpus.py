@@ -99,7 +99,7 @@ def test_a_driver_that_was_updated_while_it_ran_is_refused(machine, monkeypatch)
 
     machine()
     monkeypatch.setattr(pynvml, "nvmlInit", mismatch)
-    with pytest.raises(InputError, match="not the one that is installed.*Restart the machine"):
+    with pytest.raises(InputError, match=r"not the one that is installed.*Restart the machine"):
         open_device("auto")
 
 

@@ -27,7 +27,6 @@ import torch
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.hardware import direct_io
-from megatrain_cli.hardware.memory import disk as disk_memory
 from megatrain_cli.hardware.memory import host
 from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.optim import host_updates
@@ -283,7 +282,7 @@ def fail(number):
 
 def test_a_disk_that_fills_first_is_refused_before_anything_is_lost(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model")
-    monkeypatch.setattr(disk_memory, "reserve_space", lambda *_: fail(errno.ENOSPC))
+    monkeypatch.setattr(direct_io, "reserve_space", lambda *_: fail(errno.ENOSPC))
     with pytest.raises(DoesNotFitError, match=r"resources\.disk_dir.*No space left.*Make room"):
         on_disk(tmp_path, model, moments_on_disk=3)
     assert not (tmp_path / "run").exists()

@@ -17,7 +17,6 @@ from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.optim.optimizer import Optimizer
-from megatrain_cli.state.unit_state import ModelState
 
 
 @dataclass(eq=False)
@@ -89,7 +88,6 @@ class _InFlight(NamedTuple):
 class GradientReducer:
     """Sums gradients over the ranks. Each goes on with its slice alone, but updates a unit on the device whole."""
 
-    states: ModelState  # of the units as they travel
     weights: Weights
     sums: PartialSums
     waits: WaitMeter
@@ -109,7 +107,7 @@ class GradientReducer:
         """Starts a sum, which runs until the next call. The flags are of the shares that a pass gives the unit."""
         summed = None
         if total.unit.trained_size and self.ranks.topology.size > 1:
-            state = self.states[total.unit]
+            state = self.weights.states[total.unit]
             on_device = state.uploaded is None
             summed = self.reducer.to_all(total.flat) if on_device else self.reducer.to_owner(total.flat, state.owner)
         self.finish()
@@ -126,11 +124,12 @@ class GradientReducer:
         """Waits for the sum that is running, and passes it on."""
         landing = self._in_flight
         self._in_flight = None
-        if landing is None or not (unit := landing.total.unit).trained_size:
+        if landing is None or not landing.total.unit.trained_size:
             return
+        unit = landing.total.unit
         if landing.summed is not None:
             self.waits.wait_for([landing.summed])
-        state = self.states[unit]
+        state = self.weights.states[unit]
         gradient = landing.total.flat
         if state.uploaded is not None:
             gradient = gradient[self.ranks.slice_of(len(gradient), state.owner)]

@@ -20,15 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
-from megatrain_cli.hardware.direct_io import (
-    bypass_page_cache,
-    page_buffer,
-    page_size,
-    read_some,
-    reserve_space,
-    whole_pages,
-    write_all,
-)
+from megatrain_cli.hardware import direct_io
 from megatrain_cli.hardware.memory.shared import ShareFile
 from megatrain_cli.quantities import MIB, format_bytes
 
@@ -54,22 +46,22 @@ class DiskMemory:
                 f"resources.disk_dir: no file can be made in {folder} ({error.strerror}). Choose another folder."
             ) from error
         self.close = weakref.finalize(self, os.close, self._descriptor)
-        bypass_page_cache(self._descriptor)
-        self._page = page_size()
+        direct_io.bypass_page_cache(self._descriptor)
+        self._page = direct_io.page_size()
         self._size = 0
         self._shared_pages = threading.Lock()
 
     def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> "DiskTensor":
         """The space is reserved now. The element `pin_from` starts a page, so that the link's copies need no other."""
         start = self._size + -(pin_from or 0) * dtype.itemsize % self._page
-        end = whole_pages(start + size * dtype.itemsize)
+        end = direct_io.whole_pages(start + size * dtype.itemsize)
         with self._explaining("cannot be given room"):
             try:
-                if end > self._size and not reserve_space(self._descriptor, self._size, end - self._size):
-                    zeros = page_buffer(16 * MIB)
+                if end > self._size and not direct_io.reserve_space(self._descriptor, self._size, end - self._size):
+                    zeros = direct_io.page_buffer(16 * MIB)
                     zeros.fill(0)
                     for offset in range(self._size, end, len(zeros)):
-                        write_all(self._descriptor, zeros[: end - offset], offset)
+                        direct_io.write_all(self._descriptor, zeros[: end - offset], offset)
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise
@@ -83,11 +75,11 @@ class DiskMemory:
     def expect(self, byte_count: int) -> None:
         """Reserves the file's start if that takes no writing. For a probe, which reads only what it has written."""
         with self._explaining("cannot be given room"):
-            reserve_space(self._descriptor, 0, byte_count)
+            direct_io.reserve_space(self._descriptor, 0, byte_count)
 
     def read(self, offset: int, count: int) -> Bytes:
         slack = offset % self._page
-        pages = page_buffer(whole_pages(slack + count))
+        pages = direct_io.page_buffer(direct_io.whole_pages(slack + count))
         self._read_pages(offset - slack, pages)
         return pages[slack : slack + count]
 
@@ -102,7 +94,7 @@ class DiskMemory:
         last = first + (len(content) - first) // self._page * self._page
         pages = content[first:last]
         if pages.ctypes.data % self._page:
-            pages = page_buffer(last - first)
+            pages = direct_io.page_buffer(last - first)
             pages[:] = content[first:last]
         self._write_pages(offset + first, pages)
         for start, edge in ((offset, content[:first]), (offset + last, content[last:])):
@@ -129,14 +121,14 @@ class DiskMemory:
         done = 0
         with self._explaining("cannot be read"):
             while done < len(pages):
-                count = read_some(self._descriptor, pages[done:], offset + done)
+                count = direct_io.read_some(self._descriptor, pages[done:], offset + done)
                 if not count:
                     raise OSError(errno.EIO, "its file is cut short")
                 done += count
 
     def _write_pages(self, offset: int, pages: Bytes) -> None:
         with self._explaining("cannot be written"):
-            write_all(self._descriptor, pages, offset)
+            direct_io.write_all(self._descriptor, pages, offset)
 
     @contextmanager
     def _explaining(self, fault: str) -> Iterator[None]:

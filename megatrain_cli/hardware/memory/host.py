@@ -12,7 +12,7 @@ from megatrain_cli.core.buffers import LEAST_POOL_PIECES, POOL_PIECE_BYTES, POOL
 from megatrain_cli.errors import DoesNotFitError, one_line
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.hardware.forks import withhold_from_forks
+from megatrain_cli.hardware.forks import withheld_from_forks
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.quantities import GIB, format_bytes
 
@@ -103,7 +103,7 @@ class HostMemory:
             mapping = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         except OSError as error:
             raise refused(size * dtype.itemsize, error) from error
-        withhold_from_forks(mapping)
+        withheld_from_forks.add(mapping)
         # Huge pages are several times quicker to touch and to pin. Not every kernel has them.
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -124,8 +124,9 @@ class HostMemory:
                 self._unpin(pieces[:count])
                 self._pinning_failed = True
                 pinned = format_bytes(sum(piece.nbytes for pieces in self._pinned.values() for piece in pieces))
-                text = f"Could not pin host memory beyond {pinned} ({failure}). The rest goes through a small pinned "
-                self._report(Notice(text + "pool, which is slower. A higher `ulimit -l` may help.", warning=True))
+                fault = f"Could not pin host memory beyond {pinned} ({failure})."
+                effect = "The rest goes through a small pinned pool, which is slower."
+                self._report(Notice(f"{fault} {effect} A higher `ulimit -l` may help.", warning=True))
                 return
         self._pinned[tensor.untyped_storage().data_ptr()] = pieces
 
