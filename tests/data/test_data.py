@@ -9,6 +9,7 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Progress
 from megatrain_cli.recipe.schema import DataSettings
 from tests.support.data.chat_fixtures import (
+    CHATML,
     chat,
     load_examples,
     trained_texts,
@@ -286,6 +287,13 @@ def test_an_empty_answer_is_pointed_out(load, events, train_on, lines):
     )
     assert events[-1].warning
     assert f"teaches the model to say nothing: {lines}." in events[-1].text
+
+
+def test_a_terminator_that_is_plain_text_gets_an_eos_and_one_notice(load, events, tmp_path):
+    (tmp_path / "mine.jinja").write_text(CHATML.replace("<|im_end|>", "[end]"))
+    load([CHAT, CHAT], chat_template=tmp_path / "mine.jinja")
+    added = [event.text for event in events if isinstance(event, Notice) and "is added" in event.text]
+    assert added == ["The chat template ends answers with no token to stop at, so <|im_end|> is added to each."]
 
 
 @pytest.mark.parametrize(

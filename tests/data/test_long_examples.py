@@ -96,7 +96,7 @@ def test_how_far_positions_reach(tmp_path, family, config, positions):
 
 def test_a_prompt_needs_room_for_its_completion(tmp_path):
     rows = [tokens(24), tokens(25)]
-    with pytest.raises(InputError, match=r"line 2: .*25 \+ 8 .*32 positions.*data\.max_length"):
+    with pytest.raises(InputError, match=r"line 2: .*25 \+ 8 .*32 positions.*max_new_tokens=7.*data\.max_length=24"):
         lengths_shown(tmp_path, rows, GRPO)
     for way_out in ({"data.max_length": 24}, {"data.too_long": "drop"}):
         assert lengths_shown(tmp_path, rows, GRPO | way_out) == [24]
@@ -113,7 +113,7 @@ def test_a_completion_may_not_cross_the_switch_of_longrope(tmp_path):
     assert shown([8, 17], GRPO) == [8, 17]
     assert shown([9, 17], {}) == [9, 17]
     for length in (9, 16):
-        with pytest.raises(InputError, match=r"line 2: .*longrope.* 16 tokens.*data\.max_length"):
+        with pytest.raises(InputError, match=r"line 2: .*longrope.* 16 tokens.*data\.max_length=8"):
             shown([8, length], GRPO)
     assert shown([8, 9, 17], GRPO | {"data.too_long": "drop"}) == [8, 17]
 

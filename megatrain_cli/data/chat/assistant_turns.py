@@ -13,7 +13,7 @@ from megatrain_cli.data.chat import thinking
 from megatrain_cli.data.chat.loss_masks import Span
 from megatrain_cli.data.chat.messages import Chat, Message
 from megatrain_cli.data.chat.template_probe import MARKER, OTHER_TEMPLATE, THOUGHT_MARKER, TemplateProbe, TurnEnding
-from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, THINK, reasoning_of
+from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, THINK, Arguments, reasoning_of
 from megatrain_cli.data.chat.tools import with_function
 from megatrain_cli.data.chat.turns import Turn
 from megatrain_cli.data.records import BadRowError
@@ -27,7 +27,7 @@ class AssistantTurn(NamedTuple):
     prompt: str
     text: str  # before the terminator
     ending: TurnEnding
-    finder: "TurnFinder"  # which has thinking on or off as this answer needs it
+    switch: Arguments | None = None  # which turned thinking on or off, if the answer needed that
 
     @property
     def chat_text(self) -> str:
@@ -52,7 +52,7 @@ class TurnFinder:
         closed = self.probe.render(chat)
         prompt = self._prompt(chat)
         if has_reasoning(chat.messages[-1]) and thinking.ends_with_closed_block(prompt):
-            fix = "Switch thinking on in data.template_arguments, as with {enable_thinking: true}, or remove that."
+            fix = "Remove the reasoning, or switch thinking on in data.template_arguments: {enable_thinking: true}."
             raise _refusal(chat, "the chat template's prompt has thinking off, and this answer has reasoning", fix)
         written = self._after_prompt(chat, prompt, closed)
         # "<think>\n" and "\n</think>" may share a token. That is then the prompt with thinking off, and never this one.
@@ -151,7 +151,7 @@ class TurnFinder:
             raise _refusal(chat, "the chat template does not close this answer with a terminator to stop at", fix)
         if not written.endswith(ending.written):
             raise _refusal(chat, "the end of this answer cannot be found for certain", OTHER_TEMPLATE)
-        answer = AssistantTurn(prompt, written.removesuffix(ending.written), ending, self)
+        answer = AssistantTurn(prompt, written.removesuffix(ending.written), ending)
         if "tool_calls" in chat.messages[-1]:
             self._check_calls_are_shown(rendered or chat, answer.text)
         _check_nothing_lost(answer, chat)
@@ -263,7 +263,7 @@ def _check_nothing_lost(answer: AssistantTurn, chat: Chat) -> None:
         # Counted, since the content may repeat it.
         if reasoning and written.count(reasoning) <= content.count(reasoning):
             fix = f"Remove it, set data.chat_template to another, or open the content with it in {THINK}...{END_THINK}."
-            raise _refusal(chat, "the chat template leaves out this reasoning", fix)
+            raise BadRowError("the chat template leaves out this reasoning.", f"{chat.turns[-1].field}.{key}", fix)
 
 
 def squeezed(text: str) -> str:

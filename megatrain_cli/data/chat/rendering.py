@@ -14,6 +14,7 @@ from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import TemplateProbe
 from megatrain_cli.data.chat.thinking import END_THINK, SWITCH_NAMES, SWITCHES_ON, THINK, Arguments, reasoning_of
 from megatrain_cli.data.records import BadRowError
+from megatrain_cli.events import Notice
 
 # Up to here, rendering each answer after all its history costs no more than rendering them in pairs.
 _FEW_ANSWERS = 6
@@ -31,6 +32,7 @@ class RenderedChat(NamedTuple):
     answers: list[Span]  # the assistant turns that are trained
     has_empty_answer: bool = False
     untrained: tuple[Span, ...] = ()  # inside answers
+    notices: tuple[Notice, ...] = ()
 
 
 class _Stretch(NamedTuple):
@@ -80,8 +82,8 @@ class ChatRenderer:
         thought = reasoning_of(last) or last["content"].rpartition(END_THINK)[0].replace(THINK, "")
         if is_answered and thought.strip() not in text:
             answer = self._locate(chat, len(chat.messages) - 1)
-            answer.finder.check_context_is_shown(chat.before(-1), answer.prompt, as_prompt=True)
-            return RenderedChat(answer.chat_text + answer.ending.trailer, [], has_empty_answer)
+            self._finder(chat, answer.switch).check_context_is_shown(chat.before(-1), answer.prompt, as_prompt=True)
+            return RenderedChat(answer.chat_text + answer.ending.trailer, [], has_empty_answer, (), _notices([answer]))
         finder.check_context_is_shown(chat, text, as_prompt=False)
         ending = finder.probe.ending(last) if is_answered else None
         if ending is not None and ending.stop not in ending.written:
@@ -91,8 +93,9 @@ class ChatRenderer:
     def with_answers(self, chat: Chat, answers: list[int]) -> list[RenderedChat]:
         """The texts that train the messages at `answers`. A new one starts wherever the template rewrites history."""
         chat = self._normalized(chat)
+        located = [stretch for run in self._runs(chat, answers) for stretch in self._locate_run(chat, run)]
         stretches: list[_Stretch] = []
-        for stretch in chain.from_iterable(self._locate_run(chat, run) for run in self._runs(chat, answers)):
+        for stretch in located:
             if stretches and stretch.first.prompt.startswith(stretches[-1].last.chat_text):
                 stretches[-1].spans.update(stretch.spans)
                 stretches[-1] = stretches[-1]._replace(last=stretch.last)
@@ -100,13 +103,15 @@ class ChatRenderer:
                 stretches.append(stretch)
         if stretches and answers[-1]:
             last = stretches[-1].last
-            last.finder.check_context_is_shown(chat.before(answers[-1]), last.prompt, as_prompt=True)
+            finder = self._finder(chat, last.switch)
+            finder.check_context_is_shown(chat.before(answers[-1]), last.prompt, as_prompt=True)
         has_empty_answer = any(_is_empty_answer(chat.messages[index]) for index in answers)
+        notices = _notices([stretch.last for stretch in located])
         rendered = []
         for _, last, spans in stretches:
             text = last.chat_text + last.ending.trailer
             untrained = [part for index, span in spans.items() for part in self._untrained(chat, index, text, span)]
-            rendered.append(RenderedChat(text, [*spans.values()], has_empty_answer, tuple(untrained)))
+            rendered.append(RenderedChat(text, [*spans.values()], has_empty_answer, tuple(untrained), notices))
         return rendered
 
     def _normalized(self, chat: Chat) -> Chat:
@@ -152,12 +157,12 @@ class ChatRenderer:
             switches += usual.switches_on if has_reasoning(chat.messages[-1]) else usual.switches_off
         for switch in switches:
             try:
-                return self._finder(chat, switch).find(chat)
+                return self._finder(chat, switch).find(chat)._replace(switch=switch)
             except BadRowError as error:
                 problem = error  # with thinking as the answer needs it, the last is what is left to put right
         for switch in switches:
             if (answer := self._finder(chat, switch).find_in_open_block(chat)) is not None:
-                return answer
+                return answer._replace(switch=switch)
         raise problem
 
     def _runs(self, chat: Chat, answers: list[int]) -> list[dict[int, _Continuation | None]]:
@@ -203,6 +208,18 @@ class ChatRenderer:
                 return [_Stretch(first, last, dict(zip(run, [first.span, *spans], strict=True)))]
         answers = {first_index: first} | {index: self._locate(chat, index) for index in others}
         return [_Stretch(answer, answer, {index: answer.span}) for index, answer in answers.items()]
+
+
+def _notices(answers: list[AssistantTurn]) -> tuple[Notice, ...]:
+    """What the user is told of how these answers were rendered, each thing once."""
+    texts = []
+    for _, _, ending, switch in answers:
+        for name, value in (switch or {}).items():
+            kind = "with" if switch in SWITCHES_ON else "without"
+            texts.append(f"Answers {kind} reasoning get the template argument {name}: {json.dumps(value)}.")
+        if ending.stop_is_added:
+            texts.append(f"The chat template ends answers with no token to stop at, so {ending.stop} is added to each.")
+    return tuple(map(Notice, dict.fromkeys(texts)))
 
 
 def _follow(continuations: list[_Continuation], start: str, text: str) -> list[Span] | None:

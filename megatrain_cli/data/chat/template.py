@@ -13,7 +13,7 @@ from typing import Self
 from jinja2 import TemplateSyntaxError
 
 from megatrain_cli.data.chat.messages import Message
-from megatrain_cli.data.chat.thinking import Arguments
+from megatrain_cli.data.chat.thinking import SWITCH_NAMES, Arguments
 from megatrain_cli.data.chat.tools import Tool
 from megatrain_cli.data.readers.text_decoding import find_undecoded, read_text
 from megatrain_cli.data.records import BadRowError, require_text
@@ -56,7 +56,11 @@ class ChatTemplate:
             if self.supplies(name):
                 raise InputError(f"data.template_arguments: `{name}` is set by megatrain or transformers. Remove it.")
             if not self.reads(name):
-                raise InputError(f"data.template_arguments: {self._name} never reads `{name}`. Correct or remove it.")
+                usual = ", ".join(sorted(SWITCH_NAMES & self._words)) or "none"
+                raise InputError(
+                    f"data.template_arguments: {self._name} never reads `{name}`. Correct the name, or remove it. Of "
+                    f"the usual switches, it mentions {usual}."
+                )
 
     def reads(self, name: str) -> bool:
         """Whether the template mentions this variable."""

@@ -171,6 +171,8 @@ class RowEncoder:
         if not chats:
             return None
         self._announce_date()
+        for notice in chats[0].notices:
+            self._report(notice)
         return PreparedRow(self._chat.encode, chats, any(rendered.has_empty_answer for rendered in chats))
 
     def _without_eos(self, row: Row, key: str) -> Row:

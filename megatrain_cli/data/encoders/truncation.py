@@ -55,18 +55,26 @@ class LengthLimits:
     def refuse_past_reach(self, length: int) -> None:
         """Refuses an example as it would be trained, or a prompt with its completion, that the model cannot take."""
         positions = self.reach.positions
+        switch = self.reach.rope_switch
         if positions is not None and length + self.new_tokens > positions:
+            bound = positions
             why = f"the model has {positions:,} positions"
             extend = self.reach.or_extend()
-        elif self.crosses_switch(length):
-            why = f"`longrope` changes the probabilities of a whole sequence past {self.reach.rope_switch:,} tokens"
+        elif switch is not None and self.crosses_switch(length):
+            bound = switch
+            why = f"`longrope` changes the probabilities of a whole sequence past {switch:,} tokens"
             extend = ""
         else:
             return
         if self.new_tokens:
+            ways = "Shorten either"
+            if length < bound:
+                ways += f", or set objective.max_new_tokens={bound - length}"
+            if bound - self.new_tokens >= 2:
+                ways += f", or set data.max_length={bound - self.new_tokens} to leave out such prompts"
             raise RefusedRowError(
                 f"this prompt and objective.max_new_tokens make {length:,} + {self.new_tokens:,} tokens, and {why}. "
-                f"Shorten either, or set data.max_length to leave out longer prompts.{extend}"
+                f"{ways}.{extend}"
             )
         raise RefusedRowError(
             f"this makes an example of {length:,} tokens, and {why}. Shorten it, or set data.max_length={positions} "

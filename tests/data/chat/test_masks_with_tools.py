@@ -209,7 +209,7 @@ def test_what_a_template_drops_is_refused(tmp_path, template, row, complaint, tr
             calling(CALL),
             "a terminator to stop at",
         ),
-        (CHATML, {"role": "assistant", "content": "Yes", "thinking": "Yes"}, r"\[1\]: .* this reasoning"),
+        (CHATML, {"role": "assistant", "content": "Yes", "thinking": "Yes"}, r"\[1\].thinking: .* this reasoning"),
         (TEMPLATES["deepseek"], {"role": "assistant", "content": "<think>Hm</think>Yes"}, "leaves out or rewrites"),
         (TEMPLATES["gemma"], {"role": "assistant", "content": "<think>Hm</think>Yes"}, "has thinking off"),
         (

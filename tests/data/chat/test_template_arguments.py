@@ -22,7 +22,7 @@ from tests.support.data.chat_targets import (
     targets,
     write_model_folder,
 )
-from tests.support.data.data_loading import load
+from tests.support.data.data_loading import load, notices
 from tests.support.tiny import save_model, train
 
 THINKING = "<|ask|>Q<|tell|><think>⟦R</think>A</s>⟧"
@@ -30,10 +30,10 @@ NOT_THINKING = "<|ask|>Q<|tell|></think>⟦A</s>⟧"
 EMPTY_THOUGHT = "<|ask|>Q<|tell|><think>⟦</think>A</s>⟧"
 
 
-def loaded(folder, template, row, **settings):
+def loaded(folder, template, row, events=None, **settings):
     size = write_model_folder(folder / "model", template)
     path = write_jsonl(folder / "rows.jsonl", [row])
-    examples = load(path, folder / "model", vocab_size=size, **settings).train
+    examples = load(path, folder / "model", events, vocab_size=size, **settings).train
     return [shown(load_tokenizer(folder / "model"), examples[index]) for index in range(len(examples))]
 
 
@@ -50,6 +50,11 @@ def test_the_switch_is_found_for_each_answer(tmp_path, template, said, expected)
 def test_other_usual_switches(tmp_path, switch):
     template = OFF_BY_DEFAULT.replace("enable_thinking", switch)
     assert targets(tmp_path, template, question(), answer(reasoning="R")) == [THINKING]
+
+
+def test_a_switch_that_was_found_is_named(tmp_path):
+    loaded(tmp_path, ON_BY_DEFAULT, {"messages": [question(), answer()]}, events := [])
+    assert "Answers without reasoning get the template argument enable_thinking: false." in notices(events)
 
 
 def test_training_on_every_token_keeps_the_last_reasoning(tmp_path):
@@ -71,7 +76,7 @@ def test_a_rows_arguments_come_before_the_recipes(tmp_path, given):
 
 @pytest.mark.parametrize(
     ("name", "complaint"),
-    [("enable_thinkng", "never reads `enable_thinkng`"), ("messages", "is set by megatrain")],
+    [("enable_thinkng", "never reads `enable_thinkng`.*mentions enable_thinking"), ("messages", "is set by megatrain")],
 )
 def test_an_argument_that_cannot_apply_is_refused(tmp_path, name, complaint):
     with pytest.raises(InputError, match=complaint):
