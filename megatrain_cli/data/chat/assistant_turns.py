@@ -39,20 +39,18 @@ class AssistantTurn(NamedTuple):
         return Span(len(self.prompt), len(self.chat_text))
 
 
-class TurnFinder:
+class TurnFinder(NamedTuple):
     """Finds the last answer of a chat, under one set of template arguments."""
 
-    def __init__(self, probe: TemplateProbe, stops: list[str]) -> None:
-        """`stops` are the tokens at which the trained model's generation will end."""
-        self.probe = probe
-        self._stops = stops
+    probe: TemplateProbe
+    stops: list[str]  # the tokens at which the trained model's generation will end
 
     def find(self, chat: Chat) -> AssistantTurn:
         """The last message of `chat`, as the template writes it."""
         closed = self.probe.render(chat)
         prompt = self._prompt(chat)
         if has_reasoning(chat.messages[-1]) and thinking.ends_with_closed_block(prompt):
-            fix = "Remove the reasoning, or switch thinking on in data.template_arguments: {enable_thinking: true}."
+            fix = "Switch thinking on in data.template_arguments, as with {enable_thinking: true}, or remove that."
             raise _refusal(chat, "the chat template's prompt has thinking off, and this answer has reasoning", fix)
         written = self._after_prompt(chat, prompt, closed)
         # "<think>\n" and "\n</think>" may share a token. That is then the prompt with thinking off, and never this one.
@@ -146,7 +144,7 @@ class TurnFinder:
     def _verified(self, chat: Chat, prompt: str, written: str, rendered: Chat | None = None) -> AssistantTurn:
         """The answer in `written`, unless it breaks the rule above. The template was given `rendered`, or `chat`."""
         ending = self.probe.ending(chat.messages[-1])
-        if ending is None or ending.stop not in self._stops:
+        if ending is None or ending.stop not in self.stops:
             fix = "Set data.chat_template to one that writes the same, such as {{ eos_token }}, after each answer."
             raise _refusal(chat, "the chat template does not close this answer with a terminator to stop at", fix)
         if not written.endswith(ending.written):
@@ -158,10 +156,9 @@ class TurnFinder:
         if fault := thinking.imbalance(answer.prompt, answer.text, self.probe.think_closers):
             raise _refusal(chat, f"in this answer as the chat template writes it, {fault}")
         before_stop = answer.text + answer.ending.terminator.removesuffix(answer.ending.stop)
-        if stop := next((stop for stop in self._stops if stop in before_stop), None):
-            raise _refusal(
-                chat, f"this answer, as the chat template writes it, holds {stop}, where generation would stop"
-            )
+        if stop := next((stop for stop in self.stops if stop in before_stop), None):
+            problem = f"this answer, as the chat template writes it, holds {stop}, where generation would stop"
+            raise _refusal(chat, problem)
         return answer
 
     def check_context_is_shown(self, chat: Chat, text: str, *, as_prompt: bool) -> None:
@@ -202,14 +199,13 @@ class _Placeholders:
 
     def put_in(self, message: Message, turn: Turn) -> Message:
         """The message, with a placeholder for a system prompt, for a result or for each call's arguments."""
-        field = turn.field
         if message["role"] in ("system", "tool"):
             what = "this system prompt" if message["role"] == "system" else "this tool result"
-            return message | {"content": self.new(field, what)}
-        calls = [
-            with_function(call, arguments=json.dumps({"key": self.new(f"{field}.tool_calls[{index}]", "this call")}))
-            for index, call in enumerate(message.get("tool_calls", []))
-        ]
+            return message | {"content": self.new(turn.field, what)}
+        calls = []
+        for index, call in enumerate(message.get("tool_calls", [])):
+            placeholder = self.new(f"{turn.field}.tool_calls[{index}]", "this call")
+            calls.append(with_function(call, arguments=json.dumps({"key": placeholder})))
         return message | {"tool_calls": calls} if calls else message
 
     def require_in(self, text: str) -> None:

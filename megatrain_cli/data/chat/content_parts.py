@@ -40,8 +40,9 @@ def read_text(content: object, field: str, kinds: tuple[str, ...] = TEXT_PARTS) 
         start = len(text)
         text += _read_part(part, f"{field}[{index}]", kinds)
         mark = read_mark(part, f"{field}[{index}]")
-        asks_to_train |= mark is True
-        if mark is False:
+        if mark:
+            asks_to_train = True
+        elif mark is False:
             untrained.append(Span(start, len(text)))
     return MaskedText(text, tuple(untrained), asks_to_train)
 

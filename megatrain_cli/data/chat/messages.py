@@ -74,11 +74,11 @@ def count_answers(turns: list[Turn]) -> int:
 
 def read_arguments(row: Row) -> Arguments:
     """The row's arguments for the template. Tables give each row every argument, as null where it has none."""
-    key = ARGUMENTS_KEY
-    objects = as_list(row[key], key) if is_filled(row.get(key)) else []
+    given = row.get(ARGUMENTS_KEY)
+    objects = as_list(given, ARGUMENTS_KEY) if is_filled(given) else []
     if len(objects) > 1 or not all(isinstance(each, dict) for each in objects):
-        raise BadRowError(f"expected an object, found {describe(row[key])}.", key)
-    arguments = json.loads(as_json(objects[0], key)) if objects else {}
+        raise BadRowError(f"expected an object, found {describe(given)}.", ARGUMENTS_KEY)
+    arguments = json.loads(as_json(objects[0], ARGUMENTS_KEY)) if objects else {}
     return {name: value for name, value in arguments.items() if value is not None}
 
 
@@ -153,9 +153,8 @@ def _checked(turn: Turn) -> Turn:
     if "role" not in given:
         raise BadRowError(f"missing. This message has {list_keys(given)}.", turn.role_field)
     if turn.role not in _ROLES:
-        raise BadRowError(
-            f"expected system, user, assistant or tool, found {describe(given['role'])}.", turn.role_field
-        )
+        found = describe(given["role"])
+        raise BadRowError(f"expected system, user, assistant or tool, found {found}.", turn.role_field)
     # Exported tables give every message every key, and templates test whether a key is there.
     taken = (*CALL_KEYS, *LOSS_MASK_KEYS)
     message = {key: value for key, value in given.items() if value not in (None, "") and key not in taken}

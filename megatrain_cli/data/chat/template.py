@@ -5,7 +5,6 @@ import functools
 import inspect
 import json
 import re
-from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Self
@@ -99,9 +98,10 @@ class ChatTemplate:
 
     def try_render(self, messages: list[Message], tools: list[Tool], *, as_prompt: bool = False) -> str:
         """As `render`, but empty where the template rejects the chat."""
-        with suppress(BadRowError):
+        try:
             return self.render(messages, tools, as_prompt=as_prompt)
-        return ""
+        except BadRowError:
+            return ""
 
 
 @functools.lru_cache(maxsize=8)

@@ -11,7 +11,7 @@ from megatrain_cli.data.chat import thinking
 from megatrain_cli.data.chat.messages import Chat, Message
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, SWITCHES_OFF, SWITCHES_ON, THINK, Arguments
-from megatrain_cli.data.chat.tools import TOOL_KEYS, Call, Tool, with_function
+from megatrain_cli.data.chat.tools import TOOL_KEYS, Tool, with_function
 from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
 from megatrain_cli.recipe.schema import DataSettings
@@ -69,6 +69,7 @@ class TemplateProbe:
 
     def __init__(self, template: ChatTemplate, *, with_tools: bool) -> None:
         self._template = template
+        self._eos = template.tokenizer.eos_token
         self._tools = [_TOOL] if with_tools else []
         # Longest first, as the tokenizer matches them.
         tokens = sorted(template.tokenizer.added_tokens_decoder.values(), key=lambda token: -len(token.content))
@@ -126,8 +127,7 @@ class TemplateProbe:
     @cached_property
     def model_stops(self) -> list[str]:
         """The model's stop tokens, less those that close reasoning. The EOS stays, since engines stop at it."""
-        eos = self._template.tokenizer.eos_token
-        return [stop for stop in self._template.model_stops if stop == eos or not self._ends_reasoning(stop)]
+        return [stop for stop in self._template.model_stops if stop == self._eos or not self._ends_reasoning(stop)]
 
     @cached_property
     def switches_on(self) -> list[Arguments]:
@@ -226,6 +226,7 @@ class TemplateProbe:
 
     @cached_property
     def _reasoned_chats(self) -> list[str]:
+        """The texts of `_texts_with`, by default and with thinking switched on."""
         return [text for switch in ({}, *self.switches_on) for text in self._texts_with(switch)]
 
     @cached_property
@@ -245,10 +246,9 @@ class TemplateProbe:
     @cached_property
     def _stops(self) -> list[str]:
         """The tokens that end a turn wherever they stand, with the tokenizer's EOS first."""
-        eos = self._template.tokenizer.eos_token
-        if not eos or self._ends_reasoning(eos):
+        if not self._eos or self._ends_reasoning(self._eos):
             return self.model_stops
-        return [eos, *self.model_stops]
+        return [self._eos, *self.model_stops]
 
     @cached_property
     def _around_answer(self) -> tuple[str, str]:
@@ -290,8 +290,9 @@ class TemplateProbe:
                 return [text.strip() for text in (ending.terminator, ending.stop, closer) if text.strip()]
         return []
 
-    def _calling(self, *calls: Call) -> Message:
-        return self.marked_answer | {"content": "", "tool_calls": [*calls]}
+    def _calling(self, form: _CallForm, count: int = 1) -> Message:
+        """An answer that only makes calls."""
+        return form.apply(self.marked_answer | {"content": "", "tool_calls": [_CALL] * count})
 
     @cached_property
     def _call_ending(self) -> TurnEnding | None:
@@ -299,7 +300,7 @@ class TemplateProbe:
         usual = self._text_ending
         if usual is None:
             return None
-        calling = self._call_form.apply(self._calling(_CALL))
+        calling = self._calling(self._call_form)
         closing = self._render(calling).rpartition(MARKER)[2]
         call = closing.rstrip()
         space = closing[len(call) :]
@@ -320,14 +321,11 @@ class TemplateProbe:
             stop = _first_in(usual.trailer, self._special)
         else:
             stop = next(filter(call.endswith, self._special), None)
-        if stop is None or self._stands_between_calls(stop) or self._ends_reasoning(stop):
+        # A token that closes each of two calls does not end the turn.
+        between_calls = self._try(self._calling(self._call_form, 2)).split(MARKER)[1:-1]
+        if stop is None or any(stop in text for text in between_calls) or self._ends_reasoning(stop):
             return None
         return _ending_at(stop, closing[closing.rindex(stop) :])
-
-    def _stands_between_calls(self, token: str) -> bool:
-        """Whether the token closes each call, and so does not end the turn."""
-        text = self._try(self._call_form.apply(self._calling(_CALL, _CALL)))
-        return any(token in between for between in text.split(MARKER)[1:-1])
 
     def _borrowed_ending(self, space: str, following: str) -> TurnEnding | None:
         """An ending at the token that opens the next turn, unless that opens answers too."""
@@ -343,7 +341,7 @@ class TemplateProbe:
         usual_nones = self._render(as_prompt=True).count("None")
         for form in (_CallForm(as_text, nothing) for nothing in ("", None) for as_text in (False, True)):
             try:
-                text = self._render(form.apply(self._calling(_CALL)))
+                text = self._render(self._calling(form))
             except BadRowError as error:
                 complaints.append(str(error.__cause__))
                 continue

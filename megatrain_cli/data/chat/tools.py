@@ -69,8 +69,7 @@ def _may_answer(result: dict[str, Any], call: Call) -> bool:
 
 
 def _read_tool(item: object, field: str) -> Tool:
-    entry, function = _unwrap(item, field)
-    function = _with_outer(entry, function, ("description", "parameters"), field)
+    _, function = _unwrap(item, field, ("description", "parameters"))
     if isinstance(function.get("parameters"), str):
         function["parameters"] = _parse(function["parameters"], f"{field}.parameters")
     as_json(function, field)  # some templates would print such a value in Python's notation
@@ -78,8 +77,7 @@ def _read_tool(item: object, field: str) -> Tool:
 
 
 def _read_call(item: object, field: str) -> Call:
-    entry, function = _unwrap(item, field)
-    function = _with_outer(entry, function, ("arguments",), field)
+    entry, function = _unwrap(item, field, ("arguments",))
     # To pass over `args` or `input` would train a call with no arguments.
     others = {
         key: value for key, value in (entry | function).items() if value is not None and key not in _KEYS_OF_A_CALL
@@ -96,8 +94,8 @@ def _read_call(item: object, field: str) -> Call:
     return call | ({"id": entry["id"]} if entry.get("id") else {})
 
 
-def _unwrap(item: object, field: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An entry and its function, which is either under `function` or the entry itself."""
+def _unwrap(item: object, field: str, outer_keys: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An entry and its function, which is under `function` or is the entry itself. `outer_keys` may stand beside it."""
     entry = _parse(item, field) if isinstance(item, str) else item
     inner = entry.get("function") or entry if isinstance(entry, dict) else entry
     if not isinstance(entry, dict) or not isinstance(inner, dict):
@@ -106,16 +104,11 @@ def _unwrap(item: object, field: str) -> tuple[dict[str, Any], dict[str, Any]]:
     if not function.get("name"):
         raise BadRowError(f"missing. This entry has {list_keys(inner)}.", f"{field}.name")
     require_text(function["name"], f"{field}.name")
-    return entry, function
-
-
-def _with_outer(entry: dict[str, Any], function: dict[str, Any], keys: tuple[str, ...], field: str) -> dict[str, Any]:
-    """The function, with those of `keys` that stand beside it rather than in it."""
-    outer = {key: entry[key] for key in keys if entry.get(key) not in _EMPTY}
+    outer = {key: entry[key] for key in outer_keys if entry.get(key) not in _EMPTY}
     for key, value in outer.items():
         if function.get(key) not in (*_EMPTY, value):
             raise BadRowError("this differs from the one inside `function`. Keep one of the two.", f"{field}.{key}")
-    return function | outer
+    return entry, function | outer
 
 
 def as_list(value: object, field: str) -> list[object]:

@@ -22,7 +22,6 @@ _STARTS_TRIED = 256
 # Unigram breaks ties by the rounding of a sum over the whole word, so its words stay whole up to this length.
 _LONGEST_UNIGRAM_WORD = 2**19
 
-
 Ids = NDArray[np.int32]
 
 
@@ -39,7 +38,9 @@ class Tokens(NamedTuple):
 
 
 def joined(pieces: list[Tokens]) -> Tokens:
-    return pieces[0] if len(pieces) == 1 else Tokens(*map(np.concatenate, zip(*pieces, strict=True)))
+    if len(pieces) == 1:
+        return pieces[0]
+    return Tokens(np.concatenate([piece.ids for piece in pieces]), np.concatenate([piece.offsets for piece in pieces]))
 
 
 def token_ids(tokenizer: Tokenizer, texts: list[str], *, add_special_tokens: bool = False) -> list[Ids]:

@@ -63,11 +63,10 @@ class RowEncoder:
     """
 
     def __init__(self, config: EncoderConfig, report: Callable[[Notice], None]) -> None:
-        """A notice is reported with every row that it applies to."""
         self._config = config
         self._settings = config.settings
         self._task = config.task
-        self._report = report
+        self._report = report  # gets a notice with every row that it applies to
 
     def prepare(self, row_format: RowFormat, row: Row) -> PreparedRow | None:
         """Checks a row and renders any chat. None if it holds nothing to train. Raises BadRowError."""
@@ -96,13 +95,12 @@ class RowEncoder:
 
     def _prepare_completion(self, row_format: RowFormat, row: Row) -> PreparedRow | None:
         prompt_column, answer_column = main_keys(row_format)
-        if completion.is_text(row_format, row):
+        if row_format == "alpaca" or not any(isinstance(row.get(key), list) for key in ("prompt", "completion")):
             if not self._announce_prompt_style():
                 pair = completion.as_plain(row_format, row)
                 return None if pair is None else PreparedRow(self._plain_with_eos.completions, [pair])
             self._refuse_templated(row, prompt_column)
-        row = self._without_eos(row, answer_column)
-        turns, last_only = completion.as_conversation(row_format, row)
+        turns, last_only = completion.as_conversation(row_format, self._without_eos(row, answer_column))
         return self._prepare_chat(row, turns, last_only=last_only) if turns else None
 
     def _prepare_preference(self, row: Row) -> PreparedRow:
@@ -121,7 +119,8 @@ class RowEncoder:
                 has_empty_answer = not all(pair.completion.strip() for pair in pairs)
                 return PreparedRow(self._plain_with_eos.completions, pairs, has_empty_answer)
             self._refuse_templated(row, key or "prompt")
-        row = self._without_eos(self._without_eos(row, "chosen"), "rejected")
+        for side in ANSWER_KEYS:
+            row = self._without_eos(row, side)
         chats = self._render_pair(row)
         if not _share_prompt(chats):
             # If only one answer has reasoning, the template's switch may have been set differently for each.

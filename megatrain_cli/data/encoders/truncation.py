@@ -97,9 +97,9 @@ def fit_examples(examples_of_row: list[Example], limits: LengthLimits, *, is_doc
         return SPLIT, [piece for example in examples for piece in _split(example, limit)]
     if limits.drops:
         kept = [example for example in examples if len(example.input_ids) <= limit]
-        return PARTLY_DROPPED if kept else TOO_LONG, kept
+        return (PARTLY_DROPPED, kept) if kept else (TOO_LONG, [])
     kept = list(filter(_trains_something, (_part(example, 0, limit) for example in examples)))
-    return TRUNCATED if kept else CUT_TO_NOTHING, kept
+    return (TRUNCATED, kept) if kept else (CUT_TO_NOTHING, [])
 
 
 def fit_pair(pair: list[Example], limits: LengthLimits) -> Fitted:
@@ -110,7 +110,7 @@ def fit_pair(pair: list[Example], limits: LengthLimits) -> Fitted:
         return SAME_ANSWERS, []
     status, kept = fit_examples(_with_one_prompt(pair), limits, is_document=False)
     if len(kept) < len(pair):
-        return TOO_LONG if limits.drops else CUT_TO_NOTHING, []
+        return (TOO_LONG, []) if limits.drops else (CUT_TO_NOTHING, [])
     return (CUT_TO_SAME, []) if status == TRUNCATED and _are_alike(*kept) else (status, kept)
 
 
@@ -130,11 +130,11 @@ def _with_one_prompt(pair: list[Example]) -> list[Example]:
     shared = int(differing[0]) if len(differing) else min(starts)
     if not shared:
         raise BadRowError("no token of a prompt comes before the answers, so their first cannot be scored. Add one.")
-    labels = [
-        np.concatenate([half.labels[:shared], half.input_ids[shared:start], half.labels[start:]])
-        for half, start in zip(pair, starts, strict=True)
-    ]
-    return [Example(half.input_ids, scored) for half, scored in zip(pair, labels, strict=True)]
+    scored = []
+    for half, start in zip(pair, starts, strict=True):
+        labels = np.concatenate([half.labels[:shared], half.input_ids[shared:start], half.labels[start:]])
+        scored.append(Example(half.input_ids, labels))
+    return scored
 
 
 def _are_alike(one: Example, other: Example) -> bool:

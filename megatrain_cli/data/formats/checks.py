@@ -93,7 +93,9 @@ def suspect_columns(
             theirs = shorten(renamed.get(key, key))
             advice = f"{fix} If the model is not to see it, add {theirs} to data.ignore_columns."
             yield SuspectData(f"`{theirs}` {problem}", kind="unread_columns", advice=advice)
-    if row_format == "preference" and _answers_repeat_prompt(row):
+    prompt = row.get("prompt")
+    has_text_prompt = row_format == "preference" and isinstance(prompt, str) and is_filled(prompt)
+    if has_text_prompt and all(isinstance(row.get(key), str) and row[key].startswith(prompt) for key in ANSWER_KEYS):
         theirs = shorten(renamed.get("prompt", "prompt"))
         problem = f"`{theirs}` opens both answers too, so the model sees it twice."
         advice = f"If they are whole texts, add {theirs} to data.ignore_columns."
@@ -123,12 +125,6 @@ def _unread_problem(name: str, value: object, row: Row, row_format: RowFormat) -
 
 def _is_tokenized(row: Row, row_format: RowFormat) -> bool:
     return prompt_key(row, row_format) == "input_ids" if row_format == "prompt" else holds_tokens(row)
-
-
-def _answers_repeat_prompt(row: Row) -> bool:
-    prompt, *answers = (row.get(key) for key in ("prompt", *ANSWER_KEYS))
-    is_text = isinstance(prompt, str) and is_filled(prompt)
-    return is_text and all(isinstance(answer, str) and answer.startswith(str(prompt)) for answer in answers)
 
 
 def _filled_unread(row: Row, row_format: RowFormat, ignored: Collection[str]) -> list[tuple[str, str, object]]:

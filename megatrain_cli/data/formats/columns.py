@@ -106,9 +106,8 @@ class Columns:
             matches = [wanted] if wanted in keys else alike.get(fold_name(wanted), [])
             if len(matches) > 1:
                 advice = "Remove one." if self.task == "generate" else f"Choose one with data.columns.{ours}."
-                raise BadRowError(
-                    f"both `{shorten(matches[0])}` and `{shorten(matches[1])}` could be meant. {advice}", ours
-                )
+                problem = f"both `{shorten(matches[0])}` and `{shorten(matches[1])}` could be meant."
+                raise BadRowError(f"{problem} {advice}", ours)
             if matches:
                 found[ours] = matches[0]
         return found | {key: key for key in keys if key not in self._known and key not in found.values()}

@@ -21,11 +21,6 @@ class PromptCompletion(NamedTuple):
     completion: str
 
 
-def is_text(row_format: RowFormat, row: Row) -> bool:
-    """Whether the prompt and the completion are text, as against lists of messages."""
-    return row_format == "alpaca" or not any(isinstance(row.get(key), list) for key in ("prompt", "completion"))
-
-
 def as_plain(row_format: RowFormat, row: Row) -> PromptCompletion | None:
     """The row for a model with no chat template. None where there is no answer."""
     refuse_chat_columns(row)
@@ -72,7 +67,8 @@ def as_conversation(row_format: RowFormat, row: Row) -> tuple[list[Turn], bool]:
     if row_format == "alpaca":
         prompt = alpaca_turns(row)
         answer = text_field(row, "output", "alpaca")
-        return [*prompt, Turn.of_text("assistant", answer, "output")] if answer.strip() else [], False
+        turns = [*prompt, Turn.of_text("assistant", answer, "output")] if answer.strip() else []
+        return turns, False
     prompt = column_turns(row, "prompt", "user", row_format)
     completion = column_turns(row, "completion", "assistant", row_format)
     if not completion or (isinstance(row["completion"], str) and not row["completion"].strip()):

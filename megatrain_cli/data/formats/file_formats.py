@@ -51,14 +51,20 @@ class FileFormats:
             row = (row if self._task == "prompts" else others) | {ours: row[key] for ours, key in aliases.items()}
         if row_format != self._settled:
             self._named.clear()
-            self._announce(row_format, place.file, self._name_unread(row, row_format))
+            unread = self._name_unread(row, row_format)
+            self._report(Notice(f"Reading {Path(place.file).name} as `{row_format}` rows.{unread}"))
+            has_template = self._settings.chat_template is not None
+            if row_format in ("text", "tokens") and (has_template or self._settings.train_on == "last"):
+                unused = "data.chat_template" if has_template else "data.train_on"
+                self._report(Notice(f"{unused} applies to chats, and changes nothing here.", warning=True))
         elif unread := self._name_unread(row, row_format):
             self._report(Notice(f"{place}:{unread}"))
         self._file = place.file
         self._settled = row_format
         found = [Notice(f"`{shorten(key)}` is read as `{ours}`.") for ours, key in aliases.items()]
         found += suspect_columns(row, row_format, self._ignored, self.renamed)
-        if self._task == "generate" and not is_filled(row[key := prompt_key(row, row_format)]):
+        if self._task == "generate" and not is_filled(row[prompt_key(row, row_format)]):
+            key = prompt_key(row, row_format)
             found.append(Notice(f"`{key}` is blank. Such rows are answered like the others.", warning=True))
         for notice in found:
             if notice.text not in self._said_once:
@@ -75,13 +81,6 @@ class FileFormats:
         what = "for the rewards" if for_rewards else "not read"
         more = " and more" if len(new) > len(shown) else ""
         return f" Columns {what}: {names}{more}." if shown else ""
-
-    def _announce(self, row_format: RowFormat, file: str, unread: str) -> None:
-        settings = self._settings
-        self._report(Notice(f"Reading {Path(file).name} as `{row_format}` rows.{unread}"))
-        if row_format in ("text", "tokens") and (settings.chat_template is not None or settings.train_on == "last"):
-            unused = "data.chat_template" if settings.chat_template is not None else "data.train_on"
-            self._report(Notice(f"{unused} applies to chats, and changes nothing here.", warning=True))
 
 
 def prevailing_format(rows: list[Row | BadRowError], formats: FileFormats) -> RowFormat | None:

@@ -79,7 +79,8 @@ def _shared_text(row: Row, chosen: str, rejected: str) -> str:
         return shared[: shared.rindex(_TRANSCRIPT_HEADER) + len(_TRANSCRIPT_HEADER)]
     if any(whole[len(shared) :][:1].strip() for whole in (chosen, rejected)):
         # Back to the start of the word, which a tokenizer takes whole and with the space before it.
-        shared = found[0] if (found := re.match(r"(?s).*\s", shared)) else shared
+        found = re.match(r"(?s).*\s", shared)
+        shared = found[0] if found else shared
     if not shared.strip():
         raise BadRowError(f"the row has no prompt, and chosen and rejected do not open alike. {_NO_PROMPT}")
     return shared.rstrip(" ")
@@ -92,7 +93,12 @@ def as_conversations(row: Row) -> list[list[Turn]]:
         shared = _shared_text(row, *(text_field(row, side, "preference") for side in ANSWER_KEYS))
         answers = {side: row[side].removeprefix(shared).lstrip() for side in ANSWER_KEYS}
         return as_conversations(row | answers | {"prompt": shared})
-    sides = [_answer_turns(row, side) for side in ANSWER_KEYS]
+    sides = []
+    for column in ANSWER_KEYS:
+        turns = column_turns(row, column, "assistant", "preference")
+        if not turns or turns[-1].is_prompt:
+            raise BadRowError("this must end with the assistant's answer.", turns[-1].field if turns else column)
+        sides.append(turns)
     if key is None:
         prompts = [side[:-1] for side in sides if side[0].is_prompt]
         if not prompts:
@@ -102,13 +108,6 @@ def as_conversations(row: Row) -> list[list[Turn]]:
     if not prompt[-1].is_prompt:
         raise BadRowError("a prompt cannot end with an answer. Move it into chosen and rejected.", prompt[-1].field)
     return [_with_prompt(side, prompt) for side in sides]
-
-
-def _answer_turns(row: Row, key: str) -> list[Turn]:
-    turns = column_turns(row, key, "assistant", "preference")
-    if not turns or turns[-1].is_prompt:
-        raise BadRowError("this must end with the assistant's answer.", turns[-1].field if turns else key)
-    return turns
 
 
 def _with_prompt(side: list[Turn], prompt: list[Turn]) -> list[Turn]:

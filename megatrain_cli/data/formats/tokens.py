@@ -28,7 +28,9 @@ def read_tokens(row: Row, vocab_size: int) -> Example:
             "Give one label a token, unshifted, with -100 where nothing is trained.",
             "labels",
         )
-    _check_attention_mask(row.get("attention_mask"), labels)
+    if row.get("attention_mask") is not None and not _hides_only_padding(row["attention_mask"], labels):
+        problem = "only padding at the end, labelled -100, can be masked. Remove the padding and this key."
+        raise BadRowError(problem, "attention_mask")
     return Example(input_ids, labels)
 
 
@@ -53,14 +55,7 @@ def _read_ids(values: object, field: str, vocab_size: int) -> NDArray[np.int32]:
     return np.array(values, dtype=np.int32)
 
 
-def _check_attention_mask(mask: object, labels: NDArray[np.int32]) -> None:
-    """Refuses a mask that hides more than an untrained tail, since every token is attended to."""
-    if mask is None:
-        return
-    if isinstance(mask, list):
-        kept = mask.count(1)
-        if mask == [1] * kept + [0] * (len(labels) - kept) and (labels[kept:] == UNTRAINED).all():
-            return
-    raise BadRowError(
-        "only padding at the end, labelled -100, can be masked. Remove the padding and this key.", "attention_mask"
-    )
+def _hides_only_padding(mask: object, labels: NDArray[np.int32]) -> bool:
+    """Whether the mask hides no more than an untrained tail. Every token is attended to, whatever it says."""
+    length = mask.count(1) if isinstance(mask, list) else 0
+    return mask == [1] * length + [0] * (len(labels) - length) and bool((labels[length:] == UNTRAINED).all())

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 # Importing transformers takes seconds, which rows of token ids need not wait for.
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
-
 DEFINITION = "tokenizer.json"
 
 _MODEL_SETTINGS = (

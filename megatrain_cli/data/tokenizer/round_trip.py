@@ -28,6 +28,7 @@ def check_sample(sources: list[Source], model_folder: Path, trust_remote_code: b
 
 
 def check_texts(texts: list[str], model_folder: Path, trust_remote_code: bool) -> None:
+    """Refuses a tokenizer that drops the spaces of these texts, or reads them otherwise than its tokenizer.json."""
     texts = [text[:_CHARACTERS_A_TEXT] for text in texts]
     texts = [text for text in texts if find_undecoded(text) is None]
     if not texts:
@@ -64,9 +65,9 @@ def check_texts(texts: list[str], model_folder: Path, trust_remote_code: bool) -
 
 
 def _sample(source: Source) -> list[str]:
-    texts: list[str] = []
     if not all(path.is_file() for path in source.files):  # a pipe can be read only once
-        return texts
+        return []
+    texts: list[str] = []
     characters = 0
     with suppress(MegatrainError):  # tokenizing reports the data's faults, in their order
         for record in islice(source.records(lambda _: None, is_sample=True), _ROWS_A_SOURCE):
