@@ -1,15 +1,17 @@
 """`megatrain profile`: measures this machine, and plans a recipe as `train` would, from its config and its data."""
 
+import json
+from contextlib import ExitStack
 from dataclasses import astuple, replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
 
 from megatrain_cli.checkpoint.io.writing import free_bytes, nearest_existing
-from megatrain_cli.commands.profile_trace import trace_steps
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.errors import DiskError, InputError
+from megatrain_cli.errors import DiskError, DoesNotFitError, InputError, StepInterrupted
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device, open_device
@@ -22,15 +24,22 @@ from megatrain_cli.plan.report.forecast import Hardware, Outlook, disk_shortage,
 from megatrain_cli.plan.report.wording import warn_of_decode_batches
 from megatrain_cli.probes.disk import disk_gb_per_s, state_disk_rates
 from megatrain_cli.probes.rates import host_copy_gb_per_s, measure_rates, open_link_probe
+from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import explain_shortage
-from megatrain_cli.setup.planning import budgets_of, disk_plan_of, job_of
+from megatrain_cli.setup.planning import Planned, budgets_of, disk_plan_of, job_of
 from megatrain_cli.setup.resume import ResumeState
 from megatrain_cli.setup.run_setup import DTYPES, Precision, Setup, native_precision, set_up
 from megatrain_cli.setup.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
+from megatrain_cli.setup.weight_loader import draw_weights
+from megatrain_cli.system import host
 from megatrain_cli.system.survey import survey_machine
 from megatrain_cli.train.faults import explaining_faults
+from megatrain_cli.train.trainer import Trainer
+
+_WARM_UP_STEPS = 2
+_TRACED_STEPS = 3
 
 
 def profile_machine(requested_device: str, report: Report) -> Hardware:
@@ -71,7 +80,7 @@ def profile_recipe(
             rates = projection.rates_of_a_rank(rates, host_copy)
         outlook = _forecast(setup, job, budgets, rates, hardware, report)
         if trace is not None:
-            trace_steps(setup, compiler, outlook, rates, trace, report)
+            _trace_steps(setup, compiler, outlook, rates, trace, report)
     return hardware, outlook
 
 
@@ -184,3 +193,50 @@ def _measure_machine(device: Device, precision: Precision, run_folder: Path, rep
         warnings=warnings,
     )
     return hardware, rates
+
+
+def _trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates, path: Path, report: Report) -> None:
+    """`--trace`: a few real steps, on random weights, with the timeline recording."""
+    if not outlook.plan.fits:
+        report(Notice("No trace is written, since the run does not fit.", warning=True))
+        return
+    rates = replace(rates, disk=outlook.state_disk)
+    count = _WARM_UP_STEPS + _TRACED_STEPS
+    _check_this_machine(setup, outlook)
+    setup = replace(setup, total_steps=max(setup.total_steps, count))
+    seconds = []
+    with ExitStack() as cleanup:
+        planned = Planned(outlook.job, outlook.budgets, outlook.plan, outlook.disk, rates, outlook.pace)
+        trainer = Trainer(setup, planned, compiler, report, cleanup)
+        draw_weights(
+            setup.source.config, setup.streamed_model.layout, setup.recipe.train.seed, trainer.model_state, report
+        )
+        report(Progress("Tracing", 0, count, unit="steps"))
+        # A shorter run's steps are repeated: a further epoch might hold a larger one than was planned for.
+        trainer.begin(islice(cycle(setup.step_order()), count))
+        for step in range(1, count + 1):
+            try:
+                trainer.train_step(step)
+            except StepInterrupted as interruption:
+                raise interruption.failure or interruption from None
+            seconds.append(trainer.meter.finish().seconds)
+            if step == _WARM_UP_STEPS:
+                setup.device.timeline.start()
+            report(Progress("Tracing", step, count, unit="steps"))
+        trainer.optimizer.wait()
+    path.write_text(json.dumps(setup.device.timeline.trace()))
+    mean = sum(seconds[_WARM_UP_STEPS:]) / _TRACED_STEPS
+    report(Notice(f"Wrote {_TRACED_STEPS} steps, of {mean:.3g} s on average, to {path}. Open it at ui.perfetto.dev."))
+
+
+def _check_this_machine(setup: Setup, outlook: Outlook) -> None:
+    """Refuse a plan that this machine cannot run. `profile` takes the recipe's limits at their word."""
+    needs = [("RAM", "host_memory", outlook.plan.host_bytes, host.bytes_possible())]
+    if setup.device.memory is not None:
+        needs.append(("GPU memory", "device_memory", outlook.plan.device_bytes, setup.device.memory.bytes_possible()))
+    for name, key, need, possible in needs:
+        if need > possible:
+            raise DoesNotFitError(
+                f"--trace runs the plan, which takes {format_bytes(need)} of {name}, and this machine has "
+                f"{format_bytes(possible)} free. Lower resources.{key}, or leave out --trace."
+            )
