@@ -28,7 +28,7 @@ def step_in_name(checkpoint: Path) -> int:
 def list_checkpoints(run: Path) -> list[Path]:
     """The newest first. Whatever else a user keeps there is left alone."""
     found = [path for path in (run / CHECKPOINTS).glob("step-*") if re.fullmatch(r"step-[0-9]{6,}", path.name)]
-    return sorted((path for path in found if path.is_dir()), key=step_in_name, reverse=True)
+    return sorted(filter(Path.is_dir, found), key=step_in_name, reverse=True)
 
 
 def is_run(folder: Path) -> bool:

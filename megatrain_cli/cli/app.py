@@ -23,9 +23,6 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (train, profile, generate, convert, data, report, recipes):
     app.command()(command)
 
-# What these make is on the disk, and they print only a line about it.
-_WRITING_FILES = ("train", "convert", "report")
-
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -41,7 +38,8 @@ def _options(
     ] = False,
 ) -> None:
     """Fine-tune every weight of a language model, at full precision, on one GPU that is too small to hold it."""
-    if context.obj is not None and context.invoked_subcommand in _WRITING_FILES:
+    # What these make is on the disk, and they print only a line about it.
+    if context.obj is not None and context.invoked_subcommand in ("train", "convert", "report"):
         context.obj.carries_the_result = False
 
 

@@ -12,6 +12,7 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.ui.text import printable
 
 _EXAMPLES_SHOWN = 3
+_ROWS_HELP = f"How many examples, pairs or prompts to show: {_EXAMPLES_SHOWN}, or all with --json."
 
 
 def data(
@@ -20,15 +21,7 @@ def data(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print input_ids and labels, a line an example or pair.")
     ] = False,
-    rows: Annotated[
-        int | None,
-        typer.Option(
-            "--rows",
-            min=0,
-            metavar="N",
-            help=f"How many examples, pairs or prompts to show: {_EXAMPLES_SHOWN}, or all with --json.",
-        ),
-    ] = None,
+    rows: Annotated[int | None, typer.Option(min=0, metavar="N", help=_ROWS_HELP)] = None,
     held_out: Annotated[
         bool, typer.Option("--held-out", help="Show the examples that are evaluated, not those that are trained.")
     ] = False,
@@ -52,10 +45,11 @@ def data(
         # With random weights, a quantised model's config serves too.
         inputs = open_inputs(replace(settings, model=replace(settings.model, init="random")), report)
         settings = inputs.recipe
-        source = inputs.source
-        if not (vocab_size := getattr(source.config.get_text_config(), "vocab_size", None)):
-            raise InputError(f"{source.folder / 'config.json'} has no vocab_size. Give a causal language model.")
-        loaded = load_data(settings, source.folder, vocab_size, report, reach_of(source.config))
+        folder = inputs.source.folder
+        config = inputs.source.config
+        if not (vocab_size := getattr(config.get_text_config(), "vocab_size", None)):
+            raise InputError(f"{folder / 'config.json'} has no vocab_size. Give a causal language model.")
+        loaded = load_data(settings, folder, vocab_size, report, reach_of(config))
     examples = loaded.held_out if held_out and loaded.held_out is not None else loaded.train
     row_kind = settings.objective.spec.rows
 
@@ -63,9 +57,7 @@ def data(
         for line in json_lines(examples, len(examples) if rows is None else rows, row_kind):
             typer.echo(line)
         return
-    tokenizer = (
-        load_tokenizer(source.folder, settings.model.trust_remote_code) if has_tokenizer(source.folder) else None
-    )
+    tokenizer = load_tokenizer(folder, settings.model.trust_remote_code) if has_tokenizer(folder) else None
     colour = None if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" else "green"
     for text, is_trained in preview(examples, _EXAMPLES_SHOWN if rows is None else rows, tokenizer, row_kind):
         typer.secho(printable(text), fg=colour if is_trained else None, nl=False, file=sys.stdout)

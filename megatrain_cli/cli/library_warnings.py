@@ -16,7 +16,6 @@ _QUIET = {
     "HF_HUB_VERBOSITY": "error",
     "DATASETS_VERBOSITY": "error",
 }
-_LOGGERS_WITH_NO_VARIABLE = ("numba", "matplotlib")
 _REWARDS_PACKAGE = "megatrain_cli.objectives.rewards"
 
 
@@ -24,7 +23,7 @@ def silence_libraries() -> None:
     """Call this before any of them is imported. Errors still show, and so do the warnings of the user's rewards."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
-    for name in _LOGGERS_WITH_NO_VARIABLE:
+    for name in ("numba", "matplotlib"):  # which read no variable
         logging.getLogger(name).setLevel(logging.ERROR)
     show = warnings.showwarning
 

@@ -46,8 +46,10 @@ def profile(
     if projection.topology.size > 1 and (recipe is None or trace is not None):
         raise InputError("--gpus and --machines project a recipe's plan. Give a RECIPE, and leave out --trace.")
     if trace is not None:
+        if recipe is None:
+            raise InputError("--trace runs a recipe's steps. Give a RECIPE.")
         trace = trace.expanduser()
-        _check_trace(trace, has_recipe=recipe is not None)
+        _check_trace(trace)
     with open_display() as report:
         with importing_quickly():
             from megatrain_cli.commands.profile import profile_machine, profile_recipe
@@ -69,10 +71,8 @@ def profile(
         raise DoesNotFitError("\n".join(map(describe_shortage, outlook.shortages)))
 
 
-def _check_trace(path: Path, has_recipe: bool) -> None:
+def _check_trace(path: Path) -> None:
     """Refuse a --trace file that could not be written, or that holds something else, before any step is run."""
-    if not has_recipe:
-        raise InputError("--trace runs a recipe's steps. Give a RECIPE.")
     if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
         raise InputError(f"--trace: {path} cannot be written. Give a file in a folder that you may write to.")
     if path.is_file() and path.stat().st_size:

@@ -8,9 +8,7 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.paths import bundled_recipes
 
 
-def recipes(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to print.")] = None,
-) -> None:
+def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to print.")] = None) -> None:
     """List the bundled recipes, or print one to start your own from."""
     found = bundled_recipes()
     if name is None:

@@ -9,8 +9,6 @@ from typing import Any, TextIO
 
 from megatrain_cli.errors import MegatrainError, RunError
 
-_READER_GONE = (errno.EPIPE, errno.EIO)  # a pipe's, and a terminal's
-
 
 class ReaderGoneError(MegatrainError):
     """Whoever was reading the result has had enough, as `head` does. That needs no message."""
@@ -32,7 +30,7 @@ class _StandardFile(io.FileIO):
             return written
         except OSError as error:
             # Other failures, such as a full disk, may pass: the next write tries again.
-            if error.errno in _READER_GONE:
+            if error.errno in (errno.EPIPE, errno.EIO):  # a pipe's reader has gone, or a terminal's
                 _point_at_nothing(self.fileno())  # for child processes, which write here too
             self._note_failure(error)
             return memoryview(content).nbytes

@@ -36,8 +36,6 @@ from megatrain_cli.setup.state_disk import open_state_disk, warn_of_a_disk_in_ra
 from megatrain_cli.setup.weight_loader import draw_weights
 from megatrain_cli.state.unit_state import ModelState
 
-_HOW_TO_SHORTEN = "Keep a prompt's tokens and --max-new-tokens within {} together"
-
 
 @dataclass(frozen=True)
 class GenerationOptions:
@@ -136,18 +134,18 @@ class Generation:
         if reach.positions is not None and length + new_tokens > reach.positions:
             raise InputError(
                 f"{place}: this prompt and --max-new-tokens make {length:,} + {new_tokens:,} tokens, and the model has "
-                f"{reach.positions:,} positions. {_HOW_TO_SHORTEN.format(reach.positions)}.{reach.or_extend()}"
+                f"{reach.positions:,} positions. Keep a prompt's tokens and --max-new-tokens within {reach.positions} "
+                f"together.{reach.or_extend()}"
             )
 
     def _find_stop_tokens(self) -> StopTokens:
         """The model's stop ids, with the chat template's terminator. A base model that lacks it would run on."""
         files = read_auxiliary_files(self._source)
-        trusted = self._model.trust_remote_code
-        stop_tokens = StopTokens(self._source, files, trusted)
+        stop_tokens = StopTokens(self._source, files, self._model.trust_remote_code)
         if self._options.raw or not has_chat_template(files):
             return stop_tokens
         with suppress(InputError):  # prompts that need the template have reported its faults
-            terminators = find_stop_ids(self._source.folder, None, trusted)
+            terminators = find_stop_ids(self._source.folder, None, self._model.trust_remote_code)
             if terminators and terminators[0] not in stop_tokens.stop_ids:
                 self._report(Notice(f"Answers also stop at the chat template's terminator, token {terminators[0]}."))
                 stop_tokens.stop_ids |= set(terminators)

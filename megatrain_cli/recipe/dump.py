@@ -29,6 +29,9 @@ def recipe_to_yaml(recipe: Recipe) -> str:
 class _Dumper(yaml.SafeDumper):
     """Quotes any text that could be misread, and writes each list on one line."""
 
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, flow_style=True)
+
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
     # PyYAML quotes what it would misread itself. The recipe's reader sees more in unquoted text, such as 1e-5.
@@ -36,9 +39,4 @@ def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_plain else '"')
 
 
-def _represent_list(dumper: _Dumper, items: list[Any]) -> yaml.Node:
-    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
-
-
 _Dumper.add_representer(str, _represent_text)
-_Dumper.add_representer(list, _represent_list)

@@ -6,14 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.defaults import (
-    defaults_for,
-    describe_kept,
-    run_in_output_dir,
-    run_to_resume,
-    settings_under,
-    todays_defaults,
-)
+from megatrain_cli.recipe import defaults
 from megatrain_cli.recipe.paths import bundled_recipes
 from megatrain_cli.recipe.run_paths import PathFinder, folder_of, follow_the_run
 from megatrain_cli.recipe.schema import SECTIONS, GenerationSettings, Provenance, Recipe
@@ -39,17 +32,19 @@ def load_recipe(recipe: str, overrides: Sequence[str], *, restart: bool = False)
         apply_override(raw, override)
     written = known_settings(raw)
     given = {"output.dir": escape(f"runs/{file.stem}")} | written
-    resumed = None if restart else run_to_resume(given)
-    defaults = defaults_for(given, resumed)
-    run = resumed or run_in_output_dir(defaults, given)  # also one to be discarded, or that never got through a step
-    values = read_values(raw, settings_under(defaults, given), PathFinder(file.parent, run, resumed is not None))
+    resumed = None if restart else defaults.run_to_resume(given)
+    default_values = defaults.defaults_for(given, resumed)
+    # Also one that is to be discarded, or that never got through a step.
+    run = resumed or defaults.run_in_output_dir(default_values, given)
+    finder = PathFinder(file.parent, run, resuming=resumed is not None)
+    values = read_values(raw, defaults.settings_under(default_values, given), finder)
     for name, text in conflicts(values):
         raw.add_mistake(key_path(name), text)
     raw.raise_mistakes("the recipe")
 
     run_folder = values["output.dir"]
     notices = []
-    if resumed is not None and (notice := describe_kept(resumed, given)):
+    if resumed is not None and (notice := defaults.describe_kept(resumed, given)):
         notices.append(notice)
     if former_folder is not None and run_folder == folder_of(file):
         is_typed = any(override.startswith("output.dir=") for override in overrides)
@@ -61,7 +56,7 @@ def load_recipe(recipe: str, overrides: Sequence[str], *, restart: bool = False)
             )
         notices.append(f"The run was copied or moved from {former_folder}, and goes on in {run_folder}.")
     folders = dict.fromkeys([*(run.folders if run else []), escape(str(run_folder))])
-    provenance = Provenance(tuple(written), defaults, tuple(folders), resumed, tuple(notices))
+    provenance = Provenance(tuple(written), default_values, tuple(folders), resumed, tuple(notices))
     return Recipe(**{section: _build(section, values) for section in SECTIONS}, provenance=provenance)
 
 
@@ -87,7 +82,7 @@ def _read_overrides(
     raw = RawRecipe("the command")
     for override in overrides:
         apply_override(raw, override)
-    settings = {name: as_typed(value) for name, value in todays_defaults().items() if name in names}
+    settings = {name: as_typed(value) for name, value in defaults.todays_defaults().items() if name in names}
     if model is not None:
         settings["model.path"] = escape(model)
         raw.places["model", "path"] = Place("MODEL")

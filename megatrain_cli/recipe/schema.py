@@ -1,4 +1,4 @@
-"""The keys of a recipe. A key is one field here: `name: Annotated[type, help line] = default`.
+"""The keys of a recipe. A section is one class here, and a key one field: `name: Annotated[type, help line] = default`.
 
 pydantic validates a key by its type, of which `values.py` has the usual ones. After a change, run
 scripts/recipe_reference.py to rewrite the reference page.
@@ -12,36 +12,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import Field, TypeAdapter
 
+from megatrain_cli.recipe import values
 from megatrain_cli.recipe.earlier_run import EarlierRun
 from megatrain_cli.recipe.objective_specs import OBJECTIVES, ObjectiveSpec
 from megatrain_cli.recipe.sources import SUSPICIONS, Columns, DataPath, Format, Suspicions
-from megatrain_cli.recipe.values import (
-    Accepts,
-    Auto,
-    Betas,
-    Count,
-    Date,
-    DeviceName,
-    Flag,
-    Fraction,
-    Loggers,
-    Mapping,
-    ModelPath,
-    NotNegative,
-    OutputFolder,
-    Patterns,
-    Positive,
-    Rewards,
-    Seconds,
-    Size,
-    Steps,
-    StepsOrTime,
-    TemplateFile,
-    Text,
-    Texts,
-    Timeout,
-    Whole,
-)
+from megatrain_cli.recipe.values import Accepts, Auto
 
 
 def _one_of(words: list[str]) -> str:
@@ -51,7 +26,7 @@ def _one_of(words: list[str]) -> str:
 
 ObjectiveName = Annotated[str, Field(pattern=f"^({'|'.join(OBJECTIVES)})$"), Accepts(_one_of(list(OBJECTIVES)))]
 Precision = Literal["auto", "bf16", "fp32"]
-_TEN_MINUTES = Seconds(600.0)
+_TEN_MINUTES = values.Seconds(600.0)
 
 
 @dataclass(frozen=True)
@@ -66,42 +41,39 @@ class FirstDefault:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    """The `model` section."""
-
     # Once loaded: an absolute folder, or else a hub id.
-    path: Annotated[ModelPath, "The starting model: Hugging Face's files, a store or a checkpoint."]
-    revision: Annotated[Text | None, "The hub's branch, tag or commit."] = None
+    path: Annotated[values.ModelPath, "The starting model: Hugging Face's files, a store or a checkpoint."]
+    revision: Annotated[values.Text | None, "The hub's branch, tag or commit."] = None
     init: Annotated[Literal["pretrained", "random"], "The starting weights. `random` loads none."] = "pretrained"
-    overrides: Annotated[Mapping, "Changes to the model's config.json."] = field(default_factory=dict)
-    freeze: Annotated[Patterns, "Frozen parameters, such as `*.embed_tokens.*`."] = ()
+    overrides: Annotated[values.Mapping, "Changes to the model's config.json."] = field(default_factory=dict)
+    freeze: Annotated[values.Patterns, "Frozen parameters, such as `*.embed_tokens.*`."] = ()
     attention: Annotated[Literal["auto", "eager"], "The attention implementation. `eager` is the reference."] = "auto"
-    trust_remote_code: Annotated[Flag, "Run the model's or tokenizer's own Python code."] = False
+    trust_remote_code: Annotated[values.Flag, "Run the model's or tokenizer's own Python code."] = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    """The `data` section."""
-
     path: Annotated[DataPath, "The training data. An entry may be `{path, name, revision, split, format, columns}`."]
     format: Annotated[Format, "The rows' format. `auto` detects it."] = "auto"
     columns: Annotated[Columns, "Column renames, such as `{prompt: question}`."] = field(default_factory=dict)
-    ignore_columns: Annotated[Texts, "Columns to leave unread."] = ()
+    ignore_columns: Annotated[values.Texts, "Columns to leave unread."] = ()
     allow: Annotated[Suspicions, FirstDefault(list(SUSPICIONS)), "Suspect data to train on anyway."] = ()
-    quoted_cells: Annotated[Flag, "Whether quotes enclose CSV cells, or are text."] = True
+    quoted_cells: Annotated[values.Flag, "Whether quotes enclose CSV cells, or are text."] = True
     text_rows: Annotated[Literal["file", "paragraph", "line"], "What makes one document in plain text."] = "file"
     prompt_style: Annotated[
         Literal["auto", "chat", "plain"], "Whether text prompts get the chat template. `auto`: if there is one."
     ] = "auto"
-    chat_template: Annotated[TemplateFile | None, "A Jinja chat template that replaces the model's."] = None
+    chat_template: Annotated[values.TemplateFile | None, "A Jinja chat template that replaces the model's."] = None
     template_arguments: Annotated[
-        Mapping, "Chat template variables, such as `{enable_thinking: false}`. The export keeps them as defaults."
+        values.Mapping,
+        "Chat template variables, such as `{enable_thinking: false}`. The export keeps them as defaults.",
     ] = field(default_factory=dict)
-    template_date: Annotated[Date, "The date that a chat template prints."] = date(2026, 1, 1)
+    template_date: Annotated[values.Date, "The date that a chat template prints."] = date(2026, 1, 1)
     train_on: Annotated[
         Literal["assistant", "last", "all"], "A chat's loss mask: every answer, the last, or all tokens."
     ] = "assistant"
     max_length: Annotated[
-        Auto | Annotated[Whole, Field(ge=2), Accepts("a whole number, 2 or more")],
+        Auto | Annotated[values.Whole, Field(ge=2), Accepts("a whole number, 2 or more")],
         FirstDefault(2048),
         "The maximum sequence length. `auto` keeps examples whole, and splits documents at 2,048 tokens.",
     ] = "auto"
@@ -112,10 +84,10 @@ class DataSettings:
         "positions.",
     ] = "auto"
     bad_rows: Annotated[Literal["error", "skip"], "Whether a bad row stops the run or is left out."] = "error"
-    packing: Annotated[Flag, "Sequence packing, not padding. No example sees another."] = True
-    shuffle: Annotated[Flag, "Shuffle the examples."] = True
+    packing: Annotated[values.Flag, "Sequence packing, not padding. No example sees another."] = True
+    shuffle: Annotated[values.Flag, "Shuffle the examples."] = True
     eval_path: Annotated[DataPath | None, "The validation data, in the forms of `data.path`."] = None
-    eval_fraction: Annotated[Fraction, "The share of rows held out for validation."] = 0.0
+    eval_fraction: Annotated[values.Fraction, "The share of rows held out for validation."] = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,16 +95,19 @@ class ObjectiveSettings:
     """The `objective` section. An objective's `ObjectiveSpec.keys` says which of these it reads."""
 
     name: Annotated[ObjectiveName, "What to learn from: answers or text, preference pairs, or rewards."] = "sft"
-    beta: Annotated[NotNegative | None, "The KL penalty: how closely to keep to the starting weights."] = None
+    beta: Annotated[values.NotNegative | None, "The KL penalty: how closely to keep to the starting weights."] = None
     # Once loaded, a user's function reads /absolute/file.py:function.
-    rewards: Annotated[Rewards, "The reward functions."] = ()
+    rewards: Annotated[values.Rewards, "The reward functions."] = ()
     group_size: Annotated[
-        Whole, Field(ge=2, le=1024), Accepts("a whole number from 2 to 1,024"), "Completions sampled for each prompt."
+        values.Whole,
+        Field(ge=2, le=1024),
+        Accepts("a whole number from 2 to 1,024"),
+        "Completions sampled for each prompt.",
     ] = 8
     max_new_tokens: Annotated[
-        Count, Field(le=2**24), Accepts("a whole number from 1 to 16,777,216"), "The maximum completion length."
+        values.Count, Field(le=2**24), Accepts("a whole number from 1 to 16,777,216"), "The maximum completion length."
     ] = 256
-    temperature: Annotated[Positive, "The sampling temperature."] = 1.0
+    temperature: Annotated[values.Positive, "The sampling temperature."] = 1.0
 
     @property
     def spec(self) -> ObjectiveSpec:
@@ -145,66 +120,60 @@ class ObjectiveSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    """The `train` section."""
-
     batch_size: Annotated[
-        Count,
+        values.Count,
         "The global batch size, in examples, pairs or prompts; an epoch's last may be smaller. Gradient accumulation "
         "is automatic.",
     ] = 64
-    batch_tokens: Annotated[Count | None, "The batch size in tokens, in place of `batch_size`."] = None
-    epochs: Annotated[Count, "The number of epochs."] = 1
-    max_steps: Annotated[Count | None, "The exact number of steps, in place of `epochs`."] = None
-    skip_steps: Annotated[Steps, "Steps to skip, such as one with a NaN loss."] = ()
+    batch_tokens: Annotated[values.Count | None, "The batch size in tokens, in place of `batch_size`."] = None
+    epochs: Annotated[values.Count, "The number of epochs."] = 1
+    max_steps: Annotated[values.Count | None, "The exact number of steps, in place of `epochs`."] = None
+    skip_steps: Annotated[values.Steps, "Steps to skip, such as one with a NaN loss."] = ()
     precision: Annotated[Precision, "The compute precision. `auto` is bf16 where that is native."] = "auto"
-    eval_every: Annotated[Count | None, "Steps between evaluations. The last step always has one."] = None
-    seed: Annotated[Whole, "The seed of shuffling, held-out rows, dropout and random weights."] = 0
+    eval_every: Annotated[values.Count | None, "Steps between evaluations. The last step always has one."] = None
+    seed: Annotated[values.Whole, "The seed of shuffling, held-out rows, dropout and random weights."] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    """The `optimizer` section."""
-
-    lr: Annotated[NotNegative, "The peak learning rate."] = 1e-5
-    betas: Annotated[Betas, "AdamW's betas."] = (0.9, 0.999)
-    eps: Annotated[Positive, "AdamW's epsilon."] = 1e-8
-    weight_decay: Annotated[NotNegative, "Decoupled weight decay. One-dimensional parameters get none."] = 0.0
-    max_grad_norm: Annotated[Positive | None, "Gradient clipping, by the whole model's norm."] = 1.0
+    lr: Annotated[values.NotNegative, "The peak learning rate."] = 1e-5
+    betas: Annotated[values.Betas, "AdamW's betas."] = (0.9, 0.999)
+    eps: Annotated[values.Positive, "AdamW's epsilon."] = 1e-8
+    weight_decay: Annotated[values.NotNegative, "Decoupled weight decay. One-dimensional parameters get none."] = 0.0
+    max_grad_norm: Annotated[values.Positive | None, "Gradient clipping, by the whole model's norm."] = 1.0
     schedule: Annotated[Literal["cosine", "linear", "constant"], "The learning rate schedule after warm-up."] = "cosine"
-    warmup_steps: Annotated[Whole, "Steps of learning rate warm-up."] = 0
+    warmup_steps: Annotated[values.Whole, "Steps of learning rate warm-up."] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceSettings:
-    """The `resources` section."""
-
-    device: Annotated[DeviceName, "The compute device. `auto` prefers a GPU."] = "auto"
-    device_memory: Annotated[Auto | Size, "The GPU memory (VRAM) limit, counting CUDA's context."] = "auto"
-    device_reserve: Annotated[Size | None, "GPU memory to leave unplanned, after running out."] = None
-    host_memory: Annotated[Auto | Size, "The RAM limit, for a machine's ranks together."] = "auto"
-    disk_dir: Annotated[OutputFolder | None, "A fast disk (NVMe) to offload what does not fit."] = None
-    micro_batch_tokens: Annotated[Auto | Count, "The micro-batch size. Longer rows are chunked if possible."] = "auto"
-    compile: Annotated[Auto | Flag, "Use `torch.compile`. `auto`: on a GPU where it works."] = "auto"
-    rank_timeout: Annotated[Timeout, "How long ranks wait while none makes progress."] = _TEN_MINUTES
+    device: Annotated[values.DeviceName, "The compute device. `auto` prefers a GPU."] = "auto"
+    device_memory: Annotated[Auto | values.Size, "The GPU memory (VRAM) limit, counting CUDA's context."] = "auto"
+    device_reserve: Annotated[values.Size | None, "GPU memory to leave unplanned, after running out."] = None
+    host_memory: Annotated[Auto | values.Size, "The RAM limit, for a machine's ranks together."] = "auto"
+    disk_dir: Annotated[values.OutputFolder | None, "A fast disk (NVMe) to offload what does not fit."] = None
+    micro_batch_tokens: Annotated[Auto | values.Count, "The micro-batch size. Longer rows are chunked if possible."] = (
+        "auto"
+    )
+    compile: Annotated[Auto | values.Flag, "Use `torch.compile`. `auto`: on a GPU where it works."] = "auto"
+    rank_timeout: Annotated[values.Timeout, "How long ranks wait while none makes progress."] = _TEN_MINUTES
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSettings:
-    """The `output` section."""
-
-    dir: Annotated[OutputFolder, "The run folder."]
-    export: Annotated[Flag, "Write the trained model to `model/`."] = True
+    dir: Annotated[values.OutputFolder, "The run folder."]
+    export: Annotated[values.Flag, "Write the trained model to `model/`."] = True
     dtype: Annotated[
         Literal["auto", "bf16", "fp16", "fp32"],
         "The export's dtype. `auto` is fp32 after fp32 training, else the source's.",
     ] = "auto"
     checkpoint_every: Annotated[
-        Auto | StepsOrTime | None,
+        Auto | values.StepsOrTime | None,
         "The checkpoint interval; the last step is saved too. `auto`: under 5% of the time, and 15 minutes or more. "
         "null: never.",
     ] = "auto"
-    keep: Annotated[Auto | Count, "Checkpoints to keep. `auto` is 2 if there is room, else 1."] = "auto"
-    loggers: Annotated[Loggers, "The experiment trackers that get each step's metrics."] = ()
+    keep: Annotated[Auto | values.Count, "Checkpoints to keep. `auto` is 2 if there is room, else 1."] = "auto"
+    loggers: Annotated[values.Loggers, "The experiment trackers that get each step's metrics."] = ()
 
 
 @dataclass(frozen=True)
