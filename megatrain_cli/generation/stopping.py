@@ -23,7 +23,7 @@ class StopTokens:
             raise InputError(f"{source.folder / _GENERATION} is not a JSON object. Correct or delete it.") from error
         others = (source.config, source.config.get_text_config(), self._tokenizer)
         found = (written, *(getattr(other, "eos_token_id", None) for other in others))
-        chosen: object = next((ids for ids in found if ids is not None), [])
+        chosen = next((ids for ids in found if ids is not None), [])
         ids = chosen if isinstance(chosen, list) else [chosen]
         if not all(type(one) is int for one in ids):
             raise InputError(f"The eos_token_id in {source.folder} must be a token's id or a list of them. Correct it.")
