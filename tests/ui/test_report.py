@@ -208,9 +208,9 @@ def test_a_last_line_counts_once_it_is_whole(tmp_path):
 def test_a_folder_with_nothing_to_draw(tmp_path):
     result = megatrain("report", tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.startswith(f"error: There is no {tmp_path}/metrics.jsonl. Give")
+    assert result.stderr.startswith(f"error: {tmp_path} is not a run folder: it has no metrics.jsonl. Give")
     (tmp_path / "file").touch()
-    for name, cause in {"file": "no .*file/metrics", "gone": "no .*gone/metrics", "x" * 300: "name too long"}.items():
+    for name, cause in {"file": "it is a file", "gone": "it does not exist", "x" * 300: "name too long"}.items():
         with pytest.raises(InputError, match=cause):
             write_report(tmp_path / name)
     with pytest.raises(InputError, match="has not finished a step yet"):

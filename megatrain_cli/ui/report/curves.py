@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from megatrain_cli.checkpoint.reader import MANIFEST
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import StepFinished
-from megatrain_cli.run_files import METRICS
+from megatrain_cli.run_files import METRICS, RECORD
 from megatrain_cli.ui.results import scalars_of
 
 Column = NDArray[np.float64]
@@ -48,7 +48,12 @@ def read_curves(run: Path) -> Curves:
         with path.open("rb") as file:
             curves = _parse(file, path)
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"There is no {path}. Give the output.dir of a run that has finished a step.") from None
+        if not os.path.lexists(run / RECORD):
+            cause = f"it has no {METRICS}" if run.is_dir() else "it is a file" if run.exists() else "it does not exist"
+            raise InputError(
+                f"{run} is not a run folder: {cause}. Give the output.dir of a run that has started to train."
+            ) from None
+        curves = _parse([], path)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
     if not curves.has("step"):
