@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
 
@@ -41,31 +41,26 @@ from megatrain_cli.state.unit_state import ModelState, WeightsOnly
 Prompts = Sequence[NDArray[np.int32]]
 
 
+@dataclass(eq=False)
 class Generator:
-    """Completes prompts. The streamed model has its own attention. `ram` is pinned bytes, for caches on the host."""
+    """Completes prompts."""
 
-    def __init__(
-        self,
-        job: Decoder,
-        streamed_model: StreamedModel,
-        model_state: ModelState,
-        weights: Weights,
-        slots: SlotMaker,
-        ram: Tensor,
-    ) -> None:
-        self._job = job
-        self._streamed_model = streamed_model
-        self._weights = weights
-        self._slots = slots
-        self._ram = ram
-        self._device = slots.device.torch
-        self._dtype = model_state[job.layout.head].dtype
-        self._tables = Tables(streamed_model, job.layout, model_state, weights)
-        self._order = [self._tables.embedding, *job.layout.layers, self._tables.head]
+    job: Decoder
+    streamed_model: StreamedModel  # with the model's own attention
+    model_state: ModelState
+    weights: Weights
+    slots: SlotMaker
+    ram: Tensor  # pinned bytes, for caches on the host
+
+    def __post_init__(self) -> None:
+        self._device = self.slots.device.torch
+        self._dtype = self.model_state[self.job.layout.head].dtype
+        self._tables = Tables(self.streamed_model, self.job.layout, self.model_state, self.weights)
+        self._order = [self._tables.embedding, *self.job.layout.layers, self._tables.head]
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
-        flash = Capabilities.resolve(slots.device.features, job.layout, job.element_bytes).has_flash
-        self._repeating = hf_patches.repeating_keys if slots.device.is_gpu and not flash else nullcontext
-        streamed_model.model.eval()
+        flash = Capabilities.resolve(self.slots.device.features, self.job.layout, self.job.element_bytes).has_flash
+        self._repeating = hf_patches.repeating_keys if self.slots.device.is_gpu and not flash else nullcontext
+        self.streamed_model.model.eval()
 
     def complete(
         self,
@@ -79,14 +74,14 @@ class Generator:
 
         After each pass, `progress` gets those so far, and how many more there may yet be.
         """
-        config = self._streamed_model.model.config if self._job.cached else None
+        config = self.streamed_model.model.config if self.job.cached else None
         micro_batches = [
             DecodeMicroBatch(number, {index: prompts[index] for index in members}, config, self._dtype)
             for number, members in enumerate(decode_batch.groups)
         ]
-        caches = KVCaches(decode_batch, self._ram, self._slots.copy_engine, partial(self._slots, dtype=torch.uint8))
+        caches = KVCaches(decode_batch, self.ram, self.slots)
         completions: dict[int, list[int]] = {sequence: [] for members in decode_batch.groups for sequence in members}
-        for left in reversed(range(self._job.max_new_tokens)):
+        for left in reversed(range(self.job.max_new_tokens)):
             sequences = [sequence for micro in micro_batches for sequence in micro.sequences]
             # cuDNN would prepare anew for every length.
             with torch.no_grad(), mixed_precision(self._device, self._dtype), sdpa_kernel(NO_CUDNN), self._repeating():
@@ -104,7 +99,8 @@ class Generator:
             progress(completions, left * len(going_on))
             for micro in micro_batches:
                 micro.advance(going_on, self._device)
-            if not (micro_batches := [micro for micro in micro_batches if micro.sequences]):
+            micro_batches = [micro for micro in micro_batches if micro.sequences]
+            if not micro_batches:
                 break
         caches.finish()
         return dict(sorted(completions.items()))
@@ -112,8 +108,8 @@ class Generator:
     @contextmanager
     def _bound(self, place: int) -> Iterator[None]:
         # Round to the next token's first units, which then cross the link while this one is chosen.
-        self._weights.prefetch_ahead(islice(cycle(self._order), place, place + len(self._order)))
-        with self._weights.bound(self._streamed_model, self._order[place], "sampling"):
+        self.weights.prefetch_ahead(islice(cycle(self._order), place, place + len(self._order)))
+        with self.weights.bound(self.streamed_model, self._order[place], "sampling"):
             yield
 
     def _forward_pass(self, micro_batches: Sequence[DecodeMicroBatch], caches: KVCaches) -> Tensor:
@@ -124,12 +120,12 @@ class Generator:
             for micro, lookups in zip(micro_batches, self._tables.lookups(prologues), strict=True):
                 micro.hidden, micro.calls = self._prologue(micro, lookups)
                 micro.shared = {}
-        for index, layer in enumerate(self._streamed_model.layers):
+        for index, layer in enumerate(self.streamed_model.layers):
             with self._bound(index + 1):
                 for micro in micro_batches:
                     with caches.present(index, micro):
                         call = replace(micro.calls[index], shared=micro.shared)
-                        output = self._streamed_model.run_layer(layer, micro.hidden.float(), call)
+                        output = self.streamed_model.run_layer(layer, micro.hidden.float(), call)
                     micro.hidden = output.hidden
                     micro.shared = micro.shared | output.written
         latest = torch.cat([micro.hidden[:, -1].float() for micro in micro_batches])
@@ -140,20 +136,20 @@ class Generator:
     def _prologue(self, micro: DecodeMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
         ids, positions, others = micro.inputs(self._device)
         with lookups:
-            return self._streamed_model.prologue(ids, positions, None, **others)
+            return self.streamed_model.prologue(ids, positions, None, **others)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         with self._bound(len(self._order) - 1):
             if self._tables.of_head is None:
-                logits = [self._streamed_model.epilogue(hidden)]
+                logits = [self.streamed_model.epilogue(hidden)]
             else:
                 logits = []
                 for shard in self._tables.in_turn(self._tables.of_head):
-                    with self._weights.bound(self._streamed_model, shard.unit, "sampling"):
-                        logits.append(self._streamed_model.epilogue(hidden))
-        self._weights.prefetch_ahead(self._order)
+                    with self.weights.bound(self.streamed_model, shard.unit, "sampling"):
+                        logits.append(self.streamed_model.epilogue(hidden))
+        self.weights.prefetch_ahead(self._order)
         # A wider head has ids that the embedding could not take back.
-        return (logits[0] if len(logits) == 1 else torch.cat(logits, 1))[:, : self._job.layout.vocab_size]
+        return (logits[0] if len(logits) == 1 else torch.cat(logits, 1))[:, : self.job.layout.vocab_size]
 
 
 def decoding_model(

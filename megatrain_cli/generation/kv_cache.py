@@ -1,6 +1,6 @@
 """The caches of the sequences that are being generated. A layer's part may wait in RAM between its turns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 
-from megatrain_cli.engine.slots import Slot
-from megatrain_cli.hardware.copy_engine import CopyEngine, Transfer
+from megatrain_cli.engine.slots import Slot, SlotMaker
+from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.plan.generation.batches import CACHE_SLOTS, DecodeBatch
@@ -86,10 +86,8 @@ class _Stowed:
 class KVCaches:
     """A decode batch's caches. One that is on the host holds a zero in each shape, which is all that masks need."""
 
-    def __init__(
-        self, decode_batch: DecodeBatch, ram: Tensor, copy_engine: CopyEngine, new_slot: Callable[[int], Slot]
-    ):
-        self._copy_engine = copy_engine
+    def __init__(self, decode_batch: DecodeBatch, ram: Tensor, slots: SlotMaker) -> None:
+        self._copy_engine = slots.copy_engine
         sizes = {
             (layer, number): size
             for layer in range(decode_batch.layers_on_host)
@@ -97,7 +95,7 @@ class KVCaches:
         }
         spans = pairwise(accumulate(sizes.values(), initial=0))
         self._host_tensors = {turn: ram[start:stop] for turn, (start, stop) in zip(sizes, spans, strict=True)}
-        self._slots = [new_slot(decode_batch.slot_bytes) for _ in range(2 * CACHE_SLOTS)]
+        self._slots = [slots(decode_batch.slot_bytes, torch.uint8) for _ in range(2 * CACHE_SLOTS)]
         self._up = cycle(self._slots[:CACHE_SLOTS])
         self._down = cycle(self._slots[CACHE_SLOTS:])
         self._stowed: dict[_Turn, _Stowed] = {}

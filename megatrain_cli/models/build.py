@@ -4,29 +4,23 @@ import copy
 from typing import Any
 
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    PreTrainedConfig,
-)
+import transformers
 
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models import hf_patches
 
 
-def build(config: PreTrainedConfig, attention: str = "eager", experts: str = "eager") -> Any:
+def build(config: transformers.PreTrainedConfig, attention: str = "eager", experts: str = "eager") -> Any:
     """The model, in fp32 and on the default device. `attention` and `experts` overrule any that the config names.
 
     A config keeps its `auto_map` only if the recipe trusts that code.
     """
     hf_patches.forbid_hub_kernels()
     remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
-    auto: Any = AutoModelForCausalLM
-    if not remote and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        auto = AutoModelForImageTextToText
-        if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+    auto: Any = transformers.AutoModelForCausalLM
+    if not remote and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto = transformers.AutoModelForImageTextToText
+        if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
             raise InputError(f"A {config.model_type} model is not a causal language model. Choose one that is.")
     options = {"attn_implementation": attention, "experts_implementation": experts, "trust_remote_code": remote}
     try:
@@ -44,6 +38,6 @@ def build(config: PreTrainedConfig, attention: str = "eager", experts: str = "ea
     return model
 
 
-def build_on_meta(config: PreTrainedConfig, attention: str = "eager", experts: str = "eager") -> Any:
+def build_on_meta(config: transformers.PreTrainedConfig, attention: str = "eager", experts: str = "eager") -> Any:
     with torch.device("meta"):
         return build(config, attention, experts)

@@ -93,7 +93,9 @@ def setting(config: Any, *names: str) -> Any:
             value = getattr(config, name, None)
         except RuntimeError:  # transformers' word for a setting that differs by layer
             value = [getattr(layer, name) for layer in config.per_layer_config]
-        if value := mode(value) if value and isinstance(value, list | tuple) else value:
+        if value and isinstance(value, list | tuple):
+            value = mode(value)
+        if value:
             return value
     return None
 

@@ -172,7 +172,7 @@ class _LayerSizes:
         unchosen = sum(self._active_size(unit, computed=True) - self._active_size(unit) for unit in units)
         self.dense_expert_size = unchosen // len(units)
         self._per_layer = getattr(config, "per_layer_config", ())
-        head_sizes = (_head_size(layer) for layer in self._per_layer)
+        head_sizes = map(_head_size, self._per_layer)
         self.wide_heads = frozenset(index for index, size in enumerate(head_sizes) if size * self.heads > self._query)
         self.caps_scores = bool(setting(config, "attn_logit_softcapping"))
         self.edits_scores = self.caps_scores or any("sink" in tensor.names[0] for tensor in tensors)

@@ -103,9 +103,7 @@ class Candidate:
         with ExitStack() as cleanup:
             runtime = Runtime.open(device, None, Compiler(device, False, _ignore), Ranks(), _ignore, cleanup)
             parts = build_engine(self.streamed_model, job, plan, OptimizerSettings(), runtime, _ignore, cleanup)
-            for unit, state in parts.allocation.model_state.items():
-                for tensor in unit.tensors:
-                    state.write(tensor.offset, self._reference.weights[tensor.names[0]].flatten().numpy())
+            self._reference.fill(parts.allocation.model_state)
             yield parts
             self.key_width = parts.engine.row_keys.key_width
 

@@ -20,7 +20,6 @@ from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.selfcheck.check import Request, first_exact, on_a_shrunken_model
 from megatrain_cli.selfcheck.names import check_names
 from megatrain_cli.selfcheck.reference import Reference, compare_logits
-from megatrain_cli.state.unit_state import ModelState
 
 # Each prompt's length, and how many tokens follow. Some start past every length in a shrunken config, and some pass
 # those on the way. Two can share a call even with no padding, and one of them ends early.
@@ -73,11 +72,6 @@ def _logits(
     decode_batch = decode_batch_of(job, lengths, range(len(rows)), 2**62)
     decode_batch = replace(decode_batch, layers_on_host=(len(model.layers) + 1) // 2)
 
-    def fill(model_state: ModelState) -> None:
-        for unit, state in model_state.items():
-            for tensor in unit.tensors:
-                state.write(tensor.offset, reference.weights[tensor.names[0]].flatten().numpy())
-
     def as_written(logits: Tensor, sequences: Sequence[int]) -> Tensor:
         for sequence, row in zip(sequences, logits, strict=True):
             seen[sequence].append(row.float())
@@ -85,8 +79,7 @@ def _logits(
 
     with ExitStack() as cleanup:
         plan = GenerationPlan(job, [decode_batch], list(job.layout.units), [], 0)
-        generator = open_generator(model, plan, dtype, Device(), fill, lambda _: None, cleanup)
-        generator.complete(
-            [row[:length] for row, length in zip(rows, lengths, strict=True)], decode_batch, as_written, {_STOP_ID}
-        )
+        generator = open_generator(model, plan, dtype, Device(), reference.fill, lambda _: None, cleanup)
+        prompts = [row[:length] for row, length in zip(rows, lengths, strict=True)]
+        generator.complete(prompts, decode_batch, as_written, {_STOP_ID})
     return torch.stack([logits for sequence in seen for logits in sequence])

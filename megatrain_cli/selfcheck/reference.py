@@ -18,6 +18,7 @@ from megatrain_cli.models.structure import find_layers
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.models.units import weights_of
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE
+from megatrain_cli.state.unit_state import ModelState
 
 _FIRST_ID = 8
 _LAST_ID = 100  # clear of the special tokens of a shrunken config
@@ -74,6 +75,12 @@ class Reference:
         """Those after each token of one example, run alone."""
         logits: Tensor = self.model.eval()(input_ids=ids[None], use_cache=False).logits
         return logits[0]
+
+    def fill(self, model_state: ModelState) -> None:
+        """Gives the engine's state these weights."""
+        for unit, state in model_state.items():
+            for tensor in unit.tensors:
+                state.write(tensor.offset, self.weights[tensor.names[0]].flatten().numpy())
 
     def compare_step(self, loss: float, gradients: dict[str, Tensor]) -> None:
         """Judges a step on the examples of equal length."""

@@ -132,8 +132,7 @@ def _shrink_heads(network: Network, heads: int | None) -> None:
         queries = network.first(f"(?!kv_){prefix}_(num_attention|num_value|n)_heads")
         # A layer's own settings may have both kinds.
         beside = (other.real for other in network.find("num_attention_heads") if other.owner is setting.owner)
-        queries = queries or next(beside, heads)
-        setting.change(partial(_key_heads, queries))
+        setting.change(partial(_key_heads, queries or next(beside, heads)))
     network.change(r"(mamba_)?n_?groups|o_groups", lambda real: min(real, 2))
 
 

@@ -73,11 +73,10 @@ def _parse_config(config_json: dict[str, Any], found: Location, how_to_trust: st
         # By way of a file, as the export will be read: AutoConfig picks the class by more than model_type.
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, path.name).write_text(json.dumps(config_json if found.with_code else _no_code(config_json)))
-            config: PreTrainedConfig = (
-                remote_class.from_pretrained(scratch)
-                if remote_class
-                else AutoConfig.from_pretrained(scratch, trust_remote_code=False)
-            )
+            if remote_class:
+                config: PreTrainedConfig = remote_class.from_pretrained(scratch)
+            else:
+                config = AutoConfig.from_pretrained(scratch, trust_remote_code=False)
     except Exception as error:  # transformers validates with many kinds of exception
         raise InputError(f"{path}, with any model.overrides, is not valid: {one_line(error)}") from error
     config.name_or_path = str(found.folder)

@@ -5,15 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    GatedRepoError,
-    HFValidationError,
-    OfflineModeIsEnabled,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
@@ -32,20 +24,20 @@ def download(repository: str, revision: str | None, patterns: list[str], *, firs
             fetch = partial(snapshot_download, repository)
             try:
                 folder = Path(fetch(revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-            except OfflineModeIsEnabled:  # the cache has no listing to check its files by, as transformers leaves none
+            except errors.OfflineModeIsEnabled:  # transformers leaves no listing to check the cache's files by
                 if cached and _was_loaded_by_transformers(repository, cached.name):
                     return cached
                 raise
             if first_contact:
                 fetch(revision=folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
             return folder
-    except GatedRepoError as error:
+    except errors.GatedRepoError as error:
         raise InputError(
             f"{repository} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
         ) from error
-    except RevisionNotFoundError as error:
+    except errors.RevisionNotFoundError as error:
         raise InputError(f"model.revision: {repository} has no branch, tag or commit named {revision}.") from error
-    except (RepositoryNotFoundError, HFValidationError) as error:
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(
             f"{repository} is neither a folder nor a model on the hub. "
             "Check the spelling; for a private model, run `hf auth login`."
@@ -75,7 +67,7 @@ def _folder_of_config(repository: str, revision: str | None) -> Path | None:
     """The folder of the commit that transformers takes. A mirror may list a newer one than it has the files of."""
     try:
         return Path(hf_hub_download(repository, "config.json", revision=revision)).parent
-    except EntryNotFoundError:  # the other files tell what it is instead, or their download says what is wrong
+    except errors.EntryNotFoundError:  # the other files tell what it is instead, or their download says what is wrong
         return None
 
 

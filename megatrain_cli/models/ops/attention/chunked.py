@@ -164,12 +164,11 @@ class _KeyBlock:
 
     def backward(self, tensors: Sequence[Tensor], lse: Tensor) -> list[Tensor]:
         inputs = tensors[1:4]
-        scale = self.scoring.scale
         if not self._fused(inputs):
             return self._tiled().backward(tensors, lse)
         if self.recurs and kernels.cudnn_takes(inputs, 1, self.causal):
-            return kernels.cudnn_backward(tensors, lse, 1, self.causal, scale)
-        return kernels.flash_backward(tensors, lse, _one_document(inputs), self.causal, self.reach, scale)
+            return kernels.cudnn_backward(tensors, lse, 1, self.causal, self.scoring.scale)
+        return kernels.flash_backward(tensors, lse, _one_document(inputs), self.causal, self.reach, self.scoring.scale)
 
     def _fused(self, inputs: Sequence[Tensor]) -> bool:
         # With one query the kernels take a path for decoding.
@@ -197,7 +196,6 @@ def _blocks(chunk: RowChunk, queries: int, scoring: Scoring) -> Iterator[_KeyBlo
 def _one_document(inputs: Sequence[Tensor]) -> kernels.Boundaries:
     queries = len(inputs[0])
     keys = len(inputs[1])
-    device = inputs[0].device
     # Made on the device: a copy from the host would wait for it.
-    ends = [torch.arange(0, count + 1, count, dtype=torch.int32, device=device) for count in (queries, keys)]
+    ends = [torch.arange(0, count + 1, count, dtype=torch.int32, device=inputs[0].device) for count in (queries, keys)]
     return ends[0], ends[1], queries, keys

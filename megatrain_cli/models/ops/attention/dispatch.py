@@ -55,11 +55,10 @@ def describe_documents(
     chunk: RowChunk | None = None,
 ) -> Documents:
     offsets = np.cumsum([0, *lengths], dtype=np.int32)
-    boundaries, starts = (
-        torch.from_numpy(array).to(device, non_blocking=True) for array in (offsets, offsets[:-1].repeat(lengths))
-    )
-    longest = torch.empty(max(lengths), 0, device=device)
     on_host = torch.from_numpy(offsets)
+    boundaries = torch.from_numpy(offsets).to(device, non_blocking=True)
+    starts = torch.from_numpy(offsets[:-1].repeat(lengths)).to(device, non_blocking=True)
+    longest = torch.empty(max(lengths), 0, device=device)
     small_blocks = needs_small_blocks(device)
     return Documents(
         boundaries, on_host, starts, longest, whole_rows, widest_flash_head, reference, chunk, small_blocks=small_blocks
