@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from megatrain_cli.checkpoint.io.writing import in_order, large_file, write_small_file
+from megatrain_cli.checkpoint.disk_io import in_order, large_file, write_small_file
 from megatrain_cli.checkpoint.reader import checksum
 from megatrain_cli.checkpoint.safetensors_file import encode_header
 from megatrain_cli.checkpoint.source_weights import SAFETENSORS

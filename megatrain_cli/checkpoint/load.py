@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from megatrain_cli.checkpoint.disk_io import in_order
 from megatrain_cli.checkpoint.export_index import saved_as
-from megatrain_cli.checkpoint.io.writing import in_order
 from megatrain_cli.checkpoint.reader import FULL_STATE, Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, spans

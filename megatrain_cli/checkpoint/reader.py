@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from megatrain_cli import __version__
-from megatrain_cli.checkpoint.io.reading import map_file, read_file
+from megatrain_cli.checkpoint.disk_io import map_file, read_file
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Array, Bytes, DamagedError, Tensor
 from megatrain_cli.errors import InputError
 from megatrain_cli.hardware.direct_io import padded

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from megatrain_cli.checkpoint.io.reading import read_file
+from megatrain_cli.checkpoint.disk_io import read_file
 from megatrain_cli.checkpoint.tensors import Array, DamagedError, Tensor
 
 

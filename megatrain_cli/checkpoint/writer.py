@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from megatrain_cli.checkpoint import reader
-from megatrain_cli.checkpoint.io.writing import in_order, large_file, write_small_file
+from megatrain_cli.checkpoint.disk_io import in_order, large_file, write_small_file
 from megatrain_cli.checkpoint.tensors import Array, Bytes, Tensor, spans
 from megatrain_cli.core.state_format import FORMATS, StateFormat
 from megatrain_cli.hardware.direct_io import padded

@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from megatrain_cli.checkpoint.disk_io import bytes_under, free_bytes, nearest_existing, staged_folder
+from megatrain_cli.checkpoint.folder_lock import lock_file
 from megatrain_cli.checkpoint.hf_export import write_model
-from megatrain_cli.checkpoint.io.folder_lock import lock_file
-from megatrain_cli.checkpoint.io.writing import bytes_under, free_bytes, nearest_existing, staged_folder
 from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor, dtype_for

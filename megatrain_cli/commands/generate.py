@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatrain_cli.checkpoint.io.writing import free_bytes
+from megatrain_cli.checkpoint.disk_io import free_bytes
 from megatrain_cli.checkpoint.load import fill_from_files
 from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
 from megatrain_cli.data.chat.template_probe import find_stop_ids
@@ -30,9 +30,8 @@ from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings
 from megatrain_cli.run_files import MODEL, is_run, result_of
 from megatrain_cli.selfcheck.check import Request
 from megatrain_cli.selfcheck.decoding import choose_decoding
-from megatrain_cli.setup.planning import budgets_of
+from megatrain_cli.setup.planning import budgets_of, open_state_disk, warn_of_a_disk_in_ram
 from megatrain_cli.setup.run_setup import DTYPES, native_precision, open_weights
-from megatrain_cli.setup.state_disk import open_state_disk, warn_of_a_disk_in_ram
 from megatrain_cli.setup.weight_loader import draw_weights
 from megatrain_cli.state.unit_state import ModelState
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from megatrain_cli.checkpoint.io.writing import free_bytes, nearest_existing
+from megatrain_cli.checkpoint.disk_io import free_bytes, nearest_existing
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError, StepInterrupted
@@ -28,10 +28,17 @@ from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import explain_shortage
-from megatrain_cli.setup.planning import Planned, budgets_of, disk_plan_of, job_of
+from megatrain_cli.setup.planning import (
+    Planned,
+    beside_state,
+    budgets_of,
+    disk_plan_of,
+    job_of,
+    warn_of_a_disk_in_ram,
+    with_room_for_state,
+)
 from megatrain_cli.setup.resume import ResumeState
 from megatrain_cli.setup.run_setup import DTYPES, Precision, Setup, native_precision, set_up
-from megatrain_cli.setup.state_disk import beside_state, warn_of_a_disk_in_ram, with_room_for_state
 from megatrain_cli.setup.weight_loader import draw_weights
 from megatrain_cli.system import host
 from megatrain_cli.system.survey import survey_machine

@@ -6,8 +6,10 @@ nothing from the device until the step is over. A step whose activations fit now
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,10 +30,13 @@ from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.engine.tables import Tables
 from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.engine.weights import Weights
+from megatrain_cli.events import Report
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.ops.attention.chunked import RowKeys
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim.optimizer import Optimizer
+from megatrain_cli.plan.job import Job, Plan
+from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.allocate import Allocation
 
@@ -47,7 +52,7 @@ class StepResult:
 
 
 class Engine:
-    """Runs the passes of a step. engine/build.py makes it."""
+    """Runs the passes of a step. engine/engine.py makes it."""
 
     def __init__(
         self,
@@ -243,3 +248,30 @@ def dropout_seeds(seed: Sequence[int], units: int, micro_batches: int) -> list[l
     words = np.random.SeedSequence(seed).generate_state(units * micro_batches, np.uint64)
     seeds: list[list[int]] = words.reshape(units, micro_batches).tolist()
     return seeds
+
+
+class EngineParts(NamedTuple):
+    """What `build_engine` has assembled."""
+
+    allocation: Allocation
+    optimizer: Optimizer
+    engine: Engine
+
+
+def build_engine(
+    streamed_model: StreamedModel,
+    job: Job,
+    plan: Plan,
+    settings: OptimizerSettings,
+    runtime: Runtime,
+    report: Report,
+    cleanup: ExitStack,
+) -> EngineParts:
+    """Allocates all that the plan lists. `cleanup` stops the threads, after which the state can still be read."""
+    allocation = Allocation(job, plan, runtime, report)
+    optimizer = Optimizer(settings, allocation, runtime, rereads_moments=plan.placement.rereads_moments)
+    cleanup.callback(optimizer.close)
+    cleanup.callback(runtime.copy_engine.close)  # first, since its threads may be waiting for the optimizer's
+    reducer = cleanup.enter_context(closing(Reducer(runtime.ranks, runtime.device)))
+    engine = Engine(streamed_model, job.capabilities, plan.placement, allocation, optimizer, reducer, runtime)
+    return EngineParts(allocation, optimizer, engine)

@@ -17,7 +17,7 @@ from megatrain_cli.generation.generator import Generator, Prompts
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.objectives.batcher import Indices
-from megatrain_cli.objectives.rewards.completions import read_completion
+from megatrain_cli.objectives.rewards.builtin import read_completion
 from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.plan.generation.batches import plan_decode_batches
 from megatrain_cli.plan.generation.placement import units_within

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatrain_cli.checkpoint.io.reading import read_file
-from megatrain_cli.checkpoint.io.writing import filling, free_bytes, in_order
+from megatrain_cli.checkpoint.disk_io import filling, free_bytes, in_order, read_file
 from megatrain_cli.core.buffers import DISK_PIECE_SIZE, DISK_THREADS
 from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.hardware.direct_io import page_buffer

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from megatrain_cli.checkpoint import written_files
-from megatrain_cli.checkpoint.io.folder_lock import FolderLostError, HeldFolder, hold_folder
-from megatrain_cli.checkpoint.io.writing import bytes_under, remove, sync_folder, write_small_file
+from megatrain_cli.checkpoint.disk_io import bytes_under, remove, sync_folder, write_small_file
+from megatrain_cli.checkpoint.folder_lock import FolderLostError, HeldFolder, hold_folder
 from megatrain_cli.checkpoint.reader import checksum, is_checkpoint
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report, StepFinished

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import TypeVar
 
-from megatrain_cli.checkpoint.io.folder_lock import HeldFolder, anchored
-from megatrain_cli.checkpoint.io.writing import write_small_file
+from megatrain_cli.checkpoint.disk_io import write_small_file
+from megatrain_cli.checkpoint.folder_lock import HeldFolder, anchored
 from megatrain_cli.distributed.channel import Channel
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError

@@ -15,7 +15,7 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.packing import MicroBatch, pack
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.engine.build import EngineParts, build_engine
+from megatrain_cli.engine.engine import EngineParts, build_engine
 from megatrain_cli.engine.gradients.gradient_sum import tensors_in
 from megatrain_cli.errors import UnsupportedError, one_line
 from megatrain_cli.events import Event

@@ -16,7 +16,7 @@ from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.errors import DiskError, InputError, RunError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.models.initial import deviation_of, small_tensors
+from megatrain_cli.models.build import deviation_of, small_tensors
 from megatrain_cli.models.weight_map.matching import match_names
 from megatrain_cli.objectives.base import InitialWeights
 from megatrain_cli.quantities import counted

@@ -13,8 +13,7 @@ from megatrain_cli.core.vocabulary_shards import shard_vocabulary
 from megatrain_cli.events import Report, counter
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
-from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.hardware.memory.shared import SharedMemory
+from megatrain_cli.hardware.memory.host import HostMemory, SharedMemory
 from megatrain_cli.plan.buffer_list import DTYPE_NAMES, device_buffers, holds_gradient, host_buffers, unit_buffers
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.runtime import Runtime

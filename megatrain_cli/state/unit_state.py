@@ -12,8 +12,7 @@ from megatrain_cli.core.state_format import DEFAULT_FORMAT, Plane, StateFormat, 
 from megatrain_cli.core.vocabulary_shards import VocabularyShards
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import DiskMemory, HostTensor
-from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.hardware.memory.shared import SharedMemory
+from megatrain_cli.hardware.memory.host import HostMemory, SharedMemory
 from megatrain_cli.state.values import DeviceValues, Segment, SplicedValues, Values, as_array
 
 Memory = HostMemory | SharedMemory | DiskMemory

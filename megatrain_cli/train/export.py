@@ -3,8 +3,8 @@
 import shlex
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
+from megatrain_cli.checkpoint.folder_lock import FolderLostError
 from megatrain_cli.checkpoint.hf_export import Shard, cut_into_shards, write_index, write_shard
-from megatrain_cli.checkpoint.io.folder_lock import FolderLostError
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Report, counter

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import torch
 
-from megatrain_cli.checkpoint.io.writing import try_writing
+from megatrain_cli.checkpoint.disk_io import try_writing
 from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import LateFailureError, RunError, StoppedError

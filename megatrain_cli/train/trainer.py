@@ -12,7 +12,7 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import whole_row_length
 from megatrain_cli.data.workload import item_lengths
 from megatrain_cli.distributed.channel import add_up
-from megatrain_cli.engine.build import EngineParts, build_engine
+from megatrain_cli.engine.engine import EngineParts, build_engine
 from megatrain_cli.errors import MegatrainError, NotFiniteError, RunError, StepInterrupted
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.generation.generator import Generator, decoding_model
@@ -24,9 +24,8 @@ from megatrain_cli.optim.optimizer import learning_rate
 from megatrain_cli.plan.cost.memory import RUNTIME
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.runtime import Runtime
-from megatrain_cli.setup.planning import Planned
+from megatrain_cli.setup.planning import Planned, open_state_disk
 from megatrain_cli.setup.run_setup import Setup
-from megatrain_cli.setup.state_disk import open_state_disk
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.metrics import StepMeter
 from megatrain_cli.train.non_finite import non_finite_step, what_is_not_finite

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import SimpleQueue
 
-from megatrain_cli.checkpoint.io.folder_lock import FolderLostError
+from megatrain_cli.checkpoint.folder_lock import FolderLostError
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.events import Event, Notice, Report, StepFinished, TrainingStarted
 from megatrain_cli.recipe.dump import recipe_to_dict

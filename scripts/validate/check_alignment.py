@@ -18,7 +18,7 @@ from megatrain_cli.data.examples import UNTRAINED, Examples
 from megatrain_cli.data.load import load_data
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.models.source.config import locate_model
-from megatrain_cli.objectives.rewards.completions import read_completion
+from megatrain_cli.objectives.rewards.builtin import read_completion
 from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import ObjectiveSettings

@@ -6,19 +6,19 @@ import os
 import numpy as np
 import pytest
 
-from megatrain_cli.checkpoint.io import writing
+from megatrain_cli.checkpoint import disk_io
 
 BUFFER_BYTES = 2**16
 
 
 @pytest.fixture(autouse=True)
 def small_buffers(monkeypatch):
-    monkeypatch.setattr(writing, "_BUFFER_BYTES", BUFFER_BYTES)
+    monkeypatch.setattr(disk_io, "_BUFFER_BYTES", BUFFER_BYTES)
 
 
 def write_in_pieces(path, size):
     content = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
-    with writing.large_file(path, size) as write:
+    with disk_io.large_file(path, size) as write:
         for piece in np.array_split(content, 7):
             write(piece)
     return content.tobytes()

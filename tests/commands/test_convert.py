@@ -16,8 +16,7 @@ import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megatrain_cli.checkpoint import reader
-from megatrain_cli.checkpoint.io import writing
+from megatrain_cli.checkpoint import disk_io, reader
 from megatrain_cli.checkpoint.tensors import Array, Tensor
 from megatrain_cli.commands import convert as conversion
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
@@ -87,7 +86,7 @@ def test_there_and_back_is_bit_identical(tmp_path, dtype, tied, form):
         return
     store = convert(model, tmp_path / "store")
     files = small_files(model)
-    writing.remove(model)
+    disk_io.remove(model)
     result = convert(store, tmp_path / "result")
     assert_same_bits(tensors_in(result), expected)
     assert small_files(result) == files
@@ -140,7 +139,7 @@ def test_a_run_or_its_checkpoint_becomes_the_exported_model(tmp_path):
     model = save_model(tmp_path / "model", dtype=torch.bfloat16, tie_word_embeddings=True)
     write_tiny_tokenizer(model)
     exact = train(tmp_path, model, random_rows(12), {"output.checkpoint_every": 2, "train.precision": "bf16"}).weights
-    writing.remove(model)
+    disk_io.remove(model)
     checkpoint = tmp_path / "run" / "checkpoints" / "step-000003"
     assert_same_bits(tensors_in(convert(checkpoint, tmp_path / "fp32", dtype="fp32")), exact)
     exported = convert(tmp_path / "run", tmp_path / "exported")

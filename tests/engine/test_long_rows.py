@@ -15,7 +15,7 @@ from megatrain_cli.data.examples import Example
 from megatrain_cli.data.packing import in_passes, pack
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.events import Notice
-from megatrain_cli.models.ops.attention import chunked, tiled
+from megatrain_cli.models.ops.attention import chunked, kernels
 from megatrain_cli.models.ops.attention.chunked import RowChunk, RowKeys, Scoring, attend_in_chunks
 from megatrain_cli.models.ops.attention.flex import in_full
 from megatrain_cli.models.streamed import StreamedModel
@@ -48,7 +48,7 @@ WHOLE_ONLY |= {"phi3_longrope", "llama4", "llama4_multimodal", "stablelm"}
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(chunked, "KEY_BLOCK", 16)
-    monkeypatch.setattr(tiled, "SCORE_TILE", 5)
+    monkeypatch.setattr(kernels, "SCORE_TILE", 5)
 
 
 def was_cut(folder):
@@ -233,7 +233,7 @@ def test_no_tensor_grows_faster_than_the_row(tmp_path, monkeypatch, family):
             return run_pass(*arguments)
 
     monkeypatch.setattr(Engine, "_run_pass", watched)
-    monkeypatch.setattr(tiled, "SCORE_TILE", 128)
+    monkeypatch.setattr(kernels, "SCORE_TILE", 128)
     model, length = families.save(family, tmp_path / "model"), 1536
     edit_config(model, max_position_embeddings=length)
     config, row = families.config_of(family), random_rows(1, length, length)

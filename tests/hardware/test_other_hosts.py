@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from megatrain_cli.checkpoint.io.reading import read_file
-from megatrain_cli.checkpoint.io.writing import large_file, try_writing
+from megatrain_cli.checkpoint.disk_io import large_file, read_file, try_writing
 from megatrain_cli.distributed import launched
 from megatrain_cli.distributed.launch import Launch
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError

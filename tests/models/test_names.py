@@ -25,7 +25,7 @@ from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, o
 from megatrain_cli.core.weight_map import Window
 from megatrain_cli.errors import InputError
 from megatrain_cli.models import hf_patches
-from megatrain_cli.models.initial import deviation_of, small_tensors
+from megatrain_cli.models.build import deviation_of, small_tensors
 from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.matching import match_names, saved_names

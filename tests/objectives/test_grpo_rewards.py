@@ -8,7 +8,7 @@ import pytest
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import RunError
 from megatrain_cli.objectives.grpo import EqualRewardsWatch, GrpoObjective
-from megatrain_cli.objectives.rewards.completions import read_completion
+from megatrain_cli.objectives.rewards.builtin import read_completion
 from megatrain_cli.objectives.rollouts import RolloutRunner
 from tests.objectives.test_dpo import Job
 from tests.objectives.test_grpo import ROWS, settings_in, stopping

@@ -10,7 +10,7 @@ import pytest
 
 from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.objectives.rewards.completions import CompletionText
+from megatrain_cli.objectives.rewards.builtin import CompletionText
 from megatrain_cli.objectives.rewards.scoring import Rewards
 
 

@@ -13,13 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.engine.build import build_engine
-from megatrain_cli.engine.engine import Engine
+from megatrain_cli.engine.engine import Engine, build_engine
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import open_device
 from megatrain_cli.hardware.memory.disk import DiskMemory
-from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.hardware.memory.shared import SharedMemory
+from megatrain_cli.hardware.memory.host import HostMemory, SharedMemory
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import choose_transforms

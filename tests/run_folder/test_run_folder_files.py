@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from megatrain_cli.checkpoint import hf_export
-from megatrain_cli.checkpoint.io.writing import locked
+from megatrain_cli.checkpoint.disk_io import locked
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import Notice, Progress, StepFinished, TrainingEnded
 from megatrain_cli.recipe.load import load_recipe

@@ -33,7 +33,7 @@ from megatrain_cli.optim import host_updates
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.setup import planning, state_disk
+from megatrain_cli.setup import planning
 from megatrain_cli.train.trainer import Trainer
 from scripts.benchmarks import train as benchmark
 from tests.commands.test_profile import NO_GPU, watched
@@ -319,7 +319,7 @@ def test_a_folder_in_ram_is_warned_of(tmp_path, monkeypatch, kind, warns):
     mounts = [("/", "tmpfs"), (str(tmp_path), kind), (str(tmp_path / "other"), "tmpfs")]
     mounts = [SimpleNamespace(mountpoint=place, fstype=fstype) for place, fstype in mounts]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    state_disk.warn_of_a_disk_in_ram(tmp_path / "state", (events := []).append)
+    planning.warn_of_a_disk_in_ram(tmp_path / "state", (events := []).append)
     assert len(events) == warns
 
 

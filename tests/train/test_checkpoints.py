@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from megatrain_cli.checkpoint import writer
-from megatrain_cli.checkpoint.io.writing import bytes_under
+from megatrain_cli.checkpoint.disk_io import bytes_under
 from megatrain_cli.checkpoint.reader import open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.engine.layer_runner import LayerRunner

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from megatrain_cli.data.readers import arrow_sizes
 from megatrain_cli.data.readers.compression import Allowance
 from megatrain_cli.data.readers.json_rows import parse_json
-from megatrain_cli.data.readers.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LARGE
+from megatrain_cli.data.readers.text_decoding import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LARGE
 from megatrain_cli.data.records import BadRowError, Place, Record, Row, SourceError, shorten
 
 _ROWS_AT_ONCE = 128

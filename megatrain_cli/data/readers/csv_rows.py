@@ -8,8 +8,7 @@ from typing import NamedTuple, TextIO
 
 from megatrain_cli.data.formats.columns import Columns, required_columns
 from megatrain_cli.data.formats.detect import count_format_keys
-from megatrain_cli.data.readers.limits import MAX_ROW_CHARACTERS, TOO_LARGE
-from megatrain_cli.data.readers.text_decoding import bounded_lines, find_undecoded
+from megatrain_cli.data.readers.text_decoding import MAX_ROW_CHARACTERS, TOO_LARGE, bounded_lines, find_undecoded
 from megatrain_cli.data.records import BadRowError, Place, Record, Row, SuspectData, list_keys, shorten
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report

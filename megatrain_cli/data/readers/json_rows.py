@@ -6,8 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from megatrain_cli.data.readers.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BlankLines
-from megatrain_cli.data.readers.text_decoding import bounded_lines, find_undecoded
+from megatrain_cli.data.readers.text_decoding import (
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BlankLines,
+    bounded_lines,
+    find_undecoded,
+)
 from megatrain_cli.data.records import BadRowError, Place, Record, Row, describe, shorten
 from megatrain_cli.errors import InputError
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Literal, TextIO
 
-from megatrain_cli.data.readers.limits import MAX_ROW_CHARACTERS, BlankLines
 from megatrain_cli.data.readers.spooled_text import TextBuilder
+from megatrain_cli.data.readers.text_decoding import MAX_ROW_CHARACTERS, BlankLines
 from megatrain_cli.data.records import BadRowError, Place, Record
 from megatrain_cli.errors import InputError
 

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
 from megatrain_cli.hardware import direct_io
-from megatrain_cli.hardware.memory.shared import ShareFile
+from megatrain_cli.hardware.memory.host import ShareFile
 from megatrain_cli.quantities import MIB, format_bytes
 
 Bytes = NDArray[np.uint8]

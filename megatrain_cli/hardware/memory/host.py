@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import mmap
+import os
 import queue
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -12,12 +14,15 @@ from megatrain_cli.core.buffers import LEAST_POOL_PIECES, POOL_PIECE_BYTES, POOL
 from megatrain_cli.errors import DoesNotFitError, one_line
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.hardware.direct_io import whole_pages
 from megatrain_cli.hardware.forks import withheld_from_forks
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.quantities import GIB, format_bytes
 
 # So that no size which the driver sees comes near 2^31.
 _PINNED_PIECE_BYTES = GIB
+# Has one rank of the machine open a file, and gives each a descriptor of it.
+ShareFile = Callable[[Callable[[], int]], int]
 
 
 class PinnedPool:
@@ -143,3 +148,38 @@ class HostMemory:
     def _unpin(self, pieces: list[torch.Tensor]) -> None:
         for piece in pieces:
             self._device.unpin(piece)
+
+
+class SharedMemory:
+    """The shared RAM. Every rank must make the same calls in the same order, and none may write before all have."""
+
+    def __init__(self, most_bytes: int, share: ShareFile, private: HostMemory, local_rank: int, ranks: int) -> None:
+        def create() -> int:
+            descriptor = os.memfd_create("megatrain-state")
+            os.ftruncate(descriptor, most_bytes)  # only the pages that are touched take RAM
+            return descriptor
+
+        self._private = private
+        self._local_rank = local_rank
+        self._ranks = ranks
+        self._used = 0
+        try:
+            descriptor = share(create)
+            # One mapping for all, since each holds a descriptor open.
+            self._mapping = mmap.mmap(descriptor, 0)
+        except OSError as error:
+            raise refused(most_bytes, error) from error
+        os.close(descriptor)
+        with contextlib.suppress(OSError):
+            self._mapping.madvise(mmap.MADV_HUGEPAGE)
+
+    def zeros(self, size: int, dtype: torch.dtype, *, pin_from: int | None = None) -> torch.Tensor:
+        if not size:
+            return torch.empty(0, dtype=dtype)
+        tensor = torch.frombuffer(self._mapping, dtype=dtype, count=size, offset=self._used)
+        self._used += whole_pages(tensor.nbytes)
+        self._private.shared_bytes += tensor.nbytes
+        # Each rank touches a part, so that the pages are spread over the ranks' NUMA nodes.
+        tensor.tensor_split(self._ranks)[self._local_rank].zero_()
+        self._private.pin(tensor, pin_from)
+        return tensor

@@ -10,8 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import PromptRow
-from megatrain_cli.objectives.rewards.builtin import COMPARISONS, AnswerReward, PatternReward
-from megatrain_cli.objectives.rewards.completions import Groups
+from megatrain_cli.objectives.rewards.builtin import COMPARISONS, AnswerReward, Groups, PatternReward
 from megatrain_cli.objectives.rewards.user_functions import FunctionReward, import_file
 
 

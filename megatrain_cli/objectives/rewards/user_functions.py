@@ -20,8 +20,7 @@ import xxhash
 from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.data.records import shorten
 from megatrain_cli.errors import InputError, RunError, one_line
-from megatrain_cli.objectives.rewards.builtin import REWARDS_KEY, describe_columns
-from megatrain_cli.objectives.rewards.completions import Groups
+from megatrain_cli.objectives.rewards.builtin import REWARDS_KEY, Groups, describe_columns
 from megatrain_cli.quantities import counted
 
 _ALWAYS_GIVEN = ("prompts", "completions")

@@ -10,7 +10,7 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from megatrain_cli.checkpoint.io.writing import write_small_file
+from megatrain_cli.checkpoint.disk_io import write_small_file
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.quantities import counted
 from megatrain_cli.run_folder.curve_files import REPORT, REPORT_MARK

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megatrain_cli.data.readers import compression, limits, text_decoding, text_rows
+from megatrain_cli.data.readers import compression, text_decoding, text_rows
 from megatrain_cli.data.readers.arrow_sizes import characters_in
 from megatrain_cli.data.readers.text_rows import read_plain_text
 from megatrain_cli.data.sources.resolve import open_sources
@@ -46,7 +46,7 @@ PACKERS = {
 def low_limits(monkeypatch):
     """So that megabytes stand for gigabytes."""
     monkeypatch.setattr(compression, "_BYTES_ALWAYS_ALLOWED", MEGABYTE)
-    monkeypatch.setattr(limits, "_MOST_BLANK_LINES", 3000)
+    monkeypatch.setattr(text_decoding, "_MOST_BLANK_LINES", 3000)
     monkeypatch.setattr(text_decoding, "_LONGEST_LINE_SKIPPED", MEGABYTE)
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from megatrain_cli.core.buffers import KEY_BLOCK
 from megatrain_cli.models.ops.attention import kernels
+from megatrain_cli.models.ops.attention.kernels import Tiled
 from megatrain_cli.models.ops.attention.saved import contents_of
-from megatrain_cli.models.ops.attention.tiled import Tiled
 
 
 class KeysNoted(Exception):

@@ -4,10 +4,13 @@ torch's public functions do neither, so this calls the kernels behind them. Tens
 the lse [heads, tokens]. Each backward takes the output's gradient, then query, key, value and output.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from megatrain_cli.core.buffers import SCORE_TILE
 
 _aten = torch.ops.aten
 
@@ -68,3 +71,72 @@ def flash_backward(
     return list(
         _aten._flash_attention_backward(*tensors, lse, *boundaries, 0.0, causal, *no_dropout, scale=scale, **window)
     )
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """Stands in for the functions of kernels.py, and takes `causal` and `reach` as they do."""
+
+    causal: bool
+    reach: int
+    scale: float
+    softcap: float | None
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        query, key, value = inputs
+        output = query.new_zeros(*query.shape[:2], value.shape[2], dtype=torch.float32)
+        lse = output.new_full(query.shape[:2], -torch.inf)
+        for queries, keys, unseen in self._tiles(query, key):
+            scores = self._scores(_grouped(query[queries], key), key[keys].float(), unseen)
+            before = _grouped(lse[queries], key)
+            after = torch.logaddexp(before, scores.logsumexp(-1))
+            part = torch.einsum("qhgk,khd->qhgd", scores.sub_(after[..., None]).exp_(), value[keys].float())
+            _grouped(output[queries], key).mul_((before - after).exp()[..., None]).add_(part)
+            before.copy_(after)
+        return output, lse.t()
+
+    def backward(self, tensors: Sequence[Tensor], lse: Tensor) -> list[Tensor]:
+        grad_output, query, key, value, output = tensors
+        grad_query, grad_key, grad_value = (torch.zeros_like(part, dtype=torch.float32) for part in (query, key, value))
+        for queries, keys, unseen in self._tiles(query, key):
+            tile_query, tile_grad, tile_output, tile_lse = (
+                _grouped(part[queries], key) for part in (query, grad_output, output, lse.t())
+            )
+            tile_key = key[keys].float()
+            scores = self._scores(tile_query, tile_key, unseen)
+            weights = (scores - tile_lse[..., None]).exp_()
+            grad_value[keys] += torch.einsum("qhgk,qhgd->khd", weights, tile_grad)
+            grad_scores = torch.einsum("qhgd,khd->qhgk", tile_grad, value[keys].float())
+            grad_scores.sub_((tile_grad * tile_output).sum(-1, keepdim=True)).mul_(weights).mul_(self.scale)
+            if self.softcap is not None:  # the slope of tanh. An unseen score's weight is zero already
+                grad_scores.mul_(scores.div_(self.softcap).clamp_(min=-1).square_().neg_().add_(1))
+            grad_query[queries] += torch.einsum("qhgk,khd->qhgd", grad_scores, tile_key).flatten(1, 2)
+            grad_key[keys] += torch.einsum("qhgk,qhgd->khd", grad_scores, tile_query)
+        return [grad_query, grad_key, grad_value]
+
+    def _scores(self, query: Tensor, key: Tensor, unseen: Tensor | None) -> Tensor:
+        scores = torch.einsum("qhgd,khd->qhgk", query, key).mul_(self.scale)
+        if self.softcap is not None:
+            scores.div_(self.softcap).tanh_().mul_(self.softcap)
+        return scores if unseen is None else scores.masked_fill_(unseen[:, None, None], -torch.inf)
+
+    def _tiles(self, query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice, Tensor | None]]:
+        """Each tile's queries, keys and mask. From the diagonal back, so each query sees some of its first tile."""
+        lead = len(key) - len(query)
+        for start in range(0, len(query), SCORE_TILE):
+            stop = min(start + SCORE_TILE, len(query))
+            lowest = max(0, lead + start - self.reach) if self.reach >= 0 else 0
+            for end in range(lead + stop if self.causal else len(key), lowest, -SCORE_TILE):
+                first = max(lowest, end - SCORE_TILE)
+                unseen = None
+                if self.causal and (end > lead + start + 1 or 0 <= self.reach < lead + stop - 1 - first):
+                    positions = torch.arange(lead + start, lead + stop, device=key.device)
+                    behind = positions[:, None] - torch.arange(first, end, device=key.device)
+                    unseen = (behind < 0) | (behind > self.reach) if self.reach >= 0 else behind < 0
+                yield slice(start, stop), slice(first, end), unseen
+
+
+def _grouped(by_head: Tensor, key: Tensor) -> Tensor:
+    """The tensor in fp32, with the heads that share a key on an axis of their own."""
+    grouped: Tensor = by_head.float().unflatten(1, (key.shape[1], -1))
+    return grouped

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatrain_cli.checkpoint.io.writing import locked, opened
+from megatrain_cli.checkpoint.disk_io import locked, opened
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.events import Notice, Report
 

@@ -1,7 +1,8 @@
-"""Writing large files quickly, in bounded memory, and folders that appear whole or not at all."""
+"""Reading and writing large files quickly, in bounded memory, and folders that appear whole or not at all."""
 
 import errno
 import fcntl
+import mmap
 import os
 import shutil
 import tempfile
@@ -14,16 +15,56 @@ from typing import TypeVar
 
 import numpy as np
 
-from megatrain_cli.checkpoint.io.reading import read_file
 from megatrain_cli.checkpoint.tensors import Bytes, DamagedError
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
 from megatrain_cli.hardware import direct_io
+from megatrain_cli.hardware.direct_io import bypass_page_cache, page_buffer, page_size, read_some, whole_pages
 
 _Result = TypeVar("_Result")
 
 _BUFFER_BYTES = 16 * 2**20
 _WRITES_IN_FLIGHT = 4
 _TRIAL_BYTES = 5001  # no multiple of any block, like most files
+
+
+def read_file(path: Path, offset: int, start: int, stop: int) -> Bytes:
+    slack = (offset + start) % page_size()
+    wanted = slack + stop - start
+    buffer = page_buffer(whole_pages(wanted))
+    with _opened(path, offset + stop) as descriptor:
+        bypass_page_cache(descriptor)
+        done = 0
+        while done < wanted:
+            count = read_some(descriptor, buffer[done:], offset + start - slack + done)
+            if not count:
+                raise DamagedError(f"{path} is cut short")
+            done += count
+    return buffer[slack:wanted]
+
+
+def map_file(path: Path, offset: int, start: int, stop: int) -> Bytes:
+    """Only this piece is mapped, so the file never counts as the process's memory."""
+    if start == stop:
+        return np.empty(0, np.uint8)
+    slack = (offset + start) % mmap.ALLOCATIONGRANULARITY
+    first = offset + start - slack
+    length = slack + stop - start
+    with _opened(path, offset + stop) as descriptor:
+        # In one request. Faults would ask the disk for a little at a time.
+        os.posix_fadvise(descriptor, first, length, os.POSIX_FADV_WILLNEED)
+        mapping = mmap.mmap(descriptor, length, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ, offset=first)
+    return np.frombuffer(mapping, np.uint8, offset=slack)
+
+
+@contextmanager
+def _opened(path: Path, least_size: int) -> Iterator[int]:
+    try:
+        with path.open("rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size < least_size:
+                raise DamagedError(f"{path} is cut short")
+            yield file.fileno()
+    except OSError as error:
+        raise DiskError(f"{path} cannot be read", error) from error
 
 
 @contextmanager

@@ -1,1 +1,0 @@
-"""Large reads and writes, atomic folders and the lock on a folder."""
