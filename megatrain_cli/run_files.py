@@ -14,7 +14,17 @@ MODEL = "model"
 RECIPE = "recipe.yaml"
 RECORD = "run.json"  # written first, so it marks the other files as a run's own
 REFERENCE_SCORES = "reference-scores.bin"
+REPORT = "report.png"
 SUMMARY = "summary.json"
+TENSORBOARD = "tensorboard"
+WANDB = "wandb"
+
+
+def is_output_name(name: str) -> bool:
+    """Whether a run may write this name at the top of its folder. It is never taken for data that lies beside it."""
+    files = (COMPLETIONS, METRICS, RECIPE, RECORD, REFERENCE_SCORES, REPORT, SUMMARY)
+    folders = (CHECKPOINTS, MODEL, TENSORBOARD, WANDB)
+    return name in files or name in folders or re.fullmatch(r"beside-earlier-.+", name) is not None
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

@@ -4,15 +4,9 @@ import glob
 import re
 from pathlib import Path
 
-from megatrain_cli.run_files import RECORD
+from megatrain_cli.run_files import RECORD, is_output_name
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-
-# What a run writes into its folder is never taken for data, so a run may lie beside its data.
-_OUTPUT_NAME = re.compile(
-    r"run\.json|recipe\.yaml|summary\.json|metrics\.jsonl|completions\.jsonl|reference-scores\.bin|report\.png"
-    r"|checkpoints|model|tensorboard|wandb|beside-earlier-.+"
-)
 
 
 class BadPathError(Exception):
@@ -103,11 +97,6 @@ def _not_found(kind: str, text: str, places: list[Path]) -> str:
     looked = "" if Path(text).is_absolute() else f" (looked for {' and '.join(map(str, places))})"
     fix = "Separate folders with /." if "\\" in text else "Check the path."
     return f"there is no {kind} {text}{looked}. {fix}"
-
-
-def is_output_name(name: str) -> bool:
-    """Whether a run may write a file or folder of this name at the top of its folder."""
-    return _OUTPUT_NAME.fullmatch(name) is not None
 
 
 def is_run_output(path: Path) -> bool:

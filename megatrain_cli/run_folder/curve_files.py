@@ -4,11 +4,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-REPORT = "report.png"
+from megatrain_cli.run_files import REPORT, TENSORBOARD, WANDB
+
 REPORT_MARK = "megatrain report"  # the PNG's Software entry
-TENSORBOARD = "tensorboard"
 EVENTS_NAME = "events.out.tfevents.{}.megatrain"
-WANDB = "wandb"
 WANDB_ID_FILE = "megatrain-run-id"
 WANDB_ID_PREFIX = "megatrain-"  # wandb puts the id in its folders' names
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.paths import is_output_name
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.recipe.sources import as_sources
+from megatrain_cli.run_files import is_output_name
 
 
 def check_data_stays_visible(recipe: Recipe) -> None:

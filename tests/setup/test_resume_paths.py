@@ -9,8 +9,7 @@ import pytest
 from megatrain_cli import run_files
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.load import load_recipe
-from megatrain_cli.recipe.paths import is_output_name
-from megatrain_cli.run_folder import curve_files
+from megatrain_cli.run_files import is_output_name
 from tests.support.data.chat_fixtures import CHATML, write_jsonl
 from tests.support.resuming import PROJECT, add_old_runs, contents_of, edit_yaml, start
 from tests.support.tiny import read_metrics
@@ -119,7 +118,6 @@ def test_a_layout_that_could_not_resume_does_not_start(data, output):
 
 def test_every_name_that_a_run_writes_is_known_as_its_output():
     names = [value for name, value in vars(run_files).items() if name.isupper() and isinstance(value, str)]
-    names += [curve_files.REPORT, curve_files.TENSORBOARD, curve_files.WANDB]
     assert [name for name in names if not name.startswith(".") and not is_output_name(name)] == []
 
 

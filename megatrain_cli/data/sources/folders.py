@@ -11,8 +11,7 @@ import xxhash
 from megatrain_cli.data.readers.file_kinds import kind_by_name, without_compression
 from megatrain_cli.data.records import SourceError, SuspectData, explaining_read_errors
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.recipe.paths import is_output_name
-from megatrain_cli.run_files import RECORD
+from megatrain_cli.run_files import RECORD, is_output_name
 
 # The split of an entry of data.eval_path that names none. No recipe can hold this text.
 FOR_EVALUATION = "\0evaluation"
@@ -32,7 +31,7 @@ _FORMAT_MARKS = re.compile(r"(?<![^/])(jsonl?|csv|tsv|parquet|arrow)/|-\d+-of-\d
 _NAMES_SHOWN = 5
 _ROWS_COMPARED = 10
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
-_MODEL_OR_RUN_FILES = {"config.json", "run.json"}
+_MODEL_OR_RUN_FILES = {"config.json", RECORD}
 
 
 def of_split(names: list[str], split: str | None, where: str) -> list[str]:
