@@ -20,16 +20,15 @@ from megatrain_cli.plan.cost.compute import model_flops
 from megatrain_cli.plan.job import Budgets, Job
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.projection import Projection
-from megatrain_cli.plan.report.forecast import Hardware, Outlook, disk_shortage, pace_of
+from megatrain_cli.plan.report.forecast import Hardware, Outlook, pace_of
 from megatrain_cli.plan.report.wording import warn_of_decode_batches
 from megatrain_cli.probes.disk import disk_gb_per_s, state_disk_rates
 from megatrain_cli.probes.rates import host_copy_gb_per_s, measure_rates, open_link_probe
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
-from megatrain_cli.setup.huge_rows import explain_shortage
+from megatrain_cli.setup.huge_rows import find_shortages
 from megatrain_cli.setup.planning import (
-    Planned,
     beside_state,
     budgets_of,
     disk_plan_of,
@@ -87,7 +86,7 @@ def profile_recipe(
             rates = projection.rates_of_a_rank(rates, host_copy)
         outlook = _forecast(setup, job, budgets, rates, hardware, report)
         if trace is not None:
-            _trace_steps(setup, compiler, outlook, rates, trace, report)
+            _trace_steps(setup, compiler, outlook, trace, report)
     return hardware, outlook
 
 
@@ -114,10 +113,10 @@ def _forecast(setup: Setup, job: Job, budgets: Budgets, rates: Rates, hardware: 
         budgets=budgets,
         plan=plan,
         disk=disk,
+        rates=rates,
         pace=pace,
         tflops=flops / pace.step.seconds / 1e12,
-        shortages=[found for found in (explain_shortage(setup, job, budgets, plan), disk_shortage(disk)) if found],
-        state_disk=rates.disk,
+        shortages=find_shortages(setup, job, budgets, plan, disk),
         stand_in=default_gpu.NAME if budgets.on_gpu and not setup.device.is_gpu else None,
     )
 
@@ -202,19 +201,17 @@ def _measure_machine(device: Device, precision: Precision, run_folder: Path, rep
     return hardware, rates
 
 
-def _trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, rates: Rates, path: Path, report: Report) -> None:
+def _trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, path: Path, report: Report) -> None:
     """`--trace`: a few real steps, on random weights, with the timeline recording."""
     if not outlook.plan.fits:
         report(Notice("No trace is written, since the run does not fit.", warning=True))
         return
-    rates = replace(rates, disk=outlook.state_disk)
     count = _WARM_UP_STEPS + _TRACED_STEPS
     _check_this_machine(setup, outlook)
     setup = replace(setup, total_steps=max(setup.total_steps, count))
     seconds = []
     with ExitStack() as cleanup:
-        planned = Planned(outlook.job, outlook.budgets, outlook.plan, outlook.disk, rates, outlook.pace)
-        trainer = Trainer(setup, planned, compiler, report, cleanup)
+        trainer = Trainer(setup, outlook, compiler, report, cleanup)
         draw_weights(
             setup.source.config, setup.streamed_model.layout, setup.recipe.train.seed, trainer.model_state, report
         )

@@ -1,4 +1,4 @@
-"""Finds the few huge rows without which a run would fit."""
+"""Finds what a run is short of, and the few huge rows without which it would fit."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.load import Data
 from megatrain_cli.data.workload import measure_steps
+from megatrain_cli.plan.disk_space import DiskPlan
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.report.forecast import Shortage, memory_shortage
+from megatrain_cli.plan.report.forecast import Shortage, disk_shortage, memory_shortage
 from megatrain_cli.setup.run_setup import Setup
 
 _MOST_BLAMED = 100
@@ -19,13 +20,16 @@ _MOST_NAMED = 10
 _TIMES_THE_MEDIAN = 2
 
 
-def explain_shortage(
-    setup: Setup, job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = False
-) -> Shortage | None:
-    """The plan's shortage of memory, if it has one, with any huge rows that cause it."""
-    shortage = memory_shortage(job, budgets, plan, resuming=resuming)
-    if shortage is None or (limit := _length_that_fits(setup, job, budgets)) is None:
-        return shortage
+def find_shortages(setup: Setup, job: Job, budgets: Budgets, plan: Plan, disk: DiskPlan) -> list[Shortage]:
+    """The run's shortages of memory and of disk, if it has any."""
+    resuming = disk.job.existing > 0
+    memory = memory_shortage(job, budgets, plan, resuming=resuming)
+    if memory is not None and (limit := _length_that_fits(setup, job, budgets)) is not None:
+        memory = _blame_rows(memory, setup, limit, resuming=resuming)
+    return [shortage for shortage in (memory, disk_shortage(disk)) if shortage]
+
+
+def _blame_rows(shortage: Shortage, setup: Setup, limit: int, *, resuming: bool) -> Shortage:
     huge: dict[str, int] = {}
     for split in setup.data.splits:
         for index in np.flatnonzero(split.lengths > limit).tolist():

@@ -1,7 +1,7 @@
 """Puts a run and this machine to the planner."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -25,32 +25,19 @@ from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report import wording
-from megatrain_cli.plan.report.forecast import Pace, disk_shortage, pace_of
+from megatrain_cli.plan.report.forecast import Planned, pace_of
 from megatrain_cli.probes.disk import state_disk_rates
 from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
-from megatrain_cli.setup.huge_rows import explain_shortage
+from megatrain_cli.setup.huge_rows import find_shortages
 from megatrain_cli.setup.resume import ResumeState
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.system import host
 
 _METRICS_BYTES_A_STEP = 600
 _UNLIMITED = 2**62
-
-
-@dataclass(frozen=True)
-class Planned:
-    """A plan that fits, and what it was made from."""
-
-    job: Job
-    budgets: Budgets
-    plan: Plan
-    disk: DiskPlan
-    # On the CPU, a plan has no choice that depends on a rate, so none is measured.
-    rates: Rates | None
-    pace: Pace | None
 
 
 def check_fit(
@@ -60,9 +47,8 @@ def check_fit(
     job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=export_index.unused_bytes())
     budgets = _least(setup.ranks.main.gather(with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)))
     plan = make_plan(job, budgets)
-    shortages = explain_shortage(setup, job, budgets, plan, resuming=disk.job.existing > 0), disk_shortage(disk)
-    if any(shortages):
-        raise DoesNotFitError("\n".join(wording.describe_shortage(shortage) for shortage in shortages if shortage))
+    if shortages := find_shortages(setup, job, budgets, plan, disk):
+        raise DoesNotFitError("\n".join(map(wording.describe_shortage, shortages)))
     return job, budgets, plan
 
 

@@ -17,6 +17,7 @@ from megatrain_cli.errors import LateFailureError, RunError, StoppedError
 from megatrain_cli.events import Notice, Report, TrainingEnded
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.plan.report.forecast import Planned
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
@@ -25,7 +26,7 @@ from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import Identity, parse_metrics
 from megatrain_cli.run_folder.shared import open_shared_folder
 from megatrain_cli.setup.identity import check_same, check_same_recipe, check_same_setup, identify
-from megatrain_cli.setup.planning import Planned, budgets_of, check_fit, disk_plan_of, fits_eagerly, plan_run
+from megatrain_cli.setup.planning import budgets_of, check_fit, disk_plan_of, fits_eagerly, plan_run
 from megatrain_cli.setup.rank_device import open_rank_device
 from megatrain_cli.setup.resume import ResumeState, is_finished, read_resume_state, record_of
 from megatrain_cli.setup.run_setup import Setup, set_up

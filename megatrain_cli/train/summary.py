@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass
 from megatrain_cli import __version__
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.events import TrainingStarted
-from megatrain_cli.plan.report.forecast import plan_fields
+from megatrain_cli.plan.report.forecast import Planned
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import parse_metrics
-from megatrain_cli.setup.planning import Planned
 from megatrain_cli.setup.run_setup import Setup
 
 _OF_THE_START = (
@@ -77,7 +76,7 @@ def summarize(folder: RunFolder, setup: Setup, planned: Planned, compiled: bool)
         device_peak_bytes=max(line["device_peak_bytes"] or 0 for line in lines) or None,
         host_peak_bytes=max(line["host_peak_bytes"] for line in lines),
         dtype=setup.export_dtype if setup.recipe.output.export else None,
-        plan={**plan_fields(planned.plan, planned.disk, planned.pace), "compiled": compiled},
+        plan={**planned.fields(), "compiled": compiled},
         method=setup.streamed_model.execution.fields(),
         rates=planned.rates,
     )

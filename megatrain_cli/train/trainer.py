@@ -22,9 +22,10 @@ from megatrain_cli.objectives.batcher import Batcher, Indices
 from megatrain_cli.objectives.rollouts import RolloutRunner
 from megatrain_cli.optim.optimizer import learning_rate
 from megatrain_cli.plan.cost.memory import RUNTIME
+from megatrain_cli.plan.report.forecast import Planned
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.runtime import Runtime
-from megatrain_cli.setup.planning import Planned, open_state_disk
+from megatrain_cli.setup.planning import open_state_disk
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.train.faults import explaining_faults
 from megatrain_cli.train.metrics import StepMeter

@@ -121,7 +121,7 @@ def _speed(outlook: Outlook) -> _Rows:
     shares = [(cause, wait / (seconds + pace.disk_wait)) for cause, wait in pace.waits.items()]
     waits = ", ".join(f"{cause} {share:.0%}" for cause, share in shares if share >= 0.005)
     yield "bottleneck", pace.bottleneck + (f" (waits: {waits})" if waits else "")
-    if (disk := outlook.state_disk) is not None:
+    if (disk := outlook.rates.disk) is not None:
         traffic = pace.step.disk_traffic
         read = f"reads {format_bytes(int(traffic.read))} at {format_number(disk.read_gb_per_s)} GB/s"
         written = f"writes {format_bytes(int(traffic.written))} at {format_number(disk.write_gb_per_s)}"

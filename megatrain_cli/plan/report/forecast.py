@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from megatrain_cli.core.buffers import SHORTEST_CUT
-from megatrain_cli.core.rates import DiskRates, Rates
+from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.buffer_list import GRADIENTS, STATE
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT, StepTime, step_time
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, disk_settings_that_fit, saving_seconds
@@ -115,30 +115,44 @@ def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan
     return Pace(step, waiting / steps, run_seconds, hiding_tokens, budgets.on_gpu)
 
 
-def plan_fields(plan: Plan, disk: DiskPlan, pace: Pace | None) -> dict[str, Any]:
-    """What `profile --json` and summary.json both say."""
-    placement = asdict(plan.placement)
-    placement["walk_tokens"] = placement.pop("pass_tokens")  # the name that programs read
-    return {
-        "device_bytes": plan.device_bytes,
-        "host_bytes": plan.host_bytes,
-        "disk_bytes": disk.byte_count + plan.disk_bytes,
-        "state_disk_bytes": plan.disk_bytes,
-        "state_disk_seconds": pace and pace.step.disk_wait,
-        "state_bytes_written_a_day": pace and pace.state_bytes_written_a_day,
-        "step_seconds": pace and pace.step.seconds,
-        "sampling_seconds": pace and pace.step.sampling,
-        "exchange_seconds": pace and pace.step.rank_wait,
-        "bottleneck": pace and pace.bottleneck,
-        "link_headroom": pace and pace.link_headroom,
-        "tokens_that_hide_streaming": pace and pace.hiding_tokens,
-        "step_tokens": plan.step_tokens,
-        **placement,
-        "checkpoints_kept": disk.keep,
-        "device_bytes_by_purpose": plan.device_memory,
-        "host_bytes_by_purpose": plan.host_memory,
-        "disk_bytes_by_purpose": disk.by_purpose | plan.disk_memory,
-    }
+@dataclass(frozen=True)
+class Planned:
+    """A plan, and what it was made from."""
+
+    job: Job
+    budgets: Budgets
+    plan: Plan
+    disk: DiskPlan
+    # On the CPU, a plan has no choice that depends on a rate, so `train` measures none.
+    rates: Rates | None
+    pace: Pace | None
+
+    def fields(self) -> dict[str, Any]:
+        """What `profile --json` and summary.json both say."""
+        plan = self.plan
+        pace = self.pace
+        placement = asdict(plan.placement)
+        placement["walk_tokens"] = placement.pop("pass_tokens")  # the name that programs read
+        return {
+            "device_bytes": plan.device_bytes,
+            "host_bytes": plan.host_bytes,
+            "disk_bytes": self.disk.byte_count + plan.disk_bytes,
+            "state_disk_bytes": plan.disk_bytes,
+            "state_disk_seconds": pace and pace.step.disk_wait,
+            "state_bytes_written_a_day": pace and pace.state_bytes_written_a_day,
+            "step_seconds": pace and pace.step.seconds,
+            "sampling_seconds": pace and pace.step.sampling,
+            "exchange_seconds": pace and pace.step.rank_wait,
+            "bottleneck": pace and pace.bottleneck,
+            "link_headroom": pace and pace.link_headroom,
+            "tokens_that_hide_streaming": pace and pace.hiding_tokens,
+            "step_tokens": plan.step_tokens,
+            **placement,
+            "checkpoints_kept": self.disk.keep,
+            "device_bytes_by_purpose": plan.device_memory,
+            "host_bytes_by_purpose": plan.host_memory,
+            "disk_bytes_by_purpose": self.disk.by_purpose | plan.disk_memory,
+        }
 
 
 @dataclass(frozen=True)
@@ -173,26 +187,22 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Outlook:
-    """A recipe on a machine."""
+class Outlook(Planned):
+    """A recipe on a machine, as `profile` shows it. It is always timed, and need not fit."""
 
+    rates: Rates
+    pace: Pace
     model: str
     precision: str
-    job: Job
-    budgets: Budgets
-    plan: Plan
-    disk: DiskPlan
-    pace: Pace
     tflops: float
     shortages: list[Shortage]
-    state_disk: DiskRates | None  # measured where state goes there
     stand_in: str | None  # the machine whose rates were used, if not this one
 
     def fields(self) -> dict[str, Any]:
         return {
             "fits": not self.shortages,
             "parameters": self.job.layout.parameters,
-            **plan_fields(self.plan, self.disk, self.pace),
+            **super().fields(),
             "ranks": self.job.topology.size,
             "machines": self.job.topology.machines,
             "on_gpu": self.budgets.on_gpu,
@@ -201,8 +211,8 @@ class Outlook:
             "steps": len(self.disk.job.steps),
             "run_seconds": self.pace.run_seconds,
             "tflops": self.tflops,
-            "state_disk_write_gb_per_s": self.state_disk and self.state_disk.write_gb_per_s,
-            "state_disk_read_gb_per_s": self.state_disk and self.state_disk.read_gb_per_s,
+            "state_disk_write_gb_per_s": self.rates.disk and self.rates.disk.write_gb_per_s,
+            "state_disk_read_gb_per_s": self.rates.disk and self.rates.disk.read_gb_per_s,
             "timed_on": self.stand_in or "this machine",
             "shortages": [asdict(shortage) for shortage in self.shortages],
         }
