@@ -148,7 +148,6 @@ class Plan:
     """A placement, and the memory that it takes."""
 
     placement: Placement
-    step_tokens: int
     fits: bool
     # Bytes by purpose, at the run's peak.
     device_memory: dict[str, int]

@@ -34,7 +34,7 @@ def plan_of(job: Job, budgets: Budgets, placement: Placement, device: dict[str, 
     disk = disk_memory(job, placement)
     places = (device, budgets.device_bytes), (host, budgets.host_bytes), (disk, budgets.disk_bytes)
     fits = all(sum(sizes.values()) <= budget for sizes, budget in places)
-    return Plan(placement, job.workload.most_tokens, fits, device, host, disk)
+    return Plan(placement, fits, device, host, disk)
 
 
 def _margin_bytes(device: dict[str, int], budgets: Budgets) -> int:

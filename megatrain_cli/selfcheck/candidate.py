@@ -99,7 +99,7 @@ class Candidate:
     def _built(self, dtype: torch.dtype) -> Iterator[EngineParts]:
         device = self._device
         job = Job(self.streamed_model.layout, _WORKLOAD, dtype.itemsize, device.features, clipping=True)
-        plan = Plan(self._placement, _ROOM, fits=True, device_memory={}, host_memory={})
+        plan = Plan(self._placement, fits=True, device_memory={}, host_memory={})
         with ExitStack() as cleanup:
             runtime = Runtime.open(device, None, Compiler(device, False, _ignore), Ranks(), _ignore, cleanup)
             parts = build_engine(self.streamed_model, job, plan, OptimizerSettings(), runtime, _ignore, cleanup)

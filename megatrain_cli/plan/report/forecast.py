@@ -146,7 +146,7 @@ class Planned:
             "bottleneck": pace and pace.bottleneck,
             "link_headroom": pace and pace.link_headroom,
             "tokens_that_hide_streaming": pace and pace.hiding_tokens,
-            "step_tokens": plan.step_tokens,
+            "step_tokens": self.job.workload.most_tokens,
             **placement,
             "checkpoints_kept": self.disk.keep,
             "device_bytes_by_purpose": plan.device_memory,
