@@ -22,11 +22,11 @@ _STREAM = 2**32 - 1
 _Flags = NDArray[np.bool_]
 
 
-def hold_out(data: Tokenized, fraction: float, seed: int, cache: TokenCache, *, of_pairs: bool) -> Tokenized:
+def hold_out(data: Tokenized, fraction: float, seed: int, cache: TokenCache) -> Tokenized:
     """Sets whole rows aside by the seed. Equal rows stay on one side, as do pairs that share a half."""
     (examples,) = data.parts
     hashes = _hashes(examples)
-    groups = _linked_pairs(hashes) if of_pairs else np.add.reduceat(hashes, _first_examples(data))
+    groups = _linked_pairs(hashes) if data.of_pairs else np.add.reduceat(hashes, _first_examples(data))
     is_held_row = _choose_rows(groups, fraction, seed)
     is_held = np.repeat(is_held_row, data.examples_a_row)
     # Rows that differ may still share an example, such as a chat's first exchange. Keeping those rows together too
@@ -38,14 +38,14 @@ def hold_out(data: Tokenized, fraction: float, seed: int, cache: TokenCache, *, 
             "train.seed, or give data.eval_path instead."
         )
     parts = [_select(examples, chosen, cache) for chosen in (~is_held, is_held & ~is_copy)]
-    return _without_copies(data, parts, is_held_row, is_copy, of_pairs=of_pairs)
+    return _without_copies(data, parts, is_held_row, is_copy)
 
 
-def without_trained(data: Tokenized, trained: Examples, cache: TokenCache, *, of_pairs: bool) -> Tokenized:
+def without_trained(data: Tokenized, trained: Examples, cache: TokenCache) -> Tokenized:
     """The rows of data.eval_path, less the examples that are trained too."""
     (examples,) = data.parts
     is_copy = np.isin(_hashes(examples), _hashes(trained))
-    if of_pairs:
+    if data.of_pairs:
         is_copy = np.repeat(is_copy[::2] | is_copy[1::2], 2)
     if is_copy.all():
         raise InputError(
@@ -53,18 +53,16 @@ def without_trained(data: Tokenized, trained: Examples, cache: TokenCache, *, of
             "data.path, or set data.eval_fraction in place of data.eval_path."
         )
     is_held_row = np.ones(len(data.examples_a_row), dtype=bool)
-    return _without_copies(data, [_select(examples, ~is_copy, cache)], is_held_row, is_copy, of_pairs=of_pairs)
+    return _without_copies(data, [_select(examples, ~is_copy, cache)], is_held_row, is_copy)
 
 
-def _without_copies(
-    data: Tokenized, parts: list[Examples], is_held_row: _Flags, is_copy: _Flags, *, of_pairs: bool
-) -> Tokenized:
+def _without_copies(data: Tokenized, parts: list[Examples], is_held_row: _Flags, is_copy: _Flags) -> Tokenized:
     """`data` with its new `parts`, and with the copies counted."""
     left = data.examples_a_row - np.add.reduceat(is_copy, _first_examples(data), dtype=np.int64)
     said = list(data.said_after_sum)
     if is_copy.any():
         copies = np.flatnonzero(is_copy)
-        what = counted(len(copies) // 2, "held-out pair") if of_pairs else counted(len(copies), "held-out example")
+        what = counted(copies.size // 2, "held-out pair") if data.of_pairs else counted(copies.size, "held-out example")
         first = data.parts[0].place(int(copies[0]))
         said.append(Notice(f"Dropped {what} that the training data has too. The first is of {first}.", warning=True))
     rows_held_out = int(np.count_nonzero(left[is_held_row]))

@@ -105,14 +105,13 @@ def _load(
         return data
 
     all_rows = partial(cached, key, tokenize_all)
-    of_pairs = config.task == "pairs"
     # What is held out has an entry of its own, so that another choice of it does not tokenize again.
     if trained is not None:
         name = key_of(key, trained.summary.fingerprint)
-        data = cached(name, lambda: without_trained(all_rows(), trained, cache, of_pairs=of_pairs))
+        data = cached(name, lambda: without_trained(all_rows(), trained, cache))
     elif fraction := config.settings.eval_fraction:
         name = key_of(key, fraction, seed)
-        data = cached(name, lambda: hold_out(all_rows(), fraction, seed, cache, of_pairs=of_pairs))
+        data = cached(name, lambda: hold_out(all_rows(), fraction, seed, cache))
     else:
         data = all_rows()
     usable = len(data.examples_a_row)

@@ -17,13 +17,13 @@ FORMATS_OF_ROWS: dict[RowKind, tuple[RowFormat, ...]] = {
     "prompts": ("prompt", "tokens"),
 }
 
-COLUMN_NAMES = (
+EXAMPLE_COLUMNS = (
     *("messages", "conversations", "system", "tools"),
     *("instruction", "input", "output", "history"),
     *("prompt", "completion", "text"),
     *("input_ids", "labels", "attention_mask"),
-    *("chosen", "rejected", "answer", "kto_tag"),
 )
+COLUMN_NAMES = (*EXAMPLE_COLUMNS, "chosen", "rejected", "answer", "kto_tag")
 
 
 def _check_column_names(columns: dict[str, str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from megatrain_cli.data.readers.json_rows import parse_json
 from megatrain_cli.data.records import BadRowError, Row, shorten
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.objective_specs import OBJECTIVES, RowKind
+from megatrain_cli.recipe.sources import EXAMPLE_COLUMNS
 
 # The kind of row that the objective trains on, or prompts that are only to be answered.
 Task = Literal[RowKind, "generate"]
@@ -24,10 +25,7 @@ PROMPT_KEYS = ("prompt", "messages", "conversations", "input_ids")
 
 # Any other column keeps its name as it is spelt, which a reward function goes by.
 KNOWN_COLUMNS: dict[Task, tuple[str, ...]] = {
-    "examples": (
-        *("messages", "conversations", "system", "tools", "instruction", "input", "output", "history"),
-        *("prompt", "completion", "text", "input_ids", "labels", "attention_mask", "functions"),
-    ),
+    "examples": (*EXAMPLE_COLUMNS, "functions"),
     "pairs": (*PAIR_PROMPT_KEYS, *ANSWER_KEYS, *CHAT_KEYS, "input", "history"),
     "prompts": (*PROMPT_KEYS, *CHAT_KEYS, "answer"),
     "generate": (*PROMPT_KEYS, *CHAT_KEYS),

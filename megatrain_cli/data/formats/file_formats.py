@@ -8,10 +8,9 @@ from pathlib import Path
 from megatrain_cli.data.formats.checks import suspect_columns, unread_columns
 from megatrain_cli.data.formats.detect import detect_format, main_keys, sole_format
 from megatrain_cli.data.formats.prompt import other_columns, prompt_key
-from megatrain_cli.data.records import BadRowError, Place, Row, is_filled, refusing_suspect_data, shorten
+from megatrain_cli.data.records import BadRowError, Place, Row, is_filled, shorten
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.recipe.schema import DataSettings
 from megatrain_cli.recipe.sources import RowFormat
 
 # Rows may each have keys of their own.
@@ -21,11 +20,9 @@ _MOST_COLUMNS_NAMED = 40
 class FileFormats:
     """Tracks the format of a source's current file, which its first row that can be trained settles."""
 
-    def __init__(self, source: Source, settings: DataSettings, report: Report) -> None:
-        self._format = source.format
-        self._settings = settings
-        self._report = refusing_suspect_data(report, settings.allow)
-        self._ignored = source.columns.ignored
+    def __init__(self, source: Source, report: Report) -> None:
+        self._source = source
+        self._report = report
         self.renamed = source.columns.renamed
         self._task = source.columns.task
         self._file: str | None = None
@@ -38,8 +35,8 @@ class FileFormats:
 
     def format_of(self, row: Row, settled: RowFormat | None) -> RowFormat:
         if self._task != "examples":
-            return "tokens" if self._format == "tokens" else sole_format(row, self.renamed, self._task)
-        row_format = detect_format(row, self.renamed, settled) if self._format == "auto" else self._format
+            return "tokens" if self._source.format == "tokens" else sole_format(row, self.renamed, self._task)
+        row_format = detect_format(row, self.renamed, settled) if self._source.format == "auto" else self._source.format
         if settled not in (None, row_format):
             raise BadRowError(f"this is a {row_format} row, among {settled} rows. Keep to one format in a file.")
         return row_format
@@ -53,8 +50,8 @@ class FileFormats:
             self._named.clear()
             unread = self._name_unread(row, row_format)
             self._report(Notice(f"Reading {Path(place.file).name} as `{row_format}` rows.{unread}"))
-            has_template = self._settings.chat_template is not None
-            if row_format in ("text", "tokens") and (has_template or self._settings.train_on == "last"):
+            has_template = self._source.settings.chat_template is not None
+            if row_format in ("text", "tokens") and (has_template or self._source.settings.train_on == "last"):
                 unused = "data.chat_template" if has_template else "data.train_on"
                 self._report(Notice(f"{unused} applies to chats, and changes nothing here.", warning=True))
         elif unread := self._name_unread(row, row_format):
@@ -62,7 +59,7 @@ class FileFormats:
         self._file = place.file
         self._settled = row_format
         found = [Notice(f"`{shorten(key)}` is read as `{ours}`.") for ours, key in aliases.items()]
-        found += suspect_columns(row, row_format, self._ignored, self.renamed)
+        found += suspect_columns(row, row_format, self._source.columns.ignored, self.renamed)
         if self._task == "generate" and not is_filled(row[prompt_key(row, row_format)]):
             key = prompt_key(row, row_format)
             found.append(Notice(f"`{key}` is blank. Such rows are answered like the others.", warning=True))

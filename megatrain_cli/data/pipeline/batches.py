@@ -14,7 +14,6 @@ from megatrain_cli.data.records import BadRowError, Record
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.errors import MegatrainError
 from megatrain_cli.events import Event, Report
-from megatrain_cli.recipe.schema import DataSettings
 from megatrain_cli.recipe.sources import RowFormat
 
 # The tokenizer's output takes some hundred bytes a token until it is flattened.
@@ -41,17 +40,17 @@ class Batch(NamedTuple):
     characters: int
 
 
-def batches(sources: list[Source], settings: DataSettings, report: Report) -> Iterator[Batch]:
+def batches(sources: list[Source], report: Report) -> Iterator[Batch]:
     """`report` is for what is said of a file's format, once a row has settled that."""
     items: list[PendingRow | Event | MegatrainError] = []
     jobs: list[RowJob] = []
     characters = 0
     try:
         for source in sources:
-            formats = FileFormats(source, settings, report)
+            formats = FileFormats(source, report)
             for _, records in groupby(source.records(items.append), lambda record: record.place.file):
                 # Where a row of another format is skipped and not refused, a stray first row would cost all the others.
-                sample = list(_sample(records)) if settings.bad_rows == "skip" else []
+                sample = list(_sample(records)) if source.settings.bad_rows == "skip" else []
                 prevailing = prevailing_format([record.row for record in sample], formats)
                 for record in chain(sample, records):
                     guess = None

@@ -1,5 +1,6 @@
 """From sources to examples. Whichever process tokenized a row, it is judged and counted here, in file order."""
 
+import functools
 import os
 from array import array
 from collections.abc import Iterator
@@ -25,15 +26,22 @@ from megatrain_cli.events import Event, Notice, Report
 
 
 def tokenize(sources: list[Source], config: EncoderConfig, cache: TokenCache, report: Report) -> Tokenized:
-    collector = _Collector(sources, config, cache, report)
-    pending = batches(sources, config.settings, collector.say)
-    with closing(with_results(pending, config, collector.tokenizer)) as finished:
+    said: list[Notice] = []
+
+    def remember(event: Event) -> None:
+        if isinstance(event, Notice):
+            said.append(event)
+        report(event)
+
+    say = refusing_suspect_data(remember, config.settings.allow)
+    collector = _Collector(sources, config, cache, say)
+    with closing(with_results(batches(sources, say), config, collector.tokenizer)) as finished:
         for batch, results in finished:
             collector.add(batch, iter(results))
     seen = {name for source in sources for name in source.columns.ignored_and_seen}
     if unseen := [name for name in config.settings.ignore_columns if fold_name(name) not in seen]:
-        collector.say(Notice(f"No row has `{shorten(unseen[0])}` (data.ignore_columns).", warning=True))
-    return collector.finish()
+        say(Notice(f"No row has `{shorten(unseen[0])}` (data.ignore_columns).", warning=True))
+    return collector.finish(said)
 
 
 class _Collector:
@@ -44,19 +52,13 @@ class _Collector:
         self.tokenizer = RowTokenizer(config)
         self._writer = ExamplesWriter(cache)
         self._report = report
+        self._report_once = functools.cache(report)
         folders = [file.absolute().parent for source in sources for file in source.files]
         self._folder = os.path.commonpath(folders).removesuffix("/") + "/"  # rows are placed from there
         self._files: dict[OriginFile, int] = {}
         self._row_counts = RowCounts()
         self._openings = FileOpenings()
         self._examples_a_row = array("q")
-        self._said: list[Notice] = []
-        self._said_of_rows: set[Notice] = set()
-
-    def say(self, event: Event) -> None:
-        if isinstance(event, Notice):
-            self._said.append(event)
-        self._report(event)
 
     def add(self, batch: Batch, results: Iterator[RowResult]) -> None:
         for item in batch.items:
@@ -68,15 +70,16 @@ class _Collector:
             elif isinstance(item, MegatrainError):
                 raise item
             else:
-                self.say(item)
+                self._report(item)
 
-    def finish(self) -> Tokenized:
+    def finish(self, said: list[Notice]) -> Tokenized:
         for suspect in self._openings.copies():
-            refusing_suspect_data(self.say, self._config.settings.allow)(suspect)
+            self._report(suspect)
         examples_a_row = np.array(self._examples_a_row, dtype=np.int64)
-        remarks = self._row_counts.notices(self._config.limits, of_pairs=self._config.task == "pairs")
+        of_pairs = self._config.task == "pairs"
+        remarks = self._row_counts.notices(self._config.limits, of_pairs=of_pairs)
         examples = self._writer.finish(list(self._files))
-        return Tokenized([examples], examples_a_row, self._row_counts.read, self._said, remarks)
+        return Tokenized([examples], of_pairs, examples_a_row, self._row_counts.read, said, remarks)
 
     def _add_row(self, pending: PendingRow, result: RowResult | None) -> None:
         """`result` is that of the row in its guessed format. Raises BadRowError."""
@@ -91,9 +94,7 @@ class _Collector:
             row_format = pending.formats.format_of(row, settled)
             (result,) = self.tokenizer.run([(row_format, row)])
         for notice in result.notices:
-            if notice not in self._said_of_rows:
-                self._said_of_rows.add(notice)
-                self.say(notice)
+            self._report_once(notice)
         if result.fits_format:
             pending.formats.accept(row, place, row_format, result.aliases or {})
         if result.problem is not None:

@@ -17,6 +17,7 @@ class Tokenized:
     """What the token cache holds of some data: its examples, and all that was said of them."""
 
     parts: list[Examples]  # all the examples, or those to train on and those held out
+    of_pairs: bool
     examples_a_row: NDArray[np.int64]  # of each row that was not dropped
     rows_read: int
     said_while_reading: list[Notice]

@@ -37,10 +37,10 @@ class Source:
         self.format: Format = entry.format or settings.format
         renamed = settings.columns if entry.columns is None else entry.columns
         self.columns = Columns(renamed, task, settings.ignore_columns)
-        self.files = _find_files(entry, refusing_suspect_data(report, settings.allow))
+        self.files = _find_files(entry, report)
         # Within a zip archive. A folder's split has chosen its files already.
         self.split = entry.split if self.files == [self.path] or entry.split == FOR_EVALUATION else None
-        self._settings = settings
+        self.settings = settings
 
     def stats(self) -> list[os.stat_result]:
         with explaining_read_errors(f"a file of {self.path}"):
@@ -49,8 +49,8 @@ class Source:
     def records(self, report: Report, *, is_sample: bool = False) -> Iterator[Record]:
         """The records of all its files. For a sample, only the opening of a long plain text is read."""
         # A folder of many files would repeat what is said of each.
-        report_once = functools.cache(refusing_suspect_data(report, self._settings.allow))
-        reader = FileReader(self._settings, self.columns, self.format, self.split, report_once, is_sample)
+        report_once = functools.cache(refusing_suspect_data(report, self.settings.allow))
+        reader = FileReader(self.settings, self.columns, self.format, self.split, report_once, is_sample)
         if self.files != [self.path]:
             report(Notice(f"Found {counted(len(self.files), 'file')} for {self.path}."))
         task = f"Tokenizing {Path(self.path).name}"
@@ -79,6 +79,7 @@ class Source:
 
 def open_sources(settings: DataSettings, report: Report, task: Task = "examples") -> list[Source]:
     """Finds the files of all entries, so that a mistake in the last shows before the first has been tokenized."""
+    report = refusing_suspect_data(report, settings.allow)
     entries = as_sources(settings.path)
     sources = [Source(entry, settings, report, task) for entry in entries]
     if repeated := [name for (name, *_), count in Counter(_readings(sources)).items() if count > 1]:
@@ -86,8 +87,7 @@ def open_sources(settings: DataSettings, report: Report, task: Task = "examples"
         # An entry that is written twice asks for its rows twice. Entries that differ may overlap by mistake.
         distinct = {repr(entry): source for entry, source in zip(entries, sources, strict=True)}
         if max(Counter(_readings(list(distinct.values()))).values()) > 1:
-            suspect = SuspectData(text, kind="mixed_files", advice="Give entries that do not overlap.")
-            refusing_suspect_data(report, settings.allow)(suspect)
+            report(SuspectData(text, kind="mixed_files", advice="Give entries that do not overlap."))
         else:
             report(Notice(text, warning=True))
     return sources
