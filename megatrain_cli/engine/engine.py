@@ -6,17 +6,14 @@ nothing from the device until the step is over. A step whose activations fit now
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megatrain_cli.core.capabilities import Capabilities
-from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import MicroBatch, in_passes
 from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.engine.activations import KeptOutputs, SavedTensors
@@ -30,7 +27,6 @@ from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.engine.tables import Tables
 from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.engine.weights import Weights
-from megatrain_cli.events import Report
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.ops.attention.chunked import RowKeys
 from megatrain_cli.models.streamed import StreamedModel
@@ -52,31 +48,31 @@ class StepResult:
 
 
 class Engine:
-    """Runs the passes of a step. engine/engine.py makes it."""
+    """Runs the passes of a step. It allocates all that the plan lists, and starts the optimizer."""
 
     def __init__(
-        self,
-        streamed_model: StreamedModel,
-        capabilities: Capabilities,
-        placement: Placement,
-        allocation: Allocation,
-        optimizer: Optimizer,
-        reducer: Reducer,
-        runtime: Runtime,
+        self, streamed_model: StreamedModel, job: Job, plan: Plan, settings: OptimizerSettings, runtime: Runtime
     ) -> None:
         layout = streamed_model.layout
-        model_state = allocation.model_state
-        tensors = allocation.tensors
+        placement = plan.placement
+        self.allocation = Allocation(job, plan, runtime)
+        self.optimizer = Optimizer(settings, self.allocation, runtime, rereads_moments=placement.rereads_moments)
+        runtime.cleanup.callback(self.optimizer.close)
+        runtime.cleanup.callback(runtime.copy_engine.close)  # first, since its threads may wait for the optimizer's
+        reducer = runtime.cleanup.enter_context(closing(Reducer(runtime.ranks, runtime.device)))
+
+        model_state = self.allocation.model_state
+        tensors = self.allocation.tensors
         dtype = model_state[layout.head].dtype
         self._layout = layout
         self._streamed_model = streamed_model
-        self._runner = LayerRunner(streamed_model, dtype, capabilities, runtime)
+        self._runner = LayerRunner(streamed_model, dtype, job.capabilities, runtime)
         self._device = runtime.device
         self._ranks = runtime.ranks
         self._placement = placement
-        self._capabilities = capabilities
+        self._capabilities = job.capabilities
         self.slots = SlotMaker(dtype, runtime.device, runtime.copy_engine)
-        self.weights = Weights(layout, model_state, optimizer, self.slots, tensors)
+        self.weights = Weights(layout, model_state, self.optimizer, self.slots, tensors)
         self._bound = partial(self.weights.bound, streamed_model)
         saved = placement.inputs_on_host(layout)
         self._inputs = SavedTensors(
@@ -92,9 +88,9 @@ class Engine:
         self.row_keys = RowKeys(tensors["row keys"][0], tensors["row key gradients"][0], layout.widths.widest_key)
         resident = placement.resident_units(layout)
         sum_slot = Slot(tensors["sum slot"][0], self.slots) if tensors["sum slot"] else None
-        self._sums = PartialSums(allocation.partial_sums, resident, sum_slot, layout.sum_slot_size, optimizer)
+        self._sums = PartialSums(self.allocation.partial_sums, resident, sum_slot, layout.sum_slot_size, self.optimizer)
         self._reduce_gradient = GradientReducer(self.weights, self._sums, self.slots.waits, self._ranks, reducer)
-        self._tables = Tables(streamed_model, layout, model_state, self.weights)
+        self._tables = Tables(streamed_model, self.weights)
         self._ends = EmbeddingAndHead(layout, self._tables, self._bound, self._runner, self._reduce_gradient)
         self._aux_loss: AuxLoss | None = None
 
@@ -248,30 +244,3 @@ def dropout_seeds(seed: Sequence[int], units: int, micro_batches: int) -> list[l
     words = np.random.SeedSequence(seed).generate_state(units * micro_batches, np.uint64)
     seeds: list[list[int]] = words.reshape(units, micro_batches).tolist()
     return seeds
-
-
-class EngineParts(NamedTuple):
-    """What `build_engine` has assembled."""
-
-    allocation: Allocation
-    optimizer: Optimizer
-    engine: Engine
-
-
-def build_engine(
-    streamed_model: StreamedModel,
-    job: Job,
-    plan: Plan,
-    settings: OptimizerSettings,
-    runtime: Runtime,
-    report: Report,
-    cleanup: ExitStack,
-) -> EngineParts:
-    """Allocates all that the plan lists. `cleanup` stops the threads, after which the state can still be read."""
-    allocation = Allocation(job, plan, runtime, report)
-    optimizer = Optimizer(settings, allocation, runtime, rereads_moments=plan.placement.rereads_moments)
-    cleanup.callback(optimizer.close)
-    cleanup.callback(runtime.copy_engine.close)  # first, since its threads may be waiting for the optimizer's
-    reducer = cleanup.enter_context(closing(Reducer(runtime.ranks, runtime.device)))
-    engine = Engine(streamed_model, job.capabilities, plan.placement, allocation, optimizer, reducer, runtime)
-    return EngineParts(allocation, optimizer, engine)

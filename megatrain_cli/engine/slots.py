@@ -136,11 +136,11 @@ class SlotMaker:
     """Makes slots that share one meter of waits. With `timed`, `waits` must be collected now and then."""
 
     def __init__(self, dtype: torch.dtype, device: Device, copy_engine: CopyEngine, *, timed: bool = True) -> None:
-        self._dtype = dtype
+        self.dtype = dtype
         self.device = device
         self.copy_engine = copy_engine
         self.waits = WaitMeter(device.compute, timed)
 
     def __call__(self, size: int, dtype: torch.dtype | None = None) -> Slot:
         """A slot for a while, outside the list of buffers. It has the arithmetic's dtype unless told."""
-        return Slot(torch.empty(size, dtype=dtype or self._dtype, device=self.device.torch), self)
+        return Slot(torch.empty(size, dtype=dtype or self.dtype, device=self.device.torch), self)

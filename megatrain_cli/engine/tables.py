@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.functional import embedding
 from torch.overrides import TorchFunctionMode
 
-from megatrain_cli.core.layout import ModelLayout, Table
+from megatrain_cli.core.layout import Table
 from megatrain_cli.core.vocabulary_shards import TableShard
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.structure import reads_one_row
-from megatrain_cli.state.unit_state import ModelState, ShardedState
+from megatrain_cli.state.unit_state import ShardedState
 
 
 class Lookup(NamedTuple):
@@ -97,11 +97,10 @@ def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
 class Tables:
     """The sharded tables, if any. `embedding` and `head` are the units, less those tables."""
 
-    def __init__(
-        self, streamed_model: StreamedModel, layout: ModelLayout, model_state: ModelState, weights: Weights
-    ) -> None:
+    def __init__(self, streamed_model: StreamedModel, weights: Weights) -> None:
         self._weights = weights
-        self._dtype = model_state[layout.head].dtype
+        layout = weights.layout
+        model_state = weights.model_state
         sharded = {end: state.shards for end in layout.ends if isinstance(state := model_state[end], ShardedState)}
         self.embedding = sharded[layout.embedding].rest if layout.embedding in sharded else layout.embedding
         self.head = sharded[layout.head].rest if layout.head in sharded else layout.head
@@ -123,7 +122,7 @@ class Tables:
         """Lookups for each prologue, with the rows that it will ask for. Needs the embedding bound."""
         wanted = []
         for prologue in prologues:
-            noted = RowLookups(self.looked_up, None, self._dtype)
+            noted = RowLookups(self.looked_up, None, self._weights.slot_maker.dtype)
             if self.looked_up:  # a dry run, since the model may change the ids first
                 prologue(noted)
             wanted.append(noted.wanted)

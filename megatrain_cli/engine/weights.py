@@ -36,9 +36,11 @@ class Weights:
         slot_maker: SlotMaker,
         tensors: Tensors,
     ) -> None:
+        self.layout = layout
+        self.model_state = model_state
         self.states = as_it_travels(model_state)
         self._optimizer = optimizer
-        self._slot_maker = slot_maker
+        self.slot_maker = slot_maker
         self._edition = 0  # of the weights that are being read
         # The units that cross the link, with what is uploaded of each.
         self.streamed = {unit: state.uploaded for unit, state in self.states.items() if state.uploaded is not None}
@@ -63,7 +65,7 @@ class Weights:
     @contextmanager
     def holding(self, units: Iterable[Unit]) -> Iterator[None]:
         """Gives each of these a slot of its own for a while, so that it crosses the link once."""
-        dedicated = {unit: self._slot_maker(len(self.streamed[unit])) for unit in units}
+        dedicated = {unit: self.slot_maker(len(self.streamed[unit])) for unit in units}
         self._share_out(dedicated)
         yield
         for slot in dedicated.values():
@@ -107,7 +109,7 @@ class Weights:
         """Yields the weights of a unit that has been prefetched, in the order of `unit.tensors`."""
         slot = self._slots.get(unit)
         weights = self.states[unit].weights(slot.acquire(self._tag(unit)) if slot else None)
-        with self._slot_maker.device.timeline.computing(f"{purpose} of {unit.name}"):
+        with self.slot_maker.device.timeline.computing(f"{purpose} of {unit.name}"):
             yield weights
         heartbeat.beat()
         if slot:

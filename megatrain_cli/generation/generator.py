@@ -47,19 +47,18 @@ class Generator:
 
     job: Decoder
     streamed_model: StreamedModel  # with the model's own attention
-    model_state: ModelState
     weights: Weights
-    slots: SlotMaker
     ram: Tensor  # pinned bytes, for caches on the host
 
     def __post_init__(self) -> None:
-        self._device = self.slots.device.torch
-        self._dtype = self.model_state[self.job.layout.head].dtype
-        self._tables = Tables(self.streamed_model, self.job.layout, self.model_state, self.weights)
+        device = self.weights.slot_maker.device
+        self._device = device.torch
+        self._dtype = self.weights.slot_maker.dtype
+        self._tables = Tables(self.streamed_model, self.weights)
         self._order = [self._tables.embedding, *self.job.layout.layers, self._tables.head]
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
-        flash = Capabilities.resolve(self.slots.device.features, self.job.layout, self.job.element_bytes).has_flash
-        self._repeating = hf_patches.repeating_keys if self.slots.device.is_gpu and not flash else nullcontext
+        flash = Capabilities.resolve(device.features, self.job.layout, self.job.element_bytes).has_flash
+        self._repeating = hf_patches.repeating_keys if device.is_gpu and not flash else nullcontext
         self.streamed_model.model.eval()
 
     def complete(
@@ -79,7 +78,7 @@ class Generator:
             DecodeMicroBatch(number, {index: prompts[index] for index in members}, config, self._dtype)
             for number, members in enumerate(decode_batch.groups)
         ]
-        caches = KVCaches(decode_batch, self.ram, self.slots)
+        caches = KVCaches(decode_batch, self.ram, self.weights.slot_maker)
         completions: dict[int, list[int]] = {sequence: [] for members in decode_batch.groups for sequence in members}
         for left in reversed(range(self.job.max_new_tokens)):
             sequences = [sequence for micro in micro_batches for sequence in micro.sequences]
@@ -179,4 +178,4 @@ def open_generator(
     slots = SlotMaker(dtype, device, cleanup.enter_context(closing(CopyEngine(device, memory))), timed=False)
     ram = memory.zeros(max(decode_batch.host_bytes for decode_batch in plan.decode_batches), torch.uint8, pin_from=0)
     weights = Weights(plan.decoder.layout, model_state, None, slots, allocate_buffers(plan.slots, device, memory))
-    return Generator(plan.decoder, streamed_model, model_state, weights, slots, ram)
+    return Generator(plan.decoder, streamed_model, weights, ram)

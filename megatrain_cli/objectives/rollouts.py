@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.engine.engine import Engine
 from megatrain_cli.errors import RunError, StepInterrupted
 from megatrain_cli.events import Progress, Report
 from megatrain_cli.generation.generator import Generator, Prompts
@@ -21,7 +20,7 @@ from megatrain_cli.objectives.rewards.builtin import read_completion
 from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.plan.generation.batches import plan_decode_batches
 from megatrain_cli.plan.generation.placement import units_within
-from megatrain_cli.plan.job import DecodeConfig, Decoder
+from megatrain_cli.plan.job import DecodeConfig
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,7 @@ class Rollouts(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class RolloutRunner:
     sampling: Sampling
-    decoder: Decoder
     generator: Generator
-    engine: Engine
     placement: Placement
     seed: int
     temperature: float
@@ -75,10 +72,11 @@ class RolloutRunner:
         return Rollouts(completions, texts, rewards, seconds)
 
     def _generate(self, prompts: Prompts, sampler: Sampler) -> list[list[int]]:
-        decoder = self.decoder
+        decoder = self.generator.job
+        weights = self.generator.weights
         room = self.placement.sampling_bytes
         batches = plan_decode_batches(decoder, list(map(len, prompts)), room, self.placement.sampling_host_bytes)
-        streamed = [unit for unit in decoder.layout.units if unit in self.engine.weights.streamed]
+        streamed = [unit for unit in decoder.layout.units if unit in weights.streamed]
         spare_bytes = room - max(batch.device_bytes for batch in batches)
         held = units_within(decoder.layout, streamed, decoder.element_bytes, spare_bytes)
         stop_ids = self.sampling.stop_tokens.stop_ids
@@ -90,7 +88,7 @@ class RolloutRunner:
             done = (len(completions) + len(so_far)) * decoder.max_new_tokens - left
             self.report(Progress("Sampling", done, len(prompts) * decoder.max_new_tokens, unit="tokens"))
 
-        with self.engine.weights.holding(held), self.engine.slots.waits.untimed():
+        with weights.holding(held), weights.slot_maker.waits.untimed():
             for batch in batches:
                 completions |= self.generator.complete(prompts, batch, sampler, stop_ids, progress)
         return list(completions.values())

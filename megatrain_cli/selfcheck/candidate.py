@@ -15,7 +15,7 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.packing import MicroBatch, pack
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.engine.engine import EngineParts, build_engine
+from megatrain_cli.engine.engine import Engine
 from megatrain_cli.engine.gradients.gradient_sum import tensors_in
 from megatrain_cli.errors import UnsupportedError, one_line
 from megatrain_cli.events import Event
@@ -67,8 +67,8 @@ class Candidate:
 
     def check_logits(self) -> None:
         groups = self._reference.unequal
-        with self._built(torch.float32) as parts:
-            parts.engine.evaluate([batch for examples in groups for batch in self._pack(examples)], SupervisedLoss(1))
+        with self._built(torch.float32) as engine:
+            engine.evaluate([batch for examples in groups for batch in self._pack(examples)], SupervisedLoss(1))
         compare_logits(self.streamed_model.logits, self._reference.logits)
 
     def check_step(self) -> None:
@@ -87,36 +87,36 @@ class Candidate:
     def _step(self, dtype: torch.dtype) -> tuple[float, dict[str, Tensor]]:
         examples = self._reference.equal
         trained = sum(len(example.input_ids) - 1 for example in examples)
-        with self._built(dtype) as parts:
-            wait = parts.engine.queue_step(self._pack(examples), SupervisedLoss(trained), [0])
-            return wait().loss, _gradients(parts)
+        with self._built(dtype) as engine:
+            wait = engine.queue_step(self._pack(examples), SupervisedLoss(trained), [0])
+            return wait().loss, _gradients(engine)
 
     def _pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         execution = self.streamed_model.execution
         return pack(examples, self._placement.micro_batch_tokens, LONGEST_PROBE, execution.packing, execution.padding)
 
     @contextmanager
-    def _built(self, dtype: torch.dtype) -> Iterator[EngineParts]:
+    def _built(self, dtype: torch.dtype) -> Iterator[Engine]:
         device = self._device
         job = Job(self.streamed_model.layout, _WORKLOAD, dtype.itemsize, device.features, clipping=True)
         plan = Plan(self._placement, fits=True, device_memory={}, host_memory={})
         with ExitStack() as cleanup:
-            runtime = Runtime.open(device, None, Compiler(device, False, _ignore), Ranks(), _ignore, cleanup)
-            parts = build_engine(self.streamed_model, job, plan, OptimizerSettings(), runtime, _ignore, cleanup)
-            self._reference.fill(parts.allocation.model_state)
-            yield parts
-            self.key_width = parts.engine.row_keys.key_width
+            runtime = Runtime(device, None, Compiler(device, False, _ignore), Ranks(), _ignore, cleanup)
+            engine = Engine(self.streamed_model, job, plan, OptimizerSettings(), runtime)
+            self._reference.fill(engine.allocation.model_state)
+            yield engine
+            self.key_width = engine.row_keys.key_width
 
 
-def _gradients(parts: EngineParts) -> dict[str, Tensor]:
+def _gradients(engine: Engine) -> dict[str, Tensor]:
     """Those of the last step, by name. With clipping they wait for an update, which never comes."""
-    buffers = parts.allocation.gradients
-    for update in filter(None, map(parts.optimizer.latest_update, buffers)):
+    buffers = engine.allocation.gradients
+    for update in filter(None, map(engine.optimizer.latest_update, buffers)):
         assert update.download is not None
         update.download.result()
     return {
         tensor.names[0]: gradient
-        for unit, state in parts.allocation.model_state.items()
+        for unit, state in engine.allocation.model_state.items()
         if unit.trained_size
         for tensor, gradient in zip(unit.trained_tensors, tensors_in(_joined(state, buffers), unit), strict=True)
     }

@@ -10,7 +10,7 @@ from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import owners_of
 from megatrain_cli.core.vocabulary_shards import shard_vocabulary
-from megatrain_cli.events import Report, counter
+from megatrain_cli.events import counter
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory, SharedMemory
@@ -39,7 +39,7 @@ def allocate_buffers(buffers: Iterable[Buffer], device: Device, memory: HostMemo
 class Allocation:
     """All the fixed memory of one rank's training."""
 
-    def __init__(self, job: Job, plan: Plan, runtime: Runtime, report: Report) -> None:
+    def __init__(self, job: Job, plan: Plan, runtime: Runtime) -> None:
         self.model_state: unit_state.ModelState = {}
         self.reference: unit_state.ModelState = {}  # room for the starting weights, if the job keeps them
         # These two lie where their unit's weights do. Off the device, they are of this rank's slice alone.
@@ -56,7 +56,7 @@ class Allocation:
             )
         if runtime.disk is not None:
             self._memory["disk"] = runtime.disk
-        advance = counter(report, "Reserving memory", job.state_bytes)
+        advance = counter(runtime.report, "Reserving memory", job.state_bytes)
         for unit in job.layout.units:
             self._add_unit(unit, plan.placement)
             advance(job.state_format.state_bytes(unit.size, unit.trained_size, job.element_bytes))

@@ -12,7 +12,7 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import whole_row_length
 from megatrain_cli.data.workload import item_lengths
 from megatrain_cli.distributed.channel import add_up
-from megatrain_cli.engine.engine import EngineParts, build_engine
+from megatrain_cli.engine.engine import Engine
 from megatrain_cli.errors import MegatrainError, NotFiniteError, RunError, StepInterrupted
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.generation.generator import Generator, decoding_model
@@ -51,20 +51,19 @@ class Trainer:
         self._stop_is_asked = stop_is_asked
         runtime = _open_runtime(setup, planned, compiler, report, cleanup)
         model = setup.streamed_model
-        parts = build_engine(model, planned.job, planned.plan, setup.recipe.optimizer, runtime, report, cleanup)
+        self._engine = Engine(model, planned.job, planned.plan, setup.recipe.optimizer, runtime)
         cleanup.callback(gc.unfreeze)
-        self._engine = parts.engine
-        self.model_state = parts.allocation.model_state
-        self.optimizer = parts.optimizer
+        self.model_state = self._engine.allocation.model_state
+        self.optimizer = self._engine.optimizer
         self.meter = StepMeter(model.layout, runtime, planned.rates.link if planned.rates else None)
         self.objective = objective_class(setup.recipe.objective.name)(
             settings=setup.recipe.objective,
             data=setup.data,
             batcher=_build_batcher(setup, planned.plan.placement),
-            engine=parts.engine,
+            engine=self._engine,
             model_state=self.model_state,
-            reference_state=parts.allocation.reference or None,
-            rollout_runner=_build_rollout_runner(setup, planned.plan.placement, parts, stop_is_asked, report),
+            reference_state=self._engine.allocation.reference or None,
+            rollout_runner=_build_rollout_runner(setup, planned.plan.placement, self._engine, stop_is_asked, report),
             device=setup.device,
             ranks=setup.ranks,
             report=report,
@@ -163,7 +162,7 @@ def _open_runtime(setup: Setup, planned: Planned, compiler: Compiler, report: Re
         setup.device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
     disk_dir = setup.recipe.resources.disk_dir
     disk = open_state_disk(disk_dir, setup.ranks) if disk_dir is not None and planned.plan.disk_bytes else None
-    return Runtime.open(setup.device, disk, compiler, setup.ranks, report, cleanup)
+    return Runtime(setup.device, disk, compiler, setup.ranks, report, cleanup)
 
 
 def _build_batcher(setup: Setup, placement: Placement) -> Batcher:
@@ -185,7 +184,7 @@ def _build_batcher(setup: Setup, placement: Placement) -> Batcher:
 
 
 def _build_rollout_runner(
-    setup: Setup, placement: Placement, parts: EngineParts, stop_is_asked: Callable[[], bool], report: Report
+    setup: Setup, placement: Placement, engine: Engine, stop_is_asked: Callable[[], bool], report: Report
 ) -> RolloutRunner | None:
     if setup.sampling is None:
         return None
@@ -193,13 +192,10 @@ def _build_rollout_runner(
     model = decoding_model(
         setup.source.config, decoder.decode_config, setup.device, setup.streamed_model.execution.transforms
     )
-    model_state = parts.allocation.model_state
-    (host_cache,) = parts.allocation.tensors["sampling cache"]
+    (host_cache,) = engine.allocation.tensors["sampling cache"]
     return RolloutRunner(
         sampling=setup.sampling,
-        decoder=decoder,
-        generator=Generator(decoder, model, model_state, parts.engine.weights, parts.engine.slots, host_cache),
-        engine=parts.engine,
+        generator=Generator(decoder, model, engine.weights, host_cache),
         placement=placement,
         seed=setup.recipe.train.seed,
         temperature=setup.recipe.objective.temperature,

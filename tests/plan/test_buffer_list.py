@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.engine.engine import Engine, build_engine
+from megatrain_cli.engine.engine import Engine
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import open_device
 from megatrain_cli.hardware.memory.disk import DiskMemory
@@ -131,12 +131,12 @@ def allocated_by(rank, model, job, plan, device, folder):
         patch.setattr(Allocation, "_state", noting_state)
         patch.setattr(Ranks, "share_file", lambda _, create: create())
         ranks = Ranks(job.topology, rank)
-        runtime = Runtime.open(device, DiskMemory(folder), Compiler(device, False, print), ranks, print, cleanup)
+        runtime = Runtime(device, DiskMemory(folder), Compiler(device, False, print), ranks, print, cleanup)
         runtime.memory.upload_pool.reserve()  # the plan counts the pools with the program
         runtime.memory.download_pool.reserve()
         settings = OptimizerSettings(max_grad_norm=1.0 if job.clipping else None)
         with Allocations(patch) as allocations:
-            allocation = build_engine(model, job, plan, settings, runtime, lambda _: None, cleanup).allocation
+            allocation = Engine(model, job, plan, settings, runtime).allocation
     purposes = {}
     for purpose, states in ((buffer_list.STATE, allocation.model_state), (buffer_list.REFERENCE, allocation.reference)):
         for state in as_it_travels(states).values():
@@ -191,8 +191,8 @@ def test_the_gpu_s_allocator_agrees(tmp_path, seed):
     plan = plan_of(job, budgets(80, 100), placement)
     with ExitStack() as cleanup:
         compiler = Compiler(device, False, print)
-        runtime = Runtime.open(device, DiskMemory(tmp_path), compiler, Ranks(), print, cleanup)
+        runtime = Runtime(device, DiskMemory(tmp_path), compiler, Ranks(), print, cleanup)
         before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
-        build_engine(model, job, plan, OptimizerSettings(), runtime, lambda _: None, cleanup)
+        Engine(model, job, plan, OptimizerSettings(), runtime)
         requested = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
     assert requested == sum(plan.device_memory[purpose] for purpose in FIXED)
