@@ -18,7 +18,7 @@ import numpy as np
 from megatrain_cli.checkpoint.tensors import Bytes, DamagedError
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError
 from megatrain_cli.hardware import direct_io
-from megatrain_cli.hardware.direct_io import bypass_page_cache, page_buffer, page_size, read_some, whole_pages
+from megatrain_cli.hardware.direct_io import bypass_page_cache, page_buffer, page_size, read_at_least, whole_pages
 
 _Result = TypeVar("_Result")
 
@@ -33,12 +33,8 @@ def read_file(path: Path, offset: int, start: int, stop: int) -> Bytes:
     buffer = page_buffer(whole_pages(wanted))
     with _opened(path, offset + stop) as descriptor:
         bypass_page_cache(descriptor)
-        done = 0
-        while done < wanted:
-            count = read_some(descriptor, buffer[done:], offset + start - slack + done)
-            if not count:
-                raise DamagedError(f"{path} is cut short")
-            done += count
+        if not read_at_least(descriptor, buffer, offset + start - slack, wanted):
+            raise DamagedError(f"{path} is cut short")
     return buffer[slack:wanted]
 
 
@@ -189,20 +185,24 @@ def locked(folder: Path, if_taken: str) -> Iterator[None]:
 
 
 @contextmanager
-def staged_folder(destination: Path, staging: Path) -> Iterator[None]:
+def staged_folder(
+    destination: Path,
+    staging: Path,
+    before_renaming: Callable[[], None] = lambda: None,
+    is_ours: Callable[[], bool] = lambda: True,
+) -> Iterator[None]:
     """Fill `staging`. It becomes `destination` once all of it is on the disk, and is removed on any error."""
-    staging.mkdir(parents=True, exist_ok=True)
-    with locked(staging, f"Another process is writing {destination}. Wait for it, or choose another folder."):
-        try:
-            for left_by_a_kill in staging.iterdir():
-                remove(left_by_a_kill)
-            yield
-            for folder, _, _ in os.walk(staging):
-                sync_folder(Path(folder))
-            staging.rename(destination)
-        except BaseException:
-            shutil.rmtree(staging, ignore_errors=True)
-            raise
+    try:
+        yield
+        for folder, _, _ in os.walk(staging):
+            sync_folder(Path(folder))
+        before_renaming()
+        staging.rename(destination)
+    except BaseException:
+        with suppress(OSError):
+            if is_ours():  # or else it is another run's by now
+                shutil.rmtree(staging, ignore_errors=True)
+        raise
     sync_folder(destination.parent)
 
 

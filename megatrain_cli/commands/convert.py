@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from megatrain_cli.checkpoint.disk_io import bytes_under, free_bytes, nearest_existing, staged_folder
+from megatrain_cli.checkpoint.disk_io import bytes_under, free_bytes, locked, nearest_existing, remove, staged_folder
 from megatrain_cli.checkpoint.folder_lock import lock_file
 from megatrain_cli.checkpoint.hf_export import write_model
 from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
@@ -155,7 +155,10 @@ def _write(model: _Model, destination: Path, to: str, max_shard_bytes: int | Non
     if_taken = f"Another process is writing {destination}. Wait for it, or choose another folder."
     with lock_file(destination.with_name(f".{destination.name}.megatrain-lock"), if_taken, report):
         _check_staging(staging, model)
-        with staged_folder(destination, staging):
+        staging.mkdir(exist_ok=True)
+        with locked(staging, if_taken), staged_folder(destination, staging):
+            for left_by_a_kill in staging.iterdir():
+                remove(left_by_a_kill)
             if to == "store":
                 rounded = [replace(tensor, array=tensor.rounded()) for tensor in model.tensors]
                 write_manifest(staging, [write_arrays(staging, rounded, advance)], model.files, training=None)

@@ -50,9 +50,15 @@ def write_all(descriptor: int, content: NDArray[np.uint8], offset: int) -> None:
         done += _transfer(os.pwrite, descriptor, content[done:].data, offset + done)
 
 
-def read_some(descriptor: int, target: NDArray[np.uint8], offset: int) -> int:
-    """Returns the number of bytes read, which is 0 at the file's end."""
-    return _transfer(os.preadv, descriptor, [target.data], offset)
+def read_at_least(descriptor: int, target: NDArray[np.uint8], offset: int, byte_count: int) -> bool:
+    """Fills this much of `target`, or more. Returns False if the file ends first."""
+    done = 0
+    while done < byte_count:
+        count = _transfer(os.preadv, descriptor, [target[done:].data], offset + done)
+        if not count:
+            return False
+        done += count
+    return True
 
 
 def _transfer(call: Callable[..., int], descriptor: int, memory: object, offset: int) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from megatrain_cli.checkpoint import written_files
-from megatrain_cli.checkpoint.disk_io import bytes_under, remove, sync_folder, write_small_file
+from megatrain_cli.checkpoint.disk_io import bytes_under, remove, staged_folder, sync_folder, write_small_file
 from megatrain_cli.checkpoint.folder_lock import FolderLostError, HeldFolder, hold_folder
 from megatrain_cli.checkpoint.reader import checksum, is_checkpoint
 from megatrain_cli.errors import DiskError, InputError
@@ -240,18 +240,8 @@ class RunFolder:
         """Fill `staging`, which becomes `destination` once all of it is on the disk."""
         self._discard(self.staging)
         self.staging.mkdir()
-        try:
+        with staged_folder(destination, self.staging, self.check_held, lambda: not self.held or self.held.is_owned()):
             yield
-            for folder, _, _ in os.walk(self.staging):
-                sync_folder(Path(folder))
-            self.check_held()
-            self.staging.rename(destination)
-        except BaseException:
-            with suppress(OSError):
-                if self.held is None or self.held.is_owned():  # or else it is another run's by now
-                    remove(self.staging)
-            raise
-        sync_folder(destination.parent)
 
     def _discard(self, folder: Path) -> None:
         self.check_held()

@@ -118,13 +118,9 @@ class DiskMemory:
             lock(fcntl.LOCK_UN)
 
     def _read_pages(self, offset: int, pages: Bytes) -> None:
-        done = 0
         with self._explaining("cannot be read"):
-            while done < len(pages):
-                count = direct_io.read_some(self._descriptor, pages[done:], offset + done)
-                if not count:
-                    raise OSError(errno.EIO, "its file is cut short")
-                done += count
+            if not direct_io.read_at_least(self._descriptor, pages, offset, len(pages)):
+                raise OSError(errno.EIO, "its file is cut short")
 
     def _write_pages(self, offset: int, pages: Bytes) -> None:
         with self._explaining("cannot be written"):
