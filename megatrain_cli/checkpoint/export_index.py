@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,9 +94,10 @@ class ExportIndex:
         sizes += [tensor.byte_count for tensor in self.unused]
         return sum(map(checkpoint_bytes_of, sizes))
 
-    def tensors_of(self, state: UnitState, dtype: str | None = None) -> list[Tensor]:
-        """A unit's tensors for an export. They read from the state as it then is."""
-        return [tensor for entry in self.stored[state.unit] for tensor in entry.tensors(state, dtype, (), lambda: None)]
+    def model_tensors(self, states: Iterable[UnitState], dtype: str | None = None) -> list[Tensor]:
+        """These units' tensors for an export, and the unused ones. They read from the state as it then is."""
+        held = (entry.tensors(state, dtype, (), lambda: None) for state in states for entry in self.stored[state.unit])
+        return [*chain.from_iterable(held), *self.unused]
 
     def saved_tensors(self, state: UnitState, wait: Callable[[], None]) -> list[Tensor]:
         """A unit's tensors for a checkpoint, with their moments. Each read first calls `wait`."""

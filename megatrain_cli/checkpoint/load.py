@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,17 +13,29 @@ from numpy.typing import NDArray
 from megatrain_cli.checkpoint.disk_io import in_order
 from megatrain_cli.checkpoint.export_index import saved_as
 from megatrain_cli.checkpoint.reader import FULL_STATE, Checkpoint
-from megatrain_cli.checkpoint.source_weights import SourceWeights
-from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, spans
+from megatrain_cli.checkpoint.source_weights import SourceWeights, headers_of, match_weights
+from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
 from megatrain_cli.core.layout import TensorLayout
 from megatrain_cli.core.state_format import Plane, span_in_groups
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Report, counter
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.models.weight_map.matching import match_names
 from megatrain_cli.state.unit_state import ModelState, UnitState
 from megatrain_cli.system.host import usable_cores
 
 _Result = TypeVar("_Result")
+
+
+def match_to_model(
+    tensors: list[Tensor], streamed: StreamedModel, folder: Path, *, overridden: bool = False, written_depth: int = 0
+) -> SourceWeights:
+    """Checks the names and the shapes of a folder's tensors against the model's. The options are `match_names`'s."""
+    weight_map = match_names(
+        streamed.model, streamed.layout, headers_of(tensors), folder, overridden=overridden, written_depth=written_depth
+    )
+    return match_weights(tensors, streamed.layout, weight_map)
 
 
 def fill_from_files(model_state: ModelState | None, source: SourceWeights, report: Report) -> str:

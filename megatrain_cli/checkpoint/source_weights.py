@@ -105,7 +105,7 @@ def match_weights(tensors: list[Tensor], layout: ModelLayout, weight_map: Weight
                 f"{tensor.array.origin}: {name} is {tensor.dtype}. Use the unquantised model, in bf16, fp16 or fp32."
             )
     source = SourceWeights(layout, weight_map, used, unused)
-    for held in (held for unit in layout.units for held in unit.tensors):
+    for held in layout.tensors:
         _check_copies(source, held)
     return source
 

@@ -156,8 +156,12 @@ class ModelLayout:
         return tuple(dict.fromkeys((self.embedding, *self.layers, self.head)))
 
     @property
+    def tensors(self) -> list[TensorLayout]:
+        return [tensor for unit in self.units for tensor in unit.tensors]
+
+    @property
     def parameters(self) -> int:
-        return sum(tensor.size for unit in self.units for tensor in unit.tensors)
+        return sum(tensor.size for tensor in self.tensors)
 
     @property
     def ends(self) -> tuple[Unit, ...]:

@@ -59,7 +59,7 @@ def small_tensors(config: PreTrainedConfig, layout: ModelLayout, seed: int) -> d
     """Vectors and buffers as transformers starts them. No rule would do: Gemma's norms start at 0, and others' at 1."""
     model = build_on_meta(config)
     made = {}
-    for tensor in (tensor for unit in layout.units for tensor in unit.tensors):
+    for tensor in layout.tensors:
         owner, _, attribute = tensor.names[0].rpartition(".")
         module = model.get_submodule(owner)
         is_parameter = isinstance(getattr(module, attribute), torch.nn.Parameter)

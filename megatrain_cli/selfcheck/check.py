@@ -164,7 +164,7 @@ def _with_chunks_and_shards(whole: Candidate, request: Request) -> ExecutionConf
 
 
 def _kinds_of_weight(layout: ModelLayout) -> set[str]:
-    return {kind_of_weight(tensor.names[0]) for unit in layout.units for tensor in unit.tensors}
+    return {kind_of_weight(tensor.names[0]) for tensor in layout.tensors}
 
 
 @contextmanager

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.hf_export import write_model
-from megatrain_cli.checkpoint.load import fill_from_files
-from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
+from megatrain_cli.checkpoint.load import fill_from_files, match_to_model
+from megatrain_cli.checkpoint.source_weights import open_tensors
 from megatrain_cli.errors import DiskError, UnsupportedError, one_line
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.models.weight_map.matching import UnfollowedConversionError, match_names
+from megatrain_cli.models.weight_map.matching import UnfollowedConversionError
 from megatrain_cli.selfcheck.reference import Reference
 from megatrain_cli.state.unit_state import ModelState, UnitState
 
@@ -58,10 +58,8 @@ def _round_trip(reference: Reference, streamed_model: StreamedModel, saved: Path
 
 def _load_and_export(reference: Reference, streamed_model: StreamedModel, saved: Path, exported: Path) -> None:
     """Does what a run of no steps would."""
-    layout = streamed_model.layout
-    tensors = open_tensors(saved, lambda _: None)
-    weights = match_weights(tensors, layout, match_names(streamed_model.model, layout, headers_of(tensors), saved))
-    model_state: ModelState = {unit: UnitState(unit, torch.float32) for unit in layout.units}
+    weights = match_to_model(open_tensors(saved, lambda _: None), streamed_model, saved)
+    model_state: ModelState = {unit: UnitState(unit, torch.float32) for unit in weights.layout.units}
     for unit, state in model_state.items():
         state.working = np.zeros(unit.size, np.float32)
     fill_from_files(model_state, weights, lambda _: None)
@@ -71,11 +69,9 @@ def _load_and_export(reference: Reference, streamed_model: StreamedModel, saved:
         for tensor in unit.tensors
     }
     _compare(loaded, reference, "we would load its files")
-    index = ExportIndex.of(weights)
-    held = [tensor for state in model_state.values() for tensor in index.tensors_of(state)]
     configs = {path.name: path.read_bytes() for path in saved.glob("*config.json")}
     exported.mkdir()
-    write_model(exported, held + index.unused, configs, lambda _: None)
+    write_model(exported, ExportIndex.of(weights).model_tensors(model_state.values()), configs, lambda _: None)
 
 
 def _reload(reference: Reference, folder: Path) -> None:

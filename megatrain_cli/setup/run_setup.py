@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
+from megatrain_cli.checkpoint.load import match_to_model
 from megatrain_cli.checkpoint.reader import open_checkpoint
-from megatrain_cli.checkpoint.source_weights import SourceWeights, headers_of, match_weights, open_tensors
+from megatrain_cli.checkpoint.source_weights import SourceWeights, open_tensors
 from megatrain_cli.checkpoint.tensors import TORCH_NAMES
 from megatrain_cli.core.buffers import PART_SIZE, SHORTEST_CUT
 from megatrain_cli.core.layout import ModelLayout
@@ -31,7 +32,7 @@ from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.source.config import ModelSource
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import choose_transforms
-from megatrain_cli.models.weight_map.matching import match_names, module_names, saved_names
+from megatrain_cli.models.weight_map.matching import module_names, saved_names
 from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.objectives.rollouts import Sampling
 from megatrain_cli.plan.generation.batches import group_tokens_of
@@ -207,17 +208,10 @@ def _set_up_sampling(
     return Sampling(decode_config, StopTokens(source, auxiliary_files, recipe.model.trust_remote_code), rewards)
 
 
-def open_weights(source: ModelSource, streamed_model: StreamedModel, settings: ModelSettings) -> SourceWeights:
+def open_weights(source: ModelSource, model: StreamedModel, settings: ModelSettings) -> SourceWeights:
     tensors = open_tensors(source.folder, source.fetch_weights)
-    weight_map = match_names(
-        streamed_model.model,
-        streamed_model.layout,
-        headers_of(tensors),
-        source.folder,
-        overridden=bool(settings.overrides),
-        written_depth=source.written_depth,
-    )
-    return match_weights(tensors, streamed_model.layout, weight_map)
+    overridden = bool(settings.overrides)
+    return match_to_model(tensors, model, source.folder, overridden=overridden, written_depth=source.written_depth)
 
 
 def native_precision(device: Device, report: Report) -> Precision:

@@ -9,15 +9,14 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
-from megatrain_cli.checkpoint.load import fill_from_checkpoint, fill_from_files, fill_randomly
+from megatrain_cli.checkpoint.load import fill_from_checkpoint, fill_from_files, fill_randomly, match_to_model
 from megatrain_cli.checkpoint.reader import Checkpoint
-from megatrain_cli.checkpoint.source_weights import SourceWeights, headers_of, match_weights
+from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.errors import DiskError, InputError, RunError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.models.build import deviation_of, small_tensors
-from megatrain_cli.models.weight_map.matching import match_names
 from megatrain_cli.objectives.base import InitialWeights
 from megatrain_cli.quantities import counted
 from megatrain_cli.run_files import METRICS
@@ -163,7 +162,4 @@ class WeightLoader:
         raise none_is_sound(folder)
 
     def _match(self, checkpoint: Checkpoint) -> SourceWeights:
-        model = self._setup.streamed_model.model
-        layout = self._setup.layout
-        weight_map = match_names(model, layout, headers_of(checkpoint.tensors), checkpoint.folder)
-        return match_weights(checkpoint.tensors, layout, weight_map)
+        return match_to_model(checkpoint.tensors, self._setup.streamed_model, checkpoint.folder)

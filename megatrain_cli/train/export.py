@@ -25,7 +25,7 @@ def export_model(
         dtype = "F32"  # for the config: where the source is an fp32 run's checkpoint, that names a narrower one
     ranks = setup.ranks
     states = [state for state in model_state.values() if ranks.writes(state.owner)]
-    tensors = [tensor for state in states for tensor in export_index.tensors_of(state, dtype)] + export_index.unused
+    tensors = export_index.model_tensors(states, dtype)
     shards = cut_into_shards(tensors)
     counts = ranks.main.gather(len(shards))
 

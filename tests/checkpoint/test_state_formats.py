@@ -36,6 +36,7 @@ WEIGHT_MAP = WeightMap(
 
 class OneUnit:
     units = (UNIT,)
+    tensors = UNIT.tensors
 
 
 def ignore(_):

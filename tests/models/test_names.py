@@ -20,15 +20,15 @@ from transformers.core_model_loading import (
 from megatrain_cli.checkpoint import hf_export, tensors
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.gather_blocks import gather_blocks
-from megatrain_cli.checkpoint.load import fill_from_files, fill_randomly
-from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
+from megatrain_cli.checkpoint.load import fill_from_files, fill_randomly, match_to_model
+from megatrain_cli.checkpoint.source_weights import open_tensors
 from megatrain_cli.core.weight_map import Window
 from megatrain_cli.errors import InputError
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.build import deviation_of, small_tensors
 from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.models.weight_map.matching import match_names, saved_names
+from megatrain_cli.models.weight_map.matching import saved_names
 from megatrain_cli.models.weight_map.traced_tensor import TracedTensor
 from megatrain_cli.recipe.schema import ModelSettings
 from megatrain_cli.selfcheck.shrink import shrink
@@ -60,8 +60,7 @@ class Loaded:
         folder = self.source.folder
         depth = self.source.written_depth
         found = open_tensors(folder, lambda _: None)
-        weight_map = match_names(self.streamed_model.model, self.layout, headers_of(found), folder, written_depth=depth)
-        weights = match_weights(found, self.layout, weight_map)
+        weights = match_to_model(found, self.streamed_model, folder, written_depth=depth)
         self.fingerprint = fill_from_files(self.model_state, weights, lambda _: None)
         self.export_index = ExportIndex.of(weights)
         return self
@@ -83,9 +82,9 @@ class Loaded:
 
     def export(self, folder, dtype=None):
         folder.mkdir()
-        held = [tensor for state in self.model_state.values() for tensor in self.export_index.tensors_of(state, dtype)]
+        tensors = self.export_index.model_tensors(self.model_state.values(), dtype)
         files = {"config.json": json.dumps(self.source.config_json).encode()}
-        hf_export.write_model(folder, held + self.export_index.unused, files, lambda _: None)
+        hf_export.write_model(folder, tensors, files, lambda _: None)
         written = tensors_in(folder)
         assert sum(tensor.nbytes for tensor in written.values()) == self.export_index.export_bytes(dtype)
         return written

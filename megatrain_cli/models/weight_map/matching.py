@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -30,7 +29,7 @@ def match_names(
     """Finds each tensor of the layout in the files. `written_depth` is the number of layers before model.overrides."""
     fix = "Check model.overrides." if overridden else "The weights and config.json must come from the same model."
     renamer = Renamer(model, headers)
-    wanted = {name: tensor for tensor in _tensors(layout) for name in tensor.names}
+    wanted = {name: tensor for tensor in layout.tensors for name in tensor.names}
     copies: dict[str, list[tuple[BlockMapping, ...]]] = {tensor.names[0]: [] for tensor in wanted.values()}
     to_convert: dict[str, dict[str, Header]] = defaultdict(dict)
     for name, target in renamer.targets.items():
@@ -100,18 +99,14 @@ def _converted(
     return results
 
 
-def _tensors(layout: ModelLayout) -> Iterator[TensorLayout]:
-    return (tensor for unit in layout.units for tensor in unit.tensors)
-
-
 def _without_ties(model: PreTrainedModel, layout: ModelLayout) -> dict[str, TensorLayout]:
     followers = getattr(model, "all_tied_weights_keys", {})
-    return {min(tensor.names, key=lambda name: name in followers): tensor for tensor in _tensors(layout)}
+    return {min(tensor.names, key=lambda name: name in followers): tensor for tensor in layout.tensors}
 
 
 def _buffers(model: PreTrainedModel, layout: ModelLayout) -> frozenset[str]:
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    return frozenset(tensor.names[0] for tensor in _tensors(layout)) - parameters
+    return frozenset(tensor.names[0] for tensor in layout.tensors) - parameters
 
 
 def _cut_off(model: PreTrainedModel, layout: ModelLayout, renamer: Renamer, written_depth: int) -> frozenset[str]:
