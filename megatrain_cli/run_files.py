@@ -2,8 +2,8 @@
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from megatrain_cli.errors import InputError
 
@@ -45,13 +45,28 @@ def is_run(folder: Path) -> bool:
     return bool(list_checkpoints(folder)) or (folder / RECORD).exists()
 
 
+def has_results(run: Path) -> bool:
+    """Whether anything but a checkpoint shows that the run got through a step."""
+    has_metrics = (run / METRICS).exists() and (run / METRICS).stat().st_size > 0
+    return has_metrics or (run / MODEL).exists() or (run / SUMMARY).exists()
+
+
+def read_json_object(path: Path, *keys: str) -> dict[str, Any]:
+    """The object in a JSON file, or the one that `keys` lead to within it. Empty if it is missing or damaged."""
+    try:
+        found = json.loads(path.read_bytes())
+        for key in keys:
+            found = found[key]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
 def result_of(run: Path) -> Path:
     """Its newest checkpoint, which has every bit, unless the run went on with checkpoints off."""
     checkpoints = list_checkpoints(run)
-    finished_at = 0
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        summary = json.loads((run / SUMMARY).read_bytes())
-        finished_at = summary["steps"] if summary["dtype"] else 0
+    summary = read_json_object(run / SUMMARY)
+    finished_at = summary.get("steps", 0) if summary.get("dtype") else 0
     if checkpoints and step_in_name(checkpoints[0]) >= finished_at:
         return checkpoints[0]
     if not (run / MODEL).is_dir():

@@ -1,6 +1,5 @@
 """Tells the files that megatrain wrote, and that nobody has changed since, from all others."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import xxhash
 from megatrain_cli.checkpoint.hf_export import INDEX
 from megatrain_cli.checkpoint.reader import BLOCK_BYTES, MANIFEST
 from megatrain_cli.distributed import heartbeat
+from megatrain_cli.run_files import read_json_object
 
 _SHARD = re.compile(r"model(-[0-9]{5,}-of-[0-9]{5,})?\.safetensors")
 _ARRAYS = re.compile(r"(weights|moments)(-[0-9]+)?\.bin")
@@ -50,9 +50,7 @@ def unchanged_files(folder: Path, checksums: dict[str, str]) -> list[str]:
 
 def checkpoint_files(folder: Path) -> list[str]:
     """A checkpoint's own files, with the manifest last. Its arrays go by name: changed, they are of no use."""
-    checksums: dict[str, str] = {}
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        checksums = dict(json.loads((folder / MANIFEST).read_bytes())["files"])
+    checksums = read_json_object(folder / MANIFEST, "files")
     names = files_in(folder)
     arrays = [name for name in names if _ARRAYS.fullmatch(name)]
     return [*arrays, *unchanged_files(folder, checksums), *(names.keys() & {MANIFEST})]

@@ -4,17 +4,16 @@ This is read before the folder is locked, and only to fill in a recipe. `setup.r
 on, and reports what is damaged.
 """
 
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.syntax import read_file
-from megatrain_cli.run_files import METRICS, MODEL, RECIPE, RECORD, SUMMARY, list_checkpoints
+from megatrain_cli.run_files import MODEL, RECIPE, RECORD, has_results, list_checkpoints, read_json_object
 
 _FIELD_TYPES: dict[str, Any] = {"defaults": dict, "commits": dict, "folders": list, "source": dict | None}
 
@@ -72,25 +71,19 @@ class EarlierRun:
 def read_earlier_run(folder: Path) -> EarlierRun | None:
     """The run in a folder, or None if it holds no record that can be read."""
     with suppress(OSError):
-        record = _json_object(folder / RECORD)
+        record = read_json_object(folder / RECORD)
+        checkpoints = list_checkpoints(folder)
         # Checkpoints may have been copied without the rest of their run.
-        copies = (_json_object(path / "megatrain.json").get("training") for path in list_checkpoints(folder))
+        copies = (read_json_object(path / "megatrain.json", "training") for path in checkpoints)
         for found in filter(_is_record, chain([record], copies)):
-            return EarlierRun(folder, found, _settings(folder / RECIPE), _has_trained(folder))
+            return EarlierRun(folder, found, _settings(folder / RECIPE), has_results(folder) or bool(checkpoints))
     return None
 
 
-def _is_record(record: Any) -> TypeGuard[dict[str, Any]]:
-    if not isinstance(record, dict) or not isinstance(record.get("identity"), dict):
+def _is_record(record: dict[str, Any]) -> bool:
+    if not isinstance(record.get("identity"), dict):
         return False
     return all(isinstance(record[name], kind) for name, kind in _FIELD_TYPES.items() if name in record)
-
-
-def _json_object(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError):
-        return {}
 
 
 def _settings(path: Path) -> dict[str, Any]:
@@ -100,10 +93,3 @@ def _settings(path: Path) -> dict[str, Any]:
         return {}
     bodies = {section: body for section, body in sections.items() if isinstance(body, dict)}
     return {f"{section}.{name}": value for section, body in bodies.items() for name, value in body.items()}
-
-
-def _has_trained(folder: Path) -> bool:
-    metrics = folder / METRICS
-    if metrics.exists() and metrics.stat().st_size:
-        return True
-    return bool(list_checkpoints(folder)) or (folder / MODEL).exists() or (folder / SUMMARY).exists()

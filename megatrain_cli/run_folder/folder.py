@@ -26,7 +26,9 @@ from megatrain_cli.run_files import (
     REFERENCE_SCORES,
     SUMMARY,
     checkpoint_path,
+    has_results,
     list_checkpoints,
+    read_json_object,
 )
 from megatrain_cli.run_folder.curve_files import curve_files
 from megatrain_cli.run_folder.line_log import LineLog
@@ -60,8 +62,7 @@ class RunFolder:
 
     def record(self) -> RunRecord | None:
         """What identifies the run here. None unless one got through a step."""
-        logged = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
-        if not (logged or self.model.exists() or (self.path / SUMMARY).exists()):
+        if not has_results(self.path):
             return None
         record = self._read(RECORD)
         if record.get("format_version") != FORMAT_VERSION:
@@ -150,7 +151,7 @@ class RunFolder:
                 if checkpoint.name not in kept_names:
                     self._discard(checkpoint)
             self.check_held()
-            unedited = self._recipe_checksum, self._written().get("recipe")
+            unedited = self._recipe_checksum, read_json_object(root / RECORD, "written").get("recipe")
             if (root / RECIPE).is_file() and written_files.file_checksum(root / RECIPE) not in unedited:
                 self._set_aside(root / RECIPE, Path(RECIPE))
             remove(root / METRICS)
@@ -272,15 +273,9 @@ class RunFolder:
         text = f"What you may have added to or changed in the earlier {original} is kept in {self.path / name}."
         self._report(Notice(text))
 
-    def _written(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            return dict(json.loads((self._root / RECORD).read_bytes())["written"])
-        return {}
-
     def _recorded_model(self) -> dict[str, str]:
         """The checksums of what the export wrote. Earlier releases recorded none, so their model is kept whole."""
-        recorded = self._written().get("model")
-        return recorded if isinstance(recorded, dict) else {}
+        return read_json_object(self._root / RECORD, "written", "model")
 
     def _read(self, name: str, *required: str) -> dict[str, Any]:
         try:
