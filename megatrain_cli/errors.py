@@ -3,6 +3,8 @@
 import errno
 from typing import Any
 
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 
 class MegatrainError(Exception):
     """The base of them all. `exit_status` is the command's."""
@@ -66,10 +68,19 @@ class DiskError(RunError):
     """The system refused a read or a write."""
 
     def __init__(self, what: str, error: OSError) -> None:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         where = f" ({error.filename})" if error.filename else ""
-        fix = "Make room on that disk" if full else "Check the path, its permissions and its disk"
+        fix = (
+            "Make room on that disk" if error.errno in _DISK_IS_FULL else "Check the path, its permissions and its disk"
+        )
         super().__init__(f"{what}: {error.strerror or error}{where}. {fix}.")
+
+
+def raise_if_hub_cache_is_full(error: Exception, repository: str) -> None:
+    if isinstance(error, OSError) and error.errno in _DISK_IS_FULL:
+        raise DoesNotFitError(
+            f"The disk of the hub's cache filled up while {repository} was downloading. Make room, or set HF_HOME to a "
+            "folder on a larger disk."
+        ) from error
 
 
 def one_line(error: BaseException) -> str:

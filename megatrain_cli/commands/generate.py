@@ -8,6 +8,7 @@ from pathlib import Path
 from megatrain_cli.checkpoint.disk_io import free_bytes
 from megatrain_cli.checkpoint.load import fill_from_files
 from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
+from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.load import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.distributed.ranks import Ranks
@@ -26,7 +27,7 @@ from megatrain_cli.plan.generation.batches import group_tokens_of
 from megatrain_cli.plan.generation.placement import GenerationPlan, describe_generation, plan_generation
 from megatrain_cli.plan.job import Decoder
 from megatrain_cli.recipe.earlier_run import read_earlier_run
-from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings
+from megatrain_cli.recipe.schema import DataSettings, GenerationSettings, ModelSettings
 from megatrain_cli.run_files import MODEL, is_run, result_of
 from megatrain_cli.selfcheck.check import Request
 from megatrain_cli.selfcheck.decoding import choose_decoding
@@ -140,11 +141,12 @@ class Generation:
     def _find_stop_tokens(self) -> StopTokens:
         """The model's stop ids, with the chat template's terminator. A base model that lacks it would run on."""
         files = read_auxiliary_files(self._source)
-        stop_tokens = StopTokens(self._source, files, self._model.trust_remote_code)
-        if self._options.raw or not has_chat_template(files):
+        stop_tokens = StopTokens(self._source, files)
+        if self._options.raw or stop_tokens.tokenizer is None or not has_chat_template(files):
             return stop_tokens
         with suppress(InputError):  # prompts that need the template have reported its faults
-            terminators = find_stop_ids(self._source.folder, None, self._model.trust_remote_code)
+            folder = self._source.folder
+            terminators = find_stop_ids(ChatTemplate(stop_tokens.tokenizer, folder, DataSettings(path=folder)))
             if terminators and terminators[0] not in stop_tokens.stop_ids:
                 self._report(Notice(f"Answers also stop at the chat template's terminator, token {terminators[0]}."))
                 stop_tokens.stop_ids |= set(terminators)

@@ -14,14 +14,14 @@ _GENERATION = "generation_config.json"
 class StopTokens:
     """The ids that end a completion, and the tokenizer that turns it into text."""
 
-    def __init__(self, source: ModelSource, files: dict[str, bytes], trust_remote_code: bool) -> None:
+    def __init__(self, source: ModelSource, files: dict[str, bytes]) -> None:
         """`files` are those beside the weights. As in transformers, the generation config comes before the config."""
-        self._tokenizer = load_tokenizer(source.folder, trust_remote_code) if has_tokenizer(source.folder) else None
+        self.tokenizer = load_tokenizer(source.folder, source.with_code) if has_tokenizer(source.folder) else None
         try:
             written = json.loads(files.get(_GENERATION, "{}")).get("eos_token_id")
         except (ValueError, AttributeError) as error:
             raise InputError(f"{source.folder / _GENERATION} is not a JSON object. Correct or delete it.") from error
-        others = (source.config, source.config.get_text_config(), self._tokenizer)
+        others = (source.config, source.config.get_text_config(), self.tokenizer)
         found = (written, *(getattr(other, "eos_token_id", None) for other in others))
         chosen = next((ids for ids in found if ids is not None), [])
         ids = chosen if isinstance(chosen, list) else [chosen]
@@ -36,17 +36,17 @@ class StopTokens:
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool) -> str:
         """The text of any tokens. With no tokenizer, it is the ids themselves."""
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             return " ".join(map(str, tokens))
-        size = len(self._tokenizer)
+        size = len(self.tokenizer)
         known = [token for token in tokens if token < size]  # the vocabulary may be padded
-        text = self._tokenizer.decode(known, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(known, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
         return str(text)
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
         """The text of each id that the tokenizer marks as special."""
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             return {}
-        added = self._tokenizer.added_tokens_decoder
+        added = self.tokenizer.added_tokens_decoder
         return {token_id: token.content for token_id, token in added.items() if token.special}

@@ -167,8 +167,8 @@ def set_up(
         shards_vocabulary=any(table.height * table.width > PART_SIZE for table in layout.tables),
         transforms=transforms,
     )
-    auxiliary_files = auxiliary_files_with_stop_ids(source, recipe, data.train, report)
-    auxiliary_files = with_faithful_tokenizer(auxiliary_files, source.folder, recipe.model.trust_remote_code, report)
+    auxiliary_files = auxiliary_files_with_stop_ids(source, recipe.data, data.train, report)
+    auxiliary_files = with_faithful_tokenizer(auxiliary_files, source.folder, source.with_code, report)
     sampling = None
     if objective.spec.samples:
         sampling = _set_up_sampling(recipe, source, auxiliary_files, data, request, report)
@@ -205,7 +205,7 @@ def _set_up_sampling(
     decode_config = choose_decoding(source.config, request)
     for text in decode_config.costs():
         report(Notice(text))
-    return Sampling(decode_config, StopTokens(source, auxiliary_files, recipe.model.trust_remote_code), rewards)
+    return Sampling(decode_config, StopTokens(source, auxiliary_files), rewards)
 
 
 def open_weights(source: ModelSource, model: StreamedModel, settings: ModelSettings) -> SourceWeights:

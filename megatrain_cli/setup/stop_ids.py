@@ -16,33 +16,32 @@ from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_auxiliary_files, with_stop_ids
 from megatrain_cli.models.source.config import ModelSource
-from megatrain_cli.recipe.schema import Recipe
+from megatrain_cli.recipe.schema import DataSettings
 
 _GENERATION = "generation_config.json"
 
 
 def auxiliary_files_with_stop_ids(
-    source: ModelSource, recipe: Recipe, examples: Examples, report: Report
+    source: ModelSource, settings: DataSettings, examples: Examples, report: Report
 ) -> dict[str, bytes]:
-    path = recipe.data.chat_template
+    path = settings.chat_template
     files = read_auxiliary_files(source, None if path is None else read_template(path))
-    if path is not None or (has_chat_template(files) and recipe.data.template_arguments):
-        return _as_trained(files, source, recipe, examples, report)
+    if path is not None or (has_chat_template(files) and settings.template_arguments):
+        return _as_trained(files, source, settings, examples, report)
     if has_chat_template(files):
         with suppress(InputError):  # data that needs the tokenizer or the template has reported their faults
-            return _as_trained(files, source, recipe, examples, report)
+            return _as_trained(files, source, settings, examples, report)
     return files
 
 
 def _as_trained(
-    files: dict[str, bytes], source: ModelSource, recipe: Recipe, examples: Examples, report: Report
+    files: dict[str, bytes], source: ModelSource, settings: DataSettings, examples: Examples, report: Report
 ) -> dict[str, bytes]:
     if not has_tokenizer(source.folder):
         return files
-    settings = recipe.data
-    trusted = recipe.model.trust_remote_code
-    terminators = find_stop_ids(source.folder, settings.chat_template, trusted, settings.template_arguments)
-    known = sorted(StopTokens(source, files, trusted).stop_ids)
+    template = ChatTemplate(load_tokenizer(source.folder, source.with_code), source.folder, settings)
+    terminators = find_stop_ids(template)
+    known = sorted(StopTokens(source, files).stop_ids)
     lacking = [stop_id for stop_id in terminators if stop_id not in known]
     # A base model may have a template, and stop only at the end of a document.
     trains_chats = settings.chat_template is not None or np.isin(terminators, examples.summary.distinct_ids).any()
@@ -51,7 +50,6 @@ def _as_trained(
     elif lacking and trains_chats:
         files = with_stop_ids(files, [*known, *lacking], source)
         report(Notice("The chat template's terminator is not among the model's stop ids, so it is added."))
-    template = ChatTemplate(load_tokenizer(source.folder, trusted), source.folder, settings)
     if trains_chats:
         files = _without_reasoning_stops(files, template, [*known, *lacking], source, report)
     arguments = settings.template_arguments | trained_switch(template, examples)

@@ -45,14 +45,13 @@ _UNMOVED = 0.01
 
 def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dict[str, NewRows]:
     """The rows that get a new start, by tensor name. Raises InputError if one of those tensors is frozen."""
-    trusted = setup.recipe.model.trust_remote_code
-    used = special_tokens_used(setup.data.train, setup.source.folder, trusted)
+    used = special_tokens_used(setup.data.train, setup.source.folder, setup.source.with_code)
     if not used:
         return {}
-    tokenizer = load_tokenizer(setup.source.folder, trusted)
+    tokenizer = load_tokenizer(setup.source.folder, setup.source.with_code)
     document_ends = _document_ends(setup, tokenizer)
     # A model that needs no further stop id may have been fine-tuned on such data already.
-    may_be_tuned = _stop_ids(setup) <= StopTokens(setup.source, read_auxiliary_files(setup.source), trusted).stop_ids
+    may_be_tuned = _stop_ids(setup) <= StopTokens(setup.source, read_auxiliary_files(setup.source)).stop_ids
 
     def untrained(table: TensorLayout, ids: Sequence[int]) -> list[int]:
         added = sorted(id_ for id_ in tokenizer.added_tokens_decoder if id_ < table.shape[0])
@@ -158,7 +157,7 @@ def _document_ends(setup: Setup, tokenizer: Any) -> list[int]:
 
 
 def _stop_ids(setup: Setup) -> frozenset[int]:
-    return StopTokens(setup.source, setup.auxiliary_files, setup.recipe.model.trust_remote_code).stop_ids
+    return StopTokens(setup.source, setup.auxiliary_files).stop_ids
 
 
 def _to_be_written(setup: Setup, ids: list[int]) -> list[int]:

@@ -76,7 +76,7 @@ def main() -> None:
         print(f"It has gained on the rejected one in {float((gaps[1] > gaps[0]).float().mean()):.0%}.")
     else:
         files = {path.name: path.read_bytes() for path in (run / "model").glob("generation_config.json")}
-        ending = StopTokens(source, files, recipe.model.trust_remote_code)
+        ending = StopTokens(source, files)
         before, after = (mean_reward(model, ending, examples, recipe.objective) for model in models)
         count = len(examples) * recipe.objective.group_size
         print(f"Over {count} completions, the mean reward is {before:.3f} before and {after:.3f} after.")

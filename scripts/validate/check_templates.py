@@ -23,6 +23,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.encoders.chat import ChatEncoder
 from megatrain_cli.data.examples import Example
@@ -139,7 +140,8 @@ def targets_of(tokenizer: Any, examples: list[Example]) -> list[Target]:
 def verdicts(folder: Path, tokenizer: Any) -> Iterator[tuple[str, str, str]]:
     """For each chat: its kind, `right`, `refused` or `wrong`, and why."""
     settings = DataSettings(path=folder)
-    stops = [tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(find_stop_ids(folder, None))]
+    stop_ids = find_stop_ids(ChatTemplate(tokenizer, folder, settings))
+    stops = [tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(stop_ids)]
     judge = Judge(tokenizer, stops, settings.template_date)
     encoder = ChatEncoder(tokenizer, folder, settings)
     if stop := judge.stop_in_reasoning(CHATS["reasoning"]):

@@ -6,13 +6,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.models.source.auxiliary_files import with_stop_ids
 from megatrain_cli.models.source.location import Location
-from tests.support.data.chat_fixtures import CHATML, LLAMA2, chat
+from tests.support.data.chat_fixtures import CHATML, LLAMA2, chat, template_stop_ids
 from tests.support.data.data_loading import notices
 from tests.support.data.tool_templates import TEMPLATES, write_family_tokenizer
 from tests.support.generating import generate
@@ -36,7 +35,8 @@ NAME = "generation_config.json"
 def test_a_templates_stop_ids(tmp_path, template, tokens):
     write_family_tokenizer(tmp_path, None)
     (tmp_path / "mine.jinja").write_text(template)
-    assert load_tokenizer(tmp_path).convert_ids_to_tokens(find_stop_ids(tmp_path, tmp_path / "mine.jinja")) == tokens
+    stop_ids = template_stop_ids(tmp_path, tmp_path / "mine.jinja")
+    assert load_tokenizer(tmp_path).convert_ids_to_tokens(stop_ids) == tokens
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_finding_stop_ids_does_not_load_the_tokenizer_again(tmp_path, monkeypatc
     (tmp_path / "mine.jinja").write_text(CHATML)
     stop_id = load_tokenizer(tmp_path).convert_tokens_to_ids("<|im_end|>")
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", None)
-    assert find_stop_ids(tmp_path, tmp_path / "mine.jinja") == [stop_id]
+    assert template_stop_ids(tmp_path, tmp_path / "mine.jinja") == [stop_id]
 
 
 @pytest.fixture

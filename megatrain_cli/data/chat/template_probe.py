@@ -4,7 +4,6 @@ import json
 import os
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from megatrain_cli.data.chat import thinking
@@ -13,8 +12,6 @@ from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.thinking import END_THINK, REASONING_KEYS, SWITCHES_OFF, SWITCHES_ON, THINK, Arguments
 from megatrain_cli.data.chat.tools import TOOL_KEYS, Tool, with_function
 from megatrain_cli.data.records import BadRowError
-from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
-from megatrain_cli.recipe.schema import DataSettings
 
 # Texts that no template or row holds, so that they can be found in what a template writes.
 MARKER = "Text7c1e94b05fGoesHere"
@@ -367,15 +364,8 @@ def _first_in(text: str, tokens: list[str]) -> str | None:
     return min((token for token in tokens if token in text), key=text.index, default=None)
 
 
-def find_stop_ids(
-    model_folder: Path, template_path: Path | None, trust_remote_code: bool = False, arguments: Arguments | None = None
-) -> list[int]:
-    """The ids of the tokens that answers and calls are trained to end in. With no path, the template is the model's."""
-    if not has_tokenizer(model_folder):
-        return []
-    tokenizer = load_tokenizer(model_folder, trust_remote_code)
-    settings = DataSettings(path=model_folder, chat_template=template_path, template_arguments=arguments or {})
-    template = ChatTemplate(tokenizer, model_folder, settings)
+def find_stop_ids(template: ChatTemplate) -> list[int]:
+    """The ids of the tokens that answers and calls are trained to end in."""
     probes = [TemplateProbe(template, with_tools=with_tools) for with_tools in (False, True)]
-    ids = tokenizer.get_added_vocab()
+    ids = template.tokenizer.get_added_vocab()
     return list(dict.fromkeys(ids[ending.stop] for probe in probes for ending in probe.endings))

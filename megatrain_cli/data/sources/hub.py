@@ -4,7 +4,6 @@
 JSON rows.
 """
 
-import errno
 import json
 import os
 import re
@@ -15,7 +14,7 @@ from pathlib import Path
 from megatrain_cli.data.cache.token_cache import cache_folder, key_of
 from megatrain_cli.data.records import SourceError, labelled
 from megatrain_cli.data.sources.folders import FOR_EVALUATION, choose_split
-from megatrain_cli.errors import DoesNotFitError, RunError
+from megatrain_cli.errors import RunError, raise_if_hub_cache_is_full
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.earlier_run import EarlierRun, hub_reference
 from megatrain_cli.recipe.schema import DataSettings
@@ -131,11 +130,7 @@ def _download(repository: str, name: str | None, split: str | None, revision: st
     try:
         return [Path(path) for path in datasets.DownloadManager(record_checksums=False).download(urls)]
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise DoesNotFitError(
-                f"The disk of the hub's cache filled up while {repository} was downloading. Make room, or set HF_HOME "
-                "to a folder on a larger disk."
-            ) from error
+        raise_if_hub_cache_is_full(error, repository)
         raise RunError(f"The download of {repository} broke off ({_reason(error)}). Run the command again.") from error
 
 

@@ -19,7 +19,7 @@ _HOW_TO_TRUST = "set model.trust_remote_code=true"
 
 @dataclass(frozen=True)
 class ModelSource(Location):
-    """A model's files and its config. `config_json` has model.overrides laid over it."""
+    """A model's files and its config. `config_json` has model.overrides, and `with_code` is model.trust_remote_code."""
 
     config: PreTrainedConfig
     written_depth: int  # the text model's layers, before model.overrides

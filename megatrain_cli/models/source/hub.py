@@ -1,6 +1,5 @@
 """Files from the Hugging Face hub."""
 
-import errno
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from megatrain_cli.errors import DoesNotFitError, InputError, RunError
+from megatrain_cli.errors import InputError, RunError, raise_if_hub_cache_is_full
 
 
 def download(repository: str, revision: str | None, patterns: list[str], *, first_contact: bool = False) -> Path:
@@ -43,11 +42,7 @@ def download(repository: str, revision: str | None, patterns: list[str], *, firs
             "Check the spelling; for a private model, run `hf auth login`."
         ) from error
     except Exception as error:  # the HTTP client and the transfer library each have exceptions of their own
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise DoesNotFitError(
-                f"The disk of the hub's cache filled up while {repository} was downloading. Make room, or set HF_HOME "
-                "to a folder on a larger disk."
-            ) from error
+        raise_if_hub_cache_is_full(error, repository)
         if constants.HF_HUB_OFFLINE:
             raise InputError(
                 f"HF_HUB_OFFLINE is set, and the hub's cache does not hold all of {repository}. Run once without it, "

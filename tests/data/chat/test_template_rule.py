@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.records import BadRowError
 from megatrain_cli.data.tokenizer.load import load_tokenizer
-from tests.support.data.chat_fixtures import CHATML, QWEN3
+from tests.support.data.chat_fixtures import CHATML, QWEN3, template_stop_ids
 from tests.support.data.chat_targets import CALL, KEEPS_ALL, TOOLS, answer, question, targets, write_model_folder
 from tests.support.tiny import save_model, train
 
@@ -27,7 +26,7 @@ def template(said, prompt):
 
 
 def stop_tokens(folder):
-    return load_tokenizer(folder).convert_ids_to_tokens(find_stop_ids(folder, None))
+    return load_tokenizer(folder).convert_ids_to_tokens(template_stop_ids(folder))
 
 
 @pytest.mark.parametrize(

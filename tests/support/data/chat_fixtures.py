@@ -5,8 +5,11 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from megatrain_cli.data.chat.template import ChatTemplate
+from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.load import load_data
-from megatrain_cli.recipe.schema import ModelSettings, OutputSettings, Recipe
+from megatrain_cli.data.tokenizer.load import load_tokenizer
+from megatrain_cli.recipe.schema import DataSettings, ModelSettings, OutputSettings, Recipe
 
 BOS = "<s>"
 EOS = "</s>"
@@ -118,6 +121,11 @@ def write_tiny_tokenizer(folder, chat_template=CHATML, *, adds=(), eos="<|im_end
     if chat_template is not None:
         (folder / "chat_template.jinja").write_text(chat_template)
     return tokenizer.get_vocab_size()
+
+
+def template_stop_ids(model_folder, template_path=None):
+    settings = DataSettings(path=model_folder, chat_template=template_path)
+    return find_stop_ids(ChatTemplate(load_tokenizer(model_folder), model_folder, settings))
 
 
 def chat(*turns, system=None):
