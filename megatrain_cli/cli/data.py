@@ -43,10 +43,9 @@ def data(
 
     with open_display() as report:
         # With random weights, a quantised model's config serves too.
-        inputs = open_inputs(replace(settings, model=replace(settings.model, init="random")), report)
-        settings = inputs.recipe
-        folder = inputs.source.folder
-        config = inputs.source.config
+        settings, source = open_inputs(replace(settings, model=replace(settings.model, init="random")), report)
+        folder = source.folder
+        config = source.config
         if not (vocab_size := getattr(config.get_text_config(), "vocab_size", None)):
             raise InputError(f"{folder / 'config.json'} has no vocab_size. Give a causal language model.")
         loaded = load_data(settings, folder, vocab_size, report, reach_of(config))

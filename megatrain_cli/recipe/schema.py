@@ -185,6 +185,7 @@ class Provenance:
     folders: tuple[str, ...] = ()  # as `EarlierRun.folders`, with this start's
     resumed: EarlierRun | None = None  # the run in output.dir that this recipe would go on with
     notices: tuple[str, ...] = ()  # what the user should be told of all this
+    commits: dict[str, str] = field(default_factory=dict)  # the hub's, by `hub_reference`. `open_inputs` settles them
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """The model and the data of a recipe. For a run that goes on, they are found as that run began with them."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from megatrain_cli.checkpoint.reader import open_checkpoint
@@ -16,14 +16,8 @@ from megatrain_cli.recipe.schema import ModelSettings, Recipe
 from megatrain_cli.run_files import MODEL
 
 
-@dataclass(frozen=True)
-class Inputs:
-    recipe: Recipe  # with each data set of the hub at one commit, and a template that exists
-    source: ModelSource
-    commits: dict[str, str]  # by `hub_reference`
-
-
-def open_inputs(recipe: Recipe, report: Report) -> Inputs:
+def open_inputs(recipe: Recipe, report: Report) -> tuple[Recipe, ModelSource]:
+    """Returns the recipe, with each data set of the hub at one commit and a template that exists, and its model."""
     for text in recipe.provenance.notices:
         report(Notice(text))
     run = recipe.provenance.resumed
@@ -33,7 +27,7 @@ def open_inputs(recipe: Recipe, report: Report) -> Inputs:
         commits[hub_reference(source.hub_id, recipe.model.revision)] = source.folder.name
     if run is not None and data.chat_template is not None and not data.chat_template.exists():
         data = replace(data, chat_template=_saved_template(data.chat_template, run, report))
-    return Inputs(replace(recipe, data=data), source, commits)
+    return replace(recipe, data=data, provenance=replace(recipe.provenance, commits=commits)), source
 
 
 def _model_of_run(settings: ModelSettings, run: EarlierRun, report: Report) -> ModelSource:

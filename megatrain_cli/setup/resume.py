@@ -72,7 +72,7 @@ def record_of(setup: Setup, identity: Identity, source: SourceRecord | None) -> 
         "total_steps": setup.total_steps,
         "written_keys": sorted(provenance.written),
         "defaults": provenance.defaults,
-        "commits": setup.commits,
+        "commits": provenance.commits,
         "folders": list(provenance.folders),
     }
 

@@ -54,7 +54,6 @@ class Setup:
 
     recipe: Recipe
     source: ModelSource
-    commits: dict[str, str]  # of the hub's model and data
     auxiliary_files: dict[str, bytes]  # the files beside the trained weights
     streamed_model: StreamedModel
     data: Data
@@ -143,9 +142,7 @@ def set_up(
     `settled_precision` is what `auto` stands for, where that is decided already.
     """
     with ranks.fetching():
-        inputs = open_inputs(recipe, report)
-    recipe = inputs.recipe
-    source = inputs.source
+        recipe, source = open_inputs(recipe, report)
     objective = recipe.objective
     if not objective.spec.is_language_modeling:  # the export keeps its dropout
         source = replace(source, config=without_dropout(source.config))
@@ -183,7 +180,6 @@ def set_up(
     return Setup(
         recipe=recipe,
         source=source,
-        commits=inputs.commits,
         auxiliary_files=auxiliary_files,
         streamed_model=StreamedModel(source.config, device.torch, execution),
         data=data,
