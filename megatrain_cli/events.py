@@ -66,7 +66,7 @@ class StepFinished:
     # The part of `seconds` in which the device stood idle, by cause: optimizer, upload, download, data, ranks.
     wait_seconds: dict[str, float]
     eval_loss: float | None = None
-    # What the objective adds, such as DPO's `accuracy` or GRPO's `reward`. ui/results.py says how names are shown.
+    # What the objective adds, such as DPO's `accuracy` or GRPO's `reward`. ui/figures.py says how names are shown.
     results: dict[str, float] = field(default_factory=dict)
     skipped: bool = False  # by train.skip_steps. Then `loss` and `grad_norm` are NaN here, and null in the file
 

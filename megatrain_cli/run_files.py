@@ -1,7 +1,8 @@
-"""The names of the files in a run folder, and how to find its checkpoints and its result."""
+"""The names of the files in a run folder, and how to find its checkpoints, its curves and its result."""
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,13 @@ REPORT = "report.png"
 SUMMARY = "summary.json"
 TENSORBOARD = "tensorboard"
 WANDB = "wandb"
+REPORT_MARK = "megatrain report"  # the PNG's Software entry
+EVENTS_NAME = "events.out.tfevents.{}.megatrain"
+WANDB_ID_FILE = "megatrain-run-id"
+WANDB_ID_PREFIX = "megatrain-"  # wandb puts the id in its folders' names
+
+_WANDB_RUN = re.compile(f"(offline-)?run-[0-9_]+-{WANDB_ID_PREFIX}[0-9a-f]{{12}}")
+_PNG_HEADER_BYTES = 256
 
 
 def is_output_name(name: str) -> bool:
@@ -72,3 +80,16 @@ def result_of(run: Path) -> Path:
     if not (run / MODEL).is_dir():
         raise InputError(f"The run in {run} has no checkpoint or model of its latest step. Name the folder to use.")
     return run / MODEL
+
+
+def curve_files(run: Path) -> list[Path]:
+    """What would mislead once the run has started again from its first step."""
+    found = [*(run / WANDB).glob(WANDB_ID_FILE), *(run / TENSORBOARD).glob(EVENTS_NAME.format("*"))]
+    for path in (run / WANDB).glob("*"):
+        # The folders, and wandb's links into them, such as latest-run.
+        if _WANDB_RUN.match(str(path.readlink()) if path.is_symlink() else path.name):
+            found.append(path)
+    with suppress(OSError), (run / REPORT).open("rb") as file:
+        if REPORT_MARK.encode() in file.read(_PNG_HEADER_BYTES):
+            found.append(run / REPORT)
+    return found

@@ -11,16 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.gather_blocks import Floats, gather_blocks
-from megatrain_cli.checkpoint.reader import FULL_STATE
+from megatrain_cli.checkpoint.native import FULL_STATE, checkpoint_bytes_of
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Array, Bytes, Tensor, as_floats, dtype_for
-from megatrain_cli.checkpoint.writer import checkpoint_bytes_of
 from megatrain_cli.core.layout import ModelLayout, TensorLayout, Unit
 from megatrain_cli.core.state_format import Plane, StateFormat
 from megatrain_cli.core.weight_map import BlockMapping, Shape, WeightMap
 from megatrain_cli.errors import InputError, RunError
-from megatrain_cli.state.unit_state import UnitState
-from megatrain_cli.state.values import Values
+from megatrain_cli.state.unit_state import UnitState, Values
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from megatrain_cli.checkpoint.disk_io import in_order, large_file, write_small_file
-from megatrain_cli.checkpoint.reader import checksum
+from megatrain_cli.checkpoint.native import checksum
 from megatrain_cli.checkpoint.safetensors_file import encode_header
 from megatrain_cli.checkpoint.source_weights import SAFETENSORS
 from megatrain_cli.checkpoint.tensors import Tensor, spans

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.disk_io import in_order
 from megatrain_cli.checkpoint.export_index import saved_as
-from megatrain_cli.checkpoint.reader import FULL_STATE, Checkpoint
+from megatrain_cli.checkpoint.native import FULL_STATE, Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights, headers_of, match_weights
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
 from megatrain_cli.core.layout import TensorLayout

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from megatrain_cli.checkpoint.gather_blocks import Floats, gather_blocks
-from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
+from megatrain_cli.checkpoint.native import is_checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.safetensors_file import read_safetensors
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
 from megatrain_cli.core.layout import ModelLayout, TensorLayout

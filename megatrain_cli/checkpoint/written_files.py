@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from megatrain_cli.checkpoint.hf_export import INDEX
-from megatrain_cli.checkpoint.reader import BLOCK_BYTES, MANIFEST
+from megatrain_cli.checkpoint.native import BLOCK_BYTES, MANIFEST
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.run_files import read_json_object
 

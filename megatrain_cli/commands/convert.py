@@ -16,10 +16,15 @@ from typing import Any
 from megatrain_cli.checkpoint.disk_io import bytes_under, free_bytes, locked, nearest_existing, remove, staged_folder
 from megatrain_cli.checkpoint.folder_lock import lock_file
 from megatrain_cli.checkpoint.hf_export import write_model
-from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
+from megatrain_cli.checkpoint.native import (
+    checkpoint_bytes_of,
+    is_checkpoint,
+    open_checkpoint,
+    write_arrays,
+    write_manifest,
+)
 from megatrain_cli.checkpoint.source_weights import headers_of, match_weights, open_tensors
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, DamagedError, Tensor, dtype_for
-from megatrain_cli.checkpoint.writer import checkpoint_bytes_of, write_arrays, write_manifest
 from megatrain_cli.checkpoint.written_files import names_weights
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.weight_map import Header, WeightMap

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatrain_cli.checkpoint.disk_io import free_bytes
 from megatrain_cli.checkpoint.load import fill_from_files
-from megatrain_cli.checkpoint.reader import is_checkpoint, open_checkpoint
+from megatrain_cli.checkpoint.native import is_checkpoint, open_checkpoint
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.load import encode_prompt, load_prompts, prompt_config

@@ -9,8 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from megatrain_cli.data.cache.token_cache import TokenCache
-from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.mapped import BLOCK_ITEMS, take
+from megatrain_cli.data.examples import BLOCK_ITEMS, Examples, take
 from megatrain_cli.data.pipeline.tokenized import ExamplesWriter, Tokenized
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice

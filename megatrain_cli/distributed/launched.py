@@ -20,9 +20,8 @@ from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[att
 
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.distributed import heartbeat
-from megatrain_cli.distributed.channel import Channel, LostRankError, collective
 from megatrain_cli.distributed.launch import Launch, seconds_to_stop
-from megatrain_cli.distributed.ranks import DeviceGroups, Ranks
+from megatrain_cli.distributed.ranks import Channel, DeviceGroups, LostRankError, Ranks, collective
 from megatrain_cli.distributed.watchdog import Watchdog
 from megatrain_cli.errors import InputError, LateFailureError, MegatrainError, RunError, StoppedError, one_line
 from megatrain_cli.quantities import counted

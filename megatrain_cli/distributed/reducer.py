@@ -7,8 +7,7 @@ from functools import partial
 import torch.distributed as dist
 from torch import Tensor
 
-from megatrain_cli.distributed.channel import collective
-from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.distributed.ranks import Ranks, collective
 from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.device import Device
 

@@ -15,8 +15,7 @@ from typing import NoReturn
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from megatrain_cli.distributed import heartbeat
-from megatrain_cli.distributed.channel import LostRankError, waiting_threads
-from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.distributed.ranks import LostRankError, Ranks, waiting_threads
 from megatrain_cli.errors import MegatrainError, RunError, one_line
 from megatrain_cli.recipe.schema import ResourceSettings
 

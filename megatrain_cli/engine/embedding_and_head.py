@@ -10,10 +10,9 @@ from torch import Tensor
 
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.vocabulary_shards import TableShard
-from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
+from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch, LayerCalls
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.gradients.reducer import GradientReducer
-from megatrain_cli.engine.layer_calls import LayerCalls
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.tables import Lookup, RowLookups, Tables, add_rows, within
 from megatrain_cli.engine.token_loss import TokenLoss

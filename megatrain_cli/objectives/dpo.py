@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from megatrain_cli.checkpoint.reader import checksum
+from megatrain_cli.checkpoint.native import checksum
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens, most_packed_tokens
-from megatrain_cli.distributed.channel import add_up
+from megatrain_cli.distributed.ranks import add_up
 from megatrain_cli.engine.token_loss import HeadRequest, TokenLoss
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice, Progress, Report

@@ -1,4 +1,4 @@
-"""The rates that a plan needs, in about three seconds: arithmetic, copies, the link, and the host's optimizer."""
+"""The rates that a plan needs: of the device, the link, the optimizer and the exchanges between ranks."""
 
 import statistics
 import time
@@ -10,17 +10,18 @@ from functools import partial
 import numpy as np
 import torch
 
-from megatrain_cli.core.buffers import PROBE_BYTES, PROBE_PARAMETERS
+from megatrain_cli.core.buffers import EXCHANGE_PIECE_BYTES, PROBE_BYTES, PROBE_PARAMETERS
 from megatrain_cli.core.layout import ALIGNMENT, lay_out
-from megatrain_cli.core.rates import LinkRates, Rates
+from megatrain_cli.core.rates import ExchangeRates, LinkRates, Rates
+from megatrain_cli.distributed.ranks import Ranks, collective
+from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.events import Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.hardware.streams import Stream
 from megatrain_cli.optim import apply_rule
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.state.unit_state import HostState
-from megatrain_cli.state.values import as_array
+from megatrain_cli.state.unit_state import HostState, as_array
 from megatrain_cli.system.host import bytes_possible, usable_cores
 
 # A GPU slows down as it reaches its power limit, and training runs at the rate that it settles to.
@@ -30,6 +31,7 @@ _COPY_ROUNDS = 8
 _LINK_ROUNDS = 5
 _OPTIMIZER_SECONDS = 0.4
 _UPDATE_PIECE_SIZE = 2**22
+_CPU_PROBE_BYTES = 2**20
 
 
 def matmul_tflops(device: Device, dtype: torch.dtype) -> float:
@@ -185,3 +187,30 @@ def _link_and_optimizer(device: Device, dtype: torch.dtype, report: Report) -> t
         link = probe.rates()
         with probe.kept_busy(_OPTIMIZER_SECONDS, link):
             return link, alone, optimizer.gparams_per_second()
+
+
+def measure_exchange(ranks: Ranks, device: Device) -> ExchangeRates:
+    """Times each kind of exchange. NCCL also takes its buffers now, before the GPU's free memory is read."""
+    topology = ranks.topology
+    values = torch.zeros((PROBE_BYTES if device.is_gpu else _CPU_PROBE_BYTES) // 4, device=device.torch)
+    weights = np.zeros(min(values.nbytes, EXCHANGE_PIECE_BYTES), np.uint8)
+
+    def gb_per_s(byte_count: float, exchange: Callable[[], None]) -> float | None:
+        if not byte_count:
+            return None
+        for _ in range(2):  # the first connects
+            ranks.main.barrier()
+            start = time.perf_counter()
+            with collective():
+                exchange()
+            device.synchronize()
+        return byte_count / max(ranks.main.gather(time.perf_counter() - start)) / 1e9
+
+    with closing(Reducer(ranks, device)) as reducer:
+        reducer.to_all(values).result().end.wait()
+        sent = weights.nbytes * topology.per_machine * topology.broadcast_rounds
+        return ExchangeRates(
+            gb_per_s(values.nbytes * (1 - 1 / topology.per_machine), lambda: reducer.within_machine(values)),
+            gb_per_s(values.nbytes if topology.machines > 1 else 0, lambda: reducer.across_machines(values, 0)),
+            gb_per_s(sent, lambda: ranks.sending.broadcast(weights, 0)),
+        )

@@ -11,7 +11,7 @@ from typing import Any, cast
 from megatrain_cli.checkpoint import written_files
 from megatrain_cli.checkpoint.disk_io import bytes_under, remove, staged_folder, sync_folder, write_small_file
 from megatrain_cli.checkpoint.folder_lock import FolderLostError, HeldFolder, hold_folder
-from megatrain_cli.checkpoint.reader import checksum, is_checkpoint
+from megatrain_cli.checkpoint.native import checksum, is_checkpoint
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice, Report, StepFinished
 from megatrain_cli.models.source.auxiliary_files import is_auxiliary_file
@@ -26,11 +26,11 @@ from megatrain_cli.run_files import (
     REFERENCE_SCORES,
     SUMMARY,
     checkpoint_path,
+    curve_files,
     has_results,
     list_checkpoints,
     read_json_object,
 )
-from megatrain_cli.run_folder.curve_files import curve_files
 from megatrain_cli.run_folder.line_log import LineLog
 from megatrain_cli.run_folder.records import FinishedRun, RunRecord
 

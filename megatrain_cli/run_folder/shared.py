@@ -9,8 +9,7 @@ from typing import TypeVar
 
 from megatrain_cli.checkpoint.disk_io import write_small_file
 from megatrain_cli.checkpoint.folder_lock import HeldFolder, anchored
-from megatrain_cli.distributed.channel import Channel
-from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.distributed.ranks import Channel, Ranks
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Report
 from megatrain_cli.run_folder.folder import RunFolder, open_run_folder

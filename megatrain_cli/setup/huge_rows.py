@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.load import Data
-from megatrain_cli.data.workload import measure_steps
+from megatrain_cli.data.steps import measure_steps
 from megatrain_cli.plan.disk_space import DiskPlan
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.planner import make_plan

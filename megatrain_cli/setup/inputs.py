@@ -1,19 +1,21 @@
-"""The model and the data of a recipe. For a run that goes on, they are found as that run began with them."""
+"""Finds the model and the data of a recipe as its run began with them, and sees that a resume will find them."""
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from megatrain_cli.checkpoint.reader import open_checkpoint
+from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.data.sources.hub import pin_commits
+from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.models.source.config import ModelSource, locate_model, saved_copy
 from megatrain_cli.recipe.earlier_run import EarlierRun, hub_reference
 from megatrain_cli.recipe.run_paths import is_named_as_before
 from megatrain_cli.recipe.schema import ModelSettings, Recipe
-from megatrain_cli.run_files import MODEL
+from megatrain_cli.recipe.sources import as_sources
+from megatrain_cli.run_files import MODEL, is_output_name
 
 
 def open_inputs(recipe: Recipe, report: Report) -> tuple[Recipe, ModelSource]:
@@ -63,3 +65,30 @@ def _sound_copy(run: EarlierRun) -> Path | None:
         with suppress(DamagedError):  # `read_resume_state` names it
             return open_checkpoint(folder).folder
     return None
+
+
+def check_data_stays_visible(recipe: Recipe) -> None:
+    data = recipe.data
+    run = recipe.output.dir.resolve()
+    for entry in as_sources(data.path):
+        _check(entry.path, local_files(replace(data, path=(entry,), eval_path=None)), run)
+    for entry in as_sources(data.eval_path or ()):
+        _check(entry.path, local_files(replace(data, path=(), eval_path=(entry,))), run)
+
+
+def _check(given: Path | str, files: list[Path], run: Path) -> None:
+    places = {file: file.parent.resolve() / file.name for file in files}
+    inside = {file: place.relative_to(run) for file, place in places.items() if place.is_relative_to(run)}
+    if not inside:
+        return
+    if Path(given).is_dir() and not Path(given).resolve().is_relative_to(run):
+        hidden = list(inside)  # a subfolder that holds a run is passed over whole
+    else:
+        hidden = [file for file, place in inside.items() if is_output_name(place.parts[0])]
+        if len(hidden) == len(files) and Path(given).resolve() != run:
+            return  # they are asked for by name
+    if hidden:
+        raise InputError(
+            f"output.dir: once {run} holds a run, {hidden[0]} would be passed over as part of that run, and a resume "
+            f"would find other data in {given}. Choose another output.dir."
+        )

@@ -7,7 +7,7 @@ import torch
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device, open_device
-from megatrain_cli.probes.exchange import measure_exchange
+from megatrain_cli.probes.rates import measure_exchange
 from megatrain_cli.system import host
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from megatrain_cli.checkpoint.load import fill_from_files
-from megatrain_cli.checkpoint.reader import Checkpoint, open_checkpoint
+from megatrain_cli.checkpoint.native import Checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report

@@ -12,16 +12,15 @@ from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.load import match_to_model
-from megatrain_cli.checkpoint.reader import open_checkpoint
+from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights, open_tensors
 from megatrain_cli.checkpoint.tensors import TORCH_NAMES
 from megatrain_cli.core.buffers import PART_SIZE, SHORTEST_CUT
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.load import Data, load_data
-from megatrain_cli.data.steps import step_indices
+from megatrain_cli.data.steps import item_lengths, longest_sequence, measure_steps, step_indices
 from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer
-from megatrain_cli.data.workload import item_lengths, longest_sequence, measure_steps
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report

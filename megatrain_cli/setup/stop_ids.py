@@ -6,10 +6,9 @@ from contextlib import suppress
 import numpy as np
 
 from megatrain_cli.data.chat.template import ChatTemplate, read_template
-from megatrain_cli.data.chat.template_defaults import trained_switch, with_template_defaults
 from megatrain_cli.data.chat.template_probe import TemplateProbe, find_stop_ids
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.tokenizer.export import with_processor_template
+from megatrain_cli.data.tokenizer.export import trained_switch, with_processor_template, with_template_defaults
 from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report

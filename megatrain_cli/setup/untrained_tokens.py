@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.core.layout import TensorLayout
-from megatrain_cli.data.mapped import blocks
+from megatrain_cli.data.examples import blocks
 from megatrain_cli.data.tokenizer.load import load_tokenizer, special_tokens_used
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report

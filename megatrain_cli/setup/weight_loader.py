@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.load import fill_from_checkpoint, fill_from_files, fill_randomly, match_to_model
-from megatrain_cli.checkpoint.reader import Checkpoint
+from megatrain_cli.checkpoint.native import Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.core.layout import ModelLayout

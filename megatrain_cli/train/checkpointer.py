@@ -6,8 +6,8 @@ from functools import partial
 from time import monotonic
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
+from megatrain_cli.checkpoint.native import Written, arrays_of, write_arrays, write_manifest
 from megatrain_cli.checkpoint.tensors import Array, Tensor
-from megatrain_cli.checkpoint.writer import Written, arrays_of, write_arrays, write_manifest
 from megatrain_cli.distributed.launch import has_shutdown_timeout
 from megatrain_cli.errors import DiskError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Report, counter

@@ -21,24 +21,22 @@ from megatrain_cli.plan.report.forecast import Planned
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.dump import recipe_to_yaml
 from megatrain_cli.recipe.schema import Recipe
-from megatrain_cli.run_folder.data_beside_run import check_data_stays_visible
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import Identity, parse_metrics
 from megatrain_cli.run_folder.shared import open_shared_folder
 from megatrain_cli.setup.identity import check_same, check_same_recipe, check_same_setup, identify
+from megatrain_cli.setup.inputs import check_data_stays_visible
 from megatrain_cli.setup.planning import budgets_of, check_fit, disk_plan_of, fits_eagerly, plan_run
 from megatrain_cli.setup.rank_device import open_rank_device
 from megatrain_cli.setup.resume import ResumeState, is_finished, read_resume_state, record_of
 from megatrain_cli.setup.run_setup import Setup, set_up
 from megatrain_cli.setup.weight_loader import Start, WeightLoader
 from megatrain_cli.train.checkpointer import Checkpointer
-from megatrain_cli.train.export import export_model
-from megatrain_cli.train.faults import explaining_faults
+from megatrain_cli.train.faults import check_a_step_is_left, explaining_faults, skipped_steps
 from megatrain_cli.train.loop import TrainingLoop
-from megatrain_cli.train.non_finite import check_a_step_is_left, skipped_steps
 from megatrain_cli.train.reporter import Reporter
+from megatrain_cli.train.results import Summary, describe_start, export_model, summarize
 from megatrain_cli.train.signals import StopRequest, after_a_stop
-from megatrain_cli.train.summary import Summary, describe_start, summarize
 from megatrain_cli.train.trainer import Trainer
 
 

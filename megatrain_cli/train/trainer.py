@@ -10,8 +10,8 @@ from functools import partial
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.packing import whole_row_length
-from megatrain_cli.data.workload import item_lengths
-from megatrain_cli.distributed.channel import add_up
+from megatrain_cli.data.steps import item_lengths
+from megatrain_cli.distributed.ranks import add_up
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.errors import MegatrainError, NotFiniteError, RunError, StepInterrupted
 from megatrain_cli.events import Notice, Progress, Report
@@ -27,9 +27,8 @@ from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.setup.planning import open_state_disk
 from megatrain_cli.setup.run_setup import Setup
-from megatrain_cli.train.faults import explaining_faults
+from megatrain_cli.train.faults import explaining_faults, non_finite_step, what_is_not_finite
 from megatrain_cli.train.metrics import StepMeter
-from megatrain_cli.train.non_finite import non_finite_step, what_is_not_finite
 
 
 class Trainer:

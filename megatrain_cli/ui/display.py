@@ -15,7 +15,7 @@ from rich.text import Text
 
 from megatrain_cli.events import Event, Notice, Progress, Report, StepFinished, TrainingEnded, TrainingStarted
 from megatrain_cli.quantities import counted
-from megatrain_cli.ui import figures, results
+from megatrain_cli.ui import figures
 from megatrain_cli.ui.progress import Task, Training, track
 from megatrain_cli.ui.text import printable, single_line
 from megatrain_cli.ui.view import block, task_lines, training_lines
@@ -201,18 +201,18 @@ def _opening_line(run: TrainingStarted) -> str:
 
 def _step_line(run: TrainingStarted, step: StepFinished, seconds_left: float | None) -> str:
     number = f"step {step.step}/{run.total_steps}"
-    evaluation = results.describe_metrics(results.evaluated(run, step), "eval ")
+    evaluation = figures.describe_metrics(figures.evaluated(run, step), "eval ")
     if step.skipped:
         return " | ".join([number, "skipped", *evaluation])
     parts = [
         number,
-        *results.describe_metrics(results.headlines(run, step)),
+        *figures.describe_metrics(figures.headlines(run, step)),
         *evaluation,
-        *chain.from_iterable(results.describe_details(step).values()),
-        *results.describe_policy(run, step),
+        *chain.from_iterable(figures.describe_details(step).values()),
+        *figures.describe_policy(run, step),
         *figures.describe_update(step),
         *figures.describe_speed(step),
-        *results.describe_phases(step),
+        *figures.describe_phases(step),
     ]
     if step.h2d_gb_per_s is not None:
         parts.append(f"PCIe up {figures.format_transfer(step.h2d_gb_per_s, run.link_h2d_gb_per_s)}")

@@ -9,8 +9,7 @@ import numpy as np
 
 from megatrain_cli.events import Progress, StepFinished, TrainingStarted
 from megatrain_cli.quantities import counted, format_bytes
-from megatrain_cli.ui.figures import format_duration, format_memory, share
-from megatrain_cli.ui.results import evaluated, headlines
+from megatrain_cli.ui.figures import evaluated, format_duration, format_memory, headlines, share
 from megatrain_cli.ui.text import single_line
 
 _RECENT_STEPS = 50

@@ -23,9 +23,8 @@ from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.events import Event, Notice, Report, StepFinished, TrainingStarted
 from megatrain_cli.recipe.dump import recipe_to_dict
 from megatrain_cli.recipe.schema import Recipe
-from megatrain_cli.run_files import TENSORBOARD, WANDB
-from megatrain_cli.run_folder.curve_files import EVENTS_NAME, WANDB_ID_FILE, WANDB_ID_PREFIX
-from megatrain_cli.ui.results import scalars_of
+from megatrain_cli.run_files import EVENTS_NAME, TENSORBOARD, WANDB, WANDB_ID_FILE, WANDB_ID_PREFIX
+from megatrain_cli.ui.figures import scalars_of
 
 _FINISH_SECONDS = 30.0
 _WORTH_MENTIONING_SECONDS = 5.0

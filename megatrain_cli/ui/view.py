@@ -7,7 +7,7 @@ from rich.text import Text
 
 from megatrain_cli.events import Progress, StepFinished, TrainingStarted
 from megatrain_cli.recipe.objective_specs import OBJECTIVES
-from megatrain_cli.ui import figures, results
+from megatrain_cli.ui import figures
 from megatrain_cli.ui.progress import Task, Training
 from megatrain_cli.ui.text import shortened, single_line
 
@@ -46,15 +46,15 @@ def training_lines(training: Training, now: float, width: int, *, running: bool)
     if (step := training.latest) is None:
         return lines
     room = width - _LABEL_WIDTH
-    lines += [_headline(training, field, value, room) for field, value in results.headlines(run, step).items()]
+    lines += [_headline(training, field, value, room) for field, value in figures.headlines(run, step).items()]
     for field, value in training.evaluation.items():
-        reading = f"{results.format_metric(field, value)} at step {training.evaluated_step:,}"
-        lines.append(_row(f"Eval {results.name_of(field)}", Text(reading)))
+        reading = f"{figures.format_metric(field, value)} at step {training.evaluated_step:,}"
+        lines.append(_row(f"Eval {figures.name_of(field)}", Text(reading)))
     for label, parts in (
-        *results.describe_details(step).items(),
-        ("Update", figures.describe_update(step) + results.describe_policy(run, step)),
+        *figures.describe_details(step).items(),
+        ("Update", figures.describe_update(step) + figures.describe_policy(run, step)),
         ("Speed", figures.describe_speed(step)),
-        ("Step time", results.describe_phases(step)),
+        ("Step time", figures.describe_phases(step)),
     ):
         if parts:
             lines.append(_row(label, _listed(parts, room)))
@@ -107,15 +107,15 @@ def _sampling(progress: Progress | None, width: int) -> Text:
 
 
 def _headline(training: Training, field: str, value: float, room: int) -> Text:
-    label = results.name_of(field).capitalize()
-    latest = Text(results.format_metric(field, value), "bold")
+    label = figures.name_of(field).capitalize()
+    latest = Text(figures.format_metric(field, value), "bold")
     # A narrow terminal has no column of figures to line up with.
     figures_width = _GAUGE_FIGURES_WIDTH if room >= 2 * _GAUGE_FIGURES_WIDTH else max(latest.cell_len, _HEADLINE_WIDTH)
     points = training.trend(field, max(room - figures_width - 2, 1))
     if len(points) < 2:
         return _row(label, latest)
     line = Text.assemble(_sparkline(points), "  ", latest)
-    origin = f" (from {results.format_metric(field, training.history[field][0])})"
+    origin = f" (from {figures.format_metric(field, training.history[field][0])})"
     if line.cell_len + len(origin) <= room:
         line.append(origin)
     return _row(label, line)

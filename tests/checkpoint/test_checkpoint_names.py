@@ -5,7 +5,7 @@ import torch
 
 from megatrain_cli.checkpoint.disk_io import bytes_under, remove
 from megatrain_cli.checkpoint.export_index import ExportIndex
-from megatrain_cli.checkpoint.reader import open_checkpoint
+from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.run import run_training
 from tests.support import families

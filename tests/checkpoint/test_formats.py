@@ -8,7 +8,7 @@ import pytest
 import torch
 import xxhash
 
-from megatrain_cli.checkpoint.reader import seal
+from megatrain_cli.checkpoint.native import seal
 from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.errors import InputError
 from tests.support.oracle import train_plainly

@@ -8,9 +8,8 @@ import torch
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.load import fill_from_checkpoint
-from megatrain_cli.checkpoint.reader import open_checkpoint
+from megatrain_cli.checkpoint.native import open_checkpoint, write_arrays, write_manifest
 from megatrain_cli.checkpoint.source_weights import match_weights
-from megatrain_cli.checkpoint.writer import write_arrays, write_manifest
 from megatrain_cli.core.layout import lay_out
 from megatrain_cli.core.state_format import FORMATS, Plane, StateFormat
 from megatrain_cli.core.weight_map import BlockMapping, WeightMap, Window, whole

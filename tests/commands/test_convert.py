@@ -16,7 +16,7 @@ import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megatrain_cli.checkpoint import disk_io, reader
+from megatrain_cli.checkpoint import disk_io, native
 from megatrain_cli.checkpoint.tensors import Array, Tensor
 from megatrain_cli.commands import convert as conversion
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
@@ -266,7 +266,7 @@ def test_no_name_in_a_manifest_leads_outside(tmp_path, name):
     store = convert(save_model(tmp_path / "model"), tmp_path / "store")
     (store / name).rename(tmp_path / name)
     rest = (store / "megatrain.json").read_bytes().partition(b"\n")[2].replace(name.encode(), f"../{name}".encode())
-    (store / "megatrain.json").write_bytes(reader.seal(rest) + rest)
+    (store / "megatrain.json").write_bytes(native.seal(rest) + rest)
     with pytest.raises(InputError, match="outside its folder"):
         convert(store, tmp_path / "result")
 

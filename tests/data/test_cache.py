@@ -15,10 +15,10 @@ import psutil
 import pytest
 
 from megatrain_cli import data as data_package
+from megatrain_cli.data import examples as examples_module
 from megatrain_cli.data import load as loading
-from megatrain_cli.data import mapped
 from megatrain_cli.data.cache import key, token_cache
-from megatrain_cli.data.cache.entry import write_entry
+from megatrain_cli.data.cache.token_cache import write_entry
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.data.tokenizer.load import special_tokens_used
 from megatrain_cli.errors import InputError
@@ -168,7 +168,7 @@ def test_a_folder_that_cannot_be_made_costs_only_a_warning(path, model, monkeypa
 
 @pytest.mark.parametrize("room", [0, 1000, 5000])
 def test_a_disk_that_fills_up_costs_only_a_warning(tmp_path, folder, monkeypatch, room):
-    monkeypatch.setattr(mapped, "_BUFFER_BYTES", 300)
+    monkeypatch.setattr(examples_module, "_BUFFER_BYTES", 300)
     path = write_jsonl(tmp_path / "rows.jsonl", rows := numbered_rows(300))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
@@ -226,7 +226,7 @@ def test_the_default_folder_follows_xdg(monkeypatch, tmp_path):
 
 
 def test_the_summary_is_that_of_the_whole_arrays(path, model, monkeypatch):
-    monkeypatch.setattr(mapped, "BLOCK_ITEMS", 7)
+    monkeypatch.setattr(examples_module, "BLOCK_ITEMS", 7)
     examples = load(path, model, train_on="all").train
     arrays = (examples.input_ids, examples.labels, examples.offsets)
     assert examples.summary.fingerprint == hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
@@ -238,7 +238,7 @@ def test_the_summary_is_that_of_the_whole_arrays(path, model, monkeypatch):
 def test_examples_that_have_been_read_do_not_stay_in_memory(tmp_path):
     np.ones(2**24, np.int32).tofile(tmp_path / "ids")
     with (tmp_path / "ids").open("rb") as file:
-        ids = mapped.map_file(file).view(np.int32)
+        ids = examples_module.map_file(file).view(np.int32)
     examples = Examples(ids, ids, np.arange(0, len(ids) + 1, 2**12))
     before = psutil.Process().memory_info().rss
     order = np.random.default_rng(0).permutation(len(examples))

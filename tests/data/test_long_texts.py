@@ -6,12 +6,12 @@ import tracemalloc
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from megatrain_cli.data import mapped
+from megatrain_cli.data import examples as examples_module
 from megatrain_cli.data.encoders import long_texts
 from megatrain_cli.data.encoders.long_texts import token_ids, tokens_with_offsets
 from megatrain_cli.data.pipeline import batches
 from megatrain_cli.data.pipeline.tokenize import tokenize
-from megatrain_cli.data.readers import spooled_text, text_rows
+from megatrain_cli.data.readers import text_rows
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from tests.support.data.chat_fixtures import write_jsonl
 from tests.support.data.data_loading import listed, load
@@ -89,8 +89,8 @@ def test_a_long_file_never_reaches_the_tokenizer_whole(tmp_path, monkeypatch):
 def test_a_spooled_document_equals_one_in_memory(tmp_path, small_windows, monkeypatch, kind):
     """JSON rows are never spooled."""
     write_tokenizer(tmp_path, kind)
-    monkeypatch.setattr(spooled_text, "LONGEST_IN_MEMORY", 1000)
-    monkeypatch.setattr(spooled_text, "_OPENING_CHARACTERS", 10)
+    monkeypatch.setattr(text_rows, "LONGEST_IN_MEMORY", 1000)
+    monkeypatch.setattr(text_rows, "_OPENING_CHARACTERS", 10)
     monkeypatch.setattr(text_rows, "_BLOCK_CHARACTERS", 300)
     texts = [patchwork(seed).replace("\n", " ") for seed in range(3)]
     texts += ["short", " " * 50 + TEXTS["digits"], f"<s>{TEXTS['one letter']} é😀</s></s>  "]
@@ -104,8 +104,8 @@ def test_a_spooled_document_equals_one_in_memory(tmp_path, small_windows, monkey
 
 def test_a_spooled_text_that_is_no_document_is_read_whole(tmp_path, monkeypatch):
     whole = write_tokenizer(tmp_path, "llama3")
-    monkeypatch.setattr(spooled_text, "LONGEST_IN_MEMORY", 100)
-    monkeypatch.setattr(spooled_text, "_OPENING_CHARACTERS", 10)
+    monkeypatch.setattr(text_rows, "LONGEST_IN_MEMORY", 100)
+    monkeypatch.setattr(text_rows, "_OPENING_CHARACTERS", 10)
     text = random_text(0, 500, gaps=[" "]).strip()
     (tmp_path / "prompt.txt").write_text(text)
     examples = load(tmp_path / "prompt.txt", tmp_path, objective="grpo", format="prompt").train
@@ -117,11 +117,11 @@ def test_memory_does_not_grow_with_a_document(tmp_path, monkeypatch, gaps):
     """Every buffer is made small, so that a short file is many times their size."""
     write_tokenizer(tmp_path, "llama3")
     monkeypatch.setattr(long_texts, "WINDOW_CHARACTERS", 2**13)
-    monkeypatch.setattr(spooled_text, "LONGEST_IN_MEMORY", 2**13)
-    monkeypatch.setattr(spooled_text, "_OPENING_CHARACTERS", 2**10)
+    monkeypatch.setattr(text_rows, "LONGEST_IN_MEMORY", 2**13)
+    monkeypatch.setattr(text_rows, "_OPENING_CHARACTERS", 2**10)
     monkeypatch.setattr(text_rows, "_BLOCK_CHARACTERS", 2**12)
-    monkeypatch.setattr(mapped, "BLOCK_ITEMS", 2**12)
-    monkeypatch.setattr(mapped, "_BUFFER_BYTES", 2**14)
+    monkeypatch.setattr(examples_module, "BLOCK_ITEMS", 2**12)
+    monkeypatch.setattr(examples_module, "_BUFFER_BYTES", 2**14)
 
     monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 2**13)
     peaks = []

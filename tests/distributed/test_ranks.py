@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from megatrain_cli.checkpoint.reader import open_checkpoint
+from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.core.layout import ALIGNMENT
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.steps import share_out

@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
-from megatrain_cli.checkpoint.reader import MANIFEST, open_checkpoint, seal
+from megatrain_cli.checkpoint.native import MANIFEST, open_checkpoint, seal, write_arrays, write_manifest
 from megatrain_cli.checkpoint.tensors import Array, Tensor
-from megatrain_cli.checkpoint.writer import write_arrays, write_manifest
 from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.core.vocabulary_shards import shard_vocabulary
 from megatrain_cli.engine.slots import Slot
@@ -28,8 +27,7 @@ from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report.forecast import memory_shortage
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.state.unit_state import HostState, ShardedState
-from megatrain_cli.state.values import as_array
+from megatrain_cli.state.unit_state import HostState, ShardedState, as_array
 from megatrain_cli.train.run import run_training
 from scripts.benchmarks import train as benchmark
 from tests.plan.test_plan import GIB, H200, budgets, job_of, layout_of

@@ -130,7 +130,7 @@ def test_segments_expand_only_where_the_driver_can(machine, monkeypatch, has_vir
 
 @pytest.mark.gpu
 def test_a_real_gpu_opens_and_is_described():
-    from megatrain_cli.hardware.unusable_gpu import cannot_use
+    from megatrain_cli.hardware.device import cannot_use
 
     gpu, _ = open_device("cuda")
     assert gpu.memory.is_unified == bool(torch.cuda.get_device_properties(0).is_integrated)

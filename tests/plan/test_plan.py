@@ -23,8 +23,7 @@ from megatrain_cli.plan.disk_space import DiskJob, plan_disk
 from megatrain_cli.plan.job import Budgets, Job, Workload
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.report.advice import settings_that_fit, tokens_that_hide_streaming
-from megatrain_cli.plan.report.forecast import memory_shortage, pace_of
+from megatrain_cli.plan.report.forecast import memory_shortage, pace_of, settings_that_fit, tokens_that_hide_streaming
 from megatrain_cli.plan.report.wording import describe_placement, warn_of_small_steps
 from megatrain_cli.recipe.schema import OutputSettings
 from megatrain_cli.recipe.values import parse_size

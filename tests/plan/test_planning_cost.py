@@ -9,12 +9,12 @@ import pytest
 
 from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.data import steps
-from megatrain_cli.data.workload import measure_steps
+from megatrain_cli.data.steps import measure_steps
 from megatrain_cli.errors import InputError
 from megatrain_cli.plan import placing
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.planner import make_plan
-from megatrain_cli.plan.report.advice import tokens_that_hide_streaming
+from megatrain_cli.plan.report.forecast import tokens_that_hide_streaming
 from megatrain_cli.recipe.schema import ObjectiveSettings, TrainSettings
 from tests.plan.test_plan import GIB, H200, budgets, job_of, layout_of, random_case
 

@@ -15,7 +15,7 @@ from megatrain_cli.plan.buffer_list import STATE
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.projection import Projection, read_projection
-from megatrain_cli.plan.report.advice import _with_steps_of
+from megatrain_cli.plan.report.forecast import _with_steps_of
 from tests.commands.test_profile import NO_GPU
 from tests.plan.test_plan import GIB, H200, budgets, job_of, random_case
 from tests.support.tiny import megatrain, random_rows, save_model, write_recipe

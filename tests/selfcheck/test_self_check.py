@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from megatrain_cli.engine.aux_loss import AuxLoss
-from megatrain_cli.engine.layer_calls import LayerCalls
+from megatrain_cli.engine.device_batch import LayerCalls
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.events import Notice
 from megatrain_cli.models import hf_patches

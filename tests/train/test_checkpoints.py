@@ -12,9 +12,9 @@ from functools import partial
 import pytest
 import torch
 
-from megatrain_cli.checkpoint import writer
+from megatrain_cli.checkpoint import native
 from megatrain_cli.checkpoint.disk_io import bytes_under
-from megatrain_cli.checkpoint.reader import open_checkpoint
+from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
@@ -27,7 +27,7 @@ from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import OutputSettings
 from megatrain_cli.recipe.values import Seconds
 from megatrain_cli.setup import planning
-from megatrain_cli.train import checkpointer, export
+from megatrain_cli.train import checkpointer, results
 from megatrain_cli.train.run import run_training
 from megatrain_cli.train.trainer import Trainer
 from tests.support.data.chat_fixtures import write_tiny_tokenizer
@@ -185,7 +185,7 @@ def test_training_goes_on_during_a_save_and_does_not_disturb_it(job, device, mon
     settings = clip, f"resources.device={device}", "model.attention=eager", "output.keep=3"
     job.start(*settings)
     expected = [state_in(job.checkpoint(step)) for step in (2, 4, 6)]
-    block = writer._block
+    block = native._block
     head = LayerRunner.head
     overlapped = []
 
@@ -193,7 +193,7 @@ def test_training_goes_on_during_a_save_and_does_not_disturb_it(job, device, mon
         overlapped.append((job.run / ".partial").exists())
         return head(*arguments)
 
-    monkeypatch.setattr(writer, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
+    monkeypatch.setattr(native, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
     monkeypatch.setattr(LayerRunner, "head", noting)
     job.start(*settings, restart=True)
     assert [state_in(job.checkpoint(step)) for step in (2, 4, 6)] == expected
@@ -321,8 +321,8 @@ def test_moved_files_and_other_resources_are_no_change(job, tmp_path):
 
 def test_an_automatic_precision_is_kept_on_resume(job, monkeypatch):
     make = Device.__init__
-    for native, crash_after in ((True, 3), (False, None)):
-        monkeypatch.setattr(Device, "__init__", lambda self, n=native: make(self) or setattr(self, "native_bf16", n))
+    for has_bf16, crash_after in ((True, 3), (False, None)):
+        monkeypatch.setattr(Device, "__init__", lambda self, n=has_bf16: make(self) or setattr(self, "native_bf16", n))
         job.start("train.precision=auto", crash_after=crash_after)
     assert_identical(read_outcome(job.run), job.unbroken("train.precision=bf16"))
 
@@ -449,7 +449,7 @@ def test_a_fault_ends_the_run_and_leaves_the_last_checkpoint(job, monkeypatch, c
 
 @clipped_and_not
 def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch, clip):
-    block = writer._block
+    block = native._block
     backward = LayerRunner.layer_backward
     calls = []
     unbroken = job.unbroken(clip)
@@ -461,7 +461,7 @@ def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch,
         return backward(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
+        patch.setattr(native, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
         patch.setattr(LayerRunner, "layer_backward", failing)
         with pytest.raises(DoesNotFitError, match="Step 3"):
             job.start(clip)
@@ -493,7 +493,7 @@ def test_real_gpu_faults(job, fault, status, message):
 def test_a_failed_export_names_the_command_that_finishes_it(tmp_path, monkeypatch):
     job = Job(tmp_path / "it's here")
     with monkeypatch.context() as patch:
-        patch.setattr(export, "write_shard", raising(FULL))
+        patch.setattr(results, "write_shard", raising(FULL))
         with pytest.raises(RunError, match="The export failed: No space left") as failure:
             job.start()
     assert not (job.run / "model").exists()

@@ -14,11 +14,11 @@ from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.objectives.dpo import PreferenceLoss
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train import checkpointer, trainer
-from megatrain_cli.train.non_finite import describe_places
+from megatrain_cli.train.faults import describe_places
 from megatrain_cli.train.run import run_training
 from megatrain_cli.train.signals import StopRequest
+from megatrain_cli.ui.figures import scalars_of
 from megatrain_cli.ui.report.curves import read_curves
-from megatrain_cli.ui.results import scalars_of
 from tests.objectives import test_dpo, test_grpo
 from tests.objectives.test_dpo import Job
 from tests.support.oracle import train_plainly

@@ -10,8 +10,7 @@ from pathlib import Path
 import xxhash
 
 from megatrain_cli import __version__
-from megatrain_cli.data.cache.entry import digest_of
-from megatrain_cli.data.cache.token_cache import TokenCache, key_of, progress_if_large
+from megatrain_cli.data.cache.token_cache import TokenCache, digest_of, key_of, progress_if_large
 from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.readers.text_decoding import read_text
 from megatrain_cli.data.records import explaining_read_errors

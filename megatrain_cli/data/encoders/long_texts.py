@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers.models import Unigram
 
-from megatrain_cli.data.readers.spooled_text import Characters
+from megatrain_cli.data.readers.text_rows import Characters
 from megatrain_cli.data.tokenizer.load import WHOLE_TEXT, Tokenizer
 
 WINDOW_CHARACTERS = 2**16

@@ -7,7 +7,7 @@ import numpy as np
 from megatrain_cli.data.encoders.long_texts import WINDOW_CHARACTERS, Ids, added_ids, id_blocks, token_ids
 from megatrain_cli.data.examples import UNTRAINED, Example
 from megatrain_cli.data.formats.completion import PromptCompletion
-from megatrain_cli.data.readers.spooled_text import Characters, SpooledText, quiet_spool
+from megatrain_cli.data.readers.text_rows import Characters, SpooledText, quiet_spool
 from megatrain_cli.data.tokenizer.load import Tokenizer, end_at_eos
 
 _CONTEXT_TOKENS = 64

@@ -20,7 +20,7 @@ from megatrain_cli.data.formats.columns import ANSWER_KEYS, CHAT_KEYS, PROMPT_TA
 from megatrain_cli.data.formats.detect import main_field, main_keys, text_field
 from megatrain_cli.data.formats.prompt import as_token_prompt, pack_row, prompt_key, prompt_turns
 from megatrain_cli.data.formats.tokens import read_tokens
-from megatrain_cli.data.readers.spooled_text import SpooledText
+from megatrain_cli.data.readers.text_rows import SpooledText
 from megatrain_cli.data.records import BadRowError, Row, is_filled
 from megatrain_cli.data.tokenizer.load import Tokenizer, end_at_eos, load_tokenizer
 from megatrain_cli.errors import InputError

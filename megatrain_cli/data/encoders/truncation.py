@@ -6,8 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from megatrain_cli.core.capabilities import Reach
-from megatrain_cli.data.examples import UNTRAINED, Example
-from megatrain_cli.data.mapped import blocks
+from megatrain_cli.data.examples import UNTRAINED, Example, blocks
 from megatrain_cli.data.records import BadRowError, RefusedRowError
 from megatrain_cli.errors import InputError
 from megatrain_cli.recipe.schema import DataSettings

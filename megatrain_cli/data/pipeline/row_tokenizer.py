@@ -7,12 +7,11 @@ from numpy.typing import NDArray
 
 from megatrain_cli.data.encoders import truncation
 from megatrain_cli.data.encoders.rows import EncoderConfig, PreparedRow, RowEncoder
-from megatrain_cli.data.examples import Example
+from megatrain_cli.data.examples import Example, blocks
 from megatrain_cli.data.formats.checks import column_aliases, empty_prompt_key, refuse_unread
 from megatrain_cli.data.formats.columns import PROMPT_TASKS, fold_name
-from megatrain_cli.data.mapped import blocks
 from megatrain_cli.data.pipeline.row_counts import empty_answer_effect
-from megatrain_cli.data.readers.spooled_text import has_spooled_text, in_memory
+from megatrain_cli.data.readers.text_rows import has_spooled_text, in_memory
 from megatrain_cli.data.records import BadRowError, Row, how_to_allow
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice

@@ -10,9 +10,8 @@ import numpy as np
 
 from megatrain_cli.data.cache.token_cache import TokenCache
 from megatrain_cli.data.encoders.rows import EncoderConfig
-from megatrain_cli.data.examples import OriginFile
+from megatrain_cli.data.examples import OriginFile, blocks
 from megatrain_cli.data.formats.columns import fold_name
-from megatrain_cli.data.mapped import blocks
 from megatrain_cli.data.pipeline.batches import Batch, PendingRow, batches
 from megatrain_cli.data.pipeline.row_counts import RowCounts
 from megatrain_cli.data.pipeline.row_tokenizer import RowResult, RowTokenizer

@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.pipeline.batches import Batch
 from megatrain_cli.data.pipeline.row_tokenizer import RowJob, RowResult, RowTokenizer
-from megatrain_cli.data.readers.spooled_text import has_spooled_text
+from megatrain_cli.data.readers.text_rows import has_spooled_text
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.system.host import usable_cores
 

@@ -15,9 +15,8 @@ from megatrain_cli.data.readers.compression import Allowance
 from megatrain_cli.data.readers.csv_rows import read_table
 from megatrain_cli.data.readers.file_kinds import detect_kind
 from megatrain_cli.data.readers.json_rows import read_json_lines, read_json_values
-from megatrain_cli.data.readers.spooled_text import LONGEST_IN_MEMORY
 from megatrain_cli.data.readers.text_decoding import as_text
-from megatrain_cli.data.readers.text_rows import read_plain_text
+from megatrain_cli.data.readers.text_rows import LONGEST_IN_MEMORY, read_plain_text
 from megatrain_cli.data.records import BadRowError, Record, SourceError, explaining_read_errors
 from megatrain_cli.data.sources.folders import choose_files
 from megatrain_cli.errors import InputError

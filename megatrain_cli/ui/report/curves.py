@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain_cli.checkpoint.reader import MANIFEST
+from megatrain_cli.checkpoint.native import MANIFEST
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import StepFinished
 from megatrain_cli.run_files import METRICS, RECORD
-from megatrain_cli.ui.results import scalars_of
+from megatrain_cli.ui.figures import scalars_of
 
 Column = NDArray[np.float64]
 

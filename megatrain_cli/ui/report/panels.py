@@ -11,9 +11,8 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
 
 from megatrain_cli.recipe.objective_specs import OBJECTIVES
-from megatrain_cli.ui.figures import format_number, share
+from megatrain_cli.ui.figures import EVAL, SECONDS, SHARES, format_number, name_of, phases_among, share
 from megatrain_cli.ui.report.curves import WAITS, Column, Curves
-from megatrain_cli.ui.results import EVAL, SECONDS, SHARES, name_of, phases_among
 from megatrain_cli.ui.text import single_line
 
 Panel = Callable[[Axes, Curves], None]

@@ -13,12 +13,10 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from megatrain_cli.checkpoint.disk_io import write_small_file
 from megatrain_cli.errors import DiskError, InputError
 from megatrain_cli.quantities import counted
-from megatrain_cli.run_files import REPORT
-from megatrain_cli.run_folder.curve_files import REPORT_MARK
-from megatrain_cli.ui.figures import format_duration
+from megatrain_cli.run_files import REPORT, REPORT_MARK
+from megatrain_cli.ui.figures import format_duration, format_metric
 from megatrain_cli.ui.report.curves import Curves, read_curves
 from megatrain_cli.ui.report.panels import drawable, headline_of, panels_for, stretch
-from megatrain_cli.ui.results import format_metric
 from megatrain_cli.ui.text import shortened
 
 _COLUMNS = 3

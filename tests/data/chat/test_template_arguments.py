@@ -6,9 +6,9 @@ from datetime import date
 import pytest
 from transformers import AutoTokenizer
 
-from megatrain_cli.data.chat.template_defaults import with_template_defaults
 from megatrain_cli.data.load import encode_prompt, prompt_config
 from megatrain_cli.data.records import BadRowError
+from megatrain_cli.data.tokenizer.export import with_template_defaults
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.run_files import result_of

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megatrain_cli.data.readers import compression, text_decoding, text_rows
-from megatrain_cli.data.readers.arrow_sizes import characters_in
+from megatrain_cli.data.readers.arrow_rows import characters_in
 from megatrain_cli.data.readers.text_rows import read_plain_text
 from megatrain_cli.data.sources.resolve import open_sources
 from megatrain_cli.errors import InputError

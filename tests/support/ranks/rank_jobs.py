@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from megatrain_cli.checkpoint import writer
+from megatrain_cli.checkpoint import native
 from megatrain_cli.cli.common import show_failure
 from megatrain_cli.distributed import reducer
 from megatrain_cli.distributed.launch import read_launch
@@ -43,7 +43,7 @@ def main(jobs):
             reducer._scatters = lambda _: True
         rng = random.Random(ranks.rank)
         apply_rule.on_host = slowed(apply_rule.on_host, lambda: 0.05 * (rng.random() < 0.1))
-        writer._block = slowed(writer._block, lambda: 0.02)
+        native._block = slowed(native._block, lambda: 0.02)
         if not ranks.is_rank_zero:  # so that rank 0 has left the run before they do
             run.export_model = lingering(run.export_model, 0.1)
         for recipe, placement in jobs:
