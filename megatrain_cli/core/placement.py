@@ -10,7 +10,7 @@ from megatrain_cli.core.layout import ModelLayout, Unit
 
 @dataclass(frozen=True)
 class Placement:
-    """Users read these fields in JSON. To keep outputs is selective activation checkpointing."""
+    """The fields are in users' JSON, `pass_tokens` as `walk_tokens`. To keep is selective activation checkpointing."""
 
     pass_tokens: int  # a larger step is split into several passes through the model
     micro_batch_tokens: int = 0

@@ -21,7 +21,7 @@ from megatrain_cli.hardware.compiler import vary
 
 @dataclass(eq=False)
 class EmbeddingAndHead:
-    """Runs the ends of the model for a pass, and computes the loss."""
+    """Runs the ends of the model for a pass, and computes the loss. The softmax is in layer_runner.py."""
 
     layout: ModelLayout
     tables: Tables

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.data.packing import MicroBatch, in_passes
-from megatrain_cli.distributed.reducer import Reducer
+from megatrain_cli.distributed.device_collectives import RankReducer
 from megatrain_cli.engine.activations import KeptOutputs, SavedTensors
 from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.device_batch import DeviceBatch
@@ -59,7 +59,7 @@ class Engine:
         self.optimizer = Optimizer(settings, self.allocation, runtime, rereads_moments=placement.rereads_moments)
         runtime.cleanup.callback(self.optimizer.close)
         runtime.cleanup.callback(runtime.copy_engine.close)  # first, since its threads may wait for the optimizer's
-        reducer = runtime.cleanup.enter_context(closing(Reducer(runtime.ranks, runtime.device)))
+        reducer = runtime.cleanup.enter_context(closing(RankReducer(runtime.ranks, runtime.device)))
 
         model_state = self.allocation.model_state
         tensors = self.allocation.tensors

@@ -32,7 +32,7 @@ class _HandBack(torch.autograd.Function):
 
 
 class _TargetLogProbability(torch.autograd.Function):
-    """log_softmax at the targets, in fp32. It keeps only the logits, and its backward is one fused pass."""
+    """The negative cross-entropy of each token, in fp32. It keeps only the logits, and its backward is fused."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:

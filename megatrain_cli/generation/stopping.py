@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
 from megatrain_cli.errors import InputError
@@ -23,7 +24,7 @@ class StopTokens:
             raise InputError(f"{source.folder / _GENERATION} is not a JSON object. Correct or delete it.") from error
         others = (source.config, source.config.get_text_config(), self.tokenizer)
         found = (written, *(getattr(other, "eos_token_id", None) for other in others))
-        chosen = next((ids for ids in found if ids is not None), [])
+        chosen: Any = next((ids for ids in found if ids is not None), [])
         ids = chosen if isinstance(chosen, list) else [chosen]
         if not all(type(one) is int for one in ids):
             raise InputError(f"The eos_token_id in {source.folder} must be a token's id or a list of them. Correct it.")

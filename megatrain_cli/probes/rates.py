@@ -13,8 +13,8 @@ import torch
 from megatrain_cli.core.buffers import EXCHANGE_PIECE_BYTES, PROBE_BYTES, PROBE_PARAMETERS
 from megatrain_cli.core.layout import ALIGNMENT, lay_out
 from megatrain_cli.core.rates import ExchangeRates, LinkRates, Rates
+from megatrain_cli.distributed.device_collectives import RankReducer
 from megatrain_cli.distributed.ranks import Ranks, collective
-from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.events import Report
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.host import HostMemory
@@ -206,7 +206,7 @@ def measure_exchange(ranks: Ranks, device: Device) -> ExchangeRates:
             device.synchronize()
         return byte_count / max(ranks.main.gather(time.perf_counter() - start)) / 1e9
 
-    with closing(Reducer(ranks, device)) as reducer:
+    with closing(RankReducer(ranks, device)) as reducer:
         reducer.to_all(values).result().end.wait()
         sent = weights.nbytes * topology.per_machine * topology.broadcast_rounds
         return ExchangeRates(

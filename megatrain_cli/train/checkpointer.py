@@ -1,4 +1,4 @@
-"""Decides when to checkpoint, and writes in the background, straight from the model's state."""
+"""Decides when to checkpoint, and writes in the background. `RunFolder.new_checkpoint` removes the old ones."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass

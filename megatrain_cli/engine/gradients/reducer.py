@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.core.layout import Unit
+from megatrain_cli.distributed.device_collectives import RankReducer
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.distributed.reducer import Reducer
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, squared_norm
 from megatrain_cli.engine.slots import Slot, WaitMeter
 from megatrain_cli.engine.weights import Weights
@@ -92,7 +92,7 @@ class GradientReducer:
     sums: PartialSums
     waits: WaitMeter
     ranks: Ranks
-    reducer: Reducer
+    reducer: RankReducer
     _in_flight: _InFlight | None = None
     _squared_norms: list[Tensor] = field(default_factory=list)
 

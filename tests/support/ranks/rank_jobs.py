@@ -13,7 +13,7 @@ import pytest
 
 from megatrain_cli.checkpoint import native
 from megatrain_cli.cli.common import show_failure
-from megatrain_cli.distributed import reducer
+from megatrain_cli.distributed import device_collectives
 from megatrain_cli.distributed.launch import read_launch
 from megatrain_cli.distributed.launched import launched_ranks
 from megatrain_cli.optim import apply_rule, host_updates
@@ -40,7 +40,7 @@ def main(jobs):
     host_updates._TASK_SIZE, host_updates.DISK_PIECE_SIZE, host_updates.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
     with launched_ranks(read_launch(), show_failure) as ranks:
         if ranks.topology.size > 2:  # as under NCCL, which no test can run on several ranks
-            reducer._scatters = lambda _: True
+            device_collectives._scatters = lambda _: True
         rng = random.Random(ranks.rank)
         apply_rule.on_host = slowed(apply_rule.on_host, lambda: 0.05 * (rng.random() < 0.1))
         native._block = slowed(native._block, lambda: 0.02)

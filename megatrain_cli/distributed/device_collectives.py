@@ -17,7 +17,7 @@ def _scatters(group: dist.ProcessGroup) -> bool:
     return dist.get_backend(group) != "gloo"
 
 
-class Reducer:
+class RankReducer:
     """Sums tensors over the ranks. One thread makes every call, so that all make them in one order, as NCCL needs.
 
     A tensor is flat, and is summed in place as the compute stream has left it. Keep it until the transfer has ended.
