@@ -248,6 +248,7 @@ def test_a_download_that_breaks_off(tmp_path, monkeypatch):
 
     monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: model / "config.json")
     monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda *_, **__: [])
     with pytest.raises(RunError, match=r"broke off \(peer closed connection\). Run the command again"):
         convert("some/model", tmp_path / "store")
 

@@ -91,6 +91,7 @@ def fetched(model, monkeypatch):
 
     monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, revision: download(_, revision, [name]) / name)
     monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda *_, **__: [])
     return revisions
 
 

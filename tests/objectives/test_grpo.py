@@ -194,7 +194,9 @@ def grpo_job(**changes):
 def test_the_plan_counts_the_starting_weights_and_leaves_room_to_sample():
     limits = budgets(24, 500)
     without, with_copy = (make_plan(grpo_job(reference_copy=copy), limits, H200) for copy in (False, True))
-    assert with_copy.host_memory[REFERENCE] + with_copy.device_memory[REFERENCE] == 2 * grpo_job().layout.size
+    layout = grpo_job().layout
+    in_fp32 = sum(tensor.shape[0] for tensor in layout.tensors if len(tensor.shape) == 1)  # norms and biases
+    assert with_copy.host_memory[REFERENCE] + with_copy.device_memory[REFERENCE] == 2 * (layout.size + in_fp32)
     assert without.fits and not without.host_memory[REFERENCE] and without.placement.sampling_bytes > 8 * 2**30
     slow, fast = (
         step_time(job := grpo_job(), make_plan(job, budgets(size, 500), H200).placement, H200) for size in (12, 80)

@@ -69,7 +69,7 @@ def test_the_comparison_goes_on_after_a_trainer_fails(tmp_path):
     assert done.stdout.splitlines()[-1].endswith(f"| {kept['median_seconds'] / ours['median_seconds']:.2f}x |")
     panels = chart_peers.draw([comparison, comparison]).axes
     assert len(panels) == 2
-    assert [bar.get_width() for bar in panels[0].block_mappings] == sorted([0, ours["tflops"], kept["tflops"]])
+    assert [bar.get_width() for bar in panels[0].patches] == sorted([0, ours["tflops"], kept["tflops"]])
 
 
 @pytest.mark.parametrize(

@@ -480,7 +480,7 @@ def test_a_save_under_way_is_finished_when_the_next_step_fails(job, monkeypatch,
 )
 def test_real_gpu_faults(job, fault, status, message):
     prelude = (
-        "import torch; from megatrain_cli.engine.layer_runner import Arithmetic as A; head = A.head\n"
+        "import torch; from megatrain_cli.engine.layer_runner import LayerRunner as A; head = A.head\n"
         f"A.head = lambda *a: (a[2].is_cuda and [{fault}], head(*a))[1]"  # the self-check is on the CPU
     )
     job.start("resources.device=cuda", crash_after=5)

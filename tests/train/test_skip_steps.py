@@ -188,7 +188,7 @@ def test_logits_that_are_not_finite_while_sampling(tmp_path, monkeypatch):
     choose = Sampler.__call__
 
     def failing_at_step_2(choice, logits, sequences):
-        return choose(choice, logits * math.nan if choice._seed[-1] == 2 else logits, sequences)
+        return choose(choice, logits * math.nan if choice.seed[-1] == 2 else logits, sequences)
 
     monkeypatch.setattr(Sampler, "__call__", failing_at_step_2)
     with pytest.raises(RunError, match=r"logits are not finite at step 2.*rows\.jsonl, lines 3-4\."):

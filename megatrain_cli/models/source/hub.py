@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+import huggingface_hub
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -21,13 +22,11 @@ def download(repository: str, revision: str | None, patterns: list[str], *, firs
             cached = _folder_of_config(repository, revision) if first_contact else None
             revision = cached.name if cached else revision
             fetch = partial(snapshot_download, repository)
-            try:
-                folder = Path(fetch(revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-            except errors.OfflineModeIsEnabled:  # transformers leaves no listing to check the cache's files by
-                if cached and _was_loaded_by_transformers(repository, cached.name):
-                    return cached
-                raise
+            folder = Path(fetch(revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
             if first_contact:
+                if not _was_loaded_by_transformers(repository, folder.name):
+                    # With no hub and no listing of its files, the client returns whatever is cached. This raises then.
+                    huggingface_hub.get_cached_repo_tree(repository, revision=folder.name)
                 fetch(revision=folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
             return folder
     except errors.GatedRepoError as error:
