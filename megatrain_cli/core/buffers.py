@@ -28,8 +28,8 @@ class Buffer(NamedTuple):
 
 
 LAYER_SLOTS = 3  # one uploading, one computing, one downloading
-PART_SLOTS = 2  # for the vocabulary shards of an embedding or a head
-PART_SIZE = 2**26  # the values in such a shard
+SHARD_SLOTS = 2  # for the vocabulary shards of an embedding or a head
+SHARD_SIZE = 2**26  # the values in such a shard
 SAVED_SLOTS = 2  # for the layers' inputs on their way to the host and back, and as many for kept outputs
 POOL_PIECE_BYTES = 16 * MIB
 POOL_PIECES = 32

@@ -6,7 +6,7 @@ cost/memory.py.
 
 from functools import lru_cache
 
-from megatrain_cli.core.buffers import PART_SLOTS, SAVED_SLOTS, Buffer, Tier
+from megatrain_cli.core.buffers import SAVED_SLOTS, SHARD_SLOTS, Buffer, Tier
 from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.core.placement import Placement
@@ -72,7 +72,7 @@ def weight_slots(
     return (
         slots("layer slots", layout.layers, layer_slots),
         slots("end slots", tuple(units[0] for units in parts), 1),
-        slots("shard slots", tuple(shard for units in parts for shard in units[1:]), PART_SLOTS),
+        slots("shard slots", tuple(shard for units in parts for shard in units[1:]), SHARD_SLOTS),
     )
 
 

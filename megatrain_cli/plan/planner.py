@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from megatrain_cli.core.buffers import PART_SIZE, SHORTEST_CUT
+from megatrain_cli.core.buffers import SHARD_SIZE, SHORTEST_CUT
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
@@ -178,7 +178,7 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughl
 def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: int, roughly: bool) -> Plan:
     plans: list[Plan] = []
     ranking = Ranking(job, budgets, rates) if rates else None
-    for part_size in (0, PART_SIZE) if job.shards_vocabulary else (0,):
+    for part_size in (0, SHARD_SIZE) if job.shards_vocabulary else (0,):
         given = Placement(0, part_size=part_size, sampling_bytes=sampling_bytes)
         for plan in _plans(job, budgets, given, ranking):
             if plan.fits:

@@ -15,7 +15,7 @@ from megatrain_cli.checkpoint.load import match_to_model
 from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights, open_tensors
 from megatrain_cli.checkpoint.tensors import TORCH_NAMES
-from megatrain_cli.core.buffers import PART_SIZE, SHORTEST_CUT
+from megatrain_cli.core.buffers import SHARD_SIZE, SHORTEST_CUT
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.load import Data, load_data
@@ -160,7 +160,7 @@ def set_up(
         recipe.model.attention == "eager",
         DTYPES[precision],
         chunks_sequences=longest > (SHORTEST_CUT if micro_batch == "auto" else min(micro_batch, SHORTEST_CUT)),
-        shards_vocabulary=any(table.height * table.width > PART_SIZE for table in layout.tables),
+        shards_vocabulary=any(table.height * table.width > SHARD_SIZE for table in layout.tables),
         transforms=transforms,
     )
     auxiliary_files = auxiliary_files_with_stop_ids(source, recipe.data, data.train, report)
