@@ -1,4 +1,4 @@
-"""Which rows each optimizer step takes, by the seed and the step's number alone, and what the steps add up to."""
+"""Which items each optimizer step takes, by the seed and its number, which rank takes each, and what they add up to."""
 
 import heapq
 from collections.abc import Iterator

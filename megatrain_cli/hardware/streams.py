@@ -1,4 +1,4 @@
-"""CUDA streams and events, their CPU twins, and a timeline of what they did. No other module touches either."""
+"""CUDA streams and events, their CPU twins, and a timeline of what they did."""
 
 import threading
 import time

@@ -1,7 +1,7 @@
 """The list of a run's fixed buffers. The planner sums it, and state/allocate.py allocates it.
 
 A buffer that is added here is both counted and allocated. What comes and goes within a step is estimated instead, in
-cost/memory.py.
+cost/working_memory.py.
 """
 
 from functools import lru_cache

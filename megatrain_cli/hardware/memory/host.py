@@ -1,4 +1,4 @@
-"""Large host tensors, each in an anonymous mapping of its own, pinned where the device reads or writes them."""
+"""Large host tensors, private or shared among ranks, and pinned where the device reads or writes them."""
 
 import contextlib
 import errno
@@ -151,7 +151,10 @@ class HostMemory:
 
 
 class SharedMemory:
-    """The shared RAM. Every rank must make the same calls in the same order, and none may write before all have."""
+    """Host tensors that all of a machine's ranks map. They lie in a memfd, which no size of /dev/shm limits.
+
+    Every rank must make the same calls in the same order, and none may write before all have.
+    """
 
     def __init__(self, most_bytes: int, share: ShareFile, private: HostMemory, local_rank: int, ranks: int) -> None:
         def create() -> int:

@@ -75,7 +75,7 @@ def flash_backward(
 
 @dataclass(frozen=True)
 class Tiled:
-    """Stands in for the functions of kernels.py, and takes `causal` and `reach` as they do."""
+    """The functions above in plain fp32, a tile of scores at a time, for where no kernel applies."""
 
     causal: bool
     reach: int
