@@ -117,7 +117,9 @@ def test_a_layout_that_could_not_resume_does_not_start(data, output):
 
 
 def test_every_name_that_a_run_writes_is_known_as_its_output():
-    names = [value for name, value in vars(run_files).items() if name.isupper() and isinstance(value, str)]
+    within_others = ("REPORT_MARK", "EVENTS_NAME", "WANDB_ID_FILE", "WANDB_ID_PREFIX")
+    constants = {name: value for name, value in vars(run_files).items() if name.isupper() and isinstance(value, str)}
+    names = [value for name, value in constants.items() if name not in within_others]
     assert [name for name in names if not name.startswith(".") and not is_output_name(name)] == []
 
 
