@@ -330,6 +330,7 @@ def test_the_command_from_a_hub_id_and_back(tmp_path):
     assert len(list((tmp_path / "hf").glob("*.safetensors"))) == 3
 
 
+@pytest.mark.slow
 def test_the_command_refuses_with_status_2(tmp_path):
     model = save_model(tmp_path / "model")
     edit_config(model, intermediate_size=8)

@@ -60,6 +60,7 @@ def watched(*arguments):
         return run.returncode, run.stdout.read(), run.stderr.read(), peak
 
 
+@pytest.mark.slow
 def test_the_machine_alone():
     status, output, errors, _ = watched("profile", "--json")
     assert status == 0 and "without a GPU" in errors

@@ -140,6 +140,7 @@ def test_layers_with_different_projections_and_a_break_in_their_graphs(tmp_path,
     assert_matches(outcome, train_plainly(model, [rows], **OPTIMIZER))
 
 
+@pytest.mark.slow
 def test_the_buffers_of_another_size_compile_nothing(tmp_path, monkeypatch):
     compile_without_kernels(monkeypatch)
     settings = {"resources.compile": True, "train.batch_size": 9, "resources.micro_batch_tokens": 40}

@@ -96,6 +96,7 @@ def test_offline_it_takes_what_transformers_has_cached_once_that_is_whole(tmp_pa
     assert_same_bits(tensors_in(tmp_path / "result"), tensors_in(model))
 
 
+@pytest.mark.slow
 def test_offline_it_refuses_a_download_that_lacks_a_listed_file(tmp_path, model, environment):
     for name in ("tokenizer_config.json", "chat_template.jinja"):
         (model / name).write_text("{}")

@@ -308,6 +308,7 @@ def test_every_suggested_setting_fits():
     assert len(suggested) >= 6
 
 
+@pytest.mark.slow
 def test_each_bottleneck():
     limits = budgets(12, 500)
     narrow = replace(H200, link=LinkRates(3, 3, 2.5))
