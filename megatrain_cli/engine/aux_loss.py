@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from megatrain_cli.models.ops.experts import Balancing
+from megatrain_cli.models.ops.experts.balancing import Balancing
 
 
 class AuxLoss:

@@ -19,7 +19,7 @@ from megatrain_cli.data.packing import MicroBatch
 from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.attention.chunked import RowChunk, RowKeys
-from megatrain_cli.models.ops.attention.dispatch import Documents, describe_documents
+from megatrain_cli.models.ops.documents import Documents, describe_documents
 
 
 class LayerCalls:

@@ -19,8 +19,10 @@ from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver, Recorder, Replayer
 from megatrain_cli.models.ops.attention.chunked import KeysNoted
-from megatrain_cli.models.ops.attention.dispatch import Documents, attend
-from megatrain_cli.models.ops.experts import experts_forward, tap_routers
+from megatrain_cli.models.ops.attention.dispatch import attend
+from megatrain_cli.models.ops.documents import Documents
+from megatrain_cli.models.ops.experts.balancing import tap_routers
+from megatrain_cli.models.ops.experts.block import experts_forward
 from megatrain_cli.models.ops.linear import StreamedLinear, take_over
 from megatrain_cli.models.structure import find_layers, trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of

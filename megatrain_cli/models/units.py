@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatrain_cli.core.layout import ModelLayout, Table, TensorLayout, Unit, Widths, lay_out
 from megatrain_cli.errors import InputError, UnsupportedError
 from megatrain_cli.models.config_settings import setting
-from megatrain_cli.models.ops.experts import ExpertSpec
+from megatrain_cli.models.ops.experts.spec import ExpertSpec
 from megatrain_cli.models.ops.linear import o_proj, plain_linears, worth_keeping
 from megatrain_cli.models.structure import ModelStructure
 

@@ -16,7 +16,7 @@ from megatrain_cli.errors import InputError, UnsupportedError, one_line
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.config_settings import random_settings
 from megatrain_cli.models.execution import ExecutionConfig
-from megatrain_cli.models.ops.experts import COEFFICIENTS
+from megatrain_cli.models.ops.experts.balancing import COEFFICIENTS
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.selfcheck.candidate import Candidate
 from megatrain_cli.selfcheck.names import check_names

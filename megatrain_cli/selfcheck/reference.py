@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from megatrain_cli.data.examples import Example
 from megatrain_cli.errors import UnsupportedError
 from megatrain_cli.models.build import build
-from megatrain_cli.models.ops.experts import ExpertSpec, is_in_an_expert
+from megatrain_cli.models.ops.experts.spec import ExpertSpec, is_in_an_expert
 from megatrain_cli.models.structure import find_layers
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.models.units import weights_of

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from megatrain_cli.models.config_settings import POSITIONS_AFTER_PADDING, RANDOM, Network, read_settings
-from megatrain_cli.models.ops.experts import EXPERT_COUNT, EXPERTS_PER_TOKEN
+from megatrain_cli.models.ops.experts.spec import EXPERT_COUNT, EXPERTS_PER_TOKEN
 
 VOCABULARY = 128
 LONGEST_PROBE = 24

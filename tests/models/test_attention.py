@@ -6,7 +6,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from megatrain_cli.hardware.compiler import Compiler, vary
 from megatrain_cli.hardware.device import features_of, open_device
-from megatrain_cli.models.ops.attention.dispatch import attend, describe_documents
+from megatrain_cli.models.ops.attention.dispatch import attend
+from megatrain_cli.models.ops.documents import describe_documents
 from megatrain_cli.models.ops.linear import keeping
 
 pytestmark = pytest.mark.gpu_tier

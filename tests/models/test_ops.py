@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from megatrain_cli.models.ops.experts import ExpertSpec
+from megatrain_cli.models.ops.experts.spec import ExpertSpec
 from megatrain_cli.models.ops.linear import MatmulBackend, keeping, take_over
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.selfcheck.reference import kind_of_weight

@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 from megatrain_cli.hardware.device import features_of
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer
-from megatrain_cli.models.ops.experts import is_in_an_expert
+from megatrain_cli.models.ops.experts.spec import is_in_an_expert
 
 
 @torch.library.custom_op("megatrain::add_weight_gradient", mutates_args=("total",))

@@ -2,10 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,9 +14,10 @@ from megatrain_cli.core.buffers import WINDOW_BLOCK
 from megatrain_cli.core.capabilities import flash_takes, keeping_kernel_takes
 from megatrain_cli.hardware.compiler import vary
 from megatrain_cli.models import hf_patches
-from megatrain_cli.models.ops.attention.chunked import RowChunk, Scoring, attend_in_chunks
-from megatrain_cli.models.ops.attention.flex import flex, in_full, needs_small_blocks
-from megatrain_cli.models.ops.attention.saved import AttentionBuffer, attend_keeping
+from megatrain_cli.models.ops.attention.chunked import Scoring, attend_in_chunks
+from megatrain_cli.models.ops.attention.flex import flex, in_full
+from megatrain_cli.models.ops.attention.saved import attend_keeping
+from megatrain_cli.models.ops.documents import Documents
 
 # cuDNN is the fastest, but prepares anew for each shape, so it gets only the shape that recurs: whole rows.
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -27,42 +26,6 @@ NO_CUDNN = _CUDNN_FIRST[1:]
 _GROUPED_QUERIES: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
-
-
-@dataclass(frozen=True)
-class Documents:
-    """How a micro-batch's tokens, read row by row, fall into documents."""
-
-    boundaries: Tensor
-    boundaries_on_host: Tensor  # as a list, each count of documents would be compiled apart
-    starts: Tensor  # for each token, the boundary before it
-    longest: Tensor  # empty, and as long as the longest document: a compiled graph takes a size as a variable
-    whole_rows: bool
-    widest_flash_head: int  # 0 where the device or the dtype has no flash kernel
-    reference: bool  # use the model's own eager arithmetic
-    chunk: RowChunk | None = None  # if the one document is part of a longer row
-    kept: AttentionBuffer = field(default_factory=AttentionBuffer)
-    small_blocks: bool = False  # flex attention must spare the device's shared memory
-
-
-def describe_documents(
-    lengths: list[int],
-    whole_rows: bool,
-    device: torch.device,
-    *,
-    widest_flash_head: int,
-    reference: bool,
-    chunk: RowChunk | None = None,
-) -> Documents:
-    offsets = np.cumsum([0, *lengths], dtype=np.int32)
-    on_host = torch.from_numpy(offsets)
-    boundaries = torch.from_numpy(offsets).to(device, non_blocking=True)
-    starts = torch.from_numpy(offsets[:-1].repeat(lengths)).to(device, non_blocking=True)
-    longest = torch.empty(max(lengths), 0, device=device)
-    small_blocks = needs_small_blocks(device)
-    return Documents(
-        boundaries, on_host, starts, longest, whole_rows, widest_flash_head, reference, chunk, small_blocks=small_blocks
-    )
 
 
 def attend(

@@ -1,0 +1,43 @@
+"""The shape of a mixture of experts."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from megatrain_cli.core.layout import TensorLayout
+from megatrain_cli.models.config_settings import read_settings
+
+# What the families call these settings.
+EXPERT_COUNT = r"(moe_)?num_(local_|routed_)?experts|n_routed_experts"
+EXPERTS_PER_TOKEN = r"(num_)?experts_per_tok(en)?|top_k_experts|moe_(k|top_?k)|num_selected_experts"
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    """The shape of a model's mixture of experts. A dense model has one expert."""
+
+    count: int
+    per_token: int
+    grouped: bool  # they take `experts_forward`. Otherwise all of them may run on every token
+
+    @classmethod
+    def of(cls, text_config: Any, layers: Sequence[nn.Module]) -> "ExpertSpec":
+        settings = read_settings(text_config)
+        # transformers gives this attribute to each block of experts whose forward can be chosen.
+        grouped = any(hasattr(module, "is_transposed") for layer in layers for module in layer.modules())
+        return cls(settings.first(EXPERT_COUNT) or 1, settings.first(EXPERTS_PER_TOKEN) or 1, grouped)
+
+    def is_stack(self, tensor: TensorLayout) -> bool:
+        """Whether the tensor holds a matrix for each expert."""
+        return len(tensor.shape) == 3 and tensor.shape[0] == self.count
+
+    def share_of_tokens(self, matrix: TensorLayout) -> float:
+        """The share that passes through a matrix, which is less than all if it is one numbered expert's."""
+        return self.per_token / self.count if re.search(r"experts\.\d+\.", matrix.names[0]) else 1
+
+
+def is_in_an_expert(module_name: str) -> bool:
+    return "expert" in module_name
