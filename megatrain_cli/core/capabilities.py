@@ -1,6 +1,7 @@
 """What a device and a model can do together. The planner and the runtime both ask here, so they cannot disagree."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Self
 
 from megatrain_cli.core.layout import ModelLayout
@@ -8,6 +9,15 @@ from megatrain_cli.core.layout import ModelLayout
 # The two values of `element_bytes`, the size of a value in the arithmetic.
 BF16_BYTES = 2
 FP32_BYTES = 4
+
+
+class Kernel(StrEnum):
+    """A fast GPU kernel for bf16. Each has a twin in plain torch, which runs wherever the kernel may not."""
+
+    EXPERTS = "the experts' matmuls"
+    DELTA_RULE = "the gated delta rule"
+    CHANNEL_DELTA_RULE = "the delta rule with a decay for each channel"
+    DECAYED_ATTENTION = "linear attention with a decay"
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,7 @@ class DeviceFeatures:
     native_bf16: bool = False
     widest_flash_head: int = 0  # in bf16. 0 where there is no flash attention
     has_mixed_matmul: bool = False  # a matmul of bf16 operands can add to an fp32 sum
+    kernels: frozenset[Kernel] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class Capabilities:
     can_keep_attention: bool
     adds_into_fp32: bool  # a projection's weight gradient goes straight into its sum
     uncompiled_layers: frozenset[int]  # even where the rest are compiled
+    kernels: frozenset[Kernel]
 
     @classmethod
     def resolve(
@@ -44,6 +56,7 @@ class Capabilities:
             adds_into_fp32=element_bytes == FP32_BYTES or device.has_mixed_matmul,
             # Their code loops over the sequence, which the compiler would unroll again for every length.
             uncompiled_layers=layout.recurrent_layers,
+            kernels=device.kernels if element_bytes == BF16_BYTES else frozenset(),
         )
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.data.examples import UNTRAINED
 from megatrain_cli.data.packing import MicroBatch
 from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary
@@ -136,7 +137,7 @@ class DeviceBatch:
         *,
         trained_before: int,
         head_chunk_tokens: int,
-        widest_flash_head: int,
+        capabilities: Capabilities,
         reference: bool,
         row_keys: RowKeys,
     ) -> None:
@@ -152,7 +153,8 @@ class DeviceBatch:
                 batch.document_lengths,
                 batch.whole_rows,
                 device,
-                widest_flash_head=widest_flash_head,
+                widest_flash_head=capabilities.widest_flash_head,
+                kernels=capabilities.kernels,
                 reference=reference,
                 chunk=RowChunk(**vars(batch.chunk), row=row_keys) if batch.chunk else None,
             )

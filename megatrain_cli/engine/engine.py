@@ -158,7 +158,7 @@ class Engine:
                 self._device.torch,
                 trained_before=trained_before,
                 head_chunk_tokens=self._placement.head_chunk_tokens,
-                widest_flash_head=self._capabilities.widest_flash_head,
+                capabilities=self._capabilities,
                 reference=self._streamed_model.execution.reference,
                 row_keys=self.row_keys,
             )

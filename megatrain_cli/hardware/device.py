@@ -8,7 +8,7 @@ from functools import cache, cached_property
 import pynvml
 import torch
 
-from megatrain_cli.core.capabilities import DeviceFeatures
+from megatrain_cli.core.capabilities import DeviceFeatures, Kernel
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.hardware.streams import CudaStream, Stream, Timeline
 from megatrain_cli.system import host
@@ -229,6 +229,7 @@ def features_of(device: torch.device) -> DeviceFeatures:
         native_bf16=True,
         widest_flash_head=next(filter(flash_runs, (256, 192, 128, 64)), 0),
         has_mixed_matmul=torch.cuda.get_device_capability(device) >= (8, 0),
+        kernels=frozenset(Kernel),
     )
 
 

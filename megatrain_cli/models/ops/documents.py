@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.models.ops.attention.chunked import RowChunk
 from megatrain_cli.models.ops.attention.flex import needs_small_blocks
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer
@@ -25,6 +26,7 @@ class Documents:
     chunk: RowChunk | None = None  # if the one document is part of a longer row
     kept: AttentionBuffer = field(default_factory=AttentionBuffer)
     small_blocks: bool = False  # flex attention must spare the device's shared memory
+    kernels: frozenset[Kernel] = frozenset()  # those that may run in place of their twins
 
 
 def describe_documents(
@@ -35,6 +37,7 @@ def describe_documents(
     widest_flash_head: int,
     reference: bool,
     chunk: RowChunk | None = None,
+    kernels: frozenset[Kernel] = frozenset(),
 ) -> Documents:
     offsets = np.cumsum([0, *lengths], dtype=np.int32)
     on_host = torch.from_numpy(offsets)
@@ -43,5 +46,14 @@ def describe_documents(
     longest = torch.empty(max(lengths), 0, device=device)
     small_blocks = needs_small_blocks(device)
     return Documents(
-        boundaries, on_host, starts, longest, whole_rows, widest_flash_head, reference, chunk, small_blocks=small_blocks
+        boundaries,
+        on_host,
+        starts,
+        longest,
+        whole_rows,
+        widest_flash_head,
+        reference,
+        chunk,
+        small_blocks=small_blocks,
+        kernels=kernels,
     )
