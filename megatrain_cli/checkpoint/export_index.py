@@ -13,8 +13,17 @@ from numpy.typing import NDArray
 from megatrain_cli.checkpoint.gather_blocks import Floats, gather_blocks
 from megatrain_cli.checkpoint.native import FULL_STATE, checkpoint_bytes_of
 from megatrain_cli.checkpoint.source_weights import SourceWeights
-from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Array, Bytes, Tensor, as_floats, dtype_for
-from megatrain_cli.core.layout import ModelLayout, TensorLayout, Unit
+from megatrain_cli.checkpoint.tensors import (
+    FLOAT_BYTES,
+    INTEGER_TYPES,
+    VALUE_BYTES,
+    Array,
+    Bytes,
+    Tensor,
+    as_floats,
+    dtype_for,
+)
+from megatrain_cli.core.layout import WORDS_PER_INTEGER, ModelLayout, TensorLayout, Unit
 from megatrain_cli.core.state_format import Plane, StateFormat
 from megatrain_cli.core.weight_map import BlockMapping, Shape, WeightMap
 from megatrain_cli.errors import InputError, RunError
@@ -35,6 +44,18 @@ class _Stored:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def holds_integers(self) -> bool:
+        return any(dtype in INTEGER_TYPES for dtype in self.dtypes.values())
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Of its weights, which are saved in fp32 unless they are integers."""
+        return self.export_bytes(None) if self.holds_integers else FLOAT_BYTES["F32"] * self.size
+
+    def export_bytes(self, wanted: str | None) -> int:
+        return sum(self.size * VALUE_BYTES[dtype] for dtype in self.dtypes_for(wanted).values())
+
     def dtypes_for(self, wanted: str | None) -> dict[str, str]:
         return {name: dtype_for(stored, wanted, self.is_buffer) for name, stored in self.dtypes.items()}
 
@@ -43,6 +64,9 @@ class _Stored:
     ) -> list[Tensor]:
         """One for each name, all reading the same live state."""
         held = {tensor.names[0]: tensor for tensor in state.unit.tensors}
+        if self.holds_integers:  # they are always stored whole
+            tensor = held[self.blocks[0].held.name]
+            return [Tensor(name, stored, _integers(state, tensor, stored)) for name, stored in self.dtypes.items()]
 
         def live(floats: Callable[[TensorLayout, int, int], NDArray[np.float32]]) -> Array:
             parts = ((block.shape, block.stored, block.held) for block in self.blocks)
@@ -71,6 +95,10 @@ class ExportIndex:
     def of_new_model(layout: ModelLayout, shapes: dict[str, Shape], weight_map: WeightMap, dtype: str) -> "ExportIndex":
         buffers = weight_map.stored_buffers()
         forms = {name: ("F32" if name in buffers else dtype, shape) for name, shape in shapes.items()}
+        for tensor in layout.tensors:
+            if tensor.integer_dtype:
+                for block in weight_map.blocks_of(tensor.names[:1]):
+                    forms[block.stored.name] = tensor.integer_dtype, tensor.shape
         return ExportIndex({unit: _stored_in(unit, weight_map, forms) for unit in layout.units}, [])
 
     def in_memory(self) -> "ExportIndex":
@@ -81,12 +109,11 @@ class ExportIndex:
         return sum(tensor.byte_count for tensor in self.unused)
 
     def export_bytes(self, dtype: str | None) -> int:
-        sizes = (entry.size * FLOAT_BYTES[each] for entry in self._all() for each in entry.dtypes_for(dtype).values())
-        return sum(sizes) + self.unused_bytes()
+        return sum(entry.export_bytes(dtype) for entry in self._all()) + self.unused_bytes()
 
     def checkpoint_bytes(self, state_format: StateFormat) -> int:
         """About what a checkpoint takes. Its weights are in fp32, whatever the format."""
-        sizes = [FLOAT_BYTES["F32"] * entry.size for entry in self._all()]
+        sizes = [entry.checkpoint_bytes for entry in self._all()]
         trained = [entry for entry in self._all() if entry.trained]
         sizes += [plane.byte_count(entry.size) for entry in trained for plane in state_format.moments]
         sizes += [tensor.byte_count for tensor in self.unused]
@@ -157,6 +184,17 @@ def saved_as(tensor: TensorLayout, plane: Plane) -> tuple[str, Shape]:
 
 def _weights(state: UnitState, tensor: TensorLayout, start: int, stop: int) -> NDArray[np.float32]:
     return _finite(tensor, state.read(tensor.offset + start, tensor.offset + stop))
+
+
+def _integers(state: UnitState, tensor: TensorLayout, dtype: str) -> Array:
+    """An integer tensor in this dtype. No update changes it, so reading it waits for none."""
+    width = VALUE_BYTES[dtype]
+
+    def read(start: int, stop: int) -> Bytes:
+        first, last = (tensor.offset + byte // width * WORDS_PER_INTEGER for byte in (start, stop))
+        return state.read(first, last).view(np.int64).astype(INTEGER_TYPES[dtype]).view(np.uint8)
+
+    return Array(dtype, tensor.shape, width * math.prod(tensor.shape), "", read)
 
 
 def _moment(moment: Values, tensor: TensorLayout, start: int, stop: int) -> NDArray[np.float32]:

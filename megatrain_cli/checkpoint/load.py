@@ -49,10 +49,11 @@ def fill_from_files(model_state: ModelState | None, source: SourceWeights, repor
 
     def load(tensor: TensorLayout, start: int, stop: int) -> bytes:
         weights = values[tensor](start, stop)
-        # A buffer may well be infinite, as a bound that is not in use.
-        is_buffer = tensor.names[0] in source.weight_map.buffers
-        if not np.isfinite(weights).all() and (not is_buffer or np.isnan(weights).any()):
-            raise _not_finite(source, tensor)
+        if not tensor.integer_dtype and not np.isfinite(weights).all():
+            # A buffer may well be infinite, as a bound that is not in use.
+            is_buffer = tensor.names[0] in source.weight_map.buffers
+            if not is_buffer or np.isnan(weights).any():
+                raise _not_finite(source, tensor)
         if states:
             states[tensor].write(tensor.offset + start, weights)
         return xxhash.xxh3_64_digest(weights.data)

@@ -14,7 +14,7 @@ import xxhash
 
 from megatrain_cli import __version__
 from megatrain_cli.checkpoint.disk_io import in_order, large_file, map_file, read_file, write_small_file
-from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Array, Bytes, DamagedError, Tensor, spans
+from megatrain_cli.checkpoint.tensors import VALUE_BYTES, Array, Bytes, DamagedError, Tensor, spans
 from megatrain_cli.core.state_format import FORMATS, StateFormat
 from megatrain_cli.errors import InputError
 from megatrain_cli.hardware.direct_io import padded
@@ -153,7 +153,7 @@ def _array(folder: Path, manifest: Manifest, entry: ArrayEntry) -> Array:
     offset = entry["offset"]
     checksums = entry["checksums"]
     fits = 0 <= offset <= manifest["data_files"][entry["file"]] - padded(size)
-    wrong_shape = dtype in FLOAT_BYTES and size != math.prod(entry["shape"]) * FLOAT_BYTES[dtype]
+    wrong_shape = dtype in VALUE_BYTES and size != math.prod(entry["shape"]) * VALUE_BYTES[dtype]
     if not fits or wrong_shape or len(checksums) != -(-size // BLOCK_BYTES):
         raise ValueError("an array's sizes disagree")
     # A bad sector under a mapping kills the process. A checkpoint is read, so that the fault can be named.

@@ -10,7 +10,7 @@ import numpy as np
 from megatrain_cli.checkpoint.gather_blocks import Floats, gather_blocks
 from megatrain_cli.checkpoint.native import is_checkpoint, open_checkpoint
 from megatrain_cli.checkpoint.safetensors_file import read_safetensors
-from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
+from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, INTEGER_TYPES, Tensor, spans
 from megatrain_cli.core.layout import ModelLayout, TensorLayout
 from megatrain_cli.core.weight_map import Header, WeightMap
 from megatrain_cli.errors import InputError
@@ -30,7 +30,10 @@ class SourceWeights:
 
     def values(self, tensor: TensorLayout, source: Callable[[str], Floats] | None = None, *, copy: int = 0) -> Floats:
         """A reader of the values as the module holds them. `source` replaces the stored tensors by their moments."""
-        parts = ((block.shape, block.held, block.stored) for block in self.weight_map.copies[tensor.names[0]][copy])
+        blocks = self.weight_map.copies[tensor.names[0]][copy]
+        if tensor.integer_dtype:  # always stored whole
+            return self.used[blocks[0].stored.name].array.read_integers
+        parts = ((block.shape, block.held, block.stored) for block in blocks)
         return gather_blocks(parts, source or self.stored_values)
 
     def stored_values(self, name: str) -> Floats:
@@ -99,8 +102,15 @@ def match_weights(tensors: list[Tensor], layout: ModelLayout, weight_map: Weight
     names = {block.stored.name for block in weight_map.blocks_of(weight_map.copies)}
     used = {tensor.name: tensor for tensor in tensors if tensor.name in names}
     unused = [tensor for tensor in tensors if tensor.name not in names and tensor.name not in weight_map.cut_off]
+    held_as_integers = (tensor.names[0] for tensor in layout.tensors if tensor.integer_dtype)
+    integers = {block.stored.name for block in weight_map.blocks_of(held_as_integers)}
     for name, tensor in used.items():
-        if tensor.dtype not in FLOAT_BYTES:
+        if name in integers and tensor.dtype not in INTEGER_TYPES:
+            raise InputError(
+                f"{tensor.array.origin}: {name} is {tensor.dtype}, but the model needs exact integers there. Use a "
+                "copy in which it was not cast."
+            )
+        if name not in integers and tensor.dtype not in FLOAT_BYTES:
             raise InputError(
                 f"{tensor.array.origin}: {name} is {tensor.dtype}. Use the unquantised model, in bf16, fp16 or fp32."
             )
@@ -118,7 +128,9 @@ def _check_copies(source: SourceWeights, tensor: TensorLayout) -> None:
             continue
         ours = source.values(tensor)
         theirs = source.values(tensor, copy=copy)
-        if not all(np.array_equal(ours(*span), theirs(*span), equal_nan=True) for span in spans(tensor.size)):
+        dtype = np.int64 if tensor.integer_dtype else np.float32
+        pairs = ((ours(*span).view(dtype), theirs(*span).view(dtype)) for span in spans(tensor.size))
+        if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
             fix = "Set tie_word_embeddings=false, in config.json or under model.overrides."
             raise InputError(
                 f"The config ties {first.name} to {other.name}, but {other.array.origin} holds different values for "

@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from megatrain_cli.core.layout import WORDS_PER_INTEGER
 from megatrain_cli.errors import InputError
 
 # Dtypes go by their safetensors names.
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+INTEGER_TYPES = {"BOOL": "?", "U8": "u1", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}  # as numpy has them
+VALUE_BYTES = FLOAT_BYTES | {name: np.dtype(code).itemsize for name, code in INTEGER_TYPES.items()}
 DTYPE_OF_SETTING = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
 TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 PIECE_SIZE = 2**21  # elements
@@ -42,6 +45,12 @@ class Array:
     def read_floats(self, start: int, stop: int) -> NDArray[np.float32]:
         width = FLOAT_BYTES[self.dtype]
         return as_floats(self.read(start * width, stop * width), self.dtype)
+
+    def read_integers(self, start: int, stop: int) -> NDArray[np.float32]:
+        """Integers as a unit holds them: 64 bits each, seen as fp32 values, which `start` and `stop` count."""
+        width = VALUE_BYTES[self.dtype]
+        content = self.read(start // WORDS_PER_INTEGER * width, stop // WORDS_PER_INTEGER * width)
+        return content.view(INTEGER_TYPES[self.dtype]).astype(np.int64).view(np.float32)
 
     def in_memory(self) -> "Array":
         content = self.read(0, self.byte_count).copy()
@@ -95,7 +104,9 @@ def as_floats(content: Bytes, dtype: str) -> NDArray[np.float32]:
 
 def dtype_for(stored: str, wanted: str | None, is_buffer: bool) -> str:
     """The dtype to export in. A buffer stays in fp32: rounding a router's bias changes which experts it picks."""
-    return stored if wanted is None or (is_buffer and stored == "F32") else wanted
+    if wanted is None or stored in INTEGER_TYPES or (is_buffer and stored == "F32"):
+        return stored
+    return wanted
 
 
 def _to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:

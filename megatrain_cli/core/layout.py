@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 # In elements. Fast GPU kernels want aligned operands; the gaps hold zeros, which an update leaves at zero.
 ALIGNMENT = 128
+# Whatever its dtype, an integer is held as 64 bits, in the place of two fp32 values.
+WORDS_PER_INTEGER = 2
 
 
 @dataclass(frozen=True)
@@ -19,14 +21,18 @@ class TensorLayout:
     shape: tuple[int, ...]
     offset: int
     trained: bool = True  # not so a frozen parameter or a buffer
+    integer_dtype: str | None = None  # by its safetensors name, if the model holds integers or booleans here
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """The fp32 values whose place it takes."""
+        count = math.prod(self.shape)
+        return WORDS_PER_INTEGER * count if self.integer_dtype else count
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.shape) >= 2
+        """Integers count as vectors, whatever their shape, since every bit of a vector reaches the device."""
+        return len(self.shape) >= 2 and not self.integer_dtype
 
     @property
     def is_bias(self) -> bool:
@@ -57,6 +63,11 @@ class Unit:
 def lay_out(name: str, shapes: Iterable[tuple[tuple[str, ...], tuple[int, ...]]], frozen: Container[str] = ()) -> Unit:
     """Places (names, shape) pairs one after another, each in its region."""
     unplaced = [TensorLayout(names, shape, 0, all(alias not in frozen for alias in names)) for names, shape in shapes]
+    return arrange(name, unplaced)
+
+
+def arrange(name: str, unplaced: Sequence[TensorLayout]) -> Unit:
+    """Makes a unit of these tensors, which get new offsets."""
     tensors = []
 
     def place_region(offset: int, *, trained: bool, matrices: bool) -> int:
@@ -161,7 +172,7 @@ class ModelLayout:
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.size for tensor in self.tensors)
+        return sum(tensor.size for tensor in self.tensors if not tensor.integer_dtype)
 
     @property
     def ends(self) -> tuple[Unit, ...]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from megatrain_cli.core.layout import ALIGNMENT, ModelLayout, Table, Unit, lay_out
+from megatrain_cli.core.layout import ALIGNMENT, ModelLayout, Table, Unit, arrange, lay_out
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def shard_vocabulary(layout: ModelLayout, whole: Unit, shard_size: int) -> Vocab
     tables = [table for table in layout.tables if table.tensors[0] in whole.tensors]
     others = [tensor for tensor in whole.tensors if not any(tensor in table.tensors for table in tables)]
     frozen = {name for tensor in whole.tensors if not tensor.trained for name in tensor.names}
-    rest = lay_out(whole.name, [(tensor.names, tensor.shape) for tensor in others], frozen)
+    rest = arrange(whole.name, others)
     if not others:  # there is no copying or mapping nothing
         rest = Unit(whole.name, (), 0, 0, 0, ALIGNMENT)
     offsets = {tensor.names: tensor.offset for tensor in rest.tensors}

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models import hf_patches
+from megatrain_cli.models.integer_weights import as_held, draw_routes
 
 
 def build(config: transformers.PreTrainedConfig, attention: str = "eager", experts: str = "eager") -> Any:
@@ -62,13 +63,36 @@ def small_tensors(config: PreTrainedConfig, layout: ModelLayout, seed: int) -> d
     for tensor in layout.tensors:
         owner, _, attribute = tensor.names[0].rpartition(".")
         module = model.get_submodule(owner)
-        is_parameter = isinstance(getattr(module, attribute), torch.nn.Parameter)
-        if len(tensor.shape) < 2 or not is_parameter:
-            blank = torch.full(tensor.shape, math.nan)
-            setattr(module, attribute, torch.nn.Parameter(blank) if is_parameter else blank)
-            made[tensor.names[0]] = module, attribute
+        weight = getattr(module, attribute)
+        is_parameter = isinstance(weight, torch.nn.Parameter)
+        if not tensor.is_matrix or not is_parameter:
+            blank = torch.full(tensor.shape, _blank_value(weight.dtype), dtype=weight.dtype)
+            setattr(module, attribute, torch.nn.Parameter(blank, weight.requires_grad) if is_parameter else blank)
+            made[tensor] = module, attribute
+    values = {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         hf_patches.initialize_again(model)
-    values = {name: getattr(*place).detach().float().flatten().numpy() for name, place in made.items()}
-    return {name: flat for name, flat in values.items() if not np.isnan(flat).any()}
+        for tensor, place in made.items():
+            weight = getattr(*place)
+            if tensor.integer_dtype:
+                _complete_integers(tensor.names[0], weight, config)
+            if not weight.isnan().any():
+                values[tensor.names[0]] = as_held(weight)
+    return values
+
+
+def _blank_value(dtype: torch.dtype) -> float:
+    """What a tensor is filled with, to show whether transformers then gives it values."""
+    if dtype.is_floating_point:
+        return math.nan
+    return False if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+def _complete_integers(name: str, weight: torch.Tensor, config: PreTrainedConfig) -> None:
+    if weight.dtype != torch.bool and (weight == _blank_value(weight.dtype)).all():
+        raise InputError(
+            f"model.init=random has no values for the integers in {name}, since the model's _init_weights sets none. "
+            "Save a new model with transformers, and train that."
+        )
+    draw_routes(weight, config)

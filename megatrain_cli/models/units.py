@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megatrain_cli.core.layout import ModelLayout, Table, TensorLayout, Unit, Widths, lay_out
+from megatrain_cli.core.layout import ModelLayout, Table, TensorLayout, Unit, Widths, arrange
 from megatrain_cli.errors import InputError, UnsupportedError
 from megatrain_cli.models.config_settings import setting
+from megatrain_cli.models.integer_weights import integer_dtype_of
 from megatrain_cli.models.ops.experts.spec import ExpertSpec
 from megatrain_cli.models.ops.linear import o_proj, plain_linears, worth_keeping
 from megatrain_cli.models.structure import ModelStructure
@@ -41,17 +42,16 @@ def cut_into_units(
     untaken = dict(names)
 
     def take(unit_name: str, weights: Iterable[Tensor]) -> Unit:
-        shapes = []
+        tensors = []
         for weight in weights:
             if weight not in untaken:
                 raise UnsupportedError(f"its layers share the weight {names[weight][0]}")
-            if not weight.is_floating_point():
-                raise UnsupportedError(f"it keeps integers among its weights, in {names[weight][0]}")
-            shapes.append((tuple(untaken.pop(weight)), tuple(weight.shape)))
-        return lay_out(unit_name, shapes, frozen)
+            aliases = tuple(untaken.pop(weight))
+            tensors.append(TensorLayout(aliases, tuple(weight.shape), 0, trains(weight), integer_dtype_of(weight)))
+        return arrange(unit_name, tensors)
 
     def trains(weight: Tensor) -> bool:
-        return frozen.isdisjoint(names[weight])
+        return weight.is_floating_point() and frozen.isdisjoint(names[weight])
 
     def direct_size(weights: Iterable[Tensor]) -> int:
         return sum(weight.numel() for weight in weights if weight in direct and trains(weight))
@@ -111,7 +111,7 @@ def _tables(
     looked_up = {
         weight
         for weight in structure.prologue - structure.dense
-        if isinstance(weight, nn.Parameter) and weight.ndim == 2
+        if isinstance(weight, nn.Parameter) and weight.is_floating_point() and weight.ndim == 2
     }
     only_looked_up = (names[weight][0] for weight in names if weight in looked_up - structure.epilogue)
     tables = [Table((held[name],), (name,), looked_up=True, is_head=False) for name in only_looked_up]
@@ -182,7 +182,7 @@ class _LayerSizes:
         for tensor in unit.tensors:
             if self._experts.is_stack(tensor):
                 yield tensor, self._experts.count if computed and not self._experts.grouped else self._experts.per_token
-            elif len(tensor.shape) == 2 and not tensor.is_bias:
+            elif tensor.is_matrix and len(tensor.shape) == 2 and not tensor.is_bias:
                 yield tensor, self._experts.share_of_tokens(tensor)
 
     def _active_size(self, unit: Unit, *, computed: bool = False, trained: bool = False) -> int:

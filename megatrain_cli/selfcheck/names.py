@@ -19,7 +19,7 @@ from megatrain_cli.models import hf_patches
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.matching import UnfollowedConversionError
 from megatrain_cli.selfcheck.reference import Reference
-from megatrain_cli.state.unit_state import ModelState, UnitState
+from megatrain_cli.state.unit_state import ModelState, UnitState, shaped_as
 
 
 def check_names(reference: Reference, streamed_model: StreamedModel) -> None:
@@ -64,7 +64,7 @@ def _load_and_export(reference: Reference, streamed_model: StreamedModel, saved:
         state.working = np.zeros(unit.size, np.float32)
     fill_from_files(model_state, weights, lambda _: None)
     loaded = {
-        tensor.names[0]: torch.from_numpy(state.read(tensor.offset, tensor.offset + tensor.size)).view(tensor.shape)
+        tensor.names[0]: shaped_as(tensor, torch.from_numpy(state.read(tensor.offset, tensor.offset + tensor.size)))
         for unit, state in model_state.items()
         for tensor in unit.tensors
     }

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from megatrain_cli.data.examples import Example
 from megatrain_cli.errors import UnsupportedError
 from megatrain_cli.models.build import build
+from megatrain_cli.models.integer_weights import as_held, draw_routes
 from megatrain_cli.models.ops.experts.spec import ExpertSpec, is_in_an_expert
 from megatrain_cli.models.structure import find_layers
 from megatrain_cli.models.transforms import Transform
@@ -80,7 +81,7 @@ class Reference:
         """Gives the engine's state these weights."""
         for unit, state in model_state.items():
             for tensor in unit.tensors:
-                state.write(tensor.offset, self.weights[tensor.names[0]].flatten().numpy())
+                state.write(tensor.offset, as_held(self.weights[tensor.names[0]]))
 
     def compare_step(self, loss: float, gradients: dict[str, Tensor]) -> None:
         """Judges a step on the examples of equal length."""
@@ -134,11 +135,13 @@ def _randomize(model: Any) -> dict[str, Tensor]:
     As built, matrices are too small for a cap to bite, and scales of one and biases of zero hide mix-ups.
     """
     for weight in weights_of(model):
-        if weight.ndim >= 2 and not isinstance(weight, torch.nn.Parameter):
+        if not weight.is_floating_point():
+            draw_routes(weight, model.config)
+        elif weight.ndim >= 2 and not isinstance(weight, torch.nn.Parameter):
             continue  # a table that the model computes, which may hold its causal mask
-        if weight.is_floating_point() and weight.ndim >= 2:
+        elif weight.ndim >= 2:
             weight.normal_(std=weight.shape[-1] ** -0.5)
-        elif weight.is_floating_point():
+        else:
             weight += 0.1 * torch.randn_like(weight)
     # At full strength, the layers of a deep model would magnify rounding until it hid any fault. The first few keep
     # theirs, so that caps still bite.

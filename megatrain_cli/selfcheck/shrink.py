@@ -39,6 +39,7 @@ _INDEXER_HEAD_COUNT = 32
 _MOST_EXPERTS = 12
 _EXPERT_GROUPS = 4
 _MOST_PER_TOKEN = 3
+_NGRAM_PARTS = 2
 _KEPT_WIDTH = 16
 # None of them is a hidden size or a usual head size, so tensors of unlike shapes keep unlike shapes.
 _WIDTHS = (24, 40, 48, 56, 72, 80)
@@ -105,6 +106,7 @@ def _shrink_widths(network: Network, known: dict[int, int]) -> dict[int, int]:
         _fit_rotary(network, head, sizes)
         network.change("query_pre_attn_scalar", lambda value: max(1, round(value * sizes[head] / head)))
     _shrink_experts(network)
+    _shrink_ngrams(network)
     return new_hidden
 
 
@@ -198,6 +200,13 @@ def _shrink_experts(network: Network) -> None:
         new_groups = min(groups, _EXPERT_GROUPS)  # any number up to four divides twelve
         network.change(_GROUPS, lambda _: new_groups)
         network.change("topk_group", lambda real: new_groups if real >= groups else min(real, new_groups // 2))
+
+
+def _shrink_ngrams(network: Network) -> None:
+    """A hashed table's heads must fill its width exactly, and its rows must be enough for the parts it is saved in."""
+    network.change("heads_per_ngram|split_ngram_parts", lambda real: min(real, _NGRAM_PARTS))
+    if heads := ((network.first("ngram_size") or 1) - 1) * (network.first("heads_per_ngram") or 0):
+        network.change("ple_embed_dim", lambda width: -(-width // heads) * heads)
 
 
 def _shrink_vocabularies(network: Network) -> None:

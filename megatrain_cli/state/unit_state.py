@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from megatrain_cli.core.layout import Unit
+from megatrain_cli.core.layout import TensorLayout, Unit
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, Plane, StateFormat, span_in_groups
 from megatrain_cli.core.vocabulary_shards import VocabularyShards
 from megatrain_cli.hardware.device import Device
@@ -20,7 +20,16 @@ from megatrain_cli.hardware.memory.host import HostMemory, SharedMemory
 
 Memory = HostMemory | SharedMemory | DiskMemory
 
-TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
+TORCH_DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 
 
 class Values(Protocol):
@@ -290,9 +299,16 @@ def _weights_in(unit: Unit, working: torch.Tensor, vector_remainders: torch.Tens
     weights = []
     for tensor in unit.tensors:
         flat = working[tensor.offset :] if tensor.is_matrix else vectors[tensor.offset - unit.vectors.start :]
-        # Experts' biases are picked out for each token, and the gradient of that is a sum in the table's own dtype.
-        weights.append(flat[: tensor.size].view(tensor.shape).to(torch.float32 if tensor.is_bias else flat.dtype))
+        weights.append(shaped_as(tensor, flat[: tensor.size]))
     return weights
+
+
+def shaped_as(tensor: TensorLayout, flat: torch.Tensor) -> torch.Tensor:
+    """A tensor's part of its unit, as the model wants it."""
+    if tensor.integer_dtype:
+        return flat.view(torch.int64).view(tensor.shape).to(TORCH_DTYPES[tensor.integer_dtype])
+    # Experts' biases are picked out for each token, and the gradient of that is a sum in the table's own dtype.
+    return flat.view(tensor.shape).to(torch.float32 if tensor.is_bias else flat.dtype)
 
 
 def join_planes(working: torch.Tensor, remainder: torch.Tensor) -> torch.Tensor:

@@ -86,6 +86,8 @@ def _converted(
         results = renamer.convert(target, {name: TracedTensor.of(name, part.shape) for name, part in parts.items()})
         if results.keys() - wanted.keys():
             raise UnfollowedError("into tensors of which the text model uses only some")
+        if any(wanted[name].integer_dtype for name in results):
+            raise UnfollowedError("integers")
     except (UnfollowedError, TypeError) as error:  # the latter, for arguments that a traced tensor does not take
         raise UnfollowedConversionError(
             f"{parts[first].origin}: transformers converts {first} in a way that megatrain cannot follow a piece at a "
