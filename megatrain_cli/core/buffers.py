@@ -41,6 +41,7 @@ DISK_PIECE_SIZE = 2**19
 WINDOW_BLOCK = 1024  # queries that share a mask, where no kernel applies a sliding window itself
 KEY_BLOCK = 32768  # keys that a fused kernel gets at once, under sequence chunking
 SCORE_TILE = 512  # queries and keys at once, where no fused kernel takes such a row
+EXPERT_TILE = 128  # rows, to a multiple of which each expert's tokens are padded for the grouped matmuls
 SHORTEST_CUT = 2048  # the planner cuts no row into smaller chunks
 EXCHANGE_PIECE_BYTES = 32 * MIB  # of new weights, on their way to other machines
 UPDATE_PIECE_SIZE = 2**24  # parameters that the device updates at once, uncompiled

@@ -66,6 +66,7 @@ class Engine:
         dtype = model_state[layout.head].dtype
         self._layout = layout
         self._streamed_model = streamed_model
+        streamed_model.use_kernels(job.capabilities.kernels)
         self._runner = LayerRunner(streamed_model, dtype, job.capabilities, runtime)
         self._device = runtime.device
         self._ranks = runtime.ranks

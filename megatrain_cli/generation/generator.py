@@ -56,9 +56,10 @@ class Generator:
         self._dtype = self.weights.slot_maker.dtype
         self._tables = Tables(self.streamed_model, self.weights)
         self._order = [self._tables.embedding, *self.job.layout.layers, self._tables.head]
+        capabilities = Capabilities.resolve(device.features, self.job.layout, self.job.element_bytes)
+        self.streamed_model.use_kernels(capabilities.kernels)
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
-        flash = Capabilities.resolve(device.features, self.job.layout, self.job.element_bytes).has_flash
-        self._repeating = hf_patches.repeating_keys if device.is_gpu and not flash else nullcontext
+        self._repeating = hf_patches.repeating_keys if device.is_gpu and not capabilities.has_flash else nullcontext
         self.streamed_model.model.eval()
 
     def complete(

@@ -126,11 +126,37 @@ def eager_attention_of(module: nn.Module) -> Any:
     return sys.modules[type(module).__module__].eager_attention_forward
 
 
-def grouped_mm_experts() -> Callable[..., Tensor]:
-    """The forward of a block of experts as one grouped matmul. Asked for by name, a dense model would refuse it."""
-    from transformers.integrations.moe import grouped_mm_experts_forward
+def is_experts_block(module: nn.Module) -> bool:
+    """Whether it holds stacked experts, and leaves their forward to the function that was registered."""
+    return hasattr(module, "is_transposed")
 
-    return grouped_mm_experts_forward
+
+def declare_experts_block(block: nn.Module, *, is_transposed: bool) -> None:
+    """Gives gated experts with no bias the attributes that transformers gives to the blocks which it knows."""
+    vars(block).update(is_transposed=is_transposed, has_gate=True, has_bias=False, has_post_expert_norm=False)
+
+
+def call_experts_backend(block: nn.Module, *inputs: Tensor) -> Tensor:
+    """Runs a block through the function that was registered, as transformers does for the blocks which it knows."""
+    output: Tensor = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS[BACKEND](block, *inputs)
+    return output
+
+
+def activate_experts(block: Any, rows: Tensor) -> Tensor:
+    """What a block computes between its two projections."""
+    if not block.has_gate:
+        activated: Tensor = block.act_fn(rows)
+    elif hasattr(block, "_apply_gate"):
+        activated = block._apply_gate(rows)
+    else:
+        activated = transformers.integrations.moe._default_apply_gate(block, rows)
+    return activated
+
+
+def normalize_experts(block: Any, rows: Tensor, experts: Tensor) -> Tensor:
+    """The norm that some blocks apply to each expert's output. `experts` has each row's."""
+    normalized: Tensor = block._apply_post_expert_norm(rows, experts)
+    return normalized
 
 
 def repeating_keys() -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.core.layout import TensorLayout, Unit
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.build import build_on_meta
@@ -22,7 +23,8 @@ from megatrain_cli.models.ops.attention.chunked import KeysNoted
 from megatrain_cli.models.ops.attention.dispatch import attend
 from megatrain_cli.models.ops.documents import Documents
 from megatrain_cli.models.ops.experts.balancing import tap_routers
-from megatrain_cli.models.ops.experts.block import experts_forward
+from megatrain_cli.models.ops.experts.block import SUM_ATTRIBUTES, prepare_blocks, run_experts
+from megatrain_cli.models.ops.experts.llama4 import run_only_chosen_experts
 from megatrain_cli.models.ops.linear import StreamedLinear, take_over
 from megatrain_cli.models.structure import find_layers, trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of
@@ -43,10 +45,13 @@ class StreamedModel:
     """A model whose weights are lent to it a unit at a time. `layout` says what the units are."""
 
     def __init__(self, config: PreTrainedConfig, device: torch.device, execution: ExecutionConfig = _PLAIN) -> None:
-        hf_patches.register_backend(attend, experts_forward())
+        hf_patches.register_backend(attend, run_experts)
         self.execution = execution
         experts = "eager" if execution.reference else hf_patches.BACKEND
         model = build_on_meta(config, execution.attention, experts).train()
+        if not execution.reference:
+            run_only_chosen_experts(model)
+        prepare_blocks(model, fast=False)
         for transform in execution.transforms:
             transform.apply(model)
         frozen = execution.idle | {name for name, weight in model.named_parameters() if not weight.requires_grad}
@@ -75,6 +80,10 @@ class StreamedModel:
             setattr(module, name, buffer.to(device))
         self._any_token = torch.zeros(1, 1, dtype=torch.int64, device=device)
 
+    def use_kernels(self, kernels: frozenset[Kernel]) -> None:
+        """Lets the experts run their fast kernel, if it is among these. Other operations ask their documents."""
+        prepare_blocks(self.model, fast=Kernel.EXPERTS in kernels)
+
     def _stand_in(self, device: torch.device) -> set[Tensor]:
         """Makes each weight outside the layers one zero, seen in its shape. The epilogue reads unbound weights too."""
         in_layers = {weight for layer in self.layers for weight in weights_of(layer)}
@@ -91,29 +100,35 @@ class StreamedModel:
     def bound(self, unit: Unit, weights: Sequence[Tensor], sums: Sequence[Tensor] = ()) -> Iterator[list[Tensor]]:
         """Lends the model a unit's weights, given in the order of `unit.tensors`. Yields those that are trained.
 
-        With `sums`, one for each of those, projections add their weights' gradients there, and autograd gives none.
+        With `sums`, one for each of those, matmuls add their weights' gradients there, and autograd gives none.
         """
         # As `data`, each has a version of its own. Gemma 3n clamps one in place, which would outdate the whole slot.
         lent = [nn.Parameter(view.data, tensor.trained) for tensor, view in zip(unit.tensors, weights, strict=True)]
         before = [self._assign(tensor.names, weight) for tensor, weight in zip(unit.tensors, lent, strict=True)]
         summing = [
-            (projection, total.data)
+            (owner, attribute, total.data)
             for tensor, total in zip(unit.trained_tensors, sums, strict=False)
-            for projection in self._projections_of(tensor)
+            for owner, attribute in self._takers_of_sum(tensor)
         ]
-        for projection, total in summing:
-            projection.gradient_sum = total
+        for owner, attribute, total in summing:
+            setattr(owner, attribute, total)
         try:
             yield list(lent[: len(unit.trained_tensors)])
         finally:
-            for projection, _ in summing:
-                projection.gradient_sum = None
+            for owner, attribute, _ in summing:
+                setattr(owner, attribute, None)
             for tensor, weight in zip(unit.tensors, before, strict=True):
                 self._assign(tensor.names, weight)
 
-    def _projections_of(self, tensor: TensorLayout) -> list[StreamedLinear]:
-        paths = (name.removesuffix(".weight") for name in tensor.names if name.endswith(".weight"))
-        return [owner for owner in map(self.model.get_submodule, paths) if isinstance(owner, StreamedLinear)]
+    def _takers_of_sum(self, tensor: TensorLayout) -> Iterator[tuple[nn.Module, str]]:
+        """The modules that add the tensor's gradient to its sum themselves, each with the attribute for that sum."""
+        for name in tensor.names:
+            path, _, parameter = name.rpartition(".")
+            owner = self.model.get_submodule(path)
+            if isinstance(owner, StreamedLinear) and parameter == "weight":
+                yield owner, "gradient_sum"
+            elif hf_patches.is_experts_block(owner) and parameter in SUM_ATTRIBUTES:
+                yield owner, SUM_ATTRIBUTES[parameter]
 
     def _assign(self, names: Sequence[str], weight: Tensor) -> Tensor:
         """Puts the weight under each of its names, and returns what was there."""

@@ -18,6 +18,7 @@ from transformers.utils import import_utils
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.build import build, build_on_meta
 from megatrain_cli.models.execution import ExecutionConfig
+from megatrain_cli.models.ops.experts import block
 from megatrain_cli.models.ops.linear import StreamedLinear
 from megatrain_cli.models.streamed import StreamedModel
 from tests.support import families
@@ -77,11 +78,11 @@ def test_a_config_cannot_choose_the_code_that_runs(tmp_path, fetched, monkeypatc
     assert not fetched
 
 
-@pytest.mark.parametrize("key", ["qwen3_moe", "qwen3_vl_moe"])
+@pytest.mark.parametrize("key", ["qwen3_moe", "qwen3_vl_moe", pytest.param("llama4", marks=pytest.mark.slow)])
 def test_experts_run_the_grouped_matmul_and_nothing_chooses(tmp_path, monkeypatch, key):
     calls = []
-    grouped = moe._grouped_mm
-    monkeypatch.setattr(moe, "_grouped_mm", lambda *given, **named: calls.append(1) or grouped(*given, **named))
+    route = block.route
+    monkeypatch.setattr(block, "route", lambda *given: calls.append(1) or route(*given))
     model = families.save(key, tmp_path / "model")
     monkeypatch.setattr(moe, "get_best_experts_implementation", lambda *_: pytest.fail("transformers chose"))
     train(tmp_path, model, random_rows(4))

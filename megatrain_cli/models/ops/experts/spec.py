@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from megatrain_cli.core.layout import TensorLayout
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.config_settings import read_settings
 
 # What the families call these settings.
@@ -21,13 +22,12 @@ class ExpertSpec:
 
     count: int
     per_token: int
-    grouped: bool  # they take `experts_forward`. Otherwise all of them may run on every token
+    grouped: bool  # they take `run_experts`. Otherwise all of them may run on every token
 
     @classmethod
     def of(cls, text_config: Any, layers: Sequence[nn.Module]) -> "ExpertSpec":
         settings = read_settings(text_config)
-        # transformers gives this attribute to each block of experts whose forward can be chosen.
-        grouped = any(hasattr(module, "is_transposed") for layer in layers for module in layer.modules())
+        grouped = any(hf_patches.is_experts_block(module) for layer in layers for module in layer.modules())
         return cls(settings.first(EXPERT_COUNT) or 1, settings.first(EXPERTS_PER_TOKEN) or 1, grouped)
 
     def is_stack(self, tensor: TensorLayout) -> bool:
