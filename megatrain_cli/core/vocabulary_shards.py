@@ -1,42 +1,19 @@
 """An embedding or a head that travels in shards: runs of its tables' rows, and one unit for all the rest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from megatrain_cli.core.layout import ALIGNMENT, ModelLayout, Table, Unit, arrange, lay_out
+from megatrain_cli.core.layout import ALIGNMENT, ModelLayout, Table, Unit
+from megatrain_cli.core.shards import Shard, Shards, rest_of, runs_of, shard_of
 
 
-@dataclass(frozen=True)
-class TableShard:
-    """Some rows of a table, as a unit."""
-
-    unit: Unit
-    rows: range
-
-
-@dataclass(frozen=True)
-class ShardPlace:
-    """Where a run of the whole unit's values lies."""
-
-    start: int
-    size: int
-    unit: Unit
-    offset: int
-
-
-@dataclass(frozen=True)
-class VocabularyShards:
+@dataclass(frozen=True, eq=False)
+class VocabularyShards(Shards):
     """The units that take the place of an embedding or a head."""
 
-    rest: Unit
-    by_table: dict[Table, list[TableShard]]
-    places: list[ShardPlace]
+    by_table: dict[Table, list[Shard]]
     # Those whose gradients come from both ends of a pass, so that the head's share must wait off the device.
     tied_units: set[Unit]
-
-    @property
-    def units(self) -> tuple[Unit, ...]:
-        return (self.rest, *(shard.unit for shards in self.by_table.values() for shard in shards))
 
 
 def _rows_in_a_shard(table: Table, shard_size: int) -> int:
@@ -47,27 +24,20 @@ def _rows_in_a_shard(table: Table, shard_size: int) -> int:
 @lru_cache(16)  # units are told apart by identity, so all callers must get the same
 def shard_vocabulary(layout: ModelLayout, whole: Unit, shard_size: int) -> VocabularyShards:
     tables = [table for table in layout.tables if table.tensors[0] in whole.tensors]
-    others = [tensor for tensor in whole.tensors if not any(tensor in table.tensors for table in tables)]
-    frozen = {name for tensor in whole.tensors if not tensor.trained for name in tensor.names}
-    rest = arrange(whole.name, others)
-    if not others:  # there is no copying or mapping nothing
-        rest = Unit(whole.name, (), 0, 0, 0, ALIGNMENT)
-    offsets = {tensor.names: tensor.offset for tensor in rest.tensors}
-    places = [ShardPlace(tensor.offset, tensor.size, rest, offsets[tensor.names]) for tensor in others]
-    by_table: dict[Table, list[TableShard]] = {table: [] for table in tables}
-    for table in tables:
-        step = _rows_in_a_shard(table, shard_size)
-        by_name = dict(zip(table.names, table.tensors, strict=True))
-        for rows in (range(table.height)[start : start + step] for start in range(0, table.height, step)):
-            shapes = [((name,), (len(rows), *tensor.shape[1:])) for name, tensor in by_name.items()]
-            unit = lay_out(f"rows {rows.start:,} to {rows.stop:,} of {table.names[0]}", shapes, frozen)
-            by_table[table].append(TableShard(unit, rows))
-            for tensor in unit.tensors:
-                source = by_name[tensor.names[0]]
-                start = source.offset + rows.start * (source.size // table.height)
-                places.append(ShardPlace(start, tensor.size, unit, tensor.offset))
+    by_table = {table: _shards_of(table, shard_size) for table in tables}
+    rest = rest_of(whole, [tensor for table in tables for tensor in table.tensors])
+    shards = [shard for table in tables for shard in by_table[table]]
     tied_units = {shard.unit for table in tables if table.tied for shard in by_table[table]}
-    return VocabularyShards(rest, by_table, places, tied_units)
+    return VocabularyShards(whole, rest, shards, by_table, tied_units)
+
+
+def _shards_of(table: Table, shard_size: int) -> list[Shard]:
+    # Under one name each, so that a tied table's shard is bound to the head alone.
+    tensors = [replace(tensor, names=(name,)) for name, tensor in zip(table.names, table.tensors, strict=True)]
+    return [
+        shard_of(f"rows {rows.start:,} to {rows.stop:,} of {table.names[0]}", tensors, rows)
+        for rows in runs_of(table.height, _rows_in_a_shard(table, shard_size))
+    ]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatrain_cli.core.layout import ModelLayout
-from megatrain_cli.core.vocabulary_shards import TableShard
+from megatrain_cli.core.shards import Shard
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch, LayerCalls
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.gradients.reducer import GradientReducer
@@ -110,7 +110,7 @@ class EmbeddingAndHead:
         table = self.tables.of_head
         assert table is not None
 
-        def each_chunk(shard: TableShard, use: Callable[..., None]) -> GradientSum | None:
+        def each_chunk(shard: Shard, use: Callable[..., None]) -> GradientSum | None:
             shard_sum = None if total is None else GradientSum(shard.unit, hidden.device)
             with self.bound(shard.unit, "logits", shard_sum) as shard_parameters:
                 for number, span in enumerate(batch.head_chunks):

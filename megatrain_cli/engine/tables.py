@@ -9,7 +9,8 @@ from torch.nn.functional import embedding
 from torch.overrides import TorchFunctionMode
 
 from megatrain_cli.core.layout import Table
-from megatrain_cli.core.vocabulary_shards import TableShard
+from megatrain_cli.core.shards import Shard
+from megatrain_cli.core.vocabulary_shards import VocabularyShards
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.models.streamed import StreamedModel
@@ -101,7 +102,11 @@ class Tables:
         self._weights = weights
         layout = weights.layout
         model_state = weights.model_state
-        sharded = {end: state.shards for end in layout.ends if isinstance(state := model_state[end], ShardedState)}
+        sharded = {
+            end: state.shards
+            for end in layout.ends
+            if isinstance(state := model_state[end], ShardedState) and isinstance(state.shards, VocabularyShards)
+        }
         self.embedding = sharded[layout.embedding].rest if layout.embedding in sharded else layout.embedding
         self.head = sharded[layout.head].rest if layout.head in sharded else layout.head
         self.shards = {table: shards for end in sharded.values() for table, shards in end.by_table.items()}
@@ -111,7 +116,7 @@ class Tables:
             streamed_model.model.get_parameter(table.names[0]): table for table in self.shards if table.looked_up
         }
 
-    def in_turn(self, table: Table) -> Iterator[TableShard]:
+    def in_turn(self, table: Table) -> Iterator[Shard]:
         shards = self.shards[table]
         for index, shard in enumerate(shards):
             for soon in shards[index : index + 2]:
@@ -137,7 +142,7 @@ class Tables:
             yield RowLookups(self.looked_up, [lookup.rows for lookup in wanted.pop(0)])
 
 
-def within(shard: TableShard, ids: Tensor) -> tuple[Tensor, Tensor]:
+def within(shard: Shard, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Each id's row of the shard, and whether it has one. The rest are spread out: adding to one row is slow."""
     places = ids - shard.rows.start
     return places % len(shard.rows), (places >= 0) & (places < len(shard.rows))

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from megatrain_cli.core.layout import TensorLayout, Unit
+from megatrain_cli.core.shards import Shards
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, Plane, StateFormat, span_in_groups
-from megatrain_cli.core.vocabulary_shards import VocabularyShards
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import DiskMemory, DiskTensor, HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory, SharedMemory
@@ -264,9 +264,9 @@ class WeightsOnly(UnitState):
 
 
 class ShardedState(UnitState):
-    """A unit that travels in vocabulary shards. Each is a unit of its own, and files see their planes spliced."""
+    """A unit that travels in shards. Each is a unit of its own, and files see their planes spliced."""
 
-    def __init__(self, unit: Unit, shards: VocabularyShards, states: Mapping[Unit, UnitState]) -> None:
+    def __init__(self, unit: Unit, shards: Shards, states: Mapping[Unit, UnitState]) -> None:
         rest = states[shards.rest]
         super().__init__(unit, rest.dtype, rest.state_format)
         self.shards = shards
