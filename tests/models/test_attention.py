@@ -15,6 +15,7 @@ pytestmark = pytest.mark.gpu_tier
 CASES = {
     "gemma2": {"head": 256, "sliding_window": 200, "softcap": 2.0},
     "gpt-oss": {"head": 64, "sliding_window": 128, "sinks": True},
+    "mimo": {"head": 192, "value_head": 128, "sinks": True},
     "deepseek": {"head": 192, "value_head": 128},
     "gemma4": {"head": 512},
 }
@@ -66,10 +67,17 @@ def test_outputs_and_gradients(device, name):
 
 
 @pytest.mark.parametrize(
-    ("head", "value_head", "window"), [(128, 128, None), (64, 64, 3), (192, 128, None), (256, 256, 200)]
+    ("head", "value_head", "window", "has_sinks"),
+    [
+        (128, 128, None, False),
+        (64, 64, 3, False),
+        (192, 128, None, False),
+        (256, 256, 200, False),
+        (64, 64, None, True),
+    ],
 )
 @pytest.mark.parametrize("lengths", [[300, 1, 130, 45], [192] * 3, [192]], ids=["packed", "whole-rows", "one-row"])
-def test_backward_from_a_kept_output(device, head, value_head, window, lengths):
+def test_backward_from_a_kept_output(device, head, value_head, window, has_sinks, lengths):
     device = open_device(device)[0].torch
     whole_rows = len(set(lengths)) == 1
     widest = features_of(device).widest_flash_head
@@ -79,17 +87,21 @@ def test_backward_from_a_kept_output(device, head, value_head, window, lengths):
     sizes = [(4, head), (2, head), (2, value_head)]
     ours = [torch.randn(1, sum(lengths), *size, device=device).bfloat16().requires_grad_() for size in sizes]
     in_rows = [part.view(rows, -1, *part.shape[2:]).transpose(1, 2) for part in ours]
+    sinks = [(2 + torch.randn(4, device=device)).requires_grad_()] if has_sinks else []
+    options = {"documents": documents, "sliding_window": window, "s_aux": [*sinks, None][0]}
     kept = {documents.kept: ours[0].new_full((sum(lengths), 12 * head + 8), torch.nan)}
     with torch.no_grad(), keeping(kept, filled=False), profile(activities=[ProfilerActivity.CPU]) as calls:
-        first, _ = attend(None, *in_rows, None, documents=documents, sliding_window=window)
+        first, _ = attend(None, *in_rows, None, **options)
     if device.type == "cuda" and head == 128 and torch.cuda.get_device_capability() >= (9, 0):
         assert any("cudnn_attention" in call.name for call in calls.events()) == whole_rows
     assert not kept[documents.kept].view(-1)[: ours[0].numel()].isnan().any()
     with keeping(kept, filled=True):
-        output, _ = attend(None, *in_rows, None, documents=documents, sliding_window=window)
+        output, _ = attend(None, *in_rows, None, **options)
     assert torch.equal(first, output)
+    ours += sinks
     exact = [part.detach().double().requires_grad_() for part in ours]
-    expected = written_out(*(part.transpose(1, 2) for part in exact), None, lengths, window, None).reshape(output.shape)
+    by_head = (part.transpose(1, 2) for part in exact[:3])
+    expected = written_out(*by_head, [*exact, None][3], lengths, window, None).reshape(output.shape)
     grad_output = torch.randn_like(output)
     results = (output, *torch.autograd.grad(output, ours, grad_output))
     for result, right in zip(

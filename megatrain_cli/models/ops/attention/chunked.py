@@ -137,7 +137,7 @@ class _Attended(torch.autograd.Function):
                 total += part
             del parts, part
         if context.sinks is not None:
-            grad_sinks = -((context.sinks[:, None] - lse).exp() * (grad_output.float() * output).sum(-1).t()).sum(1)
+            grad_sinks = kernels.sink_gradient(context.sinks, lse, output, grad_output)
         return (
             *(part.to(query.dtype, copy=True) for part in (grad_query, grad_keys[span], grad_values[span])),
             grad_sinks,

@@ -65,22 +65,23 @@ def attend(
     flash = plain and fusable
     buffer = documents.kept.take(rows * columns, heads, key.shape[1], head_size)
     keepable = keeping_kernel_takes(head_size, value_size, documents.widest_flash_head, on_gpu=query.is_cuda)
-    if dropout or not (plain and keepable):
-        buffer = None
-    if (flash or buffer is not None) and value_size < head_size:
+    keepable = keepable and not dropout and softcap is None and not documents.reference
+    through_buffer = keepable and (buffer is not None or s_aux is not None)
+    if (flash or through_buffer) and value_size < head_size:
         value = pad(value, (0, head_size - value_size))
     whole_rows = documents.whole_rows and (window is None or window >= columns)
-    if plain and whole_rows and buffer is None:
+    if plain and whole_rows and not through_buffer:
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
             output = _fused(query, key, value, None, scaling, dropout, flash)
         return output.transpose(1, 2)[..., :value_size].contiguous(), None
     query, key, value = (part.transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value))
     packed: Any
-    if buffer is not None:
+    if through_buffer:
         packed = attend_keeping(
             query,
             key,
             value,
+            s_aux,
             buffer,
             documents.boundaries,
             filled=documents.kept.filled,

@@ -1,4 +1,4 @@
-"""Attention with a soft-cap on its scores, or with sinks that take a share of them. No fused kernel has either."""
+"""Attention with a soft-cap on its scores, which no fused kernel has, or with sinks where none takes its heads."""
 
 from typing import Any
 

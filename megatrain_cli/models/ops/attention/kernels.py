@@ -73,6 +73,11 @@ def flash_backward(
     )
 
 
+def sink_gradient(sinks: Tensor, lse: Tensor, output: Tensor, grad_output: Tensor) -> Tensor:
+    """The gradient of each head's sink. The lse and the output must already count the sinks."""
+    return -((sinks[:, None] - lse).exp() * (grad_output.float() * output).sum(-1).t()).sum(1)
+
+
 @dataclass(frozen=True)
 class Tiled:
     """The functions above in plain fp32, a tile of scores at a time, for where no kernel applies."""

@@ -3,6 +3,9 @@
 Backward also needs each softmax's log-sum-exp, and the very queries, keys and values that gave it: recomputed ones may
 be rounded otherwise, which with large keys would put a gradient out many times over. Tensors are [tokens, heads, head
 size].
+
+Sinks take this way too, kept or not. A sink only adds to the softmax's denominator, so once the output and the
+log-sum-exp are corrected for it, the fused kernels' backward is right as it stands.
 """
 
 from collections.abc import Iterator
@@ -28,15 +31,20 @@ class AttentionBuffer:
     def take(self, tokens: int, heads: int, key_heads: int, head_size: int) -> Tensor | None:
         buffer = self.buffer
         self.buffer = None
-        size = 2 * tokens * ((heads + key_heads) * head_size + heads)
+        size = _buffer_size(tokens, heads, key_heads, head_size)
         return buffer if buffer is not None and buffer.numel() >= size else None
+
+
+def _buffer_size(tokens: int, heads: int, key_heads: int, head_size: int) -> int:
+    return 2 * tokens * ((heads + key_heads) * head_size + heads)
 
 
 def attend_keeping(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    buffer: Tensor,
+    sinks: Tensor | None,
+    buffer: Tensor | None,
     boundaries: Tensor,
     *,
     filled: bool,
@@ -45,29 +53,36 @@ def attend_keeping(
     window: int | None,
     scaling: float,
 ) -> Tensor:
+    """Attends through a buffer, which is `filled` by an earlier call or by this one. Without any, it makes one."""
     settings = longest, whole_rows, -1 if window is None else window - 1, scaling
-    if filled:
-        output: Tensor = _Known.apply(query, key, value, buffer, boundaries, *settings)
-        return output
-    _attention_into(buffer, query, key, value, boundaries, *settings)
-    return _output_in(buffer, query).clone()  # the model may change it in place. The compiler leaves the copy out
+    if buffer is None:
+        buffer = query.new_empty(_buffer_size(query.shape[0], query.shape[1], key.shape[1], query.shape[2]))
+        filled = False
+    if not filled:
+        inputs = (part if part is None else part.detach() for part in (query, key, value, sinks))
+        _attention_into(buffer, *inputs, boundaries, *settings)
+    output: Tensor = _Known.apply(query, key, value, sinks, buffer, boundaries, *settings)
+    return output
 
 
 class _Known(torch.autograd.Function):
     """Attention whose output is in the buffer already."""
 
     @staticmethod
-    def forward(
-        context: Any, query: Tensor, key: Tensor, value: Tensor, buffer: Tensor, boundaries: Tensor, *settings: Any
-    ) -> Tensor:
-        context.save_for_backward(buffer, boundaries)
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:
+        sinks, buffer, boundaries, *settings = others
+        context.save_for_backward(sinks, buffer, boundaries)
         context.settings = key.shape[1], *settings
-        return _output_in(buffer, query).clone()
+        return _output_in(buffer, query).clone()  # the model may change it in place. The compiler leaves the copy out
 
     @staticmethod
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = _attention_gradients(grad_output.contiguous(), *context.saved_tensors, *context.settings)
-        return *gradients, *[None] * (1 + len(context.settings))
+        sinks, buffer, boundaries = context.saved_tensors
+        *gradients, lse = _attention_gradients(grad_output.contiguous(), buffer, boundaries, *context.settings)
+        grad_sinks = (
+            None if sinks is None else kernels.sink_gradient(sinks, lse, _output_in(buffer, grad_output), grad_output)
+        )
+        return *gradients, grad_sinks, *[None] * (1 + len(context.settings))
 
 
 def _output_in(buffer: Tensor, query: Tensor) -> Tensor:
@@ -99,6 +114,7 @@ def _attention_into(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None,
     boundaries: Tensor,
     longest: int,
     whole_rows: bool,
@@ -110,22 +126,25 @@ def _attention_into(
     for kept, given in zip(inputs, (query, key, value), strict=True):
         kept.copy_(given)
     if not query.is_cuda:
-        for span, mask in _documents(boundaries, reach, query.dtype):
-            parts = (in_rows(part[span]) for part in (query, key, value))
-            result, result_lse = _aten._scaled_dot_product_flash_attention_for_cpu(
-                *parts, is_causal=mask is None, attn_mask=mask, scale=scale
+        by_document = [
+            _aten._scaled_dot_product_flash_attention_for_cpu(
+                *(in_rows(part[span]) for part in inputs), is_causal=mask is None, attn_mask=mask, scale=scale
             )
-            output[span] = packed(result)
-            lse[:, span] = result_lse[0]
-        return
-    rows = len(query) // longest
-    if whole_rows and kernels.cudnn_takes([query, key, value], rows, True):
-        result, result_lse = kernels.cudnn_forward([query, key, value], rows, True, scale)
+            for span, mask in _documents(boundaries, reach, query.dtype)
+        ]
+        result = torch.cat([packed(part) for part, _ in by_document])
+        result_lse = torch.cat([part[0] for _, part in by_document], dim=1)
+    elif whole_rows and kernels.cudnn_takes([query, key, value], len(query) // longest, True):
+        result, result_lse = kernels.cudnn_forward([query, key, value], len(query) // longest, True, scale)
     else:
         sizes = boundaries, boundaries, longest, longest
         result, result_lse = kernels.flash_forward([query, key, value], sizes, True, reach, scale)
-    output.copy_(result)
-    lse.copy_(result_lse)
+    if sinks is None:
+        output.copy_(result)
+        lse.copy_(result_lse)
+    else:
+        torch.logaddexp(result_lse, sinks.float()[:, None], out=lse)
+        torch.mul(result, (result_lse - lse).exp_().t()[..., None], out=output)
 
 
 @torch.library.custom_op("megatrain::attention_gradients", mutates_args=())
@@ -139,6 +158,7 @@ def _attention_gradients(
     reach: int,
     scale: float,
 ) -> list[Tensor]:
+    """The gradients of query, key and value, and then the log-sum-exp."""
     output, query, key, value, lse = contents_of(buffer, grad_output, key_heads)
     tensors = grad_output, query, key, value, output
     if not query.is_cuda:
@@ -159,7 +179,7 @@ def _attention_gradients(
     else:
         sizes = boundaries, boundaries, longest, longest
         gradients = kernels.flash_backward(tensors, lse, sizes, True, reach, scale)
-    return [gradient.contiguous() for gradient in gradients]
+    return [*(gradient.contiguous() for gradient in gradients), lse.clone()]
 
 
 @_attention_gradients.register_fake
@@ -167,7 +187,8 @@ def _shapes_of_gradients(
     grad_output: Tensor, buffer: Tensor, boundaries: Tensor, key_heads: int, *_: Any
 ) -> list[Tensor]:
     tokens, heads, head_size = grad_output.shape
-    return [grad_output.new_empty(tokens, count, head_size) for count in (heads, key_heads, key_heads)]
+    gradients = [grad_output.new_empty(tokens, count, head_size) for count in (heads, key_heads, key_heads)]
+    return [*gradients, grad_output.new_empty(heads, tokens, dtype=torch.float32)]
 
 
 def _documents(boundaries: Tensor, reach: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | None]]:
