@@ -14,7 +14,8 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +23,7 @@ from typing import IO, Any
 import numpy as np
 import psutil
 import pynvml
+from numpy.typing import NDArray
 
 ROW_TOKENS = 2048
 WARM_UP_STEPS = 2
@@ -40,15 +42,29 @@ class Shape:
     vocab_size: int
     tie_word_embeddings: bool
 
-    def flops_a_token(self, row_tokens: int = ROW_TOKENS) -> int:
-        """Counted here as well as in the product, so that the two can be compared."""
+    def flops(self, lengths: Sequence[int]) -> int:
+        """For rows of these lengths. Counted here as well as in the product, so that the two can be compared."""
         query = self.num_attention_heads * self.head_dim
-        key = self.num_key_value_heads * self.head_dim
-        layer = self.hidden_size * (2 * query + 2 * key + self.feed_forward_widths()) + row_tokens * query
-        return 6 * (self.num_hidden_layers * layer + self.vocab_size * self.hidden_size)
+        matrices = self.vocab_size * self.hidden_size + sum(map(self.layer_size, range(self.num_hidden_layers)))
+        windows = [self.window(layer) for layer in range(self.num_hidden_layers)]
+        squares = sum(length**2 - max(0, length - window) ** 2 for window in windows for length in lengths)
+        return 6 * (matrices * sum(lengths) + query * int(squares))
+
+    def flops_a_token(self, row_tokens: int = ROW_TOKENS) -> int:
+        return self.flops([row_tokens]) // row_tokens
+
+    def layer_size(self, layer: int) -> int:
+        """The weights of the matrices that a token passes through."""
+        return self.hidden_size * (self.mixer_widths(layer) + self.feed_forward_widths())
+
+    def mixer_widths(self, layer: int) -> int:
+        return 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
 
     def feed_forward_widths(self) -> int:
         return 3 * self.intermediate_size
+
+    def window(self, layer: int) -> float:
+        return math.inf
 
 
 @dataclass(frozen=True)
@@ -63,6 +79,71 @@ class Mixture(Shape):
         return self.num_experts + 3 * self.num_experts_per_tok * self.moe_intermediate_size
 
 
+@dataclass(frozen=True)
+class Hybrid(Shape):
+    """Qwen3.5: of every four layers, three have linear attention, and the last has attention with a gate."""
+
+    linear_num_key_heads: int = field(default=16, kw_only=True)
+    linear_num_value_heads: int = field(default=32, kw_only=True)
+    linear_key_head_dim: int = field(default=128, kw_only=True)
+    linear_value_head_dim: int = field(default=128, kw_only=True)
+
+    def mixer_widths(self, layer: int) -> int:
+        if self.window(layer):
+            return super().mixer_widths(layer) + self.num_attention_heads * self.head_dim
+        keys = self.linear_num_key_heads * self.linear_key_head_dim
+        return 2 * keys + self.linear_num_value_heads * (3 * self.linear_value_head_dim + 2)
+
+    def window(self, layer: int) -> float:
+        return math.inf if layer % 4 == 3 else 0
+
+
+@dataclass(frozen=True)
+class HybridMixture(Hybrid, Mixture):
+    shared_expert_intermediate_size: int = 512
+
+    def feed_forward_widths(self) -> int:
+        """With a shared expert, and its gate."""
+        return super().feed_forward_widths() + 3 * self.shared_expert_intermediate_size + 1
+
+
+@dataclass(frozen=True)
+class GptOss(Shape):
+    """Every other layer has a sliding window."""
+
+    num_local_experts: int
+    num_experts_per_tok: int = 4
+    sliding_window: int = 128
+
+    def feed_forward_widths(self) -> int:
+        return self.num_local_experts + 3 * self.num_experts_per_tok * self.intermediate_size
+
+    def window(self, layer: int) -> float:
+        return math.inf if layer % 2 else self.sliding_window
+
+
+@dataclass(frozen=True)
+class NemotronH(Shape):
+    """Each layer has one part: Mamba-2 (M), attention (*) or a feed-forward block with no gate (-)."""
+
+    hybrid_override_pattern: str = "M-M-M-M*-" + 3 * "M-M-M-M-M*-" + "M-M-M-M-M-"
+    mamba_num_heads: int = 128
+    mamba_head_dim: int = 64
+    n_groups: int = 8
+    ssm_state_size: int = 128
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hybrid_override_pattern", self.hybrid_override_pattern[: self.num_hidden_layers])
+
+    def layer_size(self, layer: int) -> int:
+        mamba = self.mamba_num_heads * (3 * self.mamba_head_dim + 1) + 2 * self.n_groups * self.ssm_state_size
+        widths = {"M": mamba, "*": self.mixer_widths(layer), "-": 2 * self.intermediate_size}
+        return self.hidden_size * widths[self.hybrid_override_pattern[layer]]
+
+    def window(self, layer: int) -> float:
+        return math.inf if self.hybrid_override_pattern[layer] == "*" else 0
+
+
 SHAPES = {
     "qwen2.5-7b": Shape("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, tie_word_embeddings=False),
     "qwen3-4b": Shape("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, tie_word_embeddings=True),
@@ -73,6 +154,11 @@ SHAPES = {
     "llama-3.1-8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, tie_word_embeddings=False),
     "mistral-large": Shape("mistral", 12288, 28672, 88, 96, 8, 128, 32768, tie_word_embeddings=False),
     "qwen3-30b-a3b": Mixture("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, False, 128, 8, 768),
+    "qwen3.5-4b": Hybrid("qwen3_5_text", 2560, 9216, 32, 16, 4, 256, 248320, tie_word_embeddings=True),
+    "qwen3.5-35b-a3b": HybridMixture("qwen3_5_moe_text", 2048, 512, 40, 16, 2, 256, 248320, False, 256, 8, 512),
+    "gpt-oss-20b": GptOss("gpt_oss", 2880, 2880, 24, 64, 8, 64, 201088, False, 32),
+    "gpt-oss-120b": GptOss("gpt_oss", 2880, 2880, 36, 64, 8, 64, 201088, False, 128),
+    "nemotron-h": NemotronH("nemotron_h", 4096, 21504, 52, 32, 8, 128, 131072, tie_word_embeddings=False),
     "deep": Shape("llama", 1536, 6144, 180, 12, 12, 128, 32768, tie_word_embeddings=False),
     "tiny": Shape("llama", 64, 128, 2, 2, 1, 32, 256, tie_word_embeddings=False),
 }
@@ -82,19 +168,42 @@ def shape_of(name: str, layers: int | None) -> Shape:
     return replace(SHAPES[name], num_hidden_layers=layers or SHAPES[name].num_hidden_layers)
 
 
+@dataclass(frozen=True)
+class Chats:
+    """Rows whose lengths are spread as those of chats are: lognormally, from 16 tokens to a whole row."""
+
+    median: int = 400
+
+
+# Rows of any length from the shortest to the longest, or chats.
+Lengths = tuple[int, int] | Chats
+
+
+def draw_lengths(rng: np.random.Generator, lengths: Lengths, tokens: int) -> NDArray[np.int64]:
+    """The lengths of as many rows as have at most these tokens together."""
+    if isinstance(lengths, Chats):
+        sizes = (lengths.median * rng.lognormal(0, 0.7, tokens // 16)).astype(np.int64).clip(16, ROW_TOKENS)
+    else:
+        sizes = rng.integers(*lengths, endpoint=True, size=tokens // lengths[0])
+    return sizes[sizes.cumsum() <= tokens]
+
+
 def write_recipe(
-    folder: Path, shape: Shape, tokens: int, steps: int, lengths: tuple[int, int] = (ROW_TOKENS, ROW_TOKENS)
+    folder: Path, shape: Shape | dict[str, Any], tokens: int, steps: int, lengths: Lengths = (ROW_TOKENS, ROW_TOKENS)
 ) -> Path:
-    """`lengths` are those of the shortest and the longest row."""
-    rest = {"sliding_window": None, "dtype": "bfloat16", "max_position_embeddings": max(lengths[1], ROW_TOKENS)}
-    (folder / "config.json").write_text(json.dumps(vars(shape) | rest))
+    """Writes a recipe with its rows and its model's config, which is that of a shape or is given whole."""
+    longest = ROW_TOKENS if isinstance(lengths, Chats) else lengths[1]
+    config = shape
+    if not isinstance(config, dict):
+        config = {"sliding_window": None, "max_position_embeddings": max(longest, ROW_TOKENS)} | vars(shape)
+    (folder / "config.json").write_text(json.dumps({"dtype": "bfloat16"} | config))
     rng = np.random.default_rng(0)
-    sizes = rng.integers(*lengths, endpoint=True, size=steps * tokens // lengths[0])
-    rows = (rng.integers(shape.vocab_size, size=size).tolist() for size in sizes[sizes.cumsum() <= steps * tokens])
+    vocabulary = config.get("text_config", config)["vocab_size"]
+    rows = (rng.integers(vocabulary, size=size).tolist() for size in draw_lengths(rng, lengths, steps * tokens))
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     recipe = {
         "model": {"path": str(folder), "init": "random"},
-        "data": {"path": str(folder / "rows.jsonl"), "max_length": lengths[1]},
+        "data": {"path": str(folder / "rows.jsonl"), "max_length": longest},
         "train": {"batch_tokens": tokens, "max_steps": steps},
         "optimizer": {"max_grad_norm": 1.0},
         "output": {"dir": str(folder / "run"), "export": False, "checkpoint_every": None},
@@ -183,11 +292,11 @@ class Measured:
 
 
 def measure(
-    shape: Shape,
+    shape: Shape | dict[str, Any],
     tokens: int,
     steps: int,
     overrides: list[str],
-    lengths: tuple[int, int] = (ROW_TOKENS, ROW_TOKENS),
+    lengths: Lengths = (ROW_TOKENS, ROW_TOKENS),
     warm_up: int = WARM_UP_STEPS,
     ranks: int | None = None,
 ) -> Measured:
@@ -208,14 +317,13 @@ def measure(
     return Measured(seconds, watched.line_times[0], watched.gpu_peak, ram_peak, lines, summary)
 
 
-def figures(shape: Shape, run: Measured, row_tokens: int | None) -> dict[str, Any]:
-    """`row_tokens` is None where the rows differ."""
+def figures(run: Measured, flops_a_token: float | None) -> dict[str, Any]:
     tokens_a_second = sum(line["tokens"] for line in run.lines) / sum(run.step_seconds)
     return {
         "device": run.summary["device"],
         "ranks": run.summary["ranks"],
         "tokens_a_second": tokens_a_second,
-        "tflops": tokens_a_second * shape.flops_a_token(row_tokens) / 1e12 if row_tokens else None,
+        "tflops": tokens_a_second * flops_a_token / 1e12 if flops_a_token else None,
         "tflops_as_reported": statistics.harmonic_mean(line["tflops"] for line in run.lines),
         "step_seconds": [round(seconds, 2) for seconds in run.step_seconds],
         "seconds_to_first_line": run.seconds_to_first_line,
@@ -229,15 +337,14 @@ def figures(shape: Shape, run: Measured, row_tokens: int | None) -> dict[str, An
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", help=f"a config.json, or one of: {', '.join(SHAPES)}")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument(
-        "--tokens", type=int, default=65536, help="tokens a step, in rows of 2,048 unless --lengths is given"
-    )
+    parser.add_argument("--tokens", type=int, default=65536, help="tokens a step, by default in rows of 2,048")
     parser.add_argument("--warm-up", type=int, default=WARM_UP_STEPS, help="steps before those that are timed")
     parser.add_argument("--steps", type=int, default=6, help="steps that are timed")
     parser.add_argument("--layers", type=int, help="cut the model to this depth")
     parser.add_argument("--lengths", type=int, nargs=2, metavar=("SHORTEST", "LONGEST"), help="rows of any such length")
+    parser.add_argument("--chats", action="store_true", help="rows of 400 x lognormal(0, 0.7) tokens, from 16 to 2,048")
     parser.add_argument("--ranks", type=int, help="run under torchrun, with this many processes")
     options = parser.parse_intermixed_args()
     if options.ranks is not None and options.ranks < 1:
@@ -249,10 +356,21 @@ def main() -> None:
         parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, --steps at least 1, and --warm-up at least 0")
     if not all(override.startswith(("resources.", "optimizer.")) for override in options.overrides):
         parser.error("only keys under resources and optimizer may be set: others could change the work that is counted")
-    shape = shape_of(options.shape, options.layers)
-    lengths = shortest, longest
+    if options.chats and options.lengths:
+        parser.error("give either --chats or --lengths")
+    lengths = Chats() if options.chats else (shortest, longest)
+    shape: Shape | dict[str, Any]
+    flops_a_token = None
+    if options.shape in SHAPES:
+        shape = shape_of(options.shape, options.layers)
+        rows = draw_lengths(np.random.default_rng(0), lengths, (options.warm_up + options.steps) * options.tokens)
+        flops_a_token = shape.flops(rows.tolist()) / int(rows.sum())
+    elif Path(options.shape).is_file() and options.layers is None:
+        shape = json.loads(Path(options.shape).read_text())
+    else:
+        parser.error(f"the shape must be a config.json, with no --layers, or one of: {', '.join(SHAPES)}")
     run = measure(shape, options.tokens, options.steps, options.overrides, lengths, options.warm_up, options.ranks)
-    print(json.dumps(figures(shape, run, longest if shortest == longest else None), indent=2))
+    print(json.dumps(figures(run, flops_a_token), indent=2))
 
 
 if __name__ == "__main__":
