@@ -122,6 +122,9 @@ class Widths:
     # Over all layers, of what reaches them beside the hidden state and needs a gradient.
     from_prologue: int
     shared: int
+    # What a layer returns for later ones beside the hidden state, in words of four bytes, and how many layers do.
+    returned: int = 0
+    returning_layers: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,8 @@
 """A pass's micro-batches on the device, laid end to end along one token axis, and their arguments to each layer.
 
 Such arguments come from the prologue, as Gemma's embeddings for each layer do, or from an earlier layer, as its shared
-keys do. Each is kept as a leaf, and the gradients that its readers give it wait here for its maker's backward.
+keys and GLM's indices do. Each is kept as a leaf, and the gradients that its readers give it wait here for its maker's
+backward.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -20,7 +20,7 @@ class ExecutionConfig:
     key_factor: int = 1  # such a row's keys are this many times as wide as the config says
     shards_vocabulary: bool = False  # the embedding and the head may be sharded. Not looked into where they are small
     balancing: bool = False  # the loss has a term that balances the experts
-    sharing: bool = True  # some layer may read what an earlier one leaves in a shared mapping
+    sharing: bool = True  # some layer may read what an earlier one returns, or leaves in a shared mapping
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone
     transforms: tuple[Transform, ...] = ()
 

@@ -8,14 +8,36 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Returned:
+    """Stands for what a layer returns beside the hidden state, where the model passes that on to a later layer."""
+
+    place: int  # in the layer's output
+
+    @property
+    def key(self) -> str:
+        """Where `LayerCall.shared` has the latest such value."""
+        return f"output {self.place}"
+
+
+@dataclass(frozen=True)
 class LayerCall:
     """The arguments that the model gives a layer, after the hidden state."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    # Some models pass a mapping in which a layer leaves tensors for later ones. Its keyword, and what it holds by now.
-    shared_keyword: str | None = None
-    shared: dict[Any, Any] = field(default_factory=dict)
+    shared_keyword: str | None = None  # of a mapping in which a layer leaves tensors for later ones
+    shared: dict[Any, Any] = field(default_factory=dict)  # what earlier layers have left there, or have returned
+
+    def arguments(self, shared: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments to call the layer with. `shared` is a copy of that field, which the layer may add to."""
+
+        def filled_in(value: Any) -> Any:
+            return shared.get(value.key) if isinstance(value, Returned) else value
+
+        kwargs = {keyword: filled_in(value) for keyword, value in self.kwargs.items()}
+        if self.shared_keyword is not None:
+            kwargs[self.shared_keyword] = shared
+        return [filled_in(value) for value in self.args], kwargs
 
 
 class PrologueOver(Exception):
@@ -57,8 +79,14 @@ class LayerStub:
     def __init__(self) -> None:
         self.mode: Recorder | Replayer | None = None
         self.output_length = 0  # of the tuple that the model expects from a layer, or 0 for a bare tensor
+        self.passed_on: tuple[Returned, ...] = ()  # the parts of that tuple that the model gives to later layers
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         assert self.mode is not None
         hidden = self.mode.answer(args, kwargs)
-        return (hidden, *[None] * (self.output_length - 1)) if self.output_length else hidden
+        if not self.output_length:
+            return hidden
+        output: list[Any] = [hidden, *[None] * (self.output_length - 1)]
+        for returned in self.passed_on:
+            output[returned.place] = returned
+        return tuple(output)

@@ -37,7 +37,7 @@ class LayerOutput(NamedTuple):
     """What one call of a layer gives."""
 
     hidden: Tensor
-    written: dict[Any, Any]  # what the layer put into the shared mapping
+    written: dict[Any, Any]  # what the layer leaves for later ones, by its key in `LayerCall.shared`
     router_logits: list[Tensor]
 
 
@@ -66,7 +66,8 @@ class StreamedModel:
         hf_patches.replace_forward(self.layers, self._layer_stub.forward)
         _compute_buffers(model)
         structure = trace_structure(model, self.layers, self._layer_stub, self._stand_in(_CPU))
-        structure = replace(structure, shares_state=structure.shares_state and execution.sharing)
+        if not execution.sharing:
+            structure = replace(structure, shares_state=False, passed_on=())
         layout = cut_into_units(model, self.layers, structure, frozen)
         widths = replace(layout.widths, widest_key=execution.key_factor * layout.widths.widest_key)
         self.layout = replace(layout, widths=widths)
@@ -170,10 +171,12 @@ class StreamedModel:
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
         shared = dict(call.shared)
-        kwargs = call.kwargs if call.shared_keyword is None else {**call.kwargs, call.shared_keyword: shared}
-        output = hf_patches.call_real_forward(layer, self._hidden.to_model(hidden), *call.args, **kwargs)
+        args, kwargs = call.arguments(shared)
+        output = hf_patches.call_real_forward(layer, self._hidden.to_model(hidden), *args, **kwargs)
         written = {}
         if self.execution.sharing:
+            for returned in self._layer_stub.passed_on:
+                shared[returned.key] = output[returned.place]
             written = {key: value for key, value in shared.items() if value is not call.shared.get(key)}
         router_logits = []
         if self.balancing is not None:

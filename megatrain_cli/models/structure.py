@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from megatrain_cli.errors import UnsupportedError, one_line
-from megatrain_cli.models.layer_stub import LayerStub, Replayer
+from megatrain_cli.models.layer_stub import LayerStub, Replayer, Returned
 
 _ROWS = 1
 _COLUMNS = 7
@@ -48,7 +48,8 @@ class ModelStructure:
     dense: set[Tensor]
     epilogue: set[Tensor]
     argument_width: int  # for one token, of the layers' other arguments that need a gradient
-    shares_state: bool
+    shares_state: bool  # the layers get a mapping in which to leave tensors for later ones
+    passed_on: tuple[Returned, ...]  # what a layer returns, beside the hidden state, that a later one is given
     vocab_size: int
     edits_logits: bool
     reshapes_to_input: bool  # after the layers, so that it takes only as many tokens as it was given ids
@@ -65,14 +66,19 @@ def find_layers(model: Any) -> list[nn.Module]:
 def trace_structure(
     model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weights: set[Tensor]
 ) -> ModelStructure:
-    """Finds the model's structure, and sets the stub's `output_length`. `weights` are those outside the layers."""
+    """Finds the model's structure, and tells the stub what to return. `weights` are those outside the layers."""
     failures: list[Exception] = []
-    for output_length in (0, 2, 1, 3, 4):
+    # A model that computes with a layer's further outputs fails on stand-ins for them, but may accept None.
+    for output_length, stand_ins in ((0, 0), (2, 1), (2, 0), (1, 0), (3, 2), (3, 0), (4, 3), (4, 0)):
         layer_stub.output_length = output_length
+        layer_stub.passed_on = tuple(Returned(1 + index) for index in range(stand_ins))
         try:
-            return _watch(model, layers, layer_stub, weights)
+            structure = _watch(model, layers, layer_stub, weights)
         except Exception as error:  # the model's own code, given the wrong kind of output by its layers
             failures.append(error)
+        else:
+            layer_stub.passed_on = structure.passed_on
+            return structure
         finally:
             layer_stub.mode = None
     if isinstance(failures[0], UnsupportedError):
@@ -153,6 +159,7 @@ def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weigh
         epilogue=after.read,
         argument_width=math.ceil(sum(leaf.numel() for leaf in needing) / ids.numel()),
         shares_state=any(hasattr(argument, "keys") and not argument for argument in arguments),
+        passed_on=tuple(dict.fromkeys(argument for argument in arguments if isinstance(argument, Returned))),
         vocab_size=logits.shape[-1],
         edits_logits=after.last_product is None or logits.data_ptr() != after.last_product.data_ptr(),
         reshapes_to_input=_reshapes_to_input(model, ids[:, :1]),

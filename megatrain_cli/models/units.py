@@ -198,6 +198,7 @@ class _LayerSizes:
         channels = max((module.in_channels for module in modules if isinstance(module, nn.Conv1d)), default=0)
         key = self._query * (setting(self._config, "num_key_value_heads") or self.heads) // self.heads
         biases = max(sum(map(_expert_bias_width, unit.tensors)) for unit in self._units)
+        returned, returning_layers = self._returned()
         return Widths(
             query=self._query,
             key=key,
@@ -211,7 +212,19 @@ class _LayerSizes:
             state=math.prod(hidden.before + hidden.after),
             from_prologue=self._structure.argument_width,
             shared=4 * key if self._structure.shares_state else 0,  # taken to be the keys and values of two layers
+            returned=returned,
+            returning_layers=returning_layers,
         )
+
+    def _returned(self) -> tuple[int, int]:
+        """The words of four bytes that a layer returns for later ones, and the number of layers that make them."""
+        if not self._structure.passed_on:
+            return 0, 0
+        if top_k := setting(self._config, "index_topk"):
+            modules = (module for layer in self._layers for module in layer.modules())
+            return top_k, sum(getattr(module, "indexer", None) is not None for module in modules)
+        width = setting(self._config, "router_hidden_size") or self._structure.hidden.after[-1]
+        return 2 * width, len(self._layers)  # with its gradient
 
     def windows(self) -> tuple[int | None, ...]:
         kinds = getattr(self._config, "layer_types", None) or []

@@ -116,7 +116,7 @@ def _executions(reference: Reference, layout: ModelLayout, request: Request) -> 
     for attention in ("megatrain", "eager") if request.reference else ("megatrain", "sdpa", "eager"):
         executions += [replace(ours, attention=attention, padding=padding) for padding in (True, False)]
     for execution in executions:
-        if layout.widths.shared:  # what no layer reads need not be kept
+        if layout.widths.shared or layout.widths.returned:  # what no layer reads need not be kept
             yield replace(execution, sharing=False)
         yield execution
 

@@ -76,6 +76,7 @@ def _argument_bytes(job: Job) -> int:
     widths = layout.widths
     kinds = len(layout.layers_by_window)
     total = _TOKEN_INDEX_BYTES + 2 * FP32_BYTES * (kinds * layout.head_size + widths.from_prologue + widths.shared)
+    total += FP32_BYTES * widths.returned * widths.returning_layers
     if job.model_masks:
         total += kinds * job.workload.longest_example * (FP32_BYTES if job.eager_attention else 1)
     return total

@@ -141,6 +141,7 @@ def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
         length = prompt + job.max_new_tokens
         # The hidden state and the two rotary tables are in fp32.
         arguments = FP32_BYTES * (widths.state + 2 * layout.head_size) + _ARGUMENT_BYTES * widths.from_prologue
+        arguments += FP32_BYTES * widths.returned
         a_pair = scores if eager else 0
         # An unpadded prompt within every window needs no mask.
         if eager or rows > 1 or any(window and window < fed for window in layout.layers_by_window):
