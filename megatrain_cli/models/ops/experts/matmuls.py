@@ -68,7 +68,7 @@ def _multiply(
     inputs: Tensor, stack: Tensor, parts: list[Tensor], gathers: bool, transposed: bool, fast: bool
 ) -> Tensor:
     routes = Routes(*parts)
-    output = _empty_output(inputs, stack, parts, gathers, transposed, fast)
+    output: Tensor = _empty_output(inputs, stack, parts, gathers, transposed, fast)
     if fast:
         from megatrain_cli.models.ops.experts import triton_matmuls  # a CPU's torch comes without Triton
 

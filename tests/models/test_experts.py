@@ -1,0 +1,109 @@
+"""Our block of experts, against transformers' loop over experts in float64."""
+
+import copy
+import importlib
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from megatrain_cli.models.ops.experts.block import SUM_ATTRIBUTES, prepare_blocks, run_experts
+from megatrain_cli.models.ops.experts.routes import route
+
+pytestmark = pytest.mark.gpu_tier
+
+EXPERTS = 6
+# By model type: the block's class and its sizes. Some are no multiple of any tile, or even of eight.
+BLOCKS = {
+    "qwen3_moe": ("Qwen3MoeExperts", {"hidden_size": 320, "moe_intermediate_size": 256, "num_experts": EXPERTS}),
+    "mixtral": ("MixtralExperts", {"hidden_size": 36, "intermediate_size": 50, "num_local_experts": EXPERTS}),
+    "gpt_oss": ("GptOssExperts", {"hidden_size": 360, "intermediate_size": 168, "num_local_experts": EXPERTS}),
+    "nemotron_h": ("NemotronHExperts", {"hidden_size": 64, "moe_intermediate_size": 88, "n_routed_experts": EXPERTS}),
+}
+# The tokens, and each expert's odds of being chosen.
+ROUTINGS = {
+    "even": (500, [1] * EXPERTS),
+    "uneven": (700, [0, 100, 1, 0, 10, 0.01]),
+    "one-token": (1, [1] * EXPERTS),
+}
+
+
+def block_of(model_type):
+    name, sizes = BLOCKS[model_type]
+    module = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+    block = getattr(module, name)(AutoConfig.for_model(model_type, experts_implementation="eager", **sizes))
+    for weight in block.parameters():
+        weight.data = (torch.randn_like(weight) * weight.shape[-1] ** -0.5).bfloat16().float()
+    return block
+
+
+@contextmanager
+def without_waiting_for(device):
+    if device != "cpu":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device != "cpu":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def compare(model_type, routing, device, run=run_experts):
+    """In fp32 on the CPU, and with the kernels in bf16 on a GPU."""
+    torch.manual_seed(0)
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.02)
+    exact = block_of(model_type).to(device, torch.float64)
+    ours = copy.deepcopy(exact).to(dtype)
+    tokens, odds = ROUTINGS[routing]
+    choices = torch.tensor(odds).float().expand(tokens, -1).multinomial(2).to(device)
+    sizes = (tokens, BLOCKS[model_type][1]["hidden_size"]), (tokens, 2)
+    inputs = [torch.randn(size, device=device).to(dtype).requires_grad_() for size in sizes]
+    grad_output = torch.randn_like(inputs[0])
+    prepare_blocks(ours, fast=device != "cpu")
+    sums = {name: torch.ones_like(weight).float() for name, weight in ours.named_parameters() if name in SUM_ATTRIBUTES}
+    for name, total in sums.items():
+        setattr(ours, SUM_ATTRIBUTES[name], total)
+    with without_waiting_for(device) if run is run_experts else nullcontext():  # compiling waits
+        output = run(ours, inputs[0], choices, inputs[1])
+        output.backward(grad_output)
+    exact_inputs = [part.detach().double().requires_grad_() for part in inputs]
+    expected = exact(exact_inputs[0], choices, exact_inputs[1])
+    expected.backward(grad_output.double())
+    pairs = [(output, expected), *((part.grad, right.grad) for part, right in zip(inputs, exact_inputs, strict=True))]
+    for name, weight in ours.named_parameters():
+        assert (weight.grad is None) == (name in sums)
+        gradient = sums[name] - 1 if name in sums else weight.grad
+        assert not gradient[torch.tensor(odds) == 0].any()
+        pairs.append((gradient, exact.get_parameter(name).grad))
+    for result, right in pairs:
+        assert (result - right).norm() < tolerance * right.norm()
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("model_type", BLOCKS)
+def test_outputs_and_gradients(device, model_type, routing):
+    compare(model_type, routing, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_it_compiles_whole(device, model_type):
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    compiled = torch.compile(run_experts, backend=backend, fullgraph=True, dynamic=False)
+    compare(model_type, "uneven", device, compiled)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_pair_has_a_row_in_its_experts_tiles(seed):
+    torch.manual_seed(seed)
+    tokens, experts, tile = (int(torch.randint(1, most, ())) for most in (40, 9, 6))
+    choices = torch.randint(experts, (tokens, 3))
+    routes = route(choices, experts, tile)
+    assert len(routes.rows.unique()) == choices.numel()
+    assert torch.equal(routes.experts[routes.rows].long(), choices)
+    assert torch.equal(routes.tokens[routes.rows].long(), torch.arange(tokens)[:, None].expand(-1, 3))
+    assert torch.equal(routes.counts.long(), choices.flatten().bincount(minlength=experts))
+    assert (routes.rows < (routes.starts[:-1] + routes.counts)[choices]).all()
+    assert not (routes.starts % tile).any()
+    assert routes.starts[-1] <= len(routes.tokens)
