@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
+from megatrain_cli.core.layer_kind import LayerKind
+
 # In elements. Fast GPU kernels want aligned operands; the gaps hold zeros, which an update leaves at zero.
 ALIGNMENT = 128
 # Whatever its dtype, an integer is held as 64 bits, in the place of two fp32 values.
@@ -113,11 +115,8 @@ class Widths:
     query: int
     key: int
     widest_key: int  # where some layers' heads are wider than the rest
-    matrices: int  # entering and leaving the matrices that the token passes through
-    widest: int  # the feed-forward block's
-    inner_norms: int  # passing through norms other than a layer's usual two, such as those of queries and keys
-    recurrent: int  # the channels of a convolution along the sequence, as linear attention has
-    recurrent_state: int  # for one sequence, while such a layer generates
+    widest: int  # of any tensor
+    recurrent: int  # the channels of the convolutions along the sequence, as linear attention has
     state: int  # of the hidden state, which may be several streams of the hidden size
     # Over all layers, of what reaches them beside the hidden state and needs a gradient.
     from_prologue: int
@@ -137,20 +136,14 @@ class ModelLayout:
     hidden_size: int
     vocab_size: int
     attention_heads: int
-    windows: tuple[int | None, ...]  # of each layer's attention; 0 where it has none
+    kinds: tuple[LayerKind, ...]  # one for each layer
     widths: Widths
-    # For each layer, the weights of the matrices that one token passes through: all, and those that are trained.
-    active_sizes: tuple[tuple[int, int], ...]
     # For each layer, the shapes (outputs, inputs) of the projections whose outputs can be kept.
     keepable: tuple[tuple[tuple[int, int], ...], ...]
     o_proj_sizes: tuple[int, ...]  # the weights of the one among them that ends attention, or 0
     wide_heads: frozenset[int]  # layers whose attention is wider than `widths` says
     recurrent_layers: frozenset[int]  # those with linear attention, a state space or a convolution
-    # Trained weights of projections, whose gradients go straight into the sum.
-    direct_layer_size: int  # what that takes off the largest gradient of a layer
-    direct_head_size: int
-    has_experts: bool  # whose weights are stacked in one tensor
-    dense_expert_size: int  # of the experts that a layer runs on a token only to discard the result
+    direct_head_size: int  # the trained weights of its projections, whose gradients go straight into the sum
     embedding_trains: bool  # something that comes before the layers is trained
     head_matrix_trains: bool
     dense_embedding_size: int  # the weights that the embedding reads other than by rows
@@ -245,13 +238,25 @@ class ModelLayout:
         return self.trained_layer_size or self.layer_size
 
     @cached_property
-    def largest_matrix(self) -> int:
-        return max(tensor.size for layer in self.layers for tensor in layer.tensors)
+    def layers_by_kind(self) -> dict[LayerKind, tuple[int, ...]]:
+        return {
+            kind: tuple(index for index, other in enumerate(self.kinds) if other == kind)
+            for kind in dict.fromkeys(self.kinds)
+        }
 
     @cached_property
-    def mean_active_sizes(self) -> tuple[float, float]:
-        every, trained = (sum(sizes) / len(self.layers) for sizes in zip(*self.active_sizes, strict=True))
-        return every, trained
+    def has_experts(self) -> bool:
+        return any(kind.experts is not None for kind in self.kinds)
+
+    @cached_property
+    def active_size(self) -> int:
+        """The weights of the layers' matrices that one token passes through."""
+        return sum(kind.active_size for kind in self.kinds)
+
+    @cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        """The window of each layer's attention, or 0 where it has none."""
+        return tuple(kind.window for kind in self.kinds)
 
     @cached_property
     def layers_by_window(self) -> dict[int | None, int]:

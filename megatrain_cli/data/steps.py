@@ -24,6 +24,7 @@ _MOST_EPOCHS_COUNTED = 100_000
 _MOST_STEPS_LISTED = 20_000
 _MOST_SEQUENCES_LISTED = 20_000_000
 # Listing a few epochs takes less time than loading their data did.
+_HALVINGS = 8
 _EPOCHS_ALWAYS_LISTED = 10
 
 
@@ -133,8 +134,18 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool, ranks: int) -> tupl
         prompts=tuple((steps.heaviest.ravel() - objective.max_new_tokens).tolist()) if samples else (),
         least_pass=least_pass,
         others_tokens=float(np.mean(steps.others_tokens)),
+        short_lengths=short_lengths(data.train.lengths),  # a completion may end at once
     )
     return total_steps, workload
+
+
+def short_lengths(lengths: NDArray[np.int64]) -> tuple[float, ...]:
+    """The mean length of all examples, then of the shortest that hold half of the tokens, a quarter, and so on."""
+    sizes, counts = np.unique(lengths, return_counts=True)
+    tokens = np.cumsum(sizes * counts, dtype=np.int64)
+    examples = np.cumsum(counts)
+    shares = tokens[-1] / 2 ** np.arange(_HALVINGS)
+    return tuple((shares / np.interp(shares, [0, *tokens], [0, *examples])).tolist())
 
 
 @dataclass

@@ -1,14 +1,24 @@
 """What the planner is given, and what it chooses."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from megatrain_cli.core.capabilities import Capabilities, DeviceFeatures
+from megatrain_cli.core.capabilities import Capabilities, DeviceFeatures, Kernel
+from megatrain_cli.core.layer_kind import LayerKind, Recurrence, Rule
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 from megatrain_cli.core.topology import Topology
+from megatrain_cli.plan.measured import Excess
+
+_RULE_KERNELS = {
+    Rule.DELTA: Kernel.DELTA_RULE,
+    Rule.CHANNEL_DELTA: Kernel.CHANNEL_DELTA_RULE,
+    Rule.MAMBA2: Kernel.DECAYED_ATTENTION,
+}
 
 
 @dataclass(frozen=True)
@@ -27,10 +37,17 @@ class Workload:
     prompts: tuple[int, ...] = ()  # the lengths of those that the step with the most of them samples from
     least_pass: int = 0  # where several examples must share one
     others_tokens: float = 0.0  # the other ranks', in the average step
+    # Entry i is the mean length of the shortest examples, taking enough of them for 1 / 2**i of all tokens.
+    short_lengths: tuple[float, ...] = ()
 
     @property
     def all_tokens(self) -> float:
         return self.tokens + self.others_tokens
+
+    def mean_length(self, share: float = 1.0) -> float:
+        """The mean length of the shortest examples that hold this share of the tokens."""
+        lengths = self.short_lengths or (self.example_length,)
+        return lengths[min(len(lengths) - 1, max(0, math.ceil(-math.log2(share))))]
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,8 @@ class Job:
     passed_through_bytes: int = 0  # of the source's tensors that only go on to the export
     topology: Topology = field(default_factory=Topology)
     state_format: StateFormat = DEFAULT_FORMAT
+    eager_experts: bool = False  # they run the model's own code
+    measured: Mapping[LayerKind, Excess] = field(default_factory=dict)  # in place of the cost model's guesses
 
     @cached_property
     def capabilities(self) -> Capabilities:
@@ -111,6 +130,16 @@ class Job:
     @property
     def layers_compiled(self) -> bool:
         return self.compiled and not self.capabilities.uncompiled_layers
+
+    def compiles(self, kind: LayerKind) -> bool:
+        return self.compiled and self.capabilities.uncompiled_layers.isdisjoint(self.layout.layers_by_kind[kind])
+
+    def groups_experts(self, kind: LayerKind) -> bool:
+        """Whether such a layer has experts that run in megatrain's grouped matmuls."""
+        return kind.experts is not None and kind.experts.grouped and not self.eager_experts
+
+    def has_kernel_for(self, recurrence: Recurrence) -> bool:
+        return _RULE_KERNELS.get(recurrence.rule) in self.capabilities.kernels
 
     def input_bytes(self, tokens: int) -> int:
         """The size of a layer's input."""

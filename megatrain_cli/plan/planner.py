@@ -17,9 +17,11 @@ from megatrain_cli.plan.cost.working_memory import backward_bytes, head_bytes
 from megatrain_cli.plan.generation.placement import sampling_rooms, with_cache_on_host
 from megatrain_cli.plan.job import Budgets, Job, Plan
 
-# Larger micro-batches are no faster.
+# Larger micro-batches are no faster, but for experts, each of which sees only a share of the tokens.
 _BEST_GPU_MICRO_BATCH = 16384
 _BEST_CPU_MICRO_BATCH = 2048
+_BEST_EXPERTS_MICRO_BATCH = 65536
+_MOST_VALUES = 2**31 - 1  # in a tensor, for kernels with 32-bit indices
 _SMALLEST_HEAD_CHUNK = 128
 # The margin stays free unless smaller batches would cost more speed than this.
 _WORTH_THE_MARGIN = 1.05
@@ -53,8 +55,9 @@ def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) ->
     unbroken = (job.micro_batch_tokens or min(longest, SHORTEST_CUT)) if job.chunks_sequences else longest
     smallest = min(max(job.micro_batch_tokens or 2 * _SMALLEST_HEAD_CHUNK, unbroken), pass_tokens)
     # A row goes whole where it can, but for one whose widest tensor would be past 32-bit indices.
-    whole = longest if longest * job.layout.widths.widest < 2**31 else 0
-    micro_batch = smallest if job.micro_batch_tokens else min(max(best, smallest, whole), pass_tokens)
+    whole = longest if longest * job.layout.widths.widest <= _MOST_VALUES else 0
+    largest = _largest_for_experts(job) if budgets.on_gpu and job.layout.has_experts else best
+    micro_batch = smallest if job.micro_batch_tokens else min(max(largest, smallest, whole), pass_tokens)
     if longest <= micro_batch and pass_tokens < job.workload.most_tokens:  # whole micro-batches must fill a pass
         halves = (pass_tokens >> shift for shift in range(pass_tokens.bit_length()))
         micro_batch = max(smallest, next(half for half in halves if half <= micro_batch))
@@ -71,6 +74,14 @@ def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) ->
             micro_batch = max(min(best, 1 << (micro_batch - 1).bit_length() - 1), smallest)
         pairs.append((micro_batch, chunk))
     return pairs
+
+
+def _largest_for_experts(job: Job) -> int:
+    """A power of two, up to the size from which an expert's share of a micro-batch is as good as any."""
+    experts = [kind.experts for kind in job.layout.layers_by_kind if kind.experts is not None]
+    filling = _BEST_GPU_MICRO_BATCH * max(each.count // each.per_token for each in experts)
+    most = min(_BEST_EXPERTS_MICRO_BATCH, max(filling, _BEST_GPU_MICRO_BATCH), _MOST_VALUES // job.layout.widths.widest)
+    return 1 << most.bit_length() - 1
 
 
 class Ranking:

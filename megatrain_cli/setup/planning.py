@@ -151,6 +151,7 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         reference_copy=recipe.objective.spec.reference == "weights" and recipe.objective.effective_beta > 0,
         sampling=setup.decoder(on_gpu) if setup.sampling else None,
         topology=setup.topology,
+        eager_experts=execution.reference,
     )
 
 

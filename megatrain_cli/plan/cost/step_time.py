@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from megatrain_cli.core.capabilities import FP32_BYTES
 from megatrain_cli.core.placement import Placement
@@ -101,8 +102,21 @@ def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, pass
     return StepTime(compute, streamed - compute, updated - streamed, pipeline.link_busy())
 
 
+class _Run(NamedTuple):
+    """Consecutive layers that are placed alike. All but their number is of the average one."""
+
+    layers: int
+    streamed: float  # parameters
+    saved: float  # bytes that go to the host, and come back for the backward
+    forward: float
+    backward: float
+
+
 class _Pipeline:
-    """A layer takes as long as the slowest of its arithmetic, its upload, its download and its update."""
+    """A layer takes as long as the slowest of its arithmetic, its upload, its download and its update.
+
+    Layers of unequal size count as their average, since the three slots let a large one travel while others compute.
+    """
 
     def __init__(self, job: Job, placement: Placement, rates: Rates, work: Work, passes: int) -> None:
         assert rates.link is not None
@@ -113,7 +127,6 @@ class _Pipeline:
         self._link = rates.link
         self._work = work
         self._passes = passes
-        self._layer = layout.size_before[-1] / len(layout.layers)
         ends = placement.streamed_ends(layout)
         self._embedding = layout.embedding.size if layout.embedding in ends else 0
         self._head = layout.head.size if layout.head in ends else 0
@@ -126,31 +139,33 @@ class _Pipeline:
         # Only this share of what is streamed has a gradient and an update.
         streamed = layout.size - placement.resident_size(layout)
         self._trained = (layout.trained_size - placement.resident_trained_size(layout)) / max(1, streamed)
-        self._parameters = (depth - resident) * self._layer + self._ends
-        self._first_layer = 0 if resident else self._layer
+        self._parameters = streamed
+        self._first_layer = 0 if resident else layout.layers[0].size
+        self._last_layer = layout.layers[-1].size if resident < depth else 0
+        self._last_forward, _ = work.mean_of(depth - 1, depth)
         inputs = placement.inputs_on_host(layout)
         keeping = placement.kept_on_host(layout)
         kept = range(keeping[0], keeping[-1] + 1) if keeping else range(0)
         tokens = job.workload.tokens / passes
         each_input = job.input_bytes(int(tokens))
         each_kept = tokens * placement.kept_width(layout) * job.element_bytes * len(keeping) / max(1, len(kept))
-        # Runs of layers that are alike: how many, the parameters that each streams, and the bytes that each saves.
-        self._kinds = [
-            (
+        self._runs = [
+            _Run(
                 stop - start,
-                self._layer if start >= resident else 0,
+                (layout.size_before[stop] - layout.size_before[start]) / (stop - start) if start >= resident else 0,
                 (each_input if start in inputs else 0) + (each_kept if start in kept else 0),
+                *work.mean_of(start, stop),
             )
             for start, stop in pairwise(sorted({0, depth, resident, inputs.start, inputs.stop, kept.start, kept.stop}))
         ]
-        self._saved = sum(count * saved for count, _, saved in self._kinds)
+        self._saved = sum(run.layers * run.saved for run in self._runs)
 
     def seconds(self, with_optimizer: bool) -> float:
         work = self._work
         update = self._update if with_optimizer else lambda *_: 0.0
         forward = sum(
-            count * max(work.forward, self._crossing(self._value_bytes * size, saved))
-            for count, size, saved in self._kinds
+            run.layers * max(run.forward, self._crossing(self._value_bytes * run.streamed, run.saved))
+            for run in self._runs
         )
         # Nothing hides the first upload of a pass, nor the last download.
         first_upload = self._crossing(self._value_bytes * self._embedding, 0)
@@ -159,6 +174,12 @@ class _Pipeline:
         if self._job.clipping:
             paced = update(self._parameters, self._value_bytes * self._parameters + self._saved)
             first_forward = max(first_forward, paced + self._crossing(self._value_bytes * self._head, 0))
+            if self._job.layout.has_experts:
+                # The last layer still has to travel and compute after its update. With experts that is long enough to
+                # count, and a dense model's is within _PASS_SHARE.
+                updated = paced - update(0 if self._job.layout.tied else self._head, 0)
+                last = self._crossing(self._value_bytes * self._last_layer, 0) + self._last_forward
+                first_forward = max(first_forward, updated + last)
         total = first_forward + (self._passes - 1) * (first_upload + forward) + self._passes * work.ends
         # Whether a pass is the step's first, whether it is its last, and how many there are of that kind.
         several = [(True, False, 1), (False, False, self._passes - 2), (False, True, 1)]
@@ -176,11 +197,11 @@ class _Pipeline:
         sum_up = 0 if first else FP32_BYTES * self._trained
         sum_down = 0 if last else FP32_BYTES * self._trained
         total = self._crossing(sum_up * self._ends, 0) + self._crossing(0, sum_down * self._ends)
-        for count, size, saved in self._kinds:
+        for count, size, saved, _, backward in self._runs:
             up = (self._value_bytes + sum_up) * size + saved
             down = (sum_down or self._value_bytes * self._trained) * size
             in_turn = self._crossing(sum_up * size, 0) + self._crossing(0, sum_down * size)
-            total += count * max(self._work.backward, self._crossing(up, down), in_turn)
+            total += count * max(backward, self._crossing(up, down), in_turn)
         if updating:
             parameters = self._parameters - self._embedding
             total = max(total, self._update(parameters, 2 * self._value_bytes * parameters + self._saved))

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from megatrain_cli.core.capabilities import FP32_BYTES
+from megatrain_cli.core.layer_kind import LayerKind
 from megatrain_cli.core.rates import Rates
-from megatrain_cli.plan.cost.working_memory import RECURRENT_BYTES
+from megatrain_cli.plan.cost.layer_memory import RECURRENT_BYTES
 from megatrain_cli.plan.job import Decoder
 
 # More would be no faster: the host could not launch their kernels in the time that an upload takes.
@@ -81,11 +82,14 @@ def decode_batch_of(job: Decoder, lengths: Sequence[int], sequences: range, devi
     """A batch with as little of its cache on the host as makes it fit, or else with whatever takes the least."""
     groups = _groups(job, lengths, sequences)
     shapes = [(len(group), lengths[group[0]]) for group in groups]
-    by_window = {
-        window: [_cache_bytes(job, window, rows, width) for rows, width in shapes] for window in set(job.layout.windows)
+    by_kind = {
+        kind: [_cache_bytes(job, kind, rows, width) for rows, width in shapes] for kind in job.layout.layers_by_kind
     }
-    cache = [by_window[window] for window in job.layout.windows]
-    slots = 2 * CACHE_SLOTS * max(map(max, by_window.values()))
+    cache: list[list[int]] = [[]] * len(job.layout.layers)
+    for kind, sizes in by_kind.items():
+        for index in job.layout.layers_by_kind[kind]:
+            cache[index] = sizes
+    slots = 2 * CACHE_SLOTS * max(map(max, by_kind.values()))
     working = _working_bytes(job, shapes)
     staying = list(accumulate(map(sum, reversed(cache)), initial=0))[::-1]
     needs = [int(_FRAGMENTATION * (working + size)) + (slots if count else 0) for count, size in enumerate(staying)]
@@ -115,14 +119,12 @@ def _fed(job: Decoder, prompt: int) -> int:
     return prompt if job.cached else prompt + job.max_new_tokens
 
 
-def _cache_bytes(job: Decoder, window: int | None, rows: int, prompt: int) -> int:
+def _cache_bytes(job: Decoder, kind: LayerKind, rows: int, prompt: int) -> int:
     if not job.cached:
         return 0
-    widths = job.layout.widths
     length = prompt + job.max_new_tokens
-    a_row = 2 * widths.widest_key * job.element_bytes * (length if window is None else min(length, window))
-    if window == 0 or 0 not in job.layout.windows:  # where no layer lacks attention, any may be recurrent too
-        a_row += FP32_BYTES * widths.recurrent_state
+    keys = length if kind.window is None else min(length, kind.window)
+    a_row = 2 * job.layout.widths.widest_key * job.element_bytes * keys + FP32_BYTES * kind.cached_state
     return rows * a_row + _CACHE_PADDING_BYTES
 
 
@@ -164,7 +166,7 @@ def seconds_to_generate(
     new = job.max_new_tokens
     sequences = decode_batch.sequences
     depth = len(layout.layers)
-    a_token = 2 * (depth * layout.mean_active_sizes[0] + layout.vocab_size * layout.hidden_size) / rates.matmul_tflops
+    a_token = 2 * (layout.active_size + layout.vocab_size * layout.hidden_size) / rates.matmul_tflops
     filled = (prompt + new / 2) / (prompt + new)
     repeated = 2 + 2 * layout.widths.query / layout.widths.widest_key
     weights = job.element_bytes * layout.size

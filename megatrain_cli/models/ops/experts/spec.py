@@ -1,13 +1,11 @@
 """The shape of a mixture of experts."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from megatrain_cli.core.layout import TensorLayout
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.config_settings import read_settings
 
@@ -29,14 +27,6 @@ class ExpertSpec:
         settings = read_settings(text_config)
         grouped = any(hf_patches.is_experts_block(module) for layer in layers for module in layer.modules())
         return cls(settings.first(EXPERT_COUNT) or 1, settings.first(EXPERTS_PER_TOKEN) or 1, grouped)
-
-    def is_stack(self, tensor: TensorLayout) -> bool:
-        """Whether the tensor holds a matrix for each expert."""
-        return len(tensor.shape) == 3 and tensor.shape[0] == self.count
-
-    def share_of_tokens(self, matrix: TensorLayout) -> float:
-        """The share that passes through a matrix, which is less than all if it is one numbered expert's."""
-        return self.per_token / self.count if re.search(r"experts\.\d+\.", matrix.names[0]) else 1
 
 
 def is_in_an_expert(module_name: str) -> bool:

@@ -1,0 +1,160 @@
+"""The device memory that one micro-batch takes in a layer of a kind, beside the weights and their gradient's sum.
+
+The recompute saves tensors in the mixer and then in the feed-forward block. Backward frees them in the opposite order,
+so the peak is in one block's backward or the other's. `scripts/benchmarks/layers.py` compares it with a GPU's.
+"""
+
+from typing import NamedTuple
+
+from megatrain_cli.core.buffers import EXPERT_TILE, KEY_BLOCK, SCORE_TILE, WINDOW_BLOCK
+from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES, Kernel
+from megatrain_cli.core.layer_kind import Attention, Experts, LayerKind, Recurrence, Rule
+from megatrain_cli.plan.job import Job
+
+RULE_CHUNK = 64  # tokens, for each of which a rule's kernels write out the state
+
+
+class _RuleTensors(NamedTuple):
+    """A rule's tensors, in multiples of the arithmetic's dtype: one in fp32 counts twice."""
+
+    saved_keys: int  # as wide as its keys, and saved for backward
+    saved_values: int
+    saved_scores: int  # as wide as a chunk, for each head
+    backward_keys: int  # made during its backward
+    backward_values: int
+    states: int  # one for each chunk, and their gradients
+
+
+_RULE_TENSORS = {
+    Rule.DELTA: _RuleTensors(2, 2, 1, 3, 5, 2),
+    Rule.CHANNEL_DELTA: _RuleTensors(5, 2, 2, 11, 5, 2),
+    Rule.MAMBA2: _RuleTensors(2, 3, 0, 2, 2, 4),
+    Rule.MAMBA1: _RuleTensors(0, 4, 0, 0, 4, 4),
+}
+# Tensors as wide as the queries: the gradients of the output, queries, keys and values, and the queries' sum in fp32.
+_ATTENTION_GRADIENTS = 6
+_CONVOLUTION_GRADIENTS = 3  # as wide as its channels
+
+# The rest are fitted to the peaks of real runs. They are bytes for each token and each value of a width, if not said.
+RECURRENT_BYTES = 128  # for each convolved channel, where no kernel runs the rule: 51 on long rows, 118 on short ones
+_SCAN_BYTES = 24  # for each value of Mamba-1's state, which a plain scan makes for every token
+_EAGER_NORM_BYTES = {BF16_BYTES: 22, FP32_BYTES: 10}  # uncompiled, the norms keep fp32 tensors
+_EXTRA_STREAM_BYTES = 32  # where the hidden state is several streams
+_RESIDUAL_BYTES = 8  # the hidden state's gradient in fp32, and a block's share of it. A dense block has room for them
+_ROUTER_BYTES = 12  # for each logit
+_WINDOW_MASK_BYTES = 5  # for each pair of query and key, as are the next three
+_KEPT_SCORE_BYTES = 6  # and as much again with dropout
+_SCORE_GRADIENT_BYTES = 10
+_TILE_BYTES = 20
+
+
+class LayerBytes(NamedTuple):
+    """The peaks of one micro-batch."""
+
+    forward: int
+    backward: int  # with the recompute, and any gradients of weights that are not yet in the sum
+
+
+def layer_bytes(job: Job, kind: LayerKind, micro_batch: int) -> LayerBytes:
+    activations = _activation_bytes(job, kind, micro_batch)
+    direct = kind.direct_size if job.capabilities.adds_into_fp32 else 0
+    if kind.experts is not None and job.groups_experts(kind):
+        direct += kind.experts.count * kind.experts.trained_size
+    gradients = job.element_bytes * max(0, kind.trained_size - direct)
+    if kind.experts is not None and not job.groups_experts(kind):  # their gradients come first
+        backward = activations + gradients
+    else:  # these come late, into what has been freed. Large ones may find no hole that is large enough
+        early = 0 if job.compiles(kind) else min(gradients, job.element_bytes * kind.largest_matrix)
+        backward = max(activations + early, gradients + min(activations, gradients))
+    forward = activations // 2
+    if (measured := job.measured.get(kind)) is not None:
+        excess = measured.at(micro_batch)
+        return LayerBytes(max(0, forward + int(excess.forward_bytes)), max(0, backward + int(excess.backward_bytes)))
+    return LayerBytes(forward, backward)
+
+
+def chunk_padding(length: float) -> float:
+    """The factor by which examples of this mean length grow, since each ends in a chunk of its own."""
+    return max(RULE_CHUNK, length + RULE_CHUNK / 2) / length
+
+
+def _activation_bytes(job: Job, kind: LayerKind, micro_batch: int) -> int:
+    hidden_size = job.layout.hidden_size
+    saved = job.element_bytes * (kind.mixer_widths + kind.inner_norms)
+    saved += _EXTRA_STREAM_BYTES * (job.layout.widths.state - hidden_size)
+    if not job.compiles(kind):
+        saved += _EAGER_NORM_BYTES[job.element_bytes] * hidden_size + FP32_BYTES * kind.inner_norms
+    in_mixer: float = job.element_bytes * _CONVOLUTION_GRADIENTS * kind.convolved
+    if kind.attention is not None:
+        in_mixer = max(in_mixer, job.element_bytes * _ATTENTION_GRADIENTS * kind.attention.query)
+    if kind.recurrence is not None:
+        rule_saved, in_rule = _rule_bytes(job, kind, kind.recurrence, micro_batch)
+        saved += rule_saved
+        in_mixer = max(in_mixer, in_rule)
+    elif kind.convolved:
+        guessed = kind.unknown is not None and kind not in job.measured
+        saved += (RECURRENT_BYTES if guessed else job.element_bytes) * kind.convolved
+
+    # Six tensors of a dense block's width are alive in its backward.
+    in_feed_forward = job.element_bytes * kind.feed_forward_widths
+    if kind.feed_forward:
+        in_feed_forward += job.element_bytes * 3 * (kind.feed_forward - hidden_size)
+    if kind.experts is not None:
+        in_feed_forward += _expert_bytes(job, kind, kind.experts, micro_batch) // micro_batch
+    if kind.experts is not None or not kind.feed_forward:
+        saved += _RESIDUAL_BYTES * hidden_size
+    total = int(micro_batch * (saved + max(in_mixer, in_feed_forward)))
+    return total if kind.attention is None else total + _score_bytes(job, kind.attention, micro_batch)
+
+
+def _rule_bytes(job: Job, kind: LayerKind, recurrence: Recurrence, micro_batch: int) -> tuple[int, float]:
+    """For one token: what a recurrence saves, and what its backward adds."""
+    if not job.has_kernel_for(recurrence) and kind not in job.measured:
+        scanned = _SCAN_BYTES * recurrence.state_size if recurrence.rule is Rule.MAMBA1 else 0
+        return max(scanned, RECURRENT_BYTES * kind.convolved), 0
+    tensors = _RULE_TENSORS[recurrence.rule]
+    saved = tensors.saved_keys * recurrence.keys + tensors.saved_values * recurrence.values
+    saved += tensors.saved_scores * recurrence.heads * RULE_CHUNK
+    # Packing puts a step's shortest examples together.
+    padding = chunk_padding(job.workload.mean_length(micro_batch / job.workload.most_tokens))
+    states = tensors.states * padding * recurrence.state_size / RULE_CHUNK
+    backward = tensors.backward_keys * recurrence.keys + tensors.backward_values * recurrence.values + states
+    return job.element_bytes * saved, job.element_bytes * backward
+
+
+def _expert_bytes(job: Job, kind: LayerKind, experts: Experts, micro_batch: int) -> int:
+    """The experts' pre-activations and activations, their gradients, and that of their input."""
+    a_row = 2 * (experts.up + experts.inner) + experts.outer
+    rows = micro_batch * experts.per_token
+    if not job.groups_experts(kind):  # the model's own code also saves each expert's input and output
+        a_row += 3 * experts.outer
+        rows = micro_batch * kind.widest // max(experts.outer, experts.up)
+    elif Kernel.EXPERTS in job.capabilities.kernels:
+        rows += experts.count * EXPERT_TILE
+    return job.element_bytes * rows * a_row + _ROUTER_BYTES * micro_batch * experts.count
+
+
+def _score_bytes(job: Job, attention: Attention, micro_batch: int) -> int:
+    """What attention takes for pairs of query and key, where a fused kernel does not do it all."""
+    longest = min(job.workload.longest_example, micro_batch)
+    total = 0
+    if job.model_masks:
+        total += micro_batch * job.element_bytes * longest
+    if attention.window is not None and attention.window < longest:
+        total += micro_batch * _WINDOW_MASK_BYTES * (attention.window + WINDOW_BLOCK)
+    if job.keeps_attention_scores:  # every example's are kept, and one example's have their gradient beside them
+        kept = attention.calls * (2 * _KEPT_SCORE_BYTES if job.unfused_dropout else _KEPT_SCORE_BYTES)
+        total += attention.heads * longest * (kept * micro_batch + _SCORE_GRADIENT_BYTES * longest)
+    if job.workload.longest_example > micro_batch:
+        total += _chunked_row_bytes(job, attention, micro_batch)
+    return total
+
+
+def _chunked_row_bytes(job: Job, attention: Attention, micro_batch: int) -> int:
+    """With sequence chunking: attention's inputs and output, which outlive it there, and its workspace."""
+    keys = min(job.workload.longest_example, max(KEY_BLOCK, attention.window + micro_batch if attention.window else 0))
+    tile = attention.heads * min(SCORE_TILE, micro_batch) ** 2
+    workspace = 2 * FP32_BYTES * keys * job.layout.widths.widest_key + _TILE_BYTES * tile
+    if job.capabilities.has_flash:  # it gives the keys' and values' gradients for each query head, and then adds them
+        workspace = max(workspace, 2 * job.element_bytes * keys * attention.query)
+    return 2 * job.element_bytes * micro_batch * attention.query + workspace
