@@ -39,6 +39,7 @@ LEAST_POOL_PIECES = 2  # each way, made before anything is pinned: one is copied
 DISK_THREADS = 16
 DISK_PIECE_SIZE = 2**19
 WINDOW_BLOCK = 1024  # queries that share a mask, where no kernel applies a sliding window itself
+SELECTION_PAIRS = 2**26  # scores, or entries of a mask, for one block of queries in sparse attention
 KEY_BLOCK = 32768  # keys that a fused kernel gets at once, under sequence chunking
 SCORE_TILE = 512  # queries and keys at once, where no fused kernel takes such a row
 EXPERT_TILE = 128  # rows, to a multiple of which each expert's tokens are padded for the grouped matmuls

@@ -21,6 +21,7 @@ class ExecutionConfig:
     shards_vocabulary: bool = False  # the embedding and the head may be sharded. Not looked into where they are small
     balancing: bool = False  # the loss has a term that balances the experts
     sharing: bool = True  # some layer may read what an earlier one returns, or leaves in a shared mapping
+    selects_keys: bool = False  # some example is too long for an indexer to pick all its keys
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone
     transforms: tuple[Transform, ...] = ()
 

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
@@ -119,6 +120,39 @@ def swap_class(module: nn.Module, subclass: type[_Module]) -> _Module:
     """Changes what a module computes. Unlike a new module, it keeps its hooks, and all that refers to it."""
     module.__class__ = subclass
     return cast(_Module, module)
+
+
+def mix_in(module: nn.Module, mixin: type[_Module]) -> _Module:
+    """Puts the mixin's methods before the module's own, which they reach through `super()`."""
+    return swap_class(module, _mixed_class(mixin, type(module)))
+
+
+@cache  # the compiler shares a graph only among modules of one class
+def _mixed_class(mixin: type, base: type) -> Any:
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__})
+
+
+def skip_selection_masks(attention: nn.Module) -> None:
+    """Keeps the file of this sparse attention from making masks for ours. Under any other, it still makes them."""
+    names = vars(sys.modules[type(attention).__module__])
+    for name, replacement in (
+        ("create_compression_mask", _token_counts),
+        ("build_attention_mask_from_topk", _mask_from_indices),
+    ):
+        if name in names:
+            names[name] = replacement
+
+
+def _token_counts(config: "PreTrainedConfig", inputs_embeds: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if config._attn_implementation == BACKEND:  # of one size, or each length would be compiled apart
+        return inputs_embeds.new_zeros(1, 1, dtype=torch.int64)
+    return transformers.masking_utils.create_compression_mask(config, inputs_embeds, *args, **kwargs)
+
+
+def _mask_from_indices(config: "PreTrainedConfig", topk_indices: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(topk_indices, Tensor):  # they come from an indexer that we have taken over
+        return topk_indices
+    return transformers.masking_utils.build_attention_mask_from_topk(config, topk_indices, *args, **kwargs)
 
 
 def eager_attention_of(module: nn.Module) -> Any:

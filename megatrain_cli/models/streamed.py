@@ -21,6 +21,8 @@ from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver, Recorder, Replayer
 from megatrain_cli.models.ops.attention.chunked import KeysNoted
 from megatrain_cli.models.ops.attention.dispatch import attend
+from megatrain_cli.models.ops.attention.llama4 import Llama4Arguments
+from megatrain_cli.models.ops.attention.sparse.take_over import take_over_sparse_attention
 from megatrain_cli.models.ops.documents import Documents
 from megatrain_cli.models.ops.experts.balancing import tap_routers
 from megatrain_cli.models.ops.experts.block import SUM_ATTRIBUTES, prepare_blocks, run_experts
@@ -76,6 +78,11 @@ class StreamedModel:
         self._router_logits: list[Tensor] = []
         self.balancing = tap_routers(model, self.layers, self._note_router) if execution.balancing else None
         take_over(model)
+        text_config = model.config.get_text_config()
+        self._llama4 = Llama4Arguments(text_config, self.layers)
+        if execution.attention == hf_patches.BACKEND:
+            holds = bool(structure.passed_on)
+            take_over_sparse_attention(self.layers, text_config, always=execution.selects_keys, holds=holds)
         self._stand_in(device)
         for module, name, buffer in _computed_buffers(model):
             setattr(module, name, buffer.to(device))
@@ -167,7 +174,10 @@ class StreamedModel:
         with suppress(PrologueOver):
             self.model(input_ids=input_ids, position_ids=position_ids, use_cache=cache is not None, **others)
         self._layer_stub.mode = None
-        return self._hidden.to_engine(recorder.hidden), recorder.calls
+        calls = recorder.calls
+        if documents is not None and self.execution.attention == hf_patches.BACKEND:
+            calls = self._llama4.mend(calls, position_ids, documents)
+        return self._hidden.to_engine(recorder.hidden), calls
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
         shared = dict(call.shared)

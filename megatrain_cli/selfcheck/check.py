@@ -16,12 +16,13 @@ from megatrain_cli.errors import InputError, UnsupportedError, one_line
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.config_settings import random_settings
 from megatrain_cli.models.execution import ExecutionConfig
+from megatrain_cli.models.ops.attention.sparse.spec import indexer_reach
 from megatrain_cli.models.ops.experts.balancing import COEFFICIENTS
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.selfcheck.candidate import Candidate
 from megatrain_cli.selfcheck.names import check_names
 from megatrain_cli.selfcheck.reference import Mismatch, Reference, kind_of_weight
-from megatrain_cli.selfcheck.shrink import shrink
+from megatrain_cli.selfcheck.shrink import LONGEST_PROBE, shrink
 
 _Way = TypeVar("_Way")
 _Found = TypeVar("_Found")
@@ -112,6 +113,8 @@ def _executions(reference: Reference, layout: ModelLayout, request: Request) -> 
     """The ways to try, from the fastest."""
     ours = ExecutionConfig("megatrain", request.reference, transforms=request.transforms)
     ours = replace(ours, balancing=reference.balancing, idle=reference.idle)
+    # Shrunken, an indexer falls short of the probes if the real one falls short of the data.
+    ours = replace(ours, selects_keys=0 < indexer_reach(reference.config.get_text_config()) < LONGEST_PROBE)
     executions = [replace(ours, packing=True)] if request.packing else []
     for attention in ("megatrain", "eager") if request.reference else ("megatrain", "sdpa", "eager"):
         executions += [replace(ours, attention=attention, padding=padding) for padding in (True, False)]

@@ -93,7 +93,7 @@ def test_a_fault_in_our_attention_shows_at_real_sizes(monkeypatch):
 
 @pytest.mark.parametrize(
     ("key", "longest", "rows"),
-    [("phi3_longrope", 16, "packed"), ("phi3_longrope", 17, "equal"), ("llama4", 7, "padded"), ("lfm2", 2, "padded")],
+    [("phi3_longrope", 16, "packed"), ("phi3_longrope", 17, "equal"), ("llama4", 7, "packed"), ("lfm2", 2, "padded")],
 )
 def test_a_length_counts_only_where_the_data_or_a_packed_row_reaches_it(key, longest, rows):
     assert execution_of(key, longest)["rows"] == rows

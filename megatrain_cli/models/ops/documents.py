@@ -1,10 +1,11 @@
 """What the operations that mix tokens are told of a micro-batch, in place of a mask."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.models.ops.attention.chunked import RowChunk
@@ -27,6 +28,7 @@ class Documents:
     kept: AttentionBuffer = field(default_factory=AttentionBuffer)
     small_blocks: bool = False  # flex attention must spare the device's shared memory
     kernels: frozenset[Kernel] = frozenset()  # those that may run in place of their twins
+    picked_keys: dict[nn.Module, Any] = field(default_factory=dict)  # by indexer, where later layers share its picks
 
 
 def describe_documents(

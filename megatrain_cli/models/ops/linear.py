@@ -129,12 +129,14 @@ def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
 def worth_keeping(layer: nn.Module, hidden_size: int) -> list[nn.Linear]:
     """The projections whose outputs are worth keeping.
 
-    Not an expert's, which sees only some tokens, nor the feed-forward block's last, which backward seldom reads.
+    Not an expert's, which sees only some tokens, nor the feed-forward block's last, which backward seldom reads, nor
+    those of sparse attention's parts, which get a document at a time.
     """
     return [
         module
         for name, module in plain_linears(layer).items()
         if not is_in_an_expert(name)
+        and not re.search(r"\b(indexer|compressor)\.", name)
         and (re.search("att(entio)?n", name) or not module.in_features > module.out_features == hidden_size)
     ]
 

@@ -17,6 +17,8 @@ from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention.chunked import Scoring, attend_in_chunks
 from megatrain_cli.models.ops.attention.flex import flex, in_full
 from megatrain_cli.models.ops.attention.saved import attend_keeping
+from megatrain_cli.models.ops.attention.sparse.selection import attend_selected
+from megatrain_cli.models.ops.attention.sparse.take_over import selection_of
 from megatrain_cli.models.ops.documents import Documents
 
 # cuDNN is the fastest, but prepares anew for each shape, so it gets only the shape that recurs: whole rows.
@@ -33,7 +35,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Any,
     *,
     documents: Documents,
     scaling: float | None = None,
@@ -47,7 +49,7 @@ def attend(
 
     Takes [rows, heads, columns, head size], and returns [rows, columns, heads, head size]. `s_aux` is the sinks.
     """
-    assert attention_mask is None, "the model makes a mask of its own"
+    selection = selection_of(module, attention_mask, documents, others)
     rows, heads, columns, head_size = query.shape
     value_size = value.shape[-1]
     window = sliding_window
@@ -57,6 +59,8 @@ def attend(
     query = query.to(dtype)
     key = key.to(dtype)
     value = value.to(dtype)
+    if selection is not None:
+        return attend_selected(module, (query, key, value), selection, documents, scaling, dropout, s_aux), None
     fusable = flash_takes(head_size, value_size, documents.widest_flash_head)
     if documents.chunk is not None:
         assert dropout == 0 and not documents.reference

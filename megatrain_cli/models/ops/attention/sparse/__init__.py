@@ -1,0 +1,1 @@
+"""Attention in which each query sees only some of its document's earlier keys."""
