@@ -39,17 +39,18 @@ class Llama4Arguments:
         self._scaling = [index for index, layer in enumerate(layers) if any(map(_scales_queries, layer.modules()))]
 
     def mend(self, calls: list[LayerCall], position_ids: Tensor, documents: Documents) -> list[LayerCall]:
-        changes: dict[int, dict[str, Any]] = {}
+        calls = list(calls)
         if self._in_spans:
-            changes |= dict.fromkeys(self._in_spans, {"documents": _in_spans(documents, self._span)})
+            _give(calls, self._in_spans, documents=_in_spans(documents, self._span))
         if self._scaling:  # several rows each have one document, and so the same positions
             offsets = position_ids[0] - torch.arange(position_ids.shape[1], device=position_ids.device)
-            positions = _Positions(offsets if documents.whole_rows else vary(offsets, 0))
-            changes |= {index: changes.get(index, {}) | {"cache": positions} for index in self._scaling}
-        return [
-            replace(call, kwargs=call.kwargs | changes[index]) if index in changes else call
-            for index, call in enumerate(calls)
-        ]
+            _give(calls, self._scaling, cache=_Positions(offsets if documents.whole_rows else vary(offsets, 0)))
+        return calls
+
+
+def _give(calls: list[LayerCall], layers: Sequence[int], **kwargs: Any) -> None:
+    for index in layers:
+        calls[index] = replace(calls[index], kwargs=calls[index].kwargs | kwargs)
 
 
 def _scales_queries(module: nn.Module) -> bool:
