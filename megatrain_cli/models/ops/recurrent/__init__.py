@@ -1,0 +1,1 @@
+"""Convolutions, linear attention and state spaces, which start anew at every document."""

@@ -1,0 +1,57 @@
+"""The recurrences. Each runs a fast kernel where one may run, and otherwise its twin in plain torch.
+
+Tensors are [tokens, heads, size], with the documents end to end, and every document starts from a state of zeros. A
+chunk of a long row starts from `state` instead, which is fp32 and [1, value heads, key size, value size]. Each function
+returns the output, in the value's dtype, and the final state if it was given a first.
+"""
+
+from torch import Tensor
+
+from megatrain_cli.models.ops.documents import Documents
+from megatrain_cli.models.ops.recurrent.twins import run_twin
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    documents: Documents,
+    state: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule. For each token, S = exp(log_decay) S, then S += beta k^T (v - k S), and o = q S.
+
+    A head of the query and key may serve several consecutive heads of the value. `beta` is [tokens, value heads].
+    `log_decay` is fp32, and has that shape too, or one more axis with a decay for each of a key's channels.
+    """
+    shape = (1, value.shape[1], key.shape[2], value.shape[2])
+    return run_twin("delta rule", [value, query, key, log_decay, beta], [], documents, state, shape)
+
+
+def decayed_attention(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, documents: Documents, state: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Linear attention that forgets. For each token, S = exp(log_decay) S + k^T v, and o = q S.
+
+    Heads are grouped as in `delta_rule`. `log_decay` is fp32, and [tokens, value heads].
+    """
+    shape = (1, value.shape[1], key.shape[2], value.shape[2])
+    return run_twin("decayed attention", [value, query, key, log_decay], [], documents, state, shape)
+
+
+def selective_scan(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    time_step: Tensor,
+    rates: Tensor,
+    documents: Documents,
+    state: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Mamba-1's scan, which has no heads. For each token, S = exp(time_step rates) S + (time_step v)^T k, and o = S q.
+
+    The query and key are [tokens, key size], and the value and the fp32 `time_step` are [tokens, channels]. `rates`
+    and `state` are fp32, and [channels, key size].
+    """
+    return run_twin("selective scan", [value, query, key, time_step], [rates], documents, state, tuple(rates.shape))

@@ -1,0 +1,117 @@
+"""The convolution and the recurrences equal their definitions, worked out a document and a token at a time."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.nn.functional import conv1d, normalize, pad
+
+from megatrain_cli.models.ops.documents import describe_documents
+from megatrain_cli.models.ops.recurrent import rules, twins
+from megatrain_cli.models.ops.recurrent.convolution import convolve
+
+LENGTHS = [1, 70, 2, 64, 3, 17]
+KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE = 2, 4, 6, 5
+RULES = ["delta", "channel-delta", "decayed", "selective"]
+
+
+def documents_of(lengths, device, **options):
+    return describe_documents(lengths, False, torch.device(device), widest_flash_head=0, reference=False, **options)
+
+
+def draw(rule, tokens, device, strength=0.3):
+    """The rule's function, its arguments before the documents, and a state."""
+
+    def normal(*shape):
+        return torch.randn(*shape, device=device)
+
+    if rule == "selective":
+        by_token = [normal(tokens, size) for size in (KEY_SIZE, KEY_SIZE, VALUE_SIZE)]
+        arguments = [*by_token, normal(tokens, VALUE_SIZE).abs(), -strength * normal(VALUE_SIZE, KEY_SIZE).abs()]
+        return rules.selective_scan, arguments, normal(VALUE_SIZE, KEY_SIZE)
+    query, key = (normalize(normal(tokens, KEY_HEADS, KEY_SIZE), dim=-1) for _ in range(2))
+    log_decay = -strength * normal(tokens, HEADS, *[KEY_SIZE] * (rule == "channel-delta")).abs() ** 3
+    arguments = [query, key, normal(tokens, HEADS, VALUE_SIZE), log_decay]
+    state = normal(1, HEADS, KEY_SIZE, VALUE_SIZE)
+    if rule == "decayed":
+        return rules.decayed_attention, arguments, state
+    return rules.delta_rule, [*arguments, 2 * normal(tokens, HEADS).sigmoid()], state
+
+
+def next_state_and_output(rule, state, token, query, key, value, decay, last=None):
+    if rule == "selective":
+        state = (decay[token, :, None] * last).exp() * state + torch.outer(decay[token] * value[token], key[token])
+        return state, state @ query[token]
+    query, key = (part[token].repeat_interleave(HEADS // KEY_HEADS, 0)[..., None] for part in (query, key))
+    state = state * decay[token].exp().view(HEADS, -1, 1)
+    written = value[token] if rule == "decayed" else last[token, :, None] * (value[token] - (key * state[0]).sum(1))
+    state = state + key * written[:, None]
+    return state, (query * state[0]).sum(1)
+
+
+def by_definition(rule, arguments, first_state, boundaries):
+    arguments, outputs = [part.double() for part in arguments], []
+    for start, stop in pairwise(boundaries):
+        state = first_state.double()
+        for token in range(start, stop):
+            state, output = next_state_and_output(rule, state, token, *arguments)
+            outputs.append(output)
+    return torch.stack(outputs).float(), state.float()
+
+
+def with_gradients(results, leaves):
+    generator = torch.Generator().manual_seed(1)
+    grad_outputs = [torch.randn(result.shape, generator=generator).to(result) for result in results]
+    return [*results, *torch.autograd.grad(results, leaves, grad_outputs)]
+
+
+def assert_near(found, exact, tolerance):
+    errors = [
+        float((ours - theirs).detach().norm() / theirs.detach().norm())
+        for ours, theirs in zip(found, exact, strict=True)
+    ]
+    assert all(error < tolerance for error in errors), errors
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("strength", "segment_size"), [(0.1, 2**23), (300, 1)], ids=["slow-decay", "strong-decay"])
+def test_packed_documents(monkeypatch, device, rule, strength, segment_size):
+    """With the strong decay, a block's would overflow if it were ever inverted."""
+    monkeypatch.setattr(twins, "_SEGMENT_SIZE", segment_size)
+    torch.manual_seed(0)
+    function, arguments, state = draw(rule, sum(LENGTHS), device, strength)
+    arguments = [part.requires_grad_() for part in arguments]
+    documents = documents_of(LENGTHS, device)
+    output, no_state = function(*arguments, documents)
+    exact, _ = by_definition(rule, arguments, torch.zeros_like(state), documents.boundaries.tolist())
+    assert no_state is None
+    assert_near(with_gradients([output], arguments), with_gradients([exact], arguments), 2e-5)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_from_a_state_to_a_state(monkeypatch, device, rule, tokens):
+    monkeypatch.setattr(twins, "_SEGMENT_SIZE", 2**11)  # one long block to a segment, and a few short ones
+    torch.manual_seed(0)
+    function, arguments, state = draw(rule, tokens, device, strength=0.01)
+    leaves = [part.requires_grad_() for part in (*arguments, state)]
+    found = function(*arguments, documents_of([tokens], device), state)
+    exact = by_definition(rule, arguments, state, [0, tokens])
+    assert_near(with_gradients(found, leaves), with_gradients(exact, leaves), 2e-5)
+
+
+@pytest.mark.parametrize("dilation", [1, 3])
+def test_the_convolution_packed_and_in_chunks(device, dilation):
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(sum(LENGTHS), 5), torch.randn(5, 4)
+
+    def alone(document):
+        return conv1d(pad(document.t(), (3 * dilation, 0)), weight[:, None], dilation=dilation, groups=5).t()
+
+    packed, _ = convolve(inputs.to(device), weight.to(device), dilation, documents_of(LENGTHS, device))
+    torch.testing.assert_close(packed.cpu(), torch.cat([alone(document) for document in inputs.split(LENGTHS)]))
+    earlier, outputs = torch.zeros(3 * dilation, 5, device=device), []
+    for chunk in inputs.to(device).split(LENGTHS):
+        output, earlier = convolve(chunk, weight.to(device), dilation, documents_of([len(chunk)], device), earlier)
+        outputs.append(output)
+    torch.testing.assert_close(torch.cat(outputs).cpu(), alone(inputs))
