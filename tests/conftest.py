@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from megatrain_cli.models import hf_patches
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.setup import planning, run_setup
 from tests.support.remembering import remembering
@@ -15,6 +16,7 @@ def pytest_configure():
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     os.environ["USE_HUB_KERNELS"] = "NO"  # for the plain transformers that tests compare with
+    hf_patches.hide_fla()  # or on a GPU, it would compute in bf16 or tf32
 
 
 def pytest_addoption(parser):

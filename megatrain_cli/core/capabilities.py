@@ -54,8 +54,8 @@ class Capabilities:
             has_flash=flash_takes(layout.head_size, layout.head_size, widest),
             can_keep_attention=keepable and plain_attention and not layout.edits_scores,
             adds_into_fp32=element_bytes == FP32_BYTES or device.has_mixed_matmul,
-            # Their code loops over the sequence, which the compiler would unroll again for every length.
-            uncompiled_layers=layout.recurrent_layers,
+            # The model's own recurrences loop over the sequence, which the compiler would unroll for every length.
+            uncompiled_layers=frozenset(index for index in layout.recurrent_layers if not layout.carried_sizes[index]),
             kernels=device.kernels if element_bytes == BF16_BYTES else frozenset(),
         )
 

@@ -143,6 +143,9 @@ class ModelLayout:
     o_proj_sizes: tuple[int, ...]  # the weights of the one among them that ends attention, or 0
     wide_heads: frozenset[int]  # layers whose attention is wider than `widths` says
     recurrent_layers: frozenset[int]  # those with linear attention, a state space or a convolution
+    # For each layer, the fp32 values that our recurrences carry from one chunk of a row to the next. 0 where it has
+    # none, or runs the model's own.
+    carried_sizes: tuple[int, ...]
     direct_head_size: int  # the trained weights of its projections, whose gradients go straight into the sum
     embedding_trains: bool  # something that comes before the layers is trained
     head_matrix_trains: bool

@@ -23,6 +23,7 @@ from megatrain_cli.engine.embedding_and_head import EmbeddingAndHead
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.gradients.reducer import GradientReducer, PartialSums
 from megatrain_cli.engine.layer_runner import LayerRunner
+from megatrain_cli.engine.row_states import RowStates
 from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.engine.tables import Tables
 from megatrain_cli.engine.token_loss import TokenLoss
@@ -67,7 +68,8 @@ class Engine:
         self._layout = layout
         self._streamed_model = streamed_model
         streamed_model.use_kernels(job.capabilities.kernels)
-        self._runner = LayerRunner(streamed_model, dtype, job.capabilities, runtime)
+        row_states = RowStates(layout, tensors["row states"][0])
+        self._runner = LayerRunner(streamed_model, dtype, job.capabilities, runtime, row_states)
         self._device = runtime.device
         self._ranks = runtime.ranks
         self._placement = placement

@@ -1,6 +1,7 @@
 """What is computed for one micro-batch in one unit. These are the functions that torch.compile sees."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,12 @@ from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.device_batch import DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
+from megatrain_cli.engine.row_states import RowStates
 from megatrain_cli.engine.tables import RowLookups
 from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.linear import Kept, keeping
+from megatrain_cli.models.ops.recurrent.call import StatesLeft, announcing
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel
 from megatrain_cli.runtime import Runtime
 
@@ -111,8 +114,14 @@ class LayerRunner:
     """
 
     def __init__(
-        self, streamed_model: StreamedModel, dtype: torch.dtype, capabilities: Capabilities, runtime: Runtime
+        self,
+        streamed_model: StreamedModel,
+        dtype: torch.dtype,
+        capabilities: Capabilities,
+        runtime: Runtime,
+        row_states: RowStates,
     ) -> None:
+        self._row_states = row_states
         self._streamed_model = streamed_model
         self._generator = runtime.device.generator
         self._compiler = runtime.compiler
@@ -133,19 +142,28 @@ class LayerRunner:
         the outputs of projections and attention.
         """
         inputs = (self._streamed_model.layers[index], micro.of(hidden), micro.calls[index], micro.of(rounded))
+        recurrent = self._row_states.call_of(index, micro.documents)
 
         def attempt(forward: Callable[..., LayerOutput]) -> LayerOutput:
             self._generator.manual_seed(micro.seeds[index])
-            with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False):
+            with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False), announcing(recurrent):
                 return forward(self._streamed_model, *inputs)
 
-        return attempt(_forward) if index in self._uncompiled else self._compiler.run(_forward, attempt)
+        output = attempt(_forward) if index in self._uncompiled else self._compiler.run(_forward, attempt)
+        self._row_states.pass_on(recurrent)
+        return output
 
     def note_keys(self, index: int, micro: DeviceMicroBatch, hidden: Tensor, kept: Kept) -> None:
-        """Runs a chunk of a row as far as its attention, for the later chunks' backward."""
-        layer = self._streamed_model.layers[index]
-        with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=True):
-            self._streamed_model.note_keys(layer, micro.of(hidden).to(torch.float32, copy=True), micro.calls[index])
+        """Runs a chunk of a row until it has left its keys or recurrent states, for the later chunks' backward."""
+        inputs = self._streamed_model.layers[index], micro.of(hidden).to(torch.float32, copy=True), micro.calls[index]
+        recurrent = self._row_states.call_for_states(index, micro.documents)
+        with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=True), announcing(recurrent):
+            if recurrent is not None:
+                with suppress(StatesLeft):
+                    self._streamed_model.run_layer(*inputs)
+            else:
+                self._streamed_model.note_keys(*inputs)
+        self._row_states.pass_on(recurrent)
 
     def layer_backward(
         self,
@@ -163,10 +181,12 @@ class LayerRunner:
         hidden = micro.of(hidden)
         grad_output = micro.of(grad_output)
         arguments = micro.calls.needing_gradients(index)
+        recurrent = self._row_states.call_of(index, micro.documents, needs_gradient=True)
+        states = self._row_states.needing_gradients(recurrent)
 
         def attempt(recompute: Callable[..., LayerOutput]) -> LayerOutput:
             self._generator.manual_seed(micro.seeds[index])
-            with self._mixed_precision(), keeping(kept, filled=True):
+            with self._mixed_precision(), keeping(kept, filled=True), announcing(recurrent):
                 return recompute(self._streamed_model, layer, hidden.requires_grad_(), micro.calls[index])
 
         if index in self._uncompiled:
@@ -175,9 +195,12 @@ class LayerRunner:
             output = self._compiler.run(_recompute, attempt, in_blocks=micro.in_blocks)
         balancing = aux_loss.grad_outputs(output.router_logits, micro.is_token) if aux_loss else []
         pairs = [(output.hidden, grad_output), *micro.calls.grad_outputs_of_written(index, output.written), *balancing]
+        pairs += self._row_states.grad_outputs(recurrent)
         # Not part of the attempt: it adds to the sums, so it must never be tried twice.
-        hidden_gradient, *gradients = gradients_of(pairs, [hidden, *weights, *arguments])
+        hidden_gradient, *gradients = gradients_of(pairs, [hidden, *weights, *arguments, *states])
         del output, balancing, pairs
+        if states:
+            self._row_states.pass_back(gradients.pop())
         assert hidden_gradient is not None
         grad_output.copy_(hidden_gradient)
         total.add(gradients[: len(weights)])

@@ -13,6 +13,7 @@ class ExecutionConfig:
     # Ours keeps the documents of a row apart. The other two are the model's own, with its own masks.
     attention: Literal["megatrain", "sdpa", "eager"] = "eager"
     reference: bool = False  # the recipe asks for the model's reference arithmetic
+    our_recurrences: bool = True  # and convolutions. The model's own know nothing of documents, and are not compiled
     packing: bool = False
     padding: bool = True  # rows of unequal length may share a micro-batch
     # Why a long row may not be chunked, or None if it may. Not looked into where no row is long.
@@ -39,4 +40,6 @@ class ExecutionConfig:
             texts.append("This model does not keep packed examples apart, so each gets a row of its own.")
         if self.attention != "megatrain" and not self.reference:
             texts.append(f"This model needs its own {self.attention} attention, which can be slower on long rows.")
+        if not self.our_recurrences and not self.reference:
+            texts.append("This model needs its own convolutions and recurrences, which are slow and not compiled.")
         return texts

@@ -5,12 +5,14 @@ seconds to load and `megatrain data` needs none of them.
 """
 
 import copy
+import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import torch
@@ -50,10 +52,26 @@ def forbid_hub_kernels() -> None:
     def refuse(name: str, *_args: object, **_options: object) -> NoReturn:
         raise ImportError(f"megatrain loads the kernel {name} from the hub only if USE_HUB_KERNELS=YES is set.")
 
+    hide_fla()
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     if "kernels" in sys.modules and not hub_kernels._kernels_enabled():
         vars(sys.modules["kernels"])["get_kernel"] = refuse
         vars(hub_kernels)["get_kernel_hub"] = refuse
+
+
+def hide_fla() -> None:
+    """Keeps flash-linear-attention from the models' files that are imported from now on.
+
+    Each would take seconds to import it, and then run its kernels on a GPU in any precision, tuning them in silence.
+    """
+    from transformers.integrations import hub_kernels
+
+    def import_module(name: str, package: str | None = None) -> ModuleType:
+        if name.partition(".")[0] == "fla":
+            raise ImportError("megatrain calls flash-linear-attention itself.")
+        return importlib.import_module(name, package)
+
+    vars(hub_kernels)["importlib"] = SimpleNamespace(import_module=import_module)
 
 
 def register_backend(attention: Callable[..., Any], experts: Callable[..., Tensor]) -> None:
@@ -153,6 +171,40 @@ def _mask_from_indices(config: "PreTrainedConfig", topk_indices: Any, *args: Any
     if not isinstance(topk_indices, Tensor):  # they come from an indexer that we have taken over
         return topk_indices
     return transformers.masking_utils.build_attention_mask_from_topk(config, topk_indices, *args, **kwargs)
+
+
+def _file_of(module: nn.Module) -> dict[str, Any]:
+    """The names in the file of transformers that has the module's `forward`. A model's own code has other functions."""
+    name = type(module).forward.__module__
+    return vars(sys.modules[name]) if name.startswith("transformers.models.") else {}
+
+
+def can_divert(module: nn.Module, name: str) -> bool:
+    return name in _file_of(module)
+
+
+def divert(module: nn.Module, name: str, ours: Callable[..., Any], occasion: Callable[[], object]) -> None:
+    """Sends calls of a function in the module's file, if it has one of that name, to `ours`.
+
+    `ours` first gets what `occasion` returns. While that is None, as for any other model, the function is unchanged.
+    """
+    names = _file_of(module)
+    theirs = names.get(name)
+    if theirs is None or hasattr(theirs, "diverted_to"):
+        return
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        found = occasion()
+        return theirs(*args, **kwargs) if found is None else ours(found, *args, **kwargs)
+
+    vars(either)["diverted_to"] = ours
+    names[name] = either
+
+
+def activation_named(name: str) -> Callable[[Tensor], Tensor]:
+    from transformers.activations import ACT2FN
+
+    return cast(nn.Module, ACT2FN[name])
 
 
 def eager_attention_of(module: nn.Module) -> Any:

@@ -28,6 +28,7 @@ from megatrain_cli.models.ops.experts.balancing import tap_routers
 from megatrain_cli.models.ops.experts.block import SUM_ATTRIBUTES, prepare_blocks, run_experts
 from megatrain_cli.models.ops.experts.llama4 import run_only_chosen_experts
 from megatrain_cli.models.ops.linear import StreamedLinear, take_over
+from megatrain_cli.models.ops.recurrent.mixers import take_over_mixers
 from megatrain_cli.models.structure import find_layers, trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of
 
@@ -73,6 +74,10 @@ class StreamedModel:
         layout = cut_into_units(model, self.layers, structure, frozen)
         widths = replace(layout.widths, widest_key=execution.key_factor * layout.widths.widest_key)
         self.layout = replace(layout, widths=widths)
+        if execution.our_recurrences:
+            take_over_mixers(self.layers)
+        else:
+            self.layout = replace(self.layout, carried_sizes=(0,) * len(layout.layers))
         self._hidden = structure.hidden
         self._reshapes_to_input = structure.reshapes_to_input
         self._router_logits: list[Tensor] = []

@@ -11,6 +11,7 @@ from megatrain_cli.errors import InputError, UnsupportedError
 from megatrain_cli.models.integer_weights import integer_dtype_of
 from megatrain_cli.models.layer_sizes import LayerSizes
 from megatrain_cli.models.ops.linear import o_proj, plain_linears, worth_keeping
+from megatrain_cli.models.ops.recurrent.mixers import carried_size, is_recurrent
 from megatrain_cli.models.structure import ModelStructure
 
 
@@ -76,7 +77,8 @@ def cut_into_units(
         keepable=tuple(tuple((linear.out_features, linear.in_features) for linear in linears) for linears in keepable),
         o_proj_sizes=tuple(0 if linear is None else linear.weight.numel() for linear in o_projs),
         wide_heads=sizes.wide_heads,
-        recurrent_layers=frozenset(index for index, layer in enumerate(layers) if _is_recurrent(layer)),
+        recurrent_layers=frozenset(index for index, layer in enumerate(layers) if is_recurrent(layer)),
+        carried_sizes=tuple(map(carried_size, layers)),
         direct_head_size=direct_size(epilogue),
         embedding_trains=any(map(trains, prologue)),
         head_matrix_trains=any(trains(weight) for weight in epilogue if weight.ndim == 2),
@@ -118,8 +120,3 @@ def _not_text(model: Any, weights: Iterable[Tensor]) -> set[Tensor]:
         return set()
     parts = (model.get_decoder(), model.get_output_embeddings())
     return set(weights) - {weight for part in parts if part is not None for weight in weights_of(part)}
-
-
-def _is_recurrent(layer: nn.Module) -> bool:
-    """Whether it convolves along the sequence, as linear attention, state spaces and short convolutions all do."""
-    return any(isinstance(module, nn.Conv1d) for module in layer.modules())

@@ -40,12 +40,14 @@ def device_buffers(job: Job, placement: Placement) -> list[Buffer]:
     passing = placement.inputs_on_host(layout).stop
     inputs = min(passing, SAVED_SLOTS) + len(layout.layers) + 1 - passing
     row_size = 2 * placement.longest_cut_row * layout.widths.widest_key  # with the values
+    row_chunks = -(-placement.longest_cut_row // placement.micro_batch_tokens)
     buffers = [
         *weight_slots(layout, job.element_bytes, layer_slots, ends, placement.part_size, job.state_format),
         Buffer("input slots", SAVED_INPUTS, "device", placement.pass_tokens * layout.widths.state, dtype, inputs),
         *kept_buffers(job, placement),
         Buffer("row keys", ROW_KEYS, "device", row_size, dtype),
         Buffer("row key gradients", ROW_KEYS, "device", row_size, "F32"),
+        Buffer("row states", ROW_KEYS, "device", row_chunks * max(layout.carried_sizes), "F32"),
     ]
     carries_sums = job.splits_steps(placement) and placement.resident_trained_size(layout) < layout.trained_size
     if carries_sums or end_sizes(layout, placement.part_size).waiting_sum:

@@ -111,7 +111,17 @@ def first_exact(ways: Iterable[_Way], check: Callable[[_Way], _Found], how: str)
 
 def _executions(reference: Reference, layout: ModelLayout, request: Request) -> Iterator[ExecutionConfig]:
     """The ways to try, from the fastest."""
-    ours = ExecutionConfig("megatrain", request.reference, transforms=request.transforms)
+    has_ours = any(layout.carried_sizes)
+    if not (has_ours and request.reference):
+        yield from _executions_with(reference, layout, request, our_recurrences=True)
+    if has_ours:
+        yield from _executions_with(reference, layout, request, our_recurrences=False)
+
+
+def _executions_with(
+    reference: Reference, layout: ModelLayout, request: Request, *, our_recurrences: bool
+) -> Iterator[ExecutionConfig]:
+    ours = ExecutionConfig("megatrain", request.reference, our_recurrences, transforms=request.transforms)
     ours = replace(ours, balancing=reference.balancing, idle=reference.idle)
     # Shrunken, an indexer falls short of the probes if the real one falls short of the data.
     ours = replace(ours, selects_keys=0 < indexer_reach(reference.config.get_text_config()) < LONGEST_PROBE)

@@ -40,9 +40,8 @@ from tests.support.tiny import (
 )
 
 ROWS = random_rows(10, 2, 60)
-# Their tokens meet outside attention, their attention is their own, or a position depends on the row's length.
-WHOLE_ONLY = {"qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen3_5_multimodal", "lfm2", "falcon", "falcon_new"}
-WHOLE_ONLY |= {"phi3_longrope", "llama4", "llama4_multimodal", "stablelm"}
+# Their attention is their own, or a position depends on the row's length.
+WHOLE_ONLY = {"falcon", "falcon_new", "phi3_longrope", "llama4", "llama4_multimodal", "stablelm"}
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ PURPOSES = {
     buffer_list.IN_TRANSIT: ["layer slots", "end slots", "shard slots", "sum slot"],
     buffer_list.SAVED_INPUTS: ["input slots", "inputs on host"],
     buffer_list.KEPT: ["kept projections", "kept slots", "kept on host"],
-    buffer_list.ROW_KEYS: ["row keys", "row key gradients"],
+    buffer_list.ROW_KEYS: ["row keys", "row key gradients", "row states"],
     buffer_list.SAMPLING: ["sampling cache"],
 }
 FIXED = [buffer_list.STATE, buffer_list.GRADIENTS, buffer_list.REFERENCE, *PURPOSES]
