@@ -144,7 +144,9 @@ def _stored_in(unit: Unit, weight_map: WeightMap, forms: dict[str, tuple[str, Sh
     entries: dict[object, _Stored] = {}
     for name, blocks in by_name.items():
         dtype, shape = forms[name]
-        if sum(math.prod(block.shape) for block in blocks) != math.prod(shape):
+        # What no part of the model holds is padding, such as the rows past Inkling 2's vocabulary.
+        is_whole = sum(math.prod(block.shape) for block in blocks) == math.prod(shape)
+        if not is_whole and len(weight_map.blocks_in(name)) > len(blocks):
             raise InputError(
                 f"The tensor {name} holds weights of {unit.name} and of another part of the model. Load the model "
                 "in transformers, and use what save_pretrained(save_original_format=False) writes."

@@ -75,7 +75,10 @@ class _Block:
 
 
 def gather_blocks(parts: Iterable[tuple[Shape, Window, Window]], source: Callable[[str], Floats]) -> Floats:
-    """A reader of the tensor that these parts fill. Each is a shape, its place in the tensor, and that in a source."""
+    """A reader of the tensor that is made of these parts, and of zeros wherever none lies.
+
+    Each part is a shape, its place in the tensor, and its place in a source.
+    """
     blocks = [
         _Block(source(origin.name), place.offset, origin.offset, _simplest(shape, place, origin))
         for shape, place, origin in parts
@@ -88,8 +91,8 @@ def gather_blocks(parts: Iterable[tuple[Shape, Window, Window]], source: Callabl
         found = [part for block in near for part in block.within(start, stop)]
         if len(found) == 1 and found[0].axes == (_Axis(stop - start, 1, 1),):
             return found[0].read(found[0].source_start, found[0].source_start + stop - start)
-        first = min((part.start for part in found), default=start)
-        values = np.empty(max((part.stop for part in found), default=stop) - first, np.float32)
+        first = min([start, *(part.start for part in found)])
+        values = np.zeros(max([stop, *(part.stop for part in found)]) - first, np.float32)
         for part in found:
             part.copy_to(values, first)
         return values[start - first : stop - first]

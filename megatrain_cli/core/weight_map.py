@@ -46,6 +46,9 @@ class WeightMap:
         """The blocks of every copy of these tensors."""
         return [block for name in names for copy in self.copies[name] for block in copy]
 
+    def blocks_in(self, stored: str) -> list[BlockMapping]:
+        return [block for block in self.blocks_of(self.copies) if block.stored.name == stored]
+
     def stored_buffers(self) -> set[str]:
         return {block.stored.name for block in self.blocks_of(self.buffers)}
 

@@ -1,5 +1,6 @@
 """Stands in for a tensor while transformers converts weights, and records where each block of values came from."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -77,6 +78,25 @@ class TracedTensor:
 
     def contiguous(self) -> "TracedTensor":
         return self
+
+    def to(self, _dtype: object) -> "TracedTensor":
+        """Weights are held in fp32, whatever they are stored in."""
+        return self
+
+    def __getitem__(self, index: object) -> "TracedTensor":
+        result = self
+        for dim, span in enumerate(index if isinstance(index, tuple) else (index,)):
+            if not isinstance(span, slice) or span.step not in (None, 1):
+                raise UnfollowedError("indexing")
+            start, stop, _ = span.indices(self.shape[dim])
+            result = result.narrow(dim, start, stop - start)
+        return result
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> "TracedTensor":
+        dim %= self.ndim
+        known = math.prod(size for size in sizes if size != -1)
+        sizes = [self.shape[dim] // known if size == -1 else size for size in sizes]
+        return self.reshape((*self.shape[:dim], *sizes, *self.shape[dim + 1 :]))
 
     def transpose(self, dim0: int, dim1: int) -> "TracedTensor":
         order = list(range(self.ndim))
