@@ -8,6 +8,7 @@ from pathlib import Path
 from megatrain_cli.checkpoint.disk_io import free_bytes
 from megatrain_cli.checkpoint.load import fill_from_files
 from megatrain_cli.checkpoint.native import is_checkpoint, open_checkpoint
+from megatrain_cli.core.expert_groups import group_choices
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.load import encode_prompt, load_prompts, prompt_config
@@ -74,9 +75,12 @@ class Generation:
         self._source = locate_model(self._model)
         dtype = DTYPES[self._precision(device)]
         try:
-            self.prompts = self._read_prompts()
+            layout = StreamedModel(self._source.config, Device().torch).layout
+            self.prompts = self._read_prompts(layout.vocab_size)
             longest = max(map(len, self.prompts)) + options.max_new_tokens
-            request = Request(longest, False, self._model.attention == "eager", dtype)
+            request = Request(
+                longest, False, self._model.attention == "eager", dtype, shards_experts=bool(group_choices(layout))
+            )
             decode_config = choose_decoding(self._source.config, request)
             streamed_model = decoding_model(self._source.config, decode_config, device)
         except UnsupportedError as error:
@@ -114,10 +118,9 @@ class Generation:
             return "fp32"
         return native_precision(device, self._report)
 
-    def _read_prompts(self) -> Prompts:
+    def _read_prompts(self, vocab_size: int) -> Prompts:
         prompt = self._options.prompt
         trusted = self._model.trust_remote_code
-        vocab_size = StreamedModel(self._source.config, Device().torch).layout.vocab_size
         config = prompt_config(self._source.folder, vocab_size, raw=self._options.raw, trust_remote_code=trusted)
         if isinstance(prompt, str):
             ids = encode_prompt(prompt, config, self._report)

@@ -108,6 +108,24 @@ class Table:
         return self.looked_up and self.is_head
 
 
+@dataclass(frozen=True, eq=False)
+class ExpertBlock:
+    """A layer's stacked experts."""
+
+    path: str  # of its module in the model
+    stacks: tuple[TensorLayout, ...]  # the tensors with a row for each expert
+    width: int  # of an expert's input and output
+    per_token: int
+
+    @property
+    def count(self) -> int:
+        return self.stacks[0].shape[0]
+
+    @property
+    def size(self) -> int:
+        return sum(stack.size for stack in self.stacks)
+
+
 @dataclass(frozen=True)
 class Widths:
     """Values for one token, in the layer that has most."""
@@ -154,6 +172,7 @@ class ModelLayout:
     edits_scores: bool  # attention has a soft-cap or sinks, which the fused kernels lack
     caps_scores: bool
     tables: tuple[Table, ...]
+    expert_blocks: dict[Unit, ExpertBlock]  # of the layers whose experts could travel in groups
     edits_logits: bool  # a soft-cap or a scale follows the head's matrix
 
     @property
@@ -234,11 +253,6 @@ class ModelLayout:
     @cached_property
     def trained_layer_size(self) -> int:
         return max(layer.trained_size for layer in self.layers)
-
-    @cached_property
-    def sum_slot_size(self) -> int:
-        """The size of the parts in which a gradient's sum crosses the link between passes."""
-        return self.trained_layer_size or self.layer_size
 
     @cached_property
     def layers_by_kind(self) -> dict[LayerKind, tuple[int, ...]]:

@@ -26,6 +26,7 @@ class Placement:
     layers_kept_on_host: int = 0
     longest_cut_row: int = 0  # for sequence chunking, where some rows are longer than a micro-batch
     part_size: int = 0  # of the vocabulary shards, if the embedding and the head travel so. Neither is resident then
+    experts_in_group: int = 0  # if the experts of the layers that are not resident travel in groups
     # For the caches and the weights held while sampling: on the device, in turn with the activations, and in RAM.
     sampling_bytes: int = 0
     sampling_host_bytes: int = 0

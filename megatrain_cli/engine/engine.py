@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatrain_cli.core.expert_groups import sum_slot_size
 from megatrain_cli.data.packing import MicroBatch, in_passes
 from megatrain_cli.distributed.device_collectives import RankReducer
 from megatrain_cli.engine.activations import KeptOutputs, SavedTensors
 from megatrain_cli.engine.aux_loss import AuxLoss
-from megatrain_cli.engine.device_batch import DeviceBatch
+from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.embedding_and_head import EmbeddingAndHead
+from megatrain_cli.engine.experts.phases import GroupedLayers
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.gradients.reducer import GradientReducer, PartialSums
 from megatrain_cli.engine.layer_runner import LayerRunner
@@ -30,6 +32,7 @@ from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.ops.attention.chunked import RowKeys
+from megatrain_cli.models.ops.linear import Kept
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.plan.job import Job, Plan
@@ -91,10 +94,21 @@ class Engine:
         self.row_keys = RowKeys(tensors["row keys"][0], tensors["row key gradients"][0], layout.widths.widest_key)
         resident = placement.resident_units(layout)
         sum_slot = Slot(tensors["sum slot"][0], self.slots) if tensors["sum slot"] else None
-        self._sums = PartialSums(self.allocation.partial_sums, resident, sum_slot, layout.sum_slot_size, self.optimizer)
+        sum_size = sum_slot_size(layout, placement.experts_in_group)
+        self._sums = PartialSums(self.allocation.partial_sums, resident, sum_slot, sum_size, self.optimizer)
         self._reduce_gradient = GradientReducer(self.weights, self._sums, self.slots.waits, self._ranks, reducer)
         self._tables = Tables(streamed_model, self.weights)
         self._ends = EmbeddingAndHead(layout, self._tables, self._bound, self._runner, self._reduce_gradient)
+        self._grouped = GroupedLayers(
+            streamed_model,
+            self.weights,
+            self._runner,
+            self._reduce_gradient,
+            runtime.compiler,
+            tensors,
+            placement.micro_batch_tokens,
+            job.adds_experts,
+        )
         self._aux_loss: AuxLoss | None = None
 
     def queue_step(
@@ -192,54 +206,74 @@ class Engine:
 
     def _forward(self, batch: DeviceBatch, *, saving: bool) -> Tensor:
         """Returns the last layer's output."""
-        layout = self._layout
+        layers = self.weights.layers
         self.weights.prefetch(self._tables.embedding)
-        self.weights.prefetch(layout.layers[0])
+        self.weights.prefetch(layers[0])
         self._inputs.begin_pass(batch.tokens)
         self._kept.begin_pass(batch.tokens)
         rounded = self._inputs.create(0)
         hidden = torch.empty_like(rounded, dtype=torch.float32)
         self._ends.embed(batch, hidden)
         rounded.copy_(hidden)
-        for index, following in enumerate((*layout.layers[1:], self._tables.head)):
-            self.weights.prefetch(following)
+        for index, following in enumerate((*layers[1:], self._tables.head)):
+            if index not in self._grouped:
+                self.weights.prefetch(following)
             if saving:
                 self._inputs.save(index)
             rounded = self._inputs.create(index + 1)
-            with self._bound(layout.layers[index], "forward"), self._kept.writing(index, saving=saving) as kept:
-                for micro in batch.micro_batches:
-                    output = self._runner.layer_forward(index, micro, hidden, kept(micro), rounded)
-                    micro.calls.note_written(index, output.written)
-                    if self._aux_loss is not None:
-                        self._aux_loss.count(output.router_logits, micro.is_token)
+            run_layer = partial(self._layer_forward, index, hidden, rounded)
+            with self._bound(layers[index], "forward"), self._kept.writing(index, saving=saving) as kept:
+                if index in self._grouped:
+                    self._grouped.forward(index, batch, hidden, kept, rounded, run_layer)
+                    self.weights.prefetch(following)  # behind the groups, whose updates come before its own
+                else:
+                    for micro in batch.micro_batches:
+                        run_layer(micro, kept(micro))
             self._inputs.release(index)
         return rounded
+
+    def _layer_forward(self, index: int, hidden: Tensor, rounded: Tensor, micro: DeviceMicroBatch, kept: Kept) -> None:
+        output = self._runner.layer_forward(index, micro, hidden, kept, rounded)
+        micro.calls.note_written(index, output.written)
+        if self._aux_loss is not None:
+            self._aux_loss.count(output.router_logits, micro.is_token)
 
     def _backward(self, batch: DeviceBatch, grad_output: Tensor) -> None:
         """Carries `grad_output` back, in place, as far as anything is trained."""
         layout = self._layout
+        layers = self.weights.layers
         for index in reversed(layout.backward_layers):
             if index - 1 in layout.backward_layers:
-                self.weights.prefetch(layout.layers[index - 1])
+                self.weights.prefetch(layers[index - 1])
                 self._inputs.prefetch(index - 1)
                 self._kept.prefetch(index - 1)
             elif layout.embedding_trains:
                 self.weights.prefetch(self._tables.embedding)
-            self._reduce_gradient.expect(layout.layers[index])
+            if index not in self._grouped:
+                self._reduce_gradient.expect(layout.layers[index])
             hidden = self._inputs.acquire(index)
-            total = GradientSum(layout.layers[index], self._device.torch)
-            with self._bound(total.unit, "backward", total) as parameters, self._kept.reading(index) as kept:
-                for chunks in batch.in_rows():
-                    for micro in chunks[:-1]:
-                        self._runner.note_keys(index, micro, hidden, kept(micro))
-                    for micro in reversed(chunks):
-                        self._runner.layer_backward(
-                            index, micro, hidden, kept(micro), grad_output, parameters, total, self._aux_loss
-                        )
+            total = GradientSum(layers[index], self._device.torch)
+            run_backward = self._grouped.backward if index in self._grouped else self._layer_backward
+            with self._kept.reading(index) as kept:
+                run_backward(index, batch, hidden, kept, grad_output, total, self._aux_loss)
             self._inputs.release(index)
             self._reduce_gradient.begin(total)
             del total
         self._reduce_gradient.finish()
+
+    def _layer_backward(
+        self,
+        index: int,
+        batch: DeviceBatch,
+        hidden: Tensor,
+        kept: Callable[[DeviceMicroBatch], Kept],
+        grad_output: Tensor,
+        total: GradientSum,
+        aux_loss: AuxLoss | None,
+    ) -> None:
+        with self._bound(total.unit, "backward", total) as parameters:
+            for micro in self._runner.in_backward_order(index, batch, hidden, kept):
+                self._runner.layer_backward(index, micro, hidden, kept(micro), grad_output, parameters, total, aux_loss)
 
 
 def dropout_seeds(seed: Sequence[int], units: int, micro_batches: int) -> list[list[int]]:

@@ -1,6 +1,6 @@
 """What is computed for one micro-batch in one unit. These are the functions that torch.compile sees."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.aux_loss import AuxLoss
-from megatrain_cli.engine.device_batch import DeviceMicroBatch
+from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.row_states import RowStates
 from megatrain_cli.engine.tables import RowLookups
 from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.linear import Kept, keeping
-from megatrain_cli.models.ops.recurrent.call import StatesLeft, announcing
+from megatrain_cli.models.ops.recurrent.call import RecurrentCall, StatesLeft, announcing
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel
 from megatrain_cli.runtime import Runtime
 
@@ -77,6 +77,11 @@ def _forward(
     hidden.copy_(output.hidden)
     rounded.copy_(output.hidden)
     return LayerOutput(hidden, output.written, output.router_logits)
+
+
+def _as_far_as_experts(streamed_model: StreamedModel, layer: nn.Module, hidden: Tensor, call: LayerCall) -> None:
+    """Runs a layer for what the stub of its experts notes. Nothing reads the output, so the compiler drops the rest."""
+    streamed_model.run_layer(layer, hidden.clone(), call)
 
 
 def _recompute(streamed_model: StreamedModel, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
@@ -153,6 +158,31 @@ class LayerRunner:
         self._row_states.pass_on(recurrent)
         return output
 
+    def note_routing(self, index: int, micro: DeviceMicroBatch, hidden: Tensor, kept: Kept) -> None:
+        """Runs a layer whose experts are stubbed, and leaves `hidden` as it is."""
+        inputs = (self._streamed_model.layers[index], micro.of(hidden), micro.calls[index])
+        recurrent = self._row_states.call_of(index, micro.documents)
+
+        def attempt(run: Callable[..., None]) -> None:
+            self._generator.manual_seed(micro.seeds[index])
+            with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False), announcing(recurrent):
+                run(self._streamed_model, *inputs)
+
+        if index in self._uncompiled:
+            attempt(_as_far_as_experts)
+        else:
+            self._compiler.run(_as_far_as_experts, attempt)
+        self._row_states.pass_on(recurrent)
+
+    def in_backward_order(
+        self, index: int, batch: DeviceBatch, hidden: Tensor, kept: Callable[[DeviceMicroBatch], Kept]
+    ) -> Iterator[DeviceMicroBatch]:
+        """Each micro-batch, when it can be recomputed. A long row's chunks come in reverse, once its keys are made."""
+        for chunks in batch.in_rows():
+            for micro in chunks[:-1]:
+                self.note_keys(index, micro, hidden, kept(micro))
+            yield from reversed(chunks)
+
     def note_keys(self, index: int, micro: DeviceMicroBatch, hidden: Tensor, kept: Kept) -> None:
         """Runs a chunk of a row until it has left its keys or recurrent states, for the later chunks' backward."""
         inputs = self._streamed_model.layers[index], micro.of(hidden).to(torch.float32, copy=True), micro.calls[index]
@@ -165,6 +195,28 @@ class LayerRunner:
                 self._streamed_model.note_keys(*inputs)
         self._row_states.pass_on(recurrent)
 
+    def recompute(
+        self,
+        index: int,
+        micro: DeviceMicroBatch,
+        layer_input: Tensor,
+        kept: Kept,
+        recurrent: RecurrentCall | None = None,
+    ) -> LayerOutput:
+        """Runs a layer with autograd, on one micro-batch's input. The hidden state that it returns has no values."""
+        layer = self._streamed_model.layers[index]
+        if recurrent is None:
+            recurrent = self._row_states.call_of(index, micro.documents, needs_gradient=layer_input.requires_grad)
+
+        def attempt(recompute: Callable[..., LayerOutput]) -> LayerOutput:
+            self._generator.manual_seed(micro.seeds[index])
+            with self._mixed_precision(), keeping(kept, filled=True), announcing(recurrent):
+                return recompute(self._streamed_model, layer, layer_input, micro.calls[index])
+
+        if index in self._uncompiled:
+            return attempt(_recompute)
+        return self._compiler.run(_recompute, attempt, in_blocks=micro.in_blocks)
+
     def layer_backward(
         self,
         index: int,
@@ -175,27 +227,22 @@ class LayerRunner:
         weights: Sequence[Tensor],
         total: GradientSum,
         aux_loss: AuxLoss | None,
+        other_outputs: Callable[[], Sequence[tuple[Tensor, Tensor]]] = tuple,
     ) -> None:
-        """Recomputes a layer, carries `grad_output` back through it in place, and adds its weights' gradients up."""
-        layer = self._streamed_model.layers[index]
-        hidden = micro.of(hidden)
+        """Recomputes a layer, carries `grad_output` back through it in place, and adds its weights' gradients up.
+
+        `other_outputs` gives any further tensors of the recompute that have gradients, each with its own.
+        """
+        hidden = micro.of(hidden).requires_grad_()
         grad_output = micro.of(grad_output)
         arguments = micro.calls.needing_gradients(index)
         recurrent = self._row_states.call_of(index, micro.documents, needs_gradient=True)
         states = self._row_states.needing_gradients(recurrent)
-
-        def attempt(recompute: Callable[..., LayerOutput]) -> LayerOutput:
-            self._generator.manual_seed(micro.seeds[index])
-            with self._mixed_precision(), keeping(kept, filled=True), announcing(recurrent):
-                return recompute(self._streamed_model, layer, hidden.requires_grad_(), micro.calls[index])
-
-        if index in self._uncompiled:
-            output = attempt(_recompute)
-        else:
-            output = self._compiler.run(_recompute, attempt, in_blocks=micro.in_blocks)
+        output = self.recompute(index, micro, hidden, kept, recurrent)
         balancing = aux_loss.grad_outputs(output.router_logits, micro.is_token) if aux_loss else []
         pairs = [(output.hidden, grad_output), *micro.calls.grad_outputs_of_written(index, output.written), *balancing]
         pairs += self._row_states.grad_outputs(recurrent)
+        pairs += other_outputs()
         # Not part of the attempt: it adds to the sums, so it must never be tried twice.
         hidden_gradient, *gradients = gradients_of(pairs, [hidden, *weights, *arguments, *states])
         del output, balancing, pairs

@@ -14,7 +14,7 @@ from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim.optimizer import Optimizer
 from megatrain_cli.state.allocate import Tensors
-from megatrain_cli.state.unit_state import ModelState, as_it_travels, parts_of
+from megatrain_cli.state.unit_state import ModelState, ShardedState, as_it_travels, parts_of
 
 
 class _Tag(NamedTuple):
@@ -45,8 +45,15 @@ class Weights:
         # The units that cross the link, with what is uploaded of each.
         self.streamed = {unit: state.uploaded for unit, state in self.states.items() if state.uploaded is not None}
         ends = [list(parts_of(model_state[end])) for end in layout.ends]  # of each, all but its tables comes first
+        self.layers = tuple(next(iter(parts_of(model_state[layer]))) for layer in layout.layers)  # less any groups
+        self.expert_groups = {
+            index: state.shards.shards
+            for index, layer in enumerate(layout.layers)
+            if isinstance(state := model_state[layer], ShardedState)
+        }
         groups = {
-            "layer slots": layout.layers,
+            "layer slots": self.layers,
+            "group slots": tuple(group.unit for groups in self.expert_groups.values() for group in groups),
             "end slots": tuple(units[0] for units in ends),
             "shard slots": tuple(shard for units in ends for shard in units[1:]),
         }

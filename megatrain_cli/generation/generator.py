@@ -14,6 +14,9 @@ from torch.nn.attention import sdpa_kernel
 from transformers import PreTrainedConfig
 
 from megatrain_cli.core.capabilities import Capabilities
+from megatrain_cli.core.expert_groups import group_experts
+from megatrain_cli.core.layout import Unit
+from megatrain_cli.engine.experts.groups import ExpertGroups
 from megatrain_cli.engine.layer_runner import mixed_precision
 from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.tables import RowLookups, Tables
@@ -36,7 +39,7 @@ from megatrain_cli.plan.generation.batches import CHOICE_ROWS, DecodeBatch
 from megatrain_cli.plan.generation.placement import GenerationPlan
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.state.allocate import allocate_buffers
-from megatrain_cli.state.unit_state import ModelState, WeightsOnly
+from megatrain_cli.state.unit_state import ModelState, ShardedState, UnitState, WeightsOnly
 
 Prompts = Sequence[NDArray[np.int32]]
 
@@ -55,7 +58,8 @@ class Generator:
         self._device = device.torch
         self._dtype = self.weights.slot_maker.dtype
         self._tables = Tables(self.streamed_model, self.weights)
-        self._order = [self._tables.embedding, *self.job.layout.layers, self._tables.head]
+        self._order = [self._tables.embedding, *self.weights.layers, self._tables.head]
+        self._experts = ExpertGroups(self.streamed_model, self.weights)
         capabilities = Capabilities.resolve(device.features, self.job.layout, self.job.element_bytes)
         self.streamed_model.use_kernels(capabilities.kernels)
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
@@ -121,7 +125,7 @@ class Generator:
                 micro.hidden, micro.calls = self._prologue(micro, lookups)
                 micro.shared = {}
         for index, layer in enumerate(self.streamed_model.layers):
-            with self._bound(index + 1):
+            with self._bound(index + 1), self._experts.streaming(index):
                 for micro in micro_batches:
                     with caches.present(index, micro):
                         call = replace(micro.calls[index], shared=micro.shared)
@@ -172,9 +176,15 @@ def open_generator(
     """A generator with weights of its own, and no training beside it."""
     memory = cleanup.enter_context(closing(HostMemory(device, report)))
     places = dict.fromkeys(plan.resident, device) | dict.fromkeys(plan.on_disk, disk)
-    model_state: ModelState = {
-        unit: WeightsOnly(unit, dtype, places.get(unit) or memory) for unit in plan.decoder.layout.units
-    }
+
+    def state_of(unit: Unit) -> UnitState:
+        place = places.get(unit) or memory
+        groups = None if place is device else group_experts(plan.decoder.layout, unit, plan.experts_in_group)
+        if groups is None:
+            return WeightsOnly(unit, dtype, place)
+        return ShardedState(unit, groups, {part: WeightsOnly(part, dtype, place) for part in groups.units})
+
+    model_state = {unit: state_of(unit) for unit in plan.decoder.layout.units}
     fill(model_state)
     slots = SlotMaker(dtype, device, cleanup.enter_context(closing(CopyEngine(device, memory))), timed=False)
     ram = memory.zeros(max(decode_batch.host_bytes for decode_batch in plan.decode_batches), torch.uint8, pin_from=0)

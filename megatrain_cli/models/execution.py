@@ -20,6 +20,8 @@ class ExecutionConfig:
     why_not_chunked: str | None = "none is long"
     key_factor: int = 1  # such a row's keys are this many times as wide as the config says
     shards_vocabulary: bool = False  # the embedding and the head may be sharded. Not looked into where they are small
+    shards_experts: bool = False  # a layer's experts may travel in groups. Not looked into where they are small
+    adds_experts: bool = False  # such a layer only adds their output to its own, and so takes fewer phases
     balancing: bool = False  # the loss has a term that balances the experts
     sharing: bool = True  # some layer may read what an earlier one returns, or leaves in a shared mapping
     selects_keys: bool = False  # some example is too long for an indexer to pick all its keys

@@ -129,8 +129,18 @@ def replace_forward(layers: Iterable[nn.Module], forward: Callable[..., Any]) ->
         layer.forward = forward
 
 
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Makes the model call `forward` in place of a module's own, for a while."""
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+
+
 def call_real_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Runs a layer whose `forward` was replaced."""
+    """Runs a module whose `forward` was replaced."""
     return type(layer).forward(layer, *args, **kwargs)
 
 

@@ -10,6 +10,7 @@ from megatrain_cli.core.layout import ModelLayout, Table, TensorLayout, Unit, ar
 from megatrain_cli.errors import InputError, UnsupportedError
 from megatrain_cli.models.integer_weights import integer_dtype_of
 from megatrain_cli.models.layer_sizes import LayerSizes
+from megatrain_cli.models.ops.experts.stacks import find_expert_blocks
 from megatrain_cli.models.ops.linear import o_proj, plain_linears, worth_keeping
 from megatrain_cli.models.ops.recurrent.mixers import carried_size, is_recurrent
 from megatrain_cli.models.structure import ModelStructure
@@ -87,6 +88,7 @@ def cut_into_units(
         edits_scores=sizes.edits_scores,
         caps_scores=sizes.caps_scores,
         tables=_tables(model, structure, names, [*embedding.tensors, *head.tensors]),
+        expert_blocks=find_expert_blocks(model, layers, layer_units),
         edits_logits=structure.edits_logits,
     )
     if not layout.trained_size:

@@ -76,7 +76,7 @@ class RolloutRunner:
         weights = self.generator.weights
         room = self.placement.sampling_bytes
         batches = plan_decode_batches(decoder, list(map(len, prompts)), room, self.placement.sampling_host_bytes)
-        streamed = [unit for unit in decoder.layout.units if unit in weights.streamed]
+        streamed = [unit for unit in dict.fromkeys((*decoder.layout.ends, *weights.layers)) if unit in weights.streamed]
         spare_bytes = room - max(batch.device_bytes for batch in batches)
         held = units_within(decoder.layout, streamed, decoder.element_bytes, spare_bytes)
         stop_ids = self.sampling.stop_tokens.stop_ids

@@ -6,8 +6,9 @@ cost/working_memory.py.
 
 from functools import lru_cache
 
-from megatrain_cli.core.buffers import SAVED_SLOTS, SHARD_SLOTS, Buffer, Tier
+from megatrain_cli.core.buffers import LAYER_SLOTS, SAVED_SLOTS, SHARD_SLOTS, Buffer, Tier
 from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
+from megatrain_cli.core.expert_groups import sum_slot_size, unlike_parts
 from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
@@ -21,10 +22,11 @@ IN_TRANSIT = "units in transit"
 SAVED_INPUTS = "saved layer inputs"
 KEPT = "activations kept"
 ROW_KEYS = "a long row's keys and values"
+EXPERT_ROWS = "experts' inputs and outputs"
 WORKING = "activations and gradient sums"  # no buffer's: cost/working_memory.py estimates it
 REFERENCE = "the starting weights"
 SAMPLING = "sampling"
-DEVICE_PURPOSES = STATE, GRADIENTS, IN_TRANSIT, SAVED_INPUTS, KEPT, ROW_KEYS, WORKING, REFERENCE, SAMPLING
+DEVICE_PURPOSES = STATE, GRADIENTS, IN_TRANSIT, SAVED_INPUTS, KEPT, ROW_KEYS, EXPERT_ROWS, WORKING, REFERENCE, SAMPLING
 HOST_PURPOSES = STATE, GRADIENTS, SAVED_INPUTS, KEPT, REFERENCE, SAMPLING
 
 DTYPE_NAMES = {BF16_BYTES: "BF16", FP32_BYTES: "F32"}
@@ -42,16 +44,27 @@ def device_buffers(job: Job, placement: Placement) -> list[Buffer]:
     row_size = 2 * placement.longest_cut_row * layout.widths.widest_key  # with the values
     row_chunks = -(-placement.longest_cut_row // placement.micro_batch_tokens)
     buffers = [
-        *weight_slots(layout, job.element_bytes, layer_slots, ends, placement.part_size, job.state_format),
+        *weight_slots(
+            layout,
+            job.element_bytes,
+            layer_slots,
+            ends,
+            placement.part_size,
+            job.state_format,
+            placement.experts_in_group,
+            job.topology.layer_slots,
+        ),
         Buffer("input slots", SAVED_INPUTS, "device", placement.pass_tokens * layout.widths.state, dtype, inputs),
         *kept_buffers(job, placement),
         Buffer("row keys", ROW_KEYS, "device", row_size, dtype),
         Buffer("row key gradients", ROW_KEYS, "device", row_size, "F32"),
+        *_expert_buffers(job, placement),
         Buffer("row states", ROW_KEYS, "device", row_chunks * max(layout.carried_sizes), "F32"),
     ]
     carries_sums = job.splits_steps(placement) and placement.resident_trained_size(layout) < layout.trained_size
     if carries_sums or end_sizes(layout, placement.part_size).waiting_sum:
-        buffers.append(Buffer("sum slot", IN_TRANSIT, "device", layout.sum_slot_size, "F32"))
+        size = sum_slot_size(layout, placement.experts_in_group)
+        buffers.append(Buffer("sum slot", IN_TRANSIT, "device", size, "F32"))
     return buffers
 
 
@@ -63,19 +76,42 @@ def weight_slots(
     streamed_ends: tuple[Unit, ...],
     part_size: int = 0,
     state_format: StateFormat = DEFAULT_FORMAT,
+    experts_in_group: int = 0,
+    group_slots: int = LAYER_SLOTS,
 ) -> tuple[Buffer, ...]:
-    """Layers take turns in a few slots. The ends share another, and their vocabulary shards two more."""
+    """Layers take turns in a few slots, and groups of experts in others. The ends share one, and their shards two."""
 
     def slots(name: str, units: tuple[Unit, ...], count: int) -> Buffer:
         size = max((state_format.uploaded_size(unit, element_bytes) for unit in units), default=0)
         return Buffer(name, IN_TRANSIT, "device", size, DTYPE_NAMES[element_bytes], min(count, len(units)))
 
     parts = [shard_vocabulary(layout, end, part_size).units if part_size else (end,) for end in streamed_ends]
+    layers = [unlike_parts(layout, layer, experts_in_group) for layer in layout.layers]
+    groups = [unit for units in layers for unit in list(units)[1:] for _ in range(min(units[unit], group_slots))]
     return (
-        slots("layer slots", layout.layers, layer_slots),
+        slots("layer slots", tuple(next(iter(units)) for units in layers), layer_slots),
+        slots("group slots", tuple(groups), group_slots if layer_slots else 0),
         slots("end slots", tuple(units[0] for units in parts), 1),
         slots("shard slots", tuple(shard for units in parts for shard in units[1:]), SHARD_SLOTS),
     )
+
+
+def _expert_buffers(job: Job, placement: Placement) -> list[Buffer]:
+    """Where experts travel in groups: what passes between them and their layer, for all the tokens of a pass."""
+    layout = job.layout
+    if not placement.experts_in_group or not layout.expert_blocks:
+        return []
+    dtype = DTYPE_NAMES[job.element_bytes]
+    size = placement.pass_tokens * max(block.width for block in layout.expert_blocks.values())
+    buffers = [
+        Buffer("expert inputs", EXPERT_ROWS, "device", size, dtype),
+        Buffer("expert sums", EXPERT_ROWS, "device", size, "F32"),
+    ]
+    if not job.adds_experts:
+        with_o_proj = max(size, placement.pass_tokens * layout.hidden_size)  # whose output the forward puts there
+        buffers.append(Buffer("expert outputs", EXPERT_ROWS, "device", size, dtype))
+        buffers.append(Buffer("expert output gradients", EXPERT_ROWS, "device", with_o_proj, dtype))
+    return buffers
 
 
 def kept_buffers(job: Job, placement: Placement) -> list[Buffer]:

@@ -58,6 +58,7 @@ class DecodeConfig:
     cached: bool
     padding: bool  # prompts of unequal length may share a call
     reference: bool = False
+    shards_experts: bool = False  # a layer's experts may travel in groups. Not looked into where they are small
 
     def costs(self) -> list[str]:
         if not self.cached:
@@ -101,6 +102,8 @@ class Job:
     balancing: bool = False
     why_not_chunked: str | None = "none is long"  # why no row may be longer than a micro-batch
     shards_vocabulary: bool = False  # the embedding and the head may travel in shards
+    shards_experts: bool = False  # a layer's experts may travel in groups
+    adds_experts: bool = False  # a layer only adds their output to its own
     scores_first: bool = False  # the objective has the head run twice
     reference_copy: bool = False  # the starting weights are kept, and score every step
     sampling: Decoder | None = None  # each step begins by generating its examples

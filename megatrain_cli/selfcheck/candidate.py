@@ -50,6 +50,7 @@ class _WatchedModel(StreamedModel):
 class Candidate:
     """One way of running a model, which the self-check compares with the reference."""
 
+    _adds_experts = False
     key_width: int  # the most that a chunked row needed
 
     def __init__(self, reference: Reference, execution: ExecutionConfig) -> None:
@@ -63,6 +64,11 @@ class Candidate:
     def placed(self, **changes: Any) -> "Candidate":
         other = copy(self)
         other._placement = replace(self._placement, **changes)
+        return other
+
+    def in_groups(self, experts_in_group: int, *, adds_experts: bool) -> "Candidate":
+        other = self.placed(experts_in_group=experts_in_group, resident_layers=0)
+        other._adds_experts = adds_experts
         return other
 
     def check_logits(self) -> None:
@@ -99,6 +105,7 @@ class Candidate:
     def _built(self, dtype: torch.dtype) -> Iterator[Engine]:
         device = self._device
         job = Job(self.streamed_model.layout, _WORKLOAD, dtype.itemsize, device.features, clipping=True)
+        job = replace(job, adds_experts=self._adds_experts)
         plan = Plan(self._placement, fits=True, device_memory={}, host_memory={})
         with ExitStack() as cleanup:
             runtime = Runtime(device, None, Compiler(device, False, _ignore), Ranks(), _ignore, cleanup)

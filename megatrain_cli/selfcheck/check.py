@@ -1,6 +1,7 @@
 """Finds the fastest way to run a model that gives plain transformers' logits, loss and gradients, or refuses it."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -28,10 +29,11 @@ _Way = TypeVar("_Way")
 _Found = TypeVar("_Found")
 
 _MOST_PARAMETERS = 50_000_000
-# So that a probe and a table each have a first chunk or shard, a middle one and a shorter last.
-# A first chunk is also shorter than any length in a shrunken config, which then acts only on later ones.
+# So that a probe, a table and a block of experts each have a first chunk, shard or group, a middle one and a shorter
+# last. A first chunk is also shorter than any length in a shrunken config, which then acts only on later ones.
 _CHUNK_TOKENS = 7
 _SHARD_ROWS = 48
+EXPERTS_IN_GROUP = 5
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Request:
     chunks_sequences: bool = False
     shards_vocabulary: bool = False
     transforms: tuple[Transform, ...] = ()
+    shards_experts: bool = False  # some block of experts is large enough to look into groups
 
 
 def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> ExecutionConfig:
@@ -54,7 +57,7 @@ def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Req
     if request.chunks_sequences and (request.reference or (dropout := random_settings(config))):
         why = "model.attention is eager" if request.reference else f"{min(dropout)} is not 0 (see model.overrides)"
         return replace(choose_execution(config, layout, replace(request, chunks_sequences=False)), why_not_chunked=why)
-    return on_a_shrunken_model(config, request, partial(_find_execution, layout, request))
+    return on_a_shrunken_model(config, request, partial(_find_execution, config, layout, request))
 
 
 def on_a_shrunken_model(config: PreTrainedConfig, request: Request, find: Callable[[Reference], _Found]) -> _Found:
@@ -134,7 +137,9 @@ def _executions_with(
         yield execution
 
 
-def _find_execution(layout: ModelLayout, request: Request, reference: Reference) -> ExecutionConfig:
+def _find_execution(
+    config: PreTrainedConfig, layout: ModelLayout, request: Request, reference: Reference
+) -> ExecutionConfig:
     def check(execution: ExecutionConfig) -> Candidate:
         candidate = Candidate(reference, execution)
         candidate.check_logits()
@@ -147,33 +152,48 @@ def _find_execution(layout: ModelLayout, request: Request, reference: Reference)
     check_names(reference, candidate.streamed_model)
     if request.dtype != torch.float32:
         candidate.check_bf16()
-    return _with_chunks_and_shards(candidate, request)
+    execution = _with_chunks_and_shards(candidate, request)
+    return _with_groups(candidate, execution, config, request) if request.shards_experts else execution
+
+
+def _is_exact(candidate: Candidate, request: Request, *, by_logits: bool) -> bool:
+    try:
+        if by_logits:
+            candidate.check_logits()
+        candidate.check_step()
+        if request.dtype != torch.float32:
+            candidate.check_bf16()
+    except Exception:  # a mismatch, or the model's code, run in a way that it does not allow
+        return False
+    return True
 
 
 def _with_chunks_and_shards(whole: Candidate, request: Request) -> ExecutionConfig:
     """The candidate's way, with sequence chunks and vocabulary shards allowed where they are asked for and exact."""
-
-    def exact(candidate: Candidate, *, by_logits: bool) -> bool:
-        try:
-            if by_logits:
-                candidate.check_logits()
-            candidate.check_step()
-            if request.dtype != torch.float32:
-                candidate.check_bf16()
-        except Exception:  # a mismatch, or the model's code, run in a way that it does not allow
-            return False
-        return True
-
     execution = whole.streamed_model.execution
     layout = whole.streamed_model.layout
     chunked = whole.placed(micro_batch_tokens=_CHUNK_TOKENS)
     sharded = whole.placed(part_size=_SHARD_ROWS * layout.hidden_size, resident_embedding=False, resident_head=False)
-    execution = replace(execution, shards_vocabulary=request.shards_vocabulary and exact(sharded, by_logits=False))
+    if request.shards_vocabulary and _is_exact(sharded, request, by_logits=False):
+        execution = replace(execution, shards_vocabulary=True)
     if not request.chunks_sequences:
         return execution
-    if execution.attention != "megatrain" or not exact(chunked, by_logits=True):
+    if execution.attention != "megatrain" or not _is_exact(chunked, request, by_logits=True):
         return replace(execution, why_not_chunked="this model's results would differ")
     return replace(execution, why_not_chunked=None, key_factor=math.ceil(chunked.key_width / layout.widths.widest_key))
+
+
+def _with_groups(
+    whole: Candidate, execution: ExecutionConfig, config: PreTrainedConfig, request: Request
+) -> ExecutionConfig:
+    """The way with groups of experts allowed, in the fewest phases that are exact. Any chunks must be exact too."""
+    # The candidate has no dropout, and so would not show one that follows the experts.
+    may_follow = any(not re.search("att(entio)?n", name) for name in random_settings(config))
+    batched = whole if execution.why_not_chunked else whole.placed(micro_batch_tokens=_CHUNK_TOKENS)
+    for adds_experts in (False,) if may_follow else (True, False):
+        if _is_exact(batched.in_groups(EXPERTS_IN_GROUP, adds_experts=adds_experts), request, by_logits=False):
+            return replace(execution, shards_experts=True, adds_experts=adds_experts)
+    return execution
 
 
 def _kinds_of_weight(layout: ModelLayout) -> set[str]:

@@ -1,7 +1,7 @@
 """Finds the fastest way to generate that gives the logits of plain transformers, run on each sequence alone."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +17,7 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.generation.placement import GenerationPlan
 from megatrain_cli.plan.job import DecodeConfig, Decoder
-from megatrain_cli.selfcheck.check import Request, first_exact, on_a_shrunken_model
+from megatrain_cli.selfcheck.check import EXPERTS_IN_GROUP, Request, first_exact, on_a_shrunken_model
 from megatrain_cli.selfcheck.names import check_names
 from megatrain_cli.selfcheck.reference import Reference, compare_logits
 
@@ -59,6 +59,9 @@ def _find_decoding(request: Request, reference: Reference) -> DecodeConfig:
 
     decode_config, model = first_exact(_decode_configs(request), check, "it generates")
     check_names(reference, model)
+    if request.shards_experts:
+        with suppress(Exception):  # a mismatch, or the model's code, run in a way that it does not allow
+            decode_config, _ = check(replace(decode_config, shards_experts=True))
     return decode_config
 
 
@@ -79,6 +82,8 @@ def _logits(
 
     with ExitStack() as cleanup:
         plan = GenerationPlan(job, [decode_batch], list(job.layout.units), [], 0)
+        if decode_config.shards_experts:
+            plan = replace(plan, resident=list(job.layout.ends), experts_in_group=EXPERTS_IN_GROUP)
         generator = open_generator(model, plan, dtype, Device(), reference.fill, lambda _: None, cleanup)
         prompts = [row[:length] for row, length in zip(rows, lengths, strict=True)]
         generator.complete(prompts, decode_batch, as_written, {_STOP_ID})

@@ -147,6 +147,8 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         balancing=execution.balancing,
         why_not_chunked=execution.why_not_chunked,
         shards_vocabulary=execution.shards_vocabulary,
+        shards_experts=execution.shards_experts and (not setup.sampling or setup.sampling.decode_config.shards_experts),
+        adds_experts=execution.adds_experts,
         scores_first=recipe.objective.spec.scores_first,
         reference_copy=recipe.objective.spec.reference == "weights" and recipe.objective.effective_beta > 0,
         sampling=setup.decoder(on_gpu) if setup.sampling else None,

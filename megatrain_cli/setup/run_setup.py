@@ -16,6 +16,7 @@ from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights, open_tensors
 from megatrain_cli.checkpoint.tensors import TORCH_NAMES
 from megatrain_cli.core.buffers import SHARD_SIZE, SHORTEST_CUT
+from megatrain_cli.core.expert_groups import group_choices
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.load import Data, load_data
@@ -162,6 +163,7 @@ def set_up(
         chunks_sequences=longest > (SHORTEST_CUT if micro_batch == "auto" else min(micro_batch, SHORTEST_CUT)),
         shards_vocabulary=any(table.height * table.width > SHARD_SIZE for table in layout.tables),
         transforms=transforms,
+        shards_experts=bool(group_choices(layout)),
     )
     auxiliary_files = auxiliary_files_with_stop_ids(source, recipe.data, data.train, report)
     auxiliary_files = with_faithful_tokenizer(auxiliary_files, source.folder, source.with_code, report)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from megatrain_cli.core.buffers import Buffer, Tier
+from megatrain_cli.core.expert_groups import group_experts
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import owners_of
@@ -70,7 +71,10 @@ class Allocation:
         owner = owners_of(job.layout, job.topology.machines, job.state_format)[unit]
         owned = tier == "device" or owner == self._runtime.ranks.machine
         splits = job.splits_steps(placement)
-        by_part = unit_buffers(job, unit, tier, moments_tier, splits, placement.part_size, owned=owned)
+        groups = None if tier == "device" else group_experts(job.layout, unit, placement.experts_in_group)
+        by_part: dict[Unit, dict[str, Buffer]] = {}
+        for part in groups.units if groups else (unit,):
+            by_part |= unit_buffers(job, part, tier, moments_tier, splits, placement.part_size, owned=owned)
         states: unit_state.ModelState = {}
         references: unit_state.ModelState = {}
         for part, buffers in by_part.items():
@@ -84,7 +88,7 @@ class Allocation:
             if unit in parts:
                 whole[unit] = parts[unit]
             elif parts:
-                shards = shard_vocabulary(job.layout, unit, placement.part_size)
+                shards = groups or shard_vocabulary(job.layout, unit, placement.part_size)
                 whole[unit] = unit_state.ShardedState(unit, shards, parts)
 
     def _state(self, unit: Unit, weights: Buffer, moments: Buffer | None) -> unit_state.UnitState:

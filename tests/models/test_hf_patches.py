@@ -145,6 +145,15 @@ def test_a_replaced_forward_is_what_the_model_calls_and_the_real_one_remains():
     assert next(turns, None) is None
 
 
+def test_a_forward_is_replaced_only_for_a_while():
+    module = torch.nn.ReLU()
+    values = torch.tensor([-1.0, 2.0])
+    with hf_patches.forward_replaced(module, torch.neg):
+        assert module(values).tolist() == [1, -2]
+        assert hf_patches.call_real_forward(module, values).tolist() == [0, 2]
+    assert module(values).tolist() == [0, 2]
+
+
 def test_a_swapped_class_keeps_the_modules_hooks_and_weights():
     linear = torch.nn.Linear(2, 2)
     weight = linear.weight

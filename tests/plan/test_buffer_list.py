@@ -34,10 +34,11 @@ from tests.support import families
 FREEZES = (), ("*mlp*",), ("*embed*", "*layers.0.*", "*norm*")
 # Written out, so that a buffer under a wrong purpose shows.
 PURPOSES = {
-    buffer_list.IN_TRANSIT: ["layer slots", "end slots", "shard slots", "sum slot"],
+    buffer_list.IN_TRANSIT: ["layer slots", "group slots", "end slots", "shard slots", "sum slot"],
     buffer_list.SAVED_INPUTS: ["input slots", "inputs on host"],
     buffer_list.KEPT: ["kept projections", "kept slots", "kept on host"],
     buffer_list.ROW_KEYS: ["row keys", "row key gradients", "row states"],
+    buffer_list.EXPERT_ROWS: ["expert inputs", "expert sums", "expert outputs", "expert output gradients"],
     buffer_list.SAMPLING: ["sampling cache"],
 }
 FIXED = [buffer_list.STATE, buffer_list.GRADIENTS, buffer_list.REFERENCE, *PURPOSES]
@@ -85,8 +86,9 @@ def random_case(rng, device):
         sampling_host_bytes=5000 if decoder else 0,
         moments_on_disk=rng.choice([0, rng.randint(1, depth + 2)]),
         weights_on_disk=rng.choice([0, rng.randint(1, depth + 2)]),
+        experts_in_group=rng.choice([0, 1, 5]),
     )
-    return model, job, placement
+    return model, replace(job, adds_experts=rng.random() < 0.5), placement
 
 
 class Allocations(TorchDispatchMode):

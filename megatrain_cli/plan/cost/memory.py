@@ -10,6 +10,7 @@ from typing import NamedTuple
 from megatrain_cli.core import buffers
 from megatrain_cli.core.buffers import Tier
 from megatrain_cli.core.capabilities import FP32_BYTES
+from megatrain_cli.core.expert_groups import sum_slot_size, unlike_parts
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import owners_of
@@ -49,19 +50,25 @@ def totals_of(
     job: Job, placement: Placement, units: Iterable[Unit], machines: int, tier: Tier = "host"
 ) -> list[Totals]:
     """The totals of some units, for each of the machines that share them out."""
-    return _adder(job, tier, job.splits_steps(placement), placement.part_size, machines)(tuple(units))
+    experts_in_group = 0 if tier == "device" else placement.experts_in_group
+    adder = _adder(job, tier, job.splits_steps(placement), placement.part_size, experts_in_group, machines)
+    return adder(tuple(units))
 
 
 @lru_cache(32)
-def _adder(job: Job, tier: Tier, splits: bool, part_size: int, machines: int) -> Callable[..., list[Totals]]:
+def _adder(
+    job: Job, tier: Tier, splits: bool, part_size: int, experts_in_group: int, machines: int
+) -> Callable[..., list[Totals]]:
     """Lists each unit's buffers once, and remembers their sums, since the planner asks for the same again and again."""
     owners = owners_of(job.layout, machines, job.state_format)
 
     @cache
     def of_unit(unit: Unit, owned: bool) -> Totals:
-        parts = buffer_list.unit_buffers(job, unit, tier, tier, splits, part_size, owned=owned).values()
-        totals = (Totals(**{name: buffer.byte_count for name, buffer in part.items()}) for part in parts)
-        return _sum([Totals(unit.size, unit.trained_size if owned else 0), *totals])
+        totals = [Totals(unit.size, unit.trained_size if owned else 0)]
+        for alike, count in unlike_parts(job.layout, unit, experts_in_group).items():
+            for part in buffer_list.unit_buffers(job, alike, tier, tier, splits, part_size, owned=owned).values():
+                totals.append(Totals(**{name: count * buffer.byte_count for name, buffer in part.items()}))
+        return _sum(totals)
 
     @cache
     def of_units(units: tuple[Unit, ...]) -> list[Totals]:
@@ -168,7 +175,8 @@ def _staging_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
             total += buffers.EXCHANGE_PIECE_BYTES
     if job.topology.over_gloo and budgets.on_gpu:  # its pinned buffers come in powers of two, and stay
         ends = end_sizes(layout, placement.part_size)
-        total += 2 * FP32_BYTES * (layout.trained_layer_size + max(ends.head_sum, ends.embedding_sum))
+        layer_sum = sum_slot_size(layout, placement.experts_in_group)
+        total += 2 * FP32_BYTES * (layer_sum + max(ends.head_sum, ends.embedding_sum))
     return total
 
 

@@ -1,10 +1,12 @@
 """Where a model's weights live while it generates, alone or within a training step."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from megatrain_cli.core.buffers import LAYER_SLOTS, Buffer
+from megatrain_cli.core.expert_groups import group_choices
 from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
@@ -34,6 +36,7 @@ class GenerationPlan:
     resident: list[Unit]
     on_disk: list[Unit]
     runtime_bytes: int  # on the GPU, outside torch's allocator
+    experts_in_group: int = 0  # if those of the layers that are not resident travel in groups
 
     @property
     def slots(self) -> tuple[Buffer, ...]:
@@ -41,7 +44,8 @@ class GenerationPlan:
         layout = self.decoder.layout
         layers = sum(layer not in self.resident for layer in layout.layers)
         ends = tuple(end for end in layout.ends if end not in self.resident)
-        return weight_slots(layout, self.decoder.element_bytes, min(LAYER_SLOTS, layers), ends)
+        slots = min(LAYER_SLOTS, layers)
+        return weight_slots(layout, self.decoder.element_bytes, slots, ends, experts_in_group=self.experts_in_group)
 
 
 def weight_bytes(units: Sequence[Unit], element_bytes: int) -> int:
@@ -62,6 +66,15 @@ def units_within(layout: ModelLayout, candidates: Sequence[Unit], element_bytes:
 
 
 def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> GenerationPlan:
+    """Layers travel whole if they can, and otherwise with their experts in the largest groups that fit."""
+    *larger, smallest = [0, *group_choices(job.layout)] if job.decode_config.shards_experts else [0]
+    for experts_in_group in larger:
+        with suppress(DoesNotFitError):
+            return _plan_with_groups(job, lengths, budgets, experts_in_group)
+    return _plan_with_groups(job, lengths, budgets, smallest)
+
+
+def _plan_with_groups(job: Decoder, lengths: Sequence[int], budgets: Budgets, experts_in_group: int) -> GenerationPlan:
     """The cache comes first on the device, and the weights take what is left. On the CPU, the device is all of RAM."""
     layout = job.layout
     bytes_of = partial(weight_bytes, element_bytes=job.element_bytes)
@@ -78,7 +91,8 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
         device = min(device, ram - runtime - budgets.device_reserve)
         host = ram - runtime - budgets.device_reserve - device
     largest = max(bytes_of([unit]) for unit in layout.units)
-    slots = sum(buffer.byte_count for buffer in weight_slots(layout, job.element_bytes, LAYER_SLOTS, layout.ends))
+    buffers = weight_slots(layout, job.element_bytes, LAYER_SLOTS, layout.ends, experts_in_group=experts_in_group)
+    slots = sum(buffer.byte_count for buffer in buffers)
     overflow = min(weights, weights - host + largest) if weights > host else 0
     # Each is the device's room for the batches, and the room on disk.
     ways = [(max(device - slots - overflow, device - weights), 0)]
@@ -101,7 +115,7 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
         while disk and streamed and bytes_of(streamed) + cached > host:
             on_disk.append(streamed.pop())
         if used <= room and bytes_of(streamed) + cached <= host and bytes_of(on_disk) <= disk:
-            return GenerationPlan(decoder, decode_batches, resident, on_disk, runtime)
+            return GenerationPlan(decoder, decode_batches, resident, on_disk, runtime, experts_in_group)
     raise DoesNotFitError(_shortage(budgets, weights, device - slots - used, host + device - used))
 
 
@@ -117,6 +131,8 @@ def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
     most = max(decode_batch.sequences for decode_batch in plan.decode_batches)
     cached = max(decode_batch.host_bytes for decode_batch in plan.decode_batches)
     cache = f", with {format_bytes(cached)} of cache in RAM" if cached else ""
+    if plan.experts_in_group:
+        weights += f", with the experts in groups of {plan.experts_in_group}"
     return f"Weights: {weights}. Up to {counted(most, 'sequence')} at a time{cache}."
 
 

@@ -18,8 +18,15 @@ class ChosenExperts(nn.Module):
         tokens = hidden.flatten(0, -2)
         scores, logits = self.router(tokens)
         choices = logits.topk(self.router.top_k).indices
-        routed = hf_patches.call_experts_backend(self.experts, tokens, choices, scores.gather(1, choices))
+        routed = self.experts(tokens, choices, scores.gather(1, choices))
         return self.shared_expert(tokens) + routed, logits
+
+
+class _StackedExperts(nn.Module):
+    """Llama 4's experts, called as any other family's are."""
+
+    def forward(self, hidden: Tensor, choices: Tensor, routing_weights: Tensor) -> Tensor:
+        return hf_patches.call_experts_backend(self, hidden, choices, routing_weights)
 
 
 def run_only_chosen_experts(model: nn.Module) -> None:
@@ -27,5 +34,6 @@ def run_only_chosen_experts(model: nn.Module) -> None:
     for module in model.modules():
         if type(module).__name__ == "Llama4TextMoe":
             block = hf_patches.swap_class(module, ChosenExperts).experts
+            hf_patches.swap_class(block, _StackedExperts)
             hf_patches.declare_experts_block(block, is_transposed=True)
             block.weighs_inputs = True

@@ -1,0 +1,1 @@
+"""Runs a layer whose stacked experts travel in groups."""
