@@ -85,7 +85,7 @@ class Tensor:
         if self.dtype == "F32":
             return values.view(np.uint8)
         with np.errstate(over="ignore", invalid="ignore"):
-            halves = _to_bf16(values) if self.dtype == "BF16" else values.astype(np.float16).view(np.uint16)
+            halves = to_bf16(values) if self.dtype == "BF16" else values.astype(np.float16).view(np.uint16)
         infinite = halves & 0x7FFF == (0x7F80 if self.dtype == "BF16" else 0x7C00)
         if np.isfinite(too_large := values[infinite]).any():
             wider = "bf16 or fp32" if self.dtype == "F16" else "fp32"
@@ -109,7 +109,7 @@ def dtype_for(stored: str, wanted: str | None, is_buffer: bool) -> str:
     return wanted
 
 
-def _to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     """Rounds to the nearest, ties to even, as torch does."""
     bits = values.view(np.uint32)
     halves: NDArray[np.uint16] = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)

@@ -1,4 +1,4 @@
-"""How a model's parameters lie in flat units: the embedding, each layer, and the head."""
+"""How a model's parameters lie in flat units: the embedding, each layer, the head, and any tables on the host."""
 
 import math
 from collections import Counter
@@ -52,6 +52,7 @@ class Unit:
     trained_size: int
     vectors_end: int
     size: int
+    stays_on_host: bool = False  # it is a HostTable's
 
     @property
     def vectors(self) -> slice:
@@ -106,6 +107,22 @@ class Table:
     @property
     def tied(self) -> bool:
         return self.looked_up and self.is_head
+
+
+@dataclass(frozen=True, eq=False)
+class HostTable:
+    """A table beside the embedding that tokens only look up, such as one of n-grams. Only its rows in use travel."""
+
+    unit: Unit  # of the matrix alone
+    rows_per_token: int
+
+    @property
+    def height(self) -> int:
+        return self.unit.tensors[0].shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.unit.tensors[0].shape[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,6 +189,7 @@ class ModelLayout:
     edits_scores: bool  # attention has a soft-cap or sinks, which the fused kernels lack
     caps_scores: bool
     tables: tuple[Table, ...]
+    host_tables: tuple[HostTable, ...]
     expert_blocks: dict[Unit, ExpertBlock]  # of the layers whose experts could travel in groups
     edits_logits: bool  # a soft-cap or a scale follows the head's matrix
 
@@ -182,7 +200,16 @@ class ModelLayout:
     @property
     def units(self) -> tuple[Unit, ...]:
         """Each unit once, in the order that a forward pass first needs it."""
-        return tuple(dict.fromkeys((self.embedding, *self.layers, self.head)))
+        return tuple(dict.fromkeys((self.embedding, *self.host_units, *self.layers, self.head)))
+
+    @cached_property
+    def host_units(self) -> tuple[Unit, ...]:
+        return tuple(table.unit for table in self.host_tables)
+
+    @property
+    def device_units(self) -> tuple[Unit, ...]:
+        """Those that come to the device whole or in shards, or live there."""
+        return tuple(unit for unit in self.units if not unit.stays_on_host)
 
     @property
     def tensors(self) -> list[TensorLayout]:
@@ -215,6 +242,14 @@ class ModelLayout:
     @cached_property
     def trained_size(self) -> int:
         return sum(unit.trained_size for unit in self.units)
+
+    @cached_property
+    def device_size(self) -> int:
+        return sum(unit.size for unit in self.device_units)
+
+    @cached_property
+    def device_trained_size(self) -> int:
+        return sum(unit.trained_size for unit in self.device_units)
 
     @cached_property
     def size_before(self) -> tuple[int, ...]:

@@ -18,8 +18,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.data.examples import UNTRAINED
 from megatrain_cli.data.packing import MicroBatch
+from megatrain_cli.engine.host_tables import RowsInUse
 from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary
 from megatrain_cli.models.layer_stub import LayerCall
+from megatrain_cli.models.ngrams import LOOK_BACK
 from megatrain_cli.models.ops.attention.chunked import RowChunk, RowKeys
 from megatrain_cli.models.ops.documents import Documents, describe_documents
 
@@ -101,6 +103,7 @@ class DeviceMicroBatch:
     documents: Documents
     seeds: Sequence[int]  # of the dropout in each layer, and last in the prologue
     span: slice  # of the pass's tokens
+    earlier_ids: Tensor | None = None  # on the host: the last tokens before a chunk that is not its row's first
     calls: LayerCalls = field(init=False)  # set once the prologue has run
 
     @property
@@ -146,6 +149,7 @@ class DeviceBatch:
             return torch.from_numpy(array).to(device, non_blocking=True)
 
         self.micro_batches: list[DeviceMicroBatch] = []
+        self.rows_in_use: dict[Tensor, RowsInUse] = {}  # of each table on the host, once the prologue has run
         self.tokens = 0
         self.head_seed = seeds[0][-1] ^ seeds[0][0]
         self._trained_before = trained_before
@@ -165,6 +169,7 @@ class DeviceBatch:
             uploaded = upload(batch.input_ids), upload(batch.position_ids), upload(batch.is_token)
             self.micro_batches.append(DeviceMicroBatch(*uploaded, documents, batch_seeds, span))
             self.tokens = span.stop
+        self._give_earlier_ids(batches)
         # Found on the host: on the device, counting them would mean waiting for it.
         targets = np.concatenate([batch.targets.ravel() for batch in batches])
         self.trained = upload(np.flatnonzero(targets != UNTRAINED))
@@ -173,6 +178,15 @@ class DeviceBatch:
         count = len(self.trained)
         chunks = -(-count // head_chunk_tokens)
         self.head_chunks = [slice(count * chunk // chunks, count * (chunk + 1) // chunks) for chunk in range(chunks)]
+
+    def _give_earlier_ids(self, batches: Sequence[MicroBatch]) -> None:
+        so_far = batches[0].input_ids
+        for batch, micro in zip(batches, self.micro_batches, strict=True):
+            if batch.chunk is None or batch.chunk.start == 0:
+                so_far = batch.input_ids
+            else:
+                micro.earlier_ids = torch.from_numpy(so_far[:, -LOOK_BACK:])
+                so_far = np.hstack([so_far[:, -LOOK_BACK:], batch.input_ids])
 
     def in_rows(self) -> list[list[DeviceMicroBatch]]:
         """The chunks of each long row, and each other micro-batch alone."""

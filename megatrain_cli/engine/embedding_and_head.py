@@ -11,10 +11,10 @@ from torch import Tensor
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.shards import Shard
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch, LayerCalls
-from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
+from megatrain_cli.engine.gradients.gradient_sum import GradientSum, add_rows, gradients_of
 from megatrain_cli.engine.gradients.reducer import GradientReducer
 from megatrain_cli.engine.layer_runner import LayerRunner
-from megatrain_cli.engine.tables import Lookup, RowLookups, Tables, add_rows, within
+from megatrain_cli.engine.tables import Lookup, RowLookups, Tables, within
 from megatrain_cli.engine.token_loss import TokenLoss
 from megatrain_cli.hardware.compiler import vary
 
@@ -30,7 +30,8 @@ class EmbeddingAndHead:
     reduce_gradient: GradientReducer
 
     def _with_lookups(self, batch: DeviceBatch) -> Iterator[tuple[DeviceMicroBatch, RowLookups]]:
-        lookups = self.tables.lookups([partial(self.runner.prologue, micro) for micro in batch.micro_batches])
+        prologues = [partial(self.runner.prologue, micro) for micro in batch.micro_batches]
+        lookups = self.tables.lookups(prologues, batch.rows_in_use)
         return ((micro, next(lookups)) for micro in batch.micro_batches)
 
     def embed(self, batch: DeviceBatch, hidden: Tensor) -> None:

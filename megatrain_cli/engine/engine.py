@@ -1,7 +1,8 @@
 """A step's pass through the model: forward a layer at a time, the head, then backward.
 
 Every micro-batch passes through a unit while that unit is on the device. The pass only queues work: the host reads
-nothing from the device until the step is over. A step whose activations fit nowhere takes several passes.
+nothing from the device until the step is over, but for the ids that a table on the host is looked up by. A step whose
+activations fit nowhere takes several passes.
 """
 
 import time
@@ -24,6 +25,7 @@ from megatrain_cli.engine.embedding_and_head import EmbeddingAndHead
 from megatrain_cli.engine.experts.phases import GroupedLayers
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.gradients.reducer import GradientReducer, PartialSums
+from megatrain_cli.engine.host_tables import RowGradients
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.row_states import RowStates
 from megatrain_cli.engine.slots import Slot, SlotMaker
@@ -109,6 +111,7 @@ class Engine:
             placement.micro_batch_tokens,
             job.adds_experts,
         )
+        self.row_gradients = RowGradients(tensors["row sums"], self._reduce_gradient, self.optimizer, runtime)
         self._aux_loss: AuxLoss | None = None
 
     def queue_step(
@@ -142,8 +145,10 @@ class Engine:
         end.wait()
         seconds = start.seconds_until(end)
         waits = self.slots.waits.collect()
+        loss, squared_norm = totals.tolist()
+        squared_norm += self.row_gradients.cross_terms()
         arrived = time.perf_counter()
-        loss, squared_norm = map(sum, zip(*self._ranks.main.gather(totals.tolist()), strict=True))
+        loss, squared_norm = map(sum, zip(*self._ranks.main.gather((loss, squared_norm)), strict=True))
         if self._ranks.topology.size > 1:
             waited = time.perf_counter() - arrived
             seconds += waited
@@ -182,6 +187,7 @@ class Engine:
             yield batch
             trained_before += len(batch.trained)
             batch.micro_batches.clear()
+            batch.rows_in_use.clear()
 
     def _run_pass(self, batch: DeviceBatch, token_loss: TokenLoss) -> Tensor:
         """Forward, loss and backward. Returns the loss."""
@@ -201,6 +207,7 @@ class Engine:
                 end_sum = GradientSum(self._tables.embedding, self._device.torch)
             self._ends.embedding_backward(batch, hidden, end_sum)
             self._reduce_gradient(end_sum)
+            self.row_gradients.send(batch.rows_in_use.values())
         self._inputs.release(len(layout.layers))
         return loss
 

@@ -136,7 +136,9 @@ class LayerRunner:
     def prologue(self, micro: DeviceMicroBatch, lookups: RowLookups) -> tuple[Tensor, list[LayerCall]]:
         self._generator.manual_seed(micro.seeds[-1])
         with self._mixed_precision(), lookups:
-            return self._streamed_model.prologue(micro.input_ids, micro.position_ids, micro.documents)
+            return self._streamed_model.prologue(
+                micro.input_ids, micro.position_ids, micro.documents, earlier_ids=micro.earlier_ids
+            )
 
     def layer_forward(
         self, index: int, micro: DeviceMicroBatch, hidden: Tensor, kept: Kept, rounded: Tensor

@@ -1,6 +1,6 @@
 """The embedding's and the head's tables: takes over their lookups, and passes them through in shards."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from megatrain_cli.core.layout import Table
 from megatrain_cli.core.shards import Shard
 from megatrain_cli.core.vocabulary_shards import VocabularyShards
-from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
+from megatrain_cli.engine.gradients.gradient_sum import GradientSum, add_rows, gradients_of
+from megatrain_cli.engine.host_tables import RowsInUse
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.structure import reads_one_row
@@ -32,14 +33,20 @@ class RowLookups(TorchFunctionMode):
 
     torch's own backward would make a dense table for each micro-batch, and on the CPU sum a token's rows in bf16.
     Lookups in the `absent` tables take the `given` rows in turn, or without any get zeros, and are noted as `wanted`.
+    Those in a table `on_host` go to its rows in use, and so do their gradients.
     """
 
     def __init__(
-        self, absent: Container[Tensor], given: list[Tensor] | None, dtype: torch.dtype = torch.float32
+        self,
+        absent: Container[Tensor],
+        on_host: Mapping[Tensor, RowsInUse],
+        given: list[Tensor] | None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         self.wanted: list[Lookup] = []
         self._absent = absent
+        self._on_host = on_host
         self._given = given
         self._dtype = dtype
         self._lookups: list[Lookup] = []
@@ -50,7 +57,9 @@ class RowLookups(TorchFunctionMode):
         return (self._look_up if func is embedding else func)(*args, **(kwargs or {}))
 
     def _look_up(self, ids: Tensor, table: Tensor, **kwargs: Any) -> Tensor:
-        if table not in self._absent:
+        if table in self._on_host:
+            result = self._on_host[table].look_up(ids)
+        elif table not in self._absent:
             result = embedding(ids, table, **kwargs)
         elif self._given is not None:
             result = self._given.pop(0).view(*ids.shape, -1)
@@ -80,23 +89,17 @@ class RowLookups(TorchFunctionMode):
             gradient = gradient.flatten(0, -2)
             if padding_id is not None:
                 gradient = gradient.masked_fill((ids == padding_id)[:, None], 0)
-            if table in self._absent:
+            if table in self._on_host:
+                self._on_host[table].add_gradient(ids, gradient)
+            elif table in self._absent:
                 left.append(Lookup(table, ids, gradient))
             else:
                 add_rows(sums[table], ids, gradient)
         return left
 
 
-def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
-    # Each device gets the call that adds in a fixed order on it.
-    if ids.is_cuda:
-        total.index_put_((ids,), rows, accumulate=True)
-    else:
-        total.index_add_(0, ids, rows)
-
-
 class Tables:
-    """The sharded tables, if any. `embedding` and `head` are the units, less those tables."""
+    """The tables that are sharded or stay on the host, if any. `embedding` and `head` are the units, less those."""
 
     def __init__(self, streamed_model: StreamedModel, weights: Weights) -> None:
         self._weights = weights
@@ -115,6 +118,9 @@ class Tables:
         self.looked_up: dict[Tensor, Table] = {
             streamed_model.model.get_parameter(table.names[0]): table for table in self.shards if table.looked_up
         }
+        self._on_host = {streamed_model.model.get_parameter(table.unit.name): table for table in layout.host_tables}
+        for stand_in, table in self._on_host.items():
+            stand_in.requires_grad_(table.unit.trained_size > 0)
 
     def in_turn(self, table: Table) -> Iterator[Shard]:
         shards = self.shards[table]
@@ -123,14 +129,23 @@ class Tables:
                 self._weights.prefetch(soon.unit)
             yield shard
 
-    def lookups(self, prologues: Sequence[Callable[[RowLookups], object]]) -> Iterator[RowLookups]:
-        """Lookups for each prologue, with the rows that it will ask for. Needs the embedding bound."""
+    def lookups(
+        self, prologues: Sequence[Callable[[RowLookups], object]], in_use: dict[Tensor, RowsInUse]
+    ) -> Iterator[RowLookups]:
+        """Lookups for each prologue, with the rows that it will ask for. Needs the embedding bound.
+
+        `in_use` gets the rows of the tables on the host, unless it has them from these prologues' first run.
+        """
+        fetching = [] if in_use else list(self._on_host)
+        in_use |= {stand_in: RowsInUse(self._on_host[stand_in], self._weights) for stand_in in fetching}
         wanted = []
         for prologue in prologues:
-            noted = RowLookups(self.looked_up, None, self._weights.slot_maker.dtype)
-            if self.looked_up:  # a dry run, since the model may change the ids first
+            noted = RowLookups(self.looked_up, in_use, None, self._weights.slot_maker.dtype)
+            if self.looked_up or fetching:  # a dry run, since the model may change the ids first
                 prologue(noted)
             wanted.append(noted.wanted)
+        for stand_in in fetching:
+            in_use[stand_in].fetch()
         for stand_in, table in self.looked_up.items():
             for shard in self.in_turn(table):
                 with self._weights.acquired(shard.unit, "lookup") as weights:
@@ -139,7 +154,7 @@ class Tables:
                         places, inside = within(shard, lookup.ids)
                         torch.where(inside[:, None], matrix[places], lookup.rows, out=lookup.rows)
         while wanted:
-            yield RowLookups(self.looked_up, [lookup.rows for lookup in wanted.pop(0)])
+            yield RowLookups(self.looked_up, in_use, [lookup.rows for lookup in wanted.pop(0)])
 
 
 def within(shard: Shard, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -43,7 +43,11 @@ class Weights:
         self.slot_maker = slot_maker
         self._edition = 0  # of the weights that are being read
         # The units that cross the link, with what is uploaded of each.
-        self.streamed = {unit: state.uploaded for unit, state in self.states.items() if state.uploaded is not None}
+        self.streamed = {
+            unit: state.uploaded
+            for unit, state in self.states.items()
+            if state.uploaded is not None and not unit.stays_on_host
+        }
         ends = [list(parts_of(model_state[end])) for end in layout.ends]  # of each, all but its tables comes first
         self.layers = tuple(next(iter(parts_of(model_state[layer]))) for layer in layout.layers)  # less any groups
         self.expert_groups = {
@@ -101,6 +105,11 @@ class Weights:
             update = self._optimizer and self._optimizer.latest_update(unit)
             wait_for_update = update.wait_for_weights if update and not update.has_weights else None
             self._slots[unit].prefetch(self._tag(unit), source, wait_for_update)
+
+    def wait_for_update(self, unit: Unit) -> None:
+        """Blocks until the host has the unit's latest weights."""
+        if update := self._optimizer and self._optimizer.latest_update(unit):
+            update.wait_for_weights()
 
     def prefetch_ahead(self, units: Iterable[Unit]) -> None:
         """Prefetches units in the order of their use, as far as they have slots."""

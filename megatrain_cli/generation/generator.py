@@ -121,9 +121,10 @@ class Generator:
         with self._bound(0):
             caches.begin_pass(micro_batches)
             prologues = [partial(self._prologue, micro) for micro in micro_batches]
-            for micro, lookups in zip(micro_batches, self._tables.lookups(prologues), strict=True):
+            for micro, lookups in zip(micro_batches, self._tables.lookups(prologues, {}), strict=True):
                 micro.hidden, micro.calls = self._prologue(micro, lookups)
                 micro.shared = {}
+            del lookups  # it holds the tables' rows
         for index, layer in enumerate(self.streamed_model.layers):
             with self._bound(index + 1), self._experts.streaming(index):
                 for micro in micro_batches:

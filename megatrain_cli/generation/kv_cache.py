@@ -17,6 +17,7 @@ from megatrain_cli.engine.slots import Slot, SlotMaker
 from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.layer_stub import LayerCall
+from megatrain_cli.models.ngrams import LOOK_BACK
 from megatrain_cli.plan.generation.batches import CACHE_SLOTS, DecodeBatch
 
 _Turn = tuple[int, int]  # a layer and a micro-batch's number
@@ -52,12 +53,15 @@ class DecodeMicroBatch:
         self._padding = np.array([width - len(prompt) for prompt in prompts.values()])
         rows = [np.pad(prompt, (width - len(prompt), 0), "edge") for prompt in prompts.values()]
         self._unread = np.stack(rows).astype(np.int64)
+        self._earlier = self._unread[:, :0]  # the last of the tokens that the cache has read
         self.survivors: Tensor | None = None  # the rows that each layer's cache has yet to be cut down to
 
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The ids, their positions, and the model's other arguments."""
         positions = np.arange(self._length) - self._padding[:, None]
         others: dict[str, Any] = {"cache": self.cache}
+        if self._earlier.size:
+            others["earlier_ids"] = torch.from_numpy(self._earlier)
         if self._padding.any():
             others["attention_mask"] = torch.from_numpy(positions >= 0).to(device).long()
         positions = positions[:, -self._unread.shape[1] :].clip(0)
@@ -70,6 +74,8 @@ class DecodeMicroBatch:
         self.sequences = [self.sequences[row] for row in rows]
         self._padding = self._padding[rows]
         latest = np.array([tokens[sequence] for sequence in self.sequences], np.int64)[:, None]
+        if self.cache is not None:
+            self._earlier = np.hstack([self._earlier, self._unread])[rows, -LOOK_BACK:]
         self._unread = latest if self.cache is not None else np.hstack([self._unread[rows], latest])
         self._length += 1
 

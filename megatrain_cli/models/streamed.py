@@ -19,6 +19,7 @@ from megatrain_cli.models import hf_patches
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver, Recorder, Replayer
+from megatrain_cli.models.ngrams import NGramLookups
 from megatrain_cli.models.ops.attention.chunked import KeysNoted
 from megatrain_cli.models.ops.attention.dispatch import attend
 from megatrain_cli.models.ops.attention.llama4 import Llama4Arguments
@@ -67,8 +68,10 @@ class StreamedModel:
         self.layers = find_layers(model)
         self._layer_stub = LayerStub()
         hf_patches.replace_forward(self.layers, self._layer_stub.forward)
+        self._ngrams = NGramLookups(self.layers)
         _compute_buffers(model)
         structure = trace_structure(model, self.layers, self._layer_stub, self._stand_in(_CPU))
+        structure = self._ngrams.in_structure(structure)
         if not execution.sharing:
             structure = replace(structure, shares_state=False, passed_on=())
         layout = cut_into_units(model, self.layers, structure, frozen)
@@ -98,13 +101,15 @@ class StreamedModel:
         prepare_blocks(self.model, fast=Kernel.EXPERTS in kernels)
 
     def _stand_in(self, device: torch.device) -> set[Tensor]:
-        """Makes each weight outside the layers one zero, seen in its shape. The epilogue reads unbound weights too."""
-        in_layers = {weight for layer in self.layers for weight in weights_of(layer)}
+        """Makes each weight outside the layers one value, seen in its shape. The epilogue reads unbound weights too."""
+        in_layers = {weight for layer in self.layers for weight in weights_of(layer)} - self._ngrams.weights()
         stand_ins = set()
         for weight, names in weights_of(self.model).items():
             if weight not in in_layers:
-                zeros = torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
-                stand_in = nn.Parameter(zeros) if isinstance(weight, nn.Parameter) else zeros
+                value = 0 if weight.is_floating_point() else 1  # a hash divides by its integers
+                blank = torch.full((), value, dtype=weight.dtype, device=device).expand(weight.shape)
+                is_parameter = isinstance(weight, nn.Parameter)
+                stand_in = nn.Parameter(blank, blank.is_floating_point()) if is_parameter else blank
                 self._assign(names, stand_in)
                 stand_ins.add(stand_in)
         return stand_ins
@@ -167,9 +172,13 @@ class StreamedModel:
         position_ids: Tensor,
         documents: Documents | None,
         cache: Cache | None = None,
+        earlier_ids: Tensor | None = None,
         **others: Any,
     ) -> tuple[Tensor, list[LayerCall]]:
-        """The first layer's input and every layer's other arguments. Needs the embedding bound."""
+        """The first layer's input and every layer's other arguments. Needs the embedding bound.
+
+        `earlier_ids` are the last tokens before these rows, on the host, if they go on from earlier ones.
+        """
         recorder = Recorder(len(self.layers))
         self._layer_stub.mode = recorder
         if self.execution.attention == hf_patches.BACKEND:
@@ -179,6 +188,7 @@ class StreamedModel:
         with suppress(PrologueOver):
             self.model(input_ids=input_ids, position_ids=position_ids, use_cache=cache is not None, **others)
         self._layer_stub.mode = None
+        self._ngrams.add_to(recorder.calls, input_ids, position_ids, earlier_ids)
         calls = recorder.calls
         if documents is not None and self.execution.attention == hf_patches.BACKEND:
             calls = self._llama4.mend(calls, position_ids, documents)

@@ -1,6 +1,8 @@
 """Finds a model's parts by watching one call of it, with its layers stubbed and zeros for its other weights."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from megatrain_cli.models.layer_stub import LayerStub, Replayer, Returned
 
 _ROWS = 1
 _COLUMNS = 7
+_TAKES_ONLY_A_SHAPE = re.compile(r"new_.*|.*_like|.*_as")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class ModelStructure:
     prologue: set[Tensor]
     dense: set[Tensor]
     epilogue: set[Tensor]
+    token_tables: dict[Tensor, int]  # those that the prologue looks up by the tokens, with the rows for one token
     argument_width: int  # for one token, of the layers' other arguments that need a gradient
     shares_state: bool  # the layers get a mapping in which to leave tensors for later ones
     passed_on: tuple[Returned, ...]  # what a layer returns, beside the hidden state, that a later one is given
@@ -103,6 +107,8 @@ class _Watcher(TorchFunctionMode):
         self.read: set[Tensor] = set()
         self.dense: set[Tensor] = set()
         self.last_product: Tensor | None = None
+        self.from_tokens: set[Tensor] = set()  # what is computed from the ids that are put here first
+        self.rows_looked_up: Counter[Tensor] = Counter()  # by such ids, in each table
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.linear:  # a real one would spread the zeros out to the matrix's full size
@@ -115,7 +121,16 @@ class _Watcher(TorchFunctionMode):
             self.read |= read
             if func is not nn.functional.embedding and not reads_one_row(func, args):
                 self.dense |= read
+        self._follow_tokens(func, args, result)
         return result
+
+    def _follow_tokens(self, func: Callable[..., Any], args: Sequence[Any], result: Any) -> None:
+        if self.from_tokens.isdisjoint(leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)):
+            return
+        if func is nn.functional.embedding:
+            self.rows_looked_up[args[1]] += args[0].numel()
+        elif not _TAKES_ONLY_A_SHAPE.fullmatch(getattr(func, "__name__", "")):
+            self.from_tokens.update(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
 
 
 def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weights: set[Tensor]) -> ModelStructure:
@@ -143,6 +158,7 @@ def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weigh
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(enter_layer, with_kwargs=True))
         ids = torch.zeros(_ROWS, _COLUMNS, dtype=torch.int64)
+        before.from_tokens.add(ids)
         watching.enter_context(before)
         logits = model(input_ids=ids, position_ids=torch.arange(_COLUMNS)[None], use_cache=False).logits
     if called != list(layers):
@@ -157,6 +173,7 @@ def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weigh
         prologue=before.read,
         dense=before.dense,
         epilogue=after.read,
+        token_tables={table: math.ceil(rows / ids.numel()) for table, rows in before.rows_looked_up.items()},
         argument_width=math.ceil(sum(leaf.numel() for leaf in needing) / ids.numel()),
         shares_state=any(hasattr(argument, "keys") and not argument for argument in arguments),
         passed_on=tuple(dict.fromkeys(argument for argument in arguments if isinstance(argument, Returned))),

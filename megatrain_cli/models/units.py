@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from megatrain_cli.core.layout import ModelLayout, Table, TensorLayout, Unit, arrange
+from megatrain_cli.core.layout import HostTable, ModelLayout, Table, TensorLayout, Unit, arrange
 from megatrain_cli.errors import InputError, UnsupportedError
 from megatrain_cli.models.integer_weights import integer_dtype_of
 from megatrain_cli.models.layer_sizes import LayerSizes
@@ -54,8 +55,15 @@ def cut_into_units(
         return sum(weight.numel() for weight in weights if weight in direct and trains(weight))
 
     direct = {linear.weight for linear in plain_linears(model).values()}
-    layer_units = tuple(take(f"layer {index}", weights_of(layer)) for index, layer in enumerate(layers))
-    prologue = structure.prologue
+    on_host = _host_tables(model, structure, names)
+    host_tables = tuple(
+        HostTable(replace(take(names[weight][0], [weight]), stays_on_host=True), structure.token_tables[weight])
+        for weight in on_host
+    )
+    # The prologue makes a layer's lookup of n-grams, and so has its weights.
+    in_layers = ([weight for weight in weights_of(layer) if weight not in structure.prologue] for layer in layers)
+    layer_units = tuple(take(f"layer {index}", weights) for index, weights in enumerate(in_layers))
+    prologue = structure.prologue.difference(on_host)
     epilogue = structure.epilogue
     if prologue & epilogue:
         embedding = take("embedding and head", [weight for weight in names if weight in prologue | epilogue])
@@ -81,19 +89,27 @@ def cut_into_units(
         recurrent_layers=frozenset(index for index, layer in enumerate(layers) if is_recurrent(layer)),
         carried_sizes=tuple(map(carried_size, layers)),
         direct_head_size=direct_size(epilogue),
-        embedding_trains=any(map(trains, prologue)),
+        embedding_trains=any(map(trains, structure.prologue)),
         head_matrix_trains=any(trains(weight) for weight in epilogue if weight.ndim == 2),
         dense_embedding_size=sum(weight.numel() for weight in structure.dense if trains(weight)),
         dense_head_size=sum(weight.numel() for weight in epilogue if trains(weight)),
         edits_scores=sizes.edits_scores,
         caps_scores=sizes.caps_scores,
-        tables=_tables(model, structure, names, [*embedding.tensors, *head.tensors]),
+        tables=_tables(model, replace(structure, prologue=prologue), names, [*embedding.tensors, *head.tensors]),
+        host_tables=host_tables,
         expert_blocks=find_expert_blocks(model, layers, layer_units),
         edits_logits=structure.edits_logits,
     )
     if not layout.trained_size:
         raise InputError("model.freeze leaves nothing to train. Narrow its patterns.")
     return layout
+
+
+def _host_tables(model: Any, structure: ModelStructure, weights: Iterable[Tensor]) -> list[Tensor]:
+    """The text model's tables, other than its embedding, that are only ever looked up by the tokens."""
+    others = {model.get_input_embeddings().weight, *structure.dense, *structure.epilogue, *_not_text(model, weights)}
+    tables = (weight for weight in weights if weight in structure.token_tables and weight not in others)
+    return [table for table in tables if isinstance(table, nn.Parameter) and table.is_floating_point()]
 
 
 def _tables(

@@ -17,6 +17,7 @@ from megatrain_cli.hardware.copy_engine import StagedPiece, Transfer
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import apply_rule
+from megatrain_cli.optim.row_sums import RowSums
 from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.state.unit_state import UnitState, Values, as_array
@@ -82,23 +83,23 @@ class HostUpdater:
         # By whether the state is on disk.
         self._workers = {False: pool(runtime.device.optimizer_threads, "adamw"), True: pool(DISK_THREADS, "adamw-disk")}
 
-    def apply_to_weights(self, update: Update, gradient: HostTensor, *, moments: bool) -> None:
+    def apply_to_weights(self, update: Update, gradient: HostTensor | RowSums, *, moments: bool) -> None:
         """Queues the first pass over a gradient that has been downloaded. It may do the moments too."""
         assert update.download is not None
         landed = update.download.result().end
-        values = as_array(gradient)
+        values = _values_of(gradient)
         for span in spans(len(gradient), _TASK_SIZE):
             self._submit(update, landed, partial(_apply, update, values, 0, span, moments=moments))
 
-    def apply_to_moments(self, update: Update, gradient: HostTensor) -> None:
+    def apply_to_moments(self, update: Update, gradient: HostTensor | RowSums) -> None:
         def task(span: tuple[int, int]) -> None:
             update.wait_for_slice()  # which read the old moments
             with self._timeline.on_this_thread(f"moments of {update.state.unit.name}"):
                 _apply(update, values, 0, span, weights=False)
 
-        values = as_array(gradient)
+        values = _values_of(gradient)
         workers = self._workers[update.state.on_disk]
-        size = _TASK_SIZE if update.state.on_disk else _MOMENTS_TASK_SIZE
+        size = _TASK_SIZE if update.state.on_disk or isinstance(gradient, RowSums) else _MOMENTS_TASK_SIZE
         update.later_tasks += [workers.submit(task, span) for span in spans(len(gradient), size)]
 
     def apply_as_it_lands(self, update: Update, gradient: torch.Tensor, ready: StreamEvent) -> Future[Transfer]:
@@ -136,7 +137,11 @@ class HostUpdater:
         self._broadcaster.shutdown()
 
 
-def _apply(update: Update, gradient: Values, origin: int, span: tuple[int, int], **parts: bool) -> None:
+def _values_of(gradient: HostTensor | RowSums) -> Values | RowSums:
+    return gradient if isinstance(gradient, RowSums) else as_array(gradient)
+
+
+def _apply(update: Update, gradient: Values | RowSums, origin: int, span: tuple[int, int], **parts: bool) -> None:
     """Applies `span` of `gradient`, which begins at `origin` in the rank's slice."""
     hyper = update.hyper.result()
     if hyper is None:

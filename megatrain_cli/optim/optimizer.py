@@ -14,6 +14,7 @@ from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.optim import apply_rule
 from megatrain_cli.optim.host_updates import HostUpdater, Update
+from megatrain_cli.optim.row_sums import RowSums
 from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.runtime import Runtime
@@ -62,6 +63,7 @@ class Optimizer:
         self._settings = settings
         self._clipping = settings.max_grad_norm is not None
         self._gradients = allocation.gradients
+        self._row_sums: dict[Unit, RowSums] = {}  # in their place, for the tables on the host
         self._runtime = runtime
         trained = {unit: state for unit, state in as_it_travels(allocation.model_state).items() if unit.trained_size}
         self._on_host = {unit: state for unit, state in trained.items() if state.uploaded is not None}
@@ -97,6 +99,16 @@ class Optimizer:
         self._begin(update)
         return update.download
 
+    def take_row_sums(self, unit: Unit, sums: RowSums, download: Future[Transfer]) -> None:
+        """Takes the gradient of a table on the host, whose last rows are on their way in `download`."""
+        update = self._new_update(unit)
+        update.download = download
+        if self._clipping:
+            self._row_sums[unit] = sums
+        else:
+            self._host.apply_to_weights(update, sums, moments=True)
+        self._begin(update)
+
     def leave_to_others(self, unit: Unit) -> None:
         """Takes the place of a download, where this rank has no slice."""
         self._begin(self._new_update(unit))
@@ -125,12 +137,13 @@ class Optimizer:
 
     def queue_updates(self) -> None:
         """Queues the updates that `finish_step` starts. That takes long enough to be done while the device is busy."""
-        waiting = [unit for unit in self._on_host if unit in self._gradients]
+        gradients: dict[Unit, HostTensor | RowSums] = {**self._gradients, **self._row_sums}
+        waiting = [unit for unit in self._on_host if unit in gradients]
         for unit in waiting:
-            self._host.apply_to_weights(self._updates[unit], self._gradients[unit], moments=unit in self._in_one_pass)
+            self._host.apply_to_weights(self._updates[unit], gradients[unit], moments=unit in self._in_one_pass)
         for unit in reversed(waiting):  # the order in which the next gradients need their memory
             if unit not in self._in_one_pass:
-                self._host.apply_to_moments(self._updates[unit], self._gradients[unit])
+                self._host.apply_to_moments(self._updates[unit], gradients[unit])
         if self._clipping:
             for unit in self._on_host:
                 self._host.broadcast(self._updates[unit])

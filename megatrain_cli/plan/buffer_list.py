@@ -13,6 +13,7 @@ from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 from megatrain_cli.core.vocabulary_shards import end_sizes, shard_vocabulary
+from megatrain_cli.plan.cost.host_tables import row_sums_size
 from megatrain_cli.plan.job import Job
 
 # The purposes. They are keys in users' JSON.
@@ -61,7 +62,7 @@ def device_buffers(job: Job, placement: Placement) -> list[Buffer]:
         *_expert_buffers(job, placement),
         Buffer("row states", ROW_KEYS, "device", row_chunks * max(layout.carried_sizes), "F32"),
     ]
-    carries_sums = job.splits_steps(placement) and placement.resident_trained_size(layout) < layout.trained_size
+    carries_sums = job.splits_steps(placement) and placement.resident_trained_size(layout) < layout.device_trained_size
     if carries_sums or end_sizes(layout, placement.part_size).waiting_sum:
         size = sum_slot_size(layout, placement.experts_in_group)
         buffers.append(Buffer("sum slot", IN_TRANSIT, "device", size, "F32"))
@@ -139,6 +140,9 @@ def host_buffers(job: Job, placement: Placement) -> list[Buffer]:
     if placement.layers_kept_on_host:
         outputs = len(placement.kept_on_host(layout))
         buffers.append(Buffer("kept on host", KEPT, "host", tokens * placement.kept_width(layout), dtype, outputs))
+    for table in layout.host_tables:
+        if table.unit.trained_size:
+            buffers.append(Buffer("row sums", GRADIENTS, "host", row_sums_size(job, table, tokens), "F32"))
     if job.sampling is not None:
         buffers.append(Buffer("sampling cache", SAMPLING, "host", placement.sampling_host_bytes, "U8"))
     return buffers
@@ -167,6 +171,7 @@ def unit_buffers(
                 Buffer("weights", STATE, tier, state_format.weight_bytes(part.size, job.element_bytes), "U8"),
                 Buffer("moments", STATE, moments_tier, state_format.moment_bytes(part.trained_size), "U8"),
             ]
+        if owned and not unit.stays_on_host:  # such a table has the "row sums" instead
             if splits_steps or (shards and part in shards.tied_units):
                 listed.append(Buffer("partial_sum", GRADIENTS, tier, part.trained_size, "F32"))
             elif holds_gradient(tier, job.clipping):

@@ -117,10 +117,12 @@ class Candidate:
 
 def _gradients(engine: Engine) -> dict[str, Tensor]:
     """Those of the last step, by name. With clipping they wait for an update, which never comes."""
-    buffers = engine.allocation.gradients
+    buffers = dict(engine.allocation.gradients)
     for update in filter(None, map(engine.optimizer.latest_update, buffers)):
         assert update.download is not None
         update.download.result()
+    for table, sums in engine.row_gradients.sums.items():
+        buffers[table.unit] = torch.from_numpy(sums[0 : len(sums)]).view(engine.slots.dtype)
     return {
         tensor.names[0]: gradient
         for unit, state in engine.allocation.model_state.items()

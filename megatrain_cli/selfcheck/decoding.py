@@ -81,7 +81,7 @@ def _logits(
         return torch.tensor([rows[index][lengths[index] + len(seen[index]) - 1] for index in sequences])
 
     with ExitStack() as cleanup:
-        plan = GenerationPlan(job, [decode_batch], list(job.layout.units), [], 0)
+        plan = GenerationPlan(job, [decode_batch], list(job.layout.device_units), [], 0)
         if decode_config.shards_experts:
             plan = replace(plan, resident=list(job.layout.ends), experts_in_group=EXPERTS_IN_GROUP)
         generator = open_generator(model, plan, dtype, Device(), reference.fill, lambda _: None, cleanup)

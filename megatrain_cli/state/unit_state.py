@@ -196,13 +196,13 @@ class HostState(UnitState):
         self.on_disk = isinstance(memory, DiskMemory) or isinstance(of_moments, DiskMemory)
         if dtype == torch.bfloat16:
             # The remainders come first, and end with the vectors', so that one copy uploads those and `working`.
-            planes = memory.zeros(unit.vectors.stop + unit.size, dtype, pin_from=unit.vectors.start)
+            planes = memory.zeros(unit.vectors.stop + unit.size, dtype, pin_from=_pinned(unit, unit.vectors.start))
             self.uploaded = planes[unit.vectors.start :]
             frozen = as_array(memory.zeros(unit.size - unit.vectors.stop, torch.int16))  # the frozen matrices'
             first = Segment(slice(0, unit.vectors.stop), as_array(planes))
             self.remainder = SplicedValues([first, Segment(slice(unit.vectors.stop, unit.size), frozen)], frozen.dtype)
         else:
-            self.uploaded = memory.zeros(unit.size, dtype, pin_from=0)
+            self.uploaded = memory.zeros(unit.size, dtype, pin_from=_pinned(unit, 0))
         self.working = as_array(self.uploaded[-unit.size :])
         self.moments = {
             plane: as_array(of_moments.zeros(plane.length(unit.trained_size), TORCH_DTYPES[plane.dtype]))
@@ -253,7 +253,7 @@ class WeightsOnly(UnitState):
             place.synchronize()  # another stream fills it
             planes: Values = DeviceValues(self._resident, place)
         else:
-            self.uploaded = place.zeros(remainders + unit.size, dtype, pin_from=0)
+            self.uploaded = place.zeros(remainders + unit.size, dtype, pin_from=_pinned(unit, 0))
             planes = as_array(self.uploaded)
         self.working = SplicedValues([Segment(slice(0, unit.size), planes, remainders)], planes.dtype)
         if dtype == torch.bfloat16:
@@ -289,6 +289,11 @@ class ShardedState(UnitState):
             span = span_in_groups(slice(place.start, place.start + place.size), group)
             segments.append(Segment(span, planes[place.unit], place.offset // group))
         return SplicedValues(segments, planes[self.shards.rest].dtype)
+
+
+def _pinned(unit: Unit, start: int) -> int | None:
+    """Where the pinned part of a unit's weights starts. A table on the host needs none: its rows are copied out."""
+    return None if unit.stays_on_host else start
 
 
 def _weights_in(unit: Unit, working: torch.Tensor, vector_remainders: torch.Tensor | None) -> list[torch.Tensor]:

@@ -35,6 +35,14 @@ class GradientSum:
                 total.add_(gradient)
 
 
+def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
+    # Each device gets the call that adds in a fixed order on it.
+    if ids.is_cuda:
+        total.index_put_((ids,), rows, accumulate=True)
+    else:
+        total.index_add_(0, ids, rows)
+
+
 def squared_norm(flat: Tensor) -> Tensor:
     # In two stages: over hundreds of millions of values, one fp32 sum loses digits.
     row_norms: Tensor = torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1)

@@ -138,6 +138,10 @@ class GradientReducer:
             counts = state.uploaded is not None or self.ranks.is_rank_zero
             self._squared_norms.append(squared_norm(gradient if counts else gradient[:0]))
 
+    def add_to_squared_norm(self, share: Tensor) -> None:
+        """Counts a gradient that takes another way to the optimizer."""
+        self._squared_norms.append(share)
+
     def take_squared_norm(self) -> Tensor:
         """This rank's share of the squared norm of the step's gradient."""
         norms = self._squared_norms

@@ -17,6 +17,7 @@ from megatrain_cli.core.topology import owners_of
 from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan import buffer_list
 from megatrain_cli.plan.buffer_list import GRADIENTS, REFERENCE, SAMPLING, STATE, WORKING
+from megatrain_cli.plan.cost.host_tables import gathering_bytes
 from megatrain_cli.plan.cost.working_memory import working_bytes
 from megatrain_cli.plan.job import Budgets, Job
 from megatrain_cli.quantities import MIB
@@ -98,7 +99,8 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
 
 def _gpu_page_table_bytes(job: Job, placement: Placement) -> int:
     """Also for what is on disk or on other machines, so that moving it there changes nothing on the device."""
-    (state,) = totals_of(job, placement, placement.coldest_units(job.layout), machines=1)
+    streamed = (unit for unit in placement.coldest_units(job.layout) if not unit.stays_on_host)
+    (state,) = totals_of(job, placement, streamed, machines=1)
     pinned = job.element_bytes * state.size + state.gradient + state.partial_sum + state.reference
     on_host = buffer_list.host_buffers(job, placement)
     return pinned // BYTES_MAPPED + sum(buffer.copies * (buffer.bytes_each // BYTES_MAPPED) for buffer in on_host)
@@ -150,6 +152,7 @@ def _transient_host_bytes(job: Job, budgets: Budgets, placement: Placement, held
     whole_state = job.state_format.state_bytes(job.layout.size, job.layout.size, job.element_bytes)
     saving = min(384 * MIB, 64 * MIB + whole_state) if job.saves else 0
     training = library_bytes(budgets, job.compiled) + _staging_bytes(job, budgets, placement)
+    training += gathering_bytes(job, placement.pass_tokens, budgets.cores)
     return max(probing, loading, ranks * training + saving)
 
 

@@ -10,6 +10,7 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import DiskRates, ExchangeRates, Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan.cost.compute import Work, work_of
+from megatrain_cli.plan.cost.host_tables import row_seconds
 from megatrain_cli.plan.cost.memory import totals_of
 from megatrain_cli.plan.generation.placement import sampling_seconds
 from megatrain_cli.plan.job import Job
@@ -65,9 +66,30 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     if rates.exchange is not None:
         wait = _exchange_wait(job, placement, rates.exchange, work, passes, step.optimizer_wait)
         step = replace(step, rank_wait=wait)
+    if job.layout.host_tables:
+        step = _with_host_tables(job, placement, rates, passes, step)
     if placement.uses_disk:
         step = _with_disk(job, placement, rates.disk, work, passes, step)
     return replace(step, sampling=sampling_seconds(job, placement, rates)) if job.sampling else step
+
+
+def _with_host_tables(job: Job, placement: Placement, rates: Rates, passes: int, step: StepTime) -> StepTime:
+    """The step with the journeys of those tables' rows, and their update, which comes before the first layer."""
+    layout = job.layout
+    rows = row_seconds(job, rates, passes)
+    if rates.link is None:  # the update is counted already
+        return replace(step, compute=step.compute + rows.link, rank_wait=step.rank_wait + rows.ranks)
+    pace = (_PASS_SHARE if job.clipping else 1) / (rates.optimizer_gparams_per_second * 1e9)
+    wait = pace * (layout.trained_size - layout.device_trained_size)
+    if job.clipping:  # the moments are written behind the step, if it is long enough
+        on_host = (layout.trained_size - placement.resident_trained_size(layout)) / job.topology.machines
+        wait = max(wait, 2 * pace * on_host - step.seconds)
+    return replace(
+        step,
+        link_wait=step.link_wait + rows.link,
+        optimizer_wait=step.optimizer_wait + wait,
+        rank_wait=step.rank_wait + rows.ranks,
+    )
 
 
 def _over_all_machines(job: Job, placement: Placement, rates: Rates) -> Rates:
@@ -93,7 +115,7 @@ def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, pass
         compute += passes * (len(layout.layers) * work.forward + work.ends / 3)
     if rates.link is None:
         # The same cores copy each unit in, twice, copy its gradient out and update it.
-        copies = (2 * passes + 1) * layout.size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)
+        copies = (2 * passes + 1) * layout.device_size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)
         updated = layout.trained_size * (2 * _PASS_SHARE if job.clipping else 1)
         return StepTime(compute + copies, 0.0, updated / (rates.optimizer_gparams_per_second * 1e9), 0.0)
     pipeline = _Pipeline(job, placement, rates, work, passes)
@@ -137,8 +159,8 @@ class _Pipeline:
         depth = len(layout.layers)
         resident = placement.resident_layers
         # Only this share of what is streamed has a gradient and an update.
-        streamed = layout.size - placement.resident_size(layout)
-        self._trained = (layout.trained_size - placement.resident_trained_size(layout)) / max(1, streamed)
+        streamed = layout.device_size - placement.resident_size(layout)
+        self._trained = (layout.device_trained_size - placement.resident_trained_size(layout)) / max(1, streamed)
         self._parameters = streamed
         self._first_layer = 0 if resident else layout.layers[0].size
         self._last_layer = layout.layers[-1].size if resident < depth else 0

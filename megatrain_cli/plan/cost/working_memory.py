@@ -6,6 +6,7 @@ from megatrain_cli.core.buffers import PROBE_BYTES, UPDATE_PIECE_SIZE
 from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.vocabulary_shards import EndSizes, end_sizes
+from megatrain_cli.plan.cost.host_tables import row_gradient_bytes, rows_bytes
 from megatrain_cli.plan.cost.layer_memory import layer_bytes
 from megatrain_cli.plan.job import Job
 from megatrain_cli.quantities import MIB
@@ -60,9 +61,10 @@ def _peak_of_a_pass(job: Job, tokens: int, micro_batch: int, head_chunk: int, pa
         backward += FP32_BYTES * layout.trained_layer_size
     embedding = hole + FP32_BYTES * (ends.embedding_sum + looked_up) + job.element_bytes * layout.dense_embedding_size
     embedding += micro_batch * (_EMBEDDING_BYTES * widths.state + _PROLOGUE_ARGUMENT_BYTES * widths.from_prologue)
+    embedding += row_gradient_bytes(job, tokens)
     # The phases take turns. But malloc holds on to what one frees, and often cannot use it for the next.
     phases = (forward, head, backward, embedding)
-    return tokens * _argument_bytes(job) + (max(phases) if on_gpu else sum(phases))
+    return tokens * _argument_bytes(job) + rows_bytes(job, tokens) + (max(phases) if on_gpu else sum(phases))
 
 
 def _argument_bytes(job: Job) -> int:

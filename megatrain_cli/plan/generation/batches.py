@@ -60,7 +60,7 @@ def group_tokens_of(setting: int | str, on_gpu: bool) -> int:
 def plan_decode_batches(job: Decoder, lengths: Sequence[int], device_bytes: int, host_bytes: int) -> list[DecodeBatch]:
     """Cuts the prompts into batches, in order. A sequence that does not fit even alone gets a batch all the same."""
     # Much past the size of the weights, a cache that crosses the link costs more than a further batch would.
-    weights = job.element_bytes * job.layout.size
+    weights = job.element_bytes * job.layout.device_size
     decode_batches = []
     start = 0
 
@@ -144,6 +144,7 @@ def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
         # The hidden state and the two rotary tables are in fp32.
         arguments = FP32_BYTES * (widths.state + 2 * layout.head_size) + _ARGUMENT_BYTES * widths.from_prologue
         arguments += FP32_BYTES * widths.returned
+        arguments += job.element_bytes * sum(table.rows_per_token * table.width for table in layout.host_tables)
         a_pair = scores if eager else 0
         # An unpadded prompt within every window needs no mask.
         if eager or rows > 1 or any(window and window < fed for window in layout.layers_by_window):
@@ -169,7 +170,7 @@ def seconds_to_generate(
     a_token = 2 * (layout.active_size + layout.vocab_size * layout.hidden_size) / rates.matmul_tflops
     filled = (prompt + new / 2) / (prompt + new)
     repeated = 2 + 2 * layout.widths.query / layout.widths.widest_key
-    weights = job.element_bytes * layout.size
+    weights = job.element_bytes * layout.device_size
     read = len(decode_batch.groups) * weights + repeated * filled * sum(map(sum, decode_batch.cache_bytes))
     arithmetic = sequences * (1 if job.cached else prompt + new / 2) * a_token / 1e12
     link = rates.link.h2d_gb_per_s if rates.link else rates.device_copy_gb_per_s

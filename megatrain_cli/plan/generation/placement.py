@@ -66,6 +66,26 @@ def units_within(layout: ModelLayout, candidates: Sequence[Unit], element_bytes:
 
 
 def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> GenerationPlan:
+    """The tables on the host stay in RAM if all fits. Otherwise they go to disk first, since few rows are read."""
+    tables = job.layout.host_units
+    if not tables:
+        return _plan_device_units(job, lengths, budgets)
+    size = weight_bytes(tables, job.element_bytes)
+    beside_tables = replace(budgets, host_bytes_in_use=budgets.host_bytes_in_use + size)
+    if size > budgets.disk_bytes:
+        if size > budgets.host_bytes - budgets.host_bytes_in_use:
+            raise DoesNotFitError(
+                f"The model's lookup tables alone take {format_bytes(size)}, and RAM has no room for them. Raise "
+                "resources.host_memory, on a machine that has it, or give a resources.disk_dir with that much room."
+            )
+        return _plan_device_units(job, lengths, beside_tables)
+    with suppress(DoesNotFitError):
+        return _plan_device_units(job, lengths, replace(beside_tables, disk_bytes=0))
+    plan = _plan_device_units(job, lengths, replace(budgets, disk_bytes=budgets.disk_bytes - size))
+    return replace(plan, on_disk=[*plan.on_disk, *tables])
+
+
+def _plan_device_units(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> GenerationPlan:
     """Layers travel whole if they can, and otherwise with their experts in the largest groups that fit."""
     *larger, smallest = [0, *group_choices(job.layout)] if job.decode_config.shards_experts else [0]
     for experts_in_group in larger:
@@ -78,7 +98,7 @@ def _plan_with_groups(job: Decoder, lengths: Sequence[int], budgets: Budgets, ex
     """The cache comes first on the device, and the weights take what is left. On the CPU, the device is all of RAM."""
     layout = job.layout
     bytes_of = partial(weight_bytes, element_bytes=job.element_bytes)
-    weights = bytes_of(layout.units)
+    weights = bytes_of(layout.device_units)
     program = budgets.host_bytes_in_use + library_bytes(budgets) + _LOADING_BYTES + weights // BYTES_MAPPED
     ram = int(_USED_SHARE * budgets.host_bytes) - program
     runtime = budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH + 2 * weights // BYTES_MAPPED
@@ -90,7 +110,7 @@ def _plan_with_groups(job: Decoder, lengths: Sequence[int], budgets: Budgets, ex
     elif budgets.unified:
         device = min(device, ram - runtime - budgets.device_reserve)
         host = ram - runtime - budgets.device_reserve - device
-    largest = max(bytes_of([unit]) for unit in layout.units)
+    largest = max(bytes_of([unit]) for unit in layout.device_units)
     buffers = weight_slots(layout, job.element_bytes, LAYER_SLOTS, layout.ends, experts_in_group=experts_in_group)
     slots = sum(buffer.byte_count for buffer in buffers)
     overflow = min(weights, weights - host + largest) if weights > host else 0
@@ -107,10 +127,10 @@ def _plan_with_groups(job: Decoder, lengths: Sequence[int], budgets: Budgets, ex
             if used <= room or decoder.group_tokens <= _SMALLEST_GROUP:
                 break
             decoder = replace(decoder, group_tokens=decoder.group_tokens // 2)
-        resident = list(layout.units)
+        resident = list(layout.device_units)
         if weights > device - used:
             resident = units_within(layout, resident, job.element_bytes, device - used - slots)
-        streamed = [unit for unit in layout.units if unit not in resident]
+        streamed = [unit for unit in layout.device_units if unit not in resident]
         on_disk = []
         while disk and streamed and bytes_of(streamed) + cached > host:
             on_disk.append(streamed.pop())
@@ -121,10 +141,11 @@ def _plan_with_groups(job: Decoder, lengths: Sequence[int], budgets: Budgets, ex
 
 def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
     bytes_of = partial(weight_bytes, element_bytes=plan.decoder.element_bytes)
-    streamed = [unit for unit in plan.decoder.layout.units if unit not in (*plan.resident, *plan.on_disk)]
+    streamed = [unit for unit in plan.decoder.layout.device_units if unit not in (*plan.resident, *plan.on_disk)]
     places = {
         "on the GPU" if on_gpu else "in RAM": plan.resident,
         "streamed from RAM": streamed,
+        "looked up in RAM": [unit for unit in plan.decoder.layout.host_units if unit not in plan.on_disk],
         "on disk": plan.on_disk,
     }
     weights = ", ".join(f"{format_bytes(bytes_of(units))} {place}" for place, units in places.items() if units)
@@ -163,7 +184,7 @@ def sampling_rooms(job: Job, device_bytes: int) -> list[int]:
     least = decode_batch_of(job.sampling, [longest], range(1), _ANYTHING).device_bytes
     decode_batches = _decode_batches(job.sampling, job.workload.prompts, _ANYTHING, 0)
     largest = max(decode_batch.device_bytes for decode_batch in decode_batches)
-    wanted = int(_HEADROOM * largest) + weight_bytes(job.layout.units, job.element_bytes)
+    wanted = int(_HEADROOM * largest) + weight_bytes(job.layout.device_units, job.element_bytes)
     most = max(least, min(wanted + least, device_bytes))
     return list(dict.fromkeys(least + (most - least) * step // _ROOMS_TRIED for step in range(_ROOMS_TRIED, -1, -1)))
 
@@ -180,7 +201,7 @@ def sampling_seconds(job: Job, placement: Placement, rates: Rates) -> float:
     decode_batches = decode_batches_of(job, placement)
     prompt = max(1.0, job.workload.example_length - job.sampling.max_new_tokens)
     held = placement.sampling_bytes - max(decode_batch.device_bytes for decode_batch in decode_batches)
-    streamed = max(0, job.element_bytes * (job.layout.size - placement.resident_size(job.layout)) - max(0, held))
+    streamed = max(0, job.element_bytes * (job.layout.device_size - placement.resident_size(job.layout)) - max(0, held))
     return sum(
         seconds_to_generate(job.sampling, decode_batch, prompt, streamed, rates) for decode_batch in decode_batches
     )

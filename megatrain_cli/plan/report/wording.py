@@ -28,6 +28,8 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         in_parts.append("long rows, with slow attention in fp32" if tiled else "long rows")
     if placement.part_size:
         in_parts.append("the embedding and head")
+    if layout.host_tables:
+        in_parts.append("lookup tables, of which only the rows in use travel")
     lines = {
         "state": _describe_state(job, plan),
         "micro-batches": batches,
