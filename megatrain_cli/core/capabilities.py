@@ -18,6 +18,8 @@ class Kernel(StrEnum):
     DELTA_RULE = "the gated delta rule"
     CHANNEL_DELTA_RULE = "the delta rule with a decay for each channel"
     DECAYED_ATTENTION = "linear attention with a decay"
+    SELECTIVE_SCAN = "Mamba's selective scan"
+    CONVOLUTION = "the short convolution"
 
 
 @dataclass(frozen=True)

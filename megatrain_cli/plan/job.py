@@ -18,6 +18,7 @@ _RULE_KERNELS = {
     Rule.DELTA: Kernel.DELTA_RULE,
     Rule.CHANNEL_DELTA: Kernel.CHANNEL_DELTA_RULE,
     Rule.MAMBA2: Kernel.DECAYED_ATTENTION,
+    Rule.MAMBA1: Kernel.SELECTIVE_SCAN,
 }
 
 
@@ -142,7 +143,7 @@ class Job:
         return kind.experts is not None and kind.experts.grouped and not self.eager_experts
 
     def has_kernel_for(self, recurrence: Recurrence) -> bool:
-        return _RULE_KERNELS.get(recurrence.rule) in self.capabilities.kernels
+        return _RULE_KERNELS[recurrence.rule] in self.capabilities.kernels
 
     def input_bytes(self, tokens: int) -> int:
         """The size of a layer's input."""

@@ -4,8 +4,9 @@ from itertools import pairwise
 
 import pytest
 import torch
-from torch.nn.functional import conv1d, normalize, pad
+from torch.nn.functional import conv1d, normalize, pad, silu
 
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.models.ops.documents import describe_documents
 from megatrain_cli.models.ops.recurrent import rules, twins
 from megatrain_cli.models.ops.recurrent.convolution import convolve
@@ -100,18 +101,61 @@ def test_from_a_state_to_a_state(monkeypatch, device, rule, tokens):
     assert_near(with_gradients(found, leaves), with_gradients(exact, leaves), 2e-5)
 
 
-@pytest.mark.parametrize("dilation", [1, 3])
-def test_the_convolution_packed_and_in_chunks(device, dilation):
+def compare_convolution(dilation, with_bias, channels, device, kernels=frozenset()):
+    """Packed, and as the chunks of one row. The inputs are some columns of a wider matrix."""
     torch.manual_seed(0)
-    inputs, weight = torch.randn(sum(LENGTHS), 5), torch.randn(5, 4)
+    leaves = [torch.randn(shape, device=device) for shape in ((sum(LENGTHS), channels + 3), (channels, 4), (channels,))]
+    wider, weight, bias = (leaf.requires_grad_() for leaf in leaves)
+    inputs, bias, leaves = wider[:, 3:], bias if with_bias else None, leaves[: 2 + with_bias]
 
     def alone(document):
-        return conv1d(pad(document.t(), (3 * dilation, 0)), weight[:, None], dilation=dilation, groups=5).t()
+        parts = [part if part is None else part.double() for part in (document.t(), weight[:, None], bias)]
+        return (
+            silu(conv1d(pad(parts[0], (3 * dilation, 0)), *parts[1:], dilation=dilation, groups=channels)).t().float()
+        )
 
-    packed, _ = convolve(inputs.to(device), weight.to(device), dilation, documents_of(LENGTHS, device))
-    torch.testing.assert_close(packed.cpu(), torch.cat([alone(document) for document in inputs.split(LENGTHS)]))
-    earlier, outputs = torch.zeros(3 * dilation, 5, device=device), []
-    for chunk in inputs.to(device).split(LENGTHS):
-        output, earlier = convolve(chunk, weight.to(device), dilation, documents_of([len(chunk)], device), earlier)
-        outputs.append(output)
-    torch.testing.assert_close(torch.cat(outputs).cpu(), alone(inputs))
+    def ours(part, lengths, earlier=None):
+        return convolve(part, weight, bias, "silu", dilation, documents_of(lengths, device, kernels=kernels), earlier)
+
+    earlier, chunks = torch.zeros(3 * dilation, channels, device=device), []
+    for chunk in inputs.split(LENGTHS):
+        output, earlier = ours(chunk, [len(chunk)], earlier)
+        chunks.append(output)
+    found = [ours(inputs, LENGTHS)[0], torch.cat(chunks)]
+    exact = [torch.cat([alone(document) for document in inputs.split(LENGTHS)]), alone(inputs)]
+    assert_near(with_gradients(found, leaves), with_gradients(exact, leaves), 1e-5)
+
+
+@pytest.mark.parametrize(("dilation", "with_bias"), [(1, False), (3, True)])
+def test_the_convolution(device, dilation, with_bias):
+    compare_convolution(dilation, with_bias, 5, device)
+
+
+@pytest.mark.gpu_tier
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dilation", "with_bias", "channels"), [(1, False, 512), (3, True, 200)])
+def test_the_kernel_of_the_convolution(dilation, with_bias, channels):
+    compare_convolution(dilation, with_bias, channels, "cuda", frozenset([Kernel.CONVOLUTION]))
+
+
+def compare_scan_with_twin(lengths, channels, size, with_state, device):
+    torch.manual_seed(0)
+    tokens = sum(lengths)
+    operands = [torch.randn(tokens, width, device=device).bfloat16() for width in (size, size, channels)]
+    time_step, rates = torch.rand(tokens, channels, device=device), -torch.rand(channels, size, device=device)
+    state = torch.randn_like(rates).requires_grad_() if with_state else None
+    arguments = [part.requires_grad_() for part in (*operands, time_step, rates)]
+    results = []
+    for kernels in (frozenset([Kernel.SELECTIVE_SCAN]), frozenset()):
+        outputs = rules.selective_scan(*arguments, documents_of(lengths, device, kernels=kernels), state)
+        results.append(with_gradients(outputs[: 1 + with_state], [*arguments, state][: 5 + with_state]))
+    for found, exact in zip(*results, strict=True):
+        assert_near([found.float()], [exact.float()], 1e-2 if exact.dtype == torch.bfloat16 else 1e-4)
+
+
+@pytest.mark.gpu_tier
+@pytest.mark.gpu
+@pytest.mark.parametrize(("channels", "size"), [(512, 16), (40, 12)])
+@pytest.mark.parametrize(("lengths", "with_state"), [(LENGTHS, False), ([16, 16], False), ([1], True), ([75], True)])
+def test_the_kernel_of_the_selective_scan_equals_its_twin(lengths, with_state, channels, size):
+    compare_scan_with_twin(lengths, channels, size, with_state, "cuda")

@@ -35,13 +35,10 @@ def _convolution(
     """Takes and returns [rows, channels, columns]."""
     rows, channels, columns = hidden_states.shape
     earlier = call.take_state((weight.shape[-1] - 1) * dilation, channels)
-    output, latest = convolve(hidden_states.mT.flatten(0, 1), weight, dilation, call.documents, earlier)
+    inputs = hidden_states.mT.flatten(0, 1)
+    output, latest = convolve(inputs, weight, bias, activation, dilation, call.documents, earlier)
     call.leave_state(latest)
-    if bias is not None:
-        output = output + bias
-    if activation is not None:
-        output = hf_patches.activation_named(activation)(output)
-    return output.to(hidden_states.dtype).view(rows, columns, channels).mT
+    return output.view(rows, columns, channels).mT
 
 
 def _delta_rule(

@@ -7,7 +7,9 @@ returns the output, in the value's dtype, and the final state if it was given a 
 
 from torch import Tensor
 
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.models.ops.documents import Documents
+from megatrain_cli.models.ops.recurrent import scan_kernel
 from megatrain_cli.models.ops.recurrent.twins import run_twin
 
 
@@ -54,4 +56,6 @@ def selective_scan(
     The query and key are [tokens, key size], and the value and the fp32 `time_step` are [tokens, channels]. `rates`
     and `state` are fp32, and [channels, key size].
     """
+    if Kernel.SELECTIVE_SCAN in documents.kernels:
+        return scan_kernel.selective_scan(query, key, value, time_step, rates, documents, state)
     return run_twin("selective scan", [value, query, key, time_step], [rates], documents, state, tuple(rates.shape))
