@@ -125,7 +125,8 @@ def sampled_plans(job: Job, budgets: Budgets, placement: Placement) -> list[Plan
 
     Trying every number makes a deep model take minutes, so that is left for the batches that turn out best.
     """
-    if not budgets.on_gpu:  # state that moves to the "device" saves nothing
+    # On the CPU, state that moves to the "device" saves nothing. Layers that need groups are too large to stay there.
+    if not budgets.on_gpu or placement.experts_in_group:
         return _with_saved_inputs(job, budgets, placement)
     depth = len(job.layout.layers)
 

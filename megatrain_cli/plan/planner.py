@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from megatrain_cli.core.buffers import SHARD_SIZE, SHORTEST_CUT
+from megatrain_cli.core.expert_groups import group_choices
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
@@ -48,7 +49,9 @@ def pass_sizes(job: Job) -> Iterator[int]:
     yield from (size for size in sizes if size < load.most_tokens)
 
 
-def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) -> list[tuple[int, int]]:
+def batch_sizes(
+    job: Job, budgets: Budgets, pass_tokens: int, part_size: int, experts_in_group: int = 0
+) -> list[tuple[int, int]]:
     """Pairs of micro-batch and head chunk, from the largest. Whichever takes more memory shrinks first."""
     best = _BEST_GPU_MICRO_BATCH if budgets.on_gpu else _BEST_CPU_MICRO_BATCH
     longest = job.workload.longest_example
@@ -56,7 +59,7 @@ def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) ->
     smallest = min(max(job.micro_batch_tokens or 2 * _SMALLEST_HEAD_CHUNK, unbroken), pass_tokens)
     # A row goes whole where it can, but for one whose widest tensor would be past 32-bit indices.
     whole = longest if longest * job.layout.widths.widest <= _MOST_VALUES else 0
-    largest = _largest_for_experts(job) if budgets.on_gpu and job.layout.has_experts else best
+    largest = _largest_for_experts(job) if budgets.on_gpu and job.layout.has_experts and not experts_in_group else best
     micro_batch = smallest if job.micro_batch_tokens else min(max(largest, smallest, whole), pass_tokens)
     if longest <= micro_batch and pass_tokens < job.workload.most_tokens:  # whole micro-batches must fill a pass
         halves = (pass_tokens >> shift for shift in range(pass_tokens.bit_length()))
@@ -65,7 +68,7 @@ def batch_sizes(job: Job, budgets: Budgets, pass_tokens: int, part_size: int) ->
     pairs = [(micro_batch, chunk)]
     ends = end_sizes(job.layout, part_size)
     while micro_batch > smallest or chunk > _SMALLEST_HEAD_CHUNK:
-        head_is_larger = head_bytes(job, chunk, ends) > backward_bytes(job, micro_batch, ends)
+        head_is_larger = head_bytes(job, chunk, ends) > backward_bytes(job, micro_batch, ends, experts_in_group)
         if micro_batch == smallest or (head_is_larger and chunk > _SMALLEST_HEAD_CHUNK):
             chunk = max(chunk // 2, _SMALLEST_HEAD_CHUNK)
         elif micro_batch > longest:
@@ -116,12 +119,12 @@ class Ranking:
         """Whether a plan that has been added could be among the fastest if it kept its layers' outputs."""
         return self._seconds_with_all_kept[plan.placement] <= _AS_FAST * self._fastest
 
-    def passes_are_too_short(self, part_size: int) -> bool:
+    def passes_are_too_short(self, given: Placement) -> bool:
         """Whether the shortest pass so far is much slower than the one before, so that none shorter can win."""
         by_pass: dict[int, float] = {}
         for placement, seconds in self._seconds.items():
             # A whole step is no measure for split ones, which all pay for their sums in fp32.
-            if placement.part_size == part_size and self._job.splits_steps(placement):
+            if _parts(placement) == _parts(given) and self._job.splits_steps(placement):
                 by_pass[placement.pass_tokens] = min(seconds, by_pass.get(placement.pass_tokens, math.inf))
         times = [by_pass[tokens] for tokens in sorted(by_pass)]
         return len(times) > 1 and times[0] > _MUCH_SLOWER * times[1]
@@ -134,7 +137,7 @@ class Ranking:
         return list(dict.fromkeys([self.preferred().placement, *by_kind.values()]))[:_MOST_FINALISTS]
 
     def preferred(self) -> Plan:
-        """Among the fastest plans: whole tables, larger batches, nothing kept, and then more state on the device."""
+        """Among the fastest plans: whole units, larger batches, nothing kept, and then more state on the device."""
 
         def order(placement: Placement) -> tuple[int, ...]:
             in_ram = placement.layers_kept_on_host > 0
@@ -147,9 +150,14 @@ class Ranking:
         return [placement for placement, seconds in self._seconds.items() if seconds <= factor * self._fastest]
 
 
-def _batches(placement: Placement) -> tuple[int, int, int, int]:
-    """A key that puts whole tables and larger batches first."""
-    return placement.part_size, -placement.pass_tokens, -placement.micro_batch_tokens, -placement.head_chunk_tokens
+def _parts(placement: Placement) -> tuple[int, ...]:
+    """A key that puts whole layers first, then larger groups of experts, and whole tables."""
+    return placement.experts_in_group > 0, -placement.experts_in_group, placement.part_size
+
+
+def _batches(placement: Placement) -> tuple[int, ...]:
+    """A key that puts whole units and larger batches first."""
+    return *_parts(placement), -placement.pass_tokens, -placement.micro_batch_tokens, -placement.head_chunk_tokens
 
 
 def make_plan(job: Job, budgets: Budgets, rates: Rates | None = None, *, roughly: bool = False) -> Plan:
@@ -189,20 +197,26 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughl
 def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: int, roughly: bool) -> Plan:
     plans: list[Plan] = []
     ranking = Ranking(job, budgets, rates) if rates else None
-    for part_size in (0, SHARD_SIZE) if job.shards_vocabulary else (0,):
-        given = Placement(0, part_size=part_size, sampling_bytes=sampling_bytes)
-        for plan in _plans(job, budgets, given, ranking):
-            if plan.fits:
-                if ranking is None:
-                    return plan
-                ranking.add(plan)
-            plans.append(plan)
-        if any(plan.fits and not _is_cramped(job, plan.placement) for plan in plans):
+    for experts_in_group in (0, *group_choices(job.layout)) if job.shards_experts else (0,):
+        for part_size in (0, SHARD_SIZE) if job.shards_vocabulary else (0,):
+            given = Placement(0, part_size=part_size, experts_in_group=experts_in_group, sampling_bytes=sampling_bytes)
+            tried = len(plans)
+            for plan in _plans(job, budgets, given, ranking):
+                if plan.fits:
+                    if ranking is None:
+                        return plan
+                    ranking.add(plan)
+                plans.append(plan)
+            at_ease = [plan.placement for plan in plans[tried:] if plan.fits and not _is_cramped(job, plan.placement)]
+            if at_ease:
+                break
+        # Each further pass carries the layers' sums over the link, so groups may pay by making room for longer ones.
+        if not all(map(job.splits_steps, at_ease)):
             break
     if ranking is None or not any(plan.fits for plan in plans):
         return _closest(job, budgets, plans)
     if budgets.on_gpu and not roughly:
-        for finalist in ranking.finalists():
+        for finalist in (placement for placement in ranking.finalists() if not placement.experts_in_group):
             bare = replace(finalist, kept_layers=0, keeps_attention=False, layers_kept_on_host=0, rereads_moments=False)
             for plan in _choices(job, budgets, placing.with_residents(job, budgets, bare), ranking):
                 if plan.fits:
@@ -226,7 +240,7 @@ def _closest(job: Job, budgets: Budgets, plans: list[Plan]) -> Plan:
 
     closest = min(plans, key=lacking)
     given = replace(closest.placement, resident_embedding=False, resident_head=False)
-    for size in batch_sizes(job, budgets, given.pass_tokens, given.part_size):
+    for size in batch_sizes(job, budgets, given.pass_tokens, given.part_size, given.experts_in_group):
         plan = min(_plans_with_batches(job, budgets, given, *size), key=lacking)
         if lacking(plan) <= lacking(closest):
             return plan
@@ -237,13 +251,13 @@ def _plans(job: Job, budgets: Budgets, given: Placement, ranking: Ranking | None
     """The plans worth trying with the shard size and the room for sampling of `given`."""
     kept: dict[tuple[int, int], set[int]] = defaultdict(set)  # by the batches: the numbers of kept layers that fit
     for pass_tokens in pass_sizes(job):
-        sizes = batch_sizes(job, budgets, pass_tokens, given.part_size)
+        sizes = batch_sizes(job, budgets, pass_tokens, given.part_size, given.experts_in_group)
         for plan in _plans_of_a_pass(job, budgets, replace(given, pass_tokens=pass_tokens), sizes, ranking):
             yield plan
             if plan.fits:
                 placement = plan.placement
                 kept[placement.micro_batch_tokens, placement.head_chunk_tokens].add(placement.kept_layers)
-        if budgets.disk_bytes and ranking is not None and ranking.passes_are_too_short(given.part_size):
+        if budgets.disk_bytes and ranking is not None and ranking.passes_are_too_short(given):
             return
         # Shorter passes cost transfers, and can only pay by making room: for larger batches, for more to be kept, or
         # for state that would be on disk.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
+from megatrain_cli.plan.cost.expert_groups import seconds_of_layer
 from megatrain_cli.plan.cost.layer_time import (
     COMPILED,
     EAGER,
@@ -17,7 +18,6 @@ from megatrain_cli.plan.cost.layer_time import (
     LayerSeconds,
     Speeds,
     adding_bytes,
-    layer_seconds,
 )
 from megatrain_cli.plan.job import Job
 
@@ -125,13 +125,13 @@ def with_keeping(
     """The forward and the backward of so many layers of one kind together. Backward comes to `reached` of them."""
     copying = 2 * keeping.attention * tokens * job.layout.kept_attention_width * job.element_bytes * speeds.byte
     saving = 2 * tokens * keeping.weights * speeds.flop + keeping.attention * seconds.attention
-    return layers * seconds.forward + copying, reached * seconds.backward - saving
+    return layers * seconds.forward + copying, reached * seconds.backward - seconds.recomputes * saving
 
 
 def _work_by_kind(job: Job, placement: Placement, rates: Rates, tokens: float) -> tuple[KindWork, ...]:
     layout = job.layout
     speeds = Speeds.of(rates)
-    each_seconds = _seconds_by_kind(job, rates, tokens, placement.micro_batch_tokens)
+    each_seconds = _seconds_by_kind(job, rates, tokens, placement.micro_batch_tokens, placement.experts_in_group)
     keepings = _keeping_by_kind(layout, placement.kept_layers, placement.keeps_attention, placement.layers_kept_on_host)
     kinds = []
     for layers, seconds, keeping in zip(layout.layers_by_kind.values(), each_seconds, keepings, strict=True):
@@ -148,8 +148,11 @@ def _work_by_kind(job: Job, placement: Placement, rates: Rates, tokens: float) -
 
 
 @lru_cache(64)
-def _seconds_by_kind(job: Job, rates: Rates, tokens: float, micro_batch: int) -> list[LayerSeconds]:
-    return [layer_seconds(job, kind, rates, tokens, micro_batch) for kind in job.layout.layers_by_kind]
+def _seconds_by_kind(
+    job: Job, rates: Rates, tokens: float, micro_batch: int, experts_in_group: int
+) -> list[LayerSeconds]:
+    kinds = job.layout.layers_by_kind
+    return [seconds_of_layer(job, kind, rates, tokens, micro_batch, experts_in_group) for kind in kinds]
 
 
 @lru_cache(1024)

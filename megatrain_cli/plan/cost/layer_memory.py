@@ -42,6 +42,7 @@ _EAGER_NORM_BYTES = {BF16_BYTES: 22, FP32_BYTES: 10}  # uncompiled, the norms ke
 _EXTRA_STREAM_BYTES = 32  # where the hidden state is several streams
 _RESIDUAL_BYTES = 8  # the hidden state's gradient in fp32, and a block's share of it. A dense block has room for them
 _ROUTER_BYTES = 12  # for each logit
+_STUB_BYTES = 12  # the experts' input, its gradient and their output, where a stub takes their place
 _WINDOW_MASK_BYTES = 5  # for each pair of query and key, as are the next three
 _KEPT_SCORE_BYTES = 6  # and as much again with dropout
 _SCORE_GRADIENT_BYTES = 10
@@ -55,13 +56,14 @@ class LayerBytes(NamedTuple):
     backward: int  # with the recompute, and any gradients of weights that are not yet in the sum
 
 
-def layer_bytes(job: Job, kind: LayerKind, micro_batch: int) -> LayerBytes:
-    activations = _activation_bytes(job, kind, micro_batch)
+def layer_bytes(job: Job, kind: LayerKind, micro_batch: int, *, stubbed: bool = False) -> LayerBytes:
+    """The peaks in a layer. With `stubbed`, its experts run elsewhere."""
+    activations = _activation_bytes(job, kind, micro_batch, stubbed)
     direct = kind.direct_size if job.capabilities.adds_into_fp32 else 0
-    if kind.experts is not None and job.groups_experts(kind):
+    if kind.experts is not None and (stubbed or job.groups_experts(kind)):
         direct += kind.experts.count * kind.experts.trained_size
     gradients = job.element_bytes * max(0, kind.trained_size - direct)
-    if kind.experts is not None and not job.groups_experts(kind):  # their gradients come first
+    if kind.experts is not None and not (stubbed or job.groups_experts(kind)):  # their gradients come first
         backward = activations + gradients
     else:  # these come late, into what has been freed. Large ones may find no hole that is large enough
         early = 0 if job.compiles(kind) else min(gradients, job.element_bytes * kind.largest_matrix)
@@ -78,7 +80,7 @@ def chunk_padding(length: float) -> float:
     return max(RULE_CHUNK, length + RULE_CHUNK / 2) / length
 
 
-def _activation_bytes(job: Job, kind: LayerKind, micro_batch: int) -> int:
+def _activation_bytes(job: Job, kind: LayerKind, micro_batch: int, stubbed: bool) -> int:
     hidden_size = job.layout.hidden_size
     saved = job.element_bytes * (kind.mixer_widths + kind.inner_norms)
     saved += _EXTRA_STREAM_BYTES * (job.layout.widths.state - hidden_size)
@@ -99,7 +101,9 @@ def _activation_bytes(job: Job, kind: LayerKind, micro_batch: int) -> int:
     in_feed_forward = job.element_bytes * kind.feed_forward_widths
     if kind.feed_forward:
         in_feed_forward += job.element_bytes * 3 * (kind.feed_forward - hidden_size)
-    if kind.experts is not None:
+    if kind.experts is not None and stubbed:
+        in_feed_forward += _STUB_BYTES * kind.experts.outer + _ROUTER_BYTES * kind.experts.count
+    elif kind.experts is not None:
         in_feed_forward += _expert_bytes(job, kind, kind.experts, micro_batch) // micro_batch
     if kind.experts is not None or not kind.feed_forward:
         saved += _RESIDUAL_BYTES * hidden_size

@@ -81,6 +81,7 @@ class LayerSeconds(NamedTuple):
     # The host's, to launch the kernels. The device works meanwhile.
     forward_launches: float
     backward_launches: float
+    recomputes: int = 1  # the runs of the layer in its backward, each of which reads what is kept
 
 
 class _Part(NamedTuple):
@@ -90,8 +91,13 @@ class _Part(NamedTuple):
     backward: float  # with its recompute
 
 
-def layer_seconds(job: Job, kind: LayerKind, rates: Rates, tokens: float, micro_batch: int) -> LayerSeconds:
-    """The seconds for `tokens`, in micro-batches. The last of those costs as much in overheads as a full one."""
+def layer_seconds(
+    job: Job, kind: LayerKind, rates: Rates, tokens: float, micro_batch: int, *, stubbed: bool = False
+) -> LayerSeconds:
+    """The seconds for `tokens`, in micro-batches. The last of those costs as much in overheads as a full one.
+
+    With `stubbed`, the layer's experts run elsewhere.
+    """
     speeds = Speeds.of(rates)
     costs = COMPILED if job.compiles(kind) else EAGER
     micro_batches = math.ceil(tokens / micro_batch)
@@ -101,7 +107,7 @@ def layer_seconds(job: Job, kind: LayerKind, rates: Rates, tokens: float, micro_
     parts = [
         _matmuls(job, kind, speeds, tokens, chunked),
         _in_quarters(tokens * _pointwise_bytes(job, kind, costs) * speeds.byte),
-        _Part(0, _summing_bytes(job, kind, micro_batches) * speeds.byte),
+        _Part(0, _summing_bytes(job, kind, micro_batches, stubbed) * speeds.byte),
     ]
     if rates.link is not None:
         parts.append(_in_quarters(micro_batches * kernels * _GAP_SECONDS))
@@ -111,8 +117,8 @@ def layer_seconds(job: Job, kind: LayerKind, rates: Rates, tokens: float, micro_
         parts.append(_in_quarters(4 * attention))
     if kind.recurrence is not None:
         parts.append(_recurrence(job, kind, kind.recurrence, speeds, tokens))
-    if kind.experts is not None:
-        parts.append(_experts(job, kind, kind.experts, speeds, tokens, micro_batches))
+    if kind.experts is not None and not stubbed:
+        parts.append(experts_seconds(job, kind, kind.experts, speeds, tokens, micro_batches))
     forward = sum(part.forward for part in parts)
     backward = sum(part.backward for part in parts)
 
@@ -152,11 +158,18 @@ def _pointwise_bytes(job: Job, kind: LayerKind, costs: Costs) -> float:
     return total + costs.convolution_bytes * kind.convolved
 
 
-def _summing_bytes(job: Job, kind: LayerKind, micro_batches: int) -> float:
-    of_experts = kind.experts.count * kind.experts.trained_size if kind.experts and job.groups_experts(kind) else 0
+def _summing_bytes(job: Job, kind: LayerKind, micro_batches: int, stubbed: bool) -> float:
+    of_experts = 0
+    if kind.experts is not None and (stubbed or job.groups_experts(kind)):
+        of_experts = kind.experts.count * kind.experts.trained_size
     rest = max(0, kind.trained_size - of_experts)
-    each = _EXPERT_SUM_BYTES * of_experts + adding_bytes(job, kind.direct_size / max(1, rest)) * rest
-    return micro_batches * each + (SUM_BYTES + job.element_bytes) * kind.trained_size
+    each = adding_bytes(job, kind.direct_size / max(1, rest)) * rest
+    additions = 1 if stubbed else micro_batches  # a group of experts gets all of a pass's tokens together
+    return (
+        micro_batches * each
+        + additions * _EXPERT_SUM_BYTES * of_experts
+        + (SUM_BYTES + job.element_bytes) * kind.trained_size
+    )
 
 
 def adding_bytes(job: Job, direct_share: float) -> float:
@@ -191,7 +204,9 @@ def _recurrence(job: Job, kind: LayerKind, recurrence: Recurrence, speeds: Speed
     return _Part(forward * a_read, (forward + backward) * a_read)
 
 
-def _experts(job: Job, kind: LayerKind, experts: Experts, speeds: Speeds, tokens: float, micro_batches: int) -> _Part:
+def experts_seconds(
+    job: Job, kind: LayerKind, experts: Experts, speeds: Speeds, tokens: float, micro_batches: int
+) -> _Part:
     pairs = tokens * experts.per_token
     recomputed = experts.size
     if job.groups_experts(kind):

@@ -6,10 +6,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from megatrain_cli.core.capabilities import FP32_BYTES
+from megatrain_cli.core.expert_groups import unlike_parts
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import DiskRates, ExchangeRates, Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan.cost.compute import Work, work_of
+from megatrain_cli.plan.cost.expert_groups import link_delays
 from megatrain_cli.plan.cost.host_tables import row_seconds
 from megatrain_cli.plan.cost.memory import totals_of
 from megatrain_cli.plan.generation.placement import sampling_seconds
@@ -162,13 +164,16 @@ class _Pipeline:
         streamed = layout.device_size - placement.resident_size(layout)
         self._trained = (layout.device_trained_size - placement.resident_trained_size(layout)) / max(1, streamed)
         self._parameters = streamed
-        self._first_layer = 0 if resident else layout.layers[0].size
+        self._in_groups = placement.experts_in_group > 0
+        first_layer, *_ = unlike_parts(layout, layout.layers[0], placement.experts_in_group)
+        self._first_layer = 0 if resident else first_layer.size
         self._last_layer = layout.layers[-1].size if resident < depth else 0
         self._last_forward, _ = work.mean_of(depth - 1, depth)
         inputs = placement.inputs_on_host(layout)
         keeping = placement.kept_on_host(layout)
         kept = range(keeping[0], keeping[-1] + 1) if keeping else range(0)
         tokens = job.workload.tokens / passes
+        self._delays = link_delays(job, rates, tokens, placement.micro_batch_tokens, placement.experts_in_group)
         each_input = job.input_bytes(int(tokens))
         each_kept = tokens * placement.kept_width(layout) * job.element_bytes * len(keeping) / max(1, len(kept))
         self._runs = [
@@ -186,7 +191,8 @@ class _Pipeline:
         work = self._work
         update = self._update if with_optimizer else lambda *_: 0.0
         forward = sum(
-            run.layers * max(run.forward, self._crossing(self._value_bytes * run.streamed, run.saved))
+            run.layers
+            * max(run.forward, self._crossing(self._value_bytes * run.streamed, run.saved) + self._delays.forward)
             for run in self._runs
         )
         # Nothing hides the first upload of a pass, nor the last download.
@@ -196,7 +202,7 @@ class _Pipeline:
         if self._job.clipping:
             paced = update(self._parameters, self._value_bytes * self._parameters + self._saved)
             first_forward = max(first_forward, paced + self._crossing(self._value_bytes * self._head, 0))
-            if self._job.layout.has_experts:
+            if self._job.layout.has_experts and not self._in_groups:
                 # The last layer still has to travel and compute after its update. With experts that is long enough to
                 # count, and a dense model's is within _PASS_SHARE.
                 updated = paced - update(0 if self._job.layout.tied else self._head, 0)
@@ -223,7 +229,7 @@ class _Pipeline:
             up = (self._value_bytes + sum_up) * size + saved
             down = (sum_down or self._value_bytes * self._trained) * size
             in_turn = self._crossing(sum_up * size, 0) + self._crossing(0, sum_down * size)
-            total += count * max(backward, self._crossing(up, down), in_turn)
+            total += count * max(backward, max(self._crossing(up, down), in_turn) + self._delays.backward)
         if updating:
             parameters = self._parameters - self._embedding
             total = max(total, self._update(parameters, 2 * self._value_bytes * parameters + self._saved))
@@ -247,6 +253,8 @@ class _Pipeline:
         passes = self._passes
         both_ways = passes * self._saved + FP32_BYTES * (passes - 1) * self._parameters * self._trained
         uploads = 2 * self._parameters - self._ends + (0 if self._job.layout.tied else self._embedding)
+        if self._in_groups and not self._job.adds_experts:
+            uploads += self._parameters - self._ends
         up = passes * self._value_bytes * uploads + both_ways
         down = self._value_bytes * self._parameters * self._trained + both_ways
         return max(self._crossing(up, 0), self._crossing(0, down))

@@ -4,10 +4,11 @@ from functools import lru_cache
 
 from megatrain_cli.core.buffers import PROBE_BYTES, UPDATE_PIECE_SIZE
 from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
+from megatrain_cli.core.expert_groups import sum_slot_size
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.vocabulary_shards import EndSizes, end_sizes
+from megatrain_cli.plan.cost.expert_groups import bytes_with_sums, routing_bytes
 from megatrain_cli.plan.cost.host_tables import row_gradient_bytes, rows_bytes
-from megatrain_cli.plan.cost.layer_memory import layer_bytes
 from megatrain_cli.plan.job import Job
 from megatrain_cli.quantities import MIB
 
@@ -31,7 +32,7 @@ _TEMPERATURE_BYTES = 6  # for each logit, since a temperature is applied in fp32
 
 def working_bytes(job: Job, placement: Placement, on_gpu: bool) -> int:
     batches = placement.pass_tokens, placement.micro_batch_tokens, placement.head_chunk_tokens
-    peak = _peak_of_a_pass(job, *batches, placement.part_size, on_gpu)
+    peak = _peak_of_a_pass(job, *batches, placement.part_size, placement.experts_in_group, on_gpu)
     if not on_gpu:
         return int(_CPU_FRAGMENTATION * peak)
     if not job.compiled:
@@ -40,31 +41,36 @@ def working_bytes(job: Job, placement: Placement, on_gpu: bool) -> int:
 
 
 @lru_cache(16)  # many placements share their batches
-def _peak_of_a_pass(job: Job, tokens: int, micro_batch: int, head_chunk: int, part_size: int, on_gpu: bool) -> int:
+def _peak_of_a_pass(
+    job: Job, tokens: int, micro_batch: int, head_chunk: int, part_size: int, experts_in_group: int, on_gpu: bool
+) -> int:
     layout = job.layout
     widths = layout.widths
     ends = end_sizes(layout, part_size)
     # The forward pass carries its hidden states in fp32 as well.
     stream = FP32_BYTES * tokens * widths.state
     looked_up = tokens * ends.looked_up
-    in_a_layer = max(layer_bytes(job, kind, micro_batch).forward for kind in layout.layers_by_kind)
+    in_a_layer = max(
+        bytes_with_sums(job, kind, micro_batch, experts_in_group).forward for kind in layout.layers_by_kind
+    )
     forward = stream + max(in_a_layer, 2 * job.element_bytes * looked_up)
     # The pass's rotary tables lie after them, so they leave a hole, which the sum of an end is too large for.
     hole = min(stream, FP32_BYTES * max(unit.size for unit in layout.ends)) if on_gpu else 0
     # In shards, the head adds up its input's gradient in fp32.
     head = (stream if ends.shard else hole) + head_bytes(job, head_chunk, ends)
-    backward = backward_bytes(job, micro_batch, ends)
+    backward = backward_bytes(job, micro_batch, ends, experts_in_group)
     if on_gpu and not job.layers_compiled:
         # A layer's tensors then come in many sizes, and may leave as much of the hole as their widest takes.
         backward += min(stream, job.element_bytes * micro_batch * widths.widest)
-    if job.topology.size > 1:  # the layer before, which the ranks are summing
-        backward += FP32_BYTES * layout.trained_layer_size
+    if job.topology.size > 1 and layout.trained_layer_size:  # the layer or group before, which the ranks are summing
+        backward += FP32_BYTES * sum_slot_size(layout, experts_in_group)
     embedding = hole + FP32_BYTES * (ends.embedding_sum + looked_up) + job.element_bytes * layout.dense_embedding_size
     embedding += micro_batch * (_EMBEDDING_BYTES * widths.state + _PROLOGUE_ARGUMENT_BYTES * widths.from_prologue)
     embedding += row_gradient_bytes(job, tokens)
+    a_token = _argument_bytes(job) + routing_bytes(layout, experts_in_group)
     # The phases take turns. But malloc holds on to what one frees, and often cannot use it for the next.
     phases = (forward, head, backward, embedding)
-    return tokens * _argument_bytes(job) + rows_bytes(job, tokens) + (max(phases) if on_gpu else sum(phases))
+    return tokens * a_token + rows_bytes(job, tokens) + (max(phases) if on_gpu else sum(phases))
 
 
 def _argument_bytes(job: Job) -> int:
@@ -79,10 +85,10 @@ def _argument_bytes(job: Job) -> int:
     return total
 
 
-def backward_bytes(job: Job, micro_batch: int, ends: EndSizes) -> int:
+def backward_bytes(job: Job, micro_batch: int, ends: EndSizes, experts_in_group: int = 0) -> int:
     """The peak of the backward pass, in the kind of layer that takes most."""
     kinds = job.layout.layers_by_kind
-    peak = max(layer_bytes(job, kind, micro_batch).backward + FP32_BYTES * kind.trained_size for kind in kinds)
+    peak = max(bytes_with_sums(job, kind, micro_batch, experts_in_group).backward for kind in kinds)
     # A tied head's sum stays until the embedding has added its part.
     return peak + FP32_BYTES * ends.tied_sum
 

@@ -30,6 +30,8 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
         in_parts.append("the embedding and head")
     if layout.host_tables:
         in_parts.append("lookup tables, of which only the rows in use travel")
+    if placement.experts_in_group:
+        in_parts.append(f"the experts, in groups of {placement.experts_in_group}")
     lines = {
         "state": _describe_state(job, plan),
         "micro-batches": batches,
