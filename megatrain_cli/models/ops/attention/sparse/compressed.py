@@ -4,6 +4,7 @@ The model would join the summaries to the keys, and their masks to a square one.
 summaries of each document reach attention in a Selection.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,10 +51,13 @@ class CompressedAttention(nn.Module):
     @classmethod
     def take_over(cls, attention: Any, config: Any) -> None:
         hf_patches.mix_in(attention, cls)
-        if attention.compressor is not None:
-            hf_patches.mix_in(attention.compressor, _Compressor)
-            if has_indexer(attention.compressor):
-                _SummaryIndexer.take_over(attention.compressor.indexer, config, always=False, holds=False)
+        if attention.compressor is None:
+            return
+        hf_patches.mix_in(attention.compressor, _Compressor)
+        if has_indexer(attention.compressor):
+            _SummaryIndexer.take_over(attention.compressor.indexer, config, always=False, holds=False)
+        else:
+            attention.compressor.indexer = _no_picks
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         rows, columns, _ = hidden_states.shape
@@ -62,11 +66,16 @@ class CompressedAttention(nn.Module):
         return super().forward(hidden_states, *args, selection=WindowAndSummaries(self.sliding_window), **kwargs)
 
 
-class _SummaryIndexer(BlockwiseIndexer):
-    """Picks nothing when its compressor calls it, which would make a square mask of the picks."""
+def _no_picks(hidden_states: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+    """Picks for no query, so that the compressor's mask of queries by summaries is empty."""
+    return hidden_states.new_empty(1, 0, 0, dtype=torch.int64)
 
-    def forward(self, hidden_states: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-        return hidden_states.new_empty(1, 0, 0, dtype=torch.int64)
+
+class _SummaryIndexer(BlockwiseIndexer):
+    """An indexer that picks only when `pick` is called."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return _no_picks(*args, **kwargs)
 
 
 class _Compressor(nn.Module):
@@ -74,7 +83,7 @@ class _Compressor(nn.Module):
 
     compress_rate: int
     head_dim: int
-    indexer: BlockwiseIndexer | None
+    indexer: Callable[..., Tensor]
 
     def forward(
         self,
@@ -101,5 +110,5 @@ class _Compressor(nn.Module):
             if lengths[document] >= self.compress_rate:
                 summaries, _ = super().forward(*(part[None] for part in parts), counts[:, : lengths[document] + 1])
                 selection.summaries[document] = summaries.float()  # so that the blocks' gradients add up in fp32
-        if self.indexer is not None:
+        if isinstance(self.indexer, BlockwiseIndexer):
             selection.picks = self.indexer.pick(documents, (*inputs, counts), {})
