@@ -21,7 +21,7 @@ from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.layer_stub import LayerCall, LayerStub, PrologueOver, Recorder, Replayer
 from megatrain_cli.models.ngrams import NGramLookups
 from megatrain_cli.models.ops.attention.chunked import KeysNoted
-from megatrain_cli.models.ops.attention.dispatch import attend
+from megatrain_cli.models.ops.attention.dispatch import CURRENT_CALL, attend
 from megatrain_cli.models.ops.attention.llama4 import Llama4Arguments
 from megatrain_cli.models.ops.attention.sparse.take_over import take_over_sparse_attention
 from megatrain_cli.models.ops.documents import Documents
@@ -197,7 +197,9 @@ class StreamedModel:
     def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
         shared = dict(call.shared)
         args, kwargs = call.arguments(shared)
+        CURRENT_CALL.documents = kwargs.get("documents")
         output = hf_patches.call_real_forward(layer, self._hidden.to_model(hidden), *args, **kwargs)
+        CURRENT_CALL.documents = None
         written = {}
         if self.execution.sharing:
             for returned in self._layer_stub.passed_on:

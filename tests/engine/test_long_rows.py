@@ -41,7 +41,7 @@ from tests.support.tiny import (
 
 ROWS = random_rows(10, 2, 60)
 # Their attention is their own, or a position depends on the row's length.
-WHOLE_ONLY = {"falcon", "falcon_new", "phi3_longrope", "llama4", "llama4_multimodal", "stablelm"}
+WHOLE_ONLY = {"falcon", "falcon_new", "phi3_longrope", "llama4", "llama4_multimodal"}
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.ops.experts import block
 from megatrain_cli.models.ops.linear import StreamedLinear
 from megatrain_cli.models.streamed import StreamedModel
-from tests.support import families
+from tests.support import families, sparse_models
 from tests.support.generating import generate
 from tests.support.paths import CHECKOUT
 from tests.support.tiny import edit_config, random_rows, tensors_in, train
@@ -198,3 +198,23 @@ def test_names_on_disk_are_those_of_save_pretrained_and_from_pretrained(tmp_path
     parts = {name: stored[name] for name in renamer.targets if renamer.targets[name] == target}
     assert parts.keys() <= renamer.patterns.keys()
     assert torch.equal(renamer.convert(target, parts)[target], held[target])
+
+
+def test_a_mixin_comes_before_a_modules_own_methods():
+    class Doubling(torch.nn.Module):
+        def forward(self, values):
+            return 2 * super().forward(values)
+
+    first, second = (hf_patches.mix_in(torch.nn.ReLU(), Doubling) for _ in range(2))
+    assert first(torch.tensor([-1.0, 3.0])).tolist() == [0, 6]
+    assert type(first) is type(second) and type(first).__module__ == torch.nn.ReLU.__module__
+
+
+def test_sparse_attention_makes_its_masks_for_any_attention_but_ours():
+    config = sparse_models.config_of("deepseek_v32")
+    plain = build(config)
+    before = plain(input_ids=IDS, use_cache=False).logits
+    ours = StreamedModel(config, torch.device("cpu"), ExecutionConfig("megatrain"))
+    _, calls = ours.prologue(IDS, torch.arange(3)[None], None)
+    assert calls[0].kwargs["attention_mask"].shape == (1, 1)
+    assert torch.equal(plain(input_ids=IDS, use_cache=False).logits, before)

@@ -30,6 +30,15 @@ _GROUPED_QUERIES: dict[str, Any] = (
 )
 
 
+class CurrentCall:
+    """The documents of the layer's call that is under way. Some layers hand no keywords down to their attention."""
+
+    documents: Documents | None = None
+
+
+CURRENT_CALL = CurrentCall()
+
+
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -37,7 +46,7 @@ def attend(
     value: Tensor,
     attention_mask: Any,
     *,
-    documents: Documents,
+    documents: Documents | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -49,6 +58,9 @@ def attend(
 
     Takes [rows, heads, columns, head size], and returns [rows, columns, heads, head size]. `s_aux` is the sinks.
     """
+    if documents is None:
+        documents = CURRENT_CALL.documents
+    assert documents is not None, "the model hands no keywords down to its layers"
     selection = selection_of(module, attention_mask, documents, others)
     rows, heads, columns, head_size = query.shape
     value_size = value.shape[-1]
