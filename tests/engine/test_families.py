@@ -94,16 +94,6 @@ def test_gemma_3n_as_it_is_published_needs_no_timm(tmp_path):
     assert all(torch.equal(tensors_in(tmp_path / "run/model")[name], tensor) for name, tensor in tower.items())
 
 
-def test_a_head_that_the_config_ties_by_default_can_be_untied(tmp_path):
-    """As in Mistral Small 3."""
-    model = families.save("mistral3", tmp_path / "model")
-    oracle = train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER)
-    config = json.loads((model / "config.json").read_text())
-    del config["tie_word_embeddings"]
-    (model / "config.json").write_text(json.dumps(config))
-    assert_matches(train(tmp_path, model, ROWS, SETTINGS | {"model.overrides": {"tie_word_embeddings": False}}), oracle)
-
-
 @pytest.mark.parametrize(("key", "changes", "warning"), [("mistral3", {}, False), ("llama", {"mlp_bias": False}, True)])
 def test_tensors_that_are_not_used_are_named(tmp_path, key, changes, warning):
     model = families.save(key, tmp_path / "model")

@@ -12,6 +12,7 @@ from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.source.location import Location, locate
 from megatrain_cli.models.source.overrides import apply_overrides, check_rope, depth_of
+from megatrain_cli.models.source.tied_head import TIED, is_tied_in_error
 from megatrain_cli.recipe.schema import ModelSettings
 
 _HOW_TO_TRUST = "set model.trust_remote_code=true"
@@ -46,6 +47,9 @@ def locate_model(settings: ModelSettings, how_to_trust: str = _HOW_TO_TRUST) -> 
     written = _parse_config(found.config_json, found, how_to_trust)
     config_json = apply_overrides(found.config_json, settings.overrides, written)
     config = _parse_config(config_json, found, how_to_trust) if settings.overrides else written
+    if settings.init != "random" and is_tied_in_error(config_json, config, found.folder):
+        config_json = config_json | {TIED: False}
+        config = _parse_config(config_json, found, how_to_trust)
     _check_depth(settings.overrides, config)
     check_rope(settings.overrides, found.config_json, config)
     return ModelSource(found.folder, found.hub_id, config_json, config, depth_of(written), with_code=found.with_code)
