@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from megatrain_cli.models.ops.experts.block import SUM_ATTRIBUTES, prepare_blocks, run_experts
+from megatrain_cli.models.ops.experts.gates import recognize_gate
 from megatrain_cli.models.ops.experts.routes import route
 
 pytestmark = pytest.mark.gpu_tier
@@ -35,6 +36,8 @@ def block_of(model_type):
     block = getattr(module, name)(AutoConfig.for_model(model_type, experts_implementation="eager", **sizes))
     for weight in block.parameters():
         weight.data = (torch.randn_like(weight) * weight.shape[-1] ** -0.5).bfloat16().float()
+    if model_type == "gpt_oss":
+        block.limit = 1.5  # so that it bites
     return block
 
 
@@ -107,3 +110,28 @@ def test_each_pair_has_a_row_in_its_experts_tiles(seed):
     assert (routes.rows < (routes.starts[:-1] + routes.counts)[choices]).all()
     assert not (routes.starts % tile).any()
     assert routes.starts[-1] <= len(routes.tokens)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change", "fused"),
+    [
+        ("qwen3_moe", {}, True),
+        ("gpt_oss", {}, True),
+        ("nemotron_h", {}, False),
+        ("qwen3_moe", {"act_fn": torch.nn.GELU()}, False),
+        ("qwen3_moe", {"act_fn": lambda gate: torch.nn.functional.silu(gate).clamp(max=1000)}, False),
+    ],
+)
+def test_only_a_gate_that_the_kernel_has_is_fused(model_type, change, fused):
+    block = block_of(model_type)
+    vars(block).update(change)
+    assert (recognize_gate(block) is not None) == fused
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_the_kernels_of_gpus_other_than_hopper(monkeypatch, model_type):
+    from megatrain_cli.models.ops.experts import triton_matmuls
+
+    monkeypatch.setattr(triton_matmuls, "HOPPER", triton_matmuls.PORTABLE)
+    compare(model_type, "uneven", "cuda")

@@ -1,112 +1,124 @@
-"""Grouped matmuls: each row is multiplied by its expert's matrix. A Triton kernel does it, or else a loop over experts.
+"""Grouped matmuls, in which each row meets its expert's matrix, and their backward.
 
 An operand has a row for each of the routes' rows, or one for each token, which the matmul then gathers as it reads.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatrain_cli.models.ops.experts import operators
+from megatrain_cli.models.ops.experts.gates import Gate
 from megatrain_cli.models.ops.experts.routes import Routes
 
 
 @dataclass(frozen=True)
 class Projection:
-    """How one of a block's two stacks of matrices is applied."""
+    """One of a block's two stacks of matrices, and how it is applied."""
 
+    total: Tensor | None  # the fp32 sum to which backward adds the stack's gradient, in place of returning it
     transposed: bool  # the stack is [experts, inputs, outputs], and not [experts, outputs, inputs]
     fast: bool  # by the Triton kernels
     from_tokens: bool = False  # the input has a row for each token
     to_tokens: bool = False  # the output has, and is the sum of the token's rows
 
 
-def project(inputs: Tensor, stack: Tensor, total: Tensor | None, routes: Routes, how: Projection) -> Tensor:
-    """Applies a stack of matrices. Backward adds the stack's gradient to the fp32 `total`, if there is one."""
-    output: Tensor = _Project.apply(inputs.to(stack.dtype), stack, total, how, *routes)
+def project(inputs: Tensor, stack: Tensor, bias: Tensor | None, routes: Routes, how: Projection) -> Tensor:
+    """Applies each row's expert. There can be no bias where the output is summed by token."""
+    output: Tensor = _Project.apply(inputs.to(stack.dtype), stack, how, *routes)
+    return output if bias is None else _AddBias.apply(output, bias, routes.experts)
+
+
+def project_through_gate(
+    inputs: Tensor, stack: Tensor, bias: Tensor | None, row_weights: Tensor, gate: Gate, routes: Routes, how: Projection
+) -> Tensor:
+    """Projects the tokens, applies the gate and weights each row, all in one kernel."""
+    inputs = inputs.to(stack.dtype)
+    settings = gate, how, torch.is_grad_enabled()
+    output: Tensor = _ProjectThroughGate.apply(inputs, stack, bias, row_weights.float(), settings, *routes)
     return output
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, inputs: Tensor, stack: Tensor, total: Tensor | None, how: Projection, *parts: Tensor
-    ) -> Tensor:
-        routes = Routes(*parts)
+    def forward(context: Any, inputs: Tensor, stack: Tensor, how: Projection, *routes: Tensor) -> Tensor:
         context.save_for_backward(inputs, stack, *routes)
-        context.total = total  # not saved, or autograd would object when a second call has added to it
         context.how = how
-        output = _multiply(inputs, stack, list(routes), how.from_tokens, how.transposed, how.fast)
-        return routes.to_tokens(output) if how.to_tokens else output
+        settings = how.from_tokens, how.to_tokens, how.transposed, how.fast
+        output: Tensor = operators.multiply(inputs, stack, list(routes), *settings)
+        return output
 
     @staticmethod
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, stack, *parts = context.saved_tensors
-        how = context.how
-        grad_output = grad_output.to(stack.dtype)
-        grad_inputs = None
-        if context.needs_input_grad[0]:
-            grad_inputs = _multiply(grad_output, stack, parts, how.to_tokens, not how.transposed, how.fast)
-            if how.from_tokens:
-                grad_inputs = Routes(*parts).to_tokens(grad_inputs).to(inputs.dtype)
-        total = context.total
-        grad_stack = None
-        if total is None and context.needs_input_grad[1]:
-            grad_stack = torch.zeros_like(stack, dtype=torch.float32)
-            total = grad_stack
-        if total is not None and how.transposed:
-            _add_products(total, inputs, grad_output, parts, how.from_tokens, how.to_tokens, how.fast)
-        elif total is not None:
-            _add_products(total, grad_output, inputs, parts, how.to_tokens, how.from_tokens, how.fast)
-        return grad_inputs, grad_stack, None, None, *[None] * len(parts)
+        inputs, stack, *routes = context.saved_tensors
+        return *_gradients(context, grad_output, inputs, stack, routes), None, *[None] * len(routes)
 
 
-@torch.library.custom_op("megatrain::grouped_multiply", mutates_args=())
-def _multiply(
-    inputs: Tensor, stack: Tensor, parts: list[Tensor], gathers: bool, transposed: bool, fast: bool
-) -> Tensor:
-    routes = Routes(*parts)
-    output: Tensor = _empty_output(inputs, stack, parts, gathers, transposed, fast)
-    if fast:
-        from megatrain_cli.models.ops.experts import triton_matmuls  # a CPU's torch comes without Triton
-
-        triton_matmuls.multiply(output, inputs.contiguous(), stack.contiguous(), routes, gathers, transposed)
+class _ProjectThroughGate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, inputs: Tensor, stack: Tensor, bias: Tensor | None, row_weights: Tensor, *others: Any
+    ) -> Tensor:
+        (gate, how, for_backward), *routes = others
+        output: Tensor
+        output, ungated = operators.multiply_through_gate(
+            inputs, stack, bias, row_weights, routes, *gate, how.transposed, for_backward, how.fast
+        )
+        context.save_for_backward(inputs, stack, row_weights, ungated, *routes)
+        context.how = how
+        context.gate = gate
         return output
-    output.zero_()
-    for expert, rows in _rows_by_expert(routes):
-        matrix = stack[expert] if transposed else stack[expert].t()
-        torch.mm(inputs[routes.tokens[rows]] if gathers else inputs[rows], matrix, out=output[rows])
-    return output
+
+    @staticmethod
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, stack, row_weights, ungated, *routes = context.saved_tensors
+        grad_ungated, grad_row_weights = operators.gate_gradients(
+            grad_output, ungated, row_weights, routes, *context.gate, context.how.fast
+        )
+        grad_bias = None
+        if context.needs_input_grad[2]:
+            grad_bias = _sum_by_expert(grad_ungated, Routes(*routes).experts, len(stack))
+        grad_inputs, grad_stack = _gradients(context, grad_ungated, inputs, stack, routes)
+        return grad_inputs, grad_stack, grad_bias, grad_row_weights, None, *[None] * len(routes)
 
 
-@_multiply.register_fake
-def _empty_output(
-    inputs: Tensor, stack: Tensor, parts: list[Tensor], gathers: bool, transposed: bool, fast: bool
-) -> Tensor:
-    return inputs.new_empty(Routes(*parts).tokens.shape[0], stack.shape[2 if transposed else 1])
+def _gradients(
+    context: Any, grad_output: Tensor, inputs: Tensor, stack: Tensor, routes: list[Tensor]
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of a projection's inputs and of its stack."""
+    how = context.how
+    total = how.total
+    grad_stack = None
+    if total is None and context.needs_input_grad[1]:
+        grad_stack = torch.zeros_like(stack, dtype=torch.float32)
+        total = grad_stack
+    if total is not None and how.transposed:
+        operators.add_products(total, inputs, grad_output, routes, how.from_tokens, how.to_tokens, how.fast)
+    elif total is not None:
+        operators.add_products(total, grad_output, inputs, routes, how.to_tokens, how.from_tokens, how.fast)
+    if not context.needs_input_grad[0]:
+        return None, grad_stack
+    settings = how.to_tokens, how.from_tokens, not how.transposed, how.fast
+    return operators.multiply(grad_output, stack, routes, *settings), grad_stack
 
 
-@torch.library.custom_op("megatrain::grouped_add_products", mutates_args=("total",))
-def _add_products(
-    total: Tensor, left: Tensor, right: Tensor, parts: list[Tensor], gathers_left: bool, gathers_right: bool, fast: bool
-) -> None:
-    """Adds to each expert's matrix in `total` its rows of `left`, transposed, times its rows of `right`."""
-    routes = Routes(*parts)
-    if fast:
-        from megatrain_cli.models.ops.experts import triton_matmuls
+class _AddBias(torch.autograd.Function):
+    """Adds its expert's bias to each row."""
 
-        triton_matmuls.add_products(total, left.contiguous(), right.contiguous(), routes, gathers_left, gathers_right)
-        return
-    for expert, rows in _rows_by_expert(routes):
-        left_rows = left[routes.tokens[rows]] if gathers_left else left[rows]
-        right_rows = right[routes.tokens[rows]] if gathers_right else right[rows]
-        total[expert] += left_rows.t() @ right_rows
+    @staticmethod
+    def forward(context: Any, rows: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
+        context.save_for_backward(experts)
+        context.count = len(bias)
+        return rows + bias[experts.clamp(max=len(bias) - 1)]
+
+    @staticmethod
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad_output, _sum_by_expert(grad_output, context.saved_tensors[0], context.count), None
 
 
-def _rows_by_expert(routes: Routes) -> Iterator[tuple[int, slice]]:
-    """The experts that have rows. On a GPU this waits for the device."""
-    for expert, (start, count) in enumerate(zip(routes.starts.tolist(), routes.counts.tolist(), strict=False)):
-        if count:
-            yield expert, slice(start, start + count)
+def _sum_by_expert(rows: Tensor, experts: Tensor, count: int) -> Tensor:
+    """Sums each expert's rows. A matmul does it many times faster than a scatter, and in a fixed order."""
+    is_its_row = experts[:, None] == torch.arange(count, device=experts.device)
+    return is_its_row.to(rows.dtype).t() @ rows

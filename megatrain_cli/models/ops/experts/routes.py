@@ -25,7 +25,7 @@ class Routes(NamedTuple):
         return by_pair.new_zeros(len(self.tokens)).scatter(0, self.rows.flatten(), by_pair.flatten())
 
     def to_tokens(self, by_row: Tensor) -> Tensor:
-        """Sums each token's rows in fp32. As a plain sum of terms, the compiler fuses it with what follows."""
+        """Sums each token's rows in fp32, one choice at a time, so that they are never all copied."""
         first, *others = (by_row[rows].float() for rows in self.rows.unbind(1))
         return sum(others, first)
 
