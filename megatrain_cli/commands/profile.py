@@ -23,11 +23,13 @@ from megatrain_cli.plan.projection import Projection
 from megatrain_cli.plan.report.forecast import Hardware, Outlook, pace_of
 from megatrain_cli.plan.report.wording import warn_of_decode_batches
 from megatrain_cli.probes.disk import disk_gb_per_s, state_disk_rates
+from megatrain_cli.probes.layer import Meter
 from megatrain_cli.probes.rates import host_copy_gb_per_s, measure_rates, open_link_probe
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import find_shortages
+from megatrain_cli.setup.layer_measuring import warn_of_guesses, with_layers_measured
 from megatrain_cli.setup.planning import (
     beside_state,
     budgets_of,
@@ -80,6 +82,9 @@ def profile_recipe(
         if imagined:
             budgets = _with_a_gpu(budgets, recipe.resources)
             rates = default_gpu.RATES[job.element_bytes]
+        if device.is_gpu:
+            job = with_layers_measured(setup, job, budgets, rates, compiler, report, Meter(device))
+        warn_of_guesses(job, report)
         if topology.size > 1:
             host_copy = default_gpu.HOST_COPY_GB_PER_S if imagined else hardware.host_copy_gb_per_s
             budgets = replace(budgets, host_bytes_in_use=topology.per_machine * budgets.host_bytes_in_use)

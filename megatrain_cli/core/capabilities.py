@@ -54,7 +54,7 @@ class Capabilities:
         return cls(
             widest_flash_head=widest,
             has_flash=flash_takes(layout.head_size, layout.head_size, widest),
-            can_keep_attention=keepable and plain_attention and not layout.edits_scores,
+            can_keep_attention=keepable and plain_attention and not layout.caps_scores,
             adds_into_fp32=element_bytes == FP32_BYTES or device.has_mixed_matmul,
             # The model's own recurrences loop over the sequence, which the compiler would unroll for every length.
             uncompiled_layers=frozenset(index for index in layout.recurrent_layers if not layout.carried_sizes[index]),

@@ -16,7 +16,8 @@ class Attention:
     key: int
     window: int | None
     calls: int = 1  # in one layer
-    top_k: int | None = None  # sparse attention: past this many keys, an indexer chooses among them
+    dense_length: int | None = None  # in sparse attention, the longest example in which a query gets all its keys
+    indexer_size: int = 0  # the weights that pick the keys of a longer one. They are not among the layer's matrices
 
 
 class Rule(StrEnum):

@@ -11,6 +11,7 @@ from megatrain_cli.core.layer_kind import Attention, Experts, LayerKind, Recurre
 from megatrain_cli.core.layout import Unit, Widths
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.config_settings import setting
+from megatrain_cli.models.ops.attention.sparse.spec import dense_length
 from megatrain_cli.models.ops.experts.spec import ExpertSpec
 from megatrain_cli.models.ops.linear import plain_linears
 from megatrain_cli.models.structure import ModelStructure
@@ -27,7 +28,8 @@ _KNOWN_TYPES = (*_TYPES_WITHOUT_ATTENTION, *_WINDOW_SETTINGS, "full_attention", 
 _KNOWN_PACKAGES = ("torch.", "transformers.", "megatrain_cli.")
 # Patterns of class names, and then of a weight's path within its layer.
 _ATTENTION_CLASS = re.compile(r"(Attention|Attn|MLA)$")
-_MATMUL_CLASS = re.compile(r"Conv1D|Router|Gate$|Experts|Indexer")
+_MATMUL_CLASS = re.compile(r"Conv1D|Router|Gate$|Experts")
+_INDEXER = ".indexer."
 _NUMBERED_EXPERT = re.compile(r"experts\.\d+\.")
 _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
 
@@ -74,6 +76,8 @@ class LayerSizes:
         self._types = getattr(config, "layer_types", None) or []
         if len(self._types) != len(layers):
             self._types = ["sliding_attention"] * len(layers)
+        # A layer with no indexer may be passed an earlier one's indices.
+        self._shared_dense_length = dense_length(config, layers) if structure.passed_on else None
         self.kinds = tuple(map(self._kind, range(len(layers)), layers, units))
         head_sizes = map(_head_size, self._per_layer)
         self.wide_heads = frozenset(index for index, size in enumerate(head_sizes) if size * self.heads > self._query)
@@ -111,11 +115,13 @@ class LayerSizes:
         convolutions = [module for module in layer.modules() if isinstance(module, nn.Conv1d)]
         attending = [mixer for mixer in mixers.values() if _is_attention(mixer)]
         attention = None
+        every = self._matrices(layer)
+        indexer_size = sum(matrix.size for matrix in every if _INDEXER in matrix.path)
+        every = [matrix for matrix in every if _INDEXER not in matrix.path]
         may_attend = not convolutions and not isinstance(layer, nn.Linear)  # in a class of whatever name
         if self._types[index] not in _TYPES_WITHOUT_ATTENTION and (attending or may_attend):
-            attention = self._attention(index, max(1, len(attending)))
+            attention = self._attention(index, max(1, len(attending)), indexer_size)
 
-        every = self._matrices(layer)
         routed = [matrix for matrix in every if self._is_routed(matrix)]
         experts = self._experts_of(routed) if routed else None
         matrices = [matrix for matrix in every if not self._is_routed(matrix)]
@@ -151,7 +157,7 @@ class LayerSizes:
             unknown=self._unknown(index, layer, matrices, recurrence),
         )
 
-    def _attention(self, index: int, calls: int) -> Attention:
+    def _attention(self, index: int, calls: int, indexer_size: int) -> Attention:
         query = self._query
         key = self._key
         if index < len(self._per_layer):
@@ -160,7 +166,8 @@ class LayerSizes:
         window = None
         if name := _WINDOW_SETTINGS.get(self._types[index]):
             window = setting(self._config, name)
-        return Attention(self.heads, query, key, window, calls, setting(self._config, "index_topk", "indexer_budget"))
+        length = self._shared_dense_length or dense_length(self._config, [self._layers[index]])
+        return Attention(self.heads, query, key, window, calls, length, indexer_size)
 
     def _matrices(self, layer: nn.Module) -> list[_Matrix]:
         """Its matrices. Tables, convolutions, decay rates and the scales of norms only have the shape of one."""

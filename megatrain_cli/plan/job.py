@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from megatrain_cli.core.capabilities import Capabilities, DeviceFeatures, Kernel
-from megatrain_cli.core.layer_kind import LayerKind, Recurrence, Rule
+from megatrain_cli.core.layer_kind import LayerKind, Rule
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
@@ -117,6 +117,7 @@ class Job:
     @cached_property
     def capabilities(self) -> Capabilities:
         plain = not (self.eager_attention or self.attention_dropout or self.model_masks)
+        plain = plain and not any(map(self.selects_keys, self.layout.layers_by_kind))
         return Capabilities.resolve(self.device, self.layout, self.element_bytes, plain_attention=plain)
 
     @property
@@ -125,7 +126,9 @@ class Job:
 
     @property
     def keeps_attention_scores(self) -> bool:
-        return self.eager_attention or self.unfused_dropout or (self.layout.edits_scores and not self.compiled)
+        # Sinks run the kernels whose output can be kept. Without those they need the compiler, as a soft-cap does.
+        unfused_edits = self.layout.edits_scores and not (self.compiled or self.capabilities.can_keep_attention)
+        return self.eager_attention or self.unfused_dropout or unfused_edits
 
     @property
     def chunks_sequences(self) -> bool:
@@ -142,8 +145,21 @@ class Job:
         """Whether such a layer has experts that run in megatrain's grouped matmuls."""
         return kind.experts is not None and kind.experts.grouped and not self.eager_experts
 
-    def has_kernel_for(self, recurrence: Recurrence) -> bool:
-        return _RULE_KERNELS[recurrence.rule] in self.capabilities.kernels
+    def has_experts_kernel(self, kind: LayerKind) -> bool:
+        return self.groups_experts(kind) and Kernel.EXPERTS in self.capabilities.kernels
+
+    def selects_keys(self, kind: LayerKind) -> bool:
+        """Whether such a layer has sparse attention, and some example is long enough for that to leave keys out."""
+        length = None if kind.attention is None else kind.attention.dense_length
+        return length is not None and self.workload.longest_example > length
+
+    def runs_our_mixer(self, kind: LayerKind) -> bool:
+        """Whether such a layer has a convolution or a recurrence that megatrain runs in place of the model's own."""
+        return self.layout.carried_sizes[self.layout.layers_by_kind[kind][0]] > 0
+
+    def has_rule_kernel(self, kind: LayerKind) -> bool:
+        kernel = None if kind.recurrence is None else _RULE_KERNELS[kind.recurrence.rule]
+        return kernel in self.capabilities.kernels and self.runs_our_mixer(kind)
 
     def input_bytes(self, tokens: int) -> int:
         """The size of a layer's input."""

@@ -16,10 +16,12 @@ from megatrain_cli.core.state_format import DEFAULT_FORMAT
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.models.config_settings import random_settings
 from megatrain_cli.plan import default_gpu
+from megatrain_cli.plan.cost.unmodelled import without_guesses
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskJob, DiskPlan, least_bytes, plan_disk
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.placing import plan_of
@@ -27,11 +29,13 @@ from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report import wording
 from megatrain_cli.plan.report.forecast import Planned, pace_of
 from megatrain_cli.probes.disk import state_disk_rates
+from megatrain_cli.probes.layer import Meter
 from megatrain_cli.probes.rates import measure_rates
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import find_shortages
+from megatrain_cli.setup.layer_measuring import warn_of_guesses, with_layers_measured
 from megatrain_cli.setup.resume import ResumeState
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.system import host
@@ -43,28 +47,42 @@ _UNLIMITED = 2**62
 def check_fit(
     setup: Setup, compiled: bool, disk: DiskPlan, export_index: ExportIndex, budgets: Budgets
 ) -> tuple[Job, Budgets, Plan]:
-    """Refuses a run that does not fit. It allocates nothing, even for a probe."""
+    """Refuses a run that does not fit. It allocates nothing, even for a probe.
+
+    On a GPU, the job that it returns counts nothing yet for what is to be measured.
+    """
     job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=export_index.unused_bytes())
     budgets = _least(setup.ranks.main.gather(with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)))
+    if budgets.on_gpu:
+        job = without_guesses(job)
+    return job, budgets, _fitting_plan(setup, job, budgets, disk)
+
+
+def _fitting_plan(setup: Setup, job: Job, budgets: Budgets, disk: DiskPlan) -> Plan:
     plan = make_plan(job, budgets)
     if shortages := find_shortages(setup, job, budgets, plan, disk):
         raise DoesNotFitError("\n".join(map(wording.describe_shortage, shortages)))
-    return job, budgets, plan
+    return plan
 
 
 def plan_run(
-    setup: Setup, compiled: bool, disk: DiskPlan, export_index: ExportIndex, budgets: Budgets, report: Report
+    setup: Setup, compiler: Compiler, disk: DiskPlan, export_index: ExportIndex, budgets: Budgets, report: Report
 ) -> Planned:
     """Measures the machine, chooses the plan and announces it. All ranks get rank 0's."""
-    job, budgets, plan = check_fit(setup, compiled, disk, export_index, budgets)
-    rates = None
+    job, budgets, plan = check_fit(setup, compiler.enabled, disk, export_index, budgets)
+    rates = _measure_together(setup) if budgets.on_gpu else None
+    if rates is not None and job.measured:
+        job = with_layers_measured(setup, job, budgets, rates, compiler, report, Meter(setup.device))
+        warn_of_guesses(job, report)
+        plan = _fitting_plan(setup, job, budgets, disk)
     pace = None
     resuming = disk.job.existing > 0
     disk_dir = setup.recipe.resources.disk_dir if plan.disk_bytes else None
     if disk_dir is not None:
         warn_of_a_disk_in_ram(disk_dir, report)
-    if budgets.on_gpu:
-        rates = _measure_together(setup, disk_dir)
+    if rates is not None:
+        if disk_dir is not None:
+            rates = replace(rates, disk=setup.ranks.on_rank_zero(lambda: state_disk_rates(nearest_existing(disk_dir))))
         plan = make_plan(job, budgets, rates)
         pace = pace_of(job, budgets, plan, rates, disk, disk_gb_per_s=None)
     longest = job.workload.longest_example
@@ -99,12 +117,10 @@ def _least(budgets: list[Budgets]) -> Budgets:
     )
 
 
-def _measure_together(setup: Setup, disk_dir: Path | None) -> Rates:
+def _measure_together(setup: Setup) -> Rates:
     """Measures on all ranks at once, as they will compete for the host's memory. The slowest sets the pace."""
     ranks = setup.ranks
     rates = measure_rates(setup.device, setup.dtype, lambda _: None)  # the run reports a failure to pin
-    if disk_dir is not None and ranks.is_rank_zero:
-        rates = replace(rates, disk=state_disk_rates(nearest_existing(disk_dir)))
     machines = ranks.by_machine(rates)
     return replace(
         min(chain(*machines), key=lambda rank: rank.matmul_tflops),
@@ -114,7 +130,6 @@ def _measure_together(setup: Setup, disk_dir: Path | None) -> Rates:
         optimizer_gparams_per_second_link_busy=min(
             sum(rank.optimizer_gparams_per_second_link_busy for rank in machine) for machine in machines
         ),
-        disk=machines[0][0].disk,
         exchange=ranks.rates if ranks.topology.size > 1 else None,
     )
 

@@ -147,7 +147,7 @@ class _Run:
         check_fit(setup, compiler.enabled, disk_plan_of(setup, self.folder, resume, expected), expected, budgets)
         loader = WeightLoader(setup, resume, self.report)
         disk = disk_plan_of(setup, self.folder, resume, loader.export_index)
-        planned = plan_run(setup, compiler.enabled, disk, loader.export_index, budgets, self.report)
+        planned = plan_run(setup, compiler, disk, loader.export_index, budgets, self.report)
         compiler.before_running_eagerly = partial(self._replan_if_needed, planned)
         return loader, planned
 

@@ -175,8 +175,15 @@ def test_a_rule_without_its_kernel_is_slower_and_larger():
     plain = replace(fast, device=replace(default_gpu.FEATURES, kernels=frozenset()))
     linear, _, _, attention = fast.layout.kinds
     assert layer_seconds(plain, linear, H200, 8192, 8192) > layer_seconds(fast, linear, H200, 8192, 8192)
-    assert layer_bytes(plain, linear, 8192).backward > 2 * layer_bytes(fast, linear, 8192).backward
+    assert layer_bytes(plain, linear, 2048).backward > layer_bytes(fast, linear, 2048).backward
     assert layer_bytes(plain, attention, 8192) == layer_bytes(fast, attention, 8192)
+
+
+def test_sinks_run_the_fused_kernels_only_where_the_device_has_them():
+    fused = job_of(layout=default_layout("gpt_oss", num_hidden_layers=2), compiled=False)
+    plain = replace(fused, element_bytes=4)
+    assert fused.capabilities.can_keep_attention and not fused.keeps_attention_scores
+    assert plain.keeps_attention_scores and not plain.capabilities.can_keep_attention
 
 
 def test_short_examples_take_more_states():

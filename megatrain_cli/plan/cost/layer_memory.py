@@ -6,10 +6,11 @@ so the peak is in one block's backward or the other's. `scripts/benchmarks/layer
 
 from typing import NamedTuple
 
-from megatrain_cli.core.buffers import EXPERT_TILE, KEY_BLOCK, SCORE_TILE, WINDOW_BLOCK
-from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES, Kernel
+from megatrain_cli.core.buffers import EXPERT_TILE, KEY_BLOCK, SCORE_TILE, SELECTION_PAIRS, WINDOW_BLOCK
+from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.layer_kind import Attention, Experts, LayerKind, Recurrence, Rule
 from megatrain_cli.plan.job import Job
+from megatrain_cli.quantities import MIB
 
 RULE_CHUNK = 64  # tokens, for each of which a rule's kernels write out the state
 
@@ -31,19 +32,25 @@ _RULE_TENSORS = {
     Rule.MAMBA2: _RuleTensors(2, 3, 0, 2, 2, 4),
     Rule.MAMBA1: _RuleTensors(0, 4, 0, 0, 4, 4),
 }
+# A rule's plain twin has a workspace in place of those states. It takes these bytes for each token and each value of
+# the state, up to the size at which it works in segments.
+_TWIN_BYTES = {Rule.DELTA: 2, Rule.CHANNEL_DELTA: 10, Rule.MAMBA2: 2, Rule.MAMBA1: 80}
+_MOST_TWIN_BYTES = 640 * MIB
 # Tensors as wide as the queries: the gradients of the output, queries, keys and values, and the queries' sum in fp32.
 _ATTENTION_GRADIENTS = 6
 _CONVOLUTION_GRADIENTS = 3  # as wide as its channels
 
 # The rest are fitted to the peaks of real runs. They are bytes for each token and each value of a width, if not said.
-RECURRENT_BYTES = 128  # for each convolved channel, where no kernel runs the rule: 51 on long rows, 118 on short ones
-_SCAN_BYTES = 24  # for each value of Mamba-1's state, which a plain scan makes for every token
+RECURRENT_BYTES = 128  # for each convolved channel, in a model's own recurrence: 51 on long rows, 118 on short ones
+_SCAN_BYTES = 384  # likewise in its own Mamba-1, which makes the state for every token
 _EAGER_NORM_BYTES = {BF16_BYTES: 22, FP32_BYTES: 10}  # uncompiled, the norms keep fp32 tensors
 _EXTRA_STREAM_BYTES = 32  # where the hidden state is several streams
 _RESIDUAL_BYTES = 8  # the hidden state's gradient in fp32, and a block's share of it. A dense block has room for them
 _ROUTER_BYTES = 12  # for each logit
 _STUB_BYTES = 12  # the experts' input, its gradient and their output, where a stub takes their place
-_WINDOW_MASK_BYTES = 5  # for each pair of query and key, as are the next three
+_SELECTED_KEY_BYTES = 16  # sparse attention has the keys and values of each head in fp32, with their gradients
+_WINDOW_MASK_BYTES = 5  # for each pair of query and key, as are the next four
+_SELECTION_BYTES = 16
 _KEPT_SCORE_BYTES = 6  # and as much again with dropout
 _SCORE_GRADIENT_BYTES = 10
 _TILE_BYTES = 20
@@ -89,13 +96,15 @@ def _activation_bytes(job: Job, kind: LayerKind, micro_batch: int, stubbed: bool
     in_mixer: float = job.element_bytes * _CONVOLUTION_GRADIENTS * kind.convolved
     if kind.attention is not None:
         in_mixer = max(in_mixer, job.element_bytes * _ATTENTION_GRADIENTS * kind.attention.query)
-    if kind.recurrence is not None:
+    if kind.convolved and not job.runs_our_mixer(kind) and kind not in job.measured:
+        scanning = kind.recurrence is not None and kind.recurrence.rule is Rule.MAMBA1
+        saved += (_SCAN_BYTES if scanning else RECURRENT_BYTES) * kind.convolved
+    elif kind.recurrence is not None:
         rule_saved, in_rule = _rule_bytes(job, kind, kind.recurrence, micro_batch)
         saved += rule_saved
         in_mixer = max(in_mixer, in_rule)
-    elif kind.convolved:
-        guessed = kind.unknown is not None and kind not in job.measured
-        saved += (RECURRENT_BYTES if guessed else job.element_bytes) * kind.convolved
+    else:
+        saved += job.element_bytes * kind.convolved
 
     # Six tensors of a dense block's width are alive in its backward.
     in_feed_forward = job.element_bytes * kind.feed_forward_widths
@@ -108,22 +117,21 @@ def _activation_bytes(job: Job, kind: LayerKind, micro_batch: int, stubbed: bool
     if kind.experts is not None or not kind.feed_forward:
         saved += _RESIDUAL_BYTES * hidden_size
     total = int(micro_batch * (saved + max(in_mixer, in_feed_forward)))
-    return total if kind.attention is None else total + _score_bytes(job, kind.attention, micro_batch)
+    return total if kind.attention is None else total + _score_bytes(job, kind, kind.attention, micro_batch)
 
 
 def _rule_bytes(job: Job, kind: LayerKind, recurrence: Recurrence, micro_batch: int) -> tuple[int, float]:
     """For one token: what a recurrence saves, and what its backward adds."""
-    if not job.has_kernel_for(recurrence) and kind not in job.measured:
-        scanned = _SCAN_BYTES * recurrence.state_size if recurrence.rule is Rule.MAMBA1 else 0
-        return max(scanned, RECURRENT_BYTES * kind.convolved), 0
     tensors = _RULE_TENSORS[recurrence.rule]
     saved = tensors.saved_keys * recurrence.keys + tensors.saved_values * recurrence.values
     saved += tensors.saved_scores * recurrence.heads * RULE_CHUNK
     # Packing puts a step's shortest examples together.
     padding = chunk_padding(job.workload.mean_length(micro_batch / job.workload.most_tokens))
-    states = tensors.states * padding * recurrence.state_size / RULE_CHUNK
-    backward = tensors.backward_keys * recurrence.keys + tensors.backward_values * recurrence.values + states
-    return job.element_bytes * saved, job.element_bytes * backward
+    states = job.element_bytes * tensors.states * padding * recurrence.state_size / RULE_CHUNK
+    if not job.has_rule_kernel(kind):
+        states = min(_TWIN_BYTES[recurrence.rule] * padding * recurrence.state_size, _MOST_TWIN_BYTES / micro_batch)
+    backward = tensors.backward_keys * recurrence.keys + tensors.backward_values * recurrence.values
+    return job.element_bytes * saved, job.element_bytes * backward + states
 
 
 def _expert_bytes(job: Job, kind: LayerKind, experts: Experts, micro_batch: int) -> int:
@@ -133,17 +141,21 @@ def _expert_bytes(job: Job, kind: LayerKind, experts: Experts, micro_batch: int)
     if not job.groups_experts(kind):  # the model's own code also saves each expert's input and output
         a_row += 3 * experts.outer
         rows = micro_batch * kind.widest // max(experts.outer, experts.up)
-    elif Kernel.EXPERTS in job.capabilities.kernels:
+    elif job.has_experts_kernel(kind):
         rows += experts.count * EXPERT_TILE
     return job.element_bytes * rows * a_row + _ROUTER_BYTES * micro_batch * experts.count
 
 
-def _score_bytes(job: Job, attention: Attention, micro_batch: int) -> int:
+def _score_bytes(job: Job, kind: LayerKind, attention: Attention, micro_batch: int) -> int:
     """What attention takes for pairs of query and key, where a fused kernel does not do it all."""
     longest = min(job.workload.longest_example, micro_batch)
     total = 0
     if job.model_masks:
         total += micro_batch * job.element_bytes * longest
+    if job.selects_keys(kind):
+        indices = FP32_BYTES * (attention.dense_length or 0)
+        total += micro_batch * (_SELECTED_KEY_BYTES * attention.key + indices)
+        total += _SELECTION_BYTES * min(SELECTION_PAIRS, attention.heads * longest**2)
     if attention.window is not None and attention.window < longest:
         total += micro_batch * _WINDOW_MASK_BYTES * (attention.window + WINDOW_BLOCK)
     if job.keeps_attention_scores:  # every example's are kept, and one example's have their gradient beside them

@@ -44,8 +44,10 @@ _ROTATED_A_QUERY = 1.25  # the keys are rotated too
 _NOTED_KEY_BYTES = 80  # of the uncompiled norms and rotation, when a chunked row's keys are made again
 
 # A rule's forward and its backward take as long as reading its operands and its chunks' states this many times.
-_RULE_READS = {Rule.DELTA: (5, 13), Rule.CHANNEL_DELTA: (8, 24), Rule.MAMBA2: (3, 9), Rule.MAMBA1: (8, 20)}
-_TWIN_SLOWDOWN = 8  # a guess, which a measurement replaces
+_RULE_READS = {Rule.DELTA: (5, 13), Rule.CHANNEL_DELTA: (8, 24), Rule.MAMBA2: (3, 9), Rule.MAMBA1: (1, 3)}
+# Guesses, which a measurement replaces: the factors by which a plain twin is slower, and attention under a mask.
+_TWIN_SLOWDOWN = 8
+_MASKED_SLOWDOWN = 4
 
 _GROUPED_MATMUL = 0.85  # the experts' share of the matmul rate
 _PAIR_BYTES = 8  # for each pair of token and expert, and each value that goes in or out: gathering them and adding up
@@ -115,6 +117,9 @@ def layer_seconds(
     if kind.attention is not None:
         attention = tokens * _attention_seconds(job, kind.attention, speeds, chunked)
         parts.append(_in_quarters(4 * attention))
+        if job.selects_keys(kind) and kind not in job.measured:
+            indexing = 2 * tokens * kind.attention.indexer_size * speeds.flop
+            parts.append(_in_quarters(4 * (_MASKED_SLOWDOWN - 1) * attention + 4 * indexing))
     if kind.recurrence is not None:
         parts.append(_recurrence(job, kind, kind.recurrence, speeds, tokens))
     if kind.experts is not None and not stubbed:
@@ -122,9 +127,10 @@ def layer_seconds(
     forward = sum(part.forward for part in parts)
     backward = sum(part.backward for part in parts)
 
-    if (excess := job.measured.get(kind)) is not None:
-        forward += micro_batches * excess.at(tokens / micro_batches).forward_seconds
-        backward += micro_batches * excess.at(tokens / micro_batches).backward_seconds
+    if kind in job.measured:
+        excess = job.measured[kind].at(tokens / micro_batches)
+        forward += micro_batches * excess.forward_seconds
+        backward += micro_batches * excess.backward_seconds
     launch = micro_batches * kernels * rates.launch_seconds
     return LayerSeconds(forward, backward, attention, costs.forward_launches * launch, costs.backward_launches * launch)
 
@@ -164,12 +170,15 @@ def _summing_bytes(job: Job, kind: LayerKind, micro_batches: int, stubbed: bool)
         of_experts = kind.experts.count * kind.experts.trained_size
     rest = max(0, kind.trained_size - of_experts)
     each = adding_bytes(job, kind.direct_size / max(1, rest)) * rest
-    additions = 1 if stubbed else micro_batches  # a group of experts gets all of a pass's tokens together
-    return (
-        micro_batches * each
-        + additions * _EXPERT_SUM_BYTES * of_experts
-        + (SUM_BYTES + job.element_bytes) * kind.trained_size
-    )
+    if not stubbed:
+        each += _EXPERT_SUM_BYTES * of_experts
+    return micro_batches * each + summing_bytes_of_a_pass(job, kind, stubbed)
+
+
+def summing_bytes_of_a_pass(job: Job, kind: LayerKind, stubbed: bool) -> int:
+    """What a layer's sum takes once in a pass. A group of experts gets all of the pass's tokens together."""
+    in_groups = kind.experts.count * kind.experts.trained_size if kind.experts is not None and stubbed else 0
+    return (SUM_BYTES + job.element_bytes) * kind.trained_size + _EXPERT_SUM_BYTES * in_groups
 
 
 def adding_bytes(job: Job, direct_share: float) -> float:
@@ -198,7 +207,7 @@ def _attention_seconds(job: Job, attention: Attention, speeds: Speeds, chunked: 
 def _recurrence(job: Job, kind: LayerKind, recurrence: Recurrence, speeds: Speeds, tokens: float) -> _Part:
     operands = 2 * (recurrence.keys + recurrence.values) + recurrence.state_size / RULE_CHUNK
     a_read = tokens * chunk_padding(job.workload.mean_length()) * operands * job.element_bytes * speeds.byte
-    if not job.has_kernel_for(recurrence) and kind not in job.measured:
+    if not job.has_rule_kernel(kind) and kind not in job.measured:
         a_read *= _TWIN_SLOWDOWN
     forward, backward = _RULE_READS[recurrence.rule]
     return _Part(forward * a_read, (forward + backward) * a_read)

@@ -11,6 +11,7 @@ from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.buffer_list import GRADIENTS, STATE
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT, StepTime, step_time
+from megatrain_cli.plan.cost.unmodelled import guessed_kinds
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskPlan, disk_settings_that_fit, saving_seconds
 from megatrain_cli.plan.job import Budgets, Job, Plan
 from megatrain_cli.plan.planner import make_plan
@@ -246,6 +247,7 @@ class Planned:
             "link_headroom": pace and pace.link_headroom,
             "tokens_that_hide_streaming": pace and pace.hiding_tokens,
             "step_tokens": self.job.workload.most_tokens,
+            "guessed_layers": sum(len(self.job.layout.layers_by_kind[kind]) for kind in guessed_kinds(self.job)),
             **placement,
             "checkpoints_kept": self.disk.keep,
             "device_bytes_by_purpose": plan.device_memory,
