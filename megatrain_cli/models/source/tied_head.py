@@ -23,8 +23,11 @@ def is_tied_in_error(config_json: dict[str, Any], config: PreTrainedConfig, fold
 
 
 def _stored_names(folder: Path) -> list[str]:
+    manifest = folder / "megatrain.json"  # a store keeps its source's config
     single = folder / "model.safetensors"
     try:
+        if manifest.exists():
+            return list(json.loads(manifest.read_bytes())["tensors"])
         if single.exists():
             with safe_open(single, "numpy") as file:
                 return list(file.keys())
