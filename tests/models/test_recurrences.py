@@ -159,3 +159,30 @@ def compare_scan_with_twin(lengths, channels, size, with_state, device):
 @pytest.mark.parametrize(("lengths", "with_state"), [(LENGTHS, False), ([16, 16], False), ([1], True), ([75], True)])
 def test_the_kernel_of_the_selective_scan_equals_its_twin(lengths, with_state, channels, size):
     compare_scan_with_twin(lengths, channels, size, with_state, "cuda")
+
+
+@pytest.mark.gpu_tier
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rule", "kernel", "sizes"),
+    [
+        ("delta", Kernel.DELTA_RULE, (16, 32, 128, 128)),
+        ("channel-delta", Kernel.CHANNEL_DELTA_RULE, (32, 32, 128, 128)),
+        ("decayed", Kernel.DECAYED_ATTENTION, (8, 128, 128, 64)),
+    ],
+    ids=["delta", "channel-delta", "decayed"],
+)
+def test_flas_kernels_equal_their_twins(monkeypatch, rule, kernel, sizes):
+    """Packed, and from a state to a state, with the heads of real models."""
+    for name, size in zip(("KEY_HEADS", "HEADS", "KEY_SIZE", "VALUE_SIZE"), sizes, strict=True):
+        monkeypatch.setitem(globals(), name, size)
+    torch.manual_seed(0)
+    function, arguments, state = draw(rule, sum(LENGTHS), "cuda", strength=0.03)
+    arguments = [part.requires_grad_() for part in (*(part.bfloat16() for part in arguments[:3]), *arguments[3:])]
+    for lengths, first_state in ((LENGTHS, []), ([sum(LENGTHS)], [state.requires_grad_()])):
+        results = []
+        for kernels in (frozenset([kernel]), frozenset()):
+            outputs = function(*arguments, documents_of(lengths, "cuda", kernels=kernels), *first_state)
+            found = with_gradients(outputs[: 1 + len(first_state)], arguments + first_state)
+            results.append([part.float() for part in found])
+        assert_near(*results, 0.02)

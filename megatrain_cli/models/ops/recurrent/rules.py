@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.models.ops.documents import Documents
-from megatrain_cli.models.ops.recurrent import scan_kernel
+from megatrain_cli.models.ops.recurrent import fla_kernels, scan_kernel
 from megatrain_cli.models.ops.recurrent.twins import run_twin
 
 
@@ -27,6 +27,9 @@ def delta_rule(
     A head of the query and key may serve several consecutive heads of the value. `beta` is [tokens, value heads].
     `log_decay` is fp32, and has that shape too, or one more axis with a decay for each of a key's channels.
     """
+    kernel = Kernel.DELTA_RULE if log_decay.ndim == 2 else Kernel.CHANNEL_DELTA_RULE
+    if kernel in documents.kernels:
+        return fla_kernels.delta_rule(query, key, value, log_decay, beta, documents, state)
     shape = (1, value.shape[1], key.shape[2], value.shape[2])
     return run_twin("delta rule", [value, query, key, log_decay, beta], [], documents, state, shape)
 
@@ -38,6 +41,8 @@ def decayed_attention(
 
     Heads are grouped as in `delta_rule`. `log_decay` is fp32, and [tokens, value heads].
     """
+    if Kernel.DECAYED_ATTENTION in documents.kernels:
+        return fla_kernels.decayed_attention(query, key, value, log_decay, documents, state)
     shape = (1, value.shape[1], key.shape[2], value.shape[2])
     return run_twin("decayed attention", [value, query, key, log_decay], [], documents, state, shape)
 
