@@ -3,6 +3,7 @@
 The depth and every per-layer pattern are kept, so the parameters have the real model's names.
 """
 
+import math
 import re
 from copy import deepcopy
 from functools import partial
@@ -25,10 +26,13 @@ _OTHER_LAYERS_HEADS = r"num_attention_heads_per_layer|num_sliding_attention_head
 _INDEXER_HEADS = r"index(er)?_(n|num)_heads"
 _HEAD_SIZE = r".*(head_?dim|head_size|d_head|dim_head)|kv_channels"
 _WIDTH = (
-    r".*(_size|_dims?|_width|rank|_d_state|_d_ssm|conv_channels)(_mlp|_global|_per_layer_input)?"
+    r".*(_size|hidden_sizes|_dims?|_width|rank|_d_state|_d_ssm|conv_channels)(_mlp|_global|_per_layer_input)?"
     r"|(d|dim)_.*|dim|dff|n_inner|n_embe?d"
 )
-_NOT_WIDTH = rf"{_HEAD_SIZE}|.*(vocab|window|chunk|block_size|patch|image_size|batch|kernel|rotary).*|dim_model_base"
+_NOT_WIDTH = (
+    rf"{_HEAD_SIZE}|.*(vocab|codebook_size|window|chunk|block_size|pool_size|patch|image_size|batch|kernel|rotary).*"
+    r"|dim_model_base"
+)
 _EXPAND = r"(mamba_)?expand"
 _GROUPS = r"n_group|num_expert_groups?"
 
@@ -41,10 +45,12 @@ _EXPERT_GROUPS = 4
 _MOST_PER_TOKEN = 3
 _NGRAM_PARTS = 2
 _KEPT_WIDTH = 16
+_NORM_GROUPS = 32  # in the convolutions of an image's tokenizer
 # None of them is a hidden size or a usual head size, so tensors of unlike shapes keep unlike shapes.
 _WIDTHS = (24, 40, 48, 56, 72, 80)
 
 _FIRST_PLACEHOLDER = 120  # probes use only the ids below it
+_CODEBOOK = 4  # so that the ids of two fit among the placeholders
 _TOKEN = r".*_token_(id|ids|index)|(bos|eos|pad|unk|mask)_index|im_\w+_id|.*suppress_tokens"
 _PLACEHOLDER = r".*(image|img|video|audio|vision|visual|patch).*|(im|[be]o[iav])_.*"
 _TOWER = re.compile(r"vis|audio|image|vq|speech|perceiver|qformer|protein|resampler")
@@ -54,13 +60,14 @@ _LENGTH = (
     r"|block_size|local_attention|index_topk|indexer_budget|rel_extent|log_scaling_n_floor|(mem|reuse|clamp)_len"
     r"|floor_scale|heavily_compressed_attention"
 )
-_NOT_LENGTH = r".*(layer|pattern|num_|image|video|audio|seconds|chunk_size_).*"
+_NOT_LENGTH = r".*(layer|pattern|num_|image|video|audio|seconds|chunk_size_|inference_chunksize).*"
 # These act on the token that completes them, one token sooner than a window of the same length.
 _ACTS_WHEN_FULL = r"floor_scale|heavily_compressed_attention"
 # Sparse attention picks among blocks of this many tokens.
-_BLOCK = r"(index|sparse)_block_size|index_kpool|indexer_compress_ratio|compressed_sparse_attention"
+_BLOCK = r"(index|sparse)_block_size|index_kpool|index_compression|indexer_compress_ratio|compressed_sparse_attention"
 _SHORT_LENGTHS = (8, 10, 12)
 _SHORT_BLOCK = 2
+_SHORT_POOL = 16
 
 _CAP = r".*(soft_?cap|logit_cap|clip_qkv|qkv_clip|swiglu_limit).*"
 
@@ -122,11 +129,17 @@ def _shrink_matrices(network: Network, known: dict[int, int], hidden: int | None
     for setting in settings:
         setting.change(lambda real: widths.get(real, real))
     network.change(r".*multiple_of", lambda real: min(real, 8))
+    network.change("base_channels", lambda real: min(real, _NORM_GROUPS))
+    # xLSTM's config rounds these shares of the hidden size up to a multiple of 64, and its layers do not.
+    if share := network.first("qk_dim_factor"):
+        network.change("(qk|v)_dim_factor", lambda real: float(math.ceil(real / share)))
 
 
 def _shrink_heads(network: Network, heads: int | None) -> None:
     network.change(_HEADS, lambda _: _HEAD_COUNT)
     network.change(_INDEXER_HEADS, lambda real: min(real, _INDEXER_HEAD_COUNT))
+    if network.first("index_compression"):  # Kolibri's indexer borrows the query heads of one key head
+        network.change(_INDEXER_HEADS, lambda real: min(real, _HEAD_COUNT // 2))
     network.change(_OTHER_LAYERS_HEADS, lambda real: _HEAD_COUNT if real == heads else 2 * _HEAD_COUNT)
     for setting in network.find(_KEY_HEADS):
         # Sliding layers, linear attention and indexers have heads of their own, under a prefix.
@@ -216,6 +229,10 @@ def _shrink_vocabularies(network: Network) -> None:
         return VOCABULARY if real == vocabulary else min(real, _FIRST_PLACEHOLDER if real < vocabulary else VOCABULARY)
 
     network.change(r".*vocab(_size.*)?", rule, unless=r".*divisible.*")
+    network.change("codebook_size", lambda real: min(real, _CODEBOOK), unless=".*vocab.*")
+    # Where codebooks are a part of the text's vocabulary, each starts at one of these.
+    for rank, offset in enumerate(sorted(network.find(r".*_token_offset"), key=lambda setting: setting.real or 0)):
+        offset.put(_FIRST_PLACEHOLDER + rank * _CODEBOOK)
 
 
 def _move_tokens(networks: list[Network]) -> None:
@@ -251,6 +268,11 @@ def _shrink_lengths(network: Network, longest: int) -> None:
         _ACTS_WHEN_FULL, lambda real: LONGEST_PROBE + 1 if real > longest else length(min(real, longest - 1))
     )
     network.change(_BLOCK, block)
+    # An indexer may take the first and the latest tokens unasked, and choose the rest from a pool of blocks.
+    if network.first("index_topk") and network.first("index_topk") < longest:
+        network.change("index_num_local_tokens", lambda real: min(real, _SHORT_BLOCK))
+        network.change("index_num_sink_tokens", lambda _: 1)
+    network.change("index_pool_size", lambda real: _SHORT_POOL if real < longest else LONGEST_PROBE)
     for top_k, unit in ((".*_topk_blocks", "index_block_size"), ("index_topk", "compressed_sparse_attention")):
         if (size := network.first(unit)) and (count := network.first(top_k)):
             for setting in network.find(top_k):

@@ -1,6 +1,7 @@
 """Trains a small random model of every language model type in transformers, and compares with plain transformers.
 
 Run it from the repository's root: python -m scripts.validate.check_architectures [--jobs N] [--generate] [TYPE ...]
+After its tables it prints the lists of docs/reference/architectures.md.
 
 Exact means within 1e-5 of the loss and 2e-5 of the norm (relative) and 3e-5 of each weight, over two fp32 steps on rows
 of 4 to 24 tokens. A step in bf16 is tried too. A type is not shrinkable if plain transformers cannot build, save,
@@ -17,6 +18,7 @@ import multiprocessing
 import re
 import sys
 import tempfile
+import textwrap
 import time
 import traceback
 import warnings
@@ -38,6 +40,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from megatrain_cli.errors import InputError, one_line
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.config_settings import position_count, read_settings
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE, shrink
 from tests.support.families import auto_class, randomise
@@ -57,7 +60,7 @@ _MOST_PARAMETERS = 50_000_000
 _SETTINGS = {"data.packing": True, "resources.micro_batch_tokens": 64}
 _STRENGTHS = (1, 0.5, 0.25)
 _DEPTHS = (4, 6, 8)
-_DEPTH = r"num_hidden_layers|num_layers|n_layers?|decoder_layers"
+_DEPTH = r"num_hidden_layers|num_layers|n_layers?|decoder_layers|num_blocks"
 
 
 def _row(length: int) -> dict[str, list[int]]:
@@ -120,6 +123,8 @@ def _kinds_of_layer(config: PreTrainedConfig) -> set[Any]:
     if (count := model.num_parameters()) > _MOST_PARAMETERS:
         raise ValueError(f"it still has {count:,} parameters")
     names = {re.sub(r"\.\d+\.", ".", name) for name in model.state_dict()}
+    # Weights that layers share show only where there are enough layers.
+    names |= {re.sub(r"\.\d+\.", ".", f"shared {name}") for name in model.all_tied_weights_keys}
     return names | set(getattr(config.get_text_config(), "layer_types", None) or ())
 
 
@@ -273,7 +278,8 @@ def check_generation(case: str) -> Result:
 
 
 def _work(job: Callable[[str], Result], case: str, answer: Connection) -> None:
-    answer.send(job(case))
+    with hf_patches.without_timm():  # text does not pass through its towers, and it need not be installed
+        answer.send(job(case))
 
 
 def in_workers(
@@ -320,6 +326,26 @@ def tables(groups: dict[str, list[str]], results: dict[str, Result]) -> str:
     return "\n".join(lines)
 
 
+def lists(results: dict[str, Result]) -> str:
+    """The counts and the lists of types that docs/reference/architectures.md has."""
+    counts = Counter(result.outcome for result in results.values())
+    paragraphs = [
+        f"With transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]} on a CPU, "
+        f"{counts[EXACT]} of {len(results)} cases were exact, {counts[REFUSED]} were refused, and "
+        f"{counts[WRONG] + counts[CRASH] or 'none'} went wrong. Plain transformers could not train a small model of "
+        f"the other {counts[NOT_SHRINKABLE]} on text, so those are untested."
+    ]
+    alike = defaultdict(list)
+    for case, result in sorted(results.items()):
+        title = "Untested" if result.outcome == NOT_SHRINKABLE else result.outcome.capitalize()
+        if result.outcome == EXACT:
+            title += ", with packing" if result.detail.startswith("packed") else ", with padding"
+        if result.outcome == EXACT or not case.endswith(AS_DECODER):
+            alike[title].append(f"{case} (in fp32 only)" if "fp32 only" in result.detail else case)
+    paragraphs += [f"**{title}:** {', '.join(names)}." for title, names in sorted(alike.items())]
+    return "\n\n".join(textwrap.fill(paragraph, 120, break_on_hyphens=False) for paragraph in paragraphs)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help=f"such as llama or bert{AS_DECODER}; all of them by default")
@@ -345,6 +371,8 @@ def main() -> int:
         results[case] = result
         print(f"{time.monotonic() - start:4.0f} s  {case}: {result.outcome}: {result.detail}", file=sys.stderr)
     print(tables(groups, results))
+    if not arguments.generate:
+        print(f"\n{lists(results)}")
     return int(any(result.outcome in (WRONG, CRASH) for result in results.values()))
 
 
