@@ -82,4 +82,7 @@ def _look_up(module: nn.Module, input_ids: Tensor, positions: Tensor, earlier_id
         positions = torch.cat([positions[:, :1] + steps_back, positions], 1)
     document_numbers = (positions <= 0).cumsum(1)
     embeddings: Tensor = hf_patches.call_real_forward(module, input_ids, None, seq_idx=document_numbers)
-    return embeddings[:, -columns:]
+    if earlier_ids is None:
+        return embeddings
+    # A view would have other strides than a first chunk's result, and so a compiled graph of its own.
+    return embeddings[:, -columns:].clone(memory_format=torch.contiguous_format)

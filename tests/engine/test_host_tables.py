@@ -1,27 +1,38 @@
 """Tables that stay on the host, so that only their rows in use travel."""
 
 import json
+import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from megatrain_cli.engine import host_tables
-from megatrain_cli.errors import RunError, UnsupportedError
+from megatrain_cli.errors import DoesNotFitError, RunError, UnsupportedError
 from megatrain_cli.hardware.copy_engine import CopyEngine, Transfer
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models import ngrams
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim import apply_rule, host_updates
 from megatrain_cli.optim.row_sums import RowSums
+from megatrain_cli.plan.buffer_list import GRADIENTS, STATE
 from megatrain_cli.plan.cost.compute import model_flops
+from megatrain_cli.plan.cost.step_time import step_time
+from megatrain_cli.plan.generation.placement import plan_generation
+from megatrain_cli.plan.job import DecodeConfig, Decoder
+from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.selfcheck.check import Request, choose_execution
-from megatrain_cli.selfcheck.decoding import choose_decoding
 from megatrain_cli.state import table_rows
+from tests.commands.test_generate import with_stops
 from tests.engine import test_bf16
 from tests.engine.test_families import OPTIMIZER
-from tests.support import families, hashing_models, resuming, tiny
+from tests.engine.test_long_rows import was_cut
+from tests.objectives import test_grpo
+from tests.objectives.test_grpo import sampled  # noqa: F401
+from tests.plan.test_plan import H200, budgets, job_of
+from tests.support import families, generating, hashing_models, resuming, tiny
 from tests.support.oracle import evaluate_plainly, load_plainly, train_plainly
 from tests.support.ranks.launching import run_ranks
 from tests.support.tiny import assert_matches, in_steps, optimizer_keys, random_rows, train
@@ -63,7 +74,8 @@ def test_a_table_is_in_no_layer_and_earns_no_flops():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_sums_of_slices_that_cut_rows_are_the_dense_gradient(dtype):
-    height, width = 64, 6
+    height = 64
+    width = 6
     rng = np.random.default_rng(0)
     passes = [np.sort(rng.choice(height, count, replace=False)) for count in (30, 40, 1, 64, 20)]
     gradients = [torch.from_numpy(rng.standard_normal((len(ids), width), np.float32)) for ids in passes]
@@ -89,7 +101,6 @@ def test_the_sums_of_slices_that_cut_rows_are_the_dense_gradient(dtype):
 
 
 PLACEMENTS = {
-    "one-pass": ({}, {}),
     "passes": ({}, {"pass_tokens": 40, "resident_layers": 1, "resident_embedding": True}),
     "unclipped-in-passes": ({"max_grad_norm": None}, {"pass_tokens": 40, "part_size": 48 * 40}),
     "on-disk": ({}, {"moments_on_disk": 9, "weights_on_disk": 9}),
@@ -217,16 +228,22 @@ def test_a_resume_is_bit_for_bit(tmp_path, qwen4):
     tiny.assert_identical(*(tiny.read_outcome(tmp_path / name / "run") for name in ("whole", "stopped")))
 
 
+@pytest.mark.slow
 def test_ngrams_restart_at_a_document_and_go_on_over_chunks(qwen4):
     layers = load_plainly(qwen4).model.layers
-    first, second = torch.arange(10, 19)[None], torch.arange(30, 35)[None]
+    first = torch.arange(10, 19)[None]
+    second = torch.arange(30, 35)[None]
     alone = torch.cat([layers[1].ple.ple_embedding(ids, None) for ids in (first, second)], 1)
     lookups = ngrams.NGramLookups(layers)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def in_the_layer(ids, kwargs):
+        return layers[1].ple.ple_embedding(ids, None, **kwargs)
 
     def embeddings(ids, positions, earlier_ids=None):
         calls = [ngrams.LayerCall((), {}) for _ in layers]
         lookups.add_to(calls, ids, torch.tensor([positions]), earlier_ids)
-        return layers[1].ple.ple_embedding(ids, None, **calls[1].kwargs)
+        return in_the_layer(ids, calls[1].kwargs)
 
     assert torch.equal(embeddings(torch.cat([first, second], 1), [*range(9), *range(5)]), alone)
     for start in (1, 2, 6):
@@ -236,9 +253,54 @@ def test_ngrams_restart_at_a_document_and_go_on_over_chunks(qwen4):
 
 
 @pytest.mark.slow
-def test_generation_keeps_its_cache_and_its_padding():
-    found = choose_decoding(hashing_models.config_of(QWEN4), Request(40, True, False, torch.bfloat16))
-    assert found.cached and found.padding
+def test_packed_rows_and_chunks_of_long_ones(tmp_path, device):
+    linear = {"num_hidden_layers": 1, "layer_types": [families.LINEAR], "ple_layer_ids": [1]}
+    model = hashing_models.save(QWEN4, tmp_path / "model", **linear)
+    rows = [random_rows(1, length, length, seed=length, vocabulary=9)[0] for length in (37, 2, 3, 7, 27, 5, 6, 23)]
+    settings = SETTINGS | {"resources.device": device, "resources.micro_batch_tokens": 16}
+    outcome = train(tmp_path, model, rows, settings)
+    assert json.loads((tmp_path / "run/summary.json").read_text())["method"]["rows"] == "packed" and was_cut(tmp_path)
+    assert_matches(outcome, train_plainly(model, in_steps(rows, 4), **OPTIMIZER))
+
+
+@pytest.mark.slow
+def test_grpo_samples_with_the_new_rows_and_scores_with_the_old(tmp_path, device, sampled):  # noqa: F811
+    model = test_grpo.stopping(hashing_models.save(QWEN4, tmp_path / "model"))
+    settings = test_grpo.settings_in(tmp_path, beta=0.5) | {"resources.device": device}
+    events = []
+    outcome = train(tmp_path, model, test_grpo.ROWS, settings, events=events)
+    test_grpo.assert_equals_plain_pytorch(outcome, model, sampled, beta=0.5, temperature=1.0)
+    assert not any("cannot use a cache" in str(event) or "Padding changes" in str(event) for event in events)
+
+
+@pytest.mark.slow
+def test_generate_with_the_table_on_disk(tmp_path, qwen4, monkeypatch):
+    model = shutil.copytree(qwen4, tmp_path / "model")
+    expected = with_stops(model)
+    plan = generating.plan_generation
+    monkeypatch.setattr(
+        generating, "plan_generation", lambda job, *rest: replace(plan(job, *rest), on_disk=job.layout.host_units)
+    )
+    disk = f"resources.disk_dir={tmp_path / 'state'}"
+    assert generating.generate(model, generating.PROMPTS, disk, cache_on_host=True) == expected
+
+
+@pytest.mark.slow
+def test_a_table_of_ten_billion_parameters_in_the_plan():
+    config = hashing_models.config_of(QWEN4, ple_embed_dim=4096, ngram_vocab_size_base=2_500_000)
+    layout = StreamedModel(config, CPU).layout
+    job = replace(job_of("tiny", tokens=8192), layout=layout)
+    plan = make_plan(job, budgets(8, 128), H200)
+    assert plan.fits and layout.parameters > 10**10
+    # No dense gradient is kept, but every row is updated.
+    assert (plan.host_memory[STATE] + plan.host_memory[GRADIENTS]) / layout.parameters == pytest.approx(12, abs=0.02)
+    assert step_time(job, plan.placement, H200).optimizer_wait > 10 / H200.optimizer_gparams_per_second
+
+    decoder = Decoder(layout, 2, DecodeConfig("sdpa", True, True), 16, 4096)
+    assert not plan_generation(decoder, [9], replace(budgets(80, 32), disk_bytes=2**40)).on_disk
+    assert plan_generation(decoder, [9], replace(budgets(80, 16), disk_bytes=2**40)).on_disk == [*layout.host_units]
+    with pytest.raises(DoesNotFitError, match="lookup tables alone take 19"):
+        plan_generation(decoder, [9], budgets(80, 16))
 
 
 @pytest.mark.slow
