@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from megatrain_cli.core.shards import Shard
-from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
+from megatrain_cli.engine.gradients.gradient_sum import GradientSum, add_rows, gradients_of
 from megatrain_cli.engine.gradients.reducer import GradientReducer
 from megatrain_cli.engine.layer_runner import mixed_precision
-from megatrain_cli.engine.tables import add_rows
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.compiler import Compiler, vary
 from megatrain_cli.models import hf_patches
