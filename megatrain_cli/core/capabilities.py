@@ -51,13 +51,14 @@ class Capabilities:
         """Decides them. `plain_attention` says that attention is megatrain's own, and has no dropout."""
         widest = device.widest_flash_head if element_bytes == BF16_BYTES else 0
         keepable = keeping_kernel_takes(layout.head_size, layout.head_size, widest, on_gpu=device.is_gpu)
+        # The model's own recurrences loop over the sequence, which the compiler would unroll for every length.
+        looping = frozenset(index for index in layout.recurrent_layers if not layout.carried_sizes[index])
         return cls(
             widest_flash_head=widest,
             has_flash=flash_takes(layout.head_size, layout.head_size, widest),
             can_keep_attention=keepable and plain_attention and not layout.caps_scores,
             adds_into_fp32=element_bytes == FP32_BYTES or device.has_mixed_matmul,
-            # The model's own recurrences loop over the sequence, which the compiler would unroll for every length.
-            uncompiled_layers=frozenset(index for index in layout.recurrent_layers if not layout.carried_sizes[index]),
+            uncompiled_layers=looping | layout.junctions,  # each junction would need a graph of its own
             kernels=device.kernels if element_bytes == BF16_BYTES else frozenset(),
         )
 

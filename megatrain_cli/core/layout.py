@@ -166,7 +166,7 @@ class ModelLayout:
     """A model's units and sizes. Where the embedding and the head share a weight, they are one unit."""
 
     embedding: Unit
-    layers: tuple[Unit, ...]
+    layers: tuple[Unit, ...]  # one for each call, so a unit comes again where layers loop or share their weights
     head: Unit
     hidden_size: int
     vocab_size: int
@@ -192,6 +192,9 @@ class ModelLayout:
     host_tables: tuple[HostTable, ...]
     expert_blocks: dict[Unit, ExpertBlock]  # of the layers whose experts could travel in groups
     edits_logits: bool  # a soft-cap or a scale follows the head's matrix
+    calls_in_order: bool = True  # the calls are those of one list of layers, each once
+    junctions: frozenset[int] = frozenset()  # the calls that the model's own forward runs before, for their inputs
+    detached_layers: frozenset[int] = frozenset()  # the calls that the model makes with autograd off
 
     @property
     def tied(self) -> bool:
@@ -252,13 +255,35 @@ class ModelLayout:
         return sum(unit.trained_size for unit in self.device_units)
 
     @cached_property
+    def calls_of(self) -> dict[Unit, list[int]]:
+        """Each of the layers' units once, with its indices among them."""
+        calls: dict[Unit, list[int]] = {}
+        for index, layer in enumerate(self.layers):
+            calls.setdefault(layer, []).append(index)
+        return calls
+
+    @cached_property
+    def repeated(self) -> frozenset[Unit]:
+        """The units whose gradient is a sum over several calls."""
+        return frozenset(unit for unit, calls in self.calls_of.items() if len(calls) > 1)
+
+    @cached_property
+    def layers_first_called_from(self) -> tuple[tuple[Unit, ...], ...]:
+        """Entry i has, once each, the layers' units that are not among the first i."""
+        starts = range(len(self.layers) + 1)
+        return tuple(tuple(unit for unit, calls in self.calls_of.items() if calls[0] >= start) for start in starts)
+
+    @cached_property
     def size_before(self) -> tuple[int, ...]:
-        """Entry i is the size of the first i layers together."""
-        return tuple(accumulate((layer.size for layer in self.layers), initial=0))
+        """Entry i is the size of the first i layers together, with each unit counted once."""
+        sizes = (layer.size if self.calls_of[layer][0] == index else 0 for index, layer in enumerate(self.layers))
+        return tuple(accumulate(sizes, initial=0))
 
     @cached_property
     def trained_size_before(self) -> tuple[int, ...]:
-        return tuple(accumulate((layer.trained_size for layer in self.layers), initial=0))
+        calls = enumerate(self.layers)
+        sizes = (layer.trained_size if self.calls_of[layer][0] == index else 0 for index, layer in calls)
+        return tuple(accumulate(sizes, initial=0))
 
     @cached_property
     def keepable_in_last(self) -> tuple[Counter[tuple[int, int]], ...]:

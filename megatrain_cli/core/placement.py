@@ -75,7 +75,7 @@ class Placement:
         """Those off the device, in the order in which they go to disk: from the one that a forward pass needs last."""
         embedding = () if self.resident_embedding else (layout.embedding,)
         head = () if self.resident_head or layout.tied else (layout.head,)
-        return head + layout.layers[self.resident_layers :][::-1] + layout.host_units + embedding
+        return head + layout.layers_first_called_from[self.resident_layers][::-1] + layout.host_units + embedding
 
     def resident_size(self, layout: ModelLayout) -> int:
         return layout.size_before[self.resident_layers] + sum(unit.size for unit in self.resident_ends(layout))

@@ -256,15 +256,16 @@ class Engine:
                 self._kept.prefetch(index - 1)
             elif layout.embedding_trains:
                 self.weights.prefetch(self._tables.embedding)
+            calls = layout.calls_of[layout.layers[index]]  # each gives the unit a share of its gradient
             if index not in self._grouped:
-                self._reduce_gradient.expect(layout.layers[index])
+                self._reduce_gradient.expect(layout.layers[index], first=index == calls[-1])
             hidden = self._inputs.acquire(index)
             total = GradientSum(layers[index], self._device.torch)
             run_backward = self._grouped.backward if index in self._grouped else self._layer_backward
             with self._kept.reading(index) as kept:
                 run_backward(index, batch, hidden, kept, grad_output, total, self._aux_loss)
             self._inputs.release(index)
-            self._reduce_gradient.begin(total)
+            self._reduce_gradient.begin(total, first=index == calls[-1], last=index == calls[0])
             del total
         self._reduce_gradient.finish()
 

@@ -56,7 +56,7 @@ class Weights:
             if isinstance(state := model_state[layer], ShardedState)
         }
         groups = {
-            "layer slots": self.layers,
+            "layer slots": tuple(dict.fromkeys(self.layers)),
             "group slots": tuple(group.unit for groups in self.expert_groups.values() for group in groups),
             "end slots": tuple(units[0] for units in ends),
             "shard slots": tuple(shard for units in ends for shard in units[1:]),
@@ -124,6 +124,8 @@ class Weights:
     def acquired(self, unit: Unit, purpose: str) -> Iterator[list[torch.Tensor]]:
         """Yields the weights of a unit that has been prefetched, in the order of `unit.tensors`."""
         slot = self._slots.get(unit)
+        if slot and self.layout.repeated:  # two units in a row may then have one slot, which the later has taken by now
+            self.prefetch(unit)
         weights = self.states[unit].weights(slot.acquire(self._tag(unit)) if slot else None)
         with self.slot_maker.device.timeline.computing(f"{purpose} of {unit.name}"):
             yield weights

@@ -118,17 +118,21 @@ class Generator:
 
     def _forward_pass(self, micro_batches: Sequence[DecodeMicroBatch], caches: KVCaches) -> Tensor:
         """Returns the last layer's output for each sequence's latest token."""
+        # Otherwise only the model knows which part of the cache a call uses, so all of it stays on the device.
+        in_order = self.job.layout.calls_in_order
         with self._bound(0):
             caches.begin_pass(micro_batches)
             prologues = [partial(self._prologue, micro) for micro in micro_batches]
             for micro, lookups in zip(micro_batches, self._tables.lookups(prologues, {}), strict=True):
                 micro.hidden, micro.calls = self._prologue(micro, lookups)
                 micro.shared = {}
+                if not in_order:
+                    micro.cut_down_cache()
             del lookups  # it holds the tables' rows
         for index, layer in enumerate(self.streamed_model.layers):
             with self._bound(index + 1), self._experts.streaming(index):
                 for micro in micro_batches:
-                    with caches.present(index, micro):
+                    with caches.present(index, micro) if in_order else nullcontext():
                         call = replace(micro.calls[index], shared=micro.shared)
                         output = self.streamed_model.run_layer(layer, micro.hidden.float(), call)
                     micro.hidden = output.hidden

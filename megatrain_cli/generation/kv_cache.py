@@ -79,6 +79,11 @@ class DecodeMicroBatch:
         self._unread = latest if self.cache is not None else np.hstack([self._unread[rows], latest])
         self._length += 1
 
+    def cut_down_cache(self) -> None:
+        """Drops the sequences that have ended from every layer's cache at once."""
+        if self.cache is not None and self.survivors is not None:
+            self.cache.reorder_cache(self.survivors)  # type: ignore[arg-type]
+
 
 @dataclass
 class _Stowed:

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from megatrain_cli.core.capabilities import Reach
+from megatrain_cli.errors import UnsupportedError
 from megatrain_cli.models import hf_patches
 
 # Dictionaries whose keys look like settings of the architecture and are not.
@@ -104,6 +105,12 @@ def random_settings(config: PreTrainedConfig) -> dict[str, float]:
     """The dropout, layerdrop and router jitter that training the language model would apply."""
     settings = read_settings(config.get_text_config()).find(RANDOM, unless=_OTHER_HEADS)
     return {setting.key: float(max(setting.numbers)) for setting in settings if setting.numbers}
+
+
+def refuse_layerdrop(config: PreTrainedConfig) -> None:
+    for name in random_settings(config):
+        if "layerdrop" in name:
+            raise UnsupportedError(f"it skips layers at random. Set {name} to 0 under model.overrides")
 
 
 def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:

@@ -67,15 +67,13 @@ class LayerSizes:
         self._structure = structure
         self._trains = trains
         self._hidden_size = structure.hidden.after[-1]
-        self._state = math.prod(structure.hidden.before + structure.hidden.after)
+        self._state = structure.state_width
         self.heads: int = setting(config, "num_attention_heads") or 1
         self._query = self.heads * (_head_size(config) or self._hidden_size // self.heads)
         self._key = self._query * (setting(config, "num_key_value_heads") or self.heads) // self.heads
         self._experts = ExpertSpec.of(config, layers)
         self._per_layer = list(getattr(config, "per_layer_config", ()))
-        self._types = getattr(config, "layer_types", None) or []
-        if len(self._types) != len(layers):
-            self._types = ["sliding_attention"] * len(layers)
+        self._types = _types_of(config, structure.depths)
         # A layer with no indexer may be passed an earlier one's indices.
         self._shared_dense_length = dense_length(config, layers) if structure.passed_on else None
         self.kinds = tuple(map(self._kind, range(len(layers)), layers, units))
@@ -242,6 +240,14 @@ class LayerSizes:
             *(module for module in layer.modules() if isinstance(module, nn.Conv1d) and module.weight.shape[1] > 1),
         ]
         return f"a module of the class {type(strange[0]).__name__}" if strange else None
+
+
+def _types_of(config: Any, depths: Sequence[int | None]) -> list[str]:
+    """The config's type of each call's layer. Where it lists none, any window that it has is taken to apply."""
+    listed = getattr(config, "layer_types", None) or []
+    if len(listed) <= max(depth or 0 for depth in depths):
+        return ["mlp" if depth is None else "sliding_attention" for depth in depths]
+    return ["mlp" if depth is None else listed[depth] for depth in depths]
 
 
 def _mixers(layer: nn.Module) -> dict[str, nn.Module]:

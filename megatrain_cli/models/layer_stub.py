@@ -1,10 +1,12 @@
 """Stands in for every layer's `forward`, so that a call of the whole model runs all but its layers."""
 
 from collections.abc import MutableMapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from torch import Tensor
+
+from megatrain_cli.models.wiring.spec import Junction, Place
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class LayerCall:
     kwargs: dict[str, Any]
     shared_keyword: str | None = None  # of a mapping in which a layer leaves tensors for later ones
     shared: dict[Any, Any] = field(default_factory=dict)  # what earlier layers have left there, or have returned
+    # These two are for a model with a `Wiring`.
+    junction: Junction | None = None
+    detached: bool = False
+
+    def with_arguments(self, others: dict[Place, Any]) -> "LayerCall":
+        """The call with some of its arguments replaced."""
+        args = tuple(others.get(place, value) for place, value in enumerate(self.args, start=1))
+        return replace(self, args=args, kwargs={key: others.get(key, value) for key, value in self.kwargs.items()})
 
     def arguments(self, shared: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments to call the layer with. `shared` is a copy of that field, which the layer may add to."""
@@ -40,8 +50,23 @@ class LayerCall:
         return [filled_in(value) for value in self.args], kwargs
 
 
+def by_place(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Place, Any]:
+    """A layer's arguments by position or keyword, with the hidden state at 0 however it was given."""
+    arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    if not args:
+        arguments[0] = arguments.pop("hidden_states")
+    return arguments
+
+
 class PrologueOver(Exception):
-    """Ends a call of the model at its last layer."""
+    """Ends a call of the model early, once it has shown what was wanted."""
+
+
+class StubMode(Protocol):
+    """What the stub does when it is called."""
+
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Tensor:
+        """The hidden state to return."""
 
 
 class Recorder:
@@ -77,13 +102,17 @@ class LayerStub:
     """What the model calls in place of each layer. It has a mode only during a call of the model."""
 
     def __init__(self) -> None:
-        self.mode: Recorder | Replayer | None = None
+        self.mode: StubMode | None = None
         self.output_length = 0  # of the tuple that the model expects from a layer, or 0 for a bare tensor
         self.passed_on: tuple[Returned, ...] = ()  # the parts of that tuple that the model gives to later layers
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward_bare(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Stands in for a module that returns one tensor, whatever the layers do."""
         assert self.mode is not None
-        hidden = self.mode.answer(args, kwargs)
+        return self.mode.answer(args, kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = self.forward_bare(*args, **kwargs)
         if not self.output_length:
             return hidden
         output: list[Any] = [hidden, *[None] * (self.output_length - 1)]

@@ -3,6 +3,7 @@
 All three are the model's own code. Hidden states come and go as [rows, columns, width], whatever the model's shape.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -30,8 +31,10 @@ from megatrain_cli.models.ops.experts.block import SUM_ATTRIBUTES, prepare_block
 from megatrain_cli.models.ops.experts.llama4 import run_only_chosen_experts
 from megatrain_cli.models.ops.linear import StreamedLinear, take_over
 from megatrain_cli.models.ops.recurrent.mixers import take_over_mixers
-from megatrain_cli.models.structure import find_layers, trace_structure
+from megatrain_cli.models.structure import trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of
+from megatrain_cli.models.wiring.layers import find_layers
+from megatrain_cli.models.wiring.replay import WiredRecorder, WiredState
 
 _CPU = torch.device("cpu")
 _PLAIN = ExecutionConfig()  # any model can be built so
@@ -65,6 +68,8 @@ class StreamedModel:
         for part in (model.config, model.config.get_text_config()):
             part.update({"output_attentions": False, "output_hidden_states": False, "return_dict": True})
             part.output_router_logits = False  # the stubbed layers have none to give
+            if hasattr(part, "max_inference_chunksize"):  # past it, xLSTM would call its layers for each chunk of a row
+                part.max_inference_chunksize = sys.maxsize
         self.layers = find_layers(model)
         self._layer_stub = LayerStub()
         hf_patches.replace_forward(self.layers, self._layer_stub.forward)
@@ -72,6 +77,8 @@ class StreamedModel:
         _compute_buffers(model)
         structure = trace_structure(model, self.layers, self._layer_stub, self._stand_in(_CPU))
         structure = self._ngrams.in_structure(structure)
+        self.layers = structure.layers
+        self._wired = WiredState(model, self._layer_stub, structure.wiring) if structure.wiring else None
         if not execution.sharing:
             structure = replace(structure, shares_state=False, passed_on=())
         layout = cut_into_units(model, self.layers, structure, frozen)
@@ -84,7 +91,7 @@ class StreamedModel:
         self._hidden = structure.hidden
         self._reshapes_to_input = structure.reshapes_to_input
         self._router_logits: list[Tensor] = []
-        self.balancing = tap_routers(model, self.layers, self._note_router) if execution.balancing else None
+        self.balancing = tap_routers(model, set(self.layers), self._note_router) if execution.balancing else None
         take_over(model)
         text_config = model.config.get_text_config()
         self._llama4 = Llama4Arguments(text_config, self.layers)
@@ -179,7 +186,7 @@ class StreamedModel:
 
         `earlier_ids` are the last tokens before these rows, on the host, if they go on from earlier ones.
         """
-        recorder = Recorder(len(self.layers))
+        recorder = WiredRecorder(self._wired.wiring) if self._wired else Recorder(len(self.layers))
         self._layer_stub.mode = recorder
         if self.execution.attention == hf_patches.BACKEND:
             others["documents"] = documents
@@ -192,9 +199,16 @@ class StreamedModel:
         calls = recorder.calls
         if documents is not None and self.execution.attention == hf_patches.BACKEND:
             calls = self._llama4.mend(calls, position_ids, documents)
-        return self._hidden.to_engine(recorder.hidden), calls
+        hidden = recorder.first_state() if isinstance(recorder, WiredRecorder) else recorder.hidden
+        return self._hidden.to_engine(hidden), calls
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
+        if self._wired is None:
+            return self._call_layer(layer, hidden, call)
+        output = self._call_layer(layer, *self._wired.inputs(hidden, call))
+        return LayerOutput(self._wired.after(hidden, call, output.hidden), output.written, output.router_logits)
+
+    def _call_layer(self, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
         shared = dict(call.shared)
         args, kwargs = call.arguments(shared)
         CURRENT_CALL.documents = kwargs.get("documents")
@@ -227,6 +241,8 @@ class StreamedModel:
 
         The only way to the model's tail is through its prologue, which gets one token, and whose result is dropped.
         """
+        if self._wired is not None:
+            return self._wired.logits(hidden)
         rows = hidden[None]
         ids = self._any_token
         if self._reshapes_to_input:  # a row for each token, which needs no positions and no square mask

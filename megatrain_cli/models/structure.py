@@ -14,7 +14,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from megatrain_cli.errors import UnsupportedError, one_line
-from megatrain_cli.models.layer_stub import LayerStub, Replayer, Returned
+from megatrain_cli.models.layer_stub import LayerStub, Replayer, Returned, by_place
+from megatrain_cli.models.wiring.layers import depths_of
+from megatrain_cli.models.wiring.replay import blank_output
+from megatrain_cli.models.wiring.spec import Wiring
+from megatrain_cli.models.wiring.trace import trace_wiring
 
 _ROWS = 1
 _COLUMNS = 7
@@ -45,6 +49,9 @@ class HiddenShape:
 class ModelStructure:
     """What a call of the model shows of its parts outside the layers."""
 
+    layers: list[nn.Module]  # one for each call, so a module may come several times
+    depths: list[int | None]  # the place of each in the model's own list, which the config's settings by layer go by
+    wiring: Wiring | None
     hidden: HiddenShape
     # The weights that are read before the layers, those of them that are not only looked up, and those read after.
     prologue: set[Tensor]
@@ -58,13 +65,10 @@ class ModelStructure:
     edits_logits: bool
     reshapes_to_input: bool  # after the layers, so that it takes only as many tokens as it was given ids
 
-
-def find_layers(model: Any) -> list[nn.Module]:
-    """The list of modules that has the most parameters."""
-    for root in (model.get_decoder(), model):
-        if lists := [module for module in root.modules() if isinstance(module, nn.ModuleList) and len(module)]:
-            return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
-    raise UnsupportedError("it has no list of layers. Check num_hidden_layers")
+    @property
+    def state_width(self) -> int:
+        """For one token, of the engine's hidden state."""
+        return self.wiring.width if self.wiring else math.prod(self.hidden.before + self.hidden.after)
 
 
 def trace_structure(
@@ -77,7 +81,8 @@ def trace_structure(
         layer_stub.output_length = output_length
         layer_stub.passed_on = tuple(Returned(1 + index) for index in range(stand_ins))
         try:
-            structure = _watch(model, layers, layer_stub, weights)
+            called, wiring = trace_wiring(model, layers, layer_stub)
+            structure = _watch(model, called, wiring, layer_stub, weights)
         except Exception as error:  # the model's own code, given the wrong kind of output by its layers
             failures.append(error)
         else:
@@ -133,7 +138,9 @@ class _Watcher(TorchFunctionMode):
             self.from_tokens.update(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
 
 
-def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weights: set[Tensor]) -> ModelStructure:
+def _watch(
+    model: Any, layers: list[nn.Module], wiring: Wiring | None, layer_stub: LayerStub, weights: set[Tensor]
+) -> ModelStructure:
     before = _Watcher(weights)
     after = _Watcher(weights)
     called: list[nn.Module] = []
@@ -142,33 +149,37 @@ def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weigh
     with ExitStack() as hooks, ExitStack() as watching, torch.enable_grad(), torch.random.fork_rng(devices=[]):
 
         def enter_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            hidden = args[0] if args else kwargs["hidden_states"]
-            if inputs and not hidden.is_set_to(inputs[0]):  # Gemma 4 takes a slice that is all of it
+            others = by_place(args, kwargs)
+            hidden = others.pop(0)
+            index = len(called)
+            if wiring is None and inputs and not hidden.is_set_to(inputs[0]):  # Gemma 4 takes a slice that is all of it
                 raise UnsupportedError("it changes the hidden state between its layers")
-            layer_stub.mode = Replayer(hidden)
+            layer_stub.mode = Replayer(blank_output(wiring, index, hidden) if wiring else hidden)
             inputs.append(hidden)
             called.append(layer)
-            arguments.extend(
-                value for value in (*args[1:], *kwargs.values()) if value is not kwargs.get("hidden_states")
-            )
+            remade = wiring.remade(index) if wiring else ()
+            arguments.extend(value for place, value in others.items() if place not in remade)
             if len(called) == len(layers):
                 watching.close()
                 watching.enter_context(after)
 
-        for layer in layers:
+        for layer in set(layers):
             hooks.enter_context(layer.register_forward_pre_hook(enter_layer, with_kwargs=True))
         ids = torch.zeros(_ROWS, _COLUMNS, dtype=torch.int64)
         before.from_tokens.add(ids)
         watching.enter_context(before)
         logits = model(input_ids=ids, position_ids=torch.arange(_COLUMNS)[None], use_cache=False).logits
-    if called != list(layers):
-        raise UnsupportedError("it does not call each of its layers once, in order")
+    if called != layers:
+        raise UnsupportedError("it does not always call the same layers in the same order")
     shape = tuple(inputs[0].shape)
     axis = next((axis for axis in range(len(shape) - 2) if shape[axis : axis + 2] == (_ROWS, _COLUMNS)), None)
     if axis is None:
         raise UnsupportedError(f"its hidden state, of shape {list(shape)}, has no axes for rows and tokens")
     needing = {leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.requires_grad}
     return ModelStructure(
+        layers=layers,
+        depths=depths_of(model, layers),
+        wiring=wiring,
         hidden=HiddenShape(shape[:axis], shape[axis + 2 :]),
         prologue=before.read,
         dense=before.dense,
@@ -179,7 +190,7 @@ def _watch(model: Any, layers: Sequence[nn.Module], layer_stub: LayerStub, weigh
         passed_on=tuple(dict.fromkeys(argument for argument in arguments if isinstance(argument, Returned))),
         vocab_size=logits.shape[-1],
         edits_logits=after.last_product is None or logits.data_ptr() != after.last_product.data_ptr(),
-        reshapes_to_input=_reshapes_to_input(model, ids[:, :1]),
+        reshapes_to_input=wiring is None and _reshapes_to_input(model, ids[:, :1]),
     )
 
 

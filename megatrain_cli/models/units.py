@@ -61,8 +61,12 @@ def cut_into_units(
         for weight in on_host
     )
     # The prologue makes a layer's lookup of n-grams, and so has its weights.
-    in_layers = ([weight for weight in weights_of(layer) if weight not in structure.prologue] for layer in layers)
-    layer_units = tuple(take(f"layer {index}", weights) for index, weights in enumerate(in_layers))
+    in_layers = [[weight for weight in weights_of(layer) if weight not in structure.prologue] for layer in layers]
+    units: dict[frozenset[Tensor], Unit] = {}  # layers with the same weights are one unit
+    for weights in in_layers:
+        if frozenset(weights) not in units:
+            units[frozenset(weights)] = take(f"layer {len(units)}", weights)
+    layer_units = tuple(units[frozenset(weights)] for weights in in_layers)
     prologue = structure.prologue.difference(on_host)
     epilogue = structure.epilogue
     if prologue & epilogue:
@@ -99,6 +103,9 @@ def cut_into_units(
         host_tables=host_tables,
         expert_blocks=find_expert_blocks(model, layers, layer_units),
         edits_logits=structure.edits_logits,
+        calls_in_order=structure.depths == list(range(len(layers))),
+        junctions=frozenset(structure.wiring.junctions if structure.wiring else ()),
+        detached_layers=structure.wiring.detached if structure.wiring else frozenset(),
     )
     if not layout.trained_size:
         raise InputError("model.freeze leaves nothing to train. Narrow its patterns.")

@@ -63,7 +63,8 @@ def device_buffers(job: Job, placement: Placement) -> list[Buffer]:
         Buffer("row states", ROW_KEYS, "device", row_chunks * max(layout.carried_sizes), "F32"),
     ]
     carries_sums = job.splits_steps(placement) and placement.resident_trained_size(layout) < layout.device_trained_size
-    if carries_sums or end_sizes(layout, placement.part_size).waiting_sum:
+    repeats = any(unit.trained_size for unit in layout.repeated.difference(layout.layers[: placement.resident_layers]))
+    if carries_sums or repeats or end_sizes(layout, placement.part_size).waiting_sum:
         size = sum_slot_size(layout, placement.experts_in_group)
         buffers.append(Buffer("sum slot", IN_TRANSIT, "device", size, "F32"))
     return buffers
@@ -172,7 +173,7 @@ def unit_buffers(
                 Buffer("moments", STATE, moments_tier, state_format.moment_bytes(part.trained_size), "U8"),
             ]
         if owned and not unit.stays_on_host:  # such a table has the "row sums" instead
-            if splits_steps or (shards and part in shards.tied_units):
+            if splits_steps or unit in job.layout.repeated or (shards and part in shards.tied_units):
                 listed.append(Buffer("partial_sum", GRADIENTS, tier, part.trained_size, "F32"))
             elif holds_gradient(tier, job.clipping):
                 listed.append(Buffer("gradient", GRADIENTS, tier, part.trained_size, dtype))

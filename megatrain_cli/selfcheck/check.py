@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, logging
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.errors import InputError, UnsupportedError, one_line
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.models.config_settings import random_settings
+from megatrain_cli.models.config_settings import random_settings, refuse_layerdrop
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.ops.attention.sparse.spec import indexer_reach
 from megatrain_cli.models.ops.experts.balancing import COEFFICIENTS
@@ -62,9 +62,8 @@ def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Req
 
 def on_a_shrunken_model(config: PreTrainedConfig, request: Request, find: Callable[[Reference], _Found]) -> _Found:
     """Calls `find` with the reference, once what no probe can show has been ruled out."""
+    refuse_layerdrop(config)
     for name, value in random_settings(config).items():
-        if "layerdrop" in name:
-            raise UnsupportedError(f"it skips layers at random. Set {name} to 0 under model.overrides")
         if not 0 <= value < 1:
             raise InputError(f"The config's {name} must be a number from 0 to below 1.")
     with _quietly():

@@ -15,9 +15,9 @@ from megatrain_cli.errors import UnsupportedError
 from megatrain_cli.models.build import build
 from megatrain_cli.models.integer_weights import as_held, draw_routes
 from megatrain_cli.models.ops.experts.spec import ExpertSpec, is_in_an_expert
-from megatrain_cli.models.structure import find_layers
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.models.units import weights_of
+from megatrain_cli.models.wiring.layers import find_layers
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE
 from megatrain_cli.state.unit_state import ModelState
 

@@ -31,8 +31,8 @@ class PartialSums:
     first_pass: bool = True
     last_pass: bool = True
 
-    def prefetch(self, unit: Unit) -> None:
-        if not self.first_pass and unit in self.sums and unit not in self.resident:
+    def prefetch(self, unit: Unit, *, first: bool) -> None:
+        if not (first and self.first_pass) and unit in self.sums and unit not in self.resident:
             self._prefetch(unit, 0)
 
     def _prefetch(self, unit: Unit, start: int) -> None:
@@ -96,12 +96,12 @@ class GradientReducer:
     _in_flight: _InFlight | None = None
     _squared_norms: list[Tensor] = field(default_factory=list)
 
-    def expect(self, layer: Unit) -> None:
-        """Call before a layer's backward, to fetch the earlier passes' sum that will be needed after it."""
+    def expect(self, layer: Unit, *, first: bool = True) -> None:
+        """Call before a layer's backward, to fetch the sum of the earlier shares that will be needed after it."""
         if self.ranks.topology.size == 1:
-            self.sums.prefetch(layer)
+            self.sums.prefetch(layer, first=first)
         elif self._in_flight is not None:
-            self.sums.prefetch(self._in_flight.total.unit)
+            self.sums.prefetch(self._in_flight.total.unit, first=self._in_flight.first)
 
     def begin(self, total: GradientSum, *, first: bool = True, last: bool = True) -> None:
         """Starts a sum, which runs until the next call. The flags are of the shares that a pass gives the unit."""

@@ -116,11 +116,12 @@ def _cut_off(model: PreTrainedModel, layout: ModelLayout, renamer: Renamer, writ
     numbered = re.compile(r"(.*?)\.(\d+)\.")
     names = (tensor.names[0] for layer in layout.layers for tensor in layer.tensors)
     lists = {match[1] for name in names if (match := numbered.match(name))}
+    depth = max((len(list(model.get_submodule(path).children())) for path in lists), default=0)
     prefix = f"{model.base_model_prefix}."
     lists |= {path.removeprefix(prefix) for path in lists} | {prefix + path for path in lists}
     return frozenset(
         name
         for name, target in renamer.targets.items()
         for match in map(numbered.match, (target, name))
-        if match and match[1] in lists and len(layout.layers) <= int(match[2]) < written_depth
+        if match and match[1] in lists and depth <= int(match[2]) < written_depth
     )

@@ -33,8 +33,8 @@ def model_flops(layout: ModelLayout, lengths: Sequence[int]) -> int:
     scores = 0
     squares = {window: _squares(lengths, window) for window in layout.layers_by_window}
     for index, kind in enumerate(layout.kinds):
-        has_backward = index in layout.backward_layers
-        matrices += (2 if has_backward else 1) * kind.active_size + kind.active_trained_size
+        has_backward = index in layout.backward_layers and index not in layout.detached_layers
+        matrices += (2 * kind.active_size + kind.active_trained_size) if has_backward else kind.active_size
         if kind.attention is not None:
             scores += (3 if has_backward else 1) * kind.attention.calls * kind.attention.query * squares[kind.window]
     return 2 * (matrices * sum(lengths) + scores)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from megatrain_cli.core.capabilities import FP32_BYTES
 from megatrain_cli.core.expert_groups import unlike_parts
+from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import DiskRates, ExchangeRates, Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
@@ -136,6 +137,15 @@ class _Run(NamedTuple):
     backward: float
 
 
+def _uploaded_size(layout: ModelLayout, resident: int, start: int, stop: int) -> int:
+    """The parameters that a forward pass uploads for these layers, which are all resident or all past those."""
+    if start < resident:
+        return 0
+    if not layout.repeated:
+        return layout.size_before[stop] - layout.size_before[start]
+    return sum(unit.size for unit in layout.layers[start:stop] if layout.calls_of[unit][0] >= resident)
+
+
 class _Pipeline:
     """A layer takes as long as the slowest of its arithmetic, its upload, its download and its update.
 
@@ -179,12 +189,16 @@ class _Pipeline:
         self._runs = [
             _Run(
                 stop - start,
-                (layout.size_before[stop] - layout.size_before[start]) / (stop - start) if start >= resident else 0,
+                _uploaded_size(layout, resident, start, stop) / (stop - start),
                 (each_input if start in inputs else 0) + (each_kept if start in kept else 0),
                 *work.mean_of(start, stop),
             )
             for start, stop in pairwise(sorted({0, depth, resident, inputs.start, inputs.stop, kept.start, kept.stop}))
         ]
+        # Of the layers' uploads, what is of a unit that has come before. Its sum then waits between the calls.
+        uploaded = _uploaded_size(layout, resident, resident, depth)
+        self._again = uploaded - (layout.size_before[-1] - layout.size_before[resident])
+        self._share_again = self._again / max(1, uploaded)
         self._saved = sum(run.layers * run.saved for run in self._runs)
 
     def seconds(self, with_optimizer: bool) -> float:
@@ -225,9 +239,13 @@ class _Pipeline:
         sum_up = 0 if first else FP32_BYTES * self._trained
         sum_down = 0 if last else FP32_BYTES * self._trained
         total = self._crossing(sum_up * self._ends, 0) + self._crossing(0, sum_down * self._ends)
+        between_calls = FP32_BYTES * self._trained * self._share_again
+        sum_up = max(sum_up, between_calls)
+        sum_down = max(sum_down, between_calls)
+        gradient = self._value_bytes * self._trained * (1 - self._share_again) if last else 0
         for count, size, saved, _, backward in self._runs:
             up = (self._value_bytes + sum_up) * size + saved
-            down = (sum_down or self._value_bytes * self._trained) * size
+            down = (sum_down + gradient) * size
             in_turn = self._crossing(sum_up * size, 0) + self._crossing(0, sum_down * size)
             total += count * max(backward, max(self._crossing(up, down), in_turn) + self._delays.backward)
         if updating:
@@ -252,7 +270,8 @@ class _Pipeline:
     def link_busy(self) -> float:
         passes = self._passes
         both_ways = passes * self._saved + FP32_BYTES * (passes - 1) * self._parameters * self._trained
-        uploads = 2 * self._parameters - self._ends + (0 if self._job.layout.tied else self._embedding)
+        both_ways += passes * FP32_BYTES * self._again * self._trained
+        uploads = 2 * (self._parameters + self._again) - self._ends + (0 if self._job.layout.tied else self._embedding)
         if self._in_groups and not self._job.adds_experts:
             uploads += self._parameters - self._ends
         up = passes * self._value_bytes * uploads + both_ways

@@ -93,6 +93,8 @@ def decode_batch_of(job: Decoder, lengths: Sequence[int], sequences: range, devi
     working = _working_bytes(job, shapes)
     staying = list(accumulate(map(sum, reversed(cache)), initial=0))[::-1]
     needs = [int(_FRAGMENTATION * (working + size)) + (slots if count else 0) for count, size in enumerate(staying)]
+    if not job.layout.calls_in_order:  # its cache cannot leave the device
+        needs = needs[:1]
     on_host = next((count for count, need in enumerate(needs) if need <= device_bytes), needs.index(min(needs)))
     return DecodeBatch(groups, on_host, cache, needs[on_host])
 

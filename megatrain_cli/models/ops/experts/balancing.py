@@ -1,6 +1,6 @@
 """Taps the routers' logits, for the loss that balances the experts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ class Balancing:
     experts_per_token: int
 
 
-def tap_routers(model: Any, layers: Sequence[nn.Module], note: Callable[[Tensor], None]) -> Balancing:
+def tap_routers(model: Any, layers: Iterable[nn.Module], note: Callable[[Tensor], None]) -> Balancing:
     """From now on `note` gets the logits of each router that runs. The model declares where they come from."""
     config = model.config.get_text_config()
     recorder: Any = model.get_decoder().can_record_outputs.get("router_logits")

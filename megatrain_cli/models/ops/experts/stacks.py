@@ -17,7 +17,7 @@ def find_expert_blocks(model: Any, layers: Sequence[nn.Module], units: Sequence[
     found = {}
     for layer, unit in zip(layers, units, strict=True):
         block: Any = next(expert_blocks(layer), None)
-        if block is None or layers.count(layer) > 1:
+        if block is None or units.count(unit) > 1:
             continue
         count, rows, columns = block.down_proj.shape
         inside = (tensor for tensor in unit.tensors if tensor.names[0].startswith(f"{paths[block]}."))

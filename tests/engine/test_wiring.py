@@ -1,0 +1,164 @@
+"""Models whose layers loop, share weights, are skipped, or have work between them, against plain PyTorch."""
+
+from copy import deepcopy
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megatrain_cli.errors import UnsupportedError
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.plan.cost.compute import model_flops
+from tests.support.families import FULL, GQA, MHA, SLIDING, TOKENS, randomise, rope
+from tests.support.generating import NEW, PROMPTS, generate
+from tests.support.oracle import generate_plainly, load_plainly, train_plainly
+from tests.support.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, tensors_in, train
+
+ROWS = random_rows(12)
+# These tiny models magnify rounding more than a plain stack does.
+STEADY = OPTIMIZER | {"eps": 1e-2}
+SETTINGS = {"optimizer.eps": STEADY["eps"], "resources.micro_batch_tokens": 48}
+MAMBA = TOKENS | {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 4}
+MAMBA |= {"n_mamba_heads": 2, "mamba_d_state": 8}
+INKLING2 = TOKENS | {
+    "unpadded_vocab_size": 120,  # the stored head has rows that the model lacks
+    "hidden_size": 32,
+    "num_hidden_layers": 4,
+    "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding", "hybrid"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "swa_num_attention_heads": 2,
+    "swa_num_key_value_heads": 1,
+    "swa_head_dim": 16,
+    "sliding_window_size": 8,
+    "rel_extent": 8,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+}
+MODELS = {
+    # Two stacks that take turns, with some turns under no_grad.
+    "hrm_text": MHA | {"num_hidden_layers": 2, "head_dim": 16, "embedding_scale": 3.0, "L_cycles": 2},
+    # A loop of four, so that its last layer and its first have the same slot.
+    "dory": GQA
+    | {
+        "num_hidden_layers": 6,
+        "head_dim": 16,
+        "n_input_layers": 1,
+        "n_output_layers": 1,
+        "n_recurrent_loops": 3,
+        "sliding_window": 8,
+        "initializer_range": 0.5,
+        "rope_parameters": {SLIDING: rope(), FULL: rope(theta=1000.0)},
+    },
+    "zamba": MAMBA | {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, "mamba_dt_rank": 4},
+    # Two shared blocks, with an adapter for each use.
+    "zamba2": MAMBA
+    | {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "hybrid", "hybrid", "hybrid"],
+        "num_mem_blocks": 2,
+        "adapter_rank": 4,
+        "chunk_size": 8,
+    },
+    # Each layer and the head attend to the outputs of earlier blocks.
+    "inkling2_text": INKLING2 | {"n_layers_per_attn_res_block": 2},
+    # So does a loop, with a module of its own before each layer of the later turns.
+    "inkling2_loop_text": INKLING2
+    | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3, "loop_gate_rank": 4},
+    # Text skips the layer that attends to images.
+    "mllama": {"text_config": GQA | {"num_hidden_layers": 4, "cross_attention_layers": [1]}},
+}
+
+
+def config_of(model_type, **changes):
+    return AutoConfig.for_model(model_type, **deepcopy(MODELS[model_type]) | changes)
+
+
+def layout_of(model_type, **changes):
+    return StreamedModel(config_of(model_type, **changes), torch.device("cpu")).layout
+
+
+def save(model_type, folder):
+    torch.manual_seed(0)
+    config = config_of(model_type)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    randomise(model)
+    model.save_pretrained(folder)
+    config.save_pretrained(folder)
+    return folder
+
+
+def shapes_in(folder):
+    return {name: tensor.shape for name, tensor in tensors_in(folder).items()}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return cache(lambda model_type: save(model_type, tmp_path_factory.mktemp(model_type) / "model"))
+
+
+@pytest.fixture(scope="module")
+def oracle(saved):
+    return cache(lambda model_type, **changes: train_plainly(saved(model_type), in_steps(ROWS, 4), **STEADY | changes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", MODELS)
+def test_training_matches(tmp_path, saved, oracle, device, model_type):
+    outcome = train(tmp_path, saved(model_type), ROWS, SETTINGS | {"resources.device": device})
+    assert_matches(outcome, oracle(model_type))
+    assert shapes_in(tmp_path / "run/model") == shapes_in(saved(model_type))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "placement"),
+    [
+        pytest.param({}, {"pass_tokens": 24, "layers_saved_on_host": 9}, id="in passes", marks=pytest.mark.gpu_tier),
+        pytest.param({"max_grad_norm": None}, {"kept_layers": 6}, id="unclipped", marks=pytest.mark.gpu_tier),
+        pytest.param({}, {"resident_layers": 3, "part_size": 1280}, id="half of the loop resident"),
+        pytest.param({}, {"moments_on_disk": 9, "weights_on_disk": 5}, id="on disk"),
+        pytest.param({"freeze": ("*embed*", "*layers.[013].*")}, {}, id="frozen"),
+    ],
+)
+def test_a_loop_sums_its_gradients_wherever_they_are(tmp_path, saved, oracle, device, changes, placement):
+    settings = SETTINGS | {"resources.device": device, "resources.disk_dir": str(tmp_path)}
+    settings |= {"resources.micro_batch_tokens": 24, "model.freeze": changes.get("freeze", [])}
+    settings |= {"optimizer.max_grad_norm": (STEADY | changes)["max_grad_norm"]}
+    assert_matches(train(tmp_path, saved("dory"), ROWS, settings, **placement), oracle("dory", **changes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["hrm_text", "dory", "zamba", "inkling2_text", "mllama"])
+def test_generation_matches_with_a_cache(saved, device, model_type):
+    plain = load_plainly(saved(model_type))
+    expected = [generate_plainly(plain, prompt, NEW) for prompt in PROMPTS[:4]]
+    events = []
+    assert generate(saved(model_type), PROMPTS[:4], f"resources.device={device}", events=events) == expected
+    assert not any("use a cache" in getattr(event, "text", "") for event in events)
+
+
+def test_a_loop_counts_its_weights_once_and_its_arithmetic_for_each_turn():
+    once, twice, thrice = (layout_of("dory", n_recurrent_loops=loops) for loops in (1, 2, 3))
+    assert [len(layout.layers) for layout in (once, twice, thrice)] == [6, 10, 14]
+    assert thrice.size == once.size and thrice.size_before[-1] == once.size_before[-1]
+    assert thrice.repeated == set(thrice.layers[1:5])
+    assert thrice.widths.state == 2 * thrice.hidden_size
+    flops = [model_flops(layout, [20]) for layout in (once, twice, thrice)]
+    assert flops[2] - flops[1] == flops[1] - flops[0] > flops[0] / 2
+
+
+def test_a_turn_without_autograd_earns_only_its_forward():
+    truncated, whole = (layout_of("hrm_text", L_bp_cycles=[first, 2]) for first in (1, 2))
+    assert (truncated.detached_layers, whole.detached_layers) == ({0, 1}, set())
+    assert model_flops(truncated, [20]) < model_flops(whole, [20])
+
+
+def test_a_layer_that_is_dropped_at_random_is_not_taken_for_one_that_text_skips():
+    config = AutoConfig.for_model("opt", hidden_size=16, num_attention_heads=2, layerdrop=0.9)
+    with pytest.raises(UnsupportedError, match="skips layers at random"):
+        torch.manual_seed(0)
+        StreamedModel(config, torch.device("cpu"))
