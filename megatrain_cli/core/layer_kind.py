@@ -37,6 +37,7 @@ class Recurrence:
     heads: int
     key_size: int
     value_size: int
+    key_heads: int  # each serves several of `heads`
 
     @property
     def keys(self) -> int:

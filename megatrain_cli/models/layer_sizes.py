@@ -30,7 +30,7 @@ _KNOWN_PACKAGES = ("torch.", "transformers.", "megatrain_cli.")
 _ATTENTION_CLASS = re.compile(r"(Attention|Attn|MLA)$")
 _MATMUL_CLASS = re.compile(r"Conv1D|Router|Gate$|Experts")
 _INDEXER = ".indexer."
-_NUMBERED_EXPERT = re.compile(r"experts\.\d+\.")
+_ROUTED_MATRIX = re.compile(r"(?<!shared_)experts\.(\d+|mlp)\.")  # one expert's, or as in DBRX all of theirs in rows
 _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
 
 
@@ -66,10 +66,10 @@ class LayerSizes:
         self._layers = layers
         self._structure = structure
         self._trains = trains
-        self._hidden_size = structure.hidden.after[-1]
+        self.hidden_size = _stream_width(config, structure.hidden.after[-1])
         self._state = structure.state_width
         self.heads: int = setting(config, "num_attention_heads") or 1
-        self._query = self.heads * (_head_size(config) or self._hidden_size // self.heads)
+        self._query = self.heads * (_head_size(config) or self.hidden_size // self.heads)
         self._key = self._query * (setting(config, "num_key_value_heads") or self.heads) // self.heads
         self._experts = ExpertSpec.of(config, layers)
         self._per_layer = list(getattr(config, "per_layer_config", ()))
@@ -104,7 +104,7 @@ class LayerSizes:
         if top_k := setting(self._config, "index_topk"):
             modules = (module for layer in self._layers for module in layer.modules())
             return top_k, sum(getattr(module, "indexer", None) is not None for module in modules)
-        width = setting(self._config, "router_hidden_size") or self._hidden_size
+        width = setting(self._config, "router_hidden_size") or self.hidden_size
         return 2 * width, len(self._layers)  # with its gradient
 
     def _kind(self, index: int, layer: nn.Module, unit: Unit) -> LayerKind:
@@ -117,7 +117,8 @@ class LayerSizes:
         indexer_size = sum(matrix.size for matrix in every if _INDEXER in matrix.path)
         every = [matrix for matrix in every if _INDEXER not in matrix.path]
         may_attend = not convolutions and not isinstance(layer, nn.Linear)  # in a class of whatever name
-        if self._types[index] not in _TYPES_WITHOUT_ATTENTION and (attending or may_attend):
+        headless = not setting(self._config, "num_attention_heads") and not _is_remote(layer)  # as RWKV and xLSTM are
+        if self._types[index] not in _TYPES_WITHOUT_ATTENTION and (attending or may_attend) and not headless:
             attention = self._attention(index, max(1, len(attending)), indexer_size)
 
         routed = [matrix for matrix in every if self._is_routed(matrix)]
@@ -182,7 +183,7 @@ class LayerSizes:
             return False
         if len(matrix.shape) == 3:  # some families stack experts that compute nothing after the rest
             return matrix.shape[0] == self._experts.count or hf_patches.is_experts_block(matrix.owner)
-        return bool(_NUMBERED_EXPERT.search(matrix.path))
+        return bool(_ROUTED_MATRIX.search(matrix.path))
 
     def _is_router(self, matrix: _Matrix) -> bool:
         return bool(re.search(r"router|\.gate\.|expert_gate", matrix.path))
@@ -196,8 +197,10 @@ class LayerSizes:
         size = round(sum(map(size_of_one, routed)))
         # The last matrix leads back out. Whichever of its sides is not the hidden size is inside.
         last = routed[-1].shape[-2:]
-        outer = self._hidden_size if self._hidden_size in last else last[0]
+        outer = self.hidden_size if self.hidden_size in last else last[0]
         inner = math.prod(last) // outer
+        if ".experts.mlp." in routed[-1].path:
+            inner //= spec.count
         return Experts(
             count=spec.count,
             per_token=spec.per_token,
@@ -210,11 +213,11 @@ class LayerSizes:
         )
 
     def _inner_width(self, matrix: _Matrix) -> int:
-        return matrix.size // self._hidden_size if self._hidden_size in matrix.shape[-2:] else max(matrix.shape)
+        return matrix.size // self.hidden_size if self.hidden_size in matrix.shape[-2:] else max(matrix.shape)
 
     def _last_matrix(self, block: Sequence[_Matrix]) -> int:
         """The size of the matrix that ends a block."""
-        leaving = (matrix.size for matrix in block if matrix.shape[0] == self._hidden_size)
+        leaving = (matrix.size for matrix in block if matrix.shape[0] == self.hidden_size)
         return max(leaving, default=0)
 
     def _cached_state(self, convolutions: Sequence[nn.Conv1d], recurrence: Recurrence | None) -> int:
@@ -228,9 +231,9 @@ class LayerSizes:
     def _unknown(
         self, index: int, layer: nn.Module, matrices: Sequence[_Matrix], recurrence: Recurrence | None
     ) -> str | None:
-        if not all(type(module).__module__.startswith(_KNOWN_PACKAGES) for module in layer.modules()):
+        if _is_remote(layer):
             return "the model's own code"
-        if self._state != self._hidden_size:
+        if self._state != self.hidden_size:
             return "a hidden state of several streams"
         if self._types[index] not in _KNOWN_TYPES or (self._types[index] in _RECURRENT_TYPES and recurrence is None):
             return f"the model's own {self._types[index].replace('_', ' ')}"
@@ -239,6 +242,8 @@ class LayerSizes:
             *(module for module in layer.modules() if isinstance(module, nn.Embedding)),
             *(module for module in layer.modules() if isinstance(module, nn.Conv1d) and module.weight.shape[1] > 1),
         ]
+        if not setting(self._config, "num_attention_heads") and not any(map(_convolves, layer.modules())):
+            strange.append(layer)  # it mixes tokens in some other way
         return f"a module of the class {type(strange[0]).__name__}" if strange else None
 
 
@@ -259,6 +264,10 @@ def _mixers(layer: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def _is_remote(layer: nn.Module) -> bool:
+    return not all(type(module).__module__.startswith(_KNOWN_PACKAGES) for module in layer.modules())
+
+
 def _convolves(module: nn.Module) -> bool:
     return any(isinstance(child, nn.Conv1d) for child in module.children())
 
@@ -277,15 +286,21 @@ def _recurrence(mixer: Any) -> Recurrence | None:
     def has(*names: str) -> bool:
         return all(hasattr(mixer, name) for name in names)
 
-    if has("A_log", "num_v_heads", "head_k_dim", "head_v_dim"):
-        return Recurrence(Rule.DELTA, mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim)
+    if has("A_log", "num_v_heads", "num_k_heads", "head_k_dim", "head_v_dim"):
+        return Recurrence(Rule.DELTA, mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim, mixer.num_k_heads)
     if has("forget_gate", "num_heads", "head_dim"):
-        return Recurrence(Rule.CHANNEL_DELTA, mixer.num_heads, mixer.head_dim, mixer.head_dim)
-    if has("A_log", "num_heads", "ssm_state_size", "head_dim"):
-        return Recurrence(Rule.MAMBA2, mixer.num_heads, mixer.ssm_state_size, mixer.head_dim)
+        return Recurrence(Rule.CHANNEL_DELTA, mixer.num_heads, mixer.head_dim, mixer.head_dim, mixer.num_heads)
+    if has("A_log", "num_heads", "ssm_state_size", "head_dim", "n_groups"):
+        return Recurrence(Rule.MAMBA2, mixer.num_heads, mixer.ssm_state_size, mixer.head_dim, mixer.n_groups)
     if has("A_log", "intermediate_size", "ssm_state_size"):
-        return Recurrence(Rule.MAMBA1, mixer.intermediate_size, mixer.ssm_state_size, 1)
+        return Recurrence(Rule.MAMBA1, mixer.intermediate_size, mixer.ssm_state_size, value_size=1, key_heads=1)
     return None
+
+
+def _stream_width(config: Any, last_axis: int) -> int:
+    """The width of one stream of the hidden state. Qwen4 lays several end to end, where others give them an axis."""
+    width: int = setting(config, "hidden_size") or last_axis
+    return width if last_axis % width == 0 else last_axis
 
 
 def _head_size(config: Any) -> int:

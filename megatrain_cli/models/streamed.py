@@ -127,6 +127,7 @@ class StreamedModel:
 
         With `sums`, one for each of those, matmuls add their weights' gradients there, and autograd gives none.
         """
+        self._router_logits = []  # a measurement that failed within a layer may have left some
         # As `data`, each has a version of its own. Gemma 3n clamps one in place, which would outdate the whole slot.
         lent = [nn.Parameter(view.data, tensor.trained) for tensor, view in zip(unit.tensors, weights, strict=True)]
         before = [self._assign(tensor.names, weight) for tensor, weight in zip(unit.tensors, lent, strict=True)]

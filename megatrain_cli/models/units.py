@@ -76,13 +76,13 @@ def cut_into_units(
         embedding = take("embedding", [weight for weight in names if weight in prologue])
         head = take("head", [weight for weight in names if weight in epilogue])
     sizes = LayerSizes(model.config.get_text_config(), layers, layer_units, structure, trains)
-    keepable = (worth_keeping(layer, structure.hidden.after[-1]) for layer in layers)
-    o_projs = (o_proj(layer, structure.hidden.after[-1]) for layer in layers)
+    keepable = (worth_keeping(layer, sizes.hidden_size) for layer in layers)
+    o_projs = (o_proj(layer, sizes.hidden_size) for layer in layers)
     layout = ModelLayout(
         embedding=embedding,
         layers=layer_units,
         head=head,
-        hidden_size=structure.hidden.after[-1],
+        hidden_size=sizes.hidden_size,
         vocab_size=min(structure.vocab_size, len(model.get_input_embeddings().weight)),
         attention_heads=sizes.heads,
         kinds=sizes.kinds,

@@ -93,7 +93,7 @@ def default_layout(model_type, **changes):
 
 def test_nemotron_h_has_layers_of_one_part():
     mamba, mixture, attention, dense = tiny_layout("nemotron_h").kinds
-    assert mamba.recurrence == Recurrence(Rule.MAMBA2, heads=8, key_size=32, value_size=16)
+    assert mamba.recurrence == Recurrence(Rule.MAMBA2, heads=8, key_size=32, value_size=16, key_heads=2)
     assert mixture.experts == Experts(12, 3, True, outer=64, up=24, inner=24, size=2 * 64 * 24, trained_size=3072)
     assert [kind.window for kind in (mamba, mixture, attention, dense)] == [0, 0, None, 0]
     assert [kind.feed_forward for kind in (mamba, mixture, attention, dense)] == [0, 48, 0, 96]
@@ -131,6 +131,18 @@ def test_the_flop_count_has_the_matmuls_that_transformers_runs_on_weights(name):
     scores = sum(kind.attention.query for kind in layout.kinds if kind.attention)
     assert model_flops(layout, [1] * 10) - 6 * 10 * scores == 3 * on_weights
     assert scores == 64 * (3 if name == "gpt_oss" else 1)
+
+
+def test_streams_that_lie_end_to_end_do_not_widen_the_head():
+    layout = default_layout("qwen4_text", num_hidden_layers=1)
+    (head,) = (table for table in layout.tables if table.is_head)
+    assert head.width == layout.hidden_size < layout.widths.state
+    assert layout.kinds[0].unknown == "a hidden state of several streams"
+
+
+def test_what_has_no_heads_earns_nothing_for_attention():
+    layout = default_layout("rwkv", num_hidden_layers=2)
+    assert model_flops(layout, [100]) == model_flops(layout, [50, 50])
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-4b", "qwen3.5-35b-a3b", "gpt-oss-20b", "nemotron-h"])

@@ -11,9 +11,11 @@ from megatrain_cli.commands.profile import profile_recipe
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.engine.layer_runner import LayerRunner
+from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.events import Notice
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.models.ops.experts import block
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cost.unmodelled import expected_cost, guessed_kinds, unmodelled_kinds
 from megatrain_cli.plan.job import Budgets
@@ -22,9 +24,11 @@ from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.projection import Projection
 from megatrain_cli.probes.layer import LayerProbe, Meter
 from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.setup import planning
 from megatrain_cli.setup.layer_measuring import expected_of, with_layers_measured
+from megatrain_cli.setup.resume import ResumeState
 from megatrain_cli.setup.run_setup import set_up
 from megatrain_cli.train import run
 from tests.commands.test_profile import quick_probes, without_a_gpu  # noqa: F401
@@ -149,6 +153,35 @@ def test_a_layer_that_cannot_be_measured_stays_a_guess(hybrid, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_run_on_a_gpu_is_planned_after_measuring(hybrid, tmp_path, monkeypatch, fits):
+    monkeypatch.setattr(planning, "Meter", lambda _: CountingMeter(monkeypatch, most_tokens=10**9 if fits else 10))
+    monkeypatch.setattr(planning, "measure_rates", lambda *_: H200)
+    monkeypatch.setattr(planning, "pace_of", lambda *_, **__: None)
+    events = []
+    export_index = hybrid.export_index_by_config()
+    disk = planning.disk_plan_of(hybrid, RunFolder(tmp_path, print), ResumeState(), export_index)
+    budgets = replace(BUDGETS, device_bytes=5 * GIB // 2)
+    compiler = Compiler(hybrid.device, False, print)
+    if not fits:
+        with pytest.raises(DoesNotFitError, match="of GPU memory"):
+            planning.plan_run(hybrid, compiler, disk, export_index, budgets, events.append)
+    else:
+        planned = planning.plan_run(hybrid, compiler, disk, export_index, budgets, events.append)
+        assert planned.fields()["guessed_layers"] == 0
+        assert 100 < planned.plan.placement.micro_batch_tokens < 1.5 * GIB / TOKEN_BYTES
+    assert "measures 1 layer first" in events[0].text
+
+
+@pytest.mark.slow
+def test_all_ranks_take_the_largest_measurement(hybrid, monkeypatch):
+    larger = Excess(((100, Cost(1, 1, 2**40, 2**40)),))
+    others = [({hybrid.layout.kinds[0]: larger}, False), ({}, False)]
+    monkeypatch.setattr(hybrid.ranks.main, "gather", lambda ours: [ours, *others])
+    assert list(measured_job(hybrid, CountingMeter(monkeypatch)).measured.values()) == [larger]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3n", "gpt_oss"])
 def test_every_kind_of_these_families_is_measured(tmp_path, family):
     setup = setup_of(tmp_path, family, SETTINGS | {"train.batch_size": 8})
@@ -170,6 +203,23 @@ def test_experts_that_travel_in_groups_are_left_out(tmp_path):
     assert measurement.cost.backward_seconds > 0 and sum(measurement.lengths) > 64
     without, whole = (expected_of(job, each, H200, 1, measurement) for each in (grouped, Placement(128, 128)))
     assert without.backward_bytes < whole.backward_bytes
+
+
+@pytest.mark.slow
+def test_a_measurement_that_fails_after_the_router_leaves_no_logits_to_the_run(tmp_path, monkeypatch):
+    def failing(*_):
+        raise ValueError
+
+    setup = setup_of(tmp_path, "mixtral", SETTINGS | {"train.batch_size": 4})
+    model = setup.streamed_model
+    with monkeypatch.context() as patch:
+        patch.setattr(block, "route", failing)
+        assert guessed_kinds(measured_job(setup, Meter(setup.device, least_seconds=0)))
+    outputs = []
+    run_layer = model.run_layer
+    monkeypatch.setattr(model, "run_layer", lambda *given: outputs.append(run_layer(*given)) or outputs[-1])
+    measured_job(setup, Meter(setup.device, least_seconds=0))
+    assert {len(output.router_logits) for output in outputs} == {1}
 
 
 @pytest.mark.slow

@@ -18,19 +18,19 @@ RULE_CHUNK = 64  # tokens, for each of which a rule's kernels write out the stat
 class _RuleTensors(NamedTuple):
     """A rule's tensors, in multiples of the arithmetic's dtype: one in fp32 counts twice."""
 
-    saved_keys: int  # as wide as its keys, and saved for backward
+    saved_keys: int  # as wide as its keys before heads share them, and saved for backward
     saved_values: int
     saved_scores: int  # as wide as a chunk, for each head
-    backward_keys: int  # made during its backward
+    backward_keys: int  # with a key for each head, and made during its backward
     backward_values: int
     states: int  # one for each chunk, and their gradients
 
 
 _RULE_TENSORS = {
-    Rule.DELTA: _RuleTensors(2, 2, 1, 3, 5, 2),
-    Rule.CHANNEL_DELTA: _RuleTensors(5, 2, 2, 11, 5, 2),
-    Rule.MAMBA2: _RuleTensors(2, 3, 0, 2, 2, 4),
-    Rule.MAMBA1: _RuleTensors(0, 4, 0, 0, 4, 4),
+    Rule.DELTA: _RuleTensors(4, 2, 1, 3, 5, 2),
+    Rule.CHANNEL_DELTA: _RuleTensors(6, 2, 2, 11, 5, 2),
+    Rule.MAMBA2: _RuleTensors(2, 3, 1, 3, 5, 2),  # by the delta rule's kernels
+    Rule.MAMBA1: _RuleTensors(2, 4, 0, 0, 10, 0),
 }
 # A rule's plain twin has a workspace in place of those states. It takes these bytes for each token and each value of
 # the state, up to the size at which it works in segments.
@@ -123,7 +123,7 @@ def _activation_bytes(job: Job, kind: LayerKind, micro_batch: int, stubbed: bool
 def _rule_bytes(job: Job, kind: LayerKind, recurrence: Recurrence, micro_batch: int) -> tuple[int, float]:
     """For one token: what a recurrence saves, and what its backward adds."""
     tensors = _RULE_TENSORS[recurrence.rule]
-    saved = tensors.saved_keys * recurrence.keys + tensors.saved_values * recurrence.values
+    saved = tensors.saved_keys * recurrence.key_heads * recurrence.key_size + tensors.saved_values * recurrence.values
     saved += tensors.saved_scores * recurrence.heads * RULE_CHUNK
     # Packing puts a step's shortest examples together.
     padding = chunk_padding(job.workload.mean_length(micro_batch / job.workload.most_tokens))

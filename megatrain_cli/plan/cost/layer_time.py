@@ -31,7 +31,7 @@ class Costs:
     backward_launches: float
 
 
-COMPILED = Costs(17, 24, 56, 4, 32, 130, 350)
+COMPILED = Costs(17, 24, 36, 4, 32, 130, 350)
 EAGER = Costs(50, 270, 300, 102, 270, 260, 640)
 
 # Attention's share of the matmul rate on a long row. A row costs as much as if it were _ROW_START tokens longer.
@@ -44,7 +44,7 @@ _ROTATED_A_QUERY = 1.25  # the keys are rotated too
 _NOTED_KEY_BYTES = 80  # of the uncompiled norms and rotation, when a chunked row's keys are made again
 
 # A rule's forward and its backward take as long as reading its operands and its chunks' states this many times.
-_RULE_READS = {Rule.DELTA: (5, 13), Rule.CHANNEL_DELTA: (8, 24), Rule.MAMBA2: (3, 9), Rule.MAMBA1: (1, 3)}
+_RULE_READS = {Rule.DELTA: (5, 13), Rule.CHANNEL_DELTA: (8, 24), Rule.MAMBA2: (5, 13), Rule.MAMBA1: (1, 3)}
 # Guesses, which a measurement replaces: the factors by which a plain twin is slower, and attention under a mask.
 _TWIN_SLOWDOWN = 8
 _MASKED_SLOWDOWN = 4

@@ -217,8 +217,7 @@ class _Pipeline:
             paced = update(self._parameters, self._value_bytes * self._parameters + self._saved)
             first_forward = max(first_forward, paced + self._crossing(self._value_bytes * self._head, 0))
             if self._job.layout.has_experts and not self._in_groups:
-                # The last layer still has to travel and compute after its update. With experts that is long enough to
-                # count, and a dense model's is within _PASS_SHARE.
+                # The last layer still has to travel and compute after its update. A dense one is too quick to count.
                 updated = paced - update(0 if self._job.layout.tied else self._head, 0)
                 last = self._crossing(self._value_bytes * self._last_layer, 0) + self._last_forward
                 first_forward = max(first_forward, updated + last)

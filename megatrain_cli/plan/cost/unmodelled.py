@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.core.layer_kind import LayerKind, Rule
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.placement import Placement
@@ -45,6 +46,8 @@ def _unmodelled_part(job: Job, kind: LayerKind) -> str | None:
         return f"{kind.recurrence.rule} in plain PyTorch"
     if kind.recurrence is not None and kind.recurrence.rule not in _TIMED_RULES:
         return str(kind.recurrence.rule)
+    if kind.convolved and Kernel.CONVOLUTION not in job.capabilities.kernels:
+        return "convolutions in plain PyTorch"
     if kind.experts is not None and not job.has_experts_kernel(kind):
         return "experts in plain PyTorch"
     # Of uncompiled layers, only the dense ones of an uncompiled run were timed.
