@@ -5,7 +5,9 @@
 
 import ast
 import copy
+import importlib
 import json
+import sys
 
 import kernels
 import pytest
@@ -104,6 +106,31 @@ def test_a_layer_is_compiled_as_one_graph():
         arguments = streamed.layers[-1], torch.randn_like(hidden), calls[-1]
         compiled = torch.compile(streamed.run_layer, backend="eager", fullgraph=True)(*arguments)
         torch.testing.assert_close(compiled.hidden, streamed.run_layer(*arguments).hidden)
+
+
+def test_transformers_does_not_find_fla(tmp_path, monkeypatch):
+    (tmp_path / "fla.py").write_text("raise SystemExit('imported')")
+    (tmp_path / "other_kernels.py").write_text("def rule(): return 'the package'")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "fla", raising=False)
+    monkeypatch.setattr(hub_kernels, "importlib", importlib)
+    build_on_meta(families.config_of("llama"))
+
+    def rule():
+        return "plain torch"
+
+    wrapping = (hub_kernels.use_kernel_func_from_hub_with_fallback("rule", name) for name in ("fla", "other_kernels"))
+    assert [wrap(rule)() for wrap in wrapping] == ["plain torch", "the package"]
+
+
+def test_a_function_is_diverted_only_on_the_occasion(monkeypatch):
+    mixer = build_on_meta(families.config_of("lfm2")).model.layers[0].conv
+    file, occasions = sys.modules[type(mixer).__module__], [None, "now"]
+    monkeypatch.setattr(file, "a_function", lambda value: ("theirs", value), raising=False)
+    for _ in range(2):  # as for each of a model's layers
+        hf_patches.divert(mixer, "a_function", lambda found, value: (found, value), occasions.pop)
+    assert [file.a_function(1), file.a_function(value=2)] == [("now", 1), ("theirs", 2)]
+    assert hf_patches.can_divert(mixer, "causal_conv1d_fn") and not hf_patches.can_divert(mixer.conv, "Conv1d")
 
 
 def test_a_tower_from_timm_is_left_out_for_a_while():

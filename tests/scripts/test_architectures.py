@@ -19,7 +19,7 @@ from tests.support import tiny
         ("gpt_bigcode", Result(EXACT, "packed, our attention")),  # reshapes its last hidden state like its ids
         ("ctrl", Result(EXACT, "packed, our attention")),  # scales its embedding in place
         ("minimax", Result(EXACT, "padded, our attention")),  # saves its causal mask among its weights
-        ("zamba2", Result(EXACT, "padded, our attention")),  # has numbered adapters that nothing uses
+        ("zamba2", Result(EXACT, "packed, our attention")),  # has numbered adapters that nothing uses
         ("roformer+is_decoder", Result(EXACT, "padded, its own eager attention")),  # is built with a frozen table
         ("bart", Result(REFUSED, "its own loss is not the cross-entropy of each next token")),
     ],

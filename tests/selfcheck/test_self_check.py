@@ -93,13 +93,13 @@ def test_a_fault_in_our_attention_shows_at_real_sizes(monkeypatch):
 
 @pytest.mark.parametrize(
     ("key", "longest", "rows"),
-    [("phi3_longrope", 16, "packed"), ("phi3_longrope", 17, "equal"), ("llama4", 7, "packed"), ("lfm2", 2, "padded")],
+    [("phi3_longrope", 16, "packed"), ("phi3_longrope", 17, "equal"), ("llama4", 7, "packed"), ("lfm2", 2, "packed")],
 )
 def test_a_length_counts_only_where_the_data_or_a_packed_row_reaches_it(key, longest, rows):
     assert execution_of(key, longest)["rows"] == rows
 
 
-@pytest.mark.parametrize(("key", "packing", "said"), [("lfm2", True, 1), ("lfm2", False, 0), ("llama", True, 0)])
+@pytest.mark.parametrize(("key", "packing", "said"), [("falcon", True, 1), ("falcon", False, 0), ("llama", True, 0)])
 def test_the_run_says_when_it_cannot_pack(tmp_path, key, packing, said):
     events = []
     train(tmp_path, families.save(key, tmp_path / "model"), random_rows(4), {"data.packing": packing}, events=events)
@@ -184,7 +184,7 @@ raise SystemExit
 """
     path = os.pathsep.join([str(tmp_path), str(CHECKOUT), os.environ.get("PYTHONPATH", "")])
     result = megatrain(prelude=code, env=os.environ | {"PYTHONPATH": path})
-    assert (result.returncode, result.stdout) == (0, "padded\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "packed\n"), result.stderr
 
 
 def swap_two_experts(monkeypatch):

@@ -137,12 +137,12 @@ def worth_keeping(layer: nn.Module, hidden_size: int) -> list[nn.Linear]:
         for name, module in plain_linears(layer).items()
         if not is_in_an_expert(name)
         and not re.search(r"\b(indexer|compressor)\.", name)
-        and (re.search("att(entio)?n", name) or not module.in_features > module.out_features == hidden_size)
+        and (re.search("att(entio)?n|mamba", name) or not module.in_features > module.out_features == hidden_size)
     ]
 
 
 def o_proj(layer: nn.Module, hidden_size: int) -> nn.Linear | None:
-    """The projection that ends attention. No other saves more arithmetic for the size of its output."""
+    """The projection that ends attention or a recurrence. No other saves more arithmetic for the size of its output."""
     narrow = [module for module in worth_keeping(layer, hidden_size) if module.out_features == hidden_size]
     return max(reversed(narrow), key=lambda module: module.in_features, default=None)
 
