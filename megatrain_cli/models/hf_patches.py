@@ -152,12 +152,14 @@ def swap_class(module: nn.Module, subclass: type[_Module]) -> _Module:
 
 def mix_in(module: nn.Module, mixin: type[_Module]) -> _Module:
     """Puts the mixin's methods before the module's own, which they reach through `super()`."""
-    return swap_class(module, _mixed_class(mixin, type(module)))
+    bases: tuple[type, ...] = mixin, type(module)
+    mixed: type[_Module] = _mixed_class(bases)
+    return swap_class(module, mixed)
 
 
 @cache  # the compiler shares a graph only among modules of one class
-def _mixed_class(mixin: type, base: type) -> Any:
-    return type(base.__name__, (mixin, base), {"__module__": base.__module__})
+def _mixed_class(bases: tuple[type, ...]) -> Any:
+    return type(bases[-1].__name__, bases, {"__module__": bases[-1].__module__})
 
 
 def skip_selection_masks(attention: nn.Module) -> None:

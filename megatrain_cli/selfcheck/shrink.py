@@ -140,6 +140,8 @@ def _shrink_heads(network: Network, heads: int | None) -> None:
     network.change(_INDEXER_HEADS, lambda real: min(real, _INDEXER_HEAD_COUNT))
     if network.first("index_compression"):  # Kolibri's indexer borrows the query heads of one key head
         network.change(_INDEXER_HEADS, lambda real: min(real, _HEAD_COUNT // 2))
+    if network.first("index_block_size"):  # MiniMax-M3's picks for each key head
+        network.change(_INDEXER_HEADS, partial(_key_heads, heads))
     network.change(_OTHER_LAYERS_HEADS, lambda real: _HEAD_COUNT if real == heads else 2 * _HEAD_COUNT)
     for setting in network.find(_KEY_HEADS):
         # Sliding layers, linear attention and indexers have heads of their own, under a prefix.

@@ -95,7 +95,7 @@ def test_padded_rows_with_the_reference_arithmetic(tmp_path):
     assert_trains_exactly(tmp_path, "hy_v4", rows, {"data.packing": False, "model.attention": "eager"})
 
 
-@pytest.mark.parametrize("model_type", ["glm_moe_dsa", "minimax_m3_vl_text"])
+@pytest.mark.parametrize("model_type", ["hy_v4", "minimax_m3_vl_text"])
 def test_within_the_top_k_attention_is_plain(tmp_path, monkeypatch, model_type):
     """Neither the run nor its self-check may select."""
     monkeypatch.delattr(BlockwiseIndexer, "pick")

@@ -182,3 +182,8 @@ def test_a_config_from_remote_code_keeps_its_class_and_its_origin():
 def test_a_layer_with_heads_of_its_own_keeps_a_key_head_for_each():
     small = shrink(AutoConfig.for_model("dots3_note_text"), 100)
     assert {(layer.num_attention_heads, layer.num_key_value_heads) for layer in small.per_layer_config} == {(4, 4)}
+
+
+def test_an_indexer_that_picks_for_each_key_head_still_does():
+    config = small("minimax_m3_vl_text")
+    assert config.index_n_heads == config.num_key_value_heads < config.num_attention_heads

@@ -68,7 +68,7 @@ def attend_selected(
     rows, heads, columns, _ = inputs[0].shape
     attention = _DocumentAttention(module, selection, scaling, dropout, sinks, documents.reference)
     lengths = documents.boundaries_on_host.diff().tolist()
-    outputs = []
+    outputs: list[Tensor] = []
     for document, parts in enumerate(zip(*(kernels.packed(part).split(lengths) for part in inputs), strict=True)):
         outputs += map(kernels.packed, attention.in_blocks(document, *(part.transpose(0, 1)[None] for part in parts)))
     output = torch.cat(outputs).view(rows, columns, heads, -1)
