@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 
 from megatrain_cli.core.buffers import SHARD_SIZE, SHORTEST_CUT
 from megatrain_cli.core.expert_groups import group_choices
@@ -197,21 +198,17 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughl
 def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: int, roughly: bool) -> Plan:
     plans: list[Plan] = []
     ranking = Ranking(job, budgets, rates) if rates else None
-    for experts_in_group in (0, *group_choices(job.layout)) if job.shards_experts else (0,):
-        for part_size in (0, SHARD_SIZE) if job.shards_vocabulary else (0,):
-            given = Placement(0, part_size=part_size, experts_in_group=experts_in_group, sampling_bytes=sampling_bytes)
-            tried = len(plans)
-            for plan in _plans(job, budgets, given, ranking):
-                if plan.fits:
-                    if ranking is None:
-                        return plan
-                    ranking.add(plan)
-                plans.append(plan)
-            at_ease = [plan.placement for plan in plans[tried:] if plan.fits and not _is_cramped(job, plan.placement)]
-            if at_ease:
-                break
-        # Each further pass carries the layers' sums over the link, so groups may pay by making room for longer ones.
-        if not all(map(job.splits_steps, at_ease)):
+    group_sizes = (0, *group_choices(job.layout)) if job.shards_experts else (0,)
+    part_sizes = (0, SHARD_SIZE) if job.shards_vocabulary else (0,)
+    for experts_in_group, part_size in product(group_sizes, part_sizes):
+        given = Placement(0, part_size=part_size, experts_in_group=experts_in_group, sampling_bytes=sampling_bytes)
+        for plan in _plans(job, budgets, given, ranking):
+            if plan.fits:
+                if ranking is None:
+                    return plan
+                ranking.add(plan)
+            plans.append(plan)
+        if any(plan.fits and not _is_cramped(job, plan.placement) for plan in plans):
             break
     if ranking is None or not any(plan.fits for plan in plans):
         return _closest(job, budgets, plans)
@@ -225,6 +222,9 @@ def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: 
 
 
 def _is_cramped(job: Job, placement: Placement) -> bool:
+    """Whether units that travel in smaller parts might leave room for a faster plan."""
+    if job.shards_experts and job.splits_steps(placement):  # each further pass carries all the experts' sums
+        return True
     wanted = min(job.micro_batch_tokens or job.workload.most_tokens, _SMALL_BATCH)
     return min(placement.micro_batch_tokens, 4 * placement.head_chunk_tokens) < wanted
 

@@ -62,6 +62,8 @@ CASES = {
     "bf16": Case("untied", {"train.precision": "bf16", "data.packing": False, "resources.micro_batch_tokens": 24}),
     "bf16-on-disk": Case("untied", UNCLIPPED | {"train.precision": "bf16"}, ON_DISK),
     "mixture": Case("mixture", {"optimizer.eps": 1e-3}, {"pass_tokens": 24}),
+    "groups": Case("mixture", UNCLIPPED | {"optimizer.eps": 1e-3}, {"experts_in_group": 2}),
+    "groups-in-passes": Case("mixture", {"optimizer.eps": 1e-3}, {"experts_in_group": 5, "pass_tokens": 24}),
     "dpo": Case("chat", HELD_OUT | {"resources.micro_batch_tokens": 45}, {"resident_layers": 1}, "dpo"),
     "grpo": Case("stopping", HELD_OUT | {"objective.beta": 0.5}, {"resident_layers": 1, "pass_tokens": 30}, "grpo"),
 }

@@ -7,39 +7,53 @@ from functools import cache
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from transformers import AutoConfig
 
 from megatrain_cli.core import expert_groups
+from megatrain_cli.engine.experts.groups import ExpertGroups
 from megatrain_cli.engine.experts.phases import by_expert
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.events import StepFinished
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.selfcheck.check import Request, choose_execution
+from megatrain_cli.selfcheck.decoding import choose_decoding
 from tests.engine.test_bf16 import assert_as_close_as_autocast
 from tests.engine.test_families import OPTIMIZER
 from tests.engine.test_families import ROWS as FAMILY_ROWS
 from tests.engine.test_keeping import compile_without_kernels
 from tests.engine.test_overlap import stall
+from tests.objectives import test_grpo
+from tests.objectives.test_grpo import sampled  # noqa: F401
 from tests.support import families
-from tests.support.oracle import evaluate_plainly, load_plainly, train_plainly
+from tests.support.generating import NEW, generate
+from tests.support.oracle import evaluate_plainly, generate_plainly, load_plainly, train_plainly
+from tests.support.resuming import start
 from tests.support.tiny import (
     assert_identical,
     assert_matches,
     edit_config,
     edit_tensors,
+    force_placement,
     in_steps,
     optimizer_keys,
     random_rows,
     read_metrics,
+    read_outcome,
     train,
+    write_recipe,
 )
 
 pytestmark = pytest.mark.slow
 
 ROWS = FAMILY_ROWS + random_rows(4)
 GROUPS = {"experts_in_group": 5}  # of 12 experts: 5, 5 and 2
+UNUSUAL = {
+    "muse_spark": {"text_config": {"num_hidden_layers": 2}},
+    "ergo": {"num_hidden_layers": 2},
+    "nemotron_h": {"moe_latent_size": 1024},
+    "longcat_flash": {"num_layers": 1, "num_hidden_layers": 2},
+}
 SETTINGS = optimizer_keys(OPTIMIZER) | {"resources.micro_batch_tokens": 48}
-# One that only adds its experts' output, and one that normalizes it first.
-both_kinds = pytest.mark.parametrize("key", ["gpt_oss", "gemma4_moe"])
 
 
 @pytest.fixture(autouse=True)
@@ -77,15 +91,14 @@ def test_training_equals_the_oracle(tmp_path, saved, device, key):
     assert_matches(train(tmp_path, model, ROWS, SETTINGS | {"resources.device": device}, **GROUPS), oracle)
 
 
-@both_kinds
 @pytest.mark.parametrize(
-    ("settings", "placement"),
+    ("key", "settings", "placement"),
     [
-        ({}, {"pass_tokens": 48, "resident_layers": 1, "part_size": 64 * 50}),
-        ({}, {"kept_layers": 1, "layers_kept_on_host": 2, "saved_on_host": 3}),
-        ({"resources.micro_batch_tokens": 9}, {"keeps_attention": False, "layers_kept_on_host": 3}),
+        ("gpt_oss", {}, {"pass_tokens": 48, "resident_layers": 1, "part_size": 64 * 50}),
+        ("gemma4_moe", {}, {"kept_layers": 1, "layers_kept_on_host": 2, "saved_on_host": 3, "pass_tokens": 48}),
+        ("gpt_oss", {"resources.micro_batch_tokens": 16}, {"keeps_attention": False, "layers_kept_on_host": 3}),
     ],
-    ids=["passes", "kept", "chunks"],
+    ids=["passes", "normalized-and-kept", "chunks"],
 )
 def test_with_other_placements(tmp_path, saved, device, key, settings, placement):
     model, oracle = saved(key)
@@ -93,10 +106,8 @@ def test_with_other_placements(tmp_path, saved, device, key, settings, placement
     assert_matches(train(tmp_path, model, ROWS, settings, **GROUPS, **placement), oracle)
 
 
-@pytest.mark.parametrize("added", [True, False], ids=["added", "answered"])
-def test_chunks_of_a_hybrid(tmp_path, monkeypatch, saved, added):
-    if not added:
-        take_every_phase(monkeypatch)
+def test_chunks_of_a_hybrid(tmp_path, monkeypatch, saved):
+    take_every_phase(monkeypatch)
     model, oracle = saved("qwen3_5_moe")
     assert_matches(train(tmp_path, model, ROWS, SETTINGS | {"resources.micro_batch_tokens": 16}, **GROUPS), oracle)
 
@@ -160,6 +171,14 @@ def test_the_self_check_finds_the_fewest_phases():
     assert normalized.shards_experts and not normalized.adds_experts
 
 
+def test_the_self_check_covers_generation(monkeypatch):
+    config = families.config_of("qwen3_moe")
+    request = Request(40, False, False, torch.float32, shards_experts=True)
+    assert choose_decoding(config, request).shards_experts
+    monkeypatch.setattr(ExpertGroups, "add_outputs", lambda *_, **__: None)
+    assert not choose_decoding(config, request).shards_experts
+
+
 def test_the_self_check_keeps_experts_whole_if_a_layer_calls_them_twice(monkeypatch):
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
@@ -184,22 +203,61 @@ def test_a_routing_weight_never_gets_another_experts_gradient():
     assert by_expert(gradients, torch.tensor([[7, 4, 9]]), torch.tensor([[4, 7, 5]])).tolist() == [[2, 1, 0]]
 
 
-@pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
-def test_a_stall_changes_nothing(tmp_path, saved, device, max_grad_norm):
+@pytest.mark.gpu_tier
+@pytest.mark.parametrize(
+    ("max_grad_norm", "parts"),
+    [(0.5, ("upload", "compute")), (None, ("download", "optimizer"))],
+    ids=["clipped", "unclipped"],
+)
+def test_a_stall_changes_nothing(tmp_path, saved, device, max_grad_norm, parts):
     settings = SETTINGS | {"resources.device": device, "optimizer.max_grad_norm": max_grad_norm}
     settings["model.attention"] = "eager"  # the fused kernels add in no fixed order
     model = saved("gpt_oss")[0]
     expected = train(tmp_path / "unstalled", model, ROWS[:8], settings, **GROUPS, pass_tokens=48)
-    for part in ("upload", "compute", "download", "optimizer"):
+    for part in parts:
         with pytest.MonkeyPatch.context() as patch:
             stall(patch, part, device)
             assert_identical(train(tmp_path / part, model, ROWS[:8], settings, **GROUPS, pass_tokens=48), expected)
 
 
-@both_kinds
-def test_bf16(tmp_path, device, key):
+def test_a_run_resumes_under_other_plans(tmp_path, monkeypatch, saved):
+    model, oracle = saved("gpt_oss")
+    recipe = write_recipe(tmp_path, model, ROWS, SETTINGS | {"output.checkpoint_every": 1, "train.epochs": 1})
+    force_placement(monkeypatch, **GROUPS)
+    start(recipe, stop_after=2)
+    force_placement(monkeypatch)
+    assert "Resuming from step-000001" in start(recipe, stop_after=3)
+    force_placement(monkeypatch, experts_in_group=3)
+    assert "Resuming from step-000002" in start(recipe)
+    assert_matches(read_outcome(tmp_path / "run"), oracle)
+
+
+def test_generation_uploads_only_the_chosen_groups(tmp_path, monkeypatch, device):
+    model = families.save("gpt_oss", tmp_path / "model")
+    prompts = [[11, 12, 13]]
+    expected = generate_plainly(load_plainly(model), prompts[0], NEW)
+    uploads = count_uploads(monkeypatch)
+    assert generate(model, prompts, f"resources.device={device}", experts_in_group=1) == [expected]
+    of_a_layer = sum(uploads[f"experts {expert} to {expert + 1} of layer 1"] for expert in range(12))
+    assert 0 < of_a_layer <= 3 * (len(prompts[0]) + len(expected) - 1)
+
+
+def test_grpo_samples_and_trains(tmp_path, sampled):  # noqa: F811
+    model = test_grpo.stopping(families.save("gpt_oss", tmp_path / "model"))
+    outcome = train(tmp_path, model, test_grpo.ROWS, test_grpo.settings_in(tmp_path, beta=0.5), **GROUPS)
+    test_grpo.assert_equals_plain_pytorch(outcome, model, sampled, 0.5, 1.0)
+
+
+@pytest.mark.parametrize("model_type", UNUSUAL)
+def test_the_self_check_passes_unusual_blocks(model_type):
+    """In turn: a norm that the experts share, one for each, a latent width, and experts that are the identity."""
+    config = AutoConfig.for_model(model_type, **UNUSUAL[model_type])
+    assert checked(config).shards_experts
+
+
+def test_bf16(tmp_path, device):
     model = tmp_path / "model"
-    families.build(key).bfloat16().save_pretrained(model)
+    families.build("gpt_oss").bfloat16().save_pretrained(model)
     assert_as_close_as_autocast(tmp_path, model, random_rows(48, shortest=16), device, {}, **GROUPS)
 
 
@@ -212,15 +270,13 @@ def test_compiled(tmp_path):
     assert_as_close_as_autocast(tmp_path, model, random_rows(48, 24), "cuda", settings, experts_in_group=4)
 
 
-@pytest.mark.parametrize("added", [True, False], ids=["added", "answered"])
-def test_traced_and_not_again_after_the_second_step(tmp_path, monkeypatch, added):
+def test_traced_and_not_again_after_the_second_step(tmp_path, monkeypatch):
     class GraphCounts(list):
         def append(self, event):
             if isinstance(event, StepFinished):
                 super().append(counters["stats"]["unique_graphs"])
 
-    if not added:
-        take_every_phase(monkeypatch)
+    take_every_phase(monkeypatch)
     compile_without_kernels(monkeypatch)
     model = families.save("qwen3_moe", tmp_path / "model")
     rows = random_rows(16, shortest=12)

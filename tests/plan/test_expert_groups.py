@@ -16,6 +16,8 @@ from megatrain_cli.plan.generation.placement import describe_generation, plan_ge
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report.wording import describe_placement
+from scripts.benchmarks.train import shape_of, write_recipe
+from tests.commands.test_profile import profile, quick_probes  # noqa: F401
 from tests.plan.test_plan import GIB, H200, budgets, job_of, layout_of
 from tests.plan.test_planning_cost import limit_calls
 from tests.support import families
@@ -57,6 +59,15 @@ def test_the_largest_mixtures_fit_a_24_gib_card_after_few_trials(monkeypatch, sh
     assert plan.fits and plan.placement.pass_tokens == 65536
     groups = f"the experts, in groups of {plan.placement.experts_in_group}"
     assert groups in describe_placement(job, plan)["in parts"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_probes")
+def test_profile_fits_two_layers_of_gpt_oss_120b_in_12_gib(tmp_path):
+    recipe = write_recipe(tmp_path, shape_of("gpt-oss-120b", 2), tokens=16384, steps=1)
+    _, outlook = profile(recipe, "resources.device_memory=12GiB", "resources.host_memory=124GiB")
+    fields = outlook.fields()
+    assert fields["fits"] and fields["on_gpu"] and fields["experts_in_group"] == 8 and outlook.job.adds_experts
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ def generate(
     cache_on_host=False,
     decode_batch_size=None,
     streamed=True,
+    experts_in_group=0,
     events=None,
     **options,
 ):
@@ -38,6 +39,7 @@ def generate(
             replace(decode_batch_of(job, lengths, span, 2**60), layers_on_host=depth if cache_on_host else 0)
             for span in spans
         ]
+        plan = replace(plan, experts_in_group=experts_in_group)
         return replace(
             plan, decode_batches=decode_batches, resident=[job.layout.layers[0]] if streamed else plan.resident
         )

@@ -201,10 +201,16 @@ def sampling_seconds(job: Job, placement: Placement, rates: Rates) -> float:
     decode_batches = decode_batches_of(job, placement)
     prompt = max(1.0, job.workload.example_length - job.sampling.max_new_tokens)
     held = placement.sampling_bytes - max(decode_batch.device_bytes for decode_batch in decode_batches)
-    streamed = max(0, job.element_bytes * (job.layout.device_size - placement.resident_size(job.layout)) - max(0, held))
-    return sum(
-        seconds_to_generate(job.sampling, decode_batch, prompt, streamed, rates) for decode_batch in decode_batches
-    )
+    layout = job.layout
+    # Groups of experts are never held, and they come again for each call of their layer.
+    in_groups = sum(block.size for block in layout.expert_blocks.values()) if placement.experts_in_group else 0
+    others = layout.device_size - placement.resident_size(layout) - in_groups
+    once = max(0, job.element_bytes * others - max(0, held))
+    seconds = 0.0
+    for decode_batch in decode_batches:
+        streamed = once + len(decode_batch.groups) * job.element_bytes * in_groups
+        seconds += seconds_to_generate(job.sampling, decode_batch, prompt, streamed, rates)
+    return seconds
 
 
 def decode_batches_of(job: Job, placement: Placement) -> list[DecodeBatch]:
