@@ -1,8 +1,8 @@
 """A step's pass through the model: forward a layer at a time, the head, then backward.
 
 Every micro-batch passes through a unit while that unit is on the device. The pass only queues work: the host reads
-nothing from the device until the step is over, but for the ids that a table on the host is looked up by. A step whose
-activations fit nowhere takes several passes.
+nothing from the device until the step is over, but for the ids that a table on the host is looked up by, and for how
+many tokens chose each group of experts. A step whose activations fit nowhere takes several passes.
 """
 
 import time
