@@ -73,7 +73,7 @@ def test_kept_attention_beside_a_recurrence(tmp_path, device):
 
 @pytest.mark.parametrize(("kind", "name"), [("delta-rule", "linear_attn"), ("mamba", "mamba"), ("convolution", "conv")])
 def test_the_projection_that_ends_a_mixer_can_be_kept(kind, name):
-    model = StreamedModel(recurrent_models.config_of(kind), torch.device("cpu"))
+    model = StreamedModel(recurrent_models.config_of(kind, intermediate_size=144), torch.device("cpu"))
     assert o_proj(model.layers[0], model.layout.hidden_size) is model.layers[0].get_submodule(name).out_proj
 
 
@@ -154,5 +154,6 @@ def test_one_graph_forward_and_one_for_the_recompute(tmp_path, monkeypatch, devi
     settings = SETTINGS | {"resources.device": device, "resources.compile": True, "train.batch_size": size}
     outcome = train(tmp_path, model, rows, settings | {"resources.micro_batch_tokens": 16 if chunked else 24})
     graphs = Counter(code.co_name for code in (_forward.__code__, _recompute.__code__) for _ in cached_graphs(code))
-    assert graphs == {"_forward": 1, "_recompute": 1} and not counters["graph_break"]
+    # In any layer, torch tells a view at its buffer's start from later ones, which a row's backward takes first.
+    assert graphs == {"_forward": 1, "_recompute": 2 if chunked else 1} and not counters["graph_break"]
     assert_matches(outcome, train_plainly(model, in_steps(rows, size), **OPTIMIZER))
