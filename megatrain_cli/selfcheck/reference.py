@@ -142,15 +142,23 @@ def _randomize(model: Any) -> dict[str, Tensor]:
         elif weight.ndim >= 2:
             weight.normal_(std=weight.shape[-1] ** -0.5)
         else:
-            weight += 0.1 * torch.randn_like(weight)
+            weight += 0.1 * _scale_of(weight) * torch.randn_like(weight)
     # At full strength, the layers of a deep model would magnify rounding until it hid any fault. The first few keep
     # theirs, so that caps still bite.
     layers = find_layers(model)
     damping = 1 - len(layers) ** -0.5
-    for module in (module for layer in layers[_UNDAMPED_DEPTH:] for module in layer.modules()):
-        if "Norm" in type(module).__name__ and getattr(module, "weight", None) is not None:
-            module.weight -= damping  # whether the scale is the weight, or one more
+    norms = (
+        module for layer in layers[_UNDAMPED_DEPTH:] for module in layer.modules() if "Norm" in type(module).__name__
+    )
+    for weight in {norm.weight for norm in norms if getattr(norm, "weight", None) is not None}:  # layers may share one
+        weight -= damping  # whether the scale is the weight, or one more
     return {names[0]: weight.detach().clone() for weight, names in weights_of(model).items()}
+
+
+def _scale_of(vector: Tensor) -> float:
+    """1, unless the vector starts as a small constant. Dory divides such a one by that constant to use it."""
+    values = vector.unique()
+    return float(values[0]) if len(values) == 1 and 0 < values[0] < 0.1 else 1.0
 
 
 def _example(row: Tensor) -> Example:

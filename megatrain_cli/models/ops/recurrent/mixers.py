@@ -162,9 +162,11 @@ def take_over_mixers(layers: Iterable[nn.Module]) -> None:
 
 
 def is_recurrent(layer: nn.Module) -> bool:
-    """Whether it has linear attention, a state space or a convolution along the sequence."""
+    """Whether it has linear attention, a state space, an LSTM or a convolution along the sequence."""
     return any(
-        isinstance(module, nn.Conv1d) or getattr(module, "layer_type", None) == "linear_attention"
+        isinstance(module, nn.Conv1d)
+        or getattr(module, "layer_type", None) == "linear_attention"
+        or "LSTM" in type(module).__name__
         for module in layer.modules()
         if module is not layer
     )
