@@ -51,6 +51,7 @@ class Compiler:
             # With so few kernels, worker processes gain little, and would hold their RAM for the whole run.
             inductor_config.compile_threads = 1
             warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # advice to round fp32 operands
+            warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # for a router's few choices
         # Found out now, because the plan depends on it.
         self.run(_probe, lambda probe: probe(torch.ones(8, device=device.torch)))
 

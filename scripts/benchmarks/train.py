@@ -114,6 +114,7 @@ class GptOss(Shape):
     num_local_experts: int
     num_experts_per_tok: int = 4
     sliding_window: int = 128
+    max_position_embeddings: int = 131072
 
     def feed_forward_widths(self) -> int:
         return self.num_local_experts + 3 * self.num_experts_per_tok * self.intermediate_size

@@ -10,6 +10,8 @@ from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.documents import Documents
 
+_KERNEL_TAPS = 4  # a shorter convolution gets taps of zero
+
 
 def convolve(
     inputs: Tensor,
@@ -31,9 +33,10 @@ def convolve(
     if earlier is not None:
         inputs = torch.cat([earlier.to(inputs.dtype), inputs])
         starts = pad(starts, (reach, 0))
-    if Kernel.CONVOLUTION in documents.kernels and activation in ("silu", "swish"):
+    if Kernel.CONVOLUTION in documents.kernels and activation in ("silu", "swish") and weight.shape[1] <= _KERNEL_TAPS:
         last_row = weight.new_zeros(len(weight)) if bias is None else bias
-        output = _by_kernel(inputs, torch.cat([weight.float().t(), last_row.float()[None]]), starts, dilation)
+        taps = pad(weight.float(), (_KERNEL_TAPS - weight.shape[1], 0)).t()
+        output = _by_kernel(inputs, torch.cat([taps, last_row.float()[None]]), starts, dilation)
     else:
         output = _plainly(inputs, weight, bias, activation, starts, dilation)
     if earlier is None:

@@ -1,130 +1,166 @@
 """Triton kernels for the convolution of convolution.py, with its bias and SiLU. Import this only where Triton is.
 
-The compiler writes the sums before the SiLU out in fp32, and their gradients too. These move only bf16.
+A program goes along a run of tokens for a block of channels, with the last three inputs in registers, so it reads each
+value once. With a dilation, a run has every so many tokens. The compiler's code for the same is ten times slower.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
-# Triton reads a kernel's annotations itself, and knows no Python type for a pointer.
+# Triton reads a kernel's annotations itself, and has no Python type for a pointer.
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_TOKENS = 32
-_CHANNELS = 128
-_WARPS = 4
+_RUN = 64  # tokens
+_BLOCK = 256  # channels
+_WARPS = 2
 
 
-@triton.jit
-def _rows(matrix, stride, tokens, wanted, channels, WIDTH: tl.constexpr):
-    """Some channels of some tokens, in fp32, with zeros for the tokens that are not wanted."""
-    places = matrix + tokens[:, None].to(tl.int64) * stride + channels[None, :]
-    return tl.load(places, wanted[:, None] & (channels[None, :] < WIDTH), 0.0).to(tl.float32)
-
-
-@triton.jit
-def _store_rows(matrix, tokens, token_count, channels, tile, WIDTH: tl.constexpr):
-    places = matrix + tokens[:, None].to(tl.int64) * WIDTH + channels[None, :]
-    tl.store(places, tile.to(matrix.dtype.element_ty), (tokens[:, None] < token_count) & (channels[None, :] < WIDTH))
-
-
-@triton.jit
-def _tap(taps, tap, channels, WIDTH: tl.constexpr):
-    return tl.load(taps + tap * WIDTH + channels, channels < WIDTH, 0.0)[None, :]
-
-
-@triton.jit
-def _sums(
-    inputs, stride, taps, tokens, positions, channels, WIDTH: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr
-):
-    total = tl.zeros((tokens.shape[0], channels.shape[0]), tl.float32) + _tap(taps, TAPS, channels, WIDTH)
-    for tap in tl.static_range(TAPS):
-        back = (TAPS - 1 - tap) * DILATION
-        shifted = _rows(inputs, stride, tokens - back, positions >= back, channels, WIDTH)
-        total += shifted * _tap(taps, tap, channels, WIDTH)
-    return total
-
-
-@triton.jit
-def _positions(starts, tokens, token_count):
-    """Each token's place in its document, or -1 past the last."""
-    return tl.where(tokens < token_count, tokens - tl.load(starts + tokens, tokens < token_count, 0), -1)
-
-
-@triton.jit(do_not_specialize=["token_count"])
-def _forward(
-    inputs, stride, taps, starts, output, token_count,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    positions = _positions(starts, tokens, token_count)
-    sums = _sums(inputs, stride, taps, tokens, positions, channels, WIDTH, TAPS, DILATION)
-    _store_rows(output, tokens, token_count, channels, sums * tl.sigmoid(sums), WIDTH)
-
-
-@triton.jit(do_not_specialize=["token_count"])
-def _back_to_sums_and_taps(
-    inputs, stride, taps, starts, grad_output, grad_sums, grad_taps, token_count,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    positions = _positions(starts, tokens, token_count)
-    sums = _sums(inputs, stride, taps, tokens, positions, channels, WIDTH, TAPS, DILATION)
-    gate = tl.sigmoid(sums)
-    gradient = _rows(grad_output, WIDTH, tokens, positions >= 0, channels, WIDTH) * gate * (1 + sums * (1 - gate))
-    _store_rows(grad_sums, tokens, token_count, channels, gradient, WIDTH)
-    share = grad_taps + tl.program_id(0).to(tl.int64) * (TAPS + 1) * WIDTH + channels
-    tl.store(share + TAPS * WIDTH, tl.sum(gradient, 0), channels < WIDTH)
-    for tap in tl.static_range(TAPS):
-        back = (TAPS - 1 - tap) * DILATION
-        shifted = _rows(inputs, stride, tokens - back, positions >= back, channels, WIDTH)
-        tl.store(share + tap * WIDTH, tl.sum(gradient * shifted, 0), channels < WIDTH)
-
-
-@triton.jit(do_not_specialize=["token_count"])
-def _back_to_inputs(
-    grad_sums, taps, starts, grad_inputs, token_count,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    total = tl.zeros((TOKENS, CHANNELS), tl.float32)
-    for tap in tl.static_range(TAPS):
-        ahead = (TAPS - 1 - tap) * DILATION
-        reaches_back = _positions(starts, tokens + ahead, token_count) >= ahead
-        shifted = _rows(grad_sums, WIDTH, tokens + ahead, reaches_back, channels, WIDTH)
-        total += shifted * _tap(taps, tap, channels, WIDTH)
-    _store_rows(grad_inputs, tokens, token_count, channels, total, WIDTH)
-
-
-def _launch_settings(inputs: Tensor, taps: Tensor, dilation: int) -> tuple[tuple[int, int], dict[str, int]]:
-    """The grid, and the sizes. Nothing is tuned, and no size depends on the tokens."""
-    tokens, width = inputs.shape
-    grid = triton.cdiv(tokens, _TOKENS), triton.cdiv(width, _CHANNELS)
-    sizes = {"WIDTH": width, "TAPS": len(taps) - 1, "DILATION": dilation, "TOKENS": _TOKENS, "CHANNELS": _CHANNELS}
-    return grid, sizes | {"num_warps": _WARPS}
+def _grid(inputs: Tensor, dilation: int) -> tuple[int, int]:
+    tokens, channels = inputs.shape
+    return triton.cdiv(tokens, _RUN * dilation) * dilation, triton.cdiv(channels, _BLOCK)
 
 
 def forward(inputs: Tensor, taps: Tensor, starts: Tensor, dilation: int) -> Tensor:
-    """The output. `taps` is fp32, with a row for each and then the bias. A token's channels must be contiguous."""
-    grid, sizes = _launch_settings(inputs, taps, dilation)
+    """The output. `taps` is fp32: four rows from the oldest on, then the bias. A token's channels are contiguous."""
     output = inputs.new_empty(inputs.shape)
-    _forward[grid](inputs, inputs.stride(0), taps, starts, output, len(inputs), **sizes)
+    sizes = *inputs.shape, inputs.stride(0), dilation, _RUN, _BLOCK
+    _forward[_grid(inputs, dilation)](inputs, taps, starts, output, *sizes, num_warps=_WARPS)
     return output
 
 
 def gradients(inputs: Tensor, taps: Tensor, starts: Tensor, dilation: int, grad_output: Tensor) -> list[Tensor]:
     """Those of the inputs and the taps."""
-    grid, sizes = _launch_settings(inputs, taps, dilation)
-    tokens = len(inputs)
-    grad_sums = torch.empty_like(grad_output)
-    grad_taps = taps.new_empty(grid[0], *taps.shape)  # atomic additions would come in no fixed order
-    _back_to_sums_and_taps[grid](
-        inputs, inputs.stride(0), taps, starts, grad_output, grad_sums, grad_taps, tokens, **sizes
-    )
+    grid = _grid(inputs, dilation)
     grad_inputs = inputs.new_empty(inputs.shape)
-    _back_to_inputs[grid](grad_sums, taps, starts, grad_inputs, tokens, **sizes)
+    grad_taps = taps.new_empty(grid[0], *taps.shape)  # atomic additions would come in no fixed order
+    sizes = *inputs.shape, inputs.stride(0), dilation, _RUN, _BLOCK
+    _backward[grid](inputs, taps, starts, grad_output, grad_inputs, grad_taps, *sizes, num_warps=_WARPS)
     return [grad_inputs, grad_taps.sum(0)]
+
+
+@triton.jit
+def _row(matrix, row, stride, columns, wanted):
+    return tl.load(matrix + tl.cast(row, tl.int64) * stride + columns, wanted, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_taps(taps, channels, columns):
+    """The taps by how far back each reaches, and the bias."""
+    inside = columns < channels
+    return (
+        _row(taps, 3, channels, columns, inside),
+        _row(taps, 2, channels, columns, inside),
+        _row(taps, 1, channels, columns, inside),
+        _row(taps, 0, channels, columns, inside),
+        _row(taps, 4, channels, columns, inside),
+    )
+
+
+@triton.jit
+def _begin_run(inputs, starts, tokens, channels, stride, columns, dilation: tl.constexpr, run: tl.constexpr):
+    """The run's first token, and the three inputs before it, which are zero before its document's start."""
+    first = tl.program_id(0) // dilation * (run * dilation) + tl.program_id(0) % dilation
+    position = first - tl.load(starts + first, first < tokens, first)
+    inside = columns < channels
+    return (
+        first,
+        _row(inputs, first - dilation, stride, columns, inside & (position >= dilation)),
+        _row(inputs, first - 2 * dilation, stride, columns, inside & (position >= 2 * dilation)),
+        _row(inputs, first - 3 * dilation, stride, columns, inside & (position >= 3 * dilation)),
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _forward(
+    inputs,
+    taps,
+    starts,
+    output,
+    tokens,
+    channels: tl.constexpr,
+    stride: tl.constexpr,
+    dilation: tl.constexpr,
+    run: tl.constexpr,
+    block: tl.constexpr,
+):
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    tap_0, tap_1, tap_2, tap_3, bias = _load_taps(taps, channels, columns)
+    first, back_1, back_2, back_3 = _begin_run(inputs, starts, tokens, channels, stride, columns, dilation, run)
+    for step in tl.range(0, run, num_stages=4):
+        token = first + step * dilation
+        wanted = (columns < channels) & (token < tokens)
+        position = token - tl.load(starts + token, token < tokens, 0)
+        current = _row(inputs, token, stride, columns, wanted)
+        back_1 = tl.where(position >= dilation, back_1, 0.0)
+        back_2 = tl.where(position >= dilation, back_2, 0.0)
+        back_3 = tl.where(position >= dilation, back_3, 0.0)
+        total = bias + tap_0 * current + tap_1 * back_1 + tap_2 * back_2 + tap_3 * back_3
+        tl.store(output + tl.cast(token, tl.int64) * channels + columns, total * tl.sigmoid(total), wanted)
+        back_3 = back_2
+        back_2 = back_1
+        back_1 = current
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward(
+    inputs,
+    taps,
+    starts,
+    grad_output,
+    grad_inputs,
+    grad_taps,
+    tokens,
+    channels: tl.constexpr,
+    stride: tl.constexpr,
+    dilation: tl.constexpr,
+    run: tl.constexpr,
+    block: tl.constexpr,
+):
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    inside = columns < channels
+    tap_0, tap_1, tap_2, tap_3, bias = _load_taps(taps, channels, columns)
+    first, back_1, back_2, back_3 = _begin_run(inputs, starts, tokens, channels, stride, columns, dilation, run)
+    grad_back_1 = tl.zeros_like(bias)
+    grad_back_2 = tl.zeros_like(bias)
+    grad_back_3 = tl.zeros_like(bias)
+    grad_tap_0 = tl.zeros_like(bias)
+    grad_tap_1 = tl.zeros_like(bias)
+    grad_tap_2 = tl.zeros_like(bias)
+    grad_tap_3 = tl.zeros_like(bias)
+    grad_bias = tl.zeros_like(bias)
+    # An input's gradient is whole only three steps later, so this goes that far into the next program's run.
+    for step in tl.range(0, run + 3, num_stages=4):
+        token = first + step * dilation
+        position = token - tl.load(starts + token, token < tokens, 0)
+        current = _row(inputs, token, stride, columns, inside & (token < tokens))
+        back_1 = tl.where(position >= dilation, back_1, 0.0)
+        back_2 = tl.where(position >= dilation, back_2, 0.0)
+        back_3 = tl.where(position >= dilation, back_3, 0.0)
+        total = bias + tap_0 * current + tap_1 * back_1 + tap_2 * back_2 + tap_3 * back_3
+        sigmoid = tl.sigmoid(total)
+        gradient = _row(grad_output, token, channels, columns, inside & (token < tokens))
+        gradient *= sigmoid * (1 + total * (1 - sigmoid))
+        done = token - 3 * dilation
+        whole = grad_back_3 + tl.where(position >= 3 * dilation, tap_3 * gradient, 0.0)
+        tl.store(
+            grad_inputs + tl.cast(done, tl.int64) * channels + columns, whole, inside & (step >= 3) & (done < tokens)
+        )
+        grad_back_3 = grad_back_2 + tl.where(position >= 2 * dilation, tap_2 * gradient, 0.0)
+        grad_back_2 = grad_back_1 + tl.where(position >= dilation, tap_1 * gradient, 0.0)
+        grad_back_1 = tap_0 * gradient
+        counted = tl.where(step < run, gradient, 0.0)
+        grad_tap_0 += counted * current
+        grad_tap_1 += counted * back_1
+        grad_tap_2 += counted * back_2
+        grad_tap_3 += counted * back_3
+        grad_bias += counted
+        back_3 = back_2
+        back_2 = back_1
+        back_1 = current
+    places = grad_taps + tl.program_id(0).to(tl.int64) * (5 * channels) + columns
+    tl.store(places, grad_tap_3, inside)
+    tl.store(places + channels, grad_tap_2, inside)
+    tl.store(places + 2 * channels, grad_tap_1, inside)
+    tl.store(places + 3 * channels, grad_tap_0, inside)
+    tl.store(places + 4 * channels, grad_bias, inside)
