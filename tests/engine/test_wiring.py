@@ -1,19 +1,36 @@
 """Models whose layers loop, share weights, are skipped, or have work between them, against plain PyTorch."""
 
+import json
 from copy import deepcopy
 from functools import cache
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatrain_cli.errors import UnsupportedError
+from megatrain_cli.events import StepFinished
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.cost.compute import model_flops
+from tests.objectives import test_grpo
+from tests.objectives.test_grpo import sampled  # noqa: F401
 from tests.support.families import FULL, GQA, MHA, SLIDING, TOKENS, randomise, rope
 from tests.support.generating import NEW, PROMPTS, generate
 from tests.support.oracle import generate_plainly, load_plainly, train_plainly
-from tests.support.tiny import OPTIMIZER, assert_matches, in_steps, random_rows, tensors_in, train
+from tests.support.ranks.launching import run_ranks
+from tests.support.resuming import start
+from tests.support.tiny import (
+    OPTIMIZER,
+    assert_matches,
+    force_placement,
+    in_steps,
+    random_rows,
+    read_outcome,
+    tensors_in,
+    train,
+    write_recipe,
+)
 
 ROWS = random_rows(12)
 # These tiny models magnify rounding more than a plain stack does.
@@ -132,7 +149,52 @@ def test_a_loop_sums_its_gradients_wherever_they_are(tmp_path, saved, oracle, de
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["hrm_text", "dory", "zamba", "inkling2_text", "mllama"])
+def test_ranks_sum_the_gradients_of_a_loop_and_of_shared_blocks(tmp_path, saved, oracle):
+    settings = SETTINGS | {"resources.micro_batch_tokens": 24}
+    placements = {"dory": {"pass_tokens": 24}, "zamba2": {}}
+    jobs = [(str(write_recipe(tmp_path / name, saved(name), ROWS, settings)), placements[name]) for name in placements]
+    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    run_ranks(tmp_path, 1, 2, tmp_path / "jobs.json", module="tests.support.ranks.rank_jobs")
+    for name in placements:
+        assert_matches(read_outcome(tmp_path / name / "run"), oracle(name))
+
+
+@pytest.mark.slow
+def test_experts_in_groups_and_a_resume_keep_what_is_carried(tmp_path, monkeypatch, saved, oracle):
+    name = "inkling2_loop_text"
+    recipe = write_recipe(tmp_path, saved(name), ROWS, SETTINGS | {"output.checkpoint_every": 1})
+    force_placement(monkeypatch, experts_in_group=2)
+    start(recipe, stop_after=3)
+    assert "Resuming" in start(recipe)
+    assert_matches(read_outcome(tmp_path / "run"), oracle(name))
+
+
+@pytest.mark.slow
+def test_a_compiled_loop_matches_and_compiles_nothing_late(tmp_path, monkeypatch, saved, oracle):
+    class GraphCounts(list):
+        def append(self, event):
+            if isinstance(event, StepFinished):
+                super().append(counters["stats"]["unique_graphs"])
+
+    compile_ = torch.compile  # building the kernels would take minutes
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend="eager"))
+    torch.compiler.reset()
+    counters.clear()
+    counts = GraphCounts()
+    outcome = train(tmp_path, saved("hrm_text"), ROWS, SETTINGS | {"resources.compile": True}, events=counts)
+    assert_matches(outcome, oracle("hrm_text"))
+    assert 0 < counts[1] == counts[2]
+
+
+@pytest.mark.slow
+def test_grpo_samples_from_a_loop_and_trains_it(tmp_path, sampled):  # noqa: F811
+    model = test_grpo.stopping(save("dory", tmp_path / "model"))
+    outcome = train(tmp_path, model, test_grpo.ROWS, test_grpo.settings_in(tmp_path, beta=0.5))
+    test_grpo.assert_equals_plain_pytorch(outcome, model, sampled, 0.5, 1.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["hrm_text", "zamba", "mllama"])
 def test_generation_matches_with_a_cache(saved, device, model_type):
     plain = load_plainly(saved(model_type))
     expected = [generate_plainly(plain, prompt, NEW) for prompt in PROMPTS[:4]]
