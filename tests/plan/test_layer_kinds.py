@@ -22,7 +22,7 @@ from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.plan.planner import batch_sizes, make_plan
-from scripts.benchmarks.train import shape_of
+from scripts.benchmarks.train import Chats, draw_lengths, shape_of
 from tests.plan.test_plan import H200, budgets, job_of, layout_of, steps_of
 from tests.support import families
 
@@ -168,6 +168,46 @@ def test_the_planned_caches_hold_the_real_ones_with_little_to_spare(name):
         assert real <= size
         if kind.convolved:
             assert size <= 1.01 * real + 4096
+
+
+@cache
+def benchmark_job(name, chats):
+    layout = StreamedModel(AutoConfig.for_model(**vars(shape_of(name, 4))), torch.device("cpu")).layout
+    lengths = draw_lengths(np.random.default_rng(0), Chats() if chats else (2048, 2048), 65536)
+    rows = {"example_length": np.square(lengths).sum() / lengths.sum(), "short_lengths": short_lengths(lengths)}
+    return job_of(layout=layout, workload=replace(steps_of(65536), whole_rows=not chats, **rows))
+
+
+@pytest.mark.parametrize(
+    (
+        "name",
+        "chats",
+        "layer",
+        "micro_batch",
+        "nanoseconds",
+        "kib",
+    ),  # for a token, on an H200, by the layers' benchmark
+    [
+        ("qwen3-30b-a3b", False, 0, 32768, 1051, 109),
+        ("qwen3-30b-a3b", False, 0, 8192, 1416, 119),
+        ("qwen3-30b-a3b", True, 0, 32768, 1082, 112),
+        ("qwen3.5-35b-a3b", True, 0, 32768, 1399, 226),
+        ("qwen3.5-35b-a3b", True, 0, 8192, 2105, 226),
+        ("qwen3.5-35b-a3b", True, 3, 32768, 1152, 132),
+        ("gpt-oss-20b", False, 0, 32768, 1957, 163),
+        ("gpt-oss-20b", False, 1, 32768, 2074, 163),
+        ("qwen3.5-4b", True, 0, 16384, 1858, 187),  # with 32 for the o_proj that was kept
+        ("nemotron-h", True, 0, 16384, 2207, 427),
+    ],
+)
+def test_the_model_agrees_with_measured_layers(name, chats, layer, micro_batch, nanoseconds, kib):
+    job = benchmark_job(name, chats)
+    kind = job.layout.kinds[layer]
+    rates = replace(H200, launch_seconds=8e-6 if "35b" in name else 10.9e-6)  # as each of those runs found it
+    seconds = layer_seconds(job, kind, rates, 8 * micro_batch, micro_batch)
+    total = max(seconds.forward, seconds.forward_launches) + max(seconds.backward, seconds.backward_launches)
+    assert total / (8 * micro_batch) == pytest.approx(nanoseconds / 1e9, rel=0.1)
+    assert kib <= layer_bytes(job, kind, micro_batch).backward / micro_batch / 1024 < 1.15 * kib
 
 
 def test_a_hybrids_time_is_the_sum_of_its_layers():

@@ -29,7 +29,7 @@ class _RuleTensors(NamedTuple):
 _RULE_TENSORS = {
     Rule.DELTA: _RuleTensors(4, 2, 1, 3, 5, 2),
     Rule.CHANNEL_DELTA: _RuleTensors(6, 2, 2, 11, 5, 2),
-    Rule.MAMBA2: _RuleTensors(2, 3, 1, 3, 5, 2),  # by the delta rule's kernels
+    Rule.MAMBA2: _RuleTensors(2, 5, 1, 3, 5, 2),  # by the delta rule's kernels
     Rule.MAMBA1: _RuleTensors(2, 4, 0, 0, 10, 0),
 }
 # A rule's plain twin has a workspace in place of those states. It takes these bytes for each token and each value of
@@ -45,7 +45,7 @@ RECURRENT_BYTES = 128  # for each convolved channel, in a model's own recurrence
 _SCAN_BYTES = 384  # likewise in its own Mamba-1, which makes the state for every token
 _EAGER_NORM_BYTES = {BF16_BYTES: 22, FP32_BYTES: 10}  # uncompiled, the norms keep fp32 tensors
 _EXTRA_STREAM_BYTES = 32  # where the hidden state is several streams
-_RESIDUAL_BYTES = 8  # the hidden state's gradient in fp32, and a block's share of it. A dense block has room for them
+_RESIDUAL_BYTES = 4  # the hidden state's gradient, in fp32. A dense block's own estimate has room for it
 _ROUTER_BYTES = 12  # for each logit
 _STUB_BYTES = 12  # the experts' input, its gradient and their output, where a stub takes their place
 _SELECTED_KEY_BYTES = 16  # sparse attention has the keys and values of each head in fp32, with their gradients
@@ -102,6 +102,8 @@ def _activation_bytes(job: Job, kind: LayerKind, micro_batch: int, stubbed: bool
     elif kind.recurrence is not None:
         rule_saved, in_rule = _rule_bytes(job, kind, kind.recurrence, micro_batch)
         saved += rule_saved
+        if kind.experts is not None:  # the compiled backward then holds about one more row for each pair
+            in_rule += job.element_bytes * kind.experts.per_token * kind.experts.outer
         in_mixer = max(in_mixer, in_rule)
     else:
         saved += job.element_bytes * kind.convolved
@@ -136,13 +138,14 @@ def _rule_bytes(job: Job, kind: LayerKind, recurrence: Recurrence, micro_batch: 
 
 def _expert_bytes(job: Job, kind: LayerKind, experts: Experts, micro_batch: int) -> int:
     """The experts' pre-activations and activations, their gradients, and that of their input."""
-    a_row = 2 * (experts.up + experts.inner) + experts.outer
     rows = micro_batch * experts.per_token
-    if not job.groups_experts(kind):  # the model's own code also saves each expert's input and output
-        a_row += 3 * experts.outer
-        rows = micro_batch * kind.widest // max(experts.outer, experts.up)
-    elif job.has_experts_kernel(kind):
+    a_row = 2 * (experts.up + experts.inner) + experts.outer
+    if job.has_experts_kernel(kind):  # its peak is in the gate's backward, or else in the up projection's
         rows += experts.count * EXPERT_TILE
+        a_row = experts.up + max(experts.up + experts.inner, experts.outer)
+    elif not job.groups_experts(kind):  # the model's own code also saves each expert's input and output
+        rows = micro_batch * kind.widest // max(experts.outer, experts.up)
+        a_row += 3 * experts.outer
     return job.element_bytes * rows * a_row + _ROUTER_BYTES * micro_batch * experts.count
 
 

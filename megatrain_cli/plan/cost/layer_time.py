@@ -44,23 +44,24 @@ _ROTATED_A_QUERY = 1.25  # the keys are rotated too
 _NOTED_KEY_BYTES = 80  # of the uncompiled norms and rotation, when a chunked row's keys are made again
 
 # A rule's forward and its backward take as long as reading its operands and its chunks' states this many times.
-_RULE_READS = {Rule.DELTA: (5, 13), Rule.CHANNEL_DELTA: (8, 24), Rule.MAMBA2: (5, 13), Rule.MAMBA1: (1, 3)}
+_RULE_READS = {Rule.DELTA: (4.5, 10), Rule.CHANNEL_DELTA: (10, 33), Rule.MAMBA2: (5.5, 14), Rule.MAMBA1: (1, 3)}
 # Guesses, which a measurement replaces: the factors by which a plain twin is slower, and attention under a mask.
 _TWIN_SLOWDOWN = 8
 _MASKED_SLOWDOWN = 4
 
-_GROUPED_MATMUL = 0.85  # the experts' share of the matmul rate
-_PAIR_BYTES = 8  # for each pair of token and expert, and each value that goes in or out: gathering them and adding up
-_EXPERT_GATE_BYTES = 20  # for each row and activation
+_GROUPED_MATMUL = 0.87  # the experts' share of the matmul rate
+_PAIR_BYTES = 4  # for each pair of token and expert, and each value that goes in or out: gathering them and adding up
+_EXPERT_GATE_BYTES = 11  # for each row and activation
 _ROUTER_BYTES = 400  # for each logit: its softmax and the search for the largest
-_EXPERT_SUM_BYTES = 6  # for each weight and micro-batch: what the matmul does not hide of adding to the sum
+_EXPERT_SUM_BYTES = 8  # for each weight and micro-batch: its sum is read and written, and the matmul hides none of it
 
 SUM_BYTES = 3 * FP32_BYTES  # a sum is zeroed, and then read for its norm and to be sent
 _HIDDEN_BY_THE_MATMUL = 0.6  # the share of the cost of adding to a sum
 # Of a micro-batch in a layer, whatever its size: the gaps between kernels, and their underfilled ends.
 _GAP_SECONDS = 3e-4
-# Routing to experts and a recurrence each add this share to a dense layer's launches and gaps.
-_MORE_KERNELS = 0.5
+# What routing to experts and a recurrence add to a dense layer's launches and gaps, as multiples of those.
+_EXPERT_KERNELS = 1.2
+_RECURRENCE_KERNELS = 2.2
 
 
 class Speeds(NamedTuple):
@@ -104,7 +105,11 @@ def layer_seconds(
     costs = COMPILED if job.compiles(kind) else EAGER
     micro_batches = math.ceil(tokens / micro_batch)
     chunked = micro_batch < job.workload.example_length
-    kernels = 1 + _MORE_KERNELS * len([part for part in (kind.experts, kind.recurrence) if part is not None])
+    kernels = 1.0
+    if kind.experts is not None:
+        kernels += _EXPERT_KERNELS
+    if kind.recurrence is not None:
+        kernels += _RECURRENCE_KERNELS
 
     parts = [
         _matmuls(job, kind, speeds, tokens, chunked),

@@ -13,7 +13,7 @@ from megatrain_cli.plan.cost.layer_time import Speeds, layer_seconds, summing_by
 from megatrain_cli.plan.job import Job
 from megatrain_cli.plan.measured import Cost, Excess
 
-# The constants of the other rules are reckoned from their kernels' source.
+# The rules whose time and memory in the cost model are fitted to whole layers on a GPU.
 _TIMED_RULES = (Rule.DELTA, Rule.MAMBA2)
 
 
