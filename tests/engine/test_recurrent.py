@@ -27,7 +27,7 @@ from tests.support import recurrent_models
 from tests.support.families import LINEAR
 from tests.support.oracle import train_plainly
 from tests.support.recurrent_models import MODELS
-from tests.support.tiny import assert_matches, in_steps, random_rows, train
+from tests.support.tiny import assert_matches, in_steps, optimizer_keys, random_rows, train
 
 pytestmark = pytest.mark.slow
 
@@ -151,9 +151,11 @@ def test_one_graph_forward_and_one_for_the_recompute(tmp_path, monkeypatch, devi
     lengths = (40, 75, 66, 35) if chunked else (9, 8, 12, 2, 5, 3, 4, 6, 7, 11, 2, 13)
     rows = [{"input_ids": random_rows(1, length, length, seed=length)[0]["input_ids"]} for length in lengths]
     size = 1 if chunked else 4
-    settings = SETTINGS | {"resources.device": device, "resources.compile": True, "train.batch_size": size}
+    optimizer = OPTIMIZER | {"lr": 3e-4}  # at the usual rate, the oracle's own third norm is 1e-4 from fp64's
+    settings = optimizer_keys(optimizer) | {"resources.device": device, "resources.compile": True}
+    settings |= {"train.batch_size": size}
     outcome = train(tmp_path, model, rows, settings | {"resources.micro_batch_tokens": 16 if chunked else 24})
     graphs = Counter(code.co_name for code in (_forward.__code__, _recompute.__code__) for _ in cached_graphs(code))
     # In any layer, torch tells a view at its buffer's start from later ones, which a row's backward takes first.
     assert graphs == {"_forward": 1, "_recompute": 2 if chunked else 1} and not counters["graph_break"]
-    assert_matches(outcome, train_plainly(model, in_steps(rows, size), **OPTIMIZER))
+    assert_matches(outcome, train_plainly(model, in_steps(rows, size), **optimizer))
