@@ -233,6 +233,9 @@ class LayerSizes:
     ) -> str | None:
         if _is_remote(layer):
             return "the model's own code"
+        wiring = self._structure.wiring
+        if wiring is not None and index in wiring.junctions:  # uncompiled, so they must not pass for the layers beside
+            return "the work between layers" if wiring.remade(index) else "an output that later layers read"
         if self._state != self.hidden_size:
             return "a hidden state of several streams"
         if self._types[index] not in _KNOWN_TYPES or (self._types[index] in _RECURRENT_TYPES and recurrence is None):

@@ -58,6 +58,8 @@ _SECONDS_A_TYPE = 300
 _NEW_TOKENS = 10
 _MOST_PARAMETERS = 50_000_000
 _SETTINGS = {"data.packing": True, "resources.micro_batch_tokens": 64}
+# Text gives these a gradient of zero in Gemma 3n, so AdamW would decay them. megatrain leaves other senses as they are.
+_PLAINLY = OPTIMIZER | {"freeze": ("*.embed_vision.*", "*.embed_audio.*")}
 _STRENGTHS = (1, 0.5, 0.25)
 _DEPTHS = (4, 6, 8)
 _DEPTH = r"num_hidden_layers|num_layers|n_layers?|decoder_layers|num_blocks"
@@ -173,7 +175,7 @@ def prepare(case: str, folder: Path, strength: float = 1) -> Outcome:
                 if (weight.ndim >= 2 or "norm" in name) and re.search(r"\.\d+\.", name):
                     weight.data *= strength
             model.save_pretrained(folder)
-            oracle: Outcome = train_plainly(folder, in_steps(ROWS, 4), **OPTIMIZER)
+            oracle: Outcome = train_plainly(folder, in_steps(ROWS, 4), **_PLAINLY)
             if not all(map(math.isfinite, oracle.losses + oracle.norms)):
                 raise ValueError("its loss or gradient is not finite")
             return oracle
@@ -199,7 +201,7 @@ def _magnifies_rounding(model: Path, oracle: Outcome) -> bool:
             for weight in plain.parameters():
                 weight.data *= 1 + 2 * torch.finfo(torch.float32).eps * torch.randn_like(weight)
 
-    return _difference(train_plainly(model, in_steps(ROWS, 4), before_example=nudge, **OPTIMIZER), oracle) is not None
+    return _difference(train_plainly(model, in_steps(ROWS, 4), before_example=nudge, **_PLAINLY), oracle) is not None
 
 
 def _exact(folder: Path, strength: float) -> Result:

@@ -9,12 +9,17 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import UnsupportedError
 from megatrain_cli.events import StepFinished
+from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.cost.compute import model_flops
+from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.setup.run_setup import set_up
 from tests.objectives import test_grpo
 from tests.objectives.test_grpo import sampled  # noqa: F401
+from tests.setup import test_layer_measuring as measuring
 from tests.support.families import FULL, GQA, MHA, SLIDING, TOKENS, randomise, rope
 from tests.support.generating import NEW, PROMPTS, generate
 from tests.support.oracle import generate_plainly, load_plainly, train_plainly
@@ -201,6 +206,15 @@ def test_generation_matches_with_a_cache(saved, device, model_type):
     events = []
     assert generate(saved(model_type), PROMPTS[:4], f"resources.device={device}", events=events) == expected
     assert not any("use a cache" in getattr(event, "text", "") for event in events)
+
+
+@pytest.mark.slow
+def test_the_planner_measures_the_work_between_layers_apart(tmp_path, saved):
+    recipe = load_recipe(str(write_recipe(tmp_path, saved("dory"), measuring.ROWS, measuring.SETTINGS)), [])
+    setup = set_up(recipe, Device(), lambda _: None, None, Ranks(), Ranks().topology)
+    job = measuring.measured_job(setup, measuring.Meter(setup.device, least_seconds=0))
+    assert set(job.measured) == set(job.layout.kinds)
+    assert job.layout.kinds[1] != job.layout.kinds[2]  # alike, but the first starts the loop
 
 
 def test_a_loop_counts_its_weights_once_and_its_arithmetic_for_each_turn():

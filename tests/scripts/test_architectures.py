@@ -21,6 +21,7 @@ from tests.support import tiny
         ("minimax", Result(EXACT, "padded, our attention")),  # saves its causal mask among its weights
         ("zamba2", Result(EXACT, "packed, our attention")),  # has numbered adapters that nothing uses
         ("roformer+is_decoder", Result(EXACT, "padded, its own eager attention")),  # is built with a frozen table
+        ("phi4_multimodal", Result(EXACT, "packed, our attention")),  # shrunk, its audio tower is the larger stack
         ("bart", Result(REFUSED, "its own loss is not the cross-entropy of each next token")),
     ],
 )
@@ -50,6 +51,18 @@ def test_a_run_that_strays_by_a_percent_is_wrong(monkeypatch):
 
     monkeypatch.setattr(survey, "train", stray)
     assert survey.check("llama").outcome == WRONG
+
+
+def test_the_lists_of_the_page_sort_the_types_by_outcome():
+    results = {
+        "b": Result(EXACT, "packed, our attention, fp32 only"),
+        "a": Result(EXACT, "packed, our attention"),
+        "c": Result(EXACT, "padded, our attention"),
+        "d": Result(REFUSED, "its tokens see later ones"),
+    }
+    counts, *lists = survey.lists(results).split("\n\n")
+    assert "3 of 4 cases were exact, 1 were refused, and none went wrong" in counts.replace("\n", " ")
+    assert lists == ["**Exact, with packing:** a, b (in fp32 only).", "**Exact, with padding:** c.", "**Refused:** d."]
 
 
 def test_a_worker_that_dies_or_hangs_is_a_crash():

@@ -27,6 +27,7 @@ _SOFTMAX_PEAK_BYTES = {BF16_BYTES: 10, FP32_BYTES: 9}
 _SOFTMAX_HOLE_BYTES = {BF16_BYTES: 6, FP32_BYTES: 5}
 _SOFTMAX_BELOW_GRADIENT_BYTES = 9
 _EAGER_FINAL_NORM_BYTES = 14
+_CARRIED_BYTES = 32  # not fitted: eight fp32 copies, for a tail that mixes the outputs of earlier layers
 _TEMPERATURE_BYTES = 6  # for each logit, since a temperature is applied in fp32
 
 
@@ -110,6 +111,8 @@ def head_bytes(job: Job, chunk: int, ends: EndSizes) -> int:
         transient += _EAGER_FINAL_NORM_BYTES * chunk * layout.widths.state
     if job.sampling is not None:
         transient += _TEMPERATURE_BYTES * logits
+    if layout.junctions:
+        transient += _CARRIED_BYTES * chunk * layout.widths.state
     if layout.edits_logits:
         transient += job.element_bytes * logits
     return transient + FP32_BYTES * ends.head_sum
