@@ -150,8 +150,9 @@ def _randomize(model: Any) -> dict[str, Tensor]:
     norms = (
         module for layer in layers[_UNDAMPED_DEPTH:] for module in layer.modules() if "Norm" in type(module).__name__
     )
-    for weight in {norm.weight for norm in norms if getattr(norm, "weight", None) is not None}:  # layers may share one
-        weight -= damping  # whether the scale is the weight, or one more
+    scales = {getattr(norm, "weight", None) for norm in norms}  # each once, though layers may share it
+    for scale in (scale for scale in scales if scale is not None):
+        scale -= damping  # whether the scale is the weight, or one more
     return {names[0]: weight.detach().clone() for weight, names in weights_of(model).items()}
 
 
