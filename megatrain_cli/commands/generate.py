@@ -26,12 +26,14 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES
 from megatrain_cli.plan.generation.batches import group_tokens_of
 from megatrain_cli.plan.generation.placement import GenerationPlan, describe_generation, plan_generation
-from megatrain_cli.plan.job import Decoder
+from megatrain_cli.plan.job import Budgets, Decoder
+from megatrain_cli.probes.kernels.trial import Use
 from megatrain_cli.recipe.earlier_run import read_earlier_run
 from megatrain_cli.recipe.schema import DataSettings, GenerationSettings, ModelSettings
 from megatrain_cli.run_files import MODEL, is_run, result_of
 from megatrain_cli.selfcheck.check import Request
 from megatrain_cli.selfcheck.decoding import choose_decoding
+from megatrain_cli.setup.kernel_check import check_within
 from megatrain_cli.setup.planning import budgets_of, open_state_disk, warn_of_a_disk_in_ram
 from megatrain_cli.setup.run_setup import DTYPES, native_precision, open_weights
 from megatrain_cli.setup.weight_loader import draw_weights
@@ -90,7 +92,10 @@ class Generation:
         self.stop_tokens = self._find_stop_tokens()
         group_tokens = group_tokens_of(settings.resources.micro_batch_tokens, device.is_gpu)
         job = Decoder(streamed_model.layout, dtype.itemsize, decode_config, options.max_new_tokens, group_tokens)
-        self._plan = self._make_plan(job, device)
+        budgets = budgets_of(settings.resources, device, report, Ranks())
+        use = Use(dtype=dtype, decoding=True, expert_groups=decode_config.shards_experts)
+        budgets = check_within(budgets, streamed_model, use, device, Ranks(), report)
+        self._plan = self._make_plan(job, budgets, device)
         disk = None
         if self._plan.on_disk and (disk_dir := settings.resources.disk_dir) is not None:
             warn_of_a_disk_in_ram(disk_dir, report)
@@ -155,9 +160,8 @@ class Generation:
                 stop_tokens.stop_ids |= set(terminators)
         return stop_tokens
 
-    def _make_plan(self, job: Decoder, device: Device) -> GenerationPlan:
+    def _make_plan(self, job: Decoder, budgets: Budgets, device: Device) -> GenerationPlan:
         resources = self._settings.resources
-        budgets = budgets_of(resources, device, self._report, Ranks())
         if resources.disk_dir is not None:
             budgets = replace(budgets, disk_bytes=max(0, free_bytes(resources.disk_dir) - SPARE_DISK_BYTES))
         plan = plan_generation(job, list(map(len, self.prompts)), budgets)

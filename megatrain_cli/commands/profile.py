@@ -29,6 +29,7 @@ from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import find_shortages
+from megatrain_cli.setup.kernel_check import check_for_training
 from megatrain_cli.setup.layer_measuring import warn_of_guesses, with_layers_measured
 from megatrain_cli.setup.planning import (
     beside_state,
@@ -75,8 +76,9 @@ def profile_recipe(
         setup = set_up(recipe, device, report, settled_precision, Ranks(), topology)
         compiler = Compiler(device, not imagined and setup.compile, report)
         compiled = recipe.resources.compile is not False if imagined else compiler.enabled
-        job = job_of(setup, compiled, imagined or device.is_gpu)
         budgets = budgets_of(recipe.resources, device, report, setup.ranks, as_asked=True)
+        budgets = check_for_training(setup, compiled, budgets, report)
+        job = job_of(setup, compiled, imagined or device.is_gpu)
         precision = native_precision(device, report) if imagined else setup.precision
         hardware, rates = _measure_machine(device, precision, recipe.output.dir, report)
         if imagined:

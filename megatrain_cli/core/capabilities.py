@@ -1,6 +1,6 @@
 """What a device and a model can do together. The planner and the runtime both ask here, so they cannot disagree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Self
 
@@ -12,14 +12,21 @@ FP32_BYTES = 4
 
 
 class Kernel(StrEnum):
-    """A fast GPU kernel for bf16. Each has a twin in plain torch, which runs wherever the kernel may not."""
+    """A fast GPU kernel. Each has a twin in plain torch, which runs wherever the kernel may not."""
 
+    FLASH_ATTENTION = "flash attention"
+    CUDNN_ATTENTION = "cuDNN's attention"
+    FLEX_ATTENTION = "flex attention"
+    MIXED_MATMUL = "adding bf16 products to an fp32 sum"
     EXPERTS = "the experts' matmuls"
     DELTA_RULE = "the gated delta rule"
     CHANNEL_DELTA_RULE = "the delta rule with a decay for each channel"
     DECAYED_ATTENTION = "linear attention with a decay"
     SELECTIVE_SCAN = "Mamba's selective scan"
     CONVOLUTION = "the short convolution"
+
+
+FP32_KERNELS = frozenset([Kernel.FLEX_ATTENTION])  # the others are only for bf16
 
 
 @dataclass(frozen=True)
@@ -29,8 +36,14 @@ class DeviceFeatures:
     is_gpu: bool = False
     native_bf16: bool = False
     widest_flash_head: int = 0  # in bf16. 0 where there is no flash attention
-    has_mixed_matmul: bool = False  # a matmul of bf16 operands can add to an fp32 sum
     kernels: frozenset[Kernel] = frozenset()
+    replaced: frozenset[Kernel] = frozenset()  # those that it has, but that have failed their check
+
+    def without(self, kernel: Kernel) -> Self:
+        """The features once a kernel's twin has replaced it."""
+        widest = 0 if kernel is Kernel.FLASH_ATTENTION else self.widest_flash_head
+        kernels = self.kernels - {kernel}
+        return replace(self, widest_flash_head=widest, kernels=kernels, replaced=self.replaced | {kernel})
 
 
 @dataclass(frozen=True)
@@ -57,9 +70,9 @@ class Capabilities:
             widest_flash_head=widest,
             has_flash=flash_takes(layout.head_size, layout.head_size, widest),
             can_keep_attention=keepable and plain_attention and not layout.caps_scores,
-            adds_into_fp32=element_bytes == FP32_BYTES or device.has_mixed_matmul,
+            adds_into_fp32=element_bytes == FP32_BYTES or Kernel.MIXED_MATMUL in device.kernels,
             uncompiled_layers=looping | layout.junctions,  # each junction would need a graph of its own
-            kernels=device.kernels if element_bytes == BF16_BYTES else frozenset(),
+            kernels=device.kernels if element_bytes == BF16_BYTES else device.kernels & FP32_KERNELS,
         )
 
 

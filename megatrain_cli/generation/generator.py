@@ -32,7 +32,7 @@ from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.layer_stub import LayerCall
-from megatrain_cli.models.ops.attention.dispatch import NO_CUDNN
+from megatrain_cli.models.ops.attention.kernels import sdpa_backends
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import Transform
 from megatrain_cli.plan.generation.batches import CHOICE_ROWS, DecodeBatch
@@ -62,6 +62,7 @@ class Generator:
         self._experts = ExpertGroups(self.streamed_model, self.weights)
         capabilities = Capabilities.resolve(device.features, self.job.layout, self.job.element_bytes)
         self.streamed_model.use_kernels(capabilities.kernels)
+        self._attention = partial(sdpa_kernel, sdpa_backends(capabilities.kernels, self._device))
         # On a GPU only flash takes grouped queries. Without it, torch would fall back to a square of scores.
         self._repeating = hf_patches.repeating_keys if device.is_gpu and not capabilities.has_flash else nullcontext
         self.streamed_model.model.eval()
@@ -87,8 +88,7 @@ class Generator:
         completions: dict[int, list[int]] = {sequence: [] for members in decode_batch.groups for sequence in members}
         for left in reversed(range(self.job.max_new_tokens)):
             sequences = [sequence for micro in micro_batches for sequence in micro.sequences]
-            # cuDNN would prepare anew for every length.
-            with torch.no_grad(), mixed_precision(self._device, self._dtype), sdpa_kernel(NO_CUDNN), self._repeating():
+            with torch.no_grad(), mixed_precision(self._device, self._dtype), self._attention(), self._repeating():
                 logits = self._logits(self._forward_pass(micro_batches, caches))
             spans = (slice(start, start + CHOICE_ROWS) for start in range(0, len(sequences), CHOICE_ROWS))
             tokens = torch.cat([choose(logits[span], sequences[span]) for span in spans]).tolist()

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import warnings
-from functools import cache, cached_property
+from functools import cached_property
 
 import pynvml
 import torch
 
-from megatrain_cli.core.capabilities import DeviceFeatures, Kernel
+from megatrain_cli.core.capabilities import FP32_KERNELS, DeviceFeatures, Kernel
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.hardware.streams import CudaStream, Stream, Timeline
 from megatrain_cli.system import host
@@ -210,14 +210,27 @@ class CudaDevice(Device):
         self.free_cache()
 
 
-@cache
+_FEATURES: dict[torch.device, DeviceFeatures] = {}
+
+
 def features_of(device: torch.device) -> DeviceFeatures:
-    """Asks a device what it can do. A GPU must be the current one."""
+    """What a device can do, less the kernels that have been replaced. A GPU must be the current one."""
+    if device not in _FEATURES:
+        _FEATURES[device] = _ask_for_features(device)
+    return _FEATURES[device]
+
+
+def replace_kernel(device: torch.device, kernel: Kernel) -> None:
+    """Has a kernel's twin take its place, in every plan and engine that this process makes from now on."""
+    _FEATURES[device] = features_of(device).without(kernel)
+
+
+def _ask_for_features(device: torch.device) -> DeviceFeatures:
     if device.type != "cuda":
         flags = torch.cpu.get_capabilities()
         return DeviceFeatures(native_bf16=any(flags.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16")))
     if not torch.cuda.is_bf16_supported(including_emulation=False):
-        return DeviceFeatures(is_gpu=True)
+        return DeviceFeatures(is_gpu=True, kernels=FP32_KERNELS)
 
     def flash_runs(head_size: int) -> bool:
         sample = torch.empty(1, 1, 8, head_size, device=device, dtype=torch.bfloat16, requires_grad=True)
@@ -228,7 +241,6 @@ def features_of(device: torch.device) -> DeviceFeatures:
         is_gpu=True,
         native_bf16=True,
         widest_flash_head=next(filter(flash_runs, (256, 192, 128, 64)), 0),
-        has_mixed_matmul=torch.cuda.get_device_capability(device) >= (8, 0),
         kernels=frozenset(Kernel),
     )
 

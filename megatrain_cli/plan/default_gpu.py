@@ -5,9 +5,7 @@ from megatrain_cli.core.rates import LinkRates, Rates
 from megatrain_cli.quantities import GIB, MIB
 
 NAME = "an H200 on PCIe 5 with 16 Xeon cores"
-FEATURES = DeviceFeatures(
-    is_gpu=True, native_bf16=True, widest_flash_head=256, has_mixed_matmul=True, kernels=frozenset(Kernel)
-)
+FEATURES = DeviceFeatures(is_gpu=True, native_bf16=True, widest_flash_head=256, kernels=frozenset(Kernel))
 DEVICE_BYTES = 139 * GIB
 CORES = 16
 HOST_COPY_GB_PER_S = 41

@@ -126,8 +126,9 @@ class Job:
 
     @property
     def keeps_attention_scores(self) -> bool:
-        # Sinks run the kernels whose output can be kept. Without those they need the compiler, as a soft-cap does.
-        unfused_edits = self.layout.edits_scores and not (self.compiled or self.capabilities.can_keep_attention)
+        # Sinks run the kernels whose output can be kept. Without those they need flex attention, as a soft-cap does.
+        has_flex = self.compiled and Kernel.FLEX_ATTENTION in self.capabilities.kernels
+        unfused_edits = self.layout.edits_scores and not (has_flex or self.capabilities.can_keep_attention)
         return self.eager_attention or self.unfused_dropout or unfused_edits
 
     @property

@@ -26,6 +26,7 @@ from megatrain_cli.run_folder.records import Identity, parse_metrics
 from megatrain_cli.run_folder.shared import open_shared_folder
 from megatrain_cli.setup.identity import check_same, check_same_recipe, check_same_setup, identify
 from megatrain_cli.setup.inputs import check_data_stays_visible
+from megatrain_cli.setup.kernel_check import check_for_training
 from megatrain_cli.setup.planning import budgets_of, check_fit, disk_plan_of, fits_eagerly, plan_run
 from megatrain_cli.setup.rank_device import open_rank_device
 from megatrain_cli.setup.resume import ResumeState, is_finished, read_resume_state, record_of
@@ -145,6 +146,7 @@ class _Run:
         # Going by the config first, so that nothing is downloaded for a run that cannot fit.
         expected = setup.export_index_by_config()
         check_fit(setup, compiler.enabled, disk_plan_of(setup, self.folder, resume, expected), expected, budgets)
+        budgets = check_for_training(setup, compiler.enabled, budgets, self.report)
         loader = WeightLoader(setup, resume, self.report)
         disk = disk_plan_of(setup, self.folder, resume, loader.export_index)
         planned = plan_run(setup, compiler, disk, loader.export_index, budgets, self.report)

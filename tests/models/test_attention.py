@@ -21,6 +21,12 @@ CASES = {
 }
 
 
+def documents_on(device, lengths, whole_rows):
+    features = features_of(device)
+    options = {"widest_flash_head": features.widest_flash_head, "kernels": features.kernels}
+    return describe_documents(lengths, whole_rows, device, reference=False, **options)
+
+
 def written_out(query, key, value, sinks, lengths, window, softcap):
     document = torch.repeat_interleave(torch.tensor(lengths)).to(query.device)
     position = torch.arange(len(document), device=query.device)
@@ -40,7 +46,6 @@ def test_outputs_and_gradients(device, name):
     window = case.get("sliding_window")
     softcap = case.get("softcap")
     compiler = Compiler(device, device.is_gpu, print)
-    widest = device.features.widest_flash_head
     torch.manual_seed(0)
     for lengths in ([300, 1, 130, 45], [129, 400, 250]):
         sizes = [(4, case["head"]), (2, case["head"]), (2, case.get("value_head", case["head"]))]
@@ -51,7 +56,7 @@ def test_outputs_and_gradients(device, name):
             [part.to(dtype or part.dtype, copy=True).requires_grad_() for part in inputs]
             for dtype in (None, torch.float64)
         )
-        documents = describe_documents(lengths, False, device.torch, widest_flash_head=widest, reference=False)
+        documents = documents_on(device.torch, lengths, whole_rows=False)
         for varying in (documents.boundaries, documents.starts, documents.longest):
             vary(varying, 0)
         arguments = (None, *(vary(part, 2) for part in ours[:3]), None)
@@ -80,9 +85,8 @@ def test_outputs_and_gradients(device, name):
 def test_backward_from_a_kept_output(device, head, value_head, window, has_sinks, lengths):
     device = open_device(device)[0].torch
     whole_rows = len(set(lengths)) == 1
-    widest = features_of(device).widest_flash_head
     rows = len(lengths) if whole_rows else 1
-    documents = describe_documents(lengths, whole_rows, device, widest_flash_head=widest, reference=False)
+    documents = documents_on(device, lengths, whole_rows)
     torch.manual_seed(0)
     sizes = [(4, head), (2, head), (2, value_head)]
     ours = [torch.randn(1, sum(lengths), *size, device=device).bfloat16().requires_grad_() for size in sizes]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from megatrain_cli.core.capabilities import DeviceFeatures
+from megatrain_cli.core.capabilities import FP32_KERNELS, DeviceFeatures, Kernel
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import LinkRates
 from megatrain_cli.data.examples import Example
@@ -91,7 +91,7 @@ def test_what_leaves_the_gpu_as_its_budget_shrinks():
     ],
 )
 def test_the_hole_that_the_forward_pass_leaves_is_counted(shape, layers, changes, placement, measured_mib):
-    device = replace(default_gpu.FEATURES, has_mixed_matmul=False)
+    device = default_gpu.FEATURES.without(Kernel.MIXED_MATMUL)
     job = job_of(layout=layout_of(shape, num_hidden_layers=layers), device=device, **changes)
     limits = replace(budgets(10, 125), device_bytes_in_use=682 * 2**20)
     plan = plan_of(job, limits, Placement(*placement, 0, False, False))
@@ -135,7 +135,9 @@ def test_the_plan_counts_on_flash_attention_only_where_the_device_has_it(widest,
 @pytest.mark.gpu
 def test_a_gpu_with_bf16_has_the_features_that_profile_imagines():
     features = open_device("cuda")[0].features
-    assert features == (default_gpu.FEATURES if features.native_bf16 else DeviceFeatures(is_gpu=True))
+    assert features == (
+        default_gpu.FEATURES if features.native_bf16 else DeviceFeatures(is_gpu=True, kernels=FP32_KERNELS)
+    )
 
 
 def test_state_that_ram_cannot_hold_goes_to_the_gpu():

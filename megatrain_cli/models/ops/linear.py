@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.hardware.device import features_of
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention.saved import AttentionBuffer
@@ -23,7 +24,7 @@ from megatrain_cli.models.ops.experts.spec import is_in_an_expert
 def _add_weight_gradient(total: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
     if grad_output.dtype == total.dtype:
         total.addmm_(grad_output.t(), inputs)
-    elif features_of(total.device).has_mixed_matmul:
+    elif Kernel.MIXED_MATMUL in features_of(total.device).kernels:
         torch.addmm(total, grad_output.t(), inputs, out_dtype=total.dtype, out=total)
     else:  # no kernel mixes the two dtypes
         total.add_(grad_output.t() @ inputs)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from megatrain_cli.core.buffers import EXPERT_TILE
-from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
+from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES, Kernel
 from megatrain_cli.core.layer_kind import Attention, Experts, LayerKind, Recurrence, Rule
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.cost.layer_memory import RULE_CHUNK, chunk_padding
@@ -199,7 +199,8 @@ def _attention_seconds(job: Job, attention: Attention, speeds: Speeds, chunked: 
     window = attention.window
     tiled = chunked and (layout.caps_scores or not job.capabilities.has_flash)
     fits_window = window is None or window >= job.workload.longest_example
-    share = _WHOLE_ROW_ATTENTION if (job.workload.whole_rows or chunked) and fits_window else _PACKED_ATTENTION
+    by_cudnn = (job.workload.whole_rows or chunked) and Kernel.CUDNN_ATTENTION not in job.device.replaced
+    share = _WHOLE_ROW_ATTENTION if by_cudnn and fits_window else _PACKED_ATTENTION
     if chunked and job.element_bytes == BF16_BYTES and (tiled or attention.query > layout.widths.query):
         share = _TILED_ATTENTION
     keys = length - max(0, length - (window or length)) ** 2 / length

@@ -40,6 +40,8 @@ def _unmodelled_part(job: Job, kind: LayerKind) -> str | None:
         return "the model's own attention"
     if job.selects_keys(kind):
         return "sparse attention"
+    if kind.attention is not None and job.device.replaced & {Kernel.FLASH_ATTENTION, Kernel.FLEX_ATTENTION}:
+        return "attention in plain PyTorch"
     if kind.convolved and not job.runs_our_mixer(kind):
         return "the model's own recurrences"
     if kind.recurrence is not None and not job.has_rule_kernel(kind):
@@ -48,6 +50,8 @@ def _unmodelled_part(job: Job, kind: LayerKind) -> str | None:
         return str(kind.recurrence.rule)
     if kind.convolved and Kernel.CONVOLUTION not in job.capabilities.kernels:
         return "convolutions in plain PyTorch"
+    if kind.convolved and Kernel.CONVOLUTION in job.device.replaced:
+        return "a convolution in plain PyTorch"
     if kind.experts is not None and not job.has_experts_kernel(kind):
         return "experts in plain PyTorch"
     # Of uncompiled layers, only the dense ones of an uncompiled run were timed.

@@ -248,6 +248,7 @@ class Planned:
             "tokens_that_hide_streaming": pace and pace.hiding_tokens,
             "step_tokens": self.job.workload.most_tokens,
             "guessed_layers": sum(len(self.job.layout.layers_by_kind[kind]) for kind in guessed_kinds(self.job)),
+            "replaced_kernels": sorted(kernel.name.lower() for kernel in self.job.device.replaced),
             **placement,
             "checkpoints_kept": self.disk.keep,
             "device_bytes_by_purpose": plan.device_memory,

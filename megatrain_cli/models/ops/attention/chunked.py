@@ -64,6 +64,7 @@ class Scoring:
     scale: float
     softcap: float | None
     flash: bool  # the fused kernels take these heads
+    cudnn: bool = True  # is among them
 
 
 def attend_in_chunks(
@@ -186,7 +187,7 @@ def _blocks(chunk: RowChunk, queries: int, scoring: Scoring) -> Iterator[_KeyBlo
     if window is not None and window < stop:
         yield _KeyBlock(slice(max(0, start - window + 1), stop), True, window - 1, False, scoring)
         return
-    recurs = queries == chunk.size
+    recurs = scoring.cudnn and queries == chunk.size
     size = chunk.size * max(1, KEY_BLOCK // chunk.size)
     yield _KeyBlock(slice(start, stop), True, -1, recurs, scoring)
     for first in range(0, start, size):

@@ -6,24 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megatrain_cli.core.buffers import WINDOW_BLOCK
-from megatrain_cli.core.capabilities import flash_takes, keeping_kernel_takes
+from megatrain_cli.core.capabilities import Kernel, flash_takes, keeping_kernel_takes
 from megatrain_cli.hardware.compiler import vary
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention.chunked import Scoring, attend_in_chunks
-from megatrain_cli.models.ops.attention.flex import flex, in_full
+from megatrain_cli.models.ops.attention.flex import LEAST_FLEX_HEAD, flex, in_full
+from megatrain_cli.models.ops.attention.kernels import sdpa_backends
 from megatrain_cli.models.ops.attention.saved import attend_keeping
 from megatrain_cli.models.ops.attention.sparse.selection import attend_selected
 from megatrain_cli.models.ops.attention.sparse.take_over import selection_of
 from megatrain_cli.models.ops.documents import Documents
 
-# cuDNN is the fastest, but prepares anew for each shape, so it gets only the shape that recurs: whole rows.
-_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-NO_CUDNN = _CUDNN_FIRST[1:]
 # torch 2.11 takes grouped queries as they come. Later versions must be told.
 _GROUPED_QUERIES: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -74,9 +72,10 @@ def attend(
     if selection is not None:
         return attend_selected(module, (query, key, value), selection, documents, scaling, dropout, s_aux), None
     fusable = flash_takes(head_size, value_size, documents.widest_flash_head)
+    cudnn = Kernel.CUDNN_ATTENTION in documents.kernels
     if documents.chunk is not None:
         assert dropout == 0 and not documents.reference
-        return _in_chunks(query, key, value, s_aux, documents, window, scaling, softcap, fusable), None
+        return _in_chunks(query, key, value, s_aux, documents, window, scaling, softcap, fusable, cudnn), None
     plain = softcap is None and s_aux is None and not documents.reference
     flash = plain and fusable
     buffer = documents.kept.take(rows * columns, heads, key.shape[1], head_size)
@@ -87,10 +86,11 @@ def attend(
         value = pad(value, (0, head_size - value_size))
     whole_rows = documents.whole_rows and (window is None or window >= columns)
     if plain and whole_rows and not through_buffer:
-        with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
+        with sdpa_kernel(sdpa_backends(documents.kernels, query.device, recurs=True), set_priority=True):
             output = _fused(query, key, value, None, scaling, dropout, flash)
         return output.transpose(1, 2)[..., :value_size].contiguous(), None
     query, key, value = (part.transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value))
+    flex_runs = Kernel.FLEX_ATTENTION in documents.kernels and torch.compiler.is_compiling()
     packed: Any
     if through_buffer:
         packed = attend_keeping(
@@ -102,7 +102,7 @@ def attend(
             documents.boundaries,
             filled=documents.kept.filled,
             longest=documents.longest.shape[0],
-            whole_rows=whole_rows,
+            whole_rows=whole_rows and cudnn,
             window=window,
             scaling=scaling,
         )
@@ -117,8 +117,10 @@ def attend(
             query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=reach, **_GROUPED_QUERIES
         )
     elif plain:
-        packed = _each_document(_plain, query, key, value, documents, window, scaling, dropout, flash)
-    elif query.is_cuda and torch.compiler.is_compiling() and dropout == 0 and min(head_size, value_size) >= 16:
+        packed = _each_document(
+            _plain, query, key, value, documents, window, scaling, dropout, flash, documents.kernels
+        )
+    elif flex_runs and dropout == 0 and min(head_size, value_size) >= LEAST_FLEX_HEAD:
         packed = flex(query, key, value, documents.starts, window, scaling, softcap, s_aux, documents.small_blocks)
     else:
         packed = _each_document(_edited, query, key, value, documents, window, scaling, dropout, softcap, s_aux)
@@ -171,9 +173,16 @@ def _edited(query: Tensor, key: Tensor, value: Tensor, window: int | None, *rest
 
 
 def _plain(
-    query: Tensor, key: Tensor, value: Tensor, window: int | None, scaling: float, dropout: float, has_flash: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int | None,
+    scaling: float,
+    dropout: float,
+    has_flash: bool,
+    kernels: frozenset[Kernel],
 ) -> Tensor:
-    with sdpa_kernel(NO_CUDNN):
+    with sdpa_kernel(sdpa_backends(kernels, query.device)):
         if window is None or window >= query.shape[2]:
             return _fused(query, key, value, None, scaling, dropout, has_flash)
         return _windowed(query, key, value, window, scaling, dropout)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+LEAST_FLEX_HEAD = 16  # the kernel takes no smaller head
 _BLOCK = 128
 # Compute capabilities with 163 KiB of shared memory or more, for which torch chooses its blocks: A100, H100, B200.
 _LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))

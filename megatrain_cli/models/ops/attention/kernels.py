@@ -9,10 +9,25 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from megatrain_cli.core.buffers import SCORE_TILE
+from megatrain_cli.core.capabilities import Kernel
 
 _aten = torch.ops.aten
+
+
+def sdpa_backends(kernels: frozenset[Kernel], device: torch.device, *, recurs: bool = False) -> list[SDPBackend]:
+    """Those among which torch's own attention may choose, the fastest first.
+
+    cuDNN prepares anew for each shape, so it gets only one that `recurs`. The CPU's flash attention is always there.
+    """
+    backends = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    if Kernel.FLASH_ATTENTION in kernels or device.type != "cuda":
+        backends = [SDPBackend.FLASH_ATTENTION, *backends]
+    if Kernel.CUDNN_ATTENTION in kernels and recurs:
+        backends = [SDPBackend.CUDNN_ATTENTION, *backends]
+    return backends
 
 
 def in_rows(packed: Tensor, rows: int = 1) -> Tensor:

@@ -16,9 +16,6 @@ from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.attention import kernels
 from megatrain_cli.models.ops.documents import Documents
 
-# cuDNN would prepare anew for each block.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
 
 class VisibleKeys(NamedTuple):
     """What a block of queries attends to. Keys and values are [1, heads, keys, head size]."""
@@ -66,7 +63,8 @@ def attend_selected(
     """Takes queries, keys and values as [rows, heads, columns, head size], and returns [rows, columns, heads, size]."""
     assert documents.chunk is None, "a chunk of a row cannot select among the keys of the others"
     rows, heads, columns, _ = inputs[0].shape
-    attention = _DocumentAttention(module, selection, scaling, dropout, sinks, documents.reference)
+    backends = kernels.sdpa_backends(documents.kernels, inputs[0].device)
+    attention = _DocumentAttention(module, selection, scaling, dropout, sinks, documents.reference, backends)
     lengths = documents.boundaries_on_host.diff().tolist()
     outputs: list[Tensor] = []
     for document, parts in enumerate(zip(*(kernels.packed(part).split(lengths) for part in inputs), strict=True)):
@@ -85,6 +83,7 @@ class _DocumentAttention:
     dropout: float
     sinks: Tensor | None
     reference: bool  # use the model's own eager arithmetic
+    backends: list[SDPBackend]
 
     def in_blocks(self, document: int, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """The output of each block of queries, in order."""
@@ -132,7 +131,7 @@ class _DocumentAttention:
             value = pad(value, (0, query.shape[-1] - value_size))
         # The kernel that takes a mask takes no grouped queries.
         key, value = (_for_each_head(part, query.shape[1]) for part in (key, value))
-        with sdpa_kernel(_BACKENDS):
+        with sdpa_kernel(self.backends):
             output = scaled_dot_product_attention(
                 query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scaling
             )

@@ -1,0 +1,1 @@
+"""The check of a run's fast kernels against their plain twins, on the GPU that it will use."""

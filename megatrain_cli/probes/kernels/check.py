@@ -1,0 +1,153 @@
+"""Compares each fast kernel that a run will use with its twin, and has the twin replace one that fails.
+
+The trials make the run's own calls, so Triton's kernels are compiled and tuned here, and not in a step.
+"""
+
+import gc
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from megatrain_cli.core.capabilities import Capabilities, Kernel
+from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.errors import RunError, one_line
+from megatrain_cli.events import Notice, Progress, Report
+from megatrain_cli.hardware.device import Device, replace_kernel
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.probes.kernels.attention import attention_trials
+from megatrain_cli.probes.kernels.calls import AttentionCall, ConvolutionCall, ExpertsCall, RecurrenceCall, find_calls
+from megatrain_cli.probes.kernels.matmuls import experts_trials, mixed_matmul_trials
+from megatrain_cli.probes.kernels.recurrent import convolution_trials, recurrence_trials
+from megatrain_cli.probes.kernels.trial import Trial, Use, disagreement
+from megatrain_cli.probes.kernels.verdicts import Verdicts, is_noted, note
+
+# These prepare for seconds, and the run could not reuse that. So a trial that has passed is not repeated.
+_CHECKED_ONCE = (Kernel.CUDNN_ATTENTION, Kernel.FLEX_ATTENTION)
+_PRECOMPILED = (Kernel.FLASH_ATTENTION, Kernel.CUDNN_ATTENTION, Kernel.MIXED_MATMUL)
+_NO_CAP = 2**62
+
+
+def check_kernels(model: StreamedModel, use: Use, device: Device, room: int, ranks: Ranks, report: Report) -> None:
+    """Leaves in `device.features` the kernels that pass on every rank. It takes at most `room` bytes of the device."""
+    if device.memory is not None:
+        device.memory.cap(max(room, 0))
+    check = _Check(model, use, device, report)
+    # In their order, since what cuDNN and flex attention are given depends on whether there is flash attention.
+    for kernel in Kernel:
+        faults = ranks.main.together(partial(check.fault_of, kernel))
+        for name, fault in zip(ranks.names, faults, strict=True):
+            if fault is not None:
+                where = f"on {name}, " if len(faults) > 1 else ""
+                text = f"The fast kernel for {kernel} failed its check: {where}{fault}."
+                report(Notice(f"{text} Its plain twin takes its place, which is slower.", warning=True))
+                replace_kernel(device.torch, kernel)
+                gc.collect()  # a failure's frames hold its tensors
+                break
+    if device.memory is not None:
+        torch._C._cuda_clearCublasWorkspaces()
+        device.free_cache()
+        device.memory.cap(_NO_CAP)
+        torch.cuda.reset_peak_memory_stats()
+
+
+class _Check:
+    """One rank's part."""
+
+    def __init__(self, model: StreamedModel, use: Use, device: Device, report: Report) -> None:
+        self._model = model
+        self._use = use
+        self._device = device
+        self._report = report
+        self._verdicts = Verdicts(device)
+        self._has_announced = False
+        self._calls = []
+        try:
+            self._calls = find_calls(model, device.torch, use.dtype, decoding=use.decoding)
+        except Exception as error:  # the model's own code, on weights that no run would give it
+            report(Notice(f"This model's kernels could not be checked ({one_line(error)}).", warning=True))
+        device.synchronize()
+
+    def fault_of(self, kernel: Kernel) -> str | None:
+        """What is wrong with the kernel, if the run would use it."""
+        capabilities = Capabilities.resolve(self._device.features, self._model.layout, self._use.dtype.itemsize)
+        if kernel not in capabilities.kernels:
+            return None
+        trials = list(dict.fromkeys(self._trials(kernel, capabilities)))
+        for trial in trials:
+            if is_noted(crashed := self._verdicts.crashed(kernel, trial)):
+                return f"it crashed the GPU in an earlier run (to try it again, delete {crashed})"
+        new = [trial for trial in trials if not is_noted(self._verdicts.passed(kernel, trial))]
+        if new and kernel not in _PRECOMPILED and not self._has_announced:
+            self._has_announced = True
+            self._report(Notice("Compiling and checking the GPU's kernels. The first time, this may take minutes."))
+        if kernel in _CHECKED_ONCE:
+            trials = new
+        fault = None
+        for done, trial in enumerate(trials):
+            self._report(Progress(f"Checking {kernel}", done, len(trials), unit="parts"))
+            with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+                fault = self._try(kernel, trial, capabilities)
+            if fault is not None:
+                break
+        if trials:
+            self._report(Progress(f"Checking {kernel}", len(trials), len(trials), unit="parts"))
+        return fault
+
+    def _trials(self, kernel: Kernel, capabilities: Capabilities) -> Iterator[Trial]:
+        use = self._use
+        if kernel is Kernel.MIXED_MATMUL and not use.decoding:
+            yield from mixed_matmul_trials(self._model)
+        for call in self._calls:
+            if isinstance(call, AttentionCall) and not self._model.execution.reference:
+                yield from attention_trials(kernel, call, use, capabilities)
+            elif isinstance(call, ConvolutionCall) and kernel is Kernel.CONVOLUTION:
+                yield from convolution_trials(call, use)
+            elif isinstance(call, RecurrenceCall) and kernel is call.kernel:
+                yield from recurrence_trials(call, use)
+            elif isinstance(call, ExpertsCall) and kernel is Kernel.EXPERTS:
+                yield from experts_trials(call, use)
+
+    def _try(self, kernel: Kernel, trial: Trial, capabilities: Capabilities) -> str | None:
+        """The kernel's fault in one trial. A lack of memory is none, nor is a failure of the twin."""
+        try:
+            expected = trial.by_twin(self._device)
+            self._device.synchronize()
+        except Exception as error:
+            self._device.synchronize()  # raises if the GPU is lost
+            self._warn_of_no_verdict(kernel, trial, error)
+            return None
+        try:
+            fault = disagreement(trial.by_kernel(self._device, capabilities), expected)
+        except torch.OutOfMemoryError as error:
+            self._warn_of_no_verdict(kernel, trial, error)
+            return None
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, RunError) and error.__cause__ else error
+            self._stop_if_the_gpu_is_lost(kernel, trial)
+            return f"it does not run ({one_line(cause)})"
+        if fault is None:
+            note(self._verdicts.passed(kernel, trial))
+        return fault
+
+    def _warn_of_no_verdict(self, kernel: Kernel, trial: Trial, error: Exception) -> None:
+        lacks_memory = isinstance(error, torch.OutOfMemoryError)
+        if not (lacks_memory and trial.is_optional):
+            reason = "too little GPU memory" if lacks_memory else one_line(error)
+            self._report(Notice(f"The fast kernel for {kernel} could not be checked in full ({reason}).", warning=True))
+
+    def _stop_if_the_gpu_is_lost(self, kernel: Kernel, trial: Trial) -> None:
+        """After a fault such as an illegal memory access, CUDA refuses every call of the process."""
+        try:
+            self._device.synchronize()
+        except RuntimeError as error:
+            crashed = self._verdicts.crashed(kernel, trial)
+            note(crashed)
+            fix = "Run the command again, and its plain twin will take its place."
+            if not is_noted(crashed):
+                fix = (
+                    f"That cannot be noted in {crashed.parent}. Set MEGATRAIN_CACHE to a folder that you can write "
+                    "to, and run the command twice more: the second time, its plain twin will take its place."
+                )
+            reason = str(error).strip().partition("\n")[0]
+            raise RunError(f"The fast kernel for {kernel} crashed the GPU in its check ({reason}). {fix}") from error

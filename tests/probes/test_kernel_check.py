@@ -1,0 +1,294 @@
+"""The check of the fast kernels. On the CPU a twin stands in for a kernel, with or without a planted fault."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megatrain_cli.core.capabilities import Capabilities, Kernel
+from megatrain_cli.distributed.ranks import Channel, Ranks
+from megatrain_cli.events import Notice, Progress
+from megatrain_cli.hardware import device as devices
+from megatrain_cli.hardware.device import Device, open_device
+from megatrain_cli.models import hf_patches
+from megatrain_cli.models.execution import ExecutionConfig
+from megatrain_cli.models.ops.attention import dispatch
+from megatrain_cli.models.ops.experts import operators
+from megatrain_cli.models.ops.recurrent import fla_kernels
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.plan import default_gpu
+from megatrain_cli.plan.job import Job, Workload
+from megatrain_cli.probes.kernels import matmuls
+from megatrain_cli.probes.kernels.attention import attention_trials
+from megatrain_cli.probes.kernels.calls import AttentionCall, ConvolutionCall, RecurrenceCall, find_calls
+from megatrain_cli.probes.kernels.check import check_kernels
+from megatrain_cli.probes.kernels.trial import Use, disagreement
+from tests.support import families, kernels, recurrent_models, tiny
+from tests.support.kernels import CPU
+
+HYBRID = "qwen3_5_moe"
+BF16 = {"train.precision": "bf16"}
+USE = Use(dtype=torch.bfloat16, longest_example=1000, most_tokens=600, whole_rows=True, chunked_rows=True)
+
+
+@pytest.fixture(autouse=True)
+def fresh_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGATRAIN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(devices, "_FEATURES", {})
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return families.save(HYBRID, tmp_path_factory.mktemp("hybrid"))
+
+
+def streamed(config, device=CPU):
+    return StreamedModel(config, device, ExecutionConfig(hf_patches.BACKEND, packing=True))
+
+
+def warnings_in(events):
+    return [event.text for event in events if isinstance(event, Notice) and event.warning]
+
+
+def check_on_the_cpu(family, *claimed, use=USE, ranks=None):
+    """The kernels that were replaced, and the events."""
+    devices._FEATURES[CPU] = replace(devices.features_of(CPU), kernels=frozenset(claimed), replaced=frozenset())
+    events = []
+    check_kernels(streamed(families.config_of(family)), use, Device(), 0, ranks or Ranks(), events.append)
+    return Device().features.replaced, events
+
+
+@pytest.mark.slow
+def test_the_sizes_come_from_the_models_own_calls():
+    def calls_of(config):
+        return find_calls(streamed(config), CPU, torch.bfloat16, decoding=False)
+
+    convolution, recurrence, experts, attention = calls_of(families.config_of(HYBRID))
+    assert convolution == ConvolutionCall(192, 4, 1, torch.bfloat16, 0, 192)
+    assert (recurrence.kernel, recurrence.state_shape) == (Kernel.DELTA_RULE, (1, 4, 16, 32))
+    assert experts.routing_weights.shape == (3,) and experts.gate is not None
+    assert attention == AttentionCall(4, 2, 16, 16, None, None, has_sinks=False)
+    with_sinks = [call for call in calls_of(families.config_of("gpt_oss")) if isinstance(call, AttentionCall)]
+    assert {(call.window, call.has_sinks) for call in with_sinks} == {(8, True), (None, True)}
+    every = (call for kind in recurrent_models.MODELS for call in calls_of(recurrent_models.config_of(kind)))
+    found = {call.kernel for call in every if isinstance(call, RecurrenceCall)}
+    assert found >= {Kernel.CHANNEL_DELTA_RULE, Kernel.DECAYED_ATTENTION, Kernel.SELECTIVE_SCAN}
+
+
+def not_finite(rule, *arguments):
+    output, state = rule(*arguments)
+    return output.index_fill(0, torch.tensor(200 if state is None else 0), torch.nan), state
+
+
+def leaking(rule, *arguments):
+    *inputs, documents, state = arguments
+    return rule(*inputs, replace(documents, boundaries_on_host=documents.boundaries_on_host[[0, -1]]), state)
+
+
+def forgetting_the_state(rule, *arguments):
+    *others, state = arguments
+    return rule(*others, state if state is None else 0 * state)
+
+
+def wrong_when_large(rule, query, *others):
+    return rule(query * (2 if len(query) > 400 else 1), *others)
+
+
+def refusing(*_):
+    raise RuntimeError("Failed to find C compiler")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (kernels.wrong_gradient, "its gradient of the keys is off by 10%"),
+        (not_finite, "its output is not finite"),
+        (leaking, "its output is off by"),
+        (forgetting_the_state, "its output is off by"),
+        (wrong_when_large, "its output is off by 100%"),
+        (refusing, "it does not run (RuntimeError: Failed to find C compiler)"),
+    ],
+)
+def test_a_faulty_recurrence_is_replaced(monkeypatch, fault, said):
+    kernels.plant(monkeypatch, fault)
+    replaced, events = check_on_the_cpu(HYBRID, Kernel.DELTA_RULE, Kernel.SELECTIVE_SCAN)
+    (warning,) = warnings_in(events)
+    assert replaced == {Kernel.DELTA_RULE} and f"the gated delta rule failed its check: {said}" in warning
+
+
+@pytest.mark.slow
+def test_a_sound_kernel_stays_and_only_the_first_check_is_announced(monkeypatch):
+    kernels.plant(monkeypatch, lambda rule, *arguments: rule(*arguments))
+    for notices in (1, 0):
+        replaced, events = check_on_the_cpu(HYBRID, Kernel.DELTA_RULE)
+        assert not replaced and not warnings_in(events)
+        assert sum(isinstance(event, Notice) for event in events) == notices
+        assert [event.done for event in events if isinstance(event, Progress)] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_a_lack_of_memory_is_no_fault(monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError
+
+    kernels.plant(monkeypatch, too_large)
+    replaced, events = check_on_the_cpu(HYBRID, Kernel.DELTA_RULE, use=replace(USE, chunked_rows=False))
+    (warning,) = warnings_in(events)
+    assert not replaced and "could not be checked in full (too little GPU memory)" in warning
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [HYBRID, "gpt_oss", "llama4"])
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_experts_must_add_to_their_sums(monkeypatch, family, overwrites):
+    prepare_blocks, add_products = matmuls.prepare_blocks, operators.add_products
+
+    def overwrite(total, *others):
+        add_products(total.zero_(), *others)
+
+    def prepare(block, fast):
+        monkeypatch.setattr(operators, "add_products", overwrite if fast and overwrites else add_products)
+        prepare_blocks(block, fast=False)
+
+    monkeypatch.setattr(matmuls, "prepare_blocks", prepare)
+    replaced, events = check_on_the_cpu(family, Kernel.EXPERTS, use=replace(USE, expert_groups=True))
+    assert bool(replaced) == overwrites
+    assert ["gradient of the gate_up_proj is off" in text for text in warnings_in(events)] == [True] * overwrites
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("call", "count"),
+    [
+        (AttentionCall(4, 2, 24, 16, None, None, has_sinks=False), 8),
+        (AttentionCall(4, 2, 16, 16, 400, None, has_sinks=True), 3),
+        (AttentionCall(4, 2, 16, 16, None, 50.0, has_sinks=False), 1),
+    ],
+    ids=["plain", "sinks", "soft-cap"],
+)
+def test_each_form_of_attention_agrees_with_its_twin(call, count):
+    """The CPU's own kernels run in place of a GPU's."""
+    layout = streamed(families.config_of("llama")).layout
+    of_a_gpu, of_the_cpu = (Capabilities.resolve(each, layout, 2) for each in (default_gpu.FEATURES, Device().features))
+    use = replace(USE, compiled=True)
+    trials = [trial for kernel in Kernel for trial in attention_trials(kernel, call, use, of_a_gpu)]
+    assert len(trials) == count
+    for trial in trials:
+        uncompiled = replace(trial, kernel=Kernel.CUDNN_ATTENTION)
+        assert disagreement(uncompiled.by_kernel(Device(), of_the_cpu), trial.by_twin(Device())) is None
+
+
+@pytest.mark.slow
+def test_a_pass_of_cudnn_is_remembered_and_a_failure_is_not(monkeypatch):
+    fused = dispatch._fused
+    for factor, replaced in ((2, {Kernel.CUDNN_ATTENTION}), (1, set()), (2, set())):
+        monkeypatch.setattr(dispatch, "_fused", lambda *arguments, factor=factor: factor * fused(*arguments))
+        assert check_on_the_cpu("llama", Kernel.CUDNN_ATTENTION)[0] == replaced
+
+
+def test_the_planner_follows_a_replacement():
+    def job_without(family, *replaced):
+        features = default_gpu.FEATURES
+        for kernel in replaced:
+            features = features.without(kernel)
+        workload = Workload(128, 1, 128, 128, 128, trained_share=1, example_length=128, whole_rows=False)
+        return Job(streamed(families.config_of(family)).layout, workload, 2, features, clipping=True, compiled=True)
+
+    assert not job_without("gemma2").keeps_attention_scores
+    assert job_without("gemma2", Kernel.FLEX_ATTENTION).keeps_attention_scores
+    capabilities = job_without("llama", Kernel.FLASH_ATTENTION, Kernel.MIXED_MATMUL).capabilities
+    assert not (capabilities.has_flash or capabilities.can_keep_attention or capabilities.adds_into_fp32)
+
+
+@pytest.mark.slow
+def test_a_fault_on_another_rank_replaces_the_kernel_here(monkeypatch):
+    class BesideAFaultyRank(Channel):
+        def __init__(self):
+            super().__init__()
+            self.kernels = iter(Kernel)
+
+        def gather(self, value):
+            return [value, "its output is not finite" if next(self.kernels) is Kernel.DELTA_RULE else None]
+
+    kernels.plant(monkeypatch, lambda rule, *arguments: rule(*arguments))
+    ranks = Ranks(names=["rank 0", "rank 1"], main=BesideAFaultyRank())
+    replaced, events = check_on_the_cpu(HYBRID, Kernel.DELTA_RULE, ranks=ranks)
+    assert replaced == {Kernel.DELTA_RULE} and "on rank 1, its output is not finite" in warnings_in(events)[0]
+
+
+@pytest.mark.slow
+def test_a_run_whose_kernels_cannot_launch_is_the_run_of_their_twins(tmp_path, hybrid, monkeypatch):
+    rows = tiny.random_rows(8)
+    plain = tiny.train(tmp_path / "plain", hybrid, rows, BF16)
+    kernels.claim(monkeypatch, *(set(Kernel) - {Kernel.MIXED_MATMUL}))
+    events = []
+    tiny.assert_identical(tiny.train(tmp_path / "claiming", hybrid, rows, BF16, events=events), plain)
+    summary = json.loads((tmp_path / "claiming" / "run" / "summary.json").read_text())
+    assert summary["plan"]["replaced_kernels"] == ["convolution", "delta_rule", "experts", "flash_attention"]
+    assert sum("it does not run" in text for text in warnings_in(events)) == 4
+
+
+def prelude(kernel, planting=""):
+    imports = "import pytest; from tests.support import kernels; patch = pytest.MonkeyPatch()"
+    return f"{imports}\nkernels.claim(patch, kernels.Kernel.{kernel.name})\n{planting}"
+
+
+@pytest.mark.slow
+def test_the_next_command_gets_past_a_kernel_that_crashed_the_gpu(tmp_path, hybrid):
+    recipe = tiny.write_recipe(tmp_path, hybrid, tiny.random_rows(4), BF16)
+    crashing = prelude(Kernel.DELTA_RULE, "kernels.crash(patch)")
+    first = tiny.megatrain("train", recipe, prelude=crashing)
+    said = " ".join(first.stderr.split())
+    assert first.returncode == 1 and "Traceback" not in said
+    assert "the gated delta rule crashed the GPU" in said and "Run the command again" in said
+    second = tiny.megatrain("train", recipe, prelude=crashing)
+    assert second.returncode == 0, second.stderr
+    assert "crashed the GPU in an earlier run" in " ".join((second.stdout + second.stderr).split())
+    profile = tiny.megatrain("profile", recipe, "--json", prelude=crashing)
+    assert json.loads(profile.stdout)["plan"]["replaced_kernels"] == ["delta_rule"]
+
+
+@pytest.mark.slow
+def test_generate_checks_the_experts(hybrid, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"input_ids": [5, 6, 7]}\n')
+    settings = "resources.device=cpu", "train.precision=bf16"
+    arguments = "generate", hybrid, "--prompts", tmp_path / "prompts.jsonl", "--max-new-tokens", 2, "--json", *settings
+    result = tiny.megatrain(*arguments, prelude=prelude(Kernel.EXPERTS))
+    assert result.returncode == 0, result.stderr
+    assert "the experts' matmuls failed its check" in " ".join(result.stderr.split())
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_tier
+def test_on_a_gpu_only_a_faulty_kernel_is_replaced(monkeypatch):
+    """A hybrid mixture with Qwen3.5-35B-A3B's widths, and then sinks and a soft-cap."""
+    device = open_device("cuda")[0]
+    if not device.native_bf16:
+        pytest.skip("needs bf16")
+    hybrid = families.config_of(HYBRID)
+    hybrid.update({"hidden_size": 2048, "moe_intermediate_size": 512, "num_attention_heads": 16, "head_dim": 256})
+    hybrid.update({"linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_experts_per_tok": 8})
+    hybrid.update({"linear_key_head_dim": 128, "linear_value_head_dim": 128})
+    hybrid.rope_parameters["mrope_section"] = [22, 21, 21]
+    others = [families.config_of(family) for family in ("gpt_oss", "gemma2")]
+    for config in others:
+        config.update({"head_dim": 64, "layer_types": [families.SLIDING] * config.num_hidden_layers})
+    models = [streamed(config, device.torch) for config in (hybrid, *others)]
+    use = replace(USE, compiled=True, most_tokens=8192, expert_groups=True)
+    random_state = device.generator.get_state()
+    held = torch.cuda.memory_allocated()
+    events = []
+    for model in models:
+        check_kernels(model, use, device, 4 * 2**30, Ranks(), events.append)
+    assert not warnings_in(events) and not device.features.replaced
+    unused = {Kernel.CHANNEL_DELTA_RULE, Kernel.DECAYED_ATTENTION, Kernel.SELECTIVE_SCAN}
+    tasks = {event.task for event in events if isinstance(event, Progress)}
+    assert tasks == {f"Checking {kernel}" for kernel in set(Kernel) - unused}
+    assert torch.equal(device.generator.get_state(), random_state)
+    assert torch.cuda.max_memory_allocated() < held + 2**20  # fla keeps its last few lists of documents
+
+    kernels.plant(monkeypatch, kernels.wrong_gradient, fla_kernels.delta_rule)
+    check_kernels(models[0], use, device, 4 * 2**30, Ranks(), events.append)
+    assert device.features.replaced == {Kernel.DELTA_RULE}
