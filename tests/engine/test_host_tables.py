@@ -29,13 +29,15 @@ from tests.commands.test_generate import with_stops
 from tests.engine import test_bf16
 from tests.engine.test_families import OPTIMIZER
 from tests.engine.test_long_rows import was_cut
-from tests.objectives import test_grpo
+from tests.objectives import test_dpo, test_grpo
 from tests.objectives.test_grpo import sampled  # noqa: F401
 from tests.plan.test_plan import H200, budgets, job_of
 from tests.support import families, generating, hashing_models, resuming, tiny
+from tests.support.data.chat_fixtures import write_tiny_tokenizer
 from tests.support.oracle import evaluate_plainly, load_plainly, train_plainly
 from tests.support.ranks.launching import run_ranks
 from tests.support.tiny import assert_matches, in_steps, optimizer_keys, random_rows, train
+from tests.train.test_skip_steps import skipping_plainly
 
 QWEN4 = "qwen4_moe_text"
 TABLE = "model.layers.1.ple.ple_embedding.ngram_embedding.weight"
@@ -271,6 +273,31 @@ def test_grpo_samples_with_the_new_rows_and_scores_with_the_old(tmp_path, device
     outcome = train(tmp_path, model, test_grpo.ROWS, settings, events=events)
     test_grpo.assert_equals_plain_pytorch(outcome, model, sampled, beta=0.5, temperature=1.0)
     assert not any("cannot use a cache" in str(event) or "Padding changes" in str(event) for event in events)
+
+
+@pytest.mark.slow
+def test_dpo_with_a_table_and_groups_of_experts(tmp_path, device):
+    model = hashing_models.save(QWEN4, tmp_path / "model", vocab_size=write_tiny_tokenizer(tmp_path / "model"))
+    settings = test_dpo.SETTINGS | {"resources.device": device, "resources.micro_batch_tokens": 60}
+    outcome = train(tmp_path, model, test_dpo.PAIRS[:8], settings, experts_in_group=3, pass_tokens=120)
+    test_dpo.assert_close(outcome, test_dpo.plain_dpo(model, test_dpo.tokens_of(tmp_path))[0])
+
+
+@pytest.mark.slow
+def test_a_step_that_is_not_finite_leaves_the_table_as_it_was(tmp_path, monkeypatch):
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][9] = 3e38
+
+    model = hashing_models.save(QWEN4, tmp_path / "model")
+    tiny.edit_tensors(model, poison)
+    rows = [*ROWS[:7], {"input_ids": [5, 9, 4, 5]}, *ROWS[8:]]
+    tiny.force_placement(monkeypatch, pass_tokens=40, experts_in_group=3)
+    recipe = tiny.write_recipe(tmp_path, model, rows, SETTINGS | {"output.checkpoint_every": "auto"})
+    with pytest.raises(RunError, match="at step 2"):
+        resuming.start(recipe)
+    assert "Resuming from step-000001" in resuming.start(recipe, "train.skip_steps=[2]")
+    oracle = skipping_plainly(model, rows, {2}, monkeypatch, **OPTIMIZER)
+    torch.testing.assert_close(tiny.read_outcome(tmp_path / "run").weights, oracle.weights, rtol=1e-6, atol=3e-5)
 
 
 @pytest.mark.slow
