@@ -40,14 +40,17 @@ class SourceWeights:
         return self.used[name].array.read_floats
 
 
-def open_tensors(folder: Path, fetch: Callable[[list[str]], None]) -> list[Tensor]:
-    """Lists the tensors, and reads no values. `fetch` brings the named files from the hub, if there is one."""
+def open_tensors(folder: Path, fetch: Callable[[list[str]], None], named: str = "") -> list[Tensor]:
+    """Lists the tensors, and reads no values. `fetch` brings the named files from the hub, if there is one.
+
+    A shard is left out if none of its tensors has `named` in its name.
+    """
     if is_checkpoint(folder):
         return open_checkpoint(folder).model_tensors()
     for single in (SAFETENSORS, _PICKLE):
         index = folder / f"{single}.index.json"
         sharded = index.exists() and not (folder / single).exists()
-        names = _shard_names(index) if sharded else [single]
+        names = _shard_names(index, named) if sharded else [single]
         fetch(names)
         if sharded or (folder / single).exists():
             return _each_once(tensor for name in names for tensor in _read_file(folder / name, single == _PICKLE))
@@ -57,9 +60,10 @@ def open_tensors(folder: Path, fetch: Callable[[list[str]], None]) -> list[Tenso
     )
 
 
-def _shard_names(index: Path) -> list[str]:
+def _shard_names(index: Path, named: str) -> list[str]:
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        shards = json.loads(index.read_bytes())["weight_map"]
+        names = sorted({shard for tensor, shard in shards.items() if named in tensor})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{index} is damaged ({error!r}). Copy or download it again.") from error
     for name in names:

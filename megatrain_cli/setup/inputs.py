@@ -11,19 +11,28 @@ from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.models.source.config import ModelSource, locate_model, saved_copy
+from megatrain_cli.models.source.location import Location
+from megatrain_cli.models.source.tied_head import TIED, stores_a_head
 from megatrain_cli.recipe.earlier_run import EarlierRun, hub_reference
 from megatrain_cli.recipe.run_paths import is_named_as_before
 from megatrain_cli.recipe.schema import ModelSettings, Recipe
 from megatrain_cli.recipe.sources import as_sources
 from megatrain_cli.run_files import MODEL, is_output_name
+from megatrain_cli.setup.stored_head import head_differs_from_embedding
 
 
-def open_inputs(recipe: Recipe, report: Report) -> tuple[Recipe, ModelSource]:
-    """Returns the recipe, with each data set of the hub at one commit and a template that exists, and its model."""
+def open_inputs(recipe: Recipe, report: Report, *, training: bool = False) -> tuple[Recipe, ModelSource]:
+    """Returns the recipe, with each data set of the hub at one commit and a template that exists, and its model.
+
+    Weights are read only for `training`, and only where the config leaves in doubt whether the head is tied.
+    """
     for text in recipe.provenance.notices:
         report(Notice(text))
     run = recipe.provenance.resumed
-    source = locate_model(recipe.model) if run is None else _model_of_run(recipe.model, run, report)
+    if run is None:
+        source = locate_model(recipe.model, is_untied=head_differs_from_embedding if training else stores_a_head)
+    else:
+        source = _model_of_run(recipe.model, run, report)
     data, commits = pin_commits(recipe.data, run, report)
     if source.hub_id is not None:
         commits[hub_reference(source.hub_id, recipe.model.revision)] = source.folder.name
@@ -33,9 +42,12 @@ def open_inputs(recipe: Recipe, report: Report) -> tuple[Recipe, ModelSource]:
 
 
 def _model_of_run(settings: ModelSettings, run: EarlierRun, report: Report) -> ModelSource:
+    def was_untied(_: Location) -> bool:
+        return run.record["identity"].get("config", {}).get(TIED) is False
+
     commit = run.commits.get(hub_reference(settings.path, settings.revision))
     try:
-        source = locate_model(replace(settings, revision=commit or settings.revision))
+        source = locate_model(replace(settings, revision=commit or settings.revision), is_untied=was_untied)
     except InputError:
         if Path(settings.path).is_absolute() and Path(settings.path, "config.json").exists():
             raise
@@ -45,7 +57,8 @@ def _model_of_run(settings: ModelSettings, run: EarlierRun, report: Report) -> M
             return saved_copy(settings, copy, run.record["identity"]["config"])
         if commit is None:
             raise
-        return locate_model(settings)  # the commit may have been squashed away. Contents are compared in any case
+        # The commit may have been squashed away. Contents are compared in any case.
+        return locate_model(settings, is_untied=was_untied)
     if commit is not None:
         report(Notice(f"Reading {settings.path} at commit {commit[:7]}, as the run began with it."))
     return source

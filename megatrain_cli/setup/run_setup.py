@@ -136,13 +136,15 @@ def set_up(
     settled_precision: Precision | None,
     ranks: Ranks,
     topology: Topology,
+    *,
+    training: bool = False,
 ) -> Setup:
-    """Reads the config and the data, and runs the self-check. No weights are read.
+    """Reads the config and the data, and runs the self-check. No weights are loaded.
 
-    `settled_precision` is what `auto` stands for, where that is decided already.
+    `settled_precision` is what `auto` stands for, where that is decided already. `open_inputs` explains `training`.
     """
     with ranks.fetching():
-        recipe, source = open_inputs(recipe, report)
+        recipe, source = open_inputs(recipe, report, training=training)
     objective = recipe.objective
     if not objective.spec.is_language_modeling:  # the export keeps its dropout
         source = replace(source, config=without_dropout(source.config))

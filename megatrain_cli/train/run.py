@@ -66,7 +66,7 @@ def run_training(
     with open_shared_folder(recipe.output.dir, report, ranks) as folder, explaining_faults("The run stopped"):
         resume = _inspect_folder(folder, recipe, ranks, report, discarding=discarding)
         device = open_rank_device(recipe.resources.device, ranks, report)
-        setup = set_up(recipe, device, report, resume.precision, ranks, ranks.topology)
+        setup = set_up(recipe, device, report, resume.precision, ranks, ranks.topology, training=True)
         check_a_step_is_left(recipe.train, setup.total_steps)
         identity = identify(setup)
         check_same_setup(setup, identity)

@@ -8,7 +8,9 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from megatrain_cli.models.source.config import locate_model
+from megatrain_cli.models.source.location import Location
 from megatrain_cli.recipe.schema import ModelSettings
+from megatrain_cli.setup.stored_head import head_differs_from_embedding
 from tests.support import families
 from tests.support.converting import convert
 from tests.support.generating import NEW, PROMPTS, generate
@@ -51,7 +53,7 @@ HEAD = "language_model.lm_head.weight"
 INDEX = "model.safetensors.index.json"
 
 
-def publish(folder, config_json, without=()):
+def publish(folder, config_json, without=(), *, copied_head=False):
     """Two shards with their index, beside the file of Mistral's own format."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config_json))
@@ -59,6 +61,8 @@ def publish(folder, config_json, without=()):
     torch.manual_seed(0)
     model = families.auto_class(config).from_config(config, dtype=torch.float32)
     families.randomise(model)
+    if copied_head:
+        model.lm_head.weight = model.get_input_embeddings().weight
     tensors = {}
     for name, tensor in model.state_dict().items():
         if "text_config" in config_json:
@@ -85,6 +89,30 @@ def test_it_trains_and_exports_its_own_names(tmp_path, config_json):
     assert_matches(train(tmp_path, model, ROWS), train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER))
     assert tensors_in(tmp_path / "run/model").keys() == tensors_in(model).keys()
     assert not AutoConfig.from_pretrained(tmp_path / "run/model").tie_word_embeddings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("copied_head", [True, False], ids=["a copy", "its own"])
+def test_the_values_decide_and_a_resume_follows(tmp_path, copied_head):
+    """A head that is a copy of the embedding stays tied, as in transformers and in runs that earlier releases began."""
+    model = publish(tmp_path / "model", WITH_VISION, copied_head=copied_head)
+    settings = {"output.checkpoint_every": 1, "optimizer.schedule": "constant"}
+    train(tmp_path, model, ROWS, settings | {"train.max_steps": 1})
+    recorded = json.loads((tmp_path / "run/run.json").read_text())["identity"]["config"]
+    assert recorded == (WITH_VISION if copied_head else WITH_VISION | {"tie_word_embeddings": False})
+    oracle = train_plainly(model, in_steps(ROWS, 4), **OPTIMIZER, schedule="constant")
+    assert_matches(train(tmp_path, model, ROWS, settings), oracle)
+
+
+def test_comparing_downloads_only_the_shards_of_the_head_and_the_embedding(tmp_path, monkeypatch):
+    model = publish(tmp_path / "model", WITH_VISION)
+    index = json.loads((model / INDEX).read_text())
+    index["weight_map"]["language_model.model.norm.weight"] = "not yet downloaded.safetensors"
+    (model / INDEX).write_text(json.dumps(index))
+    fetched = set()
+    monkeypatch.setattr(Location, "fetch_weights", lambda _, names: fetched.update(names))
+    assert head_differs_from_embedding(Location(model, "some/model", WITH_VISION))
+    assert fetched == {index["weight_map"][name] for name in (HEAD, "language_model.model.embed_tokens.weight")}
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.source.location import Location, locate
 from megatrain_cli.models.source.overrides import apply_overrides, check_rope, depth_of
-from megatrain_cli.models.source.tied_head import TIED, is_tied_in_error
+from megatrain_cli.models.source.tied_head import TIED, is_tied_by_default, stores_a_head
 from megatrain_cli.recipe.schema import ModelSettings
 
 _HOW_TO_TRUST = "set model.trust_remote_code=true"
@@ -40,14 +41,20 @@ class _SavedCopy(ModelSource):
         return ""  # the weights here have been trained, so they are not the model's
 
 
-def locate_model(settings: ModelSettings, how_to_trust: str = _HOW_TO_TRUST) -> ModelSource:
+def locate_model(
+    settings: ModelSettings,
+    how_to_trust: str = _HOW_TO_TRUST,
+    *,
+    is_untied: Callable[[Location], bool] = stores_a_head,
+) -> ModelSource:
+    """Finds the model and reads its config. `is_untied` is asked only where that leaves the head in doubt."""
     found = locate(
         settings.path, settings.revision, with_code=settings.trust_remote_code, for_weights=settings.init != "random"
     )
     written = _parse_config(found.config_json, found, how_to_trust)
     config_json = apply_overrides(found.config_json, settings.overrides, written)
     config = _parse_config(config_json, found, how_to_trust) if settings.overrides else written
-    if settings.init != "random" and is_tied_in_error(config_json, config, found.folder):
+    if settings.init != "random" and is_tied_by_default(config_json, config) and is_untied(found):
         config_json = config_json | {TIED: False}
         config = _parse_config(config_json, found, how_to_trust)
     _check_depth(settings.overrides, config)
