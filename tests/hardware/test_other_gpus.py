@@ -18,7 +18,7 @@ from megatrain_cli.hardware import device as devices
 from megatrain_cli.hardware.copy_engine import CopyEngine
 from megatrain_cli.hardware.device import Device, GpuMemory, open_device
 from megatrain_cli.hardware.memory.host import HostMemory
-from megatrain_cli.models.ops.attention import dispatch
+from megatrain_cli.models.ops import documents
 from megatrain_cli.models.ops.attention import flex as edited_scores
 from megatrain_cli.plan.generation.placement import plan_generation
 from megatrain_cli.plan.job import DecodeConfig, Decoder
@@ -251,7 +251,7 @@ def test_flex_attention_s_blocks_fit_an_rtx_card(monkeypatch, capability, head_s
 @pytest.mark.gpu_tier
 @pytest.mark.gpu
 def test_flex_attention_s_small_blocks_are_right_at_head_size_256(monkeypatch):
-    monkeypatch.setattr(dispatch, "needs_small_blocks", lambda _: True)
+    monkeypatch.setattr(documents, "needs_small_blocks", lambda _: True)
     test_attention.test_outputs_and_gradients("cuda", "gemma2")
 
 
