@@ -19,7 +19,7 @@ from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.data.examples import UNTRAINED
 from megatrain_cli.data.packing import MicroBatch
 from megatrain_cli.engine.host_tables import RowsInUse
-from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary
+from megatrain_cli.hardware.compiler import TOKEN_BLOCK, vary, without_offset
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ngrams import LOOK_BACK
 from megatrain_cli.models.ops.attention.chunked import RowChunk, RowKeys
@@ -113,11 +113,11 @@ class DeviceMicroBatch:
 
     def of(self, pass_wide: Tensor) -> Tensor:
         """This micro-batch's part of a [tokens, width] tensor, in rows."""
-        return self.vary_rows(pass_wide[self.span].view(*self.input_ids.shape, -1).detach())
+        return self.vary_rows(without_offset(pass_wide[self.span]).view(*self.input_ids.shape, -1).detach())
 
     def tokens_of(self, pass_wide: Tensor) -> Tensor:
         """This micro-batch's part, as a matrix. In rows, the compiler would take minutes to relate its sizes."""
-        return vary(pass_wide[self.span].detach(), 0)
+        return vary(without_offset(pass_wide[self.span]), 0)
 
     def vary_rows(self, tensor: Tensor) -> Tensor:
         """Marks the axes of rows and tokens as variable. With four axes, tokens are the third, or a mask's last two."""

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
+from torch.utils import dlpack
 
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice, Report
@@ -88,3 +89,12 @@ def vary(tensor: torch.Tensor, *dimensions: int) -> torch.Tensor:
     for dimension in dimensions:
         torch._dynamo.maybe_mark_dynamic(tensor, dimension)
     return tensor
+
+
+def without_offset(part: torch.Tensor) -> torch.Tensor:
+    """Part of a buffer, as a detached tensor that shares its memory but does not show where in the buffer it lies.
+
+    A graph that was compiled for a later part would not take the first, and would not count on aligned addresses.
+    """
+    part = part.detach()
+    return dlpack.from_dlpack(dlpack.to_dlpack(part)) if part.storage_offset() else part

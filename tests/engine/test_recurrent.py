@@ -156,6 +156,18 @@ def test_one_graph_forward_and_one_for_the_recompute(tmp_path, monkeypatch, devi
     settings |= {"train.batch_size": size}
     outcome = train(tmp_path, model, rows, settings | {"resources.micro_batch_tokens": 16 if chunked else 24})
     graphs = Counter(code.co_name for code in (_forward.__code__, _recompute.__code__) for _ in cached_graphs(code))
-    # In any layer, torch tells a view at its buffer's start from later ones, which a row's backward takes first.
-    assert graphs == {"_forward": 1, "_recompute": 2 if chunked else 1} and not counters["graph_break"]
+    assert graphs == {"_forward": 1, "_recompute": 1} and not counters["graph_break"]
     assert_matches(outcome, train_plainly(model, in_steps(rows, size), **optimizer))
+
+
+def test_a_micro_batch_reuses_its_graphs_wherever_it_lies_in_a_pass(tmp_path, monkeypatch, device):
+    """Packed examples first come after whole rows, then before any, then alone and as few as two tokens."""
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, options: compile_(function, backend="eager"))
+    torch.compiler.reset()
+    model = recurrent_models.save("mamba-alone", tmp_path / "model")
+    steps = [(16, 16, 5, 6), (16, 16, 4, 7), (9, 8, 7, 5), (15, 14, 3, 2), (16, 16, 16, 3)]
+    rows = [{"input_ids": random_rows(1, length, length)[0]["input_ids"]} for step in steps for length in step]
+    settings = {"resources.device": device, "resources.compile": True, "resources.micro_batch_tokens": 32}
+    train(tmp_path, model, rows, settings)
+    assert [len(cached_graphs(function.__code__)) for function in (_forward, _recompute)] == [2, 2]
