@@ -165,7 +165,9 @@ def decoding_model(
     config: PreTrainedConfig, decode_config: DecodeConfig, device: Device, transforms: tuple[Transform, ...] = ()
 ) -> StreamedModel:
     execution = ExecutionConfig(decode_config.attention, decode_config.reference, transforms=transforms)
-    return StreamedModel(config, device.torch, execution)
+    streamed_model = StreamedModel(config, device.torch, execution)
+    hf_patches.limit_cached_time_steps(streamed_model.model)
+    return streamed_model
 
 
 def open_generator(

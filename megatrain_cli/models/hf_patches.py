@@ -6,11 +6,12 @@ seconds to load and `megatrain data` needs none of them.
 
 import copy
 import importlib
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _Module = TypeVar("_Module", bound=nn.Module)
 
 BACKEND = "megatrain"  # the name of our attention and our experts, among transformers' implementations
+_NO_LIMIT = (0.0, math.inf)
 
 
 @contextmanager
@@ -211,6 +213,37 @@ def divert(module: nn.Module, name: str, ours: Callable[..., Any], occasion: Cal
 
     vars(either)["diverted_to"] = ours
     names[name] = either
+
+
+def embed_bytes(body: Any, input_ids: Tensor) -> Tensor:
+    """What the Byte Latent Transformer gives its encoder: each byte's embedding, plus those of its hashed n-grams."""
+    config = body.config
+    embedded: Tensor = sys.modules[type(body).__module__].compute_hash_embeddings(
+        input_ids,
+        body.local_encoder,
+        body.encoder_hash_tok_embedding,
+        config.encoder_hash_byte_group_nb_functions,
+        config.encoder_hash_byte_group_size,
+        config.encoder_hash_byte_group_vocab,
+    )
+    return embedded
+
+
+def limit_cached_time_steps(model: nn.Module) -> None:
+    """Has Mamba-2's step from a cache heed `time_step_limit`, as its scan does. Zamba 2 always sets a lower limit."""
+
+    def clamp(mixer: Any, _projection: nn.Module, _args: Any, output: Tensor) -> None:
+        # The time step is the softplus of the last outputs and a bias.
+        lowest, highest = (
+            limit + math.log(-math.expm1(-limit)) if limit > 0 else -math.inf for limit in mixer.time_step_limit
+        )
+        time_steps = output[..., -len(mixer.dt_bias) :]
+        time_steps.copy_(time_steps.clamp(lowest - mixer.dt_bias, highest - mixer.dt_bias))
+
+    for mixer in model.modules():
+        limit = tuple(getattr(mixer, "time_step_limit", None) or _NO_LIMIT)
+        if limit != _NO_LIMIT and can_divert(mixer, "mamba2_scan_forward"):
+            mixer.get_submodule("in_proj").register_forward_hook(partial(clamp, mixer))
 
 
 def activation_named(name: str) -> Callable[[Tensor], Tensor]:

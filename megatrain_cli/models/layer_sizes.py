@@ -15,6 +15,7 @@ from megatrain_cli.models.ops.attention.sparse.spec import dense_length
 from megatrain_cli.models.ops.experts.spec import ExpertSpec
 from megatrain_cli.models.ops.linear import plain_linears
 from megatrain_cli.models.structure import ModelStructure
+from megatrain_cli.models.wiring.byte_latent import Stage
 
 # Values of a config's `layer_types`.
 _RECURRENT_TYPES = ("linear_attention", "mamba")
@@ -72,7 +73,7 @@ class LayerSizes:
         self._query = self.heads * (_head_size(config) or self.hidden_size // self.heads)
         self._key = self._query * (setting(config, "num_key_value_heads") or self.heads) // self.heads
         self._experts = ExpertSpec.of(config, layers)
-        self._per_layer = list(getattr(config, "per_layer_config", ()))
+        self._per_layer = list(getattr(config, "per_layer_config", ())) if hasattr(config, "num_hidden_layers") else []
         self._types = _types_of(config, structure.depths)
         # A layer with no indexer may be passed an earlier one's indices.
         self._shared_dense_length = dense_length(config, layers) if structure.passed_on else None
@@ -233,6 +234,8 @@ class LayerSizes:
     ) -> str | None:
         if _is_remote(layer):
             return "the model's own code"
+        if isinstance(layer, Stage):
+            return "patches of bytes"
         wiring = self._structure.wiring
         if wiring is not None and index in wiring.junctions:  # uncompiled, so they must not pass for the layers beside
             return "the work between layers" if wiring.remade(index) else "an output that later layers read"

@@ -33,6 +33,7 @@ from megatrain_cli.models.ops.linear import StreamedLinear, take_over
 from megatrain_cli.models.ops.recurrent.mixers import take_over_mixers
 from megatrain_cli.models.structure import trace_structure
 from megatrain_cli.models.units import cut_into_units, weights_of
+from megatrain_cli.models.wiring.byte_latent import stages_of
 from megatrain_cli.models.wiring.layers import find_layers
 from megatrain_cli.models.wiring.replay import WiredRecorder, WiredState
 
@@ -70,7 +71,7 @@ class StreamedModel:
             part.output_router_logits = False  # the stubbed layers have none to give
             if hasattr(part, "max_inference_chunksize"):  # past it, xLSTM would call its layers for each chunk of a row
                 part.max_inference_chunksize = sys.maxsize
-        self.layers = find_layers(model)
+        self.layers = stages_of(model) or find_layers(model)
         self._layer_stub = LayerStub()
         hf_patches.replace_forward(self.layers, self._layer_stub.forward)
         self._ngrams = NGramLookups(self.layers)

@@ -15,6 +15,7 @@ from megatrain_cli.models.ops.experts.stacks import find_expert_blocks
 from megatrain_cli.models.ops.linear import o_proj, plain_linears, worth_keeping
 from megatrain_cli.models.ops.recurrent.mixers import carried_size, is_recurrent
 from megatrain_cli.models.structure import ModelStructure
+from megatrain_cli.models.wiring.byte_latent import Stage
 
 
 def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
@@ -78,6 +79,7 @@ def cut_into_units(
     sizes = LayerSizes(model.config.get_text_config(), layers, layer_units, structure, trains)
     keepable = (worth_keeping(layer, sizes.hidden_size) for layer in layers)
     o_projs = (o_proj(layer, sizes.hidden_size) for layer in layers)
+    stages = (index for index, layer in enumerate(layers) if isinstance(layer, Stage))
     layout = ModelLayout(
         embedding=embedding,
         layers=layer_units,
@@ -104,7 +106,7 @@ def cut_into_units(
         expert_blocks=find_expert_blocks(model, layers, layer_units),
         edits_logits=structure.edits_logits,
         calls_in_order=structure.depths == list(range(len(layers))),
-        junctions=frozenset(structure.wiring.junctions if structure.wiring else ()),
+        junctions=frozenset(structure.wiring.junctions if structure.wiring else stages),
         detached_layers=structure.wiring.detached if structure.wiring else frozenset(),
     )
     if not layout.trained_size:

@@ -70,6 +70,8 @@ _SHORT_BLOCK = 2
 _SHORT_POOL = 16
 
 _CAP = r".*(soft_?cap|logit_cap|clip_qkv|qkv_clip|swiglu_limit).*"
+# On random weights, Muse Spark's factor of 5 on the queries would magnify rounding at every layer.
+_SHARPEST_ATTENTION = 1.25
 
 
 def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
@@ -87,7 +89,10 @@ def shrink(config: PreTrainedConfig, longest_example: int) -> PreTrainedConfig:
         if not _TOWER.search(path):
             _shrink_lengths(network, longest_example)
             network.change(_CAP, lambda real: min(real, type(real)(1)))
+            network.change("qk_scale_factor", lambda real: min(real, _SHARPEST_ATTENTION))
     _move_tokens(list(networks.values()))
+    if config.model_type == "blt":
+        _fit_patches(small)
     if POSITIONS_AFTER_PADDING.fullmatch(config.model_type):
         unused = config.pad_token_id + 1
         enough = config.max_position_embeddings - unused >= longest_example
@@ -222,6 +227,22 @@ def _shrink_ngrams(network: Network) -> None:
     network.change("heads_per_ngram|split_ngram_parts", lambda real: min(real, _NGRAM_PARTS))
     if heads := ((network.first("ngram_size") or 1) - 1) * (network.first("heads_per_ngram") or 0):
         network.change("ple_embed_dim", lambda width: -(-width // heads) * heads)
+
+
+def _fit_patches(config: Any) -> None:
+    """The Byte Latent Transformer's networks must agree on a patch's width, and patches must differ in length."""
+    latent = config.global_config
+    pooled = config.encoder_config.hidden_size * config.cross_attn_k
+    latent.hidden_size = pooled
+    if latent.encoder_cross_output_size is not None:  # it has a projection only where the two widths differ
+        latent.encoder_cross_output_size = pooled
+        latent.hidden_size = pooled // 2
+    latent.head_dim = latent.hidden_size // _HEAD_COUNT
+    config.encoder_config.hidden_size_global = latent.hidden_size
+    config.decoder_config.hidden_size_global = latent.hidden_size
+    config.patching_threshold = math.log(VOCABULARY) - 0.5  # the mean entropy of logits that are standard normal
+    if config.max_patch_length:
+        config.max_patch_length = min(config.max_patch_length, _SHORT_BLOCK)
 
 
 def _shrink_vocabularies(network: Network) -> None:

@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatrain_cli.distributed.ranks import Ranks
+from megatrain_cli.engine.engine import dropout_seeds
 from megatrain_cli.errors import UnsupportedError
 from megatrain_cli.events import StepFinished
 from megatrain_cli.hardware.device import Device
@@ -17,9 +18,10 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.cost.compute import model_flops
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.setup.run_setup import set_up
-from tests.objectives import test_grpo
+from tests.objectives import test_dpo, test_grpo
 from tests.objectives.test_grpo import sampled  # noqa: F401
 from tests.setup import test_layer_measuring as measuring
+from tests.support.data.chat_fixtures import write_tiny_tokenizer
 from tests.support.families import FULL, GQA, MHA, SLIDING, TOKENS, randomise, rope
 from tests.support.generating import NEW, PROMPTS, generate
 from tests.support.oracle import generate_plainly, load_plainly, train_plainly
@@ -103,9 +105,9 @@ def layout_of(model_type, **changes):
     return StreamedModel(config_of(model_type, **changes), torch.device("cpu")).layout
 
 
-def save(model_type, folder):
+def save(model_type, folder, **changes):
     torch.manual_seed(0)
-    config = config_of(model_type)
+    config = config_of(model_type, **changes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     randomise(model)
     model.save_pretrained(folder)
@@ -199,7 +201,32 @@ def test_grpo_samples_from_a_loop_and_trains_it(tmp_path, sampled):  # noqa: F81
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["hrm_text", "zamba", "mllama"])
+def test_dpo_trains_shared_blocks(tmp_path):
+    model = save("zamba2", tmp_path / "model", vocab_size=write_tiny_tokenizer(tmp_path / "model"))
+    outcome = train(tmp_path, model, test_dpo.PAIRS, test_dpo.SETTINGS)
+    expected, _ = test_dpo.plain_dpo(model, test_dpo.tokens_of(tmp_path))
+    test_dpo.assert_close(outcome, expected)
+
+
+@pytest.mark.slow
+def test_each_turn_of_a_loop_has_its_own_dropout(tmp_path):
+    model = save("dory", tmp_path / "model", attention_dropout=0.3)
+    rows = random_rows(8, shortest=12, longest=12)
+
+    def seed_each_call(plain, step, number):
+        seeds = (of_call[number] for of_call in dropout_seeds((0, step), len(layout_of("dory").layers), 4))
+        for layer in plain.model.layers:
+            layer._forward_pre_hooks.clear()
+            layer.register_forward_pre_hook(lambda *_: torch.manual_seed(next(seeds)) and None)
+
+    expected = train_plainly(model, in_steps(rows, 4), **STEADY, before_example=seed_each_call)
+    settings = SETTINGS | {"resources.micro_batch_tokens": 12, "model.attention": "eager"}
+    assert_matches(train(tmp_path, model, rows, settings), expected)
+    assert expected.losses[0] != pytest.approx(train_plainly(model, in_steps(rows, 4), **STEADY).losses[0], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["hrm_text", "zamba", "zamba2", "mllama"])
 def test_generation_matches_with_a_cache(saved, device, model_type):
     plain = load_plainly(saved(model_type))
     expected = [generate_plainly(plain, prompt, NEW) for prompt in PROMPTS[:4]]

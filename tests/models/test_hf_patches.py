@@ -1,6 +1,6 @@
 """Each patch of transformers does what we count on it for, and no other file makes one.
 
-`remote_class` is tested in test_remote_code.py.
+`remote_class` is tested in test_remote_code.py, and `embed_bytes` in tests/engine/test_byte_latent.py.
 """
 
 import ast
@@ -225,6 +225,21 @@ def test_names_on_disk_are_those_of_save_pretrained_and_from_pretrained(tmp_path
     parts = {name: stored[name] for name in renamer.targets if renamer.targets[name] == target}
     assert parts.keys() <= renamer.patterns.keys()
     assert torch.equal(renamer.convert(target, parts)[target], held[target])
+
+
+def test_a_step_from_the_cache_keeps_to_the_limit_on_time_steps():
+    sizes = {"vocab_size": 32, "hidden_size": 16, "num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 4}
+    torch.manual_seed(0)
+    model = build(AutoConfig.for_model("mamba2", **sizes, num_hidden_layers=1, time_step_limit=(0.3, 0.4))).eval()
+    whole = model(input_ids=IDS, use_cache=False).logits[:, -1]
+
+    def from_the_cache():
+        cache = model(input_ids=IDS[:, :-1], use_cache=True).cache
+        return model(input_ids=IDS[:, -1:], cache=cache, use_cache=True).logits[:, -1]
+
+    assert not torch.allclose(from_the_cache(), whole, atol=1e-5)
+    hf_patches.limit_cached_time_steps(model)
+    torch.testing.assert_close(from_the_cache(), whole)
 
 
 def test_a_mixin_comes_before_a_modules_own_methods():

@@ -49,7 +49,7 @@ def depths_of(model: nn.Module, layers: Sequence[nn.Module]) -> list[int | None]
     paths = {module: path for path, module in model.named_modules()}
     depths: list[int | None] = []
     for layer in layers:
-        *parents, name = paths[layer].split(".")
+        *parents, name = paths.get(layer, "").split(".")
         if name.isdigit():
             depths.append(int(name))
         elif parents and parents[-1].isdigit() and any(re.search("att(entio)?n", part) for part in layer._modules):
