@@ -1,5 +1,6 @@
 """What plain transformers gives for a few examples, on random weights, and how near the engine must come."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -143,17 +144,25 @@ def _randomize(model: Any) -> dict[str, Tensor]:
             weight.normal_(std=weight.shape[-1] ** -0.5)
         else:
             weight += 0.1 * _scale_of(weight) * torch.randn_like(weight)
-    # At full strength, the layers of a deep model would magnify rounding until it hid any fault. The first few keep
-    # theirs, so that caps still bite.
-    layers = find_layers(model)
-    damping = 1 - len(layers) ** -0.5
-    norms = (
-        module for layer in layers[_UNDAMPED_DEPTH:] for module in layer.modules() if "Norm" in type(module).__name__
-    )
+    _damp(find_layers(model))
+    return {names[0]: weight.detach().clone() for weight, names in weights_of(model).items()}
+
+
+def _damp(layers: Sequence[torch.nn.Module]) -> None:
+    """Weakens the layers, which in a deep model would magnify rounding until it hid any fault.
+
+    The first few keep their strength, so that caps still bite.
+    """
+    strength = len(layers) ** -0.5
+    modules: list[Any] = [module for layer in layers[_UNDAMPED_DEPTH:] for module in layer.modules()]
+    norms = (module for module in modules if "Norm" in type(module).__name__)
     scales = {getattr(norm, "weight", None) for norm in norms}  # each once, though layers may share it
     for scale in (scale for scale in scales if scale is not None):
-        scale -= damping  # whether the scale is the weight, or one more
-    return {names[0]: weight.detach().clone() for weight, names in weights_of(model).items()}
+        scale -= 1 - strength  # whether the scale is the weight, or one more
+    # Muse Spark normalizes each block's output with no scale after, and lets it in through a sigmoid.
+    for module in modules:
+        if type(module).__name__.endswith("ResidualGate") and hasattr(module, "temperature"):
+            module.gate += module.temperature * math.log(strength)
 
 
 def _scale_of(vector: Tensor) -> float:

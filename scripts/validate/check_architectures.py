@@ -1,12 +1,15 @@
 """Trains a small random model of every language model type in transformers, and compares with plain transformers.
 
-Run it from the repository's root: python -m scripts.validate.check_architectures [--jobs N] [--generate] [TYPE ...]
+Run it from the repository's root:
+    python -m scripts.validate.check_architectures [--jobs N] [--generate | --full-size] [TYPE ...]
 After its tables it prints the lists of docs/reference/architectures.md.
 
 Exact means within 1e-5 of the loss and 2e-5 of the norm (relative) and 3e-5 of each weight, over two fp32 steps on rows
 of 4 to 24 tokens. A step in bf16 is tried too. A type is not shrinkable if plain transformers cannot build, save,
-reload or train its small model; architecture_settings.json completes some default configs. Exits 1 if a type is wrong
-or crashes.
+reload or train its small model. Exits 1 if a type is wrong or crashes.
+
+architecture_settings.json completes some default configs. architecture_reductions.json makes some small models
+shallower or tamer, which could hide a refusal, so those types must also pass the self-check at their full size.
 """
 
 import argparse
@@ -42,6 +45,8 @@ from transformers.models.auto.modeling_auto import (
 from megatrain_cli.errors import InputError, one_line
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.config_settings import position_count, read_settings
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.selfcheck.check import Request, choose_execution
 from megatrain_cli.selfcheck.shrink import LONGEST_PROBE, shrink
 from tests.support.families import auto_class, randomise
 from tests.support.generating import generate
@@ -53,9 +58,12 @@ EXACT, REFUSED, NOT_SHRINKABLE, WRONG, CRASH = OUTCOMES
 AS_DECODER = "+is_decoder"
 # What a type's default config lacks to describe a model that runs.
 COMPLETIONS = json.loads(Path(__file__).with_name("architecture_settings.json").read_text())
+# What a type's small model has in place of its defaults. Each replaces a completion of the same key.
+REDUCTIONS = json.loads(Path(__file__).with_name("architecture_reductions.json").read_text())
 
 _SECONDS_A_TYPE = 300
 _NEW_TOKENS = 10
+_LONG_EXAMPLE = 2048
 _MOST_PARAMETERS = 50_000_000
 _SETTINGS = {"data.packing": True, "resources.micro_batch_tokens": 64}
 # Text gives these a gradient of zero in Gemma 3n, so AdamW would decay them. megatrain leaves other senses as they are.
@@ -104,10 +112,10 @@ def _has_encoder(model_type: str) -> bool:
         return bool(CONFIG_MAPPING[model_type].is_encoder_decoder)
 
 
-def _default_config(case: str) -> PreTrainedConfig:
+def _default_config(case: str, changes: dict[str, Any] | None = None) -> PreTrainedConfig:
     model_type = case.removesuffix(AS_DECODER)
-    settings = deepcopy(COMPLETIONS.get(model_type, {})) | ({"is_decoder": True} if case != model_type else {})
-    config: PreTrainedConfig = AutoConfig.for_model(model_type, **settings)
+    settings = COMPLETIONS.get(model_type, {}) | (changes or {}) | ({"is_decoder": True} if case != model_type else {})
+    config: PreTrainedConfig = AutoConfig.for_model(model_type, **deepcopy(settings))
     return config
 
 
@@ -145,7 +153,7 @@ def _cut(config: PreTrainedConfig, depth: int) -> PreTrainedConfig:
 
 def _small_configs(case: str) -> Iterator[PreTrainedConfig]:
     """The configs to try, from the shallowest that keeps every kind of layer."""
-    config = _default_config(case)
+    config = _default_config(case, REDUCTIONS.get(case))
     # Data as long as the model allows reaches every window, and stays within a table of positions.
     small = shrink(config, (position_count(config) or 10**6) - 2)
     kinds = _kinds_of_layer(small)
@@ -228,8 +236,25 @@ def _runs_in_bf16(folder: Path) -> bool:
     return False
 
 
+def check_full_size(case: str) -> Result:
+    """The self-check alone, as `train` runs it for the default config at its full size, in fp32."""
+    try:
+        config = _default_config(case)
+    except Exception as error:
+        return Result(NOT_SHRINKABLE, one_line(error))
+    longest = min(_LONG_EXAMPLE, (position_count(config) or 10**6) - 2)
+    try:
+        layout = StreamedModel(config, torch.device("cpu")).layout
+        execution = choose_execution(config, layout, Request(longest, True, False, torch.float32))
+    except InputError as error:
+        return Result(REFUSED, f"at full size, {getattr(error, 'reason', error)}")
+    return Result(EXACT, f"{execution.fields()['rows']}, {execution.attention} attention")
+
+
 def check(case: str) -> Result:
     """Trains one type. Weights on which plain transformers itself misses the tolerances give way to weaker ones."""
+    if case in REDUCTIONS and (full_size := check_full_size(case)).outcome != EXACT:
+        return full_size
     for strength in _STRENGTHS:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
@@ -352,7 +377,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help=f"such as llama or bert{AS_DECODER}; all of them by default")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--generate", action="store_true", help="compare greedy tokens, not training")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--generate", dest="job", action="store_const", const=check_generation, help="compare greedy tokens")
+    instead("--full-size", dest="job", action="store_const", const=check_full_size, help="only run the self-check")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
@@ -364,7 +391,7 @@ def main() -> int:
         parser.error(f"unknown types: {', '.join(sorted(unknown))}")
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
-    job = check_generation if arguments.generate else check
+    job = arguments.job or check
     job("llama")  # so that the workers inherit what it imports and compiles
     gc.freeze()  # or each worker's collector would copy every page
     results = {}
@@ -373,7 +400,7 @@ def main() -> int:
         results[case] = result
         print(f"{time.monotonic() - start:4.0f} s  {case}: {result.outcome}: {result.detail}", file=sys.stderr)
     print(tables(groups, results))
-    if not arguments.generate:
+    if job is check:
         print(f"\n{lists(results)}")
     return int(any(result.outcome in (WRONG, CRASH) for result in results.values()))
 

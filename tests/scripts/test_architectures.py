@@ -40,6 +40,20 @@ def test_the_refusal_of_an_encoder_names_the_setting():
     assert result.detail.endswith("(is_decoder is false in its config)")
 
 
+@pytest.mark.slow
+def test_a_reduction_does_not_hide_a_refusal(monkeypatch):
+    monkeypatch.setitem(survey.COMPLETIONS, "opt", {"layerdrop": 0.1})
+    monkeypatch.setitem(survey.REDUCTIONS, "opt", {"layerdrop": 0.0})
+    result = survey.check("opt")
+    assert result.outcome == REFUSED
+    assert result.detail.startswith("at full size, it skips layers at random")
+
+
+@pytest.mark.slow
+def test_a_deep_model_with_sharp_attention_passes_at_full_size():
+    assert survey.check_full_size("muse_spark").outcome == EXACT
+
+
 def test_an_indexer_keeps_enough_heads_that_tokens_do_not_tie():
     config = shrink(AutoConfig.for_model("deepseek_v32"), 5000)
     assert (config.num_attention_heads, config.index_n_heads) == (4, 32)
