@@ -97,4 +97,5 @@ def without_offset(part: torch.Tensor) -> torch.Tensor:
     A graph that was compiled for a later part would not take the first, and would not count on aligned addresses.
     """
     part = part.detach()
-    return dlpack.from_dlpack(dlpack.to_dlpack(part)) if part.storage_offset() else part
+    # As a capsule, or torch would order the streams as if another library were to read it.
+    return dlpack.from_dlpack(dlpack.to_dlpack(part)) if part.storage_offset() else part  # type: ignore[attr-defined]
