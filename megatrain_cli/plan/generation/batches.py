@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from megatrain_cli.core.capabilities import FP32_BYTES
+from megatrain_cli.core.buffers import EXPERT_TILE
+from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.layer_kind import LayerKind
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.cost.layer_memory import RECURRENT_BYTES
@@ -158,7 +159,17 @@ def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
         decoding = a_token + length * (2 * job.element_bytes * (widths.query + 2 * widths.widest_key) + scores)
         passing = max(passing, rows * max(prefill, decoding))
     choosing = _CHOICE_BYTES * min(CHOICE_ROWS, sum(rows for rows, _ in shapes)) * layout.vocab_size
-    return held + max(passing, choosing)
+    return held + max(passing + _expert_padding_bytes(job), choosing)
+
+
+def _expert_padding_bytes(job: Decoder) -> int:
+    """The experts' kernels make room for a tile of padding for every expert, however few the tokens are."""
+    if job.element_bytes != BF16_BYTES:
+        return 0
+    blocks = (kind.experts for kind in job.layout.layers_by_kind if kind.experts is not None and kind.experts.grouped)
+    # The activations may be there once more, in fp32.
+    widths = (block.count * (block.up + 3 * block.inner + block.outer) for block in blocks)
+    return BF16_BYTES * EXPERT_TILE * max(widths, default=0)
 
 
 def seconds_to_generate(
