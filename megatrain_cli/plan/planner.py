@@ -208,7 +208,7 @@ def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: 
                     return plan
                 ranking.add(plan)
             plans.append(plan)
-        if any(plan.fits and not _is_cramped(job, plan.placement) for plan in plans):
+        if ranking is not None and _has_room(job, budgets, plans, ranking):
             break
     if ranking is None or not any(plan.fits for plan in plans):
         return _closest(job, budgets, plans)
@@ -219,6 +219,14 @@ def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: 
                 if plan.fits:
                     ranking.add(plan)
     return ranking.preferred()
+
+
+def _has_room(job: Job, budgets: Budgets, plans: list[Plan], ranking: Ranking) -> bool:
+    """Whether the plans so far are good enough that smaller parts need not be tried."""
+    if not any(plan.fits and not _is_cramped(job, plan.placement) for plan in plans):
+        return False
+    # A mixture that has to give up the margin is short of memory, whatever its batches.
+    return not job.shards_experts or placing.leaves_margin(ranking.preferred(), budgets)
 
 
 def _is_cramped(job: Job, placement: Placement) -> bool:

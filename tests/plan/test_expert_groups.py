@@ -7,11 +7,14 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from megatrain_cli.core.buffers import EXPERT_TILE
 from megatrain_cli.core.expert_groups import group_choices, group_experts, unlike_parts
 from megatrain_cli.errors import DoesNotFitError
+from megatrain_cli.models.ops.experts.routes import route
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan import placing
 from megatrain_cli.plan.cost.step_time import step_time
+from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.generation.placement import describe_generation, plan_generation
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.plan.planner import make_plan
@@ -77,8 +80,8 @@ def test_groups_are_chosen_only_where_whole_layers_lack_room(adds_experts):
     roomy, tight = (make_plan(job, budgets(size, 500), H200) for size in (80, 12))
     assert roomy.fits and not roomy.placement.experts_in_group
     assert tight.fits and tight.placement.experts_in_group
-    # In the same room, groups are no free gain.
-    grouped = replace(roomy.placement, experts_in_group=8, resident_layers=0)
+    # Where a micro-batch is the whole pass, groups save no padding, and only add work.
+    grouped = replace(roomy.placement, experts_in_group=8, resident_layers=0, micro_batch_tokens=65536)
     assert step_time(job, grouped, H200).compute > step_time(job, replace(grouped, experts_in_group=0), H200).compute
 
 
@@ -90,6 +93,28 @@ def test_groups_replace_whole_layers_that_would_leave_room_only_for_short_passes
     chosen = make_plan(job, limits, H200)
     assert whole.fits and chosen.placement.experts_in_group
     assert step_time(job, chosen.placement, H200).seconds < step_time(job, whole.placement, H200).seconds
+
+
+@pytest.mark.slow
+def test_groups_are_tried_before_the_margin_is_given_up():
+    job = with_groups(layout_of("gpt-oss-120b", num_hidden_layers=4), 262144, saves=False)
+    whole_job = replace(job, shards_experts=False)
+    tight = []
+    for size in range(36, 44):
+        limits = budgets(size, 400)
+        whole = make_plan(whole_job, limits, H200, roughly=True)
+        if whole.fits and not placing.leaves_margin(whole, limits):
+            tight.append(make_plan(job, limits, H200, roughly=True).placement.experts_in_group)
+    assert tight and all(tight)
+
+
+@pytest.mark.slow
+def test_generating_one_token_has_room_for_every_experts_padding():
+    layout = real_layout("deepseek-v3")
+    rows = len(route(torch.arange(8)[None], 256, EXPERT_TILE).tokens)
+    decoder = Decoder(layout, 2, DecodeConfig("sdpa", True, True), 1, 16384)
+    down_projection = 2 * rows * (2048 + 7168)  # its input and its output
+    assert decode_batch_of(decoder, [1], range(1), GIB).device_bytes > down_projection
 
 
 @pytest.mark.slow
