@@ -186,7 +186,7 @@ class ModelLayout:
     head_matrix_trains: bool
     dense_embedding_size: int  # the weights that the embedding reads other than by rows
     dense_head_size: int  # a tied unit may also hold large tables that the head never reads
-    edits_scores: bool  # attention has a soft-cap or sinks, which the fused kernels lack
+    edits_scores: bool  # attention has a soft-cap or sinks, which torch's plain call lacks
     caps_scores: bool
     tables: tuple[Table, ...]
     host_tables: tuple[HostTable, ...]
