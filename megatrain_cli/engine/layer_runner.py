@@ -22,8 +22,8 @@ from megatrain_cli.models.streamed import LayerOutput, StreamedModel
 from megatrain_cli.runtime import Runtime
 
 
-class _HandBack(torch.autograd.Function):
-    """Stands for a layer's output without reading it, so that the compiler drops the last matmul."""
+class HandBack(torch.autograd.Function):
+    """Stands for a recompute's output without reading it, so that the compiler drops the last matmul."""
 
     @staticmethod
     def forward(context: Any, output: Tensor, alike: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def _as_far_as_experts(streamed_model: StreamedModel, layer: nn.Module, hidden: 
 
 def _recompute(streamed_model: StreamedModel, layer: nn.Module, hidden: Tensor, call: LayerCall) -> LayerOutput:
     output = streamed_model.run_layer(layer, hidden.float(), call)
-    anchor = _HandBack.apply(output.hidden.to(hidden.dtype), hidden.detach())
+    anchor = HandBack.apply(output.hidden.to(hidden.dtype), hidden.detach())
     return LayerOutput(anchor, output.written, output.router_logits)
 
 

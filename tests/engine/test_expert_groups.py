@@ -6,14 +6,17 @@ from functools import cache
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from transformers import AutoConfig
 
 from megatrain_cli.core import expert_groups
-from megatrain_cli.engine.experts.groups import ExpertGroups
+from megatrain_cli.engine.experts.groups import ExpertGroups, _recompute_block
 from megatrain_cli.engine.experts.phases import by_expert
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.events import StepFinished
+from megatrain_cli.models import hf_patches
+from megatrain_cli.models.ops.experts.block import prepare_blocks, run_experts
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.selfcheck.check import Request, choose_execution
 from megatrain_cli.selfcheck.decoding import choose_decoding
@@ -22,6 +25,7 @@ from tests.engine.test_families import OPTIMIZER
 from tests.engine.test_families import ROWS as FAMILY_ROWS
 from tests.engine.test_keeping import compile_without_kernels
 from tests.engine.test_overlap import stall
+from tests.models.test_experts import block_of
 from tests.objectives import test_grpo
 from tests.objectives.test_grpo import sampled  # noqa: F401
 from tests.support import families
@@ -268,6 +272,21 @@ def test_compiled(tmp_path):
     families.build("qwen3_moe").bfloat16().save_pretrained(model)
     settings = {"resources.compile": True}
     assert_as_close_as_autocast(tmp_path, model, random_rows(48, 24), "cuda", settings, experts_in_group=4)
+
+
+def test_a_groups_recompute_leaves_out_the_down_projection(monkeypatch):
+    def note(graph, _inputs):
+        operators.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    operators = []
+    block = block_of("qwen3_moe")
+    prepare_blocks(block, fast=False)
+    monkeypatch.setattr(hf_patches, "call_real_forward", run_experts)
+    recompute = torch.compile(_recompute_block, backend=aot_autograd(fw_compiler=note), fullgraph=True)
+    assert recompute(block, torch.ones(5, 320), torch.arange(5)[:, None], torch.ones(5, 1)).requires_grad
+    assert "megatrain.experts_multiply_through_gate.default" in operators
+    assert "megatrain.experts_multiply.default" not in operators
 
 
 def test_traced_and_not_again_after_the_second_step(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatrain_cli.core.shards import Shard
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, add_rows, gradients_of
 from megatrain_cli.engine.gradients.reducer import GradientReducer
-from megatrain_cli.engine.layer_runner import mixed_precision
+from megatrain_cli.engine.layer_runner import HandBack, mixed_precision
 from megatrain_cli.engine.weights import Weights
 from megatrain_cli.hardware.compiler import Compiler, vary
 from megatrain_cli.models import hf_patches
@@ -25,6 +25,12 @@ _BACKWARD_UPLOADS = 2
 def _run_block(block: nn.Module, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
     output: Tensor = hf_patches.call_real_forward(block, hidden, choices, weights)
     return output
+
+
+def _recompute_block(block: nn.Module, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    """Runs the block for its backward. The output has no values, so the compiler leaves the down projection out."""
+    anchor: Tensor = HandBack.apply(_run_block(block, hidden, choices, weights), hidden.detach())
+    return anchor
 
 
 class ExpertGroups:
@@ -60,7 +66,7 @@ class ExpertGroups:
             with self._bound(group.unit, "forward"), torch.no_grad():
                 for pairs in pieces[group]:
                     tokens, piece = _gather(routing, pairs, group)
-                    add_rows(total, tokens, self._run(index, piece).float())
+                    add_rows(total, tokens, self._run(_run_block, index, piece).float())
 
     def backward(
         self,
@@ -90,7 +96,7 @@ class ExpertGroups:
                 for pairs in pieces[group]:
                     tokens, piece = _gather(routing, pairs, group)
                     inputs = [piece.hidden.requires_grad_(), piece.weights.requires_grad_()]
-                    outputs = [(self._run(index, piece), grad_output.index_select(0, tokens))]
+                    outputs = [(self._run(_recompute_block, index, piece), grad_output.index_select(0, tokens))]
                     of_hidden, of_weights, *others = gradients_of(outputs, [*inputs, *parameters, *layer_parameters])
                     del piece, inputs, outputs
                     assert of_hidden is not None and of_weights is not None
@@ -126,14 +132,14 @@ class ExpertGroups:
             for group, (start, stop) in zip(groups, pairwise(bounds), strict=True)
         }
 
-    def _run(self, index: int, piece: Routing) -> Tensor:
+    def _run(self, function: Callable[..., Tensor], index: int, piece: Routing) -> Tensor:
         def attempt(run_block: Callable[..., Tensor]) -> Tensor:
             with self._mixed_precision():
                 return run_block(self.blocks[index], *piece)
 
         if self._compiler is None or len(piece.hidden) == 1:  # a size of one would be compiled apart
-            return attempt(_run_block)
-        return self._compiler.run(_run_block, attempt)
+            return attempt(function)
+        return self._compiler.run(function, attempt)
 
 
 def _cut(pairs: Tensor, most: int) -> Iterator[Tensor]:
