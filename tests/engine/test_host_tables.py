@@ -156,10 +156,11 @@ def test_ranks_on_two_machines_equal_the_oracle(tmp_path):
     model = hashing_models.save(QWEN4, tmp_path / "model", ple_embed_dim=24, ngram_vocab_size_base=20)
     rows = ROWS[:9]
     optimizers = {"clipped": OPTIMIZER, "unclipped": OPTIMIZER | {"max_grad_norm": None}}
+    placement = {"pass_tokens": 24, "experts_in_group": 3}
     jobs = []
     for name, optimizer in optimizers.items():
         settings = optimizer_keys(optimizer) | {"train.batch_size": 8, "resources.micro_batch_tokens": 24}
-        jobs.append((str(tiny.write_recipe(tmp_path / name, model, rows, settings)), {"pass_tokens": 24}))
+        jobs.append((str(tiny.write_recipe(tmp_path / name, model, rows, settings)), placement))
     (tmp_path / "jobs.json").write_text(json.dumps(jobs))
     run_ranks(tmp_path, 2, 2, tmp_path / "jobs.json", module="tests.support.ranks.rank_jobs")
     for name, optimizer in optimizers.items():
