@@ -180,8 +180,8 @@ def test_experts_share_one_matmul(tmp_path, device):
     model = families.save("qwen3_moe", tmp_path / "model")
     train(tmp_path, model, random_rows(4, 20, 20), settings, events=ProfiledSteps())
     calls = Counter(event.name for event in profiler.events())
-    # In two layers, two projections: forward, the recompute, and the gradients of the input and the weights.
-    assert calls["aten::_grouped_mm"] == 2 * 2 * 4
+    # In each of two layers: forward and the recompute, and the gradients of both stacks.
+    assert calls["megatrain::experts_multiply_through_gate"] == calls["megatrain::experts_add_products"] == 2 * 2
 
 
 @pytest.mark.slow

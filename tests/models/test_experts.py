@@ -58,6 +58,9 @@ def compare(model_type, routing, device, run=run_experts):
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.02)
     exact = block_of(model_type).to(device, torch.float64)
     ours = copy.deepcopy(exact).to(dtype)
+    if hasattr(exact, "limit"):  # the gradient jumps there, so the oracle must round to the same side
+        gate = exact._apply_gate
+        exact._apply_gate = lambda rows: gate(rows + (rows.to(dtype) - rows).detach())
     tokens, odds = ROUTINGS[routing]
     choices = torch.tensor(odds).float().expand(tokens, -1).multinomial(2).to(device)
     sizes = (tokens, BLOCKS[model_type][1]["hidden_size"]), (tokens, 2)
