@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from scripts.benchmarks.train import GIB, ROW_TOKENS, SHAPES, WARM_UP_STEPS, Shape, shape_of, watch, write_recipe
+from scripts.benchmarks.shapes import ROW_TOKENS, SHAPES, Shape, shape_of
+from scripts.benchmarks.train import GIB, WARM_UP_STEPS, watch, write_recipe
 
 PROMPT = 128
 GROUP = 8

@@ -17,7 +17,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from megatrain_cli.quantities import counted
-from scripts.benchmarks.train import GIB, Measured, measure, shape_of
+from scripts.benchmarks.shapes import shape_of
+from scripts.benchmarks.train import GIB, Measured, measure
 
 TIMED_STEPS = 3
 EAGER = "resources.compile=false"

@@ -15,7 +15,8 @@ import tempfile
 from dataclasses import asdict, dataclass
 
 from scripts.benchmarks.check_plans import describe_placement
-from scripts.benchmarks.train import GIB, ROW_TOKENS, measure, shape_of
+from scripts.benchmarks.shapes import ROW_TOKENS, shape_of
+from scripts.benchmarks.train import GIB, measure
 
 
 @dataclass(frozen=True)

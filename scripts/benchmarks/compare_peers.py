@@ -32,18 +32,8 @@ from typing import Any
 import psutil
 import pynvml
 
-from scripts.benchmarks.train import (
-    GIB,
-    ROW_TOKENS,
-    SHAPES,
-    WARM_UP_STEPS,
-    Mixture,
-    Shape,
-    Watched,
-    shape_of,
-    watch,
-    write_recipe,
-)
+from scripts.benchmarks.shapes import ROW_TOKENS, SHAPES, Mixture, Shape, shape_of
+from scripts.benchmarks.train import GIB, WARM_UP_STEPS, Watched, watch, write_recipe
 
 PEERS = {
     "zero3": "DeepSpeed ZeRO-3 offload",

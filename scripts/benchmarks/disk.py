@@ -27,7 +27,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from scripts.benchmarks.train import GIB, ROW_TOKENS, SHAPES, write_recipe
+from scripts.benchmarks.shapes import ROW_TOKENS, SHAPES
+from scripts.benchmarks.train import GIB, write_recipe
 
 MEGATRAIN = [sys.executable, "-m", "megatrain_cli"]
 

@@ -41,7 +41,8 @@ from megatrain_cli.runtime import Runtime
 from megatrain_cli.setup.layer_measuring import expected_of, layer_to_measure
 from megatrain_cli.setup.planning import job_of
 from megatrain_cli.setup.run_setup import Setup, set_up
-from scripts.benchmarks.train import SHAPES, Chats, Lengths, shape_of, write_recipe
+from scripts.benchmarks.shapes import SHAPES, Chats, Lengths, shape_of
+from scripts.benchmarks.train import write_recipe
 
 KEEPING = ("nothing", "o_proj", "attention", "matmuls")
 COLUMNS = ("forward ns", "backward ns", "forward KiB", "backward KiB")

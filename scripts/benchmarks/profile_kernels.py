@@ -22,7 +22,8 @@ from torch.profiler import ProfilerActivity, profile
 from megatrain_cli.events import Event, StepFinished
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.train.run import run_training
-from scripts.benchmarks.train import ROW_TOKENS, SHAPES, WARM_UP_STEPS, shape_of, write_recipe
+from scripts.benchmarks.shapes import ROW_TOKENS, SHAPES, shape_of
+from scripts.benchmarks.train import WARM_UP_STEPS, write_recipe
 from tests.support.tiny import force_placement
 
 RECORDED_STEPS = 2

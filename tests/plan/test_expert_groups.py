@@ -19,7 +19,8 @@ from megatrain_cli.plan.generation.placement import describe_generation, plan_ge
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report.wording import describe_placement
-from scripts.benchmarks.train import shape_of, write_recipe
+from scripts.benchmarks.shapes import shape_of
+from scripts.benchmarks.train import write_recipe
 from tests.commands.test_profile import profile, quick_probes  # noqa: F401
 from tests.plan.test_plan import GIB, H200, budgets, job_of, layout_of
 from tests.plan.test_planning_cost import limit_calls

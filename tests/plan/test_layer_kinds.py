@@ -22,7 +22,7 @@ from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.generation.batches import decode_batch_of
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.plan.planner import batch_sizes, make_plan
-from scripts.benchmarks.train import Chats, draw_lengths, shape_of
+from scripts.benchmarks.shapes import Chats, draw_lengths, shape_of
 from tests.plan.test_plan import H200, budgets, job_of, layout_of, steps_of
 from tests.support import families
 

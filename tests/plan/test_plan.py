@@ -27,7 +27,7 @@ from megatrain_cli.plan.report.forecast import memory_shortage, pace_of, setting
 from megatrain_cli.plan.report.wording import describe_placement, warn_of_small_steps
 from megatrain_cli.recipe.schema import OutputSettings
 from megatrain_cli.recipe.values import parse_size
-from scripts.benchmarks.train import SHAPES
+from scripts.benchmarks.shapes import SHAPES
 
 GIB = 2**30
 H200 = default_gpu.RATES[2]

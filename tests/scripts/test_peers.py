@@ -11,7 +11,8 @@ import torch
 from transformers import Qwen3Config
 
 from scripts.benchmarks import chart_peers, compare_peers, peer
-from scripts.benchmarks.train import GIB, SHAPES, watch
+from scripts.benchmarks.shapes import SHAPES
+from scripts.benchmarks.train import GIB, watch
 from tests.support.paths import CHECKOUT
 
 NEEDS_DEEPSPEED = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs deepspeed")
