@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from megatrain_cli.quantities import counted
-from scripts.benchmarks.shapes import shape_of
+from scripts.benchmarks.shapes import Chats, Lengths, shape_of
 from scripts.benchmarks.train import GIB, Measured, measure
 
 TIMED_STEPS = 3
@@ -27,7 +27,7 @@ EAGER = "resources.compile=false"
 @dataclass(frozen=True)
 class Case:
     shape: str
-    lengths: tuple[int, int]
+    lengths: Lengths
     tokens: int
     settings: str
     layers: int | None = None
@@ -40,7 +40,9 @@ class Case:
         settings = (setting.partition(".")[2] for setting in self.settings.split())
         return [
             self.shape + (f", {self.layers} layers" if self.layers else ""),
-            " to ".join(f"{length:,}" for length in dict.fromkeys(self.lengths)),
+            "chats"
+            if isinstance(self.lengths, Chats)
+            else " to ".join(map("{:,}".format, dict.fromkeys(self.lengths))),
             f"{self.tokens:,}",
             " ".join(f"`{setting}`" for setting in settings),
         ]
@@ -59,6 +61,11 @@ CASES = [
     Case("qwen3-4b", (50, 1500), 32768, "resources.device_memory=16GiB"),
     Case("llama-3.1-8b", (16384, 16384), 49152, "resources.device_memory=22GiB optimizer.max_grad_norm=null", 7),
     Case("qwen2.5-14b", (200, 2500), 24000, f"resources.device_memory=44GiB {EAGER}", layers=5),
+    Case("qwen3.5-4b", Chats(), 65536, "resources.device_memory=24GiB"),
+    Case("qwen3-30b-a3b", (2048, 2048), 262144, "resources.device_memory=24GiB", layers=12),
+    Case("qwen3-30b-a3b", Chats(), 262144, "resources.device_memory=24GiB", layers=12),
+    Case("qwen3.5-35b-a3b", Chats(), 262144, "resources.device_memory=24GiB", layers=8),
+    Case("gpt-oss-20b", (2048, 2048), 262144, "resources.device_memory=24GiB", layers=8),
 ]
 
 
@@ -72,6 +79,7 @@ def describe_placement(plan: dict[str, Any]) -> str:
         f"{counted(plan['kept_layers'], 'layer')} kept": plan["kept_layers"],
         f"{plan['layers_kept_on_host']} outputs in RAM": plan["layers_kept_on_host"],
         "with attention": plan["keeps_attention"],
+        f"experts in groups of {plan['experts_in_group']}": plan["experts_in_group"],
         "tables in shards": plan["part_size"],
         f"{plan['state_disk_bytes'] / GIB:.1f} GiB on disk": plan["state_disk_bytes"],
         f"passes of {plan['walk_tokens']:,}": plan["walk_tokens"] < plan["step_tokens"],

@@ -32,7 +32,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from scripts.benchmarks.shapes import ROW_TOKENS, SHAPES, Mixture, Shape, shape_of
+from scripts.benchmarks.shapes import ROW_TOKENS, SHAPES, Shape, shape_of
 from scripts.benchmarks.train import GIB, WARM_UP_STEPS, Watched, watch, write_recipe
 
 PEERS = {
@@ -192,7 +192,7 @@ def describe_machine() -> dict[str, Any]:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shape", choices=[name for name, shape in SHAPES.items() if not isinstance(shape, Mixture)])
+    parser.add_argument("shape", choices=[name for name, shape in SHAPES.items() if type(shape) is Shape])
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     everyone = [f"{MEGATRAIN}auto", *PEERS]
     parser.add_argument("--trainers", type=lambda text: text.split(","), default=everyone, help="with commas between")
