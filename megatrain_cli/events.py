@@ -23,7 +23,7 @@ class Progress:
     task: str
     done: int
     total: int
-    unit: Literal["bytes", "rows", "steps", "parts", "pairs", "tokens"] = "bytes"
+    unit: Literal["bytes", "rows", "steps", "parts", "pairs", "tokens", "kernels", "layers"] = "bytes"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -45,6 +45,7 @@ from megatrain_cli.state.unit_state import shaped_as
 _LEAST_TIMED_TOKENS = 32768
 _MOST_ROUNDS = 50
 
+_Micro = TypeVar("_Micro", MicroBatch, DeviceMicroBatch)
 _KeptOf = Callable[[DeviceMicroBatch], Kept]
 _Run = Callable[[Sequence[DeviceMicroBatch]], None]
 
@@ -177,11 +178,15 @@ class LayerProbe:
         row_states = RowStates(self._layout, torch.empty(0, device=self._device))
         self._runner = LayerRunner(streamed_model, self._dtype, job.capabilities, runtime, row_states)
 
-    def measure(self, index: int, placement: Placement, meter: Meter) -> Measurement:
-        """Runs a layer as the placement has it, but with no row longer than a micro-batch. May run out of memory."""
+    def measure(self, index: int, placement: Placement, meter: Meter, *, frugal: bool = False) -> Measurement:
+        """Runs a layer as the placement has it, but with no row longer than a micro-batch. May run out of memory.
+
+        With `frugal` it has only one micro-batch, and so holds no more than the smallest pass of a run would.
+        """
         fullest, typical = self._micro_batches(placement)
+        micro_batches = [fullest] if frugal else [fullest, *typical]
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            batch = self._on_device([fullest, *typical])
+            batch = self._on_device(micro_batches)
             shape = batch.tokens, self._layout.widths.state
             dtypes = torch.float32, self._dtype, self._dtype
             stream = _Stream(*(torch.empty(shape, dtype=dtype, device=self._device) for dtype in dtypes))
@@ -199,9 +204,9 @@ class LayerProbe:
                 if index in self._layout.backward_layers:
                     with call.backward() as backward:
                         backward_seconds, backward_bytes = _measure(backward, batch, stream, meter)
-        filling = placement.micro_batch_tokens / max(micro.input_ids.size for micro in (fullest, *typical))
+        filling = placement.micro_batch_tokens / max(micro.input_ids.size for micro in micro_batches)
         cost = Cost(forward_seconds, backward_seconds, filling * forward_bytes, filling * backward_bytes)
-        return Measurement(cost, [length for micro in typical for length in _example_lengths(micro)])
+        return Measurement(cost, [length for micro in _timed(micro_batches) for length in _example_lengths(micro)])
 
     def _micro_batches(self, placement: Placement) -> tuple[MicroBatch, list[MicroBatch]]:
         """One of the longest examples, which may take the most memory, and some of examples that are drawn."""
@@ -298,10 +303,15 @@ def _example_lengths(micro: MicroBatch) -> list[int]:
     return [int(document.sum()) for document in documents]
 
 
+def _timed(micro_batches: Sequence[_Micro]) -> Sequence[_Micro]:
+    """The typical ones, which follow the fullest, or else that one."""
+    return micro_batches[1:] or micro_batches
+
+
 def _measure(run: _Run, batch: DeviceBatch, stream: _Stream, meter: Meter) -> tuple[float, int]:
-    """The seconds of all micro-batches but the first, and the peak of any. A first round compiles and tunes."""
+    """The seconds of the timed micro-batches, and the peak of any. A first round compiles and tunes."""
     stream.draw()
     run(batch.micro_batches)
     stream.draw()
     peak = meter.peak_bytes(partial(run, batch.micro_batches))
-    return meter.seconds(stream.draw, partial(run, batch.micro_batches[1:])), peak
+    return meter.seconds(stream.draw, partial(run, _timed(batch.micro_batches))), peak

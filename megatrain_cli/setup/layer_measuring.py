@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -35,7 +35,7 @@ from megatrain_cli.quantities import counted
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.setup.run_setup import Setup
 
-_TASK = "Measuring layers"
+_TASK = "Measuring the model"
 # A second micro-batch, this many times smaller, tells what a call costs from what a token does.
 _SMALLER = 4
 
@@ -115,7 +115,7 @@ def _measure_kinds(
         runtime = Runtime(device, None, compiler, setup.ranks, lambda _: None, cleanup)
         probe = LayerProbe(setup.streamed_model, setup.source.config, job, runtime, setup.lengths.ravel(), whole_row)
         for done, kind in enumerate(job.measured):
-            report(Progress(_TASK, done, len(job.measured), unit="parts"))
+            report(Progress(_TASK, done, len(job.measured), unit="layers"))
             index = layer_to_measure(job, kind)
             if leaves_out_experts(job.layout, placement, index) and not job.has_experts_kernel(kind):
                 continue  # what is unmodelled is the very part that is too large
@@ -131,12 +131,12 @@ def _measure_kinds(
     device.free_cache()
     if device.is_gpu:  # the peak that a run reports is to be compared with the plan that comes next
         torch.cuda.reset_peak_memory_stats()
-    report(Progress(_TASK, len(job.measured), len(job.measured), unit="parts"))
+    report(Progress(_TASK, len(job.measured), len(job.measured), unit="layers"))
     return found
 
 
 def _excess(
-    measure: Callable[[Placement], Measurement],
+    measure: Callable[..., Measurement],
     job: Job,
     placement: Placement,
     rates: Rates,
@@ -151,25 +151,33 @@ def _excess(
     least = min(longest, SHORTEST_CUT) if job.chunks_sequences else longest
     points: list[tuple[float, Cost]] = []
     too_large = None
+    frugal = False
     size = placement.micro_batch_tokens
     while len(points) < 2:
         sized = replace(placement, micro_batch_tokens=size)
-        try:
-            measurement = measure(sized)
-        except torch.OutOfMemoryError:
-            too_large = sized
-            smaller = max(size // 2, least)
-        else:
+        measurement = _if_it_fits(partial(measure, sized, frugal=frugal))
+        if measurement is not None:
             points.insert(0, (size, _beyond(measurement, expected_of(job, sized, rates, index, measurement), size)))
             smaller = max(size // _SMALLER, 2 * least)  # one row alone would be compiled apart
-        if too_large is sized:
-            gc.collect()  # the failure's frames hold its tensors
+        elif not frugal:  # perhaps only the other micro-batches lacked room, and a plan can do without those
+            frugal = True
+            continue
+        else:
+            too_large = sized
+            smaller = max(size // 2, least)
         if smaller >= size:
             break
         size = smaller
     if too_large is not None and room is not None and (not points or too_large.micro_batch_tokens > points[-1][0]):
         points.append(_ruled_out(Excess(tuple(points)), job, too_large, rates, index, room))
     return Excess(tuple(points))
+
+
+def _if_it_fits(measure: Callable[[], Measurement]) -> Measurement | None:
+    with suppress(torch.OutOfMemoryError):
+        return measure()
+    gc.collect()  # the failure's frames hold its tensors
+    return None
 
 
 def _beyond(measurement: Measurement, expected: Cost, size: int) -> Cost:

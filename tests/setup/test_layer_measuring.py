@@ -142,6 +142,24 @@ def test_no_plan_has_a_micro_batch_that_ran_out_of_memory(hybrid, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_micro_batch_is_not_ruled_out_for_what_the_measuring_itself_holds(hybrid, monkeypatch):
+    def forward_with_room_for_one_micro_batch(runner, index, micro, hidden, *others):
+        if len(hidden) > micro.input_ids.numel():
+            raise torch.OutOfMemoryError
+        return forward(runner, index, micro, hidden, *others)
+
+    meter = CountingMeter(monkeypatch)
+    forward = LayerRunner.layer_forward
+    monkeypatch.setattr(LayerRunner, "layer_forward", forward_with_room_for_one_micro_batch)
+    job = measured_job(hybrid, meter)
+    plan = make_plan(job, BUDGETS, H200)
+    assert plan.fits and plan.placement.micro_batch_tokens > 1500
+    cost = expected_cost(job, Placement(1500, 1500), H200, 0, 1500)
+    assert cost.backward_bytes == pytest.approx(TOKEN_BYTES * 1500, rel=0.02)
+    assert cost.backward_seconds == pytest.approx(CALL_SECONDS + TOKEN_SECONDS * 1500, rel=0.1)
+
+
+@pytest.mark.slow
 def test_a_layer_that_cannot_be_measured_stays_a_guess(hybrid, monkeypatch):
     def failing(*_):
         raise ValueError("no such case")
