@@ -1,13 +1,15 @@
 """The check of the fast kernels. On the CPU a twin stands in for a kernel, with or without a planted fault."""
 
 import json
+import signal
+import threading
 from dataclasses import replace
 
 import pytest
 import torch
 
 from megatrain_cli.core.capabilities import Capabilities, Kernel
-from megatrain_cli.distributed.ranks import Channel, Ranks
+from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.events import Notice, Progress
 from megatrain_cli.hardware import device as devices
 from megatrain_cli.hardware.device import Device, open_device
@@ -19,13 +21,15 @@ from megatrain_cli.models.ops.recurrent import fla_kernels
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.job import Job, Workload
-from megatrain_cli.probes.kernels import matmuls
+from megatrain_cli.probes.kernels import check, matmuls
 from megatrain_cli.probes.kernels.attention import attention_trials
 from megatrain_cli.probes.kernels.calls import AttentionCall, ConvolutionCall, RecurrenceCall, find_calls
 from megatrain_cli.probes.kernels.check import check_kernels
+from megatrain_cli.probes.kernels.recurrent import recurrence_trials
 from megatrain_cli.probes.kernels.trial import Use, disagreement
 from tests.support import families, kernels, recurrent_models, tiny
 from tests.support.kernels import CPU
+from tests.support.ranks.launching import run_ranks
 
 HYBRID = "qwen3_5_moe"
 BF16 = {"train.precision": "bf16"}
@@ -76,6 +80,16 @@ def test_the_sizes_come_from_the_models_own_calls():
     assert found >= {Kernel.CHANNEL_DELTA_RULE, Kernel.DECAYED_ATTENTION, Kernel.SELECTIVE_SCAN}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["delta-rule", "channel-decay", "mamba2", "mamba"])
+def test_the_twins_give_something_to_compare_with(kind):
+    calls = find_calls(streamed(recurrent_models.config_of(kind)), CPU, torch.bfloat16, decoding=False)
+    (call,) = [call for call in calls if isinstance(call, RecurrenceCall)]
+    for trial in recurrence_trials(call, USE):
+        if not trial.filler:
+            assert all(0 < result.float().norm() < torch.inf for result in trial.by_twin(Device()).values())
+
+
 def not_finite(rule, *arguments):
     output, state = rule(*arguments)
     return output.index_fill(0, torch.tensor(200 if state is None else 0), torch.nan), state
@@ -95,6 +109,12 @@ def wrong_when_large(rule, query, *others):
     return rule(query * (2 if len(query) > 400 else 1), *others)
 
 
+def overflowing(rule, query, key, value, log_decay, *others):
+    """As if it took the decay between two tokens for a product of two factors."""
+    summed = log_decay[:64].detach().cumsum(0)
+    return rule(query, key, value * (summed.exp() * (-summed).exp()).mean(), log_decay, *others)
+
+
 def refusing(*_):
     raise RuntimeError("Failed to find C compiler")
 
@@ -105,6 +125,7 @@ def refusing(*_):
     [
         (kernels.wrong_gradient, "its gradient of the keys is off by 10%"),
         (not_finite, "its output is not finite"),
+        (overflowing, "its output is not finite"),
         (leaking, "its output is off by"),
         (forgetting_the_state, "its output is off by"),
         (wrong_when_large, "its output is off by 100%"),
@@ -119,13 +140,34 @@ def test_a_faulty_recurrence_is_replaced(monkeypatch, fault, said):
 
 
 @pytest.mark.slow
-def test_a_sound_kernel_stays_and_only_the_first_check_is_announced(monkeypatch):
+@pytest.mark.parametrize("cache", ["writable", "not writable"])
+def test_a_sound_kernel_stays_and_a_quick_check_says_nothing(monkeypatch, tmp_path, cache):
+    if cache == "not writable":
+        (tmp_path / "cache").touch()
+    monkeypatch.setattr(check, "_SLOW_SECONDS", 3600)
     kernels.plant(monkeypatch, lambda rule, *arguments: rule(*arguments))
-    for notices in (1, 0):
-        replaced, events = check_on_the_cpu(HYBRID, Kernel.DELTA_RULE)
-        assert not replaced and not warnings_in(events)
-        assert sum(isinstance(event, Notice) for event in events) == notices
-        assert [event.done for event in events if isinstance(event, Progress)] == [0, 1, 2, 3, 4]
+    replaced, events = check_on_the_cpu(HYBRID, Kernel.CUDNN_ATTENTION, Kernel.DELTA_RULE, Kernel.SELECTIVE_SCAN)
+    assert not replaced
+    assert list(dict.fromkeys(events)) == [Progress("Checking the GPU", done, 2, "kernels") for done in range(3)]
+
+
+@pytest.mark.slow
+def test_a_slow_check_says_why_while_it_lasts(monkeypatch):
+    said = threading.Event()
+
+    def report(event):
+        if isinstance(event, Notice) and "may take minutes" in event.text:
+            said.set()
+
+    def slow(rule, *arguments):
+        assert said.wait(60)
+        return rule(*arguments)
+
+    monkeypatch.setattr(check, "_SLOW_SECONDS", 0)
+    kernels.plant(monkeypatch, slow)
+    devices._FEATURES[CPU] = replace(devices.features_of(CPU), kernels=frozenset([Kernel.DELTA_RULE]))
+    check_kernels(streamed(families.config_of(HYBRID)), replace(USE, chunked_rows=False), Device(), 0, Ranks(), report)
+    assert said.is_set() and not Device().features.replaced
 
 
 @pytest.mark.slow
@@ -203,19 +245,14 @@ def test_the_planner_follows_a_replacement():
 
 
 @pytest.mark.slow
-def test_a_fault_on_another_rank_replaces_the_kernel_here(monkeypatch):
-    class BesideAFaultyRank(Channel):
-        def __init__(self):
-            super().__init__()
-            self.kernels = iter(Kernel)
-
-        def gather(self, value):
-            return [value, "its output is not finite" if next(self.kernels) is Kernel.DELTA_RULE else None]
-
-    kernels.plant(monkeypatch, lambda rule, *arguments: rule(*arguments))
-    ranks = Ranks(names=["rank 0", "rank 1"], main=BesideAFaultyRank())
-    replaced, events = check_on_the_cpu(HYBRID, Kernel.DELTA_RULE, ranks=ranks)
-    assert replaced == {Kernel.DELTA_RULE} and "on rank 1, its output is not finite" in warnings_in(events)[0]
+def test_a_fault_on_one_rank_replaces_the_kernel_on_all(tmp_path, hybrid):
+    recipe = tiny.write_recipe(tmp_path, hybrid, tiny.random_rows(8), BF16)
+    launch = run_ranks(tmp_path, 1, 2, "train", recipe, module="tests.support.ranks.unlike_gpus")
+    (warning,) = [line for line in launch.errors().splitlines() if "failed its check" in line]
+    assert "the gated delta rule failed its check: on rank 1" in warning and "keys is off by 10%" in warning
+    first, second = json.loads(launch.output().splitlines()[0])
+    assert first == second and first["replaced"] == ["DELTA_RULE"]
+    assert first["measured_bytes"] and min(first["measured_bytes"]) > 2**30  # as only rank 1 found
 
 
 @pytest.mark.slow
@@ -245,9 +282,21 @@ def test_the_next_command_gets_past_a_kernel_that_crashed_the_gpu(tmp_path, hybr
     assert "the gated delta rule crashed the GPU" in said and "Run the command again" in said
     second = tiny.megatrain("train", recipe, prelude=crashing)
     assert second.returncode == 0, second.stderr
-    assert "crashed the GPU in an earlier run" in " ".join((second.stdout + second.stderr).split())
+    assert "crashed in an earlier run" in " ".join((second.stdout + second.stderr).split())
     profile = tiny.megatrain("profile", recipe, "--json", prelude=crashing)
     assert json.loads(profile.stdout)["plan"]["replaced_kernels"] == ["delta_rule"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "remembered"), [("SIGABRT", True), ("SIGKILL", False)])
+def test_a_kernel_is_blamed_for_an_abort_but_not_for_a_kill(tmp_path, hybrid, monkeypatch, name, remembered):
+    recipe = tiny.write_recipe(tmp_path, hybrid, tiny.random_rows(4), BF16)
+    ended = tiny.megatrain("train", recipe, prelude=prelude(Kernel.DELTA_RULE, f"kernels.die(patch, {name!r})"))
+    assert ended.returncode == -signal.Signals[name]
+    assert list((tmp_path / "cache" / "kernels").glob("*.crashed"))
+    kernels.plant(monkeypatch, lambda rule, *arguments: rule(*arguments))
+    replaced, events = check_on_the_cpu(HYBRID, Kernel.DELTA_RULE)
+    assert bool(replaced) == remembered == any("crashed in an earlier run" in text for text in warnings_in(events))
 
 
 @pytest.mark.slow
@@ -280,15 +329,37 @@ def test_on_a_gpu_only_a_faulty_kernel_is_replaced(monkeypatch):
     random_state = device.generator.get_state()
     held = torch.cuda.memory_allocated()
     events = []
+    tried = set()
+    try_ = check._Check._try
+    monkeypatch.setattr(check._Check, "_try", lambda *given: tried.add(given[1]) or try_(*given))
     for model in models:
         check_kernels(model, use, device, 4 * 2**30, Ranks(), events.append)
     assert not warnings_in(events) and not device.features.replaced
     unused = {Kernel.CHANNEL_DELTA_RULE, Kernel.DECAYED_ATTENTION, Kernel.SELECTIVE_SCAN}
-    tasks = {event.task for event in events if isinstance(event, Progress)}
-    assert tasks == {f"Checking {kernel}" for kernel in set(Kernel) - unused}
+    assert tried == set(Kernel) - unused
     assert torch.equal(device.generator.get_state(), random_state)
     assert torch.cuda.max_memory_allocated() < held + 2**20  # fla keeps its last few lists of documents
 
     kernels.plant(monkeypatch, kernels.wrong_gradient, fla_kernels.delta_rule)
     check_kernels(models[0], use, device, 4 * 2**30, Ranks(), events.append)
     assert device.features.replaced == {Kernel.DELTA_RULE}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("mamba2", {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}),
+        ("channel-decay", {"linear_num_heads": 32, "linear_head_dim": 128}),
+        ("mamba-alone", {"hidden_size": 1024, "state_size": 16}),
+    ],
+    ids=["Nemotron-H", "Kimi Linear", "Mamba"],
+)
+def test_on_a_gpu_the_other_recurrences_pass_at_real_sizes(kind, sizes):
+    device = open_device("cuda")[0]
+    if not device.native_bf16:
+        pytest.skip("needs bf16")
+    model = streamed(recurrent_models.config_of(kind, **sizes), device.torch)
+    events = []
+    check_kernels(model, replace(USE, whole_rows=False), device, 4 * 2**30, Ranks(), events.append)
+    assert not warnings_in(events) and not device.features.replaced

@@ -1,5 +1,8 @@
 """A CPU that claims to have fast kernels, and faults to plant in them. `patch` is a pytest.MonkeyPatch."""
 
+import faulthandler
+import resource
+import signal
 from dataclasses import replace
 
 import torch
@@ -49,3 +52,10 @@ def crash(patch):
         raise RuntimeError("CUDA error: an illegal memory access was encountered\nFor debugging consider...")
 
     plant(patch, fail)
+
+
+def die(patch, name):
+    """The kernel ends the process by a signal."""
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    plant(patch, lambda *_: signal.raise_signal(signal.Signals[name]))

@@ -4,7 +4,9 @@ The trials make the run's own calls, so Triton's kernels are compiled and tuned 
 """
 
 import gc
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -20,11 +22,12 @@ from megatrain_cli.probes.kernels.calls import AttentionCall, ConvolutionCall, E
 from megatrain_cli.probes.kernels.matmuls import experts_trials, mixed_matmul_trials
 from megatrain_cli.probes.kernels.recurrent import convolution_trials, recurrence_trials
 from megatrain_cli.probes.kernels.trial import Trial, Use, disagreement
-from megatrain_cli.probes.kernels.verdicts import Verdicts, is_noted, note
+from megatrain_cli.probes.kernels.verdicts import Verdicts, is_noted, note, noting_an_abort
 
 # These prepare for seconds, and the run could not reuse that. So a trial that has passed is not repeated.
 _CHECKED_ONCE = (Kernel.CUDNN_ATTENTION, Kernel.FLEX_ATTENTION)
-_PRECOMPILED = (Kernel.FLASH_ATTENTION, Kernel.CUDNN_ATTENTION, Kernel.MIXED_MATMUL)
+_TASK = "Checking the GPU"
+_SLOW_SECONDS = 10.0
 _NO_CAP = 2**62
 
 
@@ -33,22 +36,37 @@ def check_kernels(model: StreamedModel, use: Use, device: Device, room: int, ran
     if device.memory is not None:
         device.memory.cap(max(room, 0))
     check = _Check(model, use, device, report)
-    # In their order, since what cuDNN and flex attention are given depends on whether there is flash attention.
-    for kernel in Kernel:
-        faults = ranks.main.together(partial(check.fault_of, kernel))
-        for name, fault in zip(ranks.names, faults, strict=True):
-            if fault is not None:
-                where = f"on {name}, " if len(faults) > 1 else ""
-                text = f"The fast kernel for {kernel} failed its check: {where}{fault}."
-                report(Notice(f"{text} Its plain twin takes its place, which is slower.", warning=True))
-                replace_kernel(device.torch, kernel)
-                gc.collect()  # a failure's frames hold its tensors
-                break
+    with _explaining_a_long_wait(report):
+        # In their order, since what cuDNN and flex attention are given depends on whether there is flash attention.
+        for kernel in Kernel:
+            faults = ranks.main.together(partial(check.fault_of, kernel))
+            for name, fault in zip(ranks.names, faults, strict=True):
+                if fault is not None:
+                    where = f"on {name}, " if len(faults) > 1 else ""
+                    text = f"The fast kernel for {kernel} failed its check: {where}{fault}."
+                    report(Notice(f"{text} Its plain twin takes its place, which is slower.", warning=True))
+                    replace_kernel(device.torch, kernel)
+                    gc.collect()  # a failure's frames hold its tensors
+                    break
+    report(Progress(_TASK, check.kernels_done, check.kernels_done, unit="kernels"))
     if device.memory is not None:
         torch._C._cuda_clearCublasWorkspaces()
         device.free_cache()
         device.memory.cap(_NO_CAP)
         torch.cuda.reset_peak_memory_stats()
+
+
+@contextmanager
+def _explaining_a_long_wait(report: Report) -> Iterator[None]:
+    """Says why the check is slow, once it is. That depends on the GPU and Triton's cache, so it is not foreseen."""
+    notice = Notice("The GPU's kernels are being compiled and tuned. That may take minutes, but later runs reuse them.")
+    timer = threading.Timer(_SLOW_SECONDS, report, [notice])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 class _Check:
@@ -60,7 +78,7 @@ class _Check:
         self._device = device
         self._report = report
         self._verdicts = Verdicts(device)
-        self._has_announced = False
+        self.kernels_done = 0
         self._calls = []
         try:
             self._calls = find_calls(model, device.torch, use.dtype, decoding=use.decoding)
@@ -71,30 +89,28 @@ class _Check:
     def fault_of(self, kernel: Kernel) -> str | None:
         """What is wrong with the kernel, if the run would use it."""
         capabilities = Capabilities.resolve(self._device.features, self._model.layout, self._use.dtype.itemsize)
-        if kernel not in capabilities.kernels:
-            return None
         trials = list(dict.fromkeys(self._trials(kernel, capabilities)))
+        if not trials:
+            return None
+        remaining = list(Kernel)[list(Kernel).index(kernel) :]
+        used = [each for each in remaining if any(self._trials(each, capabilities))]
+        progress = Progress(_TASK, self.kernels_done, self.kernels_done + len(used), unit="kernels")
+        self.kernels_done += 1
         for trial in trials:
             if is_noted(crashed := self._verdicts.crashed(kernel, trial)):
-                return f"it crashed the GPU in an earlier run (to try it again, delete {crashed})"
-        new = [trial for trial in trials if not is_noted(self._verdicts.passed(kernel, trial))]
-        if new and kernel not in _PRECOMPILED and not self._has_announced:
-            self._has_announced = True
-            self._report(Notice("Compiling and checking the GPU's kernels. The first time, this may take minutes."))
-        if kernel in _CHECKED_ONCE:
-            trials = new
-        fault = None
-        for done, trial in enumerate(trials):
-            self._report(Progress(f"Checking {kernel}", done, len(trials), unit="parts"))
+                return f"it crashed in an earlier run (to try it again, delete {crashed})"
+        for trial in trials:
+            if is_noted(self._verdicts.passed(kernel, trial)):
+                continue
+            self._report(progress)  # for every trial, so that a log and the ranks' watchdog see signs of life
             with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-                fault = self._try(kernel, trial, capabilities)
-            if fault is not None:
-                break
-        if trials:
-            self._report(Progress(f"Checking {kernel}", len(trials), len(trials), unit="parts"))
-        return fault
+                if (fault := self._try(kernel, trial, capabilities)) is not None:
+                    return fault
+        return None
 
     def _trials(self, kernel: Kernel, capabilities: Capabilities) -> Iterator[Trial]:
+        if kernel not in capabilities.kernels:
+            return
         use = self._use
         if kernel is Kernel.MIXED_MATMUL and not use.decoding:
             yield from mixed_matmul_trials(self._model)
@@ -117,8 +133,10 @@ class _Check:
             self._device.synchronize()  # raises if the GPU is lost
             self._warn_of_no_verdict(kernel, trial, error)
             return None
+        self._device.free_cache()  # a kernel's code is loaded outside torch's allocator, which may hold a whole card
         try:
-            fault = disagreement(trial.by_kernel(self._device, capabilities), expected)
+            with noting_an_abort(self._verdicts.crashed(kernel, trial)):
+                fault = disagreement(trial.by_kernel(self._device, capabilities), expected)
         except torch.OutOfMemoryError as error:
             self._warn_of_no_verdict(kernel, trial, error)
             return None
@@ -126,8 +144,8 @@ class _Check:
             cause = error.__cause__ if isinstance(error, RunError) and error.__cause__ else error
             self._stop_if_the_gpu_is_lost(kernel, trial)
             return f"it does not run ({one_line(cause)})"
-        if fault is None:
-            note(self._verdicts.passed(kernel, trial))
+        if fault is None and kernel in _CHECKED_ONCE:
+            note(self._verdicts.passed(kernel, trial), repr(trial))
         return fault
 
     def _warn_of_no_verdict(self, kernel: Kernel, trial: Trial, error: Exception) -> None:
@@ -142,7 +160,7 @@ class _Check:
             self._device.synchronize()
         except RuntimeError as error:
             crashed = self._verdicts.crashed(kernel, trial)
-            note(crashed)
+            note(crashed, str(error))
             fix = "Run the command again, and its plain twin will take its place."
             if not is_noted(crashed):
                 fix = (

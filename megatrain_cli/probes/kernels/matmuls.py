@@ -82,7 +82,10 @@ class _ExpertsTrial(Trial):
         return results
 
     def _small_block(self, draws: Draws) -> Any:
-        """The model's block, with random weights for a few experts."""
+        """The model's block, with random weights for a few experts.
+
+        They keep the gate's inputs far inside any model's clamp, at which one rounding could switch a gradient off.
+        """
         block: Any = copy.deepcopy(self.call.block)
         count = len(block.down_proj)
         for name, (shape, dtype), trained in self.call.weights:

@@ -28,7 +28,9 @@ _FLA_CHUNK = 64  # tokens
 _CHUNK_COUNTS = (1024, 2048, 4096, 4352)
 # Short documents leave chunks part empty, so a micro-batch may have as many as this many times its tokens would fill.
 _MOST_CHUNK_PADDING = 4
-_STRONGEST_DECAY = 0.06  # of the logarithm. So weak that a state which leaks is still there many tokens later
+_WEAK_DECAY = 0.06  # of the logarithm, at most. So weak that a state which leaks is still there many tokens later
+# One head forgets this many times faster, as some real ones do. A kernel that divides by a decay then overflows.
+_FORGETFUL = 200
 
 
 def recurrence_trials(call: RecurrenceCall, use: Use) -> Iterator[Trial]:
@@ -86,8 +88,9 @@ class _RecurrenceTrial(Trial):
         further = self._by_token(Draws(device, seed=1), filler)
         arguments = [torch.cat([inputs[name], further.pop(name)]) for name in inputs]
         if self.call.kernel is Kernel.SELECTIVE_SCAN:
-            inputs["rates"] = (-draws.uniform(*self.call.state_shape)).requires_grad_()
-            arguments.append(inputs["rates"])
+            inputs["rates"] = -draws.uniform(*self.call.state_shape)
+            inputs["rates"][1:2] *= _FORGETFUL
+            arguments.append(inputs["rates"].requires_grad_())
         if self.carries_state:
             inputs["first state"] = draws.normal(*self.call.state_shape).requires_grad_()
         documents = _documents([*self.lengths[:-1], self.lengths[-1] + filler], device, kernels)
@@ -107,7 +110,8 @@ class _RecurrenceTrial(Trial):
         if self.call.kernel is Kernel.SELECTIVE_SCAN:
             inputs["time steps"] = draws.uniform(*decay)
         else:
-            inputs["decays"] = -_STRONGEST_DECAY * draws.uniform(*decay)
+            inputs["decays"] = -_WEAK_DECAY * draws.uniform(*decay)
+            inputs["decays"][:, 1:2] *= _FORGETFUL
         if beta:
             inputs["betas"] = draws.uniform(*beta[0])
         return {name: inputs[name].to(operand.dtype) for name, operand in zip(inputs, self.call.operands, strict=True)}

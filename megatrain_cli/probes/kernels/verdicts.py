@@ -1,6 +1,8 @@
 """What this machine has learnt of its kernels, kept in the cache folder. Any change of GPU or software starts anew."""
 
-from contextlib import suppress
+import faulthandler
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from megatrain_cli.probes.kernels.trial import Trial
 
 
 class Verdicts:
-    """An empty file for each trial that has passed, and for each that has crashed the GPU."""
+    """The files that say that a trial has passed, or has crashed the GPU or the process. An empty one says nothing."""
 
     def __init__(self, device: Device) -> None:
         sources = [path.read_bytes() for path in sorted(Path(ops.__file__).parent.rglob("*.py"))]
@@ -32,15 +34,38 @@ class Verdicts:
 
 def is_noted(verdict: Path) -> bool:
     with suppress(OSError):
-        return verdict.exists()
+        return verdict.stat().st_size > 0
     return False
 
 
-def note(verdict: Path) -> None:
+def note(verdict: Path, details: str) -> None:
     """Keeps a verdict, if the folder can be written to."""
     with suppress(OSError):
         verdict.parent.mkdir(parents=True, exist_ok=True)
-        verdict.touch()
+        verdict.write_text(f"{details}\n", errors="replace")
+
+
+@contextmanager
+def noting_an_abort(verdict: Path) -> Iterator[None]:
+    """Notes the verdict if the process aborts or segfaults within, as Triton may on a GPU that it does not know.
+
+    Python writes its traceback to the file then, and only then: Ctrl-C or a kill leaves it empty.
+    """
+
+    def remove_if_empty() -> None:
+        with suppress(OSError):
+            if not verdict.stat().st_size:
+                verdict.unlink()
+
+    with ExitStack() as cleanup:
+        if not faulthandler.is_enabled():  # or the user has asked to see that traceback
+            with suppress(OSError):
+                verdict.parent.mkdir(parents=True, exist_ok=True)
+                file = cleanup.enter_context(verdict.open("a"))
+                cleanup.callback(remove_if_empty)
+                faulthandler.enable(file, all_threads=False)
+                cleanup.callback(faulthandler.disable)
+        yield
 
 
 def _versions() -> list[object]:
