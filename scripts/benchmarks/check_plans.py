@@ -38,11 +38,12 @@ class Case:
 
     def cells(self) -> list[str]:
         settings = (setting.partition(".")[2] for setting in self.settings.split())
+        rows = "chats"
+        if not isinstance(self.lengths, Chats):
+            rows = " to ".join(f"{length:,}" for length in dict.fromkeys(self.lengths))
         return [
             self.shape + (f", {self.layers} layers" if self.layers else ""),
-            "chats"
-            if isinstance(self.lengths, Chats)
-            else " to ".join(map("{:,}".format, dict.fromkeys(self.lengths))),
+            rows,
             f"{self.tokens:,}",
             " ".join(f"`{setting}`" for setting in settings),
         ]
