@@ -181,7 +181,7 @@ def test_experts_share_one_matmul(tmp_path, device):
     train(tmp_path, model, random_rows(4, 20, 20), settings, events=ProfiledSteps())
     calls = Counter(event.name for event in profiler.events())
     # In each of two layers: forward and the recompute, and the gradients of both stacks.
-    assert calls["megatrain::experts_multiply_through_gate"] == calls["megatrain::experts_add_products"] == 2 * 2
+    assert calls["megatrain::route"] == calls["megatrain::experts_add_products"] == 2 * 2
 
 
 @pytest.mark.slow

@@ -118,7 +118,8 @@ def test_training_equals_the_oracle(tmp_path, qwen4, device, small_pieces, name)
     optimizer = OPTIMIZER | changes
     settings = SETTINGS | optimizer_keys(optimizer) | {"resources.device": device, "resources.disk_dir": str(tmp_path)}
     oracle = train_plainly(qwen4, in_steps(ROWS, 4), **optimizer)
-    assert_matches(train(tmp_path, qwen4, ROWS, settings, **placement), oracle)
+    # A change in the last bit of this model's weights moves the oracle's own norms by up to 5e-5.
+    assert_matches(train(tmp_path, qwen4, ROWS, settings, **placement), oracle, norm_tolerance=2e-4)
     # Most rows are never used, and still decay by far more than the tolerance.
     before = load_plainly(qwen4).get_parameter(TABLE).detach()
     decayed = before * np.prod([1 - rate * optimizer["weight_decay"] for rate in oracle.rates])

@@ -21,10 +21,14 @@ ZAYA = families.TOKENS | {
     "num_experts": 4,
     "router_hidden_size": 8,
 }
+# With few heads, many of the indexer's scores tie at zero, and a GPU breaks those ties otherwise than the CPU.
+UNTIED = {"index_n_heads": 32}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model_type", "changes"), [("glm_moe_dsa", {}), ("zaya", ZAYA)], ids=["indices", "floats"])
+@pytest.mark.parametrize(
+    ("model_type", "changes"), [("glm_moe_dsa", UNTIED), ("zaya", ZAYA)], ids=["indices", "floats"]
+)
 def test_training_in_several_passes(tmp_path, device, model_type, changes):
     """Zaya's routers add up their states, so each gets gradients from all the later ones."""
     model = sparse_models.save(model_type, tmp_path / "model", **changes)

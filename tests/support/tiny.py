@@ -156,9 +156,9 @@ def read_outcome(run):
     return Outcome(*columns, {name: weight.detach() for name, weight in model.named_parameters()})
 
 
-def assert_matches(outcome, oracle):
+def assert_matches(outcome, oracle, norm_tolerance=2e-5):
     assert outcome.losses == pytest.approx(oracle.losses, rel=1e-5)
-    assert outcome.norms == pytest.approx(oracle.norms, rel=2e-5)
+    assert outcome.norms == pytest.approx(oracle.norms, rel=norm_tolerance)
     assert outcome.rates == pytest.approx(oracle.rates, rel=1e-12)
     # A step moves a weight by up to 1e-2. Near a gradient of zero, lr / eps magnifies its rounding a hundred times.
     torch.testing.assert_close(outcome.weights, oracle.weights, rtol=0, atol=3e-5)
