@@ -45,7 +45,8 @@ def on_host(
             remainder = state.remainder[span] if weights else unread
         held = {plane: values[span_in_groups(span, plane.group)] for plane, values in state.moments.items()}
         piece = gradient[span.start - start : span.stop - start]
-        rule.on_host(working, remainder, tuple(held.values()), piece, rule.coefficients(span_hyper), weights, moments)
+        coefficients = rule.coefficients(span_hyper)
+        rule.on_host(working, remainder, tuple(held.values()), piece, coefficients, weights, moments, 0)
         # What came from the disk is a copy. numpy skips an assignment of memory to itself.
         if weights:
             state.working[span] = working
@@ -66,7 +67,8 @@ def on_device(state: DeviceState, gradient: Tensor, hyper: Hyperparameters, comp
             cut = partial(_cut, slice(start, min(start + size, span.stop)))
             remainder = None if state.remainder is None else cut(state.remainder.tensor)
             moments = tuple(cut(values.tensor, plane.group) for plane, values in state.moments.items())
-            kernel(cut(state.working.tensor), remainder, moments, cut(gradient), coefficients)
+            position = torch.full((), 0, dtype=torch.int64, device=gradient.device)
+            kernel(cut(state.working.tensor), remainder, moments, cut(gradient), coefficients, position)
 
     for span, span_hyper in _by_decay(state.unit, 0, state.unit.trained_size, hyper):
         # As a tensor, or each step's values would be compiled in.

@@ -17,6 +17,7 @@ class Hyperparameters(NamedTuple):
     eps: float
     weight_decay: float
     gradient_scale: float  # from clipping
+    seed: int = 0  # of a rule that rounds at random
 
 
 class UpdateRule(Protocol):
@@ -24,13 +25,22 @@ class UpdateRule(Protocol):
 
     `working` and `remainder` are the weights, as in `UnitState`. `moments` are in the format's order. Planes of bf16
     come as int16. Zeros with a gradient of zero must stay zeros, since they fill the gaps between tensors.
+    `position` is the index of the run's first value among all of the model's, whatever the plan, ranks and threads.
     """
 
     def coefficients(self, hyper: Hyperparameters) -> Any:
         """A NamedTuple of np.float32, which the other two functions get as `c`."""
 
     def on_host(
-        self, working: Any, remainder: Any, moments: Any, gradient: Any, c: Any, of_weights: bool, of_moments: bool
+        self,
+        working: Any,
+        remainder: Any,
+        moments: Any,
+        gradient: Any,
+        c: Any,
+        of_weights: bool,
+        of_moments: bool,
+        position: int,
     ) -> None:
         """Takes numpy arrays, on many threads at once. A bf16 gradient comes as int16 too.
 
@@ -38,9 +48,15 @@ class UpdateRule(Protocol):
         """
 
     def on_device(
-        self, working: Tensor, remainder: Tensor | None, moments: tuple[Tensor, ...], gradient: Tensor, c: Tensor
+        self,
+        working: Tensor,
+        remainder: Tensor | None,
+        moments: tuple[Tensor, ...],
+        gradient: Tensor,
+        c: Tensor,
+        position: Tensor,
     ) -> None:
-        """The same in torch, which may be compiled."""
+        """The same in torch, which may be compiled. `position` is an int64 scalar, or it would be compiled in."""
 
 
 def rule_of(state_format: StateFormat) -> UpdateRule:

@@ -50,7 +50,14 @@ def coefficients(hyper: Hyperparameters) -> Coefficients:
 
 
 def on_host(
-    working: Any, remainder: Any, moments: Any, gradient: Any, c: Coefficients, of_weights: bool, of_moments: bool
+    working: Any,
+    remainder: Any,
+    moments: Any,
+    gradient: Any,
+    c: Coefficients,
+    of_weights: bool,
+    of_moments: bool,
+    position: int,
 ) -> None:
     _kernel(remainder is not None, of_weights, of_moments)(working, remainder, gradient, *moments, c)
 
@@ -117,7 +124,12 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
 
 
 def on_device(
-    working: Tensor, remainder: Tensor | None, moments: tuple[Tensor, ...], gradient: Tensor, c: Tensor
+    working: Tensor,
+    remainder: Tensor | None,
+    moments: tuple[Tensor, ...],
+    gradient: Tensor,
+    c: Tensor,
+    position: Tensor,
 ) -> None:
     """The host's arithmetic, operation for operation."""
     first, second = moments
