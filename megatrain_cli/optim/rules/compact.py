@@ -1,0 +1,303 @@
+"""AdamW on 24-bit weights and 8-bit moments, with two fp32 scales for each group of values.
+
+    first moment  = code * first_scale / (254 - |code|)
+    second moment = (code * second_scale / 255)²
+
+An update decodes the moments, takes the `adamw` rule's step in fp32, and only then rounds. Each of the three results
+goes to one of its two neighbours at random, so that on average it decodes to the exact value. Rounded to nearest, small
+updates would vanish, and the second moment would stall.
+
+The exception is that a second moment never rounds to zero. Beside a far larger one, its weight would otherwise forget
+every gradient, and take steps of several times the learning rate. This way its steps are too small instead.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatrain_cli.core.buffers import UPDATE_PIECE_SIZE
+from megatrain_cli.core.layout import ALIGNMENT
+from megatrain_cli.optim.rules import Hyperparameters, adamw
+from megatrain_cli.optim.rules.random_bits import group_word, step_key, value_word
+
+GROUP = ALIGNMENT
+_BLOCK = 8 * GROUP  # values that the host's loops hand on to each other, in the nearest cache
+_EAGER_PIECE_SIZE = UPDATE_PIECE_SIZE // 8  # so that its temporaries take no more memory than the `adamw` rule's
+
+# The scales of an idle group stop here, and its codes decay instead. So no decoded moment is a denormal.
+_LEAST_SCALE = 2.0**-50
+# Moments with a root beyond this, or NaN, are stored as zeros, or the scale would spoil the whole group. A gradient
+# that is not finite has made its weight NaN by then, and that lasts.
+_LARGEST_ROOT = 2.0**63
+_NAN_BITS = 0x7FC00000  # rounding would carry the bits of some other NaNs over into a zero
+
+# A value's random word has 8 bits for the weight, then 14 for the second moment, then 10 for the first.
+_SECOND_DRAWS = 2**14
+_FIRST_DRAWS = 2**10
+
+
+class Coefficients(NamedTuple):
+    """Those of the `adamw` rule, and the step's key to the random words."""
+
+    gradient_scale: np.float32
+    decay: np.float32
+    one_less_beta1: np.float32
+    beta2: np.float32
+    one_less_beta2: np.float32
+    second_correction: np.float32
+    eps: np.float32
+    step_size: np.float32
+    key_0: np.float32
+    key_1: np.float32
+    key_2: np.float32
+    key_3: np.float32
+
+
+def coefficients(hyper: Hyperparameters) -> Coefficients:
+    return Coefficients(*adamw.coefficients(hyper), *map(np.float32, step_key(hyper.seed, hyper.step)))
+
+
+def on_host(
+    working: Any,
+    remainder: Any,
+    moments: Any,
+    gradient: Any,
+    c: Coefficients,
+    of_weights: bool,
+    of_moments: bool,
+    position: int,
+) -> None:
+    kernel = _kernel(remainder is not None, of_weights, of_moments)
+    kernel(working, remainder, gradient, *moments, c, position // GROUP)
+
+
+@cache
+def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[..., None]:
+    """One pass over memory, as several loops over each block. LLVM vectorises them only while each is small.
+
+    The flags are constants to the compiler. Indices are unsigned, or numba checks them for Python's negative indexing.
+    """
+
+    def run(
+        working: Any,
+        remainders: Any,
+        gradients: Any,
+        first_codes: Any,
+        second_codes: Any,
+        first_scales: Any,
+        second_scales: Any,
+        c: Coefficients,
+        first_group: int,
+    ) -> None:
+        key_low = int(c.key_0) + (int(c.key_1) << 16)
+        key_high = int(c.key_2) + (int(c.key_3) << 16)
+        words = np.empty(_BLOCK, np.uint32)
+        firsts = np.empty(_BLOCK, np.float32)
+        roots = np.empty(_BLOCK, np.float32)
+        for start in range(0, len(gradients), _BLOCK):
+            size = min(_BLOCK, len(gradients) - start)
+            for at in range(0, size, GROUP):
+                group = np.uintp((start + at) // GROUP)
+                word = group_word(key_low, key_high, first_group + (start + at) // GROUP)
+                for offset in range(GROUP):
+                    words[np.uintp(at + offset)] = value_word(word, offset)
+                first_scale = first_scales[group]
+                root_step = second_scales[group] * np.float32(1 / 255)
+                for offset in range(GROUP):
+                    i = np.uintp(start + at + offset)
+                    gradient = np.int32(gradients[i] << 16).view(np.float32) if in_planes else gradients[i]
+                    scaled = gradient * c.gradient_scale
+                    code = np.float32(first_codes[i])
+                    first = code * first_scale / (np.float32(254) - abs(code))
+                    root = np.float32(second_codes[i]) * root_step
+                    firsts[np.uintp(at + offset)] = first + (scaled - first) * c.one_less_beta1
+                    roots[np.uintp(at + offset)] = np.sqrt(root * root * c.beta2 + c.one_less_beta2 * scaled * scaled)
+            if of_weights:
+                for offset in range(size):
+                    i = np.uintp(start + offset)
+                    j = np.uintp(offset)
+                    change = c.step_size * firsts[j] / (roots[j] * c.second_correction + c.eps)
+                    if in_planes:
+                        weight = np.int32((working[i] << 16) + (remainders[i] << 8)).view(np.float32)
+                        bits = _round_weight(weight * c.decay - change, words[j])
+                        working[i] = np.int32(bits + 0x8000) >> 16
+                        remainders[i] = bits >> 8
+                    else:
+                        working[i] = np.int32(_round_weight(working[i] * c.decay - change, words[j]) & -256).view(
+                            np.float32
+                        )
+            if of_moments:
+                for at in range(0, size, GROUP):
+                    group = np.uintp((start + at) // GROUP)
+                    first_scales[group], second_scales[group] = _scales(firsts, roots, at)
+                for at in range(0, size, GROUP):
+                    group = np.uintp((start + at) // GROUP)
+                    inverse = np.float32(1) / max(first_scales[group], np.float32(_LEAST_SCALE))
+                    for offset in range(GROUP):
+                        j = np.uintp(at + offset)
+                        first_codes[np.uintp(start + at + offset)] = _round_first(firsts[j], inverse, words[j])
+                    inverse = np.float32(1) / max(second_scales[group], np.float32(_LEAST_SCALE)) * np.float32(255)
+                    for offset in range(GROUP):
+                        j = np.uintp(at + offset)
+                        second_codes[np.uintp(start + at + offset)] = _round_second(
+                            roots[j], firsts[j], inverse, words[j]
+                        )
+
+    # numpy's error model drops the check for division by zero, which would keep the loops from being vectorised.
+    compiled: Callable[..., None] = numba.njit(run, nogil=True, error_model="numpy")
+    return compiled
+
+
+_inlined = numba.njit(inline="always")
+
+
+@_inlined
+def _round_weight(weight: Any, word: Any) -> Any:
+    """The bits of a weight, of which the top 24 are to be kept."""
+    bits = np.int32(_NAN_BITS) if np.isnan(weight) else np.float32(weight).view(np.int32)
+    return np.int32(bits + np.int32(word & 0xFF))
+
+
+@_inlined
+def _scales(firsts: Any, roots: Any, start: int) -> tuple[Any, Any]:
+    """A group's two scales. Zeroes the moments that cannot be stored."""
+    # Magnitudes are ordered as their bits are, and only a maximum of integers is vectorised.
+    largest_first = np.int32(0)
+    largest_root = np.int32(0)
+    for offset in range(GROUP):
+        i = np.uintp(start + offset)
+        storable = roots[i] < np.float32(_LARGEST_ROOT)
+        first = firsts[i] if storable else np.float32(0)
+        root = roots[i] if storable else np.float32(0)
+        firsts[i] = first
+        roots[i] = root
+        largest_first = max(largest_first, np.float32(abs(first)).view(np.int32))
+        largest_root = max(largest_root, np.float32(root).view(np.int32))
+    least = np.float32(_LEAST_SCALE if largest_first | largest_root else 0)
+    return max(np.int32(largest_first).view(np.float32), least), max(np.int32(largest_root).view(np.float32), least)
+
+
+@_inlined
+def _round_first(first: Any, inverse_scale: Any, word: Any) -> Any:
+    share = abs(first) * inverse_scale
+    below = np.floor(np.float32(254) * share / (np.float32(1) + share))
+    rest = np.float32(254) - below
+    # How far `share` lies from below / rest towards the next code's value, times 254.
+    way = (share * rest - below) * (rest - np.float32(1))
+    draw = (np.float32(np.int32(word >> 22)) + np.float32(0.5)) * np.float32(254 / _FIRST_DRAWS)
+    return np.int32(np.copysign(below + np.float32(1) if draw < way else below, first))
+
+
+@_inlined
+def _round_second(root: Any, first: Any, codes_per_root: Any, word: Any) -> Any:
+    exact = min(root * codes_per_root, np.float32(255))
+    below = np.floor(exact)
+    draw = (np.float32(np.int32((word >> 8) & (_SECOND_DRAWS - 1))) + np.float32(0.5)) * np.float32(1 / _SECOND_DRAWS)
+    # Between the squares, since it is the second moment that is averaged, and not its root.
+    up = draw * (below + below + np.float32(1)) < (exact - below) * (exact + below)
+    least = np.float32(1) if root + abs(first) > np.float32(0) else np.float32(0)
+    return np.int32(max(below + np.float32(1) if up else below, least))
+
+
+def on_device(
+    working: Tensor,
+    remainder: Tensor | None,
+    moments: tuple[Tensor, ...],
+    gradient: Tensor,
+    c: Tensor,
+    position: Tensor,
+) -> None:
+    if torch.compiler.is_compiling():
+        _update(working, remainder, moments, gradient, c, position)
+        return
+    for start in range(0, len(gradient), _EAGER_PIECE_SIZE):
+        values = slice(start, start + _EAGER_PIECE_SIZE)
+        groups = slice(values.start // GROUP, values.stop // GROUP)
+        piece = tuple(plane[span] for plane, span in zip(moments, (values, values, groups, groups), strict=True))
+        low_bits = None if remainder is None else remainder[values]
+        _update(working[values], low_bits, piece, gradient[values], c, position + start)
+
+
+def decode_moments(moments: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    """The first and second moments that the four planes hold, in fp32, with a row for each group."""
+    first_codes, second_codes, first_scales, second_scales = moments
+    codes = first_codes.view(-1, GROUP).float()
+    root = second_codes.view(-1, GROUP).float() * (second_scales[:, None] * (1 / 255))
+    return codes * first_scales[:, None] / (254 - codes.abs()), root * root
+
+
+def _update(
+    working: Tensor,
+    remainder: Tensor | None,
+    moments: tuple[Tensor, ...],
+    gradient: Tensor,
+    c: Tensor,
+    position: Tensor,
+) -> None:
+    """The host's arithmetic, operation for operation, on a row for each group."""
+    scale, decay, one_less_beta1, beta2, one_less_beta2, second_correction, eps, step_size = c[:8].unbind()
+    first, second = decode_moments(moments)
+    gradient = gradient.view(-1, GROUP).float() * scale
+    first = first + (gradient - first) * one_less_beta1
+    root = (second * beta2 + one_less_beta2 * gradient * gradient).sqrt()
+    words = _random_words(c[8:].long(), position, first.shape[0])
+
+    weight = working
+    if remainder is not None:
+        weight = ((working.int() << 16) + (remainder.int() << 8)).view(torch.float32)
+    weight = weight.view(-1, GROUP) * decay - step_size * first / (root * second_correction + eps)
+    bits = torch.where(weight.isnan(), _NAN_BITS, weight.view(torch.int32))
+    bits = ((bits + (words & 0xFF).int()) & -256).view(-1)
+    if remainder is None:
+        working.copy_(bits.view(torch.float32))
+    else:
+        rounded = (bits + 0x8000) >> 16
+        working.copy_(rounded)
+        remainder.copy_((bits - (rounded << 16)) >> 8)
+
+    for plane, values in zip(moments, _encode_moments(first, root, words), strict=True):
+        plane.copy_(values.view(-1))
+
+
+def _random_words(key: Tensor, position: Tensor, group_count: int) -> Tensor:
+    groups = position // GROUP + torch.arange(group_count, device=key.device)
+    of_groups = group_word(key[0] + (key[1] << 16), key[2] + (key[3] << 16), groups)
+    words: Tensor = value_word(of_groups[:, None], torch.arange(GROUP, device=key.device))
+    return words
+
+
+def _encode_moments(first: Tensor, root: Tensor, words: Tensor) -> tuple[Tensor, ...]:
+    """The four planes' values, as `_scales`, `_round_first` and `_round_second` work them out."""
+    storable = root < _LARGEST_ROOT
+    first = torch.where(storable, first, 0)
+    root = torch.where(storable, root, 0)
+    largest_first = first.abs().amax(1, keepdim=True)
+    largest_root = root.amax(1, keepdim=True)
+    first_scale = largest_first.clamp(min=_LEAST_SCALE)
+    second_scale = largest_root.clamp(min=_LEAST_SCALE)
+
+    share = first.abs() * first_scale.reciprocal()
+    below = (254 * share / (1 + share)).floor()
+    rest = 254 - below
+    draw = ((words >> 22).float() + 0.5) * (254 / _FIRST_DRAWS)
+    first_codes = torch.where(draw < (share * rest - below) * (rest - 1), below + 1, below)
+    first_codes = torch.where(first < 0, -first_codes, first_codes)
+
+    exact = (root * (second_scale.reciprocal() * 255)).clamp(max=255)
+    below = exact.floor()
+    draw = (((words >> 8) & (_SECOND_DRAWS - 1)).float() + 0.5) * (1 / _SECOND_DRAWS)
+    second_codes = torch.where(draw * (below + below + 1) < (exact - below) * (exact + below), below + 1, below)
+    second_codes = torch.where(root + first.abs() > 0, second_codes.clamp(min=1), second_codes)
+
+    in_use = largest_first + largest_root > 0
+    return (
+        first_codes.int(),
+        second_codes.int(),
+        torch.where(in_use, first_scale, 0),
+        torch.where(in_use, second_scale, 0),
+    )
