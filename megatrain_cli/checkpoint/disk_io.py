@@ -214,11 +214,13 @@ def remove(path: Path) -> None:
 
 
 def bytes_under(*paths: Path) -> int:
-    total = 0
+    """A file with several hard links counts once."""
+    sizes = {}
     for file in (Path(folder, name) for path in paths for folder, _, names in os.walk(path) for name in names):
         with suppress(FileNotFoundError):
-            total += file.lstat().st_size
-    return total
+            status = file.lstat()
+            sizes[(status.st_dev, status.st_ino) if status.st_nlink > 1 else file] = status.st_size
+    return sum(sizes.values())
 
 
 def nearest_existing(path: Path) -> Path:

@@ -39,6 +39,7 @@ class _Stored:
     blocks: list[BlockMapping]
     trained: bool  # in any part
     is_buffer: bool
+    frozen_dtype: str | None  # if it holds frozen matrices alone: a dtype that has every bit of them
 
     @property
     def size(self) -> int:
@@ -50,7 +51,9 @@ class _Stored:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """Of its weights, which are saved in fp32 unless they are integers."""
+        """Of its weights, which are saved in fp32 unless they are integers or frozen."""
+        if self.frozen_dtype:
+            return FLOAT_BYTES[self.frozen_dtype] * self.size
         return self.export_bytes(None) if self.holds_integers else FLOAT_BYTES["F32"] * self.size
 
     def export_bytes(self, wanted: str | None) -> int:
@@ -60,7 +63,13 @@ class _Stored:
         return {name: dtype_for(stored, wanted, self.is_buffer) for name, stored in self.dtypes.items()}
 
     def tensors(
-        self, state: UnitState, dtype: str | None, moments: Sequence[Values], wait: Callable[[], None]
+        self,
+        state: UnitState,
+        dtype: str | None,
+        moments: Sequence[Values],
+        wait: Callable[[], None],
+        *,
+        for_checkpoint: bool = False,
     ) -> list[Tensor]:
         """One for each name, all reading the same live state."""
         held = {tensor.names[0]: tensor for tensor in state.unit.tensors}
@@ -74,6 +83,8 @@ class _Stored:
             return Array("F32", self.shape, 4 * self.size, "", partial(_read, values, wait))
 
         weights = live(partial(_weights, state))
+        if self.frozen_dtype and for_checkpoint:
+            weights = Tensor(self.blocks[0].stored.name, self.frozen_dtype, weights).rounded()
         arrays = tuple(live(partial(_moment, moment)) for moment in moments) if self.trained else ()
         return [Tensor(name, exported, weights, arrays) for name, exported in self.dtypes_for(dtype).items()]
 
@@ -88,18 +99,23 @@ class ExportIndex:
     @staticmethod
     def of(source: SourceWeights) -> "ExportIndex":
         forms = {name: (tensor.dtype, tensor.array.shape) for name, tensor in source.used.items()}
-        stored = {unit: _stored_in(unit, source.weight_map, forms) for unit in source.layout.units}
+        # Not `tensor.dtype`: a checkpoint has more bits of a weight than the model that it began from.
+        exact = {name: tensor.array.dtype for name, tensor in source.used.items()}
+        stored = {unit: _stored_in(unit, source.weight_map, forms, exact) for unit in source.layout.units}
         return ExportIndex(stored, source.unused)
 
     @staticmethod
-    def of_new_model(layout: ModelLayout, shapes: dict[str, Shape], weight_map: WeightMap, dtype: str) -> "ExportIndex":
+    def of_new_model(
+        layout: ModelLayout, shapes: dict[str, Shape], weight_map: WeightMap, dtype: str, frozen_dtype: str = "F32"
+    ) -> "ExportIndex":
         buffers = weight_map.stored_buffers()
         forms = {name: ("F32" if name in buffers else dtype, shape) for name, shape in shapes.items()}
         for tensor in layout.tensors:
             if tensor.integer_dtype:
                 for block in weight_map.blocks_of(tensor.names[:1]):
                     forms[block.stored.name] = tensor.integer_dtype, tensor.shape
-        return ExportIndex({unit: _stored_in(unit, weight_map, forms) for unit in layout.units}, [])
+        exact = dict.fromkeys(forms, frozen_dtype)
+        return ExportIndex({unit: _stored_in(unit, weight_map, forms, exact) for unit in layout.units}, [])
 
     def in_memory(self) -> "ExportIndex":
         """Reads the unused tensors into RAM, so that the source's files may go during the run."""
@@ -107,6 +123,20 @@ class ExportIndex:
 
     def unused_bytes(self) -> int:
         return sum(tensor.byte_count for tensor in self.unused)
+
+    def frozen_names(self) -> set[str]:
+        """The stored tensors that are the same in every checkpoint, and go in the file that they share."""
+        return {name for entry in self._all() if entry.frozen_dtype for name in entry.dtypes}
+
+    def frozen_bytes(self) -> int:
+        """The part of `checkpoint_bytes` that those take."""
+        return sum(checkpoint_bytes_of(entry.checkpoint_bytes) for entry in self._all() if entry.frozen_dtype)
+
+    def frozen_in_bf16(self) -> frozenset[str]:
+        """The frozen matrices of which bf16 holds every bit, by all their names in the module."""
+        wider = {block.held.name for entry in self._all() if entry.frozen_dtype != "BF16" for block in entry.blocks}
+        tensors = (tensor for unit in self.stored for tensor in unit.tensors if tensor.names[0] not in wider)
+        return frozenset(name for tensor in tensors for name in tensor.names)
 
     def export_bytes(self, dtype: str | None) -> int:
         return sum(entry.export_bytes(dtype) for entry in self._all()) + self.unused_bytes()
@@ -128,19 +158,26 @@ class ExportIndex:
         """A unit's tensors for a checkpoint, with their moments. Each read first calls `wait`."""
         is_full = state.state_format.name == FULL_STATE
         moments = list(state.moments.values()) if is_full else []
-        tensors = [tensor for entry in self.stored[state.unit] for tensor in entry.tensors(state, None, moments, wait)]
+        tensors = [
+            tensor
+            for entry in self.stored[state.unit]
+            for tensor in entry.tensors(state, None, moments, wait, for_checkpoint=True)
+        ]
         return tensors if is_full else tensors + _saved_planes(state, wait)
 
     def _all(self) -> list[_Stored]:
         return [entry for entries in self.stored.values() for entry in entries]
 
 
-def _stored_in(unit: Unit, weight_map: WeightMap, forms: dict[str, tuple[str, Shape]]) -> list[_Stored]:
-    """The stored tensors that a unit holds. `forms` has the dtype and the shape of each."""
+def _stored_in(
+    unit: Unit, weight_map: WeightMap, forms: dict[str, tuple[str, Shape]], exact: dict[str, str]
+) -> list[_Stored]:
+    """The stored tensors that a unit holds. `forms` has each one's dtype and shape, and `exact` its values' dtype."""
     by_name: dict[str, list[BlockMapping]] = defaultdict(list)
     for block in weight_map.blocks_of(tensor.names[0] for tensor in unit.tensors):
         by_name[block.stored.name].append(block)
     trained = {tensor.names[0] for tensor in unit.trained_tensors}
+    frozen = _frozen_apart(unit, weight_map, [{block.held.name for block in blocks} for blocks in by_name.values()])
     entries: dict[object, _Stored] = {}
     for name, blocks in by_name.items():
         dtype, shape = forms[name]
@@ -152,11 +189,21 @@ def _stored_in(unit: Unit, weight_map: WeightMap, forms: dict[str, tuple[str, Sh
                 "in transformers, and use what save_pretrained(save_original_format=False) writes."
             )
         held = {block.held.name for block in blocks}
-        entry = _Stored({}, shape, blocks, bool(held & trained), held <= weight_map.buffers)
+        frozen_dtype = exact[name] if held <= frozen else None
+        entry = _Stored({}, shape, blocks, bool(held & trained), held <= weight_map.buffers, frozen_dtype)
         # The same for each copy of a tied weight.
         key = (shape, *((block.shape, block.held, block.stored.offset, block.stored.strides) for block in blocks))
         entries.setdefault(key, entry).dtypes[name] = dtype
     return list(entries.values())
+
+
+def _frozen_apart(unit: Unit, weight_map: WeightMap, stored_together: list[set[str]]) -> set[str]:
+    """The unit's frozen matrices, less those that are stored fused with anything else."""
+    frozen = {tensor.names[0] for tensor in unit.tensors if tensor.is_matrix and not tensor.trained}
+    frozen -= weight_map.buffers
+    while mixed := [names for names in stored_together if names & frozen and names - frozen]:
+        frozen.difference_update(*mixed)
+    return frozen
 
 
 def _saved_planes(state: UnitState, wait: Callable[[], None]) -> list[Tensor]:

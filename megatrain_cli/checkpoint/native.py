@@ -24,6 +24,8 @@ FORMAT_VERSION = 1
 BLOCK_BYTES = 2**22
 # The state format whose moments have the source's names and shapes. A manifest that names no format has this one.
 FULL_STATE = "full"
+# The stem of the files of frozen weights, which a run's checkpoints share.
+FROZEN = "frozen"
 
 
 class ArrayEntry(TypedDict):
@@ -64,6 +66,7 @@ class Checkpoint:
     state_format: str
     moments: dict[str, tuple[Array, ...]]  # of full state, by the tensor's name
     planes: dict[str, Array]  # of any other
+    frozen: frozenset[str] = frozenset()  # the tensors in the shared files, which are no wider than in the source
 
     @property
     def precision(self) -> str | None:
@@ -74,7 +77,10 @@ class Checkpoint:
         """The tensors in the dtypes of a default export: the source's, or fp32 after fp32 arithmetic."""
         if self.precision != "fp32":
             return self.tensors
-        return [replace(tensor, dtype=tensor.array.dtype) for tensor in self.tensors]
+        return [
+            replace(tensor, dtype="F32" if tensor.name in self.frozen else tensor.array.dtype)
+            for tensor in self.tensors
+        ]
 
 
 def checksum(content: Bytes | bytes) -> str:
@@ -137,7 +143,12 @@ def _from_manifest(folder: Path, manifest: Manifest) -> Checkpoint:
         manifest.get("state_format", FULL_STATE),
         {name: tuple(arrays[index] for index in indices) for name, indices in moments.items()},
         {name: arrays[index] for name, index in manifest.get("planes", {}).items()},
+        frozenset(name for name, entry in tensors.items() if _is_shared(manifest["arrays"][entry["array"]])),
     )
+
+
+def _is_shared(entry: ArrayEntry) -> bool:
+    return entry["file"].startswith(FROZEN)
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -158,6 +169,7 @@ def _array(folder: Path, manifest: Manifest, entry: ArrayEntry) -> Array:
         raise ValueError("an array's sizes disagree")
     # A bad sector under a mapping kills the process. A checkpoint is read, so that the fault can be named.
     read = read_file if "training" in manifest else map_file
+    shared = ", and the run's other checkpoints may share that file" if _is_shared(entry) else ""
 
     def read_checked(start: int, stop: int) -> Bytes:
         first = start // BLOCK_BYTES * BLOCK_BYTES
@@ -165,7 +177,7 @@ def _array(folder: Path, manifest: Manifest, entry: ArrayEntry) -> Array:
         content = read(path, offset, first, last)
         for block in range(first, last, BLOCK_BYTES):
             if checksum(content[block - first : block - first + BLOCK_BYTES]) != checksums[block // BLOCK_BYTES]:
-                raise DamagedError(f"{path} does not match its checksum near byte {offset + block:,}")
+                raise DamagedError(f"{path} does not match its checksum near byte {offset + block:,}{shared}")
         return content[start - first : stop - first]
 
     return Array(dtype, tuple(entry["shape"]), size, str(path), read_checked)
@@ -179,6 +191,24 @@ class Written:
     tensors: dict[str, TensorEntry] = field(default_factory=dict)
     planes: dict[str, int] = field(default_factory=dict)
     arrays: list[ArrayEntry] = field(default_factory=list)
+
+
+def written_in(folder: Path, file: str) -> Written:
+    """What a checkpoint's manifest says of one file of weights that have no moments."""
+    manifest = _read_manifest(folder / MANIFEST)
+    arrays = {index: entry for index, entry in enumerate(manifest["arrays"]) if entry["file"] == file}
+    places = {index: place for place, index in enumerate(arrays)}
+    tensors = {
+        name: TensorEntry(dtype=entry["dtype"], array=places[entry["array"]])
+        for name, entry in manifest["tensors"].items()
+        if entry["array"] in places
+    }
+    sizes = {name: size for name, size in manifest["data_files"].items() if name == file}
+    return Written(sizes, tensors, arrays=list(arrays.values()))
+
+
+def array_file(stem: str, machine: int) -> str:
+    return f"{stem}-{machine}.bin" if machine else f"{stem}.bin"
 
 
 def checkpoint_bytes_of(byte_count: int) -> int:
@@ -198,14 +228,14 @@ def write_arrays(
     *,
     copied: Callable[[Array], None] = lambda _: None,
     machine: int = 0,
+    weights_stem: str = "weights",
 ) -> Written:
     """Writes one machine's files of arrays. `copied` hears of each array that is done."""
-    suffix = f"-{machine}.bin" if machine else ".bin"
     weights = {tensor.array for tensor in tensors if not tensor.is_plane}
     entries: dict[Array, ArrayEntry] = {}
     sizes: dict[str, int] = {}
     for array in arrays_of(tensors):
-        file = f"weights{suffix}" if array in weights else f"moments{suffix}"
+        file = array_file(weights_stem if array in weights else "moments", machine)
         offset = sizes.get(file, 0)
         entries[array] = ArrayEntry(
             file=file, offset=offset, bytes=array.byte_count, dtype=array.dtype, shape=array.shape, checksums=[]

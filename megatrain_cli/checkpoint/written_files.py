@@ -14,7 +14,7 @@ from megatrain_cli.distributed import heartbeat
 from megatrain_cli.run_files import read_json_object
 
 _SHARD = re.compile(r"model(-[0-9]{5,}-of-[0-9]{5,})?\.safetensors")
-_ARRAYS = re.compile(r"(weights|moments)(-[0-9]+)?\.bin")
+_ARRAYS = re.compile(r"(weights|moments|frozen)(-[0-9]+)?\.bin")
 
 
 def names_weights(name: str) -> bool:

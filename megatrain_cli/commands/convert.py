@@ -116,8 +116,8 @@ def _reading(source: Location, dtype: str | None, trust_remote_code: bool, repor
     checkpoint = open_checkpoint(source.folder) if is_checkpoint(source.folder) else None
     if checkpoint is not None and dtype is None:  # it was checked when it was written
         tensors = checkpoint.model_tensors()
-        # A checkpoint's text model is held in fp32, and its config is the source's.
-        if checkpoint.training is not None and all(tensor.dtype == tensor.array.dtype for tensor in tensors):
+        # A checkpoint's trained weights are held in fp32, and its config is the source's.
+        if checkpoint.training is not None and all(tensor.dtype in (tensor.array.dtype, "F32") for tensor in tensors):
             files = with_dtype(files, TORCH_NAMES["F32"])
         yield _Model(tensors, files, lambda _: None)
         return

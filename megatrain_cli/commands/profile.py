@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from megatrain_cli.checkpoint.disk_io import free_bytes, nearest_existing
+from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError, StepInterrupted
@@ -78,6 +79,7 @@ def profile_recipe(
         compiled = recipe.resources.compile is not False if imagined else compiler.enabled
         budgets = budgets_of(recipe.resources, device, report, setup.ranks, as_asked=True)
         budgets = check_for_training(setup, compiled, budgets, report)
+        export_index = setup.expected_export_index()
         job = job_of(setup, compiled, imagined or device.is_gpu)
         precision = native_precision(device, report) if imagined else setup.precision
         hardware, rates = _measure_machine(device, precision, recipe.output.dir, report)
@@ -91,16 +93,24 @@ def profile_recipe(
             host_copy = default_gpu.HOST_COPY_GB_PER_S if imagined else hardware.host_copy_gb_per_s
             budgets = replace(budgets, host_bytes_in_use=topology.per_machine * budgets.host_bytes_in_use)
             rates = projection.rates_of_a_rank(rates, host_copy)
-        outlook = _forecast(setup, job, budgets, rates, hardware, report)
+        outlook = _forecast(setup, job, export_index, budgets, rates, hardware, report)
         if trace is not None:
             _trace_steps(setup, compiler, outlook, trace, report)
     return hardware, outlook
 
 
-def _forecast(setup: Setup, job: Job, budgets: Budgets, rates: Rates, hardware: Hardware, report: Report) -> Outlook:
+def _forecast(
+    setup: Setup,
+    job: Job,
+    export_index: ExportIndex,
+    budgets: Budgets,
+    rates: Rates,
+    hardware: Hardware,
+    report: Report,
+) -> Outlook:
     """The plan of a fresh run, and its pace. Unlike `plan_run`, this also gives one that does not fit."""
     folder = RunFolder(setup.recipe.output.dir, report)
-    disk = disk_plan_of(setup, folder, ResumeState(), setup.export_index_by_config())
+    disk = disk_plan_of(setup, folder, ResumeState(), export_index)
     disk_dir = setup.recipe.resources.disk_dir
     budgets = with_room_for_state(budgets, disk_dir, disk)
     if disk_dir is not None and make_plan(job, budgets).disk_bytes:

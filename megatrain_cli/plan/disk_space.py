@@ -18,12 +18,17 @@ class DiskJob:
 
     settings: OutputSettings
     steps: range  # still to run
-    checkpoint_bytes: int
+    checkpoint_bytes: int  # without the frozen weights that they share
     export_bytes: int  # if there is to be one
     download_bytes: int  # of weights that the hub's cache will keep on the same disk
     existing: int  # checkpoints
     held_bytes: int  # an earlier export, which stays until the new one is begun
     room: int  # the free space, plus what the run's own files take now
+    frozen_bytes: int = 0
+    frozen_copies: int = 1  # among all its checkpoints, at the most
+
+    def bytes_of(self, checkpoints: int) -> int:
+        return checkpoints * self.checkpoint_bytes + min(checkpoints, self.frozen_copies) * self.frozen_bytes
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,8 @@ def _keeping(job: DiskJob, keep: int) -> DiskPlan:
     while_saving = min(keep + 1, left + to_write) if to_write else left
     at_the_end = min(keep, left + to_write) if to_write else left
     peaks = (
-        {"checkpoints": while_saving * job.checkpoint_bytes, "export": job.held_bytes},
-        {"checkpoints": at_the_end * job.checkpoint_bytes, "export": job.export_bytes if job.settings.export else 0},
+        {"checkpoints": job.bytes_of(while_saving), "export": job.held_bytes},
+        {"checkpoints": job.bytes_of(at_the_end), "export": job.export_bytes if job.settings.export else 0},
     )
     return DiskPlan(job, keep, max(peaks, key=lambda peak: sum(peak.values())) | {"download": job.download_bytes})
 
@@ -105,5 +110,6 @@ def saving_seconds(job: DiskJob, step_seconds: float, disk_gb_per_s: float) -> t
     if not isinstance(every, int):
         interval = every.count if isinstance(every, Seconds) else auto_interval(save)
         every = 1 + int(interval / step_seconds)
+    frozen = job.frozen_bytes / disk_gb_per_s / 1e9 if steps <= every else 0.0  # or else steps run meanwhile
     # One step runs while the state is written.
-    return (steps - 1) // every * max(0.0, save - step_seconds), save + export
+    return (steps - 1) // every * max(0.0, save - step_seconds), save + frozen + export

@@ -10,6 +10,7 @@ import psutil
 
 from megatrain_cli.checkpoint.disk_io import free_bytes, nearest_existing, same_disk
 from megatrain_cli.checkpoint.export_index import ExportIndex
+from megatrain_cli.checkpoint.frozen_file import count_copies, has_hard_links
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.state_format import DEFAULT_FORMAT
@@ -213,15 +214,21 @@ def disk_plan_of(setup: Setup, folder: RunFolder, resume: ResumeState, export_in
     metrics = _METRICS_BYTES_A_STEP * min(setup.total_steps, 10**5)
     downloads = source.hub_id is not None and setup.recipe.model.init == "pretrained" and not resume.checkpoints
     missing = export_index.export_bytes(None) - source.weight_bytes() if downloads else 0
+    frozen_bytes = export_index.frozen_bytes()
+    frozen_copies = _UNLIMITED
+    if frozen_bytes and has_hard_links(nearest_existing(folder.path)):
+        frozen_copies = count_copies([checkpoint.folder for checkpoint in resume.checkpoints], setup.topology.machines)
     job = DiskJob(
         settings=output,
         steps=range(resume.step + 1, setup.total_steps + 1),
-        checkpoint_bytes=export_index.checkpoint_bytes(DEFAULT_FORMAT) + small_files + metrics,
+        checkpoint_bytes=export_index.checkpoint_bytes(DEFAULT_FORMAT) - frozen_bytes + small_files + metrics,
         export_bytes=export_index.export_bytes(DTYPE_OF_SETTING.get(setup.export_dtype)) + small_files,
         download_bytes=max(0, missing) if same_disk(source.folder, folder.path) else 0,
         existing=len(resume.checkpoints),
         held_bytes=folder.model_bytes() if resume.checkpoints else 0,
         room=max(0, free_bytes(folder.path) + folder.replaceable_bytes() - metrics),
+        frozen_bytes=frozen_bytes,
+        frozen_copies=frozen_copies,
     )
     return plan_disk(job)
 

@@ -117,11 +117,25 @@ class Setup:
             if open_checkpoint(self.source.folder).precision == "fp32":
                 dtype = str(torch.float32)
         stored_dtype = next((name for name, in_torch in TORCH_NAMES.items() if dtype == f"torch.{in_torch}"), "F32")
+        frozen_dtype = stored_dtype
         if self.recipe.model.init == "random":
+            # They are drawn in fp32. What neither the arithmetic nor the config has room for is not kept.
+            frozen_dtype = "BF16" if (stored_dtype, self.precision) == ("BF16", "bf16") else "F32"
             shapes, weight_map = saved_names(model, self.layout, self.source.folder)
         else:  # only the sizes matter
             shapes, weight_map = module_names(model, self.layout)
-        return ExportIndex.of_new_model(self.layout, shapes, weight_map, stored_dtype)
+        return ExportIndex.of_new_model(self.layout, shapes, weight_map, stored_dtype, frozen_dtype)
+
+    def expected_export_index(self) -> ExportIndex:
+        """What the model's files hold, as far as that is known without a download.
+
+        A config may name another dtype than the files have, and the room for frozen weights depends on it.
+        """
+        settings = self.recipe.model
+        if settings.freeze and settings.init == "pretrained" and self.source.hub_id is None:
+            with suppress(InputError):  # `profile` needs no weights, and loading names what is wrong with them
+                return ExportIndex.of(self.open_weights())
+        return self.export_index_by_config()
 
     @property
     def compile(self) -> bool | Literal["auto"]:

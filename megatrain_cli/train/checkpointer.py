@@ -3,9 +3,12 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from time import monotonic
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
+from megatrain_cli.checkpoint.frozen_file import FrozenFile
 from megatrain_cli.checkpoint.native import Written, arrays_of, write_arrays, write_manifest
 from megatrain_cli.checkpoint.tensors import Array, Tensor
 from megatrain_cli.distributed.launch import has_shutdown_timeout
@@ -15,7 +18,7 @@ from megatrain_cli.optim.optimizer import StateLock
 from megatrain_cli.plan.disk_space import auto_interval
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.values import Seconds
-from megatrain_cli.run_files import METRICS, checkpoint_path
+from megatrain_cli.run_files import METRICS, checkpoint_path, list_checkpoints
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import RunRecord
 from megatrain_cli.run_folder.shared import write_together
@@ -35,11 +38,13 @@ class Checkpointer:
     record: RunRecord
     trainer: Trainer
     export_index: ExportIndex
+    loaded: Path | None  # the checkpoint that this start resumed from
     report: Report
 
     def __post_init__(self) -> None:
         self._every = self.setup.recipe.output.checkpoint_every
         self._ranks = self.setup.ranks
+        self._frozen_file = FrozenFile(self._ranks.machine, self.loaded if self._ranks.is_local_rank_zero else None)
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
         self._latest: int | None = None  # the step that was last saved, or begun to be
@@ -102,7 +107,12 @@ class Checkpointer:
         training = {**self.record, "step": step}
         staged = partial(folder.new_checkpoint, step, self.keep, in_doubt=in_doubt)
         write_part = partial(self._write_part, locks, step)
-        complete = partial(write_manifest, folder.staging, files=files, training=training, state_format=self._format)
+
+        def complete(parts: list[list[Written]]) -> None:
+            write_manifest(
+                folder.staging, list(chain(*parts)), files=files, training=training, state_format=self._format
+            )
+
         passing_on = None
         try:
             if ranks.topology.per_machine > 1:
@@ -124,30 +134,39 @@ class Checkpointer:
                 passing_on.result()
         self._saved_at = monotonic()
         self._save_seconds = self._saved_at - started
-        size = format_bytes(sum(array["bytes"] for part in parts for array in part.arrays))
+        size = format_bytes(sum(array["bytes"] for part in chain(*parts) for array in part.arrays))
         self.report(Notice(f"Saved {checkpoint_path(folder.path, step).name}: {size} in {self._save_seconds:.1f} s."))
 
-    def _write_part(self, locks: list[StateLock], step: int) -> Written:
+    def _write_part(self, locks: list[StateLock], step: int) -> list[Written]:
         if not self._ranks.is_local_rank_zero:
-            return Written()
+            return []
+        frozen_names = self.export_index.frozen_names()
+        frozen: list[Tensor] = []
         tensors: list[Tensor] = []
         ends: dict[Array, StateLock] = {}  # the last array of each unit
         for lock in locks:
             state = self.trainer.model_state[lock.unit]
             of_unit = self.export_index.saved_tensors(state, lock.wait) if self._ranks.writes(state.owner) else []
+            frozen += [tensor for tensor in of_unit if tensor.name in frozen_names]
+            of_unit = [tensor for tensor in of_unit if tensor.name not in frozen_names]
             tensors += of_unit
             if arrays := [array for array in arrays_of(of_unit) if array.byte_count]:
                 ends[arrays[-1]] = lock
             else:
                 lock.released.set()
         tensors += self.export_index.unused
-        advance = counter(self.report, f"Saving step {step:,}", sum(array.byte_count for array in arrays_of(tensors)))
+        staging = self.folder.staging
+        linked = self._frozen_file.link(staging, frozen, list_checkpoints(staging.parent)) if frozen else Written()
+        to_write = arrays_of(tensors if linked else tensors + frozen)
+        advance = counter(self.report, f"Saving step {step:,}", sum(array.byte_count for array in to_write))
 
         def copied(array: Array) -> None:
             if array in ends:
                 ends[array].released.set()
 
-        return write_arrays(self.folder.staging, tensors, advance, copied=copied, machine=self._ranks.machine)
+        changing = write_arrays(staging, tensors, advance, copied=copied, machine=self._ranks.machine)
+        # Last, since no update has to wait for them.
+        return [changing, linked or self._frozen_file.write(staging, frozen, advance)]
 
     def _pass_on(self, locks: list[StateLock]) -> None:
         """The machine's other ranks get each unit back when its writer does."""

@@ -143,9 +143,10 @@ class _Run:
         setup = self.setup
         check_same(setup.ranks, {"whether torch.compile works": compiler.enabled})
         budgets = budgets_of(setup.recipe.resources, setup.device, self.report, setup.ranks)
-        # Going by the config first, so that nothing is downloaded for a run that cannot fit.
-        expected = setup.export_index_by_config()
-        check_fit(setup, compiler.enabled, disk_plan_of(setup, self.folder, resume, expected), expected, budgets)
+        if not (resume.checkpoints and setup.recipe.model.freeze):  # only the checkpoint knows its frozen dtypes
+            # First, so that nothing is downloaded for a run that cannot fit.
+            expected = setup.expected_export_index()
+            check_fit(setup, compiler.enabled, disk_plan_of(setup, self.folder, resume, expected), expected, budgets)
         budgets = check_for_training(setup, compiler.enabled, budgets, self.report)
         loader = WeightLoader(setup, resume, self.report)
         disk = disk_plan_of(setup, self.folder, resume, loader.export_index)
@@ -200,6 +201,7 @@ class _Run:
             record=record_of(setup, self.identity, start.source),
             trainer=trainer,
             export_index=start.export_index,
+            loaded=start.checkpoints[0] if start.checkpoints else None,
             report=self.report,
         )
         checkpointer.warn_of_a_hasty_launcher(planned.pace.step.seconds if planned.pace else 0)

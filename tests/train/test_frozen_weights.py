@@ -1,0 +1,170 @@
+"""Frozen weights keep every bit, take no more room than in the source, and are written once a run."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatrain_cli.checkpoint.disk_io import bytes_under, remove
+from megatrain_cli.checkpoint.frozen_file import FrozenFile, count_copies
+from megatrain_cli.checkpoint.native import open_checkpoint
+from megatrain_cli.checkpoint.source_weights import open_tensors
+from megatrain_cli.commands.convert import convert_model
+from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice
+from megatrain_cli.run_files import checkpoint_path, list_checkpoints, read_json_object
+from tests.support.tiny import (
+    assert_identical,
+    edit_tensors,
+    flip_bit,
+    names_in,
+    random_rows,
+    save_model,
+    tensors_in,
+    train,
+)
+
+pytestmark = pytest.mark.slow
+
+ROWS = random_rows(16)
+SETTINGS = {
+    "model.freeze": ["*embed_tokens*", "*mlp*", "*layers.0.*"],
+    "train.precision": "bf16",
+    "output.checkpoint_every": 1,
+    "output.keep": 2,
+}
+SHAPE = {"num_hidden_layers": 2, "intermediate_size": 512}
+STORED_AS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
+
+
+def is_frozen(name):
+    return any(part in name for part in ("embed_tokens", "mlp", "layers.0."))
+
+
+def frozen_in(folder):
+    return {name: tensor for name, tensor in tensors_in(folder).items() if is_frozen(name)}
+
+
+def assert_same_values(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_dtype=False)
+
+
+def mixed_model(folder):
+    """Its config says bf16, and its layers have matrices of all three dtypes."""
+    model = save_model(folder, dtype=torch.bfloat16, **SHAPE)
+
+    def widen(tensors):
+        for part, dtype in (("gate_proj.weight", torch.float32), ("down_proj.weight", torch.float16)):
+            tensors |= {name: (0.1 * torch.randn(old.shape)).to(dtype) for name, old in tensors.items() if part in name}
+
+    edit_tensors(model, widen)
+    return model
+
+
+def frozen_files(run):
+    return {(checkpoint / "frozen.bin").stat().st_ino for checkpoint in list_checkpoints(run)}
+
+
+def cut_back(run, *steps):
+    for path in (*(checkpoint_path(run, step) for step in steps), run / "model", run / "summary.json"):
+        remove(path)
+
+
+def planned(run):
+    return read_json_object(run / "summary.json", "plan")
+
+
+@pytest.mark.parametrize(("precision", "resident_layers"), [("bf16", 0), ("bf16", 2), ("fp32", 0)])
+def test_every_bit_reaches_a_checkpoint_that_opens_alone_and_the_export(tmp_path, device, precision, resident_layers):
+    model = mixed_model(tmp_path / "model")
+    run = tmp_path / "run"
+    settings = SETTINGS | {"train.precision": precision, "resources.device": device, "output.dtype": "auto"}
+    train(tmp_path, model, ROWS, settings, resident_layers=resident_layers)
+    source = frozen_in(model)
+    assert_same_values(frozen_in(run / "model"), source)
+    assert len(list_checkpoints(run)) == 2 and len(frozen_files(run)) == 1
+    assert names_in(run / "checkpoints") == ["step-000003", "step-000004"] and not list(run.glob("beside*"))
+    written = bytes_under(run / "checkpoints")
+    assert written <= planned(run)["disk_bytes_by_purpose"]["checkpoints"] < 1.6 * written
+
+    exported = tensors_in(run / "model")
+    config = read_json_object(run / "model" / "config.json")
+    shutil.copytree(checkpoint_path(run, 4), tmp_path / "copy")
+    shutil.rmtree(run)
+    saved = {tensor.name: tensor.array.dtype for tensor in open_checkpoint(tmp_path / "copy").tensors}
+    matrices = {name: STORED_AS[tensor.dtype] for name, tensor in source.items() if tensor.ndim > 1}
+    assert {name: saved[name] for name in matrices} == matrices
+    convert_model(str(tmp_path / "copy"), tmp_path / "converted", None, None, None, lambda _: None)
+    torch.testing.assert_close(tensors_in(tmp_path / "converted"), exported, rtol=0, atol=0)
+    assert read_json_object(tmp_path / "converted" / "config.json") == config
+
+
+def test_a_resume_links_the_same_file_and_damage_to_it_is_found(tmp_path):
+    model = mixed_model(tmp_path / "model")
+    run = tmp_path / "run"
+    unbroken = train(tmp_path, model, ROWS, SETTINGS)
+    manifest = (checkpoint_path(run, 4) / "megatrain.json").read_bytes()
+    before = frozen_files(run)
+    cut_back(run, 4)
+    assert_identical(train(tmp_path, model, ROWS, SETTINGS), unbroken)
+    assert frozen_files(run) == before and count_copies(list_checkpoints(run), machines=1) == 1
+    assert count_copies(list_checkpoints(run), machines=2) == 2
+    assert (checkpoint_path(run, 4) / "megatrain.json").read_bytes().count(b"frozen") == manifest.count(b"frozen")
+
+    cut_back(run)
+    flip_bit(checkpoint_path(run, 4) / "frozen.bin", 9)
+    events = []
+    with pytest.raises(InputError, match=r"No checkpoint .* is sound"):
+        train(tmp_path, model, ROWS, SETTINGS, events=events)
+    warnings = [event.text for event in events if isinstance(event, Notice) and "may share that file" in event.text]
+    assert len(warnings) == len(list_checkpoints(run)) == 2
+
+
+def test_without_hard_links_each_checkpoint_has_a_copy_and_the_plan_counts_them(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    run = tmp_path / "run"
+    train(tmp_path, mixed_model(tmp_path / "model"), ROWS, SETTINGS)
+    assert len(frozen_files(run)) == 2
+    assert len({(checkpoint / "frozen.bin").read_bytes() for checkpoint in list_checkpoints(run)}) == 1
+    assert planned(run)["disk_bytes_by_purpose"]["checkpoints"] >= 3 * bytes_under(checkpoint_path(run, 4))
+
+
+def test_a_checkpoint_with_its_frozen_weights_in_fp32_resumes(tmp_path):
+    model = mixed_model(tmp_path / "model")
+    run = tmp_path / "run"
+    with pytest.MonkeyPatch.context() as patch:  # as earlier releases wrote them
+        patch.setattr("megatrain_cli.checkpoint.export_index._frozen_apart", lambda *_: set())
+        unbroken = train(tmp_path, model, ROWS, SETTINGS | {"output.keep": 3})
+    assert {tensor.array.dtype for tensor in open_checkpoint(checkpoint_path(run, 2)).tensors} == {"F32"}
+    cut_back(run, 3, 4)
+    assert count_copies(list_checkpoints(run), machines=1) == 2
+    assert_identical(train(tmp_path, model, ROWS, SETTINGS), unbroken)
+    assert len(frozen_files(run)) == 1
+
+
+def test_what_a_checkpoint_has_learned_is_kept_when_it_is_frozen(tmp_path):
+    model = save_model(tmp_path / "model", dtype=torch.bfloat16, **SHAPE)
+    train(tmp_path / "first", model, ROWS[:4], SETTINGS | {"model.freeze": ["*embed_tokens*"]})
+    train(tmp_path, checkpoint_path(tmp_path / "first" / "run", 1), ROWS[:4], SETTINGS)
+    assert_same_values(frozen_in(tmp_path / "run" / "model"), frozen_in(tmp_path / "first" / "run" / "model"))
+
+
+def test_only_an_unchanged_file_of_the_same_tensors_is_linked(tmp_path):
+    tensors = open_tensors(save_model(tmp_path / "model", **SHAPE), lambda _: None)
+    first, second, third = (tmp_path / name for name in "abc")
+    for folder in (first, second, third):
+        folder.mkdir()
+    file = FrozenFile(machine=1)
+    written = file.write(first, tensors, lambda _: None)
+    assert file.link(second, tensors[1:], [first]) is None
+    assert file.link(second, tensors, [third, first]) == written
+    assert (second / "frozen-1.bin").samefile(first / "frozen-1.bin")
+    os.utime(first / "frozen-1.bin", ns=(0, 0))
+    assert file.link(third, tensors, [second, first]) is None and not names_in(third)
