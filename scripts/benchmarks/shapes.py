@@ -128,6 +128,8 @@ class NemotronH(Shape):
 SHAPES = {
     "qwen2.5-7b": Shape("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, tie_word_embeddings=False),
     "qwen3-4b": Shape("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, tie_word_embeddings=True),
+    "qwen3-8b": Shape("qwen3", 4096, 12288, 36, 32, 8, 128, 151936, tie_word_embeddings=False),
+    "qwen3-32b": Shape("qwen3", 5120, 25600, 64, 64, 8, 128, 151936, tie_word_embeddings=False),
     "qwen2.5-3b": Shape("qwen2", 2048, 11008, 36, 16, 2, 128, 151936, tie_word_embeddings=True),
     "qwen2.5-14b": Shape("qwen2", 5120, 13824, 48, 40, 8, 128, 152064, tie_word_embeddings=False),
     "qwen2.5-72b": Shape("qwen2", 8192, 29568, 80, 64, 8, 128, 152064, tie_word_embeddings=False),
@@ -135,6 +137,7 @@ SHAPES = {
     "llama-3.1-8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, tie_word_embeddings=False),
     "mistral-large": Shape("mistral", 12288, 28672, 88, 96, 8, 128, 32768, tie_word_embeddings=False),
     "qwen3-30b-a3b": Mixture("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, False, 128, 8, 768),
+    "qwen3-235b-a22b": Mixture("qwen3_moe", 4096, 12288, 94, 64, 4, 128, 151936, False, 128, 8, 1536),
     "qwen3.5-4b": Hybrid("qwen3_5_text", 2560, 9216, 32, 16, 4, 256, 248320, tie_word_embeddings=True),
     "qwen3.5-35b-a3b": HybridMixture("qwen3_5_moe_text", 2048, 512, 40, 16, 2, 256, 248320, False, 256, 8, 512),
     "gpt-oss-20b": GptOss("gpt_oss", 2880, 2880, 24, 64, 8, 64, 201088, False, 32),
