@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, product
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +22,10 @@ from megatrain_cli.checkpoint.tensors import (
     Tensor,
     as_floats,
     dtype_for,
+    shortened,
 )
 from megatrain_cli.core.layout import WORDS_PER_INTEGER, ModelLayout, TensorLayout, Unit
-from megatrain_cli.core.state_format import Plane, StateFormat
+from megatrain_cli.core.state_format import DEFAULT_FORMAT, Plane, StateFormat
 from megatrain_cli.core.weight_map import BlockMapping, Shape, WeightMap
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.state.unit_state import UnitState, Values
@@ -39,6 +40,7 @@ class _Stored:
     blocks: list[BlockMapping]
     trained: bool  # in any part
     is_buffer: bool
+    in_trained_matrices: bool  # all of it
     frozen_dtype: str | None  # if it holds frozen matrices alone: a dtype that has every bit of them
 
     @property
@@ -49,9 +51,13 @@ class _Stored:
     def holds_integers(self) -> bool:
         return any(dtype in INTEGER_TYPES for dtype in self.dtypes.values())
 
-    @property
-    def checkpoint_bytes(self) -> int:
-        """Of its weights, which are saved in fp32 unless they are integers or frozen."""
+    def is_short(self, state_format: StateFormat) -> bool:
+        return self.in_trained_matrices and state_format.matrices.is_short
+
+    def checkpoint_bytes(self, state_format: StateFormat) -> int:
+        """Of its weights, which are saved in fp32 unless they are integers, short or frozen."""
+        if self.is_short(state_format):
+            return 3 * self.size
         if self.frozen_dtype:
             return FLOAT_BYTES[self.frozen_dtype] * self.size
         return self.export_bytes(None) if self.holds_integers else FLOAT_BYTES["F32"] * self.size
@@ -85,6 +91,8 @@ class _Stored:
         weights = live(partial(_weights, state))
         if self.frozen_dtype and for_checkpoint:
             weights = Tensor(self.blocks[0].stored.name, self.frozen_dtype, weights).rounded()
+        if self.is_short(state.state_format) and for_checkpoint:
+            weights = shortened(weights)
         arrays = tuple(live(partial(_moment, moment)) for moment in moments) if self.trained else ()
         return [Tensor(name, exported, weights, arrays) for name, exported in self.dtypes_for(dtype).items()]
 
@@ -130,7 +138,8 @@ class ExportIndex:
 
     def frozen_bytes(self) -> int:
         """The part of `checkpoint_bytes` that those take."""
-        return sum(checkpoint_bytes_of(entry.checkpoint_bytes) for entry in self._all() if entry.frozen_dtype)
+        sizes = (entry.checkpoint_bytes(DEFAULT_FORMAT) for entry in self._all() if entry.frozen_dtype)
+        return sum(map(checkpoint_bytes_of, sizes))
 
     def frozen_in_bf16(self) -> frozenset[str]:
         """The frozen matrices of which bf16 holds every bit, by all their names in the module."""
@@ -142,10 +151,14 @@ class ExportIndex:
         return sum(entry.export_bytes(dtype) for entry in self._all()) + self.unused_bytes()
 
     def checkpoint_bytes(self, state_format: StateFormat) -> int:
-        """About what a checkpoint takes. Its weights are in fp32, whatever the format."""
-        sizes = [entry.checkpoint_bytes for entry in self._all()]
-        trained = [entry for entry in self._all() if entry.trained]
-        sizes += [plane.byte_count(entry.size) for entry in trained for plane in state_format.moments]
+        """About what a checkpoint takes."""
+        sizes = [entry.checkpoint_bytes(state_format) for entry in self._all()]
+        if state_format.name == FULL_STATE:
+            trained = [entry for entry in self._all() if entry.trained]
+            sizes += [plane.byte_count(entry.size) for entry in trained for plane in state_format.matrices.moments]
+        else:
+            for tensor in (tensor for unit in self.stored for tensor in unit.trained_tensors):
+                sizes += [plane.byte_count(tensor.size) for plane in state_format.encoding_of(tensor).moments]
         sizes += [tensor.byte_count for tensor in self.unused]
         return sum(map(checkpoint_bytes_of, sizes))
 
@@ -178,6 +191,7 @@ def _stored_in(
         by_name[block.stored.name].append(block)
     trained = {tensor.names[0] for tensor in unit.trained_tensors}
     frozen = _frozen_apart(unit, weight_map, [{block.held.name for block in blocks} for blocks in by_name.values()])
+    matrices = {tensor.names[0] for tensor in unit.trained_tensors if tensor.is_matrix}
     entries: dict[object, _Stored] = {}
     for name, blocks in by_name.items():
         dtype, shape = forms[name]
@@ -190,7 +204,9 @@ def _stored_in(
             )
         held = {block.held.name for block in blocks}
         frozen_dtype = exact[name] if held <= frozen else None
-        entry = _Stored({}, shape, blocks, bool(held & trained), held <= weight_map.buffers, frozen_dtype)
+        entry = _Stored(
+            {}, shape, blocks, bool(held & trained), held <= weight_map.buffers, held <= matrices, frozen_dtype
+        )
         # The same for each copy of a tied weight.
         key = (shape, *((block.shape, block.held, block.stored.offset, block.stored.strides) for block in blocks))
         entries.setdefault(key, entry).dtypes[name] = dtype
@@ -219,10 +235,11 @@ def _saved_planes(state: UnitState, wait: Callable[[], None]) -> list[Tensor]:
         return content
 
     tensors = []
-    for tensor, plane in product(state.unit.trained_tensors, state.moments):
-        name, shape = saved_as(tensor, plane)
-        array = Array(plane.dtype, shape, plane.byte_count(tensor.size), "", partial(read, tensor, plane))
-        tensors.append(Tensor(name, plane.dtype, array, is_plane=True))
+    for tensor in state.unit.trained_tensors:
+        for plane in state.state_format.encoding_of(tensor).moments:
+            name, shape = saved_as(tensor, plane)
+            array = Array(plane.dtype, shape, plane.byte_count(tensor.size), "", partial(read, tensor, plane))
+            tensors.append(Tensor(name, plane.dtype, array, is_plane=True))
     return tensors
 
 

@@ -1,7 +1,7 @@
 """Fills the model's state, a small piece at a time on every core."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,20 +12,22 @@ from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.disk_io import in_order
 from megatrain_cli.checkpoint.export_index import saved_as
-from megatrain_cli.checkpoint.native import FULL_STATE, Checkpoint
+from megatrain_cli.checkpoint.gather_blocks import Floats
+from megatrain_cli.checkpoint.native import BLOCK_BYTES, FULL_STATE, Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights, headers_of, match_weights
 from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, Tensor, spans
 from megatrain_cli.core.layout import TensorLayout
-from megatrain_cli.core.state_format import Plane, span_in_groups
+from megatrain_cli.core.state_format import DTYPE_BYTES, Plane
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Report, counter
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.matching import match_names
-from megatrain_cli.state.unit_state import ModelState, UnitState
+from megatrain_cli.state.unit_state import ModelState, UnitState, Values
 from megatrain_cli.system.host import usable_cores
 
 _Result = TypeVar("_Result")
+_Reader = Callable[[int, int], NDArray[Any]]
 
 
 def match_to_model(
@@ -103,30 +105,29 @@ def fill_from_checkpoint(
             f"{checkpoint.folder} holds {checkpoint.state_format} optimizer state, and this run keeps {others.pop()} "
             "state. Resume it as it was started, or use --restart."
         )
-    states = _by_tensor(model_state)
-    values = {tensor: source.values(tensor) for tensor in states}
-    moments = {tensor: _saved_moments(checkpoint, source, tensor, state) for tensor, state in states.items()}
 
-    def load(tensor: TensorLayout, start: int, stop: int) -> None:
-        state = states[tensor]
-        state.write(tensor.offset + start, values[tensor](start, stop))
-        for plane, read in moments[tensor].items():
-            saved = span_in_groups(slice(start, stop), plane.group)
-            held = span_in_groups(slice(tensor.offset + start, tensor.offset + stop), plane.group)
-            state.moments[plane][held] = read(saved.start, saved.stop)
+    def load_weights(state: UnitState, tensor: TensorLayout, read: Floats, start: int, stop: int) -> None:
+        state.write(tensor.offset + start, read(start, stop))
 
-    def moment_bytes(tensor: TensorLayout, size: int) -> int:
-        return sum(plane.byte_count(size) for plane in moments[tensor])
+    def load_moments(values: Values, offset: int, read: _Reader, start: int, stop: int) -> None:
+        values[offset + start : offset + stop] = read(start, stop)
 
-    _each_piece(states, load, f"Loading {checkpoint.folder.name}", report, moment_bytes)
+    pieces = []
+    for tensor, state in _by_tensor(model_state).items():
+        load = partial(load_weights, state, tensor, source.values(tensor))
+        pieces += _pieces(load, tensor.size, FLOAT_BYTES["F32"])
+        for plane, read in _saved_moments(checkpoint, source, tensor, state).items():
+            load = partial(load_moments, state.moments[plane], tensor.offset // plane.group, read)
+            pieces += _pieces(load, plane.length(tensor.size), DTYPE_BYTES[plane.dtype])
+    _run(pieces, f"Loading {checkpoint.folder.name}", report)
 
 
 def _saved_moments(
     checkpoint: Checkpoint, source: SourceWeights, tensor: TensorLayout, state: UnitState
-) -> dict[Plane, Callable[[int, int], NDArray[Any]]]:
+) -> dict[Plane, _Reader]:
     """A reader of each of the tensor's planes of moments that this machine keeps."""
 
-    def reader(index: int, plane: Plane) -> Callable[[int, int], NDArray[Any]]:
+    def reader(index: int, plane: Plane) -> _Reader:
         if checkpoint.state_format == FULL_STATE:
             return source.values(tensor, lambda name: checkpoint.moments[name][index].read_floats)
         name, shape = saved_as(tensor, plane)
@@ -136,8 +137,9 @@ def _saved_moments(
         dtype = state.moments[plane].dtype
         return lambda start, stop: array.read(start * dtype.itemsize, stop * dtype.itemsize).view(dtype)
 
+    planes = state.state_format.encoding_of(tensor).moments if tensor.trained and state.moments else ()
     try:
-        return {plane: reader(index, plane) for index, plane in enumerate(state.moments) if tensor.trained}
+        return {plane: reader(index, plane) for index, plane in enumerate(planes)}
     except KeyError as error:
         raise InputError(
             f"{checkpoint.folder} has no moments for {tensor.names[0]}, which was frozen then. Restore model.freeze, "
@@ -150,20 +152,25 @@ def _by_tensor(model_state: ModelState) -> dict[TensorLayout, UnitState]:
 
 
 def _each_piece(
-    tensors: Iterable[TensorLayout],
-    work: Callable[[TensorLayout, int, int], _Result],
-    task: str,
-    report: Report,
-    moment_bytes: Callable[[TensorLayout, int], int] = lambda tensor, size: 0,
+    tensors: Iterable[TensorLayout], work: Callable[[TensorLayout, int, int], _Result], task: str, report: Report
 ) -> list[_Result]:
-    """Runs `work` on each span of each tensor. The progress counts the bytes of fp32 weights, and of any moments."""
-    pieces = [(tensor, *span) for tensor in tensors for span in spans(tensor.size)]
-    sizes = [FLOAT_BYTES["F32"] * (stop - start) + moment_bytes(tensor, stop - start) for tensor, start, stop in pieces]
-    advance = counter(report, task, sum(sizes))
+    """Runs `work` on each span of each tensor. The progress counts the bytes of fp32 weights."""
+    pieces = [piece for tensor in tensors for piece in _pieces(partial(work, tensor), tensor.size, FLOAT_BYTES["F32"])]
+    return _run(pieces, task, report)
+
+
+def _pieces(work: Callable[[int, int], _Result], size: int, width: int) -> list[tuple[Callable[[], _Result], int]]:
+    """The work on each span of `size` values, with its bytes. A file is checked by whole blocks, so none is less."""
+    step = BLOCK_BYTES if width == 1 else None
+    return [(partial(work, start, stop), width * (stop - start)) for start, stop in spans(size, step)]
+
+
+def _run(pieces: Sequence[tuple[Callable[[], _Result], int]], task: str, report: Report) -> list[_Result]:
+    advance = counter(report, task, sum(byte_count for _, byte_count in pieces))
     results = []
-    with in_order((partial(work, *piece) for piece in pieces), min(usable_cores(), 32)) as outcomes:
-        for size, result in zip(sizes, outcomes, strict=True):
+    with in_order((work for work, _ in pieces), min(usable_cores(), 32)) as outcomes:
+        for (_, byte_count), result in zip(pieces, outcomes, strict=True):
             results.append(result)
-            advance(size)
+            advance(byte_count)
             heartbeat.beat()
     return results

@@ -14,13 +14,15 @@ import xxhash
 
 from megatrain_cli import __version__
 from megatrain_cli.checkpoint.disk_io import in_order, large_file, map_file, read_file, write_small_file
-from megatrain_cli.checkpoint.tensors import VALUE_BYTES, Array, Bytes, DamagedError, Tensor, spans
+from megatrain_cli.checkpoint.tensors import SHORT, VALUE_BYTES, Array, Bytes, DamagedError, Tensor, lengthened, spans
 from megatrain_cli.core.state_format import FORMATS, StateFormat
 from megatrain_cli.errors import InputError
 from megatrain_cli.hardware.direct_io import padded
 
 MANIFEST = "megatrain.json"
-FORMAT_VERSION = 1
+# Version 2 adds compact state. All else is still written as version 1, which earlier releases open.
+FIRST_VERSION = 1
+FORMAT_VERSION = 2
 BLOCK_BYTES = 2**22
 # The state format whose moments have the source's names and shapes. A manifest that names no format has this one.
 FULL_STATE = "full"
@@ -114,7 +116,7 @@ def _read_manifest(path: Path) -> Manifest:
     version = manifest["format_version"]
     rest = content.partition(b"\n")[2]
     if content != seal(rest) + rest:
-        claim = "" if version == FORMAT_VERSION else f", and gives format version {version}"
+        claim = "" if version in (FIRST_VERSION, FORMAT_VERSION) else f", and gives format version {version}"
         raise DamagedError(f"{path} does not match its checksum{claim}")
     if version > FORMAT_VERSION:
         raise InputError(
@@ -164,7 +166,8 @@ def _array(folder: Path, manifest: Manifest, entry: ArrayEntry) -> Array:
     offset = entry["offset"]
     checksums = entry["checksums"]
     fits = 0 <= offset <= manifest["data_files"][entry["file"]] - padded(size)
-    wrong_shape = dtype in VALUE_BYTES and size != math.prod(entry["shape"]) * VALUE_BYTES[dtype]
+    width = 3 if dtype == SHORT else VALUE_BYTES.get(dtype)
+    wrong_shape = width is not None and size != math.prod(entry["shape"]) * width
     if not fits or wrong_shape or len(checksums) != -(-size // BLOCK_BYTES):
         raise ValueError("an array's sizes disagree")
     # A bad sector under a mapping kills the process. A checkpoint is read, so that the fault can be named.
@@ -180,7 +183,8 @@ def _array(folder: Path, manifest: Manifest, entry: ArrayEntry) -> Array:
                 raise DamagedError(f"{path} does not match its checksum near byte {offset + block:,}{shared}")
         return content[start - first : stop - first]
 
-    return Array(dtype, tuple(entry["shape"]), size, str(path), read_checked)
+    array = Array(dtype, tuple(entry["shape"]), size, str(path), read_checked)
+    return lengthened(array) if dtype == SHORT else array
 
 
 @dataclass(frozen=True)
@@ -276,7 +280,7 @@ def write_manifest(
         write_small_file(folder / name, content)
     manifest = Manifest(
         format="store" if training is None else "checkpoint",
-        format_version=FORMAT_VERSION,
+        format_version=FIRST_VERSION if state_format.name == FULL_STATE else FORMAT_VERSION,
         training=training or {},
         files={name: checksum(content) for name, content in files.items()},
         data_files={name: size for part in parts for name, size in part.data_files.items()},

@@ -12,6 +12,7 @@ from megatrain_cli.errors import InputError
 # Dtypes go by their safetensors names.
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 INTEGER_TYPES = {"BOOL": "?", "U8": "u1", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}  # as numpy has them
+SHORT = "F24"  # our own, for checkpoints: the top three bytes of an fp32 value
 VALUE_BYTES = FLOAT_BYTES | {name: np.dtype(code).itemsize for name, code in INTEGER_TYPES.items()}
 DTYPE_OF_SETTING = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
 TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -100,6 +101,34 @@ def as_floats(content: Bytes, dtype: str) -> NDArray[np.float32]:
     if dtype == "BF16":
         return np.left_shift(content.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     return content.view(f"<f{FLOAT_BYTES[dtype]}").astype(np.float32, copy=False)
+
+
+def shortened(array: Array) -> Array:
+    """An array of F32 whose low bytes are all zero, without them."""
+
+    def read(start: int, stop: int) -> Bytes:
+        first = start // 3
+        words = array.read(4 * first, 4 * -(-stop // 3))
+        content = np.empty(len(words) // 4 * 3, np.uint8)
+        for byte in range(3):  # several times quicker than copying rows of three
+            content[byte::3] = words[byte + 1 :: 4]
+        return content[start - 3 * first : stop - 3 * first]
+
+    return replace(array, dtype=SHORT, byte_count=array.byte_count // 4 * 3, read=read)
+
+
+def lengthened(array: Array) -> Array:
+    """An array of F24 as F32."""
+
+    def read(start: int, stop: int) -> Bytes:
+        first = start // 4
+        content = array.read(3 * first, 3 * -(-stop // 4))
+        words = np.zeros(len(content) // 3 * 4, np.uint8)
+        for byte in range(3):
+            words[byte + 1 :: 4] = content[byte::3]
+        return words[start - 4 * first : stop - 4 * first]
+
+    return replace(array, dtype="F32", byte_count=array.byte_count // 3 * 4, read=read)
 
 
 def dtype_for(stored: str, wanted: str | None, is_buffer: bool) -> str:

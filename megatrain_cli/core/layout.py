@@ -243,6 +243,11 @@ class ModelLayout:
         return sum(unit.size for unit in self.units)
 
     @cached_property
+    def position_of(self) -> dict[Unit, int]:
+        """The index of each unit's first value among all of the model's."""
+        return dict(zip(self.units, accumulate((unit.size for unit in self.units), initial=0), strict=False))
+
+    @cached_property
     def trained_size(self) -> int:
         return sum(unit.trained_size for unit in self.units)
 

@@ -5,7 +5,7 @@ A new format is an entry in `FORMATS` and a module in optim/rules/.
 
 from dataclasses import dataclass
 
-from megatrain_cli.core.layout import Unit
+from megatrain_cli.core.layout import ALIGNMENT, TensorLayout, Unit
 
 # Dtypes go by their safetensors names.
 DTYPE_BYTES = {"F32": 4, "BF16": 2, "I16": 2, "I8": 1, "U8": 1}
@@ -32,26 +32,77 @@ def span_in_groups(parameters: slice, group: int) -> slice:
     return slice(parameters.start // group, -(-parameters.stop // group))
 
 
-# The weights' planes, by the bytes of a value in the arithmetic. `UnitState` joins and splits them.
-_WEIGHT_PLANES = {4: (Plane("working", "F32"),), 2: (Plane("working", "BF16"), Plane("remainder", "I16"))}
+@dataclass(frozen=True)
+class Encoding:
+    """How trained parameters are kept. `UnitState` joins and splits the weights' planes."""
+
+    rule: str  # the module of optim/rules/ that updates such state
+    moments: tuple[Plane, ...]
+    is_short: bool = False  # a weight has only the top 24 bits of its fp32 word
+
+    def weight_bytes(self, size: int, element_bytes: int) -> int:
+        """Under fp32 arithmetic a short weight still takes four bytes, since it is uploaded as it lies."""
+        return size * (3 if self.is_short and element_bytes == 2 else 4)
+
+    def moment_bytes(self, size: int) -> int:
+        return sum(plane.byte_count(size) for plane in self.moments)
+
+    def state_bytes(self, size: int, element_bytes: int) -> int:
+        return self.weight_bytes(size, element_bytes) + self.moment_bytes(size)
+
+    @property
+    def group(self) -> int:
+        """Such state can be cut only at multiples of this many parameters."""
+        return max(plane.group for plane in self.moments)
+
+
+FP32_ENCODING = Encoding("adamw", (Plane("first_moment", "F32"), Plane("second_moment", "F32")))
+COMPACT_ENCODING = Encoding(
+    "compact",
+    (
+        Plane("first_moment", "I8"),
+        Plane("second_moment", "U8"),
+        Plane("first_scale", "F32", ALIGNMENT),
+        Plane("second_scale", "F32", ALIGNMENT),
+    ),
+    is_short=True,
+)
 
 
 @dataclass(frozen=True)
 class StateFormat:
-    """The planes have two roles, which may lie in different memory: the weights, and the optimizer's moments."""
+    """The encoding of a unit's trained matrices. Its trained vectors are few, and always have `FP32_ENCODING`.
+
+    The planes have two roles, which may lie in different memory: the weights, and the optimizer's moments.
+    """
 
     name: str
-    rule: str  # the module of optim/rules/ that updates such state
-    moments: tuple[Plane, ...]  # of the trained parameters alone
+    matrices: Encoding
 
-    def weight_bytes(self, size: int, element_bytes: int) -> int:
-        return sum(plane.byte_count(size) for plane in _WEIGHT_PLANES[element_bytes])
+    def encoding_of(self, tensor: TensorLayout) -> Encoding:
+        return self.matrices if tensor.trained and tensor.is_matrix else FP32_ENCODING
 
-    def moment_bytes(self, trained_size: int) -> int:
-        return sum(plane.byte_count(trained_size) for plane in self.moments)
+    def short_size(self, unit: Unit) -> int:
+        """The unit begins with this many short weights."""
+        return unit.decayed_size if self.matrices.is_short else 0
 
-    def state_bytes(self, size: int, trained_size: int, element_bytes: int) -> int:
-        return self.weight_bytes(size, element_bytes) + self.moment_bytes(trained_size)
+    def moment_spans(self, unit: Unit) -> dict[Plane, slice]:
+        """Each plane of moments, with the parameters that it runs along. Matrices and vectors may share one."""
+        spans = dict.fromkeys(self.matrices.moments, slice(0, unit.decayed_size))
+        for plane in FP32_ENCODING.moments:
+            spans[plane] = slice(0 if plane in spans else unit.decayed_size, unit.trained_size)
+        return spans
+
+    def weight_bytes(self, unit: Unit, element_bytes: int) -> int:
+        others = FP32_ENCODING.weight_bytes(unit.size - unit.decayed_size, element_bytes)
+        return self.matrices.weight_bytes(unit.decayed_size, element_bytes) + others
+
+    def moment_bytes(self, unit: Unit) -> int:
+        vectors = FP32_ENCODING.moment_bytes(unit.trained_size - unit.decayed_size)
+        return self.matrices.moment_bytes(unit.decayed_size) + vectors
+
+    def state_bytes(self, unit: Unit, element_bytes: int) -> int:
+        return self.weight_bytes(unit, element_bytes) + self.moment_bytes(unit)
 
     def uploaded_size(self, unit: Unit, element_bytes: int) -> int:
         """The values that the device gets: `working`, and in bf16 the vectors' remainders."""
@@ -59,7 +110,5 @@ class StateFormat:
         return remainders + unit.size
 
 
-FORMATS = {
-    "full": StateFormat("full", rule="adamw", moments=(Plane("first_moment", "F32"), Plane("second_moment", "F32"))),
-}
+FORMATS = {"full": StateFormat("full", FP32_ENCODING), "compact": StateFormat("compact", COMPACT_ENCODING)}
 DEFAULT_FORMAT = FORMATS["full"]

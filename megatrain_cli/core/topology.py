@@ -46,10 +46,10 @@ class Topology:
 
 @lru_cache(16)
 def owners_of(layout: ModelLayout, machines: int, state_format: StateFormat) -> dict[Unit, int]:
-    """The machine that has each unit's fp32 weights and moments. Layers alternate, so that all update at once."""
+    """The machine that has each unit's exact weights and moments. Layers alternate, so that all update at once."""
     loads = [0] * machines
     owners = {}
     for unit in (*layout.host_units, *layout.ends, *layout.calls_of):
         owners[unit] = loads.index(min(loads))
-        loads[owners[unit]] += state_format.state_bytes(unit.size, unit.trained_size, FP32_BYTES)
+        loads[owners[unit]] += state_format.state_bytes(unit, FP32_BYTES)
     return owners

@@ -1,8 +1,9 @@
-"""Applies a state's update rule to its planes, on the host or on the device."""
+"""Applies a state's update rules to its planes, on the host or on the device."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +11,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatrain_cli.core.buffers import UPDATE_PIECE_SIZE
-from megatrain_cli.core.layout import ALIGNMENT, Unit
-from megatrain_cli.core.state_format import span_in_groups
+from megatrain_cli.core.layout import ALIGNMENT
+from megatrain_cli.core.state_format import FP32_ENCODING, Encoding, span_in_groups
 from megatrain_cli.hardware.compiler import Compiler, vary
 from megatrain_cli.optim.rules import Hyperparameters, rule_of
 from megatrain_cli.recipe.schema import OptimizerSettings
-from megatrain_cli.state.unit_state import DeviceState, UnitState
+from megatrain_cli.state.unit_state import DeviceState, UnitState, Values
 
 _COMPILED_PIECE_SIZE = 2**30  # within the 32-bit indices that the kernel is compiled with
+
+
+class _Run(NamedTuple):
+    """Parameters of a unit that one call of a rule can update."""
+
+    span: slice
+    encoding: Encoding
+    hyper: Hyperparameters
+    position: int  # of the first, among all of the model's values
 
 
 def hyperparameters(settings: OptimizerSettings, step: int, lr: float, gradient_scale: float) -> Hyperparameters:
@@ -36,55 +46,62 @@ def on_host(
     """Updates the state from `start` that this piece of gradient covers. The weights must go before the moments."""
     stop = start + len(gradient)
     assert start % ALIGNMENT == stop % ALIGNMENT == 0 and stop <= state.unit.trained_size, "kernels check no bounds"
-    rule = rule_of(state.state_format)
-    unread = gradient[:0]  # of the weights' dtype
-    for span, span_hyper in _by_decay(state.unit, start, stop, hyper):
-        working = state.working[span] if weights else unread
-        remainder = None
-        if state.remainder is not None:
-            remainder = state.remainder[span] if weights else unread
-        held = {plane: values[span_in_groups(span, plane.group)] for plane, values in state.moments.items()}
+    for span, encoding, span_hyper, position in _runs(state, start, stop, hyper):
+        rule = rule_of(encoding)
+        remainders = state.short_remainder if encoding.is_short else state.remainder
+        working = _read(state.working, span, weights)
+        remainder = None if remainders is None else _read(remainders, span, weights)
+        held = {plane: state.moments[plane][span_in_groups(span, plane.group)] for plane in encoding.moments}
         piece = gradient[span.start - start : span.stop - start]
         coefficients = rule.coefficients(span_hyper)
-        rule.on_host(working, remainder, tuple(held.values()), piece, coefficients, weights, moments, 0)
+        rule.on_host(working, remainder, tuple(held.values()), piece, coefficients, weights, moments, position)
         # What came from the disk is a copy. numpy skips an assignment of memory to itself.
         if weights:
             state.working[span] = working
-            if state.remainder is not None and remainder is not None:
-                state.remainder[span] = remainder
+            if remainders is not None and remainder is not None:
+                remainders[span] = remainder
         if moments:
-            for plane, values in state.moments.items():
-                values[span_in_groups(span, plane.group)] = held[plane]
+            for plane, values in held.items():
+                state.moments[plane][span_in_groups(span, plane.group)] = values
+
+
+def _read(values: Values, span: slice, wanted: bool) -> NDArray[Any]:
+    return values[span] if wanted else np.empty(0, values.dtype)
 
 
 def on_device(state: DeviceState, gradient: Tensor, hyper: Hyperparameters, compiler: Compiler) -> None:
-    rule = rule_of(state.state_format)
-
-    def update_span(span: slice, coefficients: Tensor, kernel: Callable[..., None]) -> None:
+    def update(run: _Run, coefficients: Tensor, kernel: Callable[..., None]) -> None:
+        remainders = state.short_remainder if run.encoding.is_short else state.remainder
         # Uncompiled, each operation makes a temporary.
-        size = UPDATE_PIECE_SIZE if kernel is rule.on_device else _COMPILED_PIECE_SIZE
-        for start in range(span.start, span.stop, size):
-            cut = partial(_cut, slice(start, min(start + size, span.stop)))
-            remainder = None if state.remainder is None else cut(state.remainder.tensor)
-            moments = tuple(cut(values.tensor, plane.group) for plane, values in state.moments.items())
-            position = torch.full((), 0, dtype=torch.int64, device=gradient.device)
-            kernel(cut(state.working.tensor), remainder, moments, cut(gradient), coefficients, position)
+        size = UPDATE_PIECE_SIZE if kernel is rule_of(run.encoding).on_device else _COMPILED_PIECE_SIZE
+        for start in range(run.span.start, run.span.stop, size):
+            span = slice(start, min(start + size, run.span.stop))
+            working = _alone(state.working.part(span))
+            remainder = None if remainders is None else _alone(remainders.part(span))
+            planes = (state.moments[plane].part(span_in_groups(span, plane.group)) for plane in run.encoding.moments)
+            position = torch.full((), run.position + start - run.span.start, dtype=torch.int64, device=gradient.device)
+            kernel(working, remainder, tuple(map(_alone, planes)), _alone(gradient[span]), coefficients, position)
 
-    for span, span_hyper in _by_decay(state.unit, 0, state.unit.trained_size, hyper):
+    for run in _runs(state, 0, state.unit.trained_size, hyper):
+        rule = rule_of(run.encoding)
         # As a tensor, or each step's values would be compiled in.
-        coefficients = torch.from_numpy(np.array(rule.coefficients(span_hyper))).to(gradient.device, non_blocking=True)
-        compiler.run(rule.on_device, partial(update_span, span, coefficients))
+        coefficients = torch.from_numpy(np.array(rule.coefficients(run.hyper))).to(gradient.device, non_blocking=True)
+        compiler.run(rule.on_device, partial(update, run, coefficients))
 
 
-def _cut(span: slice, whole: Tensor, group: int = 1) -> Tensor:
+def _alone(part: Tensor) -> Tensor:
     # Detached, or the compiler would also look at the size of the tensor that it is a view of.
-    return vary(whole[span_in_groups(span, group)].detach(), 0)
+    return vary(part.detach(), 0)
 
 
-def _by_decay(unit: Unit, start: int, stop: int, hyper: Hyperparameters) -> Iterator[tuple[slice, Hyperparameters]]:
-    """Cuts a span where the unit's weight decay ends."""
-    boundary = min(max(unit.decayed_size, start), stop)
-    if start < boundary:
-        yield slice(start, boundary), hyper
-    if boundary < stop:
-        yield slice(boundary, stop), hyper._replace(weight_decay=0.0)
+def _runs(state: UnitState, start: int, stop: int, hyper: Hyperparameters) -> Iterator[_Run]:
+    """Cuts a span where the unit's matrices end, and where a shard goes on from another place in the model."""
+    matrices_end = state.unit.decayed_size
+    cuts = {cut for cut in (matrices_end, *(origin.offset for origin in state.origins)) if start < cut < stop}
+    for first, last in pairwise(sorted({start, *cuts, stop})):
+        origin = max(origin for origin in state.origins if origin.offset <= first)
+        position = origin.position + first - origin.offset
+        if first < matrices_end:
+            yield _Run(slice(first, last), state.state_format.matrices, hyper, position)
+        else:
+            yield _Run(slice(first, last), FP32_ENCODING, hyper._replace(weight_decay=0.0), position)

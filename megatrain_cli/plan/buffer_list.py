@@ -169,8 +169,8 @@ def unit_buffers(
         listed = [weights_only]
         if owned:  # the format cuts these bytes into planes
             listed = [
-                Buffer("weights", STATE, tier, state_format.weight_bytes(part.size, job.element_bytes), "U8"),
-                Buffer("moments", STATE, moments_tier, state_format.moment_bytes(part.trained_size), "U8"),
+                Buffer("weights", STATE, tier, state_format.weight_bytes(part, job.element_bytes), "U8"),
+                Buffer("moments", STATE, moments_tier, state_format.moment_bytes(part), "U8"),
             ]
         if owned and not unit.stays_on_host:  # such a table has the "row sums" instead
             if splits_steps or unit in job.layout.repeated or (shards and part in shards.tied_units):

@@ -120,9 +120,9 @@ class Job:
         plain = plain and not any(map(self.selects_keys, self.layout.layers_by_kind))
         return Capabilities.resolve(self.device, self.layout, self.element_bytes, plain_attention=plain)
 
-    @property
+    @cached_property
     def state_bytes(self) -> int:
-        return self.state_format.state_bytes(self.layout.size, self.layout.trained_size, self.element_bytes)
+        return sum(self.state_format.state_bytes(unit, self.element_bytes) for unit in self.layout.units)
 
     @property
     def keeps_attention_scores(self) -> bool:

@@ -60,7 +60,7 @@ class Allocation:
         advance = counter(runtime.report, "Reserving memory", job.state_bytes)
         for unit in job.layout.units:
             self._add_unit(unit, plan.placement)
-            advance(job.state_format.state_bytes(unit.size, unit.trained_size, job.element_bytes))
+            advance(job.state_format.state_bytes(unit, job.element_bytes))
         buffers = device_buffers(job, plan.placement) + host_buffers(job, plan.placement)
         self.tensors = allocate_buffers(buffers, runtime.device, runtime.memory)
 
@@ -84,12 +84,11 @@ class Allocation:
                 self._add_gradient(part, buffer)
             if buffer := buffers.get("reference"):
                 references[part] = self._state(part, buffer, moments=None)
+        shards = None if unit in states else groups or shard_vocabulary(job.layout, unit, placement.part_size)
         for whole, parts in ((self.model_state, states), (self.reference, references)):
-            if unit in parts:
-                whole[unit] = parts[unit]
-            elif parts:
-                shards = groups or shard_vocabulary(job.layout, unit, placement.part_size)
-                whole[unit] = unit_state.ShardedState(unit, shards, parts)
+            if parts:
+                whole[unit] = parts[unit] if shards is None else unit_state.ShardedState(unit, shards, parts)
+        self.model_state[unit].begin_at(job.layout.position_of[unit])
 
     def _state(self, unit: Unit, weights: Buffer, moments: Buffer | None) -> unit_state.UnitState:
         """The state cuts its buffers into planes by itself, as its format says."""

@@ -3,8 +3,8 @@
 The host's threads see a plane as a numpy array, since every torch call gives up the GIL and may start more threads.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -55,15 +55,19 @@ def _bf16_as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class DeviceValues:
-    """A tensor on the device. No step may be changing it while the host reads or writes."""
+    """A tensor on the device, which begins at the index `start`. No step may be changing it while the host is at it."""
 
-    def __init__(self, tensor: torch.Tensor, device: Device) -> None:
+    def __init__(self, tensor: torch.Tensor, device: Device, start: int = 0) -> None:
         self.tensor = _bf16_as_bits(tensor)
         self.dtype = as_array(torch.empty(0, dtype=tensor.dtype)).dtype
         self._stream = device.files
+        self._start = start
+
+    def part(self, span: slice) -> torch.Tensor:
+        return self.tensor[span.start - self._start : span.stop - self._start] if self._start else self.tensor[span]
 
     def __getitem__(self, span: slice, /) -> NDArray[Any]:
-        part = self.tensor[span]
+        part = self.part(span)
         values = np.empty(len(part), self.dtype)
         with self._stream.active():
             torch.from_numpy(values).copy_(part)
@@ -71,7 +75,7 @@ class DeviceValues:
 
     def __setitem__(self, span: slice, values: NDArray[Any], /) -> None:
         with self._stream.active():
-            self.tensor[span].copy_(torch.from_numpy(values.astype(self.dtype)))
+            self.part(span).copy_(torch.from_numpy(values.astype(self.dtype)))
 
 
 class DiskValues:
@@ -132,26 +136,43 @@ class SplicedValues:
                 yield segment.values, slice(first + shift, last + shift), slice(first - span.start, last - span.start)
 
 
+class Origin(NamedTuple):
+    """From `offset` in a unit up to its next origin, the values are the model's from `position` on."""
+
+    offset: int
+    position: int
+
+
 class UnitState:
-    """One unit's fp32 weights, and its moments. `working` holds the weights in the arithmetic's dtype.
+    """One unit's weights, and its moments. `working` holds the weights in the arithmetic's dtype.
 
     For fp32 that is the weights themselves. For bf16, each weight is split in two 16-bit planes: `working` is the
     weight rounded to bf16, and `remainder` is what must be added to its bits to get the fp32 weight back. So there is
     no third copy, and no cast before the arithmetic.
+
+    The first `short_size` weights have a low byte of zero, so `short_remainder` keeps only their remainders' top byte.
+    Every plane is indexed from the start of the unit, even one that begins later.
     """
 
     # What the device gets, unless the state lives there: the vectors' remainders, if any, and then `working`.
     uploaded: HostTensor | None = None
     on_disk = False  # in any part
     owner = 0  # the machine that saves the unit, and off the device updates it
+    origins: Sequence[Origin] = (Origin(0, 0),)  # so that random rounding does not depend on how the unit was cut
     working: Values
     remainder: Values | None = None
-    moments: Mapping[Plane, Values] = {}  # they end where the unit's trained part does
+    short_remainder: Values | None = None
+    moments: Mapping[Plane, Values] = {}  # each covers its span of the format's `moment_spans`
 
     def __init__(self, unit: Unit, dtype: torch.dtype, state_format: StateFormat = DEFAULT_FORMAT) -> None:
         self.unit = unit
         self.dtype = dtype
         self.state_format = state_format
+        self.short_size = state_format.short_size(unit)
+
+    def begin_at(self, position: int) -> None:
+        """Notes the index of the unit's first value among all of the model's."""
+        self.origins = (Origin(0, position),)
 
     def weights(self, uploaded: torch.Tensor | None) -> list[torch.Tensor]:
         """The tensors on the device, in the order of `unit.tensors`. Takes its copy of `uploaded`, if there is one."""
@@ -160,23 +181,40 @@ class UnitState:
         return _weights_in(self.unit, uploaded[-size:], None if self.remainder is None else uploaded[:-size])
 
     def write(self, start: int, weights: NDArray[np.float32]) -> None:
-        span = slice(start, start + len(weights))
+        """Short weights are rounded to the nearest, with ties away from zero."""
+        count = min(max(0, self.short_size - start), len(weights))
+        if count:
+            bits = weights[:count].view(np.int32) + np.int32(0x80)
+            bits &= ~0xFF
+            self._write_working(start, bits)
+            if self.short_remainder is not None:
+                self.short_remainder[start : start + count] = bits >> 8
+        if count < len(weights):
+            bits = weights[count:].view(np.int32)
+            self._write_working(start + count, bits)
+            if self.remainder is not None:
+                self.remainder[start + count : start + len(weights)] = bits
+
+    def _write_working(self, start: int, bits: NDArray[np.int32]) -> None:
+        span = slice(start, start + len(bits))
         if self.remainder is None:
-            self.working[span] = weights
+            self.working[span] = bits.view(np.float32)
             return
-        bits = weights.view(np.int32)
         # Ties round away from zero. Rounding them to even would need a remainder of +32768, which int16 lacks.
         rounded = bits + np.int32(0x8000)
         rounded >>= 16
         self.working[span] = rounded
-        self.remainder[span] = bits
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         if self.remainder is None:
             return self.working[start:stop].copy()
         bits = self.working[start:stop].astype(np.int32)
         bits <<= 16
-        bits += self.remainder[start:stop]
+        boundary = min(max(start, self.short_size), stop)
+        if start < boundary and self.short_remainder is not None:
+            bits[: boundary - start] += np.left_shift(self.short_remainder[start:boundary], 8, dtype=np.int32)
+        if boundary < stop:
+            bits[boundary - start :] += self.remainder[boundary:stop]
         return bits.view(np.float32)
 
 
@@ -195,19 +233,27 @@ class HostState(UnitState):
         of_moments = of_moments or memory
         self.on_disk = isinstance(memory, DiskMemory) or isinstance(of_moments, DiskMemory)
         if dtype == torch.bfloat16:
+            short = self.short_size
+            if state_format.matrices.is_short:
+                self.short_remainder = as_array(memory.zeros(short, torch.int8))
             # The remainders come first, and end with the vectors', so that one copy uploads those and `working`.
-            planes = memory.zeros(unit.vectors.stop + unit.size, dtype, pin_from=_pinned(unit, unit.vectors.start))
-            self.uploaded = planes[unit.vectors.start :]
+            first_uploaded = unit.vectors.start - short
+            planes = memory.zeros(unit.vectors.stop - short + unit.size, dtype, pin_from=_pinned(unit, first_uploaded))
+            self.uploaded = planes[first_uploaded:]
             frozen = as_array(memory.zeros(unit.size - unit.vectors.stop, torch.int16))  # the frozen matrices'
-            first = Segment(slice(0, unit.vectors.stop), as_array(planes))
+            first = Segment(slice(short, unit.vectors.stop), as_array(planes))
             self.remainder = SplicedValues([first, Segment(slice(unit.vectors.stop, unit.size), frozen)], frozen.dtype)
         else:
             self.uploaded = memory.zeros(unit.size, dtype, pin_from=_pinned(unit, 0))
         self.working = as_array(self.uploaded[-unit.size :])
-        self.moments = {
-            plane: as_array(of_moments.zeros(plane.length(unit.trained_size), TORCH_DTYPES[plane.dtype]))
-            for plane in state_format.moments
-        }
+        spans = state_format.moment_spans(unit)
+        self.moments = {plane: _new_plane(plane, span, of_moments) for plane, span in spans.items()}
+
+
+def _new_plane(plane: Plane, parameters: slice, memory: Memory) -> Values:
+    span = span_in_groups(parameters, plane.group)
+    values = as_array(memory.zeros(span.stop - span.start, TORCH_DTYPES[plane.dtype]))
+    return SplicedValues([Segment(span, values)], values.dtype) if span.start else values
 
 
 class DeviceState(UnitState):
@@ -215,25 +261,30 @@ class DeviceState(UnitState):
 
     working: DeviceValues
     remainder: DeviceValues | None
+    short_remainder: DeviceValues | None
     moments: Mapping[Plane, DeviceValues]
 
     def __init__(
         self, unit: Unit, dtype: torch.dtype, device: Device, state_format: StateFormat = DEFAULT_FORMAT
     ) -> None:
-        def zeros(size: int, dtype: torch.dtype) -> DeviceValues:
-            return DeviceValues(torch.zeros(size, dtype=dtype, device=device.torch), device)
+        def zeros(span: slice, dtype: torch.dtype) -> DeviceValues:
+            tensor = torch.zeros(span.stop - span.start, dtype=dtype, device=device.torch)
+            return DeviceValues(tensor, device, span.start)
 
         super().__init__(unit, dtype, state_format)
-        self.working = zeros(unit.size, dtype)
+        self.working = zeros(slice(0, unit.size), dtype)
         if dtype == torch.bfloat16:
-            self.remainder = zeros(unit.size, torch.int16)
+            self.remainder = zeros(slice(self.short_size, unit.size), torch.int16)
+            if state_format.matrices.is_short:
+                self.short_remainder = zeros(slice(0, self.short_size), torch.int8)
         self.moments = {
-            plane: zeros(plane.length(unit.trained_size), TORCH_DTYPES[plane.dtype]) for plane in state_format.moments
+            plane: zeros(span_in_groups(span, plane.group), TORCH_DTYPES[plane.dtype])
+            for plane, span in state_format.moment_spans(unit).items()
         }
         device.synchronize()  # another stream fills them
 
     def weights(self, uploaded: torch.Tensor | None) -> list[torch.Tensor]:
-        remainders = None if self.remainder is None else self.remainder.tensor[self.unit.vectors]
+        remainders = None if self.remainder is None else self.remainder.part(self.unit.vectors)
         return _weights_in(self.unit, self.working.tensor.view(self.dtype), remainders)
 
 
@@ -272,22 +323,34 @@ class ShardedState(UnitState):
         self.shards = shards
         self.states = states
         self.owner = rest.owner
-        self.working = self._spliced({shard: state.working for shard, state in states.items()})
-        if remainders := {shard: state.remainder for shard, state in states.items() if state.remainder is not None}:
-            self.remainder = self._spliced(remainders)
+        whole = slice(0, unit.size)
+        self.working = self._spliced(lambda state: state.working, whole)
+        if rest.remainder is not None:
+            self.remainder = self._spliced(lambda state: state.remainder, slice(self.short_size, unit.size))
+        if rest.short_remainder is not None:
+            self.short_remainder = self._spliced(lambda state: state.short_remainder, slice(0, self.short_size))
+        # Off the unit's owner there are none.
+        spans = self.state_format.moment_spans(unit) if rest.moments else {}
+        self.moments = {plane: self._spliced_moments(plane, span) for plane, span in spans.items()}
 
-    @cached_property  # the self-check never asks, and its tiny shards may begin within a group
-    def moments(self) -> Mapping[Plane, Values]:  # type: ignore[override]
-        return {
-            plane: self._spliced({shard: state.moments[plane] for shard, state in self.states.items()}, plane.group)
-            for plane in self.states[self.shards.rest].moments
-        }
+    def begin_at(self, position: int) -> None:
+        origins: dict[Unit, list[Origin]] = defaultdict(list)
+        for place in self.shards.places:
+            origins[place.unit].append(Origin(place.offset, position + place.start))
+        for unit, of_unit in origins.items():
+            self.states[unit].origins = of_unit
 
-    def _spliced(self, planes: Mapping[Unit, Values], group: int = 1) -> Values:
+    def _spliced_moments(self, plane: Plane, parameters: slice) -> Values:
+        return self._spliced(lambda state: state.moments[plane], parameters, plane.group)
+
+    def _spliced(self, plane_of: Callable[[UnitState], Values | None], parameters: slice, group: int = 1) -> Values:
+        """One plane of all the shards, which runs along these parameters of the whole unit."""
+        planes = {unit: values for unit, state in self.states.items() if (values := plane_of(state)) is not None}
         segments = []
         for place in self.shards.places:
-            span = span_in_groups(slice(place.start, place.start + place.size), group)
-            segments.append(Segment(span, planes[place.unit], place.offset // group))
+            if parameters.start <= place.start < parameters.stop:
+                span = span_in_groups(slice(place.start, place.start + place.size), group)
+                segments.append(Segment(span, planes[place.unit], place.offset // group))
         return SplicedValues(segments, planes[self.shards.rest].dtype)
 
 

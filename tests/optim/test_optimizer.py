@@ -103,7 +103,7 @@ def test_the_device_updates_as_the_host_does(monkeypatch, device, dtype, compile
     opened.synchronize()
     tolerance = {"rtol": 0, "atol": 0} if device == "cuda" and not compile else {"rtol": 2e-6, "atol": 2e-7}
     np.testing.assert_allclose(on_device.read(0, 1536), on_host.read(0, 1536), **tolerance)
-    second = on_host.state_format.moments[1]
+    second = on_host.state_format.matrices.moments[1]
     np.testing.assert_allclose(on_device.moments[second][:], on_host.moments[second], **tolerance)
     np.testing.assert_allclose(working_of(on_device).float(), on_device.read(0, 1536), rtol=2**-8)
 

@@ -1,11 +1,11 @@
-"""Update rules. Each is a module with the functions of `UpdateRule`, which a state format names as its `rule`."""
+"""Update rules. Each is a module with the functions of `UpdateRule`, which an `Encoding` names as its `rule`."""
 
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
 
 from torch import Tensor
 
-from megatrain_cli.core.state_format import StateFormat
+from megatrain_cli.core.state_format import Encoding
 
 
 class Hyperparameters(NamedTuple):
@@ -23,7 +23,7 @@ class Hyperparameters(NamedTuple):
 class UpdateRule(Protocol):
     """Updates planes in place, for a run of whole blocks of ALIGNMENT parameters.
 
-    `working` and `remainder` are the weights, as in `UnitState`. `moments` are in the format's order. Planes of bf16
+    `working` and `remainder` are the weights, as in `UnitState`. `moments` are in the encoding's order. Planes of bf16
     come as int16. Zeros with a gradient of zero must stay zeros, since they fill the gaps between tensors.
     `position` is the index of the run's first value among all of the model's, whatever the plan, ranks and threads.
     """
@@ -59,5 +59,5 @@ class UpdateRule(Protocol):
         """The same in torch, which may be compiled. `position` is an int64 scalar, or it would be compiled in."""
 
 
-def rule_of(state_format: StateFormat) -> UpdateRule:
-    return cast(UpdateRule, import_module(f"{__name__}.{state_format.rule}"))
+def rule_of(encoding: Encoding) -> UpdateRule:
+    return cast(UpdateRule, import_module(f"{__name__}.{encoding.rule}"))

@@ -145,11 +145,11 @@ def _transient_host_bytes(job: Job, budgets: Budgets, placement: Placement, held
     probing = 0
     if budgets.on_gpu:  # before anything is held
         probed = buffers.PROBE_PARAMETERS
-        optimizer_probe = job.state_format.state_bytes(probed, probed, job.element_bytes) + job.element_bytes * probed
+        optimizer_probe = job.state_format.matrices.state_bytes(probed, job.element_bytes) + job.element_bytes * probed
         probing = ranks * (optimizer_probe + 3 * buffers.PROBE_BYTES) - held
     # The threads that load and that save each hold a few pieces, unless the whole model is smaller.
     loading = min(32 * MIB * min(budgets.cores, 32), 4 * FP32_BYTES * job.layout.size)
-    whole_state = job.state_format.state_bytes(job.layout.size, job.layout.size, job.element_bytes)
+    whole_state = job.state_format.matrices.state_bytes(job.layout.size, job.element_bytes)
     saving = min(384 * MIB, 64 * MIB + whole_state) if job.saves else 0
     training = library_bytes(budgets, job.compiled) + _staging_bytes(job, budgets, placement)
     training += gathering_bytes(job, placement.pass_tokens, budgets.cores)
@@ -171,9 +171,11 @@ def _staging_bytes(job: Job, budgets: Budgets, placement: Placement) -> int:
     # What the disk's threads hold counts twice, for what malloc holds on to.
     updating = min(buffers.DISK_THREADS * buffers.DISK_PIECE_SIZE, trained)
     if placement.moments_on_disk:
-        total += 2 * job.state_format.moment_bytes(updating)
+        total += 2 * job.state_format.matrices.moment_bytes(updating)
     if placement.weights_on_disk:
-        total += 2 * (job.state_format.weight_bytes(updating, job.element_bytes) + job.element_bytes * updating)
+        total += 2 * (
+            job.state_format.matrices.weight_bytes(updating, job.element_bytes) + job.element_bytes * updating
+        )
         if job.topology.machines > 1:
             total += buffers.EXCHANGE_PIECE_BYTES
     if job.topology.over_gloo and budgets.on_gpu:  # its pinned buffers come in powers of two, and stay

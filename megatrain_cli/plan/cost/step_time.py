@@ -287,7 +287,7 @@ def _with_disk(
     (with_weights,) = totals_of(job, placement, coldest[: placement.weights_on_disk], machines=1)
     (with_moments,) = totals_of(job, placement, coldest[: placement.moments_on_disk], machines=1)
     updated = with_weights.updated_size // machines
-    weights = job.state_format.weight_bytes(updated, job.element_bytes)
+    weights = job.state_format.matrices.weight_bytes(updated, job.element_bytes)
     moments = with_moments.moments // machines
     gradients = job.element_bytes * updated if job.clipping else 0
     sums = FP32_BYTES * updated * (passes - 1)
