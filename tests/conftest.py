@@ -58,7 +58,7 @@ def whole_gpu():
 @pytest.fixture(autouse=True)
 def unmeasured_rates(monkeypatch):
     """Measuring would add seconds to each run on a GPU. A run in a process of its own still measures."""
-    monkeypatch.setattr(planning, "measure_rates", lambda _, dtype, _report: default_gpu.RATES[dtype.itemsize])
+    monkeypatch.setattr(planning, "measure_rates", lambda _, dtype, *_rest: default_gpu.RATES[dtype.itemsize])
 
 
 @pytest.fixture(autouse=True)

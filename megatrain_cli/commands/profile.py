@@ -11,6 +11,7 @@ import psutil
 from megatrain_cli.checkpoint.disk_io import free_bytes, nearest_existing
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.core.rates import Rates
+from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError, StepInterrupted
 from megatrain_cli.events import Notice, Progress, Report
@@ -82,7 +83,7 @@ def profile_recipe(
         export_index = setup.expected_export_index()
         job = job_of(setup, compiled, imagined or device.is_gpu)
         precision = native_precision(device, report) if imagined else setup.precision
-        hardware, rates = _measure_machine(device, precision, recipe.output.dir, report)
+        hardware, rates = _measure_machine(device, precision, recipe.output.dir, report, job.state_format)
         if imagined:
             budgets = _with_a_gpu(budgets, recipe.resources)
             rates = default_gpu.RATES[job.element_bytes]
@@ -163,12 +164,14 @@ def _with_a_gpu(budgets: Budgets, settings: ResourceSettings) -> Budgets:
     )
 
 
-def _measure_machine(device: Device, precision: Precision, run_folder: Path, report: Report) -> tuple[Hardware, Rates]:
+def _measure_machine(
+    device: Device, precision: Precision, run_folder: Path, report: Report, state_format: StateFormat = DEFAULT_FORMAT
+) -> tuple[Hardware, Rates]:
     def progress(done: int) -> None:
         report(Progress("Measuring this machine", done, 3, unit="parts"))
 
     progress(0)
-    rates = measure_rates(device, DTYPES[precision], report)
+    rates = measure_rates(device, DTYPES[precision], report, state_format)
     progress(1)
     pinned = astuple(rates.link) if rates.link else (None, None, None)
     pageable = (None, None, None)

@@ -1,9 +1,11 @@
 """A layer whose stacked experts travel in groups: shards that each hold a run of experts, and one unit for the rest."""
 
+import math
 from functools import lru_cache
 
 from megatrain_cli.core.layout import ExpertBlock, ModelLayout, Unit
 from megatrain_cli.core.shards import Shard, Shards, rest_of, runs_of, shard_of
+from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 
 # The most values in a group, for each size that a plan may have. Larger ones keep the link busier.
 GROUP_SIZES = (2**28, 2**26)
@@ -11,18 +13,29 @@ GROUP_SIZES = (2**28, 2**26)
 _MOST_PAIRS = 16384
 
 
-def group_choices(layout: ModelLayout) -> list[int]:
+def group_choices(layout: ModelLayout, state_format: StateFormat = DEFAULT_FORMAT) -> list[int]:
     """The numbers of experts in a group that are worth trying, from the largest. Small blocks have none."""
     if not layout.expert_blocks:
         return []
     block = max(layout.expert_blocks.values(), key=lambda block: block.size)
-    fitting = (max(1, size * block.count // block.size) for size in GROUP_SIZES)
-    return list(dict.fromkeys(_evenly(block.count, most) for most in fitting if most < block.count))
+    step = _least_group(layout, state_format)
+    fitting = (step * max(1, size * block.count // block.size // step) for size in GROUP_SIZES)
+    return list(dict.fromkeys(_evenly(block.count, most, step) for most in fitting if most < block.count))
 
 
-def _evenly(count: int, most: int) -> int:
+def _least_group(layout: ModelLayout, state_format: StateFormat) -> int:
+    """The fewest experts that end where their state can be cut. Values that share a scale must stay together."""
+    least = 1
+    for block in layout.expert_blocks.values():
+        for stack in block.stacks:
+            sharing = state_format.encoding_of(stack).group
+            least = math.lcm(least, sharing // math.gcd(sharing, stack.size // block.count))
+    return least
+
+
+def _evenly(count: int, most: int, step: int) -> int:
     """A number near `most` that divides `count`, if there is one. A shorter last group would be compiled apart."""
-    return next((number for number in range(most, most // 2, -1) if count % number == 0), most)
+    return next((number for number in range(most, most // 2, -step) if count % number == 0), most)
 
 
 def pairs_at_once(micro_batch_tokens: int, experts_per_token: int) -> int:

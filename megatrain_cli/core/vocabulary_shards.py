@@ -17,6 +17,7 @@ class VocabularyShards(Shards):
 
 
 def _rows_in_a_shard(table: Table, shard_size: int) -> int:
+    """A multiple of ALIGNMENT, so that compact state is cut between its groups. Only the self-check's are fewer."""
     rows = max(1, shard_size // table.width)
     return min(table.height, rows // ALIGNMENT * ALIGNMENT or rows)
 

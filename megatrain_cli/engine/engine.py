@@ -57,12 +57,20 @@ class Engine:
     """Runs the passes of a step. It allocates all that the plan lists, and starts the optimizer."""
 
     def __init__(
-        self, streamed_model: StreamedModel, job: Job, plan: Plan, settings: OptimizerSettings, runtime: Runtime
+        self,
+        streamed_model: StreamedModel,
+        job: Job,
+        plan: Plan,
+        settings: OptimizerSettings,
+        runtime: Runtime,
+        seed: int = 0,
     ) -> None:
         layout = streamed_model.layout
         placement = plan.placement
         self.allocation = Allocation(job, plan, runtime)
-        self.optimizer = Optimizer(settings, self.allocation, runtime, rereads_moments=placement.rereads_moments)
+        self.optimizer = Optimizer(
+            settings, self.allocation, runtime, rereads_moments=placement.rereads_moments, seed=seed
+        )
         runtime.cleanup.callback(self.optimizer.close)
         runtime.cleanup.callback(runtime.copy_engine.close)  # first, since its threads may wait for the optimizer's
         reducer = runtime.cleanup.enter_context(closing(RankReducer(runtime.ranks, runtime.device)))

@@ -30,8 +30,10 @@ class _Run(NamedTuple):
     position: int  # of the first, among all of the model's values
 
 
-def hyperparameters(settings: OptimizerSettings, step: int, lr: float, gradient_scale: float) -> Hyperparameters:
-    return Hyperparameters(step, lr, settings.betas, settings.eps, settings.weight_decay, gradient_scale)
+def hyperparameters(
+    settings: OptimizerSettings, step: int, lr: float, gradient_scale: float, seed: int = 0
+) -> Hyperparameters:
+    return Hyperparameters(step, lr, settings.betas, settings.eps, settings.weight_decay, gradient_scale, seed)
 
 
 def on_host(

@@ -58,9 +58,10 @@ class Optimizer:
     """
 
     def __init__(
-        self, settings: OptimizerSettings, allocation: Allocation, runtime: Runtime, *, rereads_moments: bool
+        self, settings: OptimizerSettings, allocation: Allocation, runtime: Runtime, *, rereads_moments: bool, seed: int
     ) -> None:
         self._settings = settings
+        self._seed = seed
         self._clipping = settings.max_grad_norm is not None
         self._gradients = allocation.gradients
         self._row_sums: dict[Unit, RowSums] = {}  # in their place, for the tables on the host
@@ -171,7 +172,8 @@ class Optimizer:
 
     def _settle(self, gradient_scale: float) -> None:
         updates = self._step - self._skipped_steps
-        self._hyper.set_result(apply_rule.hyperparameters(self._settings, updates, self._lr, gradient_scale))
+        hyper = apply_rule.hyperparameters(self._settings, updates, self._lr, gradient_scale, self._seed)
+        self._hyper.set_result(hyper)
 
     def latest_update(self, unit: Unit) -> Update | None:
         """What must be waited for before a host unit's weights are read."""

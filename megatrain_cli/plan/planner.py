@@ -198,7 +198,7 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughl
 def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: int, roughly: bool) -> Plan:
     plans: list[Plan] = []
     ranking = Ranking(job, budgets, rates) if rates else None
-    group_sizes = (0, *group_choices(job.layout)) if job.shards_experts else (0,)
+    group_sizes = (0, *group_choices(job.layout, job.state_format)) if job.shards_experts else (0,)
     part_sizes = (0, SHARD_SIZE) if job.shards_vocabulary else (0,)
     for experts_in_group, part_size in product(group_sizes, part_sizes):
         given = Placement(0, part_size=part_size, experts_in_group=experts_in_group, sampling_bytes=sampling_bytes)

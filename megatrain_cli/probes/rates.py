@@ -13,6 +13,7 @@ import torch
 from megatrain_cli.core.buffers import EXCHANGE_PIECE_BYTES, PROBE_BYTES, PROBE_PARAMETERS
 from megatrain_cli.core.layout import ALIGNMENT, lay_out
 from megatrain_cli.core.rates import ExchangeRates, LinkRates, Rates
+from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 from megatrain_cli.distributed.device_collectives import RankReducer
 from megatrain_cli.distributed.ranks import Ranks, collective
 from megatrain_cli.events import Report
@@ -140,13 +141,14 @@ def open_link_probe(device: Device, report: Report, *, pinned: bool = True) -> I
 
 
 class OptimizerProbe:
-    """Times the host's update of a stand-in unit in the default format, a share of it on each thread."""
+    """Times the host's update of a stand-in unit, a share of it on each thread."""
 
-    def __init__(self, threads: int, dtype: torch.dtype) -> None:
+    def __init__(self, threads: int, dtype: torch.dtype, state_format: StateFormat) -> None:
         memory = HostMemory(Device(), lambda _: None)
         self._threads = threads
         self._share = min(PROBE_PARAMETERS, bytes_possible() // 64) // threads // ALIGNMENT * ALIGNMENT
-        self._state = HostState(lay_out("probe", [(("probe",), (threads, self._share))]), dtype, memory)
+        unit = lay_out("probe", [(("probe",), (threads, self._share))])
+        self._state = HostState(unit, dtype, memory, state_format=state_format)
         self._gradient = as_array(memory.zeros(threads * self._share, dtype).fill_(0.01))
         self._hyper = apply_rule.hyperparameters(OptimizerSettings(), 1, 1e-5, 1.0)
         apply_rule.on_host(self._state, 0, self._gradient[:ALIGNMENT], self._hyper)  # compiles it
@@ -168,8 +170,10 @@ class OptimizerProbe:
         return updated
 
 
-def measure_rates(device: Device, dtype: torch.dtype, report: Report) -> Rates:
-    link, alone, link_busy = _link_and_optimizer(device, dtype, report)
+def measure_rates(
+    device: Device, dtype: torch.dtype, report: Report, state_format: StateFormat = DEFAULT_FORMAT
+) -> Rates:
+    link, alone, link_busy = _link_and_optimizer(device, dtype, report, state_format)
     device.free_cache()
     matmul = matmul_tflops(device, dtype)
     device.free_cache()
@@ -178,8 +182,10 @@ def measure_rates(device: Device, dtype: torch.dtype, report: Report) -> Rates:
     return Rates(link, matmul, copy, launch_seconds(device), alone, link_busy)
 
 
-def _link_and_optimizer(device: Device, dtype: torch.dtype, report: Report) -> tuple[LinkRates | None, float, float]:
-    optimizer = OptimizerProbe(device.optimizer_threads, dtype)
+def _link_and_optimizer(
+    device: Device, dtype: torch.dtype, report: Report, state_format: StateFormat
+) -> tuple[LinkRates | None, float, float]:
+    optimizer = OptimizerProbe(device.optimizer_threads, dtype, state_format)
     alone = optimizer.gparams_per_second()
     if not device.is_gpu:
         return None, alone, alone

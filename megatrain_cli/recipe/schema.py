@@ -143,6 +143,10 @@ class OptimizerSettings:
     max_grad_norm: Annotated[values.Positive | None, "Gradient clipping, by the whole model's norm."] = 1.0
     schedule: Annotated[Literal["cosine", "linear", "constant"], "The learning rate schedule after warm-up."] = "cosine"
     warmup_steps: Annotated[values.Whole, "Steps of learning rate warm-up."] = 0
+    state: Annotated[
+        Literal["full", "compact"],
+        "`compact` halves the memory, with 24-bit weights and 8-bit moments. It is not exact.",
+    ] = "full"
 
 
 @dataclass(frozen=True, kw_only=True)

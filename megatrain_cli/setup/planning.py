@@ -13,7 +13,7 @@ from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.frozen_file import count_copies, has_hard_links
 from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING
 from megatrain_cli.core.rates import Rates
-from megatrain_cli.core.state_format import DEFAULT_FORMAT
+from megatrain_cli.core.state_format import FORMATS
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import Notice, Report
@@ -71,7 +71,7 @@ def plan_run(
 ) -> Planned:
     """Measures the machine, chooses the plan and announces it. All ranks get rank 0's."""
     job, budgets, plan = check_fit(setup, compiler.enabled, disk, export_index, budgets)
-    rates = _measure_together(setup) if budgets.on_gpu else None
+    rates = _measure_together(setup, job) if budgets.on_gpu else None
     if rates is not None and job.measured:
         job = with_layers_measured(setup, job, budgets, rates, compiler, report, Meter(setup.device))
         warn_of_guesses(job, report)
@@ -118,10 +118,12 @@ def _least(budgets: list[Budgets]) -> Budgets:
     )
 
 
-def _measure_together(setup: Setup) -> Rates:
+def _measure_together(setup: Setup, job: Job) -> Rates:
     """Measures on all ranks at once, as they will compete for the host's memory. The slowest sets the pace."""
     ranks = setup.ranks
-    rates = measure_rates(setup.device, setup.dtype, lambda _: None)  # the run reports a failure to pin
+    rates = measure_rates(
+        setup.device, setup.dtype, lambda _: None, job.state_format
+    )  # the run reports a failure to pin
     machines = ranks.by_machine(rates)
     return replace(
         min(chain(*machines), key=lambda rank: rank.matmul_tflops),
@@ -169,6 +171,7 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         reference_copy=recipe.objective.spec.reference == "weights" and recipe.objective.effective_beta > 0,
         sampling=setup.decoder(on_gpu) if setup.sampling else None,
         topology=setup.topology,
+        state_format=FORMATS[recipe.optimizer.state],
         eager_experts=execution.reference,
     )
 
@@ -221,7 +224,10 @@ def disk_plan_of(setup: Setup, folder: RunFolder, resume: ResumeState, export_in
     job = DiskJob(
         settings=output,
         steps=range(resume.step + 1, setup.total_steps + 1),
-        checkpoint_bytes=export_index.checkpoint_bytes(DEFAULT_FORMAT) - frozen_bytes + small_files + metrics,
+        checkpoint_bytes=export_index.checkpoint_bytes(FORMATS[setup.recipe.optimizer.state])
+        - frozen_bytes
+        + small_files
+        + metrics,
         export_bytes=export_index.export_bytes(DTYPE_OF_SETTING.get(setup.export_dtype)) + small_files,
         download_bytes=max(0, missing) if same_disk(source.folder, folder.path) else 0,
         existing=len(resume.checkpoints),

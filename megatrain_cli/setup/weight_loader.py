@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.load import fill_from_checkpoint, fill_from_files, fill_randomly, match_to_model
-from megatrain_cli.checkpoint.native import Checkpoint
+from megatrain_cli.checkpoint.native import FULL_STATE, Checkpoint
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.core.layout import ModelLayout
@@ -136,6 +136,8 @@ class WeightLoader:
         }
         if new_rows:
             identity["new_rows"] = new_rows
+        if setup.recipe.optimizer.state != FULL_STATE:  # it may round the starting weights
+            identity["state"] = setup.recipe.optimizer.state
         return InitialWeights(identity, not self._resume.checkpoints, load)
 
     def _load_checkpoint(self, model_state: ModelState, folder: RunFolder) -> Start:

@@ -50,7 +50,9 @@ class Trainer:
         self._stop_is_asked = stop_is_asked
         runtime = _open_runtime(setup, planned, compiler, report, cleanup)
         model = setup.streamed_model
-        self._engine = Engine(model, planned.job, planned.plan, setup.recipe.optimizer, runtime)
+        self._engine = Engine(
+            model, planned.job, planned.plan, setup.recipe.optimizer, runtime, setup.recipe.train.seed
+        )
         cleanup.callback(gc.unfreeze)
         self.model_state = self._engine.allocation.model_state
         self.optimizer = self._engine.optimizer

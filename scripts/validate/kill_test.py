@@ -3,6 +3,7 @@
     python -m scripts.validate.kill_test --kills 100
     python -m scripts.validate.kill_test --kills 20 --disk    # a larger model, with state in resources.disk_dir
     python -m scripts.validate.kill_test --kills 20 --objective grpo
+    python -m scripts.validate.kill_test --kills 20 --state compact
 
 Runs on the CPU, with shuffling, warm-up and dropout on. Exits 1 at the first difference.
 """
@@ -39,7 +40,7 @@ def as_pair(row: dict[str, Any]) -> dict[str, Any]:
     return {name: {"input_ids": prompt + ids, "labels": [-100] * 4 + ids} for name, ids in answers.items()}
 
 
-def write_job(folder: Path, clipping: bool, on_disk: bool, objective: str) -> Path:
+def write_job(folder: Path, clipping: bool, on_disk: bool, objective: str, state: str) -> Path:
     torch.manual_seed(0)
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
     if on_disk:  # the state must outweigh the buffers that the disk takes
@@ -55,7 +56,13 @@ def write_job(folder: Path, clipping: bool, on_disk: bool, objective: str) -> Pa
         "data": {"path": str(folder / "rows.jsonl"), "shuffle": True},
         "objective": {"name": objective, **OBJECTIVES[objective]},
         "train": {"batch_size": 3, "epochs": 2},
-        "optimizer": {"lr": 1e-3, "warmup_steps": 4, "weight_decay": 0.1, "max_grad_norm": 1.0 if clipping else None},
+        "optimizer": {
+            "lr": 1e-3,
+            "warmup_steps": 4,
+            "weight_decay": 0.1,
+            "max_grad_norm": 1.0 if clipping else None,
+            "state": state,
+        },
         "resources": {"device": "cpu"},
         "output": {"checkpoint_every": 2},
     }
@@ -126,12 +133,13 @@ def outcome(run: Path) -> dict[str, Any]:
     return {
         "lines": [[line[name] for name in ("step", "loss", "grad_norm", "lr", "tokens")] for line in lines],
         "weights": (run / "model" / "model.safetensors").read_bytes(),
+        "saved weights": (last_checkpoint / "weights.bin").read_bytes(),
         "moments": (last_checkpoint / "moments.bin").read_bytes(),
         "files": sorted(str(path.relative_to(run)) for path in run.rglob("*")),
     }
 
 
-def kill_test(folder: Path, kills: int, seed: int, on_disk: bool, objective: str) -> Counter[str]:
+def kill_test(folder: Path, kills: int, seed: int, on_disk: bool, objective: str, state: str = "full") -> Counter[str]:
     rng = random.Random(seed)
     phases: Counter[str] = Counter()
     unbroken = {}
@@ -141,7 +149,7 @@ def kill_test(folder: Path, kills: int, seed: int, on_disk: bool, objective: str
         job = folder / ("unclipped" if number % 2 else "clipped")
         if job not in unbroken:
             job.mkdir()
-            Attempt(write_job(job, job.name == "clipped", on_disk, objective), job / "unbroken").finish()
+            Attempt(write_job(job, job.name == "clipped", on_disk, objective, state), job / "unbroken").finish()
             unbroken[job] = outcome(job / "unbroken")
         run = job / f"run-{number}"
         moments = [*rng.sample(["load", "step", "step", "save", "save"], k=5), "export"]
@@ -171,9 +179,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--disk", action="store_true", help="hold RAM so low that state goes to disk")
     parser.add_argument("--objective", choices=OBJECTIVES, default="sft")
+    parser.add_argument("--state", choices=["full", "compact"], default="full", help="optimizer.state")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        phases = kill_test(Path(folder), options.kills, options.seed, options.disk, options.objective)
+        phases = kill_test(Path(folder), options.kills, options.seed, options.disk, options.objective, options.state)
     print(f"{phases.total()} kills, no difference: {dict(phases)}")
 
 

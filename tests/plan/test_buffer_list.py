@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.state_format import FORMATS
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.engine.engine import Engine
@@ -168,6 +169,14 @@ def assert_allocated_as_planned(model, job, placement, device, folder):
 def test_the_fullest_machine_allocates_what_is_planned(tmp_path, device, seed):
     device = open_device(device)[0]
     assert_allocated_as_planned(*random_case(random.Random(seed), device), device, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_compact_state_is_allocated_as_planned(tmp_path, device, seed):
+    device = open_device(device)[0]
+    model, job, placement = random_case(random.Random(seed), device)
+    whole_groups = replace(placement, part_size=placement.part_size and 32 * job.layout.hidden_size)
+    assert_allocated_as_planned(model, replace(job, state_format=FORMATS["compact"]), whole_groups, device, tmp_path)
 
 
 def test_a_buffer_that_the_list_lacks_is_noticed(tmp_path, monkeypatch):
