@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from megatrain_cli.core.capabilities import FP32_KERNELS, DeviceFeatures, Kernel
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import LinkRates
+from megatrain_cli.core.state_format import FORMATS
 from megatrain_cli.data.examples import Example
 from megatrain_cli.data.packing import in_passes, pack
 from megatrain_cli.hardware.device import open_device
@@ -178,6 +179,20 @@ def test_a_refusal_says_by_how_much_and_what_would_fit():
         "train.batch_tokens=65536 data.max_length=65536"
     ]
     assert shortage(job_of(), 24, 500) is None
+
+
+def test_compact_state_is_offered_before_the_disk_and_only_where_it_fits():
+    def fixes(host_gib, *, resuming=False, **changes):
+        job = job_of("qwen3-4b", tokens=2048, **changes)
+        limits = budgets(12, host_gib)
+        return memory_shortage(job, limits, make_plan(job, limits), resuming=resuming).fixes[1:]
+
+    compact, disk = fixes(32)
+    assert compact.startswith("optimizer.state=compact, which") and "no longer exactly" in compact
+    assert disk.startswith("resources.disk_dir=")
+    assert fixes(32, resuming=True) == [disk]
+    assert fixes(18)[0].startswith("optimizer.max_grad_norm=null optimizer.state=compact, which")
+    assert not any("compact" in fix for fix in fixes(10) + fixes(18, state_format=FORMATS["compact"]))
 
 
 def test_a_resumed_run_is_offered_only_settings_that_it_may_change():

@@ -9,6 +9,7 @@ from typing import Any
 from megatrain_cli.core.buffers import SHORTEST_CUT
 from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.rates import Rates
+from megatrain_cli.core.state_format import FORMATS
 from megatrain_cli.plan.buffer_list import GRADIENTS, STATE
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT, StepTime, step_time
 from megatrain_cli.plan.cost.unmodelled import guessed_kinds
@@ -20,6 +21,10 @@ from megatrain_cli.quantities import GIB, MIB, format_bytes
 _MOST_TOKENS_SUGGESTED = 2**22
 _ANY_DISK = 2**62
 _DAY_SECONDS = 86400
+_WHAT_COMPACT_TRADES = (
+    "which about halves the state by keeping 24 bits of each weight and 8 of each moment. Every weight still trains, "
+    "but the result is no longer exactly AdamW's"
+)
 
 
 def settings_that_fit(job: Job, budgets: Budgets, closest: Plan) -> list[str]:
@@ -42,6 +47,19 @@ def settings_that_fit(job: Job, budgets: Budgets, closest: Plan) -> list[str]:
         elif smaller := _smaller_steps(together, budgets):
             found.append(" ".join([*switches, smaller]))
     return [raised, *found]
+
+
+def _with_compact_state(job: Job, budgets: Budgets, *, alone: bool) -> str | None:
+    """Overrides that make the run fit with compact state. With `alone`, that key must be enough by itself."""
+    if job.state_format.name == "compact":
+        return None
+    setting = "optimizer.state=compact"
+    compact = replace(job, state_format=replace(FORMATS["compact"], frozen_in_bf16=job.state_format.frozen_in_bf16))
+    closest = make_plan(compact, budgets)
+    if closest.fits:
+        return setting
+    further = [] if alone else settings_that_fit(compact, budgets, closest)[1:]
+    return f"{further[0]} {setting}" if further else None
 
 
 def _switches(job: Job) -> dict[str, dict[str, Any]]:
@@ -142,6 +160,8 @@ def memory_shortage(job: Job, budgets: Budgets, plan: Plan, *, resuming: bool = 
     raised, *others = settings_that_fit(job, budgets, plan)
     if resuming:  # any other key would make it a different run
         others = [fix for fix in others if all(setting.startswith("resources.") for setting in fix.split())]
+    elif compact := _with_compact_state(job, budgets, alone=bool(others)):
+        others.append(f"{compact}, {_WHAT_COMPACT_TRADES}")
     if (spilling := make_plan(job, replace(budgets, disk_bytes=_ANY_DISK))).fits:
         room = format_bytes(spilling.disk_bytes + SPARE_DISK_BYTES)
         others.append(f"resources.disk_dir=FOLDER, on a fast disk with room for {room} of the state, which is slower")
