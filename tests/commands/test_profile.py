@@ -139,6 +139,9 @@ def test_train_uses_the_plan_that_profile_shows(tmp_path, device):
         ("qwen2.5-72b", "qwen2.5-72b", 1900),
         ("mistral-large", "mistral-large", 3200),
         ("qwen2.5-7b-512k", "qwen2.5-7b", 200),
+        ("qwen3-8b-compact", "qwen3-8b", 105),
+        ("qwen2.5-14b-compact", "qwen2.5-14b", 185),
+        ("qwen3-235b-a22b-compact", "qwen3-235b-a22b", 2900),
     ],
 )
 def test_a_bundled_recipe_fits_its_machine(tmp_path, monkeypatch, quick_probes, name, shape, disk_gb):

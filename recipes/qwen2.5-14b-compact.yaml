@@ -1,0 +1,14 @@
+# Qwen2.5-14B on a 24 GB card with 128 GB of RAM, and 185 GB of disk.
+model:
+  path: Qwen/Qwen2.5-14B-Instruct
+data:
+  path: data/demo.jsonl  # a stand-in: give yours with data.path=FILE
+train:
+  batch_tokens: 32768
+optimizer:
+  lr: 1e-5
+  state: compact  # 24-bit weights and 8-bit moments, in half the RAM
+resources:
+  device: cuda
+  device_memory: 24GB
+  host_memory: 128GB
