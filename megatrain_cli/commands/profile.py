@@ -40,6 +40,7 @@ from megatrain_cli.setup.planning import (
     job_of,
     warn_of_a_disk_in_ram,
     with_room_for_state,
+    with_stored_sizes,
 )
 from megatrain_cli.setup.resume import ResumeState
 from megatrain_cli.setup.run_setup import DTYPES, Precision, Setup, native_precision, set_up
@@ -81,7 +82,7 @@ def profile_recipe(
         budgets = budgets_of(recipe.resources, device, report, setup.ranks, as_asked=True)
         budgets = check_for_training(setup, compiled, budgets, report)
         export_index = setup.expected_export_index()
-        job = job_of(setup, compiled, imagined or device.is_gpu)
+        job = with_stored_sizes(job_of(setup, compiled, imagined or device.is_gpu), export_index)
         precision = native_precision(device, report) if imagined else setup.precision
         hardware, rates = _measure_machine(device, precision, recipe.output.dir, report, job.state_format)
         if imagined:

@@ -78,6 +78,8 @@ class StateFormat:
 
     name: str
     matrices: Encoding
+    # The frozen matrices of which bf16 holds every bit, by all their names. Under bf16 they have no remainder.
+    frozen_in_bf16: frozenset[str] = frozenset()
 
     def encoding_of(self, tensor: TensorLayout) -> Encoding:
         return self.matrices if tensor.trained and tensor.is_matrix else FP32_ENCODING
@@ -93,9 +95,18 @@ class StateFormat:
             spans[plane] = slice(0 if plane in spans else unit.decayed_size, unit.trained_size)
         return spans
 
+    def wide_frozen(self, unit: Unit) -> list[slice]:
+        """Where the unit's other frozen matrices lie, with their padding."""
+        matrices = (tensor for tensor in unit.tensors if tensor.is_matrix and not tensor.trained)
+        wide = (tensor for tensor in matrices if tensor.names[0] not in self.frozen_in_bf16)
+        return [slice(tensor.offset, tensor.offset + -(-tensor.size // ALIGNMENT) * ALIGNMENT) for tensor in wide]
+
     def weight_bytes(self, unit: Unit, element_bytes: int) -> int:
-        others = FP32_ENCODING.weight_bytes(unit.size - unit.decayed_size, element_bytes)
-        return self.matrices.weight_bytes(unit.decayed_size, element_bytes) + others
+        vectors = FP32_ENCODING.weight_bytes(unit.vectors_end - unit.decayed_size, element_bytes)
+        frozen = element_bytes * (unit.size - unit.vectors_end)
+        if frozen and element_bytes == 2:
+            frozen += DTYPE_BYTES["I16"] * sum(span.stop - span.start for span in self.wide_frozen(unit))
+        return self.matrices.weight_bytes(unit.decayed_size, element_bytes) + vectors + frozen
 
     def moment_bytes(self, unit: Unit) -> int:
         vectors = FP32_ENCODING.moment_bytes(unit.trained_size - unit.decayed_size)

@@ -73,7 +73,7 @@ def _read(values: Values, span: slice, wanted: bool) -> NDArray[Any]:
 
 def on_device(state: DeviceState, gradient: Tensor, hyper: Hyperparameters, compiler: Compiler) -> None:
     def update(run: _Run, coefficients: Tensor, kernel: Callable[..., None]) -> None:
-        remainders = state.short_remainder if run.encoding.is_short else state.remainder
+        remainders = state.short_remainder if run.encoding.is_short else state.leading_remainder
         # Uncompiled, each operation makes a temporary.
         size = UPDATE_PIECE_SIZE if kernel is rule_of(run.encoding).on_device else _COMPILED_PIECE_SIZE
         for start in range(run.span.start, run.span.stop, size):

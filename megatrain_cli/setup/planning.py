@@ -52,7 +52,7 @@ def check_fit(
 
     On a GPU, the job that it returns counts nothing yet for what is to be measured.
     """
-    job = replace(job_of(setup, compiled, setup.device.is_gpu), passed_through_bytes=export_index.unused_bytes())
+    job = with_stored_sizes(job_of(setup, compiled, setup.device.is_gpu), export_index)
     budgets = _least(setup.ranks.main.gather(with_room_for_state(budgets, setup.recipe.resources.disk_dir, disk)))
     if budgets.on_gpu:
         job = without_guesses(job)
@@ -140,6 +140,7 @@ def _measure_together(setup: Setup, job: Job) -> Rates:
 def fits_eagerly(setup: Setup, planned: Planned) -> bool:
     """Whether the plan's placement stays within its budgets without torch.compile."""
     eager = job_of(setup, compiled=False, on_gpu=planned.budgets.on_gpu)
+    eager = replace(eager, state_format=planned.job.state_format)
     return plan_of(eager, planned.budgets, planned.plan.placement).fits
 
 
@@ -174,6 +175,12 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         state_format=FORMATS[recipe.optimizer.state],
         eager_experts=execution.reference,
     )
+
+
+def with_stored_sizes(job: Job, export_index: ExportIndex) -> Job:
+    """Adds what depends on the model's files: the tensors that it does not use, and the frozen weights' dtypes."""
+    state_format = replace(job.state_format, frozen_in_bf16=export_index.frozen_in_bf16())
+    return replace(job, passed_through_bytes=export_index.unused_bytes(), state_format=state_format)
 
 
 def budgets_of(

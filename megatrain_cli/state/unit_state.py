@@ -5,6 +5,7 @@ The host's threads see a plane as a numpy array, since every torch call gives up
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -180,6 +181,14 @@ class UnitState:
         size = self.unit.size
         return _weights_in(self.unit, uploaded[-size:], None if self.remainder is None else uploaded[:-size])
 
+    def _with_frozen_remainders(self, first: Segment, zeros: Callable[[int], Values]) -> Values:
+        """The whole of `remainder`: `first`, and new room for the frozen matrices that need it."""
+        spans = self.state_format.wide_frozen(self.unit)
+        *offsets, size = accumulate((span.stop - span.start for span in spans), initial=0)
+        frozen = zeros(size)
+        segments = (Segment(span, frozen, offset) for span, offset in zip(spans, offsets, strict=True))
+        return SplicedValues([first, *segments], frozen.dtype)
+
     def write(self, start: int, weights: NDArray[np.float32]) -> None:
         """Short weights are rounded to the nearest, with ties away from zero."""
         count = min(max(0, self.short_size - start), len(weights))
@@ -240,9 +249,8 @@ class HostState(UnitState):
             first_uploaded = unit.vectors.start - short
             planes = memory.zeros(unit.vectors.stop - short + unit.size, dtype, pin_from=_pinned(unit, first_uploaded))
             self.uploaded = planes[first_uploaded:]
-            frozen = as_array(memory.zeros(unit.size - unit.vectors.stop, torch.int16))  # the frozen matrices'
             first = Segment(slice(short, unit.vectors.stop), as_array(planes))
-            self.remainder = SplicedValues([first, Segment(slice(unit.vectors.stop, unit.size), frozen)], frozen.dtype)
+            self.remainder = self._with_frozen_remainders(first, lambda size: as_array(memory.zeros(size, torch.int16)))
         else:
             self.uploaded = memory.zeros(unit.size, dtype, pin_from=_pinned(unit, 0))
         self.working = as_array(self.uploaded[-unit.size :])
@@ -260,7 +268,7 @@ class DeviceState(UnitState):
     """State that stays on the device, and is updated there."""
 
     working: DeviceValues
-    remainder: DeviceValues | None
+    leading_remainder: DeviceValues | None = None  # `remainder` up to the frozen matrices, which is one tensor
     short_remainder: DeviceValues | None
     moments: Mapping[Plane, DeviceValues]
 
@@ -274,7 +282,10 @@ class DeviceState(UnitState):
         super().__init__(unit, dtype, state_format)
         self.working = zeros(slice(0, unit.size), dtype)
         if dtype == torch.bfloat16:
-            self.remainder = zeros(slice(self.short_size, unit.size), torch.int16)
+            leading = slice(self.short_size, unit.vectors.stop)
+            self.leading_remainder = zeros(leading, torch.int16)
+            first = Segment(leading, self.leading_remainder, leading.start)
+            self.remainder = self._with_frozen_remainders(first, lambda size: zeros(slice(0, size), torch.int16))
             if state_format.matrices.is_short:
                 self.short_remainder = zeros(slice(0, self.short_size), torch.int8)
         self.moments = {
@@ -284,7 +295,7 @@ class DeviceState(UnitState):
         device.synchronize()  # another stream fills them
 
     def weights(self, uploaded: torch.Tensor | None) -> list[torch.Tensor]:
-        remainders = None if self.remainder is None else self.remainder.part(self.unit.vectors)
+        remainders = None if self.leading_remainder is None else self.leading_remainder.part(self.unit.vectors)
         return _weights_in(self.unit, self.working.tensor.view(self.dtype), remainders)
 
 

@@ -179,6 +179,18 @@ def test_compact_state_is_allocated_as_planned(tmp_path, device, seed):
     assert_allocated_as_planned(model, replace(job, state_format=FORMATS["compact"]), whole_groups, device, tmp_path)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_frozen_matrices_of_mixed_dtypes_are_allocated_as_planned(tmp_path, device, seed):
+    device = open_device(device)[0]
+    rng = random.Random(seed)
+    model, job, placement = random_case(rng, device)
+    while job.layout.size == job.layout.trained_size:
+        model, job, placement = random_case(rng, device)
+    names = frozenset(name for tensor in job.layout.tensors if rng.random() < 0.7 for name in tensor.names)
+    job = replace(job, element_bytes=2, sampling=None, state_format=replace(job.state_format, frozen_in_bf16=names))
+    assert_allocated_as_planned(model, job, replace(placement, sampling_host_bytes=0), device, tmp_path)
+
+
 def test_a_buffer_that_the_list_lacks_is_noticed(tmp_path, monkeypatch):
     device = open_device("cpu")[0]
     case = random_case(random.Random(0), device)

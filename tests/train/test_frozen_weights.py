@@ -13,11 +13,17 @@ from megatrain_cli.checkpoint.frozen_file import FrozenFile, count_copies
 from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.checkpoint.source_weights import open_tensors
 from megatrain_cli.commands.convert import convert_model
+from megatrain_cli.commands.profile import profile_recipe
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice
+from megatrain_cli.plan.buffer_list import STATE
+from megatrain_cli.plan.projection import Projection
+from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.run_files import checkpoint_path, list_checkpoints, read_json_object
+from tests.commands.test_profile import quick_probes  # noqa: F401
 from tests.support.tiny import (
     assert_identical,
+    edit_config,
     edit_tensors,
     flip_bit,
     names_in,
@@ -25,6 +31,7 @@ from tests.support.tiny import (
     save_model,
     tensors_in,
     train,
+    write_recipe,
 )
 
 pytestmark = pytest.mark.slow
@@ -77,12 +84,17 @@ def planned(run):
     return read_json_object(run / "summary.json", "plan")
 
 
-@pytest.mark.parametrize(("precision", "resident_layers"), [("bf16", 0), ("bf16", 2), ("fp32", 0)])
-def test_every_bit_reaches_a_checkpoint_that_opens_alone_and_the_export(tmp_path, device, precision, resident_layers):
+@pytest.mark.parametrize(
+    ("state", "precision", "resident_layers"),
+    [("full", "bf16", 0), ("full", "bf16", 2), ("full", "fp32", 0), ("compact", "bf16", 1), ("compact", "fp32", 0)],
+)
+def test_every_bit_reaches_a_checkpoint_that_opens_alone_and_the_export(
+    tmp_path, device, state, precision, resident_layers
+):
     model = mixed_model(tmp_path / "model")
     run = tmp_path / "run"
     settings = SETTINGS | {"train.precision": precision, "resources.device": device, "output.dtype": "auto"}
-    train(tmp_path, model, ROWS, settings, resident_layers=resident_layers)
+    train(tmp_path, model, ROWS, settings | {"optimizer.state": state}, resident_layers=resident_layers)
     source = frozen_in(model)
     assert_same_values(frozen_in(run / "model"), source)
     assert len(list_checkpoints(run)) == 2 and len(frozen_files(run)) == 1
@@ -154,6 +166,35 @@ def test_what_a_checkpoint_has_learned_is_kept_when_it_is_frozen(tmp_path):
     train(tmp_path / "first", model, ROWS[:4], SETTINGS | {"model.freeze": ["*embed_tokens*"]})
     train(tmp_path, checkpoint_path(tmp_path / "first" / "run", 1), ROWS[:4], SETTINGS)
     assert_same_values(frozen_in(tmp_path / "run" / "model"), frozen_in(tmp_path / "first" / "run" / "model"))
+
+
+@pytest.mark.usefixtures("quick_probes")
+def test_profile_and_train_go_by_the_files_dtypes_and_bf16_takes_two_bytes(tmp_path):
+    def state_bytes(name, model, **settings):
+        settings = SETTINGS | {f"model.{key}": value for key, value in settings.items()}
+        recipe = load_recipe(str(write_recipe(tmp_path / name, model, ROWS[:4], settings)), [])
+        _, outlook = profile_recipe(recipe, None, lambda _: None, Projection())
+        train(tmp_path / name, model, ROWS[:4], settings)
+        assert planned(tmp_path / name / "run")["host_bytes_by_purpose"][STATE] == outlook.plan.host_memory[STATE]
+        return outlook.plan.host_memory[STATE]
+
+    wide = save_model(tmp_path / "wide", **SHAPE)
+    narrow = save_model(tmp_path / "narrow", dtype=torch.bfloat16, **SHAPE)
+    edit_config(wide, dtype="bfloat16")
+    edit_config(narrow, dtype="float32")
+    matrices = sum(-(-tensor.numel() // 128) * 128 for tensor in frozen_in(wide).values() if tensor.ndim > 1)
+    least = state_bytes("a", narrow)
+    assert state_bytes("b", wide) == least + 2 * matrices
+    assert state_bytes("c", wide, init="random") == least
+    assert state_bytes("d", checkpoint_path(tmp_path / "a" / "run", 1)) == least
+
+
+def test_random_frozen_weights_resume_exactly(tmp_path):
+    model = save_model(tmp_path / "model", dtype=torch.bfloat16, **SHAPE)
+    settings = SETTINGS | {"model.init": "random"}
+    unbroken = train(tmp_path, model, ROWS[:8], settings)
+    cut_back(tmp_path / "run", 2)
+    assert_identical(train(tmp_path, model, ROWS[:8], settings), unbroken)
 
 
 def test_only_an_unchanged_file_of_the_same_tensors_is_linked(tmp_path):
