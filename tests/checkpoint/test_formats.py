@@ -16,6 +16,7 @@ from tests.support.paths import FIXTURES
 from tests.support.tiny import OPTIMIZER, assert_matches, in_steps, tensors_in, train
 
 VERSION_1 = FIXTURES / "version-1"
+VERSION_2 = FIXTURES / "version-2"  # the same run with compact state, stopped after step 2 of 4
 ROWS = [json.loads(line) for line in (VERSION_1 / "rows.jsonl").read_text().splitlines()]
 SETTINGS = {"output.checkpoint_every": 2, "optimizer.schedule": "constant"}
 
@@ -33,6 +34,60 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     outcome = train(tmp_path, VERSION_1 / "source", ROWS, SETTINGS, events=events)
     assert "Resuming from step-000002." in [getattr(event, "text", None) for event in events]
     assert_matches(outcome, train_plainly(VERSION_1 / "source", in_steps(ROWS, 4), **OPTIMIZER, schedule="constant"))
+
+
+@pytest.mark.slow
+def test_a_version_2_checkpoint_resumes(tmp_path):
+    shutil.copytree(VERSION_2 / "run", tmp_path / "run")
+    events = []
+    outcome = train(tmp_path, VERSION_1 / "source", ROWS, SETTINGS | {"optimizer.state": "compact"}, events=events)
+    assert "Resuming from step-000002." in [getattr(event, "text", None) for event in events]
+    oracle = train_plainly(VERSION_1 / "source", in_steps(ROWS, 4), **OPTIMIZER, schedule="constant")
+    assert outcome.losses == pytest.approx(oracle.losses, rel=1e-3)
+    start = tensors_in(VERSION_1 / "source")
+    for name, weight in oracle.weights.items():
+        assert (outcome.weights[name] - weight).norm() < 0.05 * (weight - start[name]).norm(), name
+
+
+def read_by_the_specification(folder):
+    """A checkpoint's version, and each tensor's weights and moments, by docs/reference/formats.md alone."""
+    manifest = json.loads((folder / "megatrain.json").read_bytes())
+
+    def read(index):
+        entry = manifest["arrays"][index]
+        content = np.fromfile(folder / entry["file"], np.uint8, entry["bytes"], offset=entry["offset"])
+        if entry["dtype"] == "F24":
+            content = np.pad(content.reshape(-1, 3), ((0, 0), (1, 0))).ravel()
+        return content.view({"I8": "i1", "U8": "u1"}.get(entry["dtype"], "<f4")).astype(np.float64)
+
+    def moments_of(name, entry):
+        if "moments" in entry:
+            return map(read, entry["moments"])
+        named = manifest.get("planes", {}).items()
+        planes = {key.partition(":")[2]: read(index) for key, index in named if key.startswith(f"{name}:")}
+        if not planes:  # the model does not use it
+            return ()
+        first = planes["first_moment"]
+        second = planes["second_moment"]
+        if "first_scale" not in planes:
+            return first, second
+        groups = np.arange(len(first)) // 128
+        return first * planes["first_scale"][groups] / (254 - abs(first)), (
+            second * planes["second_scale"][groups] / 255
+        ) ** 2
+
+    tensors = {name: (read(entry["array"]), *moments_of(name, entry)) for name, entry in manifest["tensors"].items()}
+    return manifest["format_version"], tensors
+
+
+def test_compact_state_read_by_the_specification_is_near_full_state():
+    old, full = read_by_the_specification(VERSION_1 / "run/checkpoints/step-000002")
+    new, compact = read_by_the_specification(VERSION_2 / "run/checkpoints/step-000002")
+    assert (old, new) == (1, 2) and compact.keys() == full.keys()
+    for name, arrays in full.items():
+        assert len(compact[name]) == len(arrays)
+        for values, expected, tolerance in zip(compact[name], arrays, (0.002, 0.02, 0.02), strict=False):
+            assert np.linalg.norm(values - expected) <= tolerance * np.linalg.norm(expected), name
 
 
 def test_what_is_written_today_follows_the_specification(tmp_path):

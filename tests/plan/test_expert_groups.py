@@ -7,8 +7,10 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from megatrain_cli.core import expert_groups
 from megatrain_cli.core.buffers import EXPERT_TILE
 from megatrain_cli.core.expert_groups import group_choices, group_experts, unlike_parts
+from megatrain_cli.core.state_format import FORMATS
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.models.ops.experts.routes import route
 from megatrain_cli.models.streamed import StreamedModel
@@ -39,6 +41,7 @@ QWEN3_235B = {
     "vocab_size": 151936,
 }
 SHAPES = {"qwen3-235b": QWEN3_235B, "deepseek-v3": {"model_type": "deepseek_v3"}}  # whose defaults are the real model's
+SHAPES["gpt-oss"] = {"model_type": "gpt_oss", "num_hidden_layers": 2}
 
 
 @cache
@@ -129,6 +132,22 @@ def test_generation_takes_groups_only_where_it_must():
     assert "experts in groups of 4" in describe_generation(plan, on_gpu=True)
     assert sum(buffer.byte_count for buffer in plan.slots) < 8 * GIB
     assert not plan_generation(grouped, [100] * 8, budgets(140, 2000)).experts_in_group
+
+
+@pytest.mark.parametrize("fitting", [1, 3, 7])
+def test_groups_do_not_part_values_that_share_a_scale(monkeypatch, fitting):
+    """A bias of gpt-oss's experts has 2,880 values, which is 22 and a half groups."""
+    layout = real_layout("gpt-oss")
+    layer = layout.layers[0]
+    block = layout.expert_blocks[layer]
+    monkeypatch.setattr(expert_groups, "GROUP_SIZES", (fitting * block.size // block.count,))
+
+    def cuts_between_groups(experts_in_group):
+        return all(place.start % 128 == 0 for place in group_experts(layout, layer, experts_in_group).places)
+
+    (chosen,) = group_choices(layout, FORMATS["compact"])
+    assert cuts_between_groups(chosen) and not cuts_between_groups(fitting)
+    assert chosen <= max(2, fitting)
 
 
 @pytest.mark.parametrize("experts_in_group", [1, 5, 12, 20])
