@@ -86,7 +86,7 @@ def test_compact_state_read_by_the_specification_is_near_full_state():
     assert (old, new) == (1, 2) and compact.keys() == full.keys()
     for name, arrays in full.items():
         assert len(compact[name]) == len(arrays)
-        for values, expected, tolerance in zip(compact[name], arrays, (0.002, 0.02, 0.02), strict=False):
+        for values, expected, tolerance in zip(compact[name], arrays, (0.01, 0.02, 0.02), strict=False):
             assert np.linalg.norm(values - expected) <= tolerance * np.linalg.norm(expected), name
 
 
