@@ -8,18 +8,14 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from megatrain_cli.core.layout import ALIGNMENT
 from megatrain_cli.optim.rules import Hyperparameters
+from megatrain_cli.optim.rules.intrinsics import fetch_ahead
 from megatrain_cli.state.unit_state import join_planes
 
-# In elements.
-_BLOCK = ALIGNMENT // 2
-_LOOK_AHEAD = 1024
+_BLOCK = ALIGNMENT // 2  # elements
 
 
 class Coefficients(NamedTuple):
@@ -62,30 +58,6 @@ def on_host(
     _kernel(remainder is not None, of_weights, of_moments)(working, remainder, gradient, *moments, c)
 
 
-@intrinsic
-def _prefetch(_context: Any, _address: Any) -> Any:
-    """A machine operation that numba has no word for."""
-
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        pointer = cgutils.voidptr_t
-        word = cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        # To be read, into the nearest cache, as data. An address outside any mapping is harmless.
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
-        return context.get_dummy_value()
-
-    return numba.void(numba.intp), generate
-
-
-@numba.njit(inline="always")
-def _fetch_ahead(array: Any, start: int) -> None:
-    """Prefetches a later block. Five streams a core are too many for the hardware: this gains about 15% on a Xeon."""
-    address = np.intp(array.ctypes.data) + (start + _LOOK_AHEAD) * array.itemsize
-    for line in range(0, _BLOCK * array.itemsize, 64):
-        _prefetch(address + line)
-
-
 @cache
 def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[..., None]:
     """One pass over memory. The flags are constants to the compiler. Planes are joined and split as in UnitState."""
@@ -93,12 +65,12 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
     def run(working: Any, remainders: Any, gradients: Any, firsts: Any, seconds: Any, c: Coefficients) -> None:
         for start in range(0, len(gradients), _BLOCK):
             if of_weights:
-                _fetch_ahead(working, start)
+                fetch_ahead(working, start, _BLOCK)
                 if in_planes:
-                    _fetch_ahead(remainders, start)
-            _fetch_ahead(gradients, start)
-            _fetch_ahead(firsts, start)
-            _fetch_ahead(seconds, start)
+                    fetch_ahead(remainders, start, _BLOCK)
+            fetch_ahead(gradients, start, _BLOCK)
+            fetch_ahead(firsts, start, _BLOCK)
+            fetch_ahead(seconds, start, _BLOCK)
             for offset in range(_BLOCK):
                 i = np.uintp(start + offset)  # unsigned, or numba checks it for Python's negative indexing
                 gradient = np.int32(gradients[i] << 16).view(np.float32) if in_planes else gradients[i]
