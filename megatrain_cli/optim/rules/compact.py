@@ -23,7 +23,8 @@ from torch import Tensor
 from megatrain_cli.core.buffers import UPDATE_PIECE_SIZE
 from megatrain_cli.core.layout import ALIGNMENT
 from megatrain_cli.optim.rules import Hyperparameters, adamw
-from megatrain_cli.optim.rules.random_bits import group_word, step_key, value_word
+from megatrain_cli.optim.rules.intrinsics import fetch_ahead, on_stack
+from megatrain_cli.optim.rules.random_bits import group_word, step_key, value_word, value_words
 
 GROUP = ALIGNMENT
 _BLOCK = 8 * GROUP  # values that the host's loops hand on to each other, in the nearest cache
@@ -31,9 +32,9 @@ _EAGER_PIECE_SIZE = UPDATE_PIECE_SIZE // 8  # so that its temporaries take no mo
 
 # The scales of an idle group stop here, and its codes decay instead. So no decoded moment is a denormal.
 _LEAST_SCALE = 2.0**-50
-# Moments with a root beyond this, or NaN, are stored as zeros, or the scale would spoil the whole group. A gradient
-# that is not finite has made its weight NaN by then, and that lasts.
-_LARGEST_ROOT = 2.0**63
+# Where the second moment is beyond this, or NaN, both are stored as zeros, or the scale would spoil the whole
+# group. A gradient that is not finite has made its weight NaN by then, and that lasts.
+_LARGEST_SECOND = 2.0**126
 _NAN_BITS = 0x7FC00000  # rounding would carry the bits of some other NaNs over into a zero
 
 # A value's random word has 8 bits for the weight, then 14 for the second moment, then 10 for the first.
@@ -96,16 +97,21 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
     ) -> None:
         key_low = int(c.key_0) + (int(c.key_1) << 16)
         key_high = int(c.key_2) + (int(c.key_3) << 16)
-        words = np.empty(_BLOCK, np.uint32)
-        firsts = np.empty(_BLOCK, np.float32)
-        roots = np.empty(_BLOCK, np.float32)
+        words = on_stack(_BLOCK, np.uint32)
+        firsts = on_stack(_BLOCK, np.float32)
+        seconds = on_stack(_BLOCK, np.float32)
         for start in range(0, len(gradients), _BLOCK):
             size = min(_BLOCK, len(gradients) - start)
             for at in range(0, size, GROUP):
+                fetch_ahead(gradients, start + at, GROUP)
+                fetch_ahead(first_codes, start + at, GROUP)
+                fetch_ahead(second_codes, start + at, GROUP)
+                if of_weights:
+                    fetch_ahead(working, start + at, GROUP)
+                    if in_planes:
+                        fetch_ahead(remainders, start + at, GROUP)
                 group = np.uintp((start + at) // GROUP)
                 word = group_word(key_low, key_high, first_group + (start + at) // GROUP)
-                for offset in range(GROUP):
-                    words[np.uintp(at + offset)] = value_word(word, offset)
                 first_scale = first_scales[group]
                 root_step = second_scales[group] * np.float32(1 / 255)
                 for offset in range(GROUP):
@@ -115,38 +121,33 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
                     code = np.float32(first_codes[i])
                     first = code * first_scale / (np.float32(254) - abs(code))
                     root = np.float32(second_codes[i]) * root_step
-                    firsts[np.uintp(at + offset)] = first + (scaled - first) * c.one_less_beta1
-                    roots[np.uintp(at + offset)] = np.sqrt(root * root * c.beta2 + c.one_less_beta2 * scaled * scaled)
+                    firsts[at + offset] = first + (scaled - first) * c.one_less_beta1
+                    seconds[at + offset] = root * root * c.beta2 + c.one_less_beta2 * scaled * scaled
+                    words[at + offset] = value_word(word, offset)
             if of_weights:
-                for offset in range(size):
-                    i = np.uintp(start + offset)
-                    j = np.uintp(offset)
-                    change = c.step_size * firsts[j] / (roots[j] * c.second_correction + c.eps)
+                for j in range(size):
+                    i = np.uintp(start + j)
+                    change = c.step_size * firsts[j] / (np.sqrt(seconds[j]) * c.second_correction + c.eps)
                     if in_planes:
                         weight = np.int32((working[i] << 16) + (remainders[i] << 8)).view(np.float32)
                         bits = _round_weight(weight * c.decay - change, words[j])
                         working[i] = np.int32(bits + 0x8000) >> 16
                         remainders[i] = bits >> 8
                     else:
-                        working[i] = np.int32(_round_weight(working[i] * c.decay - change, words[j]) & -256).view(
-                            np.float32
-                        )
+                        bits = _round_weight(working[i] * c.decay - change, words[j])
+                        working[i] = np.int32(bits & -256).view(np.float32)
             if of_moments:
                 for at in range(0, size, GROUP):
                     group = np.uintp((start + at) // GROUP)
-                    first_scales[group], second_scales[group] = _scales(firsts, roots, at)
+                    first_scales[group], second_scales[group] = _scales(firsts, seconds, at)
                 for at in range(0, size, GROUP):
                     group = np.uintp((start + at) // GROUP)
-                    inverse = np.float32(1) / max(first_scales[group], np.float32(_LEAST_SCALE))
-                    for offset in range(GROUP):
-                        j = np.uintp(at + offset)
-                        first_codes[np.uintp(start + at + offset)] = _round_first(firsts[j], inverse, words[j])
-                    inverse = np.float32(1) / max(second_scales[group], np.float32(_LEAST_SCALE)) * np.float32(255)
-                    for offset in range(GROUP):
-                        j = np.uintp(at + offset)
-                        second_codes[np.uintp(start + at + offset)] = _round_second(
-                            roots[j], firsts[j], inverse, words[j]
-                        )
+                    per_first = np.float32(1) / max(first_scales[group], np.float32(_LEAST_SCALE)) * np.float32(1 / 254)
+                    per_root = np.float32(1) / max(second_scales[group], np.float32(_LEAST_SCALE)) * np.float32(255)
+                    for j in range(at, at + GROUP):
+                        first_codes[np.uintp(start + j)] = _round_first(firsts[j], per_first, words[j])
+                    for j in range(at, at + GROUP):
+                        second_codes[np.uintp(start + j)] = _round_second(seconds[j], firsts[j], per_root, words[j])
 
     # numpy's error model drops the check for division by zero, which would keep the loops from being vectorised.
     compiled: Callable[..., None] = numba.njit(run, nogil=True, error_model="numpy")
@@ -164,44 +165,54 @@ def _round_weight(weight: Any, word: Any) -> Any:
 
 
 @_inlined
-def _scales(firsts: Any, roots: Any, start: int) -> tuple[Any, Any]:
+def _scales(firsts: Any, seconds: Any, start: int) -> tuple[Any, Any]:
     """A group's two scales. Zeroes the moments that cannot be stored."""
-    # Magnitudes are ordered as their bits are, and only a maximum of integers is vectorised.
-    largest_first = np.int32(0)
-    largest_root = np.int32(0)
-    for offset in range(GROUP):
-        i = np.uintp(start + offset)
-        storable = roots[i] < np.float32(_LARGEST_ROOT)
-        first = firsts[i] if storable else np.float32(0)
-        root = roots[i] if storable else np.float32(0)
-        firsts[i] = first
-        roots[i] = root
-        largest_first = max(largest_first, np.float32(abs(first)).view(np.int32))
-        largest_root = max(largest_root, np.float32(root).view(np.int32))
-    least = np.float32(_LEAST_SCALE if largest_first | largest_root else 0)
-    return max(np.int32(largest_first).view(np.float32), least), max(np.int32(largest_root).view(np.float32), least)
+    first, second = _largest(firsts, seconds, start)
+    if not second < np.float32(_LARGEST_SECOND):
+        for i in range(start, start + GROUP):
+            if not seconds[i] < np.float32(_LARGEST_SECOND):
+                firsts[i] = 0
+                seconds[i] = 0
+        first, second = _largest(firsts, seconds, start)
+    least = np.float32(_LEAST_SCALE) if first + second > 0 else np.float32(0)
+    return max(first, least), max(np.sqrt(second), least)
 
 
 @_inlined
-def _round_first(first: Any, inverse_scale: Any, word: Any) -> Any:
-    share = abs(first) * inverse_scale
-    below = np.floor(np.float32(254) * share / (np.float32(1) + share))
-    rest = np.float32(254) - below
-    # How far `share` lies from below / rest towards the next code's value, times 254.
-    way = (share * rest - below) * (rest - np.float32(1))
-    draw = (np.float32(np.int32(word >> 22)) + np.float32(0.5)) * np.float32(254 / _FIRST_DRAWS)
-    return np.int32(np.copysign(below + np.float32(1) if draw < way else below, first))
+def _largest(firsts: Any, seconds: Any, start: int) -> tuple[Any, Any]:
+    """A group's largest magnitudes. They are ordered as their bits are, with NaN last, and integers are vectorised."""
+    first = np.uint32(0)
+    second = np.uint32(0)
+    for i in range(start, start + GROUP):
+        first = max(first, np.float32(abs(firsts[i])).view(np.uint32))
+        second = max(second, np.float32(seconds[i]).view(np.uint32))
+    return np.uint32(first).view(np.float32), np.uint32(second).view(np.float32)
 
 
 @_inlined
-def _round_second(root: Any, first: Any, codes_per_root: Any, word: Any) -> Any:
-    exact = min(root * codes_per_root, np.float32(255))
-    below = np.floor(exact)
+def _round_first(first: Any, per_first: Any, word: Any) -> Any:
+    """A first moment's code. `per_first` is 1 / (254 * scale).
+
+    Adding a draw d in (0, 1) to the exact code and rounding down would be right on average in the code. Taking away
+    d (1 - d) / (254 - exact code) as well makes it right in the decoded value, to 2e-5 of a step.
+    """
+    draw = (np.float32(np.int32(word >> 22)) + np.float32(0.5)) * np.float32(1 / _FIRST_DRAWS)
+    inverse = abs(first) * per_first + np.float32(1 / 254)  # of 254 - exact code
+    code = np.float32(254) - np.float32(1) / inverse + (draw + (draw * draw - draw) * inverse)
+    return np.int32(np.copysign(code, first))
+
+
+@_inlined
+def _round_second(second: Any, first: Any, per_root: Any, word: Any) -> Any:
+    """A second moment's code. `per_root` is 255 / scale.
+
+    With x the square of the exact code, and a draw d in (0, 1), sqrt(x - d (1 - d)) + d reaches k + 1 just when x is
+    more than 1 - d of the way from k² to (k + 1)². So rounding it down is right on average in the square.
+    """
     draw = (np.float32(np.int32((word >> 8) & (_SECOND_DRAWS - 1))) + np.float32(0.5)) * np.float32(1 / _SECOND_DRAWS)
-    # Between the squares, since it is the second moment that is averaged, and not its root.
-    up = draw * (below + below + np.float32(1)) < (exact - below) * (exact + below)
-    least = np.float32(1) if root + abs(first) > np.float32(0) else np.float32(0)
-    return np.int32(max(below + np.float32(1) if up else below, least))
+    least = np.float32(1) if second + abs(first) > np.float32(0) else np.float32(0)
+    square = second * (per_root * per_root) + (draw * draw - draw)
+    return np.int32(np.sqrt(min(max(square, least), np.float32(255**2))) + draw)
 
 
 def on_device(
@@ -244,13 +255,13 @@ def _update(
     first, second = decode_moments(moments)
     gradient = gradient.view(-1, GROUP).float() * scale
     first = first + (gradient - first) * one_less_beta1
-    root = (second * beta2 + one_less_beta2 * gradient * gradient).sqrt()
+    second = second * beta2 + one_less_beta2 * gradient * gradient
     words = _random_words(c[8:].long(), position, first.shape[0])
 
     weight = working
     if remainder is not None:
         weight = ((working.int() << 16) + (remainder.int() << 8)).view(torch.float32)
-    weight = weight.view(-1, GROUP) * decay - step_size * first / (root * second_correction + eps)
+    weight = weight.view(-1, GROUP) * decay - step_size * first / (second.sqrt() * second_correction + eps)
     bits = torch.where(weight.isnan(), _NAN_BITS, weight.view(torch.int32))
     bits = ((bits + (words & 0xFF).int()) & -256).view(-1)
     if remainder is None:
@@ -260,44 +271,36 @@ def _update(
         working.copy_(rounded)
         remainder.copy_((bits - (rounded << 16)) >> 8)
 
-    for plane, values in zip(moments, _encode_moments(first, root, words), strict=True):
+    for plane, values in zip(moments, _encode_moments(first, second, words), strict=True):
         plane.copy_(values.view(-1))
 
 
 def _random_words(key: Tensor, position: Tensor, group_count: int) -> Tensor:
     groups = position // GROUP + torch.arange(group_count, device=key.device)
     of_groups = group_word(key[0] + (key[1] << 16), key[2] + (key[3] << 16), groups)
-    words: Tensor = value_word(of_groups[:, None], torch.arange(GROUP, device=key.device))
-    return words
+    return value_words(of_groups[:, None], torch.arange(GROUP, device=key.device))
 
 
-def _encode_moments(first: Tensor, root: Tensor, words: Tensor) -> tuple[Tensor, ...]:
+def _encode_moments(first: Tensor, second: Tensor, words: Tensor) -> tuple[Tensor, ...]:
     """The four planes' values, as `_scales`, `_round_first` and `_round_second` work them out."""
-    storable = root < _LARGEST_ROOT
+    storable = second < _LARGEST_SECOND
     first = torch.where(storable, first, 0)
-    root = torch.where(storable, root, 0)
+    second = torch.where(storable, second, 0)
     largest_first = first.abs().amax(1, keepdim=True)
-    largest_root = root.amax(1, keepdim=True)
+    largest_second = second.amax(1, keepdim=True)
     first_scale = largest_first.clamp(min=_LEAST_SCALE)
-    second_scale = largest_root.clamp(min=_LEAST_SCALE)
+    second_scale = largest_second.sqrt().clamp(min=_LEAST_SCALE)
 
-    share = first.abs() * first_scale.reciprocal()
-    below = (254 * share / (1 + share)).floor()
-    rest = 254 - below
-    draw = ((words >> 22).float() + 0.5) * (254 / _FIRST_DRAWS)
-    first_codes = torch.where(draw < (share * rest - below) * (rest - 1), below + 1, below)
-    first_codes = torch.where(first < 0, -first_codes, first_codes)
+    draw = ((words >> 22).float() + 0.5) * (1 / _FIRST_DRAWS)
+    inverse = first.abs() * (first_scale.reciprocal() * (1 / 254)) + 1 / 254
+    first_codes = (254 - inverse.reciprocal() + (draw + (draw * draw - draw) * inverse)).copysign(first).int()
 
-    exact = (root * (second_scale.reciprocal() * 255)).clamp(max=255)
-    below = exact.floor()
     draw = (((words >> 8) & (_SECOND_DRAWS - 1)).float() + 0.5) * (1 / _SECOND_DRAWS)
-    second_codes = torch.where(draw * (below + below + 1) < (exact - below) * (exact + below), below + 1, below)
-    second_codes = torch.where(root + first.abs() > 0, second_codes.clamp(min=1), second_codes)
+    per_root = second_scale.reciprocal() * 255
+    square = second * (per_root * per_root) + (draw * draw - draw)
+    # The upper limit is on the code too, since a compiled square root may be a little off.
+    second_codes = (square.clamp(1, 255**2).sqrt() + draw).int().clamp(1, 255)
+    second_codes = torch.where(second + first.abs() > 0, second_codes, 0)
 
-    in_use = largest_first + largest_root > 0
-    return (
-        first_codes.int(),
-        second_codes.int(),
-        torch.where(in_use, first_scale, 0),
-        torch.where(in_use, second_scale, 0),
-    )
+    in_use = largest_first + largest_second > 0
+    return first_codes, second_codes, torch.where(in_use, first_scale, 0), torch.where(in_use, second_scale, 0)

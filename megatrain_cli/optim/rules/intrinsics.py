@@ -31,3 +31,15 @@ def fetch_ahead(array: Any, start: int, size: int) -> None:
     address = np.intp(array.ctypes.data) + (start + _LOOK_AHEAD) * array.itemsize
     for line in range(0, size * array.itemsize, 64):
         _prefetch(address + line)
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(_context: Any, size: Any, dtype: Any) -> Any:
+    """A pointer to `size` elements on the caller's stack. Loops need not check whether those overlap an argument."""
+
+    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        memory = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), size.literal_value)
+        memory.align = 64
+        return memory
+
+    return numba.types.CPointer(dtype.dtype)(size, dtype), generate

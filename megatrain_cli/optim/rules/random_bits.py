@@ -1,16 +1,21 @@
 """Random words for stochastic rounding, as a function of the seed, the step and a value's position.
 
-Nothing is stored, so a resumed run draws the same words, as do the host and the device. The functions take integers, in
-numba too, or int64 tensors. No product reaches 2^63.
+Nothing is stored, so a resumed run draws the same words, as do the host and the device. Tensors hold words as int64,
+where no product overflows.
 """
 
 import hashlib
 import struct
 from typing import Any
 
-from numba.extending import register_jitable
+import numba
+from numba.extending import intrinsic, register_jitable
+from torch import Tensor
 
 _WORD = 0xFFFFFFFF
+# The shifts and multipliers are a mixer that the hash-prospector search found.
+_ROUNDS = ((16, 0x21F0AAAD), (15, 0x735A2D97))
+_LAST_SHIFT = 15
 
 
 def step_key(seed: int, step: int) -> tuple[int, ...]:
@@ -20,22 +25,33 @@ def step_key(seed: int, step: int) -> tuple[int, ...]:
 
 @register_jitable
 def group_word(key_low: Any, key_high: Any, group: Any) -> Any:
-    """32 bits for the group with this index in the model, from the two halves of the step's key."""
+    """32 bits for the group with this index in the model, from the halves of the step's key. Takes tensors too."""
     word = _mix((group & _WORD) ^ key_low)
     return _mix((word + (group >> 32) + key_high) & _WORD)
 
 
-@register_jitable
-def value_word(word: Any, offset: Any) -> Any:
-    """32 bits for one value of a group. The group's word is random already, so one round sets its values apart."""
-    word = (word + offset * 0x00F1BBCD) & _WORD
-    word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
-    return word ^ (word >> 15)
+def value_words(words: Tensor, offsets: Tensor) -> Tensor:
+    """32 bits for each value, from its group's word and its offset in the group."""
+    mixed: Tensor = _mix((words + offsets) & _WORD)
+    return mixed
+
+
+@intrinsic
+def value_word(_context: Any, _word: Any, _offset: Any) -> Any:
+    """One of `value_words`, in LLVM's 32-bit operations. numba's have 64 bits, which vectorise badly."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        word = builder.add(*arguments)
+        for shift, multiplier in _ROUNDS:
+            word = builder.mul(builder.xor(word, builder.lshr(word, word.type(shift))), word.type(multiplier))
+        return builder.xor(word, builder.lshr(word, word.type(_LAST_SHIFT)))
+
+    return numba.uint32(numba.uint32, numba.uint32), generate
 
 
 @register_jitable
 def _mix(word: Any) -> Any:
     """A permutation of 32-bit words in which each bit of the input flips about half of the output's."""
-    word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
-    word = ((word ^ (word >> 15)) * 0x735A2D97) & _WORD
-    return word ^ (word >> 15)
+    for shift, multiplier in _ROUNDS:
+        word = ((word ^ (word >> shift)) * multiplier) & _WORD
+    return word ^ (word >> _LAST_SHIFT)
