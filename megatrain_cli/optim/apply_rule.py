@@ -18,8 +18,6 @@ from megatrain_cli.optim.rules import Hyperparameters, rule_of
 from megatrain_cli.recipe.schema import OptimizerSettings
 from megatrain_cli.state.unit_state import DeviceState, UnitState, Values
 
-_COMPILED_PIECE_SIZE = 2**30  # within the 32-bit indices that the kernel is compiled with
-
 
 class _Run(NamedTuple):
     """Parameters of a unit that one call of a rule can update."""
@@ -74,8 +72,9 @@ def _read(values: Values, span: slice, wanted: bool) -> NDArray[Any]:
 def on_device(state: DeviceState, gradient: Tensor, hyper: Hyperparameters, compiler: Compiler) -> None:
     def update(run: _Run, coefficients: Tensor, kernel: Callable[..., None]) -> None:
         remainders = state.short_remainder if run.encoding.is_short else state.leading_remainder
+        rule = rule_of(run.encoding)
         # Uncompiled, each operation makes a temporary.
-        size = UPDATE_PIECE_SIZE if kernel is rule_of(run.encoding).on_device else _COMPILED_PIECE_SIZE
+        size = UPDATE_PIECE_SIZE if kernel is rule.on_device else rule.COMPILED_PIECE_SIZE
         for start in range(run.span.start, run.span.stop, size):
             span = slice(start, min(start + size, run.span.stop))
             working = _alone(state.working.part(span))

@@ -28,6 +28,8 @@ class UpdateRule(Protocol):
     `position` is the index of the run's first value among all of the model's, whatever the plan, ranks and threads.
     """
 
+    COMPILED_PIECE_SIZE: int  # the most parameters that one compiled call of `on_device` may get
+
     def coefficients(self, hyper: Hyperparameters) -> Any:
         """A NamedTuple of np.float32, which the other two functions get as `c`."""
 

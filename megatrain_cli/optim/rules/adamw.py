@@ -15,6 +15,7 @@ from megatrain_cli.optim.rules import Hyperparameters
 from megatrain_cli.optim.rules.intrinsics import fetch_ahead
 from megatrain_cli.state.unit_state import join_planes
 
+COMPILED_PIECE_SIZE = 2**30  # within the 32-bit indices that the kernel is compiled with
 _BLOCK = ALIGNMENT // 2  # elements
 
 

@@ -28,6 +28,7 @@ from megatrain_cli.optim.rules.random_bits import group_word, step_key, value_wo
 
 GROUP = ALIGNMENT
 _BLOCK = 8 * GROUP  # values that the host's loops hand on to each other, in the nearest cache
+COMPILED_PIECE_SIZE = UPDATE_PIECE_SIZE  # the compiler may keep the fp32 moments in memory while it finds the scales
 _EAGER_PIECE_SIZE = UPDATE_PIECE_SIZE // 8  # so that its temporaries take no more memory than the `adamw` rule's
 
 # The scales of an idle group stop here, and its codes decay instead. So no decoded moment is a denormal.
