@@ -60,9 +60,9 @@ def has_hard_links(folder: Path) -> bool:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".megatrain-") as trial:
             Path(trial, "file").touch()
             os.link(Path(trial, "file"), Path(trial, "link"))
+            return _stamp(Path(trial, "file")) == _stamp(Path(trial, "link"))
     except OSError:
         return False
-    return True
 
 
 def count_copies(checkpoints: Sequence[Path], machines: int) -> int:

@@ -1,6 +1,7 @@
 """Several ranks and machines compute what one process does, which the other tests hold to plain PyTorch."""
 
 import json
+import shutil
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -12,6 +13,7 @@ from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.core.layout import ALIGNMENT
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.steps import share_out
+from megatrain_cli.events import Notice
 from tests.objectives import test_dpo, test_grpo
 from tests.support import families
 from tests.support.oracle import train_plainly
@@ -182,6 +184,21 @@ def test_each_machine_saves_its_share_of_the_moments(launched):
     folder, topology, _ = launched
     sizes = [path.stat().st_size for path in folder.glob("plain/run/checkpoints/step-000004/moments*.bin")]
     assert len(sizes) == topology.machines and max(sizes) < 1.25 * sum(sizes) / topology.machines
+
+
+@pytest.mark.slow
+def test_frozen_weights_are_written_once_and_another_topology_resumes(launched, job_of, tmp_path):
+    folder, _, device = launched
+    run = folder / "frozen" / "run"
+    first, last = sorted(run.glob("checkpoints/*"))
+    shared = list(first.glob("frozen*.bin"))
+    assert shared and all(path.samefile(last / path.name) for path in shared)
+    shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns(last.name, "model", "summary.json"))
+    events = []
+    resumed = train(tmp_path, *job_of("frozen", device), events=events)
+    assert Notice(f"Resuming from {first.name}.") in events
+    torch.testing.assert_close(resumed.weights, read_outcome(run).weights, rtol=0, atol=3e-5)
+    assert state_in(tmp_path / "run" / "checkpoints" / last.name).keys() == state_in(last).keys()
 
 
 @pytest.mark.parametrize("seed", range(20))
