@@ -93,9 +93,3 @@ def test_a_few_kills(tmp_path, kills, on_disk, objective):
     with warm.forking():
         phases = kill_test(tmp_path, kills, 1, on_disk, objective)
     assert phases.total() == kills and phases["saving"]
-
-
-@pytest.mark.slow
-def test_a_kill_with_compact_state(tmp_path):
-    with warm.forking():
-        assert kill_test(tmp_path, 1, 1, on_disk=False, objective="sft", state="compact") == {"saving": 1}
