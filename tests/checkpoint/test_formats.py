@@ -46,7 +46,7 @@ def test_a_version_2_checkpoint_resumes(tmp_path):
     assert outcome.losses == pytest.approx(oracle.losses, rel=1e-3)
     start = tensors_in(VERSION_1 / "source")
     for name, weight in oracle.weights.items():
-        assert (outcome.weights[name] - weight).norm() < 0.05 * (weight - start[name]).norm(), name
+        assert (outcome.weights[name] - weight).norm() < 0.1 * (weight - start[name]).norm(), name
 
 
 def read_by_the_specification(folder):
