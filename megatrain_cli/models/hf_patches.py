@@ -257,6 +257,18 @@ def eager_attention_of(module: nn.Module) -> Any:
     return sys.modules[type(module).__module__].eager_attention_forward
 
 
+def widen_dbrx_routing(model: nn.Module) -> None:
+    """Gives DBRX's experts their routing weights in fp32. Under autocast they would add bf16 to fp32, which fails."""
+
+    def widened(_module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        hidden, choices, routing_weights = inputs
+        return hidden.float(), choices, routing_weights.float()
+
+    for module in model.modules():
+        if type(module).__name__ == "DbrxExperts":
+            module.register_forward_pre_hook(widened)
+
+
 def is_experts_block(module: nn.Module) -> bool:
     """Whether it holds stacked experts, and leaves their forward to the function that was registered."""
     return hasattr(module, "is_transposed")

@@ -59,6 +59,7 @@ class StreamedModel:
         model = build_on_meta(config, execution.attention, experts).train()
         if not execution.reference:
             run_only_chosen_experts(model)
+        hf_patches.widen_dbrx_routing(model)
         prepare_blocks(model, fast=False)
         for transform in execution.transforms:
             transform.apply(model)

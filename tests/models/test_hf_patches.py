@@ -12,7 +12,7 @@ import sys
 import kernels
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.integrations import hub_kernels, moe, sdpa_attention
 from transformers.models.rwkv import modeling_rwkv
 from transformers.utils import import_utils
@@ -25,6 +25,7 @@ from megatrain_cli.models.ops.linear import StreamedLinear
 from megatrain_cli.models.streamed import StreamedModel
 from tests.support import families, sparse_models
 from tests.support.generating import generate
+from tests.support.oracle import train_plainly
 from tests.support.paths import CHECKOUT
 from tests.support.tiny import edit_config, random_rows, tensors_in, train
 
@@ -95,6 +96,20 @@ def test_experts_run_the_grouped_matmul_and_nothing_chooses(tmp_path, monkeypatc
     calls.clear()
     train(tmp_path / "reference", model, random_rows(4), {"model.attention": "eager"})
     assert not calls
+
+
+@pytest.mark.slow
+def test_dbrx_trains_in_bf16(tmp_path):
+    attention = {"rope_theta": 10000.0, "clip_qkv": 8, "kv_n_heads": 2}
+    experts = {"hidden_size": 32, "ffn_hidden_size": 16, "moe_num_experts": 4, "moe_top_k": 2}
+    sizes = families.TOKENS | {"d_model": 32, "n_heads": 4, "n_layers": 2}
+    config = AutoConfig.for_model("dbrx", attn_config=attention, ffn_config=experts, **sizes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    rows = random_rows(4)
+    outcome = train(tmp_path, tmp_path / "model", rows, {"train.precision": "bf16"})
+    oracle = train_plainly(tmp_path / "model", [rows], lr=1e-5)
+    assert (outcome.losses[0], outcome.norms[0]) == pytest.approx((oracle.losses[0], oracle.norms[0]), rel=0.02)
 
 
 def test_a_layer_is_compiled_as_one_graph():
