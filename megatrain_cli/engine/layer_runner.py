@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from megatrain_cli.models.ops.linear import Kept, keeping
 from megatrain_cli.models.ops.recurrent.call import RecurrentCall, StatesLeft, announcing
 from megatrain_cli.models.streamed import LayerOutput, StreamedModel
 from megatrain_cli.runtime import Runtime
+
+_Result = TypeVar("_Result")
 
 
 class HandBack(torch.autograd.Function):
@@ -148,33 +150,33 @@ class LayerRunner:
         `rounded` gets a copy in the arithmetic's dtype, for the next layer's recompute. `kept` has buffers for
         the outputs of projections and attention.
         """
-        inputs = (self._streamed_model.layers[index], micro.of(hidden), micro.calls[index], micro.of(rounded))
-        recurrent = self._row_states.call_of(index, micro.documents)
-
-        def attempt(forward: Callable[..., LayerOutput]) -> LayerOutput:
-            self._generator.manual_seed(micro.seeds[index])
-            with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False), announcing(recurrent):
-                return forward(self._streamed_model, *inputs)
-
-        output = attempt(_forward) if index in self._uncompiled else self._compiler.run(_forward, attempt)
-        self._row_states.pass_on(recurrent)
-        return output
+        return self._without_autograd(_forward, index, micro, hidden, kept, micro.of(rounded))
 
     def note_routing(self, index: int, micro: DeviceMicroBatch, hidden: Tensor, kept: Kept) -> None:
         """Runs a layer whose experts are stubbed, and leaves `hidden` as it is."""
-        inputs = (self._streamed_model.layers[index], micro.of(hidden), micro.calls[index])
+        self._without_autograd(_as_far_as_experts, index, micro, hidden, kept)
+
+    def _without_autograd(
+        self,
+        function: Callable[..., _Result],
+        index: int,
+        micro: DeviceMicroBatch,
+        hidden: Tensor,
+        kept: Kept,
+        *others: Tensor,
+    ) -> _Result:
+        """Calls a function of a layer as the forward pass does: it fills `kept`, and passes recurrent states on."""
+        inputs = (self._streamed_model.layers[index], micro.of(hidden), micro.calls[index], *others)
         recurrent = self._row_states.call_of(index, micro.documents)
 
-        def attempt(run: Callable[..., None]) -> None:
+        def attempt(run: Callable[..., _Result]) -> _Result:
             self._generator.manual_seed(micro.seeds[index])
             with torch.no_grad(), self._mixed_precision(), keeping(kept, filled=False), announcing(recurrent):
-                run(self._streamed_model, *inputs)
+                return run(self._streamed_model, *inputs)
 
-        if index in self._uncompiled:
-            attempt(_as_far_as_experts)
-        else:
-            self._compiler.run(_as_far_as_experts, attempt)
+        result = attempt(function) if index in self._uncompiled else self._compiler.run(function, attempt)
         self._row_states.pass_on(recurrent)
+        return result
 
     def in_backward_order(
         self, index: int, batch: DeviceBatch, hidden: Tensor, kept: Callable[[DeviceMicroBatch], Kept]
