@@ -14,7 +14,6 @@ from megatrain_cli.core import expert_groups
 from megatrain_cli.engine.experts.groups import ExpertGroups, _recompute_block
 from megatrain_cli.engine.experts.phases import by_expert
 from megatrain_cli.engine.slots import Slot
-from megatrain_cli.events import StepFinished
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.experts.block import prepare_blocks, run_experts
 from megatrain_cli.models.streamed import StreamedModel
@@ -30,6 +29,7 @@ from tests.objectives import test_grpo
 from tests.objectives.test_grpo import sampled  # noqa: F401
 from tests.support import families
 from tests.support.generating import NEW, generate
+from tests.support.graph_counts import GraphCounts
 from tests.support.oracle import evaluate_plainly, generate_plainly, load_plainly, train_plainly
 from tests.support.resuming import start
 from tests.support.tiny import (
@@ -290,11 +290,6 @@ def test_a_groups_recompute_leaves_out_the_down_projection(monkeypatch):
 
 
 def test_traced_and_not_again_after_the_second_step(tmp_path, monkeypatch):
-    class GraphCounts(list):
-        def append(self, event):
-            if isinstance(event, StepFinished):
-                super().append(counters["stats"]["unique_graphs"])
-
     take_every_phase(monkeypatch)
     compile_without_kernels(monkeypatch)
     model = families.save("qwen3_moe", tmp_path / "model")

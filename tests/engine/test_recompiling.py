@@ -1,10 +1,8 @@
 """However a micro-batch falls into documents, it reuses the compiled graphs."""
 
 import pytest
-import torch
-from torch._dynamo.utils import counters
 
-from megatrain_cli.events import StepFinished
+from tests.support.graph_counts import GraphCounts, trace_only
 from tests.support.tiny import random_rows, save_model, train
 
 pytestmark = pytest.mark.slow
@@ -22,16 +20,7 @@ pytestmark = pytest.mark.slow
 )
 def test_nothing_is_compiled_after_the_second_step(tmp_path, monkeypatch, device, changes, settings):
     """Most of these attend a document at a time, outside the graphs."""
-
-    class GraphCounts(list):
-        def append(self, event):
-            if isinstance(event, StepFinished):
-                super().append(counters["stats"]["unique_graphs"])
-
-    compile_ = torch.compile  # tracing decides what is reused, and building the kernels would take minutes
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend="eager"))
-    torch.compiler.reset()
-    counters.clear()
+    trace_only(monkeypatch)
     model = save_model(tmp_path / "model", num_hidden_layers=1, **changes)
     # Each step has shorter rows than the last, and so more of them in a micro-batch.
     rows = [row for count in range(2, 8) for row in random_rows(12, 96 // count - 5, 96 // count, seed=count)]

@@ -5,11 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatrain_cli.events import StepFinished, TrainingEnded, TrainingStarted
+from megatrain_cli.events import TrainingEnded, TrainingStarted
 from megatrain_cli.models.ops.attention import dispatch
 from megatrain_cli.models.ops.attention.sparse import selection
 from megatrain_cli.models.ops.attention.sparse.indexer import BlockwiseIndexer, PickedKeys
@@ -18,6 +17,7 @@ from megatrain_cli.models.streamed import StreamedModel
 from tests.engine.test_bf16 import ERRATIC, assert_as_close_as_autocast
 from tests.support import families, sparse_models
 from tests.support.generating import NEW, PROMPTS, generate
+from tests.support.graph_counts import GraphCounts, trace_only
 from tests.support.oracle import generate_plainly, load_plainly, train_plainly
 from tests.support.sparse_models import OPTIMIZER, ROWS, SHORT_ROWS, TOP_K
 from tests.support.tiny import assert_matches, in_steps, optimizer_keys, random_rows, train
@@ -189,16 +189,7 @@ def test_backward_keeps_no_blocks_mask(monkeypatch):
 
 def test_nothing_is_compiled_after_the_second_step(tmp_path, monkeypatch):
     """The first steps have no document past the top-k, and the later ones have more and more."""
-
-    class GraphCounts(list):
-        def append(self, event):
-            if isinstance(event, StepFinished):
-                super().append(counters["stats"]["unique_graphs"])
-
-    compile_ = torch.compile  # tracing decides what is reused, and building the kernels would take minutes
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend="eager"))
-    torch.compiler.reset()
-    counters.clear()
+    trace_only(monkeypatch)
     layers = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "mlp_layer_types": ["dense", "dense"]}
     model = sparse_models.save("glm_moe_dsa", tmp_path / "model", **layers)
     steps = [(3, 4, 5, 6), (7, 7, 6, 5), (30, 4, 9, 3), (12, 13, 14, 23), (26, 25, 21, 17)]

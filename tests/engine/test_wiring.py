@@ -6,13 +6,11 @@ from functools import cache
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.engine.engine import dropout_seeds
 from megatrain_cli.errors import UnsupportedError
-from megatrain_cli.events import StepFinished
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.cost.compute import model_flops
@@ -24,6 +22,7 @@ from tests.setup import test_layer_measuring as measuring
 from tests.support.data.chat_fixtures import write_tiny_tokenizer
 from tests.support.families import FULL, GQA, MHA, SLIDING, TOKENS, randomise, rope
 from tests.support.generating import NEW, PROMPTS, generate
+from tests.support.graph_counts import GraphCounts, trace_only
 from tests.support.oracle import generate_plainly, load_plainly, train_plainly
 from tests.support.ranks.launching import run_ranks
 from tests.support.resuming import start
@@ -178,15 +177,7 @@ def test_experts_in_groups_and_a_resume_keep_what_is_carried(tmp_path, monkeypat
 
 @pytest.mark.slow
 def test_a_compiled_loop_matches_and_compiles_nothing_late(tmp_path, monkeypatch, saved, oracle):
-    class GraphCounts(list):
-        def append(self, event):
-            if isinstance(event, StepFinished):
-                super().append(counters["stats"]["unique_graphs"])
-
-    compile_ = torch.compile  # building the kernels would take minutes
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend="eager"))
-    torch.compiler.reset()
-    counters.clear()
+    trace_only(monkeypatch)
     counts = GraphCounts()
     outcome = train(tmp_path, saved("hrm_text"), ROWS, SETTINGS | {"resources.compile": True}, events=counts)
     assert_matches(outcome, oracle("hrm_text"))
