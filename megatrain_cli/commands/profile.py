@@ -154,7 +154,7 @@ def _forecast(
         report(Notice(warning, warning=True))
     if warning := warn_of_no_best(disk):
         report(Notice(warning, warning=True))
-    if warning := warn_of_no_merge(disk, is_random=setup.recipe.model.init == "random"):
+    if warning := warn_of_no_merge(disk):
         report(Notice(warning, warning=True))
     if assumed.card is not None and disk.job.is_here and not disk.fits:
         report(Notice("The disk that is too small is this machine's. For another's, give its free space with --disk."))

@@ -28,6 +28,7 @@ class DiskJob:
     frozen_bytes: int = 0
     frozen_copies: int = 1  # among all its checkpoints, at the most
     merged_bytes: int = 0  # of LoRA's merged model, at its widest. It is written only where there is room
+    must_merge: bool = False  # the base is random, so an adapter alone is of no use
     epochs: int = 1  # that the steps reach into, if a checkpoint follows each
     best_bytes: int = 0  # of best/, where the run evaluates as it goes
     bests: int = 0  # the most that it may write, with those that it has
@@ -72,7 +73,9 @@ class DiskPlan:
 def plan_disk(job: DiskJob) -> DiskPlan:
     """Where room is short, the best weights come before a merged model, and that before a second checkpoint."""
     counts = (2, 1) if job.settings.keep == "auto" else (job.settings.keep,)
-    merging = (True, False) if job.merged_bytes and job.settings.export else (False,)
+    merging = [False]
+    if job.merged_bytes and job.settings.export:
+        merging = [True] if job.must_merge else [True, False]
     wanted = job.settings.keep_best if job.bests else False
     keeping_best = (True, False) if wanted == "auto" else (wanted,)
     plans = [_keeping(job, keep, merges, best) for best in keeping_best for merges in merging for keep in counts]
@@ -120,12 +123,12 @@ def warn_of_no_best(plan: DiskPlan) -> str | None:
     return f"The disk lacks {format_bytes(lacking)} for the best evaluation's weights, so {outcome}."
 
 
-def warn_of_no_merge(plan: DiskPlan, *, is_random: bool) -> str | None:
+def warn_of_no_merge(plan: DiskPlan) -> str | None:
     job = plan.job
     if plan.merges or not (job.merged_bytes and job.settings.export and plan.fits):
         return None
     widest = " in fp32, which output.dtype=auto may need" if job.settings.dtype == "auto" else ""
-    later = "Nothing else holds its random base." if is_random else "`megatrain convert` can merge it later."
+    later = "`megatrain convert` can merge it later."
     size = f"{format_bytes(job.merged_bytes)}{widest}"
     return f"The disk has no room for the merged model ({size}), so the run writes only adapter/. {later}"
 

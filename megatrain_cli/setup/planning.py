@@ -288,6 +288,7 @@ def disk_plan_of(
         frozen_bytes=frozen_bytes,
         frozen_copies=frozen_copies,
         merged_bytes=model_bytes if setup.is_lora else 0,
+        must_merge=setup.recipe.model.init == "random",
         best_bytes=export_bytes if setup.is_lora else best_bytes,
         bests=bests,
         existing_best_bytes=bytes_under(*earlier_bests),

@@ -137,7 +137,8 @@ def is_finished(resume: ResumeState, folder: RunFolder, setup: Setup, identity: 
             f"{folder.path} has trained {done:,} steps, and the recipe asks for {setup.total_steps:,}. {_WAY_OUT}"
         )
     if finished is not None and (setup.total_steps == done or _is_out_of_patience(resume, folder, setup)):
-        is_there = export.is_dir() and (folder.model.is_dir() or not finished.has_model)
+        needs_model = finished.has_model or setup.recipe.model.init == "random"
+        is_there = export.is_dir() and (folder.model.is_dir() or not needs_model)
         is_exported = is_there and _is_exported_as_asked(finished, setup, resume)
         if is_exported or not setup.recipe.output.export:
             return True
@@ -157,7 +158,7 @@ def is_finished(resume: ResumeState, folder: RunFolder, setup: Setup, identity: 
     if folder.checkpoints():
         raise none_is_sound(folder)
     if finished is not None:
-        can_merge = setup.is_lora and export.is_dir()
+        can_merge = setup.is_lora and export.is_dir() and setup.recipe.model.init == "pretrained"
         merging = f"`megatrain convert` merges {folder.adapter} in any dtype. " if can_merge else ""
         raise InputError(
             f"The run in {folder.path} has finished and has no checkpoint, so it cannot train further or export "

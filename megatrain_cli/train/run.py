@@ -214,7 +214,7 @@ class _Run:
         planned = plan_run(setup, compiler, disk, loader.export_index, budgets, self.report)
         if warning := warn_of_no_best(planned.disk):
             self.report(Notice(warning, warning=True))
-        if warning := warn_of_no_merge(planned.disk, is_random=setup.recipe.model.init == "random"):
+        if warning := warn_of_no_merge(planned.disk):
             self.report(Notice(warning, warning=True))
         compiler.before_running_eagerly = partial(self._replan_if_needed, planned)
         return loader, planned

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatrain_cli.checkpoint.disk_io import bytes_under, remove
 from megatrain_cli.checkpoint.native import open_checkpoint
-from megatrain_cli.errors import InputError, RunError
+from megatrain_cli.errors import DoesNotFitError, InputError, RunError
 from megatrain_cli.run_files import checkpoint_path, read_json_object
 from megatrain_cli.train import adapter_export
 from tests.support import families, tiny
@@ -198,6 +198,22 @@ def test_with_no_room_to_merge_the_run_says_so_first_and_convert_merges_later(fi
     assert not (run / "model").exists() and read_json_object(run / "summary.json", "lora")["merged_dtype"] is None
     assert "already finished" in start(job, "output.checkpoint_every=null")
     assert contents_of(convert(run, run / "model")) == contents_of(finished / "run" / "model")
+
+
+def test_a_random_base_is_never_left_without_its_merged_model(job, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    room = read_json_object(run / "summary.json", "plan", "disk_bytes_by_purpose")["merged model"]
+    shutil.rmtree(run)
+    drawn = "model.init=random", "output.checkpoint_every=null"
+    with monkeypatch.context() as patch, pytest.raises(DoesNotFitError, match="for the merged model"):
+        patch.setattr("megatrain_cli.setup.planning.free_bytes", lambda _: room)
+        start(job, *drawn)
+    assert not run.exists()
+    start(job, *drawn)
+    shutil.rmtree(run / "model")
+    (run / "summary.json").unlink()  # as if killed while merging
+    with pytest.raises(InputError, match=r"cannot train further or export again\. Choose another"):
+        start(job, *drawn)
 
 
 def test_a_failed_merge_costs_no_training(finished, job, tmp_path, monkeypatch):

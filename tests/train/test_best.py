@@ -286,3 +286,13 @@ def test_the_plan_counts_a_best_for_each_checkpoint_and_every_export():
     assert {"output.keep_best=false", "output.export_every=null"} <= set(disk_settings_that_fit(job))
     short = plan_disk(replace(job, settings=replace(settings, keep="auto", keep_best="auto")))
     assert (short.keep, short.keeps_best) == (1, True)
+
+
+def test_a_merge_that_is_the_only_result_comes_before_the_best_weights():
+    settings = OutputSettings(dir=Path(), checkpoint_every=None)
+    job = DiskJob(settings, range(1, 11), 0, 10, 0, 0, 0, 110, merged_bytes=100, best_bytes=10, bests=3)
+    optional, needed, short = map(
+        plan_disk, (job, replace(job, must_merge=True), replace(job, must_merge=True, room=109))
+    )
+    assert (optional.merges, optional.keeps_best, needed.merges, needed.keeps_best) == (False, True, True, False)
+    assert needed.fits and not short.fits
