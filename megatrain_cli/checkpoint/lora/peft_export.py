@@ -53,8 +53,8 @@ class PlainModel:
         if self.is_a_part:
             text = (
                 f"The adapter has the names of {type(self.model).__name__}, the class that AutoModelForCausalLM gives. "
-                "A program that builds the class that also reads images, as vLLM does, may ignore it without an "
-                "error. Give such a program the merged model."
+                "A program that builds the class that also reads images may ignore it without an error. vLLM 0.36 "
+                "knows these names, but older releases may not. If in doubt, serve the merged model."
             )
             report(Notice(text, warning=True))
 
