@@ -32,6 +32,7 @@ class DiskJob:
     epochs: int = 1  # that the steps reach into, if a checkpoint follows each
     best_bytes: int = 0  # of best/, where the run evaluates as it goes
     bests: int = 0  # the most that it may write, with those that it has
+    former_bests: int = 0  # those of them that stay, since they were the best on other held-out rows
     existing_best_bytes: int = 0  # of those that it has, which stay if it writes no more
     periodic_exports: int = 0  # that output.export_every is still to write
     existing_exports_bytes: int = 0  # of those that earlier starts wrote, and that stay
@@ -39,7 +40,7 @@ class DiskJob:
 
     def models_beside(self, checkpoints: int, keeps_best: bool, *, being_written: int = 0) -> dict[str, int]:
         """The models that are kept on the way. Each checkpoint may need the one that was best at its step."""
-        bests = min(self.bests, checkpoints + 1 + being_written)
+        bests = min(self.bests, self.former_bests + checkpoints + 1 + being_written)
         periodic = self.periodic_exports if self.settings.export_every else 0
         sizes = {
             "best weights": bests * self.best_bytes if keeps_best else self.existing_best_bytes,

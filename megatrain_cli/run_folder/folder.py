@@ -74,6 +74,7 @@ class RunFolder:
         self._recipe_checksum = ""
         self._exported: dict[str, dict[str, str]] = {}  # the checksums of each export's files
         self._metrics = bytearray()
+        self.held_out_changes: Sequence[int] = ()  # the steps after which those rows changed
 
     def checkpoints(self) -> list[Path]:
         return list_checkpoints(self.path)
@@ -278,7 +279,8 @@ class RunFolder:
     def settle_best(self, step: int) -> None:
         """Makes best/ the model that was best at this step, and removes each other that no checkpoint needs.
 
-        A resume needs the one that was best at its step, unless the checkpoint has those very weights.
+        A resume needs the one that was best at its step, unless the checkpoint has those very weights. The best on
+        former held-out rows stays too.
         """
         best = self._root / BEST
         with self.writing():
@@ -293,7 +295,7 @@ class RunFolder:
                     best.rename(self._earlier_best(displaced))
                 wanted.rename(best)
                 sync_folder(self._root)
-            needed = {max(places, default=None)}
+            needed = {max(places, default=None), *kept_models.former_bests(places, self.held_out_changes)}
             for saved in map(step_in_name, list_checkpoints(self._root)):
                 needed |= {kept_models.best_by(places, saved)} - {saved}
             for path in kept_models.list_bests(self._root):

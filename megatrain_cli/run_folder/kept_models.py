@@ -5,7 +5,7 @@ Each holds a record of its step and its files, so none depends on run.json, and 
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -71,6 +71,14 @@ def list_bests(run: Path) -> list[Path]:
 
 def list_all(run: Path) -> list[Path]:
     return [*list_bests(run), *list_exports(run)]
+
+
+def former_bests(steps: Collection[int], held_out_changes: Iterable[int]) -> set[int]:
+    """Among the steps that have been the best, the trained ones that were so when the held-out rows changed.
+
+    No later evaluation compares with theirs, so none may displace them for good.
+    """
+    return {best for change in held_out_changes if (best := best_by(steps, change))}
 
 
 def best_by(steps: Iterable[int], step: int) -> int | None:

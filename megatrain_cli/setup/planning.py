@@ -42,7 +42,7 @@ from megatrain_cli.run_folder import kept_models
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import find_shortages
 from megatrain_cli.setup.layer_measuring import warn_of_guesses, with_layers_measured
-from megatrain_cli.setup.resume import ResumeState
+from megatrain_cli.setup.resume import ResumeState, held_out_changes
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.system import host
 
@@ -270,6 +270,8 @@ def disk_plan_of(
     if setup.recipe.wants_best and (eval_every := setup.recipe.train.eval_every):
         # One more for the weights that this start begins with.
         bests = len(earlier_bests) + setup.order.times_due(eval_every, steps) + 1
+    changes = held_out_changes(resume.checkpoints[0], setup) if earlier_bests else []
+    former_bests = kept_models.former_bests([kept_models.step_of(path) or 0 for path in earlier_bests], changes)
     exports = 0
     if steps and (export_every := output.export_every):
         exports = setup.order.times_due(export_every, steps)
@@ -291,6 +293,7 @@ def disk_plan_of(
         must_merge=setup.recipe.model.init == "random",
         best_bytes=export_bytes if setup.is_lora else best_bytes,
         bests=bests,
+        former_bests=len(former_bests),
         existing_best_bytes=bytes_under(*earlier_bests),
         periodic_exports=exports,
         existing_exports_bytes=bytes_under(*staying),

@@ -17,7 +17,8 @@ from megatrain_cli.quantities import counted
 from megatrain_cli.run_files import METRICS, RECORD, read_json_object
 from megatrain_cli.run_folder import kept_models
 from megatrain_cli.run_folder.folder import RunFolder
-from megatrain_cli.run_folder.records import Amendment, FinishedRun, Identity, RunRecord, SourceRecord
+from megatrain_cli.run_folder.records import Amendment, FinishedRun, Identity, RunRecord, SourceRecord, parse_metrics
+from megatrain_cli.scoreboard import NEW_HELD_OUT
 from megatrain_cli.setup.identity import AMENDABLE, HARMLESS, STOP_IDS, TOKENS, changes, describe_changes
 from megatrain_cli.setup.run_setup import Precision, Setup
 
@@ -112,6 +113,13 @@ def amends_now(resume: ResumeState, identity: Identity) -> bool:
 def has_new_held_out(record: RunRecord | None, setup: Setup) -> bool:
     """Whether this start evaluates on other rows than the record's did, so that their losses do not compare."""
     return record is not None and record.get("held_out", setup.held_out_fingerprint) != setup.held_out_fingerprint
+
+
+def held_out_changes(checkpoint: Checkpoint, setup: Setup) -> list[int]:
+    """The steps after which the run has had other held-out rows, if this start goes on from the checkpoint."""
+    record = record_in(checkpoint)
+    earlier = [line["step"] - 1 for line in parse_metrics(checkpoint.files[METRICS]) if line.get(NEW_HELD_OUT)]
+    return [*earlier, record["step"]] if has_new_held_out(record, setup) else earlier
 
 
 def _is_out_of_patience(resume: ResumeState, folder: RunFolder, setup: Setup) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from megatrain_cli.checkpoint.folder_lock import FolderLostError
 from megatrain_cli.errors import MegatrainError, StepInterrupted
 from megatrain_cli.events import Notice, Report, Scored, StepFinished
-from megatrain_cli.run_files import BEST, export_name
+from megatrain_cli.run_files import BEST, EARLIER_BEST, export_name
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.scoreboard import Evaluation, Scoreboard
 from megatrain_cli.setup.run_setup import Setup
@@ -49,8 +49,8 @@ class Judge:
         if self.has_new_held_out:
             self.scores = Scoreboard()
             text = "The held-out rows have changed, so the next evaluation counts as the best so far."
-            if self.keeps_best and is_kept:
-                text += f" It replaces step {best.step:,} in {self.folder.best}. To keep those weights, copy them now."
+            if self.keeps_best and is_kept and best.step:
+                text += f" Step {best.step:,} then moves from {self.folder.best} to {EARLIER_BEST}/, and stays there."
             self.report(Notice(text, warning=True))
         elif self.keeps_best and not is_kept:
             text = f"The best evaluation so far was of step {best.step:,}, whose weights are not in {self.folder.best}."

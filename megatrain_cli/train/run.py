@@ -42,7 +42,7 @@ from megatrain_cli.setup.planning import budgets_of, check_fit, disk_plan_of, fi
 from megatrain_cli.setup.rank_device import open_rank_device
 from megatrain_cli.setup.resume import (
     ResumeState,
-    has_new_held_out,
+    held_out_changes,
     is_finished,
     read_resume_state,
     record_in,
@@ -276,7 +276,8 @@ class _Run:
             report=self.report,
         )
         checkpointer.warn_of_a_hasty_launcher(planned.pace.step.seconds if planned.pace else 0)
-        loaded = next((record for record in map(record_in, resume.checkpoints) if record["step"] == start.step), None)
+        loaded = next((each for each in resume.checkpoints if record_in(each)["step"] == start.step), None)
+        self.folder.held_out_changes = held_out_changes(loaded, setup) if loaded else []
         judge = Judge(
             setup=setup,
             trainer=trainer,
@@ -286,7 +287,7 @@ class _Run:
             export=partial(self._write, trainer, start),
             keeps_best=planned.disk.keeps_best,
             scores=Scoreboard.of(metrics, setup.amended_after),
-            has_new_held_out=start.step < setup.total_steps and has_new_held_out(loaded, setup),
+            has_new_held_out=start.step < setup.total_steps and start.step in self.folder.held_out_changes,
         )
         try:
             judge.begin(start.step)

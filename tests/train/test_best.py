@@ -227,14 +227,21 @@ def test_a_disk_with_no_room_for_best_still_trains(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_new_held_out_rows_leave_the_best_until_an_evaluation_replaces_it(tmp_path, monkeypatch):
-    job = Job(tmp_path, output__checkpoint_every=4)
-    job.script(monkeypatch, 9, 8, 7, 6)
+def test_new_held_out_rows_lose_no_best_of_the_former_ones(tmp_path, monkeypatch):
+    job = Job(tmp_path, output__checkpoint_every=4, output__keep=1)
+    job.script(monkeypatch, 9, 8, 7, 6, 30, 20, 21, 19, 18, 17, 16)
     job.kill_before(7, monkeypatch)
     assert job.best_step() == 6
     job.hold_out(HELD_OUT[1:])
     job.kill_before(5, monkeypatch)
-    assert job.best_step() == 4 and "It replaces step 4 in" in job.warnings()
+    assert job.best_step() == 4 and "Step 4 then moves" in job.warnings()
+    shutil.copytree(job.run / "best", tmp_path / "former")
+    job.kill_before(10, monkeypatch)
+    planned = []
+    monkeypatch.setattr(planning, "plan_disk", lambda disk: planned.append(disk.former_bests) or plan_disk(disk))
+    job.train("train.max_steps=12")  # this start learns of the change from the metrics
+    assert job.best_step() == 12 and names_in(job.run / "earlier-best") == ["step-000004"] and set(planned) == {1}
+    assert_same_weights(job.run / "earlier-best/step-000004", tmp_path / "former")
 
 
 @pytest.mark.slow
@@ -283,6 +290,7 @@ def test_the_plan_counts_a_best_for_each_checkpoint_and_every_export():
         "exports": 400,
         "download": 0,
     }
+    assert plan_disk(replace(job, former_bests=2)).by_purpose["best weights"] == 500
     assert {"output.keep_best=false", "output.export_every=null"} <= set(disk_settings_that_fit(job))
     short = plan_disk(replace(job, settings=replace(settings, keep="auto", keep_best="auto")))
     assert (short.keep, short.keeps_best) == (1, True)
