@@ -49,13 +49,20 @@ class RolloutRunner:
     stop_is_asked: Callable[[], bool]
     report: Report
 
+    def sample(
+        self, examples: Examples, rows: Indices, per_prompt: int, stream: Sequence[int], sequence_ids: list[int]
+    ) -> list[list[int]]:
+        """Completions, prompt by prompt. A sequence's draws depend only on the seed, `stream` and its id."""
+        prompts = [examples[row].input_ids for row in rows for _ in range(per_prompt)]
+        return self._generate(prompts, Sampler(self.temperature, 1.0, (self.seed, *stream), sequence_ids))
+
     def roll_out(
         self, examples: Examples, rows: Indices, per_prompt: int, stream: Sequence[int], sequence_ids: list[int]
     ) -> Rollouts:
         """Samples and rewards completions. A sequence's draws depend only on the seed, `stream` and its id."""
         started = time.perf_counter()
         prompts = [examples[row].input_ids for row in rows for _ in range(per_prompt)]
-        completions = self._generate(prompts, Sampler(self.temperature, 1.0, (self.seed, *stream), sequence_ids))
+        completions = self.sample(examples, rows, per_prompt, stream, sequence_ids)
         seconds = time.perf_counter() - started
         decoded = [
             read_completion(prompt, tokens, self.sampling.stop_tokens)

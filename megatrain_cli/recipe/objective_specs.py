@@ -52,7 +52,10 @@ OBJECTIVES = {
     ),
     "grpo": ObjectiveSpec(
         rows="prompts",
-        keys=("beta", "rewards", "group_size", "max_new_tokens", "temperature"),
+        keys=(
+            *("beta", "rewards", "group_size", "max_new_tokens", "temperature"),
+            *("scale_rewards", "mask_cut_off", "updates", "clip_ratio", "clip_ratio_high"),
+        ),
         default_lr=1e-6,
         reference="weights",
         final_metrics=("reward",),

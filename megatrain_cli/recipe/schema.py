@@ -15,6 +15,7 @@ from pydantic import Field, TypeAdapter
 from megatrain_cli.recipe import values
 from megatrain_cli.recipe.earlier_run import EarlierRun
 from megatrain_cli.recipe.objective_specs import OBJECTIVES, ObjectiveSpec
+from megatrain_cli.recipe.rewards import RewardEntries
 from megatrain_cli.recipe.sources import SUSPICIONS, Columns, DataPath, Format, Suspicions
 from megatrain_cli.recipe.values import Accepts, Auto
 
@@ -114,8 +115,7 @@ class ObjectiveSettings:
 
     name: Annotated[ObjectiveName, "What to learn from: answers or text, preference pairs, or rewards."] = "sft"
     beta: Annotated[values.NotNegative | None, "The KL penalty: how closely to keep to the starting weights."] = None
-    # Once loaded, a user's function reads /absolute/file.py:function.
-    rewards: Annotated[values.Rewards, "The reward functions."] = ()
+    rewards: Annotated[RewardEntries, "The reward functions. An entry may be `{function, style, weight}`."] = ()
     group_size: Annotated[
         values.Whole,
         Field(ge=2, le=1024),
@@ -126,6 +126,18 @@ class ObjectiveSettings:
         values.Count, Field(le=2**24), Accepts("a whole number from 1 to 16,777,216"), "The maximum completion length."
     ] = 256
     temperature: Annotated[values.Positive, "The sampling temperature."] = 1.0
+    scale_rewards: Annotated[
+        Literal["group", "batch", "none"], "Whose standard deviation divides the advantages. `batch` is a round's."
+    ] = "group"
+    mask_cut_off: Annotated[values.Flag, "Leave completions that are cut off out of the loss."] = False
+    updates: Annotated[
+        values.Count,
+        Field(le=256),
+        Accepts("a whole number from 1 to 256"),
+        "Steps whose completions are sampled together, in one round.",
+    ] = 1
+    clip_ratio: Annotated[values.Share, "With several `updates`, how far from 1 the importance ratio counts."] = 0.2
+    clip_ratio_high: Annotated[values.Positive | None, "That limit above 1, if it differs."] = None
 
     @property
     def spec(self) -> ObjectiveSpec:

@@ -177,6 +177,12 @@ def _conflicts_with_objective(objective: str, values: dict[str, Any]) -> Iterato
     if "rewards" in spec.keys and values.get("objective.rewards") == ():
         expected = KEYS["objective.rewards"].expected
         yield "objective.name", f"{objective} needs a reward. Set objective.rewards to {expected}."
+    if (rewards := values.get("objective.rewards")) and not any(entry.weight for entry in rewards):
+        yield "objective.rewards", "Every weight in objective.rewards is 0, so nothing is learnt. Raise one."
+    if "updates" in spec.keys and values.get("objective.updates") == 1:
+        for name in ("objective.clip_ratio", "objective.clip_ratio_high"):
+            if values.get(name, KEYS[name].default) != KEYS[name].default:
+                yield name, f"{name} does nothing while objective.updates is 1. Remove it, or raise that."
 
 
 def _conflicts_with_rows(objective: str, values: dict[str, Any]) -> Iterator[tuple[str, str]]:

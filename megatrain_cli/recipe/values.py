@@ -22,7 +22,7 @@ from pydantic import (
     ValidationError,
 )
 
-from megatrain_cli.recipe.paths import find_file, place_output
+from megatrain_cli.recipe.paths import place_output
 from megatrain_cli.recipe.syntax import KeyPath, Quoted, map_scalars
 
 _DIGITS = "[0-9]+(?:_[0-9]+)*"
@@ -34,8 +34,6 @@ _TIME_UNITS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 _TIME_SPELLINGS = {"d": "d|days?", "h": "h|hrs?|hours?", "min": "m|mins?|minutes?", "s": "s|secs?|seconds?"}
 _INTEGER = TypeAdapter[int](Annotated[int, Field(ge=-(2**63), lt=2**63)])
 _FINITE = TypeAdapter(FiniteFloat)
-_NAMED_REWARDS = ("exact_match", "final_number")
-_ONE_REWARD = f"{', '.join(_NAMED_REWARDS)}, pattern:REGEX or path/to/file.py:function"
 
 
 class Accepts(str):
@@ -120,25 +118,6 @@ def _read_by_spelling(text: str, path: KeyPath) -> str | float:
         raise BadValueError("a finite number that fits in 64 bits, or text in quotes", text, path) from None
 
 
-def _read_reward(typed: Any, info: Any) -> str:
-    """Check a reward, and find its file. No reward's code is run here."""
-    if isinstance(typed, dict):
-        raise BadValueError(f"{_ONE_REWARD} (in quotes, with no space after the colon)", typed)
-    text = read_text(typed)
-    if pattern := re.fullmatch("pattern:(.+)", text, re.DOTALL):
-        try:
-            re.compile(pattern[1])
-        except (re.error, OverflowError, RecursionError) as error:
-            raise BadValueError(f"a regular expression that compiles ({error})", typed) from error
-        return text
-    if text.strip() in _NAMED_REWARDS:
-        return text.strip()
-    file, _, function = text.strip().rpartition(":")
-    if not (file.endswith(".py") and function.isidentifier()):
-        raise BadValueError(_ONE_REWARD, typed)
-    return f"{find_file(file, info.context.recipe_folder)}:{function}"
-
-
 def _check_tokens(tokens: tuple[str, ...] | Literal[False]) -> tuple[str, ...] | Literal[False]:
     for token in tokens or ():
         if parse_flag(token) is not None or token != token.strip():
@@ -206,9 +185,6 @@ Loggers = Annotated[
     ONE_OR_MANY,
     AfterValidator(lambda names: tuple(dict.fromkeys(names))),
     Accepts("tensorboard, wandb or a list of them"),
-]
-Rewards = Annotated[
-    tuple[Annotated[str, BeforeValidator(_read_reward)], ...], ONE_OR_MANY, Accepts(f"{_ONE_REWARD}, or a list of them")
 ]
 
 ModelPath = Annotated[

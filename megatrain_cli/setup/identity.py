@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import version
 
 from megatrain_cli import __version__
@@ -67,7 +68,9 @@ def identify(setup: Setup) -> Identity:
     if "beta" in objective.spec.keys:
         identity["objective.beta"] = objective.effective_beta
     # A reward counts by its name alone, so that one which failed can be mended.
-    identity["objective.rewards"] = [re.sub(r"^/.*/(?=[^/]*$)", "", reward) for reward in objective.rewards]
+    identity["objective.rewards"] = [
+        replace(entry, function=re.sub(r"^/.*/(?=[^/]*$)", "", entry.function)).written() for entry in objective.rewards
+    ]
     identity["train.precision"] = setup.precision
     identity["config"] = setup.source.config_json
     identity["tokens"] = setup.data.train.summary.fingerprint

@@ -12,6 +12,7 @@ from megatrain_cli.models.source import cards
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.dump import recipe_to_dict
 from megatrain_cli.recipe.paths import HUB_ID
+from megatrain_cli.recipe.rewards import ANSWER_REWARDS, RewardEntry
 from megatrain_cli.recipe.schema import KEYS
 from megatrain_cli.recipe.sources import as_sources
 from megatrain_cli.scoreboard import Scoreboard
@@ -23,7 +24,6 @@ _SHOWN_SECTIONS = ("lora", "objective", "train", "optimizer")
 _ALSO_SHOWN = ("model.freeze", "data.train_on", "data.max_length")
 _WITHOUT_EFFECT = ("train.eval_every",)
 _NAMES_OF_PARAMETERS = ("model.freeze", "lora.targets", "lora.also_train")  # each has matched some of the model's
-_WORD = re.compile(r"[a-z_]+")
 _METRICS = ("loss", "reward", "accuracy", "margin")  # any other may be named after the user's code
 
 
@@ -200,10 +200,11 @@ def _settings(setup: Setup) -> list[str]:
     return lines
 
 
-def _kind_of_reward(reward: str) -> str:
-    if _WORD.fullmatch(reward):
-        return reward
-    return "a pattern" if reward.startswith("pattern:") else "a Python function"
+def _kind_of_reward(entry: RewardEntry) -> str:
+    kind = entry.function
+    if kind not in ANSWER_REWARDS:
+        kind = "a pattern" if entry.is_built_in else "a Python function"
+    return kind if entry.weight == 1 else f"{kind} of weight {entry.weight:g}"
 
 
 def _is_shown(key: str, value: Any) -> bool:

@@ -7,8 +7,7 @@ import pytest
 
 from megatrain_cli.errors import InputError
 from megatrain_cli.objectives.rewards.final_number import expected_number, final_number
-from megatrain_cli.objectives.rewards.scoring import Rewards
-from tests.objectives.test_rewards import finished, rows_of
+from tests.objectives.test_rewards import finished, rewards_of, rows_of
 
 # None of these is the number that it ends or begins with.
 EXPRESSIONS = r"""
@@ -120,7 +119,7 @@ def test_the_final_number(text, number):
 @pytest.mark.parametrize("answer", [r"2\sqrt{3}", "2^{10}", "5!", "2x + 3y = 5", "2 hours 30 minutes", ["4", "3, 4"]])
 def test_an_answer_that_is_not_one_number_is_refused(answer):
     with pytest.raises(InputError, match=r"line 2: the reward final_number .*function of your own"):
-        Rewards(["final_number"], ["answer"]).check(rows_of({"answer": "1"}, {"answer": answer}))
+        rewards_of(["final_number"], ["answer"]).check(rows_of({"answer": "1"}, {"answer": answer}))
 
 
 def test_a_worked_solution_serves_as_the_answer():
@@ -129,7 +128,7 @@ def test_a_worked_solution_serves_as_the_answer():
 
 def test_only_the_right_value_is_paid():
     rng = random.Random(0)
-    rewards = Rewards(["final_number"], ["answer"])
+    rewards = rewards_of(["final_number"], ["answer"])
     wrong_forms = [r"%d\sqrt{%d}", "%d^{%d}", "%d + %d", "%d, %d", r"%d\frac{1}{%d}", r"%d \times %d"]
     for _ in range(200):
         first = rng.randint(2, 99)

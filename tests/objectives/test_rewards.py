@@ -12,6 +12,11 @@ from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.objectives.rewards.builtin import CompletionText
 from megatrain_cli.objectives.rewards.scoring import Rewards
+from megatrain_cli.recipe.rewards import RewardEntry
+
+
+def rewards_of(entries, columns):
+    return Rewards([RewardEntry(entry) if isinstance(entry, str) else entry for entry in entries], columns)
 
 
 def finished(*groups):
@@ -65,7 +70,7 @@ def write(tmp_path):
     ],
 )
 def test_a_built_in_pays_for_the_right_completion(spec, answer, right, wrong):
-    rewards = Rewards([spec], ["answer"])
+    rewards = rewards_of([spec], ["answer"])
     rows = rows_of({"answer": answer})
     rewards.check(rows)
     assert rewards.score(rows, finished([wrong, right])).tolist() == [[[0, 1]]]
@@ -73,7 +78,7 @@ def test_a_built_in_pays_for_the_right_completion(spec, answer, right, wrong):
 
 def test_scores_go_by_reward_then_row_then_completion(write):
     spec = write("def judge(completions): return [len(text) for text in completions]")
-    rewards = Rewards(["exact_match", spec, "pattern:c", "pattern:^$"], {"answer"})
+    rewards = rewards_of(["exact_match", spec, "pattern:c", "pattern:^$"], {"answer"})
     scores = rewards.score(rows_of({"answer": "bb"}, {"answer": "a"}, {"answer": "e"}), GROUPS)
     assert rewards.names == ["exact_match", "judge", "pattern_1", "pattern_2"] and scores.dtype == np.float64
     assert scores.tolist() == [
@@ -98,7 +103,7 @@ def test_scores_go_by_reward_then_row_then_completion(write):
 )
 def test_an_answer_that_cannot_be_used_is_found_early(spec, columns, problem):
     with pytest.raises(InputError, match=f"rows.jsonl, line 2: the reward {spec} .*{problem}"):
-        Rewards(["pattern:x", spec], ["answer"]).check(iter(rows_of({"answer": "1"}, columns)))
+        rewards_of(["pattern:x", spec], ["answer"]).check(iter(rows_of({"answer": "1"}, columns)))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +115,7 @@ def test_an_answer_that_cannot_be_used_is_found_early(spec, columns, problem):
 )
 def test_a_bad_spec(specs, message):
     with pytest.raises(InputError, match=message):
-        Rewards(specs, ["solution"])
+        rewards_of(specs, ["solution"])
 
 
 @pytest.mark.parametrize(
@@ -129,13 +134,13 @@ def test_a_bad_spec(specs, message):
 )
 def test_a_function_that_cannot_be_called(write, source, message):
     with pytest.raises(InputError, match=message):
-        Rewards([write(source)], ["level"])
+        rewards_of([write(source)], ["level"])
 
 
 @pytest.mark.parametrize("column", ["prompts", "completions"])
 def test_a_column_may_not_take_an_arguments_name(write, column):
     with pytest.raises(InputError, match=f"as `{column}`, and the data has a column of that name"):
-        Rewards([write("def judge(**columns): ...")], [column])
+        rewards_of([write("def judge(**columns): ...")], [column])
 
 
 def test_a_function_gets_copies_of_the_columns_that_it_takes(write):
@@ -149,7 +154,7 @@ def test_a_function_gets_copies_of_the_columns_that_it_takes(write):
             return [scale * (each or len(text)) for each, text in zip(level, completions)]
         """)
     rows = rows_of({"tests": ["x"], "level": 7}, {"tests": ["yy"]})
-    rewards = Rewards([spec, spec.replace(":judge", ":picky")], {"tests", "level"})
+    rewards = rewards_of([spec, spec.replace(":judge", ":picky")], {"tests", "level"})
     assert rewards.score(rows, GROUPS[:2]).tolist() == [[[1, 1], [2, 2]], [[70, 70], [30, 110]]]
     expected = {"prompts": ["prompt 1"] * 2 + ["prompt 2"] * 2, "completions": TEXTS[0] + TEXTS[1]}
     expected |= {"level": [7, 7, None, None], "tests": [["x"], ["x"], ["yy"], ["yy"]]}
@@ -173,7 +178,7 @@ def test_a_file_imports_its_siblings_and_displaces_no_library(write, name):
             verdict = pickle.loads(pickle.dumps(Verdict(json.loads("3"))))
             return [WEIGHT * verdict.score + imported_late.BONUS]
         """
-    assert Rewards([write(source, name)], []).score(ROWS[:1], finished(["a"])).item() == 7
+    assert rewards_of([write(source, name)], []).score(ROWS[:1], finished(["a"])).item() == 7
 
 
 def test_an_edit_that_keeps_the_size_and_the_time_is_not_missed(write, tmp_path, monkeypatch):
@@ -181,20 +186,20 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_not_missed(write, tmp_path,
     for score in (1, 2):
         spec = write(f"def judge(completions): return [{score}]")
         os.utime(tmp_path / "mine.py", (0, 0))
-        assert Rewards([spec], []).score(ROWS[:1], finished(["a"])).item() == score
+        assert rewards_of([spec], []).score(ROWS[:1], finished(["a"])).item() == score
 
 
 def test_a_sibling_that_would_lose_to_another_module_is_refused(write):
     source = "import shared_words\ndef judge(completions): ..."
     write("", "a/shared_words.py"), write("", "b/shared_words.py")
     with pytest.raises(InputError, match=r"would not be .*b/shared_words.py.*a/shared_words.py\). Rename"):
-        Rewards([write(source, "a/mine.py"), write(source, "b/mine.py")], [])
+        rewards_of([write(source, "a/mine.py"), write(source, "b/mine.py")], [])
 
 
 def test_files_and_functions_of_one_name_stay_apart(write):
     source = "def judge(completions): return [1]\nother = judge"
     specs = [write(source, "a/mine.py"), write(source, "b/moved.py"), write(source.replace("1", "2"), "c/mine.py")]
-    rewards = Rewards([*specs, specs[0].replace(":judge", ":other")], [])
+    rewards = rewards_of([*specs, specs[0].replace(":judge", ":other")], [])
     assert rewards.names == ["judge_1", "judge_2", "judge_3", "other"]
     assert rewards.score(ROWS[:1], finished(["a"])).ravel().tolist() == [1, 1, 2, 1]
 
@@ -211,7 +216,7 @@ def test_files_and_functions_of_one_name_stay_apart(write):
 )
 def test_numbers_come_in_any_container(write, result):
     spec = write(f"import decimal, numpy, torch\ndef judge(completions): return {result}")
-    assert Rewards([spec], []).score(ROWS[:1], GROUPS[:1]).tolist() == [[[1, 0]]]
+    assert rewards_of([spec], []).score(ROWS[:1], GROUPS[:1]).tolist() == [[[1, 0]]]
 
 
 @pytest.mark.parametrize(
@@ -221,7 +226,7 @@ def test_numbers_come_in_any_container(write, result):
 def test_a_value_that_is_no_finite_number_names_its_row(write, value, shown):
     spec = write(f"def judge(completions): return [0, 0, 0, {value}, 0, 0]")
     with pytest.raises(RunError) as caught:
-        Rewards([spec], []).score(ROWS, GROUPS)
+        rewards_of([spec], []).score(ROWS, GROUPS)
     expected = f"rows.jsonl, line 2: the reward judge returned {shown} for the completion '{{0}} [/b] %s'."
     assert str(caught.value).startswith(expected)
 
@@ -245,16 +250,16 @@ def test_a_failed_call_is_traced_to_its_row(write, failure, message):
             return fail() if "ccc" in completions else [0] * len(completions)
         """)
     with pytest.raises(RunError, match=f"^rows.jsonl, line 2: the reward judge {message}"):
-        Rewards([spec], []).score(ROWS, GROUPS)
+        rewards_of([spec], []).score(ROWS, GROUPS)
 
 
 @pytest.mark.parametrize("alone", ["[0, 0]", "completions[5]"], ids=["passes", "fails otherwise"])
 def test_a_failure_that_no_row_has_alone_says_so(write, alone):
     spec = write(f"def judge(completions): return 1 / 0 if len(completions) > 2 else {alone}")
     with pytest.raises(RunError, match=r"judge raised ZeroDivisionError.*\nNo row fails.*first is rows.jsonl, line 1"):
-        Rewards([spec], []).score(ROWS, GROUPS)
+        rewards_of([spec], []).score(ROWS, GROUPS)
 
 
 def test_ctrl_c_is_not_the_functions_failure(write):
     with pytest.raises(KeyboardInterrupt):
-        Rewards([write("def judge(completions): raise KeyboardInterrupt")], []).score(ROWS, GROUPS)
+        rewards_of([write("def judge(completions): raise KeyboardInterrupt")], []).score(ROWS, GROUPS)

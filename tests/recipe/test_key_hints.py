@@ -43,7 +43,7 @@ COUNTERPARTS = {
 LOOK_ALIKES = """
     adam_epsilon2 dataset_dir deepspeed delta device_map eos_token eval_batch_size eval_max_new_tokens export_dir
     flash_attention gc_steps generation_batch_size hub_token max_memory max_prompt_length min_new_tokens
-    pad_token ppo_epochs ref_model reward_model reward_weights run_name scale_rewards special_tokens
+    pad_token ppo_epochs ref_model reward_model run_name special_tokens
     train_on_eos weight_dtype world_size
 """
 

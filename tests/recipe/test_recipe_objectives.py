@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.dump import recipe_to_yaml
+from megatrain_cli.recipe.dump import recipe_to_dict, recipe_to_yaml
 from megatrain_cli.recipe.load import load_generation, load_recipe
 from megatrain_cli.recipe.schema import GenerationSettings, ModelSettings, ResourceSettings
 
@@ -44,8 +44,21 @@ def test_a_reward_file_is_found_from_the_working_folder_then_beside_the_recipe(f
     for name in ("both.py", "recipes/both.py", "recipes/beside.py"):
         Path(name).write_text("raise SystemExit")
     recipe = load(*GRPO, r"objective.rewards=[both.py:f, beside.py:g, final_number, 'pattern:^a\${x}.py:b ']")
-    assert recipe.objective.rewards[:3] == (f"{folder}/both.py:f", f"{folder}/recipes/beside.py:g", "final_number")
-    assert recipe.objective.rewards[3] == "pattern:^a${x}.py:b "
+    functions = [entry.function for entry in recipe.objective.rewards]
+    assert functions == [f"{folder}/both.py:f", f"{folder}/recipes/beside.py:g", "final_number", "pattern:^a${x}.py:b "]
+
+
+def test_an_entry_keeps_its_options_when_it_is_written_out(folder):
+    Path("mine.py").touch()
+    entries = "[{function: mine.py:f, style: trl}, {function: math, weight: -5e-7}, {function: math, weight: 1}]"
+    recipe = load(*GRPO, f"objective.rewards={entries}")
+    assert recipe_to_dict(recipe)["objective"]["rewards"] == [
+        {"function": f"{folder}/mine.py:f", "style": "trl"},
+        {"function": "math", "weight": -5e-7},
+        "math",
+    ]
+    Path("again.yaml").write_text(recipe_to_yaml(recipe))
+    assert load_recipe("again.yaml", []) == recipe
     Path("again.yaml").write_text(recipe_to_yaml(recipe))
     assert load_recipe("again.yaml", []) == recipe
 
@@ -74,6 +87,13 @@ def test_null_is_accepted_for_a_key_that_the_objective_does_not_read():
         ([*GRPO, "objective.rewards=pattern:(a"], r"compiles \(missing \)"),
         ([*GRPO, "objective.rewards=pattern:"], "pattern:REGEX"),
         ([*GRPO, "objective.rewards=[pattern: a]"], "no space after the colon"),
+        ([*GRPO, "objective.rewards={weight: 2}"], "function must be exact_match"),
+        ([*GRPO, "objective.rewards=[{function: math, wieght: 2}]"], "keys are among function, style, weight"),
+        ([*GRPO, "objective.rewards=[{function: math, weight: nan}]"], r"rewards\.0\.weight must be a number"),
+        ([*GRPO, "objective.rewards=[{function: math, weight: 0}]"], "Every weight"),
+        ([*GRPO, "objective.rewards=[{function: math, style: verl}]"], "style must be text or trl"),
+        ([*GRPO, "objective.rewards=[{function: math, style: trl}]"], "left out for a built-in"),
+        ([*GRPO, "objective.clip_ratio_high=0.28"], "does nothing while objective.updates is 1"),
         ([*GRPO, "objective.rewards=mine.py"], "file.py:function"),
         ([*GRPO, "objective.rewards=mine.py:score"], "there is no file mine.py"),
         ([*GRPO, "data.train_on=all"], "data.train_on=all"),

@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.objectives.rewards.builtin import COMPARISONS, AnswerReward, Groups, PatternReward
 from megatrain_cli.objectives.rewards.user_functions import FunctionReward, import_file
+from megatrain_cli.recipe.rewards import RewardEntry
 
 
 class Rewards:
     """A recipe's rewards. Each has a `name`, and a `score` that gives a number for each completion, row after row."""
 
-    def __init__(self, specs: Sequence[str], column_names: Collection[str]) -> None:
+    def __init__(self, entries: Sequence[RewardEntry], column_names: Collection[str]) -> None:
         """`specs` are those of a loaded recipe, which has checked their form."""
         self._modules: dict[Path, ModuleType] = {}
-        self._rewards = [self._build(spec, sorted(column_names)) for spec in specs]
+        self._rewards = [self._build(entry.function, sorted(column_names)) for entry in entries]
         self.names = _distinct([reward.name for reward in self._rewards])
         for reward, name in zip(self._rewards, self.names, strict=True):
             reward.name = name
