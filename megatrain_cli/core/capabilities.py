@@ -24,6 +24,8 @@ class Kernel(StrEnum):
     DECAYED_ATTENTION = "linear attention with a decay"
     SELECTIVE_SCAN = "Mamba's selective scan"
     CONVOLUTION = "the short convolution"
+    PAGED_ATTENTION = "attention to a paged cache"
+    RECURRENT_STEP = "one token's step of a recurrence"
 
 
 FP32_KERNELS = frozenset([Kernel.FLEX_ATTENTION])  # the others are only for bf16

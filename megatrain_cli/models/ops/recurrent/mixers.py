@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from megatrain_cli.models import hf_patches
-from megatrain_cli.models.ops.recurrent import rules
-from megatrain_cli.models.ops.recurrent.call import RecurrentCall, announced_call
-from megatrain_cli.models.ops.recurrent.convolution import convolve
+from megatrain_cli.models.ops.recurrent.call import MixerCall, announced_call
 
 _NORM_EPSILON = 1e-6
 # The two attributes of a mixer whose product is the size of its recurrent state: for the delta rule, KDA and Mamba.
@@ -24,7 +22,7 @@ _STATE_FACTORS = (("value_dim", "head_k_dim"), ("qkv_dim", "head_dim"), ("interm
 
 
 def _convolution(
-    call: RecurrentCall,
+    call: MixerCall,
     hidden_states: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -34,15 +32,12 @@ def _convolution(
 ) -> Tensor:
     """Takes and returns [rows, channels, columns]."""
     rows, channels, columns = hidden_states.shape
-    earlier = call.take_state((weight.shape[-1] - 1) * dilation, channels)
-    inputs = hidden_states.mT.flatten(0, 1)
-    output, latest = convolve(inputs, weight, bias, activation, dilation, call.documents, earlier)
-    call.leave_state(latest)
+    output = call.convolve(hidden_states.mT.flatten(0, 1), weight, bias, activation, dilation)
     return output.view(rows, columns, channels).mT
 
 
 def _delta_rule(
-    call: RecurrentCall,
+    call: MixerCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -58,16 +53,12 @@ def _delta_rule(
         query = _normalized(query)
         key = _normalized(key)
     query = query * query.shape[-1] ** -0.5
-    state = call.take_state(1, value.shape[2], key.shape[3], value.shape[3])
-    output, state = rules.delta_rule(
-        _operand(query), _operand(key), _operand(value), _in_fp32(g), _operand(beta), call.documents, state
-    )
-    call.leave_state(state)
+    output = call.recur("delta rule", [_operand(query), _operand(key), _operand(value), _in_fp32(g), _operand(beta)])
     return output.view(value.shape), None
 
 
 def _mamba2_scan(
-    call: RecurrentCall,
+    call: MixerCall,
     hidden_states: Tensor,
     time_step: Tensor,
     rates: Tensor,
@@ -86,16 +77,13 @@ def _mamba2_scan(
         time_step = softplus(time_step)
     time_step = time_step.clamp(*dt_limit)
     value = hidden_states * time_step[..., None]
-    state = call.take_state(1, value.shape[2], key.shape[3], value.shape[3])
-    output, state = rules.decayed_attention(
-        _operand(query), _operand(key), _operand(value), _in_fp32(rates * time_step), call.documents, state
-    )
-    call.leave_state(state)
+    operands = [_operand(query), _operand(key), _operand(value), _in_fp32(rates * time_step)]
+    output = call.recur("decayed attention", operands)
     return output.view(value.shape) + D.float()[:, None] * hidden_states
 
 
 def _mamba_scan(
-    call: RecurrentCall,
+    call: MixerCall,
     hidden_states: Tensor,
     time_step: Tensor,
     rates: Tensor,
@@ -115,11 +103,8 @@ def _mamba_scan(
         time_step = time_step + delta_bias
     if delta_softplus:
         time_step = softplus(time_step)
-    state = call.take_state(*rates.shape)
-    output, state = rules.selective_scan(
-        _operand(query.mT), _operand(key.mT), _operand(value), _in_fp32(time_step), rates, call.documents, state
-    )
-    call.leave_state(state)
+    operands = [_operand(query.mT), _operand(key.mT), _operand(value), _in_fp32(time_step), rates]
+    output = call.recur("selective scan", operands)
     return ((output.view(value.shape) + D * value) * silu(z.mT.float())).mT
 
 

@@ -5,6 +5,8 @@ chunk of a long row starts from `state` instead, which is fp32 and [1, value hea
 returns the output, in the value's dtype, and the final state if it was given a first.
 """
 
+from collections.abc import Callable, Sequence
+
 from torch import Tensor
 
 from megatrain_cli.core.capabilities import Kernel
@@ -27,8 +29,7 @@ def delta_rule(
     A head of the query and key may serve several consecutive heads of the value. `beta` is [tokens, value heads].
     `log_decay` is fp32, and has that shape too, or one more axis with a decay for each of a key's channels.
     """
-    kernel = Kernel.DELTA_RULE if log_decay.ndim == 2 else Kernel.CHANNEL_DELTA_RULE
-    if kernel in documents.kernels:
+    if kernel_of("delta rule", log_decay) in documents.kernels:
         return fla_kernels.delta_rule(query, key, value, log_decay, beta, documents, state)
     shape = (1, value.shape[1], key.shape[2], value.shape[2])
     return run_twin("delta rule", [value, query, key, log_decay, beta], [], documents, state, shape)
@@ -64,3 +65,25 @@ def selective_scan(
     if Kernel.SELECTIVE_SCAN in documents.kernels:
         return scan_kernel.selective_scan(query, key, value, time_step, rates, documents, state)
     return run_twin("selective scan", [value, query, key, time_step], [rates], documents, state, tuple(rates.shape))
+
+
+RULES: dict[str, Callable[..., tuple[Tensor, Tensor | None]]] = {
+    "delta rule": delta_rule,
+    "decayed attention": decayed_attention,
+    "selective scan": selective_scan,
+}
+
+
+def state_shape(rule: str, operands: Sequence[Tensor]) -> tuple[int, ...]:
+    """The shape of one document's state. `operands` are the function's arguments that come before the documents."""
+    _, key, value, *others = operands
+    if rule == "selective scan":
+        return tuple(others[1].shape)
+    return 1, value.shape[1], key.shape[2], value.shape[2]
+
+
+def kernel_of(rule: str, decay: Tensor) -> Kernel:
+    """The kernel of a rule. `decay` is its function's fourth argument."""
+    if rule == "delta rule":
+        return Kernel.DELTA_RULE if decay.ndim == 2 else Kernel.CHANNEL_DELTA_RULE
+    return Kernel.DECAYED_ATTENTION if rule == "decayed attention" else Kernel.SELECTIVE_SCAN

@@ -1,0 +1,143 @@
+"""Keys and values in pages, and the attention of each sequence's latest token to them.
+
+Pages are [pages, page size, key heads, size]. A sequence's row of the page table lists its pages in order. Nothing here
+waits for the device, and no shape depends on a tensor's values, so all of it can be captured in a CUDA graph.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain_cli.core.capabilities import Kernel
+from megatrain_cli.core.shards import runs_of
+
+_VALUES_AT_ONCE = 2**23  # of the keys that the twin gathers
+
+
+@torch.library.custom_op("megatrain::write_pages", mutates_args=["key_pages", "value_pages"])
+def write_pages(key_pages: Tensor, value_pages: Tensor, key: Tensor, value: Tensor, rows: Tensor) -> None:
+    """Stores [tokens, key heads, size]. A token's row is its page times the page size, plus its offset there."""
+    for pages, written in ((key_pages, key), (value_pages, value)):
+        pages.view(-1, *pages.shape[2:])[rows] = written.to(pages.dtype)
+
+
+def attend_pages(
+    query: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    kernels: frozenset[Kernel],
+    *,
+    scaling: float,
+    window: int | None = None,
+    chunk: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Takes and returns [sequences, heads, size]. `lengths` count the query's own token, and a length of 0 gives zeros.
+
+    A query sees the last `window` keys, or those of its own `chunk`. What other keys and their pages hold does not
+    matter, so a window's pages may come round again in the table.
+    """
+    by_kernel = Kernel.PAGED_ATTENTION in kernels
+    scoring = scaling, window or 0, chunk or 0, softcap or 0.0
+    output: Tensor = _attend(
+        query.to(key_pages.dtype), key_pages, value_pages, page_table, lengths, sinks, *scoring, by_kernel
+    )
+    return output
+
+
+@torch.library.custom_op("megatrain::attend_pages", mutates_args=())
+def _attend(
+    query: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    sinks: Tensor | None,
+    scaling: float,
+    window: int,
+    chunk: int,
+    softcap: float,
+    by_kernel: bool,
+) -> Tensor:
+    """A `window`, `chunk` or `softcap` of 0 is none."""
+    # The most keys that a query can see.
+    span = min(filter(None, (page_table.shape[1] * key_pages.shape[1], window, chunk)))
+    if by_kernel:
+        from megatrain_cli.models.ops.attention import triton_paged  # a CPU's torch comes without Triton
+
+        scoring = scaling, window, chunk, softcap
+        return triton_paged.attend(query, key_pages, value_pages, page_table, lengths, sinks, span, *scoring)
+    firsts = torch.zeros_like(lengths)
+    if window:
+        firsts = (lengths - window).clamp(min=0)
+    if chunk:
+        firsts = firsts.maximum((lengths - 1) // chunk * chunk)
+    if query.is_cpu:  # where looking costs no wait
+        span = max(1, int((lengths - firsts).max()))
+    keys_at_once = max(1, _VALUES_AT_ONCE // (key_pages.shape[2] * key_pages.shape[3]))
+    output = query.new_empty(*query.shape[:2], value_pages.shape[3])
+    with torch.autocast(query.device.type, enabled=False):
+        for run in runs_of(len(query), max(1, keys_at_once // span)):
+            rows = slice(run.start, run.stop)
+            softmax = _RunningSoftmax(query[rows].float() * scaling, key_pages.shape[2], softcap, sinks)
+            for keys in runs_of(span, keys_at_once):
+                positions = firsts[rows, None] + torch.arange(keys.start, keys.stop, device=query.device)
+                visible = positions < lengths[rows, None]
+                key, value = _gather(key_pages, value_pages, page_table[rows], positions, visible)
+                softmax.add(key, value, visible)
+            output[rows] = softmax.output()
+    return output
+
+
+@_attend.register_fake
+def _shape_of_output(query: Tensor, key_pages: Tensor, value_pages: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(*query.shape[:2], value_pages.shape[3])
+
+
+def _gather(
+    key_pages: Tensor, value_pages: Tensor, page_table: Tensor, positions: Tensor, visible: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The keys and values at the positions, in fp32, as [sequences, key heads, positions, size]."""
+    _, page_size, key_heads, _ = key_pages.shape
+    pages = page_table.gather(1, (positions // page_size).where(visible, 0)).long()
+    rows = (pages * page_size + positions % page_size).where(visible, 0)
+    heads = rows[:, None] * key_heads + torch.arange(key_heads, device=rows.device)[:, None]
+    key, value = (
+        part.flatten(0, 2).index_select(0, heads.flatten()).view(*heads.shape, -1).float()
+        for part in (key_pages, value_pages)
+    )
+    return key, value.masked_fill_(~visible[:, None, :, None], 0)  # a weight of zero would not hide a NaN
+
+
+class _RunningSoftmax:
+    """Attention that takes its keys a block at a time. Its tensors are [sequences, key heads, heads of each, ...]."""
+
+    def __init__(self, query: Tensor, key_heads: int, softcap: float, sinks: Tensor | None) -> None:
+        self._query = query.unflatten(1, (key_heads, -1))
+        self._softcap = softcap
+        self._highest = query.new_full((), torch.finfo(torch.float32).min)
+        self._total = query.new_zeros(())
+        self._sums = query.new_zeros(())
+        if sinks is not None:  # each is a score with a value of zero
+            self._highest = sinks.float().view(key_heads, -1, 1)
+            self._total = query.new_ones(())
+
+    def add(self, key: Tensor, value: Tensor, visible: Tensor) -> None:
+        scores = self._query @ key.mT
+        if self._softcap:
+            scores = (scores / self._softcap).tanh() * self._softcap
+        scores.masked_fill_(~visible[:, None, None], -torch.inf)
+        highest = scores.amax(-1, keepdim=True).maximum(self._highest)
+        weights = (scores - highest).exp()
+        fading = (self._highest - highest).exp()
+        self._total = self._total * fading + weights.sum(-1, keepdim=True)
+        self._sums = self._sums * fading + weights @ value
+        self._highest = highest
+
+    def output(self) -> Tensor:
+        # The highest score has a weight of 1, so the total is less only where there was none.
+        return (self._sums / self._total.clamp(min=1)).flatten(1, 2)
