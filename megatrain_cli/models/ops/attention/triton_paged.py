@@ -14,7 +14,7 @@ from torch import Tensor
 
 _LEAST_TILE = 16  # along each axis of a matmul
 _MOST_QUERIES = 32  # of a program
-_BLOCK_VALUES = 2**14  # of the keys and values of one block. Two blocks fit the shared memory of any card
+_BLOCK_VALUES = 2**14  # of the keys and values of one block. So small that a processor runs four programs at once
 _PROGRAMS_PER_PROCESSOR = 4
 _SHORTEST_SPLIT = 128  # keys
 _LONGEST_SPLIT = 4096  # keys. One long sequence among many short ones would otherwise hold up the call
@@ -77,7 +77,7 @@ def _attend(
             value_pages + cached * VALUE_SIZE + value_columns, visible[:, None] & (value_columns < VALUE_SIZE), 0.0
         )
         scores = tl.dot(queries, tl.trans(keys)) * scaling
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = SOFTCAP * (2.0 * tl.sigmoid(scores * (2.0 / SOFTCAP)) - 1.0)  # tanh
         scores = tl.where(visible[None, :], scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
