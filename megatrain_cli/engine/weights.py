@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from megatrain_cli.core.frozen import needs_decoding
 from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.engine.decoding import DecodeBuffer
@@ -104,6 +105,15 @@ class Weights:
         self.states = trained
         self._optimizer = optimizer
         self.forget()
+
+    def stays(self, unit: Unit) -> bool:
+        """Whether what `acquired` yields is still there after other units have come, until the next step's update."""
+        state = self.states[unit]
+        if isinstance(state.frozen, FrozenBytes):
+            forms = (form for form, _ in state.frozen.held.values())
+            if any(needs_decoding(form, state.dtype.itemsize) for form in forms):
+                return False
+        return unit not in self._slots or list(self._slots.values()).count(self._slots[unit]) == 1
 
     def forget(self) -> None:
         """Call when the weights have changed other than by a step."""

@@ -54,16 +54,38 @@ class Workload:
 
 
 @dataclass(frozen=True)
+class CachedKeys:
+    """What one call of attention keeps of each token."""
+
+    number: int  # calls that read the same keys and values have the same
+    heads: int
+    key_size: int
+    value_size: int
+    window: int | None = None
+    chunk: int | None = None  # a token sees only those of its own run of this many
+
+    @property
+    def width(self) -> int:
+        return self.heads * (self.key_size + self.value_size)
+
+
+@dataclass(frozen=True)
 class DecodeConfig:
-    """How a model generates. The self-check finds the fastest way that is exact."""
+    """How a model generates. The self-check finds the fastest way that is exact.
+
+    The first three say how the plain loop runs it, which also serves where a cache has to wait in RAM.
+    """
 
     attention: Literal["sdpa", "eager"]
     cached: bool
     padding: bool  # prompts of unequal length may share a call
     reference: bool = False
     shards_experts: bool = False  # a layer's experts may travel in groups. Not looked into where they are small
+    pages: tuple[tuple[CachedKeys, ...], ...] | None = None  # for each layer. None where only the plain loop is exact
 
     def costs(self) -> list[str]:
+        if self.pages is not None:
+            return []
         if not self.cached:
             return ["At this length the model cannot use a cache exactly, so each token reruns its sequence, slowly."]
         if not self.padding:
@@ -81,6 +103,7 @@ class Decoder:
     max_new_tokens: int
     group_tokens: int  # in one call of a layer, unless a single prompt has more
     frozen: FrozenForms = UNKNOWN_FORMS
+    group_size: int = 1  # the prompts come in runs of so many that are the same
 
     @property
     def state_format(self) -> StateFormat:

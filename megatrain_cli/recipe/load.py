@@ -28,11 +28,11 @@ from megatrain_cli.recipe.validate import conflicts, known_settings, read_values
 _GENERATION_KEYS = (
     *("model.base", "model.revision", "model.init", "model.overrides", "model.attention", "model.trust_remote_code"),
     *("resources.device", "resources.device_memory", "resources.device_reserve", "resources.host_memory"),
-    *("resources.disk_dir", "resources.micro_batch_tokens", "train.precision"),
+    *("resources.disk_dir", "resources.micro_batch_tokens", "resources.compile", "train.precision"),
 )
 _EVALUATION_KEYS = (
     *_GENERATION_KEYS,
-    *("resources.compile", "data.format", "data.columns", "data.ignore_columns", "data.allow", "data.quoted_cells"),
+    *("data.format", "data.columns", "data.ignore_columns", "data.allow", "data.quoted_cells"),
     *("data.text_rows", "data.prompt_style", "data.chat_template", "data.template_arguments", "data.template_date"),
     *("data.train_on", "data.max_length", "data.too_long", "data.bad_rows", "data.packing"),
 )

@@ -6,6 +6,7 @@ The operations that have kernels only note their arguments, and answer with zero
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,7 @@ class AttentionCall:
     window: int | None
     softcap: float | None
     has_sinks: bool
+    keys_and_values: tuple[Tensor, ...] = field(default=(), compare=False, repr=False)  # later layers may reuse them
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ class _Noting(TorchFunctionMode):
     ) -> tuple[Tensor, None]:
         rows, heads, columns, head_size = query.shape
         scoring = others.get("sliding_window"), others.get("softcap"), others.get("s_aux") is not None
-        call = AttentionCall(heads, key.shape[1], head_size, value.shape[3], *scoring)
+        call = AttentionCall(heads, key.shape[1], head_size, value.shape[3], *scoring, (key, value))
         documents = others.get("documents") or CURRENT_CALL.documents
         assert documents is not None
         selection = selection_of(module, attention_mask, documents, others)
@@ -169,6 +171,13 @@ def _noting() -> Iterator[list[Call]]:
 
 def find_calls(model: StreamedModel, device: torch.device, dtype: torch.dtype, *, decoding: bool) -> list[Call]:
     """The distinct calls that the layers make. In `decoding` they run the model's own recurrences."""
+    return list(dict.fromkeys(chain.from_iterable(calls_by_layer(model, device, dtype, decoding=decoding))))
+
+
+def calls_by_layer(
+    model: StreamedModel, device: torch.device, dtype: torch.dtype, *, decoding: bool = False
+) -> list[list[Call]]:
+    """Each layer's calls, in order."""
     # The convolution is an operator only as a kernel, and the recurrences are one operator only as twins.
     kernels = frozenset([Kernel.CONVOLUTION])
     documents = describe_documents([_TOKENS], False, device, widest_flash_head=0, reference=False, kernels=kernels)
@@ -181,12 +190,15 @@ def find_calls(model: StreamedModel, device: torch.device, dtype: torch.dtype, *
     ):
         hidden, arguments = model.prologue(torch.zeros_like(positions), positions, documents)
         shared: dict[Any, Any] = {}
+        by_layer = []
         for index, (layer, unit) in enumerate(zip(model.layers, model.layout.layers, strict=True)):
             recurrent = RecurrentCall(documents) if model.layout.carried_sizes[index] and not decoding else None
             with model.bound(unit, [_zeros(tensor, device, dtype) for tensor in unit.tensors]), announcing(recurrent):
                 layer_input = hidden.new_zeros(hidden.shape, dtype=torch.float32)
                 shared |= model.run_layer(layer, layer_input, replace(arguments[index], shared=shared)).written
-    return list(dict.fromkeys(calls))
+            by_layer.append(calls.copy())
+            calls.clear()
+    return by_layer
 
 
 def _zeros(tensor: TensorLayout, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -14,6 +14,7 @@ from megatrain_cli.core.buffers import WINDOW_BLOCK
 from megatrain_cli.core.capabilities import Kernel, flash_takes, keeping_kernel_takes
 from megatrain_cli.hardware.compiler import vary
 from megatrain_cli.models import hf_patches
+from megatrain_cli.models.ops.attention.cached import CachedCall
 from megatrain_cli.models.ops.attention.chunked import Scoring, attend_in_chunks
 from megatrain_cli.models.ops.attention.flex import LEAST_FLEX_HEAD, flex, in_full
 from megatrain_cli.models.ops.attention.kernels import sdpa_backends
@@ -32,6 +33,7 @@ class CurrentCall:
     """The documents of the layer's call that is under way. Some layers hand no keywords down to their attention."""
 
     documents: Documents | None = None
+    cached: CachedCall | None = None  # in generation
 
 
 CURRENT_CALL = CurrentCall()
@@ -69,6 +71,12 @@ def attend(
     query = query.to(dtype)
     key = key.to(dtype)
     value = value.to(dtype)
+    if CURRENT_CALL.cached is not None:
+        assert selection is None, "a cache in pages cannot serve sparse attention"
+        scoring = {"scaling": scaling, "window": window, "softcap": softcap, "sinks": s_aux}
+        from_cache = CURRENT_CALL.cached.attend(query, key, value, documents.kernels, **scoring)
+        if from_cache is not None:
+            return from_cache, None
     if selection is not None:
         return attend_selected(module, (query, key, value), selection, documents, scaling, dropout, s_aux), None
     fusable = flash_takes(head_size, value_size, documents.widest_flash_head)

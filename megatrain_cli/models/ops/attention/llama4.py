@@ -5,8 +5,8 @@ query by its position.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,7 @@ from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ops.documents import Documents, describe_documents
 
 
-@dataclass(frozen=True)
-class _Positions:
+class _Positions(NamedTuple):
     """Stands for a cache. Attention adds its length to each token's column, and takes the sum for the position."""
 
     offsets: Tensor
@@ -37,6 +36,10 @@ class Llama4Arguments:
         self._in_spans = [index for index, kind in enumerate(kinds[: len(layers)]) if kind == "chunked_attention"]
         self._span = config.attention_chunk_size if self._in_spans else 0
         self._scaling = [index for index, layer in enumerate(layers) if any(map(_scales_queries, layer.modules()))]
+
+    def span_of(self, layer: int) -> int | None:
+        """The length of the spans within which a layer attends, if it does."""
+        return self._span if layer in self._in_spans else None
 
     def mend(self, calls: list[LayerCall], position_ids: Tensor, documents: Documents) -> list[LayerCall]:
         calls = list(calls)
