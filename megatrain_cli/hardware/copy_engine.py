@@ -104,22 +104,36 @@ class CopyEngine:
     def upload(
         self, target: Tensor, source: Uploaded, after: Sequence[Prerequisite], wait_for_update: Wait | None = None
     ) -> Future[Transfer]:
+        return self.upload_pieces([(target, source)], after, wait_for_update)
+
+    def upload_pieces(
+        self,
+        pieces: Sequence[tuple[Tensor, Uploaded]],
+        after: Sequence[Prerequisite],
+        wait_for_update: Wait | None = None,
+    ) -> Future[Transfer]:
+        """Uploads to each of several targets from its source, as one transfer."""
+
         def job(transfer: Transfer) -> None:
             if wait_for_update is not None:
                 wait_for_update()
-            if isinstance(source, Tensor) and self._memory.is_pinned(source):
-                for span in pinned_pieces(source):
-                    self._up.copy(target[span], source[span], transfer)
-                return
-            for span, buffer, staged in _stage(target, self._up.pool):
-                if isinstance(source, Tensor):
-                    staged.copy_(source[span])
-                else:
-                    source[span].read_into(staged)
-                self._up.copy(target[span], staged, transfer)
-                self._up.pool.give_back(buffer, transfer.end)
+            for target, source in pieces:
+                self._copy_up(target, source, transfer)
 
         return self._up.submit(job, after, paced_by_optimizer=wait_for_update is not None)
+
+    def _copy_up(self, target: Tensor, source: Uploaded, transfer: Transfer) -> None:
+        if isinstance(source, Tensor) and self._memory.is_pinned(source):
+            for span in pinned_pieces(source):
+                self._up.copy(target[span], source[span], transfer)
+            return
+        for span, buffer, staged in _stage(target, self._up.pool):
+            if isinstance(source, Tensor):
+                staged.copy_(source[span])
+            else:
+                source[span].read_into(staged)
+            self._up.copy(target[span], staged, transfer)
+            self._up.pool.give_back(buffer, transfer.end)
 
     def download(
         self, target: HostTensor, source: Tensor, after: StreamEvent, wait_for_update: Wait | None = None

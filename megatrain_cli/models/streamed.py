@@ -120,7 +120,7 @@ class StreamedModel:
 
     def use_kernels(self, kernels: frozenset[Kernel]) -> None:
         """Lets the experts run their fast kernel, if it is among these. Other operations ask their documents."""
-        prepare_blocks(self.model, fast=Kernel.EXPERTS in kernels)
+        prepare_blocks(self.model, fast=Kernel.EXPERTS in kernels, generates=self.execution.only_generates)
 
     def _stand_in(self, device: torch.device) -> set[Tensor]:
         """Makes each weight outside the layers one value, seen in its shape. The epilogue reads unbound weights too."""

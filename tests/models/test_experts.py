@@ -163,6 +163,29 @@ def test_only_a_gate_that_the_kernel_has_is_fused(model_type, change, fused):
     assert (recognize_gate(block) is not None) == fused
 
 
+def compare_few_tokens(model_type, tokens, rank, device, dtype):
+    torch.manual_seed(0)
+    exact = block_of(model_type).to(device, torch.float64)
+    if rank:
+        add_adapters(exact, rank)
+    ours = copy.deepcopy(exact).to(dtype)
+    prepare_blocks(ours, fast=True, generates=True)
+    hidden = torch.randn(tokens, BLOCKS[model_type][1]["hidden_size"], device=device).to(dtype)
+    weights, choices = (torch.rand(tokens, EXPERTS, device=device) * torch.arange(EXPERTS, device=device)).topk(2)
+    with torch.no_grad():
+        expected = torch.func.functional_call(exact, merged_stacks(exact), (hidden.double(), choices, weights.double()))
+        with without_waiting_for(device):
+            output = run_experts(ours, hidden, choices, weights.to(dtype))
+    assert (output - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "rank"), [(1, None), (48, None), (5, 8)])
+@pytest.mark.parametrize("model_type", BLOCKS)
+def test_the_small_tiles_of_generation(model_type, tokens, rank):
+    compare_few_tokens(model_type, tokens, rank, "cuda", torch.bfloat16)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
 def test_the_kernels_of_gpus_other_than_hopper(monkeypatch, model_type):

@@ -191,7 +191,7 @@ def test_experts_must_add_to_their_sums(monkeypatch, family, overwrites):
     def overwrite(total, *others):
         add_products(total.zero_(), *others)
 
-    def prepare(block, fast):
+    def prepare(block, fast, generates):
         monkeypatch.setattr(operators, "add_products", overwrite if fast and overwrites else add_products)
         prepare_blocks(block, fast=False)
 
@@ -215,7 +215,7 @@ def test_the_frozen_stacks_of_a_quantised_model_are_also_tried_as_transposed_vie
         return bool(Device().features.replaced)
 
     prepare_blocks = matmuls.prepare_blocks
-    monkeypatch.setattr(matmuls, "prepare_blocks", lambda block, fast: prepare_blocks(block, fast=False))
+    monkeypatch.setattr(matmuls, "prepare_blocks", lambda block, **_: prepare_blocks(block, fast=False))
     lora = (Lora(4, 8.0),)
     assert not is_replaced(lora, quantized=True)
     monkeypatch.setattr(operators, "_as_it_lies", lambda stack, how: (stack if stack.is_contiguous() else -stack, how))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatrain_cli.core.buffers import FEW_TOKENS_TILE
 from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.layer_runner import mixed_precision
 from megatrain_cli.hardware.device import Device
@@ -34,6 +35,9 @@ def experts_trials(call: ExpertsCall, use: Use) -> Iterator[Trial]:
         yield _ExpertsTrial(call, choices, not use.decoding, views)
         if use.expert_groups:  # a group gets each choice as a token of its own
             yield _ExpertsTrial(call, 1, not use.decoding, views)
+        if use.decodes:
+            few = max(1, _EXPERTS * FEW_TOKENS_TILE // choices)
+            yield _ExpertsTrial(call, choices, False, views, few, generates=True)
 
 
 def mixed_matmul_trials(model: StreamedModel) -> Iterator[Trial]:
@@ -50,6 +54,8 @@ class _ExpertsTrial(Trial):
     choices: int  # for each token
     backward: bool
     views: tuple[str, ...]  # the stacks that the kernels get as transposed views, which they read the other way
+    tokens: int = _TOKENS
+    generates: bool = False
 
     def by_kernel(self, device: Device, capabilities: Capabilities) -> Results:
         return self._run(device, fast=True)
@@ -60,10 +66,10 @@ class _ExpertsTrial(Trial):
     def _run(self, device: Device, *, fast: bool) -> Results:
         draws = Draws(device)
         block = self._small_block(draws, self.views if fast else ())
-        prepare_blocks(block, fast=fast)
-        hidden = draws.normal(_TOKENS, *self.call.hidden.shape, dtype=self.call.hidden.dtype)
-        choices = torch.where(draws.uniform(_TOKENS, self.choices) < _LAST_EXPERTS_SHARE, _EXPERTS - 1, 0)
-        routing_weights = draws.uniform(_TOKENS, self.choices).to(self.call.routing_weights.dtype)
+        prepare_blocks(block, fast=fast, generates=self.generates)
+        hidden = draws.normal(self.tokens, *self.call.hidden.shape, dtype=self.call.hidden.dtype)
+        choices = torch.where(draws.uniform(self.tokens, self.choices) < _LAST_EXPERTS_SHARE, _EXPERTS - 1, 0)
+        routing_weights = draws.uniform(self.tokens, self.choices).to(self.call.routing_weights.dtype)
 
         def forward() -> Tensor:
             with mixed_precision(device.torch, block.down_proj.dtype):

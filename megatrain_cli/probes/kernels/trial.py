@@ -24,6 +24,7 @@ class Use:
 
     dtype: torch.dtype
     decoding: bool = False  # it only generates
+    samples: bool = False  # it trains, and also generates
     compiled: bool = False
     longest_example: int = 0
     most_tokens: int = 0  # in a micro-batch
@@ -31,6 +32,10 @@ class Use:
     chunked_rows: bool = False
     expert_groups: bool = False
     quantized: bool = False  # so frozen stacks may be lent as transposed views. Only the model's files tell
+
+    @property
+    def decodes(self) -> bool:
+        return self.decoding or self.samples
 
 
 class Trial(ABC):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megatrain_cli.core.buffers import EXPERT_TILE
+from megatrain_cli.core.buffers import EXPERT_TILE, FEW_TOKENS_TILE
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.experts.gates import Gate, recognize_gate
 from megatrain_cli.models.ops.experts.matmuls import Projection, project, project_through_gate
@@ -22,10 +22,14 @@ def expert_blocks(module: nn.Module) -> Iterator[nn.Module]:
     return filter(hf_patches.is_experts_block, module.modules())
 
 
-def prepare_blocks(module: nn.Module, *, fast: bool) -> None:
-    """Gives each block in `module` the attributes that `run_experts` reads. With `fast`, it runs the Triton kernels."""
+def prepare_blocks(module: nn.Module, *, fast: bool, generates: bool = False) -> None:
+    """Gives each block in `module` the attributes that `run_experts` reads. With `fast`, it runs the Triton kernels.
+
+    A block that `generates` has small tiles for few tokens, and these have no backward.
+    """
     for block in expert_blocks(module):
-        vars(block).update(dict.fromkeys(SUM_ATTRIBUTES.values()), fast=fast, fused_gate=_fused_gate(block, fast))
+        vars(block).update(dict.fromkeys(SUM_ATTRIBUTES.values()))
+        vars(block).update(fast=fast, generates=generates, fused_gate=_fused_gate(block, fast))
 
 
 def _fused_gate(block: Any, fast: bool) -> Gate | None:
@@ -45,7 +49,7 @@ def run_experts(block: Any, hidden: Tensor, choices: Tensor, routing_weights: Te
     the recompute leaves it out.
     """
     count = len(block.down_proj)
-    routes = route(choices, count, EXPERT_TILE if block.fast else _PLAIN_TILE)
+    routes = route(choices, count, _tile(block, choices))
     row_weights = routes.to_rows(routing_weights)
     rows = _up(block, hidden, row_weights, routes)
     if block.has_post_expert_norm:
@@ -57,6 +61,14 @@ def run_experts(block: Any, hidden: Tensor, choices: Tensor, routing_weights: Te
         by_expert = routing_weights.new_zeros(hidden.shape[0], count).scatter_add(1, choices, routing_weights)
         output = output + by_expert @ block.down_proj_bias
     return output
+
+
+def _tile(block: Any, choices: Tensor) -> int:
+    if not block.fast:
+        return _PLAIN_TILE
+    if block.generates and choices.numel() <= FEW_TOKENS_TILE * len(block.down_proj):
+        return FEW_TOKENS_TILE
+    return EXPERT_TILE
 
 
 def _up(block: Any, hidden: Tensor, row_weights: Tensor, routes: Routes) -> Tensor:

@@ -20,6 +20,11 @@ class Routes(NamedTuple):
     starts: Tensor  # each expert's first row, and last the end of all their rows
     counts: Tensor  # each expert's rows, less the padding
 
+    @property
+    def tile(self) -> int:
+        """The rows of a tile. There is room for one tile of padding for each expert."""
+        return (len(self.tokens) - self.rows.numel()) // len(self.counts)
+
     def to_rows(self, by_pair: Tensor) -> Tensor:
         """Puts a value for each pair in its row, and zero in the others."""
         return by_pair.new_zeros(len(self.tokens)).scatter(0, self.rows.flatten(), by_pair.flatten())

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from megatrain_cli.core.buffers import EXPERT_TILE
+from megatrain_cli.core.buffers import EXPERT_TILE, FEW_TOKENS_TILE
 from megatrain_cli.models.ops.experts.gates import Gate
 from megatrain_cli.models.ops.experts.routes import Routes
 from megatrain_cli.models.ops.experts.triton_rows import gate_factors
@@ -24,7 +24,7 @@ _TMA_ALIGNMENT = 16  # bytes
 
 
 class Tiling(NamedTuple):
-    """How a matmul is cut up. A program's tile of the result is EXPERT_TILE high."""
+    """How a matmul is cut up. A program's tile of the result is as high as the routes'."""
 
     width: int
     step: int  # along the axis that is summed over
@@ -36,6 +36,8 @@ class Tiling(NamedTuple):
 HOPPER = Tiling(width=256, step=64, warps=8, stages=4, tma=True)
 # Within the 99 KiB of shared memory that RTX cards have.
 PORTABLE = Tiling(width=128, step=32, warps=4, stages=4, tma=False)
+# The matrices are then all that is read. Narrow tiles share a few experts' among all processors.
+FEW_TOKENS = Tiling(width=64, step=128, warps=4, stages=4, tma=False)
 
 
 @cache
@@ -43,7 +45,9 @@ def _properties(device: torch.device) -> Any:
     return torch.cuda.get_device_properties(device)
 
 
-def _tiling_for(*operands: Tensor) -> Tiling:
+def _tiling_for(*operands: Tensor, height: int = EXPERT_TILE) -> Tiling:
+    if height == FEW_TOKENS_TILE:
+        return FEW_TOKENS
     steps = (step for operand in operands for step in (operand.data_ptr(), operand.shape[-1] * operand.itemsize))
     aligned = all(step % _TMA_ALIGNMENT == 0 for step in steps)
     return HOPPER if aligned and _properties(operands[0].device).major == 9 else PORTABLE
@@ -57,19 +61,20 @@ def _blocks_of(operand: Tensor, block: list[int], tma: bool) -> Any:
 def multiply(inputs: Tensor, stack: Tensor, routes: Routes, gathers: bool, transposed: bool) -> Tensor:
     output = inputs.new_empty(len(routes.tokens), stack.shape[2 if transposed else 1])
     row_count, outputs = output.shape
-    width, step, warps, stages, tma = _tiling_for(inputs, stack, output)
-    programs = triton.cdiv(row_count, EXPERT_TILE) * triton.cdiv(outputs, width)
+    height = routes.tile
+    width, step, warps, stages, tma = _tiling_for(inputs, stack, output, height=height)
+    programs = triton.cdiv(row_count, height) * triton.cdiv(outputs, width)
     if tma:  # a program on each multiprocessor, which fetches its next tile while it ends the last
         programs = min(programs, _properties(inputs.device).multi_processor_count)
     _multiply[(programs,)](
-        _blocks_of(inputs, [EXPERT_TILE, step], tma and not gathers),
+        _blocks_of(inputs, [height, step], tma and not gathers),
         _blocks_of(stack, [1, step, width] if transposed else [1, width, step], tma),
-        _blocks_of(output, [EXPERT_TILE, width // 2], tma),
+        _blocks_of(output, [height, width // 2], tma),
         output,
         row_count,
         *(routes.tokens, routes.experts, routes.starts[-1:]),
         *(outputs, inputs.shape[1], gathers, transposed),
-        *(tma, EXPERT_TILE, width, step),
+        *(tma, height, width, step),
         num_warps=warps,
         num_stages=stages,
     )
@@ -131,22 +136,23 @@ def multiply_through_gate(
     outputs = stack.shape[2 if transposed else 1]
     output = inputs.new_empty(row_count, outputs // 2)
     ungated = inputs.new_empty((row_count, outputs) if for_backward else 0)
-    width, step, warps, stages, tma = _tiling_for(inputs, stack, output)
+    height = routes.tile
+    width, step, warps, stages, tma = _tiling_for(inputs, stack, output, height=height)
     if gate.interleaved:
         matrices = _blocks_of(stack, [1, step, width] if transposed else [1, width, step], tma)
     else:  # a tile has the same columns of both halves
         matrices = _blocks_of(stack.view(2 * len(stack), outputs // 2, -1), [2, width // 2, step], tma)
-    _multiply_through_gate[(triton.cdiv(row_count, EXPERT_TILE) * triton.cdiv(outputs, width),)](
+    _multiply_through_gate[(triton.cdiv(row_count, height) * triton.cdiv(outputs, width),)](
         inputs,
         matrices,
         bias,
         row_weights,
-        _blocks_of(output, [EXPERT_TILE, width // 2], tma),
-        _blocks_of(ungated, [EXPERT_TILE, width // 2], tma) if for_backward else None,
+        _blocks_of(output, [height, width // 2], tma),
+        _blocks_of(ungated, [height, width // 2], tma) if for_backward else None,
         *(routes.tokens, routes.experts, routes.starts[-1:]),
         *(outputs, inputs.shape[1], transposed),
         *gate,
-        *(tma, EXPERT_TILE, width, step),
+        *(tma, height, width, step),
         num_warps=warps,
         num_stages=stages - 1 if tma else stages,
     )
