@@ -150,6 +150,7 @@ class Summary(NamedTuple):
     fingerprint: str  # SHA-256 of input_ids, labels, offsets, and any prompts and their columns. Run folders record it
     trained_tokens: int
     distinct_ids: NDArray[np.int64]  # of input_ids, in order
+    hashes: NDArray[np.uint64]  # of each example's tokens, whatever its labels
     column_names: frozenset[str] = frozenset()  # those that any prompt's row has
     trained_by_source: tuple[int, ...] = ()
 
@@ -179,9 +180,11 @@ class Examples:
     def summary(self) -> Summary:
         return self.cached_summary or self._summarize()
 
-    @cached_property
+    @property
     def hashes(self) -> NDArray[np.uint64]:
-        """A hash of each example's tokens, whatever its labels."""
+        return self.summary.hashes
+
+    def _hash_each(self) -> NDArray[np.uint64]:
         hashes = np.empty(len(self), dtype=np.uint64)
         for low, high in self.blocks():
             offsets = self.offsets[low : high + 1]
@@ -241,4 +244,4 @@ class Examples:
             for index in range(len(self)):
                 digest.update(self.rows[index])
                 names.update(json.loads(self.rows[index])[1])
-        return Summary(digest.hexdigest(), trained, seen, frozenset(names), tuple(by_source))
+        return Summary(digest.hexdigest(), trained, seen, self._hash_each(), frozenset(names), tuple(by_source))

@@ -47,10 +47,7 @@ def check_room_for_frozen_file(disk: DiskPlan, checkpoints: Sequence[Path]) -> N
 
 
 def examples_file(setup: Setup) -> bytes:
-    """The content of examples.npz, on the rank that writes it. Call this before planning.
-
-    The plan then finds its RAM in use, and a save after a signal does not wait for a pass over all the tokens.
-    """
+    """The content of examples.npz, on the rank that writes it. Call this before the plan counts the RAM in use."""
     if setup.recipe.output.checkpoint_every is None or not setup.ranks.is_rank_zero:
         return b""
     data = setup.data

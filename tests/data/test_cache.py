@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import xxhash
 
 from megatrain_cli import data as data_package
 from megatrain_cli.data import examples as examples_module
@@ -55,9 +56,16 @@ def builds(monkeypatch):
 
 
 @pytest.mark.parametrize("fraction", [0, 0.4])
-def test_a_second_start_says_and_gives_the_same_without_tokenizing(path, model, builds, fraction):
+def test_a_second_start_says_and_gives_the_same_without_tokenizing(path, model, builds, fraction, monkeypatch):
     said = [], []
-    first, second = (load(path, model, events, eval_fraction=fraction) for events in said)
+    first = load(path, model, said[0], eval_fraction=fraction)
+    with monkeypatch.context() as patch:
+        patch.delattr(examples_module, "take")  # by which every pass over the tokens reads them
+        second = load(path, model, said[1], eval_fraction=fraction)
+        hashes = [split.hashes.tolist() for split in second.splits]
+    assert hashes == [
+        [xxhash.xxh3_64_intdigest(split[n].input_ids.data) for n in range(len(split))] for split in first.splits
+    ]
     assert listed(first.train) == listed(second.train)
     assert first.train.summary.fingerprint == second.train.summary.fingerprint
     assert notices(said[0]) == notices(said[1])
