@@ -65,9 +65,16 @@ def profile_machine(requested_device: str, report: Report) -> Hardware:
 
 
 def profile_recipe(
-    recipe: Recipe, trace: Path | None, report: Report, projection: Projection
+    recipe: Recipe,
+    trace: Path | None,
+    report: Report,
+    projection: Projection,
+    measured: tuple[Hardware, Rates] | None = None,
 ) -> tuple[Hardware, Outlook]:
-    """Plan the recipe on this machine, or on the one described, and trace some steps if asked to."""
+    """Plan the recipe on this machine, or on the one described, and trace some steps if asked to.
+
+    `measured` spares the probes. It must come from a recipe with the same device, precision, state and output.dir.
+    """
     topology = projection.topology
     card = projection.card
     if card is not None:
@@ -99,7 +106,7 @@ def profile_recipe(
         job = with_stored_sizes(job_of(setup, compiled, imagined or device.is_gpu), export_index)
         folder = recipe.output.dir
         if card is None:
-            hardware, rates = _measure_machine(
+            hardware, rates = measured or _measure_machine(
                 device, setup.precision, folder, report, job.state_format, measures_disk=measures_disk
             )
         else:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -101,7 +102,10 @@ def test_what_does_not_fit_gets_lora_and_never_compact_state(monkeypatch):
     init("wide", "ids.jsonl", CPU, "-o", "roomy.yaml")
     assert load_recipe("roomy.yaml", []).lora.rank is None
     limit = f"resources.host_memory={plan('roomy.yaml').plan.host_bytes - 25_000_000}B"
+    measure = mock.Mock(wraps=profile._measure_machine)
+    monkeypatch.setattr(profile, "_measure_machine", measure)
     result = init("wide", "ids.jsonl", CPU, limit)
+    assert measure.call_count == 1
     recipe = load_recipe("ids.yaml", [])
     assert (recipe.lora.rank, recipe.optimizer.state, recipe.resources.disk_dir) == (32, "full", None)
     assert "trains LoRA adapters" in result.stderr and "optimizer.state=compact" in result.stderr

@@ -19,7 +19,7 @@ from megatrain_cli.events import Event, Notice, Report
 from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.config_settings import reach_of
 from megatrain_cli.plan.projection import read_projection
-from megatrain_cli.plan.report.forecast import Outlook
+from megatrain_cli.plan.report.forecast import Hardware, Outlook
 from megatrain_cli.plan.report.wording import describe_shortage
 from megatrain_cli.quantities import counted, format_bytes
 from megatrain_cli.recipe.draft import Draft
@@ -40,6 +40,7 @@ _ITEMS = {"examples": "example", "pairs": "pair", "prompts": "prompt"}
 
 
 class _Trial(NamedTuple):
+    hardware: Hardware
     outlook: Outlook
     notices: list[Notice]
 
@@ -191,7 +192,7 @@ class _Writer:
             raise DoesNotFitError(f"{shortage}\nNo recipe was written. Add such a setting to the command.")
         draft.set("lora.rank", _LORA_RANK, "training every weight does not fit this machine, so adapters are trained")
         try:
-            trial = self._try()
+            trial = self._try(earlier=trial)
         except InputError as error:
             raise DoesNotFitError(f"{shortage}\nNo recipe was written, since LoRA is no way out: {error}") from error
         if trial.outlook.shortages:
@@ -206,7 +207,7 @@ class _Writer:
         )
         return trial
 
-    def _try(self) -> _Trial:
+    def _try(self, earlier: _Trial | None = None) -> _Trial:
         """Sets the rate, which depends on what trains, and plans the run."""
         recipe, source = open_inputs(self._recipe(), self._quietly)
         is_lora = recipe.lora.rank is not None
@@ -220,8 +221,10 @@ class _Writer:
             reason = f"the default for {recipe.objective.name.upper()}{' with LoRA' if is_lora else ''}"
             self.draft.set("optimizer.lr", self._recipe().optimizer.lr, reason)
         self._notices = []
-        _, outlook = profile_recipe(self._recipe(), None, self._quietly, read_projection(1, 1, None, None))
-        return _Trial(outlook, self._notices)
+        measured = (earlier.hardware, earlier.outlook.rates) if earlier else None
+        here = read_projection(1, 1, None, None)
+        hardware, outlook = profile_recipe(self._recipe(), None, self._quietly, here, measured)
+        return _Trial(hardware, outlook, self._notices)
 
 
 def _describe_plan(outlook: Outlook) -> str:
