@@ -71,19 +71,21 @@ def fill_from_files(model_state: ModelState | None, source: SourceWeights, repor
             state.write(tensor.offset + start, weights)
         return xxhash.xxh3_64_digest(weights.data)
 
+    def of_floats(tensor: TensorLayout, state: UnitState | None) -> list[_Piece[bytes]]:
+        return _pieces(partial(load, tensor, source.values(tensor), state), tensor.size, FLOAT_BYTES["F32"])
+
     pieces: list[_Piece[bytes]] = []
     for tensor in sorted((tensor for tensor in tensors if not tensor.is_adapter), key=lambda tensor: tensor.names[0]):
         state = states.get(tensor)
         if state is not None and state.frozen is not None and state.frozen.in_files and tensor in state.frozen.forms:
             state = None
-        of_floats = _pieces(partial(load, tensor, source.values(tensor), state), tensor.size, FLOAT_BYTES["F32"])
         if (packed := source.packed(tensor)) is None:
-            pieces += of_floats
+            pieces += of_floats(tensor, state)
             continue
         planes = _packed_planes(state, tensor)
         pieces += _packed_pieces(packed, planes)
         if state is not None and planes is None:
-            pieces += [(partial(_without_digest, work), byte_count) for work, byte_count in of_floats]
+            pieces += [(partial(_without_digest, work), byte_count) for work, byte_count in of_floats(tensor, state)]
     digests = _run(pieces, "Loading weights" if model_state else "Comparing weights", report)
     return xxhash.xxh3_128_hexdigest(b"".join(digests))
 

@@ -284,7 +284,8 @@ def _array(folder: Path, manifest: Manifest, entry: ArrayEntry, mapped: bool) ->
             raise FrozenFileError(f"{path} cannot be read ({getattr(cause, 'strerror', cause)})", folder) from error
 
     is_frozen = entry["file"].startswith(FROZEN)
-    array = Array(dtype, tuple(entry["shape"]), size, str(path), read_frozen if is_frozen else read_checked, mapped)
+    reader = read_frozen if is_frozen else read_checked
+    array = Array(dtype, tuple(entry["shape"]), size, str(path), reader, mapped, BLOCK_BYTES)
     return lengthened(array) if dtype == SHORT else array
 
 

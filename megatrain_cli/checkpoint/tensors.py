@@ -45,6 +45,7 @@ class Array:
     origin: str  # for messages
     read: Callable[[int, int], Bytes]  # from one byte up to another
     is_mapped: bool = False  # so reading it would kill the process, if its file were to shrink
+    block_bytes: int = 1  # a read takes as long as that of all the blocks that it touches
 
     def read_floats(self, start: int, stop: int) -> NDArray[np.float32]:
         width = FLOAT_BYTES[self.dtype]
