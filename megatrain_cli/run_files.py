@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_cli.errors import InputError
+from megatrain_cli.events import Notice, Report
 
 ADAPTER = "adapter"
 BEST = "best"
@@ -80,7 +81,15 @@ def read_json_object(path: Path, *keys: str) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def result_of(run: Path) -> Path:
+def result_of(run: Path, doing: str, report: Report) -> Path:
+    """The folder to take where a command is given a run. `doing` opens the notice of it."""
+    result = _latest_weights(run)
+    report(Notice(f"{doing} {result}."))
+    point_to_best(run, result, report)
+    return result
+
+
+def _latest_weights(run: Path) -> Path:
     """Its newest checkpoint, which has every bit, unless the run went on with checkpoints off."""
     checkpoints = list_checkpoints(run)
     summary = read_json_object(run / SUMMARY)
@@ -95,6 +104,22 @@ def result_of(run: Path) -> Path:
     if not (run / MODEL).is_dir():
         raise InputError(f"The run in {run} has no checkpoint or model of its latest step. Name the folder to use.")
     return run / MODEL
+
+
+def point_to_best(run: Path, taken: Path, report: Report) -> None:
+    """Warns if a command takes the run's latest weights from `taken`, and best/ has others that scored better."""
+    best_step = read_json_object(run / BEST / KEPT_RECORD).get("step")
+    summary = read_json_object(run / SUMMARY)
+    step = step_in_name(taken) if taken.parent.name == CHECKPOINTS else summary.get("steps")
+    # best/ falls behind once output.keep_best is turned off.
+    if not isinstance(best_step, int) or best_step == step or best_step != summary.get("best_step", best_step):
+        return
+    record = read_json_object(run / RECORD)
+    if record.get("source") is None and record.get("identity", {}).get("lora.rank"):
+        return  # best/ has an adapter, and no file its random base
+    which = f"step {best_step:,}" if best_step else "the starting model"
+    text = f"The run's best evaluation was of {which}, which is not what {taken} has. To use it, give {run / BEST}."
+    report(Notice(text, warning=True))
 
 
 def curve_files(run: Path) -> list[Path]:

@@ -30,7 +30,7 @@ from megatrain_cli.checkpoint.written_files import names_weights
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.weight_map import Header, WeightMap
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError, MegatrainError, RunError
-from megatrain_cli.events import Notice, Report, counter
+from megatrain_cli.events import Report, counter
 from megatrain_cli.models.quantized.config_files import check_readable, refuse_gguf
 from megatrain_cli.models.source.adapter_folder import WEIGHTS
 from megatrain_cli.models.source.auxiliary_files import read_auxiliary_files, with_dtype, with_quantization
@@ -126,8 +126,7 @@ def _find(source: str, trust_remote_code: bool, base: str | None, report: Report
         raise InputError(f"{path} is a file. Give the folder that holds the model's weights and its config.json.")
     of_a_run = is_run(path)
     if of_a_run:
-        path = result_of(path)
-        report(Notice(f"Converting {path}."))
+        path = result_of(path, "Converting", report)
     if is_checkpoint(path) or (of_a_run and path.name not in (MODEL, ADAPTER)):
         open_checkpoint(path)  # before the config is parsed, so that damage to it is named as such
     is_ours = of_a_run or is_checkpoint(path)

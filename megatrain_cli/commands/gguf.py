@@ -18,7 +18,7 @@ from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.quantities import format_bytes
-from megatrain_cli.run_files import MODEL, SUMMARY, is_run, read_json_object
+from megatrain_cli.run_files import MODEL, SUMMARY, is_run, point_to_best, read_json_object
 
 SCRIPT = "convert_hf_to_gguf.py"
 # conda-forge's later builds leave the converter out.
@@ -52,7 +52,7 @@ def convert_to_gguf(source: str, destination: Path, options: GgufOptions, report
     try:
         _check_destination(destination)
         script = find_converter(options.converter)
-        folder = _ready_folder(source, options)
+        folder = _ready_folder(source, options, report)
         with _work_folder(destination, report) as work:
             if folder is None:
                 # A large model takes long to merge, so find out first whether the converter can start.
@@ -120,15 +120,17 @@ def _pip_install(*packages: str) -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", *packages])
 
 
-def _ready_folder(source: str, options: GgufOptions) -> Path | None:
+def _ready_folder(source: str, options: GgufOptions, report: Report) -> Path | None:
     """The Hugging Face folder that holds SOURCE's weights, if there is one that the converter can take as it is."""
     folder = Path(source).expanduser().absolute()
     if options.base is not None or not folder.is_dir():
         return None
     if is_run(folder):
         # Only the summary tells that the export has the latest weights.
-        is_current = read_json_object(folder / SUMMARY).get("dtype") and (folder / MODEL / "config.json").is_file()
-        return folder / MODEL if is_current else None
+        if not read_json_object(folder / SUMMARY).get("dtype") or not (folder / MODEL / "config.json").is_file():
+            return None
+        point_to_best(folder, folder / MODEL, report)
+        return folder / MODEL
     if any(folder.glob("*.py")) and not options.trust_remote_code:  # the converter would run some without asking
         return None
     is_model = (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))

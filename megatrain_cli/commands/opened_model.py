@@ -111,9 +111,7 @@ class OpenedModel:
 def _of_a_run(model: ModelSettings, doing: str, report: Report) -> ModelSettings:
     if not Path(model.path).is_absolute() or not is_run(Path(model.path)):
         return model
-    result = result_of(Path(model.path))
-    report(Notice(f"{doing} from {result}."))
-    return replace(model, path=str(result))
+    return replace(model, path=str(result_of(Path(model.path), f"{doing} from", report)))
 
 
 def _needs_fp32(source: ModelSource) -> bool:

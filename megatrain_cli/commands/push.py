@@ -20,7 +20,7 @@ from megatrain_cli.errors import DiskError, InputError, RunError, one_line
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.models.source import adapter_folder, cards
 from megatrain_cli.quantities import counted, format_bytes
-from megatrain_cli.run_files import ADAPTER, BEST, KEPT_RECORD, MODEL, SUMMARY, is_run, read_json_object
+from megatrain_cli.run_files import ADAPTER, BEST, KEPT_RECORD, MODEL, SUMMARY, is_run, point_to_best, read_json_object
 
 # What an earlier model may have left in the repository, and transformers would load along with the new one.
 _OF_A_MODEL = re.compile(
@@ -96,10 +96,7 @@ def _choose_folder(path: Path, report: Report) -> Path:
         fix = f"Name the folder to push: {' or '.join(map(str, held))}" if held else "Use `megatrain convert` first"
         raise InputError(f"The run in {path} {fault}. {fix}.")
     chosen = results[0]
-    best_step = read_json_object(path / BEST / KEPT_RECORD).get("step")
-    if isinstance(best_step, int) and best_step != summary.get("steps"):
-        text = f"{chosen} has the last step, and step {best_step:,} scored better. To push that, give {path / BEST}."
-        report(Notice(text, warning=True))
+    point_to_best(path, chosen, report)
     if len(results) > 1:
         report(Notice(f"This is the merged model. To push the adapter alone, give {path / ADAPTER}."))
     return chosen

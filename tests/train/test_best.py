@@ -15,6 +15,7 @@ from megatrain_cli.events import Notice
 from megatrain_cli.plan.disk_space import DiskJob, disk_settings_that_fit, least_bytes, plan_disk
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import OutputSettings
+from megatrain_cli.run_files import result_of
 from megatrain_cli.scoreboard import Scoreboard
 from megatrain_cli.setup import planning
 from megatrain_cli.train import results
@@ -269,6 +270,27 @@ def test_what_is_refused(tmp_path):
     (job.run / "best").mkdir(parents=True)
     with pytest.raises(InputError, match="best was not written by a run"):
         job.train()
+
+
+@pytest.mark.parametrize(
+    ("best", "summary", "record", "said"),
+    [
+        (2, {"steps": 4, "dtype": "bf16", "best_step": 2}, {"source": {}}, "of step 2,"),
+        (0, {}, {"source": {}, "identity": {"lora.rank": 2}}, "of the starting model,"),  # it has not finished
+        (4, {}, {"source": {}}, None),
+        (2, {"steps": 4, "dtype": "bf16", "best_step": 4}, {"source": {}}, None),  # best/ has fallen behind
+        (2, {}, {"source": None, "identity": {"lora.rank": 2}}, None),  # nothing could load that adapter
+    ],
+)
+def test_a_command_that_is_given_a_run_points_to_a_better_best(tmp_path, best, summary, record, said):
+    for folder in ("best", "checkpoints/step-000004"):
+        (tmp_path / folder).mkdir(parents=True)
+    for name, content in {"best/.megatrain.json": {"step": best}, "summary.json": summary, "run.json": record}.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    events = []
+    assert result_of(tmp_path, "Converting", events.append) == tmp_path / "checkpoints/step-000004"
+    warnings = [event.text for event in events if event.warning]
+    assert [said in text and text.endswith(f"give {tmp_path / 'best'}.") for text in warnings] == [True] * bool(said)
 
 
 def test_with_rewards_the_best_is_the_highest():
