@@ -35,20 +35,14 @@ def data(
         raise InputError("--held-out: this recipe holds nothing out. Set data.eval_path or data.eval_fraction.")
     # After the recipe is read, so that its mistakes are reported without waiting for transformers.
     with importing_quickly():
-        from megatrain_cli.data.load import load_data
         from megatrain_cli.data.preview import json_lines, preview
         from megatrain_cli.data.tokenizer.load import has_tokenizer, load_tokenizer
-        from megatrain_cli.models.config_settings import reach_of
-        from megatrain_cli.setup.inputs import open_inputs, saved_data_of
+        from megatrain_cli.setup.inputs import load_data_by_config, open_inputs, saved_data_of
 
     with open_display() as report:
         # With random weights, a quantised model's config serves too.
         settings, source = open_inputs(replace(settings, model=replace(settings.model, init="random")), report)
-        folder = source.tokenizer_folder
-        config = source.config
-        if not (vocab_size := getattr(config.get_text_config(), "vocab_size", None)):
-            raise InputError(f"{source.folder / 'config.json'} has no vocab_size. Give a causal language model.")
-        loaded = load_data(settings, folder, vocab_size, report, reach_of(config), saved_data_of(settings))
+        loaded = load_data_by_config(settings, source, report, saved_data_of(settings))
     examples = loaded.held_out if held_out and loaded.held_out is not None else loaded.train
     row_kind = settings.objective.spec.rows
 
@@ -56,6 +50,7 @@ def data(
         for line in json_lines(examples, len(examples) if rows is None else rows, row_kind):
             typer.echo(line)
         return
+    folder = source.tokenizer_folder
     tokenizer = load_tokenizer(folder, settings.model.trust_remote_code) if has_tokenizer(folder) else None
     colour = None if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" else "green"
     for text, is_trained in preview(examples, _EXAMPLES_SHOWN if rows is None else rows, tokenizer, row_kind):

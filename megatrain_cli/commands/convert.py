@@ -102,6 +102,10 @@ def _check_destination(path: Path) -> None:
         raise InputError(f"{path} already exists, and is never overwritten. Remove it, or choose another folder.")
     if path.resolve().is_mount():
         raise InputError(f"{path} is a mount point, which no finished folder can replace. Give {path / 'model'}.")
+    check_can_make(path)
+
+
+def check_can_make(path: Path) -> None:
     parent = nearest_existing(path.resolve().parent)
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"{path} cannot be made: {parent} is not a folder that you may write to. Choose another.")

@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatrain_cli.checkpoint.disk_io import free_bytes, nearest_existing, opened, remove, sync_folder
+from megatrain_cli.checkpoint.disk_io import free_bytes, opened, remove, sync_folder
 from megatrain_cli.checkpoint.folder_lock import lock_file
 from megatrain_cli.checkpoint.native import is_checkpoint
-from megatrain_cli.commands.convert import convert_model
+from megatrain_cli.commands.convert import check_can_make, convert_model
 from megatrain_cli.errors import DiskError, DoesNotFitError, InputError, MegatrainError, RunError
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.quantities import format_bytes
@@ -81,9 +81,7 @@ def _check_destination(path: Path) -> None:
         raise InputError(f"{path} is a folder, and GGUF is one file. Give a name such as {path / _RESULT}.")
     if os.path.lexists(path):
         raise InputError(f"{path} already exists, and is never overwritten. Remove it, or choose another name.")
-    parent = nearest_existing(path.parent)
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"{path} cannot be made: {parent} is not a folder that you may write to. Choose another.")
+    check_can_make(path)
 
 
 def find_converter(given: Path | None) -> Path:

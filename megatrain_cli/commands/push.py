@@ -19,7 +19,7 @@ from megatrain_cli.commands.model_files import (
 from megatrain_cli.errors import DiskError, InputError, RunError, one_line
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.models.source import adapter_folder, cards
-from megatrain_cli.quantities import counted, format_bytes
+from megatrain_cli.quantities import counted, format_bytes, some
 from megatrain_cli.run_files import ADAPTER, BEST, KEPT_RECORD, MODEL, SUMMARY, is_run, point_to_best, read_json_object
 
 # What an earlier model may have left in the repository, and transformers would load along with the new one.
@@ -29,7 +29,6 @@ _OF_A_MODEL = re.compile(
     r"|(megatrain_base|added_tokens|special_tokens_map|tokenizer|tekken|vocab|chat_template)\.json"
     r"|tokenizer\.model|merges\.txt|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
 )
-_NAMES_LISTED = 8
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 _Files = dict[str, Path | bytes]
@@ -106,25 +105,20 @@ def _gather(folder: Path, base: str | None, report: Report) -> _Files:
     names = model_files(folder)
     files: _Files = {name: without_local_paths(folder, name, base) or folder / name for name in names}
     if others := sorted(set(names_under(folder)) - {*names, KEPT_RECORD}):
-        report(Notice(f"These are not the model's own files, and are left out: {_listed(others)}."))
+        report(Notice(f"These are not the model's own files, and are left out: {some(others)}."))
     if cards.CARD not in files:
         report(Notice(f"{folder} has no model card, so the repository will not say what the model is.", warning=True))
     elif base is not None:
         card = cards.read_card(folder)
         files[cards.CARD] = cards.with_header(card, cards.header_of(card) | {"base_model": base})
     if variables := texts_set_by_templates(folder, names):
-        text = f"The chat template holds the values of {_listed(variables)}, so whoever gets the model can read them."
+        text = f"The chat template holds the values of {some(variables)}, so whoever gets the model can read them."
         report(Notice(text, warning=True))
     config = files.get(adapter_folder.CONFIG)
     if isinstance(config, bytes) and json.loads(config)[BASE_KEY] is None:
         text = "The adapter's base is a local folder, whose path is left out. If the hub has it, name it with --base."
         report(Notice(text, warning=True))
     return files
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_LISTED:,} more" if len(names) > _NAMES_LISTED else ""
-    return ", ".join(names[:_NAMES_LISTED]) + more
 
 
 def _explaining_upload(files: _Files, repository: str, options: PushOptions, report: Report) -> tuple[str, bool]:
@@ -155,14 +149,14 @@ def _upload(api: HfApi, files: _Files, repository: str, options: PushOptions, re
     earlier_model = sorted(filter(_OF_A_MODEL.fullmatch, found.files))
     if earlier_model and not found.is_of_a_run and not options.replace:
         raise InputError(
-            f"{repository} holds a model that megatrain did not train, going by its card: {_listed(earlier_model)}. "
+            f"{repository} holds a model that megatrain did not train, going by its card: {some(earlier_model)}. "
             "Nothing was pushed. Choose another name, or add --replace to put this model in its place."
         )
     if found.is_private and options.public:  # opening it would also publish all that it has ever held
         report(Notice(f"{repository} exists and stays private. Its settings on the hub make it public.", warning=True))
     outdated = [name for name in earlier_model if name not in files]
     if outdated:
-        report(Notice(f"These files of the repository's earlier model stay only in its history: {_listed(outdated)}."))
+        report(Notice(f"These files of the repository's earlier model stay only in its history: {some(outdated)}."))
     operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationDelete(name, is_folder=False) for name in outdated),
         *(CommitOperationAdd(name, content) for name, content in files.items()),

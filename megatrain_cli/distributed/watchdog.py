@@ -17,6 +17,7 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.distributed.ranks import LostRankError, Ranks, waiting_threads
 from megatrain_cli.errors import MegatrainError, RunError, one_line
+from megatrain_cli.quantities import some
 from megatrain_cli.recipe.schema import ResourceSettings
 
 _TICK_SECONDS = 0.2
@@ -134,8 +135,7 @@ class Watchdog:
         return [rank for rank in staying if self._silent_seconds[rank] > seconds]
 
     def _name(self, ranks: list[int]) -> str:
-        first_few = ", ".join(self._names[rank] for rank in ranks[:4])
-        return f"{first_few} and {len(ranks) - 4} more" if len(ranks) > 4 else first_few
+        return some([self._names[rank] for rank in ranks], most=4)
 
     def _wait_until(self, condition: Callable[[], bool]) -> bool:
         for _ in range(round(_GRACE_SECONDS / _TICK_SECONDS)):

@@ -7,9 +7,8 @@ cost/working_memory.py.
 from functools import lru_cache
 
 from megatrain_cli.core.buffers import LAYER_SLOTS, SAVED_SLOTS, SHARD_SLOTS, Buffer, Tier, Tiers
-from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.expert_groups import sum_slot_size, unlike_parts
-from megatrain_cli.core.frozen import FrozenForms
+from megatrain_cli.core.frozen import PLAIN_FORMS, FrozenForms
 from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
@@ -31,13 +30,11 @@ SAMPLING = "sampling"
 DEVICE_PURPOSES = STATE, GRADIENTS, IN_TRANSIT, SAVED_INPUTS, KEPT, ROW_KEYS, EXPERT_ROWS, WORKING, REFERENCE, SAMPLING
 HOST_PURPOSES = STATE, GRADIENTS, SAVED_INPUTS, KEPT, REFERENCE, SAMPLING
 
-DTYPE_NAMES = {BF16_BYTES: "BF16", FP32_BYTES: "F32"}
-
 
 def device_buffers(job: Job, placement: Placement) -> list[Buffer]:
     """What the engine of each rank has on its device, in the order of allocation."""
     layout = job.layout
-    dtype = DTYPE_NAMES[job.element_bytes]
+    dtype = PLAIN_FORMS[job.element_bytes]
     layer_slots = min(job.topology.layer_slots, len(layout.layers) - placement.resident_layers)
     ends = placement.streamed_ends(layout)
     # One more input than the layers: the last layer's output, which then carries the gradient back.
@@ -95,7 +92,7 @@ def weight_slots(
 
     def slots(name: str, units: tuple[Unit, ...], count: int) -> Buffer:
         size = max((state_format.slot_size(unit, element_bytes) for unit in units), default=0)
-        return Buffer(name, IN_TRANSIT, "device", size, DTYPE_NAMES[element_bytes], min(count, len(units)))
+        return Buffer(name, IN_TRANSIT, "device", size, PLAIN_FORMS[element_bytes], min(count, len(units)))
 
     parts = [shard_vocabulary(layout, end, part_size).units if part_size else (end,) for end in streamed_ends]
     layers = [unlike_parts(layout, layer, experts_in_group) for layer in layout.layers]
@@ -127,7 +124,7 @@ def decode_buffers(
     buffers = []
     for name, units in units_by_name.items():
         size = max((forms.decoded_size(unit, element_bytes) for unit in units), default=0)
-        buffers.append(Buffer(name, IN_TRANSIT, "device", size, DTYPE_NAMES[element_bytes]))
+        buffers.append(Buffer(name, IN_TRANSIT, "device", size, PLAIN_FORMS[element_bytes]))
     return tuple(buffers)
 
 
@@ -136,7 +133,7 @@ def _expert_buffers(job: Job, placement: Placement) -> list[Buffer]:
     layout = job.layout
     if not placement.experts_in_group or not layout.expert_blocks:
         return []
-    dtype = DTYPE_NAMES[job.element_bytes]
+    dtype = PLAIN_FORMS[job.element_bytes]
     size = placement.pass_tokens * max(block.width for block in layout.expert_blocks.values())
     buffers = [
         Buffer("expert inputs", EXPERT_ROWS, "device", size, dtype),
@@ -154,7 +151,7 @@ def kept_buffers(job: Job, placement: Placement) -> list[Buffer]:
     if not placement.kept_layers + placement.layers_kept_on_host:
         return []
     layout = job.layout
-    dtype = DTYPE_NAMES[job.element_bytes]
+    dtype = PLAIN_FORMS[job.element_bytes]
     tokens = placement.pass_tokens
     projections = [
         Buffer("kept projections", KEPT, "device", tokens * width, dtype, count)
@@ -167,7 +164,7 @@ def kept_buffers(job: Job, placement: Placement) -> list[Buffer]:
 def host_buffers(job: Job, placement: Placement) -> list[Buffer]:
     """What the engine of each rank has in pinned RAM."""
     layout = job.layout
-    dtype = DTYPE_NAMES[job.element_bytes]
+    dtype = PLAIN_FORMS[job.element_bytes]
     tokens = placement.pass_tokens
     inputs = len(placement.inputs_on_host(layout))
     buffers = [Buffer("inputs on host", SAVED_INPUTS, "host", tokens * layout.widths.state, dtype, inputs)]
@@ -191,7 +188,7 @@ def unit_buffers(
     job: Job, unit: Unit, tiers: Tiers, splits_steps: bool, part_size: int, *, owned: bool
 ) -> dict[Unit, dict[str, Buffer]]:
     """What a machine holds of a unit, by the part that travels and by name. Of another's it has the weights alone."""
-    dtype = DTYPE_NAMES[job.element_bytes]
+    dtype = PLAIN_FORMS[job.element_bytes]
     state_format = job.state_format
     tier = tiers.weights
     is_updated = owned and not job.only_evaluates

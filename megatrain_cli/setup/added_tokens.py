@@ -19,12 +19,10 @@ from megatrain_cli.models.source.auxiliary_files import read_auxiliary_files, wi
 from megatrain_cli.models.source.config import ModelSource, with_room_for
 from megatrain_cli.models.source.vocabulary import growing_settings, vocab_size_of
 from megatrain_cli.models.transforms import Freeze
-from megatrain_cli.quantities import counted
+from megatrain_cli.quantities import counted, some
 from megatrain_cli.recipe.paths import CHATML
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.system.scratch import scratch_folder
-
-_MOST_NAMED = 8
 
 
 def with_chat_tokens(source: ModelSource, recipe: Recipe, lender: Path | None, report: Report) -> ModelSource:
@@ -131,7 +129,6 @@ def _with_rows(source: ModelSource, ids: dict[str, int], old_ids: set[int], repo
             "row. Merge it with `megatrain convert`, and start from the result."
         )
     source = with_room_for(source, size)
-    named = ", ".join(list(ids)[:_MOST_NAMED]) + (" and more" if len(ids) > _MOST_NAMED else "")
     room = f"The vocabulary grows from {before:,} to {size:,}" if size > before else "The embedding has rows to spare"
-    report(Notice(f"Added {counted(len(ids), 'token')} to the tokenizer: {named}. {room}."))
+    report(Notice(f"Added {counted(len(ids), 'token')} to the tokenizer: {some(list(ids))}. {room}."))
     return replace(source, added_ids=tuple(sorted(set(ids.values()) - old_ids)))

@@ -7,14 +7,17 @@ from pathlib import Path
 from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.data.history import SavedData
+from megatrain_cli.data.load import Data, load_data
 from megatrain_cli.data.sources.hub import pin_commits
 from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.data.tokenizer.load import has_tokenizer
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.models.config_settings import reach_of
 from megatrain_cli.models.source.config import ModelSource, locate_model, saved_copy
 from megatrain_cli.models.source.location import Location, find_folder
 from megatrain_cli.models.source.tied_head import TIED, stores_a_head
+from megatrain_cli.models.source.vocabulary import vocab_size_of
 from megatrain_cli.recipe.earlier_run import EarlierRun, hub_reference
 from megatrain_cli.recipe.paths import CHATML
 from megatrain_cli.recipe.run_paths import is_named_as_before
@@ -104,6 +107,13 @@ def _sound_copy(run: EarlierRun) -> Path | None:
         with suppress(DamagedError):  # `read_resume_state` names it
             return open_checkpoint(folder).folder
     return None
+
+
+def load_data_by_config(recipe: Recipe, source: ModelSource, report: Report, saved: SavedData | None = None) -> Data:
+    """The data, for a command that does not build the model."""
+    if not (vocab_size := vocab_size_of(source.config)):
+        raise InputError(f"{source.folder / 'config.json'} has no vocab_size. Give a causal language model.")
+    return load_data(recipe, source.tokenizer_folder, vocab_size, report, reach_of(source.config), saved)
 
 
 def saved_data_of(recipe: Recipe) -> SavedData | None:

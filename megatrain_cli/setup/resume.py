@@ -13,7 +13,7 @@ from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.data.order import no_step_left
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.quantities import counted
+from megatrain_cli.quantities import counted, some
 from megatrain_cli.run_files import METRICS, RECORD, read_json_object
 from megatrain_cli.run_folder import kept_models
 from megatrain_cli.run_folder.folder import RunFolder
@@ -176,13 +176,13 @@ def is_finished(resume: ResumeState, folder: RunFolder, setup: Setup, identity: 
         text = f"The run in {folder.path} stopped before its first checkpoint. It starts again."
         trained = [str(path) for path in kept_models.list_all(folder.path) if kept_models.step_of(path)]
         if trained:
-            others = f" and {len(trained) - 1:,} more" if len(trained) > 1 else ""
+            models = some(trained, most=1)
             if setup.recipe.output.checkpoint_every is None:  # they may be all that is left of days of training
                 raise InputError(
                     f"The run in {folder.path} has no checkpoint to go on from, and starting again would delete "
-                    f"{trained[0]}{others}. {_WAY_OUT}"
+                    f"{models}. {_WAY_OUT}"
                 )
-            text += f" Once the model has loaded, that discards {trained[0]}{others}."
+            text += f" Once the model has loaded, that discards {models}."
         report(Notice(text, warning=bool(trained)))
     return False
 

@@ -24,6 +24,7 @@ from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.models.source.auxiliary_files import read_auxiliary_files
 from megatrain_cli.models.units import weights_of
+from megatrain_cli.quantities import some
 from megatrain_cli.run_folder.records import NewRows
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.state.unit_state import ModelState
@@ -35,7 +36,6 @@ _SAMPLE = 1024  # leaves the sample's mean about 0.03 of the spread from the tab
 _STEP = 0.3  # of a typical row's distance from the mean
 _ROWS_MIXED = 32
 
-_MOST_NAMED = 8
 # These are shares of the spread: the median distance of a row from the mean.
 _ZERO = 1e-3
 # SmolLM2-135M's chat tokens are up to 0.03 from its unused rows in the base model, and 0.17 or more in the chat model.
@@ -190,9 +190,7 @@ def _to_be_written(setup: Setup, ids: list[int]) -> list[int]:
 
 
 def _describe(ids: list[int], tokens: dict[int, str]) -> str:
-    named = ", ".join(tokens[id_] for id_ in ids[:_MOST_NAMED])
-    more = f" and {len(ids) - _MOST_NAMED:,} more" if len(ids) > _MOST_NAMED else ""
-    return f"The data uses special tokens whose embeddings look untrained: {named}{more}."
+    return f"The data uses special tokens whose embeddings look untrained: {some([tokens[id_] for id_ in ids])}."
 
 
 def _spaced(ids: Sequence[int]) -> list[int]:

@@ -7,6 +7,7 @@ import torch
 
 from megatrain_cli.core.buffers import Buffer, Tier, Tiers
 from megatrain_cli.core.expert_groups import group_experts
+from megatrain_cli.core.frozen import PLAIN_FORMS
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import owners_of
@@ -15,7 +16,7 @@ from megatrain_cli.events import counter
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory, SharedMemory
-from megatrain_cli.plan.buffer_list import DTYPE_NAMES, device_buffers, holds_gradient, host_buffers, unit_buffers
+from megatrain_cli.plan.buffer_list import device_buffers, holds_gradient, host_buffers, unit_buffers
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.state import unit_state
@@ -50,7 +51,7 @@ class Allocation:
         self.partial_sums: dict[Unit, HostTensor] = {}  # in fp32, from one pass to the next
         self._job = job
         self._runtime = runtime
-        self._dtype = TORCH_DTYPES[DTYPE_NAMES[job.element_bytes]]
+        self._dtype = TORCH_DTYPES[PLAIN_FORMS[job.element_bytes]]
         ranks = runtime.ranks
         self._memory: dict[Tier, Memory] = {"host": runtime.memory}
         if ranks.topology.per_machine > 1:

@@ -1,6 +1,5 @@
 """What a LoRA run leaves: adapter/, and the model/ that is merged from that folder and the base's files."""
 
-import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from megatrain_cli.checkpoint.lora.peft_export import PeftFiles, PlainModel, as_
 from megatrain_cli.checkpoint.lora.reading import read_adapter
 from megatrain_cli.checkpoint.safetensors_file import read_safetensors
 from megatrain_cli.checkpoint.source_weights import SourceWeights
-from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, OverflowingError, Tensor
+from megatrain_cli.checkpoint.tensors import DTYPE_OF_SETTING, TORCH_NAMES, Tensor
 from megatrain_cli.data.tokenizer.export import without_config
 from megatrain_cli.errors import MegatrainError, RunError
 from megatrain_cli.events import Report, counter
@@ -32,7 +31,7 @@ from megatrain_cli.setup.starting_adapter import check_base
 from megatrain_cli.setup.weight_loader import Start
 from megatrain_cli.state.unit_state import ModelState
 from megatrain_cli.train.model_card import model_card
-from megatrain_cli.train.results import Target, WriteError, with_cause
+from megatrain_cli.train.results import Target, WriteError, convert_command, with_cause
 
 
 class AdapterExport:
@@ -114,8 +113,7 @@ class AdapterExport:
         except FolderLostError:
             raise
         except (OSError, MegatrainError) as error:
-            dtype = "fp32" if isinstance(error, OverflowingError) else self._setup.recipe.output.dtype
-            command = merge_command(self._folder, self._setup, dtype)
+            command = convert_command(self._folder.adapter, self._folder, self._setup, error)
             advice = f" This finishes the job:\n  {command}" if self._start.source else ""
             cause = with_cause("The merge failed", error)
             raise RunError(f"{cause}\nThe adapter in {self._folder.adapter} is intact.{advice}") from error
@@ -143,12 +141,3 @@ class AdapterExport:
         # Random weights are in no file. The adapter's own tensors replace those of them that were trained.
         drawn = self._start.export_index.model_tensors(self._model_state.values())
         return match_to_model(drawn, setup.streamed_model, setup.source.folder)
-
-
-def merge_command(folder: RunFolder, setup: Setup, dtype: str) -> str:
-    command = ["megatrain", "convert", str(folder.adapter), str(folder.model)]
-    if dtype != "auto":
-        command += ["--dtype", dtype]
-    if setup.source.with_code:
-        command.append("--trust-remote-code")
-    return shlex.join(command)

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from megatrain_cli import __version__
 from megatrain_cli.checkpoint.export_index import ExportIndex
@@ -114,13 +115,19 @@ def _explain_failure(error: WriteError, folder: RunFolder, setup: Setup, step: i
     checkpoint = checkpoint_path(folder.path, step)
     if not checkpoint.is_dir():
         return cause
+    command = convert_command(checkpoint, folder, setup, error)
+    return f"{cause}\nThe checkpoint is intact. This finishes the job:\n  {command}"
+
+
+def convert_command(source: Path, folder: RunFolder, setup: Setup, error: WriteError | None = None) -> str:
+    """The command that makes model/ of the run's checkpoint or adapter, and avoids any error that the run met."""
     dtype = "fp32" if isinstance(error, OverflowingError) else setup.recipe.output.dtype
-    command = ["megatrain", "convert", str(checkpoint), str(folder.model)]
+    command = ["megatrain", "convert", str(source), str(folder.model)]
     if dtype != "auto":
         command += ["--dtype", dtype]
-        if setup.source.with_code:
-            command.append("--trust-remote-code")
-    return f"{cause}\nThe checkpoint is intact. This finishes the job:\n  {shlex.join(command)}"
+    if setup.source.with_code and (setup.is_lora or dtype != "auto"):  # a plain copy builds no model
+        command.append("--trust-remote-code")
+    return shlex.join(command)
 
 
 @dataclass(frozen=True)

@@ -50,13 +50,21 @@ from megatrain_cli.setup.resume import (
 )
 from megatrain_cli.setup.run_setup import Setup, set_up
 from megatrain_cli.setup.weight_loader import Start, WeightLoader
-from megatrain_cli.train.adapter_export import AdapterExport, merge_command
+from megatrain_cli.train.adapter_export import AdapterExport
 from megatrain_cli.train.checkpointer import Checkpointer, check_room_for_frozen_file, examples_file
 from megatrain_cli.train.faults import check_a_step_is_left, explaining_faults, skipped_steps
 from megatrain_cli.train.judge import Judge
 from megatrain_cli.train.loop import TrainingLoop
 from megatrain_cli.train.reporter import Reporter
-from megatrain_cli.train.results import Summary, Target, describe_outcome, describe_start, export_model, summarize
+from megatrain_cli.train.results import (
+    Summary,
+    Target,
+    convert_command,
+    describe_outcome,
+    describe_start,
+    export_model,
+    summarize,
+)
 from megatrain_cli.train.signals import StopRequest, after_a_stop
 from megatrain_cli.train.trainer import Trainer
 
@@ -154,7 +162,7 @@ def _how_to_merge(folder: RunFolder, setup: Setup) -> str:
     """What a closing line adds, if the run's adapter has no merged model."""
     if folder.model.exists() or setup.recipe.model.init == "random":
         return ""
-    return f"\nThis merges the adapter:\n  {merge_command(folder, setup, setup.recipe.output.dtype)}"
+    return f"\nThis merges the adapter:\n  {convert_command(folder.adapter, folder, setup)}"
 
 
 def _check_fit_by_config(

@@ -11,28 +11,26 @@ from megatrain_cli.commands.init import choices
 from megatrain_cli.commands.init.inspection import chat_template_of
 from megatrain_cli.commands.init.rows import find_layout, have_numeric_answers, needs_chat_template
 from megatrain_cli.commands.profile import profile_recipe
-from megatrain_cli.data.load import Data, load_data
+from megatrain_cli.data.load import Data
 from megatrain_cli.data.records import RefusedRowError, labelled, shorten
 from megatrain_cli.data.steps import measure_steps
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.events import Event, Notice, Report
 from megatrain_cli.models.build import build_on_meta
-from megatrain_cli.models.config_settings import reach_of
 from megatrain_cli.plan.projection import read_projection
 from megatrain_cli.plan.report.forecast import Hardware, Outlook
 from megatrain_cli.plan.report.wording import describe_shortage
-from megatrain_cli.quantities import counted, format_bytes
+from megatrain_cli.quantities import counted, format_bytes, some
 from megatrain_cli.recipe.draft import Draft
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.objective_specs import OBJECTIVES
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.recipe.sources import FORMATS_OF_ROWS
-from megatrain_cli.setup.inputs import open_inputs
+from megatrain_cli.setup.inputs import load_data_by_config, open_inputs
 from megatrain_cli.ui.figures import format_duration
 
 _LORA_RANK = 32
 _WARMUP_RATIO = 0.1
-_MOST_COLUMNS_NAMED = 8
 # With any of these, the user has said how the run is to fit.
 _WAYS_TO_FIT = ("lora.rank", "optimizer.state", "resources.disk_dir", "model.freeze")
 _NEED_EVALUATIONS = ("train.eval_every", "train.patience")
@@ -106,9 +104,7 @@ class _Writer:
         with labelled("data.path"):
             layout = find_layout(settings, spec.rows if spec else kind)
         objective = next(name for name, spec in OBJECTIVES.items() if spec.rows == layout.kind)
-        names = ", ".join(map(shorten, layout.found[:_MOST_COLUMNS_NAMED]))
-        more = " and more" if len(layout.found) > _MOST_COLUMNS_NAMED else ""
-        draft.explain("data.path", f"with the columns {names}{more}")
+        draft.explain("data.path", f"with the columns {some([shorten(name) for name in layout.found])}")
         if layout.columns:
             draft.set("data.columns", layout.columns, "going by their names")
         if objective == "dpo":
@@ -131,10 +127,7 @@ class _Writer:
 
     def _load(self) -> tuple[Recipe, Data]:
         recipe, source = open_inputs(self._unevaluated_recipe(), self._quietly)
-        config = source.config
-        if not (vocab_size := getattr(config.get_text_config(), "vocab_size", None)):
-            raise InputError(f"{source.folder / 'config.json'} has no vocab_size. Give a causal language model.")
-        return recipe, load_data(recipe, source.tokenizer_folder, vocab_size, self._quietly, reach_of(config))
+        return recipe, load_data_by_config(recipe, source, self._quietly)
 
     def _load_what_fits(self) -> tuple[Recipe, Data]:
         """All the rows, before any are held out."""

@@ -11,6 +11,7 @@ import xxhash
 from megatrain_cli.data.readers.file_kinds import kind_by_name, without_compression
 from megatrain_cli.data.records import SourceError, SuspectData, explaining_read_errors
 from megatrain_cli.events import Notice, Report
+from megatrain_cli.quantities import some
 from megatrain_cli.run_files import KEPT_RECORD, RECORD, is_output_name
 
 # The split of an entry of data.eval_path that names none. No recipe can hold this text.
@@ -28,7 +29,6 @@ _HELD_OUT = "|".join(words for split, words in _SPLIT_WORDS.items() if split != 
 _SHARD_NUMBER = re.compile(r"[-_. ]*(\d+-of-\d+(-[0-9a-f]+)?|\d+)")
 # What a copy in another format may add to a name: a folder for the format, or the number of a shard.
 _FORMAT_MARKS = re.compile(r"(?<![^/])(jsonl?|csv|tsv|parquet|arrow)/|-\d+-of-\d+(-[0-9a-f]+)?$", re.IGNORECASE)
-_NAMES_SHOWN = 5
 _ROWS_COMPARED = 10
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _MODEL_OR_RUN_FILES = {"config.json", RECORD}
@@ -118,12 +118,6 @@ def _training_set(name: str, shared: str) -> str:
 
 def _suffixes(name: str) -> str:
     return name.removeprefix(_stem(name))
-
-
-def some(names: list[str]) -> str:
-    """The first few names, for a message."""
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _named(names: list[str], words: str, shared: str = "") -> list[str]:

@@ -18,10 +18,10 @@ from megatrain_cli.data.records import (
     labelled,
     refusing_suspect_data,
 )
-from megatrain_cli.data.sources.folders import FOR_EVALUATION, files_in_folder, files_of_glob, some
+from megatrain_cli.data.sources.folders import FOR_EVALUATION, files_in_folder, files_of_glob
 from megatrain_cli.data.sources.hub import download_split
 from megatrain_cli.events import Notice, Progress, Report
-from megatrain_cli.quantities import counted
+from megatrain_cli.quantities import counted, some
 from megatrain_cli.recipe.paths import expand_glob
 from megatrain_cli.recipe.schema import DataSettings
 from megatrain_cli.recipe.sources import DataSource, Format, as_sources
