@@ -111,7 +111,7 @@ def test_the_trained_model_builds_the_prompt_that_was_trained(tmp_path, template
     exported = AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
     prompt = exported.apply_chat_template([question()], add_generation_prompt=True, tokenize=False)
     assert prompt == f"<|ask|>Q<|tell|>{tag}"
-    generating_from = result_of(tmp_path / "run")
+    generating_from = result_of(tmp_path / "run", "Generating from", lambda _: None)
     ids = encode_prompt("Q", prompt_config(generating_from, size, raw=False, trust_remote_code=False), print)
     assert exported.decode(ids) == prompt
 
