@@ -7,6 +7,7 @@ from megatrain_cli.data.packing import whole_row_length
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.events import Report
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.ops.experts.block import expert_blocks
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.cost.memory import DEVICE_RUNTIME_GROWTH
@@ -26,6 +27,7 @@ def check_for_training(setup: Setup, compiled: bool, budgets: Budgets, report: R
     longest = setup.workload.longest_example
     use = Use(
         dtype=setup.dtype,
+        samples=setup.sampling is not None,
         compiled=compiled,
         longest_example=longest,
         most_tokens=most_tokens if micro_batch == "auto" else min(most_tokens, max(micro_batch, longest)),
@@ -51,7 +53,7 @@ def check_within(
 
 def _may_use_kernels(model: StreamedModel, use: Use, device: Device) -> bool:
     kernels = Capabilities.resolve(device.features, model.layout, use.dtype.itemsize).kernels
-    if use.decoding:
+    if use.decoding and model.execution.attention != hf_patches.BACKEND:  # it runs the model's own mixers too
         return Kernel.EXPERTS in kernels and any(True for _ in expert_blocks(model.model))
     if not (use.compiled and model.layout.edits_scores):
         kernels -= {Kernel.FLEX_ATTENTION}

@@ -16,9 +16,9 @@ from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.lora.transform import Lora
-from megatrain_cli.models.ops.attention import dispatch
+from megatrain_cli.models.ops.attention import dispatch, paged
 from megatrain_cli.models.ops.experts import operators
-from megatrain_cli.models.ops.recurrent import fla_kernels
+from megatrain_cli.models.ops.recurrent import fla_kernels, held, steps
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.job import Job, Workload
@@ -28,6 +28,7 @@ from megatrain_cli.probes.kernels.calls import AttentionCall, ConvolutionCall, R
 from megatrain_cli.probes.kernels.check import check_kernels
 from megatrain_cli.probes.kernels.recurrent import recurrence_trials
 from megatrain_cli.probes.kernels.trial import Use, disagreement
+from tests.models.test_recurrences import documents_of
 from tests.support import families, kernels, recurrent_models, tiny
 from tests.support.kernels import CPU
 from tests.support.ranks.launching import run_ranks
@@ -253,6 +254,65 @@ def test_a_pass_of_cudnn_is_remembered_and_a_failure_is_not(monkeypatch):
         assert check_on_the_cpu("llama", Kernel.CUDNN_ATTENTION)[0] == replaced
 
 
+def seeing_one_key_less(attend, query, keys, values, table, lengths, *others):
+    return attend(query, keys, values, table, (lengths - 1).clamp(min=0), *others)
+
+
+def without_the_soft_cap(attend, *arguments):
+    return attend(*arguments[:-2], 0.0, False)
+
+
+def leaving_the_state(step, *arguments):
+    *operands, states, start, places, _ = arguments
+    return step(*operands, states.clone(), start, places, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "kernel", "module", "name", "fault"),
+    [
+        ("gpt_oss", Kernel.PAGED_ATTENTION, paged, "_attend", seeing_one_key_less),
+        ("gemma2", Kernel.PAGED_ATTENTION, paged, "_attend", without_the_soft_cap),
+        (HYBRID, Kernel.RECURRENT_STEP, held, "step_recurrence", leaving_the_state),
+        ("lfm2", Kernel.RECURRENT_STEP, held, "step_convolution", leaving_the_state),
+    ],
+)
+def test_a_faulty_kernel_of_decoding_is_replaced(monkeypatch, family, kernel, module, name, fault):
+    def replaced_when(kernel_does, **use):
+        def operator(*arguments):
+            by_twin = *arguments[:-1], False
+            return kernel_does(twin, *by_twin) if arguments[-1] else twin(*by_twin)
+
+        for each in ("step_recurrence", "step_convolution"):
+            monkeypatch.setattr(held, each, lambda *given, each=each: getattr(steps, each)(*given[:-1], False))
+        monkeypatch.setattr(module, name, operator)
+        replaced, events = check_on_the_cpu(family, kernel, use=replace(USE, **use))
+        assert len(warnings_in(events)) == len(replaced)
+        return replaced
+
+    twin = getattr(module, name)
+    assert replaced_when(fault, decoding=True) == replaced_when(fault, samples=True) == {kernel}
+    assert not replaced_when(fault) and not replaced_when(lambda twin, *arguments: twin(*arguments), decoding=True)
+
+
+@pytest.mark.slow
+def test_generation_tries_a_recurrence_on_prompts_but_not_backward(monkeypatch):
+    def of_each_prompt(fault):
+        def kernel(*arguments):
+            *operands, documents, states = arguments
+            lengths = documents.boundaries_on_host.diff().tolist()
+            results = [
+                fault(kernels.twin_of_delta_rule, *parts, documents_of([len(parts[0])], "cpu"), state[None])
+                for *parts, state in zip(*(part.split(lengths) for part in operands), states, strict=True)
+            ]
+            return map(torch.cat, zip(*results, strict=True))
+
+        monkeypatch.setattr(fla_kernels, "delta_rule", kernel)
+        return check_on_the_cpu(HYBRID, Kernel.DELTA_RULE, use=replace(USE, decoding=True))[0]
+
+    assert of_each_prompt(wrong_when_large) and not of_each_prompt(kernels.wrong_gradient)
+
+
 def test_the_planner_follows_a_replacement():
     def job_without(family, *replaced):
         features = default_gpu.FEATURES
@@ -348,9 +408,9 @@ def test_on_a_gpu_only_a_faulty_kernel_is_replaced(monkeypatch):
     for config in others:
         config.update({"head_dim": 64, "layer_types": [families.SLIDING] * config.num_hidden_layers})
     models = [streamed(config, device.torch) for config in (hybrid, *others)]
-    use = replace(USE, compiled=True, most_tokens=8192, expert_groups=True)
+    use = replace(USE, compiled=True, most_tokens=8192, expert_groups=True, samples=True)
     random_state = device.generator.get_state()
-    held = torch.cuda.memory_allocated()
+    allocated = torch.cuda.memory_allocated()
     events = []
     tried = set()
     try_ = check._Check._try
@@ -361,7 +421,7 @@ def test_on_a_gpu_only_a_faulty_kernel_is_replaced(monkeypatch):
     unused = {Kernel.CHANNEL_DELTA_RULE, Kernel.DECAYED_ATTENTION, Kernel.SELECTIVE_SCAN}
     assert tried == set(Kernel) - unused
     assert torch.equal(device.generator.get_state(), random_state)
-    assert torch.cuda.max_memory_allocated() < held + 2**20  # fla keeps its last few lists of documents
+    assert torch.cuda.max_memory_allocated() < allocated + 2**20  # fla keeps its last few lists of documents
 
     kernels.plant(monkeypatch, kernels.wrong_gradient, fla_kernels.delta_rule)
     check_kernels(models[0], use, device, 4 * 2**30, Ranks(), events.append)
@@ -384,7 +444,7 @@ def test_on_a_gpu_the_other_recurrences_pass_at_real_sizes(kind, sizes):
         pytest.skip("needs bf16")
     model = streamed(recurrent_models.config_of(kind, **sizes), device.torch)
     events = []
-    check_kernels(model, replace(USE, whole_rows=False), device, 4 * 2**30, Ranks(), events.append)
+    check_kernels(model, replace(USE, whole_rows=False, samples=True), device, 4 * 2**30, Ranks(), events.append)
     assert not warnings_in(events) and not device.features.replaced
 
 

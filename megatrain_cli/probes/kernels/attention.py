@@ -29,7 +29,7 @@ _HIGHEST_SOFTCAP = 2.0
 
 def attention_trials(kernel: Kernel, call: AttentionCall, use: Use, capabilities: Capabilities) -> Iterator[Trial]:
     """The forms in which `attend` would give this call to the kernel."""
-    window = None if call.window is None or call.window >= use.longest_example else call.window
+    window = call.window if use.decoding or (call.window or 0) < use.longest_example else None
     call = replace(call, window=window, softcap=call.softcap and min(call.softcap, _HIGHEST_SOFTCAP))
     plain = call.softcap is None and not call.has_sinks
     fused = call.softcap is None and flash_takes(call.head_size, call.value_size, capabilities.widest_flash_head)

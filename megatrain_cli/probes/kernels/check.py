@@ -16,9 +16,11 @@ from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import RunError, one_line
 from megatrain_cli.events import Notice, Progress, Report
 from megatrain_cli.hardware.device import Device, replace_kernel
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.probes.kernels.attention import attention_trials
 from megatrain_cli.probes.kernels.calls import AttentionCall, ConvolutionCall, ExpertsCall, RecurrenceCall, find_calls
+from megatrain_cli.probes.kernels.decoding import decoding_trials
 from megatrain_cli.probes.kernels.matmuls import experts_trials, mixed_matmul_trials
 from megatrain_cli.probes.kernels.recurrent import convolution_trials, recurrence_trials
 from megatrain_cli.probes.kernels.trial import Trial, Use, disagreement
@@ -28,6 +30,7 @@ from megatrain_cli.probes.kernels.verdicts import Verdicts, is_noted, note, noti
 _CHECKED_ONCE = (Kernel.CUDNN_ATTENTION, Kernel.FLEX_ATTENTION)
 _TASK = "Checking the GPU"
 _SLOW_SECONDS = 10.0
+_CHANNELS = 1024
 _NO_CAP = 2**62
 
 
@@ -80,8 +83,10 @@ class _Check:
         self._verdicts = Verdicts(device)
         self.kernels_done = 0
         self._calls = []
+        plainly = use.decoding and model.execution.attention != hf_patches.BACKEND
+        self._uses_our_mixers = not plainly and any(model.layout.carried_sizes)
         try:
-            self._calls = find_calls(model, device.torch, use.dtype, decoding=use.decoding)
+            self._calls = find_calls(model, device.torch, use.dtype, decoding=plainly)
         except Exception as error:  # the model's own code, on weights that no run would give it
             report(Notice(f"This model's kernels could not be checked ({one_line(error)}).", warning=True))
         device.synchronize()
@@ -114,12 +119,16 @@ class _Check:
         use = self._use
         if kernel is Kernel.MIXED_MATMUL and not use.decoding:
             yield from mixed_matmul_trials(self._model)
+        if use.decodes and self._uses_our_mixers:  # a convolution without SiLU is not among the calls
+            yield from decoding_trials(kernel, ConvolutionCall(_CHANNELS, 3, 1, use.dtype, 0, _CHANNELS), use)
         for call in self._calls:
+            if use.decodes:
+                yield from decoding_trials(kernel, call, use)
             if isinstance(call, AttentionCall) and not self._model.execution.reference:
                 yield from attention_trials(kernel, call, use, capabilities)
             elif isinstance(call, ConvolutionCall) and kernel is Kernel.CONVOLUTION:
                 yield from convolution_trials(call, use)
-            elif isinstance(call, RecurrenceCall) and kernel is call.kernel:
+            elif isinstance(call, RecurrenceCall) and kernel is call.kernel and not use.decoding:
                 yield from recurrence_trials(call, use)
             elif isinstance(call, ExpertsCall) and kernel is Kernel.EXPERTS:
                 yield from experts_trials(call, use)

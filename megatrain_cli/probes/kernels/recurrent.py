@@ -22,7 +22,7 @@ _RULES: dict[Kernel, Callable[..., tuple[Tensor, Tensor | None]]] = {
     Kernel.SELECTIVE_SCAN: rules.selective_scan,
 }
 _ONE_DOCUMENT = (150,)
-_TUNING_TOKENS = 4096
+TUNING_TOKENS = 4096
 _FLA_CHUNK = 64  # tokens
 # With a decay for each channel, fla chooses among kernels by the chunks times the heads. One count from each range.
 _CHUNK_COUNTS = (1024, 2048, 4096, 4352)
@@ -36,7 +36,7 @@ _FORGETFUL = 200
 def recurrence_trials(call: RecurrenceCall, use: Use) -> Iterator[Trial]:
     """The large calls come first, since fla tunes a kernel on the first inputs that it gets."""
     forms: list[tuple[tuple[int, ...], bool]] = [(RAGGED, False)]  # the lengths, and whether a state is carried
-    sizes = [_TUNING_TOKENS]  # even for a small run: Triton keeps the outcome for later ones
+    sizes = [TUNING_TOKENS]  # even for a small run: Triton keeps the outcome for later ones
     if call.kernel is Kernel.SELECTIVE_SCAN:  # it is not tuned
         sizes = []
     elif call.kernel is Kernel.CHANNEL_DELTA_RULE:
@@ -56,6 +56,31 @@ def convolution_trials(call: ConvolutionCall, use: Use) -> Iterator[Trial]:
     yield _ConvolutionTrial(call, RAGGED, carries_state=False)
     if use.chunked_rows:
         yield _ConvolutionTrial(call, _ONE_DOCUMENT, carries_state=True)
+
+
+def draw_operands(call: RecurrenceCall, draws: Draws, tokens: int) -> dict[str, Tensor]:
+    """Those with an axis of tokens."""
+    query, key, value, decay, *beta = ((tokens, *operand.shape) for operand in call.operands)
+    inputs = {
+        "queries": normalize(draws.normal(*query), dim=-1),
+        "keys": normalize(draws.normal(*key), dim=-1),
+        "values": draws.normal(*value),
+    }
+    if call.kernel is Kernel.SELECTIVE_SCAN:
+        inputs["time steps"] = draws.uniform(*decay)
+    else:
+        inputs["decays"] = -_WEAK_DECAY * draws.uniform(*decay)
+        inputs["decays"][:, 1:2] *= _FORGETFUL
+    if beta:
+        inputs["betas"] = draws.uniform(*beta[0])
+    return {name: inputs[name].to(operand.dtype) for name, operand in zip(inputs, call.operands, strict=True)}
+
+
+def draw_rates(call: RecurrenceCall, draws: Draws) -> Tensor:
+    """Those of the selective scan."""
+    rates = -draws.uniform(*call.state_shape)
+    rates[1:2] *= _FORGETFUL
+    return rates
 
 
 def _documents(lengths: Sequence[int], device: Device, kernels: frozenset[Kernel]) -> Documents:
@@ -84,12 +109,11 @@ class _RecurrenceTrial(Trial):
     def _run(self, device: Device, kernels: frozenset[Kernel], filler: int) -> Results:
         draws = Draws(device)
         tokens = sum(self.lengths)
-        inputs = {name: part.requires_grad_() for name, part in self._by_token(draws, tokens).items()}
-        further = self._by_token(Draws(device, seed=1), filler)
+        inputs = {name: part.requires_grad_() for name, part in draw_operands(self.call, draws, tokens).items()}
+        further = draw_operands(self.call, Draws(device, seed=1), filler)
         arguments = [torch.cat([inputs[name], further.pop(name)]) for name in inputs]
         if self.call.kernel is Kernel.SELECTIVE_SCAN:
-            inputs["rates"] = -draws.uniform(*self.call.state_shape)
-            inputs["rates"][1:2] *= _FORGETFUL
+            inputs["rates"] = draw_rates(self.call, draws)
             arguments.append(inputs["rates"].requires_grad_())
         if self.carries_state:
             inputs["first state"] = draws.normal(*self.call.state_shape).requires_grad_()
@@ -99,22 +123,6 @@ class _RecurrenceTrial(Trial):
         if last_state is not None and not self.filler:
             outputs["last state"] = last_state
         return with_gradients(outputs, inputs, draws)
-
-    def _by_token(self, draws: Draws, tokens: int) -> dict[str, Tensor]:
-        query, key, value, decay, *beta = ((tokens, *operand.shape) for operand in self.call.operands)
-        inputs = {
-            "queries": normalize(draws.normal(*query), dim=-1),
-            "keys": normalize(draws.normal(*key), dim=-1),
-            "values": draws.normal(*value),
-        }
-        if self.call.kernel is Kernel.SELECTIVE_SCAN:
-            inputs["time steps"] = draws.uniform(*decay)
-        else:
-            inputs["decays"] = -_WEAK_DECAY * draws.uniform(*decay)
-            inputs["decays"][:, 1:2] *= _FORGETFUL
-        if beta:
-            inputs["betas"] = draws.uniform(*beta[0])
-        return {name: inputs[name].to(operand.dtype) for name, operand in zip(inputs, self.call.operands, strict=True)}
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ _TILE_VALUES = 4096  # of a state
 
 
 @triton.jit
-def _state_of(states, places, ROW: tl.constexpr, START: tl.constexpr):
-    return states + tl.load(places + tl.program_id(0)).to(tl.int64) * ROW + START
+def _state_of(states, places, place_size, start):
+    return states + tl.load(places + tl.program_id(0)).to(tl.int64) * place_size + start
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def _vector(matrix, row, columns, WIDTH: tl.constexpr):
 
 @triton.jit
 def _convolve(
-    inputs, weight, output, states, places, ROW: tl.constexpr, START: tl.constexpr,
+    inputs, weight, output, states, places, place_size, start,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     reach: tl.constexpr = (TAPS - 1) * DILATION
@@ -36,7 +36,7 @@ def _convolve(
     channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     tokens = tl.arange(0, TOKENS)[:, None]
     inside = (tokens <= reach) & (channels[None, :] < WIDTH)
-    held = _state_of(states, places, ROW, START) + tokens * WIDTH + channels[None, :]
+    held = _state_of(states, places, place_size, start) + tokens * WIDTH + channels[None, :]
     earlier = tl.load(held, inside & (tokens < reach), 0.0)
     window = tl.where(tokens == reach, _vector(inputs, sequence, channels, WIDTH)[None, :], earlier)
     taps = tl.load(weight + channels[None, :] * TAPS + tokens // DILATION, inside & (tokens % DILATION == 0), 0.0)
@@ -47,7 +47,7 @@ def _convolve(
 
 @triton.jit
 def _recur(
-    query, key, value, log_decay, beta, output, states, places, ROW: tl.constexpr, START: tl.constexpr,
+    query, key, value, log_decay, beta, output, states, places, place_size, start,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     DECAYS_CHANNELS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
@@ -57,7 +57,9 @@ def _recur(
     keys = tl.arange(0, KEYS)
     values = tl.program_id(2) * VALUES + tl.arange(0, VALUES)
     inside = (keys[:, None] < KEY_SIZE) & (values[None, :] < VALUE_SIZE)
-    held = _state_of(states, places, ROW, START) + (head * KEY_SIZE + keys[:, None]) * VALUE_SIZE + values[None, :]
+    held = (
+        _state_of(states, places, place_size, start) + (head * KEY_SIZE + keys[:, None]) * VALUE_SIZE + values[None, :]
+    )
     state = tl.load(held, inside, 0.0)
     if DECAYS_CHANNELS:
         state *= tl.exp(_vector(log_decay, row, keys, KEY_SIZE))[:, None]
@@ -76,7 +78,7 @@ def _recur(
 
 @triton.jit
 def _scan(
-    query, key, value, time_step, rates, output, states, places, ROW: tl.constexpr, START: tl.constexpr,
+    query, key, value, time_step, rates, output, states, places, place_size, start,
     WIDTH: tl.constexpr, KEY_SIZE: tl.constexpr, CHANNELS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     sequence = tl.program_id(0).to(tl.int64)
@@ -84,7 +86,7 @@ def _scan(
     keys = tl.arange(0, KEYS)
     inside = (channels[:, None] < WIDTH) & (keys[None, :] < KEY_SIZE)
     offsets = channels[:, None] * KEY_SIZE + keys[None, :]
-    held = _state_of(states, places, ROW, START) + offsets
+    held = _state_of(states, places, place_size, start) + offsets
     steps = _vector(time_step, sequence, channels, WIDTH)
     written = steps * _vector(value, sequence, channels, WIDTH)
     state = tl.load(held, inside, 0.0) * tl.exp(steps[:, None] * tl.load(rates + offsets, inside, 0.0).to(tl.float32))
