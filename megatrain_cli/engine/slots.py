@@ -96,6 +96,17 @@ class Slot:
         if source is not None and size:
             self._begin(self._maker.copy_engine.upload(self._content[:size], source, after, wait_for_update))
 
+    def gather(self, tag: Hashable, size: int, pieces: Sequence[tuple[int, Uploaded]]) -> None:
+        """As `prefetch`, for content of `size` values, of which only some runs of bytes come, each to its offset."""
+        if tag == self._tag:
+            return
+        self._expect(held=False)
+        self._tag = tag
+        self._content = self._buffer[:size]
+        as_bytes = self._content.view(torch.uint8)
+        copies = [(as_bytes[offset : offset + len(source)], source) for offset, source in pieces]
+        self._begin(self._maker.copy_engine.upload_pieces(copies, [self._released, *self._transfers]))
+
     def acquire(self, tag: Hashable) -> torch.Tensor:
         if tag != self._tag:
             raise SlotMisuse(f"wanted {tag} from a slot that holds {self._tag}")

@@ -1,6 +1,6 @@
 """Brings each unit's weights to the device, and sends its gradient back from the same slot."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -78,6 +78,7 @@ class Weights:
             self._decoded |= {unit: buffer for kind in kinds for unit in groups[f"{kind} slots"]}
 
     def _share_out(self, dedicated: dict[Unit, Slot]) -> None:
+        self._held = frozenset(dedicated)
         self._slots = dict(dedicated)
         for units, ring in self._rings:
             sharing = (unit for unit in units if unit not in dedicated)
@@ -115,6 +116,13 @@ class Weights:
                 return False
         return unit not in self._slots or list(self._slots.values()).count(self._slots[unit]) == 1
 
+    def takes_turns(self, unit: Unit) -> bool:
+        """Whether the unit is streamed through slots that are there for others too."""
+        return unit in self.streamed and unit not in self._held
+
+    def slot_of(self, unit: Unit) -> Slot:
+        return self._slots[unit]
+
     def forget(self) -> None:
         """Call when the weights have changed other than by a step."""
         self._edition += 1
@@ -125,7 +133,7 @@ class Weights:
             update = self._optimizer and self._optimizer.latest_update(unit)
             wait_for_update = update.wait_for_weights if update and not update.has_weights else None
             frozen = state.frozen.uploaded if isinstance(state.frozen, FrozenBytes) else None
-            self._slots[unit].prefetch(self._tag(unit), state.uploaded, wait_for_update, frozen)
+            self._slots[unit].prefetch(self.tag_of(unit), state.uploaded, wait_for_update, frozen)
 
     def wait_for_update(self, unit: Unit) -> None:
         """Blocks until the host has the unit's latest weights."""
@@ -147,15 +155,15 @@ class Weights:
         slot = self._slots.get(unit)
         if slot and self.layout.repeated:  # two units in a row may then have one slot, which the later has taken by now
             self.prefetch(unit)
-        content = slot.acquire(self._tag(unit)) if slot else None
+        content = slot.acquire(self.tag_of(unit)) if slot else None
         with self.slot_maker.device.timeline.computing(f"{purpose} of {unit.name}"):
-            yield self._weights_in(unit, content)
+            yield self.weights_in(unit, content, (unit, self._edition))
         heartbeat.beat()
         if slot:
             slot.release(keep=True)
 
-    def _weights_in(self, unit: Unit, content: torch.Tensor | None) -> list[torch.Tensor]:
-        """`content` is the slot's, which has whatever of the unit does not live on the device."""
+    def weights_in(self, unit: Unit, content: torch.Tensor | None, tag: Hashable) -> list[torch.Tensor]:
+        """`content` is the slot's, which has whatever of the unit does not live on the device. `tag` names it."""
         state = self.states[unit]
         size = 0 if state.uploaded is None else len(state.uploaded)
         weights = state.weights(None if content is None or state.uploaded is None else content[:size])
@@ -165,7 +173,7 @@ class Weights:
         if frozen is None:
             assert content is not None
             frozen = content[size:].view(torch.uint8)
-        return weights + self._decoded[unit].matrices(state.frozen, frozen, (unit, self._edition))
+        return weights + self._decoded[unit].matrices(state.frozen, frozen, tag)
 
     @contextmanager
     def bound(
@@ -189,7 +197,7 @@ class Weights:
         else:
             self._optimizer.keep_gradient(unit, gradient)
 
-    def _tag(self, unit: Unit) -> _Tag:
+    def tag_of(self, unit: Unit) -> Hashable:
         update = self._optimizer and self._optimizer.latest_update(unit)
         return _Tag(f"{unit.name} after step {update.step if update else 0}", self._edition)
 

@@ -1,7 +1,7 @@
 """A layer whose experts travel in groups."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 
 import pytest
@@ -31,6 +31,8 @@ from tests.support import families
 from tests.support.generating import NEW, generate
 from tests.support.graph_counts import GraphCounts
 from tests.support.oracle import evaluate_plainly, generate_plainly, load_plainly, train_plainly
+from tests.support.peft_oracle import train_lora
+from tests.support.quantized_models import save_quantized, tensors_in
 from tests.support.resuming import start
 from tests.support.tiny import (
     assert_identical,
@@ -236,19 +238,55 @@ def test_a_run_resumes_under_other_plans(tmp_path, monkeypatch, saved):
     assert_matches(read_outcome(tmp_path / "run"), oracle)
 
 
-def test_generation_uploads_only_the_chosen_groups(tmp_path, monkeypatch, device):
-    model = families.save("gpt_oss", tmp_path / "model")
-    prompts = [[11, 12, 13]]
-    expected = generate_plainly(load_plainly(model), prompts[0], NEW)
-    uploads = count_uploads(monkeypatch)
-    assert generate(model, prompts, f"resources.device={device}", experts_in_group=1) == [expected]
-    of_a_layer = sum(uploads[f"experts {expert} to {expert + 1} of layer 1"] for expert in range(12))
-    assert 0 < of_a_layer <= 3 * (len(prompts[0]) + len(expected) - 1)
+def count_expert_bytes(monkeypatch):
+    """For each call of the last layer's experts, by generator: how many were chosen, and the bytes that came up."""
+    calls = defaultdict(list)
+    add_outputs = ExpertGroups._add_outputs_of_those_in_use
+
+    def counting(groups, index, routing, *others):
+        def bytes_so_far():
+            copy_engine = groups._weights.slot_maker.copy_engine
+            copy_engine._up.thread.submit(lambda: None).result()
+            return copy_engine.bytes_moved()[0]
+
+        before = bytes_so_far()
+        add_outputs(groups, index, routing, *others)
+        if index == max(groups.blocks):
+            calls[groups].append((len(routing.choices.unique()), bytes_so_far() - before))
+
+    monkeypatch.setattr(ExpertGroups, "_add_outputs_of_those_in_use", counting)
+    return calls
 
 
-def test_grpo_samples_and_trains(tmp_path, sampled):  # noqa: F811
+@pytest.mark.parametrize("form", ["floats", "mxfp4", "block_fp8", "modelopt_nvfp4", "int4"])
+def test_generation_uploads_only_the_experts_in_use(tmp_path, monkeypatch, device, form):
+    if form == "floats":
+        model = decoded = families.save("gpt_oss", tmp_path / "model")
+    else:
+        model, decoded = save_quantized(form, tmp_path)
+    plain = load_plainly(decoded)
+    prompts = [[11, 12, 13, 14, 15, 16, 17]]
+    calls = count_expert_bytes(monkeypatch)
+    answers = generate(model, prompts, f"resources.device={device}", experts_in_group=3)
+    assert answers == [generate_plainly(plain, prompts[0], NEW)]
+    last = f"layers.{plain.config.num_hidden_layers - 1}.mlp.experts."
+    stored = {name: tensor for name, tensor in tensors_in(model).items() if last in name}
+    count = len(plain.model.layers[-1].mlp.experts.down_proj)
+    of_one = sum((tensor.float() if "bias" in name else tensor).nbytes for name, tensor in stored.items()) / count
+    prompt, *steps = list(calls.values())[-1]
+    assert prompt[0] > 3 and all(chosen < count for chosen, _ in steps)
+    # A slot may still have them from the last token. The files have a few scales that are not needed.
+    for chosen, crossed in (prompt, *steps):
+        assert crossed <= chosen * of_one
+    assert prompt[1] > 0.95 * prompt[0] * of_one and any(crossed for _, crossed in steps)
+
+
+@pytest.mark.parametrize("room", [1, 2**30], ids=["streamed", "held"])
+def test_grpo_samples_and_trains(tmp_path, sampled, room):  # noqa: F811
     model = test_grpo.stopping(families.save("gpt_oss", tmp_path / "model"))
-    outcome = train(tmp_path, model, test_grpo.ROWS, test_grpo.settings_in(tmp_path, beta=0.5), **GROUPS)
+    outcome = train(
+        tmp_path, model, test_grpo.ROWS, test_grpo.settings_in(tmp_path, beta=0.5), **GROUPS, sampling_bytes=room
+    )
     test_grpo.assert_equals_plain_pytorch(outcome, model, sampled, 0.5, 1.0)
 
 
@@ -299,3 +337,12 @@ def test_traced_and_not_again_after_the_second_step(tmp_path, monkeypatch):
     outcome = train(tmp_path, model, rows, settings, events=counts, experts_in_group=4, kept_layers=3)
     assert_matches(outcome, train_plainly(model, in_steps(rows, 4), **OPTIMIZER))
     assert not counters["graph_break"] and 0 < counts[1] == counts[-1], counts
+
+
+@pytest.mark.parametrize("resident_adapters", [False, True])
+def test_grpo_samples_with_the_adapters_of_the_experts_in_use(tmp_path, sampled, resident_adapters):  # noqa: F811
+    model = test_grpo.stopping(families.save("qwen3_moe", tmp_path / "model"))
+    settings = test_grpo.settings_in(tmp_path) | {"optimizer.lr": 0.1, "lora.targets": "*experts*"}
+    for name, placement in (("whole", {}), ("groups", GROUPS | {"sampling_bytes": 1})):
+        train_lora(tmp_path / name, model, test_grpo.ROWS, settings, resident_adapters=resident_adapters, **placement)
+    assert len(sampled) == 6 and sampled[:3] == sampled[3:]

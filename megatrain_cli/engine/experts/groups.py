@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from megatrain_cli.core.shards import Shard
+from megatrain_cli.engine.experts.in_use import ExpertsInUse
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, add_rows, gradients_of
 from megatrain_cli.engine.gradients.reducer import GradientReducer
 from megatrain_cli.engine.layer_runner import HandBack, mixed_precision
@@ -41,6 +42,7 @@ class ExpertGroups:
 
     def __init__(self, streamed_model: StreamedModel, weights: Weights, compiler: Compiler | None = None) -> None:
         layout = weights.layout
+        self._model = streamed_model
         self._weights = weights
         self._compiler = compiler
         self._bound = partial(weights.bound, streamed_model)
@@ -110,15 +112,34 @@ class ExpertGroups:
         return grad_weights
 
     def streaming(self, index: int) -> AbstractContextManager[None]:
-        """Has each call of a layer's experts stream the groups that it needs. For generation, which has few calls."""
+        """Has each call of a layer's experts upload those that it needs. For generation, which has few calls."""
 
         def stream(hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
             total = torch.zeros_like(hidden, dtype=torch.float32)
             routing = Routing(hidden.to(self._weights.slot_maker.dtype), choices, weights.float())
-            self.add_outputs(index, routing, total, most_pairs=max(choices.shape))
+            travels = all(self._weights.takes_turns(group.unit) for group in self._groups[index])
+            add_outputs = self._add_outputs_of_those_in_use if travels else self.add_outputs
+            add_outputs(index, routing, total, max(choices.shape))
             return total.to(hidden.dtype)
 
         return hf_patches.forward_replaced(self.blocks[index], stream) if index in self.blocks else nullcontext()
+
+    def _add_outputs_of_those_in_use(self, index: int, routing: Routing, total: Tensor, most_pairs: int) -> None:
+        """As `add_outputs`, with the chosen experts numbered anew, so that they fill the first groups."""
+        groups = self._groups[index]
+        choices = routing.choices.flatten()
+        counts = choices.new_zeros(groups[-1].rows.stop).index_add_(0, choices, torch.ones_like(choices))
+        pairs = choices.argsort(stable=True)
+        renumbered = routing._replace(choices=((counts > 0).cumsum(0) - 1)[routing.choices])
+        count_of = {expert: count for expert, count in enumerate(counts.tolist()) if count}  # the host waits here
+        in_use = ExpertsInUse(self._weights, groups, list(count_of))
+        bounds = list(accumulate(count_of.values(), initial=0))
+        for number, group in enumerate(groups[: len(in_use.packs)]):
+            of_pack = pairs[bounds[group.rows.start] : bounds[min(group.rows.stop, len(count_of))]]
+            with in_use.acquired(number) as stacks, self._model.bound(groups[0].unit, stacks), torch.no_grad():
+                for some in _cut(of_pack, most_pairs):
+                    tokens, piece = _gather(renumbered, some, group)
+                    add_rows(total, tokens, self._run(_run_block, index, piece).float())
 
     def _pieces(self, index: int, choices: Tensor, most_pairs: int) -> dict[Shard, list[Tensor]]:
         """Each group's pairs, by their places in `choices`, in pieces. The host waits here for how many they are."""
