@@ -205,6 +205,7 @@ class ModelLayout:
     calls_in_order: bool = True  # the calls are those of one list of layers, each once
     junctions: frozenset[int] = frozenset()  # the calls that the model's own forward runs before, for their inputs
     detached_layers: frozenset[int] = frozenset()  # the calls that the model makes with autograd off
+    has_backward: bool = True  # not so a model that is only run, even with an adapter
 
     @property
     def tied(self) -> bool:
@@ -250,7 +251,8 @@ class ModelLayout:
     def backward_layers(self) -> range:
         """The layers with something trained in them or before them."""
         trained = (index for index, layer in enumerate(self.layers) if self.embedding_trains or layer.trained_size)
-        return range(next(trained, len(self.layers)), len(self.layers))
+        first = next(trained, len(self.layers)) if self.has_backward else len(self.layers)
+        return range(first, len(self.layers))
 
     @cached_property
     def size(self) -> int:

@@ -9,6 +9,17 @@ from megatrain_cli.core.layout import ModelLayout, Unit
 
 
 @dataclass(frozen=True)
+class TeacherPlacement:
+    """Where a teacher's weights live, in the terms of `Placement`. Its batches and its shards follow the student's."""
+
+    resident_layers: int = 0
+    resident_ends: bool = False
+    experts_in_group: int = 0
+    frozen_in_files: int = 0
+    weights_on_disk: int = 0
+
+
+@dataclass(frozen=True)
 class Placement:
     """The fields are in users' JSON, `pass_tokens` as `walk_tokens`. To keep is selective activation checkpointing."""
 
@@ -36,6 +47,7 @@ class Placement:
     weights_on_disk: int = 0
     frozen_in_files: int = 0  # whose frozen matrices stay in the source's files, wherever the rest of them lies
     rereads_moments: bool = False  # those on disk are written in a second pass, as those in RAM are with clipping
+    teacher: TeacherPlacement | None = None
 
     def layers_kept(self, layout: ModelLayout) -> range:
         return layout.backward_layers[max(0, len(layout.backward_layers) - self.kept_layers) :]

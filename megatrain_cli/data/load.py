@@ -17,7 +17,6 @@ from megatrain_cli.data.chat.messages import Message
 from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.encoders.truncation import NOTHING_TO_TRAIN
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.data.formats.columns import objectives_for
 from megatrain_cli.data.held_out import hold_out, without_trained
 from megatrain_cli.data.history import History, SavedData
 from megatrain_cli.data.mixture import describe_shares, mixture_of
@@ -31,6 +30,7 @@ from megatrain_cli.data.tokenizer.round_trip import check_sample, check_texts
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
 from megatrain_cli.quantities import counted
+from megatrain_cli.recipe.objective_specs import objectives_for
 from megatrain_cli.recipe.schema import DataSettings, Recipe
 from megatrain_cli.recipe.sources import SUSPICIONS, as_sources
 

@@ -47,7 +47,7 @@ def item_lengths(examples: Examples, objective: ObjectiveSettings) -> NDArray[np
     """
     if objective.spec.samples:
         longest = examples.lengths[:, None] + objective.max_new_tokens
-        return np.broadcast_to(longest, (len(examples), objective.group_size))
+        return np.broadcast_to(longest, (len(examples), objective.completions_per_prompt))
     return examples.lengths.reshape(-1, objective.spec.examples_per_row)
 
 

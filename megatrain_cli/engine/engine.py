@@ -21,7 +21,7 @@ from megatrain_cli.distributed.device_collectives import RankReducer
 from megatrain_cli.engine.activations import KeptOutputs, SavedTensors
 from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
-from megatrain_cli.engine.embedding_and_head import EmbeddingAndHead
+from megatrain_cli.engine.embedding_and_head import EmbeddingAndHead, TeacherOutput
 from megatrain_cli.engine.experts.phases import GroupedLayers
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum
 from megatrain_cli.engine.gradients.reducer import GradientReducer, PartialSums
@@ -54,7 +54,10 @@ class StepResult:
 
 
 class Engine:
-    """Runs the passes of a step. It allocates all that the plan lists, and starts the optimizer."""
+    """Runs the passes of a step. It allocates all that the plan lists, and starts the optimizer.
+
+    A teacher is an engine too, of a job that only evaluates. It takes each pass forward just before its student does.
+    """
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class Engine:
         settings: OptimizerSettings,
         runtime: Runtime,
         seed: int = 0,
+        teacher: "Engine | None" = None,
     ) -> None:
         layout = streamed_model.layout
         placement = plan.placement
@@ -87,7 +91,10 @@ class Engine:
         self._ranks = runtime.ranks
         self._placement = placement
         self._capabilities = job.capabilities
-        self.slots = SlotMaker(dtype, runtime.device, runtime.copy_engine)
+        self._compiler = runtime.compiler
+        self.teacher = teacher
+        # With the teacher's, so that one meter has the waits of both.
+        self.slots: SlotMaker = teacher.slots if teacher else SlotMaker(dtype, runtime.device, runtime.copy_engine)
         self.weights = Weights(layout, model_state, self.optimizer, self.slots, tensors, runtime.compiler)
         self._bound = partial(self.weights.bound, streamed_model)
         saved = placement.inputs_on_host(layout)
@@ -143,7 +150,7 @@ class Engine:
             for span, batch in zip(passes, self._on_device(batches, passes, seed), strict=True):
                 self._sums.first_pass = span == passes[0]
                 self._sums.last_pass = span == passes[-1]
-                losses.append(self._run_pass(batch, token_loss))
+                losses.append(self._run_pass(batch, token_loss, self._loss_for(batches[span], token_loss)))
         if self._aux_loss is not None:
             losses.append(self._aux_loss.loss())
         totals = torch.stack([torch.stack(losses).sum(), self._reduce_gradient.take_squared_norm()])
@@ -167,13 +174,30 @@ class Engine:
         """The loss, by forward passes alone and with no dropout. The other ranks take no part."""
         self._aux_loss = None
         losses = []
+        passes = list(in_passes(batches, self._placement.pass_tokens))
         with self._streamed_model.evaluating(), torch.no_grad():
-            for batch in self._on_device(batches, in_passes(batches, self._placement.pass_tokens), [0]):
-                losses.append(self._ends.loss(batch, self._forward(batch, saving=False), token_loss, None))
+            for span, batch in zip(passes, self._on_device(batches, passes, [0]), strict=True):
+                loss_of = self._loss_for(batches[span], token_loss)
+                losses.append(loss_of(batch, self._forward(batch, saving=False), token_loss, None))
                 self._inputs.release(len(self._layout.layers))
         loss = float(torch.stack(losses).sum())
         self.slots.waits.collect()  # they are not the next step's
         return loss
+
+    def _loss_for(self, batches: Sequence[MicroBatch], token_loss: TokenLoss) -> Callable[..., Tensor]:
+        """What gives a pass's loss. Where that needs the teacher, its layers are run now."""
+        if token_loss.head.divergence is None:
+            return self._ends.loss
+        assert self.teacher is not None
+        return partial(self._ends.divergence_loss, teacher=self.teacher._teach(batches))
+
+    def _teach(self, batches: Sequence[MicroBatch]) -> TeacherOutput:
+        """Takes the student's pass through all the layers. The output lasts until the next call."""
+        self._streamed_model.model.eval()
+        with torch.no_grad(), self._compiler.apart():
+            hidden = self._forward(next(self._on_device(batches, [slice(None)], [0])), saving=False)
+        self._inputs.release(len(self._layout.layers))  # no copy ever waits for this slot
+        return TeacherOutput(self._ends, hidden)
 
     def _on_device(
         self, batches: Sequence[MicroBatch], passes: Iterable[slice], seed: Sequence[int]
@@ -197,14 +221,14 @@ class Engine:
             batch.micro_batches.clear()
             batch.rows_in_use.clear()
 
-    def _run_pass(self, batch: DeviceBatch, token_loss: TokenLoss) -> Tensor:
+    def _run_pass(self, batch: DeviceBatch, token_loss: TokenLoss, loss_of: Callable[..., Tensor]) -> Tensor:
         """Forward, loss and backward. Returns the loss."""
         layout = self._layout
         hidden = self._forward(batch, saving=True)
         if self._aux_loss is not None:
             self._aux_loss.close(self._reduce_gradient.sum_over_ranks)
         end_sum = GradientSum(self._tables.head, self._device.torch)
-        loss = self._ends.loss(batch, hidden, token_loss, end_sum)
+        loss = loss_of(batch, hidden, token_loss, end_sum)
         shares_sum = layout.tied and layout.embedding_trains
         if not shares_sum:
             self._reduce_gradient(end_sum)

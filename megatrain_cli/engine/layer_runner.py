@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megatrain_cli.core.capabilities import Capabilities
 from megatrain_cli.engine.aux_loss import AuxLoss
 from megatrain_cli.engine.device_batch import DeviceBatch, DeviceMicroBatch
+from megatrain_cli.engine.divergence import PartOfDivergence
 from megatrain_cli.engine.gradients.gradient_sum import GradientSum, gradients_of
 from megatrain_cli.engine.row_states import RowStates
 from megatrain_cli.engine.tables import RowLookups
@@ -106,6 +107,13 @@ def _part_of_softmax(
     streamed_model: StreamedModel, hidden: Tensor, targets: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
     result: tuple[Tensor, Tensor] = _PartOfSoftmax.apply(_logits(streamed_model, hidden, temperature), targets)
+    return result
+
+
+def _part_of_divergence(
+    streamed_model: StreamedModel, hidden: Tensor, teacher_logits: Tensor, reverse: bool
+) -> tuple[Tensor, ...]:
+    result: tuple[Tensor, ...] = PartOfDivergence.apply(_logits(streamed_model, hidden, 1.0), teacher_logits, reverse)
     return result
 
 
@@ -261,14 +269,21 @@ class LayerRunner:
     def head(
         self, weights: Sequence[Tensor], hidden: Tensor, targets: Tensor, token_loss: TokenLoss, span: slice
     ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
-        """A chunk's loss. With it, the gradient of `hidden` and then those of the weights, unless autograd is off."""
+        """A chunk's loss. With it, the gradient of `hidden` and then those of the weights, unless autograd is off.
+
+        For a divergence, the `targets` are the teacher's logits.
+        """
         temperature = token_loss.head.temperature
 
         def attempt(log_probabilities: Callable[..., Tensor]) -> Tensor:
             with self._mixed_precision():
                 return log_probabilities(self._streamed_model, hidden.requires_grad_(), targets, temperature)
 
-        loss = token_loss(self._compiler.run(_log_probabilities, attempt), span=span)
+        if token_loss.head.divergence is None:
+            scores = self._compiler.run(_log_probabilities, attempt)
+        else:
+            scores = self.divergence(hidden, targets, reverse=token_loss.head.divergence == "reverse")[0]
+        loss = token_loss(scores, span=span)
         return loss.detach(), gradients_of([(loss, None)], [hidden, *weights])
 
     def shard_of_head(self, hidden: Tensor, targets: Tensor, seed: int, temperature: float) -> tuple[Tensor, Tensor]:
@@ -280,3 +295,22 @@ class LayerRunner:
                 return part_of_softmax(self._streamed_model, hidden.requires_grad_(), targets, temperature)
 
         return self._compiler.run(_part_of_softmax, attempt)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """A teacher's, by the head or the shard of it that is bound."""
+
+        def attempt(logits: Callable[..., Tensor]) -> Tensor:
+            with torch.no_grad(), self._mixed_precision():
+                return logits(self._streamed_model, hidden, 1.0)
+
+        with self._compiler.apart():
+            return self._compiler.run(_logits, attempt)
+
+    def divergence(self, hidden: Tensor, teacher_logits: Tensor, *, reverse: bool) -> tuple[Tensor, ...]:
+        """What `PartOfDivergence` gives for the head, or the shard of it, that is bound."""
+
+        def attempt(part_of_divergence: Callable[..., tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+            with self._mixed_precision():
+                return part_of_divergence(self._streamed_model, hidden.requires_grad_(), teacher_logits, reverse)
+
+        return self._compiler.run(_part_of_divergence, attempt)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
@@ -14,6 +15,9 @@ class HeadRequest:
     # For a loss in which a token's gradient depends on other tokens. The head first runs without gradients, and shows
     # this one all the tokens of the pass. The objective's spec must set `scores_first`, so that the plan counts it.
     scoring_pass: "TokenLoss | None" = None
+    # Each token's divergence from the engine's teacher takes the place of its log-probability, with no temperature.
+    # Forward is KL(teacher || student), and reverse KL(student || teacher).
+    divergence: Literal["forward", "reverse"] | None = None
 
 
 class TokenLoss(ABC):

@@ -1,7 +1,10 @@
 """torch.compile, where it works."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import FunctionType
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -38,6 +41,13 @@ def _probe(values: torch.Tensor) -> torch.Tensor:
     return values.exp() + 1
 
 
+@cache
+def _copy_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function under another name, by which dynamo tells it from the first."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_apart")
+    return FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+
+
 class Compiler:
     """Runs functions compiled, if the setting says so. With `auto` it turns to eager, with a warning, on a failure."""
 
@@ -48,6 +58,7 @@ class Compiler:
         # Is told of a failure that comes after the plan was made, and may raise.
         self.before_running_eagerly: Callable[[str], None] = lambda failure: None
         self._compiled: dict[tuple[Callable[..., Any], bool], Callable[..., Any]] = {}
+        self._is_apart = False
         if self.enabled:
             # With so few kernels, worker processes gain little, and would hold their RAM for the whole run.
             inductor_config.compile_threads = 1
@@ -57,6 +68,15 @@ class Compiler:
         # Found out now, because the plan depends on it.
         self.run(_probe, lambda probe: probe(torch.ones(8, device=device.torch)))
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """For a second model's calls. Had a function seen both models' sizes, dynamo would make variables of them."""
+        self._is_apart = True
+        try:
+            yield
+        finally:
+            self._is_apart = False
+
     def run(
         self, function: Callable[..., Any], attempt: Callable[[Callable[..., Any]], _Result], *, in_blocks: bool = False
     ) -> _Result:
@@ -65,16 +85,17 @@ class Compiler:
         `in_blocks` promises that the tokens come in a multiple of TOKEN_BLOCK.
         """
         if self.enabled:
-            if (function, in_blocks) not in self._compiled:
+            traced = _copy_of(function) if self._is_apart else function
+            if (traced, in_blocks) not in self._compiled:
                 options = _INDUCTOR_OPTIONS | {"triton.mix_order_reduction": in_blocks}
-                self._compiled[function, in_blocks] = torch.compile(function, options=options)
+                self._compiled[traced, in_blocks] = torch.compile(traced, options=options)
             try:
                 # A backward is compiled with its forward, so that a failure comes while there is still a way back.
                 with (
                     torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
                     functorch_config.patch(force_non_lazy_backward_lowering=True),
                 ):
-                    return attempt(self._compiled[function, in_blocks])
+                    return attempt(self._compiled[traced, in_blocks])
             except TorchDynamoException as error:
                 failure = f"torch.compile cannot run here ({str(error).strip().splitlines()[0]})"
                 if self._required:

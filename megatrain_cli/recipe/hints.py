@@ -34,6 +34,8 @@ _OTHER_NAMES = {
     "objective.group_size": "num_generations",
     "objective.max_new_tokens": "max_completion_length",
     "objective.mask_cut_off": "mask_truncated_completions",
+    "objective.teacher": "teacher_model teacher_model_name_or_path",
+    "objective.teacher_revision": "teacher_model_revision",
     "objective.updates": "steps_per_generation",
     "objective.clip_ratio": "clip_ratio_low",
     "objective.clip_ratio_high": "epsilon_high",

@@ -12,7 +12,7 @@ RowKind = Literal["examples", "pairs", "prompts"]
 
 @dataclass(frozen=True)
 class ObjectiveSpec:
-    rows: RowKind = "examples"
+    rows: RowKind = "examples"  # one that has the key `rows` also takes prompts. `ObjectiveSettings.spec` says which
     # The keys under `objective` that it reads. It is a mistake to set any other.
     keys: tuple[str, ...] = ()
     default_lr: float | None = None  # None: the schema's
@@ -61,4 +61,15 @@ OBJECTIVES = {
         final_metrics=("reward",),
         headline="reward",
     ),
+    "distill": ObjectiveSpec(
+        keys=(
+            *("teacher", "teacher_base", "teacher_revision", "teacher_init", "teacher_overrides"),
+            *("rows", "max_new_tokens", "temperature"),
+        ),
+    ),
 }
+
+
+def objectives_for(rows: RowKind) -> str:
+    """The names of the objectives that train on this kind of row alone, for a message."""
+    return " or ".join(name for name, spec in OBJECTIVES.items() if spec.rows == rows and "rows" not in spec.keys)

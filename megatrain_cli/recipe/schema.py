@@ -4,7 +4,7 @@ pydantic validates a key by its type, of which `values.py` has the usual ones. A
 scripts/recipe_reference.py to rewrite the reference page.
 """
 
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from datetime import date
 from functools import cached_property
 from types import NoneType
@@ -113,7 +113,9 @@ class DataSettings:
 class ObjectiveSettings:
     """The `objective` section. An objective's `ObjectiveSpec.keys` says which of these it reads."""
 
-    name: Annotated[ObjectiveName, "What to learn from: answers or text, preference pairs, or rewards."] = "sft"
+    name: Annotated[ObjectiveName, "What to learn from: answers or text, preference pairs, rewards or a teacher."] = (
+        "sft"
+    )
     beta: Annotated[values.NotNegative | None, "The KL penalty: how closely to keep to the starting weights."] = None
     rewards: Annotated[RewardEntries, "The reward functions. An entry may be `{function, style, weight}`."] = ()
     group_size: Annotated[
@@ -138,10 +140,25 @@ class ObjectiveSettings:
     ] = 1
     clip_ratio: Annotated[values.Share, "With several `updates`, how far from 1 the importance ratio counts."] = 0.2
     clip_ratio_high: Annotated[values.Positive | None, "That limit above 1, if it differs."] = None
+    teacher: Annotated[values.ModelPath | None, "The model to learn from: any that `generate` takes."] = None
+    teacher_base: Annotated[values.ModelPath | None, "As `model.base`, for the teacher."] = None
+    teacher_revision: Annotated[values.Text | None, "As `model.revision`."] = None
+    teacher_init: Annotated[Literal["pretrained", "random"], "As `model.init`."] = "pretrained"
+    teacher_overrides: Annotated[values.Mapping, "As `model.overrides`."] = field(default_factory=dict)
+    rows: Annotated[
+        Literal["auto", "examples", "prompts"],
+        "Whether the rows have answers, or the student samples them. `auto` goes by the first rows.",
+    ] = "auto"
 
     @property
     def spec(self) -> ObjectiveSpec:
-        return OBJECTIVES[self.name]
+        spec = OBJECTIVES[self.name]
+        return replace(spec, rows="prompts") if self.rows == "prompts" else spec
+
+    @property
+    def completions_per_prompt(self) -> int:
+        """In training, where the objective samples."""
+        return self.group_size if "group_size" in self.spec.keys else 1
 
     @property
     def effective_beta(self) -> float:

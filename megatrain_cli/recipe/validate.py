@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from megatrain_cli.recipe.defaults import UNSET
 from megatrain_cli.recipe.hints import key_hint
-from megatrain_cli.recipe.objective_specs import OBJECTIVES
+from megatrain_cli.recipe.objective_specs import OBJECTIVES, objectives_for
 from megatrain_cli.recipe.paths import BadPathError
 from megatrain_cli.recipe.references import resolve_references
 from megatrain_cli.recipe.run_paths import PathFinder
@@ -161,7 +161,7 @@ def _conflicts_with_lora(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "model.freeze", f"model.freeze does nothing beside lora.rank, which freezes the whole model. {fix}"
     objective = values.get("objective.name")
     if values.get("lora.dropout") and objective and not OBJECTIVES[objective].is_language_modeling:
-        cause = f"objective.name={objective} compares a sequence's scores, and so runs without dropout."
+        cause = f"objective.name={objective} compares the model's scores with others, and so runs without dropout."
         yield "lora.dropout", f"lora.dropout does nothing here: {cause} Remove it."
 
 
@@ -174,6 +174,8 @@ def _conflicts_with_objective(objective: str, values: dict[str, Any]) -> Iterato
     if spec.needs_beta and values.get("objective.beta") == 0:
         text = f"must be above 0 for {objective}, or nothing is learnt. The default is {spec.default_beta}."
         yield "objective.beta", f"objective.beta {text}"
+    if "teacher" in spec.keys and values.get("objective.teacher", "invalid") is None:
+        yield "objective.name", f"{objective} needs a teacher. Set objective.teacher to a model's folder or hub id."
     if "rewards" in spec.keys and values.get("objective.rewards") == ():
         expected = KEYS["objective.rewards"].expected
         yield "objective.name", f"{objective} needs a reward. Set objective.rewards to {expected}."
@@ -186,16 +188,22 @@ def _conflicts_with_objective(objective: str, values: dict[str, Any]) -> Iterato
 
 
 def _conflicts_with_rows(objective: str, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    rows = OBJECTIVES[objective].rows
-    if rows != "examples" and values.get("data.train_on") == "all":
-        text = f"data.train_on=all trains prompts, which objective.name={objective} never does. Remove it."
+    kinds = [OBJECTIVES[objective].rows]
+    reader = f"objective.name={objective}"
+    if "rows" in OBJECTIVES[objective].keys:
+        asked = values.get("objective.rows", "auto")
+        kinds = ["examples", "prompts"] if asked == "auto" else [asked]
+        reader += "" if asked == "auto" else f" with objective.rows={asked}"
+    readable = list(dict.fromkeys(name for kind in kinds for name in FORMATS_OF_ROWS[kind]))
+    if "examples" not in kinds and values.get("data.train_on") == "all":
+        text = f"data.train_on=all trains prompts, which {reader} never does. Remove it."
         yield "data.train_on", text
     formats = [("data.format", values.get("data.format"))]
     for name in ("data.path", "data.eval_path"):
         formats += [(name, source.format) for source in as_sources(values.get(name) or ())]
     for name, given in dict.fromkeys(formats):
-        if given not in (None, "auto", *FORMATS_OF_ROWS[rows]):
-            suited = " or ".join(other for other, spec in OBJECTIVES.items() if given in FORMATS_OF_ROWS[spec.rows])
+        if given not in (None, "auto", *readable):
+            suited = " or ".join(objectives_for(kind) for kind, names in FORMATS_OF_ROWS.items() if given in names)
             what = f"data.format is {given}" if name == "data.format" else f"{name} has the format {given}"
-            fix = f"Set objective.name to {suited}, or the format to one of auto, {', '.join(FORMATS_OF_ROWS[rows])}."
-            yield name, f"{what}, which objective.name={objective} does not read. {fix}"
+            fix = f"Set objective.name to {suited}, or the format to one of auto, {', '.join(readable)}."
+            yield name, f"{what}, which {reader} does not read. {fix}"

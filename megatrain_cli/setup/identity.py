@@ -29,6 +29,7 @@ HARMLESS = frozenset(
 BY_CONTENT = frozenset(
     {
         *("model.path", "model.revision", "model.base"),
+        *("objective.teacher", "objective.teacher_revision", "objective.teacher_base"),
         *("data.path", "data.format", "data.columns", "data.ignore_columns", "data.allow", "data.quoted_cells"),
         *("data.text_rows", "data.prompt_style", "data.train_on", "data.max_length", "data.too_long"),
         *("data.chat_template", "data.template_arguments", "data.template_date", "data.bad_rows", "data.eval_fraction"),
@@ -50,7 +51,7 @@ _CONTENTS = {"config": "the model's config.json", "tokens": TOKENS, "mixture": _
 # These may differ between ranks. What a path leads to may not.
 _OF_THE_MACHINE = {
     *("model.path", "model.base", "data.path", "data.eval_path", "data.chat_template"),
-    *("objective.rewards", "output.dir"),
+    *("objective.rewards", "objective.teacher", "objective.teacher_base", "output.dir"),
     *(f"resources.{key}" for key in ("device", "device_memory", "device_reserve", "host_memory", "disk_dir")),
 }
 _LONGEST_QUOTED = 24

@@ -71,7 +71,7 @@ def test_null_is_accepted_for_a_key_that_the_objective_does_not_read():
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
-        (["objective.name=ppo", "objective.beta=1"], "must be sft, dpo or grpo"),
+        (["objective.name=ppo", "objective.beta=1"], "must be sft, dpo, grpo or distill"),
         (["objective.beta=0"], "objective.beta does nothing while objective.name is sft.*dpo or grpo"),
         (["objective.rewards=exact_match"], "objective.rewards does nothing"),
         (["objective.name=dpo", "objective.group_size=4"], "group_size does nothing while objective.name is dpo"),
@@ -133,7 +133,7 @@ def test_generation_takes_a_model_and_the_keys_that_apply_to_it(folder):
         ("a", ["model.path=b"], "model.path is not a setting"),
         ("a", ["temperature=1"], "temperature is not a setting"),
         ("a", ["Hello there"], "section.key=value"),
-        ("a", ["train.precision=fp8", "resources.compile=true"], "the command has 2 mistakes"),
+        ("a", ["train.precision=fp8", "resources.rank_timeout=1m"], "the command has 2 mistakes"),
     ],
 )
 def test_generation_refuses_anything_else(model, overrides, said):

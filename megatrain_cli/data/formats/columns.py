@@ -10,7 +10,7 @@ from megatrain_cli.data.chat.tools import TOOL_KEYS
 from megatrain_cli.data.readers.json_rows import parse_json
 from megatrain_cli.data.records import BadRowError, Row, shorten
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.objective_specs import OBJECTIVES, RowKind
+from megatrain_cli.recipe.objective_specs import RowKind, objectives_for
 from megatrain_cli.recipe.sources import EXAMPLE_COLUMNS
 
 # The kind of row that the objective trains on, or prompts that are only to be answered.
@@ -37,11 +37,6 @@ _OPENS_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({_ROLES})["']""", re.IGNORECASE)
 _SPEECH_KEYS = ("content", "value", "tool_calls", "function_call")
 _NAMES_SPEECH = re.compile(rf"""["']({"|".join(_SPEECH_KEYS)})["']\s*:""", re.IGNORECASE)
-
-
-def objectives_for(rows: RowKind) -> str:
-    """The names of the objectives that train on this kind of row, for a message."""
-    return " or ".join(name for name, spec in OBJECTIVES.items() if spec.rows == rows)
 
 
 def required_columns(task: Task) -> str:

@@ -1,7 +1,8 @@
 """Which format a row has, going by its keys."""
 
-from megatrain_cli.data.formats.columns import ANSWER_KEYS, PROMPT_KEYS, Task, objectives_for, required_columns
+from megatrain_cli.data.formats.columns import ANSWER_KEYS, PROMPT_KEYS, Task, required_columns
 from megatrain_cli.data.records import BadRowError, Row, is_filled, list_keys, require_text, shorten
+from megatrain_cli.recipe.objective_specs import objectives_for
 from megatrain_cli.recipe.sources import RowFormat
 
 _KEYS: dict[RowFormat, tuple[str, ...]] = {

@@ -5,10 +5,11 @@ from datetime import date, time
 
 from megatrain_cli.data.chat.turns import Turn
 from megatrain_cli.data.examples import UNTRAINED, Example
-from megatrain_cli.data.formats.columns import PROMPT_KEYS, objectives_for
+from megatrain_cli.data.formats.columns import PROMPT_KEYS
 from megatrain_cli.data.formats.completion import column_turns
 from megatrain_cli.data.formats.tokens import read_tokens
 from megatrain_cli.data.records import BadRowError, Row, is_filled, shorten
+from megatrain_cli.recipe.objective_specs import objectives_for
 from megatrain_cli.recipe.sources import RowFormat
 
 
