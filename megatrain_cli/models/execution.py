@@ -28,6 +28,7 @@ class ExecutionConfig:
     idle: frozenset[str] = frozenset()  # parameters that get no gradient from text, which torch.optim leaves alone
     transforms: tuple[Transform, ...] = ()
     only_generates: bool = False  # so every weight counts as frozen, but for those that an adapter brings
+    embeds_on_host: bool = False  # an embedding that is only looked up stays there, and its rows in use travel
 
     def fields(self) -> dict[str, str | bool]:
         """Its description in summary.json."""

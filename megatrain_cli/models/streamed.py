@@ -90,7 +90,7 @@ class StreamedModel:
         self._wired = WiredState(model, self._layer_stub, structure.wiring) if structure.wiring else None
         if not execution.sharing:
             structure = replace(structure, shares_state=False, passed_on=())
-        layout = cut_into_units(model, self.layers, structure, frozen)
+        layout = cut_into_units(model, self.layers, structure, frozen, embeds_on_host=execution.embeds_on_host)
         if not (layout.trained_size or execution.only_generates):
             raise InputError("model.freeze leaves nothing to train. Narrow its patterns.")
         widths = replace(layout.widths, widest_key=execution.key_factor * layout.widths.widest_key)

@@ -33,7 +33,12 @@ def weights_of(module: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def cut_into_units(
-    model: Any, layers: Sequence[nn.Module], structure: ModelStructure, untrained: Iterable[str]
+    model: Any,
+    layers: Sequence[nn.Module],
+    structure: ModelStructure,
+    untrained: Iterable[str],
+    *,
+    embeds_on_host: bool,
 ) -> ModelLayout:
     """Lays the weights out in units. What no text passes through, such as a vision tower, is in none."""
     names = weights_of(model)
@@ -59,7 +64,7 @@ def cut_into_units(
         return sum(weight.numel() for weight in weights if weight in direct and trains(weight))
 
     direct = {linear.weight for linear in plain_linears(model).values()}
-    on_host = _host_tables(model, structure, names)
+    on_host = _host_tables(model, structure, names, embeds_on_host)
     host_tables = tuple(
         HostTable(replace(take(names[weight][0], [weight]), stays_on_host=True), structure.token_tables[weight])
         for weight in on_host
@@ -114,9 +119,13 @@ def cut_into_units(
     )
 
 
-def _host_tables(model: Any, structure: ModelStructure, weights: Iterable[Tensor]) -> list[Tensor]:
-    """The text model's tables, other than its embedding, that are only ever looked up by the tokens."""
-    others = {model.get_input_embeddings().weight, *structure.dense, *structure.epilogue, *_not_text(model, weights)}
+def _host_tables(
+    model: Any, structure: ModelStructure, weights: Iterable[Tensor], with_embedding: bool
+) -> list[Tensor]:
+    """The text model's tables that are only ever looked up by the tokens."""
+    others = {*structure.dense, *structure.epilogue, *_not_text(model, weights)}
+    if not with_embedding:
+        others.add(model.get_input_embeddings().weight)
     tables = (weight for weight in weights if weight in structure.token_tables and weight not in others)
     return [table for table in tables if isinstance(table, nn.Parameter) and table.is_floating_point()]
 

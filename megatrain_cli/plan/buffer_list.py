@@ -28,6 +28,8 @@ WORKING = "activations and gradient sums"  # no buffer's: cost/working_memory.py
 REFERENCE = "the starting weights"
 SAMPLING = "sampling"
 DEVICE_PURPOSES = STATE, GRADIENTS, IN_TRANSIT, SAVED_INPUTS, KEPT, ROW_KEYS, EXPERT_ROWS, WORKING, REFERENCE, SAMPLING
+# Those of the device's buffers that hold nothing from one step to the next. Sampling may have their memory.
+IDLE_BETWEEN_STEPS = SAVED_INPUTS, KEPT, ROW_KEYS, EXPERT_ROWS
 HOST_PURPOSES = STATE, GRADIENTS, SAVED_INPUTS, KEPT, REFERENCE, SAMPLING
 
 

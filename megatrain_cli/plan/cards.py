@@ -137,6 +137,12 @@ def find_card(name: str) -> Card:
     raise InputError(f"--gpu must be one of {known}, not `{name}`. {advice}")
 
 
+def card_like(device_name: str) -> Card:
+    """The card that a GPU's name mentions, or else the default."""
+    named = (card for card in CARDS if re.search(rf"\b{card.name}\b", device_name))
+    return next(named, DEFAULT_CARD)
+
+
 def _bare(name: str) -> str:
     return re.sub(r"nvidia|geforce|rtx|dgx|[\s_-]", "", name.lower())
 

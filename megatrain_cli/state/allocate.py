@@ -1,7 +1,8 @@
 """Allocates each buffer that plan/buffer_list.py lists."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -16,7 +17,15 @@ from megatrain_cli.events import counter
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import HostTensor
 from megatrain_cli.hardware.memory.host import HostMemory, SharedMemory
-from megatrain_cli.plan.buffer_list import device_buffers, holds_gradient, host_buffers, unit_buffers
+from megatrain_cli.plan.buffer_list import (
+    IDLE_BETWEEN_STEPS,
+    SAMPLING,
+    WORKING,
+    device_buffers,
+    holds_gradient,
+    host_buffers,
+    unit_buffers,
+)
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.state import unit_state
@@ -66,6 +75,37 @@ class Allocation:
             advance(job.state_format.state_bytes(unit, job.element_bytes))
         buffers = device_buffers(job, plan.placement) + host_buffers(job, plan.placement)
         self.tensors = allocate_buffers(buffers, runtime.device, runtime.memory)
+        self._lent = self._lent_to_sampling(plan, buffers) if job.sampling else []
+
+    def _lent_to_sampling(self, plan: Plan, buffers: Iterable[Buffer]) -> list[torch.Tensor]:
+        """As few of the idle buffers as make up the room that the plan has promised."""
+        lacking = plan.placement.sampling_bytes - plan.device_memory[WORKING] - plan.device_memory[SAMPLING]
+        idle = (buffer for buffer in buffers if buffer.tier == "device" and buffer.purpose in IDLE_BETWEEN_STEPS)
+        lent = []
+        for name in dict.fromkeys(buffer.name for buffer in idle):
+            for tensor in self.tensors[name]:
+                if lacking > 0:
+                    lent.append(tensor)
+                    lacking -= tensor.nbytes
+        return lent
+
+    @contextmanager
+    def lending_to_sampling(self) -> Iterator[None]:
+        """Frees the memory of idle buffers for a while, between two steps. Their tensors and views stay valid objects.
+
+        After an exception they stay empty: the run ends, and its frames may still hold that memory.
+        """
+        if not self._lent:
+            yield
+            return
+        # Their slots order the streams' use of the old memory, and know nothing of what has used the new.
+        self._runtime.device.synchronize()
+        for tensor in self._lent:
+            tensor.untyped_storage().resize_(0)
+        yield
+        self._runtime.device.synchronize()
+        for tensor in self._lent:
+            tensor.untyped_storage().resize_(tensor.nbytes)
 
     def _add_unit(self, unit: Unit, placement: Placement) -> None:
         job = self._job
