@@ -66,9 +66,9 @@ def generate(
             displaying.close()
             report = lambda _: None  # noqa: E731
 
-        def show_progress(so_far: dict[int, list[int]], left: int) -> None:
+        def show_progress(_so_far: dict[int, list[int]], left: int) -> None:
             total = len(generation.prompts) * max_new_tokens
-            report(Progress("Generating", (max(so_far) + 1) * max_new_tokens - left, total, unit="tokens"))
+            report(Progress("Generating", total - left, total, unit="tokens"))
 
         as_json = as_json or prompts is not None
         show = show_progress if as_json else printer(generation.stop_tokens.text_of)

@@ -12,6 +12,7 @@ from megatrain_cli.data.chat.messages import Message
 from megatrain_cli.data.load import encode_prompt
 from megatrain_cli.errors import DoesNotFitError, InputError, MegatrainError
 from megatrain_cli.events import Event, Notice, Report
+from megatrain_cli.generation.generator import ProgressHook
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.models.config_settings import reach_of
 from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_auxiliary_files
@@ -92,7 +93,7 @@ class Conversation(LoadedModel):
     def answer(
         self,
         text: str,
-        progress: Callable[[dict[int, list[int]], int], None],
+        progress: ProgressHook,
         is_cancelled: Callable[[], bool],
         report: Report,
     ) -> Completion:
@@ -104,10 +105,8 @@ class Conversation(LoadedModel):
         options = self._options
         sampler = Sampler(options.temperature, options.top_p, [options.seed], numbers=[len(self._messages) // 2])
         stop_ids = _StopIds(self.stop_tokens.stop_ids, is_cancelled)
-        self._generator.job = replace(self._generator.job, max_new_tokens=min(room, options.max_new_tokens))
-        (tokens,) = self._generator.complete(
-            [prompt], self._plan.decode_batches[0], sampler, stop_ids, progress
-        ).values()
+        most = min(room, options.max_new_tokens)
+        (tokens,) = self._generator.completions([prompt], self._plan.decode_batches, sampler, stop_ids, progress, most)
         completion = self._completion(tokens)
         if self._has_template:
             self._messages += [{"role": "user", "content": text}, {"role": "assistant", "content": completion.text}]

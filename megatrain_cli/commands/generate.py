@@ -1,7 +1,7 @@
 """From a model's name and some prompts to completions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,8 +17,9 @@ from megatrain_cli.data.load import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError, UnsupportedError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.generation.generator import Prompts, decoding_model, open_generator
+from megatrain_cli.generation.generator import DecodingModel, ProgressHook, open_generator
 from megatrain_cli.generation.sampler import Sampler
+from megatrain_cli.generation.scheduler import Prompts
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
@@ -26,6 +27,7 @@ from megatrain_cli.models.config_settings import reach_of
 from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_auxiliary_files
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.generation.batches import group_tokens_of
+from megatrain_cli.plan.generation.paged import PagedBatch
 from megatrain_cli.plan.generation.placement import GenerationPlan, describe_generation, plan_generation
 from megatrain_cli.plan.job import Budgets, Decoder
 from megatrain_cli.probes.kernels.trial import Use
@@ -79,7 +81,7 @@ class LoadedModel(ABC):
                 longest, False, self._model.attention == "eager", dtype, shards_experts=bool(group_choices(layout))
             )
             decode_config = choose_decoding(self._source.config, replace(request, transforms=transforms))
-            streamed_model = decoding_model(self._source.config, decode_config, device, transforms)
+            streamed_model = DecodingModel(self._source.config, decode_config, device, transforms)
         except UnsupportedError as error:
             raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error
         for text in decode_config.costs():
@@ -99,13 +101,14 @@ class LoadedModel(ABC):
         if device.memory is not None:
             device.memory.cap(budgets.device_bytes - self._plan.runtime_bytes)
         disk = opened.open_disk() if self._plan.on_disk and settings.resources.disk_dir is not None else None
-        compiler = None
-        if self._plan.decoder.frozen.packings and (device.is_gpu or settings.resources.compile is True):
-            compiler = Compiler(device, settings.resources.compile, report)
+        wanted = settings.resources.compile
+        has_use = self._plan.decoder.frozen.packings or isinstance(self._plan.decode_batches[0], PagedBatch)
+        compiler = Compiler(device, wanted, report) if has_use and (device.is_gpu or wanted is True) else None
         fill = partial(opened.fill, streamed_model, weights)
         self._generator = open_generator(
             streamed_model, self._plan, dtype, device, fill, report, cleanup, disk, compiler
         )
+        self._generator.compile(self._plan.decode_batches[0])
 
     @abstractmethod
     def _longest_sequence(self, vocab_size: int) -> int:
@@ -180,10 +183,9 @@ class Generation(LoadedModel):
                 f"together.{reach.or_extend()}"
             )
 
-    def completions(self, progress: Callable[[dict[int, list[int]], int], None]) -> Iterator[Completion]:
-        """In the prompts' order, a decode batch at a time. `progress` is as for `Generator.complete`."""
-        stop_ids = self.stop_tokens.stop_ids
-        for decode_batch in self._plan.decode_batches:
-            sampler = Sampler(self._options.temperature, self._options.top_p, [self._options.seed])
-            for tokens in self._generator.complete(self.prompts, decode_batch, sampler, stop_ids, progress).values():
-                yield self._completion(tokens)
+    def completions(self, progress: ProgressHook) -> Iterator[Completion]:
+        """In the prompts' order, as they finish."""
+        sampler = Sampler(self._options.temperature, self._options.top_p, [self._options.seed])
+        batches = self._plan.decode_batches
+        for tokens in self._generator.completions(self.prompts, batches, sampler, self.stop_tokens.stop_ids, progress):
+            yield self._completion(tokens)

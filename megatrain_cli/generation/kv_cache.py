@@ -1,4 +1,4 @@
-"""The caches of the sequences that are being generated. A layer's part may wait in RAM between its turns."""
+"""The plain loop's caches. A layer's part may wait in RAM between its turns."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -18,7 +18,7 @@ from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.streams import StreamEvent
 from megatrain_cli.models.layer_stub import LayerCall
 from megatrain_cli.models.ngrams import LOOK_BACK
-from megatrain_cli.plan.generation.batches import CACHE_SLOTS, DecodeBatch
+from megatrain_cli.plan.generation.padded import CACHE_SLOTS, PaddedBatch
 
 _Turn = tuple[int, int]  # a layer and a micro-batch's number
 
@@ -97,7 +97,7 @@ class _Stowed:
 class KVCaches:
     """A decode batch's caches. One that is on the host holds a zero in each shape, which is all that masks need."""
 
-    def __init__(self, decode_batch: DecodeBatch, ram: Tensor, slots: SlotMaker) -> None:
+    def __init__(self, decode_batch: PaddedBatch, ram: Tensor, slots: SlotMaker) -> None:
         self._copy_engine = slots.copy_engine
         sizes = {
             (layer, number): size

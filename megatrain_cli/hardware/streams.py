@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 _STREAMS = ("upload", "compute", "download")
 
@@ -138,3 +139,9 @@ class Timeline:
             ends = round(end * 1e6)
             events.append({"ph": "X", "name": name, **places[track], "ts": begins, "dur": ends - begins})
         return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def upload_small(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """A copy on the device, for which the host does not wait. From memory that is not pinned, it might have to."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

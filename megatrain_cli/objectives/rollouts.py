@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.examples import Examples
 from megatrain_cli.errors import RunError, StepInterrupted
 from megatrain_cli.events import Progress, Report
-from megatrain_cli.generation.generator import Generator, Prompts
+from megatrain_cli.generation.generator import Generator
 from megatrain_cli.generation.sampler import Sampler
+from megatrain_cli.generation.scheduler import Prompts
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.objectives.batcher import Indices
 from megatrain_cli.objectives.rewards.builtin import read_completion
@@ -54,7 +55,7 @@ class RolloutRunner:
     ) -> list[list[int]]:
         """Completions, prompt by prompt. A sequence's draws depend only on the seed, `stream` and its id."""
         prompts = [examples[row].input_ids for row in rows for _ in range(per_prompt)]
-        return self._generate(prompts, Sampler(self.temperature, 1.0, (self.seed, *stream), sequence_ids))
+        return self._generate(prompts, per_prompt, Sampler(self.temperature, 1.0, (self.seed, *stream), sequence_ids))
 
     def roll_out(
         self, examples: Examples, rows: Indices, per_prompt: int, stream: Sequence[int], sequence_ids: list[int]
@@ -78,27 +79,29 @@ class RolloutRunner:
         texts = [[completion.text for completion in group] for group in groups]
         return Rollouts(completions, texts, rewards, seconds)
 
-    def _generate(self, prompts: Prompts, sampler: Sampler) -> list[list[int]]:
-        decoder = self.generator.job
+    def _generate(self, prompts: Prompts, per_prompt: int, sampler: Sampler) -> list[list[int]]:
+        """The memory is the training pass's, and the weights will change, so no cache or graph is kept afterwards."""
+        decoder = replace(self.generator.job, group_size=per_prompt)
         weights = self.generator.weights
         room = self.placement.sampling_bytes
-        batches = plan_decode_batches(decoder, list(map(len, prompts)), room, self.placement.sampling_host_bytes)
         streamed = [unit for unit in dict.fromkeys((*decoder.layout.ends, *weights.layers)) if unit in weights.streamed]
-        spare_bytes = room - max(batch.device_bytes for batch in batches)
-        held = units_within(decoder, streamed, spare_bytes)
-        stop_ids = self.sampling.stop_tokens.stop_ids
-        completions: dict[int, list[int]] = {}
+        lengths = list(map(len, prompts))
+        on_host = self.placement.sampling_host_bytes
+        batches = plan_decode_batches(decoder, lengths, room, on_host, decoder.weight_bytes(streamed))
+        held = units_within(decoder, streamed, room - max(batch.device_bytes for batch in batches))
+        total = len(prompts) * decoder.max_new_tokens
 
-        def progress(so_far: dict[int, list[int]], left: int) -> None:
+        def progress(_so_far: dict[int, list[int]], left: int) -> None:
             if self.stop_is_asked():  # a step may outlast the time that a scheduler allows
                 raise StepInterrupted
-            done = (len(completions) + len(so_far)) * decoder.max_new_tokens - left
-            self.report(Progress("Sampling", done, len(prompts) * decoder.max_new_tokens, unit="tokens"))
+            self.report(Progress("Sampling", total - left, total, unit="tokens"))
 
+        stop_ids = self.sampling.stop_tokens.stop_ids
         with weights.holding(held), weights.slot_maker.waits.untimed():
-            for batch in batches:
-                completions |= self.generator.complete(prompts, batch, sampler, stop_ids, progress)
-        return list(completions.values())
+            try:
+                return list(self.generator.completions(prompts, batches, sampler, stop_ids, progress))
+            finally:
+                self.generator.release()
 
 
 def sequences_of(prompts: Indices, per_prompt: int) -> list[int]:

@@ -86,11 +86,14 @@ class DecodeConfig:
     def costs(self) -> list[str]:
         if self.pages is not None:
             return []
+        texts = []
+        if not self.reference:
+            texts.append("A paged cache cannot serve this model exactly, so it takes the slower, plain decoding loop.")
         if not self.cached:
-            return ["At this length the model cannot use a cache exactly, so each token reruns its sequence, slowly."]
-        if not self.padding:
-            return ["Padding changes this model's results, so only prompts of one length share a call."]
-        return []
+            texts.append("At this length the model cannot use a cache exactly, so each token reruns its sequence.")
+        elif not self.padding:
+            texts.append("Padding changes this model's results, so only prompts of one length share a call.")
+        return texts
 
 
 @dataclass(frozen=True)

@@ -10,26 +10,35 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.errors import UnsupportedError
-from megatrain_cli.generation.generator import Prompts, decoding_model, open_generator
+from megatrain_cli.generation.generator import DecodingModel, open_generator
+from megatrain_cli.generation.scheduler import Prompts
 from megatrain_cli.hardware.device import Device
-from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.plan.generation.batches import decode_batch_of
+from megatrain_cli.models.transforms import Transform
+from megatrain_cli.plan.generation.batches import DecodeBatch
+from megatrain_cli.plan.generation.padded import padded_batch_of
+from megatrain_cli.plan.generation.paged import paged_batch_of
 from megatrain_cli.plan.generation.placement import GenerationPlan
-from megatrain_cli.plan.job import DecodeConfig, Decoder
+from megatrain_cli.plan.job import CachedKeys, DecodeConfig, Decoder
+from megatrain_cli.probes.kernels.calls import AttentionCall, calls_by_layer
 from megatrain_cli.selfcheck.check import EXPERTS_IN_GROUP, Request, first_exact, on_a_shrunken_model
 from megatrain_cli.selfcheck.names import check_names
 from megatrain_cli.selfcheck.reference import Reference, compare_logits
 
 # Each prompt's length, and how many tokens follow. Some start past every length in a shrunken config, and some pass
-# those on the way. Two can share a call even with no padding, and one of them ends early.
-_SEQUENCES = ((15, 4), (6, 9), (6, 3), (9, 6))
+# those on the way. Three can share a call even with no padding, and two of them end early.
+_SEQUENCES = ((15, 4), (7, 9), (7, 2), (7, 3), (9, 6))
+_SAME_PROMPT = 1, 2
+# So that a prompt has pages to share and a last one to copy, windows come round, and places are used again.
+_PAGE_SIZE = 2
+_PLACES = 3
 _STOP_ID = 7
 _BF16_TOLERANCE = 0.5
 
 
 def choose_decoding(config: PreTrainedConfig, request: Request) -> DecodeConfig:
-    return on_a_shrunken_model(config, request, partial(_find_decoding, request))
+    return on_a_shrunken_model(config, request, partial(_find_decoding, config, request))
 
 
 def _decode_configs(request: Request) -> Iterator[DecodeConfig]:
@@ -39,16 +48,18 @@ def _decode_configs(request: Request) -> Iterator[DecodeConfig]:
         yield DecodeConfig("eager", cached, padding, request.reference)
 
 
-def _find_decoding(request: Request, reference: Reference) -> DecodeConfig:
+def _find_decoding(config: PreTrainedConfig, request: Request, reference: Reference) -> DecodeConfig:
     rng = np.random.default_rng(0)
     rows = [np.append(rng.integers(8, 100, prompt + new - 1), _STOP_ID).astype(np.int32) for prompt, new in _SEQUENCES]
+    first, second = _SAME_PROMPT
+    rows[second][: _SEQUENCES[first][0]] = rows[first][: _SEQUENCES[first][0]]
     beginnings = (
         row[:end] for row, (prompt, _) in zip(rows, _SEQUENCES, strict=True) for end in range(prompt, len(row))
     )
     expected = torch.stack([reference.logits_of(torch.from_numpy(beginning).long())[-1] for beginning in beginnings])
 
-    def check(decode_config: DecodeConfig) -> tuple[DecodeConfig, StreamedModel]:
-        model = decoding_model(reference.config, decode_config, Device(), reference.transforms)
+    def check(decode_config: DecodeConfig) -> tuple[DecodeConfig, DecodingModel]:
+        model = DecodingModel(reference.config, decode_config, Device(), reference.transforms)
         logits = _logits(reference, model, decode_config, rows, torch.float32)
         compare_logits(logits, expected[:, : logits.shape[1]])
         if request.dtype != torch.float32:
@@ -62,23 +73,56 @@ def _find_decoding(request: Request, reference: Reference) -> DecodeConfig:
     if request.shards_experts:
         with suppress(Exception):  # a mismatch, or the model's code, run in a way that it does not allow
             decode_config, _ = check(replace(decode_config, shards_experts=True))
+    if decode_config.cached and not request.reference and _may_be_paged(model.layout):
+        with suppress(Exception):  # likewise
+            check(_with_pages(reference.config, decode_config, reference.transforms))
+            return _with_pages(config, decode_config, request.transforms)
     return decode_config
 
 
+def _may_be_paged(layout: ModelLayout) -> bool:
+    """The layers must follow each other, and any recurrences be ours, whose states have a known size."""
+    has_own_recurrences = any(not layout.carried_sizes[index] for index in layout.recurrent_layers)
+    return layout.calls_in_order and not layout.junctions and not has_own_recurrences
+
+
+def _with_pages(config: PreTrainedConfig, plain: DecodeConfig, transforms: tuple[Transform, ...]) -> DecodeConfig:
+    """Finds what each layer keeps of a token by passing a few through it, since a config does not always tell."""
+    device = Device()
+    model = DecodingModel(config, replace(plain, pages=()), device, transforms)
+    by_layer = calls_by_layer(model, device.torch, torch.float32)
+    numbers: dict[tuple[int, ...], int] = {}
+
+    def keys_of(call: AttentionCall, layer: int) -> CachedKeys:
+        number = numbers.setdefault(tuple(map(id, call.keys_and_values)), len(numbers))
+        return CachedKeys(number, call.key_heads, call.head_size, call.value_size, call.window, model.chunk_of(layer))
+
+    pages = (
+        tuple(keys_of(call, layer) for call in calls if isinstance(call, AttentionCall))
+        for layer, calls in enumerate(by_layer)
+    )
+    return replace(plain, pages=tuple(pages))
+
+
 def _logits(
-    reference: Reference, model: StreamedModel, decode_config: DecodeConfig, rows: Prompts, dtype: torch.dtype
+    reference: Reference, model: DecodingModel, decode_config: DecodeConfig, rows: Prompts, dtype: torch.dtype
 ) -> Tensor:
-    """The logits before each token that follows a prompt. Half of the layers keep their cache on the host."""
+    """The logits before each token that follows a prompt. In the plain loop, half of the layers' caches are in RAM."""
     seen = [list[Tensor]() for _ in rows]
     lengths = [prompt for prompt, _ in _SEQUENCES]
     job = Decoder(model.layout, dtype.itemsize, decode_config, max(new for _, new in _SEQUENCES), group_tokens=128)
-    decode_batch = decode_batch_of(job, lengths, range(len(rows)), 2**62)
-    decode_batch = replace(decode_batch, layers_on_host=(len(model.layers) + 1) // 2)
+    decode_batch: DecodeBatch
+    if decode_config.pages is None:
+        decode_batch = padded_batch_of(job, lengths, range(len(rows)), 2**62)
+        decode_batch = replace(decode_batch, layers_on_host=(len(model.layers) + 1) // 2)
+    else:
+        decode_batch = paged_batch_of(job, lengths, _PLACES, _PAGE_SIZE)
 
     def as_written(logits: Tensor, sequences: Sequence[int]) -> Tensor:
         for sequence, row in zip(sequences, logits, strict=True):
-            seen[sequence].append(row.float())
-        return torch.tensor([rows[index][lengths[index] + len(seen[index]) - 1] for index in sequences])
+            if lengths[sequence] + len(seen[sequence]) < len(rows[sequence]):  # the fast loop sees a stop a token late
+                seen[sequence].append(row.to(torch.float32, copy=True))
+        return torch.tensor([rows[index][lengths[index] + len(seen[index]) - 1] for index in sequences]).long()
 
     with ExitStack() as cleanup:
         plan = GenerationPlan(job, [decode_batch], list(job.layout.device_units), [], 0)
@@ -86,5 +130,5 @@ def _logits(
             plan = replace(plan, resident=list(job.layout.ends), experts_in_group=EXPERTS_IN_GROUP)
         generator = open_generator(model, plan, dtype, Device(), reference.fill, lambda _: None, cleanup)
         prompts = [row[:length] for row, length in zip(rows, lengths, strict=True)]
-        generator.complete(prompts, decode_batch, as_written, {_STOP_ID})
+        list(generator.completions(prompts, [decode_batch], as_written, {_STOP_ID}))
     return torch.stack([logits for sequence in seen for logits in sequence])

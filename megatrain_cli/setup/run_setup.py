@@ -150,6 +150,7 @@ class Setup:
             self.sampling.decode_config,
             self.recipe.objective.max_new_tokens,
             group_tokens_of(self.recipe.resources.micro_batch_tokens, on_gpu),
+            group_size=self.recipe.objective.group_size,
         )
 
     def export_index_by_config(self) -> ExportIndex:

@@ -15,7 +15,7 @@ from megatrain_cli.distributed.ranks import add_up
 from megatrain_cli.engine.engine import Engine
 from megatrain_cli.errors import MegatrainError, NotFiniteError, RunError, StepInterrupted
 from megatrain_cli.events import Notice, Progress, Report
-from megatrain_cli.generation.generator import Generator, decoding_model
+from megatrain_cli.generation.generator import DecodingModel, Generator
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.objectives.base import InitialWeights, StepBatch, objective_class
 from megatrain_cli.objectives.batcher import Batcher, Indices
@@ -68,7 +68,7 @@ class Trainer:
             engine=self._engine,
             model_state=self.model_state,
             reference_state=self._engine.allocation.reference or None,
-            rollout_runner=_build_rollout_runner(setup, planned, self._engine, stop_is_asked, report),
+            rollout_runner=_build_rollout_runner(setup, planned, self._engine, runtime.compiler, stop_is_asked, report),
             device=setup.device,
             ranks=setup.ranks,
             report=report,
@@ -191,18 +191,23 @@ def _build_batcher(setup: Setup, placement: Placement) -> Batcher:
 
 
 def _build_rollout_runner(
-    setup: Setup, planned: Planned, engine: Engine, stop_is_asked: Callable[[], bool], report: Report
+    setup: Setup,
+    planned: Planned,
+    engine: Engine,
+    compiler: Compiler,
+    stop_is_asked: Callable[[], bool],
+    report: Report,
 ) -> RolloutRunner | None:
     decoder = planned.job.sampling
     if setup.sampling is None or decoder is None:
         return None
-    model = decoding_model(
+    model = DecodingModel(
         setup.source.config, decoder.decode_config, setup.device, setup.streamed_model.execution.transforms
     )
     (host_cache,) = engine.allocation.tensors["sampling cache"]
     return RolloutRunner(
         sampling=setup.sampling,
-        generator=Generator(decoder, model, engine.weights, host_cache),
+        generator=Generator(decoder, model, engine.weights, host_cache, report, compiler),
         placement=planned.plan.placement,
         seed=setup.recipe.train.seed,
         temperature=setup.recipe.objective.temperature,

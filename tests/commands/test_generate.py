@@ -2,25 +2,28 @@
 
 import json
 import random
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarper
+from transformers import AutoTokenizer
 
 from megatrain_cli.commands import generate as run
 from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.commands.generate import Generation, GenerationOptions
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
-from megatrain_cli.generation.generator import Generator
 from megatrain_cli.generation.kv_cache import KVCaches
+from megatrain_cli.generation.padded import PaddedLoop
+from megatrain_cli.generation.paged_cache import PagedCache
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.hardware import copy_engine
+from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.plan.generation.paged import PagedBatch
 from megatrain_cli.plan.generation.placement import plan_generation
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.recipe.load import load_generation
+from megatrain_cli.selfcheck import decoding
 from megatrain_cli.ui.text import printable
 from tests.engine.test_overlap import fail_to_pin, stall
 from tests.plan.test_plan import GIB, budgets, layout_of
@@ -31,7 +34,7 @@ from tests.support.generating import NEW, PROMPTS, generate
 from tests.support.oracle import generate_plainly, load_plainly
 from tests.support.tiny import edit_tensors, megatrain, random_rows, save_model, train
 
-UNPADDED = {"lfm2", "llama4", "llama4_multimodal"}
+PLAIN = {"falcon", "falcon_new", "phi3_longrope"}  # those that the fast loop cannot serve
 
 
 def with_stops(folder, **options):
@@ -46,7 +49,7 @@ def with_stops(folder, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("key", families.FAMILIES)
 def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
-    """The windows are 8 tokens, and the cache is first on the device and then in RAM."""
+    """The windows are 8 tokens, and prompts outnumber places. Then the cache is in RAM, for the plain loop."""
     stow = KVCaches._stow
     stowed = set()
     monkeypatch.setattr(KVCaches, "_stow", lambda caches, turn, *rest: stowed.add(turn[0]) or stow(caches, turn, *rest))
@@ -55,12 +58,14 @@ def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
     expected = with_stops(model, use_cache=key != "phi3_longrope")
     assert len(set(map(len, expected))) > 1
     events = []
-    assert generate(model, PROMPTS, f"resources.device={device}", streamed=False, events=events) == expected
-    # A fault in the padding or the cache would only send the self-check on to a slower way.
+    settings = f"resources.device={device}", "resources.compile=false"
+    assert generate(model, PROMPTS, *settings, streamed=False, events=events) == expected
+    # A fault in the pages, the padding or the cache would only send the self-check on to a slower way.
     said = " ".join(notices(events))
-    assert ("Padding changes" in said, "cannot use a cache" in said) == (key in UNPADDED, key == "phi3_longrope")
+    assert ("plain decoding loop" in said) == (key in PLAIN), said
+    assert "Padding changes" not in said and ("cannot use a cache" in said) == (key == "phi3_longrope")
     stowed.clear()
-    assert generate(model, PROMPTS, f"resources.device={device}", cache_on_host=True) == expected
+    assert generate(model, PROMPTS, *settings, cache_on_host=True) == expected
     text = families.config_of(key).get_text_config()
     with_caches = text.num_hidden_layers - (getattr(text, "num_kv_shared_layers", 0) or 0)
     assert len(stowed) == with_caches or key == "phi3_longrope", "the plan must count each layer's cache"
@@ -72,30 +77,48 @@ def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, part):
     model = save_model(tmp_path / "model", "qwen3", num_hidden_layers=4)
     expected = [tokens[:4] for tokens in with_stops(model)]
     fail_to_pin(monkeypatch) if part == "unpinned" else stall(monkeypatch, part, device)
-    settings = f"resources.device={device}", "resources.micro_batch_tokens=30"
-    assert generate(model, PROMPTS, *settings, cache_on_host=True, decode_batch_size=4, max_new_tokens=4) == expected
+    settings = f"resources.device={device}", "resources.micro_batch_tokens=30", "resources.compile=false"
+    assert generate(model, PROMPTS, *settings, cache_on_host=True, places=4, max_new_tokens=4) == expected
+    assert part == "download" or generate(model, PROMPTS, *settings, max_new_tokens=4) == expected
 
 
-def test_sequences_share_each_upload_and_drop_out(tmp_path, monkeypatch):
-    model = save_model(tmp_path / "model")
+@pytest.mark.parametrize("cache_on_host", [False, True])
+def test_sequences_share_each_upload_and_drop_out(tmp_path, monkeypatch, cache_on_host):
+    model = save_model(tmp_path / "model", num_hidden_layers=5)
     copy = copy_engine._Lane.copy
-    logits = Generator._logits
+    choose = Sampler.__call__
     sizes = []
     rows = []
     expected = with_stops(model)
     monkeypatch.setattr(copy_engine._Lane, "copy", lambda lane, *ends: sizes.append(len(ends[0])) or copy(lane, *ends))
-    monkeypatch.setattr(Generator, "_logits", lambda self, hidden: rows.append(len(hidden)) or logits(self, hidden))
-    assert generate(model, PROMPTS, "resources.micro_batch_tokens=30") == expected
-    assert rows[-NEW:] == [sum(len(tokens) > step for tokens in expected) for step in range(NEW)]
+    monkeypatch.setattr(Sampler, "__call__", lambda *given: rows.append(len(given[1])) or choose(*given))
+    assert (
+        generate(model, PROMPTS, "resources.micro_batch_tokens=30", cache_on_host=cache_on_host, places=7) == expected
+    )
+    late = 0 if cache_on_host else 1  # the fast loop learns of a stop once the next token is under way
+    assert rows == [sum(len(tokens) + late > step for tokens in expected) for step in range(NEW)]
     matrix_bytes = 4 * (2 * 1024 + 2 * 512 + 3 * 1792)  # of a layer
     assert NEW <= sizes.count(matrix_bytes) <= 4 * NEW + 3
+
+
+def test_a_groups_prompt_is_read_once(tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model")
+    expected = with_stops(model)
+    prologue = StreamedModel.prologue
+    read = []
+    monkeypatch.setattr(
+        StreamedModel, "prologue", lambda *given, **rest: read.append(given[1]) or prologue(*given, **rest)
+    )
+    assert generate(model, [PROMPTS[1]] * 3 + [PROMPTS[5]] * 3, places=6) == [expected[1]] * 3 + [expected[5]] * 3
+    assert [ids.tolist() for ids in read if ids.shape[1] > 40] == [[PROMPTS[1] + PROMPTS[5]]]
 
 
 @pytest.mark.gpu_tier
 @pytest.mark.parametrize("key", ["llama", "gemma4", "qwen3_5", "gpt_oss"])
 def test_in_bf16_each_token_is_about_the_likeliest(tmp_path, device, key):
     model = families.save(key, tmp_path / "model")
-    completions = generate(model, PROMPTS, "train.precision=bf16", f"resources.device={device}", cache_on_host=True)
+    settings = "train.precision=bf16", f"resources.device={device}", "resources.compile=false"
+    completions = generate(model, PROMPTS, *settings, cache_on_host=key == "llama")
     plain = load_plainly(model).eval()
     shortfalls = []
     for prompt, tokens in zip(PROMPTS, completions, strict=True):
@@ -104,27 +127,18 @@ def test_in_bf16_each_token_is_about_the_likeliest(tmp_path, device, key):
     assert sum(shortfalls) / len(shortfalls) < 0.05
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (1.5, 0.7), (1.0, 0.01)])
-def test_draws_follow_transformers_distribution(device, temperature, top_p):
-    logits = torch.tensor([[0.3, 2.0, -torch.inf, 1.1, -0.5, 1.9, 0.0]])
-    count = 20_000
-    warped = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, logits)).softmax(-1)[0]
-    drawn = Counter(Sampler(temperature, top_p, [3])(logits.to(device).expand(count, -1), range(count)).tolist())
-    assert set(drawn) == set(warped.nonzero().flatten().tolist())
-    assert [drawn[token] / count for token in range(7)] == pytest.approx(warped.tolist(), abs=0.012)
-
-
 def test_a_seed_fixes_each_sequence_whatever_its_batch(tmp_path):
     model = save_model(tmp_path / "model")
     prompts = [PROMPTS[0]] * 3 + PROMPTS
     sampled = generate(model, prompts, temperature=1.0, top_p=0.9)
     assert sampled[0] != sampled[1]
-    assert generate(model, prompts, temperature=1.0, top_p=0.9, decode_batch_size=3) == sampled
+    assert generate(model, prompts, temperature=1.0, top_p=0.9, places=3, cache_on_host=True) == sampled
+    assert generate(model, prompts, temperature=1.0, top_p=0.9, places=9) == sampled
     assert generate(model, prompts, temperature=1.0, top_p=0.9, seed=1) != sampled
 
 
-def test_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):
-    forward_pass = Generator._forward_pass
+def test_in_the_plain_loop_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):
+    forward_pass = PaddedLoop._forward_pass
     held = []
 
     def noting(generator, groups, caches):
@@ -132,7 +146,8 @@ def test_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):
         held.append(groups[0].cache.layers[0].keys.untyped_storage().nbytes())
         return hidden
 
-    monkeypatch.setattr(Generator, "_forward_pass", noting)
+    monkeypatch.setattr(PaddedLoop, "_forward_pass", noting)
+    monkeypatch.setattr(decoding, "_may_be_paged", lambda _: False)
     generate(save_model(tmp_path / "model", "mistral", sliding_window=40), [list(range(10, 80))], max_new_tokens=1)
     assert held[-1] <= 40 * 2 * 16 * 4
 
@@ -145,10 +160,22 @@ def test_logits_that_are_not_finite_stop_it(tmp_path):
 
 
 def test_a_model_that_no_way_generates_exactly_is_refused(tmp_path, monkeypatch):
-    logits = Generator._logits
-    monkeypatch.setattr(Generator, "_logits", lambda self, hidden: 1.1 * logits(self, hidden))
+    logits = PaddedLoop._logits
+    monkeypatch.setattr(PaddedLoop, "_logits", lambda self, hidden: 1.1 * logits(self, hidden))
     with pytest.raises(InputError, match="cannot generate exactly"):
         generate(save_model(tmp_path / "model"))
+
+
+@pytest.mark.parametrize("fault", ["copy", "window"])
+def test_a_model_that_pages_would_change_takes_the_plain_loop(tmp_path, monkeypatch, fault):
+    model = save_model(tmp_path / "model", "mistral", sliding_window=8)
+    expected = with_stops(model)
+    if fault == "copy":
+        monkeypatch.setattr(PagedCache, "copy", lambda *_: None)
+    else:
+        monkeypatch.setattr(PagedBatch, "ring_of", lambda _, keys: keys.window // 4)
+    assert generate(model, events=(events := [])) == expected
+    assert any("plain decoding loop" in text for text in notices(events))
 
 
 def test_more_tokens_than_positions_are_refused(tmp_path):

@@ -16,7 +16,7 @@ from megatrain_cli.models.ops.experts.routes import route
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan import placing
 from megatrain_cli.plan.cost.step_time import step_time
-from megatrain_cli.plan.generation.batches import decode_batch_of
+from megatrain_cli.plan.generation.padded import padded_batch_of
 from megatrain_cli.plan.generation.placement import describe_generation, plan_generation
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.plan.planner import make_plan
@@ -118,7 +118,7 @@ def test_generating_one_token_has_room_for_every_experts_padding():
     rows = len(route(torch.arange(8)[None], 256, EXPERT_TILE).tokens)
     decoder = Decoder(layout, 2, DecodeConfig("sdpa", True, True), 1, 16384)
     down_projection = 2 * rows * (2048 + 7168)  # its input and its output
-    assert decode_batch_of(decoder, [1], range(1), GIB).device_bytes > down_projection
+    assert padded_batch_of(decoder, [1], range(1), GIB).device_bytes > down_projection
 
 
 @pytest.mark.slow

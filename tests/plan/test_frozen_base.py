@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from megatrain_cli.core.frozen import FrozenForms
 from megatrain_cli.core.state_format import DEFAULT_FORMAT
 from megatrain_cli.errors import DoesNotFitError
-from megatrain_cli.generation.generator import decoding_model
+from megatrain_cli.generation.generator import DecodingModel
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.lora.transform import Lora
@@ -87,7 +87,7 @@ def test_the_files_rate_is_that_of_the_largest(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_generate_leaves_in_the_files_what_memory_has_no_room_for():
     way = DecodeConfig("eager", True, True, shards_experts=True)
-    model = decoding_model(GPT_OSS, way, Device())
+    model = DecodingModel(GPT_OSS, way, Device())
     job = Decoder(model.layout, 2, way, 64, 4096, forms_of(model))
     assert not plan_generation(job, [100], budgets(24, 64)).in_files
     plan = plan_generation(job, [100], budgets(12, 32))

@@ -19,7 +19,7 @@ from megatrain_cli.plan.cost.compute import model_flops, work_of
 from megatrain_cli.plan.cost.layer_memory import layer_bytes
 from megatrain_cli.plan.cost.layer_time import layer_seconds
 from megatrain_cli.plan.cost.step_time import step_time
-from megatrain_cli.plan.generation.batches import decode_batch_of
+from megatrain_cli.plan.generation.padded import padded_batch_of
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.plan.planner import batch_sizes, make_plan
 from scripts.benchmarks.shapes import Chats, draw_lengths, shape_of
@@ -161,7 +161,7 @@ def test_the_planned_caches_hold_the_real_ones_with_little_to_spare(name):
     with torch.no_grad():
         model(torch.full((8, 12), 7), cache=cache, use_cache=True)
     decoder = Decoder(tiny_layout(name), 4, DecodeConfig("sdpa", cached=True, padding=True), 2, group_tokens=4096)
-    planned = decode_batch_of(decoder, [10] * 8, range(8), 2**40).cache_bytes
+    planned = padded_batch_of(decoder, [10] * 8, range(8), 2**40).cache_bytes
     for layer, kind, (size,) in zip(cache.layers, decoder.layout.kinds, planned, strict=True):
         holders = [vars(layer), *(value for value in vars(layer).values() if isinstance(value, dict))]
         real = sum(value.nbytes for holder in holders for value in holder.values() if torch.is_tensor(value))

@@ -8,7 +8,8 @@ import pytest
 
 from megatrain_cli.commands import generate as run
 from megatrain_cli.commands.generate import Generation, GenerationOptions
-from megatrain_cli.plan.generation.batches import decode_batch_of
+from megatrain_cli.plan.generation.padded import padded_batch_of
+from megatrain_cli.plan.generation.paged import paged_batch_of
 from megatrain_cli.plan.generation.placement import plan_generation
 from megatrain_cli.recipe.load import load_generation
 from tests.support.data.chat_fixtures import write_jsonl
@@ -22,23 +23,29 @@ def generate(
     prompts=PROMPTS,
     *overrides,
     cache_on_host=False,
-    decode_batch_size=None,
+    places=None,
+    page_size=4,
     streamed=True,
     experts_in_group=0,
     events=None,
     **options,
 ):
-    """Left to itself, the planner would keep all of a tiny model on the device."""
+    """Left to itself, the planner would keep all of a tiny model on the device.
+
+    A cache on the host takes the plain loop. The fast one has fewer places than there are PROMPTS, unless told.
+    """
 
     def forced(job, lengths, limits):
         plan = plan_generation(job, lengths, limits)
         depth = len(job.layout.layers)
-        size = decode_batch_size or len(lengths)
+        size = places or len(lengths)
         spans = (range(len(lengths))[start : start + size] for start in range(0, len(lengths), size))
         decode_batches = [
-            replace(decode_batch_of(job, lengths, span, 2**60), layers_on_host=depth if cache_on_host else 0)
+            replace(padded_batch_of(job, lengths, span, 2**60), layers_on_host=depth if cache_on_host else 0)
             for span in spans
         ]
+        if job.decode_config.pages is not None and not cache_on_host:
+            decode_batches = [paged_batch_of(job, lengths, places or 4, page_size)]
         plan = replace(plan, experts_in_group=experts_in_group)
         return replace(
             plan, decode_batches=decode_batches, resident=[job.layout.layers[0]] if streamed else plan.resident

@@ -1,54 +1,17 @@
-"""How sequences that are being generated share the device: in batches, whose groups each make one call of a layer."""
+"""How sequences that are being generated share the device: by which loop, and how many at a time."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from statistics import fmean
 
-from megatrain_cli.core.buffers import EXPERT_TILE
-from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
-from megatrain_cli.core.layer_kind import LayerKind
+from megatrain_cli.core.buffers import LAYER_SLOTS
 from megatrain_cli.core.rates import Rates
-from megatrain_cli.plan.cost.layer_memory import RECURRENT_BYTES
+from megatrain_cli.plan import default_gpu
+from megatrain_cli.plan.generation.padded import PaddedBatch, padded_batch_of, padded_seconds, plan_padded_batches
+from megatrain_cli.plan.generation.paged import PagedBatch, paged_batch_of, paged_batches, paged_seconds
 from megatrain_cli.plan.job import Decoder
 
-# More would be no faster: the host could not launch their kernels in the time that an upload takes.
-_MOST_SEQUENCES = 1024
-CHOICE_ROWS = 64  # of logits that are turned into tokens at once
-CACHE_SLOTS = 2  # each way
-# A cache is copied whenever it grows, which leaves holes.
-_FRAGMENTATION = 1.15
-_CACHE_PADDING_BYTES = 4096  # for aligning a cache's tensors
-# Estimates, in bytes: for each token and value of the hidden state or the queries, for each value that the prologue
-# gives the layers, for each attention score, and for each logit that a token is chosen from.
-_NORM_BYTES = 16
-_ARGUMENT_BYTES = 6
-_SCORE_BYTES = 12
-_CHOICE_BYTES = 48
-_LAUNCHES_A_LAYER = 150
-_PREFILL_OVERHEAD = 1.3  # over its matmuls alone
-
-
-@dataclass(frozen=True)
-class DecodeBatch:
-    """Sequences that go through the model together, and so share each upload."""
-
-    groups: list[list[int]]  # each from its longest prompt
-    layers_on_host: int  # the first layers, whose cache waits in RAM
-    cache_bytes: list[list[int]]  # at the most, for each layer and group
-    device_bytes: int
-
-    @property
-    def sequences(self) -> int:
-        return sum(map(len, self.groups))
-
-    @property
-    def host_bytes(self) -> int:
-        return sum(map(sum, self.cache_bytes[: self.layers_on_host]))
-
-    @property
-    def slot_bytes(self) -> int:
-        return max(map(max, self.cache_bytes[: self.layers_on_host]), default=0)
+DecodeBatch = PagedBatch | PaddedBatch
+_ANYTHING = 2**62
 
 
 def group_tokens_of(setting: int | str, on_gpu: bool) -> int:
@@ -58,137 +21,49 @@ def group_tokens_of(setting: int | str, on_gpu: bool) -> int:
     return 16384 if on_gpu else 4096
 
 
-def plan_decode_batches(job: Decoder, lengths: Sequence[int], device_bytes: int, host_bytes: int) -> list[DecodeBatch]:
-    """Cuts the prompts into batches, in order. A sequence that does not fit even alone gets a batch all the same."""
-    # Much past the size of the weights, a cache that crosses the link costs more than a further batch would.
-    weights = job.element_bytes * job.layout.device_size
-    decode_batches = []
-    start = 0
+def plan_decode_batches(
+    job: Decoder, lengths: Sequence[int], device_bytes: int, host_bytes: int, weight_bytes: int = 0
+) -> list[DecodeBatch]:
+    """The fastest way that fits, or else the smallest: one paged batch for all the prompts, or padded ones in order.
 
-    def too_many(count: int) -> bool:
-        decode_batch = decode_batch_of(job, lengths, range(start, start + count), device_bytes)
-        worth_sending = min(host_bytes, weights * (4 if start + count == len(lengths) else 2))
-        return decode_batch.device_bytes > device_bytes or decode_batch.host_bytes > worth_sending
+    `weight_bytes` are the weights that stream for every token, as far as the batch leaves them none of `device_bytes`.
+    """
+    if job.decode_config.pages is None:
+        return list(plan_padded_batches(job, lengths, device_bytes, host_bytes))
+    prompt = fmean(lengths)
 
-    while start < len(lengths):
-        count = min(len(lengths) - start, _MOST_SEQUENCES)
-        if too_many(count):
-            count = max(1, bisect_left(range(1, count), True, key=too_many))
-        decode_batches.append(decode_batch_of(job, lengths, range(start, start + count), device_bytes))
-        start += count
-    return decode_batches
+    def used(batches: Sequence[DecodeBatch]) -> int:
+        return max(batch.device_bytes for batch in batches)
 
+    def seconds(batches: Sequence[DecodeBatch]) -> float:
+        """By fixed rates, since rounding depends on the batches, and a resumed run must have the same."""
+        streamed = max(0, weight_bytes + used(batches) - device_bytes)
+        if streamed:  # weights are held a layer at a time, and slots take the room of some
+            streamed += (LAYER_SLOTS + 1) * job.element_bytes * job.layout.layer_size
+        rates = default_gpu.RATES[job.element_bytes]
+        return sum(seconds_to_generate(job, batch, prompt, streamed, rates) for batch in batches)
 
-def decode_batch_of(job: Decoder, lengths: Sequence[int], sequences: range, device_bytes: int) -> DecodeBatch:
-    """A batch with as little of its cache on the host as makes it fit, or else with whatever takes the least."""
-    groups = _groups(job, lengths, sequences)
-    shapes = [(len(group), lengths[group[0]]) for group in groups]
-    by_kind = {
-        kind: [_cache_bytes(job, kind, rows, width) for rows, width in shapes] for kind in job.layout.layers_by_kind
-    }
-    cache: list[list[int]] = [[]] * len(job.layout.layers)
-    for kind, sizes in by_kind.items():
-        for index in job.layout.layers_by_kind[kind]:
-            cache[index] = sizes
-    slots = 2 * CACHE_SLOTS * max(map(max, by_kind.values()))
-    working = _working_bytes(job, shapes)
-    staying = list(accumulate(map(sum, reversed(cache)), initial=0))[::-1]
-    needs = [int(_FRAGMENTATION * (working + size)) + (slots if count else 0) for count, size in enumerate(staying)]
-    if not job.layout.calls_in_order:  # its cache cannot leave the device
-        needs = needs[:1]
-    on_host = next((count for count, need in enumerate(needs) if need <= device_bytes), needs.index(min(needs)))
-    return DecodeBatch(groups, on_host, cache, needs[on_host])
+    ways: list[list[DecodeBatch]] = []
+    for batch in paged_batches(job, lengths):
+        ways.append([batch])
+        if batch.device_bytes + weight_bytes <= device_bytes:  # fewer places would only be slower
+            return min((way for way in ways if used(way) <= device_bytes), key=seconds)
+    # Only the plain loop can keep a cache in RAM, which may let many more sequences share each upload.
+    if host_bytes or used(ways[-1]) > device_bytes:
+        ways.append(list(plan_padded_batches(job, lengths, device_bytes, host_bytes)))
+    fitting = [way for way in ways if used(way) <= device_bytes]
+    return min(fitting, key=seconds) if fitting else min(ways, key=used)
 
 
-def _groups(job: Decoder, lengths: Sequence[int], sequences: range) -> list[list[int]]:
-    groups: list[list[int]] = []
-    for sequence in sorted(sequences, key=lambda sequence: -lengths[sequence]):
-        group = groups[-1] if groups else []
-        new = job.max_new_tokens
-        width = lengths[group[0]] if group else 0
-        rows = len(group) + 1
-        length = lengths[sequence]
-        alike = 2 * (length + new) >= width + new if job.decode_config.padding else length == width
-        small = rows * _fed(job, width) <= job.group_tokens and rows * (width + new) <= 4 * job.group_tokens
-        if group and alike and small:
-            group.append(sequence)
-        else:
-            groups.append([sequence])
-    return groups
+def least_device_bytes(job: Decoder, prompt: int) -> int:
+    """What one sequence takes, with all of its cache on the device."""
+    if job.decode_config.pages is None:
+        return padded_batch_of(job, [prompt], range(1), _ANYTHING).device_bytes
+    return paged_batch_of(job, [prompt], 1).device_bytes
 
 
-def _fed(job: Decoder, prompt: int) -> int:
-    """The most tokens of a sequence that enter a layer at once."""
-    return prompt if job.cached else prompt + job.max_new_tokens
-
-
-def _cache_bytes(job: Decoder, kind: LayerKind, rows: int, prompt: int) -> int:
-    if not job.cached:
-        return 0
-    length = prompt + job.max_new_tokens
-    keys = length if kind.window is None else min(length, kind.window)
-    a_row = 2 * job.layout.widths.widest_key * job.element_bytes * keys + FP32_BYTES * kind.cached_state
-    return rows * a_row + _CACHE_PADDING_BYTES
-
-
-def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
-    """What all the groups hold between layers, and the most that one takes in a layer or that choosing takes."""
-    layout = job.layout
-    widths = layout.widths
-    eager = job.decode_config.attention == "eager"
-    scores = _SCORE_BYTES * layout.attention_heads
-    a_token = job.element_bytes * (4 * widths.widest + 2 * widths.query) + RECURRENT_BYTES * widths.recurrent
-    a_token += _NORM_BYTES * (widths.state + widths.query)
-    held = 0
-    passing = 0
-    for rows, prompt in shapes:
-        fed = _fed(job, prompt)
-        length = prompt + job.max_new_tokens
-        # The hidden state and the two rotary tables are in fp32.
-        arguments = FP32_BYTES * (widths.state + 2 * layout.head_size) + _ARGUMENT_BYTES * widths.from_prologue
-        arguments += FP32_BYTES * widths.returned
-        arguments += job.element_bytes * sum(table.rows_per_token * table.width for table in layout.host_tables)
-        a_pair = scores if eager else 0
-        # An unpadded prompt within every window needs no mask.
-        if eager or rows > 1 or any(window and window < fed for window in layout.layers_by_window):
-            arguments += len(layout.layers_by_window) * fed * (FP32_BYTES if eager else 1)
-            a_pair += job.element_bytes
-        held += rows * (fed * arguments + job.element_bytes * (length * widths.shared + 2 * layout.vocab_size))
-        prefill = fed * (a_token + fed * a_pair)
-        # With a mask, the keys and values are repeated for each query head.
-        decoding = a_token + length * (2 * job.element_bytes * (widths.query + 2 * widths.widest_key) + scores)
-        passing = max(passing, rows * max(prefill, decoding))
-    choosing = _CHOICE_BYTES * min(CHOICE_ROWS, sum(rows for rows, _ in shapes)) * layout.vocab_size
-    return held + max(passing + _expert_padding_bytes(job), choosing)
-
-
-def _expert_padding_bytes(job: Decoder) -> int:
-    """The experts' kernels make room for a tile of padding for every expert, however few the tokens are."""
-    if job.element_bytes != BF16_BYTES:
-        return 0
-    blocks = (kind.experts for kind in job.layout.layers_by_kind if kind.experts is not None and kind.experts.grouped)
-    # The activations may be there once more, in fp32.
-    widths = (block.count * (block.up + 3 * block.inner + block.outer) for block in blocks)
-    return BF16_BYTES * EXPERT_TILE * max(widths, default=0)
-
-
-def seconds_to_generate(
-    job: Decoder, decode_batch: DecodeBatch, prompt: float, streamed_bytes: int, rates: Rates
-) -> float:
-    """An estimate for one batch, if every sequence runs to its end."""
-    layout = job.layout
-    new = job.max_new_tokens
-    sequences = decode_batch.sequences
-    depth = len(layout.layers)
-    a_token = 2 * (layout.active_size + layout.vocab_size * layout.hidden_size) / rates.matmul_tflops
-    filled = (prompt + new / 2) / (prompt + new)
-    repeated = 2 + 2 * layout.widths.query / layout.widths.widest_key
-    weights = job.element_bytes * layout.device_size
-    read = len(decode_batch.groups) * weights + repeated * filled * sum(map(sum, decode_batch.cache_bytes))
-    arithmetic = sequences * (1 if job.cached else prompt + new / 2) * a_token / 1e12
-    link = rates.link.h2d_gb_per_s if rates.link else rates.device_copy_gb_per_s
-    return _PREFILL_OVERHEAD * sequences * prompt * a_token / 1e12 + new * max(
-        (streamed_bytes + filled * decode_batch.host_bytes) / link / 1e9,
-        len(decode_batch.groups) * depth * _LAUNCHES_A_LAYER * rates.launch_seconds,
-        arithmetic + read / (2e9 * rates.device_copy_gb_per_s),
-    )
+def seconds_to_generate(job: Decoder, batch: DecodeBatch, prompt: float, streamed_bytes: int, rates: Rates) -> float:
+    """An estimate for one batch, if every sequence runs to its end. `streamed_bytes` cross the link for each token."""
+    if isinstance(batch, PagedBatch):
+        return paged_seconds(job, batch, prompt, streamed_bytes, rates)
+    return padded_seconds(job, batch, prompt, streamed_bytes, rates)

@@ -14,7 +14,13 @@ from megatrain_cli.core.shards import Shards
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.plan.buffer_list import decode_buffers, weight_slots
 from megatrain_cli.plan.cost.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, bytes_in_files, library_bytes
-from megatrain_cli.plan.generation.batches import DecodeBatch, decode_batch_of, plan_decode_batches, seconds_to_generate
+from megatrain_cli.plan.generation.batches import (
+    DecodeBatch,
+    least_device_bytes,
+    plan_decode_batches,
+    seconds_to_generate,
+)
+from megatrain_cli.plan.generation.paged import PagedBatch
 from megatrain_cli.plan.job import Budgets, Decoder, Job
 from megatrain_cli.quantities import MIB, counted, format_bytes
 
@@ -163,8 +169,9 @@ def _plan_with_groups(job: Decoder, lengths: Sequence[int], budgets: Budgets, ex
         ways.append((device - slots, budgets.disk_bytes))
     for room, disk in ways:
         decoder = job
+        competing = max(0, weights - (device - room))
         while True:
-            decode_batches = plan_decode_batches(decoder, lengths, room, max(0, host - weights))
+            decode_batches = plan_decode_batches(decoder, lengths, room, max(0, host - weights), competing)
             used = max(decode_batch.device_bytes for decode_batch in decode_batches)
             cached = max(decode_batch.host_bytes for decode_batch in decode_batches)
             if used <= room or decoder.group_tokens <= _SMALLEST_GROUP:
@@ -197,6 +204,8 @@ def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
     most = max(decode_batch.sequences for decode_batch in plan.decode_batches)
     cached = max(decode_batch.host_bytes for decode_batch in plan.decode_batches)
     cache = f", with {format_bytes(cached)} of cache in RAM" if cached else ""
+    if plan.decoder.decode_config.pages is not None and not isinstance(plan.decode_batches[0], PagedBatch):
+        cache += ", by the plain decoding loop, since the paged cache would need more memory"
     if plan.experts_in_group:
         weights += f", with the experts in groups of {plan.experts_in_group}"
     return f"Weights: {weights}. Up to {counted(most, 'sequence')} at a time{cache}."
@@ -225,7 +234,7 @@ def sampling_rooms(job: Job, device_bytes: int) -> list[int]:
     """Device memory to leave for sampling: from all that it could use, down to what one sequence takes."""
     assert job.sampling is not None
     longest = job.workload.longest_example - job.sampling.max_new_tokens
-    least = decode_batch_of(job.sampling, [longest], range(1), _ANYTHING).device_bytes
+    least = least_device_bytes(job.sampling, longest)
     decode_batches = _decode_batches(job.sampling, job.workload.prompts, _ANYTHING, 0)
     largest = max(decode_batch.device_bytes for decode_batch in decode_batches)
     wanted = int(_HEADROOM * largest) + job.sampling.weight_bytes(job.layout.device_units)
@@ -235,6 +244,8 @@ def sampling_rooms(job: Job, device_bytes: int) -> list[int]:
 
 def with_cache_on_host(job: Job, placement: Placement, spare_ram: int) -> Placement:
     decode_batches = decode_batches_of(job, replace(placement, sampling_host_bytes=spare_ram))
+    if isinstance(decode_batches[0], PagedBatch):
+        return replace(placement, sampling_host_bytes=0)
     largest = max(decode_batch.host_bytes + decode_batch.device_bytes for decode_batch in decode_batches)
     wanted = int(_HEADROOM * largest) - placement.sampling_bytes
     return replace(placement, sampling_host_bytes=max(0, min(spare_ram, wanted)))
@@ -257,17 +268,19 @@ def sampling_seconds(job: Job, placement: Placement, rates: Rates) -> float:
     once = max(0, job.element_bytes * others - max(0, held))
     seconds = 0.0
     for decode_batch in decode_batches:
-        streamed = once + len(decode_batch.groups) * job.element_bytes * in_groups
+        streamed = once + decode_batch.calls * job.element_bytes * in_groups
         seconds += seconds_to_generate(job.sampling, decode_batch, prompt, streamed, rates)
     if placement.frozen_in_files and rates.files_gb_per_s is not None:
         share_not_held = (once / job.element_bytes + in_groups) / job.streamed_size(placement)
         a_token = job.topology.per_machine * share_not_held * bytes_in_files(job, placement)
-        seconds += len(decode_batches) * job.sampling.max_new_tokens * a_token / (rates.files_gb_per_s * 1e9)
+        waves = sum(decode_batch.waves for decode_batch in decode_batches)
+        seconds += waves * job.sampling.max_new_tokens * a_token / (rates.files_gb_per_s * 1e9)
     return seconds
 
 
 def decode_batches_of(job: Job, placement: Placement) -> list[DecodeBatch]:
-    return _decode_batches(job.sampling, job.workload.prompts, placement.sampling_bytes, placement.sampling_host_bytes)
+    rooms = placement.sampling_bytes, placement.sampling_host_bytes
+    return _decode_batches(job.sampling, job.workload.prompts, *rooms, job.element_bytes * job.streamed_size(placement))
 
 
 _decode_batches = lru_cache(64)(plan_decode_batches)

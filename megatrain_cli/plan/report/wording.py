@@ -45,7 +45,8 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
     if job.sampling is not None:
         decode_batches = decode_batches_of(job, placement)
         most = max(decode_batch.sequences for decode_batch in decode_batches)
-        lines["sampling"] = f"up to {counted(most, 'sequence')} at a time, in {counted(len(decode_batches), 'wave')}"
+        waves = sum(decode_batch.waves for decode_batch in decode_batches)
+        lines["sampling"] = f"up to {counted(most, 'sequence')} at a time, in {counted(waves, 'wave')}"
     return {label: text for label, text in lines.items() if text}
 
 
@@ -74,10 +75,14 @@ def describe_shortage(shortage: Shortage) -> str:
 
 def warn_of_decode_batches(job: Job, plan: Plan) -> str | None:
     decode_batches = decode_batches_of(job, plan.placement) if job.sampling else []
-    if len(decode_batches) <= 2 or len(job.workload.prompts) / len(decode_batches) > 256:
+    waves = sum(decode_batch.waves for decode_batch in decode_batches)
+    if waves <= 2 or len(job.workload.prompts) / waves > 256:
+        return None
+    spare = plan.placement.sampling_bytes - max(decode_batch.device_bytes for decode_batch in decode_batches)
+    if spare >= job.element_bytes * job.streamed_size(plan.placement):  # the waves are so many in order to hold them
         return None
     return (
-        f"There is so little memory for sampling that a step takes {len(decode_batches):,} waves, each of which "
+        f"There is so little memory for sampling that a step takes {waves:,} waves, each of which "
         "streams the weights for every token. More GPU memory or RAM would make it many times faster."
     )
 
