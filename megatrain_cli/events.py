@@ -45,6 +45,7 @@ class TrainingStarted:
     objective: str  # a key of OBJECTIVES
     ranks: int = 1
     machines: int = 1
+    round_steps: int = 1  # the first of so many steps samples for them all
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ EXPORTS = "exports"
 KEPT_RECORD = ".megatrain.json"  # in best/, and in each folder of those two
 METRICS = "metrics.jsonl"
 EXAMPLES = "examples.npz"  # in each checkpoint
+ROUND = "round.npz"  # in a checkpoint that falls within a round of GRPO
 MODEL = "model"
 RECIPE = "recipe.yaml"
 RECORD = "run.json"  # written first, so it marks the other files as a run's own

@@ -13,7 +13,7 @@ from megatrain_cli.models.source.config import locate_model
 from megatrain_cli.models.source.location import Location
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.recipe.schema import ModelSettings
-from megatrain_cli.run_files import EXAMPLES, METRICS
+from megatrain_cli.run_files import EXAMPLES, METRICS, ROUND
 from megatrain_cli.setup.run_setup import open_weights
 from megatrain_cli.setup.starting_adapter import StartingAdapter, check_base
 
@@ -35,7 +35,7 @@ def convert_adapter(
     adapter.changes.check_finite()
     if to == "adapter":
         saved = open_checkpoint(found.folder).files
-        files = {name: content for name, content in saved.items() if name not in (METRICS, EXAMPLES)}
+        files = {name: content for name, content in saved.items() if name not in (METRICS, EXAMPLES, ROUND)}
         files = without_config(files, source.tokenizer_folder, trust_remote_code)
         adapter.plain.warn_of_short_names(report)
         return as_peft_files(adapter.changes, adapter.plain).tensors, files

@@ -111,11 +111,12 @@ class PromptRow(NamedTuple):
     place: str  # such as "rows.jsonl, line 7"
     prompt: str  # of messages, the last user turn's text. Empty for a row of token ids
     columns: dict[str, Any]  # the row's others, under the names of data.columns
+    messages: list[dict[str, Any]] | None = None  # a chat's, which are kept only if a reward is in TRL's style
 
 
 @dataclass(frozen=True)
 class PackedRows:
-    """Prompt rows end to end. Row i spans `offsets[i]:offsets[i + 1]`: its prompt and its columns, as JSON."""
+    """Prompt rows end to end. Row i spans `offsets[i]:offsets[i + 1]`: a `PromptRow`'s parts, as JSON."""
 
     content: NDArray[np.uint8]
     offsets: NDArray[np.int64]

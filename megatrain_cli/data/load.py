@@ -72,6 +72,7 @@ def load_data(
     new_tokens = recipe.objective.max_new_tokens if recipe.objective.spec.samples else 0
     trusted = recipe.model.trust_remote_code
     config = EncoderConfig(recipe.data, model_folder, vocab_size, trusted, task, reach or Reach(), new_tokens)
+    config = replace(config, keeps_messages=any(entry.style == "trl" for entry in recipe.objective.rewards))
     eval_config = replace(config, settings=for_eval_path(recipe.data))
     with labelled("data.path"):
         sources = open_sources(recipe.data, report, task)

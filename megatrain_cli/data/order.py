@@ -96,6 +96,12 @@ class StepOrder:
             return 1 + len(steps) // epoch_steps
         return 1 + self._epoch_of(steps[-1]) - first
 
+    def epochs_after(self, step: int) -> float:
+        """How many epochs are done, with the share of the steps of the one under way."""
+        epoch = self._epoch_of(step + 1)
+        began = self._end_of(epoch - 1)
+        return epoch + (step - began) / (self._end_of(epoch) - began)
+
     def position_after(self, step: int) -> Position:
         assert self.hashes is not None
         epoch = self._epoch_of(step + 1)

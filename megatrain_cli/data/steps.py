@@ -82,6 +82,7 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool, ranks: int) -> tupl
     elif data.mixture:
         trained_tokens = min(epoch_tokens, sum(trained_tokens_by_source(data.train, data.mixture)))
     shortest = data.train.lengths.reshape(len(items), -1)[in_epoch].ravel()  # a completion may end at once
+    round_steps = min(objective.updates, order.total_steps)
     workload = Workload(
         most_tokens=max(most_tokens, longest_sequence(data, objective), least_pass),
         most_padded=1 if packing else MOST_PADDED,
@@ -92,7 +93,8 @@ def measure_steps(data: Data, recipe: Recipe, packing: bool, ranks: int) -> tupl
         example_length=float(np.square(epoch_lengths, dtype=float).sum()) / epoch_tokens,
         whole_rows=bool(lengths[lengths == longest].sum() > 0.9 * tokens) and not samples,
         evaluated_tokens=_evaluated_tokens(data, recipe, order) // ranks,
-        prompts=tuple((steps.heaviest.ravel() - objective.max_new_tokens).tolist()) if samples else (),
+        prompts=tuple((steps.heaviest.ravel() - objective.max_new_tokens).tolist()) * round_steps if samples else (),
+        round_steps=round_steps,
         least_pass=least_pass,
         others_tokens=float(np.mean(steps.others_tokens)),
         short_lengths=short_lengths(shortest),

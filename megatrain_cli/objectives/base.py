@@ -1,12 +1,13 @@
 """What the training loop asks of an objective, and what it gives one to work with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import cast
 
 from megatrain_cli.data.load import Data
+from megatrain_cli.data.order import StepOrder
 from megatrain_cli.data.packing import MicroBatch
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.engine.engine import Engine
@@ -48,6 +49,7 @@ class Objective(ABC):
 
     settings: ObjectiveSettings
     data: Data
+    order: StepOrder
     batcher: Batcher
     engine: Engine
     model_state: ModelState
@@ -56,6 +58,7 @@ class Objective(ABC):
     device: Device
     ranks: Ranks
     report: Report
+    steps_done: int = 0  # the trainer keeps it
 
     @abstractmethod
     def prepare(self, rows: Indices) -> Callable[[int], StepBatch]:
@@ -67,6 +70,21 @@ class Objective(ABC):
     @abstractmethod
     def evaluate(self, rows: Indices) -> dict[str, float]:
         """These held-out rows' shares of the `loss`, and of any other metrics."""
+
+    def prepare_each(self, step_rows: Iterable[Indices]) -> Iterator[tuple[Indices, Callable[[int], StepBatch]]]:
+        """Each step's rows, and what `prepare` makes of them. An objective that looks ahead does so here."""
+        return ((rows, self.prepare(rows)) for rows in step_rows)
+
+    def finish_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+        """The evaluation's metrics, from the sums of all that `evaluate` has returned on all ranks."""
+        return sums
+
+    def checkpoint_files(self) -> dict[str, bytes]:
+        """What a checkpoint of `steps_done` must hold beside the weights, by file name. Rank 0's are written."""
+        return {}
+
+    def restore(self, files: Mapping[str, bytes]) -> None:  # noqa: B027
+        """Takes the small files of the checkpoint that this start goes on from."""
 
     def prepare_reference(self, initial: InitialWeights, folder: RunFolder) -> None:  # noqa: B027
         """Takes what it needs from the starting weights. Called once, before any checkpoint is loaded."""

@@ -1,23 +1,17 @@
-"""Rollouts: completions that are sampled from the weights in training, and their rewards."""
+"""Rollouts: completions that are sampled from the weights in training."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.examples import Examples
-from megatrain_cli.errors import RunError, StepInterrupted
+from megatrain_cli.errors import StepInterrupted
 from megatrain_cli.events import Progress, Report
 from megatrain_cli.generation.generator import Generator
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.generation.scheduler import Prompts
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.objectives.batcher import Indices
-from megatrain_cli.objectives.rewards.builtin import read_completion
 from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.plan.generation.batches import plan_decode_batches
 from megatrain_cli.plan.generation.placement import units_within
@@ -31,13 +25,6 @@ class Sampling:
     decode_config: DecodeConfig
     stop_tokens: StopTokens
     rewards: Rewards
-
-
-class Rollouts(NamedTuple):
-    completions: list[list[int]]  # prompt by prompt
-    texts: list[list[str]]
-    rewards: NDArray[np.float64]  # [rewards, prompts, completions]
-    sampling_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,28 +43,6 @@ class RolloutRunner:
         """Completions, prompt by prompt. A sequence's draws depend only on the seed, `stream` and its id."""
         prompts = [examples[row].input_ids for row in rows for _ in range(per_prompt)]
         return self._generate(prompts, per_prompt, Sampler(self.temperature, 1.0, (self.seed, *stream), sequence_ids))
-
-    def roll_out(
-        self, examples: Examples, rows: Indices, per_prompt: int, stream: Sequence[int], sequence_ids: list[int]
-    ) -> Rollouts:
-        """Samples and rewards completions. A sequence's draws depend only on the seed, `stream` and its id."""
-        started = time.perf_counter()
-        prompts = [examples[row].input_ids for row in rows for _ in range(per_prompt)]
-        completions = self.sample(examples, rows, per_prompt, stream, sequence_ids)
-        seconds = time.perf_counter() - started
-        decoded = [
-            read_completion(prompt, tokens, self.sampling.stop_tokens)
-            for prompt, tokens in zip(prompts, completions, strict=True)
-        ]
-        groups = [decoded[start : start + per_prompt] for start in range(0, len(decoded), per_prompt)]
-        try:
-            rewards = self.sampling.rewards.score([examples.prompt_row(row) for row in rows], groups)
-        except RunError as error:
-            raise StepInterrupted(None if self.stop_is_asked() else error) from error
-        if self.stop_is_asked():  # the signal may have killed a reward's subprocesses too, and so changed its values
-            raise StepInterrupted
-        texts = [[completion.text for completion in group] for group in groups]
-        return Rollouts(completions, texts, rewards, seconds)
 
     def _generate(self, prompts: Prompts, per_prompt: int, sampler: Sampler) -> list[list[int]]:
         """The memory is the training pass's, and the weights will change, so no cache or graph is kept afterwards."""
@@ -107,17 +72,3 @@ class RolloutRunner:
 def sequences_of(prompts: Indices, per_prompt: int) -> list[int]:
     """The positions of these prompts' completions among all of a step's."""
     return [prompt * per_prompt + number for prompt in prompts.tolist() for number in range(per_prompt)]
-
-
-def join_rollouts(shares: list[tuple[Indices, Rollouts | None]], per_prompt: int) -> Rollouts:
-    """Puts the ranks' rollouts in the step's order. Each share has the positions of a rank's prompts too."""
-    order = np.concatenate([positions for positions, _ in shares]).argsort()
-    parts = [rollouts for _, rollouts in shares if rollouts]
-    completions = [completion for part in parts for completion in part.completions]
-    texts = [group for part in parts for group in part.texts]
-    return Rollouts(
-        [completions[sequence] for sequence in sequences_of(order, per_prompt)],
-        [texts[position] for position in order],
-        np.concatenate([part.rewards for part in parts], axis=1)[:, order],
-        max(part.sampling_seconds for part in parts),
-    )

@@ -37,7 +37,8 @@ class Workload:
     example_length: float  # of the example that the average token is in
     whole_rows: bool  # nearly every example has the greatest length
     evaluated_tokens: int = 0  # over the whole run, by forward passes alone
-    prompts: tuple[int, ...] = ()  # the lengths of those that the step with the most of them samples from
+    prompts: tuple[int, ...] = ()  # the lengths of those that the round with the most of them samples from
+    round_steps: int = 1  # how many steps one round samples for
     least_pass: int = 0  # where several examples must share one
     others_tokens: float = 0.0  # the other ranks', in the average step
     # Entry i is the mean length of the shortest examples, taking enough of them for 1 / 2**i of all tokens.
@@ -188,6 +189,12 @@ class Job:
         size = self.link_size_before[stop] - self.link_size_before[start]
         trained = self.layout.trained_size_before
         return size - (trained[stop] - trained[start]) if placement.resident_adapters else size
+
+    @property
+    def scoring_passes(self) -> float:
+        """The average step's forward passes for log-probabilities: the reference's, and those as a round sampled."""
+        as_sampled = 1 - 1 / self.workload.round_steps  # a round's first step needs none
+        return as_sampled + 1 if self.reference_copy else as_sampled
 
     @property
     def keeps_attention_scores(self) -> bool:

@@ -32,6 +32,7 @@ from megatrain_cli.run_files import (
     RECIPE,
     RECORD,
     REFERENCE_SCORES,
+    ROUND,
     SUMMARY,
     checkpoint_path,
     curve_files,
@@ -417,7 +418,7 @@ class RunFolder:
 def _may_be_staged(staging: Path, name: str) -> bool:
     """Whether a killed save or export may have left this file. Such files are incomplete, so they go by name."""
     is_auxiliary = name.endswith(".py") or is_auxiliary_file(staging / Path(name).parts[0])
-    is_small = name in (KEPT_RECORD, METRICS, EXAMPLES, CONFIG, BASE_RECORD, CARD)
+    is_small = name in (KEPT_RECORD, METRICS, EXAMPLES, ROUND, CONFIG, BASE_RECORD, CARD)
     return is_auxiliary or is_small or written_files.names_weights(name)
 
 

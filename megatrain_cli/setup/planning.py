@@ -24,6 +24,7 @@ from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.models.config_settings import random_settings
 from megatrain_cli.models.quantized.expected import bytes_saved
 from megatrain_cli.models.source.cards import CARD_BYTES
+from megatrain_cli.objectives.rounds import most_round_bytes
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cost.unmodelled import without_guesses
 from megatrain_cli.plan.disk_space import SPARE_DISK_BYTES, DiskJob, DiskPlan, least_bytes, plan_disk
@@ -281,7 +282,7 @@ def disk_plan_of(
         settings=output,
         steps=steps,
         epochs=setup.order.times_due("epoch", steps) if output.checkpoint_every == "epoch" else 1,
-        checkpoint_bytes=changing_bytes + small_files + metrics + examples,
+        checkpoint_bytes=changing_bytes + small_files + metrics + examples + most_round_bytes(setup.workload),
         export_bytes=export_bytes,
         download_bytes=max(0, missing) if not is_here or same_disk(source.folder, folder.path) else 0,
         existing=len(resume.checkpoints),

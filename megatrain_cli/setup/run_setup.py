@@ -271,12 +271,14 @@ def _announce_adapters(lora: Lora, source: ModelSource, layout: ModelLayout, rep
 def _set_up_sampling(
     recipe: Recipe, source: ModelSource, auxiliary_files: dict[str, bytes], data: Data, request: Request, report: Report
 ) -> Sampling:
-    rewards = Rewards(recipe.objective.rewards, {name for split in data.splits for name in split.summary.column_names})
+    stop_tokens = StopTokens(source, auxiliary_files)
+    column_names = {name for split in data.splits for name in split.summary.column_names}
+    rewards = Rewards(recipe.objective.rewards, column_names, stop_tokens)
     rewards.check(split.prompt_row(index) for split in data.splits for index in range(len(split)))
     decode_config = choose_decoding(source.config, request)
     for text in decode_config.costs():
         report(Notice(text))
-    return Sampling(decode_config, StopTokens(source, auxiliary_files), rewards)
+    return Sampling(decode_config, stop_tokens, rewards)
 
 
 def open_weights(

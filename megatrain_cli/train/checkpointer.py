@@ -108,7 +108,7 @@ class Checkpointer:
             self._latest = step
             metrics = self.folder.read_metrics()
             card = model_card(self.setup, step, Scoreboard.of(parse_metrics(metrics)), is_adapter=self.setup.is_lora)
-            files = self.files | card | {METRICS: metrics}
+            files = self.files | card | {METRICS: metrics} | self.trainer.objective.checkpoint_files()
             self._saving = self._threads.submit(self._write, self.trainer.optimizer.lock_state(), files, step, in_doubt)
 
     def _is_due(self, step: int) -> bool:

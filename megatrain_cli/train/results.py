@@ -208,6 +208,7 @@ def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingS
         objective=setup.recipe.objective.name,
         ranks=setup.topology.size,
         machines=setup.topology.machines,
+        round_steps=setup.workload.round_steps,
     )
 
 

@@ -268,6 +268,10 @@ class _Run:
         setup = self.setup
         metrics = parse_metrics(start.metrics)
         only_exports_again = resume.finished is not None and start.step == setup.total_steps
+        trainer.objective.steps_done = start.step
+        for checkpoint in resume.checkpoints:
+            if record_in(checkpoint)["step"] == start.step:
+                trainer.objective.restore(checkpoint.files)
         trainer.objective.begin(self.folder, start.step, [] if only_exports_again else metrics)
         files = setup.auxiliary_files | {EXAMPLES: self.examples}
         if setup.is_lora:

@@ -64,6 +64,7 @@ class Trainer:
         self.objective = objective_class(setup.recipe.objective.name)(
             settings=setup.recipe.objective,
             data=setup.data,
+            order=setup.order,
             batcher=_build_batcher(setup, planned.plan.placement),
             engine=self._engine,
             model_state=self.model_state,
@@ -85,7 +86,7 @@ class Trainer:
         """Takes the rows of each step that is still to come."""
         self.optimizer.skip_steps(skipped_so_far)
         self.meter.start()
-        self._prepared = ((rows, self.objective.prepare(rows)) for rows in step_rows)
+        self._prepared = self.objective.prepare_each(step_rows)
         self._upcoming = next(self._prepared, None)
 
     def train_step(self, step: int) -> None:
@@ -117,6 +118,7 @@ class Trainer:
             updating = time.perf_counter()
             self.optimizer.finish_step(result.gradient_norm)
             self.meter.note_trained(step, lr, batch, result, update_seconds=time.perf_counter() - updating)
+        self.objective.steps_done = step
         if not self.has_trained:
             # Importing and compiling leave millions of objects, and the GPU would wait for each sweep of them.
             gc.freeze()
@@ -125,6 +127,7 @@ class Trainer:
     def skip_step(self, step: int) -> None:
         self.optimizer.skip_steps(1)
         self._upcoming = next(self._prepared, None)
+        self.objective.steps_done = step
         self.meter.note_skipped(step, self._learning_rate(step))
 
     def evaluate(self) -> dict[str, float]:
@@ -133,7 +136,8 @@ class Trainer:
         assert held_out is not None
         lengths = item_lengths(held_out, self._setup.recipe.objective).sum(1)
         try:
-            results = add_up(self._setup.ranks.main.together(lambda: self._evaluate_share(lengths), StepInterrupted))
+            sums = add_up(self._setup.ranks.main.together(lambda: self._evaluate_share(lengths), StepInterrupted))
+            results = self.objective.finish_evaluation(sums)
             if not math.isfinite(loss := results["loss"]):
                 raise NotFiniteEvaluationError(
                     f"The evaluation's loss is {loss}. Check the held-out rows, or lower optimizer.lr."
@@ -178,7 +182,7 @@ def _build_batcher(setup: Setup, placement: Placement) -> Batcher:
     if (asked := setup.recipe.resources.micro_batch_tokens) != "auto":
         micro_batch_tokens = min(micro_batch_tokens, max(asked, int(setup.lengths.max())))
     # An evaluation samples once for each prompt, where a row's length counts a whole group.
-    sampled_round = setup.workload.most_tokens * objective.group_size
+    sampled_round = setup.workload.most_tokens * setup.workload.round_steps * objective.group_size
     return Batcher(
         row_lengths=setup.lengths,
         placement=placement,

@@ -20,7 +20,7 @@ _COUNT_UNITS = ((1e9, "B"), (1e6, "M"), (1e3, "K"))
 _NEGLIGIBLE_WAIT = 0.02
 _NEGLIGIBLE_CAUSE = 0.005
 SECONDS = "_seconds"
-SHARES = ("accuracy", "equal_groups", "cut_off")  # shown as percentages
+SHARES = ("accuracy", "equal_groups", "cut_off", "clipped", "unscored")  # shown as percentages
 _DETAILS = ("completion_tokens", "reward_std", "kl")  # shown among other figures, with no sparkline
 
 

@@ -142,7 +142,10 @@ def _speed(outlook: Outlook) -> _Rows:
     rates = f"{format_number(tokens / seconds)} tokens/s, {format_number(outlook.tflops)} TFLOPS"
     yield "a step", f"{format_number(seconds)} s for {tokens:,.0f} tokens: {rates}"
     if pace.step.sampling:
-        yield "  sampling", f"{format_number(pace.step.sampling)} s of that, if every completion runs to its end"
+        sampling = f"{format_number(pace.step.sampling)} s of that"
+        if (round_steps := outlook.job.workload.round_steps) > 1:
+            sampling += f", or {format_number(round_steps * pace.step.sampling)} s once in {round_steps} steps"
+        yield "  sampling", f"{sampling}, if every completion runs to its end"
     yield "the run", f"{format_duration(pace.run_seconds)} for {counted(steps, 'step')}, with saving, after loading"
     if (given := outlook.assumed.disk_gb_per_s) is not None:
         yield "  disk", f"taken to read and write {format_number(given)} GB/s, which --disk-rate sets"

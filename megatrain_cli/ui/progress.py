@@ -76,7 +76,7 @@ class Training:
         self.sampling: Progress | None = None  # within the step under way
         self.started_at = now
         self._latest_at = now
-        self._recent_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._recent_seconds: deque[float] = deque(maxlen=math.ceil(_RECENT_STEPS / run.round_steps) * run.round_steps)
 
     def record(self, step: StepFinished, now: float) -> None:
         self.steps_done = step.step

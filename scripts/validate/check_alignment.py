@@ -49,7 +49,8 @@ def mean_reward(model: Any, ending: StopTokens, examples: Examples, settings: Ob
         completions = [without_padding(row, ending) for row in tokens[:, ids.shape[1] :].tolist()]
         groups.append([read_completion(examples[index].input_ids, row, ending) for row in completions])
     rows = [examples.prompt_row(index) for index in range(len(examples))]
-    return float(Rewards(settings.rewards, examples.summary.column_names).score(rows, groups).sum(0).mean())
+    rewards = Rewards(settings.rewards, examples.summary.column_names, ending)
+    return float(rewards.total(rewards.score(rows, groups)).mean())
 
 
 @torch.no_grad()

@@ -36,7 +36,7 @@ WEIGHTS = ("model.safetensors", "adapter_model.safetensors")
 OBJECTIVES: dict[str, dict[str, Any]] = {
     "sft": {},
     "dpo": {},
-    "grpo": {"rewards": ["pattern:^[12]"], "group_size": 4, "max_new_tokens": 6, "beta": 0.1},
+    "grpo": {"rewards": ["pattern:^[12]"], "group_size": 4, "max_new_tokens": 6, "beta": 0.1, "updates": 5},
 }
 
 

@@ -124,7 +124,8 @@ TRANSLATED = {
     """,
     "trl-grpo.yaml": """
         data: {prompt_style: plain}
-        objective: {name: grpo, rewards: ["shop/rewards.py:is_short"], group_size: 4, max_new_tokens: 8}
+        objective:
+          {name: grpo, rewards: [{function: "shop/rewards.py:is_short", style: trl}], group_size: 4, max_new_tokens: 8}
         train: {batch_size: 3, epochs: 1, seed: 42}
         optimizer: {lr: 1e-6, schedule: linear}
     """,
@@ -223,10 +224,33 @@ def test_the_batch_counts_the_gpus_and_what_is_dropped_is_listed():
 def test_a_refused_key_can_be_ignored_or_replaced(tmp_path):
     result = init("--from", CONFIGS / "axolotl-qlora.yml", "--ignore", "load_in_4bit", "lora.rank=2")
     assert "load_in_4bit: Ignored" in result.stderr and yaml.safe_load(result.stdout)["lora"]["rank"] == 2
-    settings = TRL | {"reward_funcs": ["accuracy_reward"]}
+    settings = TRL | {"reward_funcs": ["get_soft_overlong_punishment"]}
     with pytest.raises(InputError, match=r"Add objective\.rewards="):
         offline(tmp_path, settings)
     assert offline(tmp_path, settings, "objective.rewards=final_number").draft.get("train.batch_size") == "1"
+
+
+@pytest.mark.usefixtures("project")
+def test_grpos_settings_and_rewards_are_translated(tmp_path):
+    settings = TRL | {"reward_funcs": ["accuracy_reward", "think_format_reward"], "reward_weights": [1, 0.25]}
+    settings |= {"gradient_accumulation_steps": 2, "steps_per_generation": 8, "epsilon_high": 0.28}
+    settings |= {"scale_rewards": False, "mask_truncated_completions": True}
+    recipe = yaml.safe_load(offline(tmp_path, settings).draft.to_yaml(""))
+    math, pattern = recipe["objective"].pop("rewards")
+    assert (math, pattern["weight"], recipe["data"]["columns"]) == ("math", 0.25, {"answer": "solution"})
+    wanted = {"updates": 4, "clip_ratio_high": 0.28, "scale_rewards": "none", "mask_cut_off": True}
+    assert wanted.items() <= recipe["objective"].items()
+    assert offline(tmp_path, settings | {"steps_per_generation": 2}).draft.get("objective.clip_ratio_high") is None
+    refused = {
+        "steps_per_generation": 3,
+        "reward_weights": [1],
+        "scale_rewards": "rank",
+        "num_iterations": 2,
+        "delta": 2,
+    }
+    for key, value in (refused | {"reward_funcs": ["accuracy_reward", "shop.rewards.is_short"]}).items():
+        with pytest.raises(InputError, match=key):
+            offline(tmp_path, settings | {key: value})
 
 
 def test_every_argument_of_transformers_is_known(tmp_path):

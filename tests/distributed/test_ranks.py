@@ -77,6 +77,7 @@ CASES = {
     ),
     "dpo": Case("chat", HELD_OUT | {"resources.micro_batch_tokens": 45}, {"resident_layers": 1}, "dpo"),
     "grpo": Case("stopping", HELD_OUT | {"objective.beta": 0.5}, {"resident_layers": 1, "pass_tokens": 30}, "grpo"),
+    "grpo-rounds": Case("stopping", {"objective.updates": 3, "objective.mask_cut_off": True}, {}, "grpo"),
 }
 TOPOLOGIES = [
     *(pytest.param((*topology, "cpu"), id=str(Topology(*topology))) for topology in [(2, 1), (3, 1), (1, 2), (2, 2)]),

@@ -13,8 +13,8 @@ import torch
 from megatrain_cli.errors import InputError, RunError, StoppedError
 from megatrain_cli.events import Progress, StepFinished
 from megatrain_cli.generation.sampler import Sampler
-from megatrain_cli.objectives.grpo import advantages_of
 from megatrain_cli.objectives.rollouts import RolloutRunner
+from megatrain_cli.objectives.rounds import advantages_of
 from megatrain_cli.plan.buffer_list import REFERENCE
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.generation.batches import plan_decode_batches

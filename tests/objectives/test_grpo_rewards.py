@@ -51,6 +51,7 @@ class Characters:
     def __init__(self):
         self.stop_ids = frozenset([0])
         self.special_tokens = {}
+        self.tokenizer = None
 
     def decode(self, tokens, *, keep_special):
         return "".join(map(chr, tokens))
@@ -102,7 +103,7 @@ def test_a_shorter_run_stops_at_its_end_and_a_resume_does_not_export_it(job):
 
 
 def test_a_failed_last_evaluation_does_not_export_such_a_run(job, monkeypatch):
-    monkeypatch.setattr(GrpoObjective, "evaluate", lambda *_: {"loss": np.nan})
+    monkeypatch.setattr(GrpoObjective, "evaluate", lambda *_: {"reward": np.nan, "scored": 1})
     with pytest.raises(RunError, match="unequal rewards in 2 steps"):
         job.start("train.max_steps=2", "data.eval_fraction=0.2")
     assert not (job.run / "model").exists()

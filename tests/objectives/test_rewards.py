@@ -15,8 +15,8 @@ from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.recipe.rewards import RewardEntry
 
 
-def rewards_of(entries, columns):
-    return Rewards([RewardEntry(entry) if isinstance(entry, str) else entry for entry in entries], columns)
+def rewards_of(entries, columns, vocabulary=None):
+    return Rewards([RewardEntry(entry) if isinstance(entry, str) else entry for entry in entries], columns, vocabulary)
 
 
 def finished(*groups):

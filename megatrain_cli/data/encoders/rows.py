@@ -50,6 +50,7 @@ class EncoderConfig:
     reach: Reach = dataclasses.field(default_factory=Reach)
     new_tokens: int = 0  # those that are sampled after a prompt
     system: str | None = None  # that of `--system`, for each prompt that has none
+    keeps_messages: bool = False  # a prompt's, for the rewards
 
     @property
     def limits(self) -> LengthLimits:
@@ -169,7 +170,9 @@ class RowEncoder:
             chat_row = row | {"system": self._config.system}
         text, question = self._chat.prepare_prompt(chat_row, turns, key)
         self._announce_date()
-        return PreparedRow(self._chat.encode_prompts, [text], packed_row=pack_row(question, row, row_format))
+        is_chat = not isinstance(row[key], str) or self._settings.prompt_style == "chat"
+        kept = turns if is_chat and self._config.keeps_messages else []
+        return PreparedRow(self._chat.encode_prompts, [text], packed_row=pack_row(question, row, row_format, kept))
 
     def _prepare_chat(self, row: Row, turns: list[Turn], *, last_only: bool = False) -> PreparedRow | None:
         chats = self._chat.prepare(row, turns, last_only=last_only)

@@ -1,6 +1,7 @@
 """Rows that hold a prompt for the model to answer, and columns for the rewards."""
 
 import json
+from collections.abc import Sequence
 from datetime import date, time
 
 from megatrain_cli.data.chat.turns import Turn
@@ -49,15 +50,23 @@ def _answered(found: str, field: str) -> BadRowError:
     return BadRowError(problem, field, f"Or set objective.name to {objectives_for('examples')}.")
 
 
-def pack_row(prompt: str, row: Row, row_format: RowFormat) -> bytes:
-    """The prompt and the other columns, as PackedRows holds them."""
+def pack_row(prompt: str, row: Row, row_format: RowFormat, turns: Sequence[Turn] = ()) -> bytes:
+    """The prompt, the other columns and any messages, as PackedRows holds them."""
     cells = []
     for name in sorted(other_columns(row, row_format)):  # a file's order of columns is no part of the fingerprint
         try:
             cells.append(f"{json.dumps(name)}: {json.dumps(row[name], default=_as_text)}")
         except (TypeError, ValueError) as error:
             raise BadRowError("this is neither text nor JSON. Remove the column.", shorten(name)) from error
-    return f"[{json.dumps(prompt)}, {{{', '.join(cells)}}}]".encode()
+    parts = [json.dumps(prompt), f"{{{', '.join(cells)}}}"]
+    if turns:
+        try:
+            parts.append(json.dumps([turn.message for turn in turns], default=_as_text))
+        except (TypeError, ValueError) as error:
+            raise BadRowError(
+                "these hold a value that is neither text nor JSON. Remove it.", prompt_key(row, row_format)
+            ) from error
+    return f"[{', '.join(parts)}]".encode()
 
 
 def _as_text(value: object) -> str:

@@ -13,6 +13,7 @@ from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.data.records import BadRowError, describe, is_filled, list_keys
 from megatrain_cli.errors import InputError
 from megatrain_cli.generation.stopping import StopTokens
+from megatrain_cli.objectives.rewards.context import ScoringContext
 from megatrain_cli.objectives.rewards.final_number import expected_number, final_number
 
 _NAME = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
@@ -28,12 +29,14 @@ REWARDS_KEY = "objective.rewards"
 
 @dataclass(frozen=True)
 class CompletionText:
-    """One completion, as text."""
+    """One completion, in each form that a reward reads."""
 
     text: str  # without special tokens, as a user's function gets it
     whole_turn: str  # with special tokens, after the tag with which the prompt has opened the reasoning, if any
     answer: str  # what follows the reasoning, without special tokens
     is_cut_off: bool
+    ids: Sequence[int] = ()  # with the stop id
+    prompt_ids: Sequence[int] = ()
 
 
 Groups = Sequence[Sequence[CompletionText]]  # each row's completions
@@ -54,6 +57,8 @@ def read_completion(prompt: NDArray[np.int32], tokens: Sequence[int], vocabulary
         whole_turn=opening[0] + with_special if opening else with_special,
         answer=answer,
         is_cut_off=is_cut_off,
+        ids=tokens,
+        prompt_ids=prompt.tolist(),
     )
 
 
@@ -75,7 +80,8 @@ COMPARISONS = {
     "final_number": Comparison(
         expected_number,
         final_number,
-        "has no final number that stands alone. An expression, a range or a list needs a reward function of your own.",
+        "has no final number that stands alone. An expression, a range or a list needs the reward math, or a "
+        "function of your own.",
     ),
 }
 
@@ -83,14 +89,14 @@ COMPARISONS = {
 class AnswerReward:
     """Pays for a finished completion that reads as one of the row's answers does."""
 
-    def __init__(self, name: str, column_names: list[str]) -> None:
+    def __init__(self, name: str, column_names: list[str], comparison: Comparison) -> None:
         if "answer" not in column_names:
             raise InputError(
                 f"The reward {name} needs an `answer` column. {describe_columns(column_names)}. "
                 "Name the one that holds the answers in data.columns, as in data.columns.answer=solution."
             )
         self.name = name
-        self._comparison = COMPARISONS[name]
+        self._comparison = comparison
 
     def accepted(self, row: PromptRow) -> set[Hashable]:
         """The readings of the row's answers."""
@@ -104,7 +110,7 @@ class AnswerReward:
                 f"Repair or remove the row, or change {REWARDS_KEY}."
             ) from None
 
-    def score(self, rows: Sequence[PromptRow], groups: Groups) -> Sequence[float]:
+    def score(self, rows: Sequence[PromptRow], groups: Groups, context: ScoringContext) -> Sequence[float]:
         return [
             not completion.is_cut_off and self._comparison.read_completion(completion.answer) in accepted
             for accepted, group in zip(map(self.accepted, rows), groups, strict=True)
@@ -124,7 +130,7 @@ class PatternReward:
     regex: re.Pattern[str]
     name: str = "pattern"
 
-    def score(self, rows: Sequence[PromptRow], groups: Groups) -> Sequence[float]:
+    def score(self, rows: Sequence[PromptRow], groups: Groups, context: ScoringContext) -> Sequence[float]:
         return [bool(self.regex.search(completion.whole_turn)) for group in groups for completion in group]
 
 

@@ -1,29 +1,37 @@
 """Rewards that are functions in the user's own files."""
 
 import ast
+import asyncio
+import atexit
 import importlib.util
 import inspect
 import math
+import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from decimal import Decimal
+from functools import cache, partial
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import xxhash
 
 from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.data.records import shorten
-from megatrain_cli.errors import InputError, RunError, one_line
-from megatrain_cli.objectives.rewards.builtin import REWARDS_KEY, Groups, describe_columns
+from megatrain_cli.errors import InputError, RunError, StepInterrupted, one_line
+from megatrain_cli.objectives.rewards.builtin import REWARDS_KEY, CompletionText, Groups, describe_columns
+from megatrain_cli.objectives.rewards.context import ScoringContext
 from megatrain_cli.quantities import counted
 
-_ALWAYS_GIVEN = ("prompts", "completions")
+_TEXTS = ("prompts", "completions")
+OF_TRL = ("completion_ids", "trainer_state", "log_metric", "log_extra")
+# What Python says to `completion[0]["content"]` and its like, where the completion is text.
+_TEXT_AS_MESSAGES = re.compile("string indices must be|string index out of range|'str' object has no attribute 'get'")
 
 
 def import_file(path: Path) -> ModuleType:
@@ -93,8 +101,33 @@ class _Failure(NamedTuple):
     error: BaseException | None = None
 
 
+Scored = list[tuple[PromptRow, CompletionText]]  # each completion, with its row
+Outcome = list[object] | _Failure
+
+
+def _with_rows(rows: Sequence[PromptRow], groups: Groups) -> Scored:
+    return [(row, completion) for row, group in zip(rows, groups, strict=True) for completion in group]
+
+
+def await_together(calls: Sequence[Awaitable[Outcome]]) -> list[Outcome]:
+    async def gather() -> list[Outcome]:
+        return await asyncio.gather(*calls)
+
+    return _event_loop().run_until_complete(gather()) if calls else []
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the whole run, since a function's clients and semaphores are bound to the loop that first ran them."""
+    loop = asyncio.new_event_loop()
+    atexit.register(loop.close)
+    return loop
+
+
 class FunctionReward:
-    """Calls a user's function once for a step's completions, and checks what it returns."""
+    """Calls a user's function once for a round's completions, as text, and checks what it returns."""
+
+    given: ClassVar[tuple[str, ...]] = _TEXTS  # the arguments that are no columns
 
     def __init__(self, module: ModuleType, name: str, column_names: list[str]) -> None:
         self.name = name
@@ -106,41 +139,113 @@ class FunctionReward:
             fix = f"Name one that it has: {defined}" if defined else f"Add `def {name}(completions, **columns)` to it"
             raise InputError(f"{REWARDS_KEY}: {module.__file__} has no function `{name}`. {fix}.")
         self._function = function
-        self._arguments = _arguments_for(function, f"{REWARDS_KEY}: `{name}` in {module.__file__}", column_names)
+        self._is_trl_style = self.given != _TEXTS
+        self._as_trl = f"If it was written for TRL, list it as {{function: {module.__file__}:{name}, style: trl}}"
+        self.is_async = _is_async(function)
+        self._arguments = self._choose_arguments(column_names)
 
-    def score(self, rows: Sequence[PromptRow], groups: Groups) -> Sequence[float]:
-        values = self._call(rows, groups)
-        if isinstance(values, _Failure):
-            raise self._blame(values, rows, groups) from values.error
-        scored = [(row, completion.text) for row, group in zip(rows, groups, strict=True) for completion in group]
-        return [self._number(_plain(value), row, text) for value, (row, text) in zip(values, scored, strict=True)]
+    def _choose_arguments(self, column_names: list[str]) -> list[str]:
+        """The keyword arguments to call it with."""
+        subject = f"{REWARDS_KEY}: `{self.name}` in {self._module.__file__}"
+        if self.is_async and not self._is_trl_style:
+            raise InputError(f"{subject} is async. {self._as_trl}. Or call it from a plain function, with asyncio.run.")
+        for name in _TEXTS:
+            if name in column_names:
+                raise InputError(
+                    f"{subject} is given the step's {name} as `{name}`, and the data has a column of that name too. "
+                    "Rename or remove that column."
+                )
+        try:
+            signature = inspect.signature(self._function)
+            takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+            taken = [name for name in (*self.given, *column_names) if takes_all or name in signature.parameters]
+            signature.bind(**dict.fromkeys(taken if self._is_trl_style else ["completions", *taken]))
+        except (TypeError, ValueError) as error:
+            takes = "It must take `completions` by keyword, and may take `prompts` and any column"
+            if self._is_trl_style:
+                takes = f"It may take {', '.join(self.given)} and any column, by keyword"
+            elif any(name in str(error) for name in OF_TRL):
+                takes = f"{self._as_trl}. {takes}"
+            raise InputError(
+                f"{subject} cannot be called: {error}. {takes}. {describe_columns(column_names)}. Rename any other "
+                "parameter, or give it a default."
+            ) from None
+        return taken
 
-    def _call(self, rows: Sequence[PromptRow], groups: Groups) -> list[object] | _Failure:
-        repeated = [row for row, group in zip(rows, groups, strict=True) for _ in group]
-        texts = {
-            "prompts": [row.prompt for row in repeated],
-            "completions": [completion.text for group in groups for completion in group],
-        }
-        arguments = {
-            name: texts[name] if name in texts else [deepcopy(row.columns.get(name)) for row in repeated]
+    def score(self, rows: Sequence[PromptRow], groups: Groups, context: ScoringContext) -> Sequence[float]:
+        return self.scores_of(self._call(rows, groups, context), rows, groups, context)
+
+    def scores_of(
+        self, outcome: Outcome, rows: Sequence[PromptRow], groups: Groups, context: ScoringContext
+    ) -> Sequence[float]:
+        if isinstance(outcome, _Failure):
+            raise self._blame(outcome, rows, groups, context) from outcome.error
+        scored = zip(outcome, _with_rows(rows, groups), strict=True)
+        return [self._number(_plain(value), row, completion.text) for value, (row, completion) in scored]
+
+    def _call(self, rows: Sequence[PromptRow], groups: Groups, context: ScoringContext) -> Outcome:
+        if self.is_async:
+            return await_together([self.call_async(rows, groups, context)])[0]
+        scored = _with_rows(rows, groups)
+        arguments = self._arguments_for(scored, context)
+        try:
+            return self._checked(self._function(**arguments), len(scored))
+        except BaseException as error:
+            return self._failure(error, scored)
+
+    async def call_async(self, rows: Sequence[PromptRow], groups: Groups, context: ScoringContext) -> Outcome:
+        scored = _with_rows(rows, groups)
+        arguments = self._arguments_for(scored, context)
+        try:
+            return self._checked(await self._function(**arguments), len(scored))
+        except BaseException as error:
+            return self._failure(error, scored)
+
+    def _arguments_for(self, scored: Scored, context: ScoringContext) -> dict[str, object]:
+        makers = self._makers(scored, context)
+        return {
+            name: makers[name]() if name in makers else [deepcopy(row.columns.get(name)) for row, _ in scored]
             for name in self._arguments
         }
-        try:
-            result = _plain(self._function(**arguments))
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            return _Failure(f"raised {_describe_error(error, self._module)}", "Repair the function or the row", error)
-        if isinstance(result, list | tuple) and len(result) == len(repeated):
+
+    def _makers(self, scored: Scored, context: ScoringContext) -> dict[str, Callable[[], object]]:
+        """What makes each of `given`."""
+        return {
+            "prompts": lambda: [row.prompt for row, _ in scored],
+            "completions": lambda: [completion.text for _, completion in scored],
+        }
+
+    def _as_list(self, result: object) -> object:
+        return result
+
+    def _checked(self, result: object, count: int) -> Outcome:
+        result = self._as_list(_plain(result))
+        if isinstance(result, list | tuple) and len(result) == count:
             return list(result)
         found = counted(len(result), "value") if isinstance(result, list | tuple) else _describe_value(result)
-        problem = f"returned {found} for {counted(len(repeated), 'completion')}"
+        problem = f"returned {found} for {counted(count, 'completion')}"
         return _Failure(problem, "Return a list with one number a completion")
 
-    def _blame(self, failure: _Failure, rows: Sequence[PromptRow], groups: Groups) -> RunError:
+    def _failure(self, error: BaseException, scored: Scored) -> _Failure:
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        fix = "Repair the function or the row"
+        takes_text_for_messages = _TEXT_AS_MESSAGES.search(one_line(error))
+        if not self._is_trl_style:
+            if takes_text_for_messages:
+                fix = f"It gets prompts and completions as text, and not as messages. {self._as_trl}. Or repair it"
+            elif isinstance(error, KeyError) and any(name in error.args for name in OF_TRL):
+                fix = f"{self._as_trl}. Or repair it"
+        elif takes_text_for_messages and any(row.messages is None for row, _ in scored):
+            fix = "As in TRL, a prompt that is text gives text. For messages, set data.prompt_style=chat. Or repair it"
+        return _Failure(f"raised {_describe_error(error, self._module)}", fix, error)
+
+    def _blame(self, failure: _Failure, rows: Sequence[PromptRow], groups: Groups, context: ScoringContext) -> RunError:
         """Calls the function again a row at a time, to find one that fails in the same way."""
         for row, group in zip(rows, groups, strict=True):
-            alone = failure if len(rows) == 1 else self._call([row], [group])
+            if context.stop_is_asked():
+                raise StepInterrupted
+            alone = failure if len(rows) == 1 else self._call([row], [group], context)
             if isinstance(alone, _Failure) and type(alone.error) is type(failure.error):
                 return RunError(f"{row.place}: the reward {self.name} {alone.problem}.\n{alone.fix}.")
         return RunError(
@@ -154,9 +259,11 @@ class FunctionReward:
                 return float(value)
         except (OverflowError, ValueError):
             value = math.inf
+        hint = f" {self._as_trl}, which lets None abstain." if value is None else ""
         raise RunError(
             f"{row.place}: the reward {self.name} returned {_describe_value(value)} for the completion "
             f"{shorten(completion)!r}.\nReturn a finite number for every completion, such as 0 where it cannot judge."
+            f"{hint}"
         )
 
 
@@ -171,24 +278,7 @@ def _describe_value(value: object) -> str:
     return f"the text {shorten(value)!r}" if isinstance(value, str) else f"a value of type {type(value).__name__}"
 
 
-def _arguments_for(function: Callable[..., object], subject: str, column_names: list[str]) -> list[str]:
-    """The keyword arguments to call it with. `subject` names it in an error."""
-    if inspect.iscoroutinefunction(function):
-        raise InputError(f"{subject} is async. Call it from a plain function, with asyncio.run.")
-    for name in _ALWAYS_GIVEN:
-        if name in column_names:
-            raise InputError(
-                f"{subject} is given the step's {name} as `{name}`, and the data has a column of that name too. "
-                "Rename or remove that column."
-            )
-    try:
-        signature = inspect.signature(function)
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        taken = [name for name in (*_ALWAYS_GIVEN, *column_names) if takes_all or name in signature.parameters]
-        signature.bind(**dict.fromkeys(["completions", *taken]))
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"{subject} cannot be called: {error}. It must take `completions` by keyword, and may take `prompts` and "
-            f"any column. {describe_columns(column_names)}. Rename any other parameter, or give it a default."
-        ) from None
-    return taken
+def _is_async(function: Callable[..., object]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)

@@ -71,12 +71,10 @@ class RowSeconds:
 
 def row_seconds(job: Job, rates: Rates, passes: int) -> RowSeconds:
     tokens = job.workload.tokens / passes
-    # The balancing loss and the reference policy each take forward passes of their own.
-    forwards = passes
+    # The balancing loss and GRPO's log-probabilities each take forward passes of their own.
+    forwards = passes * (1 + job.scoring_passes)
     if job.balancing:
         forwards += passes - 1
-    if job.reference_copy:
-        forwards += passes
     up = forwards * job.element_bytes * _values_in_use(job, tokens) / 1e9
     summed = passes * FP32_BYTES * _values_in_use(job, job.topology.size * tokens, trained=True) / 1e9
     link = up / _GATHER_GB_PER_S

@@ -75,7 +75,9 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
         step = _with_disk(job, placement, rates.disk, work, passes, step)
     if placement.frozen_in_files:
         step = _with_files(job, placement, rates.files_gb_per_s, work, passes, step)
-    return replace(step, sampling=sampling_seconds(job, placement, rates)) if job.sampling else step
+    if job.sampling is None:
+        return step
+    return replace(step, sampling=sampling_seconds(job, placement, rates) / job.workload.round_steps)
 
 
 def _with_host_tables(job: Job, placement: Placement, rates: Rates, passes: int, step: StepTime) -> StepTime:
@@ -117,8 +119,7 @@ def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, pass
     if job.balancing:  # its loss needs the whole step's routing first
         compute += (passes - 1) * len(layout.layers) * work.forward
     forward = passes * (len(layout.layers) * work.forward + work.forward_ends)
-    if job.reference_copy:
-        compute += forward
+    compute += job.scoring_passes * forward
     if rates.link is None:
         # The same cores copy each unit in, twice, copy its gradient out and update it.
         size = job.link_size_before[-1] + sum(map(job.link_size, layout.ends))
@@ -243,8 +244,8 @@ class _Pipeline:
                 backward = max(backward, paced + moments - first_forward - work.ends)
             total += count * backward
         total += self._passes * self._crossing(self._in_shards, 0)
-        if self._job.reference_copy:
-            total += self.forward_alone()
+        if self._job.scoring_passes:
+            total += self._job.scoring_passes * self.forward_alone()
         return total + self._crossing(0, self._value_bytes * self._embedding_again * self._trained)
 
     def forward_alone(self) -> float:
@@ -300,9 +301,7 @@ class _Pipeline:
         uploads = forward + backward + (0 if self._job.layout.tied else self._embedding_again)
         if self._in_groups and not self._job.adds_experts:
             uploads += backward
-        if self._job.reference_copy:
-            uploads += forward
-        up = passes * self._value_bytes * uploads + both_ways
+        up = passes * self._value_bytes * (uploads + self._job.scoring_passes * forward) + both_ways
         down = self._value_bytes * self._parameters * self._trained + both_ways
         return max(self._crossing(up, 0), self._crossing(0, down))
 
@@ -367,7 +366,7 @@ def _with_files(
     backward = sum(job.frozen_bytes(layout.layers[index]) for index in returning)
     if placement.experts_in_group and not job.adds_experts:
         backward *= 2
-    forwards = passes * (2 if job.reference_copy else 1) + (passes - 1 if job.balancing else 0)
+    forwards = passes * (1 + job.scoring_passes) + (passes - 1 if job.balancing else 0)
     ranks = job.topology.per_machine
     pace = ranks * _pace(gb_per_s)
     wait = forwards * max(0.0, pace * forward - len(calls) * work.forward)

@@ -213,26 +213,27 @@ TRL = KeyTables(
             cache_implementation reward_num_workers transformers_continuous_batching_config use_transformers_* use_vllm
             vllm_*
         """,
-        "Each batch has one update, so no ratio is clipped": "delta epsilon epsilon_high off_policy_mask_threshold",
         UNUSED: """
             bnb_4bit_* discopop_tau entropy_coef_* entropy_target f_alpha_divergence_coef max_tool_calling_iterations
+            epsilon epsilon_high mask_truncated_completions reward_weights scale_rewards
             ref_model_mixup_alpha ref_model_sync_steps sapo_* use_bnb_nested_quant vespo_*
         """,
     },
     unsupported={
         _PLAIN_LORA: "lora_task_type=causal_lm use_dora",
         _OTHER_LOSS: """
-            entropy_coef f_divergence_type=reverse_kl importance_sampling_level=token label_smoothing ld_alpha
-            loss_weights=1 mask_truncated_completions multi_objective_aggregation=sum_then_normalize reference_free
-            rpo_alpha scale_rewards=group|true top_entropy_quantile=1 use_adaptive_entropy use_weighting
+            delta entropy_coef f_divergence_type=reverse_kl importance_sampling_level=token label_smoothing ld_alpha
+            loss_weights=1 multi_objective_aggregation=sum_then_normalize off_policy_mask_threshold reference_free
+            rpo_alpha top_entropy_quantile=1 use_adaptive_entropy use_weighting
         """,
         "the reference is always the model as the run began": "sync_ref_model",
         _SAMPLING: """
             generation_kwargs min_p repetition_penalty=1 rollout_func top_k=0|-1 top_p=1 vllm_guided_decoding_regex
             vllm_structured_outputs_regex
         """,
-        "each batch is sampled afresh, and has one update": "async_prefetch num_iterations=1 replay_buffer_size",
-        "rewards are added up as they are, so scale them in their functions": "reward_weights=1",
+        "each completion is trained once; objective.updates samples for several steps at a time": """
+            async_prefetch num_iterations=1 replay_buffer_size
+        """,
         "a reward is a function here, not a model": "reward_model_name_or_path",
         "a long example loses its end": "truncation_mode=keep_start",
         "the rows are trained as they are, so make that change to the data": "system_prompt",

@@ -2,13 +2,24 @@
 
 from pathlib import Path
 
+from megatrain_cli.quantities import counted
+from megatrain_cli.recipe import values
 from megatrain_cli.recipe.foreign import data, keys, trainer, weights
 from megatrain_cli.recipe.foreign.config import NO_KEYS, Config, Entry, KeyTables
+from megatrain_cli.recipe.rewards import RewardEntry
+from megatrain_cli.recipe.syntax import describe
 
 _OF_GRPO = ("reward_funcs", "reward_model_name_or_path", "num_generations")
 _OF_SFT = ("packing", "assistant_only_loss", "completion_only_loss", "dataset_text_field")
 _OF_DPO = ("beta", "precompute_ref_log_probs", "label_smoothing", "max_prompt_length")
 _LOSSES = {"sft": ("nll", "chunked_nll"), "dpo": ("sigmoid",), "grpo": ("dapo",)}
+_UPDATES = "objective.updates"
+# Those of trl.rewards that a built-in reward stands in for.
+_REWARDS = {
+    "accuracy_reward": "math",
+    "reasoning_accuracy_reward": "math",
+    "think_format_reward": r"pattern:(?s)\A<think>(?!.*<think>).*?</think>",
+}
 _LORA_KEYS = (
     "lora_r",
     "lora_alpha",
@@ -192,8 +203,9 @@ def read_grpo(config: Config, rows: int, accumulated: int, replicas: int) -> Non
     config.copy("temperature", "objective.temperature")
     config.copy("chat_template_kwargs", "data.template_arguments")
     config.only("loss_type", _LOSSES["grpo"], "the loss is a mean over the batch's tokens, as with dapo")
-    for key, whole_step in (("generation_batch_size", completions), ("steps_per_generation", accumulated)):
-        config.only(key, [str(whole_step)], "each step samples its own batch")
+    config.copy("mask_truncated_completions", "objective.mask_cut_off")
+    _read_scaling(config)
+    _read_round(config, completions, accumulated)
     if completions % group_size:
         reason = (
             f"a step's {completions} completions are no whole number of groups. Is --gpus missing? Or set the batch"
@@ -214,13 +226,73 @@ def read_grpo(config: Config, rows: int, accumulated: int, replicas: int) -> Non
     _read_rewards(config)
 
 
+def _read_scaling(config: Config) -> None:
+    if (typed := config.text("scale_rewards")) is not None:
+        scale = {True: "group", False: "none", None: typed}[values.parse_flag(typed)]
+        if scale in ("group", "batch", "none"):
+            config.draft.set("objective.scale_rewards", scale, config.name("scale_rewards"))
+        else:
+            config.complain("scale_rewards", f"must be group, batch or none, not {describe(typed)}.")
+
+
+def _read_round(config: Config, completions: int, accumulated: int) -> None:
+    """TRL sizes a round in completions or in micro-batches. A step has `completions` and `accumulated` of them."""
+    updates = 1
+    for key, a_step in (("steps_per_generation", accumulated), ("generation_batch_size", completions)):
+        if (size := config.count(key)) is None:
+            continue
+        if size % a_step:
+            config.refuse(key, f"a round is whole steps, so this must be a multiple of {a_step}", instead=_UPDATES)
+        elif size > a_step:
+            updates = size // a_step
+            config.draft.set(_UPDATES, updates, config.name(key))
+    if updates > 1:
+        config.translation.note(
+            "A round's groups stay whole, and the loss is a mean over each step's own tokens. TRL shuffles the "
+            "completions among the steps."
+        )
+    for key, ours in (("epsilon", "objective.clip_ratio"), ("epsilon_high", "objective.clip_ratio_high")):
+        if config.draft.get(_UPDATES) not in (None, "1"):
+            config.copy(key, ours)
+        elif config.has(key):
+            config.drop(key, "Each round has one update, so no ratio is clipped")
+    for key in ("delta", "off_policy_mask_threshold"):
+        if config.has(key) and config.draft.get(_UPDATES) in (None, "1"):
+            config.drop(key, "Each round has one update, so no ratio is clipped")
+
+
 def _read_rewards(config: Config) -> None:
-    names = config.names("reward_funcs")
-    modules = [name.rpartition(".") for name in names]
-    if not names or any(not module or module.startswith("trl.") for module, _, _ in modules):
-        reason = "the rewards are exact_match, final_number, pattern:REGEX and your own functions"
+    names = [name.removeprefix("trl.rewards.") for name in config.names("reward_funcs")]
+    reward_weights = config.names("reward_weights") or ["1"] * len(names)
+    if config.draft.is_given("objective.rewards"):
+        return
+    own = [name for name in names if "." in name and not name.startswith("trl.")]
+    # `math` needs the column `solution` renamed, after which the user's functions would miss it.
+    built_in = {name: ours for name, ours in _REWARDS.items() if ours != "math" or not own}
+    if not names or any(name not in own and name not in built_in for name in names):
+        reason = (
+            "a reward is built in or lies in a file. To keep one of TRL's own, import it in a file, and list it as "
+            "{function: FILE:NAME, style: trl}"
+        )
         config.refuse("reward_funcs", reason, instead="objective.rewards")
         return
-    rewards = [f"{Path(*module.split('.'))}.py:{function}" for module, _, function in modules]
-    config.draft.set("objective.rewards", rewards, config.name("reward_funcs"))
-    config.translation.note("A reward gets `prompts` and `completions` as text here, and never as messages.")
+    if len(reward_weights) != len(names) or not all(map(values.looks_like_number, reward_weights)):
+        config.complain("reward_weights", f"must be {counted(len(names), 'number')}, one for each of reward_funcs.")
+        return
+    entries = []
+    for name, weight in zip(names, map(float, reward_weights), strict=True):
+        if name in own:
+            module, _, function = name.rpartition(".")
+            entries.append(RewardEntry(f"{Path(*module.split('.'))}.py:{function}", "trl", weight))
+            continue
+        entries.append(RewardEntry(built_in[name], weight=weight))
+        if built_in[name] == "math":
+            config.draft.set("data.columns", {"answer": "solution"}, f"{name} reads it")
+            config.translation.note(
+                f"Unlike {name}, math never abstains, takes a bare number, and gives a cut-off completion 0."
+            )
+        else:
+            config.translation.note(
+                f"Unlike {name}, the pattern also sees special tokens, and a prompt's last <think>."
+            )
+    config.draft.set("objective.rewards", [entry.written() for entry in entries], config.name("reward_funcs"))

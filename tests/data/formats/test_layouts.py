@@ -73,7 +73,7 @@ def test_tables_are_read_and_the_rewards_keep_the_answer(read):
     table = "Tides\nid;Question;Answer\n1;When?;At six.\n"
     assert listed(read(table, events)) == listed(read([CHAT]))
     assert "`Question` is read as `prompt`, and `Answer` as `completion`." in notices(events)
-    assert read(table, objective="grpo").prompt_row(0)[1:] == ("When?", {"answer": "At six.", "id": "1"})
+    assert read(table, objective="grpo").prompt_row(0)[1:3] == ("When?", {"answer": "At six.", "id": "1"})
     cells = ",".join('"' + json.dumps(value).replace('"', '""') + '"' for value in OPENAI.values())
     assert listed(read(f"{','.join(OPENAI)}\n{cells}\n", objective="dpo")) == listed(read([PAIR], objective="dpo"))
 

@@ -113,7 +113,7 @@ def test_rows_stay_with_their_prompts_through_workers_the_cache_and_holding_out(
     for part, again in [(first.train, cached.train), (first.held_out, cached.held_out)]:
         assert rows_of(part) == rows_of(again)
         assert again.summary.column_names == {"answer"}
-        for ids, (place, prompt, columns) in zip(ids_of(part), rows_of(part), strict=True):
+        for ids, (place, prompt, columns, _) in zip(ids_of(part), rows_of(part), strict=True):
             assert (place, prompt) == (f"rows.jsonl, line {columns['answer']}", f"{columns['answer']} é")
             assert ids == templated(model, chat(prompt))
 
