@@ -51,7 +51,7 @@ class _Worker:
         self._process: subprocess.Popen[str] | None = None
 
     def judge(self, question: _Question) -> bool:
-        for _ in range(2):  # anything else that ends it says nothing of the completion
+        for _ in range(2):  # any other end, such as one to free its caches, says nothing of the completion
             process = self._process = self._process or _start()
             assert process.stdin is not None and process.stdout is not None
             with suppress(BrokenPipeError):

@@ -11,7 +11,10 @@ import signal
 import sys
 from functools import lru_cache, partial
 
+import psutil
+
 _MOST_BYTES = 2**30
+_MOST_KEPT_BYTES = 2**28  # sympy caches huge numbers too, and they must not take a later completion's room
 
 
 def main(seconds: float) -> None:
@@ -36,6 +39,8 @@ def main(seconds: float) -> None:
         is_right = any(verify(read(answer), read(completion), timeout_seconds=None) for answer in answers)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(int(is_right), file=verdicts, flush=True)
+        if psutil.Process().memory_info().rss > _MOST_KEPT_BYTES:
+            return
 
 
 if __name__ == "__main__":
