@@ -1,6 +1,7 @@
 """`megatrain profile`: measures this machine, and plans a recipe on it or on another, as `train` would."""
 
 import json
+import math
 from contextlib import ExitStack
 from dataclasses import astuple, replace
 from itertools import cycle, islice
@@ -278,7 +279,10 @@ def _trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, path: Path,
     if outlook.plan.placement.frozen_in_files:
         report(Notice("No trace is written, since its random weights have no files to stream from.", warning=True))
         return
-    count = _WARM_UP_STEPS + _TRACED_STEPS
+    # Whole rounds, so that sampling has its true share of the trace.
+    round_steps = setup.workload.round_steps
+    warm_up, traced = (math.ceil(steps / round_steps) * round_steps for steps in (_WARM_UP_STEPS, _TRACED_STEPS))
+    count = warm_up + traced
     _check_this_machine(setup, outlook)
     setup = replace(setup, total_steps=max(setup.total_steps, count))
     seconds = []
@@ -296,13 +300,13 @@ def _trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, path: Path,
             except StepInterrupted as interruption:
                 raise interruption.failure or interruption from None
             seconds.append(trainer.meter.finish().seconds)
-            if step == _WARM_UP_STEPS:
+            if step == warm_up:
                 setup.device.timeline.start()
             report(Progress("Tracing", step, count, unit="steps"))
         trainer.optimizer.wait()
     path.write_text(json.dumps(setup.device.timeline.trace()))
-    mean = sum(seconds[_WARM_UP_STEPS:]) / _TRACED_STEPS
-    report(Notice(f"Wrote {_TRACED_STEPS} steps, of {mean:.3g} s on average, to {path}. Open it at ui.perfetto.dev."))
+    mean = sum(seconds[warm_up:]) / traced
+    report(Notice(f"Wrote {traced} steps, of {mean:.3g} s on average, to {path}. Open it at ui.perfetto.dev."))
 
 
 def _check_this_machine(setup: Setup, outlook: Outlook) -> None:

@@ -77,6 +77,13 @@ def test_the_rows_choose_the_objective_and_the_user_has_the_last_word():
     assert (recipe.train.batch_size, recipe.optimizer.warmup_ratio, recipe.data.chat_template) == (2, 0, None)
     text = init("models/llama-chat", "data/sums.jsonl", CPU, "objective.max_new_tokens=4", "-o", "-").stdout
     assert "name: grpo" in text and "rewards: [final_number]" in text and not Path("sums.yaml").exists()
+    Path("roots.jsonl").write_text(r'{"prompt": [{"role": "user", "content": "The root of 8?"}], "answer": "2\\sqrt2"}')
+    assert (
+        "rewards: [math]"
+        in init(
+            "models/llama-chat", "roots.jsonl", CPU, "objective.name=grpo", "objective.max_new_tokens=4", "-o", "-"
+        ).stdout
+    )
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ from tests.objectives.test_rewards import finished, rewards_of, rows_of
 
 CASES = [  # an answer, a right completion and a wrong one
     (r"2\sqrt{3}", r"So it is $\sqrt{12}$.", "2"),
+    (r"2\sqrt{3}", r"\frac{4\sqrt3}{2}.", r"2\sqrt{2}"),
+    (2, "Answer: 2", r"2\sqrt{3}"),
     (r"\frac{1}{2}", r"\boxed{0.5}", r"\boxed{\frac{1}{3}}"),
     ("(x+1)^2", r"\boxed{x^2 + 2x + 1}", r"\boxed{x^2 + 1}"),
     ("1, 2", r"\boxed{2, 1}", r"\boxed{2}"),

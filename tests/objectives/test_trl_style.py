@@ -1,14 +1,21 @@
 """Reward functions in TRL's style. scripts/validate/check_trl.py compares them with TRL itself."""
 
+import ast
 import json
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from transformers import PreTrainedConfig
 
 from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError, RunError
+from megatrain_cli.generation.stopping import StopTokens
+from megatrain_cli.objectives.rewards.builtin import read_completion
+from megatrain_cli.objectives.rewards.context import ScoringContext
 from megatrain_cli.objectives.rollouts import RolloutRunner
 from megatrain_cli.recipe.rewards import RewardEntry
 from tests.objectives.test_dpo import Job
@@ -75,6 +82,30 @@ def test_a_function_gets_what_trl_gives_it(chat_job):
     assert (line["eval_reward"], line["reward_metric/twice"]) == (rewards[0], 1.5)
     shown = json.loads((job.run / "completions.jsonl").read_text().splitlines()[0])
     assert (shown["rewards"], shown["extra"]) == (rewards, {"level": [1, 1]})
+
+
+def test_a_tokenizer_that_can_parse_a_response_splits_off_the_reasoning(tmp_path, write):  # noqa: F811
+    write_tiny_tokenizer(tmp_path)
+    fields = {
+        "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
+        "tool_calls": {"open": "<call>", "close": "</call>", "repeats": True, "content": "json"},
+        "content": {"close": "<|im_end|>", "content": "text"},
+    }
+    template = {"defaults": {"role": "assistant"}, "start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"response_template": template}))
+    vocabulary = StopTokens(SimpleNamespace(tokenizer_folder=tmp_path, with_code=False, config=PreTrainedConfig()), {})
+    encode = partial(vocabulary.tokenizer.encode, add_special_tokens=False)
+    prompt = np.array(encode("<|im_start|>assistant\n<think>"))
+    texts = ["3</think>4<|im_end|>", "3</think><call>{</call><|im_end|>"]
+    function = write("def judge(completions, log_extra): return log_extra('seen', completions) or [0, 0]")
+    context = ScoringContext()
+    rewards = rewards_of([RewardEntry(function, "trl")], [], vocabulary)
+    rewards.score(CHATS[:1], [[read_completion(prompt, encode(text), vocabulary) for text in texts]], context)
+    assert list(map(ast.literal_eval, context.columns["seen"])) == [
+        [{"role": "assistant", "reasoning_content": "3", "content": "4"}],
+        [{"role": "assistant", "content": "3</think><call>{</call>"}],
+    ]
 
 
 def test_the_hints_lead_a_function_that_wants_messages_to_them(chat_job):

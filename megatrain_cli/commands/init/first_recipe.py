@@ -113,6 +113,8 @@ class _Writer:
             draft.set("objective.name", objective, "the rows are prompts, with no answer to imitate")
             if have_numeric_answers(layout.rows):
                 draft.set("objective.rewards", ["final_number"], "the answers are numbers")
+            elif any(re.search(r"\\(d?frac|sqrt|boxed|pi)(?![a-z])", str(row.get("answer"))) for row in layout.rows):
+                draft.set("objective.rewards", ["math"], "the answers are LaTeX")
             elif "answer" in layout.rows[0]:
                 draft.set("objective.rewards", ["exact_match"], "the rows have an `answer`")
             elif not draft.is_given("objective.rewards"):

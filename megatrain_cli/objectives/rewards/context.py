@@ -1,5 +1,6 @@
 """What rewards may know of the run, and what they report beside their scores."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -20,4 +21,9 @@ class ScoringContext:
         self.metrics[str(name)].append(float(value))
 
     def log_extra(self, column: str, values: Iterable[object]) -> None:
-        self.columns[str(column)].extend(each if isinstance(each, str | int | None) else str(each) for each in values)
+        self.columns[str(column)].extend(map(_for_json, values))
+
+
+def _for_json(value: object) -> object:
+    is_plain = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else str(value)

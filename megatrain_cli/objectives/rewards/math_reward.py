@@ -44,6 +44,13 @@ def marked_up(answer: str) -> str | None:
     return rf"\boxed{{{answer}}}"
 
 
+def _as_judged(completion: str) -> str:
+    """A completion that is nothing but bare LaTeX is marked up as an answer is."""
+    text = completion.strip()
+    is_bare = re.search(r"[\\^]", text) and not re.search(r"[a-zA-Z]{2}|\n", _TEXT_COMMAND.sub("_", text))
+    return (marked_up(text.removesuffix(".")) or text) if is_bare else text
+
+
 class _Worker:
     """A process that starts when it is first asked, and again after it has ended."""
 
@@ -95,7 +102,7 @@ class MathReward(AnswerReward):
     def score(self, rows: Sequence[PromptRow], groups: Groups, context: ScoringContext) -> Sequence[float]:
         answers = (tuple(sorted(map(str, self.accepted(row)))) for row in rows)
         questions = [
-            None if completion.is_cut_off else (accepted, completion.answer.strip())
+            None if completion.is_cut_off else (accepted, _as_judged(completion.answer))
             for accepted, group in zip(answers, groups, strict=True)
             for completion in group
         ]
