@@ -4,11 +4,10 @@ import math
 import re
 from dataclasses import replace
 from functools import cache
-from itertools import groupby
 
 import numpy as np
 
-from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, VALUE_BYTES, Array, Bytes, Tensor
+from megatrain_cli.checkpoint.tensors import FLOAT_BYTES, VALUE_BYTES, Array, Bytes, Tensor, rows_at
 from megatrain_cli.models.hf_patches import Renamer
 from megatrain_cli.models.streamed import StreamedModel
 
@@ -65,13 +64,7 @@ def _mean_row(array: Array) -> Bytes:
     height = array.shape[0]
     width = math.prod(array.shape[1:])
     ids = np.linspace(0, height - 1, min(height, _SAMPLE)).round().astype(int).tolist()
-    row_bytes = array.byte_count // height
-    sample = []
-    for _, in_block in groupby(ids, lambda id_: id_ * row_bytes // array.block_bytes):
-        near = np.array(list(in_block))
-        rows = array.read_floats(int(near[0]) * width, (int(near[-1]) + 1) * width).reshape(-1, width)
-        sample.append(rows[near - near[0]])
-    mean = np.concatenate(sample, dtype=np.float64).mean(axis=0).astype(np.float32).view(np.uint8)
+    mean = rows_at(array.read_floats, width, ids, array.block_bytes).mean(axis=0).astype(np.float32).view(np.uint8)
     exact = Array("F32", (width,), len(mean), array.origin, lambda start, stop: mean[start:stop])
     row = Tensor("", array.dtype, exact).rounded()
     return row.read(0, row.byte_count)

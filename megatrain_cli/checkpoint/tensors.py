@@ -1,6 +1,6 @@
 """Tensors that are read a piece at a time, wherever they lie. No torch here: `convert` should not wait for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +19,7 @@ VALUE_BYTES = FLOAT_BYTES | {name: np.dtype(code).itemsize for name, code in INT
 DTYPE_OF_SETTING = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
 TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 PIECE_SIZE = 2**21  # elements
+_SHORTEST_READ_BYTES = 2**16  # a shorter one takes about as long
 
 Bytes = NDArray[np.uint8]
 
@@ -153,6 +154,21 @@ def dtype_for(stored: str, wanted: str | None, is_buffer: bool) -> str:
     if wanted is None or stored in INTEGER_TYPES or (is_buffer and stored == "F32"):
         return stored
     return wanted
+
+
+def rows_at(
+    read_floats: Callable[[int, int], NDArray[np.float32]], width: int, ids: Sequence[int], block_bytes: int
+) -> NDArray[np.float64]:
+    """Some rows of a table. Those that lie within about one of its array's blocks are read together."""
+    wanted = np.array(ids, np.int64)
+    blocks = wanted * width * FLOAT_BYTES["BF16"] // max(block_bytes, _SHORTEST_READ_BYTES)
+    rows = np.empty((len(wanted), width))
+    for block in np.unique(blocks):
+        near = wanted[blocks == block]
+        first = int(near.min())
+        span = read_floats(first * width, (int(near.max()) + 1) * width).reshape(-1, width)
+        rows[blocks == block] = span[near - first]
+    return rows
 
 
 def spans(size: int, step: int | None = None) -> Iterator[tuple[int, int]]:

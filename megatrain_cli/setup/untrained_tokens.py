@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.source_weights import SourceWeights
+from megatrain_cli.checkpoint.tensors import rows_at
 from megatrain_cli.core.layout import TensorLayout
 from megatrain_cli.data.examples import blocks
 from megatrain_cli.data.tokenizer.load import load_tokenizer, special_tokens_used
@@ -199,9 +200,9 @@ def _spaced(ids: Sequence[int]) -> list[int]:
 
 def read_rows(weights: SourceWeights, tensor: TensorLayout, ids: Sequence[int]) -> Rows:
     """Reads rows from the files, since the state may hold them rounded. A bias has rows of one value."""
-    values = weights.values(tensor)
-    width = math.prod(tensor.shape[1:])
-    return np.array([values(id_ * width, (id_ + 1) * width) for id_ in ids], np.float64).reshape(len(ids), width)
+    blocks = weights.weight_map.copies[tensor.names[0]][0]
+    block_bytes = max(weights.used[block.stored.name].array.block_bytes for block in blocks)
+    return rows_at(weights.values(tensor), math.prod(tensor.shape[1:]), ids, block_bytes)
 
 
 def write_new_rows(model_state: ModelState, weights: SourceWeights, new_rows: dict[str, NewRows]) -> None:

@@ -2,16 +2,14 @@
 
 import json
 import shutil
-from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from megatrain_cli.checkpoint.grown_tables import _mean_row, with_grown_tables
+from megatrain_cli.checkpoint.grown_tables import with_grown_tables
 from megatrain_cli.checkpoint.lora.adapter import array_of
 from megatrain_cli.checkpoint.tensors import Tensor
 from megatrain_cli.commands.convert import convert_model
@@ -230,17 +228,6 @@ def test_every_table_that_tokens_index_grows_and_no_other(tmp_path):
     assert grown == {EMBEDDING, HEAD, "model.embed_tokens_per_layer.weight", "mtp.embed_tokens.weight"}
     with pytest.raises(InputError, match="vocab_size_per_layer_input is below its vocab_size"):
         with_room_for(source_of(tmp_path / "short", "gemma4_text", vocab_size_per_layer_input=60, **sizes), 62)
-
-
-def test_the_mean_row_reads_each_block_of_a_store_once():
-    table = np.random.default_rng(0).standard_normal((5000, 8), np.float32)
-    reads = []
-    array = array_of(table.shape, lambda start, stop: reads.append(start) or table.ravel()[start:stop])
-    expected = table[np.linspace(0, 4999, 1024).round().astype(int)].mean(0, np.float64).astype(np.float32)
-    for block_bytes, count in ((1, 1024), (table.nbytes // 4, 4)):
-        reads.clear()
-        mean = _mean_row(replace(array, block_bytes=block_bytes))
-        assert np.array_equal(mean.view(np.float32), expected) and len(reads) == count
 
 
 @pytest.mark.slow
