@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -73,10 +73,9 @@ class Unit:
         return tuple(tensor for tensor in self.tensors if tensor.is_matrix and not tensor.trained)
 
 
-def lay_out(name: str, shapes: Iterable[tuple[tuple[str, ...], tuple[int, ...]]], frozen: Container[str] = ()) -> Unit:
-    """Places (names, shape) pairs one after another, each in its region."""
-    unplaced = [TensorLayout(names, shape, 0, all(alias not in frozen for alias in names)) for names, shape in shapes]
-    return arrange(name, unplaced)
+def lay_out(name: str, shapes: Iterable[tuple[tuple[str, ...], tuple[int, ...]]]) -> Unit:
+    """Makes a unit of trained tensors, from (names, shape) pairs."""
+    return arrange(name, [TensorLayout(names, shape, 0, True) for names, shape in shapes])
 
 
 def arrange(name: str, unplaced: Sequence[TensorLayout]) -> Unit:

@@ -11,7 +11,6 @@ from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.load import fill_from_checkpoint
 from megatrain_cli.checkpoint.native import open_checkpoint, write_arrays, write_manifest
 from megatrain_cli.checkpoint.source_weights import match_weights
-from megatrain_cli.core.layout import lay_out
 from megatrain_cli.core.state_format import FORMATS, span_in_groups
 from megatrain_cli.core.weight_map import BlockMapping, WeightMap, Window, whole
 from megatrain_cli.errors import InputError, RunError
@@ -20,6 +19,7 @@ from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.hardware.memory.host import HostMemory
 from megatrain_cli.state.frozen import FrozenBytes
 from megatrain_cli.state.unit_state import DeviceState, HostState, WeightsOnly
+from tests.support.units import lay_out
 
 FULL = FORMATS["full"]
 COMPACT = FORMATS["compact"]

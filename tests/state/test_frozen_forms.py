@@ -26,7 +26,6 @@ from megatrain_cli.commands.generate import Generation, GenerationOptions
 from megatrain_cli.commands.profile import profile_recipe
 from megatrain_cli.core import frozen as forms_module
 from megatrain_cli.core.frozen import FrozenForms, plane_bytes
-from megatrain_cli.core.layout import lay_out
 from megatrain_cli.core.quantization import Packing, Quantization
 from megatrain_cli.core.shards import Shards, rest_of, runs_of, shard_of
 from megatrain_cli.core.state_format import DEFAULT_FORMAT
@@ -69,6 +68,7 @@ from tests.support.tiny import (
     train,
     write_recipe,
 )
+from tests.support.units import lay_out
 
 ROWS = random_rows(8, vocabulary=90)
 LORA = {"lora.rank": 4, "output.export": False, "resources.micro_batch_tokens": 24, "train.precision": "bf16"}

@@ -37,9 +37,9 @@ _FAMILIES = {
 }
 
 
-def read_sources(config: Config, path_key: str = "path", name_key: str = "name") -> list[Entry]:
+def read_sources(config: Config) -> list[Entry]:
     """The entries for the arguments of `datasets.load_dataset`: one, or one for each of `data_files`."""
-    path = config.text(path_key)
+    path = config.text("path")
     typed_files = config.peek("data_files")
     if isinstance(typed_files, dict):
         files = config.section("data_files").names(config.text("split") or "train")
@@ -49,12 +49,12 @@ def read_sources(config: Config, path_key: str = "path", name_key: str = "name")
         split = config.text("split")
     folder = config.text("data_dir")
     if path is None:
-        config.refuse(path_key, "a data set needs one", instead="data.path")
+        config.refuse("path", "a data set needs one", instead="data.path")
         return []
     if any("://" in place for place in (path, *files)):
-        config.refuse(path_key, "data is read from the disk or the hub, so download it", instead="data.path")
+        config.refuse("path", "data is read from the disk or the hub, so download it", instead="data.path")
         return []
-    entry: Entry = {"name": config.text(name_key), "revision": config.text("revision")} | _slice(config, split)
+    entry: Entry = {"name": config.text("name"), "revision": config.text("revision")} | _slice(config, split)
     if not files and folder is None:
         return [{"path": path} | entry]
     is_local = path in _BUILDERS or config.has("ds_type") or Path(path).exists() or path.startswith((".", "/"))
