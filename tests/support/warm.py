@@ -1,14 +1,16 @@
 """Starts Python processes by forking a server that has already imported torch and transformers.
 
 That saves five seconds a process. The process is a true child of its caller, so signals, exit statuses and pipes work
-as usual. The product itself is imported afresh each time. Use plain `subprocess` where the test is about imports,
-memory or /proc/PID/cmdline.
+as usual. The product itself is imported afresh each time. The process joins its threads and runs its `atexit` functions,
+but does not free its modules, which would take over a second more. Use plain `subprocess` where the test is about
+that, or about imports, memory or /proc/PID/cmdline.
 """
 
 import atexit
 import ctypes
 import gc
 import importlib
+import inspect
 import json
 import os
 import re
@@ -42,6 +44,7 @@ _LONGEST_REQUEST = 2**20
 
 _lock = threading.Lock()
 _connection = None
+_exit_status = None  # of a forked process whose program has ended in an orderly way
 
 
 def _start_settings(environment):
@@ -151,13 +154,16 @@ def _connect():
 
 
 def _preload_and_serve(descriptor):
+    atexit.register(_leave)  # the first, so that it runs last
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)
     importlib.import_module("numba").njit(lambda: 0)()  # the first compilation sets numba up
+    # Each of these fills a cache on its first call.
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+    inspect.stack()
     gc.freeze()
     gc.enable()
-    atexit.register(gc.unfreeze)  # as in `importing_quickly`
     _serve(socket.socket(fileno=descriptor))
 
 
@@ -184,6 +190,7 @@ def _serve(connection):
 
 
 def _become(streams, arguments, cwd, environment, new_session):
+    global _exit_status
     if new_session:
         os.setsid()
     for number, descriptor in enumerate(streams):
@@ -194,7 +201,19 @@ def _become(streams, arguments, cwd, environment, new_session):
     os.environ.update(environment)
     flag, program, *rest = arguments
     sys.argv = [flag, *rest]
-    if flag == "-m":
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
-    else:
-        exec(compile(program, "<string>", "exec"), {"__name__": "__main__"})
+    try:
+        if flag == "-m":
+            runpy.run_module(program, run_name="__main__", alter_sys=True)
+        else:
+            exec(compile(program, "<string>", "exec"), {"__name__": "__main__"})
+    except SystemExit as leaving:
+        _exit_status = leaving.code or 0
+        raise
+    _exit_status = 0
+
+
+def _leave():
+    if isinstance(_exit_status, int):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(_exit_status)
