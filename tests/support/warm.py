@@ -1,9 +1,9 @@
 """Starts Python processes by forking a server that has already imported torch and transformers.
 
 That saves five seconds a process. The process is a true child of its caller, so signals, exit statuses and pipes work
-as usual. The product itself is imported afresh each time. The process joins its threads and runs its `atexit` functions,
-but does not free its modules, which would take over a second more. Use plain `subprocess` where the test is about
-that, or about imports, memory or /proc/PID/cmdline.
+as usual. The product itself is imported afresh each time. The process joins its threads and runs its `atexit`
+functions, but does not free its modules, which would take over a second more. Use plain `subprocess` where the test is
+about that, or about imports, memory or /proc/PID/cmdline.
 """
 
 import atexit
