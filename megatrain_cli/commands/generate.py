@@ -10,6 +10,7 @@ from pathlib import Path
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.commands.opened_model import OpenedModel
 from megatrain_cli.core.expert_groups import group_choices
+from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.data.chat.template import ChatTemplate
 from megatrain_cli.data.chat.template_probe import find_stop_ids
 from megatrain_cli.data.encoders.rows import EncoderConfig
@@ -26,6 +27,7 @@ from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.config_settings import reach_of
 from megatrain_cli.models.source.auxiliary_files import has_chat_template, read_auxiliary_files
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.plan.cards import card_like
 from megatrain_cli.plan.generation.batches import group_tokens_of
 from megatrain_cli.plan.generation.paged import PagedBatch
 from megatrain_cli.plan.generation.placement import GenerationPlan, describe_generation, plan_generation
@@ -36,6 +38,8 @@ from megatrain_cli.selfcheck.check import Request
 from megatrain_cli.selfcheck.decoding import choose_decoding
 from megatrain_cli.setup.kernel_check import check_within
 from megatrain_cli.setup.planning import budgets_of
+
+_WEIGHTS_SHARE = 0.85  # of a GPU, at the most. CUDA and a short cache take the rest
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,12 @@ class Completion:
     finish: str  # stop, or length
 
 
+def _is_too_large(layout: ModelLayout, element_bytes: int, settings: GenerationSettings, device: Device) -> bool:
+    """Whether some of the model's weights may have to stream to a GPU, which costs more than a wait for each token."""
+    budgets = budgets_of(settings.resources, device, lambda _: None, Ranks())
+    return not budgets.device_is_ram and element_bytes * layout.device_size > _WEIGHTS_SHARE * budgets.device_bytes
+
+
 class LoadedModel(ABC):
     """A model that is loaded to generate. `cleanup` stops the threads and unpins the memory."""
 
@@ -80,7 +90,9 @@ class LoadedModel(ABC):
             request = Request(
                 longest, False, self._model.attention == "eager", dtype, shards_experts=bool(group_choices(layout))
             )
-            decode_config = choose_decoding(self._source.config, replace(request, transforms=transforms))
+            embeds_on_host = _is_too_large(layout, dtype.itemsize, settings, device) and not layout.tied
+            request = replace(request, transforms=transforms, embeds_on_host=embeds_on_host)
+            decode_config = choose_decoding(self._source.config, request)
             streamed_model = DecodingModel(self._source.config, decode_config, device, transforms)
         except UnsupportedError as error:
             raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error
@@ -89,6 +101,7 @@ class LoadedModel(ABC):
         self.stop_tokens = self._find_stop_tokens()
         group_tokens = group_tokens_of(settings.resources.micro_batch_tokens, device.is_gpu)
         job = Decoder(streamed_model.layout, dtype.itemsize, decode_config, options.max_new_tokens, group_tokens)
+        job = replace(job, rates=card_like(device.name).rates(dtype.itemsize))
         budgets = budgets_of(settings.resources, device, report, Ranks())
         quantized = self._source.quantization is not None
         use = Use(dtype=dtype, decoding=True, expert_groups=decode_config.shards_experts, quantized=quantized)

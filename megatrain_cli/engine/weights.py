@@ -85,9 +85,11 @@ class Weights:
             self._slots |= {unit: ring[index % len(ring)] for index, unit in enumerate(sharing)}
 
     @contextmanager
-    def holding(self, units: Iterable[Unit]) -> Iterator[None]:
-        """Gives each of these a slot of its own for a while, so that it crosses the link once."""
-        dedicated = {unit: self.slot_maker(self.streamed[unit]) for unit in units}
+    def holding(self, whole: Iterable[Unit], less_experts: Iterable[Unit] = ()) -> Iterator[None]:
+        """Gives each part of these units a slot of its own for a while, so that it crosses the link once."""
+        parts = [part for unit in whole for part in parts_of(self.model_state[unit])]
+        parts += [next(iter(parts_of(self.model_state[layer]))) for layer in less_experts]
+        dedicated = {part: self.slot_maker(self.streamed[part]) for part in parts if part in self.streamed}
         self._share_out(dedicated)
         yield
         for slot in dedicated.values():

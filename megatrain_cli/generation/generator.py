@@ -51,7 +51,9 @@ class DecodingModel(StreamedModel):
         self, config: PreTrainedConfig, way: DecodeConfig, device: Device, transforms: tuple[Transform, ...] = ()
     ) -> None:
         attention: Literal["megatrain", "sdpa", "eager"] = way.attention if way.pages is None else "megatrain"
-        execution = ExecutionConfig(attention, way.reference, transforms=transforms, only_generates=True)
+        execution = ExecutionConfig(
+            attention, way.reference, transforms=transforms, only_generates=True, embeds_on_host=way.embeds_on_host
+        )
         super().__init__(config, device.torch, execution)
         self.model.eval()
         self.chunk_of = self._llama4.span_of
@@ -196,6 +198,7 @@ def open_generator(
     ram = memory.zeros(max(decode_batch.host_bytes for decode_batch in plan.decode_batches), torch.uint8, pin_from=0)
     tensors = allocate_buffers(plan.buffers, device, memory)
     weights = Weights(plan.decoder.layout, model_state, None, slots, tensors, compiler)
+    cleanup.enter_context(weights.holding((), plan.held_less_experts))
     generator = Generator(plan.decoder, model, weights, ram, report, compiler)
     cleanup.callback(generator.release)
     return generator

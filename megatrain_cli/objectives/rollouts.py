@@ -1,6 +1,7 @@
 """Rollouts: completions that are sampled from the weights in training."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from megatrain_cli.core.placement import Placement
@@ -13,8 +14,7 @@ from megatrain_cli.generation.scheduler import Prompts
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.objectives.batcher import Indices
 from megatrain_cli.objectives.rewards.scoring import Rewards
-from megatrain_cli.plan.generation.batches import plan_decode_batches
-from megatrain_cli.plan.generation.placement import units_within
+from megatrain_cli.plan.generation.sampling import plan_round
 from megatrain_cli.plan.job import DecodeConfig
 
 
@@ -32,6 +32,7 @@ class RolloutRunner:
     sampling: Sampling
     generator: Generator
     placement: Placement
+    lending_memory: Callable[[], AbstractContextManager[None]]  # that of buffers which are idle between steps
     seed: int
     temperature: float
     stop_is_asked: Callable[[], bool]
@@ -48,12 +49,7 @@ class RolloutRunner:
         """The memory is the training pass's, and the weights will change, so no cache or graph is kept afterwards."""
         decoder = replace(self.generator.job, group_size=per_prompt)
         weights = self.generator.weights
-        room = self.placement.sampling_bytes
-        streamed = [unit for unit in dict.fromkeys((*decoder.layout.ends, *weights.layers)) if unit in weights.streamed]
-        lengths = list(map(len, prompts))
-        on_host = self.placement.sampling_host_bytes
-        batches = plan_decode_batches(decoder, lengths, room, on_host, decoder.weight_bytes(streamed))
-        held = units_within(decoder, streamed, room - max(batch.device_bytes for batch in batches))
+        plan = plan_round(decoder, list(map(len, prompts)), self.placement)
         total = len(prompts) * decoder.max_new_tokens
 
         def progress(_so_far: dict[int, list[int]], left: int) -> None:
@@ -62,9 +58,9 @@ class RolloutRunner:
             self.report(Progress("Sampling", total - left, total, unit="tokens"))
 
         stop_ids = self.sampling.stop_tokens.stop_ids
-        with weights.holding(held), weights.slot_maker.waits.untimed():
+        with self.lending_memory(), weights.holding(*plan.holding), weights.slot_maker.waits.untimed():
             try:
-                return list(self.generator.completions(prompts, batches, sampler, stop_ids, progress))
+                return list(self.generator.completions(prompts, plan.batches, sampler, stop_ids, progress))
             finally:
                 self.generator.release()
 

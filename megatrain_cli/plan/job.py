@@ -12,8 +12,10 @@ from megatrain_cli.core.frozen import UNKNOWN_FORMS, FrozenForms
 from megatrain_cli.core.layer_kind import LayerKind, Rule
 from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 from megatrain_cli.core.topology import Topology
+from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.measured import Excess
 
 _RULE_KERNELS = {
@@ -83,6 +85,7 @@ class DecodeConfig:
     reference: bool = False
     shards_experts: bool = False  # a layer's experts may travel in groups. Not looked into where they are small
     pages: tuple[tuple[CachedKeys, ...], ...] | None = None  # for each layer. None where only the plain loop is exact
+    embeds_on_host: bool = False  # only the embedding's rows in use travel. Not looked into where all weights fit
 
     def costs(self) -> list[str]:
         if self.pages is not None:
@@ -108,6 +111,12 @@ class Decoder:
     group_tokens: int  # in one call of a layer, unless a single prompt has more
     frozen: FrozenForms = UNKNOWN_FORMS
     group_size: int = 1  # the prompts come in runs of so many that are the same
+    rates: Rates | None = None  # of the card, as far as its name tells
+
+    @property
+    def assumed_rates(self) -> Rates:
+        """What choices are made by. They are never measured: rounding depends on the batches, and must not vary."""
+        return self.rates or default_gpu.RATES[self.element_bytes]
 
     @property
     def state_format(self) -> StateFormat:

@@ -9,13 +9,14 @@ from itertools import accumulate
 
 from megatrain_cli.core.buffers import SAVED_SLOTS
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.plan.buffer_list import IN_TRANSIT, KEPT, WORKING, host_buffers, kept_buffers
+from megatrain_cli.plan.buffer_list import IN_TRANSIT, KEPT, SAMPLING, WORKING, host_buffers, kept_buffers
 from megatrain_cli.plan.cost.memory import (
     BYTES_MAPPED,
     bytes_in_files,
     device_memory,
     disk_memory,
     host_memory,
+    idle_while_sampling,
     totals_of,
 )
 from megatrain_cli.plan.job import Budgets, Job, Plan
@@ -33,6 +34,8 @@ _FREE_RAM_BYTES = 4 * GIB
 _STRIDES = 5
 # A number between two samples saves less RAM than this for each of the model's parameters, and one saved input.
 _NEAR_MISS_BYTES = 2
+# What CUDA takes varies a little from one start to the next, and that should seldom change sampling's batches.
+_SAMPLING_ROOM_STEP = GIB // 8
 
 
 def plan_of(job: Job, budgets: Budgets, placement: Placement, device: dict[str, int] | None = None) -> Plan:
@@ -60,6 +63,15 @@ def _spare_device_bytes(plan: Plan, budgets: Budgets) -> int:
     if budgets.unified:
         free = min(free, budgets.host_bytes - plan.host_bytes)
     return free - _margin_bytes(plan.device_memory, budgets)
+
+
+def room_to_sample(plan: Plan, budgets: Budgets) -> int:
+    """All the device memory that sampling could have beside this plan's state."""
+    memory = plan.device_memory
+    if not budgets.on_gpu:
+        return memory[WORKING]
+    room = idle_while_sampling(memory) + memory[SAMPLING] + max(0, _spare_device_bytes(plan, budgets))
+    return room // _SAMPLING_ROOM_STEP * _SAMPLING_ROOM_STEP
 
 
 def with_outputs_kept(job: Job, budgets: Budgets, plans: list[Plan]) -> Iterator[Plan]:
@@ -103,7 +115,7 @@ def _with_layers_kept(job: Job, budgets: Budgets, plan: Plan) -> Iterator[Plan]:
     layout = job.layout
     placement = plan.placement
     counts = range(1, len(layout.backward_layers) + 1)
-    spare = _spare_device_bytes(plan, budgets) + plan.device_memory[KEPT]
+    spare = _spare_device_bytes(plan, budgets) + plan.device_memory[KEPT] + plan.device_memory[SAMPLING]
     leaving = len(layout.layers) - max(placement.inputs_on_host(layout).stop, SAVED_SLOTS)
     freed = min(max(0, leaving) * job.input_bytes(placement.pass_tokens), spare_ram(job, plan, budgets))
     if budgets.unified:  # saved inputs that go to the host make no room

@@ -13,10 +13,10 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan import placing
-from megatrain_cli.plan.buffer_list import WORKING
+from megatrain_cli.plan.buffer_list import SAMPLING, WORKING
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.cost.working_memory import backward_bytes, head_bytes
-from megatrain_cli.plan.generation.placement import sampling_rooms, with_cache_on_host
+from megatrain_cli.plan.generation.sampling import most_sampling_bytes, sampling_rooms, with_cache_on_host
 from megatrain_cli.plan.job import Budgets, Job, Plan
 
 # Larger micro-batches are no faster, but for experts, each of which sees only a share of the tokens.
@@ -228,11 +228,13 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughl
         if (plan := _best_plan(job, budgets, rates, room, roughly)).fits:
             if rates is None:
                 return plan
-            # The activations' memory is idle meanwhile.
-            roomier = replace(plan.placement, sampling_bytes=max(room, plan.device_memory[WORKING]))
+            idle = min(placing.room_to_sample(plan, budgets), most_sampling_bytes(job))
+            roomier = replace(plan.placement, sampling_bytes=max(room, idle))
             spare_ram = placing.spare_ram(job, plan, budgets)
             with_cache = placing.plan_of(job, budgets, with_cache_on_host(job, roomier, spare_ram))
             fitting.append(with_cache if with_cache.fits else placing.plan_of(job, budgets, roomier))
+            if not plan.device_memory[SAMPLING]:  # this room costs the passes nothing, so less would not help them
+                break
     if not fitting or rates is None:
         return plan
     return min(fitting, key=lambda plan: step_time(job, plan.placement, rates).seconds)

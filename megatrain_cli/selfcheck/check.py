@@ -50,6 +50,7 @@ class Request:
     shards_vocabulary: bool = False
     transforms: tuple[Transform, ...] = ()
     shards_experts: bool = False  # some block of experts is large enough to look into groups
+    embeds_on_host: bool = False  # it generates, and the embedding would take the room of layers
 
 
 def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> ExecutionConfig:

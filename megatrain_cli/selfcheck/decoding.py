@@ -73,6 +73,9 @@ def _find_decoding(config: PreTrainedConfig, request: Request, reference: Refere
     if request.shards_experts:
         with suppress(Exception):  # a mismatch, or the model's code, run in a way that it does not allow
             decode_config, _ = check(replace(decode_config, shards_experts=True))
+    if request.embeds_on_host:
+        with suppress(Exception):  # likewise
+            decode_config, _ = check(replace(decode_config, embeds_on_host=True))
     if decode_config.cached and not request.reference and _may_be_paged(model.layout):
         with suppress(Exception):  # likewise
             check(_with_pages(reference.config, decode_config, reference.transforms))

@@ -213,6 +213,7 @@ def _build_rollout_runner(
         sampling=setup.sampling,
         generator=Generator(decoder, model, engine.weights, host_cache, report, compiler),
         placement=planned.plan.placement,
+        lending_memory=engine.allocation.lending_to_sampling,
         seed=setup.recipe.train.seed,
         temperature=setup.recipe.objective.temperature,
         stop_is_asked=stop_is_asked,

@@ -181,7 +181,7 @@ def test_the_self_check_covers_generation(monkeypatch):
     config = families.config_of("qwen3_moe")
     request = Request(40, False, False, torch.float32, shards_experts=True)
     assert choose_decoding(config, request).shards_experts
-    monkeypatch.setattr(ExpertGroups, "add_outputs", lambda *_, **__: None)
+    monkeypatch.setattr(ExpertGroups, "_add_outputs_of_those_in_use", lambda *_, **__: None)
     assert not choose_decoding(config, request).shards_experts
 
 

@@ -122,16 +122,17 @@ def test_generating_one_token_has_room_for_every_experts_padding():
 
 
 @pytest.mark.slow
-def test_generation_takes_groups_only_where_it_must():
+def test_generation_takes_groups_where_it_must_or_few_experts_are_in_use():
     layout = real_layout("deepseek-v3")
     whole = Decoder(layout, 2, DecodeConfig("sdpa", True, True), 64, 16384)
     grouped = replace(whole, decode_config=DecodeConfig("sdpa", True, True, shards_experts=True))
     with pytest.raises(DoesNotFitError):
         plan_generation(whole, [100] * 8, budgets(24, 2000))
     plan = plan_generation(grouped, [100] * 8, budgets(24, 2000))
-    assert "experts in groups of 4" in describe_generation(plan, on_gpu=True)
+    assert "experts in use in groups of" in describe_generation(plan, on_gpu=True)
     assert sum(buffer.byte_count for buffer in plan.buffers) < 8 * GIB
-    assert not plan_generation(grouped, [100] * 8, budgets(140, 2000)).experts_in_group
+    assert plan_generation(grouped, [100] * 8, budgets(140, 2000)).experts_in_group
+    assert not plan_generation(grouped, [100] * 8, budgets(1400, 2000)).experts_in_group
 
 
 @pytest.mark.parametrize("fitting", [1, 3, 7])

@@ -112,10 +112,15 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
     memory[WORKING] = working_bytes(job, placement, budgets.on_gpu)
     memory[SAMPLING] = placement.sampling_bytes
     if budgets.on_gpu:
-        memory[SAMPLING] = max(0, placement.sampling_bytes - memory[WORKING])  # the two take turns
+        memory[SAMPLING] = max(0, placement.sampling_bytes - idle_while_sampling(memory))
         memory[RUNTIME] = budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH + _gpu_page_table_bytes(job, placement)
         memory[_RESERVE] = budgets.device_reserve
     return memory
+
+
+def idle_while_sampling(memory: dict[str, int]) -> int:
+    """What a GPU's passes have of this memory, and sampling has in turn."""
+    return sum(memory[purpose] for purpose in (WORKING, *buffer_list.IDLE_BETWEEN_STEPS))
 
 
 def _gpu_page_table_bytes(job: Job, placement: Placement) -> int:

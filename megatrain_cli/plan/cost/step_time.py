@@ -14,7 +14,7 @@ from megatrain_cli.plan.cost.compute import Work, work_of
 from megatrain_cli.plan.cost.expert_groups import link_delays
 from megatrain_cli.plan.cost.host_tables import row_seconds
 from megatrain_cli.plan.cost.memory import bytes_in_files, totals_of
-from megatrain_cli.plan.generation.placement import sampling_seconds
+from megatrain_cli.plan.generation.sampling import sampling_seconds
 from megatrain_cli.plan.job import Job
 
 # A step that idles for more of its time than this is limited by what it waits for.

@@ -5,7 +5,6 @@ from statistics import fmean
 
 from megatrain_cli.core.buffers import LAYER_SLOTS
 from megatrain_cli.core.rates import Rates
-from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.generation.padded import PaddedBatch, padded_batch_of, padded_seconds, plan_padded_batches
 from megatrain_cli.plan.generation.paged import PagedBatch, paged_batch_of, paged_batches, paged_seconds
 from megatrain_cli.plan.job import Decoder
@@ -36,12 +35,10 @@ def plan_decode_batches(
         return max(batch.device_bytes for batch in batches)
 
     def seconds(batches: Sequence[DecodeBatch]) -> float:
-        """By fixed rates, since rounding depends on the batches, and a resumed run must have the same."""
         streamed = max(0, weight_bytes + used(batches) - device_bytes)
         if streamed:  # weights are held a layer at a time, and slots take the room of some
             streamed += (LAYER_SLOTS + 1) * job.element_bytes * job.layout.layer_size
-        rates = default_gpu.RATES[job.element_bytes]
-        return sum(seconds_to_generate(job, batch, prompt, streamed, rates) for batch in batches)
+        return sum(seconds_to_generate(job, batch, prompt, streamed, job.assumed_rates) for batch in batches)
 
     ways: list[list[DecodeBatch]] = []
     for batch in paged_batches(job, lengths):
@@ -50,7 +47,9 @@ def plan_decode_batches(
             return min((way for way in ways if used(way) <= device_bytes), key=seconds)
     # Only the plain loop can keep a cache in RAM, which may let many more sequences share each upload.
     if host_bytes or used(ways[-1]) > device_bytes:
-        ways.append(list(plan_padded_batches(job, lengths, device_bytes, host_bytes)))
+        padded = plan_padded_batches(job, lengths, device_bytes, host_bytes)
+        if any(batch.host_bytes for batch in padded) or used(ways[-1]) > device_bytes:
+            ways.append(list(padded))
     fitting = [way for way in ways if used(way) <= device_bytes]
     return min(fitting, key=seconds) if fitting else min(ways, key=used)
 

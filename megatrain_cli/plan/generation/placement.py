@@ -1,37 +1,31 @@
-"""Where a model's weights live while it generates, alone or within a training step."""
+"""Where a model's weights live while it generates, with no training beside it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from statistics import fmean
 
-from megatrain_cli.core.buffers import LAYER_SLOTS, Buffer
-from megatrain_cli.core.expert_groups import group_choices, group_experts, unlike_parts
+from megatrain_cli.core.buffers import Buffer
+from megatrain_cli.core.expert_groups import group_choices, group_experts
 from megatrain_cli.core.layout import Unit
-from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.shards import Shards
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.plan.buffer_list import decode_buffers, weight_slots
-from megatrain_cli.plan.cost.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, bytes_in_files, library_bytes
-from megatrain_cli.plan.generation.batches import (
-    DecodeBatch,
-    least_device_bytes,
-    plan_decode_batches,
-    seconds_to_generate,
-)
+from megatrain_cli.plan.cost.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, library_bytes
+from megatrain_cli.plan.generation.batches import DecodeBatch, plan_decode_batches
+from megatrain_cli.plan.generation.holding import Holding, Traffic, bytes_less_experts, hold_layers
 from megatrain_cli.plan.generation.paged import PagedBatch
-from megatrain_cli.plan.job import Budgets, Decoder, Job
+from megatrain_cli.plan.job import Budgets, Decoder
 from megatrain_cli.quantities import MIB, counted, format_bytes
 
 USE_SHORTER = "Or use shorter prompts, or a lower --max-new-tokens."
 _USED_SHARE = 0.97
 _LOADING_BYTES = 512 * MIB
 _SMALLEST_GROUP = 256
-_ROOMS_TRIED = 6
 _ANYTHING = 2**62
-# Other steps pad their prompts otherwise, and a few sequences left over would cost a whole further batch.
-_HEADROOM = 1.25
+_LAYER_SLOTS = 2  # one uploading and one computing: nothing comes back
+_DISK_GB_PER_S = 3  # assumed, of a disk that weights are read from for each token
 
 
 @dataclass(frozen=True)
@@ -45,12 +39,14 @@ class GenerationPlan:
     runtime_bytes: int  # on the GPU, outside torch's allocator
     experts_in_group: int = 0  # if the layers' experts come in groups, as `groups_of` says
     in_files: Sequence[Unit] = ()  # whose frozen matrices stay in the source's files. The rest of them is in RAM
+    held_less_experts: Sequence[Unit] = ()  # streamed layers of which only the groups of experts come again
 
     def groups_of(self, unit: Unit) -> Shards | None:
-        """A resident layer has them only if it must be decoded, which then takes room for just one group."""
-        job = self.decoder
-        is_whole = unit in self.resident and not job.frozen.decoded_size(unit, job.element_bytes)
-        return None if is_whole else group_experts(job.layout, unit, self.experts_in_group)
+        return None if self._is_whole(unit) else group_experts(self.decoder.layout, unit, self.experts_in_group)
+
+    def _is_whole(self, unit: Unit) -> bool:
+        """A resident layer has groups only if it must be decoded, which then takes room for just one."""
+        return unit in self.resident and not self.decoder.frozen.decoded_size(unit, self.decoder.element_bytes)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -58,10 +54,40 @@ class GenerationPlan:
         job = self.decoder
         return *_slots(job, self.resident, self.experts_in_group), *_decode_buffers(job, self.experts_in_group)
 
+    @property
+    def device_bytes(self) -> int:
+        """The most that the process takes of a GPU."""
+        job = self.decoder
+        weights = job.weight_bytes(self.resident) + bytes_less_experts(
+            job, self.held_less_experts, self.experts_in_group
+        )
+        buffers = sum(buffer.byte_count for buffer in self.buffers) + job.frozen.eager_decode_bytes
+        return self.runtime_bytes + weights + buffers + max(batch.device_bytes for batch in self.decode_batches)
+
+    @property
+    def traffic(self) -> Traffic:
+        job = self.decoder
+        staying = {*self.resident, *self.held_less_experts}
+        streamed = [unit for unit in job.layout.device_units if unit not in staying]
+        blocks = job.layout.expert_blocks if self.experts_in_group else ()
+        in_groups = {layer: layer not in self.resident for layer in blocks if not self._is_whole(layer)}
+        return Traffic(job, self.experts_in_group, streamed, in_groups)
+
+    def seconds(self, prompt: float, rates: Rates) -> float:
+        """An estimate, for prompts of this mean length, if every sequence runs to its end."""
+        job = self.decoder
+        traffic = self.traffic
+        seconds = sum(traffic.seconds(batch, prompt, rates) for batch in self.decode_batches)
+        off_device = [unit for unit in job.layout.device_units if unit not in self.resident]
+        if stored := [unit for unit in off_device if unit in self.on_disk or unit in self.in_files]:
+            share = job.weight_bytes(stored) / job.weight_bytes(off_device)
+            seconds += share * sum(map(traffic.bytes_in_all, self.decode_batches)) / (_DISK_GB_PER_S * 1e9)
+        return seconds
+
 
 def _slots(job: Decoder, resident: Sequence[Unit], experts_in_group: int) -> tuple[Buffer, ...]:
     layout = job.layout
-    layers = min(LAYER_SLOTS, sum(layer not in resident for layer in layout.layers))
+    layers = min(_LAYER_SLOTS, sum(layer not in resident for layer in layout.layers))
     ends = tuple(end for end in layout.ends if end not in resident)
     return weight_slots(layout, job.element_bytes, layers, ends, 0, job.state_format, experts_in_group)
 
@@ -70,17 +96,18 @@ def _decode_buffers(job: Decoder, experts_in_group: int) -> tuple[Buffer, ...]:
     return decode_buffers(job.layout, job.element_bytes, job.frozen, 0, experts_in_group)
 
 
-def units_within(job: Decoder, candidates: Sequence[Unit], room: int) -> list[Unit]:
-    """Chooses what to hold: the ends, and then layers evenly spaced, so that the link is busy while these compute."""
-    chosen = []
-    for unit in reversed(job.layout.ends):
-        if unit in candidates and job.weight_bytes([unit]) <= room:
-            chosen.append(unit)
-            room -= job.weight_bytes([unit])
-    layers = [unit for unit in candidates if unit not in job.layout.ends]
-    largest = max((job.weight_bytes([unit]) for unit in layers), default=1)
-    count = len(layers) if job.weight_bytes(layers) <= room else max(0, room) // largest
-    return chosen + [layers[number * len(layers) // count] for number in range(count)]
+def _holding_within(job: Decoder, room: int, experts_in_group: int) -> Holding:
+    """Fills the room with weights, and slots for the others. The ends come first, since they then need no slot."""
+    layout = job.layout
+    if job.weight_bytes(layout.device_units) <= room:
+        return Holding(layout.device_units)
+
+    def left_beside(ends: Sequence[Unit]) -> int:
+        return room - job.weight_bytes(ends) - sum(slot.byte_count for slot in _slots(job, ends, experts_in_group))
+
+    ends = layout.ends if left_beside(layout.ends) >= 0 else ()
+    whole, less_experts = hold_layers(job, list(layout.calls_of), left_beside(ends), experts_in_group)
+    return Holding([*ends, *whole], less_experts)
 
 
 def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> GenerationPlan:
@@ -133,16 +160,20 @@ def _plan_all_units(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
 
 
 def _plan_device_units(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> GenerationPlan:
-    """Layers travel whole if they can, and otherwise with their experts in the largest groups that fit."""
+    """Layers travel whole, or with their experts in groups if only those fit, or if few enough are in use."""
     *larger, smallest = [0, *group_choices(job.layout)] if job.decode_config.shards_experts else [0]
-    for experts_in_group in larger:
-        with suppress(DoesNotFitError):
-            return _plan_with_groups(job, lengths, budgets, experts_in_group)
-    return _plan_with_groups(job, lengths, budgets, smallest)
+    plans = []
+    for experts_in_group in (*larger, smallest):
+        try:
+            plans.append(_plan_with_groups(job, lengths, budgets, experts_in_group))
+        except DoesNotFitError:
+            if experts_in_group == smallest and not plans:
+                raise
+    return min(plans, key=lambda plan: plan.seconds(fmean(lengths), job.assumed_rates))
 
 
 def _plan_with_groups(job: Decoder, lengths: Sequence[int], budgets: Budgets, experts_in_group: int) -> GenerationPlan:
-    """The cache comes first on the device, and the weights take what is left. On the CPU, the device is all of RAM."""
+    """The cache gets what pays for the weights that it displaces. On the CPU, the device is all of RAM."""
     layout = job.layout
     bytes_of = job.weight_bytes
     weights = bytes_of(layout.device_units)
@@ -177,15 +208,14 @@ def _plan_with_groups(job: Decoder, lengths: Sequence[int], budgets: Budgets, ex
             if used <= room or decoder.group_tokens <= _SMALLEST_GROUP:
                 break
             decoder = replace(decoder, group_tokens=decoder.group_tokens // 2)
-        resident = list(layout.device_units)
-        if weights > device - used:
-            resident = units_within(job, resident, device - used - slots)
+        resident, less_experts = _holding_within(job, device - used, experts_in_group)
         streamed = [unit for unit in layout.device_units if unit not in resident]
         on_disk = []
         while disk and streamed and bytes_of(streamed) + cached > host:
             on_disk.append(streamed.pop())
         if used <= room and bytes_of(streamed) + cached <= host and bytes_of(on_disk) <= disk:
-            return GenerationPlan(decoder, decode_batches, resident, on_disk, runtime, experts_in_group)
+            plan = GenerationPlan(decoder, decode_batches, list(resident), on_disk, runtime, experts_in_group)
+            return replace(plan, held_less_experts=less_experts)
     raise DoesNotFitError(_shortage(budgets, weights, device - slots - used, host + device - used))
 
 
@@ -207,7 +237,7 @@ def describe_generation(plan: GenerationPlan, on_gpu: bool) -> str:
     if plan.decoder.decode_config.pages is not None and not isinstance(plan.decode_batches[0], PagedBatch):
         cache += ", by the plain decoding loop, since the paged cache would need more memory"
     if plan.experts_in_group:
-        weights += f", with the experts in groups of {plan.experts_in_group}"
+        weights += f", with the experts in use in groups of {plan.experts_in_group}"
     return f"Weights: {weights}. Up to {counted(most, 'sequence')} at a time{cache}."
 
 
@@ -228,59 +258,3 @@ def _shortage(budgets: Budgets, weights: int, spare: int, room_for_weights: int)
         f"{format_bytes(room_for_weights)}, less what their buffers take. Raise resources.host_memory, on a "
         f"machine that has it, or give a resources.disk_dir with room for the rest, which is slow. {USE_SHORTER}"
     )
-
-
-def sampling_rooms(job: Job, device_bytes: int) -> list[int]:
-    """Device memory to leave for sampling: from all that it could use, down to what one sequence takes."""
-    assert job.sampling is not None
-    longest = job.workload.longest_example - job.sampling.max_new_tokens
-    least = least_device_bytes(job.sampling, longest)
-    decode_batches = _decode_batches(job.sampling, job.workload.prompts, _ANYTHING, 0)
-    largest = max(decode_batch.device_bytes for decode_batch in decode_batches)
-    wanted = int(_HEADROOM * largest) + job.sampling.weight_bytes(job.layout.device_units)
-    most = max(least, min(wanted + least, device_bytes))
-    return list(dict.fromkeys(least + (most - least) * step // _ROOMS_TRIED for step in range(_ROOMS_TRIED, -1, -1)))
-
-
-def with_cache_on_host(job: Job, placement: Placement, spare_ram: int) -> Placement:
-    decode_batches = decode_batches_of(job, replace(placement, sampling_host_bytes=spare_ram))
-    if isinstance(decode_batches[0], PagedBatch):
-        return replace(placement, sampling_host_bytes=0)
-    largest = max(decode_batch.host_bytes + decode_batch.device_bytes for decode_batch in decode_batches)
-    wanted = int(_HEADROOM * largest) - placement.sampling_bytes
-    return replace(placement, sampling_host_bytes=max(0, min(spare_ram, wanted)))
-
-
-def sampling_seconds(job: Job, placement: Placement, rates: Rates) -> float:
-    assert job.sampling is not None
-    decode_batches = decode_batches_of(job, placement)
-    prompt = max(1.0, job.workload.example_length - job.sampling.max_new_tokens)
-    held = placement.sampling_bytes - max(decode_batch.device_bytes for decode_batch in decode_batches)
-    layout = job.layout
-    # Groups of experts are never held, and they come again for each call of their layer.
-    rests = [next(iter(unlike_parts(layout, layer, placement.experts_in_group))) for layer in layout.expert_blocks]
-    in_groups = sum(map(job.link_size, layout.expert_blocks)) - sum(map(job.link_size, rests))
-    if placement.resident_adapters:
-        in_groups -= sum(layer.trained_size for layer in layout.expert_blocks) - sum(
-            rest.trained_size for rest in rests
-        )
-    others = job.streamed_size(placement) - in_groups
-    once = max(0, job.element_bytes * others - max(0, held))
-    seconds = 0.0
-    for decode_batch in decode_batches:
-        streamed = once + decode_batch.calls * job.element_bytes * in_groups
-        seconds += seconds_to_generate(job.sampling, decode_batch, prompt, streamed, rates)
-    if placement.frozen_in_files and rates.files_gb_per_s is not None:
-        share_not_held = (once / job.element_bytes + in_groups) / job.streamed_size(placement)
-        a_token = job.topology.per_machine * share_not_held * bytes_in_files(job, placement)
-        waves = sum(decode_batch.waves for decode_batch in decode_batches)
-        seconds += waves * job.sampling.max_new_tokens * a_token / (rates.files_gb_per_s * 1e9)
-    return seconds
-
-
-def decode_batches_of(job: Job, placement: Placement) -> list[DecodeBatch]:
-    rooms = placement.sampling_bytes, placement.sampling_host_bytes
-    return _decode_batches(job.sampling, job.workload.prompts, *rooms, job.element_bytes * job.streamed_size(placement))
-
-
-_decode_batches = lru_cache(64)(plan_decode_batches)

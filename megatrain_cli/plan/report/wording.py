@@ -2,7 +2,7 @@
 
 from megatrain_cli.plan.cost.memory import bytes_in_files
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT
-from megatrain_cli.plan.generation.placement import decode_batches_of
+from megatrain_cli.plan.generation.sampling import decode_batches_of, plan_round
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.plan.report.forecast import Pace, Shortage
 from megatrain_cli.quantities import counted, format_bytes
@@ -74,12 +74,12 @@ def describe_shortage(shortage: Shortage) -> str:
 
 
 def warn_of_decode_batches(job: Job, plan: Plan) -> str | None:
-    decode_batches = decode_batches_of(job, plan.placement) if job.sampling else []
-    waves = sum(decode_batch.waves for decode_batch in decode_batches)
-    if waves <= 2 or len(job.workload.prompts) / waves > 256:
+    if job.sampling is None:
         return None
-    spare = plan.placement.sampling_bytes - max(decode_batch.device_bytes for decode_batch in decode_batches)
-    if spare >= job.element_bytes * job.streamed_size(plan.placement):  # the waves are so many in order to hold them
+    round_plan = plan_round(job.sampling, job.workload.prompts, plan.placement)
+    waves = sum(batch.waves for batch in round_plan.batches)
+    streams = round_plan.traffic.bytes_a_token(round_plan.batches[0]) > 0  # or the waves are so many to hold them all
+    if waves <= 2 or len(job.workload.prompts) / waves > 256 or not streams:
         return None
     return (
         f"There is so little memory for sampling that a step takes {waves:,} waves, each of which "
