@@ -1,23 +1,29 @@
-"""Times generation, DPO beside SFT on the same rows, and a whole GRPO step, on a shape with random weights.
+"""Times generation, DPO beside SFT, GRPO and distillation on shapes with random weights, beside their plans.
 
+    python -m scripts.benchmarks.alignment qwen2.5-7b generate answer
     python -m scripts.benchmarks.alignment qwen2.5-7b generate dpo grpo resources.device_memory=24GiB
+    python -m scripts.benchmarks.alignment qwen3-1.7b distill --teacher qwen3-32b resources.device_memory=24GiB
 
-Prompts have 128 tokens. Generation and GRPO make 256 more for each of 512 sequences, and no token stops them.
+Prompts have 128 tokens. `generate` and `grpo` make 256 more for each of 512 sequences, and `answer` for one. No token
+stops them. `dpo` and `distill` have 32 rows of 2,048 tokens a step. Each part prints a line of JSON.
 """
 
 import argparse
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from scripts.benchmarks.shapes import ROW_TOKENS, SHAPES, Shape, shape_of
-from scripts.benchmarks.train import GIB, WARM_UP_STEPS, watch, write_recipe
+from scripts.benchmarks.train import GIB, WARM_UP_STEPS, Watched, config_of, watch, write_recipe
 
 PROMPT = 128
 GROUP = 8
@@ -29,30 +35,63 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
     return path
 
 
-def train(folder: Path, name: str, overrides: list[str]) -> tuple[list[dict[str, Any]], list[float], float]:
-    """The metrics, the seconds of the steps after those that warm up, and the GPU's peak in GiB."""
+def train(folder: Path, name: str, overrides: list[str]) -> tuple[list[dict[str, Any]], Watched]:
+    """Trains into the folder of this name. Returns the metrics too."""
     metrics = folder / name / "metrics.jsonl"
     watched = watch(
         [*MEGATRAIN, "train", str(folder / "recipe.yaml"), f"output.dir={metrics.parent}", *overrides], metrics
     )
     if watched.exit_status:
         sys.exit(watched.exit_status)
-    return list(map(json.loads, metrics.read_text().splitlines())), watched.step_seconds(), watched.gpu_peak / GIB
+    return list(map(json.loads, metrics.read_text().splitlines())), watched
 
 
-def generate(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, Any]:
-    ids = np.random.default_rng(0).integers(shape.vocab_size, size=(options.sequences, PROMPT)).tolist()
-    prompts = write_rows(folder / "prompts.jsonl", [{"input_ids": row} for row in ids])
-    command = [*MEGATRAIN, "generate", str(folder), "model.init=random", *options.overrides, "--prompts", str(prompts)]
+def beside_the_plan(folder: Path, name: str, options: argparse.Namespace, settings: list[str]) -> dict[str, Any]:
+    """Times the steps after the first, which compiles."""
+    steps = f"train.max_steps={1 + options.steps}"
+    lines, watched = train(folder, name, [f"objective.name={name}", steps, *settings, *options.overrides])
+    plan = json.loads((folder / name / "summary.json").read_text())["plan"]
+    seconds = watched.step_seconds(warm_up=1)
+    return {
+        "step_seconds": statistics.fmean(seconds),
+        "planned_step_seconds": plan["step_seconds"],
+        "tokens_a_second": sum(line["tokens"] for line in lines[1:]) / sum(seconds),
+        "gpu_peak_gib": watched.gpu_peak / GIB,
+        "planned_gpu_gib": plan["device_bytes"] / GIB,
+        "ram_peak_gib": watched.ram_peak / GIB,
+        "planned_ram_gib": plan["host_bytes"] / GIB,
+        "seconds_to_first_line": watched.line_times[0],
+        "last_step": lines[-1],
+        "plan": plan,
+    }
+
+
+def write_prompts(folder: Path, shape: Shape, count: int) -> Path:
+    ids = np.random.default_rng(0).integers(shape.vocab_size, size=(count, PROMPT)).tolist()
+    return write_rows(folder / "prompts.jsonl", [{"input_ids": row} for row in ids])
+
+
+def generate(folder: Path, shape: Shape, options: argparse.Namespace, sequences: int | None = None) -> dict[str, Any]:
+    command = [sys.executable, "-m", "scripts.benchmarks.generate_with_plan", str(folder / "plan.json")]
+    command += ["generate", str(folder), "model.init=random", *options.overrides]
+    command += ["--prompts", str(write_prompts(folder, shape, sequences or options.sequences))]
+    command += ["--max-new-tokens", str(options.new_tokens), "--temperature", "1"]
     with (folder / "generated").open("w") as log:
-        arguments = ["--max-new-tokens", str(options.new_tokens), "--temperature", "1"]
-        watched = watch([*command, *arguments], folder / "no metrics", log)
+        watched = watch(command, folder / "no metrics", log)
     lines = (folder / "generated").read_text().splitlines()
     print(*(line for line in lines if not line.startswith("{")), sep="\n", file=sys.stderr)
-    if watched.exit_status or not (timed := re.search(r"tokens in ([\d.]+) s", lines[-1])):
+    if watched.exit_status or not (timed := re.search(r"s: ([\d,.]+) a second", lines[-1])):
         raise subprocess.CalledProcessError(watched.exit_status, command)
     tokens = sum(len(json.loads(line)["token_ids"]) for line in lines if line.startswith("{"))
-    return {"tokens": tokens, "tokens_a_second": tokens / float(timed[1]), "gpu_peak_gib": watched.gpu_peak / GIB}
+    plan = json.loads((folder / "plan.json").read_text())
+    return {
+        "tokens": tokens,
+        "tokens_a_second": float(timed[1].replace(",", "")),
+        "planned_tokens_a_second": tokens / plan["seconds"],
+        "gpu_peak_gib": watched.gpu_peak / GIB,
+        "planned_gpu_gib": plan["device_bytes"] / GIB,
+        "plan": plan,
+    }
 
 
 def dpo(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, Any]:
@@ -64,38 +103,49 @@ def dpo(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, An
     rates = {}
     for name, examples in (("sft", rows), ("dpo", pairs)):
         data = f"data.path={write_rows(folder / f'{name}.jsonl', examples)}"
-        lines, seconds, _ = train(folder, name, [data, f"objective.name={name}", *options.overrides])
+        lines, watched = train(folder, name, [data, f"objective.name={name}", *options.overrides])
+        seconds = watched.step_seconds()
         rates[f"{name}_tokens_a_second"] = sum(line["tokens"] for line in lines[WARM_UP_STEPS:]) / sum(seconds)
     return rates | {"ratio": rates["dpo_tokens_a_second"] / rates["sft_tokens_a_second"]}
 
 
 def grpo(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, Any]:
-    ids = np.random.default_rng(0).integers(shape.vocab_size, size=(options.sequences // GROUP, PROMPT)).tolist()
+    prompts = max(1, options.sequences // GROUP)
     settings = [
-        f"data.path={write_rows(folder / 'prompts.jsonl', [{'input_ids': row} for row in ids])}",
-        *("objective.name=grpo", "objective.rewards=pattern:^1", f"objective.max_new_tokens={options.new_tokens}"),
-        *(
-            f"objective.beta={options.beta}",
-            f"train.batch_size={len(ids)}",
-            "train.batch_tokens=null",
-            "train.max_steps=2",
-        ),
+        f"data.path={write_prompts(folder, shape, prompts)}",
+        "objective.rewards=pattern:^1",
+        f"objective.max_new_tokens={options.new_tokens}",
+        f"objective.beta={options.beta}",
+        f"train.batch_size={prompts}",
+        "train.batch_tokens=null",
     ]
-    lines, _, peak = train(folder, "grpo", [*settings, *options.overrides])
-    plan = json.loads((folder / "grpo" / "summary.json").read_text())["plan"]
-    return {name: value for name, value in lines[-1].items() if name.endswith("seconds")} | {
-        "gpu_peak_gib": peak,
-        "plan": plan,
-    }
+    return beside_the_plan(folder, "grpo", options, settings)
+
+
+def distill(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, Any]:
+    teacher = folder / "teacher"
+    teacher.mkdir()
+    config = config_of(shape_of(options.teacher or options.shape, options.layers), ROW_TOKENS)
+    (teacher / "config.json").write_text(json.dumps({"dtype": "bfloat16"} | config))
+    settings = [f"objective.teacher={teacher}", "objective.teacher_init=random"]
+    return beside_the_plan(folder, "distill", options, settings)
 
 
 def main() -> None:
-    parts = {"generate": generate, "dpo": dpo, "grpo": grpo}
+    parts: dict[str, Callable[[Path, Shape, argparse.Namespace], dict[str, Any]]] = {
+        "generate": generate,
+        "answer": partial(generate, sequences=1),
+        "dpo": dpo,
+        "grpo": grpo,
+        "distill": distill,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("words", nargs="+", metavar="PART|KEY=VALUE", help=f"{', '.join(parts)}; keys under resources")
-    parser.add_argument("--layers", type=int, help="cut the model to this depth")
-    parser.add_argument("--tokens", type=int, default=65536, help="in a step of DPO or SFT")
+    parser.add_argument("--layers", type=int, help="cut the model, and any teacher, to this depth")
+    parser.add_argument("--teacher", choices=SHAPES, help="by default, of the student's shape")
+    parser.add_argument("--steps", type=int, default=1, help="of GRPO or distillation that are timed, after the first")
+    parser.add_argument("--tokens", type=int, default=65536, help="in a step of DPO, SFT or distillation")
     parser.add_argument("--sequences", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument("--beta", type=float, default=0.0, help="of GRPO's KL term")
@@ -103,6 +153,8 @@ def main() -> None:
     options.overrides = [word for word in options.words if word not in parts]
     if not all(override.startswith("resources.") for override in options.overrides):
         parser.error(f"give {', '.join(parts)}, and only keys under resources")
+    if min(options.steps, options.sequences, options.new_tokens, options.tokens // ROW_TOKENS) < 1:
+        parser.error(f"--steps, --sequences and --new-tokens must be at least 1, and --tokens {ROW_TOKENS}")
     shape = shape_of(options.shape, options.layers)
     for name in (word for word in options.words if word in parts):
         with tempfile.TemporaryDirectory() as scratch:

@@ -127,6 +127,7 @@ class NemotronH(Shape):
 
 SHAPES = {
     "qwen2.5-7b": Shape("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, tie_word_embeddings=False),
+    "qwen3-1.7b": Shape("qwen3", 2048, 6144, 28, 16, 8, 128, 151936, tie_word_embeddings=True),
     "qwen3-4b": Shape("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, tie_word_embeddings=True),
     "qwen3-8b": Shape("qwen3", 4096, 12288, 36, 32, 8, 128, 151936, tie_word_embeddings=False),
     "qwen3-32b": Shape("qwen3", 5120, 25600, 64, 64, 8, 128, 151936, tie_word_embeddings=False),
