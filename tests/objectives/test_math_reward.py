@@ -27,6 +27,12 @@ CASES = [  # an answer, a right completion and a wrong one
     (r"\text{no solution}", r"\boxed{\text{no solution}}", r"\boxed{0}"),
     (r"3\text{ square cm}", r"\boxed{3}", r"\boxed{4}"),
     (2.5e20, r"\boxed{25 \cdot 10^{19}}", r"\boxed{2.5e + 20x}"),
+    (r"2\sqrt{3} square units", r"\boxed{\sqrt{12}}", r"\boxed{2}"),
+    (1.6e-19, r"\boxed{16 \times 10^{-20}}", r"\boxed{3 \times 10^{-19}}"),
+    (r"x = \frac{1}{2^{99}}", r"\boxed{2^{-99}}", r"\boxed{2^{-100}}"),
+    ("(1, 0.0000001)", r"\boxed{(1, 10^{-7})}", r"\boxed{(1, 0.0000003)}"),
+    (r"\frac{1}{3}", "0.333333", "0.33"),
+    (0, r"\boxed{\sqrt{2}\sqrt{3} - \sqrt{6}}", "0.0000001"),
     ([7, "B"], r"\boxed{B}", ""),
 ]
 

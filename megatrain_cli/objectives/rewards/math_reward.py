@@ -18,6 +18,7 @@ from megatrain_cli.errors import RunError, StepInterrupted
 from megatrain_cli.objectives.rewards import math_worker
 from megatrain_cli.objectives.rewards.builtin import AnswerReward, Comparison, Groups
 from megatrain_cli.objectives.rewards.context import ScoringContext
+from megatrain_cli.objectives.rewards.final_number import expected_number
 from megatrain_cli.system import host
 
 CPU_SECONDS = 5.0  # for one completion
@@ -38,8 +39,8 @@ def marked_up(answer: str) -> str | None:
     answer = answer.strip()
     if re.fullmatch(r"-?[\d.]+e[-+]?\d+", answer):  # a float, whose e is not Euler's
         answer = answer.replace("e", r"\times 10^{") + "}"
-    is_prose = _PROSE.search(_TEXT_COMMAND.sub("_", answer)) and re.search(r"\d", answer)
-    if not answer or is_prose or _MARKED_UP.search(answer):
+    is_sentence = _PROSE.search(_TEXT_COMMAND.sub("_", answer)) and expected_number(answer) is not None
+    if not answer or is_sentence or _MARKED_UP.search(answer):
         return answer or None
     return rf"\boxed{{{answer}}}"
 

@@ -9,12 +9,27 @@ import logging
 import resource
 import signal
 import sys
+from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import Any
 
 import psutil
 
 _MOST_BYTES = 2**30
 _MOST_KEPT_BYTES = 2**28  # sympy caches huge numbers too, and they must not take a later completion's room
+_RELATIVE_TOLERANCE = 1e-3
+_SMALL = 1e-3  # above this, agreeing to six places is the stricter test
+
+
+def _with_relative_tolerance(are_equal: Callable[..., bool], first: Any, second: Any, *precisions: int) -> bool:
+    """math-verify's own tolerances are absolute, so to it any two tiny numbers are equal, as 2^{-99} and 2^{-70}."""
+    if not are_equal(first, second, *precisions):
+        return False
+    if not all(getattr(each, "is_number", False) for each in (first, second)):
+        return True
+    one, other = (each.doit().evalf() for each in (first, second))
+    size = max(abs(one), abs(other))
+    return bool(size > _SMALL or abs(one - other) <= _RELATIVE_TOLERANCE * size)
 
 
 def main(seconds: float) -> None:
@@ -23,9 +38,10 @@ def main(seconds: float) -> None:
     logging.disable()
     verdicts = sys.stdout
     sys.stdout = sys.stderr
-    from math_verify import parse, verify
+    from math_verify import grader, parse, verify
     from sympy.core.random import seed
 
+    grader.sympy_numeric_eq = partial(_with_relative_tolerance, grader.sympy_numeric_eq)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _, allowed = resource.getrlimit(resource.RLIMIT_DATA)
     if allowed == resource.RLIM_INFINITY or allowed > _MOST_BYTES:
