@@ -39,6 +39,22 @@ from tests.support.peft_oracle import descend_with_peft, train_lora
 from tests.support.tiny import assert_identical, in_steps, read_metrics, save_model, train
 
 ROUNDS = {"updates": 3, "clip_ratio": 0.05, "clip_ratio_high": 0.1}
+ABSTAINING = """
+def length(completion_ids, **kwargs):
+    return [len(ids) if ids[0] % 2 else None for ids in completion_ids]
+
+async def first(completion_ids, **kwargs):
+    return [ids[0] if ids[0] % 4 > 1 else None for ids in completion_ids]
+"""
+WEIGHTS = {"length": 0.5, "first": -0.125}
+
+
+def weigh_plainly(row):
+    """Gives the row the reward of ABSTAINING's functions."""
+    ids = [label for label in row["labels"] if label != -100]
+    parts = [WEIGHTS["length"] * len(ids)] if ids[0] % 2 else []
+    parts += [WEIGHTS["first"] * ids[0]] if ids[0] % 4 > 1 else []
+    row["reward"] = sum(parts) if parts else None
 
 
 def plain_advantages(groups, scale):
@@ -119,6 +135,19 @@ def test_rounds_equal_plain_pytorch(tmp_path, device, sampled, objective, micro_
         assert line["reward"] == np.mean([row["reward"] for group in groups[start : start + 2] for row in group])
         assert (line["sampling_seconds"] > 0) == (start == 0)
     assert 0 < np.mean([line["cut_off"] for line in lines]) < 1
+
+
+def test_weighted_rewards_that_abstain_equal_plain_pytorch(tmp_path, sampled):  # noqa: F811
+    model = stopping(save_model(tmp_path / "model", "qwen3", num_hidden_layers=1))
+    (tmp_path / "mine.py").write_text(ABSTAINING)
+    entries = [{"function": f"mine.py:{name}", "style": "trl", "weight": weight} for name, weight in WEIGHTS.items()]
+    objective = ROUNDS | {"scale_rewards": "batch", "mask_cut_off": True}
+    outcome = train(tmp_path, model, ROWS, settings_in(tmp_path, rewards=entries, **objective))
+    plain = PlainRounds(ROWS, sampled, **objective)
+    for row in (row for groups in plain.rounds for group in groups for row in group):
+        weigh_plainly(row)
+    assert_close(outcome, descend_plainly(model, plain.steps, plain, **GENTLE))
+    assert max(line["unscored"] for line in read_metrics(tmp_path / "run")) > 0 and max(plain.clipped) > 0.05
 
 
 @pytest.mark.slow
