@@ -37,7 +37,7 @@ _OTHER_NAMES = {
     "objective.teacher": "teacher_model teacher_model_name_or_path",
     "objective.teacher_revision": "teacher_model_revision",
     "objective.updates": "steps_per_generation",
-    "objective.clip_ratio": "clip_ratio_low",
+    "objective.clip_ratio": "clip_ratio_low objective.epsilon",
     "objective.clip_ratio_high": "epsilon_high",
     "train.batch_size": "global_batch_size",
     "train.epochs": "num_epochs num_train_epochs",

@@ -27,7 +27,7 @@ from tests.support.tiny import read_metrics, save_model
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Two and two?"}]
 CHATS = [PromptRow(row.place, row.prompt, {}, CHAT) for row in ROWS]
 NOTING = """
-import json, pathlib
+import json, pathlib, torch
 def judge(trainer_state, log_metric, log_extra, **given):
     state = [trainer_state.global_step, trainer_state.max_steps, trainer_state.epoch]
     with open(pathlib.Path(__file__).with_name("seen.jsonl"), "a") as file:
@@ -35,6 +35,7 @@ def judge(trainer_state, log_metric, log_extra, **given):
     log_metric("twice", 1)
     log_metric("twice", 2)
     log_extra("level", given["level"])
+    log_extra("place", torch.arange(len(given["level"])))
     return [None if level is None else len(ids) for level, ids in zip(given["level"], given["completion_ids"])]
 
 def wordy(completions, **columns):
@@ -81,7 +82,7 @@ def test_a_function_gets_what_trl_gives_it(chat_job):
     assert (line["reward"], line["unscored"], line["equal_groups"]) == (np.mean(rewards), 0.5, 0.5)
     assert (line["eval_reward"], line["reward_metric/twice"]) == (rewards[0], 1.5)
     shown = json.loads((job.run / "completions.jsonl").read_text().splitlines()[0])
-    assert (shown["rewards"], shown["extra"]) == (rewards, {"level": [1, 1]})
+    assert (shown["rewards"], shown["extra"]) == (rewards, {"level": [1, 1], "place": [0, 1]})
 
 
 def test_a_tokenizer_that_can_parse_a_response_splits_off_the_reasoning(tmp_path, write):  # noqa: F811

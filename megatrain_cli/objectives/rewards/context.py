@@ -24,6 +24,12 @@ class ScoringContext:
         self.columns[str(column)].extend(map(_for_json, values))
 
 
+def plain(value: object) -> object:
+    """Arrays, tensors and their scalars as Python's lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _for_json(value: object) -> object:
+    value = plain(value)
     is_plain = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
     return value if is_plain else str(value)

@@ -25,7 +25,7 @@ from megatrain_cli.data.examples import PromptRow
 from megatrain_cli.data.records import shorten
 from megatrain_cli.errors import InputError, RunError, StepInterrupted, one_line
 from megatrain_cli.objectives.rewards.builtin import REWARDS_KEY, CompletionText, Groups, describe_columns
-from megatrain_cli.objectives.rewards.context import ScoringContext
+from megatrain_cli.objectives.rewards.context import ScoringContext, plain
 from megatrain_cli.quantities import counted
 
 _TEXTS = ("prompts", "completions")
@@ -181,7 +181,7 @@ class FunctionReward:
         if isinstance(outcome, _Failure):
             raise self._blame(outcome, rows, groups, context) from outcome.error
         scored = zip(outcome, _with_rows(rows, groups), strict=True)
-        return [self._number(_plain(value), row, completion.text) for value, (row, completion) in scored]
+        return [self._number(plain(value), row, completion.text) for value, (row, completion) in scored]
 
     def _call(self, rows: Sequence[PromptRow], groups: Groups, context: ScoringContext) -> Outcome:
         if self.is_async:
@@ -219,7 +219,7 @@ class FunctionReward:
         return result
 
     def _checked(self, result: object, count: int) -> Outcome:
-        result = self._as_list(_plain(result))
+        result = self._as_list(plain(result))
         if isinstance(result, list | tuple) and len(result) == count:
             return list(result)
         found = counted(len(result), "value") if isinstance(result, list | tuple) else _describe_value(result)
@@ -265,11 +265,6 @@ class FunctionReward:
             f"{shorten(completion)!r}.\nReturn a finite number for every completion, such as 0 where it cannot judge."
             f"{hint}"
         )
-
-
-def _plain(value: object) -> object:
-    """Arrays, tensors and their scalars as Python's lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _describe_value(value: object) -> str:
