@@ -116,7 +116,7 @@ def assert_close(outcome, oracle):
     ("objective", "micro_batch", "placement"),
     [
         (ROUNDS, "auto", {}),
-        (ROUNDS | {"beta": 0.5, "scale_rewards": "batch"}, 7, {"pass_tokens": 30}),
+        pytest.param(ROUNDS | {"beta": 0.5, "scale_rewards": "batch"}, 7, {"pass_tokens": 30}, marks=pytest.mark.slow),
         (ROUNDS | {"updates": 2, "scale_rewards": "none", "mask_cut_off": True}, 30, {"resident_layers": 1}),
     ],
     ids=["clipped", "kl-in-chunks", "masked"],
@@ -184,7 +184,8 @@ def logged(job):
     return lines, (job.run / "completions.jsonl").read_text()
 
 
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_crash_at_every_step_changes_nothing(job, precision):
     """The first round crosses an epoch's end."""
     overrides = ("output.checkpoint_every=1", "output.keep=9", f"train.precision={precision}")
@@ -198,6 +199,7 @@ def test_a_crash_at_every_step_changes_nothing(job, precision):
     assert job.said("Resuming from step-000005") and logged(job) == lines
 
 
+@pytest.mark.slow
 def test_a_stop_while_a_round_is_scored_saves_the_step_before(job, monkeypatch):
     expected = job.start("objective.updates=3")
     stop = StopRequest()
