@@ -32,7 +32,7 @@ class LayerCalls:
     def __init__(self, calls: list[LayerCall], prepare: Callable[[Tensor], Tensor]) -> None:
         self._prepare = prepare
         leaves = {}
-        for tensor in tensors_among((call.args, call.kwargs) for call in calls):
+        for tensor in _tensors_in((call.args, call.kwargs) for call in calls):
             if tensor.requires_grad:
                 leaves[tensor] = self._leaf(tensor)
             else:
@@ -59,7 +59,7 @@ class LayerCalls:
         if not self._from_prologue and not self._written:
             return []
         call = self[index]
-        return [tensor for tensor in tensors_among([call.args, call.kwargs, call.shared]) if tensor.requires_grad]
+        return [tensor for tensor in _tensors_in([call.args, call.kwargs, call.shared]) if tensor.requires_grad]
 
     def add_gradients(self, arguments: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
         for argument, gradient in zip(arguments, gradients, strict=True):
@@ -77,7 +77,7 @@ class LayerCalls:
         """Pairs what a second run of the prologue made with the gradients of what the first did."""
         if not self._from_prologue:
             return []
-        again = [tensor for tensor in tensors_among((call.args, call.kwargs) for call in calls) if tensor.requires_grad]
+        again = [tensor for tensor in _tensors_in((call.args, call.kwargs) for call in calls) if tensor.requires_grad]
         return self._pair(again, self._from_prologue)
 
     def _pair(self, outputs: list[Tensor], leaves: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -88,7 +88,7 @@ class LayerCalls:
         return self._prepare(tensor.detach().contiguous().requires_grad_(tensor.is_floating_point()))
 
 
-def tensors_among(trees: Iterable[Any]) -> list[Tensor]:
+def _tensors_in(trees: Iterable[Any]) -> list[Tensor]:
     """The tensors in these, each once, in order."""
     return list(dict.fromkeys(leaf for leaf in tree_leaves(list(trees)) if isinstance(leaf, Tensor)))
 

@@ -1,13 +1,12 @@
 """The stages of a decoding step, such as a layer. Each works on fixed buffers, and on a GPU becomes a CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from megatrain_cli.engine.device_batch import tensors_among
 from megatrain_cli.errors import one_line
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.graphs import Graphs
@@ -41,7 +40,7 @@ class Capturer:
         if self.graphs.waits_for_device(run):
             self._warn(stage, "it waits for the GPU")
             return
-        results = [output, *tensors_among([stage.results])]
+        results = [output, *stage.tensors]
         expected = [tensor.clone() for tensor in results]
         try:
             replay = self.graphs.capture(run)
@@ -74,6 +73,7 @@ class Stage:
         self._prepare = prepare
         self._is_new = True
         self.results: Any = None  # until the first run
+        self.tensors: list[Tensor] = []  # those among them, each once
         self.replay: Callable[[], None] | None = None
 
     def run(self, function: Callable[[], Any], capturer: Capturer | None, output: Tensor, state: Tensor | None) -> Any:
@@ -88,13 +88,23 @@ class Stage:
         return self.results
 
     def _keep(self, results: Any) -> None:
-        tensors = tensors_among([results])
+        tensors = dict.fromkeys(_tensors_in(results))
         if self.results is None:
             kept = {tensor: self._prepare(tensor.clone(memory_format=torch.contiguous_format)) for tensor in tensors}
             self.results = tree_map_only(Tensor, kept.__getitem__, results)
+            self.tensors = list(kept.values())
             return
-        for target, source in zip(tensors_among([self.results]), tensors, strict=True):
+        for target, source in zip(self.tensors, tensors, strict=True):
             target.copy_(source)
+
+
+def _tensors_in(tree: Any) -> Iterator[Tensor]:
+    """The tensors among some results. With no graphs this runs for each token, and torch's own walk is slow."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, (tuple, list, dict)):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from _tensors_in(branch)
 
 
 def _is_close(replayed: Tensor, expected: Tensor) -> bool:

@@ -46,8 +46,8 @@ class _CudaGraphs:
         return any("called a synchronizing" in str(warning.message) for warning in caught or ())
 
     def capture(self, function: Callable[[], None]) -> Callable[[], None]:
-        # At its cap the allocator would free what it has cached, but during a capture it cannot.
-        self._device.free_cache()
+        if not self._graphs:  # at its cap the allocator would free what it has cached, but during a capture it cannot
+            self._device.free_cache()
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)  # even if it fails: a pool that has lost its last graph cannot be used again
         with torch.cuda.stream(self._stream):
