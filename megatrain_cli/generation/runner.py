@@ -66,19 +66,21 @@ class _Bucket:
     def __init__(self, rows: int, width: int, device: torch.device) -> None:
         self.rows = rows
         self.inputs = torch.zeros(2, rows, dtype=torch.int64, device=device)  # each row's place and position
-        self.hidden = self._vary_rows(torch.zeros(1, rows, width, device=device))
+        self.hidden = _vary_rows(rows, torch.zeros(1, rows, width, device=device))
         self.shared_keywords: list[str | None] = []  # of each layer's call
         self._stages: dict[str, Stage] = {}
 
     def stage(self, name: str) -> Stage:
         if name not in self._stages:
-            self._stages[name] = Stage(name, self._vary_rows)
+            # A stage must not refer to its bucket: in a cycle, the graphs' memory would outlast `close`.
+            self._stages[name] = Stage(name, partial(_vary_rows, self.rows))
         return self._stages[name]
 
-    def _vary_rows(self, tensor: Tensor) -> Tensor:
-        """So that all buckets share a compiled graph. Integers are addresses, whose every size follows the batch."""
-        axes = [axis for axis, size in enumerate(tensor.shape) if size == self.rows][:1]
-        return vary(tensor, *(axes if tensor.is_floating_point() else range(tensor.ndim)))
+
+def _vary_rows(rows: int, tensor: Tensor) -> Tensor:
+    """So that all buckets share a compiled graph. Integers are addresses, whose every size follows the batch."""
+    axes = [axis for axis, size in enumerate(tensor.shape) if size == rows][:1]
+    return vary(tensor, *(axes if tensor.is_floating_point() else range(tensor.ndim)))
 
 
 def _decode_layer(model: StreamedModel, layer: nn.Module, hidden: Tensor, call: LayerCall) -> dict[Any, Any]:

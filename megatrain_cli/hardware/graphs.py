@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 import torch
@@ -46,8 +47,13 @@ class _CudaGraphs:
         return any("called a synchronizing" in str(warning.message) for warning in caught or ())
 
     def capture(self, function: Callable[[], None]) -> Callable[[], None]:
-        if not self._graphs:  # at its cap the allocator would free what it has cached, but during a capture it cannot
-            self._device.free_cache()
+        with suppress(torch.OutOfMemoryError):
+            return self._capture(function)
+        # At its cap the allocator would free what it has cached, but during a capture it cannot.
+        self._device.free_cache()
+        return self._capture(function)
+
+    def _capture(self, function: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)  # even if it fails: a pool that has lost its last graph cannot be used again
         with torch.cuda.stream(self._stream):
@@ -60,6 +66,8 @@ class _CudaGraphs:
 
     def release(self) -> None:
         self._device.synchronize()
+        for graph in self._graphs:  # not left to the garbage collector, which might do it during a later capture
+            graph.reset()
         self._graphs.clear()
         self._pool = torch.cuda.graph_pool_handle()
         self._device.free_cache()

@@ -86,13 +86,14 @@ class DecodeConfig:
     shards_experts: bool = False  # a layer's experts may travel in groups. Not looked into where they are small
     pages: tuple[tuple[CachedKeys, ...], ...] | None = None  # for each layer. None where only the plain loop is exact
     embeds_on_host: bool = False  # only the embedding's rows in use travel. Not looked into where all weights fit
+    why_not_paged: str | None = None
 
     def costs(self) -> list[str]:
         if self.pages is not None:
             return []
         texts = []
-        if not self.reference:
-            texts.append("A paged cache cannot serve this model exactly, so it takes the slower, plain decoding loop.")
+        if self.why_not_paged is not None:
+            texts.append(f"This model takes the slower, plain decoding loop, since {self.why_not_paged}.")
         if not self.cached:
             texts.append("At this length the model cannot use a cache exactly, so each token reruns its sequence.")
         elif not self.padding:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain_cli.core.layout import ModelLayout
-from megatrain_cli.errors import UnsupportedError
+from megatrain_cli.errors import UnsupportedError, one_line
 from megatrain_cli.generation.generator import DecodingModel, open_generator
 from megatrain_cli.generation.scheduler import Prompts
 from megatrain_cli.hardware.device import Device
@@ -76,17 +76,29 @@ def _find_decoding(config: PreTrainedConfig, request: Request, reference: Refere
     if request.embeds_on_host:
         with suppress(Exception):  # likewise
             decode_config, _ = check(replace(decode_config, embeds_on_host=True))
-    if decode_config.cached and not request.reference and _may_be_paged(model.layout):
-        with suppress(Exception):  # likewise
-            check(_with_pages(reference.config, decode_config, reference.transforms))
-            return _with_pages(config, decode_config, request.transforms)
-    return decode_config
+    if why := _why_not_paged(model.layout, decode_config, request):
+        return replace(decode_config, why_not_paged=why)
+    try:
+        check(_with_pages(reference.config, decode_config, reference.transforms))
+        return _with_pages(config, decode_config, request.transforms)
+    except UnsupportedError:
+        why = "a paged cache would change its results"
+    except Exception as error:  # the model's code, run in a way that it does not allow
+        why = f"it fails with a paged cache ({one_line(error)})"
+    return replace(decode_config, why_not_paged=why)
 
 
-def _may_be_paged(layout: ModelLayout) -> bool:
-    """The layers must follow each other, and any recurrences be ours, whose states have a known size."""
-    has_own_recurrences = any(not layout.carried_sizes[index] for index in layout.recurrent_layers)
-    return layout.calls_in_order and not layout.junctions and not has_own_recurrences
+def _why_not_paged(layout: ModelLayout, plain: DecodeConfig, request: Request) -> str | None:
+    """What rules the fast loop out with no trial."""
+    if request.reference:
+        return "model.attention is eager"
+    if not plain.cached:
+        return "the fast one needs a cache"
+    if not layout.calls_in_order or layout.junctions:
+        return "its layers do not simply follow each other"
+    if any(not layout.carried_sizes[index] for index in layout.recurrent_layers):  # its states have no known size
+        return "megatrain has no kernel for its recurrent layers"
+    return None
 
 
 def _with_pages(config: PreTrainedConfig, plain: DecodeConfig, transforms: tuple[Transform, ...]) -> DecodeConfig:

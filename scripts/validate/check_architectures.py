@@ -278,7 +278,7 @@ def check(case: str) -> Result:
 
 
 def check_generation(case: str) -> Result:
-    """Greedy tokens, with the cache in RAM, against each prompt alone in transformers' `generate`."""
+    """Greedy tokens against each prompt alone in transformers: with fewer places than prompts, then a cache in RAM."""
     prompts = [row["input_ids"][:length] for row, length in zip(ROWS, (14, 6, 6, 2), strict=False)]
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch, "model")
@@ -293,14 +293,16 @@ def check_generation(case: str) -> Result:
             return Result(NOT_SHRINKABLE, one_line(error).replace(scratch, ""))
         try:
             events: list[Any] = []
-            tokens = generate(model, prompts, cache_on_host=True, max_new_tokens=_NEW_TOKENS, events=events)
+            tokens = generate(model, prompts, places=3, max_new_tokens=_NEW_TOKENS, events=events)
+            if tokens == expected:
+                tokens = generate(model, prompts, cache_on_host=True, max_new_tokens=_NEW_TOKENS)
         except InputError as error:
             return Result(REFUSED, getattr(error.__cause__, "reason", str(error)).replace(scratch, ""))
         except Exception as error:
             traceback.print_exc()
             return Result(CRASH, one_line(error))
-    said = " ".join(getattr(event, "text", "") for event in events)
-    way = "no cache" if "use a cache" in said else "equal prompts together" if "Padding" in said else "cached, padded"
+    said = [getattr(event, "text", "") for event in events]
+    way = " ".join(text for text in said if re.search("plain decoding|use a cache|Padding", text)) or "the fast loop"
     return Result(EXACT, way) if tokens == expected else Result(WRONG, f"{tokens} for {expected}")
 
 

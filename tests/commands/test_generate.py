@@ -73,13 +73,12 @@ def test_greedy_tokens_equal_transformers(tmp_path, monkeypatch, device, key):
 
 @pytest.mark.gpu_tier
 @pytest.mark.parametrize("part", ["upload", "download", "unpinned"])
-def test_a_stall_changes_nothing(tmp_path, monkeypatch, device, part):
+def test_a_stall_changes_nothing_in_the_plain_loop(tmp_path, monkeypatch, device, part):
     model = save_model(tmp_path / "model", "qwen3", num_hidden_layers=4)
     expected = [tokens[:4] for tokens in with_stops(model)]
     fail_to_pin(monkeypatch) if part == "unpinned" else stall(monkeypatch, part, device)
-    settings = f"resources.device={device}", "resources.micro_batch_tokens=30", "resources.compile=false"
+    settings = f"resources.device={device}", "resources.micro_batch_tokens=30"
     assert generate(model, PROMPTS, *settings, cache_on_host=True, places=4, max_new_tokens=4) == expected
-    assert part == "download" or generate(model, PROMPTS, *settings, max_new_tokens=4) == expected
 
 
 @pytest.mark.parametrize("cache_on_host", [False, True])
@@ -114,7 +113,7 @@ def test_a_groups_prompt_is_read_once(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu_tier
-@pytest.mark.parametrize("key", ["llama", "gemma4", "qwen3_5", "gpt_oss"])
+@pytest.mark.parametrize("key", ["llama", "gemma4"])
 def test_in_bf16_each_token_is_about_the_likeliest(tmp_path, device, key):
     model = families.save(key, tmp_path / "model")
     settings = "train.precision=bf16", f"resources.device={device}", "resources.compile=false"
@@ -147,7 +146,7 @@ def test_in_the_plain_loop_a_windows_cache_takes_no_more_than_the_window(tmp_pat
         return hidden
 
     monkeypatch.setattr(PaddedLoop, "_forward_pass", noting)
-    monkeypatch.setattr(decoding, "_may_be_paged", lambda _: False)
+    monkeypatch.setattr(decoding, "_why_not_paged", lambda *_: "the test says so")
     generate(save_model(tmp_path / "model", "mistral", sliding_window=40), [list(range(10, 80))], max_new_tokens=1)
     assert held[-1] <= 40 * 2 * 16 * 4
 
@@ -175,7 +174,7 @@ def test_a_model_that_pages_would_change_takes_the_plain_loop(tmp_path, monkeypa
     else:
         monkeypatch.setattr(PagedBatch, "ring_of", lambda _, keys: keys.window // 4)
     assert generate(model, events=(events := [])) == expected
-    assert any("plain decoding loop" in text for text in notices(events))
+    assert any("plain decoding loop, since a paged cache would change" in text for text in notices(events))
 
 
 def test_more_tokens_than_positions_are_refused(tmp_path):

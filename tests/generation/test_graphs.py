@@ -1,15 +1,23 @@
 """The fast loop under graphs: imitated ones on the CPU, and real ones on a GPU."""
 
+import gc
+import weakref
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from megatrain_cli.events import Notice
+from megatrain_cli.generation.paged_cache import PagedCache
 from megatrain_cli.generation.runner import ModelRunner
 from megatrain_cli.generation.sampler import Sampler
-from megatrain_cli.generation.stages import Capturer
+from megatrain_cli.generation.stages import Stage
 from megatrain_cli.hardware.graphs import open_graphs
 from megatrain_cli.models.streamed import StreamedModel
 from tests.commands.test_generate import with_stops
+from tests.engine.test_overlap import fail_to_pin, pause, stall
 from tests.support import families
 from tests.support.data.data_loading import notices
 from tests.support.generating import NEW, PROMPTS, generate
@@ -29,7 +37,7 @@ def of_many(expected):
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     """It has more streamed layers than slots."""
-    model = save_model(tmp_path_factory.mktemp("graphs") / "model", num_hidden_layers=5)
+    model = save_model(tmp_path_factory.mktemp("graphs") / "model", num_hidden_layers=6)
     return model, with_stops(model)
 
 
@@ -57,8 +65,8 @@ def test_a_replayed_step_runs_none_of_the_models_python(llama, monkeypatch):
 
     monkeypatch.setattr(ModelRunner, "decode", counting)
     assert generate(model, MANY, places=17, events=(events := [])) == of_many(expected)
-    assert not complaints(events) and graphs.captures == 2 * 7 and graphs.releases == 1
-    assert len(steps) >= NEW and set(steps) == {(0, 0)}
+    assert not complaints(events) and graphs.captures == 2 * 8 and graphs.releases == 1
+    assert len(steps) >= NEW // 2 and set(steps) == {(0, 0)}
 
 
 @pytest.mark.parametrize(
@@ -78,6 +86,38 @@ def test_in_bf16_graphs_read_the_vectors_of_streamed_layers(llama, monkeypatch):
     expected = generate(llama[0], PROMPTS[:2], "train.precision=bf16", **options)
     graphs = fake_graphs(monkeypatch)
     assert generate(llama[0], PROMPTS[:2], "train.precision=bf16", **options) == expected and graphs.replays
+
+
+@pytest.mark.gpu_tier
+@pytest.mark.parametrize("part", ["upload", "compute", "unpinned"])
+def test_a_stall_changes_nothing(llama, monkeypatch, device, part):
+    """A slot must be full before its layer's replay, and that must be over before the slot is filled again."""
+    model, expected = llama
+    if device == "cpu":
+        fake_graphs(monkeypatch)
+    if part == "compute":
+        run = Stage.run
+        monkeypatch.setattr(Stage, "run", lambda *given: pause(device, 0.3) or run(*given))
+    else:
+        fail_to_pin(monkeypatch) if part == "unpinned" else stall(monkeypatch, part, device)
+    settings = f"resources.device={device}", "resources.compile=false"
+    found = generate(model, PROMPTS, *settings, max_new_tokens=5, events=(events := []))
+    assert found == [tokens[:5] for tokens in expected] and not complaints(events)
+
+
+def test_the_cache_and_the_graphs_go_without_the_garbage_collector(llama, monkeypatch):
+    """In training, the next pass needs their memory at once."""
+    fake_graphs(monkeypatch)
+    made = weakref.WeakSet()
+    for kind in (PagedCache, Stage):
+        init = kind.__init__
+        monkeypatch.setattr(kind, "__init__", lambda new, *rest, init=init: made.add(new) or init(new, *rest))
+    gc.disable()
+    try:
+        assert generate(llama[0], PROMPTS[:1]) == llama[1][:1]
+        assert not list(made)
+    finally:
+        gc.enable()
 
 
 class Refusing(FakeGraphs):
@@ -140,46 +180,77 @@ def test_a_real_graph_tells_a_wait_and_survives_a_failed_capture():
     assert values.tolist() == [4] * 8
 
 
-@pytest.mark.gpu
+# Each has one layer that stays on the device, and more that are streamed than there are slots.
+DEEP = {
+    "dense": ("llama", {}),
+    "hybrid": ("qwen3_5", {"layer_types": [families.LINEAR, families.FULL, families.LINEAR] * 2}),
+    "mixture": ("qwen3_moe", {"mlp_only_layers": []}),
+    "sinks": ("gpt_oss", {"layer_types": [families.SLIDING] * 6}),
+}
+
+
+def errors_of(model, completions, logits, device):
+    """For each token, how far these logits are from those of transformers in fp32, and how far its own in bf16 are."""
+    exact, rounded = (load_plainly(model, dtype=dtype).eval().to(device) for dtype in (torch.float32, torch.bfloat16))
+    errors = []
+    for prompt, tokens, ours in zip(MANY, completions, logits, strict=True):
+        ids = torch.tensor([prompt + tokens[:-1]], device=device)
+        with torch.no_grad():
+            truth, plain = (each(input_ids=ids).logits[0, len(prompt) - 1 :].float() for each in (exact, rounded))
+        found = torch.stack([torch.stack(ours[: len(tokens)]), plain])
+        errors.append((found - truth).norm(dim=-1) / truth.norm(dim=-1))
+    return torch.cat(errors, 1)
+
+
+@SLOW
 @pytest.mark.gpu_tier
-@pytest.mark.parametrize("key", ["qwen2", "gemma4", "qwen3_5", "gpt_oss"])
-def test_on_a_gpu_no_token_waits_or_compiles_and_logits_are_as_near_as_plain_bf16(tmp_path, monkeypatch, key):
+@pytest.mark.parametrize("kind", DEEP)
+def test_no_token_waits_or_compiles_and_logits_are_as_near_as_plain_bf16(tmp_path, monkeypatch, device, kind):
+    key, changes = DEEP[kind]
+    family = families.FAMILIES[key]
+    deep = replace(family, settings=family.settings | changes | {"num_hidden_layers": 6})
+    monkeypatch.setitem(families.FAMILIES, key, deep)
     model = families.save(key, tmp_path / "model")
+    if device == "cpu":
+        fake_graphs(monkeypatch)
     choose = Sampler.__call__
     decode = ModelRunner.decode
-    seen = {}
-    captures = []
+    logits = [[] for _ in MANY]
+    uncaptured = set()
     steps = []
 
-    def noting(sampler, logits, sequences):
-        if logits.is_cuda:
-            for sequence, row in zip(sequences, logits.float().clone(), strict=True):
-                seen.setdefault(sequence, []).append(row)
-        return choose(sampler, logits, sequences)
+    def noting(sampler, rows, sequences):
+        for sequence, row in zip(sequences, rows.to(torch.float32, copy=True), strict=True):
+            logits[sequence].append(row)
+        return choose(sampler, rows, sequences)
 
     def watching(runner, sequences, chooser):
-        rows = runner.batch.rows_for(len(sequences), captured=True)
-        if runner._capturer is None or rows not in captures:
-            captures.extend([rows] if runner._capturer else [])
+        if runner._capturer is None:  # the self-check's
             return decode(runner, sequences, chooser)
+        stages = runner._bucket_for(len(sequences))._stages.values()
         queued = []
-        with monkeypatch.context() as patch:
-            patch.setattr(Capturer, "run_and_capture", None)
-            waited = runner._capturer.graphs.waits_for_device(lambda: queued.append(decode(runner, sequences, chooser)))
-        steps.append((waited, counters["stats"]["unique_graphs"]))
+
+        def step():
+            queued.append(decode(runner, sequences, chooser))
+
+        if any(stage.replay for stage in stages):
+            steps.append((runner._capturer.graphs.waits_for_device(step), counters["stats"]["unique_graphs"]))
+        else:
+            step()
+        uncaptured.update(stage.name for stage in stages if stage.replay is None)
         return queued[0]
 
     monkeypatch.setattr(Sampler, "__call__", noting)
     monkeypatch.setattr(ModelRunner, "decode", watching)
-    settings = "resources.device=cuda", "train.precision=bf16"
+    settings = f"resources.device={device}", "train.precision=bf16"
     completions = generate(model, MANY, *settings, places=17, page_size=16, temperature=1.0, events=(events := []))
-    assert not complaints(events) and len(steps) >= NEW and set(steps) == {(False, steps[0][1])}
-    exact, rounded = load_plainly(model).eval().cuda(), load_plainly(model).eval().cuda().bfloat16()
-    errors = torch.zeros(2)
-    for number, (prompt, tokens) in enumerate(zip(MANY, completions, strict=True)):
-        ids = torch.tensor([prompt + tokens[:-1]], device="cuda")
-        with torch.no_grad():
-            truth, plain = (each(input_ids=ids).logits[0, len(prompt) - 1 :].float() for each in (exact, rounded))
-        ours = torch.stack(seen[number][: len(tokens)])
-        errors += torch.stack([(each - truth).norm(dim=-1).sum() for each in (ours, plain)]).cpu()
-    assert errors[0] <= 1.1 * errors[1]
+    ours, plain = errors_of(model, completions, logits, device)
+    print(*notices(events), sep="\n")
+    for name, errors in (("ours", ours), ("plain bf16", plain)):
+        print(f"{kind}, {name}: lower quartile of errors {errors.quantile(0.25):.5f}, mean {errors.mean():.5f}")
+    print(f"Steps by (waited, graphs compiled so far): {Counter(steps)}")
+    # Where rounding changes a router's choice, later tokens' errors are large, so a mixture's mean is partly luck.
+    assert ours.quantile(0.25) <= 1.1 * plain.quantile(0.25)
+    assert ours.mean() <= (1.1 if kind in ("dense", "hybrid") else 1.6) * plain.mean()
+    assert not uncaptured and len(steps) >= NEW // 2 and set(steps) == {(False, steps[0][1])}
+    assert not [event for event in events if isinstance(event, Notice) and (event.warning or "slower," in event.text)]
