@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -18,7 +19,7 @@ from megatrain_cli.engine.weights import Weights
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.generation.padded import PaddedLoop
 from megatrain_cli.generation.runner import ModelRunner, QueuedTokens
-from megatrain_cli.generation.sampler import TokenChooser, check_token
+from megatrain_cli.generation.sampler import Sampler, TokenChooser, check_token
 from megatrain_cli.generation.scheduler import Prompts, Scheduler
 from megatrain_cli.generation.stages import Capturer
 from megatrain_cli.hardware.compiler import Compiler
@@ -42,6 +43,8 @@ from megatrain_cli.state.unit_state import ModelState, ShardedState, UnitState, 
 
 # Gets the tokens so far of the sequences that have just had one, and how many more there may yet be in all.
 ProgressHook = Callable[[dict[int, list[int]], int], None]
+
+_WARM_UP_PROMPT = 8  # tokens. With the two new ones, they take one page
 
 
 class DecodingModel(StreamedModel):
@@ -95,10 +98,17 @@ class Generator:
         return PaddedLoop(self.job, model, self.weights, self._take(model), self.ram)
 
     def compile(self, batch: DecodeBatch) -> None:
-        """Does now whatever compiling the first tokens would wait for."""
-        if isinstance(batch, PagedBatch) and self.compiler is not None and self.compiler.enabled:
-            self.report(Notice("Compiling the layers. With resources.compile=false, it starts sooner and runs slower."))
-            self._runner_for(batch).compile()
+        """Makes two tokens in every place, so that the first real ones wait for no compiling or capturing."""
+        if not (isinstance(batch, PagedBatch) and self.compiler is not None and self.compiler.enabled):
+            return
+        self.report(Notice("Compiling the layers. With resources.compile=false, it starts sooner and runs slower."))
+        sampler = Sampler(1.0, 1.0, [0])
+
+        def choose(logits: Tensor, sequences: Sequence[int]) -> Tensor:
+            return sampler(logits, sequences).clamp(min=0)  # only a real prompt's logits have to be finite
+
+        prompt = np.zeros(np.clip(batch.longest - 2, 1, _WARM_UP_PROMPT), np.int32)
+        list(self.completions([prompt] * batch.sequences, [batch], choose, (), max_new_tokens=2))
 
     def release(self) -> None:
         """Gives the device's memory back. Call it before the weights change, or move to other slots."""

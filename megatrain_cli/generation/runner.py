@@ -136,11 +136,6 @@ class ModelRunner:
         if self._capturer is not None:
             self._capturer.graphs.release()
 
-    def compile(self) -> None:
-        """Passes padding through the layers, so that no token has to wait for the compiler."""
-        with self._arithmetic():
-            self._step(self._bucket_for(self.batch.sequences), [], None)
-
     def read_prompts(self, groups: Sequence[Group], choose: TokenChooser) -> QueuedTokens:
         """Fills the groups' caches, and draws each sequence's first token."""
         sequences = [sequence for group in groups for sequence in group.members]
@@ -170,7 +165,7 @@ class ModelRunner:
         """Draws the next token of each sequence."""
         bucket = self._bucket_for(len(sequences))
         with self._arithmetic():
-            self._step(bucket, sequences, self._capturer)
+            self._step(bucket, sequences)
             logits = self._head(bucket, len(sequences), self._capturer)
         return self._draw(bucket, sequences, logits, choose)
 
@@ -216,8 +211,9 @@ class ModelRunner:
         pack.hidden = output.hidden.float()
         pack.shared = pack.shared | output.written
 
-    def _step(self, bucket: _Bucket, sequences: Sequence[RunningSequence], capturer: Capturer | None) -> None:
+    def _step(self, bucket: _Bucket, sequences: Sequence[RunningSequence]) -> None:
         """Takes each sequence's latest token through the layers. What waits for the host is never captured."""
+        capturer = self._capturer
         self._upload(bucket, sequences)
         hidden = bucket.hidden[0, : len(sequences)]
         with self._loans.present(self._tables.embedding):

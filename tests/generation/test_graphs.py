@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from megatrain_cli.commands.generate import Generation
 from megatrain_cli.events import Notice
 from megatrain_cli.generation.paged_cache import PagedCache
 from megatrain_cli.generation.runner import ModelRunner
@@ -105,6 +106,16 @@ def test_a_stall_changes_nothing(llama, monkeypatch, device, part):
     assert found == [tokens[:5] for tokens in expected] and not complaints(events)
 
 
+def test_what_is_captured_before_the_first_prompt_serves_it(llama, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    graphs = fake_graphs(monkeypatch)
+    completions = Generation.completions
+    captured = []
+    monkeypatch.setattr(Generation, "completions", lambda *a: captured.append(graphs.captures) or completions(*a))
+    assert generate(llama[0], PROMPTS, "resources.compile=true", places=1) == llama[1]
+    assert captured == [graphs.captures] == [8]
+
+
 def test_the_cache_and_the_graphs_go_without_the_garbage_collector(llama, monkeypatch):
     """In training, the next pass needs their memory at once."""
     fake_graphs(monkeypatch)
@@ -147,9 +158,8 @@ def test_graphs_that_fail_are_done_without(llama, monkeypatch, kind, why):
 
 
 @SLOW
-@pytest.mark.parametrize("key", ["qwen3_5"])
-def test_each_kind_of_layer_is_compiled_once(tmp_path, monkeypatch, key):
-    model = families.save(key, tmp_path / "model")
+def test_each_kind_of_layer_is_compiled_once(tmp_path, monkeypatch):
+    model = families.save("qwen3_5", tmp_path / "model")
     expected = with_stops(model)
     monkeypatch.setattr("megatrain_cli.plan.generation.paged._BUCKETS", (4, 16))
     torch._dynamo.reset()
@@ -213,16 +223,16 @@ def test_no_token_waits_or_compiles_and_logits_are_as_near_as_plain_bf16(tmp_pat
     model = families.save(key, tmp_path / "model")
     if device == "cpu":
         fake_graphs(monkeypatch)
-    choose = Sampler.__call__
     decode = ModelRunner.decode
     logits = [[] for _ in MANY]
     uncaptured = set()
     steps = []
 
-    def noting(sampler, rows, sequences):
-        for sequence, row in zip(sequences, rows.to(torch.float32, copy=True), strict=True):
-            logits[sequence].append(row)
-        return choose(sampler, rows, sequences)
+    class Noting(Sampler):
+        def __call__(self, rows, sequences):
+            for sequence, row in zip(sequences, rows.to(torch.float32, copy=True), strict=True):
+                logits[sequence].append(row)
+            return super().__call__(rows, sequences)
 
     def watching(runner, sequences, chooser):
         if runner._capturer is None:  # the self-check's
@@ -240,7 +250,7 @@ def test_no_token_waits_or_compiles_and_logits_are_as_near_as_plain_bf16(tmp_pat
         uncaptured.update(stage.name for stage in stages if stage.replay is None)
         return queued[0]
 
-    monkeypatch.setattr(Sampler, "__call__", noting)
+    monkeypatch.setattr("megatrain_cli.commands.generate.Sampler", Noting)
     monkeypatch.setattr(ModelRunner, "decode", watching)
     settings = f"resources.device={device}", "train.precision=bf16"
     completions = generate(model, MANY, *settings, places=17, page_size=16, temperature=1.0, events=(events := []))

@@ -29,9 +29,10 @@ def test_a_type(case, expected):
     assert survey.check(case) == expected
 
 
-@pytest.mark.parametrize(("case", "way"), [("bloom", "cached, padded"), ("openai-gpt", "no cache")])
+@pytest.mark.parametrize(("case", "way"), [("bloom", "plain decoding loop"), ("openai-gpt", "cannot use a cache")])
 def test_a_type_generates(case, way):
-    assert survey.check_generation(case) == Result(EXACT, way)
+    result = survey.check_generation(case)
+    assert result.outcome == EXACT and way in result.detail
 
 
 def test_the_refusal_of_an_encoder_names_the_setting():

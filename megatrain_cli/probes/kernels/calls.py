@@ -138,7 +138,7 @@ class _Noting(TorchFunctionMode):
         scoring = others.get("sliding_window"), others.get("softcap"), others.get("s_aux") is not None
         call = AttentionCall(heads, key.shape[1], head_size, value.shape[3], *scoring, (key, value))
         documents = others.get("documents") or CURRENT_CALL.documents
-        assert documents is not None
+        assert documents is not None, "the model hands no keywords down to its layers"
         selection = selection_of(module, attention_mask, documents, others)
         if selection is None:
             self.calls.append(call)
