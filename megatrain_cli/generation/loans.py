@@ -23,7 +23,10 @@ class Loans:
         self._staying: set[Unit] = set()
         self._visiting: list[Unit] = []
         self._stack = ExitStack()
-        self.close = self._stack.close
+
+    def close(self) -> None:
+        self._stack.close()
+        self._tensors.clear()  # training needs their memory, even while some library's traceback still holds this
 
     @contextmanager
     def present(self, unit: Unit, *, is_shard: bool = False) -> Iterator[None]:

@@ -133,6 +133,7 @@ class ModelRunner:
     def close(self) -> None:
         self._loans.close()
         self._buckets.clear()
+        del self._cache  # as with the weights, its memory must not wait for the last reference to this runner
         if self._capturer is not None:
             self._capturer.graphs.release()
 

@@ -95,15 +95,15 @@ class Allocation:
 
         After an exception they stay empty: the run ends, and its frames may still hold that memory.
         """
-        if not self._lent:
-            yield
-            return
+        device = self._runtime.device
         # Their slots order the streams' use of the old memory, and know nothing of what has used the new.
-        self._runtime.device.synchronize()
+        device.synchronize()
+        device.free_cache()  # the passes' memory: graphs have a pool of their own, which could not take it over
         for tensor in self._lent:
             tensor.untyped_storage().resize_(0)
         yield
-        self._runtime.device.synchronize()
+        device.synchronize()
+        device.free_cache()  # so that they lie side by side again, and not among the holes that sampling has left
         for tensor in self._lent:
             tensor.untyped_storage().resize_(tensor.nbytes)
 
