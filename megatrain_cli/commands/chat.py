@@ -83,7 +83,8 @@ class Conversation(LoadedModel):
     def _plan_for_context(self, job: Decoder, budgets: Budgets) -> GenerationPlan:
         """Nothing takes more memory than the longest prompt, which leaves room for one token."""
         try:
-            return plan_generation(replace(job, max_new_tokens=1), [self.context - 1], budgets)
+            longest = replace(job, max_new_tokens=1, answer_tokens=job.max_new_tokens)
+            return plan_generation(longest, [self.context - 1], budgets)
         except DoesNotFitError as error:
             raise DoesNotFitError(str(error).replace(USE_SHORTER, "Or give a lower --context.")) from error
 

@@ -113,6 +113,7 @@ class Decoder:
     frozen: FrozenForms = UNKNOWN_FORMS
     group_size: int = 1  # the prompts come in runs of so many that are the same
     rates: Rates | None = None  # of the card, as far as its name tells
+    answer_tokens: int | None = None  # by which plans are compared, where `max_new_tokens` only sizes their memory
 
     @property
     def assumed_rates(self) -> Rates:

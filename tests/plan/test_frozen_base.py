@@ -90,6 +90,8 @@ def test_generate_leaves_in_the_files_what_memory_has_no_room_for():
     model = DecodingModel(GPT_OSS, way, Device())
     job = Decoder(model.layout, 2, way, 64, 4096, forms_of(model))
     assert not plan_generation(job, [100], budgets(24, 64)).in_files
+    # With all of it on the device, each token still writes 229 GB of decoded experts, or takes their groups in turn.
+    assert plan_generation(job, [100], budgets(139, 64)).seconds(100, H200) / 64 > 229 / 4800
     plan = plan_generation(job, [100], budgets(12, 32))
     in_ram = job.weight_bytes(set(job.layout.units) - {*plan.resident, *plan.in_files})
     assert plan.in_files and not plan.on_disk and 24 * GIB < in_ram < 30 * GIB

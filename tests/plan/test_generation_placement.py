@@ -3,9 +3,11 @@
 import random
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
+from megatrain_cli.commands.chat import Conversation
 from megatrain_cli.plan import placing
 from megatrain_cli.plan.cards import card_like, find_card
 from megatrain_cli.plan.generation.holding import _spread
@@ -65,6 +67,13 @@ def test_experts_travel_apart_only_while_few_are_in_use():
         on_it = replace(job, rates=find_card(card).rates(2))
         assert bool(plan_generation(on_it, [16] * 32, budgets(24, 100)).experts_in_group) == is_apart
     assert not plan_generation(job, [16], budgets(80, 100)).experts_in_group
+
+
+def test_a_chat_is_planned_for_its_answers_and_not_for_its_longest_prompt():
+    chat = SimpleNamespace(context=8192)
+    job = decoder_of(layout_of("qwen3-30b-a3b"), shards_experts=True)
+    plan = Conversation._plan_for_context(chat, job, budgets(24, 100))
+    assert plan.traffic.bytes_a_token(plan.decode_batches[0]) < 4 * GIB  # of 57
 
 
 def test_a_card_is_known_by_its_name():

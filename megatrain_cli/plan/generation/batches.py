@@ -61,8 +61,13 @@ def least_device_bytes(job: Decoder, prompt: int) -> int:
     return paged_batch_of(job, [prompt], 1).device_bytes
 
 
-def seconds_to_generate(job: Decoder, batch: DecodeBatch, prompt: float, streamed_bytes: int, rates: Rates) -> float:
-    """An estimate for one batch, if every sequence runs to its end. `streamed_bytes` cross the link for each token."""
+def seconds_to_generate(
+    job: Decoder, batch: DecodeBatch, prompt: float, streamed_bytes: int, rates: Rates, dequantizing: float = 0.0
+) -> float:
+    """An estimate for one batch, if every sequence runs to its end.
+
+    For each token, `streamed_bytes` cross the link, and quantised weights take `dequantizing` seconds.
+    """
     if isinstance(batch, PagedBatch):
-        return paged_seconds(job, batch, prompt, streamed_bytes, rates)
-    return padded_seconds(job, batch, prompt, streamed_bytes, rates)
+        return paged_seconds(job, batch, prompt, streamed_bytes, rates, dequantizing)
+    return padded_seconds(job, batch, prompt, streamed_bytes, rates, dequantizing)

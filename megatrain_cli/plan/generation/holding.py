@@ -15,6 +15,7 @@ from megatrain_cli.plan.job import Decoder
 # A layer whose experts are in groups is no CUDA graph. The kernels that the host launches for it, and for each group.
 _LAUNCHES_A_LAYER = 100
 _LAUNCHES_A_GROUP = 60
+_DECODE_BYTES = 4  # read and written for each quantised value, at every token
 
 
 class Holding(NamedTuple):
@@ -25,20 +26,24 @@ class Holding(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    """The bytes of each unit that every token needs, and those of its groups of experts."""
+    """The bytes of each unit that every token needs, and of its groups of experts. Then the values to be decoded."""
 
     always: dict[Unit, int]
     in_groups: dict[Unit, int]
+    decoded: dict[Unit, int]
+    decoded_in_groups: dict[Unit, int]
 
 
 @lru_cache(16)  # the planner asks thousands of times
 def _sizes(job: Decoder, experts_in_group: int) -> _Sizes:
-    sizes = _Sizes({}, {})
+    sizes = _Sizes({}, {}, {}, {})
     for unit in job.layout.device_units:
         (rest, _), *groups = unlike_parts(job.layout, unit, experts_in_group).items()
         sizes.always[unit] = job.weight_bytes([rest])
+        sizes.decoded[unit] = job.frozen.decoded_size(unit, job.element_bytes)
         if groups:
             sizes.in_groups[unit] = sum(count * job.weight_bytes([group]) for group, count in groups)
+            sizes.decoded_in_groups[unit] = sizes.decoded[unit] - job.frozen.decoded_size(rest, job.element_bytes)
     return sizes
 
 
@@ -48,12 +53,17 @@ def bytes_less_experts(job: Decoder, layers: Sequence[Unit], experts_in_group: i
 
 def hold_layers(job: Decoder, layers: Sequence[Unit], room: int, experts_in_group: int) -> Holding:
     """Fills the room with these layers. Experts come last, since a token needs only some of them."""
-    always, in_groups = _sizes(job, experts_in_group)
+    always, in_groups, *_ = _sizes(job, experts_in_group)
     held = _spread({layer: always[layer] for layer in layers}, room)
     room -= sum(always[layer] for layer in held)
     with_experts = _spread({layer: in_groups[layer] for layer in held if layer in in_groups}, room)
     less_experts = [layer for layer in held if layer in in_groups and layer not in with_experts]
     return Holding([layer for layer in held if layer not in less_experts], less_experts)
+
+
+def taking_turns(layers: Sequence[Unit], slots: int) -> list[Unit]:
+    """Those that share a slot, when these layers go round so many. One that is alone in its slot stays there."""
+    return [layer for number, layer in enumerate(layers) if number % slots + slots < len(layers)]
 
 
 def _spread(sizes: Mapping[Unit, int], room: int) -> list[Unit]:
@@ -94,18 +104,24 @@ class Traffic:
         """An estimate for one batch, if every sequence runs to its end."""
         job = self.job
         link = 1e9 * (rates.link.h2d_gb_per_s if rates.link else rates.device_copy_gb_per_s)
-        in_groups = _sizes(job, self.experts_in_group).in_groups
+        sizes = _sizes(job, self.experts_in_group)
+        decoded = float(sum(sizes.decoded.values()))
         a_wave = 0.0
         for layer, is_streamed in self.in_groups.items():
             share = self._share_in_use(layer, batch)
-            upload = in_groups[layer] / link if is_streamed else 0.0
+            if not is_streamed:  # they are not packed anew, so a group is taken whole if any of its experts is in use
+                share = 1 - (1 - share) ** self.experts_in_group
+            decoded -= (1 - share) * sizes.decoded_in_groups[layer]
+            upload = sizes.in_groups[layer] / link if is_streamed else 0.0
             # The link rests until the routing is known, and during the last group.
             groups = math.ceil(share * job.layout.expert_blocks[layer].count / self.experts_in_group)
             a_group = _LAUNCHES_A_GROUP * rates.launch_seconds
             resting = _LAUNCHES_A_LAYER * rates.launch_seconds + max(a_group, groups * a_group - share * upload)
             # Prompts use all the experts.
             a_wave += batch.calls * (job.max_new_tokens * resting + (1 - share) * upload)
-        return seconds_to_generate(job, batch, prompt, self.bytes_a_token(batch), rates) + batch.waves * a_wave
+        decoding = _DECODE_BYTES * decoded / (2e9 * rates.device_copy_gb_per_s)
+        seconds = seconds_to_generate(job, batch, prompt, self.bytes_a_token(batch), rates, decoding)
+        return seconds + batch.waves * a_wave
 
     @property
     def _streamed_experts(self) -> list[Unit]:

@@ -158,7 +158,9 @@ def _working_bytes(job: Decoder, shapes: list[tuple[int, int]]) -> int:
     return held + max(passing + expert_padding_bytes(job), choosing)
 
 
-def padded_seconds(job: Decoder, batch: PaddedBatch, prompt: float, streamed_bytes: int, rates: Rates) -> float:
+def padded_seconds(
+    job: Decoder, batch: PaddedBatch, prompt: float, streamed_bytes: int, rates: Rates, dequantizing: float
+) -> float:
     """An estimate for one batch, if every sequence runs to its end."""
     layout = job.layout
     new = job.max_new_tokens
@@ -174,5 +176,5 @@ def padded_seconds(job: Decoder, batch: PaddedBatch, prompt: float, streamed_byt
     return _PREFILL_OVERHEAD * sequences * prompt * a_token / 1e12 + new * max(
         (streamed_bytes + filled * batch.host_bytes) / link / 1e9,
         len(batch.groups) * depth * _LAUNCHES_A_LAYER * rates.launch_seconds,
-        arithmetic + read / (2e9 * rates.device_copy_gb_per_s),
+        dequantizing + arithmetic + read / (2e9 * rates.device_copy_gb_per_s),
     )

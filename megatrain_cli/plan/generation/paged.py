@@ -36,6 +36,7 @@ _LOGIT_TRAFFIC = 32  # bytes read and written for each logit, as a token is draw
 _LAUNCHES_A_LAYER = 100
 _KERNELS_A_LAYER = 18
 _KERNEL_SECONDS = 2.5e-6
+_ADAPTER_KERNELS = 1 / 6  # of a layer's, for each adapter: two narrow matmuls and a scale
 _CAPTURE_SECONDS = 4e-3  # for a layer
 
 
@@ -154,10 +155,13 @@ def _working_bytes(job: Decoder, batch: PagedBatch) -> int:
     return fixed + step + max(prefill, checking, choosing_bytes(job, places))
 
 
-def paged_seconds(job: Decoder, batch: PagedBatch, prompt: float, streamed_bytes: int, rates: Rates) -> float:
+def paged_seconds(
+    job: Decoder, batch: PagedBatch, prompt: float, streamed_bytes: int, rates: Rates, dequantizing: float
+) -> float:
     """An estimate for all the waves, if every sequence runs to its end."""
     layout = job.layout
-    depth = len(layout.layers)
+    adapters = sum(len(layers) * kind.adapters.count for kind, layers in layout.layers_by_kind.items())
+    depth = len(layout.layers) + _ADAPTER_KERNELS * adapters  # in layers' worth of kernels
     rows = batch.prompts / batch.waves
     on_gpu = rates.link is not None
     bandwidth = 2e9 * rates.device_copy_gb_per_s
@@ -182,7 +186,7 @@ def paged_seconds(job: Decoder, batch: PagedBatch, prompt: float, streamed_bytes
     seen = sum(keys.width * min(length, keys.window or keys.chunk or length) for keys in every)
     a_row = job.element_bytes * seen + 2 * FP32_BYTES * sum(layout.carried_sizes) + _LOGIT_TRAFFIC * layout.vocab_size
     overhead = depth * _KERNELS_A_LAYER * _KERNEL_SECONDS if on_gpu else launches
-    step = math.hypot(arithmetic, weights) + rows * a_row / bandwidth + overhead
+    step = math.hypot(arithmetic, weights) + rows * a_row / bandwidth + overhead + dequantizing
     capturing = depth * _CAPTURE_SECONDS if on_gpu else 0
     return capturing + batch.waves * (prefill + (job.max_new_tokens - 1) * max(step, upload))
 

@@ -14,7 +14,7 @@ from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.plan.buffer_list import decode_buffers, weight_slots
 from megatrain_cli.plan.cost.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, library_bytes
 from megatrain_cli.plan.generation.batches import DecodeBatch, plan_decode_batches
-from megatrain_cli.plan.generation.holding import Holding, Traffic, bytes_less_experts, hold_layers
+from megatrain_cli.plan.generation.holding import Holding, Traffic, bytes_less_experts, hold_layers, taking_turns
 from megatrain_cli.plan.generation.paged import PagedBatch
 from megatrain_cli.plan.job import Budgets, Decoder
 from megatrain_cli.quantities import MIB, counted, format_bytes
@@ -68,7 +68,8 @@ class GenerationPlan:
     def traffic(self) -> Traffic:
         job = self.decoder
         staying = {*self.resident, *self.held_less_experts}
-        streamed = [unit for unit in job.layout.device_units if unit not in staying]
+        streamed = taking_turns([layer for layer in job.layout.calls_of if layer not in staying], _LAYER_SLOTS)
+        streamed += taking_turns([end for end in job.layout.ends if end not in staying], 1)
         blocks = job.layout.expert_blocks if self.experts_in_group else ()
         in_groups = {layer: layer not in self.resident for layer in blocks if not self._is_whole(layer)}
         return Traffic(job, self.experts_in_group, streamed, in_groups)
@@ -169,7 +170,12 @@ def _plan_device_units(job: Decoder, lengths: Sequence[int], budgets: Budgets) -
         except DoesNotFitError:
             if experts_in_group == smallest and not plans:
                 raise
-    return min(plans, key=lambda plan: plan.seconds(fmean(lengths), job.assumed_rates))
+
+    def seconds(plan: GenerationPlan) -> float:
+        answering = replace(plan.decoder, max_new_tokens=job.answer_tokens or job.max_new_tokens)
+        return replace(plan, decoder=answering).seconds(fmean(lengths), job.assumed_rates)
+
+    return min(plans, key=seconds)
 
 
 def _plan_with_groups(job: Decoder, lengths: Sequence[int], budgets: Budgets, experts_in_group: int) -> GenerationPlan:

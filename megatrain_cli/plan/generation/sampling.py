@@ -9,7 +9,7 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.cost.memory import bytes_in_files
 from megatrain_cli.plan.generation.batches import DecodeBatch, least_device_bytes, plan_decode_batches
-from megatrain_cli.plan.generation.holding import Holding, Traffic, hold_layers
+from megatrain_cli.plan.generation.holding import Holding, Traffic, hold_layers, taking_turns
 from megatrain_cli.plan.generation.paged import PagedBatch
 from megatrain_cli.plan.job import Decoder, Job
 
@@ -64,9 +64,7 @@ def _plan_round(job: Decoder, lengths: tuple[int, ...], placement: Placement) ->
             room -= bytes_of([end])
     whole, less_experts = hold_layers(job, layers, room, placement.experts_in_group)
 
-    streamed = [layer for layer in layers if layer not in whole and layer not in less_experts]
-    if len(streamed) <= LAYER_SLOTS:
-        streamed = []
+    streamed = taking_turns([layer for layer in layers if layer not in (*whole, *less_experts)], LAYER_SLOTS)
     if held_ends != needing_room:
         streamed += [end for end in ends if end not in held_ends]
     traffic = Traffic(job, placement.experts_in_group, streamed, {layer: layer not in whole for layer in in_groups})
@@ -113,6 +111,8 @@ def sampling_seconds(job: Job, placement: Placement, rates: Rates) -> float:
     plan = plan_round(job.sampling, job.workload.prompts, placement)
     prompt = max(1.0, job.workload.example_length - job.sampling.max_new_tokens)
     seconds = sum(plan.traffic.seconds(batch, prompt, rates) for batch in plan.batches)
+    if rates.link is not None:  # the weights that then stay have to come first
+        seconds += job.sampling.weight_bytes(plan.holding.whole) / (rates.link.h2d_gb_per_s * 1e9)
     if placement.frozen_in_files and rates.files_gb_per_s is not None:
         share_in_files = bytes_in_files(job, placement) / (job.element_bytes * job.streamed_size(placement))
         read = job.topology.per_machine * share_in_files * sum(map(plan.traffic.bytes_in_all, plan.batches))
