@@ -6,15 +6,17 @@
 
 Prompts have 128 tokens. `generate` and `grpo` make 256 more for each of 512 sequences, and `answer` for one. No token
 stops them. `dpo` and `distill` have 32 rows of 2,048 tokens a step. Each part prints a line of JSON.
+
+Generating is timed from its first prompt. Training warms up for two steps: the first compiles the layers, and the
+second waits for the host's optimizer to be compiled.
 """
 
 import argparse
 import json
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -47,18 +49,21 @@ def train(folder: Path, name: str, overrides: list[str]) -> tuple[list[dict[str,
 
 
 def beside_the_plan(folder: Path, name: str, options: argparse.Namespace, settings: list[str]) -> dict[str, Any]:
-    """Times the steps after the first, which compiles."""
-    steps = f"train.max_steps={1 + options.steps}"
+    steps = f"train.max_steps={options.warm_up + options.steps}"
     lines, watched = train(folder, name, [f"objective.name={name}", steps, *settings, *options.overrides])
-    plan = json.loads((folder / name / "summary.json").read_text())["plan"]
-    seconds = watched.step_seconds(warm_up=1)
+    summary = json.loads((folder / name / "summary.json").read_text())
+    plan = summary["plan"]
+    seconds = watched.step_seconds(options.warm_up)
     return {
         "step_seconds": statistics.fmean(seconds),
         "planned_step_seconds": plan["step_seconds"],
-        "tokens_a_second": sum(line["tokens"] for line in lines[1:]) / sum(seconds),
-        "gpu_peak_gib": watched.gpu_peak / GIB,
+        "sampling_seconds": lines[-1].get("sampling_seconds"),
+        "planned_sampling_seconds": plan["sampling_seconds"],
+        "tokens_a_second": sum(line["tokens"] for line in lines[options.warm_up :]) / sum(seconds),
+        # Samples from outside may miss a short peak.
+        "gpu_peak_gib": max(watched.gpu_peak, summary["device_peak_bytes"] or 0) / GIB,
         "planned_gpu_gib": plan["device_bytes"] / GIB,
-        "ram_peak_gib": watched.ram_peak / GIB,
+        "ram_peak_gib": max(watched.ram_peak, summary["host_peak_bytes"]) / GIB,
         "planned_ram_gib": plan["host_bytes"] / GIB,
         "seconds_to_first_line": watched.line_times[0],
         "last_step": lines[-1],
@@ -72,26 +77,15 @@ def write_prompts(folder: Path, shape: Shape, count: int) -> Path:
 
 
 def generate(folder: Path, shape: Shape, options: argparse.Namespace, sequences: int | None = None) -> dict[str, Any]:
-    command = [sys.executable, "-m", "scripts.benchmarks.generate_with_plan", str(folder / "plan.json")]
+    command = [sys.executable, "-m", "scripts.benchmarks.generate_with_plan", str(folder / "figures.json")]
     command += ["generate", str(folder), "model.init=random", *options.overrides]
     command += ["--prompts", str(write_prompts(folder, shape, sequences or options.sequences))]
     command += ["--max-new-tokens", str(options.new_tokens), "--temperature", "1"]
-    with (folder / "generated").open("w") as log:
-        watched = watch(command, folder / "no metrics", log)
-    lines = (folder / "generated").read_text().splitlines()
-    print(*(line for line in lines if not line.startswith("{")), sep="\n", file=sys.stderr)
-    if watched.exit_status or not (timed := re.search(r"s: ([\d,.]+) a second", lines[-1])):
-        raise subprocess.CalledProcessError(watched.exit_status, command)
-    tokens = sum(len(json.loads(line)["token_ids"]) for line in lines if line.startswith("{"))
-    plan = json.loads((folder / "plan.json").read_text())
-    return {
-        "tokens": tokens,
-        "tokens_a_second": float(timed[1].replace(",", "")),
-        "planned_tokens_a_second": tokens / plan["seconds"],
-        "gpu_peak_gib": watched.gpu_peak / GIB,
-        "planned_gpu_gib": plan["device_bytes"] / GIB,
-        "plan": plan,
-    }
+    watched = watch(command, folder / "no metrics")
+    if watched.exit_status:
+        sys.exit(watched.exit_status)
+    figures: dict[str, Any] = json.loads((folder / "figures.json").read_text())
+    return figures | {"gpu_peak_gib": watched.gpu_peak / GIB}
 
 
 def dpo(folder: Path, shape: Shape, options: argparse.Namespace) -> dict[str, Any]:
@@ -144,7 +138,8 @@ def main() -> None:
     parser.add_argument("words", nargs="+", metavar="PART|KEY=VALUE", help=f"{', '.join(parts)}; keys under resources")
     parser.add_argument("--layers", type=int, help="cut the model, and any teacher, to this depth")
     parser.add_argument("--teacher", choices=SHAPES, help="by default, of the student's shape")
-    parser.add_argument("--steps", type=int, default=1, help="of GRPO or distillation that are timed, after the first")
+    parser.add_argument("--steps", type=int, default=1, help="of GRPO or distillation that are timed")
+    parser.add_argument("--warm-up", type=int, default=WARM_UP_STEPS, help="steps before those")
     parser.add_argument("--tokens", type=int, default=65536, help="in a step of DPO, SFT or distillation")
     parser.add_argument("--sequences", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=256)
@@ -153,14 +148,16 @@ def main() -> None:
     options.overrides = [word for word in options.words if word not in parts]
     if not all(override.startswith("resources.") for override in options.overrides):
         parser.error(f"give {', '.join(parts)}, and only keys under resources")
-    if min(options.steps, options.sequences, options.new_tokens, options.tokens // ROW_TOKENS) < 1:
-        parser.error(f"--steps, --sequences and --new-tokens must be at least 1, and --tokens {ROW_TOKENS}")
+    if min(options.steps, options.warm_up, options.sequences, options.new_tokens, options.tokens // ROW_TOKENS) < 1:
+        parser.error(f"--steps, --warm-up, --sequences and --new-tokens must be at least 1, and --tokens {ROW_TOKENS}")
     shape = shape_of(options.shape, options.layers)
     for name in (word for word in options.words if word in parts):
         with tempfile.TemporaryDirectory() as scratch:
             write_recipe(Path(scratch), shape, options.tokens, WARM_UP_STEPS + 3)
             (Path(scratch) / "generation_config.json").write_text('{"eos_token_id": []}')
-            print(json.dumps({name: parts[name](Path(scratch), shape, options)}), flush=True)
+            started = time.perf_counter()
+            figures = parts[name](Path(scratch), shape, options)
+            print(json.dumps({name: figures, "wall_seconds": time.perf_counter() - started}), flush=True)
 
 
 if __name__ == "__main__":
