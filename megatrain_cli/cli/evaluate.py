@@ -40,6 +40,8 @@ def evaluate(
     perplexity = "too large to show" if result.perplexity is None else f"{result.perplexity:,.6g}"
     print(f"loss            {format_loss(result.loss)}")
     print(f"perplexity      {perplexity}")
+    if result.divergence is not None:
+        print(f"divergence      {format_loss(result.divergence)}")
     print(f"trained_tokens  {result.trained_tokens:,}")
     print(f"rows            {result.rows:,}")
     if result.worst_rows:

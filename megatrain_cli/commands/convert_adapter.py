@@ -14,7 +14,7 @@ from megatrain_cli.models.source.location import Location
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.recipe.schema import ModelSettings
 from megatrain_cli.run_files import EXAMPLES, METRICS, ROUND
-from megatrain_cli.setup.run_setup import open_weights
+from megatrain_cli.setup.model_weights import open_weights
 from megatrain_cli.setup.starting_adapter import StartingAdapter, check_base
 
 

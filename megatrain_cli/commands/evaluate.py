@@ -1,4 +1,4 @@
-"""A model's loss on some rows, by the engine's forward passes alone."""
+"""A model's loss on some rows, and its divergence from any teacher, by the engine's forward passes alone."""
 
 import math
 from contextlib import ExitStack, suppress
@@ -25,6 +25,7 @@ from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.config_settings import reach_of, without_dropout
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.objectives.distill import DivergenceLoss
 from megatrain_cli.objectives.dpo import ExampleScores
 from megatrain_cli.plan.cost.memory import RUNTIME
 from megatrain_cli.plan.job import Budgets, Job, Plan
@@ -38,6 +39,7 @@ from megatrain_cli.selfcheck.check import choose_execution
 from megatrain_cli.setup.kernel_check import check_for_training
 from megatrain_cli.setup.planning import budgets_of, job_of
 from megatrain_cli.setup.run_setup import Setup, request_for
+from megatrain_cli.setup.teacher import check_tokenizers, find_teacher, set_up_teacher
 
 # The tokens that share each upload, where the memory allows. On the CPU, more would gain nothing.
 _GPU_ROUND_TOKENS = 2**17
@@ -64,6 +66,7 @@ class Result:
     trained_tokens: int
     rows: int
     worst_rows: list[RowLoss]
+    divergence: float | None  # KL(teacher || model), if there is a teacher
 
 
 def evaluate(recipe: Recipe, worst: int, report: Report, cleanup: ExitStack) -> Result:
@@ -80,7 +83,7 @@ def evaluate(recipe: Recipe, worst: int, report: Report, cleanup: ExitStack) -> 
     except UnsupportedError as error:
         raise InputError(f"This model cannot be evaluated exactly, so it is refused: {error.reason}.") from error
     engine, plan = _load(setup, model, report, cleanup)
-    return _summarize(setup, _score(setup, engine, plan, report), worst)
+    return _summarize(setup, *_score(setup, engine, plan, report), worst)
 
 
 def _set_up(recipe: Recipe, model: OpenedModel, report: Report) -> Setup:
@@ -89,11 +92,19 @@ def _set_up(recipe: Recipe, model: OpenedModel, report: Report) -> Setup:
     source = replace(model.source, config=without_dropout(model.source.config))
     rounds = TrainSettings(batch_tokens=_GPU_ROUND_TOKENS if device.is_gpu else _CPU_ROUND_TOKENS)
     recipe = replace(recipe, model=model.settings, train=rounds, data=replace(recipe.data, shuffle=False))
+    recipe, teaching = find_teacher(recipe, report)
+    if teaching is not None:
+        check_tokenizers(source, teaching.source, report)
     layout = StreamedModel(source.config, Device().torch, ExecutionConfig(transforms=model.transforms)).layout
     reach = reach_of(source.config)
     data = Data(load_for_evaluation(recipe, source.tokenizer_folder, layout.vocab_size, report, reach))
     request = request_for(recipe, data, layout, model.precision, model.transforms)
     execution = replace(choose_execution(source.config, layout, request), balancing=False, only_generates=True)
+    teacher = None
+    if teaching is not None:
+        student = source.config, layout, execution
+        teacher, execution = set_up_teacher(teaching, student, request, data, device.torch, report)
+        execution = replace(execution, only_generates=True)
     order, workload = measure_steps(data, recipe, execution.packing, ranks=1)
     return Setup(
         recipe=recipe,
@@ -111,6 +122,7 @@ def _set_up(recipe: Recipe, model: OpenedModel, report: Report) -> Setup:
         ranks=Ranks(),
         topology=Topology(),
         sampling=None,
+        teacher=teacher,
     )
 
 
@@ -120,17 +132,28 @@ def _load(setup: Setup, model: OpenedModel, report: Report, cleanup: ExitStack) 
     compiler = Compiler(device, setup.compile, report)
     budgets = budgets_of(setup.recipe.resources, device, report, setup.ranks)
     budgets = check_for_training(setup, compiler.enabled, budgets, report)
-    if (expected := model.expected_index(streamed_model)) is not None:
-        job, plan = _plan(setup, compiler.enabled, expected, model.with_disk(budgets))
+    budgets = model.with_disk(budgets)
+    if (index := model.expected_index(streamed_model)) is not None:
+        _plan(setup, compiler.enabled, index, budgets)
     if (weights := model.open_weights(streamed_model)) is not None:
-        job, plan = _plan(setup, compiler.enabled, ExportIndex.of(weights), model.with_disk(budgets))
+        index = ExportIndex.of(weights)
+    assert index is not None
+    if setup.teacher is not None:
+        _plan(setup, compiler.enabled, index, budgets)  # before its download
+        setup.teacher.open_weights()
+    job, plan = _plan(setup, compiler.enabled, index, budgets)
     on_gpu = f"{format_bytes(plan.device_bytes)} of GPU memory and " if device.is_gpu else ""
-    places = wording.describe_placement(job, plan)["state"]
+    lines = wording.describe_placement(job, plan)
+    places = lines["state"] + (f". The teacher's: {lines['teacher']}" if setup.teacher else "")
     report(Notice(f"Plan: up to {on_gpu}{format_bytes(plan.host_bytes)} of RAM. Weights: {places}."))
     if device.memory is not None:
         device.memory.cap(budgets.device_bytes - plan.device_memory[RUNTIME])
     runtime = Runtime(device, model.open_disk() if plan.disk_bytes else None, compiler, setup.ranks, report, cleanup)
-    engine = Engine(streamed_model, job, plan, setup.recipe.optimizer, runtime)
+    teacher = None
+    if setup.teacher is not None:
+        teacher = setup.teacher.engine_for(job, plan, runtime)
+        setup.teacher.load(teacher.allocation.model_state, setup.ranks, recorded=None)
+    engine = Engine(streamed_model, job, plan, setup.recipe.optimizer, runtime, teacher=teacher)
     model.fill(streamed_model, weights, engine.allocation.model_state)
     return engine, plan
 
@@ -145,13 +168,14 @@ def _plan(setup: Setup, compiled: bool, index: ExportIndex, budgets: Budgets) ->
     return job, plan
 
 
-def _score(setup: Setup, engine: Engine, plan: Plan, report: Report) -> NDArray[np.float64]:
-    """Each example's loss, summed over its trained tokens."""
+def _score(setup: Setup, engine: Engine, plan: Plan, report: Report) -> tuple[NDArray[np.float64], float]:
+    """Each example's loss, summed over its trained tokens, and the mean divergence from any teacher."""
     examples = setup.data.train
     execution = setup.streamed_model.execution
     limit = plan.placement.micro_batch_tokens
     whole_row = whole_row_length(examples.lengths)
     losses = np.empty(len(examples))
+    divergence = 0.0
     for indices in setup.order.steps():
         report(Progress("Evaluating", int(indices[0]), len(examples), unit="rows"))
         batches = pack([examples[index] for index in indices], limit, whole_row, execution.packing, execution.padding)
@@ -163,11 +187,17 @@ def _score(setup: Setup, engine: Engine, plan: Plan, report: Report) -> NDArray[
                 f"{examples.place(int(failed[0]))}: the loss is not finite here, or in a row that was packed with this "
                 "one. Check the model's weights, or set train.precision=fp32."
             )
+        if setup.teacher is not None:
+            divergence += engine.evaluate(batches, DivergenceLoss(examples.summary.trained_tokens, reverse=False))
+        if not math.isfinite(divergence):
+            raise NotFiniteError(
+                "The divergence from the teacher is not finite. Check its weights, or set train.precision=fp32."
+            )
     report(Progress("Evaluating", len(examples), len(examples), unit="rows"))
-    return losses
+    return losses, divergence
 
 
-def _summarize(setup: Setup, losses: NDArray[np.float64], worst: int) -> Result:
+def _summarize(setup: Setup, losses: NDArray[np.float64], divergence: float, worst: int) -> Result:
     examples = setup.data.train
     trained_tokens = examples.summary.trained_tokens
     loss = float(losses.sum()) / trained_tokens
@@ -185,7 +215,7 @@ def _summarize(setup: Setup, losses: NDArray[np.float64], worst: int) -> Result:
         for row in np.argsort(-means, kind="stable")[:worst]:
             text = decode(_targets(examples, starts[row])[:_QUOTED_TOKENS].tolist(), keep_special=False)
             worst_rows.append(RowLoss(places[starts[row]], float(means[row]), int(counts[row]), text))
-    return Result(loss, perplexity, trained_tokens, len(starts), worst_rows)
+    return Result(loss, perplexity, trained_tokens, len(starts), worst_rows, divergence if setup.teacher else None)
 
 
 def _targets(examples: Examples, index: int) -> NDArray[np.int32]:

@@ -36,10 +36,12 @@ from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.huge_rows import find_shortages
 from megatrain_cli.setup.kernel_check import check_for_training
 from megatrain_cli.setup.layer_measuring import warn_of_guesses, with_layers_measured
+from megatrain_cli.setup.model_weights import draw_weights
 from megatrain_cli.setup.planning import (
     beside_state,
     budgets_of,
     disk_plan_of,
+    folder_to_stream,
     job_of,
     warn_of_a_disk_in_ram,
     with_room_for_state,
@@ -47,7 +49,6 @@ from megatrain_cli.setup.planning import (
 )
 from megatrain_cli.setup.resume import ResumeState
 from megatrain_cli.setup.run_setup import DTYPES, Precision, Setup, native_precision, set_up
-from megatrain_cli.setup.weight_loader import draw_weights
 from megatrain_cli.system import host
 from megatrain_cli.system.survey import Survey, survey_machine
 from megatrain_cli.train.faults import explaining_faults
@@ -152,9 +153,10 @@ def _forecast(
         if disk.job.is_here:
             warn_of_a_disk_in_ram(disk_dir, report)
         rates = replace(rates, disk=DiskRates(given, given) if given else state_disk_rates(nearest_existing(disk_dir)))
-    if job.state_format.frozen.has_files and may_read_files(job, budgets, make_plan(job, budgets)):
+    has_files = any(each.state_format.frozen.has_files for each in job.with_teacher)
+    if has_files and may_read_files(job, budgets, unrated := make_plan(job, budgets)):
         # Weights that are not here yet are taken to land on a disk like the output's.
-        reading = given or source_gb_per_s(setup.source.folder) or hardware.disk_read_gb_per_s
+        reading = given or source_gb_per_s(folder_to_stream(setup, unrated)) or hardware.disk_read_gb_per_s
         rates = replace(rates, files_gb_per_s=reading)
     plan = make_plan(job, budgets, rates if budgets.on_gpu else None)
     disk = beside_state(disk, disk_dir, plan)
@@ -168,7 +170,8 @@ def _forecast(
         report(Notice("The disk that is too small is this machine's. For another's, give its free space with --disk."))
     pace = pace_of(job, budgets, plan, rates, disk, given or hardware.disk_write_gb_per_s)
     lengths = setup.lengths.ravel()
-    flops = model_flops(job.layout, lengths.tolist()) * job.workload.all_tokens / int(lengths.sum())
+    of_an_epoch = sum(model_flops(each.layout, lengths.tolist()) for each in job.with_teacher)
+    flops = of_an_epoch * job.workload.all_tokens / int(lengths.sum())
     return Outlook(
         model=setup.source.name,
         precision=setup.precision,
@@ -276,7 +279,7 @@ def _trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, path: Path,
     if not outlook.plan.fits:
         report(Notice("No trace is written, since the run does not fit.", warning=True))
         return
-    if outlook.plan.placement.frozen_in_files:
+    if outlook.plan.placement.reads_files:
         report(Notice("No trace is written, since its random weights have no files to stream from.", warning=True))
         return
     # Whole rounds, so that sampling has its true share of the trace.
@@ -291,6 +294,8 @@ def _trace_steps(setup: Setup, compiler: Compiler, outlook: Outlook, path: Path,
         draw_weights(
             setup.source.config, setup.streamed_model.layout, setup.recipe.train.seed, trainer.model_state, report
         )
+        if setup.teacher is not None:
+            draw_weights(setup.teacher.source.config, setup.teacher.layout, 0, trainer.teacher_state, report)
         report(Progress("Tracing", 0, count, unit="steps"))
         # A shorter run's steps are repeated: a further epoch might hold a larger one than was planned for.
         trainer.begin(islice(cycle(setup.order.steps()), count))

@@ -118,5 +118,10 @@ class Placement:
         return self.coldest_units(layout)[: self.frozen_in_files] if self.frozen_in_files else ()
 
     @property
+    def reads_files(self) -> bool:
+        """Whether a pass reads the source's files, or the teacher's."""
+        return self.frozen_in_files > 0 or (self.teacher is not None and self.teacher.frozen_in_files > 0)
+
+    @property
     def uses_disk(self) -> bool:
         return self.moments_on_disk > 0 or self.weights_on_disk > 0

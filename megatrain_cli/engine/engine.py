@@ -195,7 +195,7 @@ class Engine:
         """Takes the student's pass through all the layers. The output lasts until the next call."""
         self._streamed_model.model.eval()
         with torch.no_grad(), self._compiler.apart():
-            hidden = self._forward(next(self._on_device(batches, [slice(None)], [0])), saving=False)
+            (hidden,) = (self._forward(batch, saving=False) for batch in self._on_device(batches, [slice(None)], [0]))
         self._inputs.release(len(self._layout.layers))  # no copy ever waits for this slot
         return TeacherOutput(self._ends, hidden)
 

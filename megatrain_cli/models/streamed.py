@@ -94,7 +94,7 @@ class StreamedModel:
         if not (layout.trained_size or execution.only_generates):
             raise InputError("model.freeze leaves nothing to train. Narrow its patterns.")
         widths = replace(layout.widths, widest_key=execution.key_factor * layout.widths.widest_key)
-        self.layout = replace(layout, widths=widths)
+        self.layout = replace(layout, widths=widths, has_backward=not execution.only_generates)
         if layout.has_adapters:
             decline_whole_mixers(self.layers)
         if execution.our_recurrences:

@@ -20,6 +20,10 @@ class SupervisedLoss(TokenLoss):
 
 
 class SftObjective(Objective):
+    def loss_over(self, trained_tokens: int) -> TokenLoss:
+        """The loss, as a mean over so many tokens."""
+        return SupervisedLoss(trained_tokens)
+
     def prepare(self, rows: Indices) -> Callable[[int], StepBatch]:
         examples = self.data.train
         local_rows = rows[self.batcher.share_of(rows)]
@@ -29,7 +33,7 @@ class SftObjective(Objective):
 
         def make_batch(step: int) -> StepBatch:
             micro_batches, passes = self.batcher.in_equal_passes(packed, filler)
-            loss = SupervisedLoss(sum(self.ranks.main.gather(trained_tokens)))
+            loss = self.loss_over(sum(self.ranks.main.gather(trained_tokens)))
             return StepBatch(micro_batches, passes, loss, examples.lengths[local_rows].tolist())
 
         return make_batch
@@ -38,7 +42,7 @@ class SftObjective(Objective):
         examples = self.data.held_out
         assert examples is not None
         micro_batches = self.batcher.pack([examples[row] for row in rows], held_out=True)
-        return {"loss": self.engine.evaluate(micro_batches, SupervisedLoss(examples.summary.trained_tokens))}
+        return {"loss": self.engine.evaluate(micro_batches, self.loss_over(examples.summary.trained_tokens))}
 
 
 OBJECTIVE = SftObjective

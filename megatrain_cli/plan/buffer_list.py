@@ -27,6 +27,7 @@ EXPERT_ROWS = "experts' inputs and outputs"
 WORKING = "activations and gradient sums"  # no buffer's: cost/working_memory.py estimates it
 REFERENCE = "the starting weights"
 SAMPLING = "sampling"
+TEACHER = "the teacher"  # all the buffers of its own job, where there is one
 DEVICE_PURPOSES = STATE, GRADIENTS, IN_TRANSIT, SAVED_INPUTS, KEPT, ROW_KEYS, EXPERT_ROWS, WORKING, REFERENCE, SAMPLING
 # Those of the device's buffers that hold nothing from one step to the next. Sampling may have their memory.
 IDLE_BETWEEN_STEPS = SAVED_INPUTS, KEPT, ROW_KEYS, EXPERT_ROWS
@@ -73,7 +74,7 @@ def device_buffers(job: Job, placement: Placement) -> list[Buffer]:
     carries_sums = job.splits_steps(placement) and placement.resident_trained_size(layout) < layout.device_trained_size
     repeats = any(unit.trained_size for unit in layout.repeated.difference(layout.layers[: placement.resident_layers]))
     repeats = repeats and not placement.resident_adapters
-    if carries_sums or repeats or end_sizes(layout, placement.part_size).waiting_sum:
+    if not job.only_evaluates and (carries_sums or repeats or end_sizes(layout, placement.part_size).waiting_sum):
         size = sum_slot_size(layout, placement.experts_in_group)
         buffers.append(Buffer("sum slot", IN_TRANSIT, "device", size, "F32"))
     return buffers

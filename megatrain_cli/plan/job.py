@@ -11,7 +11,7 @@ from megatrain_cli.core.capabilities import Capabilities, DeviceFeatures, Kernel
 from megatrain_cli.core.frozen import UNKNOWN_FORMS, FrozenForms
 from megatrain_cli.core.layer_kind import LayerKind, Rule
 from megatrain_cli.core.layout import ModelLayout, Unit
-from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.placement import Placement, TeacherPlacement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.state_format import DEFAULT_FORMAT, StateFormat
 from megatrain_cli.core.topology import Topology
@@ -133,6 +133,18 @@ class Decoder:
         return self.decode_config.cached
 
 
+@dataclass(frozen=True)
+class TeacherShape:
+    """What a teacher's job does not share with its student's. The fields are as in `Job`."""
+
+    layout: ModelLayout
+    frozen: FrozenForms
+    eager_attention: bool = False
+    model_masks: bool = False
+    shards_experts: bool = False
+    adds_experts: bool = False
+
+
 @dataclass(frozen=True, eq=False)  # hashed by identity, which keeps the planner's caches quick
 class Job:
     """What the plan for training is made from, and then the engine."""
@@ -163,6 +175,58 @@ class Job:
     state_format: StateFormat = DEFAULT_FORMAT
     eager_experts: bool = False  # they run the model's own code
     measured: Mapping[LayerKind, Excess] = field(default_factory=dict)  # in place of the cost model's guesses
+    teacher: TeacherShape | None = None  # it takes each pass forward first, and its head runs beside this one
+
+    @cached_property
+    def teacher_job(self) -> "Job":
+        teacher = self.teacher
+        assert teacher is not None
+        return Job(
+            teacher.layout,
+            self.workload,
+            self.element_bytes,
+            self.device,
+            clipping=True,
+            compiled=self.compiled,
+            eager_attention=teacher.eager_attention,
+            micro_batch_tokens=self.micro_batch_tokens,
+            only_evaluates=True,
+            model_masks=teacher.model_masks,
+            why_not_chunked=self.why_not_chunked,
+            shards_vocabulary=self.shards_vocabulary,
+            shards_experts=teacher.shards_experts,
+            adds_experts=teacher.adds_experts,
+            topology=self.topology,
+            state_format=replace(DEFAULT_FORMAT, frozen=teacher.frozen),
+            eager_experts=self.eager_experts,
+        )
+
+    @property
+    def with_teacher(self) -> tuple["Job", ...]:
+        """This job, and its teacher's if it has one."""
+        return (self,) if self.teacher is None else (self, self.teacher_job)
+
+    def teacher_placement(self, placement: Placement) -> Placement:
+        """The teacher's own, given its student's. The two share their batches, and cut their heads at the same rows."""
+        given = placement.teacher or TeacherPlacement()
+        part_size = placement.part_size and placement.part_size // self.head_width * self.teacher_job.head_width
+        return Placement(
+            placement.pass_tokens,
+            placement.micro_batch_tokens,
+            placement.head_chunk_tokens,
+            resident_layers=given.resident_layers,
+            resident_embedding=given.resident_ends and not part_size,
+            resident_head=given.resident_ends and not part_size,
+            longest_cut_row=placement.longest_cut_row,
+            part_size=part_size,
+            experts_in_group=given.experts_in_group,
+            weights_on_disk=given.weights_on_disk,
+            frozen_in_files=given.frozen_in_files,
+        )
+
+    @property
+    def head_width(self) -> int:
+        return next((table.width for table in self.layout.tables if table.is_head), self.layout.hidden_size)
 
     @cached_property
     def capabilities(self) -> Capabilities:

@@ -9,15 +9,16 @@ from itertools import product
 
 from megatrain_cli.core.buffers import SHARD_SIZE, SHORTEST_CUT
 from megatrain_cli.core.expert_groups import group_choices
-from megatrain_cli.core.placement import Placement
+from megatrain_cli.core.placement import Placement, TeacherPlacement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan import placing
 from megatrain_cli.plan.buffer_list import SAMPLING, WORKING
 from megatrain_cli.plan.cost.step_time import step_time
-from megatrain_cli.plan.cost.working_memory import backward_bytes, head_bytes
+from megatrain_cli.plan.cost.working_memory import backward_bytes, head_bytes, teaching_bytes
 from megatrain_cli.plan.generation.sampling import most_sampling_bytes, sampling_rooms, with_cache_on_host
 from megatrain_cli.plan.job import Budgets, Job, Plan
+from megatrain_cli.plan.teacher_placing import plan_with_teacher
 
 # Larger micro-batches are no faster, but for experts, each of which sees only a share of the tokens.
 _BEST_GPU_MICRO_BATCH = 16384
@@ -61,8 +62,9 @@ def batch_sizes(
     unbroken = (job.micro_batch_tokens or min(longest, SHORTEST_CUT)) if job.chunks_sequences else longest
     smallest = min(max(job.micro_batch_tokens or 2 * _SMALLEST_HEAD_CHUNK, unbroken), pass_tokens)
     # A row goes whole where it can, but for one whose widest tensor would be past 32-bit indices.
-    whole = longest if longest * job.layout.widths.widest <= _MOST_VALUES else 0
-    largest = _largest_for_experts(job) if budgets.on_gpu and job.layout.has_experts and not experts_in_group else best
+    whole = longest if longest * _widest(job) <= _MOST_VALUES else 0
+    has_experts = any(each.layout.has_experts for each in job.with_teacher)
+    largest = _largest_for_experts(job) if budgets.on_gpu and has_experts and not experts_in_group else best
     micro_batch = smallest if job.micro_batch_tokens else min(max(largest, smallest, whole), pass_tokens)
     if longest <= micro_batch and pass_tokens < job.workload.most_tokens:  # whole micro-batches must fill a pass
         halves = (pass_tokens >> shift for shift in range(pass_tokens.bit_length()))
@@ -71,7 +73,10 @@ def batch_sizes(
     pairs = [(micro_batch, chunk)]
     ends = end_sizes(job.layout, part_size)
     while micro_batch > smallest or chunk > _SMALLEST_HEAD_CHUNK:
-        head_is_larger = head_bytes(job, chunk, ends) > backward_bytes(job, micro_batch, ends, experts_in_group)
+        in_a_layer = backward_bytes(job, micro_batch, ends, experts_in_group)
+        if job.teacher is not None:
+            in_a_layer = max(in_a_layer, teaching_bytes(job.teacher_job, micro_batch, 0))
+        head_is_larger = head_bytes(job, chunk, ends) > in_a_layer
         if micro_batch == smallest or (head_is_larger and chunk > _SMALLEST_HEAD_CHUNK):
             chunk = max(chunk // 2, _SMALLEST_HEAD_CHUNK)
         elif micro_batch > longest:
@@ -82,11 +87,16 @@ def batch_sizes(
     return pairs
 
 
+def _widest(job: Job) -> int:
+    return max(each.layout.widths.widest for each in job.with_teacher)
+
+
 def _largest_for_experts(job: Job) -> int:
     """A power of two, up to the size from which an expert's share of a micro-batch is as good as any."""
-    experts = [kind.experts for kind in job.layout.layers_by_kind if kind.experts is not None]
+    kinds = (kind for each in job.with_teacher for kind in each.layout.layers_by_kind)
+    experts = [kind.experts for kind in kinds if kind.experts is not None]
     filling = _BEST_GPU_MICRO_BATCH * max(each.count // each.per_token for each in experts)
-    most = min(_BEST_EXPERTS_MICRO_BATCH, max(filling, _BEST_GPU_MICRO_BATCH), _MOST_VALUES // job.layout.widths.widest)
+    most = min(_BEST_EXPERTS_MICRO_BATCH, max(filling, _BEST_GPU_MICRO_BATCH), _MOST_VALUES // _widest(job))
     return 1 << most.bit_length() - 1
 
 
@@ -186,46 +196,60 @@ def make_plan(job: Job, budgets: Budgets, rates: Rates | None = None, *, roughly
     source's files, unless they make a cramped plan much faster. `roughly` is quicker, and its plan may be a few percent
     slower.
     """
+    plan_beside = partial(_plan_beside, job, budgets, rates, roughly)
+    if job.teacher is None:
+        return plan_beside(None)
+    return plan_with_teacher(job, budgets, rates, plan_beside, lambda plan: _is_cramped(job, plan.placement))
+
+
+def _plan_beside(
+    job: Job, budgets: Budgets, rates: Rates | None, roughly: bool, teacher: TeacherPlacement | None
+) -> Plan:
+    """As `make_plan`, with any teacher's weights placed already."""
+    within = partial(_with_room_to_sample, job, rates=rates, roughly=roughly, teacher=teacher)
     # Where the weights and moments alone are more than this, no search that keeps them all in memory can help.
     memory = job.topology.machines * budgets.host_bytes + (budgets.device_bytes if budgets.on_gpu else 0)
     has_files = job.state_format.frozen.has_files
     in_memory = replace(budgets, disk_bytes=0)
     with_files = replace(in_memory, reads_files=True)
     if job.state_bytes <= memory or not (has_files or budgets.disk_bytes):
-        plan = _with_room_to_sample(job, in_memory, rates, roughly)
+        plan = within(in_memory)
         if plan.fits and has_files and rates is not None and rates.files_gb_per_s is not None:
             return _or_from_files(job, with_files, rates, roughly, plan)
         if plan.fits or not (has_files or budgets.disk_bytes):
             return plan
     if has_files:
-        plan = _with_room_to_sample(job, with_files, rates, roughly)
+        plan = within(with_files)
         if plan.fits or not budgets.disk_bytes:
             return plan
-    return _with_room_to_sample(job, replace(budgets, reads_files=has_files), rates, roughly)
+    return within(replace(budgets, reads_files=has_files))
 
 
 def may_read_files(job: Job, budgets: Budgets, plan: Plan) -> bool:
     """Whether the rate of the source's files is worth measuring. `plan` was made without rates."""
     fills_ram = job.state_bytes > budgets.host_bytes / 2
-    return plan.placement.frozen_in_files > 0 or (job.state_format.frozen.has_files and budgets.on_gpu and fills_ram)
+    return plan.placement.reads_files or (job.state_format.frozen.has_files and budgets.on_gpu and fills_ram)
 
 
 def _or_from_files(job: Job, with_files: Budgets, rates: Rates, roughly: bool, in_memory: Plan) -> Plan:
     """A base that only just fits in RAM leaves no room for saved inputs, and each further pass uploads it all again."""
     if not job.splits_steps(in_memory.placement) and not _is_cramped(job, in_memory.placement):
         return in_memory
-    streaming = _with_room_to_sample(job, with_files, rates, roughly)
+    streaming = _with_room_to_sample(job, with_files, rates, roughly, in_memory.placement.teacher)
     seconds, otherwise = (step_time(job, plan.placement, rates).seconds for plan in (streaming, in_memory))
     return streaming if streaming.fits and _MUCH_SLOWER * seconds < otherwise else in_memory
 
 
-def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughly: bool) -> Plan:
+def _with_room_to_sample(
+    job: Job, budgets: Budgets, rates: Rates | None, roughly: bool, teacher: TeacherPlacement | None
+) -> Plan:
+    given = Placement(0, teacher=teacher)
     if job.sampling is None:
-        return _best_plan(job, budgets, rates, 0, roughly)
+        return _best_plan(job, budgets, rates, given, roughly)
     fitting = []
     ram = budgets.host_bytes // job.topology.per_machine
     for room in sampling_rooms(job, budgets.device_bytes if budgets.on_gpu else min(budgets.device_bytes, ram)):
-        if (plan := _best_plan(job, budgets, rates, room, roughly)).fits:
+        if (plan := _best_plan(job, budgets, rates, replace(given, sampling_bytes=room), roughly)).fits:
             if rates is None:
                 return plan
             idle = min(placing.room_to_sample(plan, budgets), most_sampling_bytes(job))
@@ -240,13 +264,16 @@ def _with_room_to_sample(job: Job, budgets: Budgets, rates: Rates | None, roughl
     return min(fitting, key=lambda plan: step_time(job, plan.placement, rates).seconds)
 
 
-def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, sampling_bytes: int, roughly: bool) -> Plan:
+def _best_plan(job: Job, budgets: Budgets, rates: Rates | None, beside: Placement, roughly: bool) -> Plan:
+    """`beside` has the room for sampling and the teacher's place."""
     plans: list[Plan] = []
     ranking = Ranking(job, budgets, rates) if rates else None
     group_sizes = (0, *group_choices(job.layout, job.state_format)) if job.shards_experts else (0,)
-    part_sizes = (0, SHARD_SIZE) if job.shards_vocabulary else (0,)
+    # Both heads are cut at the same rows, so the wider one decides.
+    shard_size = SHARD_SIZE * job.head_width // max(each.head_width for each in job.with_teacher)
+    part_sizes = (0, shard_size) if job.shards_vocabulary else (0,)
     for experts_in_group, part_size in product(group_sizes, part_sizes):
-        given = Placement(0, part_size=part_size, experts_in_group=experts_in_group, sampling_bytes=sampling_bytes)
+        given = replace(beside, part_size=part_size, experts_in_group=experts_in_group)
         for plan in _plans(job, budgets, given, ranking):
             if plan.fits:
                 if ranking is None:

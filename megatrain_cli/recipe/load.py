@@ -35,6 +35,7 @@ _EVALUATION_KEYS = (
     *("data.format", "data.columns", "data.ignore_columns", "data.allow", "data.quoted_cells"),
     *("data.text_rows", "data.prompt_style", "data.chat_template", "data.template_arguments", "data.template_date"),
     *("data.train_on", "data.max_length", "data.too_long", "data.bad_rows", "data.packing"),
+    *("objective.teacher", "objective.teacher_base", "objective.teacher_revision", "objective.teacher_overrides"),
 )
 
 

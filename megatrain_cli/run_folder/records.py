@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
-# What makes two starts the same run: the values of the recipe's keys, and `config`, `tokens`, `mixture` and `stop_ids`.
+# What makes two starts the same run: the values of the recipe's keys, and `config`, `tokens`, `mixture`, `stop_ids`
+# and `teacher_config`.
 Identity = dict[str, Any]
 # Of each key of an identity that differs, its former value and its new one.
 Changes = dict[str, list[Any]]
@@ -21,7 +22,7 @@ class NewRows(TypedDict):
 
 
 class SourceRecord(TypedDict):
-    """What identifies the starting weights."""
+    """What identifies the starting weights, or a teacher's."""
 
     stamp: str  # quick to compare. Where it differs, the fingerprint decides
     fingerprint: str
@@ -49,6 +50,7 @@ class RunRecord(TypedDict):
     folders: NotRequired[list[str]]
     amendments: NotRequired[list[Amendment]]
     held_out: NotRequired[str | None]  # the fingerprint of those rows' tokens
+    teacher: NotRequired[SourceRecord]  # unless there is none, or its weights are random
 
 
 class FinishedRun(NamedTuple):

@@ -47,7 +47,14 @@ _NOT_RECORDED = "not recorded"
 _MIXTURE = "the sources' weights"
 TOKENS = "the data's tokens"
 STOP_IDS = "the model's stop ids"
-_CONTENTS = {"config": "the model's config.json", "tokens": TOKENS, "mixture": _MIXTURE, "stop_ids": STOP_IDS}
+_TEACHER_CONFIG = "the teacher's config.json"
+_CONTENTS = {
+    "config": "the model's config.json",
+    "tokens": TOKENS,
+    "mixture": _MIXTURE,
+    "stop_ids": STOP_IDS,
+    "teacher_config": _TEACHER_CONFIG,
+}
 # These may differ between ranks. What a path leads to may not.
 _OF_THE_MACHINE = {
     *("model.path", "model.base", "data.path", "data.eval_path", "data.chat_template"),
@@ -78,6 +85,8 @@ def identify(setup: Setup) -> Identity:
     identity["mixture"] = [list(share) for share in setup.data.mixture] or None
     if setup.sampling is not None:
         identity["stop_ids"] = sorted(setup.sampling.stop_tokens.stop_ids)
+    if setup.teacher is not None:
+        identity["teacher_config"] = setup.teacher.source.config_json
     return identity
 
 
@@ -115,6 +124,8 @@ def check_same_setup(setup: Setup, identity: Identity) -> None:
         "the rewards' files": setup.sampling.rewards.file_hashes if setup.sampling else None,
         "the precision that the device allows": setup.precision,
         "what the self-check allows": setup.streamed_model.execution.fields(),
+        _TEACHER_CONFIG: identity.get("teacher_config"),
+        "the teacher's adapter": setup.teacher.adapter_fingerprint if setup.teacher else None,
     }
     check_same(setup.ranks, found)
 

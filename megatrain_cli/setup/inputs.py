@@ -8,6 +8,7 @@ from megatrain_cli.checkpoint.native import open_checkpoint
 from megatrain_cli.checkpoint.tensors import DamagedError
 from megatrain_cli.data.history import SavedData
 from megatrain_cli.data.load import Data, load_data
+from megatrain_cli.data.row_kind import with_row_kind
 from megatrain_cli.data.sources.hub import pin_commits
 from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.data.tokenizer.load import has_tokenizer
@@ -31,7 +32,7 @@ from megatrain_cli.setup.stored_head import head_differs_from_embedding
 def open_inputs(recipe: Recipe, report: Report, *, training: bool = False) -> tuple[Recipe, ModelSource]:
     """Returns the recipe, with each data set of the hub at one commit and a template that exists, and its model.
 
-    The model has the recipe's template and added tokens.
+    The model has the recipe's template and added tokens, and objective.rows is settled.
     Weights are read only for `training`, and only where the config leaves in doubt whether the head is tied.
     """
     for text in recipe.provenance.notices:
@@ -50,6 +51,7 @@ def open_inputs(recipe: Recipe, report: Report, *, training: bool = False) -> tu
         commits[hub_reference(template, None)] = lender.name
     data = replace(data, chat_template=template)
     recipe = replace(recipe, data=data, provenance=replace(recipe.provenance, commits=commits))
+    recipe = with_row_kind(recipe, report)
     return recipe, with_chat_tokens(source, recipe, lender, report)
 
 

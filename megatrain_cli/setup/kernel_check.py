@@ -20,7 +20,7 @@ from megatrain_cli.setup.run_setup import Setup
 
 
 def check_for_training(setup: Setup, compiled: bool, budgets: Budgets, report: Report) -> Budgets:
-    """Checks the kernels of a run, and of its sampling. All ranks call it. Returns the budgets as they are after it."""
+    """Checks the kernels of a run, its sampling and its teacher. All ranks call it. Returns the budgets after it."""
     execution = setup.streamed_model.execution
     micro_batch = setup.recipe.resources.micro_batch_tokens
     most_tokens = setup.workload.most_tokens
@@ -36,7 +36,13 @@ def check_for_training(setup: Setup, compiled: bool, budgets: Budgets, report: R
         expert_groups=execution.shards_experts,
         quantized=setup.source.quantization is not None,
     )
-    return check_within(budgets, setup.streamed_model, use, setup.device, setup.ranks, report)
+    budgets = check_within(budgets, setup.streamed_model, use, setup.device, setup.ranks, report)
+    if (teacher := setup.teacher) is None:
+        return budgets
+    model = teacher.streamed_model
+    quantized = teacher.source.quantization is not None
+    use = replace(use, samples=False, expert_groups=model.execution.shards_experts, quantized=quantized)
+    return check_within(budgets, model, use, setup.device, setup.ranks, report)
 
 
 def check_within(

@@ -68,10 +68,12 @@ def with_layers_measured(
 
 
 def warn_of_guesses(job: Job, report: Report) -> None:
-    if kinds := guessed_kinds(job):
-        layers = counted(sum(len(job.layout.layers_by_kind[kind]) for kind in kinds), "layer")
-        parts = " or ".join(dict.fromkeys(kinds.values()))
-        report(Notice(f"The time and memory of {layers} are a guess: the planner has no model of {parts}."))
+    for each in job.with_teacher:
+        if kinds := guessed_kinds(each):
+            layers = counted(sum(len(each.layout.layers_by_kind[kind]) for kind in kinds), "layer")
+            layers += "" if each is job else " of the teacher"
+            parts = " or ".join(dict.fromkeys(kinds.values()))
+            report(Notice(f"The time and memory of {layers} are a guess: the planner has no model of {parts}."))
 
 
 def layer_to_measure(job: Job, kind: LayerKind) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -24,6 +25,8 @@ from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.models.config_settings import random_settings
 from megatrain_cli.models.quantized.expected import bytes_saved
 from megatrain_cli.models.source.cards import CARD_BYTES
+from megatrain_cli.models.source.config import ModelSource
+from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.objectives.rounds import most_round_bytes
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cost.unmodelled import without_guesses
@@ -80,8 +83,9 @@ def plan_run(
     rates = _measure_together(setup, job) if budgets.on_gpu else None
     if rates is not None and job.measured:
         job = with_layers_measured(setup, job, budgets, rates, compiler, report, Meter(setup.device))
-        warn_of_guesses(job, report)
         plan = _fitting_plan(setup, job, budgets, disk)
+    if rates is not None:
+        warn_of_guesses(job, report)
     pace = None
     resuming = disk.job.existing > 0
     disk_dir = setup.recipe.resources.disk_dir if plan.disk_bytes else None
@@ -91,9 +95,8 @@ def plan_run(
         if disk_dir is not None:
             rates = replace(rates, disk=setup.ranks.on_rank_zero(lambda: state_disk_rates(nearest_existing(disk_dir))))
         if may_read_files(job, budgets, plan):
-            rates = replace(
-                rates, files_gb_per_s=setup.ranks.on_rank_zero(lambda: source_gb_per_s(setup.source.folder))
-            )
+            reading = setup.ranks.on_rank_zero(partial(source_gb_per_s, folder_to_stream(setup, plan)))
+            rates = replace(rates, files_gb_per_s=reading)
         plan = make_plan(job, budgets, rates)
         pace = pace_of(job, budgets, plan, rates, disk, disk_gb_per_s=None)
     longest = job.workload.longest_example
@@ -112,6 +115,13 @@ def plan_run(
         report(Notice(warning, warning=True))
     # But not its job, whose units must be those of this rank's model.
     return Planned(job, *setup.ranks.main.of_first((budgets, plan, beside_state(disk, disk_dir, plan), rates, pace)))
+
+
+def folder_to_stream(setup: Setup, plan: Plan) -> Path:
+    """That of the model whose files a pass may read. The teacher's weights leave RAM before the student's do."""
+    if setup.teacher and plan.placement.teacher and plan.placement.teacher.frozen_in_files:
+        return setup.teacher.source.folder
+    return setup.source.folder
 
 
 def _least(budgets: list[Budgets]) -> Budgets:
@@ -183,6 +193,7 @@ def job_of(setup: Setup, compiled: bool, on_gpu: bool) -> Job:
         topology=setup.topology,
         state_format=FORMATS[recipe.optimizer.state],
         eager_experts=execution.reference,
+        teacher=setup.teacher.shape() if setup.teacher else None,
     )
 
 
@@ -231,12 +242,14 @@ def budgets_of(
     )
 
 
-def _source_bytes(setup: Setup, export_index: ExportIndex) -> int:
-    """About what the model's files take. The index has a quantised model's tensors as floats."""
-    floats = export_index.export_bytes(None)
-    if (scheme := setup.source.quantization) is None:
-        return floats
-    return floats - export_index.unused_bytes() - bytes_saved(setup.streamed_model.model, setup.layout, scheme)
+def _download_bytes(source: ModelSource, model: StreamedModel, index: ExportIndex, run: Path | None) -> int:
+    """About what a model's files will still take of the run's disk. With no `run`, that disk is another machine's."""
+    if source.hub_id is None or (run is not None and not same_disk(source.folder, run)):
+        return 0
+    size = index.export_bytes(None)
+    if source.quantization is not None:  # the index has its tensors as floats
+        size -= index.unused_bytes() + bytes_saved(model.model, model.layout, source.quantization)
+    return max(0, size - (0 if run is None else source.weight_bytes()))
 
 
 def disk_plan_of(
@@ -245,13 +258,14 @@ def disk_plan_of(
     """`room_elsewhere` is the free space of another machine's disk, which has nothing of the model or the run yet."""
     is_here = room_elsewhere is None
     output = setup.recipe.output
-    source = setup.source
     small_files = sum(map(len, setup.auxiliary_files.values())) + CARD_BYTES
     metrics = _METRICS_BYTES_A_STEP * min(setup.total_steps, 10**5)
     examples = most_encoded_bytes(setup.data.history, setup.data.splits)
     reads_source = setup.recipe.model.init == "pretrained" and (setup.is_lora or not resume.checkpoints)
-    downloads = source.hub_id is not None and reads_source
-    missing = _source_bytes(setup, export_index) - (source.weight_bytes() if is_here else 0) if downloads else 0
+    run = folder.path if is_here else None
+    download_bytes = _download_bytes(setup.source, setup.streamed_model, export_index, run) if reads_source else 0
+    if (teacher := setup.teacher) is not None and setup.recipe.objective.teacher_init == "pretrained":
+        download_bytes += _download_bytes(teacher.source, teacher.streamed_model, teacher.index, run)
     room = free_bytes(folder.path) + folder.replaceable_bytes() if room_elsewhere is None else room_elsewhere
     saved = setup.checkpoint_index(export_index)
     # What a merge needs under `auto` is known only once the run has ended.
@@ -284,7 +298,7 @@ def disk_plan_of(
         epochs=setup.order.times_due("epoch", steps) if output.checkpoint_every == "epoch" else 1,
         checkpoint_bytes=changing_bytes + small_files + metrics + examples + most_round_bytes(setup.workload),
         export_bytes=export_bytes,
-        download_bytes=max(0, missing) if not is_here or same_disk(source.folder, folder.path) else 0,
+        download_bytes=download_bytes,
         existing=len(resume.checkpoints),
         held_bytes=folder.model_bytes() if resume.checkpoints else 0,
         room=max(0, room - metrics),

@@ -90,9 +90,9 @@ def none_is_sound(folder: RunFolder) -> InputError:
     )
 
 
-def record_of(setup: Setup, identity: Identity, source: SourceRecord | None) -> RunRecord:
+def record_of(setup: Setup, identity: Identity, source: SourceRecord | None, teacher: SourceRecord | None) -> RunRecord:
     provenance = setup.recipe.provenance
-    return {
+    record: RunRecord = {
         "identity": identity,
         "source": source,
         "total_steps": setup.total_steps,
@@ -103,6 +103,9 @@ def record_of(setup: Setup, identity: Identity, source: SourceRecord | None) -> 
         "held_out": setup.held_out_fingerprint,
         "amendments": list(setup.amendments),
     }
+    if teacher is not None:
+        record["teacher"] = teacher
+    return record
 
 
 def amends_now(resume: ResumeState, identity: Identity) -> bool:
@@ -212,6 +215,8 @@ def _check_same_run(resume: ResumeState, folder: RunFolder, setup: Setup, identi
         can_amend = False
     if not changed and _weights_differ(record["source"], setup, report):
         changed.append(f"the model's weights (now those of {setup.recipe.model.path})")
+    if not changed and setup.teacher is not None and setup.teacher.differs_from(record.get("teacher"), report):
+        changed.append(f"the teacher's weights (now those of {setup.recipe.objective.teacher})")
     if not changed:
         return
     lines = [f"{folder.path} holds a run that differs in: {'; '.join(changed)}."]

@@ -10,13 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from megatrain_cli.checkpoint.export_index import ExportIndex
-from megatrain_cli.checkpoint.grown_tables import with_grown_tables
-from megatrain_cli.checkpoint.load import match_to_model
 from megatrain_cli.checkpoint.lora.merge import merged
-from megatrain_cli.checkpoint.native import open_checkpoint
-from megatrain_cli.checkpoint.quantized.joining import decoded
-from megatrain_cli.checkpoint.source_weights import SourceWeights, open_tensors
-from megatrain_cli.checkpoint.tensors import TORCH_NAMES
+from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.core.buffers import SHARD_SIZE, SHORTEST_CUT
 from megatrain_cli.core.expert_groups import group_choices
 from megatrain_cli.core.layout import ModelLayout
@@ -35,23 +30,23 @@ from megatrain_cli.models.build import build_on_meta
 from megatrain_cli.models.config_settings import reach_of, without_dropout
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.lora.transform import Lora
-from megatrain_cli.models.quantized.expected import expected_packings
 from megatrain_cli.models.source.config import ModelSource
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import Transform, choose_transforms, lora_among
-from megatrain_cli.models.weight_map.matching import module_names, saved_names
 from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.objectives.rollouts import Sampling
 from megatrain_cli.optim.schedule import warn_of_no_peak
 from megatrain_cli.plan.generation.batches import group_tokens_of
 from megatrain_cli.plan.job import Decoder, Workload
-from megatrain_cli.recipe.schema import ModelSettings, Recipe
+from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.run_folder.records import Amendment
 from megatrain_cli.selfcheck.check import Request, choose_execution
 from megatrain_cli.selfcheck.decoding import choose_decoding
 from megatrain_cli.setup.inputs import open_inputs
+from megatrain_cli.setup.model_weights import index_by_config, open_weights
 from megatrain_cli.setup.starting_adapter import StartingAdapter
 from megatrain_cli.setup.stop_ids import auxiliary_files_with_stop_ids
+from megatrain_cli.setup.teacher import Teacher, check_tokenizers, find_teacher, set_up_teacher
 
 Precision = Literal["bf16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -76,6 +71,7 @@ class Setup:
     ranks: Ranks
     topology: Topology  # that of the ranks, or the one that `profile` is to project
     sampling: Sampling | None  # where the objective samples
+    teacher: Teacher | None = None
     amendments: tuple[Amendment, ...] = ()  # the run's, with any that this start makes
 
     @property
@@ -150,7 +146,7 @@ class Setup:
             self.sampling.decode_config,
             self.recipe.objective.max_new_tokens,
             group_tokens_of(self.recipe.resources.micro_batch_tokens, on_gpu),
-            group_size=self.recipe.objective.group_size,
+            group_size=self.recipe.objective.completions_per_prompt,
         )
 
     def export_index_by_config(self) -> ExportIndex:
@@ -191,6 +187,9 @@ def set_up(
     with ranks.fetching():
         recipe, source = open_inputs(recipe, report, training=training)
         adapter = StartingAdapter.of(source) if source.adapter and recipe.model.init == "pretrained" else None
+        recipe, teaching = find_teacher(recipe, report)
+    if teaching is not None:
+        check_tokenizers(source, teaching.source, report)
     if adapter is not None:
         recipe = adapter.settle(recipe, report)
     objective = recipe.objective
@@ -216,6 +215,10 @@ def set_up(
     execution = replace(execution, balancing=execution.balancing and objective.spec.is_language_modeling)
     for text in execution.costs(asked_for_packing=recipe.data.packing):
         report(Notice(text))
+    teacher = None
+    if teaching is not None:
+        student = source.config, layout, execution
+        teacher, execution = set_up_teacher(teaching, student, request, data, device.torch, report)
     if lora := lora_among(execution.transforms):
         _announce_adapters(lora, source, layout, report)
     order, workload = measure_steps(data, recipe, execution.packing, topology.size)
@@ -239,6 +242,7 @@ def set_up(
         ranks=ranks,
         topology=topology,
         sampling=sampling,
+        teacher=teacher,
     )
 
 
@@ -279,36 +283,6 @@ def _set_up_sampling(
     for text in decode_config.costs():
         report(Notice(text))
     return Sampling(decode_config, stop_tokens, rewards)
-
-
-def open_weights(
-    source: ModelSource, model: StreamedModel, settings: ModelSettings, *, is_base: bool = False
-) -> SourceWeights:
-    """A base may be read again for each upload, so its files are not mapped."""
-    tensors = decoded(open_tensors(source.folder, source.fetch_weights, mapped=not is_base), source.quantization)
-    if source.stored_vocab_size is not None:
-        tensors = with_grown_tables(tensors, model, source.stored_vocab_size)
-    overridden = bool(source.overrides_under(settings.overrides))
-    return match_to_model(tensors, model, source.folder, overridden=overridden, written_depth=source.written_depth)
-
-
-def index_by_config(source: ModelSource, streamed_model: StreamedModel, settings: ModelSettings) -> ExportIndex:
-    """What the model's files hold, going by config.json alone."""
-    model = streamed_model.model
-    layout = streamed_model.layout
-    dtype = str(source.config.dtype or source.config.get_text_config(decoder=True).dtype)
-    with suppress(InputError):  # most models are no checkpoint, and loading names any damage
-        if open_checkpoint(source.folder).precision == "fp32":
-            dtype = str(torch.float32)
-    unnamed = "F32" if source.quantization is None else "BF16"  # gpt-oss's config names none
-    stored_dtype = next((name for name, in_torch in TORCH_NAMES.items() if dtype == f"torch.{in_torch}"), unnamed)
-    if settings.init == "random":
-        shapes, weight_map = saved_names(model, layout, source.folder)
-    else:  # only the sizes matter
-        shapes, weight_map = module_names(model, layout)
-    index = ExportIndex.of_new_model(layout, shapes, weight_map, stored_dtype)
-    packings = expected_packings(model, layout, source.quantization)
-    return index.with_packings(layout, weight_map, packings, has_files=settings.init != "random")
 
 
 def native_precision(device: Device, report: Report) -> Precision:

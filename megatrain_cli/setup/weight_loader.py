@@ -6,26 +6,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from transformers import PreTrainedConfig
-
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.frozen.source import attach_files
 from megatrain_cli.checkpoint.load import (
     draw_adapters,
     fill_from_checkpoint,
     fill_from_files,
-    fill_randomly,
     match_to_model,
     match_trained,
 )
 from megatrain_cli.checkpoint.native import FULL_STATE, Checkpoint, FrozenFileError, block_checksums
 from megatrain_cli.checkpoint.source_weights import SourceWeights
 from megatrain_cli.checkpoint.tensors import DamagedError
-from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.distributed import heartbeat
 from megatrain_cli.errors import DiskError, InputError, RunError
 from megatrain_cli.events import Notice, Report
-from megatrain_cli.models.build import deviation_of, small_tensors
 from megatrain_cli.objectives.base import InitialWeights
 from megatrain_cli.quantities import counted
 from megatrain_cli.run_files import METRICS
@@ -33,8 +28,9 @@ from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import NewRows, SourceRecord
 from megatrain_cli.setup.adapters import start_trained_rows
 from megatrain_cli.setup.identity import check_same
+from megatrain_cli.setup.model_weights import draw_weights, open_weights
 from megatrain_cli.setup.resume import ResumeState, none_is_sound, passed_over, record_in
-from megatrain_cli.setup.run_setup import Setup, open_weights
+from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.setup.starting_adapter import check_base
 from megatrain_cli.setup.untrained_tokens import choose_new_rows, write_new_rows
 from megatrain_cli.state.unit_state import ModelState, on_the_device, without_frozen_matrices
@@ -53,12 +49,7 @@ class Start:
     metrics: bytes = b""
     checkpoints: Sequence[Path] = ()  # the one that was loaded, and those before it
     restored_frozen: bool = False  # its frozen weights were damaged, and came from the source
-
-
-def draw_weights(
-    config: PreTrainedConfig, layout: ModelLayout, seed: int, model_state: ModelState, report: Report
-) -> None:
-    fill_randomly(model_state, deviation_of(config), seed, small_tensors(config, layout, seed), report)
+    teacher: SourceRecord | None = None
 
 
 def _passed_through(names: list[str]) -> Notice:

@@ -59,7 +59,7 @@ class StepMeter:
     Counts and rates are the ranks' totals. A peak is the fullest GPU's or machine's, and the waits are this rank's.
     """
 
-    layout: ModelLayout
+    layouts: Sequence[ModelLayout]  # the model's, and any teacher's
     runtime: Runtime
     link_rates: LinkRates | None
     _noted: _NotedStep = field(init=False)
@@ -129,7 +129,7 @@ class StepMeter:
         return _RankCounts(
             tokens=sum(self._noted.lengths),
             trained_tokens=self._noted.trained_tokens,
-            flops=model_flops(self.layout, self._noted.lengths),
+            flops=sum(model_flops(layout, self._noted.lengths) for layout in self.layouts),
             bytes_up=self._bytes[0] - bytes_before[0],
             bytes_down=self._bytes[1] - bytes_before[1],
             device_peak=device_memory.peak_bytes() if device_memory else None,

@@ -9,6 +9,7 @@ import yaml
 
 from megatrain_cli import __version__
 from megatrain_cli.models.source import cards
+from megatrain_cli.models.source.config import ModelSource
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.dump import recipe_to_dict
 from megatrain_cli.recipe.paths import HUB_ID
@@ -17,6 +18,7 @@ from megatrain_cli.recipe.schema import KEYS
 from megatrain_cli.recipe.sources import as_sources
 from megatrain_cli.scoreboard import Scoreboard
 from megatrain_cli.setup.run_setup import Setup
+from megatrain_cli.setup.teacher import Teacher
 
 _HUB = "https://huggingface.co"
 _IN_THE_HUBS_CACHE = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]{40}")
@@ -53,7 +55,9 @@ def model_card(setup: Setup, step: int, scores: Scoreboard, *, is_adapter: bool)
         "datasets": datasets,
         "tags": [cards.TAG, objective, *(["lora"] if setup.is_lora else [])],
     }
-    method = f" by LoRA of rank {setup.recipe.lora.rank}" if setup.is_lora else ""
+    method = objective.upper() if setup.teacher is None else f"distillation from {_describe_teacher(setup.teacher)}"
+    if setup.is_lora:
+        method += f" by LoRA of rank {setup.recipe.lora.rank}"
     data = f"{counted(len(setup.lengths), _row_noun(setup))} of {len(setup.data.train.input_ids):,} tokens in all"
     if datasets:
         data += f", with rows of {', '.join(_link(name, 'datasets/') for name in datasets)}"
@@ -63,7 +67,7 @@ def model_card(setup: Setup, step: int, scores: Scoreboard, *, is_adapter: bool)
         "",
         f"- **Base model:** {base.description}{_starting_adapter(setup)}.",
         f"- **Licence:** {_describe_licence(setup, licence)}",
-        f"- **Training:** {objective.upper()}{method}, with megatrain {__version__}. These are the weights after "
+        f"- **Training:** {method}, with megatrain {__version__}. These are the weights after "
         f"step {step:,} of {setup.total_steps:,}.",
         f"- **Data:** {data}.",
         "",
@@ -91,12 +95,22 @@ def _link(hub_id: str, kind: str = "") -> str:
     return f"[`{hub_id}`]({_HUB}/{kind}{hub_id})"
 
 
-def _architecture(setup: Setup) -> str:
-    return re.sub(r"[^\w.-]", "", setup.source.config.model_type)
+def _architecture(source: ModelSource) -> str:
+    return re.sub(r"[^\w.-]", "", source.config.model_type)
+
+
+def _describe_teacher(teacher: Teacher) -> str:
+    source = teacher.source
+    if teacher.model.settings.init == "random":
+        return f"a random `{_architecture(source)}` model"
+    named = source.adapter or source
+    if named.hub_id is None:
+        return f"a local `{_architecture(source)}` model"
+    return f"{_link(named.hub_id)} at commit `{named.folder.name}`"
 
 
 def _title(setup: Setup, base: _Base) -> str:
-    return f"`{base.hub_id}`" if base.hub_id else f"`{_architecture(setup)}` model"
+    return f"`{base.hub_id}`" if base.hub_id else f"`{_architecture(setup.source)}` model"
 
 
 def _find_base(setup: Setup) -> _Base:
@@ -117,7 +131,7 @@ def _find_base(setup: Setup) -> _Base:
     if ancestor == setup.recipe.model.path:  # it is gone from the hub, and the run's own copy stands in for it
         return _Base(_link(setup.recipe.model.path), ancestor, licence)
     lineage = f", itself trained from {_link(ancestor)}" if ancestor else ""
-    return _Base(f"a local `{_architecture(setup)}` model{lineage}", ancestor, licence)
+    return _Base(f"a local `{_architecture(source)}` model{lineage}", ancestor, licence)
 
 
 def _as_hub_id(value: object) -> str | None:

@@ -49,6 +49,7 @@ from megatrain_cli.setup.resume import (
     record_of,
 )
 from megatrain_cli.setup.run_setup import Setup, set_up
+from megatrain_cli.setup.teacher import Teacher
 from megatrain_cli.setup.weight_loader import Start, WeightLoader
 from megatrain_cli.train.adapter_export import AdapterExport
 from megatrain_cli.train.checkpointer import Checkpointer, check_room_for_frozen_file, examples_file
@@ -101,6 +102,8 @@ def run_training(
         )
         if setup.source.adapter is not None:
             folder.check_ours([setup.source.folder], is_lora=setup.is_lora)
+        if setup.teacher is not None:
+            folder.check_ours(setup.teacher.folders, is_lora=setup.is_lora)
         check_a_step_is_left(recipe.train, setup.total_steps)
         identity = identify(setup)
         check_same_setup(setup, identity)
@@ -174,10 +177,11 @@ def _check_fit_by_config(
 
 
 def _uncompiled(setup: Setup) -> Setup:
-    """The setup for a second start. Its streamed model is new, since the old one holds the first start's buffers."""
+    """The setup for a second start. Its streamed models are new, since the old ones hold the first start's buffers."""
     recipe = replace(setup.recipe, resources=replace(setup.recipe.resources, compile=False))
     streamed_model = StreamedModel(setup.source.config, setup.device.torch, setup.streamed_model.execution)
-    return replace(setup, recipe=recipe, streamed_model=streamed_model)
+    teacher = setup.teacher and Teacher(setup.teacher.model, setup.teacher.streamed_model.execution, setup.device.torch)
+    return replace(setup, recipe=recipe, streamed_model=streamed_model, teacher=teacher)
 
 
 @dataclass(frozen=True)
@@ -218,6 +222,9 @@ class _Run:
             _check_fit_by_config(setup, compiler.enabled, self.folder, resume, budgets)
         budgets = check_for_training(setup, compiler.enabled, budgets, self.report)
         loader = WeightLoader(setup, resume, self.report)
+        if setup.teacher is not None:
+            with setup.ranks.fetching():
+                setup.teacher.open_weights()
         disk = disk_plan_of(setup, self.folder, resume, loader.export_index)
         planned = plan_run(setup, compiler, disk, loader.export_index, budgets, self.report)
         if warning := warn_of_no_best(planned.disk):
@@ -248,6 +255,9 @@ class _Run:
             # Before the checkpoint is loaded, since the objective may put the starting weights in the state.
             trainer.prepare_reference(loader.initial_weights(resume.record["source"]), self.folder)
         start = loader.load(trainer.model_state, self.folder)
+        if setup.teacher is not None:
+            recorded = resume.record.get("teacher") if resume.record and resume.checkpoints else None
+            start = replace(start, teacher=setup.teacher.load(trainer.teacher_state, setup.ranks, recorded))
         if start.restored_frozen and start.step < setup.total_steps:
             check_room_for_frozen_file(disk, start.checkpoints)
         kept = start.checkpoints
@@ -256,7 +266,7 @@ class _Run:
             kept = kept[: disk.keep + 1] if start.step < setup.total_steps else kept[: disk.keep]
         if setup.ranks.is_rank_zero:
             # Only now, so that a start which fails costs no earlier run its files.
-            record = record_of(setup, self.identity, start.source)
+            record = record_of(setup, self.identity, start.source, start.teacher)
             self.folder.begin(record, self.recipe_yaml, kept=kept, metrics=start.metrics)
         setup.ranks.on_rank_zero(setup.ranks.note_discarded)
         if not resume.checkpoints:
@@ -280,7 +290,7 @@ class _Run:
             setup=setup,
             keep=planned.disk.keep,
             folder=self.folder,
-            record=record_of(setup, self.identity, start.source),
+            record=record_of(setup, self.identity, start.source, start.teacher),
             trainer=trainer,
             export_index=setup.checkpoint_index(start.export_index),
             files=files,

@@ -53,14 +53,22 @@ class Trainer:
         self._report = report
         self._stop_is_asked = stop_is_asked
         runtime = _open_runtime(setup, planned, compiler, report, cleanup)
-        model = setup.streamed_model
+        teacher = setup.teacher.engine_for(planned.job, planned.plan, runtime) if setup.teacher else None
         self._engine = Engine(
-            model, planned.job, planned.plan, setup.recipe.optimizer, runtime, setup.recipe.train.seed
+            setup.streamed_model,
+            planned.job,
+            planned.plan,
+            setup.recipe.optimizer,
+            runtime,
+            setup.recipe.train.seed,
+            teacher,
         )
         cleanup.callback(gc.unfreeze)
         self.model_state = self._engine.allocation.model_state
+        self.teacher_state = teacher.allocation.model_state if teacher else {}
         self.optimizer = self._engine.optimizer
-        self.meter = StepMeter(model.layout, runtime, planned.rates.link if planned.rates else None)
+        layouts = [job.layout for job in planned.job.with_teacher]
+        self.meter = StepMeter(layouts, runtime, planned.rates.link if planned.rates else None)
         self.objective = objective_class(setup.recipe.objective.name)(
             settings=setup.recipe.objective,
             data=setup.data,
@@ -182,7 +190,7 @@ def _build_batcher(setup: Setup, placement: Placement) -> Batcher:
     if (asked := setup.recipe.resources.micro_batch_tokens) != "auto":
         micro_batch_tokens = min(micro_batch_tokens, max(asked, int(setup.lengths.max())))
     # An evaluation samples once for each prompt, where a row's length counts a whole group.
-    sampled_round = setup.workload.most_tokens * setup.workload.round_steps * objective.group_size
+    sampled_round = setup.workload.most_tokens * setup.workload.round_steps * objective.completions_per_prompt
     return Batcher(
         row_lengths=setup.lengths,
         placement=placement,

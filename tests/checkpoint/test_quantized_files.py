@@ -26,7 +26,7 @@ from megatrain_cli.models.source.location import locate
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.traced_tensor import TracedTensor
 from megatrain_cli.recipe.schema import ModelSettings
-from megatrain_cli.setup.run_setup import open_weights
+from megatrain_cli.setup.model_weights import open_weights
 from tests.support.converting import assert_same_bits, convert
 from tests.support.oracle import load_plainly
 from tests.support.quantized_models import (

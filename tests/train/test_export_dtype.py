@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from megatrain_cli.commands import generate as generating
-from megatrain_cli.commands import opened_model
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.plan.disk_space import DiskJob, disk_settings_that_fit
 from megatrain_cli.recipe.schema import OutputSettings
-from megatrain_cli.setup import planning
+from megatrain_cli.setup import fixed_model, planning
 from tests.support.converting import assert_same_bits, convert
 from tests.support.generating import generate
 from tests.support.oracle import train_plainly
@@ -115,7 +114,7 @@ def test_an_fp32_checkpoint_as_the_source_of_a_bf16_run_is_not_rounded(runs, tmp
 def test_generate_answers_as_the_export_does(runs, monkeypatch, model, native_bf16, dtype, weights):
     make_device = Device.__init__
     open_generator = generating.open_generator
-    fill = opened_model.fill_from_files
+    fill = fixed_model.fill_from_files
     seen = {}
 
     def making(device):
@@ -132,7 +131,7 @@ def test_generate_answers_as_the_export_does(runs, monkeypatch, model, native_bf
 
     monkeypatch.setattr(Device, "__init__", making)
     monkeypatch.setattr(generating, "open_generator", opening)
-    monkeypatch.setattr(opened_model, "fill_from_files", filling)
+    monkeypatch.setattr(fixed_model, "fill_from_files", filling)
     generate(runs / model, [[5, 6, 7]], "train.precision=auto", max_new_tokens=1)
     assert seen == {"dtype": dtype, "head": tensors_in(runs / weights)["lm_head.weight"].flatten()[:1000].tolist()}
 

@@ -172,7 +172,7 @@ def test_frozen_weights_that_cannot_be_restored_are_refused_and_nothing_is_delet
         cut_back(folder / "run")
         damage(folder / "run", "flipped")
     with monkeypatch.context() as patch:
-        patch.setattr("megatrain_cli.setup.weight_loader.deviation_of", lambda _: 0.5)
+        patch.setattr("megatrain_cli.setup.model_weights.deviation_of", lambda _: 0.5)
         refused(tmp_path / "b", drawn, InputError, "train.seed now draws other values")
     with monkeypatch.context() as patch:
         one_more = bytes_under(checkpoint_path(tmp_path / "a" / "run", 2)) - 100_000

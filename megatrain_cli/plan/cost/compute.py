@@ -30,12 +30,13 @@ _EAGER_DECODE_BYTES = 30
 
 
 def model_flops(layout: ModelLayout, lengths: Sequence[int]) -> int:
-    """For one forward and one backward pass over examples of these lengths.
+    """For one forward and any backward pass over examples of these lengths.
 
     A token earns only for the experts that it is routed to, and a frozen matrix not for its own gradient. Adapters
     count as the trained matrices that they are.
     """
-    matrices = (3 if layout.head_matrix_trains else 2) * layout.vocab_size * layout.hidden_size
+    head_matmuls = 3 if layout.head_matrix_trains else 2
+    matrices = (head_matmuls if layout.has_backward else 1) * layout.vocab_size * layout.hidden_size
     scores = 0
     squares = {window: _squares(lengths, window) for window in layout.layers_by_window}
     for index, kind in enumerate(layout.kinds):
@@ -100,7 +101,8 @@ def work_of(job: Job, placement: Placement, rates: Rates, tokens: float) -> Work
         head_matmuls += 1
     if job.scores_first:
         head_matmuls += 1
-    head = trained * layout.vocab_size * (2 * head_matmuls * layout.hidden_size * flop + costs.logit_bytes * byte)
+    logit_bytes = costs.logit_bytes * len(job.with_teacher)  # a divergence goes over both models' logits
+    head = trained * layout.vocab_size * (2 * head_matmuls * layout.hidden_size * flop + logit_bytes * byte)
     summing = chunks * adding_bytes(job, layout.direct_head_size / max(1, layout.head.trained_size))
     head += (summing + 2 * (SUM_BYTES + job.element_bytes)) * layout.head.trained_size * byte
 

@@ -16,7 +16,7 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.topology import owners_of
 from megatrain_cli.core.vocabulary_shards import end_sizes
 from megatrain_cli.plan import buffer_list
-from megatrain_cli.plan.buffer_list import GRADIENTS, REFERENCE, SAMPLING, STATE, WORKING
+from megatrain_cli.plan.buffer_list import GRADIENTS, REFERENCE, SAMPLING, STATE, TEACHER, WORKING
 from megatrain_cli.plan.cost.host_tables import gathering_bytes
 from megatrain_cli.plan.cost.working_memory import working_bytes
 from megatrain_cli.plan.job import Budgets, Job
@@ -115,12 +115,39 @@ def device_memory(job: Job, budgets: Budgets, placement: Placement) -> dict[str,
         memory[SAMPLING] = max(0, placement.sampling_bytes - idle_while_sampling(memory))
         memory[RUNTIME] = budgets.device_bytes_in_use + DEVICE_RUNTIME_GROWTH + _gpu_page_table_bytes(job, placement)
         memory[_RESERVE] = budgets.device_reserve
+    if job.teacher is not None:
+        teacher = _teacher_bytes(job.teacher_job, job.teacher_placement(placement))
+        memory[TEACHER] = teacher.device
+        memory[RUNTIME] += teacher.gpu_page_tables if budgets.on_gpu else 0
     return memory
 
 
 def idle_while_sampling(memory: dict[str, int]) -> int:
     """What a GPU's passes have of this memory, and sampling has in turn."""
     return sum(memory[purpose] for purpose in (WORKING, *buffer_list.IDLE_BETWEEN_STEPS))
+
+
+class _TeacherBytes(NamedTuple):
+    """What a teacher's weights and buffers take. Each machine has all of its weights, which its ranks share."""
+
+    device: int
+    gpu_page_tables: int
+    host: int
+    disk: int
+
+
+@lru_cache(256)  # many of the student's placements share it
+def _teacher_bytes(teacher: Job, placement: Placement) -> _TeacherBytes:
+    resident = _resident_totals(teacher, placement)
+    on_device = sum(buffer.byte_count for buffer in buffer_list.device_buffers(teacher, placement))
+    (streamed,) = totals_of(teacher, placement, placement.coldest_units(teacher.layout), machines=1)
+    on_disk = sum(disk_memory(teacher, placement).values())
+    return _TeacherBytes(
+        device=resident.weights + resident.frozen + on_device,
+        gpu_page_tables=_gpu_page_table_bytes(teacher, placement),
+        host=streamed.weights + streamed.frozen - bytes_in_files(teacher, placement) - on_disk,
+        disk=on_disk,
+    )
 
 
 def _gpu_page_table_bytes(job: Job, placement: Placement) -> int:
@@ -142,22 +169,27 @@ def host_memory(job: Job, budgets: Budgets, placement: Placement, device_bytes: 
     memory[STATE] += job.passed_through_bytes
     for buffer in buffer_list.host_buffers(job, placement):
         memory[buffer.purpose] += ranks * buffer.byte_count
+    if job.teacher is not None:
+        memory[TEACHER] = _teacher_bytes(job.teacher_job, job.teacher_placement(placement)).host
     memory["the arithmetic"] = ranks * device_bytes if budgets.device_is_ram else 0
     held = sum(memory.values())
     # Each rank has page tables of its own for what they share.
-    page_tables = (held + (ranks - 1) * (state[STATE] + state[REFERENCE])) // BYTES_MAPPED
+    page_tables = (held + (ranks - 1) * (state[STATE] + state[REFERENCE] + memory.get(TEACHER, 0))) // BYTES_MAPPED
     program = budgets.host_bytes_in_use + page_tables + _transient_host_bytes(job, budgets, placement, held)
     return memory | {"the program, its data and buffers": program}
 
 
 def disk_memory(job: Job, placement: Placement) -> dict[str, int]:
     """Of the machine that has the most there."""
+    of_teacher = {}
+    if job.teacher is not None:
+        of_teacher[TEACHER] = _teacher_bytes(job.teacher_job, job.teacher_placement(placement)).disk
     if not placement.uses_disk:
-        return {STATE: 0, GRADIENTS: 0, REFERENCE: 0}
+        return {STATE: 0, GRADIENTS: 0, REFERENCE: 0} | of_teacher
     coldest = placement.coldest_units(job.layout)
     state = _fullest(job, placement, coldest[: placement.weights_on_disk], coldest[: placement.moments_on_disk])
     state[STATE] -= bytes_in_files(job, placement, slice(placement.weights_on_disk))
-    return state
+    return state | of_teacher
 
 
 def bytes_in_files(job: Job, placement: Placement, among: slice = slice(None)) -> int:
@@ -183,13 +215,20 @@ def _transient_host_bytes(job: Job, budgets: Budgets, placement: Placement, held
         optimizer_probe = job.state_format.matrices.state_bytes(probed, job.element_bytes) + job.element_bytes * probed
         probing = ranks * (optimizer_probe + 3 * buffers.PROBE_BYTES) - held
     # The threads that load and that save each hold a few pieces, unless the whole model is smaller.
-    loading = min(32 * MIB * min(budgets.cores, 32), 4 * FP32_BYTES * job.layout.size)
+    largest = max(each.layout.size for each in job.with_teacher)
+    loading = min(32 * MIB * min(budgets.cores, 32), 4 * FP32_BYTES * largest)
     whole_state = job.state_format.matrices.state_bytes(job.layout.size, job.element_bytes)
     saving = min(384 * MIB, 64 * MIB + whole_state) if job.saves else 0
     training = library_bytes(budgets, job.compiled) + _staging_bytes(job, budgets, placement)
     training += gathering_bytes(job, placement.pass_tokens, budgets.cores)
+    if job.teacher is not None:
+        theirs = job.teacher_placement(placement)
+        training += gathering_bytes(job.teacher_job, placement.pass_tokens, budgets.cores)
+        if theirs.frozen_in_files or theirs.uses_disk:
+            training += _staging_bytes(job.teacher_job, budgets, theirs)
     # The next is read and rearranged before the oldest is dropped. Those of a starting adapter stay for the whole run.
-    rearranging = (buffers.REARRANGED_STACKS + 2) * FP32_BYTES * job.layout.largest_adapter_stack
+    stacks = sum(each.layout.largest_adapter_stack for each in job.with_teacher)
+    rearranging = (buffers.REARRANGED_STACKS + 2) * FP32_BYTES * stacks
     return max(probing, max(loading, ranks * training + saving) + rearranging)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -75,9 +76,48 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
         step = _with_disk(job, placement, rates.disk, work, passes, step)
     if placement.frozen_in_files:
         step = _with_files(job, placement, rates.files_gb_per_s, work, passes, step)
+    if job.teacher is not None:
+        step = _with_teacher(job, placement, rates, passes, step)
     if job.sampling is None:
         return step
     return replace(step, sampling=sampling_seconds(job, placement, rates) / job.workload.round_steps)
+
+
+def _with_teacher(job: Job, placement: Placement, rates: Rates, passes: int, step: StepTime) -> StepTime:
+    """The step with the teacher's passes. With clipping, the host updates the student during the first of them."""
+    teaching = _teaching(job.teacher_job, job.teacher_placement(placement), rates, passes)
+    hidden = teaching.seconds / passes if job.clipping and rates.link is not None else 0.0
+    return replace(
+        step,
+        compute=step.compute + teaching.compute,
+        link_wait=step.link_wait + teaching.link_wait,
+        optimizer_wait=max(0.0, step.optimizer_wait - hidden),
+        link_busy=step.link_busy + teaching.link_busy,
+        disk_wait=step.disk_wait + teaching.disk_wait,
+        disk_traffic=step.disk_traffic + teaching.disk_traffic,
+        forward=step.forward + teaching.seconds,
+    )
+
+
+@lru_cache(64)  # many of the student's placements share it
+def _teaching(teacher: Job, placement: Placement, rates: Rates, passes: int) -> StepTime:
+    """The teacher's own part of a step."""
+    layout = teacher.layout
+    work = work_of(teacher, placement, rates, teacher.workload.tokens / passes)
+    if placement.part_size:  # the logits are made again
+        work = replace(work, forward_ends=2 * work.forward_ends)
+    compute = passes * (len(layout.layers) * work.forward + work.forward_ends)
+    uploaded = passes * teacher.element_bytes * teacher.streamed_size(placement) / 1e9
+    rows = row_seconds(teacher, rates, passes).link
+    if rates.link is None:  # the same cores copy each unit in
+        step = StepTime(compute + uploaded / rates.device_copy_gb_per_s + rows, 0.0, 0.0, 0.0)
+    else:
+        wait = max(0.0, _Pipeline(teacher, placement, rates, work, passes).forward_alone() - compute)
+        step = StepTime(compute, wait + rows, 0.0, uploaded / rates.link.h2d_gb_per_s)
+    if placement.weights_on_disk:  # each pass reads them, as it would from files
+        from_disk = replace(placement, frozen_in_files=placement.weights_on_disk)
+        return _with_files(teacher, from_disk, rates.disk and rates.disk.read_gb_per_s, work, passes, step)
+    return _with_files(teacher, placement, rates.files_gb_per_s, work, passes, step)
 
 
 def _with_host_tables(job: Job, placement: Placement, rates: Rates, passes: int, step: StepTime) -> StepTime:

@@ -29,13 +29,20 @@ _SOFTMAX_BELOW_GRADIENT_BYTES = 9
 _EAGER_FINAL_NORM_BYTES = 14
 _CARRIED_BYTES = 32  # not fitted: eight fp32 copies, for a tail that mixes the outputs of earlier layers
 _TEMPERATURE_BYTES = 6  # for each logit, since a temperature is applied in fp32
+# These two are counted from the code. Uncompiled, a divergence has five fp32 tensors and a mask beside the logits.
+_DIVERGENCE_BYTES = 21
+# A layer's forward is estimated at half of its backward, which never decides the peak where there is a backward.
+_FORWARD_ALONE = 1.5
 
 
 def working_bytes(job: Job, placement: Placement, on_gpu: bool) -> int:
     batches = placement.pass_tokens, placement.micro_batch_tokens, placement.head_chunk_tokens
     peak = _peak_of_a_pass(job, *batches, placement.part_size, placement.experts_in_group, on_gpu)
+    if job.teacher is not None:
+        teaching = _peak_of_teaching(job.teacher_job, job.teacher_placement(placement))
+        peak = max(peak, teaching) if on_gpu else peak + teaching
     if not job.compiled:
-        peak += job.state_format.frozen.eager_decode_bytes
+        peak += max(each.state_format.frozen.eager_decode_bytes for each in job.with_teacher)
     if not on_gpu:
         return int(_CPU_FRAGMENTATION * peak)
     # Compiled, it has none, unless it must hold its results while it finds their groups' scales.
@@ -80,6 +87,25 @@ def _peak_of_a_pass(
     return tokens * a_token + rows_bytes(job, tokens) + (max(phases) if on_gpu else sum(phases))
 
 
+@lru_cache(64)
+def _peak_of_teaching(teacher: Job, placement: Placement) -> int:
+    """That of the teacher's forward pass, of which only the output is left when the student's begins."""
+    layout = teacher.layout
+    tokens = placement.pass_tokens
+    in_a_layer = teaching_bytes(teacher, placement.micro_batch_tokens, placement.experts_in_group)
+    looking_up = 2 * teacher.element_bytes * tokens * end_sizes(layout, placement.part_size).looked_up
+    a_token = FP32_BYTES * layout.widths.state + _argument_bytes(teacher)
+    a_token += routing_bytes(layout, placement.experts_in_group)
+    return tokens * a_token + rows_bytes(teacher, tokens) + max(in_a_layer, looking_up)
+
+
+def teaching_bytes(teacher: Job, micro_batch: int, experts_in_group: int) -> int:
+    """The peak of one micro-batch, in the teacher's kind of layer that takes most."""
+    kinds = teacher.layout.layers_by_kind
+    peak = max(bytes_with_sums(teacher, kind, micro_batch, experts_in_group).forward for kind in kinds)
+    return int(_FORWARD_ALONE * peak)
+
+
 def _argument_bytes(job: Job) -> int:
     """What stays through a pass for each token: indices, rotary tables, masks, and other arguments with gradients."""
     layout = job.layout
@@ -105,17 +131,28 @@ def head_bytes(job: Job, chunk: int, ends: EndSizes) -> int:
     logits = chunk * ends.logits
     direct = layout.direct_head_size if job.capabilities.adds_into_fp32 else 0
     gradient = job.element_bytes * min(ends.head_sum, layout.dense_head_size - direct)
-    if job.compiled:  # the logits turn into their own gradient, in place
+    if job.teacher is not None:
+        transient = _divergence_bytes(job, chunk, ends) + gradient
+    elif job.compiled:  # the logits turn into their own gradient, in place
         transient = job.element_bytes * (logits + 3 * chunk * layout.widths.state) + gradient
     else:
         transient = _SOFTMAX_PEAK_BYTES[job.element_bytes] * logits
         if gradient > _SOFTMAX_HOLE_BYTES[job.element_bytes] * logits:
             transient = _SOFTMAX_BELOW_GRADIENT_BYTES * logits + gradient
         transient += _EAGER_FINAL_NORM_BYTES * chunk * layout.widths.state
-    if job.sampling is not None:
+    if job.sampling is not None and job.teacher is None:
         transient += _TEMPERATURE_BYTES * logits
     if layout.junctions:
         transient += _CARRIED_BYTES * chunk * layout.widths.state
     if layout.edits_logits:
         transient += job.element_bytes * logits
     return transient + FP32_BYTES * ends.head_sum
+
+
+def _divergence_bytes(job: Job, chunk: int, ends: EndSizes) -> int:
+    """Both models' logits for a chunk, and the gradient of the student's, which may not fit in their place."""
+    layouts = [each.layout for each in job.with_teacher]
+    logits = chunk * (ends.logits if ends.shard else max(layout.vocab_size for layout in layouts))
+    a_logit = 3 * job.element_bytes if job.compiled else 2 * job.element_bytes + _DIVERGENCE_BYTES
+    a_value = 3 * job.element_bytes if job.compiled else _EAGER_FINAL_NORM_BYTES
+    return a_logit * logits + a_value * chunk * sum(layout.widths.state for layout in layouts)

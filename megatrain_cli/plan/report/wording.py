@@ -1,5 +1,7 @@
 """A plan in words, for `train` and `profile` alike."""
 
+from megatrain_cli.core.placement import Placement
+from megatrain_cli.plan.buffer_list import TEACHER
 from megatrain_cli.plan.cost.memory import bytes_in_files
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT
 from megatrain_cli.plan.generation.sampling import decode_batches_of, plan_round
@@ -34,7 +36,8 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
     if placement.experts_in_group:
         in_parts.append(f"the experts, in groups of {placement.experts_in_group}")
     lines = {
-        "state": _describe_state(job, plan),
+        "state": _describe_state(job, placement, plan.disk_bytes - plan.disk_memory.get(TEACHER, 0)),
+        "teacher": _describe_teacher(job, plan) if job.teacher else "",
         "micro-batches": batches,
         "saved inputs": f"{saved} of {layers} on the host" if saved else "all on the device",
         "activations": "; ".join(activations),
@@ -50,8 +53,13 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
     return {label: text for label, text in lines.items() if text}
 
 
-def _describe_state(job: Job, plan: Plan) -> str:
-    placement = plan.placement
+def _describe_teacher(job: Job, plan: Plan) -> str:
+    placement = job.teacher_placement(plan.placement)
+    groups = f"; its experts travel in groups of {placement.experts_in_group}" if placement.experts_in_group else ""
+    return _describe_state(job.teacher_job, placement, plan.disk_memory[TEACHER]) + groups
+
+
+def _describe_state(job: Job, placement: Placement, disk_bytes: int) -> str:
     if placement.resident_size(job.layout) == job.layout.size:
         return "all on the GPU"
     resident = [f"the {unit.name}" for unit in placement.resident_ends(job.layout)]
@@ -60,9 +68,9 @@ def _describe_state(job: Job, plan: Plan) -> str:
     if placement.resident_adapters:
         resident.append("the adapters")
     places = [f"{', '.join(resident)} on the GPU"] if resident else []
-    if plan.disk_bytes:
+    if disk_bytes:
         kinds = "moments and weights" if placement.weights_on_disk else "moments"
-        places.append(f"{format_bytes(plan.disk_bytes)} of {kinds} on disk")
+        places.append(f"{format_bytes(disk_bytes)} of {'weights' if job.only_evaluates else kinds} on disk")
     if placement.frozen_in_files:
         places.append(f"{format_bytes(bytes_in_files(job, placement))} of frozen weights read from the model's files")
     return "; ".join([*places, "the rest in RAM"]) if places else "all in RAM"

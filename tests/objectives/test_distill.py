@@ -1,0 +1,384 @@
+"""Distillation against plain PyTorch, and the teacher as part of a run."""
+
+import json
+import shutil
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+from megatrain_cli.core import expert_groups
+from megatrain_cli.core.placement import TeacherPlacement
+from megatrain_cli.data.row_kind import with_row_kind
+from megatrain_cli.engine.divergence import PartOfDivergence, whole_divergence
+from megatrain_cli.engine.layer_runner import LayerRunner
+from megatrain_cli.engine.slots import Slot
+from megatrain_cli.errors import InputError
+from megatrain_cli.objectives.rollouts import RolloutRunner
+from megatrain_cli.recipe.load import load_recipe
+from tests.commands.test_evaluate import evaluate
+from tests.support import families
+from tests.support.oracle import descend_plainly, load_plainly
+from tests.support.peft_oracle import descend_with_peft, train_lora
+from tests.support.quantized_models import save_quantized
+from tests.support.resuming import start
+from tests.support.tiny import (
+    OPTIMIZER,
+    VOCABULARY,
+    assert_identical,
+    assert_matches,
+    edit_config,
+    edit_tensors,
+    in_steps,
+    megatrain,
+    random_rows,
+    read_metrics,
+    read_outcome,
+    save_model,
+    train,
+    write_recipe,
+)
+
+ROWS = random_rows(12)
+PROMPTS = [{"input_ids": row["input_ids"][:6]} for row in ROWS]
+SAMPLING = {"objective.rows": "prompts", "objective.max_new_tokens": 6, "objective.temperature": 1.5}
+SHARDS = {"part_size": 32 * 40, "head_chunk_tokens": 20}  # of 40 rows, in both models
+SMALL = {"num_hidden_layers": 2}
+
+
+def save_teacher(folder, **changes):
+    return save_model(folder, "qwen3", **{"hidden_size": 48, "num_hidden_layers": 4} | changes)
+
+
+def taught_by(teacher):
+    return {"objective.name": "distill", "objective.teacher": str(teacher)}
+
+
+@pytest.fixture(scope="module")
+def student(tmp_path_factory):
+    folder = save_model(tmp_path_factory.mktemp("student"), tie_word_embeddings=True, attention_dropout=0.5, **SMALL)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(2, 14))}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    return save_teacher(tmp_path_factory.mktemp("teacher"), attention_dropout=0.5)
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The rows that each call of the sampler has made."""
+    sample = RolloutRunner.sample
+    steps = []
+
+    def noting(runner, examples, rows, *arguments):
+        completions = sample(runner, examples, rows, *arguments)
+        prompts = [examples[row].input_ids.tolist() for row in rows]
+        pairs = zip(prompts, completions, strict=True)
+        steps.append([{"input_ids": ids + new, "labels": [-100] * len(ids) + new} for ids, new in pairs])
+        return completions
+
+    monkeypatch.setattr(RolloutRunner, "sample", noting)
+    return steps
+
+
+def mean_divergence(teacher, model, _reference, rows, *, reverse=False):
+    terms = []
+    for row in rows:
+        ids = torch.tensor([row["input_ids"][:-1]], device=model.device)
+        is_trained = torch.tensor(row["labels"][1:], device=model.device) != -100
+        ours = model(input_ids=ids, use_cache=False).logits[0, is_trained]
+        with torch.no_grad():
+            theirs = teacher.to(model.device).eval()(input_ids=ids, use_cache=False).logits[0, is_trained]
+        shared = min(ours.shape[1], theirs.shape[1])
+        ours, theirs = (torch.distributions.Categorical(logits=each[:, :shared]) for each in (ours, theirs))
+        terms.append(torch.distributions.kl_divergence(*((ours, theirs) if reverse else (theirs, ours))))
+    return torch.cat(terms).mean()
+
+
+def distil_plainly(student, teacher, steps, *, reverse=False, **options):
+    loss_of = partial(mean_divergence, load_plainly(teacher), reverse=reverse)
+    return descend_plainly(student, steps, loss_of, **OPTIMIZER | options)
+
+
+@pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
+@pytest.mark.parametrize("seed", range(3))
+def test_any_shards_give_the_divergence_and_its_gradient(seed, reverse):
+    torch.manual_seed(seed)
+    width = int(torch.randint(20, 60, ()))
+    student = (4 * torch.randn(5, width + 3 * (seed == 1)) + 30).requires_grad_()
+    teacher = 4 * torch.randn(5, width + 3 * (seed == 2)) - 30
+    with torch.no_grad():
+        student[:, 3] = teacher[:, 3] = -torch.inf  # as where a model rules a token out
+    kept = [column for column in range(width) if column != 3]
+    ours, theirs = (each.double()[:, kept].log_softmax(-1) for each in (student, teacher))
+    first, second = (ours, theirs) if reverse else (theirs, ours)
+    wanted = torch.nn.functional.kl_div(second, first, reduction="none", log_target=True).sum(1)
+    weights = torch.randn(5)
+    (wanted_gradient,) = torch.autograd.grad(wanted, student, weights.double())
+    for size in (7, 100):
+        pairs = zip(student.split(size, 1), teacher.split(size, 1), strict=False)
+        parts = torch.stack([torch.stack(PartOfDivergence.apply(*pair, reverse)) for pair in pairs], 1)
+        found = whole_divergence(parts, reverse=reverse)
+        torch.testing.assert_close(found, wanted.float(), rtol=2e-5, atol=2e-5)
+        torch.testing.assert_close(torch.autograd.grad(found, student, weights)[0], wanted_gradient, rtol=0, atol=5e-5)
+
+
+@pytest.mark.gpu_tier
+@pytest.mark.parametrize(
+    ("settings", "placement"),
+    [
+        pytest.param({}, {"head_chunk_tokens": 9}, id="whole"),
+        pytest.param(
+            {"resources.micro_batch_tokens": 7},
+            SHARDS | {"pass_tokens": 30, "teacher": TeacherPlacement(resident_layers=1, frozen_in_files=3)},
+            id="in shards, chunks and passes, from the files",
+        ),
+        pytest.param(
+            {"data.packing": False},
+            {"teacher": TeacherPlacement(resident_ends=True, weights_on_disk=2), "kept_layers": 1},
+            id="padded, from the disk",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_examples_equal_plain_pytorch(tmp_path, device, student, teacher, settings, placement):
+    settings = taught_by(teacher) | settings | {"resources.device": device, "resources.disk_dir": str(tmp_path)}
+    outcome = train(tmp_path, student, ROWS, settings, **placement)
+    assert_matches(outcome, distil_plainly(student, teacher, in_steps(ROWS, 4), device=device))
+
+
+@pytest.mark.gpu_tier
+@pytest.mark.parametrize("placement", [{}, pytest.param(SHARDS, marks=pytest.mark.slow)], ids=["whole", "in shards"])
+def test_prompts_equal_plain_pytorch(tmp_path, device, student, teacher, sampled, placement):
+    settings = taught_by(teacher) | SAMPLING | {"resources.device": device}
+    outcome = train(tmp_path, student, PROMPTS, settings, **placement)
+    assert len({len(row["input_ids"]) for rows in sampled for row in rows}) > 2
+    assert_matches(outcome, distil_plainly(student, teacher, sampled, reverse=True, device=device))
+    lengths = [sum(label != -100 for row in rows for label in row["labels"]) / 4 for rows in sampled]
+    assert [line["completion_tokens"] for line in read_metrics(tmp_path / "run")] == lengths
+
+
+@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["examples", "prompts"])
+def test_lora_equals_peft(tmp_path, student, teacher, sampled, reverse):
+    settings = taught_by(teacher) | (SAMPLING if reverse else {})
+    run = train_lora(tmp_path, student, PROMPTS if reverse else ROWS, settings)
+    loss_of = partial(mean_divergence, load_plainly(teacher), reverse=reverse)
+    steps = sampled if reverse else in_steps(ROWS, 4)
+    assert_matches(run.outcome, descend_with_peft(student, steps, loss_of, run.start, **OPTIMIZER))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ours", "theirs", "placement"), [(128, 97, SHARDS), (97, 128, SHARDS), (104, 97, {})])
+def test_padding_is_left_out(tmp_path, ours, theirs, placement):
+    student = save_model(tmp_path / "student", vocab_size=ours, **SMALL)
+    teacher = save_teacher(tmp_path / "teacher", vocab_size=theirs, tie_word_embeddings=True)
+    outcome = train(tmp_path, student, ROWS, taught_by(teacher), **placement)
+    assert_matches(outcome, distil_plainly(student, teacher, in_steps(ROWS, 4)))
+
+
+@pytest.mark.slow
+def test_a_completion_ends_at_the_students_padding(tmp_path, teacher, sampled):
+    student = save_model(tmp_path / "student", vocab_size=128, **SMALL)
+    outcome = train(tmp_path, student, PROMPTS, taught_by(teacher) | SAMPLING)
+
+    def cut(row):
+        end = next((index + 1 for index, token in enumerate(row["input_ids"]) if token >= VOCABULARY), None)
+        return {name: values[:end] for name, values in row.items()}
+
+    steps = [list(map(cut, rows)) for rows in sampled]
+    assert steps != sampled
+    assert_matches(outcome, distil_plainly(student, teacher, steps, reverse=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ours", "theirs", "placement"),
+    [
+        ("granite", "gemma2", {"part_size": 64 * 50}),  # scaled logits, and soft-capped ones
+        ("gemma2", "qwen3_5", {}),
+        ("granite", "qwen3_moe", {"teacher": TeacherPlacement(experts_in_group=5)}),
+    ],
+)
+def test_other_families(tmp_path, monkeypatch, ours, theirs, placement):
+    monkeypatch.setattr(expert_groups, "GROUP_SIZES", (1,))
+    student, teacher = (families.save(key, tmp_path / key) for key in (ours, theirs))
+    outcome = train(tmp_path, student, ROWS, taught_by(teacher) | {"optimizer.eps": 1e-3}, **placement)
+    assert_matches(outcome, distil_plainly(student, teacher, in_steps(ROWS, 4), eps=1e-3), norm_tolerance=1e-4)
+
+
+@pytest.mark.slow
+def test_a_quantised_teacher_is_its_decoded_copy(tmp_path, student):
+    packed, decoded = save_quantized("qwen3_fp8", tmp_path)
+    outcome = train(tmp_path, student, ROWS, taught_by(packed))
+    assert_matches(outcome, distil_plainly(student, decoded, in_steps(ROWS, 4)))
+
+
+@pytest.mark.slow
+def test_an_adapter_teaches_as_its_merged_model(tmp_path, student):
+    base = save_teacher(tmp_path / "base")
+    train(tmp_path / "first", base, ROWS, {"lora.rank": 4})
+    first = tmp_path / "first" / "run"
+    outcome = train(tmp_path, student, ROWS, taught_by(first / "adapter"), teacher=TeacherPlacement(frozen_in_files=9))
+    assert_matches(outcome, distil_plainly(student, first / "model", in_steps(ROWS, 4)))
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_tier
+@pytest.mark.parametrize(("sampling", "placement"), [({}, {}), (SAMPLING, SHARDS)], ids=["examples", "prompts"])
+def test_compiled_bf16_is_near_plain_pytorch(tmp_path, sampled, sampling, placement):
+    student = save_model(tmp_path / "student", **SMALL)
+    teacher = save_model(tmp_path / "teacher", hidden_size=64)
+    fast = {"resources.device": "cuda", "resources.compile": True, "train.precision": "bf16"}
+    outcome = train(tmp_path, student, PROMPTS if sampling else ROWS, taught_by(teacher) | sampling | fast, **placement)
+    oracle = distil_plainly(student, teacher, sampled or in_steps(ROWS, 4), reverse=bool(sampling))
+    assert outcome.losses == pytest.approx(oracle.losses, rel=0.02)
+    assert outcome.norms == pytest.approx(oracle.norms, rel=0.03)
+
+
+def test_a_step_uploads_each_layer_once_and_makes_logits_in_chunks(tmp_path, monkeypatch, student, teacher):
+    uploads, heights = Counter(), []
+    prefetch, logits = Slot.prefetch, LayerRunner.logits
+
+    def counting(slot, tag, source, wait=None, frozen=None):
+        if tag != slot._tag and frozen is not None:  # only the teacher has frozen matrices
+            uploads[str(tag)] += 1
+        prefetch(slot, tag, source, wait, frozen)
+
+    monkeypatch.setattr(Slot, "prefetch", counting)
+    monkeypatch.setattr(LayerRunner, "logits", lambda runner, rows: heights.append(len(rows)) or logits(runner, rows))
+    settings = taught_by(teacher) | {"resources.micro_batch_tokens": 24, "train.batch_size": 12}
+    train(tmp_path, student, ROWS, settings, head_chunk_tokens=10)
+    assert len(uploads) == 6 and set(uploads.values()) == {1}
+    assert max(heights) <= 10 and sum(heights) == read_metrics(tmp_path / "run")[0]["trained_tokens"]
+
+
+@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["examples", "prompts"])
+def test_evaluations_measure_the_divergence(tmp_path, student, teacher, sampled, reverse):
+    rows = PROMPTS if reverse else ROWS
+    held_out = tmp_path / "held-out.jsonl"
+    held_out.write_text("".join(json.dumps(row) + "\n" for row in rows[8:]))
+    settings = taught_by(teacher) | (SAMPLING if reverse else {}) | {"data.eval_path": str(held_out)}
+    train(tmp_path, student, rows[:8], settings | {"train.eval_every": 1})
+    run = tmp_path / "run"
+    model = load_plainly(run / "model").eval()
+    wanted = mean_divergence(load_plainly(teacher), model, None, sampled[-1] if reverse else rows[8:], reverse=reverse)
+    assert read_metrics(run)[-1]["eval_loss"] == pytest.approx(wanted.item(), rel=1e-5)
+    card = (run / "best" / "README.md").read_text()
+    assert "distillation from a local `qwen3` model" in card and str(teacher) not in card
+    if not reverse:
+        result = evaluate(run / "model", held_out, f"objective.teacher={teacher}")
+        assert result.divergence == pytest.approx(wanted.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["examples", "prompts"])
+def test_a_moved_teacher_resumes_and_a_changed_one_is_refused(tmp_path, student, teacher, reverse):
+    rows = PROMPTS if reverse else ROWS
+    settings = taught_by(teacher) | (SAMPLING if reverse else {}) | {"output.checkpoint_every": 1}
+    start(write_recipe(tmp_path / "unbroken", student, rows, settings))
+    recipe = write_recipe(tmp_path, student, rows, settings)
+    start(recipe, stop_after=3)
+    moved, retrained, edited = (shutil.copytree(teacher, tmp_path / name) for name in ("moved", "retrained", "edited"))
+    edit_tensors(retrained, lambda tensors: tensors["model.norm.weight"].add_(1e-3))
+    edit_config(edited, rms_norm_eps=1e-3)
+    for changed, said in ((retrained, "the teacher's weights"), (edited, "the teacher's config.json")):
+        with pytest.raises(InputError, match=f"differs in: {said}"):
+            start(recipe, f"objective.teacher={changed}")
+    assert "Resuming from step" in start(recipe, f"objective.teacher={moved}")
+    assert_identical(read_outcome(tmp_path / "run"), read_outcome(tmp_path / "unbroken" / "run"))
+
+
+def with_words(model, folder, words):
+    shutil.copytree(model, folder)
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "a"))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("words", "settings", "said"),
+    [
+        ("acb", {}, 'differ in 2 tokens: "b" is id 1 to the student, and id 2 to the teacher. Choose'),
+        ("abcd", {}, '"d" is unknown to the student, and id 3 to the teacher. Give the student'),
+        ("abc", {"model.add_tokens": ["<x>"]}, '"<x>" is id 3 to the student, and unknown to the teacher. The teacher'),
+    ],
+)
+def test_tokenizers_that_differ_name_a_token(tmp_path, student, teacher, words, settings, said):
+    student, teacher = with_words(student, tmp_path / "ours", "abc"), with_words(teacher, tmp_path / "theirs", words)
+    with pytest.raises(InputError, match=said):
+        train(tmp_path, student, ROWS, taught_by(teacher) | settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"objective.teacher": None}, "distill needs a teacher"),
+        ({"objective.teacher_overrides": {"max_position_embeddings": 16}}, r"line \d+: .*teacher has 16 positions"),
+        ({"objective.teacher_overrides": {"vocab_size": 90}}, r"line \d+: the id 9\d is outside the teacher's"),
+        ({"objective.teacher_overrides": {"hidden_size": 64}}, "^objective.teacher: .*objective.teacher_overrides"),
+        ({"objective.teacher_revision": "v1"}, "objective.teacher_revision applies to hub ids"),
+        ({"objective.rows": "prompts", "data.format": "text"}, "with objective.rows=prompts does not read"),
+    ],
+)
+def test_a_teacher_that_cannot_serve_is_refused(tmp_path, student, teacher, settings, said):
+    with pytest.raises(InputError, match=said):
+        train(tmp_path, student, ROWS, taught_by(teacher) | settings)
+
+
+QUESTION = {"role": "user", "content": "Why?"}
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "kind"),
+    [
+        ({"prompt": "Why?"}, {}, "prompts"),
+        ({"prompt": [QUESTION], "answer": "3"}, {}, "prompts"),
+        ({"question": "Why?"}, {"data.columns": {"prompt": "question"}}, "prompts"),
+        ({"messages": [QUESTION]}, {}, "prompts"),
+        ({"prompt": "Why?", "completion": "So."}, {"data.format": "prompt"}, "prompts"),
+        ({"prompt": "Why?", "completion": "So."}, {"objective.rows": "prompts"}, "prompts"),
+        ({"prompt": "Why?", "completion": "So."}, {}, "examples"),
+        ({"prompt": "Why?", "messages": [QUESTION, {"role": "assistant", "content": "So."}]}, {}, "examples"),
+        ({"text": "So."}, {}, "examples"),
+        ({"input_ids": [1, 2]}, {}, "examples"),
+    ],
+)
+def test_the_kind_of_rows_is_found_and_said(tmp_path, student, teacher, row, settings, kind):
+    events = []
+    recipe = load_recipe(str(write_recipe(tmp_path, student, [row], taught_by(teacher) | settings)), [])
+    assert with_row_kind(recipe, events.append).objective.spec.rows == kind
+    assert [f"objective.rows={kind}" in event.text for event in events] == [True]
+
+
+def test_a_random_teacher_needs_only_its_config(tmp_path, student, teacher):
+    (tmp_path / "shape").mkdir()
+    shutil.copy(teacher / "config.json", tmp_path / "shape")
+    settings = taught_by(tmp_path / "shape") | {"objective.teacher_init": "random", "train.epochs": 2}
+    losses = train(tmp_path, student, ROWS[:4], settings).losses
+    assert 0 < losses[1] < losses[0]
+
+
+@pytest.mark.slow
+def test_profile_plans_a_large_teacher_beside_its_student(tmp_path):
+    shapes = {"student": (2048, 6144, 28, 16, True), "teacher": (5120, 25600, 64, 64, False)}
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
+    shared = {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936}
+    for role, shape in shapes.items():
+        (tmp_path / role).mkdir()
+        config = shared | {"dtype": "bfloat16"} | dict(zip(names, shape, strict=True))
+        (tmp_path / role / "config.json").write_text(json.dumps(config))
+    settings = {"train.batch_size": 32, "train.precision": "bf16", "resources.compile": True}
+    settings |= {"resources.device": "cuda", "resources.device_memory": "24GiB", "resources.host_memory": "64GiB"}
+    rows = [{"input_ids": [index + 5] * 2048} for index in range(32)]
+    recipe = write_recipe(tmp_path, tmp_path / "student", rows, taught_by(tmp_path / "teacher") | settings)
+    done = megatrain("profile", recipe, "--gpu", "h100", "--disk", "1TB", "--disk-rate", "8", "--json")
+    plan = json.loads(done.stdout)["plan"]
+    assert plan["fits"] and plan["walk_tokens"] == 65536 and plan["teacher"]["frozen_in_files"] > 0
+    assert 20 * 2**30 < plan["host_bytes_by_purpose"]["the teacher"] < 50 * 2**30
+    # The teacher earns 2 operations for each weight and token, and the student 6.
+    assert plan["tflops"] * 1e12 * plan["step_seconds"] / 65536 == pytest.approx(2 * 32e9 + 6 * 1.72e9, rel=0.05)
+    assert 400 < plan["tflops"] < plan["assumed"]["matmul_tflops"]
