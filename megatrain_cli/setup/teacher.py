@@ -84,7 +84,8 @@ def check_tokenizers(student: ModelSource, teacher: ModelSource, report: Report)
     """Refuses two models to which an id means different tokens. The student's has the recipe's added tokens."""
     sources = {"student": student, "teacher": teacher}
     if lacking := [role for role, source in sources.items() if not has_tokenizer(source.tokenizer_folder)]:
-        text = f"The {lacking[0]} has no tokenizer, so it is not checked that an id means the same to both models."
+        lack = f"The {lacking[0]} has no tokenizer" if len(lacking) == 1 else "Neither model has a tokenizer"
+        text = f"{lack}, so it is not checked that an id means the same to the student and the teacher."
         report(Notice(text, warning=len(lacking) == 1))
         return
     with _about_the_teacher():

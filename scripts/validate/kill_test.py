@@ -37,6 +37,8 @@ OBJECTIVES: dict[str, dict[str, Any]] = {
     "sft": {},
     "dpo": {},
     "grpo": {"rewards": ["pattern:^[12]"], "group_size": 4, "max_new_tokens": 6, "beta": 0.1, "updates": 5},
+    "distill": {"teacher": "teacher"},
+    "distill-prompts": {"name": "distill", "teacher": "teacher", "rows": "prompts", "max_new_tokens": 6},
 }
 
 
@@ -54,6 +56,10 @@ def write_job(folder: Path, clipping: bool, on_disk: bool, objective: str, state
         shape |= {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
     config = AutoConfig.for_model("llama", vocab_size=VOCABULARY, attention_dropout=0.1, **shape)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "source")
+    if "teacher" in OBJECTIVES[objective]:
+        config = AutoConfig.for_model("llama", vocab_size=VOCABULARY, **shape | {"num_hidden_layers": 2})
+        config.initializer_range = 0.1  # so that its predictions are far from uniform
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder / "teacher")
     rng = random.Random(0)
     for name, count in (("rows", STEPS // 2 * 3 - 1), ("held-out", 4)):
         # The model first learns which few tokens occur, which holds for other rows too, and then overfits.

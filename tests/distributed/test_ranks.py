@@ -14,7 +14,7 @@ from megatrain_cli.core.layout import ALIGNMENT
 from megatrain_cli.core.topology import Topology
 from megatrain_cli.data.steps import share_out
 from megatrain_cli.events import Notice
-from tests.objectives import test_dpo, test_grpo
+from tests.objectives import test_distill, test_dpo, test_grpo
 from tests.support import families
 from tests.support.oracle import train_plainly
 from tests.support.quantized_models import save_quantized
@@ -77,6 +77,8 @@ CASES = {
     ),
     "dpo": Case("chat", HELD_OUT | {"resources.micro_batch_tokens": 45}, {"resident_layers": 1}, "dpo"),
     "grpo": Case("stopping", HELD_OUT | {"objective.beta": 0.5}, {"resident_layers": 1, "pass_tokens": 30}, "grpo"),
+    "distill": Case("tied", HELD_OUT, {"pass_tokens": 24, "teacher": {"resident_layers": 1}}, "distill"),
+    "distill-prompts": Case("stopping", HELD_OUT | test_distill.SAMPLING, {"part_size": 1280}, "distill"),
     "grpo-rounds": Case("stopping", {"objective.updates": 3, "objective.mask_cut_off": True}, {}, "grpo"),
 }
 TOPOLOGIES = [
@@ -108,6 +110,9 @@ def job_of(tmp_path_factory):
         elif case.objective == "grpo":
             rows = 2 * test_grpo.ROWS[1:]
             settings = test_grpo.settings_in(model.parent) | {"train.batch_size": 3}
+        elif case.objective == "distill":
+            rows = [{"input_ids": row["input_ids"][:6]} for row in ROWS] if "prompts" in name else ROWS
+            settings = test_distill.taught_by(model_of("untied"))
         places = {"resources.disk_dir": str(model.parent), "resources.device": device}
         return model, rows, SAVING | settings | places | case.settings
 

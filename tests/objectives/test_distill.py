@@ -11,7 +11,6 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from megatrain_cli.core import expert_groups
-from megatrain_cli.core.placement import TeacherPlacement
 from megatrain_cli.data.row_kind import with_row_kind
 from megatrain_cli.engine.divergence import PartOfDivergence, whole_divergence
 from megatrain_cli.engine.layer_runner import LayerRunner
@@ -20,7 +19,9 @@ from megatrain_cli.errors import InputError
 from megatrain_cli.objectives.rollouts import RolloutRunner
 from megatrain_cli.recipe.load import load_recipe
 from tests.commands.test_evaluate import evaluate
+from tests.engine.test_overlap import stall
 from tests.support import families
+from tests.support.graph_counts import GraphCounts, trace_only
 from tests.support.oracle import descend_plainly, load_plainly
 from tests.support.peft_oracle import descend_with_peft, train_lora
 from tests.support.quantized_models import save_quantized
@@ -135,12 +136,13 @@ def test_any_shards_give_the_divergence_and_its_gradient(seed, reverse):
         pytest.param({}, {"head_chunk_tokens": 9}, id="whole"),
         pytest.param(
             {"resources.micro_batch_tokens": 7},
-            SHARDS | {"pass_tokens": 30, "teacher": TeacherPlacement(resident_layers=1, frozen_in_files=3)},
+            SHARDS | {"pass_tokens": 30, "teacher": {"resident_layers": 1, "frozen_in_files": 3}},
             id="in shards, chunks and passes, from the files",
+            marks=pytest.mark.slow,
         ),
         pytest.param(
             {"data.packing": False},
-            {"teacher": TeacherPlacement(resident_ends=True, weights_on_disk=2), "kept_layers": 1},
+            {"teacher": {"resident_ends": True, "weights_on_disk": 2}, "kept_layers": 1},
             id="padded, from the disk",
             marks=pytest.mark.slow,
         ),
@@ -201,7 +203,7 @@ def test_a_completion_ends_at_the_students_padding(tmp_path, teacher, sampled):
     [
         ("granite", "gemma2", {"part_size": 64 * 50}),  # scaled logits, and soft-capped ones
         ("gemma2", "qwen3_5", {}),
-        ("granite", "qwen3_moe", {"teacher": TeacherPlacement(experts_in_group=5)}),
+        ("granite", "qwen3_moe", {"teacher": {"experts_in_group": 5}}),
     ],
 )
 def test_other_families(tmp_path, monkeypatch, ours, theirs, placement):
@@ -223,7 +225,7 @@ def test_an_adapter_teaches_as_its_merged_model(tmp_path, student):
     base = save_teacher(tmp_path / "base")
     train(tmp_path / "first", base, ROWS, {"lora.rank": 4})
     first = tmp_path / "first" / "run"
-    outcome = train(tmp_path, student, ROWS, taught_by(first / "adapter"), teacher=TeacherPlacement(frozen_in_files=9))
+    outcome = train(tmp_path, student, ROWS, taught_by(first / "adapter"), teacher={"frozen_in_files": 9})
     assert_matches(outcome, distil_plainly(student, first / "model", in_steps(ROWS, 4)))
 
 
@@ -238,6 +240,32 @@ def test_compiled_bf16_is_near_plain_pytorch(tmp_path, sampled, sampling, placem
     oracle = distil_plainly(student, teacher, sampled or in_steps(ROWS, 4), reverse=bool(sampling))
     assert outcome.losses == pytest.approx(oracle.losses, rel=0.02)
     assert outcome.norms == pytest.approx(oracle.norms, rel=0.03)
+
+
+@pytest.mark.slow
+def test_both_models_are_compiled_once(tmp_path, monkeypatch):
+    trace_only(monkeypatch)
+    student = save_model(tmp_path / "student", num_hidden_layers=1)
+    teacher = save_model(tmp_path / "teacher", num_hidden_layers=2, hidden_size=64, vocab_size=104)
+    rows = [row for count in range(2, 6) for row in random_rows(12, 96 // count - 5, 96 // count, seed=count)]
+    settings = {"resources.compile": True, "train.batch_size": 12, "resources.micro_batch_tokens": 96}
+    outcome = train(tmp_path, student, rows, taught_by(teacher) | settings, events=(counts := GraphCounts()))
+    assert_matches(outcome, distil_plainly(student, teacher, in_steps(rows, 12)))
+    assert 0 < counts[1] == counts[-1], counts
+
+
+@pytest.mark.slow
+@pytest.mark.gpu_tier
+def test_a_stall_changes_nothing(tmp_path, device, student, teacher):
+    """The teacher's slots are used again in each pass and evaluation, and its shards in turn with the student's."""
+    settings = taught_by(teacher) | {"resources.device": device, "model.attention": "eager"}
+    settings |= {"data.eval_fraction": 0.25, "train.eval_every": 1, "resources.micro_batch_tokens": 40}
+    placement = SHARDS | {"pass_tokens": 40, "teacher": {"frozen_in_files": 2}}
+    expected = train(tmp_path / "plain", student, ROWS[:8], settings, **placement)
+    for part in ("upload", "compute"):
+        with pytest.MonkeyPatch.context() as patch:
+            stall(patch, part, device)
+            assert_identical(train(tmp_path / part, student, ROWS[:8], settings, **placement), expected)
 
 
 def test_a_step_uploads_each_layer_once_and_makes_logits_in_chunks(tmp_path, monkeypatch, student, teacher):
@@ -275,12 +303,11 @@ def test_evaluations_measure_the_divergence(tmp_path, student, teacher, sampled,
         assert result.divergence == pytest.approx(wanted.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["examples", "prompts"])
-def test_a_moved_teacher_resumes_and_a_changed_one_is_refused(tmp_path, student, teacher, reverse):
-    rows = PROMPTS if reverse else ROWS
-    settings = taught_by(teacher) | (SAMPLING if reverse else {}) | {"output.checkpoint_every": 1}
-    start(write_recipe(tmp_path / "unbroken", student, rows, settings))
-    recipe = write_recipe(tmp_path, student, rows, settings)
+@pytest.mark.slow
+def test_a_moved_teacher_resumes_and_a_changed_one_is_refused(tmp_path, student, teacher):
+    settings = taught_by(teacher) | SAMPLING | {"output.checkpoint_every": 1}
+    start(write_recipe(tmp_path / "unbroken", student, PROMPTS, settings))
+    recipe = write_recipe(tmp_path, student, PROMPTS, settings)
     start(recipe, stop_after=3)
     moved, retrained, edited = (shutil.copytree(teacher, tmp_path / name) for name in ("moved", "retrained", "edited"))
     edit_tensors(retrained, lambda tensors: tensors["model.norm.weight"].add_(1e-3))
@@ -290,6 +317,13 @@ def test_a_moved_teacher_resumes_and_a_changed_one_is_refused(tmp_path, student,
             start(recipe, f"objective.teacher={changed}")
     assert "Resuming from step" in start(recipe, f"objective.teacher={moved}")
     assert_identical(read_outcome(tmp_path / "run"), read_outcome(tmp_path / "unbroken" / "run"))
+
+
+@pytest.mark.slow
+def test_a_restart_does_not_discard_its_own_teacher(tmp_path, student):
+    train(tmp_path, student, ROWS[:4])
+    with pytest.raises(InputError, match="would replace its own input"):
+        start(write_recipe(tmp_path, student, ROWS, taught_by(tmp_path / "run")), restart=True)
 
 
 def with_words(model, folder, words):
@@ -375,7 +409,7 @@ def test_profile_plans_a_large_teacher_beside_its_student(tmp_path):
     settings |= {"resources.device": "cuda", "resources.device_memory": "24GiB", "resources.host_memory": "64GiB"}
     rows = [{"input_ids": [index + 5] * 2048} for index in range(32)]
     recipe = write_recipe(tmp_path, tmp_path / "student", rows, taught_by(tmp_path / "teacher") | settings)
-    done = megatrain("profile", recipe, "--gpu", "h100", "--disk", "1TB", "--disk-rate", "8", "--json")
+    done = megatrain("profile", recipe, "--gpu", "h100", "--disk", "1TB", "--disk-rate", "8GB/s", "--json")
     plan = json.loads(done.stdout)["plan"]
     assert plan["fits"] and plan["walk_tokens"] == 65536 and plan["teacher"]["frozen_in_files"] > 0
     assert 20 * 2**30 < plan["host_bytes_by_purpose"]["the teacher"] < 50 * 2**30

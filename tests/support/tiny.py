@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from megatrain_cli.core.placement import TeacherPlacement
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.recipe.load import load_recipe
@@ -125,13 +126,14 @@ def optimizer_keys(optimizer):
     return {f"optimizer.{name}": value for name, value in optimizer.items()}
 
 
-def force_placement(patch, **choices):
+def force_placement(patch, teacher=None, **choices):
     """Left to itself, the planner would keep all of a tiny model on a GPU, and stream nothing."""
     choices = {"resident_layers": 0, "resident_embedding": False, "resident_head": False, "kept_layers": 0} | choices
     choices = {"keeps_attention": True, "layers_kept_on_host": 0, "resident_adapters": False} | choices
 
     def forced(job, budgets, rates=None):
-        return plan_of(job, budgets, replace(make_plan(job, budgets, rates).placement, **choices))
+        of_teacher = job.teacher and TeacherPlacement(**teacher or {})
+        return plan_of(job, budgets, replace(make_plan(job, budgets, rates).placement, teacher=of_teacher, **choices))
 
     patch.setattr(planning, "make_plan", forced)
 

@@ -116,7 +116,7 @@ def _teaching(teacher: Job, placement: Placement, rates: Rates, passes: int) -> 
         step = StepTime(compute, wait + rows, 0.0, uploaded / rates.link.h2d_gb_per_s)
     if placement.weights_on_disk:  # each pass reads them, as it would from files
         from_disk = replace(placement, frozen_in_files=placement.weights_on_disk)
-        return _with_files(teacher, from_disk, rates.disk and rates.disk.read_gb_per_s, work, passes, step)
+        return _with_files(teacher, from_disk, rates.disk.read_gb_per_s if rates.disk else None, work, passes, step)
     return _with_files(teacher, placement, rates.files_gb_per_s, work, passes, step)
 
 
