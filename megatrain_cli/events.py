@@ -46,6 +46,7 @@ class TrainingStarted:
     ranks: int = 1
     machines: int = 1
     round_steps: int = 1  # the first of so many steps samples for them all
+    samples: bool = False
 
 
 @dataclass(frozen=True)

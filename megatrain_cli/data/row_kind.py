@@ -28,6 +28,8 @@ def with_row_kind(recipe: Recipe, report: Report) -> Recipe:
         return recipe
     with labelled("data.path"):
         kind = _find_kind(recipe.data) if objective.rows == "auto" else objective.rows
+    if kind == "prompts" and recipe.data.train_on == "all":
+        raise InputError("data.train_on=all trains prompts, which the student only answers here. Remove it.")
     report(Notice(f"{_WHAT_IS_LEARNT[kind]} (objective.rows={kind})."))
     for name in ("max_new_tokens", "temperature"):
         if kind == "examples" and getattr(objective, name) != KEYS[f"objective.{name}"].default:

@@ -209,6 +209,7 @@ def describe_start(setup: Setup, planned: Planned, steps_done: int) -> TrainingS
         ranks=setup.topology.size,
         machines=setup.topology.machines,
         round_steps=setup.workload.round_steps,
+        samples=setup.sampling is not None,
     )
 
 

@@ -6,7 +6,6 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from megatrain_cli.events import Progress, StepFinished, TrainingStarted
-from megatrain_cli.recipe.objective_specs import OBJECTIVES
 from megatrain_cli.ui import figures
 from megatrain_cli.ui.progress import Task, Training
 from megatrain_cli.ui.text import shortened, single_line
@@ -41,7 +40,7 @@ def training_lines(training: Training, now: float, width: int, *, running: bool)
     width = min(width, _WIDEST)
     run = training.run
     lines = [Text(), _title(run, width), _steps(training, width), _time(training, now, width, running)]
-    if running and OBJECTIVES[run.objective].samples:
+    if running and run.samples:
         lines.append(_sampling(training.sampling, width))
     room = width - _LABEL_WIDTH
     if (step := training.latest) is None:

@@ -230,8 +230,11 @@ def test_an_adapter_teaches_as_its_merged_model(tmp_path, student):
 
 
 @pytest.mark.gpu
-@pytest.mark.gpu_tier
-@pytest.mark.parametrize(("sampling", "placement"), [({}, {}), (SAMPLING, SHARDS)], ids=["examples", "prompts"])
+@pytest.mark.parametrize(
+    ("sampling", "placement"),
+    [pytest.param({}, {}, marks=pytest.mark.gpu_tier), (SAMPLING, SHARDS)],
+    ids=["examples", "prompts"],
+)
 def test_compiled_bf16_is_near_plain_pytorch(tmp_path, sampled, sampling, placement):
     student = save_model(tmp_path / "student", **SMALL)
     teacher = save_model(tmp_path / "teacher", hidden_size=64)

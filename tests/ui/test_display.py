@@ -32,7 +32,7 @@ REWARDS |= {"kl": 0.02, "sampling_seconds": 4.5, "scoring_seconds": 0.02, "updat
 REWARDS |= {"reward/right": 1.0, "reward/\x1b": 0.25}
 DPO_STEP = replace(STEP, eval_loss=0.5, results=PREFERENCES | {"eval_accuracy": 0.625, "eval_margin": 0.25})
 GRPO_STEP = replace(STEP, loss=-0.002, eval_loss=-1.5, results=REWARDS | {"eval_reward": 1.5})
-GRPO_RUN = replace(RUN, objective="grpo")
+GRPO_RUN = replace(RUN, objective="grpo", samples=True)
 
 
 class Terminal(io.StringIO):

@@ -101,13 +101,21 @@ class _Writer:
         recipe, source = open_inputs(early, self._quietly)
         settings = replace(recipe.data, format=row_format) if kind else recipe.data
         spec = OBJECTIVES.get(str(draft.get("objective.name")))
+        takes_either = spec is not None and "rows" in spec.keys
+        if takes_either:
+            kind = next((each for each in FORMATS_OF_ROWS if each == draft.get("objective.rows")), kind)
+        elif spec is not None:
+            kind = spec.rows
         with labelled("data.path"):
-            layout = find_layout(settings, spec.rows if spec else kind)
+            layout = find_layout(settings, kind)
         objective = next(name for name, spec in OBJECTIVES.items() if spec.rows == layout.kind)
         draft.explain("data.path", f"with the columns {some([shorten(name) for name in layout.found])}")
         if layout.columns:
             draft.set("data.columns", layout.columns, "going by their names")
-        if objective == "dpo":
+        if takes_either:
+            if layout.kind == "prompts":
+                draft.set("objective.rows", "prompts", "the rows have no answers, so the student samples its own")
+        elif objective == "dpo":
             draft.set("objective.name", objective, "the rows have a chosen and a rejected answer")
         elif objective == "grpo":
             draft.set("objective.name", objective, "the rows are prompts, with no answer to imitate")

@@ -17,7 +17,7 @@ from megatrain_cli.recipe.validate import conflicts
 
 _PATHS = (
     *("model.path", "model.base", "data.path", "data.eval_path", "data.chat_template"),
-    *("objective.rewards", "resources.disk_dir", "output.dir"),
+    *("objective.rewards", "objective.teacher", "objective.teacher_base", "resources.disk_dir", "output.dir"),
 )
 _TRANSLATORS = {"axolotl": axolotl.translate, "LLaMA-Factory": llama_factory.translate, "TRL": trl.translate}
 
