@@ -39,6 +39,7 @@ from tests.support.tiny import (
     read_metrics,
     read_outcome,
     save_model,
+    tensors_in,
     train,
     write_recipe,
 )
@@ -358,6 +359,7 @@ def test_tokenizers_that_differ_name_a_token(tmp_path, student, teacher, words, 
         ({"objective.teacher_overrides": {"vocab_size": 90}}, r"line \d+: the id 9\d is outside the teacher's"),
         ({"objective.teacher_overrides": {"hidden_size": 64}}, "^objective.teacher: .*objective.teacher_overrides"),
         ({"objective.teacher_revision": "v1"}, "objective.teacher_revision applies to hub ids"),
+        ({"data.format": "prompt", "data.train_on": "all"}, "data.train_on=all trains prompts"),
         ({"objective.rows": "prompts", "data.format": "text"}, "with objective.rows=prompts does not read"),
     ],
 )
@@ -400,22 +402,10 @@ def test_a_random_teacher_needs_only_its_config(tmp_path, student, teacher):
 
 
 @pytest.mark.slow
-def test_profile_plans_a_large_teacher_beside_its_student(tmp_path):
-    shapes = {"student": (2048, 6144, 28, 16, True), "teacher": (5120, 25600, 64, 64, False)}
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
-    shared = {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936}
-    for role, shape in shapes.items():
-        (tmp_path / role).mkdir()
-        config = shared | {"dtype": "bfloat16"} | dict(zip(names, shape, strict=True))
-        (tmp_path / role / "config.json").write_text(json.dumps(config))
-    settings = {"train.batch_size": 32, "train.precision": "bf16", "resources.compile": True}
-    settings |= {"resources.device": "cuda", "resources.device_memory": "24GiB", "resources.host_memory": "64GiB"}
-    rows = [{"input_ids": [index + 5] * 2048} for index in range(32)]
-    recipe = write_recipe(tmp_path, tmp_path / "student", rows, taught_by(tmp_path / "teacher") | settings)
-    done = megatrain("profile", recipe, "--gpu", "h100", "--disk", "1TB", "--disk-rate", "8GB/s", "--json")
+def test_profile_plans_and_traces_both_models(tmp_path, student, teacher):
+    recipe = write_recipe(tmp_path, student, ROWS, taught_by(teacher))
+    done = megatrain("profile", recipe, "--json", "--trace", tmp_path / "trace.json")
     plan = json.loads(done.stdout)["plan"]
-    assert plan["fits"] and plan["walk_tokens"] == 65536 and plan["teacher"]["frozen_in_files"] > 0
-    assert 20 * 2**30 < plan["host_bytes_by_purpose"]["the teacher"] < 50 * 2**30
-    # The teacher earns 2 operations for each weight and token, and the student 6.
-    assert plan["tflops"] * 1e12 * plan["step_seconds"] / 65536 == pytest.approx(2 * 32e9 + 6 * 1.72e9, rel=0.05)
-    assert 400 < plan["tflops"] < plan["assumed"]["matmul_tflops"]
+    stored = sum(tensor.nbytes for tensor in tensors_in(teacher).values())
+    assert plan["fits"] and stored <= plan["host_bytes_by_purpose"]["the teacher"] < 1.05 * stored
+    assert "forward of layer 3" in (tmp_path / "trace.json").read_text()  # the student has two

@@ -184,7 +184,7 @@ def test_plain_lines_carry_the_results(step, expected):
 @pytest.mark.parametrize("rows", ["examples", "prompts"])
 def test_a_new_objective_is_shown_by_its_spec_and_the_names_of_its_metrics(monkeypatch, rows):
     monkeypatch.setitem(OBJECTIVES, "toy", ObjectiveSpec(rows=rows))
-    run = replace(RUN, objective="toy")
+    run = replace(RUN, objective="toy", samples=rows == "prompts")
     results = {"teacher_agreement": 0.5, "gap/top": 2.0, "teacher_seconds": 1.5}
     first = replace(STEP, eval_loss=2.0, results=results | {"eval_teacher_agreement": 0.25})
     lines = view([first, replace(STEP, step=2, results=results | {"teacher_agreement": 0.75})], run).splitlines()
