@@ -5,6 +5,7 @@ import random
 from contextlib import ExitStack
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -19,18 +20,20 @@ from megatrain_cli.generation.paged_cache import PagedCache
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.hardware import copy_engine
 from megatrain_cli.models.streamed import StreamedModel
-from megatrain_cli.plan.generation.paged import PagedBatch
+from megatrain_cli.plan.generation.padded import padded_batch_of
+from megatrain_cli.plan.generation.paged import PagedBatch, paged_batch_of
 from megatrain_cli.plan.generation.placement import plan_generation
 from megatrain_cli.plan.job import DecodeConfig, Decoder
 from megatrain_cli.recipe.load import load_generation
 from megatrain_cli.selfcheck import decoding
 from megatrain_cli.ui.text import printable
 from tests.engine.test_overlap import fail_to_pin, stall
+from tests.generation.test_sampler import in_fp64
 from tests.plan.test_plan import GIB, budgets, layout_of
 from tests.support import families
 from tests.support.data.chat_fixtures import write_jsonl, write_tiny_tokenizer
 from tests.support.data.data_loading import notices
-from tests.support.generating import NEW, PROMPTS, generate
+from tests.support.generating import NEW, PROMPTS, generate, loaded
 from tests.support.oracle import generate_plainly, load_plainly
 from tests.support.tiny import edit_tensors, megatrain, random_rows, save_model, train
 
@@ -126,14 +129,34 @@ def test_in_bf16_each_token_is_about_the_likeliest(tmp_path, device, key):
     assert sum(shortfalls) / len(shortfalls) < 0.05
 
 
-def test_a_seed_fixes_each_sequence_whatever_its_batch(tmp_path):
-    model = save_model(tmp_path / "model")
-    prompts = [PROMPTS[0]] * 3 + PROMPTS
-    sampled = generate(model, prompts, temperature=1.0, top_p=0.9)
-    assert sampled[0] != sampled[1]
-    assert generate(model, prompts, temperature=1.0, top_p=0.9, places=3, cache_on_host=True) == sampled
-    assert generate(model, prompts, temperature=1.0, top_p=0.9, places=9) == sampled
-    assert generate(model, prompts, temperature=1.0, top_p=0.9, seed=1) != sampled
+def test_a_prompts_draws_depend_only_on_the_seed_and_its_place(tmp_path):
+    """Whatever the loop, the places, the groups and the order of finishing, they are those of plain transformers."""
+    model = save_model(tmp_path / "model", "qwen3", num_hidden_layers=3)
+    plain = load_plainly(model).eval()
+    rng = random.Random(0)
+
+    def check(prompts, completions, temperature, top_p, seed):
+        for place, (prompt, tokens) in enumerate(zip(prompts, completions, strict=True)):
+            with torch.no_grad():
+                logits = plain(input_ids=torch.tensor([[*prompt, *tokens[:-1]]])).logits[0, len(prompt) - 1 :]
+            draws = ((np.random.PCG64([seed, place]).random_raw(len(tokens)) >> 11) + 1) / 2**53
+            assert tokens == in_fp64(logits, temperature, top_p, torch.from_numpy(draws)).tolist()
+
+    with loaded(model, temperature=0.8, top_p=0.9, seed=5) as generation:
+        check(PROMPTS, [answer.token_ids for answer in generation.completions(lambda *_: None)], 0.8, 0.9, 5)
+        job = generation._plan.decoder
+        for case in range(8):
+            prompts = [np.array(prompt, np.int32) for prompt in PROMPTS[:5] for _ in range(rng.choice([0, 1, 1, 4]))]
+            lengths = list(map(len, prompts))
+            batch = paged_batch_of(job, lengths, rng.randint(1, 9), rng.choice([1, 4, 16]))
+            if case % 4 == 0:
+                batch = padded_batch_of(job, lengths, range(len(prompts)), 2**60)
+            stop_ids = set(rng.sample(range(job.layout.vocab_size), job.layout.vocab_size // 8))
+            sampling = rng.choice([0.7, 1.0]), rng.choice([0.8, 1.0])
+            found = list(generation._generator.completions(prompts, [batch], Sampler(*sampling, [case]), stop_ids))
+            check(prompts, found, *sampling, case)
+            assert all(stop_ids.isdisjoint(tokens[:-1]) for tokens in found)
+            assert all(tokens[-1] in stop_ids or len(tokens) == NEW for tokens in found)
 
 
 def test_in_the_plain_loop_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):

@@ -240,7 +240,7 @@ def test_a_quantised_base_merges_into_floats(tmp_path):
     assert_gives_the_runs_loss(tmp_path / "run", decoded)
     assert "quantization_config" not in json.loads((tmp_path / "run" / "model" / "config.json").read_text())
     expected = [generate_plainly(load_plainly(tmp_path / "run" / "model"), prompt, NEW) for prompt in PROMPTS[:2]]
-    assert generate(tmp_path / "run" / "adapter", PROMPTS[:2], experts_in_group=4) == expected
+    assert generate(tmp_path / "run" / "adapter", PROMPTS[:2], experts_in_group=4, fast=True) == expected
 
 
 def test_a_random_base_is_drawn_again_and_only_its_merged_model_is_a_model(job, tmp_path):

@@ -1,7 +1,7 @@
 """Generating through the product, in this process."""
 
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import pytest
@@ -18,7 +18,8 @@ PROMPTS = [random.Random(seed).choices(range(8, 90), k=size) for seed, size in e
 NEW = 14
 
 
-def generate(
+@contextmanager
+def loaded(
     folder,
     prompts=PROMPTS,
     *overrides,
@@ -56,10 +57,16 @@ def generate(
     options = {"raw": True, "max_new_tokens": NEW, "temperature": 0.0, "top_p": 1.0, "seed": 0} | options
     with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
         patch.setattr(run, "plan_generation", forced)
-        generation = Generation(
+        yield Generation(
             settings,
             GenerationOptions(folder.parent / "prompts.jsonl", **options),
             ([] if events is None else events).append,
             cleanup,
         )
+
+
+def generate(*arguments, fast=False, **options):
+    """Each prompt's tokens, from a model that is `loaded` so. With `fast`, it must not have taken the plain loop."""
+    with loaded(*arguments, **options) as generation:
+        assert not fast or generation._plan.decoder.decode_config.why_not_paged is None
         return [completion.token_ids for completion in generation.completions(lambda *_: None)]

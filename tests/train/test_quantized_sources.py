@@ -60,7 +60,7 @@ def test_lora_is_that_of_peft_on_the_decoded_copy(tmp_path, key):
 def test_generate_answers_as_the_decoded_copy(tmp_path, key):
     model, copy = save_quantized(key, tmp_path)
     plain = load_plainly(copy)
-    answers = generate(model, PROMPTS[:2], "train.precision=auto")
+    answers = generate(model, PROMPTS[:2], "train.precision=auto", fast=True)
     assert answers == [generate_plainly(plain, prompt, NEW) for prompt in PROMPTS[:2]]
 
 
