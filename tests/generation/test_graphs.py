@@ -15,16 +15,21 @@ from megatrain_cli.generation.paged_cache import PagedCache
 from megatrain_cli.generation.runner import ModelRunner
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.generation.stages import Stage
+from megatrain_cli.hardware.device import open_device
 from megatrain_cli.hardware.graphs import open_graphs
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.train.run import run_training
 from tests.commands.test_generate import with_stops
 from tests.engine.test_overlap import fail_to_pin, pause, stall
+from tests.objectives import test_grpo
 from tests.support import families
 from tests.support.data.data_loading import notices
 from tests.support.generating import NEW, PROMPTS, generate
 from tests.support.graphs import FakeGraphs, Recording, fake_graphs
 from tests.support.oracle import load_plainly
-from tests.support.tiny import save_model
+from tests.support.peft_oracle import LORA
+from tests.support.tiny import force_placement, read_metrics, save_model, write_recipe
 
 SLOW = pytest.mark.slow
 # With the repeats, there are groups, and steps of two sizes.
@@ -131,6 +136,22 @@ def test_the_cache_and_the_graphs_go_without_the_garbage_collector(llama, monkey
         gc.enable()
 
 
+@SLOW
+def test_in_training_each_round_samples_from_the_latest_weights(llama, tmp_path, monkeypatch):
+    settings = test_grpo.settings_in(tmp_path) | LORA | {"train.precision": "bf16", "output.export": False}
+
+    def metrics(name):
+        (tmp_path / name).mkdir()
+        recipe = load_recipe(str(write_recipe(tmp_path / name, llama[0], test_grpo.ROWS, settings)), [])
+        run_training(recipe, lambda _: None)
+        return [(line["reward"], line["grad_norm"]) for line in read_metrics(tmp_path / name / "run")]
+
+    force_placement(monkeypatch, resident_layers=1)
+    expected = metrics("plain")
+    graphs = fake_graphs(monkeypatch)
+    assert metrics("graphs") == expected and graphs.releases == 3 and graphs.replays > 2 * graphs.captures
+
+
 class Refusing(FakeGraphs):
     def capture(self, function):
         raise RuntimeError("operation not permitted when stream is capturing")
@@ -171,8 +192,6 @@ def test_each_kind_of_layer_is_compiled_once(tmp_path, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.gpu_tier
 def test_a_real_graph_tells_a_wait_and_survives_a_failed_capture():
-    from megatrain_cli.hardware.device import open_device
-
     device, _ = open_device("cuda")
     graphs = open_graphs(device)
     values = torch.ones(8, device="cuda")
@@ -188,6 +207,28 @@ def test_a_real_graph_tells_a_wait_and_survives_a_failed_capture():
         replay()
         graphs.release()
     assert values.tolist() == [4] * 8
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_tier
+def test_a_real_graph_takes_cached_memory_at_the_cap_and_gives_it_back():
+    device, _ = open_device("cuda")
+    graphs = open_graphs(device)
+    total = torch.zeros((), device="cuda")
+    gc.collect()
+    device.free_cache()
+    before = torch.cuda.memory_reserved()
+
+    def add_up():
+        total.copy_(torch.ones(2**26, device="cuda").sum())
+
+    device.memory.cap(before + 3 * 2**27)  # room for its 256 MiB once
+    add_up()
+    total.zero_()
+    graphs.capture(add_up)()
+    assert total.item() == 2**26
+    graphs.release()
+    assert torch.cuda.memory_reserved() <= before + 2**26
 
 
 # Each has one layer that stays on the device, and more that are streamed than there are slots.
