@@ -72,8 +72,10 @@ def test_attention_to_pages(monkeypatch, way, seed):
             rows = table[sequence, positions // page] * page + positions % page
             write_pages(*pages, keys[positions].float(), values[positions], rows)
         exact.append(attend_by_definition(query[sequence], keys, values, **scoring))
-    found = attend_pages(query, *pages, table, torch.tensor(lengths, device=device).int(), kernels, **scoring)
-    torch.testing.assert_close(found.float(), torch.stack(exact), atol=tolerance, rtol=tolerance)
+    for few in (0, len(lengths)):
+        monkeypatch.setattr(paged, "_FEW_SEQUENCES", few)
+        found = attend_pages(query, *pages, table, torch.tensor(lengths, device=device).int(), kernels, **scoring)
+        torch.testing.assert_close(found.float(), torch.stack(exact), atol=tolerance, rtol=tolerance)
 
 
 def in_turns(run, by_token, size, way):

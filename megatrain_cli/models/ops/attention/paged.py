@@ -8,18 +8,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.core.shards import runs_of
 
 _VALUES_AT_ONCE = 2**23  # of the keys that the twin gathers
+_FEW_SEQUENCES = 4
 
 
-@torch.library.custom_op("megatrain::write_pages", mutates_args=["key_pages", "value_pages"])
 def write_pages(key_pages: Tensor, value_pages: Tensor, key: Tensor, value: Tensor, rows: Tensor) -> None:
     """Stores [tokens, key heads, size]. A token's row is its page times the page size, plus its offset there."""
+    write = _write_as_operator if torch.compiler.is_compiling() else _write
+    write(key_pages, value_pages, key, value, rows)
+
+
+def _write(key_pages: Tensor, value_pages: Tensor, key: Tensor, value: Tensor, rows: Tensor) -> None:
     for pages, written in ((key_pages, key), (value_pages, value)):
         pages.view(-1, *pages.shape[2:])[rows] = written.to(pages.dtype)
+
+
+# The compiler may copy all the pages in order to write to a view. Uncompiled, an operator costs more than the write.
+_write_as_operator = torch.library.custom_op(
+    "megatrain::write_pages", _write, mutates_args=["key_pages", "value_pages"]
+)
 
 
 def attend_pages(
@@ -71,6 +83,9 @@ def _attend(
 
         scoring = scaling, window, chunk, softcap
         return triton_paged.attend(query, key_pages, value_pages, page_table, lengths, sinks, span, *scoring)
+    if query.is_cpu and len(query) <= _FEW_SEQUENCES and sinks is None and not softcap:
+        with torch.autocast("cpu", enabled=False):
+            return _each_sequence(query, key_pages, value_pages, page_table, lengths.tolist(), scaling, window, chunk)
     firsts = torch.zeros_like(lengths)
     if window:
         firsts = (lengths - window).clamp(min=0)
@@ -96,6 +111,33 @@ def _attend(
 @_attend.register_fake
 def _shape_of_output(query: Tensor, key_pages: Tensor, value_pages: Tensor, *_: Any) -> Tensor:
     return query.new_empty(*query.shape[:2], value_pages.shape[3])
+
+
+def _each_sequence(
+    query: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    page_table: Tensor,
+    lengths: list[int],
+    scaling: float,
+    window: int,
+    chunk: int,
+) -> Tensor:
+    """For a few sequences on the CPU, where the number of operations matters more than their size."""
+    _, page_size, key_heads, value_size = value_pages.shape
+    output = query.new_zeros(*query.shape[:2], value_size)
+    for sequence, length in enumerate(lengths):
+        if not length:
+            continue
+        first = max(0, length - window if window else 0, (length - 1) // chunk * chunk if chunk else 0)
+        pages = page_table[sequence, first // page_size : -(-length // page_size)]
+        key, value = (
+            part.index_select(0, pages).flatten(0, 1).narrow(0, first % page_size, length - first).transpose(0, 1)[None]
+            for part in (key_pages, value_pages)
+        )
+        queries = query[sequence].reshape(1, key_heads, -1, query.shape[2])  # a key head's, as if they were tokens
+        output[sequence] = scaled_dot_product_attention(queries, key, value, scale=scaling).reshape(-1, value_size)
+    return output
 
 
 def _gather(
