@@ -10,12 +10,14 @@ import pytest
 from megatrain_cli.commands.chat import Conversation
 from megatrain_cli.plan import placing
 from megatrain_cli.plan.cards import card_like, find_card
+from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.generation.holding import _spread
 from megatrain_cli.plan.generation.paged import PagedBatch
 from megatrain_cli.plan.generation.placement import plan_generation
 from megatrain_cli.plan.generation.sampling import plan_round
 from megatrain_cli.plan.job import CachedKeys, DecodeConfig, Decoder
 from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.plan.report.wording import describe_placement
 from tests.plan.test_plan import GIB, H200, budgets, job_of, layout_of
 
 
@@ -94,4 +96,6 @@ def test_sampling_has_all_that_the_passes_leave_idle(size):
     assert plan.fits and 0 <= free - placing._margin_bytes(memory, limits) < GIB / 8
     (batch,), holding, traffic = vars(plan_round(sampling, job.workload.prompts, plan.placement)).values()
     assert batch.device_bytes + sampling.weight_bytes(holding.whole) <= plan.placement.sampling_bytes
-    assert bool(traffic.streamed) == (size == 16)
+    assert bool(traffic.streamed) == ("weights stream" in describe_placement(job, plan)["sampling"]) == (size == 16)
+    # The host updates 7.6 G parameters at 5.2 G a second, most of which comes before the round's first token.
+    assert 1 < step_time(job, plan.placement, H200).optimizer_wait < 1.5

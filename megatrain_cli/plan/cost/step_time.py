@@ -78,9 +78,19 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
         step = _with_files(job, placement, rates.files_gb_per_s, work, passes, step)
     if job.teacher is not None:
         step = _with_teacher(job, placement, rates, passes, step)
-    if job.sampling is None:
-        return step
-    return replace(step, sampling=sampling_seconds(job, placement, rates) / job.workload.round_steps)
+    if job.sampling is not None:
+        step = _with_sampling(job, placement, rates, step)
+    return step
+
+
+def _with_sampling(job: Job, placement: Placement, rates: Rates, step: StepTime) -> StepTime:
+    """The step with its share of a round. The first token needs all the new weights, so nothing hides their update."""
+    steps = job.workload.round_steps
+    wait = step.optimizer_wait
+    if job.clipping and rates.link is not None:
+        on_host = (job.layout.trained_size - placement.resident_trained_size(job.layout)) / job.topology.machines
+        wait += max(0.0, _PASS_SHARE * on_host / (rates.optimizer_gparams_per_second * 1e9) - wait) / steps
+    return replace(step, optimizer_wait=wait, sampling=sampling_seconds(job, placement, rates) / steps)
 
 
 def _with_teacher(job: Job, placement: Placement, rates: Rates, passes: int, step: StepTime) -> StepTime:

@@ -71,7 +71,7 @@ def _plan_round(job: Decoder, lengths: tuple[int, ...], placement: Placement) ->
     return RoundPlan(batches, Holding([*held_ends, *whole], less_experts), traffic)
 
 
-def decode_batches_of(job: Job, placement: Placement) -> list[DecodeBatch]:
+def _batches_of(job: Job, placement: Placement) -> list[DecodeBatch]:
     assert job.sampling is not None
     return plan_round(job.sampling, job.workload.prompts, placement).batches
 
@@ -79,7 +79,7 @@ def decode_batches_of(job: Job, placement: Placement) -> list[DecodeBatch]:
 def most_sampling_bytes(job: Job) -> int:
     """The device memory that sampling could use: for the largest batch, and all the weights."""
     assert job.sampling is not None
-    batches = decode_batches_of(job, Placement(0, sampling_bytes=_ANYTHING))
+    batches = _batches_of(job, Placement(0, sampling_bytes=_ANYTHING))
     largest = max(batch.device_bytes for batch in batches)
     return int(_HEADROOM * largest) + _least_bytes(job) + job.sampling.weight_bytes(job.layout.device_units)
 
@@ -97,7 +97,7 @@ def sampling_rooms(job: Job, device_bytes: int) -> list[int]:
 
 
 def with_cache_on_host(job: Job, placement: Placement, spare_ram: int) -> Placement:
-    decode_batches = decode_batches_of(job, replace(placement, sampling_host_bytes=spare_ram))
+    decode_batches = _batches_of(job, replace(placement, sampling_host_bytes=spare_ram))
     if isinstance(decode_batches[0], PagedBatch):
         return replace(placement, sampling_host_bytes=0)
     largest = max(decode_batch.host_bytes + decode_batch.device_bytes for decode_batch in decode_batches)

@@ -4,7 +4,7 @@ from megatrain_cli.core.placement import Placement
 from megatrain_cli.plan.buffer_list import TEACHER
 from megatrain_cli.plan.cost.memory import bytes_in_files
 from megatrain_cli.plan.cost.step_time import NOTICEABLE_WAIT
-from megatrain_cli.plan.generation.sampling import decode_batches_of, plan_round
+from megatrain_cli.plan.generation.sampling import RoundPlan, plan_round
 from megatrain_cli.plan.job import Job, Plan
 from megatrain_cli.plan.report.forecast import Pace, Shortage
 from megatrain_cli.quantities import counted, format_bytes
@@ -46,11 +46,17 @@ def describe_placement(job: Job, plan: Plan) -> dict[str, str]:
     if job.topology.size > 1:
         lines["ranks"] = f"{job.topology}; GPU memory is for each rank, and RAM for each machine"
     if job.sampling is not None:
-        decode_batches = decode_batches_of(job, placement)
-        most = max(decode_batch.sequences for decode_batch in decode_batches)
-        waves = sum(decode_batch.waves for decode_batch in decode_batches)
-        lines["sampling"] = f"up to {counted(most, 'sequence')} at a time, in {counted(waves, 'wave')}"
+        lines["sampling"] = _describe_round(plan_round(job.sampling, job.workload.prompts, placement))
     return {label: text for label, text in lines.items() if text}
+
+
+def _describe_round(plan: RoundPlan) -> str:
+    most = max(batch.sequences for batch in plan.batches)
+    waves = sum(batch.waves for batch in plan.batches)
+    text = f"up to {counted(most, 'sequence')} at a time, in {counted(waves, 'wave')}"
+    if streamed := plan.traffic.bytes_a_token(plan.batches[0]):
+        text += f"; {format_bytes(streamed)} of weights stream for each token"
+    return text
 
 
 def _describe_teacher(job: Job, plan: Plan) -> str:
