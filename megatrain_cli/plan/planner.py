@@ -252,8 +252,9 @@ def _with_room_to_sample(
         if (plan := _best_plan(job, budgets, rates, replace(given, sampling_bytes=room), roughly)).fits:
             if rates is None:
                 return plan
-            idle = min(placing.room_to_sample(plan, budgets), most_sampling_bytes(job))
-            roomier = replace(plan.placement, sampling_bytes=max(room, idle))
+            useful = most_sampling_bytes(job, plan.placement.resident_units(job.layout))
+            idle = placing.room_to_sample(plan, budgets)
+            roomier = replace(plan.placement, sampling_bytes=min(max(room, idle), useful))
             spare_ram = placing.spare_ram(job, plan, budgets)
             with_cache = placing.plan_of(job, budgets, with_cache_on_host(job, roomier, spare_ram))
             fitting.append(with_cache if with_cache.fits else placing.plan_of(job, budgets, roomier))

@@ -99,3 +99,11 @@ def test_sampling_has_all_that_the_passes_leave_idle(size):
     assert bool(traffic.streamed) == ("weights stream" in describe_placement(job, plan)["sampling"]) == (size == 16)
     # The host updates 7.6 G parameters at 5.2 G a second, most of which comes before the round's first token.
     assert 1 < step_time(job, plan.placement, H200).optimizer_wait < 1.5
+
+
+def test_sampling_is_given_no_room_for_weights_that_are_resident():
+    job = job_of("llama-3.2-1b", tokens=8 * 384, row=384)
+    sampling = replace(decoder_of(job.layout), group_size=8)
+    job = replace(job, workload=replace(job.workload, prompts=(128,) * 8), sampling=sampling)
+    placement = make_plan(job, budgets(80, 200), H200).placement
+    assert placement.resident_size(job.layout) == job.layout.size and placement.sampling_bytes < GIB / 2

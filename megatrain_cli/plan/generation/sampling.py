@@ -1,10 +1,11 @@
 """Sampling within a training run, in the memory that the passes leave idle meanwhile."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from megatrain_cli.core.buffers import LAYER_SLOTS
+from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.cost.memory import bytes_in_files
@@ -76,12 +77,13 @@ def _batches_of(job: Job, placement: Placement) -> list[DecodeBatch]:
     return plan_round(job.sampling, job.workload.prompts, placement).batches
 
 
-def most_sampling_bytes(job: Job) -> int:
-    """The device memory that sampling could use: for the largest batch, and all the weights."""
+def most_sampling_bytes(job: Job, resident: Collection[Unit] = ()) -> int:
+    """The device memory that sampling could use: for the largest batch, and the weights that are not there."""
     assert job.sampling is not None
     batches = _batches_of(job, Placement(0, sampling_bytes=_ANYTHING))
     largest = max(batch.device_bytes for batch in batches)
-    return int(_HEADROOM * largest) + _least_bytes(job) + job.sampling.weight_bytes(job.layout.device_units)
+    weights = job.sampling.weight_bytes([unit for unit in job.layout.device_units if unit not in resident])
+    return int(_HEADROOM * largest) + _least_bytes(job) + weights
 
 
 def _least_bytes(job: Job) -> int:
