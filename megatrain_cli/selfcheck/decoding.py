@@ -76,7 +76,7 @@ def _find_decoding(config: PreTrainedConfig, request: Request, reference: Refere
     if request.embeds_on_host:
         with suppress(Exception):  # likewise
             decode_config, _ = check(replace(decode_config, embeds_on_host=True))
-    if why := _why_not_paged(model.layout, decode_config, request):
+    if why := _why_not_paged(model.layout, request):
         return replace(decode_config, why_not_paged=why)
     try:
         check(_with_pages(reference.config, decode_config, reference.transforms))
@@ -88,12 +88,10 @@ def _find_decoding(config: PreTrainedConfig, request: Request, reference: Refere
     return replace(decode_config, why_not_paged=why)
 
 
-def _why_not_paged(layout: ModelLayout, plain: DecodeConfig, request: Request) -> str | None:
+def _why_not_paged(layout: ModelLayout, request: Request) -> str | None:
     """What rules the fast loop out with no trial."""
     if request.reference:
         return "model.attention is eager"
-    if not plain.cached:
-        return "the fast one needs a cache"
     if not layout.calls_in_order or layout.junctions:
         return "its layers do not simply follow each other"
     if any(not layout.carried_sizes[index] for index in layout.recurrent_layers):  # its states have no known size

@@ -29,7 +29,16 @@ def test_a_type(case, expected):
     assert survey.check(case) == expected
 
 
-@pytest.mark.parametrize(("case", "way"), [("bloom", "plain decoding loop"), ("openai-gpt", "cannot use a cache")])
+@pytest.mark.parametrize(
+    ("case", "way"),
+    [
+        ("bloom", "plain decoding loop"),
+        ("openai-gpt", "cannot use a cache"),
+        pytest.param(
+            "granitemoehybrid", "the fast loop", marks=pytest.mark.slow
+        ),  # here transformers' own cache will not do
+    ],
+)
 def test_a_type_generates(case, way):
     result = survey.check_generation(case)
     assert result.outcome == EXACT and way in result.detail
