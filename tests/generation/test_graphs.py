@@ -147,6 +147,7 @@ def test_in_training_each_round_samples_from_the_latest_weights(llama, tmp_path,
         return [(line["reward"], line["grad_norm"]) for line in read_metrics(tmp_path / name / "run")]
 
     force_placement(monkeypatch, resident_layers=1)
+    monkeypatch.setattr("megatrain_cli.plan.generation.paged._BUCKETS", ())  # so that both runs round alike
     expected = metrics("plain")
     graphs = fake_graphs(monkeypatch)
     assert metrics("graphs") == expected and graphs.releases == 3 and graphs.replays > 2 * graphs.captures
