@@ -38,8 +38,9 @@ def with_row_kind(recipe: Recipe, report: Report) -> Recipe:
 
 
 def _find_kind(settings: DataSettings) -> Literal["examples", "prompts"]:
-    """By the first source. A later row of the other kind is refused as it is read."""
-    source = Source(as_sources(settings.path)[0], settings, lambda _: None, "examples")
+    """By most of the first source's first rows. A row of the other kind is refused as it is read."""
+    entry = as_sources(settings.path)[0]
+    source = Source(entry, settings, lambda _: None, "examples")
     if source.format != "auto":
         return "prompts" if source.format == "prompt" else "examples"
     if not all(path.is_file() for path in source.files):
@@ -47,12 +48,18 @@ def _find_kind(settings: DataSettings) -> Literal["examples", "prompts"]:
             f"{source.path} can be read only once, so its rows cannot be looked at first. Set objective.rows to "
             "examples or prompts."
         )
+    # A table is read only if its header has the columns of the kind that is asked for.
+    rows = _first_rows(source) or _first_rows(Source(entry, settings, lambda _: None, "prompts"))
+    return "prompts" if 2 * sum(map(_is_prompt_alone, rows)) > len(rows) else "examples"
+
+
+def _first_rows(source: Source) -> list[Row]:
     rows = []
     with suppress(MegatrainError):  # tokenizing reports the data's faults, in their order
         for record in islice(source.records(lambda _: None, is_sample=True), _ROWS_SAMPLED):
             if not isinstance(record.row, BadRowError):
                 rows.append(record.row)
-    return "prompts" if rows and all(map(_is_prompt_alone, rows)) else "examples"
+    return rows
 
 
 def _is_prompt_alone(row: Row) -> bool:

@@ -222,6 +222,13 @@ def test_a_quantised_teacher_is_its_decoded_copy(tmp_path, student):
 
 
 @pytest.mark.slow
+def test_a_store_teaches_from_its_files(tmp_path, student, teacher):
+    megatrain("convert", teacher, tmp_path / "store", check=True)
+    outcome = train(tmp_path, student, ROWS, taught_by(tmp_path / "store"), teacher={"frozen_in_files": 9})
+    assert_matches(outcome, distil_plainly(student, teacher, in_steps(ROWS, 4)))
+
+
+@pytest.mark.slow
 def test_an_adapter_teaches_as_its_merged_model(tmp_path, student):
     base = save_teacher(tmp_path / "base")
     train(tmp_path / "first", base, ROWS, {"lora.rank": 4})
@@ -319,6 +326,8 @@ def test_a_moved_teacher_resumes_and_a_changed_one_is_refused(tmp_path, student,
     for changed, said in ((retrained, "the teacher's weights"), (edited, "the teacher's config.json")):
         with pytest.raises(InputError, match=f"differs in: {said}"):
             start(recipe, f"objective.teacher={changed}")
+    with pytest.raises(InputError, match="objective.teacher"):
+        start(recipe, f"objective.teacher={tmp_path / 'gone' / teacher.name}")
     assert "Resuming from step" in start(recipe, f"objective.teacher={moved}")
     assert_identical(read_outcome(tmp_path / "run"), read_outcome(tmp_path / "unbroken" / "run"))
 
@@ -391,6 +400,20 @@ def test_the_kind_of_rows_is_found_and_said(tmp_path, student, teacher, row, set
     recipe = load_recipe(str(write_recipe(tmp_path, student, [row], taught_by(teacher) | settings)), [])
     assert with_row_kind(recipe, events.append).objective.spec.rows == kind
     assert [f"objective.rows={kind}" in event.text for event in events] == [True]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("rows.csv", "prompt,topic\nWhy?,a\n", "prompts"),
+        ("rows.csv", "prompt,completion\nWhy?,So.\n", "examples"),
+        ("stray.jsonl", '{"prompt": "Why?"}\n{"promt": "How?"}\n{"prompt": "Who?"}\n', "prompts"),
+    ],
+)
+def test_the_kind_is_found_in_tables_and_despite_a_bad_row(tmp_path, student, teacher, name, content, kind):
+    (tmp_path / name).write_text(content)
+    recipe = write_recipe(tmp_path, student, [], taught_by(teacher) | {"data.path": str(tmp_path / name)})
+    assert with_row_kind(load_recipe(str(recipe), []), lambda _: None).objective.rows == kind
 
 
 def test_a_random_teacher_needs_only_its_config(tmp_path, student, teacher):
