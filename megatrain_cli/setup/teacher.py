@@ -94,7 +94,8 @@ def check_tokenizers(student: ModelSource, teacher: ModelSource, report: Report)
     differing = {token for token, _ in ours.items() ^ theirs.items()}
     if not differing:
         return
-    token = min(differing, key=lambda token: ((theirs | ours)[token], token))
+    ids_in_either = theirs | ours
+    token = min(differing, key=lambda token: (ids_in_either[token], token))
     to_student, to_teacher = (f"id {ids[token]}" if token in ids else "unknown" for ids in (ours, theirs))
     fix = "Choose a teacher and a student with the same tokenizer, as those of one family usually have."
     if ours.items() <= theirs.items():

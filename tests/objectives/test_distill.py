@@ -350,6 +350,7 @@ def with_words(model, folder, words):
     ("words", "settings", "said"),
     [
         ("acb", {}, 'differ in 2 tokens: "b" is id 1 to the student, and id 2 to the teacher. Choose'),
+        pytest.param(["a", "b", "c", *map(str, range(50000))], {}, '50,000 tokens: "0" is unknown', id="a real size"),
         ("abcd", {}, '"d" is unknown to the student, and id 3 to the teacher. Give the student'),
         ("abc", {"model.add_tokens": ["<x>"]}, '"<x>" is id 3 to the student, and unknown to the teacher. The teacher'),
     ],
