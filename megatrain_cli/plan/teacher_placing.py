@@ -29,7 +29,8 @@ def plan_with_teacher(
     groups = group_choices(teacher.layout, teacher.state_format) if teacher.shards_experts else ()
     plans = []
     for experts_in_group in (0, *groups):
-        plans.append(_within_ram(job, budgets, TeacherPlacement(experts_in_group=experts_in_group), plan_beside))
+        given = TeacherPlacement(experts_in_group=experts_in_group)
+        plans.append(_within_ram(job, budgets, rates, given, plan_beside))
         if plans[-1].fits and (rates is None or not is_cramped(plans[-1])):
             break
     fitting = [plan for plan in plans if plan.fits]
@@ -53,13 +54,17 @@ def plan_with_teacher(
     return min(faster, key=seconds, default=best)
 
 
-def _within_ram(job: Job, budgets: Budgets, given: TeacherPlacement, plan_beside: PlanBeside) -> Plan:
+def _within_ram(
+    job: Job, budgets: Budgets, rates: Rates | None, given: TeacherPlacement, plan_beside: PlanBeside
+) -> Plan:
     """With all the weights in RAM, or else as few as must be in the teacher's files, or failing those on disk."""
     in_ram = plan_beside(given)
     teacher = job.teacher_job
     has_files = teacher.state_format.frozen.has_files
-    # With a disk, the student's state would make room, and that is written in every step.
-    if (in_ram.fits and not in_ram.disk_bytes) or not (has_files or budgets.disk_bytes):
+    # A pass reads the teacher once. The student's state is also written, and its base is read for every sampled token.
+    displaces_student = in_ram.disk_bytes > 0 or (has_files and in_ram.placement.frozen_in_files > 0)
+    shortens_passes = has_files and job.splits_steps(in_ram.placement)
+    if (in_ram.fits and not displaces_student and not shortens_passes) or not (has_files or budgets.disk_bytes):
         return in_ram
 
     def without(count: int) -> TeacherPlacement:
@@ -76,7 +81,14 @@ def _within_ram(job: Job, budgets: Budgets, given: TeacherPlacement, plan_beside
     def leaves_ram(count: int) -> bool:
         return plan_without(count).host_bytes <= (1 - _FREE_RAM_SHARE) * budgets.host_bytes
 
-    return plan_without(counts[bisect_left(counts, True, hi=len(counts) - 1, key=leaves_ram)])
+    streaming = plan_without(counts[bisect_left(counts, True, hi=len(counts) - 1, key=leaves_ram)])
+    if not in_ram.fits or displaces_student:
+        return streaming
+    if rates is None:
+        return streaming if streaming.placement.pass_tokens > in_ram.placement.pass_tokens else in_ram
+    if rates.files_gb_per_s is None:
+        return in_ram
+    return min(in_ram, streaming, key=lambda plan: step_time(job, plan.placement, rates).seconds)
 
 
 def _with_spare_memory(job: Job, budgets: Budgets, plan: Plan) -> Plan:

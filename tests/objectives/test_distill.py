@@ -326,7 +326,7 @@ def test_a_moved_teacher_resumes_and_a_changed_one_is_refused(tmp_path, student,
     for changed, said in ((retrained, "the teacher's weights"), (edited, "the teacher's config.json")):
         with pytest.raises(InputError, match=f"differs in: {said}"):
             start(recipe, f"objective.teacher={changed}")
-    with pytest.raises(InputError, match="objective.teacher"):
+    with pytest.raises(InputError, match=r"objective\.teacher"):
         start(recipe, f"objective.teacher={tmp_path / 'gone' / teacher.name}")
     assert "Resuming from step" in start(recipe, f"objective.teacher={moved}")
     assert_identical(read_outcome(tmp_path / "run"), read_outcome(tmp_path / "unbroken" / "run"))

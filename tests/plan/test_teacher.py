@@ -14,6 +14,7 @@ from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.hardware.device import open_device
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.models.transforms import choose_transforms
 from megatrain_cli.plan.buffer_list import GRADIENTS, TEACHER
 from megatrain_cli.plan.cost.compute import model_flops
 from megatrain_cli.plan.cost.step_time import step_time
@@ -21,6 +22,7 @@ from megatrain_cli.plan.job import TeacherShape
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
 from megatrain_cli.plan.report.wording import describe_placement
+from megatrain_cli.recipe.schema import LoraSettings, ModelSettings
 from scripts.benchmarks.shapes import SHAPES
 from tests.plan.test_buffer_list import allocated_by, random_case
 from tests.plan.test_plan import GIB, H200, budgets, job_of
@@ -67,6 +69,18 @@ def test_only_what_ram_has_no_room_for_leaves_it(has_files, said):
     elsewhere = 2 * job.teacher.layout.parameters - plan.host_memory[TEACHER]
     assert step.disk_traffic.read == pytest.approx(elsewhere, rel=1e-3) and step.disk_wait > 0
     assert make_plan(job, budgets(24, 64)).fits == has_files
+
+
+def test_the_teacher_leaves_ram_before_the_students_base_or_its_passes_do():
+    config = AutoConfig.for_model(**vars(SHAPES["qwen3-1.7b"]))
+    transforms = choose_transforms(ModelSettings(path="student"), config, LoraSettings(rank=8))
+    layout = StreamedModel(config, torch.device("cpu"), ExecutionConfig(transforms=transforms)).layout
+    job = taught_by("qwen3-4b", tokens=8192)
+    job = replace(job, layout=layout, state_format=replace(job.state_format, frozen=job.teacher.frozen))
+    roomy = make_plan(job, budgets(500, 500, on_gpu=False))
+    for lacking in (1, 5):
+        plan = make_plan(job, budgets(500, roomy.host_bytes / GIB - lacking, on_gpu=False))
+        assert plan.fits and not plan.placement.frozen_in_files and plan.placement.pass_tokens == 8192
 
 
 def test_small_steps_keep_the_teacher_on_a_gpu_that_has_room():
