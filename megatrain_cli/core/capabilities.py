@@ -26,6 +26,7 @@ class Kernel(StrEnum):
     CONVOLUTION = "the short convolution"
     PAGED_ATTENTION = "attention to a paged cache"
     RECURRENT_STEP = "one token's step of a recurrence"
+    COMPACT_UPDATE = "the update of compact state"
 
 
 FP32_KERNELS = frozenset([Kernel.FLEX_ATTENTION])  # the others are only for bf16

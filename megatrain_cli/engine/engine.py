@@ -72,8 +72,9 @@ class Engine:
         layout = streamed_model.layout
         placement = plan.placement
         self.allocation = Allocation(job, plan, runtime)
+        kernels = job.capabilities.kernels
         self.optimizer = Optimizer(
-            settings, self.allocation, runtime, rereads_moments=placement.rereads_moments, seed=seed
+            settings, self.allocation, runtime, kernels, rereads_moments=placement.rereads_moments, seed=seed
         )
         runtime.cleanup.callback(self.optimizer.close)
         runtime.cleanup.callback(runtime.copy_engine.close)  # first, since its threads may wait for the optimizer's

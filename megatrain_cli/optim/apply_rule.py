@@ -1,6 +1,6 @@
 """Applies a state's update rules to its planes, on the host or on the device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatrain_cli.core.buffers import UPDATE_PIECE_SIZE
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.core.layout import ALIGNMENT
-from megatrain_cli.core.state_format import FP32_ENCODING, Encoding, span_in_groups
+from megatrain_cli.core.state_format import COMPACT_ENCODING, FP32_ENCODING, Encoding, span_in_groups
 from megatrain_cli.hardware.compiler import Compiler, vary
 from megatrain_cli.optim.rules import Hyperparameters, rule_of
 from megatrain_cli.recipe.schema import OptimizerSettings
@@ -69,16 +70,37 @@ def _read(values: Values, span: slice, wanted: bool) -> NDArray[Any]:
     return values[span] if wanted else np.empty(0, values.dtype)
 
 
-def on_device(state: DeviceState, gradient: Tensor, hyper: Hyperparameters, compiler: Compiler) -> None:
+def on_device(
+    state: DeviceState, gradient: Tensor, hyper: Hyperparameters, compiler: Compiler, kernels: Collection[Kernel] = ()
+) -> None:
     for run in _runs(state, 0, state.unit.trained_size, hyper):
-        _update_in_pieces(state, run, gradient, compiler)
+        # As a tensor, or each step's values would be compiled in.
+        values = np.array(rule_of(run.encoding).coefficients(run.hyper))
+        coefficients = torch.from_numpy(values).to(gradient.device, non_blocking=True)
+        if run.encoding == COMPACT_ENCODING and Kernel.COMPACT_UPDATE in kernels:
+            _update_by_kernel(state, run, gradient, coefficients)
+        else:
+            _update_in_pieces(state, run, gradient, coefficients, compiler)
 
 
-def _update_in_pieces(state: DeviceState, run: _Run, gradient: Tensor, compiler: Compiler) -> None:
+def _update_by_kernel(state: DeviceState, run: _Run, gradient: Tensor, coefficients: Tensor) -> None:
+    from megatrain_cli.optim.rules import triton_compact
+
+    assert state.short_remainder is not None, "only bf16 has kernels"
+    weights = state.working.part(run.span), state.short_remainder.part(run.span)
+    moments = _moments_in(state, run.encoding, run.span)
+    triton_compact.update(*weights, moments, gradient[run.span], coefficients, run.position)
+
+
+def _moments_in(state: DeviceState, encoding: Encoding, span: slice) -> tuple[Tensor, ...]:
+    return tuple(state.moments[plane].part(span_in_groups(span, plane.group)) for plane in encoding.moments)
+
+
+def _update_in_pieces(
+    state: DeviceState, run: _Run, gradient: Tensor, coefficients: Tensor, compiler: Compiler
+) -> None:
     rule = rule_of(run.encoding)
     remainders = state.short_remainder if run.encoding.is_short else state.remainder
-    # As a tensor, or each step's values would be compiled in.
-    coefficients = torch.from_numpy(np.array(rule.coefficients(run.hyper))).to(gradient.device, non_blocking=True)
     start = run.span.start
 
     def update(kernel: Callable[..., None]) -> None:
@@ -89,7 +111,7 @@ def _update_in_pieces(state: DeviceState, run: _Run, gradient: Tensor, compiler:
             span = slice(start, min(start + size, run.span.stop))
             working = _alone(state.working.part(span))
             remainder = None if remainders is None else _alone(remainders.part(span))
-            planes = (state.moments[plane].part(span_in_groups(span, plane.group)) for plane in run.encoding.moments)
+            planes = _moments_in(state, run.encoding, span)
             position = torch.full((), run.position + start - run.span.start, dtype=torch.int64, device=gradient.device)
             kernel(working, remainder, tuple(map(_alone, planes)), _alone(gradient[span]), coefficients, position)
             start = span.stop

@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.hardware.copy_engine import Transfer
 from megatrain_cli.hardware.memory.disk import HostTensor
@@ -47,9 +48,17 @@ class Optimizer:
     """
 
     def __init__(
-        self, settings: OptimizerSettings, allocation: Allocation, runtime: Runtime, *, rereads_moments: bool, seed: int
+        self,
+        settings: OptimizerSettings,
+        allocation: Allocation,
+        runtime: Runtime,
+        kernels: frozenset[Kernel],
+        *,
+        rereads_moments: bool,
+        seed: int,
     ) -> None:
         self._settings = settings
+        self._kernels = kernels
         self._seed = seed
         self._clipping = settings.max_grad_norm is not None
         self._gradients = allocation.gradients
@@ -147,8 +156,9 @@ class Optimizer:
         for unit, state in self._on_device.items():
             if unit in self._released:
                 self._released[unit].wait()
+            gradient = cast(torch.Tensor, self._gradients[unit])
             with self._runtime.device.timeline.computing(f"update of {unit.name}"):
-                apply_rule.on_device(state, cast(torch.Tensor, self._gradients[unit]), hyper, self._runtime.compiler)
+                apply_rule.on_device(state, gradient, hyper, self._runtime.compiler, self._kernels)
         self._runtime.device.compute.record_event().wait()
 
     def cancel_step(self) -> bool:

@@ -34,6 +34,7 @@ def check_for_training(setup: Setup, compiled: bool, budgets: Budgets, report: R
         whole_rows=setup.sampling is None and whole_row_length(setup.data.train.lengths) is not None,
         chunked_rows=execution.why_not_chunked is None,
         expert_groups=execution.shards_experts,
+        compact_state=setup.recipe.optimizer.state == "compact",
         quantized=setup.source.quantization is not None,
     )
     budgets = check_within(budgets, setup.streamed_model, use, setup.device, setup.ranks, report)
@@ -41,7 +42,8 @@ def check_for_training(setup: Setup, compiled: bool, budgets: Budgets, report: R
         return budgets
     model = teacher.streamed_model
     quantized = teacher.source.quantization is not None
-    use = replace(use, samples=False, expert_groups=model.execution.shards_experts, quantized=quantized)
+    in_groups = model.execution.shards_experts
+    use = replace(use, samples=False, expert_groups=in_groups, compact_state=False, quantized=quantized)
     return check_within(budgets, model, use, setup.device, setup.ranks, report)
 
 

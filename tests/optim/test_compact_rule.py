@@ -149,6 +149,30 @@ def test_the_device_equals_the_reference(monkeypatch, device, dtype, compile):
             assert_same_but_for_ties(state.planes(), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.gpu_tier
+def test_the_kernel_gives_the_bits_of_the_host(device="cuda"):
+    from megatrain_cli.optim.rules import triton_compact
+
+    def kernel(*arguments):
+        *planes, position = arguments
+        triton_compact.update(*planes, int(position))
+
+    weights = torch.randn(2432) * 0.02  # the last program has a short share
+    on_host = State(weights)
+    on_device = State(weights, device=device)
+    for step in range(1, 31):
+        gradient = torch.randn(2432) * 10.0 ** torch.randint(-6, 1, (2432,))
+        gradient[:128] = 0
+        gradient[128:256:7] = 0
+        if step == 20:
+            gradient[[300, 500, 700]] = torch.tensor([torch.nan, torch.inf, 1e30])
+        hyper = settings(step, weight_decay=0.1, gradient_scale=0.7, seed=2**70 + 5)
+        on_host.update_on_host(gradient, hyper, FAR_POSITION)
+        on_device.update_on_device(gradient, hyper, FAR_POSITION, kernel)
+        assert_same(on_device.planes(), on_host.planes())
+
+
 @both_precisions
 def test_the_device_gives_the_bits_of_the_host(monkeypatch, device, dtype):
     if device == "cpu":  # where torch's square root may be a last bit off

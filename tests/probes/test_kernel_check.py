@@ -12,6 +12,7 @@ from megatrain_cli.core.capabilities import Capabilities, Kernel
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.events import Notice, Progress
 from megatrain_cli.hardware import device as devices
+from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device, open_device
 from megatrain_cli.models import hf_patches
 from megatrain_cli.models.execution import ExecutionConfig
@@ -20,6 +21,7 @@ from megatrain_cli.models.ops.attention import dispatch, paged
 from megatrain_cli.models.ops.experts import operators
 from megatrain_cli.models.ops.recurrent import fla_kernels, held, steps
 from megatrain_cli.models.streamed import StreamedModel
+from megatrain_cli.optim import apply_rule
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.job import Job, Workload
 from megatrain_cli.probes.kernels import check, matmuls
@@ -295,6 +297,23 @@ def test_a_faulty_kernel_of_decoding_is_replaced(monkeypatch, family, kernel, mo
     assert not replaced_when(fault) and not replaced_when(lambda twin, *arguments: twin(*arguments), decoding=True)
 
 
+@pytest.mark.parametrize(
+    ("moved", "said"),
+    [(0, None), (128, "its change in step 1 is off by"), (None, "it does not run")],
+    ids=["sound", "with other draws", "unable to launch"],
+)
+def test_a_faulty_update_of_compact_state_is_replaced(monkeypatch, moved, said):
+    def kernel(state, run, gradient, coefficients):
+        run = run._replace(position=run.position + moved)
+        apply_rule._update_in_pieces(state, run, gradient, coefficients, Compiler(devices.Device(), False, print))
+
+    monkeypatch.setattr(apply_rule, "_update_by_kernel", kernel)
+    assert not check_on_the_cpu("llama", Kernel.COMPACT_UPDATE)[0]  # full state has no use for it
+    replaced, events = check_on_the_cpu("llama", Kernel.COMPACT_UPDATE, use=replace(USE, compact_state=True))
+    assert replaced == ({Kernel.COMPACT_UPDATE} if said else set())
+    assert all(said in warning for warning in warnings_in(events))
+
+
 @pytest.mark.slow
 def test_generation_tries_a_recurrence_on_prompts_but_not_backward(monkeypatch):
     def of_each_prompt(fault):
@@ -408,7 +427,7 @@ def test_on_a_gpu_only_a_faulty_kernel_is_replaced(monkeypatch):
     for config in others:
         config.update({"head_dim": 64, "layer_types": [families.SLIDING] * config.num_hidden_layers})
     models = [streamed(config, device.torch) for config in (hybrid, *others)]
-    use = replace(USE, compiled=True, most_tokens=8192, expert_groups=True, samples=True)
+    use = replace(USE, compiled=True, most_tokens=8192, expert_groups=True, samples=True, compact_state=True)
     random_state = device.generator.get_state()
     allocated = torch.cuda.memory_allocated()
     events = []

@@ -32,15 +32,15 @@ COMPILED_PIECE_SIZE = UPDATE_PIECE_SIZE  # the compiler may keep the fp32 moment
 _EAGER_PIECE_SIZE = UPDATE_PIECE_SIZE // 8  # so that its temporaries take no more memory than the `adamw` rule's
 
 # The scales of an idle group stop here, and its codes decay instead. So no decoded moment is a denormal.
-_LEAST_SCALE = 2.0**-50
+LEAST_SCALE = 2.0**-50
 # Where the second moment is beyond this, or NaN, both are stored as zeros, or the scale would spoil the whole
 # group. A gradient that is not finite has made its weight NaN by then, and that lasts.
-_LARGEST_SECOND = 2.0**126
-_NAN_BITS = 0x7FC00000  # rounding would carry the bits of some other NaNs over into a zero
+LARGEST_SECOND = 2.0**126
+NAN_BITS = 0x7FC00000  # rounding would carry the bits of some other NaNs over into a zero
 
 # A value's random word has 8 bits for the weight, then 14 for the second moment, then 10 for the first.
-_SECOND_DRAWS = 2**14
-_FIRST_DRAWS = 2**10
+SECOND_DRAWS = 2**14
+FIRST_DRAWS = 2**10
 
 
 class Coefficients(NamedTuple):
@@ -143,8 +143,8 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
                     first_scales[group], second_scales[group] = _scales(firsts, seconds, at)
                 for at in range(0, size, GROUP):
                     group = np.uintp((start + at) // GROUP)
-                    per_first = np.float32(1) / max(first_scales[group], np.float32(_LEAST_SCALE)) * np.float32(1 / 254)
-                    per_root = np.float32(1) / max(second_scales[group], np.float32(_LEAST_SCALE)) * np.float32(255)
+                    per_first = np.float32(1) / max(first_scales[group], np.float32(LEAST_SCALE)) * np.float32(1 / 254)
+                    per_root = np.float32(1) / max(second_scales[group], np.float32(LEAST_SCALE)) * np.float32(255)
                     for j in range(at, at + GROUP):
                         first_codes[np.uintp(start + j)] = _round_first(firsts[j], per_first, words[j])
                     for j in range(at, at + GROUP):
@@ -161,7 +161,7 @@ _inlined = numba.njit(inline="always")
 @_inlined
 def _round_weight(weight: Any, word: Any) -> Any:
     """The bits of a weight, of which the top 24 are to be kept."""
-    bits = np.int32(_NAN_BITS) if np.isnan(weight) else np.float32(weight).view(np.int32)
+    bits = np.int32(NAN_BITS) if np.isnan(weight) else np.float32(weight).view(np.int32)
     return np.int32(bits + np.int32(word & 0xFF))
 
 
@@ -169,13 +169,13 @@ def _round_weight(weight: Any, word: Any) -> Any:
 def _scales(firsts: Any, seconds: Any, start: int) -> tuple[Any, Any]:
     """A group's two scales. Zeroes the moments that cannot be stored."""
     first, second = _largest(firsts, seconds, start)
-    if not second < np.float32(_LARGEST_SECOND):
+    if not second < np.float32(LARGEST_SECOND):
         for i in range(start, start + GROUP):
-            if not seconds[i] < np.float32(_LARGEST_SECOND):
+            if not seconds[i] < np.float32(LARGEST_SECOND):
                 firsts[i] = 0
                 seconds[i] = 0
         first, second = _largest(firsts, seconds, start)
-    least = np.float32(_LEAST_SCALE) if first + second > 0 else np.float32(0)
+    least = np.float32(LEAST_SCALE) if first + second > 0 else np.float32(0)
     return max(first, least), max(np.sqrt(second), least)
 
 
@@ -197,7 +197,7 @@ def _round_first(first: Any, per_first: Any, word: Any) -> Any:
     Adding a draw d in (0, 1) to the exact code and rounding down would be right on average in the code. Taking away
     d (1 - d) / (254 - exact code) as well makes it right in the decoded value, to 2e-5 of a step.
     """
-    draw = (np.float32(np.int32(word >> 22)) + np.float32(0.5)) * np.float32(1 / _FIRST_DRAWS)
+    draw = (np.float32(np.int32(word >> 22)) + np.float32(0.5)) * np.float32(1 / FIRST_DRAWS)
     inverse = abs(first) * per_first + np.float32(1 / 254)  # of 254 - exact code
     code = np.float32(254) - np.float32(1) / inverse + (draw + (draw * draw - draw) * inverse)
     return np.int32(np.copysign(code, first))
@@ -210,7 +210,7 @@ def _round_second(second: Any, first: Any, per_root: Any, word: Any) -> Any:
     With x the square of the exact code, and a draw d in (0, 1), sqrt(x - d (1 - d)) + d reaches k + 1 just when x is
     more than 1 - d of the way from k² to (k + 1)². So rounding it down is right on average in the square.
     """
-    draw = (np.float32(np.int32((word >> 8) & (_SECOND_DRAWS - 1))) + np.float32(0.5)) * np.float32(1 / _SECOND_DRAWS)
+    draw = (np.float32(np.int32((word >> 8) & (SECOND_DRAWS - 1))) + np.float32(0.5)) * np.float32(1 / SECOND_DRAWS)
     least = np.float32(1) if second + abs(first) > np.float32(0) else np.float32(0)
     square = second * (per_root * per_root) + (draw * draw - draw)
     return np.int32(np.sqrt(min(max(square, least), np.float32(255**2))) + draw)
@@ -263,7 +263,7 @@ def _update(
     if remainder is not None:
         weight = ((working.int() << 16) + (remainder.int() << 8)).view(torch.float32)
     weight = weight.view(-1, GROUP) * decay - step_size * first / (second.sqrt() * second_correction + eps)
-    bits = torch.where(weight.isnan(), _NAN_BITS, weight.view(torch.int32))
+    bits = torch.where(weight.isnan(), NAN_BITS, weight.view(torch.int32))
     bits = ((bits + (words & 0xFF).int()) & -256).view(-1)
     if remainder is None:
         working.copy_(bits.view(torch.float32))
@@ -284,19 +284,19 @@ def _random_words(key: Tensor, position: Tensor, group_count: int) -> Tensor:
 
 def _encode_moments(first: Tensor, second: Tensor, words: Tensor) -> tuple[Tensor, ...]:
     """The four planes' values, as `_scales`, `_round_first` and `_round_second` work them out."""
-    storable = second < _LARGEST_SECOND
+    storable = second < LARGEST_SECOND
     first = torch.where(storable, first, 0)
     second = torch.where(storable, second, 0)
     largest_first = first.abs().amax(1, keepdim=True)
     largest_second = second.amax(1, keepdim=True)
-    first_scale = largest_first.clamp(min=_LEAST_SCALE)
-    second_scale = largest_second.sqrt().clamp(min=_LEAST_SCALE)
+    first_scale = largest_first.clamp(min=LEAST_SCALE)
+    second_scale = largest_second.sqrt().clamp(min=LEAST_SCALE)
 
-    draw = ((words >> 22).float() + 0.5) * (1 / _FIRST_DRAWS)
+    draw = ((words >> 22).float() + 0.5) * (1 / FIRST_DRAWS)
     inverse = first.abs() * (first_scale.reciprocal() * (1 / 254)) + 1 / 254
     first_codes = (254 - inverse.reciprocal() + (draw + (draw * draw - draw) * inverse)).copysign(first).int()
 
-    draw = (((words >> 8) & (_SECOND_DRAWS - 1)).float() + 0.5) * (1 / _SECOND_DRAWS)
+    draw = (((words >> 8) & (SECOND_DRAWS - 1)).float() + 0.5) * (1 / SECOND_DRAWS)
     per_root = second_scale.reciprocal() * 255
     square = second * (per_root * per_root) + (draw * draw - draw)
     # The upper limit is on the code too, since a compiled square root may be a little off.

@@ -14,8 +14,8 @@ from torch import Tensor
 
 _WORD = 0xFFFFFFFF
 # The shifts and multipliers are a mixer that the hash-prospector search found.
-_ROUNDS = ((16, 0x21F0AAAD), (15, 0x735A2D97))
-_LAST_SHIFT = 15
+ROUNDS = ((16, 0x21F0AAAD), (15, 0x735A2D97))
+LAST_SHIFT = 15
 
 
 def step_key(seed: int, step: int) -> tuple[int, ...]:
@@ -42,9 +42,9 @@ def value_word(_context: Any, _word: Any, _offset: Any) -> Any:
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         word = builder.add(*arguments)
-        for shift, multiplier in _ROUNDS:
+        for shift, multiplier in ROUNDS:
             word = builder.mul(builder.xor(word, builder.lshr(word, word.type(shift))), word.type(multiplier))
-        return builder.xor(word, builder.lshr(word, word.type(_LAST_SHIFT)))
+        return builder.xor(word, builder.lshr(word, word.type(LAST_SHIFT)))
 
     return numba.uint32(numba.uint32, numba.uint32), generate
 
@@ -52,6 +52,6 @@ def value_word(_context: Any, _word: Any, _offset: Any) -> Any:
 @register_jitable
 def _mix(word: Any) -> Any:
     """A permutation of 32-bit words in which each bit of the input flips about half of the output's."""
-    for shift, multiplier in _ROUNDS:
+    for shift, multiplier in ROUNDS:
         word = ((word ^ (word >> shift)) * multiplier) & _WORD
-    return word ^ (word >> _LAST_SHIFT)
+    return word ^ (word >> LAST_SHIFT)

@@ -5,9 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megatrain_cli.core.buffers import UPDATE_PIECE_SIZE
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.core.layout import ModelLayout
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
+from megatrain_cli.core.state_format import COMPACT_ENCODING
 from megatrain_cli.plan.cost.layer_time import Speeds
 from megatrain_cli.plan.job import Job
 
@@ -21,14 +23,16 @@ class _Rule(NamedTuple):
 
 
 # By the rule, and whether it is compiled. AdamW's traffic is fitted to timelines, and compiled compact state's to an
-# H100, which updates 34 G parameters/s. That is far more than its 12 bytes, since its fp32 moments wait in memory while
-# their scales are found. The rest is counted from the code.
+# H100. That is far more than its 12 bytes, since its fp32 moments wait in memory while their scales are found. The rest
+# is counted from the code.
 _RULES = {
     ("adamw", True): _Rule(32, 13, 2**30),
     ("adamw", False): _Rule(270, 40, UPDATE_PIECE_SIZE),
     ("compact", True): _Rule(82, 13, UPDATE_PIECE_SIZE),
     ("compact", False): _Rule(1200, 150, UPDATE_PIECE_SIZE // 8),
 }
+# Its arithmetic takes longer than its 12 bytes do.
+_COMPACT_KERNEL = _Rule(24, 20, 2**40)
 
 
 def update_seconds(job: Job, placement: Placement, rates: Rates) -> float:
@@ -37,6 +41,8 @@ def update_seconds(job: Job, placement: Placement, rates: Rates) -> float:
     if not size:
         return 0.0
     rule = _RULES[job.state_format.matrices.rule, job.compiled]
+    if job.state_format.matrices == COMPACT_ENCODING and Kernel.COMPACT_UPDATE in job.capabilities.kernels:
+        rule = _COMPACT_KERNEL
     calls = size / rule.piece_size + placement.resident_layers
     if placement.resident_adapters:
         calls += _runs_of_adapters(job.layout, placement.resident_layers, placement.experts_in_group)

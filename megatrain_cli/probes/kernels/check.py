@@ -24,6 +24,7 @@ from megatrain_cli.probes.kernels.decoding import decoding_trials
 from megatrain_cli.probes.kernels.matmuls import experts_trials, mixed_matmul_trials
 from megatrain_cli.probes.kernels.recurrent import convolution_trials, recurrence_trials
 from megatrain_cli.probes.kernels.trial import Trial, Use, disagreement
+from megatrain_cli.probes.kernels.update import CompactUpdateTrial
 from megatrain_cli.probes.kernels.verdicts import Verdicts, is_noted, note, noting_an_abort
 
 # These prepare for seconds, and the run could not reuse that. So a trial that has passed is not repeated.
@@ -119,6 +120,8 @@ class _Check:
         use = self._use
         if kernel is Kernel.MIXED_MATMUL and not use.decoding:
             yield from mixed_matmul_trials(self._model)
+        if kernel is Kernel.COMPACT_UPDATE and use.compact_state:
+            yield CompactUpdateTrial()
         if use.decodes and self._uses_our_mixers:  # a convolution without SiLU is not among the calls
             yield from decoding_trials(kernel, ConvolutionCall(_CHANNELS, 3, 1, use.dtype, 0, _CHANNELS), use)
         for call in self._calls:

@@ -31,6 +31,7 @@ class Use:
     whole_rows: bool = False
     chunked_rows: bool = False
     expert_groups: bool = False
+    compact_state: bool = False
     quantized: bool = False  # so frozen stacks may be lent as transposed views. Only the model's files tell
 
     @property
