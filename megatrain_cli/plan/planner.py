@@ -30,6 +30,9 @@ _SMALLEST_HEAD_CHUNK = 128
 _WORTH_THE_MARGIN = 1.05
 # Plans this close in speed count as equal, so that noise in the rates seldom changes the choice.
 _AS_FAST = 1.005
+# A smaller micro-batch makes room for more state on the device, and so shortens the wait for the host's update. It must
+# gain this much, since its further launches compete with that update for the host, which the cost model leaves out.
+_WORTH_MORE_LAUNCHES = 1.05
 # Adapters leave the device, and a base crosses the link more than twice a step, only to gain more than this.
 _WORTH_MORE_TRAFFIC = 1.02
 # Keeping outputs saves only the recompute, which takes no longer than the forward or the backward.
@@ -110,6 +113,7 @@ class Ranking:
         self._plans: dict[Placement, Plan] = {}
         self._seconds: dict[Placement, float] = {}
         self._seconds_with_all_kept: dict[Placement, float] = {}  # at the least
+        self._optimizer_waits: dict[Placement, float] = {}
         self._fastest = math.inf
 
     def add(self, plan: Plan) -> None:
@@ -123,6 +127,7 @@ class Ranking:
         for variant, step in zip(variants, steps, strict=True):
             self._plans[variant.placement] = variant
             self._seconds[variant.placement] = penalty * step.seconds
+            self._optimizer_waits[variant.placement] = step.optimizer_wait
             self._fastest = min(self._fastest, penalty * step.seconds)
         self._seconds_with_all_kept[plan.placement] = min(
             step.seconds - _MOST_RECOMPUTE_SHARE * step.compute for step in steps
@@ -160,8 +165,22 @@ class Ranking:
             first = *spilled, *_parts(placement), not placement.resident_adapters
             return *first, *_batches(placement), *kept, -placement.resident_size(self._job.layout)
 
-        fastest = self._with_least_traffic() if self._job.layout.has_adapters else self._within(_AS_FAST)
+        fastest = self._with_least_traffic() if self._job.layout.has_adapters else self._with_fewest_launches()
         return self._plans[min(fastest, key=order)]
+
+    def _with_fewest_launches(self) -> list[Placement]:
+        """The fastest placements, or those with larger micro-batches that only wait a little longer for the host."""
+
+        def without_the_wait(placement: Placement) -> float:
+            return self._seconds[placement] - self._optimizer_waits[placement]
+
+        fastest = self._within(_AS_FAST)
+        most = max(map(without_the_wait, fastest))
+        near = [placement for placement in self._within(_WORTH_MORE_LAUNCHES) if without_the_wait(placement) <= most]
+        largest = max(placement.micro_batch_tokens for placement in near)
+        if any(placement.micro_batch_tokens == largest for placement in fastest):
+            return fastest
+        return self._fastest_of([placement for placement in near if placement.micro_batch_tokens == largest])
 
     def _with_least_traffic(self) -> list[Placement]:
         """Under LoRA: the fastest placements with resident adapters, and in one pass, as far as those cost little."""
@@ -171,9 +190,11 @@ class Ranking:
 
         near = self._within(_WORTH_MORE_TRAFFIC)
         least = min(map(traffic, near))
-        seconds = {placement: self._seconds[placement] for placement in near if traffic(placement) == least}
-        limit = _AS_FAST * min(seconds.values())
-        return [placement for placement in seconds if seconds[placement] <= limit]
+        return self._fastest_of([placement for placement in near if traffic(placement) == least])
+
+    def _fastest_of(self, placements: list[Placement]) -> list[Placement]:
+        limit = _AS_FAST * min(self._seconds[placement] for placement in placements)
+        return [placement for placement in placements if self._seconds[placement] <= limit]
 
     def _within(self, factor: float) -> list[Placement]:
         return [placement for placement, seconds in self._seconds.items() if seconds <= factor * self._fastest]

@@ -20,8 +20,9 @@ from megatrain_cli.plan.job import Job
 
 # A step that idles for more of its time than this is limited by what it waits for.
 NOTICEABLE_WAIT = 0.1
-# With clipping the host updates in two passes, each of which takes about this share of a single one's time.
-_PASS_SHARE = 0.8
+# With clipping the host updates the weights and then the moments. By the rule, each pass takes about this share of a
+# single one's time. Compact state's are bound by arithmetic, less of which is done twice.
+_PASS_SHARES = {"adamw": 0.8, "compact": 0.65}
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,17 @@ def step_time(job: Job, placement: Placement, rates: Rates) -> StepTime:
     return step
 
 
+def _pass_share(job: Job) -> float:
+    return _PASS_SHARES[job.state_format.matrices.rule] if job.clipping else 1
+
+
 def _with_sampling(job: Job, placement: Placement, rates: Rates, step: StepTime) -> StepTime:
     """The step with its share of a round. The first token needs all the new weights, so nothing hides their update."""
     steps = job.workload.round_steps
     wait = step.optimizer_wait
     if job.clipping and rates.link is not None:
         on_host = (job.layout.trained_size - placement.resident_trained_size(job.layout)) / job.topology.machines
-        wait += max(0.0, _PASS_SHARE * on_host / (rates.optimizer_gparams_per_second * 1e9) - wait) / steps
+        wait += max(0.0, _pass_share(job) * on_host / (rates.optimizer_gparams_per_second * 1e9) - wait) / steps
     return replace(step, optimizer_wait=wait, sampling=sampling_seconds(job, placement, rates) / steps)
 
 
@@ -136,7 +141,7 @@ def _with_host_tables(job: Job, placement: Placement, rates: Rates, passes: int,
     rows = row_seconds(job, rates, passes)
     if rates.link is None:  # the update is counted already
         return replace(step, compute=step.compute + rows.link, rank_wait=step.rank_wait + rows.ranks)
-    pace = (_PASS_SHARE if job.clipping else 1) / (rates.optimizer_gparams_per_second * 1e9)
+    pace = _pass_share(job) / (rates.optimizer_gparams_per_second * 1e9)
     wait = pace * (layout.trained_size - layout.device_trained_size)
     if job.clipping:  # the moments are written behind the step, if it is long enough
         on_host = (layout.trained_size - placement.resident_trained_size(layout)) / job.topology.machines
@@ -174,7 +179,7 @@ def _without_disk(job: Job, placement: Placement, rates: Rates, work: Work, pass
         # The same cores copy each unit in, twice, copy its gradient out and update it.
         size = job.link_size_before[-1] + sum(map(job.link_size, layout.ends))
         copies = (2 * passes + 1) * size * job.element_bytes / (rates.device_copy_gb_per_s * 1e9)
-        updated = layout.trained_size * (2 * _PASS_SHARE if job.clipping else 1)
+        updated = layout.trained_size * (2 * _pass_share(job) if job.clipping else 1)
         optimizer_wait = updated / (rates.optimizer_gparams_per_second * 1e9)
         return StepTime(compute + copies, 0.0, optimizer_wait, 0.0, forward=forward)
     pipeline = _Pipeline(job, placement, rates, work, passes)
@@ -338,8 +343,7 @@ class _Pipeline:
         alone = self._rates.optimizer_gparams_per_second
         shared = self._rates.optimizer_gparams_per_second_link_busy
         link_seconds = bytes_crossing / (2e9 * self._link.duplex_gb_per_s)
-        if self._job.clipping:
-            parameters *= _PASS_SHARE
+        parameters *= _pass_share(self._job)
         return self._trained * parameters / (alone * 1e9) + link_seconds * max(0.0, 1 - shared / alone)
 
     def link_busy(self) -> float:
