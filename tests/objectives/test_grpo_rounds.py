@@ -32,6 +32,7 @@ from tests.objectives.test_grpo import (
     settings_in,
     stopping,
 )
+from tests.objectives.test_rewards import forget_imports  # noqa: F401
 from tests.plan.test_plan import H200, budgets
 from tests.support.data.chat_fixtures import write_jsonl
 from tests.support.oracle import descend_plainly, token_log_probabilities

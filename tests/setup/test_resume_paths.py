@@ -119,7 +119,7 @@ def test_a_layout_that_could_not_resume_does_not_start(data, output):
 
 
 def test_every_name_that_a_run_writes_is_known_as_its_output():
-    within_others = ("REPORT_MARK", "EVENTS_NAME", "WANDB_ID_FILE", "WANDB_ID_PREFIX", "EXAMPLES")
+    within_others = ("REPORT_MARK", "EVENTS_NAME", "WANDB_ID_FILE", "WANDB_ID_PREFIX", "EXAMPLES", "ROUND")
     known_by_a_record = ("BEST", "EARLIER_BEST", "EXPORTS")  # since a folder of data may well have such a name
     constants = {name: value for name, value in vars(run_files).items() if name.isupper() and isinstance(value, str)}
     names = [value for name, value in constants.items() if name not in within_others + known_by_a_record]

@@ -188,12 +188,25 @@ def test_training_goes_on_during_a_save_and_does_not_disturb_it(job, device, mon
     block = native._block
     head = LayerRunner.head
     overlapped = []
+    is_saving = threading.Event()
+    has_gone_on = threading.Event()
+
+    def slowly(*arguments):
+        """The first save stands still until the third step has come to its head."""
+        is_saving.set()
+        has_gone_on.wait(60)
+        has_gone_on.set()
+        time.sleep(0.03)
+        return block(*arguments)
 
     def noting(*arguments):
-        overlapped.append((job.run / ".partial").exists())
+        is_third = len(overlapped) == 2
+        overlapped.append(is_third and is_saving.wait(60) and (job.run / ".partial").exists())
+        if is_third:
+            has_gone_on.set()
         return head(*arguments)
 
-    monkeypatch.setattr(native, "_block", lambda *arguments: time.sleep(0.03) or block(*arguments))
+    monkeypatch.setattr(native, "_block", slowly)
     monkeypatch.setattr(LayerRunner, "head", noting)
     job.start(*settings, restart=True)
     assert [state_in(job.checkpoint(step)) for step in (2, 4, 6)] == expected
