@@ -72,10 +72,29 @@ def test_attention_to_pages(monkeypatch, way, seed):
             rows = table[sequence, positions // page] * page + positions % page
             write_pages(*pages, keys[positions].float(), values[positions], rows)
         exact.append(attend_by_definition(query[sequence], keys, values, **scoring))
+    monkeypatch.setattr(paged, "_WORTH_A_CALL", 2**30)
     for few in (0, len(lengths)):
         monkeypatch.setattr(paged, "_FEW_SEQUENCES", few)
         found = attend_pages(query, *pages, table, torch.tensor(lengths, device=device).int(), kernels, **scoring)
         torch.testing.assert_close(found.float(), torch.stack(exact), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("softcap", [None, 1.5])
+def test_on_the_cpu_one_long_sequence_does_not_lengthen_the_others(monkeypatch, softcap):
+    gather = paged._gather
+    attend = paged.scaled_dot_product_attention
+    keys = []
+    monkeypatch.setattr(paged, "_gather", lambda *given: keys.append(given[3].numel()) or gather(*given))
+    monkeypatch.setattr(
+        paged,
+        "scaled_dot_product_attention",
+        lambda *given, scale: keys.append(given[1].shape[2]) or attend(*given, scale=scale),
+    )
+    lengths = torch.tensor([9] * 19 + [2000])
+    pages = torch.zeros(1, 16, 2, 16)
+    table = torch.zeros(20, 125, dtype=torch.int32)
+    attend_pages(torch.zeros(20, 4, 16), pages, pages, table, lengths, frozenset(), scaling=1.0, softcap=softcap)
+    assert sum(keys) == lengths.sum()
 
 
 def in_turns(run, by_token, size, way):

@@ -14,7 +14,10 @@ from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.core.shards import runs_of
 
 _VALUES_AT_ONCE = 2**23  # of the keys that the twin gathers
+# On the CPU, sequences are taken one by one if they are few, or if one has keys enough to outweigh a call's own cost.
+# Together, each would take as long as the longest.
 _FEW_SEQUENCES = 4
+_WORTH_A_CALL = 2**13  # values
 
 
 def write_pages(key_pages: Tensor, value_pages: Tensor, key: Tensor, value: Tensor, rows: Tensor) -> None:
@@ -83,7 +86,12 @@ def _attend(
 
         scoring = scaling, window, chunk, softcap
         return triton_paged.attend(query, key_pages, value_pages, page_table, lengths, sinks, span, *scoring)
-    if query.is_cpu and len(query) <= _FEW_SEQUENCES and sinks is None and not softcap:
+    key_width = key_pages.shape[2] * key_pages.shape[3]
+    one_by_one = False
+    if query.is_cpu:  # where looking costs no wait
+        span = max(1, min(span, int(lengths.max())))
+        one_by_one = len(query) <= _FEW_SEQUENCES or span * key_width >= _WORTH_A_CALL
+    if one_by_one and sinks is None and not softcap:
         with torch.autocast("cpu", enabled=False):
             return _each_sequence(query, key_pages, value_pages, page_table, lengths.tolist(), scaling, window, chunk)
     firsts = torch.zeros_like(lengths)
@@ -91,13 +99,13 @@ def _attend(
         firsts = (lengths - window).clamp(min=0)
     if chunk:
         firsts = firsts.maximum((lengths - 1) // chunk * chunk)
-    if query.is_cpu:  # where looking costs no wait
-        span = max(1, int((lengths - firsts).max()))
-    keys_at_once = max(1, _VALUES_AT_ONCE // (key_pages.shape[2] * key_pages.shape[3]))
+    keys_at_once = max(1, _VALUES_AT_ONCE // key_width)
     output = query.new_empty(*query.shape[:2], value_pages.shape[3])
     with torch.autocast(query.device.type, enabled=False):
-        for run in runs_of(len(query), max(1, keys_at_once // span)):
+        for run in runs_of(len(query), 1 if one_by_one else max(1, keys_at_once // span)):
             rows = slice(run.start, run.stop)
+            if one_by_one:
+                span = max(1, int(lengths[rows] - firsts[rows]))
             softmax = _RunningSoftmax(query[rows].float() * scaling, key_pages.shape[2], softcap, sinks)
             for keys in runs_of(span, keys_at_once):
                 positions = firsts[rows, None] + torch.arange(keys.start, keys.stop, device=query.device)
@@ -123,7 +131,7 @@ def _each_sequence(
     window: int,
     chunk: int,
 ) -> Tensor:
-    """For a few sequences on the CPU, where the number of operations matters more than their size."""
+    """For the CPU, with few operations for each sequence."""
     _, page_size, key_heads, value_size = value_pages.shape
     output = query.new_zeros(*query.shape[:2], value_size)
     for sequence, length in enumerate(lengths):
