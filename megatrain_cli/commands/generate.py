@@ -200,5 +200,7 @@ class Generation(LoadedModel):
         """In the prompts' order, as they finish."""
         sampler = Sampler(self._options.temperature, self._options.top_p, [self._options.seed])
         batches = self._plan.decode_batches
-        for tokens in self._generator.completions(self.prompts, batches, sampler, self.stop_tokens.stop_ids, progress):
+        finished = self._generator.completions(self.prompts, batches, sampler, self.stop_tokens.stop_ids, progress)
+        for sequence, tokens in enumerate(finished):
+            sampler.forget(sequence)
             yield self._completion(tokens)

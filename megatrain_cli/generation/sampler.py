@@ -46,6 +46,10 @@ class Sampler:
             tokens = torch.cat([self._sample(*part) for part in parts])
         return tokens.where(highest.isfinite(), -1)
 
+    def forget(self, sequence: int) -> None:
+        """Frees the stream of a sequence that has ended."""
+        self._streams.pop(sequence, None)
+
     def _sample(self, logits: Tensor, highest: Tensor, draws: Tensor) -> Tensor:
         order = None
         if self.top_p < 1:

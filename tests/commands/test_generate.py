@@ -159,6 +159,14 @@ def test_a_prompts_draws_depend_only_on_the_seed_and_its_place(tmp_path):
             assert all(tokens[-1] in stop_ids or len(tokens) == NEW for tokens in found)
 
 
+def test_a_finished_prompts_random_stream_is_freed(tmp_path, monkeypatch):
+    choose = Sampler.__call__
+    held = []
+    monkeypatch.setattr(Sampler, "__call__", lambda *given: held.append(len(given[0]._streams)) or choose(*given))
+    generate(save_model(tmp_path / "model"), PROMPTS * 3, places=2, max_new_tokens=2, temperature=1.0)
+    assert 0 < max(held) <= 2
+
+
 def test_in_the_plain_loop_a_windows_cache_takes_no_more_than_the_window(tmp_path, monkeypatch):
     forward_pass = PaddedLoop._forward_pass
     held = []
