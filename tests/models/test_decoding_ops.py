@@ -98,24 +98,23 @@ def test_on_the_cpu_one_long_sequence_does_not_lengthen_the_others(monkeypatch, 
 
 
 def in_turns(run, by_token, size, way):
-    """Three sequences of 80 tokens: their prompts together, one's next chunk, and then steps. Returns the outputs."""
+    """Three sequences of 80 tokens: their prompts together, and then steps. Returns the outputs."""
     device, kernels = way
     places = torch.tensor([3, 0, 2], device=device)
     states = torch.full((5, size), torch.nan, device=device)
     outputs = [[], [], []]
 
-    def call(counts, **options):
+    def call(counts):
         sequences = [sequence for sequence, count in enumerate(counts) if count]
         done = [sum(map(len, output)) for output in outputs]
         tokens = [80 * each + done[each] + token for each in sequences for token in range(counts[each])]
         lengths = [counts[sequence] for sequence in sequences]
         documents = documents_of(lengths, device) if max(counts) > 1 else None
-        output = run(HeldCall(states, places[sequences], kernels, documents, **options), [x[tokens] for x in by_token])
+        output = run(HeldCall(states, places[sequences], kernels, documents), [x[tokens] for x in by_token])
         for sequence, part in zip(sequences, output.split(lengths), strict=True):
             outputs[sequence].append(part)
 
     call([70, 2, 1])
-    call([0, 5, 0], resumes=True)
     for counts in ([1, 1, 1], [1, 0, 1], [1, 1, 1]):
         call(counts)
     assert states[[1, 4]].isnan().all() and states[places].isfinite().all()

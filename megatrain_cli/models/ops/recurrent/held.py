@@ -27,7 +27,6 @@ class HeldCall:
     places: Tensor
     kernels: frozenset[Kernel]
     documents: Documents | None = None
-    resumes: bool = False  # the one document goes on from its place's states. Otherwise prompts start from zeros
     _sizes: list[int] = field(default_factory=list, init=False)  # of the states of the operations so far
 
     def restart(self) -> None:
@@ -47,14 +46,10 @@ class HeldCall:
             if activation is not None:
                 sums = hf_patches.activation_named(activation)(sums)
             return sums.to(inputs.dtype)
-        earlier = None
-        if self.resumes:
-            earlier = self.states[self.places, start : start + reach * channels].view(reach, channels)
-        output, latest = convolve(inputs, weight, bias, activation, dilation, self.documents, earlier)
-        if latest is None:
-            boundaries = self.documents.boundaries[:, None]
-            tokens = boundaries[1:] + torch.arange(-reach, 0, device=inputs.device)
-            latest = inputs[tokens.clamp(min=0)].float().where((tokens >= boundaries[:-1])[..., None], 0)
+        output, _ = convolve(inputs, weight, bias, activation, dilation, self.documents)
+        boundaries = self.documents.boundaries[:, None]
+        tokens = boundaries[1:] + torch.arange(-reach, 0, device=inputs.device)
+        latest = inputs[tokens.clamp(min=0)].float().where((tokens >= boundaries[:-1])[..., None], 0)
         _keep(latest.reshape(len(self.places), reach * channels), self.states, start, self.places)
         return output
 
@@ -68,7 +63,7 @@ class HeldCall:
         else:
             by_kernel = kernel_of(rule, operands[3]) in self.kernels
             boundaries = self.documents.boundaries_on_host
-            output = _read_prompts(rule, operands, self.states, start, self.places, boundaries, self.resumes, by_kernel)
+            output = _read_prompts(rule, operands, self.states, start, self.places, boundaries, by_kernel)
         return output
 
     def _take(self, size: int) -> int:
@@ -92,7 +87,6 @@ def _read_prompts(
     start: int,
     places: Tensor,
     boundaries_on_host: Tensor,
-    resumes: bool,
     by_kernel: bool,
 ) -> Tensor:
     """Runs a recurrence over prompts that lie end to end, and leaves each one's last state in its place."""
@@ -112,7 +106,7 @@ def _read_prompts(
         documents = describe_documents(
             lengths[prompts], False, states.device, widest_flash_head=0, reference=False, kernels=kernels
         )
-        first = held[places[prompts]] if resumes else states.new_zeros(len(run), size)
+        first = states.new_zeros(len(run), size)
         inputs = (operand[tokens] for operand in by_token)
         output[tokens], last = RULES[rule](*inputs, *weights, documents, first.view(-1, *shape[1:]))
         assert last is not None
