@@ -30,6 +30,9 @@ from megatrain_cli.selfcheck.reference import Reference, compare_logits
 # those on the way. Three can share a call even with no padding, and two of them end early.
 _SEQUENCES = ((15, 4), (7, 9), (7, 2), (7, 3), (9, 6))
 _SAME_PROMPT = 1, 2
+_ALL_TOKENS = max(new for _, new in _SEQUENCES)
+# For what does not depend on a sequence's length. By then a step has read what a step wrote, and a sequence has ended.
+_FEW_TOKENS = 3
 # So that a prompt has pages to share and a last one to copy, windows come round, and places are used again.
 _PAGE_SIZE = 2
 _PLACES = 3
@@ -57,25 +60,25 @@ def _find_decoding(config: PreTrainedConfig, request: Request, reference: Refere
         row[:end] for row, (prompt, _) in zip(rows, _SEQUENCES, strict=True) for end in range(prompt, len(row))
     )
     expected = torch.stack([reference.logits_of(torch.from_numpy(beginning).long())[-1] for beginning in beginnings])
+    new_so_far = torch.cat([torch.arange(new) for _, new in _SEQUENCES])
 
-    def check(decode_config: DecodeConfig) -> tuple[DecodeConfig, DecodingModel]:
+    def check(decode_config: DecodeConfig, tokens: int = _ALL_TOKENS) -> tuple[DecodeConfig, DecodingModel]:
         model = DecodingModel(reference.config, decode_config, Device(), reference.transforms)
-        logits = _logits(reference, model, decode_config, rows, torch.float32)
-        compare_logits(logits, expected[:, : logits.shape[1]])
+        logits = _logits(reference, model, decode_config, rows, torch.float32, tokens)
+        compare_logits(logits, expected[new_so_far < tokens, : logits.shape[1]])
         if request.dtype != torch.float32:
-            rounded = _logits(reference, model, decode_config, rows, request.dtype)
-            if not (rounded - logits).norm() <= _BF16_TOLERANCE * logits.norm():  # which NaN fails too
+            rounded = _logits(reference, model, decode_config, rows, request.dtype, _FEW_TOKENS)
+            exact = expected[new_so_far < _FEW_TOKENS, : logits.shape[1]]
+            if not (rounded - exact).norm() <= _BF16_TOLERANCE * exact.norm():  # which NaN fails too
                 raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
         return decode_config, model
 
     decode_config, model = first_exact(_decode_configs(request), check, "it generates")
     check_names(reference, model)
-    if request.shards_experts:
+    for placed in _with_placements(decode_config, request):
         with suppress(Exception):  # a mismatch, or the model's code, run in a way that it does not allow
-            decode_config, _ = check(replace(decode_config, shards_experts=True))
-    if request.embeds_on_host:
-        with suppress(Exception):  # likewise
-            decode_config, _ = check(replace(decode_config, embeds_on_host=True))
+            decode_config, _ = check(placed, _FEW_TOKENS)
+            break
     if why := _why_not_paged(model.layout, request):
         return replace(decode_config, why_not_paged=why)
     try:
@@ -86,6 +89,16 @@ def _find_decoding(config: PreTrainedConfig, request: Request, reference: Refere
     except Exception as error:  # the model's code, run in a way that it does not allow
         why = f"it fails with a paged cache ({one_line(error)})"
     return replace(decode_config, why_not_paged=why)
+
+
+def _with_placements(plain: DecodeConfig, request: Request) -> Iterator[DecodeConfig]:
+    """With experts in groups and the embedding in RAM, as far as they are asked for: both, and then each alone."""
+    if request.shards_experts and request.embeds_on_host:
+        yield replace(plain, shards_experts=True, embeds_on_host=True)
+    if request.shards_experts:
+        yield replace(plain, shards_experts=True)
+    if request.embeds_on_host:
+        yield replace(plain, embeds_on_host=True)
 
 
 def _why_not_paged(layout: ModelLayout, request: Request) -> str | None:
@@ -118,18 +131,23 @@ def _with_pages(config: PreTrainedConfig, plain: DecodeConfig, transforms: tuple
 
 
 def _logits(
-    reference: Reference, model: DecodingModel, decode_config: DecodeConfig, rows: Prompts, dtype: torch.dtype
+    reference: Reference,
+    model: DecodingModel,
+    decode_config: DecodeConfig,
+    rows: Prompts,
+    dtype: torch.dtype,
+    tokens: int,
 ) -> Tensor:
-    """The logits before each token that follows a prompt. In the plain loop, half of the layers' caches are in RAM."""
+    """The logits before a prompt's first so many new tokens. In the plain loop, half the layers' caches are in RAM."""
     seen = [list[Tensor]() for _ in rows]
     lengths = [prompt for prompt, _ in _SEQUENCES]
-    job = Decoder(model.layout, dtype.itemsize, decode_config, max(new for _, new in _SEQUENCES), group_tokens=128)
+    job = Decoder(model.layout, dtype.itemsize, decode_config, tokens, group_tokens=128)
     decode_batch: DecodeBatch
     if decode_config.pages is None:
         decode_batch = padded_batch_of(job, lengths, range(len(rows)), 2**62)
         decode_batch = replace(decode_batch, layers_on_host=(len(model.layers) + 1) // 2)
     else:
-        decode_batch = paged_batch_of(job, lengths, _PLACES, _PAGE_SIZE)
+        decode_batch = paged_batch_of(job, lengths, _PLACES if tokens == _ALL_TOKENS else len(rows), _PAGE_SIZE)
 
     def as_written(logits: Tensor, sequences: Sequence[int]) -> Tensor:
         for sequence, row in zip(sequences, logits, strict=True):
