@@ -12,6 +12,10 @@ Prompts = Sequence[NDArray[np.int32]]
 
 # Reading prompts holds up every running sequence for a pass, so it waits until this share of the places can be filled.
 _WORTH_A_PASS = 1 / 8
+# A group waits until all of it has room, unless this share of the places, and at least so many, would be idle
+# meanwhile. Then it starts in parts, for each of which its prompt is read.
+_MOST_IDLE = 1 / 4
+_SMALLEST_PART = 16
 
 
 @dataclass(eq=False)
@@ -73,8 +77,9 @@ class Scheduler:
         while first < len(self._prompts):
             length = len(self._prompts[first])
             shared, own = self._pages_for(length)
-            size = self._size_of_group(first)
-            if size > places or shared + size * own > pages:
+            whole = self._size_of_group(first)
+            size = min(whole, places, (pages - shared) // own)
+            if size < min(whole, max(_SMALLEST_PART, _MOST_IDLE * self._batch.sequences)):
                 break
             if is_full := bool(sizes) and tokens + length > self._batch.pass_tokens:
                 break
@@ -83,6 +88,8 @@ class Scheduler:
             pages -= shared + size * own
             first += size
             tokens += length
+            if size < whole:
+                break
         is_worth_it = sum(sizes) >= _WORTH_A_PASS * len(self.running) or first == len(self._prompts)
         if not (is_worth_it or is_full or self._is_filling):
             return []

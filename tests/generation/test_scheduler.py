@@ -23,11 +23,12 @@ def job_of(new, group_size=1, window=None):
 
 
 def draw_case(rng):
-    group_size = rng.choice([1, 1, 3, 8])
+    group_size = rng.choice([1, 1, 3, 8, 40])
     lengths = [rng.randint(1, rng.choice([6, 60])) for _ in range(rng.randint(1, 30))]
     prompts = [np.full(length, number, np.int32) for number, length in enumerate(lengths) for _ in range(group_size)]
     job = job_of(rng.randint(1, 20), group_size, rng.choice([None, 3, 8]))
-    return job, prompts, paged_batch_of(job, list(map(len, prompts)), rng.randint(1, 20), rng.choice([1, 4, 16]))
+    places = rng.randint(1, max(20, 2 * group_size))
+    return job, prompts, paged_batch_of(job, list(map(len, prompts)), places, rng.choice([1, 4, 16]))
 
 
 def check_holdings(scheduler, batch, new):
@@ -71,7 +72,7 @@ def test_every_prompt_is_completed_in_order_and_nothing_is_held_twice(seed):
         assert completions == [tokens[: [*tokens, STOP].index(STOP) + 1] for tokens in written]
         assert scheduler.tokens_left == 0
         assert sorted(scheduler._free_pages) == list(range(batch.pages))
-        assert set(reads.values()) == {1} or batch.sequences < job.group_size
+        assert set(reads.values()) == {1} or batch.sequences < job.group_size or job.group_size > 16
 
 
 def test_a_finished_sequences_place_goes_to_a_waiting_one():
@@ -83,6 +84,19 @@ def test_a_finished_sequences_place_goes_to_a_waiting_one():
     (group,) = scheduler.admit()
     assert (group.members[0].number, group.members[0].place) == (3, second.place)
     assert scheduler.is_running(first) and scheduler.is_running(third) and not list(scheduler.take_finished())
+
+
+@pytest.mark.parametrize("length", [5, 40])
+def test_many_samples_of_one_prompt_do_not_wait_for_the_slowest(length):
+    scheduler = Scheduler([np.zeros(length, np.int32)] * 200, paged_batch_of(job_of(9), [length] * 200, 64), 9, {STOP})
+    (first,) = scheduler.admit()
+    for sequence in first.members[:15]:
+        scheduler.add_token(sequence, STOP)
+    assert scheduler.admit() == []
+    scheduler.add_token(first.members[0], STOP)
+    (second,) = scheduler.admit()
+    assert [sequence.number for sequence in second.members] == list(range(64, 80))
+    check_holdings(scheduler, scheduler._batch, 9)
 
 
 def test_the_planned_bytes_are_the_caches():
