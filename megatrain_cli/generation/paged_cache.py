@@ -18,7 +18,7 @@ from megatrain_cli.models.ops.documents import Documents
 from megatrain_cli.models.ops.recurrent.call import announcing
 from megatrain_cli.models.ops.recurrent.held import HeldCall
 from megatrain_cli.plan.generation.paged import PagedBatch
-from megatrain_cli.plan.job import Decoder
+from megatrain_cli.plan.job import CachedKeys, Decoder
 
 _SHARED = 0  # in place of a ring's size, for the pages that the scheduler hands out
 
@@ -54,17 +54,19 @@ class PagedCache:
         self.spare_place = batch.sequences
         places = batch.sequences + 1
 
-        def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
-            return vary(torch.zeros(shape, dtype=dtype, device=device), 0)
+        def pages(keys: CachedKeys, size: int) -> Tensor:
+            # Attention reads only what was written. Unfilled, the pages that no answer reaches take no RAM.
+            shape = batch.pages_of(keys), batch.page_size, keys.heads, size
+            return vary(torch.empty(shape, dtype=dtype, device=device), 0)
 
         self._pages = {
-            keys: [
-                zeros(batch.pages_of(keys), batch.page_size, keys.heads, size, dtype=dtype)
-                for size in (keys.key_size, keys.value_size)
-            ]
+            keys: [pages(keys, keys.key_size), pages(keys, keys.value_size)]
             for keys in dict.fromkeys(keys for layer in self._by_layer for keys in layer)
         }
-        self.states = [zeros(places, size, dtype=torch.float32) if size else None for size in job.layout.carried_sizes]
+        self.states = [
+            vary(torch.zeros(places, size, dtype=torch.float32, device=device), 0) if size else None
+            for size in job.layout.carried_sizes
+        ]
         width = batch.pages_for(batch.longest) + 1  # never 1, which would be compiled apart
         self._tables = {_SHARED: torch.full((places, width), batch.pages, dtype=torch.int32, device=device)}
         columns = torch.arange(width, dtype=torch.int32, device=device)

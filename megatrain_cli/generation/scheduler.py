@@ -141,7 +141,7 @@ class Scheduler:
         self.tokens_left -= self._max_new_tokens - len(sequence.tokens)
         self._finished[sequence.number] = self.running.pop(sequence.number).tokens
         self._free_places.append(sequence.place)
-        self._free_pages += sequence.own_pages
+        self._free_pages += reversed(sequence.own_pages)  # those that were written to are taken first
         sequence.group.members.remove(sequence)
         if not sequence.group.members:
             self._free_pages += sequence.group.shared_pages

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -106,6 +107,15 @@ def test_the_planned_bytes_are_the_caches():
         cache = PagedCache(job, batch, torch.float32, torch.device("cpu"), frozenset())
         tensors = [*cache._tables.values(), *(pages for pair in cache._pages.values() for pages in pair)]
         assert sum(tensor.nbytes for tensor in tensors) == cache_bytes(job, batch)
+
+
+def test_room_for_long_answers_takes_no_ram_until_it_is_written():
+    job = job_of(100_000)
+    batch = paged_batch_of(job, [5] * 100, 100)
+    before = psutil.Process().memory_info().rss
+    cache = PagedCache(job, batch, torch.float32, torch.device("cpu"), frozenset())
+    assert psutil.Process().memory_info().rss - before < cache_bytes(job, batch) / 4
+    del cache
 
 
 def test_a_windows_cache_does_not_grow_with_the_sequence():

@@ -8,6 +8,7 @@ import pytest
 
 from megatrain_cli.commands import generate as run
 from megatrain_cli.commands.generate import Generation, GenerationOptions
+from megatrain_cli.generation.paged_cache import PagedCache
 from megatrain_cli.plan.generation.padded import padded_batch_of
 from megatrain_cli.plan.generation.paged import paged_batch_of
 from megatrain_cli.plan.generation.placement import plan_generation
@@ -52,11 +53,21 @@ def loaded(
             plan, decode_batches=decode_batches, resident=[job.layout.layers[0]] if streamed else plan.resident
         )
 
+    allocate = PagedCache.__init__
+
+    def with_nans(cache, *arguments):
+        """Pages start with whatever their memory held."""
+        allocate(cache, *arguments)
+        for pair in cache._pages.values():
+            for pages in pair:
+                pages.fill_(float("nan"))
+
     write_jsonl(folder.parent / "prompts.jsonl", [{"input_ids": prompt} for prompt in prompts])
     settings = load_generation(str(folder), ["resources.device=cpu", "train.precision=fp32", *overrides])
     options = {"raw": True, "max_new_tokens": NEW, "temperature": 0.0, "top_p": 1.0, "seed": 0} | options
     with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
         patch.setattr(run, "plan_generation", forced)
+        patch.setattr(PagedCache, "__init__", with_nans)
         yield Generation(
             settings,
             GenerationOptions(folder.parent / "prompts.jsonl", **options),
