@@ -15,7 +15,7 @@ from megatrain_cli.engine.experts.groups import ExpertGroups
 from megatrain_cli.engine.layer_runner import mixed_precision
 from megatrain_cli.engine.tables import RowLookups, Tables
 from megatrain_cli.engine.weights import Weights
-from megatrain_cli.generation.kv_cache import DecodeMicroBatch, KVCaches
+from megatrain_cli.generation.padded_cache import DecodeMicroBatch, KVCaches
 from megatrain_cli.generation.sampler import TokenChooser, check_token
 from megatrain_cli.generation.scheduler import Prompts
 from megatrain_cli.models import hf_patches

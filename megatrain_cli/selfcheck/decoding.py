@@ -16,7 +16,7 @@ from megatrain_cli.generation.generator import DecodingModel, open_generator
 from megatrain_cli.generation.scheduler import Prompts
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.transforms import Transform
-from megatrain_cli.plan.generation.batches import DecodeBatch
+from megatrain_cli.plan.generation.batches import UNLIMITED_BYTES, DecodeBatch
 from megatrain_cli.plan.generation.padded import padded_batch_of
 from megatrain_cli.plan.generation.paged import paged_batch_of
 from megatrain_cli.plan.generation.placement import GenerationPlan
@@ -144,7 +144,7 @@ def _logits(
     job = Decoder(model.layout, dtype.itemsize, decode_config, tokens, group_tokens=128)
     decode_batch: DecodeBatch
     if decode_config.pages is None:
-        decode_batch = padded_batch_of(job, lengths, range(len(rows)), 2**62)
+        decode_batch = padded_batch_of(job, lengths, range(len(rows)), UNLIMITED_BYTES)
         decode_batch = replace(decode_batch, layers_on_host=(len(model.layers) + 1) // 2)
     else:
         decode_batch = paged_batch_of(job, lengths, _PLACES if tokens == _ALL_TOKENS else len(rows), _PAGE_SIZE)

@@ -14,8 +14,8 @@ from megatrain_cli.commands import generate as run
 from megatrain_cli.commands.convert import convert_model
 from megatrain_cli.commands.generate import Generation, GenerationOptions
 from megatrain_cli.errors import DoesNotFitError, InputError, RunError
-from megatrain_cli.generation.kv_cache import KVCaches
 from megatrain_cli.generation.padded import PaddedLoop
+from megatrain_cli.generation.padded_cache import KVCaches
 from megatrain_cli.generation.paged_cache import PagedCache
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.hardware import copy_engine

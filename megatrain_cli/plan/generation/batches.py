@@ -10,7 +10,7 @@ from megatrain_cli.plan.generation.paged import PagedBatch, paged_batch_of, page
 from megatrain_cli.plan.job import Decoder
 
 DecodeBatch = PagedBatch | PaddedBatch
-_ANYTHING = 2**62
+UNLIMITED_BYTES = 2**62
 
 
 def group_tokens_of(setting: int | str, on_gpu: bool) -> int:
@@ -57,7 +57,7 @@ def plan_decode_batches(
 def least_device_bytes(job: Decoder, prompt: int) -> int:
     """What one sequence takes, with all of its cache on the device."""
     if job.decode_config.pages is None:
-        return padded_batch_of(job, [prompt], range(1), _ANYTHING).device_bytes
+        return padded_batch_of(job, [prompt], range(1), UNLIMITED_BYTES).device_bytes
     return paged_batch_of(job, [prompt], 1).device_bytes
 
 

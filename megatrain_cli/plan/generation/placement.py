@@ -13,7 +13,7 @@ from megatrain_cli.core.shards import Shards
 from megatrain_cli.errors import DoesNotFitError
 from megatrain_cli.plan.buffer_list import decode_buffers, weight_slots
 from megatrain_cli.plan.cost.memory import BYTES_MAPPED, DEVICE_RUNTIME_GROWTH, library_bytes
-from megatrain_cli.plan.generation.batches import DecodeBatch, plan_decode_batches
+from megatrain_cli.plan.generation.batches import UNLIMITED_BYTES, DecodeBatch, plan_decode_batches
 from megatrain_cli.plan.generation.holding import Holding, Traffic, bytes_less_experts, hold_layers, taking_turns
 from megatrain_cli.plan.generation.paged import PagedBatch
 from megatrain_cli.plan.job import Budgets, Decoder
@@ -23,7 +23,6 @@ USE_SHORTER = "Or use shorter prompts, or a lower --max-new-tokens."
 _USED_SHARE = 0.97
 _LOADING_BYTES = 512 * MIB
 _SMALLEST_GROUP = 256
-_ANYTHING = 2**62
 _LAYER_SLOTS = 2  # one uploading and one computing: nothing comes back
 _DISK_GB_PER_S = 3  # assumed, of a disk that weights are read from for each token
 
@@ -122,7 +121,7 @@ def plan_generation(job: Decoder, lengths: Sequence[int], budgets: Budgets) -> G
         return _plan_all_units(job, lengths, in_memory)
     units = job.layout.units
     not_frozen = job.weight_bytes(units) - sum(job.frozen.byte_count(unit, job.element_bytes) for unit in units)
-    with_files = replace(budgets, host_bytes_in_use=budgets.host_bytes_in_use + not_frozen, disk_bytes=_ANYTHING)
+    with_files = replace(budgets, host_bytes_in_use=budgets.host_bytes_in_use + not_frozen, disk_bytes=UNLIMITED_BYTES)
     plan = _plan_all_units(job, lengths, with_files)
     return replace(plan, on_disk=[], in_files=plan.on_disk)
 

@@ -9,13 +9,12 @@ from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.cost.memory import bytes_in_files
-from megatrain_cli.plan.generation.batches import DecodeBatch, least_device_bytes, plan_decode_batches
+from megatrain_cli.plan.generation.batches import UNLIMITED_BYTES, DecodeBatch, least_device_bytes, plan_decode_batches
 from megatrain_cli.plan.generation.holding import Holding, Traffic, hold_layers, taking_turns
 from megatrain_cli.plan.generation.paged import PagedBatch
 from megatrain_cli.plan.job import Decoder, Job
 
 _ROOMS_TRIED = 6
-_ANYTHING = 2**62
 # Other steps have other prompts, and a few sequences left over would cost a whole further wave.
 _HEADROOM = 1.25
 
@@ -80,7 +79,7 @@ def _batches_of(job: Job, placement: Placement) -> list[DecodeBatch]:
 def most_sampling_bytes(job: Job, resident: Collection[Unit] = ()) -> int:
     """The device memory that sampling could use: for the largest batch, and the weights that are not there."""
     assert job.sampling is not None
-    batches = _batches_of(job, Placement(0, sampling_bytes=_ANYTHING))
+    batches = _batches_of(job, Placement(0, sampling_bytes=UNLIMITED_BYTES))
     largest = max(batch.device_bytes for batch in batches)
     weights = job.sampling.weight_bytes([unit for unit in job.layout.device_units if unit not in resident])
     return int(_HEADROOM * largest) + _least_bytes(job) + weights
