@@ -196,6 +196,18 @@ def test_a_model_that_no_way_generates_exactly_is_refused(tmp_path, monkeypatch)
         generate(save_model(tmp_path / "model"))
 
 
+def test_a_fault_that_shows_only_in_bf16_and_after_a_step_is_found(tmp_path, monkeypatch):
+    logits = PaddedLoop._logits
+
+    def faulty(loop, hidden):
+        has_one_ended = len(hidden) < 5
+        return logits(loop, hidden) * (-1 if has_one_ended and loop._dtype == torch.bfloat16 else 1)
+
+    monkeypatch.setattr(PaddedLoop, "_logits", faulty)
+    with pytest.raises(InputError, match="in bf16 it is far"):
+        generate(save_model(tmp_path / "model"), PROMPTS, "train.precision=bf16")
+
+
 @pytest.mark.parametrize("fault", ["copy", "window"])
 def test_a_model_that_pages_would_change_takes_the_plain_loop(tmp_path, monkeypatch, fault):
     model = save_model(tmp_path / "model", "mistral", sliding_window=8)
