@@ -5,7 +5,7 @@ import torch
 
 from megatrain_cli.models import hf_patches
 from megatrain_cli.plan import default_gpu
-from megatrain_cli.setup import planning, run_setup, teacher
+from megatrain_cli.setup import planning, run_setup, teacher_pairing
 from tests.support.remembering import remembering
 
 _EXECUTIONS = {}
@@ -64,5 +64,5 @@ def unmeasured_rates(monkeypatch):
 @pytest.fixture(autouse=True)
 def remembered_self_check(monkeypatch):
     """A test that plants a fault for the self-check to find must call it directly, or run the command."""
-    for module in (run_setup, teacher):
+    for module in (run_setup, teacher_pairing):
         monkeypatch.setattr(module, "choose_execution", remembering(module.choose_execution, _EXECUTIONS))

@@ -39,7 +39,8 @@ from megatrain_cli.selfcheck.check import choose_execution
 from megatrain_cli.setup.kernel_check import check_for_training
 from megatrain_cli.setup.planning import budgets_of, job_of
 from megatrain_cli.setup.run_setup import Setup, request_for
-from megatrain_cli.setup.teacher import check_tokenizers, find_teacher, set_up_teacher
+from megatrain_cli.setup.teacher import find_teacher
+from megatrain_cli.setup.teacher_pairing import check_tokenizers, set_up_teacher, warn_of_another_template
 
 # The tokens that share each upload, where the memory allows. On the CPU, more would gain nothing.
 _GPU_ROUND_TOKENS = 2**17
@@ -102,6 +103,7 @@ def _set_up(recipe: Recipe, model: OpenedModel, report: Report) -> Setup:
     execution = replace(choose_execution(source.config, layout, request), balancing=False, only_generates=True)
     teacher = None
     if teaching is not None:
+        warn_of_another_template(source, teaching.source, recipe.data, data.train, report)
         student = source.config, layout, execution
         teacher, execution = set_up_teacher(teaching, student, request, data, device.torch, report)
         execution = replace(execution, only_generates=True)

@@ -30,7 +30,7 @@ from megatrain_cli.data.tokenizer.round_trip import check_sample, check_texts
 from megatrain_cli.errors import InputError
 from megatrain_cli.events import Event, Notice, Report
 from megatrain_cli.quantities import counted
-from megatrain_cli.recipe.objective_specs import objectives_for
+from megatrain_cli.recipe.objective_specs import setting_for
 from megatrain_cli.recipe.schema import DataSettings, Recipe
 from megatrain_cli.recipe.sources import SUSPICIONS, as_sources
 
@@ -163,7 +163,7 @@ def _load(
         if not len(data.examples_a_row):
             reasons = [notice.text for notice in data.said_after_sum]
             if config.task == "examples" and any(f"{NOTHING_TO_TRAIN}:" in reason for reason in reasons):
-                reasons.append(f"If the rows are prompts alone, set objective.name to {objectives_for('prompts')}.")
+                reasons.append(f"If the rows are prompts alone, set {setting_for('prompts')}.")
             purpose = "train" if trained is None else "evaluate"
             raise InputError("\n".join([f"{what} has no row left to {purpose} on.", *reasons]))
         return data

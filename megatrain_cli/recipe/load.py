@@ -100,6 +100,10 @@ def load_evaluation(model: str, data: str, overrides: Sequence[str]) -> Recipe:
     """Read the settings of `megatrain eval`, as a recipe that has only data.eval_path, and writes nothing."""
     refusal = f"is not a setting of eval. It takes {', '.join(_EVALUATION_KEYS)}."
     values = _read_overrides(overrides, _EVALUATION_KEYS, refusal, model, data)
+    if values.get("objective.teacher") is None:
+        for name in values:
+            if name.startswith("objective.teacher_") and values[name]:
+                raise InputError(f"{name} does nothing without objective.teacher. Add that, or remove this.")
     values |= {"data.path": (), "output.dir": Path(), "output.export": False, "output.checkpoint_every": None}
     return Recipe(**{section: _build(section, values) for section in SECTIONS})
 

@@ -73,3 +73,9 @@ OBJECTIVES = {
 def objectives_for(rows: RowKind) -> str:
     """The names of the objectives that train on this kind of row alone, for a message."""
     return " or ".join(name for name, spec in OBJECTIVES.items() if spec.rows == rows and "rows" not in spec.keys)
+
+
+def setting_for(rows: RowKind) -> str:
+    """What a recipe needs to train on this kind of row, for a message that does not know the recipe's objective."""
+    to_distil = "" if rows == "pairs" else f" (to distil, objective.rows={rows})"
+    return f"objective.name={objectives_for(rows)}{to_distil}"

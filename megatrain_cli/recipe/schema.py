@@ -53,7 +53,7 @@ class ModelSettings:
     ] = ()
     freeze: Annotated[values.Patterns, "Frozen parameters, such as `*.embed_tokens.*`."] = ()
     attention: Annotated[Literal["auto", "eager"], "The attention implementation. `eager` is the reference."] = "auto"
-    trust_remote_code: Annotated[values.Flag, "Run the model's or tokenizer's own Python code."] = False
+    trust_remote_code: Annotated[values.Flag, "Run the model's, tokenizer's or teacher's own Python code."] = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -129,7 +129,7 @@ def conflicts(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from _conflicts_with_lora(values)
     if objective := values.get("objective.name"):
         yield from _conflicts_with_objective(objective, values)
-        yield from _conflicts_with_rows(objective, values)
+        yield from conflicts_with_rows(objective, values)
 
 
 def _conflicts_with_schedule(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -187,7 +187,7 @@ def _conflicts_with_objective(objective: str, values: dict[str, Any]) -> Iterato
                 yield name, f"{name} does nothing while objective.updates is 1. Remove it, or raise that."
 
 
-def _conflicts_with_rows(objective: str, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def conflicts_with_rows(objective: str, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     kinds = [OBJECTIVES[objective].rows]
     reader = f"objective.name={objective}"
     if "rows" in OBJECTIVES[objective].keys:
@@ -203,7 +203,10 @@ def _conflicts_with_rows(objective: str, values: dict[str, Any]) -> Iterator[tup
         formats += [(name, source.format) for source in as_sources(values.get(name) or ())]
     for name, given in dict.fromkeys(formats):
         if given not in (None, "auto", *readable):
-            suited = " or ".join(objectives_for(kind) for kind, names in FORMATS_OF_ROWS.items() if given in names)
+            suited = [kind for kind, names in FORMATS_OF_ROWS.items() if given in names]
+            other = f"objective.name to {' or '.join(map(objectives_for, suited))}"
+            if "rows" in OBJECTIVES[objective].keys and (kinds := [kind for kind in suited if kind != "pairs"]):
+                other = f"objective.rows to {kinds[0]}"
             what = f"data.format is {given}" if name == "data.format" else f"{name} has the format {given}"
-            fix = f"Set objective.name to {suited}, or the format to one of auto, {', '.join(readable)}."
+            fix = f"Set {other}, or the format to one of auto, {', '.join(readable)}."
             yield name, f"{what}, which {reader} does not read. {fix}"

@@ -46,7 +46,13 @@ from megatrain_cli.setup.inputs import open_inputs
 from megatrain_cli.setup.model_weights import index_by_config, open_weights
 from megatrain_cli.setup.starting_adapter import StartingAdapter
 from megatrain_cli.setup.stop_ids import auxiliary_files_with_stop_ids
-from megatrain_cli.setup.teacher import Teacher, check_tokenizers, find_teacher, set_up_teacher
+from megatrain_cli.setup.teacher import Teacher, find_teacher
+from megatrain_cli.setup.teacher_pairing import (
+    check_tokenizers,
+    set_up_teacher,
+    warn_of_another_template,
+    with_teachers_stop_ids,
+)
 
 Precision = Literal["bf16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -207,6 +213,9 @@ def set_up(
     request = request_for(recipe, data, layout, precision, transforms)
     keeps_eos = recipe.model.add_tokens is False
     auxiliary_files = auxiliary_files_with_stop_ids(source, recipe.data, data.train, report, keeps_eos=keeps_eos)
+    if teaching is not None:
+        warn_of_another_template(source, teaching.source, recipe.data, data.train, report)
+        auxiliary_files = with_teachers_stop_ids(auxiliary_files, source, teaching.source, report)
     auxiliary_files = with_faithful_tokenizer(auxiliary_files, source.tokenizer_folder, source.with_code, report)
     sampling = None
     if objective.spec.samples:

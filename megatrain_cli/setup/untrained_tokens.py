@@ -55,7 +55,9 @@ def choose_new_rows(setup: Setup, weights: SourceWeights, report: Report) -> dic
     document_ends = _document_ends(setup, tokenizer)
     # A model that needs no further stop id may have been fine-tuned on such data already.
     files_as_published = read_auxiliary_files(replace(setup.source, changed_files=None))
-    may_be_tuned = _stop_ids(setup) <= StopTokens(setup.source, files_as_published).stop_ids
+    # A teacher's stop ids say nothing of that, unless the data has them.
+    needed_stops = _stop_ids(setup) if setup.teacher is None else _stop_ids(setup).intersection(used)
+    may_be_tuned = needed_stops <= StopTokens(setup.source, files_as_published).stop_ids
 
     def untrained(table: TensorLayout, ids: Sequence[int]) -> list[int]:
         added = sorted(id_ for id_ in tokenizer.added_tokens_decoder if id_ < table.shape[0])

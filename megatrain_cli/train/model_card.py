@@ -61,12 +61,13 @@ def model_card(setup: Setup, step: int, scores: Scoreboard, *, is_adapter: bool)
     data = f"{counted(len(setup.lengths), _row_noun(setup))} of {len(setup.data.train.input_ids):,} tokens in all"
     if datasets:
         data += f", with rows of {', '.join(_link(name, 'datasets/') for name in datasets)}"
+    teachers_terms = "" if setup.teacher is None else " The teacher's terms may apply too."
     lines = [
         "",
         f"# {'Fine-tuned' if setup.recipe.model.init == 'pretrained' else 'Trained'} {_title(setup, base)}",
         "",
         f"- **Base model:** {base.description}{_starting_adapter(setup)}.",
-        f"- **Licence:** {_describe_licence(setup, licence)}",
+        f"- **Licence:** {_describe_licence(setup, licence)}{teachers_terms}",
         f"- **Training:** {method}, with megatrain {__version__}. These are the weights after "
         f"step {step:,} of {setup.total_steps:,}.",
         f"- **Data:** {data}.",

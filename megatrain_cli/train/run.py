@@ -12,7 +12,7 @@ import torch
 from megatrain_cli.checkpoint.disk_io import try_writing
 from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.distributed.ranks import Ranks
-from megatrain_cli.errors import LateFailureError, RunError, StepInterrupted, StoppedError
+from megatrain_cli.errors import InputError, LateFailureError, RunError, StepInterrupted, StoppedError
 from megatrain_cli.events import Notice, Report, TrainingEnded
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.models.streamed import StreamedModel
@@ -141,6 +141,10 @@ def _inspect_folder(
     """Refuses a folder in which the run would do harm. Returns what the run can go on from."""
     inputs = (recipe.model.path, *local_files(recipe.data), recipe.data.chat_template)
     folder.check_ours([Path(path) for path in inputs if path], is_lora=recipe.lora.rank is not None)
+    teacher = recipe.objective.teacher
+    # The folder would hold a run, which as a teacher stands for its newest checkpoint.
+    if teacher is not None and Path(teacher).is_absolute() and Path(teacher).resolve() == folder.path.resolve():
+        raise InputError(f"output.dir: this run would replace its own input, the teacher in {teacher}. Choose another.")
     folder.check_free_for_kept(best=recipe.wants_best, exports=recipe.output.export_every is not None)
     check_data_stays_visible(recipe)
     if discarding and folder.checkpoints():

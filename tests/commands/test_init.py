@@ -52,6 +52,15 @@ def test_a_base_model_and_a_table_train_as_written():
     assert (recipe.output.dir / "best" / "config.json").is_file()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("project")
+def test_a_base_student_borrows_its_teachers_template():
+    write_jsonl(Path("asks.jsonl"), [{"prompt": f"Is bay {n} free?"} for n in range(20)])
+    init("models/llama-base", "asks.jsonl", CPU, "objective.name=distill", "objective.teacher=models/llama-chat")
+    recipe = load_recipe("asks.yaml", [])
+    assert (recipe.objective.rows, recipe.data.chat_template.name) == ("prompts", "llama-chat")
+
+
 @pytest.mark.usefixtures("project")
 def test_no_file_is_replaced_unasked():
     Path("alpaca.yaml").write_text("mine")

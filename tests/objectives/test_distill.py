@@ -8,22 +8,25 @@ from functools import partial
 import pytest
 import torch
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from typer.testing import CliRunner
 
+from megatrain_cli.cli.app import app
 from megatrain_cli.core import expert_groups
-from megatrain_cli.data.row_kind import with_row_kind
 from megatrain_cli.engine.divergence import PartOfDivergence, whole_divergence
 from megatrain_cli.engine.layer_runner import LayerRunner
 from megatrain_cli.engine.slots import Slot
 from megatrain_cli.errors import InputError
 from megatrain_cli.objectives.rollouts import RolloutRunner
 from megatrain_cli.recipe.load import load_recipe
+from megatrain_cli.setup.teacher import find_teacher
 from tests.commands.test_evaluate import evaluate
 from tests.engine.test_overlap import stall
 from tests.support import families
 from tests.support.graph_counts import GraphCounts, trace_only
 from tests.support.oracle import descend_plainly, load_plainly
 from tests.support.peft_oracle import descend_with_peft, train_lora
+from tests.support.projects import measure_once, write_project
 from tests.support.quantized_models import save_quantized
 from tests.support.resuming import start
 from tests.support.tiny import (
@@ -312,6 +315,8 @@ def test_evaluations_measure_the_divergence(tmp_path, student, teacher, sampled,
     if not reverse:
         result = evaluate(run / "model", held_out, f"objective.teacher={teacher}")
         assert result.divergence == pytest.approx(wanted.item(), rel=1e-5)
+        with pytest.raises(InputError, match="teacher_base does nothing without"):
+            evaluate(run / "model", held_out, f"objective.teacher_base={teacher}")
 
 
 @pytest.mark.slow
@@ -326,17 +331,24 @@ def test_a_moved_teacher_resumes_and_a_changed_one_is_refused(tmp_path, student,
     for changed, said in ((retrained, "the teacher's weights"), (edited, "the teacher's config.json")):
         with pytest.raises(InputError, match=f"differs in: {said}"):
             start(recipe, f"objective.teacher={changed}")
-    with pytest.raises(InputError, match=r"objective\.teacher"):
+    with pytest.raises(InputError, match="needs its teacher to go on"):
         start(recipe, f"objective.teacher={tmp_path / 'gone' / teacher.name}")
     assert "Resuming from step" in start(recipe, f"objective.teacher={moved}")
     assert_identical(read_outcome(tmp_path / "run"), read_outcome(tmp_path / "unbroken" / "run"))
 
 
-@pytest.mark.slow
-def test_a_restart_does_not_discard_its_own_teacher(tmp_path, student):
-    train(tmp_path, student, ROWS[:4])
-    with pytest.raises(InputError, match="would replace its own input"):
-        start(write_recipe(tmp_path, student, ROWS, taught_by(tmp_path / "run")), restart=True)
+def test_a_teacher_is_not_at_the_mercy_of_a_run(tmp_path, student):
+    settings = {"output.checkpoint_every": 1}
+    start(write_recipe(tmp_path, student, ROWS, settings), stop_after=2)
+    run = tmp_path / "run"
+    copy = shutil.copytree(student, tmp_path / "copy")
+    for teacher, folder in ((run, run), (run / "checkpoints" / "step-000001", run), (copy, copy)):
+        recipe = write_recipe(tmp_path, student, ROWS, taught_by(teacher) | {"output.dir": str(folder)})
+        with pytest.raises(InputError, match="would replace its own input"):
+            start(recipe, restart=True)
+    events = []
+    find_teacher(load_recipe(str(recipe), [f"objective.teacher={run}"]), events.append)
+    assert "belongs to an unfinished run" in events[-1].text
 
 
 def with_words(model, folder, words):
@@ -370,7 +382,8 @@ def test_tokenizers_that_differ_name_a_token(tmp_path, student, teacher, words, 
         ({"objective.teacher_overrides": {"hidden_size": 64}}, "^objective.teacher: .*objective.teacher_overrides"),
         ({"objective.teacher_revision": "v1"}, "objective.teacher_revision applies to hub ids"),
         ({"data.format": "prompt", "data.train_on": "all"}, "data.train_on=all trains prompts"),
-        ({"objective.rows": "prompts", "data.format": "text"}, "with objective.rows=prompts does not read"),
+        ({"objective.rows": "prompts", "data.format": "text"}, "does not read. Set objective.rows to examples"),
+        ({"objective.rows": "prompts"}, r"labels: .*objective\.rows=examples"),
     ],
 )
 def test_a_teacher_that_cannot_serve_is_refused(tmp_path, student, teacher, settings, said):
@@ -378,57 +391,43 @@ def test_a_teacher_that_cannot_serve_is_refused(tmp_path, student, teacher, sett
         train(tmp_path, student, ROWS, taught_by(teacher) | settings)
 
 
-QUESTION = {"role": "user", "content": "Why?"}
-
-
 @pytest.mark.parametrize(
-    ("row", "settings", "kind"),
-    [
-        ({"prompt": "Why?"}, {}, "prompts"),
-        ({"prompt": [QUESTION], "answer": "3"}, {}, "prompts"),
-        ({"question": "Why?"}, {"data.columns": {"prompt": "question"}}, "prompts"),
-        ({"messages": [QUESTION]}, {}, "prompts"),
-        ({"prompt": "Why?", "completion": "So."}, {"data.format": "prompt"}, "prompts"),
-        ({"prompt": "Why?", "completion": "So."}, {"objective.rows": "prompts"}, "prompts"),
-        ({"prompt": "Why?", "completion": "So."}, {}, "examples"),
-        ({"prompt": "Why?", "messages": [QUESTION, {"role": "assistant", "content": "So."}]}, {}, "examples"),
-        ({"text": "So."}, {}, "examples"),
-        ({"input_ids": [1, 2]}, {}, "examples"),
-    ],
+    ("ours", "stops", "warns"),
+    [("llama-base", ["</s>", "<|im_end|>"], True), ("llama-chat", ["<|im_end|>"], False)],
 )
-def test_the_kind_of_rows_is_found_and_said(tmp_path, student, teacher, row, settings, kind):
-    events = []
-    recipe = load_recipe(str(write_recipe(tmp_path, student, [row], taught_by(teacher) | settings)), [])
-    assert with_row_kind(recipe, events.append).objective.spec.rows == kind
-    assert [f"objective.rows={kind}" in event.text for event in events] == [True]
+def test_the_student_stops_where_its_teacher_does(tmp_path, ours, stops, warns):
+    models = write_project(tmp_path) / "models"
+    ids = AutoTokenizer.from_pretrained(models / "llama-chat").get_vocab()
+    for name, eos in (("llama-base", "</s>"), ("llama-chat", "<|im_end|>")):
+        (models / name / "generation_config.json").write_text(json.dumps({"eos_token_id": [ids[eos]]}))
+    rows = [{"prompt": "Why?", "completion": "So."}]
+    said = start(write_recipe(tmp_path, models / ours, rows, taught_by(models / "llama-chat")))
+    exported = json.loads((tmp_path / "run" / "model" / "generation_config.json").read_text())
+    assert exported["eos_token_id"] == [ids[token] for token in stops]
+    assert (f"set data.chat_template={models / 'llama-chat'}." in said) == warns
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "kind"),
-    [
-        ("rows.csv", "prompt,topic\nWhy?,a\n", "prompts"),
-        ("rows.csv", "prompt,completion\nWhy?,So.\n", "examples"),
-        ("stray.jsonl", '{"prompt": "Why?"}\n{"promt": "How?"}\n{"prompt": "Who?"}\n', "prompts"),
-    ],
-)
-def test_the_kind_is_found_in_tables_and_despite_a_bad_row(tmp_path, student, teacher, name, content, kind):
-    (tmp_path / name).write_text(content)
-    recipe = write_recipe(tmp_path, student, [], taught_by(teacher) | {"data.path": str(tmp_path / name)})
-    assert with_row_kind(load_recipe(str(recipe), []), lambda _: None).objective.rows == kind
+def test_the_length_that_is_advised_leaves_room_for_the_completion(tmp_path, student, teacher):
+    settings = taught_by(teacher) | SAMPLING | {"objective.teacher_overrides": {"max_position_embeddings": 10}}
+    with pytest.raises(InputError, match=r"data\.max_length to at most 4\."):
+        train(tmp_path, student, PROMPTS, settings)
 
 
 def test_a_random_teacher_needs_only_its_config(tmp_path, student, teacher):
     (tmp_path / "shape").mkdir()
     shutil.copy(teacher / "config.json", tmp_path / "shape")
+    with pytest.raises(InputError, match=r"set objective\.teacher_init=random"):
+        train(tmp_path, student, ROWS[:4], taught_by(tmp_path / "shape"))
     settings = taught_by(tmp_path / "shape") | {"objective.teacher_init": "random", "train.epochs": 2}
     losses = train(tmp_path, student, ROWS[:4], settings).losses
     assert 0 < losses[1] < losses[0]
 
 
 @pytest.mark.slow
-def test_profile_plans_and_traces_both_models(tmp_path, student, teacher):
+def test_profile_plans_and_traces_both_models(tmp_path, monkeypatch, student, teacher):
+    measure_once(monkeypatch)
     recipe = write_recipe(tmp_path, student, ROWS, taught_by(teacher))
-    done = megatrain("profile", recipe, "--json", "--trace", tmp_path / "trace.json")
+    done = CliRunner().invoke(app, ["profile", str(recipe), "--json", "--trace", str(tmp_path / "trace.json")])
     plan = json.loads(done.stdout)["plan"]
     stored = sum(tensor.nbytes for tensor in tensors_in(teacher).values())
     assert plan["fits"] and stored <= plan["host_bytes_by_purpose"]["the teacher"] < 1.05 * stored

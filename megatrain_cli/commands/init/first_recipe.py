@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from megatrain_cli.commands.init import choices
 from megatrain_cli.commands.init.inspection import chat_template_of
-from megatrain_cli.commands.init.rows import find_layout, have_numeric_answers, needs_chat_template
+from megatrain_cli.commands.init.rows import find_layout, needs_chat_template
 from megatrain_cli.commands.profile import profile_recipe
+from megatrain_cli.data.formats.prompt import has_numeric_answer
 from megatrain_cli.data.load import Data
 from megatrain_cli.data.records import RefusedRowError, labelled, shorten
 from megatrain_cli.data.steps import measure_steps
@@ -27,6 +28,7 @@ from megatrain_cli.recipe.objective_specs import OBJECTIVES
 from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.recipe.sources import FORMATS_OF_ROWS
 from megatrain_cli.setup.inputs import load_data_by_config, open_inputs
+from megatrain_cli.setup.teacher import find_teacher
 from megatrain_cli.ui.figures import format_duration
 
 _LORA_RANK = 32
@@ -119,7 +121,7 @@ class _Writer:
             draft.set("objective.name", objective, "the rows have a chosen and a rejected answer")
         elif objective == "grpo":
             draft.set("objective.name", objective, "the rows are prompts, with no answer to imitate")
-            if have_numeric_answers(layout.rows):
+            if all(map(has_numeric_answer, layout.rows)):
                 draft.set("objective.rewards", ["final_number"], "the answers are numbers")
             elif any(re.search(r"\\(d?frac|sqrt|boxed|pi)(?![a-z])", str(row.get("answer"))) for row in layout.rows):
                 draft.set("objective.rewards", ["math"], "the answers are LaTeX")
@@ -132,7 +134,14 @@ class _Writer:
                     "data.columns.completion."
                 )
         is_plain = settings.prompt_style == "plain" or settings.format in ("text", "tokens")
-        if not is_plain and needs_chat_template(layout, objective) and not chat_template_of(source):
+        if is_plain or chat_template_of(source):
+            return
+        teacher = find_teacher(self._unevaluated_recipe(), self._quietly)[1] if takes_either else None
+        if teacher is not None and chat_template_of(teacher.source):
+            if needs_chat_template(layout, objective) or (layout.kind == "prompts" and "prompt" in layout.rows[0]):
+                reason = "the model has no chat template, so it learns its teacher's"
+                draft.set("data.chat_template", teacher.source.template_lender, reason)
+        elif needs_chat_template(layout, objective):
             draft.set("data.chat_template", "chatml", "the model has no chat template, so it learns this one")
 
     def _load(self) -> tuple[Recipe, Data]:

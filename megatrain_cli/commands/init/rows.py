@@ -1,14 +1,14 @@
 """What a data set's first rows are like: their columns, and the objective that they are for."""
 
-import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from megatrain_cli.data.chat.turns import peek_turn
-from megatrain_cli.data.formats.columns import ANSWER_KEYS, Columns, Task, fold_name
+from megatrain_cli.data.formats.columns import ANSWER_KEYS, ANSWER_NAMES, Columns, Task, fold_name
 from megatrain_cli.data.formats.detect import count_format_keys
 from megatrain_cli.data.formats.layouts import RenamedRow
+from megatrain_cli.data.formats.prompt import has_numeric_answer
 from megatrain_cli.data.records import BadRowError, Record, Row, is_filled, list_keys
 from megatrain_cli.data.sources.resolve import Source
 from megatrain_cli.errors import InputError
@@ -20,7 +20,7 @@ _ROWS_SAMPLED = 50
 # What people call the columns, by our names.
 _USUAL_NAMES = {
     "prompt": ("prompt", "instruction", "question", "query", "problem", "request", "user", "human", "input", "q"),
-    "completion": ("completion", "answer", "response", "output", "reply", "solution", "target", "assistant", "a"),
+    "completion": ANSWER_NAMES,
     "chosen": ("chosen", "chosen_response", "preferred", "accepted", "good"),
     "rejected": ("rejected", "rejected_response", "dispreferred", "bad"),
     "messages": ("conversation", "chat", "dialog", "dialogue"),
@@ -136,12 +136,7 @@ def _are_prompts_alone(rows: list[Row]) -> bool:
     last_turns = [peek_turn(row.get("messages") or row.get("conversations"), -1) for row in rows]
     if all(turn is not None and turn.is_prompt for turn in last_turns):
         return True
-    return "prompt" in rows[0] and "completion" not in rows[0] and have_numeric_answers(rows)
-
-
-def have_numeric_answers(rows: list[Row]) -> bool:
-    """Whether each `answer` is a number, alone or after GSM8K's `####`."""
-    return all(re.fullmatch(r"(?s)(.*####)?\s*-?[\d.,/]+\s*", str(row.get("answer"))) for row in rows)
+    return "prompt" in rows[0] and "completion" not in rows[0] and all(map(has_numeric_answer, rows))
 
 
 def needs_chat_template(layout: RowLayout, objective: str) -> bool:

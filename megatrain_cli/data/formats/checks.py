@@ -78,7 +78,8 @@ def _changed_meaning(name: str, value: object, row: Row, row_format: RowFormat) 
     if name in _ANSWERS and _ends_unanswered(row, row_format):
         return (
             "the messages do not end in an answer, and this column is not read. Add the answer to them, name both "
-            "columns in data.columns as `prompt` and `completion`, or set objective.name for pairs or prompts alone."
+            "columns in data.columns as `prompt` and `completion`, or set objective.name for pairs or prompts alone "
+            "(to distil, objective.rows=prompts)."
         )
     return None
 

@@ -10,7 +10,7 @@ from megatrain_cli.data.chat.tools import TOOL_KEYS
 from megatrain_cli.data.readers.json_rows import parse_json
 from megatrain_cli.data.records import BadRowError, Row, shorten
 from megatrain_cli.errors import InputError
-from megatrain_cli.recipe.objective_specs import RowKind, objectives_for
+from megatrain_cli.recipe.objective_specs import RowKind, setting_for
 from megatrain_cli.recipe.sources import EXAMPLE_COLUMNS
 
 # The kind of row that the objective trains on, or prompts that are only to be answered.
@@ -19,6 +19,8 @@ Task = Literal[RowKind, "generate"]
 PROMPT_TASKS = ("prompts", "generate")
 CHAT_KEYS = ("system", "tools", "functions")  # `functions` is the older name for `tools`
 ANSWER_KEYS = ("chosen", "rejected")
+# What people call the column that answers a prompt.
+ANSWER_NAMES = ("completion", "answer", "response", "output", "reply", "solution", "target", "assistant", "a")
 # Of each, the first that a row fills holds its prompt.
 PAIR_PROMPT_KEYS = ("prompt", "messages", "conversations", "instruction")
 PROMPT_KEYS = ("prompt", "messages", "conversations", "input_ids")
@@ -45,20 +47,17 @@ def required_columns(task: Task) -> str:
         return (
             "A row needs `messages`, `conversations`, `instruction` and `output`, `prompt` and `completion`, `text`, "
             "or `input_ids`. For other names, set data.columns, such as {prompt: problem, completion: solution}. For "
-            "pairs of answers or prompts alone, set objective.name."
+            f"pairs of answers, set {setting_for('pairs')}, and for prompts alone {setting_for('prompts')}."
         )
     if task == "pairs":
         return (
-            f"With objective.name={objectives_for(task)}, a row needs `chosen` and `rejected`. For other names, set "
+            f"With {setting_for(task)}, a row needs `chosen` and `rejected`. For other names, set "
             "data.columns, such as {prompt: question, chosen: good, rejected: bad}."
         )
     needs = "a row needs `prompt`, `messages` that end with the user's turn, or `input_ids`."
     if task == "generate":
         return f"To be answered, {needs}"
-    return (
-        f"With objective.name={objectives_for(task)}, {needs} For other names, set data.columns, such as "
-        "{prompt: problem}."
-    )
+    return f"With {setting_for(task)}, {needs} For other names, set data.columns, such as {{prompt: problem}}."
 
 
 class Columns:

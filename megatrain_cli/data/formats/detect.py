@@ -2,7 +2,7 @@
 
 from megatrain_cli.data.formats.columns import ANSWER_KEYS, PROMPT_KEYS, Task, required_columns
 from megatrain_cli.data.records import BadRowError, Row, is_filled, list_keys, require_text, shorten
-from megatrain_cli.recipe.objective_specs import objectives_for
+from megatrain_cli.recipe.objective_specs import setting_for
 from megatrain_cli.recipe.sources import RowFormat
 
 _KEYS: dict[RowFormat, tuple[str, ...]] = {
@@ -95,11 +95,10 @@ def _describe_keys(row: Row, task: Task = "examples") -> str:
     """The row's keys, and what they suggest: another objective, or rows that are nested in a list."""
     has = f"this row has {list_keys(row)}"
     if task in ("examples", "prompts") and all(row.get(key) is not None for key in ANSWER_KEYS):
-        return f"{has}, the preference format, which needs objective.name={objectives_for('pairs')}"
+        return f"{has}, the preference format, which needs {setting_for('pairs')}"
     is_prompt_alone = row.get("prompt") is not None and row.keys().isdisjoint(("completion", *ANSWER_KEYS))
     if task in ("examples", "pairs") and is_prompt_alone:
-        objective = objectives_for("prompts")
-        return f"{has}: with no completion that is the prompt format, which needs objective.name={objective}"
+        return f"{has}: with no completion that is the prompt format, which needs {setting_for('prompts')}"
     for key, value in row.items():
         if isinstance(value, list) and value and isinstance(value[0], dict) and count_format_keys(set(value[0]), task):
             return f"{has}, and the rows seem to be inside `{shorten(key)}`. Save that list as the whole file"

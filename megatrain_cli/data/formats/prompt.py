@@ -1,6 +1,7 @@
 """Rows that hold a prompt for the model to answer, and columns for the rewards."""
 
 import json
+import re
 from collections.abc import Sequence
 from datetime import date, time
 
@@ -10,7 +11,7 @@ from megatrain_cli.data.formats.columns import PROMPT_KEYS
 from megatrain_cli.data.formats.completion import column_turns
 from megatrain_cli.data.formats.tokens import read_tokens
 from megatrain_cli.data.records import BadRowError, Row, is_filled, shorten
-from megatrain_cli.recipe.objective_specs import objectives_for
+from megatrain_cli.recipe.objective_specs import setting_for
 from megatrain_cli.recipe.sources import RowFormat
 
 
@@ -27,6 +28,11 @@ def other_columns(row: Row, row_format: RowFormat) -> list[str]:
     key = prompt_key(row, row_format)
     read = (key, "labels", "attention_mask") if key == "input_ids" else (key,)
     return [name for name in row if name not in read]
+
+
+def has_numeric_answer(row: Row) -> bool:
+    """Whether its `answer` is a number, alone or after GSM8K's `####`. That is for a reward, and not to imitate."""
+    return bool(re.fullmatch(r"(?s)(.*####)?\s*-?[\d.,/]+\s*", str(row.get("answer"))))
 
 
 def as_token_prompt(row: Row, vocab_size: int) -> Example:
@@ -47,7 +53,7 @@ def prompt_turns(row: Row, key: str) -> list[Turn]:
 
 def _answered(found: str, field: str) -> BadRowError:
     problem = f"{found}, and a prompt ends where the model is to go on. Remove the answer."
-    return BadRowError(problem, field, f"Or set objective.name to {objectives_for('examples')}.")
+    return BadRowError(problem, field, f"Or set {setting_for('examples')}.")
 
 
 def pack_row(prompt: str, row: Row, row_format: RowFormat, turns: Sequence[Turn] = ()) -> bytes:

@@ -33,6 +33,12 @@ class Location:
             return self.changed_files
         return self.adapter.folder if self.adapter and self.adapter.has_tokenizer else self.folder
 
+    @property
+    def template_lender(self) -> str:
+        """The value of data.chat_template that borrows its template."""
+        holder = self.adapter if self.adapter and self.adapter.has_tokenizer else self
+        return holder.hub_id or str(holder.folder)
+
     def overrides_under(self, given: dict[str, Any]) -> dict[str, Any]:
         """model.overrides, on top of those that the adapter was trained with."""
         return (self.adapter.base.overrides if self.adapter and self.adapter.base else {}) | given

@@ -140,7 +140,7 @@ def test_a_long_or_empty_prompt_is_dropped_and_counted(prompts):
 @pytest.mark.parametrize(
     ("row", "said"),
     [
-        ({"text": "a"}, "objective.name=grpo, a row needs `prompt`"),
+        ({"text": "a"}, "objective.name=grpo .*, a row needs `prompt`"),
         ({"instruction": "a", "output": "b"}, "objective.name=grpo"),
         ({"chosen": "a b", "rejected": "a c"}, "needs objective.name=dpo"),
         ({"messages": chat("a", "b")}, r"messages\[1\]: the messages end with an answer.*set objective.name"),
