@@ -8,20 +8,17 @@ from typer.testing import CliRunner
 
 from megatrain_cli.cli.app import app
 from megatrain_cli.commands import profile as sizing
-from megatrain_cli.core.placement import Placement
-from megatrain_cli.core.state_format import FORMATS
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.models.source import hub
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cards import CARDS, DEFAULT_CARD, find_card
-from megatrain_cli.plan.cost.update import update_seconds
 from megatrain_cli.plan.projection import read_projection
 from megatrain_cli.plan.report import forecast
 from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.setup import planning
 from scripts.benchmarks import train
 from tests.commands.test_profile import quick_probes, without_a_gpu  # noqa: F401
-from tests.plan.test_plan import GIB, job_of
+from tests.plan.test_plan import GIB
 from tests.support.tiny import random_rows, save_model, write_recipe
 
 PROBES = ("measure_rates", "host_copy_gb_per_s", "open_link_probe", "check_for_training", "with_layers_measured")
@@ -94,13 +91,6 @@ def test_the_h200_s_peaks_give_its_measured_rates_and_no_card_passes_its_peaks(e
         assert 0 < projected.matmul_tflops < card.peak_bf16_tflops
         assert 0 < projected.link.duplex_gb_per_s <= projected.link.h2d_gb_per_s < card.link.peak_gb_per_s
         assert 0 <= projected.optimizer_gparams_per_second_link_busy <= projected.optimizer_gparams_per_second
-
-
-def test_compact_state_s_update_takes_what_was_measured_on_an_h100():
-    job = job_of("qwen3-8b", state_format=FORMATS["compact"])
-    placement = Placement(16384, resident_layers=len(job.layout.layers))
-    seconds = update_seconds(job, placement, find_card("H100").rates(2))
-    assert placement.resident_trained_size(job.layout) / seconds == pytest.approx(34e9, rel=0.02)
 
 
 @pytest.mark.slow

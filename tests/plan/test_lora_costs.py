@@ -10,6 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.core.frozen import FrozenForms
 from megatrain_cli.core.layer_kind import Adapters
 from megatrain_cli.core.placement import Placement
@@ -155,12 +156,28 @@ def test_a_slow_link_takes_the_time_of_what_is_uploaded(targets, backward_layers
 
 
 def test_the_step_waits_for_the_update_of_compact_state_on_the_device():
+    def seconds(job):
+        streamed, resident = (
+            step_time(job, Placement(65536, 16384, 8192, resident_layers=count), H200).compute for count in (0, 36)
+        )
+        return resident - streamed
+
     job = job_of("qwen3-8b", state_format=FORMATS["compact"])
-    streamed, resident = (
-        step_time(job, Placement(65536, 16384, 8192, resident_layers=count), H200).compute for count in (0, 36)
-    )
+    size = job.layout.trained_size_before[-1]
+    by_twin = seconds(replace(job, device=job.device.without(Kernel.COMPACT_UPDATE)))
     rate = 34e9 * 4800 / 3350  # an H100's, as measured, with an H200's faster memory
-    assert resident - streamed == pytest.approx(job.layout.trained_size_before[-1] / rate, rel=0.02)
+    assert by_twin == pytest.approx(size / rate, rel=0.02)
+    assert 12 * size / 4800e9 < seconds(job) < by_twin / 2  # the kernel still reads and writes the state
+
+
+def test_a_slow_host_costs_a_small_model_its_large_micro_batches_only_for_a_clear_gain():
+    job = job_of("qwen3-4b", 32768, state_format=FORMATS["compact"])
+
+    def micro_batch(rate):
+        rates = replace(H200, optimizer_gparams_per_second=rate, optimizer_gparams_per_second_link_busy=0.8 * rate)
+        return make_plan(job, budgets(16, 125), rates).placement.micro_batch_tokens
+
+    assert micro_batch(3.4) == 16384 > micro_batch(1.0)
 
 
 @pytest.mark.slow
