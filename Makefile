@@ -25,8 +25,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# With a worker more than there are cores, since many of these tests wait for a stalled thread.
 test: lint
-	$(PYTEST) --dist worksteal -m 'not slow and not gpu'
+	PYTEST_XDIST_AUTO_NUM_WORKERS=$$(($$(nproc) + 1)) $(PYTEST) --dist worksteal -m 'not slow and not gpu'
 
 test-slow: setup
 	$(PYTEST) --dist worksteal -m 'slow and not gpu'

@@ -9,6 +9,7 @@ from megatrain_cli.setup import planning, run_setup, teacher_pairing
 from tests.support.remembering import remembering
 
 _EXECUTIONS = {}
+_DECODINGS = {}
 
 
 def pytest_configure():
@@ -66,3 +67,4 @@ def remembered_self_check(monkeypatch):
     """A test that plants a fault for the self-check to find must call it directly, or run the command."""
     for module in (run_setup, teacher_pairing):
         monkeypatch.setattr(module, "choose_execution", remembering(module.choose_execution, _EXECUTIONS))
+    monkeypatch.setattr(run_setup, "choose_decoding", remembering(run_setup.choose_decoding, _DECODINGS))

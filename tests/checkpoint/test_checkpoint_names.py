@@ -62,6 +62,7 @@ def test_what_is_not_trained_has_no_moments_and_a_run_resumes_exactly(tmp_path, 
     assert {name: (checkpoints / "step-000003" / name).read_bytes() for name in last} == last
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_fused_experts_converts_without_transformers(tmp_path):
     result, _ = run(tmp_path, families.save("mixtral", tmp_path / "model"), SETTINGS)
     prelude = "import sys; sys.modules.update(torch=None, transformers=None)"

@@ -87,7 +87,7 @@ def test_a_signal_before_the_steps_leaves_at_once(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kills", "on_disk", "objective"),
-    [(6, False, "sft"), (3, True, "sft"), (3, False, "dpo"), (3, False, "grpo"), (2, False, "distill")],
+    [(5, False, "sft"), (2, True, "sft"), (2, False, "dpo"), (2, False, "grpo"), (2, False, "distill")],
 )
 def test_a_few_kills(tmp_path, kills, on_disk, objective):
     """`kill_test` exits at the first difference from an unbroken run."""

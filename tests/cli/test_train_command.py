@@ -111,6 +111,7 @@ def test_a_diverging_run_stops_at_the_step(tmp_path, model, device, max_grad_nor
     assert [line["step"] for line in read_metrics(tmp_path / "run")] == [1]
 
 
+@pytest.mark.slow
 def test_the_device_budget_sends_saved_inputs_to_the_host_and_then_splits_the_step(tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=12)
     rows = random_rows(16, 24, 24)

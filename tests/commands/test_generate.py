@@ -275,6 +275,7 @@ def test_a_file_of_prompts_gives_a_line_each(chat_model, tmp_path):
     assert [(line["text"], line["token_ids"]) for line in lines] == expected
 
 
+@pytest.mark.slow
 def test_from_a_run_a_checkpoint_and_a_store(chat_model, tmp_path):
     train(tmp_path, chat_model, random_rows(8), {"output.checkpoint_every": 5})
     expected = answer_of(tmp_path / "run/model", "Hi")[1]

@@ -235,6 +235,7 @@ def test_a_trace_has_each_stream_and_the_optimizer(tmp_path, quick_probes):
 
 
 @without_a_gpu
+@pytest.mark.slow
 def test_a_trace_needs_the_real_machine(tmp_path, quick_probes):
     recipe = train.write_recipe(tmp_path, train.SHAPES["mistral-large"], 2048, steps=1)
     with pytest.raises(InputError, match="there is no GPU here"):

@@ -217,6 +217,7 @@ def test_later_pieces_and_other_lengths_compile_nothing(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
+@pytest.mark.slow
 def test_no_tensor_grows_faster_than_the_row(tmp_path, monkeypatch, family):
     """Nor is any as wide as the feed-forward block or the vocabulary, for the whole row."""
     largest, run_pass = [0], Engine._run_pass

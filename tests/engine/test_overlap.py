@@ -148,33 +148,42 @@ def test_a_gpu_s_wait_is_put_down_to_its_cause(tmp_path, monkeypatch, part):
     assert read_metrics(tmp_path / "run")[-1]["wait_seconds"][part] > 2 * STALL_SECONDS
 
 
-@pytest.mark.parametrize("part", ["upload", "compute", "download", "optimizer"])
+def assert_no_stall_changes(train_in, folder, device, parts):
+    """`train_in` trains in a folder. It does so once with no stall, and once with each part's."""
+
+    def results_in(folder):
+        return train_in(folder), [line.get("eval_loss") for line in read_metrics(folder / "run")]
+
+    expected, expected_losses = results_in(folder / "plain")
+    assert all(expected_losses)
+    for part in parts:
+        print(f"Stalling {part}")
+        with pytest.MonkeyPatch.context() as patch:
+            stall(patch, part, device)
+            outcome, losses = results_in(folder / part)
+        assert_identical(outcome, expected)
+        assert losses == expected_losses
+
+
 @pytest.mark.parametrize("frozen", [[], ["*embed*", "*layers.0.*", "*layers.2.*"]], ids=["whole", "frozen"])
-def test_nor_does_one_around_forward_passes(tmp_path, monkeypatch, device, part, frozen):
+def test_nor_does_one_around_forward_passes(tmp_path, device, frozen):
     """Evaluations and the balancing loss's first pass come between steps and passes, with checkpoints under way."""
     model = families.save("mixtral", tmp_path / "model")
     settings = {"resources.device": device, "resources.micro_batch_tokens": 40, "model.attention": "eager"}
     settings |= {"model.freeze": frozen, "data.eval_fraction": 0.3, "train.eval_every": 1, "output.checkpoint_every": 1}
-    results = []
-    for folder in (tmp_path / "plain", tmp_path / "stalled"):
-        outcome = train(folder, model, ROWS, settings, saved_on_host=3, pass_tokens=40)
-        results.append((outcome, [line["eval_loss"] for line in read_metrics(folder / "run")]))
-        stall(monkeypatch, part, device)
-    assert_identical(results[0][0], results[1][0])
-    assert results[0][1] == results[1][1]
+    train_in = partial(train, model=model, rows=ROWS, settings=settings, saved_on_host=3, pass_tokens=40)
+    assert_no_stall_changes(train_in, tmp_path, device, ["upload", "compute", "download", "optimizer"])
 
 
-@pytest.mark.parametrize("part", ["upload", "compute", "download"])
 @pytest.mark.parametrize(("pass_tokens", "attention"), [(40, True), (100, True), (100, False)])
-def test_nor_does_one_while_outputs_are_kept_on_the_host(tmp_path, monkeypatch, device, part, pass_tokens, attention):
+def test_nor_does_one_while_outputs_are_kept_on_the_host(tmp_path, device, pass_tokens, attention):
     """These rows fit one block of a fused kernel, so that it adds in a fixed order."""
     model = save_model(tmp_path / "model")
     settings = {"resources.device": device, "resources.micro_batch_tokens": 40, "train.precision": "bf16"}
     settings |= {"data.eval_fraction": 0.2, "train.eval_every": 1}
     placement = {"layers_kept_on_host": 5, "pass_tokens": pass_tokens, "keeps_attention": attention}
-    expected = train(tmp_path / "plain", model, ROWS, settings, **placement)
-    stall(monkeypatch, part, device)
-    assert_identical(train(tmp_path / "stalled", model, ROWS, settings, **placement), expected)
+    train_in = partial(train, model=model, rows=ROWS, settings=settings, **placement)
+    assert_no_stall_changes(train_in, tmp_path, device, ["upload", "compute", "download"])
 
 
 @pytest.mark.parametrize("options", [{}, {"tied": True}, {"pass_tokens": 40}], ids=["untied", "tied", "passes"])

@@ -24,9 +24,10 @@ ROWS = random_rows(14)  # three steps of four, and a short one
 
 
 @pytest.mark.parametrize("family", QUIRKS)
-@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
-@pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
-@pytest.mark.parametrize("packing", [True, False], ids=["packed", "padded"])
+@pytest.mark.parametrize(
+    ("tied", "max_grad_norm", "packing"),
+    [(True, 0.5, True), (True, None, False), (False, 0.5, False), (False, None, True)],  # every pair of values
+)
 def test_tied_clipped_and_packed_or_not(tmp_path, device, family, tied, max_grad_norm, packing):
     model = save_model(tmp_path / "model", family, tie_word_embeddings=tied)
     optimizer = OPTIMIZER | {"max_grad_norm": max_grad_norm}

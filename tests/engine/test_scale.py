@@ -130,6 +130,7 @@ def test_a_unit_past_31_bits_trains_as_its_parts_do(tmp_path, monkeypatch):
     assert curves[1] == pytest.approx(curves[0], rel=0.02) and curves[2] == pytest.approx(curves[0], rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_buffers_do_not_depend_on_the_depth(tmp_path, monkeypatch):
     sizes, make = [], Slot.__init__
 

@@ -100,6 +100,7 @@ def test_a_tail_that_mixes_the_logits_keeps_its_head_whole(monkeypatch):
 
 
 @tied_and_not
+@pytest.mark.slow
 def test_bf16_with_confident_logits(tmp_path, device, tied):
     """Large logits would show any difference between the head's two passes."""
     model = save_model(tmp_path / "model", dtype=torch.bfloat16, tie_word_embeddings=tied)

@@ -90,6 +90,7 @@ def outlived_the_run(folder):
 
 
 @pytest.mark.parametrize("how", ["stuck_in_c", "from_a_thread_that_ends"])
+@pytest.mark.slow
 def test_a_child_lasts_as_long_as_the_run_and_no_longer(tmp_path, how):
     recipe = recipe_with(tmp_path, LEAVING_A_CHILD.format(how=how))
     # With no pipes, which an orphan would hold open.

@@ -135,6 +135,7 @@ def test_trusted_code_trains_and_travels(tmp_path, model, fetched):
     assert loaded.stdout == "MineForCausalLM 3.0 False\n", loaded.stderr
 
 
+@pytest.mark.slow
 def test_convert_needs_the_flag_only_to_read_the_architecture(tmp_path, model):
     done = megatrain("convert", model, tmp_path / "store", "--trust-remote-code", stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr

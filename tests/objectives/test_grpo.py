@@ -260,6 +260,7 @@ def parity_of_ids(completions):
 
 
 @pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.slow
 def test_a_signal_that_kills_a_rewards_subprocess_drops_the_step(tmp_path, raises):
     job = Job(tmp_path, stopping(save_model(tmp_path / "model", num_hidden_layers=1)), ROWS, settings_in(tmp_path))
     (tmp_path / "rewards.py").write_text(RUNNING_A_PROGRAM.format(raises))

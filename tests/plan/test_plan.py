@@ -345,6 +345,7 @@ def test_a_run_takes_its_steps_and_its_saving():
     assert pace(job, limits, every="auto").disk_wait < 0.05 * step
 
 
+@pytest.mark.slow
 def test_the_step_size_in_the_warning_ends_it():
     job, limits = job_of(tokens=8192), budgets(12, 500)
     tokens = tokens_that_hide_streaming(job, limits, H200)

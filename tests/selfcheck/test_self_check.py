@@ -171,6 +171,7 @@ def test_dropout_before_the_layers_is_replayed(tmp_path):
     assert 0.4 < masks[0].float().mean() < 0.6 and torch.equal(moved[:19], masks[0])
 
 
+@pytest.mark.slow
 def test_an_installed_gpu_kernel_does_not_fail_the_check(tmp_path):
     (tmp_path / "causal_conv1d.py").write_text("def causal_conv1d_fn(*_, **__): raise RuntimeError('GPU only')")
     code = """

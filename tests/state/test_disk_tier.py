@@ -99,27 +99,33 @@ def test_every_tier_equals_the_oracle(tmp_path, device, tier, tied, max_grad_nor
 @pytest.mark.slow
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("max_grad_norm", [0.5, None], ids=["clipped", "unclipped"])
-@pytest.mark.parametrize("late", ["reads", "writes", "compute"])
-def test_in_bf16_a_slow_disk_gives_the_bits_of_ram(tmp_path, monkeypatch, device, tier, max_grad_norm, late):
+def test_in_bf16_a_slow_disk_gives_the_bits_of_ram(tmp_path, device, tier, max_grad_norm):
     model = save_model(tmp_path / "model", num_hidden_layers=4, tie_word_embeddings=True)
     settings = {"train.precision": "bf16", "optimizer.max_grad_norm": max_grad_norm, "resources.device": device}
     settings |= {"model.freeze": ["*layers.2.mlp*", "*layers.3.input*"], "model.attention": "eager"}
     in_ram = TIERS[tier] | {"moments_on_disk": 0, "weights_on_disk": 0}
     expected = on_disk(tmp_path / "ram", model, settings, **in_ram)
-    rng = random.Random(0)
+    for late in ("reads", "writes", "compute"):
+        print(f"Late: {late}")
+        with pytest.MonkeyPatch.context() as patch:
+            make_late(patch, late, device)
+            assert_identical(on_disk(tmp_path / late, model, settings, **TIERS[tier]), expected)
+
+
+def make_late(patch, late, device):
     if late == "compute":
-        stall(monkeypatch, late, device)
-    else:
-        name = "_read_pages" if late == "reads" else "_write_pages"
-        move = getattr(DiskMemory, name)
+        stall(patch, late, device)
+        return
+    rng = random.Random(0)
+    name = "_read_pages" if late == "reads" else "_write_pages"
+    move = getattr(DiskMemory, name)
 
-        def sometimes_late(*arguments):
-            if rng.random() < 0.05:
-                time.sleep(0.01)
-            move(*arguments)
+    def sometimes_late(*arguments):
+        if rng.random() < 0.05:
+            time.sleep(0.01)
+        move(*arguments)
 
-        monkeypatch.setattr(DiskMemory, name, sometimes_late)
-    assert_identical(on_disk(tmp_path / "disk", model, settings, **TIERS[tier]), expected)
+    patch.setattr(DiskMemory, name, sometimes_late)
 
 
 @pytest.mark.parametrize(

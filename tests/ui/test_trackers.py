@@ -121,6 +121,7 @@ def test_the_command_logs_to_both_and_keeps_its_own_output(recipe, tmp_path):
     assert (records["run"][0]["project"], records["exit"][0]["exit_code"]) == ("megatrain", 0)
 
 
+@pytest.mark.slow
 def test_a_resume_goes_on_with_the_curve_and_a_restart_begins_another(recipe, tmp_path):
     run = tmp_path / "run"
     with pytest.raises(RunError):

@@ -36,6 +36,7 @@ def lingering(function, seconds):
 
 def main(jobs):
     run_setup.choose_execution = remembering(run_setup.choose_execution, {})
+    run_setup.choose_decoding = remembering(run_setup.choose_decoding, {})
     planning.measure_rates = lambda _, dtype, *_rest: default_gpu.RATES[dtype.itemsize]
     host_updates._TASK_SIZE, host_updates.DISK_PIECE_SIZE, host_updates.EXCHANGE_PIECE_BYTES = 3200, 1408, 6000
     with launched_ranks(read_launch(), show_failure) as ranks:
