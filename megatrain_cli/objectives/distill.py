@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
 from torch import Tensor
 
 from megatrain_cli.data.examples import UNTRAINED, Example, Examples
@@ -17,11 +16,8 @@ from megatrain_cli.engine.token_loss import HeadRequest, TokenLoss
 from megatrain_cli.errors import StepInterrupted
 from megatrain_cli.objectives.base import StepBatch
 from megatrain_cli.objectives.batcher import Indices, shortest
+from megatrain_cli.objectives.rollouts import EVALUATING_STREAM, TRAINING_STREAM, completed_example
 from megatrain_cli.objectives.sft import SftObjective
-
-# The second word of a seed, so that these streams are unrelated to each other and to the data's order.
-_TRAINING = 2**32 - 2
-_EVALUATING = 2**32 - 3
 
 
 class DivergenceLoss(TokenLoss):
@@ -49,7 +45,7 @@ class DistillObjective(SftObjective):
 
         def sample_share() -> tuple[int, int]:
             if len(positions):
-                examples.extend(self._completed(self.data.train, rows[positions], (_TRAINING, step), positions))
+                examples.extend(self._completed(self.data.train, rows[positions], (TRAINING_STREAM, step), positions))
             tokens = sum(int((example.labels != UNTRAINED).sum()) for example in examples)
             return tokens, sum(int(example.input_ids[-1]) not in stop_ids for example in examples)
 
@@ -82,7 +78,7 @@ class DistillObjective(SftObjective):
         if not self.settings.spec.samples:
             return super().evaluate(rows)
         assert self.data.held_out is not None
-        examples = self._completed(self.data.held_out, rows, (_EVALUATING,), rows)
+        examples = self._completed(self.data.held_out, rows, (EVALUATING_STREAM,), rows)
         micro_batches = self.batcher.pack(examples, held_out=True)
         return {"loss": self.engine.evaluate(micro_batches, self.loss_over(1)), "tokens": count_trained(micro_batches)}
 
@@ -99,10 +95,7 @@ def _example_of(prompt: Example, completion: list[int], vocab_size: int) -> Exam
     unknown = next((index for index, token in enumerate(completion) if token >= vocab_size), None)
     if unknown is not None:
         completion = [*completion[:unknown], 0]
-    ids = np.concatenate([prompt.input_ids, completion]).astype(np.int32)
-    labels = ids.copy()
-    labels[: len(prompt.input_ids)] = UNTRAINED
-    return Example(ids, labels)
+    return completed_example(prompt, completion)
 
 
 OBJECTIVE = DistillObjective

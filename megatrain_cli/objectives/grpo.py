@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatrain_cli.data.examples import UNTRAINED, Example, Examples
+from megatrain_cli.data.examples import Example, Examples
 from megatrain_cli.data.packing import MicroBatch, examples_of_trained_tokens, silenced
 from megatrain_cli.errors import RunError, StepInterrupted
 from megatrain_cli.objectives.base import InitialWeights, Objective, StepBatch
@@ -22,7 +22,13 @@ from megatrain_cli.objectives.batcher import Indices
 from megatrain_cli.objectives.policy_loss import PolicyLoss, TokenScores
 from megatrain_cli.objectives.rewards.builtin import read_completion
 from megatrain_cli.objectives.rewards.context import ScoringContext
-from megatrain_cli.objectives.rollouts import RolloutRunner, sequences_of
+from megatrain_cli.objectives.rollouts import (
+    EVALUATING_STREAM,
+    TRAINING_STREAM,
+    RolloutRunner,
+    completed_example,
+    sequences_of,
+)
 from megatrain_cli.objectives.rounds import Share, advantages_of, decode_shares, deviations, encode_shares
 from megatrain_cli.quantities import counted
 from megatrain_cli.recipe.schema import ObjectiveSettings
@@ -31,9 +37,6 @@ from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.run_folder.records import MetricsLine
 
 _EQUAL_STEPS_ALLOWED = 10
-# The second word of a seed, so that these streams are unrelated to each other and to the data's order.
-_TRAINING = 2**32 - 2
-_EVALUATING = 2**32 - 3
 
 
 @dataclass
@@ -186,7 +189,7 @@ class GrpoObjective(Objective):
         def roll_out_share() -> _Rollouts | None:
             if not len(positions):
                 return None
-            return self._roll_out(self.data.train, rows[positions], positions, group_size, (_TRAINING, step))
+            return self._roll_out(self.data.train, rows[positions], positions, group_size, (TRAINING_STREAM, step))
 
         parts = list(filter(None, self.ranks.main.together(roll_out_share, StepInterrupted)))
         order = np.concatenate([part.positions for part in parts]).argsort()
@@ -275,11 +278,7 @@ class GrpoObjective(Objective):
         return ~self._are_cut_off(share) if self.settings.mask_cut_off else np.ones(len(share.lengths), bool)
 
     def _example(self, row: int, completion: NDArray[np.int32]) -> Example:
-        prompt = self.data.train[int(row)].input_ids
-        ids = np.concatenate([prompt, completion]).astype(np.int32)
-        labels = ids.copy()
-        labels[: len(prompt)] = UNTRAINED
-        return Example(ids, labels)
+        return completed_example(self.data.train[int(row)], completion)
 
     def _pack(self, share: Share) -> _Packed:
         group_size = self.settings.group_size
@@ -342,7 +341,7 @@ class GrpoObjective(Objective):
 
     def evaluate(self, rows: Indices) -> dict[str, float]:
         assert self.data.held_out is not None
-        scores = self._roll_out(self.data.held_out, rows, rows, 1, (_EVALUATING,)).scores
+        scores = self._roll_out(self.data.held_out, rows, rows, 1, (EVALUATING_STREAM,)).scores
         totals = self.rollout_runner.sampling.rewards.total(scores)
         return {"reward": float(np.nansum(totals)), "scored": float((~np.isnan(totals)).sum())}
 

@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from megatrain_cli.core.placement import Placement
-from megatrain_cli.data.examples import Examples
+from megatrain_cli.data.examples import UNTRAINED, Example, Examples
 from megatrain_cli.errors import StepInterrupted
 from megatrain_cli.events import Progress, Report
 from megatrain_cli.generation.generator import Generator
@@ -16,6 +19,10 @@ from megatrain_cli.objectives.batcher import Indices
 from megatrain_cli.objectives.rewards.scoring import Rewards
 from megatrain_cli.plan.generation.sampling import plan_round
 from megatrain_cli.plan.job import DecodeConfig
+
+# The second word of a seed, so that these streams are unrelated to each other and to the data's order.
+TRAINING_STREAM = 2**32 - 2
+EVALUATING_STREAM = 2**32 - 3
 
 
 @dataclass(frozen=True)
@@ -68,3 +75,11 @@ class RolloutRunner:
 def sequences_of(prompts: Indices, per_prompt: int) -> list[int]:
     """The positions of these prompts' completions among all of a step's."""
     return [prompt * per_prompt + number for prompt in prompts.tolist() for number in range(per_prompt)]
+
+
+def completed_example(prompt: Example, completion: list[int] | NDArray[np.int32]) -> Example:
+    """The prompt followed by its completion, of which only the completion is trained."""
+    ids = np.concatenate([prompt.input_ids, completion]).astype(np.int32)
+    labels = ids.copy()
+    labels[: len(prompt.input_ids)] = UNTRAINED
+    return Example(ids, labels)
