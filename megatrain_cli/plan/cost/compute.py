@@ -25,7 +25,7 @@ from megatrain_cli.plan.job import Job
 _STEP_LAUNCHES = 1500
 # For each frozen value that the device decodes. They are counted from the code, and not fitted to runs.
 _CONVERSION_BYTES = 6
-_COMPILED_DECODE_BYTES = 4
+COMPILED_DECODE_BYTES = 4
 _EAGER_DECODE_BYTES = 30
 
 
@@ -173,7 +173,7 @@ def _decoding_bytes(job: Job, layer: Unit) -> float:
     values = forms.decoded_size(layer, job.element_bytes)
     if not forms.packings:
         return values * _CONVERSION_BYTES
-    return values * (_COMPILED_DECODE_BYTES if job.compiled else _EAGER_DECODE_BYTES)
+    return values * (COMPILED_DECODE_BYTES if job.compiled else _EAGER_DECODE_BYTES)
 
 
 @lru_cache(64)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from megatrain_cli.core.expert_groups import unlike_parts
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.core.rates import Rates
+from megatrain_cli.plan.cost.compute import COMPILED_DECODE_BYTES
 from megatrain_cli.plan.generation.batches import DecodeBatch, seconds_to_generate
 from megatrain_cli.plan.job import Decoder
 
 # A layer whose experts are in groups is no CUDA graph. The kernels that the host launches for it, and for each group.
 _LAUNCHES_A_LAYER = 100
 _LAUNCHES_A_GROUP = 60
-_DECODE_BYTES = 4  # read and written for each quantised value, at every token
 
 
 class Holding(NamedTuple):
@@ -119,7 +119,7 @@ class Traffic:
             resting = _LAUNCHES_A_LAYER * rates.launch_seconds + max(a_group, groups * a_group - share * upload)
             # Prompts use all the experts.
             a_wave += batch.calls * (job.max_new_tokens * resting + (1 - share) * upload)
-        decoding = _DECODE_BYTES * decoded / (2e9 * rates.device_copy_gb_per_s)
+        decoding = COMPILED_DECODE_BYTES * decoded / (2e9 * rates.device_copy_gb_per_s)
         seconds = seconds_to_generate(job, batch, prompt, self.bytes_a_token(batch), rates, decoding)
         return seconds + batch.waves * a_wave
 
