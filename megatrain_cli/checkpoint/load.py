@@ -32,7 +32,7 @@ from megatrain_cli.events import Report, counter
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.weight_map.matching import match_names
 from megatrain_cli.state.frozen import FrozenMatrices
-from megatrain_cli.state.unit_state import ModelState, UnitState
+from megatrain_cli.state.unit_state import WRITE_BLOCK_SIZE, ModelState, UnitState
 from megatrain_cli.state.values import Values
 from megatrain_cli.system.host import usable_cores
 
@@ -146,14 +146,17 @@ def fill_randomly(
 
     def draw(tensor: TensorLayout, start: int, stop: int) -> None:
         name = tensor.names[0]
-        if name in given:
-            weights = given[name][start:stop]
-        elif not tensor.is_matrix:
-            weights = np.full(stop - start, 0 if name.endswith("bias") else 1, np.float32)
-        else:
-            weights = np.random.default_rng([seed, start, *name.encode()]).standard_normal(stop - start, np.float32)
-            weights *= deviation
-        states[tensor].write(tensor.offset + start, weights)
+        rng = np.random.default_rng([seed, start, *name.encode()])
+        for first in range(start, stop, WRITE_BLOCK_SIZE):
+            count = min(WRITE_BLOCK_SIZE, stop - first)
+            if name in given:
+                weights = given[name][first : first + count]
+            elif not tensor.is_matrix:
+                weights = np.full(count, 0 if name.endswith("bias") else 1, np.float32)
+            else:
+                weights = rng.standard_normal(count, np.float32)
+                weights *= deviation
+            states[tensor].write(tensor.offset + first, weights)
 
     def draw_bytes(tensor: TensorLayout, frozen: FrozenMatrices, plane: int, start: int, stop: int) -> None:
         stream = [seed, plane, start, *tensor.names[0].encode()]

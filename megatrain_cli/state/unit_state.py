@@ -26,6 +26,10 @@ from megatrain_cli.state.values import (
     upper_halves,
 )
 
+# The allocator reuses temporaries of this many weights. Larger ones it gives back to the system each time, and the
+# threads that load a model then spend their time on page faults. Smaller writes would slow a disk.
+WRITE_BLOCK_SIZE = 2**19
+
 
 class Origin(NamedTuple):
     """From `offset` in a unit up to its next origin, the values are the model's from `position` on."""
@@ -81,6 +85,10 @@ class UnitState:
 
     def write(self, start: int, weights: NDArray[np.float32]) -> None:
         """Short weights are rounded to the nearest, with ties away from zero."""
+        for first in range(0, len(weights), WRITE_BLOCK_SIZE):
+            self._write_block(start + first, weights[first : first + WRITE_BLOCK_SIZE])
+
+    def _write_block(self, start: int, weights: NDArray[np.float32]) -> None:
         if self.frozen is not None and start + len(weights) > self.unit.vectors_end:
             self.frozen.write(start, weights)
             weights = weights[: max(0, self.unit.vectors_end - start)]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from megatrain_cli.checkpoint import native, tensors
+from megatrain_cli.checkpoint import load, native, tensors
 from megatrain_cli.checkpoint.export_index import ExportIndex
-from megatrain_cli.checkpoint.load import fill_from_checkpoint
+from megatrain_cli.checkpoint.load import fill_from_checkpoint, fill_randomly
 from megatrain_cli.checkpoint.native import open_checkpoint, write_arrays, write_manifest
 from megatrain_cli.checkpoint.source_weights import match_weights
 from megatrain_cli.core.state_format import FORMATS, span_in_groups
@@ -17,6 +17,7 @@ from megatrain_cli.errors import InputError, RunError
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import DiskMemory
 from megatrain_cli.hardware.memory.host import HostMemory
+from megatrain_cli.state import unit_state
 from megatrain_cli.state.frozen import FrozenBytes
 from megatrain_cli.state.unit_state import DeviceState, HostState, WeightsOnly
 from tests.support.units import lay_out
@@ -157,3 +158,20 @@ def test_a_plane_that_is_not_finite_is_not_saved(tmp_path):
     state.moments[SCALES][1] = np.inf
     with pytest.raises(RunError, match="matrix is not finite"):
         save(tmp_path, state)
+
+
+@pytest.mark.parametrize("state_format", [FULL, COMPACT], ids=["full", "compact"])
+def test_the_blocks_in_which_weights_are_drawn_and_written_change_nothing(monkeypatch, state_format):
+    """A run on random weights draws its reference again when it resumes."""
+
+    def drawn():
+        state = new_state(state_format)
+        fill_randomly({UNIT: state}, 0.02, 3, {}, ignore)
+        return state.read(0, UNIT.size)
+
+    whole_tensors = drawn()
+    monkeypatch.setattr(load, "WRITE_BLOCK_SIZE", 37)
+    monkeypatch.setattr(unit_state, "WRITE_BLOCK_SIZE", 7)
+    assert np.array_equal(drawn(), whole_tensors)
+    expected = 0.02 * np.random.default_rng([3, 0, *b"matrix"]).standard_normal(300, np.float32)
+    np.testing.assert_allclose(whole_tensors[:300], expected, rtol=2**-16 if state_format is COMPACT else 0)
