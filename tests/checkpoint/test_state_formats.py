@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from megatrain_cli.checkpoint import load, native, tensors
+from megatrain_cli.checkpoint import native, tensors
 from megatrain_cli.checkpoint.export_index import ExportIndex
 from megatrain_cli.checkpoint.load import fill_from_checkpoint, fill_randomly
 from megatrain_cli.checkpoint.native import open_checkpoint, write_arrays, write_manifest
@@ -170,7 +170,7 @@ def test_the_blocks_in_which_weights_are_drawn_and_written_change_nothing(monkey
         return state.read(0, UNIT.size)
 
     whole_tensors = drawn()
-    monkeypatch.setattr(load, "WRITE_BLOCK_SIZE", 37)
+    monkeypatch.setattr("megatrain_cli.checkpoint.load.WRITE_BLOCK_SIZE", 37)
     monkeypatch.setattr(unit_state, "WRITE_BLOCK_SIZE", 7)
     assert np.array_equal(drawn(), whole_tensors)
     expected = 0.02 * np.random.default_rng([3, 0, *b"matrix"]).standard_normal(300, np.float32)
