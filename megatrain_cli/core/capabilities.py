@@ -27,9 +27,12 @@ class Kernel(StrEnum):
     PAGED_ATTENTION = "attention to a paged cache"
     RECURRENT_STEP = "one token's step of a recurrence"
     COMPACT_UPDATE = "the update of compact state"
+    FP8_MATMUL = "matmuls in FP8"
 
 
 FP32_KERNELS = frozenset([Kernel.FLEX_ATTENTION])  # the others are only for bf16
+FP8_KERNELS = frozenset([Kernel.FP8_MATMUL])
+FP8_CAPABILITY = (8, 9)  # the first compute capability that has them
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from megatrain_cli.core.layer_kind import LayerKind
 ALIGNMENT = 128
 # Whatever its dtype, an integer is held as 64 bits, in the place of two fp32 values.
 WORDS_PER_INTEGER = 2
+_FP8_ALIGNMENT = 256  # bytes. The codes have it too, since both of their widths are multiples of 16
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class TensorLayout:
     trained: bool = True  # not so a frozen parameter or a buffer
     integer_dtype: str | None = None  # by its safetensors name, if the model holds integers or booleans here
     is_adapter: bool = False  # a parameter that LoRA has added, which the model's files lack
+    in_fp8: bool = False  # training multiplies by its cast to FP8
 
     @property
     def size(self) -> int:
@@ -40,6 +42,11 @@ class TensorLayout:
     @property
     def is_bias(self) -> bool:
         return self.names[0].endswith("bias")
+
+    @property
+    def fp8_bytes(self) -> tuple[int, int, int]:
+        """Those of its cast: the codes, their transpose, and an fp32 scale for each index of the first axis."""
+        return self.size, self.size, -(-4 * self.shape[0] // _FP8_ALIGNMENT) * _FP8_ALIGNMENT
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +78,10 @@ class Unit:
     @cached_property
     def frozen_matrices(self) -> tuple[TensorLayout, ...]:
         return tuple(tensor for tensor in self.tensors if tensor.is_matrix and not tensor.trained)
+
+    @cached_property
+    def fp8_bytes(self) -> int:
+        return sum(sum(tensor.fp8_bytes) for tensor in self.tensors if tensor.in_fp8)
 
 
 def lay_out(name: str, shapes: Iterable[tuple[tuple[str, ...], tuple[int, ...]]]) -> Unit:
@@ -340,6 +351,11 @@ class ModelLayout:
             kind: tuple(index for index, other in enumerate(self.kinds) if other == kind)
             for kind in dict.fromkeys(self.kinds)
         }
+
+    @cached_property
+    def in_fp8(self) -> bool:
+        """Whether training runs some of the layers' matmuls in FP8."""
+        return any(layer.fp8_bytes for layer in self.calls_of)
 
     @cached_property
     def has_adapters(self) -> bool:

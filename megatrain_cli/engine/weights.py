@@ -183,7 +183,10 @@ class Weights:
     ) -> Iterator[list[torch.Tensor]]:
         """Lends a unit's weights to the model, and yields the trained. Projections add their gradients to `total`."""
         sums = total.tensors if total else []
-        with self.acquired(unit, purpose) as weights, streamed_model.bound(unit, weights, sums) as trained:
+        with (
+            self.acquired(unit, purpose) as weights,
+            streamed_model.bound(unit, weights, sums, backward=purpose != "forward") as trained,
+        ):
             yield trained
 
     def send_gradient(self, unit: Unit, gradient: torch.Tensor) -> None:

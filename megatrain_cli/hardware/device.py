@@ -8,7 +8,7 @@ from functools import cached_property
 import pynvml
 import torch
 
-from megatrain_cli.core.capabilities import FP32_KERNELS, DeviceFeatures, Kernel
+from megatrain_cli.core.capabilities import FP8_CAPABILITY, FP8_KERNELS, FP32_KERNELS, DeviceFeatures, Kernel
 from megatrain_cli.errors import DoesNotFitError, InputError
 from megatrain_cli.hardware.streams import CudaStream, Stream, Timeline
 from megatrain_cli.system import host
@@ -237,11 +237,12 @@ def _ask_for_features(device: torch.device) -> DeviceFeatures:
         request = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, True, False)
         return torch.backends.cuda.can_use_flash_attention(request)
 
+    has_fp8 = torch.cuda.get_device_capability(device) >= FP8_CAPABILITY
     return DeviceFeatures(
         is_gpu=True,
         native_bf16=True,
         widest_flash_head=next(filter(flash_runs, (256, 192, 128, 64)), 0),
-        kernels=frozenset(Kernel),
+        kernels=frozenset(Kernel) if has_fp8 else frozenset(Kernel) - FP8_KERNELS,
     )
 
 

@@ -29,6 +29,7 @@ class ExecutionConfig:
     transforms: tuple[Transform, ...] = ()
     only_generates: bool = False  # so every weight counts as frozen, but for those that an adapter brings
     embeds_on_host: bool = False  # an embedding that is only looked up stays there, and its rows in use travel
+    fp8: bool = False  # training runs the layers' matmuls in FP8
 
     def fields(self) -> dict[str, str | bool]:
         """Its description in summary.json."""

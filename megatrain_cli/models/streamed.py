@@ -5,7 +5,7 @@ All three are the model's own code. Hidden states come and go as [rows, columns,
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from inspect import signature
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ from megatrain_cli.models.ops.documents import Documents
 from megatrain_cli.models.ops.experts.balancing import tap_routers
 from megatrain_cli.models.ops.experts.block import SUM_ATTRIBUTES, prepare_blocks, run_experts
 from megatrain_cli.models.ops.experts.llama4 import run_only_chosen_experts
+from megatrain_cli.models.ops.fp8.weights import Fp8Weights, weights_in_fp8
 from megatrain_cli.models.ops.linear import StreamedLinear, take_over
 from megatrain_cli.models.ops.recurrent.mixers import decline_whole_mixers, take_over_mixers
 from megatrain_cli.models.ops.trained_rows import TablesWithRows
@@ -90,7 +91,9 @@ class StreamedModel:
         self._wired = WiredState(model, self._layer_stub, structure.wiring) if structure.wiring else None
         if not execution.sharing:
             structure = replace(structure, shares_state=False, passed_on=())
-        layout = cut_into_units(model, self.layers, structure, frozen, embeds_on_host=execution.embeds_on_host)
+        in_fp8 = weights_in_fp8(self.layers) if execution.fp8 else set()
+        on_host = execution.embeds_on_host
+        layout = cut_into_units(model, self.layers, structure, frozen, embeds_on_host=on_host, in_fp8=in_fp8)
         if not (layout.trained_size or execution.only_generates):
             raise InputError("model.freeze leaves nothing to train. Narrow its patterns.")
         widths = replace(layout.widths, widest_key=execution.key_factor * layout.widths.widest_key)
@@ -107,6 +110,7 @@ class StreamedModel:
         self.balancing = tap_routers(model, set(self.layers), self._note_router) if execution.balancing else None
         take_over(model)
         take_over_adapted(model)
+        self._fp8 = Fp8Weights(model, self.layers) if execution.fp8 else None
         self.tables_with_rows.move_to(device)
         text_config = model.config.get_text_config()
         self._llama4 = Llama4Arguments(text_config, self.layers)
@@ -136,11 +140,18 @@ class StreamedModel:
                 stand_ins.add(stand_in)
         return stand_ins
 
+    def in_fp8(self, buffer: Tensor) -> AbstractContextManager[None]:
+        """Has the layers that are bound meanwhile compute in FP8, if this model does. `buffer` holds their casts."""
+        return nullcontext() if self._fp8 is None else self._fp8.casting_into(buffer)
+
     @contextmanager
-    def bound(self, unit: Unit, weights: Sequence[Tensor], sums: Sequence[Tensor] = ()) -> Iterator[list[Tensor]]:
+    def bound(
+        self, unit: Unit, weights: Sequence[Tensor], sums: Sequence[Tensor] = (), *, backward: bool = True
+    ) -> Iterator[list[Tensor]]:
         """Lends the model a unit's weights, given in the order of `unit.tensors`. Yields those that are trained.
 
         With `sums`, one for each of those, matmuls add their weights' gradients there, and autograd gives none.
+        Without `backward`, a cast to FP8 leaves out the layout that only gradients need.
         """
         self._router_logits = []  # a measurement that failed within a layer may have left some
         # As `data`, each has a version of its own. Gemma 3n clamps one in place, which would outdate the whole slot.
@@ -154,7 +165,8 @@ class StreamedModel:
         for owner, attribute, total in summing:
             setattr(owner, attribute, total)
         try:
-            yield list(lent[: len(unit.trained_tensors)])
+            with nullcontext() if self._fp8 is None else self._fp8.lent(unit, weights, backward=backward):
+                yield list(lent[: len(unit.trained_tensors)])
         finally:
             for owner, attribute, _ in summing:
                 setattr(owner, attribute, None)
@@ -230,8 +242,12 @@ class StreamedModel:
         shared = dict(call.shared)
         args, kwargs = call.arguments(shared)
         CURRENT_CALL.documents = kwargs.get("documents")
+        if self._fp8 is not None:  # a call that ended early has left one
+            self._fp8.latest_input.forget()
         output = hf_patches.call_real_forward(layer, self._hidden.to_model(hidden), *args, **kwargs)
         CURRENT_CALL.documents = None
+        if self._fp8 is not None:
+            self._fp8.latest_input.forget()
         written = {}
         if self.execution.sharing:
             for returned in self._layer_stub.passed_on:

@@ -39,11 +39,13 @@ def cut_into_units(
     untrained: Iterable[str],
     *,
     embeds_on_host: bool,
+    in_fp8: set[Tensor],
 ) -> ModelLayout:
     """Lays the weights out in units. What no text passes through, such as a vision tower, is in none."""
     names = weights_of(model)
     frozen = {*untrained, *(names[weight][0] for weight in _not_text(model, names))}
     frozen |= {names[weight][0] for weight in names if not isinstance(weight, nn.Parameter)}
+    in_fp8 = in_fp8 - set(structure.prologue)
     untaken = dict(names)
     adapters = adapters_of(model)
 
@@ -54,7 +56,7 @@ def cut_into_units(
                 raise UnsupportedError(f"its layers share the weight {names[weight][0]}")
             aliases = tuple(untaken.pop(weight))
             tensor = TensorLayout(aliases, tuple(weight.shape), 0, trains(weight), integer_dtype_of(weight))
-            tensors.append(replace(tensor, is_adapter=weight in adapters))
+            tensors.append(replace(tensor, is_adapter=weight in adapters, in_fp8=weight in in_fp8))
         return arrange(unit_name, tensors)
 
     def trains(weight: Tensor) -> bool:

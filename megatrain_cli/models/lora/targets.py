@@ -67,7 +67,7 @@ def find_targets(model: nn.Module) -> list[Target]:
 
 
 def _targets_in(layer: nn.Module, layer_path: str, is_mamba: bool) -> Iterator[Target]:
-    routers = tuple(_routers(layer))
+    routers = tuple(routers_in(layer))
     for path, module in layer.named_modules():
         name = f"{layer_path}.{path}".rstrip(".")
         if isinstance(module, nn.Linear | Conv1D):
@@ -86,7 +86,7 @@ def _targets_in(layer: nn.Module, layer_path: str, is_mamba: bool) -> Iterator[T
                     yield Target(f"{name}.{stack}", f"{path}.{stack}", module, stack, obstacle=obstacle)
 
 
-def _routers(layer: nn.Module) -> Iterator[str]:
+def routers_in(layer: nn.Module) -> Iterator[str]:
     """The paths of the modules that weigh experts, each with a dot after it."""
     for path, module in layer.named_modules():
         has_experts = any("expert" in name for name, _ in module.named_children())

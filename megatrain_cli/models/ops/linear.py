@@ -93,6 +93,12 @@ class _Linear(torch.autograd.Function):
         return grad_inputs, None, grad_bias, None, None, None
 
 
+def project(rows: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
+    """rows @ weight.T, whose backward adds the weight's gradient to `total`, if any."""
+    output: Tensor = _Linear.apply(rows, weight, None, total, None, _PLAIN_MATMULS)
+    return output
+
+
 class StreamedLinear(nn.Linear):
     """A linear module that we have taken over. The model calls it, so what else it needs comes as attributes."""
 

@@ -1,0 +1,1 @@
+"""The layers' matmuls in FP8."""
