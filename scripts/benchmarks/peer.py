@@ -146,6 +146,7 @@ def zero3(model: PreTrainedModel, lr: float, micro_batches: int, rows: int) -> S
 def with_peft(model: PreTrainedModel, lr: float, rank: int, recompute: bool) -> Step:
     """fp32 adapters on every linear layer but the head, under autocast, as transformers' Trainer runs them."""
     from peft import LoraConfig, get_peft_model
+    from peft.helpers import disable_input_dtype_casting
 
     if recompute:
         _recompute_layers(model)
@@ -155,7 +156,9 @@ def with_peft(model: PreTrainedModel, lr: float, rank: int, recompute: bool) -> 
     forward = torch.autocast(model.device.type, torch.bfloat16)(adapted.forward)
 
     def step(batches: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        loss = _accumulate(forward, batches)
+        # PEFT would widen each adapter's input to fp32, only for autocast to narrow it again.
+        with disable_input_dtype_casting(adapted):
+            loss = _accumulate(forward, batches)
         norm = torch.nn.utils.clip_grad_norm_(weights, MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad()
