@@ -34,6 +34,9 @@ class OpenedModel(FixedModel):
         self.dtype = DTYPES[self.precision]
 
     def _choose_precision(self) -> Precision:
+        if self._settings.precision == "fp8":
+            self._report(Notice("train.precision=fp8 applies only to training, so the arithmetic is bf16."))
+            return "bf16"
         if self._settings.precision != "auto":
             return self._settings.precision
         if self.device.native_bf16 and self.settings.init == "pretrained" and _needs_fp32(self.source):
@@ -72,6 +75,6 @@ def _needs_fp32(source: ModelSource) -> bool:
         return precision == "fp32"
     export = folder.parent if folder.parent.name == EXPORTS else folder
     run = read_earlier_run(export.parent) if export.name in (MODEL, EXPORTS) else None
-    if run is not None and run.precision == "bf16":
+    if run is not None and run.precision in ("bf16", "fp8"):
         return False
     return (source.config.dtype or source.config.get_text_config(decoder=True).dtype) == DTYPES["fp32"]

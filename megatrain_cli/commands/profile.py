@@ -33,6 +33,7 @@ from megatrain_cli.probes.rates import host_copy_gb_per_s, measure_rates, open_l
 from megatrain_cli.quantities import format_bytes
 from megatrain_cli.recipe.schema import Recipe, ResourceSettings
 from megatrain_cli.run_folder.folder import RunFolder
+from megatrain_cli.setup.fp8 import check_card_has_fp8
 from megatrain_cli.setup.huge_rows import find_shortages
 from megatrain_cli.setup.kernel_check import check_for_training
 from megatrain_cli.setup.layer_measuring import warn_of_guesses, with_layers_measured
@@ -96,6 +97,8 @@ def profile_recipe(
         settled_precision: Precision | None = "bf16" if imagined else None
         if recipe.provenance.resumed is not None:
             settled_precision = recipe.provenance.resumed.precision
+        if card is not None and recipe.train.precision == "fp8":
+            check_card_has_fp8(card)
         setup = set_up(recipe, device, report, settled_precision, Ranks(), topology)
         compiler = Compiler(device, not imagined and setup.compile, report)
         compiled = recipe.resources.compile is not False if imagined else compiler.enabled
@@ -206,7 +209,7 @@ def _unmeasured(device: Device, precision: Precision, run_folder: Path, survey: 
     folder = nearest_existing(run_folder)
     return Hardware(
         device=device.name,
-        precision=precision,
+        precision="bf16" if precision == "fp8" else precision,
         processor=survey.processor,
         cores=survey.cores,
         ram_bytes=survey.ram_bytes,

@@ -33,6 +33,7 @@ class Kernel(StrEnum):
 FP32_KERNELS = frozenset([Kernel.FLEX_ATTENTION])  # the others are only for bf16
 FP8_KERNELS = frozenset([Kernel.FP8_MATMUL])
 FP8_CAPABILITY = (8, 9)  # the first compute capability that has them
+FP8_WIDTH_MULTIPLE = 16  # which they need of both sides of a matrix
 
 
 @dataclass(frozen=True)

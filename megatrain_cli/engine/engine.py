@@ -7,7 +7,7 @@ many tokens chose each group of experts. A step whose activations fit nowhere ta
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -86,6 +86,7 @@ class Engine:
         self._layout = layout
         self._streamed_model = streamed_model
         streamed_model.use_kernels(job.capabilities.kernels)
+        self._as_in_training = partial(streamed_model.in_fp8, *tensors["fp8 weights"]) if layout.in_fp8 else nullcontext
         row_states = RowStates(layout, tensors["row states"][0])
         self._runner = LayerRunner(streamed_model, dtype, job.capabilities, runtime, row_states)
         self._device = runtime.device
@@ -144,10 +145,11 @@ class Engine:
         losses = []
         if self._aux_loss is not None:  # the first pass's backward needs the routing of the whole step
             for batch in self._on_device(batches, passes[1:], seed):
-                self._forward(batch, saving=False)
+                with self._as_in_training():
+                    self._forward(batch, saving=False)
                 self._inputs.release(len(self._layout.layers))
         # On a thread of its own, autograd frees a gradient whenever that thread next runs, so the peak would vary.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), self._as_in_training():
             for span, batch in zip(passes, self._on_device(batches, passes, seed), strict=True):
                 self._sums.first_pass = span == passes[0]
                 self._sums.last_pass = span == passes[-1]
@@ -171,12 +173,17 @@ class Engine:
             waits["ranks"] += waited
         return StepResult(loss, squared_norm**0.5, seconds, waits)
 
-    def evaluate(self, batches: Sequence[MicroBatch], token_loss: TokenLoss) -> float:
-        """The loss, by forward passes alone and with no dropout. The other ranks take no part."""
+    def evaluate(self, batches: Sequence[MicroBatch], token_loss: TokenLoss, *, as_in_training: bool = False) -> float:
+        """The loss, by forward passes alone and with no dropout. The other ranks take no part.
+
+        It is computed without FP8, as the exported model will run. Scores that a step's own are to be compared with
+        must be rounded `as_in_training`, or the rounding would count as a change of the model.
+        """
         self._aux_loss = None
         losses = []
         passes = list(in_passes(batches, self._placement.pass_tokens))
-        with self._streamed_model.evaluating(), torch.no_grad():
+        arithmetic = self._as_in_training() if as_in_training else nullcontext()
+        with self._streamed_model.evaluating(), torch.no_grad(), arithmetic:
             for span, batch in zip(passes, self._on_device(batches, passes, [0]), strict=True):
                 loss_of = self._loss_for(batches[span], token_loss)
                 losses.append(loss_of(batch, self._forward(batch, saving=False), token_loss, None))

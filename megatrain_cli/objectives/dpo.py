@@ -178,7 +178,7 @@ class DpoObjective(Objective):
         held_out = examples is not self.data.train
         micro_batches = self.batcher.pack([examples[index] for index in _examples_of(pairs)], held_out=held_out)
         scores = ExampleScores(examples_of_trained_tokens(micro_batches), self.device.torch)
-        self.engine.evaluate(micro_batches, scores)
+        self.engine.evaluate(micro_batches, scores, as_in_training=not held_out)
         return scores.sums.cpu().numpy()
 
 

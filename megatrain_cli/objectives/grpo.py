@@ -267,7 +267,7 @@ class GrpoObjective(Objective):
     def _log_probabilities(self, packed: _Packed) -> Tensor:
         scores = TokenScores(len(packed.places), self.settings.temperature, self.device.torch)
         if packed.micro_batches:
-            self.engine.evaluate(packed.micro_batches, scores)
+            self.engine.evaluate(packed.micro_batches, scores, as_in_training=True)
         return scores.values
 
     def _are_cut_off(self, share: Share) -> NDArray[np.bool_]:

@@ -71,6 +71,9 @@ def device_buffers(job: Job, placement: Placement) -> list[Buffer]:
         *_expert_buffers(job, placement),
         Buffer("row states", ROW_KEYS, "device", row_chunks * max(layout.carried_sizes), "F32"),
     ]
+    if layout.in_fp8:
+        size = _fp8_bytes(layout, placement.experts_in_group, placement.resident_layers)
+        buffers.append(Buffer("fp8 weights", IN_TRANSIT, "device", size, "U8"))
     carries_sums = job.splits_steps(placement) and placement.resident_trained_size(layout) < layout.device_trained_size
     repeats = any(unit.trained_size for unit in layout.repeated.difference(layout.layers[: placement.resident_layers]))
     repeats = repeats and not placement.resident_adapters
@@ -129,6 +132,16 @@ def decode_buffers(
         size = max((forms.decoded_size(unit, element_bytes) for unit in units), default=0)
         buffers.append(Buffer(name, IN_TRANSIT, "device", size, PLAIN_FORMS[element_bytes]))
     return tuple(buffers)
+
+
+@lru_cache(256)
+def _fp8_bytes(layout: ModelLayout, experts_in_group: int, resident_layers: int) -> int:
+    """The casts of the weights that are bound at once: a whole layer's, or those of its rest and of one group."""
+    sizes = [layer.fp8_bytes for layer in layout.layers[:resident_layers]]
+    for layer in layout.layers[resident_layers:]:
+        rest, *groups = unlike_parts(layout, layer, experts_in_group)
+        sizes.append(rest.fp8_bytes + max((group.fp8_bytes for group in groups), default=0))
+    return max(sizes)
 
 
 def _expert_buffers(job: Job, placement: Placement) -> list[Buffer]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
+from megatrain_cli.core.capabilities import BF16_BYTES, FP8_CAPABILITY, FP32_BYTES
 from megatrain_cli.core.rates import LinkRates, Rates
 from megatrain_cli.errors import InputError
 from megatrain_cli.plan import default_gpu
@@ -50,7 +50,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Card:
-    """A GPU. Each has compute capability 8.0 or later, and so all of `default_gpu.FEATURES`."""
+    """A GPU. Each has compute capability 8.0 or later, and so `default_gpu.FEATURES`, but for FP8 before 8.9."""
 
     name: str
     capability: str
@@ -66,6 +66,10 @@ class Card:
     @property
     def memory_bytes(self) -> int:
         return int(self.memory_gib * GIB)
+
+    @property
+    def has_fp8(self) -> bool:
+        return tuple(map(int, self.capability.split("."))) >= FP8_CAPABILITY
 
     @property
     def machine(self) -> str:

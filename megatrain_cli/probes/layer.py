@@ -110,6 +110,7 @@ class _Call:
     index: int
     unit: Unit
     weights: list[Tensor]
+    casts: Tensor  # room for those of them that FP8 takes
     kept: _KeptOf
     stream: _Stream
     stub: ExpertsStub | None
@@ -125,7 +126,7 @@ class _Call:
             heartbeat.beat()
 
         hidden, rounded, _ = self.stream
-        with self.model.bound(self.unit, self.weights):
+        with self.model.in_fp8(self.casts), self.model.bound(self.unit, self.weights, backward=False):
             yield run
 
     @contextmanager
@@ -140,6 +141,7 @@ class _Call:
         _, rounded, grad_output = self.stream
         total = GradientSum(self.unit, rounded.device)
         with (
+            self.model.in_fp8(self.casts),
             self.model.bound(self.unit, self.weights, total.tensors) as trained,
             torch.autograd.set_multithreading_enabled(False),
         ):
@@ -268,6 +270,9 @@ class LayerProbe:
                 weights.append(shaped_as(tensor, flat))
         return weights
 
+    def _casts(self, unit: Unit) -> Tensor:
+        return torch.empty(unit.fp8_bytes, dtype=torch.uint8, device=self._device)
+
     def _kept(self, index: int, placement: Placement, tokens: int) -> _KeptOf:
         """Buffers for the outputs that the placement keeps of this layer. Without them, its graphs would be others."""
         layout = self._layout
@@ -294,13 +299,13 @@ class LayerProbe:
         unit = self._layout.layers[index]
         kept = self._kept(index, placement, batch.tokens)
         if not leaves_out_experts(self._layout, placement, index):
-            yield _Call(self._model, self._runner, index, unit, self._draw(unit), kept, stream, None)
+            yield _Call(self._model, self._runner, index, unit, self._draw(unit), self._casts(unit), kept, stream, None)
             return
         block = self._layout.expert_blocks[unit]
         rest = rest_of(unit, block.stacks)
         stub = ExpertsStub(self._dtype)
         with hf_patches.forward_replaced(self._model.model.get_submodule(block.path), stub.forward):
-            yield _Call(self._model, self._runner, index, rest, self._draw(rest), kept, stream, stub)
+            yield _Call(self._model, self._runner, index, rest, self._draw(rest), self._casts(rest), kept, stream, stub)
 
 
 def _example_lengths(micro: MicroBatch) -> list[int]:

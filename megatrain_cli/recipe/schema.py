@@ -26,7 +26,7 @@ def _one_of(words: list[str]) -> str:
 
 
 ObjectiveName = Annotated[str, Field(pattern=f"^({'|'.join(OBJECTIVES)})$"), Accepts(_one_of(list(OBJECTIVES)))]
-Precision = Literal["auto", "bf16", "fp32"]
+Precision = Literal["auto", "bf16", "fp32", "fp8"]
 _TEN_MINUTES = values.Seconds(600.0)
 
 
@@ -176,7 +176,9 @@ class TrainSettings:
     epochs: Annotated[values.Times, "The number of epochs. A fraction is rounded up to a whole step."] = 1
     max_steps: Annotated[values.Count | None, "The exact number of steps, in place of `epochs`."] = None
     skip_steps: Annotated[values.Steps, "Steps to skip, such as one with a NaN loss."] = ()
-    precision: Annotated[Precision, "The compute precision. `auto` is bf16 where that is native."] = "auto"
+    precision: Annotated[
+        Precision, "The compute precision. `auto` is bf16 where that is native. `fp8` is faster, and not exact."
+    ] = "auto"
     eval_every: Annotated[values.Interval | None, "Steps between evaluations. The last step always has one."] = None
     patience: Annotated[values.Count | None, "End the run after this many evaluations in a row with no gain."] = None
     seed: Annotated[values.Whole, "The seed of shuffling, held-out rows, dropout and random weights."] = 0

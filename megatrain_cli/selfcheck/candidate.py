@@ -82,13 +82,21 @@ class Candidate:
 
     def check_bf16(self) -> None:
         """Refuses a model that fails in bf16, as some do on mixed dtypes."""
+        self._check_rounded("bf16", instead="fp32")
+
+    def check_fp8(self) -> None:
+        self._check_rounded("fp8", instead="bf16")
+
+    def _check_rounded(self, precision: str, instead: str) -> None:
+        """Gradients need only be finite. On these weights, rounding alone moves some models' by their whole norm."""
+        fix = f"Set train.precision={instead}"
         try:
             loss, gradients = self._step(torch.bfloat16)
         except Exception as error:
-            raise UnsupportedError(f"it fails in bf16 ({one_line(error)}). Set train.precision=fp32") from error
+            raise UnsupportedError(f"it fails in {precision} ({one_line(error)}). {fix}") from error
         finite = all(gradient.isfinite().all() for gradient in gradients.values())
         if not finite or not math.isclose(loss, self._reference.loss, rel_tol=_BF16_LOSS_TOLERANCE):
-            raise UnsupportedError("in bf16 it is far from plain transformers. Set train.precision=fp32")
+            raise UnsupportedError(f"in {precision} it is far from plain transformers. {fix}")
 
     def _step(self, dtype: torch.dtype) -> tuple[float, dict[str, Tensor]]:
         examples = self._reference.equal

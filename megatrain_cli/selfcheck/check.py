@@ -51,6 +51,7 @@ class Request:
     transforms: tuple[Transform, ...] = ()
     shards_experts: bool = False  # some block of experts is large enough to look into groups
     embeds_on_host: bool = False  # it generates, and the embedding would take the room of layers
+    fp8: bool = False
 
 
 def choose_execution(config: PreTrainedConfig, layout: ModelLayout, request: Request) -> ExecutionConfig:
@@ -159,8 +160,19 @@ def _find_execution(
     execution = _with_chunks_and_shards(candidate, request)
     if request.shards_experts:
         execution = _with_groups(candidate, execution, config, request)
+    if request.fp8:
+        execution = replace(execution, fp8=True)
+        _check_fp8(reference, execution)
     shrunk = lora_among(reference.transforms)
     return replace(execution, transforms=leaving_out(request.transforms, shrunk.idle if shrunk else ()))
+
+
+def _check_fp8(reference: Reference, execution: ExecutionConfig) -> None:
+    """Runs the way that has been found in emulated FP8, which can take the shrunken widths."""
+    candidate = Candidate(reference, execution)
+    candidate.check_fp8()
+    if execution.shards_experts:
+        candidate.in_groups(EXPERTS_IN_GROUP, adds_experts=execution.adds_experts).check_fp8()
 
 
 def _is_exact(candidate: Candidate, request: Request, *, by_logits: bool) -> bool:

@@ -42,6 +42,7 @@ from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.run_folder.records import Amendment
 from megatrain_cli.selfcheck.check import Request, choose_execution
 from megatrain_cli.selfcheck.decoding import choose_decoding
+from megatrain_cli.setup.fp8 import check_device_has_fp8, check_model_takes_fp8
 from megatrain_cli.setup.inputs import open_inputs
 from megatrain_cli.setup.model_weights import index_by_config, open_weights
 from megatrain_cli.setup.starting_adapter import StartingAdapter
@@ -54,8 +55,8 @@ from megatrain_cli.setup.teacher_pairing import (
     with_teachers_stop_ids,
 )
 
-Precision = Literal["bf16", "fp32"]
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+Precision = Literal["bf16", "fp32", "fp8"]
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp8": torch.bfloat16}  # fp8 changes only the layers' matmuls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,6 +191,8 @@ def set_up(
 
     `settled_precision` is what `auto` stands for, where that is decided already. `open_inputs` explains `training`.
     """
+    if recipe.train.precision == "fp8":
+        check_device_has_fp8(device)
     with ranks.fetching():
         recipe, source = open_inputs(recipe, report, training=training)
         adapter = StartingAdapter.of(source) if source.adapter and recipe.model.init == "pretrained" else None
@@ -207,7 +210,8 @@ def set_up(
     layout = StreamedModel(source.config, torch.device("cpu"), ExecutionConfig(transforms=transforms)).layout
     precision = recipe.train.precision
     if precision == "auto":
-        precision = settled_precision or native_precision(device, report)
+        is_exact = settled_precision in ("bf16", "fp32")  # a run in fp8 goes on only if its recipe still asks for that
+        precision = settled_precision if settled_precision and is_exact else native_precision(device, report)
     with ranks.fetching():
         data = load_data(recipe, source.tokenizer_folder, layout.vocab_size, report, reach_of(source.config), saved)
     request = request_for(recipe, data, layout, precision, transforms)
@@ -230,6 +234,9 @@ def set_up(
         teacher, execution = set_up_teacher(teaching, student, request, data, device.torch, report)
     if lora := lora_among(execution.transforms):
         _announce_adapters(lora, source, layout, report)
+    streamed_model = StreamedModel(source.config, device.torch, execution)
+    if execution.fp8:
+        check_model_takes_fp8(streamed_model.layout, report)
     order, workload = measure_steps(data, recipe, execution.packing, topology.size)
     if warning := warn_of_few_steps(recipe, order, workload):
         report(Notice(warning, warning=True))
@@ -241,7 +248,7 @@ def set_up(
         adapter=adapter,
         auxiliary_files=auxiliary_files,
         request=replace(request, transforms=execution.transforms),
-        streamed_model=StreamedModel(source.config, device.torch, execution),
+        streamed_model=streamed_model,
         data=data,
         device=device,
         precision=precision,
@@ -270,6 +277,7 @@ def request_for(
         shards_vocabulary=any(table.height * table.width > SHARD_SIZE for table in layout.tables),
         transforms=transforms,
         shards_experts=bool(group_choices(layout)),
+        fp8=precision == "fp8",
     )
 
 

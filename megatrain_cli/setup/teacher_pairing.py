@@ -120,7 +120,7 @@ def set_up_teacher(
         _check_rows(split, request.longest_example - data.longest, config, layout.vocab_size)
     is_large = any(table.height * table.width > SHARD_SIZE for table in layout.tables)
     shared = replace(request, shards_vocabulary=request.shards_vocabulary or is_large)
-    asked = replace(shared, packing=ours.packing, transforms=model.transforms)
+    asked = replace(shared, packing=ours.packing, transforms=model.transforms, fp8=False)  # its answers are exact
     with about_the_teacher():
         theirs = choose_execution(config, layout, replace(asked, shards_experts=bool(group_choices(layout))))
     for text in theirs.costs(asked_for_packing=ours.packing):

@@ -97,6 +97,8 @@ def run_training(
         resume = _inspect_folder(folder, recipe, ranks, report, discarding=discarding)
         resume = settle_checkpoint(resume, folder, ranks, report, amend=amend)
         device = open_rank_device(recipe.resources.device, ranks, report)
+        if recipe.train.precision == "fp8" and not device.is_gpu:
+            report(Notice("The CPU emulates FP8, which gives a GPU's rounding but is slower than bf16."))
         setup = set_up(
             recipe, device, report, resume.precision, ranks, ranks.topology, training=True, saved=saved_data(resume)
         )

@@ -103,8 +103,9 @@ def _other_machine(card: Card, outlook: Outlook) -> _Rows:
     yield "GPU", f"{card.name}, {memory}, compute capability {card.capability}"
     one_way = format_number(rates.link.h2d_gb_per_s)
     yield "link", f"{card.link.name}: {one_way} GB/s one way, {format_number(rates.link.duplex_gb_per_s)} both at once"
-    peak = card.peak_bf16_tflops if outlook.precision == "bf16" else card.peak_fp32_tflops
-    yield "matmul", f"{format_number(rates.matmul_tflops)} TFLOPS sustained, of a peak of {peak} in {outlook.precision}"
+    peak = card.peak_fp32_tflops if outlook.precision == "fp32" else card.peak_bf16_tflops
+    dtype = "fp32" if outlook.precision == "fp32" else "bf16"
+    yield "matmul", f"{format_number(rates.matmul_tflops)} TFLOPS sustained, of a peak of {peak} in {dtype}"
     yield "host optimizer", f"{format_number(rates.optimizer_gparams_per_second)} G parameters/s, on {card.host.name}"
 
 

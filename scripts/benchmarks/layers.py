@@ -165,7 +165,7 @@ def locked(path: Path | None, mode: int) -> Iterator[None]:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help=f"a config.json, or one of {', '.join(SHAPES)}")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as resources.compile=false")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as train.precision=fp8")
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[16384], metavar="TOKENS")
     parser.add_argument("--rows", nargs="+", default=["2048"], help="each a length, or `chats`")
     parser.add_argument("--keep", choices=KEEPING, default="nothing", help="what is not recomputed")

@@ -2,8 +2,8 @@
 
     python -m scripts.benchmarks.train qwen2.5-7b --tokens 65536 resources.device_memory=24GiB
 
-Each KEY=VALUE under `resources`, `optimizer` or `lora` goes to the command. The first steps compile, and are not timed.
-TFLOPS are by the count of full training, so a run with `lora.rank` gives none.
+Each KEY=VALUE under `resources`, `optimizer` or `lora` goes to the command, and so does `train.precision`. The first
+steps compile, and are not timed. TFLOPS are by the count of full training, so a run with `lora.rank` gives none.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from scripts.benchmarks.shapes import QUANTIZATIONS, ROW_TOKENS, SHAPES, Chats, 
 
 WARM_UP_STEPS = 2
 GIB = 2**30
+SETTABLE = ("resources.", "optimizer.", "lora.", "train.precision=")
 
 
 def config_of(shape: Shape | dict[str, Any], longest_row: int) -> dict[str, Any]:
@@ -201,8 +202,8 @@ def main() -> None:
         parser.error("a row must have at least 2 tokens and at most --tokens, and --lengths takes the shorter first")
     if options.tokens <= 0 or options.tokens % ROW_TOKENS or options.steps < 1 or options.warm_up < 0:
         parser.error(f"--tokens must be a multiple of {ROW_TOKENS}, --steps at least 1, and --warm-up at least 0")
-    if not all(override.startswith(("resources.", "optimizer.", "lora.")) for override in options.overrides):
-        parser.error("only keys under resources, optimizer and lora may be set: others could change the work")
+    if not all(override.startswith(SETTABLE) for override in options.overrides):
+        parser.error("only train.precision and keys under resources, optimizer and lora leave the work as it is")
     if options.chats and options.lengths:
         parser.error("give either --chats or --lengths")
     lengths = Chats() if options.chats else (shortest, longest)

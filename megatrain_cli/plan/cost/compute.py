@@ -11,6 +11,7 @@ from megatrain_cli.core.layout import ModelLayout, Unit
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.cost.expert_groups import seconds_of_layer
+from megatrain_cli.plan.cost.fp8 import weight_cast_traffic
 from megatrain_cli.plan.cost.layer_time import (
     COMPILED,
     EAGER,
@@ -140,7 +141,7 @@ def with_keeping(
 ) -> tuple[float, float]:
     """The forward and the backward of so many layers of one kind together. Backward comes to `reached` of them."""
     copying = 2 * keeping.attention * tokens * job.layout.kept_attention_width * job.element_bytes * speeds.byte
-    saving = 2 * tokens * keeping.weights * speeds.flop + keeping.attention * seconds.attention
+    saving = 2 * tokens * keeping.weights * speeds.flop * seconds.matmul_share + keeping.attention * seconds.attention
     return layers * seconds.forward + copying, reached * seconds.backward - seconds.recomputes * saving
 
 
@@ -154,9 +155,10 @@ def _work_by_kind(job: Job, placement: Placement, rates: Rates, tokens: float) -
         count = len(layers)
         reached = count - bisect_left(layers, layout.backward_layers.start)
         forward, backward = with_keeping(job, seconds, keeping, speeds, tokens, count, reached)
-        decoding = _decoding_bytes(job, layout.layers[layers[0]]) * speeds.byte
-        forward += count * decoding
-        backward += reached * decoding
+        layer = layout.layers[layers[0]]
+        a_visit = (_decoding_bytes(job, layer) + weight_cast_traffic(layer)) * speeds.byte
+        forward += count * a_visit
+        backward += reached * a_visit
         forward = max(forward, count * seconds.forward_launches)
         backward = max(backward, reached * seconds.backward_launches)
         kinds.append(KindWork(layers, layers[count - reached :], forward / count, backward / max(1, reached)))

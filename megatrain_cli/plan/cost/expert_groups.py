@@ -86,6 +86,7 @@ def _phases(
         forward_launches=forward_runs * once.forward_launches,
         backward_launches=once.backward_launches + forward_runs * once.forward_launches,
         recomputes=1 + forward_runs,
+        matmul_share=once.matmul_share,
     )
     pairs = tokens * experts.per_token
     groups = math.ceil(experts.count / experts_in_group)

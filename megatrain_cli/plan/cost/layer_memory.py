@@ -10,6 +10,7 @@ from megatrain_cli.core.buffers import EXPERT_TILE, KEY_BLOCK, SCORE_TILE, SELEC
 from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.layer_kind import Attention, Experts, LayerKind, Recurrence, Rule
 from megatrain_cli.plan.cost.adapters import gate_width, merged_bytes, saved_bytes
+from megatrain_cli.plan.cost.fp8 import cast_bytes
 from megatrain_cli.plan.job import Job
 from megatrain_cli.quantities import MIB
 
@@ -69,6 +70,8 @@ def layer_bytes(job: Job, kind: LayerKind, micro_batch: int, *, stubbed: bool = 
     activations = _activation_bytes(job, kind, micro_batch, stubbed)
     if kind.experts is not None and not stubbed:
         activations += merged_bytes(job, kind, kind.experts.count)
+    if job.layout.in_fp8:
+        activations += cast_bytes(job, kind, micro_batch)
     direct = kind.direct_size if job.capabilities.adds_into_fp32 else 0
     if kind.experts is not None and (stubbed or job.groups_experts(kind)):
         direct += kind.experts.summed_size

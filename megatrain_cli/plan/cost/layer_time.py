@@ -12,6 +12,7 @@ from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES, Kernel
 from megatrain_cli.core.layer_kind import Attention, Experts, LayerKind, Recurrence, Rule
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.cost.adapters import linear_seconds, more_kernels, stack_seconds
+from megatrain_cli.plan.cost.fp8 import FP8_KERNELS, cast_traffic, matmul_share
 from megatrain_cli.plan.cost.layer_memory import RULE_CHUNK, chunk_padding
 from megatrain_cli.plan.job import Job
 
@@ -85,6 +86,7 @@ class LayerSeconds(NamedTuple):
     forward_launches: float
     backward_launches: float
     recomputes: int = 1  # the runs of the layer in its backward, each of which reads what is kept
+    matmul_share: float = 1  # a projection's time, as a share of that at the measured rate
 
 
 class _Part(NamedTuple):
@@ -110,6 +112,8 @@ def layer_seconds(
         kernels += _EXPERT_KERNELS
     if kind.recurrence is not None:
         kernels += _RECURRENCE_KERNELS
+    if job.layout.in_fp8:
+        kernels += FP8_KERNELS
 
     parts = [
         _matmuls(job, kind, speeds, tokens, chunked),
@@ -118,6 +122,8 @@ def layer_seconds(
     ]
     if kind.adapters.count:
         parts.append(_Part(*(tokens * seconds for seconds in linear_seconds(job, kind, *speeds))))
+    if job.layout.in_fp8:
+        parts.append(_Part(*(size * speeds.byte for size in cast_traffic(job, kind, tokens, micro_batches))))
     if rates.link is not None:
         parts.append(_in_quarters(micro_batches * kernels * _GAP_SECONDS))
     attention = 0.0
@@ -139,7 +145,8 @@ def layer_seconds(
         forward += micro_batches * excess.forward_seconds
         backward += micro_batches * excess.backward_seconds
     launch = micro_batches * kernels * rates.launch_seconds
-    return LayerSeconds(forward, backward, attention, costs.forward_launches * launch, costs.backward_launches * launch)
+    launches = costs.forward_launches * launch, costs.backward_launches * launch
+    return LayerSeconds(forward, backward, attention, *launches, matmul_share=matmul_share(job, kind))
 
 
 def _in_quarters(seconds: float) -> _Part:
@@ -148,7 +155,7 @@ def _in_quarters(seconds: float) -> _Part:
 
 
 def _matmuls(job: Job, kind: LayerKind, speeds: Speeds, tokens: float, chunked: bool) -> _Part:
-    a_weight = 2 * tokens * speeds.flop
+    a_weight = 2 * tokens * speeds.flop * matmul_share(job, kind)
     recomputed = a_weight * kind.matrix_size
     if chunked and kind.attention is not None:  # first the row's keys and values are made again, uncompiled
         projected = tokens * (kind.attention.query + 2 * kind.attention.key)

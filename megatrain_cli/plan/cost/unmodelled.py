@@ -58,6 +58,8 @@ def _unmodelled_part(job: Job, kind: LayerKind) -> str | None:
     # Of uncompiled layers, only the dense ones of an uncompiled run were timed.
     if not job.compiles(kind) and (job.compiled or kind.experts is not None or kind.convolved):
         return "such a layer uncompiled"
+    if job.layout.in_fp8:
+        return "matmuls in FP8"
     if kind.adapters.has_dropout:
         return "adapters with dropout"
     if kind.experts is not None and kind.experts.adapters.count:  # last, so that it says that the rest is modelled

@@ -50,5 +50,7 @@ def cast_rows(rows: Tensor) -> CastRows:
 
 
 def emulated_product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T for two matrices of codes, on any device. bf16 holds every code exactly, and sums in fp32."""
-    return left.to(torch.bfloat16) @ right.to(torch.bfloat16).mT
+    """left @ right.T for two matrices of codes, in bf16 and on any device. Exact products are summed in fp32."""
+    dtype = torch.bfloat16 if left.is_cuda else torch.float32  # many times faster on most CPUs
+    with torch.autocast(left.device.type, enabled=False):
+        return (left.to(dtype) @ right.to(dtype).mT).bfloat16()
