@@ -189,9 +189,9 @@ def test_the_small_tiles_of_generation(model_type, tokens, rank):
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
 def test_the_kernels_of_gpus_other_than_hopper(monkeypatch, model_type):
-    from megatrain_cli.models.ops.experts import triton_matmuls
+    from megatrain_cli.models.ops.experts import triton_tiles
 
-    monkeypatch.setattr(triton_matmuls, "HOPPER", triton_matmuls.PORTABLE)
+    monkeypatch.setattr(triton_tiles, "HOPPER", triton_tiles.PORTABLE)
     compare(model_type, "uneven", "cuda")
 
 
