@@ -8,9 +8,11 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from megatrain_cli.models.ops.experts.block import SUM_ATTRIBUTES, prepare_blocks, run_experts
+from megatrain_cli.models.ops.experts.block import CAST_ATTRIBUTES, SUM_ATTRIBUTES, prepare_blocks, run_experts
+from megatrain_cli.models.ops.experts.fp8 import cast_stack
 from megatrain_cli.models.ops.experts.gates import recognize_gate
 from megatrain_cli.models.ops.experts.routes import route
+from megatrain_cli.models.ops.fp8.casts import FP8, CastWeight
 
 pytestmark = pytest.mark.gpu_tier
 
@@ -73,14 +75,31 @@ def merged_stacks(block):
     return merged
 
 
-def compare(model_type, routing, device, run=run_experts, rank=None):
-    """In fp32 on the CPU, and with the kernels in bf16 on a GPU."""
+def empty_cast(stack):
+    """For [experts, outputs, inputs]."""
+    codes = (stack.new_empty(each.shape, dtype=FP8) for each in (stack, stack.mT))
+    return CastWeight(*codes, stack.new_empty(len(stack), dtype=torch.float32))
+
+
+def lend_casts(block):
+    for name, stack in block.named_parameters():
+        if name in CAST_ATTRIBUTES:
+            oriented = stack.detach().mT if block.is_transposed else stack.detach()
+            setattr(block, CAST_ATTRIBUTES[name], cast := empty_cast(oriented))
+            cast_stack(oriented, cast, block.fast)
+
+
+def compare(model_type, routing, device, run=run_experts, rank=None, fp8=False):
+    """In fp32 on the CPU, and with the kernels in bf16 on a GPU. With `fp8`, in that on either."""
     torch.manual_seed(0)
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.02)
+    if fp8:
+        dtype, tolerance = torch.bfloat16, 0.1
     exact = block_of(model_type).to(device, torch.float64)
     if rank:
         add_adapters(exact, rank)
-        exact.limit = 100  # a sum of two rounded outputs could fall on its other side
+    if rank or fp8:
+        exact.limit = 100  # a sum of two rounded outputs, or one of FP8, could fall on its other side
     ours = copy.deepcopy(exact).to(dtype)
     if model_type == "gpt_oss":  # the gradient jumps there, so the oracle must round to the same side
         gate = exact._apply_gate
@@ -91,6 +110,8 @@ def compare(model_type, routing, device, run=run_experts, rank=None):
     inputs = [torch.randn(size, device=device).to(dtype).requires_grad_() for size in sizes]
     grad_output = torch.randn_like(inputs[0])
     prepare_blocks(ours, fast=device != "cpu")
+    if fp8:
+        lend_casts(ours)
     trained = {name: weight for name, weight in ours.named_parameters() if weight.requires_grad}
     sums = {name: torch.ones_like(weight).float() for name, weight in trained.items() if name in SUM_ATTRIBUTES}
     for name, total in sums.items():
@@ -109,6 +130,7 @@ def compare(model_type, routing, device, run=run_experts, rank=None):
         pairs.append((gradient, exact.get_parameter(name).grad))
     for result, right in pairs:
         assert (result - right).norm() < tolerance * right.norm()
+    assert not fp8 or (output - expected).norm() > 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)

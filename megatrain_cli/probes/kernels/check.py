@@ -21,6 +21,7 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.probes.kernels.attention import attention_trials
 from megatrain_cli.probes.kernels.calls import AttentionCall, ConvolutionCall, ExpertsCall, RecurrenceCall, find_calls
 from megatrain_cli.probes.kernels.decoding import decoding_trials
+from megatrain_cli.probes.kernels.fp8_experts import fp8_experts_trials
 from megatrain_cli.probes.kernels.matmuls import experts_trials, mixed_matmul_trials
 from megatrain_cli.probes.kernels.recurrent import convolution_trials, recurrence_trials
 from megatrain_cli.probes.kernels.trial import Trial, Use, disagreement
@@ -135,6 +136,8 @@ class _Check:
                 yield from recurrence_trials(call, use)
             elif isinstance(call, ExpertsCall) and kernel is Kernel.EXPERTS:
                 yield from experts_trials(call, use)
+                if self._model.execution.fp8:
+                    yield from fp8_experts_trials(call, use)
 
     def _try(self, kernel: Kernel, trial: Trial, capabilities: Capabilities) -> str | None:
         """The kernel's fault in one trial. A lack of memory is none, nor is a failure of the twin."""

@@ -20,7 +20,7 @@ from megatrain_cli.probes.kernels.trial import RAGGED, Draws, Results, Trial, Us
 
 _TOKENS = sum(RAGGED)
 # The first gets most of the choices, the second none, and the third the rest. A token may choose one several times.
-_EXPERTS = 3
+TRIAL_EXPERTS = 3
 _LAST_EXPERTS_SHARE = 0.15
 _SKETCH_COLUMNS = 32
 # A wider projection is cut down by a multiple of the alignment, by which cuBLAS chooses among its kernels.
@@ -36,8 +36,17 @@ def experts_trials(call: ExpertsCall, use: Use) -> Iterator[Trial]:
         if use.expert_groups:  # a group gets each choice as a token of its own
             yield _ExpertsTrial(call, 1, not use.decoding, views)
         if use.decodes:
-            few = max(1, _EXPERTS * FEW_TOKENS_TILE // choices)
+            few = max(1, TRIAL_EXPERTS * FEW_TOKENS_TILE // choices)
             yield _ExpertsTrial(call, choices, False, views, few, generates=True)
+
+
+def uneven_choices(draws: Draws, tokens: int, choices: int) -> Tensor:
+    return torch.where(draws.uniform(tokens, choices) < _LAST_EXPERTS_SHARE, TRIAL_EXPERTS - 1, 0)
+
+
+def sketch(total: Tensor, draws: Draws) -> Tensor:
+    """A few random mixes of the columns of a stack's gradient, so that two of those are never held."""
+    return total @ draws.normal(total.shape[2], _SKETCH_COLUMNS)
 
 
 def mixed_matmul_trials(model: StreamedModel) -> Iterator[Trial]:
@@ -68,7 +77,7 @@ class _ExpertsTrial(Trial):
         block = self._small_block(draws, self.views if fast else ())
         prepare_blocks(block, fast=fast, generates=self.generates)
         hidden = draws.normal(self.tokens, *self.call.hidden.shape, dtype=self.call.hidden.dtype)
-        choices = torch.where(draws.uniform(self.tokens, self.choices) < _LAST_EXPERTS_SHARE, _EXPERTS - 1, 0)
+        choices = uneven_choices(draws, self.tokens, self.choices)
         routing_weights = draws.uniform(self.tokens, self.choices).to(self.call.routing_weights.dtype)
 
         def forward() -> Tensor:
@@ -86,8 +95,8 @@ class _ExpertsTrial(Trial):
         vars(block).update({SUM_ATTRIBUTES[name]: total for name, total in sums.items()})
         for _ in range(2):  # the second time must add to the sums
             results |= with_gradients({"recomputed output": forward()}, inputs, draws)
-        for name, total in sums.items():  # a few random mixes of its columns, so that two sums are never held
-            results[f"gradient of the {name}"] = total @ draws.normal(total.shape[2], _SKETCH_COLUMNS)
+        for name, total in sums.items():
+            results[f"gradient of the {name}"] = sketch(total, draws)
         return results
 
     def _small_block(self, draws: Draws, views: tuple[str, ...]) -> Any:
@@ -104,7 +113,7 @@ class _ExpertsTrial(Trial):
             if name.endswith("lora_B"):
                 deviation /= 4 * max(1, block.lora_scale)
             if len(shape) == 3 or (len(shape) == 2 and shape[0] == count):
-                shape = (_EXPERTS, *shape[1:])
+                shape = (TRIAL_EXPERTS, *shape[1:])
             owner, _, attribute = name.rpartition(".")
             values = draws.normal(*shape, dtype=dtype, deviation=deviation)
             weight = nn.Parameter(values.mT.contiguous().mT if name in views else values, trained)

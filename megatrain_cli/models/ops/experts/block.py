@@ -16,6 +16,8 @@ _PLAIN_TILE = 4
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
 # The attributes under which a block is lent the fp32 sums of its stacks' gradients.
 SUM_ATTRIBUTES = {f"{stack}{part}": f"{stack}{part}_sum" for stack in STACKS for part in ("", "_lora_A", "_lora_B")}
+# And their casts, while it computes in FP8.
+CAST_ATTRIBUTES = {stack: f"{stack}_fp8" for stack in STACKS}
 
 
 def expert_blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -28,7 +30,7 @@ def prepare_blocks(module: nn.Module, *, fast: bool, generates: bool = False) ->
     A block that `generates` has small tiles for few tokens, and these have no backward.
     """
     for block in expert_blocks(module):
-        vars(block).update(dict.fromkeys(SUM_ATTRIBUTES.values()))
+        vars(block).update(dict.fromkeys([*SUM_ATTRIBUTES.values(), *CAST_ATTRIBUTES.values()]))
         vars(block).update(fast=fast, generates=generates, fused_gate=_fused_gate(block, fast))
 
 
@@ -76,7 +78,7 @@ def _up(block: Any, hidden: Tensor, row_weights: Tensor, routes: Routes) -> Tens
     name = "gate_up_proj" if block.has_gate else "up_proj"
     bias = getattr(block, f"{name}_bias") if block.has_bias else None
     if block.fused_gate is not None:
-        up = Projection(_sum_of(block, name), block.is_transposed, block.fast, from_tokens=True)
+        up = _projection(block, name, from_tokens=True, to_tokens=False)
         return project_through_gate(hidden, getattr(block, name), bias, row_weights, block.fused_gate, routes, up)
     rows = _project(block, name, hidden, bias, routes, from_tokens=True)
     if getattr(block, "weighs_inputs", False):  # as Llama 4's experts do
@@ -98,11 +100,11 @@ def _project(
     """Applies one of the block's stacks, with its adapter if it has one.
 
     The adapter's two matmuls run beside the stack's. Merged into bf16 weights, a small update would be rounded away.
+    They are too thin to gain from FP8, and never use it.
     """
     stack = getattr(block, name)
     inputs = inputs.to(stack.dtype)
-    how = Projection(_sum_of(block, name), block.is_transposed, block.fast, from_tokens, to_tokens)
-    output = project(inputs, stack, bias, routes, how)
+    output = project(inputs, stack, bias, routes, _projection(block, name, from_tokens, to_tokens))
     if not _is_adapted(block, name):
         return output
     narrowing = Projection(_sum_of(block, f"{name}_lora_A"), False, block.fast, from_tokens=from_tokens)
@@ -110,6 +112,11 @@ def _project(
     narrow = project(inputs, getattr(block, f"{name}_lora_A").to(stack.dtype), None, routes, narrowing)
     lora_b = getattr(block, f"{name}_lora_B").to(stack.dtype)
     return output + project(narrow * block.lora_scale, lora_b, None, routes, widening)
+
+
+def _projection(block: Any, stack: str, from_tokens: bool, to_tokens: bool) -> Projection:
+    cast = getattr(block, CAST_ATTRIBUTES[stack])
+    return Projection(_sum_of(block, stack), block.is_transposed, block.fast, from_tokens, to_tokens, cast)
 
 
 def _is_adapted(block: nn.Module, stack: str) -> bool:

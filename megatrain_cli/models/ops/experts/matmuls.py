@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain_cli.models.ops.experts import operators
+from megatrain_cli.models.ops.experts import fp8, operators
 from megatrain_cli.models.ops.experts.gates import Gate
 from megatrain_cli.models.ops.experts.routes import Routes
+from megatrain_cli.models.ops.fp8.casts import CastWeight
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Projection:
     fast: bool  # by the Triton kernels
     from_tokens: bool = False  # the input has a row for each token
     to_tokens: bool = False  # the output has, and is the sum of the token's rows
+    cast: CastWeight | None = None  # of the stack as [experts, outputs, inputs], if its matmuls run in FP8
 
 
 def project(inputs: Tensor, stack: Tensor, bias: Tensor | None, routes: Routes, how: Projection) -> Tensor:
@@ -34,7 +36,7 @@ def project(inputs: Tensor, stack: Tensor, bias: Tensor | None, routes: Routes, 
 def project_through_gate(
     inputs: Tensor, stack: Tensor, bias: Tensor | None, row_weights: Tensor, gate: Gate, routes: Routes, how: Projection
 ) -> Tensor:
-    """Projects the tokens, applies the gate and weights each row, all in one kernel."""
+    """Projects the tokens, applies the gate and weights each row. In bf16, that is one kernel."""
     inputs = inputs.to(stack.dtype)
     settings = gate, how, torch.is_grad_enabled()
     output: Tensor = _ProjectThroughGate.apply(inputs, stack, bias, row_weights.float(), settings, *routes)
@@ -46,6 +48,9 @@ class _Project(torch.autograd.Function):
     def forward(context: Any, inputs: Tensor, stack: Tensor, how: Projection, *routes: Tensor) -> Tensor:
         context.save_for_backward(inputs, stack, *routes)
         context.how = how
+        if how.cast is not None:
+            ends = how.from_tokens, how.to_tokens
+            return fp8.multiply(inputs, how.cast.codes, how.cast.scales, list(routes), *ends, how.fast)
         settings = how.from_tokens, how.to_tokens, how.transposed, how.fast
         output: Tensor = operators.multiply(inputs, stack, list(routes), *settings)
         return output
@@ -63,9 +68,15 @@ class _ProjectThroughGate(torch.autograd.Function):
     ) -> Tensor:
         (gate, how, for_backward), *routes = others
         output: Tensor
-        output, ungated = operators.multiply_through_gate(
-            inputs, stack, bias, row_weights, routes, *gate, how.transposed, for_backward, how.fast
-        )
+        if how.cast is None:
+            output, ungated = operators.multiply_through_gate(
+                inputs, stack, bias, row_weights, routes, *gate, how.transposed, for_backward, how.fast
+            )
+        else:  # a row's scale needs all of its columns, so the compiler fuses the gate with the next cast instead
+            ungated = fp8.multiply(inputs, how.cast.codes, how.cast.scales, routes, True, False, how.fast)
+            if bias is not None:
+                ungated = (ungated + bias[Routes(*routes).experts.clamp(max=len(bias) - 1)]).to(inputs.dtype)
+            output = (gate(ungated.float()) * row_weights[:, None]).to(inputs.dtype)
         context.save_for_backward(inputs, stack, row_weights, ungated, *routes)
         context.how = how
         context.gate = gate
@@ -94,12 +105,16 @@ def _gradients(
     if total is None and context.needs_input_grad[1]:
         grad_stack = torch.zeros_like(stack, dtype=torch.float32)
         total = grad_stack
+    add_products = operators.add_products if how.cast is None else fp8.add_products
     if total is not None and how.transposed:
-        operators.add_products(total, inputs, grad_output, routes, how.from_tokens, how.to_tokens, how.fast)
+        add_products(total, inputs, grad_output, routes, how.from_tokens, how.to_tokens, how.fast)
     elif total is not None:
-        operators.add_products(total, grad_output, inputs, routes, how.to_tokens, how.from_tokens, how.fast)
+        add_products(total, grad_output, inputs, routes, how.to_tokens, how.from_tokens, how.fast)
     if not context.needs_input_grad[0]:
         return None, grad_stack
+    if how.cast is not None:
+        ends = how.to_tokens, how.from_tokens
+        return fp8.multiply(grad_output, how.cast.transposed, how.cast.scales, routes, *ends, how.fast), grad_stack
     settings = how.to_tokens, how.from_tokens, not how.transposed, how.fast
     return operators.multiply(grad_output, stack, routes, *settings), grad_stack
 

@@ -4,14 +4,13 @@ The twins loop over the experts, and so on a GPU wait for it. `parts` are those 
 on first use, since a CPU's torch comes without Triton.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatrain_cli.models.ops.experts.gates import Gate
-from megatrain_cli.models.ops.experts.routes import Routes
+from megatrain_cli.models.ops.experts.routes import Routes, rows_by_expert
 
 
 @torch.library.custom_op("megatrain::experts_multiply", mutates_args=())
@@ -27,7 +26,7 @@ def multiply(
         output = triton_matmuls.multiply(inputs.contiguous(), stack.contiguous(), routes, from_tokens, transposed)
         return triton_rows.sum_by_token(output, routes) if to_tokens else output
     output = inputs.new_zeros(len(routes.tokens), stack.shape[2 if transposed else 1])
-    for expert, rows in _rows_by_expert(routes):
+    for expert, rows in rows_by_expert(routes):
         matrix = stack[expert] if transposed else stack[expert].t()
         torch.mm(inputs[routes.tokens[rows]] if from_tokens else inputs[rows], matrix, out=output[rows])
     return routes.to_tokens(output).to(output.dtype) if to_tokens else output
@@ -120,7 +119,7 @@ def add_products(
 
         triton_matmuls.add_products(total, left.contiguous(), right.contiguous(), routes, gathers_left, gathers_right)
         return
-    for expert, rows in _rows_by_expert(routes):
+    for expert, rows in rows_by_expert(routes):
         left_rows = left[routes.tokens[rows]] if gathers_left else left[rows]
         right_rows = right[routes.tokens[rows]] if gathers_right else right[rows]
         total[expert] += left_rows.t() @ right_rows
@@ -131,10 +130,3 @@ def _as_it_lies(stack: Tensor, transposed: bool) -> tuple[Tensor, bool]:
     if not stack.is_contiguous() and stack.mT.is_contiguous():
         return stack.mT, not transposed
     return stack, transposed
-
-
-def _rows_by_expert(routes: Routes) -> Iterator[tuple[int, slice]]:
-    """The experts that have rows, each with its rows less the padding."""
-    for expert, (start, count) in enumerate(zip(routes.starts.tolist(), routes.counts.tolist(), strict=False)):
-        if count:
-            yield expert, slice(start, start + count)

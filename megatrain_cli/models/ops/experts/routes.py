@@ -4,6 +4,7 @@ Each pair gets a row. An expert's rows are padded to whole tiles, so that no til
 padding reads the first token and has a routing weight of zero, so it adds nothing to any result or gradient.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,13 @@ class Routes(NamedTuple):
         """Sums each token's rows in fp32, one choice at a time, so that they are never all copied."""
         first, *others = (by_row[rows].float() for rows in self.rows.unbind(1))
         return sum(others, first)
+
+
+def rows_by_expert(routes: Routes) -> Iterator[tuple[int, slice]]:
+    """The experts that have rows, each with its rows less the padding. The host waits for their number."""
+    for expert, (start, count) in enumerate(zip(routes.starts.tolist(), routes.counts.tolist(), strict=False)):
+        if count:
+            yield expert, slice(start, start + count)
 
 
 def route(choices: Tensor, expert_count: int, tile: int) -> Routes:

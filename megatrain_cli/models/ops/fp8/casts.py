@@ -25,7 +25,7 @@ class CastRows(NamedTuple):
 class CastWeight(NamedTuple):
     """A matrix with one scale, or a stack with one for each expert. An FP8 matmul reads both operands along rows."""
 
-    codes: Tensor  # in the weight's shape, contiguous
+    codes: Tensor  # [outputs, inputs] or a stack of those, contiguous
     transposed: Tensor | None  # the same codes with the last two axes swapped, contiguous. Only backward needs them
     scales: Tensor  # fp32, one for each index of the first axis. A matrix's are all equal
 

@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatrain_cli.core.layout import TensorLayout, Unit
+from megatrain_cli.models import hf_patches
 from megatrain_cli.models.lora.targets import routers_in
+from megatrain_cli.models.ops.experts.block import STACKS
+from megatrain_cli.models.ops.experts.fp8 import cast_stack
 from megatrain_cli.models.ops.fp8.casts import FP8, CastWeight
 from megatrain_cli.models.ops.fp8.linear import LatestInput, take_over_in_fp8
 from megatrain_cli.models.ops.fp8.matmuls import matmuls_of
@@ -21,7 +25,20 @@ _THINNEST = 1 / 32
 
 def weights_in_fp8(layers: Sequence[nn.Module]) -> set[Tensor]:
     """The weights of the layers that FP8 takes."""
-    return {linear.weight for layer in layers for linear in _linears_in_fp8(layer)}
+    matrices = {linear.weight for layer in layers for linear in _linears_in_fp8(layer)}
+    return matrices | {stack for layer in layers for stack in _stacks_in_fp8(layer)}
+
+
+def has_fp8_widths(shape: Sequence[int]) -> bool:
+    return all(width % WIDTH_MULTIPLE == 0 for width in shape[-2:])
+
+
+def _stacks_in_fp8(layer: nn.Module) -> Iterator[Tensor]:
+    """Those of the experts that run our matmuls, and not the model's own code."""
+    for block in filter(hf_patches.runs_experts_backend, layer.modules()):
+        for name, stack in block.named_parameters():
+            if name in STACKS and has_fp8_widths(stack.shape):
+                yield stack
 
 
 def _linears_in_fp8(layer: nn.Module) -> Iterator[nn.Linear]:
@@ -30,7 +47,7 @@ def _linears_in_fp8(layer: nn.Module) -> Iterator[nn.Linear]:
     for name, linear in plain_linears(layer).items():
         narrow, wide = sorted(linear.weight.shape)
         picks = f"{name}.".startswith(routers) or re.search(r"\bindexer\.", name)
-        if not picks and narrow % WIDTH_MULTIPLE == 0 and wide % WIDTH_MULTIPLE == 0 and narrow >= _THINNEST * wide:
+        if not picks and has_fp8_widths(linear.weight.shape) and narrow >= _THINNEST * wide:
             yield linear
 
 
@@ -64,8 +81,7 @@ class Fp8Weights:
         try:
             for tensor, weight in zip(unit.tensors, weights, strict=True):
                 if tensor.in_fp8:
-                    cast = self._empty_cast(tensor, backward)
-                    _cast_into(cast, weight.detach())
+                    cast = self._cast(tensor, weight.detach(), backward)
                     for path, _, parameter in (name.rpartition(".") for name in tensor.names):
                         owners.append((self._model.get_submodule(path), f"{parameter}_fp8"))
                         setattr(*owners[-1], cast)
@@ -75,17 +91,24 @@ class Fp8Weights:
             for owner, attribute in owners:
                 setattr(owner, attribute, None)
 
-    def _empty_cast(self, tensor: TensorLayout, backward: bool) -> CastWeight:
+    def _cast(self, tensor: TensorLayout, weight: Tensor, backward: bool) -> CastWeight:
+        if weight.ndim == 2:
+            cast = self._empty_cast(tensor, weight.shape, backward)
+            matmuls_of(weight.device).cast_weight(weight, cast)
+            return cast
+        block: Any = self._model.get_submodule(tensor.names[0].rpartition(".")[0])
+        stack = weight.mT if block.is_transposed else weight
+        cast = self._empty_cast(tensor, stack.shape, backward)
+        cast_stack(stack, cast, block.fast)
+        return cast
+
+    def _empty_cast(self, tensor: TensorLayout, shape: torch.Size, backward: bool) -> CastWeight:
         assert self._room is not None
         codes, transposed, scales = (part.data for part in self._room[: sum(tensor.fp8_bytes)].split(tensor.fp8_bytes))
         self._room = self._room[sum(tensor.fp8_bytes) :]
-        *stacked, height, width = tensor.shape
+        *stacked, height, width = shape
         return CastWeight(
-            codes.view(FP8).view(tensor.shape),
+            codes.view(FP8).view(shape),
             transposed.view(FP8).view(*stacked, width, height) if backward else None,
             scales.view(torch.float32)[: tensor.shape[0]],
         )
-
-
-def _cast_into(cast: CastWeight, weight: Tensor) -> None:
-    matmuls_of(weight.device).cast_weight(weight, cast)
