@@ -5,6 +5,7 @@ python -m scripts.benchmarks.chart_peers short-steps.json long-steps.json --outp
 
 import argparse
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 
 OURS = "#1f6fb2"
 PEER = "#a9b1ba"
+_LABEL_WIDTH = 28  # characters, beyond which a label takes a second line
 
 
 def draw_panel(axes: Axes, comparison: dict[str, Any]) -> None:
@@ -21,7 +23,7 @@ def draw_panel(axes: Axes, comparison: dict[str, Any]) -> None:
         range(len(results)),
         [result.get("tflops", 0) for result in results],
         color=[PEER if result["is_peer"] else OURS for result in results],
-        tick_label=[result["label"] for result in results],
+        tick_label=[textwrap.fill(result["label"], _LABEL_WIDTH) for result in results],
         height=0.7,
     )
     notes = [result.get("failure") or f"{result['tflops']:.0f}  ({result['gpu_gib']:.0f} GiB)" for result in results]
@@ -37,7 +39,7 @@ def draw_panel(axes: Axes, comparison: dict[str, Any]) -> None:
 
 def draw(comparisons: list[dict[str, Any]]) -> Figure:
     heights = [len(comparison["results"]) for comparison in comparisons]
-    figure = Figure(figsize=(8.5, 0.6 + 0.45 * len(heights) + 0.32 * sum(heights)), layout="constrained")
+    figure = Figure(figsize=(8.5, 0.6 + 0.45 * len(heights) + 0.4 * sum(heights)), layout="constrained")
     panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, comparison in zip(panels, comparisons, strict=True):
         draw_panel(axes, comparison)

@@ -29,6 +29,7 @@ ATTENTION_KERNELS = [
     SDPBackend.MATH,
 ]
 _TENSORS_AN_UPDATE = 16
+_PINNED_RAM = {"device": "cpu", "pin_memory": True}
 
 # Takes a step's micro-batches, which are of one size. Returns the loss and the gradient's norm before clipping.
 Step = Callable[[Sequence[Tensor]], tuple[Tensor, Tensor]]
@@ -109,27 +110,46 @@ def fsdp2(model: PreTrainedModel, lr: float, micro_batches: int, rows: int) -> S
 
 
 def zero3(model: PreTrainedModel, lr: float, micro_batches: int, rows: int) -> Step:
+    settings = {
+        "offload_param": _PINNED_RAM,
+        "overlap_comm": True,
+        "stage3_prefetch_bucket_size": 200_000_000,
+        "sub_group_size": 400_000_000,
+    }
+    return _with_deepspeed(model, lr, micro_batches, rows, settings)
+
+
+def reflow(model: PreTrainedModel, lr: float, micro_batches: int, rows: int, offload_weights: bool) -> Step:
+    """ZeRO-3 that updates on the CPU during backward. A step that clips does that update again, with the GPU idle."""
+    settings: dict[str, Any] = {
+        # As in its tutorial. One worker then has all the other cores.
+        "reflow": {"enable_cpu_affinity": True, "main_thread_cores": 2},
+        # Its examples have 4e8. It updates at most 5e7 values at a time, so a larger bucket only takes GPU memory.
+        "reduce_bucket_size": 200_000_000,
+        # As in its examples. torch rounds a pinned buffer up to a power of two, and this is just under one.
+        "sub_group_size": 1_000_000_000,
+        # Off in its examples for one GPU, which leave the weights there. Offloaded weights need it to be prefetched.
+        "overlap_comm": offload_weights,
+    }
+    if offload_weights:
+        settings |= {"offload_param": _PINNED_RAM, "stage3_prefetch_bucket_size": 200_000_000}
+    return _with_deepspeed(model, lr, micro_batches, rows, settings)
+
+
+def _with_deepspeed(model: PreTrainedModel, lr: float, micro_batches: int, rows: int, settings: dict[str, Any]) -> Step:
+    """ZeRO-3 with the optimizer on the CPU. `settings` are the other keys of `zero_optimization`."""
     import deepspeed
-    from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     _recompute_layers(model)
-    offload = {"device": "cpu", "pin_memory": True}
     config = {
         "train_micro_batch_size_per_gpu": rows,
         "gradient_accumulation_steps": micro_batches,
         "gradient_clipping": MAX_GRAD_NORM,
         "bf16": {"enabled": True},
-        "zero_optimization": {
-            "stage": 3,
-            "offload_param": offload,
-            "offload_optimizer": offload,
-            "overlap_comm": True,
-            "stage3_prefetch_bucket_size": 200_000_000,
-            "sub_group_size": 400_000_000,
-        },
+        "optimizer": {"type": "AdamW", "params": {"lr": lr, "weight_decay": 0.0}},
+        "zero_optimization": {"stage": 3, "offload_optimizer": _PINNED_RAM, **settings},
     }
-    optimizer = DeepSpeedCPUAdam(model.parameters(), lr=lr, weight_decay=0.0)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
 
     def step(batches: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         losses = []
@@ -168,6 +188,8 @@ def with_peft(model: PreTrainedModel, lr: float, rank: int, recompute: bool) -> 
 
 
 PEERS: dict[str, Callable[[PreTrainedModel, float, int, int], Step]] = {
+    "reflow": partial(reflow, offload_weights=False),
+    "reflow-offload": partial(reflow, offload_weights=True),
     "zero3": zero3,
     "fsdp2": fsdp2,
     "recompute": partial(no_offload, recompute=True),
@@ -176,18 +198,27 @@ PEERS: dict[str, Callable[[PreTrainedModel, float, int, int], Step]] = {
 
 
 def train(
-    peer: str, model: PreTrainedModel, steps: Tensor, rows: int, lr: float, rank: int | None = None
+    peer: str,
+    model: PreTrainedModel,
+    steps: Tensor,
+    rows: int,
+    lr: float,
+    rank: int | None = None,
+    gpu_bytes: int | None = None,
 ) -> Iterator[dict[str, float | int | str]]:
     """`steps` is tokens by [step, row, position], and `rows` those in a micro-batch. Yields each step's metrics."""
     device = model.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    with _one_rank(device, needed=peer in ("zero3", "fsdp2")), sdpa_kernel(ATTENTION_KERNELS, set_priority=True):
+    offloads = peer not in ("recompute", "kept")
+    with _one_rank(device, needed=offloads), sdpa_kernel(ATTENTION_KERNELS, set_priority=True):
         if rank is None:
             step = PEERS[peer](model, lr, steps.shape[1] // rows, rows)
         else:
             step = with_peft(model, lr, rank, recompute=peer == "recompute")
         torch.cuda.empty_cache()  # of the weights that have moved to the host
         for number, tokens in enumerate(steps, 1):
+            if gpu_bytes and device.type == "cuda" and number <= 2:  # again once the first step has loaded its kernels
+                limit_gpu_memory(gpu_bytes)
             loss, norm = step(tokens.to(device).split(rows))
             if device.type == "cuda":
                 torch.cuda.synchronize()
@@ -198,6 +229,14 @@ def train(
                 "device": name,
                 "threads": torch.get_num_threads(),
             }
+
+
+def limit_gpu_memory(budget: int) -> None:
+    """Holds torch's allocator to what CUDA's context and libraries leave of the budget. The card must be ours alone."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    outside_torch = total - free - torch.cuda.memory_reserved()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, budget - outside_torch) / total))
 
 
 @contextmanager
@@ -252,9 +291,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, required=True, help="in a micro-batch")
     parser.add_argument("--lr", type=float, default=1e-5)
     parser.add_argument("--rank", type=int, help="train adapters with PEFT, as `recompute` or `kept`")
+    parser.add_argument("--gpu-bytes", type=int, help="run out of memory rather than take more than this in a step")
     options = parser.parse_args()
     if options.rows < 1 or options.rows_a_step % options.rows:
         parser.error("--rows must divide --rows-a-step")
+    if options.gpu_bytes:  # as megatrain does, so that fragments take little of the budget
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -264,7 +306,7 @@ def main() -> None:
         steps = torch.tensor([json.loads(line)["input_ids"] for line in lines]).unflatten(0, (-1, options.rows_a_step))
     model = build_model(options.folder, device, liger=device.type == "cuda")
     with options.metrics.open("a") as metrics:
-        for line in train(options.peer, model, steps, options.rows, options.lr, options.rank):
+        for line in train(options.peer, model, steps, options.rows, options.lr, options.rank, options.gpu_bytes):
             print(json.dumps(line), file=metrics, flush=True)
 
 
