@@ -183,6 +183,13 @@ def measure_rates(
     return Rates(link, matmul, copy, launch_seconds(device), alone, link_busy)
 
 
+def measure_update(device: Device, dtype: torch.dtype, state_format: StateFormat) -> float:
+    """The billions of parameters that the host updates in a second, while the link is busy as in a step."""
+    *_, link_busy = _link_and_optimizer(device, dtype, lambda _: None, state_format)
+    device.free_cache()
+    return link_busy
+
+
 def _link_and_optimizer(
     device: Device, dtype: torch.dtype, report: Report, state_format: StateFormat
 ) -> tuple[LinkRates | None, float, float]:

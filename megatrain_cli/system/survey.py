@@ -14,12 +14,11 @@ import psutil
 import pynvml
 
 from megatrain_cli.quantities import GIB, counted, format_bytes
-from megatrain_cli.system import cgroups, host
+from megatrain_cli.system import cgroups, host, numa
 from megatrain_cli.system.kernel_files import read_number, read_sizes, read_text
 
 _ENOUGH_CORES = 8
 _ENOUGH_LOCKED_MEMORY = GIB
-_NODES = "sys/devices/system/node"
 _WIDTHS = (1, 2, 4, 8, 16)
 
 
@@ -57,6 +56,12 @@ def survey_machine(gpu_uuid: str | None) -> Survey:
         pcie=pcie,
         warnings=[*about_gpu, *_host_warnings(has_gpu=gpu_uuid is not None)],
     )
+
+
+def gpu_node(gpu_uuid: str) -> int | None:
+    """The NUMA node that the GPU's slot belongs to, if that is known."""
+    # Not nvmlDeviceGetNumaNodeId, which is the node of the GPU's own memory on the few systems where it has one.
+    return _device_number(gpu_uuid, "numa_node")
 
 
 def _processor_name() -> str:
@@ -113,8 +118,7 @@ def _gpu_warnings(gpu_uuid: str, link: PcieLink | None) -> Iterator[str]:
             "each generation about doubles the speed of copies. With an older board or processor that is normal, "
             "otherwise check the slot's speed in the BIOS, and any riser."
         )
-    # Not nvmlDeviceGetNumaNodeId, which is the node of the GPU's own memory on the few systems where it has one.
-    yield from _node_warnings(_device_number(gpu_uuid, "numa_node"))
+    yield from numa.node_warnings(gpu_node(gpu_uuid))
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit != resource.RLIM_INFINITY and limit < _ENOUGH_LOCKED_MEMORY:
         yield (
@@ -122,52 +126,6 @@ def _gpu_warnings(gpu_uuid: str, link: PcieLink | None) -> Iterator[str]:
             "not count pinned memory against it. If a run says that it could not pin host memory, "
             "try `ulimit -l unlimited` (Docker: `--ulimit memlock=-1`)."
         )
-
-
-def _node_warnings(node: int | None) -> Iterator[str]:
-    """Says what keeps this process from the GPU's node. A restriction that cannot be read allows every node."""
-    if node is None or len(_expand(read_text(host.ROOT / _NODES / "online"))) < 2:
-        return
-
-    def excludes_it(nodes: str) -> bool:
-        return bool(nodes) and node not in _expand(nodes)
-
-    cores = _expand(read_text(host.ROOT / _NODES / f"node{node}/cpulist"))
-    cpuset = re.search(r"^Mems_allowed_list:\s(.*)$", read_text(host.ROOT / "proc/self/status"), re.MULTILINE)
-    bind_cores = f"--cpunodebind={node} " if cores else ""
-    # --preferred, as --membind would kill a run that outgrows the node.
-    command = f"`numactl {bind_cores}--preferred={node} megatrain ...`"
-    if excludes_it(read_text(host.ROOT / _NODES / "has_memory")):
-        cause = "which has no RAM of its own"
-        fix = "Fill that node's memory slots, or move the card to a slot on another node"
-        fix += f"; until then, `numactl {bind_cores}megatrain ...` takes the nearest RAM" if cores else ""
-    elif cpuset and excludes_it(cpuset[1]):
-        cause = "whose RAM this container or job may not use"
-        fix = f"Give it that node (Docker: `--cpuset-mems={node}`), then run {command}"
-    elif excludes_it(_policy_nodes()):
-        cause = "but this process's memory policy takes RAM from other nodes"
-        fix = f"Run {command}"
-    elif cores and os.sched_getaffinity(0).isdisjoint(cores):
-        cause = "but this process's CPU affinity keeps it on other nodes"
-        fix = f"Run {command}, in a container or job that has that node's cores"
-    else:
-        return
-    yield f"The GPU is on NUMA node {node}, {cause}, so data crosses between nodes, which is slower. {fix}."
-
-
-def _policy_nodes() -> str:
-    # The first mapping shows the process's policy. Reading them all would visit every page that it holds.
-    with suppress(OSError), (host.ROOT / "proc/self/numa_maps").open(errors="replace") as mappings:
-        # Such as `bind:0-1`, `prefer (many):1` or `interleave=static:0,2`. `default` and `local` name no nodes.
-        if policy := re.match(r"\w+ [a-z ()]+(?:=[a-z|]+)?:([\d,-]+)", mappings.readline()):
-            return policy[1]
-    return ""
-
-
-def _expand(ranges: str) -> list[int]:
-    """`0-2,5` is 0, 1, 2 and 5."""
-    bounds = re.findall(r"(\d+)(?:-(\d+))?", ranges)
-    return [number for first, last in bounds for number in range(int(first), int(last or first) + 1)]
 
 
 def _host_warnings(has_gpu: bool) -> Iterator[str]:

@@ -23,10 +23,12 @@ from megatrain_cli.objectives.rollouts import RolloutRunner
 from megatrain_cli.optim.schedule import learning_rate
 from megatrain_cli.plan.cost.memory import RUNTIME
 from megatrain_cli.plan.report.forecast import Planned
+from megatrain_cli.probes.rates import measure_update
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.runtime import Runtime
 from megatrain_cli.setup.planning import open_state_disk
 from megatrain_cli.setup.run_setup import Setup
+from megatrain_cli.setup.socket_binding import bound_to_gpu_socket
 from megatrain_cli.train.faults import explaining_faults, non_finite_step, what_is_not_finite
 from megatrain_cli.train.metrics import StepMeter
 
@@ -177,6 +179,9 @@ class Trainer:
 
 
 def _open_runtime(setup: Setup, planned: Planned, compiler: Compiler, report: Report, cleanup: ExitStack) -> Runtime:
+    measure = partial(measure_update, setup.device, setup.dtype, planned.job.state_format)
+    ranks_here = setup.ranks.topology.per_machine
+    cleanup.enter_context(bound_to_gpu_socket(setup.device, ranks_here, planned.plan.host_bytes, measure, report))
     if setup.device.memory is not None:
         setup.device.memory.cap(planned.budgets.device_bytes - planned.plan.device_memory[RUNTIME])
     disk_dir = setup.recipe.resources.disk_dir
