@@ -113,8 +113,8 @@ def plan_run(
         report(Notice(warning, warning=True))
     if warning := wording.warn_of_decode_batches(job, plan):
         report(Notice(warning, warning=True))
-    # But not its job, whose units must be those of this rank's model.
-    return Planned(job, *setup.ranks.main.of_first((budgets, plan, beside_state(disk, disk_dir, plan), rates, pace)))
+    # But not its job, whose units must be those of this rank's model, nor its pace, which refers to the job.
+    return Planned(job, *setup.ranks.main.of_first((budgets, plan, beside_state(disk, disk_dir, plan), rates)), pace)
 
 
 def folder_to_stream(setup: Setup, plan: Plan) -> Path:

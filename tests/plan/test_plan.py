@@ -24,6 +24,7 @@ from megatrain_cli.plan.disk_space import DiskJob, plan_disk
 from megatrain_cli.plan.job import Budgets, Job, Workload
 from megatrain_cli.plan.placing import plan_of
 from megatrain_cli.plan.planner import make_plan
+from megatrain_cli.plan.report import forecast
 from megatrain_cli.plan.report.forecast import memory_shortage, pace_of, settings_that_fit, tokens_that_hide_streaming
 from megatrain_cli.plan.report.wording import describe_placement, warn_of_small_steps
 from megatrain_cli.recipe.schema import OutputSettings
@@ -356,3 +357,12 @@ def test_the_step_size_in_the_warning_ends_it():
     assert "more than the data has" in warn_of_small_steps(short, pace(short, limits))
     slow = replace(H200, link=LinkRates(0.5, 0.5, 0.4))
     assert "No step that fits" in warn_of_small_steps(job, pace(job, limits, slow))
+
+
+def test_a_run_that_hardly_waits_starts_without_searching_for_a_larger_step(monkeypatch):
+    searches = []
+    monkeypatch.setattr(forecast, "tokens_that_hide_streaming", lambda *_: searches.append(1) or 4096)
+    job = job_of(tokens=2**18)
+    found = pace(job, budgets(24, 200))
+    assert warn_of_small_steps(job, found) is None and not searches
+    assert found.hiding_tokens == found.hiding_tokens == 4096 and len(searches) == 1

@@ -3,8 +3,9 @@
 import math
 from bisect import bisect_left
 from collections import ChainMap
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from megatrain_cli.core.buffers import SHORTEST_CUT
@@ -224,8 +225,13 @@ class Pace:
     step: StepTime
     disk_wait: float  # a step's share of the waiting for checkpoints
     run_seconds: float  # from the first step to the end of the export
-    hiding_tokens: int | None
+    find_hiding_tokens: Callable[[], int | None] | None = field(compare=False, repr=False)
     on_gpu: bool
+
+    @cached_property
+    def hiding_tokens(self) -> int | None:
+        """What `tokens_that_hide_streaming` gives. That takes seconds, and most runs need it only for their summary."""
+        return self.find_hiding_tokens() if self.find_hiding_tokens else None
 
     @property
     def waits(self) -> dict[str, float]:
@@ -260,10 +266,10 @@ def pace_of(job: Job, budgets: Budgets, plan: Plan, rates: Rates, disk: DiskPlan
     step = step_time(job, plan.placement, rates)
     steps = max(1, len(disk.job.steps))
     waiting, finishing = saving_seconds(disk, step.seconds, disk_gb_per_s) if disk_gb_per_s else (0.0, 0.0)
-    hiding_tokens = tokens_that_hide_streaming(job, budgets, rates) if budgets.on_gpu and not job.sampling else None
+    search = partial(tokens_that_hide_streaming, job, budgets, rates) if budgets.on_gpu and not job.sampling else None
     evaluating = job.workload.evaluated_tokens / job.workload.tokens * (step.sampling or step.forward)
     run_seconds = steps * step.seconds + evaluating + waiting + finishing
-    return Pace(step, waiting / steps, run_seconds, hiding_tokens, budgets.on_gpu)
+    return Pace(step, waiting / steps, run_seconds, search, budgets.on_gpu)
 
 
 @dataclass(frozen=True)
