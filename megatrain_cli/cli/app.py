@@ -22,6 +22,7 @@ from megatrain_cli.cli.report import report
 from megatrain_cli.cli.streams import ReaderGoneError, guard_standard_streams
 from megatrain_cli.cli.train import train
 from megatrain_cli.errors import MegatrainError
+from megatrain_cli.system.caches import keep_compiled_graphs
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (init, train, profile, generate, chat, convert, push, data, report, recipes):
@@ -46,6 +47,8 @@ def _options(
     # What these make is on the disk, and they print only a line about it.
     if context.obj is not None and context.invoked_subcommand in ("train", "convert", "push", "report"):
         context.obj.carries_the_result = False
+    if context.invoked_subcommand in ("train", "profile", "generate", "chat", "eval"):
+        keep_compiled_graphs()
 
 
 def main() -> None:

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import FunctionType
 from typing import Any, Literal, TypeVar
 
 import torch
+import transformers
 from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
@@ -16,6 +17,7 @@ from torch.utils import dlpack
 from megatrain_cli.errors import RunError
 from megatrain_cli.events import Notice, Report
 from megatrain_cli.hardware.device import Device
+from megatrain_cli.system.caches import source_digest
 
 _Result = TypeVar("_Result")
 
@@ -35,10 +37,26 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {
 TOKEN_BLOCK = 16
 # One graph for each kind of layer and layout. torch's default of 8 would turn to eager without a word.
 _MOST_GRAPHS = 64
+# Where the custom operators are. torch's caches know one only by its name, yet a graph holds its shapes and backward.
+OPERATOR_PACKAGES = ("models", "core")
+# What `sdpa_kernel` leaves in a graph. They only pick attention's kernel, by arguments that the graph's key covers.
+_CACHEABLE = {"torch.nn.attention._backend_from_string": "", "torch.nn.attention._sdpa_kernel": ""}
 
 
 def _probe(values: torch.Tensor) -> torch.Tensor:
     return values.exp() + 1
+
+
+@cache
+def _cache_whole_graphs() -> None:
+    """Has a later run skip AOTAutograd's tracing too, and adds to the caches' keys what torch leaves out of them."""
+    # Dynamo traces an autograd.Function's forward and backward into the graph, so the key covers both.
+    functorch_config.autograd_cache_allow_custom_autograd_functions = True
+    inductor_config.unsafe_marked_cacheable_functions = inductor_config.unsafe_marked_cacheable_functions | _CACHEABLE
+    versions: list[object] = [source_digest(*OPERATOR_PACKAGES), transformers.__version__]
+    with suppress(RuntimeError):  # it raises where the cuDNN that is loaded does not suit torch
+        versions.append(torch.backends.cudnn.version())  # on which the choice of an attention kernel depends
+    torch.compiler.config.cache_key_tag += repr(versions)
 
 
 @cache
@@ -62,6 +80,7 @@ class Compiler:
         if self.enabled:
             # With so few kernels, worker processes gain little, and would hold their RAM for the whole run.
             inductor_config.compile_threads = 1
+            _cache_whole_graphs()
             warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # advice to round fp32 operands
             warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # for a router's few choices
             warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # the CPU's, as codes decode through fp16

@@ -225,14 +225,6 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(path, model, folder,
     assert not list(folder.iterdir())
 
 
-def test_the_default_folder_follows_xdg(monkeypatch, tmp_path):
-    monkeypatch.delenv("MEGATRAIN_CACHE")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    for base, expected in ((str(tmp_path), "megatrain"), ("", ".cache/megatrain")):
-        monkeypatch.setenv("XDG_CACHE_HOME", base)
-        assert token_cache.cache_folder() == tmp_path / expected
-
-
 def test_the_summary_is_that_of_the_whole_arrays(path, model, monkeypatch):
     monkeypatch.setattr(examples_module, "BLOCK_ITEMS", 7)
     examples = load(path, model, train_on="all").train

@@ -13,7 +13,6 @@ from megatrain_cli.checkpoint.grown_tables import with_grown_tables
 from megatrain_cli.checkpoint.lora.adapter import array_of
 from megatrain_cli.checkpoint.tensors import Tensor
 from megatrain_cli.commands.convert import convert_model
-from megatrain_cli.data.cache.token_cache import cache_folder
 from megatrain_cli.data.load import load_data
 from megatrain_cli.data.tokenizer.load import load_tokenizer
 from megatrain_cli.errors import InputError
@@ -24,6 +23,7 @@ from megatrain_cli.recipe.load import load_recipe
 from megatrain_cli.recipe.schema import ModelSettings
 from megatrain_cli.run_files import checkpoint_path
 from megatrain_cli.setup.inputs import open_inputs
+from megatrain_cli.system.caches import cache_folder
 from tests.support import hashing_models
 from tests.support.data.chat_fixtures import EOS, chat, write_tiny_tokenizer
 from tests.support.oracle import load_plainly

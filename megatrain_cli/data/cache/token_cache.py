@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
-import platformdirs
 import xxhash
 from numpy.typing import NDArray
 
 from megatrain_cli.data.examples import Spool, blocks, map_file
 from megatrain_cli.events import Notice, Report, counter
+from megatrain_cli.system.caches import FOLDER_VARIABLE, cache_folder
 
 Advance = Callable[[int], None]
 
@@ -30,7 +30,6 @@ _CHECKSUM_BYTES = 16
 _OFFSET_BYTES = 8
 # An entry can hold only records of these modules, so that a planted one cannot run code.
 _MODULES = ("megatrain_cli.data.examples", "megatrain_cli.data.pipeline.tokenized", "megatrain_cli.events")
-FOLDER_VARIABLE = "MEGATRAIN_CACHE"
 
 _MOST_BYTES = 50 * 2**30
 _MOST_IDLE_SECONDS = 30 * 86400
@@ -105,12 +104,6 @@ def map_entry(file: IO[bytes]) -> Any:
 
     pickle_start = int.from_bytes(content[-_OFFSET_BYTES:].tobytes())
     return Unpickler(io.BytesIO(content[pickle_start:].tobytes())).load()
-
-
-def cache_folder() -> Path:
-    folder = os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("megatrain")
-    # os.path leaves the ~ where pathlib raises, for a user with no home.
-    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
 
 
 def key_of(*parts: object) -> str:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from megatrain_cli.data.cache.token_cache import cache_folder, key_of
+from megatrain_cli.data.cache.token_cache import key_of
 from megatrain_cli.data.records import SourceError, labelled
 from megatrain_cli.data.sources.folders import FOR_EVALUATION, choose_split
 from megatrain_cli.errors import RunError, raise_if_hub_cache_is_full
@@ -19,6 +19,7 @@ from megatrain_cli.events import Notice, Report
 from megatrain_cli.recipe.earlier_run import EarlierRun, hub_reference
 from megatrain_cli.recipe.schema import DataSettings
 from megatrain_cli.recipe.sources import DataPath, DataSource
+from megatrain_cli.system.caches import cache_folder
 
 _SNAPSHOT = re.compile("/snapshots/([0-9a-f]{40})/")
 

@@ -1,17 +1,17 @@
-"""AdamW on two fp32 moments, with the arithmetic of torch.optim.AdamW. numba compiles the host's kernel in memory."""
+"""AdamW on two fp32 moments, with the arithmetic of torch.optim.AdamW."""
 
 import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from megatrain_cli.core.layout import ALIGNMENT
 from megatrain_cli.optim.rules import Hyperparameters
+from megatrain_cli.optim.rules.host_kernels import compile_kernel
 from megatrain_cli.optim.rules.intrinsics import fetch_ahead
 from megatrain_cli.state.unit_state import join_planes
 
@@ -91,9 +91,7 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
                     else:
                         working[i] = working[i] * c.decay - change
 
-    # numpy's error model drops the check for division by zero, which would keep the loops from being vectorised.
-    compiled: Callable[..., None] = numba.njit(run, nogil=True, error_model="numpy")
-    return compiled
+    return compile_kernel(run)
 
 
 def on_device(

@@ -23,6 +23,7 @@ from torch import Tensor
 from megatrain_cli.core.buffers import UPDATE_PIECE_SIZE
 from megatrain_cli.core.layout import ALIGNMENT
 from megatrain_cli.optim.rules import Hyperparameters, adamw
+from megatrain_cli.optim.rules.host_kernels import compile_kernel
 from megatrain_cli.optim.rules.intrinsics import fetch_ahead, on_stack
 from megatrain_cli.optim.rules.random_bits import group_word, step_key, value_word, value_words
 
@@ -150,9 +151,7 @@ def _kernel(in_planes: bool, of_weights: bool, of_moments: bool) -> Callable[...
                     for j in range(at, at + GROUP):
                         second_codes[np.uintp(start + j)] = _round_second(seconds[j], firsts[j], per_root, words[j])
 
-    # numpy's error model drops the check for division by zero, which would keep the loops from being vectorised.
-    compiled: Callable[..., None] = numba.njit(run, nogil=True, error_model="numpy")
-    return compiled
+    return compile_kernel(run)
 
 
 _inlined = numba.njit(inline="always")

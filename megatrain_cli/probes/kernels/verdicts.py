@@ -11,10 +11,11 @@ import torch
 
 from megatrain_cli import __version__
 from megatrain_cli.core.capabilities import Kernel
-from megatrain_cli.data.cache.token_cache import cache_folder, key_of
+from megatrain_cli.data.cache.token_cache import key_of
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models import ops
 from megatrain_cli.probes.kernels.trial import Trial
+from megatrain_cli.system.caches import cache_folder
 
 
 class Verdicts:
