@@ -1,6 +1,7 @@
 """What the working code tells the display and the logs. All text is plain: it may quote the user's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
@@ -20,12 +21,15 @@ class Notice:
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a task outside the training steps has come. It is over when `done` reaches `total`."""
+    """How far a task outside the training steps has come. It is over when `done` reaches `total`.
+
+    A task whose unit is `time` has nothing to count, and shows only how long it has taken.
+    """
 
     task: str
     done: int
     total: int
-    unit: Literal["bytes", "rows", "steps", "parts", "pairs", "tokens", "kernels", "layers"] = "bytes"
+    unit: Literal["bytes", "rows", "steps", "parts", "pairs", "tokens", "kernels", "layers", "time"] = "bytes"
 
 
 @dataclass(frozen=True)
@@ -115,3 +119,13 @@ def counter(report: Report, task: str, total: int) -> Callable[[int], None]:
 
     advance(0)
     return advance
+
+
+@contextmanager
+def timed(report: Report, task: str) -> Iterator[None]:
+    """Shows a task whose length is not known, for as long as it lasts."""
+    report(Progress(task, 0, 1, "time"))
+    try:
+        yield
+    finally:
+        report(Progress(task, 1, 1, "time"))

@@ -7,7 +7,7 @@ import typer
 
 from megatrain_cli.cli.common import OverridesArgument, RecipeArgument, importing_quickly, show_failure_over_the_display
 from megatrain_cli.errors import InputError
-from megatrain_cli.events import Report
+from megatrain_cli.events import Report, timed
 from megatrain_cli.ui.text import printable
 
 _AMEND_HELP = "Go on with a changed rate, schedule, clipping or data, keeping the step and AdamW's state."
@@ -46,7 +46,7 @@ def train(
         stop = watch_signals(report, after_a_stop(settings.output, restart), launched=ranks is not None)
         guard_forks()
         # After the recipe is read, so that its mistakes are reported without waiting for torch.
-        with importing_quickly():
+        with timed(report, "Loading PyTorch"), importing_quickly():
             from megatrain_cli.train.run import run_training
         outcome = run_training(settings, report, restart=restart, amend=amend, stop=stop, ranks=ranks)
         displaying.close()

@@ -18,7 +18,7 @@ from megatrain_cli.core.state_format import FORMATS
 from megatrain_cli.data.history import most_encoded_bytes
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import DoesNotFitError, InputError
-from megatrain_cli.events import Notice, Report
+from megatrain_cli.events import Notice, Report, timed
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.hardware.memory.disk import DiskMemory
@@ -80,7 +80,10 @@ def plan_run(
 ) -> Planned:
     """Measures the machine, chooses the plan and announces it. All ranks get rank 0's."""
     job, budgets, plan = check_fit(setup, compiler.enabled, disk, export_index, budgets)
-    rates = _measure_together(setup, job) if budgets.on_gpu else None
+    rates = None
+    if budgets.on_gpu:
+        with timed(report, "Measuring the machine"):
+            rates = _measure_together(setup, job)
     if rates is not None and job.measured:
         job = with_layers_measured(setup, job, budgets, rates, compiler, report, Meter(setup.device))
         plan = _fitting_plan(setup, job, budgets, disk)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from megatrain_cli.errors import DiskError, LateFailureError, MegatrainError, NotFiniteError, RunError, StepInterrupted
+from megatrain_cli.events import timed
 from megatrain_cli.run_folder.folder import RunFolder
 from megatrain_cli.setup.run_setup import Setup
 from megatrain_cli.train.checkpointer import Checkpointer
@@ -46,6 +47,9 @@ class TrainingLoop:
             step = self.steps_done + 1
             if step in self.skipped_steps:
                 self.trainer.skip_step(step)
+            elif self.setup.compile and not self.trainer.has_trained:
+                with timed(self.report, f"Compiling, and step {step:,}"):
+                    self.trainer.train_step(step)
             else:
                 self.trainer.train_step(step)
             self.steps_done = step

@@ -1,7 +1,7 @@
 """A run from end to end: check, plan, load or resume, train, export."""
 
 import gc
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from megatrain_cli.checkpoint.disk_io import try_writing
 from megatrain_cli.data.sources.resolve import local_files
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError, LateFailureError, RunError, StepInterrupted, StoppedError
-from megatrain_cli.events import Notice, Report, TrainingEnded
+from megatrain_cli.events import Notice, Report, TrainingEnded, timed
 from megatrain_cli.hardware.compiler import Compiler
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan.disk_space import DiskPlan, warn_of_no_best, warn_of_no_merge
@@ -205,7 +205,8 @@ class _Run:
 
     def carry_out(self, resume: ResumeState) -> str:
         setup = self.setup
-        compiler = Compiler(setup.device, setup.compile, self.report)
+        with timed(self.report, "Starting the compiler"):
+            compiler = Compiler(setup.device, setup.compile, self.report)
         loader, planned = self._plan(compiler, resume)
         try:
             with ExitStack() as cleanup, setup.ranks.leaving_on_failure(), explaining_faults("The run stopped"):
@@ -318,7 +319,9 @@ class _Run:
             has_new_held_out=start.step < setup.total_steps and start.step in self.folder.held_out_changes,
         )
         try:
-            judge.begin(start.step)
+            evaluates = not start.step and setup.data.held_out is not None
+            with timed(self.report, "Compiling, and evaluating") if evaluates and setup.compile else nullcontext():
+                judge.begin(start.step)
         except StepInterrupted as interruption:  # there is nothing new to save
             if interruption.failure is not None:
                 raise interruption.failure from None

@@ -22,6 +22,8 @@ from megatrain_cli.ui.view import block, task_lines, training_lines
 
 # Drawing holds the GIL, which the thread that drives the GPU needs.
 _REFRESH_SECONDS = 0.5
+_REMINDER_SECONDS = 1.0
+_WORTH_A_REMINDER_SECONDS = 5.0
 _WORTH_SHOWING_SECONDS = 1.0
 _PROGRESS_EVERY_SECONDS = 10.0
 _WORTH_A_SUMMARY_SECONDS = 3.0
@@ -31,29 +33,38 @@ _WORTH_A_SUMMARY_SECONDS = 3.0
 def open_display() -> Iterator[Report]:
     """Yields a `Report` that any thread may call: a live view on a terminal, plain lines anywhere else."""
     if not sys.stderr.isatty() or os.environ.get("TERM", "").lower() in ("dumb", "unknown"):
-        yield PlainDisplay(sys.stderr, time.monotonic).report
+        plain = PlainDisplay(sys.stderr, time.monotonic)
+        with _repeating(plain.remind, _REMINDER_SECONDS, lambda: None):
+            yield plain.report
         return
 
     console = Console(
         file=sys.stderr, force_terminal=True, force_interactive=True, markup=False, emoji=False, highlight=False
     )
     display = LiveDisplay(console, time.monotonic)
+    with _repeating(display.draw, _REFRESH_SECONDS, display.close):
+        yield display.report
+
+
+@contextmanager
+def _repeating(action: Callable[[], None], seconds: float, at_the_end: Callable[[], None]) -> Iterator[None]:
+    """Does both in a thread of its own."""
     closing = threading.Event()
 
-    def keep_drawing() -> None:
+    def repeat() -> None:
         try:
-            while not closing.wait(_REFRESH_SECONDS):
-                display.draw()
+            while not closing.wait(seconds):
+                action()
         finally:
-            display.close()
+            at_the_end()
 
-    drawer = threading.Thread(target=keep_drawing, name="display", daemon=True)
-    drawer.start()
+    thread = threading.Thread(target=repeat, name="display", daemon=True)
+    thread.start()
     try:
-        yield display.report
+        yield
     finally:
         closing.set()
-        drawer.join()
+        thread.join()
 
 
 class LiveDisplay:
@@ -159,9 +170,21 @@ class PlainDisplay:
 
     def report(self, event: Event) -> None:
         with self._lock:
-            line = self._line(event, self._clock())
-            if line is not None and not self._stream.closed:  # a reward may close it
-                print(f"{line}\n", end="", file=self._stream, flush=True)
+            self._print(self._line(event, self._clock()))
+
+    def remind(self) -> None:
+        """Mentions the tasks that have nothing to count, and so send no events while they last."""
+        with self._lock:
+            now = self._clock()
+            for task in self._tasks.values():
+                if not task.is_counted:
+                    is_new = task.mentioned_at == task.started_at
+                    silent_seconds = _WORTH_A_REMINDER_SECONDS if is_new else _PROGRESS_EVERY_SECONDS
+                    self._print(_progress_line(task, now, silent_seconds))
+
+    def _print(self, line: str | None) -> None:
+        if line is not None and not self._stream.closed:  # a reward may close it
+            print(f"{line}\n", end="", file=self._stream, flush=True)
 
     def _line(self, event: Event, now: float) -> str | None:
         match event:
@@ -170,7 +193,7 @@ class PlainDisplay:
             case Progress(unit="tokens") if self._training:
                 return None  # every step samples, and its own line says for how long
             case Progress():
-                return _progress_line(track(self._tasks, event, now), now)
+                return _progress_line(track(self._tasks, event, now), now, _PROGRESS_EVERY_SECONDS)
             case TrainingStarted():
                 self._training = Training(event, now)
                 return _opening_line(event)
@@ -187,10 +210,10 @@ class PlainDisplay:
         return None
 
 
-def _progress_line(task: Task, now: float) -> str | None:
+def _progress_line(task: Task, now: float, silent_seconds: float) -> str | None:
     if task.finished:
         return task.summary(now) if now - task.started_at >= _WORTH_A_SUMMARY_SECONDS else None
-    if now - task.mentioned_at < _PROGRESS_EVERY_SECONDS:
+    if now - task.mentioned_at < silent_seconds:
         return None
     task.mentioned_at = now
     return f"{task.name}: {', '.join(task.describe(now))}"

@@ -30,8 +30,14 @@ class Task:
     def finished(self) -> bool:
         return self.latest.done >= self.latest.total
 
+    @property
+    def is_counted(self) -> bool:
+        return self.latest.unit != "time"
+
     def describe(self, now: float) -> list[str]:
         """The figures of a task under way, the most telling first."""
+        if not self.is_counted:
+            return [f"{format_duration(now - self.started_at)} so far"]
         done = self.latest.done
         total = self.latest.total
         in_bytes = self.latest.unit == "bytes"
@@ -45,6 +51,8 @@ class Task:
 
     def summary(self, now: float) -> str:
         took = format_duration(now - self.started_at)
+        if not self.is_counted:
+            return f"{self.name}: {took}"
         if self.latest.unit != "bytes":
             return f"{self.name}: {counted(self.latest.total, self.latest.unit[:-1])} in {took}"
         return f"{self.name}: {format_bytes(self.latest.total)} in {took} ({format_bytes(self._rate(now))}/s)"

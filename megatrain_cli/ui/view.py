@@ -30,7 +30,7 @@ def task_lines(tasks: list[Task], now: float, width: int) -> list[Text]:
     bar_width = width - name_width - _TASK_FIGURES_WIDTH - 2
     for task, line in zip(tasks, lines, strict=True):
         line.align("left", name_width)
-        if bar_width >= _SHORTEST_BAR:
+        if task.is_counted and bar_width >= _SHORTEST_BAR:
             line.append(_bar(figures.share(task.latest.done, task.latest.total), bar_width) + "  ")
         line.append(_listed(task.describe(now), width - line.cell_len))
     return lines

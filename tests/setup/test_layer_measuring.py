@@ -190,7 +190,8 @@ def test_a_run_on_a_gpu_is_planned_after_measuring(hybrid, tmp_path, monkeypatch
         planned = planning.plan_run(hybrid, compiler, disk, export_index, budgets, events.append)
         assert planned.fields()["guessed_layers"] == 0
         assert 100 < planned.plan.placement.micro_batch_tokens < 1.5 * GIB / TOKEN_BYTES
-    assert "measures 1 layer first" in events[0].text
+    assert [(event.task, event.done) for event in events[:2]] == [("Measuring the machine", done) for done in (0, 1)]
+    assert "measures 1 layer first" in events[2].text
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from megatrain_cli.events import Notice, Progress, Scored, StepFinished, TrainingEnded, TrainingStarted
+from megatrain_cli.events import Notice, Progress, Scored, StepFinished, TrainingEnded, TrainingStarted, timed
 from megatrain_cli.quantities import GIB
 from megatrain_cli.recipe.objective_specs import OBJECTIVES, ObjectiveSpec
 from megatrain_cli.scoreboard import Evaluation, Scoreboard
@@ -338,6 +338,36 @@ def test_plain_progress_is_occasional():
         "Reading: 2,000 of 2,500 rows, 5s left",
         "Reading: 2,500 rows in 25s",
     ]
+
+
+def test_a_task_with_nothing_to_count_shows_its_time():
+    log = io.StringIO()
+    screen = Terminal()
+    clock = Clock()
+    plain = PlainDisplay(log, clock)
+    live = LiveDisplay(Console(file=screen, width=80, color_system=None, _environ={}), clock)
+    plain.report(Progress("Reading", 0, 9, "rows"))  # it has events of its own, and gets no reminder
+    with timed(plain.report, "Quick"):
+        plain.remind()
+    with timed(plain.report, "Compiling"), timed(live.report, "Compiling"):
+        for second in range(18):
+            clock.now = second
+            plain.remind()
+        live.draw()
+        assert "Compiling  17s so far" in screen.getvalue()
+    clock.now = 60
+    plain.remind(), live.draw()
+    assert log.getvalue().splitlines() == ["Compiling: 5s so far", "Compiling: 15s so far", "Compiling: 17s"]
+    assert "Compiling: 17s" in screen.getvalue()
+
+
+def test_a_log_is_reminded_while_no_event_comes(monkeypatch):
+    reminded = threading.Event()
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    monkeypatch.setattr("megatrain_cli.ui.display._REMINDER_SECONDS", 0.001)
+    monkeypatch.setattr(PlainDisplay, "remind", lambda _: reminded.set())
+    with open_display():
+        assert reminded.wait(60)
 
 
 def test_lines_from_several_threads_stay_whole_in_any_encoding(monkeypatch):
