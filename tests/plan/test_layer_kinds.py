@@ -9,15 +9,18 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, DynamicCache
 
+from megatrain_cli.core.capabilities import Kernel
 from megatrain_cli.core.layer_kind import Experts, Recurrence, Rule
 from megatrain_cli.core.placement import Placement
 from megatrain_cli.data.steps import short_lengths
 from megatrain_cli.models.build import build
+from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.cost.compute import model_flops, work_of
+from megatrain_cli.plan.cost.fp8 import cast_bytes
 from megatrain_cli.plan.cost.layer_memory import layer_bytes
-from megatrain_cli.plan.cost.layer_time import layer_seconds
+from megatrain_cli.plan.cost.layer_time import Speeds, experts_seconds, layer_seconds
 from megatrain_cli.plan.cost.step_time import step_time
 from megatrain_cli.plan.generation.padded import padded_batch_of
 from megatrain_cli.plan.job import DecodeConfig, Decoder
@@ -208,6 +211,19 @@ def test_the_model_agrees_with_measured_layers(name, chats, layer, micro_batch, 
     total = max(seconds.forward, seconds.forward_launches) + max(seconds.backward, seconds.backward_launches)
     assert total / (8 * micro_batch) == pytest.approx(nanoseconds / 1e9, rel=0.1)
     assert kib <= layer_bytes(job, kind, micro_batch).backward / micro_batch / 1024 < 1.15 * kib
+
+
+def test_fp8_speeds_up_experts_only_with_their_kernel_and_its_casts_take_memory():
+    plain = benchmark_job("qwen3-30b-a3b", False)
+    config = AutoConfig.for_model(**vars(shape_of("qwen3-30b-a3b", 1)))
+    in_fp8 = replace(plain, layout=StreamedModel(config, torch.device("cpu"), ExecutionConfig(fp8=True)).layout)
+    emulated = replace(in_fp8, device=plain.device.without(Kernel.EXPERTS))
+    kind = plain.layout.kinds[0]
+    jobs = in_fp8, plain, emulated
+    fast, usual, slow = (sum(experts_seconds(job, kind, kind.experts, Speeds.of(H200), 32768, 1)) for job in jobs)
+    assert usual / 1.75 < fast < usual < slow
+    added = layer_bytes(in_fp8, kind, 32768).backward - layer_bytes(plain, kind, 32768).backward
+    assert added > cast_bytes(in_fp8, kind, 32768) + 8 * 32768 * 1024  # a row's gradient has codes too
 
 
 def test_a_hybrids_time_is_the_sum_of_its_layers():

@@ -18,13 +18,13 @@ from megatrain_cli.models import hf_patches
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.lora.transform import Lora
 from megatrain_cli.models.ops.attention import dispatch, paged
-from megatrain_cli.models.ops.experts import operators
+from megatrain_cli.models.ops.experts import fp8, operators
 from megatrain_cli.models.ops.recurrent import fla_kernels, held, steps
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim import apply_rule
 from megatrain_cli.plan import default_gpu
 from megatrain_cli.plan.job import Job, Workload
-from megatrain_cli.probes.kernels import check, matmuls
+from megatrain_cli.probes.kernels import check, fp8_experts, matmuls
 from megatrain_cli.probes.kernels.attention import attention_trials
 from megatrain_cli.probes.kernels.calls import AttentionCall, ConvolutionCall, RecurrenceCall, find_calls
 from megatrain_cli.probes.kernels.check import check_kernels
@@ -202,6 +202,27 @@ def test_experts_must_add_to_their_sums(monkeypatch, family, overwrites):
     replaced, events = check_on_the_cpu(family, Kernel.EXPERTS, use=replace(USE, expert_groups=True))
     assert bool(replaced) == overwrites
     assert ["gradient of the gate_up_proj is off" in text for text in warnings_in(events)] == [True] * overwrites
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("swaps_scales", [False, True])
+def test_experts_in_fp8_must_each_have_their_own_scale(monkeypatch, swaps_scales):
+    prepare_blocks, project = matmuls.prepare_blocks, fp8_experts.project
+
+    def cast_stack(stack, into, fast):
+        fp8.cast_stack(stack, into, False)
+        if fast and swaps_scales:
+            into.scales.copy_(into.scales.flip(0))
+
+    monkeypatch.setattr(matmuls, "prepare_blocks", lambda block, **_: prepare_blocks(block, fast=False))
+    monkeypatch.setattr(fp8_experts, "project", lambda *given: project(*given[:-1], replace(given[-1], fast=False)))
+    monkeypatch.setattr(fp8_experts, "cast_stack", cast_stack)
+    devices._FEATURES[CPU] = replace(devices.features_of(CPU), kernels=frozenset([Kernel.EXPERTS]))
+    model = StreamedModel(families.config_of("gpt_oss"), CPU, ExecutionConfig(hf_patches.BACKEND, fp8=True))
+    events = []
+    check_kernels(model, USE, Device(), 0, Ranks(), events.append)
+    assert bool(Device().features.replaced) == swaps_scales
+    assert ["its output in FP8 is off" in text for text in warnings_in(events)] == [True] * swaps_scales
 
 
 @pytest.mark.slow

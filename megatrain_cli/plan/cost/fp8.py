@@ -1,10 +1,10 @@
-"""What FP8 changes in the time and the memory of a layer's linear modules, counted from the code in models/ops/fp8/."""
+"""What FP8 changes in the time and the memory of a layer, counted from the code in models/ops/."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from megatrain_cli.core.capabilities import BF16_BYTES, Kernel
-from megatrain_cli.core.layer_kind import LayerKind
+from megatrain_cli.core.layer_kind import Experts, LayerKind
 from megatrain_cli.core.layout import Unit
 from megatrain_cli.plan.job import Job
 
@@ -32,6 +32,14 @@ _SUM_BYTES = 6  # beyond those of a matmul that adds to the sum itself: the grad
 _CODE_BYTES = 2
 _EAGER_CAST_BYTES = 5
 _EMULATION_BYTES = 6  # for each value of an operand: the cast in fp32, and the codes, as such or in bf16
+
+# A guess, which a measurement corrects. The experts' weight gradient sums in registers, and so has smaller tiles.
+_EXPERT_GRADIENT_SPEEDUP = 1.25
+# For each of the experts' rows and each value of a width. The gate is a pass of its own, after the up projection.
+_FORWARD_GATE_BYTES = 3.5
+_BACKWARD_GATE_BYTES = 5  # in the recompute, and to cast its input's gradient
+_COLUMN_CAST_BYTES = 5  # a value is read for its column's largest, read again, and written
+_GATHERED_CAST_BYTES = 2  # the same where the cache has most tokens
 
 
 class _Matrices(NamedTuple):
@@ -92,3 +100,31 @@ def cast_bytes(job: Job, kind: LayerKind, micro_batch: int) -> int:
     if Kernel.FP8_MATMUL not in job.capabilities.kernels:
         total += _EMULATION_BYTES * (micro_batch * matrices.widest + matrices.largest)
     return total
+
+
+class ExpertsChange(NamedTuple):
+    """What FP8 changes for one row of the routed experts."""
+
+    matmul_share: float = 1  # the time of the forward and of the input's gradient, as a share of that in bf16
+    weight_gradient_share: float = 1
+    forward_traffic: float = 0  # in bytes
+    backward_traffic: float = 0
+    peak_bytes: int = 0  # in the up projection's backward, which may then be the experts' peak
+
+
+def experts_change(job: Job, kind: LayerKind, experts: Experts) -> ExpertsChange:
+    if not job.layout.in_fp8 or not _casts_stacks(job.layout.layers[job.layout.layers_by_kind[kind][0]]):
+        return ExpertsChange()
+    backward_traffic = _BACKWARD_GATE_BYTES * experts.up
+    if experts.trained_size:
+        backward_traffic += _COLUMN_CAST_BYTES * (experts.up + experts.inner) + 2 * _GATHERED_CAST_BYTES * experts.outer
+    peak_bytes = BF16_BYTES * (experts.up + experts.outer) + experts.up
+    change = ExpertsChange(1, 1, _FORWARD_GATE_BYTES * experts.up, backward_traffic, peak_bytes)
+    if not job.has_experts_kernel(kind):
+        return change
+    return change._replace(matmul_share=1 / FP8_SPEEDUP, weight_gradient_share=1 / _EXPERT_GRADIENT_SPEEDUP)
+
+
+@lru_cache(64)
+def _casts_stacks(layer: Unit) -> bool:
+    return any(tensor.in_fp8 and len(tensor.shape) == 3 for tensor in layer.tensors)

@@ -10,7 +10,7 @@ from megatrain_cli.core.buffers import EXPERT_TILE, KEY_BLOCK, SCORE_TILE, SELEC
 from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES
 from megatrain_cli.core.layer_kind import Attention, Experts, LayerKind, Recurrence, Rule
 from megatrain_cli.plan.cost.adapters import gate_width, merged_bytes, saved_bytes
-from megatrain_cli.plan.cost.fp8 import cast_bytes
+from megatrain_cli.plan.cost.fp8 import cast_bytes, experts_change
 from megatrain_cli.plan.job import Job
 from megatrain_cli.quantities import MIB
 
@@ -154,9 +154,8 @@ def _expert_bytes(job: Job, kind: LayerKind, experts: Experts, micro_batch: int)
     elif not job.groups_experts(kind):  # the model's own code also saves each expert's input and output
         rows = micro_batch * kind.widest // max(experts.outer, experts.up)
         a_row += 3 * experts.outer
-    row_bytes = job.element_bytes * max(a_row, gate_width(job, kind, experts)) + saved_bytes(
-        job, kind, experts.adapters
-    )
+    row_bytes = job.element_bytes * max(a_row, gate_width(job, kind, experts))
+    row_bytes = max(row_bytes, experts_change(job, kind, experts).peak_bytes) + saved_bytes(job, kind, experts.adapters)
     return rows * row_bytes + _ROUTER_BYTES * micro_batch * experts.count
 
 

@@ -12,7 +12,7 @@ from megatrain_cli.core.capabilities import BF16_BYTES, FP32_BYTES, Kernel
 from megatrain_cli.core.layer_kind import Attention, Experts, LayerKind, Recurrence, Rule
 from megatrain_cli.core.rates import Rates
 from megatrain_cli.plan.cost.adapters import linear_seconds, more_kernels, stack_seconds
-from megatrain_cli.plan.cost.fp8 import FP8_KERNELS, cast_traffic, matmul_share
+from megatrain_cli.plan.cost.fp8 import FP8_KERNELS, cast_traffic, experts_change, matmul_share
 from megatrain_cli.plan.cost.layer_memory import RULE_CHUNK, chunk_padding
 from megatrain_cli.plan.job import Job
 
@@ -244,8 +244,10 @@ def experts_seconds(
     traffic = pairs * _PAIR_BYTES * experts.outer + rows * _EXPERT_GATE_BYTES * experts.inner
     traffic += tokens * _ROUTER_BYTES * experts.count
     around = _in_quarters(traffic * speeds.byte)
-    forward = a_weight * experts.size + around.forward
-    backward = a_weight * (recomputed + experts.size + experts.trained_size) + around.backward
+    fp8 = experts_change(job, kind, experts)
+    forward = a_weight * fp8.matmul_share * experts.size + around.forward + rows * fp8.forward_traffic * speeds.byte
+    in_backward = fp8.matmul_share * (recomputed + experts.size) + fp8.weight_gradient_share * experts.trained_size
+    backward = a_weight * in_backward + around.backward + rows * fp8.backward_traffic * speeds.byte
     if not experts.adapters.count:
         return _Part(forward, backward)
     adapters = stack_seconds(job, kind, experts, speeds.flop / _GROUPED_MATMUL, speeds.byte)
