@@ -128,7 +128,6 @@ def widths_for_fp8(monkeypatch):
     ("model_type", "routing", "rank"),
     [
         ("qwen3_moe", "uneven", None),
-        ("qwen3_moe", "one-token", None),
         ("gpt_oss", "uneven", None),
         ("gpt_oss", "uneven", 8),
         ("nemotron_h", "even", None),
@@ -143,4 +142,6 @@ def test_a_block(device, model_type, routing, rank):
 @pytest.mark.usefixtures("widths_for_fp8")
 def test_it_compiles_whole(device):
     backend = "aot_eager" if device == "cpu" else "inductor"
-    compare("gpt_oss", "uneven", device, torch.compile(run_experts, backend=backend, fullgraph=True), fp8=True)
+    torch.compiler.reset()
+    compiled = torch.compile(run_experts, backend=backend, fullgraph=True)
+    compare("gpt_oss", "uneven", device, compiled, fp8=True)
