@@ -17,7 +17,7 @@ from megatrain_cli.data.encoders.rows import EncoderConfig
 from megatrain_cli.data.load import encode_prompt, load_prompts, prompt_config
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError, UnsupportedError
-from megatrain_cli.events import Notice, Report
+from megatrain_cli.events import Notice, Report, timed
 from megatrain_cli.generation.generator import DecodingModel, ProgressHook, open_generator
 from megatrain_cli.generation.sampler import Sampler
 from megatrain_cli.generation.scheduler import Prompts
@@ -36,6 +36,7 @@ from megatrain_cli.probes.kernels.trial import Use
 from megatrain_cli.recipe.schema import DataSettings, GenerationSettings
 from megatrain_cli.selfcheck.check import Request
 from megatrain_cli.selfcheck.decoding import choose_decoding
+from megatrain_cli.selfcheck.kept_results import checked_once
 from megatrain_cli.setup.kernel_check import check_within
 from megatrain_cli.setup.planning import budgets_of
 
@@ -92,7 +93,10 @@ class LoadedModel(ABC):
             )
             embeds_on_host = _is_too_large(layout, dtype.itemsize, settings, device) and not layout.tied
             request = replace(request, transforms=transforms, embeds_on_host=embeds_on_host)
-            decode_config = choose_decoding(self._source.config, request)
+            # On the CPU, the plan counts on the libraries that the check has loaded.
+            choose = partial(checked_once, choose_decoding) if device.is_gpu else choose_decoding
+            with timed(report, "Checking the model"):
+                decode_config = choose(self._source.config, request)
             streamed_model = DecodingModel(self._source.config, decode_config, device, transforms)
         except UnsupportedError as error:
             raise InputError(f"This model cannot generate exactly, so it is refused: {error.reason}.") from error

@@ -23,7 +23,7 @@ from megatrain_cli.data.steps import item_lengths, longest_sequence, measure_ste
 from megatrain_cli.data.tokenizer.export import with_faithful_tokenizer
 from megatrain_cli.distributed.ranks import Ranks
 from megatrain_cli.errors import InputError
-from megatrain_cli.events import Notice, Report
+from megatrain_cli.events import Notice, Report, timed
 from megatrain_cli.generation.stopping import StopTokens
 from megatrain_cli.hardware.device import Device
 from megatrain_cli.models.build import build_on_meta
@@ -42,6 +42,7 @@ from megatrain_cli.recipe.schema import Recipe
 from megatrain_cli.run_folder.records import Amendment
 from megatrain_cli.selfcheck.check import Request, choose_execution
 from megatrain_cli.selfcheck.decoding import choose_decoding
+from megatrain_cli.selfcheck.kept_results import checked_once
 from megatrain_cli.setup.fp8 import check_device_has_fp8, check_model_takes_fp8
 from megatrain_cli.setup.inputs import open_inputs
 from megatrain_cli.setup.model_weights import index_by_config, open_weights
@@ -224,7 +225,12 @@ def set_up(
     sampling = None
     if objective.spec.samples:
         sampling = _set_up_sampling(recipe, source, auxiliary_files, data, request, report)
-    execution = choose_execution(source.config, layout, request)
+    with timed(report, "Checking the model"):
+        # Rewards are the user's code. On the CPU, the plan counts on the libraries that the check has loaded.
+        if device.is_gpu and sampling is None:
+            execution = checked_once(choose_execution, source.config, layout, request)
+        else:
+            execution = choose_execution(source.config, layout, request)
     execution = replace(execution, balancing=execution.balancing and objective.spec.is_language_modeling)
     for text in execution.costs(asked_for_packing=recipe.data.packing):
         report(Notice(text))
@@ -296,7 +302,8 @@ def _set_up_sampling(
     column_names = {name for split in data.splits for name in split.summary.column_names}
     rewards = Rewards(recipe.objective.rewards, column_names, stop_tokens)
     rewards.check(split.prompt_row(index) for split in data.splits for index in range(len(split)))
-    decode_config = choose_decoding(source.config, request)
+    with timed(report, "Checking the model's sampling"):
+        decode_config = choose_decoding(source.config, request)
     for text in decode_config.costs():
         report(Notice(text))
     return Sampling(decode_config, stop_tokens, rewards)
