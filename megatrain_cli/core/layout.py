@@ -13,7 +13,7 @@ from megatrain_cli.core.layer_kind import LayerKind
 ALIGNMENT = 128
 # Whatever its dtype, an integer is held as 64 bits, in the place of two fp32 values.
 WORDS_PER_INTEGER = 2
-_FP8_ALIGNMENT = 256  # bytes. The codes have it too, since both of their widths are multiples of 16
+_FP8_ALIGNMENT = 256  # bytes
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class TensorLayout:
     @property
     def fp8_bytes(self) -> tuple[int, int, int]:
         """Those of its cast: the codes, their transpose, and an fp32 scale for each index of the first axis."""
-        return self.size, self.size, -(-4 * self.shape[0] // _FP8_ALIGNMENT) * _FP8_ALIGNMENT
+        codes, scales = (-(-size // _FP8_ALIGNMENT) * _FP8_ALIGNMENT for size in (self.size, 4 * self.shape[0]))
+        return codes, codes, scales
 
 
 @dataclass(frozen=True, eq=False)

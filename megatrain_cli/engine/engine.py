@@ -7,7 +7,7 @@ many tokens chose each group of experts. A step whose activations fit nowhere ta
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -86,7 +86,6 @@ class Engine:
         self._layout = layout
         self._streamed_model = streamed_model
         streamed_model.use_kernels(job.capabilities.kernels)
-        self._as_in_training = partial(streamed_model.in_fp8, *tensors["fp8 weights"]) if layout.in_fp8 else nullcontext
         row_states = RowStates(layout, tensors["row states"][0])
         self._runner = LayerRunner(streamed_model, dtype, job.capabilities, runtime, row_states)
         self._device = runtime.device
@@ -136,20 +135,21 @@ class Engine:
     ) -> Callable[[], StepResult]:
         """Queues a step, which sends every unit's gradient to the optimizer. Call the result to wait for it.
 
-        `seed` decides the dropout. `passes` are runs of the micro-batches, for where it matters which share one. All
-        ranks must have equally many.
+        `seed` decides the dropout, and how FP8 rounds the weights. `passes` are runs of the micro-batches, for where
+        it matters which share one. All ranks must have equally many.
         """
         start = self._device.compute.record_event()
         passes = passes or list(in_passes(batches, self._placement.pass_tokens))
         self._aux_loss = AuxLoss(self._streamed_model.balancing) if self._streamed_model.balancing else None
+        rounding_seed = None if token_loss.compares_scores else seed
         losses = []
         if self._aux_loss is not None:  # the first pass's backward needs the routing of the whole step
             for batch in self._on_device(batches, passes[1:], seed):
-                with self._as_in_training():
+                with self._as_in_training(rounding_seed):
                     self._forward(batch, saving=False)
                 self._inputs.release(len(self._layout.layers))
         # On a thread of its own, autograd frees a gradient whenever that thread next runs, so the peak would vary.
-        with torch.autograd.set_multithreading_enabled(False), self._as_in_training():
+        with torch.autograd.set_multithreading_enabled(False), self._as_in_training(rounding_seed):
             for span, batch in zip(passes, self._on_device(batches, passes, seed), strict=True):
                 self._sums.first_pass = span == passes[0]
                 self._sums.last_pass = span == passes[-1]
@@ -158,6 +158,12 @@ class Engine:
             losses.append(self._aux_loss.loss())
         totals = torch.stack([torch.stack(losses).sum(), self._reduce_gradient.take_squared_norm()])
         return partial(self._result, totals, start, self._device.compute.record_event())
+
+    def _as_in_training(self, seed: Sequence[int] | None = None) -> AbstractContextManager[None]:
+        """Has the layers compute in FP8, if the run trains so."""
+        if not self._layout.in_fp8:
+            return nullcontext()
+        return self._streamed_model.in_fp8(self.allocation.tensors["fp8 weights"][0], seed)
 
     def _result(self, totals: Tensor, start: StreamEvent, end: StreamEvent) -> StepResult:
         end.wait()

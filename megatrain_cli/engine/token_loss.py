@@ -24,6 +24,8 @@ class TokenLoss(ABC):
     """Turns log-probabilities into a loss, a chunk of tokens at a time."""
 
     head = HeadRequest()
+    # It subtracts log-probabilities that were taken earlier. FP8 must then round the weights the same way every time.
+    compares_scores = False
 
     @abstractmethod
     def __call__(self, log_probabilities: Tensor, span: slice) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from megatrain_cli.core.capabilities import FP8_WIDTH_MULTIPLE
 from megatrain_cli.models.transforms import Transform
 
 
@@ -30,6 +31,7 @@ class ExecutionConfig:
     only_generates: bool = False  # so every weight counts as frozen, but for those that an adapter brings
     embeds_on_host: bool = False  # an embedding that is only looked up stays there, and its rows in use travel
     fp8: bool = False  # training runs the layers' matmuls in FP8
+    fp8_width_multiple: int = FP8_WIDTH_MULTIPLE  # of the matrices that it takes. The self-check's are narrower
 
     def fields(self) -> dict[str, str | bool]:
         """Its description in summary.json."""

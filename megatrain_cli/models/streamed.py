@@ -91,7 +91,7 @@ class StreamedModel:
         self._wired = WiredState(model, self._layer_stub, structure.wiring) if structure.wiring else None
         if not execution.sharing:
             structure = replace(structure, shares_state=False, passed_on=())
-        in_fp8 = weights_in_fp8(self.layers) if execution.fp8 else set()
+        in_fp8 = weights_in_fp8(self.layers, execution.fp8_width_multiple) if execution.fp8 else set()
         on_host = execution.embeds_on_host
         layout = cut_into_units(model, self.layers, structure, frozen, embeds_on_host=on_host, in_fp8=in_fp8)
         if not (layout.trained_size or execution.only_generates):
@@ -110,7 +110,7 @@ class StreamedModel:
         self.balancing = tap_routers(model, set(self.layers), self._note_router) if execution.balancing else None
         take_over(model)
         take_over_adapted(model)
-        self._fp8 = Fp8Weights(model, self.layers) if execution.fp8 else None
+        self._fp8 = Fp8Weights(model, in_fp8) if execution.fp8 else None
         self.tables_with_rows.move_to(device)
         text_config = model.config.get_text_config()
         self._llama4 = Llama4Arguments(text_config, self.layers)
@@ -140,9 +140,9 @@ class StreamedModel:
                 stand_ins.add(stand_in)
         return stand_ins
 
-    def in_fp8(self, buffer: Tensor) -> AbstractContextManager[None]:
-        """Has the layers that are bound meanwhile compute in FP8, if this model does. `buffer` holds their casts."""
-        return nullcontext() if self._fp8 is None else self._fp8.casting_into(buffer)
+    def in_fp8(self, buffer: Tensor, seed: Sequence[int] | None = None) -> AbstractContextManager[None]:
+        """Has the layers that are bound meanwhile compute in FP8, if this model does. See `casting_into`."""
+        return nullcontext() if self._fp8 is None else self._fp8.casting_into(buffer, seed)
 
     @contextmanager
     def bound(

@@ -62,6 +62,8 @@ class ExampleScores(TokenLoss):
 class PreferenceLoss(TokenLoss):
     """DPO's loss. A pair must lie within one pass, so that all of it is scored before any token's gradient is due."""
 
+    compares_scores = True
+
     def __init__(
         self, token_examples: NDArray[np.int64], reference: Scores, beta: float, pairs: int, device: torch.device
     ) -> None:

@@ -22,6 +22,8 @@ class TokenScores(TokenLoss):
 class PolicyLoss(TokenLoss):
     """The clipped objective, with a KL term where there is a reference."""
 
+    compares_scores = True
+
     def __init__(
         self,
         advantages: Tensor,

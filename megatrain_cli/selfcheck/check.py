@@ -169,7 +169,7 @@ def _find_execution(
 
 def _check_fp8(reference: Reference, execution: ExecutionConfig) -> None:
     """Runs the way that has been found in emulated FP8, which can take the shrunken widths."""
-    candidate = Candidate(reference, execution)
+    candidate = Candidate(reference, replace(execution, fp8_width_multiple=1))
     candidate.check_fp8()
     if execution.shards_experts:
         candidate.in_groups(EXPERTS_IN_GROUP, adds_experts=execution.adds_experts).check_fp8()

@@ -35,10 +35,10 @@ from tests.support import families
 
 LORA = "all but adapters"
 FREEZES = (), LORA, ("*mlp*",), ("*embed*", "*layers.0.*", "*norm*")
-DECODED = "decoded", "decoded shard"
+CONVERTED = "decoded", "decoded shard", "fp8 weights"
 # Written out, so that a buffer under a wrong purpose shows.
 PURPOSES = {
-    buffer_list.IN_TRANSIT: ["layer slots", "group slots", "end slots", "shard slots", "sum slot", *DECODED],
+    buffer_list.IN_TRANSIT: ["layer slots", "group slots", "end slots", "shard slots", "sum slot", *CONVERTED],
     buffer_list.SAVED_INPUTS: ["input slots", "inputs on host"],
     buffer_list.KEPT: ["kept projections", "kept slots", "kept on host"],
     buffer_list.ROW_KEYS: ["row keys", "row key gradients", "row states"],
@@ -56,7 +56,7 @@ def model_of(key, tied, freeze, device):
         transforms = choose_transforms(ModelSettings(path="tiny"), config, LoraSettings(rank=3))
     else:
         transforms = choose_transforms(ModelSettings(path="tiny", freeze=freeze), config)
-    return StreamedModel(config, device, ExecutionConfig(transforms=transforms))
+    return StreamedModel(config, device, ExecutionConfig(transforms=transforms, fp8=key == "qwen2"))
 
 
 def random_case(rng, device):

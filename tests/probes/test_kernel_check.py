@@ -19,6 +19,7 @@ from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.lora.transform import Lora
 from megatrain_cli.models.ops.attention import dispatch, paged
 from megatrain_cli.models.ops.experts import fp8, operators
+from megatrain_cli.models.ops.fp8.matmuls import EmulatedMatmuls
 from megatrain_cli.models.ops.recurrent import fla_kernels, held, steps
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.optim import apply_rule
@@ -202,6 +203,35 @@ def test_experts_must_add_to_their_sums(monkeypatch, family, overwrites):
     replaced, events = check_on_the_cpu(family, Kernel.EXPERTS, use=replace(USE, expert_groups=True))
     assert bool(replaced) == overwrites
     assert ["gradient of the gate_up_proj is off" in text for text in warnings_in(events)] == [True] * overwrites
+
+
+@pytest.mark.parametrize(
+    ("method", "wrong", "result"),
+    [
+        ("_add", lambda _, total, gradient: total.copy_(gradient), "gradient of the weight"),
+        (
+            "_transpose",
+            lambda _, codes, into: into.zero_()[:, : len(codes)].copy_(codes.t().flip(1)),
+            "gradient of the input",
+        ),
+        (
+            "output_into",
+            lambda self, out, rows, codes, scales: out.copy_(self.input_gradient(rows.codes, codes, scales)),
+            "output",
+        ),
+        ("_add", EmulatedMatmuls._add, None),
+    ],
+)
+def test_matmuls_in_fp8_are_compared_with_their_emulation(monkeypatch, method, wrong, result):
+    monkeypatch.setattr(
+        "megatrain_cli.probes.kernels.fp8.GpuMatmuls", type("Planted", (EmulatedMatmuls,), {method: wrong})
+    )
+    devices._FEATURES[CPU] = replace(devices.features_of(CPU), kernels=frozenset([Kernel.FP8_MATMUL]))
+    model = StreamedModel(families.config_of("llama"), CPU, ExecutionConfig(hf_patches.BACKEND, fp8=True))
+    events = []
+    check_kernels(model, USE, Device(), 0, Ranks(), events.append)
+    assert Device().features.replaced == ({Kernel.FP8_MATMUL} if result else set())
+    assert [f"its {result} is off" in text for text in warnings_in(events)] == [True] * bool(result)
 
 
 @pytest.mark.slow

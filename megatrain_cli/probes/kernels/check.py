@@ -21,6 +21,7 @@ from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.probes.kernels.attention import attention_trials
 from megatrain_cli.probes.kernels.calls import AttentionCall, ConvolutionCall, ExpertsCall, RecurrenceCall, find_calls
 from megatrain_cli.probes.kernels.decoding import decoding_trials
+from megatrain_cli.probes.kernels.fp8 import fp8_trials
 from megatrain_cli.probes.kernels.fp8_experts import fp8_experts_trials
 from megatrain_cli.probes.kernels.matmuls import experts_trials, mixed_matmul_trials
 from megatrain_cli.probes.kernels.recurrent import convolution_trials, recurrence_trials
@@ -121,6 +122,8 @@ class _Check:
         use = self._use
         if kernel is Kernel.MIXED_MATMUL and not use.decoding:
             yield from mixed_matmul_trials(self._model)
+        if kernel is Kernel.FP8_MATMUL:
+            yield from fp8_trials(self._model.layout)
         if kernel is Kernel.COMPACT_UPDATE and use.compact_state:
             yield CompactUpdateTrial()
         if use.decodes and self._uses_our_mixers:  # a convolution without SiLU is not among the calls

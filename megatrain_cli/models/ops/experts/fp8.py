@@ -19,9 +19,9 @@ from megatrain_cli.models.ops.fp8.casts import (
 )
 
 
-def cast_stack(stack: Tensor, into: CastWeight, fast: bool) -> None:
+def cast_stack(stack: Tensor, into: CastWeight, fast: bool, headroom: float = 1.0) -> None:
     """Casts [experts, outputs, inputs], which may be a transposed view, with no temporary as large as the stack."""
-    into.scales.copy_(scale_for(torch.linalg.vector_norm(stack, torch.inf, dim=(1, 2))))
+    into.scales.copy_(headroom * scale_for(torch.linalg.vector_norm(stack, torch.inf, dim=(1, 2))))
     factors = into.scales.reciprocal()
     if fast:
         from megatrain_cli.models.ops.experts import triton_fp8

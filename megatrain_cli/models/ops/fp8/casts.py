@@ -36,7 +36,7 @@ def scale_for(magnitude: Tensor) -> Tensor:
 
 
 def row_scales(rows: Tensor) -> Tensor:
-    return scale_for(rows.abs().amax(-1, keepdim=True))
+    return scale_for(torch.linalg.vector_norm(rows, torch.inf, -1, keepdim=True, dtype=torch.float32))
 
 
 def to_codes(values: Tensor, factors: Tensor) -> Tensor:
@@ -51,6 +51,16 @@ def cast_rows(rows: Tensor) -> CastRows:
 
 def emulated_product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right.T for two matrices of codes, in bf16 and on any device. Exact products are summed in fp32."""
-    dtype = torch.bfloat16 if left.is_cuda else torch.float32  # many times faster on most CPUs
-    with torch.autocast(left.device.type, enabled=False):
-        return (left.to(dtype) @ right.to(dtype).mT).bfloat16()
+    if left.is_cuda:
+        return left.bfloat16() @ right.bfloat16().mT
+    with torch.autocast("cpu", enabled=False):  # most CPUs multiply fp32 many times faster than bf16
+        return (_decoded(left) @ _decoded(right).mT).bfloat16()
+
+
+def _decoded(codes: Tensor) -> Tensor:
+    """As `float`, which a CPU does a value at a time. A code's bits are those of an fp16 that is 256 times smaller.
+
+    NaN's code gives a number, but it only ever comes with a scale that is not finite.
+    """
+    bits = codes.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return bits.view(torch.float16).float().mul_(256)

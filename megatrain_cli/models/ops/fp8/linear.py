@@ -43,8 +43,7 @@ def _transposed(codes: Tensor) -> Tensor:
 
 @torch.library.custom_op("megatrain::fp8_input_gradient", mutates_args=())
 def _input_gradient(codes: Tensor, weight_transposed: Tensor, weight_scales: Tensor) -> Tensor:
-    """Without the tokens' scales, which the next kernel applies at no cost."""
-    return matmuls_of(codes.device).product(codes.contiguous(), weight_transposed, weight_scales[:1])
+    return matmuls_of(codes.device).input_gradient(codes.contiguous(), weight_transposed, weight_scales)
 
 
 @torch.library.custom_op("megatrain::fp8_both_gradients", mutates_args=("total",))
@@ -52,18 +51,15 @@ def _both_gradients(
     grad_output: Tensor,
     weight_transposed: Tensor,
     weight_scales: Tensor,
-    factors: Tensor,
+    scales: Tensor,
     total: Tensor,
     inputs_transposed: Tensor,
-    sum_factors: Tensor,
-    sum_scale: Tensor,
+    input_scales: Tensor,
 ) -> Tensor:
-    """As `_input_gradient`, and adds the weight's gradient to `total`. No FP8 matmul of torch's adds to its output."""
+    """As `_input_gradient`, and adds the weight's gradient to `total`."""
     matmuls = matmuls_of(total.device)
-    codes, transposed = matmuls.cast_gradient(grad_output.contiguous(), factors, sum_factors)
-    matmuls.add(total, matmuls.product(transposed, inputs_transposed, sum_scale))
-    del transposed
-    return matmuls.product(codes, weight_transposed, weight_scales[:1])
+    codes = matmuls.add_weight_gradient(total, grad_output.contiguous(), scales, inputs_transposed, input_scales)
+    return matmuls.input_gradient(codes, weight_transposed, weight_scales)
 
 
 _output.register_fake(lambda codes, scales, weight, weight_scales: _empty_product(codes, weight))
@@ -100,16 +96,18 @@ class _Fp8Linear(torch.autograd.Function):
         grad_rows = None
         if context.total is not None:
             scales = row_scales(grad_output)
-            sum_scale = (scales * input_scales).amax(0)
-            summing = context.total, inputs_transposed, input_scales / sum_scale, sum_scale
-            grad_rows = (_both_gradients(grad_output, *weight, scales.reciprocal(), *summing) * scales).to(
-                context.dtype
-            )
+            unscaled = _both_gradients(grad_output, *weight, scales, context.total, inputs_transposed, input_scales)
+            grad_rows = (unscaled * scales).to(context.dtype)
         elif context.needs_input_grad[0]:
             codes, scales = cast_rows(grad_output)
             grad_rows = (_input_gradient(codes, *weight) * scales).to(context.dtype)
         grad_bias = grad_output.sum(0, dtype=torch.float32) if context.needs_input_grad[1] else None
         return grad_rows, grad_bias, None, None, None, None, None, None
+
+
+def _written_once(tensor: Tensor) -> Tensor:
+    """Has the compiler put it in memory. Otherwise it would write a copy for each operator that reads it."""
+    return tensor.as_strided(tensor.shape, tensor.stride())
 
 
 class LatestInput:
@@ -129,7 +127,7 @@ class LatestInput:
     def cast(self, input: Tensor) -> CastRows:
         if self._cast is None or self._input is not input:
             self._input = input
-            self._cast = cast_rows(input.detach().reshape(-1, input.shape[-1]))
+            self._cast = CastRows(*map(_written_once, cast_rows(input.detach().reshape(-1, input.shape[-1]))))
             self._transposed = None
         return self._cast
 

@@ -21,8 +21,8 @@ def empty_transposed(rows: Tensor) -> Tensor:
 class EmulatedMatmuls:
     """Rounds the operands as the GPU does, and multiplies them in bf16. All matrices are contiguous."""
 
-    def cast_weight(self, weight: Tensor, into: CastWeight) -> None:
-        into.scales.copy_(scale_for(torch.linalg.vector_norm(weight, torch.inf)))
+    def cast_weight(self, weight: Tensor, into: CastWeight, headroom: float = 1.0) -> None:
+        into.scales.copy_(headroom * scale_for(torch.linalg.vector_norm(weight, torch.inf)))
         factors = into.scales.reciprocal()[:, None]
         self._cast(weight.contiguous(), into.codes, factors, into.transposed, factors)
 
@@ -34,18 +34,27 @@ class EmulatedMatmuls:
     def output_into(self, output: Tensor, rows: CastRows, weight_codes: Tensor, weight_scales: Tensor) -> None:
         torch.mul(emulated_product(rows.codes, weight_codes), rows.scales * weight_scales[0], out=output)
 
-    def product(self, left: Tensor, right: Tensor, scale: Tensor) -> Tensor:
+    def input_gradient(self, codes: Tensor, weight_transposed: Tensor, weight_scales: Tensor) -> Tensor:
+        """Without the tokens' scales, which the next kernel applies at no cost."""
+        return self._product(codes, weight_transposed, weight_scales[:1], over_tokens=False)
+
+    def add_weight_gradient(
+        self, total: Tensor, grad_output: Tensor, scales: Tensor, inputs_transposed: Tensor, input_scales: Tensor
+    ) -> Tensor:
+        """Returns the codes of `grad_output` under its `scales`, which come from the same read of it."""
+        codes = torch.empty_like(grad_output, dtype=FP8)
+        transposed = empty_transposed(grad_output)
+        sum_scale = (scales * input_scales).amax(0)
+        self._cast(grad_output, codes, scales.reciprocal(), transposed, input_scales / sum_scale)
+        # torch has no FP8 matmul that adds to its output.
+        self._add(total, self._product(transposed, inputs_transposed, sum_scale, over_tokens=True))
+        return codes
+
+    def _product(self, left: Tensor, right: Tensor, scale: Tensor, *, over_tokens: bool) -> Tensor:
         """scale * left @ right.T, in bf16. The scale has one value."""
         return emulated_product(left, right).mul_(scale)
 
-    def cast_gradient(self, grad_output: Tensor, factors: Tensor, transposed_factors: Tensor) -> tuple[Tensor, Tensor]:
-        """Its codes, and their transpose, each with a factor of its own for every token."""
-        codes = torch.empty_like(grad_output, dtype=FP8)
-        transposed = empty_transposed(grad_output)
-        self._cast(grad_output, codes, factors, transposed, transposed_factors)
-        return codes, transposed
-
-    def add(self, total: Tensor, gradient: Tensor) -> None:
+    def _add(self, total: Tensor, gradient: Tensor) -> None:
         total.add_(gradient)
 
     def _cast(
@@ -62,17 +71,21 @@ class EmulatedMatmuls:
 
 
 class GpuMatmuls(EmulatedMatmuls):
-    """cuBLAS multiplies, and Triton's kernels do what the compiler would do in several passes."""
+    """cuBLAS multiplies, and Triton's kernels do what the compiler would do in several passes.
+
+    The fast accumulator has fewer bits than fp32, which over a layer's width costs less than the operands' rounding
+    does. A sum over tokens can be far longer, and does without it.
+    """
 
     def output_into(self, output: Tensor, rows: CastRows, weight_codes: Tensor, weight_scales: Tensor) -> None:
-        # The fast accumulator is narrower than fp32. Only this direction takes it, as in other FP8 trainers.
         scales = rows.scales, weight_scales[None]
         torch._scaled_mm(rows.codes, weight_codes.t(), *scales, out_dtype=output.dtype, use_fast_accum=True, out=output)
 
-    def product(self, left: Tensor, right: Tensor, scale: Tensor) -> Tensor:
-        return torch._scaled_mm(left, right.t(), scale, torch.ones_like(scale), out_dtype=torch.bfloat16)
+    def _product(self, left: Tensor, right: Tensor, scale: Tensor, *, over_tokens: bool) -> Tensor:
+        scales = scale, torch.ones_like(scale)
+        return torch._scaled_mm(left, right.t(), *scales, out_dtype=torch.bfloat16, use_fast_accum=not over_tokens)
 
-    def add(self, total: Tensor, gradient: Tensor) -> None:
+    def _add(self, total: Tensor, gradient: Tensor) -> None:
         from megatrain_cli.models.ops.fp8 import triton_casts
 
         triton_casts.add(total, gradient)
