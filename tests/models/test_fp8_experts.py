@@ -4,10 +4,13 @@ import pytest
 import torch
 
 from megatrain_cli.core.buffers import EXPERT_TILE
+from megatrain_cli.hardware.device import open_device
 from megatrain_cli.models.ops.experts.block import run_experts
 from megatrain_cli.models.ops.experts.fp8 import cast_stack
 from megatrain_cli.models.ops.experts.matmuls import Projection, project
 from megatrain_cli.models.ops.experts.routes import route
+from megatrain_cli.probes.kernels.fp8_experts import _Fp8ExpertsTrial
+from megatrain_cli.probes.kernels.trial import disagreement
 from tests.models.test_experts import BLOCKS, compare, empty_cast, without_waiting_for
 
 # Each expert's tokens: none, one, a whole tile, and several with padding.
@@ -95,6 +98,14 @@ def test_a_projection_rounds_only_its_operands(device, transposed, is_up):
 @pytest.mark.gpu_tier
 def test_long_sums_of_one_sign_lose_nothing():
     compare_projection("cuda", (0, 8192), 32, 4224, transposed=True, is_up=False, alike=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_tier
+def test_the_kernels_pass_their_check():
+    device, _ = open_device("cuda")
+    trial = _Fp8ExpertsTrial((272, 400), transposed=False, is_view=False, is_up=True, trained=True, choices=1)
+    assert disagreement(trial.by_kernel(device, None), trial.by_twin(device)) is None
 
 
 @pytest.mark.gpu
