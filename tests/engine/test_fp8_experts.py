@@ -39,9 +39,9 @@ def test_whole_or_in_groups_each_stack_is_cast_once_a_visit_and_learns_as_in_fp3
     cast_stack, train_step = weights.cast_stack, Trainer.train_step
     casts = Counter()
 
-    def counting(stack, into, fast):
+    def counting(stack, into, *others):
         casts[len(stack)] += into.transposed is not None
-        cast_stack(stack, into, fast)
+        cast_stack(stack, into, *others)
 
     def from_zero(trainer, step):
         casts.clear()

@@ -12,24 +12,15 @@ from megatrain_cli.models.ops.experts.routes import route
 from megatrain_cli.probes.kernels.fp8_experts import _Fp8ExpertsTrial
 from megatrain_cli.probes.kernels.trial import disagreement
 from tests.models.test_experts import BLOCKS, compare, empty_cast, without_waiting_for
+from tests.support import fp8_oracle
 
 # Each expert's tokens: none, one, a whole tile, and several with padding.
 COUNTS = (0, 1, EXPERT_TILE, 300, 0)
-E4M3 = torch.tensor(
-    [step * 2.0**-9 for step in range(8)] + [step * 2.0**power for power in range(-9, 6) for step in range(8, 16)][:-1],
-    dtype=torch.float64,
-)
 
 
 def rounded(values, axes):
-    """To the nearest value of E4M3, with a scale that takes the largest along the axes to the last of those."""
-    table = E4M3.to(values.device)
-    scales = values.abs().amax(axes, keepdim=True) / table[-1]
-    return (
-        table[torch.bucketize((values / scales).abs().contiguous(), (table[1:] + table[:-1]) / 2)]
-        * values.sign()
-        * scales
-    )
+    """With a scale that is constant along the axes."""
+    return fp8_oracle.rounded(values, values.abs().amax(axes, keepdim=True))
 
 
 def drawn(*shape, device, alike=False):
