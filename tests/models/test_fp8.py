@@ -11,6 +11,7 @@ from megatrain_cli.engine.layer_runner import mixed_precision
 from megatrain_cli.models.execution import ExecutionConfig
 from megatrain_cli.models.lora.transform import Lora
 from megatrain_cli.models.ops.fp8 import casts
+from megatrain_cli.models.ops.fp8.matmuls import GpuMatmuls
 from megatrain_cli.models.ops.linear import keeping
 from megatrain_cli.models.streamed import StreamedModel
 from megatrain_cli.models.transforms import Freeze
@@ -18,6 +19,8 @@ from tests.support import families, fp8_oracle
 
 # Neither is a multiple of the kernels' tile.
 SHAPE = {"hidden_size": 144, "intermediate_size": 272, "num_attention_heads": 9, "num_hidden_layers": 1}
+# As the largest value, it leaves none halfway between two codes, where the last bit of a scale would decide.
+PRIME = 251
 TRANSFORMS = {"trained": (), "frozen": (Freeze(("*up_proj.weight",)),), "adapted": (Lora(4, 6.0, 0.0, (), ()),)}
 
 
@@ -29,6 +32,8 @@ def up_proj(device, kind="trained", backward=True, seed=None):
     (unit,) = model.layout.layers
     torch.manual_seed(0)
     weights = [0.1 * torch.randn(tensor.shape, device=device) for tensor in unit.tensors]
+    for weight in weights:
+        weight.view(-1)[0] = PRIME / 256
     weights = [weight.bfloat16() if weight.ndim == 2 else weight for weight in weights]
     sums = [torch.ones(tensor.shape, device=device) for tensor in unit.trained_tensors]
     room = torch.full((unit.fp8_bytes,), 255, dtype=torch.uint8, device=device)  # NaN, as a code and as a scale
@@ -42,13 +47,15 @@ def up_proj(device, kind="trained", backward=True, seed=None):
 
 def uneven(tokens, width, device):
     """Tokens whose sizes differ by orders of magnitude, and a last one of zeros."""
-    values = torch.randn(1, tokens, width, device=device) * (2 * torch.randn(tokens, 1, device=device)).exp()
+    values = torch.randn(1, tokens, width, device=device)
+    values[..., 0] = -PRIME / 32
+    values *= 2.0 ** torch.randint(-6, 7, (tokens, 1), device=device)
     values[:, max(1, tokens - 1) :] = 0
     return values
 
 
 def assert_near(found, expected):
-    """FP8's own rounding is 4%. What may differ is bf16's, and a few codes that stood at a tie."""
+    """FP8's own rounding is 4%. What may differ is bf16's, and that of the GPU's accumulator."""
     assert (found.float() - expected).norm() <= 0.01 * expected.norm()
 
 
@@ -109,6 +116,19 @@ def test_a_visit_without_a_backward_gives_the_same_output(device):
             outputs.append(module(uneven(9, 144, device)))
             assert module(torch.empty(0, 144, device=device)).shape == (0, 272)  # as an expert that nothing chose
     assert torch.equal(*outputs)
+
+
+@pytest.mark.gpu_tier
+@pytest.mark.gpu
+def test_the_fast_accumulator_loses_less_than_the_operands_do():
+    """Over the widest side of a 7B model's matrices."""
+    torch.manual_seed(0)
+    rows, weight = (casts.cast_rows(torch.randn(256, 18944, device="cuda")) for _ in range(2))
+    exact = rows.codes.double() @ weight.codes.double().T
+    found = GpuMatmuls().input_gradient(rows.codes, weight.codes, torch.ones(256, device="cuda"))
+    error = (found - exact).norm() / exact.norm()
+    print(f"off by {error:.2%}")
+    assert error < 0.03
 
 
 def test_a_weight_s_errors_cancel_over_the_steps():

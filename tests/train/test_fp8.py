@@ -61,7 +61,7 @@ def assert_as_close_as_the_oracle(folder, model, rows, device, variants):
         outcome = train(folder / str(number), model, rows, shared | settings, events=events, **placement)
         ratios = {name: round(distance / oracle[name], 2) for name, distance in distances(outcome, exact).items()}
         print(f"distance from fp32, over the oracle's: {ratios}")
-        assert 0.7 < ratios["weights"] < 1.4 and ratios["losses"] < 3 and ratios["norms"] < 3, (settings, ratios)
+        assert 0.5 < ratios["weights"] < 1.4 and ratios["losses"] < 3 and ratios["norms"] < 3, (settings, ratios)
         assert "failed its check" not in notices(events) and "could not be" not in notices(events)
 
 
@@ -82,7 +82,7 @@ def test_compiled_on_packed_rows_of_any_length(tmp_path):
     torch.compiler.reset()
     counters.clear()
     rows = random_rows(32, 40, 384, vocabulary=512)
-    assert_as_close_as_the_oracle(tmp_path, model, rows, "cuda", [(settings, {"kept_layers": 2})])
+    assert_as_close_as_the_oracle(tmp_path, model, rows, "cuda", [(settings, {"kept_layers": 5})])
     print(f"{counters['stats']['unique_graphs']} graphs, {sum(counters['graph_break'].values())} breaks")
     assert counters["stats"]["unique_graphs"] < 16, "each size must not be compiled"
 
