@@ -16,7 +16,7 @@ from megatrain_cli.core.layout import Unit
 from megatrain_cli.engine.slots import SlotMaker
 from megatrain_cli.engine.tables import Tables
 from megatrain_cli.engine.weights import Weights
-from megatrain_cli.events import Notice, Report
+from megatrain_cli.events import Notice, Report, timed
 from megatrain_cli.generation.padded import PaddedLoop
 from megatrain_cli.generation.runner import ModelRunner, QueuedTokens
 from megatrain_cli.generation.sampler import Sampler, TokenChooser, check_token
@@ -108,7 +108,8 @@ class Generator:
             return sampler(logits, sequences).clamp(min=0)  # only a real prompt's logits have to be finite
 
         prompt = np.zeros(np.clip(batch.longest - 2, 1, _WARM_UP_PROMPT), np.int32)
-        list(self.completions([prompt] * batch.sequences, [batch], choose, (), max_new_tokens=2))
+        with timed(self.report, "Compiling"):
+            list(self.completions([prompt] * batch.sequences, [batch], choose, (), max_new_tokens=2))
 
     def release(self) -> None:
         """Gives the device's memory back. Call it before the weights change, or move to other slots."""
