@@ -91,7 +91,7 @@ def test_text_keeps_what_was_typed(typed, folder):
         *[(f"resources.device={typed}", "auto, cpu, cuda or cuda:N") for typed in ("gpu", "cuda:", "cuda:01")],
         ("data.max_length=1", "a whole number, 2 or more"),
         ("data.packing=1", "true or false"),
-        ("train.precision=fp16", "auto, bf16 or fp32, not 'fp16'"),
+        ("train.precision=fp16", "auto, bf16, fp32 or fp8, not 'fp16'"),
         *[(f"model.overrides={typed}", "a mapping") for typed in ("2", "nan")],
         ("model.overrides.rope_theta=.inf", "a finite number"),
     ],

@@ -133,7 +133,7 @@ def test_generation_takes_a_model_and_the_keys_that_apply_to_it(folder):
         ("a", ["model.path=b"], "model.path is not a setting"),
         ("a", ["temperature=1"], "temperature is not a setting"),
         ("a", ["Hello there"], "section.key=value"),
-        ("a", ["train.precision=fp8", "resources.rank_timeout=1m"], "the command has 2 mistakes"),
+        ("a", ["train.precision=fp16", "resources.rank_timeout=1m"], "the command has 2 mistakes"),
     ],
 )
 def test_generation_refuses_anything_else(model, overrides, said):
