@@ -93,6 +93,17 @@ def test_all_three_directions_round_as_the_format_does(device, kind):
                 module.bias.grad = None
 
 
+def test_a_weight_gets_its_gradient_though_the_input_needs_none():
+    sums = []
+    for needs_gradient in (True, False):
+        with up_proj("cpu") as module:
+            module.bias = None
+            inputs = uneven(9, 144, "cpu").requires_grad_(needs_gradient)
+            torch.autograd.grad(module(inputs).sum(), [inputs if needs_gradient else module.weight], allow_unused=True)
+            sums.append(module.gradient_sum)
+    assert torch.equal(*sums) and not (sums[0] == 1).all()
+
+
 @pytest.mark.gpu_tier
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_what_is_not_finite_stays_so(device, bad):

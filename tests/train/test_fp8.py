@@ -137,10 +137,13 @@ def test_a_weight_is_cast_once_a_visit_and_never_to_evaluate(tmp_path, monkeypat
     assert 1e-5 < abs(lines["fp8"]["loss"] / lines["bf16"]["loss"] - 1) < 0.02
 
 
-def test_weights_that_stand_still_round_another_way_at_each_step(tmp_path, model):
-    rows = random_rows(1, shortest=20)
-    losses = train(tmp_path, model, rows, FP8 | {"optimizer.lr": 0.0, "train.epochs": 3}).losses
-    assert len(set(losses)) == 3
+def test_weights_that_stand_still_round_another_way_at_each_step_and_the_same_after_a_resume(tmp_path, model):
+    job = test_dpo.Job(tmp_path, model, random_rows(1, shortest=20), FP8 | {"optimizer.lr": 0.0, "train.max_steps": 4})
+    expected = job.start()
+    assert len(set(expected.losses)) == 4
+    job.start(crash_after=3, restart=True)
+    assert_identical(job.start(), expected)
+    assert job.said("Resuming")
 
 
 @pytest.mark.slow
@@ -173,11 +176,11 @@ def test_the_reference_rounds_as_the_policy_does_and_a_run_resumes_exactly(tmp_p
     assert job.said("Resuming")
 
 
-@pytest.mark.parametrize("now", ["bf16", "auto"])
-def test_a_resume_must_ask_for_fp8_again(tmp_path, model, now):
+@pytest.mark.parametrize(("then", "now"), [("fp8", "bf16"), ("fp8", "auto"), ("bf16", "fp8")])
+def test_a_resume_can_neither_leave_fp8_nor_take_it_up(tmp_path, model, then, now):
     settings = {"train.max_steps": 1, "output.checkpoint_every": 1}
-    train(tmp_path, model, random_rows(8), FP8 | settings)
-    with pytest.raises(InputError, match=r'train.precision \("fp8", now "(bf16|fp32)"\)'):
+    train(tmp_path, model, random_rows(8), settings | {"train.precision": then})
+    with pytest.raises(InputError, match=rf'train.precision \("{then}", now "{now.replace("auto", "(bf16|fp32)")}"\)'):
         train(tmp_path, model, random_rows(8), settings | {"train.precision": now})
 
 

@@ -69,7 +69,10 @@ _both_gradients.register_fake(lambda grad_output, weight, *others: _empty_produc
 
 
 class _Fp8Linear(torch.autograd.Function):
-    """Gives a linear function's output, which is made already, its gradients. `rows` is there only to get its own."""
+    """Gives a linear function's output, which is made already, its gradients.
+
+    `rows` is there only to get its own. Where it needs none, `trained_weight` has autograd still come this way.
+    """
 
     @staticmethod
     def forward(
@@ -82,6 +85,7 @@ class _Fp8Linear(torch.autograd.Function):
         inputs_transposed: Tensor | None,
         input_scales: Tensor | None,
         total: Tensor | None,
+        trained_weight: Tensor | None,
     ) -> Tensor:
         context.save_for_backward(weight_transposed, weight_scales, inputs_transposed, input_scales)
         context.total = total  # not saved, or autograd would object when a second call of the module has added to it
@@ -102,7 +106,7 @@ class _Fp8Linear(torch.autograd.Function):
             codes, scales = cast_rows(grad_output)
             grad_rows = (_input_gradient(codes, *weight) * scales).to(context.dtype)
         grad_bias = grad_output.sum(0, dtype=torch.float32) if context.needs_input_grad[1] else None
-        return grad_rows, grad_bias, None, None, None, None, None, None
+        return grad_rows, grad_bias, None, None, None, None, None, None, None
 
 
 def _written_once(tensor: Tensor) -> Tensor:
@@ -160,7 +164,9 @@ class Fp8Linear(StreamedLinear):
         rows = input.reshape(-1, self.in_features)
         total = self.gradient_sum if torch.is_grad_enabled() else None
         saved = (None, None) if total is None else (self.latest_input.transposed(), scales)
-        output: Tensor = _Fp8Linear.apply(rows, self.bias, product, weight.transposed, weight.scales, *saved, total)
+        trained_weight = None if total is None or rows.requires_grad else self.weight
+        operands = weight.transposed, weight.scales, *saved
+        output: Tensor = _Fp8Linear.apply(rows, self.bias, product, *operands, total, trained_weight)
         return output
 
 
