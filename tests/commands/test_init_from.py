@@ -230,6 +230,15 @@ def test_a_refused_key_can_be_ignored_or_replaced(tmp_path):
     assert offline(tmp_path, settings, "objective.rewards=final_number").draft.get("train.batch_size") == "1"
 
 
+def test_anothers_fp8_is_replaced_only_on_request(tmp_path):
+    settings = AXOLOTL | {"bf16": True, "fp8": True}
+    with pytest.raises(InputError, match=r"fp8 has scales of its own.*Add train.precision=") as failure:
+        offline(tmp_path, settings)
+    assert blamed(failure) == ["fp8"]
+    assert offline(tmp_path, settings, "train.precision=fp8").draft.get("train.precision") == "fp8"
+    assert offline(tmp_path, settings | {"fp8": False}).draft.get("train.precision") == "bf16"
+
+
 @pytest.mark.usefixtures("project")
 def test_grpos_settings_and_rewards_are_translated(tmp_path):
     settings = TRL | {"reward_funcs": ["accuracy_reward", "think_format_reward"], "reward_weights": [1, 0.25]}

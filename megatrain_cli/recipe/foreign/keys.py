@@ -25,7 +25,6 @@ _PLAIN_LORA = "megatrain has plain LoRA, with one rank and PEFT's usual start"
 _OTHER_LOSS = "megatrain does not have that loss"
 _ONLY_TEXT = "only text is trained"
 _SAMPLING = "GRPO samples from the whole distribution here"
-_NO_FP8 = "the arithmetic is bf16 or fp32"
 
 # transformers' TrainingArguments, which all three pass on.
 TRANSFORMERS = KeyTables(
@@ -64,7 +63,6 @@ TRANSFORMERS = KeyTables(
         "an epoch's last batch is trained even if it is smaller": "dataloader_drop_last",
         "the best evaluation is the one with the lowest loss": "metric_for_best_model=loss|eval_loss greater_is_better",
         _NO_QUANTISING: "load_in_4bit load_in_8bit",
-        _NO_FP8: "fp8",
     },
 )
 

@@ -210,6 +210,8 @@ def read_warmup(config: Config) -> None:
 
 
 def read_precision(config: Config, *, default_is_mixed: bool) -> None:
+    if config.flag("fp8"):
+        config.refuse("fp8", "megatrain's fp8 has scales of its own, and so rounds otherwise", "train.precision")
     words = {key: str(config.take(key)) for key in ("bf16", "bfloat16", "fp16", "float16", "float32")}
     chosen = [key for key, word in words.items() if parse_flag(word) or word == "full"]
     if "bf16" in chosen or "bfloat16" in chosen:
