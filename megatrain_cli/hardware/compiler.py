@@ -12,6 +12,7 @@ import transformers
 from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.utils import dlpack
 
 from megatrain_cli.errors import RunError
@@ -66,6 +67,13 @@ def _copy_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
 
 
+def _describe(error: TorchDynamoException) -> str:
+    cause = getattr(error, "inner_exception", error)  # the wrapper's first line names only the backend
+    first_line = str(cause).strip().partition("\n")[0]
+    fix = f"If it has run before, delete {cache_dir()}, where a file may be damaged"
+    return f"torch.compile cannot run here ({type(cause).__name__}: {first_line}. {fix})"
+
+
 class Compiler:
     """Runs functions compiled, if the setting says so. With `auto` it turns to eager, with a warning, on a failure."""
 
@@ -116,7 +124,7 @@ class Compiler:
                 ):
                     return attempt(self._compiled[traced, in_blocks])
             except TorchDynamoException as error:
-                failure = f"torch.compile cannot run here ({str(error).strip().splitlines()[0]})"
+                failure = _describe(error)
                 if self._required:
                     raise RunError(f"{failure}. Fix that, or set resources.compile=false.") from error
                 self.before_running_eagerly(failure)

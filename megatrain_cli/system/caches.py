@@ -1,6 +1,7 @@
 """Where megatrain keeps things between runs, and what tells it that compiled code is out of date. Imports no torch."""
 
 import os
+import re
 import stat
 import tempfile
 from contextlib import suppress
@@ -17,6 +18,8 @@ FOLDER_VARIABLE = "MEGATRAIN_CACHE"
 # A compiler that cannot write fails, so a nearly full disk is left alone.
 _LEAST_FREE_BYTES = 2**30
 _CHECKSUM_BYTES = 16
+# Inductor puts its files' paths in the C++ compiler's command without quoting them.
+_BREAKS_A_COMMAND = re.compile(r"""[\s'"\\]""")
 
 
 def cache_folder() -> Path:
@@ -53,7 +56,8 @@ def keep_compiled_graphs() -> None:
     # A launch's machines compile the same kernels at once, and over NFS each would replace files that another reads.
     if machine := os.environ.get("GROUP_RANK", "").lstrip("0"):
         folder /= f"machine-{machine}"
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    if not _BREAKS_A_COMMAND.search(str(folder)):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
 
 

@@ -52,6 +52,12 @@ def test_the_users_own_folders_win(folder):
     assert placed() == ["inductor", None]
 
 
+@pytest.mark.parametrize("name", ["my cache", "o'brien"])
+def test_inductor_is_spared_a_path_that_it_would_split(folder, tmp_path, name):
+    os.environ["MEGATRAIN_CACHE"] = str(tmp_path / name)
+    assert placed() == [None, str(tmp_path / name / folder.name / "triton")]
+
+
 @pytest.mark.parametrize("fault", ["a file", "full", "no programs", "another's"])
 def test_a_folder_that_cannot_serve_leaves_torchs_default(folder, monkeypatch, fault):
     if fault == "a file":
