@@ -488,7 +488,7 @@ def test_on_a_gpu_only_a_faulty_kernel_is_replaced(monkeypatch):
     for model in models:
         check_kernels(model, use, device, 4 * 2**30, Ranks(), events.append)
     assert not warnings_in(events) and not device.features.replaced
-    unused = {Kernel.CHANNEL_DELTA_RULE, Kernel.DECAYED_ATTENTION, Kernel.SELECTIVE_SCAN}
+    unused = {Kernel.CHANNEL_DELTA_RULE, Kernel.DECAYED_ATTENTION, Kernel.SELECTIVE_SCAN, Kernel.FP8_MATMUL}
     assert tried == set(Kernel) - unused
     assert torch.equal(device.generator.get_state(), random_state)
     assert torch.cuda.max_memory_allocated() < allocated + 2**20  # fla keeps its last few lists of documents
