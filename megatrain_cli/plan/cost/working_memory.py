@@ -74,8 +74,8 @@ def _peak_of_a_pass(
         # A layer's tensors then come in many sizes, and may leave as much of the hole as their widest takes.
         backward += min(stream, job.element_bytes * micro_batch * widths.widest)
     elif on_gpu and layout.has_experts and not experts_in_group:
-        # The experts' tensors are about as large as the hole, so on average half of one is left unused there.
-        backward += min(stream, job.element_bytes * micro_batch * widths.widest) // 2
+        # The experts' tensors are about as large as the hole, so some of it is left unused. The share is fitted.
+        backward += min(stream, job.element_bytes * micro_batch * widths.widest) // 4
     if job.topology.size > 1 and layout.trained_layer_size:  # the layer or group before, which the ranks are summing
         backward += FP32_BYTES * sum_slot_size(layout, experts_in_group)
     embedding = hole + FP32_BYTES * (ends.embedding_sum + looked_up) + job.element_bytes * layout.dense_embedding_size
