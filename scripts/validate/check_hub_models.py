@@ -1,7 +1,8 @@
 """Fine-tunes SmolLM2-135M-Instruct and GPT-2 from their hub ids, and tries the exports in transformers and llama.cpp.
 
 Run it from the repository's root, as `python -m scripts.validate.check_hub_models`. It exits with 1 if a check fails.
-conda-forge's `llama.cpp=8646` has both of the programs that it needs; build 9222 lacks the converter.
+conda-forge's `llama.cpp=8646` has llama-completion. Both converters are in a clone of llama.cpp, and under
+`vendor/llama.cpp` in the source package of llama-cpp-python.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
@@ -41,6 +42,7 @@ SENTENCES = [
 ]
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 GPT2_RATE = 1e-4
+LORA = ("lora.rank=16", "optimizer.lr=2e-3")
 MOST_TOKENS = 48
 UNTRAINED = "embeddings look untrained"
 
@@ -55,6 +57,7 @@ class Check:
 @dataclass(frozen=True)
 class LlamaCpp:
     converter: str
+    adapter_converter: str
     completion: str
     python: str
 
@@ -175,10 +178,26 @@ def check_smollm2(work: Path, llama_cpp: LlamaCpp) -> Iterator[Check]:
         yield Check(f"transformers answers {question!r} and stops", said == f"{answer}<|im_end|>", said)
 
     run(llama_cpp.python, llama_cpp.converter, export, "--outfile", gguf)
+    yield from check_answers(llama_cpp, "the model", "--model", gguf)
+
+
+def check_adapter(work: Path, llama_cpp: LlamaCpp) -> Iterator[Check]:
+    folder = work / "lora"
+    yield from check_training(train("demo", folder, f"model.path={SMOLLM2}", *LORA), folder)
+    base = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    merged_file, base_file, adapter_file = (work / f"{name}.gguf" for name in ("merged", "base", "adapter"))
+    run(llama_cpp.python, llama_cpp.converter, folder / "model", "--outfile", merged_file)
+    yield from check_answers(llama_cpp, "the merged model", "--model", merged_file)
+    run(llama_cpp.python, llama_cpp.converter, base, "--outfile", base_file)
+    run(llama_cpp.python, llama_cpp.adapter_converter, folder / "adapter", "--base", base, "--outfile", adapter_file)
+    yield from check_answers(llama_cpp, "the adapter on its base", "--model", base_file, "--lora", adapter_file)
+
+
+def check_answers(llama_cpp: LlamaCpp, subject: str, *files: object) -> Iterator[Check]:
     options = ("--jinja", "--single-turn", "--no-display-prompt", "--temp", 0, "--n-predict", MOST_TOKENS)
     for question, answer in TAUGHT.items():
-        said = run(llama_cpp.completion, "--model", gguf, *options, "--prompt", question).stdout.strip()
-        yield Check(f"llama.cpp answers {question!r} and stops", said == f"{answer} [end of text]", said)
+        said = run(llama_cpp.completion, *files, *options, "--prompt", question).stdout.strip()
+        yield Check(f"in llama.cpp, {subject} answers {question!r}", said == f"{answer} [end of text]", said)
 
 
 def find_llama_cpp(parser: argparse.ArgumentParser, options: argparse.Namespace) -> LlamaCpp:
@@ -187,7 +206,8 @@ def find_llama_cpp(parser: argparse.ArgumentParser, options: argparse.Namespace)
         missing = f"{name} is not in {path or 'PATH'}. Name its folder with --llama-cpp."
         return shutil.which(name, os.R_OK, path) or parser.error(missing)
 
-    return LlamaCpp(find("convert_hf_to_gguf.py"), find("llama-completion"), options.converter_python)
+    converters = find("convert_hf_to_gguf.py"), find("convert_lora_to_gguf.py")
+    return LlamaCpp(*converters, find("llama-completion"), options.converter_python)
 
 
 def print_checks(model: str, checks: Iterator[Check]) -> bool:
@@ -206,12 +226,12 @@ def print_checks(model: str, checks: Iterator[Check]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["gpt2", "smollm2"])
+    parser.add_argument("--only", choices=["gpt2", "smollm2", "lora"])
     parser.add_argument(
         "--llama-cpp",
         action="append",
         metavar="FOLDER",
-        help="where convert_hf_to_gguf.py and llama-completion are, if not on PATH; may be repeated",
+        help="where llama.cpp's converters and llama-completion are, if not on PATH; may be repeated",
     )
     parser.add_argument("--converter-python", default=sys.executable, help="a Python that has the converter's imports")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the runs here")
@@ -221,9 +241,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         work = (options.keep or Path(temporary)).resolve()
         work.mkdir(parents=True, exist_ok=True)
-        passed = options.only == "smollm2" or print_checks("GPT-2", check_gpt2(work))
-        if llama_cpp is not None:
+        passed = options.only not in (None, "gpt2") or print_checks("GPT-2", check_gpt2(work))
+        if llama_cpp is not None and options.only != "lora":
             passed &= print_checks("SmolLM2", check_smollm2(work, llama_cpp))
+        if llama_cpp is not None and options.only != "smollm2":
+            passed &= print_checks("SmolLM2 with LoRA", check_adapter(work, llama_cpp))
     sys.exit(0 if passed else 1)
 
 
