@@ -53,8 +53,9 @@ def with_layers_measured(
     # The ranks' rates may differ, but whether a job fits does not depend on them.
     if not plan.fits:
         return job
-    parts = " or ".join(dict.fromkeys(kinds.values()))
-    report(Notice(f"The planner has no model of {parts}, so it measures {counted(len(kinds), 'layer')} first."))
+    if in_reach := [part for kind, part in kinds.items() if _is_in_reach(hopeful, plan.placement, kind, part)]:
+        parts = " or ".join(dict.fromkeys(in_reach))
+        report(Notice(f"The planner has no model of {parts}, so it measures {counted(len(in_reach), 'layer')} first."))
     found = _measure_kinds(setup, hopeful, budgets, plan.placement, rates, compiler, report, meter)
     every_found, compiling = zip(*setup.ranks.main.gather((found, compiler.enabled)), strict=True)
     if job.compiled and not all(compiling):  # it failed on one of these layers, and the others then differ too
@@ -95,6 +96,12 @@ def expected_of(job: Job, placement: Placement, rates: Rates, index: int, measur
     return expected_cost(replace(job, workload=workload), placement, rates, index, int(lengths.sum()))
 
 
+def _is_in_reach(job: Job, placement: Placement, kind: LayerKind, part: str) -> bool:
+    """A measurement leaves out experts that travel in groups, so it is of no use where they are the unmodelled part."""
+    is_of_experts = part == ADAPTED_EXPERTS or not job.has_experts_kernel(kind)
+    return not (is_of_experts and leaves_out_experts(job.layout, placement, layer_to_measure(job, kind)))
+
+
 def _measure_kinds(
     setup: Setup,
     job: Job,
@@ -120,14 +127,13 @@ def _measure_kinds(
         probe = LayerProbe(setup.streamed_model, setup.source.config, job, runtime, setup.lengths.ravel(), whole_row)
         for done, kind in enumerate(job.measured):
             report(Progress(_TASK, done, len(job.measured), unit="layers"))
+            if not _is_in_reach(job, placement, kind, parts[kind]):
+                continue
             index = layer_to_measure(job, kind)
-            is_of_experts = parts[kind] == ADAPTED_EXPERTS
-            if leaves_out_experts(job.layout, placement, index) and (is_of_experts or not job.has_experts_kernel(kind)):
-                continue  # what is unmodelled is the very part that is too large
             try:
                 excess = _excess(partial(probe.measure, index, meter=meter), job, placement, rates, index, room)
                 if excess.points:
-                    found[kind] = replace(excess, is_of_experts=is_of_experts)
+                    found[kind] = replace(excess, is_of_experts=parts[kind] == ADAPTED_EXPERTS)
             except MegatrainError:
                 raise
             except Exception as error:  # the model's own code, on weights and arguments that no run would give it

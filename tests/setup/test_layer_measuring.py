@@ -251,6 +251,14 @@ def test_experts_that_travel_in_groups_are_left_out(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_layer_that_is_out_of_reach_is_not_announced(hybrid, monkeypatch):
+    monkeypatch.setattr("megatrain_cli.setup.layer_measuring.leaves_out_experts", lambda *_: True)
+    events = []
+    assert guessed_kinds(measured_job(hybrid, None, events))
+    assert not [event for event in events if isinstance(event, Notice)]
+
+
+@pytest.mark.slow
 def test_a_measurement_that_fails_after_the_router_leaves_no_logits_to_the_run(tmp_path, monkeypatch):
     def failing(*_):
         raise ValueError
