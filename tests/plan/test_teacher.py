@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from megatrain_cli.core.frozen import FrozenForms
-from megatrain_cli.core.placement import TeacherPlacement
+from megatrain_cli.core.placement import Placement, TeacherPlacement
 from megatrain_cli.core.rates import DiskRates
 from megatrain_cli.hardware.device import open_device
 from megatrain_cli.models.execution import ExecutionConfig
@@ -55,6 +55,14 @@ def test_a_large_teacher_streams_from_ram_behind_its_own_arithmetic():
     alone = step_time(replace(job, teacher=None), placement, RATES)
     assert step.idle_share < 0.02
     assert 0.8 < 65536 * a_token / (step.compute - alone.compute) / (1e12 * RATES.matmul_tflops) < 1
+
+
+def test_the_plan_is_just_above_a_peak_that_an_h100_showed():
+    placement = Placement(
+        65536, 16384, 8192, 28, resident_layers=1, resident_embedding=True, teacher=TeacherPlacement()
+    )
+    plan = plan_of(taught_by("qwen3-32b"), budgets(24, 120), placement)
+    assert 1 < plan.device_bytes / (19.0 * GIB) < 1.1
 
 
 @pytest.mark.slow

@@ -150,9 +150,14 @@ def head_bytes(job: Job, chunk: int, ends: EndSizes) -> int:
 
 
 def _divergence_bytes(job: Job, chunk: int, ends: EndSizes) -> int:
-    """Both models' logits for a chunk, and the gradient of the student's, which may not fit in their place."""
+    """Both models' logits for a chunk, and the gradient of the student's."""
     layouts = [each.layout for each in job.with_teacher]
     logits = chunk * (ends.logits if ends.shard else max(layout.vocab_size for layout in layouts))
-    a_logit = 3 * job.element_bytes if job.compiled else 2 * job.element_bytes + _DIVERGENCE_BYTES
+    a_logit = 2 * job.element_bytes
+    is_plain = job.sampling is None and not ends.shard and len({layout.vocab_size for layout in layouts}) == 1
+    if not job.compiled:
+        a_logit += _DIVERGENCE_BYTES
+    elif not is_plain:  # only there has the gradient been seen to take the place of the logits
+        a_logit += job.element_bytes
     a_value = 3 * job.element_bytes if job.compiled else _EAGER_FINAL_NORM_BYTES
     return a_logit * logits + a_value * chunk * sum(layout.widths.state for layout in layouts)
