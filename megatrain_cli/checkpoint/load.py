@@ -146,17 +146,18 @@ def fill_randomly(
 
     def draw(tensor: TensorLayout, start: int, stop: int) -> None:
         name = tensor.names[0]
-        rng = np.random.default_rng([seed, start, *name.encode()])
-        for first in range(start, stop, WRITE_BLOCK_SIZE):
-            count = min(WRITE_BLOCK_SIZE, stop - first)
-            if name in given:
-                weights = given[name][first : first + count]
-            elif not tensor.is_matrix:
-                weights = np.full(count, 0 if name.endswith("bias") else 1, np.float32)
-            else:
-                weights = rng.standard_normal(count, np.float32)
+        state = states[tensor]
+        offset = tensor.offset + start
+        if name in given:
+            state.write(offset, given[name][start:stop])
+        elif not tensor.is_matrix:
+            state.write(offset, np.full(stop - start, 0 if name.endswith("bias") else 1, np.float32))
+        else:
+            rng = np.random.default_rng([seed, start, *name.encode()])
+            for first, last in spans(stop - start, WRITE_BLOCK_SIZE):
+                weights = rng.standard_normal(last - first, np.float32)
                 weights *= deviation
-            states[tensor].write(tensor.offset + first, weights)
+                state.write(offset + first, weights)
 
     def draw_bytes(tensor: TensorLayout, frozen: FrozenMatrices, plane: int, start: int, stop: int) -> None:
         stream = [seed, plane, start, *tensor.names[0].encode()]

@@ -26,8 +26,8 @@ from megatrain_cli.state.values import (
     upper_halves,
 )
 
-# The allocator reuses temporaries of this many weights. Larger ones it gives back to the system each time, and the
-# threads that load a model then spend their time on page faults. Smaller writes would slow a disk.
+# The allocator reuses temporaries of this many weights. Larger ones it gives back to the system each time, and their
+# pages must then be faulted in again. Smaller writes would slow a disk.
 WRITE_BLOCK_SIZE = 2**19
 
 
