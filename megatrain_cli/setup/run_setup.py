@@ -211,8 +211,9 @@ def set_up(
     layout = StreamedModel(source.config, torch.device("cpu"), ExecutionConfig(transforms=transforms)).layout
     precision = recipe.train.precision
     if precision == "auto":
-        is_exact = settled_precision in ("bf16", "fp32")  # a run in fp8 goes on only if its recipe still asks for that
-        precision = settled_precision if settled_precision and is_exact else native_precision(device, report)
+        if settled_precision == "fp8":  # a run in fp8 goes on only if its recipe still asks for that
+            settled_precision = None
+        precision = settled_precision or native_precision(device, report)
     with ranks.fetching():
         data = load_data(recipe, source.tokenizer_folder, layout.vocab_size, report, reach_of(source.config), saved)
     request = request_for(recipe, data, layout, precision, transforms)
